@@ -1,0 +1,14 @@
+"""From a user's files to shuffled batches: schema, encoder, shards, row order and the DataModule."""
+
+from typing import TYPE_CHECKING
+
+from data_pipeline.errors import InputError
+from data_pipeline.lazy import exports
+from data_pipeline.options import PrepareOptions
+
+if TYPE_CHECKING:
+    from data_pipeline.datamodule import TableDataModule
+    from data_pipeline.preparation import prepare
+
+__all__ = ["InputError", "PrepareOptions", "TableDataModule", "prepare"]
+__getattr__ = exports(__name__, TableDataModule="datamodule", prepare="preparation")

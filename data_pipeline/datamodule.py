@@ -1,0 +1,42 @@
+"""A prepared dataset as a LightningDataModule."""
+
+from pathlib import Path
+
+from lightning.pytorch import LightningDataModule
+
+from data_pipeline.dataset import Dataset
+from data_pipeline.loader import BatchLoader
+
+VALIDATION_ROWS = 1 << 18
+"""Checks during training score at most this many validation rows, a fixed random sample."""
+
+
+def default_batch_size(rows: int) -> int:
+    """A power of two from 256 to 4,096 that leaves an epoch at least 100 steps where it can."""
+    return min(4096, max(256, 1 << max(0, (rows // 100).bit_length() - 1)))
+
+
+class TableDataModule(LightningDataModule):
+    """Serves each worker its share of every global batch.
+
+    batch_size: rows in a step over all workers. By default it follows the size of the table.
+    """
+
+    def __init__(self, folder: str | Path, batch_size: int | None = None, seed: int = 0) -> None:
+        super().__init__()
+        self.dataset = Dataset(folder)
+        self.batch_size = batch_size or default_batch_size(self.dataset.rows["train"])
+        self.seed = seed
+
+    def train_dataloader(self) -> BatchLoader:
+        return self._loader("train", self.batch_size, seed=self.seed)
+
+    def val_dataloader(self) -> BatchLoader:
+        return self._loader("valid", max(self.batch_size, 4096), most_rows=VALIDATION_ROWS)
+
+    def test_dataloader(self) -> BatchLoader:
+        return self._loader("test", max(self.batch_size, 4096))
+
+    def _loader(self, split: str, size: int, seed: int | None = None, most_rows: int | None = None) -> BatchLoader:
+        rank, workers = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        return BatchLoader(self.dataset, split, size, seed=seed, rank=rank, workers=workers, most_rows=most_rows)

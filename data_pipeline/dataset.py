@@ -1,0 +1,97 @@
+"""A prepared dataset folder, and its shards as mapped arrays. Needs no Polars."""
+
+import hashlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from data_pipeline.errors import InputError
+from data_pipeline.schema import ENCODER_FILE, FIRST_VALUE, SCHEMA_FILE, Schema
+from data_pipeline.storage import read_record, write_record
+
+MANIFEST_FILE = "manifest.json"
+VERSION = 1
+SPLITS = ("train", "valid", "test")
+
+
+class Rows(NamedTuple):
+    codes: np.ndarray
+    """(rows, features) int32."""
+    numbers: np.ndarray
+    """(rows, numeric features) float32."""
+    target: np.ndarray
+    """(rows,) float64: the value, or the index of the class."""
+    row: np.ndarray
+    """(rows,) int64: the row's number in its source, from 0."""
+
+    def take(self, index: np.ndarray) -> "Rows":
+        return Rows(*(values.take(index, axis=0) for values in self))
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: str
+    rows: int
+    bytes: int
+    sha256: str
+
+
+def write_manifest(folder: Path, shards: dict[str, list[Shard]], options: dict[str, Any]) -> None:
+    digest = hashlib.sha256()
+    for name in (SCHEMA_FILE, ENCODER_FILE):
+        digest.update((folder / name).read_bytes())
+    for split in SPLITS:
+        digest.update("".join([split, *(shard.sha256 for shard in shards[split])]).encode())
+    listed = {split: [asdict(shard) for shard in shards[split]] for split in SPLITS}
+    content = {"fingerprint": digest.hexdigest(), "options": options, "shards": listed}
+    write_record(folder / MANIFEST_FILE, "dataset", VERSION, content)
+
+
+class Dataset:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        manifest = read_record(self.folder / MANIFEST_FILE, "dataset", VERSION)
+        try:
+            self.fingerprint: str = manifest["fingerprint"]
+            self.shards = {split: [Shard(**shard) for shard in manifest["shards"][split]] for split in SPLITS}
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{self.folder / MANIFEST_FILE} is damaged: {error!r}") from None
+        self.rows = {split: sum(shard.rows for shard in shards) for split, shards in self.shards.items()}
+        self.schema = Schema.load(self.folder)
+        for shard in (shard for shards in self.shards.values() for shard in shards):
+            path = self.folder / shard.file
+            if not path.is_file() or path.stat().st_size != shard.bytes:
+                raise InputError(f"{path} is missing or cut off. Copy or prepare the dataset again.")
+
+    def map(self, split: str, index: int) -> Rows:
+        """One shard, as read-only views of its mapped file. The mapping ends when they are dropped."""
+        batch = self._read(self.shards[split][index].file).to_batches()[0]
+
+        def matrix(name: str) -> np.ndarray:
+            if name not in batch.schema.names:
+                return np.empty((batch.num_rows, 0), dtype=np.float32)
+            return batch[name].values.to_numpy().reshape(batch.num_rows, -1)
+
+        return Rows(matrix("codes"), matrix("numbers"), batch["target"].to_numpy(), batch["row"].to_numpy())
+
+    def code_counts(self) -> np.ndarray:
+        """How many training rows hold each code, feature after feature. Infinite for a code that values share."""
+        counts = self._read(ENCODER_FILE)["count"].to_numpy()
+        features = self.schema.features
+        owned = np.split(counts, np.cumsum([feature.values for feature in features])[:-1])
+        return np.concatenate(
+            [
+                np.pad(own.astype(np.float32), (FIRST_VALUE, feature.buckets), constant_values=np.inf)
+                for feature, own in zip(features, owned, strict=True)
+            ]
+        )
+
+    def _read(self, name: str) -> pa.Table:
+        try:
+            with pa.memory_map(str(self.folder / name)) as file:
+                return pa.ipc.open_file(file).read_all()
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(f"{self.folder / name} is missing or damaged: {error}") from None

@@ -1,0 +1,113 @@
+"""Turn rows into codes and numbers. The one encoder serves training, evaluation and prediction."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from data_pipeline.errors import InputError
+from data_pipeline.layout import Expected
+from data_pipeline.options import ReadOptions
+from data_pipeline.schema import ENCODER_FILE, FIRST_VALUE, MISSING, MISSING_TEXT, RARE, Feature, Schema
+from data_pipeline.spellings import DATES, NUMBERS, read_values
+from data_pipeline.table import Piece
+
+DATE_PARTS = ("time", "month", "day", "weekday", "hour")
+
+
+def bars_bucket(values: np.ndarray) -> np.ndarray:
+    """floor(ln(x)^2) above 2, and the whole part of x otherwise, as in the BARS benchmark."""
+    return np.where(values > 2, np.floor(np.log(np.maximum(values, 2)) ** 2), np.trunc(values))
+
+
+def extract(
+    piece: Piece, features: Sequence[Feature], missing: tuple[str, ...], options: ReadOptions
+) -> Iterator[pl.Series]:
+    """Each feature's values: String for text, otherwise Float64. Missing is null."""
+    dates: dict[str, pl.Series] = {}
+    for feature in features:
+        if feature.form == "text":
+            text = piece.text(feature.column)
+            absent = text.is_in([*MISSING_TEXT, *missing])
+            yield text.set(absent, None) if absent.any() else text
+        elif feature.form in DATE_PARTS:
+            if feature.column not in dates:
+                dates[feature.column] = read_values(piece, feature.column, DATES, feature.spelling, missing, options)
+            yield _date_part(dates[feature.column], feature.form)
+        else:
+            values = read_values(piece, feature.column, NUMBERS, feature.spelling, missing, options)
+            yield pl.Series(bars_bucket(values.to_numpy()), nan_to_null=True) if feature.form == "bars" else values
+
+
+def _date_part(seconds: pl.Series, part: str) -> pl.Series:
+    if part == "time":
+        return seconds
+    return getattr((seconds * 1000).cast(pl.Int64).cast(pl.Datetime("ms")).dt, part)().cast(pl.Float64)
+
+
+def countable(values: pl.Series) -> pl.Series:
+    """The values that may earn a code: text, and whole numbers, since those are so often ids or levels."""
+    if values.dtype == pl.String:
+        return values
+    return values.filter((values == values.floor()) & (values.abs() < 2**53)).cast(pl.Int64)
+
+
+class Encoder:
+    def __init__(self, schema: Schema, vocabulary: pl.DataFrame) -> None:
+        """vocabulary: `value` and `count` of each feature's own values, feature after feature, in the order of codes."""
+        self.schema, self.vocabulary = schema, vocabulary
+        self.known, start = [], 0
+        for feature in schema.features:
+            values = vocabulary["value"].slice(start, feature.values)
+            self.known.append(values if feature.form == "text" else values.cast(pl.Float64))
+            start += feature.values
+
+    def save(self, folder: Path) -> None:
+        self.schema.save(folder)
+        # Plain strings, which every PyArrow reads.
+        self.vocabulary.rechunk().write_ipc(folder / ENCODER_FILE, compat_level=pl.CompatLevel.oldest())
+
+    @classmethod
+    def load(cls, folder: Path) -> "Encoder":
+        schema = Schema.load(folder)
+        try:
+            return cls(schema, pl.read_ipc((folder / ENCODER_FILE).read_bytes()))
+        except (OSError, pl.exceptions.PolarsError) as error:
+            raise InputError(f"{folder / ENCODER_FILE} is missing or damaged: {error}") from None
+
+    @property
+    def expected(self) -> Expected:
+        schema = self.schema
+        return Expected((*schema.columns, schema.target.name), schema.positional, schema.target.name)
+
+    def encode(self, piece: Piece, options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
+        """Codes (rows, features) as int32, and numbers (rows, numeric features) as float32."""
+        features = self.schema.features
+        codes = np.empty((len(features), len(piece)), dtype=np.int32)
+        numbers = []
+        for i, values in enumerate(extract(piece, features, self.schema.missing, options)):
+            codes[i] = _codes(features[i], self.known[i], values)
+            if scale := features[i].scale:
+                numbers.append(scale.apply(values.to_numpy()))
+        return codes.T.copy(), np.array(numbers, dtype=np.float32).reshape(-1, len(piece)).T.copy()
+
+
+def _codes(feature: Feature, known: pl.Series, values: pl.Series) -> np.ndarray:
+    codes = np.full(len(values), RARE, dtype=np.int32)
+    if len(known):
+        own = pl.int_range(FIRST_VALUE, FIRST_VALUE + len(known), dtype=pl.Int32, eager=True)
+        codes[:] = values.replace_strict(known, own, default=RARE).to_numpy()
+    codes[values.is_null().to_numpy()] = MISSING
+    if feature.buckets and (rest := codes == RARE).any():
+        others = values.filter(pl.Series(rest))
+        if feature.form == "text":
+            # CRC-32, because Polars's own hash changes between versions.
+            distinct = others.unique()
+            hashed = [zlib.crc32(value) % feature.buckets for value in distinct.cast(pl.Binary).to_list()]
+            shared = others.replace_strict(distinct, pl.Series(hashed)).to_numpy()
+        else:
+            shared = np.searchsorted(feature.edges, others.to_numpy(), side="right")
+        codes[rest] = FIRST_VALUE + feature.values + shared
+    return codes

@@ -1,0 +1,68 @@
+"""Whole batches from mapped shards, with no Python work for each row."""
+
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_pipeline.dataset import Dataset, Rows
+from data_pipeline.order import RowOrder, worker_share
+
+
+class Batch(NamedTuple):
+    """One worker's rows of a global batch. The tensors are those of `Rows`, and may have no rows."""
+
+    codes: Tensor
+    numbers: Tensor
+    target: Tensor
+    row: Tensor
+    start: int
+    """The place of the first row within the global batch."""
+    size: int
+    """The rows of the global batch."""
+
+
+class BatchLoader:
+    """Every worker gets the same number of batches, and every row goes to exactly one worker."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        split: str,
+        batch_size: int,
+        *,
+        seed: int | None = None,
+        rank: int = 0,
+        workers: int = 1,
+        most_rows: int | None = None,
+    ) -> None:
+        self.dataset, self.split, self.batch_size, self.seed = dataset, split, batch_size, seed
+        self.rank, self.workers = rank, workers
+        self.rows = min(dataset.rows[split], most_rows or dataset.rows[split])
+        self.epoch = 0
+
+    @property
+    def sampler(self) -> "BatchLoader":
+        """Lightning announces each epoch to `loader.sampler.set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return -(-self.rows // self.batch_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        order = RowOrder([shard.rows for shard in self.dataset.shards[self.split]], self.seed, self.epoch)
+        # Mapped pages count as the process's memory, so only the shard in use stays mapped.
+        mapped = lru_cache(maxsize=1)(partial(self.dataset.map, self.split))
+        for first in range(0, self.rows, self.batch_size):
+            size = min(self.batch_size, self.rows - first)
+            start, stop = worker_share(size, self.rank, self.workers)
+            parts: list[Rows] = [mapped(shard).take(rows) for shard, rows in order.locate(first + start, first + stop)]
+            parts = parts or [mapped(0).take(np.arange(0))]
+            codes, numbers, target, row = (torch.from_numpy(np.concatenate(each)) for each in zip(*parts, strict=True))
+            yield Batch(codes, numbers, target, row, start, size)

@@ -1,0 +1,124 @@
+"""What the model needs to know of a table: its features and its target. Needs no Polars."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from data_pipeline.errors import InputError
+from data_pipeline.storage import read_record, write_record
+
+SCHEMA_FILE = "schema.json"
+ENCODER_FILE = "encoder.arrow"
+VERSION = 1
+
+MISSING, RARE, FIRST_VALUE = 0, 1, 2
+"""A feature's codes: missing; rare or unseen; then its own values; then its hash buckets or bins."""
+
+MISSING_TEXT = ("?",)
+MISSING_LABELS = ("", "?", "na", "n/a", "nan", "null", "<na>", "#n/a", r"\n")
+MISSING_NUMBERS = (*MISSING_LABELS, "none", "nat", "-", "--", ".", "-nan", "#div/0!", "#value!", "#ref!", "#num!")
+"""In lower case. A category keeps these as text, since 'NA' may be Namibia."""
+
+Task = Literal["binary", "multiclass", "regression"]
+LIMIT = 6.0
+"""Standardised numbers are clipped to this many deviations."""
+
+
+@dataclass(frozen=True)
+class Scale:
+    """x -> (asinh((x - centre) / width) - mean) / deviation. Without `heavy` the asinh is left out."""
+
+    centre: float = 0.0
+    width: float = 1.0
+    heavy: bool = False
+    mean: float = 0.0
+    deviation: float = 1.0
+
+    def squash(self, values: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            shifted = np.clip((values - self.centre) / self.width, -1e300, 1e300)
+        return np.arcsinh(shifted) if self.heavy else shifted
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        """Standardised values, with 0 for NaN."""
+        return np.nan_to_num(np.clip((self.squash(values) - self.mean) / self.deviation, -LIMIT, LIMIT))
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One node of the graph. Every feature has a code in each row, and a numeric one has a number too."""
+
+    name: str
+    column: str
+    form: Literal["text", "number", "bars", "time", "month", "day", "weekday", "hour"]
+    """What is taken from the column."""
+    spelling: str | None = None
+    """The decimal mark or date order of the training files."""
+    values: int = 0
+    buckets: int = 0
+    edges: tuple[float, ...] = ()
+    """A number that has no code of its own takes that of its bin."""
+    scale: Scale | None = None
+    missing_share: float = 0.0
+
+    @property
+    def kind(self) -> str:
+        return "numeric" if self.form in ("number", "time") else "categorical"
+
+    @property
+    def codes(self) -> int:
+        return FIRST_VALUE + self.values + self.buckets
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    task: Task
+    classes: tuple[str, ...] = ()
+    """The user's labels. Of two, the second is the positive one."""
+    counts: tuple[int, ...] = ()
+    mean: float = 0.0
+    deviation: float = 1.0
+    spelling: str | None = None
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) if self.task == "multiclass" else 1
+
+
+@dataclass(frozen=True)
+class Schema:
+    features: tuple[Feature, ...]
+    target: Target
+    positional: tuple[str, ...] = ()
+    """The order of the columns, if the training files had no header."""
+    missing: tuple[str, ...] = ()
+    """The user's own spellings of a missing value."""
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(feature.column for feature in self.features))
+
+    @property
+    def numeric(self) -> list[int]:
+        """Positions of the features that have a number."""
+        return [i for i, feature in enumerate(self.features) if feature.kind == "numeric"]
+
+    def save(self, folder: Path) -> None:
+        write_record(folder / SCHEMA_FILE, "schema", VERSION, asdict(self))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Schema":
+        record = read_record(folder / SCHEMA_FILE, "schema", VERSION)
+        try:
+            features = tuple(
+                Feature(**{**each, "edges": tuple(each["edges"]), "scale": each["scale"] and Scale(**each["scale"])})
+                for each in record["features"]
+            )
+            stored = record["target"]
+            target = Target(**{**stored, "classes": tuple(stored["classes"]), "counts": tuple(stored["counts"])})
+            return cls(features, target, tuple(record["positional"]), tuple(record["missing"]))
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{folder / SCHEMA_FILE} is damaged: {error!r}") from None

@@ -1,0 +1,83 @@
+"""From what the user typed (files, folders, globs) to a list of files and their formats."""
+
+import glob
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from data_pipeline.errors import InputError, listing
+from data_pipeline.progress import log
+from data_pipeline.storage import SCRATCH
+
+TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc"}
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow stream"}
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: Path
+    kind: str
+    size: int
+    partition: dict[str, str | None]
+    """Columns that the path holds, from folders named `key=value`."""
+
+
+def find_files(sources: Sequence[str | Path]) -> list[SourceFile]:
+    files = [file for source in sources for file in _expand(str(source))]
+    if not files:
+        raise InputError("no source was given.")
+    return files
+
+
+def refuse_repeats(files: Sequence[SourceFile]) -> None:
+    seen: set[Path] = set()
+    for file in files:
+        if file.path.resolve() in seen:
+            raise InputError(f"{file.path} is given twice, so its rows would count twice.")
+        seen.add(file.path.resolve())
+
+
+def _expand(source: str) -> list[SourceFile]:
+    path = Path(source).expanduser()
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not matches:
+        raise InputError(f"{source}: no such file or folder.")
+    return [file for match in matches for file in (_walk(match) if match.is_dir() else [_describe(match, {})])]
+
+
+def _walk(folder: Path) -> list[SourceFile]:
+    files, others = [], []
+    paths = sorted(folder.rglob("*"))
+    outputs = {path.parent for path in paths if path.name in (SCRATCH, "encoder.arrow")}
+    if folder in outputs:
+        raise InputError(f"{folder} is a dataset or run folder, whole or not, where a table was expected.")
+    for path in paths:
+        parts = path.relative_to(folder).parts
+        if path.is_dir() or any(part.startswith((".", "_")) for part in parts) or outputs.intersection(path.parents):
+            continue
+        if {suffix.lower() for suffix in path.suffixes}.isdisjoint(TABLE_SUFFIXES | COMPRESSIONS.keys()):
+            others.append(path.name)
+            continue
+        pairs = (part.split("=", 1) for part in parts[:-1] if "=" in part)
+        partition = {key: None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, value in pairs}
+        files.append(_describe(path, partition))
+    if not files:
+        raise InputError(f"{folder} holds no CSV, TSV, Parquet or Arrow file. For other names use a glob: '{folder}/*'")
+    if others:
+        log.warning(f"{folder}: passed over {listing(others)}, which are not named as tables.")
+    return files
+
+
+def _describe(path: Path, partition: dict[str, str | None]) -> SourceFile:
+    if not path.is_file():
+        raise InputError(f"{path} is not a regular file. A source is read more than once, so save it first.")
+    with path.open("rb") as file:
+        start = file.read(8)
+    if not start:
+        raise InputError(f"{path} is empty.")
+    if start.startswith(b"PK\x03\x04"):
+        raise InputError(f"{path} is a zip archive or a workbook. Unpack it, or save it as CSV.")
+    kind = next((kind for signature, kind in SIGNATURES.items() if start.startswith(signature)), "text")
+    return SourceFile(path, kind, path.stat().st_size, partition)

@@ -1,0 +1,61 @@
+"""Send each row to training, validation or test, in one pass and with no memory of the rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from data_pipeline.options import PrepareOptions
+from data_pipeline.randomness import permute
+
+TRAIN, VALID, TEST = range(3)
+
+
+def shares(options: PrepareOptions) -> np.ndarray:
+    """The share of the main source that each split takes: none where it has files of its own."""
+    parts = np.array(options.fractions) * [1, not options.valid, not options.test]
+    return parts / parts.sum()
+
+
+class RandomSplitter:
+    """Cuts a seeded permutation of each stratum at the shares, so sizes are exact. A plain split is one stratum."""
+
+    def __init__(self, sizes: Sequence[int], parts: np.ndarray, seed: int) -> None:
+        self.sizes, self.seed = sizes, seed
+        self.seen = [0] * len(sizes)
+        held = np.floor(np.outer(sizes, parts[1:]) + 0.5)
+        largest = np.argmax(sizes)
+        held[largest] += (held.sum(axis=0) == 0) & (parts[1:] > 0)
+        self.cuts = np.array(sizes)[:, None] - np.stack([held.sum(axis=1), held[:, 1]], axis=1)
+
+    def __call__(self, keys: np.ndarray) -> np.ndarray:
+        """The split of the next rows, given the stratum of each."""
+        splits = np.empty(len(keys), dtype=np.int64)
+        for stratum in np.unique(keys).astype(int):
+            rows = np.flatnonzero(keys == stratum)
+            # The remainder only matters for a source that grew after it was counted, which is reported later.
+            ordinals = (self.seen[stratum] + np.arange(len(rows))) % self.sizes[stratum]
+            places = permute(ordinals, self.sizes[stratum], self.seed, "split", stratum)
+            splits[rows] = np.searchsorted(self.cuts[stratum], places, side="right")
+            self.seen[stratum] += len(rows)
+        return splits
+
+
+class TimeSplitter:
+    """Cuts at two moments, so rows of one moment stay together and later splits are strictly later."""
+
+    def __init__(self, sample: np.ndarray, parts: np.ndarray) -> None:
+        moments, counts = np.unique(sample, return_counts=True)
+        before = (np.cumsum(counts) - counts) / len(sample)
+        starts = np.append(moments, np.inf)
+        end = len(moments)
+        cuts = []
+        for split in (TEST, VALID):
+            if parts[split] > 0 and end > 1:
+                nearest = np.abs(before - parts[:split].sum()).argmin()
+                earliest = 2 if split == TEST and parts[VALID] > 0 else 1
+                end = min(max(int(nearest), earliest), end - 1)
+            cuts.append(starts[end])
+        self.cuts = cuts[::-1]
+
+    def __call__(self, keys: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.cuts, keys, side="right")

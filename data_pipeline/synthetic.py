@@ -1,0 +1,106 @@
+"""Tables with known interactions. A row depends only on the seed and its number, so any length streams."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from data_pipeline.progress import progress_bar
+from data_pipeline.randomness import bits, uniform
+from data_pipeline.writing import text_suffix, write_tables
+
+CHUNK_ROWS = 1 << 16
+
+
+def equation8(rows: np.ndarray, seed: int) -> pa.Table:
+    """Equation 8 of the Table2Graph paper, on inputs from U(-1, 1)."""
+    x = [2 * uniform(rows, seed, "x", i) - 1 for i in range(10)]
+    y = 1 / (1 + x[0] ** 2 + x[1] ** 2 + x[2] ** 2) + np.exp((x[3] + x[4]) / 2) + abs(x[5] + x[6]) + x[7] * x[8] * x[9]
+    return pa.table({f"x{i}": values for i, values in enumerate(x)} | {"y": y})
+
+
+# Distinct values in the columns of Criteo's Kaggle file, to two digits.
+VOCABULARIES = (
+    *(1500, 580, 10_000_000, 2_200_000, 300, 24, 13_000, 630, 3, 93_000, 5700, 8_400_000, 3200),
+    *(27, 15_000, 5_500_000, 10, 5700, 2200, 4, 7_000_000, 18, 15, 290_000, 100, 140_000),
+)
+EMPTY_SHARES = {"I1": 0.45, "I3": 0.2, "I4": 0.2, "I6": 0.2, "I10": 0.45, "I12": 0.75, "I13": 0.2, "C3": 0.03}
+EMPTY_SHARES |= {"C12": 0.03, "C19": 0.45, "C20": 0.45, "C22": 0.75, "C25": 0.45, "C26": 0.45}
+PLANTED = (("C6", "C14"), ("C9", "C17"), ("C2", "C23"), ("C5", "C8"), ("I2", "C1"), ("I5", "I8"))
+
+
+def _normal(index: np.ndarray, *key: int | str) -> np.ndarray:
+    return np.sqrt(-2 * np.log1p(-uniform(index, *key, "radius"))) * np.cos(2 * np.pi * uniform(index, *key, "angle"))
+
+
+def _hexadecimal(values: np.ndarray, empty: np.ndarray) -> pa.Array:
+    """Eight hexadecimal digits for each value, as in Criteo's logs."""
+    digits = values.astype(">u4").tobytes().hex().encode()
+    offsets = np.arange(0, len(digits) + 1, 8, dtype=np.int32)
+    valid = np.packbits(~empty, bitorder="little")
+    return pa.StringArray.from_buffers(len(values), pa.py_buffer(offsets), pa.py_buffer(digits), pa.py_buffer(valid))
+
+
+def click_odds(rows: np.ndarray, seed: int) -> tuple[dict[str, pa.Array], np.ndarray]:
+    """Criteo-shaped columns and the log-odds of a click: an effect for each column, plus the planted products.
+
+    The effects are the same for every seed, so a file with another seed holds new rows of the same task.
+    """
+    columns, factors = {}, {}
+    odds = np.full(len(rows), -1.6)
+    planted = {name for pair in PLANTED for name in pair}
+    for name in [f"I{i}" for i in range(1, 14)] + [f"C{i}" for i in range(1, 27)]:
+        empty = uniform(rows, seed, name, "empty") < EMPTY_SHARES.get(name, 0)
+        position = int(name[1:])
+        if name[0] == "I":
+            location, spread = 1.0 + position % 4, 1.0 + position % 3 / 3
+            counts = np.floor(np.exp(location + spread * _normal(rows, seed, name))).astype(np.int64)
+            factors[name] = (np.log(counts + 0.5) - location) / spread
+            effect = factors[name] * 0.15 * (-1) ** position
+            columns[name] = pa.array(counts - (name == "I2"), mask=empty)
+        else:
+            # Zipf's law: the logarithm of a value's rank is uniform.
+            ranks = ((VOCABULARIES[position - 1] + 1.0) ** uniform(rows, seed, name)).astype(np.int64)
+            if name in planted:
+                factors[name] = 1 - 2.0 * (ranks % 2)
+            effect = 0.6 * (uniform(ranks, name, "effect") - 0.5)
+            # An odd multiplier keeps the ranks distinct in 32 bits.
+            columns[name] = _hexadecimal(ranks * 0x9E3779B1 + int(bits(np.zeros(1), name)[0] >> 32), empty)
+        odds += np.where(empty, 0, effect)
+    return columns, odds + sum(0.6 * factors[left] * factors[right] for left, right in PLANTED)
+
+
+def clicks(rows: np.ndarray, seed: int) -> pa.Table:
+    columns, odds = click_odds(rows, seed)
+    label = uniform(rows, seed, "label") < 1 / (1 + np.exp(-odds))
+    return pa.table({"label": label.astype(np.int8)} | columns)
+
+
+@dataclass(frozen=True)
+class Kind:
+    make: Callable[[np.ndarray, int], pa.Table]
+    target: str
+    pairs: tuple[tuple[str, str], ...]
+    """The columns that interact."""
+
+
+_GROUPS = (("x0", "x1", "x2"), ("x3", "x4"), ("x5", "x6"), ("x7", "x8", "x9"))
+KINDS = {
+    "equation8": Kind(equation8, "y", tuple(pair for group in _GROUPS for pair in combinations(group, 2))),
+    "clicks": Kind(clicks, "label", PLANTED),
+}
+
+
+def generate(kind: str, rows: int, out: Path, seed: int = 0) -> None:
+    """Write a table. Clicks in a .txt file get Criteo's layout, which has no header."""
+
+    def tables() -> Iterator[pa.Table]:
+        with progress_bar("generate", rows, unit=" rows", unit_scale=True) as bar:
+            for start in range(0, rows, CHUNK_ROWS):
+                yield KINDS[kind].make(np.arange(start, min(rows, start + CHUNK_ROWS)), seed)
+                bar.update(min(CHUNK_ROWS, rows - start))
+
+    write_tables(out, tables(), header=not (kind == "clicks" and text_suffix(out) == ".txt"), quote=False)

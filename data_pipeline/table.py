@@ -1,0 +1,155 @@
+"""Many files as one stream of pieces, with columns matched by name."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from data_pipeline.columnar import column_names, read_columnar
+from data_pipeline.errors import InputError, listing, suggestion
+from data_pipeline.layout import Expected, find_layout
+from data_pipeline.options import ReadOptions
+from data_pipeline.progress import log, progress_bar
+from data_pipeline.sources import SourceFile, find_files
+from data_pipeline.text import checked_bytes, read_blocks, read_text
+
+CRITEO_COLUMNS = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27)))
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some rows of one file. Each column is String or Float64, and an empty cell is null."""
+
+    file: SourceFile
+    columns: dict[str, pl.Series]
+    lines: np.ndarray
+    """Each row's line in a text file, or its number in another kind."""
+    rows: np.ndarray
+    """Each row's number in the whole table, from 0."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def filter(self, keep: np.ndarray) -> "Piece":
+        mask = pl.Series(keep)
+        columns = {name: column.filter(mask) for name, column in self.columns.items()}
+        return Piece(self.file, columns, self.lines[keep], self.rows[keep])
+
+    def place(self, index: int) -> str:
+        return f"{self.file.path}, {'line' if self.file.kind == 'text' else 'row'} {self.lines[index]}"
+
+    def cell(self, name: str, where: pl.Series) -> str:
+        """The start of a message about the first cell of a column at which `where` is true."""
+        index = where.arg_true()[0]
+        return f"{self.place(index)}: column {name!r} holds {self.columns[name][index]!r}"
+
+    def text(self, name: str) -> pl.Series:
+        """A column as text. Whole floats lose their '.0', which only a missing value among integers gave them."""
+        column = self.columns[name]
+        return column if column.dtype == pl.String else column.cast(pl.String).str.strip_suffix(".0")
+
+
+def match_name(name: str, names: Sequence[str]) -> str | None:
+    """The one of `names` that is `name`, exactly or else in another letter case."""
+    if name in names:
+        return name
+    key = unicodedata.normalize("NFC", name).strip().casefold()
+    matches = [known for known in names if unicodedata.normalize("NFC", known).casefold() == key]
+    return matches[0] if len(matches) == 1 else None
+
+
+class OpenFile:
+    """A file whose columns are known."""
+
+    def __init__(self, file: SourceFile, options: ReadOptions, expected: Expected) -> None:
+        self.file, self.encoding, self.layout = file, options.encoding, None
+        if file.kind == "text":
+            with closing(read_blocks(file.path, options.encoding)) as blocks:
+                start = checked_bytes(file.path, next(blocks, ("", 0))[0], 1, options.encoding).decode()
+            self.layout = find_layout(file.path, start, options, expected)
+            if self.layout.title_lines:
+                log.warning(f"{file.path}: took the first {self.layout.title_lines} line(s) for a title.")
+        self.own_names = self.layout.names if self.layout else column_names(file)
+        self.has_header = self.layout is None or self.layout.has_header
+        self.names = [name for name in self.own_names if name] + [k for k in file.partition if k not in self.own_names]
+        if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
+            line = f", line {self.layout.first_line - 1}" if self.layout else ""
+            raise InputError(f"{file.path}{line}: duplicate column name {listing(repeated)}. Give each its own name.")
+
+    def find(self, name: str) -> str:
+        if (found := match_name(name, self.names)) is not None:
+            return found
+        if not self.has_header:
+            raise InputError(
+                f"{self.file.path} has no column {name!r}. It seems to have no header, so its columns are "
+                f"{self.names[0]!r} to {self.names[-1]!r}. Name them with --columns, or pass --header yes."
+            )
+        hint = " If another character separates the fields, pass --separator." if len(self.names) == 1 else ""
+        raise InputError(f"{self.file.path} has no column {name!r}. {suggestion(name, self.names)}{hint}")
+
+    def read(self, names: Sequence[str]) -> Iterator[tuple[dict[str, pl.Series], np.ndarray, int]]:
+        own = {name: self.find(name) for name in names}
+        index = {name: i for i, name in enumerate(self.own_names)}
+        if self.layout:
+            frames = read_text(self.file.path, self.layout, self.encoding)
+        else:
+            frames = read_columnar(self.file, sorted({index[name] for name in own.values() if name in index}))
+        for frame, lines, position in frames:
+            if self.layout and frame.height:
+                self._refuse_other_rows(frame, lines)
+            columns = {
+                name: frame[str(index[found])]
+                if found in index
+                else pl.repeat(self.file.partition[found], len(lines), dtype=pl.String, eager=True)
+                for name, found in own.items()
+            }
+            yield columns, lines, position
+
+    def _refuse_other_rows(self, frame: pl.DataFrame, lines: np.ndarray) -> None:
+        """Stop at a repeated header or a row of totals, which would turn columns of numbers into text."""
+        named = [(str(i), name) for i, name in enumerate(self.own_names) if name and not name.isdigit()][:4]
+        if self.has_header and len(named) > 1:
+            again = frame.select(pl.all_horizontal(pl.col(i) == name for i, name in named)).to_series().arg_true()
+            if len(again):
+                raise InputError(f"{self.file.path}, line {lines[again[0]]}: the header is repeated. Remove that line.")
+        first = frame["0"]
+        if re.fullmatch(r"(?i)(grand |sub)?totals?:?", first[-1] or "") and 1 == (first == first[-1]).sum() < len(first):
+            raise InputError(f"{self.file.path}, line {lines[-1]}: {first[-1]!r} starts a row of totals. Remove it.")
+
+
+class Table:
+    """The rows of several files, which may order and capitalise their columns differently."""
+
+    def __init__(self, sources: Sequence[str | Path], options: ReadOptions, expected: Expected) -> None:
+        if options.format == "criteo":
+            expected = Expected(CRITEO_COLUMNS, CRITEO_COLUMNS, "label")
+        elif options.columns:
+            expected = replace(expected, names=options.columns, positional=options.columns)
+        self.files = [OpenFile(file, options, expected) for file in find_files(sources)]
+        self.name = str(self.files[0].file.path) if len(self.files) == 1 else " ".join(map(str, sources))
+
+    def require(self, names: Sequence[str]) -> None:
+        for file in self.files:
+            for name in names:
+                file.find(name)
+
+    def pieces(self, names: Sequence[str], activity: str) -> Iterator[Piece]:
+        """The named columns, under the names given, while a progress bar shows `activity`."""
+        rows = done = 0
+        with progress_bar(activity, sum(file.file.size for file in self.files), unit="B", unit_scale=True) as bar:
+            for file in self.files:
+                for columns, lines, position in file.read(names):
+                    if len(lines):
+                        yield Piece(file.file, columns, lines, np.arange(rows, rows + len(lines)))
+                    rows += len(lines)
+                    bar.update(max(0, done + position - bar.n))
+                done += file.file.size
+            bar.update(done - bar.n)
+        if not rows:
+            raise InputError(f"{self.name} has no rows.")
