@@ -86,7 +86,9 @@ class TargetSurvey:
                 raise InputError(f"{numbers.first_unread}, which is not a number. For classes, pass --task multiclass.")
             return Target(self.name, task, spelling=numbers.convention(options, evidence))
         if len(counts) > (most := 2 if task == "binary" else MOST_CLASSES):
-            raise InputError(f"{source}: the target {self.name!r} has more than {most:,} classes: {listing([*counts])}.")
+            raise InputError(
+                f"{source}: the target {self.name!r} has more than {most:,} classes: {listing([*counts])}."
+            )
         if infinite := [label for key, label in labels.items() if key.lstrip("+-") in ("inf", "infinity")]:
             if numbers.fits:
                 raise InputError(f"{source}: the target {self.name!r} holds {infinite[0]!r}, an infinite value.")
@@ -117,7 +119,9 @@ def encode_target(piece: Piece, target: Target, missing: tuple[str, ...], option
         return values.to_numpy()
     text = piece.text(target.name)
     index = {label_key(label): i for i, label in enumerate(target.classes)}
-    codes = text.replace_strict({label: index.get(label_key(label)) for label in text.unique()}, return_dtype=pl.Float64)
+    codes = text.replace_strict(
+        {label: index.get(label_key(label)) for label in text.unique()}, return_dtype=pl.Float64
+    )
     if codes.null_count():
         raise InputError(f"{piece.cell(target.name, codes.is_null())}, but the classes are {listing(target.classes)}.")
     return codes.to_numpy()

@@ -28,6 +28,9 @@ class Batch(NamedTuple):
 class BatchLoader:
     """Every worker gets the same number of batches, and every row goes to exactly one worker."""
 
+    batch_sampler = None
+    """Lightning reads this of any loader that has a `sampler`."""
+
     def __init__(
         self,
         dataset: Dataset,

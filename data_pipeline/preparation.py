@@ -53,7 +53,9 @@ class _Preparation:
         self.positional = () if first.has_header else tuple(first.own_names)
         expected = Expected(tuple(first.names), self.positional)
         separate = {VALID: options.valid, TEST: options.test}
-        self.tables = {TRAIN: self.main} | {i: Table(given, options, expected) for i, given in separate.items() if given}
+        self.tables = {TRAIN: self.main} | {
+            i: Table(given, options, expected) for i, given in separate.items() if given
+        }
         files = [file for table in self.tables.values() for file in table.files]
         refuse_repeats([file.file for file in files])
         for table in self.tables.values():

@@ -77,7 +77,9 @@ class ColumnSurvey:
         if self.dates.fits and not self.numbers.read:
             return self.dates
         if forced_numeric and self.numbers.unread:
-            raise InputError(f"{self.numbers.first_unread}, which is not a number. Correct it, or pass it to --missing.")
+            raise InputError(
+                f"{self.numbers.first_unread}, which is not a number. Correct it, or pass it to --missing."
+            )
         if forced_numeric or (self.numbers.fits and not self.identifier):
             return self.numbers
         return None

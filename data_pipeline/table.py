@@ -119,7 +119,9 @@ class OpenFile:
             if len(again):
                 raise InputError(f"{self.file.path}, line {lines[again[0]]}: the header is repeated. Remove that line.")
         first = frame["0"]
-        if re.fullmatch(r"(?i)(grand |sub)?totals?:?", first[-1] or "") and 1 == (first == first[-1]).sum() < len(first):
+        if re.fullmatch(r"(?i)(grand |sub)?totals?:?", first[-1] or "") and 1 == (first == first[-1]).sum() < len(
+            first
+        ):
             raise InputError(f"{self.file.path}, line {lines[-1]}: {first[-1]!r} starts a row of totals. Remove it.")
 
 

@@ -89,7 +89,9 @@ def _parse_regular(data: bytes, count: int, layout: Layout) -> pl.DataFrame | No
 def _parse_irregular(path: Path, block: str, first_line: int, layout: Layout) -> tuple[pl.DataFrame, np.ndarray, str]:
     """Read blank lines and values that span lines, or name a ragged row. Also returns a last, unfinished record."""
     source = block.split("\n")[:-1]
-    reader = csv.reader((f"{text}\n" for text in source), delimiter=layout.separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        (f"{text}\n" for text in source), delimiter=layout.separator, skipinitialspace=True, strict=True
+    )
     width, done, unfinished = len(layout.names), 0, ""
     frames, rows, lines = [], [], []
     try:

@@ -23,7 +23,9 @@ def text_suffix(path: Path) -> str | None:
     suffix = path.suffix.lower()
     inner = path.with_suffix("").suffix.lower() if suffix in COMPRESSIONS else suffix
     if inner not in SEPARATORS and suffix not in (".parquet", ".arrow"):
-        raise InputError(f"{path}: end the name in .csv, .tsv or .txt (with .gz or .zst if wanted), .parquet or .arrow.")
+        raise InputError(
+            f"{path}: end the name in .csv, .tsv or .txt (with .gz or .zst if wanted), .parquet or .arrow."
+        )
     return inner if inner in SEPARATORS else None
 
 
@@ -40,11 +42,16 @@ def write_tables(path: Path, tables: Iterable[pa.Table], *, header: bool = True,
                     style = "needed" if quote else "none"
                     plain = all(name.isidentifier() for name in table.column_names)
                     options = pcsv.WriteOptions(
-                        include_header=header, delimiter=SEPARATORS[suffix], quoting_style=style, quoting_header="none" if plain else style
+                        include_header=header,
+                        delimiter=SEPARATORS[suffix],
+                        quoting_style=style,
+                        quoting_header="none" if plain else style,
                     )
                     writer = pcsv.CSVWriter(sink, table.schema, write_options=options)
                 else:
-                    writer = (pq.ParquetWriter if path.suffix.lower() == ".parquet" else pa.ipc.new_file)(sink, table.schema)
+                    writer = (pq.ParquetWriter if path.suffix.lower() == ".parquet" else pa.ipc.new_file)(
+                        sink, table.schema
+                    )
                 stack.enter_context(writer)
             writer.write_table(table)
             rows += table.num_rows

@@ -1,0 +1,12 @@
+"""Table2Graph: one learned graph over a table's columns, under a graph neural network."""
+
+from typing import TYPE_CHECKING
+
+from data_pipeline.lazy import exports
+from t2g.options import ModelOptions
+
+if TYPE_CHECKING:
+    from t2g.module import Table2GraphModule
+
+__all__ = ["ModelOptions", "Table2GraphModule"]
+__getattr__ = exports(__name__, Table2GraphModule="module")
