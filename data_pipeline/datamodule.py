@@ -6,14 +6,7 @@ from lightning.pytorch import LightningDataModule
 
 from data_pipeline.dataset import Dataset
 from data_pipeline.loader import BatchLoader
-
-VALIDATION_ROWS = 1 << 18
-"""Checks during training score at most this many validation rows, a fixed random sample."""
-
-
-def default_batch_size(rows: int) -> int:
-    """A power of two from 256 to 4,096 that leaves an epoch at least 100 steps where it can."""
-    return min(4096, max(256, 1 << max(0, (rows // 100).bit_length() - 1)))
+from data_pipeline.order import VALIDATION_ROWS, default_batch_size
 
 
 class TableDataModule(LightningDataModule):

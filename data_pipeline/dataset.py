@@ -56,6 +56,7 @@ class Dataset:
         manifest = read_record(self.folder / MANIFEST_FILE, "dataset", VERSION)
         try:
             self.fingerprint: str = manifest["fingerprint"]
+            self.options: dict[str, Any] = manifest["options"]
             self.shards = {split: [Shard(**shard) for shard in manifest["shards"][split]] for split in SPLITS}
         except (KeyError, TypeError) as error:
             raise InputError(f"{self.folder / MANIFEST_FILE} is damaged: {error!r}") from None

@@ -9,6 +9,13 @@ from data_pipeline.randomness import permutation
 TILE = 32
 """Workers share a batch in whole tiles of this many rows, so a tile's arithmetic is the same wherever it runs."""
 LONGEST_BLOCK = 256
+VALIDATION_ROWS = 1 << 18
+"""Checks during training score at most this many validation rows, a fixed random sample."""
+
+
+def default_batch_size(rows: int) -> int:
+    """A power of two from 256 to 4,096 that leaves an epoch at least 100 steps where it can."""
+    return min(4096, max(256, 1 << max(0, (rows // 100).bit_length() - 1)))
 
 
 def worker_share(batch_rows: int, rank: int, workers: int) -> tuple[int, int]:

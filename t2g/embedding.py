@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data_pipeline.schema import FIRST_VALUE, RARE, Schema
+from data_pipeline.schema import RARE, Schema
 from t2g.tiles import for_each_tile, tiled
 
 

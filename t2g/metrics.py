@@ -1,5 +1,7 @@
 """Scores that count each row once on any number of workers, in memory that does not grow with the rows."""
 
+from collections.abc import Mapping
+from math import isfinite
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torchmetrics import Metric
 from data_pipeline.schema import Target
 from t2g.tasks import row_losses
 
+SCORE_NAMES = {"binary": ("auc", "logloss"), "multiclass": ("accuracy", "logloss"), "regression": ("r2", "rmse")}
 BINS = 1 << 18
 REACH = 8.0
 """Bins divide asinh(logit) evenly from -REACH to REACH: 6e-5 wide near 0, and distinct up to logits of 1,490."""
@@ -20,6 +23,14 @@ def binned_auc(histogram: Tensor) -> tuple[Tensor, Tensor]:
     pairs = negatives.sum() * positives.sum()
     tied = (negatives * positives).sum() / 2
     return ((positives * negatives.cumsum(0)).sum() - tied) / pairs, tied / pairs
+
+
+def plain_scores(scores: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Scores as JSON holds them, with None for one that is not defined."""
+    numbers = {name: float(value) for name, value in scores.items()}
+    return {name: value if isfinite(value) else None for name, value in numbers.items()} | {
+        "rows": int(numbers["rows"])
+    }
 
 
 class Scores(Metric):
@@ -53,12 +64,13 @@ class Scores(Metric):
     def compute(self) -> dict[str, Tensor]:
         """`loss` is what training minimises; the rest depends on the task."""
         loss = self.loss / self.rows
+        shared = {"rows": self.rows.clone(), "loss": loss}
         if self.target.task == "binary":
             auc, error = binned_auc(self.sums)
-            return {"loss": loss, "auc": auc, "logloss": loss, "auc_error_bound": error}
+            return shared | {"auc": auc, "logloss": loss, "auc_error_bound": error}
         if self.target.task == "multiclass":
-            return {"loss": loss, "accuracy": self.sums / self.rows, "logloss": loss}
+            return shared | {"accuracy": self.sums / self.rows, "logloss": loss}
         mean, square = self.sums / self.rows
         variance = square - mean**2
         r2 = torch.where(variance > 1e-12 * square, 1 - loss / variance, torch.nan)
-        return {"loss": loss, "rmse": loss.sqrt() * self.target.deviation, "r2": r2}
+        return shared | {"rmse": loss.sqrt() * self.target.deviation, "r2": r2}

@@ -50,6 +50,10 @@ class Table2GraphModule(LightningModule):
         self.wants_stop = False
         """Set on any one worker, this ends training on all of them after the same step."""
 
+    @property
+    def precision_in_use(self) -> str:
+        return choose_precision(self.options.precision, self.rows, self.device)
+
     def adjacency(self) -> Tensor:
         """The learned graph (m, m), in the order of the schema's features. Each row sums to 1."""
         return self.network.log_adjacency().detach().exp()
@@ -71,8 +75,7 @@ class Table2GraphModule(LightningModule):
 
     def on_train_start(self) -> None:
         self.steps = self.trainer.estimated_stepping_batches
-        bf16 = choose_precision(self.options.precision, self.rows, self.device) == "bf16"
-        self.arithmetic = torch.bfloat16 if bf16 else torch.float32
+        self.arithmetic = torch.bfloat16 if self.precision_in_use == "bf16" else torch.float32
 
     def training_step(self, batch: Batch, batch_index: int) -> dict[str, Tensor]:
         """Returns the global batch's `loss`, `reward` and `reward_average`, and whether any worker said `stop`."""

@@ -1,0 +1,38 @@
+"""`t2g demo`: the whole job, on generated click logs."""
+
+import csv
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+from cluster.job import train
+from cluster.launch import count_gpus
+from cluster.options import DemoOptions, PredictOptions, TrainOptions
+from cluster.prediction import predict
+from cluster.run_folder import GRAPH_FILE
+from data_pipeline.options import PrepareOptions, ReadOptions
+from data_pipeline.storage import new_folder
+from data_pipeline.synthetic import KINDS, generate
+from t2g.options import ModelOptions
+
+WORKERS = 2
+EPOCHS = 4
+NEW_ROWS = 1000
+
+
+def demo(out: Path | None, options: DemoOptions) -> dict[str, Any]:
+    if out is None:
+        out = next(path for n in count(1) if not (path := Path("t2g-demo" + f"-{n}" * (n > 1))).exists())
+    kind, seed = KINDS["clicks"], options.seed
+    clicks, new, run, predictions = (out / name for name in ("clicks.csv", "new.csv", "run", "predictions.csv"))
+    with new_folder(out):
+        generate("clicks", options.rows, clicks, seed)
+        generate("clicks", NEW_ROWS, new, seed + 1)
+        training = TrainOptions(workers=WORKERS, epochs=EPOCHS, device="gpu" if count_gpus() >= WORKERS else "cpu")
+        result = train(
+            [str(clicks)], run, PrepareOptions(target=kind.target, seed=seed), ModelOptions(seed=seed), training
+        )
+        predict(run, [str(new)], predictions, ReadOptions(), PredictOptions(keep=(kind.target,)))
+    with (run / GRAPH_FILE).open(newline="") as file:
+        heaviest = [(link["left"], link["right"]) for link in islice(csv.DictReader(file), len(kind.pairs))]
+    return result | {"predictions": str(predictions), "planted": kind.pairs, "heaviest": heaviest}

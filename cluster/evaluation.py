@@ -1,0 +1,67 @@
+"""`t2g evaluate`: a run's scores on its test split, or on other labelled rows."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cluster.job import is_dataset
+from cluster.options import DeviceOptions
+from cluster.run_folder import RunRecord
+from cluster.scoring import batch_rows, load_best, outputs_for, test_outputs
+from data_pipeline.dataset import Dataset
+from data_pipeline.errors import InputError
+from data_pipeline.options import ReadOptions
+from data_pipeline.progress import log
+from t2g.metrics import Scores, plain_scores
+from t2g.network import Table2GraphNetwork
+
+
+def evaluate(run: Path, sources: Sequence[str], reading: ReadOptions, options: DeviceOptions) -> dict[str, Any]:
+    network = load_best(run, options)
+    if sources and not (len(sources) == 1 and is_dataset(Path(sources[0]))):
+        pairs = _from_files(run, network, sources, reading)
+    else:
+        pairs = ((outputs, batch.target) for batch, outputs in test_outputs(network, _dataset(run, sources)))
+    scores = Scores(network.schema.target).to(network.bias.device)
+    for outputs, labels in pairs:
+        scores.update(outputs, labels.to(outputs.device))
+    if not scores.update_called:
+        raise InputError(f"{' '.join(sources)} has no rows with a label.")
+    result = plain_scores(scores.compute())
+    if None in result.values():
+        log.warning("these rows all have the same target, so one of the scores is not defined.")
+    return result
+
+
+def _dataset(run: Path, sources: Sequence[str]) -> Dataset:
+    record = RunRecord.load(run)
+    folder = Path(sources[0]) if sources else run / record.dataset
+    if not folder.exists():
+        raise InputError(f"the run's dataset is no longer in {folder}. Name its new place, or a labelled file.")
+    dataset = Dataset(folder)
+    if dataset.fingerprint != record.fingerprint:
+        raise InputError(f"{folder} is not the dataset that {run} was trained on. Name a labelled file instead.")
+    if not dataset.rows["test"]:
+        raise InputError(f"{folder} has no test rows. Name a labelled file.")
+    return dataset
+
+
+def _from_files(
+    run: Path, network: Table2GraphNetwork, sources: Sequence[str], reading: ReadOptions
+) -> Iterator[tuple[Tensor, Tensor]]:
+    from data_pipeline.encoder import Encoder
+    from data_pipeline.labels import encode_target, labelled
+    from data_pipeline.table import Table
+
+    encoder, schema = Encoder.load(run), network.schema
+    table, names = Table(sources, reading, encoder.expected), [*schema.columns, schema.target.name]
+    table.require(names)
+    for piece in labelled(table.pieces(names, "evaluate"), schema.target.name, schema.missing, reading):
+        codes, numbers = encoder.encode(piece, reading)
+        labels = torch.tensor(encode_target(piece, schema.target, schema.missing, reading))
+        for start in range(0, len(piece), step := batch_rows(schema)):
+            rows = slice(start, start + step)
+            yield outputs_for(network, codes[rows], numbers[rows]), labels[rows]

@@ -1,0 +1,41 @@
+"""`t2g predict`: stream a table through a run's encoder and best model, into a file."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from cluster.options import PredictOptions
+from cluster.scoring import batch_rows, load_best, outputs_for, prediction_columns, prediction_names
+from data_pipeline.encoder import Encoder
+from data_pipeline.errors import InputError
+from data_pipeline.options import ReadOptions
+from data_pipeline.progress import log
+from data_pipeline.schema import MISSING
+from data_pipeline.table import Table
+from data_pipeline.writing import write_tables
+
+
+def predict(run: Path, sources: Sequence[str], out: Path, reading: ReadOptions, options: PredictOptions) -> int:
+    """Writes one row for each input row, in order, and returns their number."""
+    network, encoder = load_best(run, options), Encoder.load(run)
+    schema, keep = network.schema, list(dict.fromkeys(options.keep))
+    if taken := set(keep).intersection(prediction_names(schema.target)):
+        raise InputError(f"--keep {min(taken)!r} is also the name of an output column. Rename it in the source.")
+    table, names = Table(sources, reading, encoder.expected), list(dict.fromkeys([*schema.columns, *keep]))
+    table.require(names)
+
+    def tables() -> Iterator[pa.Table]:
+        empty = 0
+        for piece in table.pieces(names, "predict"):
+            codes, numbers = encoder.encode(piece, reading)
+            empty += (codes == MISSING).all(axis=1).sum()
+            kept = {name: piece.text(name).to_arrow().cast(pa.string()) for name in keep}
+            for start in range(0, len(piece), step := batch_rows(schema)):
+                rows = slice(start, start + step)
+                columns = prediction_columns(outputs_for(network, codes[rows], numbers[rows]), schema.target)
+                yield pa.table({name: column[rows] for name, column in kept.items()} | columns)
+        if empty:
+            log.warning(f"{empty:,} row(s) are empty. Each has a prediction too, so that rows stay in step.")
+
+    return write_tables(out, tables())

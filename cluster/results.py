@@ -1,0 +1,47 @@
+"""What a finished run leaves beside its model: the test scores, the test rows' predictions and the graph."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from cluster.run_folder import GRAPH_FILE, MODEL_FILE, TEST_PREDICTIONS_FILE
+from cluster.scoring import label_column, prediction_columns, test_outputs
+from data_pipeline.dataset import Dataset
+from data_pipeline.writing import write_tables
+from t2g.metrics import Scores, plain_scores
+from t2g.network import Table2GraphNetwork
+from t2g.weights import load_network
+
+MOST_PAIRS = 100_000
+
+
+def write_results(run: Path, dataset: Dataset, device: torch.device) -> dict[str, Any] | None:
+    """Returns the best model's test scores, if there are test rows."""
+    network, target = load_network(run / MODEL_FILE, dataset.schema).to(device), dataset.schema.target
+    write_tables(run / GRAPH_FILE, [heaviest_links(network)])
+    if not dataset.rows["test"]:
+        return None
+    scores = Scores(target).to(device)
+
+    def tables() -> Iterator[pa.Table]:
+        for batch, outputs in test_outputs(network, dataset):
+            scores.update(outputs, batch.target.to(device))
+            known = {"row": batch.row.numpy(), "target": label_column(batch.target.numpy(), target)}
+            yield pa.table(known | prediction_columns(outputs, target))
+
+    write_tables(run / TEST_PREDICTIONS_FILE, tables())
+    return plain_scores(scores.compute())
+
+
+def heaviest_links(network: Table2GraphNetwork) -> pa.Table:
+    """Pairs of columns by (A_ij + A_ji) / 2, heaviest first."""
+    adjacency = network.log_adjacency().exp().cpu().numpy()
+    left, right = np.triu_indices(len(adjacency), 1)
+    weights = (adjacency[left, right] + adjacency[right, left]) / 2
+    order = np.argsort(-weights, kind="stable")[:MOST_PAIRS]
+    names = pa.array([feature.name for feature in network.schema.features])
+    return pa.table({"left": names.take(left[order]), "right": names.take(right[order]), "weight": weights[order]})

@@ -1,0 +1,88 @@
+"""The results of commands, as text for people. `--json` prints the same facts."""
+
+from dataclasses import asdict
+from typing import Any
+
+from data_pipeline.dataset import Dataset
+from data_pipeline.errors import listing
+
+MOST_LINES = 60
+SCORES = {"auc": "AUC", "accuracy": "accuracy", "logloss": "log loss", "rmse": "RMSE", "r2": "R2"}
+
+
+def dataset_facts(dataset: Dataset) -> dict[str, Any]:
+    schema, target = dataset.schema, dataset.schema.target
+    columns = [
+        {
+            "name": feature.name,
+            "kind": feature.kind,
+            "missing_share": feature.missing_share,
+            "vocabulary": feature.values,
+            "hashed": feature.form == "text" and feature.buckets > 0,
+        }
+        for feature in schema.features
+    ]
+    facts = {key: value for key, value in asdict(target).items() if key in ("name", "task", "classes", "counts")}
+    facts["positive"] = target.classes[1] if target.task == "binary" else None
+    return {"dataset": str(dataset.folder), "rows": dataset.rows, "target": facts, "columns": columns}
+
+
+def describe_dataset(facts: dict[str, Any]) -> str:
+    columns, target, rows = facts["columns"], facts["target"], facts["rows"]
+    names = [column["name"] if column["name"].isprintable() else repr(column["name"]) for column in columns]
+    width = max(map(len, ["column", *names[:MOST_LINES]]))
+    lines = [f"{'column':{width}}  kind         missing  vocabulary"]
+    for name, column in zip(names[:MOST_LINES], columns, strict=False):
+        vocabulary = f"{column['vocabulary']:10,}{', the rest hashed' if column['hashed'] else ''}"
+        lines.append(f"{name:{width}}  {column['kind']:11}  {column['missing_share']:7.1%}  {vocabulary}")
+    if len(columns) > MOST_LINES:
+        lines.append(f"and {len(columns) - MOST_LINES:,} more, which 'prepare --json' lists")
+    about = f"target {target['name']!r}: {target['task']}"
+    if target["positive"] is not None:
+        about += f", positive class {target['positive']!r} ({target['counts'][1] / rows['train']:.1%} of training rows)"
+    elif target["classes"]:
+        about += f", classes {listing(target['classes'])}"
+    sizes = f"{rows['train']:,} training, {rows['valid']:,} validation and {rows['test']:,} test rows"
+    return "\n".join([*lines, about, f"{sizes} in {facts['dataset']}"])
+
+
+def describe_scores(scores: dict[str, Any]) -> str:
+    known = (key for key in SCORES if key in scores)
+    parts = (f"{SCORES[key]} {'undefined' if scores[key] is None else format(scores[key], '#.4g')}" for key in known)
+    return f"{', '.join(parts)} on {scores['rows']:,} rows"
+
+
+def describe_run(run: dict[str, Any]) -> str:
+    lines = [
+        f"{run['state']} after {run['step']:,} steps at {run['rows_per_second']:,.0f} rows/s; "
+        f"the best model is that of step {run['best_step']:,}",
+        f"validation: {describe_scores(run['valid'])}",
+    ]
+    if run["test"]:
+        lines.append(f"test:       {describe_scores(run['test'])}")
+    return "\n".join([*lines, f"model, metrics, graph{' and test predictions' if run['test'] else ''} in {run['run']}"])
+
+
+def _pairs(pairs: list[list[str]]) -> str:
+    return ", ".join(map("-".join, pairs))
+
+
+def describe_generated(table: dict[str, Any]) -> str:
+    return (
+        f"{table['rows']:,} rows in {table['out']}, target {table['target']!r}\ninteracting: {_pairs(table['pairs'])}"
+    )
+
+
+def describe_predictions(written: dict[str, Any]) -> str:
+    return f"{written['rows']:,} predictions in {written['out']}"
+
+
+def describe_demo(demo: dict[str, Any]) -> str:
+    return "\n".join(
+        [
+            describe_run(demo),
+            f"predictions for new rows in {demo['predictions']}",
+            f"planted pairs:  {_pairs(demo['planted'])}",
+            f"heaviest links: {_pairs(demo['heaviest'])}",
+        ]
+    )
