@@ -1,0 +1,69 @@
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from cluster.cli import main
+from tests.tables import mixed_table, prepared, write_csv
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def t2g(capfd):
+    """Runs the command in this process. Its workers are real ones."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        status = main(list(map(str, arguments)))
+        return Outcome(status, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def notes(capfd):
+    """What the library has logged since the last call."""
+    from data_pipeline.progress import show_notes
+
+    show_notes(1)
+    return lambda: capfd.readouterr().err
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("T2G_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not (folder / "criteo").is_dir():
+        pytest.skip("the real tables are absent: set T2G_DATA to their folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def mixed_csv(tmp_path_factory):
+    return write_csv(tmp_path_factory.mktemp("mixed") / "mixed.csv", mixed_table(3001))
+
+
+@pytest.fixture(scope="session")
+def mixed_dataset(mixed_csv):
+    return prepared(mixed_csv, target="bought", ignore=("spend", "tier"))
+
+
+@pytest.fixture(scope="session")
+def mixed_run(mixed_csv):
+    """A finished run on two workers, straight from the source. Tests must not change it."""
+    run = mixed_csv.parent / "run"
+    options = ["--target", "bought", "--ignore", "spend,tier", "--workers", "2", "--epochs", "8", "--device", "cpu"]
+    assert main(["train", str(mixed_csv), "--out", str(run), *options]) == 0
+    return run
