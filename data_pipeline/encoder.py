@@ -56,7 +56,7 @@ def countable(values: pl.Series) -> pl.Series:
 
 class Encoder:
     def __init__(self, schema: Schema, vocabulary: pl.DataFrame) -> None:
-        """vocabulary: `value` and `count` of each feature's own values, feature after feature, in the order of codes."""
+        """vocabulary: `value` and `count` of each feature's own values, feature after feature, in code order."""
         self.schema, self.vocabulary = schema, vocabulary
         self.known, start = [], 0
         for feature in schema.features:

@@ -1,6 +1,5 @@
 """Learn the encoder from training rows: vocabularies, scales, bins and the target's statistics."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,41 +10,17 @@ from data_pipeline.counting import ValueCounter
 from data_pipeline.encoder import DATE_PARTS, Encoder, countable, extract
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
+from data_pipeline.quantities import COMMON_COUNT, behaves_like_ids, fit_edges, fit_scale
 from data_pipeline.randomness import uniform
-from data_pipeline.schema import Feature, Scale, Schema, Target
+from data_pipeline.schema import Feature, Schema, Target
 from data_pipeline.table import Piece
 
 SAMPLE_ROWS = 200_000
 SAMPLE_CELLS = 10_000_000
-BINS = 32
-ROWS_PER_BIN = 200
 
 
 def default_min_count(rows: int) -> int:
     return 2 if rows < 100_000 else 5 if rows < 500_000 else 10
-
-
-def fit_scale(sample: np.ndarray) -> Scale:
-    """Standardise, through asinh if some value lies more than 8 typical distances from the median."""
-    if not len(sample):
-        return Scale()
-    sample = np.clip(sample, -1e300, 1e300)
-    centre = float(np.median(sample))
-    distances = np.abs(sample - centre)
-    if not distances.any():
-        return Scale(centre)
-    width = float(np.median(distances[distances > 0]))
-    scale = Scale(centre, width, heavy=bool(distances.max() > 8 * width))
-    squashed = scale.squash(sample)
-    return replace(scale, mean=float(squashed.mean()), deviation=float(squashed.std()))
-
-
-def fit_edges(sample: np.ndarray) -> tuple[float, ...]:
-    """The inner edges of bins that hold about equally many values."""
-    bins = min(BINS, len(sample) // ROWS_PER_BIN)
-    if bins < 2:
-        return ()
-    return tuple(np.unique(np.quantile(sample, np.arange(1, bins) / bins, method="lower")).tolist())
 
 
 class EncoderFitter:
@@ -57,6 +32,7 @@ class EncoderFitter:
         self.counter = ValueCounter(scratch)
         self.sampled_share = min(SAMPLE_ROWS, SAMPLE_CELLS // max(1, len(draft.numeric))) / rows
         self.samples: dict[int, list[np.ndarray]] = {i: [] for i in draft.numeric}
+        self.sampled_targets: list[np.ndarray] = []
         self.nulls = [0] * len(draft.features)
         self.class_counts = np.zeros(len(draft.target.classes), dtype=np.int64)
         self.moments: list[tuple[int, float, float]] = []
@@ -69,6 +45,7 @@ class EncoderFitter:
             self.counter.add(i, countable(values))
             if i in self.samples:
                 self.samples[i].append(values.to_numpy()[sampled])
+        self.sampled_targets.append(targets[sampled])
         if self.draft.target.classes:
             self.class_counts += np.bincount(targets.astype(np.int64), minlength=len(self.class_counts))
         else:
@@ -81,6 +58,9 @@ class EncoderFitter:
         # One more than the cap shows whether a column passes it.
         frequent = self.counter.frequent(least, options.max_vocabulary + 1)
         groups = frequent.partition_by("feature", as_dict=True, include_key=False)
+        outcomes = np.concatenate(self.sampled_targets)
+        if self.draft.target.classes:
+            outcomes = (outcomes == self.class_counts.argmax()).astype(np.float64)
         features, vocabularies = [], []
         for i, draft in enumerate(self.draft.features):
             vocabulary = groups.get((i,), frequent.drop("feature").clear())
@@ -88,13 +68,10 @@ class EncoderFitter:
             vocabulary = vocabulary.head(options.max_vocabulary)
             if draft.form in DATE_PARTS[1:] and vocabulary.height < 2:
                 continue  # such as the hour of plain dates
-            feature = replace(
-                draft,
-                values=vocabulary.height,
-                buckets=options.hash_buckets if passes_cap else 0,
-                missing_share=self.nulls[i] / self.rows,
-            )
-            features.append(_with_scale(feature, vocabulary, self.samples[i]) if i in self.samples else feature)
+            feature = replace(draft, buckets=options.hash_buckets * passes_cap, missing_share=self.nulls[i] / self.rows)
+            if i in self.samples:
+                feature, vocabulary = _fit_number(feature, vocabulary, np.concatenate(self.samples[i]), outcomes)
+            features.append(replace(feature, values=vocabulary.height))
             vocabularies.append(vocabulary)
         schema = replace(self.draft, features=tuple(features), target=self._target(source))
         return Encoder(schema, pl.concat(vocabularies))
@@ -118,8 +95,13 @@ class EncoderFitter:
         return fitted
 
 
-def _with_scale(feature: Feature, vocabulary: pl.DataFrame, pieces: Sequence[np.ndarray]) -> Feature:
-    sample = np.concatenate(pieces)
-    sample = sample[~np.isnan(sample)]
+def _fit_number(
+    feature: Feature, vocabulary: pl.DataFrame, sample: np.ndarray, outcomes: np.ndarray
+) -> tuple[Feature, pl.DataFrame]:
+    """The feature with its scale and bins, and the values that keep a code of their own."""
+    present = ~np.isnan(sample)
+    sample = sample[present]
+    if not behaves_like_ids(sample, outcomes[present]):
+        vocabulary = vocabulary.head(int((vocabulary["count"].to_numpy() >= COMMON_COUNT).sum()))
     edges = fit_edges(sample[~np.isin(sample, vocabulary["value"].cast(pl.Float64).to_numpy())])
-    return replace(feature, scale=fit_scale(sample), edges=edges, buckets=len(edges) + 1 if edges else 0)
+    return replace(feature, scale=fit_scale(sample), edges=edges, buckets=len(edges) + 1 if edges else 0), vocabulary

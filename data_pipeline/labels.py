@@ -89,9 +89,9 @@ class TargetSurvey:
             raise InputError(
                 f"{source}: the target {self.name!r} has more than {most:,} classes: {listing([*counts])}."
             )
-        if infinite := [label for key, label in labels.items() if key.lstrip("+-") in ("inf", "infinity")]:
-            if numbers.fits:
-                raise InputError(f"{source}: the target {self.name!r} holds {infinite[0]!r}, an infinite value.")
+        infinite = [label for key, label in labels.items() if key.lstrip("+-") in ("inf", "infinity")]
+        if infinite and numbers.fits:
+            raise InputError(f"{source}: the target {self.name!r} holds {infinite[0]!r}, an infinite value.")
         classes = sorted(counts, key=lambda label: (int(label_key(label)) if integers else 0, label))
         if task == "binary":
             classes.sort(key=self._positive(labels, counts, options.positive).__eq__)

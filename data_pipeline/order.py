@@ -36,7 +36,7 @@ class RowOrder:
         self.shard_rows, self.seed, self.epoch = shard_rows, seed, epoch
         count = len(shard_rows)
         self.shards = np.arange(count) if seed is None else permutation(count, seed, "shards", epoch)
-        self.starts = np.cumsum([0, *(shard_rows[shard] for shard in self.shards)])
+        self.starts = np.cumsum([0, *(shard_rows[shard] for shard in self.shards.tolist())])
         self.block = int(np.clip(self.starts[-1] >> 14, 1, LONGEST_BLOCK))
         self._cached: tuple[int, np.ndarray] | None = None
 

@@ -1,6 +1,7 @@
 """From what the user typed (files, folders, globs) to a list of files and their formats."""
 
 import glob
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from data_pipeline.storage import SCRATCH
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc"}
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+NOTES = re.compile(r"(?i)(.*[-_. ])?(readme|licen[cs]e|notes|names|description|citation)\.txt")
 SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow stream"}
 
 
@@ -57,7 +59,8 @@ def _walk(folder: Path) -> list[SourceFile]:
         parts = path.relative_to(folder).parts
         if path.is_dir() or any(part.startswith((".", "_")) for part in parts) or outputs.intersection(path.parents):
             continue
-        if {suffix.lower() for suffix in path.suffixes}.isdisjoint(TABLE_SUFFIXES | COMPRESSIONS.keys()):
+        suffixes = {suffix.lower() for suffix in path.suffixes}
+        if suffixes.isdisjoint(TABLE_SUFFIXES | COMPRESSIONS.keys()) or NOTES.fullmatch(path.name):
             others.append(path.name)
             continue
         pairs = (part.split("=", 1) for part in parts[:-1] if "=" in part)

@@ -30,7 +30,7 @@ def text_suffix(path: Path) -> str | None:
 
 
 def write_tables(path: Path, tables: Iterable[pa.Table], *, header: bool = True, quote: bool = True) -> int:
-    """Write at least one table, whole or not at all, and return the rows. `quote=False` suits text known to be plain."""
+    """Write at least one table, whole or not at all, and return the rows. `quote=False` suits plain text."""
     suffix, rows, writer = text_suffix(path), 0, None
     with new_file(path) as partial, ExitStack() as stack:
         file = stack.enter_context(partial.open("wb"))

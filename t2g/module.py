@@ -65,8 +65,9 @@ class Table2GraphModule(LightningModule):
         rate, links = self.options.learning_rate, list(self.network.links.parameters())
         others = [weights for weights in self._dense() if all(weights is not link for link in links)]
         link_rate = rate * GRAPH_RATE if self.options.graph == "free" else rate
+        groups: list[dict[str, Any]] = [{"params": others}, {"params": links, "lr": link_rate}]
         optimizers = [
-            torch.optim.Adam([{"params": others}, {"params": links, "lr": link_rate}], rate, fused=True),
+            torch.optim.Adam(groups, rate, fused=True),
             RowAdagrad(self.network.embedding.table, self.options.embedding_learning_rate),
         ]
         for group in (group for optimizer in optimizers for group in optimizer.param_groups):

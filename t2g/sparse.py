@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-PRIOR_SQUARES = 1e-2
+PRIOR_SQUARES = 1.0
 """Where Adagrad's sums start. A row's steps stay small until its gradients, summed over table rows, reach this."""
 
 

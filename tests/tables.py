@@ -17,7 +17,9 @@ def mixed_table(rows, seed=0):
     signal = 2 * age * np.where(city == "north", 1, -0.5) + income
     return {
         "age": np.round(40 + 10 * age, 2),
-        "income": ["" if gap < 0.05 else round(1000 * np.exp(x), 1) for x, gap in zip(income, random.random(rows), strict=True)],
+        "income": [
+            "" if gap < 0.05 else round(1000 * np.exp(x), 1) for x, gap in zip(income, random.random(rows), strict=True)
+        ],
         "city": city,
         "user": [f"u{n}" for n in random.zipf(1.3, rows)],
         "bought": np.where(signal + 0.5 * random.logistic(size=rows) > 0.5, "yes", "no"),

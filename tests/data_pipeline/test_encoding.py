@@ -157,7 +157,8 @@ def test_the_positive_class_is_one_true_or_yes_or_else_the_rarer(tmp_path, label
 
 
 @pytest.mark.parametrize(
-    ("labels", "task"), [(list("abcd") * 25, "multiclass"), ([1, 2, 10, 3] * 25, "multiclass"), (range(100), "regression")]
+    ("labels", "task"),
+    [(list("abcd") * 25, "multiclass"), ([1, 2, 10, 3] * 25, "multiclass"), (range(100), "regression")],
 )
 def test_the_task_follows_the_labels(tmp_path, labels, task):
     assert one_column(tmp_path, range(100), labels).schema.target.task == task

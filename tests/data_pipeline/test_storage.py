@@ -65,5 +65,5 @@ def test_a_table_that_fails_half_way_leaves_no_file(tmp_path):
 
 
 def test_text_that_a_spreadsheet_would_run_stays_text(tmp_path):
-    write_tables(tmp_path / "out.csv", [pa.table({"=name": ["=1+1", "@SUM(A1)", "-1", "a,\"b\""]})])
+    write_tables(tmp_path / "out.csv", [pa.table({"=name": ["=1+1", "@SUM(A1)", "-1", 'a,"b"']})])
     assert read_csv(tmp_path / "out.csv") == {"'=name": ["'=1+1", "'@SUM(A1)", "-1", 'a,"b"']}

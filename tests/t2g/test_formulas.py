@@ -65,7 +65,10 @@ def test_the_workers_shares_add_up_to_the_gradient_of_the_plain_loss(mixed_datas
     probes, links = plan_probes(size, 2), torch.randint(4, (2, 4, 3))
     dense = [graph, network.layers, network.head, network.bias, network.embedding.slope, network.embedding.offset]
 
-    whole, table = next(iter(BatchLoader(mixed_dataset, "train", size))), network.embedding.table.double().requires_grad_()
+    whole, table = (
+        next(iter(BatchLoader(mixed_dataset, "train", size))),
+        network.embedding.table.double().requires_grad_(),
+    )
 
     def mean_loss(adjacency, rows):
         logits = torch.cat([plain_output(network, table, adjacency, whole.codes[i], whole.numbers[i]) for i in rows])
