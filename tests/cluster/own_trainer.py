@@ -1,0 +1,34 @@
+"""A user's own script under Lightning's stock DDP. Each process saves what it holds after every step."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch.distributed as dist
+from lightning.pytorch import Callback, Trainer
+
+from data_pipeline import TableDataModule
+from t2g import ModelOptions, Table2GraphModule
+
+
+class History(Callback):
+    def __init__(self):
+        self.averages, self.graphs = [], []
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.averages.append(float(module.reward.average))
+        self.graphs.append(module.adjacency().numpy())
+
+
+if __name__ == "__main__":
+    dataset, out, rank, workers = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
+    dist.init_process_group("gloo", init_method=(out / "store").as_uri(), rank=rank, world_size=workers)
+    data, history = TableDataModule(dataset, batch_size=100), History()
+    module = Table2GraphModule(data, ModelOptions(precision="32"))
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(accelerator="cpu", devices=workers, strategy="ddp", max_epochs=2, callbacks=[history], **quiet)
+    trainer.fit(module, datamodule=data)
+    state = {name: weights.numpy() for name, weights in module.state_dict().items()}
+    scores = {name: float(value) for name, value in trainer.callback_metrics.items()}
+    np.savez(out / f"{rank}.npz", averages=history.averages, graphs=history.graphs, **state, **scores)
+    dist.destroy_process_group()

@@ -1,0 +1,102 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+
+from cluster.commands import COMMANDS
+from tests.tables import read_csv
+
+
+def test_help_loads_neither_torch_nor_polars():
+    script = (
+        "import sys, contextlib\nfrom cluster.cli import main\n"
+        "with contextlib.suppress(SystemExit): main(['train', '--help'])\n"
+        "assert not {'torch', 'polars', 'lightning', 'ray'} & set(sys.modules)"
+    )
+    assert "--workers" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(t2g, capfd, command):
+    with pytest.raises(SystemExit, match="0"):
+        t2g(command, "--help")
+    assert "--json" in capfd.readouterr().out
+
+
+def test_prepare_reports_rows_and_columns_as_one_json_object(t2g, mixed_csv, tmp_path):
+    facts = t2g("prepare", mixed_csv, "--target", "bought", "--ignore", "sp*,tier", "--out", tmp_path / "d", "--json").json
+    assert sum(facts["rows"][split] for split in ("train", "valid", "test")) == 3001
+    kinds = {column["name"]: column["kind"] for column in facts["columns"]}
+    assert kinds == {"age": "numeric", "income": "numeric", "city": "categorical", "user": "categorical"}
+    assert facts["columns"][1]["missing_share"] == pytest.approx(0.05, abs=0.015)
+    assert facts["columns"][2]["vocabulary"] == 4
+
+
+def test_prepare_prints_a_summary_with_the_positive_class(t2g, mixed_csv, tmp_path):
+    lines = t2g("prepare", mixed_csv, "--target", "bought", "--out", tmp_path / "d").out.splitlines()
+    assert lines[3].split() == ["city", "categorical", "0.0%", "4"]
+    assert "positive class 'yes'" in lines[-2]
+
+
+def test_flags_win_over_a_configuration_file_which_serves_every_command(t2g, mixed_csv, tmp_path):
+    config = {"source": str(mixed_csv), "target": "tier", "ignore": ["spend"], "epochs": 3, "json": True}
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
+    facts = t2g("prepare", "--config", tmp_path / "c.yaml", "--target", "bought", "--out", tmp_path / "d").json
+    assert facts["target"]["name"] == "bought"
+    assert [column["name"] for column in facts["columns"]] == ["age", "income", "city", "user", "tier"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("train absent.csv --target y --out run", "absent.csv"),
+        ("train SOURCE --target bougt --out run", "Did you mean 'bought'?"),
+        ("train SOURCE --out run", "--target"),
+        ("train SOURCE --target bought", "--out"),
+        ("train --target bought --out run", "name a source"),
+        ("train SOURCE --target bought --out run --worker 2", "Did you mean '--workers'?"),
+        ("train SOURCE --target bought --out run --workers 0", "at least 1"),
+        ("train SOURCE --target bought --out run --workers two", "a whole number"),
+        ("train SOURCE --target bought --out run --workers 5000", "limit"),
+        ("train SOURCE --target bought --out run --learning-rate nan", "finite"),
+        ("train SOURCE --target bought --out run --precision 16", "bf16"),
+        ("train SOURCE --target bought --out run --config absent.yaml", "absent.yaml"),
+        ("train SOURCE --target bought --out run --config SOURCE", "option: value"),
+        ("train DATASET --target tier --out run", "already prepared"),
+        ("generate click --out x.csv", "Did you mean 'clicks'?"),
+        ("generate clicks --out x.xlsx", "x.xlsx"),
+        ("evaluate absent", "no such run folder"),
+        ("evaluate DATASET", "run"),
+        ("fit", "invalid choice"),
+    ],
+)
+def test_bad_usage_has_status_2_and_a_short_message_and_writes_nothing(
+    t2g, mixed_csv, mixed_dataset, tmp_path, monkeypatch, arguments, cause
+):
+    monkeypatch.chdir(tmp_path)
+    words = [{"SOURCE": mixed_csv, "DATASET": mixed_dataset.folder}.get(word, word) for word in arguments.split()]
+    outcome = t2g(*words, *(["--device", "cpu"] if words[0] == "train" else []))
+    assert (outcome.status, outcome.out) == (2, "")
+    assert outcome.err.splitlines()[-1].startswith("error: ") and cause in outcome.err.splitlines()[-1]
+    assert not list(tmp_path.iterdir())
+
+
+def test_more_workers_than_gpus_are_refused(t2g, mixed_dataset, tmp_path):
+    workers = torch.cuda.device_count() + 1
+    outcome = t2g("train", mixed_dataset.folder, "--out", tmp_path / "run", "--device", "gpu", "--workers", workers)
+    assert outcome.status == 2 and f"more workers ({workers}) than GPUs ({workers - 1})" in outcome.err
+
+
+def test_a_finished_run_is_never_overwritten(t2g, mixed_run, mixed_dataset):
+    before = (mixed_run / "model.npz").read_bytes()
+    outcome = t2g("train", mixed_dataset.folder, "--out", mixed_run, "--device", "cpu")
+    assert outcome.status == 2 and str(mixed_run) in outcome.err
+    assert (mixed_run / "model.npz").read_bytes() == before
+
+
+def test_the_demo_goes_from_nothing_to_predictions(t2g, tmp_path):
+    demo = t2g("demo", "--rows", 20_000, "--out", tmp_path / "demo", "--json").json
+    assert (demo["state"], demo["workers"]) == ("finished", 2) and demo["test"]["auc"] > 0.6
+    assert len(read_csv(tmp_path / "demo" / "predictions.csv")["prediction"]) == 1000

@@ -1,0 +1,89 @@
+import ipaddress
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cluster.launch import worker_environment
+from tests.processes import alive, endless_job, record, wait_until
+from tests.tables import floats, mixed_table, prepared, write_csv
+
+
+@pytest.fixture(scope="module")
+def awkward_dataset(tmp_path_factory):
+    """1,201 training rows and 31 for validation, both prime: in the last batches some workers have no rows."""
+    folder = tmp_path_factory.mktemp("awkward")
+    train, valid, test = (write_csv(folder / f"{rows}.csv", mixed_table(rows, rows)) for rows in (1201, 31, 211))
+    return prepared(train, target="bought", ignore=("spend", "tier"), valid=(str(valid),), test=(str(test),))
+
+
+def test_one_two_and_three_workers_give_the_same_predictions_and_scores(t2g, awkward_dataset, tmp_path):
+    flags = ["--precision", 32, "--batch-size", 100, "--epochs", 10, "--device", "cpu", "--json"]
+    one, *others = (
+        t2g("train", awkward_dataset.folder, *flags, "--workers", n, "--out", tmp_path / str(n)).json for n in (1, 2, 3)
+    )
+    assert one["valid"]["rows"] == 31 and one["test"]["auc"] > 0.85
+    for other in others:
+        assert other["step"] == one["step"] and other["valid"] == pytest.approx(one["valid"], abs=1e-6)
+        for name, column in (("test_predictions.csv", "prediction"), ("metrics.csv", "reward_average")):
+            ours, theirs = (floats(Path(run["run"]) / name, column) for run in (one, other))
+            assert ours.std() > 0 and theirs == pytest.approx(ours, abs=1e-5)
+
+
+def own_trainer(dataset, out, workers):
+    out.mkdir()
+    script = [sys.executable, Path(__file__).with_name("own_trainer.py"), dataset.folder, out]
+    processes = [
+        subprocess.Popen([*script, str(rank), str(workers)], env=worker_environment(rank, workers))
+        for rank in range(workers)
+    ]
+    try:
+        assert [process.wait(180) for process in processes] == [0] * workers
+    finally:
+        for process in processes:
+            process.kill()
+    return [dict(np.load(out / f"{rank}.npz")) for rank in range(workers)]
+
+
+def test_every_process_holds_the_same_reward_average_graph_and_weights(awkward_dataset, tmp_path):
+    (alone,), (first, *others) = (own_trainer(awkward_dataset, tmp_path / str(n), n) for n in (1, 3))
+    assert len(set(alone["averages"])) == 2 * 13
+    for name in alone:
+        assert all(np.array_equal(first[name], other[name]) for other in others), name
+        assert first[name] == pytest.approx(alone[name], abs=1e-5), name
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_dead_worker_ends_the_job_and_leaves_the_best_model_and_no_process(t2g, mixed_dataset, tmp_path, rank):
+    with endless_job(mixed_dataset, tmp_path / "run") as (launcher, workers):
+        workers[rank].kill()
+        out, err = launcher.communicate(timeout=20)
+        assert not any(map(alive, workers))
+    assert launcher.returncode == 1 and f"worker {rank} died of SIGKILL" in err and "Traceback" not in err
+    assert json.loads(out)["state"] == record(tmp_path / "run")["state"] == "failed"
+    assert t2g("evaluate", tmp_path / "run", "--json").json["auc"] > 0.6
+
+
+def test_workers_listen_on_loopback_only_and_end_when_the_launcher_is_killed(mixed_dataset, tmp_path):
+    with endless_job(mixed_dataset, tmp_path / "run") as (launcher, workers):
+        sockets = [socket for process in (launcher, *workers) for socket in process.net_connections()]
+        addresses = [address.ip for socket in sockets for address in (socket.laddr, socket.raddr) if address]
+        assert addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses)
+        launcher.kill()
+        wait_until(lambda: not any(map(alive, workers)), 20)
+
+
+@pytest.mark.parametrize(("number", "receiver"), [(signal.SIGINT, "launcher"), (signal.SIGTERM, "worker")])
+def test_a_signal_to_any_one_process_stops_them_all_cleanly(t2g, mixed_dataset, tmp_path, number, receiver):
+    with endless_job(mixed_dataset, tmp_path / "run") as (launcher, workers):
+        busy = t2g("train", mixed_dataset.folder, "--out", tmp_path / "run", "--device", "cpu")
+        assert busy.status == 2 and "in use" in busy.err
+        (launcher if receiver == "launcher" else workers[1]).send_signal(number)
+        out, err = launcher.communicate(timeout=30)
+        assert not any(map(alive, workers))
+    assert launcher.returncode == 128 + number and "Traceback" not in err
+    assert json.loads(out)["state"] == "stopped" and json.loads(out)["checkpoint_step"] > 0

@@ -1,0 +1,48 @@
+"""The command as a process of its own, for tests of signals, deaths and sockets."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+
+COMMAND = [sys.executable, "-m", "cluster"]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+
+
+def alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def record(run):
+    return json.loads((run / "run.json").read_text())
+
+
+@contextmanager
+def endless_job(dataset, run):
+    """A job on two workers that has saved a model and would never finish. Yields the launcher and the workers."""
+    flags = ["--workers", "2", "--epochs", "100000", "--patience", "0", "--device", "cpu", "--json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    workers = []
+    with psutil.Popen([*COMMAND, "train", dataset.folder, "--out", run, *flags], **pipes) as launcher:
+        try:
+            wait_until(lambda: (run / "model.npz").exists() or launcher.poll() is not None)
+            assert launcher.poll() is None, launcher.communicate()[1]
+            workers = sorted(launcher.children(recursive=True), key=lambda worker: worker.environ()["LOCAL_RANK"])
+            assert len(workers) == 2
+            yield launcher, workers
+        finally:
+            for process in (launcher, *workers):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
