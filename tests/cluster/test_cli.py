@@ -15,7 +15,9 @@ def test_help_loads_neither_torch_nor_polars():
         "with contextlib.suppress(SystemExit): main(['train', '--help'])\n"
         "assert not {'torch', 'polars', 'lightning', 'ray'} & set(sys.modules)"
     )
-    assert "--workers" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert (
+        "--workers" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    )
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -26,7 +28,9 @@ def test_every_command_has_help(t2g, capfd, command):
 
 
 def test_prepare_reports_rows_and_columns_as_one_json_object(t2g, mixed_csv, tmp_path):
-    facts = t2g("prepare", mixed_csv, "--target", "bought", "--ignore", "sp*,tier", "--out", tmp_path / "d", "--json").json
+    facts = t2g(
+        "prepare", mixed_csv, "--target", "bought", "--ignore", "sp*,tier", "--out", tmp_path / "d", "--json"
+    ).json
     assert sum(facts["rows"][split] for split in ("train", "valid", "test")) == 3001
     kinds = {column["name"]: column["kind"] for column in facts["columns"]}
     assert kinds == {"age": "numeric", "income": "numeric", "city": "categorical", "user": "categorical"}

@@ -40,12 +40,14 @@ def test_a_rows_prediction_does_not_depend_on_the_rest_of_the_file(predict, monk
     table = mixed_table(300, seed=1)
     whole, gap = predict("whole", table), table["income"].index("")
     assert predict("one", {name: column[gap : gap + 1] for name, column in table.items()}) == pytest.approx(whole[gap])
-    monkeypatch.setattr(text, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 1000)
     assert predict("reversed", {name: column[::-1] for name, column in table.items()}) == pytest.approx(whole[::-1])
 
 
 def test_unseen_values_share_a_prediction_and_a_missing_one_has_its_own(predict):
-    unseen, other, missing = predict("new", {"age": [50] * 3, "income": [900] * 3, "city": ["north"] * 3, "user": ["x", "17", ""]})
+    unseen, other, missing = predict(
+        "new", {"age": [50] * 3, "income": [900] * 3, "city": ["north"] * 3, "user": ["x", "17", ""]}
+    )
     assert 0 < unseen == other < 1 and missing != unseen
 
 
@@ -58,7 +60,11 @@ def test_kept_columns_are_copied_as_they_were_written(predict, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "flags", "cause"),
-    [({"city": None}, [], "no column 'city'"), ({}, ["--keep", "usr"], "'user'"), ({"age": [1, "inf", 2]}, [], "line 3")],
+    [
+        ({"city": None}, [], "no column 'city'"),
+        ({}, ["--keep", "usr"], "'user'"),
+        ({"age": [1, "inf", 2]}, [], "line 3"),
+    ],
 )
 def test_bad_rows_to_predict_are_named_and_no_file_is_left(t2g, mixed_run, tmp_path, change, flags, cause):
     source = write_csv(tmp_path / "t.csv", {k: v for k, v in (mixed_table(3) | change).items() if v is not None})
@@ -73,7 +79,9 @@ def test_predict_overwrites_nothing(t2g, mixed_run, tmp_path):
 
 
 def test_a_label_that_training_never_saw_is_named(t2g, mixed_run, tmp_path):
-    outcome = t2g("evaluate", mixed_run, write_csv(tmp_path / "t.csv", mixed_table(3) | {"bought": ["yes", "no", "maybe"]}))
+    outcome = t2g(
+        "evaluate", mixed_run, write_csv(tmp_path / "t.csv", mixed_table(3) | {"bought": ["yes", "no", "maybe"]})
+    )
     assert outcome.status == 2 and "'maybe'" in outcome.err and "line 4" in outcome.err
 
 

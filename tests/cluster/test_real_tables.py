@@ -7,7 +7,9 @@ from tests.tables import floats
 
 def test_real_criteo_rows_reach_their_auc_and_the_unlabelled_ones_get_predictions(t2g, real_data, tmp_path):
     train, unlabelled = real_data / "criteo/train.txt.gz", real_data / "criteo/test_unlabelled.txt.gz"
-    run = t2g("train", train, "--format", "criteo", "--workers", 2, "--device", "cpu", "--out", tmp_path / "run", "--json")
+    run = t2g(
+        "train", train, "--format", "criteo", "--workers", 2, "--device", "cpu", "--out", tmp_path / "run", "--json"
+    )
     assert run.json["test"]["auc"] >= 0.745
     t2g("predict", tmp_path / "run", unlabelled, "--out", tmp_path / "p.csv")
     chances = floats(tmp_path / "p.csv")

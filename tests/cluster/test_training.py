@@ -33,7 +33,9 @@ def test_a_run_logs_to_csv_and_tensorboard_and_finds_the_interacting_pair(mixed_
 
 
 def test_a_runs_configuration_repeats_it(t2g, mixed_run, tmp_path):
-    assert t2g("train", "--config", mixed_run / "config.yaml", "--out", tmp_path / "again", "--json").json["workers"] == 2
+    assert (
+        t2g("train", "--config", mixed_run / "config.yaml", "--out", tmp_path / "again", "--json").json["workers"] == 2
+    )
     for name in ("config.yaml", "test_predictions.csv"):
         assert (tmp_path / "again" / name).read_bytes() == (mixed_run / name).read_bytes()
 
