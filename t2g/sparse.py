@@ -20,6 +20,11 @@ class RowGradients(NamedTuple):
         """The same gradient with each row once, in ascending order."""
         if not len(self.rows):
             return self
+        if self.values.is_cpu and self.values.dtype == torch.float64:
+            # Here embedding_bag has no fast kernel. On a GPU, index_add_ would add in no fixed order.
+            rows, which = self.rows.unique(return_inverse=True)
+            sums = self.values.new_zeros(len(rows), self.values.shape[1])
+            return RowGradients(rows, sums.index_add_(0, which, self.values))
         ordered, order = self.rows.sort(stable=True)
         rows, counts = ordered.unique_consecutive(return_counts=True)
         sums = torch.nn.functional.embedding_bag(order, self.values, counts.cumsum(0) - counts, mode="sum")

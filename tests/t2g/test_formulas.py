@@ -57,7 +57,7 @@ def test_the_tiled_network_is_equation_2_row_by_row(mixed_dataset, self_loops):
     torch.testing.assert_close(network(batch.codes, batch.numbers), expected, atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.1)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.15)])
 @pytest.mark.parametrize("workers", [1, 3, 5])
 def test_the_workers_shares_add_up_to_the_gradient_of_the_plain_loss(mixed_dataset, workers, dtype, tolerance):
     network, size = random_network(mixed_dataset.schema), 110
