@@ -24,7 +24,7 @@ from t2g.reward import RunningReward, plan_probes, reinforcement_loss, relative_
 from t2g.sparse import RowAdagrad, RowGradients
 from t2g.tasks import predictions
 
-GRAPH_RATE = 3.0
+GRAPH_RATE = 10.0
 """A free graph learns this many times as fast as the other weights."""
 
 
@@ -66,6 +66,7 @@ class Table2GraphModule(LightningModule):
         others = [weights for weights in self._dense() if all(weights is not link for link in links)]
         link_rate = rate * GRAPH_RATE if self.options.graph == "free" else rate
         groups: list[dict[str, Any]] = [{"params": others}, {"params": links, "lr": link_rate}]
+        assert self.options.embedding_learning_rate is not None
         optimizers = [
             torch.optim.Adam(groups, rate, fused=True),
             RowAdagrad(self.network.embedding.table, self.options.embedding_learning_rate),
@@ -81,6 +82,7 @@ class Table2GraphModule(LightningModule):
     def training_step(self, batch: Batch, batch_index: int) -> dict[str, Tensor]:
         """Returns the global batch's `loss`, `reward` and `reward_average`, and whether any worker said `stop`."""
         network, options = self.network, self.options
+        assert options.lambda1 is not None and options.lambda2 is not None and options.lambda3 is not None
         log_weights = network.log_adjacency()
         adjacency = log_weights.exp()
         graph = network.with_loops(adjacency.detach()).requires_grad_()

@@ -24,7 +24,9 @@ def test_predict_needs_the_model_and_encoder_alone_and_agrees_with_training(t2g,
     run = shutil.copytree(mixed_run, tmp_path / "moved", ignore=shutil.ignore_patterns("dataset"))
     assert t2g("predict", run, mixed_csv, "--out", tmp_path / "p.parquet").status == 0
     rows, saved = (floats(run / "test_predictions.csv", name) for name in ("row", "prediction"))
-    assert pq.read_table(tmp_path / "p.parquet")["prediction"].to_numpy()[rows.astype(int)] == pytest.approx(saved, abs=1e-6)
+    assert pq.read_table(tmp_path / "p.parquet")["prediction"].to_numpy()[rows.astype(int)] == pytest.approx(
+        saved, abs=1e-6
+    )
     lost = t2g("evaluate", run)
     assert lost.status == 2 and "no longer in" in lost.err
     assert t2g("evaluate", run, mixed_run / "dataset", "--json").json["rows"] == len(rows)
@@ -39,9 +41,13 @@ def test_columns_are_matched_by_name_and_neither_the_target_nor_extra_ones_matte
 def test_a_rows_prediction_does_not_depend_on_the_rest_of_the_file(predict, monkeypatch):
     table = mixed_table(300, seed=1)
     whole, gap = predict("whole", table), table["income"].index("")
-    assert predict("one", {name: column[gap : gap + 1] for name, column in table.items()}) == pytest.approx(whole[gap], abs=1e-6)
+    assert predict("one", {name: column[gap : gap + 1] for name, column in table.items()}) == pytest.approx(
+        whole[gap], abs=1e-6
+    )
     monkeypatch.setattr(text, "BLOCK_CHARACTERS", 1000)
-    assert predict("reversed", {name: column[::-1] for name, column in table.items()}) == pytest.approx(whole[::-1], abs=1e-6)
+    assert predict("reversed", {name: column[::-1] for name, column in table.items()}) == pytest.approx(
+        whole[::-1], abs=1e-6
+    )
 
 
 def test_unseen_values_share_a_prediction_and_a_missing_one_has_its_own(predict):

@@ -20,7 +20,7 @@ def clean(tmp_path):
 
 
 def assert_same(dataset, reference):
-    assert [kind for kind in kinds(dataset).values()] == list(kinds(reference).values())
+    assert list(kinds(dataset).values()) == list(kinds(reference).values())
     for found, expected in zip(all_rows(dataset), all_rows(reference), strict=True):
         np.testing.assert_array_equal(found, expected)
 

@@ -80,3 +80,8 @@ def test_a_table_with_one_feature_trains(tmp_path, values):
 def test_a_wide_table_takes_the_factorized_graph():
     assert ModelOptions().for_table(50, 4301).graph == "factorized"
     assert ModelOptions().for_table(45_000_000, 39).graph == "free"
+
+
+def test_the_graphs_penalties_fade_with_the_rows_unless_they_are_given():
+    small, large = (ModelOptions(lambda1=0.0).for_table(rows, 39) for rows in (4000, 2_500_000))
+    assert (small.lambda2, large.lambda2, large.lambda1) == (0.003, 0.0003, 0)
