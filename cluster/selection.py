@@ -10,6 +10,9 @@ from cluster.run_folder import MODEL_FILE, RunRecord
 from t2g.metrics import plain_scores
 from t2g.weights import save_network
 
+LEAST_STEPS = 200
+"""The loss often stands still for a while before an interaction is found, so no run stops sooner."""
+
 
 def validation_scores(trainer: Trainer) -> dict[str, Any]:
     logged = trainer.callback_metrics
@@ -33,7 +36,7 @@ class KeepBest(Callback):
             raise FloatingPointError(f"the validation loss is no longer finite at step {trainer.global_step:,}.")
         if loss >= self.best:
             self.waited += 1
-            trainer.should_stop |= self.waited == self.patience
+            trainer.should_stop |= 0 < self.patience <= self.waited and trainer.global_step >= LEAST_STEPS
             return
         self.best, self.waited = loss, 0
         if trainer.is_global_zero:

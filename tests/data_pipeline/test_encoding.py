@@ -179,3 +179,14 @@ def test_counts_spilled_to_disk_equal_a_counter(tmp_path, monkeypatch, seed):
         if count >= 3
     ]
     assert counter.spills and counter.frequent(3, 40).rows() == expected
+
+
+@pytest.mark.parametrize(("column", "own_codes"), [("item", range(250, 301)), ("amount", [0])])
+def test_seldom_whole_numbers_get_their_own_codes_if_they_are_ids_and_bins_if_they_are_amounts(
+    tmp_path, column, own_codes
+):
+    random = np.random.default_rng(0)
+    item, amount = random.integers(300, size=(2, 9000))
+    y = random.normal(size=300)[item] + amount / 100 + random.normal(size=9000)
+    dataset = prepared(write_csv(tmp_path / "t.csv", {"item": item, "amount": amount, "y": y}), target="y")
+    assert {feature.name: feature.values for feature in dataset.schema.features}[column] in own_codes

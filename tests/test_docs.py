@@ -1,0 +1,34 @@
+"""The examples in the README and the docs run: `console` blocks as commands, `python` blocks as code."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from cluster.commands import COMMANDS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"^```(console|python)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda x: x.name)
+def test_a_pages_examples_run_in_order(t2g, page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for language, code in EXAMPLE.findall(page.read_text()):
+        if language == "python":
+            exec(code, {})
+        for line in re.findall(r"^\$ t2g (.*)", code, re.MULTILINE):
+            outcome = t2g(*shlex.split(line))
+            assert outcome.status == 0, outcome.err
+
+
+def test_every_flag_that_the_manual_names_exists(t2g, capfd):
+    known = {"--help", "--version"}
+    for command in COMMANDS:
+        with pytest.raises(SystemExit):
+            t2g(command, "--help")
+        known |= set(re.findall(r"--[\w-]+", capfd.readouterr().out))
+    manual = "".join(page.read_text() for page in PAGES if page.name != "benchmarks.md")
+    assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", manual)) <= known

@@ -1,0 +1,24 @@
+"""Each folder in stored/ holds a run, with its dataset, in one format version. They never change."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.processes import record
+from tests.tables import floats
+
+pytestmark = pytest.mark.parametrize(
+    "stored", sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda x: x.name
+)
+
+
+def test_a_stored_run_predicts_and_scores_as_it_did(t2g, stored, tmp_path):
+    assert t2g("predict", stored / "run", stored / "table.csv", "--out", tmp_path / "p.csv").status == 0
+    assert floats(tmp_path / "p.csv") == pytest.approx(floats(stored / "predictions.csv"), abs=1e-5)
+    assert t2g("evaluate", stored / "run", "--json").json == pytest.approx(record(stored / "run")["test"], abs=1e-5)
+
+
+def test_a_stored_dataset_trains_under_its_stored_configuration(t2g, stored, tmp_path):
+    flags = ["--config", stored / "run/config.yaml", "--device", "cpu", "--json"]
+    run = t2g("train", stored / "run/dataset", *flags, "--out", tmp_path / "run").json
+    assert (run["step"], run["valid"]["rows"], run["test"]["rows"]) == (20, 12, 12)
