@@ -15,9 +15,9 @@ from tests.tables import floats, mixed_table, prepared, write_csv
 
 @pytest.fixture(scope="module")
 def awkward_dataset(tmp_path_factory):
-    """1,201 training rows and 31 for validation, both prime: in the last batches some workers have no rows."""
+    """1,201 training rows and 61 for validation, both prime: in the last batches some workers have no rows."""
     folder = tmp_path_factory.mktemp("awkward")
-    train, valid, test = (write_csv(folder / f"{rows}.csv", mixed_table(rows, rows)) for rows in (1201, 31, 211))
+    train, valid, test = (write_csv(folder / f"{rows}.csv", mixed_table(rows, rows)) for rows in (1201, 61, 211))
     return prepared(train, target="bought", ignore=("spend", "tier"), valid=(str(valid),), test=(str(test),))
 
 
@@ -26,7 +26,7 @@ def test_one_two_and_three_workers_give_the_same_predictions_and_scores(t2g, awk
     one, *others = (
         t2g("train", awkward_dataset.folder, *flags, "--workers", n, "--out", tmp_path / str(n)).json for n in (1, 2, 3)
     )
-    assert one["valid"]["rows"] == 31 and one["test"]["auc"] > 0.85
+    assert one["valid"]["rows"] == 61 and one["test"]["auc"] > 0.85
     for other in others:
         assert other["step"] == one["step"] and other["valid"] == pytest.approx(one["valid"], abs=1e-6)
         for name, column in (("test_predictions.csv", "prediction"), ("metrics.csv", "reward_average")):
