@@ -9,6 +9,7 @@ import polars as pl
 
 from data_pipeline.errors import InputError
 from data_pipeline.layout import Expected
+from data_pipeline.lookalikes import Lookalikes
 from data_pipeline.options import ReadOptions
 from data_pipeline.schema import ENCODER_FILE, FIRST_VALUE, MISSING, MISSING_TEXT, RARE, Feature, Schema
 from data_pipeline.spellings import DATES, NUMBERS, read_values
@@ -63,6 +64,7 @@ class Encoder:
             values = vocabulary["value"].slice(start, feature.values)
             self.known.append(values if feature.form == "text" else values.cast(pl.Float64))
             start += feature.values
+        self.lookalikes = Lookalikes()
 
     def save(self, folder: Path) -> None:
         self.schema.save(folder)
@@ -89,6 +91,8 @@ class Encoder:
         numbers = []
         for i, values in enumerate(extract(piece, features, self.schema.missing, options)):
             codes[i] = _codes(features[i], self.known[i], values)
+            if features[i].form == "text":
+                self.lookalikes.check(piece, features[i].column, values, codes[i], self.known[i])
             if scale := features[i].scale:
                 numbers.append(scale.apply(values.to_numpy()))
         return codes.T.copy(), np.array(numbers, dtype=np.float32).reshape(-1, len(piece)).T.copy()

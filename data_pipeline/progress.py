@@ -3,19 +3,26 @@
 import logging
 import sys
 from typing import Any
+from weakref import WeakSet
 
 from tqdm import tqdm
 
 log = logging.getLogger("table2graph")
+_bars: WeakSet[tqdm] = WeakSet()
 
 
 def progress_bar(description: str, total: int, **style: Any) -> tqdm:
     """A bar that redraws often on a terminal, and seldom in a log file."""
-    return tqdm(desc=description, total=total, mininterval=0.2 if sys.stderr.isatty() else 15, **style)
+    _bars.add(bar := tqdm(desc=description, total=total, mininterval=0.2 if sys.stderr.isatty() else 15, **style))
+    return bar
 
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.ERROR:
+            # A reader that was interrupted still has its bar open, which would be drawn below the error.
+            for bar in _bars:
+                bar.close()
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 

@@ -104,3 +104,9 @@ def test_the_demo_goes_from_nothing_to_predictions(t2g, tmp_path):
     demo = t2g("demo", "--rows", 20_000, "--out", tmp_path / "demo", "--json").json
     assert (demo["state"], demo["workers"]) == ("finished", 2) and demo["test"]["auc"] > 0.6
     assert len(read_csv(tmp_path / "demo" / "predictions.csv")["prediction"]) == 1000
+
+
+def test_an_error_in_the_middle_of_a_file_is_the_last_thing_printed(t2g, tmp_path):
+    (tmp_path / "t.csv").write_text("x,y\n1,a\n2,\n3,b\n")
+    outcome = t2g("prepare", tmp_path / "t.csv", "--target", "y", "--out", tmp_path / "d")
+    assert outcome.status == 2 and "line 3: the label in column 'y' is missing" in outcome.err.splitlines()[-1]

@@ -109,3 +109,13 @@ def test_criteo_rows_are_read_with_or_without_their_label(t2g, tmp_path):
     assert np.array_equal(floats(tmp_path / "train.csv"), floats(tmp_path / "test.csv"))
     outcome = t2g("evaluate", run, bare)
     assert outcome.status == 2 and "'label'" in outcome.err
+
+
+@pytest.mark.parametrize("typed", ["North", "north.", "\uff4eorth"])
+def test_a_category_typed_another_way_is_pointed_out_in_training_and_in_prediction(t2g, mixed_run, tmp_path, typed):
+    table = mixed_table(200)
+    source = write_csv(tmp_path / "t.csv", table | {"city": ["elsewhere", *[typed] * 9, *table["city"][10:]]})
+    for command in (["prepare", source, "--target", "bought"], ["predict", mixed_run, source]):
+        err = t2g(*command, "--out", tmp_path / f"{command[0]}.csv").err
+        assert f"line 3: column 'city' holds {typed!r}, which counts as another category than 'north'" in err
+        assert err.count("warning") == 1

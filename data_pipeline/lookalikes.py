@@ -1,0 +1,38 @@
+"""Point out categories that differ only in how they were typed. They stay apart, since 'Aa' and 'aa' may mean to."""
+
+import numpy as np
+import polars as pl
+
+from data_pipeline.progress import log
+from data_pipeline.schema import FIRST_VALUE, MISSING
+from data_pipeline.table import Piece
+
+MOST_VALUES = 1000
+"""A column with more holds ids, among which such pairs come by chance."""
+
+
+def _plain(values: pl.Series) -> pl.Series:
+    return values.str.normalize("NFKC").str.to_lowercase().str.strip_chars_end(".")
+
+
+class Lookalikes:
+    """Warns once for each column."""
+
+    def __init__(self) -> None:
+        self.warned: set[str] = set()
+
+    def check(self, piece: Piece, column: str, values: pl.Series, codes: np.ndarray, known: pl.Series) -> None:
+        """known: the values with their own codes, commonest first."""
+        if column in self.warned or not 0 < len(known) <= MOST_VALUES:
+            return
+        plain = _plain(known)
+        usual = plain.is_first_distinct()
+        settled = np.isin(codes, [MISSING, *(FIRST_VALUE + usual.arg_true().to_numpy())], kind="table")
+        others = values.filter(pl.Series(~settled)).unique(maintain_order=True)
+        if len(alike := others.filter(_plain(others).is_in(plain.implode()))):
+            twin = known.filter(plain == _plain(alike)[0])[0]
+            log.warning(
+                f"{piece.cell(column, values == alike[0])}, which counts as another category than {twin!r}. "
+                "If they are one, spell them alike."
+            )
+            self.warned.add(column)
