@@ -26,6 +26,8 @@ class Table(NamedTuple):
     """For pandas, which reads the rows for the other models."""
     categories: bool = False
     """The other models are told that every column is a category."""
+    allele: str | None = None
+    """Take this allele's peptides, with a column for each of their nine letters."""
 
 
 CRITEO = {"sep": "\t", "names": ["label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]}
@@ -40,8 +42,23 @@ TABLES = {
     "Covertype": Table("covertype/train.csv.gz", "--target Cover_Type"),
     "Housing": Table("california_housing/housing.csv", "--target median_house_value"),
     "IEDB": Table("iedb_mhc1/three_alleles_9mers.csv", "--target binder --ignore ic50"),
+    **{
+        f"IEDB {allele}": Table("iedb_mhc1/three_alleles_9mers.csv", "--target binder", allele=allele)
+        for allele in ("A*02:01", "A*02:06", "A*24:02")
+    },
     "p53": Table("p53_pathways/expression.csv.gz", "--target mutation"),
 }
+
+
+def sources(table: Table, data: Path, folder: Path) -> list[Path]:
+    files = sorted(data.glob(table.files))
+    if table.allele is None:
+        return files
+    frame = pd.read_csv(files[0])
+    frame = frame[frame["allele"].str.endswith(table.allele)]
+    letters = {f"position{i + 1}": frame["peptide"].str[i] for i in range(9)}
+    pd.DataFrame(letters | {"binder": frame["binder"]}).to_csv(folder / "letters.csv", index=False)
+    return [folder / "letters.csv"]
 
 
 def split_rows(dataset: Dataset, split: str) -> tuple[np.ndarray, np.ndarray]:
@@ -95,15 +112,15 @@ def ours(run: Path, dataset: Dataset) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the tables")
-    parser.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--only", nargs="+", choices=TABLES, default=[name for name in TABLES if name != "p53"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()
     header("Table", "Rows", "Table2Graph, each seed", "Mean", "Linear", "LightGBM", "Seconds")
     for name in options.only:
         table, results = TABLES[name], []
-        files = sorted(options.data.glob(table.files))
         for seed in options.seeds:
-            with scratch() as run:
+            with scratch() as folder:
+                files, run = sources(table, options.data, folder), folder / "run"
                 result = t2g("train", *files, *table.flags.split(), "--workers", 2, "--seed", seed, "--out", run)
                 dataset, seconds = Dataset(run / "dataset"), result["seconds"]
                 results.append((ours(run, dataset), *references(features(table, files, dataset), dataset), seconds))
