@@ -1,5 +1,6 @@
 """`t2g evaluate`: a run's scores on its test split, or on other labelled rows."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cluster.job import is_dataset
 from cluster.options import DeviceOptions
 from cluster.run_folder import RunRecord
 from cluster.scoring import batch_rows, load_best, outputs_for, test_outputs
-from data_pipeline.dataset import Dataset
+from data_pipeline.dataset import Dataset, is_dataset
 from data_pipeline.errors import InputError
 from data_pipeline.options import ReadOptions
 from data_pipeline.progress import log
@@ -53,15 +53,17 @@ def _from_files(
     run: Path, network: Table2GraphNetwork, sources: Sequence[str], reading: ReadOptions
 ) -> Iterator[tuple[Tensor, Tensor]]:
     from data_pipeline.encoder import Encoder
-    from data_pipeline.labels import encode_target, labelled
+    from data_pipeline.labels import encode_target, labelled, report_left_out
     from data_pipeline.table import Table
 
     encoder, schema = Encoder.load(run), network.schema
     table, names = Table(sources, reading, encoder.expected), [*schema.columns, schema.target.name]
     table.require(names)
-    for piece in labelled(table.pieces(names, "evaluate"), schema.target.name, schema.missing, reading):
+    left_out: Counter[str] = Counter()
+    for piece in labelled(table.pieces(names, "evaluate"), schema.target.name, schema.missing, reading, left_out):
         codes, numbers = encoder.encode(piece, reading)
         labels = torch.tensor(encode_target(piece, schema.target, schema.missing, reading))
         for start in range(0, len(piece), step := batch_rows(schema)):
             rows = slice(start, start + step)
             yield outputs_for(network, codes[rows], numbers[rows]), labels[rows]
+    report_left_out(left_out)

@@ -12,7 +12,7 @@ from cluster.options import TrainOptions
 from cluster.run_folder import CONFIG_FILE, DATASET_FOLDER, RunRecord
 from cluster.settings import write_config
 from cluster.summaries import dataset_facts, describe_dataset
-from data_pipeline.dataset import MANIFEST_FILE, Dataset
+from data_pipeline.dataset import Dataset, is_dataset
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions, flag
 from data_pipeline.progress import log
@@ -54,10 +54,6 @@ def train(
                 ending.result = _result(out)
             raise
         return _result(out)
-
-
-def is_dataset(path: Path) -> bool:
-    return (path / MANIFEST_FILE).is_file() and (path / ENCODER_FILE).exists()
 
 
 def _absolute(source: str) -> str:

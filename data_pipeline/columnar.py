@@ -2,34 +2,33 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from data_pipeline.errors import InputError
-from data_pipeline.sources import SourceFile
+from data_pipeline.errors import InputError, damage
+from data_pipeline.locations import open_bytes
+from data_pipeline.sources import SourceFile, Span
 
 BATCH_CELLS = 1 << 21
 
 
 @contextmanager
-def _open(file: SourceFile) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch], pa.NativeFile]]:
+def _open(file: SourceFile) -> Iterator[tuple[pa.Schema, Any, pa.NativeFile]]:
+    """The schema, PyArrow's reader for the kind of file, and the file."""
     try:
-        with pa.OSFile(str(file.path)) as raw:
+        with open_bytes(file.path) as raw:
             if file.kind == "parquet":
                 parquet = pq.ParquetFile(raw, buffer_size=1 << 16, pre_buffer=False)
-                schema = parquet.schema_arrow
-                yield schema, parquet.iter_batches(max(1, BATCH_CELLS // max(1, len(schema)))), raw
-            elif file.kind == "arrow":
-                reader = pa.ipc.open_file(raw)
-                yield reader.schema, map(reader.get_batch, range(reader.num_record_batches)), raw
+                yield parquet.schema_arrow, parquet, raw
             else:
-                stream = pa.ipc.open_stream(raw)
-                yield stream.schema, iter(stream), raw
+                reader = (pa.ipc.open_file if file.kind == "arrow" else pa.ipc.open_stream)(raw)
+                yield reader.schema, reader, raw
     except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{file.path} is cut off or damaged: {error}") from None
+        raise damage(file.path, error) from None
 
 
 def column_names(file: SourceFile) -> list[str]:
@@ -38,13 +37,33 @@ def column_names(file: SourceFile) -> list[str]:
         return ["" if name.startswith("__index_level_") else name.strip() for name in schema.names]
 
 
-def read_columnar(file: SourceFile, wanted: list[int]) -> Iterator[tuple[pl.DataFrame, np.ndarray, int]]:
-    """Frames of the wanted columns, named by position; the number of each row; and the bytes read so far."""
-    with _open(file) as (schema, batches, raw):
-        first = 1
-        for table in _regroup(batches, max(1, BATCH_CELLS // len(schema))):
+def group_count(file: SourceFile) -> int:
+    with _open(file) as (_, reader, _):
+        return reader.num_row_groups if file.kind == "parquet" else reader.num_record_batches
+
+
+def count_rows(file: SourceFile, start: int, stop: int) -> int:
+    with _open(file) as (_, reader, _):
+        group = reader.metadata.row_group if file.kind == "parquet" else reader.get_batch
+        return sum(group(i).num_rows for i in range(start, stop))
+
+
+def read_columnar(
+    file: SourceFile, wanted: list[int], span: Span | None
+) -> Iterator[tuple[pl.DataFrame, np.ndarray, int]]:
+    """Frames of the wanted columns, named by position; the number of each row; and about the bytes read so far."""
+    with _open(file) as (schema, reader, raw):
+        rows, first = max(1, BATCH_CELLS // len(schema)), span.line if span else 1
+        groups = range(span.start, span.stop) if span else None
+        if file.kind == "parquet":
+            batches = reader.iter_batches(rows, groups)
+        elif file.kind == "arrow":
+            batches = map(reader.get_batch, groups or range(reader.num_record_batches))
+        else:
+            batches = iter(reader)
+        for table in _regroup(batches, rows):
             frame = pl.DataFrame([_plain(file, schema.names[i], table.column(i)).alias(str(i)) for i in wanted])
-            yield frame, np.arange(first, first + table.num_rows), raw.tell()
+            yield frame, np.arange(first, first + table.num_rows), 0 if span else raw.tell()
             first += table.num_rows
 
 

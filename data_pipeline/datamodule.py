@@ -15,9 +15,9 @@ class TableDataModule(LightningDataModule):
     batch_size: rows in a step over all workers. By default it follows the size of the table.
     """
 
-    def __init__(self, folder: str | Path, batch_size: int | None = None, seed: int = 0) -> None:
+    def __init__(self, folder: str | Path | Dataset, batch_size: int | None = None, seed: int = 0) -> None:
         super().__init__()
-        self.dataset = Dataset(folder)
+        self.dataset = folder if isinstance(folder, Dataset) else Dataset(folder)
         self.batch_size = batch_size or default_batch_size(self.dataset.rows["train"])
         self.seed = seed
 

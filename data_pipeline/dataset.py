@@ -1,6 +1,8 @@
 """A prepared dataset folder, and its shards as mapped arrays. Needs no Polars."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from data_pipeline.cache import ShardCache, checksum
 from data_pipeline.errors import InputError
+from data_pipeline.locations import is_url, location, open_bytes, sizes_in
+from data_pipeline.options import CacheOptions
 from data_pipeline.schema import ENCODER_FILE, FIRST_VALUE, SCHEMA_FILE, Schema
 from data_pipeline.storage import read_record, write_record
 
@@ -39,20 +44,29 @@ class Shard:
     sha256: str
 
 
-def write_manifest(folder: Path, shards: dict[str, list[Shard]], options: dict[str, Any]) -> None:
+def is_dataset(folder: Path) -> bool:
+    return (folder / MANIFEST_FILE).is_file() and (folder / ENCODER_FILE).exists()
+
+
+def _fingerprint(folder: Path, shards: dict[str, list[Shard]]) -> str:
     digest = hashlib.sha256()
     for name in (SCHEMA_FILE, ENCODER_FILE):
         digest.update((folder / name).read_bytes())
     for split in SPLITS:
         digest.update("".join([split, *(shard.sha256 for shard in shards[split])]).encode())
+    return digest.hexdigest()
+
+
+def write_manifest(folder: Path, shards: dict[str, list[Shard]], options: dict[str, Any]) -> None:
     listed = {split: [asdict(shard) for shard in shards[split]] for split in SPLITS}
-    content = {"fingerprint": digest.hexdigest(), "options": options, "shards": listed}
+    content = {"fingerprint": _fingerprint(folder, shards), "options": options, "shards": listed}
     write_record(folder / MANIFEST_FILE, "dataset", VERSION, content)
 
 
 class Dataset:
-    def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder)
+    def __init__(self, folder: str | Path, cache: CacheOptions | None = None) -> None:
+        self.folder = location(folder)
+        self.cache = ShardCache(cache or CacheOptions()) if is_url(folder) else None
         manifest = read_record(self.folder / MANIFEST_FILE, "dataset", VERSION)
         try:
             self.fingerprint: str = manifest["fingerprint"]
@@ -62,14 +76,29 @@ class Dataset:
             raise InputError(f"{self.folder / MANIFEST_FILE} is damaged: {error!r}") from None
         self.rows = {split: sum(shard.rows for shard in shards) for split, shards in self.shards.items()}
         self.schema = Schema.load(self.folder)
+        sizes = sizes_in(self.folder)
         for shard in (shard for shards in self.shards.values() for shard in shards):
-            path = self.folder / shard.file
-            if not path.is_file() or path.stat().st_size != shard.bytes:
-                raise InputError(f"{path} is missing or cut off. Copy or prepare the dataset again.")
+            if sizes.get(shard.file) != shard.bytes:
+                raise InputError(
+                    f"{self.folder / shard.file} is missing or cut off. Copy or prepare the dataset again."
+                )
+
+    def verify(self) -> None:
+        """Read every byte, and refuse any change since the preparation. Remote shards are checked as they arrive."""
+        if _fingerprint(self.folder, self.shards) != self.fingerprint:
+            raise InputError(f"the schema, encoder or manifest in {self.folder} has changed since it was prepared.")
+        shards = [] if self.cache else [shard for shards in self.shards.values() for shard in shards]
+        with ThreadPoolExecutor() as pool:
+            for shard, found in zip(shards, pool.map(checksum, (self.folder / x.file for x in shards)), strict=True):
+                if found != shard.sha256:
+                    raise InputError(f"{self.folder / shard.file} has changed since it was prepared.")
 
     def map(self, split: str, index: int) -> Rows:
         """One shard, as read-only views of its mapped file. The mapping ends when they are dropped."""
-        batch = self._read(self.shards[split][index].file).to_batches()[0]
+        shard = self.shards[split][index]
+        path = self.folder / shard.file
+        with self.cache.fetched(path, shard.sha256, shard.bytes) if self.cache else nullcontext(path) as local:
+            batch = _read(local).to_batches()[0]
 
         def matrix(name: str) -> np.ndarray:
             if name not in batch.schema.names:
@@ -80,7 +109,7 @@ class Dataset:
 
     def code_counts(self) -> np.ndarray:
         """How many training rows hold each code, feature after feature. Infinite for a code that values share."""
-        counts = self._read(ENCODER_FILE)["count"].to_numpy()
+        counts = _read(self.folder / ENCODER_FILE)["count"].to_numpy()
         features = self.schema.features
         owned = np.split(counts, np.cumsum([feature.values for feature in features])[:-1])
         return np.concatenate(
@@ -90,9 +119,10 @@ class Dataset:
             ]
         )
 
-    def _read(self, name: str) -> pa.Table:
-        try:
-            with pa.memory_map(str(self.folder / name)) as file:
-                return pa.ipc.open_file(file).read_all()
-        except (OSError, pa.ArrowException) as error:
-            raise InputError(f"{self.folder / name} is missing or damaged: {error}") from None
+
+def _read(path: Path) -> pa.Table:
+    try:
+        with open_bytes(path) if is_url(path) else pa.memory_map(str(path)) as file:
+            return pa.ipc.open_file(file).read_all()
+    except (FileNotFoundError, pa.ArrowException) as error:
+        raise InputError(f"{path} is missing or damaged: {error}") from None

@@ -13,6 +13,7 @@ from data_pipeline.lookalikes import Lookalikes
 from data_pipeline.options import ReadOptions
 from data_pipeline.schema import ENCODER_FILE, FIRST_VALUE, MISSING, MISSING_TEXT, RARE, Feature, Schema
 from data_pipeline.spellings import DATES, NUMBERS, read_values
+from data_pipeline.storage import replacing
 from data_pipeline.table import Piece
 
 DATE_PARTS = ("time", "month", "day", "weekday", "hour")
@@ -69,7 +70,8 @@ class Encoder:
     def save(self, folder: Path) -> None:
         self.schema.save(folder)
         # Plain strings, which every PyArrow reads.
-        self.vocabulary.rechunk().write_ipc(folder / ENCODER_FILE, compat_level=pl.CompatLevel.oldest())
+        with replacing(folder / ENCODER_FILE) as partial:
+            self.vocabulary.rechunk().write_ipc(partial, compat_level=pl.CompatLevel.oldest())
 
     @classmethod
     def load(cls, folder: Path) -> "Encoder":

@@ -8,6 +8,11 @@ class InputError(ValueError):
     """Bad input or usage. The message names the place, the cause and the way out."""
 
 
+def damage(path: object, error: Exception) -> Exception:
+    """The error to raise when a reader fails. One with a system error's number is a fault of the storage instead."""
+    return error if getattr(error, "errno", None) else InputError(f"{path} is cut off or damaged: {error}")
+
+
 def listing(names: Sequence[str], most: int = 8) -> str:
     shown = ", ".join(repr(name) for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -28,10 +29,12 @@ def label_key(label: str) -> str:
 
 
 def labelled(
-    pieces: Iterator[Piece], target: str, missing: Sequence[str], options: ReadOptions, report: bool = True
+    pieces: Iterator[Piece], target: str, missing: Sequence[str], options: ReadOptions, left_out: Counter[str]
 ) -> Iterator[Piece]:
-    """The pieces without their empty rows. A row that lacks only its label is an error, unless the user drops those."""
-    empty = unlabelled = 0
+    """The pieces without their empty rows. A row that lacks only its label is an error, unless the user drops those.
+
+    left_out: counts those rows, for `report_left_out`.
+    """
     for piece in pieces:
         labels = piece.text(target).str.to_lowercase()
         absent = labels.is_null() | labels.is_in([*MISSING_LABELS, *map(str.lower, missing)])
@@ -43,14 +46,15 @@ def labelled(
                     f"{piece.place(lacking[0])}: the label in column {target!r} is missing. "
                     "Fill it in, or pass --drop-unlabelled to leave such rows out."
                 )
-            empty, unlabelled = empty + blank.sum(), unlabelled + len(lacking)
+            left_out.update({"empty row(s)": int(blank.sum()), "row(s) with no label": len(lacking)})
             piece = piece.filter(~absent.to_numpy())
         if len(piece):
             yield piece
-    if report and empty:
-        log.warning(f"left out {empty:,} empty row(s).")
-    if report and unlabelled:
-        log.warning(f"left out {unlabelled:,} row(s) with no label.")
+
+
+def report_left_out(left_out: Counter[str]) -> None:
+    for what, count in (+left_out).items():
+        log.warning(f"left out {count:,} {what}.")
 
 
 class TargetSurvey:
@@ -63,6 +67,14 @@ class TargetSurvey:
         self.column.add(piece)
         if len(self.spellings) <= 4 * MOST_CLASSES:
             self.spellings.update(dict(piece.text(self.name).alias("label").value_counts().iter_rows()))
+
+    def findings(self) -> list[Any]:
+        return [self.column.findings(), self.spellings]
+
+    def merge(self, findings: list[Any]) -> None:
+        self.column.merge(findings[0])
+        if len(self.spellings) <= 4 * MOST_CLASSES:
+            self.spellings.update(findings[1])
 
     def decide(self, source: str, options: PrepareOptions, evidence: set[str]) -> Target:
         """The target, with the class counts of all surveyed rows."""
@@ -108,6 +120,14 @@ class TargetSurvey:
             return labels[label_key(chosen)]
         usual = [labels[key] for key in ("1", "true", "yes") if key in labels]
         return usual[0] if usual else min(sorted(counts, reverse=True), key=counts.__getitem__)
+
+
+def class_counts(spellings: dict[str, int], target: Target) -> list[int]:
+    """The rows of each class, given those of each spelling of a label."""
+    counts: Counter[str] = Counter()
+    for spelling, count in spellings.items():
+        counts[label_key(spelling)] += count
+    return [counts[label_key(label)] for label in target.classes]
 
 
 def encode_target(piece: Piece, target: Target, missing: tuple[str, ...], options: ReadOptions) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache, partial
+from itertools import chain, count, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -59,13 +60,32 @@ class BatchLoader:
         return -(-self.rows // self.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
-        order = RowOrder([shard.rows for shard in self.dataset.shards[self.split]], self.seed, self.epoch)
+        return self.batches(self.epoch, 0)
+
+    def batches(self, epoch: int, skipped: int) -> Iterator[Batch]:
+        """An epoch's batches after the first `skipped`, which are not read."""
+        order = RowOrder([shard.rows for shard in self.dataset.shards[self.split]], self.seed, epoch)
         # Mapped pages count as the process's memory, so only the shard in use stays mapped.
         mapped = lru_cache(maxsize=1)(partial(self.dataset.map, self.split))
-        for first in range(0, self.rows, self.batch_size):
+        for first in range(skipped * self.batch_size, self.rows, self.batch_size):
             size = min(self.batch_size, self.rows - first)
             start, stop = worker_share(size, self.rank, self.workers)
             parts: list[Rows] = [mapped(shard).take(rows) for shard, rows in order.locate(first + start, first + stop)]
-            parts = parts or [mapped(0).take(np.arange(0))]
+            parts = parts or [mapped(int(order.shards[-1])).take(np.arange(0))]
             codes, numbers, target, row = (torch.from_numpy(np.concatenate(each)) for each in zip(*parts, strict=True))
             yield Batch(codes, numbers, target, row, start, size)
+
+
+class StepLoader:
+    """The batches of a range of steps, across epochs. A step's number is all that says where it stands in the data."""
+
+    def __init__(self, loader: BatchLoader, steps: range) -> None:
+        self.loader, self.steps = loader, steps
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __iter__(self) -> Iterator[Batch]:
+        first, skipped = divmod(self.steps.start, len(self.loader))
+        epochs = (self.loader.batches(epoch, skipped * (epoch == first)) for epoch in count(first))
+        return islice(chain.from_iterable(epochs), len(self.steps))

@@ -1,5 +1,7 @@
 """Point out categories that differ only in how they were typed. They stay apart, since 'Aa' and 'aa' may mean to."""
 
+from collections.abc import Callable
+
 import numpy as np
 import polars as pl
 
@@ -18,8 +20,10 @@ def _plain(values: pl.Series) -> pl.Series:
 class Lookalikes:
     """Warns once for each column."""
 
-    def __init__(self) -> None:
-        self.warned: set[str] = set()
+    def __init__(self, warn: Callable[[str], object] = log.warning) -> None:
+        self.warn = warn
+        self.warned: dict[str, str] = {}
+        """The warning for each column."""
 
     def check(self, piece: Piece, column: str, values: pl.Series, codes: np.ndarray, known: pl.Series) -> None:
         """known: the values with their own codes, commonest first."""
@@ -31,8 +35,8 @@ class Lookalikes:
         others = values.filter(pl.Series(~settled)).unique(maintain_order=True)
         if len(alike := others.filter(_plain(others).is_in(plain.implode()))):
             twin = known.filter(plain == _plain(alike)[0])[0]
-            log.warning(
+            self.warned[column] = (
                 f"{piece.cell(column, values == alike[0])}, which counts as another category than {twin!r}. "
                 "If they are one, spell them alike."
             )
-            self.warned.add(column)
+            self.warn(self.warned[column])

@@ -40,6 +40,14 @@ class SeedOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CacheOptions(Options):
+    """For a dataset in S3."""
+
+    cache_folder: str | None = option(None, "where each node keeps shards from S3 (default: its temporary folder)")
+    cache_gigabytes: float = option(20.0, "most that each node keeps there", least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReadOptions(Options):
     """How the files are written."""
 
@@ -79,6 +87,12 @@ class PrepareOptions(ReadOptions, SeedOptions):
     )
     max_vocabulary: int = option(500_000, "most values with their own code in one column", least=1, most=10**8)
     hash_buckets: int = option(65_536, "codes shared by a column's values past that cap", least=1, most=10**8)
+    part_megabytes: float = option(
+        64.0,
+        "size of the parts of the source that are spread over a cluster, and kept when done",
+        least=0.001,
+        most=256,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,52 +1,82 @@
-"""From source files to a dataset folder, in three passes: survey, fit, encode."""
+"""From source files to a dataset folder, in passes over their parts: survey, fit, encode, and seal the shards."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import polars as pl
 
-from data_pipeline.dataset import MANIFEST_FILE, SPLITS, Rows, write_manifest
-from data_pipeline.encoder import DATE_PARTS, Encoder
+from data_pipeline.counting import commonest
+from data_pipeline.dataset import SPLITS, Shard, write_manifest
+from data_pipeline.encoder import DATE_PARTS
 from data_pipeline.errors import InputError, listing
-from data_pipeline.fitting import SAMPLE_ROWS, EncoderFitter
-from data_pipeline.labels import TargetSurvey, encode_target, labelled
+from data_pipeline.fitting import SAMPLE_ROWS, fit_encoder, fit_target, min_count, sampled_share
+from data_pipeline.journal import Journal, Spread, in_turn
+from data_pipeline.labels import class_counts, report_left_out
 from data_pipeline.layout import Expected
+from data_pipeline.locations import absolute, location
 from data_pipeline.options import PrepareOptions
+from data_pipeline.parts import cuts, grouped, stretches
+from data_pipeline.passes import Part, Passes, load_encoder
 from data_pipeline.progress import log
-from data_pipeline.randomness import uniform
 from data_pipeline.roles import assign_roles
 from data_pipeline.schema import Feature, Schema
-from data_pipeline.shards import ShardWriter
+from data_pipeline.shards import shard_of
 from data_pipeline.sources import refuse_repeats
-from data_pipeline.spellings import DATES, read_values
-from data_pipeline.splits import TEST, TRAIN, VALID, RandomSplitter, TimeSplitter, shares
-from data_pipeline.storage import new_folder, scratch_in, sync
-from data_pipeline.survey import ColumnSurvey, shared_evidence
-from data_pipeline.table import Piece, Table, match_name
+from data_pipeline.spellings import DATES
+from data_pipeline.spills import Extent, read_spilled
+from data_pipeline.splits import TEST, TRAIN, VALID, TimeSplitter, shares
+from data_pipeline.storage import SCRATCH
+from data_pipeline.survey import shared_evidence
+from data_pipeline.table import Table, match_name
+from data_pipeline.text import CutInQuotes
+from data_pipeline.workspace import begin, preparing_in
 
-Splitting = Callable[[Piece, np.ndarray], np.ndarray]
-"""The split of each row of the next piece, given the piece and its targets. One serves one pass."""
+
+def prepare(
+    sources: str | Path | Sequence[str | Path], out: str | Path, options: PrepareOptions, spread: Spread = in_turn
+) -> None:
+    """Write the dataset folder `out` from files, folders or globs. If it is interrupted, the same call goes on.
+
+    spread: runs the tasks of a pass. Where they run does not change the dataset.
+    """
+    job = _Preparation([sources] if isinstance(sources, str | Path) else sources, location(absolute(out)), options)
+    with preparing_in(location(out)):
+        journal = Journal(begin(job.passes.out, job.passes.identity), spread)
+        uncut: set[str] = set()
+        while True:
+            try:
+                job.survey(journal, job.cut(journal, uncut), len(uncut))
+                break
+            except CutInQuotes as error:
+                log.info(f"{error} has values that span lines, so it is read as one part.")
+                uncut.add(str(error))
+        job.plan_split(journal)
+        job.encode(journal, job.fit(journal))
+    load_encoder.cache_clear()
 
 
-def prepare(sources: str | Path | Sequence[str | Path], out: str | Path, options: PrepareOptions) -> None:
-    """Write the dataset folder `out`, which must be new or empty, from files, folders or globs."""
-    job, out = _Preparation([sources] if isinstance(sources, str | Path) else sources, options), Path(out)
-    with new_folder(out), scratch_in(out) as scratch:
-        draft = job.survey()
-        new_splitting = job.plan_split(draft)
-        encoder = job.fit(draft, new_splitting(), scratch)
-        job.encode(encoder, new_splitting(), scratch)
-        # The manifest comes last: a folder that has one is whole.
-        for path in sorted(scratch.iterdir(), key=lambda path: path.name == MANIFEST_FILE):
-            sync(path)
-            path.rename(out / path.name)
+def _by_key(extents: Iterable[tuple[int, Extent]]) -> dict[int, list[Extent]]:
+    groups = defaultdict(list)
+    for key, extent in extents:
+        groups[key].append(extent)
+    return dict(sorted(groups.items()))
+
+
+def _bytes(extents: Iterable[Extent]) -> int:
+    return sum(stop - start for _, start, stop in extents)
 
 
 class _Preparation:
-    def __init__(self, sources: Sequence[str | Path], options: PrepareOptions) -> None:
-        self.sources, self.options = sources, options
+    def __init__(self, sources: Sequence[str | Path], out: Path, options: PrepareOptions) -> None:
+        self.sources, self.options, self.part_bytes = sources, options, int(options.part_megabytes * 1e6)
         self.main = Table(sources, options, Expected(tuple(filter(None, [options.target]))))
         first = self.main.files[0]
         self.roles = assign_roles(first, options)
@@ -63,31 +93,52 @@ class _Preparation:
         for file in files[1:]:
             if extra := [name for name in file.names if match_name(name, first.names) is None]:
                 log.warning(f"{file.file.path}: left out {listing(extra)}, which {first.file.path} lacks.")
-        inferred = [name for name in self.roles.features if self.roles.forced.get(name) != "categorical"]
-        self.surveys = {name: ColumnSurvey(name, options.missing) for name in [*inferred, self.roles.time] if name}
-        self.sizes = np.zeros(3, dtype=np.int64)
-        """The rows of each table after `survey`, and of each split after `fit`."""
+        # Polars's version counts, because its hash decides which counts are totalled together.
+        facts = [(absolute(x.file.path), x.file.size, x.file.modified, x.file.partition) for x in files]
+        sizes = {split: len(table.files) for split, table in self.tables.items()}
+        known = (facts, sizes, replace(options, valid=(), test=()), version("table2graph"), pl.__version__)
+        self.passes = Passes(options, self.roles, out, out / SCRATCH, hashlib.sha256(ascii(known).encode()).hexdigest())
 
-    def pieces(self, table: Table, activity: str, report: bool = False) -> Iterator[Piece]:
-        pieces = table.pieces(self.roles.columns, activity)
-        return labelled(pieces, self.roles.target, self.options.missing, self.options, report)
+    def cut(self, journal: Journal, uncut: set[str]) -> list[Part]:
+        """uncut: the paths of files to read whole."""
+        files = [(split, file) for split, table in self.tables.items() for file in table.files]
+        places = [cuts(file.file, file.encoding, self.part_bytes) for _, file in files]
+        spans = [(file.file, *span) for (_, file), own in zip(files, places, strict=True) for span in pairwise(own)]
+        lines = iter(list(journal.run("scan", [partial(self.passes.scan, *span) for span in spans])))
+        found = defaultdict(list)
+        for (split, file), own in zip(files, places, strict=True):
+            pieces = list(stretches(file, own, lines))
+            found[split] += list(stretches(file, [], lines)) if str(file.file.path) in uncut else pieces
+        parts = ((split, part) for split, pieces in found.items() for part in grouped(pieces, self.part_bytes))
+        return [Part(number, *each) for number, each in enumerate(parts)]
 
-    def survey(self) -> Schema:
-        """Count the rows, and decide from all of them what each column holds. The schema has no statistics yet."""
-        target = TargetSurvey(self.roles.target, self.options.missing)
+    def survey(self, journal: Journal, parts: list[Part], attempt: int) -> None:
+        """Count the rows, and decide from all of them what each column holds. The draft has no statistics yet."""
+        self.surveys, target = self.passes.new_surveys()
+        tasks = [partial(self.passes.survey, part) for part in parts]
+        left_out, rows = Counter[str](), Counter[int]()
+        self.parts: list[Part] = []
+        self.labelled: list[int] = []
+        spellings = []
+        results = journal.run(f"survey {attempt + 1}" if attempt else "survey", tasks, [part.bytes for part in parts])
+        for part, found in zip(parts, results, strict=True):
+            for name, survey in self.surveys.items():
+                survey.merge(found["columns"][name])
+            target.merge(found["target"])
+            left_out.update(found["left_out"])
+            self.parts.append(replace(part, row=rows[part.table]))
+            self.labelled.append(found["rows"])
+            rows[part.table] += found["rows"] + sum(found["left_out"].values())
+            spellings.append(found["target"][1] if self.options.split == "stratified" else {})
         for split, table in self.tables.items():
-            for piece in self.pieces(table, "survey", report=True):
-                self.sizes[split] += len(piece)
-                for survey in self.surveys.values():
-                    survey.add(piece)
-                if split == TRAIN:
-                    target.add(piece)
-            if not self.sizes[split]:
-                raise InputError(f"{table.name} has no rows with a label.")
+            if not any(count for part, count in zip(parts, self.labelled, strict=True) if part.table == split):
+                raise InputError(f"{table.name} has no rows{' with a label' if rows[split] else ''}.")
+        report_left_out(left_out)
         self.evidence = shared_evidence([*self.surveys.values(), target.column])
         features = tuple(feature for name in self.roles.features for feature in self._features(name))
         decided = target.decide(self.main.name, self.options, self.evidence)
-        return Schema(features, decided, self.positional, self.options.missing)
+        self.draft = Schema(features, decided, self.positional, self.options.missing)
+        self.class_counts = [class_counts(each, decided) for each in spellings]
 
     def _features(self, name: str) -> list[Feature]:
         forced = self.roles.forced.get(name)
@@ -103,67 +154,59 @@ class _Preparation:
         parts: Any = DATE_PARTS[:1] if forced else DATE_PARTS
         return [Feature(name if part == "time" else f"{name}:{part}", name, part, spelling) for part in parts]
 
-    def plan_split(self, draft: Schema) -> Callable[[], Splitting]:
-        options, parts, rows = self.options, shares(self.options), int(self.sizes[TRAIN])
+    def plan_split(self, journal: Journal) -> None:
+        options, target = self.options, self.draft.target
+        if options.split == "stratified" and not target.classes:
+            raise InputError(f"--split stratified needs classes, but {target.name!r} is a regression target.")
+        counts = np.array(self.class_counts if options.split == "stratified" else [[n] for n in self.labelled])
+        counts[[part.table != TRAIN for part in self.parts]] = 0
+        before = (counts.cumsum(axis=0) - counts).tolist()
+        self.parts = [replace(part, before=own) for part, own in zip(self.parts, before, strict=True)]
+        self.passes = replace(self.passes, draft=self.draft, strata=counts.sum(axis=0).tolist())
         if self.roles.time is not None:
-            sample = np.concatenate(
-                [
-                    self._times(piece)[uniform(piece.rows, options.seed, "time") < SAMPLE_ROWS / rows]
-                    for piece in self.pieces(self.main, "order")
-                ]
-            )
-            by_time = TimeSplitter(sample, parts)
-            return lambda: lambda piece, _: by_time(self._times(piece))
-        stratified = options.split == "stratified"
-        if stratified and not draft.target.classes:
-            raise InputError(f"--split stratified needs classes, but {draft.target.name!r} is a regression target.")
+            survey = self.surveys[self.roles.time]
+            trial = survey.dates if survey.dates.read > survey.numbers.read else survey.numbers
+            self.passes = replace(self.passes, time_reading=(trial.notation, trial.convention(options, self.evidence)))
+            samples = self._over_main(journal, "order", self.passes.order, SAMPLE_ROWS / int(counts.sum()))
+            self.passes = replace(self.passes, by_time=TimeSplitter(np.concatenate(samples), shares(options)))
 
-        def new_splitting() -> Splitting:
-            splitter = RandomSplitter(draft.target.counts if stratified else [rows], parts, options.seed)
-            return lambda _, targets: splitter(targets if stratified else np.zeros(len(targets)))
+    def _over_main(self, journal: Journal, activity: str, task: Any, share: float) -> list[Any]:
+        main = [part for part in self.parts if part.table == TRAIN]
+        return list(journal.run(activity, [partial(task, part, share) for part in main], [x.bytes for x in main]))
 
-        return new_splitting
-
-    def _times(self, piece: Piece) -> np.ndarray:
-        name = str(self.roles.time)
-        survey = self.surveys[name]
-        trial = survey.dates if survey.dates.read > survey.numbers.read else survey.numbers
-        spelling = trial.convention(self.options, self.evidence)
-        times = read_values(piece, name, trial.notation, spelling, self.options.missing, self.options)
-        if times.null_count():
-            raise InputError(f"{piece.place(times.is_null().arg_true()[0])}: the time in column {name!r} is missing.")
-        return times.to_numpy()
-
-    def fit(self, draft: Schema, splitting: Splitting, scratch: Path) -> Encoder:
-        parts, rows = shares(self.options), int(self.sizes[TRAIN])
-        fitter = EncoderFitter(draft, max(1, round(rows * parts[TRAIN])), self.options, scratch)
-        self.sizes[TRAIN] = 0
-        for piece in self.pieces(self.main, "fit"):
-            targets = encode_target(piece, draft.target, draft.missing, self.options)
-            splits = splitting(piece, targets)
-            self.sizes += np.bincount(splits, minlength=3)
-            if (training := splits == TRAIN).any():
-                fitter.add(piece.filter(training), targets[training])
-        if (self.sizes[parts > 0] == 0).any() or self.sizes[TRAIN] < 2:
+    def fit(self, journal: Journal) -> np.ndarray:
+        """Stores the encoder. Returns the rows (parts, splits) that each part gives to each split."""
+        options, passes, fractions, rows = self.options, self.passes, shares(self.options), sum(self.passes.strata)
+        found = self._over_main(journal, "fit", passes.fit, sampled_share(self.draft, rows * fractions[TRAIN]))
+        sizes = np.eye(len(SPLITS), dtype=np.int64)[[part.table for part in self.parts]] * np.c_[self.labelled]
+        sizes[: len(found)] = [each["sizes"] for each in found]
+        if (sizes.sum(axis=0)[fractions > 0] == 0).any() or (training := int(sizes[:, TRAIN].sum())) < 2:
             what = f"distinct values of {self.roles.time!r}" if self.roles.time else f"rows ({rows})"
             raise InputError(f"{self.main.name} has too few {what} to split into training, validation and test rows.")
-        return fitter.finish(self.main.name)
+        draft = replace(self.draft, target=fit_target(found, self.draft.target, self.main.name))
+        partitions = list(_by_key(extent for each in found for extent in each["counts"]).values())
+        count = min(len(found), len(partitions))
+        tasks = [partial(passes.total, i, partitions[i::count], min_count(options, training)) for i in range(count)]
+        totals = read_spilled(passes.scratch, (extent for each in journal.run("total", tasks) for extent in each))
+        frequent = commonest(map(pl.DataFrame, totals), options.max_vocabulary + 1)
+        fit_encoder(found, frequent, training, draft, options, passes.scratch).save(passes.out)
+        return sizes
 
-    def encode(self, encoder: Encoder, splitting: Splitting, scratch: Path) -> None:
-        schema, options = encoder.schema, self.options
-        writers = [
-            ShardWriter(scratch, name, int(self.sizes[split]), schema, None if split == TEST else options.seed)
-            for split, name in enumerate(SPLITS)
-        ]
-        for own_split, table in self.tables.items():
-            for piece in self.pieces(table, "encode"):
-                targets = encode_target(piece, schema.target, schema.missing, options)
-                rows = Rows(*encoder.encode(piece, options), targets, piece.rows)
-                splits = splitting(piece, targets) if table is self.main else np.full(len(piece), own_split)
-                for split, writer in enumerate(writers):
-                    writer.add(rows.take(np.flatnonzero(splits == split)))
-        if any(writer.written != writer.rows for writer in writers):
-            raise InputError(f"{self.main.name} changed while it was being read. Prepare it once it is complete.")
-        encoder.save(scratch)
-        shards = {writer.split: writer.finish() for writer in writers}
-        write_manifest(scratch, shards, {"source": list(map(str, self.sources)), **asdict(options)})
+    def encode(self, journal: Journal, sizes: np.ndarray) -> None:
+        passes, ends, warned = self.passes, sizes.cumsum(axis=0), set()
+        starts, totals = (ends - sizes).tolist(), ends[-1].tolist()
+        tasks = [partial(passes.encode, part, totals, starts[part.number]) for part in self.parts]
+        extents = []
+        for end, found in zip(ends, journal.run("encode", tasks, [part.bytes for part in self.parts]), strict=True):
+            if found["placed"] != end.tolist():
+                raise InputError(f"{self.main.name} changed while it was being read. Prepare it once it is complete.")
+            for column in (column for column in found["warnings"] if column not in warned):
+                log.warning(found["warnings"][column])
+                warned.add(column)
+            extents += found["extents"]
+        groups = _by_key(extents)
+        tasks = [partial(passes.seal, *group) for group in groups.items()]
+        shards: dict[str, list[Shard]] = {split: [] for split in SPLITS}
+        for key, found in zip(groups, journal.run("shuffle", tasks, list(map(_bytes, groups.values()))), strict=True):
+            shards[shard_of(key)[0]].append(Shard(**found))
+        write_manifest(passes.out, shards, {"source": list(map(str, self.sources)), **asdict(self.options)})

@@ -1,77 +1,73 @@
-"""Write a split as Arrow shards, shuffled across all of them, in bounded memory."""
+"""Write rows as Arrow shards, shuffled across all shards of their split, in bounded memory."""
 
-import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from data_pipeline.dataset import Rows, Shard
+from data_pipeline.cache import checksum
+from data_pipeline.dataset import SPLITS, Rows, Shard
 from data_pipeline.randomness import permute
 from data_pipeline.schema import Schema
-from data_pipeline.storage import sync
+from data_pipeline.spills import Extent, SpillWriter, read_spilled
+from data_pipeline.splits import TEST
+from data_pipeline.storage import replacing
 
 SHARD_BYTES = 1 << 26
 
 
-class ShardWriter:
-    """A row's final place is known as it arrives, so it is appended to its shard's spill file and sorted there."""
+def shard_rows(rows: int, schema: Schema) -> int:
+    """The rows in each shard of a split, but for the last."""
+    row_bytes = 24 + 4 * (len(schema.features) + len(schema.numeric))
+    return -(-rows // max(1, -(-rows * row_bytes // SHARD_BYTES)))
 
-    def __init__(self, folder: Path, split: str, rows: int, schema: Schema, seed: int | None) -> None:
-        """seed: None keeps the order in which rows arrive."""
-        self.folder, self.split, self.rows, self.seed = folder, split, rows, seed
-        self.record = np.dtype(
-            [
-                ("place", np.int64),
-                ("row", np.int64),
-                ("target", np.float64),
-                ("codes", np.int32, (len(schema.features),)),
-                ("numbers", np.float32, (len(schema.numeric),)),
-            ]
-        )
-        self.shards = -(-rows * self.record.itemsize // SHARD_BYTES)
-        self.shard_rows = -(-rows // max(1, self.shards))
-        self.written = 0
 
-    def add(self, rows: Rows) -> None:
-        places = self.written + np.arange(len(rows.row))
-        self.written += len(places)
-        if not len(places) or self.written > self.rows:
+def shard_of(key: int) -> tuple[str, int]:
+    """The split and the number of the shard that a key of `Scatterer` stands for."""
+    return SPLITS[key % len(SPLITS)], key // len(SPLITS)
+
+
+class Scatterer:
+    """A row's final place is known as it arrives, so it is spilled under its shard's key and sorted there later."""
+
+    def __init__(self, writer: SpillWriter, sizes: Sequence[int], before: Sequence[int], schema: Schema, seed: int):
+        """sizes: the rows of each split. before: how many of those come before this part."""
+        self.writer, self.sizes, self.placed, self.schema, self.seed = writer, sizes, list(before), schema, seed
+        self.held: defaultdict[int, list[pa.Table]] = defaultdict(list)
+        self.bytes = 0
+
+    def add(self, split: int, rows: Rows) -> None:
+        places = self.placed[split] + np.arange(len(rows.row))
+        self.placed[split] += len(places)
+        if not len(places) or self.placed[split] > self.sizes[split]:
             return
-        if self.seed is not None:
-            places = permute(places, self.rows, self.seed, "shuffle", self.split)
+        if split != TEST:
+            places = permute(places, self.sizes[split], self.seed, "shuffle", SPLITS[split])
         order = np.argsort(places)
-        records = np.empty(len(places), dtype=self.record)
-        records["place"] = places[order]
-        for name, values in rows._asdict().items():
-            records[name] = values[order]
-        shards, starts = np.unique(records["place"] // self.shard_rows, return_index=True)
-        for shard, part in zip(shards, np.split(records, starts[1:]), strict=True):
-            with self._spill(shard).open("ab") as file:
-                file.write(part.tobytes())
+        columns = {name: _column(values) for name, values in rows.take(order)._asdict().items() if values.size}
+        table = pa.table(columns | {"place": places[order]})
+        shards, counts = np.unique(places // shard_rows(self.sizes[split], self.schema), return_counts=True)
+        for shard, count, end in zip(shards.tolist(), counts, counts.cumsum(), strict=True):
+            self.held[shard * len(SPLITS) + split].append(table.slice(end - count, count))
+        self.bytes += table.nbytes
+        if self.bytes > SHARD_BYTES:
+            self.spill()
 
-    def finish(self) -> list[Shard]:
-        return [self._seal(shard) for shard in range(self.shards) if self._spill(shard).exists()]
+    def spill(self) -> None:
+        self.writer.write((key, pa.concat_tables(tables)) for key, tables in self.held.items())
+        self.held, self.bytes = defaultdict(list), 0
 
-    def _spill(self, shard: int) -> Path:
-        return self.folder / f"{self.split}-{shard:05}.spill"
 
-    def _seal(self, shard: int) -> Shard:
-        spill = self._spill(shard)
-        records = np.fromfile(spill, dtype=self.record)
-        order = np.argsort(records["place"])
-        columns = {}
-        for name in Rows._fields:
-            values = records[name][order]
-            if values.ndim == 1:
-                columns[name] = pa.array(values)
-            elif values.shape[1]:
-                columns[name] = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
-        batch, path = pa.record_batch(columns), spill.with_suffix(".arrow")
-        with path.open("wb") as file, pa.ipc.new_file(file, batch.schema) as writer:
-            writer.write_batch(batch)
-        sync(path)
-        spill.unlink()
-        with path.open("rb") as stored:
-            digest = hashlib.file_digest(stored, "sha256").hexdigest()
-        return Shard(path.name, len(records), path.stat().st_size, digest)
+def _column(values: np.ndarray) -> pa.Array:
+    return pa.array(values) if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+
+
+def seal(scratch: Path, extents: Sequence[Extent], key: int, out: Path) -> Shard:
+    table = pa.concat_tables(read_spilled(scratch, extents)).sort_by("place").drop_columns("place").combine_chunks()
+    name = "{}-{:05}.arrow".format(*shard_of(key))
+    with replacing(out / name) as partial:
+        with partial.open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
+            writer.write_table(table)
+        return Shard(name, table.num_rows, partial.stat().st_size, checksum(partial))

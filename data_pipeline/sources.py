@@ -1,13 +1,14 @@
 """From what the user typed (files, folders, globs) to a list of files and their formats."""
 
-import glob
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from data_pipeline.errors import InputError, listing
+from data_pipeline.locations import expand, read_range
 from data_pipeline.progress import log
 from data_pipeline.storage import SCRATCH
 
@@ -22,8 +23,19 @@ class SourceFile:
     path: Path
     kind: str
     size: int
+    modified: float
     partition: dict[str, str | None]
     """Columns that the path holds, from folders named `key=value`."""
+
+
+class Span(NamedTuple):
+    """Some of a file: bytes of a text file, row groups of a Parquet file, or batches of an Arrow file."""
+
+    start: int
+    stop: int
+    line: int
+    """The number of its first line or row, from 1."""
+    last: bool
 
 
 def find_files(sources: Sequence[str | Path]) -> list[SourceFile]:
@@ -42,9 +54,7 @@ def refuse_repeats(files: Sequence[SourceFile]) -> None:
 
 
 def _expand(source: str) -> list[SourceFile]:
-    path = Path(source).expanduser()
-    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if not matches:
+    if not (matches := expand(source)):
         raise InputError(f"{source}: no such file or folder.")
     return [file for match in matches for file in (_walk(match) if match.is_dir() else [_describe(match, {})])]
 
@@ -76,11 +86,10 @@ def _walk(folder: Path) -> list[SourceFile]:
 def _describe(path: Path, partition: dict[str, str | None]) -> SourceFile:
     if not path.is_file():
         raise InputError(f"{path} is not a regular file. A source is read more than once, so save it first.")
-    with path.open("rb") as file:
-        start = file.read(8)
-    if not start:
+    if not (facts := path.stat()).st_size:
         raise InputError(f"{path} is empty.")
+    start = read_range(path, 0, 8)
     if start.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is a zip archive or a workbook. Unpack it, or save it as CSV.")
     kind = next((kind for signature, kind in SIGNATURES.items() if start.startswith(signature)), "text")
-    return SourceFile(path, kind, path.stat().st_size, partition)
+    return SourceFile(path, kind, facts.st_size, facts.st_mtime, partition)

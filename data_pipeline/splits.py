@@ -19,9 +19,9 @@ def shares(options: PrepareOptions) -> np.ndarray:
 class RandomSplitter:
     """Cuts a seeded permutation of each stratum at the shares, so sizes are exact. A plain split is one stratum."""
 
-    def __init__(self, sizes: Sequence[int], parts: np.ndarray, seed: int) -> None:
-        self.sizes, self.seed = sizes, seed
-        self.seen = [0] * len(sizes)
+    def __init__(self, sizes: Sequence[int], parts: np.ndarray, seed: int, before: Sequence[int]) -> None:
+        """before: the rows of each stratum that precede those that this splitter gets."""
+        self.sizes, self.seed, self.seen = sizes, seed, list(before)
         held = np.floor(np.outer(sizes, parts[1:]) + 0.5)
         largest = np.argmax(sizes)
         held[largest] += (held.sum(axis=0) == 0) & (parts[1:] > 0)

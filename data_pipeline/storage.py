@@ -2,35 +2,58 @@
 
 import json
 import os
-import shutil
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from secrets import token_hex
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from data_pipeline.errors import InputError
+from data_pipeline.locations import download, is_url, names_in
+from data_pipeline.locks import LOCK, holding
 
-LOCK = ".t2g-lock"
 SCRATCH = ".t2g-partial"
+PARTIAL = re.compile(r"\.[0-9a-f]+\.partial\..+")
 
 
-def sync(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which takes the place of `path` if the block succeeds."""
-    partial = path.with_name(f".{os.getpid()}.partial.{path.name}")
+    """Yield a temporary local path, which takes the place of `path` if the block succeeds."""
+    if is_url(path):
+        with TemporaryDirectory(prefix="t2g-") as folder:
+            yield (partial := Path(folder) / path.name)
+            path.fs.put_file(str(partial), path.path)  # type: ignore[attr-defined]
+        return
+    partial = path.with_name(f".{token_hex(4)}.partial.{path.name}")
     try:
         yield partial
-        sync(partial)
+        _sync(partial)
         partial.replace(path)
+        with suppress(OSError):  # some network filesystems cannot sync a folder
+            _sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Clear what a killed job was writing. For a folder that this job holds."""
+    for name in filter(PARTIAL.fullmatch, names_in(folder)):
+        (folder / name).unlink(missing_ok=True)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with replacing(target) as partial:
+        download(source, partial)
 
 
 @contextmanager
@@ -38,60 +61,46 @@ def new_file(path: Path) -> Iterator[Path]:
     """As `replacing`, for an output that must not exist yet."""
 
     def refuse_if_taken() -> None:
-        if os.path.lexists(path):
+        if path.exists() or path.is_symlink():
             raise InputError(f"{path} already exists. Choose another --out, or remove it.")
 
     refuse_if_taken()
-    _make_folder(path.parent)
+    make_folder(path.parent)
     with replacing(path) as partial:
         yield partial
         refuse_if_taken()
 
 
-def _make_folder(folder: Path) -> None:
+def make_folder(folder: Path) -> None:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        if not is_url(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        elif folder.is_file():
+            raise FileExistsError
     except (FileExistsError, NotADirectoryError):
         raise InputError(f"{folder} cannot be a folder: a file is in its way. Choose another --out.") from None
 
 
+def refuse_used(folder: Path, own: Callable[[str], object] = PARTIAL.fullmatch) -> None:
+    """own: whether a name is that of something that an interrupted job left."""
+    if any(not (name.startswith(LOCK) or own(name)) for name in names_in(folder)):
+        raise InputError(f"{folder} is in use: it is not empty. Choose another --out, or remove it.")
+
+
 @contextmanager
-def new_folder(folder: Path) -> Iterator[None]:
+def new_folder(folder: Path, refuse: Callable[[Path], None] = refuse_used) -> Iterator[None]:
     """Hold a new or empty folder against other jobs. A folder made here is removed again if nothing is put in it."""
-
-    def refuse_if_taken() -> None:
-        if any(entry.name not in (LOCK, SCRATCH) for entry in folder.iterdir()):
-            raise InputError(f"{folder} is in use: it is not empty. Choose another --out, or remove it.")
-
-    made = not folder.exists()
-    _make_folder(folder)
-    refuse_if_taken()
-    lock = FileLock(folder / LOCK)
+    made = not is_url(folder) and not folder.exists()
+    make_folder(folder)
+    refuse(folder)
     try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"{folder} is in use by another job. Choose another --out.") from None
-    try:
-        refuse_if_taken()
-        yield
+        with holding(folder):
+            refuse(folder)
+            yield
     finally:
-        (folder / LOCK).unlink(missing_ok=True)
-        lock.release()
         if made:
             with suppress(OSError):
                 folder.rmdir()
-
-
-@contextmanager
-def scratch_in(folder: Path) -> Iterator[Path]:
-    """An empty working folder inside one that `new_folder` holds. What a killed job left there is cleared."""
-    scratch = folder / SCRATCH
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir()
-    try:
-        yield scratch
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_record(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:

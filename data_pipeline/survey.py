@@ -1,6 +1,7 @@
 """Decide from every value of a column whether it holds numbers, dates or text."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import polars as pl
 
@@ -42,6 +43,25 @@ class Trial:
             self.first_ambiguous = self.first_ambiguous or piece.cell(name, reading.ambiguous)
             self.has_default &= reading.has_default(piece.columns[name])
 
+    def findings(self) -> list[Any]:
+        return [
+            self.read,
+            self.unread,
+            sorted(self.evidence),
+            self.first_unread,
+            self.first_ambiguous,
+            self.has_default,
+        ]
+
+    def merge(self, findings: list[Any]) -> None:
+        """Take in the `findings` of the rows that come next."""
+        read, unread, evidence, first_unread, first_ambiguous, has_default = findings
+        self.read, self.unread = self.read + read, self.unread + unread
+        self.evidence.update(evidence)
+        self.first_unread = self.first_unread or first_unread
+        self.first_ambiguous = self.first_ambiguous or first_ambiguous
+        self.has_default &= has_default
+
     def convention(self, options: PrepareOptions, elsewhere: set[str]) -> str | None:
         """The user's choice, else the column's own evidence, else that of the table's other columns."""
         evidence = self.evidence or elsewhere.intersection(self.notation.conventions)
@@ -71,6 +91,15 @@ class ColumnSurvey:
             self.seen, sample = True, column.drop_nulls().head(1000)
             if sample.n_unique() > 20 and sample.str.contains(WITH_UNIT).sum() > 0.9 * len(sample):
                 self.with_unit = piece.cell(self.name, column.str.contains(WITH_UNIT))
+
+    def findings(self) -> list[Any]:
+        return [self.numbers.findings(), self.dates.findings(), self.identifier, self.with_unit]
+
+    def merge(self, findings: list[Any]) -> None:
+        numbers, dates, identifier, with_unit = findings
+        self.numbers.merge(numbers)
+        self.dates.merge(dates)
+        self.identifier, self.with_unit = self.identifier or identifier, self.with_unit or with_unit
 
     def decide(self, forced_numeric: bool = False) -> Trial | None:
         """The trial that reads the whole column, or None for text."""

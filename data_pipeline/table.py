@@ -3,10 +3,11 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -16,7 +17,7 @@ from data_pipeline.errors import InputError, listing, suggestion
 from data_pipeline.layout import Expected, find_layout
 from data_pipeline.options import ReadOptions
 from data_pipeline.progress import log, progress_bar
-from data_pipeline.sources import SourceFile, find_files
+from data_pipeline.sources import SourceFile, Span, find_files
 from data_pipeline.text import checked_bytes, read_blocks, read_text
 
 CRITEO_COLUMNS = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27)))
@@ -93,13 +94,13 @@ class OpenFile:
         hint = " If another character separates the fields, pass --separator." if len(self.names) == 1 else ""
         raise InputError(f"{self.file.path} has no column {name!r}. {suggestion(name, self.names)}{hint}")
 
-    def read(self, names: Sequence[str]) -> Iterator[tuple[dict[str, pl.Series], np.ndarray, int]]:
+    def read(self, names: Sequence[str], span: Span | None) -> Iterator[tuple[dict[str, pl.Series], np.ndarray, int]]:
         own = {name: self.find(name) for name in names}
         index = {name: i for i, name in enumerate(self.own_names)}
         if self.layout:
-            frames = read_text(self.file.path, self.layout, self.encoding)
+            frames = read_text(self.file.path, self.layout, self.encoding, span)
         else:
-            frames = read_columnar(self.file, sorted({index[name] for name in own.values() if name in index}))
+            frames = read_columnar(self.file, sorted({index[name] for name in own.values() if name in index}), span)
         for frame, lines, position in frames:
             if self.layout and frame.height:
                 self._refuse_other_rows(frame, lines)
@@ -125,6 +126,13 @@ class OpenFile:
             raise InputError(f"{self.file.path}, line {lines[-1]}: {first[-1]!r} starts a row of totals. Remove it.")
 
 
+class Stretch(NamedTuple):
+    file: OpenFile
+    span: Span | None
+    """None for the whole file."""
+    bytes: int
+
+
 class Table:
     """The rows of several files, which may order and capitalise their columns differently."""
 
@@ -143,15 +151,26 @@ class Table:
 
     def pieces(self, names: Sequence[str], activity: str) -> Iterator[Piece]:
         """The named columns, under the names given, while a progress bar shows `activity`."""
-        rows = done = 0
+        piece = None
         with progress_bar(activity, sum(file.file.size for file in self.files), unit="B", unit_scale=True) as bar:
-            for file in self.files:
-                for columns, lines, position in file.read(names):
-                    if len(lines):
-                        yield Piece(file.file, columns, lines, np.arange(rows, rows + len(lines)))
-                    rows += len(lines)
-                    bar.update(max(0, done + position - bar.n))
-                done += file.file.size
-            bar.update(done - bar.n)
-        if not rows:
+            for piece in read_pieces(
+                [Stretch(file, None, file.file.size) for file in self.files], names, 0, bar.update
+            ):
+                yield piece
+        if piece is None:
             raise InputError(f"{self.name} has no rows.")
+
+
+def read_pieces(
+    stretches: Iterable[Stretch], names: Sequence[str], row: int, advance: Callable[[int], object]
+) -> Iterator[Piece]:
+    """row: the number of the first row in the whole table. advance: is told of the bytes as they are read."""
+    for file, span, size in stretches:
+        told = 0
+        for columns, lines, position in file.read(names, span):
+            if len(lines):
+                yield Piece(file.file, columns, lines, np.arange(row, row + len(lines)))
+            row += len(lines)
+            advance(max(0, position - told))
+            told = max(told, position)
+        advance(max(0, size - told))

@@ -10,29 +10,34 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, damage
 from data_pipeline.layout import Layout
-from data_pipeline.sources import COMPRESSIONS
+from data_pipeline.locations import open_bytes, read_range
+from data_pipeline.sources import COMPRESSIONS, Span
 
 BLOCK_CHARACTERS = 1 << 24
 
 
-def read_blocks(path: Path, encoding: str) -> Generator[tuple[str, int], None, None]:
+class CutInQuotes(Exception):
+    """A span of the file that this names ends inside a value, so the file must be read whole."""
+
+
+def read_blocks(path: Path, encoding: str, span: Span | None = None) -> Generator[tuple[str, int], None, None]:
     """Whole lines of text, with how many of the file's bytes have been read."""
-    with pa.OSFile(str(path).encode(errors="surrogateescape")) as raw:
+    with pa.BufferReader(read_range(path, span.start, span.stop)) if span else open_bytes(path) as raw:
         stream = pa.input_stream(raw, compression=COMPRESSIONS.get(path.suffix.lower()))
         try:
             text = io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
         except LookupError:
             raise InputError(f"--encoding {encoding!r} is not a known encoding.") from None
         try:
-            block = text.read(BLOCK_CHARACTERS).removeprefix("\ufeff")
+            block = text.read(BLOCK_CHARACTERS).removeprefix("" if span and span.start else "\ufeff")
             while block:
                 block += text.readline(BLOCK_CHARACTERS)
                 yield block if block.endswith("\n") else block + "\n", raw.tell()
                 block = text.read(BLOCK_CHARACTERS)
         except (OSError, UnicodeError) as error:
-            raise InputError(f"{path} is cut off or damaged: {error}") from None
+            raise damage(path, error) from None
 
 
 def checked_bytes(path: Path, block: str, first_line: int, encoding: str) -> bytes:
@@ -47,12 +52,14 @@ def checked_bytes(path: Path, block: str, first_line: int, encoding: str) -> byt
         ) from None
 
 
-def read_text(path: Path, layout: Layout, encoding: str) -> Iterator[tuple[pl.DataFrame, np.ndarray, int]]:
+def read_text(
+    path: Path, layout: Layout, encoding: str, span: Span | None
+) -> Iterator[tuple[pl.DataFrame, np.ndarray, int]]:
     """Frames with columns '0', '1', ..., the line of each row, and the bytes read so far."""
-    line, unfinished = 1, ""
-    for block, position in read_blocks(path, encoding):
-        if line == 1:
-            block, line = block.split("\n", layout.first_line - 1)[-1], layout.first_line
+    line, unfinished = span.line if span else 1, ""
+    for block, position in read_blocks(path, encoding, span):
+        *above, block = block.split("\n", max(0, layout.first_line - line))
+        line += len(above)
         data = checked_bytes(path, unfinished + block, line, encoding)
         count = data.count(b"\n")
         frame, lines, unfinished = _parse_regular(data, count, layout), np.arange(line, line + count), ""
@@ -62,6 +69,8 @@ def read_text(path: Path, layout: Layout, encoding: str) -> Iterator[tuple[pl.Da
             frame = frame.select(pl.all().str.strip_chars().replace("", None))
         line += count - unfinished.count("\n")
         yield frame, lines, position
+    if unfinished and span and not span.last:
+        raise CutInQuotes(str(path))
     if unfinished:
         raise InputError(f"{path}, line {line}: a quote is never closed. Is the file cut off?")
 

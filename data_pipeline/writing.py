@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from data_pipeline.errors import InputError
 from data_pipeline.sources import COMPRESSIONS
-from data_pipeline.storage import new_file
+from data_pipeline.storage import new_file, replacing
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
 FORMULA = r"(?s)^(=|[-+@].*[(|!])"
@@ -29,10 +29,12 @@ def text_suffix(path: Path) -> str | None:
     return inner if inner in SEPARATORS else None
 
 
-def write_tables(path: Path, tables: Iterable[pa.Table], *, header: bool = True, quote: bool = True) -> int:
+def write_tables(
+    path: Path, tables: Iterable[pa.Table], *, header: bool = True, quote: bool = True, replace: bool = False
+) -> int:
     """Write at least one table, whole or not at all, and return the rows. `quote=False` suits plain text."""
     suffix, rows, writer = text_suffix(path), 0, None
-    with new_file(path) as partial, ExitStack() as stack:
+    with (replacing if replace else new_file)(path) as partial, ExitStack() as stack:
         file = stack.enter_context(partial.open("wb"))
         sink = stack.enter_context(pa.output_stream(file, compression=COMPRESSIONS.get(path.suffix.lower())))
         for table in tables:

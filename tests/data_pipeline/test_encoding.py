@@ -167,7 +167,8 @@ def test_the_task_follows_the_labels(tmp_path, labels, task):
 @pytest.mark.parametrize("seed", range(3))
 def test_counts_spilled_to_disk_equal_a_counter(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(counting, "HELD_ENTRIES", 300)
-    random, counter, truth = np.random.default_rng(seed), counting.ValueCounter(tmp_path), [Counter(), Counter()]
+    random, truth = np.random.default_rng(seed), [Counter(), Counter()]
+    counter = counting.ValueCounter(tmp_path, "counts")
     for turn in range(10):
         values = random.zipf(1.2, 500).astype(str)
         counter.add(turn % 2, pl.Series(values))
@@ -178,7 +179,11 @@ def test_counts_spilled_to_disk_equal_a_counter(tmp_path, monkeypatch, seed):
         for value, count in sorted(truth[feature].items(), key=lambda item: (-item[1], item[0]))[:40]
         if count >= 3
     ]
-    assert counter.spills and counter.frequent(3, 40).rows() == expected
+    extents = counter.finish()
+    partitions = [[extent for key, extent in extents if key == wanted] for wanted in range(counting.PARTITIONS)]
+    assert max(map(len, partitions)) > 1
+    totals = (counting.total_partition(tmp_path, partition, 3) for partition in partitions)
+    assert counting.commonest(totals, 40).rows() == expected
 
 
 @pytest.mark.parametrize(("column", "own_codes"), [("item", range(250, 301)), ("amount", [0])])

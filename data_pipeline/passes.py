@@ -1,0 +1,160 @@
+"""What each pass of a preparation does with one part of the source. These are the tasks that a cluster shares out."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from data_pipeline.counting import total_partition
+from data_pipeline.dataset import Rows
+from data_pipeline.encoder import Encoder
+from data_pipeline.errors import InputError
+from data_pipeline.fitting import gather_statistics
+from data_pipeline.journal import Advance
+from data_pipeline.labels import TargetSurvey, encode_target, labelled
+from data_pipeline.locations import location
+from data_pipeline.lookalikes import Lookalikes
+from data_pipeline.options import PrepareOptions
+from data_pipeline.parts import count_lines
+from data_pipeline.randomness import uniform
+from data_pipeline.roles import Roles
+from data_pipeline.schema import Schema
+from data_pipeline.shards import Scatterer, seal
+from data_pipeline.sources import SourceFile
+from data_pipeline.spellings import Notation, read_values
+from data_pipeline.spills import Extent, SpillWriter
+from data_pipeline.splits import TRAIN, RandomSplitter, TimeSplitter, shares
+from data_pipeline.survey import ColumnSurvey
+from data_pipeline.table import Piece, Stretch, read_pieces
+
+
+@dataclass(frozen=True)
+class Part:
+    number: int
+    table: int
+    """TRAIN for the main source, which is split; otherwise the split that all its rows go to."""
+    stretches: Sequence[Stretch]
+    row: int = 0
+    """The number of its first row in its table."""
+    before: Sequence[int] = ()
+    """The labelled rows of each stratum that precede it."""
+
+    @property
+    def bytes(self) -> int:
+        return sum(stretch.bytes for stretch in self.stretches)
+
+
+@dataclass(frozen=True)
+class Passes:
+    """All that a task needs to know. What a pass finds out is filled in for the next."""
+
+    options: PrepareOptions
+    roles: Roles
+    out: Path
+    scratch: Path
+    identity: str
+    """Differs between preparations that could differ."""
+    draft: Schema | None = None
+    strata: Sequence[int] = ()
+    """The labelled rows of the main source: of each class for a stratified split, and otherwise of all."""
+    time_reading: tuple[Notation, str | None] | None = None
+    by_time: TimeSplitter | None = None
+
+    def _pieces(self, part: Part, advance: Advance, left_out: Counter[str] | None = None) -> Iterator[Piece]:
+        pieces = read_pieces(part.stretches, self.roles.columns, part.row, advance)
+        counter = Counter[str]() if left_out is None else left_out
+        return labelled(pieces, self.roles.target, self.options.missing, self.options, counter)
+
+    def _split(self, part: Part, advance: Advance) -> Iterator[tuple[Piece, np.ndarray, np.ndarray]]:
+        """Pieces, with each row's target and split."""
+        assert self.draft is not None
+        options, draft = self.options, self.draft
+        at_random = RandomSplitter(self.strata, shares(options), options.seed, part.before)
+        for piece in self._pieces(part, advance):
+            targets = encode_target(piece, draft.target, draft.missing, options)
+            if part.table != TRAIN:
+                splits = np.full(len(piece), part.table)
+            elif self.by_time:
+                splits = self.by_time(self._times(piece))
+            else:
+                splits = at_random(targets if options.split == "stratified" else np.zeros(len(piece)))
+            yield piece, targets, splits
+
+    def _times(self, piece: Piece) -> np.ndarray:
+        assert self.roles.time is not None and self.time_reading is not None
+        name = self.roles.time
+        times = read_values(piece, name, *self.time_reading, self.options.missing, self.options)
+        if times.null_count():
+            raise InputError(f"{piece.place(times.is_null().arg_true()[0])}: the time in column {name!r} is missing.")
+        return times.to_numpy()
+
+    def new_surveys(self) -> tuple[dict[str, ColumnSurvey], TargetSurvey]:
+        roles, missing = self.roles, self.options.missing
+        inferred = [name for name in roles.features if roles.forced.get(name) != "categorical"]
+        columns = {name: ColumnSurvey(name, missing) for name in [*inferred, roles.time] if name}
+        return columns, TargetSurvey(roles.target, missing)
+
+    def scan(self, file: SourceFile, start: int, stop: int, advance: Advance) -> int:
+        return count_lines(file, start, stop)
+
+    def survey(self, part: Part, advance: Advance) -> dict[str, Any]:
+        (columns, target), left_out, rows = self.new_surveys(), Counter[str](), 0
+        for piece in self._pieces(part, advance, left_out):
+            rows += len(piece)
+            for survey in columns.values():
+                survey.add(piece)
+            if part.table == TRAIN:
+                target.add(piece)
+        findings = {name: survey.findings() for name, survey in columns.items()}
+        return {"rows": rows, "left_out": left_out, "columns": findings, "target": target.findings()}
+
+    def order(self, part: Part, share: float, advance: Advance) -> list[float]:
+        """A sample of the times."""
+        pieces, seed = self._pieces(part, advance), self.options.seed
+        return [time for x in pieces for time in self._times(x)[uniform(x.rows, seed, "time") < share].tolist()]
+
+    def fit(self, part: Part, share: float, advance: Advance) -> dict[str, Any]:
+        assert self.draft is not None
+        sizes = np.zeros(3, dtype=np.int64)
+
+        def training() -> Iterator[tuple[Piece, np.ndarray, np.ndarray]]:
+            for piece, targets, splits in self._split(part, advance):
+                sampled = uniform(sum(part.before) + sizes.sum() + np.arange(len(piece)), self.options.seed, "sample")
+                sizes[:] += np.bincount(splits, minlength=3)
+                if (kept := splits == TRAIN).any():
+                    yield piece.filter(kept), targets[kept], sampled[kept] < share
+
+        found = gather_statistics(training(), self.draft, self.options, self.scratch, f"fit-{part.number}")
+        return found | {"sizes": sizes.tolist()}
+
+    def total(self, number: int, partitions: Sequence[Sequence[Extent]], least: int, advance: Advance) -> list[Extent]:
+        writer = SpillWriter(self.scratch, f"total-{number}", "lz4")
+        totals = (total_partition(self.scratch, extents, least) for extents in partitions)
+        writer.write((0, frame.to_arrow(compat_level=pl.CompatLevel.oldest())) for frame in totals)
+        return [extent for _, extent in writer.extents]
+
+    def encode(self, part: Part, sizes: Sequence[int], before: Sequence[int], advance: Advance) -> dict[str, Any]:
+        """sizes: the rows of each split. before: how many of those precede the part."""
+        encoder, writer = load_encoder(str(self.out), self.identity), SpillWriter(self.scratch, f"rows-{part.number}")
+        encoder.lookalikes = Lookalikes(warn=lambda text: None)  # warnings go back with the result
+        scatterer = Scatterer(writer, sizes, before, encoder.schema, self.options.seed)
+        for piece, targets, splits in self._split(part, advance):
+            rows = Rows(*encoder.encode(piece, self.options), targets, piece.rows)
+            for split in range(len(sizes)):
+                scatterer.add(split, rows.take(np.flatnonzero(splits == split)))
+        scatterer.spill()
+        return {"placed": scatterer.placed, "extents": writer.extents, "warnings": encoder.lookalikes.warned}
+
+    def seal(self, key: int, extents: Sequence[Extent], advance: Advance) -> dict[str, Any]:
+        return asdict(seal(self.scratch, extents, key, self.out))
+
+
+@lru_cache(maxsize=1)
+def load_encoder(folder: str, identity: str) -> Encoder:
+    """Once for each process, however many parts it gets."""
+    return Encoder.load(location(folder))

@@ -1,0 +1,98 @@
+"""How a source is cut into parts, and when the work on them is interrupted, never shows in the dataset."""
+
+from functools import partial
+
+import polars as pl
+import pytest
+
+from data_pipeline import InputError, PrepareOptions, prepare
+from data_pipeline.dataset import Dataset
+from data_pipeline.journal import in_turn
+from tests.tables import mixed_table, prepared, write_csv
+
+TABLE = mixed_table(900) | {"day": [f"2024-01-{1 + n * 7 % 28:02}" for n in range(900)]}
+SMALL = 0.011
+
+
+def columnar(path, write, **options):
+    write(pl.read_csv(write_csv(path.with_suffix(".csv"), TABLE)), path, **options)
+    return path
+
+
+SOURCES = {
+    "plain.csv": partial(write_csv, columns=TABLE),
+    "windows.csv": partial(write_csv, columns=TABLE, lineterminator="\r\n", delimiter=";"),
+    "quoted.csv": partial(write_csv, columns=TABLE | {"city": [f"{x}\n,\n{x}\n" for x in TABLE["city"]]}),
+    "groups.parquet": partial(columnar, write=pl.DataFrame.write_parquet, row_group_size=150),
+    "batches.arrow": partial(columnar, write=pl.DataFrame.write_ipc, record_batch_size=150),
+}
+
+
+def parts_of(source, out, options):
+    counts = []
+
+    def counting(tasks, advance):
+        counts.append(len(tasks))
+        return in_turn(tasks, advance)
+
+    prepare(source, out, options, counting)
+    return counts[-2]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [(name, {}) for name in SOURCES]
+    + [("plain.csv", split) for split in ({"split": "stratified"}, {"time_column": "day"}, {"max_vocabulary": 5})],
+)
+def test_the_size_of_parts_does_not_change_the_dataset(tmp_path, name, options):
+    source = SOURCES[name](tmp_path / name)
+    parts = parts_of(source, tmp_path / "cut", PrepareOptions(target="bought", part_megabytes=SMALL, **options))
+    assert parts == 1 if name == "quoted.csv" else parts > 2
+    assert Dataset(tmp_path / "cut").fingerprint == prepared(source, target="bought", **options).fingerprint
+
+
+def test_an_error_in_a_later_part_names_its_line_in_the_file(tmp_path):
+    source = write_csv(tmp_path / "table.csv", TABLE)
+    lines = source.read_text().splitlines(keepends=True)
+    lines[776] = lines[776].rstrip() + ",1,2\n"
+    source.write_text("".join(lines))
+    with pytest.raises(InputError, match="line 777"):
+        prepared(source, target="bought", part_megabytes=SMALL)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+class Interrupting:
+    def __init__(self, after=None):
+        self.after, self.done = after, 0
+
+    def __call__(self, tasks, advance):
+        for task in tasks:
+            if self.done == self.after:
+                raise KeyboardInterrupt
+            result = task(advance)
+            self.done += 1
+            yield result
+
+
+def test_a_preparation_interrupted_again_and_again_does_each_task_once(tmp_path):
+    source, options = write_csv(tmp_path / "table.csv", TABLE), PrepareOptions(target="bought", part_megabytes=SMALL)
+    prepare(source, tmp_path / "whole", options, whole := Interrupting())
+    for _ in range((whole.done - 1) // 4):
+        with pytest.raises(KeyboardInterrupt):
+            prepare(source, tmp_path / "broken", options, Interrupting(after=4))
+        with pytest.raises(InputError, match="not a whole dataset"):
+            Dataset(tmp_path / "broken")
+    prepare(source, tmp_path / "broken", options, last := Interrupting())
+    assert 1 <= last.done <= 4
+    whole, broken = ({x.name: x.read_bytes() for x in (tmp_path / name).iterdir()} for name in ("whole", "broken"))
+    assert whole == broken
+
+
+def test_work_on_a_source_that_has_changed_since_is_not_used(tmp_path, notes):
+    source, options = write_csv(tmp_path / "table.csv", TABLE), PrepareOptions(target="bought", part_megabytes=SMALL)
+    with pytest.raises(KeyboardInterrupt):
+        prepare(source, tmp_path / "out", options, Interrupting(after=18))
+    write_csv(source, mixed_table(900, seed=1))
+    prepare(source, tmp_path / "out", options)
+    assert "starts afresh" in notes()
+    assert Dataset(tmp_path / "out").fingerprint == prepared(source, target="bought").fingerprint
