@@ -8,7 +8,9 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.harness import header, row, scratch, t2g
-from cluster.launch import cores, worker_environment
+from cluster.devices import cores
+from cluster.launch import worker_environment
+from cluster.plan import Seat
 from data_pipeline.dataset import Dataset
 
 WIDTH, BATCH_SIZE = 16, 4096
@@ -38,7 +40,7 @@ def main() -> None:
         print(f"{cores()} cores, {sum(feature.codes for feature in Dataset(data).schema.features):,} embedding rows\n")
         contenders = {
             "DeepFM": lambda: deepfm(data, steps, dict(os.environ)),
-            "DeepFM, with our workers' malloc settings": lambda: deepfm(data, steps, worker_environment(0, 1)),
+            "DeepFM, with our workers' malloc settings": lambda: deepfm(data, steps, worker_environment(1, Seat())),
             "Table2Graph, 1 worker": lambda: ours(data, steps),
             "Table2Graph, 2 workers": lambda: ours(data, steps, "--workers", 2),
             "Table2Graph, 1 worker, 3 layers": lambda: ours(data, steps, "--layers", 3),

@@ -1,7 +1,6 @@
 """The `t2g` command: arguments in, one result and an exit status out."""
 
 import argparse
-import errno
 import json
 import logging
 import signal
@@ -9,17 +8,14 @@ import sys
 from collections.abc import Sequence
 from dataclasses import fields
 from importlib.metadata import version
-from pathlib import Path
-from types import FrameType
 from typing import Any, NoReturn
 
 from cluster.commands import COMMANDS, Command
-from cluster.launch import JobFailed, JobStopped
+from cluster.endings import JobFailed, JobStopped, ending_of, on_signals
 from cluster.settings import add_flags, parse_flags, parse_value, read_config
 from data_pipeline.errors import InputError, suggestion
+from data_pipeline.locations import location
 from data_pipeline.progress import log, show_notes
-
-USER_ERRORS = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EROFS, errno.ELOOP)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument(key, metavar=metavar, nargs=count, help=text)
         if command.out:
             sub.add_argument("--out", metavar=command.out[0], help=command.out[1])
-        sub.add_argument("--config", metavar="FILE.yaml", type=Path, help="a file of options; flags win over it")
+        sub.add_argument("--config", metavar="FILE.yaml", help="a file of options; flags win over it")
         sub.add_argument("--json", action="store_true", default=None, help="print one JSON object on stdout")
         add_flags(sub, command.groups)
     return parser
@@ -56,42 +52,37 @@ def _values(arguments: Sequence[str] | None) -> tuple[Command, dict[str, Any]]:
     if flags["config"]:
         # One file may serve several commands, so each passes over the options of the others.
         groups = [group for each in COMMANDS.values() for group in each.groups.values()]
-        values = read_config(flags["config"], {"source", "out", "json"} | {f.name for g in groups for f in fields(g)})
+        known = {"source", "out", "json"} | {spec.name for group in groups for spec in fields(group)}
+        values = read_config(location(flags["config"]), known)
     values |= {key: flags[key] for key in (*command.positionals, "out", "json") if flags.get(key) not in (None, [])}
     for group in command.groups.values():
         values |= parse_flags(group, flags)
     return command, values
 
 
-def _stop(number: int, frame: FrameType | None) -> NoReturn:
+def _stop(number: int) -> NoReturn:
     raise JobStopped(number)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     show_notes(logging.INFO)
-    previous = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
     as_json, status, result = False, 0, None
     try:
-        command, values = _values(arguments)
-        as_json = parse_value("json", bool, values.get("json", False))
-        result = command.run(values)
-        if not as_json:
-            print(command.describe(result))
-    except InputError as error:
-        log.error(error)
-        status = 2
-    except OSError as error:
-        log.error(f"{error.filename}: {error.strerror}." if error.filename else error)
-        status = 2 if error.errno in USER_ERRORS else 1
-    except JobFailed as failure:
-        log.error(failure)
-        status, result = 1, failure.result
+        with on_signals(_stop):
+            command, values = _values(arguments)
+            as_json = parse_value("json", bool, values.get("json", False))
+            result = command.run(values)
+        if result is not None and not as_json:
+            print(result["script"].rstrip() if "script" in result else command.describe(result))
     except JobStopped as stop:
-        log.info(f"stopped by {signal.Signals(stop.number).name}.")
-        status, result = 128 + stop.number, stop.result
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        saved = stop.result and stop.result["checkpoint_step"]
+        advice = f" 't2g resume' goes on from step {saved:,}." if saved else ""
+        log.info(f"stopped by {signal.Signals(stop.number).name}.{advice}")
+        status, result = ending_of(stop).status, stop.result
+    except Exception as error:
+        ending = ending_of(error)
+        log.error(ending.message)
+        status, result = ending.status, error.result if isinstance(error, JobFailed) else None
     if as_json and result is not None:
         json.dump(result, sys.stdout, allow_nan=False)
         print()

@@ -5,12 +5,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cluster import summaries
-from cluster.job import train
-from cluster.options import DemoOptions, DeviceOptions, GenerateOptions, PredictOptions, TrainOptions
+from cluster import job, submission, summaries
+from cluster.configuration import Configuration
+from cluster.launchers.choice import launched
+from cluster.launchers.local import Launcher
+from cluster.launchers.membership import is_restart
+from cluster.launchers.options import LaunchOptions
+from cluster.options import DemoOptions, EvaluateOptions, GenerateOptions, PredictOptions, ResumeOptions, TrainOptions
+from cluster.run_folder import RUN_FILE, RunRecord
 from cluster.settings import build
+from cluster.status import status
 from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError, suggestion
+from data_pipeline.locations import location
 from data_pipeline.options import Options, PrepareOptions, ReadOptions
 from data_pipeline.synthetic import KINDS, generate
 from t2g.options import ModelOptions
@@ -21,7 +28,7 @@ Values = dict[str, Any]
 @dataclass(frozen=True)
 class Command:
     help: str
-    run: Callable[[Values], dict[str, Any]]
+    run: Callable[[Values], dict[str, Any] | None]
     describe: Callable[[dict[str, Any]], str]
     groups: dict[str, type[Options]]
     positionals: dict[str, tuple[str, Any, str]] = field(default_factory=dict)
@@ -32,7 +39,7 @@ class Command:
 def _out(values: Values) -> Path:
     if not values.get("out") or not isinstance(values["out"], str):
         raise InputError("name one place to write to, with --out.")
-    return Path(values["out"]).expanduser()
+    return location(values["out"])
 
 
 def _sources(values: Values) -> list[str]:
@@ -55,31 +62,69 @@ def _generate(values: Values) -> dict[str, Any]:
     return {"out": str(out), "rows": options.rows, "target": KINDS[name].target, "pairs": KINDS[name].pairs}
 
 
-def _prepare(values: Values) -> dict[str, Any]:
+def _launching(values: Values) -> LaunchOptions:
+    options = build(LaunchOptions, values)
+    options.warn_of_unused()
+    if options.gpu_count:
+        values.setdefault("workers", options.gpu_count)
+    return options
+
+
+def _prepare(values: Values) -> dict[str, Any] | None:
     from data_pipeline.preparation import prepare
 
-    sources, out = _sources(values), _out(values)
-    prepare(sources, out, build(PrepareOptions, values))
-    return summaries.dataset_facts(Dataset(out))
+    sources, out, preparing, launching = (
+        _sources(values),
+        _out(values),
+        build(PrepareOptions, values),
+        _launching(values),
+    )
+    if launching.launcher == "slurm":
+        return submission.submit_preparation(sources, out, preparing, launching)
+
+    def work(launcher: Launcher) -> dict[str, Any]:
+        prepare(sources, out, preparing, launcher.spread)
+        return summaries.dataset_facts(Dataset(out))
+
+    return launched(launching, out, 1, work)
 
 
-def _train(values: Values) -> dict[str, Any]:
+def _train(values: Values) -> dict[str, Any] | None:
+    launching = _launching(values)
     options = build(PrepareOptions, values), build(ModelOptions, values), build(TrainOptions, values)
-    return train(_sources(values), _out(values), *options)
+    config, out = Configuration(_sources(values), *options), _out(values)
+    if launching.launcher == "slurm":
+        return submission.submit_training(out, config, launching)
+
+    def work(launcher: Launcher) -> dict[str, Any]:
+        again = is_restart() and (out / RUN_FILE).exists()
+        return job.resume(out, {}, launcher) if again else job.train(out, config, launcher)
+
+    return launched(launching, out, config.training.workers, work)
+
+
+def _resume(values: Values) -> dict[str, Any] | None:
+    launching, run, workers = _launching(values), location(values["run"]), build(ResumeOptions, values).workers
+    if launching.launcher == "slurm":
+        return submission.submit_resumption(run, values, launching)
+    if launching.launcher == "ray":
+        RunRecord.load(run)
+        workers = Configuration.load(run).changed(values).training.workers
+    return launched(launching, run, workers, lambda launcher: job.resume(run, values, launcher))
 
 
 def _evaluate(values: Values) -> dict[str, Any]:
     from cluster.evaluation import evaluate
 
-    options = build(ReadOptions, values), build(DeviceOptions, values)
-    return evaluate(Path(values["run"]), values.get("tables", []), *options)
+    options = build(ReadOptions, values), build(EvaluateOptions, values)
+    return evaluate(location(values["run"]), values.get("tables", []), *options)
 
 
 def _predict(values: Values) -> dict[str, Any]:
     from cluster.prediction import predict
 
     out, options = _out(values), (build(ReadOptions, values), build(PredictOptions, values))
-    return {"out": str(out), "rows": predict(Path(values["run"]), values["tables"], out, *options)}
+    return {"out": str(out), "rows": predict(location(values["run"]), values["tables"], out, *options)}
 
 
 _RUN = ("RUN", None, "a run folder")
@@ -104,23 +149,43 @@ COMMANDS = {
         "turn a table into a dataset folder",
         _prepare,
         summaries.describe_dataset,
-        {"reading": ReadOptions, "preparing": PrepareOptions},
+        {"reading": ReadOptions, "preparing": PrepareOptions, "launching": LaunchOptions},
         {"source": ("SOURCE", "*", _TABLES)},
-        ("DATASET", "a new or empty folder"),
+        ("DATASET", "a new or empty folder, or one whose preparation was interrupted"),
     ),
     "train": Command(
         "train a model, score it on the test rows, and keep it in a run folder",
         _train,
         summaries.describe_run,
-        {"training": TrainOptions, "model": ModelOptions, "reading": ReadOptions, "preparing": PrepareOptions},
+        {
+            "training": TrainOptions,
+            "launching": LaunchOptions,
+            "model": ModelOptions,
+            "reading": ReadOptions,
+            "preparing": PrepareOptions,
+        },
         {"source": ("DATASET_OR_SOURCE", "*", f"a dataset folder, or {_TABLES}")},
         ("RUN", "a new or empty folder"),
+    ),
+    "resume": Command(
+        "go on from a run's newest checkpoint, or train a finished run further",
+        _resume,
+        summaries.describe_run,
+        {"changes (by default, as in the run's last job)": ResumeOptions, "launching": LaunchOptions},
+        {"run": _RUN},
+    ),
+    "status": Command(
+        "tell whether a run's job is alive, and how far it has come",
+        lambda values: status(location(values["run"])),
+        summaries.describe_run,
+        {},
+        {"run": _RUN},
     ),
     "evaluate": Command(
         "score a run on its test rows, or on other labelled rows",
         _evaluate,
         summaries.describe_scores,
-        {"scoring": DeviceOptions, "reading": ReadOptions},
+        {"scoring": EvaluateOptions, "reading": ReadOptions},
         {"run": _RUN, "tables": ("SOURCE", "*", f"{_TABLES}; or the run's dataset folder, if that has moved")},
     ),
     "predict": Command(

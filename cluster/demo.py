@@ -5,8 +5,11 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
+from cluster.configuration import Configuration
+from cluster.devices import count_gpus
 from cluster.job import train
-from cluster.launch import count_gpus
+from cluster.launchers.local import Launcher
+from cluster.launchers.options import LaunchOptions
 from cluster.options import DemoOptions, PredictOptions, TrainOptions
 from cluster.prediction import predict
 from cluster.run_folder import GRAPH_FILE
@@ -29,9 +32,9 @@ def demo(out: Path | None, options: DemoOptions) -> dict[str, Any]:
         generate("clicks", options.rows, clicks, seed)
         generate("clicks", NEW_ROWS, new, seed + 1)
         training = TrainOptions(workers=WORKERS, epochs=EPOCHS, device="gpu" if count_gpus() >= WORKERS else "cpu")
-        result = train(
-            [str(clicks)], run, PrepareOptions(target=kind.target, seed=seed), ModelOptions(seed=seed), training
-        )
+        preparing = PrepareOptions(target=kind.target, seed=seed)
+        config = Configuration([str(clicks)], preparing, ModelOptions(seed=seed), training)
+        result = train(run, config, Launcher(LaunchOptions()))
         predict(run, [str(new)], predictions, ReadOptions(), PredictOptions(keep=(kind.target,)))
     with (run / GRAPH_FILE).open(newline="") as file:
         heaviest = [(link["left"], link["right"]) for link in islice(csv.DictReader(file), len(kind.pairs))]

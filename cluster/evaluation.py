@@ -8,23 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cluster.options import DeviceOptions
+from cluster.options import EvaluateOptions
 from cluster.run_folder import RunRecord
+from cluster.runs import find_dataset
 from cluster.scoring import batch_rows, load_best, outputs_for, test_outputs
 from data_pipeline.dataset import Dataset, is_dataset
 from data_pipeline.errors import InputError
+from data_pipeline.locations import location
 from data_pipeline.options import ReadOptions
 from data_pipeline.progress import log
 from t2g.metrics import Scores, plain_scores
 from t2g.network import Table2GraphNetwork
 
 
-def evaluate(run: Path, sources: Sequence[str], reading: ReadOptions, options: DeviceOptions) -> dict[str, Any]:
+def evaluate(run: Path, sources: Sequence[str], reading: ReadOptions, options: EvaluateOptions) -> dict[str, Any]:
     network = load_best(run, options)
-    if sources and not (len(sources) == 1 and is_dataset(Path(sources[0]))):
+    if sources and not (len(sources) == 1 and is_dataset(location(sources[0]))):
         pairs = _from_files(run, network, sources, reading)
     else:
-        pairs = ((outputs, batch.target) for batch, outputs in test_outputs(network, _dataset(run, sources)))
+        dataset = _dataset(run, sources, options)
+        pairs = ((outputs, batch.target) for batch, outputs in test_outputs(network, dataset))
     scores = Scores(network.schema.target).to(network.bias.device)
     for outputs, labels in pairs:
         scores.update(outputs, labels.to(outputs.device))
@@ -36,16 +39,10 @@ def evaluate(run: Path, sources: Sequence[str], reading: ReadOptions, options: D
     return result
 
 
-def _dataset(run: Path, sources: Sequence[str]) -> Dataset:
-    record = RunRecord.load(run)
-    folder = Path(sources[0]) if sources else run / record.dataset
-    if not folder.exists():
-        raise InputError(f"the run's dataset is no longer in {folder}. Name its new place, or a labelled file.")
-    dataset = Dataset(folder)
-    if dataset.fingerprint != record.fingerprint:
-        raise InputError(f"{folder} is not the dataset that {run} was trained on. Name a labelled file instead.")
+def _dataset(run: Path, sources: Sequence[str], options: EvaluateOptions) -> Dataset:
+    dataset = find_dataset(run, RunRecord.load(run), next(iter(sources), None), options, "or a labelled file")
     if not dataset.rows["test"]:
-        raise InputError(f"{folder} has no test rows. Name a labelled file.")
+        raise InputError(f"{dataset.folder} has no test rows. Name a labelled file.")
     return dataset
 
 

@@ -1,125 +1,103 @@
-"""Start a job's workers on this machine, pass signals on to them, and leave none behind."""
+"""Start one node's workers, pass signals on to them, and leave none behind."""
 
+import ipaddress
+import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import asdict, replace
 from tempfile import TemporaryDirectory
-from typing import Any
 
-from cluster.options import TrainOptions
-from data_pipeline.errors import InputError
-
-BAD_INPUT = 2
-STOPPED = 128 + signal.SIGTERM
-MOST_CPU_WORKERS = 16
-"""Or one for each core, if that is more. Each holds the whole model."""
+from cluster.devices import cores, python_environment
+from cluster.endings import FAILED, SIGNALLED, STOP_SIGNALS, Ending, first_cause, insisted
+from cluster.plan import Plan, Seat
 
 
-class JobFailed(RuntimeError):
-    result: dict[str, Any] | None = None
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback
+    except OSError:
+        return False
 
 
-class JobStopped(BaseException):
-    """A signal ended the command. Like KeyboardInterrupt, it passes through `except Exception`."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-        self.result: dict[str, Any] | None = None
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def count_gpus() -> int:
-    """Asked of another process, so that the one that waits for the workers never loads torch."""
-    probe = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-    answer = subprocess.run(probe, capture_output=True, text=True, env=_python_environment(), check=False)
-    if answer.returncode:
-        raise JobFailed(f"torch does not load:\n{answer.stderr.strip()}")
-    return int(answer.stdout.split()[-1])
-
-
-def choose_device(options: TrainOptions) -> str:
-    """'cpu' or 'gpu'."""
-    gpus = 0 if options.device == "cpu" else count_gpus()
-    if not gpus and options.device != "gpu":
-        if options.workers > (most := max(MOST_CPU_WORKERS, cores())):
-            raise InputError(f"--workers {options.workers} is past this machine's limit of {most} CPU processes.")
-        return "cpu"
-    if options.workers > gpus:
-        raise InputError(
-            f"there are more workers ({options.workers}) than GPUs ({gpus}), and each needs its own. "
-            "Lower --workers, or pass --device cpu."
-        )
-    return "gpu"
-
-
-def _python_environment() -> dict[str, str]:
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-
-
-def worker_environment(rank: int, workers: int) -> dict[str, str]:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
+def worker_environment(workers: int, seat: Seat) -> dict[str, str]:
     # With glibc's defaults every large tensor is mapped and unmapped, which costs more than the arithmetic on it.
     defaults = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
     defaults["OMP_NUM_THREADS"] = str(max(1, cores() // workers))
-    fixed = {"LOCAL_RANK": str(rank), "NODE_RANK": "0", "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    return defaults | _python_environment() | fixed
+    fixed = {"RANK": str(seat.rank), "LOCAL_RANK": str(seat.local_rank)}
+    if seat.threads:
+        fixed["OMP_NUM_THREADS"] = str(seat.threads)
+    if seat.host is None or is_loopback(seat.host):
+        fixed |= dict.fromkeys(
+            ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo0" if sys.platform == "darwin" else "lo"
+        )
+    return defaults | python_environment() | fixed
 
 
-def run_workers(run: Path, workers: int) -> None:
-    """Returns when all have finished. They are new interpreters, since a fork after Polars has started can deadlock.
+def run_workers(
+    plan: Plan, first: Seat, count: int, signals: list[int], abandoned: Callable[[], bool] = bool, notes: int = 2
+) -> Ending:
+    """Returns when all have ended, one has failed, or `abandoned` says so.
 
-    Workers meet through a file, and read their stdin: a byte asks them to stop, and its end says this process is gone.
+    Workers are new interpreters, since a fork after Polars has started can deadlock. Each reads its stdin: a byte is
+    a signal from `signals`, and its end says that this process is gone. Its stdout carries its ending.
     """
     processes: list[subprocess.Popen] = []
-    signals: list[int] = []
-
-    def ask_to_stop(number: int, frame: object) -> None:
-        signals.append(number)
-        for process in processes:
-            with suppress(OSError):
-                os.write(process.stdin.fileno(), b"s")  # type: ignore[union-attr]
-
-    with TemporaryDirectory(prefix="t2g-") as meeting:
-        previous = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    passed = 0
+    with TemporaryDirectory(prefix="t2g-") as scratch:
         try:
-            command = [sys.executable, "-P", "-m", "cluster.worker", str(run.absolute()), meeting]
-            for rank in range(workers):
-                # A group of its own keeps the terminal's Ctrl-C from a worker that is still starting.
-                environment = worker_environment(rank, workers)
-                processes.append(
-                    subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, env=environment, process_group=0)
-                )
+            for i in range(count):
+                seat = replace(first, rank=first.rank + i, local_rank=first.local_rank + i)
+                processes.append(_start(plan, seat, scratch, notes))
             while None in (codes := [process.poll() for process in processes]):
-                if len(signals) > 1 or any(code not in (None, 0, STOPPED) for code in codes):
+                if any(code and code < SIGNALLED for code in codes) or insisted(signals) or abandoned():
                     break
+                for number in signals[passed:]:
+                    passed += 1
+                    for process in processes:
+                        with suppress(OSError):
+                            os.write(process.stdin.fileno(), bytes([number]))  # type: ignore[union-attr]
                 time.sleep(0.05)
         finally:
             for process in processes:
                 process.kill()
-                process.communicate()
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-        if any(code not in (None, 0, STOPPED) for code in codes):
-            raise _failure(codes, Path(meeting))
-    if any(code != 0 for code in codes):
-        raise JobStopped(signals[0] if signals else signal.SIGTERM)
+            reports = [process.communicate()[0] for process in processes]
+    if insisted(signals) and None in codes:
+        return Ending(SIGNALLED + signal.SIGINT)
+    return first_cause(_ending(first.rank + i, *each) for i, each in enumerate(zip(codes, reports, strict=True)))
 
 
-def _failure(codes: list[int | None], meeting: Path) -> Exception:
-    """The first cause. Once one worker has gone, the others fail too, on their broken connections."""
-    for rank, code in enumerate(codes):
-        if code is not None and code < 0:
-            hint = " Did the machine run out of memory?" if code == -signal.SIGKILL else ""
-            return JobFailed(f"worker {rank} died of {signal.Signals(-code).name}.{hint}")
-    if reports := sorted(meeting.glob("error-*")):
-        first = reports[0]
-        return (InputError if first.suffix == f".{BAD_INPUT}" else JobFailed)(first.read_text(encoding="utf-8"))
-    rank = next(rank for rank, code in enumerate(codes) if code not in (None, 0, STOPPED))
-    return JobFailed(f"worker {rank} ended with status {codes[rank]}.")
+def _start(plan: Plan, seat: Seat, scratch: str, notes: int) -> subprocess.Popen:
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "cluster.worker",
+        json.dumps(asdict(plan)),
+        json.dumps(asdict(seat)),
+        scratch,
+    ]
+    environment = worker_environment(plan.workers, seat)
+    # The worker inherits this mask, so that a signal waits until it has its handlers.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        pipe = subprocess.PIPE
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=notes, env=environment, process_group=0)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _ending(rank: int, code: int | None, report: bytes) -> Ending:
+    with suppress(ValueError):
+        return Ending(**json.loads(report))
+    if code is None:
+        return Ending(FAILED, f"worker {rank} was ended, since another part of the job had gone.", unexplained=True)
+    if code < 0:
+        hint = " Did the machine run out of memory?" if code == -signal.SIGKILL else ""
+        return Ending(FAILED, f"worker {rank} died of {signal.Signals(-code).name}.{hint}")
+    return Ending(FAILED, f"worker {rank} ended with status {code}.")

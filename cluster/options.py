@@ -1,9 +1,9 @@
 """Options of the commands themselves, and the length of a run."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
-from data_pipeline.options import Options, SeedOptions, option
+from data_pipeline.options import CacheOptions, Options, SeedOptions, option
 from data_pipeline.order import VALIDATION_ROWS, default_batch_size
 
 MOST_CHECKS = 40
@@ -15,17 +15,35 @@ class DeviceOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(DeviceOptions):
+class JobOptions(CacheOptions, DeviceOptions):
+    """What may differ between the jobs of one run."""
+
+    workers: int = option(1, "processes on each node: one for each GPU, or CPU processes where there is none", least=1)
+    epochs: int | None = option(None, "most passes over the rows (default: 40 to 1, by the table's size)", least=1)
+    max_steps: int | None = option(None, "most steps", least=1)
+    patience: int = option(8, "stop after this many checks without a better validation loss; 0 never does", least=0)
+    checkpoint_every: int | None = option(None, "steps between checkpoints", least=1)
+    checkpoint_minutes: float | None = option(
+        None, "minutes between checkpoints (default: 1, or more where saving would take over 1%% of the time)", least=0
+    )
+    keep_checkpoints: int = option(3, "how many of the newest checkpoints are kept", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResumeOptions(JobOptions):
+    shows_defaults: ClassVar[bool] = False
+
+    dataset: str | None = option(None, "the new place of the run's dataset, if that has moved")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(JobOptions):
     """See docs/training.md."""
 
-    workers: int = option(1, "processes: one for each GPU, or CPU processes where there is none", least=1)
     batch_size: int | None = option(
         None, "rows in a step over all workers (default: 256 to 4,096, by the table's size)", least=1, most=1 << 20
     )
-    epochs: int | None = option(None, "most passes over the rows (default: 40 to 1, by the table's size)", least=1)
-    max_steps: int | None = option(None, "most steps", least=1)
     validate_every: int | None = option(None, "steps between validation checks (default: at most an epoch)", least=1)
-    patience: int = option(8, "stop after this many checks without a better validation loss; 0 never does", least=0)
 
     def for_table(self, rows: dict[str, int]) -> "TrainOptions":
         """These options, with the batch size, the epochs and the checks decided."""
@@ -48,6 +66,11 @@ class TrainOptions(DeviceOptions):
 @dataclass(frozen=True, kw_only=True)
 class GenerateOptions(SeedOptions):
     rows: int = option(30_000, "rows to write", least=1, most=10**11)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(CacheOptions, DeviceOptions):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)

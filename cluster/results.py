@@ -22,7 +22,7 @@ MOST_PAIRS = 100_000
 def write_results(run: Path, dataset: Dataset, device: torch.device) -> dict[str, Any] | None:
     """Returns the best model's test scores, if there are test rows."""
     network, target = load_network(run / MODEL_FILE, dataset.schema).to(device), dataset.schema.target
-    write_tables(run / GRAPH_FILE, [heaviest_links(network)])
+    write_tables(run / GRAPH_FILE, [heaviest_links(network)], replace=True)
     if not dataset.rows["test"]:
         return None
     scores = Scores(target).to(device)
@@ -33,7 +33,7 @@ def write_results(run: Path, dataset: Dataset, device: torch.device) -> dict[str
             known = {"row": batch.row.numpy(), "target": label_column(batch.target.numpy(), target)}
             yield pa.table(known | prediction_columns(outputs, target))
 
-    write_tables(run / TEST_PREDICTIONS_FILE, tables())
+    write_tables(run / TEST_PREDICTIONS_FILE, tables(), replace=True)
     return plain_scores(scores.compute())
 
 

@@ -16,25 +16,40 @@ GRAPH_FILE = "graph.csv"
 TEST_PREDICTIONS_FILE = "test_predictions.csv"
 TENSORBOARD_FOLDER = "tensorboard"
 DATASET_FOLDER = "dataset"
+CHECKPOINT_FOLDER = "checkpoints"
+SCRIPT_FILE = "job.sbatch"
+SUBMISSION_FILE = "submission.json"
 
 
 @dataclass(kw_only=True)
 class RunRecord:
     dataset: str
     """An absolute path, or one within the run folder."""
-    fingerprint: str
+    dataset_nearby: str | None = None
+    """The same place, relative to the run folder, for when both have been moved together."""
+    fingerprint: str | None = None
+    """None until the dataset is prepared."""
+    job: str | None = None
+    """Drawn afresh by each job, so that its nodes can tell this folder from another of the same name."""
     state: Literal["running", "stopped", "failed", "finished"] = "running"
     step: int = 0
+    steps: int | None = None
+    """Planned. Early stopping may end the run sooner."""
     checkpoint_step: int | None = None
-    """The step of the newest state that the folder holds."""
+    checkpoint_seconds: float = 0.0
+    """Spent on saving, in all."""
     best_step: int | None = None
     rows_per_second: float = 0.0
     """Of training steps over all workers, loading included. Start-up and validation are left out."""
     seconds: float = 0.0
     """Since the first step, validation included."""
     workers: int = 1
+    """On each node."""
+    nodes: int = 1
     device: str = "cpu"
     precision: str | None = None
+    loss: float | None = None
+    """The mean training loss of the latest steps."""
     valid: dict[str, Any] | None = None
     """The best model's scores."""
     test: dict[str, Any] | None = None
@@ -42,6 +57,9 @@ class RunRecord:
 
     def save(self, folder: Path) -> None:
         write_record(folder / RUN_FILE, "run", VERSION, asdict(self))
+
+    def result(self, folder: Path) -> dict[str, Any]:
+        return {"run": str(folder), **asdict(self)}
 
     @classmethod
     def load(cls, folder: Path) -> "RunRecord":

@@ -1,6 +1,6 @@
 """Early stopping on the validation loss, and the best model so far."""
 
-from math import inf, isfinite
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -22,25 +22,34 @@ def validation_scores(trainer: Trainer) -> dict[str, Any]:
 class KeepBest(Callback):
     """Runs on every worker, on the same scores, so all stop together. The first worker saves."""
 
-    def __init__(self, run: Path, record: RunRecord, patience: int) -> None:
-        self.run, self.record, self.patience = run, record, patience
-        self.best, self.waited = inf, 0
+    def __init__(self, run: Path, record: RunRecord, steps: int, patience: int) -> None:
+        self.run, self.record, self.steps, self.patience = run, record, steps, patience
+        self.loss: float | None = None
+        self.waited, self.ended = 0, False
+        record.best_step = record.valid = None
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        if trainer.global_step == trainer.max_steps:
-            trainer.should_stop = True  # which makes Lightning validate the last step too
+    @property
+    def step(self) -> int | None:
+        return self.record.best_step
+
+    def state_dict(self) -> dict[str, Any]:
+        best = {"step": self.step, "loss": self.loss, "scores": self.record.valid}
+        return best | {"waited": self.waited, "ended": self.ended, "plan": [self.steps, self.patience]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.record.best_step, self.loss, self.record.valid = state["step"], state["loss"], state["scores"]
+        extended = state["ended"] and state["plan"] != [self.steps, self.patience]
+        self.waited, self.ended = (0, False) if extended else (state["waited"], state["ended"])
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        loss, record = float(trainer.callback_metrics["valid_loss"]), self.record
+        loss = float(trainer.callback_metrics["valid_loss"])
         if not isfinite(loss):
-            raise FloatingPointError(f"the validation loss is no longer finite at step {trainer.global_step:,}.")
-        if loss >= self.best:
-            self.waited += 1
-            trainer.should_stop |= 0 < self.patience <= self.waited and trainer.global_step >= LEAST_STEPS
-            return
-        self.best, self.waited = loss, 0
-        if trainer.is_global_zero:
-            save_network(self.run / MODEL_FILE, module.network, module.options)
-            record.step = record.best_step = record.checkpoint_step = trainer.global_step
-            record.valid = validation_scores(trainer)
-            record.save(self.run)
+            raise FloatingPointError(f"the validation loss is no longer finite at step {module.step:,}.")
+        self.waited += 1
+        if self.loss is None or loss < self.loss:
+            if trainer.is_global_zero:
+                save_network(self.run / MODEL_FILE, module.network, module.options)
+            self.loss, self.waited = loss, 0
+            self.record.best_step, self.record.valid = module.step, validation_scores(trainer)
+        impatient = 0 < self.patience <= self.waited and module.step >= LEAST_STEPS
+        trainer.should_stop = self.ended = impatient or module.step == self.steps

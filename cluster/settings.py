@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import io
 from collections.abc import Iterable, Mapping
 from dataclasses import Field, fields
 from pathlib import Path
@@ -34,7 +35,9 @@ def add_flags(parser: argparse.ArgumentParser, groups: Mapping[str, type[Options
         section, hints = parser.add_argument_group(title), get_type_hints(group)
         for spec in (spec for spec in fields(group) if spec.name not in seen):
             hint, text = hints[spec.name], spec.metadata["help"]
-            if spec.default not in (None, (), "auto"):
+            if not group.shows_defaults:
+                text = text.partition(" (default")[0]
+            elif spec.default not in (None, (), "auto") and spec.default is not False:
                 shown = ",".join(f"{x:g}" for x in spec.default) if isinstance(spec.default, tuple) else spec.default
                 text += f" (default: {shown})"
             if hint is bool:
@@ -49,7 +52,7 @@ def _metavar(spec: Field, hint: Any) -> str:
     if get_origin(hint) is Literal:
         return "|".join(get_args(hint))
     if get_origin(hint) is tuple:
-        return "SOURCE" if spec.metadata.get("paths") else "A,B"
+        return spec.metadata.get("whole") or "A,B"
     return {int: "N", float: "X", str: "TEXT"}[_required(hint)]
 
 
@@ -91,9 +94,24 @@ def parse_flags(group: type[Options], flags: Mapping[str, Any]) -> dict[str, Any
     given = {}
     for spec in (spec for spec in fields(group) if flags.get(spec.name) is not None):
         value = flags[spec.name]
-        splits = isinstance(value, list) and not spec.metadata.get("paths")
+        splits = isinstance(value, list) and not spec.metadata.get("whole")
         given[spec.name] = [item for text in value for item in split_commas(text)] if splits else value
     return given
+
+
+def as_flags(group: type[Options], values: Mapping[str, Any]) -> list[str]:
+    """The arguments that give these values."""
+    flags = []
+    for spec in (spec for spec in fields(group) if spec.name in values):
+        name, value = flag(spec.name), values[spec.name]
+        if isinstance(value, bool):
+            flags.append(name if value else f"--no-{name[2:]}")
+        elif isinstance(value, tuple) and not spec.metadata.get("whole"):
+            csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC, lineterminator="").writerow(value)
+            flags.append(f"{name}={text.getvalue()}")
+        else:
+            flags += [f"{name}={item}" for item in (value if isinstance(value, tuple) else [value])]
+    return flags
 
 
 def build(group: type[Group], values: Mapping[str, Any]) -> Group:
@@ -105,7 +123,7 @@ def build(group: type[Group], values: Mapping[str, Any]) -> Group:
 def _convert(spec: Field, hint: Any, value: Any) -> Any:
     if get_origin(hint) is tuple:
         if isinstance(value, str):
-            value = [value] if spec.metadata.get("paths") else split_commas(value)
+            value = [value] if spec.metadata.get("whole") else split_commas(value)
         return tuple(_convert(spec, get_args(hint)[0], item) for item in value)
     if isinstance(value, list):
         raise InputError(f"{flag(spec.name)} takes one value, not the list {value}.")

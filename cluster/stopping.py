@@ -1,23 +1,28 @@
 """A clean stop: a signal to any one worker ends training on all of them, after the same step."""
 
-import signal
-from threading import Event
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 
+from cluster.endings import JobStopped
+from cluster.saving import Saving
 
-class StopOnRequest(Callback):
-    def __init__(self, request: Event) -> None:
-        self.request, self.stopped = request, False
-        self.handler = signal.getsignal(signal.SIGTERM)
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        # Lightning's own handler starts a collective, which hangs the workers that got no signal.
-        signal.signal(signal.SIGTERM, self.handler)
+class StopOnSignal(Callback):
+    def __init__(self, signals: list[int], saving: Saving) -> None:
+        self.signals, self.saving, self.agreed = signals, saving, False
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
-        module.wants_stop = self.request.is_set()
+        """Lightning's own way to stop validates once more, which would change what the resumed run decides."""
+        module.wants_stop = bool(self.signals)
+        if self.agreed:
+            self.saving.save(module)
+            # This also keeps the others waiting until the checkpoint is whole.
+            number = torch.tensor(self.signals[0] if self.signals else 0, device=module.device)
+            dist.all_reduce(number, dist.ReduceOp.MAX)
+            raise JobStopped(int(number))
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        self.stopped = bool(outputs["stop"])
+        self.agreed = bool(outputs["stop"])

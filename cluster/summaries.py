@@ -28,6 +28,8 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
 
 
 def describe_dataset(facts: dict[str, Any]) -> str:
+    if "slurm_job" in facts:
+        return f"SLURM job {facts['slurm_job']} will prepare {facts['dataset']}; its log is {facts['log']}"
     columns, target, rows = facts["columns"], facts["target"], facts["rows"]
     names = [column["name"] if column["name"].isprintable() else repr(column["name"]) for column in columns]
     width = max(map(len, ["column", *names[:MOST_LINES]]))
@@ -52,7 +54,30 @@ def describe_scores(scores: dict[str, Any]) -> str:
     return f"{', '.join(parts)} on {scores['rows']:,} rows"
 
 
+def _describe_unfinished(run: dict[str, Any]) -> str:
+    state = "queued" if run.get("queued") else run["state"]
+    if run["steps"] is None:
+        lines = [f"{state}; the dataset is not prepared yet"]
+    else:
+        saved = f"newest checkpoint at step {run['checkpoint_step']:,}" if run["checkpoint_step"] else "no checkpoint"
+        lines = [f"{state} at step {run['step']:,} of {run['steps']:,}; {saved}"]
+    if run["loss"] is not None:
+        workers = f"{run['workers']} {run['device'].upper()} worker(s) on each of {run['nodes']} node(s)"
+        lines.append(f"{run['rows_per_second']:,.0f} rows/s with {workers}; training loss {run['loss']:.4f}")
+    if run["valid"]:
+        lines.append(f"best validation, at step {run['best_step']:,}: {describe_scores(run['valid'])}")
+    if "slurm_job" in run:
+        lines.append(
+            f"SLURM job {run['slurm_job']} is {(run['slurm_state'] or 'over').lower()}; its log is {run['log']}"
+        )
+    if run["error"]:
+        lines.append(f"cause: {run['error']}")
+    return "\n".join(lines if run["state"] == "running" else [*lines, "'t2g resume' goes on with it"])
+
+
 def describe_run(run: dict[str, Any]) -> str:
+    if run["state"] != "finished":
+        return _describe_unfinished(run)
     lines = [
         f"{run['state']} after {run['step']:,} steps at {run['rows_per_second']:,.0f} rows/s; "
         f"the best model is that of step {run['best_step']:,}",

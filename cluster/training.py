@@ -1,27 +1,34 @@
-"""One worker's training under Lightning. The same code runs on one CPU process and on many GPUs."""
+"""One worker's training under Lightning. The same code runs on one CPU process and on many nodes of GPUs."""
 
 import logging
 import warnings
-from dataclasses import fields
+from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
-from threading import Event
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
-from cluster.launch import cores
+from cluster.checkpoints import newest_whole, opened
+from cluster.devices import cores
+from cluster.endings import JobStopped
 from cluster.monitor import Monitor
 from cluster.options import TrainOptions
+from cluster.plan import Plan, Seat
 from cluster.results import write_results
-from cluster.run_folder import CONFIG_FILE, RunRecord
+from cluster.run_folder import CHECKPOINT_FOLDER, RunRecord
+from cluster.saving import Saving
 from cluster.selection import KeepBest
-from cluster.settings import build, read_config
-from cluster.stopping import StopOnRequest
+from cluster.stopping import StopOnSignal
 from data_pipeline.datamodule import TableDataModule
-from data_pipeline.options import PrepareOptions
+from data_pipeline.dataset import Dataset
+from data_pipeline.loader import StepLoader
+from data_pipeline.locations import location
+from data_pipeline.storage import remove_partials
 from t2g.module import Table2GraphModule
 from t2g.options import ModelOptions
 
@@ -33,49 +40,108 @@ class SelfReducingStrategy(DDPStrategy):
         """Nothing is wrapped, and nothing broadcast: every worker builds the same weights from the seed."""
 
 
-def train_worker(run: Path, rank: int, store: Path, stop: Event) -> bool:
-    """Train as the run folder says. Returns False if a worker was asked to stop."""
+class Joined(LightningEnvironment):
+    """The workers have met already. To Lightning each is a node of one device, so real nodes may differ in size."""
+
+    creates_processes_externally = True
+
+    def local_rank(self) -> int:
+        return 0
+
+    def node_rank(self) -> int:
+        return dist.get_rank()
+
+
+class Stretches(TableDataModule):
+    """Each of Lightning's epochs is the stretch of steps up to the next validation check, wherever it starts."""
+
+    validate_every: int
+
+    def train_dataloader(self) -> Any:
+        module: Any = self.trainer and self.trainer.lightning_module
+        check = (module.step // self.validate_every + 1) * self.validate_every
+        return StepLoader(super().train_dataloader(), range(module.step, min(check, module.steps)))
+
+
+def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> None:
+    """Go on from the run's newest whole checkpoint, or from the start, to the end or to a signal."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"lightning\.")
-    record = RunRecord.load(run)
-    known = {"source"} | {spec.name for group in (PrepareOptions, ModelOptions, TrainOptions) for spec in fields(group)}
-    config = read_config(run / CONFIG_FILE, known)
-    model, options = build(ModelOptions, config), build(TrainOptions, config)
-    data = TableDataModule(run / record.dataset, options.batch_size, model.seed)
+    run, model, options = location(plan.run), ModelOptions(**plan.model), TrainOptions(**plan.training)
+    record, dataset = RunRecord.load(run), Dataset(plan.dataset, options)
+    data = Stretches(dataset, options.batch_size, model.seed)
     module = Table2GraphModule(data, model)
+    data.validate_every, module.steps = options.validate_every or 1, options.steps(module.rows)
+    device, store = _meet(plan, seat, scratch)
 
-    device = torch.device("cuda", rank) if record.device == "gpu" else torch.device("cpu")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    # Lightning would meet the others through a TCP store, which listens on every interface.
+    best = KeepBest(run, record, module.steps, options.patience)
+    monitor = None if seat.rank else Monitor(run, record, scratch)
+    saving = Saving(run, record, options, best, monitor)
+    if monitor:
+        for folder in (run, run / CHECKPOINT_FOLDER):
+            remove_partials(folder)
+        record.checkpoint_step = newest_whole(run)
+        record.step = record.checkpoint_step or 0
+        store.set("step", str(record.step))
+    if step := int(store.get("step")):
+        with opened(run, step) as checkpoint:
+            saving.restore(checkpoint, module)
+    dist.barrier()  # no checkpoint is pruned while another worker still reads it
+
+    try:
+        if not best.ended and step < module.steps:
+            callbacks: list[Callback] = [best, *filter(None, [monitor]), saving, StopOnSignal(signals, saving)]
+            _trainer(device, callbacks, scratch).fit(module, datamodule=data)
+    except BaseException as error:
+        # Recorded here too, since a scheduler may not leave the launching process the time.
+        record.state = "stopped" if isinstance(error, JobStopped) else record.state
+        if monitor:
+            with suppress(OSError):
+                monitor.close()
+        raise
+    dist.barrier()
+    dist.destroy_process_group()
+    if monitor:
+        monitor.close()
+        torch.set_num_threads(min(cores(), torch.get_num_threads() * plan.workers))
+        record.test, record.state = write_results(run, dataset, device), "finished"
+        record.save(run)
+
+
+def _meet(plan: Plan, seat: Seat, scratch: Path) -> tuple[torch.device, dist.Store]:
+    device, timeout = torch.device("cpu"), timedelta(seconds=plan.wait_seconds)
+    if plan.device == "gpu":
+        # A scheduler that binds a GPU to each task shows it as the only one.
+        torch.cuda.set_device(device := torch.device("cuda", seat.local_rank % torch.cuda.device_count()))
+    store: dist.Store
+    if seat.host is None:
+        store = dist.FileStore(str(scratch / "store"), -1)  # a TCP store would listen on every interface
+        store.set_timeout(timeout)
+    else:
+        serves = seat.serves and seat.rank == 0
+        store = dist.PrefixStore(plan.job, dist.TCPStore(seat.host, seat.port, is_master=serves, timeout=timeout))
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.FileStore(str(store), -1), rank=rank, world_size=options.workers)
-    stopping = StopOnRequest(stop)
-    callbacks = [stopping, KeepBest(run, record, options.patience)]
+    dist.init_process_group(backend, store=store, rank=seat.rank, world_size=plan.size, timeout=timeout)
+    return device, store
+
+
+def _trainer(device: torch.device, callbacks: list[Callback], scratch: Path) -> Trainer:
     trainer = Trainer(
         accelerator=device.type,
-        devices=options.workers,
-        strategy=SelfReducingStrategy(cluster_environment=LightningEnvironment()),
+        devices=[device.index] if device.type == "cuda" else 1,
+        num_nodes=dist.get_world_size(),
+        strategy=SelfReducingStrategy(cluster_environment=Joined()),
         max_epochs=-1,
-        max_steps=options.steps(module.rows),
-        val_check_interval=options.validate_every,
-        check_val_every_n_epoch=None,
+        reload_dataloaders_every_n_epochs=1,
         num_sanity_val_steps=0,
         use_distributed_sampler=False,
-        callbacks=[*callbacks, Monitor(run, record)] if rank == 0 else callbacks,
+        callbacks=callbacks,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        default_root_dir=run,
+        default_root_dir=scratch,
     )
-    trainer.fit(module, datamodule=data)
-    dist.barrier()
-    dist.destroy_process_group()
-    if stopping.stopped:
-        return False
-    if rank == 0:
-        torch.set_num_threads(min(cores(), torch.get_num_threads() * options.workers))
-        record.test, record.state = write_results(run, data.dataset, device), "finished"
-        record.save(run)
-    return True
+    # Lightning's own SIGTERM handler starts a collective, which hangs the workers that got no signal.
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    return trainer

@@ -1,53 +1,54 @@
-"""The process that `launch` starts for each worker: `python -m cluster.worker RUN MEETING_FOLDER`."""
+"""The process that `launch` starts for each worker: `python -m cluster.worker PLAN SEAT SCRATCH_FOLDER`."""
 
+import json
 import logging
 import os
+import shutil
 import signal
 import sys
-import time
-import traceback
+from dataclasses import asdict, replace
 from pathlib import Path
-from threading import Event, Thread
+from threading import Thread
 
-from cluster.launch import BAD_INPUT, STOPPED
-from data_pipeline.errors import InputError
+from cluster.endings import STOP_SIGNALS, Ending, JobStopped, ending_of, on_signals
+from cluster.plan import Plan, Seat
 from data_pipeline.progress import show_notes
-from data_pipeline.storage import replacing
+
+LONGEST_MESSAGE = 5000
+"""The report has to fit a pipe that is read only after this process has ended."""
 
 
-def _watch_launcher(stop: Event) -> None:
-    while os.read(0, 1):
-        stop.set()
+def _watch_launcher(signals: list[int], scratch: Path) -> None:
+    while received := os.read(0, 1):
+        signals.extend(received)
+    shutil.rmtree(scratch, ignore_errors=True)
     os._exit(1)
 
 
-def main(run: Path, meeting: Path) -> int:
-    rank, stop = int(os.environ["LOCAL_RANK"]), Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
+def main(plan: Plan, seat: Seat, scratch: Path) -> Ending:
+    signals: list[int] = []
     # This process is outside the terminal's foreground group, and still draws the progress bar.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-    Thread(target=_watch_launcher, args=[stop], daemon=True).start()
-    show_notes(logging.ERROR if rank else logging.INFO)
-    try:
-        from cluster.training import train_worker
+    Thread(target=_watch_launcher, args=[signals, scratch], daemon=True).start()
+    show_notes(logging.ERROR if seat.rank else logging.INFO)
+    with on_signals(signals.append):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        try:
+            from cluster.training import train_worker
 
-        return 0 if train_worker(run, rank, meeting / "store", stop) else STOPPED
-    except InputError as error:
-        status, message = BAD_INPUT, str(error)
-    except FloatingPointError as error:
-        status, message = 1, f"{error} Try a lower --learning-rate. The best model saved so far, if any, stays."
-    except OSError as error:
-        status, message = 1, f"worker {rank} failed: {error}"
-    except Exception:
-        status, message = 1, f"worker {rank} failed:\n{traceback.format_exc().rstrip()}"
-    with replacing(meeting / f"error-{time.time_ns()}-{rank}.{status}") as partial:
-        partial.write_text(message, encoding="utf-8", errors="backslashreplace")
-    return status
+            train_worker(plan, seat, scratch, signals)
+            return Ending()
+        except (Exception, JobStopped) as error:
+            return ending_of(error, f"worker {seat.rank}")
 
 
 if __name__ == "__main__":
-    status = main(Path(sys.argv[1]), Path(sys.argv[2]))
+    report = os.dup(1)
+    os.dup2(2, 1)
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    ending = main(Plan(**json.loads(sys.argv[1])), Seat(**json.loads(sys.argv[2])), Path(sys.argv[3]))
+    os.write(report, json.dumps(asdict(replace(ending, message=ending.message[-LONGEST_MESSAGE:]))).encode())
     # After a failure, an orderly exit could wait for ever on the connections to the other workers.
     sys.stderr.flush()
-    os._exit(status)
+    os._exit(ending.status)

@@ -100,7 +100,8 @@ def fit_target(parts: Sequence[dict[str, Any]], target: Target, source: str) -> 
         fitted, varies = replace(target, mean=float(mean), deviation=float(deviation)), deviation > abs(mean) * 1e-14
     if not varies:
         raise InputError(
-            f"{source}: the target {target.name!r} is constant in the training rows. Add rows, or choose another --split."
+            f"{source}: the target {target.name!r} is constant in the training rows. "
+            "Add rows, or choose another --split."
         )
     return fitted
 

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field, fields
 from math import isfinite
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
 from data_pipeline.errors import InputError
 
 
 def option(default: Any, help: str, *, least: float | None = None, most: float | None = None, **extra: Any) -> Any:
-    """A dataclass field with its help and bounds. `paths=True` marks a list that commas do not split."""
+    """A dataclass field with its help and bounds. `whole` names the items of a list that commas do not split."""
     return field(default=default, metadata={"help": help, "least": least, "most": most, **extra})
 
 
@@ -19,6 +19,9 @@ def flag(name: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Checks every field against its bounds and choices."""
+
+    shows_defaults: ClassVar[bool] = True
+    """Whether `--help` names each default."""
 
     def __post_init__(self) -> None:
         hints = get_type_hints(type(self))
@@ -77,8 +80,8 @@ class PrepareOptions(ReadOptions, SeedOptions):
     )
     fractions: tuple[float, ...] = option((8.0, 1.0, 1.0), "shares of the training, validation and test rows")
     time_column: str | None = option(None, "a date or number: the earliest rows train, the latest test")
-    valid: tuple[str, ...] = option((), "a separate validation source (repeatable)", paths=True)
-    test: tuple[str, ...] = option((), "a separate test source (repeatable)", paths=True)
+    valid: tuple[str, ...] = option((), "a separate validation source (repeatable)", whole="SOURCE")
+    test: tuple[str, ...] = option((), "a separate test source (repeatable)", whole="SOURCE")
     protocol: Literal["default", "bars"] = option(
         "default", "bars: minimum count 10, and numbers above 2 become the category floor(ln(x)^2)"
     )

@@ -63,6 +63,11 @@ def prepare(
     load_encoder.cache_clear()
 
 
+def check_sources(sources: Sequence[str], out: Path, options: PrepareOptions) -> None:
+    """Raise those errors of `prepare` that the files' first lines show, and write nothing."""
+    _Preparation(sources, out, options)
+
+
 def _by_key(extents: Iterable[tuple[int, Extent]]) -> dict[int, list[Extent]]:
     groups = defaultdict(list)
     for key, extent in extents:
@@ -105,7 +110,7 @@ class _Preparation:
         places = [cuts(file.file, file.encoding, self.part_bytes) for _, file in files]
         spans = [(file.file, *span) for (_, file), own in zip(files, places, strict=True) for span in pairwise(own)]
         lines = iter(list(journal.run("scan", [partial(self.passes.scan, *span) for span in spans])))
-        found = defaultdict(list)
+        found: dict[int, list[Any]] = defaultdict(list)
         for (split, file), own in zip(files, places, strict=True):
             pieces = list(stretches(file, own, lines))
             found[split] += list(stretches(file, [], lines)) if str(file.file.path) in uncut else pieces

@@ -28,6 +28,10 @@ GRAPH_RATE = 10.0
 """A free graph learns this many times as fast as the other weights."""
 
 
+def _under(prefix: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(f"{prefix}/"): each for name, each in state.items() if name.startswith(f"{prefix}/")}
+
+
 class Table2GraphModule(LightningModule):
     """Trains on a `TableDataModule`, under one device or DDP. It sums gradients over the workers itself.
 
@@ -48,7 +52,30 @@ class Table2GraphModule(LightningModule):
         self.scores = Scores(dataset.schema.target)
         self.register_buffer("code_counts", torch.from_numpy(dataset.code_counts()), persistent=False)
         self.wants_stop = False
-        """Set on any one worker, this ends training on all of them after the same step."""
+        """Set on any one worker, this shows in the next step's `stop` on all of them."""
+        self.steps: int | None = None
+        """The length of the learning rates' schedule. By default it is the Trainer's."""
+        self.first_step = 0
+        self._restored: dict[str, Tensor] = {}
+
+    @property
+    def step(self) -> int:
+        """Steps taken, those before `restore` included."""
+        return self.first_step + self.global_step
+
+    def training_state(self) -> dict[str, Tensor]:
+        """With `step`, all that decides the steps to come: weights, the reward's statistics, the optimisers' sums."""
+        state = {f"module/{name}": values for name, values in self.state_dict().items()}
+        for i, optimizer in enumerate(self.trainer.optimizers):
+            for index, sums in optimizer.state_dict()["state"].items():
+                state |= {f"optimizer{i}/{index}/{name}": values for name, values in sums.items()}
+        return state
+
+    def restore(self, step: int, state: dict[str, Tensor]) -> None:
+        """Call before `fit`, with what `training_state` gave."""
+        self.first_step = step
+        self.load_state_dict(_under("module", state))
+        self._restored = {name: values for name, values in state.items() if not name.startswith("module/")}
 
     @property
     def precision_in_use(self) -> str:
@@ -76,7 +103,12 @@ class Table2GraphModule(LightningModule):
         return optimizers
 
     def on_train_start(self) -> None:
-        self.steps = self.trainer.estimated_stepping_batches
+        self.schedule_steps = self.steps or self.trainer.estimated_stepping_batches
+        for i, optimizer in enumerate(self.trainer.optimizers if self._restored else []):
+            indices = {name.split("/")[0] for name in _under(f"optimizer{i}", self._restored)}
+            sums = {int(index): _under(f"optimizer{i}/{index}", self._restored) for index in indices}
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": sums})
+        self._restored = {}
         self.arithmetic = torch.bfloat16 if self.precision_in_use == "bf16" else torch.float32
 
     def training_step(self, batch: Batch, batch_index: int) -> dict[str, Tensor]:
@@ -101,7 +133,7 @@ class Table2GraphModule(LightningModule):
         # From here on every worker holds the same numbers, and repeats the same arithmetic.
         loss = share.loss / batch.size
         if not (loss + sum(gradient.div_(batch.size).sum() for gradient in gradients)).isfinite():
-            raise FloatingPointError(f"the loss is no longer finite at step {self.global_step + 1:,}.")
+            raise FloatingPointError(f"the loss is no longer finite at step {self.step + 1:,}.")
         graph_loss = (adjacency * gradients[0]).sum() + sparsity_loss(log_weights, options.lambda2, options.lambda3)
         results = {"loss": loss, "stop": stop}
         if len(links):
@@ -112,8 +144,6 @@ class Table2GraphModule(LightningModule):
             results |= {"reward": rewards.mean(), "reward_average": self.reward.average.clone()}
         graph_loss.backward()
         self._update(touched)
-        if stop:
-            self.trainer.should_stop = True
         return results
 
     def _dense(self) -> list[Tensor]:
@@ -121,7 +151,7 @@ class Table2GraphModule(LightningModule):
 
     def _draws(self, start: int, rows: int, each: int, purpose: str) -> Tensor:
         """Uniform numbers (rows, each) that depend on the seed, the step and the row, and not on the worker."""
-        draws = uniform(np.arange(start * each, (start + rows) * each), self.options.seed, purpose, self.global_step)
+        draws = uniform(np.arange(start * each, (start + rows) * each), self.options.seed, purpose, self.step)
         return torch.from_numpy(draws.reshape(rows, each)).to(self.device)
 
     def _sample(self, adjacency: Tensor, graphs: int) -> Tensor:
@@ -141,7 +171,7 @@ class Table2GraphModule(LightningModule):
 
     def _update(self, touched: RowGradients) -> None:
         dense, table = cast(list[LightningOptimizer], self.optimizers())
-        decay = (1 + cos(pi * min(1.0, self.global_step / self.steps))) / 2
+        decay = (1 + cos(pi * min(1.0, self.step / self.schedule_steps))) / 2
         for group in (*dense.param_groups, *table.param_groups):
             group["lr"] = group["initial_lr"] * decay
         # Lightning counts a step for each call on its wrapper, so the table's optimiser is called directly.

@@ -27,7 +27,7 @@ def save_network(path: Path, network: Table2GraphNetwork, options: ModelOptions)
 def load_network(path: Path, schema: Schema) -> Table2GraphNetwork:
     """A network on the CPU, for prediction."""
     try:
-        with np.load(path, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
             arrays = dict(archive)
         if (version := int(arrays.pop("version"))) <= VERSION:
             network = Table2GraphNetwork(schema, ModelOptions(**json.loads(str(arrays.pop("options")))))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from cluster.launch import worker_environment
+from cluster.plan import Seat
 from tests.processes import alive, endless_job, record, wait_until
 from tests.tables import floats, mixed_table, prepared, write_csv
 
@@ -38,7 +39,9 @@ def own_trainer(dataset, out, workers):
     out.mkdir()
     script = [sys.executable, Path(__file__).with_name("own_trainer.py"), dataset.folder, out]
     processes = [
-        subprocess.Popen([*script, str(rank), str(workers)], env=worker_environment(rank, workers))
+        subprocess.Popen(
+            [*script, str(rank), str(workers)], env=worker_environment(workers, Seat(rank=rank, local_rank=rank))
+        )
         for rank in range(workers)
     ]
     try:

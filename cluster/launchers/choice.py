@@ -1,0 +1,33 @@
+"""Run a command's work under the launcher that its options and its environment call for."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from cluster.launchers.local import Launcher
+from cluster.launchers.membership import membership
+from cluster.launchers.options import LaunchOptions
+from data_pipeline.errors import InputError
+
+Work = Callable[[Launcher], dict[str, Any]]
+
+
+def launched(options: LaunchOptions, folder: Path, workers: int, work: Work) -> dict[str, Any] | None:
+    """None in a process that only follows another. workers: the most that a private Ray cluster has to hold."""
+    if options.launcher == "ray":
+        from cluster.launchers.ray_cluster import connected
+
+        address = options.address or os.environ.get("RAY_ADDRESS")
+        address = None if address == "local" else address
+        if not address and (options.nodes or 1) > 1:
+            raise InputError("a private Ray cluster has one node. Name a larger one with --address.")
+        with connected(address, workers * (options.cpus_per_worker or 1)):
+            from cluster.launchers.ray_launcher import RayLauncher
+
+            return work(RayLauncher(options, private=not address))
+    if member := membership():
+        from cluster.launchers.joined import JoinedLauncher
+
+        return JoinedLauncher(options, member).take_part(folder, work)
+    return work(Launcher(options))

@@ -1,0 +1,172 @@
+"""A job under torchrun or srun. The first process leads: it holds the run folder, and the others follow its plan."""
+
+import json
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from cluster.devices import choose_device
+from cluster.endings import FAILED, Ending, JobFailed, JobStopped, ending_of, first_cause, on_signals
+from cluster.launch import run_workers
+from cluster.launchers.local import Launcher
+from cluster.launchers.membership import Membership
+from cluster.launchers.options import LaunchOptions
+from cluster.options import JobOptions
+from cluster.plan import Layout, Plan, Seat
+from data_pipeline.errors import InputError
+from data_pipeline.locations import absolute
+from data_pipeline.progress import log, show_notes
+
+SECONDS_TO_REPORT = 5
+"""Once the job is over, no process waits longer than this for another, which may be dead."""
+
+
+class JoinedLauncher(Launcher):
+    def __init__(self, options: LaunchOptions, member: Membership) -> None:
+        super().__init__(options)
+        self.member = member
+        if member.rank:
+            show_notes(logging.CRITICAL if member.local_rank else logging.ERROR)
+        serves, timeout = member.rank == 0 and not member.hosted, timedelta(minutes=options.wait_minutes)
+        if not serves:
+            self._reach(timeout.total_seconds())
+        try:
+            store = dist.TCPStore(member.host, member.port, is_master=serves, timeout=timeout)
+        except dist.DistError as error:
+            cause = str(error).splitlines()[0]
+            raise JobFailed(f"the job cannot meet at {member.host}:{member.port}: {cause} Set MASTER_PORT.") from None
+        # torchrun's store outlives a restart.
+        self.store = dist.PrefixStore(f"t2g-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+    def _reach(self, seconds: float) -> None:
+        """Waits here, since torch's own wait cannot be interrupted."""
+        member, deadline = self.member, time.monotonic() + seconds
+        while True:
+            try:
+                return socket.create_connection((member.host, member.port), timeout=5).close()
+            except OSError as error:
+                if time.monotonic() > deadline or isinstance(error, socket.gaierror):
+                    raise InputError(
+                        f"the job's first node, {member.host}:{member.port}, cannot be reached: {error}. "
+                        "Set MASTER_ADDR and MASTER_PORT."
+                    ) from None
+            time.sleep(0.2)
+
+    def take_part(self, run: Path, lead: Callable[[Launcher], dict[str, Any]]) -> dict[str, Any] | None:
+        """Every process ends with the leader's exit status. Only the leader has a result."""
+        if self.member.rank:
+            self._follow(run).check()
+            return None
+        outcome = Ending()
+        try:
+            return lead(self)
+        except BaseException as error:
+            outcome = ending_of(error)
+            raise
+        finally:
+            with suppress(dist.DistError), on_signals(bool):
+                self._put("outcome", outcome)
+                # The store may live in this process.
+                self._await([f"left/{rank}" for rank in range(1, self.member.processes)], SECONDS_TO_REPORT)
+
+    def layout(self, training: JobOptions) -> Layout:
+        member = self.member
+        if self.options.nodes not in (None, member.nodes):
+            raise InputError(f"--nodes is {self.options.nodes}, but the job was started on {member.nodes}.")
+        if member.processes == member.nodes:
+            workers, size = training.workers, training.workers * member.nodes
+            device = choose_device(training.device, workers)
+        else:
+            workers, size = -(-member.processes // member.nodes), member.processes
+            device = choose_device(training.device, 1)
+            if training.workers not in (1, workers):
+                log.info(f"each of the job's {size} processes is one worker, so --workers is left aside.")
+        return Layout(nodes=member.nodes, workers=workers, size=size, device=device)
+
+    def run(self, plan: Plan) -> Ending:
+        self._put("plan", plan)
+        endings = [self._work(plan)]
+        with suppress(dist.DistError), on_signals(bool):
+            keys = [f"ending/{rank}" for rank in range(1, self.member.processes)]
+            if endings[0].failed:
+                self._await(keys, SECONDS_TO_REPORT)
+                endings += [Ending(**self._get(key)) for key in keys if self.store.check([key])]
+        return first_cause(endings)
+
+    def _follow(self, run: Path) -> Ending:
+        ending = Ending(FAILED, "the job's first process has gone.")
+        with suppress(dist.DistError):
+            try:
+                while not any(self.store.check([key]) for key in ("plan", "outcome")):
+                    time.sleep(0.1)
+            except JobStopped as stop:
+                self._report(ending_of(stop))
+                raise
+            with on_signals(bool):
+                if not self.store.check(["outcome"]):
+                    ending = self._work(replace(Plan(**self._get("plan")), run=absolute(run)))
+                # After a success the leader's worker still scores the test rows.
+                if self._await(["outcome"], 2 * SECONDS_TO_REPORT if ending.status else float("inf")):
+                    ending = Ending(**self._get("outcome"))
+                self.store.set(f"left/{self.member.rank}", "")
+        return ending
+
+    def _work(self, plan: Plan) -> Ending:
+        member, count = self.member, plan.size // self.member.processes
+        seat = Seat(rank=member.rank * count, local_rank=member.local_rank, host=member.host, port=member.port)
+        signals: list[int] = []
+        with on_signals(signals.append):
+            try:
+                plan.check_visible()
+                if plan.device == "gpu" and not _bound_to_a_gpu(count):
+                    choose_device("gpu", member.local_rank + count)
+                ending = run_workers(plan, _with_threads(seat, count), count, signals, self._abandoned)
+            except Exception as error:
+                ending = ending_of(error)
+            self._report(ending)
+        return ending
+
+    def _report(self, ending: Ending) -> None:
+        with suppress(dist.DistError):
+            self._put(f"ending/{self.member.rank}", ending)
+            if ending.failed or (ending.status and not self.store.check(["plan"])):
+                self.store.set("abandoned", "")
+
+    def _abandoned(self) -> bool:
+        try:
+            return self.store.check(["abandoned"])
+        except dist.DistError:
+            return True
+
+    def _put(self, key: str, value: Ending | Plan) -> None:
+        self.store.set(key, json.dumps(asdict(value)))
+
+    def _get(self, key: str) -> dict[str, Any]:
+        return json.loads(self.store.get(key))
+
+    def _await(self, keys: list[str], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not (found := self.store.check(keys)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return found
+
+
+def _bound_to_a_gpu(count: int) -> bool:
+    """Whether srun shows each task a GPU of its own, and no other."""
+    return count == 1 and any(name in os.environ for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"))
+
+
+def _with_threads(seat: Seat, count: int) -> Seat:
+    """srun gives a task its own cores, which that task's workers share."""
+    if "TORCHELASTIC_RUN_ID" in os.environ or not (cpus := os.environ.get("SLURM_CPUS_PER_TASK")):
+        return seat
+    return replace(seat, threads=max(1, int(cpus) // count))

@@ -1,0 +1,47 @@
+"""Options that say where a job runs. They belong to one job, and are not stored with the run."""
+
+import re
+from dataclasses import dataclass, fields
+from typing import Literal
+
+from data_pipeline.errors import InputError
+from data_pipeline.options import Options, flag, option
+from data_pipeline.progress import log
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchOptions(Options):
+    """See docs/clusters.md."""
+
+    launcher: Literal["local", "ray", "slurm"] = option("local", "under torchrun or srun, local joins that job")
+    nodes: int | None = option(None, "machines to train on (default: 1)", least=1, most=10_000)
+    cpus_per_worker: int | None = option(None, "Ray, SLURM: cores to ask for (default: 1)", least=1, on="ray slurm")
+    wait_minutes: float = option(10.0, "longest wait for a node or a worker", least=0.01, most=10**6)
+    address: str | None = option(
+        None, "Ray: HOST:PORT or auto (default: RAY_ADDRESS, or else a private cluster on this machine)", on="ray"
+    )
+    max_restarts: int = option(10, "Ray: lost workers or nodes to outlast", least=0, on="ray")
+    gpus: str | None = option(None, "SLURM: GPUs on each node, as N or TYPE:N; also sets --workers", on="slurm")
+    partition: str | None = option(None, "SLURM: the partition", on="slurm")
+    time: str | None = option(None, "SLURM: the limit of each turn, as MINUTES, H:MM:SS or DAYS-H", on="slurm")
+    account: str | None = option(None, "SLURM: the account", on="slurm")
+    directive: tuple[str, ...] = option(
+        (), "SLURM: another sbatch option, such as mem=64G (repeatable)", whole="NAME=VALUE", on="slurm"
+    )
+    dry_run: bool = option(False, "SLURM: print the script, and write and submit nothing")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dry_run and self.launcher != "slurm":
+            raise InputError("--dry-run goes with --launcher slurm.")
+        if self.gpus is not None and not re.fullmatch(r"([\w.-]+:)?[0-9]+", self.gpus):
+            raise InputError(f"--gpus takes a number, or a type and a number such as a100:4, not {self.gpus!r}.")
+
+    @property
+    def gpu_count(self) -> int:
+        return int(self.gpus.rpartition(":")[2]) if self.gpus and self.launcher == "slurm" else 0
+
+    def warn_of_unused(self) -> None:
+        for spec in fields(self):
+            if getattr(self, spec.name) != spec.default and self.launcher not in spec.metadata.get("on", self.launcher):
+                log.warning(f"{flag(spec.name)} has no effect with --launcher {self.launcher}.")

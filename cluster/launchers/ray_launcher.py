@@ -1,0 +1,165 @@
+"""The launcher for Ray: check what the cluster can supply, spread tasks, and watch Ray Train from outside."""
+
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from itertools import islice
+from typing import Any
+
+import ray
+from ray._private.state import state as cluster_state
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from cluster.endings import FAILED, SIGNALLED, Ending, JobFailed, first_cause, insisted, on_signals
+from cluster.launchers.local import Launcher
+from cluster.launchers.options import LaunchOptions
+from cluster.launchers.ray_nodes import Mailbox, run_task
+from cluster.options import JobOptions
+from cluster.plan import Layout, Plan
+from data_pipeline.errors import InputError
+from data_pipeline.journal import Advance, Task
+from data_pipeline.progress import log
+
+S3_KEYS = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
+S3_SETTINGS = ("REGION", "DEFAULT_REGION", "ENDPOINT_URL", "ENDPOINT_URL_S3", "EC2_METADATA_DISABLED")
+TASKS_AHEAD = 1000
+QUIET_SECONDS = 5
+"""Nodes that have not called for this long are not running."""
+
+
+def node_shapes() -> list[tuple[dict[str, float], float]]:
+    """The resources of each kind of node, and how many of it there are or the autoscaler may start."""
+    # Ray has no public call for the autoscaler's limits.
+    if (config := cluster_state.get_cluster_config()) and config.node_group_configs:
+        return [
+            (dict(x.resources), x.max_count if x.max_count >= 0 else float("inf")) for x in config.node_group_configs
+        ]
+    return _live_shapes()
+
+
+def _live_shapes() -> list[tuple[dict[str, float], float]]:
+    return [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+
+
+def _fitting(wanted: dict[str, int]) -> float:
+    return max(
+        sum(count for has, count in shapes if all(has.get(name, 0) >= n for name, n in wanted.items()))
+        for shapes in (node_shapes(), _live_shapes())
+    )
+
+
+class RayLauncher(Launcher):
+    def __init__(self, options: LaunchOptions, private: bool) -> None:
+        super().__init__(options)
+        self.private, self.cpus = private, options.cpus_per_worker or 1
+        # These travel as arguments of tasks, which Ray does not write down as it does a runtime environment.
+        names = [*(f"AWS_{name}" for name in (*S3_KEYS, *S3_SETTINGS)), *["HOME"] * private]
+        self.environment = {name: os.environ[name] for name in names if name in os.environ}
+        if not private:
+            self._check_installed()
+
+    def _check_installed(self) -> None:
+        def installed() -> str:  # a local function travels whole, so it runs where the package is missing
+            from importlib import metadata
+
+            return next((each.version for each in metadata.distributions(name="table2graph")), "no")
+
+        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        probe: Any = ray.remote(num_cpus=0)(installed)
+        places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in nodes)
+        answers = [probe.options(scheduling_strategy=place).remote() for place in places]
+        ready, _ = ray.wait(answers, num_returns=len(answers), timeout=30) if answers else ([], [])
+        for node, answer in zip(nodes, answers, strict=True):
+            if answer in ready and (found := ray.get(answer)) != version("table2graph"):
+                raise InputError(
+                    f"node {node['NodeManagerHostname']} has {found} table2graph. "
+                    f"Install version {version('table2graph')} on every node."
+                )
+
+    def _resources(self, workers: int, device: str) -> dict[str, int]:
+        return {"CPU": workers * self.cpus} | ({"GPU": workers} if device == "gpu" else {})
+
+    def layout(self, training: JobOptions) -> Layout:
+        nodes, workers = self.options.nodes or 1, training.workers
+        device = training.device if training.device != "auto" else "gpu" if _fitting({"GPU": 1}) else "cpu"
+        wanted = self._resources(workers, device)
+        if (most := _fitting(wanted)) < nodes:
+            each = " and ".join(f"{count} {name}(s)" for name, count in wanted.items())
+            raise InputError(
+                f"the job needs {nodes} node(s) with {each} each, and the Ray cluster can supply {most:.0f}. "
+                "Lower --nodes, --workers or --cpus-per-worker, or add nodes."
+            )
+        return Layout(nodes=nodes, workers=workers, size=nodes * workers, device=device)
+
+    def spread(self, tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
+        if not _fitting({"CPU": self.cpus}):
+            raise InputError(f"no node of the Ray cluster can have {self.cpus} CPU(s).")
+        remote: Any = ray.remote(
+            num_cpus=self.cpus, max_retries=self.options.max_restarts, scheduling_strategy="SPREAD"
+        )
+        run, environment = remote(run_task), self.environment | {"POLARS_MAX_THREADS": str(self.cpus)}
+        calls = (run.remote(environment, ray.cloudpickle.dumps(task)) for task in tasks)
+        waiting = deque(islice(calls, TASKS_AHEAD))
+        while waiting:
+            if not ray.wait([waiting[0]], timeout=60 * self.options.wait_minutes)[0]:
+                if ray.available_resources().get("CPU", 0) >= ray.cluster_resources().get("CPU", 0):
+                    raise JobFailed("Ray found no node to prepare on within --wait-minutes.")
+                log.info("still waiting for Ray, whose CPUs are busy.")
+                continue
+            result, error = ray.get(waiting.popleft())
+            if error:
+                self._cancel(list(waiting))
+                raise error
+            waiting.extend(islice(calls, 1))
+            yield result
+
+    def _cancel(self, calls: list[Any]) -> None:
+        """No task may still write once the folder is cleared."""
+        for call in calls:
+            ray.cancel(call, force=True)
+        if calls:
+            ray.wait(calls, num_returns=len(calls), timeout=30)
+
+    def run(self, plan: Plan) -> Ending:
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        mailbox: Any = ray.remote(Mailbox).options(num_cpus=0, max_concurrency=4, scheduling_strategy=here).remote()
+        threads = self.options.cpus_per_worker or (None if self.private else 1)
+        config = {"plan": plan, "mailbox": mailbox, "environment": self.environment, "threads": threads}
+        fitting = mailbox.fit.remote(config, self._resources(plan.workers, plan.device), self.options.max_restarts)
+        log.info(f"asking Ray for {plan.nodes} node(s).")
+        signals: list[int] = []
+        with on_signals(signals.append):
+            try:
+                return self._watch(plan, mailbox, fitting, signals)
+            finally:
+                ray.kill(mailbox)
+
+    def _watch(self, plan: Plan, mailbox: Any, fitting: Any, signals: list[int]) -> Ending:
+        started, failures, running = time.monotonic(), list[Ending](), False
+        while True:
+            over = ray.wait([fitting], timeout=0.2)[0]
+            notes, endings, quiet = ray.get(mailbox.collect.remote(signals))
+            sys.stderr.write(notes.decode(errors="replace"))
+            sys.stderr.flush()
+            # A stop is reported only once its checkpoint is whole.
+            if final := [each for each in endings if each.lasting or each.status > SIGNALLED]:
+                return first_cause(final)
+            if over and (reason := ray.get(fitting)):
+                cause = first_cause([*failures[-plan.nodes :], *endings, Ending(FAILED, reason, unexplained=True)])
+                return Ending(FAILED, f"Ray gave up after {self.options.max_restarts} restart(s): {cause.message}")
+            if over:
+                return Ending()
+            for failure in (each for each in endings if each.failed):
+                failures.append(failure)
+                cause = "a worker lost the others." if failure.unexplained else failure.message
+                log.warning(f"{cause} The job restarts from its last checkpoint.")
+            was_running, running = running, quiet < QUIET_SECONDS
+            if was_running and not running:
+                log.info(f"waiting for Ray to supply {plan.nodes} node(s).")
+            if insisted(signals) or (signals and not running):
+                return Ending(SIGNALLED + signals[0])
+            if min(quiet, time.monotonic() - started) > plan.wait_seconds:
+                return Ending(FAILED, f"Ray did not supply {plan.nodes} free node(s) within --wait-minutes.")

@@ -1,0 +1,134 @@
+"""Open a run folder for a job: begin a new one, or take up an old one with its dataset."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from cluster.checkpoints import newest_state
+from cluster.configuration import Configuration
+from cluster.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, RUN_FILE, RunRecord
+from cluster.status import submitted_job
+from data_pipeline.dataset import Dataset, is_dataset
+from data_pipeline.errors import InputError
+from data_pipeline.locations import absolute, is_url, location, names_in
+from data_pipeline.locks import holding, is_held
+from data_pipeline.options import CacheOptions, PrepareOptions, flag
+from data_pipeline.schema import ENCODER_FILE, SCHEMA_FILE
+from data_pipeline.storage import copy_file, new_folder, refuse_used
+
+
+@dataclass
+class Run:
+    folder: Path
+    record: RunRecord
+    config: Configuration
+    dataset: Dataset | None = None
+    """None until it is prepared."""
+
+    def use(self, dataset: Dataset) -> None:
+        record, place, here = self.record, absolute(dataset.folder), absolute(self.folder)
+        self.dataset, self.config = dataset, self.config.for_table(dataset)
+        if record.fingerprint is None:
+            for name in (SCHEMA_FILE, ENCODER_FILE):
+                copy_file(dataset.folder / name, self.folder / name)
+        if place != absolute(self.folder / DATASET_FOLDER):
+            record.dataset = place
+            record.dataset_nearby = None if is_url(place) or is_url(here) else os.path.relpath(place, here)
+        record.fingerprint, record.steps = dataset.fingerprint, self.config.training.steps(dataset.rows["train"])
+
+    def save(self) -> None:
+        self.config.save(self.folder, prepares=self.config.preparing != PrepareOptions(seed=self.config.model.seed))
+        self.record.save(self.folder)
+
+
+def _refuse_a_run(folder: Path) -> None:
+    if RUN_FILE in names_in(folder) and not is_held(folder):
+        raise InputError(f"{folder} is in use: it holds a run. Go on with 't2g resume', or choose another --out.")
+    refuse_used(folder)
+
+
+@contextmanager
+def new_run(folder: Path, config: Configuration) -> Iterator[Run]:
+    """Input that is refused before there is a dataset leaves nothing behind."""
+    dataset = Dataset(config.sources[0], config.training) if config.names_a_dataset() else None
+    if dataset:
+        _refuse_other_preparation(dataset, config.preparing)
+    with new_folder(folder, _refuse_a_run):
+        run = Run(folder, RunRecord(dataset=DATASET_FOLDER), config)
+        if dataset:
+            run.use(dataset)
+        run.save()
+        try:
+            yield run
+        except InputError:
+            if run.record.fingerprint is None:
+                for name in (RUN_FILE, CONFIG_FILE):
+                    (folder / name).unlink(missing_ok=True)
+            raise
+
+
+@contextmanager
+def old_run(folder: Path, changes: Mapping[str, Any]) -> Iterator[Run]:
+    """Its state is 'finished' if nothing is left to do. Nothing is written until the caller saves it."""
+    RunRecord.load(folder)
+    job = submitted_job(folder)
+    if job and job["slurm_state"] not in (None, "UNKNOWN") and job["slurm_job"] != os.environ.get("SLURM_JOB_ID"):
+        if not (job["slurm_state"] == "COMPLETING" and RunRecord.load(folder).state == "finished"):
+            raise InputError(f"{folder} is in use by SLURM job {job['slurm_job']}. Wait for it, or scancel it.")
+    with holding(folder):
+        before = Configuration.load(folder)
+        run = Run(folder, record := RunRecord.load(folder), before.changed(changes))
+        if record.fingerprint is None:
+            yield run
+            return
+        lengths = [(x.training.epochs, x.training.max_steps, x.training.patience) for x in (before, run.config)]
+        if record.state == "finished" and lengths[0] == lengths[1] and "dataset" not in changes:
+            yield run
+            return
+        state, planned = newest_state(folder), record.steps
+        if record.checkpoint_step and not names_in(folder / CHECKPOINT_FOLDER):
+            raise InputError(f"{folder / CHECKPOINT_FOLDER} is gone or empty. Copy the whole run folder.")
+        dataset = find_dataset(folder, record, changes.get("dataset"), run.config.training, "with --dataset")
+        dataset.verify()
+        run.use(dataset)
+        assert record.steps
+        if state and record.steps < state["step"] + (not state["selection"]["ended"]):
+            raise InputError(f"the run is at step {state['step']:,}, so it cannot end at step {record.steps:,}.")
+        if record.state == "finished" and record.steps == planned and lengths[0][2] == lengths[1][2]:
+            run.save()
+        else:
+            record.state, record.test = "running", None
+        yield run
+
+
+def find_dataset(run: Path, record: RunRecord, given: str | None, cache: CacheOptions, how: str) -> Dataset:
+    """The run's own dataset: where the user says, where it was, or where it was relative to the run."""
+    if given:
+        places = [location(given)]
+    else:
+        places = [run / DATASET_FOLDER if record.dataset == DATASET_FOLDER else location(record.dataset)]
+        if record.dataset_nearby and not is_url(run):
+            places.append(Path(os.path.normpath(run.absolute() / record.dataset_nearby)))
+    other = None
+    for place in filter(is_dataset, places):
+        if (dataset := Dataset(place, cache)).fingerprint == record.fingerprint:
+            return dataset
+        other = place
+    if other:
+        raise InputError(f"{other} is not the dataset that {run} was trained on: it has changed, or is another.")
+    raise InputError(f"the run's dataset is {'not' if given else 'no longer'} in {places[0]}. Name its place {how}.")
+
+
+def _refuse_other_preparation(dataset: Dataset, options: PrepareOptions) -> None:
+    asked = json.loads(json.dumps(asdict(options)))
+    for spec in fields(options):
+        given = getattr(options, spec.name) != spec.default and spec.name not in ("seed", "part_megabytes")
+        if given and asked[spec.name] != dataset.options.get(spec.name):
+            raise InputError(
+                f"{dataset.folder} is already prepared, and not with this {flag(spec.name)}. "
+                "Leave that option out, or train from the source files."
+            )

@@ -1,0 +1,91 @@
+"""`--launcher slurm`: check what can be checked now, set the folder up, and leave the work to a batch job."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from cluster.configuration import Configuration, with_absolute_paths
+from cluster.launchers import slurm
+from cluster.launchers.options import LaunchOptions
+from cluster.options import JobOptions
+from cluster.run_folder import SCRIPT_FILE, SUBMISSION_FILE, RunRecord
+from cluster.runs import Run, new_run, old_run
+from cluster.settings import as_flags
+from cluster.status import SUBMISSION_VERSION, status
+from data_pipeline.errors import InputError
+from data_pipeline.locations import absolute
+from data_pipeline.options import PrepareOptions
+from data_pipeline.progress import log
+from data_pipeline.storage import replacing, write_record
+
+
+def _script(run: Path, training: JobOptions, options: LaunchOptions) -> str:
+    if 0 < options.gpu_count < training.workers:
+        raise InputError(f"there are more workers ({training.workers}) than --gpus, and each needs its own.")
+    gpus = options.gpus if options.gpu_count else str(training.workers) if training.device == "gpu" else None
+    arguments = ["resume", absolute(run), f"--wait-minutes={options.wait_minutes:g}"]
+    return slurm.sbatch_script(arguments, options, options.nodes or 1, training.workers, gpus)
+
+
+def submit_training(out: Path, config: Configuration, options: LaunchOptions) -> dict[str, Any]:
+    script = _script(out, config.training, options)
+    if options.dry_run:
+        return {"script": script}
+    if not config.names_a_dataset():
+        from data_pipeline.preparation import check_sources
+
+        check_sources(config.sources, out, config.preparing)
+    slurm.check(script)
+    with new_run(out, config) as run:
+        _queue(run, script, options)
+    return _submit(out, script)
+
+
+def submit_resumption(folder: Path, changes: Mapping[str, Any], options: LaunchOptions) -> dict[str, Any]:
+    RunRecord.load(folder)
+    script = _script(folder, Configuration.load(folder).changed(changes).training, options)
+    if options.dry_run:
+        return {"script": script}
+    slurm.check(script)
+    with old_run(folder, changes) as run:
+        if run.record.state == "finished":
+            log.info(f"{folder} has finished. To train it further, raise --epochs or --max-steps.")
+            return run.record.result(folder)
+        _queue(run, script, options)
+    return _submit(folder, script)
+
+
+def _queue(run: Run, script: str, options: LaunchOptions) -> None:
+    record = run.record
+    record.state, record.error, record.job = "running", None, None
+    record.nodes, record.workers = options.nodes or 1, run.config.training.workers
+    run.save()
+    with replacing(run.folder / SCRIPT_FILE) as partial:
+        partial.write_text(script, errors="surrogateescape")
+
+
+def _submit(run: Path, script: str) -> dict[str, Any]:
+    """The folder is let go first, since the job may start at once."""
+    write_record(run / SUBMISSION_FILE, "submission", SUBMISSION_VERSION, slurm.submit(script) | {"run": absolute(run)})
+    return status(run)
+
+
+def submit_preparation(
+    sources: Sequence[str], out: Path, preparing: PrepareOptions, options: LaunchOptions
+) -> dict[str, Any]:
+    from data_pipeline.preparation import check_sources
+    from data_pipeline.workspace import refuse_unless_unfinished
+
+    if (options.nodes or 1) > 1:
+        raise InputError("under SLURM, prepare takes one node. To spread it over several, use --launcher ray.")
+    values = asdict(with_absolute_paths(preparing))
+    given = {spec.name: values[spec.name] for spec in fields(preparing) if values[spec.name] != spec.default}
+    arguments = ["prepare", *map(absolute, sources), f"--out={absolute(out)}", *as_flags(PrepareOptions, given)]
+    script = slurm.sbatch_script(arguments, options, 1, 1, None)
+    if options.dry_run:
+        return {"script": script}
+    check_sources(sources, out, preparing)
+    refuse_unless_unfinished(out)
+    slurm.check(script)
+    return {"dataset": str(out), **slurm.submit(script)}
