@@ -42,9 +42,10 @@ class Configuration:
                 given = dict.fromkeys(pair) | given
         return replace(self, training=replace(self.training, **given))
 
-    def save(self, run: Path, prepares: bool) -> None:
+    def save(self, run: Path) -> None:
         values = {"source": list(map(absolute, self.sources))}
-        values |= asdict(with_absolute_paths(self.preparing)) if prepares else {}
+        if self.preparing != PrepareOptions(seed=self.preparing.seed):
+            values |= asdict(with_absolute_paths(self.preparing))
         write_config(run / CONFIG_FILE, values | asdict(self.model) | asdict(self.training))
 
     @classmethod

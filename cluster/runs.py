@@ -41,7 +41,7 @@ class Run:
         record.fingerprint, record.steps = dataset.fingerprint, self.config.training.steps(dataset.rows["train"])
 
     def save(self) -> None:
-        self.config.save(self.folder, prepares=self.config.preparing != PrepareOptions(seed=self.config.model.seed))
+        self.config.save(self.folder)
         self.record.save(self.folder)
 
 
@@ -76,9 +76,9 @@ def old_run(folder: Path, changes: Mapping[str, Any]) -> Iterator[Run]:
     """Its state is 'finished' if nothing is left to do. Nothing is written until the caller saves it."""
     RunRecord.load(folder)
     job = submitted_job(folder)
-    if job and job["slurm_state"] not in (None, "UNKNOWN") and job["slurm_job"] != os.environ.get("SLURM_JOB_ID"):
-        if not (job["slurm_state"] == "COMPLETING" and RunRecord.load(folder).state == "finished"):
-            raise InputError(f"{folder} is in use by SLURM job {job['slurm_job']}. Wait for it, or scancel it.")
+    waiting = job and job["slurm_state"] not in (None, "UNKNOWN", "COMPLETING")
+    if job and waiting and job["slurm_job"] != os.environ.get("SLURM_JOB_ID"):
+        raise InputError(f"{folder} is in use by SLURM job {job['slurm_job']}. Wait for it, or scancel it.")
     with holding(folder):
         before = Configuration.load(folder)
         run = Run(folder, record := RunRecord.load(folder), before.changed(changes))

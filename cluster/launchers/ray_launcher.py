@@ -154,8 +154,8 @@ class RayLauncher(Launcher):
                 return Ending()
             for failure in (each for each in endings if each.failed):
                 failures.append(failure)
-                cause = "a worker lost the others." if failure.unexplained else failure.message
-                log.warning(f"{cause} The job restarts from its last checkpoint.")
+                text = "a worker lost the others." if failure.unexplained else failure.message
+                log.warning(f"{text} The job restarts from its last checkpoint.")
             was_running, running = running, quiet < QUIET_SECONDS
             if was_running and not running:
                 log.info(f"waiting for Ray to supply {plan.nodes} node(s).")
