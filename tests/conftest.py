@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from cluster.cli import main
+from tests.resumption import FLAGS
 from tests.tables import mixed_table, prepared, write_csv
 
 
@@ -66,4 +67,12 @@ def mixed_run(mixed_csv):
     run = mixed_csv.parent / "run"
     options = ["--target", "bought", "--ignore", "spend,tier", "--workers", "2", "--epochs", "8", "--device", "cpu"]
     assert main(["train", str(mixed_csv), "--out", str(run), *options]) == 0
+    return run
+
+
+@pytest.fixture(scope="session")
+def unbroken(mixed_dataset):
+    """The run of tests/resumption.py on two workers, never interrupted. Tests must not change it."""
+    run = mixed_dataset.folder.parent / "unbroken"
+    assert main(["train", str(mixed_dataset.folder), "--out", str(run), "--workers", "2", *FLAGS]) == 0
     return run

@@ -1,6 +1,5 @@
 import ipaddress
 import json
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -78,15 +77,3 @@ def test_workers_listen_on_loopback_only_and_end_when_the_launcher_is_killed(mix
         assert addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses)
         launcher.kill()
         wait_until(lambda: not any(map(alive, workers)), 20)
-
-
-@pytest.mark.parametrize(("number", "receiver"), [(signal.SIGINT, "launcher"), (signal.SIGTERM, "worker")])
-def test_a_signal_to_any_one_process_stops_them_all_cleanly(t2g, mixed_dataset, tmp_path, number, receiver):
-    with endless_job(mixed_dataset, tmp_path / "run") as (launcher, workers):
-        busy = t2g("train", mixed_dataset.folder, "--out", tmp_path / "run", "--device", "cpu")
-        assert busy.status == 2 and "in use" in busy.err
-        (launcher if receiver == "launcher" else workers[1]).send_signal(number)
-        out, err = launcher.communicate(timeout=30)
-        assert not any(map(alive, workers))
-    assert launcher.returncode == 128 + number and "Traceback" not in err
-    assert json.loads(out)["state"] == "stopped" and json.loads(out)["checkpoint_step"] > 0

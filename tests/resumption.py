@@ -1,0 +1,79 @@
+"""One small run that many tests break and resume, and the comparison with its unbroken twin."""
+
+from contextlib import contextmanager, suppress
+from tempfile import TemporaryFile
+
+import numpy as np
+import psutil
+import pytest
+
+from cluster.checkpoints import checkpoint_steps, opened
+from tests.processes import COMMAND, wait_until
+from tests.tables import floats, read_csv
+
+STEPS = 912
+FLAGS = ["--batch-size", "32", "--epochs", "12", "--patience", "0", "--precision", "32", "--device", "cpu"]
+FLAGS += ["--validate-every", "70", "--checkpoint-every", "45", "--json"]
+
+
+def saved_step(run):
+    return max(checkpoint_steps(run), default=0)
+
+
+@contextmanager
+def started(*arguments, command=COMMAND, **options):
+    """The command as a process. Its `finish` gives the exit status, stdout and stderr."""
+    with TemporaryFile("w+") as out, TemporaryFile("a+") as err:
+        process = psutil.Popen([*command, *map(str, arguments)], stdout=out, stderr=err, **options)
+
+        def finish(seconds=240):
+            status = process.wait(seconds)
+            out.seek(0), err.seek(0)
+            return status, out.read(), err.read()
+
+        def reach(run, step):
+            wait_until(lambda: saved_step(run) >= step or process.poll() is not None, 240)
+            assert process.poll() is None, finish()[2]
+
+        process.finish, process.reach = finish, reach
+        try:
+            yield process
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                kill([process, *process.children(recursive=True)])
+            process.wait()
+
+
+def kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def workers_of(process):
+    found = []
+    for child in process.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found += [(int(child.environ()["RANK"]), child)] if "cluster.worker" in child.cmdline() else []
+    return [worker for _, worker in sorted(found, key=lambda pair: pair[0])]
+
+
+def _last_state(run):
+    with opened(run, saved_step(run), check=True) as checkpoint:
+        return checkpoint.arrays()
+
+
+def assert_same_run(run, unbroken, exact=True):
+    """The last weights and the metrics are compared too, since the best model may date from before the break."""
+    ours, theirs = _last_state(run), _last_state(unbroken)
+    assert ours.keys() == theirs.keys() and saved_step(run) == saved_step(unbroken)
+    metrics, expected = ({**read_csv(x / "metrics.csv"), "seconds": 0, "rows_per_second": 0} for x in (run, unbroken))
+    if exact:
+        assert all(np.array_equal(ours[name], theirs[name]) for name in ours) and metrics == expected
+        for name in ("test_predictions.csv", "graph.csv"):
+            assert (run / name).read_bytes() == (unbroken / name).read_bytes()
+    else:
+        assert metrics["step"] == expected["step"]
+        assert all(ours[name] == pytest.approx(theirs[name], abs=1e-3) for name in ours)
+        pair = [floats(x / "test_predictions.csv") for x in (run, unbroken)]
+        assert pair[0] == pytest.approx(pair[1], abs=1e-4)
