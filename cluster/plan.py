@@ -8,9 +8,9 @@ from typing import Any
 from cluster.run_folder import RUN_FILE, RunRecord
 from data_pipeline.dataset import is_dataset
 from data_pipeline.errors import InputError
-from data_pipeline.locations import location
+from data_pipeline.locations import location, names_in
 
-SECONDS_TO_APPEAR = 30
+SECONDS_TO_APPEAR = 15
 """A network filesystem may show a new file late."""
 
 
@@ -37,6 +37,8 @@ class Plan(Layout):
         """Refuse to start on a node that does not see this very job's folders."""
         run, dataset, deadline = location(self.run), location(self.dataset), time.monotonic() + SECONDS_TO_APPEAR
         while True:
+            for folder in (run.parent, run):
+                names_in(folder)  # a listing makes NFS look again
             if not (run / RUN_FILE).exists() or RunRecord.load(run).job != self.job:
                 unseen = run
             elif not is_dataset(dataset):

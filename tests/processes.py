@@ -46,3 +46,16 @@ def endless_job(dataset, run):
             for process in (launcher, *workers):
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
+
+
+@contextmanager
+def running(command, log, patience=10, **options):
+    """A server, until the block ends."""
+    with log.open("a") as file, subprocess.Popen(command, stdout=file, stderr=file, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(patience)
+            process.kill()

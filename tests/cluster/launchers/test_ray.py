@@ -1,0 +1,110 @@
+import ipaddress
+import json
+import os
+import signal
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from cluster.launchers.ray_cluster import private_environment
+from data_pipeline.dataset import Dataset
+from tests.processes import alive, record, wait_until
+from tests.resumption import FLAGS, assert_same_run, saved_step, started, workers_of
+from tests.servers.network import free_ports
+from tests.tables import mixed_table, prepared, write_csv
+
+pytest.importorskip("ray")
+
+
+def on(cluster, *arguments):
+    return started(*arguments, "--launcher", "ray", "--address", cluster.address, env=os.environ | cluster.variables)
+
+
+def test_a_private_cluster_is_told_to_contact_nothing(tmp_path):
+    variables = private_environment(tmp_path)
+    assert variables["HOME"] == str(tmp_path) and (tmp_path / "ray_bootstrap_config.yaml").exists()
+    assert variables["RAY_USAGE_STATS_ENABLED"] == variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+    assert variables["RAY_USAGE_STATS_REPORT_URL"].startswith("http://127.0.0.1:")
+
+
+def test_a_private_cluster_restarts_a_killed_worker_stops_on_a_signal_and_ends(t2g, mixed_dataset, unbroken, tmp_path):
+    run, user = tmp_path / "run", {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    with started(
+        "train", mixed_dataset.folder, "--out", run, "--workers", 2, "--launcher", "ray", *FLAGS, env=user
+    ) as job:
+        job.reach(run, 1)
+        processes, workers = job.children(recursive=True), workers_of(job)
+        raylet = next(process for process in processes if process.name() == "raylet").environ()
+        assert raylet["HOME"] != workers[0].environ()["HOME"] == user["HOME"]
+        assert raylet["RAY_USAGE_STATS_ENABLED"] == raylet["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+        for process in (job, *processes):
+            with suppress(psutil.NoSuchProcess):
+                for address in (ipaddress.ip_address(each.laddr.ip) for each in process.net_connections()):
+                    assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, process.cmdline()
+        workers[1].kill()
+        job.reach(run, saved_step(run) + 100)
+        processes += job.children(recursive=True)
+        job.send_signal(signal.SIGTERM)
+        status, out, err = job.finish()
+        wait_until(lambda: not any(map(alive, processes)), 30)
+    assert status == 143 and "worker 1 died of SIGKILL" in err and "resuming from step" in err, err
+    assert json.loads(out)["step"] == saved_step(run)
+    assert t2g("resume", run).status == 0
+    assert_same_run(run, unbroken)
+
+
+def test_a_job_on_two_nodes_finishes_though_one_is_removed_and_replaced(ray_nodes, mixed_csv, unbroken, tmp_path):
+    run, source = tmp_path / "run", [mixed_csv, "--target", "bought", "--ignore", "spend,tier"]
+    with on(ray_nodes, "train", *source, "--out", run, "--nodes", 2, *FLAGS) as job:
+        job.reach(run, 200)
+        ray_nodes.order("remove")
+        ray_nodes.order("add")
+        status, out, err = job.finish(400)
+    assert status == 0 and "resuming from step" in err and "on 2 nodes" in err, err
+    assert json.loads(out)["state"] == "finished"
+    assert_same_run(run, unbroken)
+
+
+def test_prepare_spreads_files_and_parts_and_gives_the_local_dataset(ray_nodes, tmp_path):
+    sources = [write_csv(tmp_path / f"{rows}.csv", mixed_table(rows, rows)) for rows in (3000, 40, 500)]
+    flags = ["--target", "bought", "--part-megabytes", 0.03, "--out", tmp_path / "data"]
+    with on(ray_nodes, "prepare", *sources, *flags) as job:
+        status, _, err = job.finish()
+    assert status == 0, err
+    assert Dataset(tmp_path / "data").fingerprint == prepared(sources, target="bought").fingerprint
+
+    sources[0].write_text(sources[0].read_text().replace(",yes,", ",,", 1))
+    with on(ray_nodes, "prepare", *sources, *flags[:-1], tmp_path / "bad") as job:
+        status, _, err = job.finish()
+    assert status == 2 and "3000.csv, line" in err and not (tmp_path / "bad").exists()
+
+
+@pytest.mark.parametrize("flags", ["--nodes 3", "--workers 2", "--device gpu"])
+def test_resources_that_the_cluster_can_never_supply_are_refused(ray_nodes, mixed_dataset, tmp_path, flags):
+    with on(ray_nodes, "train", mixed_dataset.folder, "--out", tmp_path / "run", *flags.split()) as job:
+        status, _, err = job.finish(90)
+    assert status == 2 and "the Ray cluster can supply" in err and not list(tmp_path.iterdir())
+
+
+def test_a_folder_that_a_node_cannot_see_is_an_error(ray_nodes, closed, mixed_dataset, mixed_csv, tmp_path):
+    if not closed:
+        pytest.skip("hiding a folder from one node needs a mount namespace")
+    ray_nodes.order("remove")
+    ray_nodes.order(f"add {tmp_path}")
+    train = ["train", mixed_dataset.folder, "--out", tmp_path / "runs/a", "--nodes", 2]
+    prepare = ["prepare", mixed_csv, "--target", "bought", "--part-megabytes", 0.02, "--out", tmp_path / "data"]
+    for arguments in (train, prepare):
+        with on(ray_nodes, *arguments) as job:
+            status, _, err = job.finish(120)
+        assert status == 2 and f"cannot see {tmp_path}" in err, err
+    assert record(tmp_path / "runs/a")["state"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"), [("127.0.0.1:PORT", "no Ray cluster can be reached"), ("ray://127.0.0.1:1", "HOST:PORT")]
+)
+def test_an_unreachable_cluster_is_an_error(t2g, mixed_dataset, tmp_path, address, cause):
+    address = address.replace("PORT", str(*free_ports(1)))
+    outcome = t2g("train", mixed_dataset.folder, "--out", tmp_path / "run", "--launcher", "ray", "--address", address)
+    assert outcome.status == 2 and cause in outcome.err and not list(tmp_path.iterdir())

@@ -1,0 +1,116 @@
+import json
+import os
+from itertools import cycle
+
+import pytest
+
+from data_pipeline import InputError, locks, shards
+from data_pipeline.dataset import Dataset
+from data_pipeline.locations import download, location
+from data_pipeline.options import CacheOptions
+from data_pipeline.storage import copy_file
+from tests.resumption import FLAGS, assert_same_run, saved_step, started
+from tests.servers.network import free_ports
+from tests.servers.s3 import KEY, SECRET
+from tests.servers.torchrun import two_nodes
+from tests.tables import floats, prepared
+
+PREPARING = ["--target", "bought", "--ignore", "spend,tier"]
+
+
+@pytest.fixture(scope="module")
+def source(s3, mixed_csv):
+    copy_file(mixed_csv, path := location("s3://bucket/raw logs/mixed.csv"))
+    return path
+
+
+def fetch(folder, local):
+    for name in folder.fs.find(folder.path):
+        (path := local / os.path.relpath(name, folder.path)).parent.mkdir(parents=True, exist_ok=True)
+        download(location(f"s3://{name}"), path)
+    return local
+
+
+def test_a_job_on_two_nodes_goes_from_s3_to_s3_through_a_stop(t2g, source, mixed_run, unbroken, tmp_path):
+    run, flags = location("s3://bucket/runs/first"), ["--cache-folder", tmp_path / "cache", *FLAGS]
+    with two_nodes("train", "s3://bucket/raw logs/*.csv", *PREPARING, "--out", run, *flags) as (first, second):
+        first.reach(run, 1)
+        assert t2g("status", run, "--json").json["state"] == "running"
+        second.terminate()
+        assert json.loads(first.finish()[1])["step"] == saved_step(run)
+    assert t2g("status", run, "--json").json["state"] == "stopped"
+    with two_nodes("resume", run) as nodes:
+        assert [node.finish()[0] for node in nodes] == [0, 0]
+    assert_same_run(copy := fetch(run, tmp_path / "copy"), unbroken)
+    assert list(copy.glob("tensorboard/events.*")) and len(list(tmp_path.glob("cache/*/*.t2g-shard"))) == 3
+    for path in filter(os.path.isfile, copy.rglob("*")):
+        assert KEY.encode() not in path.read_bytes() and SECRET.encode() not in path.read_bytes()
+
+    assert t2g("evaluate", run, "--cache-folder", tmp_path, "--json").json == t2g("evaluate", copy, "--json").json
+    assert t2g("predict", run, source, "--out", out := location("s3://bucket/p.csv")).status == 0
+    assert t2g("predict", copy, source, "--out", tmp_path / "p.csv").status == 0
+    assert list(floats(out)) == list(floats(tmp_path / "p.csv"))
+    assert "already exists" in t2g("predict", run, source, "--out", out).err
+
+
+def test_passing_faults_are_outlasted(t2g, s3, source, mixed_dataset):
+    s3.faults = cycle([None] * 15 + ["busy"] + [None] * 15 + ["drop"])
+    s3.requests.clear()
+    try:
+        outcome = t2g("prepare", source, *PREPARING, "--part-megabytes", 0.05, "--out", "s3://bucket/faulty")
+    finally:
+        s3.faults = iter(())
+    assert outcome.status == 0 and len(s3.requests) > 64, outcome.err
+    assert Dataset("s3://bucket/faulty").fingerprint == mixed_dataset.fingerprint
+
+
+def test_shards_are_fetched_once_checked_and_kept_under_the_limit(s3, mixed_csv, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_BYTES", 20_000)
+    local = prepared(mixed_csv, target="bought")
+    for path in local.folder.iterdir():
+        copy_file(path, location("s3://bucket/small") / path.name)
+    size, count = max(shard.bytes for shard in local.shards["train"]), len(local.shards["train"])
+    remote = Dataset("s3://bucket/small", CacheOptions(cache_folder=str(tmp_path), cache_gigabytes=2.5 * size / 1e9))
+    s3.requests.clear()
+    for index in [*range(count), count - 1, count - 2]:
+        assert (remote.map("train", index).codes == local.map("train", index).codes).all()
+        assert sum(path.stat().st_size for path in tmp_path.glob("*/*")) <= 2.5 * size
+    assert sum(request.startswith("GET") and "train-" in request for request in s3.requests) == count > 3
+    (shard := remote.folder / "train-00000.arrow").write_bytes(shard.read_bytes()[::-1])
+    with pytest.raises(InputError, match="has changed"):
+        remote.map("train", 0)
+
+
+def test_a_lease_keeps_a_second_job_out_until_its_holder_is_dead(s3, monkeypatch):
+    monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.5)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 4)
+    folder = location("s3://bucket/leased")
+    with locks.holding(folder), pytest.raises(InputError, match="in use"), locks.holding(folder):
+        pass
+    assert not locks.is_held(folder)
+    (folder / f"{locks.LOCK}-1").write_bytes(b"of a killed job")
+    with locks.holding(folder):
+        assert locks.is_held(folder)
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("url", "variables", "cause"),
+    [
+        ("s3://bucket/x.csv", {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, "no credentials"),
+        ("s3://bucket/x.csv", {"AWS_SECRET_ACCESS_KEY": "wrong"}, "refused access"),
+        ("s3://bucket/x.csv", {"AWS_ENDPOINT_URL_S3": "http://127.0.0.1:PORT"}, "cannot be reached"),
+        ("s3://bucket/x.csv", {}, "s3://bucket/x.csv"),
+        ("s3://absent/x.csv", {}, "no such bucket"),
+        (f"s3://{KEY}:{SECRET}@bucket/x.csv", {}, "AWS_* variables"),
+        ("gs://bucket/x.csv", {}, "not supported"),
+    ],
+)
+def test_bad_access_is_a_short_error(s3, tmp_path, url, variables, cause):
+    variables = {name: value.replace("PORT", str(*free_ports(1))) for name, value in variables.items()}
+    with started(
+        "train", url, "--target", "y", "--device", "cpu", "--out", tmp_path / "run", env=os.environ | variables
+    ) as job:
+        status, _, err = job.finish(60)
+    assert status == 2 and cause in err and "Traceback" not in err and SECRET not in err, err
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,110 @@
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from cluster.launchers.slurm import limit_seconds
+from data_pipeline.dataset import Dataset
+from tests.processes import COMMAND, record, wait_until
+from tests.resumption import FLAGS, assert_same_run, saved_step, started
+from tests.servers.slurm import ask
+from tests.tables import prepared
+
+AWKWARD = "my run; $(touch owned) `id` 'a' \"b\" %j\n#SBATCH --nodes=9"
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def logged(job, text, times=1):
+    wait_until(lambda: Path(job["log"]).read_text().count(text) >= times, 180)
+
+
+def wait_for_end(job):
+    wait_until(lambda: not ask("squeue", "-h", "-j", job["slurm_job"]), 240)
+
+
+def test_a_job_on_two_nodes_outlasts_its_time_limit_and_a_preemption(t2g, slurm, mixed_dataset, unbroken, tmp_path):
+    run, flags = tmp_path / AWKWARD, ["--launcher", "slurm", "--nodes", 2, "--time", 30, "--partition", "spot"]
+    job = t2g("train", mixed_dataset.folder, "--out", run, *flags, *FLAGS).json
+    assert job["state"] == "running" and "in use" in t2g("resume", run).err
+    wait_until(lambda: saved_step(run), 180)
+    ask("scancel", "--signal=USR1", job["slurm_job"])
+    logged(job, "stopped by SIGUSR1")
+    wait_until(lambda: ask("squeue", "-h", "-o", "%T", "-j", job["slurm_job"]) == "PENDING")
+    waiting = t2g("status", run, "--json").json
+    assert (waiting["state"], waiting["queued"], waiting["checkpoint_step"]) == ("running", True, waiting["step"])
+
+    wait_until(lambda: saved_step(run) > waiting["step"], 180)
+    ask("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+    logged(job, "stopped by SIGTERM")
+    logged(job, "resuming from step", times=2)
+    wait_for_end(job)
+    assert t2g("status", run, "--json").json["state"] == "finished" and record(run)["nodes"] == 2
+    assert_same_run(run, unbroken)
+    assert not list(tmp_path.rglob("owned"))
+
+
+def test_a_cancelled_job_saves_and_stays_stopped_and_srun_goes_on(t2g, slurm, mixed_dataset, unbroken, tmp_path):
+    run = tmp_path / "run"
+    job = t2g("train", mixed_dataset.folder, "--out", run, "--launcher", "slurm", "--workers", 2, *FLAGS).json
+    wait_until(lambda: saved_step(run), 180)
+    ask("scancel", job["slurm_job"])
+    wait_for_end(job)
+    stopped = t2g("status", run, "--json").json
+    assert (stopped["state"], stopped["checkpoint_step"]) == ("stopped", stopped["step"])
+    with started("resume", run, "--workers", 1, "--json", command=["srun", "--nodes=2", *COMMAND]) as step:
+        status, out, err = step.finish()
+    assert status == 0 and json.loads(out)["nodes"] == 2, err
+    assert_same_run(run, unbroken)
+
+
+def test_prepare_under_slurm_gets_every_option(t2g, slurm, mixed_csv, tmp_path):
+    flags = ["--target", "bought", "--ignore", "spend", "--missing", '"n,a",$x', "--fractions", "6,2,2", "--json"]
+    wait_for_end(t2g("prepare", mixed_csv, *flags, "--out", tmp_path / AWKWARD, "--launcher", "slurm").json)
+    local = prepared(mixed_csv, target="bought", ignore=("spend",), missing=("n,a", "$x"), fractions=(6, 2, 2))
+    assert Dataset(tmp_path / AWKWARD).fingerprint == local.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--nodes 3", "SLURM refuses"),
+        ("--workers 3", "SLURM refuses"),
+        ("--gpus 1", "SLURM refuses"),
+        ("--partition none", "invalid partition"),
+        ("--directive memm=1G", "--memm"),
+        ("--target bougt", "Did you mean 'bought'?"),
+    ],
+)
+def test_a_job_that_can_never_run_is_refused_at_once(t2g, slurm, mixed_csv, tmp_path, flags, cause):
+    outcome = t2g("train", mixed_csv, "--target", "bought", "--out", "run", "--launcher", "slurm", *flags.split())
+    assert outcome.status == 2 and cause in outcome.err and not list(tmp_path.iterdir())
+
+
+def test_a_dry_run_prints_a_script_in_which_names_stay_text(t2g, mixed_dataset, tmp_path):
+    flags = ["--launcher", "slurm", "--dry-run", "--nodes", 4, "--gpus", "a100:8", "--time", "1-12", "--account", "lab"]
+    flags += ["--directive", "mem=64G", "--directive=--comment=a $b #c", "--directive", "exclusive"]
+    script = t2g("train", mixed_dataset.folder, "--out", AWKWARD, *flags).out
+    assert not list(tmp_path.iterdir())
+    wanted = "nodes=4 gres=gpu:a100:8 cpus-per-task=8 time=1-12 account=lab mem=64G exclusive requeue signal=USR1@120"
+    assert {f"#SBATCH --{each}" for each in [*wanted.split(), 'comment="a $b #c"']} <= set(script.splitlines())
+    shell = 'srun() { printf "%s\\0" "$@"; }; scontrol() { :; }\n' + script
+    words = subprocess.run(["bash"], input=shell, capture_output=True, text=True, check=True).stdout.split("\0")
+    assert words[words.index("resume") + 1] == str(tmp_path / AWKWARD) and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "flags", [["--partition", "a\nreboot"], ["--directive", "export=ALL,KEY=1"], ["--time", "soon"], ["--gpus", "a b"]]
+)
+def test_a_value_that_cannot_stand_in_a_script_is_refused(t2g, mixed_dataset, flags):
+    outcome = t2g("train", mixed_dataset.folder, "--out", "run", "--launcher", "slurm", "--dry-run", *flags)
+    assert (outcome.status, outcome.out) == (2, "")
+
+
+def test_time_limits_are_read_as_sbatch_reads_them():
+    texts = ["90", "2:30", "1:02:03", "2-3", "2-3:04", "2-3:04:05"]
+    assert list(map(limit_seconds, texts)) == [5400, 150, 3723, 183_600, 183_840, 183_845]

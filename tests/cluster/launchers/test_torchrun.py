@@ -1,0 +1,57 @@
+import json
+import sys
+
+from tests.processes import alive, record, wait_until
+from tests.resumption import FLAGS, assert_same_run, saved_step, started, workers_of
+from tests.servers.network import free_ports
+from tests.servers.torchrun import two_nodes
+
+
+def test_a_job_on_two_nodes_stops_fails_and_finishes_as_one(mixed_csv, unbroken, tmp_path):
+    run, source = tmp_path / "run", [mixed_csv, "--target", "bought", "--ignore", "spend,tier"]
+    with two_nodes("train", *source, "--out", run, *FLAGS) as (first, second):
+        first.reach(run, 1)
+        second.terminate()
+        stopped, _ = json.loads(first.finish()[1]), second.finish()
+    assert (stopped["state"], stopped["nodes"], stopped["step"]) == ("stopped", 2, saved_step(run))
+
+    with two_nodes("resume", run, processes=(1, 2)) as (first, second):
+        first.reach(run, saved_step(run) + 1)
+        workers = workers_of(first) + workers_of(second)
+        workers[2].kill()
+        errors = [node.finish(60)[2] for node in (first, second)]
+    assert all("error: worker 2 died of SIGKILL" in text for text in errors) and not any(map(alive, workers))
+    assert record(run)["state"] == "failed"
+
+    with two_nodes("resume", run, "--workers", 1, "--json") as nodes:
+        (status, out, err), (other_status, other_out, _) = (node.finish() for node in nodes)
+    assert (status, other_status, other_out) == (0, 0, ""), err
+    assert json.loads(out)["state"] == "finished" and "2 CPU worker(s) on 2 nodes" in err
+    assert_same_run(run, unbroken, exact=False)
+
+
+def test_torchruns_own_restart_resumes(mixed_dataset, unbroken, tmp_path):
+    run, (port,) = tmp_path / "run", free_ports(1)
+    flags = f"--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {port}"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *flags.split(), "-m", "cluster"]
+    with started("train", mixed_dataset.folder, "--out", run, *FLAGS, command=torchrun) as job:
+        job.reach(run, 400)
+        workers_of(job)[1].kill()
+        status, _, err = job.finish()
+    assert status == 0 and "resuming from step" in err
+    assert_same_run(run, unbroken)
+
+
+def test_a_folder_that_another_node_cannot_see_is_an_error_on_both(mixed_dataset, tmp_path):
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+    folders = tmp_path / "first", tmp_path / "second"
+    with two_nodes("train", mixed_dataset.folder, "--out", "runs/a", *FLAGS, folders=folders) as nodes:
+        wait_until(lambda: all(node.poll() is not None for node in nodes), 90)
+        assert all(f"cannot see {tmp_path}/second/runs/a" in node.finish()[2] for node in nodes)
+
+
+def test_bad_input_on_the_first_node_ends_the_other(mixed_csv, tmp_path):
+    with two_nodes("train", mixed_csv, "--target", "bougt", "--out", tmp_path / "run", *FLAGS) as nodes:
+        assert all("Did you mean 'bought'?" in node.finish(90)[2] for node in nodes)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,52 @@
+"""A Ray cluster of two nodes. Run as a program, it takes one order a line, and ends with its stdin."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+
+from cluster.launchers.ray_cluster import private_environment
+from tests.servers.network import CLONE_NEWNS, libc
+
+
+@contextmanager
+def ray_cluster():
+    with TemporaryDirectory(prefix="ray", dir="/tmp") as folder:  # short, because Ray puts Unix sockets there
+        variables = private_environment(Path(folder)) | {"RAY_TMPDIR": folder}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[2]}
+        with subprocess.Popen([sys.executable, "-m", __name__], env=os.environ | variables, **pipes) as process:
+
+            def order(line):
+                print(line, file=process.stdin, flush=True)
+                assert (answer := process.stdout.readline().strip()), "the Ray cluster has died"
+                return answer
+
+            yield SimpleNamespace(address=order("add"), order=order, variables=variables, process=process)
+
+
+def serve():
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    from ray.cluster_utils import Cluster
+
+    quick = {"health_check_initial_delay_ms": 1000, "health_check_period_ms": 1000}
+    cluster = Cluster(True, head_node_args={"num_cpus": 1, "include_dashboard": False, "_system_config": quick})
+    for line in sys.stdin:
+        verb, *hidden = line.strip().split(" ", 1)
+        if hidden:
+            assert libc.unshare(CLONE_NEWNS) == 0
+            subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+            subprocess.run(["mount", "-t", "tmpfs", "tmpfs", *hidden], check=True)
+        if verb == "add":
+            cluster.add_node(num_cpus=1)
+        else:
+            cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+        print(cluster.address, file=answers, flush=True)
+    cluster.shutdown()
+
+
+if __name__ == "__main__":
+    serve()
