@@ -10,6 +10,7 @@ from typing import Any
 
 from cluster.checkpoints import newest_state
 from cluster.configuration import Configuration
+from cluster.endings import BAD_INPUT, ending_of
 from cluster.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, RUN_FILE, RunRecord
 from cluster.status import submitted_job
 from data_pipeline.dataset import Dataset, is_dataset
@@ -64,8 +65,8 @@ def new_run(folder: Path, config: Configuration) -> Iterator[Run]:
         run.save()
         try:
             yield run
-        except InputError:
-            if run.record.fingerprint is None:
+        except Exception as error:
+            if ending_of(error).status == BAD_INPUT and not run.dataset and not names_in(folder / DATASET_FOLDER):
                 for name in (RUN_FILE, CONFIG_FILE):
                     (folder / name).unlink(missing_ok=True)
             raise

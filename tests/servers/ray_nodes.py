@@ -21,7 +21,8 @@ def ray_cluster():
 
             def order(line):
                 print(line, file=process.stdin, flush=True)
-                assert (answer := process.stdout.readline().strip()), "the Ray cluster has died"
+                answer = process.stdout.readline().strip()
+                assert answer, "the Ray cluster has died"
                 return answer
 
             yield SimpleNamespace(address=order("add"), order=order, variables=variables, process=process)
