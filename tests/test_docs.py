@@ -1,10 +1,12 @@
 """The examples in the README and the docs run: `console` blocks as commands, `python` blocks as code."""
 
+import json
 import re
 import shlex
 from pathlib import Path
 
 import pytest
+import yaml
 
 from cluster.commands import COMMANDS
 
@@ -31,4 +33,12 @@ def test_every_flag_that_the_manual_names_exists(t2g, capfd):
             t2g(command, "--help")
         known |= set(re.findall(r"--[\w-]+", capfd.readouterr().out))
     manual = "".join(page.read_text() for page in PAGES if page.name != "benchmarks.md")
+    manual = re.sub(r"^(torchrun|srun) .*?(t2g|cluster) ", "", manual, flags=re.MULTILINE)
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", manual)) <= known
+
+
+def test_the_example_for_rays_cluster_launcher_matches_rays_schema():
+    ray = pytest.importorskip("ray")
+    schema = json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text())
+    example = yaml.safe_load((ROOT / "docs/examples/ray-cluster.yaml").read_text())
+    assert not list(pytest.importorskip("jsonschema").Draft7Validator(schema).iter_errors(example))
