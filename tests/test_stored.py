@@ -1,5 +1,7 @@
 """Each folder in stored/ holds a run, with its dataset, in one format version. They never change."""
 
+import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -22,3 +24,12 @@ def test_a_stored_dataset_trains_under_its_stored_configuration(t2g, stored, tmp
     flags = ["--config", stored / "run/config.yaml", "--device", "cpu", "--json"]
     run = t2g("train", stored / "run/dataset", *flags, "--out", tmp_path / "run").json
     assert (run["step"], run["valid"]["rows"], run["test"]["rows"]) == (20, 12, 12)
+
+
+def test_a_stored_checkpoint_resumes_to_the_stored_end(t2g, stored, tmp_path):
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    max((run / "checkpoints").iterdir()).unlink()
+    (run / "run.json").write_text(json.dumps(record(run) | {"state": "stopped"}))
+    assert "resuming from step 14" in t2g("resume", run, "--device", "cpu").err
+    assert floats(run / "metrics.csv", "loss") == pytest.approx(floats(stored / "run/metrics.csv", "loss"), abs=1e-4)
+    assert record(run)["test"] == pytest.approx(record(stored / "run")["test"], abs=1e-4)

@@ -28,6 +28,7 @@ protocol: default
 min_count: null
 max_vocabulary: 5
 hash_buckets: 4
+part_megabytes: 64.0
 model: table2graph
 width: 4
 layers: 2
@@ -44,9 +45,14 @@ embedding_learning_rate: 0.05
 value_dropout: 10.0
 precision: auto
 device: auto
+cache_folder: null
+cache_gigabytes: 20.0
 workers: 1
-batch_size: 256
 epochs: 20
 max_steps: null
-validate_every: 10
 patience: 8
+checkpoint_every: 14
+checkpoint_minutes: null
+keep_checkpoints: 3
+batch_size: 256
+validate_every: 10
