@@ -11,7 +11,15 @@ from cluster.launchers.choice import launched
 from cluster.launchers.local import Launcher
 from cluster.launchers.membership import is_restart
 from cluster.launchers.options import LaunchOptions
-from cluster.options import DemoOptions, EvaluateOptions, GenerateOptions, PredictOptions, ResumeOptions, TrainOptions
+from cluster.options import (
+    DemoOptions,
+    EvaluateOptions,
+    ExplainOptions,
+    GenerateOptions,
+    PredictOptions,
+    ResumeOptions,
+    TrainOptions,
+)
 from cluster.run_folder import RUN_FILE, RunRecord
 from cluster.settings import build
 from cluster.status import status
@@ -127,11 +135,25 @@ def _predict(values: Values) -> dict[str, Any]:
     return {"out": str(out), "rows": predict(location(values["run"]), values["tables"], out, *options)}
 
 
+def _explain(values: Values) -> dict[str, Any]:
+    options = build(ExplainOptions, values)
+    from cluster.explanation import explain
+
+    return explain(location(values["run"]), options)
+
+
+def _export(values: Values) -> dict[str, Any]:
+    out = _out(values)
+    from cluster.export import export
+
+    return export(location(values["run"]), out)
+
+
 _RUN = ("RUN", None, "a run folder")
 _TABLES = "CSV, TSV, Parquet or Arrow files, folders or globs"
 COMMANDS = {
     "demo": Command(
-        "generate click logs, train on them with 2 workers, and predict new rows",
+        "generate click logs, train on them with 2 workers, predict new rows, and write the report",
         _demo,
         summaries.describe_demo,
         {"demo": DemoOptions},
@@ -195,5 +217,20 @@ COMMANDS = {
         {"predicting": PredictOptions, "reading": ReadOptions},
         {"run": _RUN, "tables": ("SOURCE", "+", _TABLES)},
         ("FILE", "a new .csv or .parquet file"),
+    ),
+    "explain": Command(
+        "rank and test the pairs of columns that interact, and write RUN/report.html",
+        _explain,
+        summaries.describe_explanation,
+        {"explaining": ExplainOptions},
+        {"run": _RUN},
+    ),
+    "export": Command(
+        "write the model as ONNX, with its encoder and a script that scores raw rows",
+        _export,
+        lambda written: f"{', '.join(written['files'])} in {written['out']}",
+        {},
+        {"run": _RUN},
+        ("DIR", "a new or empty folder"),
     ),
 }

@@ -11,6 +11,7 @@ from cluster.settings import build, read_config, write_config
 from data_pipeline.dataset import Dataset, is_dataset
 from data_pipeline.locations import absolute, location
 from data_pipeline.options import PrepareOptions
+from t2g.class_weights import class_weights
 from t2g.options import ModelOptions
 
 
@@ -30,6 +31,7 @@ class Configuration:
 
     def for_table(self, dataset: Dataset) -> "Configuration":
         """With every default decided."""
+        class_weights(self.model.class_weight, dataset.schema.target)
         model = self.model.for_table(dataset.rows["train"], len(dataset.schema.features))
         return replace(self, model=model, training=self.training.for_table(dataset.rows))
 

@@ -1,18 +1,17 @@
 """`t2g demo`: the whole job, on generated click logs."""
 
-import csv
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from cluster.configuration import Configuration
 from cluster.devices import count_gpus
+from cluster.explanation import explain
 from cluster.job import train
 from cluster.launchers.local import Launcher
 from cluster.launchers.options import LaunchOptions
-from cluster.options import DemoOptions, PredictOptions, TrainOptions
+from cluster.options import DemoOptions, ExplainOptions, PredictOptions, TrainOptions
 from cluster.prediction import predict
-from cluster.run_folder import GRAPH_FILE
 from data_pipeline.options import PrepareOptions, ReadOptions
 from data_pipeline.storage import new_folder
 from data_pipeline.synthetic import KINDS, generate
@@ -36,6 +35,5 @@ def demo(out: Path | None, options: DemoOptions) -> dict[str, Any]:
         config = Configuration([str(clicks)], preparing, ModelOptions(seed=seed), training)
         result = train(run, config, Launcher(LaunchOptions()))
         predict(run, [str(new)], predictions, ReadOptions(), PredictOptions(keep=(kind.target,)))
-    with (run / GRAPH_FILE).open(newline="") as file:
-        heaviest = [(link["left"], link["right"]) for link in islice(csv.DictReader(file), len(kind.pairs))]
-    return result | {"predictions": str(predictions), "planted": kind.pairs, "heaviest": heaviest}
+        explanation = explain(run, ExplainOptions(seed=seed))
+    return result | explanation | {"predictions": str(predictions), "planted": kind.pairs}

@@ -18,7 +18,7 @@ from data_pipeline.locations import location
 from data_pipeline.options import ReadOptions
 from data_pipeline.progress import log
 from t2g.metrics import Scores, plain_scores
-from t2g.network import Table2GraphNetwork
+from t2g.network import Network
 
 
 def evaluate(run: Path, sources: Sequence[str], reading: ReadOptions, options: EvaluateOptions) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def _dataset(run: Path, sources: Sequence[str], options: EvaluateOptions) -> Dat
 
 
 def _from_files(
-    run: Path, network: Table2GraphNetwork, sources: Sequence[str], reading: ReadOptions
+    run: Path, network: Network, sources: Sequence[str], reading: ReadOptions
 ) -> Iterator[tuple[Tensor, Tensor]]:
     from data_pipeline.encoder import Encoder
     from data_pipeline.labels import encode_target, labelled, report_left_out

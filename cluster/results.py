@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from cluster.run_folder import GRAPH_FILE, MODEL_FILE, TEST_PREDICTIONS_FILE
+from cluster.run_folder import GRAPH_FILE, INTERACTIONS_FILE, MODEL_FILE, REPORT_FILE, TEST_PREDICTIONS_FILE
 from cluster.scoring import label_column, prediction_columns, test_outputs
 from data_pipeline.dataset import Dataset
+from data_pipeline.schema import Schema
 from data_pipeline.writing import write_tables
 from t2g.metrics import Scores, plain_scores
-from t2g.network import Table2GraphNetwork
 from t2g.weights import load_network
 
 MOST_PAIRS = 100_000
@@ -22,7 +22,10 @@ MOST_PAIRS = 100_000
 def write_results(run: Path, dataset: Dataset, device: torch.device) -> dict[str, Any] | None:
     """Returns the best model's test scores, if there are test rows."""
     network, target = load_network(run / MODEL_FILE, dataset.schema).to(device), dataset.schema.target
-    write_tables(run / GRAPH_FILE, [heaviest_links(network)], replace=True)
+    for name in (REPORT_FILE, INTERACTIONS_FILE):  # of an earlier model, if the run was extended
+        (run / name).unlink(missing_ok=True)
+    if (logarithms := network.log_adjacency()) is not None:
+        write_tables(run / GRAPH_FILE, [heaviest_links(logarithms.exp().cpu().numpy(), network.schema)], replace=True)
     if not dataset.rows["test"]:
         return None
     scores = Scores(target).to(device)
@@ -37,11 +40,10 @@ def write_results(run: Path, dataset: Dataset, device: torch.device) -> dict[str
     return plain_scores(scores.compute())
 
 
-def heaviest_links(network: Table2GraphNetwork) -> pa.Table:
+def heaviest_links(adjacency: np.ndarray, schema: Schema) -> pa.Table:
     """Pairs of columns by (A_ij + A_ji) / 2, heaviest first."""
-    adjacency = network.log_adjacency().exp().cpu().numpy()
     left, right = np.triu_indices(len(adjacency), 1)
     weights = (adjacency[left, right] + adjacency[right, left]) / 2
     order = np.argsort(-weights, kind="stable")[:MOST_PAIRS]
-    names = pa.array([feature.name for feature in network.schema.features])
+    names = pa.array([feature.name for feature in schema.features])
     return pa.table({"left": names.take(left[order]), "right": names.take(right[order]), "weight": weights[order]})

@@ -6,13 +6,15 @@ from typing import Any, Literal
 
 from data_pipeline.errors import InputError
 from data_pipeline.storage import read_record, write_record
+from t2g.options import MODEL_FILE as MODEL_FILE
 
 VERSION = 1
 RUN_FILE = "run.json"
 CONFIG_FILE = "config.yaml"
-MODEL_FILE = "model.npz"
 METRICS_FILE = "metrics.csv"
 GRAPH_FILE = "graph.csv"
+INTERACTIONS_FILE = "interactions.csv"
+REPORT_FILE = "report.html"
 TEST_PREDICTIONS_FILE = "test_predictions.csv"
 TENSORBOARD_FOLDER = "tensorboard"
 DATASET_FOLDER = "dataset"

@@ -37,7 +37,11 @@ class Saving(Callback):
         self.saved_step, self.save_seconds = 0, 0.0
 
     def _fixed(self, module: Table2GraphModule) -> dict[str, Any]:
-        return asdict(module.options) | {name: getattr(self.options, name) for name in ("batch_size", "validate_every")}
+        return (
+            asdict(module.options)
+            | {"class_weight": list(module.options.class_weight)}
+            | {name: getattr(self.options, name) for name in ("batch_size", "validate_every")}
+        )
 
     def restore(self, checkpoint: Checkpoint, module: Table2GraphModule) -> None:
         state, fixed = checkpoint.state, self._fixed(module)
@@ -56,7 +60,7 @@ class Saving(Callback):
             self.monitor.load_state_dict(state["monitor"])
             # The folder may hold a later model, from steps that are about to be taken again.
             if self.best.step == module.step:
-                save_network(self.run / MODEL_FILE, module.network, module.options)
+                save_network(self.run / MODEL_FILE, module.average)
             elif self.best.step:
                 checkpoint.extract_model(self.run / MODEL_FILE)
 

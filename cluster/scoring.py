@@ -1,6 +1,5 @@
 """A run's best model put to work: its outputs for rows, and those outputs as columns. Needs no Polars."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,14 +15,14 @@ from data_pipeline.errors import InputError
 from data_pipeline.loader import Batch, BatchLoader
 from data_pipeline.progress import log, progress_bar
 from data_pipeline.schema import Schema, Target
-from t2g.network import Table2GraphNetwork
+from t2g.network import Network
 from t2g.tasks import predictions
 from t2g.weights import load_network
 
 BATCH_VALUES = 1 << 21
 
 
-def load_best(run: Path, options: DeviceOptions) -> Table2GraphNetwork:
+def load_best(run: Path, options: DeviceOptions) -> Network:
     record = RunRecord.load(run)
     if not (run / MODEL_FILE).exists():
         raise InputError(f"{run} has no {MODEL_FILE}. The run's state is {record.state!r}, at step {record.step:,}.")
@@ -40,12 +39,12 @@ def batch_rows(schema: Schema) -> int:
     return max(1, BATCH_VALUES // max(len(schema.features), schema.target.outputs, 32))
 
 
-def outputs_for(network: Table2GraphNetwork, codes: np.ndarray | Tensor, numbers: np.ndarray | Tensor) -> Tensor:
+def outputs_for(network: Network, codes: np.ndarray | Tensor, numbers: np.ndarray | Tensor) -> Tensor:
     device = network.bias.device
     return network(torch.as_tensor(codes, device=device), torch.as_tensor(numbers, device=device))
 
 
-def test_outputs(network: Table2GraphNetwork, dataset: Dataset) -> Iterator[tuple[Batch, Tensor]]:
+def test_outputs(network: Network, dataset: Dataset) -> Iterator[tuple[Batch, Tensor]]:
     with progress_bar("test", dataset.rows["test"], unit=" rows", unit_scale=True) as bar:
         for batch in BatchLoader(dataset, "test", batch_rows(dataset.schema)):
             yield batch, outputs_for(network, batch.codes, batch.numbers)
@@ -56,10 +55,7 @@ def label_column(values: np.ndarray, target: Target) -> pa.Array:
     """Values of the target, or positions of classes as the user's labels. Labels that are plain integers stay so."""
     if not target.classes:
         return pa.array(values)
-    labels = pa.array(target.classes)
-    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in target.classes):
-        labels = labels.cast(pa.int64())
-    return labels.take(values.astype(np.int64))
+    return pa.array(target.labels).take(values.astype(np.int64))
 
 
 def prediction_names(target: Target) -> list[str]:

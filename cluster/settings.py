@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import Field, fields
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, TypeVar, get_args, get_origin, get_type_hints
 
 import yaml
 
 from data_pipeline.errors import InputError, suggestion
-from data_pipeline.options import Options, flag
+from data_pipeline.options import Options, choices_of, flag
 from data_pipeline.storage import replacing
 
 Group = TypeVar("Group", bound=Options)
@@ -49,8 +49,8 @@ def add_flags(parser: argparse.ArgumentParser, groups: Mapping[str, type[Options
 
 
 def _metavar(spec: Field, hint: Any) -> str:
-    if get_origin(hint) is Literal:
-        return "|".join(get_args(hint))
+    if choices := choices_of(spec, hint):
+        return "|".join(choices)
     if get_origin(hint) is tuple:
         return spec.metadata.get("whole") or "A,B"
     return {int: "N", float: "X", str: "TEXT"}[_required(hint)]
@@ -127,7 +127,7 @@ def _convert(spec: Field, hint: Any, value: Any) -> Any:
         return tuple(_convert(spec, get_args(hint)[0], item) for item in value)
     if isinstance(value, list):
         raise InputError(f"{flag(spec.name)} takes one value, not the list {value}.")
-    if get_origin(hint) is Literal:
+    if choices_of(spec, hint):
         return value.lower()
     return parse_value(spec.name, hint, value)
 

@@ -7,6 +7,7 @@ from data_pipeline.dataset import Dataset
 from data_pipeline.errors import listing
 
 MOST_LINES = 60
+LISTED_PAIRS = 10
 SCORES = {"auc": "AUC", "accuracy": "accuracy", "logloss": "log loss", "rmse": "RMSE", "r2": "R2"}
 
 
@@ -27,11 +28,15 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
     return {"dataset": str(dataset.folder), "rows": dataset.rows, "target": facts, "columns": columns}
 
 
+def _printable(name: str) -> str:
+    return name if name.isprintable() else repr(name)
+
+
 def describe_dataset(facts: dict[str, Any]) -> str:
     if "slurm_job" in facts:
         return f"SLURM job {facts['slurm_job']} will prepare {facts['dataset']}; its log is {facts['log']}"
     columns, target, rows = facts["columns"], facts["target"], facts["rows"]
-    names = [column["name"] if column["name"].isprintable() else repr(column["name"]) for column in columns]
+    names = [_printable(column["name"]) for column in columns]
     width = max(map(len, ["column", *names[:MOST_LINES]]))
     lines = [f"{'column':{width}}  kind         missing  vocabulary"]
     for name, column in zip(names[:MOST_LINES], columns, strict=False):
@@ -85,7 +90,7 @@ def describe_run(run: dict[str, Any]) -> str:
     ]
     if run["test"]:
         lines.append(f"test:       {describe_scores(run['test'])}")
-    return "\n".join([*lines, f"model, metrics, graph{' and test predictions' if run['test'] else ''} in {run['run']}"])
+    return "\n".join([*lines, f"model and metrics in {run['run']}"])
 
 
 def _pairs(pairs: list[list[str]]) -> str:
@@ -102,12 +107,43 @@ def describe_predictions(written: dict[str, Any]) -> str:
     return f"{written['rows']:,} predictions in {written['out']}"
 
 
-def describe_demo(demo: dict[str, Any]) -> str:
-    return "\n".join(
-        [
-            describe_run(demo),
-            f"predictions for new rows in {demo['predictions']}",
-            f"planted pairs:  {_pairs(demo['planted'])}",
-            f"heaviest links: {_pairs(demo['heaviest'])}",
-        ]
+def verdict(explanation: dict[str, Any]) -> str:
+    pairs, rows = explanation["pairs"], "test" if explanation["split"] == "test" else "validation"
+    tested, confirmed = sum(pair["p_value"] is not None for pair in pairs), sum(pair["confirmed"] for pair in pairs)
+    if not pairs:
+        return "The table has one column to predict from, so nothing can interact."
+    if not tested:
+        return f"No interaction is confirmed: there are too few {rows} rows to test any."
+    if not confirmed:
+        return (
+            f"No interaction is confirmed. On the {rows} rows, none of the {tested} strongest pairs does more than "
+            "its columns do apart. A weak interaction may need more rows to show."
+        )
+    return (
+        f"Of the {tested} strongest pairs, the {rows} rows confirm {confirmed}. "
+        f"The chance that any of those is false is held to {100 * explanation['error_rate']:g}%."
     )
+
+
+def evidence(pair: dict[str, Any]) -> str:
+    return "confirmed" if pair["confirmed"] else "not tested" if pair["p_value"] is None else "not confirmed"
+
+
+def p_value(pair: dict[str, Any]) -> str:
+    return "" if (chance := pair["p_value"]) is None else "< 1e-9" if chance < 1e-9 else f"{chance:.2g}"
+
+
+def describe_explanation(explanation: dict[str, Any]) -> str:
+    shown = [pair for i, pair in enumerate(explanation["pairs"]) if i < LISTED_PAIRS or pair["confirmed"]]
+    names = [f"{_printable(pair['left'])} x {_printable(pair['right'])}" for pair in shown]
+    width, graph = max(map(len, ["pair", *names])), any("graph_weight" in pair for pair in shown)
+    lines = [f"{'pair':{width}}  strength  {'graph weight  ' * graph}evidence"] if shown else []
+    for name, pair in zip(names, shown, strict=True):
+        weight = f"{pair['graph_weight']:12.3f}  " if graph else ""
+        lines.append(f"{name:{width}}  {pair['strength']:8.3f}  {weight}{evidence(pair)}")
+    return "\n".join([*lines, verdict(explanation), f"report in {explanation['report']}"])
+
+
+def describe_demo(demo: dict[str, Any]) -> str:
+    lines = [f"predictions for new rows in {demo['predictions']}", f"planted pairs: {_pairs(demo['planted'])}"]
+    return "\n".join([describe_run(demo), *lines, describe_explanation(demo)])

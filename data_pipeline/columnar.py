@@ -62,7 +62,7 @@ def read_columnar(
         else:
             batches = iter(reader)
         for table in _regroup(batches, rows):
-            frame = pl.DataFrame([_plain(file, schema.names[i], table.column(i)).alias(str(i)) for i in wanted])
+            frame = pl.DataFrame([plain_column(file, schema.names[i], table.column(i)).alias(str(i)) for i in wanted])
             yield frame, np.arange(first, first + table.num_rows), 0 if span else raw.tell()
             first += table.num_rows
 
@@ -80,7 +80,7 @@ def _regroup(batches: Iterator[pa.RecordBatch], rows: int) -> Iterator[pa.Table]
         yield pa.Table.from_batches(held)
 
 
-def _plain(file: SourceFile, name: str, column: pa.ChunkedArray) -> pl.Series:
+def plain_column(file: SourceFile, name: str, column: pa.ChunkedArray) -> pl.Series:
     series = pl.Series(column)
     if series.dtype.is_float():
         return series.cast(pl.Float64).fill_nan(None)

@@ -4,6 +4,7 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
+from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from data_pipeline.cache import ShardCache, checksum
 from data_pipeline.errors import InputError
 from data_pipeline.locations import is_url, location, open_bytes, sizes_in
 from data_pipeline.options import CacheOptions
+from data_pipeline.randomness import permutation
 from data_pipeline.schema import ENCODER_FILE, FIRST_VALUE, SCHEMA_FILE, Schema
 from data_pipeline.storage import read_record, write_record
 
@@ -31,6 +33,8 @@ class Rows(NamedTuple):
     """(rows,) float64: the value, or the index of the class."""
     row: np.ndarray
     """(rows,) int64: the row's number in its source, from 0."""
+    weight: np.ndarray
+    """(rows, 1) float32, or (rows, 0) without weights. Either way a row weighs the product of its own."""
 
     def take(self, index: np.ndarray) -> "Rows":
         return Rows(*(values.take(index, axis=0) for values in self))
@@ -105,11 +109,28 @@ class Dataset:
                 return np.empty((batch.num_rows, 0), dtype=np.float32)
             return batch[name].values.to_numpy().reshape(batch.num_rows, -1)
 
-        return Rows(matrix("codes"), matrix("numbers"), batch["target"].to_numpy(), batch["row"].to_numpy())
+        return Rows(
+            matrix("codes"), matrix("numbers"), batch["target"].to_numpy(), batch["row"].to_numpy(), matrix("weight")
+        )
+
+    def sample(self, split: str, count: int, seed: int) -> Rows:
+        """About `count` rows at most, in random order, from up to 16 shards that span the split."""
+        shards = self.shards[split]
+        chosen = np.unique(np.linspace(0, len(shards) - 1, min(len(shards), 16)).round().astype(int)).tolist()
+        share, parts = count / sum(shards[i].rows for i in chosen), []
+        for i in chosen:
+            rows = permutation(shards[i].rows, seed, "sample", i)[: ceil(share * shards[i].rows)]
+            parts.append(self.map(split, i).take(np.sort(rows)))
+        whole = Rows(*map(np.concatenate, zip(*parts, strict=True)))
+        return whole.take(permutation(len(whole.row), seed, "sample"))
+
+    def vocabulary(self) -> pa.Table:
+        """The `value` and `count` of each feature's own values, feature after feature, in code order."""
+        return _read(self.folder / ENCODER_FILE)
 
     def code_counts(self) -> np.ndarray:
         """How many training rows hold each code, feature after feature. Infinite for a code that values share."""
-        counts = _read(self.folder / ENCODER_FILE)["count"].to_numpy()
+        counts = self.vocabulary()["count"].to_numpy()
         features = self.schema.features
         owned = np.split(counts, np.cumsum([feature.values for feature in features])[:-1])
         return np.concatenate(

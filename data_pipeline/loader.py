@@ -20,6 +20,7 @@ class Batch(NamedTuple):
     numbers: Tensor
     target: Tensor
     row: Tensor
+    weight: Tensor
     start: int
     """The place of the first row within the global batch."""
     size: int
@@ -72,8 +73,10 @@ class BatchLoader:
             start, stop = worker_share(size, self.rank, self.workers)
             parts: list[Rows] = [mapped(shard).take(rows) for shard, rows in order.locate(first + start, first + stop)]
             parts = parts or [mapped(int(order.shards[-1])).take(np.arange(0))]
-            codes, numbers, target, row = (torch.from_numpy(np.concatenate(each)) for each in zip(*parts, strict=True))
-            yield Batch(codes, numbers, target, row, start, size)
+            codes, numbers, target, row, weight = (
+                torch.from_numpy(np.concatenate(each)) for each in zip(*parts, strict=True)
+            )
+            yield Batch(codes, numbers, target, row, weight, start, size)
 
 
 class StepLoader:

@@ -1,6 +1,6 @@
 """Options for reading and preparing tables. A field is at once a flag, its help and a YAML key."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from math import isfinite
 from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
@@ -16,6 +16,10 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def choices_of(spec: Field, hint: Any) -> tuple[str, ...]:
+    return get_args(hint) if get_origin(hint) is Literal else spec.metadata.get("choices", ())
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Checks every field against its bounds and choices."""
@@ -27,7 +31,7 @@ class Options:
         hints = get_type_hints(type(self))
         for spec in fields(self):
             value, least, most = getattr(self, spec.name), spec.metadata["least"], spec.metadata["most"]
-            if get_origin(hints[spec.name]) is Literal and value not in (choices := get_args(hints[spec.name])):
+            if (choices := choices_of(spec, hints[spec.name])) and value not in choices:
                 raise InputError(f"{flag(spec.name)} takes one of {', '.join(choices)}, not {value!r}.")
             if isinstance(value, float) and not isfinite(value):
                 raise InputError(f"{flag(spec.name)} must be a finite number, not {value}.")
@@ -71,6 +75,7 @@ class PrepareOptions(ReadOptions, SeedOptions):
     target: str | None = option(None, "the column to predict: its name, or 'last'")
     task: Literal["auto", "binary", "multiclass", "regression"] = option("auto", "the kind of target")
     positive: str | None = option(None, "the positive class (default: 1, true or yes; otherwise the rarer one)")
+    weight: str | None = option(None, "a column of weights for the rows, which is not used to predict")
     categorical: tuple[str, ...] = option((), "columns to read as categories; shell-style patterns work")
     numeric: tuple[str, ...] = option((), "columns to read as numbers; shell-style patterns work")
     ignore: tuple[str, ...] = option((), "columns to leave out; shell-style patterns work")

@@ -14,8 +14,8 @@ VALIDATION_ROWS = 1 << 18
 
 
 def default_batch_size(rows: int) -> int:
-    """A power of two from 256 to 4,096 that leaves an epoch at least 100 steps where it can."""
-    return min(4096, max(256, 1 << max(0, (rows // 100).bit_length() - 1)))
+    """A power of two from 256 to 4,096 that leaves an epoch at least 400 steps where it can."""
+    return min(4096, max(256, 1 << max(0, (rows // 400).bit_length() - 1)))
 
 
 def worker_share(batch_rows: int, rank: int, workers: int) -> tuple[int, int]:

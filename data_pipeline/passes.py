@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
+from math import fsum
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from data_pipeline.roles import Roles
 from data_pipeline.schema import Schema
 from data_pipeline.shards import Scatterer, seal
 from data_pipeline.sources import SourceFile
-from data_pipeline.spellings import Notation, read_values
+from data_pipeline.spellings import NUMBERS, Notation, read_values
 from data_pipeline.spills import Extent, SpillWriter
 from data_pipeline.splits import TRAIN, RandomSplitter, TimeSplitter, shares
 from data_pipeline.survey import ColumnSurvey
@@ -63,6 +64,7 @@ class Passes:
     strata: Sequence[int] = ()
     """The labelled rows of the main source: of each class for a stratified split, and otherwise of all."""
     time_reading: tuple[Notation, str | None] | None = None
+    weight_spelling: str | None = None
     by_time: TimeSplitter | None = None
 
     def _pieces(self, part: Part, advance: Advance, left_out: Counter[str] | None = None) -> Iterator[Piece]:
@@ -93,10 +95,19 @@ class Passes:
             raise InputError(f"{piece.place(times.is_null().arg_true()[0])}: the time in column {name!r} is missing.")
         return times.to_numpy()
 
+    def _weights(self, piece: Piece) -> np.ndarray:
+        """As `Rows` holds them."""
+        if (name := self.roles.weight) is None:
+            return np.empty((len(piece), 0), dtype=np.float32)
+        weights = read_values(piece, name, NUMBERS, self.weight_spelling, self.options.missing, self.options)
+        if (unusable := ((weights < 0) | (weights > 1e30)).fill_null(True)).any():
+            raise InputError(f"{piece.cell(name, unusable)}, but a weight is a number from 0 to 1e30.")
+        return weights.to_numpy().astype(np.float32)[:, None]
+
     def new_surveys(self) -> tuple[dict[str, ColumnSurvey], TargetSurvey]:
         roles, missing = self.roles, self.options.missing
         inferred = [name for name in roles.features if roles.forced.get(name) != "categorical"]
-        columns = {name: ColumnSurvey(name, missing) for name in [*inferred, roles.time] if name}
+        columns = {name: ColumnSurvey(name, missing) for name in [*inferred, roles.time, roles.weight] if name}
         return columns, TargetSurvey(roles.target, missing)
 
     def scan(self, file: SourceFile, start: int, stop: int, advance: Advance) -> int:
@@ -120,17 +131,18 @@ class Passes:
 
     def fit(self, part: Part, share: float, advance: Advance) -> dict[str, Any]:
         assert self.draft is not None
-        sizes = np.zeros(3, dtype=np.int64)
+        sizes, weights = np.zeros(3, dtype=np.int64), []
 
         def training() -> Iterator[tuple[Piece, np.ndarray, np.ndarray]]:
             for piece, targets, splits in self._split(part, advance):
                 sampled = uniform(sum(part.before) + sizes.sum() + np.arange(len(piece)), self.options.seed, "sample")
                 sizes[:] += np.bincount(splits, minlength=3)
                 if (kept := splits == TRAIN).any():
+                    weights.append(float(self._weights(piece)[kept].prod(axis=1).sum(dtype=np.float64)))
                     yield piece.filter(kept), targets[kept], sampled[kept] < share
 
         found = gather_statistics(training(), self.draft, self.options, self.scratch, f"fit-{part.number}")
-        return found | {"sizes": sizes.tolist()}
+        return found | {"sizes": sizes.tolist(), "weight": fsum(weights)}
 
     def total(self, number: int, partitions: Sequence[Sequence[Extent]], least: int, advance: Advance) -> list[Extent]:
         writer = SpillWriter(self.scratch, f"total-{number}", "lz4")
@@ -144,7 +156,7 @@ class Passes:
         encoder.lookalikes = Lookalikes(warn=lambda text: None)  # warnings go back with the result
         scatterer = Scatterer(writer, sizes, before, encoder.schema, self.options.seed)
         for piece, targets, splits in self._split(part, advance):
-            rows = Rows(*encoder.encode(piece, self.options), targets, piece.rows)
+            rows = Rows(*encoder.encode(piece, self.options), targets, piece.rows, self._weights(piece))
             for split in range(len(sizes)):
                 scatterer.add(split, rows.take(np.flatnonzero(splits == split)))
         scatterer.spill()

@@ -168,6 +168,9 @@ class _Preparation:
         before = (counts.cumsum(axis=0) - counts).tolist()
         self.parts = [replace(part, before=own) for part, own in zip(self.parts, before, strict=True)]
         self.passes = replace(self.passes, draft=self.draft, strata=counts.sum(axis=0).tolist())
+        if self.roles.weight is not None:
+            spelling = self.surveys[self.roles.weight].numbers.convention(options, self.evidence)
+            self.passes = replace(self.passes, weight_spelling=spelling)
         if self.roles.time is not None:
             survey = self.surveys[self.roles.time]
             trial = survey.dates if survey.dates.read > survey.numbers.read else survey.numbers
@@ -188,7 +191,10 @@ class _Preparation:
         if (sizes.sum(axis=0)[fractions > 0] == 0).any() or (training := int(sizes[:, TRAIN].sum())) < 2:
             what = f"distinct values of {self.roles.time!r}" if self.roles.time else f"rows ({rows})"
             raise InputError(f"{self.main.name} has too few {what} to split into training, validation and test rows.")
-        draft = replace(self.draft, target=fit_target(found, self.draft.target, self.main.name))
+        if not (weight := sum(each["weight"] for each in found) / training):
+            raise InputError(f"{self.main.name}: every training row has a weight of 0.")
+        target = replace(fit_target(found, self.draft.target, self.main.name), mean_weight=float(f"{weight:.6g}"))
+        draft = replace(self.draft, target=target)
         partitions = list(_by_key(extent for each in found for extent in each["counts"]).values())
         count = min(len(found), len(partitions))
         tasks = [partial(passes.total, i, partitions[i::count], min_count(options, training)) for i in range(count)]

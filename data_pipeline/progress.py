@@ -2,6 +2,9 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet
 
@@ -9,10 +12,21 @@ from tqdm import tqdm
 
 log = logging.getLogger("table2graph")
 _bars: WeakSet[tqdm] = WeakSet()
+_hidden = ContextVar("hidden", default=False)
+
+
+@contextmanager
+def no_bars() -> Iterator[None]:
+    token = _hidden.set(True)
+    try:
+        yield
+    finally:
+        _hidden.reset(token)
 
 
 def progress_bar(description: str, total: int, **style: Any) -> tqdm:
     """A bar that redraws often on a terminal, and seldom in a log file."""
+    style["disable"] = style.get("disable") or _hidden.get()
     _bars.add(bar := tqdm(desc=description, total=total, mininterval=0.2 if sys.stderr.isatty() else 15, **style))
     return bar
 

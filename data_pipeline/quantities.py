@@ -43,12 +43,14 @@ def behaves_like_ids(sample: np.ndarray, outcomes: np.ndarray) -> bool:
     """
     if (sample != np.floor(sample)).any():
         return False
-    _, which, counts = np.unique(sample, return_inverse=True, return_counts=True)
+    values, which, counts = np.unique(sample, return_inverse=True, return_counts=True)
     left, right = counts[:-1], counts[1:]
     weights = (left + right) * (np.minimum(left, right) < COMMON_COUNT)
     if not weights.any():
         return False
     steps = np.diff(np.bincount(which, outcomes) / counts)
-    by_count = (left - right) ** 2 > 2.5**2 * (left + right)
+    # Measurements on a grid, such as distances, have uneven counts too. Ids fill their range, or next to none of it.
+    on_a_grid = 0.01 < len(values) / (values[-1] - values[0] + 1) < 0.5
+    by_count = ((left - right) ** 2 > 2.5**2 * (left + right)) & (not on_a_grid)
     by_outcome = steps**2 > 2.5**2 * outcomes.var() * (1 / left + 1 / right)
     return bool(np.average(by_count | by_outcome, weights=weights) > 0.15)

@@ -16,13 +16,14 @@ MOST_COLUMNS = 5000
 class Roles:
     target: str
     time: str | None
+    weight: str | None
     features: list[str]
     forced: dict[str, str]
     """'numeric' or 'categorical', for the features whose kind is not inferred."""
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys([*self.features, self.target, *filter(None, [self.time])]))
+        return list(dict.fromkeys([*self.features, self.target, *filter(None, [self.time, self.weight])]))
 
 
 def assign_roles(file: OpenFile, options: PrepareOptions) -> Roles:
@@ -34,7 +35,10 @@ def assign_roles(file: OpenFile, options: PrepareOptions) -> Roles:
     if "" in file.own_names:
         log.warning(f"{path}: left out column {file.own_names.index('') + 1}, and any other that has no name.")
     ignored = _select(file, "ignore", options.ignore)
-    features = [name for name in file.names if name != target and name not in ignored]
+    weight = None if options.weight is None else file.find(options.weight)
+    if weight == target:
+        raise InputError(f"column {target!r} cannot be both the target and the weight.")
+    features = [name for name in file.names if name not in (target, weight) and name not in ignored]
     if not features:
         raise InputError(f"{path} has no column to predict {target!r} from.")
     if len(features) > MOST_COLUMNS:
@@ -50,7 +54,7 @@ def assign_roles(file: OpenFile, options: PrepareOptions) -> Roles:
         if name in numeric or name in categorical:
             forced[name] = "numeric" if numeric.get(name, -1) > categorical.get(name, -1) else "categorical"
     time = None if options.time_column is None else file.find(options.time_column)
-    return Roles(target, time, features, forced)
+    return Roles(target, time, weight, features, forced)
 
 
 def _select(file: OpenFile, option: str, patterns: tuple[str, ...]) -> dict[str, int]:

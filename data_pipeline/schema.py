@@ -1,5 +1,6 @@
 """What the model needs to know of a table: its features and its target. Needs no Polars."""
 
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
@@ -45,6 +46,11 @@ class Scale:
         """Standardised values, with 0 for NaN."""
         return np.nan_to_num(np.clip((self.squash(values) - self.mean) / self.deviation, -LIMIT, LIMIT))
 
+    def restore(self, number: float) -> float:
+        """The value that a standardised number stands for."""
+        shifted = number * self.deviation + self.mean
+        return float(np.sinh(shifted) if self.heavy else shifted) * self.width + self.centre
+
 
 @dataclass(frozen=True)
 class Feature:
@@ -82,6 +88,14 @@ class Target:
     mean: float = 0.0
     deviation: float = 1.0
     spelling: str | None = None
+    mean_weight: float = 1.0
+    """Of the training rows."""
+
+    @property
+    def labels(self) -> list[int] | list[str]:
+        """The classes, as integers if all are written as such."""
+        whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in self.classes)
+        return list(map(int, self.classes)) if whole else list(self.classes)
 
     @property
     def outputs(self) -> int:

@@ -9,11 +9,11 @@ from torch import Tensor
 from data_pipeline.loader import Batch
 from data_pipeline.order import TILE
 from t2g.graph import sampled_adjacency
-from t2g.network import Table2GraphNetwork
+from t2g.network import Network
 from t2g.reward import SAMPLED_LOSS_WEIGHT, Probes
 from t2g.sparse import RowGradients
-from t2g.tasks import row_losses
 from t2g.tiles import chunks, for_each_tile, tiled
+from t2g.weighting import TrainingLoss
 
 
 class Share(NamedTuple):
@@ -27,15 +27,21 @@ class Share(NamedTuple):
 
 
 def accumulate_gradients(
-    network: Table2GraphNetwork, batch: Batch, graph: Tensor, links: Tensor, probes: Probes, dtype: torch.dtype
+    network: Network,
+    loss: TrainingLoss,
+    batch: Batch,
+    graph: Tensor | None,
+    links: Tensor | None,
+    probes: Probes,
+    dtype: torch.dtype,
 ) -> Share:
     """Add to the `grad` of the dense weights and of `graph` this worker's part of the task loss's gradient.
 
     The loss is a sum over the rows of the global batch: divide by their number for the mean.
-    graph: (m, m) float64, a leaf. links: (g, m, s), of the sampled graphs.
+    graph: (m, m) float64, a leaf. links: (g, m, s), of the sampled graphs. Both are None for a model with no graph.
     """
     rows, numbers = network.embedding.tiles(batch.codes, batch.numbers)
-    labels, present = tiled(batch.target), tiled(torch.ones_like(batch.target))
+    labels, present = tiled(batch.target), tiled(batch.weight.prod(dim=1).double() / network.schema.target.mean_weight)
     own = len(rows)
 
     # A probe is one more tile: a copy of one of the worker's own, under a sampled graph.
@@ -50,13 +56,14 @@ def accumulate_gradients(
     gradient_type = torch.float64 if dtype == torch.float32 else torch.float32
     gradients = rows.new_empty(*rows.shape, network.embedding.table.shape[1], dtype=gradient_type)
     for chunk in chunks(len(rows), network.values_in_tile, rows.device):
-        graphs = for_each_tile(graph, max(0, min(own, chunk.stop) - chunk.start), dtype)
+        graphs = None if graph is None else for_each_tile(graph, max(0, min(own, chunk.stop) - chunk.start), dtype)
         if chunk.stop > own:
+            assert graphs is not None and links is not None
             sampled = links[which[max(0, chunk.start - own) : chunk.stop - own]]
             graphs = torch.cat([graphs, network.with_loops(sampled_adjacency(sampled, dtype))])
         vectors = network.embedding.look_up(rows[chunk], dtype).requires_grad_()
         outputs = network.tile_outputs(vectors, numbers[chunk], graphs)
-        each_row = row_losses(outputs, labels[chunk], network.schema.target)
+        each_row = loss(outputs, labels[chunk]) * present[chunk]
         each_tile = each_row.masked_fill(present[chunk] == 0, 0).sum(dim=1)
         each_tile.backward(weights[chunk])
         assert vectors.grad is not None

@@ -18,11 +18,11 @@ class FreeLinks(nn.Module):
 class FactorizedLinks(nn.Module):
     """The scores of equation 1: relu(E W_l) relu(E W_r)^T."""
 
-    def __init__(self, nodes: int, width: int, generator: torch.Generator) -> None:
+    def __init__(self, nodes: int, width: int) -> None:
         super().__init__()
-        self.columns = nn.Parameter(0.3 * torch.randn(nodes, width, generator=generator))
-        self.left = nn.Parameter(torch.randn(width, width, generator=generator) / width**0.5)
-        self.right = nn.Parameter(torch.randn(width, width, generator=generator) / width**0.5)
+        self.columns = nn.Parameter(0.3 * torch.randn(nodes, width))
+        self.left = nn.Parameter(torch.randn(width, width) / width**0.5)
+        self.right = nn.Parameter(torch.randn(width, width) / width**0.5)
 
     def forward(self) -> Tensor:
         return (self.columns @ self.left).relu() @ (self.columns @ self.right).relu().T
@@ -31,7 +31,7 @@ class FactorizedLinks(nn.Module):
 def log_adjacency(scores: Tensor, without_diagonal: bool) -> Tensor:
     """log A, where A is the row-wise softmax of scores (m, m). A lone column keeps its link to itself."""
     if without_diagonal and len(scores) > 1:
-        scores = scores.diagonal_scatter(scores.new_full((len(scores),), -torch.inf))
+        scores = scores.masked_fill(torch.eye(len(scores), dtype=torch.bool, device=scores.device), -torch.inf)
     return scores.log_softmax(dim=1)
 
 

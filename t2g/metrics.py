@@ -39,19 +39,23 @@ class Scores(Metric):
     full_state_update = False
     rows: Tensor
     loss: Tensor
+    weighted: Tensor
     sums: Tensor
 
     def __init__(self, target: Target, **settings: Any) -> None:
         super().__init__(**settings)
         self.target = target
         shape = {"binary": (2, BINS), "multiclass": (), "regression": (2,)}[target.task]
-        for name, size in (("rows", ()), ("loss", ()), ("sums", shape)):
+        for name, size in (("rows", ()), ("loss", ()), ("weighted", (2,)), ("sums", shape)):
             self.add_state(name, torch.zeros(size, dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, outputs: Tensor, labels: Tensor) -> None:
-        """outputs: (rows, outputs). labels: (rows,). Both float64."""
+    def update(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
+        """outputs: (rows, outputs). labels: (rows,). Both float64. The rows' weights count in `loss` alone."""
+        losses = row_losses(outputs, labels, self.target)
+        weights = torch.ones_like(labels) if weights is None else weights.double()
         self.rows += len(labels)
-        self.loss += row_losses(outputs, labels, self.target).sum()
+        self.loss += losses.sum()
+        self.weighted += torch.stack([(losses * weights).sum(), weights.sum()])
         if self.target.task == "binary":
             bins = ((outputs[:, 0].nan_to_num().asinh() / REACH + 1) * (BINS / 2)).clamp(0, BINS - 1).long()
             self.sums.view(-1).index_add_(0, labels.long() * BINS + bins, torch.ones_like(labels))
@@ -64,7 +68,10 @@ class Scores(Metric):
     def compute(self) -> dict[str, Tensor]:
         """`loss` is what training minimises; the rest depends on the task."""
         loss = self.loss / self.rows
-        shared = {"rows": self.rows.clone(), "loss": loss}
+        shared = {
+            "rows": self.rows.clone(),
+            "loss": (self.weighted[0] / self.weighted[1]).where(self.weighted[1] > 0, loss),
+        }
         if self.target.task == "binary":
             auc, error = binned_auc(self.sums)
             return shared | {"auc": auc, "logloss": loss, "auc_error_bound": error}

@@ -10,20 +10,26 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
 from data_pipeline.datamodule import TableDataModule
+from data_pipeline.errors import InputError
 from data_pipeline.loader import Batch
 from data_pipeline.randomness import uniform
+from t2g.averaging import follow, twin_of
 from t2g.embedding import drop_values
 from t2g.exchange import exchange
 from t2g.gradients import accumulate_gradients
 from t2g.graph import sample_links, sparsity_loss
 from t2g.metrics import Scores
-from t2g.network import Table2GraphNetwork
+from t2g.network import build_network
 from t2g.options import ModelOptions
 from t2g.precision import choose_precision
 from t2g.reward import RunningReward, plan_probes, reinforcement_loss, relative_rewards
 from t2g.sparse import RowAdagrad, RowGradients
 from t2g.tasks import predictions
+from t2g.weighting import TrainingLoss
 
+SHARED_TABLE = "average.embedding.table"
+USUAL_LOSS = 0.25
+"""Below this loss the graph's own terms shrink with it, so that they never outweigh what is left to learn."""
 GRAPH_RATE = 10.0
 """A free graph learns this many times as fast as the other weights."""
 
@@ -47,7 +53,10 @@ class Table2GraphModule(LightningModule):
         dataset = data.dataset
         self.rows = dataset.rows["train"]
         self.options = (options or ModelOptions()).for_table(self.rows, len(dataset.schema.features))
-        self.network = Table2GraphNetwork(dataset.schema, self.options)
+        self.network = build_network(dataset.schema, self.options)
+        self.average = twin_of(self.network)
+        """The model to use: it validates, tests and predicts."""
+        self.loss = TrainingLoss(dataset.schema.target, self.options.class_weight)
         self.reward = RunningReward()
         self.scores = Scores(dataset.schema.target)
         self.register_buffer("code_counts", torch.from_numpy(dataset.code_counts()), persistent=False)
@@ -65,7 +74,7 @@ class Table2GraphModule(LightningModule):
 
     def training_state(self) -> dict[str, Tensor]:
         """With `step`, all that decides the steps to come: weights, the reward's statistics, the optimisers' sums."""
-        state = {f"module/{name}": values for name, values in self.state_dict().items()}
+        state = {f"module/{name}": values for name, values in self.state_dict().items() if name != SHARED_TABLE}
         for i, optimizer in enumerate(self.trainer.optimizers):
             for index, sums in optimizer.state_dict()["state"].items():
                 state |= {f"optimizer{i}/{index}/{name}": values for name, values in sums.items()}
@@ -74,7 +83,7 @@ class Table2GraphModule(LightningModule):
     def restore(self, step: int, state: dict[str, Tensor]) -> None:
         """Call before `fit`, with what `training_state` gave."""
         self.first_step = step
-        self.load_state_dict(_under("module", state))
+        self.load_state_dict(_under("module", state) | {SHARED_TABLE: state["module/network.embedding.table"]})
         self._restored = {name: values for name, values in state.items() if not name.startswith("module/")}
 
     @property
@@ -83,16 +92,18 @@ class Table2GraphModule(LightningModule):
 
     def adjacency(self) -> Tensor:
         """The learned graph (m, m), in the order of the schema's features. Each row sums to 1."""
-        return self.network.log_adjacency().detach().exp()
+        if (logarithms := self.average.log_adjacency()) is None:
+            raise InputError(f"the model {self.options.model!r} learns no graph.")
+        return logarithms.detach().exp()
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        return self.network(codes, numbers)
+        return self.average.eval()(codes, numbers)
 
     def configure_optimizers(self) -> Any:
-        rate, links = self.options.learning_rate, list(self.network.links.parameters())
-        others = [weights for weights in self._dense() if all(weights is not link for link in links)]
+        rate, links, others = self.options.learning_rate, self._dense(links=True), self._dense(links=False)
         link_rate = rate * GRAPH_RATE if self.options.graph == "free" else rate
-        groups: list[dict[str, Any]] = [{"params": others}, {"params": links, "lr": link_rate}]
+        groups: list[dict[str, Any]] = [{"params": others}]
+        groups += [{"params": links, "lr": link_rate}] if links else []
         assert self.options.embedding_learning_rate is not None
         optimizers = [
             torch.optim.Adam(groups, rate, fused=True),
@@ -114,18 +125,19 @@ class Table2GraphModule(LightningModule):
     def training_step(self, batch: Batch, batch_index: int) -> dict[str, Tensor]:
         """Returns the global batch's `loss`, `reward` and `reward_average`, and whether any worker said `stop`."""
         network, options = self.network, self.options
-        assert options.lambda1 is not None and options.lambda2 is not None and options.lambda3 is not None
-        log_weights = network.log_adjacency()
-        adjacency = log_weights.exp()
-        graph = network.with_loops(adjacency.detach()).requires_grad_()
-        for weights in (*self._dense(), graph):
+        log_weights, paper = network.log_adjacency(), options.reward == "paper"
+        probes = plan_probes(batch.size, 0 if paper or log_weights is None else options.graphs)
+        graph = links = None
+        if log_weights is not None:
+            adjacency = log_weights.detach().exp()
+            graph = network.with_loops(adjacency).requires_grad_()
+            links = self._sample(adjacency, min(1, options.graphs) if paper else len(probes.rows))
+        summed = [*self._dense(links=False), *([] if graph is None else [graph])]
+        for weights in (*summed, *self._dense(links=True)):
             weights.grad = torch.zeros_like(weights)
-        paper = options.reward == "paper"
-        probes = plan_probes(batch.size, 0 if paper else options.graphs)
-        links = self._sample(adjacency.detach(), min(1, options.graphs) if paper else len(probes.rows))
-        share = accumulate_gradients(network, self._with_dropout(batch), graph, links, probes, self.arithmetic)
-
-        summed = [graph, *(w for name, w in network.named_parameters() if w.requires_grad and "links." not in name)]
+        share = accumulate_gradients(
+            network, self.loss, self._with_dropout(batch), graph, links, probes, self.arithmetic
+        )
         gradients = [cast(Tensor, weights.grad) for weights in summed]
         stop = share.loss.new_tensor(self.wants_stop)
         touched = exchange([share.loss, share.probe_losses, stop, *gradients], share.touched)
@@ -134,20 +146,33 @@ class Table2GraphModule(LightningModule):
         loss = share.loss / batch.size
         if not (loss + sum(gradient.div_(batch.size).sum() for gradient in gradients)).isfinite():
             raise FloatingPointError(f"the loss is no longer finite at step {self.step + 1:,}.")
-        graph_loss = (adjacency * gradients[0]).sum() + sparsity_loss(log_weights, options.lambda2, options.lambda3)
         results = {"loss": loss, "stop": stop}
-        if len(links):
+        if log_weights is not None and links is not None:
             rewards = 1 / (loss[None] + 1e-12) if paper else relative_rewards(*share.probe_losses)
-            advantages = self.reward.advantages(rewards, standardise=not paper)
-            weight = options.lambda1 if paper else options.lambda1 / len(adjacency)
-            graph_loss = graph_loss + weight * reinforcement_loss(log_weights, links, advantages)
-            results |= {"reward": rewards.mean(), "reward_average": self.reward.average.clone()}
-        graph_loss.backward()
+            results |= self._graph_backward(log_weights, gradients[-1], links, rewards, loss)
         self._update(touched)
         return results
 
-    def _dense(self) -> list[Tensor]:
-        return [weights for weights in self.network.parameters() if weights.requires_grad]
+    def _graph_backward(
+        self, log_weights: Tensor, gradient: Tensor, links: Tensor, rewards: Tensor, task_loss: Tensor
+    ) -> dict[str, Tensor]:
+        """Equation 7's gradient for the graph's own weights. gradient: the task loss's, by the adjacency."""
+        options, results, paper = self.options, {}, self.options.reward == "paper"
+        assert options.lambda1 is not None and options.lambda2 is not None and options.lambda3 is not None
+        loss = sparsity_loss(log_weights, options.lambda2, options.lambda3)
+        if len(links):
+            advantages = self.reward.advantages(rewards, standardise=not paper)
+            weight = options.lambda1 if paper else options.lambda1 / len(log_weights)
+            loss = loss + weight * reinforcement_loss(log_weights, links, advantages)
+            results = {"reward": rewards.mean(), "reward_average": self.reward.average.clone()}
+        scale = 1 if paper else (task_loss / USUAL_LOSS).clamp(max=1)
+        ((log_weights.exp() * gradient).sum() + scale * loss).backward()
+        return results
+
+    def _dense(self, links: bool) -> list[Tensor]:
+        """The weights that make the graph, or all others but the embedding table."""
+        named = self.network.named_parameters()
+        return [weights for name, weights in named if weights.requires_grad and name.startswith("links.") == links]
 
     def _draws(self, start: int, rows: int, each: int, purpose: str) -> Tensor:
         """Uniform numbers (rows, each) that depend on the seed, the step and the row, and not on the worker."""
@@ -178,16 +203,18 @@ class Table2GraphModule(LightningModule):
         sparse = cast(RowAdagrad, table.optimizer)
         sparse.gradients = touched
         sparse.step()
+        step = self.step
         dense.step()
+        follow(self.average, self.network, step)
 
     def validation_step(self, batch: Batch, batch_index: int) -> None:
-        self.scores.update(self.network(batch.codes, batch.numbers), batch.target)
+        self.scores.update(self(batch.codes, batch.numbers), batch.target, batch.weight.prod(dim=1))
 
     def test_step(self, batch: Batch, batch_index: int) -> None:
         self.validation_step(batch, batch_index)
 
     def predict_step(self, batch: Batch, batch_index: int) -> Tensor:
-        return predictions(self.network(batch.codes, batch.numbers), self.network.schema.target)
+        return predictions(self(batch.codes, batch.numbers), self.network.schema.target)
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("valid")

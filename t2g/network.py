@@ -1,25 +1,17 @@
-"""The Table2Graph network: embeddings, the graph, equation 2 and a linear head. It knows nothing of workers."""
+"""What every model shares: embeddings, an output bias, and scoring in tiles. It knows nothing of workers."""
+
+from importlib import import_module
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from data_pipeline.errors import InputError
 from data_pipeline.order import TILE
 from data_pipeline.schema import Schema, Target
 from t2g.embedding import ColumnEmbedding
-from t2g.graph import FactorizedLinks, FreeLinks, log_adjacency
 from t2g.options import ModelOptions
-from t2g.tiles import chunks, for_each_tile
-
-
-def convolve(first: Tensor, last: Tensor, adjacency: Tensor, weights: Tensor) -> Tensor:
-    """Equation 2: X_0 + relu(A X W), for every row of every tile.
-
-    first (X_0), last (X): (tiles, m, 32, d). adjacency: (tiles, m, m). weights: (tiles, d, d).
-    """
-    tiles, nodes, _, width = last.shape
-    messages = torch.bmm(last.view(tiles, -1, width), weights).view(tiles, nodes, -1)
-    return first + torch.bmm(adjacency, messages).relu_().view_as(first)
+from t2g.tiles import chunks
 
 
 def prior_output(target: Target) -> Tensor:
@@ -30,50 +22,65 @@ def prior_output(target: Target) -> Tensor:
     return logarithms.diff() if target.task == "binary" else logarithms - logarithms.mean()
 
 
-class Table2GraphNetwork(nn.Module):
-    """Dense weights are held in float64, and cast for each tile."""
+class Network(nn.Module):
+    """A model subclasses this with `build` and `read`. Dense weights are held in float64, and cast for each tile."""
+
+    most_columns: int | None = None
+    """For a model whose memory for each row grows with the square of the columns."""
 
     def __init__(self, schema: Schema, options: ModelOptions) -> None:
         """options: as `ModelOptions.for_table` returns them."""
         super().__init__()
         assert options.width is not None
-        nodes, width, generator = len(schema.features), options.width, torch.Generator().manual_seed(options.seed)
-        self.schema, self.self_loops = schema, options.self_loops
-        self.embedding = ColumnEmbedding(schema, width, generator)
-        self.links = (
-            FreeLinks(nodes) if options.graph == "free" else FactorizedLinks(nodes, width, generator)
-        ).double()
-        self.layers = nn.Parameter(torch.randn(options.layers, width, width, generator=generator).double() / width**0.5)
-        self.head = nn.Parameter(torch.randn(nodes * width, schema.target.outputs, generator=generator).double() * 0.03)
+        self.schema, self.options = schema, options
+        self.nodes, self.width, self.outputs = len(schema.features), options.width, schema.target.outputs
+        if self.most_columns and self.nodes > self.most_columns:
+            raise InputError(f"--model {options.model} takes {self.most_columns} columns at most, not {self.nodes:,}.")
+        self.values_in_tile = self.nodes * max(TILE * self.width, self.nodes, self.width * self.outputs)
+        """The size of the largest activation, which decides how many tiles are computed together."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(options.seed)
+            self.embedding = ColumnEmbedding(schema, self.width, options.waves or 0)
+            self.build()
         self.bias = nn.Parameter(prior_output(schema.target))
-        # Adam moves every weight of the head alike, so without this its steps would grow with the columns.
-        self.head_scale = min(1.0, 320 / (nodes * width))
-        self.values_in_tile = nodes * max(TILE * width, nodes, width * schema.target.outputs)
 
-    def log_adjacency(self) -> Tensor:
-        return log_adjacency(self.links(), without_diagonal=self.self_loops)
+    def build(self) -> None:
+        """Make the model's own weights."""
+        raise NotImplementedError
+
+    def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
+        """nodes: (tiles, m, rows, d). graphs: (tiles, m, m), if the model has one. Returns (tiles, rows, outputs)."""
+        raise NotImplementedError
+
+    def log_adjacency(self) -> Tensor | None:
+        """log A, (m, m), for a model that learns one graph for all rows."""
+        return None
 
     def with_loops(self, adjacency: Tensor) -> Tensor:
         """What equation 2 multiplies by, for graphs (..., m, m)."""
-        if not self.self_loops:
+        if not self.options.self_loops:
             return adjacency
         return adjacency + torch.eye(adjacency.shape[-1], dtype=adjacency.dtype, device=adjacency.device)
 
-    def tile_outputs(self, vectors: Tensor, numbers: Tensor, graphs: Tensor) -> Tensor:
-        """vectors: (tiles, m, 32, d). numbers: (tiles, m, 32). graphs: (tiles, m, m). Returns (tiles, 32, outputs)."""
-        tiles, dtype = len(vectors), vectors.dtype
-        first = nodes = self.embedding(vectors, numbers)
-        for weights in for_each_tile(self.layers, tiles, dtype).unbind(1):
-            nodes = convolve(first, nodes, graphs, weights)
-        joined = nodes.transpose(1, 2).reshape(tiles, TILE, -1)
-        return torch.bmm(joined, for_each_tile(self.head, tiles, dtype)).double() * self.head_scale + self.bias
+    def graph(self) -> Tensor | None:
+        """(m, m) in float32, as `read` takes it for prediction."""
+        logarithms = self.log_adjacency()
+        return None if logarithms is None else self.with_loops(logarithms.exp().float())
+
+    def tile_outputs(self, vectors: Tensor, numbers: Tensor, graphs: Tensor | None) -> Tensor:
+        """vectors: (tiles, m, 32, d). numbers: (tiles, m, 32). Returns (tiles, 32, outputs) in float64."""
+        return self.read(self.embedding(vectors, numbers), graphs).double() + self.bias
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """Logits, or standardised values, (rows, outputs) in float64. The arithmetic is float32."""
         rows, spread = self.embedding.tiles(codes, numbers)
-        graph = self.with_loops(self.log_adjacency().exp().float())
-        outputs = self.bias.new_empty(len(rows), TILE, len(self.bias))
+        graph, outputs = self.graph(), self.bias.new_empty(len(rows), TILE, self.outputs)
         for chunk in chunks(len(rows), self.values_in_tile, rows.device):
             vectors = self.embedding.look_up(rows[chunk], torch.float32)
-            outputs[chunk] = self.tile_outputs(vectors, spread[chunk], graph.expand(len(vectors), -1, -1))
+            graphs = None if graph is None else graph.expand(len(vectors), -1, -1)
+            outputs[chunk] = self.tile_outputs(vectors, spread[chunk], graphs)
         return outputs.flatten(0, 1)[: len(codes)]
+
+
+def build_network(schema: Schema, options: ModelOptions) -> Network:
+    return import_module(f"t2g.models.{options.model.replace('-', '_')}").Model(schema, options)

@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from data_pipeline.options import SeedOptions, option
+from t2g.models import MODELS
 
+MODEL_FILE = "model.npz"
 MOST_FREE_FEATURES = 500
 LARGE_ROWS = 200_000
 SMALL_ROWS = 25_000
@@ -14,9 +16,15 @@ SMALL_ROWS = 25_000
 class ModelOptions(SeedOptions):
     """See docs/model.md."""
 
-    model: Literal["table2graph"] = option("table2graph", "the model to train")
-    width: int | None = option(None, "numbers in a node (default: 8 to 32, by the table's size)", least=1, most=1024)
-    layers: int = option(2, "graph convolutions", least=1, most=16)
+    model: str = option("table2graph", "the model to train", choices=MODELS)
+    width: int | None = option(None, "numbers in a node (default: 16; 8 for a wide table)", least=1, most=1024)
+    layers: int = option(2, "graph convolutions, or a baseline's crossing layers", least=1, most=16)
+    hidden: int | None = option(
+        None, "units in two hidden layers beside the head (default: 128; none for a large table)", least=0, most=4096
+    )
+    waves: int | None = option(
+        None, "waves in the curve of each number (default: 16; a large table uses bins instead)", least=0, most=256
+    )
     graph: Literal["auto", "free", "factorized"] = option(
         "auto", f"factorized is the paper's equation 1; auto is free up to {MOST_FREE_FEATURES} columns"
     )
@@ -40,7 +48,12 @@ class ModelOptions(SeedOptions):
     value_dropout: float = option(
         10.0, "K: in training, a value that n rows hold counts as unseen with chance K / (K + n)", least=0
     )
+    class_weight: tuple[str, ...] = option((), "balanced, or LABEL=WEIGHT,...; probabilities stay calibrated")
     precision: Literal["auto", "32", "bf16"] = option("auto", "auto takes bf16 for large tables where it is faster")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "class_weight", tuple(self.class_weight))  # JSON gives a list
 
     def for_table(self, rows: int, features: int) -> "ModelOptions":
         """These options, with every default that follows the table decided."""
@@ -50,7 +63,8 @@ class ModelOptions(SeedOptions):
         weights = {"lambda1": 0.01 * fade, "lambda2": 0.003 * fade, "lambda3": 0.001 * fade}
         weights["embedding_learning_rate"] = min(0.2, 0.05 / fade)
         defaults: dict[str, Any] = {name: float(f"{value:.2g}") for name, value in weights.items()}
-        defaults["width"] = 8 if wide else 16 if rows >= LARGE_ROWS else 32
+        defaults["width"] = 8 if wide else 16
+        defaults |= {"hidden": 0, "waves": 0} if wide or rows >= LARGE_ROWS else {"hidden": 128, "waves": 16}
         return replace(
             self,
             graph=self.graph if self.graph != "auto" else "factorized" if wide else "free",

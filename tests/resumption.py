@@ -11,8 +11,8 @@ from cluster.checkpoints import checkpoint_steps, opened
 from tests.processes import COMMAND, wait_until
 from tests.tables import floats, read_csv
 
-STEPS = 912
-FLAGS = ["--batch-size", "32", "--epochs", "12", "--patience", "0", "--precision", "32", "--device", "cpu"]
+STEPS = 532
+FLAGS = ["--batch-size", "32", "--epochs", "7", "--patience", "0", "--precision", "32", "--device", "cpu"]
 FLAGS += ["--validate-every", "70", "--checkpoint-every", "45", "--json"]
 
 

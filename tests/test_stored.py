@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,3 +35,9 @@ def test_a_stored_checkpoint_resumes_to_the_stored_end(t2g, stored, tmp_path):
     assert "resuming from step 14" in t2g("resume", run, "--device", "cpu").err
     assert floats(run / "metrics.csv", "loss") == pytest.approx(floats(stored / "run/metrics.csv", "loss"), abs=1e-4)
     assert record(run)["test"] == pytest.approx(record(stored / "run")["test"], abs=1e-4)
+
+
+def test_a_stored_export_scores_as_its_run_did(stored):
+    script = [sys.executable, stored / "export/score.py", stored / "table.csv"]
+    _, *scored = subprocess.run(script, capture_output=True, text=True, check=True).stdout.split()
+    assert list(map(float, scored)) == pytest.approx(floats(stored / "predictions.csv"), abs=1e-5)

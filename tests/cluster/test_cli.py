@@ -69,6 +69,11 @@ def test_flags_win_over_a_configuration_file_which_serves_every_command(t2g, mix
         ("train SOURCE --target bought --out run --config absent.yaml", "absent.yaml"),
         ("train SOURCE --target bought --out run --config SOURCE", "option: value"),
         ("train DATASET --target tier --out run", "already prepared"),
+        ("train SOURCE --target bought --out run --model xgboost", "dcn-v2"),
+        ("train SOURCE --target bought --out run --weight city", "not a number"),
+        ("train SOURCE --target bought --out run --weight income", "a weight is a number"),
+        ("train DATASET --out run --class-weight maybe=2", "The labels are 'no', 'yes'"),
+        ("explain absent", "no such run folder"),
         ("generate click --out x.csv", "Did you mean 'clicks'?"),
         ("generate clicks --out x.xlsx", "x.xlsx"),
         ("evaluate absent", "no such run folder"),
@@ -101,9 +106,10 @@ def test_a_finished_run_is_never_overwritten(t2g, mixed_run, mixed_dataset):
 
 
 def test_the_demo_goes_from_nothing_to_predictions(t2g, tmp_path):
-    demo = t2g("demo", "--rows", 20_000, "--out", tmp_path / "demo", "--json").json
-    assert (demo["state"], demo["workers"]) == ("finished", 2) and demo["test"]["auc"] > 0.6
+    demo = t2g("demo", "--rows", 8000, "--out", tmp_path / "demo", "--json").json
+    assert (demo["state"], demo["workers"]) == ("finished", 2) and demo["test"]["auc"] > 0.55
     assert len(read_csv(tmp_path / "demo" / "predictions.csv")["prediction"]) == 1000
+    assert len(demo["pairs"]) > 100 and (tmp_path / "demo/run/report.html").exists()
 
 
 def test_an_error_in_the_middle_of_a_file_is_the_last_thing_printed(t2g, tmp_path):

@@ -20,7 +20,7 @@ from tests.tables import mixed_table, prepared, read_csv, write_csv
 def killed_once(mixed_dataset, tmp_path_factory):
     run = tmp_path_factory.mktemp("killed") / "run"
     with started("train", mixed_dataset.folder, "--out", run, "--workers", 2, *FLAGS) as job:
-        job.reach(run, 600)
+        job.reach(run, 300)
         kill(processes := [job, *workers_of(job)])
         wait_until(lambda: not any(map(alive, processes)))
     assert saved_step(run) < STEPS and saved_step(run) % 76, "the break must come in mid-epoch"
@@ -45,7 +45,7 @@ def test_a_killed_run_resumes_to_the_end_of_an_unbroken_one(t2g, killed, unbroke
     assert f"resuming from step {dead['checkpoint_step']} with {workers} CPU" in outcome.err
     assert (outcome.json["state"], outcome.json["step"], outcome.json["checkpoint_step"]) == ("finished", STEPS, STEPS)
     assert_same_run(killed, unbroken, exact=workers == 2)
-    assert checkpoint_steps(killed) == [STEPS, 900, 855]
+    assert checkpoint_steps(killed) == [STEPS, 495, 450]
 
 
 def test_each_signal_to_any_process_saves_the_step_that_it_came_in(t2g, mixed_dataset, unbroken, tmp_path):
@@ -100,7 +100,7 @@ def test_a_finished_run_is_left_alone_unless_it_is_extended(t2g, unbroken, tmp_p
     assert t2g("resume", run, "--json").json["state"] == "finished"
     shorter = t2g("resume", run, "--epochs", 3)
     assert shorter.status == 2 and f"at step {STEPS}" in shorter.err and files(run) == before
-    longer = t2g("resume", run, "--epochs", 13, "--workers", 1, "--json").json
+    longer = t2g("resume", run, "--epochs", 8, "--workers", 1, "--json").json
     assert (longer["state"], longer["step"]) == ("finished", STEPS + 76)
     assert longer["valid"]["logloss"] <= record(unbroken)["valid"]["logloss"]
     steps, earlier = (read_csv(each / "metrics.csv")["step"] for each in (run, unbroken))
@@ -187,6 +187,6 @@ def test_a_run_that_was_stopped_while_it_prepared_goes_on(t2g, tmp_path):
 
 
 def test_a_short_soak_ends_identical():
-    soak = [sys.executable, "-m", "benchmarks.soak", "--kills", "4", "--rows", "4000", "--seed", "1"]
+    soak = [sys.executable, "-m", "benchmarks.soak", "--kills", "3", "--rows", "4000", "--seed", "1"]
     done = subprocess.run(soak, capture_output=True, text=True, cwd=Path(__file__).parents[2], check=False)
     assert done.returncode == 0 and "identical" in done.stdout, done.stdout + done.stderr

@@ -107,3 +107,15 @@ def test_gpus_train_as_well_as_cpus(t2g, mixed_dataset, mixed_run, tmp_path, pre
     flags = ["--device", "gpu", "--workers", torch.cuda.device_count(), "--precision", precision, "--epochs", 8]
     run = t2g("train", mixed_dataset.folder, *flags, "--out", tmp_path / "run", "--json").json
     assert run["device"] == "gpu" and run["test"]["auc"] == pytest.approx(record(mixed_run)["test"]["auc"], abs=0.01)
+
+
+def test_a_baseline_trains_with_weights_on_two_workers_and_resumes(t2g, tmp_path):
+    random = np.random.default_rng(0)
+    group, bought = random.choice(["a", "b"], 3000), random.integers(2, size=3000)
+    table = {"group": group, "w": np.where((group == "a") & (bought == 1), "0,4", "0,1"), "bought": bought}
+    flags = ["--target", "bought", "--weight", "W", "--class-weight", "1=3", "--model", "deepfm", "--device", "cpu"]
+    source, run = write_csv(tmp_path / "t.csv", table, delimiter=";"), tmp_path / "run"
+    assert t2g("train", source, *flags, "--workers", 2, "--epochs", 4, "--out", run).status == 0
+    assert t2g("resume", run, "--epochs", 8, "--workers", 1, "--json").json["step"] == 80
+    t2g("predict", run, write_csv(tmp_path / "new.csv", {"group": ["a", "b"]}), "--out", tmp_path / "p.csv")
+    assert floats(tmp_path / "p.csv") == pytest.approx([0.8, 0.5], abs=0.07)

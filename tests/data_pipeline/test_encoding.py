@@ -13,6 +13,7 @@ import pytest
 from data_pipeline import InputError, counting, text
 from data_pipeline.encoder import Encoder, bars_bucket
 from data_pipeline.options import ReadOptions
+from data_pipeline.quantities import behaves_like_ids
 from data_pipeline.schema import FIRST_VALUE, LIMIT, MISSING, RARE
 from data_pipeline.table import Table
 from tests.tables import all_rows, kinds, prepared, split_rows, write_csv
@@ -195,3 +196,11 @@ def test_seldom_whole_numbers_get_their_own_codes_if_they_are_ids_and_bins_if_th
     y = random.normal(size=300)[item] + amount / 100 + random.normal(size=9000)
     dataset = prepared(write_csv(tmp_path / "t.csv", {"item": item, "amount": amount, "y": y}), target="y")
     assert {feature.name: feature.values for feature in dataset.schema.features}[column] in own_codes
+
+
+def test_distances_on_a_grid_are_not_taken_for_ids():
+    random = np.random.default_rng(0)
+    distances = (30 * np.hypot(*random.integers(15, size=(2, 9000)))).round()
+    outcomes = random.normal(size=9000)
+    assert not behaves_like_ids(distances, outcomes)
+    assert behaves_like_ids(np.unique(distances, return_inverse=True)[1], outcomes)

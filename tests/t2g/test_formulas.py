@@ -9,10 +9,11 @@ from data_pipeline.schema import RARE
 from t2g.embedding import drop_values
 from t2g.gradients import accumulate_gradients
 from t2g.graph import FactorizedLinks, log_adjacency, sample_links, sampled_adjacency, sparsity_loss
-from t2g.network import Table2GraphNetwork
+from t2g.network import build_network
 from t2g.options import ModelOptions
 from t2g.reward import SAMPLED_LOSS_WEIGHT, RunningReward, plan_probes, reinforcement_loss, relative_rewards
 from t2g.sparse import PRIOR_SQUARES, RowAdagrad, RowGradients
+from t2g.weighting import TrainingLoss
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +22,7 @@ def seeded():
 
 
 def random_network(schema, **options):
-    network = Table2GraphNetwork(schema, ModelOptions(width=6, graph="free", **options))
+    network = build_network(schema, ModelOptions(width=6, graph="free", **options))
     with torch.no_grad():
         network.embedding.table.normal_(std=0.3)
         network.links.scores.normal_()
@@ -36,11 +37,11 @@ def plain_output(network, table, adjacency, codes, numbers):
     first = nodes = table[(codes + embedding.starts).long()] + values * embedding.slope[:, 0] + embedding.offset[:, 0]
     for weights in network.layers:
         nodes = first + torch.relu(adjacency @ nodes @ weights)
-    return nodes.flatten() @ network.head * network.head_scale + network.bias
+    return nodes.flatten() @ network.head.weight * network.head.scale + network.bias
 
 
 def test_equation_1():
-    links = FactorizedLinks(5, 4, torch.Generator().manual_seed(0))
+    links = FactorizedLinks(5, 4)
     expected = torch.softmax(torch.relu(links.columns @ links.left) @ torch.relu(links.columns @ links.right).T, 1)
     torch.testing.assert_close(log_adjacency(links(), without_diagonal=False).exp(), expected)
 
@@ -63,7 +64,14 @@ def test_the_workers_shares_add_up_to_the_gradient_of_the_plain_loss(mixed_datas
     network, size = random_network(mixed_dataset.schema), 110
     graph = network.with_loops(network.log_adjacency().exp().detach()).requires_grad_()
     probes, links = plan_probes(size, 2), torch.randint(4, (2, 4, 3))
-    dense = [graph, network.layers, network.head, network.bias, network.embedding.slope, network.embedding.offset]
+    dense = [
+        graph,
+        network.layers,
+        network.head.weight,
+        network.bias,
+        network.embedding.slope,
+        network.embedding.offset,
+    ]
 
     whole, table = (
         next(iter(BatchLoader(mixed_dataset, "train", size))),
@@ -81,7 +89,8 @@ def test_the_workers_shares_add_up_to_the_gradient_of_the_plain_loss(mixed_datas
     expected = torch.autograd.grad(loss + SAMPLED_LOSS_WEIGHT * on_sampled.mean(), [*dense, table])
 
     batches = [next(iter(BatchLoader(mixed_dataset, "train", size, rank=i, workers=workers))) for i in range(workers)]
-    shares = [accumulate_gradients(network, batch, graph, links, probes, dtype) for batch in batches]
+    plain = TrainingLoss(mixed_dataset.schema.target)
+    shares = [accumulate_gradients(network, plain, batch, graph, links, probes, dtype) for batch in batches]
     table_gradient = torch.zeros_like(table)
     for share in shares:
         table_gradient[share.touched.rows.long()] += share.touched.values

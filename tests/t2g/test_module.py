@@ -40,7 +40,7 @@ def test_the_graph_ranks_the_true_pairs_of_equation_8_first(tmp_path):
         {},
         {"precision": "bf16"},
         {"graphs": 0},
-        {"reward": "paper", "graph": "factorized", "self_loops": False, "lambda1": 1e-4},
+        {"reward": "paper", "hidden": 0, "graph": "factorized", "self_loops": False, "lambda1": 1e-4},
     ],
     ids=["default", "bf16", "no sampling", "as printed"],
 )
@@ -67,7 +67,7 @@ def test_a_step_changes_only_the_rows_that_it_touches_and_the_rare_code_is_train
 
 
 def test_the_seed_decides_the_model(mixed_dataset):
-    first, again, other = (fit(mixed_dataset, 5, seed=seed)[0].network.head for seed in (1, 1, 2))
+    first, again, other = (fit(mixed_dataset, 5, seed=seed)[0].network.head.weight for seed in (1, 1, 2))
     assert torch.equal(first, again) and not torch.equal(first, other)
 
 

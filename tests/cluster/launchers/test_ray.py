@@ -43,7 +43,7 @@ def test_a_private_cluster_restarts_a_killed_worker_stops_on_a_signal_and_ends(t
                 for address in (ipaddress.ip_address(each.laddr.ip) for each in process.net_connections()):
                     assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, process.cmdline()
         workers[1].kill()
-        job.reach(run, saved_step(run) + 100)
+        job.reach(run, saved_step(run) + 90)
         processes += job.children(recursive=True)
         job.send_signal(signal.SIGTERM)
         status, out, err = job.finish()
@@ -57,7 +57,7 @@ def test_a_private_cluster_restarts_a_killed_worker_stops_on_a_signal_and_ends(t
 def test_a_job_on_two_nodes_finishes_though_one_is_removed_and_replaced(ray_nodes, mixed_csv, unbroken, tmp_path):
     run, source = tmp_path / "run", [mixed_csv, "--target", "bought", "--ignore", "spend,tier"]
     with on(ray_nodes, "train", *source, "--out", run, "--nodes", 2, *FLAGS) as job:
-        job.reach(run, 200)
+        job.reach(run, 90)
         ray_nodes.order("remove")
         ray_nodes.order("add")
         status, out, err = job.finish(400)

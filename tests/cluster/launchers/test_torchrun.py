@@ -35,7 +35,7 @@ def test_torchruns_own_restart_resumes(mixed_dataset, unbroken, tmp_path):
     flags = f"--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {port}"
     torchrun = [sys.executable, "-m", "torch.distributed.run", *flags.split(), "-m", "cluster"]
     with started("train", mixed_dataset.folder, "--out", run, *FLAGS, command=torchrun) as job:
-        job.reach(run, 400)
+        job.reach(run, 200)
         workers_of(job)[1].kill()
         status, _, err = job.finish()
     assert status == 0 and "resuming from step" in err

@@ -12,6 +12,7 @@ drop_unlabelled: false
 target: bought
 task: auto
 positive: null
+weight: null
 categorical: []
 numeric: []
 ignore: []
@@ -32,6 +33,8 @@ part_megabytes: 64.0
 model: table2graph
 width: 4
 layers: 2
+hidden: 3
+waves: 2
 graph: free
 self_loops: true
 reward: sampled
@@ -43,14 +46,15 @@ links: 3
 learning_rate: 0.01
 embedding_learning_rate: 0.05
 value_dropout: 10.0
+class_weight: []
 precision: auto
 device: auto
-cache_folder: null
-cache_gigabytes: 20.0
-workers: 1
 epochs: 20
 max_steps: null
 patience: 8
+cache_folder: null
+cache_gigabytes: 20.0
+workers: 1
 checkpoint_every: 14
 checkpoint_minutes: null
 keep_checkpoints: 3

@@ -1,0 +1,41 @@
+"""`t2g explain`: rank and test a run's pairs of columns on its held-out rows, and write the report."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cluster.options import ExplainOptions
+from cluster.report.page import render
+from cluster.run_folder import INTERACTIONS_FILE, REPORT_FILE, RunRecord
+from cluster.runs import find_dataset
+from cluster.scoring import load_best
+from data_pipeline.storage import replacing
+from data_pipeline.writing import write_tables
+from t2g.interactions.probe import Probe
+from t2g.interactions.ranking import rank_pairs
+
+SAMPLE_CELLS = 8_000_000
+MOST_ROWS = 200_000
+
+
+def explain(run: Path, options: ExplainOptions) -> dict[str, Any]:
+    probe = Probe(load_best(run, options))
+    dataset = find_dataset(run, RunRecord.load(run), options.dataset, options, "with --dataset")
+    count = min(MOST_ROWS, SAMPLE_CELLS // len(dataset.schema.features))
+    measuring, split = dataset.sample("valid", count, options.seed), "test" if dataset.rows["test"] else "valid"
+    if split == "test":
+        confirming = dataset.sample("test", count, options.seed)
+    else:
+        halves = np.array_split(np.arange(len(measuring.row)), 2)
+        measuring, confirming = measuring.take(halves[0]), measuring.take(halves[len(measuring.row) > 1])
+    ranking = rank_pairs(probe, measuring, confirming, options.error_rate)
+    result: dict[str, Any] = {"pairs": ranking.pairs, "error_rate": options.error_rate, "split": split}
+    result["columns"] = [{"name": name, "importance": value} for name, value in ranking.importance.items()]
+    page = render(run, probe, ranking, result, confirming, dataset.vocabulary()["value"])
+    with replacing(run / REPORT_FILE) as partial:
+        partial.write_text(page, encoding="utf-8")
+    if ranking.pairs:
+        write_tables(run / INTERACTIONS_FILE, [pa.Table.from_pylist(ranking.pairs)], replace=True)
+    return result | {"report": str(run / REPORT_FILE)}

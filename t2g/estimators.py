@@ -1,0 +1,202 @@
+"""scikit-learn estimators, and a finished run as one of them."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from data_pipeline.dataset import Rows
+from data_pipeline.encoder import Encoder
+from data_pipeline.errors import InputError, listing
+from data_pipeline.locations import location
+from data_pipeline.options import PrepareOptions, ReadOptions
+from data_pipeline.progress import no_bars
+from data_pipeline.table import match_name
+from t2g.frames import as_columns, pieces
+from t2g.interactions.probe import Probe
+from t2g.interactions.ranking import column_graph, rank_pairs
+from t2g.network import Network
+from t2g.options import MODEL_FILE, ModelOptions
+from t2g.schedule import Schedule
+from t2g.weights import load_network
+
+TARGET, WEIGHT = "(target)", "(weight)"
+
+
+class _Estimator(BaseEstimator):
+    """Parameters are the command's options of the same names. None stands for a default that follows the table.
+
+    categorical: names or positions of columns to read as categories, besides text and columns of a categorical type.
+    """
+
+    def __init__(
+        self,
+        *,
+        model: str = "table2graph",
+        width: int | None = None,
+        layers: int = 2,
+        hidden: int | None = None,
+        lambda1: float | None = None,
+        lambda2: float | None = None,
+        lambda3: float | None = None,
+        learning_rate: float = 0.01,
+        batch_size: int | None = None,
+        epochs: int | None = None,
+        patience: int = 8,
+        categorical: Sequence[str | int] = (),
+        device: str = "auto",
+        random_state: Any = 0,
+    ) -> None:
+        self.model, self.width, self.layers, self.hidden = model, width, layers, hidden
+        self.lambda1, self.lambda2, self.lambda3, self.learning_rate = lambda1, lambda2, lambda3, learning_rate
+        self.batch_size, self.epochs, self.patience = batch_size, epochs, patience
+        self.categorical, self.device, self.random_state = categorical, device, random_state
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _fit(self, X: Any, y: np.ndarray, sample_weight: Any, task: Any, class_weight: tuple[str, ...] = ()) -> Self:
+        from t2g.in_memory import fit_table
+
+        columns = as_columns(X)
+        self._check_columns(X, columns, reset=True)
+        weights = np.ones(len(y)) if sample_weight is None else check_array(sample_weight, ensure_2d=False, dtype=float)
+        check_consistent_length(np.empty(len(columns[0])), y, weights)
+        if weights.ndim != 1 or weights.min() < 0 or not weights.any():
+            raise ValueError("sample_weight takes one weight for each row, none negative and not all zero.")
+        if len(np.unique(y[weights > 0])) < 2:
+            raise ValueError(f"y holds one class or value, in {len(y)} sample(s), so there is nothing to learn.")
+        names = [name.strip() for name in getattr(self, "feature_names_in_", [f"x{i}" for i in range(len(columns))])]
+        typed = [name for name, column in zip(names, columns, strict=True) if pa.types.is_dictionary(column.type)]
+        chosen = [name if isinstance(name, str) else names[name] for name in self.categorical]
+        whole = isinstance(self.random_state, int | np.integer)
+        seed = int(self.random_state if whole else check_random_state(self.random_state).randint(2**31))
+        roles: dict[str, Any] = {"target": TARGET, "weight": WEIGHT, "categorical": (*typed, *chosen), "task": task}
+        preparing = PrepareOptions(**roles, split="random" if task == "regression" else "stratified", seed=seed)
+        own = self.get_params() | {"seed": seed, "class_weight": class_weight}
+        model, schedule = (
+            {x.name: own[x.name] for x in fields(group) if x.name in own} for group in (ModelOptions, Schedule)
+        )
+        table = pa.table([*columns, y, weights], names=[*names, TARGET, WEIGHT])
+        return self._hold(*fit_table(table, preparing, ModelOptions(**model), Schedule(**schedule), self.device))
+
+    def _hold(self, encoder: Encoder, network: Network) -> Self:
+        self.encoder_, self.network_ = encoder, network
+        self.graph_ = column_graph(Probe(network))
+        """(columns, columns), or None for a model that learns no graph."""
+        return self
+
+    def _check_columns(self, X: Any, columns: list[Any], reset: bool) -> None:
+        validate_data(
+            self, X if hasattr(X, "columns") else np.empty((0, len(columns))), reset=reset, skip_check_array=True
+        )
+
+    def _rows(self, X: Any) -> Rows:
+        check_is_fitted(self)
+        if hasattr(X, "columns") and hasattr(self, "feature_names_in_"):
+            found = [match_name(name, [x for x in X.columns if isinstance(x, str)]) for name in self.feature_names_in_]
+            if lacking := [name for name, own in zip(self.feature_names_in_, found, strict=True) if own is None]:
+                raise InputError(f"X has no column {listing(lacking)}.")
+            columns = as_columns(X[found])
+        else:
+            self._check_columns(X, columns := as_columns(X), reset=False)
+        encoded = [self.encoder_.encode(x, ReadOptions()) for x in pieces(columns, self.encoder_.schema.columns)]
+        codes, numbers = map(np.concatenate, zip(*encoded, strict=True))
+        return Rows(codes, numbers, np.zeros(len(codes)), np.arange(len(codes)), numbers[:, :0])
+
+    def _outputs(self, X: Any) -> np.ndarray:
+        rows = self._rows(X)
+        return Probe(self.network_).outputs(rows)
+
+    def _labels(self, y: Any) -> np.ndarray:
+        return column_or_1d(check_array(y, ensure_2d=False, dtype=float, input_name="y"), warn=True)
+
+    def interactions(self, X: Any, y: Any, error_rate: float = 0.01) -> list[dict[str, Any]]:
+        """Pairs of columns as `t2g explain` gives them, strongest first. The rows must not have been fitted on.
+
+        A third of them rank the pairs, and the rest test the strongest.
+        """
+        rows = self._rows(X)._replace(target=self._labels(y))
+        check_consistent_length(rows.row, rows.target)
+        order = np.random.default_rng(0).permutation(len(rows.row))
+        with no_bars():
+            halves = map(rows.take, np.split(order, [-(-len(order) // 3)]))
+            return rank_pairs(Probe(self.network_), next(halves), next(halves), error_rate).pairs
+
+
+def _require_target(y: Any) -> None:
+    if y is None:
+        raise ValueError("This estimator requires y to be passed, but the target y is None.")
+
+
+class Table2GraphRegressor(RegressorMixin, _Estimator):
+    __doc__ = _Estimator.__doc__
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        _require_target(y)
+        return self._fit(X, self._labels(y), sample_weight, "regression")
+
+    def predict(self, X: Any) -> np.ndarray:
+        outputs, target = self._outputs(X), self.encoder_.schema.target
+        return outputs[:, 0] * target.deviation + target.mean
+
+
+class Table2GraphClassifier(ClassifierMixin, _Estimator):
+    __doc__ = _Estimator.__doc__
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, class_weight: Any = None) -> Self:
+        """class_weight: 'balanced' or a dict. It shifts the model's attention; probabilities stay calibrated."""
+        _require_target(y)
+        check_classification_targets(
+            y := column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
+        )
+        self.classes_, codes = np.unique(y, return_inverse=True)
+        weights = [] if class_weight is None else compute_class_weight(class_weight, classes=self.classes_, y=y)
+        given = tuple(f"{i}={weight}" for i, weight in enumerate(weights))
+        return self._fit(X, codes, sample_weight, "auto" if len(self.classes_) <= 20 else "multiclass", given)
+
+    def _hold(self, encoder: Encoder, network: Network) -> Self:
+        self.class_places_ = np.array(list(map(int, encoder.schema.target.classes)))
+        """The place in `classes_` of each of the network's classes."""
+        return super()._hold(encoder, network)
+
+    def _labels(self, y: Any) -> np.ndarray:
+        index = {label: i for i, label in enumerate(self.classes_[self.class_places_].tolist())}
+        labels = column_or_1d(y).tolist()
+        if unknown := set(labels) - index.keys():
+            raise InputError(f"y holds {listing(list(unknown))}, but the classes are {listing(list(index))}.")
+        return np.array([index[label] for label in labels], dtype=float)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        outputs = self._outputs(X)
+        chances = np.zeros((len(outputs), len(self.classes_)))
+        chances[:, self.class_places_] = Probe(self.network_).chances(outputs)
+        return chances
+
+    def predict(self, X: Any) -> np.ndarray:
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]
+
+
+def load(run: str | Path) -> Table2GraphClassifier | Table2GraphRegressor:
+    """A run's best model as a fitted estimator. Of two classes, the second in `classes_` is the positive one."""
+    encoder = Encoder.load(folder := location(run))
+    network, labels = load_network(folder / MODEL_FILE, encoder.schema), encoder.schema.target.classes
+    estimator = Table2GraphClassifier() if labels else Table2GraphRegressor()
+    shared = estimator.get_params().keys() & {spec.name for spec in fields(ModelOptions)}
+    estimator.set_params(random_state=network.options.seed, **{name: getattr(network.options, name) for name in shared})
+    estimator.feature_names_in_ = np.array(encoder.schema.columns, dtype=object)
+    estimator.n_features_in_ = len(encoder.schema.columns)
+    if isinstance(estimator, Table2GraphClassifier):
+        estimator.classes_, estimator.class_places_ = np.array(encoder.schema.target.labels), np.arange(len(labels))
+    return _Estimator._hold(estimator, encoder, network)

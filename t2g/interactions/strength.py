@@ -1,0 +1,80 @@
+"""How much a model's output depends on each column, and on each pair of columns together."""
+
+from collections.abc import Iterable
+from itertools import combinations
+
+import numpy as np
+
+from data_pipeline.dataset import Rows
+from data_pipeline.progress import progress_bar
+from t2g.interactions.probe import Pair, Probe
+
+FEWEST_ROWS, MOST_ROWS = 256, 4096
+FEWEST_PAIRS, MOST_PAIRS = 100, 3000
+SCREENING_ROWS = 128
+FEWEST_SCREENED, MOST_SCREENED = 20, 1000
+
+
+def with_donors(rows: Rows, count: int) -> tuple[Rows, Rows]:
+    """Up to `count` distinct pairings of a row with another. The rows must be in random order."""
+    total = len(rows.row)
+    turn, index = np.divmod(np.arange(min(count, max(1, total * (total - 1)))), total)
+    return rows.take(index), rows.take((index + turn + 1) % total)
+
+
+def pairs_to_measure(probe: Probe, rows: Rows, proposed: Iterable[Pair]) -> list[Pair]:
+    """All of them where that is affordable. Otherwise those that a screen picks, and some that the graph proposes."""
+    columns = len(probe.columns)
+    most = int(np.clip(probe.affordable_rows // FEWEST_ROWS, FEWEST_PAIRS, MOST_PAIRS))
+    if columns * (columns - 1) // 2 <= most:
+        return list(combinations(range(columns), 2))
+    scores = screen(probe, rows)
+    left, right = np.triu_indices(columns, 1)
+    best = np.argsort(-(scores + scores.T)[left, right], kind="stable")[:most]
+    chosen = [*list(proposed)[: most // 4], *zip(left[best].tolist(), right[best].tolist(), strict=True)]
+    return list(dict.fromkeys(chosen))[:most]
+
+
+def screen(probe: Probe, rows: Rows) -> np.ndarray:
+    """Second differences (columns, columns), to first order in the second column. One pass gives a row of them."""
+    rows, donors = with_donors(rows, SCREENING_ROWS)
+    direction = np.random.default_rng(0).normal(size=probe.network.outputs)
+    direction -= direction.mean() * (len(direction) > 1)
+    (nodes, gradient), (others, _) = probe.slopes(rows, direction), probe.slopes(donors, direction)
+
+    def by_column(slopes: np.ndarray) -> np.ndarray:
+        changes = np.square((slopes * (others - nodes).cpu().numpy()).sum(axis=2)).mean(axis=1)
+        return np.bincount(probe.column_of, changes)
+
+    count = int(np.clip(2 * probe.affordable_rows // len(rows.row), FEWEST_SCREENED, MOST_SCREENED))
+    scores = np.zeros((len(probe.columns),) * 2, dtype=np.float32)
+    chosen = np.argsort(-by_column(gradient.cpu().numpy()), kind="stable")[:count]
+    with progress_bar("screen", len(chosen), unit=" columns") as bar:
+        for column in chosen:
+            moved = probe.slopes(probe.swapped(rows, donors, [column]), direction)[1]
+            scores[column] = by_column((moved - gradient).cpu().numpy())
+            bar.update()
+    return scores
+
+
+def measure(probe: Probe, rows: Rows, pairs: list[Pair]) -> tuple[dict[int, float], dict[Pair, float]]:
+    """Each column's importance and each pair's strength, with x' another row:
+
+        importance = rms(f(x) - f(x with x_i from x')) / sqrt(2)
+        strength   = rms(f(x) - f(x with x_i from x') - f(x with x_j from x') + f(x with both from x')) / 2
+
+    For independent columns each is the deviation of all the terms of f that hold the column, or both columns.
+    """
+    columns = range(len(probe.columns)) if len(probe.columns) <= MOST_SCREENED else sorted(set().union(*pairs))
+    passes = len(pairs) + len(columns)
+    rows, donors = with_donors(rows, int(np.clip(probe.affordable_rows // passes, FEWEST_ROWS, MOST_ROWS)))
+    plain, single, strengths = probe.outputs(rows), {}, {}
+    with progress_bar("measure", passes) as bar:
+        for column in columns:
+            single[column] = (probe.outputs(rows, donors, [column]) - plain).astype(np.float32)
+            bar.update()
+        for i, j in pairs:
+            difference = probe.outputs(rows, donors, [i, j]) - plain - single[i] - single[j]
+            strengths[i, j] = probe.size(difference, plain) / 2
+            bar.update()
+    return {column: probe.size(change, plain) / 2**0.5 for column, change in single.items()}, strengths

@@ -1,0 +1,48 @@
+"""A model's output on some rows, taken apart into the terms that belong to columns and to pairs of them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from data_pipeline.dataset import Rows
+from t2g.interactions.probe import Pair, Probe
+
+
+def in_place_of_others(probe: Probe, rows: Rows, anchors: Rows, columns: list[int]) -> np.ndarray:
+    """The mean output of the anchor rows when they take these columns from each row: a function of those alone."""
+    return np.mean([probe.outputs(anchors.take(np.array([a])), rows, columns) for a in range(len(anchors.row))], axis=0)
+
+
+def without(probe: Probe, rows: Rows, anchors: Rows, columns: list[int]) -> np.ndarray:
+    """The mean output of each row when it takes these columns from the anchors: a function of all other columns."""
+    return np.mean([probe.outputs(rows, anchors.take(np.array([a])), columns) for a in range(len(anchors.row))], axis=0)
+
+
+@dataclass
+class Terms:
+    """Every array is (rows, outputs)."""
+
+    whole: np.ndarray
+    only: dict[tuple[int, ...], np.ndarray]
+    lacking: dict[tuple[int, ...], np.ndarray]
+
+    @classmethod
+    def of(cls, probe: Probe, rows: Rows, anchors: Rows, pairs: list[Pair]) -> "Terms":
+        groups: list[tuple[int, ...]] = [*((column,) for column in sorted(set().union(*pairs))), *pairs]
+        only, lacking = (
+            {group: part(probe, rows, anchors, list(group)).astype(np.float32) for group in groups}
+            for part in (in_place_of_others, without)
+        )
+        return cls(probe.outputs(rows), only, lacking)
+
+    def pure(self, pair: Pair) -> np.ndarray:
+        """The pair's interaction with all other columns held fixed, up to a constant."""
+        return self.only[pair] - self.only[pair[:1]] - self.only[pair[1:]]
+
+    def total(self, pair: Pair) -> np.ndarray:
+        """All terms that hold both columns, those of higher order included."""
+        return self.whole - self.lacking[pair[:1]] - self.lacking[pair[1:]] + self.lacking[pair]
+
+    def apart(self, pair: Pair) -> list[np.ndarray]:
+        """The rest of the model, in three parts, none of which depends on both columns."""
+        return [self.lacking[group] for group in (pair[:1], pair[1:], pair)]

@@ -1,0 +1,47 @@
+"""Layers from which a model can be made that gives the same result on any number of workers."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+HIDDEN = 128
+"""The units in a baseline's hidden layer."""
+
+
+def joined(nodes: Tensor) -> Tensor:
+    """Nodes (tiles, m, rows, d) as one vector for each row, (tiles, rows, m d)."""
+    return nodes.transpose(1, 2).flatten(2)
+
+
+def pair_products(nodes: Tensor) -> Tensor:
+    """sum_(i<j) x_i * x_j / m, in time linear in m. nodes: (tiles, m, rows, d). Returns (tiles, rows, d)."""
+    return (nodes.sum(dim=1).square() - nodes.square().sum(dim=1)) / (2 * nodes.shape[1])
+
+
+class Linear(nn.Module):
+    """Maps the last axis of (..., inputs). gain: the outputs' first deviation, for inputs of deviation 1."""
+
+    def __init__(self, inputs: int, outputs: int, gain: float = 1.0, bias: bool = True) -> None:
+        super().__init__()
+        # Adam moves every weight alike, so without this a layer's steps would grow with its inputs.
+        self.scale = min(1.0, 320 / inputs)
+        self.weight = nn.Parameter(torch.randn(inputs, outputs).double() * gain / inputs**0.5 / self.scale)
+        self.bias = nn.Parameter(torch.zeros(outputs, dtype=torch.float64)) if bias else None
+
+    def forward(self, values: Tensor) -> Tensor:
+        # Training sums in float64, so that its gradients do not depend on how the rows are shared out.
+        dtype = torch.float64 if self.training and values.dtype == torch.float32 else values.dtype
+        outputs = values.to(dtype) @ self.weight.to(dtype)
+        outputs = outputs if self.scale == 1 else outputs * self.scale
+        return (outputs if self.bias is None else outputs + self.bias.to(dtype)).to(values.dtype)
+
+
+def head(inputs: int, outputs: int) -> Linear:
+    """A last layer. It starts small, so that the first predictions are near the prior."""
+    return Linear(inputs, outputs, gain=0.3, bias=False)
+
+
+def perceptron(inputs: int, outputs: int, *hidden: int) -> nn.Sequential:
+    layers = [each for sizes in pairwise([inputs, *hidden]) for each in (Linear(*sizes), nn.ReLU())]
+    return nn.Sequential(*layers, head(hidden[-1], outputs))

@@ -1,0 +1,24 @@
+"""DCN V2 (Wang et al. 2021) in its parallel, low-rank form: x_0 * (U V x + b) + x, beside a perceptron."""
+
+from torch import Tensor, nn
+
+from t2g.layers import Linear, head, joined
+from t2g.models import mlp
+
+RANK = 32
+
+
+class Model(mlp.Model):
+    def build(self) -> None:
+        super().build()
+        size = self.nodes * self.width
+        self.crosses = nn.ModuleList(
+            nn.Sequential(Linear(size, RANK, bias=False), Linear(RANK, size)) for _ in range(self.options.layers)
+        )
+        self.head = head(size, self.outputs)
+
+    def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
+        first = row = joined(nodes)
+        for cross in self.crosses:
+            row = first * cross(row) + row
+        return self.head(row) + self.deep(first)

@@ -1,0 +1,15 @@
+"""DeepFM (Guo et al. 2017): a factorization machine and a perceptron on the same embeddings."""
+
+from torch import Tensor
+
+from t2g.layers import HIDDEN, joined, perceptron
+from t2g.models import fm
+
+
+class Model(fm.Model):
+    def build(self) -> None:
+        super().build()
+        self.deep = perceptron(self.nodes * self.width, self.outputs, HIDDEN, HIDDEN)
+
+    def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
+        return super().read(nodes, graphs) + self.deep(joined(nodes))

@@ -1,0 +1,15 @@
+"""The paper's Fixed-GNN: Table2Graph's network on a graph that links each column to all others alike."""
+
+from torch import Tensor
+
+from t2g.graph import log_adjacency
+from t2g.models import table2graph
+
+
+class Model(table2graph.Model):
+    def build_links(self) -> None:
+        return None
+
+    def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
+        uniform = log_adjacency(nodes.new_zeros(self.nodes, self.nodes), self.options.self_loops).exp()
+        return super().read(nodes, self.with_loops(uniform).expand(nodes.shape[0], -1, -1))

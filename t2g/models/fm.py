@@ -1,0 +1,15 @@
+"""A factorization machine (Rendle 2010), with a weight for each dimension of the products and each output."""
+
+from torch import Tensor
+
+from t2g.layers import Linear, pair_products
+from t2g.models import lr
+
+
+class Model(lr.Model):
+    def build(self) -> None:
+        super().build()
+        self.pairs = Linear(self.width, self.outputs, bias=False)
+
+    def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
+        return super().read(nodes, graphs) + self.pairs(pair_products(nodes))

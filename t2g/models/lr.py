@@ -1,0 +1,14 @@
+"""Logistic or linear regression on each column's codes and number. No two columns interact in it."""
+
+from torch import Tensor
+
+from t2g.layers import head, joined
+from t2g.network import Network
+
+
+class Model(Network):
+    def build(self) -> None:
+        self.linear = head(self.nodes * self.width, self.outputs)
+
+    def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
+        return self.linear(joined(nodes))

@@ -1,0 +1,14 @@
+"""A perceptron with two hidden layers, on the concatenated embeddings."""
+
+from torch import Tensor
+
+from t2g.layers import HIDDEN, joined, perceptron
+from t2g.network import Network
+
+
+class Model(Network):
+    def build(self) -> None:
+        self.deep = perceptron(self.nodes * self.width, self.outputs, HIDDEN, HIDDEN)
+
+    def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
+        return self.deep(joined(nodes))

@@ -1,0 +1,60 @@
+"""How long a model trains: the defaults that follow a table's size, and early stopping."""
+
+from dataclasses import dataclass, replace
+from math import isfinite
+from typing import Self
+
+from data_pipeline.options import Options, option
+from data_pipeline.order import VALIDATION_ROWS, default_batch_size
+
+MOST_CHECKS = 40
+LEAST_STEPS = 200
+"""The loss often stands still for a while before an interaction is found, so no run stops sooner."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Length(Options):
+    epochs: int | None = option(None, "most passes over the rows (default: 40 to 1, by the table's size)", least=1)
+    max_steps: int | None = option(None, "most steps", least=1)
+    patience: int = option(8, "stop after this many checks without a better validation loss; 0 never does", least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule(Length):
+    batch_size: int | None = option(
+        None, "rows in a step over all workers (default: 256 to 4,096, by the table's size)", least=1, most=1 << 20
+    )
+    validate_every: int | None = option(None, "steps between validation checks (default: at most an epoch)", least=1)
+
+    def for_table(self, rows: dict[str, int]) -> Self:
+        """These options, with the batch size, the epochs and the checks decided."""
+        batch_size = self.batch_size or default_batch_size(rows["train"])
+        each_epoch = -(-rows["train"] // batch_size)
+        usual = min(40, max(1, round((1e7 / rows["train"]) ** 0.5)))
+        epochs = self.epochs or (-(-self.max_steps // each_epoch) if self.max_steps else usual)
+        decided = replace(self, batch_size=batch_size, epochs=epochs)
+        # Scoring a row costs about a third of training on it, so checks take at most about a tenth of the time.
+        affordable = 3 * min(rows["valid"], VALIDATION_ROWS) // batch_size
+        interval = min(each_epoch, max(1, affordable, decided.steps(rows["train"]) // MOST_CHECKS))
+        return replace(decided, validate_every=self.validate_every or interval)
+
+    def steps(self, rows: int) -> int:
+        assert self.batch_size is not None and self.epochs is not None
+        steps = self.epochs * -(-rows // self.batch_size)
+        return min(steps, self.max_steps or steps)
+
+
+class Patience:
+    def __init__(self, steps: int, patience: int) -> None:
+        self.steps, self.patience = steps, patience
+        self.loss: float | None = None
+        self.waited, self.ended = 0, False
+
+    def improves(self, loss: float, step: int) -> bool:
+        """Take in a validation check. `ended` then says whether training is over."""
+        if not isfinite(loss):
+            raise FloatingPointError(f"the validation loss is no longer finite at step {step:,}.")
+        better = self.loss is None or loss < self.loss
+        self.loss, self.waited = (loss, 0) if better else (self.loss, self.waited + 1)
+        self.ended = step == self.steps or (0 < self.patience <= self.waited and step >= LEAST_STEPS)
+        return better

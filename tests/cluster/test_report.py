@@ -1,0 +1,87 @@
+import shutil
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_curve
+
+from cluster.cli import main
+from cluster.report.fit_plots import roc_points
+from data_pipeline.dataset import Dataset
+from t2g.interactions.effects import pair_effect
+from t2g.interactions.probe import Probe
+from t2g.weights import load_network
+from tests.tables import mixed_table, read_csv, write_csv
+
+NAME, VALUE = "<img src=x onerror=alert(1)>", "</svg><script>$a_$&amp;北"
+
+
+@pytest.fixture(scope="module")
+def awkward_run(tmp_path_factory):
+    folder, table = tmp_path_factory.mktemp("report"), mixed_table(4000)
+    table = {NAME: table["age"], "=city()": np.where(table["city"] == "north", VALUE, table["city"])} | {
+        "day": np.datetime64("2024-01-01") + np.arange(4000) % 300,
+        "income": table["income"],
+        "{{ spend }}": table["spend"],
+    }
+    flags = ["--target", "last", "--epochs", "10", "--device", "cpu", "--out", str(folder / "run")]
+    assert main(["train", str(write_csv(folder / "t.csv", table)), *flags]) == 0
+    return folder / "run"
+
+
+def test_explain_ranks_every_pair_and_confirms_the_true_one(t2g, mixed_run, tmp_path):
+    run = shutil.copytree(mixed_run, tmp_path / "run")
+    first, *others = pairs = t2g("explain", run, "--json").json["pairs"]
+    assert (first["left"], first["right"], first["confirmed"]) == ("age", "city", True) and first["graph_weight"] > 0
+    assert len(others) == 5 and not any(pair["confirmed"] for pair in others)
+    assert [pair["strength"] for pair in pairs] == sorted((pair["strength"] for pair in pairs), reverse=True)
+    assert read_csv(run / "interactions.csv")["left"][0] == "age"
+    assert all(f'id="{name}"' in (run / "report.html").read_text() for name in ("roc", "calibration", "reward"))
+
+
+def test_a_pairs_effect_is_shown_in_the_users_own_values(awkward_run):
+    dataset = Dataset(awkward_run / "dataset")
+    probe = Probe(load_network(awkward_run / "model.npz", dataset.schema))
+    effect = pair_effect(probe, dataset.sample("train", 3000, 0), (0, 1), dataset.vocabulary()["value"])
+    ages = np.array([label.split(" to ") for label in effect.left.labels], dtype=float)
+    assert ages[4, 0] == pytest.approx(40, abs=1) and set(effect.right.labels) == {VALUE, "south", "east", "west"}
+    # In the north, a year adds 300 more than elsewhere, which is 225 more than on average.
+    north = effect.values[1:-1, effect.right.labels.index(VALUE)]
+    assert np.polyfit(ages[1:-1].mean(axis=1), north, 1)[0] == pytest.approx(225, rel=0.15)
+
+
+def test_the_report_works_offline_in_a_browser_and_names_stay_text(t2g, awkward_run):
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("there is no chromium on the PATH")
+    assert "confirm 1" in t2g("explain", awkward_run).out
+    assert read_csv(awkward_run / "interactions.csv")["right"][0] == "'=city()"
+    quiet = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        page, events = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page(offline=True), []
+        for event in ("request", "dialog", "pageerror", "console"):
+            page.on(event, lambda what: events.append(getattr(what, "url", what)))
+        page.goto(address := (awkward_run / "report.html").as_uri())
+        assert events == [address] and page.locator("script, img").count() == 0
+        assert page.inner_text("h1") == "Interactions for {{ spend }}"
+        assert page.locator("#pairs .confirmed td").all_inner_texts()[1:3] == [NAME, "=city()"]
+        assert {NAME, VALUE} <= set(page.locator("#effect-1 text").all_text_contents())
+        for width in (1280, 390):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            for name in ("graph", "adjacency", "effect-1", "importance", "loss", "reward", "residuals"):
+                assert page.locator(f"#{name} > svg").bounding_box()["height"] > 80
+
+
+@pytest.mark.parametrize(("columns", "verdict"), [(["age"], "nothing can interact"), (["age", "city"], "too few")])
+def test_a_tiny_table_gets_a_plain_answer(t2g, tmp_path, columns, verdict):
+    source = write_csv(tmp_path / "t.csv", {name: mixed_table(60)[name] for name in [*columns, "tier"]})
+    flags = ["--target", "tier", "--fractions", "8,2,0", "--model", "fm", "--max-steps", 3, "--device", "cpu"]
+    assert t2g("train", source, *flags, "--out", tmp_path / "run").status == 0
+    assert verdict in t2g("explain", tmp_path / "run").out and verdict in (tmp_path / "run/report.html").read_text()
+
+
+def test_the_roc_curve_is_scikit_learns():
+    random = np.random.default_rng(0)
+    chances, truth = random.random(300).round(1), random.random(300) < 0.3
+    assert roc_points(chances, truth) == pytest.approx(
+        np.transpose(roc_curve(truth, chances, drop_intermediate=False)[:2])
+    )

@@ -1,0 +1,53 @@
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import t2g as package
+from data_pipeline import InputError
+from t2g import Table2GraphClassifier, Table2GraphRegressor
+from tests.tables import floats, mixed_table
+
+
+@parametrize_with_checks([Table2GraphClassifier(epochs=25), Table2GraphRegressor(epochs=25)])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+def test_pandas_polars_and_numpy_give_one_model():
+    table = pd.DataFrame(mixed_table(600)).replace("", np.nan).astype({"income": float})
+    X, y = table[["age", "income", "city"]], table["tier"]
+    forms = [X, pl.from_pandas(X), X.to_numpy(dtype=object), X.astype({"city": "category"})]
+    first, *others = (Table2GraphClassifier(epochs=15).fit(form, y) for form in forms)
+    for model, form in zip(others, forms[1:], strict=True):
+        assert model.predict_proba(form) == pytest.approx(first.predict_proba(X), abs=1e-6)
+    assert list(first.classes_) == ["low", "mid", "top"] and first.score(X, y) > 0.7 and first.graph_.shape == (3, 3)
+    assert list(first.predict(table.iloc[:, ::-1])) == list(first.predict(X))
+    with pytest.raises(InputError, match="no column 'city'"):
+        first.predict(X[["age", "income"]])
+
+
+def test_a_finished_run_loads_in_one_call(t2g, mixed_run, mixed_csv, tmp_path):
+    t2g("predict", mixed_run, mixed_csv, "--out", tmp_path / "p.csv")
+    model, table = package.load(mixed_run), pd.read_csv(mixed_csv)
+    assert list(model.classes_) == ["no", "yes"] and model.score(table, table["bought"]) > 0.8
+    assert model.predict_proba(table)[:, 1] == pytest.approx(floats(tmp_path / "p.csv"), abs=1e-6)
+
+
+def test_row_weights_move_the_prediction_to_the_weighted_mean():
+    random = np.random.default_rng(0)
+    X, y = random.integers(2, size=(4000, 1)), random.integers(2, size=4000)
+    model = Table2GraphRegressor(epochs=10).fit(X, y, sample_weight=np.where(y & X[:, 0], 0.04, 0.01))
+    assert model.predict([[0], [1]]) == pytest.approx([0.5, 0.8], abs=0.06)
+
+
+@pytest.mark.parametrize("class_weight", [None, "balanced", {0: 1, 1: 10}])
+def test_probabilities_of_a_rare_class_stay_calibrated(class_weight):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(12_000, 2))
+    chances = 1 / (1 + np.exp(4.5 - 1.5 * X[:, 0]))
+    model = Table2GraphClassifier(epochs=4).fit(
+        X, (random.random(len(X)) < chances).astype(int), class_weight=class_weight
+    )
+    assert model.predict_proba(X)[:, 1].mean() == pytest.approx(chances.mean(), rel=0.25)

@@ -1,0 +1,99 @@
+"""Strengths and evidence, for models given as formulas, so that the right answers are known."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.functions import additive_table
+from data_pipeline.dataset import Rows
+from data_pipeline.schema import RARE, Feature, Scale, Schema, Target
+from t2g import Table2GraphClassifier, Table2GraphRegressor
+from t2g.interactions import probe as probing
+from t2g.interactions import strength
+from t2g.interactions.evidence import holm
+from t2g.interactions.ranking import rank_pairs
+
+TARGETS = {"regression": Target("y", "regression"), "binary": Target("y", "binary", ("0", "1"), (1, 1))}
+
+
+class Formula(SimpleNamespace):
+    def __call__(self, codes, numbers):
+        return torch.from_numpy(self.function(numbers.numpy().T.astype(float))[:, None])
+
+
+def explained(model, truth, task="regression", correlation=0.0, noise=0.5, seed=0):
+    random = np.random.default_rng(seed)
+    x = correlation**0.5 * random.normal(size=(6000, 1)) + (1 - correlation) ** 0.5 * random.normal(size=(6000, 5))
+    y = (
+        truth(x.T) + noise * random.normal(size=6000)
+        if task == "regression"
+        else truth(x.T) > random.logistic(size=6000)
+    )
+    rows = Rows(np.full(x.shape, RARE), x.astype(np.float32), y.astype(float), np.arange(6000), x[:, :0])
+    schema = Schema(tuple(Feature(name, name, "number", scale=Scale()) for name in "abcde"), TARGETS[task])
+    network = Formula(function=model, schema=schema, bias=torch.zeros(1), nodes=5, width=8, log_adjacency=lambda: None)
+    ranking = rank_pairs(probing.Probe(network), *map(rows.take, np.split(rows.row, 2)), 0.01)
+    return {pair["left"] + pair["right"]: pair for pair in ranking.pairs}, ranking.importance
+
+
+def confirmed(*arguments, **options):
+    return {name for name, pair in explained(*arguments, **options)[0].items() if pair["confirmed"]}
+
+
+def test_strength_and_importance_are_the_deviations_of_the_terms():
+    def function(x):
+        return 2 * x[0] * x[1] + 0.5 * x[2] * x[3] + 3 * x[2] + np.sin(x[4])
+
+    pairs, importance = explained(function, function)
+    assert list(pairs)[:2] == ["ab", "cd"] and [name for name in pairs if pairs[name]["confirmed"]] == ["ab", "cd"]
+    assert [pair["strength"] for pair in pairs.values()] == pytest.approx([2, 0.5, *[0] * 8], rel=0.08, abs=1e-6)
+    assert [importance[name] for name in "acd"] == pytest.approx([2, 9.25**0.5, 0.5], rel=0.08)
+
+
+@pytest.mark.parametrize("task", TARGETS)
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("model", "truth", "true_pairs"),
+    [
+        (lambda x: x[0] * x[1] + x[2], lambda x: x[0] ** 2 + x[2], set()),
+        (lambda x: x[0] * x[1], lambda x: x[2] ** 2 - 1, set()),
+        (lambda x: x[0] * x[1] / 2 + x[2] * x[1] / 2, lambda x: x[0] * x[1], {"ab"}),
+        (lambda x: x[3] * x[4] + x[0] * x[1] * x[2] / 4, lambda x: x[3] * x[4] + x[0] ** 3 / 4, {"de"}),
+        (lambda x: 30 * x[0] * x[1] + 5 * x[2] * x[1], lambda x: 100 * x[0] * x[1], {"ab"}),
+        (lambda x: 9 * (x[0] * x[1] + x[2]), lambda x: 100 * (x[0] ** 2 + x[2] - 1), set()),
+    ],
+    ids=["for its own square", "for another column", "for another pair", "of three", "steep pair", "steep square"],
+)
+def test_a_product_that_only_stands_in_for_something_else_is_not_confirmed(model, truth, true_pairs, task, seed):
+    assert confirmed(model, truth, task, correlation=0.6, noise=0.1, seed=seed) == true_pairs
+
+
+@pytest.mark.parametrize("task", TARGETS)
+def test_the_pairs_within_a_product_of_three_are_confirmed(task):
+    assert confirmed(*[lambda x: x[0] * x[1] * x[2] + x[3]] * 2, task) == {"ab", "ac", "bc"}
+
+
+def test_holms_correction():
+    assert holm({"a": 0.01, "b": 0.04, "c": 0.03, "d": 0.9}) == pytest.approx(
+        {"a": 0.04, "b": 0.09, "c": 0.09, "d": 0.9}
+    )
+
+
+@pytest.mark.parametrize("classes", [0, 2, 3])
+def test_a_model_trained_on_an_additive_table_has_no_confirmed_pair(classes):
+    X, y = additive_table(4500, classes, classes)
+    model = (Table2GraphClassifier if classes else Table2GraphRegressor)(epochs=12).fit(X[:2500], y[:2500])
+    pairs = model.interactions(X[2500:], y[2500:])
+    assert pairs[0]["p_value"] is not None and not any(pair["confirmed"] for pair in pairs)
+
+
+def test_the_screen_finds_the_pair_where_few_can_be_measured(monkeypatch):
+    X = np.random.default_rng(0).normal(size=(5000, 12))
+    y = np.digitize(X[:, 3] * X[:, 9] + X[:, 0], [-0.6, 0.6])
+    model = Table2GraphClassifier(model="dcn-v2", epochs=8).fit(X[:3500], y[:3500])
+    monkeypatch.setattr(strength, "FEWEST_PAIRS", 3)
+    monkeypatch.setattr(probing, "WORK", 1e5)
+    first, *others = model.interactions(X[3500:], y[3500:])
+    assert (first["left"], first["right"], first["confirmed"], len(others)) == ("x3", "x9", True, 2)
