@@ -1,48 +1,67 @@
-"""How well the learned graph ranks the true pairs of the paper's equation 8: by default, and in the paper's forms."""
+"""How well true pairs are ranked on five functions: by strength, by the graph, and by EBM and RuleFit."""
 
 import argparse
-import csv
-from pathlib import Path
-from statistics import mean
+import re
+from collections import Counter
+from itertools import combinations
 
+import numpy as np
+import pandas as pd
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.harness import header, row, scratch, t2g
+from benchmarks.functions import FUNCTIONS, function_table
+from benchmarks.harness import header, row
+from t2g import Table2GraphRegressor
 
-VARIANTS = [
-    "",
-    "--lambda1 0",
-    "--graphs 0",
-    "--reward paper",
-    "--graph factorized",
-    "--no-self-loops",
-    "--reward paper --graph factorized --no-self-loops",
-]
+Scores = dict[tuple[str, str], float]
+HELD_OUT = 3000
 
 
-def detection(run: Path, pairs: list[list[str]]) -> float:
-    with (run / "graph.csv").open(newline="") as file:
-        links = list(csv.DictReader(file))
-    return roc_auc_score([[x["left"], x["right"]] in pairs for x in links], [float(x["weight"]) for x in links])
+def ours(X: pd.DataFrame, y: np.ndarray, seed: int) -> list[dict]:
+    model = Table2GraphRegressor(random_state=seed).fit(X[HELD_OUT:], y[HELD_OUT:])
+    return model.interactions(X[:HELD_OUT], y[:HELD_OUT])
+
+
+def ebm(X: pd.DataFrame, y: np.ndarray, seed: int) -> Scores:
+    """FAST, which EBM chooses its pairs by, on the residuals of an additive EBM."""
+    from interpret.glassbox import ExplainableBoostingRegressor
+    from interpret.utils import measure_interactions
+
+    additive = ExplainableBoostingRegressor(interactions=0, outer_bags=1, n_jobs=1, random_state=seed).fit(X, y)
+    return {tuple(X.columns[sorted(pair)]): score for pair, score in measure_interactions(X, y, init_score=additive)}
+
+
+def rulefit(X: pd.DataFrame, y: np.ndarray, seed: int) -> Scores:
+    """A pair gets the importance of every rule that holds both columns."""
+    from imodels import RuleFitRegressor
+
+    model = RuleFitRegressor(max_rules=300, alpha=1e-3, random_state=seed).fit(X, y)
+    scores = Counter()
+    for rule, importance in model._get_rules()[["rule", "importance"]].itertuples(index=False):
+        for pair in combinations([name for name in X if name in re.findall(r"x\d+", rule)], 2):
+            scores[pair] += importance
+    return scores
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=30_000)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103, 104, 105])
-    parser.add_argument("--defaults-only", action="store_true")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102])
     options = parser.parse_args()
-    header("Flags", "Detection AUC, mean", "Lowest", "Test R², mean")
-    for flags in VARIANTS[: 1 if options.defaults_only else None]:
-        aucs, fits = [], []
+    header("Function", "Strength", "Graph weight", "EBM", "RuleFit", "True pairs confirmed", "False pairs confirmed")
+    for name in FUNCTIONS:
+        aucs, confirmed = [], Counter()
         for seed in options.seeds:
-            with scratch() as folder:
-                source, run = folder / "table.parquet", folder / "run"
-                pairs = t2g("generate", "equation8", "--rows", options.rows, "--seed", seed, "--out", source)["pairs"]
-                result = t2g("train", source, "--target", "y", "--seed", seed, *flags.split(), "--out", run)
-                aucs.append(detection(run, pairs))
-                fits.append(result["test"]["r2"])
-        row(f"`{flags}`" if flags else "defaults", *(f"{x:.3f}" for x in (mean(aucs), min(aucs), mean(fits))))
+            X, y, truth = function_table(name, options.rows, seed)
+            pairs, found = list(combinations(X, 2)), {(x["left"], x["right"]): x for x in ours(X, y, seed)}
+            rankings = [{pair: found[pair][key] for pair in pairs} for key in ("strength", "graph_weight")]
+            rankings += [ebm(X, y, seed), rulefit(X, y, seed)]
+            aucs.append(
+                [roc_auc_score([x in truth for x in pairs], [each.get(x, 0) for x in pairs]) for each in rankings]
+            )
+            confirmed.update(pair in truth for pair in pairs if found[pair]["confirmed"])
+        means = (f"{auc:.3f}" for auc in np.mean(aucs, axis=0))
+        row(name, *means, f"{confirmed[True]} of {len(truth) * len(options.seeds)}", confirmed[False])
 
 
 if __name__ == "__main__":

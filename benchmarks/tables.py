@@ -1,6 +1,7 @@
 """Test scores on real tables with default settings, beside a linear model and LightGBM on the same rows."""
 
 import argparse
+import time
 from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
@@ -82,8 +83,8 @@ def features(table: Table, files: list[Path], dataset: Dataset) -> pd.DataFrame:
     return frame.astype(dict.fromkeys(texts, "category")).set_axis([f"c{i}" for i in range(frame.shape[1])], axis=1)
 
 
-def references(frame: pd.DataFrame, dataset: Dataset) -> tuple[float, float]:
-    """The linear model, with the better of two penalties on the validation rows, and untuned LightGBM."""
+def references(frame: pd.DataFrame, dataset: Dataset) -> tuple[float, float, float]:
+    """The linear model, with the better of two penalties on the validation rows, and untuned LightGBM with its time."""
     (rows, targets), valid, test = (split_rows(dataset, split) for split in ("train", "valid", "test"))
     classes = bool(dataset.schema.target.classes)
 
@@ -99,8 +100,10 @@ def references(frame: pd.DataFrame, dataset: Dataset) -> tuple[float, float]:
         return make_pipeline(coding, model).fit(frame.iloc[rows], targets)
 
     best = max(map(linear, (1, 0.05)), key=lambda model: scored(model, *valid))
+    start = time.perf_counter()
     trees = (LGBMClassifier if classes else LGBMRegressor)(verbose=-1).fit(frame.iloc[rows], targets)
-    return scored(best, *test), scored(trees, *test)
+    seconds = time.perf_counter() - start
+    return scored(best, *test), scored(trees, *test), seconds
 
 
 def ours(run: Path, dataset: Dataset) -> float:
@@ -115,18 +118,18 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=TABLES, default=[name for name in TABLES if name != "p53"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()
-    header("Table", "Rows", "Table2Graph, each seed", "Mean", "Linear", "LightGBM", "Seconds")
+    header("Table", "Rows", "Table2Graph, each seed", "Mean", "Linear", "LightGBM", "Seconds", "LightGBM's")
     for name in options.only:
         table, results = TABLES[name], []
         for seed in options.seeds:
             with scratch() as folder:
                 files, run = sources(table, options.data, folder), folder / "run"
-                result = t2g("train", *files, *table.flags.split(), "--workers", 2, "--seed", seed, "--out", run)
+                result = t2g("train", *files, *table.flags.split(), "--seed", seed, "--out", run)
                 dataset, seconds = Dataset(run / "dataset"), result["seconds"]
                 results.append((ours(run, dataset), *references(features(table, files, dataset), dataset), seconds))
-        *scores, seconds = zip(*results, strict=True)
+        *scores, theirs, seconds = zip(*results, strict=True)
         each, means = ", ".join(f"{x:.3f}" for x in scores[0]), (f"{np.nanmean(x):.3f}" for x in scores)
-        row(name, f"{sum(dataset.rows.values()):,}", each, *means, f"{mean(seconds):.0f}")
+        row(name, f"{sum(dataset.rows.values()):,}", each, *means, f"{mean(seconds):.0f}", f"{mean(theirs):.1f}")
 
 
 if __name__ == "__main__":

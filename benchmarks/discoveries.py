@@ -1,0 +1,54 @@
+"""False discoveries on tables in which nothing interacts, and true ones on a million generated clicks."""
+
+import argparse
+import time
+
+from benchmarks.functions import additive_table
+from benchmarks.harness import header, row, scratch, t2g
+from t2g import Table2GraphClassifier, Table2GraphRegressor
+
+TARGETS = {"numeric": 0, "two classes": 2, "three classes": 3}
+
+
+def additive(tables: int, rows: int, first_seed: int) -> None:
+    least: dict[str, list[float]] = {target: [] for target in TARGETS}
+    for i in range(tables):
+        target = ["numeric", "two classes", "numeric", "two classes", "three classes"][i % 5]
+        (X, y), held = additive_table(rows, first_seed + i, TARGETS[target]), rows // 3
+        model = (Table2GraphClassifier if TARGETS[target] else Table2GraphRegressor)().fit(X[held:], y[held:])
+        least[target].append(
+            min(x["p_value"] for x in model.interactions(X[:held], y[:held]) if x["p_value"] is not None)
+        )
+    header("Target", "Additive tables", "With a confirmed pair", "Smallest corrected p-value")
+    for target, values in least.items():
+        row(target, len(values), sum(value <= 0.01 for value in values), f"{min(values, default=1):.2g}")
+
+
+def clicks(rows: int, seeds: list[int]) -> None:
+    header("Seed", "Test AUC", "Planted pairs in the top ten", "Confirmed: planted", "Confirmed: others", "`explain`")
+    for seed in seeds:
+        with scratch() as folder:
+            table = t2g("generate", "clicks", "--rows", rows, "--seed", seed, "--out", folder / "clicks.parquet")
+            run = t2g("train", table["out"], "--target", "label", "--seed", seed, "--out", folder / "run")
+            start, pairs = time.perf_counter(), t2g("explain", run["run"])["pairs"]
+        planted = [[pair["left"], pair["right"]] in table["pairs"] for pair in pairs]
+        confirmed = [true for pair, true in zip(pairs, planted, strict=True) if pair["confirmed"]]
+        counts = f"{sum(planted[:10])} of {len(table['pairs'])}", sum(confirmed), len(confirmed) - sum(confirmed)
+        row(seed, f"{run['test']['auc']:.3f}", *counts, f"{time.perf_counter() - start:.0f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["additive", "clicks"])
+    parser.add_argument("--tables", type=int, default=20)
+    parser.add_argument("--rows", type=int)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[101])
+    options = parser.parse_args()
+    if options.part == "additive":
+        additive(options.tables, options.rows or 9000, options.seeds[0])
+    else:
+        clicks(options.rows or 1_000_000, options.seeds)
+
+
+if __name__ == "__main__":
+    main()
