@@ -46,7 +46,7 @@ def test_batches_of_a_source_sorted_by_label_are_as_mixed_as_a_full_shuffle(sort
 def test_a_batch_holds_its_rows_own_values(sorted_by_label):
     truth = all_rows(sorted_by_label)
     for batch in BatchLoader(sorted_by_label, "train", 999, seed=0, rank=1, workers=2):
-        for found, expected in zip(batch[:4], truth.take(batch.row.numpy()), strict=True):
+        for found, expected in zip(batch[:5], truth.take(batch.row.numpy()), strict=True):
             np.testing.assert_array_equal(found, expected)
 
 
