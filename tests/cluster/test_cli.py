@@ -105,11 +105,12 @@ def test_a_finished_run_is_never_overwritten(t2g, mixed_run, mixed_dataset):
     assert (mixed_run / "model.npz").read_bytes() == before
 
 
-def test_the_demo_goes_from_nothing_to_predictions(t2g, tmp_path):
-    demo = t2g("demo", "--rows", 8000, "--out", tmp_path / "demo", "--json").json
-    assert (demo["state"], demo["workers"]) == ("finished", 2) and demo["test"]["auc"] > 0.55
+def test_the_demo_goes_from_nothing_to_a_report(t2g, tmp_path, monkeypatch):
+    monkeypatch.setattr("t2g.interactions.probe.WORK", 1e9)
+    demo = t2g("demo", "--rows", 20_000, "--out", tmp_path / "demo", "--json").json
+    assert (demo["state"], demo["workers"]) == ("finished", 2) and demo["test"]["auc"] > 0.6
     assert len(read_csv(tmp_path / "demo" / "predictions.csv")["prediction"]) == 1000
-    assert len(demo["pairs"]) > 100 and (tmp_path / "demo/run/report.html").exists()
+    assert len(demo["pairs"]) == 100 and (tmp_path / "demo/run/report.html").exists()
 
 
 def test_an_error_in_the_middle_of_a_file_is_the_last_thing_printed(t2g, tmp_path):
