@@ -18,6 +18,7 @@ EXAMPLE = re.compile(r"^```(console|python)\n(.*?)^```", re.DOTALL | re.MULTILIN
 @pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda x: x.name)
 def test_a_pages_examples_run_in_order(t2g, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("t2g.interactions.probe.WORK", 1e9)
     for language, code in EXAMPLE.findall(page.read_text()):
         if language == "python":
             exec(code, {})
