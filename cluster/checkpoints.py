@@ -12,11 +12,12 @@ from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 
-from cluster.run_folder import CHECKPOINT_FOLDER, MODEL_FILE
-from data_pipeline.errors import InputError
+from cluster.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, MODEL_FILE, RunRecord
+from data_pipeline.errors import InputError, newer_format
 from data_pipeline.locations import download, is_url, names_in
+from data_pipeline.options import flag
 from data_pipeline.progress import log
-from data_pipeline.storage import make_folder, replacing
+from data_pipeline.storage import make_folder, remove_partials, replacing
 
 VERSION = 1
 STATE_MEMBER = "state.json"
@@ -30,6 +31,17 @@ class Checkpoint(NamedTuple):
     def arrays(self) -> dict[str, np.ndarray]:
         with np.load(self.file, allow_pickle=False) as archive:
             return {name: archive[name] for name in archive.files if name not in (STATE_MEMBER, MODEL_FILE)}
+
+    def refuse_other_run(self, run: Path, fingerprint: str | None, fixed: Mapping[str, Any]) -> None:
+        """fixed: the options that cannot change within a run."""
+        if self.state["fingerprint"] != fingerprint:
+            raise InputError(f"{self.file.name} in {run} belongs to a run on another dataset.")
+        for name, value in self.state["options"].items():
+            if fixed.get(name) != value:
+                raise InputError(
+                    f"the checkpoint was made with {flag(name)} {value}, but {run / CONFIG_FILE} now says "
+                    f"{fixed.get(name)}. That cannot change within a run."
+                )
 
     def extract_model(self, path: Path) -> None:
         with ZipFile(self.file) as archive, replacing(path) as partial, partial.open("wb") as file:
@@ -82,9 +94,7 @@ def _read_state(path: Path, shown: Path, check: bool) -> dict[str, Any]:
         except Exception as error:  # a wrong byte in an archive can raise almost anything
             raise Damaged(f"{shown} is damaged ({error})") from None
     if newer:
-        raise InputError(
-            f"{shown} has format version {state['version']}; this release reads up to {VERSION}. Upgrade table2graph."
-        )
+        raise newer_format(shown, state["version"], VERSION)
     return state
 
 
@@ -124,3 +134,12 @@ def newest_whole(run: Path) -> int | None:
             f"{next(iter(damaged.values()))}, and no earlier checkpoint is whole. Restore one from a copy."
         )
     return None
+
+
+def take_up(run: Path, record: RunRecord) -> int:
+    """Clear what a killed job left, and set the record back to the newest whole checkpoint. Returns its step, or 0."""
+    for folder in (run, run / CHECKPOINT_FOLDER):
+        remove_partials(folder)
+    record.checkpoint_step = newest_whole(run)
+    record.step = record.checkpoint_step or 0
+    return record.step

@@ -11,6 +11,7 @@ from cluster.launchers.choice import launched
 from cluster.launchers.local import Launcher
 from cluster.launchers.membership import is_restart
 from cluster.launchers.options import LaunchOptions
+from cluster.models import ModelChoice, unused_by
 from cluster.options import (
     DemoOptions,
     EvaluateOptions,
@@ -20,14 +21,16 @@ from cluster.options import (
     ResumeOptions,
     TrainOptions,
 )
-from cluster.run_folder import RUN_FILE, RunRecord
+from cluster.run_folder import RUN_FILE
 from cluster.settings import build
 from cluster.status import status
 from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError, suggestion
 from data_pipeline.locations import location
-from data_pipeline.options import Options, PrepareOptions, ReadOptions
+from data_pipeline.options import Options, PrepareOptions, ReadOptions, flag
+from data_pipeline.progress import log
 from data_pipeline.synthetic import KINDS, generate
+from fhim.options import FhimOptions
 from t2g.options import ModelOptions
 
 Values = dict[str, Any]
@@ -99,8 +102,9 @@ def _prepare(values: Values) -> dict[str, Any] | None:
 
 def _train(values: Values) -> dict[str, Any] | None:
     launching = _launching(values)
-    options = build(PrepareOptions, values), build(ModelOptions, values), build(TrainOptions, values)
-    config, out = Configuration(_sources(values), *options), _out(values)
+    config, out = Configuration.of(_sources(values), values), _out(values)
+    for name in sorted(unused_by(config.model.model) & values.keys()):
+        log.warning(f"{flag(name)} has no effect with --model {config.model.model}.")
     if launching.launcher == "slurm":
         return submission.submit_training(out, config, launching)
 
@@ -116,7 +120,6 @@ def _resume(values: Values) -> dict[str, Any] | None:
     if launching.launcher == "slurm":
         return submission.submit_resumption(run, values, launching)
     if launching.launcher == "ray":
-        RunRecord.load(run)
         workers = Configuration.load(run).changed(values).training.workers
     return launched(launching, run, workers, lambda launcher: job.resume(run, values, launcher))
 
@@ -180,9 +183,11 @@ COMMANDS = {
         _train,
         summaries.describe_run,
         {
+            "model": ModelChoice,
             "training": TrainOptions,
             "launching": LaunchOptions,
-            "model": ModelOptions,
+            "table2graph and its baselines": ModelOptions,
+            "group-fhim": FhimOptions,
             "reading": ReadOptions,
             "preparing": PrepareOptions,
         },

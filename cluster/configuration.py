@@ -5,14 +5,17 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from cluster.models import FHIM, OPTIONS, AnyModel, model_options, unused_by
 from cluster.options import JobOptions, TrainOptions
-from cluster.run_folder import CONFIG_FILE
+from cluster.run_folder import CONFIG_FILE, RunRecord
 from cluster.settings import build, read_config, write_config
 from data_pipeline.dataset import Dataset, is_dataset
+from data_pipeline.errors import InputError
 from data_pipeline.locations import absolute, location
 from data_pipeline.options import PrepareOptions
+from fhim.losses import loss_name
+from fhim.options import FhimOptions
 from t2g.class_weights import class_weights
-from t2g.options import ModelOptions
 
 
 def with_absolute_paths(options: PrepareOptions) -> PrepareOptions:
@@ -23,21 +26,42 @@ def with_absolute_paths(options: PrepareOptions) -> PrepareOptions:
 class Configuration:
     sources: Sequence[str]
     preparing: PrepareOptions
-    model: ModelOptions
+    model: AnyModel
     training: TrainOptions
+
+    @classmethod
+    def of(cls, sources: Sequence[str], values: Mapping[str, Any]) -> "Configuration":
+        """From flags or a file. Options that only other models take are passed over."""
+        model = model_options(values)
+        training = build(TrainOptions, {name: values[name] for name in values.keys() - unused_by(model.model)})
+        if isinstance(model, FhimOptions):
+            model, training = (
+                replace(model, groups=model.groups and absolute(model.groups)),
+                replace(training, device="cpu"),
+            )
+        return cls(sources, build(PrepareOptions, values), model, training)
 
     def names_a_dataset(self) -> bool:
         return len(self.sources) == 1 and is_dataset(location(self.sources[0]))
 
     def for_table(self, dataset: Dataset) -> "Configuration":
         """With every default decided."""
-        class_weights(self.model.class_weight, dataset.schema.target)
+        target = dataset.schema.target
+        if isinstance(self.model, FhimOptions):
+            if target.task == "multiclass":
+                raise InputError(
+                    f"{FHIM} takes two classes or a number, but {target.name!r} has {len(target.classes)} classes."
+                )
+            loss_name(self.model.loss, bool(target.classes))
+            return self
+        class_weights(self.model.class_weight, target)
         model = self.model.for_table(dataset.rows["train"], len(dataset.schema.features))
         return replace(self, model=model, training=self.training.for_table(dataset.rows))
 
     def changed(self, values: Mapping[str, Any]) -> "Configuration":
         """With those of a job's options that are given. A length in epochs or steps replaces one in the other."""
-        parsed = build(JobOptions, values)
+        fixed = unused_by(self.model.model) | ({"device"} if self.model.model == FHIM else set())
+        parsed = build(JobOptions, values := {name: values[name] for name in values.keys() - fixed})
         given = {spec.name: getattr(parsed, spec.name) for spec in fields(JobOptions) if spec.name in values}
         for pair in (("epochs", "max_steps"), ("checkpoint_every", "checkpoint_minutes")):
             if given.keys() & set(pair):
@@ -48,11 +72,13 @@ class Configuration:
         values = {"source": list(map(absolute, self.sources))}
         if self.preparing != PrepareOptions(seed=self.preparing.seed):
             values |= asdict(with_absolute_paths(self.preparing))
-        write_config(run / CONFIG_FILE, values | asdict(self.model) | asdict(self.training))
+        unused = unused_by(self.model.model)
+        training = {name: value for name, value in asdict(self.training).items() if name not in unused}
+        write_config(run / CONFIG_FILE, values | asdict(self.model) | training)
 
     @classmethod
     def load(cls, run: Path) -> "Configuration":
-        known = {spec.name for group in (PrepareOptions, ModelOptions, TrainOptions) for spec in fields(group)}
+        RunRecord.load(run)  # which refuses a folder that holds no run
+        known = {spec.name for group in (PrepareOptions, TrainOptions, *OPTIONS.values()) for spec in fields(group)}
         values = read_config(run / CONFIG_FILE, known | {"source"})
-        groups = build(PrepareOptions, values), build(ModelOptions, values), build(TrainOptions, values)
-        return cls(values.get("source", []), *groups)
+        return cls.of(values.get("source", []), values)

@@ -11,14 +11,13 @@ from torch import Tensor
 from cluster.options import EvaluateOptions
 from cluster.run_folder import RunRecord
 from cluster.runs import find_dataset
-from cluster.scoring import batch_rows, load_best, outputs_for, test_outputs
+from cluster.scoring import Trained, batch_rows, load_best, outputs_for, test_outputs
 from data_pipeline.dataset import Dataset, is_dataset
 from data_pipeline.errors import InputError
 from data_pipeline.locations import location
 from data_pipeline.options import ReadOptions
 from data_pipeline.progress import log
 from t2g.metrics import Scores, plain_scores
-from t2g.network import Network
 
 
 def evaluate(run: Path, sources: Sequence[str], reading: ReadOptions, options: EvaluateOptions) -> dict[str, Any]:
@@ -47,7 +46,7 @@ def _dataset(run: Path, sources: Sequence[str], options: EvaluateOptions) -> Dat
 
 
 def _from_files(
-    run: Path, network: Network, sources: Sequence[str], reading: ReadOptions
+    run: Path, network: Trained, sources: Sequence[str], reading: ReadOptions
 ) -> Iterator[tuple[Tensor, Tensor]]:
     from data_pipeline.encoder import Encoder
     from data_pipeline.labels import encode_target, labelled, report_left_out

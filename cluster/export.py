@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from cluster.options import DeviceOptions
-from cluster.scoring import load_best
+from cluster.scoring import Trained, load_best
 from data_pipeline.encoder import Encoder
 from data_pipeline.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT
 from data_pipeline.storage import copy_file, new_folder
+from fhim.scoring import Scorer
 from t2g.network import Network
 from t2g.tasks import predictions
 
@@ -41,13 +42,23 @@ class Exported(nn.Module):
         return predictions(network.tile_outputs(vectors, numbers.T[None], graphs)[0], network.schema.target)
 
 
-def _write_onnx(network: Network, path: Path) -> None:
-    example = torch.zeros(3, network.nodes, dtype=torch.int32), torch.zeros(3, network.nodes)
+class ExportedGroups(nn.Module):
+    def __init__(self, scorer: Scorer) -> None:
+        super().__init__()
+        self.scorer, self.numeric = scorer, torch.tensor(scorer.schema.numeric, dtype=torch.int64)
+
+    def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        return predictions(self.scorer(codes, numbers[:, self.numeric]), self.scorer.schema.target)
+
+
+def _write_onnx(network: Trained, path: Path) -> None:
+    shape = 3, len(network.schema.features)
+    example = torch.zeros(shape, dtype=torch.int32), torch.zeros(shape)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
-            Exported(network).eval(),
+            (Exported(network) if isinstance(network, Network) else ExportedGroups(network)).eval(),
             example,
             input_names=["codes", "numbers"],
             output_names=["prediction"],
@@ -58,7 +69,7 @@ def _write_onnx(network: Network, path: Path) -> None:
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    program.save(path, external_data=network.embedding.table.nbytes > LARGEST_INSIDE)
+    program.save(path, external_data=sum(each.nbytes for each in network.state_dict().values()) > LARGEST_INSIDE)
 
 
 def _encoder_facts(encoder: Encoder) -> dict[str, Any]:

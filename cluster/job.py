@@ -29,8 +29,7 @@ def train(out: Path, config: Configuration, launcher: Launcher) -> dict[str, Any
 def resume(folder: Path, changes: Mapping[str, Any], launcher: Launcher) -> dict[str, Any]:
     with old_run(folder, changes) as run:
         if run.record.state == "finished":
-            log.info(f"{folder} has finished. To train it further, raise --epochs or --max-steps.")
-            return run.record.result(folder)
+            return run.finished_already()
         return _carry_out(run, launcher.layout(run.config.training), launcher)
 
 

@@ -49,6 +49,7 @@ class EvaluateOptions(CacheOptions, DeviceOptions):
 @dataclass(frozen=True, kw_only=True)
 class ExplainOptions(EvaluateOptions, SeedOptions):
     error_rate: float = option(0.01, "the most chance that any confirmed pair is false", least=1e-12, most=0.5)
+    resamples: int = option(20, "group-fhim: fits on random halves of the rows; 0 confirms nothing", least=0, most=1000)
     dataset: str | None = option(None, "the new place of the run's dataset, if that has moved")
 
 

@@ -8,23 +8,32 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from cluster.run_folder import GRAPH_FILE, INTERACTIONS_FILE, MODEL_FILE, REPORT_FILE, TEST_PREDICTIONS_FILE
-from cluster.scoring import label_column, prediction_columns, test_outputs
+from cluster.run_folder import (
+    COMMUNITIES_FILE,
+    GRAPH_FILE,
+    INTERACTIONS_FILE,
+    REPORT_FILE,
+    TEST_PREDICTIONS_FILE,
+)
+from cluster.scoring import Trained, batch_rows, label_column, load_model, outputs_for, prediction_columns, test_outputs
 from data_pipeline.dataset import Dataset
+from data_pipeline.loader import BatchLoader
+from data_pipeline.order import VALIDATION_ROWS
 from data_pipeline.schema import Schema
 from data_pipeline.writing import write_tables
+from t2g.graph import heaviest_pairs
 from t2g.metrics import Scores, plain_scores
-from t2g.weights import load_network
+from t2g.network import Network
 
 MOST_PAIRS = 100_000
 
 
 def write_results(run: Path, dataset: Dataset, device: torch.device) -> dict[str, Any] | None:
     """Returns the best model's test scores, if there are test rows."""
-    network, target = load_network(run / MODEL_FILE, dataset.schema).to(device), dataset.schema.target
-    for name in (REPORT_FILE, INTERACTIONS_FILE):  # of an earlier model, if the run was extended
+    network, target = load_model(run, dataset.schema).to(device), dataset.schema.target
+    for name in (REPORT_FILE, INTERACTIONS_FILE, COMMUNITIES_FILE):  # of an earlier model, if the run was extended
         (run / name).unlink(missing_ok=True)
-    if (logarithms := network.log_adjacency()) is not None:
+    if isinstance(network, Network) and (logarithms := network.log_adjacency()) is not None:
         write_tables(run / GRAPH_FILE, [heaviest_links(logarithms.exp().cpu().numpy(), network.schema)], replace=True)
     if not dataset.rows["test"]:
         return None
@@ -40,10 +49,15 @@ def write_results(run: Path, dataset: Dataset, device: torch.device) -> dict[str
     return plain_scores(scores.compute())
 
 
+def validation_scores(model: Trained, dataset: Dataset) -> dict[str, Any]:
+    scores = Scores(dataset.schema.target)
+    for batch in BatchLoader(dataset, "valid", batch_rows(dataset.schema), most_rows=VALIDATION_ROWS):
+        scores.update(outputs_for(model, batch.codes, batch.numbers), batch.target, batch.weight.prod(dim=1))
+    return plain_scores(scores.compute())
+
+
 def heaviest_links(adjacency: np.ndarray, schema: Schema) -> pa.Table:
     """Pairs of columns by (A_ij + A_ji) / 2, heaviest first."""
-    left, right = np.triu_indices(len(adjacency), 1)
-    weights = (adjacency[left, right] + adjacency[right, left]) / 2
-    order = np.argsort(-weights, kind="stable")[:MOST_PAIRS]
+    left, right, weights = heaviest_pairs(adjacency, MOST_PAIRS)
     names = pa.array([feature.name for feature in schema.features])
-    return pa.table({"left": names.take(left[order]), "right": names.take(right[order]), "weight": weights[order]})
+    return pa.table({"left": names.take(left), "right": names.take(right), "weight": weights})

@@ -13,6 +13,8 @@ RUN_FILE = "run.json"
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.csv"
 GRAPH_FILE = "graph.csv"
+GROUPS_FILE = "groups.json"
+COMMUNITIES_FILE = "communities.gmt"
 INTERACTIONS_FILE = "interactions.csv"
 REPORT_FILE = "report.html"
 TEST_PREDICTIONS_FILE = "test_predictions.csv"
@@ -36,7 +38,7 @@ class RunRecord:
     state: Literal["running", "stopped", "failed", "finished"] = "running"
     step: int = 0
     steps: int | None = None
-    """Planned. Early stopping may end the run sooner."""
+    """Planned. Early stopping may end the run sooner. Group FHIM has no plan."""
     checkpoint_step: int | None = None
     checkpoint_seconds: float = 0.0
     """Spent on saving, in all."""
@@ -56,6 +58,8 @@ class RunRecord:
     """The best model's scores."""
     test: dict[str, Any] | None = None
     error: str | None = None
+    fit: dict[str, Any] | None = None
+    """Of Group FHIM: the penalties, the numbers of factors and groups, and whether it converged."""
 
     def save(self, folder: Path) -> None:
         write_record(folder / RUN_FILE, "run", VERSION, asdict(self))
@@ -71,3 +75,12 @@ class RunRecord:
             return cls(**read_record(folder / RUN_FILE, "run", VERSION))
         except TypeError as error:
             raise InputError(f"{folder / RUN_FILE} is damaged: {error}") from None
+
+
+def write_groups(run: Path, groups: dict[str, list[int]], lacking: list[str]) -> None:
+    """groups: places among the schema's columns. lacking: the names in the user's file that are not columns."""
+    write_record(run / GROUPS_FILE, "groups", VERSION, {"groups": groups, "lacking": lacking})
+
+
+def read_groups(run: Path) -> dict[str, Any]:
+    return read_record(run / GROUPS_FILE, "groups", VERSION)

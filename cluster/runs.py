@@ -11,15 +11,18 @@ from typing import Any
 from cluster.checkpoints import newest_state
 from cluster.configuration import Configuration
 from cluster.endings import BAD_INPUT, ending_of
-from cluster.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, RUN_FILE, RunRecord
+from cluster.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, RUN_FILE, RunRecord, write_groups
 from cluster.status import submitted_job
 from data_pipeline.dataset import Dataset, is_dataset
 from data_pipeline.errors import InputError
 from data_pipeline.locations import absolute, is_url, location, names_in
 from data_pipeline.locks import holding, is_held
 from data_pipeline.options import CacheOptions, PrepareOptions, flag
+from data_pipeline.progress import log
 from data_pipeline.schema import ENCODER_FILE, SCHEMA_FILE
 from data_pipeline.storage import copy_file, new_folder, refuse_used
+from fhim.grouping import by_options
+from fhim.options import FhimOptions
 
 
 @dataclass
@@ -34,12 +37,21 @@ class Run:
         record, place, here = self.record, absolute(dataset.folder), absolute(self.folder)
         self.dataset, self.config = dataset, self.config.for_table(dataset)
         if record.fingerprint is None:
+            if isinstance(self.config.model, FhimOptions):
+                write_groups(self.folder, *by_options(self.config.model, dataset.schema.columns))
             for name in (SCHEMA_FILE, ENCODER_FILE):
                 copy_file(dataset.folder / name, self.folder / name)
         if place != absolute(self.folder / DATASET_FOLDER):
             record.dataset = place
             record.dataset_nearby = None if is_url(place) or is_url(here) else os.path.relpath(place, here)
-        record.fingerprint, record.steps = dataset.fingerprint, self.config.training.steps(dataset.rows["train"])
+        record.fingerprint = dataset.fingerprint
+        if not isinstance(self.config.model, FhimOptions):
+            record.steps = self.config.training.steps(dataset.rows["train"])
+
+    def finished_already(self) -> dict[str, Any]:
+        advice = " To train it further, raise --epochs or --max-steps." if self.record.steps else ""
+        log.info(f"{self.folder} has finished.{advice}")
+        return self.record.result(self.folder)
 
     def save(self) -> None:
         self.config.save(self.folder)
@@ -58,6 +70,10 @@ def new_run(folder: Path, config: Configuration) -> Iterator[Run]:
     dataset = Dataset(config.sources[0], config.training) if config.names_a_dataset() else None
     if dataset:
         _refuse_other_preparation(dataset, config.preparing)
+    elif isinstance(config.model, FhimOptions) and (config.model.groups or config.model.group):
+        from data_pipeline.preparation import check_sources
+
+        by_options(config.model, check_sources(config.sources, folder, config.preparing), quiet=True)
     with new_folder(folder, _refuse_a_run):
         run = Run(folder, RunRecord(dataset=DATASET_FOLDER), config)
         if dataset:
@@ -74,8 +90,8 @@ def new_run(folder: Path, config: Configuration) -> Iterator[Run]:
 
 @contextmanager
 def old_run(folder: Path, changes: Mapping[str, Any]) -> Iterator[Run]:
-    """Its state is 'finished' if nothing is left to do. Nothing is written until the caller saves it."""
-    RunRecord.load(folder)
+    """Its state is 'finished' if nothing is left to do. Otherwise nothing is written until the caller saves it."""
+    RunRecord.load(folder)  # which refuses a folder that holds no run
     job = submitted_job(folder)
     waiting = job and job["slurm_state"] not in (None, "UNKNOWN", "COMPLETING")
     if job and waiting and job["slurm_job"] != os.environ.get("SLURM_JOB_ID"):
@@ -96,8 +112,7 @@ def old_run(folder: Path, changes: Mapping[str, Any]) -> Iterator[Run]:
         dataset = find_dataset(folder, record, changes.get("dataset"), run.config.training, "with --dataset")
         dataset.verify()
         run.use(dataset)
-        assert record.steps
-        if state and record.steps < state["step"] + (not state["selection"]["ended"]):
+        if state and record.steps and record.steps < state["step"] + (not state["selection"]["ended"]):
             raise InputError(f"the run is at step {state['step']:,}, so it cannot end at step {record.steps:,}.")
         if record.state == "finished" and record.steps == planned and lengths[0][2] == lengths[1][2]:
             run.save()

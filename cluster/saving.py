@@ -2,25 +2,19 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
 
+from cluster.cadence import Cadence
 from cluster.checkpoints import Checkpoint, write_checkpoint
 from cluster.monitor import Monitor
 from cluster.options import TrainOptions
-from cluster.run_folder import CONFIG_FILE, MODEL_FILE, RunRecord
+from cluster.run_folder import MODEL_FILE, RunRecord
 from cluster.selection import KeepBest
-from data_pipeline.errors import InputError
-from data_pipeline.options import flag
 from t2g.module import Table2GraphModule
 from t2g.weights import save_network
-
-USUAL_SECONDS = 60
-TRAINING_PER_SAVE = 100
-"""By default, training goes on for at least this many times as long as the last save took."""
 
 
 class Saving(Callback):
@@ -34,7 +28,7 @@ class Saving(Callback):
     ) -> None:
         """monitor: the first worker's; the others have none."""
         self.run, self.record, self.options, self.best, self.monitor = run, record, options, best, monitor
-        self.saved_step, self.save_seconds = 0, 0.0
+        self.saved_step = 0
 
     def _fixed(self, module: Table2GraphModule) -> dict[str, Any]:
         return (
@@ -44,15 +38,8 @@ class Saving(Callback):
         )
 
     def restore(self, checkpoint: Checkpoint, module: Table2GraphModule) -> None:
-        state, fixed = checkpoint.state, self._fixed(module)
-        if state["fingerprint"] != self.record.fingerprint:
-            raise InputError(f"{checkpoint.file.name} in {self.run} belongs to a run on another dataset.")
-        for name, value in state["options"].items():
-            if fixed[name] != value:
-                raise InputError(
-                    f"the checkpoint was made with {flag(name)} {value}, but {self.run / CONFIG_FILE} now says "
-                    f"{fixed[name]}. That cannot change within a run."
-                )
+        state = checkpoint.state
+        checkpoint.refuse_other_run(self.run, self.record.fingerprint, self._fixed(module))
         module.restore(state["step"], {name: torch.from_numpy(each) for name, each in checkpoint.arrays().items()})
         self.best.load_state_dict(state["selection"])
         self.saved_step = state["step"]
@@ -65,14 +52,11 @@ class Saving(Callback):
                 checkpoint.extract_model(self.run / MODEL_FILE)
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.saved_at = perf_counter()
+        self.cadence = Cadence(self.options)
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
         """Here the last step is complete, with its validation if it had one."""
-        every, minutes = self.options.checkpoint_every, self.options.checkpoint_minutes
-        usual = float("inf") if every else max(USUAL_SECONDS, TRAINING_PER_SAVE * self.save_seconds)
-        late = perf_counter() - self.saved_at >= (usual if minutes is None else 60 * minutes)
-        if late or (every and module.step % every == 0):
+        if self.cadence.due(module.step):
             self.save(module)
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
@@ -81,15 +65,11 @@ class Saving(Callback):
     def save(self, module: Table2GraphModule) -> None:
         if not self.monitor or module.step == self.saved_step:
             return
-        started, record = perf_counter(), self.record
-        state = {"step": module.step, "fingerprint": record.fingerprint, "options": self._fixed(module)}
-        state |= {"selection": self.best.state_dict(), "monitor": self.monitor.state_dict()}
-        arrays = {name: values.detach().cpu().numpy() for name, values in module.training_state().items()}
-        model = self.run / MODEL_FILE if self.best.step not in (None, module.step) else None
-        self.monitor.metrics.publish()
-        write_checkpoint(self.run, state, arrays, model, self.options.keep_checkpoints)
-        self.saved_step, self.saved_at = module.step, perf_counter()
-        self.save_seconds = self.saved_at - started
-        record.checkpoint_step = module.step
-        record.checkpoint_seconds += self.save_seconds
-        record.save(self.run)
+        with self.cadence.saving(self.run, self.record):
+            state = {"step": module.step, "fingerprint": self.record.fingerprint, "options": self._fixed(module)}
+            state |= {"selection": self.best.state_dict(), "monitor": self.monitor.state_dict()}
+            arrays = {name: values.detach().cpu().numpy() for name, values in module.training_state().items()}
+            model = self.run / MODEL_FILE if self.best.step not in (None, module.step) else None
+            self.monitor.metrics.publish()
+            write_checkpoint(self.run, state, arrays, model, self.options.keep_checkpoints)
+        self.saved_step = module.step

@@ -8,21 +8,31 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from cluster.models import FHIM
 from cluster.options import DeviceOptions
 from cluster.run_folder import MODEL_FILE, RunRecord
+from data_pipeline.archives import stored_model_name
 from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError
 from data_pipeline.loader import Batch, BatchLoader
 from data_pipeline.progress import log, progress_bar
 from data_pipeline.schema import Schema, Target
+from fhim.model import Model
+from fhim.scoring import Scorer
 from t2g.network import Network
 from t2g.tasks import predictions
 from t2g.weights import load_network
 
 BATCH_VALUES = 1 << 21
+Trained = Network | Scorer
 
 
-def load_best(run: Path, options: DeviceOptions) -> Network:
+def load_model(run: Path, schema: Schema) -> Trained:
+    path = run / MODEL_FILE
+    return Scorer(Model.load(path, schema)) if stored_model_name(path) == FHIM else load_network(path, schema)
+
+
+def load_best(run: Path, options: DeviceOptions) -> Trained:
     record = RunRecord.load(run)
     if not (run / MODEL_FILE).exists():
         raise InputError(f"{run} has no {MODEL_FILE}. The run's state is {record.state!r}, at step {record.step:,}.")
@@ -31,7 +41,7 @@ def load_best(run: Path, options: DeviceOptions) -> Network:
     gpu = options.device != "cpu" and torch.cuda.is_available()
     if options.device == "gpu" and not gpu:
         raise InputError("--device gpu was given, but there is no GPU.")
-    return load_network(run / MODEL_FILE, Schema.load(run)).to("cuda" if gpu else "cpu")
+    return load_model(run, Schema.load(run)).to("cuda" if gpu else "cpu")
 
 
 def batch_rows(schema: Schema) -> int:
@@ -39,12 +49,12 @@ def batch_rows(schema: Schema) -> int:
     return max(1, BATCH_VALUES // max(len(schema.features), schema.target.outputs, 32))
 
 
-def outputs_for(network: Network, codes: np.ndarray | Tensor, numbers: np.ndarray | Tensor) -> Tensor:
+def outputs_for(network: Trained, codes: np.ndarray | Tensor, numbers: np.ndarray | Tensor) -> Tensor:
     device = network.bias.device
     return network(torch.as_tensor(codes, device=device), torch.as_tensor(numbers, device=device))
 
 
-def test_outputs(network: Network, dataset: Dataset) -> Iterator[tuple[Batch, Tensor]]:
+def test_outputs(network: Trained, dataset: Dataset) -> Iterator[tuple[Batch, Tensor]]:
     with progress_bar("test", dataset.rows["test"], unit=" rows", unit_scale=True) as bar:
         for batch in BatchLoader(dataset, "test", batch_rows(dataset.schema)):
             yield batch, outputs_for(network, batch.codes, batch.numbers)

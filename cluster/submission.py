@@ -9,14 +9,13 @@ from cluster.configuration import Configuration, with_absolute_paths
 from cluster.launchers import slurm
 from cluster.launchers.options import LaunchOptions
 from cluster.options import JobOptions
-from cluster.run_folder import SCRIPT_FILE, SUBMISSION_FILE, RunRecord
+from cluster.run_folder import SCRIPT_FILE, SUBMISSION_FILE
 from cluster.runs import Run, new_run, old_run
 from cluster.settings import as_flags
 from cluster.status import SUBMISSION_VERSION, status
 from data_pipeline.errors import InputError
 from data_pipeline.locations import absolute
 from data_pipeline.options import PrepareOptions
-from data_pipeline.progress import log
 from data_pipeline.storage import replacing, write_record
 
 
@@ -43,15 +42,13 @@ def submit_training(out: Path, config: Configuration, options: LaunchOptions) ->
 
 
 def submit_resumption(folder: Path, changes: Mapping[str, Any], options: LaunchOptions) -> dict[str, Any]:
-    RunRecord.load(folder)
     script = _script(folder, Configuration.load(folder).changed(changes).training, options)
     if options.dry_run:
         return {"script": script}
     slurm.check(script)
     with old_run(folder, changes) as run:
         if run.record.state == "finished":
-            log.info(f"{folder} has finished. To train it further, raise --epochs or --max-steps.")
-            return run.record.result(folder)
+            return run.finished_already()
         _queue(run, script, options)
     return _submit(folder, script)
 

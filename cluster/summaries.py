@@ -5,6 +5,7 @@ from typing import Any
 
 from data_pipeline.dataset import Dataset
 from data_pipeline.errors import listing
+from data_pipeline.options import flag
 
 MOST_LINES = 60
 LISTED_PAIRS = 10
@@ -61,11 +62,12 @@ def describe_scores(scores: dict[str, Any]) -> str:
 
 def _describe_unfinished(run: dict[str, Any]) -> str:
     state = "queued" if run.get("queued") else run["state"]
-    if run["steps"] is None:
+    if run["fingerprint"] is None:
         lines = [f"{state}; the dataset is not prepared yet"]
     else:
         saved = f"newest checkpoint at step {run['checkpoint_step']:,}" if run["checkpoint_step"] else "no checkpoint"
-        lines = [f"{state} at step {run['step']:,} of {run['steps']:,}; {saved}"]
+        planned = f" of {run['steps']:,}" if run["steps"] else ""
+        lines = [f"{state} at step {run['step']:,}{planned}; {saved}"]
     if run["loss"] is not None:
         workers = f"{run['workers']} {run['device'].upper()} worker(s) on each of {run['nodes']} node(s)"
         lines.append(f"{run['rows_per_second']:,.0f} rows/s with {workers}; training loss {run['loss']:.4f}")
@@ -88,6 +90,12 @@ def describe_run(run: dict[str, Any]) -> str:
         f"the best model is that of step {run['best_step']:,}",
         f"validation: {describe_scores(run['valid'])}",
     ]
+    if fit := run["fit"]:
+        penalties = " ".join(
+            f"{flag(name)} {fit[name]:.3g}" for name in fit if "lambda" in name and fit[name] is not None
+        )
+        ending = "finished" if fit["converged"] else "did not converge, and ended"
+        lines[0] = f"{ending} with {fit['groups']:,} group(s) and {fit['rank']} factor(s), at {penalties}"
     if run["test"]:
         lines.append(f"test:       {describe_scores(run['test'])}")
     return "\n".join([*lines, f"model and metrics in {run['run']}"])
@@ -107,7 +115,21 @@ def describe_predictions(written: dict[str, Any]) -> str:
     return f"{written['rows']:,} predictions in {written['out']}"
 
 
+def _verdict_on_groups(explanation: dict[str, Any]) -> str:
+    pairs, confirmed = explanation["pairs"], sum(pair["confirmed"] for pair in explanation["pairs"])
+    if not pairs:
+        return "No interaction between groups is confirmed: the model has none."
+    if not confirmed:
+        return f"No interaction is confirmed, among the model's {len(pairs):,} pair(s). A weak one may need more rows."
+    return (
+        f"Of the model's {len(pairs):,} pair(s) of groups, resampling confirms {confirmed}. "
+        f"The chance that any of those is false is held to {100 * explanation['error_rate']:g}%."
+    )
+
+
 def verdict(explanation: dict[str, Any]) -> str:
+    if "groups" in explanation:
+        return _verdict_on_groups(explanation)
     pairs, rows = explanation["pairs"], "test" if explanation["split"] == "test" else "validation"
     tested, confirmed = sum(pair["p_value"] is not None for pair in pairs), sum(pair["confirmed"] for pair in pairs)
     if not pairs:
@@ -141,7 +163,12 @@ def describe_explanation(explanation: dict[str, Any]) -> str:
     for name, pair in zip(names, shown, strict=True):
         weight = f"{pair['graph_weight']:12.3f}  " if graph else ""
         lines.append(f"{name:{width}}  {pair['strength']:8.3f}  {weight}{evidence(pair)}")
-    return "\n".join([*lines, verdict(explanation), f"report in {explanation['report']}"])
+    if "groups" in explanation:
+        lines.append(f"chosen groups: {listing([group['name'] for group in explanation['groups']]) or 'none'}")
+    lines.append(verdict(explanation))
+    if "communities" in explanation:
+        lines.append(f"the graph's communities, for --groups, in {explanation['communities']}")
+    return "\n".join([*lines, f"report in {explanation['report']}"])
 
 
 def describe_demo(demo: dict[str, Any]) -> str:

@@ -3,7 +3,6 @@
 import logging
 import warnings
 from contextlib import suppress
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,15 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
-from cluster.checkpoints import newest_whole, opened
+from cluster.checkpoints import opened, take_up
 from cluster.devices import cores
 from cluster.endings import JobStopped
+from cluster.meeting import meet
 from cluster.monitor import Monitor
 from cluster.options import TrainOptions
 from cluster.plan import Plan, Seat
 from cluster.results import write_results
-from cluster.run_folder import CHECKPOINT_FOLDER, RunRecord
+from cluster.run_folder import RunRecord
 from cluster.saving import Saving
 from cluster.selection import KeepBest
 from cluster.stopping import StopOnSignal
@@ -28,7 +28,6 @@ from data_pipeline.datamodule import TableDataModule
 from data_pipeline.dataset import Dataset
 from data_pipeline.loader import StepLoader
 from data_pipeline.locations import location
-from data_pipeline.storage import remove_partials
 from t2g.module import Table2GraphModule
 from t2g.options import ModelOptions
 
@@ -72,17 +71,13 @@ def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> N
     data = Stretches(dataset, options.batch_size, model.seed)
     module = Table2GraphModule(data, model)
     data.validate_every, module.steps = options.validate_every or 1, options.steps(module.rows)
-    device, store = _meet(plan, seat, scratch)
+    device, store = meet(plan, seat, scratch)
 
     best = KeepBest(run, record, module.steps, options.patience)
     monitor = None if seat.rank else Monitor(run, record, scratch)
     saving = Saving(run, record, options, best, monitor)
     if monitor:
-        for folder in (run, run / CHECKPOINT_FOLDER):
-            remove_partials(folder)
-        record.checkpoint_step = newest_whole(run)
-        record.step = record.checkpoint_step or 0
-        store.set("step", str(record.step))
+        store.set("step", str(take_up(run, record)))
     if step := int(store.get("step")):
         with opened(run, step) as checkpoint:
             saving.restore(checkpoint, module)
@@ -106,23 +101,6 @@ def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> N
         torch.set_num_threads(min(cores(), torch.get_num_threads() * plan.workers))
         record.test, record.state = write_results(run, dataset, device), "finished"
         record.save(run)
-
-
-def _meet(plan: Plan, seat: Seat, scratch: Path) -> tuple[torch.device, dist.Store]:
-    device, timeout = torch.device("cpu"), timedelta(seconds=plan.wait_seconds)
-    if plan.device == "gpu":
-        # A scheduler that binds a GPU to each task shows it as the only one.
-        torch.cuda.set_device(device := torch.device("cuda", seat.local_rank % torch.cuda.device_count()))
-    store: dist.Store
-    if seat.host is None:
-        store = dist.FileStore(str(scratch / "store"), -1)  # a TCP store would listen on every interface
-        store.set_timeout(timeout)
-    else:
-        serves = seat.serves and seat.rank == 0
-        store = dist.PrefixStore(plan.job, dist.TCPStore(seat.host, seat.port, is_master=serves, timeout=timeout))
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=seat.rank, world_size=plan.size, timeout=timeout)
-    return device, store
 
 
 def _trainer(device: torch.device, callbacks: list[Callback], scratch: Path) -> Trainer:

@@ -7,10 +7,12 @@ import shutil
 import signal
 import sys
 from dataclasses import asdict, replace
+from importlib import import_module
 from pathlib import Path
 from threading import Thread
 
 from cluster.endings import STOP_SIGNALS, Ending, JobStopped, ending_of, on_signals
+from cluster.models import FHIM
 from cluster.plan import Plan, Seat
 from data_pipeline.progress import show_notes
 
@@ -25,6 +27,11 @@ def _watch_launcher(signals: list[int], scratch: Path) -> None:
     os._exit(1)
 
 
+def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> None:
+    module = "cluster.group_fhim.training" if plan.model["model"] == FHIM else "cluster.training"
+    import_module(module).train_worker(plan, seat, scratch, signals)
+
+
 def main(plan: Plan, seat: Seat, scratch: Path) -> Ending:
     signals: list[int] = []
     # This process is outside the terminal's foreground group, and still draws the progress bar.
@@ -34,8 +41,6 @@ def main(plan: Plan, seat: Seat, scratch: Path) -> Ending:
     with on_signals(signals.append):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         try:
-            from cluster.training import train_worker
-
             train_worker(plan, seat, scratch, signals)
             return Ending()
         except (Exception, JobStopped) as error:

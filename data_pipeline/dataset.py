@@ -1,6 +1,7 @@
 """A prepared dataset folder, and its shards as mapped arrays. Needs no Polars."""
 
 import hashlib
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
@@ -38,6 +39,10 @@ class Rows(NamedTuple):
 
     def take(self, index: np.ndarray) -> "Rows":
         return Rows(*(values.take(index, axis=0) for values in self))
+
+    @classmethod
+    def joined(cls, parts: Iterable["Rows"]) -> "Rows":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -114,14 +119,15 @@ class Dataset:
         )
 
     def sample(self, split: str, count: int, seed: int) -> Rows:
-        """About `count` rows at most, in random order, from up to 16 shards that span the split."""
+        """About `count` rows at most, in random order, from shards that span the split: 16, or as many as it takes."""
         shards = self.shards[split]
-        chosen = np.unique(np.linspace(0, len(shards) - 1, min(len(shards), 16)).round().astype(int)).tolist()
+        taken = min(len(shards), max(16, ceil(count / shards[0].rows)))
+        chosen = np.unique(np.linspace(0, len(shards) - 1, taken).round().astype(int)).tolist()
         share, parts = count / sum(shards[i].rows for i in chosen), []
         for i in chosen:
             rows = permutation(shards[i].rows, seed, "sample", i)[: ceil(share * shards[i].rows)]
             parts.append(self.map(split, i).take(np.sort(rows)))
-        whole = Rows(*map(np.concatenate, zip(*parts, strict=True)))
+        whole = Rows.joined(parts)
         return whole.take(permutation(len(whole.row), seed, "sample"))
 
     def vocabulary(self) -> pa.Table:

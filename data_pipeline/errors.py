@@ -23,3 +23,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     names = list(known)
     near = get_close_matches(name, names, n=1)
     return f"Did you mean {near[0]!r}?" if near else f"There are {listing(names)}."
+
+
+def newer_format(path: object, found: object, known: int) -> InputError:
+    return InputError(f"{path} has format version {found}; this release reads up to {known}. Upgrade table2graph.")

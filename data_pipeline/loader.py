@@ -73,9 +73,7 @@ class BatchLoader:
             start, stop = worker_share(size, self.rank, self.workers)
             parts: list[Rows] = [mapped(shard).take(rows) for shard, rows in order.locate(first + start, first + stop)]
             parts = parts or [mapped(int(order.shards[-1])).take(np.arange(0))]
-            codes, numbers, target, row, weight = (
-                torch.from_numpy(np.concatenate(each)) for each in zip(*parts, strict=True)
-            )
+            codes, numbers, target, row, weight = map(torch.from_numpy, Rows.joined(parts))
             yield Batch(codes, numbers, target, row, weight, start, size)
 
 

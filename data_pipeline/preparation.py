@@ -63,9 +63,9 @@ def prepare(
     load_encoder.cache_clear()
 
 
-def check_sources(sources: Sequence[str], out: Path, options: PrepareOptions) -> None:
-    """Raise those errors of `prepare` that the files' first lines show, and write nothing."""
-    _Preparation(sources, out, options)
+def check_sources(sources: Sequence[str], out: Path, options: PrepareOptions) -> list[str]:
+    """Raise those errors of `prepare` that the files' first lines show. Returns the columns to predict from."""
+    return _Preparation(sources, out, options).roles.features
 
 
 def _by_key(extents: Iterable[tuple[int, Extent]]) -> dict[int, list[Extent]]:

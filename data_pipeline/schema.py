@@ -3,7 +3,7 @@
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -97,6 +97,10 @@ class Target:
         whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in self.classes)
         return list(map(int, self.classes)) if whole else list(self.classes)
 
+    def restore(self, standard: Any) -> Any:
+        """From deviations to the target's own units."""
+        return standard * self.deviation + self.mean
+
     @property
     def outputs(self) -> int:
         return len(self.classes) if self.task == "multiclass" else 1
@@ -114,6 +118,12 @@ class Schema:
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(feature.column for feature in self.features))
+
+    @property
+    def column_of(self) -> np.ndarray:
+        """Each feature's place in `columns`."""
+        places = {name: i for i, name in enumerate(self.columns)}
+        return np.array([places[feature.column] for feature in self.features])
 
     @property
     def numeric(self) -> list[int]:

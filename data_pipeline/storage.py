@@ -10,7 +10,7 @@ from secrets import token_hex
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, newer_format
 from data_pipeline.locations import download, is_url, names_in
 from data_pipeline.locks import LOCK, holding
 
@@ -120,5 +120,5 @@ def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
     if not isinstance(record, dict) or record.pop("format", None) != f"table2graph {kind}":
         raise InputError(f"{path} does not describe a table2graph {kind}.")
     if (found := record.pop("version", None)) not in range(1, version + 1):
-        raise InputError(f"{path} has format version {found}; this release reads up to {version}. Upgrade table2graph.")
+        raise newer_format(path, found, version)
     return record

@@ -1,3 +1,12 @@
-"""The place of Group FHIM in the import layers. It has no public names."""
+"""Group FHIM: sparse, factorized interactions between groups of columns."""
 
-__all__: list[str] = []
+from typing import TYPE_CHECKING
+
+from data_pipeline.lazy import exports
+from fhim.gmt import read_gmt
+
+if TYPE_CHECKING:
+    from fhim.estimators import GroupFHIMClassifier, GroupFHIMClassifierCV, GroupFHIMRegressor, GroupFHIMRegressorCV
+
+__all__ = ["GroupFHIMClassifier", "GroupFHIMClassifierCV", "GroupFHIMRegressor", "GroupFHIMRegressorCV", "read_gmt"]
+__getattr__ = exports(__name__, **dict.fromkeys(__all__[:-1], "estimators"))

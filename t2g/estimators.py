@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from data_pipeline.dataset import Rows
 from data_pipeline.encoder import Encoder
 from data_pipeline.errors import InputError, listing
+from data_pipeline.labels import MOST_INTEGER_CLASSES
 from data_pipeline.locations import location
 from data_pipeline.options import PrepareOptions, ReadOptions
 from data_pipeline.progress import no_bars
@@ -148,7 +149,7 @@ class Table2GraphRegressor(RegressorMixin, _Estimator):
 
     def predict(self, X: Any) -> np.ndarray:
         outputs, target = self._outputs(X), self.encoder_.schema.target
-        return outputs[:, 0] * target.deviation + target.mean
+        return target.restore(outputs[:, 0])
 
 
 class Table2GraphClassifier(ClassifierMixin, _Estimator):
@@ -163,7 +164,9 @@ class Table2GraphClassifier(ClassifierMixin, _Estimator):
         self.classes_, codes = np.unique(y, return_inverse=True)
         weights = [] if class_weight is None else compute_class_weight(class_weight, classes=self.classes_, y=y)
         given = tuple(f"{i}={weight}" for i, weight in enumerate(weights))
-        return self._fit(X, codes, sample_weight, "auto" if len(self.classes_) <= 20 else "multiclass", given)
+        return self._fit(
+            X, codes, sample_weight, "auto" if len(self.classes_) <= MOST_INTEGER_CLASSES else "multiclass", given
+        )
 
     def _hold(self, encoder: Encoder, network: Network) -> Self:
         self.class_places_ = np.array(list(map(int, encoder.schema.target.classes)))

@@ -1,5 +1,6 @@
 """The learned graph over m columns: its adjacency, its regularisers, and links sampled from it."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -59,3 +60,11 @@ def sampled_adjacency(links: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros(graphs, nodes, nodes, dtype=dtype, device=links.device).scatter_add_(
         2, links, torch.full(links.shape, 1 / each, dtype=dtype, device=links.device)
     )
+
+
+def heaviest_pairs(matrix: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Columns i < j and their (M_ij + M_ji) / 2, heaviest first."""
+    left, right = np.triu_indices(len(matrix), 1)
+    weights = (matrix[left, right] + matrix[right, left]) / 2
+    order = np.argsort(-weights, kind="stable")[:most]
+    return left[order], right[order], weights[order]

@@ -21,4 +21,4 @@ def predictions(outputs: Tensor, target: Target) -> Tensor:
         return outputs[:, 0].sigmoid()
     if target.task == "multiclass":
         return outputs.softmax(dim=1)
-    return outputs[:, 0] * target.deviation + target.mean
+    return target.restore(outputs[:, 0])

@@ -19,9 +19,9 @@ def adjacency(graph: np.ndarray, names: list[str]) -> Axes:
 
 @svg
 def network(pairs: list[dict[str, Any]]) -> Axes:
-    """Columns on a circle, with those of one connected group side by side."""
+    """Columns on a circle, with those of one connected group side by side. Confirmed pairs come first."""
     groups: list[list[str]] = []
-    for ends in ((pair["left"], pair["right"]) for pair in sorted(pairs, key=lambda pair: not pair["confirmed"])):
+    for ends in ((pair["left"], pair["right"]) for pair in pairs):
         touched = [group for group in groups if set(ends) & set(group)]
         merged = list(dict.fromkeys([*(name for group in touched for name in group), *ends]))
         groups = [group for group in groups if group not in touched] + [merged]

@@ -1,16 +1,14 @@
-"""Put a run's figures and ranked pairs into one page."""
+"""The report of a network's run."""
 
 import csv
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from jinja2 import Environment
 
-from cluster import summaries
 from cluster.report import fit_plots, interaction_plots
+from cluster.report.layout import fill, run_facts, unit_of
 from cluster.run_folder import METRICS_FILE, RunRecord
 from data_pipeline.dataset import Rows
 from t2g.interactions.effects import pair_effect
@@ -18,23 +16,20 @@ from t2g.interactions.probe import Probe
 from t2g.interactions.ranking import Ranking
 
 LISTED, DRAWN, PLOTTED, LEAST_PLOTTED = 20, 15, 6, 2
-MOST_COLUMNS, MOST_BARS, MOST_CLASSES = 60, 25, 8
+MOST_COLUMNS, MOST_BARS = 60, 25
 
 
 def render(
     run: Path, probe: Probe, ranking: Ranking, result: dict[str, Any], rows: Rows, vocabulary: pa.ChunkedArray
 ) -> str:
     """result: what `explain --json` prints. rows: held-out ones, in random order."""
-    record, target = RunRecord.load(run), probe.schema.target
-    unit = "deviations of the target" if target.task == "regression" else "log-odds"
-    facts: dict[str, Any] = {"target": target.name, "model": probe.network.options.model, "unit": unit}
-    facts |= {"verdict": summaries.verdict(result), "evidence": summaries.evidence, "p_value": summaries.p_value}
-    facts |= {"scores": record.test and f"test {summaries.describe_scores(record.test)}"}
-    facts |= {"rows": len(rows.row), "split": "test" if result["split"] == "test" else "validation"}
-    facts["importance"] = interaction_plots.importance(dict(list(ranking.importance.items())[:MOST_BARS]), unit)
-    facts |= _pairs(probe, ranking, rows, vocabulary) | _learning(run, record) | _fit(probe, rows)
-    template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    return Environment(autoescape=True).from_string(template).render(facts)
+    target = probe.schema.target
+    facts = run_facts(run, target, result, (result["split"], probe.outputs(rows), rows.target))
+    facts["model"] = probe.network.options.model
+    facts["importance"] = interaction_plots.importance(
+        dict(list(ranking.importance.items())[:MOST_BARS]), unit_of(target)
+    )
+    return fill("columns.html", facts | _pairs(probe, ranking, rows, vocabulary) | _learning(run, RunRecord.load(run)))
 
 
 def _pairs(probe: Probe, ranking: Ranking, rows: Rows, vocabulary: pa.ChunkedArray) -> dict[str, Any]:
@@ -69,19 +64,3 @@ def _learning(run: Path, record: RunRecord) -> dict[str, Any]:
     if any(row["reward"] for row in metrics):
         facts["reward"] = fit_plots.curves(metrics, {"reward": "reward", "reward_average": "average"}, "reward", None)
     return facts
-
-
-def _fit(probe: Probe, rows: Rows) -> dict[str, Any]:
-    outputs, target = probe.outputs(rows), probe.schema.target
-    if target.task == "regression":
-        return {
-            "residuals": fit_plots.residuals(outputs[:, 0] * target.deviation + target.mean, rows.target, target.name)
-        }
-    chances = probe.chances(outputs)
-    if target.task == "binary":
-        shown, calibrated = [1], (chances[:, 1], rows.target == 1, target.classes[1])
-    else:
-        shown = sorted(np.argsort(target.counts)[-MOST_CLASSES:])
-        calibrated = (chances.max(axis=1), rows.target == chances.argmax(axis=1), "the likeliest class")
-    curves = {target.classes[i]: (chances[:, i], rows.target == i) for i in shown}
-    return {"roc": fit_plots.roc(curves), "calibration": fit_plots.calibration(*calibrated)}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from data_pipeline.dataset import Rows
-from t2g.interactions.probe import Probe
+from data_pipeline.schema import Schema
 
 MOST_KNOTS = 16
 MOST_FUNCTIONS = 300
@@ -23,7 +23,7 @@ def _is_rough(values: np.ndarray, effect: np.ndarray) -> bool:
 
 
 def additive_basis(
-    probe: Probe, rows: Rows, effects: dict[int, np.ndarray], room: int
+    schema: Schema, rows: Rows, effects: dict[int, np.ndarray], room: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """At most about `room` functions (rows, functions), and the model's own `effects` of some columns.
 
@@ -31,12 +31,13 @@ def additive_basis(
 
     Also returns (rows, columns): whether the basis can give the row's value of that column an effect of its own.
     """
+    column_of = schema.column_of
     parts = [np.ones((len(rows.row), 1)), *(effect[:, None] for effect in effects.values())]
-    covered = np.ones((len(rows.row), len(probe.columns)), dtype=bool)
-    numbers = dict(zip(probe.schema.numeric, rows.numbers.T, strict=True))
+    covered = np.ones((len(rows.row), len(schema.columns)), dtype=bool)
+    numbers = dict(zip(schema.numeric, rows.numbers.T, strict=True))
     counted = (np.unique(codes, return_counts=True) for codes in rows.codes.T)
     commonest = [values[np.argsort(-counts, kind="stable")] for values, counts in counted]
-    shares = np.where(np.isin(probe.column_of, list(effects)), 4, 1)
+    shares = np.where(np.isin(column_of, list(effects)), 4, 1)
     # Those that need little come first, and leave their room to the others.
     needs = [len(codes) + MOST_KNOTS * (i in numbers) for i, codes in enumerate(commonest)]
     left = int(shares.sum())
@@ -45,8 +46,8 @@ def additive_basis(
         curves = hats(numbers[i], min(size, MOST_KNOTS)) if i in numbers and size else parts[0][:, :0]
         codes = commonest[i][: size - curves.shape[1]]
         parts += [curves, indicators := rows.codes[:, i, None] == codes]
-        effect, has_values = effects.get(probe.column_of[i]), probe.schema.features[i].values > MOST_KNOTS
+        effect, has_values = effects.get(column_of[i]), schema.features[i].values > MOST_KNOTS
         if i not in numbers or (has_values and effect is not None and _is_rough(numbers[i], effect)):
-            covered[:, probe.column_of[i]] &= indicators.any(axis=1)
+            covered[:, column_of[i]] &= indicators.any(axis=1)
         room, left = room - curves.shape[1] - len(codes), left - shares[i]
     return np.hstack(parts), covered

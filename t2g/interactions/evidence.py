@@ -6,13 +6,15 @@ the term's slope is 0; where the model has it right, 1. See docs/interactions.md
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from data_pipeline.dataset import Rows
 from data_pipeline.progress import progress_bar
+from data_pipeline.schema import Schema
 from t2g.interactions.basis import additive_basis
 from t2g.interactions.probe import Pair, Probe
 from t2g.interactions.regression import Regression, linearised
@@ -31,6 +33,19 @@ STEEP = 1.0
 """A deviation in log-odds."""
 
 
+class Claim(NamedTuple):
+    """That one pair interacts. Each array has a number for each row."""
+
+    place: int
+    """Among the pairs tested."""
+    total: np.ndarray
+    """Its term, with those of higher order."""
+    apart: list[np.ndarray]
+    """The rest of the model."""
+    covered: np.ndarray | np.bool
+    """A value that is too seldom for an effect of its own could pass that effect off as an interaction."""
+
+
 def holm(p_values: dict[Pair, float]) -> dict[Pair, float]:
     """Corrected so that the chance of any false one below a level is at most that level."""
     ordered = sorted(p_values, key=p_values.__getitem__)
@@ -38,8 +53,12 @@ def holm(p_values: dict[Pair, float]) -> dict[Pair, float]:
     return dict(zip(ordered, np.maximum.accumulate(raised).tolist(), strict=True))
 
 
-def effective_rows(labels: np.ndarray, classes: bool) -> int:
-    return int(4 * len(labels) * labels.var()) if classes and len(labels) else len(labels)
+def room_for(labels: np.ndarray, classes: bool) -> int:
+    """The functions that an additive basis may have on these rows: 0 if they are too few to test anything."""
+    effective = int(4 * len(labels) * labels.var()) if classes and len(labels) else len(labels)
+    return (
+        0 if effective < LEAST_ROWS else min(MOST_FUNCTIONS_FOR_CLASSES if classes else MOST_FUNCTIONS, effective // 4)
+    )
 
 
 def corrected_p_values(probe: Probe, rows: Rows, anchors: Rows, ranked: list[Pair]) -> dict[Pair, float]:
@@ -49,8 +68,8 @@ def corrected_p_values(probe: Probe, rows: Rows, anchors: Rows, ranked: list[Pai
     pairs = ranked[: min(count, len(rows.row) // 20)]
     if not pairs or len(rows.row) < LEAST_ROWS:
         return {}
-    rows = _most_telling(
-        probe, rows, int(np.clip(2 * probe.affordable_rows // (passes * len(pairs)), FEWEST_ROWS, MOST_ROWS))
+    rows = most_telling(
+        probe.schema, rows, int(np.clip(2 * probe.affordable_rows // (passes * len(pairs)), FEWEST_ROWS, MOST_ROWS))
     )
     with progress_bar("confirm", 1 + len(pairs)) as bar:
         terms = Terms.of(probe, rows, anchors.take(np.arange(min(ANCHORS, len(anchors.row)))), pairs)
@@ -69,10 +88,10 @@ def corrected_p_values(probe: Probe, rows: Rows, anchors: Rows, ranked: list[Pai
     return holm(found)
 
 
-def _most_telling(probe: Probe, rows: Rows, count: int) -> Rows:
+def most_telling(schema: Schema, rows: Rows, count: int) -> Rows:
     """With a rare class, its rows come first. Choosing rows by class shifts the log-odds by a constant, and no more."""
     turn = np.arange(len(rows.row))
-    if probe.schema.target.classes:
+    if schema.target.classes:
         for label in np.unique(rows.target):
             turn[rows.target == label] = np.arange((rows.target == label).sum())
     return rows.take(np.argsort(turn, kind="stable")[:count])
@@ -101,24 +120,32 @@ def _test(
 ) -> dict[Pair, float]:
     """P-values of `own`. flat: turns a term into one number for each of these rows."""
     classes, labels = bool(probe.schema.target.classes), rows.target
-    if (effective := effective_rows(labels, classes)) < LEAST_ROWS:
+    if not (room := room_for(labels, classes)):
         return {}
-    room = min(MOST_FUNCTIONS_FOR_CLASSES if classes else MOST_FUNCTIONS, effective // 4)
     effects = {group[0]: flat(each) for group, each in terms.only.items() if len(group) == 1}
-    basis, covered = additive_basis(probe, rows, effects, room)
-    whole, pure = flat(terms.whole), np.column_stack([flat(terms.pure(pair)) for pair in pairs])
+    basis, covered = additive_basis(probe.schema, rows, effects, room)
+    pure = np.column_stack([flat(terms.pure(pair)) for pair in pairs])
+    claims = (
+        Claim(
+            pairs.index(pair), flat(terms.total(pair)), list(map(flat, terms.apart(pair))), covered[:, pair].all(axis=1)
+        )
+        for pair in own
+    )
+    return dict(zip(own, slope_tests(basis, labels, classes, flat(terms.whole), pure, claims), strict=True))
+
+
+def slope_tests(
+    basis: np.ndarray, labels: np.ndarray, classes: bool, whole: np.ndarray, pure: np.ndarray, claims: Iterable[Claim]
+) -> Iterator[float]:
+    """A p-value for each claim. whole: the model's output. pure: (rows, pairs), every tested pair's own term."""
     shared = Regression(basis, *(linearised(np.column_stack([basis, pure]), whole, labels) if classes else [labels]))
-    found = {}
-    for pair in own:
-        place, regression = pairs.index(pair), shared
-        others = np.column_stack([np.delete(pure, place, axis=1), *map(flat, terms.apart(pair))])
-        both = np.column_stack([pure[:, place], flat(terms.total(pair))])
+    for claim in claims:
+        regression, others = shared, np.column_stack([np.delete(pure, claim.place, axis=1), *claim.apart])
+        both = np.column_stack([pure[:, claim.place], claim.total])
         both -= both.mean(axis=0)
         if classes and (sizes := both.std(axis=0)).max() > STEEP:
             # Such a term may separate the classes, and a fit that includes it then has nothing left to learn from.
             regression = Regression(basis, *linearised(np.column_stack([basis, others]), whole - both[:, 1], labels))
             both /= np.maximum(sizes / STEEP, 1)
-        # A value that is too seldom for an effect of its own could pass that effect off as an interaction.
-        witnesses = both * covered[:, pair].all(axis=1, keepdims=True)
-        found[pair] = min(1.0, 2 * min(regression.p_values(others, both, witnesses, [PURE_MARGIN, TOTAL_MARGIN])))
-    return found
+        witnesses = (both.T * claim.covered).T
+        yield min(1.0, 2 * min(regression.p_values(others, both, witnesses, [PURE_MARGIN, TOTAL_MARGIN])))

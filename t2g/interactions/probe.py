@@ -16,9 +16,7 @@ Pair = tuple[int, int]
 class Probe:
     def __init__(self, network: Network) -> None:
         self.network, self.schema, self.device = network, network.schema, network.bias.device
-        self.columns = self.schema.columns
-        position = {name: i for i, name in enumerate(self.columns)}
-        self.column_of = np.array([position[feature.column] for feature in self.schema.features])
+        self.columns, self.column_of = self.schema.columns, self.schema.column_of
         self.affordable_rows = int(WORK / (network.nodes * network.width * (network.width + network.nodes)))
 
     def features_of(self, column: int) -> list[int]:

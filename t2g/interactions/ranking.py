@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from data_pipeline.dataset import Rows
+from t2g.graph import heaviest_pairs
 from t2g.interactions.evidence import corrected_p_values
 from t2g.interactions.probe import Probe
 from t2g.interactions.strength import MOST_PAIRS, measure, pairs_to_measure
@@ -34,9 +35,8 @@ def rank_pairs(probe: Probe, measuring: Rows, confirming: Rows, error_rate: floa
     """Both sets of rows are held out, apart from each other, and in random order."""
     graph, proposed, names = column_graph(probe), [], probe.columns
     if graph is not None:
-        left, right = np.triu_indices(len(graph), 1)
-        heaviest = np.argsort(-graph[left, right], kind="stable")[:MOST_PAIRS]
-        proposed = list(zip(left[heaviest].tolist(), right[heaviest].tolist(), strict=True))
+        left, right, _ = heaviest_pairs(graph, MOST_PAIRS)
+        proposed = list(zip(left.tolist(), right.tolist(), strict=True))
     importance, strengths = measure(probe, measuring, pairs_to_measure(probe, measuring, proposed))
     ranked = sorted(strengths, key=lambda pair: -strengths[pair])
     p_values = corrected_p_values(probe, confirming, measuring, ranked)

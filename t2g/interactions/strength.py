@@ -7,6 +7,7 @@ import numpy as np
 
 from data_pipeline.dataset import Rows
 from data_pipeline.progress import progress_bar
+from t2g.graph import heaviest_pairs
 from t2g.interactions.probe import Pair, Probe
 
 FEWEST_ROWS, MOST_ROWS = 256, 4096
@@ -28,10 +29,8 @@ def pairs_to_measure(probe: Probe, rows: Rows, proposed: Iterable[Pair]) -> list
     most = int(np.clip(probe.affordable_rows // FEWEST_ROWS, FEWEST_PAIRS, MOST_PAIRS))
     if columns * (columns - 1) // 2 <= most:
         return list(combinations(range(columns), 2))
-    scores = screen(probe, rows)
-    left, right = np.triu_indices(columns, 1)
-    best = np.argsort(-(scores + scores.T)[left, right], kind="stable")[:most]
-    chosen = [*list(proposed)[: most // 4], *zip(left[best].tolist(), right[best].tolist(), strict=True)]
+    left, right, _ = heaviest_pairs(screen(probe, rows), most)
+    chosen = [*list(proposed)[: most // 4], *zip(left.tolist(), right.tolist(), strict=True)]
     return list(dict.fromkeys(chosen))[:most]
 
 
@@ -41,9 +40,10 @@ def screen(probe: Probe, rows: Rows) -> np.ndarray:
     direction = np.random.default_rng(0).normal(size=probe.network.outputs)
     direction -= direction.mean() * (len(direction) > 1)
     (nodes, gradient), (others, _) = probe.slopes(rows, direction), probe.slopes(donors, direction)
+    moves = (others - nodes).cpu().numpy()
 
     def by_column(slopes: np.ndarray) -> np.ndarray:
-        changes = np.square((slopes * (others - nodes).cpu().numpy()).sum(axis=2)).mean(axis=1)
+        changes = np.square((slopes * moves).sum(axis=2)).mean(axis=1)
         return np.bincount(probe.column_of, changes)
 
     count = int(np.clip(2 * probe.affordable_rows // len(rows.row), FEWEST_SCREENED, MOST_SCREENED))

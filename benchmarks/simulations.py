@@ -1,0 +1,50 @@
+"""The Group FHIM paper's simulated tables, and harder ones."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Simulation(NamedTuple):
+    X: np.ndarray
+    y: np.ndarray
+    groups: list[list[int]]
+    interactions: np.ndarray
+    """The true W, in the columns' order and before any rescaling."""
+    scores: np.ndarray
+
+
+def simulate(rows, columns=100, rank=3, seed=0, *, overlap=False, awkward=False) -> Simulation:
+    """The linear part and each factor lie on two random groups, with N(0, 1) weights; y = sign(f + 0.01 noise).
+
+    overlap: groups of 6 with a stride of 4, in place of groups of 4.
+    awkward: groups of 2 to 8, columns shuffled, shifted and rescaled by up to 1,000, and a negative first factor.
+    """
+    random = np.random.default_rng(seed)
+    if awkward:
+        ends = random.integers(2, 9, columns).cumsum()
+        groups = np.split(np.arange(columns), ends[ends < columns - 1])
+    else:
+        groups = [np.arange(i, min(columns, i + (6 if overlap else 4))) for i in range(0, columns - 2 * overlap, 4)]
+    weights = np.zeros((1 + rank, columns))
+    for part in weights:
+        for group in random.choice(len(groups), 2, replace=False):
+            part[groups[group]] = random.normal(size=len(groups[group]))
+    signs = np.where(np.arange(rank) == 0, -1 if awkward else 1, 1)
+    X, factors = random.normal(size=(rows, columns)), weights[1:]
+    used = np.flatnonzero(factors.any(axis=0))
+    scores = X @ weights[0] + (np.square(X @ factors.T) - np.square(X[:, used]) @ np.square(factors.T[used])) @ signs
+    matrix = (factors.T * signs) @ factors if columns <= 5000 else np.zeros((0, 0))
+    np.fill_diagonal(matrix, 0)
+    if awkward:
+        order = random.permutation(columns)
+        X = (X[:, order] + random.normal(0, 3, columns)) * 10 ** random.uniform(-3, 3, columns)
+        matrix, groups = matrix[np.ix_(order, order)], [np.argsort(order)[group] for group in groups]
+    labels = (scores + 0.01 * random.normal(size=rows) > 0).astype(int)
+    return Simulation(X, labels, [group.tolist() for group in groups], matrix, scores)
+
+
+def support_f1(found: np.ndarray, true: np.ndarray) -> float:
+    """Over the entries of W that are not zero."""
+    found, true = found != 0, true != 0
+    return 2 * (found & true).sum() / (found.sum() + true.sum()) if found.any() or true.any() else 1.0

@@ -1,0 +1,1 @@
+"""Group FHIM as a job: its workers, its checkpoints and its explanation."""

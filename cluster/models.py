@@ -1,0 +1,32 @@
+"""The one list of models, and the options that each takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from cluster.settings import build
+from data_pipeline.options import Options, option
+from fhim.options import MODEL as FHIM
+from fhim.options import FhimOptions
+from t2g.models import MODELS
+from t2g.options import ModelOptions
+
+AnyModel = ModelOptions | FhimOptions
+OPTIONS: dict[str, type[AnyModel]] = dict(sorted(({FHIM: FhimOptions} | dict.fromkeys(MODELS, ModelOptions)).items()))
+STEPPING = ("epochs", "max_steps", "patience", "batch_size", "validate_every")
+"""Options of training that mean nothing to Group FHIM."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelChoice(Options):
+    model: str = option(ModelOptions.model, "the model to train", choices=tuple(OPTIONS))
+
+
+def model_options(values: Mapping[str, Any]) -> AnyModel:
+    return build(OPTIONS[build(ModelChoice, values).model], values)
+
+
+def unused_by(model: str) -> set[str]:
+    """The options that only other models take."""
+    every = {spec.name for group in OPTIONS.values() for spec in fields(group)}
+    return every - {spec.name for spec in fields(OPTIONS[model])} | set(STEPPING if model == FHIM else ())

@@ -1,0 +1,43 @@
+"""Options of Group FHIM."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from data_pipeline.options import Options, SeedOptions, option
+
+MODEL = "group-fhim"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SolverOptions(Options):
+    """See docs/fhim.md."""
+
+    loss: Literal["auto", "logistic", "hinge", "squared-hinge", "squared"] = option(
+        "auto", "auto is logistic for two classes, and squared for a number"
+    )
+    lambda_linear: float | None = option(None, "penalty on the linear part (default: chosen on held-out rows)", least=0)
+    lambda_factors: float | None = option(None, "penalty on the factors (default: chosen on held-out rows)", least=0)
+    max_rank: int = option(10, "most factors; 0 gives the lasso or the group lasso", least=0, most=100)
+    reweights: int = option(2, "refits in which weak groups are penalised more, and strong ones less", least=0, most=20)
+    solver: Literal["joint", "paper"] = option("joint", "paper: Algorithm 1 as printed")
+    tolerance: float = option(
+        0.01, "how nearly the optimality conditions must hold, as a share of the penalty", least=0
+    )
+    max_iterations: int = option(2000, "most proximal steps in one solve", least=1, most=10**7)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FhimOptions(SolverOptions, SeedOptions):
+    model: str = option(MODEL, "the model to train", choices=(MODEL,))
+    groups: str | None = option(None, "a GMT file: a group on each line, as name, description and columns, with tabs")
+    group: tuple[str, ...] = option(
+        (), "a group of columns; shell-style patterns work (repeatable)", whole="[NAME=]PATTERN,PATTERN"
+    )
+    levels: int = option(1000, "commonest values of a category that get a weight of their own", least=1, most=10**6)
+    search_rows: int | None = option(
+        None, "rows held in memory to find factors and penalties; more are streamed (default: by the width)", least=10
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "group", tuple(self.group))  # JSON gives a list

@@ -1,0 +1,86 @@
+"""Minimise the loss plus the group penalty from a start: proximal gradient steps, on a working set of groups."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fhim.penalty import SHUT
+from fhim.problem import Fit, Objective, Problem
+
+MEMORY = 10
+"""A step may raise the objective, though not above the highest of this many before it."""
+FEWEST_ADDED = 10
+
+
+class Limits(NamedTuple):
+    slack: float
+    """The most violation of the optimality conditions, for each unit of a group's size."""
+    iterations: int
+
+
+def descend(
+    objective: Objective, fit: Fit, thresholds: np.ndarray, limits: Limits, moving: np.ndarray | None = None
+) -> tuple[Fit, int]:
+    """Nonmonotone proximal gradient with Barzilai-Borwein steps. Returns the fit, and the iterations that it took.
+
+    thresholds: (groups, 1 + rank), what each group's norm is multiplied by. moving: which parts may change.
+    """
+    groups, allowed = objective.groups, limits.slack * objective.sizes[:, None]
+    thresholds = thresholds if moving is None else thresholds * moving
+
+    def evaluate(intercept: float, weights: np.ndarray, norms: np.ndarray) -> tuple[float, float, np.ndarray]:
+        loss, slope, gradient = objective.evaluate(intercept, weights, fit.signs)
+        return loss + np.vdot(thresholds, norms), slope, gradient if moving is None else gradient * moving
+
+    intercept, weights, step, done = fit.intercept, fit.weights, 1.0, False
+    value, slope, gradient = evaluate(intercept, weights, groups.norms(weights))
+    values = [value]
+    for iteration in range(limits.iterations + 1):
+        done = abs(slope) <= limits.slack and bool((groups.violations(weights, gradient, thresholds) <= allowed).all())
+        if done or iteration == limits.iterations:
+            break
+        while step > 1e-14:
+            new, norms = groups.shrink(weights - step * gradient, step * thresholds)
+            move, shift = new - weights, -step * slope
+            value, new_slope, new_gradient = evaluate(intercept + shift, new, norms)
+            distance = np.vdot(move, move) + shift * shift
+            if value <= max(values[-MEMORY:]) - 1e-4 * distance / step:
+                break
+            step /= 3
+        else:
+            break
+        change, turn = new_gradient - gradient, new_slope - slope
+        bend = np.vdot(move, change) + shift * turn
+        # The long and the short step in turn converge faster than either.
+        if bend <= 0:
+            step = min(3 * step, 1e6)
+        else:
+            step = min(distance / bend if iteration % 2 else bend / (np.vdot(change, change) + turn * turn), 1e6)
+        intercept, weights, slope, gradient = intercept + shift, new, new_slope, new_gradient
+        values.append(value)
+    return replace(fit, intercept=float(intercept), weights=weights, converged=done), iteration
+
+
+def solve(problem: Problem, fit: Fit, thresholds: np.ndarray, limits: Limits) -> tuple[Fit, float]:
+    """`descend` on the groups in use and those that most want to be, until no other does. Also gives the objective."""
+    groups, left = problem.groups, limits.iterations
+    while True:
+        loss, slope, gradient = problem.evaluate(fit.intercept, fit.weights, fit.signs)
+        violations = groups.violations(fit.weights, gradient, thresholds) / problem.sizes[:, None]
+        norms, done = groups.norms(fit.weights), bool(max(abs(slope), violations.max()) <= limits.slack * 1.001)
+        if done or left <= 0:
+            return replace(fit, converged=done), loss + np.vdot(thresholds, norms)
+        active = norms > 0
+        for part, wanting in enumerate((violations * ~active).T):
+            keenest = np.argsort(-wanting, kind="stable")[: max(FEWEST_ADDED, active[:, part].sum())]
+            active[keenest[wanting[keenest] > limits.slack], part] = True
+        active[0, 0] |= not active.any()  # the intercept alone still needs a problem to be solved in
+        chosen = np.flatnonzero(active.any(axis=1))
+        copies, crossed, own = groups.copies(chosen), active[chosen, 1:].sum(axis=1) > 0, thresholds[chosen]
+        own[~crossed, 1:] = SHUT
+        start = replace(fit, weights=fit.weights[copies])
+        found, taken = descend(problem.within(chosen, crossed), start, own, limits._replace(iterations=left))
+        weights = np.zeros_like(fit.weights)
+        weights[copies] = found.weights
+        fit, left = replace(found, weights=weights), left - taken if taken else 0

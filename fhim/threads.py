@@ -1,0 +1,20 @@
+"""Threads go to large, separate pieces of work. BLAS gets one, so that their number does not change a result."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from threadpoolctl import ThreadpoolController
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def own_threads() -> Iterator[int]:
+    """Yields as many as BLAS would have used."""
+    threads = max((library["num_threads"] for library in _blas().info()), default=1)
+    with _blas().limit(limits=1):
+        yield threads
