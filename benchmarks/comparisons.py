@@ -13,7 +13,7 @@ from sklearn.metrics import log_loss, r2_score, roc_auc_score
 from sklearn.model_selection import train_test_split
 from sklearn.tree import DecisionTreeClassifier
 
-from benchmarks.harness import header, row
+from benchmarks.harness import header, row, spread
 from benchmarks.tables import TABLES
 from t2g import Table2GraphClassifier, Table2GraphRegressor
 from t2g.models import MODELS
@@ -32,10 +32,6 @@ def splits(data: Path, name: str, seeds: list[int]) -> Iterator[tuple]:
     y = X.pop(TARGETS[name])
     for seed in seeds:
         yield seed, *train_test_split(X, y, test_size=0.2, random_state=seed)
-
-
-def spread(values: list[float]) -> str:
-    return f"{np.mean(values):.4f}" + (f" ± {np.std(values, ddof=1):.4f}" if len(values) > 1 else "")
 
 
 def table1(options: argparse.Namespace) -> None:

@@ -11,19 +11,19 @@ class Simulation(NamedTuple):
     groups: list[list[int]]
     interactions: np.ndarray
     """The true W, in the columns' order and before any rescaling."""
-    scores: np.ndarray
 
 
 def simulate(rows, columns=100, rank=3, seed=0, *, overlap=False, awkward=False) -> Simulation:
     """The linear part and each factor lie on two random groups, with N(0, 1) weights; y = sign(f + 0.01 noise).
 
-    overlap: groups of 6 with a stride of 4, in place of groups of 4.
+    overlap: each group of 4 also takes the next two columns.
     awkward: groups of 2 to 8, columns shuffled, shifted and rescaled by up to 1,000, and a negative first factor.
     """
     random = np.random.default_rng(seed)
     if awkward:
         ends = random.integers(2, 9, columns).cumsum()
         groups = np.split(np.arange(columns), ends[ends < columns - 1])
+        groups = [np.arange(group[0], min(columns, group[-1] + 1 + 2 * overlap)) for group in groups]
     else:
         groups = [np.arange(i, min(columns, i + (6 if overlap else 4))) for i in range(0, columns - 2 * overlap, 4)]
     weights = np.zeros((1 + rank, columns))
@@ -41,7 +41,7 @@ def simulate(rows, columns=100, rank=3, seed=0, *, overlap=False, awkward=False)
         X = (X[:, order] + random.normal(0, 3, columns)) * 10 ** random.uniform(-3, 3, columns)
         matrix, groups = matrix[np.ix_(order, order)], [np.argsort(order)[group] for group in groups]
     labels = (scores + 0.01 * random.normal(size=rows) > 0).astype(int)
-    return Simulation(X, labels, [group.tolist() for group in groups], matrix, scores)
+    return Simulation(X, labels, [group.tolist() for group in groups], matrix)
 
 
 def support_f1(found: np.ndarray, true: np.ndarray) -> float:

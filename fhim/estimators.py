@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -24,9 +25,11 @@ from fhim.losses import LOSSES, loss_name
 from fhim.options import SolverOptions
 from fhim.penalty import Groups
 from fhim.problem import Fit, Labelled, Problem, pose
-from fhim.search import Search, fit_at, folds_of, usual_penalties
+from fhim.search import Fold, Search, fit_at, fold_of, usual_penalties
 from fhim.terms import pair_strengths
 from fhim.threads import own_threads
+
+TINY_ROWS, TINY_CELLS = 200, 20_000
 
 
 class _Model(BaseEstimator):
@@ -59,11 +62,13 @@ class _Model(BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
-    def _targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float, float]:
-        """As the loss takes them; and the shift and the scale that turn a score back."""
-        raise NotImplementedError
+    def _numbers(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return y.astype(float)
 
-    def _choose(self, problem: Problem, options: SolverOptions) -> tuple[Penalties, Fit]:
+    def _splits(self, X: Any, y: np.ndarray) -> list[Any]:
+        return []
+
+    def _choose(self, problem: Problem, options: SolverOptions, folds: list[Fold]) -> tuple[Penalties, Fit]:
         penalties = usual_penalties(problem, options)
         return penalties, reweight(problem, fit_at(problem, penalties, options), penalties, options)
 
@@ -74,16 +79,24 @@ class _Model(BaseEstimator):
         weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
         if not weights.any():
             raise InputError("sample_weight must not be all zero.")
-        targets, shift, scale = self._targets(y, weights)
+        y, splits = self._numbers(y, weights), self._splits(X, y)
+        X, y, places = _canonical(X, y, weights)
+
+        def counts(rows: np.ndarray) -> np.ndarray:
+            return np.bincount(places[rows], weights[rows], len(y) + 1)[:-1]
+
+        whole = counts(np.arange(len(places)))
+        shift = 0.0 if is_classifier(self) else np.average(y, weights=whole)
+        scale = np.average(np.square(y - shift), weights=whole) ** 0.5 or 1.0
         self.groups_ = by_name_or_position(self.groups, X.shape[1], getattr(self, "feature_names_in_", None))
         """Each group's column positions by its name, the lone columns included."""
         groups = Groups.of(list(self.groups_.values()), X.shape[1])
         loss = LOSSES[loss_name(options.loss, is_classifier(self))]
         with own_threads() as threads:
-            self._coding = Coding.of(X := _plain(X), weights)
+            self._coding = Coding.of(X, whole)
             X, coding = self._centred(X)
-            problem = pose(Labelled(X, targets, weights), loss, groups, coding, threads)
-            penalties, fit = self._choose(problem, options)
+            problem = pose(Labelled(X, (y - shift) / scale, whole), loss, groups, coding, threads)
+            penalties, fit = self._choose(problem, options, [fold_of(problem, *map(counts, x)) for x in splits])
             self._describe(problem, fit, shift, scale)
         self.lambda_linear_, self.lambda_factors_ = penalties
         if not fit.converged:
@@ -125,10 +138,27 @@ class _Model(BaseEstimator):
 
 
 def _plain(X: Any) -> Any:
-    if sparse.issparse(X):
-        X = sparse.csr_array(X, dtype=np.float64, copy=True)
-        X.sum_duplicates()
+    """A NumPy array, or a CSR array where that saves work."""
+    if not sparse.issparse(X):
+        return X
+    if X.shape[0] * X.shape[1] <= max(TINY_CELLS, 3 * X.nnz):
+        return X.toarray()
+    X = sparse.csr_array(X, dtype=np.float64, copy=True)
+    X.sum_duplicates()
     return X
+
+
+def _canonical(X: Any, y: np.ndarray, weights: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+    """A tiny table's fit turns on rounding, so its rows are sorted and merged: a weight of 2 is then exactly two rows.
+
+    Also returns each row's new place, which is past the end for one with no weight.
+    """
+    if sparse.issparse(X := _plain(X)) or len(y) > TINY_ROWS or X.size > TINY_CELLS:
+        return X, y, np.arange(len(y))
+    rows, own = np.unique(np.column_stack([y, X])[weights > 0], axis=0, return_inverse=True)
+    places = np.full(len(y), len(rows))
+    places[weights > 0] = own
+    return rows[:, 1:], rows[:, 0], places
 
 
 class _Searching(_Model):
@@ -156,13 +186,15 @@ class _Searching(_Model):
         super().__init__(groups, **{spec.name: given[spec.name] for spec in fields(SolverOptions)})
         self.cv, self.random_state = cv, random_state
 
-    def _choose(self, problem: Problem, options: SolverOptions) -> tuple[Penalties, Fit]:
-        (X, targets, _), splitter = problem.rows, self.cv
-        if isinstance(splitter, int):
-            kind = StratifiedKFold if is_classifier(self) else KFold
-            splitter = kind(splitter, shuffle=True, random_state=self.random_state)
-        splits = list(check_cv(splitter, targets, classifier=is_classifier(self)).split(X, targets))
-        search = Search(problem, folds_of(problem, splits), options)
+    def _splits(self, X: Any, y: np.ndarray) -> list[Any]:
+        kind = StratifiedKFold if is_classifier(self) else KFold
+        splitter = (
+            kind(self.cv, shuffle=True, random_state=self.random_state) if isinstance(self.cv, Integral) else self.cv
+        )
+        return list(check_cv(splitter, y, classifier=is_classifier(self)).split(X, y))
+
+    def _choose(self, problem: Problem, options: SolverOptions, folds: list[Fold]) -> tuple[Penalties, Fit]:
+        search = Search(problem, folds, options)
         best, self.path_ = search.run(), search.path
         return best.penalties, best.fit
 
@@ -175,14 +207,14 @@ class GroupFHIMClassifier(ClassifierMixin, _Model):
         tags.classifier_tags.multi_class = False
         return tags
 
-    def _targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float, float]:
+    def _numbers(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         check_classification_targets(y)
         self.classes_, places = np.unique(y, return_inverse=True)
         if len(self.classes_) > 2:
             raise InputError("Only binary classification is supported. Wrap this in a OneVsRestClassifier.")
         if len(np.unique(places[weights > 0])) < 2:
             raise InputError("y holds one class only, so there is nothing to learn.")
-        return 2.0 * places - 1, 0.0, 1.0
+        return 2.0 * places - 1
 
     def decision_function(self, X: Any) -> np.ndarray:
         return self._scores(X)
@@ -198,11 +230,6 @@ class GroupFHIMClassifier(ClassifierMixin, _Model):
 
 class GroupFHIMRegressor(RegressorMixin, _Model):
     __doc__ = _Model.__doc__
-
-    def _targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float, float]:
-        mean = np.average(y := y.astype(float), weights=weights)
-        deviation = np.average(np.square(y - mean), weights=weights) ** 0.5 or 1.0
-        return (y - mean) / deviation, mean, deviation
 
     def predict(self, X: Any) -> np.ndarray:
         return self._scores(X)

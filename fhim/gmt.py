@@ -16,7 +16,7 @@ def read_gmt(path: str | Path) -> dict[str, list[str]]:
     """Each group's column names, by its name. Empty lines, and lines that start with #, are passed over."""
     try:
         text = location(path).read_bytes().decode("utf-8-sig")
-        lines = list(enumerate(csv.reader(io.StringIO(text, newline=""), delimiter="\t", strict=True), 1))
+        lines = list(enumerate(csv.reader(io.StringIO(text, newline=""), delimiter="\t"), 1))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as that, uncompressed.") from None
     except csv.Error as error:

@@ -87,6 +87,12 @@ class Objective:
         """What a group's penalty is multiplied by: the root of its number of columns, counted by their variances."""
         return np.sqrt(np.maximum(self.groups.sums(self.coding.variance[self.groups.members]), 1))
 
+    @cached_property
+    def fields(self) -> np.ndarray:
+        """How many each group has."""
+        fields = self.coding.fields
+        return self.groups.sums(1 / np.bincount(fields)[fields][self.groups.members])
+
     def form(self, fit: Fit) -> Form:
         return self.coding.form(fit.intercept, self.groups.by_column(fit.weights), fit.signs)
 
@@ -122,10 +128,9 @@ class Problem(Objective):
         block = Block(rows, np.unique(groups.members[groups.each_copy(crossed)]))
         return replace(self, coding=self.coding.take(columns), groups=groups, rows=rows, block=block)
 
-    def on_rows(self, index: np.ndarray) -> "Problem":
-        """All other rows get no weight. The matrix is not copied."""
-        weights = self.rows.weights * np.bincount(index, minlength=len(self.rows.weights))
-        return replace(self, rows=self.rows._replace(weights=weights / weights.sum()), count=self.count * weights.sum())
+    def reweighed(self, counts: np.ndarray) -> "Problem":
+        """The same rows with other weights, such as a fold's. The matrix is not copied."""
+        return replace(self, rows=self.rows._replace(weights=counts / counts.sum()), count=float(counts.sum()))
 
     def empty(self) -> Fit:
         return Fit(0.0, np.zeros((len(self.groups.members), 1)), np.zeros(0))

@@ -1,13 +1,13 @@
 """Choose the penalties on held-out rows, along two warm-started paths: the linear part's, then the factors'."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fhim.greedy import Penalties, grow, reweight, reweightings
+from fhim.greedy import Penalties, Spread, grow, reweight, reweightings
 from fhim.losses import LOSSES
 from fhim.options import SolverOptions
 from fhim.penalty import SHUT
@@ -20,6 +20,8 @@ POINTS, RATIO, PATIENCE = 16, 0.62, 3
 MARGIN = 2.0
 """Factors are kept only if they lower the held-out loss by this many standard errors."""
 USUAL_LINEAR, USUAL_FACTORS = 0.8, 0.5
+LEAST_SHARE = 0.35
+"""Below this share of their usual penalty, factors fit the noise of two classes' labels."""
 
 Step = Callable[[str, Callable[[], list[Fit]]], list[Fit]]
 """Does a named piece of work, or returns what it gave in an earlier job."""
@@ -34,8 +36,10 @@ class Fold(NamedTuple):
     held: Labelled
 
 
-def folds_of(problem: Problem, splits: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[Fold]:
-    return [Fold(problem.on_rows(train), Labelled(*(each[held] for each in problem.rows))) for train, held in splits]
+def fold_of(problem: Problem, training: np.ndarray, held: np.ndarray) -> Fold:
+    """Both give each row's weight in that part, as a count."""
+    rows = np.flatnonzero(held)
+    return Fold(problem.reweighed(training), Labelled(problem.rows.X[rows], problem.rows.targets[rows], held[rows]))
 
 
 @dataclass(frozen=True)
@@ -59,9 +63,7 @@ def _intercept_alone(problem: Problem) -> Fit:
 
 def usual_penalties(problem: Problem, options: SolverOptions) -> Penalties:
     """Those given, and otherwise a multiple of the gradient's noise."""
-    empty = _intercept_alone(problem)
-    slopes = problem.loss.terms(np.full(len(problem.rows.targets), empty.intercept), problem.rows.targets)[1]
-    noise = float(problem.rows.weights @ np.square(slopes) / problem.count) ** 0.5
+    noise = Spread.of(problem, _intercept_alone(problem)).noise
     linear = USUAL_LINEAR * noise if options.lambda_linear is None else options.lambda_linear
     factors = USUAL_FACTORS * noise if options.lambda_factors is None else options.lambda_factors
     return Penalties(linear, factors if options.max_rank else None)
@@ -84,7 +86,7 @@ class Search:
         self.problems = [problem, *(fold.problem for fold in folds if fold.problem is not problem)]
         self.targets = np.concatenate([fold.held.targets for fold in folds])
         weights = np.concatenate([fold.held.weights for fold in folds])
-        self.weights = weights / weights.sum() if weights.any() else np.full(len(weights), 1 / len(weights))
+        self.weights = weights / (weights.sum() or 1)
         self.path: list[dict[str, Any]] = []
 
     def run(self) -> Candidate:
@@ -103,8 +105,14 @@ class Search:
         if start is None:
             return linear
         factors = (1.3 * start.survival * RATIO ** np.arange(POINTS)).tolist()
-        path = [Penalties(min(plain.penalties.linear, x) if given is None else given, x) for x in factors]
-        best = _lowest(tried := self._walk("factors", path, [scanned, *plain.fits[1:]]))
+        if self.problem.loss is not LOSSES["squared"]:
+            least = LEAST_SHARE * (usual_penalties(self.problem, options).factors or 0)
+            factors = [x for x in factors if x >= least] or [least]
+        # What the factors explain is no longer noise, so the linear penalty falls with the held-out loss.
+        left = (min(row["valid_loss"] for row in self.path) / (linear.loss + 1e-300) for _ in factors)
+        fades = (share**0.5 if given is None else 1 for share in left)
+        following = (Penalties(fade * plain.penalties.linear, x) for fade, x in zip(fades, factors, strict=True))
+        best = _lowest(tried := self._walk("factors", following, [scanned, *plain.fits[1:]]))
         if not best.fit.rank or not self._better(best, linear, MARGIN):
             return linear
         near = [each for each in tried if each.fit.rank and not self._better(best, each, 1)]
@@ -120,7 +128,7 @@ class Search:
         gradient = problem.evaluate(empty.intercept, empty.weights, empty.signs)[2]
         return ((problem.groups.norms(gradient)[:, 0] / problem.sizes).max() * RATIO ** np.arange(POINTS)).tolist()
 
-    def _walk(self, name: str, path: list[Penalties], fits: Sequence[Fit | None]) -> list[Candidate]:
+    def _walk(self, name: str, path: Iterable[Penalties], fits: Sequence[Fit | None]) -> list[Candidate]:
         """Ends once the held-out loss has stood still or risen for a while, or next to none is left."""
         tried: list[Candidate] = []
         least, waited = np.inf, 0

@@ -1,5 +1,6 @@
 """Minimise the loss plus the group penalty from a start: proximal gradient steps, on a working set of groups."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,12 +12,27 @@ from fhim.problem import Fit, Objective, Problem
 MEMORY = 10
 """A step may raise the objective, though not above the highest of this many before it."""
 FEWEST_ADDED = 10
+RESCALE_EVERY = 20
+SHORT = 0.3
+"""Of the two Barzilai-Borwein steps, the short one is taken when it is under this share of the long one."""
 
 
 class Limits(NamedTuple):
     slack: float
     """The most violation of the optimality conditions, for each unit of a group's size."""
     iterations: int
+
+
+def reach_of(objective: Objective, weights: np.ndarray) -> np.ndarray:
+    """(groups, parts): each one's step, for a step of 1 in the linear part.
+
+    The loss bends along a factor's weight as much as the rest of that factor is large.
+    """
+    squares = np.square(objective.groups.norms(weights))
+    whole = squares.sum(axis=0)
+    reach = 1 / (4 * np.maximum(whole - squares / objective.fields[:, None], 0.01 * whole) + 0.01)
+    reach[:, 0] = 1
+    return reach
 
 
 def descend(
@@ -37,35 +53,44 @@ def descend(
     value, slope, gradient = evaluate(intercept, weights, groups.norms(weights))
     values = [value]
     for iteration in range(limits.iterations + 1):
-        done = abs(slope) <= limits.slack and bool((groups.violations(weights, gradient, thresholds) <= allowed).all())
+        done = bool(abs(slope) <= limits.slack and (groups.violations(weights, gradient, thresholds) <= allowed).all())
         if done or iteration == limits.iterations:
             break
+        if iteration % RESCALE_EVERY == 0:
+            reach = reach_of(objective, weights)
+            reaches, pull = groups.each_copy(reach), thresholds * reach
         while step > 1e-14:
-            new, norms = groups.shrink(weights - step * gradient, step * thresholds)
+            new, norms = groups.shrink(weights - step * reaches * gradient, step * pull)
             move, shift = new - weights, -step * slope
             value, new_slope, new_gradient = evaluate(intercept + shift, new, norms)
-            distance = np.vdot(move, move) + shift * shift
+            distance = np.vdot(move, move / reaches) + shift * shift
             if value <= max(values[-MEMORY:]) - 1e-4 * distance / step:
                 break
             step /= 3
         else:
             break
-        change, turn = new_gradient - gradient, new_slope - slope
-        bend = np.vdot(move, change) + shift * turn
-        # The long and the short step in turn converge faster than either.
-        if bend <= 0:
+        # A weight that the penalty holds at zero says nothing of how the loss bends along the step.
+        change, turn = (new_gradient - gradient) * (move != 0), new_slope - slope
+        if (bend := np.vdot(move, change) + shift * turn) <= 0:
             step = min(3 * step, 1e6)
         else:
-            step = min(distance / bend if iteration % 2 else bend / (np.vdot(change, change) + turn * turn), 1e6)
+            long, short = distance / bend, bend / (np.vdot(change, change * reaches) + turn * turn)
+            step = min(short if short < SHORT * long else long, 1e6)
         intercept, weights, slope, gradient = intercept + shift, new, new_slope, new_gradient
         values.append(value)
     return replace(fit, intercept=float(intercept), weights=weights, converged=done), iteration
 
 
-def solve(problem: Problem, fit: Fit, thresholds: np.ndarray, limits: Limits) -> tuple[Fit, float]:
-    """`descend` on the groups in use and those that most want to be, until no other does. Also gives the objective."""
+def solve(
+    problem: Problem, fit: Fit, rule: np.ndarray | Callable[[Fit], np.ndarray], limits: Limits
+) -> tuple[Fit, float]:
+    """`descend` on the groups in use and those that most want to be, until no other does. Also gives the objective.
+
+    rule: the thresholds, or what gives them for a fit.
+    """
     groups, left = problem.groups, limits.iterations
     while True:
+        thresholds = rule(fit) if callable(rule) else rule
         loss, slope, gradient = problem.evaluate(fit.intercept, fit.weights, fit.signs)
         violations = groups.violations(fit.weights, gradient, thresholds) / problem.sizes[:, None]
         norms, done = groups.norms(fit.weights), bool(max(abs(slope), violations.max()) <= limits.slack * 1.001)
@@ -77,8 +102,8 @@ def solve(problem: Problem, fit: Fit, thresholds: np.ndarray, limits: Limits) ->
             active[keenest[wanting[keenest] > limits.slack], part] = True
         active[0, 0] |= not active.any()  # the intercept alone still needs a problem to be solved in
         chosen = np.flatnonzero(active.any(axis=1))
-        copies, crossed, own = groups.copies(chosen), active[chosen, 1:].sum(axis=1) > 0, thresholds[chosen]
-        own[~crossed, 1:] = SHUT
+        copies, crossed = groups.copies(chosen), active[chosen, 1:].sum(axis=1) > 0
+        own = np.where(active, thresholds, SHUT)[chosen]
         start = replace(fit, weights=fit.weights[copies])
         found, taken = descend(problem.within(chosen, crossed), start, own, limits._replace(iterations=left))
         weights = np.zeros_like(fit.weights)

@@ -66,6 +66,8 @@ class _Residuals:
             kept[np.argsort(-groups.norms(groups.by_copy(pull)) / problem.sizes, kind="stable")[:width]] = 1
             held = groups.each_copy(kept)
             direction = held * groups.by_copy(pull / np.maximum(groups.by_column(held), 1))
+            if not direction.any():
+                break
             (start,) = self.judge(direction[:, None] / np.linalg.norm(direction), np.array([best.sign]), problem)
             if start.survival <= best.survival and width > WIDTHS[0]:
                 break

@@ -11,7 +11,7 @@ import numpy as np
 from data_pipeline.dataset import Dataset, Rows
 from fhim.coding import Form, Sums
 from fhim.columns import Columns
-from fhim.greedy import Penalties, reweighted_thresholds, reweightings
+from fhim.greedy import Penalties, Spread, gated_thresholds, reweighted_thresholds, reweightings
 from fhim.losses import Loss
 from fhim.options import SolverOptions
 from fhim.problem import Block, Fit, Objective
@@ -64,7 +64,9 @@ class Stream(Objective):
         return Sums(total[0], total[1], total[2:].reshape(len(form.linear), -1))
 
 
-def refit(stream: Stream, fit: Fit, penalties: Penalties, options: SolverOptions, reweighted: bool, step: Step) -> Fit:
+def refit(
+    stream: Stream, fit: Fit, penalties: Penalties, spread: Spread, options: SolverOptions, reweighted: bool, step: Step
+) -> Fit:
     """From a fit on a sample. Any group may come or go, but no factor is added."""
     limits, converged = penalties.limits(options), True
 
@@ -72,8 +74,12 @@ def refit(stream: Stream, fit: Fit, penalties: Penalties, options: SolverOptions
         return [descend(stream, fit, thresholds, limits._replace(iterations=iterations))[0]]
 
     for stage in range(1 + reweighted * reweightings(options)):
-        thresholds = reweighted_thresholds(stream, fit, penalties) if stage else penalties.thresholds(stream, fit.rank)
+        thresholds = (
+            reweighted_thresholds(stream, fit, penalties, spread) if stage else penalties.thresholds(stream, fit.rank)
+        )
         for taken in count(0, ITERATIONS_IN_A_STEP):
+            if reweightings(options) and not stage:
+                thresholds = gated_thresholds(stream, fit, penalties, spread)
             iterations = min(ITERATIONS_IN_A_STEP, limits.iterations - taken)
             (fit,) = step(f"stream{stage}.{taken}", partial(work, fit, thresholds, iterations))
             if fit.converged or taken + iterations == limits.iterations:

@@ -9,12 +9,12 @@ from scipy.optimize import minimize
 from data_pipeline.dataset import Dataset
 from fhim.coding import Coding, Form
 from fhim.columns import Columns
-from fhim.greedy import Penalties
+from fhim.greedy import Penalties, Spread
 from fhim.losses import logistic, loss_name
 from fhim.model import Model, loss_for
 from fhim.options import FhimOptions
 from fhim.problem import Problem, pose
-from fhim.search import Fold, Search, Step, folds_of, usual_penalties
+from fhim.search import Fold, Search, Step, fold_of, usual_penalties
 from fhim.streaming import Stream, refit
 
 FEWEST_TO_VALIDATE, FOLDS = 1000, 5
@@ -56,9 +56,9 @@ class Fitting:
         else:
             # The rows are in random order, so dealing them out by target gives stratified folds.
             turns = np.argsort(np.argsort(rows.targets, kind="stable")) % FOLDS
-            folds = folds_of(
-                problem, [(np.flatnonzero(turns != i), np.flatnonzero(turns == i)) for i in np.unique(turns)]
-            )
+            folds = [
+                fold_of(problem, rows.weights * (turns != i), rows.weights * (turns == i)) for i in np.unique(turns)
+            ]
         self.search = Search(problem, folds, options, step)
 
     def on_sample(self) -> Model:
@@ -78,11 +78,9 @@ class Fitting:
             fade * chosen.factors if options.lambda_factors is None else options.lambda_factors
         )
         stream, penalties = Stream(problem.loss, problem.coding, problem.groups, total), Penalties(linear, factors)
-        return replace(
-            model,
-            penalties=penalties,
-            fit=refit(stream, model.fit, penalties, options, self.best.reweighted, self.step),
-        )
+        spread = Spread.of(problem, model.fit, self.rows)
+        fit = refit(stream, model.fit, penalties, spread, options, self.best.reweighted, self.step)
+        return replace(model, penalties=penalties, fit=fit)
 
 
 def calibration(scores: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[float, float]:

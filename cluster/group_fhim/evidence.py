@@ -9,11 +9,13 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from scipy.stats import entropy
 
 from data_pipeline.dataset import Rows
 from data_pipeline.progress import progress_bar
 from data_pipeline.randomness import permutation
 from fhim.greedy import reweight
+from fhim.losses import logistic
 from fhim.model import Model
 from fhim.search import fit_at
 from fhim.tables import above_noise
@@ -21,7 +23,7 @@ from fhim.terms import Pair, Terms, chosen_pairs, pair_strengths
 from t2g.interactions.basis import additive_basis
 from t2g.interactions.evidence import MOST_TESTED, Claim, most_telling, room_for, slope_tests
 
-TESTING_ROWS, MOST_FUNCTIONS = 4000, 300
+TESTING_ROWS, MOST_FUNCTIONS, LEAST_ROOM = 4000, 300, 0.15
 
 
 def resample(
@@ -59,10 +61,14 @@ def _test(model: Model, rows: Rows, pairs: list[Pair], own: list[Pair]) -> dict[
     if not own or not (room := min(MOST_FUNCTIONS, room_for(labels, classes))):
         return {}
     terms, form, groups = Terms(problem, model.fit, np.arange(len(labels))), model.form(), sorted(set().union(*pairs))
+    slope, whole = model.calibration[0], form.scores(X)
+    if classes:
+        # Only rows that are in doubt carry evidence, and a large basis would fit those few by itself.
+        doubt = logistic(whole, problem.rows.targets)[0].mean() / entropy([labels.mean(), 1 - labels.mean()])
+        room = int(room * np.clip(2 * doubt, LEAST_ROOM, 1))
     columns = sorted({column for group in groups for column in sources[group]})
     effects = {i: X @ (form.linear * (model.columns.sources == i)) for i in columns[: room // 2]}
     basis, covered = additive_basis(schema, rows, effects, room)
-    slope, whole = model.calibration[0], form.scores(X)
     joint = slope * np.column_stack([terms.between(pair) for pair in pairs])
 
     def claim(pair: Pair) -> Claim:

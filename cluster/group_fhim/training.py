@@ -80,7 +80,8 @@ class _Leader:
     def _total(self, form: Form) -> np.ndarray:
         total = self.team.total(form)
         self.fitting.problem.tally["rows"] += self.dataset.rows["train"]
-        self.bar.set_postfix_str(f"streaming, training loss {total[0]:.6f}")
+        self.bar.set_postfix_str(f"streaming, training loss {total[0]:.6f}", refresh=False)
+        self.bar.update(0)
         return total
 
     def _stepped(self) -> None:

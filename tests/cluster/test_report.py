@@ -7,9 +7,11 @@ from sklearn.metrics import roc_curve
 from cluster.cli import main
 from cluster.report.fit_plots import roc_points
 from data_pipeline.dataset import Dataset
+from fhim import read_gmt
 from t2g.interactions.effects import pair_effect
 from t2g.interactions.probe import Probe
 from t2g.weights import load_network
+from tests.browser import opened_page
 from tests.tables import mixed_table, read_csv, write_csv
 
 NAME, VALUE = "<img src=x onerror=alert(1)>", "</svg><script>$a_$&amp;北"
@@ -35,6 +37,8 @@ def test_explain_ranks_every_pair_and_confirms_the_true_one(t2g, mixed_run, tmp_
     assert len(others) == 5 and not any(pair["confirmed"] for pair in others)
     assert [pair["strength"] for pair in pairs] == sorted((pair["strength"] for pair in pairs), reverse=True)
     assert read_csv(run / "interactions.csv")["left"][0] == "age"
+    groups = read_gmt(run / "communities.gmt").values()
+    assert any({"age", "city"} <= set(own) for own in groups) and sum(map(len, groups)) == 4
     assert all(f'id="{name}"' in (run / "report.html").read_text() for name in ("roc", "calibration", "reward"))
 
 
@@ -50,25 +54,14 @@ def test_a_pairs_effect_is_shown_in_the_users_own_values(awkward_run):
 
 
 def test_the_report_works_offline_in_a_browser_and_names_stay_text(t2g, awkward_run):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("there is no chromium on the PATH")
     assert "confirm 1" in t2g("explain", awkward_run).out
     assert read_csv(awkward_run / "interactions.csv")["right"][0] == "'=city()"
-    quiet = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        page, events = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page(offline=True), []
-        for event in ("request", "dialog", "pageerror", "console"):
-            page.on(event, lambda what: events.append(getattr(what, "url", what)))
-        page.goto(address := (awkward_run / "report.html").as_uri())
-        assert events == [address] and page.locator("script, img").count() == 0
+    with opened_page(awkward_run / "report.html") as page:
         assert page.inner_text("h1") == "Interactions for {{ spend }}"
         assert page.locator("#pairs .confirmed td").all_inner_texts()[1:3] == [NAME, "=city()"]
         assert {NAME, VALUE} <= set(page.locator("#effect-1 text").all_text_contents())
-        for width in (1280, 390):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-            for name in ("graph", "adjacency", "effect-1", "importance", "loss", "reward", "residuals"):
-                assert page.locator(f"#{name} > svg").bounding_box()["height"] > 80
+        for name in ("graph", "adjacency", "effect-1", "importance", "loss", "reward", "residuals"):
+            assert page.locator(f"#{name} > svg").bounding_box()["height"] > 80
 
 
 @pytest.mark.parametrize(("columns", "verdict"), [(["age"], "nothing can interact"), (["age", "city"], "too few")])

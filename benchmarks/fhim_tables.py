@@ -1,0 +1,100 @@
+"""Group FHIM on peptides, on pathways, on generated clicks, and on tables in which nothing interacts."""
+
+import argparse
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import RepeatedStratifiedKFold, StratifiedKFold
+
+from benchmarks.functions import additive_table
+from benchmarks.harness import header, row, scratch, spread, t2g
+from benchmarks.memory import measure
+from fhim import GroupFHIMClassifierCV, read_gmt
+
+MODELS = {"Group FHIM": {}, "Group lasso": {"max_rank": 0, "reweights": 0}}
+
+
+def outer_scores(X, y, groups, splitter) -> list[str]:
+    """Each fit chooses its penalties by a cross-validation of its own."""
+    cells = []
+    for settings in MODELS.values():
+        aucs, ranks, start = [], [], time.perf_counter()
+        for train, test in splitter.split(X, y):
+            model = GroupFHIMClassifierCV(groups, **settings).fit(X.iloc[train], y.iloc[train])
+            aucs.append(roc_auc_score(y.iloc[test], model.decision_function(X.iloc[test])))
+            ranks.append(model.rank_)
+        cells += [spread(aucs, 3), f"{(time.perf_counter() - start) / len(aucs):.1f} s"]
+        cells += [] if settings else [f"{np.count_nonzero(ranks)} of {len(ranks)}"]
+    return cells
+
+
+def real(options: argparse.Namespace) -> None:
+    header("Table", "Group FHIM", "A fit", "Fits with a factor", "Group lasso", "A fit")
+    peptides = pd.read_csv(options.data / "iedb_mhc1/three_alleles_9mers.csv")
+    blosum = pd.read_csv(options.data / "iedb_mhc1/BLOSUM62", sep=r"\s+", comment="#").iloc[:20, :20]
+    for allele, own in peptides.groupby("allele"):
+        X = pd.DataFrame(np.hstack([blosum.loc[own["peptide"].str[i]] for i in range(9)]))
+        groups = np.arange(180).reshape(9, 20)
+        row(allele, *outer_scores(X, own["binder"], groups, StratifiedKFold(5, shuffle=True, random_state=0)))
+    cells = pd.read_csv(options.data / "p53_pathways/expression.csv.gz", index_col=0)
+    y, groups = cells.pop("mutation"), read_gmt(options.data / "p53_pathways/pathways.gmt")
+    row(
+        "p53",
+        *outer_scores(np.log2(cells), y, groups, RepeatedStratifiedKFold(n_splits=5, n_repeats=3, random_state=0)),
+    )
+
+
+def clicks(options: argparse.Namespace) -> None:
+    header(
+        "Rows",
+        "Test AUC",
+        "`train` on 2 workers",
+        "Planted pairs in the top six",
+        "Confirmed: planted",
+        "Others",
+        "`explain`",
+    )
+    with scratch() as folder:
+        table = t2g("generate", "clicks", "--rows", options.rows, "--seed", 101, "--out", folder / "clicks.parquet")
+        t2g("prepare", table["out"], "--target", "label", "--out", folder / "dataset")
+        cost = measure("train", folder / "dataset", "--model", "group-fhim", "--workers", 2, "--out", folder / "run")
+        trained, run, pairs = (
+            time.perf_counter(),
+            t2g("status", folder / "run"),
+            t2g("explain", folder / "run")["pairs"],
+        )
+    planted = [[pair["left"], pair["right"]] in table["pairs"] for pair in pairs]
+    confirmed = [true for pair, true in zip(pairs, planted, strict=True) if pair["confirmed"]]
+    counts = sum(planted[:6]), sum(confirmed), len(confirmed) - sum(confirmed)
+    row(f"{options.rows:,}", f"{run['test']['auc']:.3f}", cost, *counts, f"{time.perf_counter() - trained:.0f} s")
+
+
+def additive(options: argparse.Namespace) -> None:
+    header("Additive tables", "With a pair in the model", "With a confirmed pair")
+    found = []
+    for seed in range(101, 121):
+        with scratch() as folder:
+            X, y = additive_table(6000, seed, 2 * (seed % 2))
+            X.assign(y=y).to_csv(folder / "table.csv", index=False)
+            t2g("train", folder / "table.csv", "--target", "y", "--model", "group-fhim", "--out", folder / "run")
+            found.append([pair["confirmed"] for pair in t2g("explain", folder / "run")["pairs"]])
+    row(len(found), sum(map(bool, found)), sum(map(any, found)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["real", "clicks", "additive"])
+    parser.add_argument("data", type=Path, nargs="?", help="the folder of the real tables")
+    parser.add_argument("--rows", type=int, default=10_000_000)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    {"real": real, "clicks": clicks, "additive": additive}[options.part](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import roc_auc_score
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from benchmarks.simulations import simulate, support_f1
+from data_pipeline import InputError
+from fhim import GroupFHIMClassifier, GroupFHIMClassifierCV, GroupFHIMRegressor, GroupFHIMRegressorCV, starts
+
+
+@parametrize_with_checks(
+    [
+        GroupFHIMClassifier(),
+        GroupFHIMRegressor(),
+        GroupFHIMClassifierCV(cv=2, max_rank=1),
+        GroupFHIMRegressorCV(cv=2, max_rank=1),
+    ]
+)
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize(
+    ("setting", "model"),
+    [
+        ({"rank": 3}, GroupFHIMClassifierCV(cv=3)),
+        ({"rank": 2, "awkward": True}, GroupFHIMClassifier()),
+        ({"rank": 2, "overlap": True}, GroupFHIMClassifier(loss="hinge")),
+        ({"rank": 0}, GroupFHIMClassifierCV(cv=3)),
+    ],
+)
+def test_the_true_groups_and_rank_are_found(setting, model):
+    X, y, groups, truth = simulate(3000, seed=3, **setting)
+    model.set_params(groups=groups).fit(X[:800], y[:800])
+    assert roc_auc_score(y[800:], model.decision_function(X[800:])) > 0.97
+    matrix = model.interaction_matrix()
+    assert support_f1(matrix, truth) > 0.85 and model.rank_ == setting["rank"]
+    assert (model.signs_ < 0).sum() == ("awkward" in setting)
+    explicit = model.intercept_ + X @ model.coef_ + np.einsum("ni,ij,nj->n", X, matrix, X, optimize=True)
+    assert model.decision_function(X) == pytest.approx(explicit, abs=1e-6) and not matrix.diagonal().any()
+
+
+def test_the_papers_algorithm_predicts_with_positive_factors():
+    X, y, groups, _ = simulate(2000, rank=1, seed=3)
+    model = GroupFHIMClassifier(groups, solver="paper").fit(X[:800], y[:800])
+    assert model.score(X[800:], y[800:]) > 0.85 and set(model.signs_) == {1}
+
+
+def test_pairs_that_are_kept_between_costly_scans_lead_to_the_same_groups(monkeypatch):
+    X, y, groups, truth = simulate(800, seed=3)
+    monkeypatch.setattr(starts, "CHEAP_SCAN", 0)
+    assert support_f1(GroupFHIMClassifier(groups).fit(X, y).interaction_matrix(), truth) > 0.85
+
+
+def product_table():
+    random = np.random.default_rng(0)
+    X = pd.DataFrame(random.normal(2, 1, (600, 6)) * (random.random((600, 6)) < 0.5), columns=list("abcdef"))
+    return X, 1000 + 50 * X["a"] - 80 * X["b"] * X["d"] + random.normal(size=600)
+
+
+def test_a_regression_is_in_the_users_own_units_on_dense_and_sparse_input():
+    X, y = product_table()
+    dense = GroupFHIMRegressorCV({"first": ["a", "B", "absent"], "second": [3]}).fit(X, y)
+    assert 2 * dense.interaction_matrix()[1, 3] == pytest.approx(-80, rel=0.01)
+    assert dense.coef_ == pytest.approx([50, 0, 0, 0, 0, 0], abs=0.5) and list(dense.groups_) == [
+        "first",
+        "second",
+        "c",
+        "e",
+        "f",
+    ]
+    assert [(pair["left"], pair["right"]) for pair in dense.pairs_] == [("first", "second")]
+    wide = sparse.hstack([sparse.coo_matrix(X), sparse.random(600, 60, 0.05, random_state=0)])
+    thin, thick = (GroupFHIMRegressor([[0, 1]]).fit(each, y) for each in (wide, wide.toarray()))
+    assert thin.predict(wide.tocsc()) == pytest.approx(thick.predict(wide.toarray()), abs=0.1) and thin.rank_ == 1
+
+
+def test_constant_and_duplicate_columns_are_ordinary():
+    X, y = product_table()
+    X = X.assign(same=X["b"], constant=0.1, zero=0.0)
+    model = GroupFHIMRegressor([["a", "constant"], ["zero"]]).fit(X, y)
+    assert model.score(X, y) > 0.99 and not model.coef_[-2:].any() and not model.interaction_matrix()[-2:].any()
+
+
+def test_a_fit_that_does_not_converge_says_so():
+    with pytest.warns(ConvergenceWarning):
+        assert not GroupFHIMRegressor(max_iterations=2).fit(*product_table()).converged_
+
+
+@pytest.mark.parametrize(
+    ("settings", "change", "message"),
+    [
+        ({"groups": [[0, 6]]}, None, "index 6, which is out of range"),
+        ({"groups": [[-1]]}, None, "out of range"),
+        ({"groups": [[0.5]]}, None, "0.5"),
+        ({"groups": [[0], []]}, None, "group 1 is empty"),
+        ({"groups": [0, 0, 1]}, None, "a list of lists"),
+        ({"groups": {"g": ["x"]}}, None, "names no column"),
+        ({"groups": [["a"]]}, lambda X, y: (X.to_numpy(), y), "no column names"),
+        ({"lambda_linear": -1}, None, "at least 0"),
+        ({}, lambda X, y: (X, y | True), "one class"),
+        ({}, lambda X, y: (X.replace(0, np.nan), y), "NaN"),
+    ],
+)
+def test_bad_input_gets_a_clear_error(settings, change, message):
+    X, y = product_table()
+    with pytest.raises(ValueError, match=message):
+        GroupFHIMClassifier(**settings).fit(*(change or (lambda *same: same))(X, y > 1000))
+
+
+def test_a_numeric_target_refuses_a_loss_for_classes():
+    with pytest.raises(InputError, match="needs two classes"):
+        GroupFHIMRegressor(loss="hinge").fit(*product_table())
