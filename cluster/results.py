@@ -37,7 +37,7 @@ def write_results(run: Path, dataset: Dataset, device: torch.device) -> dict[str
         write_tables(run / GRAPH_FILE, [heaviest_links(logarithms.exp().cpu().numpy(), network.schema)], replace=True)
     if not dataset.rows["test"]:
         return None
-    scores = Scores(target).to(device)
+    scores = Scores(target, sync_on_compute=False).to(device)
 
     def tables() -> Iterator[pa.Table]:
         for batch, outputs in test_outputs(network, dataset):
@@ -50,7 +50,7 @@ def write_results(run: Path, dataset: Dataset, device: torch.device) -> dict[str
 
 
 def validation_scores(model: Trained, dataset: Dataset) -> dict[str, Any]:
-    scores = Scores(dataset.schema.target)
+    scores = Scores(dataset.schema.target, sync_on_compute=False)
     for batch in BatchLoader(dataset, "valid", batch_rows(dataset.schema), most_rows=VALIDATION_ROWS):
         scores.update(outputs_for(model, batch.codes, batch.numbers), batch.target, batch.weight.prod(dim=1))
     return plain_scores(scores.compute())

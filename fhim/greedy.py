@@ -28,7 +28,7 @@ class Penalties(NamedTuple):
 
     def limits(self, options: SolverOptions) -> Limits:
         least = min(self.linear, self.linear if self.factors is None else self.factors)
-        return Limits(options.tolerance * max(least, LEAST_SCALE), options.max_iterations)
+        return Limits(options.tolerance * max(least, LEAST_SCALE), options.max_iterations, options.tolerance**2)
 
 
 class Spread(NamedTuple):

@@ -21,6 +21,11 @@ class Limits(NamedTuple):
     slack: float
     """The most violation of the optimality conditions, for each unit of a group's size."""
     iterations: int
+    stall: float = 0.0
+    """A fit has also converged once `MEMORY` steps gain less than this share of its penalty.
+
+    Factors can be turned and rescaled with no change to the scores, and such a valley is slow to walk down.
+    """
 
 
 def reach_of(objective: Objective, weights: np.ndarray) -> np.ndarray:
@@ -50,10 +55,13 @@ def descend(
         return loss + np.vdot(thresholds, norms), slope, gradient if moving is None else gradient * moving
 
     intercept, weights, step, done = fit.intercept, fit.weights, 1.0, False
-    value, slope, gradient = evaluate(intercept, weights, groups.norms(weights))
+    value, slope, gradient = evaluate(intercept, weights, norms := groups.norms(weights))
     values = [value]
     for iteration in range(limits.iterations + 1):
         done = bool(abs(slope) <= limits.slack and (groups.violations(weights, gradient, thresholds) <= allowed).all())
+        if not done and iteration >= MEMORY:
+            gain = min(values[:-MEMORY]) - min(values)
+            done = bool(0 < gain < limits.stall * np.vdot(thresholds, norms))
         if done or iteration == limits.iterations:
             break
         if iteration % RESCALE_EVERY == 0:
@@ -88,14 +96,16 @@ def solve(
 
     rule: the thresholds, or what gives them for a fit.
     """
-    groups, left = problem.groups, limits.iterations
+    groups, left, settled = problem.groups, limits.iterations, None
     while True:
         thresholds = rule(fit) if callable(rule) else rule
         loss, slope, gradient = problem.evaluate(fit.intercept, fit.weights, fit.signs)
         violations = groups.violations(fit.weights, gradient, thresholds) / problem.sizes[:, None]
         norms, done = groups.norms(fit.weights), bool(max(abs(slope), violations.max()) <= limits.slack * 1.001)
+        if settled is not None and not done:
+            done = violations[norms == 0].max(initial=0) <= limits.slack and (settled == thresholds)[norms > 0].all()
         if done or left <= 0:
-            return replace(fit, converged=done), loss + np.vdot(thresholds, norms)
+            return replace(fit, converged=bool(done)), loss + np.vdot(thresholds, norms)
         active = norms > 0
         for part, wanting in enumerate((violations * ~active).T):
             keenest = np.argsort(-wanting, kind="stable")[: max(FEWEST_ADDED, active[:, part].sum())]
@@ -108,4 +118,5 @@ def solve(
         found, taken = descend(problem.within(chosen, crossed), start, own, limits._replace(iterations=left))
         weights = np.zeros_like(fit.weights)
         weights[copies] = found.weights
+        settled = thresholds if found.converged else None
         fit, left = replace(found, weights=weights), left - taken if taken else 0
