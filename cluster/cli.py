@@ -75,8 +75,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if result is not None and not as_json:
             print(result["script"].rstrip() if "script" in result else command.describe(result))
     except JobStopped as stop:
-        saved = stop.result and stop.result["checkpoint_step"]
+        saved = stop.result and stop.result.get("checkpoint_step")
         advice = f" 't2g resume' goes on from step {saved:,}." if saved else ""
+        advice = " The same command goes on with the sweep." if "trials" in (stop.result or {}) else advice
         log.info(f"stopped by {signal.Signals(stop.number).name}.{advice}")
         status, result = ending_of(stop).status, stop.result
     except Exception as error:

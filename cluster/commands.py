@@ -24,6 +24,9 @@ from cluster.options import (
 from cluster.run_folder import RUN_FILE
 from cluster.settings import build
 from cluster.status import status
+from cluster.sweep.options import SweepOptions
+from cluster.sweep.table import describe_sweep
+from cluster.tracking import TrackingOptions, track
 from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError, suggestion
 from data_pipeline.locations import location
@@ -102,26 +105,47 @@ def _prepare(values: Values) -> dict[str, Any] | None:
 
 def _train(values: Values) -> dict[str, Any] | None:
     launching = _launching(values)
-    config, out = Configuration.of(_sources(values), values), _out(values)
+    config, out, tracking = Configuration.of(_sources(values), values), _out(values), build(TrackingOptions, values)
     for name in sorted(unused_by(config.model.model) & values.keys()):
         log.warning(f"{flag(name)} has no effect with --model {config.model.model}.")
     if launching.launcher == "slurm":
-        return submission.submit_training(out, config, launching)
+        return submission.submit_training(out, config, launching, tracking)
 
     def work(launcher: Launcher) -> dict[str, Any]:
         again = is_restart() and (out / RUN_FILE).exists()
-        return job.resume(out, {}, launcher) if again else job.train(out, config, launcher)
+        result = job.resume(out, {}, launcher) if again else job.train(out, config, launcher)
+        track(out, tracking)
+        return result
 
     return launched(launching, out, config.training.workers, work)
 
 
 def _resume(values: Values) -> dict[str, Any] | None:
     launching, run, workers = _launching(values), location(values["run"]), build(ResumeOptions, values).workers
+    tracking = build(TrackingOptions, values)
     if launching.launcher == "slurm":
-        return submission.submit_resumption(run, values, launching)
+        return submission.submit_resumption(run, values, launching, tracking)
     if launching.launcher == "ray":
         workers = Configuration.load(run).changed(values).training.workers
-    return launched(launching, run, workers, lambda launcher: job.resume(run, values, launcher))
+
+    def work(launcher: Launcher) -> dict[str, Any]:
+        result = job.resume(run, values, launcher)
+        track(run, tracking)
+        return result
+
+    return launched(launching, run, workers, work)
+
+
+def _sweep(values: Values) -> dict[str, Any] | None:
+    from cluster.sweep import allocation, driver
+    from cluster.sweep.definition import Definition
+
+    launching = build(LaunchOptions, values)
+    launching.warn_of_unused(besides=("cpus_per_worker", "max_restarts"))
+    asked = _out(values), Definition(_sources(values), values), launching, build(TrackingOptions, values)
+    if launching.launcher == "slurm":
+        return allocation.submit_sweep(*asked)
+    return allocation.take_part(*asked) if allocation.in_allocation() else driver.sweep(*asked)
 
 
 def _evaluate(values: Values) -> dict[str, Any]:
@@ -154,6 +178,16 @@ def _export(values: Values) -> dict[str, Any]:
 
 _RUN = ("RUN", None, "a run folder")
 _TABLES = "CSV, TSV, Parquet or Arrow files, folders or globs"
+_TRAINING: dict[str, type[Options]] = {
+    "model": ModelChoice,
+    "training": TrainOptions,
+    "launching": LaunchOptions,
+    "table2graph and its baselines": ModelOptions,
+    "group-fhim": FhimOptions,
+    "logging": TrackingOptions,
+    "reading": ReadOptions,
+    "preparing": PrepareOptions,
+}
 COMMANDS = {
     "demo": Command(
         "generate click logs, train on them with 2 workers, predict new rows, and write the report",
@@ -182,15 +216,7 @@ COMMANDS = {
         "train a model, score it on the test rows, and keep it in a run folder",
         _train,
         summaries.describe_run,
-        {
-            "model": ModelChoice,
-            "training": TrainOptions,
-            "launching": LaunchOptions,
-            "table2graph and its baselines": ModelOptions,
-            "group-fhim": FhimOptions,
-            "reading": ReadOptions,
-            "preparing": PrepareOptions,
-        },
+        _TRAINING,
         {"source": ("DATASET_OR_SOURCE", "*", f"a dataset folder, or {_TABLES}")},
         ("RUN", "a new or empty folder"),
     ),
@@ -198,15 +224,19 @@ COMMANDS = {
         "go on from a run's newest checkpoint, or train a finished run further",
         _resume,
         summaries.describe_run,
-        {"changes (by default, as in the run's last job)": ResumeOptions, "launching": LaunchOptions},
+        {
+            "changes (by default, as in the run's last job)": ResumeOptions,
+            "launching": LaunchOptions,
+            "logging": TrackingOptions,
+        },
         {"run": _RUN},
     ),
     "status": Command(
-        "tell whether a run's job is alive, and how far it has come",
+        "tell whether a run's or a sweep's job is alive, and how far it has come",
         lambda values: status(location(values["run"])),
-        summaries.describe_run,
+        lambda result: describe_sweep(result) if "trials" in result else summaries.describe_run(result),
         {},
-        {"run": _RUN},
+        {"run": ("RUN", None, "a run folder, or a sweep folder")},
     ),
     "evaluate": Command(
         "score a run on its test rows, or on other labelled rows",
@@ -229,6 +259,14 @@ COMMANDS = {
         summaries.describe_explanation,
         {"explaining": ExplainOptions},
         {"run": _RUN},
+    ),
+    "sweep": Command(
+        "try many settings under Ray Tune, and keep the best run; the same command again goes on",
+        _sweep,
+        describe_sweep,
+        {"searching": SweepOptions} | _TRAINING,
+        {"source": ("DATASET_OR_SOURCE", "*", f"a dataset folder, or {_TABLES}")},
+        ("SWEEP", "a new or empty folder, or that of the sweep to go on with"),
     ),
     "export": Command(
         "write the model as ONNX, with its encoder and a script that scores raw rows",

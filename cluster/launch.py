@@ -17,6 +17,9 @@ from cluster.devices import cores, python_environment
 from cluster.endings import FAILED, SIGNALLED, STOP_SIGNALS, Ending, first_cause, insisted
 from cluster.plan import Plan, Seat
 
+MALLOC = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 256 << 20}
+"""With glibc's defaults every large tensor is mapped and unmapped, which costs more than the arithmetic on it."""
+
 
 def is_loopback(host: str) -> bool:
     try:
@@ -26,8 +29,7 @@ def is_loopback(host: str) -> bool:
 
 
 def worker_environment(workers: int, seat: Seat) -> dict[str, str]:
-    # With glibc's defaults every large tensor is mapped and unmapped, which costs more than the arithmetic on it.
-    defaults = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+    defaults = {name: str(size) for name, size in MALLOC.items()}
     defaults["OMP_NUM_THREADS"] = str(max(1, cores() // workers))
     fixed = {"RANK": str(seat.rank), "LOCAL_RANK": str(seat.local_rank)}
     if seat.threads:

@@ -11,7 +11,7 @@ from cluster.run_folder import RunRecord
 from cluster.selection import validation_scores
 from data_pipeline.locations import is_url
 from data_pipeline.progress import log, progress_bar
-from t2g.metrics import SCORE_NAMES
+from data_pipeline.schema import SCORE_NAMES
 
 STEPS_IN_A_ROW = 20
 SECONDS_BETWEEN_RECORDS = 2

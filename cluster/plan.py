@@ -32,6 +32,10 @@ class Plan(Layout):
     model: dict[str, Any]
     training: dict[str, Any]
     wait_seconds: float
+    scores_test: bool = True
+    """A sweep's trials do not look at the test rows."""
+    pause_at: int | None = None
+    """A step at which to save and stop, as on a signal numbered 0."""
 
     def check_visible(self) -> None:
         """Refuse to start on a node that does not see this very job's folders."""

@@ -28,14 +28,14 @@ from t2g.network import Network
 MOST_PAIRS = 100_000
 
 
-def write_results(run: Path, dataset: Dataset, device: torch.device) -> dict[str, Any] | None:
+def write_results(run: Path, dataset: Dataset, device: torch.device, scores_test: bool) -> dict[str, Any] | None:
     """Returns the best model's test scores, if there are test rows."""
     network, target = load_model(run, dataset.schema).to(device), dataset.schema.target
     for name in (REPORT_FILE, INTERACTIONS_FILE, COMMUNITIES_FILE):  # of an earlier model, if the run was extended
         (run / name).unlink(missing_ok=True)
     if isinstance(network, Network) and (logarithms := network.log_adjacency()) is not None:
         write_tables(run / GRAPH_FILE, [heaviest_links(logarithms.exp().cpu().numpy(), network.schema)], replace=True)
-    if not dataset.rows["test"]:
+    if not (scores_test and dataset.rows["test"]):
         return None
     scores = Scores(target, sync_on_compute=False).to(device)
 

@@ -71,6 +71,10 @@ class RunRecord:
     def load(cls, folder: Path) -> "RunRecord":
         if not folder.exists():
             raise InputError(f"{folder}: no such run folder.")
+        if (folder / "sweep.json").is_file():
+            raise InputError(
+                f"{folder} is a sweep, which its own command goes on with. Its winner is {folder / 'best'}."
+            )
         try:
             return cls(**read_record(folder / RUN_FILE, "run", VERSION))
         except TypeError as error:

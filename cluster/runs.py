@@ -11,6 +11,7 @@ from typing import Any
 from cluster.checkpoints import newest_state
 from cluster.configuration import Configuration
 from cluster.endings import BAD_INPUT, ending_of
+from cluster.models import AnyModel
 from cluster.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, RUN_FILE, RunRecord, write_groups
 from cluster.status import submitted_job
 from data_pipeline.dataset import Dataset, is_dataset
@@ -64,16 +65,28 @@ def _refuse_a_run(folder: Path) -> None:
     refuse_used(folder)
 
 
+def check_columns(model: AnyModel, columns: list[str]) -> None:
+    if isinstance(model, FhimOptions):
+        by_options(model, columns, quiet=True)
+
+
+def refuse_if_queued(folder: Path) -> None:
+    job = submitted_job(folder)
+    waiting = job and job["slurm_state"] not in (None, "UNKNOWN", "COMPLETING")
+    if job and waiting and job["slurm_job"] != os.environ.get("SLURM_JOB_ID"):
+        raise InputError(f"{folder} is in use by SLURM job {job['slurm_job']}. Wait for it, or scancel it.")
+
+
 @contextmanager
 def new_run(folder: Path, config: Configuration) -> Iterator[Run]:
     """Input that is refused before there is a dataset leaves nothing behind."""
     dataset = Dataset(config.sources[0], config.training) if config.names_a_dataset() else None
     if dataset:
-        _refuse_other_preparation(dataset, config.preparing)
+        refuse_other_preparation(dataset, config.preparing)
     elif isinstance(config.model, FhimOptions) and (config.model.groups or config.model.group):
         from data_pipeline.preparation import check_sources
 
-        by_options(config.model, check_sources(config.sources, folder, config.preparing), quiet=True)
+        check_columns(config.model, check_sources(config.sources, folder, config.preparing))
     with new_folder(folder, _refuse_a_run):
         run = Run(folder, RunRecord(dataset=DATASET_FOLDER), config)
         if dataset:
@@ -92,10 +105,7 @@ def new_run(folder: Path, config: Configuration) -> Iterator[Run]:
 def old_run(folder: Path, changes: Mapping[str, Any]) -> Iterator[Run]:
     """Its state is 'finished' if nothing is left to do. Otherwise nothing is written until the caller saves it."""
     RunRecord.load(folder)  # which refuses a folder that holds no run
-    job = submitted_job(folder)
-    waiting = job and job["slurm_state"] not in (None, "UNKNOWN", "COMPLETING")
-    if job and waiting and job["slurm_job"] != os.environ.get("SLURM_JOB_ID"):
-        raise InputError(f"{folder} is in use by SLURM job {job['slurm_job']}. Wait for it, or scancel it.")
+    refuse_if_queued(folder)
     with holding(folder):
         before = Configuration.load(folder)
         run = Run(folder, record := RunRecord.load(folder), before.changed(changes))
@@ -139,7 +149,7 @@ def find_dataset(run: Path, record: RunRecord, given: str | None, cache: CacheOp
     raise InputError(f"the run's dataset is {'not' if given else 'no longer'} in {places[0]}. Name its place {how}.")
 
 
-def _refuse_other_preparation(dataset: Dataset, options: PrepareOptions) -> None:
+def refuse_other_preparation(dataset: Dataset, options: PrepareOptions) -> None:
     asked = json.loads(json.dumps(asdict(options)))
     for spec in fields(options):
         given = getattr(options, spec.name) != spec.default and spec.name not in ("seed", "part_megabytes")

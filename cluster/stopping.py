@@ -11,13 +11,13 @@ from cluster.saving import Saving
 
 
 class StopOnSignal(Callback):
-    def __init__(self, signals: list[int], saving: Saving) -> None:
-        self.signals, self.saving, self.agreed = signals, saving, False
+    def __init__(self, signals: list[int], saving: Saving, pause_at: int | None) -> None:
+        self.signals, self.saving, self.pause_at, self.agreed = signals, saving, pause_at, False
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
         """Lightning's own way to stop validates once more, which would change what the resumed run decides."""
         module.wants_stop = bool(self.signals)
-        if self.agreed:
+        if self.agreed or (self.pause_at and module.step >= self.pause_at):
             self.saving.save(module)
             # This also keeps the others waiting until the checkpoint is whole.
             number = torch.tensor(self.signals[0] if self.signals else 0, device=module.device)

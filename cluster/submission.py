@@ -13,22 +13,26 @@ from cluster.run_folder import SCRIPT_FILE, SUBMISSION_FILE
 from cluster.runs import Run, new_run, old_run
 from cluster.settings import as_flags
 from cluster.status import SUBMISSION_VERSION, status
+from cluster.tracking import TrackingOptions
 from data_pipeline.errors import InputError
 from data_pipeline.locations import absolute
 from data_pipeline.options import PrepareOptions
 from data_pipeline.storage import replacing, write_record
 
 
-def _script(run: Path, training: JobOptions, options: LaunchOptions) -> str:
+def _script(run: Path, training: JobOptions, options: LaunchOptions, tracking: TrackingOptions) -> str:
     if 0 < options.gpu_count < training.workers:
         raise InputError(f"there are more workers ({training.workers}) than --gpus, and each needs its own.")
     gpus = options.gpus if options.gpu_count else str(training.workers) if training.device == "gpu" else None
     arguments = ["resume", absolute(run), f"--wait-minutes={options.wait_minutes:g}"]
+    arguments += as_flags(TrackingOptions, {name: value for name, value in asdict(tracking).items() if value})
     return slurm.sbatch_script(arguments, options, options.nodes or 1, training.workers, gpus)
 
 
-def submit_training(out: Path, config: Configuration, options: LaunchOptions) -> dict[str, Any]:
-    script = _script(out, config.training, options)
+def submit_training(
+    out: Path, config: Configuration, options: LaunchOptions, tracking: TrackingOptions
+) -> dict[str, Any]:
+    script = _script(out, config.training, options, tracking)
     if options.dry_run:
         return {"script": script}
     if not config.names_a_dataset():
@@ -38,11 +42,13 @@ def submit_training(out: Path, config: Configuration, options: LaunchOptions) ->
     slurm.check(script)
     with new_run(out, config) as run:
         _queue(run, script, options)
-    return _submit(out, script)
+    return submit(out, script)
 
 
-def submit_resumption(folder: Path, changes: Mapping[str, Any], options: LaunchOptions) -> dict[str, Any]:
-    script = _script(folder, Configuration.load(folder).changed(changes).training, options)
+def submit_resumption(
+    folder: Path, changes: Mapping[str, Any], options: LaunchOptions, tracking: TrackingOptions
+) -> dict[str, Any]:
+    script = _script(folder, Configuration.load(folder).changed(changes).training, options, tracking)
     if options.dry_run:
         return {"script": script}
     slurm.check(script)
@@ -50,7 +56,7 @@ def submit_resumption(folder: Path, changes: Mapping[str, Any], options: LaunchO
         if run.record.state == "finished":
             return run.finished_already()
         _queue(run, script, options)
-    return _submit(folder, script)
+    return submit(folder, script)
 
 
 def _queue(run: Run, script: str, options: LaunchOptions) -> None:
@@ -58,11 +64,15 @@ def _queue(run: Run, script: str, options: LaunchOptions) -> None:
     record.state, record.error, record.job = "running", None, None
     record.nodes, record.workers = options.nodes or 1, run.config.training.workers
     run.save()
-    with replacing(run.folder / SCRIPT_FILE) as partial:
+    write_script(run.folder, script)
+
+
+def write_script(folder: Path, script: str) -> None:
+    with replacing(folder / SCRIPT_FILE) as partial:
         partial.write_text(script, errors="surrogateescape")
 
 
-def _submit(run: Path, script: str) -> dict[str, Any]:
+def submit(run: Path, script: str) -> dict[str, Any]:
     """The folder is let go first, since the job may start at once."""
     write_record(run / SUBMISSION_FILE, "submission", SUBMISSION_VERSION, slurm.submit(script) | {"run": absolute(run)})
     return status(run)

@@ -29,7 +29,7 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
     return {"dataset": str(dataset.folder), "rows": dataset.rows, "target": facts, "columns": columns}
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
@@ -37,7 +37,7 @@ def describe_dataset(facts: dict[str, Any]) -> str:
     if "slurm_job" in facts:
         return f"SLURM job {facts['slurm_job']} will prepare {facts['dataset']}; its log is {facts['log']}"
     columns, target, rows = facts["columns"], facts["target"], facts["rows"]
-    names = [_printable(column["name"]) for column in columns]
+    names = [printable(column["name"]) for column in columns]
     width = max(map(len, ["column", *names[:MOST_LINES]]))
     lines = [f"{'column':{width}}  kind         missing  vocabulary"]
     for name, column in zip(names[:MOST_LINES], columns, strict=False):
@@ -157,7 +157,7 @@ def p_value(pair: dict[str, Any]) -> str:
 
 def describe_explanation(explanation: dict[str, Any]) -> str:
     shown = [pair for i, pair in enumerate(explanation["pairs"]) if i < LISTED_PAIRS or pair["confirmed"]]
-    names = [f"{_printable(pair['left'])} x {_printable(pair['right'])}" for pair in shown]
+    names = [f"{printable(pair['left'])} x {printable(pair['right'])}" for pair in shown]
     width, graph = max(map(len, ["pair", *names])), any("graph_weight" in pair for pair in shown)
     lines = [f"{'pair':{width}}  strength  {'graph weight  ' * graph}evidence"] if shown else []
     for name, pair in zip(names, shown, strict=True):

@@ -85,7 +85,12 @@ def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> N
 
     try:
         if not best.ended and step < module.steps:
-            callbacks: list[Callback] = [best, *filter(None, [monitor]), saving, StopOnSignal(signals, saving)]
+            callbacks: list[Callback] = [
+                best,
+                *filter(None, [monitor]),
+                saving,
+                StopOnSignal(signals, saving, plan.pause_at),
+            ]
             _trainer(device, callbacks, scratch).fit(module, datamodule=data)
     except BaseException as error:
         # Recorded here too, since a scheduler may not leave the launching process the time.
@@ -99,7 +104,7 @@ def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> N
     if monitor:
         monitor.close()
         torch.set_num_threads(min(cores(), torch.get_num_threads() * plan.workers))
-        record.test, record.state = write_results(run, dataset, device), "finished"
+        record.test, record.state = write_results(run, dataset, device, plan.scores_test), "finished"
         record.save(run)
 
 

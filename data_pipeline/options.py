@@ -84,6 +84,7 @@ class PrepareOptions(ReadOptions, SeedOptions):
         "auto", "how rows are split; auto is time with --time-column, and otherwise random"
     )
     fractions: tuple[float, ...] = option((8.0, 1.0, 1.0), "shares of the training, validation and test rows")
+    fold: tuple[int, ...] = option((), "I,K,R: of all but the test rows, fold I (from 0) of K validates, in draw R")
     time_column: str | None = option(None, "a date or number: the earliest rows train, the latest test")
     valid: tuple[str, ...] = option((), "a separate validation source (repeatable)", whole="SOURCE")
     test: tuple[str, ...] = option((), "a separate test source (repeatable)", whole="SOURCE")
@@ -109,3 +110,7 @@ class PrepareOptions(ReadOptions, SeedOptions):
             raise InputError("--fractions takes three shares such as 8,1,1. Only the last, for test rows, may be 0.")
         if self.split != "auto" and (self.split == "time") != (self.time_column is not None):
             raise InputError("--split time and --time-column go together.")
+        if self.fold and not (len(self.fold) == 3 and 0 <= self.fold[0] < self.fold[1] > 1):
+            raise InputError("--fold takes three numbers such as 0,10,0: the fold, the number of folds, and the draw.")
+        if self.fold and (self.valid or self.time_column):
+            raise InputError("folds are drawn at random, so they go with neither --valid nor --time-column.")

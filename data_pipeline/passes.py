@@ -76,7 +76,7 @@ class Passes:
         """Pieces, with each row's target and split."""
         assert self.draft is not None
         options, draft = self.options, self.draft
-        at_random = RandomSplitter(self.strata, shares(options), options.seed, part.before)
+        at_random = RandomSplitter(self.strata, shares(options), options.seed, part.before, options.fold)
         for piece in self._pieces(part, advance):
             targets = encode_target(piece, draft.target, draft.missing, options)
             if part.table != TRAIN:

@@ -23,6 +23,7 @@ MISSING_NUMBERS = (*MISSING_LABELS, "none", "nat", "-", "--", ".", "-nan", "#div
 """In lower case. A category keeps these as text, since 'NA' may be Namibia."""
 
 Task = Literal["binary", "multiclass", "regression"]
+SCORE_NAMES = {"binary": ("auc", "logloss"), "multiclass": ("accuracy", "logloss"), "regression": ("r2", "rmse")}
 LIMIT = 6.0
 """Standardised numbers are clipped to this many deviations."""
 

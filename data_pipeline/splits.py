@@ -19,9 +19,11 @@ def shares(options: PrepareOptions) -> np.ndarray:
 class RandomSplitter:
     """Cuts a seeded permutation of each stratum at the shares, so sizes are exact. A plain split is one stratum."""
 
-    def __init__(self, sizes: Sequence[int], parts: np.ndarray, seed: int, before: Sequence[int]) -> None:
-        """before: the rows of each stratum that precede those that this splitter gets."""
-        self.sizes, self.seed, self.seen = sizes, seed, list(before)
+    def __init__(
+        self, sizes: Sequence[int], parts: np.ndarray, seed: int, before: Sequence[int], fold: Sequence[int] = ()
+    ) -> None:
+        """before: the rows of each stratum that precede those that this splitter gets. fold: as in `--fold`."""
+        self.sizes, self.seed, self.seen, self.fold = sizes, seed, list(before), fold
         held = np.floor(np.outer(sizes, parts[1:]) + 0.5)
         largest = np.argmax(sizes)
         held[largest] += (held.sum(axis=0) == 0) & (parts[1:] > 0)
@@ -36,6 +38,10 @@ class RandomSplitter:
             ordinals = (self.seen[stratum] + np.arange(len(rows))) % self.sizes[stratum]
             places = permute(ordinals, self.sizes[stratum], self.seed, "split", stratum)
             splits[rows] = np.searchsorted(self.cuts[stratum], places, side="right")
+            if self.fold:
+                (own, folds, draw), kept = self.fold, splits[rows] != TEST
+                turns = permute(places[kept], int(self.cuts[stratum, 1]), self.seed, "fold", draw, stratum)
+                splits[rows[kept]] = np.where((turns + int(self.cuts[:stratum, 1].sum())) % folds == own, VALID, TRAIN)
             self.seen[stratum] += len(rows)
         return splits
 

@@ -56,6 +56,12 @@ def copy_file(source: Path, target: Path) -> None:
         download(source, partial)
 
 
+def copy_folder(source: Path, target: Path) -> None:
+    make_folder(target)
+    for name in (name for name in names_in(source) if not name.startswith(".")):
+        (copy_folder if (source / name).is_dir() else copy_file)(source / name, target / name)
+
+
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
     """As `replacing`, for an output that must not exist yet."""
@@ -88,7 +94,7 @@ def refuse_used(folder: Path, own: Callable[[str], object] = PARTIAL.fullmatch) 
 
 
 @contextmanager
-def new_folder(folder: Path, refuse: Callable[[Path], None] = refuse_used) -> Iterator[None]:
+def new_folder(folder: Path, refuse: Callable[[Path], object] = refuse_used) -> Iterator[None]:
     """Hold a new or empty folder against other jobs. A folder made here is removed again if nothing is put in it."""
     made = not is_url(folder) and not folder.exists()
     make_folder(folder)

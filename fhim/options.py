@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from data_pipeline.errors import InputError
 from data_pipeline.options import Options, SeedOptions, option
 
 MODEL = "group-fhim"
@@ -33,6 +34,7 @@ class FhimOptions(SolverOptions, SeedOptions):
     group: tuple[str, ...] = option(
         (), "a group of columns; shell-style patterns work (repeatable)", whole="[NAME=]PATTERN,PATTERN"
     )
+    through: tuple[float, ...] = option((), "with both penalties given: larger --lambda-factors to come down through")
     levels: int = option(1000, "commonest values of a category that get a weight of their own", least=1, most=10**6)
     search_rows: int | None = option(
         None, "rows held in memory to find factors and penalties; more are streamed (default: by the width)", least=10
@@ -40,4 +42,7 @@ class FhimOptions(SolverOptions, SeedOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "group", tuple(self.group))  # JSON gives a list
+        for name in ("group", "through"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))  # JSON gives a list
+        if not all(0 <= penalty < float("inf") for penalty in self.through):
+            raise InputError(f"--through takes penalties of 0 or more, not {self.through}.")

@@ -89,11 +89,14 @@ class Search:
         self.weights = weights / (weights.sum() or 1)
         self.path: list[dict[str, Any]] = []
 
-    def run(self) -> Candidate:
+    def run(self, through: Sequence[float] = ()) -> Candidate:
+        """through: where both penalties are given, those of the factors on the way to theirs."""
         options, given = self.options, self.options.lambda_linear
         afresh = [None] * len(self.problems)
         if given is not None and (options.lambda_factors is not None or not options.max_rank):
-            return self._point("fit", usual_penalties(self.problem, options), afresh)[-1]
+            penalties = usual_penalties(self.problem, options)
+            first = self._come_down(penalties, through if options.max_rank else ())
+            return self._point("fit", penalties, [first, *afresh[1:]])[-1]
         tried = self._walk("linear", [Penalties(x) for x in self._linear_penalties()], afresh)
         linear, plain = _lowest(tried), _lowest([each for each in tried if not each.reweighted])
         if not options.max_rank or self._separates(linear.loss):
@@ -117,6 +120,16 @@ class Search:
             return linear
         near = [each for each in tried if each.fit.rank and not self._better(best, each, 1)]
         return min(near, key=lambda each: (np.count_nonzero(each.fit.weights[:, 1:]), each.loss))
+
+    def _come_down(self, penalties: Penalties, through: Sequence[float]) -> Fit | None:
+        def work() -> list[Fit]:
+            own = Penalties(penalties.linear, max(through[-1], penalties.factors or 0))
+            return [self._grow(self.problem, self._come_down(penalties, through[:-1]), own)]
+
+        return self.step(f"through{len(through)}", work)[0] if through else None
+
+    def _grow(self, problem: Problem, fit: Fit | None, penalties: Penalties) -> Fit:
+        return grow(problem, fit, penalties, self.options) if fit else fit_at(problem, penalties, self.options)
 
     def _scanned(self, fit: Fit) -> list[Fit]:
         return [best_start(self.problem, fit, 0)[0]]
@@ -147,7 +160,7 @@ class Search:
 
     def _point(self, name: str, penalties: Penalties, fits: Sequence[Fit | None]) -> list[Candidate]:
         def work(problem: Problem, fit: Fit | None) -> list[Fit]:
-            fit = grow(problem, fit, penalties, self.options) if fit else fit_at(problem, penalties, self.options)
+            fit = self._grow(problem, fit, penalties)
             return [fit, reweight(problem, fit, penalties, self.options)] if reweightings(self.options) else [fit]
 
         starts = enumerate(zip(self.problems, fits, strict=True))

@@ -62,7 +62,7 @@ class Fitting:
         self.search = Search(problem, folds, options, step)
 
     def on_sample(self) -> Model:
-        self.best = best = self.search.run()
+        self.best = best = self.search.run(self.options.through)
         model = Model(self.options, self.columns, self.named, self.problem.coding, best.penalties, best.fit)
         classes = bool(self.columns.schema.target.classes)
         if classes and loss_name(self.options.loss, classes) != "logistic":

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fhim.model import Model
 from fhim.penalty import Groups
 from fhim.problem import Fit, Problem
 
@@ -12,7 +13,7 @@ MOST_ROWS = 4096
 Pair = tuple[int, int]
 
 
-def chosen_pairs(problem: Problem, fit: Fit, most: int = MOST_PAIRS) -> list[Pair]:
+def chosen_pairs(problem: Problem | Model, fit: Fit, most: int = MOST_PAIRS) -> list[Pair]:
     """The pairs of groups that share a factor, by the size of their block of the interaction matrix."""
     groups, factors = (
         problem.groups,

@@ -11,7 +11,6 @@ from torchmetrics import Metric
 from data_pipeline.schema import Target
 from t2g.tasks import row_losses
 
-SCORE_NAMES = {"binary": ("auc", "logloss"), "multiclass": ("accuracy", "logloss"), "regression": ("r2", "rmse")}
 BINS = 1 << 18
 REACH = 8.0
 """Bins divide asinh(logit) evenly from -REACH to REACH: 6e-5 wide near 0, and distinct up to logits of 1,490."""

@@ -24,7 +24,7 @@ class Steps:
     ):
         """after: called at the end of each new step."""
         self.run, self.record, self.options, self.after = run, record, options, after
-        self.fixed = asdict(model) | {"group": list(model.group)}
+        self.fixed = asdict(model) | {"group": list(model.group), "through": list(model.through)}
         self.done: dict[str, list[Fit]] = {}
         self.cadence, self.started, self.recorded = Cadence(options), perf_counter(), 0.0
 

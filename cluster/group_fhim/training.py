@@ -1,5 +1,6 @@
 """One worker's part in fitting Group FHIM."""
 
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 
@@ -24,10 +25,14 @@ from fhim.coding import Form
 from fhim.columns import Columns
 from fhim.model import Model, loss_for
 from fhim.options import FhimOptions
+from fhim.problem import Fit
 from fhim.scoring import Scorer
 from fhim.streaming import Share
 from fhim.tables import Fitting
 from fhim.threads import own_threads
+
+_last_fit: dict[tuple[str, tuple[float | None, ...]], Fit] = {}
+"""The next run in this process starts from it, if that run's `--through` leads by way of this one."""
 
 
 def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> None:
@@ -40,7 +45,7 @@ def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> N
         team = Team(Share(dataset, columns, loss, seat.rank, plan.size, threads), signals)
         if seat.rank:
             return team.follow()
-        _Leader(location(plan.run), model, options, team).lead()
+        _Leader(location(plan.run), model, options, team).lead(plan.scores_test)
 
 
 class _Leader:
@@ -51,11 +56,15 @@ class _Leader:
             log.info(f"resuming from step {step:,}.")
             with opened(run, step) as checkpoint:
                 self.steps.restore(checkpoint)
-        self.fitting = Fitting(self.dataset, model, read_groups(run)["groups"], self.steps, team.share.threads)
+        groups = read_groups(run)["groups"]
+        self.path = repr((self.dataset.fingerprint, groups, replace(model, lambda_factors=None, through=())))
+        if model.through and (known := _last_fit.get((self.path, model.through))):
+            self.steps.done.setdefault(f"through{len(model.through)}", [known])
+        self.fitting = Fitting(self.dataset, model, groups, self.steps, team.share.threads)
         self.started = perf_counter()
         self.bar = progress_bar("fit", 0, initial=self.record.step, bar_format="{desc}: step {n:,}{postfix}, {elapsed}")
 
-    def lead(self) -> None:
+    def lead(self, scores_test: bool) -> None:
         record, fitting = self.record, self.fitting
         if self.team.share.workers > 1 and not fitting.streams:
             log.info("these rows fit in memory, so the first worker fits them alone.")
@@ -72,9 +81,12 @@ class _Leader:
             raise
         self.steps.save()
         self.team.dismiss()
+        _last_fit.clear()
+        if fits := self.steps.done.get("fit.0"):
+            _last_fit[self.path, (*model.options.through, model.options.lambda_factors)] = fits[0]
         if not model.fit.converged:
             log.warning("the fit did not converge. Raise --max-iterations, or the penalties.")
-        record.test, record.state = write_results(self.run, self.dataset, torch.device("cpu")), "finished"
+        record.test, record.state = write_results(self.run, self.dataset, torch.device("cpu"), scores_test), "finished"
         record.save(self.run)
 
     def _total(self, form: Form) -> np.ndarray:

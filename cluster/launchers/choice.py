@@ -1,6 +1,5 @@
 """Run a command's work under the launcher that its options and its environment call for."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,7 @@ def launched(options: LaunchOptions, folder: Path, workers: int, work: Work) -> 
     if options.launcher == "ray":
         from cluster.launchers.ray_cluster import connected
 
-        address = options.address or os.environ.get("RAY_ADDRESS")
-        address = None if address == "local" else address
+        address = options.ray_address()
         if not address and (options.nodes or 1) > 1:
             raise InputError("a private Ray cluster has one node. Name a larger one with --address.")
         with connected(address, workers * (options.cpus_per_worker or 1)):

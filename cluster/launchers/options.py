@@ -1,6 +1,8 @@
 """Options that say where a job runs. They belong to one job, and are not stored with the run."""
 
+import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Literal
 
@@ -41,7 +43,12 @@ class LaunchOptions(Options):
     def gpu_count(self) -> int:
         return int(self.gpus.rpartition(":")[2]) if self.gpus and self.launcher == "slurm" else 0
 
-    def warn_of_unused(self) -> None:
-        for spec in fields(self):
+    def ray_address(self) -> str | None:
+        """None for a private cluster."""
+        address = self.address or os.environ.get("RAY_ADDRESS")
+        return None if address == "local" else address
+
+    def warn_of_unused(self, besides: Collection[str] = ()) -> None:
+        for spec in (spec for spec in fields(self) if spec.name not in besides):
             if getattr(self, spec.name) != spec.default and self.launcher not in spec.metadata.get("on", self.launcher):
                 log.warning(f"{flag(spec.name)} has no effect with --launcher {self.launcher}.")

@@ -5,13 +5,13 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from secrets import token_hex
 from tempfile import TemporaryDirectory
 from threading import Timer
-from typing import Any
+from typing import Any, NamedTuple
 
 from cluster.devices import cores
 from cluster.endings import BAD_INPUT, JobFailed
@@ -20,6 +20,8 @@ from data_pipeline.errors import InputError
 from data_pipeline.progress import log
 
 SECONDS_TO_CONNECT = 45
+OBJECT_STORE = 200 << 20
+"""Rows never pass through it."""
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Without it Ray asks a public address for its own, and listens there. Ray reads it on import."""
@@ -55,7 +57,7 @@ def _give_up(address: str) -> None:
 
 
 @contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
+def environment(variables: dict[str, str]) -> Iterator[None]:
     earlier = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
@@ -66,20 +68,61 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(earlier)
 
 
+class Allocated(NamedTuple):
+    """A node that a scheduler has given to a cluster of our own."""
+
+    token: str
+    cpus: int
+    loopback: bool
+    """The job's nodes are all on this machine."""
+
+
+def _own_environment(home: Path, node: Allocated | None) -> dict[str, str]:
+    variables = private_environment(home) | ({"RAY_AUTH_TOKEN": node.token} if node else {})
+    return {name: value for name, value in variables.items() if not node or node.loopback or name not in LOOPBACK}
+
+
 @contextmanager
-def connected(address: str | None, least_cpus: int) -> Iterator[None]:
+def _deaf_to_warnings() -> Iterator[None]:
+    """Daemons that start meanwhile outlast SLURM's warning of the time limit, so that trials can still save."""
+    handler = signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
+
+
+@contextmanager
+def joined(address: str, node: Allocated) -> Iterator[Callable[[], bool]]:
+    """Add this node to a cluster of our own. Yields a test of whether it is still a part of it."""
+    with TemporaryDirectory(prefix="t2g-") as folder, environment(_own_environment(Path(folder), node)):
+        # `ray start` refuses a second node on one machine's loopback, and Ray has no public call for this.
+        from ray._private.node import Node
+        from ray._private.parameter import RayParams
+
+        ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+        with _deaf_to_warnings():
+            own = Node(RayParams(gcs_address=address, num_cpus=node.cpus, object_store_memory=OBJECT_STORE, **ports))
+        try:
+            yield own.remaining_processes_alive
+        finally:
+            own.kill_all_processes(check_alive=False, allow_graceful=True)
+
+
+@contextmanager
+def connected(address: str | None, least_cpus: int, node: Allocated | None = None) -> Iterator[None]:
     with TemporaryDirectory(prefix="t2g-") as folder, redirect_stdout(sys.stderr):
-        variables = _reach(address) if address else private_environment(Path(folder))
+        variables = _reach(address) if address else _own_environment(Path(folder), node)
         home = {"HOME": variables.pop("HOME")} if "HOME" in variables else {}
-        with _environment(variables):
+        with environment(variables):
             try:
                 import ray
                 import ray.train
             except ModuleNotFoundError as error:
-                raise InputError(f"--launcher ray needs {error.name}: pip install 'ray[train]'.") from None
+                raise InputError(f"this needs {error.name}: pip install 'ray[train,tune]'.") from None
             try:
-                with _environment(home):
-                    _init(address, least_cpus)
+                with environment(home), _deaf_to_warnings() if node else nullcontext():
+                    _init(address, node.cpus if node else max(cores(), least_cpus))
                 yield
             except ray.exceptions.RayError as error:
                 raise JobFailed(f"Ray failed: {error}") from None
@@ -87,11 +130,10 @@ def connected(address: str | None, least_cpus: int) -> Iterator[None]:
                 ray.shutdown()
 
 
-def _init(address: str | None, least_cpus: int) -> None:
+def _init(address: str | None, cpus: int) -> None:
     import ray
 
-    private: dict[str, Any] = {"num_cpus": max(cores(), least_cpus), "include_dashboard": False}
-    private["object_store_memory"] = 200 << 20  # rows never pass through it
+    private: dict[str, Any] = {"num_cpus": cpus, "include_dashboard": False, "object_store_memory": OBJECT_STORE}
     handler, hook = signal.getsignal(signal.SIGTERM), sys.excepthook
     watchdog = Timer(SECONDS_TO_CONNECT, _give_up, [address])
     if address:

@@ -62,7 +62,7 @@ class Mailbox:
             return news
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
@@ -73,7 +73,7 @@ def run_node(config: dict[str, Any]) -> None:
     plan: Plan = config["plan"]
     os.environ.update(config["environment"])
     mailbox, node = config["mailbox"], ray.train.get_context().get_world_rank()
-    host, port = broadcast_from_rank_zero((ray.util.get_node_ip_address(), _free_port()))
+    host, port = broadcast_from_rank_zero((ray.util.get_node_ip_address(), free_port()))
     seat = Seat(
         rank=node * plan.workers,
         threads=config["threads"],

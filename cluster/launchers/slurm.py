@@ -52,8 +52,10 @@ def _directive(name: str, value: object = None) -> str:
     return f"#SBATCH --{name}" + ("" if value is None else f"={text}" if plain else f'="{text}"')
 
 
-def sbatch_script(arguments: Sequence[str], options: LaunchOptions, nodes: int, workers: int, gpus: str | None) -> str:
-    """arguments: those of `t2g`, which runs once on each node."""
+def sbatch_script(
+    arguments: Sequence[str], options: LaunchOptions, nodes: int, workers: int, gpus: str | None, *first: str
+) -> str:
+    """arguments: those of `t2g`, which runs once on each node. first: lines of shell that come before it."""
     limit = limit_seconds(options.time) if options.time is not None else 0
     settings = {
         "job-name": "t2g",
@@ -72,7 +74,7 @@ def sbatch_script(arguments: Sequence[str], options: LaunchOptions, nodes: int, 
     lines.append(_directive("requeue"))
     lines += [_directive(*re.split("[= ]", text.strip().lstrip("-"), maxsplit=1)) for text in options.directive]
     command = shlex.join([sys.executable, "-P", "-m", "cluster", *arguments])
-    return "\n".join(["#!/bin/bash", *lines, BODY.format(command=command)])
+    return "\n".join(["#!/bin/bash", *lines, *first, BODY.format(command=command)])
 
 
 def _call(*command: str, script: str | None = None) -> subprocess.CompletedProcess[str]:

@@ -1,0 +1,97 @@
+"""A sweep under SLURM: one batch job, whose first node starts Ray and drives it, and whose other nodes join."""
+
+import os
+import time
+from dataclasses import asdict
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+from cluster.endings import JobFailed, on_signals
+from cluster.launch import is_loopback
+from cluster.launchers import slurm
+from cluster.launchers.membership import membership
+from cluster.launchers.options import LaunchOptions
+from cluster.launchers.ray_cluster import Allocated, connected, joined
+from cluster.run_folder import CONFIG_FILE
+from cluster.settings import write_config
+from cluster.submission import submit, write_script
+from cluster.sweep.definition import Definition
+from cluster.sweep.driver import Driver, check
+from cluster.tracking import TrackingOptions
+from data_pipeline.errors import InputError
+from data_pipeline.locations import absolute, remove
+from data_pipeline.storage import new_folder, replacing
+
+TOKEN = "T2G_SWEEP_TOKEN"
+"""The batch script draws it, and srun hands it to every node. It is Ray's password, and is stored nowhere."""
+PREAMBLE = f"export {TOKEN}=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')"
+CARRIED = ("nodes", "cpus_per_worker", "wait_minutes")
+
+
+def submit_sweep(
+    folder: Path, definition: Definition, launching: LaunchOptions, tracking: TrackingOptions
+) -> dict[str, Any]:
+    options, each = definition.options, launching.nodes or 1
+    nodes, workers = options.allocation or each, max(config.training.workers for config in definition.corners)
+    if nodes < each or 0 < launching.gpu_count * nodes < workers * each:
+        raise InputError("a trial would not fit the allocation. Raise --allocation or --gpus.")
+    at_once = options.concurrent or (
+        int(launching.gpu_count * nodes / options.gpu_share) // (workers * each)
+        if launching.gpu_count
+        else max(1, nodes // each)
+    )
+    arguments = ["sweep", f"--config={absolute(folder / CONFIG_FILE)}", f"--out={absolute(folder)}"]
+    script = slurm.sbatch_script(
+        arguments, launching, nodes, workers * ceil(at_once * each / nodes), launching.gpus, PREAMBLE
+    )
+    if launching.dry_run:
+        return {"script": script}
+    check(folder, definition)
+    slurm.check(script)
+    with new_folder(folder, definition.record):
+        record = definition.record(folder)
+        record.state, record.error = "running", None
+        record.save(folder)
+        values = asdict(definition.preparing) | definition.base | asdict(options) | asdict(tracking)
+        values |= {name: getattr(launching, name) for name in CARRIED}
+        write_config(folder / CONFIG_FILE, {"source": definition.sources} | values)
+        write_script(folder, script)
+    return submit(folder, script)
+
+
+def in_allocation() -> bool:
+    return TOKEN in os.environ and "SLURM_JOB_ID" in os.environ
+
+
+def take_part(
+    folder: Path, definition: Definition, launching: LaunchOptions, tracking: TrackingOptions
+) -> dict[str, Any] | None:
+    member, env = membership(), os.environ
+    node = Allocated(env[TOKEN], int(env["SLURM_CPUS_PER_TASK"]), loopback=not member or is_loopback(member.host))
+    head = folder / f".t2g-head-{env['SLURM_JOB_ID']}-{env.get('SLURM_RESTART_COUNT', 0)}"
+    deadline = time.monotonic() + 60 * launching.wait_minutes
+    if member and member.rank:
+        while not head.exists():
+            _wait(deadline, "the first node's Ray")
+        with on_signals(bool), joined(head.read_text(), node) as alive:
+            while head.exists() and alive():
+                time.sleep(1)
+        return None
+    with connected(None, 1, node):
+        import ray
+
+        try:
+            with replacing(head) as partial:
+                partial.write_text(ray.get_runtime_context().gcs_address)
+            while member and len(ray.nodes()) < member.nodes:
+                _wait(deadline, "the other nodes")
+            return Driver(folder, definition, launching, tracking, private=True).run()
+        finally:
+            remove(head)
+
+
+def _wait(deadline: float, what: str) -> None:
+    if time.monotonic() > deadline:
+        raise JobFailed(f"{what} did not appear within --wait-minutes.")
+    time.sleep(0.5)

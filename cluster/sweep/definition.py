@@ -1,0 +1,105 @@
+"""What a sweep was asked to do, checked before anything starts, and against what its folder has done so far."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from cluster.configuration import Configuration, with_absolute_paths
+from cluster.models import STEPPING
+from cluster.options import JobOptions
+from cluster.runs import check_columns, refuse_other_preparation
+from cluster.settings import build
+from cluster.sweep.options import SweepOptions
+from cluster.sweep.record import SWEEP_FILE, SweepRecord
+from cluster.sweep.space import GROUPS, Params, Space, typed
+from data_pipeline.dataset import Dataset
+from data_pipeline.errors import InputError
+from data_pipeline.locations import absolute, names_in
+from data_pipeline.options import PrepareOptions, flag
+from data_pipeline.storage import refuse_used
+
+CHANGEABLE = {spec.name for spec in fields(JobOptions)} - set(STEPPING)
+
+
+class Definition:
+    def __init__(self, sources: Sequence[str], values: Mapping[str, Any]) -> None:
+        self.sources, self.options = list(map(absolute, sources)), build(SweepOptions, values)
+        self.base = {name: typed(name, value) for name, value in values.items() if name in GROUPS}
+        self.preparing = with_absolute_paths(build(PrepareOptions, values))
+        self.space = Space(self.options, self.base)
+        self.corners = [self.configuration(params, self.sources[0]) for params in self.space.corners()]
+        self.given = Dataset(self.sources[0], self.corners[0].training) if self._whole().names_a_dataset() else None
+        """The dataset, if the source is one."""
+        if self.given:
+            refuse_other_preparation(self.given, self.preparing)
+        if self.options.folds:
+            self.fold_source(0)
+
+    def _whole(self) -> Configuration:
+        return Configuration(self.sources, self.preparing, self.corners[0].model, self.corners[0].training)
+
+    def configuration(self, params: Params, dataset: str | Path) -> Configuration:
+        return Configuration.of([absolute(dataset)], self.base | params)
+
+    def fold_source(self, fold: int) -> tuple[list[str], PrepareOptions]:
+        """Each fold is prepared from the source files, so that its encoder has seen its own training rows alone."""
+        sources, options = self.sources, asdict(self.preparing)
+        if self.given:
+            options = {name: tuple(x) if isinstance(x, list) else x for name, x in self.given.options.items()}
+            sources = list(options.pop("source"))
+        assert self.options.folds
+        repeat, place = divmod(fold, self.options.folds)
+        return sources, PrepareOptions(**options | {"fold": (place, self.options.folds, repeat)})
+
+    def check_sources(self, folder: Path) -> None:
+        """Raise what the first lines of the source files show."""
+        from data_pipeline.preparation import check_sources
+
+        if self.given and self.options.folds:
+            sources, options = self.fold_source(0)
+            try:
+                check_sources(sources, folder, options)
+            except InputError as error:
+                raise InputError(
+                    f"--folds needs the files that the dataset came from: {error} Name them as the source."
+                ) from None
+        columns = self.given.schema.columns if self.given else check_sources(self.sources, folder, self.preparing)
+        for model in {
+            repr((x.model.model, getattr(x.model, "groups", 0), getattr(x.model, "group", 0))): x.model
+            for x in self.corners
+        }.values():
+            check_columns(model, columns)
+
+    def _fixed(self) -> dict[str, Any]:
+        own = {
+            name: value for name, value in self.base.items() if name not in CHANGEABLE and name not in self.space.names
+        }
+        chosen = {name: value for name, value in own.items() if value != getattr(GROUPS[name], name)}
+        chosen |= {
+            name: value for name, value in asdict(self.preparing).items() if value != getattr(PrepareOptions, name)
+        }
+        search = {name: getattr(self.options, name) for name in ("asha", "metric", "folds", "repeats")}
+        search |= {"search": self.options.method, "range": self.space.ranges}
+        return json.loads(json.dumps(chosen | search | {"source": self.sources}))
+
+    def record(self, folder: Path) -> SweepRecord:
+        """A new one, or the folder's own if this is the same sweep. Only its grid may have grown."""
+        fixed, grid = self._fixed(), self.space.grid
+        if SWEEP_FILE not in names_in(folder):
+            refuse_used(folder)
+            return SweepRecord(fixed=fixed, grid=grid)
+        record, advice = SweepRecord.load(folder), "so its trials would not compare. Choose another --out."
+        if grid.keys() != record.grid.keys():
+            raise InputError(f"{folder} sweeps a grid over {', '.join(record.grid) or 'nothing'}, {advice}")
+        for name in sorted(fixed.keys() | record.fixed.keys()):
+            if (old := record.fixed.get(name, "at its default")) != (new := fixed.get(name, "at its default")):
+                raise InputError(
+                    f"{folder} was begun with {'source' if name == 'source' else flag(name)} {old}, not {new}, {advice}"
+                )
+        for name, values in record.grid.items():
+            if lacking := [value for value in values if value not in grid[name]]:
+                raise InputError(f"{folder} has {name}={lacking[0]} in its grid. Values can be added, but not removed.")
+        record.grid = grid
+        return record

@@ -1,0 +1,189 @@
+"""What runs on the cluster: a job of one or more runs, a stretch at a time, in a process that is used again."""
+
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from math import ceil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Event, Thread
+from typing import Any
+
+import ray
+from ray import tune
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from threadpoolctl import threadpool_limits
+
+from cluster import job
+from cluster.configuration import Configuration
+from cluster.endings import Ending, JobFailed, JobStopped, ending_of, first_cause
+from cluster.launch import MALLOC, run_workers, worker_environment
+from cluster.launchers.local import Launcher
+from cluster.launchers.options import LaunchOptions
+from cluster.launchers.ray_nodes import free_port
+from cluster.options import JobOptions
+from cluster.plan import Layout, Plan, Seat, not_shared
+from cluster.run_folder import RUN_FILE, RunRecord
+from cluster.sweep.record import STOP_FILE, SWEEP_FILE
+from cluster.worker import train_worker
+from data_pipeline.errors import InputError
+from data_pipeline.locations import location, remove
+from data_pipeline.progress import no_bars
+
+SECONDS_BETWEEN_LOOKS = 1
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+@dataclass(frozen=True)
+class Job:
+    sweep: str
+    runs: list[tuple[str, Configuration]]
+    layout: Layout
+    bundles: list[dict[str, float]]
+    """What Ray sets aside. Each holds an equal share of the workers."""
+    launching: LaunchOptions
+    environment: dict[str, str]
+    pauses: tuple[int, ...] = ()
+    """The percentages of their steps at which the runs stop and report."""
+    scores_test: bool = False
+    deadline: float = float("inf")
+    """Past this moment it is not begun."""
+
+
+@contextmanager
+def _watching(sweep: str) -> Iterator[list[int]]:
+    """Signals, which gets one when the sweep is told to stop."""
+    signals, ended, marker = list[int](), Event(), location(sweep) / STOP_FILE
+
+    def watch() -> None:
+        while not signals and not ended.wait(SECONDS_BETWEEN_LOOKS):
+            with suppress(OSError):
+                signals.extend([signal.SIGTERM] * marker.exists())
+
+    signals.extend([signal.SIGTERM] * marker.exists())
+    Thread(target=watch, daemon=True).start()
+    try:
+        yield signals
+    finally:
+        ended.set()
+
+
+def _run_bundle(own: Job, plan: Plan, seat: Seat, abandoned: Callable[[], bool] = bool) -> Ending:
+    os.environ.update(own.environment)
+    with _watching(own.sweep) as signals:
+        try:
+            plan.check_visible()
+            return run_workers(plan, seat, plan.size // len(own.bundles), signals, abandoned)
+        except Exception as error:
+            return ending_of(error)
+
+
+class Lost(BaseException):
+    """A node has gone. Tune then starts the job again."""
+
+
+class TrialLauncher(Launcher):
+    def __init__(self, own: Job, signals: list[int], percent: int | None) -> None:
+        super().__init__(own.launching)
+        self.job, self.signals, self.percent = own, signals, percent
+
+    def layout(self, training: JobOptions) -> Layout:
+        return self.job.layout
+
+    def run(self, plan: Plan) -> Ending:
+        plan, seat = replace(plan, scores_test=self.job.scores_test), Seat(threads=self.options.cpus_per_worker or 1)
+        if self.percent:
+            record, every = RunRecord.load(location(plan.run)), plan.training["validate_every"]
+            plan = replace(plan, pause_at=every * ceil((record.steps or 0) * self.percent / 100 / every))
+        if plan.size == 1:
+            return self._here(plan, seat)
+        return _run_bundle(self.job, plan, seat) if len(self.job.bundles) == 1 else self._spread(plan, seat)
+
+    def _here(self, plan: Plan, seat: Seat) -> Ending:
+        """A new process would take longer to load its libraries than many trials take."""
+        import torch
+        import torch.distributed as dist
+
+        os.environ.update({name: value for name, value in worker_environment(1, seat).items() if "IFNAME" in name})
+        torch.set_num_threads(seat.threads or 1)
+        try:
+            with TemporaryDirectory(prefix="t2g-") as scratch, threadpool_limits(seat.threads), no_bars():
+                train_worker(plan, seat, Path(scratch), self.signals)
+            return Ending()
+        except (Exception, JobStopped) as error:
+            return ending_of(error, "the trial")
+        finally:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+
+    def _spread(self, plan: Plan, seat: Seat) -> Ending:
+        own, each = self.job, plan.size // len(self.job.bundles)
+        seat = replace(seat, host=ray.util.get_node_ip_address(), port=free_port(), serves=True)
+        calls = []
+        for i, bundle in list(enumerate(own.bundles))[1:]:
+            place = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), i)
+            remote: Any = ray.remote(
+                num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU"), max_retries=0, scheduling_strategy=place
+            )
+            calls.append(remote(_run_bundle).remote(own, plan, replace(seat, rank=i * each)))
+
+        def others(seconds: float) -> list[Ending]:
+            return ray.get(ray.wait(calls, num_returns=len(calls), timeout=seconds)[0])
+
+        try:
+            ending = _run_bundle(own, plan, seat, lambda: any(each.failed for each in others(0)))
+            return first_cause([ending, *others(20)])
+        except ray.exceptions.RayError as error:
+            raise Lost(str(error)) from None
+        finally:
+            for call in calls:
+                ray.cancel(call, force=True)
+
+
+class Work(tune.Trainable):
+    """Each of Tune's steps takes the job's runs to the next pause, or to their end."""
+
+    def setup(self, config: dict[str, Any]) -> None:
+        self.job: Job = config["job"]
+        self.pauses = list(self.job.pauses)
+        os.environ.update(self.job.environment)
+        with suppress(AttributeError):  # not glibc
+            for setting, size in zip((M_MMAP_THRESHOLD, M_TRIM_THRESHOLD), MALLOC.values(), strict=True):
+                ctypes.CDLL(None).mallopt(setting, size)
+
+    def reset_config(self, config: dict[str, Any]) -> bool:
+        self.setup(config)
+        return True
+
+    def step(self) -> dict[str, Any]:
+        percent, outcomes = self.pauses.pop(0) if self.pauses else None, list[dict[str, Any]]()
+        if not (location(self.job.sweep) / SWEEP_FILE).exists():
+            failure = {"state": "failed", "error": str(not_shared(self.job.sweep)), "step": 0, "valid": None}
+            return {"outcomes": [failure] * len(self.job.runs), "progress": 100, "done": True}
+        with _watching(self.job.sweep) as signals:
+            for run, config in self.job.runs:
+                outcomes.append(self._advance(location(run), config, TrialLauncher(self.job, signals, percent)))
+        done = bool(signals) or not percent or {each["state"] for each in outcomes} - {"finished"} != {"stopped"}
+        return {"outcomes": outcomes, "progress": 100 if done else percent, "done": done}
+
+    def _advance(self, run: Path, config: Configuration, launcher: TrialLauncher) -> dict[str, Any]:
+        begun = (run / RUN_FILE).exists()
+        if launcher.signals or (not begun and time.time() > self.job.deadline):
+            return {"state": "waiting", "step": 0, "valid": None, "error": None}
+        try:
+            if begun:
+                result = job.resume(run, {"workers": config.training.workers, "dataset": config.sources[0]}, launcher)
+            else:
+                remove(run)
+                result = job.train(run, config, launcher)
+        except Lost as error:
+            raise RuntimeError(f"a node was lost: {error}") from None
+        except (JobStopped, JobFailed) as error:
+            result = error.result or {}
+        except (InputError, OSError) as error:
+            result = {"state": "failed", "error": ending_of(error).message, "step": 0}
+        return {name: result.get(name) for name in ("state", "step", "valid", "error")}
