@@ -49,6 +49,7 @@ class Block:
     """Rows in memory. crossed: the columns where factors may lie. Their gradient is taken there, or everywhere."""
 
     def __init__(self, rows: Labelled, crossed: np.ndarray | slice = EVERY, everywhere: bool = False) -> None:
+        crossed = EVERY if isinstance(crossed, np.ndarray) and len(crossed) == rows.X.shape[1] else crossed
         self.rows, self.crossed, self.everywhere = rows, crossed, everywhere
         self.narrow = rows.X if crossed is EVERY else rows.X[:, crossed]
         if sparse.issparse(narrow := self.narrow):

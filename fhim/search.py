@@ -148,9 +148,10 @@ class Search:
         for i, penalties in enumerate(path):
             tried += (candidates := self._point(f"{name}{i}", penalties, fits))
             fits, losses = candidates[0].fits, np.array([each.loss for each in candidates])
-            waited = 0 if (losses < least * (1 - 1e-4)).any() else waited + 1 + int((losses > 1.02 * least).all())
+            waited = 0 if (losses < least * (1 - 5e-4)).any() else waited + 1 + int((losses > 1.02 * least).all())
             least = np.minimum(least, losses)
-            if waited >= PATIENCE or self._separates(losses.min()):
+            overfits = candidates[0].fit.rank and losses.min() > 1.03 * min(row["valid_loss"] for row in self.path)
+            if waited >= PATIENCE or overfits or self._separates(losses.min()):
                 break
         return tried
 

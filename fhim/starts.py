@@ -12,6 +12,8 @@ from fhim.scan import Strip, products, promising_pairs, scan_cost
 
 PAIRS = 8
 CHEAP_SCAN = 2e9
+CHANCE = 0.8
+"""On d columns, noise alone gains up to sqrt(2 d) standard errors. A start has to reach this share of that."""
 WIDTHS = (2, 3, 4, 6, 9, 14, 20, 32)
 """The numbers of groups that the truncated power steps keep."""
 
@@ -28,6 +30,7 @@ class _Residuals:
         self.problem, (X, targets, weights) = problem, problem.rows
         slopes = problem.loss.terms(problem.form(fit).scores(X), targets)[1]
         self.slopes, self.bends = slopes * weights, problem.loss.curvature(slopes) * weights
+        self.squares = np.square(slopes) * weights / problem.count
 
     def judge(self, directions: np.ndarray, signs: np.ndarray, problem: Problem) -> list[Start]:
         """Along a unit direction u the loss is about -gain t^2 + bend t^4 / 2, and the penalty is linear in t."""
@@ -36,7 +39,9 @@ class _Residuals:
             alone = Fit(0.0, np.column_stack([0 * direction, direction]), np.array([sign]))
             effect = problem.form(alone).scores(problem.rows.X)
             gain, bend = max(-self.slopes @ effect, 0), self.bends @ np.square(effect) + 1e-12
-            size = problem.sizes @ problem.groups.norms(direction) + 1e-300
+            norms = problem.groups.norms(direction)
+            size, columns = problem.sizes @ norms + 1e-300, np.square(problem.sizes) @ (norms > 0)
+            gain *= gain > CHANCE * (2 * columns * self.squares @ np.square(effect)) ** 0.5
             starts.append(Start((2 * gain / 3) ** 1.5 / (bend**0.5 * size), (gain / bend) ** 0.5 * direction, sign))
         return starts
 

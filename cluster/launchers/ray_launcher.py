@@ -37,17 +37,17 @@ def node_shapes() -> list[tuple[dict[str, float], float]]:
         return [
             (dict(x.resources), x.max_count if x.max_count >= 0 else float("inf")) for x in config.node_group_configs
         ]
-    return _live_shapes()
+    return live_shapes()
 
 
-def _live_shapes() -> list[tuple[dict[str, float], float]]:
+def live_shapes() -> list[tuple[dict[str, float], float]]:
     return [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
 
 
 def _fitting(wanted: dict[str, int]) -> float:
     return max(
         sum(count for has, count in shapes if all(has.get(name, 0) >= n for name, n in wanted.items()))
-        for shapes in (node_shapes(), _live_shapes())
+        for shapes in (node_shapes(), live_shapes())
     )
 
 

@@ -48,7 +48,8 @@ def sweep(folder: Path, definition: Definition, launching: LaunchOptions, tracki
         choose_device("cpu", workers)
         if cpus > cores() or (launching.nodes or 1) > 1:
             raise InputError(
-                f"a trial cannot have that many nodes or CPUs: this machine has {cores()} CPU(s). Use --launcher ray with --address, or slurm."
+                f"a trial cannot have that many nodes or CPUs: this machine has {cores()} CPU(s). "
+                "Use --launcher ray with --address, or slurm."
             )
     with connected(address, workers * cpus):
         return Driver(folder, definition, launching, tracking, private=not address).run()
@@ -69,7 +70,7 @@ class Driver:
     def __init__(
         self, folder: Path, definition: Definition, launching: LaunchOptions, tracking: TrackingOptions, private: bool
     ) -> None:
-        from cluster.launchers.ray_launcher import RayLauncher
+        from cluster.launchers.ray_launcher import RayLauncher, live_shapes
         from cluster.sweep.resources import Resources
 
         self.folder, self.definition, self.launching, self.tracking = folder, definition, launching, tracking
@@ -78,6 +79,7 @@ class Driver:
             self.launcher, definition.options, private and (definition.options.allocation or launching.nodes or 1) == 1
         )
         self.slots = max(map(self.resources.slots, {x.training: x for x in definition.corners}.values()))
+        log.info(f"Ray has {len(live_shapes())} node(s), with room for {self.slots} trial(s).")
         self.spread: Spread = in_turn if private else self.launcher.spread
         self.table, self.due = LiveTable(), 0.0
 

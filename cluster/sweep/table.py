@@ -61,10 +61,8 @@ def trial_table(sweep: dict[str, Any], most: int = MOST_LINES) -> list[str]:
 
 
 def describe_sweep(sweep: dict[str, Any]) -> str:
-    lines = [
-        *trial_table(sweep),
-        f"the sweep {'is queued' if sweep.get('queued') else 'is running' if sweep['state'] == 'running' else 'has ' + sweep['state']}",
-    ]
+    state = "queued" if sweep.get("queued") else sweep["state"]
+    lines = [*trial_table(sweep), f"the sweep {'is' if sweep['state'] == 'running' else 'has'} {state}"]
     if "slurm_job" in sweep:
         lines.append(
             f"SLURM job {sweep['slurm_job']} is {(sweep['slurm_state'] or 'over').lower()}; its log is {sweep['log']}"

@@ -115,7 +115,6 @@ class Tuning:
 
     def run(self, slots: int, tick: Callable[[], None]) -> None:
         """slots: the jobs that can run at once. tick: called several times a second."""
-        strategy = "STRICT_SPREAD" if (self.launching.nodes or 1) > 1 else "PACK"
         settings = {f"TUNE_DISABLE_{name}": "1" for name in QUIET} | {"TUNE_MAX_PENDING_TRIALS_PG": str(slots)}
         settings |= {"TUNE_GLOBAL_CHECKPOINT_S": "1000000", "RAY_AIR_NEW_OUTPUT": "0"}
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
@@ -127,7 +126,6 @@ class Tuning:
                 search_alg=Source(self),
                 scheduler=Rungs(self),
                 callbacks=[Watch(self, tick)],
-                resources_per_trial=lambda config: tune.PlacementGroupFactory(config["job"].bundles, strategy),
                 num_samples=-1,
                 max_concurrent_trials=self.planner.options.concurrent,
                 max_failures=self.launching.max_restarts,

@@ -147,6 +147,11 @@ class TrialLauncher(Launcher):
 class Work(tune.Trainable):
     """Each of Tune's steps takes the job's runs to the next pause, or to their end."""
 
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> Any:
+        own: Job = config["job"]
+        return tune.PlacementGroupFactory(own.bundles, "STRICT_SPREAD" if own.layout.nodes > 1 else "PACK")
+
     def setup(self, config: dict[str, Any]) -> None:
         self.job: Job = config["job"]
         self.pauses = list(self.job.pauses)

@@ -1,0 +1,98 @@
+"""All of a sweep that needs no Ray."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from cluster.sweep.definition import Definition
+from cluster.sweep.options import SweepOptions
+from cluster.sweep.planner import Planner
+from cluster.sweep.record import SweepRecord, Trial
+from cluster.sweep.space import Space
+from cluster.sweep.tuning import Rungs
+from tests.tables import prepared, split_rows
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--grid", "lamda1=1,2"], "Did you mean 'lambda1'"),
+        (["--grid", "lambda1=1,x"], "takes a number, not 'x'"),
+        (["--grid", "lambda1=-1"], "at least 0"),
+        (["--grid", "lambda1"], "NAME=V1,V2"),
+        (["--grid", "model=fm,forest"], "not 'forest'"),
+        (["--grid", "min-count=1,2"], "prepared once"),
+        (["--grid", "lambda1=1,2", "--model", "fm"], "no effect"),
+        (["--range", "lambda1=1..0.1"], "LOW under HIGH"),
+        (["--range", "lambda1=0..1", "--grid", "lambda1=1"], "both"),
+        (["--grid", "seed=" + ",".join(map(str, range(300))), "--folds", 100], "20,000 at most"),
+        (["--repeats", 2], "goes with --folds"),
+        (["--folds", 3, "--time-column", "age"], "neither"),
+        (["--workers", 1000], "limit"),
+        (["--cpus-per-worker", 1000], "cannot have"),
+        (["--ignore", "absent"], "matches no column"),
+        (["--logger", "os.system"], "not a Lightning logger"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_anything_starts(t2g, mixed_csv, tmp_path, monkeypatch, flags, message):
+    monkeypatch.setattr("cluster.sweep.driver.connected", None)
+    outcome = t2g("sweep", mixed_csv, "--target", "bought", *flags, "--out", tmp_path / "sweep")
+    assert outcome.status == 2 and message in outcome.err and not (tmp_path / "sweep").exists()
+
+
+def test_a_grid_leaves_out_what_a_model_does_not_take():
+    space = Space(SweepOptions(grid=("MODEL=table2graph, fm", "lambda1=0,0.0,1e-2")), {})
+    assert space.corners() == [*({"model": "table2graph", "lambda1": x} for x in (0, 0.01)), {"model": "fm"}]
+    assert Space(SweepOptions(), {"model": "group-fhim", "lambda_linear": 0.1}).names == ["lambda_factors"]
+
+
+def test_optuna_closes_in_on_the_best_value_and_random_search_does_not():
+    def distances(search):
+        space, tried = Space(SweepOptions(range=("lambda1=1e-6..1", "layers=1..4"), search=search), {}), []
+        for _ in range(35):
+            params = space.draw(tried, seed=0)
+            tried.append((params, -abs(np.log10(params["lambda1"]) + 4)))
+        assert space.draw(tried[:20], seed=0) == tried[20][0] and {x["layers"] for x, _ in tried} == {1, 2, 3, 4}
+        return -np.mean([score for _, score in tried[20:]])
+
+    assert distances("optuna") < 0.8 * distances("random")
+
+
+@pytest.mark.parametrize("split", ["random", "stratified"])
+def test_folds_part_all_but_the_test_rows_and_each_has_its_own_encoder(mixed_csv, split):
+    options = {"target": "bought", "split": split}
+    whole, *folds = (prepared(mixed_csv, **options, fold=x) for x in [(), (0, 3, 0), (1, 3, 0), (2, 3, 0), (0, 3, 1)])
+    test, valid = set(split_rows(whole, "test").row), [set(split_rows(fold, "valid").row) for fold in folds]
+    assert all(set(split_rows(fold, "test").row) == test for fold in folds) and valid[3] != valid[0]
+    assert sorted(row for own in (test, *valid[:3]) for row in own) == list(range(3001))
+    assert max(map(len, valid)) - min(map(len, valid)) <= 1
+    assert all(split_rows(fold, "train").numbers[:, 0].mean() == pytest.approx(0, abs=1e-6) for fold in folds)
+
+
+def test_ashas_rungs_are_filled_again_from_the_record(mixed_dataset, tmp_path):
+    values = {"grid": ["seed=0,1,2,3,4"], "asha": True}
+    trials = [Trial(i, {"seed": i}, [{"auc": x}], [9], "finished", [x, x]) for i, x in enumerate([0.7, 0.8, 0.9])]
+    SweepRecord(fixed={}, grid={}, metric="auc", trials=trials).save(tmp_path)
+    planner = Planner(tmp_path, Definition([mixed_dataset.folder], values), SweepRecord.load(tmp_path), bool)
+    rungs = Rungs(SimpleNamespace(planner=planner, jobs={name: planner.next() for name in "ab"}))
+
+    def decision(name, auc):
+        outcome = {"state": "stopped", "step": 5, "valid": {"auc": auc}, "error": None}
+        return rungs.on_trial_result(None, SimpleNamespace(trial_id=name), {"progress": 12, "outcomes": [outcome]})
+
+    assert [decision("a", 0.81), decision("b", 0.95)] == ["STOP", "CONTINUE"]
+    assert [trial.state for trial in SweepRecord.load(tmp_path).trials[3:]] == ["pruned", "waiting"]
+
+
+def test_a_run_is_logged_to_mlflow_and_to_another_logger(t2g, mixed_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.chdir(tmp_path)
+    mlflow, store = pytest.importorskip("mlflow"), f"sqlite:///{tmp_path}/store.db"
+    other = ["--logger", "CSVLogger", "--logger-option", f"save_dir={tmp_path}", "--logger-option", "name={run}"]
+    outcome = t2g("resume", mixed_run, "--mlflow", store, *other, "--json")
+    client = mlflow.MlflowClient(store)
+    (logged,) = client.search_runs([client.get_experiment_by_name("table2graph").experiment_id])
+    assert logged.data.metrics["test_auc"] == outcome.json["test"]["auc"] and logged.data.params["epochs"] == "8"
+    assert len(client.get_metric_history(logged.info.run_id, "valid_auc")) > 3
+    assert "valid_auc" in (tmp_path / "run/version_0/metrics.csv").read_text()
