@@ -100,7 +100,7 @@ def joined(address: str, node: Allocated) -> Iterator[Callable[[], bool]]:
         from ray._private.node import Node
         from ray._private.parameter import RayParams
 
-        ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+        ports: dict[str, Any] = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
         with _deaf_to_warnings():
             own = Node(RayParams(gcs_address=address, num_cpus=node.cpus, object_store_memory=OBJECT_STORE, **ports))
         try:

@@ -42,7 +42,7 @@ def render(folder: Path, record: SweepRecord, result: dict[str, Any], names: lis
     facts["heatmaps"] = [(pair, surface(finished, pair, metric)) for pair in islice(pairs, MOST_HEATMAPS)]
     ranked = record.ranked()
     shown_trials = (ranked + [trial for trial in record.trials if trial.state == "pruned"])[:CURVES]
-    if points := [own for trial in shown_trials if len(own := _curve(trial_run(folder, trial), metric))]:
+    if points := [curve for trial in shown_trials if len(curve := _curve(trial_run(folder, trial), metric))]:
         facts["curves"] = learning(points, metric)
     good = ranked[: max(2, min(GOOD, len(ranked) // 2))]
     if len(lists := {x.number: own for x in good if (own := _top_pairs(trial_run(folder, x)))}) > 1:
@@ -53,7 +53,7 @@ def render(folder: Path, record: SweepRecord, result: dict[str, Any], names: lis
 
 def _levels(values: list[Any]) -> tuple[list[int], list[str]]:
     """Each value's place among the distinct ones, or among four spans where those are many; and their labels."""
-    keys = [shown(value) if isinstance(value, list) else value for value in values]
+    keys: list[Any] = [shown(value) if isinstance(value, list) else value for value in values]
     distinct = sorted(set(keys))
     if len(distinct) <= MOST_LEVELS or isinstance(distinct[0], str):
         return list(map(distinct.index, keys)), list(map(shown, distinct))
@@ -65,7 +65,7 @@ def _levels(values: list[Any]) -> tuple[list[int], list[str]]:
 def sensitivity(trials: Trials, name: str, metric: str) -> Axes:
     trials = [trial for trial in trials if name in trial["params"]]
     axes, (places, labels) = canvas(5.2, 3.2), _levels([trial["params"][name] for trial in trials])
-    scores = defaultdict(list)
+    scores = defaultdict[int, list[float]](list)
     for place, trial in zip(places, trials, strict=True):
         done = trial["state"] == "finished"
         axes.errorbar(

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ class Definition:
             sources = list(options.pop("source"))
         assert self.options.folds
         repeat, place = divmod(fold, self.options.folds)
-        return sources, PrepareOptions(**options | {"fold": (place, self.options.folds, repeat)})
+        return sources, replace(PrepareOptions(**options), fold=(place, self.options.folds, repeat))
 
     def check_sources(self, folder: Path) -> None:
         """Raise what the first lines of the source files show."""

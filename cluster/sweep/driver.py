@@ -149,11 +149,11 @@ class Driver:
         def make(job: Assignment) -> Job:
             place = (absolute(self.folder), job.runs, *self.resources.of(job.runs[0][1]))
             deadline = planner.deadline if job.places else float("inf")
-            return Job(*place, self.launching, self.launcher.environment, job.pauses, not job.places, deadline)
+            return Job(*place, self.launching, job.pauses, not job.places, deadline)
 
         with on_signals(signals.append):
             try:
-                Tuning(planner, make, self.launching, signals).run(self.slots, self._tick)
+                Tuning(planner, make, self.launching, signals).run(self.slots, self.launcher.environment, self._tick)
             except Exception:
                 if signals:  # a scheduler signals Ray's own processes too
                     raise JobStopped(signals[0]) from None

@@ -87,14 +87,14 @@ class SweepRecord:
     def load(cls, folder: Path) -> "SweepRecord":
         stored = read_record(folder / SWEEP_FILE, "sweep", VERSION)
         try:
-            return cls(**stored | {"trials": [Trial(**each) for each in stored["trials"]]})
+            return cls(trials=[Trial(**each) for each in stored.pop("trials")], **stored)
         except (KeyError, TypeError) as error:
             raise InputError(f"{folder / SWEEP_FILE} is damaged: {error}") from None
 
     def result(self, folder: Path) -> dict[str, Any]:
         """What `--json` prints."""
         best = folder / BEST_FOLDER if self.best_done else None
-        facts = {"sweep": str(folder), "state": self.state, "error": self.error, "metric": self.metric}
+        facts: dict[str, Any] = {"sweep": str(folder), "state": self.state, "error": self.error, "metric": self.metric}
         facts |= {"best": best and str(best), "best_trial": self.best_trial if best else None}
         test = RunRecord.load(best).test if best and best.exists() else None
         return facts | {"test": test, "seconds": self.seconds, "trials": [self._facts(folder, x) for x in self.trials]}

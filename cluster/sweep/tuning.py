@@ -113,7 +113,7 @@ class Tuning:
         self.planner, self.make, self.launching, self.signals = planner, make, launching, signals
         self.jobs: dict[str, Assignment] = {}
 
-    def run(self, slots: int, tick: Callable[[], None]) -> None:
+    def run(self, slots: int, variables: dict[str, str], tick: Callable[[], None]) -> None:
         """slots: the jobs that can run at once. tick: called several times a second."""
         settings = {f"TUNE_DISABLE_{name}": "1" for name in QUIET} | {"TUNE_MAX_PENDING_TRIALS_PG": str(slots)}
         settings |= {"TUNE_GLOBAL_CHECKPOINT_S": "1000000", "RAY_AIR_NEW_OUTPUT": "0"}
@@ -121,7 +121,7 @@ class Tuning:
         with TemporaryDirectory(prefix="t2g-") as scratch, environment(settings), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tune.run(
-                Work,
+                tune.with_parameters(Work, environment=variables),
                 name=f"t2g-{time.time_ns()}",
                 search_alg=Source(self),
                 scheduler=Rungs(self),

@@ -46,7 +46,6 @@ class Job:
     bundles: list[dict[str, float]]
     """What Ray sets aside. Each holds an equal share of the workers."""
     launching: LaunchOptions
-    environment: dict[str, str]
     pauses: tuple[int, ...] = ()
     """The percentages of their steps at which the runs stop and report."""
     scores_test: bool = False
@@ -72,8 +71,10 @@ def _watching(sweep: str) -> Iterator[list[int]]:
         ended.set()
 
 
-def _run_bundle(own: Job, plan: Plan, seat: Seat, abandoned: Callable[[], bool] = bool) -> Ending:
-    os.environ.update(own.environment)
+def _run_bundle(
+    own: Job, environment: dict[str, str], plan: Plan, seat: Seat, abandoned: Callable[[], bool] = bool
+) -> Ending:
+    os.environ.update(environment)
     with _watching(own.sweep) as signals:
         try:
             plan.check_visible()
@@ -87,9 +88,9 @@ class Lost(BaseException):
 
 
 class TrialLauncher(Launcher):
-    def __init__(self, own: Job, signals: list[int], percent: int | None) -> None:
+    def __init__(self, own: Job, signals: list[int], percent: int | None, environment: dict[str, str]) -> None:
         super().__init__(own.launching)
-        self.job, self.signals, self.percent = own, signals, percent
+        self.job, self.signals, self.percent, self.environment = own, signals, percent, environment
 
     def layout(self, training: JobOptions) -> Layout:
         return self.job.layout
@@ -101,7 +102,7 @@ class TrialLauncher(Launcher):
             plan = replace(plan, pause_at=every * ceil((record.steps or 0) * self.percent / 100 / every))
         if plan.size == 1:
             return self._here(plan, seat)
-        return _run_bundle(self.job, plan, seat) if len(self.job.bundles) == 1 else self._spread(plan, seat)
+        return _run_bundle(self.job, {}, plan, seat) if len(self.job.bundles) == 1 else self._spread(plan, seat)
 
     def _here(self, plan: Plan, seat: Seat) -> Ending:
         """A new process would take longer to load its libraries than many trials take."""
@@ -123,19 +124,20 @@ class TrialLauncher(Launcher):
     def _spread(self, plan: Plan, seat: Seat) -> Ending:
         own, each = self.job, plan.size // len(self.job.bundles)
         seat = replace(seat, host=ray.util.get_node_ip_address(), port=free_port(), serves=True)
-        calls = []
+        calls, group = [], ray.util.get_current_placement_group()
+        assert group
         for i, bundle in list(enumerate(own.bundles))[1:]:
-            place = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), i)
+            place = PlacementGroupSchedulingStrategy(group, i)
             remote: Any = ray.remote(
-                num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU"), max_retries=0, scheduling_strategy=place
+                num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), max_retries=0, scheduling_strategy=place
             )
-            calls.append(remote(_run_bundle).remote(own, plan, replace(seat, rank=i * each)))
+            calls.append(remote(_run_bundle).remote(own, self.environment, plan, replace(seat, rank=i * each)))
 
         def others(seconds: float) -> list[Ending]:
             return ray.get(ray.wait(calls, num_returns=len(calls), timeout=seconds)[0])
 
         try:
-            ending = _run_bundle(own, plan, seat, lambda: any(each.failed for each in others(0)))
+            ending = _run_bundle(own, {}, plan, seat, lambda: any(each.failed for each in others(0)))
             return first_cause([ending, *others(20)])
         except ray.exceptions.RayError as error:
             raise Lost(str(error)) from None
@@ -152,16 +154,18 @@ class Work(tune.Trainable):
         own: Job = config["job"]
         return tune.PlacementGroupFactory(own.bundles, "STRICT_SPREAD" if own.layout.nodes > 1 else "PACK")
 
-    def setup(self, config: dict[str, Any]) -> None:
-        self.job: Job = config["job"]
-        self.pauses = list(self.job.pauses)
-        os.environ.update(self.job.environment)
+    def setup(self, config: dict[str, Any], environment: dict[str, str] | None = None) -> None:
+        """environment: it may hold keys, so it stays out of the config, which Tune writes down."""
+        self.reset_config(config)
+        self.environment = environment or {}
+        os.environ.update(self.environment)
         with suppress(AttributeError):  # not glibc
             for setting, size in zip((M_MMAP_THRESHOLD, M_TRIM_THRESHOLD), MALLOC.values(), strict=True):
                 ctypes.CDLL(None).mallopt(setting, size)
 
     def reset_config(self, config: dict[str, Any]) -> bool:
-        self.setup(config)
+        self.job: Job = config["job"]
+        self.pauses = list(self.job.pauses)
         return True
 
     def step(self) -> dict[str, Any]:
@@ -171,7 +175,9 @@ class Work(tune.Trainable):
             return {"outcomes": [failure] * len(self.job.runs), "progress": 100, "done": True}
         with _watching(self.job.sweep) as signals:
             for run, config in self.job.runs:
-                outcomes.append(self._advance(location(run), config, TrialLauncher(self.job, signals, percent)))
+                outcomes.append(
+                    self._advance(location(run), config, TrialLauncher(self.job, signals, percent, self.environment))
+                )
         done = bool(signals) or not percent or {each["state"] for each in outcomes} - {"finished"} != {"stopped"}
         return {"outcomes": outcomes, "progress": 100 if done else percent, "done": done}
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.browser import opened_page
 from tests.processes import alive, record, wait_until
-from tests.resumption import FLAGS, assert_same_run, started, workers_of
+from tests.resumption import FLAGS, assert_same_run, kill, started, workers_of
 from tests.servers.slurm import ask
 from tests.tables import read_csv
 
@@ -26,8 +26,11 @@ def test_a_killed_sweep_goes_on_and_a_diverging_trial_spoils_nothing(t2g, mixed_
     with started(*command) as job:
         job.reach(sweep / "trials/0000", 225)
         live, processes = t2g("status", sweep, "--json").json, job.children(recursive=True)
+        trials = [each for each in processes if alive(each) and each.name().startswith("ray::Work")]
         job.kill()
-        wait_until(lambda: not any(map(alive, processes)), 60)
+        wait_until(lambda: not any(map(alive, trials)), 60)
+        kill(processes)  # Ray's agents would linger for a minute
+    assert trials
     assert live["state"] == live["trials"][0]["state"] == "running" and "killed" in t2g("status", sweep).out
     with started(*command, "--logger", "CSVLogger", "--logger-option", f"save_dir={tmp_path}") as job:
         result = finish(job)
