@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 
 from cluster.endings import JobFailed
 from data_pipeline.errors import InputError
@@ -22,6 +24,9 @@ def python_environment() -> dict[str, str]:
 
 def count_gpus() -> int:
     """Asked of another process, so that the one that waits for the workers never loads torch."""
+    with suppress(PackageNotFoundError):
+        if version("torch").endswith("+cpu"):
+            return 0
     probe = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
     answer = subprocess.run(probe, capture_output=True, text=True, env=python_environment(), check=False)
     if answer.returncode:

@@ -1,5 +1,6 @@
 """The process that `launch` starts for each worker: `python -m cluster.worker PLAN SEAT SCRATCH_FOLDER`."""
 
+import gc
 import json
 import logging
 import os
@@ -28,8 +29,14 @@ def _watch_launcher(signals: list[int], scratch: Path) -> None:
 
 
 def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> None:
-    module = "cluster.group_fhim.training" if plan.model["model"] == FHIM else "cluster.training"
-    import_module(module).train_worker(plan, seat, scratch, signals)
+    name = "cluster.group_fhim.training" if plan.model["model"] == FHIM else "cluster.training"
+    if name not in sys.modules:
+        # The libraries make a million objects that stay. Looking through those for garbage would slow the start.
+        gc.disable()
+        import_module(name)
+        gc.freeze()
+        gc.enable()
+    sys.modules[name].train_worker(plan, seat, scratch, signals)
 
 
 def main(plan: Plan, seat: Seat, scratch: Path) -> Ending:

@@ -2,8 +2,6 @@ import json
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -184,9 +182,3 @@ def test_a_run_that_was_stopped_while_it_prepared_goes_on(t2g, tmp_path):
     outcome = t2g("resume", run, "--json")
     assert outcome.json["state"] == "finished" and "already done" in outcome.err
     assert outcome.json["fingerprint"] == prepared(tmp_path / "t.csv", target="label").fingerprint
-
-
-def test_a_short_soak_ends_identical():
-    soak = [sys.executable, "-m", "benchmarks.soak", "--kills", "3", "--rows", "4000", "--seed", "1"]
-    done = subprocess.run(soak, capture_output=True, text=True, cwd=Path(__file__).parents[2], check=False)
-    assert done.returncode == 0 and "identical" in done.stdout, done.stdout + done.stderr

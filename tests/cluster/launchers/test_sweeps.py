@@ -1,12 +1,15 @@
 import json
 import os
+import re
+from contextlib import suppress
 
 import psutil
 import pytest
 
+from data_pipeline.locations import location
 from tests.browser import opened_page
 from tests.processes import alive, record, wait_until
-from tests.resumption import FLAGS, assert_same_run, kill, started, workers_of
+from tests.resumption import FLAGS, assert_same_run, kill, saved_step, started, workers_of
 from tests.servers.slurm import ask
 from tests.tables import read_csv
 
@@ -20,13 +23,25 @@ def finish(job, expected=0):
     return json.loads(out)
 
 
+def trials_of(process):
+    found = []
+    for child in process.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found += [child] if re.fullmatch(r"ray::\w+\.train", "".join(child.cmdline())) else []
+    return found
+
+
+def node_of(process):
+    return next(parent.pid for parent in process.parents() if parent.name() == "raylet")
+
+
 def test_a_killed_sweep_goes_on_and_a_diverging_trial_spoils_nothing(t2g, mixed_dataset, unbroken, tmp_path):
     sweep, grid = tmp_path / "<i>", ["--grid", "learning_rate=0.01,1e30,1e-5", "--grid", "lambda2=0.003"]
     command = ["sweep", mixed_dataset.folder, *grid, *FLAGS, "--asha", "--concurrent", 1, "--out", sweep]
     with started(*command) as job:
         job.reach(sweep / "trials/0000", 225)
         live, processes = t2g("status", sweep, "--json").json, job.children(recursive=True)
-        trials = [each for each in processes if alive(each) and each.name().startswith("ray::Work")]
+        trials = trials_of(job)
         job.kill()
         wait_until(lambda: not any(map(alive, trials)), 60)
         kill(processes)  # Ray's agents would linger for a minute
@@ -54,7 +69,9 @@ def test_folds_and_paths_run_on_two_nodes_and_a_larger_grid_runs_only_what_is_ne
     sweep, environment = tmp_path / "sweep", os.environ | ray_nodes.variables
     command = ["sweep", mixed_csv, "--target", "bought", "--ignore", "spend,tier", *FHIM, "--folds", 2, "--out", sweep]
     command += ["--launcher", "ray", "--address", ray_nodes.address, "--grid", "lambda_linear=0.1"]
+    cluster, nodes = psutil.Process(ray_nodes.process.pid), set()
     with started(*command, env=environment) as job:
+        wait_until(lambda: nodes.update(map(node_of, trials_of(cluster))) or len(nodes) == 2)
         first = finish(job)
     written = {path: path.stat().st_mtime_ns for path in sweep.glob("trials/*/*/model.npz")}
     with started(*command, "--grid", "lambda_linear=0.003", env=environment) as job:
@@ -72,10 +89,6 @@ def test_folds_and_paths_run_on_two_nodes_and_a_larger_grid_runs_only_what_is_ne
             page.locator("#pair-1 > svg").count() == 1
             and "age x city" in page.locator("#stability text").all_text_contents()
         )
-
-
-def node_of(process):
-    return next(parent.pid for parent in process.parents() if parent.name() == "raylet")
 
 
 def test_a_trial_spans_two_nodes_and_the_sweep_outlasts_the_loss_of_one(ray_nodes, mixed_dataset, unbroken, tmp_path):
@@ -101,6 +114,19 @@ def test_a_trial_spans_two_nodes_and_the_sweep_outlasts_the_loss_of_one(ray_node
         ray_nodes.order("add")
         assert finish(job)["trials"][0]["state"] == "finished"
     assert_same_run(sweep / "best", unbroken)
+
+
+def test_a_sweep_in_s3_saves_on_a_signal_and_fails_if_every_trial_does(t2g, ray_nodes, s3, mixed_dataset):
+    sweep, ray = location("s3://bucket/sweep"), ["--launcher", "ray", "--address", ray_nodes.address]
+    command = ["sweep", mixed_dataset.folder, *FLAGS, *ray, "--epochs", 1000, "--checkpoint-every", 100]
+    with started(*command, "--grid", "seed=0", "--out", sweep, env=os.environ | ray_nodes.variables) as job:
+        job.reach(sweep / "trials/0000", 100)
+        job.terminate()
+        assert finish(job, 143)["state"] == t2g("status", sweep, "--json").json["state"] == "stopped"
+    assert record(sweep / "trials/0000")["step"] == saved_step(sweep / "trials/0000")
+    command += ["--grid", "learning_rate=1e30", "--out", sweep.with_name("failing")]
+    with started(*command, env=os.environ | ray_nodes.variables) as job:
+        assert "no longer finite" in finish(job, 1)["error"]
 
 
 def test_a_sweep_under_slurm_starts_ray_on_two_nodes(t2g, slurm, mixed_dataset, tmp_path, monkeypatch):
