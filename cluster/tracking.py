@@ -2,6 +2,8 @@
 
 import csv
 import os
+import sys
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -75,14 +77,15 @@ def track(run: Path, options: TrackingOptions, sweep: Path | None = None) -> Non
         if value is not None
     }
     try:
-        for logger in _loggers(options, name, sweep.name if sweep else "table2graph"):
-            logger.log_hyperparams(yaml.safe_load((run / CONFIG_FILE).read_bytes()))
-            for i, row in enumerate(rows):
-                step = int(row.get("step", i))
-                logger.log_metrics(
-                    {key: float(yaml.safe_load(text)) for key, text in row.items() if text and key != "step"}, step
-                )
-            logger.log_metrics(scores, record.step)
-            logger.finalize("success")
+        with redirect_stdout(sys.stderr):
+            for logger in _loggers(options, name, sweep.name if sweep else "table2graph"):
+                logger.log_hyperparams(yaml.safe_load((run / CONFIG_FILE).read_bytes()))
+                for i, row in enumerate(rows):
+                    step = int(row.get("step", i))
+                    logger.log_metrics(
+                        {key: float(yaml.safe_load(text)) for key, text in row.items() if text and key != "step"}, step
+                    )
+                logger.log_metrics(scores, record.step)
+                logger.finalize("success")
     except Exception as error:
         log.warning(f"{run} could not be logged: {' '.join(str(error).split())}")

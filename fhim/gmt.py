@@ -1,7 +1,6 @@
 """GMT files: a group on each line, as its name, a description and its columns, separated by tabs."""
 
 import csv
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -16,13 +15,14 @@ def read_gmt(path: str | Path) -> dict[str, list[str]]:
     """Each group's column names, by its name. Empty lines, and lines that start with #, are passed over."""
     try:
         text = location(path).read_bytes().decode("utf-8-sig")
-        lines = list(enumerate(csv.reader(io.StringIO(text, newline=""), delimiter="\t"), 1))
+        # Line by line, so that a stray quote cannot swallow the groups after it.
+        lines = [next(csv.reader([line], delimiter="\t")) for line in text.splitlines()]
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as that, uncompressed.") from None
     except csv.Error as error:
         raise InputError(f"{path} is not a GMT file: {error}. {FORM}") from None
     groups: dict[str, list[str]] = {}
-    for number, line in lines:
+    for number, line in enumerate(lines, 1):
         cells = [cell.strip() for cell in line]
         if not any(cells) or (cells[0].startswith("#") and not any(cells[2:])):
             continue
@@ -38,5 +38,5 @@ def read_gmt(path: str | Path) -> dict[str, list[str]]:
 
 def write_gmt(path: Path, groups: Mapping[str, Sequence[str]], description: str) -> None:
     with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-        rows = ([name, description, *columns] for name, columns in groups.items())
+        rows = ([name, description, *(" ".join(x.split()) for x in columns)] for name, columns in groups.items())
         csv.writer(file, delimiter="\t", lineterminator="\n").writerows(rows)

@@ -17,7 +17,7 @@ Named = dict[Any, list[int]]
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).strip().casefold()
+    return " ".join(unicodedata.normalize("NFC", name).split()).casefold()
 
 
 def _places(columns: Sequence[str]) -> tuple[dict[str, int], dict[str, int]]:

@@ -1,4 +1,4 @@
-"""Each folder in stored/ holds a run, with its dataset, in one format version. They never change."""
+"""Each folder in stored/ holds a run or a sweep, with its dataset, in one format version. They never change."""
 
 import json
 import shutil
@@ -11,23 +11,28 @@ import pytest
 from tests.processes import record
 from tests.tables import floats
 
-pytestmark = pytest.mark.parametrize(
-    "stored", sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda x: x.name
-)
+STORED = Path(__file__).parent / "stored"
 
 
+def each(pattern):
+    return pytest.mark.parametrize("stored", sorted(STORED.glob(pattern)), ids=lambda x: x.name)
+
+
+@each("[vg]*")
 def test_a_stored_run_predicts_and_scores_as_it_did(t2g, stored, tmp_path):
     assert t2g("predict", stored / "run", stored / "table.csv", "--out", tmp_path / "p.csv").status == 0
     assert floats(tmp_path / "p.csv") == pytest.approx(floats(stored / "predictions.csv"), abs=1e-5)
     assert t2g("evaluate", stored / "run", "--json").json == pytest.approx(record(stored / "run")["test"], abs=1e-5)
 
 
+@each("v*")
 def test_a_stored_dataset_trains_under_its_stored_configuration(t2g, stored, tmp_path):
     flags = ["--config", stored / "run/config.yaml", "--device", "cpu", "--json"]
     run = t2g("train", stored / "run/dataset", *flags, "--out", tmp_path / "run").json
     assert (run["step"], run["valid"]["rows"], run["test"]["rows"]) == (20, 12, 12)
 
 
+@each("v*")
 def test_a_stored_checkpoint_resumes_to_the_stored_end(t2g, stored, tmp_path):
     run = shutil.copytree(stored / "run", tmp_path / "run")
     max((run / "checkpoints").iterdir()).unlink()
@@ -37,6 +42,23 @@ def test_a_stored_checkpoint_resumes_to_the_stored_end(t2g, stored, tmp_path):
     assert record(run)["test"] == pytest.approx(record(stored / "run")["test"], abs=1e-4)
 
 
+@each("group-fhim-*")
+def test_a_stored_search_resumes_to_the_stored_end(t2g, stored, tmp_path):
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    max((run / "checkpoints").iterdir()).unlink()
+    (run / "run.json").write_text(json.dumps(record(run) | {"state": "stopped"}))
+    assert "resuming from step 1" in t2g("resume", run).err and record(run)["fit"]["rank"] == 1
+    assert record(run)["test"] == pytest.approx(record(stored / "run")["test"], abs=1e-3)
+
+
+@each("sweep-*")
+def test_a_stored_sweep_opens_and_its_winner_scores_as_it_did(t2g, stored):
+    sweep = t2g("status", stored, "--json").json
+    assert [trial["metric"] for trial in sweep["trials"]] == list(floats(stored / "trials.csv", "valid_auc"))
+    assert t2g("evaluate", sweep["best"], "--json").json == pytest.approx(sweep["test"], abs=1e-6)
+
+
+@each("[vg]*")
 def test_a_stored_export_scores_as_its_run_did(stored):
     script = [sys.executable, stored / "export/score.py", stored / "table.csv"]
     _, *scored = subprocess.run(script, capture_output=True, text=True, check=True).stdout.split()

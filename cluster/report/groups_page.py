@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator
 
 from cluster.report import interaction_plots
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, heatmap, label, svg
@@ -82,6 +83,7 @@ def path(rows: list[dict[str, str]], penalty: str, size: str) -> Axes:
                 axes.plot(*point, "o", color=ORANGE, fillstyle="none", markersize=11, label="chosen")
     if all(float(row[penalty]) > 0 for row in rows):
         axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
     axes.set(xlabel=penalty.replace("_", " "), ylabel="held-out loss")

@@ -26,7 +26,7 @@ from data_pipeline.storage import new_folder, replacing
 TOKEN = "T2G_SWEEP_TOKEN"
 """The batch script draws it, and srun hands it to every node. It is Ray's password, and is stored nowhere."""
 PREAMBLE = f"export {TOKEN}=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')"
-CARRIED = ("nodes", "cpus_per_worker", "wait_minutes")
+CARRIED = ("nodes", "cpus_per_worker", "wait_minutes", "max_restarts")
 
 
 def submit_sweep(

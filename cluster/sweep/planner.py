@@ -39,7 +39,7 @@ class Planner:
         self.dataset = definition.given.folder if definition.given else fold_dataset(folder, None)
         minutes = self.options.minutes
         self.deadline = float("inf") if minutes is None else time.time() + 60 * minutes - record.seconds
-        self.open, self.closing = 0, False
+        self.open, self.closing, self.draws = 0, False, self.options.method != "grid"
         known = {repr(sorted(trial.params.items())) for trial in record.trials}
         for params in self.space.corners() if self.options.method == "grid" else []:
             if len(record.trials) < self.space.size and repr(sorted(params.items())) not in known:
@@ -83,9 +83,11 @@ class Planner:
     def next(self) -> Assignment | None:
         """None if there is nothing to start now. `closing` then says whether there ever will be."""
         trials, late = self.record.trials, time.time() > self.deadline
-        if not self.queue and not late and self.options.method != "grid" and len(trials) < self.space.size:
+        if not self.queue and not late and self.draws and len(trials) < self.space.size:
             tried = [(trial.params, trial.merit(str(self.record.metric))) for trial in trials]
-            if (params := self.space.draw(tried, self.definition.preparing.seed)) is not None:
+            params = self.space.draw(tried, self.definition.preparing.seed)
+            self.draws = params is not None
+            if params is not None:
                 self.queue += self._assignments([self._new_trial(params)])
         if self.queue:
             self.open += 1

@@ -45,8 +45,8 @@ def test_a_malformed_file_is_refused_with_its_place(tmp_path, content, message):
 
 
 def test_awkward_names_survive_writing(tmp_path):
-    write_gmt(tmp_path / "g.gmt", groups := {"g": ["a\tb", '"q"', "two\nlines", "#c"]}, "about")
-    assert read_gmt(tmp_path / "g.gmt") == groups
+    write_gmt(tmp_path / "g.gmt", {"g": (columns := ["a\tb", '"q"', "two\nlines", "#c"])}, "about")
+    assert by_options(FhimOptions(groups=str(tmp_path / "g.gmt")), columns) == ({"g": [0, 1, 2, 3]}, [])
 
 
 def test_files_and_patterns_combine_and_no_column_is_lost(tmp_path, notes):

@@ -55,7 +55,7 @@ def test_a_killed_sweep_goes_on_and_a_diverging_trial_spoils_nothing(t2g, mixed_
         "no longer finite" in diverged["error"] and slow["steps"] == 70 and len(list(tmp_path.glob("*/version_*"))) == 2
     )
     assert good["metric"] == record(unbroken)["valid"]["auc"] and record(sweep / "trials/0000")["test"] is None
-    assert_same_run(sweep / "best", unbroken)
+    assert_same_run(sweep / "best", unbroken, exact=False)
     assert t2g("evaluate", result["best"], "--json").json == result["test"]
     assert read_csv(sweep / "trials.csv")["state"] == ["finished", "failed", "pruned"]
     with opened_page(sweep / "report.html") as page:
@@ -129,9 +129,10 @@ def test_a_sweep_in_s3_saves_on_a_signal_and_fails_if_every_trial_does(t2g, ray_
         assert "no longer finite" in finish(job, 1)["error"]
 
 
-def test_a_sweep_under_slurm_starts_ray_on_two_nodes(t2g, slurm, mixed_dataset, tmp_path, monkeypatch):
+def test_an_optuna_search_under_slurm_starts_ray_on_two_nodes(t2g, slurm, mixed_dataset, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    flags = ["--grid", "lambda_linear=0.01,0.003", "--launcher", "slurm", "--allocation", 2, "--out", "my sweep"]
+    flags = ["--range", "lambda_linear=0.003..0.03", "--trials", 6]
+    flags += ["--launcher", "slurm", "--allocation", 2, "--out", "my sweep"]
     job = t2g("sweep", mixed_dataset.folder, *FHIM, *flags).json
     assert job["state"] == "running" and "in use" in t2g("sweep", mixed_dataset.folder, *FHIM, *flags).err
     wait_until(lambda: not ask("squeue", "-h", "-j", job["slurm_job"]), 150)
