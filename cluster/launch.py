@@ -28,6 +28,12 @@ def is_loopback(host: str) -> bool:
         return False
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def worker_environment(workers: int, seat: Seat) -> dict[str, str]:
     defaults = {name: str(size) for name, size in MALLOC.items()}
     defaults["OMP_NUM_THREADS"] = str(max(1, cores() // workers))

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import Field, fields
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, ClassVar, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, TypeVar, get_args, get_origin
 
 import yaml
 
 from data_pipeline.errors import InputError, suggestion
-from data_pipeline.options import Options, choices_of, flag
+from data_pipeline.options import Options, choices_of, flag, hints_of
 from data_pipeline.storage import replacing
 
 Group = TypeVar("Group", bound=Options)
@@ -32,7 +32,7 @@ class _TextLoader(yaml.SafeLoader):
 def add_flags(parser: argparse.ArgumentParser, groups: Mapping[str, type[Options]]) -> None:
     seen: set[str] = set()
     for title, group in groups.items():
-        section, hints = parser.add_argument_group(title), get_type_hints(group)
+        section, hints = parser.add_argument_group(title), hints_of(group)
         for spec in (spec for spec in fields(group) if spec.name not in seen):
             hint, text = hints[spec.name], spec.metadata["help"]
             if not group.shows_defaults:
@@ -115,7 +115,7 @@ def as_flags(group: type[Options], values: Mapping[str, Any]) -> list[str]:
 
 
 def build(group: type[Group], values: Mapping[str, Any]) -> Group:
-    hints = get_type_hints(group)
+    hints = hints_of(group)
     given = (spec for spec in fields(group) if spec.name in values)
     return group(**{spec.name: _convert(spec, _required(hints[spec.name]), values[spec.name]) for spec in given})
 

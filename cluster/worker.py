@@ -11,6 +11,7 @@ from dataclasses import asdict, replace
 from importlib import import_module
 from pathlib import Path
 from threading import Thread
+from types import ModuleType
 
 from cluster.endings import STOP_SIGNALS, Ending, JobStopped, ending_of, on_signals
 from cluster.models import FHIM
@@ -28,7 +29,7 @@ def _watch_launcher(signals: list[int], scratch: Path) -> None:
     os._exit(1)
 
 
-def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> None:
+def load_training(plan: Plan) -> ModuleType:
     name = "cluster.group_fhim.training" if plan.model["model"] == FHIM else "cluster.training"
     if name not in sys.modules:
         # The libraries make a million objects that stay. Looking through those for garbage would slow the start.
@@ -36,7 +37,7 @@ def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> N
         import_module(name)
         gc.freeze()
         gc.enable()
-    sys.modules[name].train_worker(plan, seat, scratch, signals)
+    return sys.modules[name]
 
 
 def main(plan: Plan, seat: Seat, scratch: Path) -> Ending:
@@ -48,7 +49,7 @@ def main(plan: Plan, seat: Seat, scratch: Path) -> Ending:
     with on_signals(signals.append):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         try:
-            train_worker(plan, seat, scratch, signals)
+            load_training(plan).train_worker(plan, seat, scratch, signals)
             return Ending()
         except (Exception, JobStopped) as error:
             return ending_of(error, f"worker {seat.rank}")

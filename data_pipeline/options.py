@@ -1,6 +1,7 @@
 """Options for reading and preparing tables. A field is at once a flag, its help and a YAML key."""
 
 from dataclasses import Field, dataclass, field, fields
+from functools import cache
 from math import isfinite
 from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
@@ -16,6 +17,11 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+@cache
+def hints_of(group: type) -> dict[str, Any]:
+    return get_type_hints(group)
+
+
 def choices_of(spec: Field, hint: Any) -> tuple[str, ...]:
     return get_args(hint) if get_origin(hint) is Literal else spec.metadata.get("choices", ())
 
@@ -28,7 +34,7 @@ class Options:
     """Whether `--help` names each default."""
 
     def __post_init__(self) -> None:
-        hints = get_type_hints(type(self))
+        hints = hints_of(type(self))
         for spec in fields(self):
             value, least, most = getattr(self, spec.name), spec.metadata["least"], spec.metadata["most"]
             if (choices := choices_of(spec, hints[spec.name])) and value not in choices:

@@ -1,7 +1,6 @@
 """What runs on a Ray cluster: Ray Train, one of its workers on each node to start ours, and a mailbox between them."""
 
 import os
-import socket
 import time
 from tempfile import TemporaryDirectory, TemporaryFile
 from threading import Lock
@@ -13,7 +12,7 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from cluster.endings import Ending, ending_of
-from cluster.launch import run_workers
+from cluster.launch import free_port, run_workers
 from cluster.plan import Plan, Seat, not_shared
 from data_pipeline.journal import Task
 
@@ -60,12 +59,6 @@ class Mailbox:
             news = b"".join(self.notes), self.endings, time.monotonic() - self.heard
             self.notes, self.endings, self.signals = [], [], signals
             return news
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def run_node(config: dict[str, Any]) -> None:

@@ -21,15 +21,14 @@ from threadpoolctl import threadpool_limits
 from cluster import job
 from cluster.configuration import Configuration
 from cluster.endings import Ending, JobFailed, JobStopped, ending_of, first_cause
-from cluster.launch import MALLOC, run_workers, worker_environment
+from cluster.launch import MALLOC, free_port, run_workers, worker_environment
 from cluster.launchers.local import Launcher
 from cluster.launchers.options import LaunchOptions
-from cluster.launchers.ray_nodes import free_port
 from cluster.options import JobOptions
 from cluster.plan import Layout, Plan, Seat, not_shared
 from cluster.run_folder import RUN_FILE, RunRecord
 from cluster.sweep.record import STOP_FILE, SWEEP_FILE
-from cluster.worker import train_worker
+from cluster.worker import load_training
 from data_pipeline.errors import InputError
 from data_pipeline.locations import location, remove
 from data_pipeline.progress import no_bars
@@ -106,6 +105,7 @@ class TrialLauncher(Launcher):
 
     def _here(self, plan: Plan, seat: Seat) -> Ending:
         """A new process would take longer to load its libraries than many trials take."""
+        training = load_training(plan)
         import torch
         import torch.distributed as dist
 
@@ -113,7 +113,7 @@ class TrialLauncher(Launcher):
         torch.set_num_threads(seat.threads or 1)
         try:
             with TemporaryDirectory(prefix="t2g-") as scratch, threadpool_limits(seat.threads), no_bars():
-                train_worker(plan, seat, Path(scratch), self.signals)
+                training.train_worker(plan, seat, Path(scratch), self.signals)
             return Ending()
         except (Exception, JobStopped) as error:
             return ending_of(error, "the trial")

@@ -1,0 +1,56 @@
+source:
+- table.csv
+seed: 0
+format: auto
+separator: null
+header: auto
+columns: []
+encoding: utf-8
+decimal: auto
+date_order: auto
+drop_unlabelled: false
+target: bought
+task: auto
+positive: null
+weight: null
+categorical: []
+numeric: []
+ignore: []
+missing: []
+split: auto
+fractions:
+- 8.0
+- 1.0
+- 1.0
+fold: []
+time_column: null
+valid: []
+test: []
+protocol: default
+min_count: null
+max_vocabulary: 500000
+hash_buckets: 65536
+part_megabytes: 64.0
+loss: auto
+lambda_linear: 0.02
+lambda_factors: 0.03
+max_rank: 10
+reweights: 2
+solver: joint
+tolerance: 0.01
+max_iterations: 2000
+model: group-fhim
+groups: null
+group:
+- money=inc*
+through:
+- 0.1
+levels: 1000
+search_rows: null
+device: cpu
+cache_folder: null
+cache_gigabytes: 20.0
+workers: 1
+checkpoint_every: 1
+checkpoint_minutes: null
+keep_checkpoints: 3
