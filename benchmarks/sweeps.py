@@ -88,7 +88,7 @@ def main() -> None:
     parser.add_argument("part", choices=["frappe", "speed"])
     parser.add_argument("data", type=Path, nargs="?", help="the folder of the real tables")
     parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--rows", type=int, default=60_000)
+    parser.add_argument("--rows", type=int, default=50_000)
     options = parser.parse_args()
     (frappe if options.part == "frappe" else speed)(options)
 

@@ -27,12 +27,13 @@ class Columns:
         self.fields = np.repeat(np.arange(self.entries), [1] * self.plain + self.levels.tolist())
         self.sources = schema.column_of[schema.numeric + self.gaps + self.categories][self.fields]
         """The table's column that each one comes from."""
+        self.dense = len(self.fields) <= 2 * self.entries
 
     def matrix(self, rows: Rows) -> Matrix:
         count, width = len(rows.codes), len(self.fields)
         codes, plain = rows.codes[:, self.categories], np.hstack([rows.numbers, rows.codes[:, self.gaps] == MISSING])
         places = self.starts + np.where(codes < self.levels, codes, np.int32(RARE))
-        if width <= 2 * self.entries:
+        if self.dense:
             dense = np.zeros((count, width), order="F")
             dense[:, : self.plain] = plain
             np.put_along_axis(dense, places, 1, axis=1)

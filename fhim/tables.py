@@ -21,9 +21,9 @@ FEWEST_TO_VALIDATE, FOLDS = 1000, 5
 
 
 def search_rows(options: FhimOptions, columns: Columns) -> int:
-    """8 million entries; up to 40 million where that would be under 20,000 rows."""
-    entries = columns.entries
-    return options.search_rows or min(500_000, max(8_000_000 // entries, min(20_000, 40_000_000 // entries)))
+    """A sparse cell costs about three times the memory and the time of a dense one."""
+    cells, entries = 24_000_000 if columns.dense else 8_000_000, columns.entries
+    return options.search_rows or min(500_000, max(cells // entries, min(20_000, 40_000_000 // entries)))
 
 
 def above_noise(problem: Problem, penalties: Penalties) -> Penalties:
