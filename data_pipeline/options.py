@@ -1,5 +1,6 @@
 """Options for reading and preparing tables. A field is at once a flag, its help and a YAML key."""
 
+from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
 from functools import cache
 from math import isfinite
@@ -17,9 +18,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@cache
-def hints_of(group: type) -> dict[str, Any]:
-    return get_type_hints(group)
+hints_of: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 def choices_of(spec: Field, hint: Any) -> tuple[str, ...]:
