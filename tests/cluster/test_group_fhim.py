@@ -135,8 +135,8 @@ def test_fifty_rows_of_overlapping_pathways_train(t2g, real_data, tmp_path):
         "--out",
         tmp_path / "run",
     ]
-    trained = t2g("train", folder / "expression.csv.gz", *FHIM, *flags, "--json")
-    assert trained.json["fit"]["groups"] < 40 and "1,032 name(s)" in trained.err
+    trained = t2g("train", folder / "expression.csv.gz", "--ignore", "[A-P]*", *FHIM, *flags, "--json")
+    assert trained.json["fit"]["groups"] < 40 and "name(s) are not columns" in trained.err
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from shutil import which
 
 import pytest
 
+from data_pipeline.locations import location
 from tests.servers.network import closed_network
 from tests.servers.ray_nodes import ray_cluster
 from tests.servers.s3 import find_weed, s3_server
@@ -31,6 +32,8 @@ def s3(closed):
     if not find_weed() or not find_spec("s3fs"):
         pytest.skip("there is no S3 server to test with: install SeaweedFS's weed, and the [s3] extra")
     with pytest.MonkeyPatch.context() as monkeypatch, s3_server(monkeypatch) as proxy:
+        # A client from another module's tests would still point at that module's server.
+        location("s3://bucket").fs.clear_instance_cache()
         yield proxy
 
 
