@@ -44,6 +44,8 @@ def _values(arguments: Sequence[str] | None) -> tuple[Command, dict[str, Any]]:
     namespace, unknown = _parser().parse_known_args(arguments)
     flags = vars(namespace)
     command = COMMANDS[flags.pop("command")]
+    if flags.get("tables") == [] and not any(each.startswith("-") for each in unknown):
+        flags["tables"], unknown = unknown, []  # argparse gives up on sources that follow a flag
     if unknown:
         name = unknown[0].split("=")[0]
         hint = suggestion(name, (f"--{key.replace('_', '-')}" for key in flags if key not in command.positionals))

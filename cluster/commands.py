@@ -34,6 +34,7 @@ from data_pipeline.options import Options, PrepareOptions, ReadOptions, flag
 from data_pipeline.progress import log
 from data_pipeline.synthetic import KINDS, generate
 from fhim.options import FhimOptions
+from t2g.items.options import ItemOptions
 from t2g.options import ModelOptions
 
 Values = dict[str, Any]
@@ -159,14 +160,14 @@ def _predict(values: Values) -> dict[str, Any]:
     from cluster.prediction import predict
 
     out, options = _out(values), (build(ReadOptions, values), build(PredictOptions, values))
-    return {"out": str(out), "rows": predict(location(values["run"]), values["tables"], out, *options)}
+    return {"out": str(out), "rows": predict(location(values["run"]), values.get("tables", []), out, *options)}
 
 
 def _explain(values: Values) -> dict[str, Any]:
     options = build(ExplainOptions, values)
     from cluster.explanation import explain
 
-    return explain(location(values["run"]), options)
+    return explain(location(values["run"]), options, build(ReadOptions, values))
 
 
 def _export(values: Values) -> dict[str, Any]:
@@ -184,6 +185,7 @@ _TRAINING: dict[str, type[Options]] = {
     "launching": LaunchOptions,
     "table2graph and its baselines": ModelOptions,
     "group-fhim": FhimOptions,
+    "fism and nais, which have their own defaults for some of the options above": ItemOptions,
     "logging": TrackingOptions,
     "reading": ReadOptions,
     "preparing": PrepareOptions,
@@ -205,7 +207,7 @@ COMMANDS = {
         ("FILE", "a new .csv, .tsv, .parquet or .arrow file; clicks in a .txt file get Criteo's layout"),
     ),
     "prepare": Command(
-        "turn a table into a dataset folder",
+        "turn a table, or a log of users and items, into a dataset folder",
         _prepare,
         summaries.describe_dataset,
         {"reading": ReadOptions, "preparing": PrepareOptions, "launching": LaunchOptions},
@@ -246,18 +248,18 @@ COMMANDS = {
         {"run": _RUN, "tables": ("SOURCE", "*", f"{_TABLES}; or the run's dataset folder, if that has moved")},
     ),
     "predict": Command(
-        "write a prediction for each row of a table",
+        "write a prediction for each row of a table, or the best items for each user",
         _predict,
         summaries.describe_predictions,
         {"predicting": PredictOptions, "reading": ReadOptions},
-        {"run": _RUN, "tables": ("SOURCE", "+", _TABLES)},
+        {"run": _RUN, "tables": ("SOURCE", "*", f"{_TABLES}; --top needs none")},
         ("FILE", "a new .csv or .parquet file"),
     ),
     "explain": Command(
         "rank and test the pairs of columns that interact, and write RUN/report.html",
         _explain,
         summaries.describe_explanation,
-        {"explaining": ExplainOptions},
+        {"explaining": ExplainOptions, "reading the file of names": ReadOptions},
         {"run": _RUN},
     ),
     "sweep": Command(

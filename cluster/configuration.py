@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from cluster.models import FHIM, OPTIONS, AnyModel, model_options, unused_by
+from cluster.models import FHIM, OPTIONS, AnyModel, check_kind, model_options, unused_by
 from cluster.options import JobOptions, TrainOptions
 from cluster.run_folder import CONFIG_FILE, RunRecord
 from cluster.settings import build, read_config, write_config
@@ -16,10 +16,12 @@ from data_pipeline.options import PrepareOptions
 from fhim.losses import loss_name
 from fhim.options import FhimOptions
 from t2g.class_weights import class_weights
+from t2g.items.options import ItemOptions
 
 
 def with_absolute_paths(options: PrepareOptions) -> PrepareOptions:
-    return replace(options, valid=tuple(map(absolute, options.valid)), test=tuple(map(absolute, options.test)))
+    paths: dict[str, Any] = {x: tuple(map(absolute, getattr(options, x))) for x in ("valid", "test", "negatives")}
+    return replace(options, **paths)
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,9 @@ class Configuration:
     def for_table(self, dataset: Dataset) -> "Configuration":
         """With every default decided."""
         target = dataset.schema.target
+        check_kind(self.model, dataset.schema.is_log)
+        if isinstance(self.model, ItemOptions):
+            return replace(self, training=self.training.for_log(dataset.rows))
         if isinstance(self.model, FhimOptions):
             if target.task == "multiclass":
                 raise InputError(

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cluster.options import EvaluateOptions
+from cluster.items import evaluation as items
+from cluster.options import EvaluateOptions, refuse_item_options
 from cluster.run_folder import RunRecord
 from cluster.runs import find_dataset
 from cluster.scoring import Trained, batch_rows, load_best, outputs_for, test_outputs
@@ -17,12 +18,17 @@ from data_pipeline.errors import InputError
 from data_pipeline.locations import location
 from data_pipeline.options import ReadOptions
 from data_pipeline.progress import log
+from t2g.items.network import ItemNetwork
 from t2g.metrics import Scores, plain_scores
 
 
 def evaluate(run: Path, sources: Sequence[str], reading: ReadOptions, options: EvaluateOptions) -> dict[str, Any]:
     network = load_best(run, options)
-    if sources and not (len(sources) == 1 and is_dataset(location(sources[0]))):
+    files = sources and not (len(sources) == 1 and is_dataset(location(sources[0])))
+    if isinstance(network, ItemNetwork):
+        return items.evaluate(run, network, sources if files else _dataset(run, sources, options), reading, options)
+    refuse_item_options(options, "negatives")
+    if files:
         pairs = _from_files(run, network, sources, reading)
     else:
         dataset = _dataset(run, sources, options)

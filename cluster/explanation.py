@@ -7,31 +7,38 @@ import numpy as np
 import pyarrow as pa
 
 from cluster.group_fhim import explanation as group_explanation
-from cluster.options import ExplainOptions
+from cluster.items import explanation as item_explanation
+from cluster.options import ExplainOptions, refuse_item_options
 from cluster.report.page import render
 from cluster.run_folder import COMMUNITIES_FILE, INTERACTIONS_FILE, REPORT_FILE, RunRecord
 from cluster.runs import find_dataset
 from cluster.scoring import load_best
 from data_pipeline.dataset import Dataset
+from data_pipeline.options import ReadOptions
 from data_pipeline.storage import replacing
 from data_pipeline.writing import write_tables
 from fhim.gmt import write_gmt
 from t2g.interactions.communities import communities
 from t2g.interactions.probe import Probe
 from t2g.interactions.ranking import rank_pairs
+from t2g.items.network import ItemNetwork
 from t2g.network import Network
 
 SAMPLE_CELLS = 8_000_000
 MOST_ROWS = 200_000
 
 
-def explain(run: Path, options: ExplainOptions) -> dict[str, Any]:
+def explain(run: Path, options: ExplainOptions, reading: ReadOptions | None = None) -> dict[str, Any]:
     model = load_best(run, options)
-    dataset = find_dataset(run, RunRecord.load(run), options.dataset, options, "with --dataset")
-    if isinstance(model, Network):
-        result, page = _explain_network(run, Probe(model), dataset, options)
+    if isinstance(model, ItemNetwork):
+        result, page = item_explanation.explain(run, model, reading or ReadOptions(), options)
     else:
-        result, page = group_explanation.explain(run, dataset, options)
+        refuse_item_options(options, "names")
+        dataset = find_dataset(run, RunRecord.load(run), options.dataset, options, "with --dataset")
+        if isinstance(model, Network):
+            result, page = _explain_network(run, Probe(model), dataset, options)
+        else:
+            result, page = group_explanation.explain(run, dataset, options)
     with replacing(run / REPORT_FILE) as partial:
         partial.write_text(page, encoding="utf-8")
     if result["pairs"]:

@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from cluster.options import DeviceOptions
 from cluster.scoring import Trained, load_best
 from data_pipeline.encoder import Encoder
+from data_pipeline.errors import InputError
 from data_pipeline.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT
 from data_pipeline.storage import copy_file, new_folder
 from fhim.scoring import Scorer
+from t2g.items.network import ItemNetwork
 from t2g.network import Network
 from t2g.tasks import predictions
 
@@ -86,6 +88,8 @@ def _encoder_facts(encoder: Encoder) -> dict[str, Any]:
 
 def export(run: Path, out: Path) -> dict[str, Any]:
     network, encoder = load_best(run, DeviceOptions(device="cpu")), Encoder.load(run)
+    if isinstance(network, ItemNetwork):
+        raise InputError("an item model has no ONNX form. Write its recommendations with 't2g predict --top'.")
     with new_folder(out), TemporaryDirectory(prefix="t2g-") as name:
         staged = Path(name)
         _write_onnx(network, staged / "model.onnx")

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from data_pipeline.options import CacheOptions, Options, SeedOptions, option
+from data_pipeline.errors import InputError
+from data_pipeline.options import CacheOptions, Options, SeedOptions, flag, option
 from t2g.schedule import Length, Schedule
 
 
@@ -42,22 +43,31 @@ class GenerateOptions(SeedOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateOptions(CacheOptions, DeviceOptions):
-    pass
+class EvaluateOptions(CacheOptions, DeviceOptions, SeedOptions):
+    negatives: tuple[str, ...] = option((), "fism, nais: the items to rank each test item among", whole="SOURCE")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExplainOptions(EvaluateOptions, SeedOptions):
+class ExplainOptions(CacheOptions, DeviceOptions, SeedOptions):
     error_rate: float = option(0.01, "the most chance that any confirmed pair is false", least=1e-12, most=0.5)
     resamples: int = option(20, "group-fhim: fits on random halves of the rows; 0 confirms nothing", least=0, most=1000)
+    names: str | None = option(None, "fism, nais: a file of items and their titles")
+    neighbours: int = option(10, "fism, nais: how many to list for each item", least=1, most=32)
     dataset: str | None = option(None, "the new place of the run's dataset, if that has moved")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(DeviceOptions):
     keep: tuple[str, ...] = option((), "input columns to copy beside the prediction")
+    top: int | None = option(None, "fism, nais: write this many unseen items for each user", least=1, most=10_000)
+    history: tuple[str, ...] = option((), "with --top: the items that one new user has chosen")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DemoOptions(SeedOptions):
     rows: int = option(300_000, "rows of the click log", least=1000, most=10**9)
+
+
+def refuse_item_options(options: Options, *names: str) -> None:
+    for name in (name for name in names if getattr(options, name)):
+        raise InputError(f"{flag(name)} is for a run of fism or nais, and this run is on a table.")

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from cluster.options import PredictOptions
+from cluster.items import prediction as items
+from cluster.options import PredictOptions, refuse_item_options
 from cluster.scoring import batch_rows, load_best, outputs_for, prediction_columns, prediction_names
 from data_pipeline.encoder import Encoder
 from data_pipeline.errors import InputError
@@ -14,12 +15,15 @@ from data_pipeline.progress import log
 from data_pipeline.schema import MISSING
 from data_pipeline.table import Table
 from data_pipeline.writing import write_tables
+from t2g.items.network import ItemNetwork
 
 
 def predict(run: Path, sources: Sequence[str], out: Path, reading: ReadOptions, options: PredictOptions) -> int:
     """Writes one row for each input row, in order, and returns their number."""
-    network, encoder = load_best(run, options), Encoder.load(run)
-    schema, keep = network.schema, list(dict.fromkeys(options.keep))
+    if isinstance(network := load_best(run, options), ItemNetwork):
+        return items.predict(run, network, sources, out, reading, options)
+    refuse_item_options(options, "top", "history")
+    encoder, schema, keep = Encoder.load(run), network.schema, list(dict.fromkeys(options.keep))
     if taken := set(keep).intersection(prediction_names(schema.target)):
         raise InputError(f"--keep {min(taken)!r} is also the name of an output column. Rename it in the source.")
     table, names = Table(sources, reading, encoder.expected), list(dict.fromkeys([*schema.columns, *keep]))

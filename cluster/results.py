@@ -8,10 +8,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from cluster.items.evaluation import write_ranks
 from cluster.run_folder import (
     COMMUNITIES_FILE,
     GRAPH_FILE,
     INTERACTIONS_FILE,
+    NEIGHBOURS_FILE,
     REPORT_FILE,
     TEST_PREDICTIONS_FILE,
 )
@@ -22,6 +24,7 @@ from data_pipeline.order import VALIDATION_ROWS
 from data_pipeline.schema import Schema
 from data_pipeline.writing import write_tables
 from t2g.graph import heaviest_pairs
+from t2g.items.network import ItemNetwork
 from t2g.metrics import Scores, plain_scores
 from t2g.network import Network
 
@@ -31,12 +34,14 @@ MOST_PAIRS = 100_000
 def write_results(run: Path, dataset: Dataset, device: torch.device, scores_test: bool) -> dict[str, Any] | None:
     """Returns the best model's test scores, if there are test rows."""
     network, target = load_model(run, dataset.schema).to(device), dataset.schema.target
-    for name in (REPORT_FILE, INTERACTIONS_FILE, COMMUNITIES_FILE):  # of an earlier model, if the run was extended
-        (run / name).unlink(missing_ok=True)
+    for name in (REPORT_FILE, INTERACTIONS_FILE, COMMUNITIES_FILE, NEIGHBOURS_FILE):
+        (run / name).unlink(missing_ok=True)  # of an earlier model, if the run was extended
     if isinstance(network, Network) and (logarithms := network.log_adjacency()) is not None:
         write_tables(run / GRAPH_FILE, [heaviest_links(logarithms.exp().cpu().numpy(), network.schema)], replace=True)
     if not (scores_test and dataset.rows["test"]):
         return None
+    if isinstance(network, ItemNetwork):
+        return write_ranks(run, network, dataset)
     scores = Scores(target, sync_on_compute=False).to(device)
 
     def tables() -> Iterator[pa.Table]:

@@ -1,5 +1,6 @@
 """A run folder: the names of its files, and the record of how the run stands."""
 
+import csv
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +17,7 @@ GRAPH_FILE = "graph.csv"
 GROUPS_FILE = "groups.json"
 COMMUNITIES_FILE = "communities.gmt"
 INTERACTIONS_FILE = "interactions.csv"
+NEIGHBOURS_FILE = "neighbours.csv"
 REPORT_FILE = "report.html"
 TEST_PREDICTIONS_FILE = "test_predictions.csv"
 TENSORBOARD_FOLDER = "tensorboard"
@@ -79,6 +81,10 @@ class RunRecord:
             return cls(**read_record(folder / RUN_FILE, "run", VERSION))
         except TypeError as error:
             raise InputError(f"{folder / RUN_FILE} is damaged: {error}") from None
+
+
+def read_metrics(run: Path) -> list[dict[str, str]]:
+    return list(csv.DictReader((run / METRICS_FILE).read_text().splitlines()))
 
 
 def write_groups(run: Path, groups: dict[str, list[int]], lacking: list[str]) -> None:

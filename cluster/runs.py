@@ -11,13 +11,14 @@ from typing import Any
 from cluster.checkpoints import newest_state
 from cluster.configuration import Configuration
 from cluster.endings import BAD_INPUT, ending_of
-from cluster.models import AnyModel
+from cluster.models import AnyModel, check_kind
 from cluster.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, RUN_FILE, RunRecord, write_groups
 from cluster.status import submitted_job
 from data_pipeline.dataset import Dataset, is_dataset
 from data_pipeline.errors import InputError
 from data_pipeline.locations import absolute, is_url, location, names_in
 from data_pipeline.locks import holding, is_held
+from data_pipeline.logs.catalogue import copy_histories
 from data_pipeline.options import CacheOptions, PrepareOptions, flag
 from data_pipeline.progress import log
 from data_pipeline.schema import ENCODER_FILE, SCHEMA_FILE
@@ -42,6 +43,8 @@ class Run:
                 write_groups(self.folder, *by_options(self.config.model, dataset.schema.columns))
             for name in (SCHEMA_FILE, ENCODER_FILE):
                 copy_file(dataset.folder / name, self.folder / name)
+            if dataset.schema.is_log:
+                copy_histories(dataset, self.folder)
         if place != absolute(self.folder / DATASET_FOLDER):
             record.dataset = place
             record.dataset_nearby = None if is_url(place) or is_url(here) else os.path.relpath(place, here)
@@ -81,6 +84,7 @@ def refuse_if_queued(folder: Path) -> None:
 def new_run(folder: Path, config: Configuration) -> Iterator[Run]:
     """Input that is refused before there is a dataset leaves nothing behind."""
     dataset = Dataset(config.sources[0], config.training) if config.names_a_dataset() else None
+    check_kind(config.model, dataset.schema.is_log if dataset else bool(config.preparing.user))
     if dataset:
         refuse_other_preparation(dataset, config.preparing)
     elif isinstance(config.model, FhimOptions) and (config.model.groups or config.model.group):

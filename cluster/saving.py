@@ -13,8 +13,7 @@ from cluster.monitor import Monitor
 from cluster.options import TrainOptions
 from cluster.run_folder import MODEL_FILE, RunRecord
 from cluster.selection import KeepBest
-from t2g.module import Table2GraphModule
-from t2g.weights import save_network
+from t2g.stepping import SteppedModule
 
 
 class Saving(Callback):
@@ -30,14 +29,11 @@ class Saving(Callback):
         self.run, self.record, self.options, self.best, self.monitor = run, record, options, best, monitor
         self.saved_step = 0
 
-    def _fixed(self, module: Table2GraphModule) -> dict[str, Any]:
-        return (
-            asdict(module.options)
-            | {"class_weight": list(module.options.class_weight)}
-            | {name: getattr(self.options, name) for name in ("batch_size", "validate_every")}
-        )
+    def _fixed(self, module: SteppedModule) -> dict[str, Any]:
+        own = {name: list(x) if isinstance(x, tuple) else x for name, x in asdict(module.options).items()}
+        return own | {name: getattr(self.options, name) for name in ("batch_size", "validate_every")}
 
-    def restore(self, checkpoint: Checkpoint, module: Table2GraphModule) -> None:
+    def restore(self, checkpoint: Checkpoint, module: SteppedModule) -> None:
         state = checkpoint.state
         checkpoint.refuse_other_run(self.run, self.record.fingerprint, self._fixed(module))
         module.restore(state["step"], {name: torch.from_numpy(each) for name, each in checkpoint.arrays().items()})
@@ -47,7 +43,7 @@ class Saving(Callback):
             self.monitor.load_state_dict(state["monitor"])
             # The folder may hold a later model, from steps that are about to be taken again.
             if self.best.step == module.step:
-                save_network(self.run / MODEL_FILE, module.average)
+                module.save_model(self.run / MODEL_FILE)
             elif self.best.step:
                 checkpoint.extract_model(self.run / MODEL_FILE)
 
@@ -62,7 +58,7 @@ class Saving(Callback):
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         self.save(module)
 
-    def save(self, module: Table2GraphModule) -> None:
+    def save(self, module: SteppedModule) -> None:
         if not self.monitor or module.step == self.saved_step:
             return
         with self.cadence.saving(self.run, self.record):

@@ -15,10 +15,12 @@ from data_pipeline.archives import stored_model_name
 from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError
 from data_pipeline.loader import Batch, BatchLoader
+from data_pipeline.logs.catalogue import Catalogue
 from data_pipeline.progress import log, progress_bar
 from data_pipeline.schema import Schema, Target
 from fhim.model import Model
 from fhim.scoring import Scorer
+from t2g.items.network import ItemNetwork
 from t2g.network import Network
 from t2g.tasks import predictions
 from t2g.weights import load_network
@@ -27,12 +29,14 @@ BATCH_VALUES = 1 << 21
 Trained = Network | Scorer
 
 
-def load_model(run: Path, schema: Schema) -> Trained:
+def load_model(run: Path, schema: Schema) -> Trained | ItemNetwork:
     path = run / MODEL_FILE
+    if schema.is_log:
+        return ItemNetwork.load(path, Catalogue(run))
     return Scorer(Model.load(path, schema)) if stored_model_name(path) == FHIM else load_network(path, schema)
 
 
-def load_best(run: Path, options: DeviceOptions) -> Trained:
+def load_best(run: Path, options: DeviceOptions) -> Trained | ItemNetwork:
     record = RunRecord.load(run)
     if not (run / MODEL_FILE).exists():
         raise InputError(f"{run} has no {MODEL_FILE}. The run's state is {record.state!r}, at step {record.step:,}.")

@@ -8,7 +8,6 @@ from lightning.pytorch import Callback, Trainer
 from cluster.run_folder import MODEL_FILE, RunRecord
 from t2g.metrics import plain_scores
 from t2g.schedule import Patience
-from t2g.weights import save_network
 
 
 def validation_scores(trainer: Trainer) -> dict[str, Any]:
@@ -40,6 +39,6 @@ class KeepBest(Patience, Callback):
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if self.improves(float(trainer.callback_metrics["valid_loss"]), module.step):
             if trainer.is_global_zero:
-                save_network(self.run / MODEL_FILE, module.average)
+                module.save_model(self.run / MODEL_FILE)
             self.record.best_step, self.record.valid = module.step, validation_scores(trainer)
         trainer.should_stop = self.ended

@@ -22,35 +22,27 @@ def submitted_job(run: Path) -> dict[str, Any] | None:
     return job | {"slurm_state": queue_state(job["slurm_job"])} if job.pop("run") == absolute(run) else None
 
 
-def _sweep_status(folder: Path) -> dict[str, Any]:
-    job, held, record = submitted_job(folder), is_held(folder), SweepRecord.load(folder)
+def status(folder: Path) -> dict[str, Any]:
+    """Of a run, or of a sweep."""
+    kind = SweepRecord if (folder / SWEEP_FILE).is_file() else RunRecord
+    kind.load(folder)
+    job = submitted_job(folder)
+    # Asked on both sides of the reading, so that a job that starts or ends meanwhile is not taken for a dead one.
+    held, record = is_held(folder), kind.load(folder)
     alive = (held or is_held(folder)) and record.state != "finished"
-    queued = bool(job and job["slurm_state"]) and not alive and record.state in ("running", "stopped")
+    opened = bool(record.job if isinstance(record, RunRecord) else record.fingerprint)
+    waits = bool(job and job["slurm_state"]) and not alive and record.state in ("running", "stopped")
+    queued = waits and job is not None and (job["slurm_state"] != "UNKNOWN" or not opened)
     if queued:
         record.state = "running"
     elif record.state == "running" and not alive:
-        record.state, record.error = "failed", "the sweep was killed, or its machine was lost."
+        what = "job" if isinstance(record, RunRecord) else "sweep"
+        record.state, record.error = "failed", f"the {what} was killed, or its machine was lost."
+        if job and not opened and isinstance(record, RunRecord):
+            record.error = f"SLURM job {job['slurm_job']} ended before it opened the run. Can its nodes see the folder?"
+    if isinstance(record, RunRecord):
+        record.checkpoint_step = next(iter(checkpoint_steps(folder)), None)
     result = record.result(folder)
-    for trial in (trial for trial in result["trials"] if trial["state"] == "running" and not alive):
+    for trial in (trial for trial in result.get("trials", []) if trial["state"] == "running" and not alive):
         trial["state"] = "waiting"
     return result | {"alive": alive, "queued": queued} | (job or {})
-
-
-def status(run: Path) -> dict[str, Any]:
-    if (run / SWEEP_FILE).is_file():
-        return _sweep_status(run)
-    RunRecord.load(run)
-    job = submitted_job(run)
-    # Asked on both sides of the reading, so that a job that starts or ends meanwhile is not taken for a dead one.
-    held, record = is_held(run), RunRecord.load(run)
-    alive = (held or is_held(run)) and record.state != "finished"
-    waits = bool(job and job["slurm_state"]) and not alive and record.state in ("running", "stopped")
-    queued = waits and job is not None and (job["slurm_state"] != "UNKNOWN" or record.job is None)
-    if queued:
-        record.state = "running"
-    elif record.state == "running" and not alive:
-        record.state, record.error = "failed", "the job was killed, or its machine was lost."
-        if job and record.job is None:
-            record.error = f"SLURM job {job['slurm_job']} ended before it opened the run. Can its nodes see the folder?"
-    record.checkpoint_step = next(iter(checkpoint_steps(run)), None)
-    return record.result(run) | {"alive": alive, "queued": queued} | (job or {})

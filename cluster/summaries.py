@@ -10,6 +10,7 @@ from data_pipeline.options import flag
 MOST_LINES = 60
 LISTED_PAIRS = 10
 SCORES = {"auc": "AUC", "accuracy": "accuracy", "logloss": "log loss", "rmse": "RMSE", "r2": "R2"}
+SCORES |= {"hr@10": "HR@10", "ndcg@10": "NDCG@10"}
 
 
 def dataset_facts(dataset: Dataset) -> dict[str, Any]:
@@ -26,7 +27,11 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
     ]
     facts = {key: value for key, value in asdict(target).items() if key in ("name", "task", "classes", "counts")}
     facts["positive"] = target.classes[1] if target.task == "binary" else None
-    return {"dataset": str(dataset.folder), "rows": dataset.rows, "target": facts, "columns": columns}
+    result = {"dataset": str(dataset.folder), "rows": dataset.rows, "target": facts, "columns": columns}
+    if schema.is_log:
+        result |= {"rows": dataset.rows | {"train": target.counts[0]}, "users": dataset.rows["train"]}
+        result["items"] = schema.features[1].values
+    return result
 
 
 def printable(name: str) -> str:
@@ -37,6 +42,9 @@ def describe_dataset(facts: dict[str, Any]) -> str:
     if "slurm_job" in facts:
         return f"SLURM job {facts['slurm_job']} will prepare {facts['dataset']}; its log is {facts['log']}"
     columns, target, rows = facts["columns"], facts["target"], facts["rows"]
+    sizes = f"{rows['train']:,} training, {rows['valid']:,} validation and {rows['test']:,} test"
+    if "users" in facts:
+        return f"{facts['users']:,} users and {facts['items']:,} items\n{sizes} events in {facts['dataset']}"
     names = [printable(column["name"]) for column in columns]
     width = max(map(len, ["column", *names[:MOST_LINES]]))
     lines = [f"{'column':{width}}  kind         missing  vocabulary"]
@@ -50,14 +58,14 @@ def describe_dataset(facts: dict[str, Any]) -> str:
         about += f", positive class {target['positive']!r} ({target['counts'][1] / rows['train']:.1%} of training rows)"
     elif target["classes"]:
         about += f", classes {listing(target['classes'])}"
-    sizes = f"{rows['train']:,} training, {rows['valid']:,} validation and {rows['test']:,} test rows"
-    return "\n".join([*lines, about, f"{sizes} in {facts['dataset']}"])
+    return "\n".join([*lines, about, f"{sizes} rows in {facts['dataset']}"])
 
 
 def describe_scores(scores: dict[str, Any]) -> str:
     known = (key for key in SCORES if key in scores)
     parts = (f"{SCORES[key]} {'undefined' if scores[key] is None else format(scores[key], '#.4g')}" for key in known)
-    return f"{', '.join(parts)} on {scores['rows']:,} rows"
+    text = f"{', '.join(parts)} on {scores['rows']:,} rows"
+    return f"{text}; among all items, {describe_scores(scores['all_items'])}" if "all_items" in scores else text
 
 
 def _describe_unfinished(run: dict[str, Any]) -> str:
@@ -128,6 +136,8 @@ def _verdict_on_groups(explanation: dict[str, Any]) -> str:
 
 
 def verdict(explanation: dict[str, Any]) -> str:
+    if "items" in explanation:
+        return "These are the model's links among items that share users. None is tested, and none shows a cause."
     if "groups" in explanation:
         return _verdict_on_groups(explanation)
     pairs, rows = explanation["pairs"], "test" if explanation["split"] == "test" else "validation"
@@ -155,7 +165,22 @@ def p_value(pair: dict[str, Any]) -> str:
     return "" if (chance := pair["p_value"]) is None else "< 1e-9" if chance < 1e-9 else f"{chance:.2g}"
 
 
+def item_name(item: dict[str, Any]) -> str:
+    return item.get("title") or item["item"]
+
+
+def _describe_neighbours(explanation: dict[str, Any]) -> str:
+    lines = [
+        printable(f"{item_name(item)}: {'; '.join(map(item_name, item['neighbours'][:3]))}")
+        for item in explanation["items"][:LISTED_PAIRS]
+    ]
+    files = f"every item's neighbours in {explanation['neighbours']}", f"report in {explanation['report']}"
+    return "\n".join([*lines, verdict(explanation), *files])
+
+
 def describe_explanation(explanation: dict[str, Any]) -> str:
+    if "items" in explanation:
+        return _describe_neighbours(explanation)
     shown = [pair for i, pair in enumerate(explanation["pairs"]) if i < LISTED_PAIRS or pair["confirmed"]]
     names = [f"{printable(pair['left'])} x {printable(pair['right'])}" for pair in shown]
     width, graph = max(map(len, ["pair", *names])), any("graph_weight" in pair for pair in shown)

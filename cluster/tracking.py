@@ -1,6 +1,5 @@
 """A finished run's options, metrics and scores, sent to MLflow or to any other Lightning logger."""
 
-import csv
 import os
 import sys
 from contextlib import redirect_stdout
@@ -12,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from cluster.run_folder import CONFIG_FILE, METRICS_FILE, RunRecord
+from cluster.run_folder import CONFIG_FILE, RunRecord, read_metrics
 from data_pipeline.errors import InputError
 from data_pipeline.options import Options, option
 from data_pipeline.progress import log
@@ -69,7 +68,7 @@ def track(run: Path, options: TrackingOptions, sweep: Path | None = None) -> Non
     if not options.wanted:
         return
     record, name = RunRecord.load(run), "-".join(run.parts[len(sweep.parts) :]) if sweep else run.name
-    rows = list(csv.DictReader((run / METRICS_FILE).read_text().splitlines()))
+    rows = read_metrics(run)
     scores = {
         f"{split}_{key}": value
         for split, own in (("best_valid", record.valid), ("test", record.test))

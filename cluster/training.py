@@ -16,6 +16,7 @@ from cluster.checkpoints import opened, take_up
 from cluster.devices import cores
 from cluster.endings import JobStopped
 from cluster.meeting import meet
+from cluster.models import OPTIONS
 from cluster.monitor import Monitor
 from cluster.options import TrainOptions
 from cluster.plan import Plan, Seat
@@ -28,6 +29,8 @@ from data_pipeline.datamodule import TableDataModule
 from data_pipeline.dataset import Dataset
 from data_pipeline.loader import StepLoader
 from data_pipeline.locations import location
+from t2g.items.module import ItemModule
+from t2g.items.options import ItemOptions
 from t2g.module import Table2GraphModule
 from t2g.options import ModelOptions
 
@@ -66,10 +69,11 @@ def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> N
     """Go on from the run's newest whole checkpoint, or from the start, to the end or to a signal."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"lightning\.")
-    run, model, options = location(plan.run), ModelOptions(**plan.model), TrainOptions(**plan.training)
+    run, model, options = location(plan.run), OPTIONS[plan.model["model"]](**plan.model), TrainOptions(**plan.training)
     record, dataset = RunRecord.load(run), Dataset(plan.dataset, options)
     data = Stretches(dataset, options.batch_size, model.seed)
-    module = Table2GraphModule(data, model)
+    assert isinstance(model, ModelOptions | ItemOptions)
+    module = ItemModule(data, model) if isinstance(model, ItemOptions) else Table2GraphModule(data, model)
     data.validate_every, module.steps = options.validate_every or 1, options.steps(module.rows)
     device, store = meet(plan, seat, scratch)
 

@@ -6,7 +6,10 @@ from lightning.pytorch import LightningDataModule
 
 from data_pipeline.dataset import Dataset
 from data_pipeline.loader import BatchLoader
+from data_pipeline.logs.loader import UserLoader
 from data_pipeline.order import VALIDATION_ROWS, default_batch_size
+
+VALIDATION_USERS = 8192
 
 
 class TableDataModule(LightningDataModule):
@@ -25,11 +28,16 @@ class TableDataModule(LightningDataModule):
         return self._loader("train", self.batch_size, seed=self.seed)
 
     def val_dataloader(self) -> BatchLoader:
-        return self._loader("valid", max(self.batch_size, 4096), most_rows=VALIDATION_ROWS)
+        return self._loader(
+            "valid",
+            max(self.batch_size, 4096),
+            most_rows=VALIDATION_USERS if self.dataset.schema.is_log else VALIDATION_ROWS,
+        )
 
     def test_dataloader(self) -> BatchLoader:
         return self._loader("test", max(self.batch_size, 4096))
 
     def _loader(self, split: str, size: int, seed: int | None = None, most_rows: int | None = None) -> BatchLoader:
         rank, workers = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-        return BatchLoader(self.dataset, split, size, seed=seed, rank=rank, workers=workers, most_rows=most_rows)
+        kind = UserLoader if self.dataset.schema.is_log else BatchLoader
+        return kind(self.dataset, split, size, seed=seed, rank=rank, workers=workers, most_rows=most_rows)

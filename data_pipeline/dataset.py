@@ -21,7 +21,8 @@ from data_pipeline.schema import ENCODER_FILE, FIRST_VALUE, SCHEMA_FILE, Schema
 from data_pipeline.storage import read_record, write_record
 
 MANIFEST_FILE = "manifest.json"
-VERSION = 1
+VERSION, TABLE_VERSION = 2, 1
+"""Version 2 is that of a log, whose rows are users' histories."""
 SPLITS = ("train", "valid", "test")
 
 
@@ -66,10 +67,12 @@ def _fingerprint(folder: Path, shards: dict[str, list[Shard]]) -> str:
     return digest.hexdigest()
 
 
-def write_manifest(folder: Path, shards: dict[str, list[Shard]], options: dict[str, Any]) -> None:
+def write_manifest(
+    folder: Path, shards: dict[str, list[Shard]], options: dict[str, Any], version: int = TABLE_VERSION
+) -> None:
     listed = {split: [asdict(shard) for shard in shards[split]] for split in SPLITS}
     content = {"fingerprint": _fingerprint(folder, shards), "options": options, "shards": listed}
-    write_record(folder / MANIFEST_FILE, "dataset", VERSION, content)
+    write_record(folder / MANIFEST_FILE, "dataset", version, content)
 
 
 class Dataset:
@@ -102,12 +105,16 @@ class Dataset:
                 if found != shard.sha256:
                     raise InputError(f"{self.folder / shard.file} has changed since it was prepared.")
 
-    def map(self, split: str, index: int) -> Rows:
+    def read(self, split: str, index: int) -> pa.RecordBatch:
         """One shard, as read-only views of its mapped file. The mapping ends when they are dropped."""
         shard = self.shards[split][index]
         path = self.folder / shard.file
         with self.cache.fetched(path, shard.sha256, shard.bytes) if self.cache else nullcontext(path) as local:
-            batch = _read(local).to_batches()[0]
+            return read_mapped(local).to_batches()[0]
+
+    def map(self, split: str, index: int) -> Rows:
+        """A table's shard as arrays."""
+        batch = self.read(split, index)
 
         def matrix(name: str) -> np.ndarray:
             if name not in batch.schema.names:
@@ -132,7 +139,7 @@ class Dataset:
 
     def vocabulary(self) -> pa.Table:
         """The `value` and `count` of each feature's own values, feature after feature, in code order."""
-        return _read(self.folder / ENCODER_FILE)
+        return read_mapped(self.folder / ENCODER_FILE)
 
     def code_counts(self) -> np.ndarray:
         """How many training rows hold each code, feature after feature. Infinite for a code that values share."""
@@ -147,7 +154,7 @@ class Dataset:
         )
 
 
-def _read(path: Path) -> pa.Table:
+def read_mapped(path: Path) -> pa.Table:
     try:
         with open_bytes(path) if is_url(path) else pa.memory_map(str(path)) as file:
             return pa.ipc.open_file(file).read_all()

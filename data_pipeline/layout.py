@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,9 @@ from data_pipeline.options import ReadOptions
 from data_pipeline.schema import MISSING_NUMBERS
 
 SAMPLE_ROWS = 200
-SEPARATORS = "\t;|,"
+MOVIELENS_SEPARATOR, STAND_IN = "::", "\x1f"
+"""Parsers take one character, so the first is read as the second."""
+SEPARATORS = ("\t", ";", "|", ",", MOVIELENS_SEPARATOR)
 """A tie goes to the earlier one, since a comma is the likeliest to stand inside a value."""
 
 
@@ -27,6 +30,8 @@ class Expected:
     """The columns of a file without a header, in order."""
     optional: str | None = None
     """The one among them that such a file may lack."""
+    bare: bool = False
+    """A first row with none of the names is data, unless it plainly is a header."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,11 @@ class _Record:
 
 
 def find_layout(path: Path, text: str, options: ReadOptions, expected: Expected) -> Layout:
-    samples = {separator: _sample(text, separator) for separator in _separators(options)}
+    candidates = _separators(options)
+    samples = {x: _sample(text, x) for x in candidates if x in text or x == "," or len(candidates) == 1}
     separator = max(samples, key=lambda candidate: _regularity(samples[candidate]))
     if not _regularity(samples[separator]):
-        separator = list(samples)[-1]
+        separator = "," if "," in samples else separator
     records = samples[separator]
     if not records:
         raise InputError(f"{path} is empty.")
@@ -59,7 +65,8 @@ def find_layout(path: Path, text: str, options: ReadOptions, expected: Expected)
     has_header = start is not None
     if start is None:
         start = next((i for i, record in enumerate(records) if len(record.cells) > 1), 0) if width > 1 else 0
-        guessed = options.header == "auto" and _looks_like_header(records[start:], unsure=not expected.positional)
+        unsure, bare = not expected.positional, expected.bare or separator == MOVIELENS_SEPARATOR
+        guessed = options.header == "auto" and _looks_like_header(records[start:], unsure, bare)
         has_header = options.header == "yes" or guessed
     top = records[start]
     titles = records[start - 1].last_line if start else 0
@@ -71,16 +78,29 @@ def find_layout(path: Path, text: str, options: ReadOptions, expected: Expected)
     return Layout(separator, names, True, titles, top.last_line + 1)
 
 
-def _separators(options: ReadOptions) -> str:
+def as_csv(text: str, separator: str) -> tuple[str, str]:
+    """Whole lines as a CSV parser takes them, and their separator. In MovieLens's files a quote is plain text."""
+    if separator != MOVIELENS_SEPARATOR:
+        return text, separator
+    text = text.replace(separator, STAND_IN)
+    return re.sub(f'[^{STAND_IN}\n"]*"[^{STAND_IN}\n]*', _quoted, text) if '"' in text else text, STAND_IN
+
+
+def _quoted(field: re.Match[str]) -> str:
+    return '"' + field[0].replace('"', '""') + '"'
+
+
+def _separators(options: ReadOptions) -> tuple[str, ...]:
     if options.separator is None:
         return SEPARATORS
     separator = "\t" if options.separator.lower() in ("tab", r"\t") else options.separator
-    if len(separator.encode()) != 1 or separator in '"\r\n':
-        raise InputError(f"--separator takes one ASCII character or 'tab', not {options.separator!r}.")
-    return separator
+    if separator != MOVIELENS_SEPARATOR and (len(separator.encode()) != 1 or separator in '"\r\n'):
+        raise InputError(f"--separator takes one ASCII character, '::' or 'tab', not {options.separator!r}.")
+    return (separator,)
 
 
 def _sample(text: str, separator: str) -> list[_Record]:
+    text, separator = as_csv(text, separator)
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     records, line = [], 0
     with suppress(csv.Error):  # reading the rows reports it, with its line
@@ -119,7 +139,7 @@ def _is_data(cells: list[str]) -> bool:
     return sum(map(bool, cells)) > 2 and any(map(_is_number, cells))
 
 
-def _looks_like_header(records: list[_Record], unsure: bool) -> bool:
+def _looks_like_header(records: list[_Record], unsure: bool, bare: bool) -> bool:
     top, rows = records[0].cells, [record.cells for record in records[1:]]
     columns = [[row[i] for row in rows if len(row) == len(top)] for i in range(len(top))]
     for cell, column in zip(top, columns, strict=True):
@@ -130,7 +150,7 @@ def _looks_like_header(records: list[_Record], unsure: bool) -> bool:
     if len(top) > 2 and top == [str(i) for i in range(len(top))]:
         return True  # pandas's default names
     repeated = sum(cell in column for cell, column in zip(top, columns, strict=True))
-    return unsure and not any(map(_is_number, top)) and repeated * 2 < len(top)
+    return unsure and not bare and not any(map(_is_number, top)) and repeated * 2 < len(top)
 
 
 def _is_number(cell: str) -> bool:

@@ -1,9 +1,9 @@
 """Whole batches from mapped shards, with no Python work for each row."""
 
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import chain, count, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -67,14 +67,20 @@ class BatchLoader:
         """An epoch's batches after the first `skipped`, which are not read."""
         order = RowOrder([shard.rows for shard in self.dataset.shards[self.split]], self.seed, epoch)
         # Mapped pages count as the process's memory, so only the shard in use stays mapped.
-        mapped = lru_cache(maxsize=1)(partial(self.dataset.map, self.split))
+        mapped = lru_cache(maxsize=1)(self._map)
         for first in range(skipped * self.batch_size, self.rows, self.batch_size):
             size = min(self.batch_size, self.rows - first)
             start, stop = worker_share(size, self.rank, self.workers)
-            parts: list[Rows] = [mapped(shard).take(rows) for shard, rows in order.locate(first + start, first + stop)]
+            parts = [mapped(shard).take(rows) for shard, rows in order.locate(first + start, first + stop)]
             parts = parts or [mapped(int(order.shards[-1])).take(np.arange(0))]
-            codes, numbers, target, row, weight = map(torch.from_numpy, Rows.joined(parts))
-            yield Batch(codes, numbers, target, row, weight, start, size)
+            yield self._batch(parts, start, size)
+
+    def _map(self, shard: int) -> Any:
+        return self.dataset.map(self.split, shard)
+
+    def _batch(self, parts: list[Any], start: int, size: int) -> Any:
+        codes, numbers, target, row, weight = map(torch.from_numpy, parts[0] if len(parts) == 1 else Rows.joined(parts))
+        return Batch(codes, numbers, target, row, weight, start, size)
 
 
 class StepLoader:

@@ -73,11 +73,17 @@ class ReadOptions(Options):
     drop_unlabelled: bool = option(False, "leave out rows that have no target, instead of stopping")
 
 
+TABLE_ONLY = ("target", "task", "positive", "weight", "numeric", "fractions", "fold", "protocol", "min_count", "format")
+
+
 @dataclass(frozen=True, kw_only=True)
 class PrepareOptions(ReadOptions, SeedOptions):
     """How a table becomes a dataset. See docs/data.md."""
 
     target: str | None = option(None, "the column to predict: its name, or 'last'")
+    user: str | None = option(None, "for a log of who chose what: the column of the users")
+    item: str | None = option(None, "for such a log: the column of the items")
+    negatives: tuple[str, ...] = option((), "for such a log: the items to rank each test item among", whole="SOURCE")
     task: Literal["auto", "binary", "multiclass", "regression"] = option("auto", "the kind of target")
     positive: str | None = option(None, "the positive class (default: 1, true or yes; otherwise the rarer one)")
     weight: str | None = option(None, "a column of weights for the rows, which is not used to predict")
@@ -90,7 +96,7 @@ class PrepareOptions(ReadOptions, SeedOptions):
     )
     fractions: tuple[float, ...] = option((8.0, 1.0, 1.0), "shares of the training, validation and test rows")
     fold: tuple[int, ...] = option((), "I,K,R: of all but the test rows, fold I (from 0) of K validates, in draw R")
-    time_column: str | None = option(None, "a date or number: the earliest rows train, the latest test")
+    time_column: str | None = option(None, "a date or number: the earliest rows (of each user) train, the latest test")
     valid: tuple[str, ...] = option((), "a separate validation source (repeatable)", whole="SOURCE")
     test: tuple[str, ...] = option((), "a separate test source (repeatable)", whole="SOURCE")
     protocol: Literal["default", "bars"] = option(
@@ -110,6 +116,10 @@ class PrepareOptions(ReadOptions, SeedOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if (self.user is None) != (self.item is None) or (self.negatives and self.user is None):
+            raise InputError("a log needs both --user and --item.")
+        for name in (name for name in TABLE_ONLY if self.user and getattr(self, name) != getattr(PrepareOptions, name)):
+            raise InputError(f"{flag(name)} is for a table, and does not go with --user and --item.")
         shares = self.fractions
         if len(shares) != 3 or not all(map(isfinite, shares)) or min(shares[:2]) <= 0 or shares[2] < 0:
             raise InputError("--fractions takes three shares such as 8,1,1. Only the last, for test rows, may be 0.")

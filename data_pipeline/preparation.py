@@ -22,6 +22,7 @@ from data_pipeline.journal import Journal, Spread, in_turn
 from data_pipeline.labels import class_counts, report_left_out
 from data_pipeline.layout import Expected
 from data_pipeline.locations import absolute, location
+from data_pipeline.logs.preparation import open_log, prepare_log
 from data_pipeline.options import PrepareOptions
 from data_pipeline.parts import cuts, grouped, stretches
 from data_pipeline.passes import Part, Passes, load_encoder
@@ -47,7 +48,10 @@ def prepare(
 
     spread: runs the tasks of a pass. Where they run does not change the dataset.
     """
-    job = _Preparation([sources] if isinstance(sources, str | Path) else sources, location(absolute(out)), options)
+    sources = [sources] if isinstance(sources, str | Path) else sources
+    if options.user:
+        return prepare_log(sources, location(out), options)
+    job = _Preparation(sources, location(absolute(out)), options)
     with preparing_in(location(out)):
         journal = Journal(begin(job.passes.out, job.passes.identity), spread)
         uncut: set[str] = set()
@@ -65,7 +69,7 @@ def prepare(
 
 def check_sources(sources: Sequence[str], out: Path, options: PrepareOptions) -> list[str]:
     """Raise those errors of `prepare` that the files' first lines show. Returns the columns to predict from."""
-    return _Preparation(sources, out, options).roles.features
+    return open_log(sources, options).names if options.user else _Preparation(sources, out, options).roles.features
 
 
 def _by_key(extents: Iterable[tuple[int, Extent]]) -> dict[int, list[Extent]]:

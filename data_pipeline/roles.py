@@ -30,7 +30,9 @@ def assign_roles(file: OpenFile, options: PrepareOptions) -> Roles:
     path = file.file.path
     name = options.target or ("label" if options.format == "criteo" else None)
     if name is None:
-        raise InputError(f"name the column to predict with --target. {suggestion('', file.names)}")
+        raise InputError(
+            f"name the column to predict with --target, or a log's --user and --item. {suggestion('', file.names)}"
+        )
     target = file.names[-1] if name == "last" and not match_name(name, file.names) else file.find(name)
     if "" in file.own_names:
         log.warning(f"{path}: left out column {file.own_names.index('') + 1}, and any other that has no name.")

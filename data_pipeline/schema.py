@@ -22,8 +22,9 @@ MISSING_LABELS = ("", "?", "na", "n/a", "nan", "null", "<na>", "#n/a", r"\n")
 MISSING_NUMBERS = (*MISSING_LABELS, "none", "nat", "-", "--", ".", "-nan", "#div/0!", "#value!", "#ref!", "#num!")
 """In lower case. A category keeps these as text, since 'NA' may be Namibia."""
 
-Task = Literal["binary", "multiclass", "regression"]
+Task = Literal["binary", "multiclass", "regression", "ranking"]
 SCORE_NAMES = {"binary": ("auc", "logloss"), "multiclass": ("accuracy", "logloss"), "regression": ("r2", "rmse")}
+SCORE_NAMES["ranking"] = ("ndcg@10", "hr@10")
 LIMIT = 6.0
 """Standardised numbers are clipped to this many deviations."""
 
@@ -115,6 +116,11 @@ class Schema:
     """The order of the columns, if the training files had no header."""
     missing: tuple[str, ...] = ()
     """The user's own spellings of a missing value."""
+
+    @property
+    def is_log(self) -> bool:
+        """A log's two features are its users and its items."""
+        return self.target.task == "ranking"
 
     @property
     def columns(self) -> list[str]:

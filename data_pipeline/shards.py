@@ -66,7 +66,11 @@ def _column(values: np.ndarray) -> pa.Array:
 
 def seal(scratch: Path, extents: Sequence[Extent], key: int, out: Path) -> Shard:
     table = pa.concat_tables(read_spilled(scratch, extents)).sort_by("place").drop_columns("place").combine_chunks()
-    name = "{}-{:05}.arrow".format(*shard_of(key))
+    return write_shard(out, *shard_of(key), table)
+
+
+def write_shard(out: Path, split: str, number: int, table: pa.Table) -> Shard:
+    name = f"{split}-{number:05}.arrow"
     with replacing(out / name) as partial:
         with partial.open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
             writer.write_table(table)

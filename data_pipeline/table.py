@@ -65,15 +65,20 @@ def match_name(name: str, names: Sequence[str]) -> str | None:
     return matches[0] if len(matches) == 1 else None
 
 
+def start_of(file: SourceFile, encoding: str) -> str:
+    with closing(read_blocks(file.path, encoding)) as blocks:
+        return checked_bytes(file.path, next(blocks, ("", 0))[0], 1, encoding).decode()
+
+
 class OpenFile:
     """A file whose columns are known."""
 
     def __init__(self, file: SourceFile, options: ReadOptions, expected: Expected) -> None:
         self.file, self.encoding, self.layout = file, options.encoding, None
+        self.aliases: dict[str, str] = {}
+        """Other names under which its columns may be asked for."""
         if file.kind == "text":
-            with closing(read_blocks(file.path, options.encoding)) as blocks:
-                start = checked_bytes(file.path, next(blocks, ("", 0))[0], 1, options.encoding).decode()
-            self.layout = find_layout(file.path, start, options, expected)
+            self.layout = find_layout(file.path, start_of(file, options.encoding), options, expected)
             if self.layout.title_lines:
                 log.warning(f"{file.path}: took the first {self.layout.title_lines} line(s) for a title.")
         self.own_names = self.layout.names if self.layout else column_names(file)
@@ -84,7 +89,7 @@ class OpenFile:
             raise InputError(f"{file.path}{line}: duplicate column name {listing(repeated)}. Give each its own name.")
 
     def find(self, name: str) -> str:
-        if (found := match_name(name, self.names)) is not None:
+        if (found := match_name(self.aliases.get(name, name), self.names)) is not None:
             return found
         if not self.has_header:
             raise InputError(

@@ -4,6 +4,7 @@ import csv
 import io
 import unicodedata
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 
 from data_pipeline.errors import InputError, damage
-from data_pipeline.layout import Layout
+from data_pipeline.layout import Layout, as_csv
 from data_pipeline.locations import open_bytes, read_range
 from data_pipeline.sources import COMPRESSIONS, Span
 
@@ -56,10 +57,12 @@ def read_text(
     path: Path, layout: Layout, encoding: str, span: Span | None
 ) -> Iterator[tuple[pl.DataFrame, np.ndarray, int]]:
     """Frames with columns '0', '1', ..., the line of each row, and the bytes read so far."""
-    line, unfinished = span.line if span else 1, ""
+    line, unfinished, separator = span.line if span else 1, "", layout.separator
     for block, position in read_blocks(path, encoding, span):
         *above, block = block.split("\n", max(0, layout.first_line - line))
         line += len(above)
+        block, plain = as_csv(block, separator)
+        layout = replace(layout, separator=plain)
         data = checked_bytes(path, unfinished + block, line, encoding)
         count = data.count(b"\n")
         frame, lines, unfinished = _parse_regular(data, count, layout), np.arange(line, line + count), ""

@@ -4,10 +4,14 @@ from dataclasses import dataclass, replace
 from math import isfinite
 from typing import Self
 
+import numpy as np
+
+from data_pipeline.errors import InputError
 from data_pipeline.options import Options, option
 from data_pipeline.order import VALIDATION_ROWS, default_batch_size
 
-MOST_CHECKS = 40
+MOST_CHECKS, LOG_CHECKS = 40, 10
+MOST_USERS = 4096
 LEAST_STEPS = 200
 """The loss often stands still for a while before an interaction is found, so no run stops sooner."""
 
@@ -37,6 +41,18 @@ class Schedule(Length):
         affordable = 3 * min(rows["valid"], VALIDATION_ROWS) // batch_size
         interval = min(each_epoch, max(1, affordable, decided.steps(rows["train"]) // MOST_CHECKS))
         return replace(decided, validate_every=self.validate_every or interval)
+
+    def for_log(self, rows: dict[str, int]) -> Self:
+        """The same, where a row is a user."""
+        if (self.batch_size or 0) > MOST_USERS:
+            raise InputError(f"--batch-size counts the users of a log, and takes {MOST_USERS:,} at most.")
+        batch_size = self.batch_size or min(512, max(32, 1 << max(0, (rows["train"] // 40).bit_length() - 1)))
+        each_epoch = -(-rows["train"] // batch_size)
+        usual = None if self.max_steps else int(np.clip(6000 // each_epoch, 1, 30))
+        decided = replace(self, batch_size=batch_size, epochs=self.epochs or usual).for_table(rows)
+        return replace(
+            decided, validate_every=self.validate_every or max(1, decided.steps(rows["train"]) // LOG_CHECKS)
+        )
 
     def steps(self, rows: int) -> int:
         assert self.batch_size is not None and self.epochs is not None

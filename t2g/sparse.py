@@ -8,6 +8,8 @@ from torch import Tensor
 
 PRIOR_SQUARES = 1.0
 """Where Adagrad's sums start. A row's steps stay small until its gradients, summed over table rows, reach this."""
+ROWS_AT_ONCE = 512
+"""Few enough to stay in a CPU's cache."""
 
 
 class RowGradients(NamedTuple):
@@ -31,23 +33,56 @@ class RowGradients(NamedTuple):
         return RowGradients(rows, sums)
 
 
-class RowAdagrad(torch.optim.Optimizer):
-    """Adagrad with one sum of squares for each row of a table. Set `gradients`, each row once, before a step."""
+class RowOptimizer(torch.optim.Optimizer):
+    """Changes only some rows of one table. Set `gradients`, each row once, before a step."""
 
-    def __init__(self, table: Tensor, lr: float) -> None:
-        super().__init__([table], {"lr": lr})
-        self.state[table]["squares"] = table.new_full((len(table),), PRIOR_SQUARES)
-        self.gradients: RowGradients | None = None
+    gradients: RowGradients | None = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         result = closure() if closure else None
         if self.gradients is not None:
             group = self.param_groups[0]
-            table, rows, values = group["params"][0], self.gradients.rows.long(), self.gradients.values.float()
-            squares = self.state[table]["squares"]
-            totals = squares[rows] + values.square().mean(dim=1)
-            squares.index_copy_(0, rows, totals)
-            steps = values * (group["lr"] / totals.sqrt()).unsqueeze(1)
-            table.index_copy_(0, rows, table.index_select(0, rows).sub_(steps))
+            self.update(group["params"][0].detach(), self.state[group["params"][0]], self.gradients, group["lr"])
             self.gradients = None
         return result
+
+    def update(self, table: Tensor, state: dict[str, Tensor], gradients: RowGradients, rate: float) -> None:
+        raise NotImplementedError
+
+
+class RowAdagrad(RowOptimizer):
+    """Adagrad with one sum of squares for each row."""
+
+    def __init__(self, table: Tensor, lr: float) -> None:
+        super().__init__([table], {"lr": lr})
+        self.state[table]["squares"] = table.new_full((len(table),), PRIOR_SQUARES)
+
+    def update(self, table: Tensor, state: dict[str, Tensor], gradients: RowGradients, rate: float) -> None:
+        rows, values = gradients.rows.long(), gradients.values.float()
+        totals = state["squares"][rows] + values.square().mean(dim=1)
+        state["squares"].index_copy_(0, rows, totals)
+        table.index_copy_(0, rows, table.index_select(0, rows).sub_(values * (rate / totals.sqrt()).unsqueeze(1)))
+
+
+class RowAdamW(RowOptimizer):
+    """AdamW in which a row's time passes only in the steps that touch it."""
+
+    def __init__(self, table: Tensor, lr: float, decay: float) -> None:
+        super().__init__([table], {"lr": lr})
+        self.decay = decay
+        self.state[table] = {"means": torch.zeros_like(table), "squares": torch.zeros_like(table)}
+        self.state[table]["touches"] = table.new_zeros(len(table), 1)
+
+    def update(self, table: Tensor, state: dict[str, Tensor], gradients: RowGradients, rate: float) -> None:
+        for rows, values in zip(
+            gradients.rows.long().split(ROWS_AT_ONCE), gradients.values.split(ROWS_AT_ONCE), strict=True
+        ):
+            kept = [table, state["means"], state["squares"], state["touches"]]
+            weights, means, squares, touches = own = [each.index_select(0, rows) for each in kept]
+            touches += 1
+            means.lerp_(values := values.float(), 0.1)
+            squares.lerp_(values.square(), 0.001)
+            scale = (squares / (1 - 0.999**touches)).sqrt_().add_(1e-8).mul_(1 - 0.9**touches)
+            weights.mul_(1 - rate * self.decay).addcdiv_(means, scale, value=-rate)
+            for whole, part in zip(kept, own, strict=True):
+                whole.index_copy_(0, rows, part)

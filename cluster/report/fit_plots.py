@@ -1,9 +1,13 @@
 """Figures of how a model learned, and how well it predicts."""
 
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, label, svg
+from cluster.run_folder import RunRecord, read_metrics
 
 MOST_POINTS = 400
 GROUPS = 10
@@ -25,6 +29,15 @@ def curves(metrics: list[dict[str, str]], names: dict[str, str], unit: str, best
     axes.set(xlabel="step", ylabel=unit)
     axes.legend()
     return axes
+
+
+def learning(run: Path, names: dict[str, str], unit: str) -> dict[str, Any]:
+    """The figure `loss`, of those two columns, and `reward` if the run had one."""
+    metrics = read_metrics(run)
+    facts = {"loss": curves(metrics, names, unit, RunRecord.load(run).best_step)}
+    if any(row["reward"] for row in metrics):
+        facts["reward"] = curves(metrics, {"reward": "reward", "reward_average": "average"}, "reward", None)
+    return facts
 
 
 def roc_points(chances: np.ndarray, truth: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """The report of a Group FHIM run."""
 
-import csv
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from matplotlib.ticker import LogLocator
 from cluster.report import interaction_plots
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, heatmap, label, svg
 from cluster.report.layout import Held, fill, run_facts, unit_of
-from cluster.run_folder import METRICS_FILE, RunRecord
+from cluster.run_folder import RunRecord, read_metrics
 from data_pipeline.errors import listing
 from data_pipeline.schema import Target
 
@@ -33,7 +32,7 @@ def render(
         facts["heatmap"] = group_heatmap(groups, pairs, unit)
     if frequencies:
         facts["frequencies"] = frequency_bars(frequencies, {(x["left"], x["right"]): x["confirmed"] for x in pairs})
-    rows = list(csv.DictReader((run / METRICS_FILE).read_text().splitlines()))
+    rows = read_metrics(run)
     for name, crossed in (("lambda_linear", False), ("lambda_factors", True)):
         if own := [row for row in rows if bool(row["lambda_factors"]) == crossed]:
             fixed = len({row[name] for row in own}) == 1

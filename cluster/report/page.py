@@ -1,6 +1,5 @@
 """The report of a network's run."""
 
-import csv
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,6 @@ import pyarrow as pa
 
 from cluster.report import fit_plots, interaction_plots
 from cluster.report.layout import fill, run_facts, unit_of
-from cluster.run_folder import METRICS_FILE, RunRecord
 from data_pipeline.dataset import Rows
 from t2g.interactions.effects import pair_effect
 from t2g.interactions.probe import Probe
@@ -29,7 +27,8 @@ def render(
     facts["importance"] = interaction_plots.importance(
         dict(list(ranking.importance.items())[:MOST_BARS]), unit_of(target)
     )
-    return fill("columns.html", facts | _pairs(probe, ranking, rows, vocabulary) | _learning(run, RunRecord.load(run)))
+    facts |= fit_plots.learning(run, {"loss": "training", "valid_loss": "validation"}, "loss")
+    return fill("columns.html", facts | _pairs(probe, ranking, rows, vocabulary))
 
 
 def _pairs(probe: Probe, ranking: Ranking, rows: Rows, vocabulary: pa.ChunkedArray) -> dict[str, Any]:
@@ -53,14 +52,4 @@ def _pairs(probe: Probe, ranking: Ranking, rows: Rows, vocabulary: pa.ChunkedArr
         names = [probe.columns[i] for i in shown]
         facts["adjacency"] = interaction_plots.adjacency(ranking.graph[np.ix_(shown, shown)], names)
         facts["cut"] = f", among the {len(shown)} most important columns" if len(shown) < len(place) else ""
-    return facts
-
-
-def _learning(run: Path, record: RunRecord) -> dict[str, Any]:
-    metrics = list(csv.DictReader((run / METRICS_FILE).read_text().splitlines()))
-    facts = {
-        "loss": fit_plots.curves(metrics, {"loss": "training", "valid_loss": "validation"}, "loss", record.best_step)
-    }
-    if any(row["reward"] for row in metrics):
-        facts["reward"] = fit_plots.curves(metrics, {"reward": "reward", "reward_average": "average"}, "reward", None)
     return facts

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from cluster.models import FHIM
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, heatmap, label, svg
 from cluster.report.layout import fill
-from cluster.run_folder import GRAPH_FILE, METRICS_FILE, MODEL_FILE
+from cluster.run_folder import GRAPH_FILE, MODEL_FILE, read_metrics
 from cluster.summaries import describe_scores
 from cluster.sweep.record import LOWER_IS_BETTER, SweepRecord, trial_run
 from cluster.sweep.table import in_order, score_text, setting, shown
@@ -96,7 +96,7 @@ def surface(trials: Trials, pair: tuple[str, str], metric: str) -> Axes:
 
 
 def _curve(run: Path, metric: str) -> np.ndarray:
-    rows = csv.DictReader((run / METRICS_FILE).read_text().splitlines())
+    rows = read_metrics(run)
     return np.array(
         [(row["step"], row[f"valid_{metric}"]) for row in rows if "step" in row and row[f"valid_{metric}"]], dtype=float
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.configuration import Configuration, with_absolute_paths
-from cluster.models import STEPPING
+from cluster.models import OPTIONS, STEPPING, check_kind
 from cluster.options import JobOptions
 from cluster.runs import check_columns, refuse_other_preparation
 from cluster.settings import build
@@ -32,6 +32,11 @@ class Definition:
         self.corners = [self.configuration(params, self.sources[0]) for params in self.space.corners()]
         self.given = Dataset(self.sources[0], self.corners[0].training) if self._whole().names_a_dataset() else None
         """The dataset, if the source is one."""
+        is_log = self.given.schema.is_log if self.given else bool(self.preparing.user)
+        for config in self.corners:
+            check_kind(config.model, is_log)
+        if is_log and self.options.folds:
+            raise InputError("--folds is for a table. A log has one validation item for each user.")
         if self.given:
             refuse_other_preparation(self.given, self.preparing)
         if self.options.folds:
@@ -72,11 +77,17 @@ class Definition:
         }.values():
             check_columns(model, columns)
 
+    def _is_default(self, name: str, value: Any) -> bool:
+        group = next(
+            (OPTIONS[x] for x in self.space.models if name != "model" and hasattr(OPTIONS[x], name)), GROUPS[name]
+        )
+        return value == getattr(group, name)
+
     def _fixed(self) -> dict[str, Any]:
         own = {
             name: value for name, value in self.base.items() if name not in CHANGEABLE and name not in self.space.names
         }
-        chosen = {name: value for name, value in own.items() if value != getattr(GROUPS[name], name)}
+        chosen = {name: value for name, value in own.items() if not self._is_default(name, value)}
         chosen |= {
             name: value for name, value in asdict(self.preparing).items() if value != getattr(PrepareOptions, name)
         }

@@ -19,8 +19,8 @@ class SweepOptions(Options):
     trials: int | None = option(None, "most trials (default: the whole grid, or 20)", least=1, most=MOST_RUNS)
     minutes: float | None = option(None, "start no trial once the sweep has run this long", least=0)
     asha: bool = option(False, "stop the poorer two thirds of the trials after 12%% of their steps, and again at 36%%")
-    metric: Literal["auto", "auc", "accuracy", "r2", "rmse", "logloss", "loss"] = option(
-        "auto", "the validation score that picks the winner; auto is auc, accuracy or r2"
+    metric: Literal["auto", "auc", "accuracy", "r2", "rmse", "logloss", "ndcg@10", "hr@10", "loss"] = option(
+        "auto", "the validation score that picks the winner; auto is auc, accuracy, r2 or ndcg@10"
     )
     folds: int | None = option(None, "cross-validate on all but the test rows", least=2, most=100)
     repeats: int = option(1, "times that the folds are drawn", least=1, most=100)

@@ -13,6 +13,7 @@ from cluster.sweep.options import MOST_RUNS, SweepOptions
 from data_pipeline.errors import InputError, suggestion
 from data_pipeline.locations import absolute
 from data_pipeline.options import Options, PrepareOptions, flag
+from t2g.items.options import ITEM_MODELS
 
 Params = dict[str, Any]
 GROUPS: dict[str, type[Options]] = {
@@ -23,6 +24,7 @@ USUAL_GRIDS: dict[str, dict[str, list[Any]]] = {
     "table2graph": {"lambda1": [0.0, 0.003, 0.01, 0.03], "lambda2": [0.0003, 0.001, 0.003]},
     FHIM: {"lambda_linear": [0.03, 0.01, 0.003, 0.001], "lambda_factors": [0.1, 0.03, 0.01, 0.003, 0.001]},
 }
+USUAL_GRIDS |= {x: {"weight_decay": [0.1, 0.3, 1.0], "embedding_learning_rate": [0.003, 0.01]} for x in ITEM_MODELS}
 BASELINE_GRID = {"value_dropout": [3.0, 10.0, 30.0], "learning_rate": [0.003, 0.01, 0.03]}
 USUAL_TRIALS = 20
 
@@ -47,7 +49,7 @@ def _named(option: str, texts: Sequence[str], form: str) -> Iterator[tuple[str, 
 
 
 def _idle(model: str) -> set[str]:
-    return unused_by(model) | (set() if model == "table2graph" else GRAPH_ONLY)
+    return unused_by(model) | (set() if model in ("table2graph", *ITEM_MODELS) else GRAPH_ONLY)
 
 
 class Space:

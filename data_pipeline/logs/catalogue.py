@@ -1,0 +1,64 @@
+"""A log's users and items, as its encoder holds them, and all that each user is known to have chosen."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from data_pipeline.dataset import Dataset, read_mapped
+from data_pipeline.logs.lists import UNKNOWN, Lists
+from data_pipeline.schema import ENCODER_FILE, Schema
+from data_pipeline.storage import replacing
+
+HISTORIES_FILE = "histories.arrow"
+
+
+def codes_of(ids: pa.Array | pa.ChunkedArray, known: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    return pc.index_in(ids.cast(known.type), known).fill_null(UNKNOWN).to_numpy().astype(np.int64)
+
+
+class Catalogue:
+    """Of a dataset folder or a run folder. Codes count from 0."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.schema, table = folder, Schema.load(folder), read_mapped(folder / ENCODER_FILE)
+        users, self._items = table.slice(0, count := self.schema.features[0].values), table.slice(count)
+        self.users, self.items = users["value"], self._items["value"]
+        self.counts: np.ndarray = self._items["count"].to_numpy()
+        """The training events of each item."""
+
+    def links(self, column: str = "links") -> Lists:
+        """Each item's candidate neighbours, nearest first; or with 'shared', the users who chose both."""
+        return Lists.of(self._items[column])
+
+    @cached_property
+    def _histories(self) -> pa.ChunkedArray:
+        return read_mapped(self.folder / HISTORIES_FILE)["history"]
+
+    def histories(self, users: np.ndarray) -> Lists:
+        """Only a run folder has them. An UNKNOWN user's is empty."""
+        chunks, owners, values = self._histories.chunks, [np.arange(0)], [np.arange(0)]
+        starts = np.cumsum([0, *map(len, chunks)])
+        which = np.searchsorted(starts, users, side="right") - 1
+        for chunk in np.unique(which[which >= 0]):  # a take across the chunks would copy them all
+            own = np.flatnonzero(which == chunk)
+            lists = Lists.of(chunks[chunk].take(users[own] - starts[chunk]))
+            owners.append(own[lists.owners])
+            values.append(lists.values)
+        return Lists.of_pairs(np.concatenate(owners), np.concatenate(values), len(users))
+
+
+def copy_histories(dataset: Dataset, run: Path) -> None:
+    """So that the run can predict without its dataset."""
+    schema = pa.schema({"history": pa.list_(pa.int32())})
+    with (
+        replacing(run / HISTORIES_FILE) as partial,
+        partial.open("wb") as file,
+        pa.ipc.new_file(file, schema) as writer,
+    ):
+        for shard in (dataset.read("train", i) for i in range(len(dataset.shards["train"]))):
+            writer.write_table(
+                pa.table([Lists.of(shard["history"]).union(Lists.of(shard["later"])).arrow()], schema=schema)
+            )

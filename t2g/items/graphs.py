@@ -1,0 +1,67 @@
+"""The three ways to weigh an item's K candidate links, and to pass vectors along them."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import leaky_relu
+
+RANK = 16
+
+
+def _weights(inputs: int, outputs: int, gain: float = 1.0) -> nn.Parameter:
+    return nn.Parameter(gain * torch.randn(inputs, outputs) / inputs**0.5)
+
+
+class EvenLinks(nn.Module):
+    """Link scores (t, K), from vectors (n, d) and the places in those of items (t,) and their neighbours (t, K)."""
+
+    def forward(self, vectors: Tensor, items: Tensor, neighbours: Tensor) -> Tensor:
+        return vectors.new_zeros(neighbours.shape)
+
+
+class FactorizedItemLinks(nn.Module):
+    """Equation 1, relu(E W_l) relu(E W_r)^T, at the candidate links alone."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.left, self.right = _weights(width, RANK), _weights(width, RANK)
+
+    def forward(self, vectors: Tensor, items: Tensor, neighbours: Tensor) -> Tensor:
+        left = (vectors.index_select(0, items) @ self.left).relu()
+        right = (vectors @ self.right).relu().index_select(0, neighbours.flatten()).view(*neighbours.shape, RANK)
+        return (right * left.unsqueeze(1)).sum(dim=2)
+
+
+class AttentionLinks(nn.Module):
+    """Fi-GNN's edge weights, leaky_relu(w [e_i, e_j])."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.attention = _weights(width, 2)
+
+    def forward(self, vectors: Tensor, items: Tensor, neighbours: Tensor) -> Tensor:
+        own, other = (vectors @ self.attention).unbind(1)
+        return leaky_relu(
+            own.index_select(0, items).unsqueeze(1) + other.index_select(0, neighbours.flatten()).view_as(neighbours)
+        )
+
+
+class Convolution(nn.Module):
+    """Equation 2, E + relu(A E W). Takes the items' vectors and A E, both (t, d)."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weights = _weights(width, width, 0.1)
+
+    def forward(self, own: Tensor, pooled: Tensor) -> Tensor:
+        return own + (pooled @ self.weights).relu()
+
+
+class GatedUpdate(nn.Module):
+    """Fi-GNN's: a GRU takes in the message, and the first vector is added back."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.cell = nn.GRUCell(width, width, bias=False)
+
+    def forward(self, own: Tensor, pooled: Tensor) -> Tensor:
+        return own + self.cell(pooled, own)
