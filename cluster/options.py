@@ -52,7 +52,7 @@ class ExplainOptions(CacheOptions, DeviceOptions, SeedOptions):
     error_rate: float = option(0.01, "the most chance that any confirmed pair is false", least=1e-12, most=0.5)
     resamples: int = option(20, "group-fhim: fits on random halves of the rows; 0 confirms nothing", least=0, most=1000)
     names: str | None = option(None, "fism, nais: a file of items and their titles")
-    neighbours: int = option(10, "fism, nais: how many to list for each item", least=1, most=32)
+    neighbours: int = option(10, "fism, nais: how many to list for each item", least=1, most=16)
     dataset: str | None = option(None, "the new place of the run's dataset, if that has moved")
 
 

@@ -53,6 +53,8 @@ class _Record:
 
 def find_layout(path: Path, text: str, options: ReadOptions, expected: Expected) -> Layout:
     candidates = _separators(options)
+    if ".dat" in map(str.lower, path.suffixes):
+        candidates = tuple(sorted(candidates, key=MOVIELENS_SEPARATOR.__ne__))
     samples = {x: _sample(text, x) for x in candidates if x in text or x == "," or len(candidates) == 1}
     separator = max(samples, key=lambda candidate: _regularity(samples[candidate]))
     if not _regularity(samples[separator]):

@@ -8,7 +8,7 @@ from scipy.sparse import csr_array, vstack
 from data_pipeline.logs.lists import Lists
 from data_pipeline.progress import progress_bar
 
-LINKS = 32
+LINKS = 16
 SHRINK = 10
 """Added under the cosine, so that two rare items do not look alike for one shared user."""
 MOST_EVENTS, MOST_PAIRS, LONGEST_HISTORY = 20_000_000, 2_000_000_000, 3000

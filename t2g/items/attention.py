@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag
 from torch.utils.checkpoint import checkpoint
 
-UNITS, READ = 8, 32
+UNITS, READ = 8, 16
 """The attention has so many hidden units, and reads the first so many numbers of a vector."""
 PAIRS_AT_ONCE, PAIRS_KEPT = 1 << 17, 1 << 22
 """Past the second, the backward pass computes the attention again rather than keep it."""
@@ -33,13 +33,12 @@ class Attention(nn.Module):
         history: places among the n, and where each user's start.
         """
         mixed = (GAIN * self.weights * chosen[:, : self.weights.shape[2]]).flatten(0, 1)
+        bias = self.bias.expand(-1, len(chosen), -1).flatten(0, 1)
         places = torch.arange(len(chosen), device=chosen.device).unsqueeze(1)
 
         def block(vectors: Tensor, own: Tensor) -> Tensor:
-            hidden = (
-                (mixed @ vectors[:, : mixed.shape[1]].T).view(UNITS, len(chosen), len(vectors)).add_(self.bias).relu_()
-            )
-            logits = (self.head @ hidden.flatten(1)).view(hidden.shape[1:])
+            hidden = torch.addmm(bias, mixed, vectors[:, : mixed.shape[1]].T).relu_()
+            logits = (self.head @ hidden.view(UNITS, len(chosen) * len(vectors))).view(len(chosen), len(vectors))
             weights = logits.clamp(-20, 20).exp() * (places != own)
             both = torch.cat([weights * (chosen @ vectors.T), weights], dim=1)
             sums, totals = embedding_bag(history[0], both, history[1], mode="sum").chunk(2, dim=1)

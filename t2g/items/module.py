@@ -64,7 +64,7 @@ class ItemModule(SteppedModule):
         scores, seen = self.network(histories, targets, attends)
         sizes = self.network.tensor(histories.sizes).to(scores.dtype)
         unseen = (self.options.negative_weight * sizes / (self.network.items - sizes).clamp(min=1))[:, None]
-        each = torch.addcmul(unseen, seen, 1 - unseen).mul_(weights)
+        each = (seen * (1 - unseen)).add_(unseen).mul_(weights)
         losses = binary_cross_entropy_with_logits(scores, seen, each, reduction="none").sum(dim=1)
         return losses.double() / (sizes.double().clamp(min=1) * self.mean_size).sqrt()
 

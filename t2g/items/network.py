@@ -28,7 +28,7 @@ class Nodes(NamedTuple):
     neighbours: Tensor
     """(t, K) codes, filled up with UNKNOWN."""
     rows: Tensor
-    """(n, d + 1) of the table."""
+    """(n, d) of the table."""
     own: Tensor
     """(t,): the items' places in `rows`."""
     others: Tensor
@@ -48,7 +48,7 @@ class Targets(NamedTuple):
 class ItemNetwork(nn.Module):
     """score(u, i) = b_i + sum_j (p_j . q_i + g A_ij) / n^power, over the n items j other than i in u's history.
 
-    The table holds every p, and then every q before the graph. The last number of a q's row is part of b.
+    The table holds every p, and then every q before the graph. A q's last number is also part of b.
     """
 
     bias: Tensor
@@ -66,7 +66,7 @@ class ItemNetwork(nn.Module):
         self.register_buffer("bias", torch.from_numpy(prior).float(), persistent=False)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(options.seed)
-            self.table = nn.Parameter(torch.randn(2 * self.items, width + 1).mul_(0.01))
+            self.table = nn.Parameter(torch.randn(2 * self.items, width).mul_(0.01))
             self.attention = Attention(width) if options.model == "nais" else None
             if graph != "none":
                 gated = graph == "fi-gnn"
@@ -97,20 +97,18 @@ class ItemNetwork(nn.Module):
         if self.options.item_graph == "none":
             return None
         absent = (nodes.neighbours == UNKNOWN).index_fill_(1, nodes.items.new_zeros(1), False)
-        scores = self.links(nodes.rows.detach()[:, :-1], nodes.own, nodes.others)
+        scores = self.links(nodes.rows.detach(), nodes.own, nodes.others)
         return scores.masked_fill(absent, -torch.inf).log_softmax(dim=1)
 
     def targets(self, nodes: Nodes, weights: Tensor | None, links: Tensor | None = None) -> Targets:
         """weights: A, (t, K); or (t, s), of the sampled `links` (t, s)."""
         own = nodes.rows.index_select(0, nodes.own)
-        vectors, neighbours, others = own[:, :-1], nodes.neighbours, nodes.others
+        vectors, neighbours, others = own, nodes.neighbours, nodes.others
         if links is not None:
             neighbours, others = neighbours.gather(1, links), others.gather(1, links)
         if weights is not None:
             weights = weights * (neighbours != UNKNOWN)
-            vectors = self.update(
-                vectors, embedding_bag(others, nodes.rows, per_sample_weights=weights, mode="sum")[:, :-1]
-            )
+            vectors = self.update(vectors, embedding_bag(others, nodes.rows, per_sample_weights=weights, mode="sum"))
         return Targets(nodes.items, vectors, own[:, -1] + self.bias[nodes.items], neighbours, weights)
 
     def final_targets(self, items: Tensor) -> Targets:
@@ -121,16 +119,16 @@ class ItemNetwork(nn.Module):
         """Log-odds (users, t), and 1 where the target is in the history."""
         starts, owners, sizes = map(self.tensor, (histories.offsets[:-1], histories.owners, histories.sizes))
         items, places = _distinct(self.tensor(histories.values), self.items)
-        chosen = embedding(items, self.table, sparse=True)[:, :-1]
+        chosen = embedding(items, self.table, sparse=True)
         # UNKNOWN, and any item in no history, lands on a last row of zeros.
         place_of = items.new_full((self.items + 1,), -1).index_copy_(
             0, items, torch.arange(len(items), device=items.device)
         )
         choices = chosen.new_zeros(len(items) + 1, len(sizes)).index_put_((places, owners), chosen.new_ones(()))
         own = place_of[targets.items]
-        seen, power = choices[own].T.contiguous(), self.options.history_power
+        seen, power = choices.index_select(0, own % len(choices)).T, self.options.history_power
         without, within = ((sizes[:, None] - less).clamp(min=1).to(seen.dtype).pow(-power) for less in (0, 1))
-        scale = torch.addcmul(without, seen, within - without)
+        scale = (seen * (within - without)).add_(without)
         sums = None
         if targets.weights is not None:
             linked = place_of[targets.neighbours] % len(choices)
@@ -139,10 +137,10 @@ class ItemNetwork(nn.Module):
         if attends and self.attention is not None:
             scores = self.attention(chosen, targets.vectors, own, (places, starts), power) + targets.bias
             return scores if sums is None else torch.addcmul(scores, sums, scale), seen
-        itself = (embedding(targets.items, self.table, sparse=True)[:, :-1] * targets.vectors).sum(dim=1)
-        users = embedding_bag(places, chosen.contiguous(), starts, mode="sum")
-        products = (users @ targets.vectors.T).addcmul_(seen, -itself)
-        return torch.addcmul(targets.bias, products if sums is None else products + sums, scale), seen
+        itself = (embedding(targets.items, self.table, sparse=True) * targets.vectors).sum(dim=1)
+        users = embedding_bag(places, chosen, starts, mode="sum")
+        products = (targets.vectors @ users.T).T.addcmul_(seen, -itself)
+        return ((products if sums is None else products + sums) * scale).add_(targets.bias), seen
 
     def save(self, path: Path) -> None:
         write_archive(

@@ -49,7 +49,7 @@ class Ranker:
         """For each link, what the neighbour alone adds to the item's score; and A_ij, if there is a graph."""
         network, targets, parts = self.network, self._everything, []
         for own, other in zip(*(network.tensor(x).split(1 << 15) for x in (links.owners, links.values)), strict=True):
-            parts.append((targets.vectors[own] * network.table[other, :-1]).sum(dim=1))
+            parts.append((targets.vectors[own] * network.table[other]).sum(dim=1))
         if targets.weights is None:
             return torch.cat(parts).cpu().numpy(), None
         weights = targets.weights[targets.neighbours != UNKNOWN]
