@@ -41,7 +41,8 @@ class Monitor(Callback):
         workers = f"{trainer.world_size} {record.device.upper()} worker(s)"
         nodes = f" on {record.nodes} nodes" if record.nodes > 1 else ""
         start = f"resuming from step {module.step:,}" if module.step else "training"
-        log.info(f"{start} with {workers}{nodes}, at precision {record.precision}.")
+        how = f"in plain PyTorch: {module.obstacle}" if module.obstacle else "in the fused kernel"
+        log.info(f"{start} with {workers}{nodes}, at precision {record.precision}, {how}.")
         self.scores = SCORE_NAMES[module.network.schema.target.task]
         names = ["step", "epoch", "seconds", "rows_per_second", "loss", "reward", "reward_average"]
         names += [f"valid_{name}" for name in ("loss", *self.scores)]

@@ -18,6 +18,9 @@ class JobOptions(CacheOptions, Length, DeviceOptions):
     """What may differ between the jobs of one run."""
 
     workers: int = option(1, "processes on each node: one for each GPU, or CPU processes where there is none", least=1)
+    kernel: Literal["auto", "torch", "compiled"] = option(
+        "auto", "auto takes the fused CPU kernel where it fits the model; compiled is torch under torch.compile"
+    )
     checkpoint_every: int | None = option(None, "steps between checkpoints", least=1)
     checkpoint_minutes: float | None = option(
         None, "minutes between checkpoints (default: 1, or more where saving would take over 1%% of the time)", least=0

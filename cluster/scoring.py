@@ -20,6 +20,7 @@ from data_pipeline.progress import log, progress_bar
 from data_pipeline.schema import Schema, Target
 from fhim.model import Model
 from fhim.scoring import Scorer
+from t2g.fused.choice import with_fused_outputs
 from t2g.items.network import ItemNetwork
 from t2g.network import Network
 from t2g.tasks import predictions
@@ -33,7 +34,11 @@ def load_model(run: Path, schema: Schema) -> Trained | ItemNetwork:
     path = run / MODEL_FILE
     if schema.is_log:
         return ItemNetwork.load(path, Catalogue(run))
-    return Scorer(Model.load(path, schema)) if stored_model_name(path) == FHIM else load_network(path, schema)
+    return (
+        Scorer(Model.load(path, schema))
+        if stored_model_name(path) == FHIM
+        else with_fused_outputs(load_network(path, schema))
+    )
 
 
 def load_best(run: Path, options: DeviceOptions) -> Trained | ItemNetwork:

@@ -25,4 +25,4 @@ class StopOnSignal(Callback):
             raise JobStopped(int(number))
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        self.agreed = bool(outputs["stop"])
+        self.agreed = module.looks(module.step) and bool(outputs["stop"])

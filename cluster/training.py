@@ -73,7 +73,9 @@ def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> N
     record, dataset = RunRecord.load(run), Dataset(plan.dataset, options)
     data = Stretches(dataset, options.batch_size, model.seed)
     assert isinstance(model, ModelOptions | ItemOptions)
-    module = ItemModule(data, model) if isinstance(model, ItemOptions) else Table2GraphModule(data, model)
+    module = (
+        ItemModule(data, model) if isinstance(model, ItemOptions) else Table2GraphModule(data, model, options.kernel)
+    )
     data.validate_every, module.steps = options.validate_every or 1, options.steps(module.rows)
     device, store = meet(plan, seat, scratch)
 

@@ -1,8 +1,10 @@
 """A prepared dataset as a LightningDataModule."""
 
 from pathlib import Path
+from typing import Any
 
 from lightning.pytorch import LightningDataModule
+from torch import Tensor
 
 from data_pipeline.dataset import Dataset
 from data_pipeline.loader import BatchLoader
@@ -36,6 +38,12 @@ class TableDataModule(LightningDataModule):
 
     def test_dataloader(self) -> BatchLoader:
         return self._loader("test", max(self.batch_size, 4096))
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """From pinned memory a batch travels while a GPU still works on the steps before it."""
+        if not (self.trainer and self.trainer.strategy.root_device.type == "cuda"):
+            return batch
+        return type(batch)(*(each.pin_memory() if isinstance(each, Tensor) else each for each in batch))
 
     def _loader(self, split: str, size: int, seed: int | None = None, most_rows: int | None = None) -> BatchLoader:
         rank, workers = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)

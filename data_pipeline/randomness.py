@@ -12,10 +12,13 @@ def _mix(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> 31)
 
 
+def stream(*key: int | str) -> int:
+    return int.from_bytes(blake2b("/".join(map(str, key)).encode(), digest_size=8).digest(), "little")
+
+
 def bits(index: np.ndarray, *key: int | str) -> np.ndarray:
     """64 random bits for each index. Different keys give independent streams."""
-    digest = blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
-    return _mix(index.astype(np.uint64) * 0x9E3779B97F4A7C15 + int.from_bytes(digest, "little"))
+    return _mix(index.astype(np.uint64) * 0x9E3779B97F4A7C15 + stream(*key))
 
 
 def uniform(index: np.ndarray, *key: int | str) -> np.ndarray:

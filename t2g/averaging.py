@@ -16,8 +16,13 @@ def twin_of(network: Network) -> Network:
     return deepcopy(network, {id(table): table}).requires_grad_(False)
 
 
-@torch.no_grad()
-def follow(average: Network, network: Network, step: int) -> None:
-    """step: from 0."""
-    pairs = [pair for pair in zip(average.parameters(), network.parameters(), strict=True) if pair[0] is not pair[1]]
-    torch._foreach_lerp_([kept for kept, _ in pairs], [latest for _, latest in pairs], max(1 / HORIZON, 5 / (step + 5)))
+class Averaging:
+    def __init__(self, average: Network, network: Network) -> None:
+        pairs = [
+            pair for pair in zip(average.parameters(), network.parameters(), strict=True) if pair[0] is not pair[1]
+        ]
+        self.kept, self.latest = ([pair[side].detach() for pair in pairs] for side in (0, 1))
+
+    def follow(self, step: int) -> None:
+        """step: from 0."""
+        torch._foreach_lerp_(self.kept, self.latest, max(1 / HORIZON, 5 / (step + 5)))

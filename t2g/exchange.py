@@ -1,4 +1,6 @@
-"""What workers tell each other in a step: one all-reduce and one all-gather, which NCCL and gloo both offer."""
+"""What workers tell each other in a step: as a rule one all-gather, which NCCL and gloo both offer."""
+
+from collections import Counter
 
 import torch
 import torch.distributed as dist
@@ -6,30 +8,70 @@ from torch import Tensor
 
 from t2g.sparse import RowGradients
 
-
-def exchange(totals: list[Tensor], touched: RowGradients) -> RowGradients:
-    """Sum the float64 `totals` over all workers, in place, and return the sum of their embedding gradients."""
-    if not dist.is_initialized() or (workers := dist.get_world_size()) == 1:
-        return touched
-    sizes = totals[0].new_zeros(workers)
-    sizes[dist.get_rank()] = len(touched.rows)
-    parts = [*totals, sizes]
-    flat = torch.cat([part.flatten() for part in parts])
-    dist.all_reduce(flat)
-    for part, summed in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
-        part.copy_(summed.view_as(part))
-    return _gather(touched, sizes.long().tolist())
+MOST_GATHERED = 1 << 18
+"""Dense sums ride along with the rows while all workers' together are no more than this. Others are all-reduced."""
 
 
-def _gather(touched: RowGradients, sizes: list[int]) -> RowGradients:
-    # Rows and values travel in one message, as integers of the values' size.
-    dtype = touched.values.dtype
-    integer = torch.int64 if dtype == torch.float64 else torch.int32
-    message = touched.rows.new_zeros(max(sizes), 1 + touched.values.shape[1], dtype=integer)
-    message[: len(touched.rows), 0] = touched.rows
-    message[: len(touched.rows), 1:] = touched.values.view(integer)
-    received = [torch.empty_like(message) for _ in sizes]
-    dist.all_gather(received, message)
-    parts = [part[:size] for part, size in zip(received, sizes, strict=True)]
-    rows, values = torch.cat([part[:, 0] for part in parts]), torch.cat([part[:, 1:] for part in parts])
-    return RowGradients(rows.int(), values.view(dtype)).summed()
+class Exchange:
+    """A message holds, as int32: the count of entries, the dense sums, and room for so many rows and their values.
+
+    All messages have one size. The room follows the last step's counts, and a step that outgrows it is sent again.
+    """
+
+    def __init__(self) -> None:
+        self.room, self.traffic = 0, Counter[str]()
+        self.buffers: dict[str, Tensor] = {}
+
+    def __call__(self, totals: list[Tensor], parts: list[RowGradients], room: int | None = None) -> list[RowGradients]:
+        """Sum the float64 `totals` over all workers, in place, and return everyone's embedding gradients.
+
+        room: a bound on any worker's entries. With it the host never waits, and the padding comes back as zeros.
+        """
+        if not dist.is_initialized() or (workers := dist.get_world_size()) == 1:
+            return parts
+        count = sum(len(part.rows) for part in parts)
+        flat = torch.cat([*(each.flatten() for each in totals), totals[0].new_full((1,), count)])
+        if rides := workers * len(flat) <= MOST_GATHERED:
+            dense, received = self._gather(flat, parts, self.room if room is None else room)
+            flat, counts = dense.sum(dim=0), dense[:, -1]
+        else:
+            flat = torch.cat([flat[:-1], flat[-1] * (torch.arange(workers, device=flat.device) == dist.get_rank())])
+            dist.all_reduce(flat)
+            self.traffic.update(collectives=1, bytes=2 * flat.nbytes * (workers - 1) // workers)
+            counts = flat[-workers:]
+        start = 0
+        for each in totals:
+            each.copy_(flat[start : (start := start + each.numel())].view_as(each))
+        self.traffic["steps"] += 1
+        if room is not None:
+            return received if rides else self._gather(flat[:0], parts, room)[1]
+        sizes = counts.long().tolist()
+        if not rides or max(sizes) > self.room:
+            received = self._gather(flat[:0], parts, max(sizes))[1]
+        self.room = max(max(sizes) * 33 // 32 + 16, self.room * 63 // 64)
+        return [RowGradients(part.rows[:size], part.values[:size]) for part, size in zip(received, sizes, strict=True)]
+
+    def _buffer(self, name: str, size: int, like: Tensor) -> Tensor:
+        if name not in self.buffers or len(self.buffers[name]) < size:
+            self.buffers[name] = like.new_empty(size + size // 4, dtype=torch.int32)
+        return self.buffers[name][:size]
+
+    def _gather(self, dense: Tensor, parts: list[RowGradients], room: int) -> tuple[Tensor, list[RowGradients]]:
+        workers, like, room = dist.get_world_size(), parts[0].values, room + room % 2
+        sizes = [2 * len(dense), room, room * like.shape[1] * like.element_size() // 4]
+
+        def opened(message: Tensor) -> tuple[Tensor, RowGradients]:
+            own, rows, values = message.split(sizes)
+            return own.view(torch.float64), RowGradients(rows, values.view(like.dtype).view(room, like.shape[1]))
+
+        message, received = self._buffer("own", sum(sizes), dense), self._buffer("all", workers * sum(sizes), dense)
+        own, entries = opened(message)
+        own.copy_(dense)
+        if (count := sum(len(part.rows) for part in parts)) <= room:
+            for whole, pieces in zip(entries, zip(*parts, strict=True), strict=True):
+                torch.cat(pieces, out=whole[:count])
+                whole[count:].zero_()
+        dist.all_gather(list(received.chunk(workers)) if len(received) else [message] * workers, message)
+        self.traffic.update(collectives=1, bytes=(workers - 1) * message.nbytes)
+        everyone = [opened(each) for each in received.view(workers, len(message))]
+        return torch.stack([each[0] for each in everyone]), [each[1] for each in everyone]

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from data_pipeline.loader import Batch
-from data_pipeline.order import TILE
 from t2g.graph import sampled_adjacency
 from t2g.network import Network
-from t2g.reward import SAMPLED_LOSS_WEIGHT, Probes
+from t2g.reward import Probes
 from t2g.sparse import RowGradients
 from t2g.tiles import chunks, for_each_tile, tiled
 from t2g.weighting import TrainingLoss
@@ -23,7 +22,13 @@ class Share(NamedTuple):
     """() on the dense graph."""
     probe_losses: Tensor
     """(2, g): on each sampled graph's rows, the loss of the dense graph and that of the sampled one."""
-    touched: RowGradients
+    touched: list[RowGradients]
+
+
+def _sent(values: np.ndarray, device: torch.device) -> Tensor:
+    """A copy from memory that is not pinned would make the host wait for the device."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def accumulate_gradients(
@@ -39,17 +44,15 @@ def accumulate_gradients(
 
     The loss is a sum over the rows of the global batch: divide by their number for the mean.
     graph: (m, m) float64, a leaf. links: (g, m, s), of the sampled graphs. Both are None for a model with no graph.
+    The rows' gradients come back as they fall, with repeats.
     """
     rows, numbers = network.embedding.tiles(batch.codes, batch.numbers)
     labels, present = tiled(batch.target), tiled(batch.weight.prod(dim=1).double() / network.schema.target.mean_weight)
     own = len(rows)
 
     # A probe is one more tile: a copy of one of the worker's own, under a sampled graph.
-    local = probes.tile - batch.start // TILE
-    mine = (local >= 0) & (local < own)
-    source, which = (torch.from_numpy(each[mine]).to(rows.device) for each in (local, probes.graph))
-    shares = SAMPLED_LOSS_WEIGHT * batch.size / (len(probes.rows) * probes.rows[probes.graph[mine]])
-    weights = torch.from_numpy(np.concatenate([np.ones(own), shares])).to(rows.device)
+    source, which, shares = probes.within(batch)
+    source, which, weights = (_sent(each, rows.device) for each in (source, which, np.r_[np.ones(own), shares]))
     rows, numbers, labels, present = (torch.cat([each, each[source]]) for each in (rows, numbers, labels, present))
 
     losses = torch.zeros_like(weights)
@@ -71,4 +74,4 @@ def accumulate_gradients(
 
     probe_losses = losses.new_zeros(2, len(probes.rows))
     probe_losses.index_add_(1, which, torch.stack([losses[source], losses[own:]]))
-    return Share(losses[:own].sum(), probe_losses, RowGradients(rows.flatten(), gradients.flatten(0, 2)).summed())
+    return Share(losses[:own].sum(), probe_losses, [RowGradients(rows.flatten(), gradients.flatten(0, 2))])

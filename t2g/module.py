@@ -9,15 +9,16 @@ from torch import Tensor
 from data_pipeline.datamodule import TableDataModule
 from data_pipeline.errors import InputError
 from data_pipeline.loader import Batch
-from t2g.averaging import follow, twin_of
+from data_pipeline.order import TILE, worker_share
+from t2g.averaging import Averaging, twin_of
 from t2g.embedding import drop_values
-from t2g.exchange import exchange
-from t2g.gradients import accumulate_gradients
+from t2g.fused.choice import obstacle, with_fused_outputs
+from t2g.gradients import Share, accumulate_gradients
 from t2g.metrics import Scores
 from t2g.network import Network, build_network
 from t2g.options import ModelOptions
 from t2g.precision import choose_precision
-from t2g.reward import plan_probes, relative_rewards
+from t2g.reward import Probes, plan_probes, relative_rewards
 from t2g.sparse import RowAdagrad
 from t2g.stepping import SteppedModule, scheduled
 from t2g.tasks import predictions
@@ -39,8 +40,10 @@ class Table2GraphModule(SteppedModule):
     options: ModelOptions
     network: Network
 
-    def __init__(self, data: TableDataModule, options: ModelOptions | None = None) -> None:
+    def __init__(self, data: TableDataModule, options: ModelOptions | None = None, kernel: str = "auto") -> None:
+        """kernel: as `--kernel`."""
         super().__init__()
+        self.kernel, self.fused = kernel, cast(Any, None)
         dataset = data.dataset
         if dataset.schema.is_log:
             raise InputError(f"{dataset.folder} holds a log of users and items, not a table.")
@@ -55,7 +58,12 @@ class Table2GraphModule(SteppedModule):
 
     @property
     def precision_in_use(self) -> str:
-        return choose_precision(self.options.precision, self.rows, self.device)
+        return choose_precision(self.options.precision, self.rows, self.device) if self.obstacle else "32"
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the fused kernel is not used, if it is not."""
+        return obstacle(self.network, self.device) if self.kernel == "auto" else f"--kernel is {self.kernel}"
 
     def adjacency(self) -> Tensor:
         """The learned graph (m, m), in the order of the schema's features. Each row sums to 1."""
@@ -75,14 +83,21 @@ class Table2GraphModule(SteppedModule):
         groups: list[dict[str, Any]] = [{"params": others}]
         groups += [{"params": links, "lr": link_rate}] if links else []
         assert self.options.embedding_learning_rate is not None
-        optimizers = [
-            torch.optim.Adam(groups, rate, fused=True),
-            RowAdagrad(self.network.embedding.table, self.options.embedding_learning_rate),
-        ]
-        return scheduled(optimizers)
+        kind, self.fused, self.asynchronous = RowAdagrad, None, self.asynchronous or self.device.type == "cuda"
+        if not self.obstacle:
+            from t2g.fused.step import FusedAdagrad, FusedTraining
+
+            kind, self.fused = FusedAdagrad, FusedTraining(self.network, self.loss, self.code_counts)
+            with_fused_outputs(self.average)
+        elif self.kernel == "compiled":
+            self.network.tile_outputs = torch.compile(self.network.tile_outputs)  # type: ignore[method-assign]
+        table = kind(self.network.embedding.table, self.options.embedding_learning_rate)
+        table.padded = self.asynchronous
+        return scheduled([torch.optim.Adam(groups, rate, fused=True), table])
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        self.averaging = Averaging(self.average, self.network)
         self.arithmetic = torch.bfloat16 if self.precision_in_use == "bf16" else torch.float32
 
     def training_step(self, batch: Batch, batch_index: int) -> dict[str, Tensor]:
@@ -96,14 +111,16 @@ class Table2GraphModule(SteppedModule):
             graph = network.with_loops(adjacency).requires_grad_()
             links = self._sample(adjacency, min(1, options.graphs) if paper else len(probes.rows))
         summed = [*self._dense(links=False), *([] if graph is None else [graph])]
-        for weights in (*summed, *self._dense(links=True)):
-            weights.grad = torch.zeros_like(weights)
-        share = accumulate_gradients(
-            network, self.loss, self._with_dropout(batch), graph, links, probes, self.arithmetic
-        )
+        for weights in self._dense(links=True):
+            weights.grad = None
+        share, room = self._share(batch, summed, graph, links, probes), None
         gradients = [cast(Tensor, weights.grad) for weights in summed]
-        stop = share.loss.new_tensor(self.wants_stop)
-        touched = exchange([share.loss, share.probe_losses, stop, *gradients], share.touched)
+        stop = share.loss.new_full((), self.wants_stop)
+        if self.asynchronous:
+            room = (
+                worker_share(batch.size, 0, self.trainer.world_size)[1] + TILE * (1 + len(probes.tile))
+            ) * network.nodes
+        touched = self.exchange([share.loss, share.probe_losses, stop, *gradients], share.touched, room)
 
         # From here on every worker holds the same numbers, and repeats the same arithmetic.
         loss = share.loss / batch.size
@@ -114,8 +131,18 @@ class Table2GraphModule(SteppedModule):
             results |= self._graph_backward(log_weights, gradients[-1], links, rewards, loss, paper)
         step = self.step
         self._update(touched)
-        follow(self.average, network, step)
+        self.averaging.follow(step)
         return results
+
+    def _share(self, batch: Batch, summed: list[Tensor], graph: Any, links: Any, probes: Probes) -> Share:
+        """Sets the `grad` of each of `summed`."""
+        if self.fused:
+            return self.fused.accumulate_gradients(batch, graph, links, probes, self.step)
+        for weights in summed:
+            weights.grad = torch.zeros_like(weights)
+        batch = self._with_dropout(batch)
+        share = accumulate_gradients(self.network, self.loss, batch, graph, links, probes, self.arithmetic)
+        return share if self.asynchronous else share._replace(touched=[share.touched[0].summed()])
 
     def _with_dropout(self, batch: Batch) -> Batch:
         if not self.options.value_dropout:

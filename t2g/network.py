@@ -27,6 +27,8 @@ class Network(nn.Module):
 
     most_columns: int | None = None
     """For a model whose memory for each row grows with the square of the columns."""
+    fused = False
+    """Whether `forward` may use the fused kernel. See `fused.choice`."""
 
     def __init__(self, schema: Schema, options: ModelOptions) -> None:
         """options: as `ModelOptions.for_table` returns them."""
@@ -73,6 +75,10 @@ class Network(nn.Module):
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """Logits, or standardised values, (rows, outputs) in float64. The arithmetic is float32."""
+        if self.fused and codes.is_cpu and not (torch.is_grad_enabled() and self.bias.requires_grad):
+            from t2g.fused.step import Fused
+
+            return Fused(self).outputs(codes, numbers)
         rows, spread = self.embedding.tiles(codes, numbers)
         graph, outputs = self.graph(), self.bias.new_empty(len(rows), TILE, self.outputs)
         for chunk in chunks(len(rows), self.values_in_tile, rows.device):

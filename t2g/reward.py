@@ -1,11 +1,13 @@
 """Equation 5: sampled graphs are scored on rows of the batch, and the links of the better ones are reinforced."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from data_pipeline.loader import Batch
 from data_pipeline.order import TILE
 
 DECAY = 0.95
@@ -23,7 +25,15 @@ class Probes(NamedTuple):
     rows: np.ndarray
     """The rows that each graph has in all."""
 
+    def within(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Those of one worker's tiles: their places among its own, their graphs, and their weights in the loss."""
+        local = self.tile - batch.start // TILE
+        mine = (local >= 0) & (local * TILE < len(batch.target))
+        graphs = self.graph[mine]
+        return local[mine], graphs, SAMPLED_LOSS_WEIGHT * batch.size / (len(self.rows) * self.rows[graphs])
 
+
+@lru_cache(maxsize=8)
 def plan_probes(batch_rows: int, graphs: int) -> Probes:
     """Tiles spread evenly over the batch, and so over the workers. A batch of few tiles scores fewer graphs."""
     tiles = -(-batch_rows // TILE)

@@ -18,6 +18,21 @@ class RowGradients(NamedTuple):
     values: Tensor
     """(n, d)."""
 
+    @classmethod
+    def joined(cls, parts: "list[RowGradients]") -> "RowGradients":
+        return parts[0] if len(parts) == 1 else cls(*map(torch.cat, zip(*parts, strict=True)))
+
+    def summed_and_padded(self, table_rows: int) -> "RowGradients":
+        """As `summed`, filled up to the old length with zeros for any rows, so that no shape depends on the data."""
+        ordered, order = self.rows.sort(stable=True)
+        places = torch.arange(len(order), device=order.device)
+        bags = (ordered.diff(prepend=ordered[:1]) != 0).cumsum(0)
+        starts = torch.searchsorted(bags, places)
+        sums = torch.nn.functional.embedding_bag(order, self.values, starts, mode="sum")
+        return RowGradients(
+            ordered[starts.clamp(max=len(order) - 1)].where(starts < len(order), places % table_rows), sums
+        )
+
     def summed(self) -> "RowGradients":
         """The same gradient with each row once, in ascending order."""
         if not len(self.rows):
@@ -33,10 +48,14 @@ class RowGradients(NamedTuple):
         return RowGradients(rows, sums)
 
 
-class RowOptimizer(torch.optim.Optimizer):
-    """Changes only some rows of one table. Set `gradients`, each row once, before a step."""
+def _total(parts: list[RowGradients]) -> RowGradients:
+    return parts[0] if len(parts) == 1 else RowGradients.joined(parts).summed()
 
-    gradients: RowGradients | None = None
+
+class RowOptimizer(torch.optim.Optimizer):
+    """Changes only some rows of one table. Set `gradients` before a step: parts, each with any row once."""
+
+    gradients: list[RowGradients] | None = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         result = closure() if closure else None
@@ -46,22 +65,25 @@ class RowOptimizer(torch.optim.Optimizer):
             self.gradients = None
         return result
 
-    def update(self, table: Tensor, state: dict[str, Tensor], gradients: RowGradients, rate: float) -> None:
+    def update(self, table: Tensor, state: dict[str, Tensor], parts: list[RowGradients], rate: float) -> None:
         raise NotImplementedError
 
 
 class RowAdagrad(RowOptimizer):
     """Adagrad with one sum of squares for each row."""
 
+    padded = False
+    """Rows may then repeat within a part too, and the host never waits for the device."""
+
     def __init__(self, table: Tensor, lr: float) -> None:
         super().__init__([table], {"lr": lr})
         self.state[table]["squares"] = table.new_full((len(table),), PRIOR_SQUARES)
 
-    def update(self, table: Tensor, state: dict[str, Tensor], gradients: RowGradients, rate: float) -> None:
-        rows, values = gradients.rows.long(), gradients.values.float()
-        totals = state["squares"][rows] + values.square().mean(dim=1)
-        state["squares"].index_copy_(0, rows, totals)
-        table.index_copy_(0, rows, table.index_select(0, rows).sub_(values * (rate / totals.sqrt()).unsqueeze(1)))
+    def update(self, table: Tensor, state: dict[str, Tensor], parts: list[RowGradients], rate: float) -> None:
+        rows, values = RowGradients.joined(parts).summed_and_padded(len(table)) if self.padded else _total(parts)
+        rows, values = rows.long(), values.float()
+        squares = state["squares"].index_add_(0, rows, values.square().mean(dim=1))[rows]
+        table.index_add_(0, rows, values * (-rate / squares.sqrt()).unsqueeze(1))
 
 
 class RowAdamW(RowOptimizer):
@@ -73,7 +95,8 @@ class RowAdamW(RowOptimizer):
         self.state[table] = {"means": torch.zeros_like(table), "squares": torch.zeros_like(table)}
         self.state[table]["touches"] = table.new_zeros(len(table), 1)
 
-    def update(self, table: Tensor, state: dict[str, Tensor], gradients: RowGradients, rate: float) -> None:
+    def update(self, table: Tensor, state: dict[str, Tensor], parts: list[RowGradients], rate: float) -> None:
+        gradients = _total(parts)
         for rows, values in zip(
             gradients.rows.long().split(ROWS_AT_ONCE), gradients.values.split(ROWS_AT_ONCE), strict=True
         ):

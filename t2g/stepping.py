@@ -1,5 +1,6 @@
 """What the modules of tables and of logs share: a step's number, draws, rates and reward, and the state to save."""
 
+from functools import cached_property
 from math import cos, pi
 from pathlib import Path
 from typing import Any, cast
@@ -11,11 +12,14 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
 from data_pipeline.randomness import uniform
+from t2g.draws import uniform_on
+from t2g.exchange import Exchange
 from t2g.graph import sample_links, sparsity_loss
 from t2g.reward import RunningReward, reinforcement_loss
 from t2g.sparse import RowGradients, RowOptimizer
 
 SHARED_TABLE = "average.embedding.table"
+STEPS_BETWEEN_LOOKS = 20
 USUAL_LOSS = 0.25
 """Below this loss the graph's own terms shrink with it, so that they never outweigh what is left to learn."""
 
@@ -45,7 +49,10 @@ class SteppedModule(LightningModule):
         """Set on any one worker, this shows in the next step's `stop` on all of them."""
         self.steps: int | None = None
         """The length of the learning rates' schedule. By default it is the Trainer's."""
-        self.first_step = 0
+        self.asynchronous = False
+        """No shape depends on the data, and the host waits for the device only in the steps that `looks`."""
+        self.exchange, self.first_step = Exchange(), 0
+        self._unchecked: Tensor | None = None
         self._restored: dict[str, Tensor] = {}
 
     @property
@@ -55,6 +62,7 @@ class SteppedModule(LightningModule):
 
     def training_state(self) -> dict[str, Tensor]:
         """With `step`, all that decides the steps to come: weights, the reward's statistics, the optimisers' sums."""
+        self._check_now(self.step)
         state = {f"module/{name}": values for name, values in self.state_dict().items() if name != SHARED_TABLE}
         for i, optimizer in enumerate(self.trainer.optimizers):
             for index, sums in optimizer.state_dict()["state"].items():
@@ -81,8 +89,18 @@ class SteppedModule(LightningModule):
         self._restored = {}
 
     def _check_finite(self, total: Tensor) -> None:
-        if not total.isfinite():
-            raise FloatingPointError(f"the loss is no longer finite at step {self.step + 1:,}.")
+        self._unchecked = total if self._unchecked is None else self._unchecked + total
+        if self.looks(self.step + 1):
+            self._check_now(self.step + 1)
+
+    def _check_now(self, step: int) -> None:
+        total, self._unchecked = self._unchecked, None
+        if total is not None and not total.isfinite():
+            raise FloatingPointError(f"the loss is no longer finite at step {step:,}.")
+
+    def looks(self, step: int) -> bool:
+        """Whether the host reads that step's results."""
+        return not self.asynchronous or step % STEPS_BETWEEN_LOOKS == 0
 
     def _graph_backward(
         self,
@@ -108,11 +126,17 @@ class SteppedModule(LightningModule):
 
     def _dense(self, links: bool) -> list[Tensor]:
         """The weights that make the graph, or all others but the embedding table."""
-        named = self.network.named_parameters()
-        return [weights for name, weights in named if weights.requires_grad and name.startswith("links.") == links]
+        return [weights for name, weights in self._trained if name.startswith("links.") == links]
+
+    @cached_property
+    def _trained(self) -> list[tuple[str, Tensor]]:
+        return [(name, weights) for name, weights in self.network.named_parameters() if weights.requires_grad]
 
     def _draws(self, start: int, rows: int, each: int, purpose: str) -> Tensor:
         """Uniform numbers (rows, each) that depend on the seed, the step and the row, and not on the worker."""
+        if self.asynchronous:
+            key = self.options.seed, purpose, self.step
+            return uniform_on(self.device, start * each, (start + rows) * each, *key).view(rows, each)
         draws = uniform(np.arange(start * each, (start + rows) * each), self.options.seed, purpose, self.step)
         return torch.from_numpy(draws.reshape(rows, each)).to(self.device)
 
@@ -121,7 +145,7 @@ class SteppedModule(LightningModule):
         links = sample_links(adjacency, self._draws(0, nodes, graphs * each, "links"))
         return links.view(nodes, graphs, each).transpose(0, 1)
 
-    def _update(self, touched: RowGradients) -> None:
+    def _update(self, touched: list[RowGradients]) -> None:
         dense, table = cast(list[LightningOptimizer], self.optimizers())
         decay = (1 + cos(pi * min(1.0, self.step / self.schedule_steps))) / 2
         for group in (*dense.param_groups, *table.param_groups):

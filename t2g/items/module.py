@@ -13,7 +13,6 @@ from data_pipeline.logs.catalogue import Catalogue
 from data_pipeline.logs.lists import Lists
 from data_pipeline.logs.loader import Users
 from data_pipeline.order import TILE
-from t2g.exchange import exchange
 from t2g.items.network import ItemNetwork, Nodes, Targets
 from t2g.items.options import ItemOptions
 from t2g.items.ranking import Ranker, RankScores
@@ -22,14 +21,11 @@ from t2g.reward import SAMPLED_LOSS_WEIGHT, Probes, plan_probes, relative_reward
 from t2g.sparse import RowAdamW, RowGradients
 from t2g.stepping import SteppedModule, scheduled
 
-ATTENTION_RATE = 30.0
-"""It starts late, when the schedule has brought the rates down."""
-
 
 class ItemModule(SteppedModule):
     options: ItemOptions
     network: ItemNetwork
-    precision_in_use = "32"
+    precision_in_use, obstacle = "32", "the fused kernel is for tables"
 
     def __init__(self, data: TableDataModule, options: ItemOptions) -> None:
         super().__init__()
@@ -44,16 +40,9 @@ class ItemModule(SteppedModule):
         self.network.save(path)
 
     def configure_optimizers(self) -> Any:
-        options, named = self.options, [each for each in self.network.named_parameters() if each[0] != "table"]
-        groups = [
-            {
-                "params": [x for name, x in named if name.startswith("attention.") == late],
-                "lr": options.learning_rate * gain,
-            }
-            for late, gain in ((False, 1), (True, ATTENTION_RATE))
-        ]
+        options, dense = self.options, [each for each in self.network.parameters() if each is not self.network.table]
         table = RowAdamW(self.network.table, options.embedding_learning_rate, options.weight_decay)
-        return scheduled([torch.optim.Adam(groups, fused=True), table])
+        return scheduled([torch.optim.Adam([{"params": dense}], options.learning_rate, fused=True), table])
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """The network moves what it needs."""
@@ -87,9 +76,9 @@ class ItemModule(SteppedModule):
 
         gradients = [torch.zeros_like(x, dtype=torch.float64) if x.grad is None else x.grad.double() for x in dense]
         stop = total.new_tensor(self.wants_stop)
-        touched = exchange([total, probe_losses, stop, *gradients], self._touched())
+        touched = self.exchange([total, probe_losses, stop, *gradients], [self._touched()])
         results = {"loss": total / batch.size, "stop": stop}
-        self._check_finite(total + touched.values.sum())
+        self._check_finite(total + sum(part.values.sum() for part in touched))
         for each, gradient in zip(dense, gradients, strict=True):
             each.grad = gradient.to(each.dtype) if attends or not self._is_attention(each) else None
         if log_weights is not None and links is not None:

@@ -93,7 +93,7 @@ def test_the_workers_shares_add_up_to_the_gradient_of_the_plain_loss(mixed_datas
     shares = [accumulate_gradients(network, plain, batch, graph, links, probes, dtype) for batch in batches]
     table_gradient = torch.zeros_like(table)
     for share in shares:
-        table_gradient[share.touched.rows.long()] += share.touched.values
+        table_gradient.index_add_(0, share.touched[0].rows, share.touched[0].values.double())
     for found, wanted in zip([*(each.grad for each in dense), table_gradient], expected, strict=True):
         assert (found / size - wanted).norm() < tolerance * wanted.norm()
     assert sum(share.loss for share in shares) / size == pytest.approx(loss.item(), rel=tolerance)
@@ -151,13 +151,15 @@ def test_each_sampled_graph_has_rows_of_its_own(rows):
     assert (probes.rows > 0).all() and probes.rows.sum() == min(rows, 256)
 
 
-def test_row_adagrad_is_its_dense_formula_and_leaves_other_rows_untouched():
+@pytest.mark.parametrize("padded", [False, True])
+def test_row_adagrad_is_its_dense_formula_and_leaves_other_rows_untouched(padded):
     table = torch.randn(50, 3)
     start, expected, squares = table.clone(), table.clone(), torch.full((50, 1), PRIOR_SQUARES)
     optimizer = RowAdagrad(table, 0.1)
+    optimizer.padded = padded
     for _ in range(5):
         rows, values = torch.randint(20, (30,), dtype=torch.int32), torch.randn(30, 3)
-        optimizer.gradients = RowGradients(rows, values).summed()
+        optimizer.gradients = [RowGradients(rows, values) if padded else RowGradients(rows, values).summed()]
         optimizer.step()
         gradient = torch.zeros(50, 3).index_add_(0, rows, values)
         squares += gradient.square().mean(dim=1, keepdim=True)

@@ -117,9 +117,9 @@ def test_a_row_follows_adamw_over_the_steps_that_touch_it():
     table, random = torch.ones(3, 4), torch.Generator().manual_seed(0)
     ours, theirs = RowAdamW(table, 0.1, 0.3), torch.optim.AdamW([row := torch.ones(4)], 0.1, weight_decay=0.3)
     for step in range(9):
-        ours.gradients = RowGradients(torch.tensor([step % 2]), torch.randn(1, 4, generator=random))
+        ours.gradients = [RowGradients(torch.tensor([step % 2]), torch.randn(1, 4, generator=random))]
         if step % 2:
-            row.grad = ours.gradients.values[0]
+            row.grad = ours.gradients[0].values[0]
             theirs.step()
         ours.step()
     assert torch.allclose(table[1], row, atol=1e-5) and (table[2] == 1).all()

@@ -1,0 +1,125 @@
+"""Rows of the embedding table: which ones a batch reads, the exact sums of their gradients, and their update."""
+
+from typing import Any
+
+import numpy as np
+
+from data_pipeline.order import TILE
+from data_pipeline.schema import RARE
+from t2g.fused.network import ZERO, kernel, part
+from t2g.fused.vectors import LANES, add_to, fma, load, prefetch, splat, store, total
+
+AHEAD = 16
+"""How many rows ahead memory is asked for."""
+SKIPPED = np.iinfo(np.int32).min
+
+
+@part
+def _uniform(index: int, key: Any) -> float:
+    """As `data_pipeline.randomness.uniform`."""
+    value = np.uint64(index) * np.uint64(0x9E3779B97F4A7C15) + key
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.int64((value ^ (value >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53
+
+
+@kernel
+def lay_out(codes: Any, given: Any, columns: Any, tiles: Any, dropout: Any, rows: Any, numbers: Any) -> None:
+    """Fill `rows` and `numbers`, (tiles, m, 32), from those tiles of `codes` (n, m) and the numbers `given` (n, k).
+
+    columns: where each one's codes start, and its place among the numbers or -1.
+    dropout: the chance that each row of the table counts as RARE, or none; the key of the draws; the batch's start.
+    """
+    (starts, places), (chances, key, first), (count, m) = columns, dropout, codes.shape
+    for t in range(len(tiles)):
+        for i in range(m):
+            for r in range(TILE):
+                row, entry = tiles[t] * TILE + r, (t * m + i) * TILE + r
+                rows[entry] = starts[i] + (codes[row, i] if row < count else 0)
+                numbers[entry] = given[row, places[i]] if row < count and places[i] >= 0 else 0
+                prefetch(chances, rows[entry])
+        for i in range(m if len(chances) else 0):
+            for r in range(TILE):
+                entry = (t * m + i) * TILE + r
+                if _uniform((first + tiles[t] * TILE + r) * m + i, key) < chances[rows[entry]]:
+                    rows[entry] = starts[i] + RARE
+
+
+@kernel
+def group(rows: Any, turn: int, turns: int, index: Any, slots: Any, singles: Any, repeated: Any) -> tuple[int, int]:
+    """List the rows that come once in `singles`, and the others in `repeated`. Returns the numbers of both.
+
+    An entry's slot is its row's place in `repeated`, or the complement of its place in `singles`. Threads take turns:
+    the rows of the others are SKIPPED. index: room for a hash table, a power of two and at least twice the entries.
+    """
+    index[:] = -1
+    mask, once, often = len(index) - 1, 0, 0
+    for entry in range(len(rows)):
+        row = np.intp(rows[entry])
+        slots[entry] = SKIPPED
+        if turns > 1 and ((row >> 4) * 40503 & 0xFFFF) * turns >> 16 != turn:
+            continue
+        place = (row * 0x9E3779B1 >> 12) & mask
+        while index[place] >= 0 and rows[index[place]] != row:
+            place = (place + 1) & mask
+        first = index[place]
+        if first < 0:
+            index[place], slots[entry] = entry, -1
+            continue
+        if slots[first] < 0:
+            slots[first], repeated[often] = often, row
+            often += 1
+        slots[entry] = slots[first]
+    for entry in range(len(rows)):
+        single = slots[entry] == -1
+        singles[once] = rows[entry]
+        slots[entry] = ~once if single else slots[entry]
+        once += single
+    return once, often
+
+
+@kernel
+def append_exactly(repeated: Any, sums: Any, rows: Any, values: Any, count: int) -> int:
+    """Add each float64 sum to the first `count` entries, as the one to three float32 entries that add up to it.
+
+    It then takes half the bytes, and still does not depend on who had which rows. Returns the new count.
+    """
+    width = values.shape[1]
+    for i in range(len(repeated)):
+        for _ in range(3):
+            rows[count], left = repeated[i], 0
+            for e in range(width):
+                values[count, e] = sums[i, e]
+                sums[i, e] -= values[count, e]
+                left += sums[i, e] != 0
+            count += 1
+            if not left:
+                break
+    return count
+
+
+@part
+def _step(table: Any, squares: Any, row: int, values: Any, at: int, width: int, rate: float) -> None:
+    summed = splat(ZERO)
+    for e in range(0, width, LANES):
+        summed = fma(load(values, at + e), load(values, at + e), summed)
+    squares[row] += total(summed) / np.float32(width)
+    factor = splat(-np.float32(rate) / np.sqrt(squares[row]))
+    for e in range(0, width, LANES):
+        store(table, row * width + e, fma(factor, load(values, at + e), load(table, row * width + e)))
+
+
+@kernel
+def update(table: Any, squares: Any, rows: Any, values: Any, slots: Any, sums: Any, rate: float) -> None:
+    """Row-wise Adagrad on the rows that come once. The gradients of the repeated ones are added to `sums`."""
+    width = values.shape[1]
+    for entry in range(len(rows)):
+        ahead = min(entry + AHEAD, len(rows) - 1)
+        if slots[ahead] != SKIPPED:
+            prefetch(table, np.intp(rows[ahead]) * width)
+            prefetch(squares, rows[ahead])
+        if slots[entry] >= 0:
+            for e in range(0, width, LANES):
+                add_to(sums, np.intp(slots[entry]) * width + e, load(values, entry * width + e))
+        elif slots[entry] != SKIPPED:
+            _step(table, squares, np.intp(rows[entry]), values, entry * width, width, rate)

@@ -1,0 +1,99 @@
+"""The fused kernels against plain PyTorch."""
+
+from math import fsum
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import Trainer
+
+from data_pipeline import TableDataModule
+from data_pipeline.loader import BatchLoader
+from t2g import ModelOptions, Table2GraphModule
+from t2g.fused.rows import append_exactly
+from t2g.fused.step import FusedAdagrad, FusedTraining
+from t2g.reward import plan_probes
+from t2g.sparse import RowAdagrad, RowGradients
+from tests.tables import mixed_table, prepared, write_csv
+
+pytestmark = pytest.mark.filterwarnings("ignore::lightning.pytorch.utilities.warnings.PossibleUserWarning")
+PLAIN = {"hidden": 0, "waves": 0}
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("target", "options"),
+    [
+        ("bought", {}),
+        ("bought", {"class_weight": ("yes=3",), "layers": 1, "value_dropout": 0, "graphs": 0}),
+        ("tier", {"class_weight": ("balanced",), "layers": 3, "self_loops": False}),
+        ("spend", {"width": 48, "graph": "factorized"}),
+    ],
+)
+def test_outputs_losses_and_gradients_are_those_of_plain_pytorch(tmp_path, threads, target, options):
+    random = np.random.default_rng(0)
+    table = mixed_table(1300) | {"w": random.integers(0, 4, 1300), "extra": random.random(1300)}
+    dataset = prepared(write_csv(tmp_path / "t.csv", table), target=target, weight="w")
+    module = Table2GraphModule(TableDataModule(dataset), ModelOptions(**PLAIN, **options))
+    network, module.arithmetic = module.network, torch.float32
+    for weights in (network.embedding.table, *network.links.parameters()):
+        weights.data.normal_(0, 0.3)
+    batch, probes = (
+        next(iter(BatchLoader(dataset, "train", 2000, rank=0, workers=1))),
+        plan_probes(1040, module.options.graphs),
+    )
+    adjacency = network.log_adjacency().detach().exp()
+    links, found = module._sample(adjacency, len(probes.rows)), []
+    for kernel in (None, FusedTraining(network, module.loss, module.code_counts)):
+        module.fused = kernel
+        summed = [*module._dense(links=False), graph := network.with_loops(adjacency).requires_grad_()]
+        share = module._share(batch, summed, graph, links, probes)
+        rows = RowGradients.joined(share.touched)
+        dense = (
+            torch.zeros(network.embedding.table.shape).double().index_add_(0, rows.rows.long(), rows.values.double())
+        )
+        outputs = (module.fused.outputs if module.fused else network)(batch.codes, batch.numbers)
+        found.append([outputs, share.loss, share.probe_losses, dense, *(each.grad.clone() for each in summed)])
+    for plain, fused in zip(*found, strict=True):
+        assert plain.shape == fused.shape and (plain - fused).norm() <= 1e-4 * plain.norm()
+
+
+def test_a_sum_sent_as_float32_entries_is_exact():
+    sums = np.random.default_rng(0).normal(size=(50, 16)) * 10.0 ** np.arange(-8, 8)
+    sums[:20] = sums[:20].astype(np.float32)
+    rows, values = np.zeros(150, np.int32), np.zeros((150, 16), np.float32)
+    count = append_exactly(np.arange(50, dtype=np.int32), sums.copy(), rows, values, 0)
+    assert count == 20 + 3 * 30
+    assert [list(map(fsum, values[:count][rows[:count] == i].T)) for i in range(50)] == sums.tolist()
+
+
+def test_the_update_is_row_wise_adagrad_on_the_summed_rows(threads):
+    random, tables = torch.Generator().manual_seed(0), torch.zeros(2, 30_000, 32)
+    optimizers = RowAdagrad(tables[0], 0.1), FusedAdagrad(tables[1], 0.1)
+    for sizes in ([20_000, 0, 9000], [1, 1], [0, 0]):
+        parts = [
+            RowGradients(torch.randint(30_000, [n], generator=random).int(), torch.randn(n, 32, generator=random))
+            for n in sizes
+        ]
+        for optimizer in optimizers:
+            optimizer.gradients = parts
+            optimizer.step()
+    assert tables[0].any() and torch.allclose(*tables, atol=1e-6)
+
+
+def test_training_follows_plain_pytorch(mixed_dataset):
+    data, states = TableDataModule(mixed_dataset), []
+    for kernel in ("auto", "torch"):
+        module = Table2GraphModule(data, ModelOptions(**PLAIN), kernel)
+        Trainer(accelerator="cpu", max_steps=25, **QUIET).fit(module, data)
+        assert bool(module.fused) == (kernel == "auto")
+        states.append(module.training_state())
+    assert all(torch.allclose(values, states[1][name], atol=1e-3) for name, values in states[0].items())
