@@ -32,9 +32,9 @@ def predict(run: Path, sources: Sequence[str], out: Path, reading: ReadOptions, 
     def tables() -> Iterator[pa.Table]:
         empty = 0
         for piece in table.pieces(names, "predict"):
-            codes, numbers = encoder.encode(piece, reading)
+            codes, numbers = encoder.encode(piece.condensed(), reading)
             empty += (codes == MISSING).all(axis=1).sum()
-            kept = {name: piece.text(name).to_arrow().cast(pa.string()) for name in keep}
+            kept = {name: piece.row_text(name).to_arrow().cast(pa.string()) for name in keep}
             for start in range(0, len(piece), step := batch_rows(schema)):
                 rows = slice(start, start + step)
                 columns = prediction_columns(outputs_for(network, codes[rows], numbers[rows]), schema.target)

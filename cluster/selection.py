@@ -41,4 +41,6 @@ class KeepBest(Patience, Callback):
             if trainer.is_global_zero:
                 module.save_model(self.run / MODEL_FILE)
             self.record.best_step, self.record.valid = module.step, validation_scores(trainer)
+        if module.provisional:
+            self.loss = None
         trainer.should_stop = self.ended

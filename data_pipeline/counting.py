@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
 from data_pipeline.spills import Extent, SpillWriter, read_spilled
@@ -19,10 +20,12 @@ class ValueCounter:
         self.writer = SpillWriter(folder, name, "lz4")
         self.held, self.entries = [COLUMNS.to_frame()], 0
 
-    def add(self, feature: int, values: pl.Series) -> None:
-        counts = values.drop_nulls().alias("value").value_counts()
-        self.held.append(counts.select(pl.lit(feature).alias("feature"), "value", "count").cast(COLUMNS))
-        self.entries += counts.height
+    def add(self, feature: int, values: pl.Series, counts: np.ndarray) -> None:
+        """values: text, which may repeat."""
+        self.held.append(
+            pl.DataFrame({"feature": np.full(len(counts), feature, np.int32), "value": values, "count": counts})
+        )
+        self.entries += len(counts)
         if self.entries > HELD_ENTRIES:
             self._spill()
 

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,14 @@ import polars as pl
 from data_pipeline.errors import InputError
 from data_pipeline.layout import Expected
 from data_pipeline.lookalikes import Lookalikes
+from data_pipeline.lookup import Lookup
 from data_pipeline.options import ReadOptions
+from data_pipeline.pieces import Piece
 from data_pipeline.schema import ENCODER_FILE, FIRST_VALUE, MISSING, MISSING_TEXT, RARE, Feature, Schema
 from data_pipeline.spellings import DATES, NUMBERS, read_values
 from data_pipeline.storage import replacing
-from data_pipeline.table import Piece
 
+BLOCK_ROWS = 10_000
 DATE_PARTS = ("time", "month", "day", "weekday", "hour")
 
 
@@ -27,7 +30,7 @@ def bars_bucket(values: np.ndarray) -> np.ndarray:
 def extract(
     piece: Piece, features: Sequence[Feature], missing: tuple[str, ...], options: ReadOptions
 ) -> Iterator[pl.Series]:
-    """Each feature's values: String for text, otherwise Float64. Missing is null."""
+    """The values of each feature's entries: String for text, otherwise Float64. Missing is null."""
     dates: dict[str, pl.Series] = {}
     for feature in features:
         if feature.form == "text":
@@ -49,11 +52,14 @@ def _date_part(seconds: pl.Series, part: str) -> pl.Series:
     return getattr((seconds * 1000).cast(pl.Int64).cast(pl.Datetime("ms")).dt, part)().cast(pl.Float64)
 
 
-def countable(values: pl.Series) -> pl.Series:
+def countable(values: pl.Series, counts: np.ndarray) -> tuple[pl.Series, np.ndarray]:
     """The values that may earn a code: text, and whole numbers, since those are so often ids or levels."""
     if values.dtype == pl.String:
-        return values
-    return values.filter((values == values.floor()) & (values.abs() < 2**53)).cast(pl.Int64)
+        kept = (counts > 0) & values.is_not_null().to_numpy()
+        return values.filter(pl.Series(kept)), counts[kept]
+    numbers = values.to_numpy()
+    kept = (counts > 0) & (numbers == np.floor(numbers)) & (np.abs(numbers) < 2**53)
+    return pl.Series(numbers[kept].astype(np.int64)).cast(pl.String), counts[kept]
 
 
 class Encoder:
@@ -66,6 +72,10 @@ class Encoder:
             self.known.append(values if feature.form == "text" else values.cast(pl.Float64))
             start += feature.values
         self.lookalikes = Lookalikes()
+
+    @cached_property
+    def lookups(self) -> list[Lookup]:
+        return list(map(Lookup, self.known))
 
     def save(self, folder: Path) -> None:
         self.schema.save(folder)
@@ -86,25 +96,35 @@ class Encoder:
         schema = self.schema
         return Expected((*schema.columns, schema.target.name), schema.positional, schema.target.name)
 
-    def encode(self, piece: Piece, options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
+    def encode(
+        self, piece: Piece, options: ReadOptions, lookalikes: Lookalikes | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Codes (rows, features) as int32, and numbers (rows, numeric features) as float32."""
-        features = self.schema.features
-        codes = np.empty((len(features), len(piece)), dtype=np.int32)
-        numbers = []
+        features, codes, numbers = self.schema.features, [], []
         for i, values in enumerate(extract(piece, features, self.schema.missing, options)):
-            codes[i] = _codes(features[i], self.known[i], values)
+            own, column = _codes(features[i], self.lookups[i], values), features[i].column
+            codes.append((own, piece.places.get(column)))
             if features[i].form == "text":
-                self.lookalikes.check(piece, features[i].column, values, codes[i], self.known[i])
+                (lookalikes or self.lookalikes).check(piece, column, values, own, self.known[i])
             if scale := features[i].scale:
-                numbers.append(scale.apply(values.to_numpy()))
-        return codes.T.copy(), np.array(numbers, dtype=np.float32).reshape(-1, len(piece)).T.copy()
+                numbers.append((scale.apply(values.to_numpy()).astype(np.float32), piece.places.get(column)))
+        return _matrix(codes, len(piece), np.int32), _matrix(numbers, len(piece), np.float32)
 
 
-def _codes(feature: Feature, known: pl.Series, values: pl.Series) -> np.ndarray:
-    codes = np.full(len(values), RARE, dtype=np.int32)
-    if len(known):
-        own = pl.int_range(FIRST_VALUE, FIRST_VALUE + len(known), dtype=pl.Int32, eager=True)
-        codes[:] = values.replace_strict(known, own, default=RARE).to_numpy()
+def _matrix(columns: list[tuple[np.ndarray, np.ndarray | None]], rows: int, dtype: type) -> np.ndarray:
+    """columns: each one's entries, and the places of the rows in them. It is turned in blocks that a cache holds."""
+    matrix, block = (np.empty(shape, dtype) for shape in ((rows, len(columns)), (len(columns), min(rows, BLOCK_ROWS))))
+    for start in range(0, rows, BLOCK_ROWS):
+        own, size = slice(start, start + BLOCK_ROWS), min(BLOCK_ROWS, rows - start)
+        for line, (entries, places) in zip(block, columns, strict=True):
+            line[:size] = entries[own] if places is None else entries.take(places[own])
+        matrix[own] = block[:, :size].T
+    return matrix
+
+
+def _codes(feature: Feature, lookup: Lookup, values: pl.Series) -> np.ndarray:
+    places = lookup(values)
+    codes = np.where(places < 0, RARE, FIRST_VALUE + places)
     codes[values.is_null().to_numpy()] = MISSING
     if feature.buckets and (rest := codes == RARE).any():
         others = values.filter(pl.Series(rest))

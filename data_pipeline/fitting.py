@@ -13,10 +13,10 @@ from data_pipeline.counting import ValueCounter
 from data_pipeline.encoder import DATE_PARTS, Encoder, countable, extract
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
+from data_pipeline.pieces import Piece
 from data_pipeline.quantities import COMMON_COUNT, behaves_like_ids, fit_edges, fit_scale
 from data_pipeline.schema import Feature, Schema, Target
 from data_pipeline.spills import SpillWriter, read_spilled
-from data_pipeline.table import Piece
 
 SAMPLE_ROWS = 200_000
 SAMPLE_CELLS = 10_000_000
@@ -33,23 +33,24 @@ def sampled_share(draft: Schema, rows: float) -> float:
 
 
 def gather_statistics(
-    training: Iterable[tuple[Piece, np.ndarray, np.ndarray]],
+    training: Iterable[tuple[Piece, np.ndarray, np.ndarray, np.ndarray]],
     draft: Schema,
     options: PrepareOptions,
     folder: Path,
     name: str,
 ) -> dict[str, Any]:
-    """What `fit_encoder` needs of one part. training: its pieces, each with its targets and a mask of sampled rows."""
+    """What `fit_encoder` needs of one part. training: pieces, targets, and masks of training and sampled rows."""
     counter, writer = ValueCounter(folder, f"{name}-counts"), SpillWriter(folder, f"{name}-sample")
     nulls, classes = [0] * len(draft.features), np.zeros(len(draft.target.classes), dtype=np.int64)
     samples, moments, numeric = [], [], set(draft.numeric)
-    for piece, targets, sampled in training:
-        sample = {"target": targets[sampled]}
+    for piece, targets, kept, sampled in training:
+        sample, targets, sampled = {"target": targets[sampled]}, targets[kept], np.flatnonzero(sampled)
         for i, values in enumerate(extract(piece, draft.features, draft.missing, options)):
-            nulls[i] += values.null_count()
-            counter.add(i, countable(values))
+            counts = piece.counts(column := draft.features[i].column, kept)
+            nulls[i] += int(counts[values.is_null().to_numpy()].sum()) if values.null_count() else 0
+            counter.add(i, *countable(values, counts))
             if i in numeric:
-                sample[str(i)] = values.to_numpy()[sampled]
+                sample[str(i)] = values.to_numpy()[piece.places[column][sampled] if column in piece.places else sampled]
         samples.append((0, pa.table(sample)))
         if draft.target.classes:
             classes += np.bincount(targets.astype(np.int64), minlength=len(classes))

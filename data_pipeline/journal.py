@@ -2,9 +2,13 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from threading import Event
 from typing import Any
+
+import pyarrow as pa
 
 from data_pipeline.locations import names_in
 from data_pipeline.progress import log, progress_bar
@@ -16,10 +20,32 @@ Task = Callable[[Advance], Any]
 """Gives plain JSON values. It may run twice, and in another process."""
 Spread = Callable[[Sequence[Task], Advance], Iterator[Any]]
 """Runs tasks, here or elsewhere, and gives their results in order."""
+MOST_THREADS = 4
+"""Each holds a part in memory."""
 
 
 def in_turn(tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
     return (task(advance) for task in tasks)
+
+
+def in_threads(tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
+    """When one fails or the caller gives up, the others end at their next report, and before this does."""
+    if (threads := min(len(tasks), pa.cpu_count(), MOST_THREADS)) < 2:
+        yield from in_turn(tasks, advance)
+        return
+    ended = Event()
+
+    def report(count: int) -> None:
+        if ended.is_set():
+            raise CancelledError
+        advance(count)
+
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield from pool.map(lambda task: task(report), tasks)
+    finally:
+        ended.set()
+        pool.shutdown(cancel_futures=True)
 
 
 def _keep(task: Task, path: Path, advance: Advance) -> Any:
@@ -50,4 +76,4 @@ class Journal:
             for i, path in enumerate(paths):
                 yield json.loads(path.read_bytes()) if path.name in stored else next(results)
                 done += sizes[i] if sizes else 0
-                bar.update(done - bar.n)
+                bar.update(max(0, done - bar.n))

@@ -10,11 +10,11 @@ import polars as pl
 
 from data_pipeline.errors import InputError, listing
 from data_pipeline.options import PrepareOptions, ReadOptions
+from data_pipeline.pieces import Piece
 from data_pipeline.progress import log
 from data_pipeline.schema import MISSING_LABELS, MISSING_NUMBERS, Target
 from data_pipeline.spellings import NUMBERS, read_values
 from data_pipeline.survey import ColumnSurvey
-from data_pipeline.table import Piece
 
 MOST_CLASSES = 1000
 MOST_INTEGER_CLASSES = 20
@@ -37,17 +37,18 @@ def labelled(
     """
     for piece in pieces:
         labels = piece.text(target).str.to_lowercase()
-        absent = labels.is_null() | labels.is_in([*MISSING_LABELS, *map(str.lower, missing)])
+        absent = piece.by_row(
+            target, (labels.is_null() | labels.is_in([*MISSING_LABELS, *map(str.lower, missing)])).to_numpy()
+        )
         if absent.any():
-            blank = np.logical_and.reduce([column.is_null().to_numpy() for column in piece.columns.values()])
-            lacking = np.flatnonzero(absent.to_numpy() & ~blank)
+            lacking = np.flatnonzero(absent & ~(blank := piece.blank()))
             if len(lacking) and not options.drop_unlabelled:
                 raise InputError(
                     f"{piece.place(lacking[0])}: the label in column {target!r} is missing. "
                     "Fill it in, or pass --drop-unlabelled to leave such rows out."
                 )
             left_out.update({"empty row(s)": int(blank.sum()), "row(s) with no label": len(lacking)})
-            piece = piece.filter(~absent.to_numpy())
+            piece = piece.filter(~absent)
         if len(piece):
             yield piece
 
@@ -66,7 +67,8 @@ class TargetSurvey:
     def add(self, piece: Piece) -> None:
         self.column.add(piece)
         if len(self.spellings) <= 4 * MOST_CLASSES:
-            self.spellings.update(dict(piece.text(self.name).alias("label").value_counts().iter_rows()))
+            counts = pl.DataFrame({"label": piece.text(self.name), "rows": piece.counts(self.name)})
+            self.spellings.update(dict(counts.group_by("label").sum().iter_rows()))
 
     def findings(self) -> list[Any]:
         return [self.column.findings(), self.spellings]
@@ -136,7 +138,7 @@ def encode_target(piece: Piece, target: Target, missing: tuple[str, ...], option
         values = read_values(piece, target.name, NUMBERS, target.spelling, missing, options)
         if (unusable := (values.abs() > 1e100).fill_null(True)).any():
             raise InputError(f"{piece.cell(target.name, unusable)}, which is missing or beyond 1e100. Correct it.")
-        return values.to_numpy()
+        return piece.by_row(target.name, values.to_numpy())
     text = piece.text(target.name)
     index = {label_key(label): i for i, label in enumerate(target.classes)}
     codes = text.replace_strict(
@@ -144,4 +146,4 @@ def encode_target(piece: Piece, target: Target, missing: tuple[str, ...], option
     )
     if codes.null_count():
         raise InputError(f"{piece.cell(target.name, codes.is_null())}, but the classes are {listing(target.classes)}.")
-    return codes.to_numpy()
+    return piece.by_row(target.name, codes.to_numpy())

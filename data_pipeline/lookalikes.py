@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 import polars as pl
 
+from data_pipeline.pieces import Piece
 from data_pipeline.progress import log
 from data_pipeline.schema import FIRST_VALUE, MISSING
-from data_pipeline.table import Piece
 
 MOST_VALUES = 1000
 """A column with more holds ids, among which such pairs come by chance."""
@@ -20,8 +20,11 @@ def _plain(values: pl.Series) -> pl.Series:
 class Lookalikes:
     """Warns once for each column."""
 
-    def __init__(self, warn: Callable[[str], object] = log.warning) -> None:
+    def __init__(self, warn: Callable[[str], object] = log.warning, like: "Lookalikes | None" = None) -> None:
+        """like: one for the same encoder."""
         self.warn = warn
+        self.forms: dict[str, tuple[pl.Series, np.ndarray]] = like.forms if like else {}
+        """A column's known values made plain, and the codes of the commonest of each."""
         self.warned: dict[str, str] = {}
         """The warning for each column."""
 
@@ -29,9 +32,11 @@ class Lookalikes:
         """known: the values with their own codes, commonest first."""
         if column in self.warned or not 0 < len(known) <= MOST_VALUES:
             return
-        plain = _plain(known)
-        usual = plain.is_first_distinct()
-        settled = np.isin(codes, [MISSING, *(FIRST_VALUE + usual.arg_true().to_numpy())], kind="table")
+        if column not in self.forms:
+            self.forms[column] = (plain := _plain(known)), FIRST_VALUE + plain.is_first_distinct().arg_true().to_numpy()
+        plain, usual = self.forms[column]
+        if (settled := np.isin(codes, np.r_[MISSING, usual], kind="table")).all():
+            return
         others = values.filter(pl.Series(~settled)).unique(maintain_order=True)
         if len(alike := others.filter(_plain(others).is_in(plain.implode()))):
             twin = known.filter(plain == _plain(alike)[0])[0]

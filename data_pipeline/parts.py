@@ -6,6 +6,7 @@ from pathlib import Path
 
 from data_pipeline.columnar import count_rows, group_count
 from data_pipeline.locations import read_range
+from data_pipeline.short_fields import NEWLINE, count_byte
 from data_pipeline.sources import COMPRESSIONS, SourceFile, Span
 from data_pipeline.table import OpenFile, Stretch
 
@@ -38,7 +39,7 @@ def count_lines(file: SourceFile, start: int, stop: int) -> int:
     if file.kind != "text":
         return count_rows(file, start, stop)
     data = read_range(file.path, start, stop)
-    return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
+    return count_byte(data, NEWLINE) + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
 
 
 def stretches(file: OpenFile, places: list[int], lines: Iterator[int]) -> Iterator[Stretch]:

@@ -17,11 +17,13 @@ from data_pipeline.encoder import Encoder
 from data_pipeline.errors import InputError
 from data_pipeline.fitting import gather_statistics
 from data_pipeline.journal import Advance
+from data_pipeline.kept_pieces import fetch, keep
 from data_pipeline.labels import TargetSurvey, encode_target, labelled
 from data_pipeline.locations import location
 from data_pipeline.lookalikes import Lookalikes
 from data_pipeline.options import PrepareOptions
 from data_pipeline.parts import count_lines
+from data_pipeline.pieces import Piece
 from data_pipeline.randomness import uniform
 from data_pipeline.roles import Roles
 from data_pipeline.schema import Schema
@@ -31,7 +33,7 @@ from data_pipeline.spellings import NUMBERS, Notation, read_values
 from data_pipeline.spills import Extent, SpillWriter
 from data_pipeline.splits import TRAIN, RandomSplitter, TimeSplitter, shares
 from data_pipeline.survey import ColumnSurvey
-from data_pipeline.table import Piece, Stretch, read_pieces
+from data_pipeline.table import Stretch, read_pieces
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,12 @@ class Part:
     """The number of its first row in its table."""
     before: Sequence[int] = ()
     """The labelled rows of each stratum that precede it."""
+    kept: Sequence[Any] = ()
+    """Where the survey has kept its pieces."""
+
+    @property
+    def files(self) -> list[SourceFile]:
+        return [stretch.file.file for stretch in self.stretches]
 
     @property
     def bytes(self) -> int:
@@ -67,10 +75,10 @@ class Passes:
     weight_spelling: str | None = None
     by_time: TimeSplitter | None = None
 
-    def _pieces(self, part: Part, advance: Advance, left_out: Counter[str] | None = None) -> Iterator[Piece]:
-        pieces = read_pieces(part.stretches, self.roles.columns, part.row, advance)
-        counter = Counter[str]() if left_out is None else left_out
-        return labelled(pieces, self.roles.target, self.options.missing, self.options, counter)
+    def _pieces(self, part: Part, advance: Advance) -> Iterator[Piece]:
+        for piece in fetch(part.kept, part.files, self.scratch, part.row):
+            yield piece
+            advance(part.bytes // len(part.kept))
 
     def _split(self, part: Part, advance: Advance) -> Iterator[tuple[Piece, np.ndarray, np.ndarray]]:
         """Pieces, with each row's target and split."""
@@ -92,8 +100,10 @@ class Passes:
         name = self.roles.time
         times = read_values(piece, name, *self.time_reading, self.options.missing, self.options)
         if times.null_count():
-            raise InputError(f"{piece.place(times.is_null().arg_true()[0])}: the time in column {name!r} is missing.")
-        return times.to_numpy()
+            raise InputError(
+                f"{piece.place(piece.first_row(name, times.is_null()))}: the time in column {name!r} is missing."
+            )
+        return piece.by_row(name, times.to_numpy())
 
     def _weights(self, piece: Piece) -> np.ndarray:
         """As `Rows` holds them."""
@@ -102,7 +112,7 @@ class Passes:
         weights = read_values(piece, name, NUMBERS, self.weight_spelling, self.options.missing, self.options)
         if (unusable := ((weights < 0) | (weights > 1e30)).fill_null(True)).any():
             raise InputError(f"{piece.cell(name, unusable)}, but a weight is a number from 0 to 1e30.")
-        return weights.to_numpy().astype(np.float32)[:, None]
+        return piece.by_row(name, weights.to_numpy()).astype(np.float32)[:, None]
 
     def new_surveys(self) -> tuple[dict[str, ColumnSurvey], TargetSurvey]:
         roles, missing = self.roles, self.options.missing
@@ -115,14 +125,19 @@ class Passes:
 
     def survey(self, part: Part, advance: Advance) -> dict[str, Any]:
         (columns, target), left_out, rows = self.new_surveys(), Counter[str](), 0
-        for piece in self._pieces(part, advance, left_out):
+        pieces, kept = read_pieces(part.stretches, self.roles.columns, 0, advance), []
+        writer = SpillWriter(self.scratch, f"pieces-{part.number}")
+        for piece in map(
+            Piece.condensed, labelled(pieces, self.roles.target, self.options.missing, self.options, left_out)
+        ):
             rows += len(piece)
+            kept.append(keep(piece, part.files, writer))
             for survey in columns.values():
                 survey.add(piece)
             if part.table == TRAIN:
                 target.add(piece)
         findings = {name: survey.findings() for name, survey in columns.items()}
-        return {"rows": rows, "left_out": left_out, "columns": findings, "target": target.findings()}
+        return {"rows": rows, "left_out": left_out, "columns": findings, "target": target.findings(), "kept": kept}
 
     def order(self, part: Part, share: float, advance: Advance) -> list[float]:
         """A sample of the times."""
@@ -133,13 +148,13 @@ class Passes:
         assert self.draft is not None
         sizes, weights = np.zeros(3, dtype=np.int64), []
 
-        def training() -> Iterator[tuple[Piece, np.ndarray, np.ndarray]]:
+        def training() -> Iterator[tuple[Piece, np.ndarray, np.ndarray, np.ndarray]]:
             for piece, targets, splits in self._split(part, advance):
                 sampled = uniform(sum(part.before) + sizes.sum() + np.arange(len(piece)), self.options.seed, "sample")
                 sizes[:] += np.bincount(splits, minlength=3)
                 if (kept := splits == TRAIN).any():
                     weights.append(float(self._weights(piece)[kept].prod(axis=1).sum(dtype=np.float64)))
-                    yield piece.filter(kept), targets[kept], sampled[kept] < share
+                    yield piece, targets, kept, kept & (sampled < share)
 
         found = gather_statistics(training(), self.draft, self.options, self.scratch, f"fit-{part.number}")
         return found | {"sizes": sizes.tolist(), "weight": fsum(weights)}
@@ -153,14 +168,13 @@ class Passes:
     def encode(self, part: Part, sizes: Sequence[int], before: Sequence[int], advance: Advance) -> dict[str, Any]:
         """sizes: the rows of each split. before: how many of those precede the part."""
         encoder, writer = load_encoder(str(self.out), self.identity), SpillWriter(self.scratch, f"rows-{part.number}")
-        encoder.lookalikes = Lookalikes(warn=lambda text: None)  # warnings go back with the result
+        lookalikes = Lookalikes(lambda text: None, encoder.lookalikes)  # warnings go back with the result
         scatterer = Scatterer(writer, sizes, before, encoder.schema, self.options.seed)
         for piece, targets, splits in self._split(part, advance):
-            rows = Rows(*encoder.encode(piece, self.options), targets, piece.rows, self._weights(piece))
-            for split in range(len(sizes)):
-                scatterer.add(split, rows.take(np.flatnonzero(splits == split)))
+            rows = Rows(*encoder.encode(piece, self.options, lookalikes), targets, piece.rows, self._weights(piece))
+            scatterer.add(splits, rows)
         scatterer.spill()
-        return {"placed": scatterer.placed, "extents": writer.extents, "warnings": encoder.lookalikes.warned}
+        return {"extents": writer.extents, "warnings": lookalikes.warned}
 
     def seal(self, key: int, extents: Sequence[Extent], advance: Advance) -> dict[str, Any]:
         return asdict(seal(self.scratch, extents, key, self.out))

@@ -18,10 +18,10 @@ from data_pipeline.dataset import SPLITS, Shard, write_manifest
 from data_pipeline.encoder import DATE_PARTS
 from data_pipeline.errors import InputError, listing
 from data_pipeline.fitting import SAMPLE_ROWS, fit_encoder, fit_target, min_count, sampled_share
-from data_pipeline.journal import Journal, Spread, in_turn
+from data_pipeline.journal import Journal, Spread, in_threads
 from data_pipeline.labels import class_counts, report_left_out
 from data_pipeline.layout import Expected
-from data_pipeline.locations import absolute, location
+from data_pipeline.locations import absolute, location, remove
 from data_pipeline.logs.preparation import open_log, prepare_log
 from data_pipeline.options import PrepareOptions
 from data_pipeline.parts import cuts, grouped, stretches
@@ -40,9 +40,12 @@ from data_pipeline.table import Table, match_name
 from data_pipeline.text import CutInQuotes
 from data_pipeline.workspace import begin, preparing_in
 
+SCRATCH_VERSION = 2
+"""Unfinished work in another form is begun afresh."""
+
 
 def prepare(
-    sources: str | Path | Sequence[str | Path], out: str | Path, options: PrepareOptions, spread: Spread = in_turn
+    sources: str | Path | Sequence[str | Path], out: str | Path, options: PrepareOptions, spread: Spread = in_threads
 ) -> None:
     """Write the dataset folder `out` from files, folders or globs. If it is interrupted, the same call goes on.
 
@@ -105,7 +108,14 @@ class _Preparation:
         # Polars's version counts, because its hash decides which counts are totalled together.
         facts = [(absolute(x.file.path), x.file.size, x.file.modified, x.file.partition) for x in files]
         sizes = {split: len(table.files) for split, table in self.tables.items()}
-        known = (facts, sizes, replace(options, valid=(), test=()), version("table2graph"), pl.__version__)
+        known = (
+            facts,
+            sizes,
+            replace(options, valid=(), test=()),
+            version("table2graph"),
+            pl.__version__,
+            SCRATCH_VERSION,
+        )
         self.passes = Passes(options, self.roles, out, out / SCRATCH, hashlib.sha256(ascii(known).encode()).hexdigest())
 
     def cut(self, journal: Journal, uncut: set[str]) -> list[Part]:
@@ -135,7 +145,7 @@ class _Preparation:
                 survey.merge(found["columns"][name])
             target.merge(found["target"])
             left_out.update(found["left_out"])
-            self.parts.append(replace(part, row=rows[part.table]))
+            self.parts.append(replace(part, row=rows[part.table], kept=found["kept"]))
             self.labelled.append(found["rows"])
             rows[part.table] += found["rows"] + sum(found["left_out"].values())
             spellings.append(found["target"][1] if self.options.split == "stratified" else {})
@@ -212,13 +222,13 @@ class _Preparation:
         starts, totals = (ends - sizes).tolist(), ends[-1].tolist()
         tasks = [partial(passes.encode, part, totals, starts[part.number]) for part in self.parts]
         extents = []
-        for end, found in zip(ends, journal.run("encode", tasks, [part.bytes for part in self.parts]), strict=True):
-            if found["placed"] != end.tolist():
-                raise InputError(f"{self.main.name} changed while it was being read. Prepare it once it is complete.")
+        for found in journal.run("encode", tasks, [part.bytes for part in self.parts]):
             for column in (column for column in found["warnings"] if column not in warned):
                 log.warning(found["warnings"][column])
                 warned.add(column)
             extents += found["extents"]
+        for name in {extent[0] for part in self.parts for _, *own in part.kept for extent in own}:
+            remove(passes.scratch / name)
         groups = _by_key(extents)
         tasks = [partial(passes.seal, *group) for group in groups.items()]
         shards: dict[str, list[Shard]] = {split: [] for split in SPLITS}

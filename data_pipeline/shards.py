@@ -38,21 +38,22 @@ class Scatterer:
         self.held: defaultdict[int, list[pa.Table]] = defaultdict(list)
         self.bytes = 0
 
-    def add(self, split: int, rows: Rows) -> None:
-        places = self.placed[split] + np.arange(len(rows.row))
-        self.placed[split] += len(places)
-        if not len(places) or self.placed[split] > self.sizes[split]:
-            return
-        if split != TEST:
-            places = permute(places, self.sizes[split], self.seed, "shuffle", SPLITS[split])
-        order = np.argsort(places)
+    def add(self, splits: np.ndarray, rows: Rows) -> None:
+        keys, places = np.empty((2, len(splits)), np.int64)
+        for split in np.flatnonzero(np.bincount(splits)).tolist():
+            own, start = np.flatnonzero(splits == split), self.placed[split]
+            self.placed[split] += len(own)
+            final = np.arange(start, start + len(own))
+            final = final if split == TEST else permute(final, self.sizes[split], self.seed, "shuffle", SPLITS[split])
+            shards, places[own] = np.divmod(final, shard_rows(self.sizes[split], self.schema))
+            keys[own] = shards * len(SPLITS) + split
+        order, counts = np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable"), np.bincount(keys)
         columns = {name: _column(values) for name, values in rows.take(order)._asdict().items() if values.size}
-        table = pa.table(columns | {"place": places[order]})
-        shards, counts = np.unique(places // shard_rows(self.sizes[split], self.schema), return_counts=True)
-        for shard, count, end in zip(shards.tolist(), counts, counts.cumsum(), strict=True):
-            self.held[shard * len(SPLITS) + split].append(table.slice(end - count, count))
+        table, ends = pa.table(columns | {"place": places[order].astype(np.int32)}), counts.cumsum()
+        for key in np.flatnonzero(counts).tolist():
+            self.held[key].append(table.slice(ends[key] - counts[key], counts[key]))
         self.bytes += table.nbytes
-        if self.bytes > SHARD_BYTES:
+        if self.bytes > SHARD_BYTES // 2:
             self.spill()
 
     def spill(self) -> None:
@@ -65,8 +66,16 @@ def _column(values: np.ndarray) -> pa.Array:
 
 
 def seal(scratch: Path, extents: Sequence[Extent], key: int, out: Path) -> Shard:
-    table = pa.concat_tables(read_spilled(scratch, extents)).sort_by("place").drop_columns("place").combine_chunks()
-    return write_shard(out, *shard_of(key), table)
+    table = pa.concat_tables(read_spilled(scratch, extents))
+    order, columns = np.empty(table.num_rows, np.intp), {}
+    order[table["place"].to_numpy()] = np.arange(table.num_rows)
+    for name in table.column_names[:-1]:
+        column = table[name].combine_chunks()
+        flat = (
+            column.values.to_numpy().reshape(len(column), -1) if pa.types.is_nested(column.type) else column.to_numpy()
+        )
+        columns[name] = _column(flat.take(order, axis=0))
+    return write_shard(out, *shard_of(key), pa.table(columns))
 
 
 def write_shard(out: Path, split: str, number: int, table: pa.Table) -> Shard:

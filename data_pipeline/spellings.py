@@ -8,8 +8,8 @@ import polars as pl
 
 from data_pipeline.errors import InputError
 from data_pipeline.options import ReadOptions, flag
+from data_pipeline.pieces import Piece
 from data_pipeline.schema import MISSING_NUMBERS
-from data_pipeline.table import Piece
 
 
 @dataclass(frozen=True)

@@ -32,10 +32,9 @@ class RandomSplitter:
     def __call__(self, keys: np.ndarray) -> np.ndarray:
         """The split of the next rows, given the stratum of each."""
         splits = np.empty(len(keys), dtype=np.int64)
-        for stratum in np.unique(keys).astype(int):
+        for stratum in np.flatnonzero(np.bincount(keys.astype(int))):
             rows = np.flatnonzero(keys == stratum)
-            # The remainder only matters for a source that grew after it was counted, which is reported later.
-            ordinals = (self.seen[stratum] + np.arange(len(rows))) % self.sizes[stratum]
+            ordinals = self.seen[stratum] + np.arange(len(rows))
             places = permute(ordinals, self.sizes[stratum], self.seed, "split", stratum)
             splits[rows] = np.searchsorted(self.cuts[stratum], places, side="right")
             if self.fold:

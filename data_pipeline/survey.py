@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
+from data_pipeline.pieces import Piece
 from data_pipeline.progress import log
 from data_pipeline.spellings import DATES, NUMBERS, Notation, Reading
-from data_pipeline.table import Piece
 
 IDENTIFIER = r"^[+-]?(0\d+|\d{16,})$"
 """Digits that a float would change: a leading zero, or more than it holds."""
@@ -34,10 +35,11 @@ class Trial:
         if self.unread > max(self.read, 100):
             return  # plainly something else, so the rest need not be parsed
         reading = Reading(piece.columns[name], self.notation, missing)
-        self.read += len(piece) - reading.under(None).null_count()
+        counts = piece.counts(name)
+        self.read += int(counts[~np.isnan(reading.under(None).to_numpy())].sum())
         self.evidence |= reading.evidence()
         if reading.unread.any():
-            self.unread += int(reading.unread.sum())
+            self.unread += int(counts[reading.unread.to_numpy()].sum())
             self.first_unread = self.first_unread or piece.cell(name, reading.unread)
         if reading.ambiguous.any():
             self.first_ambiguous = self.first_ambiguous or piece.cell(name, reading.ambiguous)
@@ -88,7 +90,7 @@ class ColumnSurvey:
         elif not self.identifier and (found := column.str.contains(IDENTIFIER)).any():
             self.identifier = piece.cell(self.name, found)
         if self.numbers.unread and not self.seen:
-            self.seen, sample = True, column.drop_nulls().head(1000)
+            self.seen, sample = True, piece.row_text(self.name).drop_nulls().head(1000)
             if sample.n_unique() > 20 and sample.str.contains(WITH_UNIT).sum() > 0.9 * len(sample):
                 self.with_unit = piece.cell(self.name, column.str.contains(WITH_UNIT))
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,44 +16,12 @@ from data_pipeline.columnar import column_names, read_columnar
 from data_pipeline.errors import InputError, listing, suggestion
 from data_pipeline.layout import Expected, find_layout
 from data_pipeline.options import ReadOptions
+from data_pipeline.pieces import Piece
 from data_pipeline.progress import log, progress_bar
 from data_pipeline.sources import SourceFile, Span, find_files
 from data_pipeline.text import checked_bytes, read_blocks, read_text
 
 CRITEO_COLUMNS = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27)))
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Some rows of one file. Each column is String or Float64, and an empty cell is null."""
-
-    file: SourceFile
-    columns: dict[str, pl.Series]
-    lines: np.ndarray
-    """Each row's line in a text file, or its number in another kind."""
-    rows: np.ndarray
-    """Each row's number in the whole table, from 0."""
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def filter(self, keep: np.ndarray) -> "Piece":
-        mask = pl.Series(keep)
-        columns = {name: column.filter(mask) for name, column in self.columns.items()}
-        return Piece(self.file, columns, self.lines[keep], self.rows[keep])
-
-    def place(self, index: int) -> str:
-        return f"{self.file.path}, {'line' if self.file.kind == 'text' else 'row'} {self.lines[index]}"
-
-    def cell(self, name: str, where: pl.Series) -> str:
-        """The start of a message about the first cell of a column at which `where` is true."""
-        index = where.arg_true()[0]
-        return f"{self.place(index)}: column {name!r} holds {self.columns[name][index]!r}"
-
-    def text(self, name: str) -> pl.Series:
-        """A column as text. Whole floats lose their '.0', which only a missing value among integers gave them."""
-        column = self.columns[name]
-        return column if column.dtype == pl.String else column.cast(pl.String).str.strip_suffix(".0")
 
 
 def match_name(name: str, names: Sequence[str]) -> str | None:
@@ -99,36 +67,40 @@ class OpenFile:
         hint = " If another character separates the fields, pass --separator." if len(self.names) == 1 else ""
         raise InputError(f"{self.file.path} has no column {name!r}. {suggestion(name, self.names)}{hint}")
 
-    def read(self, names: Sequence[str], span: Span | None) -> Iterator[tuple[dict[str, pl.Series], np.ndarray, int]]:
+    def read(self, names: Sequence[str], span: Span | None, row: int) -> Iterator[tuple[Piece, int]]:
+        """Pieces, which may be empty, and the bytes read so far. row: the number of the first in the whole table."""
         own = {name: self.find(name) for name in names}
         index = {name: i for i, name in enumerate(self.own_names)}
         if self.layout:
-            frames = read_text(self.file.path, self.layout, self.encoding, span)
+            blocks = read_text(self.file.path, self.layout, self.encoding, span)
         else:
             frames = read_columnar(self.file, sorted({index[name] for name in own.values() if name in index}), span)
-        for frame, lines, position in frames:
-            if self.layout and frame.height:
-                self._refuse_other_rows(frame, lines)
+            blocks = ((frame.to_dict(), {}, lines, position) for frame, lines, position in frames)
+        for entries, places, lines, position in blocks:
+            whole = Piece(self.file, entries, lines, np.arange(row, row := row + len(lines)), places)
+            if self.layout and len(lines):
+                self._refuse_other_rows(whole)
             columns = {
-                name: frame[str(index[found])]
+                name: entries[str(index[found])]
                 if found in index
                 else pl.repeat(self.file.partition[found], len(lines), dtype=pl.String, eager=True)
                 for name, found in own.items()
             }
-            yield columns, lines, position
+            places = {name: places[key] for name, found in own.items() if (key := str(index.get(found))) in places}
+            yield replace(whole, columns=columns, places=places), position
 
-    def _refuse_other_rows(self, frame: pl.DataFrame, lines: np.ndarray) -> None:
+    def _refuse_other_rows(self, piece: Piece) -> None:
         """Stop at a repeated header or a row of totals, which would turn columns of numbers into text."""
+
+        def holds(column: str, text: str) -> np.ndarray:
+            return piece.by_row(column, piece.columns[column].eq_missing(text).to_numpy())
+
         named = [(str(i), name) for i, name in enumerate(self.own_names) if name and not name.isdigit()][:4]
-        if self.has_header and len(named) > 1:
-            again = frame.select(pl.all_horizontal(pl.col(i) == name for i, name in named)).to_series().arg_true()
-            if len(again):
-                raise InputError(f"{self.file.path}, line {lines[again[0]]}: the header is repeated. Remove that line.")
-        first = frame["0"]
-        if re.fullmatch(r"(?i)(grand |sub)?totals?:?", first[-1] or "") and 1 == (first == first[-1]).sum() < len(
-            first
-        ):
-            raise InputError(f"{self.file.path}, line {lines[-1]}: {first[-1]!r} starts a row of totals. Remove it.")
+        if self.has_header and len(named) > 1 and (again := np.logical_and.reduce([holds(*x) for x in named])).any():
+            raise InputError(f"{piece.place(int(again.argmax()))}: the header is repeated. Remove that line.")
+        last = piece.row_text("0")[-1] or ""
+        if re.fullmatch(r"(?i)(grand |sub)?totals?:?", last) and 1 == holds("0", last).sum() < len(piece):
+            raise InputError(f"{piece.place(-1)}: {last!r} starts a row of totals. Remove it.")
 
 
 class Stretch(NamedTuple):
@@ -172,10 +144,10 @@ def read_pieces(
     """row: the number of the first row in the whole table. advance: is told of the bytes as they are read."""
     for file, span, size in stretches:
         told = 0
-        for columns, lines, position in file.read(names, span):
-            if len(lines):
-                yield Piece(file.file, columns, lines, np.arange(row, row + len(lines)))
-            row += len(lines)
+        for piece, position in file.read(names, span, row):
+            if len(piece):
+                yield piece
+            row += len(piece)
             advance(max(0, position - told))
             told = max(told, position)
         advance(max(0, size - told))

@@ -1,10 +1,12 @@
 """Read delimited text in blocks, as columns of strings, with the line of every row."""
 
+import codecs
 import csv
 import io
 import unicodedata
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ import pyarrow as pa
 from data_pipeline.errors import InputError, damage
 from data_pipeline.layout import Layout, as_csv
 from data_pipeline.locations import open_bytes, read_range
+from data_pipeline.short_fields import NEWLINE, count_byte, short_columns
 from data_pipeline.sources import COMPRESSIONS, Span
 
 BLOCK_CHARACTERS = 1 << 24
@@ -53,25 +56,39 @@ def checked_bytes(path: Path, block: str, first_line: int, encoding: str) -> byt
         ) from None
 
 
+def _blocks(path: Path, encoding: str, span: Span | None) -> Iterator[tuple[str | bytes, int]]:
+    """As `read_blocks`. A span that decoding would not change stays bytes."""
+    if span and codecs.lookup(encoding).name == "utf-8":
+        data = read_range(path, span.start, span.stop)
+        if data.isascii() and data.endswith(b"\n") and not any(each in data for each in (b"\r", b'"')):
+            return iter([(data, len(data))])
+    return read_blocks(path, encoding, span)
+
+
 def read_text(
     path: Path, layout: Layout, encoding: str, span: Span | None
-) -> Iterator[tuple[pl.DataFrame, np.ndarray, int]]:
-    """Frames with columns '0', '1', ..., the line of each row, and the bytes read so far."""
+) -> Iterator[tuple[dict[str, pl.Series], dict[str, np.ndarray], np.ndarray, int]]:
+    """Columns '0', '1', ... and places, as a `Piece` has them; the line of each row; and the bytes read so far."""
     line, unfinished, separator = span.line if span else 1, "", layout.separator
-    for block, position in read_blocks(path, encoding, span):
-        *above, block = block.split("\n", max(0, layout.first_line - line))
-        line += len(above)
-        block, plain = as_csv(block, separator)
-        layout = replace(layout, separator=plain)
-        data = checked_bytes(path, unfinished + block, line, encoding)
-        count = data.count(b"\n")
-        frame, lines, unfinished = _parse_regular(data, count, layout), np.arange(line, line + count), ""
-        if frame is None:
-            frame, lines, unfinished = _parse_irregular(path, data.decode(), line, layout)
+    for block, position in _blocks(path, encoding, span):
+        if isinstance(block, bytes) and line >= layout.first_line and len(separator) == 1:
+            data = block
+        else:
+            text = block.decode() if isinstance(block, bytes) else block
+            *above, text = text.split("\n", max(0, layout.first_line - line))
+            line += len(above)
+            text, plain = as_csv(text, separator)
+            layout, data = replace(layout, separator=plain), checked_bytes(path, unfinished + text, line, encoding)
+        count = count_byte(data, NEWLINE)
+        (columns, places), lines, unfinished = _parse_short(data, count, layout), np.arange(line, line + count), ""
+        if not columns:
+            if (frame := _parse_regular(data, count, layout)) is None:
+                frame, lines, unfinished = _parse_irregular(path, data.decode(), line, layout)
+            columns = frame.to_dict()
         if b" " in data or b'"' in data or not data.isascii() or (b"\t" in data and layout.separator != "\t"):
-            frame = frame.select(pl.all().str.strip_chars().replace("", None))
+            columns = _stripped(columns)
         line += count - unfinished.count("\n")
-        yield frame, lines, position
+        yield columns, places, lines, position
     if unfinished and span and not span.last:
         raise CutInQuotes(str(path))
     if unfinished:
@@ -80,6 +97,26 @@ def read_text(
 
 def _schema(layout: Layout) -> dict[str, pl.DataType]:
     return {str(i): pl.String() for i in range(len(layout.names))}
+
+
+def _stripped(columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
+    """All in one call, since a call takes longer than a short column does."""
+    text, sizes = pl.concat(columns.values()).str.strip_chars().replace("", None), list(map(len, columns.values()))
+    return {
+        name: text.slice(end - size, size) for name, size, end in zip(columns, sizes, accumulate(sizes), strict=True)
+    }
+
+
+def _parse_short(data: bytes, count: int, layout: Layout) -> tuple[dict[str, pl.Series], dict[str, np.ndarray]]:
+    """Empty for a block that `short_columns` leaves alone."""
+    if (short := short_columns(data, layout.separator, count, len(layout.names))) is None:
+        return {}, {}
+    columns = {str(i): values for i, (values, _) in short.items()}
+    if long := [i for i in range(len(layout.names)) if i not in short]:
+        columns |= pl.read_csv(
+            data, has_header=False, separator=layout.separator, schema=_schema(layout), columns=long
+        ).to_dict()
+    return columns, {str(i): places for i, (_, places) in short.items()}
 
 
 def _parse_regular(data: bytes, count: int, layout: Layout) -> pl.DataFrame | None:
@@ -92,7 +129,7 @@ def _parse_regular(data: bytes, count: int, layout: Layout) -> pl.DataFrame | No
     except pl.exceptions.PolarsError:
         return None
     # Polars refuses long rows but pads short ones, which only the number of separators gives away.
-    between = data.count(separator.encode())
+    between = count_byte(data, ord(separator))
     if quoted:
         between -= sum(frame.select(pl.all().str.count_matches(separator, literal=True).sum()).row(0))
     return frame if frame.height == count and between == count * (frame.width - 1) else None

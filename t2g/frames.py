@@ -9,8 +9,8 @@ import pyarrow as pa
 from sklearn.utils import check_array
 
 from data_pipeline.columnar import BATCH_CELLS, plain_column
+from data_pipeline.pieces import Piece
 from data_pipeline.sources import SourceFile
-from data_pipeline.table import Piece
 
 IN_MEMORY = SourceFile(Path("X"), "arrow", 0, 0.0, {})
 

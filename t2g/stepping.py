@@ -41,6 +41,11 @@ class SteppedModule(LightningModule):
     scores: Any
     rows: int
 
+    @property
+    def provisional(self) -> bool:
+        """Whether the model is still being pretrained, so that any later one replaces it, better or not."""
+        return False
+
     def __init__(self) -> None:
         super().__init__()
         self.automatic_optimization = False

@@ -10,7 +10,7 @@ from cluster.launchers.options import LaunchOptions
 from cluster.options import JobOptions
 from cluster.plan import Layout, Plan, Seat
 from data_pipeline.errors import InputError
-from data_pipeline.journal import Advance, Task, in_turn
+from data_pipeline.journal import Advance, Task, in_threads
 
 
 class Launcher:
@@ -26,7 +26,7 @@ class Launcher:
 
     def spread(self, tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
         """Run the tasks of a preparation."""
-        return in_turn(tasks, advance)
+        return in_threads(tasks, advance)
 
     def run(self, plan: Plan) -> Ending:
         signals: list[int] = []

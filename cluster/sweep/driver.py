@@ -29,7 +29,7 @@ from cluster.sweep.table import LiveTable, describe_trial
 from cluster.tracking import TrackingOptions, track
 from data_pipeline.dataset import Dataset, is_dataset
 from data_pipeline.errors import InputError
-from data_pipeline.journal import Spread, in_turn
+from data_pipeline.journal import Spread, in_threads
 from data_pipeline.locations import absolute, remove
 from data_pipeline.progress import log
 from data_pipeline.schema import SCORE_NAMES
@@ -80,7 +80,7 @@ class Driver:
         )
         self.slots = max(map(self.resources.slots, {x.training: x for x in definition.corners}.values()))
         log.info(f"Ray has {len(live_shapes())} node(s), with room for {self.slots} trial(s).")
-        self.spread: Spread = in_turn if private else self.launcher.spread
+        self.spread: Spread = in_threads if private else self.launcher.spread
         self.table, self.due = LiveTable(), 0.0
 
     def run(self) -> dict[str, Any]:

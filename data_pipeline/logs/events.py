@@ -14,9 +14,10 @@ from data_pipeline.errors import InputError
 from data_pipeline.labels import report_left_out
 from data_pipeline.layout import MOVIELENS_SEPARATOR, Expected
 from data_pipeline.options import ReadOptions
+from data_pipeline.pieces import Piece
 from data_pipeline.progress import log
 from data_pipeline.sources import find_files
-from data_pipeline.table import OpenFile, Piece, Table, match_name, start_of
+from data_pipeline.table import OpenFile, Table, match_name, start_of
 
 MOVIELENS_NAMES = (("user", "userId"), ("item", "itemId", "movie", "movieId"), ("rating",), ("timestamp", "time"))
 """What the four fields of a ratings.dat may be called."""
@@ -57,7 +58,7 @@ class Log:
         names = list(dict.fromkeys([*self.names, *more]))
         for file in self.table.files:
             file.aliases = {name: column_of(file, name, self.known) for name in names}
-        return self.table.pieces(names, activity)
+        return map(Piece.expanded, self.table.pieces(names, activity))
 
     def events(
         self, activity: str, missing: Sequence[str], left_out: Counter[str], required: int = 2
@@ -68,7 +69,7 @@ class Log:
                 [(x.is_null() | x.is_in(missing)).to_numpy() for x in map(piece.text, self.names[:required])]
             )
             if absent.any():
-                blank = np.logical_and.reduce([column.is_null().to_numpy() for column in piece.columns.values()])
+                blank = piece.blank()
                 lacking = np.flatnonzero(absent.any(axis=0) & ~blank)
                 if len(lacking) and not self.options.drop_unlabelled:
                     raise InputError(
@@ -104,9 +105,7 @@ def read_cases(
 def _read_listed(table: Table) -> pl.DataFrame:
     names, frames = table.files[0].names, []
     for piece in table.pieces(names, "negatives"):
-        piece = piece.filter(
-            pl.DataFrame(piece.columns).select(pl.any_horizontal(pl.all().is_not_null())).to_numpy()[:, 0]
-        )
+        piece = piece.filter(~piece.blank()).expanded()
         if (odd := ~piece.text(names[0]).str.contains(CASE).fill_null(False)).any():
             raise InputError(f"{piece.cell(names[0], odd)}, where (user,item) and then a tab are expected.")
         ids = pl.col(names[0]).str.extract_groups(CASE).struct
@@ -124,7 +123,9 @@ def read_titles(source: str, options: ReadOptions, item: str, ids: pl.Series) ->
     title = next(filter(None, (match_name(each, names) for each in TITLES)), None)
     key = match_name(item, names) or next(name for name in names if name != title)
     title = title or next(name for name in names if name != key)
-    frames = (pl.DataFrame({"id": x.text(key), "title": x.text(title)}) for x in table.pieces([key, title], "names"))
+    frames = (
+        pl.DataFrame({"id": x.row_text(key), "title": x.row_text(title)}) for x in table.pieces([key, title], "names")
+    )
     known = pl.concat(frames).drop_nulls().unique("id", keep="first")
     titles = ids.to_frame("id").join(known, "id", "left", maintain_order="left")["title"]
     if titles.null_count() == len(titles):

@@ -19,6 +19,7 @@ from data_pipeline.logs.events import Log, column_of, read_cases
 from data_pipeline.logs.links import nearest_items
 from data_pipeline.logs.lists import NEGATIVES, Lists
 from data_pipeline.options import PrepareOptions
+from data_pipeline.pieces import Piece
 from data_pipeline.progress import log, progress_bar
 from data_pipeline.randomness import permutation, uniform
 from data_pipeline.schema import ENCODER_FILE, Feature, Schema, Target
@@ -28,7 +29,7 @@ from data_pipeline.spellings import read_values
 from data_pipeline.spills import Extent, SpillWriter, read_spilled
 from data_pipeline.storage import replacing
 from data_pipeline.survey import ColumnSurvey
-from data_pipeline.table import Piece, match_name
+from data_pipeline.table import match_name
 from data_pipeline.workspace import begin, preparing_in
 
 MOST_IDS = {"users": 20_000_000, "items": 1_000_000}

@@ -36,6 +36,10 @@ class ItemModule(SteppedModule):
         sizes = options.targets, options.attention_targets
         self.samplers = [TargetSampler(catalogue.counts, size, options.seed) for size in sizes]
 
+    @property
+    def provisional(self) -> bool:
+        return self.network.attention is not None and not self.network.attends
+
     def save_model(self, path: Path) -> None:
         self.network.save(path)
 

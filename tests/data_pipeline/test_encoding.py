@@ -172,7 +172,7 @@ def test_counts_spilled_to_disk_equal_a_counter(tmp_path, monkeypatch, seed):
     counter = counting.ValueCounter(tmp_path, "counts")
     for turn in range(10):
         values = random.zipf(1.2, 500).astype(str)
-        counter.add(turn % 2, pl.Series(values))
+        counter.add(turn % 2, *map(pl.Series, np.unique(values, return_counts=True)))
         truth[turn % 2].update(values)
     expected = [
         (feature, value, count)
