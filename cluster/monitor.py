@@ -37,6 +37,7 @@ class Monitor(Callback):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         record, self.table_rows = self.record, module.rows
+        self.traffic, record.traffic = module.exchange.traffic, None
         record.precision = module.precision_in_use
         workers = f"{trainer.world_size} {record.device.upper()} worker(s)"
         nodes = f" on {record.nodes} nodes" if record.nodes > 1 else ""
@@ -84,6 +85,8 @@ class Monitor(Callback):
                 self.bar.total = self.bar.n  # early stopping leaves no time to wait for
             self.bar.close()
             self.metrics.close()
+            if steps := self.traffic["steps"]:
+                self.record.traffic = {name: self.traffic[name] / steps for name in ("collectives", "bytes")}
         self.record.save(self.run)
 
     def _window(self) -> list[dict[str, float]]:

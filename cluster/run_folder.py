@@ -54,6 +54,8 @@ class RunRecord:
     nodes: int = 1
     device: str = "cpu"
     precision: str | None = None
+    traffic: dict[str, float] | None = None
+    """Of the latest job on several workers: a step's collectives, and the bytes that one worker receives in it."""
     loss: float | None = None
     """The mean training loss of the latest steps."""
     valid: dict[str, Any] | None = None

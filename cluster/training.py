@@ -33,6 +33,7 @@ from t2g.items.module import ItemModule
 from t2g.items.options import ItemOptions
 from t2g.module import Table2GraphModule
 from t2g.options import ModelOptions
+from t2g.post import SharedPost
 
 
 class SelfReducingStrategy(DDPStrategy):
@@ -78,6 +79,9 @@ def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> N
     )
     data.validate_every, module.steps = options.validate_every or 1, options.steps(module.rows)
     device, store = meet(plan, seat, scratch)
+
+    if plan.size > 1 and seat.host is None and device.type == "cpu":
+        module.exchange.post = SharedPost(scratch, plan.wait_seconds)
 
     best = KeepBest(run, record, module.steps, options.patience)
     monitor = None if seat.rank else Monitor(run, record, scratch)
@@ -133,4 +137,6 @@ def _trainer(device: torch.device, callbacks: list[Callback], scratch: Path) -> 
     )
     # Lightning's own SIGTERM handler starts a collective, which hangs the workers that got no signal.
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    # Nor is its broadcast of that signal needed, which would be a second collective in every step.
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
     return trainer

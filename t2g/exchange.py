@@ -1,4 +1,4 @@
-"""What workers tell each other in a step: as a rule one all-gather, which NCCL and gloo both offer."""
+"""What workers tell each other in a step: as a rule one all-gather."""
 
 from collections import Counter
 
@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from t2g.post import Post
 from t2g.sparse import RowGradients
 
 MOST_GATHERED = 1 << 18
@@ -19,8 +20,8 @@ class Exchange:
     """
 
     def __init__(self) -> None:
-        self.room, self.traffic = 0, Counter[str]()
-        self.buffers: dict[str, Tensor] = {}
+        self.post, self.room, self.traffic = Post(), 2, Counter[str]()
+        """`traffic` counts the steps, their collectives, and the bytes that this worker receives."""
 
     def __call__(self, totals: list[Tensor], parts: list[RowGradients], room: int | None = None) -> list[RowGradients]:
         """Sum the float64 `totals` over all workers, in place, and return everyone's embedding gradients.
@@ -51,27 +52,22 @@ class Exchange:
         self.room = max(max(sizes) * 33 // 32 + 16, self.room * 63 // 64)
         return [RowGradients(part.rows[:size], part.values[:size]) for part, size in zip(received, sizes, strict=True)]
 
-    def _buffer(self, name: str, size: int, like: Tensor) -> Tensor:
-        if name not in self.buffers or len(self.buffers[name]) < size:
-            self.buffers[name] = like.new_empty(size + size // 4, dtype=torch.int32)
-        return self.buffers[name][:size]
-
     def _gather(self, dense: Tensor, parts: list[RowGradients], room: int) -> tuple[Tensor, list[RowGradients]]:
-        workers, like, room = dist.get_world_size(), parts[0].values, room + room % 2
+        workers, like, room = dist.get_world_size(), parts[0].values, room + 2 - room % 2
         sizes = [2 * len(dense), room, room * like.shape[1] * like.element_size() // 4]
 
         def opened(message: Tensor) -> tuple[Tensor, RowGradients]:
             own, rows, values = message.split(sizes)
             return own.view(torch.float64), RowGradients(rows, values.view(like.dtype).view(room, like.shape[1]))
 
-        message, received = self._buffer("own", sum(sizes), dense), self._buffer("all", workers * sum(sizes), dense)
-        own, entries = opened(message)
-        own.copy_(dense)
-        if (count := sum(len(part.rows) for part in parts)) <= room:
-            for whole, pieces in zip(entries, zip(*parts, strict=True), strict=True):
-                torch.cat(pieces, out=whole[:count])
-                whole[count:].zero_()
-        dist.all_gather(list(received.chunk(workers)) if len(received) else [message] * workers, message)
-        self.traffic.update(collectives=1, bytes=(workers - 1) * message.nbytes)
-        everyone = [opened(each) for each in received.view(workers, len(message))]
+        def write(message: Tensor) -> None:
+            own, entries = opened(message)
+            own.copy_(dense)
+            if (count := sum(len(part.rows) for part in parts)) <= room:
+                for whole, pieces in zip(entries, zip(*parts, strict=True), strict=True):
+                    torch.cat(pieces, out=whole[:count])
+                    whole[count:].zero_()
+
+        everyone = list(map(opened, self.post.gather(sum(sizes), dense.device, write)))
+        self.traffic.update(collectives=1, bytes=4 * sum(sizes) * (workers - 1))
         return torch.stack([each[0] for each in everyone]), [each[1] for each in everyone]

@@ -1,5 +1,7 @@
 """Table2Graph as a LightningModule: equation 7, one step at a time, on any number of workers."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,6 +15,7 @@ from data_pipeline.order import TILE, worker_share
 from t2g.averaging import Averaging, twin_of
 from t2g.embedding import drop_values
 from t2g.fused.choice import obstacle, with_fused_outputs
+from t2g.fused.free_graph import FreeGraph
 from t2g.gradients import Share, accumulate_gradients
 from t2g.metrics import Scores
 from t2g.network import Network, build_network
@@ -20,7 +23,7 @@ from t2g.options import ModelOptions
 from t2g.precision import choose_precision
 from t2g.reward import Probes, plan_probes, relative_rewards
 from t2g.sparse import RowAdagrad
-from t2g.stepping import SteppedModule, scheduled
+from t2g.stepping import USUAL_LOSS, SteppedModule, scheduled
 from t2g.tasks import predictions
 from t2g.weighting import TrainingLoss
 from t2g.weights import save_network
@@ -83,11 +86,13 @@ class Table2GraphModule(SteppedModule):
         groups: list[dict[str, Any]] = [{"params": others}]
         groups += [{"params": links, "lr": link_rate}] if links else []
         assert self.options.embedding_learning_rate is not None
-        kind, self.fused, self.asynchronous = RowAdagrad, None, self.asynchronous or self.device.type == "cuda"
+        kind: Callable[..., RowAdagrad] = RowAdagrad
+        self.fused, self.asynchronous = None, self.asynchronous or self.device.type == "cuda"
         if not self.obstacle:
             from t2g.fused.step import FusedAdagrad, FusedTraining
 
-            kind, self.fused = FusedAdagrad, FusedTraining(self.network, self.loss, self.code_counts)
+            self.fused = FusedTraining(self.network, self.loss, self.code_counts)
+            kind = partial(FusedAdagrad, team=self.fused.team)
             with_fused_outputs(self.average)
         elif self.kernel == "compiled":
             self.network.tile_outputs = torch.compile(self.network.tile_outputs)  # type: ignore[method-assign]
@@ -102,13 +107,23 @@ class Table2GraphModule(SteppedModule):
 
     def training_step(self, batch: Batch, batch_index: int) -> dict[str, Tensor]:
         """Returns the global batch's `loss`, `reward` and `reward_average`, and whether any worker said `stop`."""
-        network, options = self.network, self.options
-        log_weights, paper = network.log_adjacency(), options.reward == "paper"
-        probes = plan_probes(batch.size, 0 if paper or log_weights is None else options.graphs)
-        graph = links = None
+        if not self.fused:
+            return self._step(batch)
+        with self.fused.team.alone():
+            return self._step(batch)
+
+    def _step(self, batch: Batch) -> dict[str, Tensor]:
+        network, options, paper = self.network, self.options, self.options.reward == "paper"
+        graph = links = free = log_weights = None
+        if self.fused and options.graph == "free" and not paper and network.nodes > 1:
+            probes = plan_probes(batch.size, options.graphs)
+            draws = self._draws(0, network.nodes, len(probes.rows) * options.links, "links")
+            graph, links = (free := FreeGraph(self._dense(links=True)[0], options, draws)).tensors()
+        else:
+            log_weights = network.log_adjacency()
+            probes = plan_probes(batch.size, 0 if paper or log_weights is None else options.graphs)
         if log_weights is not None:
-            adjacency = log_weights.detach().exp()
-            graph = network.with_loops(adjacency).requires_grad_()
+            graph = network.with_loops(adjacency := log_weights.detach().exp()).requires_grad_()
             links = self._sample(adjacency, min(1, options.graphs) if paper else len(probes.rows))
         summed = [*self._dense(links=False), *([] if graph is None else [graph])]
         for weights in self._dense(links=True):
@@ -117,17 +132,21 @@ class Table2GraphModule(SteppedModule):
         gradients = [cast(Tensor, weights.grad) for weights in summed]
         stop = share.loss.new_full((), self.wants_stop)
         if self.asynchronous:
-            room = (
-                worker_share(batch.size, 0, self.trainer.world_size)[1] + TILE * (1 + len(probes.tile))
-            ) * network.nodes
+            rows = worker_share(batch.size, 0, self.trainer.world_size)[1]
+            room = (rows + TILE * (1 + len(probes.tile))) * network.nodes
         touched = self.exchange([share.loss, share.probe_losses, stop, *gradients], share.touched, room)
 
         # From here on every worker holds the same numbers, and repeats the same arithmetic.
-        loss = share.loss / batch.size
-        self._check_finite(loss + sum(gradient.div_(batch.size).sum() for gradient in gradients))
-        results = {"loss": loss, "stop": stop}
-        if log_weights is not None and links is not None:
+        torch._foreach_div_([share.loss, *gradients], batch.size)
+        self._check_finite(torch.cat([each.flatten() for each in (share.loss, *gradients)]).sum())
+        results = {"loss": (loss := share.loss), "stop": stop}
+        if links is not None:
             rewards = 1 / (loss[None] + 1e-12) if paper else relative_rewards(*share.probe_losses)
+        if free:
+            advantages, rewarded = self._rewarded(rewards[: len(free.links)], standardise=True)
+            free.backward(gradients[-1], advantages.numpy(), min(1, float(loss) / USUAL_LOSS))
+            results |= rewarded
+        elif log_weights is not None and links is not None:
             results |= self._graph_backward(log_weights, gradients[-1], links, rewards, loss, paper)
         step = self.step
         self._update(touched)

@@ -107,6 +107,13 @@ class SteppedModule(LightningModule):
         """Whether the host reads that step's results."""
         return not self.asynchronous or step % STEPS_BETWEEN_LOOKS == 0
 
+    def _rewarded(self, rewards: Tensor, standardise: bool) -> tuple[Tensor, dict[str, Tensor]]:
+        """The sampled graphs' advantages, and what the step reports of them."""
+        if not len(rewards):
+            return rewards, {}
+        advantages = self.reward.advantages(rewards, standardise)
+        return advantages, {"reward": rewards.mean(), "reward_average": self.reward.average.clone()}
+
     def _graph_backward(
         self,
         log_weights: Tensor,
@@ -117,14 +124,11 @@ class SteppedModule(LightningModule):
         paper: bool = False,
     ) -> dict[str, Tensor]:
         """Equation 7's gradient for the graph's own weights. gradient: the task loss's, by the adjacency."""
-        options, results = self.options, {}
-        assert options.lambda1 is not None and options.lambda2 is not None and options.lambda3 is not None
+        options, (advantages, results) = self.options, self._rewarded(rewards[: len(links)], standardise=not paper)
         loss = sparsity_loss(log_weights, options.lambda2, options.lambda3)
         if len(links):
-            advantages = self.reward.advantages(rewards, standardise=not paper)
             weight = options.lambda1 if paper else options.lambda1 / len(log_weights)
             loss = loss + weight * reinforcement_loss(log_weights, links, advantages)
-            results = {"reward": rewards.mean(), "reward_average": self.reward.average.clone()}
         scale = 1 if paper else (task_loss / USUAL_LOSS).clamp(max=1)
         ((log_weights.exp() * gradient).sum() + scale * loss).backward()
         return results

@@ -1,7 +1,9 @@
 """The kernels in place of `gradients.accumulate_gradients`, `RowAdagrad` and `Network.forward`, on torch's threads."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -16,8 +18,7 @@ from t2g.fused import network as kernels
 from t2g.fused import rows as table_rows
 from t2g.fused.network import NODES, Loss, Sizes, Weights
 from t2g.gradients import Share
-from t2g.graph import sampled_adjacency
-from t2g.reward import Probes
+from t2g.reward import Probes, plan_probes
 from t2g.sparse import RowAdagrad, RowGradients
 from t2g.weighting import TrainingLoss
 
@@ -58,14 +59,26 @@ def _pool() -> ThreadPoolExecutor:
 
 class Team:
     def __init__(self) -> None:
-        self.rooms: list[Room] = []
+        self.rooms = defaultdict[str, list[Room]](list)
+        self.threads = torch.get_num_threads()
 
-    def run(self, most: int, work: Callable[[Room, int, int], Result]) -> list[Result]:
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Keeps torch to one thread. Its others would spin on the team's cores after each small operation."""
+        self.threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(self.threads)
+
+    def run(self, job: str, most: int, work: Callable[[Room, int, int], Result]) -> list[Result]:
         """work: takes its room, its turn and the number of turns."""
-        turns = max(1, min(torch.get_num_threads(), most))
-        self.rooms += [Room() for _ in range(turns - len(self.rooms))]
-        others = [_pool().submit(work, self.rooms[turn], turn, turns) for turn in range(1, turns)]
-        return [work(self.rooms[0], 0, turns), *(each.result() for each in others)]
+        turns = max(1, min(self.threads, most))
+        rooms = self.rooms[job]
+        rooms += [Room() for _ in range(turns - len(rooms))]
+        others = [_pool().submit(work, rooms[turn], turn, turns) for turn in range(1, turns)]
+        return [work(rooms[0], 0, turns), *(each.result() for each in others)]
 
 
 def _flat(weights: Tensor) -> np.ndarray:
@@ -110,7 +123,7 @@ class Fused:
                 laid = self._lay_out(room, codes, numbers, tiles, NO_DROPOUT)
                 kernels.predict_tiles(self.sizes, weights, table, *laid, outputs[start:].ravel())
 
-        self.team.run(len(outputs) // (TILES_FOR_A_THREAD * 4), work)
+        self.team.run("predict", len(outputs) // (TILES_FOR_A_THREAD * 4), work)
         return torch.from_numpy(outputs.reshape(-1, self.sizes.outputs)[: len(codes)])
 
 
@@ -121,13 +134,31 @@ class FusedTraining(Fused):
         shift = np.diff(np.log(weights)) if target.task == "binary" else np.log(weights)
         self.loss = Loss(TASKS[target.task], shift, weights)
         self.chances = (strength / (strength + counts)).numpy() if strength else NO_DROPOUT[0]
+        self._load_kernels()
+
+    def _load_kernels(self) -> None:
+        """By a step on no rows, so that compiling them is part of the start and not of the first step."""
+        nodes, nothing = self.sizes.columns, torch.empty(0, 0)
+        batch = Batch(torch.empty(0, nodes), nothing, torch.empty(0), nothing, nothing, 0, 0)
+        self.accumulate_gradients(
+            batch, torch.zeros(nodes, nodes).double(), torch.empty(0, nodes, 1).long(), plan_probes(0, 0), 0
+        )
 
     def accumulate_gradients(self, batch: Batch, graph: Tensor, links: Tensor, probes: Probes, step: int) -> Share:
         network, s, target = self.network, self.sizes, self.network.schema.target
         own, (source, which, probe_shares) = -(-len(batch.target) // TILE), probes.within(batch)
-        sampled = network.with_loops(sampled_adjacency(links[: len(probes.rows)], torch.float32))
-        weights = self._weights(np.concatenate([graph.detach().numpy()[None], sampled.numpy()]))
-        back, table = _flat(network.layers.transpose(1, 2)), network.embedding.table.numpy().ravel()
+        sampled = np.zeros((len(probes.rows), s.columns, s.columns), np.float32)
+        np.add.at(
+            sampled,
+            (*np.indices((*sampled.shape[:2], 1), sparse=True)[:2], links.numpy()[: len(sampled)]),
+            1 / links.shape[2],
+        )
+        loops = np.eye(s.columns, dtype=np.float32) * network.options.self_loops
+        weights = self._weights(np.concatenate([graph.detach().numpy()[None], sampled + loops]))
+        back, table = (
+            weights.layers.reshape(-1, s.width, s.width).transpose(0, 2, 1).ravel(),
+            network.embedding.table.numpy().ravel(),
+        )
         labels, present = np.zeros((2, own * TILE))
         labels[: len(batch.target)] = (batch.target.numpy() - target.mean) / target.deviation
         present[: len(batch.target)] = batch.weight.numpy().prod(axis=1).astype(float) / target.mean_weight
@@ -148,7 +179,7 @@ class FusedTraining(Fused):
             count = table_rows.append_exactly(repeated, sums.reshape(-1, s.width), touched, values, once)
             return dense, RowGradients(torch.from_numpy(touched[:count]), torch.from_numpy(values[:count]))
 
-        parts, touched = zip(*self.team.run(len(tiles) // TILES_FOR_A_THREAD, work), strict=True)
+        parts, touched = zip(*self.team.run("train", len(tiles) // TILES_FOR_A_THREAD, work), strict=True)
         self._set_gradients(Weights(*(sum(each[1:], each[0]) for each in zip(*parts, strict=True))), graph)
         probe_losses = np.array(
             [np.bincount(which, each, len(probes.rows)) for each in (losses[source], losses[own:])], float
@@ -172,9 +203,11 @@ class FusedTraining(Fused):
 
 
 class FusedAdagrad(RowAdagrad):
-    def __init__(self, table: Tensor, lr: float) -> None:
+    def __init__(self, table: Tensor, lr: float, team: Team) -> None:
         super().__init__(table, lr)
-        self.team = Team()
+        self.team = team
+        nothing = RowGradients(torch.empty(0, dtype=torch.int32), table[:0].detach())
+        self.update(table.detach(), self.state[table], [nothing], lr)  # which loads the kernels
 
     def update(self, table: Tensor, state: dict[str, Tensor], parts: list[RowGradients], rate: float) -> None:
         rows, width = np.concatenate([part.rows.numpy() for part in parts]), table.shape[1]
@@ -190,4 +223,4 @@ class FusedAdagrad(RowAdagrad):
                 *kept, repeated, values.reshape(-1, width), np.full(len(repeated), -1, np.int32), sums, rate
             )
 
-        self.team.run(min(4, len(rows) // 8192), work)
+        self.team.run("update", min(4, len(rows) // 8192), work)

@@ -11,7 +11,7 @@ from data_pipeline import TableDataModule
 from data_pipeline.loader import BatchLoader
 from t2g import ModelOptions, Table2GraphModule
 from t2g.fused.rows import append_exactly
-from t2g.fused.step import FusedAdagrad, FusedTraining
+from t2g.fused.step import FusedAdagrad, FusedTraining, Team
 from t2g.reward import plan_probes
 from t2g.sparse import RowAdagrad, RowGradients
 from tests.tables import mixed_table, prepared, write_csv
@@ -77,7 +77,7 @@ def test_a_sum_sent_as_float32_entries_is_exact():
 
 def test_the_update_is_row_wise_adagrad_on_the_summed_rows(threads):
     random, tables = torch.Generator().manual_seed(0), torch.zeros(2, 30_000, 32)
-    optimizers = RowAdagrad(tables[0], 0.1), FusedAdagrad(tables[1], 0.1)
+    optimizers = RowAdagrad(tables[0], 0.1), FusedAdagrad(tables[1], 0.1, Team())
     for sizes in ([20_000, 0, 9000], [1, 1], [0, 0]):
         parts = [
             RowGradients(torch.randint(30_000, [n], generator=random).int(), torch.randn(n, 32, generator=random))
@@ -89,10 +89,13 @@ def test_the_update_is_row_wise_adagrad_on_the_summed_rows(threads):
     assert tables[0].any() and torch.allclose(*tables, atol=1e-6)
 
 
-def test_training_follows_plain_pytorch(mixed_dataset):
+@pytest.mark.parametrize(
+    "options", [{"lambda1": 1, "lambda3": 0.1}, {"self_loops": False, "graphs": 0}, {"reward": "paper"}]
+)
+def test_training_follows_plain_pytorch(mixed_dataset, options):
     data, states = TableDataModule(mixed_dataset), []
     for kernel in ("auto", "torch"):
-        module = Table2GraphModule(data, ModelOptions(**PLAIN), kernel)
+        module = Table2GraphModule(data, ModelOptions(**PLAIN, **options), kernel)
         Trainer(accelerator="cpu", max_steps=25, **QUIET).fit(module, data)
         assert bool(module.fused) == (kernel == "auto")
         states.append(module.training_state())
