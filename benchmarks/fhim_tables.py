@@ -13,7 +13,7 @@ from sklearn.model_selection import RepeatedStratifiedKFold, StratifiedKFold
 
 from benchmarks.functions import additive_table
 from benchmarks.harness import header, row, scratch, spread, t2g
-from benchmarks.memory import measure
+from benchmarks.scale import measure
 from fhim import GroupFHIMClassifierCV, read_gmt
 
 MODELS = {"Group FHIM": {}, "Group lasso": {"max_rank": 0, "reweights": 0}}

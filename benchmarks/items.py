@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from benchmarks.harness import header, row, scratch, t2g
-from benchmarks.memory import measure
+from benchmarks.scale import measure
 from cluster.devices import cores
 from data_pipeline.dataset import Dataset
 from data_pipeline.logs.loader import UserLoader

@@ -203,7 +203,7 @@ COMMANDS = {
         _generate,
         summaries.describe_generated,
         {"table": GenerateOptions},
-        {"kind": ("KIND", None, " or ".join(KINDS))},
+        {"kind": ("KIND", None, ", ".join(KINDS))},
         ("FILE", "a new .csv, .tsv, .parquet or .arrow file; clicks in a .txt file get Criteo's layout"),
     ),
     "prepare": Command(

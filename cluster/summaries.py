@@ -27,7 +27,7 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
     ]
     facts = {key: value for key, value in asdict(target).items() if key in ("name", "task", "classes", "counts")}
     facts["positive"] = target.classes[1] if target.task == "binary" else None
-    result = {"dataset": str(dataset.folder), "rows": dataset.rows, "target": facts, "columns": columns}
+    result: dict[str, Any] = {"dataset": str(dataset.folder), "rows": dataset.rows, "target": facts, "columns": columns}
     if schema.is_log:
         result |= {"rows": dataset.rows | {"train": target.counts[0]}, "users": dataset.rows["train"]}
         result["items"] = schema.features[1].values

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -111,9 +112,9 @@ class Encoder:
         return _matrix(codes, len(piece), np.int32), _matrix(numbers, len(piece), np.float32)
 
 
-def _matrix(columns: list[tuple[np.ndarray, np.ndarray | None]], rows: int, dtype: type) -> np.ndarray:
+def _matrix(columns: list[tuple[np.ndarray, np.ndarray | None]], rows: int, dtype: Any) -> np.ndarray:
     """columns: each one's entries, and the places of the rows in them. It is turned in blocks that a cache holds."""
-    matrix, block = (np.empty(shape, dtype) for shape in ((rows, len(columns)), (len(columns), min(rows, BLOCK_ROWS))))
+    matrix, block = np.empty((rows, len(columns)), dtype), np.empty((len(columns), min(rows, BLOCK_ROWS)), dtype)
     for start in range(0, rows, BLOCK_ROWS):
         own, size = slice(start, start + BLOCK_ROWS), min(BLOCK_ROWS, rows - start)
         for line, (entries, places) in zip(block, columns, strict=True):

@@ -5,7 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from data_pipeline.columnar import count_rows, group_count
-from data_pipeline.locations import read_range
+from data_pipeline.locations import is_url, read_range
 from data_pipeline.short_fields import NEWLINE, count_byte
 from data_pipeline.sources import COMPRESSIONS, SourceFile, Span
 from data_pipeline.table import OpenFile, Stretch
@@ -38,8 +38,12 @@ def count_lines(file: SourceFile, start: int, stop: int) -> int:
     """Lines of a text file, which end as Python's universal newlines do, or rows of another kind."""
     if file.kind != "text":
         return count_rows(file, start, stop)
-    data = read_range(file.path, start, stop)
-    return count_byte(data, NEWLINE) + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
+    lines, step = 0, stop - start if is_url(file.path) else LONGEST_LINE
+    for first in range(start, stop, step):
+        data = read_range(file.path, first, min(stop, first + step + 1))  # one more, which may follow a carriage return
+        lines += count_byte(data[:step], NEWLINE)
+        lines += data.count(b"\r", 0, step) - data.count(b"\r\n") if b"\r" in data else 0
+    return lines
 
 
 def stretches(file: OpenFile, places: list[int], lines: Iterator[int]) -> Iterator[Stretch]:

@@ -1,11 +1,12 @@
 """Working files of keyed Arrow batches. A reader fetches the batches of one key, and no other bytes."""
 
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
 
-from data_pipeline.locations import read_range
+from data_pipeline.locations import is_url, read_range
 from data_pipeline.storage import replacing
 
 Extent = tuple[str, int, int]
@@ -32,4 +33,10 @@ class SpillWriter:
 
 def read_spilled(folder: Path, extents: Iterable[Extent]) -> Iterator[pa.Table]:
     for name, start, stop in extents:
-        yield pa.ipc.open_stream(read_range(folder / name, start, stop)).read_all()
+        if is_url(folder):
+            data = read_range(folder / name, start, stop)
+        else:
+            with pa.memory_map(os.fsencode(folder / name)) as file:
+                file.seek(start)
+                data = file.read_buffer(stop - start)
+        yield pa.ipc.open_stream(data).read_all()

@@ -32,7 +32,7 @@ class RandomSplitter:
     def __call__(self, keys: np.ndarray) -> np.ndarray:
         """The split of the next rows, given the stratum of each."""
         splits = np.empty(len(keys), dtype=np.int64)
-        for stratum in np.flatnonzero(np.bincount(keys.astype(int))):
+        for stratum in np.flatnonzero(np.bincount(keys.astype(int))).tolist():
             rows = np.flatnonzero(keys == stratum)
             ordinals = self.seen[stratum] + np.arange(len(rows))
             places = permute(ordinals, self.sizes[stratum], self.seed, "split", stratum)

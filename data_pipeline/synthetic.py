@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 
@@ -27,6 +28,7 @@ VOCABULARIES = (
     *(1500, 580, 10_000_000, 2_200_000, 300, 24, 13_000, 630, 3, 93_000, 5700, 8_400_000, 3200),
     *(27, 15_000, 5_500_000, 10, 5700, 2200, 4, 7_000_000, 18, 15, 290_000, 100, 140_000),
 )
+CRITEO_ROWS, REPEATING = 45_840_617, 90_000
 EMPTY_SHARES = {"I1": 0.45, "I3": 0.2, "I4": 0.2, "I6": 0.2, "I10": 0.45, "I12": 0.75, "I13": 0.2, "C3": 0.03}
 EMPTY_SHARES |= {"C12": 0.03, "C19": 0.45, "C20": 0.45, "C22": 0.75, "C25": 0.45, "C26": 0.45}
 PLANTED = (("C6", "C14"), ("C9", "C17"), ("C2", "C23"), ("C5", "C8"), ("I2", "C1"), ("I5", "I8"))
@@ -44,10 +46,11 @@ def _hexadecimal(values: np.ndarray, empty: np.ndarray) -> pa.Array:
     return pa.StringArray.from_buffers(len(values), pa.py_buffer(offsets), pa.py_buffer(digits), pa.py_buffer(valid))
 
 
-def click_odds(rows: np.ndarray, seed: int) -> tuple[dict[str, pa.Array], np.ndarray]:
+def click_odds(rows: np.ndarray, seed: int, long_tail: bool = False) -> tuple[dict[str, pa.Array], np.ndarray]:
     """Criteo-shaped columns and the log-odds of a click: an effect for each column, plus the planted products.
 
     The effects are the same for every seed, so a file with another seed holds new rows of the same task.
+    long_tail: the largest columns mostly hold ids that come once and mean nothing, as Criteo's own do.
     """
     columns, factors = {}, {}
     odds = np.full(len(rows), -1.6)
@@ -63,18 +66,23 @@ def click_odds(rows: np.ndarray, seed: int) -> tuple[dict[str, pa.Array], np.nda
             columns[name] = pa.array(counts - (name == "I2"), mask=empty)
         else:
             # Zipf's law: the logarithm of a value's rank is uniform.
-            ranks = ((VOCABULARIES[position - 1] + 1.0) ** uniform(rows, seed, name)).astype(np.int64)
+            size = VOCABULARIES[position - 1]
+            once = size * (long_tail and size > 1e6) / CRITEO_ROWS
+            ranks = (((REPEATING if once else size) + 1.0) ** uniform(rows, seed, name)).astype(np.int64)
             if name in planted:
                 factors[name] = 1 - 2.0 * (ranks % 2)
             effect = 0.6 * (uniform(ranks, name, "effect") - 0.5)
+            if once:
+                fresh = uniform(rows, seed, name, "once") < once
+                ranks, effect = np.where(fresh, REPEATING + 1 + rows, ranks), np.where(fresh, 0, effect)
             # An odd multiplier keeps the ranks distinct in 32 bits.
             columns[name] = _hexadecimal(ranks * 0x9E3779B1 + int(bits(np.zeros(1), name)[0] >> 32), empty)
         odds += np.where(empty, 0, effect)
     return columns, odds + sum(0.6 * factors[left] * factors[right] for left, right in PLANTED)
 
 
-def clicks(rows: np.ndarray, seed: int) -> pa.Table:
-    columns, odds = click_odds(rows, seed)
+def clicks(rows: np.ndarray, seed: int, long_tail: bool = False) -> pa.Table:
+    columns, odds = click_odds(rows, seed, long_tail)
     label = uniform(rows, seed, "label") < 1 / (1 + np.exp(-odds))
     return pa.table({"label": label.astype(np.int8)} | columns)
 
@@ -91,6 +99,7 @@ _GROUPS = (("x0", "x1", "x2"), ("x3", "x4"), ("x5", "x6"), ("x7", "x8", "x9"))
 KINDS = {
     "equation8": Kind(equation8, "y", tuple(pair for group in _GROUPS for pair in combinations(group, 2))),
     "clicks": Kind(clicks, "label", PLANTED),
+    "criteo": Kind(partial(clicks, long_tail=True), "label", PLANTED),
 }
 
 
@@ -103,4 +112,4 @@ def generate(kind: str, rows: int, out: Path, seed: int = 0) -> None:
                 yield KINDS[kind].make(np.arange(start, min(rows, start + CHUNK_ROWS)), seed)
                 bar.update(min(CHUNK_ROWS, rows - start))
 
-    write_tables(out, tables(), header=not (kind == "clicks" and text_suffix(out) == ".txt"), quote=False)
+    write_tables(out, tables(), header=not (KINDS[kind].target == "label" and text_suffix(out) == ".txt"), quote=False)

@@ -34,7 +34,7 @@ def match_name(name: str, names: Sequence[str]) -> str | None:
 
 
 def start_of(file: SourceFile, encoding: str) -> str:
-    with closing(read_blocks(file.path, encoding)) as blocks:
+    with closing(read_blocks(file.path, encoding, first=1 << 20)) as blocks:
         return checked_bytes(file.path, next(blocks, ("", 0))[0], 1, encoding).decode()
 
 

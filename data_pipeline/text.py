@@ -26,8 +26,10 @@ class CutInQuotes(Exception):
     """A span of the file that this names ends inside a value, so the file must be read whole."""
 
 
-def read_blocks(path: Path, encoding: str, span: Span | None = None) -> Generator[tuple[str, int], None, None]:
-    """Whole lines of text, with how many of the file's bytes have been read."""
+def read_blocks(
+    path: Path, encoding: str, span: Span | None = None, first: int | None = None
+) -> Generator[tuple[str, int], None, None]:
+    """Whole lines of text, with how many of the file's bytes have been read. first: the first block's size."""
     with pa.BufferReader(read_range(path, span.start, span.stop)) if span else open_bytes(path) as raw:
         stream = pa.input_stream(raw, compression=COMPRESSIONS.get(path.suffix.lower()))
         try:
@@ -35,7 +37,7 @@ def read_blocks(path: Path, encoding: str, span: Span | None = None) -> Generato
         except LookupError:
             raise InputError(f"--encoding {encoding!r} is not a known encoding.") from None
         try:
-            block = text.read(BLOCK_CHARACTERS).removeprefix("" if span and span.start else "\ufeff")
+            block = text.read(first or BLOCK_CHARACTERS).removeprefix("" if span and span.start else "\ufeff")
             while block:
                 block += text.readline(BLOCK_CHARACTERS)
                 yield block if block.endswith("\n") else block + "\n", raw.tell()

@@ -51,8 +51,8 @@ def accumulate_gradients(
     own = len(rows)
 
     # A probe is one more tile: a copy of one of the worker's own, under a sampled graph.
-    source, which, shares = probes.within(batch)
-    source, which, weights = (_sent(each, rows.device) for each in (source, which, np.r_[np.ones(own), shares]))
+    tiles, graph_of, shares = probes.within(batch)
+    source, which, weights = (_sent(each, rows.device) for each in (tiles, graph_of, np.r_[np.ones(own), shares]))
     rows, numbers, labels, present = (torch.cat([each, each[source]]) for each in (rows, numbers, labels, present))
 
     losses = torch.zeros_like(weights)

@@ -81,7 +81,7 @@ def evaluate(
 class _Cases:
     def __init__(self, catalogue: Catalogue, reading: ReadOptions, options: EvaluateOptions) -> None:
         self.catalogue, self.reading, self.seed = catalogue, reading, options.seed
-        self.listed = self._read(options.negatives) if options.negatives else None
+        self.listed: Any = self._read(options.negatives) if options.negatives else None
 
     def _read(self, sources: Sequence[str]) -> Any:
         from data_pipeline.logs.cases import coded

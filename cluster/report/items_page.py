@@ -18,7 +18,7 @@ LISTED, DRAWN, MOST_RAYS = 200, 8, 10
 def render(run: Path, options: ItemOptions, result: dict[str, Any]) -> str:
     """result: what `explain --json` prints."""
     test, items = RunRecord.load(run).test, result["items"]
-    facts = {"options": options, "scores": test and f"test {summaries.describe_scores(test)}"}
+    facts: dict[str, Any] = {"options": options, "scores": test and f"test {summaries.describe_scores(test)}"}
     facts |= {"items": items[:LISTED], "name": summaries.item_name, "verdict": summaries.verdict(result)}
     facts["stars"] = [(item, star(item)) for item in items[:DRAWN]]
     return fill("items.html", facts | learning(run, {"valid_ndcg@10": "NDCG@10", "valid_hr@10": "HR@10"}, "validation"))

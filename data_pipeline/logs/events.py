@@ -77,7 +77,7 @@ class Log:
                         "Fill it in, or pass --drop-unlabelled to leave such rows out."
                     )
                 left_out.update({"empty row(s)": int(blank.sum()), "row(s) with no user or item": len(lacking)})
-                piece = piece.filter(~absent.any(axis=0))
+                piece = piece.filter(absent.sum(axis=0) == 0)
             if len(piece):
                 yield piece
 

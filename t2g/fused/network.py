@@ -28,8 +28,8 @@ from t2g.fused.vectors import (
 BINARY, MULTICLASS, REGRESSION = range(3)
 NODES, ACROSS, ROWS, DOTS = (4, 4, 8, 4) if WIDE else (4, 1, 4, 2)
 _mix_nodes, _mix_numbers, _dots = block_product(NODES, ACROSS), block_product(ROWS, 1), block_dots(DOTS)
-kernel = njit(nogil=True, cache=True, error_model="numpy")
-part = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+kernel: Any = njit(nogil=True, cache=True, error_model="numpy")
+part: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)  # type: ignore[call-overload]
 """For what only kernels call."""
 ZERO = np.float32(0)
 

@@ -42,7 +42,7 @@ class Room:
             self.arrays[name] = raw[-raw.ctypes.data % 64 // raw.itemsize :]
         return self.arrays[name][:size]
 
-    def group(self, rows: np.ndarray, width: int, turn: int = 0, turns: int = 1) -> tuple[np.ndarray, ...]:
+    def group(self, rows: np.ndarray, width: int, turn: int = 0, turns: int = 1) -> tuple[Any, ...]:
         """Slots; room for any result's rows, with the singles first; their number; the repeated rows; their sums."""
         index = self("index", 1 << (3 * len(rows) // 2).bit_length(), np.int32)
         sizes = {"slots": len(rows), "singles": 3 * len(rows) // 2 + 1, "repeated": len(rows) // 2}

@@ -23,12 +23,16 @@ class History(Callback):
 if __name__ == "__main__":
     dataset, out, rank, workers = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
     dist.init_process_group("gloo", init_method=(out / "store").as_uri(), rank=rank, world_size=workers)
-    data, history = TableDataModule(dataset, batch_size=100), History()
-    module = Table2GraphModule(data, ModelOptions(precision="32"))
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = Trainer(accelerator="cpu", devices=workers, strategy="ddp", max_epochs=2, callbacks=[history], **quiet)
-    trainer.fit(module, datamodule=data)
-    state = {name: weights.numpy() for name, weights in module.state_dict().items()}
-    scores = {name: float(value) for name, value in trainer.callback_metrics.items()}
-    np.savez(out / f"{rank}.npz", averages=history.averages, graphs=history.graphs, **state, **scores)
+    for kernel, options in (("plain", {}), ("fused", {"hidden": 0, "waves": 0})):
+        data, history = TableDataModule(dataset, batch_size=100), History()
+        module = Table2GraphModule(data, ModelOptions(precision="32", **options))
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = Trainer(
+            accelerator="cpu", devices=workers, strategy="ddp", max_epochs=2, callbacks=[history], **quiet
+        )
+        trainer.fit(module, datamodule=data)
+        assert bool(module.fused) == (kernel == "fused")
+        state = {name: weights.numpy() for name, weights in module.state_dict().items()}
+        scores = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        np.savez(out / f"{kernel}-{rank}.npz", averages=history.averages, graphs=history.graphs, **state, **scores)
     dist.destroy_process_group()

@@ -48,12 +48,19 @@ def own_trainer(dataset, out, workers):
     finally:
         for process in processes:
             process.kill()
-    return [dict(np.load(out / f"{rank}.npz")) for rank in range(workers)]
+    return [
+        {
+            f"{kernel} {name}": x
+            for kernel in ("plain", "fused")
+            for name, x in np.load(out / f"{kernel}-{rank}.npz").items()
+        }
+        for rank in range(workers)
+    ]
 
 
 def test_every_process_holds_the_same_reward_average_graph_and_weights(awkward_dataset, tmp_path):
     (alone,), (first, *others) = (own_trainer(awkward_dataset, tmp_path / str(n), n) for n in (1, 3))
-    assert len(set(alone["averages"])) == 2 * 13
+    assert len(set(alone["plain averages"])) == 2 * 13
     for name in alone:
         assert all(np.array_equal(first[name], other[name]) for other in others), name
         assert first[name] == pytest.approx(alone[name], abs=1e-5), name

@@ -1,0 +1,89 @@
+"""The peers of `benchmarks.speed`. Each runs as a process of its own, and prints its result as JSON."""
+
+import json
+import sys
+from itertools import islice
+from time import perf_counter
+
+import numpy as np
+
+from data_pipeline.dataset import Dataset, Rows
+
+WIDTH, BATCH_SIZE, WARM_UP_STEPS = 16, 4096, 5
+
+
+def rechub(folder: str, name: str, steps: str) -> float:
+    """Rows/s under torch-rechub's trainer. Ready-made batches and an untimed start are in its favour."""
+    import torch
+    from torch_rechub.basic.features import SparseFeature
+    from torch_rechub.models.ranking import DCNv2, DeepFM
+    from torch_rechub.trainers import CTRTrainer
+
+    from data_pipeline.loader import BatchLoader
+
+    dataset, hidden = Dataset(folder), {"dims": [256], "activation": "relu"}
+    features = [SparseFeature(feature.name, feature.codes, WIDTH) for feature in dataset.schema.features]
+    model = DeepFM(features, features, hidden) if name == "deepfm" else DCNv2(features, 3, hidden)
+    trainer, names = CTRTrainer(model, device="cpu"), [feature.name for feature in features]
+    batches = [
+        (dict(zip(names, batch.codes.T.long().contiguous(), strict=True)), batch.target.to(torch.float32))
+        for batch in islice(BatchLoader(dataset, "train", BATCH_SIZE), WARM_UP_STEPS + int(steps))
+    ]
+    trainer.train_one_epoch(batches[:WARM_UP_STEPS])
+    start = perf_counter()
+    trainer.train_one_epoch(batches[WARM_UP_STEPS:])
+    return sum(len(target) for _, target in batches[WARM_UP_STEPS:]) / (perf_counter() - start)
+
+
+def lightgbm(folder: str, auc: str, most_seconds: str) -> list[float]:
+    """Its best validation AUC, untuned, and the seconds to that; it stops at the given AUC. Scoring goes untimed."""
+    import lightgbm as lgb
+    from sklearn.metrics import roc_auc_score
+
+    dataset = Dataset(folder)
+    train, valid = (Rows.joined(dataset.map(x, i) for i in range(len(dataset.shards[x]))) for x in ("train", "valid"))
+    kinds = np.array([feature.kind == "categorical" for feature in dataset.schema.features])
+    X, held = (np.c_[rows.codes[:, kinds].astype(np.float32), rows.numbers] for rows in (train, valid))
+    start, settings = perf_counter(), {"objective": "binary", "verbose": -1}
+    booster = lgb.Booster(
+        settings, lgb.Dataset(X, train.target, categorical_feature=list(range(kinds.sum())), params=settings)
+    )
+    seconds, best, scores = perf_counter() - start, [0.0, 0.0], 0
+    while seconds < float(most_seconds) and best[0] < float(auc):
+        start = perf_counter()
+        for _ in range(20):
+            booster.update()
+        seconds += perf_counter() - start
+        scores = scores + booster.predict(held, start_iteration=booster.current_iteration() - 20, raw_score=True)
+        if (found := roc_auc_score(valid.target, scores)) < best[0]:
+            break
+        best = [found, seconds]
+    return best
+
+
+def parse(source: str) -> float:
+    """Seconds, the best of three, with Polars loaded."""
+    import polars as pl
+
+    def once() -> float:
+        start = perf_counter()
+        pl.read_csv(source, separator="\t", has_header=False, infer_schema_length=10_000)
+        return perf_counter() - start
+
+    return min(once() for _ in range(3))
+
+
+def peak() -> float:
+    """GFLOP/s of the best of NumPy's and PyTorch's products of large float32 matrices."""
+    import torch
+
+    def once(matrix) -> float:
+        start = perf_counter()
+        matrix @ matrix
+        return 2 * len(matrix) ** 3 / (perf_counter() - start) / 1e9
+
+    return max(once(matrix) for matrix in (np.ones((2048, 2048), np.float32), torch.ones(2048, 2048)) for _ in range(6))
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:]), separators=(",", ":")))
