@@ -51,6 +51,18 @@ def test_a_stored_search_resumes_to_the_stored_end(t2g, stored, tmp_path):
     assert record(run)["test"] == pytest.approx(record(stored / "run")["test"], abs=1e-3)
 
 
+@each("items-*")
+def test_a_stored_item_model_recommends_as_it_did_and_resumes_to_the_stored_end(t2g, stored, tmp_path):
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    assert t2g("predict", run, "--top", 3, "--out", tmp_path / "p.csv").status == 0
+    assert floats(tmp_path / "p.csv") == pytest.approx(floats(stored / "predictions.csv"), abs=1e-5)
+    max((run / "checkpoints").iterdir()).unlink()
+    (run / "run.json").write_text(json.dumps(record(run) | {"state": "stopped"}))
+    assert "resuming from step 5" in t2g("resume", run, "--device", "cpu").err
+    assert floats(run / "metrics.csv", "loss") == pytest.approx(floats(stored / "run/metrics.csv", "loss"), abs=1e-4)
+    assert t2g("evaluate", run, "--json").json == record(stored / "run")["test"]
+
+
 @each("sweep-*")
 def test_a_stored_sweep_opens_and_its_winner_scores_as_it_did(t2g, stored):
     sweep = t2g("status", stored, "--json").json
