@@ -103,7 +103,7 @@ class RowAdamW(RowOptimizer):
             kept = [table, state["means"], state["squares"], state["touches"]]
             weights, means, squares, touches = own = [each.index_select(0, rows) for each in kept]
             touches += 1
-            means.lerp_(values := values.float(), 0.1)
+            means.lerp_(values := values.to(table.dtype), 0.1)
             squares.lerp_(values.square(), 0.001)
             scale = (squares / (1 - 0.999**touches)).sqrt_().add_(1e-8).mul_(1 - 0.9**touches)
             weights.mul_(1 - rate * self.decay).addcdiv_(means, scale, value=-rate)

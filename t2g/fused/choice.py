@@ -1,6 +1,6 @@
-"""Whether the fused kernels can run a model. Loads no compiler."""
+"""Whether the fused kernels can run a model."""
 
-from importlib.util import find_spec
+from importlib import import_module
 
 import torch
 
@@ -23,7 +23,11 @@ def obstacle(network: Network, device: torch.device) -> str | None:
     }
     if reason := next((text for text, holds in reasons.items() if holds), None):
         return f"the fused kernel is {reason}"
-    return None if find_spec("numba") else "the fused kernel needs Numba"
+    try:
+        import_module("numba")
+    except ImportError as error:
+        return f"the fused kernel needs Numba ({error})"
+    return None
 
 
 def with_fused_outputs(network: Network) -> Network:

@@ -27,15 +27,19 @@ def _uniform(index: int, key: Any) -> float:
 def lay_out(codes: Any, given: Any, columns: Any, tiles: Any, dropout: Any, rows: Any, numbers: Any) -> None:
     """Fill `rows` and `numbers`, (tiles, m, 32), from those tiles of `codes` (n, m) and the numbers `given` (n, k).
 
-    columns: where each one's codes start, and its place among the numbers or -1.
+    columns: where each one's codes start, and the last end; and each one's place among the numbers or -1.
     dropout: the chance that each row of the table counts as RARE, or none; the key of the draws; the batch's start.
     """
     (starts, places), (chances, key, first), (count, m) = columns, dropout, codes.shape
+    if m != len(places) or (count and given.shape != (count, places.max() + 1)):
+        raise ValueError("the codes and numbers do not have the model's columns.")
     for t in range(len(tiles)):
         for i in range(m):
             for r in range(TILE):
                 row, entry = tiles[t] * TILE + r, (t * m + i) * TILE + r
                 rows[entry] = starts[i] + (codes[row, i] if row < count else 0)
+                if not starts[i] <= rows[entry] < starts[i + 1]:
+                    raise IndexError("a code lies outside its column's vocabulary.")
                 numbers[entry] = given[row, places[i]] if row < count and places[i] >= 0 else 0
                 prefetch(chances, rows[entry])
         for i in range(m if len(chances) else 0):

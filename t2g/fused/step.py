@@ -92,7 +92,7 @@ class Fused:
         self.sizes = Sizes(m, -(-m // NODES) * NODES, d, network.options.layers, network.outputs, (TILE + 1) * d)
         places = np.full(m, -1, np.int32)
         places[network.schema.numeric] = np.arange(len(network.schema.numeric))
-        self.columns = network.embedding.starts.numpy(), places
+        self.columns = np.r_[network.embedding.starts.numpy(), len(network.embedding.table)], places
 
     def _weights(self, graphs: np.ndarray) -> Weights:
         network, s = self.network, self.sizes

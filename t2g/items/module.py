@@ -21,6 +21,8 @@ from t2g.reward import SAMPLED_LOSS_WEIGHT, Probes, plan_probes, relative_reward
 from t2g.sparse import RowAdamW, RowGradients
 from t2g.stepping import SteppedModule, scheduled
 
+FEW_ITEMS = 2048
+
 
 class ItemModule(SteppedModule):
     options: ItemOptions
@@ -32,6 +34,8 @@ class ItemModule(SteppedModule):
         catalogue = Catalogue(data.dataset.folder)
         self.options, self.rows = options, data.dataset.rows["train"]
         self.network, self.scores = ItemNetwork(catalogue, options), RankScores()
+        if options.precision == "32" or len(catalogue.items) <= FEW_ITEMS:
+            self.network.double()  # rounding that depends on the workers then stays far below a float32's
         self.mean_size = catalogue.counts.sum() / self.rows
         sizes = options.targets, options.attention_targets
         self.samplers = [TargetSampler(catalogue.counts, size, options.seed) for size in sizes]

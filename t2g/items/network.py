@@ -144,7 +144,10 @@ class ItemNetwork(nn.Module):
 
     def save(self, path: Path) -> None:
         write_archive(
-            path, VERSION, asdict(self.options), {name: x.cpu().numpy() for name, x in self.state_dict().items()}
+            path,
+            VERSION,
+            asdict(self.options),
+            {name: x.float().cpu().numpy() for name, x in self.state_dict().items()},
         )
 
     @classmethod

@@ -21,6 +21,7 @@ class ItemOptions(SeedOptions):
     targets: int = option(4096, "items scored in a step; past this they are sampled", least=2, most=1 << 16)
     attention_targets: int = option(512, "nais: the same, once its attention is on", least=2, most=1 << 16)
     pretraining: float = option(0.8, "nais: the share of the steps that it takes as FISM", least=0, most=1)
+    precision: Literal["auto", "32"] = option("auto", "32 sums in float64, as auto does for few items")
     lambda1: float = option(0.01, "weight of the reinforcement term", least=0)
     lambda2: float = option(0.0, "weight of the graph's logarithmic regulariser", least=0)
     lambda3: float = option(0.0001, "weight of the graph's squared norm", least=0)

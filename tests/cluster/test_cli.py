@@ -9,6 +9,13 @@ from cluster.commands import COMMANDS
 from tests.tables import read_csv
 
 
+def test_status_loads_neither_torch_nor_ray(mixed_run):
+    code = "import sys; from cluster.cli import main; assert not main(['status', sys.argv[1]]); "
+    subprocess.run(
+        [sys.executable, "-c", code + "assert not {'torch', 'ray'} & set(sys.modules)", mixed_run], check=True
+    )
+
+
 def test_help_loads_neither_torch_nor_polars():
     script = (
         "import sys, contextlib\nfrom cluster.cli import main\n"

@@ -68,7 +68,7 @@ def test_one_and_two_workers_agree(t2g, run, tmp_path):
     assert t2g("train", run.parent / "log.csv", *FLAGS, "--out", tmp_path / "run").status == 0
     ours, theirs = last_state(tmp_path / "run"), last_state(run)
     assert ours["module/reward.updates"] == 60 and ours["module/network.attention.head"].any()
-    assert all(ours[name] == pytest.approx(theirs[name], abs=1e-3) for name in ours if name.startswith("module"))
+    assert all(ours[name] == pytest.approx(theirs[name], abs=1e-9) for name in ours if name.startswith("module"))
 
 
 def test_evaluate_agrees_with_ranks_counted_from_predictions(t2g, run, predict, tmp_path):

@@ -12,6 +12,7 @@ import pytest
 
 from data_pipeline import InputError, counting, text
 from data_pipeline.encoder import Encoder, bars_bucket
+from data_pipeline.lookup import Lookup
 from data_pipeline.options import ReadOptions
 from data_pipeline.quantities import behaves_like_ids
 from data_pipeline.schema import FIRST_VALUE, LIMIT, MISSING, RARE
@@ -163,6 +164,12 @@ def test_the_positive_class_is_one_true_or_yes_or_else_the_rarer(tmp_path, label
 )
 def test_the_task_follows_the_labels(tmp_path, labels, task):
     assert one_column(tmp_path, range(100), labels).schema.target.task == task
+
+
+def test_a_lookup_tells_apart_texts_that_share_a_hash(monkeypatch):
+    monkeypatch.setattr("data_pipeline.lookup._keys", lambda values: values.str.len_bytes().fill_null(1).to_numpy())
+    found = Lookup(pl.Series(["b", "a", "ccc", "c"]))(pl.Series(["c", None, "a", "d", "ccc", "dddd", "b", "c"]))
+    assert found.tolist() == [3, -1, 1, -1, 2, -1, 0, 3]
 
 
 @pytest.mark.parametrize("seed", range(3))

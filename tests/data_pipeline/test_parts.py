@@ -51,6 +51,17 @@ def test_the_size_of_parts_does_not_change_the_dataset(tmp_path, name, options):
     assert Dataset(tmp_path / "cut").fingerprint == prepared(source, target="bought", **options).fingerprint
 
 
+def test_threads_give_the_same_dataset_and_the_first_error(tmp_path, monkeypatch):
+    source = write_csv(tmp_path / "table.csv", TABLE)
+    whole = prepared(source, target="bought")
+    monkeypatch.setattr("pyarrow.cpu_count", lambda: 4)
+    assert prepared(source, target="bought", part_megabytes=SMALL).fingerprint == whole.fingerprint
+    write_csv(source, TABLE | {"bought": [x if i not in (400, 800) else "" for i, x in enumerate(TABLE["bought"])]})
+    with pytest.raises(InputError, match="line 402"):
+        prepare(source, tmp_path / "out", PrepareOptions(target="bought", part_megabytes=SMALL))
+    assert not (tmp_path / "out").exists()
+
+
 def test_an_error_in_a_later_part_names_its_line_in_the_file(tmp_path):
     source = write_csv(tmp_path / "table.csv", TABLE)
     lines = source.read_text().splitlines(keepends=True)

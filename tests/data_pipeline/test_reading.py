@@ -8,7 +8,7 @@ import pyarrow.csv as pcsv
 import pyarrow.parquet as pq
 import pytest
 
-from data_pipeline import InputError, text
+from data_pipeline import InputError, short_fields, text
 from tests.tables import all_rows, kinds, mixed_table, prepared, write_csv
 
 OPTIONS = {"target": "bought"}
@@ -188,3 +188,16 @@ def test_unlabelled_rows_are_dropped_only_when_asked_and_are_counted(clean, note
     clean.write_text(with_cell(33, 4, "")(clean.read_text()))
     assert sum(prepared(clean, drop_unlabelled=True, **OPTIONS).rows.values()) == 299
     assert "left out 1 row(s) with no label" in notes()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_short_fields_read_as_integers_are_the_fields_of_a_plain_split(monkeypatch, seed):
+    monkeypatch.setattr(short_fields, "CHUNK_BYTES", 50)
+    random = np.random.default_rng(seed)
+    rows = [["".join(random.choice([*"0a -é"], random.integers(size))) for size in (2, 5, 5, 9, 3)] for _ in range(300)]
+    data = "".join(";".join(row) + "\n" for row in rows).encode()
+    found, columns = short_fields.short_columns(data, ";", 300, 5), list(zip(*rows, strict=True))
+    assert list(found) == [i for i, column in enumerate(columns) if max(len(x.encode()) for x in column) <= 8]
+    for i, (values, places) in found.items():
+        assert values.is_unique().all() and values.gather(places).to_list() == [x or None for x in columns[i]]
+    assert short_fields.short_columns(data + b"1;2;3;4\n1;2;3;4;5;6\n", ";", 302, 5) is None

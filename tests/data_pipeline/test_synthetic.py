@@ -1,6 +1,7 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 
 from data_pipeline import synthetic
 from data_pipeline.synthetic import clicks, generate
@@ -27,6 +28,19 @@ def test_a_click_log_has_criteos_layout_and_a_longer_one_begins_with_it(tmp_path
 def test_click_vocabularies_have_a_long_tail():
     counts = sorted(Counter(clicks(np.arange(20_000), 0)["C4"].to_pylist()).values())
     assert counts[-1] > 500 and counts.count(1) > 5000
+
+
+def test_criteos_kind_has_ids_that_come_once_in_the_share_that_gives_its_vocabulary():
+    early, late = (
+        clicks(np.arange(start, start + 20_000), 0, long_tail=True)["C4"].to_pylist() for start in (0, 10**7)
+    )
+    ranks = (
+        (np.array([int(x, 16) for x in early + late]) - int(max(early, key=Counter(early).get), 16))
+        * pow(0x9E3779B1, -1, 2**32)
+        % 2**32
+    )
+    fresh = ranks[ranks >= synthetic.REPEATING]
+    assert len(set(fresh)) == len(fresh) == pytest.approx(40_000 * 2_200_000 / synthetic.CRITEO_ROWS, rel=0.1)
 
 
 def test_a_planted_pair_interacts_and_another_pair_does_not():

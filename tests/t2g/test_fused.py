@@ -1,5 +1,6 @@
 """The fused kernels against plain PyTorch."""
 
+import sys
 from math import fsum
 
 import numpy as np
@@ -11,7 +12,7 @@ from data_pipeline import TableDataModule
 from data_pipeline.loader import BatchLoader
 from t2g import ModelOptions, Table2GraphModule
 from t2g.fused.rows import append_exactly
-from t2g.fused.step import FusedAdagrad, FusedTraining, Team
+from t2g.fused.step import Fused, FusedAdagrad, FusedTraining, Team
 from t2g.reward import plan_probes
 from t2g.sparse import RowAdagrad, RowGradients
 from tests.tables import mixed_table, prepared, write_csv
@@ -64,6 +65,20 @@ def test_outputs_losses_and_gradients_are_those_of_plain_pytorch(tmp_path, threa
         found.append([outputs, share.loss, share.probe_losses, dense, *(each.grad.clone() for each in summed)])
     for plain, fused in zip(*found, strict=True):
         assert plain.shape == fused.shape and (plain - fused).norm() <= 1e-4 * plain.norm()
+
+
+def test_codes_that_the_table_lacks_are_refused_and_never_read(mixed_dataset):
+    fused = Fused(Table2GraphModule(TableDataModule(mixed_dataset), ModelOptions(**PLAIN)).network)
+    for codes in (torch.full((3, 4), 10**6), torch.full((3, 4), -1), torch.zeros(3, 5)):
+        with pytest.raises((IndexError, ValueError), match="column"):
+            fused.outputs(codes, torch.zeros(3, 2))
+
+
+def test_without_numba_the_module_says_why_it_takes_plain_pytorch(mixed_dataset, monkeypatch):
+    monkeypatch.setitem(sys.modules, "numba", None)
+    module = Table2GraphModule(data := TableDataModule(mixed_dataset), ModelOptions(**PLAIN))
+    Trainer(accelerator="cpu", max_steps=1, **QUIET).fit(module, data)
+    assert "needs Numba" in module.obstacle and not module.fused and module.network.embedding.table.any()
 
 
 def test_a_sum_sent_as_float32_entries_is_exact():

@@ -43,6 +43,7 @@ history_power: 0.5
 targets: 4096
 attention_targets: 512
 pretraining: 0.3
+precision: auto
 lambda1: 0.01
 lambda2: 0.0
 lambda3: 0.0001
