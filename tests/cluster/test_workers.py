@@ -36,23 +36,9 @@ def test_one_two_and_three_workers_give_the_same_predictions_and_scores(t2g, awk
 
 
 def test_the_fused_kernel_resumes_on_other_workers_to_the_same_predictions(t2g, awkward_dataset, tmp_path):
-    flags = [
-        "--hidden",
-        0,
-        "--waves",
-        0,
-        "--batch-size",
-        100,
-        "--epochs",
-        10,
-        "--checkpoint-every",
-        50,
-        "--device",
-        "cpu",
-    ]
-    assert (
-        "in the fused kernel" in t2g("train", awkward_dataset.folder, *flags, "--out", whole := tmp_path / "whole").err
-    )
+    flags = ["--hidden=0", "--waves=0", "--batch-size=100", "--epochs=10", "--checkpoint-every=50", "--device=cpu"]
+    whole = tmp_path / "whole"
+    assert "in the fused kernel" in t2g("train", awkward_dataset.folder, *flags, "--out", whole).err
     run = shutil.copytree(whole, tmp_path / "run", ignore=shutil.ignore_patterns("step-0000001*", "test_*"))
     (run / "run.json").write_text(json.dumps(record(run) | {"state": "stopped"}))
     outcome = t2g("resume", run, "--workers", 3, "--json")
