@@ -54,7 +54,7 @@ def group(rows: Any, turn: int, turns: int, index: Any, slots: Any, singles: Any
     """List the rows that come once in `singles`, and the others in `repeated`. Returns the numbers of both.
 
     An entry's slot is its row's place in `repeated`, or the complement of its place in `singles`. Threads take turns:
-    the rows of the others are SKIPPED. index: room for a hash table, a power of two and at least twice the entries.
+    the rows of the others are SKIPPED. index: room for a hash table, a power of two above the number of entries.
     """
     index[:] = -1
     mask, once, often = len(index) - 1, 0, 0

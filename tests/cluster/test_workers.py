@@ -63,7 +63,7 @@ def own_trainer(dataset, out, workers):
     return [
         {
             f"{kernel} {name}": x
-            for kernel in ("plain", "fused")
+            for kernel in ("plain", "padded", "fused")
             for name, x in np.load(out / f"{kernel}-{rank}.npz").items()
         }
         for rank in range(workers)
