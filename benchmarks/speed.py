@@ -6,6 +6,8 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -18,12 +20,8 @@ from data_pipeline.dataset import Dataset
 
 FLOP_IN_A_ROW = 2 * 3 * 2 * 39 * 16 * (16 + 39)
 """Two layers of X W and A X, each once forward and twice backward."""
-DEEPFM, OURS, ONE_CORE, TWO_WORKERS = (
-    "DeepFM (torch-rechub)",
-    "Table2Graph",
-    "Table2Graph, one core",
-    "Table2Graph, 2 workers",
-)
+DEEPFM, OURS = "DeepFM (torch-rechub)", "Table2Graph"
+LARGE_BATCH = 32_768
 
 
 def peer(*arguments: object):
@@ -33,14 +31,19 @@ def peer(*arguments: object):
     return json.loads(done.stdout.split()[-1])
 
 
-def train(dataset: Path, *flags: object, one_core: bool = False) -> dict:
-    allowed = os.sched_getaffinity(0)
+def train(dataset: Path, *flags: object, core: int | None = None) -> dict:
+    """core: the one of the allowed cores to run on."""
+    allowed = sorted(os.sched_getaffinity(0))
     try:
-        os.sched_setaffinity(0, [min(allowed)] if one_core else allowed)
+        os.sched_setaffinity(0, allowed if core is None else [allowed[core]])
         with scratch() as run:
             return t2g("train", dataset, *flags, "--out", run)
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+def rate(dataset: Path, steps: int, *flags: object, core: int | None = None) -> float:
+    return train(dataset, "--max-steps", steps, "--device", "cpu", *flags, core=core)["rows_per_second"]
 
 
 def seconds(*arguments: object) -> float:
@@ -65,118 +68,116 @@ def compare(unit: str, contenders: dict[str, Callable[[], float]], rounds: int) 
 
 @svg
 def chart(speeds: dict[str, float]):
-    axes, names = canvas(7, 2), sorted((name for name in speeds if not name.startswith(f"{OURS},")), key=speeds.get)
+    axes, names = canvas(7, 2), sorted(speeds, key=speeds.get)
     bars = axes.barh(names, [speeds[name] for name in names], color=[BLUE if name == OURS else GREY for name in names])
     axes.bar_label(bars, fmt="{:,.0f}", padding=3)
     axes.set(xlabel=f"training rows a second, on {cores()} CPU cores", xticks=[], xlim=(0, 1.15 * max(speeds.values())))
     return axes
 
 
-def on_cpus(source: Path, data: Path, options: argparse.Namespace) -> None:
-    def ours(steps: int, *flags: object, **where: bool) -> Callable[[], float]:
-        return lambda: train(data, "--max-steps", steps, "--device", "cpu", *flags, **where)["rows_per_second"]
+def prepared(source: Path, name: str, *flags: object) -> Path:
+    t2g("prepare", source, "--format", "criteo", "--min-count", 2, *flags, "--out", source.with_name(name))
+    return source.with_name(name)
 
-    run = t2g("train", data, "--device", "cpu", "--out", data.with_name("run"))
+
+def peers(source: Path, data: Path, options: argparse.Namespace) -> None:
+    short = prepared(source, "short", "--fractions", "1000,1,0")  # Fi-GNN would take minutes over the usual checks
     contenders = {
         DEEPFM: lambda: peer("rechub", data, "deepfm", 30),
         "DCNv2 (torch-rechub)": lambda: peer("rechub", data, "dcn", 8),
+        "Fi-GNN (`--model fi-gnn`)": lambda: rate(short, 4, "--model", "fi-gnn", "--waves", 0),
+        OURS: lambda: rate(data, 400),
     }
-    contenders |= {OURS: ours(300), TWO_WORKERS: ours(300, "--workers", 2), ONE_CORE: ours(200, one_core=True)}
-    contenders["Fi-GNN (ours)"] = lambda: train(
-        data.with_name("short"),
-        "--model",
-        "fi-gnn",
-        "--max-steps",
-        4,
-        "--batch-size",
-        4096,
-        "--waves",
-        0,
-        "--device",
-        "cpu",
-    )["rows_per_second"]
     speeds, peak = compare("Rows/s", contenders, options.rounds), peer("peak")
-    print(f"Two workers reach {speeds[TWO_WORKERS] / speeds[ONE_CORE]:.2f} times one core.")
-    print(
-        f"The GNN's products make {speeds[OURS] * FLOP_IN_A_ROW / 1e9 / peak:.0%} of the peak of {peak:.0f} GFLOP/s.\n"
-    )
+    print(f"The GNN's products make {speeds[OURS] * FLOP_IN_A_ROW / 1e9 / peak:.0%} of {peak:.0f} GFLOP/s.\n")
     if options.chart:
-        options.chart.write_text(chart(speeds))
+        options.chart.write_text(chart({name.split(" (`")[0]: speed for name, speed in speeds.items()}))
+
+
+def accuracy(source: Path, data: Path, options: argparse.Namespace) -> None:
     header("A whole run", "Validation AUC", "Seconds")
-    for name, each in (
-        ("Table2Graph", run),
-        ("With `--kernel torch`", train(data, "--device", "cpu", "--kernel", "torch", "--precision", 32)),
-    ):
-        row(name, f"{each['valid']['auc']:.4f}", f"{each['seconds']:.0f}")
-    auc, taken = peer("lightgbm", data, run["valid"]["auc"], 120)
+    fused, plain = (train(data, "--device", "cpu", "--kernel", x, "--precision", 32) for x in ("auto", "torch"))
+    for name, run in ((OURS, fused), ("With `--kernel torch`", plain)):
+        row(name, f"{run['valid']['auc']:.4f}", f"{run['seconds']:.0f}")
+    auc, taken = peer("lightgbm", data, fused["valid"]["auc"], 120)
     row("LightGBM, up to that AUC or its own best", f"{auc:.4f}", f"{taken:.0f}")
     print()
-    contenders = {"Polars only parsing": lambda: peer("parse", source)}
-    contenders["`prepare`"] = lambda: seconds("prepare", source, "--format", "criteo")
-    contenders["`predict`"] = lambda: seconds("predict", run["run"], source, "--device", "cpu")
+
+
+def workers(source: Path, data: Path, options: argparse.Namespace) -> None:
+    """Two separate jobs share nothing but the machine, so they show what it allows."""
+
+    def apart(*flags: object) -> float:
+        with ThreadPoolExecutor() as pool:
+            return sum(pool.map(lambda core: rate(data, *flags, core=core), (0, 1)))
+
+    for size in (4096, LARGE_BATCH):
+        flags = 40 * LARGE_BATCH // size, "--batch-size", size
+        contenders = {
+            "One worker on one core": partial(rate, data, *flags, core=0),
+            "Two workers": partial(rate, data, *flags, "--workers", 2),
+            "Two separate jobs": partial(apart, *flags),
+        }
+        compare(f"Rows/s at batch {size:,}", contenders, options.rounds)
+
+
+def reading(source: Path, data: Path, options: argparse.Namespace) -> None:
+    t2g("train", data, "--max-steps", 20, "--device", "cpu", "--out", run := data.with_name("run"))
+    contenders = {
+        "Polars only parsing": lambda: peer("parse", source),
+        "`prepare`": lambda: seconds("prepare", source, "--format", "criteo"),
+        "`predict`": lambda: seconds("predict", run, source, "--device", "cpu"),
+    }
     compare("Seconds", contenders, options.rounds)
-    for arguments in (["--help"], ["status", run["run"]]):
-        trace = subprocess.run(
-            command(*arguments), env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}, capture_output=True, text=True
-        )
-        print(
-            f"t2g {arguments[0]} imports of torch and Ray:", [x for x in ("torch", "ray") if f" {x}\n" in trace.stderr]
-        )
+    for arguments in (["--help"], ["status", run]):
+        traced = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+        trace = subprocess.run(command(*arguments), env=traced, capture_output=True, text=True, check=True).stderr
+        print(f"Of torch and Ray, t2g {arguments[0]} imports", [x for x in ("torch", "ray") if f" {x}\n" in trace])
 
 
-def traffic(data: Path) -> None:
+def traffic(source: Path, data: Path, options: argparse.Namespace) -> None:
     header("Workers", "Collectives in a step", "Bytes that a worker receives", "With `--kernel torch --precision 32`")
-    for workers in (2, 4, 8):
-        flags = "--workers", workers, "--max-steps", 20, "--device", "cpu"
+    for count in (2, 4, 8):
+        flags = "--workers", count, "--max-steps", 20, "--device", "cpu"
         fused, plain = (
             train(data, *flags, *more)["traffic"] for more in ((), ("--kernel", "torch", "--precision", 32))
         )
-        row(workers, f"{fused['collectives']:.2f}", f"{fused['bytes'] / 1e6:.2f} MB", f"{plain['bytes'] / 1e6:.2f} MB")
+        row(count, f"{fused['collectives']:.2f}", f"{fused['bytes'] / 1e6:.2f} MB", f"{plain['bytes'] / 1e6:.2f} MB")
 
 
-def on_gpus(data: Path, gpus: int, rounds: int) -> None:
+def gpu(source: Path, data: Path, options: argparse.Namespace) -> None:
     def ours(workers: int, size: int, kernel: str) -> Callable[[], float]:
         flags = "--device", "gpu", "--workers", workers, "--batch-size", size * workers, "--kernel", kernel
         return lambda: train(data, *flags, "--max-steps", 2000, "--patience", 0)["rows_per_second"]
 
     settings = [
-        (n, size, kernel) for n in sorted({1, gpus}) for size in (4096, 65_536) for kernel in ("auto", "compiled")
+        (n, size, kernel)
+        for n in sorted({1, count_gpus()})
+        for size in (4096, 65_536)
+        for kernel in ("auto", "compiled")
     ]
-    compare("Rows/s", {"{} GPU(s), {:,} rows each, `--kernel {}`".format(*x): ours(*x) for x in settings}, rounds)
+    compare(
+        "Rows/s", {"{} GPU(s), {:,} rows each, `--kernel {}`".format(*x): ours(*x) for x in settings}, options.rounds
+    )
 
 
 def main() -> None:
+    parts = {part.__name__: part for part in (peers, accuracy, workers, reading, traffic, gpu)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=["cpu", "traffic", "gpu"], default="cpu")
+    parser.add_argument("part", nargs="?", choices=list(parts), help="by default, all but traffic and gpu")
     parser.add_argument("--rows", type=int, default=3_000_000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     parser.add_argument("--scale", type=int, nargs="*", default=[], help="rows on which to run benchmarks.scale too")
     options = parser.parse_args()
-    if options.part == "gpu" and not (gpus := count_gpus()):
+    if options.part == "gpu" and not count_gpus():
         return print("There is no GPU, so nothing is measured.")
     with scratch() as folder:
-        source, data = folder / "clicks.txt", folder / "dataset"
-        t2g("generate", "clicks", "--rows", options.rows, "--out", source)
-        t2g("prepare", source, "--format", "criteo", "--min-count", 2, "--out", data)
+        t2g("generate", "clicks", "--rows", options.rows, "--out", source := folder / "clicks.txt")
+        data = prepared(source, "dataset")
         print(f"{cores()} cores, {sum(feature.codes for feature in Dataset(data).schema.features):,} embedding rows\n")
-        if options.part == "cpu":
-            # Fi-GNN would take minutes over the other's validation and test rows.
-            t2g(
-                "prepare",
-                source,
-                "--format",
-                "criteo",
-                "--min-count",
-                2,
-                "--fractions",
-                "1000,1,0",
-                "--out",
-                folder / "short",
-            )
-            on_cpus(source, data, options)
-        else:
-            traffic(data) if options.part == "traffic" else on_gpus(data, gpus, options.rounds)
+        for name in [options.part] if options.part else list(parts)[:-2]:
+            parts[name](source, data, options)
     for rows in options.scale:
         whole_job(rows)
 
