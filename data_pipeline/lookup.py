@@ -5,27 +5,35 @@ import polars as pl
 
 
 def _keys(values: pl.Series) -> np.ndarray:
-    return (values.hash() if values.dtype == pl.String else values).to_numpy()
+    return values.hash().to_numpy()
 
 
 class Lookup:
     def __init__(self, known: pl.Series) -> None:
         keys = _keys(known)
-        self.known, self.order = known, np.argsort(keys).astype(np.uint32)
-        self.keys = keys[self.order]
+        self.known, self.order = known, np.argsort(keys).astype(np.int32)
+        self.keys, self.shift = np.append(keys[self.order], ~np.uint64(0)), 63 - len(keys).bit_length()
+        sizes = np.bincount((keys >> self.shift).astype(np.intp), minlength=1 << (64 - self.shift))
+        self.starts = (sizes.cumsum() - sizes).astype(np.int32)
+        """Where the keys with each value of the top bits start."""
+
+    def _search(self, keys: np.ndarray) -> np.ndarray:
+        """As `searchsorted`, which would take a step for each bit of the size."""
+        at = self.starts.take((keys >> self.shift).view(np.int64))
+        behind = np.flatnonzero(self.keys.take(at) < keys)
+        while len(behind):
+            at[behind] += 1
+            behind = behind[self.keys.take(at[behind]) < keys[behind]]
+        return at
 
     def __call__(self, values: pl.Series) -> np.ndarray:
         """Each value's place among the known ones, or -1."""
-        places = np.full(len(values), -1, np.int32)
-        if not len(self.keys):
-            return places
-        keys = _keys(values)
-        waiting = np.argsort(keys)  # a search in order stays in the cache
-        at = np.searchsorted(self.keys, keys[waiting])
+        places, at = np.full(len(values), -1, np.int32), self._search(keys := _keys(values))
+        waiting = np.flatnonzero((self.keys.take(at) == keys) & (at < len(self.order)))
         while len(waiting):  # again only for texts that share a hash
-            hit = (at < len(self.keys)) & (self.keys.take(at, mode="clip") == keys[waiting])
-            waiting, at = waiting[hit], at[hit]
-            same = (self.known.gather(self.order[at]) == values.gather(waiting)).fill_null(False).to_numpy()
-            places[waiting[same]] = self.order[at[same]]
-            waiting, at = waiting[~same], at[~same] + 1
+            found = self.order.take(at[waiting])
+            same = self.known.gather(found).eq_missing(values.gather(waiting)).to_numpy()
+            places[waiting], waiting = np.where(same, found, -1), waiting[~same]
+            at[waiting] += 1
+            waiting = waiting[(self.keys.take(at[waiting]) == keys[waiting]) & (at[waiting] < len(self.order))]
         return places

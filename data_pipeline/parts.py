@@ -6,9 +6,9 @@ from pathlib import Path
 
 from data_pipeline.columnar import count_rows, group_count
 from data_pipeline.locations import is_url, read_range
-from data_pipeline.short_fields import NEWLINE, count_byte
 from data_pipeline.sources import COMPRESSIONS, SourceFile, Span
 from data_pipeline.table import OpenFile, Stretch
+from data_pipeline.text import NEWLINE, count_byte
 
 LONGEST_LINE = 1 << 20
 """A cut moves forward to the next line break. It is left out where none comes within this many bytes."""

@@ -16,14 +16,23 @@ import pyarrow as pa
 from data_pipeline.errors import InputError, damage
 from data_pipeline.layout import Layout, as_csv
 from data_pipeline.locations import open_bytes, read_range
-from data_pipeline.short_fields import NEWLINE, count_byte, short_columns
 from data_pipeline.sources import COMPRESSIONS, Span
 
 BLOCK_CHARACTERS = 1 << 24
+CHUNK_BYTES = 1 << 19
+LEAST_SCANNED_BYTES = 1 << 23
+"""A smaller block would not repay the loading of Numba."""
+NEWLINE = ord("\n")
 
 
 class CutInQuotes(Exception):
     """A span of the file that this names ends inside a value, so the file must be read whole."""
+
+
+def count_byte(data: bytes, byte: int) -> int:
+    """Ten times as quick as `bytes.count`."""
+    text = np.frombuffer(data, np.uint8)
+    return sum(int(np.count_nonzero(text[i : i + CHUNK_BYTES] == byte)) for i in range(0, len(text), CHUNK_BYTES))
 
 
 def read_blocks(
@@ -111,6 +120,10 @@ def _stripped(columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
 
 def _parse_short(data: bytes, count: int, layout: Layout) -> tuple[dict[str, pl.Series], dict[str, np.ndarray]]:
     """Empty for a block that `short_columns` leaves alone."""
+    if len(data) < LEAST_SCANNED_BYTES:
+        return {}, {}
+    from data_pipeline.short_fields import short_columns
+
     if (short := short_columns(data, layout.separator, count, len(layout.names))) is None:
         return {}, {}
     columns = {str(i): values for i, (values, _) in short.items()}

@@ -13,6 +13,6 @@ def test_a_run_stops_after_its_patience_since_the_best_check_and_not_before_step
     for check, loss in enumerate([5, 4, 4.5, 3, 3, 3.5, 4, 4, 4], start=1):
         scores = {"valid_loss": torch.tensor(loss), "valid_rows": torch.tensor(1)}
         trainer = SimpleNamespace(callback_metrics=scores, is_global_zero=False)
-        callback.on_validation_end(trainer, SimpleNamespace(step=check * every))
+        callback.on_validation_end(trainer, SimpleNamespace(step=check * every, provisional=False))
         stops += [check] * trainer.should_stop
     assert min(stops, default=None) == last

@@ -14,8 +14,11 @@ from tests.tables import all_rows, kinds, mixed_table, prepared, write_csv
 OPTIONS = {"target": "bought"}
 
 
-@pytest.fixture
-def clean(tmp_path):
+@pytest.fixture(params=["small", "large"])
+def clean(tmp_path, request, monkeypatch):
+    """The second time it is read as a large file would be."""
+    if request.param == "large":
+        monkeypatch.setattr(text, "LEAST_SCANNED_BYTES", 0)
     return write_csv(tmp_path / "clean.csv", mixed_table(300))
 
 
@@ -191,13 +194,13 @@ def test_unlabelled_rows_are_dropped_only_when_asked_and_are_counted(clean, note
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_short_fields_read_as_integers_are_the_fields_of_a_plain_split(monkeypatch, seed):
-    monkeypatch.setattr(short_fields, "CHUNK_BYTES", 50)
-    random = np.random.default_rng(seed)
-    rows = [["".join(random.choice([*"0a -é"], random.integers(size))) for size in (2, 5, 5, 9, 3)] for _ in range(300)]
+def test_short_fields_read_as_integers_are_the_fields_of_a_plain_split(seed):
+    random, letters, count = np.random.default_rng(seed), [*"0a -:\x0b", *"é" * (seed % 2)], 3000
+    rows = [["".join(random.choice(letters, random.integers(size))) for size in (2, 5, 20, 9, 3)] for _ in range(count)]
     data = "".join(";".join(row) + "\n" for row in rows).encode()
-    found, columns = short_fields.short_columns(data, ";", 300, 5), list(zip(*rows, strict=True))
+    found, columns = short_fields.short_columns(data, ";", count, 5), list(zip(*rows, strict=True))
     assert list(found) == [i for i, column in enumerate(columns) if max(len(x.encode()) for x in column) <= 8]
     for i, (values, places) in found.items():
         assert values.is_unique().all() and values.gather(places).to_list() == [x or None for x in columns[i]]
-    assert short_fields.short_columns(data + b"1;2;3;4\n1;2;3;4;5;6\n", ";", 302, 5) is None
+    for more, lines in ((b"1;2;3;4\n1;2;3;4;5;6\n", 2), (b"\n", 1), (b"1;2;3;4;5", 1), (b"", 1), (b"", -1)):
+        assert short_fields.short_columns(data + more, ";", count + lines, 5) is None

@@ -80,8 +80,7 @@ def test_the_scan_ranks_pairs_as_the_whole_matrix_does_whatever_its_tiles(layout
 
 
 @pytest.fixture
-def skglm(monkeypatch):
-    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # these problems take less time than compiling would
+def skglm():
     return pytest.importorskip("skglm")
 
 
