@@ -30,7 +30,7 @@ def in_turn(tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
 
 def in_threads(tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
     """When one fails or the caller gives up, the others end at their next report, and before this does."""
-    if (threads := min(len(tasks), pa.cpu_count(), MOST_THREADS)) < 2:
+    if min(len(tasks), pa.cpu_count()) < 2:
         yield from in_turn(tasks, advance)
         return
     ended = Event()
@@ -40,7 +40,7 @@ def in_threads(tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
             raise CancelledError
         advance(count)
 
-    pool = ThreadPoolExecutor(threads)
+    pool = ThreadPoolExecutor(min(pa.cpu_count() + 1, MOST_THREADS))  # one is mostly waiting for the disk
     try:
         yield from pool.map(lambda task: task(report), tasks)
     finally:

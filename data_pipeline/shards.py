@@ -65,16 +65,21 @@ def _column(values: np.ndarray) -> pa.Array:
     return pa.array(values) if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
 
 
+def _array(column: pa.Array) -> np.ndarray:
+    return (
+        column.flatten().to_numpy().reshape(len(column), -1) if pa.types.is_nested(column.type) else column.to_numpy()
+    )
+
+
 def seal(scratch: Path, extents: Sequence[Extent], key: int, out: Path) -> Shard:
     table = pa.concat_tables(read_spilled(scratch, extents))
-    order, columns = np.empty(table.num_rows, np.intp), {}
-    order[table["place"].to_numpy()] = np.arange(table.num_rows)
+    places, columns = [chunk.to_numpy().astype(np.intp) for chunk in table["place"].chunks], {}
     for name in table.column_names[:-1]:
-        column = table[name].combine_chunks()
-        flat = (
-            column.values.to_numpy().reshape(len(column), -1) if pa.types.is_nested(column.type) else column.to_numpy()
-        )
-        columns[name] = _column(flat.take(order, axis=0))
+        chunks = list(map(_array, table[name].chunks))
+        whole = np.empty((table.num_rows, *chunks[0].shape[1:]), chunks[0].dtype)
+        for own, chunk in zip(places, chunks, strict=True):
+            whole[own] = chunk
+        columns[name] = _column(whole)
     return write_shard(out, *shard_of(key), pa.table(columns))
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
 from data_pipeline.errors import InputError
@@ -30,6 +31,8 @@ class Notation:
 
 
 def _parse_numbers(text: pl.Series) -> tuple[pl.Series, pl.Series]:
+    if (integers := text.cast(pl.Int64, strict=False)).null_count() == text.null_count():
+        return (plain := integers.cast(pl.Float64)), plain
     plain = text.cast(pl.Float64, strict=False).fill_nan(None)
     if plain.null_count() == text.null_count():
         if not text.str.contains(".", literal=True).any():
@@ -101,15 +104,21 @@ class Reading:
         else:
             column = column.cast(pl.String)
             self.first, self.second = notation.parse(column)
-        self.unread = column.is_not_null() & self.first.is_null() & self.second.is_null()
+        self.unread = self.ambiguous = pl.Series(np.zeros(len(column), bool))
+        # A call to Polars takes longer than a column's distinct values do, so plain numbers go through few.
+        if self.first.null_count() > column.null_count():
+            self.unread = column.is_not_null() & self.first.is_null() & self.second.is_null()
         if self.unread.any():
             self.unread &= ~column.str.to_lowercase().is_in([*MISSING_NUMBERS, *map(str.lower, missing)])
-        if numbers := pl.Series(missing, dtype=pl.String).cast(pl.Float64, strict=False).drop_nulls().to_list():
+        if missing and (numbers := pl.Series(missing).cast(pl.Float64, strict=False).drop_nulls().to_list()):
             self.first, self.second = self.first.replace(numbers, None), self.second.replace(numbers, None)
-        self.ambiguous = (self.first != self.second).fill_null(False)
+        if self.first is not self.second:
+            self.ambiguous = (self.first != self.second).fill_null(False)
 
     def evidence(self) -> set[str]:
         """The conventions that some value could only be read by."""
+        if self.first is self.second:
+            return set()
         only = (self.first.is_not_null() & self.second.is_null(), self.second.is_not_null() & self.first.is_null())
         return {name for name, rows in zip(self.notation.conventions, only, strict=True) if rows.any()}
 
@@ -118,6 +127,8 @@ class Reading:
         return self.notation is NUMBERS and not column.filter(self.ambiguous).str.contains(",", literal=True).any()
 
     def under(self, convention: str | None) -> pl.Series:
+        if self.first is self.second:
+            return self.first
         if convention == self.notation.conventions[1]:
             return self.second.fill_null(self.first)
         return self.first.fill_null(self.second)
@@ -144,6 +155,8 @@ def read_values(
         if convention is None and not reading.has_default(column):
             raise notation.ambiguity(piece.cell(name, reading.ambiguous))
     values = reading.under(convention)
-    if (infinite := values.is_infinite()).any():
-        raise InputError(f"{piece.cell(name, infinite)}, an infinite value. Correct it, or pass it to --missing.")
+    if (infinite := np.isinf(values.to_numpy())).any():
+        raise InputError(
+            f"{piece.cell(name, pl.Series(infinite))}, an infinite value. Correct it, or pass it to --missing."
+        )
     return values

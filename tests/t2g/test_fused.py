@@ -114,6 +114,6 @@ def test_training_follows_plain_pytorch(mixed_dataset, options):
         module = Table2GraphModule(data, ModelOptions(**PLAIN, **options), kernel)
         Trainer(accelerator="cpu", max_steps=25, **QUIET).fit(module, data)
         assert bool(module.fused) == (kernel == "auto")
-        states.append(module.training_state())
+        states.append(module.state_dict())
     for name, values in states[0].items():  # loosely, since rounding may put a ReLU on its other side
         assert (values - states[1][name]).norm() <= 0.01 * values.norm(), name
