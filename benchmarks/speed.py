@@ -95,11 +95,15 @@ def peers(source: Path, data: Path, options: argparse.Namespace) -> None:
 
 
 def accuracy(source: Path, data: Path, options: argparse.Namespace) -> None:
-    header("A whole run", "Validation AUC", "Seconds")
-    fused, plain = (train(data, "--device", "cpu", "--kernel", x, "--precision", 32) for x in ("auto", "torch"))
-    for name, run in ((OURS, fused), ("With `--kernel torch`", plain)):
-        row(name, f"{run['valid']['auc']:.4f}", f"{run['seconds']:.0f}")
-    auc, taken = peer("lightgbm", data, fused["valid"]["auc"], 120)
+    """When a run finds each planted pair is a matter of chance, rounding included, so every round has its own seed."""
+    header("A whole run", "Validation AUC by seed", "Seconds, median")
+    medians = []
+    for name, kernel in ((OURS, "auto"), ("With `--kernel torch`", "torch")):
+        flags = "--device", "cpu", "--kernel", kernel, "--precision", 32
+        runs = [train(data, *flags, "--seed", seed) for seed in range(options.rounds)]
+        medians.append(median(aucs := [run["valid"]["auc"] for run in runs]))
+        row(name, ", ".join(f"{auc:.4f}" for auc in aucs), f"{median(run['seconds'] for run in runs):.0f}")
+    auc, taken = peer("lightgbm", data, medians[0], 120)
     row("LightGBM, up to that AUC or its own best", f"{auc:.4f}", f"{taken:.0f}")
     print()
 

@@ -1,16 +1,18 @@
 """`t2g predict`: stream a table through a run's encoder and best model, into a file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
-from cluster.items import prediction as items
 from cluster.options import PredictOptions, refuse_item_options
 from cluster.scoring import batch_rows, load_best, outputs_for, prediction_columns, prediction_names
+from data_pipeline.ahead import ahead
 from data_pipeline.encoder import Encoder
 from data_pipeline.errors import InputError
 from data_pipeline.options import ReadOptions
+from data_pipeline.pieces import Piece
 from data_pipeline.progress import log
 from data_pipeline.schema import MISSING
 from data_pipeline.table import Table
@@ -21,6 +23,8 @@ from t2g.items.network import ItemNetwork
 def predict(run: Path, sources: Sequence[str], out: Path, reading: ReadOptions, options: PredictOptions) -> int:
     """Writes one row for each input row, in order, and returns their number."""
     if isinstance(network := load_best(run, options), ItemNetwork):
+        from cluster.items import prediction as items  # which takes seconds to load torchmetrics
+
         return items.predict(run, network, sources, out, reading, options)
     refuse_item_options(options, "top", "history")
     encoder, schema, keep = Encoder.load(run), network.schema, list(dict.fromkeys(options.keep))
@@ -29,10 +33,13 @@ def predict(run: Path, sources: Sequence[str], out: Path, reading: ReadOptions, 
     table, names = Table(sources, reading, encoder.expected), list(dict.fromkeys([*schema.columns, *keep]))
     table.require(names)
 
+    def encoded() -> Generator[tuple[Piece, np.ndarray, np.ndarray], None, None]:
+        for piece in ahead(table.pieces(names, "predict")):
+            yield piece, *encoder.encode(piece.condensed(), reading)
+
     def tables() -> Iterator[pa.Table]:
         empty = 0
-        for piece in table.pieces(names, "predict"):
-            codes, numbers = encoder.encode(piece.condensed(), reading)
+        for piece, codes, numbers in ahead(encoded()):
             empty += (codes == MISSING).all(axis=1).sum()
             kept = {name: piece.row_text(name).to_arrow().cast(pa.string()) for name in keep}
             for start in range(0, len(piece), step := batch_rows(schema)):

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -126,7 +126,7 @@ class Table:
             for name in names:
                 file.find(name)
 
-    def pieces(self, names: Sequence[str], activity: str) -> Iterator[Piece]:
+    def pieces(self, names: Sequence[str], activity: str) -> Generator[Piece, None, None]:
         """The named columns, under the names given, while a progress bar shows `activity`."""
         piece = None
         with progress_bar(activity, sum(file.file.size for file in self.files), unit="B", unit_scale=True) as bar:

@@ -1,0 +1,17 @@
+"""A stream's next item is made on another thread while the last one is in use."""
+
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+def ahead(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
+    """No item is None."""
+    with closing(items), ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
