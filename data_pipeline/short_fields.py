@@ -45,7 +45,8 @@ def _split(text: Any, words: Any, separator: Any, keys: Any, long: Any) -> bool:
             word = words[start] if start <= last else words[last] >> np.uint64(8 * (start - last))
             # The lowest sign bit that this leaves is that of the first byte that is a separator or a line break.
             one, two = word ^ (ONES * separator), word ^ (ONES * NEWLINE)
-            size = np.intp(trailing_zeros((((one - ONES) & ~one) | ((two - ONES) & ~two)) & SIGNS)) >> 3
+            signs = (((one - ONES) & ~one) | ((two - ONES) & ~two)) & SIGNS
+            size = np.intp(trailing_zeros(signs)) >> 3  # type: ignore[call-arg]
             keys[column, row], end = word & MASKS[size], start + size
             while text[end] != separator and text[end] != NEWLINE:
                 end += 1
