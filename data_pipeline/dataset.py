@@ -116,14 +116,8 @@ class Dataset:
         """A table's shard as arrays."""
         batch = self.read(split, index)
 
-        def matrix(name: str) -> np.ndarray:
-            if name not in batch.schema.names:
-                return np.empty((batch.num_rows, 0), dtype=np.float32)
-            return batch[name].values.to_numpy().reshape(batch.num_rows, -1)
-
-        return Rows(
-            matrix("codes"), matrix("numbers"), batch["target"].to_numpy(), batch["row"].to_numpy(), matrix("weight")
-        )
+        absent = np.empty((batch.num_rows, 0), dtype=np.float32)
+        return Rows(*(as_array(batch[name]) if name in batch.schema.names else absent for name in Rows._fields))
 
     def sample(self, split: str, count: int, seed: int) -> Rows:
         """About `count` rows at most, in random order, from shards that span the split: 16, or as many as it takes."""
@@ -152,6 +146,13 @@ class Dataset:
                 for feature, own in zip(features, owned, strict=True)
             ]
         )
+
+
+def as_array(column: pa.Array) -> np.ndarray:
+    """A view of a shard's column. One of lists is a matrix."""
+    if pa.types.is_nested(column.type):
+        return column.flatten().to_numpy().reshape(len(column), -1)
+    return column.to_numpy()
 
 
 def read_mapped(path: Path) -> pa.Table:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_pipeline.cache import checksum
-from data_pipeline.dataset import SPLITS, Rows, Shard
+from data_pipeline.dataset import SPLITS, Rows, Shard, as_array
 from data_pipeline.randomness import permute
 from data_pipeline.schema import Schema
 from data_pipeline.spills import Extent, SpillWriter, read_spilled
@@ -65,17 +65,11 @@ def _column(values: np.ndarray) -> pa.Array:
     return pa.array(values) if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
 
 
-def _array(column: pa.Array) -> np.ndarray:
-    return (
-        column.flatten().to_numpy().reshape(len(column), -1) if pa.types.is_nested(column.type) else column.to_numpy()
-    )
-
-
 def seal(scratch: Path, extents: Sequence[Extent], key: int, out: Path) -> Shard:
     table = pa.concat_tables(read_spilled(scratch, extents))
     places, columns = [chunk.to_numpy().astype(np.intp) for chunk in table["place"].chunks], {}
     for name in table.column_names[:-1]:
-        chunks = list(map(_array, table[name].chunks))
+        chunks = list(map(as_array, table[name].chunks))
         whole = np.empty((table.num_rows, *chunks[0].shape[1:]), chunks[0].dtype)
         for own, chunk in zip(places, chunks, strict=True):
             whole[own] = chunk

@@ -27,8 +27,11 @@ def short_columns(data: bytes, separator: str, rows: int, width: int) -> dict[in
     keys, long, places = np.empty((width, rows), np.uint64), np.zeros(width, bool), np.empty(rows, np.uint32)
     if not separator.isascii() or not _split(text, words, np.uint64(ord(separator)), keys, long):
         return None
-    counts = ((i, _distinct(keys[i], places)) for i in np.flatnonzero(~long).tolist())
-    return {i: (_as_text(keys[i, :count]), places.astype(np.min_scalar_type(count))) for i, count in counts}
+    columns = {}
+    for i in np.flatnonzero(~long).tolist():
+        count = _distinct(keys[i], places)
+        columns[i] = _as_text(keys[i, :count]), places.astype(np.min_scalar_type(count))
+    return columns
 
 
 @kernel

@@ -93,13 +93,14 @@ class Kind:
     target: str
     pairs: tuple[tuple[str, str], ...]
     """The columns that interact."""
+    criteo_layout: bool = False
 
 
 _GROUPS = (("x0", "x1", "x2"), ("x3", "x4"), ("x5", "x6"), ("x7", "x8", "x9"))
 KINDS = {
     "equation8": Kind(equation8, "y", tuple(pair for group in _GROUPS for pair in combinations(group, 2))),
-    "clicks": Kind(clicks, "label", PLANTED),
-    "criteo": Kind(partial(clicks, long_tail=True), "label", PLANTED),
+    "clicks": Kind(clicks, "label", PLANTED, criteo_layout=True),
+    "criteo": Kind(partial(clicks, long_tail=True), "label", PLANTED, criteo_layout=True),
 }
 
 
@@ -112,4 +113,4 @@ def generate(kind: str, rows: int, out: Path, seed: int = 0) -> None:
                 yield KINDS[kind].make(np.arange(start, min(rows, start + CHUNK_ROWS)), seed)
                 bar.update(min(CHUNK_ROWS, rows - start))
 
-    write_tables(out, tables(), header=not (KINDS[kind].target == "label" and text_suffix(out) == ".txt"), quote=False)
+    write_tables(out, tables(), header=not (KINDS[kind].criteo_layout and text_suffix(out) == ".txt"), quote=False)

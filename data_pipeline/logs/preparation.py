@@ -136,11 +136,8 @@ class _Preparation:
 
     def write_shards(self, places: dict[int, list[Extent]], scratch: Path, out: Path) -> dict[str, list[Shard]]:
         shards: dict[str, list[Shard]] = {split: [] for split in SPLITS}
-        self.user_counts, self.item_counts, self.notes = (
-            list[np.ndarray](),
-            np.zeros(len(self.items), np.int64),
-            Counter[str](),
-        )
+        self.user_counts: list[np.ndarray] = []
+        self.item_counts, self.notes = np.zeros(len(self.items), np.int64), Counter[str]()
         for number in progress_bar("split", len(places), iterable=range(len(places))):
             events = pl.DataFrame(pa.concat_tables(read_spilled(scratch, places[number])))
             for split, table in self._split(events, *self.bounds[number : number + 2]).items():
