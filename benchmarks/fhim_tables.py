@@ -12,8 +12,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import RepeatedStratifiedKFold, StratifiedKFold
 
 from benchmarks.functions import additive_table
-from benchmarks.harness import header, row, scratch, spread, t2g
-from benchmarks.scale import measure
+from benchmarks.harness import header, measure, row, scratch, spread, t2g
 from fhim import GroupFHIMClassifierCV, read_gmt
 
 MODELS = {"Group FHIM": {}, "Group lasso": {"max_rank": 0, "reweights": 0}}

@@ -1,14 +1,18 @@
 """Run the `t2g` command as a user does, and print results as Markdown."""
 
 import json
+import re
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import mean, stdev
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
+
+import psutil
 
 
 def command(*arguments: object) -> list[str]:
@@ -20,6 +24,28 @@ def t2g(*arguments: object) -> dict[str, Any]:
     if done.returncode:
         sys.exit(done.stderr)
     return json.loads(done.stdout)
+
+
+def measure(*arguments: object, until: Callable[[], object] = bool) -> str:
+    """The most that the command's processes held together: the sum of the live ones' resident high-water marks.
+
+    until: when this holds, the command is killed.
+    """
+    start, peak, killed = time.perf_counter(), 0, False
+    with TemporaryFile("w+") as log, psutil.Popen(command(*arguments), stdout=subprocess.DEVNULL, stderr=log) as job:
+        while job.poll() is None:
+            with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+                states = (Path(f"/proc/{each.pid}/status").read_text() for each in (job, *job.children(recursive=True)))
+                peak = max(peak, sum(map(int, re.findall(r"VmHWM:\s*(\d+) kB", "".join(states)))))
+            if killed := until():
+                for each in (*job.children(recursive=True), job):
+                    each.kill()
+                job.wait()
+            time.sleep(0.1)
+        if job.returncode and not killed:
+            log.seek(0)
+            sys.exit(log.read())
+    return f"{peak * 1024 / 1e9:.2f} GB, {time.perf_counter() - start:.0f} s"
 
 
 @contextmanager

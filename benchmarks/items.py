@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from benchmarks.harness import header, row, scratch, t2g
-from benchmarks.scale import measure
+from benchmarks.harness import header, measure, row, scratch, t2g
 from cluster.devices import cores
 from data_pipeline.dataset import Dataset
 from data_pipeline.logs.loader import UserLoader

@@ -1,48 +1,20 @@
 """The whole job on Criteo's rows, generated or real: each stage's time, peak memory and disk. Linux only."""
 
 import argparse
-import re
 import shutil
-import subprocess
 import sys
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryFile
 
 import numpy as np
-import psutil
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.harness import command, header, row, scratch, t2g
+from benchmarks.harness import header, measure, row, scratch, t2g
 from cluster.checkpoints import checkpoint_steps
 from data_pipeline.dataset import Dataset
 from data_pipeline.synthetic import CRITEO_ROWS, click_odds
 
 DISK_FOR_A_ROW = 800
-
-
-def measure(*arguments: object, until: Callable[[], object] = bool) -> str:
-    """The most that the command's processes held together: the sum of the live ones' resident high-water marks.
-
-    until: when this holds, the command is killed.
-    """
-    start, peak, killed = time.perf_counter(), 0, False
-    with TemporaryFile("w+") as log, psutil.Popen(command(*arguments), stdout=subprocess.DEVNULL, stderr=log) as job:
-        while job.poll() is None:
-            with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
-                states = (Path(f"/proc/{each.pid}/status").read_text() for each in (job, *job.children(recursive=True)))
-                peak = max(peak, sum(map(int, re.findall(r"VmHWM:\s*(\d+) kB", "".join(states)))))
-            if killed := until():
-                for each in (*job.children(recursive=True), job):
-                    each.kill()
-                job.wait()
-            time.sleep(0.1)
-        if job.returncode and not killed:
-            log.seek(0)
-            sys.exit(log.read())
-    return f"{peak * 1024 / 1e9:.2f} GB, {time.perf_counter() - start:.0f} s"
 
 
 def best_auc(dataset: Dataset) -> float:
