@@ -114,6 +114,8 @@ def test_training_follows_plain_pytorch(mixed_dataset, options):
         module = Table2GraphModule(data, ModelOptions(**PLAIN, **options), kernel)
         Trainer(accelerator="cpu", max_steps=25, **QUIET).fit(module, data)
         assert bool(module.fused) == (kernel == "auto")
-        states.append(module.state_dict())
-    for name, values in states[0].items():  # loosely, since rounding may put a ReLU on its other side
-        assert (values - states[1][name]).norm() <= 0.01 * values.norm(), name
+        states.append(module.training_state())
+    for name, values in states[0].items():
+        # Rounding may put a ReLU on its other side. Adagrad's sums are large, so that moves them by more than 1e-3.
+        assert torch.allclose(values, states[1][name], atol=1e-3, rtol=0.01 if "squares" in name else 1e-5), name
+        assert name.startswith("optimizer") or (values - states[1][name]).norm() <= 0.01 * values.norm(), name
