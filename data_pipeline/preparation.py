@@ -30,7 +30,7 @@ from data_pipeline.progress import log
 from data_pipeline.roles import assign_roles
 from data_pipeline.schema import Feature, Schema
 from data_pipeline.shards import shard_of
-from data_pipeline.sources import refuse_repeats
+from data_pipeline.sources import as_sources, refuse_repeats
 from data_pipeline.spellings import DATES
 from data_pipeline.spills import Extent, read_spilled
 from data_pipeline.splits import TEST, TRAIN, VALID, TimeSplitter, shares
@@ -51,7 +51,7 @@ def prepare(
 
     spread: runs the tasks of a pass. Where they run does not change the dataset.
     """
-    sources = [sources] if isinstance(sources, str | Path) else sources
+    sources = as_sources(sources)
     if options.user:
         return prepare_log(sources, location(out), options)
     job = _Preparation(sources, location(absolute(out)), options)

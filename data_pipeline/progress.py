@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,6 +10,8 @@ from typing import Any
 from weakref import WeakSet
 
 from tqdm import tqdm
+
+SECONDS_BETWEEN_LINES = 30
 
 log = logging.getLogger("table2graph")
 _bars: WeakSet[tqdm] = WeakSet()
@@ -24,10 +27,27 @@ def no_bars() -> Iterator[None]:
         _hidden.reset(token)
 
 
+class _LogFile:
+    """Stands in for a terminal: of a bar's frames it passes on one now and then, as a line of its own."""
+
+    def __init__(self) -> None:
+        self.due = time.monotonic() + SECONDS_BETWEEN_LINES
+
+    def write(self, frame: str) -> None:
+        if frame.strip() and time.monotonic() >= self.due:
+            self.due = time.monotonic() + SECONDS_BETWEEN_LINES
+            print(frame.strip(), file=sys.stderr, flush=True)
+
+
 def progress_bar(description: str, total: int, **style: Any) -> tqdm:
-    """A bar that redraws often on a terminal, and seldom in a log file."""
+    """A bar on a terminal. A log file gets a plain line every half minute instead."""
     style["disable"] = style.get("disable") or _hidden.get()
-    _bars.add(bar := tqdm(desc=description, total=total, mininterval=0.2 if sys.stderr.isatty() else 15, **style))
+    if not sys.stderr.isatty():
+        without_bar = style.get("bar_format", "{l_bar}{bar}{r_bar}").replace("|{bar}|", "").replace("{bar}", "")
+        style |= {"file": _LogFile(), "bar_format": without_bar.replace("{l_bar}", "{desc}: {percentage:.0f}% ")}
+        style["position"] = 0  # a bar below another would move the cursor
+    bar = tqdm(desc=description, total=total, mininterval=0.2, **style)
+    _bars.add(bar)
     return bar
 
 

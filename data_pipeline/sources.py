@@ -1,10 +1,12 @@
 """From what the user typed (files, folders, globs) to a list of files and their formats."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from io import IOBase
+from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from data_pipeline.errors import InputError, listing
@@ -36,6 +38,20 @@ class Span(NamedTuple):
     line: int
     """The number of its first line or row, from 1."""
     last: bool
+
+
+def as_sources(given: Any) -> list[str | Path]:
+    """One source or several as a list. Anything that does not name files is refused."""
+    in_memory = hasattr(type(given), "columns") or getattr(given, "ndim", 1) > 1 or isinstance(given, Mapping)
+    several = isinstance(given, Iterable) and not (in_memory or isinstance(given, str | bytes | IOBase))
+    sources = list(given) if several else [given]
+    for source in sources:
+        if not (isinstance(source, str | PathLike) or hasattr(source, "fs")):
+            raise InputError(
+                f"prepare takes the paths of files, not a {type(source).__name__}. Save a table in memory as Parquet "
+                "first, or fit it with t2g.Table2GraphClassifier or t2g.Table2GraphRegressor."
+            )
+    return sources
 
 
 def find_files(sources: Sequence[str | Path]) -> list[SourceFile]:

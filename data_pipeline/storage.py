@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
@@ -71,8 +71,7 @@ def new_file(path: Path) -> Iterator[Path]:
             raise InputError(f"{path} already exists. Choose another --out, or remove it.")
 
     refuse_if_taken()
-    make_folder(path.parent)
-    with replacing(path) as partial:
+    with _folder_for_output(path.parent), replacing(path) as partial:
         yield partial
         refuse_if_taken()
 
@@ -94,19 +93,40 @@ def refuse_used(folder: Path, own: Callable[[str], object] = PARTIAL.fullmatch) 
 
 
 @contextmanager
+def _folder_for_output(folder: Path) -> Iterator[None]:
+    """Makes the folder and its parents. Those made here are removed again if nothing is put in them."""
+    absent = [] if is_url(folder) else [each for each in (folder, *folder.parents) if not each.exists()]
+    make_folder(folder)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for each in absent:
+                each.rmdir()
+
+
+@contextmanager
 def new_folder(folder: Path, refuse: Callable[[Path], object] = refuse_used) -> Iterator[None]:
     """Hold a new or empty folder against other jobs. A folder made here is removed again if nothing is put in it."""
-    made = not is_url(folder) and not folder.exists()
-    make_folder(folder)
-    refuse(folder)
-    try:
+    with _folder_for_output(folder):
+        refuse(folder)
         with holding(folder):
             refuse(folder)
             yield
-    finally:
-        if made:
+
+
+def copy_all_or_none(files: Sequence[Path], folder: Path) -> None:
+    """Copy files into a folder, in order. After a failure, none that was new to the folder stays."""
+    targets = [folder / file.name for file in files]
+    new = [target for target in targets if not target.exists()]
+    try:
+        for file, target in zip(files, targets, strict=True):
+            copy_file(file, target)
+    except BaseException:
+        for target in new:
             with suppress(OSError):
-                folder.rmdir()
+                target.unlink()
+        raise
 
 
 def write_record(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:

@@ -5,17 +5,15 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv as pcsv
 import pyarrow.parquet as pq
 
 from data_pipeline.errors import InputError
+from data_pipeline.formulas import guarded
 from data_pipeline.sources import COMPRESSIONS
 from data_pipeline.storage import new_file, replacing
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
-FORMULA = r"(?s)^(=|[-+@].*[(|!])"
-"""Text that a spreadsheet would run. Values such as -1 and @name are left alone."""
 
 
 def text_suffix(path: Path) -> str | None:
@@ -61,11 +59,5 @@ def write_tables(
 
 
 def _as_text(table: pa.Table) -> pa.Table:
-    """Put an apostrophe before each cell that a spreadsheet would take for a formula."""
-
-    def guard(column: pa.ChunkedArray) -> pa.ChunkedArray:
-        if not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
-            return column
-        return pc.replace_substring_regex(column, FORMULA, r"'\1", max_replacements=1)
-
-    return pa.table(list(map(guard, table.columns)), names=guard(pa.array(table.column_names)).to_pylist())
+    names = guarded(pa.array(table.column_names)).to_pylist()
+    return pa.table([guarded(column) for column in table.columns], names=names)

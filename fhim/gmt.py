@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from data_pipeline.errors import InputError
+from data_pipeline.formulas import guarded_text, unguarded_text
 from data_pipeline.locations import location
 from data_pipeline.storage import replacing
 
@@ -23,7 +24,7 @@ def read_gmt(path: str | Path) -> dict[str, list[str]]:
         raise InputError(f"{path} is not a GMT file: {error}. {FORM}") from None
     groups: dict[str, list[str]] = {}
     for number, line in enumerate(lines, 1):
-        cells = [cell.strip() for cell in line]
+        cells = [unguarded_text(cell.strip()) for cell in line]
         if not any(cells) or (cells[0].startswith("#") and not any(cells[2:])):
             continue
         name, columns = cells[0], list(dict.fromkeys(filter(None, cells[2:])))
@@ -38,5 +39,7 @@ def read_gmt(path: str | Path) -> dict[str, list[str]]:
 
 def write_gmt(path: Path, groups: Mapping[str, Sequence[str]], description: str) -> None:
     with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-        rows = ([name, description, *(" ".join(x.split()) for x in columns)] for name, columns in groups.items())
-        csv.writer(file, delimiter="\t", lineterminator="\n").writerows(rows)
+        writer = csv.writer(file, delimiter="\t", lineterminator="\n")
+        for name, columns in groups.items():
+            cells = [name, description, *(" ".join(column.split()) for column in columns)]
+            writer.writerow(map(guarded_text, cells))
