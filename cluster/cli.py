@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -11,11 +12,12 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from cluster.commands import COMMANDS, Command
-from cluster.endings import JobFailed, JobStopped, ending_of, on_signals
+from cluster.endings import SIGNALLED, JobFailed, JobStopped, ending_of, on_signals
 from cluster.settings import add_flags, parse_flags, parse_value, read_config
 from data_pipeline.errors import InputError, suggestion
 from data_pipeline.locations import location
 from data_pipeline.progress import log, show_notes
+from data_pipeline.warning import collected_warnings
 
 
 class _Parser(argparse.ArgumentParser):
@@ -68,14 +70,26 @@ def _stop(number: int) -> NoReturn:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     show_notes(logging.INFO)
+    try:
+        try:
+            return _run(arguments)
+        finally:
+            sys.stdout.flush()  # also after --help, which leaves through SystemExit
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would fail once more when it flushes at exit.
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(nowhere, stream.fileno())
+        return SIGNALLED + signal.SIGPIPE
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     as_json, status, result = False, 0, None
     try:
-        with on_signals(_stop):
+        with on_signals(_stop), collected_warnings() as warnings:
             command, values = _values(arguments)
             as_json = parse_value("json", bool, values.get("json", False))
             result = command.run(values)
-        if result is not None and not as_json:
-            print(result["script"].rstrip() if "script" in result else command.describe(result))
     except JobStopped as stop:
         saved = stop.result and stop.result.get("checkpoint_step")
         advice = f" 't2g resume' goes on from step {saved:,}." if saved else ""
@@ -86,7 +100,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ending = ending_of(error)
         log.error(ending.message)
         status, result = ending.status, error.result if isinstance(error, JobFailed) else None
-    if as_json and result is not None:
-        json.dump(result, sys.stdout, allow_nan=False)
-        print()
+    if result is not None and as_json:
+        print(json.dumps(result | {"warnings": warnings}, allow_nan=False))
+    elif result is not None and not status:
+        print(result["script"].rstrip() if "script" in result else command.describe(result))
     return status

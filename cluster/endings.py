@@ -6,10 +6,11 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from data_pipeline.errors import InputError
+from data_pipeline.warning import InputWarning, add_to_collected
 
 FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -41,13 +42,16 @@ class Ending:
     lasting: bool = False
     """A restart would end the same way."""
     moment: float = field(default_factory=time.time)
+    warnings: list[InputWarning] = field(default_factory=list)
+    """Those that the process has printed."""
 
     @property
     def failed(self) -> bool:
         return self.status in (FAILED, BAD_INPUT)
 
     def check(self) -> None:
-        """Raise what this stands for, unless that is success."""
+        """Take over its warnings, and raise what it stands for, unless that is success."""
+        add_to_collected(self.warnings)
         if self.failed:
             raise (InputError if self.status == BAD_INPUT else JobFailed)(self.message)
         if self.status:
@@ -62,7 +66,7 @@ def ending_of(error: BaseException, who: str = "the job") -> Ending:
     if isinstance(error, JobFailed):
         return Ending(FAILED, str(error))
     if isinstance(error, FloatingPointError):
-        advice = "Try a lower --learning-rate. The checkpoints and the best model so far stay."
+        advice = "Train a new run at a lower learning rate. The checkpoints and the best model so far stay."
         return Ending(FAILED, f"{error} {advice}", lasting=True)
     remote = [type(each).__module__.startswith("botocore") for each in (error, error.__cause__)]
     if isinstance(error, PermissionError) and remote[1]:
@@ -79,7 +83,9 @@ def ending_of(error: BaseException, who: str = "the job") -> Ending:
 
 def first_cause(endings: Iterable[Ending]) -> Ending:
     """Once one process has gone, the others fail too, on their broken connections."""
-    return min(endings, key=lambda each: (not each.status, each.unexplained, not each.failed, each.moment))
+    endings = list(endings)
+    first = min(endings, key=lambda each: (not each.status, each.unexplained, not each.failed, each.moment))
+    return replace(first, warnings=[warning for each in endings for warning in each.warnings])
 
 
 @contextmanager

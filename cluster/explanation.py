@@ -1,6 +1,8 @@
 """`t2g explain`: rank and test a run's pairs of columns on its held-out rows, and write the report."""
 
+import errno
 from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,13 @@ from cluster.group_fhim import explanation as group_explanation
 from cluster.items import explanation as item_explanation
 from cluster.options import ExplainOptions, refuse_item_options
 from cluster.report.page import render
-from cluster.run_folder import COMMUNITIES_FILE, INTERACTIONS_FILE, REPORT_FILE, RunRecord
+from cluster.run_folder import COMMUNITIES_FILE, INTERACTIONS_FILE, NEIGHBOURS_FILE, REPORT_FILE, RunRecord
 from cluster.runs import find_dataset
 from cluster.scoring import load_best
 from data_pipeline.dataset import Dataset
 from data_pipeline.options import ReadOptions
-from data_pipeline.storage import replacing
+from data_pipeline.storage import copy_all_or_none
+from data_pipeline.warning import warn
 from data_pipeline.writing import write_tables
 from fhim.gmt import write_gmt
 from t2g.interactions.communities import communities
@@ -26,27 +29,54 @@ from t2g.network import Network
 
 SAMPLE_CELLS = 8_000_000
 MOST_ROWS = 200_000
+FILE_KEYS = {REPORT_FILE: "report", COMMUNITIES_FILE: "communities", NEIGHBOURS_FILE: "neighbours"}
+"""The keys under which the result gives the paths of files."""
 
 
 def explain(run: Path, options: ExplainOptions, reading: ReadOptions | None = None) -> dict[str, Any]:
+    """Its files reach the run folder together at the end, so a failure leaves none."""
+    with TemporaryDirectory(prefix="t2g-") as name:
+        staged = Path(name)
+        result, page = _explain_model(run, staged, options, reading or ReadOptions())
+        (staged / REPORT_FILE).write_text(page, encoding="utf-8")
+        if result["pairs"]:
+            write_tables(staged / INTERACTIONS_FILE, [pa.Table.from_pylist(result["pairs"])])
+        files = sorted(staged.iterdir())
+        folder = _publish(files, run)
+    return result | {FILE_KEYS[file.name]: str(folder / file.name) for file in files if file.name in FILE_KEYS}
+
+
+def _publish(files: list[Path], run: Path) -> Path:
+    """Returns the folder that took the files: the run's, or a new one if that is read-only."""
+    try:
+        copy_all_or_none(files, run)
+        return run
+    except OSError as error:
+        if not isinstance(error, PermissionError) and error.errno != errno.EROFS:
+            raise
+    folder = Path(mkdtemp(prefix="t2g-report-"))
+    copy_all_or_none(files, folder)
+    warn(f"{run} is read-only, so the report and its files are in {folder}.")
+    return folder
+
+
+def _explain_model(
+    run: Path, staged: Path, options: ExplainOptions, reading: ReadOptions
+) -> tuple[dict[str, Any], str]:
+    """The result and the report's page. Other files go into `staged`."""
     model = load_best(run, options)
     if isinstance(model, ItemNetwork):
-        result, page = item_explanation.explain(run, model, reading or ReadOptions(), options)
-    else:
-        refuse_item_options(options, "names")
-        dataset = find_dataset(run, RunRecord.load(run), options.dataset, options, "with --dataset")
-        if isinstance(model, Network):
-            result, page = _explain_network(run, Probe(model), dataset, options)
-        else:
-            result, page = group_explanation.explain(run, dataset, options)
-    with replacing(run / REPORT_FILE) as partial:
-        partial.write_text(page, encoding="utf-8")
-    if result["pairs"]:
-        write_tables(run / INTERACTIONS_FILE, [pa.Table.from_pylist(result["pairs"])], replace=True)
-    return result | {"report": str(run / REPORT_FILE)}
+        return item_explanation.explain(run, model, reading, options, staged)
+    refuse_item_options(options, "names")
+    dataset = find_dataset(run, RunRecord.load(run), options.dataset, options, "with --dataset")
+    if isinstance(model, Network):
+        return _explain_network(run, staged, Probe(model), dataset, options)
+    return group_explanation.explain(run, dataset, options)
 
 
-def _explain_network(run: Path, probe: Probe, dataset: Dataset, options: ExplainOptions) -> tuple[dict[str, Any], str]:
+def _explain_network(
+    run: Path, staged: Path, probe: Probe, dataset: Dataset, options: ExplainOptions
+) -> tuple[dict[str, Any], str]:
     count = min(MOST_ROWS, SAMPLE_CELLS // len(dataset.schema.features))
     measuring, split = dataset.sample("valid", count, options.seed), "test" if dataset.rows["test"] else "valid"
     if split == "test":
@@ -60,6 +90,5 @@ def _explain_network(run: Path, probe: Probe, dataset: Dataset, options: Explain
     if ranking.graph is not None:
         found = enumerate(communities(ranking.graph, options.seed), 1)
         named = ((f"community{i}", [probe.columns[place] for place in places]) for i, places in found)
-        write_gmt(run / COMMUNITIES_FILE, dict(named), "closely linked in the learned graph")
-        result["communities"] = str(run / COMMUNITIES_FILE)
+        write_gmt(staged / COMMUNITIES_FILE, dict(named), "closely linked in the learned graph")
     return result, render(run, probe, ranking, result, confirming, dataset.vocabulary()["value"])

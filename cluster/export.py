@@ -18,7 +18,7 @@ from cluster.scoring import Trained, load_best
 from data_pipeline.encoder import Encoder
 from data_pipeline.errors import InputError
 from data_pipeline.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT
-from data_pipeline.storage import copy_file, new_folder
+from data_pipeline.storage import copy_all_or_none, new_folder
 from fhim.scoring import Scorer
 from t2g.items.network import ItemNetwork
 from t2g.network import Network
@@ -97,6 +97,5 @@ def export(run: Path, out: Path) -> dict[str, Any]:
         (staged / "encoder.json").write_text(json.dumps(_encoder_facts(encoder)))
         # The encoder goes last, so a folder that has it is whole.
         names = sorted((path.name for path in staged.iterdir()), key="encoder.json".__eq__)
-        for each in names:
-            copy_file(staged / each, out / each)
+        copy_all_or_none([staged / each for each in names], out)
     return {"out": str(out), "files": sorted(names)}

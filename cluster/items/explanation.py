@@ -23,8 +23,9 @@ MOST_ITEMS, MOST_PAIRS = 10_000, 1000
 
 
 def explain(
-    run: Path, network: ItemNetwork, reading: ReadOptions, options: ExplainOptions
+    run: Path, network: ItemNetwork, reading: ReadOptions, options: ExplainOptions, staged: Path
 ) -> tuple[dict[str, Any], str]:
+    """The result and the report's page. The file of neighbours goes into `staged`."""
     catalogue = Catalogue(run)
     ids, links, shared = pl.Series(catalogue.items), catalogue.links(), catalogue.links("shared")
     titles = read_titles(options.names, reading, catalogue.schema.columns[1], ids) if options.names else None
@@ -45,7 +46,7 @@ def explain(
         for places in np.array_split(np.arange(len(kept)), 1 + len(kept) // 500_000):
             yield rows(places).to_arrow(compat_level=pl.CompatLevel.oldest())
 
-    write_tables(run / NEIGHBOURS_FILE, tables(), replace=True)
+    write_tables(staged / NEIGHBOURS_FILE, tables())
     strongest = np.argsort(-strengths[kept], kind="stable")[: 2 * MOST_PAIRS]
     ends = np.sort([item[strongest], other[strongest]], axis=0)
     pairs = rows(strongest[np.sort(np.unique(ends, axis=1, return_index=True)[1])[:MOST_PAIRS]]).drop("rank")
@@ -62,4 +63,4 @@ def explain(
         ),
     )
     result["items"] = each.group_by(own, maintain_order=True).agg("neighbours").to_dicts()
-    return result | {"neighbours": str(run / NEIGHBOURS_FILE)}, render(run, network.options, result)
+    return result, render(run, network.options, result)
