@@ -8,16 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cluster.configuration import Configuration
 from cluster.items import evaluation as items
 from cluster.options import EvaluateOptions, refuse_item_options
-from cluster.run_folder import RunRecord
+from cluster.run_folder import CONFIG_FILE, RunRecord
 from cluster.runs import find_dataset
 from cluster.scoring import Trained, batch_rows, load_best, outputs_for, test_outputs
 from data_pipeline.dataset import Dataset, is_dataset
+from data_pipeline.drift import Drift
 from data_pipeline.errors import InputError
 from data_pipeline.locations import location
 from data_pipeline.options import ReadOptions
-from data_pipeline.progress import log
+from data_pipeline.profiles import profiles_of
+from data_pipeline.schema import Target
+from data_pipeline.warning import warn
 from t2g.items.network import ItemNetwork
 from t2g.metrics import Scores, plain_scores
 
@@ -31,8 +35,7 @@ def evaluate(run: Path, sources: Sequence[str], reading: ReadOptions, options: E
     if files:
         pairs = _from_files(run, network, sources, reading)
     else:
-        dataset = _dataset(run, sources, options)
-        pairs = ((outputs, batch.target) for batch, outputs in test_outputs(network, dataset))
+        pairs = _from_dataset(network, _dataset(run, sources, options))
     scores = Scores(network.schema.target).to(network.bias.device)
     for outputs, labels in pairs:
         scores.update(outputs, labels.to(outputs.device))
@@ -40,7 +43,7 @@ def evaluate(run: Path, sources: Sequence[str], reading: ReadOptions, options: E
         raise InputError(f"{' '.join(sources)} has no rows with a label.")
     result = plain_scores(scores.compute())
     if None in result.values():
-        log.warning("these rows all have the same target, so one of the scores is not defined.")
+        warn("these rows all have the same target, so one of the scores is not defined.", network.schema.target.name)
     return result
 
 
@@ -51,21 +54,49 @@ def _dataset(run: Path, sources: Sequence[str], options: EvaluateOptions) -> Dat
     return dataset
 
 
+def _from_dataset(network: Trained, dataset: Dataset) -> Iterator[tuple[Tensor, Tensor]]:
+    drift = Drift(dataset.schema, profiles_of(dataset.schema, dataset.vocabulary()))
+    for batch, outputs in test_outputs(network, dataset):
+        drift.add(batch.codes.cpu().numpy(), batch.numbers.cpu().numpy())
+        yield outputs, batch.target
+    drift.report()
+
+
 def _from_files(
     run: Path, network: Trained, sources: Sequence[str], reading: ReadOptions
 ) -> Iterator[tuple[Tensor, Tensor]]:
     from data_pipeline.encoder import Encoder
     from data_pipeline.labels import encode_target, labelled, report_left_out
+    from data_pipeline.oddities import Oddities
+    from data_pipeline.outliers import Extremes
     from data_pipeline.table import Table
 
-    encoder, schema = Encoder.load(run), network.schema
-    table, names = Table(sources, reading, encoder.expected), [*schema.columns, schema.target.name]
+    encoder, schema, target = Encoder.load(run), network.schema, network.schema.target
+    table, names = Table(sources, reading, encoder.expected), [*schema.columns, target.name]
     table.require(names)
-    left_out: Counter[str] = Counter()
-    for piece in labelled(table.pieces(names, "evaluate"), schema.target.name, schema.missing, reading, left_out):
-        codes, numbers = encoder.encode(piece, reading)
-        labels = torch.tensor(encode_target(piece, schema.target, schema.missing, reading))
+    missing, left_out = (*schema.missing, *reading.missing), Counter[str]()
+    oddities, drift, extremes = Oddities(), Drift(schema, encoder.profiles), Extremes(target.name)
+    for piece in labelled(table.pieces(names, "evaluate"), target.name, missing, reading, left_out):
+        codes, numbers = encoder.encode(piece, reading, oddities)
+        labels = torch.tensor(encode_target(piece, target, missing, reading))
+        drift.add(codes, numbers)
+        if not target.classes:
+            extremes.add(piece, labels.numpy())
         for start in range(0, len(piece), step := batch_rows(schema)):
             rows = slice(start, start + step)
             yield outputs_for(network, codes[rows], numbers[rows]), labels[rows]
     report_left_out(left_out)
+    oddities.report()
+    drift.report()
+    extremes.report(target.mean)
+    _warn_of_weights(run, target)
+
+
+def _warn_of_weights(run: Path, target: Target) -> None:
+    """Schema version 1 does not name the weight column. The run's configuration may, or the mean weight shows it."""
+    column = target.weight
+    if column is None and (run / CONFIG_FILE).exists():
+        column = Configuration.load(run).preparing.weight
+    if column or target.mean_weight != 1:
+        weights = f"the weight column {column!r}" if column else "the weight column"
+        warn(f"{weights} counted in training, but is not used in these scores: each row counts once.", column)

@@ -15,16 +15,18 @@ from torch import Tensor, nn
 
 from cluster.options import DeviceOptions
 from cluster.scoring import Trained, load_best
+from data_pipeline.coders import Coder, TextCoder
 from data_pipeline.encoder import Encoder
 from data_pipeline.errors import InputError
-from data_pipeline.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT
+from data_pipeline.schema import FLAGS, LIMIT, MISSING, MISSING_NUMBERS, MISSING_TEXT
 from data_pipeline.storage import copy_all_or_none, new_folder
 from fhim.scoring import Scorer
 from t2g.items.network import ItemNetwork
 from t2g.network import Network
 from t2g.tasks import predictions
 
-VERSION = 1
+VERSION = 2
+"""Version 2 adds `constant`, `empty_is_value` and `flags` to each feature."""
 LARGEST_INSIDE = 1.5e9
 """An ONNX file ends at 2 GB. Larger weights go into a file beside it."""
 
@@ -74,11 +76,26 @@ def _write_onnx(network: Trained, path: Path) -> None:
     program.save(path, external_data=sum(each.nbytes for each in network.state_dict().values()) > LARGEST_INSIDE)
 
 
+def _flags(coder: Coder) -> dict[str, int]:
+    """For a column of true and false, what each spelling means: a place among its values, or its number."""
+    if isinstance(coder, TextCoder):
+        meanings = coder.vocabulary.flags
+    else:
+        meanings = {"0": 0, "1": 1} if coder.feature.is_flag else {}
+    return {spelling: meanings[flag] for spelling, flag in FLAGS.items() if flag in meanings}
+
+
+def _feature_facts(coder: Coder) -> dict[str, Any]:
+    return asdict(coder.feature) | {
+        "values": coder.known.to_list(),
+        "constant": coder.profile.constant,
+        "empty_is_value": coder.profile.empty_code != MISSING,
+        "flags": _flags(coder),
+    }
+
+
 def _encoder_facts(encoder: Encoder) -> dict[str, Any]:
-    schema = encoder.schema
-    features = [
-        asdict(x) | {"values": known.to_list()} for x, known in zip(schema.features, encoder.known, strict=True)
-    ]
+    schema, features = encoder.schema, list(map(_feature_facts, encoder.coders))
     missing = {"missing_text": [*MISSING_TEXT, *schema.missing]}
     missing["missing_numbers"] = [*MISSING_NUMBERS, *map(str.lower, schema.missing)]
     target = {"name": schema.target.name, "task": schema.target.task, "classes": schema.target.classes}

@@ -9,12 +9,13 @@ import pyarrow as pa
 from cluster.options import PredictOptions, refuse_item_options
 from cluster.scoring import batch_rows, load_best, outputs_for, prediction_columns, prediction_names
 from data_pipeline.ahead import ahead
+from data_pipeline.drift import Drift
 from data_pipeline.encoder import Encoder
 from data_pipeline.errors import InputError
+from data_pipeline.oddities import Oddities
 from data_pipeline.options import ReadOptions
 from data_pipeline.pieces import Piece
 from data_pipeline.progress import log
-from data_pipeline.schema import MISSING
 from data_pipeline.table import Table
 from data_pipeline.writing import write_tables
 from t2g.items.network import ItemNetwork
@@ -32,20 +33,25 @@ def predict(run: Path, sources: Sequence[str], out: Path, reading: ReadOptions, 
         raise InputError(f"--keep {min(taken)!r} is also the name of an output column. Rename it in the source.")
     table, names = Table(sources, reading, encoder.expected), list(dict.fromkeys([*schema.columns, *keep]))
     table.require(names)
+    oddities, drift = Oddities(), Drift(schema, encoder.profiles)
 
     def encoded() -> Generator[tuple[Piece, np.ndarray, np.ndarray], None, None]:
         for piece in ahead(table.pieces(names, "predict")):
-            yield piece, *encoder.encode(piece.condensed(), reading)
+            codes, numbers = encoder.encode(piece.condensed(), reading, oddities)
+            drift.add(codes, numbers)
+            yield piece, codes, numbers
 
     def tables() -> Iterator[pa.Table]:
         empty = 0
         for piece, codes, numbers in ahead(encoded()):
-            empty += (codes == MISSING).all(axis=1).sum()
+            empty += piece.blank().sum()
             kept = {name: piece.row_text(name).to_arrow().cast(pa.string()) for name in keep}
             for start in range(0, len(piece), step := batch_rows(schema)):
                 rows = slice(start, start + step)
                 columns = prediction_columns(outputs_for(network, codes[rows], numbers[rows]), schema.target)
                 yield pa.table({name: column[rows] for name, column in kept.items()} | columns)
+        oddities.report()
+        drift.report()
         if empty:
             log.warning(f"{empty:,} row(s) are empty. Each has a prediction too, so that rows stay in step.")
 

@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from data_pipeline.errors import InputError, damage
+from data_pipeline.errors import UnreadableColumn, damage
 from data_pipeline.locations import open_bytes
 from data_pipeline.sources import SourceFile, Span
 
@@ -22,7 +22,8 @@ def _open(file: SourceFile) -> Iterator[tuple[pa.Schema, Any, pa.NativeFile]]:
     try:
         with open_bytes(file.path) as raw:
             if file.kind == "parquet":
-                parquet = pq.ParquetFile(raw, buffer_size=1 << 16, pre_buffer=False)
+                # In nanoseconds, Spark's dates after the year 2262 would wrap around.
+                parquet = pq.ParquetFile(raw, buffer_size=1 << 16, pre_buffer=False, coerce_int96_timestamp_unit="us")
                 yield parquet.schema_arrow, parquet, raw
             else:
                 reader = (pa.ipc.open_file if file.kind == "arrow" else pa.ipc.open_stream)(raw)
@@ -83,7 +84,10 @@ def _regroup(batches: Iterator[pa.RecordBatch], rows: int) -> Iterator[pa.Table]
 def plain_column(file: SourceFile, name: str, column: pa.ChunkedArray) -> pl.Series:
     series = pl.Series(column)
     if series.dtype.is_float():
-        return series.cast(pl.Float64).fill_nan(None)
+        return (series if series.dtype == pl.Float32 else series.cast(pl.Float64)).fill_nan(None)
+    if isinstance(series.dtype, pl.Decimal) and series.dtype.scale == 3:
+        # As text, 1.234 could be taken for a number with a separator of thousands.
+        return series.cast(pl.String).str.replace(r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$", "${0}0")
     if series.dtype == pl.Duration:
         return series.dt.total_microseconds() / 1e6
     try:
@@ -91,5 +95,5 @@ def plain_column(file: SourceFile, name: str, column: pa.ChunkedArray) -> pl.Ser
     except pl.exceptions.PolarsError:
         text = None
     if text is None or series.dtype.is_nested():
-        raise InputError(f"{file.path}: column {name!r} holds {series.dtype}, not numbers or text. Use --ignore.")
+        raise UnreadableColumn(f"{file.path}: column {name!r} holds {series.dtype}. Convert it to numbers or text.")
     return text if series.dtype.is_numeric() else text.str.strip_chars().str.normalize("NFC").replace("", None)

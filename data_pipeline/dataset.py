@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from data_pipeline.cache import ShardCache, checksum
+from data_pipeline.cache import ShardCache
 from data_pipeline.errors import InputError
 from data_pipeline.locations import is_url, location, open_bytes, sizes_in
 from data_pipeline.options import CacheOptions
@@ -24,6 +24,8 @@ MANIFEST_FILE = "manifest.json"
 VERSION, TABLE_VERSION = 2, 1
 """Version 2 is that of a log, whose rows are users' histories."""
 SPLITS = ("train", "valid", "test")
+VERIFYING_THREADS = 4
+"""Each has one shard mapped."""
 
 
 class Rows(NamedTuple):
@@ -94,23 +96,30 @@ class Dataset:
                 raise InputError(
                     f"{self.folder / shard.file} is missing or cut off. Copy or prepare the dataset again."
                 )
+        if _fingerprint(self.folder, self.shards) != self.fingerprint:
+            self.vocabulary()  # which names the encoder, where the schema has its checksum
+            files = f"{ENCODER_FILE}, {SCHEMA_FILE} or {MANIFEST_FILE}"
+            raise InputError(f"{files} in {self.folder} has changed since it was prepared. Copy or prepare it again.")
+        self._verified: set[str] = set()
 
     def verify(self) -> None:
-        """Read every byte, and refuse any change since the preparation. Remote shards are checked as they arrive."""
-        if _fingerprint(self.folder, self.shards) != self.fingerprint:
-            raise InputError(f"the schema, encoder or manifest in {self.folder} has changed since it was prepared.")
-        shards = [] if self.cache else [shard for shards in self.shards.values() for shard in shards]
-        with ThreadPoolExecutor() as pool:
-            for shard, found in zip(shards, pool.map(checksum, (self.folder / x.file for x in shards)), strict=True):
-                if found != shard.sha256:
-                    raise InputError(f"{self.folder / shard.file} has changed since it was prepared.")
+        """Check every local shard now, and not when it is first read. Remote shards are checked as they arrive."""
+        places = [] if self.cache else [(split, i) for split in SPLITS for i in range(len(self.shards[split]))]
+        with ThreadPoolExecutor(VERIFYING_THREADS) as pool:
+            list(pool.map(lambda place: self.read(*place).num_rows, places))
 
     def read(self, split: str, index: int) -> pa.RecordBatch:
-        """One shard, as read-only views of its mapped file. The mapping ends when they are dropped."""
+        """One shard, as read-only views of its mapped file. The mapping ends when they are dropped.
+
+        Its checksum is compared the first time.
+        """
         shard = self.shards[split][index]
         path = self.folder / shard.file
+        sha256 = None if shard.file in self._verified else shard.sha256
         with self.cache.fetched(path, shard.sha256, shard.bytes) if self.cache else nullcontext(path) as local:
-            return read_mapped(local).to_batches()[0]
+            batch = read_mapped(local, sha256).to_batches()[0]
+        self._verified.add(shard.file)
+        return batch
 
     def map(self, split: str, index: int) -> Rows:
         """A table's shard as arrays."""
@@ -133,7 +142,7 @@ class Dataset:
 
     def vocabulary(self) -> pa.Table:
         """The `value` and `count` of each feature's own values, feature after feature, in code order."""
-        return read_mapped(self.folder / ENCODER_FILE)
+        return read_mapped(self.folder / ENCODER_FILE, self.schema.encoder_sha256)
 
     def code_counts(self) -> np.ndarray:
         """How many training rows hold each code, feature after feature. Infinite for a code that values share."""
@@ -155,9 +164,13 @@ def as_array(column: pa.Array) -> np.ndarray:
     return column.to_numpy()
 
 
-def read_mapped(path: Path) -> pa.Table:
+def read_mapped(path: Path, sha256: str | None = None) -> pa.Table:
+    """An Arrow file. With its checksum given, any change to its bytes is refused."""
     try:
         with open_bytes(path) if is_url(path) else pa.memory_map(str(path)) as file:
-            return pa.ipc.open_file(file).read_all()
+            content = file.read_buffer(file.size())
+        if sha256 and hashlib.sha256(content).hexdigest() != sha256:
+            raise InputError(f"{path} has changed since it was prepared: it is damaged. Restore it from a copy.")
+        return pa.ipc.open_file(content).read_all()
     except (FileNotFoundError, pa.ArrowException) as error:
         raise InputError(f"{path} is missing or damaged: {error}") from None

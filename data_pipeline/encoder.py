@@ -1,7 +1,7 @@
 """Turn rows into codes and numbers. The one encoder serves training, evaluation and prediction."""
 
-import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,17 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from data_pipeline.errors import InputError
+from data_pipeline.cache import checksum
+from data_pipeline.coders import Coder, NumberCoder, TextCoder
+from data_pipeline.dataset import read_mapped
 from data_pipeline.layout import Expected
 from data_pipeline.lookalikes import Lookalikes
-from data_pipeline.lookup import Lookup
+from data_pipeline.oddities import Oddities
 from data_pipeline.options import ReadOptions
 from data_pipeline.pieces import Piece
-from data_pipeline.schema import ENCODER_FILE, FIRST_VALUE, MISSING, MISSING_TEXT, RARE, Feature, Schema
+from data_pipeline.profiles import Profile, profiles_of
+from data_pipeline.respelling import as_flags
+from data_pipeline.schema import ENCODER_FILE, MISSING_TEXT, Feature, Schema
 from data_pipeline.spellings import DATES, NUMBERS, read_values
 from data_pipeline.storage import replacing
 
@@ -29,22 +33,36 @@ def bars_bucket(values: np.ndarray) -> np.ndarray:
 
 
 def extract(
-    piece: Piece, features: Sequence[Feature], missing: tuple[str, ...], options: ReadOptions
+    piece: Piece,
+    features: Sequence[Feature],
+    missing: tuple[str, ...],
+    options: ReadOptions,
+    oddities: Oddities | None = None,
 ) -> Iterator[pl.Series]:
     """The values of each feature's entries: String for text, otherwise Float64. Missing is null."""
     dates: dict[str, pl.Series] = {}
     for feature in features:
+        column = feature.column
         if feature.form == "text":
-            text = piece.text(feature.column)
+            text = piece.text(column)
             absent = text.is_in([*MISSING_TEXT, *missing])
             yield text.set(absent, None) if absent.any() else text
         elif feature.form in DATE_PARTS:
-            if feature.column not in dates:
-                dates[feature.column] = read_values(piece, feature.column, DATES, feature.spelling, missing, options)
-            yield _date_part(dates[feature.column], feature.form)
+            if column not in dates:
+                dates[column] = read_values(piece, column, DATES, feature.spelling, missing, options, oddities)
+            yield _date_part(dates[column], feature.form)
         else:
-            values = read_values(piece, feature.column, NUMBERS, feature.spelling, missing, options)
+            digits = _with_flags_as_digits(piece, column, missing) if feature.is_flag else piece
+            values = read_values(digits, column, NUMBERS, feature.spelling, missing, options, oddities)
             yield pl.Series(bars_bucket(values.to_numpy()), nan_to_null=True) if feature.form == "bars" else values
+
+
+def _with_flags_as_digits(piece: Piece, column: str, missing: tuple[str, ...]) -> Piece:
+    text = piece.columns[column]
+    if text.dtype != pl.String or text.cast(pl.Float64, strict=False).null_count() == text.null_count():
+        return piece
+    declared = text.str.to_lowercase().is_in(list(map(str.lower, missing))).fill_null(False)
+    return replace(piece, columns={column: text.zip_with(declared, as_flags(text).fill_null(text))})
 
 
 def _date_part(seconds: pl.Series, part: str) -> pl.Series:
@@ -64,6 +82,8 @@ def countable(values: pl.Series, counts: np.ndarray) -> tuple[pl.Series, np.ndar
 
 
 class Encoder:
+    """A schema with its vocabularies."""
+
     def __init__(self, schema: Schema, vocabulary: pl.DataFrame) -> None:
         """vocabulary: `value` and `count` of each feature's own values, feature after feature, in code order."""
         self.schema, self.vocabulary = schema, vocabulary
@@ -75,22 +95,27 @@ class Encoder:
         self.lookalikes = Lookalikes()
 
     @cached_property
-    def lookups(self) -> list[Lookup]:
-        return list(map(Lookup, self.known))
+    def profiles(self) -> list[Profile]:
+        return profiles_of(self.schema, self.vocabulary.to_arrow(compat_level=pl.CompatLevel.oldest()))
+
+    @cached_property
+    def coders(self) -> list[Coder]:
+        return [
+            TextCoder(*each, self.lookalikes) if each[0].form == "text" else NumberCoder(*each)
+            for each in zip(self.schema.features, self.profiles, self.known, strict=True)
+        ]
 
     def save(self, folder: Path) -> None:
-        self.schema.save(folder)
-        # Plain strings, which every PyArrow reads.
         with replacing(folder / ENCODER_FILE) as partial:
+            # Plain strings, which every PyArrow reads.
             self.vocabulary.rechunk().write_ipc(partial, compat_level=pl.CompatLevel.oldest())
+            sha256 = checksum(partial)
+        replace(self.schema, encoder_sha256=sha256).save(folder)
 
     @classmethod
     def load(cls, folder: Path) -> "Encoder":
         schema = Schema.load(folder)
-        try:
-            return cls(schema, pl.read_ipc((folder / ENCODER_FILE).read_bytes()))
-        except (OSError, pl.exceptions.PolarsError) as error:
-            raise InputError(f"{folder / ENCODER_FILE} is missing or damaged: {error}") from None
+        return cls(schema, pl.DataFrame(read_mapped(folder / ENCODER_FILE, schema.encoder_sha256)))
 
     @property
     def expected(self) -> Expected:
@@ -98,17 +123,21 @@ class Encoder:
         return Expected((*schema.columns, schema.target.name), schema.positional, schema.target.name)
 
     def encode(
-        self, piece: Piece, options: ReadOptions, lookalikes: Lookalikes | None = None
+        self, piece: Piece, options: ReadOptions, oddities: Oddities | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Codes (rows, features) as int32, and numbers (rows, numeric features) as float32."""
-        features, codes, numbers = self.schema.features, [], []
-        for i, values in enumerate(extract(piece, features, self.schema.missing, options)):
-            own, column = _codes(features[i], self.lookups[i], values), features[i].column
-            codes.append((own, piece.places.get(column)))
-            if features[i].form == "text":
-                (lookalikes or self.lookalikes).check(piece, column, values, own, self.known[i])
-            if scale := features[i].scale:
-                numbers.append((scale.apply(values.to_numpy()).astype(np.float32), piece.places.get(column)))
+        """Codes (rows, features) as int32, and numbers (rows, numeric features) as float32.
+
+        oddities: gathers what to warn of. Without it, the warnings are given at once.
+        """
+        found, codes, numbers = oddities or Oddities(), [], []
+        columns = extract(piece, self.schema.features, (*self.schema.missing, *options.missing), options, found)
+        for coder, extracted in zip(self.coders, columns, strict=True):
+            values, places = coder.as_in_training(piece, extracted, found), piece.places.get(coder.column)
+            codes.append((coder.codes(piece, values, found), places))
+            if scale := coder.feature.scale:
+                numbers.append((scale.apply(values.to_numpy()).astype(np.float32), places))
+        if oddities is None:
+            found.report()
         return _matrix(codes, len(piece), np.int32), _matrix(numbers, len(piece), np.float32)
 
 
@@ -121,20 +150,3 @@ def _matrix(columns: list[tuple[np.ndarray, np.ndarray | None]], rows: int, dtyp
             line[:size] = entries[own] if places is None else entries.take(places[own])
         matrix[own] = block[:, :size].T
     return matrix
-
-
-def _codes(feature: Feature, lookup: Lookup, values: pl.Series) -> np.ndarray:
-    places = lookup(values)
-    codes = np.where(places < 0, RARE, FIRST_VALUE + places)
-    codes[values.is_null().to_numpy()] = MISSING
-    if feature.buckets and (rest := codes == RARE).any():
-        others = values.filter(pl.Series(rest))
-        if feature.form == "text":
-            # CRC-32, because Polars's own hash changes between versions.
-            distinct = others.unique()
-            hashed = [zlib.crc32(value) % feature.buckets for value in distinct.cast(pl.Binary).to_list()]
-            shared = others.replace_strict(distinct, pl.Series(hashed)).to_numpy()
-        else:
-            shared = np.searchsorted(feature.edges, others.to_numpy(), side="right")
-        codes[rest] = FIRST_VALUE + feature.values + shared
-    return codes

@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Bad input or usage. The message names the place, the cause and the way out."""
 
 
+class UnreadableColumn(InputError):
+    """A column of a type that cannot be read. A command that can leave columns out adds that way out."""
+
+
 def damage(path: object, error: Exception) -> Exception:
     """The error to raise when a reader fails. One with a system error's number is a fault of the storage instead."""
     return error if getattr(error, "errno", None) else InputError(f"{path} is cut off or damaged: {error}")

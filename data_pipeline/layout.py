@@ -14,6 +14,9 @@ from data_pipeline.options import ReadOptions
 from data_pipeline.schema import MISSING_NUMBERS
 
 SAMPLE_ROWS = 200
+LONGEST_ROW = 1 << 25
+"""In characters. The csv module's own limit would refuse cells that Polars reads."""
+csv.field_size_limit(max(csv.field_size_limit(), 4 * LONGEST_ROW))
 MOVIELENS_SEPARATOR, STAND_IN = "::", "\x1f"
 """Parsers take one character, so the first is read as the second."""
 SEPARATORS = ("\t", ";", "|", ",", MOVIELENS_SEPARATOR)

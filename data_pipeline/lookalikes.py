@@ -1,14 +1,13 @@
 """Point out categories that differ only in how they were typed. They stay apart, since 'Aa' and 'aa' may mean to."""
 
-from collections.abc import Callable
-
 import numpy as np
 import polars as pl
 
+from data_pipeline.oddities import Oddities, Oddity
 from data_pipeline.pieces import Piece
-from data_pipeline.progress import log
 from data_pipeline.schema import FIRST_VALUE, MISSING
 
+KIND = "lookalike"
 MOST_VALUES = 1000
 """A column with more holds ids, among which such pairs come by chance."""
 
@@ -18,19 +17,17 @@ def _plain(values: pl.Series) -> pl.Series:
 
 
 class Lookalikes:
-    """Warns once for each column."""
+    """Notes one such value for each column."""
 
-    def __init__(self, warn: Callable[[str], object] = log.warning, like: "Lookalikes | None" = None) -> None:
-        """like: one for the same encoder."""
-        self.warn = warn
-        self.forms: dict[str, tuple[pl.Series, np.ndarray]] = like.forms if like else {}
+    def __init__(self) -> None:
+        self.forms: dict[str, tuple[pl.Series, np.ndarray]] = {}
         """A column's known values made plain, and the codes of the commonest of each."""
-        self.warned: dict[str, str] = {}
-        """The warning for each column."""
 
-    def check(self, piece: Piece, column: str, values: pl.Series, codes: np.ndarray, known: pl.Series) -> None:
+    def check(
+        self, piece: Piece, column: str, values: pl.Series, codes: np.ndarray, known: pl.Series, oddities: Oddities
+    ) -> None:
         """known: the values with their own codes, commonest first."""
-        if column in self.warned or not 0 < len(known) <= MOST_VALUES:
+        if (column, KIND) in oddities.found or not 0 < len(known) <= MOST_VALUES:
             return
         if column not in self.forms:
             self.forms[column] = (plain := _plain(known)), FIRST_VALUE + plain.is_first_distinct().arg_true().to_numpy()
@@ -40,8 +37,8 @@ class Lookalikes:
         others = values.filter(pl.Series(~settled)).unique(maintain_order=True)
         if len(alike := others.filter(_plain(others).is_in(plain.implode()))):
             twin = known.filter(plain == _plain(alike)[0])[0]
-            self.warned[column] = (
+            message = (
                 f"{piece.cell(column, values == alike[0])}, which counts as another category than {twin!r}. "
                 "If they are one, spell them alike."
             )
-            self.warn(self.warned[column])
+            oddities.note(Oddity(column, KIND, message, 0))

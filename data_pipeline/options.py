@@ -70,6 +70,7 @@ class ReadOptions(Options):
     encoding: str = option("utf-8", "encoding of text files")
     decimal: Literal["auto", "point", "comma"] = option("auto", "the decimal mark, where 1,234 could mean two things")
     date_order: Literal["auto", "day-first", "month-first"] = option("auto", "how to read dates like 01/02/2024")
+    missing: tuple[str, ...] = option((), "more spellings of a missing value")
     drop_unlabelled: bool = option(False, "leave out rows that have no target, instead of stopping")
 
 
@@ -90,7 +91,6 @@ class PrepareOptions(ReadOptions, SeedOptions):
     categorical: tuple[str, ...] = option((), "columns to read as categories; shell-style patterns work")
     numeric: tuple[str, ...] = option((), "columns to read as numbers; shell-style patterns work")
     ignore: tuple[str, ...] = option((), "columns to leave out; shell-style patterns work")
-    missing: tuple[str, ...] = option((), "more spellings of a missing value")
     split: Literal["auto", "random", "stratified", "time"] = option(
         "auto", "how rows are split; auto is time with --time-column, and otherwise random"
     )

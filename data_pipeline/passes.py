@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from math import fsum
 from pathlib import Path
@@ -14,14 +14,16 @@ import polars as pl
 from data_pipeline.counting import total_partition
 from data_pipeline.dataset import Rows
 from data_pipeline.encoder import Encoder
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, UnreadableColumn
+from data_pipeline.file_styles import Difference, FileStyles
 from data_pipeline.fitting import gather_statistics
 from data_pipeline.journal import Advance
 from data_pipeline.kept_pieces import fetch, keep
 from data_pipeline.labels import TargetSurvey, encode_target, labelled
 from data_pipeline.locations import location
-from data_pipeline.lookalikes import Lookalikes
+from data_pipeline.oddities import Oddities
 from data_pipeline.options import PrepareOptions
+from data_pipeline.outliers import Extremes
 from data_pipeline.parts import count_lines
 from data_pipeline.pieces import Piece
 from data_pipeline.randomness import uniform
@@ -29,7 +31,7 @@ from data_pipeline.roles import Roles
 from data_pipeline.schema import Schema
 from data_pipeline.shards import Scatterer, seal
 from data_pipeline.sources import SourceFile
-from data_pipeline.spellings import NUMBERS, Notation, read_values
+from data_pipeline.spellings import NUMBERS, Notation, read_times, read_values
 from data_pipeline.spills import Extent, SpillWriter
 from data_pipeline.splits import TRAIN, RandomSplitter, TimeSplitter, shares
 from data_pipeline.survey import ColumnSurvey
@@ -68,7 +70,11 @@ class Passes:
     scratch: Path
     identity: str
     """Differs between preparations that could differ."""
+    several_files: bool
+    """Whether the main source has more than one."""
     draft: Schema | None = None
+    differences: dict[str, Difference] = field(default_factory=dict)
+    """The columns that those files spell in different ways."""
     strata: Sequence[int] = ()
     """The labelled rows of the main source: of each class for a stratified split, and otherwise of all."""
     time_reading: tuple[Notation, str | None] | None = None
@@ -97,13 +103,7 @@ class Passes:
 
     def _times(self, piece: Piece) -> np.ndarray:
         assert self.roles.time is not None and self.time_reading is not None
-        name = self.roles.time
-        times = read_values(piece, name, *self.time_reading, self.options.missing, self.options)
-        if times.null_count():
-            raise InputError(
-                f"{piece.place(piece.first_row(name, times.is_null()))}: the time in column {name!r} is missing."
-            )
-        return piece.by_row(name, times.to_numpy())
+        return read_times(piece, self.roles.time, *self.time_reading, self.options)
 
     def _weights(self, piece: Piece) -> np.ndarray:
         """As `Rows` holds them."""
@@ -123,21 +123,41 @@ class Passes:
     def scan(self, file: SourceFile, start: int, stop: int, advance: Advance) -> int:
         return count_lines(file, start, stop)
 
+    def new_styles(self) -> dict[str, FileStyles]:
+        names = [*self.roles.features, self.roles.target] if self.several_files else []
+        return {name: FileStyles(name) for name in names}
+
+    def _read(self, part: Part, advance: Advance, oddities: Oddities) -> Iterator[Piece]:
+        try:
+            yield from read_pieces(part.stretches, self.roles.columns, 0, advance, oddities)
+        except UnreadableColumn as error:
+            raise InputError(f"{error} Or leave it out with --ignore.") from None
+
     def survey(self, part: Part, advance: Advance) -> dict[str, Any]:
-        (columns, target), left_out, rows = self.new_surveys(), Counter[str](), 0
-        pieces, kept = read_pieces(part.stretches, self.roles.columns, 0, advance), []
+        (columns, target), styles, oddities = self.new_surveys(), self.new_styles(), Oddities()
+        left_out, rows, kept = Counter[str](), 0, []
+        pieces = labelled(
+            self._read(part, advance, oddities), self.roles.target, self.options.missing, self.options, left_out
+        )
         writer = SpillWriter(self.scratch, f"pieces-{part.number}")
-        for piece in map(
-            Piece.condensed, labelled(pieces, self.roles.target, self.options.missing, self.options, left_out)
-        ):
+        for piece in map(Piece.condensed, pieces):
             rows += len(piece)
             kept.append(keep(piece, part.files, writer))
             for survey in columns.values():
                 survey.add(piece)
             if part.table == TRAIN:
                 target.add(piece)
-        findings = {name: survey.findings() for name, survey in columns.items()}
-        return {"rows": rows, "left_out": left_out, "columns": findings, "target": target.findings(), "kept": kept}
+                for style in styles.values():
+                    style.add(piece)
+        return {
+            "rows": rows,
+            "left_out": left_out,
+            "columns": {name: survey.findings() for name, survey in columns.items()},
+            "styles": {name: style.findings() for name, style in styles.items()},
+            "target": target.findings(),
+            "oddities": oddities.findings(),
+            "kept": kept,
+        }
 
     def order(self, part: Part, share: float, advance: Advance) -> list[float]:
         """A sample of the times."""
@@ -156,7 +176,9 @@ class Passes:
                     weights.append(float(self._weights(piece)[kept].prod(axis=1).sum(dtype=np.float64)))
                     yield piece, targets, kept, kept & (sampled < share)
 
-        found = gather_statistics(training(), self.draft, self.options, self.scratch, f"fit-{part.number}")
+        found = gather_statistics(
+            training(), self.draft, self.differences, self.options, self.scratch, f"fit-{part.number}"
+        )
         return found | {"sizes": sizes.tolist(), "weight": fsum(weights)}
 
     def total(self, number: int, partitions: Sequence[Sequence[Extent]], least: int, advance: Advance) -> list[Extent]:
@@ -168,13 +190,15 @@ class Passes:
     def encode(self, part: Part, sizes: Sequence[int], before: Sequence[int], advance: Advance) -> dict[str, Any]:
         """sizes: the rows of each split. before: how many of those precede the part."""
         encoder, writer = load_encoder(str(self.out), self.identity), SpillWriter(self.scratch, f"rows-{part.number}")
-        lookalikes = Lookalikes(lambda text: None, encoder.lookalikes)  # warnings go back with the result
+        oddities, extremes = Oddities(), Extremes(self.roles.target)
         scatterer = Scatterer(writer, sizes, before, encoder.schema, self.options.seed)
         for piece, targets, splits in self._split(part, advance):
-            rows = Rows(*encoder.encode(piece, self.options, lookalikes), targets, piece.rows, self._weights(piece))
+            rows = Rows(*encoder.encode(piece, self.options, oddities), targets, piece.rows, self._weights(piece))
             scatterer.add(splits, rows)
+            if not encoder.schema.target.classes:
+                extremes.add(piece, targets)
         scatterer.spill()
-        return {"extents": writer.extents, "warnings": lookalikes.warned}
+        return {"extents": writer.extents, "oddities": oddities.findings(), "extremes": extremes.findings()}
 
     def seal(self, key: int, extents: Sequence[Extent], advance: Advance) -> dict[str, Any]:
         return asdict(seal(self.scratch, extents, key, self.out))

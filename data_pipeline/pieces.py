@@ -13,14 +13,17 @@ SAMPLED = 2048
 
 
 def distinct(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """The values in the order in which they first come, null among them, and each row's place in those."""
-    coded = values.dictionary_encode(null_encoding="encode")
-    return coded.dictionary, coded.indices.to_numpy().astype(np.min_scalar_type(len(coded.dictionary)))
+    """The values in the order in which they first come, then any null, and each row's place in those."""
+    coded = values.dictionary_encode()  # asked to encode a null among string views, PyArrow gives ""
+    entries, places = coded.dictionary, coded.indices.fill_null(len(coded.dictionary)).to_numpy()
+    if values.null_count:
+        entries = pa.concat_arrays([entries, pa.nulls(1, entries.type)])
+    return entries, places.astype(np.min_scalar_type(len(entries)))
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Each column is String or Float64, and an empty cell is null."""
+    """Each column is String, Float32 or Float64, and an empty cell is null."""
 
     file: SourceFile
     columns: dict[str, pl.Series]
@@ -89,12 +92,12 @@ class Piece:
         """The start of a message about the first cell of a column at which `where` is true."""
         row = self.first_row(name, where)
         value = self.columns[name][int(self.places[name][row]) if name in self.places else row]
-        return f"{self.place(row)}: column {name!r} holds {value!r}"
+        return f"{self.place(row)}: column {name!r} holds {'nothing' if value is None else repr(value)}"
 
     def text(self, name: str) -> pl.Series:
         """A column's entries as text. Whole floats lose their '.0', which only a gap among integers gave them."""
         column = self.columns[name]
-        return column if column.dtype == pl.String else column.cast(pl.String).str.strip_suffix(".0")
+        return column if column.dtype == pl.String else column.cast(pl.Float64).cast(pl.String).str.strip_suffix(".0")
 
     def row_text(self, name: str) -> pl.Series:
         return self.text(name).gather(self.places[name]) if name in self.places else self.text(name)

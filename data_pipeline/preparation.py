@@ -1,6 +1,7 @@
 """From source files to a dataset folder, in passes over their parts: survey, fit, encode, and seal the shards."""
 
 import hashlib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
@@ -13,17 +14,20 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from data_pipeline.coders import TextCoder
 from data_pipeline.counting import commonest
-from data_pipeline.dataset import SPLITS, Shard, write_manifest
+from data_pipeline.dataset import SPLITS, Dataset, Shard, write_manifest
 from data_pipeline.encoder import DATE_PARTS
 from data_pipeline.errors import InputError, listing
-from data_pipeline.fitting import SAMPLE_ROWS, fit_encoder, fit_target, min_count, sampled_share
+from data_pipeline.fitting import SAMPLE_ROWS, fit_encoder, fit_target, min_count, read_sample, sampled_share
 from data_pipeline.journal import Journal, Spread, in_threads
 from data_pipeline.labels import class_counts, report_left_out
 from data_pipeline.layout import Expected
 from data_pipeline.locations import absolute, location, remove
 from data_pipeline.logs.preparation import open_log, prepare_log
+from data_pipeline.oddities import Oddities
 from data_pipeline.options import PrepareOptions
+from data_pipeline.outliers import Extremes
 from data_pipeline.parts import cuts, grouped, stretches
 from data_pipeline.passes import Part, Passes, load_encoder
 from data_pipeline.progress import log
@@ -36,11 +40,12 @@ from data_pipeline.spills import Extent, read_spilled
 from data_pipeline.splits import TEST, TRAIN, VALID, TimeSplitter, shares
 from data_pipeline.storage import SCRATCH
 from data_pipeline.survey import shared_evidence
+from data_pipeline.suspects import warn_of_leaks, warn_of_row_numbers
 from data_pipeline.table import Table, match_name
 from data_pipeline.text import CutInQuotes
 from data_pipeline.workspace import begin, preparing_in
 
-SCRATCH_VERSION = 2
+SCRATCH_VERSION = 3
 """Unfinished work in another form is begun afresh."""
 
 
@@ -67,6 +72,7 @@ def prepare(
                 uncut.add(str(error))
         job.plan_split(journal)
         job.encode(journal, job.fit(journal))
+        job.review()
     load_encoder.cache_clear()
 
 
@@ -116,7 +122,8 @@ class _Preparation:
             pl.__version__,
             SCRATCH_VERSION,
         )
-        self.passes = Passes(options, self.roles, out, out / SCRATCH, hashlib.sha256(ascii(known).encode()).hexdigest())
+        identity = hashlib.sha256(ascii(known).encode()).hexdigest()
+        self.passes = Passes(options, self.roles, out, out / SCRATCH, identity, len(self.main.files) > 1)
 
     def cut(self, journal: Journal, uncut: set[str]) -> list[Part]:
         """uncut: the paths of files to read whole."""
@@ -134,6 +141,7 @@ class _Preparation:
     def survey(self, journal: Journal, parts: list[Part], attempt: int) -> None:
         """Count the rows, and decide from all of them what each column holds. The draft has no statistics yet."""
         self.surveys, target = self.passes.new_surveys()
+        styles, oddities = self.passes.new_styles(), Oddities()
         tasks = [partial(self.passes.survey, part) for part in parts]
         left_out, rows = Counter[str](), Counter[int]()
         self.parts: list[Part] = []
@@ -143,7 +151,10 @@ class _Preparation:
         for part, found in zip(parts, results, strict=True):
             for name, survey in self.surveys.items():
                 survey.merge(found["columns"][name])
+            for name, style in styles.items():
+                style.merge(found["styles"][name])
             target.merge(found["target"])
+            oddities.merge(found["oddities"])
             left_out.update(found["left_out"])
             self.parts.append(replace(part, row=rows[part.table], kept=found["kept"]))
             self.labelled.append(found["rows"])
@@ -153,10 +164,17 @@ class _Preparation:
             if not any(count for part, count in zip(parts, self.labelled, strict=True) if part.table == split):
                 raise InputError(f"{table.name} has no rows{' with a label' if rows[split] else ''}.")
         report_left_out(left_out)
+        oddities.report()
+        differences = {name: difference for name, style in styles.items() if (difference := style.difference())}
+        self.passes = replace(self.passes, differences=differences)
         self.evidence = shared_evidence([*self.surveys.values(), target.column])
         features = tuple(feature for name in self.roles.features for feature in self._features(name))
-        decided = target.decide(self.main.name, self.options, self.evidence)
-        self.draft = Schema(features, decided, self.positional, self.options.missing)
+        decided = target.decide(self.main.name, self.options, self.evidence, differences.get(target.name) == "flag")
+        missing = self.options.missing
+        as_floats = [f"{text}.0" for text in missing if re.fullmatch(r"-?\d+", text)]
+        self.draft = Schema(
+            features, replace(decided, weight=self.roles.weight), self.positional, (*missing, *as_floats)
+        )
         self.class_counts = [class_counts(each, decided) for each in spellings]
 
     def _features(self, name: str) -> list[Feature]:
@@ -214,18 +232,20 @@ class _Preparation:
         tasks = [partial(passes.total, i, partitions[i::count], min_count(options, training)) for i in range(count)]
         totals = read_spilled(passes.scratch, (extent for each in journal.run("total", tasks) for extent in each))
         frequent = commonest(map(pl.DataFrame, totals), options.max_vocabulary + 1)
-        fit_encoder(found, frequent, training, draft, options, passes.scratch).save(passes.out)
+        sample = read_sample(found, passes.scratch)
+        fit_encoder(found, frequent, training, draft, options, sample).save(passes.out)
+        self.row_numbers = warn_of_row_numbers(draft, sample, rows, self.roles.time)
         return sizes
 
     def encode(self, journal: Journal, sizes: np.ndarray) -> None:
-        passes, ends, warned = self.passes, sizes.cumsum(axis=0), set()
+        passes, ends = self.passes, sizes.cumsum(axis=0)
+        self.oddities, self.extremes = Oddities(), Extremes(self.roles.target)
         starts, totals = (ends - sizes).tolist(), ends[-1].tolist()
         tasks = [partial(passes.encode, part, totals, starts[part.number]) for part in self.parts]
         extents = []
         for found in journal.run("encode", tasks, [part.bytes for part in self.parts]):
-            for column in (column for column in found["warnings"] if column not in warned):
-                log.warning(found["warnings"][column])
-                warned.add(column)
+            self.oddities.merge(found["oddities"])
+            self.extremes.merge(found["extremes"])
             extents += found["extents"]
         for name in {extent[0] for part in self.parts for _, *own in part.kept for extent in own}:
             remove(passes.scratch / name)
@@ -235,3 +255,14 @@ class _Preparation:
         for key, found in zip(groups, journal.run("shuffle", tasks, list(map(_bytes, groups.values()))), strict=True):
             shards[shard_of(key)[0]].append(Shard(**found))
         write_manifest(passes.out, shards, {"source": list(map(str, self.sources)), **asdict(self.options)})
+
+    def review(self) -> None:
+        """Warn of what the finished dataset shows."""
+        passes = self.passes
+        encoder, training = load_encoder(str(passes.out), passes.identity), Dataset(passes.out).map("train", 0)
+        self.oddities.report()
+        for coder in encoder.coders:
+            if isinstance(coder, TextCoder):
+                coder.vocabulary.warn_of_twins(coder.column)
+        self.extremes.report(float(np.median(training.target)))
+        warn_of_leaks(encoder.schema, training, self.row_numbers)

@@ -7,6 +7,7 @@ import numpy as np
 from data_pipeline.schema import Scale
 
 BINS = 32
+FLOAT32_ROUNDING = 2.0**-23
 ROWS_PER_BIN = 200
 COMMON_COUNT = 100
 """A value of a quantity needs this many rows for a code of its own. A rarer one does better in its bin."""
@@ -14,6 +15,7 @@ COMMON_COUNT = 100
 
 def fit_scale(sample: np.ndarray) -> Scale:
     """Standardise, through asinh if some value lies more than 8 typical distances from the median."""
+    sample = sample[np.isfinite(sample)]
     if not len(sample):
         return Scale()
     sample = np.clip(sample, -1e300, 1e300)
@@ -32,7 +34,11 @@ def fit_edges(sample: np.ndarray) -> tuple[float, ...]:
     bins = min(BINS, len(sample) // ROWS_PER_BIN)
     if bins < 2:
         return ()
-    return tuple(np.unique(np.quantile(sample, np.arange(1, bins) / bins, method="lower")).tolist())
+    edges, values = np.unique(np.quantile(sample, np.arange(1, bins) / bins, method="lower")), np.unique(sample)
+    # An edge lies just below its value, which then keeps its bin when a program has saved it with fewer digits.
+    below = np.r_[-np.inf, values][np.searchsorted(values, edges)]
+    lowered = np.maximum(edges - np.abs(edges) * FLOAT32_ROUNDING, np.nextafter(below / 2 + edges / 2, np.inf))
+    return tuple(np.where(edges == np.floor(edges), edges, lowered).tolist())
 
 
 def behaves_like_ids(sample: np.ndarray, outcomes: np.ndarray) -> bool:

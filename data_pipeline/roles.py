@@ -1,5 +1,6 @@
 """From the user's options and a file's header to the part that each column plays."""
 
+import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -7,9 +8,13 @@ from data_pipeline.errors import InputError, suggestion
 from data_pipeline.options import PrepareOptions, flag
 from data_pipeline.progress import log
 from data_pipeline.table import CRITEO_COLUMNS, OpenFile, match_name
+from data_pipeline.warning import warn
 
+BY_NAME = 2
 MOST_COLUMNS = 5000
 """The graph has a link for every pair of columns."""
+PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__")
+"""The names that pandas gives to a saved index when it reads the file again."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,11 @@ def assign_roles(file: OpenFile, options: PrepareOptions) -> Roles:
     if weight == target:
         raise InputError(f"column {target!r} cannot be both the target and the weight.")
     features = [name for name in file.names if name not in (target, weight) and name not in ignored]
+    numeric, categorical = _select(file, "numeric", options.numeric), _select(file, "categorical", options.categorical)
+    for name in list(filter(PANDAS_INDEX.fullmatch, features)):
+        if BY_NAME not in (numeric.get(name), categorical.get(name)):
+            features.remove(name)
+            warn(f"{path}: left out column {name!r}, a saved pandas index. To use it, name it with --numeric.", name)
     if not features:
         raise InputError(f"{path} has no column to predict {target!r} from.")
     if len(features) > MOST_COLUMNS:
@@ -48,7 +58,6 @@ def assign_roles(file: OpenFile, options: PrepareOptions) -> Roles:
     forced = {}
     if options.format == "criteo":
         forced = {file.find(name): "numeric" if name[0] == "I" else "categorical" for name in CRITEO_COLUMNS[1:]}
-    numeric, categorical = _select(file, "numeric", options.numeric), _select(file, "categorical", options.categorical)
     for name in file.names:
         # A column given by name beats a pattern, as in --categorical '*' --numeric age.
         if name in numeric and numeric[name] == categorical.get(name):
@@ -60,11 +69,11 @@ def assign_roles(file: OpenFile, options: PrepareOptions) -> Roles:
 
 
 def _select(file: OpenFile, option: str, patterns: tuple[str, ...]) -> dict[str, int]:
-    """The columns that match, each with how closely: 2 by name, 1 by a pattern, 0 by '*'."""
+    """The columns that match, each with how closely: BY_NAME, 1 by a pattern, 0 by '*'."""
     chosen: dict[str, int] = {}
     for pattern in patterns:
         if (exact := match_name(pattern, file.names)) is not None:
-            chosen[exact] = 2
+            chosen[exact] = BY_NAME
             continue
         matches = [name for name in file.names if fnmatchcase(name, pattern)]
         matches = matches or [name for name in file.names if fnmatchcase(name.casefold(), pattern.casefold())]

@@ -1,7 +1,10 @@
 """What the model needs to know of a table: its features and its target. Needs no Polars."""
 
+import hashlib
+import json
 import re
 from dataclasses import asdict, dataclass
+from math import isclose
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +15,8 @@ from data_pipeline.storage import read_record, write_record
 
 SCHEMA_FILE = "schema.json"
 ENCODER_FILE = "encoder.arrow"
-VERSION = 1
+VERSION = 2
+"""Version 2 adds checksums, the ranges of numbers, the number of training rows and the weight column's name."""
 
 MISSING, RARE, FIRST_VALUE = 0, 1, 2
 """A feature's codes: missing; rare or unseen; then its own values; then its hash buckets or bins."""
@@ -21,6 +25,10 @@ MISSING_TEXT = ("?",)
 MISSING_LABELS = ("", "?", "na", "n/a", "nan", "null", "<na>", "#n/a", r"\n")
 MISSING_NUMBERS = (*MISSING_LABELS, "none", "nat", "-", "--", ".", "-nan", "#div/0!", "#value!", "#ref!", "#num!")
 """In lower case. A category keeps these as text, since 'NA' may be Namibia."""
+FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), "1") | dict.fromkeys(
+    ("false", "f", "no", "n", "0", "0.0"), "0"
+)
+"""The spellings of true and false, in lower case."""
 
 Task = Literal["binary", "multiclass", "regression", "ranking"]
 SCORE_NAMES = {"binary": ("auc", "logloss"), "multiclass": ("accuracy", "logloss"), "regression": ("r2", "rmse")}
@@ -46,7 +54,8 @@ class Scale:
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         """Standardised values, with 0 for NaN."""
-        return np.nan_to_num(np.clip((self.squash(values) - self.mean) / self.deviation, -LIMIT, LIMIT))
+        with np.errstate(over="ignore"):
+            return np.nan_to_num(np.clip((self.squash(values) - self.mean) / self.deviation, -LIMIT, LIMIT))
 
     def restore(self, number: float) -> float:
         """The value that a standardised number stands for."""
@@ -70,6 +79,11 @@ class Feature:
     """A number that has no code of its own takes that of its bin."""
     scale: Scale | None = None
     missing_share: float = 0.0
+    low: float | None = None
+    high: float | None = None
+    """The range of a number in the training rows."""
+    clipped_share: float = 0.0
+    """Of the training rows, those whose number is at the limit."""
 
     @property
     def kind(self) -> str:
@@ -78,6 +92,16 @@ class Feature:
     @property
     def codes(self) -> int:
         return FIRST_VALUE + self.values + self.buckets
+
+    @property
+    def is_flag(self) -> bool:
+        """Whether it is a number that was only 0 or 1. Its variance is then p (1 - p), for the mean p."""
+        if self.form != "number" or self.scale is None or self.scale.heavy:
+            return False
+        if self.scale in (Scale(0.0), Scale(1.0)):
+            return True
+        mean, variance = self.scale.restore(0), (self.scale.deviation * self.scale.width) ** 2
+        return isclose(variance, mean * (1 - mean), rel_tol=1e-9)
 
 
 @dataclass(frozen=True)
@@ -92,6 +116,8 @@ class Target:
     spelling: str | None = None
     mean_weight: float = 1.0
     """Of the training rows."""
+    weight: str | None = None
+    """The column of the rows' weights."""
 
     @property
     def labels(self) -> list[int] | list[str]:
@@ -108,6 +134,10 @@ class Target:
         return len(self.classes) if self.task == "multiclass" else 1
 
 
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
 @dataclass(frozen=True)
 class Schema:
     features: tuple[Feature, ...]
@@ -116,6 +146,9 @@ class Schema:
     """The order of the columns, if the training files had no header."""
     missing: tuple[str, ...] = ()
     """The user's own spellings of a missing value."""
+    rows: int | None = None
+    """Of a table's training split."""
+    encoder_sha256: str | None = None
 
     @property
     def is_log(self) -> bool:
@@ -138,11 +171,14 @@ class Schema:
         return [i for i, feature in enumerate(self.features) if feature.kind == "numeric"]
 
     def save(self, folder: Path) -> None:
-        write_record(folder / SCHEMA_FILE, "schema", VERSION, asdict(self))
+        content = asdict(self)
+        write_record(folder / SCHEMA_FILE, "schema", VERSION, content | {"sha256": _checksum(content)})
 
     @classmethod
     def load(cls, folder: Path) -> "Schema":
         record = read_record(folder / SCHEMA_FILE, "schema", VERSION)
+        if record.pop("sha256", None) not in (None, _checksum(record)):
+            raise InputError(f"{folder / SCHEMA_FILE} has changed since it was prepared. Restore it from a copy.")
         try:
             features = tuple(
                 Feature(**{**each, "edges": tuple(each["edges"]), "scale": each["scale"] and Scale(**each["scale"])})
@@ -150,6 +186,7 @@ class Schema:
             )
             stored = record["target"]
             target = Target(**{**stored, "classes": tuple(stored["classes"]), "counts": tuple(stored["counts"])})
-            return cls(features, target, tuple(record["positional"]), tuple(record["missing"]))
+            positional, missing = tuple(record["positional"]), tuple(record["missing"])
+            return cls(features, target, positional, missing, record.get("rows"), record.get("encoder_sha256"))
         except (KeyError, TypeError) as error:
             raise InputError(f"{folder / SCHEMA_FILE} is damaged: {error!r}") from None

@@ -65,7 +65,7 @@ def _split(text: Any, words: Any, separator: Any, keys: Any, long: Any) -> bool:
 
 @kernel
 def _distinct(keys: Any, places: Any) -> int:
-    """As `pieces.distinct`. The distinct keys are moved to the front, and their number is returned."""
+    """Fill in each row's place. The distinct keys are moved to the front, and their number is returned."""
     count, row, bits = 0, 0, 10
     while row < len(keys):
         bits += 2

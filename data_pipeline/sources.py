@@ -17,6 +17,7 @@ from data_pipeline.storage import SCRATCH
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc"}
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 NOTES = re.compile(r"(?i)(.*[-_. ])?(readme|licen[cs]e|notes|names|description|citation)\.txt")
+NO_PARTITION = ("", "__HIVE_DEFAULT_PARTITION__")
 SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow stream"}
 
 
@@ -90,7 +91,7 @@ def _walk(folder: Path) -> list[SourceFile]:
             others.append(path.name)
             continue
         pairs = (part.split("=", 1) for part in parts[:-1] if "=" in part)
-        partition = {key: None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, value in pairs}
+        partition = {key: None if value in NO_PARTITION else unquote(value) for key, value in pairs}
         files.append(_describe(path, partition))
     if not files:
         raise InputError(f"{folder} holds no CSV, TSV, Parquet or Arrow file. For other names use a glob: '{folder}/*'")

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from data_pipeline.errors import InputError
+from data_pipeline.oddities import Oddities
 from data_pipeline.options import ReadOptions, flag
 from data_pipeline.pieces import Piece
 from data_pipeline.schema import MISSING_NUMBERS
@@ -48,7 +49,10 @@ def _parse_numbers(text: pl.Series) -> tuple[pl.Series, pl.Series]:
         return digits.str.replace_all(group, "").str.replace(mark, ".", literal=True).cast(pl.Float64, strict=False)
 
     with_point = plain if plain.null_count() == text.null_count() else plain.fill_null(under(".", ","))
-    return with_point, under(",", ".")
+    with_comma = under(",", ".")
+    if (infinite := plain.is_infinite().fill_null(False)).any():
+        with_comma = plain.zip_with(infinite, with_comma)
+    return with_point, with_comma
 
 
 _CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M:%S %p", " %I:%M %p")
@@ -100,7 +104,7 @@ class Reading:
     def __init__(self, column: pl.Series, notation: Notation, missing: tuple[str, ...]) -> None:
         self.notation = notation
         if column.dtype != pl.String and notation is NUMBERS:
-            self.first = self.second = column
+            self.first = self.second = column.cast(pl.Float64)
         else:
             column = column.cast(pl.String)
             self.first, self.second = notation.parse(column)
@@ -135,9 +139,15 @@ class Reading:
 
 
 def read_values(
-    piece: Piece, name: str, notation: Notation, trained: str | None, missing: tuple[str, ...], options: ReadOptions
+    piece: Piece,
+    name: str,
+    notation: Notation,
+    trained: str | None,
+    missing: tuple[str, ...],
+    options: ReadOptions,
+    oddities: Oddities | None = None,
 ) -> pl.Series:
-    """A column as finite Float64 values or nulls.
+    """A column as Float64 values or nulls.
 
     Ambiguous values follow the user's option, else the other values of this piece, else the training files.
     """
@@ -146,7 +156,7 @@ def read_values(
     if reading.unread.any():
         raise InputError(
             f"{piece.cell(name, reading.unread)}, which is not {notation.noun}. "
-            "Correct it, or name it with --missing when preparing the data."
+            "Correct it, or pass it to --missing if it means that."
         )
     convention = notation.chosen(options)
     if convention is None and reading.ambiguous.any():
@@ -154,9 +164,19 @@ def read_values(
         convention = evidence.pop() if len(evidence) == 1 else trained
         if convention is None and not reading.has_default(column):
             raise notation.ambiguity(piece.cell(name, reading.ambiguous))
-    values = reading.under(convention)
-    if (infinite := np.isinf(values.to_numpy())).any():
-        raise InputError(
-            f"{piece.cell(name, pl.Series(infinite))}, an infinite value. Correct it, or pass it to --missing."
-        )
-    return values
+        if oddities and trained != convention and (trained or convention == "comma"):
+            remark = (
+                f"which is read as {flag(notation.option)} {convention} would, since other values of the file are "
+                "written so. Training had another convention: pass that option, so that every row is read alike."
+            )
+            oddities.add(piece, name, reading.ambiguous.to_numpy(), remark)
+    return reading.under(convention)
+
+
+def read_times(piece: Piece, name: str, notation: Notation, trained: str | None, options: ReadOptions) -> np.ndarray:
+    """Each row's value in the column that orders the rows."""
+    times = read_values(piece, name, notation, trained, options.missing, options)
+    if (unusable := times.is_infinite().fill_null(True)).any():
+        cause = "missing" if times.filter(unusable).is_null()[0] else "infinite"
+        raise InputError(f"{piece.place(piece.first_row(name, unusable))}: the time in column {name!r} is {cause}.")
+    return piece.by_row(name, times.to_numpy())

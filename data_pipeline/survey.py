@@ -11,6 +11,7 @@ from data_pipeline.options import PrepareOptions
 from data_pipeline.pieces import Piece
 from data_pipeline.progress import log
 from data_pipeline.spellings import DATES, NUMBERS, Notation, Reading
+from data_pipeline.warning import warn
 
 IDENTIFIER = r"^[+-]?(0\d+|\d{16,})$"
 """Digits that a float would change: a leading zero, or more than it holds."""
@@ -119,13 +120,14 @@ class ColumnSurvey:
         """Say why a column that nearly holds numbers or dates is read as categories."""
         for trial in (self.numbers, self.dates):
             if trial.read > 4 * trial.unread > 0:
-                log.warning(
+                warn(
                     f"{trial.first_unread}, which is not {trial.notation.noun}, so the column is read as categories. "
-                    "If that value means missing, pass it to --missing."
+                    "If that value means missing, pass it to --missing.",
+                    self.name,
                 )
                 return
         if self.with_unit:
-            log.warning(f"{self.with_unit}, which is read as a category. To use it as a number, remove the unit.")
+            warn(f"{self.with_unit}, which is read as a category. To use it as a number, remove the unit.", self.name)
         elif self.identifier and not self.numbers.unread:
             log.info(f"{self.identifier}, so it is read as ids. --numeric reads it as numbers.")
 

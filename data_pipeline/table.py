@@ -15,6 +15,7 @@ import polars as pl
 from data_pipeline.columnar import column_names, read_columnar
 from data_pipeline.errors import InputError, listing, suggestion
 from data_pipeline.layout import Expected, find_layout
+from data_pipeline.oddities import Oddities
 from data_pipeline.options import ReadOptions
 from data_pipeline.pieces import Piece
 from data_pipeline.progress import log, progress_bar
@@ -67,12 +68,14 @@ class OpenFile:
         hint = " If another character separates the fields, pass --separator." if len(self.names) == 1 else ""
         raise InputError(f"{self.file.path} has no column {name!r}. {suggestion(name, self.names)}{hint}")
 
-    def read(self, names: Sequence[str], span: Span | None, row: int) -> Iterator[tuple[Piece, int]]:
+    def read(
+        self, names: Sequence[str], span: Span | None, row: int, oddities: Oddities
+    ) -> Iterator[tuple[Piece, int]]:
         """Pieces, which may be empty, and the bytes read so far. row: the number of the first in the whole table."""
         own = {name: self.find(name) for name in names}
         index = {name: i for i, name in enumerate(self.own_names)}
         if self.layout:
-            blocks = read_text(self.file.path, self.layout, self.encoding, span)
+            blocks = read_text(self.file.path, self.layout, self.encoding, span, oddities)
         else:
             frames = read_columnar(self.file, sorted({index[name] for name in own.values() if name in index}), span)
             blocks = ((frame.to_dict(), {}, lines, position) for frame, lines, position in frames)
@@ -120,6 +123,8 @@ class Table:
             expected = replace(expected, names=options.columns, positional=options.columns)
         self.files = [OpenFile(file, options, expected) for file in find_files(sources)]
         self.name = str(self.files[0].file.path) if len(self.files) == 1 else " ".join(map(str, sources))
+        self.oddities = Oddities()
+        """Reported when the last piece has been read."""
 
     def require(self, names: Sequence[str]) -> None:
         for file in self.files:
@@ -131,20 +136,21 @@ class Table:
         piece = None
         with progress_bar(activity, sum(file.file.size for file in self.files), unit="B", unit_scale=True) as bar:
             for piece in read_pieces(
-                [Stretch(file, None, file.file.size) for file in self.files], names, 0, bar.update
+                [Stretch(file, None, file.file.size) for file in self.files], names, 0, bar.update, self.oddities
             ):
                 yield piece
         if piece is None:
             raise InputError(f"{self.name} has no rows.")
+        self.oddities.report()
 
 
 def read_pieces(
-    stretches: Iterable[Stretch], names: Sequence[str], row: int, advance: Callable[[int], object]
+    stretches: Iterable[Stretch], names: Sequence[str], row: int, advance: Callable[[int], object], oddities: Oddities
 ) -> Iterator[Piece]:
     """row: the number of the first row in the whole table. advance: is told of the bytes as they are read."""
     for file, span, size in stretches:
         told = 0
-        for piece, position in file.read(names, span, row):
+        for piece, position in file.read(names, span, row, oddities):
             if len(piece):
                 yield piece
             row += len(piece)

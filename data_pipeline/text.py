@@ -1,8 +1,8 @@
 """Read delimited text in blocks, as columns of strings, with the line of every row."""
 
 import codecs
-import csv
 import io
+import re
 import unicodedata
 from collections.abc import Generator, Iterator
 from dataclasses import replace
@@ -12,10 +12,13 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from data_pipeline.errors import InputError, damage
-from data_pipeline.layout import Layout, as_csv
+from data_pipeline.layout import LONGEST_ROW, Layout, as_csv
 from data_pipeline.locations import open_bytes, read_range
+from data_pipeline.oddities import Oddities
+from data_pipeline.records import Records
 from data_pipeline.sources import COMPRESSIONS, Span
 
 BLOCK_CHARACTERS = 1 << 24
@@ -47,8 +50,16 @@ def read_blocks(
             raise InputError(f"--encoding {encoding!r} is not a known encoding.") from None
         try:
             block = text.read(first or BLOCK_CHARACTERS).removeprefix("" if span and span.start else "\ufeff")
+            line = span.line if span else 1
             while block:
-                block += text.readline(BLOCK_CHARACTERS)
+                line += block.count("\n")
+                block += (rest := text.readline(LONGEST_ROW))
+                if len(rest) == LONGEST_ROW and not rest.endswith("\n"):
+                    raise InputError(
+                        f"{path}, line {line}: this line is longer than the limit of {LONGEST_ROW:,} characters. "
+                        "Is the file a table with a row on each line?"
+                    )
+                line += rest.endswith("\n")
                 yield block if block.endswith("\n") else block + "\n", raw.tell()
                 block = text.read(BLOCK_CHARACTERS)
         except (OSError, UnicodeError) as error:
@@ -77,7 +88,7 @@ def _blocks(path: Path, encoding: str, span: Span | None) -> Iterator[tuple[str 
 
 
 def read_text(
-    path: Path, layout: Layout, encoding: str, span: Span | None
+    path: Path, layout: Layout, encoding: str, span: Span | None, oddities: Oddities
 ) -> Iterator[tuple[dict[str, pl.Series], dict[str, np.ndarray], np.ndarray, int]]:
     """Columns '0', '1', ... and places, as a `Piece` has them; the line of each row; and the bytes read so far."""
     line, unfinished, separator = span.line if span else 1, "", layout.separator
@@ -94,16 +105,21 @@ def read_text(
         (columns, places), lines, unfinished = _parse_short(data, count, layout), np.arange(line, line + count), ""
         if not columns:
             if (frame := _parse_regular(data, count, layout)) is None:
-                frame, lines, unfinished = _parse_irregular(path, data.decode(), line, layout)
+                frame, lines, unfinished = _parse_irregular(
+                    Records(path, data.decode(), line, layout, oddities, last=False), layout
+                )
             columns = frame.to_dict()
         if b" " in data or b'"' in data or not data.isascii() or (b"\t" in data and layout.separator != "\t"):
             columns = _stripped(columns)
         line += count - unfinished.count("\n")
         yield columns, places, lines, position
+        if len(unfinished) > LONGEST_ROW:
+            raise InputError(f"{path}, line {line}: a quote is not closed within {LONGEST_ROW:,} characters.")
     if unfinished and span and not span.last:
         raise CutInQuotes(str(path))
     if unfinished:
-        raise InputError(f"{path}, line {line}: a quote is never closed. Is the file cut off?")
+        frame, lines, _ = _parse_irregular(Records(path, unfinished, line, layout, oddities, last=True), layout)
+        yield _stripped(frame.to_dict()), {}, lines, position
 
 
 def _schema(layout: Layout) -> dict[str, pl.DataType]:
@@ -134,10 +150,20 @@ def _parse_short(data: bytes, count: int, layout: Layout) -> tuple[dict[str, pl.
     return columns, {str(i): places for i, (_, places) in short.items()}
 
 
+def _is_well_quoted(data: bytes, separator: str) -> bool:
+    """Whether each field that starts with a quote ends with it. Polars would drop the quotes of `"a" b "c"`."""
+    separator = re.escape(separator)
+    field = f'(?:"(?:[^"\n]|"")*"|[^"{separator}\n][^{separator}\n]*)?'
+    block = pa.array([data], pa.large_binary())
+    return pc.match_substring_regex(block, f"^(?:{field}[{separator}\n])*$")[0].as_py()
+
+
 def _parse_regular(data: bytes, count: int, layout: Layout) -> pl.DataFrame | None:
     """Polars's reading of a block in which every line is one full row, or None for any other block."""
     separator, quoted = layout.separator, b'"' in data
     if not data or (quoted and b' "' in data and (f'{separator} "'.encode() in data or b'  "' in data)):
+        return None
+    if quoted and not _is_well_quoted(data, separator):
         return None
     try:
         frame = pl.read_csv(data, has_header=False, separator=separator, schema=_schema(layout))
@@ -150,31 +176,14 @@ def _parse_regular(data: bytes, count: int, layout: Layout) -> pl.DataFrame | No
     return frame if frame.height == count and between == count * (frame.width - 1) else None
 
 
-def _parse_irregular(path: Path, block: str, first_line: int, layout: Layout) -> tuple[pl.DataFrame, np.ndarray, str]:
-    """Read blank lines and values that span lines, or name a ragged row. Also returns a last, unfinished record."""
-    source = block.split("\n")[:-1]
-    reader = csv.reader(
-        (f"{text}\n" for text in source), delimiter=layout.separator, skipinitialspace=True, strict=True
-    )
-    width, done, unfinished = len(layout.names), 0, ""
+def _parse_irregular(records: Records, layout: Layout) -> tuple[pl.DataFrame, np.ndarray, str]:
+    """The rows and their lines. Also returns a last, unfinished record."""
     frames, rows, lines = [], [], []
-    try:
-        for cells in reader:
-            if len(cells) == width:
-                rows.append([cell or None for cell in cells])
-                lines.append(first_line + done)
-            elif len(cells) > 1 or "".join(cells).strip():
-                raise InputError(
-                    f"{path}, line {first_line + done}: this row has {len(cells)} fields where {width} are expected. "
-                    + ("Is the file cut off?" if len(cells) < width else "Is a separator inside a value not quoted?")
-                )
-            done = reader.line_num
-            if len(rows) * width > 1 << 19:  # Python strings take ten times the room of a frame
-                frames.append(pl.DataFrame(rows, schema=_schema(layout), orient="row"))
-                rows = []
-    except csv.Error as error:
-        if "unexpected end of data" not in str(error):
-            raise InputError(f"{path}, line {first_line + done}: a quote is misplaced or open ({error}).") from None
-        unfinished = "\n".join(source[done:]) + "\n"
+    for cells, line in records:
+        rows.append([cell or None for cell in cells])
+        lines.append(line)
+        if len(rows) * len(cells) > 1 << 19:  # Python strings take ten times the room of a frame
+            frames.append(pl.DataFrame(rows, schema=_schema(layout), orient="row"))
+            rows = []
     frames.append(pl.DataFrame(rows, schema=_schema(layout), orient="row"))
-    return pl.concat(frames), np.array(lines, dtype=np.int64), unfinished
+    return pl.concat(frames), np.array(lines, dtype=np.int64), records.unfinished

@@ -19,9 +19,16 @@ def warn(message: str, column: str | None = None) -> None:
     log.warning(message, extra={"column": column})
 
 
-def warn_of(warnings: Iterable[InputWarning]) -> None:
-    for warning in warnings:
-        warn(warning["message"], warning["column"])
+@contextmanager
+def no_warnings_of(column: str) -> Iterator[None]:
+    def is_about_another(record: logging.LogRecord) -> bool:
+        return getattr(record, "column", None) != column
+
+    log.addFilter(is_about_another)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_about_another)
 
 
 class _Collector(logging.Handler):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state, column_or_1d
@@ -14,13 +15,17 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from data_pipeline.dataset import Rows
+from data_pipeline.drift import Drift
 from data_pipeline.encoder import Encoder
 from data_pipeline.errors import InputError, listing
 from data_pipeline.labels import MOST_INTEGER_CLASSES
 from data_pipeline.locations import location
+from data_pipeline.oddities import Oddities
 from data_pipeline.options import PrepareOptions, ReadOptions
 from data_pipeline.progress import no_bars
+from data_pipeline.roles import PANDAS_INDEX
 from data_pipeline.table import match_name
+from data_pipeline.warning import no_warnings_of
 from t2g.frames import as_columns, pieces
 from t2g.interactions.probe import Probe
 from t2g.interactions.ranking import column_graph, rank_pairs
@@ -80,10 +85,16 @@ class _Estimator(BaseEstimator):
         names = [name.strip() for name in getattr(self, "feature_names_in_", [f"x{i}" for i in range(len(columns))])]
         typed = [name for name, column in zip(names, columns, strict=True) if pa.types.is_dictionary(column.type)]
         chosen = [name if isinstance(name, str) else names[name] for name in self.categorical]
+        # A file's saved index is left out, but every column of X is a feature.
+        indexes = [(x, column) for x, column in zip(names, columns, strict=True) if PANDAS_INDEX.fullmatch(x)]
+        numeric = tuple(x for x, column in indexes if x not in chosen and pl.Series(column).dtype.is_numeric())
+        chosen += [x for x, _ in indexes if x not in numeric]
         whole = isinstance(self.random_state, int | np.integer)
         seed = int(self.random_state if whole else check_random_state(self.random_state).randint(2**31))
         roles: dict[str, Any] = {"target": TARGET, "weight": WEIGHT, "categorical": (*typed, *chosen), "task": task}
-        preparing = PrepareOptions(**roles, split="random" if task == "regression" else "stratified", seed=seed)
+        preparing = PrepareOptions(
+            **roles, numeric=numeric, split="random" if task == "regression" else "stratified", seed=seed
+        )
         own = self.get_params() | {"seed": seed, "class_weight": class_weight}
         model, schedule = (
             {x.name: own[x.name] for x in fields(group) if x.name in own} for group in (ModelOptions, Schedule)
@@ -111,8 +122,13 @@ class _Estimator(BaseEstimator):
             columns = as_columns(X[found])
         else:
             self._check_columns(X, columns := as_columns(X), reset=False)
-        encoded = [self.encoder_.encode(x, ReadOptions()) for x in pieces(columns, self.encoder_.schema.columns)]
+        encoder, oddities = self.encoder_, Oddities()
+        encoded = [encoder.encode(piece, ReadOptions(), oddities) for piece in pieces(columns, encoder.schema.columns)]
         codes, numbers = map(np.concatenate, zip(*encoded, strict=True))
+        oddities.report()
+        drift = Drift(encoder.schema, encoder.profiles)
+        drift.add(codes, numbers)
+        drift.report()
         return Rows(codes, numbers, np.zeros(len(codes)), np.arange(len(codes)), numbers[:, :0])
 
     def _outputs(self, X: Any) -> np.ndarray:
@@ -164,9 +180,9 @@ class Table2GraphClassifier(ClassifierMixin, _Estimator):
         self.classes_, codes = np.unique(y, return_inverse=True)
         weights = [] if class_weight is None else compute_class_weight(class_weight, classes=self.classes_, y=y)
         given = tuple(f"{i}={weight}" for i, weight in enumerate(weights))
-        return self._fit(
-            X, codes, sample_weight, "auto" if len(self.classes_) <= MOST_INTEGER_CLASSES else "multiclass", given
-        )
+        task = "auto" if len(self.classes_) <= MOST_INTEGER_CLASSES else "multiclass"
+        with no_warnings_of(TARGET):  # they would speak of the codes, and not of the caller's labels
+            return self._fit(X, codes, sample_weight, task, given)
 
     def _hold(self, encoder: Encoder, network: Network) -> Self:
         self.class_places_ = np.array(list(map(int, encoder.schema.target.classes)))
@@ -192,7 +208,7 @@ class Table2GraphClassifier(ClassifierMixin, _Estimator):
 
 
 def load(run: str | Path) -> Table2GraphClassifier | Table2GraphRegressor:
-    """A run's best model as a fitted estimator. Of two classes, the second in `classes_` is the positive one."""
+    """A run's best model as a fitted estimator. Its `classes_` are sorted, as scikit-learn's scorers expect."""
     encoder = Encoder.load(folder := location(run))
     network, labels = load_network(folder / MODEL_FILE, encoder.schema), encoder.schema.target.classes
     estimator = Table2GraphClassifier() if labels else Table2GraphRegressor()
@@ -201,5 +217,5 @@ def load(run: str | Path) -> Table2GraphClassifier | Table2GraphRegressor:
     estimator.feature_names_in_ = np.array(encoder.schema.columns, dtype=object)
     estimator.n_features_in_ = len(encoder.schema.columns)
     if isinstance(estimator, Table2GraphClassifier):
-        estimator.classes_, estimator.class_places_ = np.array(encoder.schema.target.labels), np.arange(len(labels))
+        estimator.classes_, estimator.class_places_ = np.unique(encoder.schema.target.labels, return_inverse=True)
     return _Estimator._hold(estimator, encoder, network)

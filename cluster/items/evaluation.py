@@ -86,10 +86,11 @@ class _Cases:
     def _read(self, sources: Sequence[str]) -> Any:
         from data_pipeline.logs.cases import coded
         from data_pipeline.logs.events import read_cases
+        from data_pipeline.logs.ids import Ids
 
         schema = self.catalogue.schema
         cases = read_cases(sources, self.reading, schema.columns, schema.positional, schema.missing)
-        return coded(cases, self.catalogue.users, self.catalogue.items, sources)
+        return coded(cases, Ids(self.catalogue.users), Ids(self.catalogue.items), sources)
 
     def of_dataset(self, dataset: Dataset) -> tuple[Iterable[Users], int]:
         batches: Any = UserLoader(dataset, "test", BATCH)

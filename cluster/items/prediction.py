@@ -11,11 +11,13 @@ import pyarrow as pa
 from cluster.options import PredictOptions
 from data_pipeline.errors import InputError, listing
 from data_pipeline.labels import report_left_out
-from data_pipeline.logs.catalogue import Catalogue, codes_of
+from data_pipeline.logs.catalogue import Catalogue
 from data_pipeline.logs.events import Log
+from data_pipeline.logs.ids import Ids
 from data_pipeline.logs.lists import UNKNOWN, Lists
 from data_pipeline.options import ReadOptions
 from data_pipeline.progress import log, progress_bar
+from data_pipeline.warning import warn
 from data_pipeline.writing import write_tables
 from t2g.items.network import ItemNetwork
 from t2g.items.ranking import Ranker
@@ -38,23 +40,27 @@ def predict(
         raise InputError("name a source with rows of a user and an item, or ask for the best items with --top.")
     else:
         rows = write_tables(out, job.scores(sources, list(dict.fromkeys(options.keep))))
-    for what, count in (+job.unknown).items():
-        log.warning(f"{count:,} {what}.")
+    for (column, what), count in (+job.unknown).items():
+        warn(f"{count:,} {what}.", column)
     return rows
 
 
 class _Prediction:
     def __init__(self, catalogue: Catalogue, ranker: Ranker, reading: ReadOptions) -> None:
         self.catalogue, self.ranker, self.reading, self.schema = catalogue, ranker, reading, catalogue.schema
-        self.names, self.unknown = self.schema.columns, Counter[str]()
+        self.names, self.users, self.items = self.schema.columns, Ids(catalogue.users), Ids(catalogue.items)
+        self.unknown = Counter[tuple[str, str]]()
+        """The count for each warning, by its column and its text."""
+
+    def _count(self, column: int, what: str, where: np.ndarray) -> None:
+        self.unknown[self.names[column], what] += int(where.sum())
 
     def scores(self, sources: Sequence[str], keep: list[str]) -> Iterator[pa.Table]:
         catalogue, lowest = self.catalogue, self.ranker.lowest_bias()
         for piece in Log(sources, self.reading, self.names, self.schema.positional).pieces("predict", keep):
-            known = zip(self.names, (catalogue.users, catalogue.items), strict=True)
-            user, item = (codes_of(piece.text(name).to_arrow(), ids) for name, ids in known)
-            self.unknown["row(s) have an unknown user, who is scored with an empty history"] += (user == UNKNOWN).sum()
-            self.unknown["row(s) have an unknown item, which is scored as the least chosen"] += (item == UNKNOWN).sum()
+            user, item = self.users.codes(piece.text(self.names[0])), self.items.codes(piece.text(self.names[1]))
+            self._count(0, "row(s) have an unknown user, who is scored with an empty history", user == UNKNOWN)
+            self._count(1, "row(s) have an unknown item, which is scored as the least chosen", item == UNKNOWN)
             (users, sizes), order = np.unique(user, return_counts=True), np.argsort(user, kind="stable")
             candidates, parts = Lists.of_sizes(sizes, item[order]), []
             for own in np.array_split(np.arange(len(users)), -(-len(users) // USERS_AT_ONCE)):
@@ -65,7 +71,7 @@ class _Prediction:
     def asked(self, sources: Sequence[str], history: Sequence[str]) -> tuple[pa.ChunkedArray, Lists | None]:
         """The users' ids, and any items to add to their histories."""
         if history:
-            items = codes_of(pa.array([each.strip() for each in history]), self.catalogue.items)
+            items = self.items.codes(pl.Series([each.strip() for each in history]))
             if lacking := [name for name, code in zip(history, items, strict=True) if code == UNKNOWN]:
                 log.warning(f"--history: passed over {listing(lacking)}, which the log does not have.")
             return pa.chunked_array([pa.nulls(1, pa.string())]), Lists.of_pairs(np.zeros_like(items), items, 1)
@@ -82,21 +88,17 @@ class _Prediction:
         ids = pa.chunked_array([user.unique(maintain_order=True).to_arrow()])
         if not item:
             return ids, None
-        items = codes_of(item[0].to_arrow(), self.catalogue.items)
-        self.unknown["unknown item(s) in the histories were passed over"] += (items == UNKNOWN).sum() - item[
-            0
-        ].null_count()
-        return ids, Lists.of_pairs(codes_of(user.to_arrow(), ids), items, len(ids))
+        items, named = self.items.codes(item[0]), item[0].is_not_null().to_numpy()
+        self._count(1, "unknown item(s) in the histories were passed over", named & (items == UNKNOWN))
+        return ids, Lists.of_pairs(Ids(ids).codes(user), items, len(ids))
 
     def best(self, ids: pa.ChunkedArray, given: Lists | None, count: int) -> Iterator[pa.Table]:
-        users, ids, items = codes_of(ids, self.catalogue.users), ids.combine_chunks(), self.catalogue.items
+        users, ids, items = self.users.codes(pl.Series(ids)), ids.combine_chunks(), self.catalogue.items
         with progress_bar("recommend", len(ids), unit=" users", unit_scale=True) as bar:
             for own in np.array_split(np.arange(len(ids)), -(-len(ids) // USERS_AT_ONCE)):
                 histories = self.catalogue.histories(users[own])
                 histories = histories if given is None else histories.union(given.take(own))
-                self.unknown["user(s) have no history, and get the items that suit most"] += (
-                    histories.sizes == 0
-                ).sum()
+                self._count(0, "user(s) have no history, and get the items that suit most", histories.sizes == 0)
                 for user, rank, item, score in self.ranker.best(histories, count):
                     named = [ids.take(own[user]).cast(pa.string()), items.take(item).cast(pa.string())]
                     yield pa.table([*named, rank, score], names=[*self.names, "rank", "prediction"])

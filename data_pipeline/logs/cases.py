@@ -7,18 +7,18 @@ import polars as pl
 import pyarrow as pa
 
 from data_pipeline.errors import InputError
-from data_pipeline.logs.catalogue import codes_of
+from data_pipeline.logs.ids import Ids
 from data_pipeline.logs.lists import UNKNOWN, Lists, draw_negatives
 from data_pipeline.progress import log
 
 
-def coded(cases: pl.DataFrame, users: pa.ChunkedArray, items: pa.ChunkedArray, name: Sequence[str]) -> pl.DataFrame:
+def coded(cases: pl.DataFrame, users: Ids, items: Ids, name: Sequence[str]) -> pl.DataFrame:
     """As `read_cases` gives them, less repeats and the rows of unknown users."""
     cases = cases.unique(["user", "item"], keep="first", maintain_order=True)
-    columns = {"user": codes_of(cases["user"].to_arrow(), users), "item": codes_of(cases["item"].to_arrow(), items)}
+    columns = {"user": users.codes(cases["user"]), "item": items.codes(cases["item"])}
     frame, shown = pl.DataFrame(columns), " ".join(name)
     if "negatives" in cases:
-        flat = codes_of(cases["negatives"].to_arrow().flatten(), items)
+        flat = items.codes(pl.Series(cases["negatives"].to_arrow().flatten()))
         lists = Lists.of_sizes(cases["negatives"].list.len().to_numpy(), flat)
         frame = frame.with_columns(negatives=pl.Series(lists.arrow()))
     known = frame.filter(pl.col("user") != UNKNOWN)
@@ -28,7 +28,8 @@ def coded(cases: pl.DataFrame, users: pa.ChunkedArray, items: pa.ChunkedArray, n
         log.warning(f"{shown}: left out {frame.height - known.height:,} row(s) of users who are not in the log.")
     if unknown := (known["item"] == UNKNOWN).sum():
         log.warning(f"{shown}: {unknown:,} item(s) are not in the log, so they rank last.")
-    return known
+    two_spellings = (pl.col("item") != UNKNOWN) & ~pl.struct("user", "item").is_first_distinct()
+    return known.filter(~two_spellings)
 
 
 def with_listed(held: pl.DataFrame, listed: pl.DataFrame, users: pa.ChunkedArray) -> pl.DataFrame:

@@ -5,25 +5,24 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from data_pipeline.cache import checksum
 from data_pipeline.dataset import Dataset, read_mapped
-from data_pipeline.logs.lists import UNKNOWN, Lists
+from data_pipeline.logs.lists import Lists
 from data_pipeline.schema import ENCODER_FILE, Schema
-from data_pipeline.storage import replacing
+from data_pipeline.storage import read_record, replacing, write_record
 
 HISTORIES_FILE = "histories.arrow"
-
-
-def codes_of(ids: pa.Array | pa.ChunkedArray, known: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    return pc.index_in(ids.cast(known.type), known).fill_null(UNKNOWN).to_numpy().astype(np.int64)
+CHECKSUM_FILE, CHECKSUM_VERSION = "histories.json", 1
+"""Holds the checksum of the histories. A run from before schema version 2 lacks it."""
 
 
 class Catalogue:
     """Of a dataset folder or a run folder. Codes count from 0."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.schema, table = folder, Schema.load(folder), read_mapped(folder / ENCODER_FILE)
+        self.folder, self.schema = folder, Schema.load(folder)
+        table = read_mapped(folder / ENCODER_FILE, self.schema.encoder_sha256)
         users, self._items = table.slice(0, count := self.schema.features[0].values), table.slice(count)
         self.users, self.items = users["value"], self._items["value"]
         self.counts: np.ndarray = self._items["count"].to_numpy()
@@ -35,7 +34,9 @@ class Catalogue:
 
     @cached_property
     def _histories(self) -> pa.ChunkedArray:
-        return read_mapped(self.folder / HISTORIES_FILE)["history"]
+        path = self.folder / CHECKSUM_FILE
+        sha256 = read_record(path, "checksum", CHECKSUM_VERSION).get("sha256") if path.exists() else None
+        return read_mapped(self.folder / HISTORIES_FILE, sha256)["history"]
 
     def histories(self, users: np.ndarray) -> Lists:
         """Only a run folder has them. An UNKNOWN user's is empty."""
@@ -53,12 +54,9 @@ class Catalogue:
 def copy_histories(dataset: Dataset, run: Path) -> None:
     """So that the run can predict without its dataset."""
     schema = pa.schema({"history": pa.list_(pa.int32())})
-    with (
-        replacing(run / HISTORIES_FILE) as partial,
-        partial.open("wb") as file,
-        pa.ipc.new_file(file, schema) as writer,
-    ):
-        for shard in (dataset.read("train", i) for i in range(len(dataset.shards["train"]))):
-            writer.write_table(
-                pa.table([Lists.of(shard["history"]).union(Lists.of(shard["later"])).arrow()], schema=schema)
-            )
+    with replacing(run / HISTORIES_FILE) as partial:
+        with partial.open("wb") as file, pa.ipc.new_file(file, schema) as writer:
+            for shard in (dataset.read("train", i) for i in range(len(dataset.shards["train"]))):
+                histories = Lists.of(shard["history"]).union(Lists.of(shard["later"]))
+                writer.write_table(pa.table([histories.arrow()], schema=schema))
+        write_record(run / CHECKSUM_FILE, "checksum", CHECKSUM_VERSION, {"sha256": checksum(partial)})

@@ -13,9 +13,11 @@ import polars as pl
 from data_pipeline.errors import InputError
 from data_pipeline.labels import report_left_out
 from data_pipeline.layout import MOVIELENS_SEPARATOR, Expected
+from data_pipeline.logs.ids import Ids
 from data_pipeline.options import ReadOptions
 from data_pipeline.pieces import Piece
 from data_pipeline.progress import log
+from data_pipeline.respelling import note_lost_digits
 from data_pipeline.sources import find_files
 from data_pipeline.table import OpenFile, Table, match_name, start_of
 
@@ -58,7 +60,10 @@ class Log:
         names = list(dict.fromkeys([*self.names, *more]))
         for file in self.table.files:
             file.aliases = {name: column_of(file, name, self.known) for name in names}
-        return map(Piece.expanded, self.table.pieces(names, activity))
+        for piece in self.table.pieces(names, activity):
+            for name in self.names[:2]:
+                note_lost_digits(piece, name, self.table.oddities)
+            yield piece.expanded()
 
     def events(
         self, activity: str, missing: Sequence[str], left_out: Counter[str], required: int = 2
@@ -66,7 +71,10 @@ class Log:
         """Without empty rows. One that lacks a user or an item is an error, unless the user drops those."""
         for piece in self.pieces(activity):
             absent = np.array(
-                [(x.is_null() | x.is_in(missing)).to_numpy() for x in map(piece.text, self.names[:required])]
+                [
+                    (x.is_null() | x.is_in([*missing, *self.options.missing])).to_numpy()
+                    for x in map(piece.text, self.names[:required])
+                ]
             )
             if absent.any():
                 blank = piece.blank()
@@ -126,8 +134,10 @@ def read_titles(source: str, options: ReadOptions, item: str, ids: pl.Series) ->
     frames = (
         pl.DataFrame({"id": x.row_text(key), "title": x.row_text(title)}) for x in table.pieces([key, title], "names")
     )
-    known = pl.concat(frames).drop_nulls().unique("id", keep="first")
-    titles = ids.to_frame("id").join(known, "id", "left", maintain_order="left")["title"]
+    listed = pl.concat(frames).drop_nulls()
+    known = listed.with_columns(code=Ids(ids).codes(listed["id"])).unique("code", keep="first")
+    codes = pl.DataFrame({"code": np.arange(len(ids))})
+    titles = codes.join(known, "code", "left", maintain_order="left")["title"]
     if titles.null_count() == len(titles):
         raise InputError(f"column {key!r} of {source} names none of the log's items, such as {ids[0]!r}.")
     if titles.null_count():

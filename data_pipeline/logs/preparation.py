@@ -10,12 +10,14 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from data_pipeline.cache import checksum
 from data_pipeline.dataset import SPLITS, VERSION, Shard, read_mapped, write_manifest
 from data_pipeline.errors import InputError
+from data_pipeline.file_styles import FileStyles, unified
 from data_pipeline.labels import report_left_out
 from data_pipeline.logs.cases import coded, negatives_of, with_listed
-from data_pipeline.logs.catalogue import codes_of
 from data_pipeline.logs.events import Log, column_of, read_cases
+from data_pipeline.logs.ids import Ids
 from data_pipeline.logs.links import nearest_items
 from data_pipeline.logs.lists import NEGATIVES, Lists
 from data_pipeline.options import PrepareOptions
@@ -25,7 +27,7 @@ from data_pipeline.randomness import permutation, uniform
 from data_pipeline.schema import ENCODER_FILE, Feature, Schema, Target
 from data_pipeline.shards import write_shard
 from data_pipeline.sources import find_files, refuse_repeats
-from data_pipeline.spellings import read_values
+from data_pipeline.spellings import read_times
 from data_pipeline.spills import Extent, SpillWriter, read_spilled
 from data_pipeline.storage import replacing
 from data_pipeline.survey import ColumnSurvey
@@ -77,8 +79,10 @@ class _Preparation:
         """Users get their codes in a random order, which is then the order of the rows."""
         totals = [pl.Schema({"value": pl.String, "count": pl.Int64}).to_frame()] * 2
         left_out, survey = Counter[str](), ColumnSurvey(self.time or "", self.options.missing)
+        styles = list(map(FileStyles, self.log.names[:2]))
         for piece in self.log.events("survey", self.options.missing, left_out):
             for i, (what, most) in enumerate(MOST_IDS.items()):
+                styles[i].add(piece)
                 counts = piece.text(self.log.names[i]).alias("value").value_counts().cast({"count": pl.Int64})
                 totals[i] = pl.concat([totals[i], counts]).group_by("value").sum()
                 if totals[i].height > most:
@@ -86,6 +90,9 @@ class _Preparation:
             if self.time:
                 survey.add(piece)
         report_left_out(left_out)
+        for i, style in enumerate(styles):
+            if style.difference() == "fraction":
+                totals[i] = totals[i].with_columns(unified(totals[i]["value"], "fraction")).group_by("value").sum()
         if totals[1].height < 2:
             raise InputError(f"{self.log.table.name} has fewer than two items, so there is nothing to rank.")
         users = totals[0].sort("value")[permutation(totals[0].height, self.options.seed, "users")]
@@ -93,6 +100,9 @@ class _Preparation:
         self.users, self.items = (
             pa.chunked_array([x["value"].to_arrow().cast(pa.large_string())]) for x in (users, items)
         )
+        self.ids = Ids(self.users), Ids(self.items)
+        for name, ids in zip(self.log.names, self.ids, strict=False):
+            ids.warn_of_twins(name)
         load = (users["count"].to_numpy() + NEGATIVES).cumsum() // SHARD_EVENTS
         self.bounds = np.r_[0, np.flatnonzero(np.diff(load)) + 1, users.height]
         self.trial = survey.dates if survey.dates.read > survey.numbers.read else survey.numbers
@@ -102,25 +112,17 @@ class _Preparation:
         for name in (name for name in ("valid", "test", "negatives") if getattr(options, name)):
             reading = replace(options, columns=()) if self.log.known else options
             cases = read_cases(getattr(options, name), reading, self.log.names[:2], self.log.known, options.missing)
-            self.separate[name] = coded(cases, self.users, self.items, getattr(options, name))
+            self.separate[name] = coded(cases, *self.ids, getattr(options, name))
 
     def _times(self, piece: Piece) -> np.ndarray:
         options, trial = self.options, self.trial
         assert self.time is not None
-        times = read_values(
-            piece, self.time, trial.notation, trial.convention(options, set()), options.missing, options
-        )
-        if times.null_count():
-            raise InputError(
-                f"{piece.place(times.is_null().arg_true()[0])}: the time in column {self.time!r} is missing."
-            )
-        return times.to_numpy()
+        return read_times(piece, self.time, trial.notation, trial.convention(options, set()), options)
 
     def scatter(self, scratch: Path) -> dict[int, list[Extent]]:
         writer, places = SpillWriter(scratch, "events"), defaultdict(list)
         for piece in self.log.events("encode", self.options.missing, Counter()):
-            names = zip(self.log.names, (self.users, self.items), strict=False)
-            user, item = (codes_of(piece.text(name).to_arrow(), known) for name, known in names)
+            user, item = (ids.codes(piece.text(name)) for name, ids in zip(self.log.names, self.ids, strict=False))
             if min(user.min(), item.min()) < 0:
                 raise InputError(
                     f"{self.log.table.name} changed while it was being read. Prepare it once it is complete."
@@ -211,15 +213,13 @@ class _Preparation:
             {"value": self.items, "count": self.item_counts, "links": links.arrow(), "shared": shared.arrow()}
         )
         table, (user, item) = pa.concat_tables([users, items], promote_options="default"), self.log.names[:2]
-        with (
-            replacing(out / ENCODER_FILE) as partial,
-            partial.open("wb") as file,
-            pa.ipc.new_file(file, table.schema) as writer,
-        ):
-            writer.write_table(table)
+        with replacing(out / ENCODER_FILE) as partial:
+            with partial.open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
+                writer.write_table(table)
+            sha256 = checksum(partial)
         features = (
             Feature(user, user, "text", values=len(self.users)),
             Feature(item, item, "text", values=len(self.items)),
         )
         target = Target(item, "ranking", counts=(int(self.item_counts.sum()),))
-        Schema(features, target, tuple(self.log.known), self.options.missing).save(out)
+        Schema(features, target, tuple(self.log.known), self.options.missing, encoder_sha256=sha256).save(out)

@@ -160,8 +160,6 @@ FAULTS = {
     "cut off": (lambda content: content[:-20], "line 301: .*cut off"),
     "open quote": (with_cell(290, 2, '"north'), "line 290: a quote"),
     "missing label": (with_cell(33, 4, ""), "line 33: the label in column 'bought' is missing"),
-    "infinite value": (with_cell(44, 0, "inf"), "line 44: column 'age' holds 'inf', an infinite value"),
-    "overflow": (with_cell(45, 0, "-1e999"), "line 45: .*an infinite value"),
     "duplicate names": (with_cell(1, 1, "age"), "line 1: duplicate column name 'age'"),
     "unknown target": (with_cell(1, 4, "bougt"), "no column 'bought'. Did you mean 'bougt'"),
     "constant target": (lambda content: content.replace("yes", "no"), "'bought' is constant"),

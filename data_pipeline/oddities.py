@@ -1,0 +1,55 @@
+"""Odd cells, counted as the pieces go by, so that each kind gives one warning for each column."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from data_pipeline.pieces import Piece
+from data_pipeline.warning import warn
+
+
+class Oddity(NamedTuple):
+    column: str | None
+    kind: str
+    message: str
+    """About the first such cell."""
+    rows: int
+    """0 where they are not counted."""
+
+
+class Oddities:
+    """The first cell of each kind in each column, and the number of rows that hold such a cell."""
+
+    def __init__(self) -> None:
+        self.found: dict[tuple[str | None, str], Oddity] = {}
+        self.reported: set[tuple[str | None, str]] = set()
+
+    def add(self, piece: Piece, column: str, where: np.ndarray, remark: str) -> None:
+        """where: true or false for each of the column's entries. remark: what follows the cell in the message."""
+        if where.any():
+            message = f"{piece.cell(column, pl.Series(where))}, {remark}"
+            self.note(Oddity(column, remark, message, int(piece.counts(column)[where].sum())))
+
+    def note(self, oddity: Oddity) -> None:
+        key = oddity.column, oddity.kind
+        first = self.found.get(key)
+        self.found[key] = first._replace(rows=first.rows + oddity.rows) if first else oddity
+
+    def findings(self) -> list[Oddity]:
+        """As plain JSON values."""
+        return list(self.found.values())
+
+    def merge(self, findings: Iterable[list]) -> None:
+        """Take in the `findings` of the rows that come next."""
+        for each in findings:
+            self.note(Oddity(*each))
+
+    def report(self) -> None:
+        """Warn of those that are not yet reported."""
+        for key, oddity in self.found.items():
+            if key not in self.reported:
+                count = f" That is so in {oddity.rows:,} row(s)." if oddity.rows else ""
+                warn(oddity.message + count, oddity.column)
+        self.reported.update(self.found)
