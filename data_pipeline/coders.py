@@ -5,6 +5,7 @@ import zlib
 import numpy as np
 import polars as pl
 
+from data_pipeline.drift import LEAST_DIFFERENCE
 from data_pipeline.lookalikes import Lookalikes
 from data_pipeline.lookup import Lookup
 from data_pipeline.oddities import Oddities
@@ -33,7 +34,7 @@ class Coder:
         pinned = pl.repeat(constant, len(values), dtype=values.dtype, eager=True)
         if missing_share:
             pinned = values.zip_with(values.is_null(), pinned)
-        oddities.add(piece, self.column, self._differ(values, pinned), NEVER_VARIED)
+        oddities.add(piece, self.column, self._differ(values, pinned), NEVER_VARIED, LEAST_DIFFERENCE)
         return pinned
 
     def codes(self, piece: Piece, values: pl.Series, oddities: Oddities) -> np.ndarray:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from math import log
 
 import numpy as np
-from scipy.special import rel_entr
 
 from data_pipeline.profiles import Profile
 from data_pipeline.schema import FIRST_VALUE, LIMIT, MISSING, RARE, Feature, Schema
@@ -19,17 +18,19 @@ MOST_BEYOND_LIMIT = 1 / LIMIT**2
 """By Chebyshev's inequality. It stands in under schema version 1, which does not store the share."""
 
 
+def _divergence(share: float, other: float) -> float:
+    """Kullback and Leibler's, between two coins."""
+    return sum(p * log(p / q) for p, q in ((share, other), (1 - share, 1 - other)) if p > 0)
+
+
 def is_far(share: float, rows: int, trained_share: float, trained_rows: int, tests: int) -> bool:
     """Whether two shares differ by much, and by more than chance explains in so many tests (a G-test)."""
     low, high = sorted((share, trained_share))
     if high - low < LEAST_DIFFERENCE or high * (1 - low) < LEAST_ODDS_RATIO * low * (1 - high):
         return False
     pooled = (share * rows + trained_share * trained_rows) / (rows + trained_rows)
-    evidence = sum(
-        count * (rel_entr(own, pooled) + rel_entr(1 - own, 1 - pooled))
-        for own, count in ((share, rows), (trained_share, trained_rows))
-    )
-    return bool(evidence > log(tests / FALSE_ALARMS))
+    evidence = rows * _divergence(share, pooled) + trained_rows * _divergence(trained_share, pooled)
+    return evidence > log(tests / FALSE_ALARMS)
 
 
 def _range(feature: Feature) -> np.ndarray:

@@ -136,6 +136,7 @@ class Encoder:
             codes.append((coder.codes(piece, values, found), places))
             if scale := coder.feature.scale:
                 numbers.append((scale.apply(values.to_numpy()).astype(np.float32), places))
+        found.rows += len(piece)
         if oddities is None:
             found.report()
         return _matrix(codes, len(piece), np.int32), _matrix(numbers, len(piece), np.float32)

@@ -40,7 +40,7 @@ from data_pipeline.spills import Extent, read_spilled
 from data_pipeline.splits import TEST, TRAIN, VALID, TimeSplitter, shares
 from data_pipeline.storage import SCRATCH
 from data_pipeline.survey import shared_evidence
-from data_pipeline.suspects import warn_of_leaks, warn_of_row_numbers
+from data_pipeline.suspects import warn_of_leaks, warn_of_rounded_ids, warn_of_row_numbers
 from data_pipeline.table import Table, match_name
 from data_pipeline.text import CutInQuotes
 from data_pipeline.workspace import begin, preparing_in
@@ -235,6 +235,7 @@ class _Preparation:
         sample = read_sample(found, passes.scratch)
         fit_encoder(found, frequent, training, draft, options, sample).save(passes.out)
         self.row_numbers = warn_of_row_numbers(draft, sample, rows, self.roles.time)
+        warn_of_rounded_ids(draft, sample)
         return sizes
 
     def encode(self, journal: Journal, sizes: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""Columns that predict the held-out rows well and would predict no new row: row numbers, and leaks of the target."""
+"""Columns that are not what they seem: row numbers, ids that were rounded, and leaks of the target."""
 
 from collections.abc import Collection
 
@@ -42,6 +42,19 @@ def warn_of_row_numbers(schema: Schema, sample: pa.Table, total: int, besides: s
                 column,
             )
     return found
+
+
+def warn_of_rounded_ids(schema: Schema, sample: pa.Table) -> None:
+    """Measurements too large for a float's whole numbers hardly ever repeat, and ids do."""
+    for i in schema.numeric:
+        values, column = sample[str(i)].to_numpy(), schema.features[i].column
+        long = values[(np.abs(values) >= 2.0**53) & (np.abs(values) <= 2.0**64)]
+        if len(long) > max(FEWEST_ROWS, len(values) / 2, 2 * len(np.unique(long))):
+            warn(
+                f"column {column!r} is read as numbers, but seems to hold long ids that have lost digits as floats. "
+                "Save ids as text or as integers.",
+                column,
+            )
 
 
 def class_skill(groups: np.ndarray, labels: np.ndarray) -> float:
