@@ -16,7 +16,7 @@ from cluster.run_folder import COMMUNITIES_FILE, INTERACTIONS_FILE, NEIGHBOURS_F
 from cluster.runs import find_dataset
 from cluster.scoring import load_best
 from data_pipeline.dataset import Dataset
-from data_pipeline.options import ReadOptions
+from data_pipeline.options import ReadOptions, flag
 from data_pipeline.storage import copy_all_or_none
 from data_pipeline.warning import warn
 from data_pipeline.writing import write_tables
@@ -66,12 +66,21 @@ def _explain_model(
     """The result and the report's page. Other files go into `staged`."""
     model = load_best(run, options)
     if isinstance(model, ItemNetwork):
+        _warn_of_ignored(options, "error_rate", "resamples", "dataset")
         return item_explanation.explain(run, model, reading, options, staged)
     refuse_item_options(options, "names")
     dataset = find_dataset(run, RunRecord.load(run), options.dataset, options, "with --dataset")
+    _warn_of_ignored(options, "neighbours")
     if isinstance(model, Network):
+        _warn_of_ignored(options, "resamples")
         return _explain_network(run, staged, Probe(model), dataset, options)
     return group_explanation.explain(run, dataset, options)
+
+
+def _warn_of_ignored(options: ExplainOptions, *names: str) -> None:
+    for name in names:
+        if getattr(options, name) != getattr(ExplainOptions, name):
+            warn(f"{flag(name)} has no effect on this run's model.")
 
 
 def _explain_network(
