@@ -14,20 +14,24 @@ from time import perf_counter
 
 from benchmarks.harness import command, header, row, scratch, t2g
 from benchmarks.scale import whole_job
-from cluster.devices import cores, count_gpus
+from cluster.devices import cores
+from cluster.launch import MALLOC
 from cluster.report.figures import BLUE, GREY, canvas, svg
 from data_pipeline.dataset import Dataset
 
 FLOP_IN_A_ROW = 2 * 3 * 2 * 39 * 16 * (16 + 39)
 """Two layers of X W and A X, each once forward and twice backward."""
-DEEPFM, OURS = "DeepFM (torch-rechub)", "Table2Graph"
+OURS = "Table2Graph"
 LARGE_BATCH = 32_768
 
 
 def peer(*arguments: object):
-    done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.peers", *map(str, arguments)], capture_output=True, check=True
-    )
+    """Runs with the malloc settings and the threads that one of our own workers gets."""
+    settings = {name: str(size) for name, size in MALLOC.items()} | {"OMP_NUM_THREADS": str(cores())}
+    program = [sys.executable, "-m", "benchmarks.peers", *map(str, arguments)]
+    done = subprocess.run(program, env=settings | dict(os.environ), capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr)
     return json.loads(done.stdout.split()[-1])
 
 
@@ -53,12 +57,16 @@ def seconds(*arguments: object) -> float:
         return perf_counter() - start
 
 
-def compare(unit: str, contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """Contenders take turns. Each is set against the first."""
+def take_turns(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, tuple[float, ...]]:
     found = zip(*([measure() for measure in contenders.values()] for _ in range(rounds)), strict=True)
+    return dict(zip(contenders, found, strict=True))
+
+
+def compare(unit: str, found: dict[str, tuple[float, ...]]) -> dict[str, float]:
+    """Prints each contender's measurements, set against those of the first. Returns the medians."""
     header("", f"{unit}, median", "Range", "Times the first")
     medians: dict[str, float] = {}
-    for name, values in zip(contenders, found, strict=True):
+    for name, values in found.items():
         medians[name], form = median(values), ",.0f" if median(values) > 100 else ".1f"
         ratio = medians[name] / next(iter(medians.values()))
         row(name, format(medians[name], form), f"{min(values):{form}} to {max(values):{form}}", f"{ratio:.2f}")
@@ -68,7 +76,7 @@ def compare(unit: str, contenders: dict[str, Callable[[], float]], rounds: int) 
 
 @svg
 def chart(speeds: dict[str, float]):
-    axes, names = canvas(7, 2), sorted(speeds, key=speeds.get)
+    axes, names = canvas(7, 2.6), sorted(speeds, key=speeds.get)
     bars = axes.barh(names, [speeds[name] for name in names], color=[BLUE if name == OURS else GREY for name in names])
     axes.bar_label(bars, fmt="{:,.0f}", padding=3)
     axes.set(xlabel=f"training rows a second, on {cores()} CPU cores", xticks=[], xlim=(0, 1.15 * max(speeds.values())))
@@ -83,12 +91,18 @@ def prepared(source: Path, name: str, *flags: object) -> Path:
 def peers(source: Path, data: Path, options: argparse.Namespace) -> None:
     short = prepared(source, "short", "--fractions", "1000,1,0")  # Fi-GNN would take minutes over the usual checks
     contenders = {
-        DEEPFM: lambda: peer("rechub", data, "deepfm", 30),
-        "DCNv2 (torch-rechub)": lambda: peer("rechub", data, "dcn", 8),
+        "DeepFM (TorchRec's FBGEMM kernels)": lambda: peer("fbgemm", data, 100),
+        "DeepFM (PyTorch, sparse Adagrad)": lambda: peer("sparse", data, 100),
+        "DeepFM (torch-rechub, dense Adam)": lambda: peer("rechub", data, "deepfm", 30),
+        "DCNv2 (torch-rechub, dense Adam)": lambda: peer("rechub", data, "dcn", 8),
         "Fi-GNN (`--model fi-gnn`)": lambda: rate(short, 4, "--model", "fi-gnn", "--waves", 0),
         OURS: lambda: rate(data, 400),
     }
-    speeds, peak = compare("Rows/s", contenders, options.rounds), peer("peak")
+    found = take_turns(contenders, options.rounds)
+    fastest, *slower = sorted(found.keys() - {OURS}, key=lambda name: -median(found[name]))
+    ratio = median(found[OURS]) / median(found[fastest])
+    print(f"{OURS} trains {ratio:.2f} times as fast as the fastest peer, {fastest}.\n")
+    speeds, peak = compare("Rows/s", {name: found[name] for name in (fastest, OURS, *slower)}), peer("peak")
     print(f"The GNN's products make {speeds[OURS] * FLOP_IN_A_ROW / 1e9 / peak:.0%} of {peak:.0f} GFLOP/s.\n")
     if options.chart:
         options.chart.write_text(chart({name.split(" (`")[0]: speed for name, speed in speeds.items()}))
@@ -122,7 +136,7 @@ def workers(source: Path, data: Path, options: argparse.Namespace) -> None:
             "Two workers": partial(rate, data, *flags, "--workers", 2),
             "Two separate jobs": partial(apart, *flags),
         }
-        compare(f"Rows/s at batch {size:,}", contenders, options.rounds)
+        compare(f"Rows/s at batch {size:,}", take_turns(contenders, options.rounds))
 
 
 def reading(source: Path, data: Path, options: argparse.Namespace) -> None:
@@ -132,7 +146,7 @@ def reading(source: Path, data: Path, options: argparse.Namespace) -> None:
         "`prepare`": lambda: seconds("prepare", source, "--format", "criteo"),
         "`predict`": lambda: seconds("predict", run, source, "--device", "cpu"),
     }
-    compare("Seconds", contenders, options.rounds)
+    compare("Seconds", take_turns(contenders, options.rounds))
     for arguments in (["--help"], ["status", run]):
         traced = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
         trace = subprocess.run(command(*arguments), env=traced, capture_output=True, text=True, check=True).stderr
@@ -149,38 +163,20 @@ def traffic(source: Path, data: Path, options: argparse.Namespace) -> None:
         row(count, f"{fused['collectives']:.2f}", f"{fused['bytes'] / 1e6:.2f} MB", f"{plain['bytes'] / 1e6:.2f} MB")
 
 
-def gpu(source: Path, data: Path, options: argparse.Namespace) -> None:
-    def ours(workers: int, size: int, kernel: str) -> Callable[[], float]:
-        flags = "--device", "gpu", "--workers", workers, "--batch-size", size * workers, "--kernel", kernel
-        return lambda: train(data, *flags, "--max-steps", 2000, "--patience", 0)["rows_per_second"]
-
-    settings = [
-        (n, size, kernel)
-        for n in sorted({1, count_gpus()})
-        for size in (4096, 65_536)
-        for kernel in ("auto", "compiled")
-    ]
-    compare(
-        "Rows/s", {"{} GPU(s), {:,} rows each, `--kernel {}`".format(*x): ours(*x) for x in settings}, options.rounds
-    )
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (peers, accuracy, workers, reading, traffic, gpu)}
+    parts = {part.__name__: part for part in (peers, accuracy, workers, reading, traffic)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=list(parts), help="by default, all but traffic and gpu")
+    parser.add_argument("part", nargs="?", choices=list(parts), help="by default, all but traffic")
     parser.add_argument("--rows", type=int, default=3_000_000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     parser.add_argument("--scale", type=int, nargs="*", default=[], help="rows on which to run benchmarks.scale too")
     options = parser.parse_args()
-    if options.part == "gpu" and not count_gpus():
-        return print("There is no GPU, so nothing is measured.")
     with scratch() as folder:
         t2g("generate", "clicks", "--rows", options.rows, "--out", source := folder / "clicks.txt")
         data = prepared(source, "dataset")
         print(f"{cores()} cores, {sum(feature.codes for feature in Dataset(data).schema.features):,} embedding rows\n")
-        for name in [options.part] if options.part else list(parts)[:-2]:
+        for name in [options.part] if options.part else list(parts)[:-1]:
             parts[name](source, data, options)
     for rows in options.scale:
         whole_job(rows)
