@@ -11,7 +11,7 @@ from cluster.launchers.choice import launched
 from cluster.launchers.local import Launcher
 from cluster.launchers.membership import is_restart
 from cluster.launchers.options import LaunchOptions
-from cluster.models import ModelChoice, unused_by
+from cluster.models import ModelChoice, warn_of_ignored
 from cluster.options import (
     DemoOptions,
     EvaluateOptions,
@@ -30,8 +30,7 @@ from cluster.tracking import TrackingOptions, track
 from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError, suggestion
 from data_pipeline.locations import location
-from data_pipeline.options import Options, PrepareOptions, ReadOptions, flag
-from data_pipeline.progress import log
+from data_pipeline.options import Options, PrepareOptions, ReadOptions
 from data_pipeline.synthetic import KINDS, generate
 from fhim.options import FhimOptions
 from t2g.items.options import ItemOptions
@@ -107,8 +106,7 @@ def _prepare(values: Values) -> dict[str, Any] | None:
 def _train(values: Values) -> dict[str, Any] | None:
     launching = _launching(values)
     config, out, tracking = Configuration.of(_sources(values), values), _out(values), build(TrackingOptions, values)
-    for name in sorted(unused_by(config.model.model) & values.keys()):
-        log.warning(f"{flag(name)} has no effect with --model {config.model.model}.")
+    warn_of_ignored([config.model.model], values)
     if launching.launcher == "slurm":
         return submission.submit_training(out, config, launching, tracking)
 

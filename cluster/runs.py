@@ -11,7 +11,7 @@ from typing import Any
 from cluster.checkpoints import newest_state
 from cluster.configuration import Configuration
 from cluster.endings import BAD_INPUT, ending_of
-from cluster.models import AnyModel, check_kind
+from cluster.models import AnyModel, check_kind, warn_of_ignored
 from cluster.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, RUN_FILE, RunRecord, write_groups
 from cluster.status import submitted_job
 from data_pipeline.dataset import Dataset, is_dataset
@@ -112,6 +112,7 @@ def old_run(folder: Path, changes: Mapping[str, Any]) -> Iterator[Run]:
     refuse_if_queued(folder)
     with holding(folder):
         before = Configuration.load(folder)
+        warn_of_ignored([before.model.model], changes)
         run = Run(folder, record := RunRecord.load(folder), before.changed(changes))
         if record.fingerprint is None:
             yield run

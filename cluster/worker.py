@@ -17,8 +17,9 @@ from cluster.endings import STOP_SIGNALS, Ending, JobStopped, ending_of, on_sign
 from cluster.models import FHIM
 from cluster.plan import Plan, Seat
 from data_pipeline.progress import show_notes
+from data_pipeline.warning import collected_warnings
 
-LONGEST_MESSAGE = 5000
+LONGEST_MESSAGE, MOST_WARNINGS = 5000, 20
 """The report has to fit a pipe that is read only after this process has ended."""
 
 
@@ -46,11 +47,11 @@ def main(plan: Plan, seat: Seat, scratch: Path) -> Ending:
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     Thread(target=_watch_launcher, args=[signals, scratch], daemon=True).start()
     show_notes(logging.ERROR if seat.rank else logging.INFO)
-    with on_signals(signals.append):
+    with on_signals(signals.append), collected_warnings() as warnings:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         try:
             load_training(plan).train_worker(plan, seat, scratch, signals)
-            return Ending()
+            return Ending(warnings=warnings[:MOST_WARNINGS])
         except (Exception, JobStopped) as error:
             return ending_of(error, f"worker {seat.rank}")
 

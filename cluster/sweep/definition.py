@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.configuration import Configuration, with_absolute_paths
-from cluster.models import OPTIONS, STEPPING, check_kind
+from cluster.models import OPTIONS, STEPPING, check_kind, warn_of_ignored
 from cluster.options import JobOptions
 from cluster.runs import check_columns, refuse_other_preparation
 from cluster.settings import build
@@ -29,6 +29,7 @@ class Definition:
         self.base = {name: typed(name, value) for name, value in values.items() if name in GROUPS}
         self.preparing = with_absolute_paths(build(PrepareOptions, values))
         self.space = Space(self.options, self.base)
+        warn_of_ignored(self.space.models, self.base)
         self.corners = [self.configuration(params, self.sources[0]) for params in self.space.corners()]
         self.given = Dataset(self.sources[0], self.corners[0].training) if self._whole().names_a_dataset() else None
         """The dataset, if the source is one."""
