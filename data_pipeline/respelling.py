@@ -15,6 +15,7 @@ NUMBER = r"^(?:\+|(-))?0*([0-9]+)(?:\.0*|,00?|(\.[0-9]*[1-9])0*)?$"
 MOMENT = r"^([0-9]{4}-[0-9]{2}-[0-9]{2})[T ]([0-9:]{8})(?:\.0*|(\.[0-9]*[1-9])0*)?$"
 EXPONENT = r"^-?[0-9](?:(\.[0-9]+)[eE][-+]?|[eE][-+])[0-9]+$"
 """With a point or a sign, since 5e100000 is more likely a hexadecimal id."""
+LONG_FLOAT = r"^-?[0-9]{16,}\.0$"
 EXACT_BELOW = {pl.Float32: 2.0**24, pl.Float64: 2.0**53}
 """Every whole number below this has a float of its own."""
 SPREADSHEET_ROUNDS_FROM = 1e11
@@ -45,7 +46,7 @@ def has_lost_digits(column: pl.Series) -> np.ndarray:
     """Whether each value is a float, or the text of one, that several whole numbers round to."""
     if column.dtype.is_float():
         return mask(column.is_finite() & (column.abs() >= EXACT_BELOW[column.dtype.base_type()]))  # type: ignore[index]
-    lost = mask(column.str.contains(r"[0-9](\.0$|\.[0-9]+[eE]|[eE]\+)")).copy()
+    lost = mask(column.str.contains(f"{EXPONENT}|{LONG_FLOAT}")).copy()
     if lost.any():
         text = column.filter(pl.Series(lost))
         size = text.cast(pl.Float64, strict=False).abs()

@@ -114,7 +114,7 @@ class Reading:
             self.unread = column.is_not_null() & self.first.is_null() & self.second.is_null()
         if self.unread.any():
             self.unread &= ~column.str.to_lowercase().is_in([*MISSING_NUMBERS, *map(str.lower, missing)])
-        if missing and (numbers := pl.Series(missing).cast(pl.Float64, strict=False).drop_nulls().to_list()):
+        if missing and (numbers := pl.Series(missing).cast(pl.Float64, strict=False).drop_nulls().unique().to_list()):
             self.first, self.second = self.first.replace(numbers, None), self.second.replace(numbers, None)
         if self.first is not self.second:
             self.ambiguous = (self.first != self.second).fill_null(False)

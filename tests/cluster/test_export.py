@@ -1,30 +1,15 @@
 import os
-import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from cluster.run_folder import RunRecord
 from cluster.score import Scorer
 from data_pipeline.synthetic import generate
-from t2g import ModelOptions
 from t2g.models import MODELS
-from t2g.network import build_network
-from t2g.weights import save_network
+from tests.runs import untrained_run
 from tests.tables import floats, mixed_table, prepared, read_csv, write_csv
-
-
-def untrained_run(dataset, run, **options):
-    """With random weights everywhere, so that every code and curve counts."""
-    network = build_network(dataset.schema, ModelOptions(**options).for_table(1000, 4))
-    for weights in network.parameters():
-        weights.data += weights.data.new_tensor(np.random.default_rng(0).normal(size=weights.shape) * 0.05)
-    shutil.copytree(dataset.folder, run)
-    save_network(run / "model.npz", network)
-    RunRecord(dataset=str(dataset.folder), state="finished").save(run)
-    return run
 
 
 def scored_without_torch(export, source, tmp_path):

@@ -1,0 +1,21 @@
+"""Run folders that are made without training, for tests of what reads them."""
+
+import shutil
+
+import numpy as np
+
+from cluster.run_folder import RunRecord
+from t2g import ModelOptions
+from t2g.network import build_network
+from t2g.weights import save_network
+
+
+def untrained_run(dataset, run, **options):
+    """With random weights everywhere, so that every code and curve counts."""
+    network = build_network(dataset.schema, ModelOptions(**options).for_table(1000, 4))
+    for weights in network.parameters():
+        weights.data += weights.data.new_tensor(np.random.default_rng(0).normal(size=weights.shape) * 0.05)
+    shutil.copytree(dataset.folder, run)
+    save_network(run / "model.npz", network)
+    RunRecord(dataset=str(dataset.folder), fingerprint=dataset.fingerprint, state="finished").save(run)
+    return run
