@@ -60,7 +60,8 @@ class Configuration:
             loss_name(self.model.loss, bool(target.classes))
             return self
         class_weights(self.model.class_weight, target)
-        model = self.model.for_table(dataset.rows["train"], len(dataset.schema.features))
+        model = self.model.for_kernel(self.training.kernel)
+        model = model.for_table(dataset.rows["train"], len(dataset.schema.features))
         return replace(self, model=model, training=self.training.for_table(dataset.rows))
 
     def changed(self, values: Mapping[str, Any]) -> "Configuration":

@@ -18,8 +18,8 @@ class JobOptions(CacheOptions, Length, DeviceOptions):
     """What may differ between the jobs of one run."""
 
     workers: int = option(1, "processes on each node: one for each GPU, or CPU processes where there is none", least=1)
-    kernel: Literal["auto", "torch", "compiled"] = option(
-        "auto", "auto takes the fused CPU kernel where it fits the model; compiled is torch under torch.compile"
+    kernel: Literal["auto", "torch", "compiled", "triton"] = option(
+        "auto", "auto takes the fused kernel on CPUs and triton on GPUs, where they fit; compiled is torch.compile"
     )
     checkpoint_every: int | None = option(None, "steps between checkpoints", least=1)
     checkpoint_minutes: float | None = option(

@@ -9,7 +9,9 @@ from data_pipeline.errors import InputError
 from data_pipeline.storage import read_record, write_record
 from t2g.options import MODEL_FILE as MODEL_FILE
 
-VERSION = 1
+VERSION = 2
+"""Version 1 has no `kernel`."""
+GROUPS_VERSION = 1
 RUN_FILE = "run.json"
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.csv"
@@ -54,6 +56,8 @@ class RunRecord:
     nodes: int = 1
     device: str = "cpu"
     precision: str | None = None
+    kernel: str | None = None
+    """What took the latest job's steps: torch, compiled, fused or triton."""
     traffic: dict[str, float] | None = None
     """Of the latest job on several workers: a step's collectives, and the bytes that one worker receives in it."""
     loss: float | None = None
@@ -91,8 +95,8 @@ def read_metrics(run: Path) -> list[dict[str, str]]:
 
 def write_groups(run: Path, groups: dict[str, list[int]], lacking: list[str]) -> None:
     """groups: places among the schema's columns. lacking: the names in the user's file that are not columns."""
-    write_record(run / GROUPS_FILE, "groups", VERSION, {"groups": groups, "lacking": lacking})
+    write_record(run / GROUPS_FILE, "groups", GROUPS_VERSION, {"groups": groups, "lacking": lacking})
 
 
 def read_groups(run: Path) -> dict[str, Any]:
-    return read_record(run / GROUPS_FILE, "groups", VERSION)
+    return read_record(run / GROUPS_FILE, "groups", GROUPS_VERSION)

@@ -13,6 +13,7 @@ from cluster.options import DeviceOptions
 from cluster.run_folder import MODEL_FILE, RunRecord
 from data_pipeline.archives import stored_model_name
 from data_pipeline.dataset import Dataset
+from data_pipeline.devices import send
 from data_pipeline.errors import InputError
 from data_pipeline.loader import Batch, BatchLoader
 from data_pipeline.logs.catalogue import Catalogue
@@ -20,7 +21,7 @@ from data_pipeline.progress import log, progress_bar
 from data_pipeline.schema import Schema, Target
 from fhim.model import Model
 from fhim.scoring import Scorer
-from t2g.fused.choice import with_fused_outputs
+from t2g.backends.inference import with_kernels
 from t2g.items.network import ItemNetwork
 from t2g.network import Network
 from t2g.tasks import predictions
@@ -37,7 +38,7 @@ def load_model(run: Path, schema: Schema) -> Trained | ItemNetwork:
     return (
         Scorer(Model.load(path, schema))
         if stored_model_name(path) == FHIM
-        else with_fused_outputs(load_network(path, schema))
+        else with_kernels(load_network(path, schema))
     )
 
 
@@ -60,7 +61,7 @@ def batch_rows(schema: Schema) -> int:
 
 def outputs_for(network: Trained, codes: np.ndarray | Tensor, numbers: np.ndarray | Tensor) -> Tensor:
     device = network.bias.device
-    return network(torch.as_tensor(codes, device=device), torch.as_tensor(numbers, device=device))
+    return network(send(codes, device), send(numbers, device))
 
 
 def test_outputs(network: Trained, dataset: Dataset) -> Iterator[tuple[Batch, Tensor]]:

@@ -16,7 +16,7 @@ class StopOnSignal(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
         """Lightning's own way to stop validates once more, which would change what the resumed run decides."""
-        module.wants_stop = bool(self.signals)
+        module.learner.wants_stop = bool(self.signals)
         if self.agreed or (self.pause_at and module.step >= self.pause_at):
             self.saving.save(module)
             # This also keeps the others waiting until the checkpoint is whole.
@@ -25,4 +25,4 @@ class StopOnSignal(Callback):
             raise JobStopped(int(number))
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        self.agreed = module.looks(module.step) and bool(outputs["stop"])
+        self.agreed = bool(outputs["stop"].any())

@@ -4,7 +4,6 @@ import logging
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,6 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from cluster.checkpoints import opened, take_up
 from cluster.devices import cores
 from cluster.endings import JobStopped
+from cluster.feeding import StepDataModule
 from cluster.meeting import meet
 from cluster.models import OPTIONS
 from cluster.monitor import Monitor
@@ -25,9 +25,7 @@ from cluster.run_folder import RunRecord
 from cluster.saving import Saving
 from cluster.selection import KeepBest
 from cluster.stopping import StopOnSignal
-from data_pipeline.datamodule import TableDataModule
 from data_pipeline.dataset import Dataset
-from data_pipeline.loader import StepLoader
 from data_pipeline.locations import location
 from t2g.items.module import ItemModule
 from t2g.items.options import ItemOptions
@@ -55,33 +53,22 @@ class Joined(LightningEnvironment):
         return dist.get_rank()
 
 
-class Stretches(TableDataModule):
-    """Each of Lightning's epochs is the stretch of steps up to the next validation check, wherever it starts."""
-
-    validate_every: int
-
-    def train_dataloader(self) -> Any:
-        module: Any = self.trainer and self.trainer.lightning_module
-        check = (module.step // self.validate_every + 1) * self.validate_every
-        return StepLoader(super().train_dataloader(), range(module.step, min(check, module.steps)))
-
-
 def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> None:
     """Go on from the run's newest whole checkpoint, or from the start, to the end or to a signal."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"lightning\.")
     run, model, options = location(plan.run), OPTIONS[plan.model["model"]](**plan.model), TrainOptions(**plan.training)
     record, dataset = RunRecord.load(run), Dataset(plan.dataset, options)
-    data = Stretches(dataset, options.batch_size, model.seed)
+    data = StepDataModule(dataset, options, model.seed, plan.pause_at)
     assert isinstance(model, ModelOptions | ItemOptions)
     module = (
         ItemModule(data, model) if isinstance(model, ItemOptions) else Table2GraphModule(data, model, options.kernel)
     )
-    data.validate_every, module.steps = options.validate_every or 1, options.steps(module.rows)
+    module.steps = options.steps(module.rows)
     device, store = meet(plan, seat, scratch)
 
     if plan.size > 1 and seat.host is None and device.type == "cpu":
-        module.exchange.post = SharedPost(scratch, plan.wait_seconds)
+        module.learner.exchange.post = SharedPost(scratch, plan.wait_seconds)
 
     best = KeepBest(run, record, module.steps, options.patience)
     monitor = None if seat.rank else Monitor(run, record, scratch)
@@ -109,6 +96,8 @@ def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> N
             with suppress(OSError):
                 monitor.close()
         raise
+    finally:
+        data.close()
     dist.barrier()
     dist.destroy_process_group()
     if monitor:

@@ -7,11 +7,13 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from data_pipeline.dataset import Dataset
-from data_pipeline.loader import BatchLoader
+from data_pipeline.loader import Batches, BatchLoader
 from data_pipeline.logs.loader import UserLoader
 from data_pipeline.order import VALIDATION_ROWS, default_batch_size
 
 VALIDATION_USERS = 8192
+SCORED_ROWS = 4096
+GPU_SCORED_VALUES = 1 << 23
 
 
 class TableDataModule(LightningDataModule):
@@ -32,18 +34,29 @@ class TableDataModule(LightningDataModule):
     def val_dataloader(self) -> BatchLoader:
         return self._loader(
             "valid",
-            max(self.batch_size, 4096),
+            self._scoring_batch_size(),
             most_rows=VALIDATION_USERS if self.dataset.schema.is_log else VALIDATION_ROWS,
         )
 
     def test_dataloader(self) -> BatchLoader:
-        return self._loader("test", max(self.batch_size, 4096))
+        return self._loader("test", self._scoring_batch_size())
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """From pinned memory a batch travels while a GPU still works on the steps before it."""
-        if not (self.trainer and self.trainer.strategy.root_device.type == "cuda"):
+        if not self._on_gpu() or isinstance(batch, Batches):
             return batch
-        return type(batch)(*(each.pin_memory() if isinstance(each, Tensor) else each for each in batch))
+        return type(batch)(*(each.pin_memory() if isinstance(each, Tensor) and each.is_cpu else each for each in batch))
+
+    def _on_gpu(self) -> bool:
+        return self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+
+    def _scoring_batch_size(self) -> int:
+        """A GPU scores rows faster than the host can hand them over one small batch at a time."""
+        schema = self.dataset.schema
+        if schema.is_log or not self._on_gpu():
+            return max(self.batch_size, SCORED_ROWS)
+        workers = self.trainer.world_size if self.trainer else 1
+        return max(self.batch_size, workers * GPU_SCORED_VALUES // max(len(schema.features), schema.target.outputs))
 
     def _loader(self, split: str, size: int, seed: int | None = None, most_rows: int | None = None) -> BatchLoader:
         rank, workers = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)

@@ -1,6 +1,7 @@
 """Whole batches from mapped shards, with no Python work for each row."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
@@ -11,6 +12,15 @@ from torch import Tensor
 
 from data_pipeline.dataset import Dataset, Rows
 from data_pipeline.order import RowOrder, worker_share
+
+
+class BatchPlace(NamedTuple):
+    """Where one worker's rows lie in a global batch."""
+
+    start: int
+    rows: int
+    size: int
+    """The rows of the global batch."""
 
 
 class Batch(NamedTuple):
@@ -25,6 +35,49 @@ class Batch(NamedTuple):
     """The place of the first row within the global batch."""
     size: int
     """The rows of the global batch."""
+
+    @property
+    def place(self) -> BatchPlace:
+        return BatchPlace(self.start, len(self.target), self.size)
+
+
+@dataclass(frozen=True)
+class Batches:
+    """One worker's batches of consecutive steps. Each tensor holds their rows one after the other."""
+
+    codes: Tensor
+    numbers: Tensor
+    target: Tensor
+    row: Tensor
+    weight: Tensor
+    places: tuple[BatchPlace, ...]
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Batches":
+        return cls(batch.codes, batch.numbers, batch.target, batch.row, batch.weight, (batch.place,))
+
+    def _columns(self) -> list[Tensor]:
+        return [self.codes, self.numbers, self.target, self.row, self.weight]
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Batches":
+        """Lightning moves any batch that has this method."""
+        codes, numbers, target, row, weight = (each.to(device, non_blocking=non_blocking) for each in self._columns())
+        return Batches(codes, numbers, target, row, weight, self.places)
+
+    def split(self, steps: int) -> Iterator["Batches"]:
+        """Views of so many steps at most."""
+        first_row = 0
+        for first in range(0, len(self.places), steps):
+            places = self.places[first : first + steps]
+            rows = slice(first_row, first_row + sum(place.rows for place in places))
+            codes, numbers, target, row, weight = (each[rows] for each in self._columns())
+            yield Batches(codes, numbers, target, row, weight, places)
+            first_row = rows.stop
+
+    def __iter__(self) -> Iterator[Batch]:
+        for one in self.split(1):
+            (place,) = one.places
+            yield Batch(one.codes, one.numbers, one.target, one.row, one.weight, place.start, place.size)
 
 
 class BatchLoader:
@@ -65,15 +118,23 @@ class BatchLoader:
 
     def batches(self, epoch: int, skipped: int) -> Iterator[Batch]:
         """An epoch's batches after the first `skipped`, which are not read."""
-        order = RowOrder([shard.rows for shard in self.dataset.shards[self.split]], self.seed, epoch)
+        order = self.order(epoch)
         # Mapped pages count as the process's memory, so only the shard in use stays mapped.
         mapped = lru_cache(maxsize=1)(self._map)
-        for first in range(skipped * self.batch_size, self.rows, self.batch_size):
-            size = min(self.batch_size, self.rows - first)
-            start, stop = worker_share(size, self.rank, self.workers)
-            parts = [mapped(shard).take(rows) for shard, rows in order.locate(first + start, first + stop)]
-            parts = parts or [mapped(int(order.shards[-1])).take(np.arange(0))]
-            yield self._batch(parts, start, size)
+        for index in range(skipped, len(self)):
+            place, own_rows = self.locate(order, index)
+            yield self._batch([mapped(shard).take(rows) for shard, rows in own_rows], place.start, place.size)
+
+    def order(self, epoch: int) -> RowOrder:
+        return RowOrder([shard.rows for shard in self.dataset.shards[self.split]], self.seed, epoch)
+
+    def locate(self, order: RowOrder, index: int) -> tuple[BatchPlace, list[tuple[int, np.ndarray]]]:
+        """This worker's rows of an epoch's batch, as shards and rows within them. There is always at least one shard."""
+        first = index * self.batch_size
+        size = min(self.batch_size, self.rows - first)
+        start, stop = worker_share(size, self.rank, self.workers)
+        own_rows = list(order.locate(first + start, first + stop)) or [(int(order.shards[-1]), np.arange(0))]
+        return BatchPlace(start, stop - start, size), own_rows
 
     def _map(self, shard: int) -> Any:
         return self.dataset.map(self.split, shard)

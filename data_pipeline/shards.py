@@ -48,7 +48,7 @@ class Scatterer:
             shards, places[own] = np.divmod(final, shard_rows(self.sizes[split], self.schema))
             keys[own] = shards * len(SPLITS) + split
         order, counts = np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable"), np.bincount(keys)
-        columns = {name: _column(values) for name, values in rows.take(order)._asdict().items() if values.size}
+        columns = as_columns(rows.take(order))
         table, ends = pa.table(columns | {"place": places[order].astype(np.int32)}), counts.cumsum()
         for key in np.flatnonzero(counts).tolist():
             self.held[key].append(table.slice(ends[key] - counts[key], counts[key]))
@@ -59,6 +59,11 @@ class Scatterer:
     def spill(self) -> None:
         self.writer.write((key, pa.concat_tables(tables)) for key, tables in self.held.items())
         self.held, self.bytes = defaultdict(list), 0
+
+
+def as_columns(rows: Rows) -> dict[str, pa.Array]:
+    """The columns of a shard."""
+    return {name: _column(values) for name, values in rows._asdict().items() if values.size}
 
 
 def _column(values: np.ndarray) -> pa.Array:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -46,7 +47,15 @@ def _hexadecimal(values: np.ndarray, empty: np.ndarray) -> pa.Array:
     return pa.StringArray.from_buffers(len(values), pa.py_buffer(offsets), pa.py_buffer(digits), pa.py_buffer(valid))
 
 
-def click_odds(rows: np.ndarray, seed: int, long_tail: bool = False) -> tuple[dict[str, pa.Array], np.ndarray]:
+class Drawn(NamedTuple):
+    """A column before it is spelled out."""
+
+    values: np.ndarray
+    """Counts from 0, or a category's ranks from 1."""
+    empty: np.ndarray
+
+
+def draw_clicks(rows: np.ndarray, seed: int, long_tail: bool = False) -> tuple[dict[str, Drawn], np.ndarray]:
     """Criteo-shaped columns and the log-odds of a click: an effect for each column, plus the planted products.
 
     The effects are the same for every seed, so a file with another seed holds new rows of the same task.
@@ -63,7 +72,7 @@ def click_odds(rows: np.ndarray, seed: int, long_tail: bool = False) -> tuple[di
             counts = np.floor(np.exp(location + spread * _normal(rows, seed, name))).astype(np.int64)
             factors[name] = (np.log(counts + 0.5) - location) / spread
             effect = factors[name] * 0.15 * (-1) ** position
-            columns[name] = pa.array(counts - (name == "I2"), mask=empty)
+            columns[name] = Drawn(counts, empty)
         else:
             # Zipf's law: the logarithm of a value's rank is uniform.
             size = VOCABULARIES[position - 1]
@@ -75,16 +84,31 @@ def click_odds(rows: np.ndarray, seed: int, long_tail: bool = False) -> tuple[di
             if once:
                 fresh = uniform(rows, seed, name, "once") < once
                 ranks, effect = np.where(fresh, REPEATING + 1 + rows, ranks), np.where(fresh, 0, effect)
-            # An odd multiplier keeps the ranks distinct in 32 bits.
-            columns[name] = _hexadecimal(ranks * 0x9E3779B1 + int(bits(np.zeros(1), name)[0] >> 32), empty)
+            columns[name] = Drawn(ranks, empty)
         odds += np.where(empty, 0, effect)
     return columns, odds + sum(0.6 * factors[left] * factors[right] for left, right in PLANTED)
 
 
+def _spelled(name: str, column: Drawn) -> pa.Array:
+    if name[0] == "I":
+        return pa.array(column.values - (name == "I2"), mask=column.empty)
+    # An odd multiplier keeps the ranks distinct in 32 bits.
+    return _hexadecimal(column.values * 0x9E3779B1 + int(bits(np.zeros(1), name)[0] >> 32), column.empty)
+
+
+def click_odds(rows: np.ndarray, seed: int, long_tail: bool = False) -> tuple[dict[str, pa.Array], np.ndarray]:
+    """As `draw_clicks`, with the values that a log would hold."""
+    columns, odds = draw_clicks(rows, seed, long_tail)
+    return {name: _spelled(name, column) for name, column in columns.items()}, odds
+
+
+def draw_labels(rows: np.ndarray, seed: int, odds: np.ndarray) -> np.ndarray:
+    return uniform(rows, seed, "label") < 1 / (1 + np.exp(-odds))
+
+
 def clicks(rows: np.ndarray, seed: int, long_tail: bool = False) -> pa.Table:
     columns, odds = click_odds(rows, seed, long_tail)
-    label = uniform(rows, seed, "label") < 1 / (1 + np.exp(-odds))
-    return pa.table({"label": label.astype(np.int8)} | columns)
+    return pa.table({"label": draw_labels(rows, seed, odds).astype(np.int8)} | columns)
 
 
 @dataclass(frozen=True)

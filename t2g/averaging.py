@@ -16,6 +16,11 @@ def twin_of(network: Network) -> Network:
     return deepcopy(network, {id(table): table}).requires_grad_(False)
 
 
+def averaging_weight(step: int) -> float:
+    """What the weights after that step, from 0, weigh in the average."""
+    return max(1 / HORIZON, 5 / (step + 5))
+
+
 class Averaging:
     def __init__(self, average: Network, network: Network) -> None:
         pairs = [
@@ -25,4 +30,4 @@ class Averaging:
 
     def follow(self, step: int) -> None:
         """step: from 0."""
-        torch._foreach_lerp_(self.kept, self.latest, max(1 / HORIZON, 5 / (step + 5)))
+        torch._foreach_lerp_(self.kept, self.latest, averaging_weight(step))

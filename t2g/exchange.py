@@ -19,16 +19,29 @@ class Exchange:
     All messages have one size. The room follows the last step's counts, and a step that outgrows it is sent again.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, alone: bool = False) -> None:
+        """alone: this worker exchanges nothing, even in a process group."""
+        self.alone = alone
         self.post, self.room, self.traffic = Post(), 2, Counter[str]()
         """`traffic` counts the steps, their collectives, and the bytes that this worker receives."""
+
+    @property
+    def workers(self) -> int:
+        return dist.get_world_size() if dist.is_initialized() and not self.alone else 1
+
+    def gather_into(self, received: Tensor, message: Tensor) -> None:
+        """A whole step's exchange, for a caller with buffers of its own. received: (workers, the message's size)."""
+        if self.workers > 1:
+            dist.all_gather_into_tensor(received.view(-1), message)
+            self.traffic.update(steps=1, collectives=1, bytes=message.nbytes * (self.workers - 1))
 
     def __call__(self, totals: list[Tensor], parts: list[RowGradients], room: int | None = None) -> list[RowGradients]:
         """Sum the float64 `totals` over all workers, in place, and return everyone's embedding gradients.
 
         room: a bound on any worker's entries. With it the host never waits, and the padding comes back as zeros.
         """
-        if not dist.is_initialized() or (workers := dist.get_world_size()) == 1:
+        workers = self.workers
+        if workers == 1:
             return parts
         count = sum(len(part.rows) for part in parts)
         flat = torch.cat([*(each.flatten() for each in totals), totals[0].new_full((1,), count)])

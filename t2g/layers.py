@@ -30,8 +30,10 @@ class Linear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs, dtype=torch.float64)) if bias else None
 
     def forward(self, values: Tensor) -> Tensor:
-        # Training sums in float64, so that its gradients do not depend on how the rows are shared out.
-        dtype = torch.float64 if self.training and values.dtype == torch.float32 else values.dtype
+        # A CPU trains in float64, so that the gradients do not depend on how the rows are shared out. Most GPUs would
+        # take 32 to 64 times as long for that.
+        exact = self.training and values.dtype == torch.float32 and values.is_cpu
+        dtype = torch.float64 if exact else values.dtype
         outputs = values.to(dtype) @ self.weight.to(dtype)
         outputs = outputs if self.scale == 1 else outputs * self.scale
         return (outputs if self.bias is None else outputs + self.bias.to(dtype)).to(values.dtype)

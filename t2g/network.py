@@ -1,5 +1,6 @@
 """What every model shares: embeddings, an output bias, and scoring in tiles. It knows nothing of workers."""
 
+from collections.abc import Callable
 from importlib import import_module
 
 import numpy as np
@@ -27,8 +28,8 @@ class Network(nn.Module):
 
     most_columns: int | None = None
     """For a model whose memory for each row grows with the square of the columns."""
-    fused = False
-    """Whether `forward` may use the fused kernel. See `fused.choice`."""
+    kernel_outputs: Callable[["Network", Tensor, Tensor], Tensor] | None = None
+    """A faster `reference_outputs`, which gives no gradients. See `backends.inference`."""
 
     def __init__(self, schema: Schema, options: ModelOptions) -> None:
         """options: as `ModelOptions.for_table` returns them."""
@@ -75,10 +76,13 @@ class Network(nn.Module):
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """Logits, or standardised values, (rows, outputs) in float64. The arithmetic is float32."""
-        if self.fused and codes.is_cpu and not (torch.is_grad_enabled() and self.bias.requires_grad):
-            from t2g.fused.step import Fused
+        needs_gradients = torch.is_grad_enabled() and self.bias.requires_grad
+        if self.kernel_outputs and not needs_gradients:
+            return self.kernel_outputs(self, codes, numbers)
+        return self.reference_outputs(codes, numbers)
 
-            return Fused(self).outputs(codes, numbers)
+    def reference_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        """`forward` in plain PyTorch."""
         rows, spread = self.embedding.tiles(codes, numbers)
         graph, outputs = self.graph(), self.bias.new_empty(len(rows), TILE, self.outputs)
         for chunk in chunks(len(rows), self.values_in_tile, rows.device):

@@ -55,6 +55,12 @@ class ModelOptions(SeedOptions):
         super().__post_init__()
         object.__setattr__(self, "class_weight", tuple(self.class_weight))  # JSON gives a list
 
+    def for_kernel(self, kernel: str) -> "ModelOptions":
+        """Asking for the Triton kernel asks for the network that it runs, where the options leave that open."""
+        if kernel != "triton" or self.model != "table2graph":
+            return self
+        return replace(self, hidden=self.hidden or 0, waves=self.waves or 0)
+
     def for_table(self, rows: int, features: int) -> "ModelOptions":
         """These options, with every default that follows the table decided."""
         wide = features > MOST_FREE_FEATURES

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data_pipeline.loader import Batch
+from data_pipeline.loader import BatchPlace
 from data_pipeline.order import TILE
+from t2g.repeatable import take_rows
 
 DECAY = 0.95
 TILES_PER_GRAPH = 2
@@ -25,12 +26,12 @@ class Probes(NamedTuple):
     rows: np.ndarray
     """The rows that each graph has in all."""
 
-    def within(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def within(self, place: BatchPlace) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Those of one worker's tiles: their places among its own, their graphs, and their weights in the loss."""
-        local = self.tile - batch.start // TILE
-        mine = (local >= 0) & (local * TILE < len(batch.target))
+        local = self.tile - place.start // TILE
+        mine = (local >= 0) & (local * TILE < place.rows)
         graphs = self.graph[mine]
-        return local[mine], graphs, SAMPLED_LOSS_WEIGHT * batch.size / (len(self.rows) * self.rows[graphs])
+        return local[mine], graphs, SAMPLED_LOSS_WEIGHT * place.size / (len(self.rows) * self.rows[graphs])
 
 
 @lru_cache(maxsize=8)
@@ -53,7 +54,9 @@ def reinforcement_loss(log_weights: Tensor, links: Tensor, advantages: Tensor) -
 
     log_weights: log A, (m, m). links: (g, m, s). advantages: (g,).
     """
-    chosen = log_weights.gather(1, links.transpose(0, 1).flatten(1)).unflatten(1, (len(links), -1))
+    nodes, candidates = log_weights.shape
+    row_starts = candidates * torch.arange(nodes, device=links.device)
+    chosen = take_rows(log_weights.flatten(), row_starts[:, None, None] + links.transpose(0, 1))
     return -(advantages * chosen.sum(dim=(0, 2))).mean()
 
 

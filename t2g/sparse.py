@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from t2g.fixed_point import from_fixed, to_fixed
+
 PRIOR_SQUARES = 1.0
 """Where Adagrad's sums start. A row's steps stay small until its gradients, summed over table rows, reach this."""
-ROWS_AT_ONCE = 512
-"""Few enough to stay in a CPU's cache."""
+CPU_ROWS_AT_ONCE = 512
+"""Few enough to stay in a CPU's cache. A GPU takes all of a step's rows at once."""
 
 
 class RowGradients(NamedTuple):
@@ -25,13 +27,12 @@ class RowGradients(NamedTuple):
     def summed_and_padded(self, table_rows: int) -> "RowGradients":
         """As `summed`, filled up to the old length with zeros for any rows, so that no shape depends on the data."""
         ordered, order = self.rows.sort(stable=True)
-        places = torch.arange(len(order), device=order.device)
         bags = (ordered.diff(prepend=ordered[:1]) != 0).cumsum(0)
-        starts = torch.searchsorted(bags, places)
-        sums = torch.nn.functional.embedding_bag(order, self.values, starts, mode="sum")
-        return RowGradients(
-            ordered[starts.clamp(max=len(order) - 1)].where(starts < len(order), places % table_rows), sums
-        )
+        # Integer atomics repeat exactly, and spread a hot id over the device. One thread would sum a whole bag.
+        terms = to_fixed(self.values[order])
+        sums = torch.zeros_like(terms).index_add_(0, bags, terms)
+        filling = torch.arange(len(order), device=order.device, dtype=ordered.dtype) % table_rows
+        return RowGradients(filling.index_put_((bags,), ordered), from_fixed(sums))
 
     def summed(self) -> "RowGradients":
         """The same gradient with each row once, in ascending order."""
@@ -72,11 +73,10 @@ class RowOptimizer(torch.optim.Optimizer):
 class RowAdagrad(RowOptimizer):
     """Adagrad with one sum of squares for each row."""
 
-    padded = False
-    """Rows may then repeat within a part too, and the host never waits for the device."""
-
-    def __init__(self, table: Tensor, lr: float) -> None:
+    def __init__(self, table: Tensor, lr: float, padded: bool = False) -> None:
+        """padded: rows may repeat within a part too, and the host never waits for the device."""
         super().__init__([table], {"lr": lr})
+        self.padded = padded
         self.state[table]["squares"] = table.new_full((len(table),), PRIOR_SQUARES)
 
     def update(self, table: Tensor, state: dict[str, Tensor], parts: list[RowGradients], rate: float) -> None:
@@ -97,9 +97,8 @@ class RowAdamW(RowOptimizer):
 
     def update(self, table: Tensor, state: dict[str, Tensor], parts: list[RowGradients], rate: float) -> None:
         gradients = _total(parts)
-        for rows, values in zip(
-            gradients.rows.long().split(ROWS_AT_ONCE), gradients.values.split(ROWS_AT_ONCE), strict=True
-        ):
+        at_once = CPU_ROWS_AT_ONCE if table.is_cpu else len(table)
+        for rows, values in zip(gradients.rows.long().split(at_once), gradients.values.split(at_once), strict=True):
             kept = [table, state["means"], state["squares"], state["touches"]]
             weights, means, squares, touches = own = [each.index_select(0, rows) for each in kept]
             touches += 1

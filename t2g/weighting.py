@@ -18,9 +18,12 @@ class TrainingLoss(nn.Module):
         self.target, self.by_class = target, bool(given)
         self.register_buffer("weights", torch.from_numpy(class_weights(given, target)), persistent=False)
 
+    def shifts(self) -> Tensor:
+        """What the weights add to each output."""
+        return self.weights.log().diff() if self.target.task == "binary" else self.weights.log()
+
     def forward(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """outputs: (..., outputs). labels: (...)."""
         if not self.by_class:
             return row_losses(outputs, labels, self.target)
-        shift = self.weights.log().diff() if self.target.task == "binary" else self.weights.log()
-        return row_losses(outputs + shift, labels, self.target) * self.weights[labels.long()]
+        return row_losses(outputs + self.shifts(), labels, self.target) * self.weights[labels.long()]

@@ -9,6 +9,8 @@ UNITS, READ = 8, 16
 """The attention has so many hidden units, and reads the first so many numbers of a vector."""
 PAIRS_AT_ONCE, PAIRS_KEPT = 1 << 17, 1 << 22
 """Past the second, the backward pass computes the attention again rather than keep it."""
+GPU_PAIRS_AT_ONCE, GPU_PAIRS_KEPT = 1 << 24, 1 << 25
+"""A CPU's block has to stay in its cache. A GPU's has to outlast its launches, and takes about 1 GB."""
 GAIN = 30.0
 """Products of two vectors' numbers are small."""
 
@@ -44,7 +46,8 @@ class Attention(nn.Module):
             sums, totals = embedding_bag(history[0], both, history[1], mode="sum").chunk(2, dim=1)
             return sums * totals.masked_fill(totals == 0, 1).pow(-power)
 
-        step = max(32, PAIRS_AT_ONCE // max(1, len(chosen)))
-        again = torch.is_grad_enabled() and len(chosen) * len(targets) > PAIRS_KEPT
+        at_once, kept = (PAIRS_AT_ONCE, PAIRS_KEPT) if chosen.is_cpu else (GPU_PAIRS_AT_ONCE, GPU_PAIRS_KEPT)
+        step = max(32, at_once // max(1, len(chosen)))
+        again = torch.is_grad_enabled() and len(chosen) * len(targets) > kept
         parts = zip(targets.split(step), other.split(step), strict=True)
         return torch.cat([checkpoint(block, *x, use_reentrant=False) if again else block(*x) for x in parts], dim=1)

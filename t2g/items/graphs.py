@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu
 
+from t2g.repeatable import take_rows
+
 RANK = 16
 
 
@@ -26,8 +28,8 @@ class FactorizedItemLinks(nn.Module):
         self.left, self.right = _weights(width, RANK), _weights(width, RANK)
 
     def forward(self, vectors: Tensor, items: Tensor, neighbours: Tensor) -> Tensor:
-        left = (vectors.index_select(0, items) @ self.left).relu()
-        right = (vectors @ self.right).relu().index_select(0, neighbours.flatten()).view(*neighbours.shape, RANK)
+        left = (take_rows(vectors, items) @ self.left).relu()
+        right = take_rows((vectors @ self.right).relu(), neighbours)
         return (right * left.unsqueeze(1)).sum(dim=2)
 
 
@@ -40,9 +42,7 @@ class AttentionLinks(nn.Module):
 
     def forward(self, vectors: Tensor, items: Tensor, neighbours: Tensor) -> Tensor:
         own, other = (vectors @ self.attention).unbind(1)
-        return leaky_relu(
-            own.index_select(0, items).unsqueeze(1) + other.index_select(0, neighbours.flatten()).view_as(neighbours)
-        )
+        return leaky_relu(take_rows(own, items).unsqueeze(1) + take_rows(other, neighbours))
 
 
 class Convolution(nn.Module):

@@ -17,9 +17,10 @@ from t2g.items.network import ItemNetwork, Nodes, Targets
 from t2g.items.options import ItemOptions
 from t2g.items.ranking import Ranker, RankScores
 from t2g.items.sampling import TargetSampler
+from t2g.learner import Learner
 from t2g.reward import SAMPLED_LOSS_WEIGHT, Probes, plan_probes, relative_rewards
 from t2g.sparse import RowAdamW, RowGradients
-from t2g.stepping import SteppedModule, scheduled
+from t2g.stepping import SteppedModule
 
 FEW_ITEMS = 2048
 
@@ -27,13 +28,14 @@ FEW_ITEMS = 2048
 class ItemModule(SteppedModule):
     options: ItemOptions
     network: ItemNetwork
-    precision_in_use, obstacle = "32", "the fused kernel is for tables"
+    precision_in_use = "32"
+    kernel_in_use = "torch"
 
     def __init__(self, data: TableDataModule, options: ItemOptions) -> None:
-        super().__init__()
         catalogue = Catalogue(data.dataset.folder)
-        self.options, self.rows = options, data.dataset.rows["train"]
-        self.network, self.scores = ItemNetwork(catalogue, options), RankScores()
+        super().__init__(Learner(ItemNetwork(catalogue, options)))
+        self.rows = data.dataset.rows["train"]
+        self.scores = RankScores()
         if options.precision == "32" or len(catalogue.items) <= FEW_ITEMS:
             self.network.double()  # rounding that depends on the workers then stays far below a float32's
         self.mean_size = catalogue.counts.sum() / self.rows
@@ -48,9 +50,13 @@ class ItemModule(SteppedModule):
         self.network.save(path)
 
     def configure_optimizers(self) -> Any:
+        if self.device.type == "cuda":
+            self.network.float()  # most GPUs take 32 to 64 times as long for float64
         options, dense = self.options, [each for each in self.network.parameters() if each is not self.network.table]
+        adam = torch.optim.Adam([{"params": dense}], options.learning_rate, fused=True)
         table = RowAdamW(self.network.table, options.embedding_learning_rate, options.weight_decay)
-        return scheduled([torch.optim.Adam([{"params": dense}], options.learning_rate, fused=True), table])
+        self.learner.use_optimizers(adam, table)
+        return [adam, table]
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """The network moves what it needs."""
@@ -66,16 +72,18 @@ class ItemModule(SteppedModule):
         return losses.double() / (sizes.double().clamp(min=1) * self.mean_size).sqrt()
 
     def training_step(self, batch: Users, batch_index: int) -> dict[str, Tensor]:
-        network, options = self.network, self.options
-        late = self.step >= options.pretraining * self.schedule_steps
+        network, options, learner = self.network, self.options, self.learner
+        late = self.step >= options.pretraining * learner.schedule_steps
         attends = network.attends or (network.attention is not None and late)
         items, weights = map(network.tensor, self.samplers[attends].draw(self.step))
         log_weights = network.log_adjacency(nodes := network.nodes(items))
         learned = options.item_graph == "table2graph"
         probes = plan_probes(batch.size, options.graphs if learned else 0)
         graph = None if log_weights is None else log_weights.detach().exp().requires_grad_(log_weights.requires_grad)
-        links = self._sample(graph.detach().double(), len(probes.rows)) if graph is not None and learned else None
-        dense = [each for each in self._dense(links=False) if each is not network.table]
+        links = None
+        if graph is not None and learned:
+            links = learner.sample_graphs(graph.detach().double(), len(probes.rows))
+        dense = [each for each in learner.network_weights if each is not network.table]
         dense += [graph] if graph is not None and graph.requires_grad else []
         network.zero_grad()
         total, probe_losses = self._backward(
@@ -83,18 +91,19 @@ class ItemModule(SteppedModule):
         )
 
         gradients = [torch.zeros_like(x, dtype=torch.float64) if x.grad is None else x.grad.double() for x in dense]
-        stop = total.new_tensor(self.wants_stop)
-        touched = self.exchange([total, probe_losses, stop, *gradients], [self._touched()])
+        stop = total.new_tensor(learner.wants_stop)
+        touched = learner.exchange([total, probe_losses, stop, *gradients], [self._touched()])
         results = {"loss": total / batch.size, "stop": stop}
-        self._check_finite(total + sum(part.values.sum() for part in touched))
+        learner.watch(total + sum(part.values.sum() for part in touched))
         for each, gradient in zip(dense, gradients, strict=True):
             each.grad = gradient.to(each.dtype) if attends or not self._is_attention(each) else None
         if log_weights is not None and links is not None:
             rewards = relative_rewards(*probe_losses)
-            results |= self._graph_backward(log_weights, gradients[-1], links, rewards, results["loss"])
+            results |= learner.graph_backward(log_weights, gradients[-1], links, rewards, results["loss"])
         elif log_weights is not None and log_weights.requires_grad:
             (log_weights.exp() * gradients[-1]).sum().backward()
-        self._update(touched)
+        learner.update(touched)
+        learner.check_finite()
         return results
 
     def _is_attention(self, weights: Tensor) -> bool:

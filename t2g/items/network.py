@@ -16,6 +16,7 @@ from data_pipeline.logs.lists import UNKNOWN, Lists
 from t2g.items.attention import Attention
 from t2g.items.graphs import AttentionLinks, Convolution, EvenLinks, FactorizedItemLinks, GatedUpdate
 from t2g.items.options import ItemOptions
+from t2g.repeatable import take_rows
 
 VERSION = 1
 DIRECT_GAIN = 10.0
@@ -102,7 +103,7 @@ class ItemNetwork(nn.Module):
 
     def targets(self, nodes: Nodes, weights: Tensor | None, links: Tensor | None = None) -> Targets:
         """weights: A, (t, K); or (t, s), of the sampled `links` (t, s)."""
-        own = nodes.rows.index_select(0, nodes.own)
+        own = take_rows(nodes.rows, nodes.own)
         vectors, neighbours, others = own, nodes.neighbours, nodes.others
         if links is not None:
             neighbours, others = neighbours.gather(1, links), others.gather(1, links)

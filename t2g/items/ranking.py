@@ -15,14 +15,17 @@ from t2g.items.network import DIRECT_GAIN, ItemNetwork, Targets
 
 CUT = 10
 TARGETS_AT_ONCE, CELLS_AT_ONCE = 4096, 1 << 24
+GPU_GROUPS = 16
+"""A GPU pays for launches before arithmetic, so where a CPU takes a few users at once, it takes this many times more."""
 
 
 class Ranker:
     def __init__(self, network: ItemNetwork) -> None:
         self.network, self.attends = network, network.attends
+        self.group_factor = 1 if network.bias.is_cpu else GPU_GROUPS
         self.users_at_once = int(np.clip(CELLS_AT_ONCE // network.items, 128, 4096))
         if self.attends and network.items > 2 * TARGETS_AT_ONCE:
-            self.users_at_once = 8  # their histories share few items, so more gain nothing
+            self.users_at_once = 8 * self.group_factor  # their histories share few items, so more gain nothing
 
     @cached_property
     @torch.no_grad()
@@ -64,7 +67,8 @@ class Ranker:
         """The score of each of the users' candidates."""
         scores, items = np.full(len(candidates.values), unknown, dtype=np.float32), self.network.items
         # A group pays for all pairs of its histories' items and its candidates, which in a small catalogue soon repeat.
-        step = self.users_at_once if items <= 2 * TARGETS_AT_ONCE else 2 if self.attends else 32
+        few_users = (2 if self.attends else 32) * self.group_factor
+        step = self.users_at_once if items <= 2 * TARGETS_AT_ONCE else few_users
         for users, own in self.groups(histories, step):
             wanted = candidates.take(users)
             if len(known := np.flatnonzero(wanted.values != UNKNOWN)):

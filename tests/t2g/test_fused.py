@@ -11,9 +11,9 @@ from lightning.pytorch import Trainer
 from data_pipeline import TableDataModule
 from data_pipeline.loader import BatchLoader
 from t2g import ModelOptions, Table2GraphModule
-from t2g.fused.rows import append_exactly
-from t2g.fused.step import Fused, FusedAdagrad, FusedTraining
-from t2g.fused.team import Team
+from t2g.backends.fused.rows import append_exactly
+from t2g.backends.fused.step import Fused, FusedAdagrad, FusedTraining
+from t2g.backends.fused.team import Team
 from t2g.reward import plan_probes
 from t2g.sparse import RowAdagrad, RowGradients
 from tests.tables import mixed_table, prepared, write_csv

@@ -6,7 +6,7 @@ import torch
 
 from data_pipeline.loader import BatchLoader
 from t2g import ModelOptions, Table2GraphClassifier
-from t2g.gradients import accumulate_gradients
+from t2g.backends.gradients import accumulate_gradients
 from t2g.layers import pair_products
 from t2g.models import MODELS
 from t2g.network import build_network

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from data_pipeline.devices import upload
 from data_pipeline.loader import Batch
 from t2g.graph import sampled_adjacency
 from t2g.network import Network
@@ -23,12 +24,6 @@ class Share(NamedTuple):
     probe_losses: Tensor
     """(2, g): on each sampled graph's rows, the loss of the dense graph and that of the sampled one."""
     touched: list[RowGradients]
-
-
-def _sent(values: np.ndarray, device: torch.device) -> Tensor:
-    """A copy from memory that is not pinned would make the host wait for the device."""
-    tensor = torch.from_numpy(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def accumulate_gradients(
@@ -51,12 +46,12 @@ def accumulate_gradients(
     own = len(rows)
 
     # A probe is one more tile: a copy of one of the worker's own, under a sampled graph.
-    tiles, graph_of, shares = probes.within(batch)
-    source, which, weights = (_sent(each, rows.device) for each in (tiles, graph_of, np.r_[np.ones(own), shares]))
+    tiles, graph_of, shares = probes.within(batch.place)
+    source, which, weights = (upload(each, rows.device) for each in (tiles, graph_of, np.r_[np.ones(own), shares]))
     rows, numbers, labels, present = (torch.cat([each, each[source]]) for each in (rows, numbers, labels, present))
 
     losses = torch.zeros_like(weights)
-    gradient_type = torch.float64 if dtype == torch.float32 else torch.float32
+    gradient_type = torch.float64 if dtype == torch.float32 and rows.is_cpu else torch.float32
     gradients = rows.new_empty(*rows.shape, network.embedding.table.shape[1], dtype=gradient_type)
     for chunk in chunks(len(rows), network.values_in_tile, rows.device):
         graphs = None if graph is None else for_each_tile(graph, max(0, min(own, chunk.stop) - chunk.start), dtype)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from t2g.fused import rows as table_rows
+from t2g.backends.fused import rows as table_rows
 
 Result = TypeVar("Result")
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from data_pipeline.loader import Batch
 from data_pipeline.order import TILE
 from data_pipeline.randomness import stream
-from t2g.fused import network as kernels
-from t2g.fused import rows as table_rows
-from t2g.fused.network import NODES, Loss, Sizes, Weights
-from t2g.fused.team import Room, Team
-from t2g.gradients import Share
+from t2g.backends.fused import network as kernels
+from t2g.backends.fused import rows as table_rows
+from t2g.backends.fused.network import NODES, Loss, Sizes, Weights
+from t2g.backends.fused.team import Room, Team
+from t2g.backends.gradients import Share
 from t2g.reward import Probes, plan_probes
 from t2g.sparse import RowAdagrad, RowGradients
 from t2g.weighting import TrainingLoss
@@ -30,7 +30,7 @@ def _flat(weights: Tensor) -> np.ndarray:
 
 class Fused:
     def __init__(self, network: Any) -> None:
-        """network: a Table2Graph that `choice.obstacle` allows."""
+        """network: a Table2Graph that `support.fused_fallback_reason` allows."""
         self.network, self.team, m, d = network, Team(), network.nodes, network.width
         self.sizes = Sizes(m, -(-m // NODES) * NODES, d, network.options.layers, network.outputs, (TILE + 1) * d)
         places = np.full(m, -1, np.int32)
@@ -73,9 +73,8 @@ class Fused:
 class FusedTraining(Fused):
     def __init__(self, network: Any, loss: TrainingLoss, counts: Tensor) -> None:
         super().__init__(network)
-        weights, target, strength = loss.weights.numpy(), network.schema.target, network.options.value_dropout
-        shift = np.diff(np.log(weights)) if target.task == "binary" else np.log(weights)
-        self.loss = Loss(TASKS[target.task], shift, weights)
+        strength = network.options.value_dropout
+        self.loss = Loss(TASKS[network.schema.target.task], loss.shifts().numpy(), loss.weights.numpy())
         self.chances = (strength / (strength + counts)).numpy() if strength else NO_DROPOUT[0]
         self._load_kernels()
 
@@ -89,7 +88,7 @@ class FusedTraining(Fused):
 
     def accumulate_gradients(self, batch: Batch, graph: Tensor, links: Tensor, probes: Probes, step: int) -> Share:
         network, s, target = self.network, self.sizes, self.network.schema.target
-        own, (source, which, probe_shares) = -(-len(batch.target) // TILE), probes.within(batch)
+        own, (source, which, probe_shares) = -(-len(batch.target) // TILE), probes.within(batch.place)
         sampled = np.zeros((len(probes.rows), s.columns, s.columns), np.float32)
         np.add.at(
             sampled,

@@ -10,7 +10,7 @@ import numpy as np
 from numba import njit
 
 from data_pipeline.order import TILE
-from t2g.fused.vectors import (
+from t2g.backends.fused.vectors import (
     LANES,
     WIDE,
     add_to,

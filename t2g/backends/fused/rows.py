@@ -6,8 +6,8 @@ import numpy as np
 
 from data_pipeline.order import TILE
 from data_pipeline.schema import RARE
-from t2g.fused.network import ZERO, kernel, part
-from t2g.fused.vectors import LANES, add_to, fma, load, prefetch, splat, store, total
+from t2g.backends.fused.network import ZERO, kernel, part
+from t2g.backends.fused.vectors import LANES, add_to, fma, load, prefetch, splat, store, total
 
 AHEAD = 16
 """How many rows ahead memory is asked for."""

@@ -1,0 +1,72 @@
+"""Which back end takes a run's steps."""
+
+import torch.distributed as dist
+
+from data_pipeline.errors import InputError
+from data_pipeline.order import worker_share
+from data_pipeline.progress import log
+from t2g.backends.backend import StepBackend
+from t2g.backends.reference import CompiledBackend, TorchBackend
+from t2g.backends.support import fused_fallback_reason, triton_fallback_reason
+from t2g.precision import choose_precision
+from t2g.table_learner import TableLearner
+
+KERNELS = ("auto", "torch", "compiled", "triton")
+
+
+def choose_backend(learner: TableLearner, kernel: str, rows: int, batch_size: int) -> StepBackend:
+    """kernel: as `--kernel`. rows: the table's training rows. All workers call this together, and choose alike."""
+    if kernel not in KERNELS:
+        raise InputError(f"kernel takes one of {', '.join(KERNELS)}, not {kernel!r}.")
+    precision = choose_precision(learner.options.precision, rows, learner.device)
+    backend: StepBackend | str
+    if kernel in ("torch", "compiled"):
+        backend = f"--kernel is {kernel}"
+    elif kernel == "triton" or learner.device.type == "cuda":
+        backend = _triton(learner, precision, batch_size, asked=kernel == "triton")
+    else:
+        backend = _fused(learner)
+    if isinstance(backend, StepBackend):
+        return backend
+    plain = (CompiledBackend if kernel == "compiled" else TorchBackend)(learner, precision)
+    plain.fallback_reason = backend
+    return plain
+
+
+def _fused(learner: TableLearner) -> StepBackend | str:
+    """The back end, or why it cannot be had."""
+    if reason := fused_fallback_reason(learner.network, learner.device):
+        return reason
+    from t2g.backends.fused.backend import FusedBackend
+
+    return FusedBackend(learner)
+
+
+def _triton(learner: TableLearner, precision: str, batch_size: int, asked: bool) -> StepBackend | str:
+    """The back end, or why it cannot be had. On a GPU it has to pass its self-check on every worker."""
+    on_gpu = learner.device.type == "cuda"
+    precision = precision if on_gpu else "32"
+    reason = triton_fallback_reason(learner.network, learner.device, training=True)
+    is_news = asked or not reason
+    if on_gpu and not reason:
+        from t2g.backends.self_check import check_triton
+
+        _, own_rows = worker_share(batch_size, 0, learner.exchange.workers)
+        reason = check_triton(learner.network.schema, learner.options, precision, learner.device, own_rows).failure
+    reason = _any_workers(reason, learner.exchange.workers)
+    if reason:
+        if is_news:
+            log.warning(f"plain PyTorch takes the steps: {reason}.")
+        return reason
+    from t2g.backends.triton.backend import TritonBackend
+
+    return TritonBackend(learner, precision)
+
+
+def _any_workers(reason: str | None, workers: int) -> str | None:
+    """Back ends exchange different messages, so one worker's failure has to hold for all."""
+    if workers == 1:
+        return reason
+    reasons: list[str | None] = [None] * workers
+    dist.all_gather_object(reasons, reason)
+    return next(filter(None, reasons), None)

@@ -1,0 +1,171 @@
+"""Before the Triton kernels train on a GPU, they take a few steps beside plain PyTorch, and are timed against it.
+
+The steps are those of a stand-in: the run's own shapes and options, with small vocabularies and random weights and
+rows. So the verdict costs the same for any table, and is the same when the run resumes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from data_pipeline.loader import Batches, BatchPlace
+from data_pipeline.schema import Schema
+from t2g.backends.backend import StepBackend
+from t2g.backends.reference import TorchBackend
+from t2g.exchange import Exchange
+from t2g.network import build_network
+from t2g.options import ModelOptions
+from t2g.table_learner import TableLearner
+
+STEPS = 3
+MOST_ROWS = 8192
+VOCABULARIES = (1, 30, 1000)
+"""The columns have these many values in turn, so that some ids are hot and some are rare."""
+FIRST_STEP = 100
+TOLERANCE = {"32": 0.02, "bf16": 0.2}
+"""Of each tensor's change, in norm. Rounding flips a few ReLUs, and a wrong kernel is off by about 1."""
+LONGEST_CAUSE = 200
+
+MakeBackend = Callable[[TableLearner, str], StepBackend]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How a back end did against plain PyTorch."""
+
+    failure: str | None = None
+    difference: float = 0.0
+    """The largest of any tensor's, as a share of its change."""
+    speedup: float = 0.0
+
+
+def one_line(error: Exception) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[-1].strip()[:LONGEST_CAUSE]}" if lines else type(error).__name__
+
+
+def check_triton(schema: Schema, options: ModelOptions, precision: str, device: torch.device, rows: int) -> Verdict:
+    """rows: one worker's in a step."""
+
+    def make(learner: TableLearner, precision: str) -> StepBackend:
+        from t2g.backends.triton.backend import TritonBackend
+
+        return TritonBackend(learner, precision)
+
+    return check_backend(make, StandIn(schema, options, device, min(rows, MOST_ROWS)), precision)
+
+
+def check_backend(make: MakeBackend, stand_in: "StandIn", precision: str) -> Verdict:
+    expected = stand_in.changes(stand_in.start(TorchBackend, "32"))
+    try:
+        candidate = stand_in.start(make, precision)
+        found = stand_in.changes(candidate)
+    except Exception as error:  # a compiler or a driver can raise anything
+        return Verdict(f"the kernel does not build or run ({one_line(error)})")
+
+    differences = {name: _difference(found[name], expected[name]) for name in expected}
+    worst = max(differences, key=differences.__getitem__)
+    if differences[worst] > TOLERANCE[precision]:
+        return Verdict(f"the kernel differs from plain PyTorch by {differences[worst]:.0%} in {worst}")
+
+    speedup = stand_in.seconds(stand_in.start(TorchBackend, precision)) / stand_in.seconds(candidate)
+    failure = f"the kernel takes {1 / speedup:.1f} times as long as plain PyTorch" if speedup < 1 else None
+    return Verdict(failure, differences[worst], speedup)
+
+
+def _difference(found: Tensor, expected: Tensor) -> float:
+    share = (found - expected).norm() / (expected.norm() + 1e-9)
+    return float(share.nan_to_num(nan=torch.inf, posinf=torch.inf))
+
+
+class StandIn:
+    """A seeded problem of a run's shape, on which any back end can start from the same state."""
+
+    def __init__(self, schema: Schema, options: ModelOptions, device: torch.device, rows: int) -> None:
+        features = tuple(
+            replace(feature, values=VOCABULARIES[i % len(VOCABULARIES)], buckets=0)
+            for i, feature in enumerate(schema.features)
+        )
+        self.schema = replace(schema, features=features)
+        # With the run's own rates, a run that is set to diverge would fail the check.
+        self.options = replace(options, seed=0, learning_rate=1e-4, embedding_learning_rate=0.01)
+        self.device = device
+        self.rows = rows
+        self.batches = self._random_batches().to(device)
+
+    def _random_batches(self) -> Batches:
+        """The last batch is a row short, so that its last tile is ragged."""
+        random = torch.Generator().manual_seed(0)
+        sizes = [self.rows] * (STEPS - 1) + [max(1, self.rows - 1)]
+        rows = sum(sizes)
+        target = self.schema.target
+        codes = [torch.randint(feature.codes, (rows,), generator=random) for feature in self.schema.features]
+        if target.classes:
+            # Labels far from what the model predicts give gradients that do not cancel.
+            labels = (torch.rand(rows, generator=random) ** 4 * len(target.classes)).floor()
+        else:
+            labels = target.restore(1 + torch.randn(rows, generator=random).double())
+        return Batches(
+            codes=torch.stack(codes, dim=1).int(),
+            numbers=torch.randn(rows, len(self.schema.numeric), generator=random),
+            target=labels.double(),
+            row=torch.arange(rows),
+            weight=2 * target.mean_weight * torch.rand(rows, 1, generator=random),
+            places=tuple(BatchPlace(0, size, size) for size in sizes),
+        )
+
+    def start(self, make: MakeBackend, precision: str) -> StepBackend:
+        random = torch.Generator().manual_seed(0)
+        network = build_network(self.schema, self.options)
+        network.embedding.table.data.normal_(0, 0.3, generator=random)
+        for name, weights in network.named_parameters():
+            if name.startswith("links."):
+                weights.data.normal_(0, 1, generator=random)
+        learner = TableLearner(network, torch.randint(1, 100, (len(network.embedding.table),), generator=random).float())
+        for module in (network, learner.average, learner.loss, learner.reward, learner.code_counts):
+            module.to(self.device)
+        learner.exchange = Exchange(alone=True)
+        learner.asynchronous = True
+        learner.step = FIRST_STEP
+        learner.schedule_steps = 3 * FIRST_STEP
+
+        backend = make(learner, precision)
+        backend.most_steps_at_once = STEPS
+        learner.make_optimizers(backend.table_optimizer)
+        # From zero, Adam's first steps are the gradients' signs, which rounding flips. From here they are linear.
+        for weights in (*learner.network_weights, *learner.graph_weights):
+            learner.dense_optimizer.state[weights] = {
+                "step": torch.tensor(float(FIRST_STEP), device=self.device),
+                "exp_avg": torch.zeros_like(weights),
+                "exp_avg_sq": torch.full_like(weights, 1e-2),
+            }
+        backend.start(self.rows)
+        return backend
+
+    def changes(self, backend: StepBackend) -> dict[str, Tensor]:
+        """What the steps report, and how far they move each weight."""
+        learner = backend.learner
+        tensors = dict(learner.network.named_parameters(prefix="network"))
+        tensors |= dict(learner.average.named_parameters(prefix="average"))
+        tensors["the table's sums of squares"] = learner.table_optimizer.state[learner.network.embedding.table][
+            "squares"
+        ]
+        before = {name: values.detach().double().clone() for name, values in tensors.items()}
+        results = backend.train(self.batches)
+        changes = {name: values.detach().double() - before[name] for name, values in tensors.items()}
+        changes["the loss"] = results["loss"].double()
+        if "reward" in results:
+            changes["the reward"] = results["reward"].double().exp()
+        return changes
+
+    def seconds(self, backend: StepBackend) -> float:
+        """The best of three calls, since the first may still be loading kernels."""
+        times = []
+        for _ in range(3):
+            started = perf_counter()
+            backend.train(self.batches)["loss"].cpu()
+            times.append(perf_counter() - started)
+        return min(times)

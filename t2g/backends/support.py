@@ -1,0 +1,72 @@
+"""Which models and devices the kernels can take. Asking loads neither Numba nor Triton unless the model fits."""
+
+import os
+from importlib import import_module
+
+import torch
+
+from t2g.network import Network
+from t2g.precision import has_fast_bf16
+
+MOST_FUSED_COLUMNS = 256
+"""Past this a tile outgrows a core's cache, and PyTorch's large products do as well."""
+MOST_TRITON_COLUMNS = 128
+MOST_TRITON_WIDTH = 64
+MOST_TRITON_LAYERS = 4
+MOST_TRITON_CLASSES = 64
+"""Past these a group of rows outgrows a multiprocessor's registers and shared memory."""
+
+
+def is_interpreted() -> bool:
+    """Whether Triton runs its kernels on the CPU, slowly, in NumPy."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def fused_fallback_reason(network: Network, device: torch.device) -> str | None:
+    """Why the fused CPU kernels cannot take this model, if they cannot."""
+    limits = {
+        "for CPUs": device.type == "cpu",
+        **_model_limits(network),
+        f"for a width that is a multiple of 16, and {MOST_FUSED_COLUMNS} columns at most": (
+            network.width % 16 == 0 and network.nodes <= MOST_FUSED_COLUMNS
+        ),
+        "for --precision 32": network.options.precision != "bf16",
+    }
+    return _first_reason("the fused kernel", limits, "Numba")
+
+
+def triton_fallback_reason(network: Network, device: torch.device, training: bool) -> str | None:
+    """The same for the Triton kernels."""
+    options = network.options
+    limits = {
+        "for GPUs": device.type == "cuda" or is_interpreted(),
+        **_model_limits(network),
+        f"for {MOST_TRITON_COLUMNS} columns at most": network.nodes <= MOST_TRITON_COLUMNS,
+        f"for a --width of {MOST_TRITON_WIDTH} at most": network.width <= MOST_TRITON_WIDTH,
+        f"for {MOST_TRITON_LAYERS} --layers at most": options.layers <= MOST_TRITON_LAYERS,
+        f"for {MOST_TRITON_CLASSES} classes at most": network.outputs <= MOST_TRITON_CLASSES,
+    }
+    if training:
+        multiplies_bf16 = device.type == "cuda" and has_fast_bf16(device)
+        limits["for --graph free --reward sampled"] = options.graph == "free" and options.reward == "sampled"
+        limits["for --precision 32 on this device"] = options.precision != "bf16" or multiplies_bf16
+    return _first_reason("the Triton kernel", limits, "Triton")
+
+
+def _model_limits(network: Network) -> dict[str, bool]:
+    is_small_network = network.options.hidden or network.embedding.curves
+    return {
+        "for --model table2graph": network.options.model == "table2graph",
+        "for --hidden 0 --waves 0, the defaults of a large table": not is_small_network,
+    }
+
+
+def _first_reason(kernel: str, limits: dict[str, bool], library: str) -> str | None:
+    for limit, kept in limits.items():
+        if not kept:
+            return f"{kernel} is {limit}"
+    try:
+        import_module(library.lower())
+    except ImportError as error:
+        return f"{kernel} needs {library} ({error})"
+    return None

@@ -1,0 +1,16 @@
+"""Sums in 64-bit fixed point. Integers add up to the same in any order, so a GPU may add them with atomics."""
+
+import torch
+from torch import Tensor
+
+ONE = 2.0**32
+"""So a sum resolves 2e-10, and reaches 2e9."""
+LARGEST_TERM = 2.0**30
+
+
+def to_fixed(values: Tensor) -> Tensor:
+    return (values * ONE).long()
+
+
+def from_fixed(sums: Tensor) -> Tensor:
+    return sums.to(torch.float32) / ONE

@@ -1,0 +1,33 @@
+"""Small problems for the Triton kernels. They run on a GPU if there is one, and otherwise under the interpreter."""
+
+import pytest
+import torch
+
+from data_pipeline.schema import Feature, Scale, Schema, Target
+from t2g.backends.self_check import StandIn
+from t2g.options import LARGE_ROWS, ModelOptions
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
+
+TARGETS = {
+    "binary": Target("y", "binary", classes=("no", "yes"), counts=(3, 1)),
+    "multiclass": Target("y", "multiclass", classes=("a", "b", "c"), counts=(5, 3, 2), mean_weight=1.5),
+    "regression": Target("y", "regression", mean=5e6, deviation=1000.0),
+}
+
+
+def problem(task="binary", numbers=2, categories=3, rows=70, **options):
+    """Its columns have 1, 30 and 1,000 values in turn, so ids repeat. Code 0, a missing value, is among them."""
+    features = [Feature(f"n{i}", f"n{i}", "number", scale=Scale()) for i in range(numbers)]
+    features += [Feature(f"c{i}", f"c{i}", "text") for i in range(categories)]
+    decided = ModelOptions(**options).for_table(LARGE_ROWS, len(features))
+    return StandIn(Schema(tuple(features), TARGETS[task]), decided, DEVICE, rows)
+
+
+def assert_close(found, expected, tolerance):
+    """Both are tensors by name. The tolerance is of each one's norm."""
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        assert (found[name] - values).norm() <= tolerance * values.norm() + 1e-9, name
