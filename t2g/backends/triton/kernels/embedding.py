@@ -39,7 +39,7 @@ def _load_numbers(
 
 
 @triton.jit
-def _entries(first_entries: tl.tensor, node: tl.tensor, nth: tl.constexpr, NODES: tl.constexpr) -> tuple:
+def _entries(first_entries: tl.tensor, node: tl.tensor, nth: tl.constexpr, NODES: tl.constexpr) -> tl.tuple:
     """Each node's nth entry, and whether it has one, both (nodes, 1)."""
     entry = tl.load(first_entries + node, mask=node < NODES, other=0) + nth
     end = tl.load(first_entries + node + 1, mask=node < NODES, other=0)

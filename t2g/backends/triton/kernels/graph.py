@@ -23,7 +23,7 @@ RESULT_FIELDS = tl.constexpr(len(RESULTS))
 
 
 @triton.jit
-def _edges(NODES: tl.constexpr, PADDED_NODES: tl.constexpr, SELF_LOOPS: tl.constexpr) -> tuple:
+def _edges(NODES: tl.constexpr, PADDED_NODES: tl.constexpr, SELF_LOOPS: tl.constexpr) -> tl.tuple:
     """Each cell's two nodes, and whether A may weigh it. A lone node keeps its edge to itself."""
     left = tl.arange(0, PADDED_NODES)[:, None]
     right = tl.arange(0, PADDED_NODES)[None, :]

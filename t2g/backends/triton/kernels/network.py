@@ -12,7 +12,7 @@ from t2g.backends.triton.kernels.plan import FIRST_ROW, describe_tile
 
 
 @triton.jit
-def _layer_cells(WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, LANES: tl.constexpr) -> tuple:
+def _layer_cells(WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
     """For a matrix (lanes, lanes): each cell's place in W, and whether it lies in a block of the diagonal."""
     lane = tl.arange(0, LANES)
     feature = lane % PADDED_WIDTH
@@ -29,7 +29,7 @@ def _load_layers(
     PADDED_WIDTH: tl.constexpr,
     LANES: tl.constexpr,
     PRODUCTS: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     cell, on_diagonal = _layer_cells(WIDTH, PADDED_WIDTH, LANES)
     loaded = ()
     for layer in tl.static_range(LAYERS):
@@ -39,7 +39,7 @@ def _load_layers(
 
 
 @triton.jit
-def _convolve(first: tl.tensor, graph: tl.tensor, weights: tuple, PRODUCTS: tl.constexpr) -> tuple:
+def _convolve(first: tl.tensor, graph: tl.tensor, weights: tl.tuple, PRODUCTS: tl.constexpr) -> tl.tuple:
     """X_k = X_0 + relu(A X_(k-1) W_k). Returns the last X, and for each layer X, X W and where the ReLU is open."""
     nodes = first
     inputs = ()
@@ -104,7 +104,7 @@ def _loss(
     class_weights: tl.tensor,
     TASK: tl.constexpr,
     OUTPUTS: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """As `weighting.TrainingLoss`: each row's loss, and its gradient by the outputs (PADDED_OUTPUTS, rows)."""
     if TASK == "regression":
         error = outputs - label[None, :]
@@ -208,28 +208,36 @@ def train_tiles(
     graphs += graph_number * PADDED_NODES * PADDED_NODES
     graph = operand(tl.load(graphs + node[:, None] * PADDED_NODES + node[None, :]), PRODUCTS)
     weights = _load_layers(layers, LAYERS, WIDTH, PADDED_WIDTH, LANES, PRODUCTS)
+    # From here on each buffer begins at this tile.
     first_input = tl.load(plan + FIRST_ROW) + source * TILE
+    labels += first_input
+    row_weights += first_input
     first_cell = tile * NODES * TILE * PADDED_WIDTH
+    first_nodes += first_cell
+    last_nodes += first_cell
+    node_gradients += first_cell
+    row_losses += tile * TILE
+    output_gradients += tile * TILE * OUTPUTS
 
     by_graph = tl.zeros((PADDED_NODES, PADDED_NODES), tl.float32)
     by_layers = ()
     for _layer in tl.static_range(LAYERS):
         by_layers += (tl.zeros((LANES, LANES), tl.float32),)
 
-    for first_row in range(0, TILE, ROW_GROUP):
+    for first_row in tl.range(0, TILE, ROW_GROUP, disable_licm=True):
         cell = (node[:, None] * TILE + first_row) * PADDED_WIDTH + tl.arange(0, LANES)[None, :]
-        first = tl.load(first_nodes + first_cell + cell, mask=is_node, other=0.0).to(tl.float32)
+        first = tl.load(first_nodes + cell, mask=is_node, other=0.0).to(tl.float32)
         last, inputs, messages, open_gates = _convolve(first, graph, weights, PRODUCTS)
-        tl.store(last_nodes + first_cell + cell, last, mask=is_node)
+        tl.store(last_nodes + cell, last, mask=is_node)
         outputs = _read_out(last, head, head_scale, bias, NODES, WIDTH, PADDED_WIDTH, OUTPUTS, PADDED_OUTPUTS)
 
         row = first_row + tl.arange(0, ROW_GROUP)
-        label = tl.load(labels + first_input + row, mask=row < rows, other=0.0)
-        row_weight = tl.load(row_weights + first_input + row, mask=row < rows, other=0.0)
+        label = tl.load(labels + row, mask=row < rows, other=0.0)
+        row_weight = tl.load(row_weights + row, mask=row < rows, other=0.0)
         loss, by_outputs = _loss(outputs, label, class_shifts, class_weights, TASK, OUTPUTS)
         by_outputs *= (tile_weight * row_weight)[None, :]
-        tl.store(row_losses + tile * TILE + row, loss * row_weight)
-        tl.store(output_gradients + (tile * TILE + row[None, :]) * OUTPUTS + output, by_outputs, mask=output < OUTPUTS)
+        tl.store(row_losses + row, loss * row_weight)
+        tl.store(output_gradients + row[None, :] * OUTPUTS + output, by_outputs, mask=output < OUTPUTS)
 
         by_nodes = tl.zeros((PADDED_NODES, LANES), tl.float32)
         for each in range(OUTPUTS):
@@ -247,7 +255,7 @@ def train_tiles(
             by_nodes = product(by_messages, tl.trans(weights[layer]), None, PRODUCTS)
             by_first += by_nodes
         by_layers = updated
-        tl.store(node_gradients + first_cell + cell, by_first, mask=is_node)
+        tl.store(node_gradients + cell, by_first, mask=is_node)
 
     layer_cell, on_diagonal = _layer_cells(WIDTH, PADDED_WIDTH, LANES)
     for layer in tl.static_range(LAYERS):

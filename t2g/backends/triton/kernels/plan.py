@@ -40,7 +40,7 @@ def read_float(field: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def describe_tile(plan: tl.tensor, tile: tl.tensor, own_tiles: tl.tensor) -> tuple:
+def describe_tile(plan: tl.tensor, tile: tl.tensor, own_tiles: tl.tensor) -> tl.tuple:
     """The tile of the batch that this one holds, its rows, its graph (0 is the whole one), and its weight in the loss.
 
     Tiles from `own_tiles` on are probes: copies of some of the others, under a sampled graph.
