@@ -1,0 +1,37 @@
+import subprocess
+import sys
+
+KERNEL = """
+import sys, time
+from pathlib import Path
+from numba.core.caching import IndexDataCacheFile
+from data_pipeline.kernel_cache import cached_kernel
+
+@cached_kernel()
+def double(x):
+    return x + x
+
+def race(own, other):
+    '''Both processes read the index before either writes it, unless a lock keeps one out.'''
+    save_index = IndexDataCacheFile._save_index
+
+    def slowly(self, overloads):
+        Path(own).touch()
+        deadline = time.monotonic() + 2
+        while not Path(other).exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        save_index(self, overloads)
+
+    IndexDataCacheFile._save_index = slowly
+"""
+
+
+def test_processes_that_compile_two_signatures_at_once_keep_both(tmp_path, monkeypatch):
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
+    (tmp_path / "doubling.py").write_text(KERNEL)
+    calls = ["race('a', 'b'); double(1)", "race('b', 'a'); double(0.5)"]
+    processes = [
+        subprocess.Popen([sys.executable, "-c", f"from doubling import *; {call}"], cwd=tmp_path) for call in calls
+    ]
+    assert [process.wait(120) for process in processes] == [0, 0]
+    assert len(list(tmp_path.glob("__pycache__/*.nbc"))) == 2
