@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
+from data_pipeline.kernel_cache import cached_kernel
 from data_pipeline.order import TILE
 from t2g.fused.vectors import (
     LANES,
@@ -28,7 +29,7 @@ from t2g.fused.vectors import (
 BINARY, MULTICLASS, REGRESSION = range(3)
 NODES, ACROSS, ROWS, DOTS = (4, 4, 8, 4) if WIDE else (4, 1, 4, 2)
 _mix_nodes, _mix_numbers, _dots = block_product(NODES, ACROSS), block_product(ROWS, 1), block_dots(DOTS)
-kernel: Any = njit(nogil=True, cache=True, error_model="numpy")
+kernel: Any = cached_kernel(nogil=True, error_model="numpy")
 part: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)  # type: ignore[call-overload]
 """For what only kernels call."""
 ZERO = np.float32(0)
