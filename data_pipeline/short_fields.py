@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
-from numba import njit
 from numba.cpython.unsafe.numbers import trailing_zeros
+
+from data_pipeline.kernel_cache import cached_kernel
 
 MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], dtype=np.uint64)
 NEWLINE, ONES, SIGNS = np.uint64(ord("\n")), np.uint64(0x0101010101010101), np.uint64(0x8080808080808080)
-kernel: Any = njit(nogil=True, cache=True)
+kernel: Any = cached_kernel(nogil=True)
 
 
 def short_columns(data: bytes, separator: str, rows: int, width: int) -> dict[int, tuple[pl.Series, np.ndarray]] | None:
