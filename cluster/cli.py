@@ -7,12 +7,12 @@ import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
-from importlib.metadata import version
 from typing import Any, NoReturn
 
 from cluster.commands import COMMANDS, Command
 from cluster.endings import JobFailed, JobStopped, ending_of, on_signals
 from cluster.settings import add_flags, parse_flags, parse_value, read_config
+from cluster.versions import installed_version
 from data_pipeline.errors import InputError, suggestion
 from data_pipeline.locations import location
 from data_pipeline.progress import log, show_notes
@@ -25,7 +25,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="t2g", description="Predict a column of a table, and learn a graph over the other columns.")
-    parser.add_argument("--version", action="version", version=f"table2graph {version('table2graph')}")
+    parser.add_argument("--version", action="version", version=f"table2graph {installed_version()}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in COMMANDS.items():
         sub = subparsers.add_parser(name, help=command.help, description=command.help, allow_abbrev=False)
