@@ -1,8 +1,18 @@
 # For Ray's cluster launcher, on AWS. UNTESTED: it matches Ray's schema, but no cluster has been started from it.
-# From the clone's root, after replacing the names in capitals:
+#
+# Replace the names in capitals:
+#   AMI             an Ubuntu image in your region with Docker, NVIDIA's container toolkit and driver 580 or later, such
+#                   as a current Deep Learning Base AMI. Ray's default is an Ubuntu 18.04 image, too old for torch.
+#   WORKER_PROFILE  an instance profile whose role can read and write the bucket.
+#   HEAD_PROFILE    one whose role can also start EC2 instances, and has iam:PassRole on the workers' role. The role
+#                   that Ray makes by default lacks that, so it cannot start these workers.
+#
+# Then, from the clone's root. `ray up` returns once the head is up, and the doctor waits for the workers to install:
 #   ray up docs/examples/ray-cluster.yaml
-#   ray exec docs/examples/ray-cluster.yaml 't2g train s3://BUCKET/dataset --out s3://BUCKET/run \
-#       --launcher ray --address auto --nodes 2 --workers 4 --cpus-per-worker 8'
+#   JOB='--launcher ray --address auto --nodes 2 --gpus 4 --cpus-per-worker 8 --wait-minutes 40'
+#   ray exec docs/examples/ray-cluster.yaml "t2g doctor --out s3://BUCKET $JOB"
+#   ray exec docs/examples/ray-cluster.yaml "t2g train s3://BUCKET/dataset --out s3://BUCKET/run $JOB"
+#   ray down docs/examples/ray-cluster.yaml
 cluster_name: table2graph
 max_workers: 2
 provider:
@@ -19,18 +29,20 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.xlarge
+      ImageId: AMI
+      IamInstanceProfile: {Name: HEAD_PROFILE}
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
   gpus:
-    min_workers: 0
+    # The workers stay, and are paid for, until `ray down`.
+    min_workers: 2
     max_workers: 2
-    resources: {}
+    resources: {CPU: 48, GPU: 4}
     node_config:
       InstanceType: g5.12xlarge
+      ImageId: AMI
+      IamInstanceProfile: {Name: WORKER_PROFILE}
       BlockDeviceMappings: *disk
-      InstanceMarketOptions: {MarketType: spot}
-      # Ray gives only the head a role that can reach S3.
-      IamInstanceProfile: {Name: A_PROFILE_THAT_CAN_READ_AND_WRITE_THE_BUCKET}
 file_mounts:
   /home/ray/table2graph: .
 rsync_exclude: ["**/.git", "**/.venv"]
