@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CPU_TORCH := torch==2.13.0
+TESTED_TORCH := torch==2.13.0
+# auto, cpu, or one of PyTorch's CUDA variants, such as cu126. Any but auto replaces the build that is there.
+TORCH_BACKEND ?= auto
 
 .PHONY: setup demo test lint wheel benchmarks
 
@@ -25,15 +27,27 @@ wheel: $(VENV)/.dev
 
 benchmarks: $(VENV)/.benchmarks
 
-# Linux's default torch brings gigabytes of CUDA libraries. With no GPU, take the CPU build: from pip's own sources
-# if they have it, and otherwise through uv, which knows where PyTorch publishes it.
+# Linux's default torch brings gigabytes of CUDA libraries, so it is taken only where GPUs are in reach: on this
+# machine, or on the SLURM cluster whose login node this is. uv knows where PyTorch publishes its other builds.
+GPUS_IN_REACH = nvidia-smi -L >/dev/null 2>&1 || timeout 20 sinfo --noheader --format=%G 2>/dev/null | grep -q gpu
+UV_INSTALL = $(BIN)/pip install -q uv && $(BIN)/uv pip install --python $(BIN)/python --reinstall-package torch
+
+ifeq ($(TORCH_BACKEND),auto)
+BACKEND = $(shell if [ "$$(uname -s)" != Linux ] || $(GPUS_IN_REACH); then echo default; else echo cpu; fi)
+else
+BACKEND = $(TORCH_BACKEND)
+.PHONY: $(VENV)/.torch
+endif
+
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	@if [ "$$(uname -s)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
-		echo "No GPU here, so installing the CPU build of torch."; \
-		$(BIN)/pip install -q '$(CPU_TORCH)+cpu' 2>/dev/null || { \
-			$(BIN)/pip install -q uv && $(BIN)/uv pip install --python $(BIN)/python --torch-backend cpu '$(CPU_TORCH)'; }; \
-	fi
+	@backend=$(BACKEND); case $$backend in \
+	default) ;; \
+	cpu) echo "Installing the CPU build of torch. For GPUs on other nodes, run: make setup TORCH_BACKEND=cu130"; \
+		$(BIN)/pip install -q '$(TESTED_TORCH)+cpu' 2>/dev/null || \
+		{ $(UV_INSTALL) --torch-backend cpu '$(TESTED_TORCH)'; } ;; \
+	*) $(UV_INSTALL) --torch-backend $$backend '$(TESTED_TORCH)' ;; \
+	esac
 	@touch $@
 
 $(VENV)/.product: pyproject.toml | $(VENV)/.torch
