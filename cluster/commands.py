@@ -7,11 +7,13 @@ from typing import Any
 
 from cluster import job, submission, summaries
 from cluster.configuration import Configuration
+from cluster.doctor.options import DoctorLaunchOptions, DoctorOptions
+from cluster.doctor.report import describe_checks
+from cluster.gpus.wheels import require_gpu_build
 from cluster.launchers.choice import launched
 from cluster.launchers.local import Launcher
-from cluster.launchers.membership import is_restart
 from cluster.launchers.options import LaunchOptions
-from cluster.models import ModelChoice, unused_by
+from cluster.models import FHIM, ModelChoice, unused_by
 from cluster.options import (
     DemoOptions,
     EvaluateOptions,
@@ -22,7 +24,7 @@ from cluster.options import (
     TrainOptions,
 )
 from cluster.run_folder import RUN_FILE
-from cluster.settings import build
+from cluster.settings import build, parse_value
 from cluster.status import status
 from cluster.sweep.options import SweepOptions
 from cluster.sweep.table import describe_sweep
@@ -77,12 +79,19 @@ def _generate(values: Values) -> dict[str, Any]:
     return {"out": str(out), "rows": options.rows, "target": KINDS[name].target, "pairs": KINDS[name].pairs}
 
 
-def _launching(values: Values) -> LaunchOptions:
-    options = build(LaunchOptions, values)
+def _launching(values: Values, kind: type[LaunchOptions] = LaunchOptions) -> LaunchOptions:
+    options = build(kind, values)
     options.warn_of_unused()
-    if options.gpu_count:
-        values.setdefault("workers", options.gpu_count)
+    options.apply_gpus(values)
     return options
+
+
+def _check_gpus(config: Configuration, values: Values, launching: LaunchOptions) -> None:
+    """What can be told before a job starts. A batch job runs this very Python, perhaps after hours in the queue."""
+    if config.model.model == FHIM and values.get("device") == "gpu":
+        log.warning(f"--model {FHIM} trains on CPUs, so the GPUs stay idle.")
+    if config.training.device == "gpu" and launching.launcher == "slurm" and not launching.dry_run:
+        require_gpu_build()
 
 
 def _prepare(values: Values) -> dict[str, Any] | None:
@@ -94,6 +103,8 @@ def _prepare(values: Values) -> dict[str, Any] | None:
         build(PrepareOptions, values),
         _launching(values),
     )
+    if launching.gpu_count:
+        log.warning("--gpus has no effect on prepare.")
     if launching.launcher == "slurm":
         return submission.submit_preparation(sources, out, preparing, launching)
 
@@ -109,11 +120,12 @@ def _train(values: Values) -> dict[str, Any] | None:
     config, out, tracking = Configuration.of(_sources(values), values), _out(values), build(TrackingOptions, values)
     for name in sorted(unused_by(config.model.model) & values.keys()):
         log.warning(f"{flag(name)} has no effect with --model {config.model.model}.")
+    _check_gpus(config, values, launching)
     if launching.launcher == "slurm":
         return submission.submit_training(out, config, launching, tracking)
 
     def work(launcher: Launcher) -> dict[str, Any]:
-        again = is_restart() and (out / RUN_FILE).exists()
+        again = launcher.restarted and (out / RUN_FILE).exists()
         result = job.resume(out, {}, launcher) if again else job.train(out, config, launcher)
         track(out, tracking)
         return result
@@ -124,10 +136,12 @@ def _train(values: Values) -> dict[str, Any] | None:
 def _resume(values: Values) -> dict[str, Any] | None:
     launching, run, workers = _launching(values), location(values["run"]), build(ResumeOptions, values).workers
     tracking = build(TrackingOptions, values)
+    if launching.launcher != "local":
+        config = Configuration.load(run).changed(values)
+        workers = config.training.workers
+        _check_gpus(config, values, launching)
     if launching.launcher == "slurm":
         return submission.submit_resumption(run, values, launching, tracking)
-    if launching.launcher == "ray":
-        workers = Configuration.load(run).changed(values).training.workers
 
     def work(launcher: Launcher) -> dict[str, Any]:
         result = job.resume(run, values, launcher)
@@ -143,10 +157,20 @@ def _sweep(values: Values) -> dict[str, Any] | None:
 
     launching = build(LaunchOptions, values)
     launching.warn_of_unused(besides=("cpus_per_worker", "max_restarts"))
+    launching.apply_gpus(values, sets_workers=False)
     asked = _out(values), Definition(_sources(values), values), launching, build(TrackingOptions, values)
     if launching.launcher == "slurm":
         return allocation.submit_sweep(*asked)
     return allocation.take_part(*asked) if allocation.in_allocation() else driver.sweep(*asked)
+
+
+def _doctor(values: Values) -> dict[str, Any] | None:
+    from cluster.doctor.examination import doctor
+
+    launching = _launching(values, DoctorLaunchOptions)
+    folder = _out(values) if "out" in values else Path()
+    as_json = parse_value("json", bool, values.get("json", False))
+    return doctor(folder, build(DoctorOptions, values), launching, as_json)
 
 
 def _evaluate(values: Values) -> dict[str, Any]:
@@ -277,5 +301,12 @@ COMMANDS = {
         {},
         {"run": _RUN},
         ("DIR", "a new or empty folder"),
+    ),
+    "doctor": Command(
+        "tell within a minute whether a job with these flags would run, and what to mend if not",
+        _doctor,
+        describe_checks,
+        {"the job": DoctorOptions, "launching": DoctorLaunchOptions},
+        out=("DIR", "where the runs will go, which all nodes must share (default: the working directory)"),
     ),
 }

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.configuration import Configuration
-from cluster.devices import count_gpus
+from cluster.devices import count_gpus, idle_gpus_fault
 from cluster.explanation import explain
 from cluster.job import train
 from cluster.launchers.local import Launcher
@@ -13,6 +13,7 @@ from cluster.launchers.options import LaunchOptions
 from cluster.options import DemoOptions, ExplainOptions, PredictOptions, TrainOptions
 from cluster.prediction import predict
 from data_pipeline.options import PrepareOptions, ReadOptions
+from data_pipeline.progress import log
 from data_pipeline.storage import new_folder
 from data_pipeline.synthetic import KINDS, generate
 from t2g.options import ModelOptions
@@ -25,6 +26,8 @@ NEW_ROWS = 1000
 def demo(out: Path | None, options: DemoOptions) -> dict[str, Any]:
     if out is None:
         out = next(path for n in count(1) if not (path := Path("t2g-demo" + f"-{n}" * (n > 1))).exists())
+    if fault := idle_gpus_fault():
+        log.warning(fault)
     kind, seed = KINDS["clicks"], options.seed
     clicks, new, run, predictions = (out / name for name in ("clicks.csv", "new.csv", "run", "predictions.csv"))
     with new_folder(out):

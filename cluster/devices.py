@@ -1,16 +1,22 @@
 """What this machine has to train on."""
 
+import json
 import os
+import socket
 import subprocess
 import sys
-from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
+from dataclasses import dataclass
 
 from cluster.endings import JobFailed
+from cluster.gpus.nvidia import gpus_are_hidden, installed_gpus
+from cluster.gpus.wheels import cpu_build_fault, require_gpu_build, torch_build
 from data_pipeline.errors import InputError
+from data_pipeline.progress import log
 
 MOST_CPU_WORKERS = 16
 """Or one for each core, if that is more. Each holds the whole model."""
+SECONDS_TO_PROBE = 600
+SLURM_GPU_VARIABLES = ("SLURM_GPUS_ON_NODE", "SLURM_STEP_GPUS")
 
 
 def cores() -> int:
@@ -22,28 +28,72 @@ def python_environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
 
 
-def count_gpus() -> int:
-    """Asked of another process, so that the one that waits for the workers never loads torch."""
-    with suppress(PackageNotFoundError):
-        if version("torch").endswith("+cpu"):
-            return 0
-    probe = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-    answer = subprocess.run(probe, capture_output=True, text=True, env=python_environment(), check=False)
+@dataclass(frozen=True)
+class Probe:
+    """The GPUs that torch sees, and why it cannot compute on the first, if it cannot."""
+
+    count: int = 0
+    fault: str | None = None
+
+
+def probe_gpus(seconds: float = SECONDS_TO_PROBE) -> Probe:
+    """Asked of another process, so that the one that waits for the workers holds neither torch nor a GPU."""
+    if not torch_build().has_gpu_support:
+        return Probe()
+    command = [sys.executable, "-P", "-m", "cluster.gpus.probe"]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, env=python_environment(), timeout=seconds)
+    except subprocess.TimeoutExpired:
+        raise JobFailed(f"torch opened no GPU in {seconds:.0f} s. Check nvidia-smi, or raise --wait-minutes.") from None
     if answer.returncode:
-        raise JobFailed(f"torch does not load:\n{answer.stderr.strip()}")
-    return int(answer.stdout.split()[-1])
+        raise JobFailed(f"torch does not load. Install it again. Its last words were:\n{answer.stderr.strip()}")
+    return Probe(**json.loads(answer.stdout.splitlines()[-1]))
 
 
-def choose_device(asked: str, workers: int) -> str:
-    """'cpu' or 'gpu'."""
-    gpus = 0 if asked == "cpu" else count_gpus()
-    if not gpus and asked != "gpu":
-        if workers > (most := max(MOST_CPU_WORKERS, cores())):
-            raise InputError(f"--workers {workers} is past this machine's limit of {most} CPU processes.")
-        return "cpu"
-    if workers > gpus:
+def count_gpus() -> int:
+    """Those that torch can use."""
+    probe = probe_gpus()
+    return 0 if probe.fault else probe.count
+
+
+def allocated_gpus() -> bool:
+    """Whether SLURM has set GPUs aside for this process, and the user has not hidden them."""
+    return any(os.environ.get(name) for name in SLURM_GPU_VARIABLES) and not gpus_are_hidden()
+
+
+def idle_gpus_fault() -> str | None:
+    """What to say where the machine has GPUs and torch is a CPU build."""
+    build = torch_build()
+    if build.has_gpu_support or gpus_are_hidden():
+        return None
+    gpus = installed_gpus()
+    return cpu_build_fault(socket.gethostname(), build.version, gpus) if gpus else None
+
+
+def choose_device(asked: str, workers: int, seconds: float = SECONDS_TO_PROBE) -> str:
+    """'cpu' or 'gpu'. GPUs that were asked for, of us or of SLURM, are never replaced by CPUs."""
+    if asked == "cpu":
+        return _on_cpus(workers)
+    required = asked == "gpu" or allocated_gpus()
+    if required:
+        require_gpu_build()
+    probe = probe_gpus(seconds)
+    if not probe.count and not required:
+        if fault := idle_gpus_fault():
+            log.warning(fault)
+        return _on_cpus(workers)
+    if probe.fault:
+        raise InputError(probe.fault)
+    if workers > probe.count:
         raise InputError(
-            f"there are more workers ({workers}) than GPUs ({gpus}), and each needs its own. "
+            f"there are more workers ({workers}) than GPUs ({probe.count}), and each needs its own. "
             "Lower --workers, or pass --device cpu."
         )
     return "gpu"
+
+
+def _on_cpus(workers: int) -> str:
+    most = max(MOST_CPU_WORKERS, cores())
+    if workers > most:
+        raise InputError(f"--workers {workers} is past this machine's limit of {most} CPU processes.")
+    return "cpu"

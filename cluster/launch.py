@@ -1,6 +1,5 @@
 """Start one node's workers, pass signals on to them, and leave none behind."""
 
-import ipaddress
 import json
 import os
 import signal
@@ -15,17 +14,11 @@ from tempfile import TemporaryDirectory
 
 from cluster.devices import cores, python_environment
 from cluster.endings import FAILED, SIGNALLED, STOP_SIGNALS, Ending, first_cause, insisted
-from cluster.plan import Plan, Seat
+from cluster.network import ON_LOOPBACK
+from cluster.plan import JobPlan, Seat
 
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 256 << 20}
 """With glibc's defaults every large tensor is mapped and unmapped, which costs more than the arithmetic on it."""
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback
-    except OSError:
-        return False
 
 
 def free_port() -> int:
@@ -40,15 +33,13 @@ def worker_environment(workers: int, seat: Seat) -> dict[str, str]:
     fixed = {"RANK": str(seat.rank), "LOCAL_RANK": str(seat.local_rank)}
     if seat.threads:
         fixed["OMP_NUM_THREADS"] = str(seat.threads)
-    if seat.host is None or is_loopback(seat.host):
-        fixed |= dict.fromkeys(
-            ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo0" if sys.platform == "darwin" else "lo"
-        )
+    if seat.host is None:
+        fixed |= ON_LOOPBACK  # a local run listens nowhere else
     return defaults | python_environment() | fixed
 
 
 def run_workers(
-    plan: Plan, first: Seat, count: int, signals: list[int], abandoned: Callable[[], bool] = bool, notes: int = 2
+    plan: JobPlan, first: Seat, count: int, signals: list[int], abandoned: Callable[[], bool] = bool, notes: int = 2
 ) -> Ending:
     """Returns when all have ended, one has failed, or `abandoned` says so.
 
@@ -80,16 +71,8 @@ def run_workers(
     return first_cause(_ending(first.rank + i, *each) for i, each in enumerate(zip(codes, reports, strict=True)))
 
 
-def _start(plan: Plan, seat: Seat, scratch: str, notes: int) -> subprocess.Popen:
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "cluster.worker",
-        json.dumps(asdict(plan)),
-        json.dumps(asdict(seat)),
-        scratch,
-    ]
+def _start(plan: JobPlan, seat: Seat, scratch: str, notes: int) -> subprocess.Popen:
+    command = [sys.executable, "-P", "-m", "cluster.worker", plan.to_json(), json.dumps(asdict(seat)), scratch]
     environment = worker_environment(plan.workers, seat)
     # The worker inherits this mask, so that a signal waits until it has its handlers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -105,6 +88,8 @@ def _ending(rank: int, code: int | None, report: bytes) -> Ending:
         return Ending(**json.loads(report))
     if code is None:
         return Ending(FAILED, f"worker {rank} was ended, since another part of the job had gone.", unexplained=True)
+    if code - SIGNALLED in STOP_SIGNALS:
+        return Ending(code)
     if code < 0:
         hint = " Did the machine run out of memory?" if code == -signal.SIGKILL else ""
         return Ending(FAILED, f"worker {rank} died of {signal.Signals(-code).name}.{hint}")

@@ -21,9 +21,7 @@ from data_pipeline.storage import replacing, write_record
 
 
 def _script(run: Path, training: JobOptions, options: LaunchOptions, tracking: TrackingOptions) -> str:
-    if 0 < options.gpu_count < training.workers:
-        raise InputError(f"there are more workers ({training.workers}) than --gpus, and each needs its own.")
-    gpus = options.gpus if options.gpu_count else str(training.workers) if training.device == "gpu" else None
+    gpus = slurm.gpu_request(options, training.workers, training.device)
     arguments = ["resume", absolute(run), f"--wait-minutes={options.wait_minutes:g}"]
     arguments += as_flags(TrackingOptions, {name: value for name, value in asdict(tracking).items() if value})
     return slurm.sbatch_script(arguments, options, options.nodes or 1, training.workers, gpus)

@@ -13,9 +13,10 @@ from pathlib import Path
 from threading import Thread
 from types import ModuleType
 
+from cluster.doctor.worker import examine
 from cluster.endings import STOP_SIGNALS, Ending, JobStopped, ending_of, on_signals
 from cluster.models import FHIM
-from cluster.plan import Plan, Seat
+from cluster.plan import DoctorPlan, JobPlan, Plan, Seat, read_plan
 from data_pipeline.progress import show_notes
 
 LONGEST_MESSAGE = 5000
@@ -40,7 +41,15 @@ def load_training(plan: Plan) -> ModuleType:
     return sys.modules[name]
 
 
-def main(plan: Plan, seat: Seat, scratch: Path) -> Ending:
+def _work(plan: JobPlan, seat: Seat, scratch: Path, signals: list[int]) -> None:
+    if isinstance(plan, Plan):
+        load_training(plan).train_worker(plan, seat, scratch, signals)
+    else:
+        assert isinstance(plan, DoctorPlan)
+        examine(plan, seat, scratch, signals)
+
+
+def main(plan: JobPlan, seat: Seat, scratch: Path) -> Ending:
     signals: list[int] = []
     # This process is outside the terminal's foreground group, and still draws the progress bar.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
@@ -49,7 +58,7 @@ def main(plan: Plan, seat: Seat, scratch: Path) -> Ending:
     with on_signals(signals.append):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         try:
-            load_training(plan).train_worker(plan, seat, scratch, signals)
+            _work(plan, seat, scratch, signals)
             return Ending()
         except (Exception, JobStopped) as error:
             return ending_of(error, f"worker {seat.rank}")
@@ -60,7 +69,7 @@ if __name__ == "__main__":
     os.dup2(2, 1)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
-    ending = main(Plan(**json.loads(sys.argv[1])), Seat(**json.loads(sys.argv[2])), Path(sys.argv[3]))
+    ending = main(read_plan(sys.argv[1]), Seat(**json.loads(sys.argv[2])), Path(sys.argv[3]))
     os.write(report, json.dumps(asdict(replace(ending, message=ending.message[-LONGEST_MESSAGE:]))).encode())
     # After a failure, an orderly exit could wait for ever on the connections to the other workers.
     sys.stderr.flush()

@@ -7,25 +7,26 @@ from typing import Any
 from cluster.launchers.local import Launcher
 from cluster.launchers.membership import membership
 from cluster.launchers.options import LaunchOptions
+from cluster.launchers.ray_cluster import GiveUp, connected, exit_at_once
 from data_pipeline.errors import InputError
 
 Work = Callable[[Launcher], dict[str, Any]]
 
 
-def launched(options: LaunchOptions, folder: Path, workers: int, work: Work) -> dict[str, Any] | None:
+def launched(
+    options: LaunchOptions, folder: Path, workers: int, work: Work, give_up: GiveUp = exit_at_once
+) -> dict[str, Any] | None:
     """None in a process that only follows another. workers: the most that a private Ray cluster has to hold."""
     if options.launcher == "ray":
-        from cluster.launchers.ray_cluster import connected
-
         address = options.ray_address()
         if not address and (options.nodes or 1) > 1:
             raise InputError("a private Ray cluster has one node. Name a larger one with --address.")
-        with connected(address, workers * (options.cpus_per_worker or 1)):
+        with connected(address, workers * (options.cpus_per_worker or 1), give_up=give_up):
             from cluster.launchers.ray_launcher import RayLauncher
 
             return work(RayLauncher(options, private=not address))
     if member := membership():
         from cluster.launchers.joined import JoinedLauncher
 
-        return JoinedLauncher(options, member).take_part(folder, work)
+        return JoinedLauncher(options, member, folder).take_part(work)
     return work(Launcher(options))

@@ -17,11 +17,12 @@ import torch.distributed as dist
 from cluster.devices import choose_device
 from cluster.endings import FAILED, Ending, JobFailed, JobStopped, ending_of, first_cause, on_signals
 from cluster.launch import run_workers
+from cluster.launchers.attempts import join_attempt
 from cluster.launchers.local import Launcher
 from cluster.launchers.membership import Membership
 from cluster.launchers.options import LaunchOptions
 from cluster.options import JobOptions
-from cluster.plan import Layout, Plan, Seat
+from cluster.plan import JobPlan, Layout, Seat, read_plan
 from data_pipeline.errors import InputError
 from data_pipeline.locations import absolute
 from data_pipeline.progress import log, show_notes
@@ -31,9 +32,12 @@ SECONDS_TO_REPORT = 5
 
 
 class JoinedLauncher(Launcher):
-    def __init__(self, options: LaunchOptions, member: Membership) -> None:
+    """One process's part in the job. folder: what the job writes, as this process names it."""
+
+    def __init__(self, options: LaunchOptions, member: Membership, folder: Path) -> None:
         super().__init__(options)
         self.member = member
+        self.folder = folder
         if member.rank:
             show_notes(logging.CRITICAL if member.local_rank else logging.ERROR)
         serves, timeout = member.rank == 0 and not member.hosted, timedelta(minutes=options.wait_minutes)
@@ -44,8 +48,9 @@ class JoinedLauncher(Launcher):
         except dist.DistError as error:
             cause = str(error).splitlines()[0]
             raise JobFailed(f"the job cannot meet at {member.host}:{member.port}: {cause} Set MASTER_PORT.") from None
-        # torchrun's store outlives a restart.
-        self.store = dist.PrefixStore(f"t2g-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        attempt = join_attempt(store, member, absolute(folder), timeout.total_seconds())
+        self.store = attempt.store
+        self.restarted = attempt.restarted
 
     def _reach(self, seconds: float) -> None:
         """Waits here, since torch's own wait cannot be interrupted."""
@@ -61,10 +66,10 @@ class JoinedLauncher(Launcher):
                     ) from None
             time.sleep(0.2)
 
-    def take_part(self, run: Path, lead: Callable[[Launcher], dict[str, Any]]) -> dict[str, Any] | None:
+    def take_part(self, lead: Callable[[Launcher], dict[str, Any]]) -> dict[str, Any] | None:
         """Every process ends with the leader's exit status. Only the leader has a result."""
         if self.member.rank:
-            self._follow(run).check()
+            self._follow().check()
             return None
         outcome = Ending()
         try:
@@ -84,16 +89,16 @@ class JoinedLauncher(Launcher):
             raise InputError(f"--nodes is {self.options.nodes}, but the job was started on {member.nodes}.")
         if member.processes == member.nodes:
             workers, size = training.workers, training.workers * member.nodes
-            device = choose_device(training.device, workers)
+            device = choose_device(training.device, workers, self.options.wait_seconds)
         else:
             workers, size = -(-member.processes // member.nodes), member.processes
-            device = choose_device(training.device, 1)
+            device = choose_device(training.device, 1, self.options.wait_seconds)
             if training.workers not in (1, workers):
                 log.info(f"each of the job's {size} processes is one worker, so --workers is left aside.")
         return Layout(nodes=member.nodes, workers=workers, size=size, device=device)
 
-    def run(self, plan: Plan) -> Ending:
-        self._put("plan", plan)
+    def run(self, plan: JobPlan) -> Ending:
+        self.store.set("plan", plan.to_json())
         endings = [self._work(plan)]
         with suppress(dist.DistError), on_signals(bool):
             keys = [f"ending/{rank}" for rank in range(1, self.member.processes)]
@@ -102,7 +107,7 @@ class JoinedLauncher(Launcher):
                 endings += [Ending(**self._get(key)) for key in keys if self.store.check([key])]
         return first_cause(endings)
 
-    def _follow(self, run: Path) -> Ending:
+    def _follow(self) -> Ending:
         ending = Ending(FAILED, "the job's first process has gone.")
         with suppress(dist.DistError):
             try:
@@ -113,22 +118,20 @@ class JoinedLauncher(Launcher):
                 raise
             with on_signals(bool):
                 if not self.store.check(["outcome"]):
-                    ending = self._work(replace(Plan(**self._get("plan")), run=absolute(run)))
+                    ending = self._work(replace(read_plan(self.store.get("plan")), run=absolute(self.folder)))
                 # After a success the leader's worker still scores the test rows.
                 if self._await(["outcome"], 2 * SECONDS_TO_REPORT if ending.status else float("inf")):
                     ending = Ending(**self._get("outcome"))
                 self.store.set(f"left/{self.member.rank}", "")
         return ending
 
-    def _work(self, plan: Plan) -> Ending:
+    def _work(self, plan: JobPlan) -> Ending:
         member, count = self.member, plan.size // self.member.processes
         seat = Seat(rank=member.rank * count, local_rank=member.local_rank, host=member.host, port=member.port)
         signals: list[int] = []
         with on_signals(signals.append):
             try:
                 plan.check_visible()
-                if plan.device == "gpu" and not _bound_to_a_gpu(count):
-                    choose_device("gpu", member.local_rank + count)
                 ending = run_workers(plan, _with_threads(seat, count), count, signals, self._abandoned)
             except Exception as error:
                 ending = ending_of(error)
@@ -147,8 +150,8 @@ class JoinedLauncher(Launcher):
         except dist.DistError:
             return True
 
-    def _put(self, key: str, value: Ending | Plan) -> None:
-        self.store.set(key, json.dumps(asdict(value)))
+    def _put(self, key: str, ending: Ending) -> None:
+        self.store.set(key, json.dumps(asdict(ending)))
 
     def _get(self, key: str) -> dict[str, Any]:
         return json.loads(self.store.get(key))
@@ -158,11 +161,6 @@ class JoinedLauncher(Launcher):
         while not (found := self.store.check(keys)) and time.monotonic() < deadline:
             time.sleep(0.05)
         return found
-
-
-def _bound_to_a_gpu(count: int) -> bool:
-    """Whether srun shows each task a GPU of its own, and no other."""
-    return count == 1 and any(name in os.environ for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"))
 
 
 def _with_threads(seat: Seat, count: int) -> Seat:

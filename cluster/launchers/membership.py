@@ -21,7 +21,7 @@ class Membership:
 
 
 def is_restart() -> bool:
-    """Whether the scheduler has started this same command line before."""
+    """Whether the scheduler counts a restart on this node. Each of torchrun's agents keeps a count of its own."""
     return any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
 
 
@@ -46,17 +46,19 @@ def membership() -> Membership | None:
             local_rank=int(env["SLURM_LOCALID"]),
             processes=int(env["SLURM_STEP_NUM_TASKS"]),
             nodes=int(env["SLURM_STEP_NUM_NODES"]),
-            host=env.get("MASTER_ADDR") or _first_node(env["SLURM_STEP_NODELIST"]),
+            host=env.get("MASTER_ADDR") or node_addresses()[0],
             port=int(env.get("MASTER_PORT", port)),
         )
     return None
 
 
-def _first_node(nodes: str) -> str:
-    """SLURM's name for a node need not be one that DNS knows, so its address is asked for."""
+def node_addresses() -> list[str]:
+    """Of this SLURM step's nodes, in order. SLURM's name for a node need not be one that DNS knows."""
+    nodes = os.environ["SLURM_STEP_NODELIST"]
     try:
-        name = subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()[0]
-        address = re.search(r"NodeAddr=(\S+)", subprocess.check_output(["scontrol", "show", "node", name], text=True))
+        names = subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()
+        records = subprocess.check_output(["scontrol", "--oneliner", "show", "node", nodes], text=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        raise InputError(f"scontrol cannot name the job's first node ({error}). Set MASTER_ADDR.") from None
-    return address[1] if address else name
+        raise InputError(f"scontrol cannot name the job's nodes ({error}). Set MASTER_ADDR.") from None
+    addresses = dict(re.findall(r"^NodeName=(\S+).*? NodeAddr=(\S+)", records, re.MULTILINE))
+    return [addresses.get(name, name) for name in names]

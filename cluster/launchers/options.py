@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, fields
-from typing import Literal
+from typing import Any, Literal
 
 from data_pipeline.errors import InputError
 from data_pipeline.options import Options, flag, option
@@ -23,7 +23,7 @@ class LaunchOptions(Options):
         None, "Ray: HOST:PORT or auto (default: RAY_ADDRESS, or else a private cluster on this machine)", on="ray"
     )
     max_restarts: int = option(10, "Ray: lost workers or nodes to outlast", least=0, on="ray")
-    gpus: str | None = option(None, "SLURM: GPUs on each node, as N or TYPE:N; also sets --workers", on="slurm")
+    gpus: str | None = option(None, "GPUs on each node, as N, or TYPE:N for SLURM; sets --device and --workers")
     partition: str | None = option(None, "SLURM: the partition", on="slurm")
     time: str | None = option(None, "SLURM: the limit of each turn, as MINUTES, H:MM:SS or DAYS-H", on="slurm")
     account: str | None = option(None, "SLURM: the account", on="slurm")
@@ -41,7 +41,11 @@ class LaunchOptions(Options):
 
     @property
     def gpu_count(self) -> int:
-        return int(self.gpus.rpartition(":")[2]) if self.gpus and self.launcher == "slurm" else 0
+        return int(self.gpus.rpartition(":")[2]) if self.gpus else 0
+
+    @property
+    def wait_seconds(self) -> float:
+        return 60 * self.wait_minutes
 
     def ray_address(self) -> str | None:
         """None for a private cluster."""
@@ -52,3 +56,17 @@ class LaunchOptions(Options):
         for spec in (spec for spec in fields(self) if spec.name not in besides):
             if getattr(self, spec.name) != spec.default and self.launcher not in spec.metadata.get("on", self.launcher):
                 log.warning(f"{flag(spec.name)} has no effect with --launcher {self.launcher}.")
+        if self.gpus and ":" in self.gpus and self.launcher != "slurm":
+            log.warning(f"the type in --gpus has no effect with --launcher {self.launcher}.")
+
+    def apply_gpus(self, values: dict[str, Any], sets_workers: bool = True) -> None:
+        """Let --gpus decide those of a job's options that are not given."""
+        if not self.gpu_count:
+            return
+        if sets_workers:
+            values.setdefault("workers", self.gpu_count)
+        device = str(values.get("device", "auto")).lower()
+        if device == "auto":
+            values["device"] = "gpu"
+        elif device == "cpu":
+            log.warning("with --device cpu, the GPUs of --gpus stay idle.")

@@ -3,19 +3,20 @@
 import logging
 import os
 import signal
+import site
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from secrets import token_hex
-from tempfile import TemporaryDirectory
 from threading import Timer
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from cluster.devices import cores
-from cluster.endings import BAD_INPUT, JobFailed
-from cluster.launch import is_loopback
+from cluster.endings import BAD_INPUT, JobFailed, JobStopped
+from cluster.launchers.ray_reaper import MARK, marks, reaped_home
+from cluster.network import is_loopback
 from data_pipeline.errors import InputError
 from data_pipeline.progress import log
 
@@ -25,12 +26,17 @@ OBJECT_STORE = 200 << 20
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Without it Ray asks a public address for its own, and listens there. Ray reads it on import."""
+GiveUp = Callable[[str], NoReturn]
+"""Reports that a cluster does not answer, and ends the process. It is called from another thread."""
 
 
 def private_environment(home: Path) -> dict[str, str]:
     """For Ray's daemons. They probe the clouds' metadata services unless their home holds this file."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return NO_REPORTS | LOOPBACK | {"HOME": str(home), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token_hex(32)}
+    # Python looks under the home for what `pip install --user` has installed, which may be Ray itself.
+    places = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    password = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token_hex(32)}
+    return NO_REPORTS | LOOPBACK | places | password
 
 
 def _reach(address: str) -> dict[str, str]:
@@ -51,8 +57,8 @@ def _reach(address: str) -> dict[str, str]:
     return NO_REPORTS | (LOOPBACK if is_loopback(host) else {})
 
 
-def _give_up(address: str) -> None:
-    log.error(f"no Ray cluster answered at {address} within {SECONDS_TO_CONNECT} s.")
+def exit_at_once(message: str) -> NoReturn:
+    log.error(message)
     os._exit(BAD_INPUT)  # Ray's wait cannot be interrupted, and nothing has been written yet
 
 
@@ -78,7 +84,7 @@ class Allocated(NamedTuple):
 
 
 def _own_environment(home: Path, node: Allocated | None) -> dict[str, str]:
-    variables = private_environment(home) | ({"RAY_AUTH_TOKEN": node.token} if node else {})
+    variables = private_environment(home) | marks(home) | ({"RAY_AUTH_TOKEN": node.token} if node else {})
     return {name: value for name, value in variables.items() if not node or node.loopback or name not in LOOPBACK}
 
 
@@ -95,7 +101,7 @@ def _deaf_to_warnings() -> Iterator[None]:
 @contextmanager
 def joined(address: str, node: Allocated) -> Iterator[Callable[[], bool]]:
     """Add this node to a cluster of our own. Yields a test of whether it is still a part of it."""
-    with TemporaryDirectory(prefix="t2g-") as folder, environment(_own_environment(Path(folder), node)):
+    with reaped_home() as home, environment(_own_environment(home, node)):
         # `ray start` refuses a second node on one machine's loopback, and Ray has no public call for this.
         from ray._private.node import Node
         from ray._private.parameter import RayParams
@@ -110,10 +116,13 @@ def joined(address: str, node: Allocated) -> Iterator[Callable[[], bool]]:
 
 
 @contextmanager
-def connected(address: str | None, least_cpus: int, node: Allocated | None = None) -> Iterator[None]:
-    with TemporaryDirectory(prefix="t2g-") as folder, redirect_stdout(sys.stderr):
-        variables = _reach(address) if address else _own_environment(Path(folder), node)
-        home = {"HOME": variables.pop("HOME")} if "HOME" in variables else {}
+def connected(
+    address: str | None, least_cpus: int, node: Allocated | None = None, give_up: GiveUp = exit_at_once
+) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(sys.stderr))
+        variables = _reach(address) if address else _own_environment(stack.enter_context(reaped_home()), node)
+        daemons_only = {name: variables.pop(name) for name in ("HOME", MARK) if name in variables}
         with environment(variables):
             try:
                 import ray
@@ -121,8 +130,8 @@ def connected(address: str | None, least_cpus: int, node: Allocated | None = Non
             except ModuleNotFoundError as error:
                 raise InputError(f"this needs {error.name}: pip install 'ray[train,tune]'.") from None
             try:
-                with environment(home), _deaf_to_warnings() if node else nullcontext():
-                    _init(address, node.cpus if node else max(cores(), least_cpus))
+                with environment(daemons_only), _deaf_to_warnings() if node else nullcontext():
+                    _init(address, node.cpus if node else max(cores(), least_cpus), give_up)
                 yield
             except ray.exceptions.RayError as error:
                 raise JobFailed(f"Ray failed: {error}") from None
@@ -130,16 +139,21 @@ def connected(address: str | None, least_cpus: int, node: Allocated | None = Non
                 ray.shutdown()
 
 
-def _init(address: str | None, cpus: int) -> None:
+def _init(address: str | None, cpus: int, give_up: GiveUp) -> None:
     import ray
 
     private: dict[str, Any] = {"num_cpus": cpus, "include_dashboard": False, "object_store_memory": OBJECT_STORE}
     handler, hook = signal.getsignal(signal.SIGTERM), sys.excepthook
-    watchdog = Timer(SECONDS_TO_CONNECT, _give_up, [address])
+    silence = f"no Ray cluster answered at {address} within {SECONDS_TO_CONNECT} s. Check --address with 'ray status'."
+    watchdog = Timer(SECONDS_TO_CONNECT, give_up, [silence])
     if address:
         watchdog.start()
     try:
         ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **({} if address else private))
+    except SystemExit as stop:
+        if stop.code == signal.SIGTERM:  # from the handler that Ray sets while it starts
+            raise JobStopped(signal.SIGTERM) from None
+        raise
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.AuthenticationError) as error:
         cause = " ".join(str(error).split())
         if address:

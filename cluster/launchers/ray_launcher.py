@@ -1,11 +1,11 @@
 """The launcher for Ray: check what the cluster can supply, spread tasks, and watch Ray Train from outside."""
 
 import os
+import socket
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from importlib.metadata import version
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -13,19 +13,25 @@ import ray
 from ray._private.state import state as cluster_state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from cluster.devices import allocated_gpus, choose_device
 from cluster.endings import FAILED, SIGNALLED, Ending, JobFailed, first_cause, insisted, on_signals
+from cluster.gpus.nvidia import installed_gpus
+from cluster.gpus.wheels import cpu_build_fault, torch_build, unusable
 from cluster.launchers.local import Launcher
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.ray_nodes import Mailbox, run_task
 from cluster.options import JobOptions
-from cluster.plan import Layout, Plan
+from cluster.plan import JobPlan, Layout
+from cluster.versions import NOT_INSTALLED, installed_version
 from data_pipeline.errors import InputError
 from data_pipeline.journal import Advance, Task
 from data_pipeline.progress import log
 
 S3_KEYS = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
 S3_SETTINGS = ("REGION", "DEFAULT_REGION", "ENDPOINT_URL", "ENDPOINT_URL_S3", "EC2_METADATA_DISABLED")
+COLLECTIVE_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_")
 TASKS_AHEAD = 1000
+SECONDS_TO_ANSWER = 30
 QUIET_SECONDS = 5
 """Nodes that have not called for this long are not running."""
 
@@ -51,40 +57,90 @@ def _fitting(wanted: dict[str, int]) -> float:
     )
 
 
+def forwarded_environment(private: bool) -> dict[str, str]:
+    """The command's variables that the nodes need. Ray's own workers inherit only those of their node's daemon."""
+    names = [f"AWS_{name}" for name in (*S3_KEYS, *S3_SETTINGS)]
+    names += [name for name in os.environ if name.startswith(COLLECTIVE_PREFIXES)]
+    names += ["HOME"] if private else []
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def _ask_nodes(resource: str, question: Callable[[], Any]) -> dict[str, Any]:
+    """The answers, by host name, of the live nodes that have this resource and answer in time."""
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(resource)]
+    if not nodes:
+        return {}
+    task: Any = ray.remote(num_cpus=0)(question)
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in nodes]
+    calls = [task.options(scheduling_strategy=place).remote() for place in places]
+    ready, _ = ray.wait(calls, num_returns=len(calls), timeout=SECONDS_TO_ANSWER)
+    answered = [(node, call) for node, call in zip(nodes, calls, strict=True) if call in ready]
+    return {node["NodeManagerHostname"]: ray.get(call) for node, call in answered}
+
+
+def _check_installed() -> None:
+    absent = NOT_INSTALLED
+
+    def installed() -> str | None:  # a local function travels whole, so it runs where the package is missing
+        from importlib import metadata, util
+
+        if util.find_spec("cluster") is None:
+            return None
+        return next((each.version for each in metadata.distributions(name="table2graph")), absent)
+
+    own = installed_version()
+    for host, found in _ask_nodes("CPU", installed).items():
+        if found != own:
+            raise InputError(
+                f"table2graph is {found or absent} on node {host}, and {own} here. Install one version on every node."
+            )
+
+
+def _require_gpu_builds() -> None:
+    """Nodes that have yet to start are checked by their workers, as is whether a GPU computes."""
+
+    def fault() -> str | None:
+        build = torch_build()
+        return None if build.has_gpu_support else cpu_build_fault(socket.gethostname(), build.version, installed_gpus())
+
+    for found in _ask_nodes("GPU", fault).values():
+        if found:
+            raise unusable(found)
+
+
 class RayLauncher(Launcher):
+    """Needs a connection to Ray. private: the command has started the cluster itself."""
+
     def __init__(self, options: LaunchOptions, private: bool) -> None:
         super().__init__(options)
         self.private, self.cpus = private, options.cpus_per_worker or 1
         # These travel as arguments of tasks, which Ray does not write down as it does a runtime environment.
-        names = [*(f"AWS_{name}" for name in (*S3_KEYS, *S3_SETTINGS)), *["HOME"] * private]
-        self.environment = {name: os.environ[name] for name in names if name in os.environ}
+        self.environment = forwarded_environment(private)
+        self._devices: dict[str, str] = {}
         if not private:
-            self._check_installed()
+            _check_installed()
 
-    def _check_installed(self) -> None:
-        def installed() -> str:  # a local function travels whole, so it runs where the package is missing
-            from importlib import metadata
+    def device(self, asked: str) -> str:
+        """'cpu' or 'gpu'. A cluster that has GPUs trains on them, or says why it cannot."""
+        if asked not in self._devices:
+            self._devices[asked] = self._choose_device(asked)
+        return self._devices[asked]
 
-            return next((each.version for each in metadata.distributions(name="table2graph")), "no")
-
-        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        probe: Any = ray.remote(num_cpus=0)(installed)
-        places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in nodes)
-        answers = [probe.options(scheduling_strategy=place).remote() for place in places]
-        ready, _ = ray.wait(answers, num_returns=len(answers), timeout=30) if answers else ([], [])
-        for node, answer in zip(nodes, answers, strict=True):
-            if answer in ready and (found := ray.get(answer)) != version("table2graph"):
-                raise InputError(
-                    f"node {node['NodeManagerHostname']} has {found} table2graph. "
-                    f"Install version {version('table2graph')} on every node."
-                )
+    def _choose_device(self, asked: str) -> str:
+        has_gpus = _fitting({"GPU": 1}) or (self.private and allocated_gpus())
+        if asked == "cpu" or (asked == "auto" and not has_gpus):
+            return "cpu"
+        if self.private:
+            return choose_device("gpu", 1, self.options.wait_seconds)
+        _require_gpu_builds()
+        return "gpu"
 
     def _resources(self, workers: int, device: str) -> dict[str, int]:
         return {"CPU": workers * self.cpus} | ({"GPU": workers} if device == "gpu" else {})
 
     def layout(self, training: JobOptions) -> Layout:
         nodes, workers = self.options.nodes or 1, training.workers
-        device = training.device if training.device != "auto" else "gpu" if _fitting({"GPU": 1}) else "cpu"
+        device = self.device(training.device)
         wanted = self._resources(workers, device)
         if (most := _fitting(wanted)) < nodes:
             each = " and ".join(f"{count} {name}(s)" for name, count in wanted.items())
@@ -104,7 +160,7 @@ class RayLauncher(Launcher):
         calls = (run.remote(environment, ray.cloudpickle.dumps(task)) for task in tasks)
         waiting = deque(islice(calls, TASKS_AHEAD))
         while waiting:
-            if not ray.wait([waiting[0]], timeout=60 * self.options.wait_minutes)[0]:
+            if not ray.wait([waiting[0]], timeout=self.options.wait_seconds)[0]:
                 if ray.available_resources().get("CPU", 0) >= ray.cluster_resources().get("CPU", 0):
                     raise JobFailed("Ray found no node to prepare on within --wait-minutes.")
                 log.info("still waiting for Ray, whose CPUs are busy.")
@@ -123,7 +179,7 @@ class RayLauncher(Launcher):
         if calls:
             ray.wait(calls, num_returns=len(calls), timeout=30)
 
-    def run(self, plan: Plan) -> Ending:
+    def run(self, plan: JobPlan) -> Ending:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         mailbox: Any = ray.remote(Mailbox).options(num_cpus=0, max_concurrency=4, scheduling_strategy=here).remote()
         threads = self.options.cpus_per_worker or (None if self.private else 1)
@@ -137,7 +193,7 @@ class RayLauncher(Launcher):
             finally:
                 ray.kill(mailbox)
 
-    def _watch(self, plan: Plan, mailbox: Any, fitting: Any, signals: list[int]) -> Ending:
+    def _watch(self, plan: JobPlan, mailbox: Any, fitting: Any, signals: list[int]) -> Ending:
         started, failures, running = time.monotonic(), list[Ending](), False
         while True:
             over = ray.wait([fitting], timeout=0.2)[0]
@@ -149,17 +205,21 @@ class RayLauncher(Launcher):
                 return first_cause(final)
             if over and (reason := ray.get(fitting)):
                 cause = first_cause([*failures[-plan.nodes :], *endings, Ending(FAILED, reason, unexplained=True)])
-                return Ending(FAILED, f"Ray gave up after {self.options.max_restarts} restart(s): {cause.message}")
+                restarts = self.options.max_restarts
+                preface = f"Ray gave up after {restarts} restart(s): " if restarts else ""
+                return Ending(FAILED, preface + cause.message)
             if over:
                 return Ending()
             for failure in (each for each in endings if each.failed):
                 failures.append(failure)
                 text = "a worker lost the others." if failure.unexplained else failure.message
-                log.warning(f"{text} The job restarts from its last checkpoint.")
+                if self.options.max_restarts:
+                    log.warning(f"{text} The job restarts from its last checkpoint.")
             was_running, running = running, quiet < QUIET_SECONDS
             if was_running and not running:
                 log.info(f"waiting for Ray to supply {plan.nodes} node(s).")
             if insisted(signals) or (signals and not running):
                 return Ending(SIGNALLED + signals[0])
             if min(quiet, time.monotonic() - started) > plan.wait_seconds:
-                return Ending(FAILED, f"Ray did not supply {plan.nodes} free node(s) within --wait-minutes.")
+                advice = "See what holds them with 'ray status', or raise --wait-minutes."
+                return Ending(FAILED, f"Ray did not supply {plan.nodes} free node(s) in time. {advice}")

@@ -13,7 +13,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from cluster.endings import Ending, ending_of
 from cluster.launch import free_port, run_workers
-from cluster.plan import Plan, Seat, not_shared
+from cluster.plan import JobPlan, Seat, not_shared
 from data_pipeline.journal import Task
 
 SECONDS_BETWEEN_CALLS = 0.3
@@ -63,7 +63,7 @@ class Mailbox:
 
 def run_node(config: dict[str, Any]) -> None:
     """Ray Train calls this again on every node after a failure, and the workers go on from the newest checkpoint."""
-    plan: Plan = config["plan"]
+    plan: JobPlan = config["plan"]
     os.environ.update(config["environment"])
     mailbox, node = config["mailbox"], ray.train.get_context().get_world_rank()
     host, port = broadcast_from_rank_zero((ray.util.get_node_ip_address(), free_port()))

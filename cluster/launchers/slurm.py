@@ -52,6 +52,15 @@ def _directive(name: str, value: object = None) -> str:
     return f"#SBATCH --{name}" + ("" if value is None else f"={text}" if plain else f'="{text}"')
 
 
+def gpu_request(options: LaunchOptions, workers: int, device: str) -> str | None:
+    """The GPUs to ask for on each node."""
+    if 0 < options.gpu_count < workers:
+        raise InputError(f"there are more workers ({workers}) than --gpus, and each needs its own.")
+    if options.gpu_count:
+        return options.gpus
+    return str(workers) if device == "gpu" else None
+
+
 def sbatch_script(
     arguments: Sequence[str], options: LaunchOptions, nodes: int, workers: int, gpus: str | None, *first: str
 ) -> str:
@@ -91,7 +100,8 @@ def _call(*command: str, script: str | None = None) -> subprocess.CompletedProce
 def sbatch(script: str, *flags: str) -> str:
     done = _call("sbatch", *flags, script=script)
     if done.returncode:
-        raise InputError(f"SLURM refuses the job: {' '.join(done.stderr.split())}")
+        cause = " ".join(done.stderr.split()).rstrip(".")
+        raise InputError(f"SLURM refuses the job: {cause}. Compare the flags with what 'sinfo' lists.")
     return done.stdout
 
 
@@ -104,6 +114,11 @@ def submit(script: str) -> dict[str, str]:
     job = sbatch(script, "--parsable").strip().split(";")[0]
     named = re.findall(r'^#SBATCH --output="?(.*?)"?$', script, re.MULTILINE)[-1]
     return {"slurm_job": job, "log": str(Path(named.replace("%j", job)).absolute())}
+
+
+def cancel(job: str) -> None:
+    """A job that has ended is left as it is."""
+    _call("scancel", "--quiet", job)
 
 
 def queue_state(job: str) -> str | None:

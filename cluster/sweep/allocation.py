@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from cluster.endings import JobFailed, on_signals
-from cluster.launch import is_loopback
+from cluster.gpus.wheels import require_gpu_build
 from cluster.launchers import slurm
-from cluster.launchers.membership import membership
+from cluster.launchers.membership import membership, node_addresses
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.ray_cluster import Allocated, connected, joined
+from cluster.network import is_loopback
 from cluster.run_folder import CONFIG_FILE
 from cluster.settings import write_config
 from cluster.submission import submit, write_script
@@ -48,6 +49,8 @@ def submit_sweep(
     if launching.dry_run:
         return {"script": script}
     check(folder, definition)
+    if any(config.training.device == "gpu" for config in definition.corners):
+        require_gpu_build()
     slurm.check(script)
     with new_folder(folder, definition.record):
         record = definition.record(folder)
@@ -68,9 +71,11 @@ def take_part(
     folder: Path, definition: Definition, launching: LaunchOptions, tracking: TrackingOptions
 ) -> dict[str, Any] | None:
     member, env = membership(), os.environ
-    node = Allocated(env[TOKEN], int(env["SLURM_CPUS_PER_TASK"]), loopback=not member or is_loopback(member.host))
+    # Every node's address counts, since the first node may resolve its own name to loopback.
+    one_machine = not member or all(map(is_loopback, node_addresses()))
+    node = Allocated(env[TOKEN], int(env["SLURM_CPUS_PER_TASK"]), loopback=one_machine)
     head = folder / f".t2g-head-{env['SLURM_JOB_ID']}-{env.get('SLURM_RESTART_COUNT', 0)}"
-    deadline = time.monotonic() + 60 * launching.wait_minutes
+    deadline = time.monotonic() + launching.wait_seconds
     if member and member.rank:
         while not head.exists():
             _wait(deadline, "the first node's Ray")

@@ -18,9 +18,8 @@ class Resources:
 
     def of(self, config: Configuration) -> tuple[Layout, list[dict[str, float]]]:
         """With `--nodes` a bundle for each node. Otherwise one for each worker, so a trial may span several."""
-        workers, device = config.training.workers, config.training.device
-        if device == "auto":
-            device = "gpu" if any(has.get("GPU") for has, _ in self.shapes) else "cpu"
+        workers = config.training.workers
+        device = self.launcher.device(config.training.device)
         size, count = workers * self.nodes, self.nodes if self.nodes > 1 or self.one_node else workers
         bundle: dict[str, float] = {"CPU": self.launcher.cpus * size // count}
         bundle |= {"GPU": self.options.gpu_share if size == 1 else size // count} if device == "gpu" else {}

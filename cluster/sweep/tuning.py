@@ -101,7 +101,7 @@ class Watch(tune.Callback):
                 self.stopping = now
             if not running or insisted(tuning.signals) or now > self.stopping + SECONDS_TO_STOP:
                 raise JobStopped(tuning.signals[0])
-        elif now > self.busy + 60 * tuning.launching.wait_minutes:
+        elif now > self.busy + tuning.launching.wait_seconds:
             raise JobFailed("Ray had no room for the next trial within --wait-minutes.")
         self.tick()
 

@@ -25,7 +25,7 @@ from cluster.launch import MALLOC, free_port, run_workers, worker_environment
 from cluster.launchers.local import Launcher
 from cluster.launchers.options import LaunchOptions
 from cluster.options import JobOptions
-from cluster.plan import Layout, Plan, Seat, not_shared
+from cluster.plan import JobPlan, Layout, Plan, Seat, not_shared
 from cluster.run_folder import RUN_FILE, RunRecord
 from cluster.sweep.record import STOP_FILE, SWEEP_FILE
 from cluster.worker import load_training
@@ -94,7 +94,8 @@ class TrialLauncher(Launcher):
     def layout(self, training: JobOptions) -> Layout:
         return self.job.layout
 
-    def run(self, plan: Plan) -> Ending:
+    def run(self, plan: JobPlan) -> Ending:
+        assert isinstance(plan, Plan)
         plan, seat = replace(plan, scores_test=self.job.scores_test), Seat(threads=self.options.cpus_per_worker or 1)
         if self.percent:
             record, every = RunRecord.load(location(plan.run)), plan.training["validate_every"]

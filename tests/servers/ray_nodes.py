@@ -43,6 +43,10 @@ def serve():
             subprocess.run(["mount", "-t", "tmpfs", "tmpfs", *hidden], check=True)
         if verb == "add":
             cluster.add_node(num_cpus=1)
+        elif verb == "add-gpu":
+            gpu_node = cluster.add_node(num_cpus=1, num_gpus=1)  # Ray takes our word for it
+        elif verb == "remove-gpu":
+            cluster.remove_node(gpu_node)
         else:
             cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
         print(cluster.address, file=answers, flush=True)

@@ -33,12 +33,15 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-NodeName=node1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2
-NodeName=node2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2
+GresTypes=gpu
+NodeName=node1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2 Gres=gpu:2
+NodeName=node2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
 PartitionName=spot Nodes=ALL PriorityTier=1 PreemptMode=CANCEL GraceTime=30
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
+GPUS = "Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n"
+"""SLURM takes any device file for a GPU, and hands it out as one."""
 
 
 def ask(*command):
@@ -50,6 +53,7 @@ def slurm_cluster(monkeypatch):
     with TemporaryDirectory(prefix="slurm", dir="/tmp") as name, ExitStack() as stack:
         folder, host = Path(name), socket.gethostname().split(".")[0]
         (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, host=host, ports=free_ports(3)))
+        (folder / "gres.conf").write_text(GPUS)
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "munge.key").chmod(0o600)
         monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))

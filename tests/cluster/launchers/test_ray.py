@@ -2,6 +2,8 @@ import ipaddress
 import json
 import os
 import signal
+import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
@@ -9,6 +11,7 @@ import pytest
 
 from cluster.launchers.ray_cluster import private_environment
 from data_pipeline.dataset import Dataset
+from tests.gpus import needs_cpu_build
 from tests.processes import alive, record, wait_until
 from tests.resumption import FLAGS, assert_same_run, saved_step, started, workers_of
 from tests.servers.network import free_ports
@@ -17,8 +20,17 @@ from tests.tables import mixed_table, prepared, write_csv
 pytest.importorskip("ray")
 
 
-def on(cluster, *arguments):
-    return started(*arguments, "--launcher", "ray", "--address", cluster.address, env=os.environ | cluster.variables)
+def on(cluster, *arguments, **variables):
+    environment = os.environ | cluster.variables | variables
+    return started(*arguments, "--launcher", "ray", "--address", cluster.address, env=environment)
+
+
+def agents_of(job):
+    found = []
+    for process in job.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found += [process] if "".join(process.cmdline()).endswith("Agent") else []
+    return found
 
 
 def test_a_private_cluster_is_told_to_contact_nothing(tmp_path):
@@ -26,6 +38,21 @@ def test_a_private_cluster_is_told_to_contact_nothing(tmp_path):
     assert variables["HOME"] == str(tmp_path) and (tmp_path / "ray_bootstrap_config.yaml").exists()
     assert variables["RAY_USAGE_STATS_ENABLED"] == variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
     assert variables["RAY_USAGE_STATS_REPORT_URL"].startswith("http://127.0.0.1:")
+
+
+def test_a_private_home_does_not_hide_the_users_own_packages(tmp_path):
+    command = [sys.executable, "-m", "site", "--user-base"]
+    outside = subprocess.run(command, capture_output=True, text=True)
+    inside = subprocess.run(command, capture_output=True, text=True, env=os.environ | private_environment(tmp_path))
+    assert inside.stdout == outside.stdout != ""
+
+
+def test_a_killed_command_leaves_no_agent_of_its_private_cluster(mixed_dataset, tmp_path):
+    with started("train", mixed_dataset.folder, "--out", tmp_path / "run", "--launcher", "ray", *FLAGS) as job:
+        wait_until(lambda: len(agents_of(job)) == 2)
+        processes = job.children(recursive=True)
+        job.kill()
+        wait_until(lambda: not any(map(alive, processes)), 10)
 
 
 def test_a_private_cluster_restarts_a_killed_worker_stops_on_a_signal_and_ends(t2g, mixed_dataset, unbroken, tmp_path):
@@ -85,6 +112,26 @@ def test_resources_that_the_cluster_can_never_supply_are_refused(ray_nodes, mixe
     with on(ray_nodes, "train", mixed_dataset.folder, "--out", tmp_path / "run", *flags.split()) as job:
         status, _, err = job.finish(90)
     assert status == 2 and "the Ray cluster can supply" in err and not list(tmp_path.iterdir())
+
+
+@needs_cpu_build
+def test_a_cluster_with_gpus_and_a_cpu_build_of_torch_names_the_wheel(ray_nodes, mixed_dataset, tmp_path):
+    ray_nodes.order("add-gpu")
+    try:
+        with on(ray_nodes, "train", mixed_dataset.folder, "--out", tmp_path / "run") as job:
+            status, _, err = job.finish(90)
+    finally:
+        ray_nodes.order("remove-gpu")
+    assert status == 2 and "is a CPU build" in err and "cu130" in err and not list(tmp_path.iterdir()), err
+
+
+def test_the_doctors_workers_get_the_commands_gloo_settings(ray_nodes, tmp_path):
+    flags = ["--nodes", 2, "--out", tmp_path, "--wait-minutes", 3, "--json"]
+    with on(ray_nodes, "doctor", *flags, GLOO_SOCKET_IFNAME="absent0") as job:
+        status, out, err = job.finish()
+    (failure,) = (check for check in json.loads(out)["checks"] if not check["ok"])
+    assert status == 1 and failure["name"] == "collective" and "Traceback" not in err
+    assert "absent0" in failure["message"] and "Set GLOO_SOCKET_IFNAME" in failure["message"]
 
 
 def test_a_folder_that_a_node_cannot_see_is_an_error(ray_nodes, closed, mixed_dataset, mixed_csv, tmp_path):

@@ -1,11 +1,13 @@
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from cluster.launchers.slurm import limit_seconds
 from data_pipeline.dataset import Dataset
+from tests.gpus import needs_cpu_build
 from tests.processes import COMMAND, record, wait_until
 from tests.resumption import FLAGS, assert_same_run, saved_step, started
 from tests.servers.slurm import ask
@@ -74,7 +76,7 @@ def test_prepare_under_slurm_gets_every_option(t2g, slurm, mixed_csv, tmp_path):
     [
         ("--nodes 3", "SLURM refuses"),
         ("--workers 3", "SLURM refuses"),
-        ("--gpus 1", "SLURM refuses"),
+        ("--gpus 3 --workers 1 --device cpu", "SLURM refuses"),
         ("--partition none", "invalid partition"),
         ("--directive memm=1G", "--memm"),
         ("--target bougt", "Did you mean 'bought'?"),
@@ -83,6 +85,43 @@ def test_prepare_under_slurm_gets_every_option(t2g, slurm, mixed_csv, tmp_path):
 def test_a_job_that_can_never_run_is_refused_at_once(t2g, slurm, mixed_csv, tmp_path, flags, cause):
     outcome = t2g("train", mixed_csv, "--target", "bought", "--out", "run", "--launcher", "slurm", *flags.split())
     assert outcome.status == 2 and cause in outcome.err and not list(tmp_path.iterdir())
+
+
+@needs_cpu_build
+@pytest.mark.parametrize("command", ["train", "sweep --grid seed=0,1"])
+def test_gpus_are_not_queued_for_with_a_cpu_build_of_torch(t2g, slurm, mixed_dataset, tmp_path, command):
+    outcome = t2g(*command.split(), mixed_dataset.folder, "--out", "run", "--launcher", "slurm", "--gpus", 1)
+    assert outcome.status == 2 and "is a CPU build" in outcome.err and "cu130" in outcome.err
+    assert not list(tmp_path.iterdir())
+
+
+@needs_cpu_build
+def test_an_allocation_with_gpus_never_trains_on_cpus_unasked(slurm, mixed_dataset, tmp_path):
+    with started("train", mixed_dataset.folder, "--out", "run", command=["srun", "--gres=gpu:1", *COMMAND]) as step:
+        status, _, err = step.finish()
+    assert status == 2 and "is a CPU build" in err and not list(tmp_path.iterdir())
+
+
+def test_every_node_of_a_step_has_its_address(slurm):
+    code = "from cluster.launchers.membership import node_addresses; print(*node_addresses())"
+    assert ask("srun", "--nodes=2", sys.executable, "-c", code).split() == ["127.0.0.1"] * 4
+
+
+def test_the_doctor_runs_a_batch_job_on_two_nodes_and_leaves_nothing(t2g, slurm, tmp_path):
+    result = t2g("doctor", "--launcher", "slurm", "--nodes", 2, "--time", "4:00:00", "--wait-minutes", 3, "--json").json
+    messages = {check["name"]: check["message"] for check in result["checks"]}
+    assert result["ok"] and "SLURM ran job" in messages["launcher"] and "2 workers under gloo" in messages["collective"]
+    assert not list(tmp_path.iterdir()) and not ask("squeue", "-h")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [("--nodes 3", "SLURM refuses"), ("--directive begin=now+1hour", "still queued")]
+)
+def test_the_doctor_tells_of_a_job_that_slurm_does_not_start(t2g, slurm, tmp_path, flags, cause):
+    outcome = t2g("doctor", "--launcher", "slurm", "--wait-minutes", 0.01, *flags.split(), "--json")
+    (check,) = json.loads(outcome.out)["checks"]
+    assert (outcome.status, check["name"], check["ok"]) == (1, "launcher", False) and cause in check["message"]
+    assert not list(tmp_path.iterdir()) and not ask("squeue", "-h")
 
 
 def test_a_dry_run_prints_a_script_in_which_names_stay_text(t2g, mixed_dataset, tmp_path):

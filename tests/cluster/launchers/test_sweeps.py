@@ -9,7 +9,7 @@ import pytest
 from data_pipeline.locations import location
 from tests.browser import opened_page
 from tests.processes import alive, record, wait_until
-from tests.resumption import FLAGS, assert_same_run, kill, saved_step, started, workers_of
+from tests.resumption import FLAGS, assert_same_run, saved_step, started, workers_of
 from tests.servers.slurm import ask
 from tests.tables import read_csv
 
@@ -43,8 +43,7 @@ def test_a_killed_sweep_goes_on_and_a_diverging_trial_spoils_nothing(t2g, mixed_
         live, processes = t2g("status", sweep, "--json").json, job.children(recursive=True)
         trials = trials_of(job)
         job.kill()
-        wait_until(lambda: not any(map(alive, trials)), 60)
-        kill(processes)  # Ray's agents would linger for a minute
+        wait_until(lambda: not any(map(alive, processes)), 20)
     assert trials
     assert live["state"] == live["trials"][0]["state"] == "running" and "killed" in t2g("status", sweep).out
     with started(*command, "--logger", "CSVLogger", "--logger-option", f"save_dir={tmp_path}") as job:

@@ -1,7 +1,7 @@
 import json
 import sys
 
-from tests.processes import alive, record, wait_until
+from tests.processes import COMMAND, alive, record, wait_until
 from tests.resumption import FLAGS, assert_same_run, saved_step, started, workers_of
 from tests.servers.network import free_ports
 from tests.servers.torchrun import two_nodes
@@ -30,10 +30,13 @@ def test_a_job_on_two_nodes_stops_fails_and_finishes_as_one(mixed_csv, unbroken,
     assert_same_run(run, unbroken, exact=False)
 
 
-def test_torchruns_own_restart_resumes(mixed_dataset, unbroken, tmp_path):
+def test_torchruns_own_restart_resumes_though_the_restart_counts_differ(mixed_dataset, unbroken, tmp_path):
     run, (port,) = tmp_path / "run", free_ports(1)
     flags = f"--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {port}"
-    torchrun = [sys.executable, "-m", "torch.distributed.run", *flags.split(), "-m", "cluster"]
+    # As with agents that restart for each other's sake: rank 0's counts no restart, and rank 1's does.
+    miscount = 'TORCHELASTIC_RESTART_COUNT=$((RANK * TORCHELASTIC_RESTART_COUNT)) exec "$@"'
+    program = ["--no-python", "bash", "-c", miscount, "bash", *COMMAND]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *flags.split(), *program]
     with started("train", mixed_dataset.folder, "--out", run, *FLAGS, command=torchrun) as job:
         job.reach(run, 200)
         workers_of(job)[1].kill()

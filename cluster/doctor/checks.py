@@ -1,0 +1,119 @@
+"""The checks that a worker makes. Each returns what it found, or raises with the fault and its remedy."""
+
+import os
+import platform
+import re
+import time
+from importlib import import_module
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from cluster.devices import cores, idle_gpus_fault
+from cluster.doctor.report import KERNEL_ADVICE
+from cluster.endings import JobFailed
+from cluster.gpus.nvidia import installed_gpus
+from cluster.gpus.wheels import unusable
+from cluster.meeting import first_line
+from cluster.network import network_advice
+from cluster.plan import DoctorPlan
+from cluster.versions import NOT_INSTALLED, installed_version
+from data_pipeline.locks import is_held
+
+PACKAGES = ("table2graph", "torch", "lightning", "numpy", "pyarrow", "triton", "numba")
+LEAST_VERSIONS = {"torch": (2, 11), "numpy": (2, 2)}
+"""With these, an older one imports and goes wrong later. pip does not check a clone that was never installed."""
+GATHERED_BYTES = {"cpu": 8 << 20, "gpu": 256 << 20}
+"""What each worker holds after an all-gather."""
+TIMED_GATHERS = 3
+
+
+def package_versions() -> dict[str, str]:
+    return {"Python": platform.python_version()} | {name: installed_version(name) for name in PACKAGES}
+
+
+def check_versions(versions: dict[str, str]) -> str:
+    for name, least in LEAST_VERSIONS.items():
+        release = tuple(map(int, re.findall(r"\d+", versions[name])[:2]))
+        if release and release < least:
+            wanted = ".".join(map(str, least))
+            raise JobFailed(f"{name} {versions[name]} is too old. Run: pip install '{name}>={wanted}'")
+    try:
+        import_module("cluster.training")
+    except ImportError as error:
+        raise JobFailed(f"training cannot load: {error}. Install table2graph with its dependencies.") from None
+    return ", ".join(f"{name} {version}" for name, version in versions.items() if version != NOT_INSTALLED)
+
+
+def check_device(device: torch.device, asked: str) -> str:
+    """device: one that has been opened, and so has computed."""
+    if device.type == "cpu":
+        fault = idle_gpus_fault() if asked == "auto" else None
+        if fault:
+            raise unusable(fault)
+        return f"CPU, with {torch.get_num_threads()} thread(s) for each worker on {cores()} core(s)"
+    gpu = torch.cuda.get_device_properties(device)
+    facts = [gpu.name, f"{gpu.total_memory / 2**30:.0f} GiB", f"compute capability {gpu.major}.{gpu.minor}"]
+    facts += [f"driver {each.driver}" for each in installed_gpus()[:1]]
+    facts.append(f"CUDA {torch.version.cuda}" if torch.version.cuda else f"ROCm {torch.version.hip}")
+    return ", ".join(facts)
+
+
+def check_lock(folder: Path) -> str:
+    """folder: one that the command holds."""
+    try:
+        held = is_held(folder)
+    except OSError:
+        held = False
+    if not held:
+        raise JobFailed(
+            f"the command's lock in {folder.parent} does not show here, so two jobs could write one run. Mount the "
+            "filesystem with flock across nodes (NFS: no nolock or local_lock; Lustre: flock), or use an s3:// URL."
+        )
+    return "the command's lock shows on every worker"
+
+
+def check_collective(plan: DoctorPlan, device: torch.device) -> str:
+    """An all-gather, as in a training step."""
+    size = GATHERED_BYTES[plan.device] // 4 // plan.size
+    own = torch.full((size,), dist.get_rank(), dtype=torch.int32, device=device)
+    gathered = own.new_full((plan.size, size), -1)
+    ranks = torch.arange(plan.size, dtype=torch.int32, device=device)
+    try:
+        _time_gathers(own, gathered, 1)  # the first one makes the connections
+        seconds = _time_gathers(own, gathered, TIMED_GATHERS)
+        intact = bool((gathered == ranks[:, None]).all())
+    except RuntimeError as error:
+        raise JobFailed(f"an all-gather failed: {first_line(error)}. {network_advice(plan.device)}") from None
+    if not intact:
+        raise JobFailed(f"an all-gather delivered wrong values. {network_advice(plan.device)}")
+    backend = dist.get_backend()
+    if plan.size == 1:
+        return f"{backend} works with one worker; pass --workers or --nodes to measure its bandwidth"
+    interface = os.environ.get(f"{backend.upper()}_SOCKET_IFNAME", "its default interface")
+    rate = (plan.size - 1) * own.nbytes / seconds / 1e9
+    group = f"{plan.size} workers under {backend}, with sockets on {interface}"
+    return f"{group}: each receives {rate:.3g} GB/s in an all-gather"
+
+
+def _time_gathers(own: torch.Tensor, gathered: torch.Tensor, count: int) -> float:
+    """Seconds for each, on the slowest worker."""
+    dist.barrier()
+    started = time.perf_counter()
+    for _ in range(count):
+        dist.all_gather(list(gathered), own)
+    if own.is_cuda:
+        torch.cuda.synchronize(own.device)
+    seconds = torch.tensor((time.perf_counter() - started) / count, device=own.device)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return float(seconds)
+
+
+def check_kernel(device: torch.device) -> str:
+    from t2g.backends.diagnosis import diagnose
+
+    ok, message = diagnose(device)
+    if not ok:
+        raise JobFailed(f"{message.rstrip('.')}. {KERNEL_ADVICE}")
+    return message

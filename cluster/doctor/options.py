@@ -1,0 +1,22 @@
+"""The options of `t2g doctor`."""
+
+from dataclasses import dataclass
+
+from cluster.launchers.options import LaunchOptions
+from cluster.options import DeviceOptions
+from data_pipeline.options import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorOptions(DeviceOptions):
+    """The shape of the job to try."""
+
+    workers: int = option(1, "processes on each node, as for train", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorLaunchOptions(LaunchOptions):
+    """A job's launcher options, with less patience."""
+
+    wait_minutes: float = option(0.9, "time for all checks, and as much again in SLURM's queue", least=0.01, most=1440)
+    max_restarts: int = option(0, "Ray: lost workers or nodes to outlast", least=0, on="ray")
