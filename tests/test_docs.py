@@ -35,6 +35,7 @@ def test_every_flag_that_the_manual_names_exists(t2g, capfd):
         known |= set(re.findall(r"--[\w-]+", capfd.readouterr().out))
     manual = "".join(page.read_text() for page in PAGES if page.name != "benchmarks.md")
     manual = re.sub(r"^(torchrun|srun) .*?(t2g|cluster) ", "", manual, flags=re.MULTILINE)
+    manual = re.sub(r"`(uv|srun) [^`]*`", "", manual)
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", manual)) <= known
 
 
@@ -43,3 +44,9 @@ def test_the_example_for_rays_cluster_launcher_matches_rays_schema():
     schema = json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text())
     example = yaml.safe_load((ROOT / "docs/examples/ray-cluster.yaml").read_text())
     assert not list(pytest.importorskip("jsonschema").Draft7Validator(schema).iter_errors(example))
+
+
+def test_the_example_for_rays_cluster_launcher_leaves_neither_image_nor_role_to_rays_defaults():
+    example = yaml.safe_load((ROOT / "docs/examples/ray-cluster.yaml").read_text())
+    for node_type in example["available_node_types"].values():
+        assert {"ImageId", "IamInstanceProfile"} <= node_type["node_config"].keys()

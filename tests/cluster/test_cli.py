@@ -102,7 +102,7 @@ def test_bad_usage_has_status_2_and_a_short_message_and_writes_nothing(
 def test_more_workers_than_gpus_are_refused(t2g, mixed_dataset, tmp_path):
     workers = torch.cuda.device_count() + 1
     outcome = t2g("train", mixed_dataset.folder, "--out", tmp_path / "run", "--device", "gpu", "--workers", workers)
-    assert outcome.status == 2 and f"more workers ({workers}) than GPUs ({workers - 1})" in outcome.err
+    assert outcome.status == 2 and "pass --device cpu" in outcome.err
 
 
 def test_a_finished_run_is_never_overwritten(t2g, mixed_run, mixed_dataset):
