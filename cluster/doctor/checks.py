@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 from cluster.devices import cores, idle_gpus_fault
-from cluster.doctor.report import KERNEL_ADVICE
 from cluster.endings import JobFailed
 from cluster.gpus.nvidia import installed_gpus
 from cluster.gpus.wheels import unusable
@@ -115,5 +114,5 @@ def check_kernel(device: torch.device) -> str:
 
     ok, message = diagnose(device)
     if not ok:
-        raise JobFailed(f"{message.rstrip('.')}. {KERNEL_ADVICE}")
+        raise JobFailed(message)
     return message

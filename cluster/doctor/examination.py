@@ -14,7 +14,7 @@ from cluster.doctor.batch import batch_script, examine_in_batch_job
 from cluster.doctor.findings import Findings, combined_checks, describe_workers, read_findings
 from cluster.doctor.folder import CheckFailed, failing_as, held_folder, nearest_existing
 from cluster.doctor.options import DoctorOptions
-from cluster.doctor.report import KERNEL_ADVICE, Check, describe_checks, describe_failure, result_of
+from cluster.doctor.report import Check, describe_checks, describe_failure, result_of
 from cluster.endings import FAILED, Ending, JobFailed
 from cluster.launchers.choice import launched
 from cluster.launchers.local import Launcher
@@ -27,6 +27,7 @@ from data_pipeline.errors import InputError
 from data_pipeline.locations import absolute
 
 NODE_ADVICE = "Check that node's installation and driver."
+KERNEL_ADVICE = "A job with --kernel torch does without the kernel."
 
 
 class Unwell(JobFailed):

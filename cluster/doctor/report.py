@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 TEXT_WIDTH = 120
-KERNEL_ADVICE = "A job with --kernel torch does without the kernel."
 
 
 @dataclass(frozen=True)
