@@ -16,7 +16,6 @@ from data_pipeline.progress import log
 MOST_CPU_WORKERS = 16
 """Or one for each core, if that is more. Each holds the whole model."""
 SECONDS_TO_PROBE = 600
-SLURM_GPU_VARIABLES = ("SLURM_GPUS_ON_NODE", "SLURM_STEP_GPUS")
 
 
 def cores() -> int:
@@ -58,7 +57,9 @@ def count_gpus() -> int:
 
 def allocated_gpus() -> bool:
     """Whether SLURM has set GPUs aside for this process, and the user has not hidden them."""
-    return any(os.environ.get(name) for name in SLURM_GPU_VARIABLES) and not gpus_are_hidden()
+    count = os.environ.get("SLURM_GPUS_ON_NODE") or "0"
+    indices = os.environ.get("SLURM_STEP_GPUS")
+    return (count != "0" or bool(indices)) and not gpus_are_hidden()
 
 
 def idle_gpus_fault() -> str | None:

@@ -1,9 +1,11 @@
 """Asking for GPUs gives GPUs, or an error that names what to install. None of this needs one."""
 
+import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -60,6 +62,22 @@ def test_auto_warns_of_gpus_that_stay_idle_unless_they_are_hidden(v100, notes, m
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("SLURM_GPUS_ON_NODE", "1")
     assert devices.choose_device("auto", 1) == "cpu" and not notes()
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "allocated"),
+    [("SLURM_GPUS_ON_NODE", "2", True), ("SLURM_GPUS_ON_NODE", "0", False), ("SLURM_STEP_GPUS", "0", True)],
+)
+def test_slurm_tells_of_gpus_by_a_count_or_by_their_indices(variable, value, allocated):
+    with mock.patch.dict(os.environ, {variable: value}, clear=True):
+        assert devices.allocated_gpus() == allocated
+
+
+def test_each_worker_needs_a_gpu_of_its_own(monkeypatch):
+    monkeypatch.setattr(devices, "probe_gpus", lambda seconds: devices.Probe(count=2))
+    assert devices.choose_device("auto", 2) == "gpu"
+    with pytest.raises(InputError, match=r"more workers \(3\) than GPUs \(2\)"):
+        devices.choose_device("auto", 3)
 
 
 @needs_cpu_build
