@@ -55,7 +55,7 @@ def _rows(features: tuple[Feature, ...], numbers: range) -> Rows:
     return Rows(np.stack(codes, axis=1), np.stack(scaled, axis=1, dtype=np.float32), labels, row, no_weights)
 
 
-def write_click_dataset(folder: Path, training_rows: int, held_out_rows: int) -> Dataset:
+def write_click_dataset(folder: Path, training_rows: int, held_out_rows: int, shard_rows: int = SHARD_ROWS) -> Dataset:
     """held_out_rows: of each of the validation and test splits."""
     folder.mkdir(parents=True)
     features = _features(training_rows)
@@ -71,7 +71,7 @@ def write_click_dataset(folder: Path, training_rows: int, held_out_rows: int) ->
     ends = np.cumsum([0, held_out_rows, held_out_rows, training_rows]).tolist()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for split, first, end in zip(("test", "valid", "train"), ends, ends[1:], strict=False):
-            ranges = [range(start, min(end, start + SHARD_ROWS)) for start in range(first, end, SHARD_ROWS)]
+            ranges = [range(start, min(end, start + shard_rows)) for start in range(first, end, shard_rows)]
             for shard, counts, positives in pool.map(write, [split] * len(ranges), range(len(ranges)), ranges):
                 shards[split].append(shard)
                 if split == "train":

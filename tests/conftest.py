@@ -76,3 +76,19 @@ def unbroken(mixed_dataset):
     run = mixed_dataset.folder.parent / "unbroken"
     assert main(["train", str(mixed_dataset.folder), "--out", str(run), "--workers", "2", *FLAGS]) == 0
     return run
+
+
+@pytest.fixture(scope="session")
+def clicks(tmp_path_factory):
+    """A dataset of Criteo's shape in three shards. Making it needs no Polars, which a GPU's machine may lack."""
+    from benchmarks.click_dataset import write_click_dataset
+
+    return write_click_dataset(tmp_path_factory.mktemp("clicks") / "dataset", 2500, 100, shard_rows=1000)
+
+
+def pytest_configure():
+    """Triton reads this when it is imported."""
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"

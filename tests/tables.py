@@ -5,7 +5,7 @@ from itertools import count
 
 import numpy as np
 
-from data_pipeline import PrepareOptions, prepare
+import data_pipeline
 from data_pipeline.dataset import SPLITS, Dataset, Rows
 
 
@@ -49,7 +49,7 @@ def floats(path, name="prediction"):
 def prepared(source, **options):
     first = source[0] if isinstance(source, list) else source
     out = next(path for n in count() if not (path := first.parent / f"dataset-{n}").exists())
-    prepare(source, out, PrepareOptions(**options))
+    data_pipeline.prepare(source, out, data_pipeline.PrepareOptions(**options))  # Polars is imported only here
     return Dataset(out)
 
 

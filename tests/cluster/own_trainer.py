@@ -27,13 +27,13 @@ if __name__ == "__main__":
         exchange.MOST_GATHERED *= kernel != "plain"  # so that its dense sums are all-reduced
         data, history = TableDataModule(dataset, batch_size=100), History()
         module = Table2GraphModule(data, ModelOptions(precision="32", **options))
-        module.asynchronous = kernel == "padded"
+        module.learner.asynchronous = kernel == "padded"
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         trainer = Trainer(
             accelerator="cpu", devices=workers, strategy="ddp", max_epochs=2, callbacks=[history], **quiet
         )
         trainer.fit(module, datamodule=data)
-        assert bool(module.fused) == (kernel == "fused")
+        assert (module.kernel_in_use == "fused") == (kernel == "fused")
         state = {name: weights.numpy() for name, weights in module.state_dict().items()}
         scores = {name: float(value) for name, value in trainer.callback_metrics.items()}
         np.savez(out / f"{kernel}-{rank}.npz", averages=history.averages, graphs=history.graphs, **state, **scores)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from data_pipeline.schema import Feature, Scale, Schema, Target
 from t2g.backends.self_check import StandIn
@@ -31,3 +32,20 @@ def assert_close(found, expected, tolerance):
     assert found.keys() == expected.keys()
     for name, values in expected.items():
         assert (found[name] - values).norm() <= tolerance * values.norm() + 1e-9, name
+
+
+class Waits(TorchDispatchMode):
+    """Notes the operations whose results, or their shapes, the host would have to fetch from a device."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+        self.operations = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(operation.tags)
+        if operation is torch.ops.aten.index.Tensor:
+            waits = any(index is not None and index.dtype == torch.bool for index in arguments[1])
+        self.operations += not operation.is_view
+        self.found += [str(operation)] * bool(waits)
+        return operation(*arguments, **options or {})

@@ -11,10 +11,12 @@ from lightning.pytorch import Trainer
 from data_pipeline import TableDataModule
 from data_pipeline.loader import BatchLoader
 from t2g import ModelOptions, Table2GraphModule
+from t2g.backends.fused.backend import FusedBackend
 from t2g.backends.fused.rows import append_exactly
-from t2g.backends.fused.step import Fused, FusedAdagrad, FusedTraining
+from t2g.backends.fused.step import Fused, FusedAdagrad
 from t2g.backends.fused.team import Team
-from t2g.reward import plan_probes
+from t2g.backends.reference import TorchBackend
+from t2g.backends.step_graph import AutogradGraph
 from t2g.sparse import RowAdagrad, RowGradients
 from tests.tables import mixed_table, prepared, write_csv
 
@@ -45,24 +47,19 @@ def test_outputs_losses_and_gradients_are_those_of_plain_pytorch(tmp_path, threa
     table = mixed_table(1300) | {"w": random.integers(0, 4, 1300), "extra": random.random(1300)}
     dataset = prepared(write_csv(tmp_path / "t.csv", table), target=target, weight="w")
     module = Table2GraphModule(TableDataModule(dataset), ModelOptions(**PLAIN, **options))
-    network, module.arithmetic = module.network, torch.float32
+    network, learner = module.network, module.learner
     for weights in (network.embedding.table, *network.links.parameters()):
         weights.data.normal_(0, 0.3)
-    batch, probes = (
-        next(iter(BatchLoader(dataset, "train", 2000, rank=0, workers=1))),
-        plan_probes(1040, module.options.graphs),
-    )
-    adjacency = network.log_adjacency().detach().exp()
-    links, found = module._sample(adjacency, len(probes.rows)), []
-    for kernel in (None, FusedTraining(network, module.loss, module.code_counts)):
-        module.fused = kernel
-        summed = [*module._dense(links=False), graph := network.with_loops(adjacency).requires_grad_()]
-        share = module._share(batch, summed, graph, links, probes)
+    batch, found = next(iter(BatchLoader(dataset, "train", 2000))), []
+    for backend, predict in ((TorchBackend(learner, "32"), network), (FusedBackend(learner), Fused(network).outputs)):
+        graph = AutogradGraph(learner, batch.size)
+        share = backend.accumulate_gradients(batch, graph)
+        summed = [*learner.network_weights, graph.matrix]
         rows = RowGradients.joined(share.touched)
         dense = (
             torch.zeros(network.embedding.table.shape).double().index_add_(0, rows.rows.long(), rows.values.double())
         )
-        outputs = (module.fused.outputs if module.fused else network)(batch.codes, batch.numbers)
+        outputs = predict(batch.codes, batch.numbers)
         found.append([outputs, share.loss, share.probe_losses, dense, *(each.grad.clone() for each in summed)])
     for plain, fused in zip(*found, strict=True):
         assert plain.shape == fused.shape and (plain - fused).norm() <= 1e-4 * plain.norm()
@@ -79,7 +76,7 @@ def test_without_numba_the_module_says_why_it_takes_plain_pytorch(mixed_dataset,
     monkeypatch.setitem(sys.modules, "numba", None)
     module = Table2GraphModule(data := TableDataModule(mixed_dataset), ModelOptions(**PLAIN))
     Trainer(accelerator="cpu", max_steps=1, **QUIET).fit(module, data)
-    assert "needs Numba" in module.obstacle and not module.fused and module.network.embedding.table.any()
+    assert "needs Numba" in module.obstacle and module.kernel_in_use == "torch" and module.network.embedding.table.any()
 
 
 def test_a_sum_sent_as_float32_entries_is_exact():
@@ -113,7 +110,7 @@ def test_training_follows_plain_pytorch(mixed_dataset, options):
     for kernel in ("auto", "torch"):
         module = Table2GraphModule(data, ModelOptions(**PLAIN, **options), kernel)
         Trainer(accelerator="cpu", max_steps=25, **QUIET).fit(module, data)
-        assert bool(module.fused) == (kernel == "auto")
+        assert module.kernel_in_use == {"auto": "fused", "torch": "torch"}[kernel]
         states.append(module.training_state())
     for name, values in states[0].items():
         # Rounding may put a ReLU on its other side. Adagrad's sums are large, so that moves them by more than 1e-3.

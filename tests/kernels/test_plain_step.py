@@ -4,32 +4,16 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Trainer
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from data_pipeline import TableDataModule
 from data_pipeline.randomness import uniform
 from t2g import ModelOptions, Table2GraphModule
 from t2g.draws import uniform_on
+from tests.kernels.problems import Waits, gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.pytorch.utilities.warnings.PossibleUserWarning")
-gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=gpu)]
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
-
-
-class Waits(TorchDispatchMode):
-    """Notes the operations whose results, or their shapes, the host would have to fetch from a device."""
-
-    def __init__(self):
-        super().__init__()
-        self.found = []
-
-    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(operation.tags)
-        if operation is torch.ops.aten.index.Tensor:
-            waits = any(index is not None and index.dtype == torch.bool for index in arguments[1])
-        self.found += [str(operation)] * bool(waits)
-        return operation(*arguments, **options or {})
 
 
 class Watched(Table2GraphModule):
@@ -42,21 +26,21 @@ class Watched(Table2GraphModule):
 
 def fit(dataset, device, asynchronous, steps=21, kind=Watched, kernel="torch", **options):
     module = kind(data := TableDataModule(dataset), ModelOptions(**{"precision": "32"} | options), kernel)
-    module.asynchronous = asynchronous
+    module.learner.asynchronous = asynchronous
     Trainer(accelerator=device, devices=1, max_steps=steps, **QUIET).fit(module, data)
     return module
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_host_waits_in_every_twentieth_step_alone_and_the_model_is_the_same(mixed_dataset, device):
-    usual, ours = fit(mixed_dataset, "cpu", False), fit(mixed_dataset, device, True)
+def test_the_host_waits_in_every_twentieth_step_alone_and_the_model_is_the_same(clicks, device):
+    usual, ours = fit(clicks, "cpu", False), fit(clicks, device, True)
     assert all(usual.waits) and {step: found for step, found in enumerate(ours.waits, 1) if found}.keys() == {20}
     for name, values in usual.training_state().items():
         assert torch.allclose(ours.training_state()[name].cpu(), values, atol=1e-6 if device == "cpu" else 1e-3), name
 
 
-def test_a_loss_that_is_not_finite_is_found_before_a_checkpoint_takes_it(mixed_dataset):
-    module = fit(mixed_dataset, "cpu", True, steps=5, learning_rate=1e30)
+def test_a_loss_that_is_not_finite_is_found_before_a_checkpoint_takes_it(clicks):
+    module = fit(clicks, "cpu", True, steps=5, learning_rate=1e30)
     with pytest.raises(FloatingPointError):
         module.training_state()
 
@@ -68,8 +52,8 @@ def test_draws_on_a_device_are_those_of_numpy(device):
 
 @gpu
 @pytest.mark.parametrize("precision", ["32", "bf16"])
-def test_a_compiled_network_trains_as_the_plain_one_does(mixed_dataset, precision):
+def test_a_compiled_network_trains_as_the_plain_one_does(clicks, precision):
     plain, compiled = (
-        fit(mixed_dataset, "cuda", True, 5, Table2GraphModule, x, precision=precision) for x in ("torch", "compiled")
+        fit(clicks, "cuda", True, 5, Table2GraphModule, x, precision=precision) for x in ("torch", "compiled")
     )
     assert torch.allclose(plain.adjacency(), compiled.adjacency(), atol=0.02)
