@@ -60,6 +60,7 @@ def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> N
     run, model, options = location(plan.run), OPTIONS[plan.model["model"]](**plan.model), TrainOptions(**plan.training)
     record, dataset = RunRecord.load(run), Dataset(plan.dataset, options)
     data = StepDataModule(dataset, options, model.seed, plan.pause_at)
+    dataset.share_checks(seat.rank, plan.size, data.batch_size)
     assert isinstance(model, ModelOptions | ItemOptions)
     module = (
         ItemModule(data, model) if isinstance(model, ItemOptions) else Table2GraphModule(data, model, options.kernel)

@@ -16,6 +16,7 @@ from data_pipeline.cache import ShardCache
 from data_pipeline.errors import InputError
 from data_pipeline.locations import is_url, location, open_bytes, sizes_in
 from data_pipeline.options import CacheOptions
+from data_pipeline.order import TILE
 from data_pipeline.randomness import permutation
 from data_pipeline.schema import ENCODER_FILE, FIRST_VALUE, SCHEMA_FILE, Schema
 from data_pipeline.storage import read_record, write_record
@@ -100,13 +101,22 @@ class Dataset:
             self.vocabulary()  # which names the encoder, where the schema has its checksum
             files = f"{ENCODER_FILE}, {SCHEMA_FILE} or {MANIFEST_FILE}"
             raise InputError(f"{files} in {self.folder} has changed since it was prepared. Copy or prepare it again.")
-        self._verified: set[str] = set()
+        self._claimed: set[str] = set()
+        """The shards that are verified, or that another thread or worker verifies."""
 
     def verify(self) -> None:
         """Check every local shard now, and not when it is first read. Remote shards are checked as they arrive."""
         places = [] if self.cache else [(split, i) for split in SPLITS for i in range(len(self.shards[split]))]
         with ThreadPoolExecutor(VERIFYING_THREADS) as pool:
             list(pool.map(lambda place: self.read(*place).num_rows, places))
+
+    def share_checks(self, rank: int, workers: int, batch_size: int) -> None:
+        """Verify only this worker's share of the training shards, if each worker is sure to read from all of them."""
+        shards = self.shards["train"]
+        all_have_rows = batch_size >= TILE * workers
+        all_hold_a_batch = min(shard.rows for shard in shards) >= 2 * batch_size
+        if all_have_rows and all_hold_a_batch:
+            self._claimed.update(shard.file for i, shard in enumerate(shards) if i % workers != rank)
 
     def read(self, split: str, index: int) -> pa.RecordBatch:
         """One shard, as read-only views of its mapped file. The mapping ends when they are dropped.
@@ -115,11 +125,14 @@ class Dataset:
         """
         shard = self.shards[split][index]
         path = self.folder / shard.file
-        sha256 = None if shard.file in self._verified else shard.sha256
-        with self.cache.fetched(path, shard.sha256, shard.bytes) if self.cache else nullcontext(path) as local:
-            batch = read_mapped(local, sha256).to_batches()[0]
-        self._verified.add(shard.file)
-        return batch
+        sha256 = None if shard.file in self._claimed else shard.sha256
+        self._claimed.add(shard.file)
+        try:
+            with self.cache.fetched(path, shard.sha256, shard.bytes) if self.cache else nullcontext(path) as local:
+                return read_mapped(local, sha256).to_batches()[0]
+        except BaseException:
+            self._claimed.discard(shard.file)
+            raise
 
     def map(self, split: str, index: int) -> Rows:
         """A table's shard as arrays."""

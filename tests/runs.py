@@ -1,4 +1,4 @@
-"""Run folders that are made without training, for tests of what reads them."""
+"""Run folders that are made without training, and the scores of a run."""
 
 import shutil
 
@@ -19,3 +19,8 @@ def untrained_run(dataset, run, **options):
     save_network(run / "model.npz", network)
     RunRecord(dataset=str(dataset.folder), fingerprint=dataset.fingerprint, state="finished").save(run)
     return run
+
+
+def evaluated(outcome):
+    """The JSON of `evaluate`, as `run.json` holds it."""
+    return {key: value for key, value in outcome.json.items() if key != "warnings"}

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.processes import record
+from tests.runs import evaluated
 from tests.tables import floats
 
 STORED = Path(__file__).parent / "stored"
@@ -22,7 +23,9 @@ def each(pattern):
 def test_a_stored_run_predicts_and_scores_as_it_did(t2g, stored, tmp_path):
     assert t2g("predict", stored / "run", stored / "table.csv", "--out", tmp_path / "p.csv").status == 0
     assert floats(tmp_path / "p.csv") == pytest.approx(floats(stored / "predictions.csv"), abs=1e-5)
-    assert t2g("evaluate", stored / "run", "--json").json == pytest.approx(record(stored / "run")["test"], abs=1e-5)
+    assert evaluated(t2g("evaluate", stored / "run", "--json")) == pytest.approx(
+        record(stored / "run")["test"], abs=1e-5
+    )
 
 
 @each("v*")
@@ -60,14 +63,14 @@ def test_a_stored_item_model_recommends_as_it_did_and_resumes_to_the_stored_end(
     (run / "run.json").write_text(json.dumps(record(run) | {"state": "stopped"}))
     assert "resuming from step 5" in t2g("resume", run, "--device", "cpu").err
     assert floats(run / "metrics.csv", "loss") == pytest.approx(floats(stored / "run/metrics.csv", "loss"), abs=1e-4)
-    assert t2g("evaluate", run, "--json").json == record(stored / "run")["test"]
+    assert evaluated(t2g("evaluate", run, "--json")) == record(stored / "run")["test"]
 
 
 @each("sweep-*")
 def test_a_stored_sweep_opens_and_its_winner_scores_as_it_did(t2g, stored):
     sweep = t2g("status", stored, "--json").json
     assert [trial["metric"] for trial in sweep["trials"]] == list(floats(stored / "trials.csv", "valid_auc"))
-    assert t2g("evaluate", sweep["best"], "--json").json == pytest.approx(sweep["test"], abs=1e-6)
+    assert evaluated(t2g("evaluate", sweep["best"], "--json")) == pytest.approx(sweep["test"], abs=1e-6)
 
 
 @each("[vg]*")

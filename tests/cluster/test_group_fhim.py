@@ -13,6 +13,7 @@ from fhim.streaming import Share
 from fhim.tables import Fitting
 from tests.browser import opened_page
 from tests.resumption import kill, started, workers_of
+from tests.runs import evaluated
 from tests.tables import floats, mixed_table, prepared, read_csv, write_csv
 
 FHIM = ["--model", "group-fhim"]
@@ -49,7 +50,7 @@ def grouped_run(tmp_path_factory):
 def test_a_run_is_scored_and_predicts_like_any_other(t2g, grouped_run, tmp_path):
     status, source = t2g("status", grouped_run, "--json").json, grouped_run.parent / "t.csv"
     assert status["state"] == "finished" and status["fit"]["rank"] == 1 and status["rows_per_second"] > 0
-    assert t2g("evaluate", grouped_run, "--json").json == status["test"] and status["test"]["auc"] > 0.98
+    assert evaluated(t2g("evaluate", grouped_run, "--json")) == status["test"] and status["test"]["auc"] > 0.98
     assert t2g("predict", grouped_run, source, "--out", tmp_path / "p.csv").status == 0
     assert roc_auc_score(floats(source, "y"), floats(tmp_path / "p.csv")) > 0.99
     assert "1 factor(s)" in t2g("resume", grouped_run).out

@@ -13,6 +13,7 @@ from tests.browser import opened_page
 from tests.logs import LOG_FLAGS, events, read_back, write_log
 from tests.processes import record
 from tests.resumption import kill, saved_step, started
+from tests.runs import evaluated
 from tests.tables import floats, read_csv
 
 ROWS = events()
@@ -72,7 +73,7 @@ def test_one_and_two_workers_agree(t2g, run, tmp_path):
 
 
 def test_evaluate_agrees_with_ranks_counted_from_predictions(t2g, run, predict, tmp_path):
-    assert t2g("evaluate", run, "--json").json == record(run)["test"] and record(run)["test"]["hr@10"] > 0.7
+    assert evaluated(t2g("evaluate", run, "--json")) == record(run)["test"] and record(run)["test"]["hr@10"] > 0.7
     cases = read_back(Dataset(run / "dataset"), "test")
     rows = [(case["user"], item) for case in cases for item in (case["item"], *case["negatives"])]
     scores = np.array(predict(rows)[0]["prediction"], dtype=float).reshape(-1, 100)

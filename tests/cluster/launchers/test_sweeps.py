@@ -10,6 +10,7 @@ from data_pipeline.locations import location
 from tests.browser import opened_page
 from tests.processes import alive, record, wait_until
 from tests.resumption import FLAGS, assert_same_run, saved_step, started, workers_of
+from tests.runs import evaluated
 from tests.servers.slurm import ask
 from tests.tables import read_csv
 
@@ -55,7 +56,7 @@ def test_a_killed_sweep_goes_on_and_a_diverging_trial_spoils_nothing(t2g, mixed_
     )
     assert good["metric"] == record(unbroken)["valid"]["auc"] and record(sweep / "trials/0000")["test"] is None
     assert_same_run(sweep / "best", unbroken, exact=False)
-    assert t2g("evaluate", result["best"], "--json").json == result["test"]
+    assert evaluated(t2g("evaluate", result["best"], "--json")) == result["test"]
     assert read_csv(sweep / "trials.csv")["state"] == ["finished", "failed", "pruned"]
     with opened_page(sweep / "report.html") as page:
         assert page.inner_text("h1") == "Sweep <i>" and page.locator("#trials tr").count() == 4
