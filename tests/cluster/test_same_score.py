@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from sklearn.metrics import get_scorer, roc_auc_score
+from sklearn.metrics import get_scorer
 
 from cluster.export import export
 from cluster.options import PredictOptions
@@ -204,7 +204,5 @@ def test_a_loaded_runs_classes_are_sorted_so_that_scikit_learn_scores_it_rightly
     model, table, chances = load(run), pd.read_csv(source), floats(tmp_path / "p.csv")
     assert model.classes_.tolist() == ["no", "yes"]
     assert model.predict_proba(table)[:, ["no", "yes"].index(positive)] == pytest.approx(chances, abs=1e-6)
-    auc = roc_auc_score(table["bought"] == positive, chances)
-    assert abs(auc - 0.5) > 0.02 and get_scorer("roc_auc")(model, table, table["bought"]) == pytest.approx(
-        auc, abs=1e-3
-    )
+    ranked_rightly = np.where(chances > np.median(chances), positive, {"yes": "no", "no": "yes"}[positive])
+    assert get_scorer("roc_auc")(model, table, ranked_rightly) == pytest.approx(1)
