@@ -6,7 +6,6 @@ from fnmatch import fnmatchcase
 
 from data_pipeline.errors import InputError, suggestion
 from data_pipeline.options import PrepareOptions, flag
-from data_pipeline.progress import log
 from data_pipeline.table import CRITEO_COLUMNS, OpenFile, match_name
 from data_pipeline.warning import warn
 
@@ -40,7 +39,8 @@ def assign_roles(file: OpenFile, options: PrepareOptions) -> Roles:
         )
     target = file.names[-1] if name == "last" and not match_name(name, file.names) else file.find(name)
     if "" in file.own_names:
-        log.warning(f"{path}: left out column {file.own_names.index('') + 1}, and any other that has no name.")
+        place = file.own_names.index("") + 1
+        warn(f"{path}: left out column {place}, and any other that has no name, such as a saved pandas index.")
     ignored = _select(file, "ignore", options.ignore)
     weight = None if options.weight is None else file.find(options.weight)
     if weight == target:
