@@ -5,15 +5,22 @@ TESTED_TORCH := torch==2.13.0
 # auto, cpu, or one of PyTorch's CUDA variants, such as cu126. Any but auto replaces the build that is there.
 TORCH_BACKEND ?= auto
 
-.PHONY: setup demo test lint wheel benchmarks
+.PHONY: setup demo test test-all lint wheel benchmarks
 
 setup: $(VENV)/.product
 
 demo: $(VENV)/.product
 	$(BIN)/t2g demo
 
+# The tests start hundreds of interpreters, which would each compile the project anew if none kept its bytecode.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --dist loadfile --no-loadscope-reorder
+
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -n 2 -m 'not servers and not slow'
+
+# The third process keeps two cores busy while a test waits for a server.
+test-all: $(VENV)/.dev
+	$(PYTEST) -n 3
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

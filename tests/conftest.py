@@ -1,13 +1,30 @@
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from cluster.cli import main
+from tests.processes import record
 from tests.resumption import FLAGS
 from tests.tables import mixed_table, prepared, write_csv
+from tests.tiers import TIERS
+
+TESTS = Path(__file__).parent
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects by marker
+def pytest_collection_modifyitems(items):
+    for marker, paths in TIERS.items():
+        for path in paths:
+            if not (TESTS / path).exists():
+                raise pytest.UsageError(f"tests/tiers.py lists {path}, which does not exist.")
+            for item in items:
+                if item.path.is_relative_to(TESTS / path):
+                    item.add_marker(marker)
 
 
 @dataclass
@@ -62,17 +79,31 @@ def mixed_dataset(mixed_csv):
 
 
 @pytest.fixture(scope="session")
-def mixed_run(mixed_csv):
-    """A finished run on two workers, straight from the source. Tests must not change it."""
-    run = mixed_csv.parent / "run"
-    options = ["--target", "bought", "--ignore", "spend,tier", "--workers", "2", "--epochs", "8", "--device", "cpu"]
-    assert main(["train", str(mixed_csv), "--out", str(run), *options]) == 0
-    return run
+def trained_once(tmp_path_factory):
+    """Trains a run in the first of pytest's processes that asks for it. Each process gets a copy of its own."""
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent
+
+    def train(name, source, *flags):
+        run = folder / name
+        with FileLock(folder / f"{name}.lock"):
+            if not run.exists():
+                assert main(["train", str(source), "--out", str(run), *flags]) == 0
+        assert record(run)["state"] == "finished"
+        return shutil.copytree(run, tmp_path_factory.mktemp(name) / "run")
+
+    return train
 
 
 @pytest.fixture(scope="session")
-def unbroken(mixed_dataset):
+def mixed_run(trained_once, mixed_csv):
+    """A finished run on two workers, straight from the source. Tests must not change it."""
+    options = ["--target", "bought", "--ignore", "spend,tier", "--workers", "2", "--epochs", "8", "--device", "cpu"]
+    return trained_once("mixed-run", mixed_csv, *options)
+
+
+@pytest.fixture(scope="session")
+def unbroken(trained_once, mixed_dataset):
     """The run of tests/resumption.py on two workers, never interrupted. Tests must not change it."""
-    run = mixed_dataset.folder.parent / "unbroken"
-    assert main(["train", str(mixed_dataset.folder), "--out", str(run), "--workers", "2", *FLAGS]) == 0
-    return run
+    return trained_once("unbroken", mixed_dataset.folder, "--workers", "2", *FLAGS)

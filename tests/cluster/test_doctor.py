@@ -19,7 +19,7 @@ BARE_IMAGE = """
 import sys
 from importlib import metadata
 
-sys.modules.update(polars=None, ray=None)
+sys.modules.update(polars=None, ray=None, tensorboard=None, tensorboardX=None)
 installed = metadata.Distribution.from_name
 
 def from_name(name):
@@ -35,12 +35,25 @@ def failures(out):
     return {check["name"]: check["message"] for check in json.loads(out)["checks"] if not check["ok"]}
 
 
-def test_two_workers_pass_every_check_from_a_clone_without_polars_or_ray(tmp_path):
+@pytest.fixture
+def bare_image(tmp_path):
+    """The environment of a GPU image that has a clone, and has installed neither it nor all of its dependencies."""
     (tmp_path / "sitecustomize.py").write_text(BARE_IMAGE)
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(Path(__file__).parents[2])])}
+
+
+def test_a_dataset_trains_in_a_bare_image(bare_image, mixed_dataset, tmp_path):
+    with started(
+        "train", mixed_dataset.folder, "--max-steps", 3, "--out", tmp_path / "run", "--json", env=bare_image
+    ) as job:
+        status, out, err = job.finish()
+    assert status == 0 and json.loads(out)["state"] == "finished", err
+
+
+def test_two_workers_pass_every_check_in_a_bare_image(bare_image, tmp_path):
     (tmp_path / "runs").mkdir()
-    path = os.pathsep.join([str(tmp_path), str(Path(__file__).parents[2])])
     flags = ["--workers", 2, "--device", "cpu", "--out", tmp_path / "runs/new", "--wait-minutes", 3, "--json"]
-    with started("doctor", *flags, env=os.environ | {"PYTHONPATH": path}) as job:
+    with started("doctor", *flags, env=bare_image) as job:
         status, out, err = job.finish()
     assert status == 0, out + err
     result = json.loads(out)

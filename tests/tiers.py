@@ -1,0 +1,22 @@
+"""The tests that `make test` leaves to `make test-all`. A path that is not listed here runs in both."""
+
+TIERS = {
+    "servers": [
+        "cluster/launchers/test_ray.py",
+        "cluster/launchers/test_s3.py",
+        "cluster/launchers/test_slurm.py",
+        "cluster/launchers/test_sweeps.py",
+        # These open their reports in a browser.
+        "cluster/test_group_fhim.py",
+        "cluster/test_items.py",
+        "cluster/test_report.py",
+    ],
+    "slow": [
+        "cluster/launchers/test_torchrun.py",
+        "cluster/test_real_tables.py",
+        "cluster/test_resume.py",
+        "cluster/test_workers.py",
+        "test_docs.py",
+    ],
+}
+"""For each marker, files or folders under tests/."""
