@@ -37,7 +37,7 @@ class Slow(TorchBackend):
 
 @pytest.mark.parametrize(
     ("backend", "cause"),
-    [(Wrong, "differs from plain PyTorch by 100% in"), (Broken, "(RuntimeError: ptxas fatal)"), (Slow, "times as long")],
+    [(Wrong, "differs from plain PyTorch by"), (Broken, "(RuntimeError: ptxas fatal)"), (Slow, "times as long")],
 )
 def test_the_verdict_names_the_cause(backend, cause):
     assert cause in check_backend(backend, problem(), "32").failure

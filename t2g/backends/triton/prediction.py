@@ -16,7 +16,7 @@ from t2g.backends.triton.kernels import embedding, plan
 from t2g.backends.triton.kernels.network import predict_tiles
 from t2g.backends.triton.launching import Launch
 from t2g.backends.triton.plans import plan_fields
-from t2g.backends.triton.sizes import capability_of, model_constants
+from t2g.backends.triton.sizes import capability_of, model_constants, prediction_products
 from t2g.network import Network
 
 VALUES_AT_ONCE = 1 << 26
@@ -33,7 +33,7 @@ class KernelPrediction:
 
     def __init__(self, network: Network, capability: int) -> None:
         model: Any = network
-        arguments = model_constants(network, "32", capability) | column_arguments(network)
+        arguments = model_constants(network, prediction_products(capability), capability) | column_arguments(network)
         lacking = arguments["PADDED_NODES"] - network.nodes
         arguments |= {name: weights.detach().float() for name, weights in named_weights(network).items()}
         arguments["graphs"] = pad(model.graph().detach(), (0, lacking, 0, lacking))

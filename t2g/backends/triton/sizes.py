@@ -22,12 +22,22 @@ def capability_of(device: torch.device) -> int:
     return 10 * major + minor
 
 
-def model_constants(network: Network, precision: str, capability: int) -> dict[str, Any]:
+def training_products(precision: str) -> str:
+    return "bf16" if precision == "bf16" else "ieee"
+
+
+def prediction_products(capability: int) -> str:
+    """Three TF32 products are as exact as one of float32, and run on the tensor cores that Triton uses from sm_80 on.
+
+    Training has no registers for their parts.
+    """
+    return "tf32x3" if capability >= 80 else "ieee"
+
+
+def model_constants(network: Network, products: str, capability: int) -> dict[str, Any]:
     """The kernels' constants, under their names there, and under `warps` each kernel's number of warps."""
     padded_nodes = max(SMALLEST_PRODUCT, next_power_of_2(network.nodes))
     padded_width = max(SMALLEST_PRODUCT, next_power_of_2(network.width))
-    # Three TF32 products are as exact as one of float32, and run on the tensor cores that Triton uses from sm_80 on.
-    products = "bf16" if precision == "bf16" else "tf32x3" if capability >= 80 else "ieee"
     sizes = {
         "NODES": network.nodes,
         "PADDED_NODES": padded_nodes,

@@ -14,7 +14,7 @@ from t2g.backends.triton.kernels import embedding, graph, network, optimizers, p
 from t2g.backends.triton.launching import Launch
 from t2g.backends.triton.messages import Messages
 from t2g.backends.triton.plans import plan_fields
-from t2g.backends.triton.sizes import model_constants
+from t2g.backends.triton.sizes import model_constants, training_products
 from t2g.reward import TILES_PER_GRAPH
 from t2g.table_learner import TableLearner
 
@@ -30,7 +30,8 @@ class KernelStep:
         self.own_tiles = cdiv(own_rows, TILE)
         self.tiles = self.own_tiles + min(self.own_tiles, learner.options.graphs * TILES_PER_GRAPH)
         self.activation_type = torch.bfloat16 if precision == "bf16" else torch.float32
-        self.arguments = model_constants(learner.network, precision, capability) | column_arguments(learner.network)
+        self.arguments = model_constants(learner.network, training_products(precision), capability)
+        self.arguments |= column_arguments(learner.network)
         arguments = self.arguments
 
         counters = cdiv(int(plan.PROBE_LOSSES) + 2 * learner.options.graphs, ALIGNMENT) * ALIGNMENT

@@ -207,7 +207,6 @@ def train_tiles(
     output = tl.arange(0, PADDED_OUTPUTS)[:, None]
     graphs += graph_number * PADDED_NODES * PADDED_NODES
     graph = operand(tl.load(graphs + node[:, None] * PADDED_NODES + node[None, :]), PRODUCTS)
-    weights = _load_layers(layers, LAYERS, WIDTH, PADDED_WIDTH, LANES, PRODUCTS)
     # From here on each buffer begins at this tile.
     first_input = tl.load(plan + FIRST_ROW) + source * TILE
     labels += first_input
@@ -224,7 +223,9 @@ def train_tiles(
     for _layer in tl.static_range(LAYERS):
         by_layers += (tl.zeros((LANES, LANES), tl.float32),)
 
+    # Whatever is hoisted out of this loop holds registers throughout, and there are none to spare.
     for first_row in tl.range(0, TILE, ROW_GROUP, disable_licm=True):
+        weights = _load_layers(layers, LAYERS, WIDTH, PADDED_WIDTH, LANES, PRODUCTS)
         cell = (node[:, None] * TILE + first_row) * PADDED_WIDTH + tl.arange(0, LANES)[None, :]
         first = tl.load(first_nodes + cell, mask=is_node, other=0.0).to(tl.float32)
         last, inputs, messages, open_gates = _convolve(first, graph, weights, PRODUCTS)
