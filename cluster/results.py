@@ -19,6 +19,7 @@ from cluster.run_folder import (
 )
 from cluster.scoring import Trained, batch_rows, label_column, load_model, outputs_for, prediction_columns, test_outputs
 from data_pipeline.dataset import Dataset
+from data_pipeline.devices import send
 from data_pipeline.loader import BatchLoader
 from data_pipeline.order import VALIDATION_ROWS
 from data_pipeline.schema import Schema
@@ -46,7 +47,7 @@ def write_results(run: Path, dataset: Dataset, device: torch.device, scores_test
 
     def tables() -> Iterator[pa.Table]:
         for batch, outputs in test_outputs(network, dataset):
-            scores.update(outputs, batch.target.to(device))
+            scores.update(outputs, send(batch.target, device))
             known = {"row": batch.row.numpy(), "target": label_column(batch.target.numpy(), target)}
             yield pa.table(known | prediction_columns(outputs, target))
 

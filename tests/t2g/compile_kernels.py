@@ -64,6 +64,6 @@ def needs(launch):
 
 
 if __name__ == "__main__":
-    capability, precision, *names = int(sys.argv[1]), *sys.argv[2:]
+    capability, precisions = int(sys.argv[1]), sys.argv[2:]
     triton.runtime.driver.set_active(AbsentDevice(capability))
-    print(json.dumps([needs(each) for each in launches(capability, precision) if not names or each.name in names]))
+    print(json.dumps([needs(each) for precision in precisions for each in launches(capability, precision)]))

@@ -22,12 +22,22 @@ def capability_of(device: torch.device) -> int:
     return 10 * major + minor
 
 
-def model_constants(network: Network, precision: str, capability: int) -> dict[str, Any]:
+def training_products(precision: str) -> str:
+    return "bf16" if precision == "bf16" else "ieee"
+
+
+def prediction_products(capability: int) -> str:
+    """Three TF32 products are as exact as one of float32, and run on the tensor cores that Triton uses from sm_80 on.
+
+    Training has no registers for their parts.
+    """
+    return "tf32x3" if capability >= 80 else "ieee"
+
+
+def model_constants(network: Network, products: str, capability: int) -> dict[str, Any]:
     """The kernels' constants, under their names there, and under `warps` each kernel's number of warps."""
     padded_nodes = max(SMALLEST_PRODUCT, next_power_of_2(network.nodes))
     padded_width = max(SMALLEST_PRODUCT, next_power_of_2(network.width))
-    # Three TF32 products are as exact as one of float32, and run on the tensor cores that Triton uses from sm_80 on.
-    products = "bf16" if precision == "bf16" else "tf32x3" if capability >= 80 else "ieee"
     sizes = {
         "NODES": network.nodes,
         "PADDED_NODES": padded_nodes,
@@ -45,7 +55,8 @@ def model_constants(network: Network, precision: str, capability: int) -> dict[s
 def _blocks(padded_nodes: int, padded_width: int, products: str, capability: int) -> dict[str, Any]:
     if capability == INTERPRETER:  # which pays for each program and each operation, whatever their size
         return {"ROW_GROUP": TILE // 2, "NODE_GROUP": padded_nodes, "ENTRY_BLOCK": 4096, "WEIGHT_BLOCK": 1024, "warps": {}}
-    lanes = 32 if products == "bf16" else 16
+    # From sm_90 on, products read their operands from shared memory, which leaves registers for a second row.
+    lanes = 32 if products == "bf16" and capability >= 90 else 16
     network_warps = 4 if products == "bf16" and padded_nodes <= 64 else 8
     return {
         "ROW_GROUP": max(1, lanes // padded_width),
