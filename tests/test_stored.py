@@ -15,11 +15,12 @@ from tests.tables import floats
 STORED = Path(__file__).parent / "stored"
 
 
-def each(pattern):
-    return pytest.mark.parametrize("stored", sorted(STORED.glob(pattern)), ids=lambda x: x.name)
+def each(*patterns):
+    folders = sorted(folder for pattern in patterns for folder in STORED.glob(pattern))
+    return pytest.mark.parametrize("stored", folders, ids=lambda x: x.name)
 
 
-@each("[vg]*")
+@each("[vg]*", "schema-*")
 def test_a_stored_run_predicts_and_scores_as_it_did(t2g, stored, tmp_path):
     assert t2g("predict", stored / "run", stored / "table.csv", "--out", tmp_path / "p.csv").status == 0
     assert floats(tmp_path / "p.csv") == pytest.approx(floats(stored / "predictions.csv"), abs=1e-5)
@@ -66,6 +67,12 @@ def test_a_stored_item_model_recommends_as_it_did_and_resumes_to_the_stored_end(
     assert evaluated(t2g("evaluate", run, "--json")) == record(stored / "run")["test"]
 
 
+@each("histories-*")
+def test_stored_histories_match_their_checksum_and_give_the_stored_recommendations(t2g, stored, tmp_path):
+    assert t2g("predict", stored / "run", "--top", 3, "--out", tmp_path / "p.csv").status == 0
+    assert floats(tmp_path / "p.csv") == pytest.approx(floats(stored / "predictions.csv"), abs=1e-5)
+
+
 @each("sweep-*")
 def test_a_stored_sweep_opens_and_its_winner_scores_as_it_did(t2g, stored):
     sweep = t2g("status", stored, "--json").json
@@ -73,7 +80,7 @@ def test_a_stored_sweep_opens_and_its_winner_scores_as_it_did(t2g, stored):
     assert evaluated(t2g("evaluate", sweep["best"], "--json")) == pytest.approx(sweep["test"], abs=1e-6)
 
 
-@each("[vg]*")
+@each("[vg]*", "schema-*")
 def test_a_stored_export_scores_as_its_run_did(stored):
     script = [sys.executable, stored / "export/score.py", stored / "table.csv"]
     _, *scored = subprocess.run(script, capture_output=True, text=True, check=True).stdout.split()

@@ -107,8 +107,14 @@ def test_a_new_user_with_a_known_users_history_gets_the_same_items(predict):
     assert predict([], "--top", 5, "--history", ",".join(CHOSEN["u7"]))[0]["what"] == known
 
 
+def test_ids_that_another_program_wrote_as_floats_keep_their_scores(predict):
+    whole, _ = predict([("u0", "0001"), ("u1", "0102")])
+    as_floats, notes = predict([("u0", "1.0"), ("u1", "102.0")])
+    assert as_floats == whole and "unknown" not in notes
+
+
 def test_unknown_users_and_items_are_scored_with_a_warning(predict):
-    found, notes = predict([("x", "0001"), ("y", "0001"), ("u0", "1"), ("u0", "0001"), ("", "")])
+    found, notes = predict([("x", "0001"), ("y", "0001"), ("u0", "junk"), ("u0", "0001"), ("", "")])
     stranger, other, odd, usual, empty = map(float, found["prediction"])
     assert stranger == other and odd == empty < min(stranger, usual)
     assert "3 row(s) have an unknown user" in notes and "2 row(s) have an unknown item" in notes

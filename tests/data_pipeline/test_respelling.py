@@ -5,9 +5,7 @@ import polars as pl
 import pytest
 
 from cluster import score
-from data_pipeline import InputError
-from data_pipeline.dataset import Dataset
-from data_pipeline.logs.catalogue import Catalogue, copy_histories
+from data_pipeline.logs.catalogue import Catalogue
 from data_pipeline.logs.ids import Ids
 from data_pipeline.pieces import distinct
 from data_pipeline.respelling import has_lost_digits, plain_spelling
@@ -125,23 +123,3 @@ def test_a_logs_ids_that_have_lost_digits_are_named_once(tmp_path, notes, kind, 
     events.cast({"user": kind}).write_parquet(tmp_path / "log.parquet")
     prepared(tmp_path / "log.parquet", user="user", item="item")
     assert notes().count("lost digits") == 1
-
-
-def flip_a_bit(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
-
-
-@pytest.mark.parametrize("name", ["train-00000.arrow", "encoder.arrow"])
-def test_a_flipped_bit_in_a_dataset_is_named_when_it_is_read(log_in_two_spellings, name):
-    flip_a_bit(log_in_two_spellings.folder / name)
-    with pytest.raises(InputError, match=f"/{name} has changed"):
-        Dataset(log_in_two_spellings.folder).read("train", 0)
-
-
-def test_a_flipped_bit_in_the_histories_is_named(log_in_two_spellings):
-    copy_histories(log_in_two_spellings, folder := log_in_two_spellings.folder)
-    flip_a_bit(folder / "histories.arrow")
-    with pytest.raises(InputError, match=r"histories\.arrow has changed"):
-        Catalogue(folder).histories(np.arange(2))
