@@ -26,6 +26,7 @@ from cluster.versions import NOT_INSTALLED, installed_version
 from data_pipeline.errors import InputError
 from data_pipeline.journal import Advance, Task
 from data_pipeline.progress import log
+from data_pipeline.warning import add_to_collected
 
 S3_KEYS = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
 S3_SETTINGS = ("REGION", "DEFAULT_REGION", "ENDPOINT_URL", "ENDPOINT_URL_S3", "EC2_METADATA_DISABLED")
@@ -200,6 +201,7 @@ class RayLauncher(Launcher):
             notes, endings, quiet = ray.get(mailbox.collect.remote(signals))
             sys.stderr.write(notes.decode(errors="replace"))
             sys.stderr.flush()
+            add_to_collected(warning for each in endings for warning in each.warnings)
             # A stop is reported only once its checkpoint is whole.
             if final := [each for each in endings if each.lasting or each.status > SIGNALLED]:
                 return first_cause(final)
