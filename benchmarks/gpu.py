@@ -62,7 +62,9 @@ def train_deepfm(dataset: Dataset, precision: str, batch_size: int) -> None:
     model, optimizers = sparse_deepfm([feature.codes for feature in dataset.schema.features], str(DEVICE))
     model.forward = torch.autocast("cuda", torch.bfloat16, precision == "bf16")(model.forward)
     codes, labels = on_device(dataset, "train")
-    speed = rows_per_second(model, optimizers, list(zip(codes.split(batch_size), labels.split(batch_size), strict=True)))
+    speed = rows_per_second(
+        model, optimizers, list(zip(codes.split(batch_size), labels.split(batch_size), strict=True))
+    )
     codes, labels = on_device(dataset, "test")
     with torch.no_grad():
         scores = torch.cat([model(some) for some in codes.split(batch_size)])

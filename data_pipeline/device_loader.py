@@ -50,7 +50,8 @@ class DeviceLoader:
     def batches(self, calls: Iterable[range]) -> Generator[Batches]:
         """calls: the steps of each `Batches`, counted across epochs."""
         for places, parts in ahead(self._prefetched(calls)):
-            yield Batches(*map(self._joined, zip(*parts, strict=True)), places=places)
+            codes, numbers, target, row, weight = map(self._joined, zip(*parts, strict=True))
+            yield Batches(codes, numbers, target, row, weight, places)
 
     def _joined(self, parts: tuple[Tensor, ...]) -> Tensor:
         for part in parts if self.stream else ():

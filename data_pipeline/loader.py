@@ -129,7 +129,7 @@ class BatchLoader:
         return RowOrder([shard.rows for shard in self.dataset.shards[self.split]], self.seed, epoch)
 
     def locate(self, order: RowOrder, index: int) -> tuple[BatchPlace, list[tuple[int, np.ndarray]]]:
-        """This worker's rows of an epoch's batch, as shards and rows within them. There is always at least one shard."""
+        """This worker's rows of an epoch's batch, as shards and rows within them. There is at least one shard."""
         first = index * self.batch_size
         size = min(self.batch_size, self.rows - first)
         start, stop = worker_share(size, self.rank, self.workers)

@@ -124,7 +124,9 @@ class StandIn:
         for name, weights in network.named_parameters():
             if name.startswith("links."):
                 weights.data.normal_(0, 1, generator=random)
-        learner = TableLearner(network, torch.randint(1, 100, (len(network.embedding.table),), generator=random).float())
+        learner = TableLearner(
+            network, torch.randint(1, 100, (len(network.embedding.table),), generator=random).float()
+        )
         for module in (network, learner.average, learner.loss, learner.reward, learner.code_counts):
             module.to(self.device)
         learner.exchange = Exchange(alone=True)
@@ -136,11 +138,11 @@ class StandIn:
         backend.most_steps_at_once = STEPS
         learner.make_optimizers(backend.table_optimizer)
         # From zero, Adam's first steps are the gradients' signs, which rounding flips. From here they are linear.
-        for weights in (*learner.network_weights, *learner.graph_weights):
-            learner.dense_optimizer.state[weights] = {
+        for trained in (*learner.network_weights, *learner.graph_weights):
+            learner.dense_optimizer.state[trained] = {
                 "step": torch.tensor(float(FIRST_STEP), device=self.device),
-                "exp_avg": torch.zeros_like(weights),
-                "exp_avg_sq": torch.full_like(weights, 1e-2),
+                "exp_avg": torch.zeros_like(trained),
+                "exp_avg_sq": torch.full_like(trained, 1e-2),
             }
         backend.start(self.rows)
         return backend

@@ -16,7 +16,7 @@ from t2g.items.network import DIRECT_GAIN, ItemNetwork, Targets
 CUT = 10
 TARGETS_AT_ONCE, CELLS_AT_ONCE = 4096, 1 << 24
 GPU_GROUPS = 16
-"""A GPU pays for launches before arithmetic, so where a CPU takes a few users at once, it takes this many times more."""
+"""A GPU pays for launches before arithmetic, so it takes this many times the users that a CPU takes at once."""
 
 
 class Ranker:

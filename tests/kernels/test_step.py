@@ -98,7 +98,7 @@ class ThreeWorkers(Exchange):
 
 
 def test_three_workers_reach_the_bits_of_one():
-    """Their messages are passed by hand, since NCCL takes one process for each GPU. The last worker may have no rows."""
+    """Messages are passed by hand, since NCCL takes one process for each GPU. The last worker may have no rows."""
 
     def make(learner, precision):
         learner.exchange = ThreeWorkers()

@@ -6,8 +6,8 @@ import torch
 
 from data_pipeline.loader import BatchLoader
 from data_pipeline.schema import RARE
-from t2g.embedding import drop_values
 from t2g.backends.gradients import accumulate_gradients
+from t2g.embedding import drop_values
 from t2g.graph import FactorizedLinks, log_adjacency, sample_links, sampled_adjacency, sparsity_loss
 from t2g.network import build_network
 from t2g.options import ModelOptions

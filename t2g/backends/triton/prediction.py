@@ -39,7 +39,7 @@ class KernelPrediction:
         arguments["graphs"] = pad(model.graph().detach(), (0, lacking, 0, lacking))
         arguments["table"] = network.embedding.table.detach()
         arguments["head_scale"] = float(model.head.scale)
-        self.arguments = arguments | {"TRAINING": False, "drop_chances": None, "table_rows": None}
+        self.arguments: dict[str, Any] = arguments | {"TRAINING": False, "drop_chances": None, "table_rows": None}
 
     def launches(self, codes: Tensor, numbers: Tensor, predictions: Tensor) -> list[Launch]:
         """predictions: (rows filled up to whole tiles, outputs) float32."""

@@ -54,7 +54,13 @@ def model_constants(network: Network, products: str, capability: int) -> dict[st
 
 def _blocks(padded_nodes: int, padded_width: int, products: str, capability: int) -> dict[str, Any]:
     if capability == INTERPRETER:  # which pays for each program and each operation, whatever their size
-        return {"ROW_GROUP": TILE // 2, "NODE_GROUP": padded_nodes, "ENTRY_BLOCK": 4096, "WEIGHT_BLOCK": 1024, "warps": {}}
+        return {
+            "ROW_GROUP": TILE // 2,
+            "NODE_GROUP": padded_nodes,
+            "ENTRY_BLOCK": 4096,
+            "WEIGHT_BLOCK": 1024,
+            "warps": {},
+        }
     # From sm_90 on, products read their operands from shared memory, which leaves registers for a second row.
     lanes = 32 if products == "bf16" and capability >= 90 else 16
     network_warps = 4 if products == "bf16" and padded_nodes <= 64 else 8

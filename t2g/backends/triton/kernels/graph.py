@@ -45,7 +45,7 @@ def sample_graphs(
     SELF_LOOPS: tl.constexpr,
     SAMPLED_EDGES: tl.constexpr,
 ) -> None:
-    """Program 0 writes A and the whole graph. Each other one writes a sampled graph, and how often it drew each edge."""
+    """Program 0 writes A and the whole graph. Each other one writes a sampled graph, and its draws of each edge."""
     number = tl.program_id(0)
     left, right, exists = _edges(NODES, PADDED_NODES, SELF_LOOPS)
     cell = left * PADDED_NODES + right

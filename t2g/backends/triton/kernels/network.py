@@ -244,7 +244,9 @@ def train_tiles(
         for each in range(OUTPUTS):
             by_row = head_scale * tl.sum(tl.where(output == each, by_outputs, 0.0), axis=0)
             by_lane = tl.reshape(tl.broadcast_to(by_row[:, None], (ROW_GROUP, PADDED_WIDTH)), (LANES,))
-            by_nodes += by_lane[None, :] * _load_head(head, each, NODES, PADDED_NODES, WIDTH, PADDED_WIDTH, LANES, OUTPUTS)
+            by_nodes += by_lane[None, :] * _load_head(
+                head, each, NODES, PADDED_NODES, WIDTH, PADDED_WIDTH, LANES, OUTPUTS
+            )
 
         by_first = by_nodes
         updated = ()

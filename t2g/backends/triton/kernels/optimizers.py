@@ -21,7 +21,9 @@ from t2g.backends.triton.kernels.plan import (
 
 
 @triton.jit
-def _received(all_rows: tl.tensor, rows_stride: tl.tensor, own_entries: tl.tensor, ENTRY_BLOCK: tl.constexpr) -> tl.tuple:
+def _received(
+    all_rows: tl.tensor, rows_stride: tl.tensor, own_entries: tl.tensor, ENTRY_BLOCK: tl.constexpr
+) -> tl.tuple:
     """This program's entries: their places in their message, their numbers among all messages', and their rows."""
     worker = tl.program_id(1)
     place = tl.program_id(0) * ENTRY_BLOCK + tl.arange(0, ENTRY_BLOCK)
