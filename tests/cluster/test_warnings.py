@@ -273,3 +273,14 @@ def test_explain_on_a_read_only_run_writes_elsewhere_and_says_where(t2g, run, tm
 
 def test_a_log_file_gets_no_frames_of_a_progress_bar(prepare):
     assert prepare(clean_table(), "bought").err == ""
+
+
+@pytest.mark.parametrize("command", ["prepare", "train", "predict"])
+def test_a_command_that_fails_on_a_late_row_leaves_no_file_or_folder(t2g, run, tmp_path, monkeypatch, command):
+    monkeypatch.setattr("data_pipeline.text.BLOCK_CHARACTERS", 5000)
+    source = write_csv(tmp_path / "t.csv", clean_table())
+    source.write_text(source.read_text() + "1,2\n")
+    arguments = [run, source] if command == "predict" else [source, "--target", "bought"]
+    outcome = t2g(command, *arguments, "--out", tmp_path / "new/out.csv")
+    assert outcome.status == 2 and "line 1002" in outcome.err
+    assert list(tmp_path.iterdir()) == [source]
