@@ -69,7 +69,7 @@ def test_kept_columns_are_copied_as_they_were_written(predict, tmp_path):
     [
         ({"city": None}, [], "no column 'city'"),
         ({}, ["--keep", "usr"], "'user'"),
-        ({"age": [1, "inf", 2]}, [], "line 3"),
+        ({"age": [1, "old", 2]}, [], "line 3"),
     ],
 )
 def test_bad_rows_to_predict_are_named_and_no_file_is_left(t2g, mixed_run, tmp_path, change, flags, cause):
