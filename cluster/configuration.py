@@ -46,8 +46,8 @@ class Configuration:
     def names_a_dataset(self) -> bool:
         return len(self.sources) == 1 and is_dataset(location(self.sources[0]))
 
-    def for_table(self, dataset: Dataset) -> "Configuration":
-        """With every default decided."""
+    def for_table(self, dataset: Dataset, gpus: int = 0) -> "Configuration":
+        """With every default decided. gpus: of the run's first job, over all nodes."""
         target = dataset.schema.target
         check_kind(self.model, dataset.schema.is_log)
         if isinstance(self.model, ItemOptions):
@@ -62,7 +62,7 @@ class Configuration:
         class_weights(self.model.class_weight, target)
         model = self.model.for_kernel(self.training.kernel)
         model = model.for_table(dataset.rows["train"], len(dataset.schema.features))
-        return replace(self, model=model, training=self.training.for_table(dataset.rows))
+        return replace(self, model=model, training=self.training.for_table(dataset.rows, gpus))
 
     def changed(self, values: Mapping[str, Any]) -> "Configuration":
         """With those of a job's options that are given. A length in epochs or steps replaces one in the other."""

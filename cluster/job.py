@@ -22,7 +22,7 @@ from data_pipeline.progress import log
 def train(out: Path, config: Configuration, launcher: Launcher) -> dict[str, Any]:
     """Train on a dataset folder, or on sources that are first prepared inside the run folder. Returns its record."""
     layout = launcher.layout(config.training)
-    with new_run(out, config) as run:
+    with new_run(out, config, layout.gpus) as run:
         return _carry_out(run, layout, launcher)
 
 
@@ -39,7 +39,7 @@ def _carry_out(run: Run, layout: Layout, launcher: Launcher) -> dict[str, Any]:
     record.nodes, record.workers, record.device = layout.nodes, layout.workers, layout.device
     run.save()
     try:
-        dataset = run.dataset or _prepare(run, launcher)
+        dataset = run.dataset or _prepare(run, layout, launcher)
         options = {"model": asdict(run.config.model), "training": asdict(run.config.training)}
         places = {"run": absolute(folder), "dataset": absolute(dataset.folder), "job": record.job}
         everything: dict[str, Any] = asdict(layout) | options | places
@@ -56,12 +56,12 @@ def _carry_out(run: Run, layout: Layout, launcher: Launcher) -> dict[str, Any]:
     return RunRecord.load(folder).result(folder)
 
 
-def _prepare(run: Run, launcher: Launcher) -> Dataset:
+def _prepare(run: Run, layout: Layout, launcher: Launcher) -> Dataset:
     from data_pipeline.preparation import prepare
 
     if not is_dataset(folder := run.folder / DATASET_FOLDER):
         prepare(run.config.sources, folder, run.config.preparing, launcher.spread)
-    run.use(dataset := Dataset(folder, run.config.training))
+    run.use(dataset := Dataset(folder, run.config.training), layout.gpus)
     run.save()
     log.info(describe_dataset(dataset_facts(dataset)))
     return dataset

@@ -27,6 +27,10 @@ class Layout:
     """Workers in all."""
     device: str
 
+    @property
+    def gpus(self) -> int:
+        return self.size if self.device == "gpu" else 0
+
 
 @dataclass(frozen=True, kw_only=True)
 class JobPlan(Layout, ABC):

@@ -35,9 +35,10 @@ class Run:
     dataset: Dataset | None = None
     """None until it is prepared."""
 
-    def use(self, dataset: Dataset) -> None:
+    def use(self, dataset: Dataset, gpus: int = 0) -> None:
+        """gpus: of the job. They shape only the defaults that are still open."""
         record, place, here = self.record, absolute(dataset.folder), absolute(self.folder)
-        self.dataset, self.config = dataset, self.config.for_table(dataset)
+        self.dataset, self.config = dataset, self.config.for_table(dataset, gpus)
         if record.fingerprint is None:
             if isinstance(self.config.model, FhimOptions):
                 write_groups(self.folder, *by_options(self.config.model, dataset.schema.columns))
@@ -81,7 +82,7 @@ def refuse_if_queued(folder: Path) -> None:
 
 
 @contextmanager
-def new_run(folder: Path, config: Configuration) -> Iterator[Run]:
+def new_run(folder: Path, config: Configuration, gpus: int) -> Iterator[Run]:
     """Input that is refused before there is a dataset leaves nothing behind."""
     dataset = Dataset(config.sources[0], config.training) if config.names_a_dataset() else None
     check_kind(config.model, dataset.schema.is_log if dataset else bool(config.preparing.user))
@@ -94,7 +95,7 @@ def new_run(folder: Path, config: Configuration) -> Iterator[Run]:
     with new_folder(folder, _refuse_a_run):
         run = Run(folder, RunRecord(dataset=DATASET_FOLDER), config)
         if dataset:
-            run.use(dataset)
+            run.use(dataset, gpus)
         run.save()
         try:
             yield run

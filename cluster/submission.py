@@ -38,7 +38,9 @@ def submit_training(
 
         check_sources(config.sources, out, config.preparing)
     slurm.check(script)
-    with new_run(out, config) as run:
+    on_gpus = slurm.gpu_request(options, config.training.workers, config.training.device)
+    gpus = (options.nodes or 1) * config.training.workers if on_gpus and config.training.device != "cpu" else 0
+    with new_run(out, config, gpus) as run:
         _queue(run, script, options)
     return submit(out, script)
 

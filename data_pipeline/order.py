@@ -9,13 +9,19 @@ from data_pipeline.randomness import permutation
 TILE = 32
 """Workers share a batch in whole tiles of this many rows, so a tile's arithmetic is the same wherever it runs."""
 LONGEST_BLOCK = 256
+CPU_BATCH = 4096
+GPU_BATCH = 8192
+"""For each GPU: 256 tiles, about two for each multiprocessor of an H100."""
+LARGEST_BATCH = 1 << 20
 VALIDATION_ROWS = 1 << 18
 """Checks during training score at most this many validation rows, a fixed random sample."""
 
 
-def default_batch_size(rows: int) -> int:
-    """A power of two from 256 to 4,096 that leaves an epoch at least 400 steps where it can."""
-    return min(4096, max(256, 1 << max(0, (rows // 400).bit_length() - 1)))
+def default_batch_size(rows: int, gpus: int = 0) -> int:
+    """A power of two that leaves an epoch at least 400 steps, but at least 256 and at most what the devices need."""
+    largest = min(LARGEST_BATCH, GPU_BATCH * gpus) if gpus else CPU_BATCH
+    fitting = 1 << max(0, (rows // 400).bit_length() - 1)
+    return min(largest, max(256, fitting))
 
 
 def worker_share(batch_rows: int, rank: int, workers: int) -> tuple[int, int]:

@@ -8,12 +8,14 @@ import numpy as np
 
 from data_pipeline.errors import InputError
 from data_pipeline.options import Options, option
-from data_pipeline.order import VALIDATION_ROWS, default_batch_size
+from data_pipeline.order import LARGEST_BATCH, VALIDATION_ROWS, default_batch_size
 
 MOST_CHECKS, LOG_CHECKS = 40, 10
 MOST_USERS = 4096
 LEAST_STEPS = 200
 """The loss often stands still for a while before an interaction is found, so no run stops sooner."""
+KEPT_STEPS = 2000
+"""Accuracy follows the number of steps. Where the GPUs' larger batch would leave fewer, epochs are added."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,15 +28,21 @@ class Length(Options):
 @dataclass(frozen=True, kw_only=True)
 class Schedule(Length):
     batch_size: int | None = option(
-        None, "rows in a step over all workers (default: 256 to 4,096, by the table's size)", least=1, most=1 << 20
+        None,
+        "rows in a step over all workers (default: by the table's size, from 256 to 4,096, or to 8,192 for each GPU)",
+        least=1,
+        most=LARGEST_BATCH,
     )
     validate_every: int | None = option(None, "steps between validation checks (default: at most an epoch)", least=1)
 
-    def for_table(self, rows: dict[str, int]) -> Self:
+    def for_table(self, rows: dict[str, int], gpus: int = 0) -> Self:
         """These options, with the batch size, the epochs and the checks decided."""
-        batch_size = self.batch_size or default_batch_size(rows["train"])
+        batch_size = self.batch_size or default_batch_size(rows["train"], gpus)
         each_epoch = -(-rows["train"] // batch_size)
         usual = min(40, max(1, round((1e7 / rows["train"]) ** 0.5)))
+        if not self.batch_size:
+            steps_on_cpus = usual * rows["train"] / default_batch_size(rows["train"])
+            usual = max(usual, round(min(steps_on_cpus, KEPT_STEPS) / each_epoch))
         epochs = self.epochs or (-(-self.max_steps // each_epoch) if self.max_steps else usual)
         decided = replace(self, batch_size=batch_size, epochs=epochs)
         # Scoring a row costs about a third of training on it, so checks take at most about a tenth of the time.
