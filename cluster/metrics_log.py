@@ -26,9 +26,11 @@ class MetricsLog:
         self.table = csv.DictWriter(self.file, names)
         self.board: TensorBoardLogger | None = None
         try:
-            self.board = TensorBoardLogger(
+            board = TensorBoardLogger(
                 self.folder, name=TENSORBOARD_FOLDER, version="", default_hp_metric=False, purge_step=step + 1
             )
+            board.experiment.flush()  # which imports the writer
+            self.board = board
         except ModuleNotFoundError:
             log.warning(f"tensorboardX is not installed, so metrics go to {METRICS_FILE} alone.")
 

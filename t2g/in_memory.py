@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from data_pipeline.datamodule import TableDataModule
+from data_pipeline.dataset import Dataset
 from data_pipeline.encoder import Encoder
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
@@ -69,8 +71,9 @@ def fit_table(
             prepare(source, folder, replace(preparing, fractions=(9, 1, 0)))
         except InputError as error:
             raise InputError(str(error).replace(str(source), "X")) from None
-        data = TableDataModule(folder, schedule.batch_size, model.seed)
-        schedule = schedule.for_table(data.dataset.rows)
+        dataset = Dataset(folder)
+        schedule = schedule.for_table(dataset.rows, gpus=int(device != "cpu" and torch.cuda.is_available()))
+        data = TableDataModule(dataset, schedule.batch_size, model.seed)
         best = _KeepBest(schedule.steps(data.dataset.rows["train"]), schedule.patience)
         try:
             lightning.setLevel(logging.ERROR)
