@@ -8,8 +8,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.harness import command, header, row, scratch, t2g
-from cluster.checkpoints import checkpoint_path, checkpoint_steps
-from data_pipeline.dataset import Dataset
+from cluster.runs.checkpoints import checkpoint_path, checkpoint_steps
+from data_pipeline.dataset.folder import Dataset
 
 
 def record(run: Path) -> dict:

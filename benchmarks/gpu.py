@@ -19,9 +19,9 @@ from torch import Tensor
 from benchmarks.click_dataset import write_click_dataset
 from benchmarks.harness import header, row, scratch, t2g
 from benchmarks.sparse_deepfm import rows_per_second, sparse_deepfm
-from cluster.configuration import Configuration
-from data_pipeline.dataset import Dataset
-from t2g.precision import has_fast_bf16
+from cluster.runs.configuration import Configuration
+from data_pipeline.dataset.folder import Dataset
+from t2g.optimization.precision import has_fast_bf16
 
 HELD_OUT_ROWS = 1 << 19
 LARGE_BATCH = 65_536

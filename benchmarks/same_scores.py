@@ -10,11 +10,11 @@ import numpy as np
 import polars as pl
 
 from benchmarks.harness import header, row, scratch, t2g
-from cluster.options import PredictOptions
-from cluster.prediction import predict
-from data_pipeline.options import ReadOptions
-from data_pipeline.progress import no_bars
-from data_pipeline.table import CRITEO_COLUMNS
+from cluster.core.options import PredictOptions
+from cluster.inference.prediction import predict
+from data_pipeline.core.options import ReadOptions
+from data_pipeline.core.progress import no_bars
+from data_pipeline.readers.table import CRITEO_COLUMNS
 from t2g import load
 
 TOLERANCE, SHORT_FILE_ROWS = 1e-5, 100

@@ -15,8 +15,8 @@ import numpy as np
 import psutil
 
 from benchmarks.harness import command, header, row, scratch, t2g
-from cluster.checkpoints import checkpoint_steps, opened
-from data_pipeline.locations import names_in
+from cluster.runs.checkpoints import checkpoint_steps, opened
+from data_pipeline.storage.locations import names_in
 
 STEPS_BETWEEN_SAVES = 7
 STEPS_FOR_EACH_KILL = 50

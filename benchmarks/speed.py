@@ -14,10 +14,10 @@ from time import perf_counter
 
 from benchmarks.harness import command, header, row, scratch, t2g
 from benchmarks.scale import whole_job
-from cluster.devices import cores
-from cluster.launch import MALLOC
+from cluster.launchers.node import MALLOC
+from cluster.machine.devices import cores
 from cluster.report.figures import BLUE, GREY, canvas, svg
-from data_pipeline.dataset import Dataset
+from data_pipeline.dataset.folder import Dataset
 
 FLOP_IN_A_ROW = 2 * 3 * 2 * 39 * 16 * (16 + 39)
 """Two layers of X W and A X, each once forward and twice backward."""

@@ -12,11 +12,11 @@ from threadpoolctl import threadpool_limits
 from benchmarks.harness import command, header, row, scratch, t2g
 from benchmarks.simulations import simulate
 from cluster.launchers.options import LaunchOptions
-from cluster.plan import Layout
+from cluster.launchers.plan import Layout
 from cluster.sweep.definition import Definition
 from cluster.sweep.planner import Planner
 from cluster.sweep.record import SweepRecord
-from data_pipeline.progress import no_bars
+from data_pipeline.core.progress import no_bars
 
 
 def timed(*arguments: object) -> tuple[dict, float]:
@@ -53,8 +53,8 @@ def frappe(options: argparse.Namespace) -> None:
 
 def plain_loop(dataset: Path, values: dict, folder: Path) -> float:
     """The same runs with the same warm starts, one after another on one thread, with the libraries loaded."""
-    import cluster.group_fhim.training  # noqa: F401
-    from cluster import job
+    import cluster.families.group_fhim.training  # noqa: F401
+    from cluster.jobs import training as job
     from cluster.sweep.work import Job, TrialLauncher
 
     planner = Planner(folder, Definition([dataset], values), SweepRecord(fixed={}, grid={}), bool)

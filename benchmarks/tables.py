@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from benchmarks.harness import header, row, scratch, t2g
-from data_pipeline.dataset import Dataset
+from data_pipeline.dataset.folder import Dataset
 
 
 class Table(NamedTuple):

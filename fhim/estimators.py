@@ -17,17 +17,17 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from data_pipeline.errors import InputError
-from fhim.coding import Coding
-from fhim.greedy import Penalties, reweight
-from fhim.grouping import by_name_or_position
-from fhim.losses import LOSSES, loss_name
+from data_pipeline.core.errors import InputError
+from fhim.dataset.terms import pair_strengths
+from fhim.groups.grouping import by_name_or_position
+from fhim.model.coding import Coding
+from fhim.model.losses import LOSSES, loss_name
+from fhim.model.penalty import Groups
+from fhim.model.problem import Fit, Labelled, Problem, pose
 from fhim.options import SolverOptions
-from fhim.penalty import Groups
-from fhim.problem import Fit, Labelled, Problem, pose
-from fhim.search import Fold, Search, fit_at, fold_of, usual_penalties
-from fhim.terms import pair_strengths
-from fhim.threads import own_threads
+from fhim.solvers.greedy import Penalties, reweight
+from fhim.solvers.search import Fold, Search, fit_at, fold_of, usual_penalties
+from fhim.solvers.threads import own_threads
 
 TINY_ROWS, TINY_CELLS = 200, 20_000
 

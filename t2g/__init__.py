@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from data_pipeline.lazy import exports
+from data_pipeline.core.lazy import exports
 from t2g.options import ModelOptions
 
 if TYPE_CHECKING:
     from t2g.estimators import Table2GraphClassifier, Table2GraphRegressor, load
-    from t2g.module import Table2GraphModule
+    from t2g.training.module import Table2GraphModule
 
 __all__ = ["ModelOptions", "Table2GraphClassifier", "Table2GraphModule", "Table2GraphRegressor", "load"]
 __getattr__ = exports(
     __name__,
-    Table2GraphModule="module",
+    Table2GraphModule="training.module",
     Table2GraphClassifier="estimators",
     Table2GraphRegressor="estimators",
     load="estimators",

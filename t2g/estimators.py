@@ -14,24 +14,24 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from data_pipeline.dataset import Rows
-from data_pipeline.drift import Drift
-from data_pipeline.encoder import Encoder
-from data_pipeline.errors import InputError, listing
-from data_pipeline.labels import MOST_INTEGER_CLASSES
-from data_pipeline.locations import location
-from data_pipeline.oddities import Oddities
-from data_pipeline.options import PrepareOptions, ReadOptions
-from data_pipeline.progress import no_bars
-from data_pipeline.roles import PANDAS_INDEX
-from data_pipeline.table import match_name
-from data_pipeline.warning import no_warnings_of
-from t2g.frames import as_columns, pieces
+from data_pipeline.core.errors import InputError, listing
+from data_pipeline.core.options import PrepareOptions, ReadOptions
+from data_pipeline.core.progress import no_bars
+from data_pipeline.core.warning import no_warnings_of
+from data_pipeline.dataset.drift import Drift
+from data_pipeline.dataset.folder import Rows
+from data_pipeline.encoding.encoder import Encoder
+from data_pipeline.encoding.labels import MOST_INTEGER_CLASSES
+from data_pipeline.preparation.roles import PANDAS_INDEX
+from data_pipeline.readers.oddities import Oddities
+from data_pipeline.readers.table import match_name
+from data_pipeline.storage.locations import location
 from t2g.interactions.probe import Probe
 from t2g.interactions.ranking import column_graph, rank_pairs
-from t2g.network import Network
+from t2g.nn.network import Network
 from t2g.options import MODEL_FILE, ModelOptions
-from t2g.schedule import Schedule
+from t2g.training.frames import as_columns, pieces
+from t2g.training.schedule import Schedule
 from t2g.weights import load_network
 
 TARGET, WEIGHT = "(target)", "(weight)"
@@ -72,7 +72,7 @@ class _Estimator(BaseEstimator):
         return tags
 
     def _fit(self, X: Any, y: np.ndarray, sample_weight: Any, task: Any, class_weight: tuple[str, ...] = ()) -> Self:
-        from t2g.in_memory import fit_table
+        from t2g.training.in_memory import fit_table
 
         columns = as_columns(X)
         self._check_columns(X, columns, reset=True)

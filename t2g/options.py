@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from data_pipeline.options import SeedOptions, option
+from data_pipeline.core.options import SeedOptions, option
 from t2g.models import MODELS
 
 MODEL_FILE = "model.npz"

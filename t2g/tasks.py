@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from data_pipeline.schema import Target
+from data_pipeline.dataset.schema import Target
 
 
 def row_losses(outputs: Tensor, labels: Tensor, target: Target) -> Tensor:

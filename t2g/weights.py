@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from data_pipeline.archives import read_archive, write_archive
-from data_pipeline.errors import InputError
-from data_pipeline.schema import Schema
+from data_pipeline.core.errors import InputError
+from data_pipeline.dataset.schema import Schema
+from data_pipeline.storage.archives import read_archive, write_archive
 from t2g.models import MODELS
-from t2g.network import Network, build_network
+from t2g.nn.network import Network, build_network
 from t2g.options import ModelOptions
 
 VERSION = 1

@@ -54,7 +54,7 @@ def t2g(capfd):
 @pytest.fixture
 def notes(capfd):
     """What the library has logged since the last call."""
-    from data_pipeline.progress import show_notes
+    from data_pipeline.core.progress import show_notes
 
     show_notes(1)
     return lambda: capfd.readouterr().err

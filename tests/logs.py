@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from data_pipeline.logs.catalogue import Catalogue
+from data_pipeline.dataset.catalogue import Catalogue
 from tests.tables import write_csv
 
 GENRES, EACH = 6, 25

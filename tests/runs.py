@@ -4,9 +4,9 @@ import shutil
 
 import numpy as np
 
-from cluster.run_folder import RunRecord
+from cluster.core.run_folder import RunRecord
 from t2g import ModelOptions
-from t2g.network import build_network
+from t2g.nn.network import build_network
 from t2g.weights import save_network
 
 

@@ -11,11 +11,11 @@ from secrets import token_hex
 from cluster.doctor.folder import CheckFailed, failing_as, held_folder
 from cluster.doctor.options import DoctorOptions
 from cluster.doctor.report import Check
-from cluster.gpus.wheels import require_gpu_build
 from cluster.launchers import slurm
 from cluster.launchers.options import LaunchOptions
-from data_pipeline.locations import absolute, is_url, names_in
-from data_pipeline.progress import log
+from cluster.machine.wheels import require_gpu_build
+from data_pipeline.core.progress import log
+from data_pipeline.storage.locations import absolute, is_url, names_in
 
 ANSWER_FILE = "answer.json"
 LOG_FILE = "job.log"

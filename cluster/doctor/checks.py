@@ -10,15 +10,15 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from cluster.devices import cores, idle_gpus_fault
-from cluster.endings import JobFailed
-from cluster.gpus.nvidia import installed_gpus
-from cluster.gpus.wheels import unusable
-from cluster.meeting import first_line
-from cluster.network import network_advice
-from cluster.plan import DoctorPlan
-from cluster.versions import NOT_INSTALLED, installed_version
-from data_pipeline.locks import is_held
+from cluster.core.endings import JobFailed
+from cluster.core.versions import NOT_INSTALLED, installed_version
+from cluster.launchers.plan import DoctorPlan
+from cluster.machine.devices import cores, idle_gpus_fault
+from cluster.machine.network import network_advice
+from cluster.machine.nvidia import installed_gpus
+from cluster.machine.wheels import unusable
+from cluster.worker.rendezvous import first_line
+from data_pipeline.storage.locks import is_held
 
 PACKAGES = ("table2graph", "torch", "lightning", "numpy", "pyarrow", "triton", "numba")
 LEAST_VERSIONS = {"torch": (2, 11), "numpy": (2, 2)}
@@ -39,7 +39,7 @@ def check_versions(versions: dict[str, str]) -> str:
             wanted = ".".join(map(str, least))
             raise JobFailed(f"{name} {versions[name]} is too old. Run: pip install '{name}>={wanted}'")
     try:
-        import_module("cluster.training")
+        import_module("cluster.worker.training")
     except ImportError as error:
         raise JobFailed(f"training cannot load: {error}. Install table2graph with its dependencies.") from None
     return ", ".join(f"{name} {version}" for name, version in versions.items() if version != NOT_INSTALLED)

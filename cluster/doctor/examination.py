@@ -10,21 +10,21 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any, NoReturn
 
+from cluster.core.endings import FAILED, Ending, JobFailed
+from cluster.core.options import JobOptions
 from cluster.doctor.batch import batch_script, examine_in_batch_job
 from cluster.doctor.findings import Findings, combined_checks, describe_workers, read_findings
 from cluster.doctor.folder import CheckFailed, failing_as, held_folder, nearest_existing
 from cluster.doctor.options import DoctorOptions
 from cluster.doctor.report import Check, describe_checks, describe_failure, result_of
-from cluster.endings import FAILED, Ending, JobFailed
 from cluster.launchers.choice import launched
 from cluster.launchers.local import Launcher
 from cluster.launchers.membership import membership
 from cluster.launchers.options import LaunchOptions
-from cluster.network import network_advice
-from cluster.options import JobOptions
-from cluster.plan import SECONDS_TO_APPEAR, SHARING_ADVICE, DoctorPlan
-from data_pipeline.errors import InputError
-from data_pipeline.locations import absolute
+from cluster.launchers.plan import SECONDS_TO_APPEAR, SHARING_ADVICE, DoctorPlan
+from cluster.machine.network import network_advice
+from data_pipeline.core.errors import InputError
+from data_pipeline.storage.locations import absolute
 
 NODE_ADVICE = "Check that node's installation and driver."
 KERNEL_ADVICE = "A job with --kernel torch does without the kernel."

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from cluster.doctor.report import Check
-from data_pipeline.locations import names_in
-from data_pipeline.storage import read_record, write_record
+from data_pipeline.storage.atomic import read_record, write_record
+from data_pipeline.storage.locations import names_in
 
 VERSION = 1
 MUST_AGREE = ("table2graph", "torch")

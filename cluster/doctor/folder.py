@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from cluster.core.endings import ending_of
 from cluster.doctor.report import Check
-from cluster.endings import ending_of
-from cluster.plan import doctor_folder
-from data_pipeline.locations import is_url, remove
-from data_pipeline.locks import holding
-from data_pipeline.storage import make_folder, write_record
+from cluster.launchers.plan import doctor_folder
+from data_pipeline.storage.atomic import make_folder, write_record
+from data_pipeline.storage.locations import is_url, remove
+from data_pipeline.storage.locks import holding
 
 
 class CheckFailed(Exception):

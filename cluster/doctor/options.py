@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from cluster.core.options import DeviceOptions
 from cluster.launchers.options import LaunchOptions
-from cluster.options import DeviceOptions
-from data_pipeline.options import option
+from data_pipeline.core.options import option
 
 
 @dataclass(frozen=True, kw_only=True)

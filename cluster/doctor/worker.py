@@ -10,11 +10,11 @@ from math import ceil
 from pathlib import Path
 from threading import Thread
 
+from cluster.core.endings import SIGNALLED, JobFailed
 from cluster.doctor.findings import Findings
 from cluster.doctor.report import Check
-from cluster.endings import SIGNALLED, JobFailed
-from cluster.plan import SHARING_ADVICE, DoctorPlan, Seat
-from data_pipeline.errors import InputError
+from cluster.launchers.plan import SHARING_ADVICE, DoctorPlan, Seat
+from data_pipeline.core.errors import InputError
 
 LEAST_SECONDS = 5
 """A worker gets these even if its clock is ahead of the command's."""
@@ -69,8 +69,8 @@ def examine(plan: DoctorPlan, seat: Seat, scratch: Path, signals: list[int]) -> 
         # Loading torch is a part of this check: it may be slow, or fail.
         import torch.distributed as dist
 
-        from cluster import meeting
         from cluster.doctor import checks
+        from cluster.worker import rendezvous as meeting
 
         recorder.findings.versions = checks.package_versions()
         recorder.passed(checks.check_versions(recorder.findings.versions))

@@ -7,8 +7,8 @@ from typing import Any
 from cluster.launchers.local import Launcher
 from cluster.launchers.membership import membership
 from cluster.launchers.options import LaunchOptions
-from cluster.launchers.ray_cluster import GiveUp, connected, exit_at_once
-from data_pipeline.errors import InputError
+from cluster.launchers.ray.connection import GiveUp, connected, exit_at_once
+from data_pipeline.core.errors import InputError
 
 Work = Callable[[Launcher], dict[str, Any]]
 
@@ -22,7 +22,7 @@ def launched(
         if not address and (options.nodes or 1) > 1:
             raise InputError("a private Ray cluster has one node. Name a larger one with --address.")
         with connected(address, workers * (options.cpus_per_worker or 1), give_up=give_up):
-            from cluster.launchers.ray_launcher import RayLauncher
+            from cluster.launchers.ray.launcher import RayLauncher
 
             return work(RayLauncher(options, private=not address))
     if member := membership():

@@ -14,18 +14,18 @@ from typing import Any
 
 import torch.distributed as dist
 
-from cluster.devices import choose_device
-from cluster.endings import FAILED, Ending, JobFailed, JobStopped, ending_of, first_cause, on_signals
-from cluster.launch import run_workers
+from cluster.core.endings import FAILED, Ending, JobFailed, JobStopped, ending_of, first_cause, on_signals
+from cluster.core.options import JobOptions
 from cluster.launchers.attempts import join_attempt
 from cluster.launchers.local import Launcher
 from cluster.launchers.membership import Membership
+from cluster.launchers.node import run_workers
 from cluster.launchers.options import LaunchOptions
-from cluster.options import JobOptions
-from cluster.plan import JobPlan, Layout, Seat, read_plan
-from data_pipeline.errors import InputError
-from data_pipeline.locations import absolute
-from data_pipeline.progress import log, show_notes
+from cluster.launchers.plan import JobPlan, Layout, Seat, read_plan
+from cluster.machine.devices import choose_device
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.progress import log, show_notes
+from data_pipeline.storage.locations import absolute
 
 SECONDS_TO_REPORT = 5
 """Once the job is over, no process waits longer than this for another, which may be dead."""

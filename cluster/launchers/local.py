@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cluster.devices import choose_device
-from cluster.endings import Ending, on_signals
-from cluster.launch import run_workers
+from cluster.core.endings import Ending, on_signals
+from cluster.core.options import JobOptions
 from cluster.launchers.membership import is_restart
+from cluster.launchers.node import run_workers
 from cluster.launchers.options import LaunchOptions
-from cluster.options import JobOptions
-from cluster.plan import JobPlan, Layout, Seat
-from data_pipeline.errors import InputError
-from data_pipeline.journal import Advance, Task, in_threads
+from cluster.launchers.plan import JobPlan, Layout, Seat
+from cluster.machine.devices import choose_device
+from data_pipeline.core.errors import InputError
+from data_pipeline.preparation.journal import Advance, Task, in_threads
 
 
 class Launcher:

@@ -5,7 +5,7 @@ import re
 import subprocess
 from dataclasses import dataclass
 
-from data_pipeline.errors import InputError
+from data_pipeline.core.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from data_pipeline.errors import InputError
-from data_pipeline.options import Options, flag, option
-from data_pipeline.progress import log
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.options import Options, flag, option
+from data_pipeline.core.progress import log
 
 
 @dataclass(frozen=True, kw_only=True)

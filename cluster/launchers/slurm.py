@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from cluster.endings import JobFailed
+from cluster.core.endings import JobFailed
 from cluster.launchers.options import LaunchOptions
-from data_pipeline.errors import InputError
+from data_pipeline.core.errors import InputError
 
 LOG_FILE = "t2g-%j.out"
 WARNING_SECONDS = 120

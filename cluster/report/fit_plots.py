@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from cluster.core.run_folder import RunRecord, read_metrics
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, label, svg
-from cluster.run_folder import RunRecord, read_metrics
 
 MOST_POINTS = 400
 GROUPS = 10

@@ -8,12 +8,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator
 
+from cluster.core.run_folder import RunRecord, read_metrics
 from cluster.report import interaction_plots
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, heatmap, label, svg
 from cluster.report.layout import Held, fill, run_facts, unit_of
-from cluster.run_folder import RunRecord, read_metrics
-from data_pipeline.errors import listing
-from data_pipeline.schema import Target
+from data_pipeline.core.errors import listing
+from data_pipeline.dataset.schema import Target
 
 LISTED, MOST_GROUPS = 20, 40
 

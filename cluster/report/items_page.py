@@ -5,11 +5,11 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from cluster import summaries
+from cluster.core.run_folder import RunRecord
+from cluster.report import summaries
 from cluster.report.figures import BLUE, ORANGE, canvas, label, svg
 from cluster.report.fit_plots import learning
 from cluster.report.layout import fill
-from cluster.run_folder import RunRecord
 from t2g.items.options import ItemOptions
 
 LISTED, DRAWN, MOST_RAYS = 200, 8, 10

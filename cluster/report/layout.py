@@ -7,10 +7,9 @@ import numpy as np
 from jinja2 import Environment, PackageLoader
 from scipy.special import expit, softmax
 
-from cluster import summaries
-from cluster.report import fit_plots
-from cluster.run_folder import RunRecord
-from data_pipeline.schema import Target
+from cluster.core.run_folder import RunRecord
+from cluster.report import fit_plots, summaries
+from data_pipeline.dataset.schema import Target
 
 MOST_CLASSES = 8
 Held = tuple[str, np.ndarray, np.ndarray]

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from cluster.report import fit_plots, interaction_plots
 from cluster.report.layout import fill, run_facts, unit_of
-from data_pipeline.dataset import Rows
+from data_pipeline.dataset.folder import Rows
 from t2g.interactions.effects import pair_effect
 from t2g.interactions.probe import Probe
 from t2g.interactions.ranking import Ranking

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from cluster.models import FHIM
+from cluster.core.run_folder import GRAPH_FILE, MODEL_FILE, read_metrics
+from cluster.families.registry import FHIM
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, heatmap, label, svg
 from cluster.report.layout import fill
-from cluster.run_folder import GRAPH_FILE, MODEL_FILE, read_metrics
-from cluster.summaries import describe_scores
+from cluster.report.summaries import describe_scores
 from cluster.sweep.record import LOWER_IS_BETTER, SweepRecord, trial_run
 from cluster.sweep.table import in_order, score_text, setting, shown
-from data_pipeline.archives import stored_model_name
-from data_pipeline.schema import Schema
-from fhim.model import Model
-from fhim.terms import chosen_pairs
+from data_pipeline.dataset.schema import Schema
+from data_pipeline.storage.archives import stored_model_name
+from fhim.dataset.model import Model
+from fhim.dataset.terms import chosen_pairs
 
 LISTED, CURVES, GOOD, TOP_PAIRS, MOST_HEATMAPS, MOST_LEVELS = 200, 40, 8, 10, 10, 12
 Trials = list[dict[str, Any]]

@@ -7,22 +7,22 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-from cluster.endings import JobFailed, on_signals
-from cluster.gpus.wheels import require_gpu_build
+from cluster.core.endings import JobFailed, on_signals
+from cluster.core.run_folder import CONFIG_FILE
+from cluster.core.settings import write_config
+from cluster.jobs.submission import submit, write_script
 from cluster.launchers import slurm
 from cluster.launchers.membership import membership, node_addresses
 from cluster.launchers.options import LaunchOptions
-from cluster.launchers.ray_cluster import Allocated, connected, joined
-from cluster.network import is_loopback
-from cluster.run_folder import CONFIG_FILE
-from cluster.settings import write_config
-from cluster.submission import submit, write_script
+from cluster.launchers.ray.connection import Allocated, connected, joined
+from cluster.machine.network import is_loopback
+from cluster.machine.wheels import require_gpu_build
+from cluster.runs.tracking import TrackingOptions
 from cluster.sweep.definition import Definition
 from cluster.sweep.driver import Driver, check
-from cluster.tracking import TrackingOptions
-from data_pipeline.errors import InputError
-from data_pipeline.locations import absolute, remove
-from data_pipeline.storage import new_folder, replacing
+from data_pipeline.core.errors import InputError
+from data_pipeline.storage.atomic import new_folder, replacing
+from data_pipeline.storage.locations import absolute, remove
 
 TOKEN = "T2G_SWEEP_TOKEN"
 """The batch script draws it, and srun hands it to every node. It is Ray's password, and is stored nowhere."""

@@ -6,19 +6,19 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from cluster.configuration import Configuration, with_absolute_paths
-from cluster.models import OPTIONS, STEPPING, check_kind, warn_of_ignored
-from cluster.options import JobOptions
-from cluster.runs import check_columns, refuse_other_preparation
-from cluster.settings import build
+from cluster.core.options import JobOptions
+from cluster.core.settings import build
+from cluster.families.registry import OPTIONS, STEPPING, check_kind, warn_of_ignored
+from cluster.runs.configuration import Configuration, with_absolute_paths
+from cluster.runs.opening import check_columns, refuse_other_preparation
 from cluster.sweep.options import SweepOptions
 from cluster.sweep.record import SWEEP_FILE, SweepRecord
 from cluster.sweep.space import GROUPS, Params, Space, typed
-from data_pipeline.dataset import Dataset
-from data_pipeline.errors import InputError
-from data_pipeline.locations import absolute, names_in
-from data_pipeline.options import PrepareOptions, flag
-from data_pipeline.storage import refuse_used
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.options import PrepareOptions, flag
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.storage.atomic import refuse_used
+from data_pipeline.storage.locations import absolute, names_in
 
 CHANGEABLE = {spec.name for spec in fields(JobOptions)} - set(STEPPING)
 
@@ -61,7 +61,7 @@ class Definition:
 
     def check_sources(self, folder: Path) -> None:
         """Raise what the first lines of the source files show."""
-        from data_pipeline.preparation import check_sources
+        from data_pipeline.preparation.pipeline import check_sources
 
         if self.given and self.options.folds:
             sources, options = self.fold_source(0)

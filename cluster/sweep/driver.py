@@ -7,13 +7,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from cluster.devices import choose_device, cores
-from cluster.endings import BAD_INPUT, JobFailed, JobStopped, ending_of, on_signals
+from cluster.core.endings import BAD_INPUT, JobFailed, JobStopped, ending_of, on_signals
+from cluster.core.run_folder import DATASET_FOLDER, REPORT_FILE
 from cluster.launchers.options import LaunchOptions
-from cluster.launchers.ray_cluster import connected
-from cluster.run_folder import DATASET_FOLDER, REPORT_FILE
-from cluster.runs import refuse_if_queued
-from cluster.summaries import dataset_facts, describe_dataset
+from cluster.launchers.ray.connection import connected
+from cluster.machine.devices import choose_device, cores
+from cluster.report.summaries import dataset_facts, describe_dataset
+from cluster.runs.opening import refuse_if_queued
+from cluster.runs.tracking import TrackingOptions, track
 from cluster.sweep.definition import Definition
 from cluster.sweep.planner import Assignment, Planner
 from cluster.sweep.record import (
@@ -26,15 +27,14 @@ from cluster.sweep.record import (
     trial_run,
 )
 from cluster.sweep.table import LiveTable, describe_trial
-from cluster.tracking import TrackingOptions, track
-from data_pipeline.dataset import Dataset, is_dataset
-from data_pipeline.errors import InputError
-from data_pipeline.journal import Spread, in_threads
-from data_pipeline.locations import absolute, remove
-from data_pipeline.progress import log
-from data_pipeline.schema import SCORE_NAMES
-from data_pipeline.storage import new_folder, remove_partials, replacing
-from data_pipeline.writing import write_tables
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.progress import log
+from data_pipeline.dataset.folder import Dataset, is_dataset
+from data_pipeline.dataset.schema import SCORE_NAMES
+from data_pipeline.preparation.journal import Spread, in_threads
+from data_pipeline.readers.writing import write_tables
+from data_pipeline.storage.atomic import new_folder, remove_partials, replacing
+from data_pipeline.storage.locations import absolute, remove
 
 SECONDS_BETWEEN_RECORDS = 2
 
@@ -70,7 +70,7 @@ class Driver:
     def __init__(
         self, folder: Path, definition: Definition, launching: LaunchOptions, tracking: TrackingOptions, private: bool
     ) -> None:
-        from cluster.launchers.ray_launcher import RayLauncher, live_shapes
+        from cluster.launchers.ray.launcher import RayLauncher, live_shapes
         from cluster.sweep.resources import Resources
 
         self.folder, self.definition, self.launching, self.tracking = folder, definition, launching, tracking
@@ -110,7 +110,7 @@ class Driver:
             return self._conclude()
 
     def _prepare(self) -> None:
-        from data_pipeline.preparation import prepare
+        from data_pipeline.preparation.pipeline import prepare
 
         definition, record = self.definition, self.record
         if not definition.given and not is_dataset(place := fold_dataset(self.folder, None)):

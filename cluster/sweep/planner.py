@@ -8,14 +8,14 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from cluster.configuration import Configuration
-from cluster.run_folder import RUN_FILE, RunRecord
+from cluster.core.run_folder import RUN_FILE, RunRecord
+from cluster.runs.configuration import Configuration
 from cluster.sweep.definition import Definition
 from cluster.sweep.record import BEST_FOLDER, SweepRecord, Trial, fold_dataset, signed, trial_run
 from cluster.sweep.space import Params
-from data_pipeline.locations import absolute, names_in, remove
-from data_pipeline.progress import log
-from data_pipeline.storage import copy_folder
+from data_pipeline.core.progress import log
+from data_pipeline.storage.atomic import copy_folder
+from data_pipeline.storage.locations import absolute, names_in, remove
 from fhim.options import FhimOptions
 
 RUNGS = (12, 36)

@@ -6,9 +6,9 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any, Literal
 
-from cluster.run_folder import DATASET_FOLDER, RunRecord
-from data_pipeline.errors import InputError
-from data_pipeline.storage import read_record, write_record
+from cluster.core.run_folder import DATASET_FOLDER, RunRecord
+from data_pipeline.core.errors import InputError
+from data_pipeline.storage.atomic import read_record, write_record
 
 VERSION = 1
 SWEEP_FILE = "sweep.json"

@@ -2,11 +2,11 @@
 
 from math import inf
 
-from cluster.configuration import Configuration
-from cluster.launchers.ray_launcher import RayLauncher, node_shapes
-from cluster.plan import Layout
+from cluster.launchers.plan import Layout
+from cluster.launchers.ray.launcher import RayLauncher, node_shapes
+from cluster.runs.configuration import Configuration
 from cluster.sweep.options import SweepOptions
-from data_pipeline.errors import InputError
+from data_pipeline.core.errors import InputError
 
 MOST_SLOTS = 1000
 

@@ -6,13 +6,13 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from cluster.models import FHIM, OPTIONS, ModelChoice, unused_by
-from cluster.options import TrainOptions
-from cluster.settings import build, split_commas
+from cluster.core.options import TrainOptions
+from cluster.core.settings import build, split_commas
+from cluster.families.registry import FHIM, OPTIONS, ModelChoice, unused_by
 from cluster.sweep.options import MOST_RUNS, SweepOptions
-from data_pipeline.errors import InputError, suggestion
-from data_pipeline.locations import absolute
-from data_pipeline.options import Options, PrepareOptions, flag
+from data_pipeline.core.errors import InputError, suggestion
+from data_pipeline.core.options import Options, PrepareOptions, flag
+from data_pipeline.storage.locations import absolute
 from t2g.items.options import ITEM_MODELS
 
 Params = dict[str, Any]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from statistics import mean
 from typing import Any
 
-from cluster.summaries import SCORES, describe_scores, printable
+from cluster.report.summaries import SCORES, describe_scores, printable
 from cluster.sweep.record import Trial, signed
 
 MOST_LINES = 20

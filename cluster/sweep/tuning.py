@@ -12,9 +12,9 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search import Searcher
 
-from cluster.endings import JobFailed, JobStopped, insisted
+from cluster.core.endings import JobFailed, JobStopped, insisted
 from cluster.launchers.options import LaunchOptions
-from cluster.launchers.ray_cluster import environment
+from cluster.launchers.ray.connection import environment
 from cluster.sweep.planner import RUNGS, Assignment, Planner
 from cluster.sweep.record import STOP_FILE
 from cluster.sweep.work import Job, Work

@@ -18,20 +18,20 @@ from ray import tune
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from threadpoolctl import threadpool_limits
 
-from cluster import job
-from cluster.configuration import Configuration
-from cluster.endings import Ending, JobFailed, JobStopped, ending_of, first_cause
-from cluster.launch import MALLOC, free_port, run_workers, worker_environment
+from cluster.core.endings import Ending, JobFailed, JobStopped, ending_of, first_cause
+from cluster.core.options import JobOptions
+from cluster.core.run_folder import RUN_FILE, RunRecord
+from cluster.jobs import training as job
 from cluster.launchers.local import Launcher
+from cluster.launchers.node import MALLOC, free_port, run_workers, worker_environment
 from cluster.launchers.options import LaunchOptions
-from cluster.options import JobOptions
-from cluster.plan import JobPlan, Layout, Plan, Seat, not_shared
-from cluster.run_folder import RUN_FILE, RunRecord
+from cluster.launchers.plan import JobPlan, Layout, Plan, Seat, not_shared
+from cluster.runs.configuration import Configuration
 from cluster.sweep.record import STOP_FILE, SWEEP_FILE
-from cluster.worker import load_training
-from data_pipeline.errors import InputError
-from data_pipeline.locations import location, remove
-from data_pipeline.progress import no_bars
+from cluster.worker.main import load_training
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.progress import no_bars
+from data_pipeline.storage.locations import location, remove
 
 SECONDS_BETWEEN_LOOKS = 1
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3

@@ -5,10 +5,10 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from data_pipeline.loader import Batches
-from data_pipeline.order import worker_share
-from t2g.sparse import RowAdagrad
-from t2g.table_learner import TableLearner
+from data_pipeline.dataset.order import worker_share
+from data_pipeline.loading.loader import Batches
+from t2g.nn.sparse import RowAdagrad
+from t2g.optimization.table_learner import TableLearner
 
 CODES_AT_ONCE = 1 << 26
 """Of one worker in one call. It bounds the input buffers, and how long a signal waits for the call to end."""

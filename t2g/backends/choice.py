@@ -2,14 +2,14 @@
 
 import torch.distributed as dist
 
-from data_pipeline.errors import InputError
-from data_pipeline.order import worker_share
-from data_pipeline.progress import log
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.progress import log
+from data_pipeline.dataset.order import worker_share
 from t2g.backends.backend import StepBackend
 from t2g.backends.reference import CompiledBackend, TorchBackend
 from t2g.backends.support import fused_fallback_reason, triton_fallback_reason
-from t2g.precision import choose_precision
-from t2g.table_learner import TableLearner
+from t2g.optimization.precision import choose_precision
+from t2g.optimization.table_learner import TableLearner
 
 KERNELS = ("auto", "torch", "compiled", "triton")
 

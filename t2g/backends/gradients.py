@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.devices import upload
-from data_pipeline.loader import Batch
+from data_pipeline.loading.loader import Batch
+from data_pipeline.loading.transfer import upload
 from t2g.graph import sampled_adjacency
-from t2g.network import Network
+from t2g.nn.network import Network
+from t2g.nn.sparse import RowGradients
+from t2g.nn.tiles import chunks, for_each_tile, tiled
+from t2g.optimization.weighting import TrainingLoss
 from t2g.reward import Probes
-from t2g.sparse import RowGradients
-from t2g.tiles import chunks, for_each_tile, tiled
-from t2g.weighting import TrainingLoss
 
 
 class Share(NamedTuple):

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from t2g.backends.support import fused_fallback_reason, triton_fallback_reason
-from t2g.network import Network
+from t2g.nn.network import Network
 
 
 def with_kernels(network: Network) -> Network:

@@ -5,14 +5,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from data_pipeline.loader import Batch, Batches
-from data_pipeline.order import TILE, worker_share
-from t2g.averaging import Averaging
+from data_pipeline.dataset.order import TILE, worker_share
+from data_pipeline.loading.loader import Batch, Batches
 from t2g.backends.backend import StepBackend
 from t2g.backends.gradients import Share, accumulate_gradients
 from t2g.backends.step_graph import AutogradGraph, StepGraph
-from t2g.embedding import drop_values
-from t2g.table_learner import TableLearner
+from t2g.nn.embedding import drop_values
+from t2g.optimization.averaging import Averaging
+from t2g.optimization.table_learner import TableLearner
 
 ASYNCHRONOUS_STEPS_AT_ONCE = 20
 

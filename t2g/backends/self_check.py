@@ -11,14 +11,14 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
-from data_pipeline.loader import Batches, BatchPlace
-from data_pipeline.schema import Schema
+from data_pipeline.dataset.schema import Schema
+from data_pipeline.loading.loader import Batches, BatchPlace
 from t2g.backends.backend import StepBackend
 from t2g.backends.reference import TorchBackend
-from t2g.exchange import Exchange
-from t2g.network import build_network
+from t2g.distributed.exchange import Exchange
+from t2g.nn.network import build_network
+from t2g.optimization.table_learner import TableLearner
 from t2g.options import ModelOptions
-from t2g.table_learner import TableLearner
 
 STEPS = 3
 MOST_ROWS = 8192

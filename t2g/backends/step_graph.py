@@ -4,8 +4,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from t2g.optimization.table_learner import TableLearner
 from t2g.reward import Probes, plan_probes, relative_rewards
-from t2g.table_learner import TableLearner
 
 
 class StepGraph(Protocol):

@@ -5,8 +5,8 @@ from importlib import import_module
 
 import torch
 
-from t2g.network import Network
-from t2g.precision import has_fast_bf16
+from t2g.nn.network import Network
+from t2g.optimization.precision import has_fast_bf16
 
 MOST_FUSED_COLUMNS = 256
 """Past this a tile outgrows a core's cache, and PyTorch's large products do as well."""

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from data_pipeline.dataset import Rows
-from data_pipeline.schema import Schema
+from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.schema import Schema
 
 MOST_KNOTS = 16
 MOST_FUNCTIONS = 300

@@ -7,8 +7,8 @@ from itertools import pairwise, product
 import numpy as np
 import pyarrow as pa
 
-from data_pipeline.dataset import Rows
-from data_pipeline.schema import FIRST_VALUE, MISSING, Feature
+from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, Feature
 from t2g.interactions.probe import Pair, Probe
 from t2g.interactions.terms import in_place_of_others
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_pipeline.dataset import Rows
-from data_pipeline.progress import progress_bar
-from data_pipeline.schema import Schema
+from data_pipeline.core.progress import progress_bar
+from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.schema import Schema
 from t2g.interactions.basis import additive_basis
 from t2g.interactions.probe import Pair, Probe
 from t2g.interactions.regression import Regression, linearised

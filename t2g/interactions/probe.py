@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from data_pipeline.dataset import Rows
-from t2g.network import Network
+from data_pipeline.dataset.folder import Rows
+from t2g.nn.network import Network
 
 WORK = 1e11
 """Multiplications that one stage of an explanation may take: about 15 s on two cores."""

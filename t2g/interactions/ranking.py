@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from data_pipeline.dataset import Rows
+from data_pipeline.dataset.folder import Rows
 from t2g.graph import heaviest_pairs
 from t2g.interactions.evidence import corrected_p_values
 from t2g.interactions.probe import Probe

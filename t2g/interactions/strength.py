@@ -5,8 +5,8 @@ from itertools import combinations
 
 import numpy as np
 
-from data_pipeline.dataset import Rows
-from data_pipeline.progress import progress_bar
+from data_pipeline.core.progress import progress_bar
+from data_pipeline.dataset.folder import Rows
 from t2g.graph import heaviest_pairs
 from t2g.interactions.probe import Pair, Probe
 

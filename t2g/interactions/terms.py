@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from data_pipeline.dataset import Rows
+from data_pipeline.dataset.folder import Rows
 from t2g.interactions.probe import Pair, Probe
 
 

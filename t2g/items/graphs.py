@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu
 
-from t2g.repeatable import take_rows
+from t2g.numerics.repeatable import take_rows
 
 RANK = 16
 

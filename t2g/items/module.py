@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from data_pipeline.datamodule import TableDataModule
-from data_pipeline.logs.catalogue import Catalogue
-from data_pipeline.logs.lists import Lists
-from data_pipeline.logs.loader import Users
-from data_pipeline.order import TILE
+from data_pipeline.dataset.catalogue import Catalogue
+from data_pipeline.dataset.item_lists import Lists
+from data_pipeline.dataset.order import TILE
+from data_pipeline.loading.datamodule import TableDataModule
+from data_pipeline.loading.user_loader import Users
 from t2g.items.network import ItemNetwork, Nodes, Targets
 from t2g.items.options import ItemOptions
 from t2g.items.ranking import Ranker, RankScores
 from t2g.items.sampling import TargetSampler
-from t2g.learner import Learner
+from t2g.nn.sparse import RowAdamW, RowGradients
+from t2g.optimization.learner import Learner
 from t2g.reward import SAMPLED_LOSS_WEIGHT, Probes, plan_probes, relative_rewards
-from t2g.sparse import RowAdamW, RowGradients
-from t2g.stepping import SteppedModule
+from t2g.training.stepping import SteppedModule
 
 FEW_ITEMS = 2048
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, embedding_bag
 
-from data_pipeline.archives import read_archive, write_archive
-from data_pipeline.logs.catalogue import Catalogue
-from data_pipeline.logs.links import LINKS
-from data_pipeline.logs.lists import UNKNOWN, Lists
+from data_pipeline.dataset.catalogue import Catalogue
+from data_pipeline.dataset.item_lists import UNKNOWN, Lists
+from data_pipeline.preparation.user_item.candidates import LINKS
+from data_pipeline.storage.archives import read_archive, write_archive
 from t2g.items.attention import Attention
 from t2g.items.graphs import AttentionLinks, Convolution, EvenLinks, FactorizedItemLinks, GatedUpdate
 from t2g.items.options import ItemOptions
-from t2g.repeatable import take_rows
+from t2g.numerics.repeatable import take_rows
 
 VERSION = 1
 DIRECT_GAIN = 10.0

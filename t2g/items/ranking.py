@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from data_pipeline.logs.lists import UNKNOWN, Lists
-from data_pipeline.logs.loader import Users
+from data_pipeline.dataset.item_lists import UNKNOWN, Lists
+from data_pipeline.loading.user_loader import Users
 from t2g.items.network import DIRECT_GAIN, ItemNetwork, Targets
 
 CUT = 10

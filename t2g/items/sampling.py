@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from data_pipeline.randomness import permutation, uniform
+from data_pipeline.core.randomness import permutation, uniform
 
 
 class TargetSampler:

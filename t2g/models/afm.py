@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from t2g.layers import Linear, perceptron
 from t2g.models import lr
+from t2g.nn.layers import Linear, perceptron
 
 
 class Model(lr.Model):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from t2g.layers import Linear, head
 from t2g.models import lr
+from t2g.nn.layers import Linear, head
 
 MAPS = 16
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from t2g.layers import Linear, head, joined
 from t2g.models import mlp
+from t2g.nn.layers import Linear, head, joined
 
 RANK = 32
 

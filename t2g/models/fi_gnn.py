@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from t2g.layers import Linear, head, joined
-from t2g.network import Network
-from t2g.tiles import for_each_tile
+from t2g.nn.layers import Linear, head, joined
+from t2g.nn.network import Network
+from t2g.nn.tiles import for_each_tile
 
 
 class Model(Network):

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from t2g.layers import Linear, pair_products
 from t2g.models import lr
+from t2g.nn.layers import Linear, pair_products
 
 
 class Model(lr.Model):

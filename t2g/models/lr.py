@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from t2g.layers import head, joined
-from t2g.network import Network
+from t2g.nn.layers import head, joined
+from t2g.nn.network import Network
 
 
 class Model(Network):

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from t2g.layers import HIDDEN, pair_products, perceptron
 from t2g.models import lr
+from t2g.nn.layers import HIDDEN, pair_products, perceptron
 
 
 class Model(lr.Model):

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from data_pipeline.order import TILE
+from data_pipeline.dataset.order import TILE
 from t2g.graph import FactorizedLinks, FreeLinks, log_adjacency
-from t2g.layers import Linear, head, joined
-from t2g.network import Network
-from t2g.tiles import for_each_tile
+from t2g.nn.layers import Linear, head, joined
+from t2g.nn.network import Network
+from t2g.nn.tiles import for_each_tile
 
 DROPOUT = 0.15
 ROWS_WITHOUT = 8

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 
 from data_pipeline import TableDataModule
-from t2g import ModelOptions, Table2GraphModule, exchange
+from t2g import ModelOptions, Table2GraphModule
+from t2g.distributed import exchange
 
 
 class History(Callback):

@@ -5,7 +5,7 @@ import pytest
 import torch
 import yaml
 
-from cluster.commands import COMMANDS
+from cluster.cli.commands import COMMANDS
 from tests.tables import read_csv
 
 

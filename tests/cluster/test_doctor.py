@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from cluster.core.endings import JobFailed
 from cluster.doctor.checks import LEAST_VERSIONS, check_lock, check_versions
 from cluster.doctor.findings import Findings, combined_checks
 from cluster.doctor.report import Check
-from cluster.endings import JobFailed
-from data_pipeline.locks import holding
+from data_pipeline.storage.locks import holding
 from tests.gpus import needs_cpu_build, put_on_path
 from tests.processes import wait_until
 from tests.resumption import started, workers_of

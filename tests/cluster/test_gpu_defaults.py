@@ -2,14 +2,14 @@
 
 import pytest
 
-from cluster import job
-from cluster.configuration import Configuration
-from cluster.endings import Ending
+from cluster.core.endings import Ending
+from cluster.core.options import TrainOptions
+from cluster.jobs import training as job
 from cluster.launchers.local import Launcher
 from cluster.launchers.options import LaunchOptions
-from cluster.options import TrainOptions
-from cluster.plan import Layout
-from data_pipeline import order
+from cluster.launchers.plan import Layout
+from cluster.runs.configuration import Configuration
+from data_pipeline.dataset import order
 
 
 def decided(rows, gpus, **given):

@@ -11,12 +11,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from cluster import devices, meeting
-from cluster.gpus import probe
-from cluster.gpus.nvidia import Gpu
-from cluster.gpus.wheels import TorchBuild, advice_for
-from cluster.plan import Plan, Seat
-from data_pipeline.errors import InputError
+from cluster.launchers.plan import Plan, Seat
+from cluster.machine import devices, probe
+from cluster.machine.nvidia import Gpu
+from cluster.machine.wheels import TorchBuild, advice_for
+from cluster.worker import rendezvous as meeting
+from data_pipeline.core.errors import InputError
 from tests.gpus import needs_cpu_build, put_on_path
 
 ROOT = Path(__file__).parents[2]

@@ -6,11 +6,11 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.simulations import simulate
 from cluster.cli import main
-from cluster.score import Scorer
+from cluster.inference.score import Scorer
+from fhim.dataset.fitting import Fitting
+from fhim.dataset.streaming import Share
 from fhim.options import FhimOptions
-from fhim.search import at_once
-from fhim.streaming import Share
-from fhim.tables import Fitting
+from fhim.solvers.search import at_once
 from tests.browser import opened_page
 from tests.resumption import kill, started, workers_of
 from tests.runs import evaluated

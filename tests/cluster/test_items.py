@@ -6,9 +6,9 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from cluster.checkpoints import opened
 from cluster.cli import main
-from data_pipeline.dataset import Dataset
+from cluster.runs.checkpoints import opened
+from data_pipeline.dataset.folder import Dataset
 from tests.browser import opened_page
 from tests.logs import LOG_FLAGS, events, read_back, write_log
 from tests.processes import record

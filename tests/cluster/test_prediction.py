@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from data_pipeline import text
+from data_pipeline.readers import text
 from tests.tables import floats, mixed_table, read_csv, write_csv
 
 FEATURES = ["age", "income", "city", "user"]

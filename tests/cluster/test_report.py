@@ -6,7 +6,7 @@ from sklearn.metrics import roc_curve
 
 from cluster.cli import main
 from cluster.report.fit_plots import roc_points
-from data_pipeline.dataset import Dataset
+from data_pipeline.dataset.folder import Dataset
 from fhim import read_gmt
 from t2g.interactions.effects import pair_effect
 from t2g.interactions.probe import Probe

@@ -14,13 +14,13 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import get_scorer
 
-from cluster.export import export
-from cluster.options import PredictOptions
-from cluster.prediction import predict
-from cluster.score import Scorer
-from data_pipeline import columnar, text
-from data_pipeline.options import ReadOptions
-from data_pipeline.warning import collected_warnings
+from cluster.core.options import PredictOptions
+from cluster.inference.export import export
+from cluster.inference.prediction import predict
+from cluster.inference.score import Scorer
+from data_pipeline.core.options import ReadOptions
+from data_pipeline.core.warning import collected_warnings
+from data_pipeline.readers import columnar, text
 from t2g import load
 from tests.runs import untrained_run
 from tests.tables import floats, mixed_table, prepared, write_csv

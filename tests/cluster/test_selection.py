@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from cluster.run_folder import RunRecord
-from cluster.selection import KeepBest
+from cluster.core.run_folder import RunRecord
+from cluster.worker.selection import KeepBest
 
 
 @pytest.mark.parametrize(("patience", "every", "last"), [(2, 100, 6), (3, 100, 7), (1, 25, 8), (0, 100, None)])

@@ -11,11 +11,11 @@ import pandas as pd
 import pytest
 import torch
 
-from cluster.models import ignored_by, warn_of_ignored
-from data_pipeline.warning import collected_warnings
+from cluster.families.registry import ignored_by, warn_of_ignored
+from data_pipeline.core.warning import collected_warnings
 from t2g import ModelOptions
 from t2g.models import MODELS
-from t2g.network import build_network
+from t2g.nn.network import build_network
 from tests.processes import COMMAND
 from tests.runs import untrained_run
 from tests.tables import floats, mixed_table, prepared, write_csv
@@ -261,7 +261,7 @@ def test_explain_on_a_read_only_run_writes_elsewhere_and_says_where(t2g, run, tm
             raise PermissionError(target)
         target.write_bytes(source.read_bytes())
 
-    monkeypatch.setattr("data_pipeline.storage.copy_file", copy_unless_into_the_run)
+    monkeypatch.setattr("data_pipeline.storage.atomic.copy_file", copy_unless_into_the_run)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr("t2g.interactions.probe.WORK", 1e7)
     (run / "metrics.csv").write_text("step,loss,valid_loss\n")
@@ -277,7 +277,7 @@ def test_a_log_file_gets_no_frames_of_a_progress_bar(prepare):
 
 @pytest.mark.parametrize("command", ["prepare", "train", "predict"])
 def test_a_command_that_fails_on_a_late_row_leaves_no_file_or_folder(t2g, run, tmp_path, monkeypatch, command):
-    monkeypatch.setattr("data_pipeline.text.BLOCK_CHARACTERS", 5000)
+    monkeypatch.setattr("data_pipeline.readers.text.BLOCK_CHARACTERS", 5000)
     source = write_csv(tmp_path / "t.csv", clean_table())
     source.write_text(source.read_text() + "1,2\n")
     arguments = [run, source] if command == "predict" else [source, "--target", "bought"]

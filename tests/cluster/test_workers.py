@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cluster.launch import worker_environment
-from cluster.plan import Seat
+from cluster.launchers.node import worker_environment
+from cluster.launchers.plan import Seat
 from tests.processes import alive, endless_job, record, wait_until
 from tests.tables import floats, mixed_table, prepared, write_csv
 

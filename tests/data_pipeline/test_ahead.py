@@ -1,6 +1,6 @@
 import pytest
 
-from data_pipeline.ahead import ahead
+from data_pipeline.core.prefetch import ahead
 
 
 def test_items_and_the_error_come_in_order_and_a_stream_given_up_is_closed():

@@ -10,13 +10,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from data_pipeline import InputError, counting, text
-from data_pipeline.encoder import Encoder, bars_bucket
-from data_pipeline.lookup import Lookup
-from data_pipeline.options import ReadOptions
-from data_pipeline.quantities import behaves_like_ids
-from data_pipeline.schema import FIRST_VALUE, LIMIT, MISSING, RARE
-from data_pipeline.table import Table
+from data_pipeline import InputError
+from data_pipeline.core.options import ReadOptions
+from data_pipeline.dataset.schema import FIRST_VALUE, LIMIT, MISSING, RARE
+from data_pipeline.encoding.encoder import Encoder, bars_bucket
+from data_pipeline.encoding.lookup import Lookup
+from data_pipeline.encoding.quantities import behaves_like_ids
+from data_pipeline.preparation import counting
+from data_pipeline.readers import text
+from data_pipeline.readers.table import Table
 from tests.tables import all_rows, kinds, prepared, split_rows, write_csv
 
 
@@ -167,7 +169,9 @@ def test_the_task_follows_the_labels(tmp_path, labels, task):
 
 
 def test_a_lookup_tells_apart_texts_that_share_a_hash(monkeypatch):
-    monkeypatch.setattr("data_pipeline.lookup._keys", lambda x: x.str.len_bytes().fill_null(1).to_numpy().astype("u8"))
+    monkeypatch.setattr(
+        "data_pipeline.encoding.lookup._keys", lambda x: x.str.len_bytes().fill_null(1).to_numpy().astype("u8")
+    )
     found = Lookup(pl.Series(["b", "a", "ccc", "c"]))(pl.Series(["c", None, "a", "d", "ccc", "dddd", "b", "c"]))
     assert found.tolist() == [3, -1, 1, -1, 2, -1, 0, 3]
 

@@ -5,7 +5,7 @@ KERNEL = """
 import sys, time
 from pathlib import Path
 from numba.core.caching import IndexDataCacheFile
-from data_pipeline.kernel_cache import cached_kernel
+from data_pipeline.core.kernel_cache import cached_kernel
 
 @cached_kernel()
 def double(x):

@@ -8,10 +8,10 @@ import pytest
 from scipy.stats import chisquare
 
 from data_pipeline import InputError
-from data_pipeline.dataset import SPLITS
-from data_pipeline.logs.catalogue import Catalogue
-from data_pipeline.logs.links import LINKS, SHRINK
-from data_pipeline.logs.lists import Lists, draw_negatives
+from data_pipeline.dataset.catalogue import Catalogue
+from data_pipeline.dataset.folder import SPLITS
+from data_pipeline.dataset.item_lists import Lists, draw_negatives
+from data_pipeline.preparation.user_item.candidates import LINKS, SHRINK
 from tests.logs import events, read_back, write_log
 from tests.tables import prepared
 
@@ -30,7 +30,7 @@ def clean(tmp_path_factory):
 
 @pytest.mark.parametrize("shard_events", [500, 1 << 21])
 def test_each_users_last_item_tests_and_the_one_before_validates(tmp_path, monkeypatch, shard_events):
-    monkeypatch.setattr("data_pipeline.logs.preparation.SHARD_EVENTS", shard_events)
+    monkeypatch.setattr("data_pipeline.preparation.user_item.preparation.SHARD_EVENTS", shard_events)
     chosen = defaultdict(list)
     for user, item, _ in sorted(ROWS, key=lambda row: row[2]):
         chosen[user].append(item)

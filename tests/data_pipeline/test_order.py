@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from data_pipeline import shards
-from data_pipeline.loader import BatchLoader
-from data_pipeline.order import RowOrder, worker_share
-from data_pipeline.randomness import permute, uniform
+from data_pipeline.core.randomness import permute, uniform
+from data_pipeline.dataset.order import RowOrder, worker_share
+from data_pipeline.loading.loader import BatchLoader
+from data_pipeline.preparation import shards
 from tests.tables import all_rows, prepared, split_rows, write_csv
 
 

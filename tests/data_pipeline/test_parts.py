@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 
 from data_pipeline import InputError, PrepareOptions, prepare
-from data_pipeline.dataset import Dataset
-from data_pipeline.journal import in_turn
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.preparation.journal import in_turn
 from tests.tables import mixed_table, prepared, write_csv
 
 TABLE = mixed_table(900) | {"day": [f"2024-01-{1 + n * 7 % 28:02}" for n in range(900)]}

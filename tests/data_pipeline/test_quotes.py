@@ -6,11 +6,12 @@ import io
 import numpy as np
 import pytest
 
-from data_pipeline import InputError, text
-from data_pipeline.layout import Expected
-from data_pipeline.options import ReadOptions
-from data_pipeline.table import Table
-from data_pipeline.warning import collected_warnings
+from data_pipeline import InputError
+from data_pipeline.core.options import ReadOptions
+from data_pipeline.core.warning import collected_warnings
+from data_pipeline.readers import text
+from data_pipeline.readers.layout import Expected
+from data_pipeline.readers.table import Table
 from tests.tables import prepared
 
 

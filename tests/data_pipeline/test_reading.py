@@ -8,7 +8,8 @@ import pyarrow.csv as pcsv
 import pyarrow.parquet as pq
 import pytest
 
-from data_pipeline import InputError, short_fields, text
+from data_pipeline import InputError
+from data_pipeline.readers import short_fields, text
 from tests.tables import all_rows, kinds, mixed_table, prepared, write_csv
 
 OPTIONS = {"target": "bought"}

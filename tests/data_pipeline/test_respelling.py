@@ -4,13 +4,13 @@ import numpy as np
 import polars as pl
 import pytest
 
-from cluster import score
-from data_pipeline.logs.catalogue import Catalogue
-from data_pipeline.logs.ids import Ids
-from data_pipeline.pieces import distinct
-from data_pipeline.respelling import has_lost_digits, plain_spelling
-from data_pipeline.schema import FIRST_VALUE, LIMIT, MISSING
-from data_pipeline.vocabulary import Vocabulary
+from cluster.inference import score
+from data_pipeline.dataset.catalogue import Catalogue
+from data_pipeline.dataset.schema import FIRST_VALUE, LIMIT, MISSING
+from data_pipeline.encoding.respelling import has_lost_digits, plain_spelling
+from data_pipeline.encoding.vocabulary import Vocabulary
+from data_pipeline.preparation.user_item.ids import Ids
+from data_pipeline.readers.record_batch import distinct
 from tests.tables import all_rows, prepared, write_csv
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from data_pipeline import InputError
-from data_pipeline.dataset import SPLITS
+from data_pipeline.dataset.folder import SPLITS
 from tests.tables import all_rows, mixed_table, prepared, split_rows, write_csv
 
 

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pytest
 
 from data_pipeline import InputError, PrepareOptions, prepare
-from data_pipeline.dataset import MANIFEST_FILE, Dataset
-from data_pipeline.storage import SCRATCH, copy_all_or_none, new_folder
+from data_pipeline.dataset.folder import MANIFEST_FILE, Dataset
+from data_pipeline.readers.writing import write_tables
+from data_pipeline.storage.atomic import SCRATCH, copy_all_or_none, new_folder
 from data_pipeline.synthetic import generate
-from data_pipeline.writing import write_tables
-from fhim.gmt import read_gmt, write_gmt
+from fhim.groups.gmt import read_gmt, write_gmt
 from tests.tables import read_csv
 
 OPTIONS = PrepareOptions(target="bought")

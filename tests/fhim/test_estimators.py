@@ -8,7 +8,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from benchmarks.simulations import simulate, support_f1
 from data_pipeline import InputError
-from fhim import GroupFHIMClassifier, GroupFHIMClassifierCV, GroupFHIMRegressor, GroupFHIMRegressorCV, starts
+from fhim import GroupFHIMClassifier, GroupFHIMClassifierCV, GroupFHIMRegressor, GroupFHIMRegressorCV
+from fhim.solvers import starts
 
 
 @parametrize_with_checks(

@@ -2,8 +2,8 @@ import pytest
 
 from data_pipeline import InputError
 from fhim import read_gmt
-from fhim.gmt import write_gmt
-from fhim.grouping import by_options
+from fhim.groups.gmt import write_gmt
+from fhim.groups.grouping import by_options
 from fhim.options import FhimOptions
 
 CLEAN = "one\tna\tA\tB\ntwo\t\tB\tÇ\n"

@@ -7,12 +7,13 @@ import pytest
 import torch
 from scipy import sparse
 
-from fhim import GroupFHIMClassifier, GroupFHIMRegressor, scan
-from fhim.coding import Coding
-from fhim.losses import CORNER, LOSSES
-from fhim.penalty import Groups
-from fhim.problem import Fit, Labelled, pose
-from fhim.terms import Terms
+from fhim import GroupFHIMClassifier, GroupFHIMRegressor
+from fhim.dataset.terms import Terms
+from fhim.model.coding import Coding
+from fhim.model.losses import CORNER, LOSSES
+from fhim.model.penalty import Groups
+from fhim.model.problem import Fit, Labelled, pose
+from fhim.solvers import scan
 
 FIELDS = np.array([0, 1, 2, 3, 4, 4, 4, 5, 5])
 OVERLAPPING = [[0, 1, 2], [2, 3], [4, 5, 6], [3, 7, 8]]

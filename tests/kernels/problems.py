@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from data_pipeline.schema import Feature, Scale, Schema, Target
+from data_pipeline.dataset.schema import Feature, Scale, Schema, Target
 from t2g.backends.self_check import StandIn
 from t2g.options import LARGE_ROWS, ModelOptions
 

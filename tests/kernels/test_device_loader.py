@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from cluster.feeding import split_steps
-from data_pipeline.device_loader import DeviceLoader
-from data_pipeline.loader import BatchLoader, StepLoader
+from cluster.worker.feeding import split_steps
+from data_pipeline.loading.device_loader import DeviceLoader
+from data_pipeline.loading.loader import BatchLoader, StepLoader
 from tests.kernels.problems import DEVICE
 
 

@@ -6,9 +6,9 @@ import torch
 from lightning.pytorch import Trainer
 
 from data_pipeline import TableDataModule
-from data_pipeline.randomness import uniform
+from data_pipeline.core.randomness import uniform
 from t2g import ModelOptions, Table2GraphModule
-from t2g.draws import uniform_on
+from t2g.numerics.draws import uniform_on
 from tests.kernels.problems import Waits, gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.pytorch.utilities.warnings.PossibleUserWarning")

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from data_pipeline.loader import Batches, BatchPlace
-from data_pipeline.order import worker_share
-from data_pipeline.schema import MISSING
+from data_pipeline.dataset.order import worker_share
+from data_pipeline.dataset.schema import MISSING
+from data_pipeline.loading.loader import Batches, BatchPlace
 from t2g.backends.reference import TorchBackend
 from t2g.backends.self_check import TOLERANCE
 from t2g.backends.triton import step as kernel_step
@@ -15,7 +15,7 @@ from t2g.backends.triton.backend import TritonBackend
 from t2g.backends.triton.columns import column_arguments
 from t2g.backends.triton.launching import Launch
 from t2g.backends.triton.prediction import kernel_outputs
-from t2g.exchange import Exchange
+from t2g.distributed.exchange import Exchange
 from tests.kernels.problems import DEVICE, HAS_GPU, Waits, assert_close, gpu, problem
 
 CRITEO = {"numbers": 13, "categories": 26, "rows": 4096}

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
-from cluster.launchers.ray_cluster import private_environment
+from cluster.launchers.ray.connection import private_environment
 from tests.servers.network import CLONE_NEWNS, libc
 
 

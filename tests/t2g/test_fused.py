@@ -9,15 +9,15 @@ import torch
 from lightning.pytorch import Trainer
 
 from data_pipeline import TableDataModule
-from data_pipeline.loader import BatchLoader
+from data_pipeline.loading.loader import BatchLoader
 from t2g import ModelOptions, Table2GraphModule
 from t2g.backends.fused.backend import FusedBackend
 from t2g.backends.fused.rows import append_exactly
 from t2g.backends.fused.step import Fused, FusedAdagrad
-from t2g.backends.fused.team import Team
+from t2g.backends.fused.threads import Team
 from t2g.backends.reference import TorchBackend
 from t2g.backends.step_graph import AutogradGraph
-from t2g.sparse import RowAdagrad, RowGradients
+from t2g.nn.sparse import RowAdagrad, RowGradients
 from tests.tables import mixed_table, prepared, write_csv
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.pytorch.utilities.warnings.PossibleUserWarning")

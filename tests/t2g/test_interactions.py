@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from benchmarks.functions import additive_table
-from data_pipeline.dataset import Rows
-from data_pipeline.schema import RARE, Feature, Scale, Schema, Target
+from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.schema import RARE, Feature, Scale, Schema, Target
 from t2g import Table2GraphClassifier, Table2GraphRegressor
 from t2g.interactions import probe as probing
 from t2g.interactions import strength

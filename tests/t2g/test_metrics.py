@@ -3,8 +3,8 @@ import pytest
 import torch
 from sklearn import metrics
 
-from data_pipeline.schema import Target
-from t2g.metrics import Scores, plain_scores
+from data_pipeline.dataset.schema import Target
+from t2g.training.metrics import Scores, plain_scores
 
 BINARY = Target("y", "binary", ("0", "1"))
 

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from sklearn.metrics import roc_auc_score
 
 from data_pipeline import TableDataModule
-from data_pipeline.schema import RARE
+from data_pipeline.dataset.schema import RARE
 from data_pipeline.synthetic import KINDS, generate
 from t2g import ModelOptions, Table2GraphModule
 from tests.tables import prepared, split_rows, write_csv

@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from data_pipeline.loader import Batch, Batches
+from data_pipeline.loading.loader import Batch, Batches
 from t2g.backends.fused.free_graph import FreeGraph
 from t2g.backends.fused.step import FusedAdagrad, FusedTraining
 from t2g.backends.gradients import Share
 from t2g.backends.inference import with_kernels
 from t2g.backends.reference import TorchBackend
 from t2g.backends.step_graph import StepGraph
-from t2g.sparse import RowAdagrad
-from t2g.table_learner import TableLearner
+from t2g.nn.sparse import RowAdagrad
+from t2g.optimization.table_learner import TableLearner
 
 
 class FusedBackend(TorchBackend):

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from t2g.learner import USUAL_LOSS
+from t2g.optimization.learner import USUAL_LOSS
+from t2g.optimization.table_learner import TableLearner
 from t2g.reward import plan_probes, relative_rewards
-from t2g.table_learner import TableLearner
 
 
 class FreeGraph:

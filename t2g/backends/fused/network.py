@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
-from data_pipeline.kernel_cache import cached_kernel
-from data_pipeline.order import TILE
+from data_pipeline.core.kernel_cache import cached_kernel
+from data_pipeline.dataset.order import TILE
 from t2g.backends.fused.vectors import (
     LANES,
     WIDE,

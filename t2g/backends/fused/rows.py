@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from data_pipeline.order import TILE
-from data_pipeline.schema import RARE
+from data_pipeline.dataset.order import TILE
+from data_pipeline.dataset.schema import RARE
 from t2g.backends.fused.network import ZERO, kernel, part
 from t2g.backends.fused.vectors import LANES, add_to, fma, load, prefetch, splat, store, total
 
@@ -16,7 +16,7 @@ SKIPPED = np.iinfo(np.int32).min
 
 @part
 def _uniform(index: int, key: Any) -> float:
-    """As `data_pipeline.randomness.uniform`."""
+    """As `data_pipeline.core.randomness.uniform`."""
     value = np.uint64(index) * np.uint64(0x9E3779B97F4A7C15) + key
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.loader import Batch
-from data_pipeline.order import TILE
-from data_pipeline.randomness import stream
+from data_pipeline.core.randomness import stream
+from data_pipeline.dataset.order import TILE
+from data_pipeline.loading.loader import Batch
 from t2g.backends.fused import network as kernels
 from t2g.backends.fused import rows as table_rows
 from t2g.backends.fused.network import NODES, Loss, Sizes, Weights
-from t2g.backends.fused.team import Room, Team
+from t2g.backends.fused.threads import Room, Team
 from t2g.backends.gradients import Share
+from t2g.nn.sparse import RowAdagrad, RowGradients
+from t2g.optimization.weighting import TrainingLoss
 from t2g.reward import Probes, plan_probes
-from t2g.sparse import RowAdagrad, RowGradients
-from t2g.weighting import TrainingLoss
 
 TILES_FOR_A_THREAD = 8
 """Fewer are not worth waking one."""

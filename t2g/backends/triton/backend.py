@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from data_pipeline.devices import upload
-from data_pipeline.loader import Batches
-from data_pipeline.order import worker_share
+from data_pipeline.dataset.order import worker_share
+from data_pipeline.loading.loader import Batches
+from data_pipeline.loading.transfer import upload
 from t2g.backends.backend import StepBackend
 from t2g.backends.triton.dense_weights import DenseWeights
 from t2g.backends.triton.kernels.graph import RESULTS
@@ -14,7 +14,7 @@ from t2g.backends.triton.plans import plan_steps
 from t2g.backends.triton.prediction import checked_outputs
 from t2g.backends.triton.sizes import INTERPRETER, capability_of
 from t2g.backends.triton.step import KernelStep
-from t2g.table_learner import TableLearner
+from t2g.optimization.table_learner import TableLearner
 
 MOST_STEPS_AT_ONCE = 256
 INTERPRETED_STEPS_AT_ONCE = 4

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from data_pipeline.devices import upload
-from t2g.network import Network
+from data_pipeline.loading.transfer import upload
+from t2g.nn.network import Network
 
 
 def column_arguments(network: Network) -> dict[str, Any]:

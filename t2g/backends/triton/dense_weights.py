@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from t2g.network import Network
-from t2g.table_learner import TableLearner
+from t2g.nn.network import Network
+from t2g.optimization.table_learner import TableLearner
 
 ALIGNMENT = 16
 """Each weight starts at a multiple of this, so that the kernels can load it in wide words."""

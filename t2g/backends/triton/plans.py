@@ -5,12 +5,12 @@ from functools import lru_cache
 import numpy as np
 from triton import next_power_of_2
 
-from data_pipeline.loader import BatchPlace
-from data_pipeline.randomness import stream
-from t2g.averaging import averaging_weight
+from data_pipeline.core.randomness import stream
+from data_pipeline.loading.loader import BatchPlace
 from t2g.backends.triton.kernels import plan as field
+from t2g.optimization.averaging import averaging_weight
+from t2g.optimization.table_learner import TableLearner
 from t2g.reward import TILES_PER_GRAPH, plan_probes
-from t2g.table_learner import TableLearner
 
 
 def plan_fields(graphs: int) -> int:

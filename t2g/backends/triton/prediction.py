@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from triton import cdiv
 
-from data_pipeline.order import TILE
-from data_pipeline.progress import log
+from data_pipeline.core.progress import log
+from data_pipeline.dataset.order import TILE
 from t2g.backends.self_check import one_line
 from t2g.backends.triton.columns import column_arguments
 from t2g.backends.triton.dense_weights import named_weights
@@ -17,7 +17,7 @@ from t2g.backends.triton.kernels.network import predict_tiles
 from t2g.backends.triton.launching import Launch
 from t2g.backends.triton.plans import plan_fields
 from t2g.backends.triton.sizes import capability_of, model_constants, prediction_products
-from t2g.network import Network
+from t2g.nn.network import Network
 
 VALUES_AT_ONCE = 1 << 26
 """In X_0."""

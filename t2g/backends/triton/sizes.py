@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from triton import next_power_of_2
 
-from data_pipeline.order import TILE
-from t2g.network import Network
+from data_pipeline.dataset.order import TILE
+from t2g.nn.network import Network
 
 SMALLEST_PRODUCT = 16
 """No side of a matrix product is shorter."""

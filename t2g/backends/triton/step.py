@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from data_pipeline.order import TILE
+from data_pipeline.dataset.order import TILE
 from t2g.backends.triton.columns import column_arguments
 from t2g.backends.triton.dense_weights import ALIGNMENT, DenseWeights
 from t2g.backends.triton.kernels import embedding, graph, network, optimizers, plan
@@ -15,8 +15,8 @@ from t2g.backends.triton.launching import Launch
 from t2g.backends.triton.messages import Messages
 from t2g.backends.triton.plans import plan_fields
 from t2g.backends.triton.sizes import model_constants, training_products
+from t2g.optimization.table_learner import TableLearner
 from t2g.reward import TILES_PER_GRAPH
-from t2g.table_learner import TableLearner
 
 
 class KernelStep:

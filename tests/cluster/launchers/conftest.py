@@ -4,7 +4,7 @@ from shutil import which
 
 import pytest
 
-from data_pipeline.locations import location
+from data_pipeline.storage.locations import location
 from tests.servers.network import closed_network
 from tests.servers.ray_nodes import ray_cluster
 from tests.servers.s3 import find_weed, s3_server

@@ -9,8 +9,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from cluster.launchers.ray_cluster import private_environment
-from data_pipeline.dataset import Dataset
+from cluster.launchers.ray.connection import private_environment
+from data_pipeline.dataset.folder import Dataset
 from tests.gpus import needs_cpu_build
 from tests.processes import alive, record, wait_until
 from tests.resumption import FLAGS, assert_same_run, saved_step, started, workers_of

@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from cluster import meeting
-from cluster.endings import JobFailed
-from cluster.launch import worker_environment
+from cluster.core.endings import JobFailed
 from cluster.launchers.attempts import join_attempt
 from cluster.launchers.membership import Membership
-from cluster.plan import Plan, Seat
+from cluster.launchers.node import worker_environment
+from cluster.launchers.plan import Plan, Seat
+from cluster.worker import rendezvous as meeting
 
 ADDRESS = "192.0.2.1"
 

@@ -4,11 +4,13 @@ from itertools import cycle
 
 import pytest
 
-from data_pipeline import InputError, locks, shards
-from data_pipeline.dataset import Dataset
-from data_pipeline.locations import download, location
-from data_pipeline.options import CacheOptions
-from data_pipeline.storage import copy_file
+from data_pipeline import InputError
+from data_pipeline.core.options import CacheOptions
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.preparation import shards
+from data_pipeline.storage import locks
+from data_pipeline.storage.atomic import copy_file
+from data_pipeline.storage.locations import download, location
 from tests.resumption import FLAGS, assert_same_run, saved_step, started
 from tests.servers.network import free_ports
 from tests.servers.s3 import KEY, SECRET

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from cluster.launchers.slurm import limit_seconds
-from data_pipeline.dataset import Dataset
+from data_pipeline.dataset.folder import Dataset
 from tests.gpus import needs_cpu_build
 from tests.processes import COMMAND, record, wait_until
 from tests.resumption import FLAGS, assert_same_run, saved_step, started

@@ -6,7 +6,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from data_pipeline.locations import location
+from data_pipeline.storage.locations import location
 from tests.browser import opened_page
 from tests.processes import alive, record, wait_until
 from tests.resumption import FLAGS, assert_same_run, saved_step, started, workers_of

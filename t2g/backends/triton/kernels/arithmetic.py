@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from data_pipeline import order
-from t2g import fixed_point
+from data_pipeline.dataset import order
+from t2g.numerics import fixed_point
 
 TILE = tl.constexpr(order.TILE)
 ONE = tl.constexpr(fixed_point.ONE)
@@ -47,7 +47,7 @@ def count_overflows(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def random_bits(index: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """The 53 bits, as int64, from which `data_pipeline.randomness.uniform` makes its number."""
+    """The 53 bits, as int64, from which `data_pipeline.core.randomness.uniform` makes its number."""
     bits = index.to(tl.uint64) * 0x9E3779B97F4A7C15 + key.to(tl.uint64, bitcast=True)
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB

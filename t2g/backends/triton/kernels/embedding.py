@@ -7,7 +7,7 @@ A program takes one tile and a group of nodes. A node is the sum of the table ro
 import triton
 import triton.language as tl
 
-from data_pipeline import schema
+from data_pipeline.dataset import schema
 from t2g.backends.triton.kernels.arithmetic import TILE, add_fixed, count_overflows, operand, product, random_bits
 from t2g.backends.triton.kernels.plan import (
     BATCH_START,

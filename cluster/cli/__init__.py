@@ -1,0 +1,5 @@
+"""The `t2g` command."""
+
+from cluster.cli.entry import main
+
+__all__ = ["main"]

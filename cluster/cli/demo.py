@@ -1,0 +1,42 @@
+"""`t2g demo`: the whole job, on generated click logs."""
+
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from cluster.core.options import DemoOptions, ExplainOptions, PredictOptions, TrainOptions
+from cluster.inference.explanation import explain
+from cluster.inference.prediction import predict
+from cluster.jobs.training import train
+from cluster.launchers.local import Launcher
+from cluster.launchers.options import LaunchOptions
+from cluster.machine.devices import count_gpus, idle_gpus_fault
+from cluster.runs.configuration import Configuration
+from data_pipeline.core.options import PrepareOptions, ReadOptions
+from data_pipeline.core.progress import log
+from data_pipeline.storage.atomic import new_folder
+from data_pipeline.synthetic import KINDS, generate
+from t2g.options import ModelOptions
+
+WORKERS = 2
+EPOCHS = 4
+NEW_ROWS = 1000
+
+
+def demo(out: Path | None, options: DemoOptions) -> dict[str, Any]:
+    if out is None:
+        out = next(path for n in count(1) if not (path := Path("t2g-demo" + f"-{n}" * (n > 1))).exists())
+    if fault := idle_gpus_fault():
+        log.warning(fault)
+    kind, seed = KINDS["clicks"], options.seed
+    clicks, new, run, predictions = (out / name for name in ("clicks.csv", "new.csv", "run", "predictions.csv"))
+    with new_folder(out):
+        generate("clicks", options.rows, clicks, seed)
+        generate("clicks", NEW_ROWS, new, seed + 1)
+        training = TrainOptions(workers=WORKERS, epochs=EPOCHS, device="gpu" if count_gpus() >= WORKERS else "cpu")
+        preparing = PrepareOptions(target=kind.target, seed=seed)
+        config = Configuration([str(clicks)], preparing, ModelOptions(seed=seed), training)
+        result = train(run, config, Launcher(LaunchOptions()))
+        predict(run, [str(new)], predictions, ReadOptions(), PredictOptions(keep=(kind.target,)))
+        explanation = explain(run, ExplainOptions(seed=seed))
+    return result | explanation | {"predictions": str(predictions), "planted": kind.pairs}

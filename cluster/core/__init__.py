@@ -1,0 +1,1 @@
+"""What every layer uses: options, how a job ends, and the run's record."""

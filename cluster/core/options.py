@@ -1,0 +1,76 @@
+"""Options of the commands themselves."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.options import CacheOptions, Options, SeedOptions, flag, option
+from t2g.training.schedule import Length, Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceOptions(Options):
+    device: Literal["auto", "cpu", "gpu"] = option("auto", "auto takes GPUs where there are any")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobOptions(CacheOptions, Length, DeviceOptions):
+    """What may differ between the jobs of one run."""
+
+    workers: int = option(1, "processes on each node: one for each GPU, or CPU processes where there is none", least=1)
+    kernel: Literal["auto", "torch", "compiled", "triton"] = option(
+        "auto", "auto takes the fused kernel on CPUs and triton on GPUs, where they fit; compiled is torch.compile"
+    )
+    checkpoint_every: int | None = option(None, "steps between checkpoints", least=1)
+    checkpoint_minutes: float | None = option(
+        None, "minutes between checkpoints (default: 1, or more where saving would take over 1%% of the time)", least=0
+    )
+    keep_checkpoints: int = option(3, "how many of the newest checkpoints are kept", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResumeOptions(JobOptions):
+    shows_defaults: ClassVar[bool] = False
+
+    dataset: str | None = option(None, "the new place of the run's dataset, if that has moved")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(Schedule, JobOptions):
+    """See docs/training.md."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateOptions(SeedOptions):
+    rows: int = option(30_000, "rows to write", least=1, most=10**11)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(CacheOptions, DeviceOptions, SeedOptions):
+    negatives: tuple[str, ...] = option((), "fism, nais: the items to rank each test item among", whole="SOURCE")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainOptions(CacheOptions, DeviceOptions, SeedOptions):
+    error_rate: float = option(0.01, "the most chance that any confirmed pair is false", least=1e-12, most=0.5)
+    resamples: int = option(20, "group-fhim: fits on random halves of the rows; 0 confirms nothing", least=0, most=1000)
+    names: str | None = option(None, "fism, nais: a file of items and their titles")
+    neighbours: int = option(10, "fism, nais: how many to list for each item", least=1, most=16)
+    dataset: str | None = option(None, "the new place of the run's dataset, if that has moved")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(DeviceOptions):
+    keep: tuple[str, ...] = option((), "input columns to copy beside the prediction")
+    top: int | None = option(None, "fism, nais: write this many unseen items for each user", least=1, most=10_000)
+    history: tuple[str, ...] = option((), "with --top: the items that one new user has chosen")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoOptions(SeedOptions):
+    rows: int = option(300_000, "rows of the click log", least=1000, most=10**9)
+
+
+def refuse_item_options(options: Options, *names: str) -> None:
+    for name in (name for name in names if getattr(options, name)):
+        raise InputError(f"{flag(name)} is for a run of fism or nais, and this run is on a table.")

@@ -1,0 +1,102 @@
+"""A run folder: the names of its files, and the record of how the run stands."""
+
+import csv
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from data_pipeline.core.errors import InputError
+from data_pipeline.storage.atomic import read_record, write_record
+from t2g.options import MODEL_FILE as MODEL_FILE
+
+VERSION = 2
+"""Version 1 has no `kernel`."""
+GROUPS_VERSION = 1
+RUN_FILE = "run.json"
+CONFIG_FILE = "config.yaml"
+METRICS_FILE = "metrics.csv"
+GRAPH_FILE = "graph.csv"
+GROUPS_FILE = "groups.json"
+COMMUNITIES_FILE = "communities.gmt"
+INTERACTIONS_FILE = "interactions.csv"
+NEIGHBOURS_FILE = "neighbours.csv"
+REPORT_FILE = "report.html"
+TEST_PREDICTIONS_FILE = "test_predictions.csv"
+TENSORBOARD_FOLDER = "tensorboard"
+DATASET_FOLDER = "dataset"
+CHECKPOINT_FOLDER = "checkpoints"
+SCRIPT_FILE = "job.sbatch"
+SUBMISSION_FILE = "submission.json"
+
+
+@dataclass(kw_only=True)
+class RunRecord:
+    dataset: str
+    """An absolute path, or one within the run folder."""
+    dataset_nearby: str | None = None
+    """The same place, relative to the run folder, for when both have been moved together."""
+    fingerprint: str | None = None
+    """None until the dataset is prepared."""
+    job: str | None = None
+    """Drawn afresh by each job, so that its nodes can tell this folder from another of the same name."""
+    state: Literal["running", "stopped", "failed", "finished"] = "running"
+    step: int = 0
+    steps: int | None = None
+    """Planned. Early stopping may end the run sooner. Group FHIM has no plan."""
+    checkpoint_step: int | None = None
+    checkpoint_seconds: float = 0.0
+    """Spent on saving, in all."""
+    best_step: int | None = None
+    rows_per_second: float = 0.0
+    """Of training steps over all workers, loading included. Start-up and validation are left out."""
+    seconds: float = 0.0
+    """Since the first step, validation included."""
+    workers: int = 1
+    """On each node."""
+    nodes: int = 1
+    device: str = "cpu"
+    precision: str | None = None
+    kernel: str | None = None
+    """What took the latest job's steps: torch, compiled, fused or triton."""
+    traffic: dict[str, float] | None = None
+    """Of the latest job on several workers: a step's collectives, and the bytes that one worker receives in it."""
+    loss: float | None = None
+    """The mean training loss of the latest steps."""
+    valid: dict[str, Any] | None = None
+    """The best model's scores."""
+    test: dict[str, Any] | None = None
+    error: str | None = None
+    fit: dict[str, Any] | None = None
+    """Of Group FHIM: the penalties, the numbers of factors and groups, and whether it converged."""
+
+    def save(self, folder: Path) -> None:
+        write_record(folder / RUN_FILE, "run", VERSION, asdict(self))
+
+    def result(self, folder: Path) -> dict[str, Any]:
+        return {"run": str(folder), **asdict(self)}
+
+    @classmethod
+    def load(cls, folder: Path) -> "RunRecord":
+        if not folder.exists():
+            raise InputError(f"{folder}: no such run folder.")
+        if (folder / "sweep.json").is_file():
+            raise InputError(
+                f"{folder} is a sweep, which its own command goes on with. Its winner is {folder / 'best'}."
+            )
+        try:
+            return cls(**read_record(folder / RUN_FILE, "run", VERSION))
+        except TypeError as error:
+            raise InputError(f"{folder / RUN_FILE} is damaged: {error}") from None
+
+
+def read_metrics(run: Path) -> list[dict[str, str]]:
+    return list(csv.DictReader((run / METRICS_FILE).read_text().splitlines()))
+
+
+def write_groups(run: Path, groups: dict[str, list[int]], lacking: list[str]) -> None:
+    """groups: places among the schema's columns. lacking: the names in the user's file that are not columns."""
+    write_record(run / GROUPS_FILE, "groups", GROUPS_VERSION, {"groups": groups, "lacking": lacking})
+
+
+def read_groups(run: Path) -> dict[str, Any]:
+    return read_record(run / GROUPS_FILE, "groups", GROUPS_VERSION)

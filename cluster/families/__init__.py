@@ -1,0 +1,1 @@
+"""One `ModelFamily` for each kind of model: networks, Group FHIM and item models."""

@@ -1,0 +1,1 @@
+"""FISM and NAIS as a job, and the commands that use them."""

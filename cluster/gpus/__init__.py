@@ -1,1 +1,0 @@
-"""The machine's GPUs, the build of torch that can use them, and the test of whether it does."""

@@ -1,0 +1,1 @@
+"""A trained run put to work: evaluate, predict, explain and export."""

@@ -1,0 +1,1 @@
+"""A job from outside: run now under a launcher, or submitted to SLURM."""

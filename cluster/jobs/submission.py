@@ -1,0 +1,98 @@
+"""`--launcher slurm`: check what can be checked now, set the folder up, and leave the work to a batch job."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from cluster.core.options import JobOptions
+from cluster.core.run_folder import SCRIPT_FILE, SUBMISSION_FILE
+from cluster.core.settings import as_flags
+from cluster.launchers import slurm
+from cluster.launchers.options import LaunchOptions
+from cluster.runs.configuration import Configuration, with_absolute_paths
+from cluster.runs.opening import Run, new_run, old_run
+from cluster.runs.status import SUBMISSION_VERSION, status
+from cluster.runs.tracking import TrackingOptions
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.options import PrepareOptions
+from data_pipeline.storage.atomic import replacing, write_record
+from data_pipeline.storage.locations import absolute
+
+
+def _script(run: Path, training: JobOptions, options: LaunchOptions, tracking: TrackingOptions) -> str:
+    gpus = slurm.gpu_request(options, training.workers, training.device)
+    arguments = ["resume", absolute(run), f"--wait-minutes={options.wait_minutes:g}"]
+    arguments += as_flags(TrackingOptions, {name: value for name, value in asdict(tracking).items() if value})
+    return slurm.sbatch_script(arguments, options, options.nodes or 1, training.workers, gpus)
+
+
+def submit_training(
+    out: Path, config: Configuration, options: LaunchOptions, tracking: TrackingOptions
+) -> dict[str, Any]:
+    script = _script(out, config.training, options, tracking)
+    if options.dry_run:
+        return {"script": script}
+    if not config.names_a_dataset():
+        from data_pipeline.preparation.pipeline import check_sources
+
+        check_sources(config.sources, out, config.preparing)
+    slurm.check(script)
+    on_gpus = slurm.gpu_request(options, config.training.workers, config.training.device)
+    gpus = (options.nodes or 1) * config.training.workers if on_gpus and config.training.device != "cpu" else 0
+    with new_run(out, config, gpus) as run:
+        _queue(run, script, options)
+    return submit(out, script)
+
+
+def submit_resumption(
+    folder: Path, changes: Mapping[str, Any], options: LaunchOptions, tracking: TrackingOptions
+) -> dict[str, Any]:
+    script = _script(folder, Configuration.load(folder).changed(changes).training, options, tracking)
+    if options.dry_run:
+        return {"script": script}
+    slurm.check(script)
+    with old_run(folder, changes) as run:
+        if run.record.state == "finished":
+            return run.finished_already()
+        _queue(run, script, options)
+    return submit(folder, script)
+
+
+def _queue(run: Run, script: str, options: LaunchOptions) -> None:
+    record = run.record
+    record.state, record.error, record.job = "running", None, None
+    record.nodes, record.workers = options.nodes or 1, run.config.training.workers
+    run.save()
+    write_script(run.folder, script)
+
+
+def write_script(folder: Path, script: str) -> None:
+    with replacing(folder / SCRIPT_FILE) as partial:
+        partial.write_text(script, errors="surrogateescape")
+
+
+def submit(run: Path, script: str) -> dict[str, Any]:
+    """The folder is let go first, since the job may start at once."""
+    write_record(run / SUBMISSION_FILE, "submission", SUBMISSION_VERSION, slurm.submit(script) | {"run": absolute(run)})
+    return status(run)
+
+
+def submit_preparation(
+    sources: Sequence[str], out: Path, preparing: PrepareOptions, options: LaunchOptions
+) -> dict[str, Any]:
+    from data_pipeline.preparation.pipeline import check_sources
+    from data_pipeline.preparation.workspace import refuse_unless_unfinished
+
+    if (options.nodes or 1) > 1:
+        raise InputError("under SLURM, prepare takes one node. To spread it over several, use --launcher ray.")
+    values = asdict(with_absolute_paths(preparing))
+    given = {spec.name: values[spec.name] for spec in fields(preparing) if values[spec.name] != spec.default}
+    arguments = ["prepare", *map(absolute, sources), f"--out={absolute(out)}", *as_flags(PrepareOptions, given)]
+    script = slurm.sbatch_script(arguments, options, 1, 1, None)
+    if options.dry_run:
+        return {"script": script}
+    check_sources(sources, out, preparing)
+    refuse_unless_unfinished(out)
+    slurm.check(script)
+    return {"dataset": str(out), **slurm.submit(script)}

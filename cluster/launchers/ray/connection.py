@@ -1,0 +1,165 @@
+"""A connection to a Ray cluster: the user's, by its address, or a private one that contacts nothing outside."""
+
+import logging
+import os
+import signal
+import site
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from pathlib import Path
+from secrets import token_hex
+from threading import Timer
+from typing import Any, NamedTuple, NoReturn
+
+from cluster.core.endings import BAD_INPUT, JobFailed, JobStopped
+from cluster.launchers.ray.reaper import MARK, marks, reaped_home
+from cluster.machine.devices import cores
+from cluster.machine.network import is_loopback
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.progress import log
+
+SECONDS_TO_CONNECT = 45
+OBJECT_STORE = 200 << 20
+"""Rows never pass through it."""
+NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
+LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+"""Without it Ray asks a public address for its own, and listens there. Ray reads it on import."""
+GiveUp = Callable[[str], NoReturn]
+"""Reports that a cluster does not answer, and ends the process. It is called from another thread."""
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """For Ray's daemons. They probe the clouds' metadata services unless their home holds this file."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    # Python looks under the home for what `pip install --user` has installed, which may be Ray itself.
+    places = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    password = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token_hex(32)}
+    return NO_REPORTS | LOOPBACK | places | password
+
+
+def _reach(address: str) -> dict[str, str]:
+    """The variables for this address. Ray itself would try a wrong one for minutes."""
+    if address == "auto":
+        return NO_REPORTS
+    host, _, port = address.rpartition(":")
+    if "://" in address or not (host and port.isdecimal() and int(port) < 65536):
+        raise InputError(
+            f"--address takes auto or HOST:PORT, such as 10.0.0.1:6379, not {address!r}. "
+            "Run the command on a node of the cluster, for instance through 'ray job submit'."
+        )
+    host = host.strip("[]")
+    try:
+        socket.create_connection((host, int(port)), timeout=10).close()
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"no Ray cluster can be reached at {address}: {error}.") from None
+    return NO_REPORTS | (LOOPBACK if is_loopback(host) else {})
+
+
+def exit_at_once(message: str) -> NoReturn:
+    log.error(message)
+    os._exit(BAD_INPUT)  # Ray's wait cannot be interrupted, and nothing has been written yet
+
+
+@contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    earlier = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(earlier)
+
+
+class Allocated(NamedTuple):
+    """A node that a scheduler has given to a cluster of our own."""
+
+    token: str
+    cpus: int
+    loopback: bool
+    """The job's nodes are all on this machine."""
+
+
+def _own_environment(home: Path, node: Allocated | None) -> dict[str, str]:
+    variables = private_environment(home) | marks(home) | ({"RAY_AUTH_TOKEN": node.token} if node else {})
+    return {name: value for name, value in variables.items() if not node or node.loopback or name not in LOOPBACK}
+
+
+@contextmanager
+def _deaf_to_warnings() -> Iterator[None]:
+    """Daemons that start meanwhile outlast SLURM's warning of the time limit, so that trials can still save."""
+    handler = signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
+
+
+@contextmanager
+def joined(address: str, node: Allocated) -> Iterator[Callable[[], bool]]:
+    """Add this node to a cluster of our own. Yields a test of whether it is still a part of it."""
+    with reaped_home() as home, environment(_own_environment(home, node)):
+        # `ray start` refuses a second node on one machine's loopback, and Ray has no public call for this.
+        from ray._private.node import Node
+        from ray._private.parameter import RayParams
+
+        ports: dict[str, Any] = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+        with _deaf_to_warnings():
+            own = Node(RayParams(gcs_address=address, num_cpus=node.cpus, object_store_memory=OBJECT_STORE, **ports))
+        try:
+            yield own.remaining_processes_alive
+        finally:
+            own.kill_all_processes(check_alive=False, allow_graceful=True)
+
+
+@contextmanager
+def connected(
+    address: str | None, least_cpus: int, node: Allocated | None = None, give_up: GiveUp = exit_at_once
+) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(sys.stderr))
+        variables = _reach(address) if address else _own_environment(stack.enter_context(reaped_home()), node)
+        daemons_only = {name: variables.pop(name) for name in ("HOME", MARK) if name in variables}
+        with environment(variables):
+            try:
+                import ray
+                import ray.train
+            except ModuleNotFoundError as error:
+                raise InputError(f"this needs {error.name}: pip install 'ray[train,tune]'.") from None
+            try:
+                with environment(daemons_only), _deaf_to_warnings() if node else nullcontext():
+                    _init(address, node.cpus if node else max(cores(), least_cpus), give_up)
+                yield
+            except ray.exceptions.RayError as error:
+                raise JobFailed(f"Ray failed: {error}") from None
+            finally:
+                ray.shutdown()
+
+
+def _init(address: str | None, cpus: int, give_up: GiveUp) -> None:
+    import ray
+
+    private: dict[str, Any] = {"num_cpus": cpus, "include_dashboard": False, "object_store_memory": OBJECT_STORE}
+    handler, hook = signal.getsignal(signal.SIGTERM), sys.excepthook
+    silence = f"no Ray cluster answered at {address} within {SECONDS_TO_CONNECT} s. Check --address with 'ray status'."
+    watchdog = Timer(SECONDS_TO_CONNECT, give_up, [silence])
+    if address:
+        watchdog.start()
+    try:
+        ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **({} if address else private))
+    except SystemExit as stop:
+        if stop.code == signal.SIGTERM:  # from the handler that Ray sets while it starts
+            raise JobStopped(signal.SIGTERM) from None
+        raise
+    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.AuthenticationError) as error:
+        cause = " ".join(str(error).split())
+        if address:
+            raise InputError(f"the Ray cluster at {address} cannot be joined: {cause}") from None
+        raise JobFailed(f"Ray does not start: {cause}") from None
+    finally:
+        watchdog.cancel()
+        signal.signal(signal.SIGTERM, handler)
+        sys.excepthook = hook

@@ -1,0 +1,1 @@
+"""What a machine has: cores, GPUs and network interfaces."""

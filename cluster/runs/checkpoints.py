@@ -1,0 +1,145 @@
+"""Checkpoint files. Each is one NumPy archive, with a CRC-32 for every member, that loads without pickle."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+from zipfile import BadZipFile, ZipFile
+
+import numpy as np
+
+from cluster.core.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, MODEL_FILE, RunRecord
+from data_pipeline.core.errors import InputError, newer_format
+from data_pipeline.core.options import flag
+from data_pipeline.core.progress import log
+from data_pipeline.storage.atomic import make_folder, remove_partials, replacing
+from data_pipeline.storage.locations import download, is_url, names_in
+
+VERSION = 1
+STATE_MEMBER = "state.json"
+
+
+class Checkpoint(NamedTuple):
+    file: Path
+    """On this machine."""
+    state: dict[str, Any]
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        with np.load(self.file, allow_pickle=False) as archive:
+            return {name: archive[name] for name in archive.files if name not in (STATE_MEMBER, MODEL_FILE)}
+
+    def refuse_other_run(self, run: Path, fingerprint: str | None, fixed: Mapping[str, Any]) -> None:
+        """fixed: the options that cannot change within a run."""
+        if self.state["fingerprint"] != fingerprint:
+            raise InputError(f"{self.file.name} in {run} belongs to a run on another dataset.")
+        for name, value in self.state["options"].items():
+            if fixed.get(name) != value:
+                raise InputError(
+                    f"the checkpoint was made with {flag(name)} {value}, but {run / CONFIG_FILE} now says "
+                    f"{fixed.get(name)}. That cannot change within a run."
+                )
+
+    def extract_model(self, path: Path) -> None:
+        with ZipFile(self.file) as archive, replacing(path) as partial, partial.open("wb") as file:
+            shutil.copyfileobj(archive.open(MODEL_FILE), file)
+
+
+class Damaged(Exception):
+    pass
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / CHECKPOINT_FOLDER / f"step-{step:09}.npz"
+
+
+def checkpoint_steps(run: Path) -> list[int]:
+    """Newest first."""
+    names = (re.fullmatch(r"step-([0-9]{9,})\.npz", name) for name in names_in(run / CHECKPOINT_FOLDER))
+    return sorted((int(name[1]) for name in names if name), reverse=True)
+
+
+def write_checkpoint(
+    run: Path, state: dict[str, Any], arrays: Mapping[str, Any], model: Path | None, keep: int
+) -> None:
+    """Older ones are removed only once this one is whole. model: the best model's file, to be kept inside."""
+    make_folder(run / CHECKPOINT_FOLDER)
+    with replacing(checkpoint_path(run, state["step"])) as partial:
+        np.savez(partial, allow_pickle=False, **arrays)
+        with ZipFile(partial, "a") as archive:
+            if model:
+                with model.open("rb") as source, archive.open(MODEL_FILE, "w", force_zip64=True) as member:
+                    shutil.copyfileobj(source, member, 1 << 20)
+            header = {"format": "table2graph checkpoint", "version": VERSION, "members": archive.namelist()}
+            archive.writestr(STATE_MEMBER, json.dumps(header | state))
+    for step in checkpoint_steps(run)[keep:]:
+        checkpoint_path(run, step).unlink(missing_ok=True)
+
+
+def _read_state(path: Path, shown: Path, check: bool) -> dict[str, Any]:
+    with path.open("rb") as file:
+        try:
+            archive = ZipFile(file)
+            state = json.loads(archive.read(STATE_MEMBER))
+            newer = state["version"] > VERSION
+            if check and not newer and archive.namelist() != [*state["members"], STATE_MEMBER]:
+                raise BadZipFile("a part of it is missing")
+            if check and not newer and (member := archive.testzip()):
+                raise BadZipFile(f"the checksum of {member} is wrong")
+        except MemoryError:
+            raise
+        except Exception as error:  # a wrong byte in an archive can raise almost anything
+            raise Damaged(f"{shown} is damaged ({error})") from None
+    if newer:
+        raise newer_format(shown, state["version"], VERSION)
+    return state
+
+
+def newest_state(run: Path) -> dict[str, Any] | None:
+    """A quick look, which reads no weights."""
+    for path in (checkpoint_path(run, step) for step in checkpoint_steps(run)):
+        with suppress(Damaged):
+            return _read_state(path, path, check=False)
+    return None
+
+
+@contextmanager
+def opened(run: Path, step: int, check: bool = False) -> Iterator[Checkpoint]:
+    path = checkpoint_path(run, step)
+    with TemporaryDirectory(prefix="t2g-") as folder:
+        if is_url(file := path):
+            download(path, file := Path(folder) / path.name)
+        yield Checkpoint(file, _read_state(file, path, check))
+
+
+def newest_whole(run: Path) -> int | None:
+    """The step to go on from, if any was saved. Damaged checkpoints after it are set aside."""
+    damaged: dict[Path, Damaged] = {}
+    for step in checkpoint_steps(run):
+        try:
+            with opened(run, step, check=True):
+                pass
+        except Damaged as error:
+            damaged[checkpoint_path(run, step)] = error
+            continue
+        for path, fault in damaged.items():
+            log.warning(f"{fault}, so the run falls back to the checkpoint of step {step:,}.")
+            path.rename(path.with_suffix(".damaged"))
+        return step
+    if damaged:
+        raise InputError(
+            f"{next(iter(damaged.values()))}, and no earlier checkpoint is whole. Restore one from a copy."
+        )
+    return None
+
+
+def take_up(run: Path, record: RunRecord) -> int:
+    """Clear what a killed job left, and set the record back to the newest whole checkpoint. Returns its step, or 0."""
+    for folder in (run, run / CHECKPOINT_FOLDER):
+        remove_partials(folder)
+    record.checkpoint_step = newest_whole(run)
+    record.step = record.checkpoint_step or 0
+    return record.step

@@ -1,0 +1,1 @@
+"""One worker's process: it joins the process group and trains."""

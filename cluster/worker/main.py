@@ -1,0 +1,77 @@
+"""The process that `launch` starts for each worker: `python -m cluster.worker.main PLAN SEAT SCRATCH_FOLDER`."""
+
+import gc
+import json
+import logging
+import os
+import shutil
+import signal
+import sys
+from dataclasses import asdict, replace
+from importlib import import_module
+from pathlib import Path
+from threading import Thread
+from types import ModuleType
+
+from cluster.core.endings import STOP_SIGNALS, Ending, JobStopped, ending_of, on_signals
+from cluster.doctor.worker import examine
+from cluster.families.registry import FHIM
+from cluster.launchers.plan import DoctorPlan, JobPlan, Plan, Seat, read_plan
+from data_pipeline.core.progress import show_notes
+from data_pipeline.core.warning import collected_warnings
+
+LONGEST_MESSAGE, MOST_WARNINGS = 5000, 20
+"""The report has to fit a pipe that is read only after this process has ended."""
+
+
+def _watch_launcher(signals: list[int], scratch: Path) -> None:
+    while received := os.read(0, 1):
+        signals.extend(received)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(1)
+
+
+def load_training(plan: Plan) -> ModuleType:
+    name = "cluster.families.group_fhim.training" if plan.model["model"] == FHIM else "cluster.worker.training"
+    if name not in sys.modules:
+        # The libraries make a million objects that stay. Looking through those for garbage would slow the start.
+        gc.disable()
+        import_module(name)
+        gc.freeze()
+        gc.enable()
+    return sys.modules[name]
+
+
+def _work(plan: JobPlan, seat: Seat, scratch: Path, signals: list[int]) -> None:
+    if isinstance(plan, Plan):
+        load_training(plan).train_worker(plan, seat, scratch, signals)
+    else:
+        assert isinstance(plan, DoctorPlan)
+        examine(plan, seat, scratch, signals)
+
+
+def main(plan: JobPlan, seat: Seat, scratch: Path) -> Ending:
+    signals: list[int] = []
+    # This process is outside the terminal's foreground group, and still draws the progress bar.
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    Thread(target=_watch_launcher, args=[signals, scratch], daemon=True).start()
+    show_notes(logging.ERROR if seat.rank else logging.INFO)
+    with on_signals(signals.append), collected_warnings() as warnings:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        try:
+            _work(plan, seat, scratch, signals)
+            return Ending(warnings=warnings[:MOST_WARNINGS])
+        except (Exception, JobStopped) as error:
+            return ending_of(error, f"worker {seat.rank}")
+
+
+if __name__ == "__main__":
+    report = os.dup(1)
+    os.dup2(2, 1)
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    ending = main(read_plan(sys.argv[1]), Seat(**json.loads(sys.argv[2])), Path(sys.argv[3]))
+    os.write(report, json.dumps(asdict(replace(ending, message=ending.message[-LONGEST_MESSAGE:]))).encode())
+    # After a failure, an orderly exit could wait for ever on the connections to the other workers.
+    sys.stderr.flush()
+    os._exit(ending.status)

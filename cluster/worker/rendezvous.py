@@ -1,0 +1,101 @@
+"""The rendezvous: workers find each other, and form one process group."""
+
+import os
+import socket
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from cluster.core.endings import JobFailed
+from cluster.launchers.plan import JobPlan, Seat
+from cluster.machine.network import address_towards, default_interfaces, network_advice
+from cluster.machine.probe import open_gpu
+from data_pipeline.core.errors import InputError
+
+
+def meet(plan: JobPlan, seat: Seat, scratch: Path) -> tuple[torch.device, dist.Store]:
+    device = open_device(plan, seat)
+    store = open_store(plan, seat, scratch)
+    form_group(plan, seat, device, store)
+    return device, store
+
+
+def open_device(plan: JobPlan, seat: Seat) -> torch.device:
+    return open_gpu(seat.local_rank) if plan.device == "gpu" else torch.device("cpu")
+
+
+def open_store(plan: JobPlan, seat: Seat, scratch: Path) -> dist.Store:
+    timeout = timedelta(seconds=plan.wait_seconds)
+    if seat.host is None:
+        store = dist.FileStore(str(scratch / "store"), -1)  # a TCP store would listen on every interface
+        store.set_timeout(timeout)
+        return store
+    serves = seat.serves and seat.rank == 0
+    try:
+        return dist.PrefixStore(plan.job, dist.TCPStore(seat.host, seat.port, is_master=serves, timeout=timeout))
+    except dist.DistError as error:
+        raise JobFailed(
+            f"rank {seat.rank} cannot reach the rendezvous at {seat.host}:{seat.port}: {first_line(error)}. "
+            "Open the firewall between the nodes."
+        ) from None
+
+
+def all_gather_text(store: dist.Store, topic: str, text: str, rank: int, world_size: int) -> list[str]:
+    """Every rank's text, by way of the store, for use before there is a process group."""
+    keys = [f"{topic}/{each}" for each in range(world_size)]
+    store.set(keys[rank], text)
+    try:
+        store.wait(keys)
+    except RuntimeError:
+        absent = [str(each) for each, key in enumerate(keys) if not store.check([key])]
+        raise JobFailed(
+            f"rank(s) {', '.join(absent)} did not reach the rendezvous in time. "
+            "Check their nodes, or raise --wait-minutes."
+        ) from None
+    return [value.decode() for value in store.multi_get(keys)]
+
+
+def form_group(plan: JobPlan, seat: Seat, device: torch.device, store: dist.Store) -> None:
+    on_gpu = device.type == "cuda"
+    if seat.host is not None:
+        _choose_interfaces(store, seat.host, seat.rank, plan.size)
+    if on_gpu and plan.size > 1:
+        _refuse_shared_gpus(store, device, seat.rank, plan.size)
+    try:
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=store,
+            rank=seat.rank,
+            world_size=plan.size,
+            timeout=timedelta(seconds=plan.wait_seconds),
+            # Without it a first barrier guesses its GPU from the global rank, and can hang.
+            device_id=device if on_gpu else None,
+        )
+    except RuntimeError as error:
+        fault = f"rank {seat.rank} on {socket.gethostname()} cannot join the process group: {first_line(error)}."
+        raise JobFailed(f"{fault} {network_advice(plan.device)}") from None
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+def _choose_interfaces(store: dist.Store, host: str, rank: int, world_size: int) -> None:
+    """No rank can tell alone whether the job spans machines. The user's own variables always stand."""
+    addresses = all_gather_text(store, "address", address_towards(host) or host, rank, world_size)
+    for name, interface in default_interfaces(addresses).items():
+        os.environ.setdefault(name, interface)
+
+
+def _refuse_shared_gpus(store: dist.Store, device: torch.device, rank: int, world_size: int) -> None:
+    """An index does not tell: where each task is bound to a GPU of its own, all call theirs 0."""
+    own = f"GPU {torch.cuda.get_device_properties(device).uuid} of {socket.gethostname()}"
+    gpus = all_gather_text(store, "gpu", own, rank, world_size)
+    sharing = [str(each) for each, gpu in enumerate(gpus) if gpu == own]
+    if len(sharing) > 1:
+        raise InputError(
+            f"ranks {', '.join(sharing)} would share {own}, and each needs its own. "
+            "Start fewer processes on that node, give it more GPUs, or pass --device cpu."
+        )

@@ -1,0 +1,28 @@
+"""A clean stop: a signal to any one worker ends training on all of them, after the same step."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback, Trainer
+
+from cluster.core.endings import JobStopped
+from cluster.worker.saving import Saving
+
+
+class StopOnSignal(Callback):
+    def __init__(self, signals: list[int], saving: Saving, pause_at: int | None) -> None:
+        self.signals, self.saving, self.pause_at, self.agreed = signals, saving, pause_at, False
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
+        """Lightning's own way to stop validates once more, which would change what the resumed run decides."""
+        module.learner.wants_stop = bool(self.signals)
+        if self.agreed or (self.pause_at and module.step >= self.pause_at):
+            self.saving.save(module)
+            # This also keeps the others waiting until the checkpoint is whole.
+            number = torch.tensor(self.signals[0] if self.signals else 0, device=module.device)
+            dist.all_reduce(number, dist.ReduceOp.MAX)
+            raise JobStopped(int(number))
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
+        self.agreed = bool(outputs["stop"].any())

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, warnings, options, progress and seeded randomness."""

@@ -1,0 +1,131 @@
+"""Options for reading and preparing tables. A field is at once a flag, its help and a YAML key."""
+
+from collections.abc import Callable
+from dataclasses import Field, dataclass, field, fields
+from functools import cache
+from math import isfinite
+from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
+
+from data_pipeline.core.errors import InputError
+
+
+def option(default: Any, help: str, *, least: float | None = None, most: float | None = None, **extra: Any) -> Any:
+    """A dataclass field with its help and bounds. `whole` names the items of a list that commas do not split."""
+    return field(default=default, metadata={"help": help, "least": least, "most": most, **extra})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+hints_of: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
+
+
+def choices_of(spec: Field, hint: Any) -> tuple[str, ...]:
+    return get_args(hint) if get_origin(hint) is Literal else spec.metadata.get("choices", ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Checks every field against its bounds and choices."""
+
+    shows_defaults: ClassVar[bool] = True
+    """Whether `--help` names each default."""
+
+    def __post_init__(self) -> None:
+        hints = hints_of(type(self))
+        for spec in fields(self):
+            value, least, most = getattr(self, spec.name), spec.metadata["least"], spec.metadata["most"]
+            if (choices := choices_of(spec, hints[spec.name])) and value not in choices:
+                raise InputError(f"{flag(spec.name)} takes one of {', '.join(choices)}, not {value!r}.")
+            if isinstance(value, float) and not isfinite(value):
+                raise InputError(f"{flag(spec.name)} must be a finite number, not {value}.")
+            if value is not None and least is not None and value < least:
+                raise InputError(f"{flag(spec.name)} must be at least {least}, not {value}.")
+            if value is not None and most is not None and value > most:
+                raise InputError(f"{flag(spec.name)} must be at most {most}, not {value}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeedOptions(Options):
+    seed: int = option(0, "seed of every random choice", least=0, most=2**32 - 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheOptions(Options):
+    """For a dataset in S3."""
+
+    cache_folder: str | None = option(None, "where each node keeps shards from S3 (default: its temporary folder)")
+    cache_gigabytes: float = option(20.0, "most that each node keeps there", least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(Options):
+    """How the files are written."""
+
+    format: Literal["auto", "criteo"] = option("auto", "criteo: the headerless columns label, I1-I13, C1-C26")
+    separator: str | None = option(None, "the character between fields, or 'tab' (default: detected)")
+    header: Literal["auto", "yes", "no"] = option("auto", "whether text files have a row of column names")
+    columns: tuple[str, ...] = option((), "names for the columns of files that have no header")
+    encoding: str = option("utf-8", "encoding of text files")
+    decimal: Literal["auto", "point", "comma"] = option("auto", "the decimal mark, where 1,234 could mean two things")
+    date_order: Literal["auto", "day-first", "month-first"] = option("auto", "how to read dates like 01/02/2024")
+    missing: tuple[str, ...] = option((), "more spellings of a missing value")
+    drop_unlabelled: bool = option(False, "leave out rows that have no target, instead of stopping")
+
+
+TABLE_ONLY = ("target", "task", "positive", "weight", "numeric", "fractions", "fold", "protocol", "min_count", "format")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareOptions(ReadOptions, SeedOptions):
+    """How a table becomes a dataset. See docs/data.md."""
+
+    target: str | None = option(None, "the column to predict: its name, or 'last'")
+    user: str | None = option(None, "for a log of who chose what: the column of the users")
+    item: str | None = option(None, "for such a log: the column of the items")
+    negatives: tuple[str, ...] = option((), "for such a log: the items to rank each test item among", whole="SOURCE")
+    task: Literal["auto", "binary", "multiclass", "regression"] = option("auto", "the kind of target")
+    positive: str | None = option(None, "the positive class (default: 1, true or yes; otherwise the rarer one)")
+    weight: str | None = option(None, "a column of weights for the rows, which is not used to predict")
+    categorical: tuple[str, ...] = option((), "columns to read as categories; shell-style patterns work")
+    numeric: tuple[str, ...] = option((), "columns to read as numbers; shell-style patterns work")
+    ignore: tuple[str, ...] = option((), "columns to leave out; shell-style patterns work")
+    split: Literal["auto", "random", "stratified", "time"] = option(
+        "auto", "how rows are split; auto is time with --time-column, and otherwise random"
+    )
+    fractions: tuple[float, ...] = option((8.0, 1.0, 1.0), "shares of the training, validation and test rows")
+    fold: tuple[int, ...] = option((), "I,K,R: of all but the test rows, fold I (from 0) of K validates, in draw R")
+    time_column: str | None = option(None, "a date or number: the earliest rows (of each user) train, the latest test")
+    valid: tuple[str, ...] = option((), "a separate validation source (repeatable)", whole="SOURCE")
+    test: tuple[str, ...] = option((), "a separate test source (repeatable)", whole="SOURCE")
+    protocol: Literal["default", "bars"] = option(
+        "default", "bars: minimum count 10, and numbers above 2 become the category floor(ln(x)^2)"
+    )
+    min_count: int | None = option(
+        None, "training rows that a value needs for its own code (default: 2 to 10, by the table's size)", least=1
+    )
+    max_vocabulary: int = option(500_000, "most values with their own code in one column", least=1, most=10**8)
+    hash_buckets: int = option(65_536, "codes shared by a column's values past that cap", least=1, most=10**8)
+    part_megabytes: float = option(
+        64.0,
+        "size of the parts of the source that are spread over a cluster, and kept when done",
+        least=0.001,
+        most=256,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.user is None) != (self.item is None) or (self.negatives and self.user is None):
+            raise InputError("a log needs both --user and --item.")
+        for name in (name for name in TABLE_ONLY if self.user and getattr(self, name) != getattr(PrepareOptions, name)):
+            raise InputError(f"{flag(name)} is for a table, and does not go with --user and --item.")
+        shares = self.fractions
+        if len(shares) != 3 or not all(map(isfinite, shares)) or min(shares[:2]) <= 0 or shares[2] < 0:
+            raise InputError("--fractions takes three shares such as 8,1,1. Only the last, for test rows, may be 0.")
+        if self.split != "auto" and (self.split == "time") != (self.time_column is not None):
+            raise InputError("--split time and --time-column go together.")
+        if self.fold and not (len(self.fold) == 3 and 0 <= self.fold[0] < self.fold[1] > 1):
+            raise InputError("--fold takes three numbers such as 0,10,0: the fold, the number of folds, and the draw.")
+        if self.fold and (self.valid or self.time_column):
+            raise InputError("folds are drawn at random, so they go with neither --valid nor --time-column.")

@@ -1,0 +1,84 @@
+"""Warn of columns whose missing, unseen or out-of-range share is far from that in training. Needs no Polars."""
+
+from collections.abc import Sequence
+from math import log
+
+import numpy as np
+
+from data_pipeline.core.warning import warn
+from data_pipeline.dataset.profiles import Profile
+from data_pipeline.dataset.schema import FIRST_VALUE, LIMIT, MISSING, RARE, Feature, Schema
+
+LEAST_DIFFERENCE, LEAST_ODDS_RATIO = 0.06, 3.0
+FALSE_ALARMS = 0.001
+"""About the most chance of any warning on rows that come from the training rows' source."""
+MOST_UNSEEN_OF_IDS = 0.05
+"""A column of numbers is a column of ids if its values, but for this share, have codes of their own."""
+MOST_BEYOND_LIMIT = 1 / LIMIT**2
+"""By Chebyshev's inequality. It stands in under schema version 1, which does not store the share."""
+
+
+def _divergence(share: float, other: float) -> float:
+    """Kullback and Leibler's, between two coins."""
+    return sum(p * log(p / q) for p, q in ((share, other), (1 - share, 1 - other)) if p > 0)
+
+
+def is_far(share: float, rows: int, trained_share: float, trained_rows: int, tests: int) -> bool:
+    """Whether two shares differ by much, and by more than chance explains in so many tests (a G-test)."""
+    low, high = sorted((share, trained_share))
+    if high - low < LEAST_DIFFERENCE or high * (1 - low) < LEAST_ODDS_RATIO * low * (1 - high):
+        return False
+    pooled = (share * rows + trained_share * trained_rows) / (rows + trained_rows)
+    evidence = rows * _divergence(share, pooled) + trained_rows * _divergence(trained_share, pooled)
+    return evidence > log(tests / FALSE_ALARMS)
+
+
+def _range(feature: Feature) -> np.ndarray:
+    """The standardised numbers that lie within the training range. One that was clipped lies outside."""
+    assert feature.scale is not None
+    bounds = [-np.inf, np.inf] if feature.low is None else [feature.low, feature.high]
+    inside = np.nextafter(np.float32(LIMIT), np.float32(0))
+    return feature.scale.apply(np.array(bounds)).astype(np.float32).clip(-inside, inside)
+
+
+class Drift:
+    """Counts in encoded rows what the model has not learned about."""
+
+    def __init__(self, schema: Schema, profiles: Sequence[Profile]) -> None:
+        self.schema, self.profiles, self.rows = schema, profiles, 0
+        self.empty_codes = np.array([profile.empty_code for profile in profiles], np.int32)
+        self.first_shared = np.array([FIRST_VALUE + feature.values for feature in schema.features], np.int32)
+        ranges = np.array([_range(schema.features[i]) for i in schema.numeric], np.float32)
+        self.lows, self.highs = ranges.reshape(-1, 2).T
+        self.missing, self.unseen, self.outside = np.zeros((3, len(profiles)), np.int64)
+
+    def add(self, codes: np.ndarray, numbers: np.ndarray) -> None:
+        """As `Encoder.encode` gives them."""
+        self.rows += len(codes)
+        self.missing += ((codes == MISSING) | (codes == self.empty_codes)).sum(axis=0, dtype=np.int32)
+        self.unseen += ((codes == RARE) | (codes >= self.first_shared)).sum(axis=0, dtype=np.int32)
+        self.outside[self.schema.numeric] += ((numbers < self.lows) | (numbers > self.highs)).sum(
+            axis=0, dtype=np.int32
+        )
+
+    def report(self) -> None:
+        for i, feature in enumerate(self.schema.features):
+            if self.rows and feature.name == feature.column:  # a date's parts follow the date itself
+                self._report(i, feature, self.profiles[i])
+
+    def _report(self, i: int, feature: Feature, profile: Profile) -> None:
+        shares = {"missing": (self.missing[i] / self.rows, profile.missing_share)}
+        if feature.kind == "numeric":
+            usual = MOST_BEYOND_LIMIT if feature.low is None else feature.clipped_share
+            shares["outside the training range"] = self.outside[i] / self.rows, usual
+        if feature.kind == "categorical" or profile.unseen_share <= MOST_UNSEEN_OF_IDS:
+            shares["unseen or rare"] = self.unseen[i] / self.rows, profile.unseen_share
+        for what, (share, usual) in shares.items():
+            worse = share > usual or what == "missing"
+            if worse and is_far(share, self.rows, usual, profile.rows, len(self.profiles)):
+                warn(
+                    f"column {feature.column!r}: {share:.0%} of the values are {what}, where training leads one to "
+                    f"expect {usual:.0%}. Check that the column is written and measured as it was in training.",
+                    feature.column,
+                )
+                return

@@ -1,0 +1,189 @@
+"""A prepared dataset folder, and its shards as mapped arrays. Needs no Polars."""
+
+import hashlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from math import ceil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.options import CacheOptions
+from data_pipeline.core.randomness import permutation
+from data_pipeline.dataset.order import TILE
+from data_pipeline.dataset.schema import ENCODER_FILE, FIRST_VALUE, SCHEMA_FILE, Schema
+from data_pipeline.storage.atomic import read_record, write_record
+from data_pipeline.storage.cache import ShardCache
+from data_pipeline.storage.locations import is_url, location, open_bytes, sizes_in
+
+MANIFEST_FILE = "manifest.json"
+VERSION, TABLE_VERSION = 2, 1
+"""Version 2 is that of a log, whose rows are users' histories."""
+SPLITS = ("train", "valid", "test")
+VERIFYING_THREADS = 4
+"""Each has one shard mapped."""
+
+
+class Rows(NamedTuple):
+    codes: np.ndarray
+    """(rows, features) int32."""
+    numbers: np.ndarray
+    """(rows, numeric features) float32."""
+    target: np.ndarray
+    """(rows,) float64: the value, or the index of the class."""
+    row: np.ndarray
+    """(rows,) int64: the row's number in its source, from 0."""
+    weight: np.ndarray
+    """(rows, 1) float32, or (rows, 0) without weights. Either way a row weighs the product of its own."""
+
+    def take(self, index: np.ndarray) -> "Rows":
+        return Rows(*(values.take(index, axis=0) for values in self))
+
+    @classmethod
+    def joined(cls, parts: Iterable["Rows"]) -> "Rows":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: str
+    rows: int
+    bytes: int
+    sha256: str
+
+
+def is_dataset(folder: Path) -> bool:
+    return (folder / MANIFEST_FILE).is_file() and (folder / ENCODER_FILE).exists()
+
+
+def _fingerprint(folder: Path, shards: dict[str, list[Shard]]) -> str:
+    digest = hashlib.sha256()
+    for name in (SCHEMA_FILE, ENCODER_FILE):
+        digest.update((folder / name).read_bytes())
+    for split in SPLITS:
+        digest.update("".join([split, *(shard.sha256 for shard in shards[split])]).encode())
+    return digest.hexdigest()
+
+
+def write_manifest(
+    folder: Path, shards: dict[str, list[Shard]], options: dict[str, Any], version: int = TABLE_VERSION
+) -> None:
+    listed = {split: [asdict(shard) for shard in shards[split]] for split in SPLITS}
+    content = {"fingerprint": _fingerprint(folder, shards), "options": options, "shards": listed}
+    write_record(folder / MANIFEST_FILE, "dataset", version, content)
+
+
+class Dataset:
+    def __init__(self, folder: str | Path, cache: CacheOptions | None = None) -> None:
+        self.folder = location(folder)
+        self.cache = ShardCache(cache or CacheOptions()) if is_url(folder) else None
+        manifest = read_record(self.folder / MANIFEST_FILE, "dataset", VERSION)
+        try:
+            self.fingerprint: str = manifest["fingerprint"]
+            self.options: dict[str, Any] = manifest["options"]
+            self.shards = {split: [Shard(**shard) for shard in manifest["shards"][split]] for split in SPLITS}
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{self.folder / MANIFEST_FILE} is damaged: {error!r}") from None
+        self.rows = {split: sum(shard.rows for shard in shards) for split, shards in self.shards.items()}
+        self.schema = Schema.load(self.folder)
+        sizes = sizes_in(self.folder)
+        for shard in (shard for shards in self.shards.values() for shard in shards):
+            if sizes.get(shard.file) != shard.bytes:
+                raise InputError(
+                    f"{self.folder / shard.file} is missing or cut off. Copy or prepare the dataset again."
+                )
+        if _fingerprint(self.folder, self.shards) != self.fingerprint:
+            self.vocabulary()  # which names the encoder, where the schema has its checksum
+            files = f"{ENCODER_FILE}, {SCHEMA_FILE} or {MANIFEST_FILE}"
+            raise InputError(f"{files} in {self.folder} has changed since it was prepared. Copy or prepare it again.")
+        self._claimed: set[str] = set()
+        """The shards that are verified, or that another thread or worker verifies."""
+
+    def verify(self) -> None:
+        """Check every local shard now, and not when it is first read. Remote shards are checked as they arrive."""
+        places = [] if self.cache else [(split, i) for split in SPLITS for i in range(len(self.shards[split]))]
+        with ThreadPoolExecutor(VERIFYING_THREADS) as pool:
+            list(pool.map(lambda place: self.read(*place).num_rows, places))
+
+    def share_checks(self, rank: int, workers: int, batch_size: int) -> None:
+        """Verify only this worker's share of the training shards, if each worker is sure to read from all of them."""
+        shards = self.shards["train"]
+        all_have_rows = batch_size >= TILE * workers
+        all_hold_a_batch = min(shard.rows for shard in shards) >= 2 * batch_size
+        if all_have_rows and all_hold_a_batch:
+            self._claimed.update(shard.file for i, shard in enumerate(shards) if i % workers != rank)
+
+    def read(self, split: str, index: int) -> pa.RecordBatch:
+        """One shard, as read-only views of its mapped file. The mapping ends when they are dropped.
+
+        Its checksum is compared the first time.
+        """
+        shard = self.shards[split][index]
+        path = self.folder / shard.file
+        sha256 = None if shard.file in self._claimed else shard.sha256
+        self._claimed.add(shard.file)
+        try:
+            with self.cache.fetched(path, shard.sha256, shard.bytes) if self.cache else nullcontext(path) as local:
+                return read_mapped(local, sha256).to_batches()[0]
+        except BaseException:
+            self._claimed.discard(shard.file)
+            raise
+
+    def map(self, split: str, index: int) -> Rows:
+        """A table's shard as arrays."""
+        batch = self.read(split, index)
+
+        absent = np.empty((batch.num_rows, 0), dtype=np.float32)
+        return Rows(*(as_array(batch[name]) if name in batch.schema.names else absent for name in Rows._fields))
+
+    def sample(self, split: str, count: int, seed: int) -> Rows:
+        """About `count` rows at most, in random order, from shards that span the split: 16, or as many as it takes."""
+        shards = self.shards[split]
+        taken = min(len(shards), max(16, ceil(count / shards[0].rows)))
+        chosen = np.unique(np.linspace(0, len(shards) - 1, taken).round().astype(int)).tolist()
+        share, parts = count / sum(shards[i].rows for i in chosen), []
+        for i in chosen:
+            rows = permutation(shards[i].rows, seed, "sample", i)[: ceil(share * shards[i].rows)]
+            parts.append(self.map(split, i).take(np.sort(rows)))
+        whole = Rows.joined(parts)
+        return whole.take(permutation(len(whole.row), seed, "sample"))
+
+    def vocabulary(self) -> pa.Table:
+        """The `value` and `count` of each feature's own values, feature after feature, in code order."""
+        return read_mapped(self.folder / ENCODER_FILE, self.schema.encoder_sha256)
+
+    def code_counts(self) -> np.ndarray:
+        """How many training rows hold each code, feature after feature. Infinite for a code that values share."""
+        counts = self.vocabulary()["count"].to_numpy()
+        features = self.schema.features
+        owned = np.split(counts, np.cumsum([feature.values for feature in features])[:-1])
+        return np.concatenate(
+            [
+                np.pad(own.astype(np.float32), (FIRST_VALUE, feature.buckets), constant_values=np.inf)
+                for feature, own in zip(features, owned, strict=True)
+            ]
+        )
+
+
+def as_array(column: pa.Array) -> np.ndarray:
+    """A view of a shard's column. One of lists is a matrix."""
+    if pa.types.is_nested(column.type):
+        return column.flatten().to_numpy().reshape(len(column), -1)
+    return column.to_numpy()
+
+
+def read_mapped(path: Path, sha256: str | None = None) -> pa.Table:
+    """An Arrow file. With its checksum given, any change to its bytes is refused."""
+    try:
+        with open_bytes(path) if is_url(path) else pa.memory_map(str(path)) as file:
+            content = file.read_buffer(file.size())
+        if sha256 and hashlib.sha256(content).hexdigest() != sha256:
+            raise InputError(f"{path} has changed since it was prepared: it is damaged. Restore it from a copy.")
+        return pa.ipc.open_file(content).read_all()
+    except (FileNotFoundError, pa.ArrowException) as error:
+        raise InputError(f"{path} is missing or damaged: {error}") from None

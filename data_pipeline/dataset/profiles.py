@@ -1,0 +1,81 @@
+"""What the training rows held of each feature, as the schema and the vocabulary tell it. Needs no Polars."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, Feature, Scale, Schema
+
+LARGEST_USUAL_MIN_COUNT = 10
+CELLS_OF_A_LARGE_TABLE = 500_000
+"""Under schema version 1, only a table of this size can have given most of its empty cells the missing code."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Of one feature."""
+
+    rows: int
+    """The training rows. Under schema version 1 it may be a lower bound."""
+    missing_share: float
+    unseen_share: float
+    """The share of new rows from the same source that can be expected to lack a code of their own."""
+    empty_code: int
+    """The code of an empty cell. Under schema version 1 a vocabulary may hold '' as a value."""
+    constant: str | float | None
+    """The only value in training, if there was but one."""
+
+
+def profiles_of(schema: Schema, vocabulary: pa.Table) -> list[Profile]:
+    starts = np.cumsum([0, *(feature.values for feature in schema.features)])
+    owned = [vocabulary.slice(start, x.values) for start, x in zip(starts, schema.features, strict=False)]
+    rows, exact = _training_rows(schema, owned)
+    large = rows * len(schema.features) >= CELLS_OF_A_LARGE_TABLE
+    return [_profile(feature, own, rows, exact, large) for feature, own in zip(schema.features, owned, strict=True)]
+
+
+def _training_rows(schema: Schema, owned: list[pa.Table]) -> tuple[int, bool]:
+    """Their number, and whether that is exact. Where it is not stored, two columns that agree on it confirm it."""
+    if rows := schema.rows or sum(schema.target.counts):
+        return rows, True
+    bounds = [
+        round(own["count"].to_numpy().sum() / (1 - feature.missing_share))
+        for feature, own in zip(schema.features, owned, strict=True)
+        if own.num_rows
+    ]
+    return max(bounds, default=1), bounds.count(max(bounds, default=1)) > 1
+
+
+def _profile(feature: Feature, own: pa.Table, rows: int, exact: bool, large: bool) -> Profile:
+    counts, missing_share, empty_code = own["count"].to_numpy(), feature.missing_share, MISSING
+    # Leave one out: a value that only just earned its code would not have without the row that is asked about.
+    secure = counts[counts > counts.min(initial=LARGEST_USUAL_MIN_COUNT)].sum()
+    unseen_share = max(0.0, 1 - missing_share - secure / rows)
+    if (place := pc.index(own["value"], "").as_py()) >= 0:
+        empty_share = counts[place] / rows
+        empty_code = MISSING if large and missing_share > empty_share else FIRST_VALUE + place
+        missing_share += empty_share
+    if feature.kind == "numeric":
+        constant: str | float | None = _constant_number(feature, own, rows)
+    elif exact and counts.tolist() == [rows]:
+        value = own["value"][0].as_py()
+        constant = value if feature.form == "text" else float(value)
+    else:
+        constant = None
+    return Profile(rows, min(1.0, missing_share), unseen_share, empty_code, constant)
+
+
+def _constant_number(feature: Feature, own: pa.Table, rows: int) -> float | None:
+    if feature.low is not None:
+        return feature.low if feature.low == feature.high else None
+    # Schema version 1 has no range. A constant leaves a bare centre, and a whole one has a code of its own.
+    scale = feature.scale or Scale()
+    if scale != Scale(scale.centre) or feature.missing_share == 1:
+        return None
+    if not scale.centre.is_integer():
+        return None if own.num_rows else scale.centre
+    present = round(rows * (1 - feature.missing_share))
+    only_centre = own["value"].to_pylist() == [str(int(scale.centre))] and own["count"][0].as_py() >= present
+    return scale.centre if only_centre else None

@@ -1,0 +1,192 @@
+"""What the model needs to know of a table: its features and its target. Needs no Polars."""
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass
+from math import isclose
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from data_pipeline.core.errors import InputError
+from data_pipeline.storage.atomic import read_record, write_record
+
+SCHEMA_FILE = "schema.json"
+ENCODER_FILE = "encoder.arrow"
+VERSION = 2
+"""Version 2 adds checksums, the ranges of numbers, the number of training rows and the weight column's name."""
+
+MISSING, RARE, FIRST_VALUE = 0, 1, 2
+"""A feature's codes: missing; rare or unseen; then its own values; then its hash buckets or bins."""
+
+MISSING_TEXT = ("?",)
+MISSING_LABELS = ("", "?", "na", "n/a", "nan", "null", "<na>", "#n/a", r"\n")
+MISSING_NUMBERS = (*MISSING_LABELS, "none", "nat", "-", "--", ".", "-nan", "#div/0!", "#value!", "#ref!", "#num!")
+"""In lower case. A category keeps these as text, since 'NA' may be Namibia."""
+FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), "1") | dict.fromkeys(
+    ("false", "f", "no", "n", "0", "0.0"), "0"
+)
+"""The spellings of true and false, in lower case."""
+
+Task = Literal["binary", "multiclass", "regression", "ranking"]
+SCORE_NAMES = {"binary": ("auc", "logloss"), "multiclass": ("accuracy", "logloss"), "regression": ("r2", "rmse")}
+SCORE_NAMES["ranking"] = ("ndcg@10", "hr@10")
+LIMIT = 6.0
+"""Standardised numbers are clipped to this many deviations."""
+
+
+@dataclass(frozen=True)
+class Scale:
+    """x -> (asinh((x - centre) / width) - mean) / deviation. Without `heavy` the asinh is left out."""
+
+    centre: float = 0.0
+    width: float = 1.0
+    heavy: bool = False
+    mean: float = 0.0
+    deviation: float = 1.0
+
+    def squash(self, values: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            shifted = np.clip((values - self.centre) / self.width, -1e300, 1e300)
+        return np.arcsinh(shifted) if self.heavy else shifted
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        """Standardised values, with 0 for NaN."""
+        with np.errstate(over="ignore"):
+            return np.nan_to_num(np.clip((self.squash(values) - self.mean) / self.deviation, -LIMIT, LIMIT))
+
+    def restore(self, number: float) -> float:
+        """The value that a standardised number stands for."""
+        shifted = number * self.deviation + self.mean
+        return float(np.sinh(shifted) if self.heavy else shifted) * self.width + self.centre
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One node of the graph. Every feature has a code in each row, and a numeric one has a number too."""
+
+    name: str
+    column: str
+    form: Literal["text", "number", "bars", "time", "month", "day", "weekday", "hour"]
+    """What is taken from the column."""
+    spelling: str | None = None
+    """The decimal mark or date order of the training files."""
+    values: int = 0
+    buckets: int = 0
+    edges: tuple[float, ...] = ()
+    """A number that has no code of its own takes that of its bin."""
+    scale: Scale | None = None
+    missing_share: float = 0.0
+    low: float | None = None
+    high: float | None = None
+    """The range of a number in the training rows."""
+    clipped_share: float = 0.0
+    """Of the training rows, those whose number is at the limit."""
+
+    @property
+    def kind(self) -> str:
+        return "numeric" if self.form in ("number", "time") else "categorical"
+
+    @property
+    def codes(self) -> int:
+        return FIRST_VALUE + self.values + self.buckets
+
+    @property
+    def is_flag(self) -> bool:
+        """Whether it is a number that was only 0 or 1. Its variance is then p (1 - p), for the mean p."""
+        if self.form != "number" or self.scale is None or self.scale.heavy:
+            return False
+        if self.scale in (Scale(0.0), Scale(1.0)):
+            return True
+        mean, variance = self.scale.restore(0), (self.scale.deviation * self.scale.width) ** 2
+        return isclose(variance, mean * (1 - mean), rel_tol=1e-9)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    task: Task
+    classes: tuple[str, ...] = ()
+    """The user's labels. Of two, the second is the positive one."""
+    counts: tuple[int, ...] = ()
+    mean: float = 0.0
+    deviation: float = 1.0
+    spelling: str | None = None
+    mean_weight: float = 1.0
+    """Of the training rows."""
+    weight: str | None = None
+    """The column of the rows' weights."""
+
+    @property
+    def labels(self) -> list[int] | list[str]:
+        """The classes, as integers if all are written as such."""
+        whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in self.classes)
+        return list(map(int, self.classes)) if whole else list(self.classes)
+
+    def restore(self, standard: Any) -> Any:
+        """From deviations to the target's own units."""
+        return standard * self.deviation + self.mean
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) if self.task == "multiclass" else 1
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Schema:
+    features: tuple[Feature, ...]
+    target: Target
+    positional: tuple[str, ...] = ()
+    """The order of the columns, if the training files had no header."""
+    missing: tuple[str, ...] = ()
+    """The user's own spellings of a missing value."""
+    rows: int | None = None
+    """Of a table's training split."""
+    encoder_sha256: str | None = None
+
+    @property
+    def is_log(self) -> bool:
+        """A log's two features are its users and its items."""
+        return self.target.task == "ranking"
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(feature.column for feature in self.features))
+
+    @property
+    def column_of(self) -> np.ndarray:
+        """Each feature's place in `columns`."""
+        places = {name: i for i, name in enumerate(self.columns)}
+        return np.array([places[feature.column] for feature in self.features])
+
+    @property
+    def numeric(self) -> list[int]:
+        """Positions of the features that have a number."""
+        return [i for i, feature in enumerate(self.features) if feature.kind == "numeric"]
+
+    def save(self, folder: Path) -> None:
+        content = asdict(self)
+        write_record(folder / SCHEMA_FILE, "schema", VERSION, content | {"sha256": _checksum(content)})
+
+    @classmethod
+    def load(cls, folder: Path) -> "Schema":
+        record = read_record(folder / SCHEMA_FILE, "schema", VERSION)
+        if record.pop("sha256", None) not in (None, _checksum(record)):
+            raise InputError(f"{folder / SCHEMA_FILE} has changed since it was prepared. Restore it from a copy.")
+        try:
+            features = tuple(
+                Feature(**{**each, "edges": tuple(each["edges"]), "scale": each["scale"] and Scale(**each["scale"])})
+                for each in record["features"]
+            )
+            stored = record["target"]
+            target = Target(**{**stored, "classes": tuple(stored["classes"]), "counts": tuple(stored["counts"])})
+            positional, missing = tuple(record["positional"]), tuple(record["missing"])
+            return cls(features, target, positional, missing, record.get("rows"), record.get("encoder_sha256"))
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{folder / SCHEMA_FILE} is damaged: {error!r}") from None

@@ -1,0 +1,1 @@
+"""From shards to batches: the loaders and the LightningDataModule."""

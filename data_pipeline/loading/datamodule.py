@@ -1,0 +1,64 @@
+"""A prepared dataset as a LightningDataModule."""
+
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.order import VALIDATION_ROWS, default_batch_size
+from data_pipeline.loading.loader import Batches, BatchLoader
+from data_pipeline.loading.user_loader import UserLoader
+
+VALIDATION_USERS = 8192
+SCORED_ROWS = 4096
+GPU_SCORED_VALUES = 1 << 23
+
+
+class TableDataModule(LightningDataModule):
+    """Serves each worker its share of every global batch.
+
+    batch_size: rows in a step over all workers. By default it follows the size of the table.
+    """
+
+    def __init__(self, folder: str | Path | Dataset, batch_size: int | None = None, seed: int = 0) -> None:
+        super().__init__()
+        self.dataset = folder if isinstance(folder, Dataset) else Dataset(folder)
+        self.batch_size = batch_size or default_batch_size(self.dataset.rows["train"])
+        self.seed = seed
+
+    def train_dataloader(self) -> BatchLoader:
+        return self._loader("train", self.batch_size, seed=self.seed)
+
+    def val_dataloader(self) -> BatchLoader:
+        return self._loader(
+            "valid",
+            self._scoring_batch_size(),
+            most_rows=VALIDATION_USERS if self.dataset.schema.is_log else VALIDATION_ROWS,
+        )
+
+    def test_dataloader(self) -> BatchLoader:
+        return self._loader("test", self._scoring_batch_size())
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """From pinned memory a batch travels while a GPU still works on the steps before it."""
+        if not self._on_gpu() or isinstance(batch, Batches):
+            return batch
+        return type(batch)(*(each.pin_memory() if isinstance(each, Tensor) and each.is_cpu else each for each in batch))
+
+    def _on_gpu(self) -> bool:
+        return self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+
+    def _scoring_batch_size(self) -> int:
+        """A GPU scores rows faster than the host can hand them over one small batch at a time."""
+        schema = self.dataset.schema
+        if schema.is_log or not self._on_gpu():
+            return max(self.batch_size, SCORED_ROWS)
+        workers = self.trainer.world_size if self.trainer else 1
+        return max(self.batch_size, workers * GPU_SCORED_VALUES // max(len(schema.features), schema.target.outputs))
+
+    def _loader(self, split: str, size: int, seed: int | None = None, most_rows: int | None = None) -> BatchLoader:
+        rank, workers = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        kind = UserLoader if self.dataset.schema.is_log else BatchLoader
+        return kind(self.dataset, split, size, seed=seed, rank=rank, workers=workers, most_rows=most_rows)

@@ -1,0 +1,159 @@
+"""Whole batches from mapped shards, with no Python work for each row."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, count, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_pipeline.dataset.folder import Dataset, Rows
+from data_pipeline.dataset.order import RowOrder, worker_share
+
+
+class BatchPlace(NamedTuple):
+    """Where one worker's rows lie in a global batch."""
+
+    start: int
+    rows: int
+    size: int
+    """The rows of the global batch."""
+
+
+class Batch(NamedTuple):
+    """One worker's rows of a global batch. The tensors are those of `Rows`, and may have no rows."""
+
+    codes: Tensor
+    numbers: Tensor
+    target: Tensor
+    row: Tensor
+    weight: Tensor
+    start: int
+    """The place of the first row within the global batch."""
+    size: int
+    """The rows of the global batch."""
+
+    @property
+    def place(self) -> BatchPlace:
+        return BatchPlace(self.start, len(self.target), self.size)
+
+
+@dataclass(frozen=True)
+class Batches:
+    """One worker's batches of consecutive steps. Each tensor holds their rows one after the other."""
+
+    codes: Tensor
+    numbers: Tensor
+    target: Tensor
+    row: Tensor
+    weight: Tensor
+    places: tuple[BatchPlace, ...]
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Batches":
+        return cls(batch.codes, batch.numbers, batch.target, batch.row, batch.weight, (batch.place,))
+
+    def _columns(self) -> list[Tensor]:
+        return [self.codes, self.numbers, self.target, self.row, self.weight]
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Batches":
+        """Lightning moves any batch that has this method."""
+        codes, numbers, target, row, weight = (each.to(device, non_blocking=non_blocking) for each in self._columns())
+        return Batches(codes, numbers, target, row, weight, self.places)
+
+    def split(self, steps: int) -> Iterator["Batches"]:
+        """Views of so many steps at most."""
+        first_row = 0
+        for first in range(0, len(self.places), steps):
+            places = self.places[first : first + steps]
+            rows = slice(first_row, first_row + sum(place.rows for place in places))
+            codes, numbers, target, row, weight = (each[rows] for each in self._columns())
+            yield Batches(codes, numbers, target, row, weight, places)
+            first_row = rows.stop
+
+    def __iter__(self) -> Iterator[Batch]:
+        for one in self.split(1):
+            (place,) = one.places
+            yield Batch(one.codes, one.numbers, one.target, one.row, one.weight, place.start, place.size)
+
+
+class BatchLoader:
+    """Every worker gets the same number of batches, and every row goes to exactly one worker."""
+
+    batch_sampler = None
+    """Lightning reads this of any loader that has a `sampler`."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        split: str,
+        batch_size: int,
+        *,
+        seed: int | None = None,
+        rank: int = 0,
+        workers: int = 1,
+        most_rows: int | None = None,
+    ) -> None:
+        self.dataset, self.split, self.batch_size, self.seed = dataset, split, batch_size, seed
+        self.rank, self.workers = rank, workers
+        self.rows = min(dataset.rows[split], most_rows or dataset.rows[split])
+        self.epoch = 0
+
+    @property
+    def sampler(self) -> "BatchLoader":
+        """Lightning announces each epoch to `loader.sampler.set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return -(-self.rows // self.batch_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.batches(self.epoch, 0)
+
+    def batches(self, epoch: int, skipped: int) -> Iterator[Batch]:
+        """An epoch's batches after the first `skipped`, which are not read."""
+        order = self.order(epoch)
+        # Mapped pages count as the process's memory, so only the shard in use stays mapped.
+        mapped = lru_cache(maxsize=1)(self._map)
+        for index in range(skipped, len(self)):
+            place, own_rows = self.locate(order, index)
+            yield self._batch([mapped(shard).take(rows) for shard, rows in own_rows], place.start, place.size)
+
+    def order(self, epoch: int) -> RowOrder:
+        return RowOrder([shard.rows for shard in self.dataset.shards[self.split]], self.seed, epoch)
+
+    def locate(self, order: RowOrder, index: int) -> tuple[BatchPlace, list[tuple[int, np.ndarray]]]:
+        """This worker's rows of an epoch's batch, as shards and rows within them. There is at least one shard."""
+        first = index * self.batch_size
+        size = min(self.batch_size, self.rows - first)
+        start, stop = worker_share(size, self.rank, self.workers)
+        own_rows = list(order.locate(first + start, first + stop)) or [(int(order.shards[-1]), np.arange(0))]
+        return BatchPlace(start, stop - start, size), own_rows
+
+    def _map(self, shard: int) -> Any:
+        return self.dataset.map(self.split, shard)
+
+    def _batch(self, parts: list[Any], start: int, size: int) -> Any:
+        codes, numbers, target, row, weight = map(torch.from_numpy, parts[0] if len(parts) == 1 else Rows.joined(parts))
+        return Batch(codes, numbers, target, row, weight, start, size)
+
+
+class StepLoader:
+    """The batches of a range of steps, across epochs. A step's number is all that says where it stands in the data."""
+
+    def __init__(self, loader: BatchLoader, steps: range) -> None:
+        self.loader, self.steps = loader, steps
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __iter__(self) -> Iterator[Batch]:
+        first, skipped = divmod(self.steps.start, len(self.loader))
+        epochs = (self.loader.batches(epoch, skipped * (epoch == first)) for epoch in count(first))
+        return islice(chain.from_iterable(epochs), len(self.steps))

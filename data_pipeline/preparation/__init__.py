@@ -1,0 +1,1 @@
+"""From source files to a dataset folder: survey, split, fit, and write shards."""

@@ -1,0 +1,1 @@
+"""Warnings about a table that was read correctly, and is not what it seems."""

@@ -1,0 +1,115 @@
+"""Columns that are not what they seem: row numbers, ids that were rounded, and leaks of the target."""
+
+from collections.abc import Collection
+
+import numpy as np
+import pyarrow as pa
+
+from data_pipeline.core.warning import warn
+from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.schema import MISSING, Schema
+
+FEWEST_ROWS = 50
+LARGEST_ROW_NUMBER = 1e9
+"""Larger numbers that rise with the rows are times, in seconds since 1970."""
+SAMPLE_ROWS, SAMPLE_CELLS = 20_000, 4_000_000
+BINS, FEWEST_OF_A_CLASS = 64, 20
+GIVES_CLASS_AWAY, GIVES_VALUE_AWAY = 0.92, 0.995
+"""The recall averaged over the classes, with chance as 0; and the share of the variance that is explained."""
+
+
+def is_row_number(values: np.ndarray, rows: np.ndarray, total: int) -> bool:
+    """values: a sample of a column, in the order of its `rows`. total: the rows of the table."""
+    if len(values) < FEWEST_ROWS or not (np.abs(values) < LARGEST_ROW_NUMBER).all() or (values % 1).any():
+        return False
+    steps, span = np.diff(values), np.ptp(values)
+    in_step = np.mean(np.abs(steps) == np.diff(rows)) > 0.9  # also where each file starts afresh
+    filtered = (steps > 0).all() and span < 20 * total
+    shuffled = span < 2 * total and len(np.unique(values)) == len(values)
+    return bool(in_step or filtered or shuffled)
+
+
+def warn_of_row_numbers(schema: Schema, sample: pa.Table, total: int, besides: str | None) -> list[str]:
+    """Returns those columns. sample: `row`, and the values of the numeric features by their places."""
+    rows, found = sample["row"].to_numpy(), []
+    for i in schema.numeric:
+        column = schema.features[i].column
+        if column != besides and is_row_number(sample[str(i)].to_numpy(), rows, total):
+            found.append(column)
+            warn(
+                f"column {column!r} looks like a row number. A model can learn the order of the rows from it, "
+                "which says nothing about new rows. Leave it out with --ignore.",
+                column,
+            )
+    return found
+
+
+def warn_of_rounded_ids(schema: Schema, sample: pa.Table) -> None:
+    """Measurements too large for a float's whole numbers hardly ever repeat, and ids do."""
+    for i in schema.numeric:
+        values, column = sample[str(i)].to_numpy(), schema.features[i].column
+        long = values[(np.abs(values) >= 2.0**53) & (np.abs(values) <= 2.0**64)]
+        if len(long) > max(FEWEST_ROWS, len(values) / 2, 2 * len(np.unique(long))):
+            warn(
+                f"column {column!r} is read as numbers, but seems to hold long ids that have lost digits as floats. "
+                "Save ids as text or as integers.",
+                column,
+            )
+
+
+def class_skill(groups: np.ndarray, labels: np.ndarray) -> float:
+    """How well a row's group tells its class: 0 by chance, 1 without fail. Each half of the rows predicts the other."""
+    classes, sizes = np.unique(labels, return_counts=True)
+    kept = np.isin(labels, classes := classes[sizes >= FEWEST_OF_A_CLASS])
+    if len(classes) < 2:
+        return 0.0
+    groups, labels = groups[kept], np.searchsorted(classes, labels[kept])
+    sizes, right = np.bincount(labels), np.zeros(len(labels), bool)
+    for learned, asked in ((np.s_[::2], np.s_[1::2]), (np.s_[1::2], np.s_[::2])):
+        pairs, counts = np.unique(groups[learned] * len(classes) + labels[learned], return_counts=True)
+        order = np.argsort(counts / sizes[pairs % len(classes)])
+        likeliest = np.full(groups.max() + 1, sizes.argmax())
+        likeliest[pairs[order] // len(classes)] = pairs[order] % len(classes)  # the last one written stays
+        right[asked] = likeliest[groups[asked]] == labels[asked]
+    recall, chance = np.mean(np.bincount(labels, right) / sizes), 1 / len(classes)
+    return float((recall - chance) / (1 - chance))
+
+
+def value_skill(groups: np.ndarray, values: np.ndarray) -> float:
+    """The share of the variance that the mean of the other rows in a row's group explains."""
+    values = values - values.mean()
+    others = np.bincount(groups)[groups] - 1
+    expected = (np.bincount(groups, values)[groups] - values) / np.maximum(others, 1)
+    return float(1 - np.square(values - expected).sum() / np.square(values).sum()) if values.any() else 0.0
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """From 0 to below 1. Equal values share their mean rank."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - counts / 2)[places] / len(values)
+
+
+def warn_of_leaks(schema: Schema, training: Rows, besides: Collection[str]) -> None:
+    """training: rows in random order."""
+    count = min(len(training.row), SAMPLE_ROWS, SAMPLE_CELLS // len(schema.features))
+    if count < FEWEST_ROWS:
+        return
+    rows, target, warned = training.take(np.arange(count)), schema.target, set(besides)
+    numbers = dict(zip(schema.numeric, rows.numbers.T, strict=True))
+    target_ranks = _ranks(rows.target)  # so that a few large values do not decide
+    for i, feature in enumerate(schema.features):
+        groups = rows.codes[:, i].astype(np.int64)
+        if i in numbers:
+            bins = (_ranks(numbers[i]) * min(BINS, count // 5)).astype(np.int64)
+            groups = np.where(groups == MISSING, 0, 1 + bins)
+        if target.classes:
+            leaks = class_skill(groups, rows.target) >= GIVES_CLASS_AWAY
+        else:
+            leaks = value_skill(groups, target_ranks) >= GIVES_VALUE_AWAY
+        if leaks and feature.column not in warned:
+            warned.add(feature.column)
+            warn(
+                f"column {feature.column!r} alone nearly gives the target {target.name!r} away. "
+                "If it is not known at the time of prediction, leave it out with --ignore.",
+                feature.column,
+            )

@@ -1,0 +1,1 @@
+"""From a user's files to record batches: one module for each kind of source."""

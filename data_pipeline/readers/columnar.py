@@ -1,0 +1,99 @@
+"""Read Parquet and Arrow files in batches, as the strings and floats that a text file would give."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from data_pipeline.core.errors import UnreadableColumn, damage
+from data_pipeline.readers.sources import SourceFile, Span
+from data_pipeline.storage.locations import open_bytes
+
+BATCH_CELLS = 1 << 21
+
+
+@contextmanager
+def _open(file: SourceFile) -> Iterator[tuple[pa.Schema, Any, pa.NativeFile]]:
+    """The schema, PyArrow's reader for the kind of file, and the file."""
+    try:
+        with open_bytes(file.path) as raw:
+            if file.kind == "parquet":
+                # In nanoseconds, Spark's dates after the year 2262 would wrap around.
+                parquet = pq.ParquetFile(raw, buffer_size=1 << 16, pre_buffer=False, coerce_int96_timestamp_unit="us")
+                yield parquet.schema_arrow, parquet, raw
+            else:
+                reader = (pa.ipc.open_file if file.kind == "arrow" else pa.ipc.open_stream)(raw)
+                yield reader.schema, reader, raw
+    except (pa.ArrowException, OSError) as error:
+        raise damage(file.path, error) from None
+
+
+def column_names(file: SourceFile) -> list[str]:
+    """The names of the columns. The row index that pandas stores counts as unnamed."""
+    with _open(file) as (schema, _, _):
+        return ["" if name.startswith("__index_level_") else name.strip() for name in schema.names]
+
+
+def group_count(file: SourceFile) -> int:
+    with _open(file) as (_, reader, _):
+        return reader.num_row_groups if file.kind == "parquet" else reader.num_record_batches
+
+
+def count_rows(file: SourceFile, start: int, stop: int) -> int:
+    with _open(file) as (_, reader, _):
+        group = reader.metadata.row_group if file.kind == "parquet" else reader.get_batch
+        return sum(group(i).num_rows for i in range(start, stop))
+
+
+def read_columnar(
+    file: SourceFile, wanted: list[int], span: Span | None
+) -> Iterator[tuple[pl.DataFrame, np.ndarray, int]]:
+    """Frames of the wanted columns, named by position; the number of each row; and about the bytes read so far."""
+    with _open(file) as (schema, reader, raw):
+        rows, first = max(1, BATCH_CELLS // len(schema)), span.line if span else 1
+        groups = range(span.start, span.stop) if span else None
+        if file.kind == "parquet":
+            batches = reader.iter_batches(rows, groups)
+        elif file.kind == "arrow":
+            batches = map(reader.get_batch, groups or range(reader.num_record_batches))
+        else:
+            batches = iter(reader)
+        for table in _regroup(batches, rows):
+            frame = pl.DataFrame([plain_column(file, schema.names[i], table.column(i)).alias(str(i)) for i in wanted])
+            yield frame, np.arange(first, first + table.num_rows), 0 if span else raw.tell()
+            first += table.num_rows
+
+
+def _regroup(batches: Iterator[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
+    held, count = [], 0
+    for batch in batches:
+        for start in range(0, batch.num_rows, rows):
+            held.append(batch.slice(start, rows))
+            count += held[-1].num_rows
+            if count >= rows:
+                yield pa.Table.from_batches(held)
+                held, count = [], 0
+    if held:
+        yield pa.Table.from_batches(held)
+
+
+def plain_column(file: SourceFile, name: str, column: pa.ChunkedArray) -> pl.Series:
+    series = pl.Series(column)
+    if series.dtype.is_float():
+        return (series if series.dtype == pl.Float32 else series.cast(pl.Float64)).fill_nan(None)
+    if isinstance(series.dtype, pl.Decimal) and series.dtype.scale == 3:
+        # As text, 1.234 could be taken for a number with a separator of thousands.
+        return series.cast(pl.String).str.replace(r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$", "${0}0")
+    if series.dtype == pl.Duration:
+        return series.dt.total_microseconds() / 1e6
+    try:
+        text = series.cast(pl.String)
+    except pl.exceptions.PolarsError:
+        text = None
+    if text is None or series.dtype.is_nested():
+        raise UnreadableColumn(f"{file.path}: column {name!r} holds {series.dtype}. Convert it to numbers or text.")
+    return text if series.dtype.is_numeric() else text.str.strip_chars().str.normalize("NFC").replace("", None)

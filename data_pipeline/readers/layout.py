@@ -1,0 +1,178 @@
+"""Find the separator, the header and any title lines from the start of a text file."""
+
+import csv
+import io
+import re
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.options import ReadOptions
+from data_pipeline.dataset.schema import MISSING_NUMBERS
+
+SAMPLE_ROWS = 200
+LONGEST_ROW = 1 << 25
+"""In characters. The csv module's own limit would refuse cells that Polars reads."""
+csv.field_size_limit(max(csv.field_size_limit(), 4 * LONGEST_ROW))
+MOVIELENS_SEPARATOR, STAND_IN = "::", "\x1f"
+"""Parsers take one character, so the first is read as the second."""
+SEPARATORS = ("\t", ";", "|", ",", MOVIELENS_SEPARATOR)
+"""A tie goes to the earlier one, since a comma is the likeliest to stand inside a value."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What is known of a file's columns before it is opened."""
+
+    names: tuple[str, ...] = ()
+    """Names that mark a row as the header."""
+    positional: tuple[str, ...] = ()
+    """The columns of a file without a header, in order."""
+    optional: str | None = None
+    """The one among them that such a file may lack."""
+    bare: bool = False
+    """A first row with none of the names is data, unless it plainly is a header."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    names: list[str]
+    has_header: bool
+    title_lines: int
+    first_line: int
+    """The line on which the data begins, counted from 1."""
+
+
+@dataclass(frozen=True)
+class _Record:
+    first_line: int
+    last_line: int
+    cells: list[str]
+
+
+def find_layout(path: Path, text: str, options: ReadOptions, expected: Expected) -> Layout:
+    candidates = _separators(options)
+    if ".dat" in map(str.lower, path.suffixes):
+        candidates = tuple(sorted(candidates, key=MOVIELENS_SEPARATOR.__ne__))
+    samples = {x: _sample(text, x) for x in candidates if x in text or x == "," or len(candidates) == 1}
+    separator = max(samples, key=lambda candidate: _regularity(samples[candidate]))
+    if not _regularity(samples[separator]):
+        separator = "," if "," in samples else separator
+    records = samples[separator]
+    if not records:
+        raise InputError(f"{path} is empty.")
+    width = _usual_width(records)
+    start = None if options.header == "no" else _named_header(records, width, expected)
+    has_header = start is not None
+    if start is None:
+        start = next((i for i, record in enumerate(records) if len(record.cells) > 1), 0) if width > 1 else 0
+        unsure, bare = not expected.positional, expected.bare or separator == MOVIELENS_SEPARATOR
+        guessed = options.header == "auto" and _looks_like_header(records[start:], unsure, bare)
+        has_header = options.header == "yes" or guessed
+    top = records[start]
+    titles = records[start - 1].last_line if start else 0
+    if not has_header:
+        return Layout(separator, _positional_names(path, top, width, expected), False, titles, top.first_line)
+    names = top.cells
+    if len(names) == width - 1 and not any(any(record.cells[width - 1 :]) for record in records[start:]):
+        names = [*names, ""]  # the rows end in a separator, and the header does not
+    return Layout(separator, names, True, titles, top.last_line + 1)
+
+
+def as_csv(text: str, separator: str) -> tuple[str, str]:
+    """Whole lines as a CSV parser takes them, and their separator. In MovieLens's files a quote is plain text."""
+    if separator != MOVIELENS_SEPARATOR:
+        return text, separator
+    text = text.replace(separator, STAND_IN)
+    return re.sub(f'[^{STAND_IN}\n"]*"[^{STAND_IN}\n]*', _quoted, text) if '"' in text else text, STAND_IN
+
+
+def _quoted(field: re.Match[str]) -> str:
+    return '"' + field[0].replace('"', '""') + '"'
+
+
+def _separators(options: ReadOptions) -> tuple[str, ...]:
+    if options.separator is None:
+        return SEPARATORS
+    separator = "\t" if options.separator.lower() in ("tab", r"\t") else options.separator
+    if separator != MOVIELENS_SEPARATOR and (len(separator.encode()) != 1 or separator in '"\r\n'):
+        raise InputError(f"--separator takes one ASCII character, '::' or 'tab', not {options.separator!r}.")
+    return (separator,)
+
+
+def _sample(text: str, separator: str) -> list[_Record]:
+    text, separator = as_csv(text, separator)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    records, line = [], 0
+    with suppress(csv.Error):  # reading the rows reports it, with its line
+        for cells in islice(reader, SAMPLE_ROWS):
+            if len(cells) > 1 or any(cell.strip() for cell in cells):
+                records.append(_Record(line + 1, reader.line_num, [cell.strip() for cell in cells]))
+            line = reader.line_num
+    return records
+
+
+def _usual_width(records: list[_Record]) -> int:
+    counts = Counter(len(record.cells) for record in records)
+    return max(counts, key=lambda width: (counts[width], width))
+
+
+def _regularity(records: list[_Record]) -> int:
+    """How many records have the usual number of fields, if that is more than one."""
+    width = _usual_width(records) if records else 1
+    return sum(len(record.cells) == width for record in records) if width > 1 else 0
+
+
+def _named_header(records: list[_Record], width: int, expected: Expected) -> int | None:
+    """The record that holds the most expected names, if any holds one."""
+    names = {name.casefold() for name in expected.names if not _is_number(name)}
+    scores = [
+        (len(names.intersection(cell.casefold() for cell in record.cells)), len(record.cells) >= width - 1)
+        for record in records
+    ]
+    best = max(range(len(records)), key=scores.__getitem__)
+    # Full rows of data above it mean that the name merely occurs as a value, and must not be cut off as a title.
+    data_above = any(len(record.cells) == width > 2 and _is_data(record.cells) for record in records[:best])
+    return best if scores[best][0] and not data_above else None
+
+
+def _is_data(cells: list[str]) -> bool:
+    return sum(map(bool, cells)) > 2 and any(map(_is_number, cells))
+
+
+def _looks_like_header(records: list[_Record], unsure: bool, bare: bool) -> bool:
+    top, rows = records[0].cells, [record.cells for record in records[1:]]
+    columns = [[row[i] for row in rows if len(row) == len(top)] for i in range(len(top))]
+    for cell, column in zip(top, columns, strict=True):
+        values = [value for value in column if value.lower() not in MISSING_NUMBERS]
+        is_word = cell.lower() not in MISSING_NUMBERS and not _is_number(cell)
+        if is_word and values and all(map(_is_number, values)) and (unsure or len(values) > 20):
+            return True
+    if len(top) > 2 and top == [str(i) for i in range(len(top))]:
+        return True  # pandas's default names
+    repeated = sum(cell in column for cell, column in zip(top, columns, strict=True))
+    return unsure and not bare and not any(map(_is_number, top)) and repeated * 2 < len(top)
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell.replace(",", "."))
+    except ValueError:
+        return False
+    return cell.lower() not in ("nan", "inf", "infinity")
+
+
+def _positional_names(path: Path, top: _Record, width: int, expected: Expected) -> list[str]:
+    if not expected.positional:
+        return [f"column_{i + 1}" for i in range(width)]
+    for names in (expected.positional, [name for name in expected.positional if name != expected.optional]):
+        if len(names) == width:
+            return list(names)
+    raise InputError(
+        f"{path}, line {top.first_line}: rows have {width} fields and no header, "
+        f"but {len(expected.positional)} columns are expected."
+    )

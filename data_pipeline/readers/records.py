@@ -1,0 +1,133 @@
+"""Split lines of text into rows where Polars cannot: blank lines, values that span lines, and unusual quotes."""
+
+import csv
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from data_pipeline.core.errors import InputError
+from data_pipeline.readers.layout import Layout
+from data_pipeline.readers.oddities import Oddities, Oddity
+
+SEPARATORS_BEYOND_CHANCE = 6
+"""A quoted value that holds so many separators, each just where a row would have one, is no value."""
+BACKSLASH_QUOTE = '\\"'
+BACKSLASH_QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
+STRAY = "a quote that does not enclose a value. The line is read as one row, with its quotes as text."
+SPANNING = "a quoted value over several lines that look like rows. If they are rows, remove the stray quotes."
+
+
+class Record(NamedTuple):
+    cells: list[str]
+    lines: int
+    fault: str = ""
+    """The message of the csv module."""
+
+    @property
+    def is_open(self) -> bool:
+        return "unexpected end of data" in self.fault
+
+
+def with_doubled_quotes(line: str) -> str:
+    """From Spark's way to write a quote within quotes, after a backslash, to the usual way."""
+
+    def requoted(field: re.Match[str]) -> str:
+        return '"' + re.sub(r'\\(["\\])', r"\1", field[1]).replace('"', '""') + '"'
+
+    return BACKSLASH_QUOTED.sub(requoted, line)
+
+
+class Records:
+    """The rows of a block of whole lines, each with the number of its first line."""
+
+    def __init__(self, path: Path, block: str, first_line: int, layout: Layout, oddities: Oddities, last: bool) -> None:
+        """last: no text follows the block."""
+        self.path, self.lines, self.first_line, self.last = path, block.split("\n")[:-1], first_line, last
+        self.separator, self.names, self.width = layout.separator, layout.names, len(layout.names)
+        self.oddities = oddities
+        self.unfinished = ""
+        """After the iteration, the lines of a last row that the next block goes on with."""
+
+    def __iter__(self) -> Iterator[tuple[list[str], int]]:
+        at = 0
+        while at < len(self.lines):
+            record = self._record(at)
+            if record.is_open and not self.last:
+                self.unfinished = "\n".join(self.lines[at:]) + "\n"
+                return
+            if len(record.cells) == self.width:
+                yield record.cells, self.first_line + at
+            elif record.fault or len(record.cells) > 1 or "".join(record.cells).strip():
+                raise InputError(f"{self._place(at)}: {self._cause(at, record)}")
+            at += record.lines
+
+    def _place(self, at: int) -> str:
+        return f"{self.path}, line {self.first_line + at}"
+
+    def _parse(self, lines: Iterator[str]) -> Record:
+        reader = csv.reader((f"{x}\n" for x in lines), delimiter=self.separator, skipinitialspace=True, strict=True)
+        try:
+            return Record(next(reader) or [""], reader.line_num)
+        except csv.Error as error:
+            return Record([], reader.line_num, str(error))
+
+    def _following(self, at: int) -> Iterator[str]:
+        return (self.lines[i] for i in range(at, len(self.lines)))
+
+    def _is_full(self, line: str) -> bool:
+        """Whether the line is a whole row if its quotes are plain text."""
+        return self.width > 1 and line.count(self.separator) == self.width - 1
+
+    def _record(self, at: int) -> Record:
+        line = self.lines[at]
+        if '"' not in line and self.separator != " ":
+            return Record(line.split(self.separator), 1)
+        for text in [line, with_doubled_quotes(line)] if BACKSLASH_QUOTE in line else [line]:
+            if len((alone := self._parse(iter([text]))).cells) == self.width:
+                return alone
+        # Many programs write tab-separated text without quoting, and hardly any value holds tabs.
+        tabbed = self.separator == "\t" and self._is_full(line)
+        if tabbed and self._is_full(next(filter(str.strip, self._following(at + 1)), "")):
+            return self._with_plain_quotes(at)
+        record = self._parse(self._following(at))
+        if len(record.cells) == self.width:
+            return self._spanning(at, record)
+        if record.is_open and not self.last:
+            return record
+        quotes_a_word = bool(record.fault) and record.lines == 1 and not record.is_open and line.count('"') % 2 == 0
+        return self._with_plain_quotes(at) if tabbed or (quotes_a_word and self._is_full(line)) else record
+
+    def _spanning(self, at: int, record: Record) -> Record:
+        """A row of several lines, unless two stray quotes enclose rows."""
+        full = [self._is_full(line) for line in self.lines[at : at + record.lines] if line.strip()]
+        if all(full) and (len(full) - 1) * (self.width - 1) >= SEPARATORS_BEYOND_CHANCE:
+            return self._with_plain_quotes(at)
+        if 2 * sum(full) > len(full):
+            self._note(at, next(i for i, cell in enumerate(record.cells) if "\n" in cell), SPANNING)
+        return record
+
+    def _with_plain_quotes(self, at: int) -> Record:
+        cells = self.lines[at].split(self.separator)
+        self._note(at, next((i for i, cell in enumerate(cells) if cell.lstrip().startswith('"')), 0), STRAY)
+        return Record(cells, 1)
+
+    def _note(self, at: int, field: int, remark: str) -> None:
+        column = self.names[field]
+        self.oddities.note(Oddity(column, remark, f"{self._place(at)}: column {column!r} holds {remark}", 1))
+
+    def _cause(self, at: int, record: Record) -> str:
+        if record.is_open:
+            cause = "a quote is never closed. Is the file cut off?"
+        elif record.fault:
+            cause = f"a quote is misplaced or open ({record.fault})."
+        else:
+            hint = (
+                "Is the file cut off?"
+                if len(record.cells) < self.width
+                else "Is a separator inside a value not quoted?"
+            )
+            cause = f"this row has {len(record.cells)} fields where {self.width} are expected. {hint}"
+        if any(BACKSLASH_QUOTE in line for line in self.lines[at : at + record.lines]):
+            cause += " Quotes after a backslash are read only in a row of one line. Save the file with doubled quotes."
+        return cause

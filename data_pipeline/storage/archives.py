@@ -1,0 +1,45 @@
+"""A trained model as one NumPy archive of arrays and options, which loads without running pickled code."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+
+from data_pipeline.core.errors import InputError, newer_format
+from data_pipeline.storage.atomic import replacing
+
+
+def write_archive(path: Path, version: int, options: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+    header: dict[str, Any] = {"version": np.array(version), "options": np.array(json.dumps(options))}
+    with replacing(path) as partial:
+        np.savez(partial, allow_pickle=False, **arrays, **header)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            yield archive
+    except InputError:
+        raise
+    except (BadZipFile, EOFError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged, or belongs to another run: {error}") from None
+
+
+def stored_model_name(path: Path) -> str:
+    with _opened(path) as archive:
+        return json.loads(str(archive["options"]))["model"]
+
+
+@contextmanager
+def read_archive(path: Path, version: int) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
+    """The options and the arrays. If they do not fit what the block builds from them, the file counts as damaged."""
+    with _opened(path) as archive:
+        arrays = dict(archive)
+        if (found := int(arrays.pop("version"))) > version:
+            raise newer_format(path, found, version)
+        yield json.loads(str(arrays.pop("options"))), arrays

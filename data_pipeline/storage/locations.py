@@ -1,0 +1,93 @@
+"""A place that the user names: a local path or an s3:// URL, both behind the interface of `Path`."""
+
+import glob
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from data_pipeline.core.errors import InputError
+
+
+def is_url(place: object) -> bool:
+    return bool(re.match(r"[A-Za-z][\w+.-]+://", str(place)))
+
+
+def location(place: str | Path) -> Path:
+    if not is_url(place):
+        return Path(place).expanduser()
+    scheme, rest = str(place).split("://", 1)
+    if scheme.lower() != "s3":
+        raise InputError(f"{scheme}:// URLs are not supported. Name a local path or an s3:// URL.")
+    try:
+        from data_pipeline.storage.s3 import s3_path
+    except ModuleNotFoundError as error:
+        raise InputError(f"s3:// URLs need {error.name}. Install table2graph with its [s3] extra.") from None
+    return s3_path(rest)
+
+
+def absolute(place: str | Path) -> str:
+    """A name that holds in any working directory."""
+    return str(location(place).absolute())
+
+
+def expand(pattern: str | Path) -> list[Path]:
+    """The place itself if it exists, and otherwise what it matches as a glob."""
+    path: Any = location(pattern)
+    if path.exists():
+        return [path]
+    if is_url(path):
+        return [location(f"s3://{name}") for name in sorted(path.fs.glob(path.path))]
+    return sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+
+
+def names_in(folder: Path) -> list[str]:
+    """Empty for a folder that does not exist."""
+    try:
+        return sorted(entry.name for entry in folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def sizes_in(folder: Any) -> dict[str, int]:
+    """The bytes of each entry. A store answers in one request."""
+    if is_url(folder):
+        return {entry["name"].rsplit("/", 1)[-1]: entry["size"] for entry in folder.fs.ls(folder.path, detail=True)}
+    return {entry.name: entry.stat().st_size for entry in folder.iterdir() if entry.is_file()}
+
+
+def open_bytes(path: Path) -> pa.NativeFile:
+    if is_url(path):
+        return pa.PythonFile(path.open("rb"), mode="r")
+    return pa.OSFile(str(path).encode(errors="surrogateescape"))
+
+
+def read_range(path: Any, start: int, stop: int) -> bytes:
+    if is_url(path):
+        return path.fs.cat_file(path.path, start=start, end=stop)
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(stop - start)
+
+
+def download(path: Any, local: Path) -> None:
+    if is_url(path):
+        path.fs.get_file(path.path, str(local))
+    else:
+        shutil.copyfile(path, local)
+
+
+def remove(path: Any) -> None:
+    """A file or a whole folder, if it is there."""
+    if is_url(path):
+        # Listed first, since `rm` would take a name such as 'run[1]' for a glob.
+        for name in path.fs.find(path.path):
+            with suppress(FileNotFoundError):
+                path.fs.rm_file(name)
+    elif path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

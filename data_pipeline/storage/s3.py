@@ -1,0 +1,48 @@
+"""Paths in S3, through s3fs. Keys and the endpoint come from where the AWS tools find them."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any, cast
+
+import s3fs
+from botocore.exceptions import BotoCoreError, NoCredentialsError, PartialCredentialsError
+from upath import UPath
+
+from data_pipeline.core.errors import InputError
+
+ATTEMPTS = 9
+"""Of each request. With botocore's growing pauses, these outlast a fault of about half a minute."""
+FIRST_ATTEMPTS = 4
+"""Of the first request, whose failure more likely means a wrong address."""
+
+
+def _settings(attempts: int) -> dict[str, Any]:
+    # Other processes write these folders too, so no listing may be remembered.
+    retries = {"mode": "standard", "total_max_attempts": attempts}
+    return {"use_listings_cache": False, "default_block_size": 8 << 20, "config_kwargs": {"retries": retries}}
+
+
+def s3_path(name: str) -> Path:
+    """name: bucket/key."""
+    if re.match(r"[^/]*[:@]", name):
+        raise InputError("an s3:// URL holds a bucket and a path alone. Put keys and the endpoint in AWS_* variables.")
+    _reach(name.split("/")[0])
+    return cast(Path, UPath(f"s3://{name}".rstrip("/"), **_settings(ATTEMPTS)))
+
+
+@cache
+def _reach(bucket: str) -> None:
+    try:
+        s3fs.S3FileSystem(**_settings(FIRST_ATTEMPTS)).call_s3("head_bucket", Bucket=bucket)
+    except (NoCredentialsError, PartialCredentialsError):
+        raise InputError(
+            f"there are no credentials for s3://{bucket}. "
+            "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+        ) from None
+    except FileNotFoundError:
+        raise InputError(f"s3://{bucket}: no such bucket.") from None
+    except PermissionError:
+        pass  # Keys may be good for one folder alone. If they are wrong, the next request says so.
+    except (BotoCoreError, OSError, ValueError) as error:
+        raise InputError(f"s3://{bucket} cannot be reached: {' '.join(str(error).split())}") from None

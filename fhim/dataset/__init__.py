@@ -1,0 +1,1 @@
+"""Group FHIM on a dataset folder: its columns, its fit and its stored model."""

@@ -1,0 +1,69 @@
+"""A Group FHIM model of a dataset, and its file."""
+
+import json
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.schema import Schema
+from data_pipeline.storage.archives import read_archive, write_archive
+from fhim.dataset.columns import Columns
+from fhim.model.coding import Coding, Form
+from fhim.model.losses import LOSSES, Loss, loss_name
+from fhim.model.penalty import Groups
+from fhim.model.problem import Fit, Problem, pose
+from fhim.options import FhimOptions
+from fhim.solvers.greedy import Penalties
+
+VERSION = 1
+
+
+def loss_for(options: FhimOptions, schema: Schema) -> Loss:
+    return LOSSES[loss_name(options.loss, bool(schema.target.classes))]
+
+
+@dataclass(frozen=True)
+class Model:
+    options: FhimOptions
+    columns: Columns
+    named: dict[str, list[int]]
+    """Each group's places among the table's columns."""
+    coding: Coding
+    penalties: Penalties
+    fit: Fit
+    calibration: tuple[float, float] = (1.0, 0.0)
+    """The slope and the offset that turn a score into log-odds, for a loss that gives none."""
+
+    @cached_property
+    def groups(self) -> Groups:
+        return self.columns.groups(self.named.values())
+
+    def form(self) -> Form:
+        """Its scores are log-odds, or values in deviations of the target."""
+        form = self.coding.form(self.fit.intercept, self.groups.by_column(self.fit.weights), self.fit.signs)
+        slope, offset = self.calibration
+        return Form(form.constant * slope + offset, form.linear * slope, form.factors, form.signs * slope)
+
+    def problem(self, rows: Rows, threads: int = 1) -> Problem:
+        loss = loss_for(self.options, self.columns.schema)
+        return pose(self.columns.labelled(rows), loss, self.groups, self.coding, threads)
+
+    def save(self, path: Path) -> None:
+        facts: dict[str, object] = {"groups": self.named, "penalties": self.penalties, "calibration": self.calibration}
+        facts |= {"intercept": self.fit.intercept, "converged": self.fit.converged}
+        arrays = {"facts": np.array(json.dumps(facts)), "weights": self.fit.weights, "signs": self.fit.signs}
+        write_archive(path, VERSION, asdict(self.options), arrays | asdict(self.coding))
+
+    @classmethod
+    def load(cls, path: Path, schema: Schema) -> "Model":
+        with read_archive(path, VERSION) as (stored, arrays):
+            options, facts = FhimOptions(**stored), json.loads(str(arrays["facts"]))
+            coding = Coding(*(arrays[spec.name] for spec in fields(Coding)))
+            fit = Fit(facts["intercept"], arrays["weights"], arrays["signs"], facts["converged"])
+            columns, penalties = Columns(schema, options.levels), Penalties(*facts["penalties"])
+            if not np.array_equal(columns.fields, coding.fields):
+                raise ValueError("its columns are not those of the schema")
+            return cls(options, columns, facts["groups"], coding, penalties, fit, tuple(facts["calibration"]))

@@ -1,0 +1,1 @@
+"""Groups of columns, as the user names them."""

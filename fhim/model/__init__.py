@@ -1,0 +1,1 @@
+"""The model and its objective: standardised columns, losses and the group penalty."""

@@ -1,0 +1,56 @@
+"""Losses of a score. Two classes are -1 and 1."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from data_pipeline.core.errors import InputError
+
+CORNER = 0.5
+"""The hinge is rounded over this width of margins, so it lies within half of that of equation 3.3."""
+
+
+class Loss(NamedTuple):
+    terms: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+    """From scores and targets, each row's loss and its derivative by the score."""
+    curvature: Callable[[np.ndarray], np.ndarray]
+    """From those derivatives, about how much each row's loss bends."""
+
+
+def logistic(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    margins = targets * scores
+    losses = np.log1p(np.exp(-np.abs(margins))) - np.minimum(margins, 0)
+    return losses, targets * np.expm1(-losses)
+
+
+def hinge(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    gaps = 1 - targets * scores
+    slopes = (gaps / CORNER).clip(0, 1)
+    return slopes * (gaps - slopes * (CORNER / 2)), -targets * slopes
+
+
+def squared_hinge(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    gaps = np.maximum(1 - targets * scores, 0)
+    return gaps * gaps / 2, -targets * gaps
+
+
+def squared(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    errors = scores - targets
+    return errors * errors / 2, errors
+
+
+LOSSES = {
+    "logistic": Loss(logistic, lambda slopes: np.abs(slopes) * (1 - np.abs(slopes))),
+    "hinge": Loss(hinge, lambda slopes: 0.5 * (slopes != 0)),
+    "squared-hinge": Loss(squared_hinge, lambda slopes: 1.0 * (slopes != 0)),
+    "squared": Loss(squared, np.ones_like),
+}
+
+
+def loss_name(asked: str, classes: bool) -> str:
+    if asked == "auto":
+        return "logistic" if classes else "squared"
+    if asked != "squared" and not classes:
+        raise InputError(f"the {asked} loss needs two classes. A numeric target takes the squared loss.")
+    return asked

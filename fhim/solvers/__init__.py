@@ -1,0 +1,1 @@
+"""Fitting: proximal gradient steps, greedy factors, and the search for penalties."""

@@ -1,0 +1,80 @@
+"""Which pairs of groups the residuals depend on: S = -Z' diag(r) Z, a tile at a time and never whole."""
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations_with_replacement
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from fhim.model.coding import Coding, Matrix
+from fhim.model.problem import Problem
+
+TILE_COLUMNS = 768
+
+
+class Strip(NamedTuple):
+    """Some columns, ready to be multiplied by others. `X` is scaled, and not yet centred."""
+
+    X: Matrix
+    mean: np.ndarray
+    fields: np.ndarray
+
+    @classmethod
+    def of(cls, X: Matrix, coding: Coding, columns: np.ndarray) -> "Strip":
+        own = coding.take(columns)
+        scaled = X[:, columns] @ sparse.diags_array(own.unit) if sparse.issparse(X) else X[:, columns] * own.unit
+        scaled = scaled.astype(np.float32)
+        return cls(
+            scaled.tocsr() if sparse.issparse(X) else scaled, (own.mean * own.unit).astype(np.float32), own.fields
+        )
+
+
+def products(left: Strip, right: Strip, slopes: np.ndarray) -> np.ndarray:
+    """The tile of S between two strips, with 0 within a field. slopes: r, in float32."""
+    if sparse.issparse(left.X):
+        tile = ((left.X.T @ sparse.diags_array(-slopes)).tocsr() @ right.X).toarray()
+    else:
+        tile = (left.X.T * -slopes) @ right.X
+    if left.mean.any() or right.mean.any():
+        along = [left.X.T @ slopes - slopes.sum() * left.mean, right.X.T @ slopes]
+        tile += np.column_stack([along[0], left.mean]) @ np.vstack([right.mean, along[1]])
+    if np.isin(left.fields, right.fields).any():
+        tile[left.fields[:, None] == right.fields] = 0
+    return tile
+
+
+def scan_cost(problem: Problem) -> float:
+    """In multiplications of a dense product, or their like in time."""
+    X, copies = problem.rows.X, len(problem.groups.members)
+    return 100 * (X.nnz**2 / X.shape[0] + copies**2) if sparse.issparse(X) else (len(X) + 100) * copies**2
+
+
+def promising_pairs(problem: Problem, slopes: np.ndarray, count: int) -> np.ndarray:
+    """(up to count, 2): the pairs whose block of S lies furthest above chance. A group may pair with itself."""
+    groups, noise = problem.groups, float(slopes @ slopes) + 1e-300
+    X = problem.rows.X.tocsc() if sparse.issparse(problem.rows.X) else problem.rows.X
+    chunks = np.split(np.arange(len(groups)), np.flatnonzero(np.diff(groups.starts // TILE_COLUMNS)) + 1)
+    strips = [Strip.of(X, problem.coding, groups.members[groups.copies(chunk)]) for chunk in chunks]
+    scaled, variances = (slopes / noise**0.5).astype(np.float32), (problem.sizes**2).astype(np.float32)
+
+    def best_of_tile(tile: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+        left, right = (chunks[i] for i in tile)
+        energy = np.square(products(strips[tile[0]], strips[tile[1]], scaled))
+        for axis, chunk in enumerate((left, right)):
+            if energy.shape[axis] > len(chunk):
+                energy = np.add.reduceat(energy, groups.starts[chunk] - groups.starts[chunk[0]], axis=axis)
+        freedom = np.outer(variances[left], variances[right])
+        if tile[0] == tile[1]:
+            energy = np.triu(energy) - np.diag(energy.diagonal() / 2)
+            np.fill_diagonal(freedom, np.maximum(variances[left] * (variances[left] - 1) / 2, 1))
+        # A chi-squared on this scale is about normal, so groups of any sizes can be compared.
+        surprise = np.where(energy > 0, np.sqrt(energy) - np.sqrt(freedom), -np.inf).ravel()
+        best = np.argpartition(-surprise, min(count, len(surprise)) - 1)[:count]
+        return surprise[best], np.column_stack([left[best // len(right)], right[best % len(right)]])
+
+    tiles = list(combinations_with_replacement(range(len(chunks)), 2))
+    with ThreadPoolExecutor(problem.threads) as pool:
+        surprise, pairs = map(np.concatenate, zip(*(pool.map if tiles[1:] else map)(best_of_tile, tiles), strict=True))
+    order = np.argsort(-surprise, kind="stable")[:count]
+    return pairs[order[np.isfinite(surprise[order])]]

@@ -1,0 +1,1 @@
+"""What workers exchange in a step, and how."""

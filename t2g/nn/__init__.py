@@ -1,0 +1,1 @@
+"""Embeddings, layers and the network that every model builds on."""

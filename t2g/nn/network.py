@@ -1,0 +1,96 @@
+"""What every model shares: embeddings, an output bias, and scoring in tiles. It knows nothing of workers."""
+
+from collections.abc import Callable
+from importlib import import_module
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from data_pipeline.core.errors import InputError
+from data_pipeline.dataset.order import TILE
+from data_pipeline.dataset.schema import Schema, Target
+from t2g.nn.embedding import ColumnEmbedding
+from t2g.nn.tiles import chunks
+from t2g.options import ModelOptions
+
+
+def prior_output(target: Target) -> Tensor:
+    """The best output for a row of which nothing is known."""
+    if target.task == "regression":
+        return torch.zeros(1, dtype=torch.float64)
+    logarithms = torch.from_numpy(np.log(np.array(target.counts) + 0.5))
+    return logarithms.diff() if target.task == "binary" else logarithms - logarithms.mean()
+
+
+class Network(nn.Module):
+    """A model subclasses this with `build` and `read`. Dense weights are held in float64, and cast for each tile."""
+
+    most_columns: int | None = None
+    """For a model whose memory for each row grows with the square of the columns."""
+    kernel_outputs: Callable[["Network", Tensor, Tensor], Tensor] | None = None
+    """A faster `reference_outputs`, which gives no gradients. See `backends.inference`."""
+
+    def __init__(self, schema: Schema, options: ModelOptions) -> None:
+        """options: as `ModelOptions.for_table` returns them."""
+        super().__init__()
+        assert options.width is not None
+        self.schema, self.options = schema, options
+        self.nodes, self.width, self.outputs = len(schema.features), options.width, schema.target.outputs
+        if self.most_columns and self.nodes > self.most_columns:
+            raise InputError(f"--model {options.model} takes {self.most_columns} columns at most, not {self.nodes:,}.")
+        self.values_in_tile = self.nodes * max(TILE * self.width, self.nodes, self.width * self.outputs)
+        """The size of the largest activation, which decides how many tiles are computed together."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(options.seed)
+            self.embedding = ColumnEmbedding(schema, self.width, options.waves or 0)
+            self.build()
+        self.bias = nn.Parameter(prior_output(schema.target))
+
+    def build(self) -> None:
+        """Make the model's own weights."""
+        raise NotImplementedError
+
+    def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
+        """nodes: (tiles, m, rows, d). graphs: (tiles, m, m), if the model has one. Returns (tiles, rows, outputs)."""
+        raise NotImplementedError
+
+    def log_adjacency(self) -> Tensor | None:
+        """log A, (m, m), for a model that learns one graph for all rows."""
+        return None
+
+    def with_loops(self, adjacency: Tensor) -> Tensor:
+        """What equation 2 multiplies by, for graphs (..., m, m)."""
+        if not self.options.self_loops:
+            return adjacency
+        return adjacency + torch.eye(adjacency.shape[-1], dtype=adjacency.dtype, device=adjacency.device)
+
+    def graph(self) -> Tensor | None:
+        """(m, m) in float32, as `read` takes it for prediction."""
+        logarithms = self.log_adjacency()
+        return None if logarithms is None else self.with_loops(logarithms.exp().float())
+
+    def tile_outputs(self, vectors: Tensor, numbers: Tensor, graphs: Tensor | None) -> Tensor:
+        """vectors: (tiles, m, 32, d). numbers: (tiles, m, 32). Returns (tiles, 32, outputs) in float64."""
+        return self.read(self.embedding(vectors, numbers), graphs).double() + self.bias
+
+    def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        """Logits, or standardised values, (rows, outputs) in float64. The arithmetic is float32."""
+        needs_gradients = torch.is_grad_enabled() and self.bias.requires_grad
+        if self.kernel_outputs and not needs_gradients:
+            return self.kernel_outputs(self, codes, numbers)
+        return self.reference_outputs(codes, numbers)
+
+    def reference_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        """`forward` in plain PyTorch."""
+        rows, spread = self.embedding.tiles(codes, numbers)
+        graph, outputs = self.graph(), self.bias.new_empty(len(rows), TILE, self.outputs)
+        for chunk in chunks(len(rows), self.values_in_tile, rows.device):
+            vectors = self.embedding.look_up(rows[chunk], torch.float32)
+            graphs = None if graph is None else graph.expand(len(vectors), -1, -1)
+            outputs[chunk] = self.tile_outputs(vectors, spread[chunk], graphs)
+        return outputs.flatten(0, 1)[: len(codes)]
+
+
+def build_network(schema: Schema, options: ModelOptions) -> Network:
+    return import_module(f"t2g.models.{options.model.replace('-', '_')}").Model(schema, options)

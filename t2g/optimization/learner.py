@@ -1,0 +1,131 @@
+"""What a step reads and changes, and the parts of a step that all models share. It knows nothing of Lightning."""
+
+from functools import cached_property
+from math import cos, pi
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_pipeline.core.randomness import uniform
+from t2g.distributed.exchange import Exchange
+from t2g.graph import sample_links, sparsity_loss
+from t2g.nn.sparse import RowGradients, RowOptimizer
+from t2g.numerics.draws import uniform_on
+from t2g.reward import RunningReward, reinforcement_loss
+
+USUAL_LOSS = 0.25
+"""Below this loss the graph's own terms shrink with it, so that they never outweigh what is left to learn."""
+
+
+class Learner:
+    """A network with its reward, its optimisers and its place in the schedule."""
+
+    dense_optimizer: Any
+    """Adam, or Lightning's wrapper around it, which counts a step for each call."""
+    table_optimizer: RowOptimizer
+    schedule_steps: int
+
+    def __init__(self, network: Any) -> None:
+        self.network = network
+        self.options = network.options
+        self.reward = RunningReward()
+        self.exchange = Exchange()
+        self.step = 0
+        """Steps taken."""
+        self.wants_stop = False
+        """Set on any one worker, this shows in the next step's `stop` on all of them."""
+        self.asynchronous = False
+        """No shape depends on the data, so that the host need not wait for the device."""
+        self._unchecked: Tensor | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.bias.device
+
+    @cached_property
+    def graph_weights(self) -> list[Tensor]:
+        """The weights that make the graph."""
+        return [weights for name, weights in self._trained() if name.startswith("links.")]
+
+    @cached_property
+    def network_weights(self) -> list[Tensor]:
+        """All other weights that take a gradient."""
+        return [weights for name, weights in self._trained() if not name.startswith("links.")]
+
+    def _trained(self) -> list[tuple[str, Tensor]]:
+        return [(name, weights) for name, weights in self.network.named_parameters() if weights.requires_grad]
+
+    def use_optimizers(self, dense: torch.optim.Adam, table: RowOptimizer) -> None:
+        self.dense_optimizer = dense
+        self.table_optimizer = table
+        for group in (*dense.param_groups, *table.param_groups):
+            group["initial_lr"] = group["lr"]
+
+    def decay(self, step: int) -> float:
+        """What that step's learning rates are of the initial ones."""
+        return (1 + cos(pi * min(1.0, step / self.schedule_steps))) / 2
+
+    def update(self, touched: list[RowGradients]) -> None:
+        """End the step: apply the dense weights' `grad`, and the gradients of the touched rows."""
+        decay = self.decay(self.step)
+        for group in (*self.dense_optimizer.param_groups, *self.table_optimizer.param_groups):
+            group["lr"] = group["initial_lr"] * decay
+        self.table_optimizer.gradients = touched
+        self.table_optimizer.step()
+        self.dense_optimizer.step()
+        self.step += 1
+
+    def watch(self, total: Tensor) -> None:
+        """Keep a sum of losses or gradients for `check_finite`."""
+        self._unchecked = total if self._unchecked is None else self._unchecked + total
+
+    def check_finite(self) -> None:
+        """This waits for the device."""
+        total = self._unchecked
+        self._unchecked = None
+        if total is not None and not total.isfinite():
+            raise FloatingPointError(f"the loss is no longer finite at step {self.step:,}.")
+
+    def draws(self, start: int, rows: int, each: int, purpose: str) -> Tensor:
+        """Uniform numbers (rows, each) that depend on the seed, the step and the row, and not on the worker."""
+        key = (self.options.seed, purpose, self.step)
+        first = start * each
+        end = first + rows * each
+        if self.asynchronous:
+            return uniform_on(self.device, first, end, *key).view(rows, each)
+        return torch.from_numpy(uniform(np.arange(first, end), *key).reshape(rows, each)).to(self.device)
+
+    def sample_graphs(self, adjacency: Tensor, graphs: int) -> Tensor:
+        """Equation 4: the edges (graphs, m, s) of this step's sampled graphs."""
+        nodes = len(adjacency)
+        links = sample_links(adjacency, self.draws(0, nodes, graphs * self.options.links, "links"))
+        return links.view(nodes, graphs, self.options.links).transpose(0, 1)
+
+    def take_rewards(self, rewards: Tensor, standardise: bool) -> tuple[Tensor, dict[str, Tensor]]:
+        """The sampled graphs' advantages, and what the step reports of them."""
+        if not len(rewards):
+            return rewards, {}
+        advantages = self.reward.advantages(rewards, standardise)
+        return advantages, {"reward": rewards.mean(), "reward_average": self.reward.average.clone()}
+
+    def graph_backward(
+        self,
+        log_weights: Tensor,
+        gradient: Tensor,
+        links: Tensor,
+        rewards: Tensor,
+        task_loss: Tensor,
+        paper: bool = False,
+    ) -> dict[str, Tensor]:
+        """Equation 7's gradient for the graph's own weights. gradient: the task loss's, by the adjacency."""
+        options = self.options
+        advantages, results = self.take_rewards(rewards[: len(links)], standardise=not paper)
+        loss = sparsity_loss(log_weights, options.lambda2, options.lambda3)
+        if len(links):
+            weight = options.lambda1 if paper else options.lambda1 / len(log_weights)
+            loss = loss + weight * reinforcement_loss(log_weights, links, advantages)
+        scale = 1 if paper else (task_loss / USUAL_LOSS).clamp(max=1)
+        ((log_weights.exp() * gradient).sum() + scale * loss).backward()
+        return results

@@ -1,0 +1,29 @@
+"""The training loss under class weights."""
+
+import torch
+from torch import Tensor, nn
+
+from data_pipeline.dataset.schema import Target
+from t2g.optimization.class_weights import class_weights
+from t2g.tasks import row_losses
+
+
+class TrainingLoss(nn.Module):
+    """Class weights would multiply a class's odds. The loss sees them multiplied, so the model stays calibrated."""
+
+    weights: Tensor
+
+    def __init__(self, target: Target, given: tuple[str, ...] = ()) -> None:
+        super().__init__()
+        self.target, self.by_class = target, bool(given)
+        self.register_buffer("weights", torch.from_numpy(class_weights(given, target)), persistent=False)
+
+    def shifts(self) -> Tensor:
+        """What the weights add to each output."""
+        return self.weights.log().diff() if self.target.task == "binary" else self.weights.log()
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """outputs: (..., outputs). labels: (...)."""
+        if not self.by_class:
+            return row_losses(outputs, labels, self.target)
+        return row_losses(outputs + self.shifts(), labels, self.target) * self.weights[labels.long()]

@@ -1,0 +1,1 @@
+"""The LightningModules, their schedule and their metrics."""

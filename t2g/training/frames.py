@@ -1,0 +1,46 @@
+"""Tables in memory, of pandas, Polars or NumPy, in the forms that the data pipeline reads."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from sklearn.utils import check_array
+
+from data_pipeline.readers.columnar import BATCH_CELLS, plain_column
+from data_pipeline.readers.record_batch import Piece
+from data_pipeline.readers.sources import SourceFile
+
+IN_MEMORY = SourceFile(Path("X"), "arrow", 0, 0.0, {})
+
+
+def _column(values: Any) -> pa.Array | pa.ChunkedArray:
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
+        if odd := [value for value in values if isinstance(value, dict | list | set | tuple)]:
+            raise TypeError(f"each argument must be a string or a number, not {type(odd[0]).__name__}") from None
+        return pa.array([None if value is None or value != value else str(value) for value in values])
+
+
+def as_columns(table: Any) -> list[pa.Array | pa.ChunkedArray]:
+    if hasattr(table, "iloc") and table.ndim == 2:
+        columns = [_column(table.iloc[:, i]) for i in range(table.shape[1])]
+    elif hasattr(table, "to_arrow") and hasattr(table, "columns"):
+        columns = table.to_arrow().columns
+    else:
+        array = check_array(table, dtype=None, ensure_all_finite=False, input_name="X")
+        columns = list(map(_column, np.ascontiguousarray(array.T)))
+    if not columns or not len(columns[0]):
+        raise ValueError("X has no rows, or no columns.")
+    return columns
+
+
+def pieces(columns: Sequence[pa.Array | pa.ChunkedArray], names: Sequence[str]) -> Iterator[Piece]:
+    step, total = max(1, BATCH_CELLS // len(columns)), len(columns[0])
+    for start in range(0, total, step):
+        rows, named = np.arange(start, min(total, start + step)), zip(names, columns, strict=True)
+        yield Piece(
+            IN_MEMORY, {x: plain_column(IN_MEMORY, x, each.slice(start, step)) for x, each in named}, rows + 1, rows
+        )

@@ -1,0 +1,124 @@
+"""Table2Graph as a LightningModule, on any number of workers. A `StepBackend` takes the steps."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from data_pipeline.core.errors import InputError
+from data_pipeline.loading.datamodule import TableDataModule
+from data_pipeline.loading.loader import Batch, Batches
+from t2g.backends.backend import StepBackend
+from t2g.backends.choice import choose_backend
+from t2g.nn.network import Network, build_network
+from t2g.optimization.table_learner import TableLearner
+from t2g.options import ModelOptions
+from t2g.tasks import predictions
+from t2g.training.metrics import Scores
+from t2g.training.stepping import SteppedModule
+from t2g.weights import save_network
+
+STEPS_BETWEEN_WAITS = 20
+"""A GPU that is given one batch at a time is asked this rarely whether its loss is still finite."""
+
+
+class Table2GraphModule(SteppedModule):
+    """Trains on a `TableDataModule`, under one device or DDP. It sums gradients over the workers itself.
+
+    Logs `valid_loss` and the task's scores as `valid_*` and `test_*`. Leave the Trainer's precision at its default,
+    and set `options.precision`.
+    """
+
+    options: ModelOptions
+    network: Network
+    learner: TableLearner
+    backend: StepBackend
+    """Chosen when training starts."""
+
+    def __init__(self, data: TableDataModule, options: ModelOptions | None = None, kernel: str = "auto") -> None:
+        """kernel: as `--kernel`."""
+        dataset = data.dataset
+        if dataset.schema.is_log:
+            raise InputError(f"{dataset.folder} holds a log of users and items, not a table.")
+        rows = dataset.rows["train"]
+        options = (options or ModelOptions()).for_kernel(kernel).for_table(rows, len(dataset.schema.features))
+        super().__init__(TableLearner(build_network(dataset.schema, options), torch.from_numpy(dataset.code_counts())))
+        self.kernel = kernel
+        self.rows = rows
+        self.batch_size = data.batch_size
+        self.average = self.learner.average
+        """The model to use: it validates, tests and predicts."""
+        self.loss = self.learner.loss
+        self.code_counts = self.learner.code_counts
+        self.scores = Scores(dataset.schema.target)
+
+    @property
+    def precision_in_use(self) -> str:
+        """'32' or 'bf16'."""
+        return self._backend().precision
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why plain PyTorch takes the steps, if it does."""
+        return self._backend().fallback_reason
+
+    @property
+    def kernel_in_use(self) -> str:
+        return self._backend().name
+
+    @property
+    def steps_at_once(self) -> int:
+        return self._backend().steps_at_once(self.batch_size)
+
+    def _backend(self) -> StepBackend:
+        return getattr(self, "backend", None) or choose_backend(self.learner, self.kernel, self.rows, self.batch_size)
+
+    def adjacency(self) -> Tensor:
+        """The learned graph (m, m), in the order of the schema's features. Each row sums to 1."""
+        if (logarithms := self.average.log_adjacency()) is None:
+            raise InputError(f"the model {self.options.model!r} learns no graph.")
+        return logarithms.detach().exp()
+
+    def save_model(self, path: Path) -> None:
+        save_network(path, self.average)
+
+    def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        return self.average.eval()(codes, numbers)
+
+    def configure_optimizers(self) -> Any:
+        learner = self.learner
+        learner.asynchronous = learner.asynchronous or self.device.type == "cuda"
+        self.backend = choose_backend(learner, self.kernel, self.rows, self.batch_size)
+        learner.make_optimizers(self.backend.table_optimizer)
+        return [learner.dense_optimizer, learner.table_optimizer]
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self.backend.start(self.batch_size)
+
+    def training_step(self, batch: Batch | Batches, batch_index: int) -> dict[str, Tensor]:
+        """Returns the global batch's `loss`, `reward` and `reward_average`, and whether any worker said `stop`.
+
+        Given `Batches`, it takes a step for each, waits for the device once, and returns a value for each step.
+        """
+        if isinstance(batch, Batches):
+            return self._fetch(self.backend.train(batch))
+        results = self.backend.train(Batches.of(batch))
+        if not self.learner.asynchronous or self.step % STEPS_BETWEEN_WAITS == 0:
+            self.learner.check_finite()
+        return {name: values[0] for name, values in results.items()}
+
+    def _fetch(self, results: dict[str, Tensor]) -> dict[str, Tensor]:
+        fetched = torch.stack(list(results.values())).cpu()
+        self.learner.check_finite()
+        return dict(zip(results, fetched, strict=True))
+
+    def validation_step(self, batch: Batch, batch_index: int) -> None:
+        self.scores.update(self(batch.codes, batch.numbers), batch.target, batch.weight.prod(dim=1))
+
+    def test_step(self, batch: Batch, batch_index: int) -> None:
+        self.validation_step(batch, batch_index)
+
+    def predict_step(self, batch: Batch, batch_index: int) -> Tensor:
+        return predictions(self(batch.codes, batch.numbers), self.network.schema.target)
