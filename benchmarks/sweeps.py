@@ -58,7 +58,7 @@ def plain_loop(dataset: Path, values: dict, folder: Path) -> float:
     from cluster.sweep.work import Job, TrialLauncher
 
     planner = Planner(folder, Definition([dataset], values), SweepRecord(fixed={}, grid={}), bool)
-    own = Job(str(folder), [], Layout(workers=1, size=1, device="cpu"), [], LaunchOptions())
+    own = Job(str(folder), [], Layout(workers=1, world_size=1, device="cpu"), [], LaunchOptions())
     start = time.perf_counter()
     with threadpool_limits(1), no_bars():
         for run, config in (each for assignment in planner.queue for each in assignment.runs):

@@ -24,7 +24,6 @@ from cluster.jobs import training as job
 from cluster.launchers.choice import launched
 from cluster.launchers.local import Launcher
 from cluster.launchers.options import LaunchOptions
-from cluster.machine.wheels import require_gpu_build
 from cluster.report import summaries
 from cluster.runs.configuration import Configuration
 from cluster.runs.status import status
@@ -38,6 +37,7 @@ from data_pipeline.dataset.folder import Dataset
 from data_pipeline.storage.locations import location
 from data_pipeline.synthetic import KINDS, generate
 from fhim.options import FhimOptions
+from t2g.devices.wheels import require_gpu_build
 from t2g.items.options import ItemOptions
 from t2g.options import ModelOptions
 

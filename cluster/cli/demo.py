@@ -10,12 +10,13 @@ from cluster.inference.prediction import predict
 from cluster.jobs.training import train
 from cluster.launchers.local import Launcher
 from cluster.launchers.options import LaunchOptions
-from cluster.machine.devices import count_gpus, idle_gpus_fault
+from cluster.machine.devices import count_gpus
 from cluster.runs.configuration import Configuration
 from data_pipeline.core.options import PrepareOptions, ReadOptions
 from data_pipeline.core.progress import log
 from data_pipeline.storage.atomic import new_folder
 from data_pipeline.synthetic import KINDS, generate
+from t2g.devices.choice import idle_gpus_fault
 from t2g.options import ModelOptions
 
 WORKERS = 2

@@ -11,7 +11,7 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 from cluster.cli.commands import COMMANDS, Command
-from cluster.core.endings import SIGNALLED, JobFailed, JobStopped, ending_of, on_signals
+from cluster.core.outcomes import SIGNALLED, JobFailed, JobStopped, on_signals, outcome_of
 from cluster.core.settings import add_flags, parse_flags, parse_value, read_config
 from cluster.core.versions import installed_version
 from data_pipeline.core.errors import InputError, suggestion
@@ -95,9 +95,9 @@ def _run(arguments: Sequence[str] | None) -> int:
         advice = f" 't2g resume' goes on from step {saved:,}." if saved else ""
         advice = " The same command goes on with the sweep." if "trials" in (stop.result or {}) else advice
         log.info(f"stopped by {signal.Signals(stop.number).name}.{advice}")
-        status, result = ending_of(stop).status, stop.result
+        status, result = outcome_of(stop).status, stop.result
     except Exception as error:
-        ending = ending_of(error)
+        ending = outcome_of(error)
         log.error(ending.message)
         status, result = ending.status, error.result if isinstance(error, JobFailed) else None
     if result is not None and as_json:

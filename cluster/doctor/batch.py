@@ -13,9 +13,9 @@ from cluster.doctor.options import DoctorOptions
 from cluster.doctor.report import Check
 from cluster.launchers import slurm
 from cluster.launchers.options import LaunchOptions
-from cluster.machine.wheels import require_gpu_build
 from data_pipeline.core.progress import log
 from data_pipeline.storage.locations import absolute, is_url, names_in
+from t2g.devices.wheels import require_gpu_build
 
 ANSWER_FILE = "answer.json"
 LOG_FILE = "job.log"

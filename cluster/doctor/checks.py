@@ -10,15 +10,16 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from cluster.core.endings import JobFailed
+from cluster.core.outcomes import JobFailed
 from cluster.core.versions import NOT_INSTALLED, installed_version
 from cluster.launchers.plan import DoctorPlan
-from cluster.machine.devices import cores, idle_gpus_fault
+from cluster.machine.devices import cores
 from cluster.machine.network import network_advice
-from cluster.machine.nvidia import installed_gpus
-from cluster.machine.wheels import unusable
 from cluster.worker.rendezvous import first_line
 from data_pipeline.storage.locks import is_held
+from t2g.devices.choice import idle_gpus_fault
+from t2g.devices.nvidia import installed_gpus
+from t2g.devices.wheels import unusable
 
 PACKAGES = ("table2graph", "torch", "lightning", "numpy", "pyarrow", "triton", "numba")
 LEAST_VERSIONS = {"torch": (2, 11), "numpy": (2, 2)}
@@ -75,10 +76,10 @@ def check_lock(folder: Path) -> str:
 
 def check_collective(plan: DoctorPlan, device: torch.device) -> str:
     """An all-gather, as in a training step."""
-    size = GATHERED_BYTES[plan.device] // 4 // plan.size
+    size = GATHERED_BYTES[plan.device] // 4 // plan.world_size
     own = torch.full((size,), dist.get_rank(), dtype=torch.int32, device=device)
-    gathered = own.new_full((plan.size, size), -1)
-    ranks = torch.arange(plan.size, dtype=torch.int32, device=device)
+    gathered = own.new_full((plan.world_size, size), -1)
+    ranks = torch.arange(plan.world_size, dtype=torch.int32, device=device)
     try:
         _time_gathers(own, gathered, 1)  # the first one makes the connections
         seconds = _time_gathers(own, gathered, TIMED_GATHERS)
@@ -88,11 +89,11 @@ def check_collective(plan: DoctorPlan, device: torch.device) -> str:
     if not intact:
         raise JobFailed(f"an all-gather delivered wrong values. {network_advice(plan.device)}")
     backend = dist.get_backend()
-    if plan.size == 1:
+    if plan.world_size == 1:
         return f"{backend} works with one worker; pass --workers or --nodes to measure its bandwidth"
     interface = os.environ.get(f"{backend.upper()}_SOCKET_IFNAME", "its default interface")
-    rate = (plan.size - 1) * own.nbytes / seconds / 1e9
-    group = f"{plan.size} workers under {backend}, with sockets on {interface}"
+    rate = (plan.world_size - 1) * own.nbytes / seconds / 1e9
+    group = f"{plan.world_size} workers under {backend}, with sockets on {interface}"
     return f"{group}: each receives {rate:.3g} GB/s in an all-gather"
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any, NoReturn
 
-from cluster.core.endings import FAILED, Ending, JobFailed
 from cluster.core.options import JobOptions
+from cluster.core.outcomes import FAILED, JobFailed, Outcome
 from cluster.doctor.batch import batch_script, examine_in_batch_job
 from cluster.doctor.findings import Findings, combined_checks, describe_workers, read_findings
 from cluster.doctor.folder import CheckFailed, failing_as, held_folder, nearest_existing
@@ -90,7 +90,7 @@ def _run_job(launcher: Launcher, place: Path, options: DoctorOptions, deadline: 
     try:
         with failing_as("resources"):
             layout = launcher.layout(JobOptions(device=options.device, workers=options.workers))
-        shape = f"{layout.size} {layout.device.upper()} worker(s) on {layout.nodes} node(s)"
+        shape = f"{layout.world_size} {layout.device.upper()} worker(s) on {layout.nodes} node(s)"
         with held_folder(place, job) as folder:
             plan = DoctorPlan(
                 **asdict(layout),
@@ -102,7 +102,7 @@ def _run_job(launcher: Launcher, place: Path, options: DoctorOptions, deadline: 
             )
             ending = launcher.run(plan)
             if not ending.failed:
-                ending.check()  # a signal stops the command
+                ending.raise_for_status()  # a signal stops the command
             everyone = read_findings(folder) if ending.failed else _await_findings(plan)
     except CheckFailed as failure:
         return [failure.check]
@@ -124,10 +124,10 @@ def _await_findings(plan: DoctorPlan) -> list[Findings]:
 
 
 def _complete(plan: DoctorPlan, everyone: Sequence[Findings]) -> bool:
-    return len(everyone) == plan.size and all(findings.done for findings in everyone)
+    return len(everyone) == plan.world_size and all(findings.done for findings in everyone)
 
 
-def _unrecorded_failure(plan: DoctorPlan, ending: Ending, everyone: Sequence[Findings]) -> Check | None:
+def _unrecorded_failure(plan: DoctorPlan, ending: Outcome, everyone: Sequence[Findings]) -> Check | None:
     """The failure that the workers could not record themselves, if there was one."""
     if not ending.failed:
         lost = Check("folder", False, f"what a worker wrote does not show here. {SHARING_ADVICE}")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from cluster.core.endings import ending_of
+from cluster.core.outcomes import outcome_of
 from cluster.doctor.report import Check
 from cluster.launchers.plan import doctor_folder
 from data_pipeline.storage.atomic import make_folder, write_record
@@ -27,7 +27,7 @@ def failing_as(name: str, advice: str = "") -> Iterator[None]:
     except CheckFailed:
         raise
     except Exception as error:
-        raise CheckFailed(name, f"{ending_of(error).message} {advice}".rstrip()) from None
+        raise CheckFailed(name, f"{outcome_of(error).message} {advice}".rstrip()) from None
 
 
 def nearest_existing(folder: Path) -> Path:

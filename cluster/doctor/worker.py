@@ -10,10 +10,10 @@ from math import ceil
 from pathlib import Path
 from threading import Thread
 
-from cluster.core.endings import SIGNALLED, JobFailed
+from cluster.core.outcomes import SIGNALLED, JobFailed
 from cluster.doctor.findings import Findings
 from cluster.doctor.report import Check
-from cluster.launchers.plan import SHARING_ADVICE, DoctorPlan, Seat
+from cluster.launchers.plan import SHARING_ADVICE, DoctorPlan, WorkerInfo
 from data_pipeline.core.errors import InputError
 
 LEAST_SECONDS = 5
@@ -59,10 +59,10 @@ class Recorder:
         return set(names) <= {check.name for check in self.findings.checks if check.ok}
 
 
-def examine(plan: DoctorPlan, seat: Seat, scratch: Path, signals: list[int]) -> None:
+def examine(plan: DoctorPlan, worker: WorkerInfo, scratch: Path, signals: list[int]) -> None:
     """Make the checks in the order in which a job would meet their faults."""
     _end_in_time(plan, signals)
-    recorder = Recorder(plan.folder, seat.rank)
+    recorder = Recorder(plan.folder, worker.rank)
     with recorder.checking("folder"):
         recorder.passed(f"{plan.folder.parent} can be read and written")
     with recorder.checking("versions"):
@@ -70,20 +70,21 @@ def examine(plan: DoctorPlan, seat: Seat, scratch: Path, signals: list[int]) -> 
         import torch.distributed as dist
 
         from cluster.doctor import checks
-        from cluster.worker import rendezvous as meeting
+        from cluster.worker import rendezvous
+        from t2g.devices.opening import open_device
 
         recorder.findings.versions = checks.package_versions()
         recorder.passed(checks.check_versions(recorder.findings.versions))
     with recorder.checking("lock"):
         recorder.passed(checks.check_lock(plan.folder))
     with recorder.checking("devices"):
-        device = meeting.open_device(plan, seat)
+        device = open_device(plan.device, worker.local_rank)
         recorder.passed(checks.check_device(device, plan.asked_device))
     with recorder.checking("collective"):
-        store = meeting.open_store(plan, seat, scratch)
+        store = rendezvous.open_store(plan, worker, scratch)
         readiness = "ready" if recorder.has_passed("versions", "devices") else "unfit"
-        if "unfit" not in meeting.all_gather_text(store, "doctor", readiness, seat.rank, plan.size):
-            meeting.form_group(plan, seat, device, store)
+        if "unfit" not in rendezvous.all_gather_text(store, "doctor", readiness, worker.rank, plan.world_size):
+            rendezvous.form_process_group(plan, worker, device, store)
             recorder.passed(checks.check_collective(plan, device))
             dist.destroy_process_group()
     if recorder.has_passed("versions", "devices"):

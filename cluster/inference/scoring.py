@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import torch
 from torch import Tensor
 
 from cluster.core.options import DeviceOptions
@@ -22,6 +21,7 @@ from data_pipeline.storage.archives import stored_model_name
 from fhim.dataset.model import Model
 from fhim.dataset.scoring import Scorer
 from t2g.backends.inference import with_kernels
+from t2g.devices.opening import local_device
 from t2g.items.network import ItemNetwork
 from t2g.nn.network import Network
 from t2g.tasks import predictions
@@ -48,10 +48,8 @@ def load_best(run: Path, options: DeviceOptions) -> Trained | ItemNetwork:
         raise InputError(f"{run} has no {MODEL_FILE}. The run's state is {record.state!r}, at step {record.step:,}.")
     if record.state != "finished":
         log.warning(f"{run} has not finished (state {record.state!r}), so this is its best model so far.")
-    gpu = options.device != "cpu" and torch.cuda.is_available()
-    if options.device == "gpu" and not gpu:
-        raise InputError("--device gpu was given, but there is no GPU.")
-    return load_model(run, Schema.load(run)).to("cuda" if gpu else "cpu")
+    device = local_device(options.device)
+    return load_model(run, Schema.load(run)).to(device)
 
 
 def batch_rows(schema: Schema) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
-from cluster.core.endings import JobFailed, JobStopped, ending_of
+from cluster.core.outcomes import JobFailed, JobStopped, outcome_of
 from cluster.core.run_folder import DATASET_FOLDER, RunRecord
 from cluster.launchers.local import Launcher
 from cluster.launchers.plan import Layout, Plan
@@ -43,11 +43,11 @@ def _carry_out(run: Run, layout: Layout, launcher: Launcher) -> dict[str, Any]:
         options = {"model": asdict(run.config.model), "training": asdict(run.config.training)}
         places = {"run": absolute(folder), "dataset": absolute(dataset.folder), "job": record.job}
         everything: dict[str, Any] = asdict(layout) | options | places
-        launcher.run(Plan(**everything, wait_seconds=60 * launcher.options.wait_minutes)).check()
+        launcher.run(Plan(**everything, wait_seconds=60 * launcher.options.wait_minutes)).raise_for_status()
     except (Exception, JobStopped) as error:
         with suppress(OSError):  # a full disk must not hide the first error
             record = RunRecord.load(folder)
-            ending = ending_of(error)
+            ending = outcome_of(error)
             record.state, record.error = ("failed", ending.message) if ending.failed else ("stopped", None)
             record.save(folder)
         if isinstance(error, JobFailed | JobStopped):

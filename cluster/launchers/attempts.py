@@ -10,7 +10,7 @@ from secrets import token_hex
 
 import torch.distributed as dist
 
-from cluster.core.endings import JobFailed
+from cluster.core.outcomes import JobFailed
 from cluster.launchers.membership import Membership, is_restart
 
 SECONDS_BETWEEN_POLLS = 0.05

@@ -14,15 +14,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from cluster.core.endings import FAILED, Ending, JobFailed, JobStopped, ending_of, first_cause, on_signals
 from cluster.core.options import JobOptions
+from cluster.core.outcomes import FAILED, JobFailed, JobStopped, Outcome, first_cause, on_signals, outcome_of
 from cluster.launchers.attempts import join_attempt
 from cluster.launchers.local import Launcher
 from cluster.launchers.membership import Membership
 from cluster.launchers.node import run_workers
 from cluster.launchers.options import LaunchOptions
-from cluster.launchers.plan import JobPlan, Layout, Seat, read_plan
-from cluster.machine.devices import choose_device
+from cluster.launchers.plan import JobPlan, Layout, WorkerInfo, read_plan
+from cluster.machine.devices import device_for_workers
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log, show_notes
 from data_pipeline.storage.locations import absolute
@@ -69,13 +69,13 @@ class JoinedLauncher(Launcher):
     def take_part(self, lead: Callable[[Launcher], dict[str, Any]]) -> dict[str, Any] | None:
         """Every process ends with the leader's exit status. Only the leader has a result."""
         if self.member.rank:
-            self._follow().check()
+            self._follow().raise_for_status()
             return None
-        outcome = Ending()
+        outcome = Outcome()
         try:
             return lead(self)
         except BaseException as error:
-            outcome = ending_of(error)
+            outcome = outcome_of(error)
             raise
         finally:
             with suppress(dist.DistError), on_signals(bool):
@@ -89,56 +89,56 @@ class JoinedLauncher(Launcher):
             raise InputError(f"--nodes is {self.options.nodes}, but the job was started on {member.nodes}.")
         if member.processes == member.nodes:
             workers, size = training.workers, training.workers * member.nodes
-            device = choose_device(training.device, workers, self.options.wait_seconds)
+            device = device_for_workers(training.device, workers, self.options.wait_seconds)
         else:
             workers, size = -(-member.processes // member.nodes), member.processes
-            device = choose_device(training.device, 1, self.options.wait_seconds)
+            device = device_for_workers(training.device, 1, self.options.wait_seconds)
             if training.workers not in (1, workers):
                 log.info(f"each of the job's {size} processes is one worker, so --workers is left aside.")
-        return Layout(nodes=member.nodes, workers=workers, size=size, device=device)
+        return Layout(nodes=member.nodes, workers=workers, world_size=size, device=device)
 
-    def run(self, plan: JobPlan) -> Ending:
+    def run(self, plan: JobPlan) -> Outcome:
         self.store.set("plan", plan.to_json())
         endings = [self._work(plan)]
         with suppress(dist.DistError), on_signals(bool):
             keys = [f"ending/{rank}" for rank in range(1, self.member.processes)]
             if endings[0].failed:
                 self._await(keys, SECONDS_TO_REPORT)
-                endings += [Ending(**self._get(key)) for key in keys if self.store.check([key])]
+                endings += [Outcome(**self._get(key)) for key in keys if self.store.check([key])]
         return first_cause(endings)
 
-    def _follow(self) -> Ending:
-        ending = Ending(FAILED, "the job's first process has gone.")
+    def _follow(self) -> Outcome:
+        ending = Outcome(FAILED, "the job's first process has gone.")
         with suppress(dist.DistError):
             try:
                 while not any(self.store.check([key]) for key in ("plan", "outcome")):
                     time.sleep(0.1)
             except JobStopped as stop:
-                self._report(ending_of(stop))
+                self._report(outcome_of(stop))
                 raise
             with on_signals(bool):
                 if not self.store.check(["outcome"]):
                     ending = self._work(replace(read_plan(self.store.get("plan")), run=absolute(self.folder)))
                 # After a success the leader's worker still scores the test rows.
                 if self._await(["outcome"], 2 * SECONDS_TO_REPORT if ending.status else float("inf")):
-                    ending = Ending(**self._get("outcome"))
+                    ending = Outcome(**self._get("outcome"))
                 self.store.set(f"left/{self.member.rank}", "")
         return ending
 
-    def _work(self, plan: JobPlan) -> Ending:
-        member, count = self.member, plan.size // self.member.processes
-        seat = Seat(rank=member.rank * count, local_rank=member.local_rank, host=member.host, port=member.port)
+    def _work(self, plan: JobPlan) -> Outcome:
+        member, count = self.member, plan.world_size // self.member.processes
+        worker = WorkerInfo(rank=member.rank * count, local_rank=member.local_rank, host=member.host, port=member.port)
         signals: list[int] = []
         with on_signals(signals.append):
             try:
                 plan.check_visible()
-                ending = run_workers(plan, _with_threads(seat, count), count, signals, self._abandoned)
+                ending = run_workers(plan, _with_threads(worker, count), count, signals, self._abandoned)
             except Exception as error:
-                ending = ending_of(error)
+                ending = outcome_of(error)
             self._report(ending)
         return ending
 
-    def _report(self, ending: Ending) -> None:
+    def _report(self, ending: Outcome) -> None:
         with suppress(dist.DistError):
             self._put(f"ending/{self.member.rank}", ending)
             if ending.failed or (ending.status and not self.store.check(["plan"])):
@@ -150,7 +150,7 @@ class JoinedLauncher(Launcher):
         except dist.DistError:
             return True
 
-    def _put(self, key: str, ending: Ending) -> None:
+    def _put(self, key: str, ending: Outcome) -> None:
         self.store.set(key, json.dumps(asdict(ending)))
 
     def _get(self, key: str) -> dict[str, Any]:
@@ -163,8 +163,8 @@ class JoinedLauncher(Launcher):
         return found
 
 
-def _with_threads(seat: Seat, count: int) -> Seat:
+def _with_threads(worker: WorkerInfo, count: int) -> WorkerInfo:
     """srun gives a task its own cores, which that task's workers share."""
     if "TORCHELASTIC_RUN_ID" in os.environ or not (cpus := os.environ.get("SLURM_CPUS_PER_TASK")):
-        return seat
-    return replace(seat, threads=max(1, int(cpus) // count))
+        return worker
+    return replace(worker, threads=max(1, int(cpus) // count))

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cluster.core.endings import Ending, on_signals
 from cluster.core.options import JobOptions
+from cluster.core.outcomes import Outcome, on_signals
 from cluster.launchers.membership import is_restart
 from cluster.launchers.node import run_workers
 from cluster.launchers.options import LaunchOptions
-from cluster.launchers.plan import JobPlan, Layout, Seat
-from cluster.machine.devices import choose_device
+from cluster.launchers.plan import JobPlan, Layout, WorkerInfo
+from cluster.machine.devices import device_for_workers
 from data_pipeline.core.errors import InputError
 from data_pipeline.preparation.journal import Advance, Task, in_threads
 
@@ -27,14 +27,14 @@ class Launcher:
         if (self.options.nodes or 1) > 1:
             raise InputError("--nodes needs --launcher ray or slurm, or a start under torchrun or srun.")
         workers = training.workers
-        device = choose_device(training.device, workers, self.options.wait_seconds)
-        return Layout(workers=workers, size=workers, device=device)
+        device = device_for_workers(training.device, workers, self.options.wait_seconds)
+        return Layout(workers=workers, world_size=workers, device=device)
 
     def spread(self, tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
         """Run the tasks of a preparation."""
         return in_threads(tasks, advance)
 
-    def run(self, plan: JobPlan) -> Ending:
+    def run(self, plan: JobPlan) -> Outcome:
         signals: list[int] = []
         with on_signals(signals.append):
-            return run_workers(plan, Seat(), plan.workers, signals)
+            return run_workers(plan, WorkerInfo(), plan.workers, signals)

@@ -12,8 +12,8 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from tempfile import TemporaryDirectory
 
-from cluster.core.endings import FAILED, SIGNALLED, STOP_SIGNALS, Ending, first_cause, insisted
-from cluster.launchers.plan import JobPlan, Seat
+from cluster.core.outcomes import FAILED, SIGNALLED, STOP_SIGNALS, Outcome, first_cause, insisted
+from cluster.launchers.plan import JobPlan, WorkerInfo
 from cluster.machine.devices import cores, python_environment
 from cluster.machine.network import ON_LOOPBACK
 
@@ -27,20 +27,25 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def worker_environment(workers: int, seat: Seat) -> dict[str, str]:
+def worker_environment(workers: int, worker: WorkerInfo) -> dict[str, str]:
     defaults = {name: str(size) for name, size in MALLOC.items()}
     defaults["OMP_NUM_THREADS"] = str(max(1, cores() // workers))
-    fixed = {"RANK": str(seat.rank), "LOCAL_RANK": str(seat.local_rank)}
-    if seat.threads:
-        fixed["OMP_NUM_THREADS"] = str(seat.threads)
-    if seat.host is None:
+    fixed = {"RANK": str(worker.rank), "LOCAL_RANK": str(worker.local_rank)}
+    if worker.threads:
+        fixed["OMP_NUM_THREADS"] = str(worker.threads)
+    if worker.host is None:
         fixed |= ON_LOOPBACK  # a local run listens nowhere else
     return defaults | python_environment() | fixed
 
 
 def run_workers(
-    plan: JobPlan, first: Seat, count: int, signals: list[int], abandoned: Callable[[], bool] = bool, notes: int = 2
-) -> Ending:
+    plan: JobPlan,
+    first: WorkerInfo,
+    count: int,
+    signals: list[int],
+    abandoned: Callable[[], bool] = bool,
+    notes: int = 2,
+) -> Outcome:
     """Returns when all have ended, one has failed, or `abandoned` says so.
 
     Workers are new interpreters, since a fork after Polars has started can deadlock. Each reads its stdin: a byte is
@@ -51,8 +56,8 @@ def run_workers(
     with TemporaryDirectory(prefix="t2g-") as scratch:
         try:
             for i in range(count):
-                seat = replace(first, rank=first.rank + i, local_rank=first.local_rank + i)
-                processes.append(_start(plan, seat, scratch, notes))
+                worker = replace(first, rank=first.rank + i, local_rank=first.local_rank + i)
+                processes.append(_start(plan, worker, scratch, notes))
             while None in (codes := [process.poll() for process in processes]):
                 if any(code and code < SIGNALLED for code in codes) or insisted(signals) or abandoned():
                     break
@@ -67,13 +72,13 @@ def run_workers(
                 process.kill()
             reports = [process.communicate()[0] for process in processes]
     if insisted(signals) and None in codes:
-        return Ending(SIGNALLED + signal.SIGINT)
+        return Outcome(SIGNALLED + signal.SIGINT)
     return first_cause(_ending(first.rank + i, *each) for i, each in enumerate(zip(codes, reports, strict=True)))
 
 
-def _start(plan: JobPlan, seat: Seat, scratch: str, notes: int) -> subprocess.Popen:
-    command = [sys.executable, "-P", "-m", "cluster.worker.main", plan.to_json(), json.dumps(asdict(seat)), scratch]
-    environment = worker_environment(plan.workers, seat)
+def _start(plan: JobPlan, worker: WorkerInfo, scratch: str, notes: int) -> subprocess.Popen:
+    command = [sys.executable, "-P", "-m", "cluster.worker.main", plan.to_json(), json.dumps(asdict(worker)), scratch]
+    environment = worker_environment(plan.workers, worker)
     # The worker inherits this mask, so that a signal waits until it has its handlers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
@@ -83,14 +88,14 @@ def _start(plan: JobPlan, seat: Seat, scratch: str, notes: int) -> subprocess.Po
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _ending(rank: int, code: int | None, report: bytes) -> Ending:
+def _ending(rank: int, code: int | None, report: bytes) -> Outcome:
     with suppress(ValueError):
-        return Ending(**json.loads(report))
+        return Outcome(**json.loads(report))
     if code is None:
-        return Ending(FAILED, f"worker {rank} was ended, since another part of the job had gone.", unexplained=True)
+        return Outcome(FAILED, f"worker {rank} was ended, since another part of the job had gone.", unexplained=True)
     if code - SIGNALLED in STOP_SIGNALS:
-        return Ending(code)
+        return Outcome(code)
     if code < 0:
         hint = " Did the machine run out of memory?" if code == -signal.SIGKILL else ""
-        return Ending(FAILED, f"worker {rank} died of {signal.Signals(-code).name}.{hint}")
-    return Ending(FAILED, f"worker {rank} ended with status {code}.")
+        return Outcome(FAILED, f"worker {rank} died of {signal.Signals(-code).name}.{hint}")
+    return Outcome(FAILED, f"worker {rank} ended with status {code}.")

@@ -23,13 +23,13 @@ class Layout:
     nodes: int = 1
     workers: int
     """On each node."""
-    size: int
+    world_size: int
     """Workers in all."""
     device: str
 
     @property
     def gpus(self) -> int:
-        return self.size if self.device == "gpu" else 0
+        return self.world_size if self.device == "gpu" else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +114,7 @@ def not_shared(path: object) -> InputError:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
+class WorkerInfo:
     rank: int = 0
     local_rank: int = 0
     """Which of the node's GPUs the worker takes."""

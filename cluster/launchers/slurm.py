@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from cluster.core.endings import JobFailed
+from cluster.core.outcomes import JobFailed
 from cluster.launchers.options import LaunchOptions
 from data_pipeline.core.errors import InputError
 

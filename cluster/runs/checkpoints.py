@@ -136,7 +136,7 @@ def newest_whole(run: Path) -> int | None:
     return None
 
 
-def take_up(run: Path, record: RunRecord) -> int:
+def resume_step(run: Path, record: RunRecord) -> int:
     """Clear what a killed job left, and set the record back to the newest whole checkpoint. Returns its step, or 0."""
     for folder in (run, run / CHECKPOINT_FOLDER):
         remove_partials(folder)

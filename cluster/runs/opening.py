@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from cluster.core.endings import BAD_INPUT, ending_of
+from cluster.core.outcomes import BAD_INPUT, outcome_of
 from cluster.core.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, RUN_FILE, RunRecord, write_groups
 from cluster.families.registry import AnyModel, check_kind, warn_of_ignored
 from cluster.runs.checkpoints import newest_state
@@ -100,7 +100,7 @@ def new_run(folder: Path, config: Configuration, gpus: int) -> Iterator[Run]:
         try:
             yield run
         except Exception as error:
-            if ending_of(error).status == BAD_INPUT and not run.dataset and not names_in(folder / DATASET_FOLDER):
+            if outcome_of(error).status == BAD_INPUT and not run.dataset and not names_in(folder / DATASET_FOLDER):
                 for name in (RUN_FILE, CONFIG_FILE):
                     (folder / name).unlink(missing_ok=True)
             raise

@@ -7,7 +7,7 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-from cluster.core.endings import JobFailed, on_signals
+from cluster.core.outcomes import JobFailed, on_signals
 from cluster.core.run_folder import CONFIG_FILE
 from cluster.core.settings import write_config
 from cluster.jobs.submission import submit, write_script
@@ -16,13 +16,13 @@ from cluster.launchers.membership import membership, node_addresses
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.ray.connection import Allocated, connected, joined
 from cluster.machine.network import is_loopback
-from cluster.machine.wheels import require_gpu_build
 from cluster.runs.tracking import TrackingOptions
 from cluster.sweep.definition import Definition
 from cluster.sweep.driver import Driver, check
 from data_pipeline.core.errors import InputError
 from data_pipeline.storage.atomic import new_folder, replacing
 from data_pipeline.storage.locations import absolute, remove
+from t2g.devices.wheels import require_gpu_build
 
 TOKEN = "T2G_SWEEP_TOKEN"
 """The batch script draws it, and srun hands it to every node. It is Ray's password, and is stored nowhere."""

@@ -7,11 +7,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from cluster.core.endings import BAD_INPUT, JobFailed, JobStopped, ending_of, on_signals
+from cluster.core.outcomes import BAD_INPUT, JobFailed, JobStopped, on_signals, outcome_of
 from cluster.core.run_folder import DATASET_FOLDER, REPORT_FILE
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.ray.connection import connected
-from cluster.machine.devices import choose_device, cores
+from cluster.machine.devices import cores, device_for_workers
 from cluster.report.summaries import dataset_facts, describe_dataset
 from cluster.runs.opening import refuse_if_queued
 from cluster.runs.tracking import TrackingOptions, track
@@ -45,7 +45,7 @@ def sweep(folder: Path, definition: Definition, launching: LaunchOptions, tracki
     check(folder, definition)
     workers = max(config.training.workers for config in definition.corners)
     if not address:
-        choose_device("cpu", workers)
+        device_for_workers("cpu", workers)
         if cpus > cores() or (launching.nodes or 1) > 1:
             raise InputError(
                 f"a trial cannot have that many nodes or CPUs: this machine has {cores()} CPU(s). "
@@ -95,7 +95,7 @@ class Driver:
                 self._prepare()
                 self._tune()
             except (Exception, JobStopped) as error:
-                ending = ending_of(error)
+                ending = outcome_of(error)
                 if ending.status == BAD_INPUT and not record.trials:
                     for name in (DATASET_FOLDER, "folds", SWEEP_FILE):
                         remove(folder / name)

@@ -23,7 +23,7 @@ class Resources:
         size, count = workers * self.nodes, self.nodes if self.nodes > 1 or self.one_node else workers
         bundle: dict[str, float] = {"CPU": self.launcher.cpus * size // count}
         bundle |= {"GPU": self.options.gpu_share if size == 1 else size // count} if device == "gpu" else {}
-        return Layout(nodes=self.nodes, workers=workers, size=size, device=device), [bundle] * count
+        return Layout(nodes=self.nodes, workers=workers, world_size=size, device=device), [bundle] * count
 
     def slots(self, config: Configuration) -> int:
         """How many such trials fit at once. Refuses one that never will."""

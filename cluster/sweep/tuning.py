@@ -12,7 +12,7 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search import Searcher
 
-from cluster.core.endings import JobFailed, JobStopped, insisted
+from cluster.core.outcomes import JobFailed, JobStopped, insisted
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.ray.connection import environment
 from cluster.sweep.planner import RUNGS, Assignment, Planner

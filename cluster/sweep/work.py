@@ -18,14 +18,14 @@ from ray import tune
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from threadpoolctl import threadpool_limits
 
-from cluster.core.endings import Ending, JobFailed, JobStopped, ending_of, first_cause
 from cluster.core.options import JobOptions
+from cluster.core.outcomes import JobFailed, JobStopped, Outcome, first_cause, outcome_of
 from cluster.core.run_folder import RUN_FILE, RunRecord
 from cluster.jobs import training as job
 from cluster.launchers.local import Launcher
 from cluster.launchers.node import MALLOC, free_port, run_workers, worker_environment
 from cluster.launchers.options import LaunchOptions
-from cluster.launchers.plan import JobPlan, Layout, Plan, Seat, not_shared
+from cluster.launchers.plan import JobPlan, Layout, Plan, WorkerInfo, not_shared
 from cluster.runs.configuration import Configuration
 from cluster.sweep.record import STOP_FILE, SWEEP_FILE
 from cluster.worker.main import load_training
@@ -71,15 +71,15 @@ def _watching(sweep: str) -> Iterator[list[int]]:
 
 
 def _run_bundle(
-    own: Job, environment: dict[str, str], plan: Plan, seat: Seat, abandoned: Callable[[], bool] = bool
-) -> Ending:
+    own: Job, environment: dict[str, str], plan: Plan, worker: WorkerInfo, abandoned: Callable[[], bool] = bool
+) -> Outcome:
     os.environ.update(environment)
     with _watching(own.sweep) as signals:
         try:
             plan.check_visible()
-            return run_workers(plan, seat, plan.size // len(own.bundles), signals, abandoned)
+            return run_workers(plan, worker, plan.world_size // len(own.bundles), signals, abandoned)
         except Exception as error:
-            return ending_of(error)
+            return outcome_of(error)
 
 
 class Lost(BaseException):
@@ -94,37 +94,40 @@ class TrialLauncher(Launcher):
     def layout(self, training: JobOptions) -> Layout:
         return self.job.layout
 
-    def run(self, plan: JobPlan) -> Ending:
+    def run(self, plan: JobPlan) -> Outcome:
         assert isinstance(plan, Plan)
-        plan, seat = replace(plan, scores_test=self.job.scores_test), Seat(threads=self.options.cpus_per_worker or 1)
+        plan, worker = (
+            replace(plan, scores_test=self.job.scores_test),
+            WorkerInfo(threads=self.options.cpus_per_worker or 1),
+        )
         if self.percent:
             record, every = RunRecord.load(location(plan.run)), plan.training["validate_every"]
             plan = replace(plan, pause_at=every * ceil((record.steps or 0) * self.percent / 100 / every))
-        if plan.size == 1:
-            return self._here(plan, seat)
-        return _run_bundle(self.job, {}, plan, seat) if len(self.job.bundles) == 1 else self._spread(plan, seat)
+        if plan.world_size == 1:
+            return self._here(plan, worker)
+        return _run_bundle(self.job, {}, plan, worker) if len(self.job.bundles) == 1 else self._spread(plan, worker)
 
-    def _here(self, plan: Plan, seat: Seat) -> Ending:
+    def _here(self, plan: Plan, worker: WorkerInfo) -> Outcome:
         """A new process would take longer to load its libraries than many trials take."""
         training = load_training(plan)
         import torch
         import torch.distributed as dist
 
-        os.environ.update({name: value for name, value in worker_environment(1, seat).items() if "IFNAME" in name})
-        torch.set_num_threads(seat.threads or 1)
+        os.environ.update({name: value for name, value in worker_environment(1, worker).items() if "IFNAME" in name})
+        torch.set_num_threads(worker.threads or 1)
         try:
-            with TemporaryDirectory(prefix="t2g-") as scratch, threadpool_limits(seat.threads), no_bars():
-                training.train_worker(plan, seat, Path(scratch), self.signals)
-            return Ending()
+            with TemporaryDirectory(prefix="t2g-") as scratch, threadpool_limits(worker.threads), no_bars():
+                training.train_worker(plan, worker, Path(scratch), self.signals)
+            return Outcome()
         except (Exception, JobStopped) as error:
-            return ending_of(error, "the trial")
+            return outcome_of(error, "the trial")
         finally:
             if dist.is_initialized():
                 dist.destroy_process_group()
 
-    def _spread(self, plan: Plan, seat: Seat) -> Ending:
-        own, each = self.job, plan.size // len(self.job.bundles)
-        seat = replace(seat, host=ray.util.get_node_ip_address(), port=free_port(), serves=True)
+    def _spread(self, plan: Plan, worker: WorkerInfo) -> Outcome:
+        own, each = self.job, plan.world_size // len(self.job.bundles)
+        worker = replace(worker, host=ray.util.get_node_ip_address(), port=free_port(), serves=True)
         calls, group = [], ray.util.get_current_placement_group()
         assert group
         for i, bundle in list(enumerate(own.bundles))[1:]:
@@ -132,13 +135,13 @@ class TrialLauncher(Launcher):
             remote: Any = ray.remote(
                 num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), max_retries=0, scheduling_strategy=place
             )
-            calls.append(remote(_run_bundle).remote(own, self.environment, plan, replace(seat, rank=i * each)))
+            calls.append(remote(_run_bundle).remote(own, self.environment, plan, replace(worker, rank=i * each)))
 
-        def others(seconds: float) -> list[Ending]:
+        def others(seconds: float) -> list[Outcome]:
             return ray.get(ray.wait(calls, num_returns=len(calls), timeout=seconds)[0])
 
         try:
-            ending = _run_bundle(own, {}, plan, seat, lambda: any(each.failed for each in others(0)))
+            ending = _run_bundle(own, {}, plan, worker, lambda: any(each.failed for each in others(0)))
             return first_cause([ending, *others(20)])
         except ray.exceptions.RayError as error:
             raise Lost(str(error)) from None
@@ -197,5 +200,5 @@ class Work(tune.Trainable):
         except (JobStopped, JobFailed) as error:
             result = error.result or {}
         except (InputError, OSError) as error:
-            result = {"state": "failed", "error": ending_of(error).message, "step": 0}
+            result = {"state": "failed", "error": outcome_of(error).message, "step": 0}
         return {name: result.get(name) for name in ("state", "step", "valid", "error")}

@@ -1,4 +1,4 @@
-"""The process that `launch` starts for each worker: `python -m cluster.worker.main PLAN SEAT SCRATCH_FOLDER`."""
+"""The process that `launch` starts for each worker: `python -m cluster.worker.main PLAN WORKER SCRATCH_FOLDER`."""
 
 import gc
 import json
@@ -13,10 +13,10 @@ from pathlib import Path
 from threading import Thread
 from types import ModuleType
 
-from cluster.core.endings import STOP_SIGNALS, Ending, JobStopped, ending_of, on_signals
+from cluster.core.outcomes import STOP_SIGNALS, JobStopped, Outcome, on_signals, outcome_of
 from cluster.doctor.worker import examine
 from cluster.families.registry import FHIM
-from cluster.launchers.plan import DoctorPlan, JobPlan, Plan, Seat, read_plan
+from cluster.launchers.plan import DoctorPlan, JobPlan, Plan, WorkerInfo, read_plan
 from data_pipeline.core.progress import show_notes
 from data_pipeline.core.warning import collected_warnings
 
@@ -42,27 +42,27 @@ def load_training(plan: Plan) -> ModuleType:
     return sys.modules[name]
 
 
-def _work(plan: JobPlan, seat: Seat, scratch: Path, signals: list[int]) -> None:
+def _work(plan: JobPlan, worker: WorkerInfo, scratch: Path, signals: list[int]) -> None:
     if isinstance(plan, Plan):
-        load_training(plan).train_worker(plan, seat, scratch, signals)
+        load_training(plan).train_worker(plan, worker, scratch, signals)
     else:
         assert isinstance(plan, DoctorPlan)
-        examine(plan, seat, scratch, signals)
+        examine(plan, worker, scratch, signals)
 
 
-def main(plan: JobPlan, seat: Seat, scratch: Path) -> Ending:
+def main(plan: JobPlan, worker: WorkerInfo, scratch: Path) -> Outcome:
     signals: list[int] = []
     # This process is outside the terminal's foreground group, and still draws the progress bar.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     Thread(target=_watch_launcher, args=[signals, scratch], daemon=True).start()
-    show_notes(logging.ERROR if seat.rank else logging.INFO)
+    show_notes(logging.ERROR if worker.rank else logging.INFO)
     with on_signals(signals.append), collected_warnings() as warnings:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         try:
-            _work(plan, seat, scratch, signals)
-            return Ending(warnings=warnings[:MOST_WARNINGS])
+            _work(plan, worker, scratch, signals)
+            return Outcome(warnings=warnings[:MOST_WARNINGS])
         except (Exception, JobStopped) as error:
-            return ending_of(error, f"worker {seat.rank}")
+            return outcome_of(error, f"worker {worker.rank}")
 
 
 if __name__ == "__main__":
@@ -70,7 +70,7 @@ if __name__ == "__main__":
     os.dup2(2, 1)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
-    ending = main(read_plan(sys.argv[1]), Seat(**json.loads(sys.argv[2])), Path(sys.argv[3]))
+    ending = main(read_plan(sys.argv[1]), WorkerInfo(**json.loads(sys.argv[2])), Path(sys.argv[3]))
     os.write(report, json.dumps(asdict(replace(ending, message=ending.message[-LONGEST_MESSAGE:]))).encode())
     # After a failure, an orderly exit could wait for ever on the connections to the other workers.
     sys.stderr.flush()

@@ -8,36 +8,32 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from cluster.core.endings import JobFailed
-from cluster.launchers.plan import JobPlan, Seat
+from cluster.core.outcomes import JobFailed
+from cluster.launchers.plan import JobPlan, WorkerInfo
 from cluster.machine.network import address_towards, default_interfaces, network_advice
-from cluster.machine.probe import open_gpu
 from data_pipeline.core.errors import InputError
+from t2g.devices.opening import open_device
 
 
-def meet(plan: JobPlan, seat: Seat, scratch: Path) -> tuple[torch.device, dist.Store]:
-    device = open_device(plan, seat)
-    store = open_store(plan, seat, scratch)
-    form_group(plan, seat, device, store)
+def join_process_group(plan: JobPlan, worker: WorkerInfo, scratch: Path) -> tuple[torch.device, dist.Store]:
+    device = open_device(plan.device, worker.local_rank)
+    store = open_store(plan, worker, scratch)
+    form_process_group(plan, worker, device, store)
     return device, store
 
 
-def open_device(plan: JobPlan, seat: Seat) -> torch.device:
-    return open_gpu(seat.local_rank) if plan.device == "gpu" else torch.device("cpu")
-
-
-def open_store(plan: JobPlan, seat: Seat, scratch: Path) -> dist.Store:
+def open_store(plan: JobPlan, worker: WorkerInfo, scratch: Path) -> dist.Store:
     timeout = timedelta(seconds=plan.wait_seconds)
-    if seat.host is None:
+    if worker.host is None:
         store = dist.FileStore(str(scratch / "store"), -1)  # a TCP store would listen on every interface
         store.set_timeout(timeout)
         return store
-    serves = seat.serves and seat.rank == 0
+    serves = worker.serves and worker.rank == 0
     try:
-        return dist.PrefixStore(plan.job, dist.TCPStore(seat.host, seat.port, is_master=serves, timeout=timeout))
+        return dist.PrefixStore(plan.job, dist.TCPStore(worker.host, worker.port, is_master=serves, timeout=timeout))
     except dist.DistError as error:
         raise JobFailed(
-            f"rank {seat.rank} cannot reach the rendezvous at {seat.host}:{seat.port}: {first_line(error)}. "
+            f"rank {worker.rank} cannot reach the rendezvous at {worker.host}:{worker.port}: {first_line(error)}. "
             "Open the firewall between the nodes."
         ) from None
 
@@ -57,24 +53,24 @@ def all_gather_text(store: dist.Store, topic: str, text: str, rank: int, world_s
     return [value.decode() for value in store.multi_get(keys)]
 
 
-def form_group(plan: JobPlan, seat: Seat, device: torch.device, store: dist.Store) -> None:
+def form_process_group(plan: JobPlan, worker: WorkerInfo, device: torch.device, store: dist.Store) -> None:
     on_gpu = device.type == "cuda"
-    if seat.host is not None:
-        _choose_interfaces(store, seat.host, seat.rank, plan.size)
-    if on_gpu and plan.size > 1:
-        _refuse_shared_gpus(store, device, seat.rank, plan.size)
+    if worker.host is not None:
+        _choose_interfaces(store, worker.host, worker.rank, plan.world_size)
+    if on_gpu and plan.world_size > 1:
+        _refuse_shared_gpus(store, device, worker.rank, plan.world_size)
     try:
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             store=store,
-            rank=seat.rank,
-            world_size=plan.size,
+            rank=worker.rank,
+            world_size=plan.world_size,
             timeout=timedelta(seconds=plan.wait_seconds),
             # Without it a first barrier guesses its GPU from the global rank, and can hang.
             device_id=device if on_gpu else None,
         )
     except RuntimeError as error:
-        fault = f"rank {seat.rank} on {socket.gethostname()} cannot join the process group: {first_line(error)}."
+        fault = f"rank {worker.rank} on {socket.gethostname()} cannot join the process group: {first_line(error)}."
         raise JobFailed(f"{fault} {network_advice(plan.device)}") from None
 
 

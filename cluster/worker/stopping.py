@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 
-from cluster.core.endings import JobStopped
+from cluster.core.outcomes import JobStopped
 from cluster.worker.saving import Saving
 
 

@@ -11,17 +11,17 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
-from cluster.core.endings import JobStopped
 from cluster.core.options import TrainOptions
+from cluster.core.outcomes import JobStopped
 from cluster.core.run_folder import RunRecord
 from cluster.families.registry import OPTIONS
 from cluster.inference.results import write_results
-from cluster.launchers.plan import Plan, Seat
+from cluster.launchers.plan import Plan, WorkerInfo
 from cluster.machine.devices import cores
-from cluster.runs.checkpoints import opened, take_up
+from cluster.runs.checkpoints import opened, resume_step
 from cluster.worker.feeding import StepDataModule
 from cluster.worker.monitor import Monitor
-from cluster.worker.rendezvous import meet
+from cluster.worker.rendezvous import join_process_group
 from cluster.worker.saving import Saving
 from cluster.worker.selection import KeepBest
 from cluster.worker.stopping import StopOnSignal
@@ -53,29 +53,29 @@ class Joined(LightningEnvironment):
         return dist.get_rank()
 
 
-def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> None:
+def train_worker(plan: Plan, worker: WorkerInfo, scratch: Path, signals: list[int]) -> None:
     """Go on from the run's newest whole checkpoint, or from the start, to the end or to a signal."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"lightning\.")
     run, model, options = location(plan.run), OPTIONS[plan.model["model"]](**plan.model), TrainOptions(**plan.training)
     record, dataset = RunRecord.load(run), Dataset(plan.dataset, options)
     data = StepDataModule(dataset, options, model.seed, plan.pause_at)
-    dataset.share_checks(seat.rank, plan.size, data.batch_size)
+    dataset.share_checks(worker.rank, plan.world_size, data.batch_size)
     assert isinstance(model, ModelOptions | ItemOptions)
     module = (
         ItemModule(data, model) if isinstance(model, ItemOptions) else Table2GraphModule(data, model, options.kernel)
     )
     module.steps = options.steps(module.rows)
-    device, store = meet(plan, seat, scratch)
+    device, store = join_process_group(plan, worker, scratch)
 
-    if plan.size > 1 and seat.host is None and device.type == "cpu":
+    if plan.world_size > 1 and worker.host is None and device.type == "cpu":
         module.learner.exchange.post = SharedPost(scratch, plan.wait_seconds)
 
     best = KeepBest(run, record, module.steps, options.patience)
-    monitor = None if seat.rank else Monitor(run, record, scratch)
+    monitor = None if worker.rank else Monitor(run, record, scratch)
     saving = Saving(run, record, options, best, monitor)
     if monitor:
-        store.set("step", str(take_up(run, record)))
+        store.set("step", str(resume_step(run, record)))
     if step := int(store.get("step")):
         with opened(run, step) as checkpoint:
             saving.restore(checkpoint, module)

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
@@ -22,6 +21,7 @@ from data_pipeline.dataset.folder import Dataset
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.loading.datamodule import TableDataModule
 from data_pipeline.preparation.pipeline import prepare
+from t2g.devices.opening import local_device
 from t2g.nn.network import Network
 from t2g.options import ModelOptions
 from t2g.training.module import Table2GraphModule
@@ -72,13 +72,14 @@ def fit_table(
         except InputError as error:
             raise InputError(str(error).replace(str(source), "X")) from None
         dataset = Dataset(folder)
-        schedule = schedule.for_table(dataset.rows, gpus=int(device != "cpu" and torch.cuda.is_available()))
+        accelerator = local_device(device).type
+        schedule = schedule.for_table(dataset.rows, gpus=int(accelerator == "cuda"))
         data = TableDataModule(dataset, schedule.batch_size, model.seed)
         best = _KeepBest(schedule.steps(data.dataset.rows["train"]), schedule.patience)
         try:
             lightning.setLevel(logging.ERROR)
             Trainer(
-                accelerator=device,
+                accelerator=accelerator,
                 devices=1,
                 plugins=[LightningEnvironment()],
                 max_epochs=-1,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster.core.endings import JobFailed
+from cluster.core.outcomes import JobFailed
 from cluster.doctor.checks import LEAST_VERSIONS, check_lock, check_versions
 from cluster.doctor.findings import Findings, combined_checks
 from cluster.doctor.report import Check

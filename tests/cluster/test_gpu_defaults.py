@@ -2,8 +2,8 @@
 
 import pytest
 
-from cluster.core.endings import Ending
 from cluster.core.options import TrainOptions
+from cluster.core.outcomes import Outcome
 from cluster.jobs import training as job
 from cluster.launchers.local import Launcher
 from cluster.launchers.options import LaunchOptions
@@ -42,11 +42,11 @@ class IdleGpus(Launcher):
     """Has GPUs, and starts nothing on them."""
 
     def layout(self, training):
-        return Layout(workers=training.workers, size=training.workers, device="gpu")
+        return Layout(workers=training.workers, world_size=training.workers, device="gpu")
 
     def run(self, plan):
         self.batch_size = plan.training["batch_size"]
-        return Ending()
+        return Outcome()
 
 
 @pytest.mark.parametrize("prepared", [True, False])

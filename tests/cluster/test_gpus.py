@@ -11,12 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from cluster.launchers.plan import Plan, Seat
-from cluster.machine import devices, probe
-from cluster.machine.nvidia import Gpu
-from cluster.machine.wheels import TorchBuild, advice_for
-from cluster.worker import rendezvous as meeting
+from cluster.launchers.plan import Plan, WorkerInfo
+from cluster.machine import devices
+from cluster.worker import rendezvous
 from data_pipeline.core.errors import InputError
+from t2g.devices import choice, opening
+from t2g.devices.nvidia import Gpu
+from t2g.devices.wheels import TorchBuild, advice_for
 from tests.gpus import needs_cpu_build, put_on_path
 
 ROOT = Path(__file__).parents[2]
@@ -30,7 +31,7 @@ def v100(monkeypatch, tmp_path):
 
 def gpu_plan(size):
     places = {"run": "", "dataset": "", "job": "job"}
-    return Plan(workers=size, size=size, device="gpu", model={}, training={}, wait_seconds=20, **places)
+    return Plan(workers=size, world_size=size, device="gpu", model={}, training={}, wait_seconds=20, **places)
 
 
 @pytest.mark.parametrize(
@@ -58,10 +59,10 @@ def test_asking_a_cpu_build_for_gpus_names_the_wheel(t2g, v100, mixed_dataset, t
 
 @needs_cpu_build
 def test_auto_warns_of_gpus_that_stay_idle_unless_they_are_hidden(v100, notes, monkeypatch):
-    assert devices.choose_device("auto", 1) == "cpu" and "V100" in notes()
+    assert devices.device_for_workers("auto", 1) == "cpu" and "V100" in notes()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("SLURM_GPUS_ON_NODE", "1")
-    assert devices.choose_device("auto", 1) == "cpu" and not notes()
+    assert devices.device_for_workers("auto", 1) == "cpu" and not notes()
 
 
 @pytest.mark.parametrize(
@@ -70,27 +71,27 @@ def test_auto_warns_of_gpus_that_stay_idle_unless_they_are_hidden(v100, notes, m
 )
 def test_slurm_tells_of_gpus_by_a_count_or_by_their_indices(variable, value, allocated):
     with mock.patch.dict(os.environ, {variable: value}, clear=True):
-        assert devices.allocated_gpus() == allocated
+        assert choice.allocated_gpus() == allocated
 
 
 def test_each_worker_needs_a_gpu_of_its_own(monkeypatch):
-    monkeypatch.setattr(devices, "probe_gpus", lambda seconds: devices.Probe(count=2))
-    assert devices.choose_device("auto", 2) == "gpu"
+    monkeypatch.setattr(devices, "probe_in_subprocess", lambda seconds: choice.Probe(count=2))
+    monkeypatch.setattr(choice, "torch_build", lambda: TorchBuild("2.13.0", has_gpu_support=True))
+    assert devices.device_for_workers("auto", 2) == "gpu"
     with pytest.raises(InputError, match=r"more workers \(3\) than GPUs \(2\)"):
-        devices.choose_device("auto", 3)
+        devices.device_for_workers("auto", 3)
 
 
 @needs_cpu_build
-def test_the_probes_own_process_reports_its_fault(monkeypatch):
-    monkeypatch.setattr(devices, "torch_build", lambda: TorchBuild("2.13.0", has_gpu_support=True))
-    found = devices.probe_gpus()
+def test_the_probes_own_process_reports_its_fault():
+    found = devices.probe_in_subprocess()
     assert found.count == 0 and "is a CPU build" in found.fault
 
 
 @needs_cpu_build
 def test_a_worker_with_a_cpu_build_says_so(tmp_path):
     with pytest.raises(InputError, match="is a CPU build"):
-        meeting.meet(gpu_plan(1), Seat(), tmp_path)
+        rendezvous.join_process_group(gpu_plan(1), WorkerInfo(), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -101,19 +102,19 @@ def test_a_gpu_that_is_counted_and_cannot_compute_is_an_error(v100, monkeypatch,
     def fail(device):
         raise RuntimeError(f"CUDA error: {failure}\nCompile with TORCH_USE_CUDA_DSA.")
 
-    monkeypatch.setattr(probe, "require_gpu_build", lambda: None)
+    monkeypatch.setattr(opening, "require_gpu_build", lambda: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "set_device", fail)
     with pytest.raises(InputError, match=f"cannot compute on GPU 0 .*{failure}.*{remedy}"):
-        probe.open_gpu(0)
+        opening.open_gpu(0)
 
 
 @pytest.mark.parametrize(("visible", "index"), [(1, 0), (4, 3)])
 def test_a_rank_takes_its_own_gpu_whether_it_sees_one_or_all(monkeypatch, visible, index):
-    monkeypatch.setattr(probe, "require_gpu_build", lambda: None)
-    monkeypatch.setattr(probe, "_compute_on", lambda device: None)
+    monkeypatch.setattr(opening, "require_gpu_build", lambda: None)
+    monkeypatch.setattr(opening, "_compute_on", lambda device: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
-    assert probe.open_gpu(3) == torch.device("cuda", index)
+    assert opening.open_gpu(3) == torch.device("cuda", index)
 
 
 def form_groups(monkeypatch, uuids):
@@ -124,7 +125,7 @@ def form_groups(monkeypatch, uuids):
     monkeypatch.setattr(dist, "init_process_group", lambda backend, rank, **rest: asked.update({rank: rest}))
 
     def form(rank):
-        meeting.form_group(gpu_plan(2), Seat(rank=rank), torch.device("cuda", rank), store)
+        rendezvous.form_process_group(gpu_plan(2), WorkerInfo(rank=rank), torch.device("cuda", rank), store)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(form, range(2)))

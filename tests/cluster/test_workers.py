@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from cluster.launchers.node import worker_environment
-from cluster.launchers.plan import Seat
+from cluster.launchers.plan import WorkerInfo
 from tests.processes import alive, endless_job, record, wait_until
 from tests.tables import floats, mixed_table, prepared, write_csv
 
@@ -51,7 +51,7 @@ def own_trainer(dataset, out, workers):
     script = [sys.executable, Path(__file__).with_name("own_trainer.py"), dataset.folder, out]
     processes = [
         subprocess.Popen(
-            [*script, str(rank), str(workers)], env=worker_environment(workers, Seat(rank=rank, local_rank=rank))
+            [*script, str(rank), str(workers)], env=worker_environment(workers, WorkerInfo(rank=rank, local_rank=rank))
         )
         for rank in range(workers)
     ]

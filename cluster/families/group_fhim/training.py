@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from cluster.core.endings import JobStopped
 from cluster.core.options import TrainOptions
+from cluster.core.outcomes import JobStopped
 from cluster.core.run_folder import METRICS_FILE, MODEL_FILE, RunRecord, read_groups
 from cluster.families.group_fhim.steps import Steps
 from cluster.families.group_fhim.workers import Team
 from cluster.inference.results import validation_scores, write_results
-from cluster.launchers.plan import Plan, Seat
-from cluster.runs.checkpoints import opened, take_up
-from cluster.worker.rendezvous import meet
+from cluster.launchers.plan import Plan, WorkerInfo
+from cluster.runs.checkpoints import opened, resume_step
+from cluster.worker.rendezvous import join_process_group
 from data_pipeline.core.progress import log, progress_bar
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.readers.writing import write_tables
@@ -35,15 +35,15 @@ _last_fit: dict[tuple[str, tuple[float | None, ...]], Fit] = {}
 """The next run in this process starts from it, if that run's `--through` leads by way of this one."""
 
 
-def train_worker(plan: Plan, seat: Seat, scratch: Path, signals: list[int]) -> None:
+def train_worker(plan: Plan, worker: WorkerInfo, scratch: Path, signals: list[int]) -> None:
     model, options = FhimOptions(**plan.model), TrainOptions(**plan.training)
     dataset = Dataset(plan.dataset, options)
-    if plan.size > 1:
-        meet(plan, seat, scratch)
+    if plan.world_size > 1:
+        join_process_group(plan, worker, scratch)
     with own_threads() as threads:
         columns, loss = Columns(dataset.schema, model.levels), loss_for(model, dataset.schema)
-        team = Team(Share(dataset, columns, loss, seat.rank, plan.size, threads), signals)
-        if seat.rank:
+        team = Team(Share(dataset, columns, loss, worker.rank, plan.world_size, threads), signals)
+        if worker.rank:
             return team.follow()
         _Leader(location(plan.run), model, options, team).lead(plan.scores_test)
 
@@ -52,7 +52,7 @@ class _Leader:
     def __init__(self, run: Path, model: FhimOptions, options: TrainOptions, team: Team) -> None:
         self.run, self.team, self.dataset, self.record = run, team, team.share.dataset, RunRecord.load(run)
         self.steps = Steps(run, self.record, model, options, self._stepped)
-        if step := take_up(run, self.record):
+        if step := resume_step(run, self.record):
             log.info(f"resuming from step {step:,}.")
             with opened(run, step) as checkpoint:
                 self.steps.restore(checkpoint)

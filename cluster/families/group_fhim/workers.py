@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from cluster.core.endings import JobStopped
+from cluster.core.outcomes import JobStopped
 from fhim.dataset.streaming import Share
 from fhim.model.coding import Form
 

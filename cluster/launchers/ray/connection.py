@@ -13,7 +13,7 @@ from secrets import token_hex
 from threading import Timer
 from typing import Any, NamedTuple, NoReturn
 
-from cluster.core.endings import BAD_INPUT, JobFailed, JobStopped
+from cluster.core.outcomes import BAD_INPUT, JobFailed, JobStopped
 from cluster.launchers.ray.reaper import MARK, marks, reaped_home
 from cluster.machine.devices import cores
 from cluster.machine.network import is_loopback

@@ -6,6 +6,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -13,20 +14,21 @@ import ray
 from ray._private.state import state as cluster_state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from cluster.core.endings import FAILED, SIGNALLED, Ending, JobFailed, first_cause, insisted, on_signals
 from cluster.core.options import JobOptions
+from cluster.core.outcomes import FAILED, SIGNALLED, JobFailed, Outcome, first_cause, insisted, on_signals
 from cluster.core.versions import NOT_INSTALLED, installed_version
 from cluster.launchers.local import Launcher
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.plan import JobPlan, Layout
 from cluster.launchers.ray.nodes import Mailbox, run_task
-from cluster.machine.devices import allocated_gpus, choose_device
-from cluster.machine.nvidia import installed_gpus
-from cluster.machine.wheels import cpu_build_fault, torch_build, unusable
+from cluster.machine.devices import probe_in_subprocess
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import add_to_collected
 from data_pipeline.preparation.journal import Advance, Task
+from t2g.devices.choice import GpuSupply, allocated_gpus, choose_device, machine_gpus
+from t2g.devices.nvidia import installed_gpus
+from t2g.devices.wheels import cpu_build_fault, torch_build, unusable
 
 S3_KEYS = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
 S3_SETTINGS = ("REGION", "DEFAULT_REGION", "ENDPOINT_URL", "ENDPOINT_URL_S3", "EC2_METADATA_DISABLED")
@@ -97,7 +99,7 @@ def _check_installed() -> None:
             )
 
 
-def _require_gpu_builds() -> None:
+def _cpu_build_on_gpu_node() -> str | None:
     """Nodes that have yet to start are checked by their workers, as is whether a GPU computes."""
 
     def fault() -> str | None:
@@ -106,7 +108,8 @@ def _require_gpu_builds() -> None:
 
     for found in _ask_nodes("GPU", fault).values():
         if found:
-            raise unusable(found)
+            return str(unusable(found))
+    return None
 
 
 class RayLauncher(Launcher):
@@ -124,17 +127,15 @@ class RayLauncher(Launcher):
     def device(self, asked: str) -> str:
         """'cpu' or 'gpu'. A cluster that has GPUs trains on them, or says why it cannot."""
         if asked not in self._devices:
-            self._devices[asked] = self._choose_device(asked)
+            self._devices[asked] = choose_device(asked, self._gpu_supply)
         return self._devices[asked]
 
-    def _choose_device(self, asked: str) -> str:
-        has_gpus = _fitting({"GPU": 1}) or (self.private and allocated_gpus())
-        if asked == "cpu" or (asked == "auto" and not has_gpus):
-            return "cpu"
-        if self.private:
-            return choose_device("gpu", 1, self.options.wait_seconds)
-        _require_gpu_builds()
-        return "gpu"
+    def _gpu_supply(self) -> GpuSupply:
+        has_gpus = _fitting({"GPU": 1}) > 0
+        if not self.private:
+            return GpuSupply(expected=has_gpus, fault=_cpu_build_on_gpu_node())
+        supply = machine_gpus(lambda: probe_in_subprocess(self.options.wait_seconds))
+        return replace(supply, expected=has_gpus or allocated_gpus())
 
     def _resources(self, workers: int, device: str) -> dict[str, int]:
         return {"CPU": workers * self.cpus} | ({"GPU": workers} if device == "gpu" else {})
@@ -149,7 +150,7 @@ class RayLauncher(Launcher):
                 f"the job needs {nodes} node(s) with {each} each, and the Ray cluster can supply {most:.0f}. "
                 "Lower --nodes, --workers or --cpus-per-worker, or add nodes."
             )
-        return Layout(nodes=nodes, workers=workers, size=nodes * workers, device=device)
+        return Layout(nodes=nodes, workers=workers, world_size=nodes * workers, device=device)
 
     def spread(self, tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
         if not _fitting({"CPU": self.cpus}):
@@ -180,7 +181,7 @@ class RayLauncher(Launcher):
         if calls:
             ray.wait(calls, num_returns=len(calls), timeout=30)
 
-    def run(self, plan: JobPlan) -> Ending:
+    def run(self, plan: JobPlan) -> Outcome:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         mailbox: Any = ray.remote(Mailbox).options(num_cpus=0, max_concurrency=4, scheduling_strategy=here).remote()
         threads = self.options.cpus_per_worker or (None if self.private else 1)
@@ -194,8 +195,8 @@ class RayLauncher(Launcher):
             finally:
                 ray.kill(mailbox)
 
-    def _watch(self, plan: JobPlan, mailbox: Any, fitting: Any, signals: list[int]) -> Ending:
-        started, failures, running = time.monotonic(), list[Ending](), False
+    def _watch(self, plan: JobPlan, mailbox: Any, fitting: Any, signals: list[int]) -> Outcome:
+        started, failures, running = time.monotonic(), list[Outcome](), False
         while True:
             over = ray.wait([fitting], timeout=0.2)[0]
             notes, endings, quiet = ray.get(mailbox.collect.remote(signals))
@@ -206,12 +207,12 @@ class RayLauncher(Launcher):
             if final := [each for each in endings if each.lasting or each.status > SIGNALLED]:
                 return first_cause(final)
             if over and (reason := ray.get(fitting)):
-                cause = first_cause([*failures[-plan.nodes :], *endings, Ending(FAILED, reason, unexplained=True)])
+                cause = first_cause([*failures[-plan.nodes :], *endings, Outcome(FAILED, reason, unexplained=True)])
                 restarts = self.options.max_restarts
                 preface = f"Ray gave up after {restarts} restart(s): " if restarts else ""
-                return Ending(FAILED, preface + cause.message)
+                return Outcome(FAILED, preface + cause.message)
             if over:
-                return Ending()
+                return Outcome()
             for failure in (each for each in endings if each.failed):
                 failures.append(failure)
                 text = "a worker lost the others." if failure.unexplained else failure.message
@@ -221,7 +222,7 @@ class RayLauncher(Launcher):
             if was_running and not running:
                 log.info(f"waiting for Ray to supply {plan.nodes} node(s).")
             if insisted(signals) or (signals and not running):
-                return Ending(SIGNALLED + signals[0])
+                return Outcome(SIGNALLED + signals[0])
             if min(quiet, time.monotonic() - started) > plan.wait_seconds:
                 advice = "See what holds them with 'ray status', or raise --wait-minutes."
-                return Ending(FAILED, f"Ray did not supply {plan.nodes} free node(s) in time. {advice}")
+                return Outcome(FAILED, f"Ray did not supply {plan.nodes} free node(s) in time. {advice}")

@@ -11,9 +11,9 @@ import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from cluster.core.endings import Ending, ending_of
+from cluster.core.outcomes import Outcome, outcome_of
 from cluster.launchers.node import free_port, run_workers
-from cluster.launchers.plan import JobPlan, Seat, not_shared
+from cluster.launchers.plan import JobPlan, WorkerInfo, not_shared
 from data_pipeline.preparation.journal import Task
 
 SECONDS_BETWEEN_CALLS = 0.3
@@ -25,7 +25,7 @@ class Mailbox:
     def __init__(self) -> None:
         self.lock, self.heard = Lock(), float("-inf")
         self.notes: list[bytes] = []
-        self.endings: list[Ending] = []
+        self.endings: list[Outcome] = []
         self.signals: list[int] = []
 
     def fit(self, config: dict[str, Any], resources: dict[str, int], restarts: int) -> str | None:
@@ -46,14 +46,14 @@ class Mailbox:
                 return str(error).strip().splitlines()[-1]
         return None
 
-    def post(self, notes: bytes, ending: Ending | None = None) -> list[int]:
+    def post(self, notes: bytes, ending: Outcome | None = None) -> list[int]:
         with self.lock:
             self.heard = time.monotonic()
             self.notes.append(notes)
             self.endings += [ending] if ending else []
             return self.signals
 
-    def collect(self, signals: list[int]) -> tuple[bytes, list[Ending], float]:
+    def collect(self, signals: list[int]) -> tuple[bytes, list[Outcome], float]:
         """What is new, and the seconds since any node last called."""
         with self.lock:
             news = b"".join(self.notes), self.endings, time.monotonic() - self.heard
@@ -67,7 +67,7 @@ def run_node(config: dict[str, Any]) -> None:
     os.environ.update(config["environment"])
     mailbox, node = config["mailbox"], ray.train.get_context().get_world_rank()
     host, port = broadcast_from_rank_zero((ray.util.get_node_ip_address(), free_port()))
-    seat = Seat(
+    worker = WorkerInfo(
         rank=node * plan.workers,
         threads=config["threads"],
         host=host if plan.nodes > 1 else None,
@@ -79,7 +79,7 @@ def run_node(config: dict[str, Any]) -> None:
 
     with TemporaryFile() as notes:
 
-        def post(ending: Ending | None = None) -> bool:
+        def post(ending: Outcome | None = None) -> bool:
             nonlocal read, called
             if ending or time.monotonic() > called + SECONDS_BETWEEN_CALLS:
                 text = os.pread(notes.fileno(), 1 << 20, read)
@@ -89,9 +89,9 @@ def run_node(config: dict[str, Any]) -> None:
 
         try:
             plan.check_visible()
-            ending = run_workers(plan, seat, plan.workers, signals, post, notes.fileno())
+            ending = run_workers(plan, worker, plan.workers, signals, post, notes.fileno())
         except Exception as error:
-            ending = ending_of(error)
+            ending = outcome_of(error)
         post(ending)
     if ending.failed and not ending.lasting:
         raise RuntimeError(ending.message)

@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from cluster.core.endings import JobFailed
+from cluster.core.outcomes import JobFailed
 from cluster.launchers.attempts import join_attempt
 from cluster.launchers.membership import Membership
 from cluster.launchers.node import worker_environment
-from cluster.launchers.plan import Plan, Seat
-from cluster.worker import rendezvous as meeting
+from cluster.launchers.plan import Plan, WorkerInfo
+from cluster.worker import rendezvous
 
 ADDRESS = "192.0.2.1"
 
@@ -43,7 +43,7 @@ def test_processes_that_never_come_are_named():
     store = dist.HashStore()
     store.set_timeout(timedelta(seconds=0.1))
     with pytest.raises(JobFailed, match=r"rank\(s\) 0, 2 did not reach"):
-        meeting.all_gather_text(store, "address", "", 1, 3)
+        rendezvous.all_gather_text(store, "address", "", 1, 3)
 
 
 @pytest.fixture
@@ -71,11 +71,13 @@ def test_a_node_whose_name_is_loopback_takes_the_interface_to_its_peers(interfac
     """other: the address from which rank 1 reaches the rendezvous."""
     monkeypatch.setattr("socket.gethostname", lambda: "127.0.1.1")
     monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: None)
-    plan = Plan(workers=1, size=2, device="cpu", run="", dataset="", job="", model={}, training={}, wait_seconds=20)
-    seat = Seat(host="127.0.1.1")
+    plan = Plan(
+        workers=1, world_size=2, device="cpu", run="", dataset="", job="", model={}, training={}, wait_seconds=20
+    )
+    worker = WorkerInfo(host="127.0.1.1")
     store = dist.HashStore()
     store.set("address/1", other)
     with mock.patch.dict(os.environ, given, clear=True):
-        os.environ.update(worker_environment(1, seat))
-        meeting.form_group(plan, seat, torch.device("cpu"), store)
+        os.environ.update(worker_environment(1, worker))
+        rendezvous.form_process_group(plan, worker, torch.device("cpu"), store)
         assert {name: value for name, value in os.environ.items() if "IFNAME" in name} == expected

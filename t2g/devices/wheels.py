@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from cluster.machine.nvidia import Gpu, installed_gpus
 from data_pipeline.core.errors import InputError
+from t2g.devices.nvidia import Gpu, installed_gpus
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class JobStopped(BaseException):
 
 
 @dataclass(frozen=True)
-class Ending:
+class Outcome:
     status: int = 0
     """The command's exit status."""
     message: str = ""
@@ -49,7 +49,7 @@ class Ending:
     def failed(self) -> bool:
         return self.status in (FAILED, BAD_INPUT)
 
-    def check(self) -> None:
+    def raise_for_status(self) -> None:
         """Take over its warnings, and raise what it stands for, unless that is success."""
         add_to_collected(self.warnings)
         if self.failed:
@@ -58,30 +58,30 @@ class Ending:
             raise JobStopped(self.status - SIGNALLED)
 
 
-def ending_of(error: BaseException, who: str = "the job") -> Ending:
+def outcome_of(error: BaseException, who: str = "the job") -> Outcome:
     if isinstance(error, JobStopped):
-        return Ending(SIGNALLED + error.number)
+        return Outcome(SIGNALLED + error.number)
     if isinstance(error, InputError):
-        return Ending(BAD_INPUT, str(error), lasting=True)
+        return Outcome(BAD_INPUT, str(error), lasting=True)
     if isinstance(error, JobFailed):
-        return Ending(FAILED, str(error))
+        return Outcome(FAILED, str(error))
     if isinstance(error, FloatingPointError):
         advice = "Train a new run at a lower learning rate. The checkpoints and the best model so far stay."
-        return Ending(FAILED, f"{error} {advice}", lasting=True)
+        return Outcome(FAILED, f"{error} {advice}", lasting=True)
     remote = [type(each).__module__.startswith("botocore") for each in (error, error.__cause__)]
     if isinstance(error, PermissionError) and remote[1]:
-        return Ending(BAD_INPUT, f"S3 refused access: {error} Check the AWS_* keys.", lasting=True)
+        return Outcome(BAD_INPUT, f"S3 refused access: {error} Check the AWS_* keys.", lasting=True)
     if any(remote):
-        return Ending(FAILED, f"S3 failed, also when tried again: {' '.join(str(error).split())}")
+        return Outcome(FAILED, f"S3 failed, also when tried again: {' '.join(str(error).split())}")
     if isinstance(error, OSError):
         text = f"{error.filename}: {error.strerror}." if error.filename else f"{error}."
         if error.errno in NO_ROOM:
-            return Ending(FAILED, f"there is no room to write: {text} What was saved before is whole.", lasting=True)
-        return Ending(BAD_INPUT, text, lasting=True) if error.errno in USER_ERRORS else Ending(FAILED, text)
-    return Ending(FAILED, f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}", unexplained=True)
+            return Outcome(FAILED, f"there is no room to write: {text} What was saved before is whole.", lasting=True)
+        return Outcome(BAD_INPUT, text, lasting=True) if error.errno in USER_ERRORS else Outcome(FAILED, text)
+    return Outcome(FAILED, f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}", unexplained=True)
 
 
-def first_cause(endings: Iterable[Ending]) -> Ending:
+def first_cause(endings: Iterable[Outcome]) -> Outcome:
     """Once one process has gone, the others fail too, on their broken connections."""
     endings = list(endings)
     first = min(endings, key=lambda each: (not each.status, each.unexplained, not each.failed, each.moment))
