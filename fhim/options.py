@@ -11,7 +11,7 @@ MODEL = "group-fhim"
 
 @dataclass(frozen=True, kw_only=True)
 class SolverOptions(Options):
-    """See docs/fhim.md."""
+    """The options that the command and the estimators share. See docs/fhim.md."""
 
     loss: Literal["auto", "logistic", "hinge", "squared-hinge", "squared"] = option(
         "auto", "auto is logistic for two classes, and squared for a number"
@@ -26,15 +26,22 @@ class SolverOptions(Options):
     )
     max_iterations: int = option(2000, "most proximal steps in one solve", least=1, most=10**7)
 
+    @property
+    def fixes_penalties(self) -> bool:
+        """Whether no penalty is left to choose."""
+        return self.lambda_linear is not None and (self.lambda_factors is not None or not self.max_rank)
+
 
 @dataclass(frozen=True, kw_only=True)
 class FhimOptions(SolverOptions, SeedOptions):
+    """The options of `--model group-fhim`."""
+
     model: str = option(MODEL, "the model to train", choices=(MODEL,))
     groups: str | None = option(None, "a GMT file: a group on each line, as name, description and columns, with tabs")
     group: tuple[str, ...] = option(
         (), "a group of columns; shell-style patterns work (repeatable)", whole="[NAME=]PATTERN,PATTERN"
     )
-    through: tuple[float, ...] = option((), "with both penalties given: larger --lambda-factors to come down through")
+    through: tuple[float, ...] = option((), "with both penalties given: larger --lambda-factors to warm-start from")
     levels: int = option(1000, "commonest values of a category that get a weight of their own", least=1, most=10**6)
     search_rows: int | None = option(
         None, "rows held in memory to find factors and penalties; more are streamed (default: by the width)", least=10

@@ -27,10 +27,12 @@ def loss_for(options: FhimOptions, schema: Schema) -> Loss:
 
 @dataclass(frozen=True)
 class Model:
+    """A fit, with all that is needed to score a dataset's rows."""
+
     options: FhimOptions
     columns: Columns
     named: dict[str, list[int]]
-    """Each group's places among the table's columns."""
+    """Each group's positions among the table's columns."""
     coding: Coding
     penalties: Penalties
     fit: Fit
@@ -42,7 +44,7 @@ class Model:
         return self.columns.groups(self.named.values())
 
     def form(self) -> Form:
-        """Its scores are log-odds, or values in deviations of the target."""
+        """Its scores are log-odds, or standardised values of the target."""
         form = self.coding.form(self.fit.intercept, self.groups.by_column(self.fit.weights), self.fit.signs)
         slope, offset = self.calibration
         return Form(form.constant * slope + offset, form.linear * slope, form.factors, form.signs * slope)
@@ -52,18 +54,25 @@ class Model:
         return pose(self.columns.labelled(rows), loss, self.groups, self.coding, threads)
 
     def save(self, path: Path) -> None:
-        facts: dict[str, object] = {"groups": self.named, "penalties": self.penalties, "calibration": self.calibration}
-        facts |= {"intercept": self.fit.intercept, "converged": self.fit.converged}
+        facts = {
+            "groups": self.named,
+            "penalties": self.penalties,
+            "calibration": self.calibration,
+            "intercept": self.fit.intercept,
+            "converged": self.fit.converged,
+        }
         arrays = {"facts": np.array(json.dumps(facts)), "weights": self.fit.weights, "signs": self.fit.signs}
         write_archive(path, VERSION, asdict(self.options), arrays | asdict(self.coding))
 
     @classmethod
     def load(cls, path: Path, schema: Schema) -> "Model":
         with read_archive(path, VERSION) as (stored, arrays):
-            options, facts = FhimOptions(**stored), json.loads(str(arrays["facts"]))
+            options = FhimOptions(**stored)
+            facts = json.loads(str(arrays["facts"]))
             coding = Coding(*(arrays[spec.name] for spec in fields(Coding)))
             fit = Fit(facts["intercept"], arrays["weights"], arrays["signs"], facts["converged"])
-            columns, penalties = Columns(schema, options.levels), Penalties(*facts["penalties"])
+            columns = Columns(schema, options.levels)
+            penalties = Penalties(*facts["penalties"])
             if not np.array_equal(columns.fields, coding.fields):
                 raise ValueError("its columns are not those of the schema")
             return cls(options, columns, facts["groups"], coding, penalties, fit, tuple(facts["calibration"]))

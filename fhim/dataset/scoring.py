@@ -9,6 +9,8 @@ from fhim.dataset.model import Model
 
 
 class Scorer(nn.Module):
+    """`Form.scores` in torch, from a table with a row of weights for each column of the design matrix."""
+
     bias: Tensor
     gaps: Tensor
     categories: Tensor
@@ -19,9 +21,12 @@ class Scorer(nn.Module):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        columns, form = model.columns, model.form()
-        self.schema, self.plain = columns.schema, columns.plain
-        # A row for each column: its linear weight, the weight of its square, and its factors.
+        columns = model.columns
+        form = model.form()
+        self.schema = columns.schema
+        self.plain = columns.plain
+        # A column's row holds its linear weight, the weight of its square, and its factors.
+        # The square's weight takes the diagonal out, as in equation 4.7.
         table = np.column_stack([form.linear, -np.square(form.factors) @ form.signs, form.factors])
         for name, values in {"bias": [form.constant], "table": table, "signs": np.r_[0, 0, form.signs]}.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float64))
@@ -30,16 +35,26 @@ class Scorer(nn.Module):
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """Logits, or standardised values, (rows, 1) in float64."""
-        parts, codes = [], codes.long()
+        codes = codes.long()
+        terms = []
         if self.plain:
-            values = numbers.double()
-            if len(self.gaps):
-                values = torch.cat([values, (codes[:, self.gaps] == MISSING).double()], dim=1)
-            own = self.table[: self.plain]
-            second = torch.arange(len(self.signs), device=codes.device) == 1
-            parts.append(torch.where(second, (values * values) @ own[:, 1:2], values @ own))
+            terms.append(self._sums_of_numbers(codes, numbers))
         if len(self.categories):
-            levels = codes[:, self.categories]
-            parts.append(self.table[self.starts + levels.masked_fill(levels >= self.levels, RARE)].sum(dim=1))
-        sums = sum(parts[1:], parts[0])
-        return self.bias + sums[:, :1] + sums[:, 1:2] + (sums * sums * self.signs).sum(dim=1, keepdim=True)
+            terms.append(self._sums_of_levels(codes))
+        sums = sum(terms[1:], terms[0])
+        linear = sums[:, :1]
+        diagonal = sums[:, 1:2]
+        return self.bias + linear + diagonal + (sums * sums * self.signs).sum(dim=1, keepdim=True)
+
+    def _sums_of_numbers(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        values = numbers.double()
+        if len(self.gaps):
+            values = torch.cat([values, (codes[:, self.gaps] == MISSING).double()], dim=1)
+        table = self.table[: self.plain]
+        takes_squares = torch.arange(len(self.signs), device=codes.device) == 1
+        return torch.where(takes_squares, (values * values) @ table[:, 1:2], values @ table)
+
+    def _sums_of_levels(self, codes: Tensor) -> Tensor:
+        levels = codes[:, self.categories]
+        levels = levels.masked_fill(levels >= self.levels, RARE)
+        return self.table[self.starts + levels].sum(dim=1)

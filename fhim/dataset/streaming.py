@@ -14,19 +14,19 @@ from fhim.model.coding import Form, Sums
 from fhim.model.losses import Loss
 from fhim.model.problem import Block, Fit, Objective
 from fhim.options import SolverOptions
-from fhim.solvers.greedy import Penalties, Spread, gated_thresholds, reweighted_thresholds, reweightings
+from fhim.solvers.greedy import NoiseLevel, Penalties, gated_thresholds, reweighted_thresholds, reweightings
 from fhim.solvers.proximal import descend
 from fhim.solvers.search import Step
 
 BLOCK_CELLS = 1 << 20
 GRID = 2.0**-42
-"""A block's sums are rounded to multiples of this. They then add up exactly, in any order and on any workers."""
+"""A row range's sums are rounded to multiples of this. They then add up exactly, in any order and on any workers."""
 ITERATIONS_IN_A_STEP = 20
 
 
 @dataclass(frozen=True)
 class Share:
-    """One worker's blocks of the training rows, which lie next to each other."""
+    """One worker's share of the training rows: a run of neighbouring row ranges."""
 
     dataset: Dataset
     columns: Columns
@@ -36,28 +36,39 @@ class Share:
     threads: int
 
     def sums(self, form: Form) -> np.ndarray:
-        """This worker's part of `Sums`, as one array."""
-        step, shards = max(1, BLOCK_CELLS // self.columns.entries), self.dataset.shards["train"]
-        blocks = [
-            (i, slice(start, start + step)) for i, shard in enumerate(shards) for start in range(0, shard.rows, step)
-        ]
-        own = blocks[len(blocks) * self.rank // self.workers : len(blocks) * (self.rank + 1) // self.workers]
+        """This worker's terms of `Sums`, as one array."""
         total = np.zeros(2 + len(form.linear) * (2 + len(form.signs)))
         with ThreadPoolExecutor(self.threads) as pool:
-            for part in pool.map(partial(self._of_block, form), own):
-                total += part
+            for sums in pool.map(partial(self._sums_of_range, form), self._row_ranges()):
+                total += sums
         return total
 
-    def _of_block(self, form: Form, block: tuple[int, slice]) -> np.ndarray:
-        rows = Rows(*(values[block[1]] for values in self.dataset.map("train", block[0])))
+    def _row_ranges(self) -> list[tuple[int, slice]]:
+        """This worker's, each as a shard's number and rows of it."""
+        length = max(1, BLOCK_CELLS // self.columns.entries)
+        ranges = [
+            (number, slice(start, start + length))
+            for number, shard in enumerate(self.dataset.shards["train"])
+            for start in range(0, shard.rows, length)
+        ]
+        first = len(ranges) * self.rank // self.workers
+        end = len(ranges) * (self.rank + 1) // self.workers
+        return ranges[first:end]
+
+    def _sums_of_range(self, form: Form, row_range: tuple[int, slice]) -> np.ndarray:
+        shard, positions = row_range
+        rows = Rows(*(values[positions] for values in self.dataset.map("train", shard)))
         sums = Block(self.columns.labelled(rows)).sums(form, self.loss)
-        return np.rint(np.r_[sums.loss, sums.slope, sums.columns.ravel()] / (self.dataset.rows["train"] * GRID)) * GRID
+        flat = np.r_[sums.loss, sums.slope, sums.columns.ravel()]
+        return np.rint(flat / (self.dataset.rows["train"] * GRID)) * GRID
 
 
 @dataclass(frozen=True)
 class Stream(Objective):
+    """An objective whose rows are read from the shards for each gradient."""
+
     total: Callable[[Form], np.ndarray]
-    """Of every worker's `Share.sums`."""
+    """Gives the sum of every worker's `Share.sums`."""
 
     def sums(self, form: Form) -> Sums:
         total = self.total(form)
@@ -65,24 +76,34 @@ class Stream(Objective):
 
 
 def refit(
-    stream: Stream, fit: Fit, penalties: Penalties, spread: Spread, options: SolverOptions, reweighted: bool, step: Step
+    stream: Stream,
+    fit: Fit,
+    penalties: Penalties,
+    noise: NoiseLevel,
+    options: SolverOptions,
+    reweighted: bool,
+    step: Step,
 ) -> Fit:
-    """From a fit on a sample. Any group may come or go, but no factor is added."""
-    limits, converged = penalties.limits(options), True
+    """Minimise equation 4.5 on all rows, from a fit on a sample. Any group may come or go, but no factor is added."""
+    limits = penalties.limits(options)
+    stages = 1 + (reweightings(options) if reweighted else 0)
 
     def work(fit: Fit, thresholds: np.ndarray, iterations: int) -> list[Fit]:
         return [descend(stream, fit, thresholds, limits._replace(iterations=iterations))[0]]
 
-    for stage in range(1 + reweighted * reweightings(options)):
-        thresholds = (
-            reweighted_thresholds(stream, fit, penalties, spread) if stage else penalties.thresholds(stream, fit.rank)
-        )
+    converged = True
+    for stage in range(stages):
+        if stage == 0:
+            thresholds = penalties.thresholds(stream, fit.rank)
+        else:
+            thresholds = reweighted_thresholds(stream, fit, penalties, noise)
         for taken in count(0, ITERATIONS_IN_A_STEP):
-            if reweightings(options) and not stage:
-                thresholds = gated_thresholds(stream, fit, penalties, spread)
+            if stage == 0 and reweightings(options):
+                thresholds = gated_thresholds(stream, fit, penalties, noise)
             iterations = min(ITERATIONS_IN_A_STEP, limits.iterations - taken)
             (fit,) = step(f"stream{stage}.{taken}", partial(work, fit, thresholds, iterations))
             if fit.converged or taken + iterations == limits.iterations:
                 break
-        fit, converged = fit.pruned(), converged and fit.converged
+        converged = converged and fit.converged
+        fit = fit.pruned()
     return Fit(fit.intercept, fit.weights, fit.signs, converged)

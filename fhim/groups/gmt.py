@@ -13,7 +13,7 @@ FORM = "Each line takes a name, a description and at least one column, separated
 
 
 def read_gmt(path: str | Path) -> dict[str, list[str]]:
-    """Each group's column names, by its name. Empty lines, and lines that start with #, are passed over."""
+    """Each group's column names, by its name. Empty lines, and lines that start with #, are skipped."""
     try:
         text = location(path).read_bytes().decode("utf-8-sig")
         # Line by line, so that a stray quote cannot swallow the groups after it.
@@ -27,7 +27,8 @@ def read_gmt(path: str | Path) -> dict[str, list[str]]:
         cells = [unguarded_text(cell.strip()) for cell in line]
         if not any(cells) or (cells[0].startswith("#") and not any(cells[2:])):
             continue
-        name, columns = cells[0], list(dict.fromkeys(filter(None, cells[2:])))
+        name = cells[0]
+        columns = list(dict.fromkeys(filter(None, cells[2:])))
         if not name or not columns:
             raise InputError(f"{path}, line {number}: there is no {'column' if name else 'name'}. {FORM}")
         if groups.setdefault(name, columns) != columns:

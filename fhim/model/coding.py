@@ -1,7 +1,8 @@
 """Standardised columns, by algebra on the weights, so that a sparse matrix stays sparse.
 
-The model is f = b + Z beta + sum_k s_k [(Z a_k)^2 - sum_f (Z_f a_kf)^2], where Z = (X - mean) * unit. A field f is one
-column, or the levels of one category, of which a row has one at most. No field interacts with itself.
+The model is f = b + Z beta + sum_k s_k [(Z a_k)^2 - sum_f (Z_f a_kf)^2], where Z = (X - mean) * unit. The last term is
+z' W_OD z, with the W_OD of the paper's equation 4.7. A field f is one column, or the levels of one category, of which a
+row has one at most. No field interacts with itself.
 """
 
 from dataclasses import dataclass
@@ -14,11 +15,22 @@ from scipy import sparse
 Matrix = Any
 """A NumPy array or a SciPy CSR array, (rows, columns)."""
 PRIOR_ROWS = 20
-"""A level is scaled as if it had this many more rows, which holds a seldom one back."""
+"""A level is scaled as if it had this many more rows, which holds a rare one back."""
+VARIANCE_CHUNK_ROWS = 256
+
+
+def interaction_matrix(factors: np.ndarray, signs: np.ndarray) -> np.ndarray:
+    """Equation 4.7, with a sign for each factor: W_OD = sum_k s_k a_k a_k', with its diagonal set to zero.
+
+    factors: (columns, rank), each already summed over the groups. signs: (rank,). Returns (columns, columns).
+    """
+    matrix = (factors * signs) @ factors.T
+    np.fill_diagonal(matrix, 0)
+    return matrix
 
 
 class Form(NamedTuple):
-    """The same model on X: constant + X linear + sum_k s_k [(X t_k)^2 - X^2 t_k^2]."""
+    """The model on the raw columns X: constant + X linear + sum_k s_k [(X t_k)^2 - X^2 t_k^2]."""
 
     constant: float
     linear: np.ndarray
@@ -27,14 +39,16 @@ class Form(NamedTuple):
     signs: np.ndarray
 
     def scores(self, X: Matrix) -> np.ndarray:
+        """Each row's score. It takes x' W_OD x from the factors, and never builds the matrix of equation 4.7."""
         used = np.flatnonzero(self.factors.any(axis=1))
-        crossed, factors = X[:, used], self.factors[used]
-        pairs = np.square(crossed @ factors) - (crossed * crossed) @ np.square(factors)
-        return self.constant + X @ self.linear + pairs @ self.signs
+        crossed = X[:, used]
+        factors = self.factors[used]
+        off_diagonal = np.square(crossed @ factors) - (crossed * crossed) @ np.square(factors)
+        return self.constant + X @ self.linear + off_diagonal @ self.signs
 
 
 class Sums(NamedTuple):
-    """Over rows, with r the derivative of a row's weighted loss by its score."""
+    """The sums over rows that give the loss and its gradient. r is the derivative of a row's loss by its score."""
 
     loss: float
     slope: float
@@ -43,30 +57,41 @@ class Sums(NamedTuple):
     """(columns, 2 + rank): X'r, then (X^2)'r, then X'(r * X t_k) for each factor."""
 
 
+def _variance(X: Matrix, shares: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Each column's variance, with 0 where it is no more than rounding error."""
+    if sparse.issparse(X):
+        mean_square = (X * X).T @ shares
+        variance = mean_square - mean**2
+        return np.where(variance > 1e-12 * mean_square, variance, 0)
+    variance = np.zeros_like(mean)
+    for start in range(0, len(X), VARIANCE_CHUNK_ROWS):
+        rows = slice(start, start + VARIANCE_CHUNK_ROWS)
+        variance += shares[rows] @ np.square(X[rows] - mean)
+    return np.where(variance > np.square(1e-13 * mean), variance, 0)
+
+
 @dataclass(frozen=True)
 class Coding:
+    """How each column is standardised, and the field that it belongs to. Each array is (columns,)."""
+
     mean: np.ndarray
     unit: np.ndarray
-    """0 for a constant column."""
+    """What a centred column is multiplied by. It is 0 for a constant column."""
     variance: np.ndarray
-    """Of each column of Z."""
+    """The variance of each column of Z."""
     fields: np.ndarray
 
     @classmethod
     def of(cls, X: Matrix, weights: np.ndarray, fields: np.ndarray | None = None) -> "Coding":
-        """weights: of the rows, as counts."""
-        shares, fields = weights / weights.sum(), np.arange(X.shape[1]) if fields is None else fields
+        """Fit it to rows whose `weights` are counts. By default each column is a field."""
+        if fields is None:
+            fields = np.arange(X.shape[1])
+        shares = weights / weights.sum()
         mean = X.T @ shares
-        if sparse.issparse(X):
-            square = (X * X).T @ shares
-            variance = np.where(square - mean**2 > 1e-12 * square, square - mean**2, 0)
-        else:
-            variance = np.zeros_like(mean)
-            for i in range(0, len(X), 256):
-                variance += shares[i : i + 256] @ np.square(X[i : i + 256] - mean)
-            variance = np.where(variance > np.square(1e-13 * mean), variance, 0)
-        spread = np.where(np.bincount(fields)[fields] > 1, mean + PRIOR_ROWS / weights.sum(), variance)
-        unit = np.divide(1, np.sqrt(spread), out=np.zeros_like(mean), where=spread > 0)
+        variance = _variance(X, shares, mean)
+        is_level = np.bincount(fields)[fields] > 1
+        squared_scale = np.where(is_level, mean + PRIOR_ROWS / weights.sum(), variance)
+        unit = np.divide(1, np.sqrt(squared_scale), out=np.zeros_like(mean), where=squared_scale > 0)
         return cls(mean, unit, variance * unit**2, fields)
 
     def take(self, columns: np.ndarray) -> "Coding":
@@ -78,30 +103,37 @@ class Coding:
 
     @cached_property
     def _membership(self) -> tuple[sparse.csr_array, np.ndarray]:
-        places = np.unique(self.fields, return_inverse=True)[1]
-        return sparse.csr_array((np.ones(len(places)), (places, np.arange(len(places))))), places
+        """The matrix (fields, columns) that sums each field's columns, and each column's row in it."""
+        field_of = np.unique(self.fields, return_inverse=True)[1]
+        columns = np.arange(len(field_of))
+        return sparse.csr_array((np.ones(len(field_of)), (field_of, columns))), field_of
 
     def _other_fields(self, values: np.ndarray) -> np.ndarray:
         """For each column, the sum of values (columns, rank) over all fields but its own."""
-        membership, places = self._membership
-        return values.sum(axis=0) - (membership @ values)[places]
+        membership, field_of = self._membership
+        return values.sum(axis=0) - (membership @ values)[field_of]
 
     def form(self, intercept: float, weights: np.ndarray, signs: np.ndarray) -> Form:
-        """weights: (columns, 1 + rank), beta and the factors."""
+        """Move a model on Z to the raw columns. weights: (columns, 1 + rank), beta and the factors."""
         scaled = weights * self.unit[:, None]
-        linear, factors = scaled[:, 0], scaled[:, 1:]
+        linear = scaled[:, 0]
+        factors = scaled[:, 1:]
         if self.centred:
             return Form(intercept, linear, factors, signs)
         shifts = (factors * self._other_fields(factors * self.mean[:, None])) @ signs
         return Form(intercept + self.mean @ (shifts - linear), linear - 2 * shifts, factors, signs)
 
     def gradient(self, form: Form, sums: Sums) -> np.ndarray:
-        """By the weights that gave `form`. For a factor it is right wherever `sums` has that column's products."""
-        plain, squares, factors = sums.columns[:, :1], sums.columns[:, 1:2], form.factors
-        crossed = sums.columns[:, 2:] - factors * squares
+        """The loss's gradient by the weights that gave `form`, (columns, 1 + rank).
+
+        For a factor it is right wherever `sums` has that column's products.
+        """
+        by_linear = sums.columns[:, :1]
+        squares = sums.columns[:, 1:2]
+        by_factors = sums.columns[:, 2:] - form.factors * squares
         if not self.centred:
             mean = self.mean[:, None]
-            crossed -= mean * self._other_fields(factors * plain)
-            plain = plain - sums.slope * mean
-            crossed -= plain * self._other_fields(factors * mean)
-        return np.concatenate([plain, crossed * (2 * form.signs)], axis=1) * self.unit[:, None]
+            by_factors -= mean * self._other_fields(form.factors * by_linear)
+            by_linear = by_linear - sums.slope * mean
+            by_factors -= by_linear * self._other_fields(form.factors * mean)
+        return np.concatenate([by_linear, by_factors * (2 * form.signs)], axis=1) * self.unit[:, None]

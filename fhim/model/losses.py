@@ -1,4 +1,4 @@
-"""Losses of a score. Two classes are -1 and 1."""
+"""The losses that can stand for L in equation 4.5. Two classes are -1 and 1."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,10 +12,12 @@ CORNER = 0.5
 
 
 class Loss(NamedTuple):
+    """A loss of one row's score, with its derivatives."""
+
     terms: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
     """From scores and targets, each row's loss and its derivative by the score."""
     curvature: Callable[[np.ndarray], np.ndarray]
-    """From those derivatives, about how much each row's loss bends."""
+    """From those derivatives, about the second derivative of each row's loss."""
 
 
 def logistic(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

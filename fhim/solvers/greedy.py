@@ -1,4 +1,4 @@
-"""One fit at given penalties: factors are added one at a time, and the penalties are then reweighted."""
+"""Solve equation 4.5 at given penalties: factors are added one at a time, and the penalties are then reweighted."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fhim.model.penalty import SHUT
+from fhim.model.penalty import EXCLUDED
 from fhim.model.problem import Fit, Objective, Problem
 from fhim.options import SolverOptions
-from fhim.solvers.proximal import Limits, descend, reach_of, solve
+from fhim.solvers.proximal import Limits, descend, solve, step_scales
 from fhim.solvers.starts import best_start
 
 STRONGEST = 0.3
@@ -19,73 +19,86 @@ ALTERNATIONS = 50
 
 
 class Penalties(NamedTuple):
+    """The lambda_beta of equation 4.6, and its lambda_k, which is the same for every factor."""
+
     linear: float
     factors: float | None = None
     """None for a model without factors."""
 
     def thresholds(self, objective: Objective, rank: int) -> np.ndarray:
-        return np.outer(objective.sizes, [self.linear, *[self.factors or 0] * rank])
+        """(groups, 1 + rank): what multiplies each norm in equation 4.6. A larger group has a larger one."""
+        by_part = [self.linear] + [self.factors or 0] * rank
+        return np.outer(objective.sizes, by_part)
 
     def limits(self, options: SolverOptions) -> Limits:
-        least = min(self.linear, self.linear if self.factors is None else self.factors)
+        least = self.linear if self.factors is None else min(self.linear, self.factors)
         return Limits(options.tolerance * max(least, LEAST_SCALE), options.max_iterations, options.tolerance**2)
 
 
-class Spread(NamedTuple):
+class NoiseLevel(NamedTuple):
     """What a fit's residuals say of a standardised column."""
 
-    noise: float
-    """The deviation that chance gives its gradient."""
-    bend: float
+    deviation: float
+    """The standard deviation that chance gives its gradient."""
+    curvature: float
     """The loss's second derivative along it."""
 
     @classmethod
-    def of(cls, problem: Problem, fit: Fit, rows: float | None = None) -> "Spread":
-        """rows: if the problem is a sample, those that it stands for."""
-        X, targets, weights = problem.rows
-        slopes = problem.loss.terms(problem.form(fit).scores(X), targets)[1]
-        noise = (weights @ np.square(slopes) / (rows or problem.count)) ** 0.5
-        return cls(float(noise), float(weights @ problem.loss.curvature(slopes)))
+    def of(cls, problem: Problem, fit: Fit, rows: float | None = None) -> "NoiseLevel":
+        """rows: if the problem is a sample, the number of rows that it stands for."""
+        weights = problem.rows.weights
+        slopes = problem.slopes(fit)
+        deviation = (weights @ np.square(slopes) / (rows or problem.count)) ** 0.5
+        return cls(float(deviation), float(weights @ problem.loss.curvature(slopes)))
 
 
-def gated_thresholds(objective: Objective, fit: Fit, penalties: Penalties, spread: Spread) -> np.ndarray:
-    """A group joins a factor only if its gradient stands out from chance.
+def gated_thresholds(objective: Objective, fit: Fit, penalties: Penalties, noise: NoiseLevel) -> np.ndarray:
+    """Thresholds under which a group joins a factor only if its gradient stands out from chance.
 
     A large factor would otherwise draw in groups of noise, which make it larger still.
     """
-    norms, thresholds = objective.groups.norms(fit.weights), penalties.thresholds(objective, fit.rank)
+    norms = objective.groups.norms(fit.weights)
+    thresholds = penalties.thresholds(objective, fit.rank)
     largest = objective.sizes + np.log(len(norms)) ** 0.5 + 0.5  # of as many chi variables as there are groups
-    chance = 2 * spread.noise * np.outer(largest, np.r_[0, np.linalg.norm(norms[:, 1:], axis=0)])
+    factor_norms = np.linalg.norm(norms[:, 1:], axis=0)
+    chance = 2 * noise.deviation * np.outer(largest, np.r_[0, factor_norms])
     return np.where(norms > 0, thresholds, np.maximum(thresholds, chance))
 
 
-def reweighted_thresholds(objective: Objective, fit: Fit, penalties: Penalties, spread: Spread) -> np.ndarray:
-    """Each group's penalty falls with its strength, as in the adaptive lasso. A group at zero stays there.
-
-    A factor can trade its scale between a large group and a small one. So a group counts as weak only if it is so both
-    for each of its columns and in its share of the penalty. None is relieved of more shrinkage than the
-    James-Stein rule allows for its noise.
-    """
-    norms, sizes = objective.groups.norms(fit.weights), objective.sizes[:, None]
-    strengths = np.max([each / (each.max(axis=0) + 1e-300) for each in (norms / sizes, norms * sizes)], axis=0)
+def reweighted_thresholds(objective: Objective, fit: Fit, penalties: Penalties, noise: NoiseLevel) -> np.ndarray:
+    """Thresholds that fall with each group's strength, as in the adaptive lasso. A group at zero stays there."""
+    norms = objective.groups.norms(fit.weights)
+    sizes = objective.sizes[:, None]
     thresholds = penalties.thresholds(objective, fit.rank)
+
+    # A factor can trade its scale between a large group and a small one. So a group counts as weak only if it is so
+    # both for each of its columns and in its share of the penalty.
+    strengths = np.maximum(_share_of_largest(norms / sizes), _share_of_largest(norms * sizes))
+    adaptive = thresholds * STRONGEST / np.maximum(strengths, 1e-12)
+
+    # No group is relieved of more shrinkage than the James-Stein rule allows for its noise.
     variances = sizes**2 / objective.groups.sizes[:, None]
-    reach = reach_of(objective, fit.weights)
-    gradients = thresholds + spread.bend * variances * norms / reach + 1e-300
-    least = np.minimum(thresholds, np.square(spread.noise * sizes) / reach / gradients)
-    return np.where(norms > 0, np.maximum(thresholds * STRONGEST / np.maximum(strengths, 1e-12), least), SHUT)
+    scales = step_scales(objective, fit.weights)
+    gradients = thresholds + noise.curvature * variances * norms / scales + 1e-300
+    least = np.minimum(thresholds, np.square(noise.deviation * sizes) / scales / gradients)
+    return np.where(norms > 0, np.maximum(adaptive, least), EXCLUDED)
+
+
+def _share_of_largest(values: np.ndarray) -> np.ndarray:
+    return values / (values.max(axis=0) + 1e-300)
 
 
 def grow(problem: Problem, fit: Fit, penalties: Penalties, options: SolverOptions) -> Fit:
-    """Refit, then add factors for as long as each lowers the objective. All are refitted together after each."""
+    """Refit, then add factors for as long as each lowers equation 4.5. All are refitted together after each."""
     if options.solver == "paper" and penalties.factors is not None:
         return alternate(problem, penalties, options)
+    limits = penalties.limits(options)
 
-    def refit(fit: Fit, before: Fit) -> tuple[Fit, float]:
-        if not (fit.rank and options.reweights):
-            return solve(problem, fit, penalties.thresholds(problem, fit.rank), penalties.limits(options))
-        gated = partial(gated_thresholds, problem, penalties=penalties, spread=Spread.of(problem, before))
-        return solve(problem, fit, gated, penalties.limits(options))
+    def refit(start: Fit, before: Fit) -> tuple[Fit, float]:
+        if not (start.rank and options.reweights):
+            return solve(problem, start, penalties.thresholds(problem, start.rank), limits)
+        gated = partial(gated_thresholds, problem, penalties=penalties, noise=NoiseLevel.of(problem, before))
+        return solve(problem, start, gated, limits)
 
     fit, value = refit(fit, fit)
     fit = fit.pruned()
@@ -95,19 +108,22 @@ def grow(problem: Problem, fit: Fit, penalties: Penalties, options: SolverOption
         fit, start = best_start(problem, fit, penalties.factors)
         if start is None or start.survival < penalties.factors / 2:
             break
-        larger, lower = refit(fit.with_factor(start.factor, start.sign), fit)
-        if lower >= value or not larger.weights[:, -1].any():
+        larger, new_value = refit(fit.with_factor(start.factor, start.sign), fit)
+        if new_value >= value or not larger.weights[:, -1].any():
             break
-        fit, value = larger.pruned(), lower
+        fit = larger.pruned()
+        value = new_value
     return fit
 
 
 def reweight(problem: Problem, fit: Fit, penalties: Penalties, options: SolverOptions) -> Fit:
-    converged = fit.converged
+    """Refit under reweighted thresholds, as often as the options say."""
+    first_converged = fit.converged
     for _ in range(reweightings(options)):
-        thresholds = reweighted_thresholds(problem, fit, penalties, Spread.of(problem, fit))
-        fit = solve(problem, fit, thresholds, penalties.limits(options))[0].pruned()
-    return replace(fit, converged=converged and fit.converged)
+        thresholds = reweighted_thresholds(problem, fit, penalties, NoiseLevel.of(problem, fit))
+        fit, _value = solve(problem, fit, thresholds, penalties.limits(options))
+        fit = fit.pruned()
+    return replace(fit, converged=first_converged and fit.converged)
 
 
 def reweightings(options: SolverOptions) -> int:
@@ -116,18 +132,20 @@ def reweightings(options: SolverOptions) -> int:
 
 def alternate(problem: Problem, penalties: Penalties, options: SolverOptions) -> Fit:
     """The paper's Algorithm 1. Each factor starts at 1, is positive, and takes turns with the linear part alone."""
-    limits, whole = penalties.limits(options), problem.within(np.arange(len(problem.groups)), problem.sizes > 0)
-    fit = solve(problem, problem.empty(), penalties.thresholds(problem, 0), limits)[0]
+    limits = penalties.limits(options)
+    whole = problem.within(np.arange(len(problem.groups)), problem.sizes > 0)
+    fit, _value = solve(problem, problem.empty(), penalties.thresholds(problem, 0), limits)
     while fit.rank < options.max_rank:
         fit = fit.with_factor(np.ones(len(fit.weights)), 1.0)
-        thresholds, parts = penalties.thresholds(problem, fit.rank), np.eye(1 + fit.rank)
-        for _ in range(ALTERNATIONS):
-            fit, _ = descend(whole, fit, thresholds, limits, parts[-1])
-            settled = fit.converged
-            fit, taken = descend(whole, fit, thresholds, limits, parts[0])
+        thresholds = penalties.thresholds(problem, fit.rank)
+        linear_part, *_, newest_factor = np.eye(1 + fit.rank)
+        for _turn in range(ALTERNATIONS):
+            fit, _taken = descend(whole, fit, thresholds, limits, moving=newest_factor)
+            factor_converged = fit.converged
+            fit, taken = descend(whole, fit, thresholds, limits, moving=linear_part)
             if not taken:
                 break
-        fit = replace(fit, converged=settled and fit.converged and not taken)
+        fit = replace(fit, converged=factor_converged and fit.converged and not taken)
         if not fit.weights[:, -1].any():
             return fit.pruned()
     return fit

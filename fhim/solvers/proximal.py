@@ -1,4 +1,4 @@
-"""Minimise the loss plus the group penalty from a start: proximal gradient steps, on a working set of groups."""
+"""Minimise equation 4.5 at a fixed rank: proximal gradient steps, on a working set of groups."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,20 +6,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fhim.model.penalty import SHUT
+from fhim.model.penalty import EXCLUDED, group_penalty
 from fhim.model.problem import Fit, Objective, Problem
 
 MEMORY = 10
 """A step may raise the objective, though not above the highest of this many before it."""
 FEWEST_ADDED = 10
 RESCALE_EVERY = 20
-SHORT = 0.3
+SHORT_STEP_SHARE = 0.3
 """Of the two Barzilai-Borwein steps, the short one is taken when it is under this share of the long one."""
+SMALLEST_STEP = 1e-14
+LARGEST_STEP = 1e6
+SUFFICIENT_DECREASE = 1e-4
 
 
 class Limits(NamedTuple):
+    """When a solve ends."""
+
     slack: float
-    """The most violation of the optimality conditions, for each unit of a group's size."""
+    """The largest violation of the optimality conditions, for each unit of a group's size."""
     iterations: int
     stall: float = 0.0
     """A fit has also converged once `MEMORY` steps gain less than this share of its penalty.
@@ -28,16 +33,29 @@ class Limits(NamedTuple):
     """
 
 
-def reach_of(objective: Objective, weights: np.ndarray) -> np.ndarray:
-    """(groups, parts): each one's step, for a step of 1 in the linear part.
+class _Point(NamedTuple):
+    """An iterate, with the objective and the loss's gradients there."""
 
-    The loss bends along a factor's weight as much as the rest of that factor is large.
+    intercept: float
+    weights: np.ndarray
+    norms: np.ndarray
+    value: float
+    slope: float
+    """The gradient by the intercept."""
+    gradient: np.ndarray
+
+
+def step_scales(objective: Objective, weights: np.ndarray) -> np.ndarray:
+    """(groups, parts): each one's step size, for a step size of 1 in the linear part.
+
+    The loss's curvature along a factor's weight is as large as the rest of that factor.
     """
     squares = np.square(objective.groups.norms(weights))
     whole = squares.sum(axis=0)
-    reach = 1 / (4 * np.maximum(whole - squares / objective.fields[:, None], 0.01 * whole) + 0.01)
-    reach[:, 0] = 1
-    return reach
+    rest = np.maximum(whole - squares / objective.field_counts[:, None], 0.01 * whole)
+    scales = 1 / (4 * rest + 0.01)
+    scales[:, 0] = 1
+    return scales
 
 
 def descend(
@@ -45,78 +63,120 @@ def descend(
 ) -> tuple[Fit, int]:
     """Nonmonotone proximal gradient with Barzilai-Borwein steps. Returns the fit, and the iterations that it took.
 
-    thresholds: (groups, 1 + rank), what each group's norm is multiplied by. moving: which parts may change.
+    thresholds: (groups, 1 + rank), the lambdas of equation 4.6. moving: (1 + rank,), 1 for the parts that may change.
     """
-    groups, allowed = objective.groups, limits.slack * objective.sizes[:, None]
-    thresholds = thresholds if moving is None else thresholds * moving
+    groups = objective.groups
+    allowed_violations = limits.slack * objective.sizes[:, None]
+    if moving is not None:
+        thresholds = thresholds * moving
 
-    def evaluate(intercept: float, weights: np.ndarray, norms: np.ndarray) -> tuple[float, float, np.ndarray]:
+    def evaluate(intercept: float, weights: np.ndarray, norms: np.ndarray) -> _Point:
         loss, slope, gradient = objective.evaluate(intercept, weights, fit.signs)
-        return loss + np.vdot(thresholds, norms), slope, gradient if moving is None else gradient * moving
+        if moving is not None:
+            gradient = gradient * moving
+        value = loss + group_penalty(thresholds, norms)  # equation 4.5
+        return _Point(intercept, weights, norms, value, slope, gradient)
 
-    intercept, weights, step, done = fit.intercept, fit.weights, 1.0, False
-    value, slope, gradient = evaluate(intercept, weights, norms := groups.norms(weights))
-    values = [value]
+    def is_optimal(point: _Point) -> bool:
+        if not abs(point.slope) <= limits.slack:
+            return False
+        return bool((groups.violations(point.weights, point.gradient, thresholds) <= allowed_violations).all())
+
+    def has_stalled(point: _Point, values: list[float]) -> bool:
+        if len(values) <= MEMORY:
+            return False
+        gain = min(values[:-MEMORY]) - min(values)
+        return bool(0 < gain < limits.stall * group_penalty(thresholds, point.norms))
+
+    point = evaluate(fit.intercept, fit.weights, groups.norms(fit.weights))
+    values = [point.value]
+    step = 1.0
     for iteration in range(limits.iterations + 1):
-        done = bool(abs(slope) <= limits.slack and (groups.violations(weights, gradient, thresholds) <= allowed).all())
-        if not done and iteration >= MEMORY:
-            gain = min(values[:-MEMORY]) - min(values)
-            done = bool(0 < gain < limits.stall * np.vdot(thresholds, norms))
-        if done or iteration == limits.iterations:
+        converged = is_optimal(point) or has_stalled(point, values)
+        if converged or iteration == limits.iterations:
             break
         if iteration % RESCALE_EVERY == 0:
-            reach = reach_of(objective, weights)
-            reaches, pull = groups.each_copy(reach), thresholds * reach
-        while step > 1e-14:
-            new, norms = groups.shrink(weights - step * reaches * gradient, step * pull)
-            move, shift = new - weights, -step * slope
-            value, new_slope, new_gradient = evaluate(intercept + shift, new, norms)
-            distance = np.vdot(move, move / reaches) + shift * shift
-            if value <= max(values[-MEMORY:]) - 1e-4 * distance / step:
+            group_scales = step_scales(objective, point.weights)
+            scales = groups.each_copy(group_scales)
+            scaled_thresholds = thresholds * group_scales
+
+        # Backtrack until the objective is low enough.
+        while step > SMALLEST_STEP:
+            weights, norms = groups.shrink(point.weights - step * scales * point.gradient, step * scaled_thresholds)
+            move = weights - point.weights
+            shift = -step * point.slope
+            trial = evaluate(point.intercept + shift, weights, norms)
+            distance = np.vdot(move, move / scales) + shift * shift
+            if trial.value <= max(values[-MEMORY:]) - SUFFICIENT_DECREASE * distance / step:
                 break
             step /= 3
         else:
             break
-        # A weight that the penalty holds at zero says nothing of how the loss bends along the step.
-        change, turn = (new_gradient - gradient) * (move != 0), new_slope - slope
-        if (bend := np.vdot(move, change) + shift * turn) <= 0:
-            step = min(3 * step, 1e6)
+
+        # A weight that the penalty holds at zero says nothing of the loss's curvature along the step.
+        gradient_change = (trial.gradient - point.gradient) * (move != 0)
+        slope_change = trial.slope - point.slope
+        curvature = np.vdot(move, gradient_change) + shift * slope_change
+        if curvature <= 0:
+            step = min(3 * step, LARGEST_STEP)
         else:
-            long, short = distance / bend, bend / (np.vdot(change, change * reaches) + turn * turn)
-            step = min(short if short < SHORT * long else long, 1e6)
-        intercept, weights, slope, gradient = intercept + shift, new, new_slope, new_gradient
-        values.append(value)
-    return replace(fit, intercept=float(intercept), weights=weights, converged=done), iteration
+            long = distance / curvature
+            short = curvature / (np.vdot(gradient_change, gradient_change * scales) + slope_change * slope_change)
+            step = min(short if short < SHORT_STEP_SHARE * long else long, LARGEST_STEP)
+        point = trial
+        values.append(point.value)
+    return replace(fit, intercept=float(point.intercept), weights=point.weights, converged=converged), iteration
 
 
 def solve(
     problem: Problem, fit: Fit, rule: np.ndarray | Callable[[Fit], np.ndarray], limits: Limits
 ) -> tuple[Fit, float]:
-    """`descend` on the groups in use and those that most want to be, until no other does. Also gives the objective.
+    """Descend on a growing working set, until no other group would enter. Also returns the value of equation 4.5.
 
-    rule: the thresholds, or what gives them for a fit.
+    rule: the thresholds, or a function that gives them for a fit.
     """
-    groups, left, settled = problem.groups, limits.iterations, None
+    groups = problem.groups
+    iterations_left = limits.iterations
+    converged_under = None  # the thresholds of the last descent, if it converged
     while True:
         thresholds = rule(fit) if callable(rule) else rule
         loss, slope, gradient = problem.evaluate(fit.intercept, fit.weights, fit.signs)
         violations = groups.violations(fit.weights, gradient, thresholds) / problem.sizes[:, None]
-        norms, done = groups.norms(fit.weights), bool(max(abs(slope), violations.max()) <= limits.slack * 1.001)
-        if settled is not None and not done:
-            done = violations[norms == 0].max(initial=0) <= limits.slack and (settled == thresholds)[norms > 0].all()
-        if done or left <= 0:
-            return replace(fit, converged=bool(done)), loss + np.vdot(thresholds, norms)
-        active = norms > 0
-        for part, wanting in enumerate((violations * ~active).T):
-            keenest = np.argsort(-wanting, kind="stable")[: max(FEWEST_ADDED, active[:, part].sum())]
-            active[keenest[wanting[keenest] > limits.slack], part] = True
-        active[0, 0] |= not active.any()  # the intercept alone still needs a problem to be solved in
-        chosen = np.flatnonzero(active.any(axis=1))
-        copies, crossed = groups.copies(chosen), active[chosen, 1:].sum(axis=1) > 0
-        own = np.where(active, thresholds, SHUT)[chosen]
-        start = replace(fit, weights=fit.weights[copies])
-        found, taken = descend(problem.within(chosen, crossed), start, own, limits._replace(iterations=left))
-        weights = np.zeros_like(fit.weights)
-        weights[copies] = found.weights
-        settled = thresholds if found.converged else None
-        fit, left = replace(found, weights=weights), left - taken if taken else 0
+        norms = groups.norms(fit.weights)
+
+        converged = bool(max(abs(slope), violations.max()) <= limits.slack * 1.001)
+        if not converged and converged_under is not None:
+            none_would_enter = violations[norms == 0].max(initial=0) <= limits.slack
+            converged = bool(none_would_enter and (converged_under == thresholds)[norms > 0].all())
+        if converged or iterations_left <= 0:
+            return replace(fit, converged=converged), loss + group_penalty(thresholds, norms)
+
+        active = _working_set(norms, violations, limits.slack)
+        fit, taken = _descend_within(problem, fit, active, thresholds, limits._replace(iterations=iterations_left))
+        converged_under = thresholds if fit.converged else None
+        iterations_left = iterations_left - taken if taken else 0
+
+
+def _working_set(norms: np.ndarray, violations: np.ndarray, slack: float) -> np.ndarray:
+    """A mask (groups, parts): those in use, and as many again of those that violate optimality the most."""
+    active = norms > 0
+    for part, violation in enumerate((violations * ~active).T):
+        added = max(FEWEST_ADDED, active[:, part].sum())
+        worst = np.argsort(-violation, kind="stable")[:added]
+        active[worst[violation[worst] > slack], part] = True
+    if not active.any():
+        active[0, 0] = True  # the intercept alone still needs a problem to be solved in
+    return active
+
+
+def _descend_within(
+    problem: Problem, fit: Fit, active: np.ndarray, thresholds: np.ndarray, limits: Limits
+) -> tuple[Fit, int]:
+    chosen = np.flatnonzero(active.any(axis=1))
+    copies = problem.groups.copies(chosen)
+    smaller = problem.within(chosen, crossed=active[chosen, 1:].any(axis=1))
+    start = replace(fit, weights=fit.weights[copies])
+    found, taken = descend(smaller, start, np.where(active, thresholds, EXCLUDED)[chosen], limits)
+    weights = np.zeros_like(fit.weights)
+    weights[copies] = found.weights
+    return replace(found, weights=weights), taken

@@ -22,12 +22,12 @@ class Strip(NamedTuple):
 
     @classmethod
     def of(cls, X: Matrix, coding: Coding, columns: np.ndarray) -> "Strip":
-        own = coding.take(columns)
-        scaled = X[:, columns] @ sparse.diags_array(own.unit) if sparse.issparse(X) else X[:, columns] * own.unit
-        scaled = scaled.astype(np.float32)
-        return cls(
-            scaled.tocsr() if sparse.issparse(X) else scaled, (own.mean * own.unit).astype(np.float32), own.fields
-        )
+        coding = coding.take(columns)
+        if sparse.issparse(X):
+            scaled = (X[:, columns] @ sparse.diags_array(coding.unit)).astype(np.float32).tocsr()
+        else:
+            scaled = (X[:, columns] * coding.unit).astype(np.float32)
+        return cls(scaled, (coding.mean * coding.unit).astype(np.float32), coding.fields)
 
 
 def products(left: Strip, right: Strip, slopes: np.ndarray) -> np.ndarray:
@@ -37,35 +37,45 @@ def products(left: Strip, right: Strip, slopes: np.ndarray) -> np.ndarray:
     else:
         tile = (left.X.T * -slopes) @ right.X
     if left.mean.any() or right.mean.any():
-        along = [left.X.T @ slopes - slopes.sum() * left.mean, right.X.T @ slopes]
-        tile += np.column_stack([along[0], left.mean]) @ np.vstack([right.mean, along[1]])
+        # Centring both strips adds a term of rank two.
+        left_sums = left.X.T @ slopes - slopes.sum() * left.mean
+        right_sums = right.X.T @ slopes
+        tile += np.column_stack([left_sums, left.mean]) @ np.vstack([right.mean, right_sums])
     if np.isin(left.fields, right.fields).any():
         tile[left.fields[:, None] == right.fields] = 0
     return tile
 
 
 def scan_cost(problem: Problem) -> float:
-    """In multiplications of a dense product, or their like in time."""
-    X, copies = problem.rows.X, len(problem.groups.members)
-    return 100 * (X.nnz**2 / X.shape[0] + copies**2) if sparse.issparse(X) else (len(X) + 100) * copies**2
+    """The time of a scan, counted in the multiplications of a dense product."""
+    X = problem.rows.X
+    copies = len(problem.groups.members)
+    if sparse.issparse(X):
+        return 100 * (X.nnz**2 / X.shape[0] + copies**2)
+    return (len(X) + 100) * copies**2
 
 
 def promising_pairs(problem: Problem, slopes: np.ndarray, count: int) -> np.ndarray:
     """(up to count, 2): the pairs whose block of S lies furthest above chance. A group may pair with itself."""
-    groups, noise = problem.groups, float(slopes @ slopes) + 1e-300
+    groups = problem.groups
     X = problem.rows.X.tocsc() if sparse.issparse(problem.rows.X) else problem.rows.X
-    chunks = np.split(np.arange(len(groups)), np.flatnonzero(np.diff(groups.starts // TILE_COLUMNS)) + 1)
+    chunk_starts = np.flatnonzero(np.diff(groups.starts // TILE_COLUMNS)) + 1
+    chunks = np.split(np.arange(len(groups)), chunk_starts)
     strips = [Strip.of(X, problem.coding, groups.members[groups.copies(chunk)]) for chunk in chunks]
-    scaled, variances = (slopes / noise**0.5).astype(np.float32), (problem.sizes**2).astype(np.float32)
+    noise = float(slopes @ slopes) + 1e-300
+    unit_slopes = (slopes / noise**0.5).astype(np.float32)
+    variances = (problem.sizes**2).astype(np.float32)
 
     def best_of_tile(tile: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
-        left, right = (chunks[i] for i in tile)
-        energy = np.square(products(strips[tile[0]], strips[tile[1]], scaled))
+        row, column = tile
+        left = chunks[row]
+        right = chunks[column]
+        energy = np.square(products(strips[row], strips[column], unit_slopes))
         for axis, chunk in enumerate((left, right)):
             if energy.shape[axis] > len(chunk):
                 energy = np.add.reduceat(energy, groups.starts[chunk] - groups.starts[chunk[0]], axis=axis)
         freedom = np.outer(variances[left], variances[right])
-        if tile[0] == tile[1]:
+        if row == column:
             energy = np.triu(energy) - np.diag(energy.diagonal() / 2)
             np.fill_diagonal(freedom, np.maximum(variances[left] * (variances[left] - 1) / 2, 1))
         # A chi-squared on this scale is about normal, so groups of any sizes can be compared.
@@ -74,7 +84,12 @@ def promising_pairs(problem: Problem, slopes: np.ndarray, count: int) -> np.ndar
         return surprise[best], np.column_stack([left[best // len(right)], right[best % len(right)]])
 
     tiles = list(combinations_with_replacement(range(len(chunks)), 2))
-    with ThreadPoolExecutor(problem.threads) as pool:
-        surprise, pairs = map(np.concatenate, zip(*(pool.map if tiles[1:] else map)(best_of_tile, tiles), strict=True))
-    order = np.argsort(-surprise, kind="stable")[:count]
-    return pairs[order[np.isfinite(surprise[order])]]
+    if len(tiles) == 1:
+        found = [best_of_tile(tiles[0])]
+    else:
+        with ThreadPoolExecutor(problem.threads) as pool:
+            found = list(pool.map(best_of_tile, tiles))
+    surprises = np.concatenate([surprise for surprise, _ in found])
+    pairs = np.concatenate([pairs for _, pairs in found])
+    order = np.argsort(-surprises, kind="stable")[:count]
+    return pairs[order[np.isfinite(surprises[order])]]

@@ -1,4 +1,4 @@
-"""Where a new factor starts. Zero is a local minimum of every factor, so the start decides what is found."""
+"""Where a new factor starts. Zero is a local minimum of equation 4.5 in every factor, so the start matters."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,6 +19,8 @@ WIDTHS = (2, 3, 4, 6, 9, 14, 20, 32)
 
 
 class Start(NamedTuple):
+    """A first value for a new factor."""
+
     survival: float
     """The largest penalty under which the factor is expected to stay."""
     factor: np.ndarray
@@ -26,70 +28,95 @@ class Start(NamedTuple):
 
 
 class _Residuals:
-    def __init__(self, problem: Problem, fit: Fit) -> None:
-        self.problem, (X, targets, weights) = problem, problem.rows
-        slopes = problem.loss.terms(problem.form(fit).scores(X), targets)[1]
-        self.slopes, self.bends = slopes * weights, problem.loss.curvature(slopes) * weights
-        self.squares = np.square(slopes) * weights / problem.count
+    """What a fit leaves unexplained, and the factors that would explain some of it."""
 
-    def judge(self, directions: np.ndarray, signs: np.ndarray, problem: Problem) -> list[Start]:
-        """Along a unit direction u the loss is about -gain t^2 + bend t^4 / 2, and the penalty is linear in t."""
-        starts = []
-        for direction, sign in zip(directions.T, signs, strict=True):
-            alone = Fit(0.0, np.column_stack([0 * direction, direction]), np.array([sign]))
-            effect = problem.form(alone).scores(problem.rows.X)
-            gain, bend = max(-self.slopes @ effect, 0), self.bends @ np.square(effect) + 1e-12
-            norms = problem.groups.norms(direction)
-            size, columns = problem.sizes @ norms + 1e-300, np.square(problem.sizes) @ (norms > 0)
-            gain *= gain > CHANCE * (2 * columns * self.squares @ np.square(effect)) ** 0.5
-            starts.append(Start((2 * gain / 3) ** 1.5 / (bend**0.5 * size), (gain / bend) ** 0.5 * direction, sign))
-        return starts
+    def __init__(self, problem: Problem, fit: Fit) -> None:
+        weights = problem.rows.weights
+        slopes = problem.slopes(fit)
+        self.problem = problem
+        self.slopes = slopes * weights
+        self.curvatures = problem.loss.curvature(slopes) * weights
+        self.variances = np.square(slopes) * weights / problem.count
+
+    def start_along(self, direction: np.ndarray, sign: float, problem: Problem) -> Start:
+        """At t times a unit direction the loss is about -gain t^2 + curvature t^4 / 2, and the penalty is linear."""
+        alone = Fit(0.0, np.column_stack([0 * direction, direction]), np.array([sign]))
+        effect = problem.form(alone).scores(problem.rows.X)
+        gain = max(-self.slopes @ effect, 0)
+        curvature = self.curvatures @ np.square(effect) + 1e-12
+
+        norms = problem.groups.norms(direction)
+        penalty_size = problem.sizes @ norms + 1e-300
+        columns = np.square(problem.sizes) @ (norms > 0)
+        chance_gain = CHANCE * (2 * columns * self.variances @ np.square(effect)) ** 0.5
+        if gain <= chance_gain:
+            gain = 0.0
+
+        survival = (2 * gain / 3) ** 1.5 / (curvature**0.5 * penalty_size)
+        return Start(survival, (gain / curvature) ** 0.5 * direction, sign)
 
     def from_pairs(self, pairs: np.ndarray) -> Start:
         """The best of the extreme eigenvectors of each pair's block."""
         chosen = np.unique(pairs)
         small = self.problem.within(chosen, np.zeros(len(chosen), dtype=bool))
-        groups, directions = small.groups, np.zeros((len(small.groups.members), 2 * len(pairs)))
+        groups = small.groups
+        directions = np.zeros((len(groups.members), 2 * len(pairs)))
         for i, pair in enumerate(np.searchsorted(chosen, pairs)):
             copies = groups.copies(np.unique(pair))
-            columns, first = np.unique(groups.members[copies], return_index=True)
+            columns, first_copies = np.unique(groups.members[copies], return_index=True)
             strip = Strip.of(small.rows.X, small.coding, columns)
-            directions[copies[first], 2 * i : 2 * i + 2] = _extremes(products(strip, strip, self.slopes.astype("f")))
-        best = max(self.judge(directions, np.tile([-1.0, 1.0], len(pairs)), small), key=lambda start: start.survival)
+            block = products(strip, strip, self.slopes.astype(np.float32))
+            directions[copies[first_copies], 2 * i : 2 * i + 2] = _extreme_eigenvectors(block)
+
+        signs = np.tile([-1.0, 1.0], len(pairs))
+        starts = [self.start_along(direction, sign, small) for direction, sign in zip(directions.T, signs, strict=True)]
+        best = max(starts, key=lambda start: start.survival)
         factor = np.zeros(len(self.problem.groups.members))
         factor[self.problem.groups.copies(chosen)] = best.factor
         return best._replace(factor=factor)
 
     def widened(self, best: Start) -> Start:
-        """Truncated power steps, on more and more groups for as long as that helps."""
-        problem, groups = self.problem, self.problem.groups
+        """Take truncated power steps, on more and more groups for as long as that helps."""
         for width in WIDTHS:
-            column = groups.by_column(best.factor[:, None])
-            pull = -best.sign * self._times(column)[:, 0]
-            pull += column[:, 0] * (pull @ column[:, 0]) / np.square(column).sum() / 2
-            kept = np.zeros(len(groups))
-            kept[np.argsort(-groups.norms(groups.by_copy(pull)) / problem.sizes, kind="stable")[:width]] = 1
-            held = groups.each_copy(kept)
-            direction = held * groups.by_copy(pull / np.maximum(groups.by_column(held), 1))
+            direction = self._power_step(best, width)
             if not direction.any():
                 break
-            (start,) = self.judge(direction[:, None] / np.linalg.norm(direction), np.array([best.sign]), problem)
-            if start.survival <= best.survival and width > WIDTHS[0]:
+            start = self.start_along(direction / np.linalg.norm(direction), best.sign, self.problem)
+            if start.survival > best.survival:
+                best = start
+            elif width > WIDTHS[0]:
                 break
-            best = max(best, start, key=lambda each: each.survival)
         return best
 
-    def _times(self, column: np.ndarray) -> np.ndarray:
-        """-S a, as half the gradient of sum(r * effect of the factor a)."""
-        X, coding, slopes = self.problem.rows.X, self.problem.coding, self.slopes
-        factor, used = column * coding.unit[:, None], np.flatnonzero(column)
-        narrow, sums = X[:, used], np.zeros((len(column), 3))
-        sums[:, ::2] = X.T @ np.column_stack([slopes, slopes * (narrow @ factor[used, 0])])
-        sums[used, 1] = (narrow * narrow).T @ slopes
-        return coding.gradient(Form(0, column[:, 0], factor, np.ones(1)), Sums(0, slopes.sum(), sums))[:, 1:] / 2
+    def _power_step(self, start: Start, width: int) -> np.ndarray:
+        """S times the factor, cut down to its `width` strongest groups."""
+        groups = self.problem.groups
+        factor = groups.by_column(start.factor[:, None])
+        product = -start.sign * self._times(factor)[:, 0]
+        product += factor[:, 0] * (product @ factor[:, 0]) / np.square(factor).sum() / 2
+
+        strengths = groups.norms(groups.by_copy(product)) / self.problem.sizes
+        kept_groups = np.zeros(len(groups))
+        kept_groups[np.argsort(-strengths, kind="stable")[:width]] = 1
+        kept_copies = groups.each_copy(kept_groups)
+        # A column in several kept groups is shared equally among its copies.
+        return kept_copies * groups.by_copy(product / np.maximum(groups.by_column(kept_copies), 1))
+
+    def _times(self, factor: np.ndarray) -> np.ndarray:
+        """-S a, as half the gradient of sum(r * effect of the factor a). factor: a, (columns, 1)."""
+        X = self.problem.rows.X
+        coding = self.problem.coding
+        scaled = factor * coding.unit[:, None]
+        used = np.flatnonzero(factor)
+        narrow = X[:, used]
+        columns = np.zeros((len(factor), 3))
+        columns[:, ::2] = X.T @ np.column_stack([self.slopes, self.slopes * (narrow @ scaled[used, 0])])
+        columns[used, 1] = (narrow * narrow).T @ self.slopes
+        form = Form(0, factor[:, 0], scaled, np.ones(1))
+        return coding.gradient(form, Sums(0, self.slopes.sum(), columns))[:, 1:] / 2
 
 
-def _extremes(block: np.ndarray) -> np.ndarray:
+def _extreme_eigenvectors(block: np.ndarray) -> np.ndarray:
     """The eigenvectors (size, 2) of the lowest and the highest eigenvalue."""
     if len(block) <= 100 or not block.any():
         return np.linalg.eigh(block)[1][:, [0, -1]]
@@ -98,11 +125,11 @@ def _extremes(block: np.ndarray) -> np.ndarray:
 
 
 def best_start(problem: Problem, fit: Fit, enough: float) -> tuple[Fit, Start | None]:
-    """The start of the next factor, and `fit` with the pairs that were looked at.
+    """Return `fit` with the pairs that were looked at, and the start of the next factor.
 
     A costly scan is repeated only once the rank has changed, and its pairs give no survival of `enough`.
     """
-    residuals, start = _Residuals(problem, fit), None
+    residuals = _Residuals(problem, fit)
 
     def among(pairs: np.ndarray) -> Start | None:
         start = residuals.from_pairs(pairs) if len(pairs) else None

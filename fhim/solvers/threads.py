@@ -1,4 +1,4 @@
-"""Threads go to large, separate pieces of work. BLAS gets one, so that their number does not change a result."""
+"""Threads go to large, separate tasks. BLAS gets one, so that their number does not change a result."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ def _blas() -> ThreadpoolController:
 
 @contextmanager
 def own_threads() -> Iterator[int]:
-    """Yields as many as BLAS would have used."""
+    """Hold BLAS to one thread, and yield the number that it would have used."""
     threads = max((library["num_threads"] for library in _blas().info()), default=1)
     with _blas().limit(limits=1):
         yield threads
