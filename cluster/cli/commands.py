@@ -45,14 +45,32 @@ Values = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class Argument:
+    """A positional argument, or the value of --out."""
+
+    name: str
+    help: str
+    many: bool = False
+
+
+@dataclass(frozen=True)
 class Command:
+    """What a command takes, the function that does it, and the one that puts its result into words."""
+
     help: str
     run: Callable[[Values], dict[str, Any] | None]
     describe: Callable[[dict[str, Any]], str]
     groups: dict[str, type[Options]]
-    positionals: dict[str, tuple[str, Any, str]] = field(default_factory=dict)
-    """Each one's name in the usage, its `nargs` and its help."""
-    out: tuple[str, str] | None = None
+    positionals: dict[str, Argument] = field(default_factory=dict)
+    out: Argument | None = None
+    examples: tuple[str, ...] = ()
+    main_options: tuple[str, ...] = ()
+    """The fields that `--help` lists first."""
+
+    def usage(self, name: str) -> str:
+        positionals = [argument.name + "..." * argument.many for argument in self.positionals.values()]
+        out = [f"--out {self.out.name}"] if self.out else []
+        return " ".join(["t2g", name, *positionals, *out, "[options]"])
 
 
 def _out(values: Values) -> Path:
@@ -99,12 +117,10 @@ def _check_gpus(config: Configuration, values: Values, launching: LaunchOptions)
 def _prepare(values: Values) -> dict[str, Any] | None:
     from data_pipeline.preparation.pipeline import prepare
 
-    sources, out, preparing, launching = (
-        _sources(values),
-        _out(values),
-        build(PrepareOptions, values),
-        _launching(values),
-    )
+    sources = _sources(values)
+    out = _out(values)
+    preparing = build(PrepareOptions, values)
+    launching = _launching(values)
     if launching.gpu_count:
         warn("--gpus has no effect on prepare.")
     if launching.launcher == "slurm":
@@ -202,7 +218,7 @@ def _export(values: Values) -> dict[str, Any]:
     return export(location(values["run"]), out)
 
 
-_RUN = ("RUN", None, "a run folder")
+_RUN = Argument("RUN", "a run folder")
 _TABLES = "CSV, TSV, Parquet or Arrow files, folders or globs"
 _TRAINING: dict[str, type[Options]] = {
     "model": ModelChoice,
@@ -221,34 +237,45 @@ COMMANDS = {
         _demo,
         summaries.describe_demo,
         {"demo": DemoOptions},
-        out=("DIR", "a new folder (default: t2g-demo, numbered if that is taken)"),
+        out=Argument("DIR", "a new folder (default: t2g-demo, numbered if that is taken)"),
     ),
     "generate": Command(
         "write a table with known interactions",
         _generate,
         summaries.describe_generated,
         {"table": GenerateOptions},
-        {"kind": ("KIND", None, ", ".join(KINDS))},
-        ("FILE", "a new .csv, .tsv, .parquet or .arrow file; clicks in a .txt file get Criteo's layout"),
+        {"kind": Argument("KIND", ", ".join(KINDS))},
+        Argument("FILE", "a new .csv, .tsv, .parquet or .arrow file; clicks in a .txt file get Criteo's layout"),
     ),
     "prepare": Command(
         "turn a table, or a log of users and items, into a dataset folder",
         _prepare,
         summaries.describe_dataset,
         {"reading": ReadOptions, "preparing": PrepareOptions, "launching": LaunchOptions},
-        {"source": ("SOURCE", "*", _TABLES)},
-        ("DATASET", "a new or empty folder, or one whose preparation was interrupted"),
+        {"source": Argument("SOURCE", _TABLES, many=True)},
+        Argument("DATASET", "a new or empty folder, or one whose preparation was interrupted"),
     ),
     "train": Command(
         "train a model, score it on the test rows, and keep it in a run folder",
         _train,
         summaries.describe_run,
         _TRAINING,
-        {"source": ("DATASET_OR_SOURCE", "*", f"a dataset folder, or {_TABLES}")},
-        ("RUN", "a new or empty folder"),
+        {"source": Argument("DATASET_OR_SOURCE", f"a dataset folder, or {_TABLES}", many=True)},
+        Argument("RUN", "a new or empty folder"),
+        examples=(
+            "t2g train clicks.csv --target clicked --out run",
+            "t2g train train.txt --format criteo --gpus 8 --out run",
+            "t2g train dataset/ --launcher slurm --nodes 4 --gpus 8 --out run",
+            "t2g train genes.csv --target sick --model group-fhim --groups sets.gmt --out run",
+            "t2g train ratings.csv --user user --item film --model fism --out run",
+        ),
+        main_options=(
+            *("target", "ignore", "categorical", "time_column", "model"),
+            *("workers", "gpus", "launcher", "nodes", "epochs", "batch_size", "seed"),
+        ),
     ),
     "resume": Command(
-        "go on from a run's newest checkpoint, or train a finished run further",
+        "resume a run from its newest checkpoint, or train a finished run further",
         _resume,
         summaries.describe_run,
         {
@@ -263,22 +290,25 @@ COMMANDS = {
         lambda values: status(location(values["run"])),
         lambda result: describe_sweep(result) if "trials" in result else summaries.describe_run(result),
         {},
-        {"run": ("RUN", None, "a run folder, or a sweep folder")},
+        {"run": Argument("RUN", "a run folder, or a sweep folder")},
     ),
     "evaluate": Command(
         "score a run on its test rows, or on other labelled rows",
         _evaluate,
         summaries.describe_scores,
         {"scoring": EvaluateOptions, "reading": ReadOptions},
-        {"run": _RUN, "tables": ("SOURCE", "*", f"{_TABLES}; or the run's dataset folder, if that has moved")},
+        {
+            "run": _RUN,
+            "tables": Argument("SOURCE", f"{_TABLES}; or the run's moved dataset", many=True),
+        },
     ),
     "predict": Command(
         "write a prediction for each row of a table, or the best items for each user",
         _predict,
         summaries.describe_predictions,
         {"predicting": PredictOptions, "reading": ReadOptions},
-        {"run": _RUN, "tables": ("SOURCE", "*", f"{_TABLES}; --top needs none")},
-        ("FILE", "a new .csv or .parquet file"),
+        {"run": _RUN, "tables": Argument("SOURCE", f"{_TABLES}; --top needs none", many=True)},
+        Argument("FILE", "a new .csv or .parquet file"),
     ),
     "explain": Command(
         "rank and test the pairs of columns that interact, and write RUN/report.html",
@@ -288,12 +318,12 @@ COMMANDS = {
         {"run": _RUN},
     ),
     "sweep": Command(
-        "try many settings under Ray Tune, and keep the best run; the same command again goes on",
+        "try many settings under Ray Tune, and keep the best run; the same command again resumes it",
         _sweep,
         describe_sweep,
         {"searching": SweepOptions} | _TRAINING,
-        {"source": ("DATASET_OR_SOURCE", "*", f"a dataset folder, or {_TABLES}")},
-        ("SWEEP", "a new or empty folder, or that of the sweep to go on with"),
+        {"source": Argument("DATASET_OR_SOURCE", f"a dataset folder, or {_TABLES}", many=True)},
+        Argument("SWEEP", "a new or empty folder, or that of the sweep to resume"),
     ),
     "export": Command(
         "write the model as ONNX, with its encoder and a script that scores raw rows",
@@ -301,13 +331,13 @@ COMMANDS = {
         lambda written: f"{', '.join(written['files'])} in {written['out']}",
         {},
         {"run": _RUN},
-        ("DIR", "a new or empty folder"),
+        Argument("DIR", "a new or empty folder"),
     ),
     "doctor": Command(
         "tell within a minute whether a job with these flags would run, and what to mend if not",
         _doctor,
         describe_checks,
         {"the job": DoctorOptions, "launching": DoctorLaunchOptions},
-        out=("DIR", "where the runs will go, which all nodes must share (default: the working directory)"),
+        out=Argument("DIR", "where the runs will go, which all nodes must share (default: the working directory)"),
     ),
 }

@@ -1,6 +1,5 @@
-"""Option dataclasses as flags and as YAML. Both are read as text, by one parser."""
+"""Option dataclasses from flags and from YAML, and back. Both are read as text, by one parser."""
 
-import argparse
 import csv
 import io
 from collections.abc import Iterable, Mapping
@@ -12,7 +11,7 @@ from typing import Any, ClassVar, TypeVar, get_args, get_origin
 import yaml
 
 from data_pipeline.core.errors import InputError, suggestion
-from data_pipeline.core.options import Options, choices_of, flag, hints_of
+from data_pipeline.core.options import Options, choices_of, field_name, flag, hints_of
 from data_pipeline.storage.atomic import replacing
 
 Group = TypeVar("Group", bound=Options)
@@ -29,35 +28,11 @@ class _TextLoader(yaml.SafeLoader):
     }
 
 
-def add_flags(parser: argparse.ArgumentParser, groups: Mapping[str, type[Options]]) -> None:
-    seen: set[str] = set()
-    for title, group in groups.items():
-        section, hints = parser.add_argument_group(title), hints_of(group)
-        for spec in (spec for spec in fields(group) if spec.name not in seen):
-            hint, text = hints[spec.name], spec.metadata["help"]
-            if not group.shows_defaults:
-                text = text.partition(" (default")[0]
-            elif spec.default not in (None, (), "auto") and spec.default is not False:
-                shown = ",".join(f"{x:g}" for x in spec.default) if isinstance(spec.default, tuple) else spec.default
-                text += f" (default: {shown})"
-            if hint is bool:
-                section.add_argument(flag(spec.name), action=argparse.BooleanOptionalAction, help=text)
-            else:
-                action = "append" if get_origin(hint) is tuple else "store"
-                section.add_argument(flag(spec.name), action=action, metavar=_metavar(spec, hint), help=text)
-            seen.add(spec.name)
-
-
-def _metavar(spec: Field, hint: Any) -> str:
-    if choices := choices_of(spec, hint):
-        return "|".join(choices)
-    if get_origin(hint) is tuple:
-        return spec.metadata.get("whole") or "A,B"
-    return {int: "N", float: "X", str: "TEXT"}[_required(hint)]
-
-
-def _required(hint: Any) -> Any:
-    return next(each for each in get_args(hint) if each is not NoneType) if isinstance(hint, UnionType) else hint
+def value_type(hint: Any) -> Any:
+    """A field's type without its `| None`."""
+    if isinstance(hint, UnionType):
+        return next(each for each in get_args(hint) if each is not NoneType)
+    return hint
 
 
 def read_config(path: Path, known: Iterable[str]) -> dict[str, Any]:
@@ -69,14 +44,19 @@ def read_config(path: Path, known: Iterable[str]) -> dict[str, Any]:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold lines of 'option: value'.")
-    values = {str(key).lower().lstrip("-").replace("-", "_"): value for key, value in content.items()}
     names = sorted(known)
-    for name, value in values.items():
+    values = {}
+    for key, value in content.items():
+        name = field_name(str(key))
         if name not in names:
             raise InputError(f"{path}: there is no option {name!r}. {suggestion(name, names)}")
-        if value is not None and not all(isinstance(x, str) for x in (value if isinstance(value, list) else [value])):
+        if value is None:
+            continue
+        items = value if isinstance(value, list) else [value]
+        if not all(isinstance(item, str) for item in items):
             raise InputError(f"{path}: {name!r} takes a value or a list of values, not {value!r}.")
-    return {name: value for name, value in values.items() if value is not None}
+        values[name] = value
+    return values
 
 
 def write_config(path: Path, values: Mapping[str, Any]) -> None:
@@ -92,22 +72,28 @@ def split_commas(text: str) -> list[str]:
 def parse_flags(group: type[Options], flags: Mapping[str, Any]) -> dict[str, Any]:
     """The given flags of a group in the form of a YAML file's values, where a list is already split."""
     given = {}
-    for spec in (spec for spec in fields(group) if flags.get(spec.name) is not None):
-        value = flags[spec.name]
-        splits = isinstance(value, list) and not spec.metadata.get("whole")
-        given[spec.name] = [item for text in value for item in split_commas(text)] if splits else value
+    for spec in fields(group):
+        value = flags.get(spec.name)
+        if isinstance(value, list) and not spec.metadata.get("whole"):
+            value = [item for text in value for item in split_commas(text)]
+        if value is not None:
+            given[spec.name] = value
     return given
 
 
 def as_flags(group: type[Options], values: Mapping[str, Any]) -> list[str]:
     """The arguments that give these values."""
     flags = []
-    for spec in (spec for spec in fields(group) if spec.name in values):
-        name, value = flag(spec.name), values[spec.name]
+    for spec in fields(group):
+        if spec.name not in values:
+            continue
+        name = flag(spec.name)
+        value = values[spec.name]
         if isinstance(value, bool):
             flags.append(name if value else f"--no-{name[2:]}")
         elif isinstance(value, tuple) and not spec.metadata.get("whole"):
-            csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC, lineterminator="").writerow(value)
+            text = io.StringIO()
+            csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="").writerow(value)
             flags.append(f"{name}={text.getvalue()}")
         else:
             flags += [f"{name}={item}" for item in (value if isinstance(value, tuple) else [value])]
@@ -115,9 +101,10 @@ def as_flags(group: type[Options], values: Mapping[str, Any]) -> list[str]:
 
 
 def build(group: type[Group], values: Mapping[str, Any]) -> Group:
+    """A group's options from those of the values that it has a field for."""
     hints = hints_of(group)
     given = (spec for spec in fields(group) if spec.name in values)
-    return group(**{spec.name: _convert(spec, _required(hints[spec.name]), values[spec.name]) for spec in given})
+    return group(**{spec.name: _convert(spec, value_type(hints[spec.name]), values[spec.name]) for spec in given})
 
 
 def _convert(spec: Field, hint: Any, value: Any) -> Any:

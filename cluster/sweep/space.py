@@ -11,7 +11,7 @@ from cluster.core.settings import build, split_commas
 from cluster.families.registry import FHIM, OPTIONS, ModelChoice, unused_by
 from cluster.sweep.options import MOST_RUNS, SweepOptions
 from data_pipeline.core.errors import InputError, suggestion
-from data_pipeline.core.options import Options, PrepareOptions, flag
+from data_pipeline.core.options import Options, PrepareOptions, field_name, flag
 from data_pipeline.storage.locations import absolute
 from t2g.items.options import ITEM_MODELS
 
@@ -38,7 +38,7 @@ def typed(name: str, value: Any) -> Any:
 def _named(option: str, texts: Sequence[str], form: str) -> Iterator[tuple[str, str]]:
     for text in texts:
         name, _, values = text.partition("=")
-        name = name.strip().lower().lstrip("-").replace("-", "_")
+        name = field_name(name)
         if name not in GROUPS and any(name == spec.name for spec in fields(PrepareOptions)):
             raise InputError(f"{option} {name}: the data is prepared once for all trials, so that cannot vary.")
         if name not in GROUPS:

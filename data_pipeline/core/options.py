@@ -8,6 +8,9 @@ from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
 from data_pipeline.core.errors import InputError
 
+PLAIN_NAMES = {"waves": "frequencies", "links": "edges", "part_megabytes": "split_megabytes"}
+"""These fields are stored under one name and shown under another. Flags and YAML files take both."""
+
 
 def option(default: Any, help: str, *, least: float | None = None, most: float | None = None, **extra: Any) -> Any:
     """A dataclass field with its help and bounds. `whole` names the items of a list that commas do not split."""
@@ -15,7 +18,14 @@ def option(default: Any, help: str, *, least: float | None = None, most: float |
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    """A field's flag, as help and messages show it."""
+    return "--" + PLAIN_NAMES.get(name, name).replace("_", "-")
+
+
+def field_name(text: str) -> str:
+    """The field that a flag or a YAML key names."""
+    name = text.strip().lower().lstrip("-").replace("-", "_")
+    return next((stored for stored, plain in PLAIN_NAMES.items() if plain == name), name)
 
 
 hints_of: Callable[[Any], dict[str, Any]] = cache(get_type_hints)

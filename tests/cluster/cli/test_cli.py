@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -5,7 +6,9 @@ import pytest
 import torch
 import yaml
 
+from cluster.cli.arguments import parse_arguments
 from cluster.cli.commands import COMMANDS
+from data_pipeline.core.options import PLAIN_NAMES
 from tests.tables import read_csv
 
 
@@ -124,3 +127,21 @@ def test_an_error_in_the_middle_of_a_file_is_the_last_thing_printed(t2g, tmp_pat
     (tmp_path / "t.csv").write_text("x,y\n1,a\n2,\n3,b\n")
     outcome = t2g("prepare", tmp_path / "t.csv", "--target", "y", "--out", tmp_path / "d")
     assert outcome.status == 2 and "line 3: the label in column 'y' is missing" in outcome.err.splitlines()[-1]
+
+
+def test_the_help_of_train_opens_with_examples_and_a_dozen_options(t2g, capfd):
+    with pytest.raises(SystemExit):
+        t2g("train", "--help")
+    opening, rest = capfd.readouterr().out.split("\nmain options:\n")
+    assert len(opening.splitlines()) < 25
+    assert len(re.findall(r"^  --", rest.split("\n\n")[0], re.MULTILINE)) == 12
+    for example in re.findall(r"^  t2g (train .*)", opening, re.MULTILINE):
+        assert parse_arguments(example.split())[1]["out"] == "run"
+
+
+@pytest.mark.parametrize(("stored", "plain"), PLAIN_NAMES.items())
+def test_an_option_answers_to_its_stored_and_its_plain_name(tmp_path, stored, plain):
+    for name in (stored, plain):
+        (tmp_path / "c.yaml").write_text(f"{name}: 5")
+        assert parse_arguments(["train", "--" + name.replace("_", "-"), "5"])[1] == {stored: "5"}
+        assert parse_arguments(["train", "--config", str(tmp_path / "c.yaml")])[1] == {stored: "5"}

@@ -1,0 +1,86 @@
+"""From the command line, and any configuration file that it names, to a command and its values."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, NoReturn
+
+from cluster.cli.commands import COMMANDS, Command
+from cluster.cli.flags import flag_sections
+from cluster.core.settings import parse_flags, read_config
+from cluster.core.versions import installed_version
+from data_pipeline.core.errors import InputError, suggestion
+from data_pipeline.core.options import flag
+from data_pipeline.storage.locations import location
+
+DESCRIPTION = "Predict a column of a table, and tell which of the other columns interact."
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports bad usage as any other bad input."""
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See '{self.prog} --help'.")
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="t2g", description=DESCRIPTION)
+    parser.add_argument("--version", action="version", version=f"table2graph {installed_version()}")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, command in COMMANDS.items():
+        examples = "".join(f"\n  {example}" for example in command.examples)
+        own_parser = subparsers.add_parser(
+            name,
+            help=command.help,
+            usage=command.usage(name),
+            description=f"{command.help}\n\nexamples:{examples}" if examples else command.help,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        _add_arguments(own_parser, command)
+    return parser
+
+
+def _add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
+    for key, positional in command.positionals.items():
+        parser.add_argument(key, metavar=positional.name, nargs="*" if positional.many else None, help=positional.help)
+    if command.out:
+        parser.add_argument("--out", metavar=command.out.name, help=command.out.help)
+    parser.add_argument("--config", metavar="FILE.yaml", help="a file of options; flags win over it")
+    parser.add_argument("--json", action="store_true", default=None, help="print one JSON object on stdout")
+    for title, flags in flag_sections(command.groups, command.main_options).items():
+        section = parser.add_argument_group(title)
+        for each in flags:
+            each.add_to(section)
+
+
+def parse_arguments(arguments: Sequence[str] | None) -> tuple[Command, dict[str, Any]]:
+    """The command, and all that its flags and its configuration file say."""
+    namespace, unknown = build_parser().parse_known_args(arguments)
+    flags = vars(namespace)
+    command = COMMANDS[flags.pop("command")]
+    if flags.get("tables") == [] and not any(each.startswith("-") for each in unknown):
+        flags["tables"] = unknown  # argparse gives up on sources that follow a flag
+    elif unknown:
+        raise _unexpected(unknown[0], [flag(key) for key in flags if key not in command.positionals])
+
+    values = _configured(flags["config"]) if flags["config"] else {}
+    for key in (*command.positionals, "out", "json"):
+        if flags.get(key) not in (None, []):
+            values[key] = flags[key]
+    for group in command.groups.values():
+        values |= parse_flags(group, flags)
+    return command, values
+
+
+def _unexpected(argument: str, known_flags: list[str]) -> InputError:
+    name = argument.split("=")[0]
+    advice = suggestion(name, known_flags) if name.startswith("-") else "Put sources together."
+    return InputError(f"unexpected argument {name!r}. {advice}")
+
+
+def _configured(path: str) -> dict[str, Any]:
+    """One file may serve several commands, so each passes over the options of the others."""
+    groups = [group for command in COMMANDS.values() for group in command.groups.values()]
+    known = {spec.name for group in groups for spec in fields(group)}
+    return read_config(location(path), known | {"source", "out", "json"})
