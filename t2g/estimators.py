@@ -15,22 +15,21 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from data_pipeline.core.errors import InputError, listing
-from data_pipeline.core.options import PrepareOptions, ReadOptions
+from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.progress import no_bars
 from data_pipeline.core.warning import no_warnings_of
-from data_pipeline.dataset.drift import Drift
 from data_pipeline.dataset.folder import Rows
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.labels import MOST_INTEGER_CLASSES
+from data_pipeline.encoding.stream import encode_columns
 from data_pipeline.preparation.roles import PANDAS_INDEX
-from data_pipeline.readers.oddities import Oddities
 from data_pipeline.readers.table import match_name
 from data_pipeline.storage.locations import location
 from t2g.interactions.probe import Probe
 from t2g.interactions.ranking import column_graph, rank_pairs
 from t2g.nn.network import Network
 from t2g.options import MODEL_FILE, ModelOptions
-from t2g.training.frames import as_columns, pieces
+from t2g.training.frames import as_columns
 from t2g.training.schedule import Schedule
 from t2g.weights import load_network
 
@@ -122,13 +121,7 @@ class _Estimator(BaseEstimator):
             columns = as_columns(X[found])
         else:
             self._check_columns(X, columns := as_columns(X), reset=False)
-        encoder, oddities = self.encoder_, Oddities()
-        encoded = [encoder.encode(piece, ReadOptions(), oddities) for piece in pieces(columns, encoder.schema.columns)]
-        codes, numbers = map(np.concatenate, zip(*encoded, strict=True))
-        oddities.report()
-        drift = Drift(encoder.schema, encoder.profiles)
-        drift.add(codes, numbers)
-        drift.report()
+        codes, numbers = encode_columns(self.encoder_, columns)
         return Rows(codes, numbers, np.zeros(len(codes)), np.arange(len(codes)), numbers[:, :0])
 
     def _outputs(self, X: Any) -> np.ndarray:

@@ -1,6 +1,5 @@
 """`t2g evaluate`: a run's scores on its test split, or on other labelled rows."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -66,29 +65,14 @@ def _from_files(
     run: Path, network: Trained, sources: Sequence[str], reading: ReadOptions
 ) -> Iterator[tuple[Tensor, Tensor]]:
     from data_pipeline.encoding.encoder import Encoder
-    from data_pipeline.encoding.labels import encode_target, labelled, report_left_out
-    from data_pipeline.preparation.checks.outliers import Extremes
-    from data_pipeline.readers.oddities import Oddities
-    from data_pipeline.readers.table import Table
+    from data_pipeline.encoding.stream import encode_source
 
-    encoder, schema, target = Encoder.load(run), network.schema, network.schema.target
-    table, names = Table(sources, reading, encoder.expected), [*schema.columns, target.name]
-    table.require(names)
-    missing, left_out = (*schema.missing, *reading.missing), Counter[str]()
-    oddities, drift, extremes = Oddities(), Drift(schema, encoder.profiles), Extremes(target.name)
-    for piece in labelled(table.pieces(names, "evaluate"), target.name, missing, reading, left_out):
-        codes, numbers = encoder.encode(piece, reading, oddities)
-        labels = torch.tensor(encode_target(piece, target, missing, reading))
-        drift.add(codes, numbers)
-        if not target.classes:
-            extremes.add(piece, labels.numpy())
-        for start in range(0, len(piece), step := batch_rows(schema)):
+    schema, target = network.schema, network.schema.target
+    for batch in encode_source(Encoder.load(run), sources, reading, "evaluate", with_labels=True):
+        labels = torch.tensor(batch.target)
+        for start in range(0, len(labels), step := batch_rows(schema)):
             rows = slice(start, start + step)
-            yield outputs_for(network, codes[rows], numbers[rows]), labels[rows]
-    report_left_out(left_out)
-    oddities.report()
-    drift.report()
-    extremes.report(target.mean)
+            yield outputs_for(network, batch.codes[rows], batch.numbers[rows]), labels[rows]
     _warn_of_weights(run, target)
 
 

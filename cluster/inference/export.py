@@ -4,7 +4,6 @@ import json
 import logging
 import shutil
 import warnings
-from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,8 +15,7 @@ from torch import Tensor, nn
 from cluster.core.options import DeviceOptions
 from cluster.inference.scoring import Trained, load_best
 from data_pipeline.core.errors import InputError
-from data_pipeline.dataset.schema import FLAGS, LIMIT, MISSING, MISSING_NUMBERS, MISSING_TEXT
-from data_pipeline.encoding.coders import Coder, TextCoder
+from data_pipeline.dataset.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.storage.atomic import copy_all_or_none, new_folder
 from fhim.dataset.scoring import Scorer
@@ -76,26 +74,8 @@ def _write_onnx(network: Trained, path: Path) -> None:
     program.save(path, external_data=sum(each.nbytes for each in network.state_dict().values()) > LARGEST_INSIDE)
 
 
-def _flags(coder: Coder) -> dict[str, int]:
-    """For a column of true and false, what each spelling means: a place among its values, or its number."""
-    if isinstance(coder, TextCoder):
-        meanings = coder.vocabulary.flags
-    else:
-        meanings = {"0": 0, "1": 1} if coder.feature.is_flag else {}
-    return {spelling: meanings[flag] for spelling, flag in FLAGS.items() if flag in meanings}
-
-
-def _feature_facts(coder: Coder) -> dict[str, Any]:
-    return asdict(coder.feature) | {
-        "values": coder.known.to_list(),
-        "constant": coder.profile.constant,
-        "empty_is_value": coder.profile.empty_code != MISSING,
-        "flags": _flags(coder),
-    }
-
-
 def _encoder_facts(encoder: Encoder) -> dict[str, Any]:
-    schema, features = encoder.schema, list(map(_feature_facts, encoder.coders))
+    schema, features = encoder.schema, encoder.describe_features()
     missing = {"missing_text": [*MISSING_TEXT, *schema.missing]}
     missing["missing_numbers"] = [*MISSING_NUMBERS, *map(str.lower, schema.missing)]
     target = {"name": schema.target.name, "task": schema.target.task, "classes": schema.target.classes}

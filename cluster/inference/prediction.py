@@ -1,22 +1,17 @@
 """`t2g predict`: stream a table through a run's encoder and best model, into a file."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
 from cluster.core.options import PredictOptions, refuse_item_options
 from cluster.inference.scoring import batch_rows, load_best, outputs_for, prediction_columns, prediction_names
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import ReadOptions
-from data_pipeline.core.prefetch import ahead
 from data_pipeline.core.progress import log
-from data_pipeline.dataset.drift import Drift
 from data_pipeline.encoding.encoder import Encoder
-from data_pipeline.readers.oddities import Oddities
-from data_pipeline.readers.record_batch import Piece
-from data_pipeline.readers.table import Table
+from data_pipeline.encoding.stream import encode_source
 from data_pipeline.readers.writing import write_tables
 from t2g.items.network import ItemNetwork
 
@@ -31,27 +26,17 @@ def predict(run: Path, sources: Sequence[str], out: Path, reading: ReadOptions, 
     encoder, schema, keep = Encoder.load(run), network.schema, list(dict.fromkeys(options.keep))
     if taken := set(keep).intersection(prediction_names(schema.target)):
         raise InputError(f"--keep {min(taken)!r} is also the name of an output column. Rename it in the source.")
-    table, names = Table(sources, reading, encoder.expected), list(dict.fromkeys([*schema.columns, *keep]))
-    table.require(names)
-    oddities, drift = Oddities(), Drift(schema, encoder.profiles)
-
-    def encoded() -> Generator[tuple[Piece, np.ndarray, np.ndarray], None, None]:
-        for piece in ahead(table.pieces(names, "predict")):
-            codes, numbers = encoder.encode(piece.condensed(), reading, oddities)
-            drift.add(codes, numbers)
-            yield piece, codes, numbers
+    batches = encode_source(encoder, sources, reading, "predict", keep=keep)
 
     def tables() -> Iterator[pa.Table]:
         empty = 0
-        for piece, codes, numbers in ahead(encoded()):
+        for piece, codes, numbers, _ in batches:
             empty += piece.blank().sum()
             kept = {name: piece.row_text(name).to_arrow().cast(pa.string()) for name in keep}
             for start in range(0, len(piece), step := batch_rows(schema)):
                 rows = slice(start, start + step)
                 columns = prediction_columns(outputs_for(network, codes[rows], numbers[rows]), schema.target)
                 yield pa.table({name: column[rows] for name, column in kept.items()} | columns)
-        oddities.report()
-        drift.report()
         if empty:
             log.warning(f"{empty:,} row(s) are empty. Each has a prediction too, so that rows stay in step.")
 

@@ -60,7 +60,7 @@ def train_worker(plan: Plan, worker: WorkerInfo, scratch: Path, signals: list[in
     run, model, options = location(plan.run), OPTIONS[plan.model["model"]](**plan.model), TrainOptions(**plan.training)
     record, dataset = RunRecord.load(run), Dataset(plan.dataset, options)
     data = StepDataModule(dataset, options, model.seed, plan.pause_at)
-    dataset.share_checks(worker.rank, plan.world_size, data.batch_size)
+    dataset.share_verification(worker.rank, plan.world_size, data.batch_size)
     assert isinstance(model, ModelOptions | ItemOptions)
     module = (
         ItemModule(data, model) if isinstance(model, ItemOptions) else Table2GraphModule(data, model, options.kernel)

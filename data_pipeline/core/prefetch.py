@@ -8,7 +8,7 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 
-def ahead(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
+def prefetched(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
     """No item is None."""
     with closing(items), ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, items, None)

@@ -12,6 +12,8 @@ from data_pipeline.dataset.schema import ENCODER_FILE, Schema
 from data_pipeline.storage.atomic import read_record, replacing, write_record
 from data_pipeline.storage.cache import checksum
 
+EDGES_PER_ITEM = 16
+"""The most candidate neighbours that an item has."""
 HISTORIES_FILE = "histories.arrow"
 CHECKSUM_FILE, CHECKSUM_VERSION = "histories.json", 1
 """Holds the checksum of the histories. A run from before schema version 2 lacks it."""
@@ -28,9 +30,13 @@ class Catalogue:
         self.counts: np.ndarray = self._items["count"].to_numpy()
         """The training events of each item."""
 
-    def links(self, column: str = "links") -> Lists:
-        """Each item's candidate neighbours, nearest first; or with 'shared', the users who chose both."""
-        return Lists.of(self._items[column])
+    def edges(self) -> Lists:
+        """Each item's candidate neighbours in the item graph, nearest first."""
+        return Lists.of(self._items["links"])
+
+    def shared_users(self) -> Lists:
+        """For each of the `edges`, how many users chose both items."""
+        return Lists.of(self._items["shared"])
 
     @cached_property
     def _histories(self) -> pa.ChunkedArray:

@@ -110,7 +110,7 @@ class Dataset:
         with ThreadPoolExecutor(VERIFYING_THREADS) as pool:
             list(pool.map(lambda place: self.read(*place).num_rows, places))
 
-    def share_checks(self, rank: int, workers: int, batch_size: int) -> None:
+    def share_verification(self, rank: int, workers: int, batch_size: int) -> None:
         """Verify only this worker's share of the training shards, if each worker is sure to read from all of them."""
         shards = self.shards["train"]
         all_have_rows = batch_size >= TILE * workers

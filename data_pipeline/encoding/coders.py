@@ -12,8 +12,8 @@ from data_pipeline.encoding.lookalikes import Lookalikes
 from data_pipeline.encoding.lookup import Lookup
 from data_pipeline.encoding.respelling import EXACT_BELOW, note_lost_digits, without_zero_fraction
 from data_pipeline.encoding.vocabulary import Vocabulary
-from data_pipeline.readers.oddities import Oddities
-from data_pipeline.readers.record_batch import Piece
+from data_pipeline.readers.cell_warnings import CellWarnings
+from data_pipeline.readers.record_batch import RecordBatch
 
 NEVER_VARIED = "but the column never varied in training, so this has no effect on a prediction."
 INFINITE = "an infinite value, which is taken as the column's extreme."
@@ -26,7 +26,7 @@ class Coder:
     def __init__(self, feature: Feature, profile: Profile, known: pl.Series) -> None:
         self.feature, self.column, self.profile, self.known = feature, feature.column, profile, known
 
-    def as_in_training(self, piece: Piece, values: pl.Series, oddities: Oddities) -> pl.Series:
+    def as_in_training(self, piece: RecordBatch, values: pl.Series, oddities: CellWarnings) -> pl.Series:
         """A column that never varied keeps its one value, since the weights for any other are untrained."""
         constant, missing_share = self.profile.constant, self.feature.missing_share
         if constant is None and missing_share < 1:
@@ -37,7 +37,7 @@ class Coder:
         oddities.add(piece, self.column, self._differ(values, pinned), NEVER_VARIED, LEAST_DIFFERENCE)
         return pinned
 
-    def codes(self, piece: Piece, values: pl.Series, oddities: Oddities) -> np.ndarray:
+    def codes(self, piece: RecordBatch, values: pl.Series, oddities: CellWarnings) -> np.ndarray:
         raise NotImplementedError
 
     def _differ(self, values: pl.Series, pinned: pl.Series) -> np.ndarray:
@@ -62,12 +62,12 @@ class TextCoder(Coder):
         super().__init__(feature, profile, known)
         self.vocabulary, self.lookalikes = Vocabulary(known), lookalikes
 
-    def as_in_training(self, piece: Piece, values: pl.Series, oddities: Oddities) -> pl.Series:
+    def as_in_training(self, piece: RecordBatch, values: pl.Series, oddities: CellWarnings) -> pl.Series:
         if self.profile.empty_code != MISSING:
             values = values.set(piece.columns[self.column].is_null(), "")
         return super().as_in_training(piece, values, oddities)
 
-    def codes(self, piece: Piece, values: pl.Series, oddities: Oddities) -> np.ndarray:
+    def codes(self, piece: RecordBatch, values: pl.Series, oddities: CellWarnings) -> np.ndarray:
         places, ambiguous = self.vocabulary.match(values)
         codes = self._codes(values, places)
         oddities.add(piece, self.column, ambiguous, AMBIGUOUS)
@@ -94,14 +94,14 @@ class NumberCoder(Coder):
         self.lookup = Lookup(known)
         self.has_long_ids = bool((known.abs() >= EXACT_BELOW[pl.Float32]).any())
 
-    def as_in_training(self, piece: Piece, values: pl.Series, oddities: Oddities) -> pl.Series:
+    def as_in_training(self, piece: RecordBatch, values: pl.Series, oddities: CellWarnings) -> pl.Series:
         if (infinite := np.isinf(values.to_numpy())).any():
             oddities.add(piece, self.column, infinite, INFINITE)
             if self.feature.scale is None and len(self.known):  # a scale clips it, and a category has no scale
                 values = values.replace([-np.inf, np.inf], [self.known.min(), self.known.max()])
         return super().as_in_training(piece, values, oddities)
 
-    def codes(self, piece: Piece, values: pl.Series, oddities: Oddities) -> np.ndarray:
+    def codes(self, piece: RecordBatch, values: pl.Series, oddities: CellWarnings) -> np.ndarray:
         if self.has_long_ids and piece.columns[self.column].dtype == pl.Float32:
             note_lost_digits(piece, self.column, oddities)
         return self._codes(values, self.lookup(values))

@@ -1,7 +1,7 @@
 """Turn rows into codes and numbers. The one encoder serves training, evaluation and prediction."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,14 @@ import polars as pl
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.folder import read_mapped
 from data_pipeline.dataset.profiles import Profile, profiles_of
-from data_pipeline.dataset.schema import ENCODER_FILE, MISSING_TEXT, Feature, Schema
+from data_pipeline.dataset.schema import ENCODER_FILE, FLAGS, MISSING, MISSING_TEXT, Feature, Schema
 from data_pipeline.encoding.coders import Coder, NumberCoder, TextCoder
 from data_pipeline.encoding.lookalikes import Lookalikes
 from data_pipeline.encoding.respelling import as_flags
 from data_pipeline.encoding.spellings import DATES, NUMBERS, read_values
+from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.layout import Expected
-from data_pipeline.readers.oddities import Oddities
-from data_pipeline.readers.record_batch import Piece
+from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.storage.atomic import replacing
 from data_pipeline.storage.cache import checksum
 
@@ -33,11 +33,11 @@ def bars_bucket(values: np.ndarray) -> np.ndarray:
 
 
 def extract(
-    piece: Piece,
+    piece: RecordBatch,
     features: Sequence[Feature],
     missing: tuple[str, ...],
     options: ReadOptions,
-    oddities: Oddities | None = None,
+    oddities: CellWarnings | None = None,
 ) -> Iterator[pl.Series]:
     """The values of each feature's entries: String for text, otherwise Float64. Missing is null."""
     dates: dict[str, pl.Series] = {}
@@ -57,7 +57,7 @@ def extract(
             yield pl.Series(bars_bucket(values.to_numpy()), nan_to_null=True) if feature.form == "bars" else values
 
 
-def _with_flags_as_digits(piece: Piece, column: str, missing: tuple[str, ...]) -> Piece:
+def _with_flags_as_digits(piece: RecordBatch, column: str, missing: tuple[str, ...]) -> RecordBatch:
     text = piece.columns[column]
     if text.dtype != pl.String or text.cast(pl.Float64, strict=False).null_count() == text.null_count():
         return piece
@@ -122,14 +122,18 @@ class Encoder:
         schema = self.schema
         return Expected((*schema.columns, schema.target.name), schema.positional, schema.target.name)
 
+    def describe_features(self) -> list[dict[str, Any]]:
+        """Each feature's entry in an export's encoder.json."""
+        return list(map(_feature_facts, self.coders))
+
     def encode(
-        self, piece: Piece, options: ReadOptions, oddities: Oddities | None = None
+        self, piece: RecordBatch, options: ReadOptions, oddities: CellWarnings | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Codes (rows, features) as int32, and numbers (rows, numeric features) as float32.
 
         oddities: gathers what to warn of. Without it, the warnings are given at once.
         """
-        found, codes, numbers = oddities or Oddities(), [], []
+        found, codes, numbers = oddities or CellWarnings(), [], []
         columns = extract(piece, self.schema.features, (*self.schema.missing, *options.missing), options, found)
         for coder, extracted in zip(self.coders, columns, strict=True):
             values, places = coder.as_in_training(piece, extracted, found), piece.places.get(coder.column)
@@ -140,6 +144,24 @@ class Encoder:
         if oddities is None:
             found.report()
         return _matrix(codes, len(piece), np.int32), _matrix(numbers, len(piece), np.float32)
+
+
+def _flags(coder: Coder) -> dict[str, int]:
+    """For a column of true and false, what each spelling means: a place among its values, or its number."""
+    if isinstance(coder, TextCoder):
+        meanings = coder.vocabulary.flags
+    else:
+        meanings = {"0": 0, "1": 1} if coder.feature.is_flag else {}
+    return {spelling: meanings[flag] for spelling, flag in FLAGS.items() if flag in meanings}
+
+
+def _feature_facts(coder: Coder) -> dict[str, Any]:
+    return asdict(coder.feature) | {
+        "values": coder.known.to_list(),
+        "constant": coder.profile.constant,
+        "empty_is_value": coder.profile.empty_code != MISSING,
+        "flags": _flags(coder),
+    }
 
 
 def _matrix(columns: list[tuple[np.ndarray, np.ndarray | None]], rows: int, dtype: Any) -> np.ndarray:

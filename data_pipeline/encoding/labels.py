@@ -15,7 +15,7 @@ from data_pipeline.core.warning import warn
 from data_pipeline.dataset.schema import FLAGS, MISSING_LABELS, MISSING_NUMBERS, Target
 from data_pipeline.encoding.spellings import NUMBERS, read_values
 from data_pipeline.encoding.survey import ColumnSurvey
-from data_pipeline.readers.record_batch import Piece
+from data_pipeline.readers.record_batch import RecordBatch
 
 MOST_CLASSES = 1000
 MOST_INTEGER_CLASSES = 20
@@ -52,8 +52,8 @@ def look_like_counts(rows: dict[int, int]) -> bool:
 
 
 def labelled(
-    pieces: Iterator[Piece], target: str, missing: Sequence[str], options: ReadOptions, left_out: Counter[str]
-) -> Iterator[Piece]:
+    pieces: Iterator[RecordBatch], target: str, missing: Sequence[str], options: ReadOptions, left_out: Counter[str]
+) -> Iterator[RecordBatch]:
     """The pieces without their empty rows. A row that lacks only its label is an error, unless the user drops those.
 
     left_out: counts those rows, for `report_left_out`.
@@ -87,7 +87,7 @@ class TargetSurvey:
         self.column = ColumnSurvey(name, missing)
         self.spellings: Counter[str] = Counter()
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: RecordBatch) -> None:
         self.column.add(piece)
         if len(self.spellings) <= 4 * MOST_CLASSES:
             counts = pl.DataFrame({"label": piece.text(self.name), "rows": piece.counts(self.name)})
@@ -180,7 +180,7 @@ def class_counts(spellings: dict[str, int], target: Target) -> list[int]:
     return [counts[place] for place in range(len(target.classes))]
 
 
-def encode_target(piece: Piece, target: Target, missing: tuple[str, ...], options: ReadOptions) -> np.ndarray:
+def encode_target(piece: RecordBatch, target: Target, missing: tuple[str, ...], options: ReadOptions) -> np.ndarray:
     """Each row's value, or the index of its class, as float64."""
     if target.task == "regression":
         values = read_values(piece, target.name, NUMBERS, target.spelling, missing, options)

@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING
-from data_pipeline.readers.oddities import Oddities, Oddity
-from data_pipeline.readers.record_batch import Piece
+from data_pipeline.readers.cell_warnings import CellWarning, CellWarnings
+from data_pipeline.readers.record_batch import RecordBatch
 
 KIND = "lookalike"
 MOST_VALUES = 1000
@@ -24,7 +24,13 @@ class Lookalikes:
         """A column's known values made plain, and the codes of the commonest of each."""
 
     def check(
-        self, piece: Piece, column: str, values: pl.Series, codes: np.ndarray, known: pl.Series, oddities: Oddities
+        self,
+        piece: RecordBatch,
+        column: str,
+        values: pl.Series,
+        codes: np.ndarray,
+        known: pl.Series,
+        oddities: CellWarnings,
     ) -> None:
         """known: the values with their own codes, commonest first."""
         if (column, KIND) in oddities.found or not 0 < len(known) <= MOST_VALUES:
@@ -41,4 +47,4 @@ class Lookalikes:
                 f"{piece.cell(column, values == alike[0])}, which counts as another category than {twin!r}. "
                 "If they are one, spell them alike."
             )
-            oddities.note(Oddity(column, KIND, message, 0))
+            oddities.note(CellWarning(column, KIND, message, 0))

@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 
 from data_pipeline.dataset.schema import FLAGS
-from data_pipeline.readers.oddities import Oddities
-from data_pipeline.readers.record_batch import Piece
+from data_pipeline.readers.cell_warnings import CellWarnings
+from data_pipeline.readers.record_batch import RecordBatch
 
 INTEGER = r"^-?[0-9]+$"
 ZERO_FRACTION = r"^(-?[0-9]+)\.0+$"
@@ -56,7 +56,7 @@ def has_lost_digits(column: pl.Series) -> np.ndarray:
     return lost
 
 
-def note_lost_digits(piece: Piece, column: str, oddities: Oddities) -> None:
+def note_lost_digits(piece: RecordBatch, column: str, oddities: CellWarnings) -> None:
     """For a column of ids."""
     remark = "a float that has lost digits of the id, so neighbouring ids are merged. Save ids as text or as integers."
     oddities.add(piece, column, has_lost_digits(piece.columns[column]), remark)

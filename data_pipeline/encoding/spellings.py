@@ -10,8 +10,8 @@ import polars as pl
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import ReadOptions, flag
 from data_pipeline.dataset.schema import MISSING_NUMBERS
-from data_pipeline.readers.oddities import Oddities
-from data_pipeline.readers.record_batch import Piece
+from data_pipeline.readers.cell_warnings import CellWarnings
+from data_pipeline.readers.record_batch import RecordBatch
 
 
 @dataclass(frozen=True)
@@ -139,13 +139,13 @@ class Reading:
 
 
 def read_values(
-    piece: Piece,
+    piece: RecordBatch,
     name: str,
     notation: Notation,
     trained: str | None,
     missing: tuple[str, ...],
     options: ReadOptions,
-    oddities: Oddities | None = None,
+    oddities: CellWarnings | None = None,
 ) -> pl.Series:
     """A column as Float64 values or nulls.
 
@@ -173,7 +173,9 @@ def read_values(
     return reading.under(convention)
 
 
-def read_times(piece: Piece, name: str, notation: Notation, trained: str | None, options: ReadOptions) -> np.ndarray:
+def read_times(
+    piece: RecordBatch, name: str, notation: Notation, trained: str | None, options: ReadOptions
+) -> np.ndarray:
     """Each row's value in the column that orders the rows."""
     times = read_values(piece, name, notation, trained, options.missing, options)
     if (unusable := times.is_infinite().fill_null(True)).any():

@@ -11,7 +11,7 @@ from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
 from data_pipeline.encoding.spellings import DATES, NUMBERS, Notation, Reading
-from data_pipeline.readers.record_batch import Piece
+from data_pipeline.readers.record_batch import RecordBatch
 
 IDENTIFIER = r"^[+-]?(0\d+|\d{16,})$"
 """Digits that a float would change: a leading zero, or more than it holds."""
@@ -32,7 +32,7 @@ class Trial:
     def fits(self) -> bool:
         return self.read > 0 and not self.unread
 
-    def add(self, piece: Piece, name: str, missing: tuple[str, ...]) -> None:
+    def add(self, piece: RecordBatch, name: str, missing: tuple[str, ...]) -> None:
         if self.unread > max(self.read, 100):
             return  # plainly something else, so the rest need not be parsed
         reading = Reading(piece.columns[name], self.notation, missing)
@@ -81,7 +81,7 @@ class ColumnSurvey:
         self.identifier = self.with_unit = ""
         self.seen = False
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: RecordBatch) -> None:
         column = piece.columns[self.name]
         self.numbers.add(piece, self.name, self.missing)
         if column.dtype != pl.String:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.core.prefetch import ahead
+from data_pipeline.core.prefetch import prefetched
 from data_pipeline.loading.loader import Batches, BatchLoader, BatchPlace
 from data_pipeline.loading.transfer import staging, upload
 
@@ -49,7 +49,7 @@ class DeviceLoader:
 
     def batches(self, calls: Iterable[range]) -> Generator[Batches]:
         """calls: the steps of each `Batches`, counted across epochs."""
-        for places, parts in ahead(self._prefetched(calls)):
+        for places, parts in prefetched(self._prefetched(calls)):
             codes, numbers, target, row, weight = map(self._joined, zip(*parts, strict=True))
             yield Batches(codes, numbers, target, row, weight, places)
 

@@ -16,7 +16,7 @@ from data_pipeline.encoding.encoder import DATE_PARTS, Encoder, countable, extra
 from data_pipeline.encoding.quantities import COMMON_COUNT, behaves_like_ids, fit_edges, fit_scale
 from data_pipeline.preparation.checks.file_styles import Difference, unified
 from data_pipeline.preparation.counting import ValueCounter
-from data_pipeline.readers.record_batch import Piece
+from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.storage.spills import SpillWriter, read_spilled
 
 SAMPLE_ROWS = 200_000
@@ -36,7 +36,7 @@ def sampled_share(draft: Schema, rows: float) -> float:
 
 
 def gather_statistics(
-    training: Iterable[tuple[Piece, np.ndarray, np.ndarray, np.ndarray]],
+    training: Iterable[tuple[RecordBatch, np.ndarray, np.ndarray, np.ndarray]],
     draft: Schema,
     differences: Mapping[str, Difference],
     options: PrepareOptions,

@@ -8,12 +8,12 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.readers.record_batch import Piece
+from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.readers.sources import SourceFile
 from data_pipeline.storage.spills import SpillWriter, read_spilled
 
 
-def keep(piece: Piece, files: Sequence[SourceFile], writer: SpillWriter) -> list[Any]:
+def keep(piece: RecordBatch, files: Sequence[SourceFile], writer: SpillWriter) -> list[Any]:
     """Returns what `fetch` needs, as plain JSON values."""
     entries = (x.to_arrow(compat_level=pl.CompatLevel.oldest()) for x in piece.columns.values())
     lists = [pa.LargeListArray.from_arrays([0, len(each)], each) for each in entries]
@@ -22,13 +22,13 @@ def keep(piece: Piece, files: Sequence[SourceFile], writer: SpillWriter) -> list
     return [files.index(piece.file), *(extent for _, extent in writer.extents[-2:])]
 
 
-def fetch(kept: Sequence[Any], files: Sequence[SourceFile], folder: Path, first_row: int) -> Iterator[Piece]:
+def fetch(kept: Sequence[Any], files: Sequence[SourceFile], folder: Path, first_row: int) -> Iterator[RecordBatch]:
     for file, *extents in kept:
         entries, by_row = read_spilled(folder, extents)
         columns = {
             name: pl.Series(x.chunk(0).values) for name, x in zip(entries.column_names, entries.columns, strict=True)
         }
         lines, rows, *places = (np.asarray(column) for column in by_row.columns)
-        yield Piece(
+        yield RecordBatch(
             files[file], columns, lines, rows + first_row, dict(zip(by_row.column_names[2:], places, strict=True))
         )

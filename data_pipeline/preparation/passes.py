@@ -18,10 +18,10 @@ from data_pipeline.dataset.folder import Rows
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.labels import TargetSurvey, encode_target, labelled
+from data_pipeline.encoding.outliers import Extremes
 from data_pipeline.encoding.spellings import NUMBERS, Notation, read_times, read_values
 from data_pipeline.encoding.survey import ColumnSurvey
 from data_pipeline.preparation.checks.file_styles import Difference, FileStyles
-from data_pipeline.preparation.checks.outliers import Extremes
 from data_pipeline.preparation.counting import total_partition
 from data_pipeline.preparation.fitting import gather_statistics
 from data_pipeline.preparation.journal import Advance
@@ -29,9 +29,9 @@ from data_pipeline.preparation.kept_batches import fetch, keep
 from data_pipeline.preparation.roles import Roles
 from data_pipeline.preparation.shards import Scatterer, seal
 from data_pipeline.preparation.splits import TRAIN, RandomSplitter, TimeSplitter, shares
+from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.file_splits import count_lines
-from data_pipeline.readers.oddities import Oddities
-from data_pipeline.readers.record_batch import Piece
+from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.readers.sources import SourceFile
 from data_pipeline.readers.table import Stretch, read_pieces
 from data_pipeline.storage.locations import location
@@ -81,12 +81,12 @@ class Passes:
     weight_spelling: str | None = None
     by_time: TimeSplitter | None = None
 
-    def _pieces(self, part: Part, advance: Advance) -> Iterator[Piece]:
+    def _pieces(self, part: Part, advance: Advance) -> Iterator[RecordBatch]:
         for piece in fetch(part.kept, part.files, self.scratch, part.row):
             yield piece
             advance(part.bytes // len(part.kept))
 
-    def _split(self, part: Part, advance: Advance) -> Iterator[tuple[Piece, np.ndarray, np.ndarray]]:
+    def _split(self, part: Part, advance: Advance) -> Iterator[tuple[RecordBatch, np.ndarray, np.ndarray]]:
         """Pieces, with each row's target and split."""
         assert self.draft is not None
         options, draft = self.options, self.draft
@@ -101,11 +101,11 @@ class Passes:
                 splits = at_random(targets if options.split == "stratified" else np.zeros(len(piece)))
             yield piece, targets, splits
 
-    def _times(self, piece: Piece) -> np.ndarray:
+    def _times(self, piece: RecordBatch) -> np.ndarray:
         assert self.roles.time is not None and self.time_reading is not None
         return read_times(piece, self.roles.time, *self.time_reading, self.options)
 
-    def _weights(self, piece: Piece) -> np.ndarray:
+    def _weights(self, piece: RecordBatch) -> np.ndarray:
         """As `Rows` holds them."""
         if (name := self.roles.weight) is None:
             return np.empty((len(piece), 0), dtype=np.float32)
@@ -127,20 +127,20 @@ class Passes:
         names = [*self.roles.features, self.roles.target] if self.several_files else []
         return {name: FileStyles(name) for name in names}
 
-    def _read(self, part: Part, advance: Advance, oddities: Oddities) -> Iterator[Piece]:
+    def _read(self, part: Part, advance: Advance, oddities: CellWarnings) -> Iterator[RecordBatch]:
         try:
             yield from read_pieces(part.stretches, self.roles.columns, 0, advance, oddities)
         except UnreadableColumn as error:
             raise InputError(f"{error} Or leave it out with --ignore.") from None
 
     def survey(self, part: Part, advance: Advance) -> dict[str, Any]:
-        (columns, target), styles, oddities = self.new_surveys(), self.new_styles(), Oddities()
+        (columns, target), styles, oddities = self.new_surveys(), self.new_styles(), CellWarnings()
         left_out, rows, kept = Counter[str](), 0, []
         pieces = labelled(
             self._read(part, advance, oddities), self.roles.target, self.options.missing, self.options, left_out
         )
         writer = SpillWriter(self.scratch, f"pieces-{part.number}")
-        for piece in map(Piece.condensed, pieces):
+        for piece in map(RecordBatch.condensed, pieces):
             rows += len(piece)
             kept.append(keep(piece, part.files, writer))
             for survey in columns.values():
@@ -168,7 +168,7 @@ class Passes:
         assert self.draft is not None
         sizes, weights = np.zeros(3, dtype=np.int64), []
 
-        def training() -> Iterator[tuple[Piece, np.ndarray, np.ndarray, np.ndarray]]:
+        def training() -> Iterator[tuple[RecordBatch, np.ndarray, np.ndarray, np.ndarray]]:
             for piece, targets, splits in self._split(part, advance):
                 sampled = uniform(sum(part.before) + sizes.sum() + np.arange(len(piece)), self.options.seed, "sample")
                 sizes[:] += np.bincount(splits, minlength=3)
@@ -190,7 +190,7 @@ class Passes:
     def encode(self, part: Part, sizes: Sequence[int], before: Sequence[int], advance: Advance) -> dict[str, Any]:
         """sizes: the rows of each split. before: how many of those precede the part."""
         encoder, writer = load_encoder(str(self.out), self.identity), SpillWriter(self.scratch, f"rows-{part.number}")
-        oddities, extremes = Oddities(), Extremes(self.roles.target)
+        oddities, extremes = CellWarnings(), Extremes(self.roles.target)
         scatterer = Scatterer(writer, sizes, before, encoder.schema, self.options.seed)
         for piece, targets, splits in self._split(part, advance):
             rows = Rows(*encoder.encode(piece, self.options, oddities), targets, piece.rows, self._weights(piece))

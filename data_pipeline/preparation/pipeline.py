@@ -22,9 +22,9 @@ from data_pipeline.dataset.schema import Feature, Schema
 from data_pipeline.encoding.coders import TextCoder
 from data_pipeline.encoding.encoder import DATE_PARTS
 from data_pipeline.encoding.labels import class_counts, report_left_out
+from data_pipeline.encoding.outliers import Extremes
 from data_pipeline.encoding.spellings import DATES
 from data_pipeline.encoding.survey import shared_evidence
-from data_pipeline.preparation.checks.outliers import Extremes
 from data_pipeline.preparation.checks.suspects import warn_of_leaks, warn_of_rounded_ids, warn_of_row_numbers
 from data_pipeline.preparation.counting import commonest
 from data_pipeline.preparation.fitting import (
@@ -42,9 +42,9 @@ from data_pipeline.preparation.shards import shard_of
 from data_pipeline.preparation.splits import TEST, TRAIN, VALID, TimeSplitter, shares
 from data_pipeline.preparation.user_item.preparation import open_log, prepare_log
 from data_pipeline.preparation.workspace import begin, preparing_in
+from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.file_splits import cuts, grouped, stretches
 from data_pipeline.readers.layout import Expected
-from data_pipeline.readers.oddities import Oddities
 from data_pipeline.readers.sources import as_sources, refuse_repeats
 from data_pipeline.readers.table import Table, match_name
 from data_pipeline.readers.text import CutInQuotes
@@ -148,7 +148,7 @@ class _Preparation:
     def survey(self, journal: Journal, parts: list[Part], attempt: int) -> None:
         """Count the rows, and decide from all of them what each column holds. The draft has no statistics yet."""
         self.surveys, target = self.passes.new_surveys()
-        styles, oddities = self.passes.new_styles(), Oddities()
+        styles, oddities = self.passes.new_styles(), CellWarnings()
         tasks = [partial(self.passes.survey, part) for part in parts]
         left_out, rows = Counter[str](), Counter[int]()
         self.parts: list[Part] = []
@@ -247,7 +247,7 @@ class _Preparation:
 
     def encode(self, journal: Journal, sizes: np.ndarray) -> None:
         passes, ends = self.passes, sizes.cumsum(axis=0)
-        self.oddities, self.extremes = Oddities(), Extremes(self.roles.target)
+        self.oddities, self.extremes = CellWarnings(), Extremes(self.roles.target)
         starts, totals = (ends - sizes).tolist(), ends[-1].tolist()
         tasks = [partial(passes.encode, part, totals, starts[part.number]) for part in self.parts]
         extents = []

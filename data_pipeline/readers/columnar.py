@@ -1,7 +1,8 @@
 """Read Parquet and Arrow files in batches, as the strings and floats that a text file would give."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from data_pipeline.core.errors import UnreadableColumn, damage
+from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.readers.sources import SourceFile, Span
 from data_pipeline.storage.locations import open_bytes
 
 BATCH_CELLS = 1 << 21
+IN_MEMORY = SourceFile(Path("X"), "arrow", 0, 0.0, {})
 
 
 @contextmanager
@@ -66,6 +69,19 @@ def read_columnar(
             frame = pl.DataFrame([plain_column(file, schema.names[i], table.column(i)).alias(str(i)) for i in wanted])
             yield frame, np.arange(first, first + table.num_rows), 0 if span else raw.tell()
             first += table.num_rows
+
+
+def batches_in_memory(columns: Sequence[pa.Array | pa.ChunkedArray], names: Sequence[str]) -> Iterator[RecordBatch]:
+    """Arrow columns as the record batches that a file of them would give."""
+    batch_rows = max(1, BATCH_CELLS // len(columns))
+    total_rows = len(columns[0])
+    for start in range(0, total_rows, batch_rows):
+        rows = np.arange(start, min(total_rows, start + batch_rows))
+        cells = {
+            name: plain_column(IN_MEMORY, name, column.slice(start, batch_rows))
+            for name, column in zip(names, columns, strict=True)
+        }
+        yield RecordBatch(IN_MEMORY, cells, lines=rows + 1, rows=rows)
 
 
 def _regroup(batches: Iterator[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:

@@ -22,7 +22,7 @@ def distinct(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
 
 
 @dataclass(frozen=True)
-class Piece:
+class RecordBatch:
     """Each column is String, Float32 or Float64, and an empty cell is null."""
 
     file: SourceFile
@@ -50,13 +50,13 @@ class Piece:
         everywhere = np.bincount(places, minlength=size)
         return everywhere if among is None else everywhere - np.bincount(places.compress(~among), minlength=size)
 
-    def expanded(self) -> "Piece":
+    def expanded(self) -> "RecordBatch":
         """With an entry for each row."""
         return replace(
             self, columns=self.columns | {x: self.columns[x].gather(own) for x, own in self.places.items()}, places={}
         )
 
-    def condensed(self) -> "Piece":
+    def condensed(self) -> "RecordBatch":
         columns, places = dict(self.columns), dict(self.places)
         for name, column in self.columns.items():
             if name not in places and column.head(SAMPLED).n_unique() < 0.9 * SAMPLED < len(column):
@@ -64,7 +64,7 @@ class Piece:
                 columns[name] = pl.Series(values)
         return replace(self, columns=columns, places=places)
 
-    def filter(self, keep: np.ndarray) -> "Piece":
+    def filter(self, keep: np.ndarray) -> "RecordBatch":
         mask, columns, places = pl.Series(keep), {}, {}
         for name, column in self.columns.items():
             if name in self.places:
@@ -75,7 +75,7 @@ class Piece:
                 )
             else:
                 columns[name] = column.filter(mask)
-        return Piece(self.file, columns, self.lines[keep], self.rows[keep], places)
+        return RecordBatch(self.file, columns, self.lines[keep], self.rows[keep], places)
 
     def blank(self) -> np.ndarray:
         """Whether each row has nothing in it."""

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from data_pipeline.core.errors import InputError
+from data_pipeline.readers.cell_warnings import CellWarning, CellWarnings
 from data_pipeline.readers.layout import Layout
-from data_pipeline.readers.oddities import Oddities, Oddity
 
 SEPARATORS_BEYOND_CHANCE = 6
 """A quoted value that holds so many separators, each just where a row would have one, is no value."""
@@ -41,7 +41,9 @@ def with_doubled_quotes(line: str) -> str:
 class Records:
     """The rows of a block of whole lines, each with the number of its first line."""
 
-    def __init__(self, path: Path, block: str, first_line: int, layout: Layout, oddities: Oddities, last: bool) -> None:
+    def __init__(
+        self, path: Path, block: str, first_line: int, layout: Layout, oddities: CellWarnings, last: bool
+    ) -> None:
         """last: no text follows the block."""
         self.path, self.lines, self.first_line, self.last = path, block.split("\n")[:-1], first_line, last
         self.separator, self.names, self.width = layout.separator, layout.names, len(layout.names)
@@ -114,7 +116,7 @@ class Records:
 
     def _note(self, at: int, field: int, remark: str) -> None:
         column = self.names[field]
-        self.oddities.note(Oddity(column, remark, f"{self._place(at)}: column {column!r} holds {remark}", 1))
+        self.oddities.note(CellWarning(column, remark, f"{self._place(at)}: column {column!r} holds {remark}", 1))
 
     def _cause(self, at: int, record: Record) -> str:
         if record.is_open:

@@ -15,10 +15,10 @@ import polars as pl
 from data_pipeline.core.errors import InputError, listing, suggestion
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.core.progress import log, progress_bar
+from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.columnar import column_names, read_columnar
 from data_pipeline.readers.layout import Expected, find_layout
-from data_pipeline.readers.oddities import Oddities
-from data_pipeline.readers.record_batch import Piece
+from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.readers.sources import SourceFile, Span, find_files
 from data_pipeline.readers.text import checked_bytes, read_blocks, read_text
 
@@ -69,8 +69,8 @@ class OpenFile:
         raise InputError(f"{self.file.path} has no column {name!r}. {suggestion(name, self.names)}{hint}")
 
     def read(
-        self, names: Sequence[str], span: Span | None, row: int, oddities: Oddities
-    ) -> Iterator[tuple[Piece, int]]:
+        self, names: Sequence[str], span: Span | None, row: int, oddities: CellWarnings
+    ) -> Iterator[tuple[RecordBatch, int]]:
         """Pieces, which may be empty, and the bytes read so far. row: the number of the first in the whole table."""
         own = {name: self.find(name) for name in names}
         index = {name: i for i, name in enumerate(self.own_names)}
@@ -80,7 +80,7 @@ class OpenFile:
             frames = read_columnar(self.file, sorted({index[name] for name in own.values() if name in index}), span)
             blocks = ((frame.to_dict(), {}, lines, position) for frame, lines, position in frames)
         for entries, places, lines, position in blocks:
-            whole = Piece(self.file, entries, lines, np.arange(row, row := row + len(lines)), places)
+            whole = RecordBatch(self.file, entries, lines, np.arange(row, row := row + len(lines)), places)
             if self.layout and len(lines):
                 self._refuse_other_rows(whole)
             columns = {
@@ -92,7 +92,7 @@ class OpenFile:
             places = {name: places[key] for name, found in own.items() if (key := str(index.get(found))) in places}
             yield replace(whole, columns=columns, places=places), position
 
-    def _refuse_other_rows(self, piece: Piece) -> None:
+    def _refuse_other_rows(self, piece: RecordBatch) -> None:
         """Stop at a repeated header or a row of totals, which would turn columns of numbers into text."""
 
         def holds(column: str, text: str) -> np.ndarray:
@@ -123,7 +123,7 @@ class Table:
             expected = replace(expected, names=options.columns, positional=options.columns)
         self.files = [OpenFile(file, options, expected) for file in find_files(sources)]
         self.name = str(self.files[0].file.path) if len(self.files) == 1 else " ".join(map(str, sources))
-        self.oddities = Oddities()
+        self.oddities = CellWarnings()
         """Reported when the last piece has been read."""
 
     def require(self, names: Sequence[str]) -> None:
@@ -131,7 +131,7 @@ class Table:
             for name in names:
                 file.find(name)
 
-    def pieces(self, names: Sequence[str], activity: str) -> Generator[Piece, None, None]:
+    def record_batches(self, names: Sequence[str], activity: str) -> Generator[RecordBatch, None, None]:
         """The named columns, under the names given, while a progress bar shows `activity`."""
         piece = None
         with progress_bar(activity, sum(file.file.size for file in self.files), unit="B", unit_scale=True) as bar:
@@ -145,8 +145,12 @@ class Table:
 
 
 def read_pieces(
-    stretches: Iterable[Stretch], names: Sequence[str], row: int, advance: Callable[[int], object], oddities: Oddities
-) -> Iterator[Piece]:
+    stretches: Iterable[Stretch],
+    names: Sequence[str],
+    row: int,
+    advance: Callable[[int], object],
+    oddities: CellWarnings,
+) -> Iterator[RecordBatch]:
     """row: the number of the first row in the whole table. advance: is told of the bytes as they are read."""
     for file, span, size in stretches:
         told = 0

@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_pipeline.core.errors import InputError, damage
+from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.layout import LONGEST_ROW, Layout, as_csv
-from data_pipeline.readers.oddities import Oddities
 from data_pipeline.readers.records import Records
 from data_pipeline.readers.sources import COMPRESSIONS, Span
 from data_pipeline.storage.locations import open_bytes, read_range
@@ -88,9 +88,9 @@ def _blocks(path: Path, encoding: str, span: Span | None) -> Iterator[tuple[str 
 
 
 def read_text(
-    path: Path, layout: Layout, encoding: str, span: Span | None, oddities: Oddities
+    path: Path, layout: Layout, encoding: str, span: Span | None, oddities: CellWarnings
 ) -> Iterator[tuple[dict[str, pl.Series], dict[str, np.ndarray], np.ndarray, int]]:
-    """Columns '0', '1', ... and places, as a `Piece` has them; the line of each row; and the bytes read so far."""
+    """Columns '0', '1', ... and places, as a `RecordBatch` has them; each row's line; and the bytes read so far."""
     line, unfinished, separator = span.line if span else 1, "", layout.separator
     for block, position in _blocks(path, encoding, span):
         if isinstance(block, bytes) and line >= layout.first_line and len(separator) == 1:

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, embedding_bag
 
-from data_pipeline.dataset.catalogue import Catalogue
+from data_pipeline.dataset.catalogue import EDGES_PER_ITEM, Catalogue
 from data_pipeline.dataset.item_lists import UNKNOWN, Lists
-from data_pipeline.preparation.user_item.candidates import LINKS
 from data_pipeline.storage.archives import read_archive, write_archive
 from t2g.items.attention import Attention
 from t2g.items.graphs import AttentionLinks, Convolution, EvenLinks, FactorizedItemLinks, GatedUpdate
@@ -58,10 +57,10 @@ class ItemNetwork(nn.Module):
     def __init__(self, catalogue: Catalogue, options: ItemOptions) -> None:
         super().__init__()
         self.schema, self.options, self.items = catalogue.schema, options, len(catalogue.items)
-        width, graph, counts, links = options.width, options.item_graph, catalogue.counts + 1, catalogue.links()
-        neighbours = np.full((self.items, LINKS * (graph != "none")), UNKNOWN, dtype=np.int32)
+        width, graph, counts, links = options.width, options.item_graph, catalogue.counts + 1, catalogue.edges()
+        neighbours = np.full((self.items, EDGES_PER_ITEM * (graph != "none")), UNKNOWN, dtype=np.int32)
         if graph != "none":
-            neighbours[np.arange(LINKS) < links.sizes[:, None]] = links.values
+            neighbours[np.arange(EDGES_PER_ITEM) < links.sizes[:, None]] = links.values
         self.register_buffer("neighbours", torch.from_numpy(neighbours), persistent=False)
         prior = np.log(counts / counts.mean() / options.negative_weight)
         self.register_buffer("bias", torch.from_numpy(prior).float(), persistent=False)

@@ -1,18 +1,10 @@
 """Tables in memory, of pandas, Polars or NumPy, in the forms that the data pipeline reads."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from sklearn.utils import check_array
-
-from data_pipeline.readers.columnar import BATCH_CELLS, plain_column
-from data_pipeline.readers.record_batch import Piece
-from data_pipeline.readers.sources import SourceFile
-
-IN_MEMORY = SourceFile(Path("X"), "arrow", 0, 0.0, {})
 
 
 def _column(values: Any) -> pa.Array | pa.ChunkedArray:
@@ -35,12 +27,3 @@ def as_columns(table: Any) -> list[pa.Array | pa.ChunkedArray]:
     if not columns or not len(columns[0]):
         raise ValueError("X has no rows, or no columns.")
     return columns
-
-
-def pieces(columns: Sequence[pa.Array | pa.ChunkedArray], names: Sequence[str]) -> Iterator[Piece]:
-    step, total = max(1, BATCH_CELLS // len(columns)), len(columns[0])
-    for start in range(0, total, step):
-        rows, named = np.arange(start, min(total, start + step)), zip(names, columns, strict=True)
-        yield Piece(
-            IN_MEMORY, {x: plain_column(IN_MEMORY, x, each.slice(start, step)) for x, each in named}, rows + 1, rows
-        )

@@ -1,6 +1,6 @@
 import pytest
 
-from data_pipeline.core.prefetch import ahead
+from data_pipeline.core.prefetch import prefetched
 
 
 def test_items_and_the_error_come_in_order_and_a_stream_given_up_is_closed():
@@ -16,10 +16,10 @@ def test_items_and_the_error_come_in_order_and_a_stream_given_up_is_closed():
             made.append("closed")
 
     with pytest.raises(KeyError):
-        found.extend(ahead(items()))
+        found.extend(prefetched(items()))
     assert found == [0, 1, 2, 3, 4]
     made.clear()
-    stream = ahead(items())
+    stream = prefetched(items())
     assert next(stream) == 0
     stream.close()
     assert made == [0, 1, "closed"]

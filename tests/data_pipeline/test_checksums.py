@@ -42,7 +42,7 @@ def test_a_damaged_shard_is_refused_every_time(folder):
 
 def notices(folder, rank, workers, batch_size):
     dataset = Dataset(folder)
-    dataset.share_checks(rank, workers, batch_size)
+    dataset.share_verification(rank, workers, batch_size)
     try:
         list(BatchLoader(dataset, "train", batch_size, seed=0, rank=rank, workers=workers))
     except InputError as error:

@@ -30,7 +30,7 @@ def one_column(tmp_path, values, labels=None, **options):
 def encode(dataset, values):
     path = write_csv(dataset.folder.parent / "new.csv", {"x": values, "other": [0] * len(values)})
     encoder = Encoder.load(dataset.folder)
-    return encoder.encode(next(Table([path], ReadOptions(), encoder.expected).pieces(["x"], "")), ReadOptions())
+    return encoder.encode(next(Table([path], ReadOptions(), encoder.expected).record_batches(["x"], "")), ReadOptions())
 
 
 @pytest.mark.parametrize(("last", "kind"), [("3.5", "numeric"), ("unknown", "categorical")])

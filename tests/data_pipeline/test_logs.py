@@ -8,10 +8,10 @@ import pytest
 from scipy.stats import chisquare
 
 from data_pipeline import InputError
-from data_pipeline.dataset.catalogue import Catalogue
+from data_pipeline.dataset.catalogue import EDGES_PER_ITEM, Catalogue
 from data_pipeline.dataset.folder import SPLITS
 from data_pipeline.dataset.item_lists import Lists, draw_negatives
-from data_pipeline.preparation.user_item.candidates import LINKS, SHRINK
+from data_pipeline.preparation.user_item.candidates import SHRINK
 from tests.logs import events, read_back, write_log
 from tests.tables import prepared
 
@@ -149,8 +149,8 @@ def test_candidate_links_are_the_nearest_items_by_training_events_alone(clean):
     histories, catalogue = [row["history"] for row in read_back(clean, "train")], Catalogue(clean.folder)
     both = Counter(pair for history in histories for pair in permutations(history, 2))
     each, ids = Counter(item for history in histories for item in history), catalogue.items.to_pylist()
-    links = catalogue.links()
+    links = catalogue.edges()
     for code, item in enumerate(ids):
         near = {b: n / ((each[a] * each[b]) ** 0.5 + SHRINK) for (a, b), n in both.items() if a == item}
         found = [near[ids[other]] for other in links.take(np.array([code])).values]
-        assert found == pytest.approx(sorted(near.values(), reverse=True)[:LINKS])
+        assert found == pytest.approx(sorted(near.values(), reverse=True)[:EDGES_PER_ITEM])

@@ -18,7 +18,7 @@ from tests.tables import prepared
 def read(path):
     """The titles, and the warnings."""
     with collected_warnings() as warnings:
-        pieces = list(Table([path], ReadOptions(), Expected(("title",))).pieces(["title"], ""))
+        pieces = list(Table([path], ReadOptions(), Expected(("title",))).record_batches(["title"], ""))
     return [title for piece in pieces for title in piece.row_text("title")], warnings
 
 

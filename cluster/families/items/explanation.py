@@ -27,7 +27,7 @@ def explain(
 ) -> tuple[dict[str, Any], str]:
     """The result and the report's page. The file of neighbours goes into `staged`."""
     catalogue = Catalogue(run)
-    ids, links, shared = pl.Series(catalogue.items), catalogue.links(), catalogue.links("shared")
+    ids, links, shared = pl.Series(catalogue.items), catalogue.edges(), catalogue.shared_users()
     titles = read_titles(options.names, reading, catalogue.schema.columns[1], ids) if options.names else None
     strengths, weights = Ranker(network).link_effects(links)
     order = np.lexsort((-strengths, links.owners))

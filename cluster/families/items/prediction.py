@@ -57,7 +57,7 @@ class _Prediction:
 
     def scores(self, sources: Sequence[str], keep: list[str]) -> Iterator[pa.Table]:
         catalogue, lowest = self.catalogue, self.ranker.lowest_bias()
-        for piece in Log(sources, self.reading, self.names, self.schema.positional).pieces("predict", keep):
+        for piece in Log(sources, self.reading, self.names, self.schema.positional).record_batches("predict", keep):
             user, item = self.users.codes(piece.text(self.names[0])), self.items.codes(piece.text(self.names[1]))
             self._count(0, "row(s) have an unknown user, who is scored with an empty history", user == UNKNOWN)
             self._count(1, "row(s) have an unknown item, which is scored as the least chosen", item == UNKNOWN)

@@ -10,7 +10,7 @@ import polars as pl
 
 from data_pipeline.dataset.schema import FLAGS
 from data_pipeline.encoding.respelling import INTEGER, ZERO_FRACTION, as_flags, without_zero_fraction
-from data_pipeline.readers.record_batch import Piece
+from data_pipeline.readers.record_batch import RecordBatch
 
 Difference = Literal["fraction", "flag"]
 WHOLE, FRACTION, OTHER = "(117)", "(117.0)", "(not a flag)"
@@ -23,7 +23,7 @@ class FileStyles:
         self.name = name
         self.files: defaultdict[str, set[str]] = defaultdict(set)
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: RecordBatch) -> None:
         styles, text = self.files[str(piece.file.path)], piece.text(self.name).drop_nulls()
         for style, pattern in ((WHOLE, INTEGER), (FRACTION, ZERO_FRACTION)):
             if style not in styles and text.str.contains(pattern).any():

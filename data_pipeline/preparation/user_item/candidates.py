@@ -6,9 +6,9 @@ import numpy as np
 from scipy.sparse import csr_array, vstack
 
 from data_pipeline.core.progress import progress_bar
+from data_pipeline.dataset.catalogue import EDGES_PER_ITEM
 from data_pipeline.dataset.item_lists import Lists
 
-LINKS = 16
 SHRINK = 10
 """Added under the cosine, so that two rare items do not look alike for one shared user."""
 MOST_EVENTS, MOST_PAIRS, LONGEST_HISTORY = 20_000_000, 2_000_000_000, 3000
@@ -43,9 +43,13 @@ def nearest_items(shards: Iterable[Lists], items: int) -> tuple[Lists, Lists]:
             for item, start, stop in zip(block.tolist(), counts.indptr[:-1], counts.indptr[1:], strict=True):
                 others, both = counts.indices[start:stop], counts.data[start:stop]
                 distance = np.where(others == item, 0, -both / (roots[item] * roots[others] + SHRINK))
-                bound = np.partition(distance, LINKS - 1)[LINKS - 1] if len(others) > LINKS else 0
+                bound = (
+                    np.partition(distance, EDGES_PER_ITEM - 1)[EDGES_PER_ITEM - 1]
+                    if len(others) > EDGES_PER_ITEM
+                    else 0
+                )
                 near = np.flatnonzero((distance <= bound) & (distance < 0))
-                near = near[np.lexsort((others[near], distance[near]))[:LINKS]]
+                near = near[np.lexsort((others[near], distance[near]))[:EDGES_PER_ITEM]]
                 links.append(others[near])
                 shared.append(both[near])
             bar.update(len(block))

@@ -17,7 +17,7 @@ from data_pipeline.encoding.labels import report_left_out
 from data_pipeline.encoding.respelling import note_lost_digits
 from data_pipeline.preparation.user_item.ids import Ids
 from data_pipeline.readers.layout import MOVIELENS_SEPARATOR, Expected
-from data_pipeline.readers.record_batch import Piece
+from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.readers.sources import find_files
 from data_pipeline.readers.table import OpenFile, Table, match_name, start_of
 
@@ -56,20 +56,20 @@ class Log:
             return bool(column_of(self.table.files[0], name, self.known))
         return False
 
-    def pieces(self, activity: str, more: Sequence[str] = ()) -> Iterator[Piece]:
+    def record_batches(self, activity: str, more: Sequence[str] = ()) -> Iterator[RecordBatch]:
         names = list(dict.fromkeys([*self.names, *more]))
         for file in self.table.files:
             file.aliases = {name: column_of(file, name, self.known) for name in names}
-        for piece in self.table.pieces(names, activity):
+        for piece in self.table.record_batches(names, activity):
             for name in self.names[:2]:
                 note_lost_digits(piece, name, self.table.oddities)
             yield piece.expanded()
 
     def events(
         self, activity: str, missing: Sequence[str], left_out: Counter[str], required: int = 2
-    ) -> Iterator[Piece]:
+    ) -> Iterator[RecordBatch]:
         """Without empty rows. One that lacks a user or an item is an error, unless the user drops those."""
-        for piece in self.pieces(activity):
+        for piece in self.record_batches(activity):
             absent = np.array(
                 [
                     (x.is_null() | x.is_in([*missing, *self.options.missing])).to_numpy()
@@ -112,7 +112,7 @@ def read_cases(
 
 def _read_listed(table: Table) -> pl.DataFrame:
     names, frames = table.files[0].names, []
-    for piece in table.pieces(names, "negatives"):
+    for piece in table.record_batches(names, "negatives"):
         piece = piece.filter(~piece.blank()).expanded()
         if (odd := ~piece.text(names[0]).str.contains(CASE).fill_null(False)).any():
             raise InputError(f"{piece.cell(names[0], odd)}, where (user,item) and then a tab are expected.")
@@ -132,7 +132,8 @@ def read_titles(source: str, options: ReadOptions, item: str, ids: pl.Series) ->
     key = match_name(item, names) or next(name for name in names if name != title)
     title = title or next(name for name in names if name != key)
     frames = (
-        pl.DataFrame({"id": x.row_text(key), "title": x.row_text(title)}) for x in table.pieces([key, title], "names")
+        pl.DataFrame({"id": x.row_text(key), "title": x.row_text(title)})
+        for x in table.record_batches([key, title], "names")
     )
     listed = pl.concat(frames).drop_nulls()
     known = listed.with_columns(code=Ids(ids).codes(listed["id"])).unique("code", keep="first")

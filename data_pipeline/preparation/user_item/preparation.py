@@ -27,7 +27,7 @@ from data_pipeline.preparation.user_item.cases import coded, negatives_of, with_
 from data_pipeline.preparation.user_item.events import Log, column_of, read_cases
 from data_pipeline.preparation.user_item.ids import Ids
 from data_pipeline.preparation.workspace import begin, preparing_in
-from data_pipeline.readers.record_batch import Piece
+from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.readers.sources import find_files, refuse_repeats
 from data_pipeline.readers.table import match_name
 from data_pipeline.storage.atomic import replacing
@@ -114,7 +114,7 @@ class _Preparation:
             cases = read_cases(getattr(options, name), reading, self.log.names[:2], self.log.known, options.missing)
             self.separate[name] = coded(cases, *self.ids, getattr(options, name))
 
-    def _times(self, piece: Piece) -> np.ndarray:
+    def _times(self, piece: RecordBatch) -> np.ndarray:
         options, trial = self.options, self.trial
         assert self.time is not None
         return read_times(piece, self.time, trial.notation, trial.convention(options, set()), options)

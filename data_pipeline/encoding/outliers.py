@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from data_pipeline.core.warning import warn
-from data_pipeline.readers.record_batch import Piece
+from data_pipeline.readers.record_batch import RecordBatch
 
 KEPT = 16
 """Distinct values at each end."""
@@ -30,7 +30,7 @@ class Extremes:
         self.name, self.rows = name, 0
         self.kept: list[Extreme] = []
 
-    def add(self, piece: Piece, targets: np.ndarray) -> None:
+    def add(self, piece: RecordBatch, targets: np.ndarray) -> None:
         values, firsts, counts = np.unique(targets, return_index=True, return_counts=True)
         ends = [i for i in range(len(values)) if i < KEPT or i >= len(values) - KEPT]
         texts = piece.row_text(self.name).gather(firsts[ends])
