@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from benchmarks.harness import command, header, row, scratch, t2g
-from cluster.runs.checkpoints import checkpoint_steps, opened
+from cluster.core.checkpoints import checkpoint_steps, opened
 from data_pipeline.storage.locations import names_in
 
 STEPS_BETWEEN_SAVES = 7

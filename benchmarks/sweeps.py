@@ -13,9 +13,9 @@ from benchmarks.harness import command, header, row, scratch, t2g
 from benchmarks.simulations import simulate
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.plan import Layout
+from cluster.runs.sweep_record import SweepRecord
 from cluster.sweep.definition import Definition
 from cluster.sweep.planner import Planner
-from cluster.sweep.record import SweepRecord
 from data_pipeline.core.progress import no_bars
 
 

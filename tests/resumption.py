@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from cluster.runs.checkpoints import checkpoint_steps, opened
+from cluster.core.checkpoints import checkpoint_steps, opened
 from tests.processes import COMMAND, wait_until
 from tests.tables import floats, read_csv
 
@@ -54,7 +54,7 @@ def workers_of(process):
     found = []
     for child in process.children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            found += [(int(child.environ()["RANK"]), child)] if "cluster.worker.main" in child.cmdline() else []
+            found += [(int(child.environ()["RANK"]), child)] if "cluster.worker_main" in child.cmdline() else []
     return [worker for _, worker in sorted(found, key=lambda pair: pair[0])]
 
 

@@ -12,8 +12,8 @@ from cluster.core.options import ExplainOptions, refuse_item_options
 from cluster.core.run_folder import COMMUNITIES_FILE, INTERACTIONS_FILE, NEIGHBOURS_FILE, REPORT_FILE, RunRecord
 from cluster.families.group_fhim import explanation as group_explanation
 from cluster.families.items import explanation as item_explanation
+from cluster.families.networks.page import render
 from cluster.inference.scoring import load_best
-from cluster.report.page import render
 from cluster.runs.opening import find_dataset
 from data_pipeline.core.options import ReadOptions, flag
 from data_pipeline.core.warning import warn

@@ -110,7 +110,7 @@ def export(run: Path, out: Path) -> dict[str, Any]:
     with new_folder(out), TemporaryDirectory(prefix="t2g-") as name:
         staged = Path(name)
         _write_onnx(network, staged / "model.onnx")
-        shutil.copyfile(str(files(__package__) / "score.py"), staged / "score.py")
+        shutil.copyfile(str(files("cluster.scoring") / "score.py"), staged / "score.py")
         (staged / "encoder.json").write_text(json.dumps(_encoder_facts(encoder)))
         # The encoder goes last, so a folder that has it is whole.
         names = sorted((path.name for path in staged.iterdir()), key="encoder.json".__eq__)

@@ -24,7 +24,7 @@ from t2g.items.network import ItemNetwork
 def predict(run: Path, sources: Sequence[str], out: Path, reading: ReadOptions, options: PredictOptions) -> int:
     """Writes one row for each input row, in order, and returns their number."""
     if isinstance(network := load_best(run, options), ItemNetwork):
-        from cluster.items import prediction as items  # which takes seconds to load torchmetrics
+        from cluster.families.items import prediction as items  # which takes seconds to load torchmetrics
 
         return items.predict(run, network, sources, out, reading, options)
     refuse_item_options(options, "top", "history")

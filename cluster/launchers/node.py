@@ -77,7 +77,7 @@ def run_workers(
 
 
 def _start(plan: JobPlan, worker: WorkerInfo, scratch: str, notes: int) -> subprocess.Popen:
-    command = [sys.executable, "-P", "-m", "cluster.worker.main", plan.to_json(), json.dumps(asdict(worker)), scratch]
+    command = [sys.executable, "-P", "-m", "cluster.worker_main", plan.to_json(), json.dumps(asdict(worker)), scratch]
     environment = worker_environment(plan.workers, worker)
     # The worker inherits this mask, so that a signal waits until it has its handlers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader
+from jinja2 import ChoiceLoader, Environment, PackageLoader
 from scipy.special import expit, softmax
 
 from cluster.core.run_folder import RunRecord
@@ -16,8 +16,10 @@ Held = tuple[str, np.ndarray, np.ndarray]
 """A split's name, the model's outputs for some of its rows, and their targets."""
 
 
-def fill(template: str, facts: dict[str, Any]) -> str:
-    pages = Environment(loader=PackageLoader(__package__, "."), autoescape=True)
+def fill(package: str, template: str, facts: dict[str, Any]) -> str:
+    """Render a template of `package`, which may extend frame.html or run.html of this one."""
+    loader = ChoiceLoader([PackageLoader(package, "."), PackageLoader(__package__, ".")])
+    pages = Environment(loader=loader, autoescape=True)
     return pages.get_template(template).render(facts, evidence=summaries.evidence, p_value=summaries.p_value)
 
 

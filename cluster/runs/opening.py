@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from cluster.core.checkpoints import newest_state
 from cluster.core.outcomes import BAD_INPUT, outcome_of
 from cluster.core.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, RUN_FILE, RunRecord, write_groups
 from cluster.families.registry import AnyModel, check_kind, warn_of_ignored
-from cluster.runs.checkpoints import newest_state
 from cluster.runs.configuration import Configuration
 from cluster.runs.status import submitted_job
 from data_pipeline.core.errors import InputError

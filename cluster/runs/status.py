@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from cluster.core.checkpoints import checkpoint_steps
 from cluster.core.run_folder import SUBMISSION_FILE, RunRecord
 from cluster.launchers.slurm import queue_state
-from cluster.runs.checkpoints import checkpoint_steps
-from cluster.sweep.record import SWEEP_FILE, SweepRecord
+from cluster.runs.sweep_record import SWEEP_FILE, SweepRecord
 from data_pipeline.storage.atomic import read_record
 from data_pipeline.storage.locations import absolute
 from data_pipeline.storage.locks import is_held

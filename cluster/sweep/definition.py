@@ -11,8 +11,8 @@ from cluster.core.settings import build
 from cluster.families.registry import OPTIONS, STEPPING, check_kind, warn_of_ignored
 from cluster.runs.configuration import Configuration, with_absolute_paths
 from cluster.runs.opening import check_columns, refuse_other_preparation
+from cluster.runs.sweep_record import SWEEP_FILE, SweepRecord
 from cluster.sweep.options import SweepOptions
-from cluster.sweep.record import SWEEP_FILE, SweepRecord
 from cluster.sweep.space import GROUPS, Params, Space, typed
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions, flag

@@ -14,10 +14,7 @@ from cluster.launchers.ray.connection import connected
 from cluster.machine.devices import cores, device_for_workers
 from cluster.report.summaries import dataset_facts, describe_dataset
 from cluster.runs.opening import refuse_if_queued
-from cluster.runs.tracking import TrackingOptions, track
-from cluster.sweep.definition import Definition
-from cluster.sweep.planner import Assignment, Planner
-from cluster.sweep.record import (
+from cluster.runs.sweep_record import (
     STOP_FILE,
     SWEEP_FILE,
     TRIALS_FILE,
@@ -26,6 +23,9 @@ from cluster.sweep.record import (
     fold_dataset,
     trial_run,
 )
+from cluster.runs.tracking import TrackingOptions, track
+from cluster.sweep.definition import Definition
+from cluster.sweep.planner import Assignment, Planner
 from cluster.sweep.table import LiveTable, describe_trial
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
@@ -184,7 +184,7 @@ class Driver:
             trial.logged = True
 
     def _conclude(self) -> dict[str, Any]:
-        from cluster.report.sweep_page import render
+        from cluster.sweep.page import render
 
         record, folder = self.record, self.folder
         self.table.clear()

@@ -10,8 +10,8 @@ from typing import Any
 
 from cluster.core.run_folder import RUN_FILE, RunRecord
 from cluster.runs.configuration import Configuration
+from cluster.runs.sweep_record import BEST_FOLDER, SweepRecord, Trial, fold_dataset, signed, trial_run
 from cluster.sweep.definition import Definition
-from cluster.sweep.record import BEST_FOLDER, SweepRecord, Trial, fold_dataset, signed, trial_run
 from cluster.sweep.space import Params
 from data_pipeline.core.progress import log
 from data_pipeline.storage.atomic import copy_folder

@@ -9,7 +9,7 @@ from statistics import mean
 from typing import Any
 
 from cluster.report.summaries import SCORES, describe_scores, printable
-from cluster.sweep.record import Trial, signed
+from cluster.runs.sweep_record import Trial, signed
 
 MOST_LINES = 20
 SECONDS_BETWEEN_LOGS = 60

@@ -15,8 +15,8 @@ from ray.tune.search import Searcher
 from cluster.core.outcomes import JobFailed, JobStopped, insisted
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.ray.connection import environment
+from cluster.runs.sweep_record import STOP_FILE
 from cluster.sweep.planner import RUNGS, Assignment, Planner
-from cluster.sweep.record import STOP_FILE
 from cluster.sweep.work import Job, Work
 
 QUIET = ("AUTO_CALLBACK_LOGGERS", "SIGINT_HANDLER", "STRICT_METRIC_CHECKING")

@@ -27,8 +27,8 @@ from cluster.launchers.node import MALLOC, free_port, run_workers, worker_enviro
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.plan import JobPlan, Layout, Plan, WorkerInfo, not_shared
 from cluster.runs.configuration import Configuration
-from cluster.sweep.record import STOP_FILE, SWEEP_FILE
-from cluster.worker.main import load_training
+from cluster.runs.sweep_record import STOP_FILE, SWEEP_FILE
+from cluster.worker_main import load_training
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import no_bars
 from data_pipeline.storage.locations import location, remove

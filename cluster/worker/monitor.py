@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from cluster.core.run_folder import RunRecord
-from cluster.runs.metrics_log import MetricsLog
+from cluster.worker.metrics_log import MetricsLog
 from cluster.worker.selection import validation_scores
 from data_pipeline.core.progress import log, progress_bar
 from data_pipeline.dataset.schema import SCORE_NAMES

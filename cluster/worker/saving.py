@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
+from cluster.core.checkpoints import Checkpoint, write_checkpoint
 from cluster.core.options import TrainOptions
 from cluster.core.run_folder import MODEL_FILE, RunRecord
-from cluster.runs.cadence import Cadence
-from cluster.runs.checkpoints import Checkpoint, write_checkpoint
+from cluster.worker.cadence import Cadence
 from cluster.worker.monitor import Monitor
 from cluster.worker.selection import KeepBest
 from t2g.training.stepping import SteppedModule

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
+from cluster.core.checkpoints import opened, resume_step
 from cluster.core.options import TrainOptions
 from cluster.core.outcomes import JobStopped
 from cluster.core.run_folder import RunRecord
@@ -18,7 +19,6 @@ from cluster.families.registry import OPTIONS
 from cluster.inference.results import write_results
 from cluster.launchers.plan import Plan, WorkerInfo
 from cluster.machine.devices import cores
-from cluster.runs.checkpoints import opened, resume_step
 from cluster.worker.feeding import StepDataModule
 from cluster.worker.monitor import Monitor
 from cluster.worker.rendezvous import join_process_group

@@ -5,7 +5,7 @@ from zipfile import ZipFile
 import numpy as np
 import pytest
 
-from cluster.runs.checkpoints import checkpoint_path, checkpoint_steps, newest_whole, opened, write_checkpoint
+from cluster.core.checkpoints import checkpoint_path, checkpoint_steps, newest_whole, opened, write_checkpoint
 from tests.processes import record
 
 ARRAYS = {"a/weights": np.arange(12.0).reshape(3, 4), "b": np.array(7)}

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from cluster.inference.score import Scorer
+from cluster.scoring.score import Scorer
 from data_pipeline.synthetic import generate
 from t2g.models import MODELS
 from tests.runs import untrained_run

@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.simulations import simulate
 from cluster.cli import main
-from cluster.inference.score import Scorer
+from cluster.scoring.score import Scorer
 from fhim.dataset.fitting import Fitting
 from fhim.dataset.streaming import Share
 from fhim.options import FhimOptions

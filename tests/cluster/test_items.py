@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cluster.cli import main
-from cluster.runs.checkpoints import opened
+from cluster.core.checkpoints import opened
 from data_pipeline.dataset.folder import Dataset
 from tests.browser import opened_page
 from tests.logs import LOG_FLAGS, events, read_back, write_log

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cluster.cli import main
-from cluster.runs.checkpoints import checkpoint_path, checkpoint_steps
+from cluster.core.checkpoints import checkpoint_path, checkpoint_steps
 from tests.processes import alive, record, wait_until
 from tests.resumption import FLAGS, STEPS, assert_same_run, kill, saved_step, started, workers_of
 from tests.tables import mixed_table, prepared, read_csv, write_csv

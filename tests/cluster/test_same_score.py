@@ -17,7 +17,7 @@ from sklearn.metrics import get_scorer
 from cluster.core.options import PredictOptions
 from cluster.inference.export import export
 from cluster.inference.prediction import predict
-from cluster.inference.score import Scorer
+from cluster.scoring.score import Scorer
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.core.warning import collected_warnings
 from data_pipeline.readers import columnar, text

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from cluster.inference import score
+from cluster.scoring import score
 from data_pipeline.dataset.catalogue import Catalogue
 from data_pipeline.dataset.schema import FIRST_VALUE, LIMIT, MISSING
 from data_pipeline.encoding.respelling import has_lost_digits, plain_spelling

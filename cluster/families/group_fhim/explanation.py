@@ -8,7 +8,7 @@ import numpy as np
 from cluster.core.options import ExplainOptions
 from cluster.core.run_folder import MODEL_FILE, read_groups
 from cluster.families.group_fhim.evidence import resample
-from cluster.report.groups_page import render
+from cluster.families.group_fhim.page import render
 from data_pipeline.dataset.folder import Dataset
 from fhim.dataset.fitting import search_rows
 from fhim.dataset.model import Model

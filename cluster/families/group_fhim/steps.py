@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from cluster.core.checkpoints import Checkpoint, write_checkpoint
 from cluster.core.options import TrainOptions
 from cluster.core.run_folder import RunRecord
-from cluster.runs.cadence import Cadence
-from cluster.runs.checkpoints import Checkpoint, write_checkpoint
+from cluster.worker.cadence import Cadence
 from fhim.model.problem import Fit
 from fhim.options import FhimOptions
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from cluster.core.checkpoints import opened, resume_step
 from cluster.core.options import TrainOptions
 from cluster.core.outcomes import JobStopped
 from cluster.core.run_folder import METRICS_FILE, MODEL_FILE, RunRecord, read_groups
@@ -15,7 +16,6 @@ from cluster.families.group_fhim.steps import Steps
 from cluster.families.group_fhim.workers import Team
 from cluster.inference.results import validation_scores, write_results
 from cluster.launchers.plan import Plan, WorkerInfo
-from cluster.runs.checkpoints import opened, resume_step
 from cluster.worker.rendezvous import join_process_group
 from data_pipeline.core.progress import log, progress_bar
 from data_pipeline.dataset.folder import Dataset

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from cluster.core.options import ExplainOptions
 from cluster.core.run_folder import NEIGHBOURS_FILE
-from cluster.report.items_page import render
+from cluster.families.items.page import render
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.catalogue import Catalogue
 from data_pipeline.preparation.user_item.events import read_titles

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from cluster.runs.sweep_record import SweepRecord, Trial
 from cluster.sweep.definition import Definition
 from cluster.sweep.options import SweepOptions
 from cluster.sweep.planner import Planner
-from cluster.sweep.record import SweepRecord, Trial
 from cluster.sweep.space import Space
 from cluster.sweep.tuning import Rungs
 from tests.tables import prepared, split_rows

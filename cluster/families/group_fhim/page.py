@@ -37,7 +37,7 @@ def render(
         if own := [row for row in rows if bool(row["lambda_factors"]) == crossed]:
             fixed = len({row[name] for row in own}) == 1
             facts[name] = path(own, "lambda_linear" if fixed else name, "rank" if crossed else "groups")
-    return fill("groups.html", facts)
+    return fill(__package__, "groups.html", facts)
 
 
 @svg

@@ -28,7 +28,7 @@ def render(
         dict(list(ranking.importance.items())[:MOST_BARS]), unit_of(target)
     )
     facts |= fit_plots.learning(run, {"loss": "training", "valid_loss": "validation"}, "loss")
-    return fill("columns.html", facts | _pairs(probe, ranking, rows, vocabulary))
+    return fill(__package__, "columns.html", facts | _pairs(probe, ranking, rows, vocabulary))
 
 
 def _pairs(probe: Probe, ranking: Ranking, rows: Rows, vocabulary: pa.ChunkedArray) -> dict[str, Any]:

@@ -21,7 +21,11 @@ def render(run: Path, options: ItemOptions, result: dict[str, Any]) -> str:
     facts: dict[str, Any] = {"options": options, "scores": test and f"test {summaries.describe_scores(test)}"}
     facts |= {"items": items[:LISTED], "name": summaries.item_name, "verdict": summaries.verdict(result)}
     facts["stars"] = [(item, star(item)) for item in items[:DRAWN]]
-    return fill("items.html", facts | learning(run, {"valid_ndcg@10": "NDCG@10", "valid_hr@10": "HR@10"}, "validation"))
+    return fill(
+        __package__,
+        "items.html",
+        facts | learning(run, {"valid_ndcg@10": "NDCG@10", "valid_hr@10": "HR@10"}, "validation"),
+    )
 
 
 @svg

@@ -15,7 +15,7 @@ from cluster.families.registry import FHIM
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, heatmap, label, svg
 from cluster.report.layout import fill
 from cluster.report.summaries import describe_scores
-from cluster.sweep.record import LOWER_IS_BETTER, SweepRecord, trial_run
+from cluster.runs.sweep_record import LOWER_IS_BETTER, SweepRecord, trial_run
 from cluster.sweep.table import in_order, score_text, setting, shown
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.storage.archives import stored_model_name
@@ -48,7 +48,7 @@ def render(folder: Path, record: SweepRecord, result: dict[str, Any], names: lis
     if len(lists := {x.number: own for x in good if (own := _top_pairs(trial_run(folder, x)))}) > 1:
         facts["stability"] = stability(lists)
         facts["overlap"] = mean(len(set(a) & set(b)) / max(len(a), len(b)) for a, b in combinations(lists.values(), 2))
-    return fill("sweep.html", facts)
+    return fill(__package__, "sweep.html", facts)
 
 
 def _levels(values: list[Any]) -> tuple[list[int], list[str]]:

@@ -1,4 +1,4 @@
-"""The process that `launch` starts for each worker: `python -m cluster.worker.main PLAN WORKER SCRATCH_FOLDER`."""
+"""The process that `launch` starts for each worker: `python -m cluster.worker_main PLAN WORKER SCRATCH_FOLDER`."""
 
 import gc
 import json
