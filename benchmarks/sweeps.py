@@ -13,9 +13,9 @@ from benchmarks.harness import command, header, row, scratch, t2g
 from benchmarks.simulations import simulate
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.plan import Layout
+from cluster.runs.sweep_record import SweepRecord
 from cluster.sweep.definition import Definition
 from cluster.sweep.planner import Planner
-from cluster.sweep.record import SweepRecord
 from data_pipeline.core.progress import no_bars
 
 
@@ -58,7 +58,7 @@ def plain_loop(dataset: Path, values: dict, folder: Path) -> float:
     from cluster.sweep.work import Job, TrialLauncher
 
     planner = Planner(folder, Definition([dataset], values), SweepRecord(fixed={}, grid={}), bool)
-    own = Job(str(folder), [], Layout(workers=1, size=1, device="cpu"), [], LaunchOptions())
+    own = Job(str(folder), [], Layout(workers=1, world_size=1, device="cpu"), [], LaunchOptions())
     start = time.perf_counter()
     with threadpool_limits(1), no_bars():
         for run, config in (each for assignment in planner.queue for each in assignment.runs):

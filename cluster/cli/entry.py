@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from cluster.cli.arguments import parse_arguments
-from cluster.core.endings import SIGNALLED, JobFailed, JobStopped, ending_of, on_signals
+from cluster.core.outcomes import SIGNALLED, JobFailed, JobStopped, on_signals, outcome_of
 from cluster.core.settings import parse_value
 from data_pipeline.core.progress import log, show_notes
 from data_pipeline.core.warning import collected_warnings
@@ -44,12 +44,12 @@ def _run(arguments: Sequence[str] | None) -> int:
             result = command.run(values)
     except JobStopped as stop:
         log.info(f"stopped by {signal.Signals(stop.number).name}.{_how_to_resume(stop.result or {})}")
-        status = ending_of(stop).status
+        status = outcome_of(stop).status
         result = stop.result
     except Exception as error:
-        ending = ending_of(error)
-        log.error(ending.message)
-        status = ending.status
+        outcome = outcome_of(error)
+        log.error(outcome.message)
+        status = outcome.status
         result = error.result if isinstance(error, JobFailed) else None
     if result is not None and as_json:
         print(json.dumps(result | {"warnings": warnings}, allow_nan=False))
