@@ -16,7 +16,7 @@ from sklearn.tree import DecisionTreeClassifier
 from benchmarks.harness import header, row, spread
 from benchmarks.tables import TABLES
 from t2g import Table2GraphClassifier, Table2GraphRegressor
-from t2g.models import MODELS
+from t2g.options import MODELS
 
 TARGETS = {"Credit card": "Class", "Criteo": "label", "Housing": "median_house_value", "Frappe": "label", "Bank": "y"}
 TREES = {

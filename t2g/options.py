@@ -4,8 +4,22 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from data_pipeline.core.options import SeedOptions, option
-from t2g.models import MODELS
 
+MODELS = (
+    "afm",
+    "cin",
+    "dcn-v2",
+    "deep-crossing",
+    "deepfm",
+    "fi-gnn",
+    "fixed-gnn",
+    "fm",
+    "lr",
+    "mlp",
+    "nfm",
+    "table2graph",
+)
+"""Each has a file of its name in t2g/models."""
 MODEL_FILE = "model.npz"
 MOST_FREE_FEATURES = 500
 LARGE_ROWS = 200_000

@@ -8,9 +8,9 @@ import torch
 from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.storage.archives import read_archive, write_archive
-from t2g.models import MODELS
-from t2g.nn.network import Network, build_network
-from t2g.options import ModelOptions
+from t2g.models import build_network
+from t2g.nn.network import Network
+from t2g.options import MODELS, ModelOptions
 
 VERSION = 1
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from cluster.core.run_folder import RunRecord
 from t2g import ModelOptions
-from t2g.nn.network import build_network
+from t2g.models import build_network
 from t2g.weights import save_network
 
 

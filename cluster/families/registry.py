@@ -11,8 +11,7 @@ from data_pipeline.core.warning import warn
 from fhim.options import MODEL as FHIM
 from fhim.options import FhimOptions
 from t2g.items.options import ITEM_MODELS, ItemOptions
-from t2g.models import MODELS
-from t2g.options import ModelOptions
+from t2g.options import MODELS, ModelOptions
 
 AnyModel = ModelOptions | FhimOptions | ItemOptions
 OPTIONS: dict[str, type[AnyModel]] = {FHIM: FhimOptions}

@@ -6,11 +6,10 @@ from typing import Any
 from data_pipeline.core.errors import listing
 from data_pipeline.core.options import flag
 from data_pipeline.dataset.folder import Dataset
+from t2g.metrics import METRICS, metric_label
 
 MOST_LINES = 60
 LISTED_PAIRS = 10
-SCORES = {"auc": "AUC", "accuracy": "accuracy", "logloss": "log loss", "rmse": "RMSE", "r2": "R2"}
-SCORES |= {"hr@10": "HR@10", "ndcg@10": "NDCG@10"}
 
 
 def dataset_facts(dataset: Dataset) -> dict[str, Any]:
@@ -62,8 +61,10 @@ def describe_dataset(facts: dict[str, Any]) -> str:
 
 
 def describe_scores(scores: dict[str, Any]) -> str:
-    known = (key for key in SCORES if key in scores)
-    parts = (f"{SCORES[key]} {'undefined' if scores[key] is None else format(scores[key], '#.4g')}" for key in known)
+    known = (key for key in METRICS if key in scores)
+    parts = (
+        f"{metric_label(key)} {'undefined' if scores[key] is None else format(scores[key], '#.4g')}" for key in known
+    )
     text = f"{', '.join(parts)} on {scores['rows']:,} rows"
     return f"{text}; among all items, {describe_scores(scores['all_items'])}" if "all_items" in scores else text
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from cluster.core.run_folder import DATASET_FOLDER, RunRecord
 from data_pipeline.core.errors import InputError
 from data_pipeline.storage.atomic import read_record, write_record
+from t2g.metrics import higher_is_better
 
 VERSION = 1
 SWEEP_FILE = "sweep.json"
@@ -16,7 +17,6 @@ TRIALS_FILE = "trials.csv"
 BEST_FOLDER = "best"
 STOP_FILE = ".t2g-stop"
 """While it exists, running trials save and stop."""
-LOWER_IS_BETTER = ("rmse", "logloss", "loss")
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Trial:
 
 
 def signed(value: float, metric: str) -> float:
-    return -value if metric in LOWER_IS_BETTER else value
+    return value if higher_is_better(metric) else -value
 
 
 def fold_dataset(sweep: Path, fold: int | None) -> Path:

@@ -30,11 +30,11 @@ from cluster.sweep.table import LiveTable, describe_trial
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
 from data_pipeline.dataset.folder import Dataset, is_dataset
-from data_pipeline.dataset.schema import SCORE_NAMES
 from data_pipeline.preparation.journal import Spread, in_threads
 from data_pipeline.readers.writing import write_tables
 from data_pipeline.storage.atomic import new_folder, remove_partials, replacing
 from data_pipeline.storage.locations import absolute, remove
+from t2g.metrics import metric_names
 
 SECONDS_BETWEEN_RECORDS = 2
 
@@ -121,7 +121,7 @@ class Driver:
             raise InputError(f"{dataset.folder} is not the dataset that {self.folder} was begun on: it has changed.")
         for config in definition.corners:
             config.for_table(dataset)
-        names, asked = (*SCORE_NAMES[dataset.schema.target.task], "loss"), definition.options.metric
+        names, asked = (*metric_names(dataset.schema.target.task), "loss"), definition.options.metric
         if asked not in (*names, "auto"):
             raise InputError(
                 f"--metric takes {', '.join(names)} for a {dataset.schema.target.task} target, not {asked}."

@@ -5,6 +5,7 @@ from typing import Literal
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import Options, option
+from t2g.metrics import LOSS, METRICS
 
 MOST_RUNS = 20_000
 
@@ -19,8 +20,10 @@ class SweepOptions(Options):
     trials: int | None = option(None, "most trials (default: the whole grid, or 20)", least=1, most=MOST_RUNS)
     minutes: float | None = option(None, "start no trial once the sweep has run this long", least=0)
     asha: bool = option(False, "stop the poorer two thirds of the trials after 12%% of their steps, and again at 36%%")
-    metric: Literal["auto", "auc", "accuracy", "r2", "rmse", "logloss", "ndcg@10", "hr@10", "loss"] = option(
-        "auto", "the validation score that picks the winner; auto is auc, accuracy, r2 or ndcg@10"
+    metric: str = option(
+        "auto",
+        "the validation score that picks the winner; auto is auc, accuracy, r2 or ndcg@10",
+        choices=("auto", *METRICS, LOSS),
     )
     folds: int | None = option(None, "cross-validate on all but the test rows", least=2, most=100)
     repeats: int = option(1, "times that the folds are drawn", least=1, most=100)

@@ -15,12 +15,13 @@ from cluster.families.registry import FHIM
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, heatmap, label, svg
 from cluster.report.layout import fill
 from cluster.report.summaries import describe_scores
-from cluster.runs.sweep_record import LOWER_IS_BETTER, SweepRecord, trial_run
+from cluster.runs.sweep_record import SweepRecord, trial_run
 from cluster.sweep.table import in_order, score_text, setting, shown
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.storage.archives import stored_model_name
 from fhim.dataset.model import Model
 from fhim.dataset.terms import chosen_pairs
+from t2g.metrics import higher_is_better
 
 LISTED, CURVES, GOOD, TOP_PAIRS, MOST_HEATMAPS, MOST_LEVELS = 200, 40, 8, 10, 10, 12
 Trials = list[dict[str, Any]]
@@ -72,7 +73,7 @@ def sensitivity(trials: Trials, name: str, metric: str) -> Axes:
             place, trial["metric"], trial["spread"], fmt="o" if done else "x", color=GREY, markersize=4, linewidth=0.6
         )
         scores[place] += [trial["metric"]] * done
-    kept, best = sorted(place for place in scores if scores[place]), min if metric in LOWER_IS_BETTER else max
+    kept, best = sorted(place for place in scores if scores[place]), max if higher_is_better(metric) else min
     axes.plot(kept, [mean(scores[place]) for place in kept], "o-", color=BLUE, label="mean")
     axes.plot(kept, [best(scores[place]) for place in kept], ":", color=ORANGE, label="best")
     axes.set_xticks(range(len(labels)), list(map(label, labels)), rotation=30 * (sum(map(len, labels)) > 50))
@@ -89,7 +90,7 @@ def surface(trials: Trials, pair: tuple[str, str], metric: str) -> Axes:
     totals, counts = np.zeros((2, len(down), len(across)))
     np.add.at(totals, (rows, columns), [trial["metric"] for trial in trials])
     np.add.at(counts, (rows, columns), 1)
-    axes, colours = canvas(), "viridis_r" if metric in LOWER_IS_BETTER else "viridis"
+    axes, colours = canvas(), "viridis" if higher_is_better(metric) else "viridis_r"
     heatmap(axes, totals / np.where(counts, counts, np.nan), down, across, f"validation {metric}", cmap=colours)
     axes.set(ylabel=pair[0], xlabel=pair[1])
     return axes

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from statistics import mean
 from typing import Any
 
-from cluster.report.summaries import SCORES, describe_scores, printable
+from cluster.report.summaries import describe_scores, printable
 from cluster.runs.sweep_record import Trial, signed
+from t2g.metrics import metric_label
 
 MOST_LINES = 20
 SECONDS_BETWEEN_LOGS = 60
@@ -29,7 +30,7 @@ def setting(params: dict[str, Any]) -> str:
 
 def describe_trial(trial: Trial, metric: str) -> str:
     values = trial.values(metric)
-    outcome = trial.error or (f"{SCORES.get(metric, metric)} {mean(values):.4f}" if values else "no score")
+    outcome = trial.error or (f"{metric_label(metric)} {mean(values):.4f}" if values else "no score")
     return f"trial {trial.number} ({setting(trial.params)}) {trial.state}: {outcome}"
 
 

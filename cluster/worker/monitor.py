@@ -10,9 +10,9 @@ from cluster.core.run_folder import RunRecord
 from cluster.worker.metrics_log import MetricsLog
 from cluster.worker.selection import validation_scores
 from data_pipeline.core.progress import log, progress_bar
-from data_pipeline.dataset.schema import SCORE_NAMES
 from data_pipeline.loading.loader import Batches
 from data_pipeline.storage.locations import is_url
+from t2g.metrics import metric_names
 from t2g.options import LARGE_ROWS
 
 STEPS_IN_A_ROW = 20
@@ -45,9 +45,9 @@ class Monitor(Callback):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         record, self.table_rows = self.record, module.rows
-        self.traffic, record.traffic = module.learner.exchange.traffic, None
+        self.traffic, record.traffic = module.learner.store.traffic, None
         self._announce(trainer, module)
-        self.scores = SCORE_NAMES[module.network.schema.target.task]
+        self.scores = metric_names(module.network.schema.target.task)
         names = ["step", "epoch", "seconds", "rows_per_second", "loss", "reward", "reward_average"]
         names += [f"valid_{name}" for name in ("loss", *self.scores)]
         self.metrics = MetricsLog(self.run, self.scratch, names, self.history, module.step)
@@ -63,7 +63,7 @@ class Monitor(Callback):
         nodes = f" on {record.nodes} nodes" if record.nodes > 1 else ""
         start = f"resuming from step {module.step:,}" if module.step else "training"
         # The kernels are made for large tables, so only there is it news that none is in use.
-        reason = getattr(module, "obstacle", None) if module.rows >= LARGE_ROWS else None
+        reason = getattr(module, "fallback_reason", None) if module.rows >= LARGE_ROWS else None
         how = f"{KERNELS[kernel]}: {reason}" if reason else KERNELS[kernel]
         log.info(f"{start} with {workers}{nodes}, at precision {record.precision}, {how}.")
 

@@ -27,7 +27,7 @@ from cluster.worker.selection import KeepBest
 from cluster.worker.stopping import StopOnSignal
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.storage.locations import location
-from t2g.distributed.transports import SharedPost
+from t2g.distributed.transports import SharedMemoryTransport
 from t2g.items.module import ItemModule
 from t2g.items.options import ItemOptions
 from t2g.options import ModelOptions
@@ -69,7 +69,7 @@ def train_worker(plan: Plan, worker: WorkerInfo, scratch: Path, signals: list[in
     device, store = join_process_group(plan, worker, scratch)
 
     if plan.world_size > 1 and worker.host is None and device.type == "cpu":
-        module.learner.exchange.post = SharedPost(scratch, plan.wait_seconds)
+        module.transport = SharedMemoryTransport(scratch, plan.wait_seconds)
 
     best = KeepBest(run, record, module.steps, options.patience)
     monitor = None if worker.rank else Monitor(run, record, scratch)

@@ -31,8 +31,6 @@ FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), "1") | dict.fromkey
 """The spellings of true and false, in lower case."""
 
 Task = Literal["binary", "multiclass", "regression", "ranking"]
-SCORE_NAMES = {"binary": ("auc", "logloss"), "multiclass": ("accuracy", "logloss"), "regression": ("r2", "rmse")}
-SCORE_NAMES["ranking"] = ("ndcg@10", "hr@10")
 LIMIT = 6.0
 """Standardised numbers are clipped to this many deviations."""
 

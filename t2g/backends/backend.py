@@ -29,7 +29,7 @@ class StepBackend(ABC):
 
     def steps_at_once(self, batch_size: int) -> int:
         """How many steps a call of `train` should have, so that the host keeps ahead of the device."""
-        _, own_rows = worker_share(batch_size, 0, self.learner.exchange.workers)
+        _, own_rows = worker_share(batch_size, 0, self.learner.store.world_size)
         affordable = CODES_AT_ONCE // (own_rows * self.learner.network.nodes)
         return max(1, min(self.most_steps_at_once, affordable))
 

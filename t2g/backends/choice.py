@@ -51,9 +51,9 @@ def _triton(learner: TableLearner, precision: str, batch_size: int, asked: bool)
     if on_gpu and not reason:
         from t2g.backends.self_check import check_triton
 
-        _, own_rows = worker_share(batch_size, 0, learner.exchange.workers)
+        _, own_rows = worker_share(batch_size, 0, learner.store.world_size)
         reason = check_triton(learner.network.schema, learner.options, precision, learner.device, own_rows).failure
-    reason = _any_workers(reason, learner.exchange.workers)
+    reason = _any_workers(reason, learner.store.world_size)
     if reason:
         if is_news:
             log.warning(f"plain PyTorch takes the steps: {reason}.")

@@ -5,7 +5,7 @@ import torch
 from data_pipeline.dataset.schema import Feature, Scale, Schema, Target
 from t2g.backends.self_check import MOST_ROWS, StandIn, Verdict, check_backend, check_triton
 from t2g.backends.support import fused_fallback_reason, triton_fallback_reason
-from t2g.nn.network import build_network
+from t2g.models import build_network
 from t2g.optimization.precision import choose_precision
 from t2g.options import LARGE_ROWS, ModelOptions
 

@@ -42,7 +42,7 @@ class TorchBackend(StepBackend):
         gradients = [cast(Tensor, leaf.grad) for leaf in self._leaves(graph)]
         stop = share.loss.new_full((), learner.wants_stop)
         totals = [share.loss, share.probe_losses, stop, *gradients]
-        touched = learner.exchange(totals, share.touched, self._most_entries(batch, graph))
+        touched = learner.store.exchange(totals, share.touched, self._most_entries(batch, graph))
 
         # From here on every worker holds the same numbers, and repeats the same arithmetic.
         means = [share.loss, *gradients]
@@ -77,7 +77,7 @@ class TorchBackend(StepBackend):
         """A bound on any worker's touched rows, where counting them would make the host wait."""
         if not self.learner.asynchronous:
             return None
-        _, rows = worker_share(batch.size, 0, self.learner.exchange.workers)
+        _, rows = worker_share(batch.size, 0, self.learner.store.world_size)
         return (rows + TILE * (1 + len(graph.probes.tile))) * self.learner.network.nodes
 
     def _with_dropout(self, batch: Batch) -> Batch:

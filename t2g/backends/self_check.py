@@ -15,8 +15,7 @@ from data_pipeline.dataset.schema import Schema
 from data_pipeline.loading.loader import Batches, BatchPlace
 from t2g.backends.backend import StepBackend
 from t2g.backends.reference import TorchBackend
-from t2g.distributed.exchange import Exchange
-from t2g.nn.network import build_network
+from t2g.models import build_network
 from t2g.optimization.table_learner import TableLearner
 from t2g.options import ModelOptions
 
@@ -129,7 +128,6 @@ class StandIn:
         )
         for module in (network, learner.average, learner.loss, learner.reward, learner.code_counts):
             module.to(self.device)
-        learner.exchange = Exchange(alone=True)
         learner.asynchronous = True
         learner.step = FIRST_STEP
         learner.schedule_steps = 3 * FIRST_STEP

@@ -1,1 +1,1 @@
-"""What workers exchange in a step, and how."""
+"""Who holds the embedding table's rows, and what workers exchange in a step."""

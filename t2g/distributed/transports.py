@@ -1,75 +1,100 @@
-"""Two ways for every worker to get every worker's message. Both take int32 messages of one size."""
+"""Two ways for every worker to get every worker's message."""
 
 import os
 import select
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 Write = Callable[[Tensor], object]
+LONGEST_POLL_MILLISECONDS = 2**31 - 1
 
 
-class Post:
-    """An all-gather, which NCCL and gloo both offer."""
+class Transport(Protocol):
+    """Carries int32 messages, which have the same size on all workers."""
+
+    def all_gather(self, size: int, device: torch.device, write: Write) -> list[Tensor]:
+        """Each rank's message, valid until the next call. write: fills in this worker's."""
+
+
+class ProcessGroupTransport:
+    """The all-gather of NCCL or gloo."""
 
     buffer: Tensor | None = None
 
-    def gather(self, size: int, device: torch.device, write: Write) -> list[Tensor]:
-        """write: fills in this worker's message. The messages hold until the next call."""
-        workers = dist.get_world_size()
+    def all_gather(self, size: int, device: torch.device, write: Write) -> list[Tensor]:
         if self.buffer is None or self.buffer.shape[1] < size:
-            self.buffer = torch.empty(workers + 1, size + size // 8 * 2, dtype=torch.int32, device=device)
+            spare = size // 8 * 2
+            self.buffer = torch.empty(dist.get_world_size() + 1, size + spare, dtype=torch.int32, device=device)
         own, *received = self.buffer[:, :size]
         write(own)
         dist.all_gather(received, own)
         return received
 
 
-class SharedPost(Post):
+class PipeBarrier:
+    """A barrier for the workers of one machine. Each writes a byte to every worker's pipe, and reads its own pipe."""
+
+    def __init__(self, prefix: Path, wait_seconds: float) -> None:
+        self.wait_milliseconds = min(1000 * wait_seconds, LONGEST_POLL_MILLISECONDS)
+        paths = [Path(f"{prefix}-{rank}") for rank in range(dist.get_world_size())]
+        os.mkfifo(paths[dist.get_rank()])
+        dist.barrier()
+        self.pipes = [path.open("r+b", buffering=0) for path in paths]
+        self.own_pipe = self.pipes[dist.get_rank()]
+        self.poller = select.poll()
+        self.poller.register(self.own_pipe, select.POLLIN)
+
+    def wait(self) -> None:
+        for pipe in self.pipes:
+            pipe.write(b".")
+        absent = len(self.pipes)
+        while absent:
+            if not self.poller.poll(self.wait_milliseconds):
+                raise RuntimeError("another worker has not answered within --wait-minutes.")
+            absent -= len(self.own_pipe.read(absent))
+
+
+class SharedMemoryTransport:
     """For CPU workers on one machine: each reads the others' mapped files, and copies nothing.
 
-    Calls use two sets of files and pipes in turn, since a worker can be one call ahead of another but not two.
+    Calls take turns between two buffers and two barriers, since a worker can be one call ahead of another but not two.
     """
 
     def __init__(self, folder: Path, wait_seconds: float) -> None:
-        self.folder, self.wait_seconds, self.rank, self.ranks = (
-            folder,
-            wait_seconds,
-            dist.get_rank(),
-            range(dist.get_world_size()),
-        )
-        self.room, self.turn = 0, 0
-        self.files: dict[int, Tensor] = {}
-        for turn in (0, 1):
-            os.mkfifo(folder / f"bell-{turn}-{self.rank}")
-        dist.barrier()
-        self.bells: Any = [
-            [(folder / f"bell-{turn}-{i}").open("r+b", buffering=0) for i in self.ranks] for turn in (0, 1)
-        ]
+        """All workers of the process group call this together, with the same empty folder."""
+        self.folder = folder
+        self.rank = dist.get_rank()
+        self.world_size = dist.get_world_size()
+        self.barriers = [PipeBarrier(folder / f"barrier-{turn}", wait_seconds) for turn in (0, 1)]
+        self.turn = 0
+        self.capacity = 0
+        self.mapped: dict[int, Tensor] = {}
+        """For each rank, its two buffers, (2, capacity)."""
 
-    def _slot(self, rank: int) -> Tensor:
-        if rank not in self.files:
-            path = str(self.folder / f"messages-{self.room}-{rank}")
-            self.files[rank] = torch.from_file(path, shared=True, size=2 * self.room, dtype=torch.int32).view(2, -1)
-        return self.files[rank][self.turn]
+    def all_gather(self, size: int, device: torch.device, write: Write) -> list[Tensor]:
+        if size > self.capacity or not self.capacity:
+            self._grow(size)
+        self.turn = 1 - self.turn
+        write(self._buffer(self.rank)[:size])
+        self.barriers[self.turn].wait()
+        return [self._buffer(rank)[:size] for rank in range(self.world_size)]
 
-    def gather(self, size: int, device: torch.device, write: Write) -> list[Tensor]:
-        if size > self.room or not self.room:
-            self.room, self.files = 1 << (size + 1).bit_length(), {}
-            # Written out, so that a full disk is an error now and not a fault on some later write.
-            (self.folder / f"messages-{self.room}-{self.rank}").write_bytes(bytes(8 * self.room))
-        self.turn ^= 1
-        write(self._slot(self.rank)[:size])
-        bells, waiting = self.bells[self.turn], len(self.ranks)
-        for bell in bells:
-            bell.write(b".")
-        (poll := select.poll()).register(bells[self.rank], select.POLLIN)
-        while waiting:
-            if not poll.poll(min(1000 * self.wait_seconds, 2**31 - 1)):
-                raise RuntimeError("another worker has not answered within --wait-minutes.")
-            waiting -= len(bells[self.rank].read(waiting))
-        return [self._slot(rank)[:size] for rank in self.ranks]
+    def _grow(self, size: int) -> None:
+        self.capacity = 1 << (size + 1).bit_length()
+        self.mapped = {}
+        # The zeros are written out, so that a full disk is an error now and not a fault on some later write.
+        self._path(self.rank).write_bytes(bytes(2 * 4 * self.capacity))
+
+    def _path(self, rank: int) -> Path:
+        return self.folder / f"messages-{self.capacity}-{rank}"
+
+    def _buffer(self, rank: int) -> Tensor:
+        if rank not in self.mapped:
+            both = torch.from_file(str(self._path(rank)), shared=True, size=2 * self.capacity, dtype=torch.int32)
+            self.mapped[rank] = both.view(2, self.capacity)
+        return self.mapped[rank][self.turn]

@@ -33,7 +33,8 @@ class ItemModule(SteppedModule):
 
     def __init__(self, data: TableDataModule, options: ItemOptions) -> None:
         catalogue = Catalogue(data.dataset.folder)
-        super().__init__(Learner(ItemNetwork(catalogue, options)))
+        network = ItemNetwork(catalogue, options)
+        super().__init__(Learner(network, network.table))
         self.rows = data.dataset.rows["train"]
         self.scores = RankScores()
         if options.precision == "32" or len(catalogue.items) <= FEW_ITEMS:
@@ -50,6 +51,7 @@ class ItemModule(SteppedModule):
         self.network.save(path)
 
     def configure_optimizers(self) -> Any:
+        self.open_store()
         if self.device.type == "cuda":
             self.network.float()  # most GPUs take 32 to 64 times as long for float64
         options, dense = self.options, [each for each in self.network.parameters() if each is not self.network.table]
@@ -92,7 +94,7 @@ class ItemModule(SteppedModule):
 
         gradients = [torch.zeros_like(x, dtype=torch.float64) if x.grad is None else x.grad.double() for x in dense]
         stop = total.new_tensor(learner.wants_stop)
-        touched = learner.exchange([total, probe_losses, stop, *gradients], [self._touched()])
+        touched = learner.store.exchange([total, probe_losses, stop, *gradients], [self._touched()])
         results = {"loss": total / batch.size, "stop": stop}
         learner.watch(total + sum(part.values.sum() for part in touched))
         for each, gradient in zip(dense, gradients, strict=True):

@@ -12,8 +12,9 @@ from torchmetrics import Metric
 from data_pipeline.dataset.item_lists import UNKNOWN, Lists
 from data_pipeline.loading.user_loader import Users
 from t2g.items.network import DIRECT_GAIN, ItemNetwork, Targets
+from t2g.metrics import LOSS, compute_metrics
 
-CUT = 10
+CUTOFF = 10
 TARGETS_AT_ONCE, CELLS_AT_ONCE = 4096, 1 << 24
 GPU_GROUPS = 16
 """A GPU pays for launches before arithmetic, so it takes this many times the users that a CPU takes at once."""
@@ -106,21 +107,34 @@ class Ranker:
 
 
 class RankScores(Metric):
-    """HR@10 and NDCG@10. `loss` is the mean logarithm of the rank, which picks the best model with less noise."""
+    """The totals from which `t2g.metrics` computes HR@10 and NDCG@10.
+
+    `loss` is the mean logarithm of the rank, which picks the best model with less noise.
+    """
 
     full_state_update = False
-    sums: Tensor
+    rows: Tensor
+    hits: Tensor
+    discounted_gain: Tensor
+    ranked_rows: Tensor
+    """The rows whose item the model knows."""
+    log_ranks: Tensor
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        self.add_state("sums", torch.zeros(5, dtype=torch.float64), dist_reduce_fx="sum")
+        for name in ("rows", "hits", "discounted_gain", "ranked_rows", "log_ranks"):
+            self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
 
     def update(self, ranks: np.ndarray) -> None:
-        hits, known = ranks[ranks <= CUT], ranks[np.isfinite(ranks)]
-        self.sums += self.sums.new_tensor(
-            [len(ranks), len(hits), (1 / np.log2(hits + 1)).sum(), len(known), np.log(known).sum()]
-        )
+        """ranks: from 1, and infinite for an unknown item."""
+        hits = ranks[ranks <= CUTOFF]
+        known = ranks[np.isfinite(ranks)]
+        self.rows += len(ranks)
+        self.hits += len(hits)
+        self.discounted_gain += float((1 / np.log2(hits + 1)).sum())
+        self.ranked_rows += len(known)
+        self.log_ranks += float(np.log(known).sum())
 
     def compute(self) -> dict[str, Tensor]:
-        rows, hits, gain, known, logarithms = self.sums.clone()
-        return {"rows": rows, "loss": logarithms / known.clamp(min=1), "hr@10": hits / rows, "ndcg@10": gain / rows}
+        loss = self.log_ranks / self.ranked_rows.clamp(min=1)
+        return {"rows": self.rows.clone(), LOSS: loss} | compute_metrics("ranking", self)

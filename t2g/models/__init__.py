@@ -1,5 +1,12 @@
-"""One file for each `--model`, with a class `Model`. The files' names are the list of models."""
+"""One file for each of `options.MODELS`, with a class `Model`."""
 
-from pkgutil import iter_modules
+from importlib import import_module
 
-MODELS = tuple(sorted(module.name.replace("_", "-") for module in iter_modules(__path__)))
+from data_pipeline.dataset.schema import Schema
+from t2g.nn.network import Network
+from t2g.options import ModelOptions
+
+
+def build_network(schema: Schema, options: ModelOptions) -> Network:
+    module = import_module(f"{__name__}.{options.model.replace('-', '_')}")
+    return module.Model(schema, options)

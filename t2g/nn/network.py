@@ -1,7 +1,6 @@
 """What every model shares: embeddings, an output bias, and scoring in tiles. It knows nothing of workers."""
 
 from collections.abc import Callable
-from importlib import import_module
 
 import numpy as np
 import torch
@@ -90,7 +89,3 @@ class Network(nn.Module):
             graphs = None if graph is None else graph.expand(len(vectors), -1, -1)
             outputs[chunk] = self.tile_outputs(vectors, spread[chunk], graphs)
         return outputs.flatten(0, 1)[: len(codes)]
-
-
-def build_network(schema: Schema, options: ModelOptions) -> Network:
-    return import_module(f"t2g.models.{options.model.replace('-', '_')}").Model(schema, options)

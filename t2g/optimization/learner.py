@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from data_pipeline.core.randomness import uniform
-from t2g.distributed.exchange import Exchange
+from t2g.distributed.store import EmbeddingStore, LocalStore
 from t2g.graph import sample_links, sparsity_loss
 from t2g.nn.sparse import RowGradients, RowOptimizer
 from t2g.numerics.draws import uniform_on
@@ -24,14 +24,13 @@ class Learner:
 
     dense_optimizer: Any
     """Adam, or Lightning's wrapper around it, which counts a step for each call."""
-    table_optimizer: RowOptimizer
     schedule_steps: int
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, table: Tensor) -> None:
         self.network = network
         self.options = network.options
         self.reward = RunningReward()
-        self.exchange = Exchange()
+        self.store: EmbeddingStore = LocalStore(table)
         self.step = 0
         """Steps taken."""
         self.wants_stop = False
@@ -43,6 +42,10 @@ class Learner:
     @property
     def device(self) -> torch.device:
         return self.network.bias.device
+
+    @property
+    def table_optimizer(self) -> RowOptimizer:
+        return self.store.optimizer
 
     @cached_property
     def graph_weights(self) -> list[Tensor]:
@@ -59,7 +62,7 @@ class Learner:
 
     def use_optimizers(self, dense: torch.optim.Adam, table: RowOptimizer) -> None:
         self.dense_optimizer = dense
-        self.table_optimizer = table
+        self.store.optimizer = table
         for group in (*dense.param_groups, *table.param_groups):
             group["initial_lr"] = group["lr"]
 
@@ -72,8 +75,7 @@ class Learner:
         decay = self.decay(self.step)
         for group in (*self.dense_optimizer.param_groups, *self.table_optimizer.param_groups):
             group["lr"] = group["initial_lr"] * decay
-        self.table_optimizer.gradients = touched
-        self.table_optimizer.step()
+        self.store.update(touched)
         self.dense_optimizer.step()
         self.step += 1
 

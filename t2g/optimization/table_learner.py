@@ -35,7 +35,7 @@ class TableLearner(Learner):
     network: Network
 
     def __init__(self, network: Network, code_counts: Tensor) -> None:
-        super().__init__(network)
+        super().__init__(network, network.embedding.table)
         self.average = twin_of(network)
         self.loss = TrainingLoss(network.schema.target, network.options.class_weight)
         self.code_counts = CodeCounts(code_counts)
@@ -47,4 +47,4 @@ class TableLearner(Learner):
             speed = GRAPH_RATE if options.graph == "free" else 1
             groups.append({"params": self.graph_weights, "lr": options.learning_rate * speed})
         dense = torch.optim.Adam(groups, options.learning_rate, fused=True)
-        self.use_optimizers(dense, table_optimizer(self.network.embedding.table, options.embedding_learning_rate))
+        self.use_optimizers(dense, table_optimizer(self.store.table, options.embedding_learning_rate))

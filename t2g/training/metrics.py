@@ -1,4 +1,7 @@
-"""Scores that count each row once on any number of workers, in memory that does not grow with the rows."""
+"""The totals from which `t2g.metrics` computes a table's scores.
+
+They count each row once on any number of workers, in memory that does not grow with the rows.
+"""
 
 from collections.abc import Mapping
 from math import isfinite
@@ -9,27 +12,25 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from data_pipeline.dataset.schema import Target
+from t2g.metrics import LOSS, compute_metrics
 from t2g.tasks import row_losses
 
 BINS = 1 << 18
-REACH = 8.0
-"""Bins divide asinh(logit) evenly from -REACH to REACH: 6e-5 wide near 0, and distinct up to logits of 1,490."""
-
-
-def binned_auc(histogram: Tensor) -> tuple[Tensor, Tensor]:
-    """AUC from the negatives' and positives' counts (2, bins), and the most that binning can have changed it."""
-    negatives, positives = histogram.double()
-    pairs = negatives.sum() * positives.sum()
-    tied = (negatives * positives).sum() / 2
-    return ((positives * negatives.cumsum(0)).sum() - tied) / pairs, tied / pairs
+BIN_LIMIT = 8.0
+"""Bins divide asinh(logit) evenly from -8 to 8. They are 6e-5 wide near 0, and distinct up to logits of 1,490."""
 
 
 def plain_scores(scores: Mapping[str, Tensor]) -> dict[str, Any]:
     """Scores as JSON holds them, with None for one that is not defined."""
     numbers = {name: float(value) for name, value in scores.items()}
-    return {name: value if isfinite(value) else None for name, value in numbers.items()} | {
-        "rows": int(numbers["rows"])
-    }
+    plain: dict[str, Any] = {name: value if isfinite(value) else None for name, value in numbers.items()}
+    plain["rows"] = int(numbers["rows"])
+    return plain
+
+
+def _logit_bins(logits: Tensor) -> Tensor:
+    places = (logits.nan_to_num().asinh() / BIN_LIMIT + 1) * (BINS / 2)
+    return places.clamp(0, BINS - 1).long()
 
 
 class Scores(Metric):
@@ -38,45 +39,82 @@ class Scores(Metric):
     full_state_update = False
     rows: Tensor
     loss: Tensor
-    weighted: Tensor
-    sums: Tensor
+    weighted_loss: Tensor
+    weight: Tensor
+    histogram: Tensor
+    """For two classes: the negative and the positive rows in each bin of logits, (2, BINS)."""
+    correct: Tensor
+    """For more classes: the rows whose likeliest class is their label."""
+    label_moments: Tensor
+    """For regression: the sums of the standardised labels and of their squares, (2,)."""
 
     def __init__(self, target: Target, **settings: Any) -> None:
         super().__init__(**settings)
         self.target = target
-        shape = {"binary": (2, BINS), "multiclass": (), "regression": (2,)}[target.task]
-        for name, size in (("rows", ()), ("loss", ()), ("weighted", (2,)), ("sums", shape)):
-            self.add_state(name, torch.zeros(size, dtype=torch.float64), dist_reduce_fx="sum")
+        for name in ("rows", "loss", "weighted_loss", "weight"):
+            self._add_total(name)
+        if target.task == "binary":
+            self._add_total("histogram", 2, BINS)
+        elif target.task == "multiclass":
+            self._add_total("correct")
+        else:
+            self._add_total("label_moments", 2)
+
+    def _add_total(self, name: str, *shape: int) -> None:
+        self.add_state(name, torch.zeros(shape, dtype=torch.float64), dist_reduce_fx="sum")
 
     def update(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
-        """outputs: (rows, outputs). labels: (rows,). Both float64. The rows' weights count in `loss` alone."""
+        """outputs: (rows, outputs). labels: (rows,). Both are float64. The rows' weights count in `loss` alone."""
         losses = row_losses(outputs, labels, self.target)
         weights = torch.ones_like(labels) if weights is None else weights.double()
         self.rows += len(labels)
         self.loss += losses.sum()
-        self.weighted += torch.stack([(losses * weights).sum(), weights.sum()])
+        self.weighted_loss += (losses * weights).sum()
+        self.weight += weights.sum()
         if self.target.task == "binary":
-            bins = ((outputs[:, 0].nan_to_num().asinh() / REACH + 1) * (BINS / 2)).clamp(0, BINS - 1).long()
-            self.sums.view(-1).index_add_(0, labels.long() * BINS + bins, torch.ones_like(labels))
+            cells = labels.long() * BINS + _logit_bins(outputs[:, 0])
+            self.histogram.view(-1).index_add_(0, cells, torch.ones_like(labels))
         elif self.target.task == "multiclass":
-            self.sums += (outputs.argmax(dim=1) == labels).sum()
+            self.correct += (outputs.argmax(dim=1) == labels).sum()
         else:
-            standard = (labels - self.target.mean) / self.target.deviation
-            self.sums += torch.stack([standard.sum(), standard.square().sum()])
+            standardised = (labels - self.target.mean) / self.target.deviation
+            self.label_moments += torch.stack([standardised.sum(), standardised.square().sum()])
 
     def compute(self) -> dict[str, Tensor]:
-        """`loss` is what training minimises; the rest depends on the task."""
-        loss = self.loss / self.rows
-        shared = {
-            "rows": self.rows.clone(),
-            "loss": (self.weighted[0] / self.weighted[1]).where(self.weighted[1] > 0, loss),
-        }
+        """The rows, the loss that training minimises, and the task's metrics."""
+        loss = torch.where(self.weight > 0, self.weighted_loss / self.weight, self.mean_loss)
+        scores = {"rows": self.rows.clone(), LOSS: loss} | compute_metrics(self.target.task, self)
         if self.target.task == "binary":
-            auc, error = binned_auc(self.sums)
-            return shared | {"auc": auc, "logloss": loss, "auc_error_bound": error}
-        if self.target.task == "multiclass":
-            return shared | {"accuracy": self.sums / self.rows, "logloss": loss}
-        mean, square = self.sums / self.rows
-        variance = square - mean**2
-        r2 = torch.where(variance > 1e-12 * square, 1 - loss / variance, torch.nan)
-        return shared | {"rmse": loss.sqrt() * self.target.deviation, "r2": r2}
+            # This is the most that binning can have changed the AUC.
+            scores["auc_error_bound"] = self.tied_pairs / 2 / self.pairs
+        return scores
+
+    @property
+    def mean_loss(self) -> Tensor:
+        """With all rows alike, whatever their weights."""
+        return self.loss / self.rows
+
+    @property
+    def pairs(self) -> Tensor:
+        """The pairs of a negative row and a positive one."""
+        negatives, positives = self.histogram
+        return negatives.sum() * positives.sum()
+
+    @property
+    def tied_pairs(self) -> Tensor:
+        """Those whose rows fall in one bin."""
+        negatives, positives = self.histogram
+        return (negatives * positives).sum()
+
+    @property
+    def ordered_pairs(self) -> Tensor:
+        """Those whose positive row has the higher logit. A tie counts as half."""
+        negatives, positives = self.histogram
+        return (positives * negatives.cumsum(0)).sum() - self.tied_pairs / 2
+
+    @property
+    def label_variance(self) -> Tensor:
+        """Of the standardised labels, or NaN if they are all alike."""
+        mean, mean_square = self.label_moments / self.rows
+        variance = mean_square - mean**2
+        return torch.where(variance > 1e-12 * mean_square, variance, torch.nan)

@@ -11,7 +11,8 @@ from data_pipeline.loading.datamodule import TableDataModule
 from data_pipeline.loading.loader import Batch, Batches
 from t2g.backends.backend import StepBackend
 from t2g.backends.choice import choose_backend
-from t2g.nn.network import Network, build_network
+from t2g.models import build_network
+from t2g.nn.network import Network
 from t2g.optimization.table_learner import TableLearner
 from t2g.options import ModelOptions
 from t2g.tasks import predictions
@@ -59,9 +60,14 @@ class Table2GraphModule(SteppedModule):
         return self._backend().precision
 
     @property
-    def obstacle(self) -> str | None:
+    def fallback_reason(self) -> str | None:
         """Why plain PyTorch takes the steps, if it does."""
         return self._backend().fallback_reason
+
+    @property
+    def obstacle(self) -> str | None:
+        """Another name for `fallback_reason`."""
+        return self.fallback_reason
 
     @property
     def kernel_in_use(self) -> str:
@@ -87,6 +93,7 @@ class Table2GraphModule(SteppedModule):
         return self.average.eval()(codes, numbers)
 
     def configure_optimizers(self) -> Any:
+        self.open_store()
         learner = self.learner
         learner.asynchronous = learner.asynchronous or self.device.type == "cuda"
         self.backend = choose_backend(learner, self.kernel, self.rows, self.batch_size)

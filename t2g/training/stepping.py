@@ -6,6 +6,8 @@ from typing import Any, cast
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from t2g.distributed.choice import choose_store
+from t2g.distributed.transports import ProcessGroupTransport, Transport
 from t2g.optimization.learner import Learner
 
 SHARED_TABLE = "average.embedding.table"
@@ -32,6 +34,8 @@ class SteppedModule(LightningModule):
         self.options = learner.options
         self.steps: int | None = None
         """The length of the learning rates' schedule. By default it is the Trainer's."""
+        self.transport: Transport = ProcessGroupTransport()
+        """How workers exchange their gradients. Set it before `fit`."""
         self._restored_step = 0
         self._restored: dict[str, Tensor] = {}
 
@@ -69,6 +73,10 @@ class SteppedModule(LightningModule):
     def save_model(self, path: Path) -> None:
         """The model to use, without what only training needs."""
         raise NotImplementedError
+
+    def open_store(self) -> None:
+        """Call first in `configure_optimizers`, by when the workers have formed their process group."""
+        self.learner.store = choose_store(self.learner.store.table, self.trainer.world_size, self.transport)
 
     def on_train_start(self) -> None:
         learner = self.learner

@@ -7,7 +7,7 @@ import pytest
 
 from cluster.scoring.score import Scorer
 from data_pipeline.synthetic import generate
-from t2g.models import MODELS
+from t2g.options import MODELS
 from tests.runs import untrained_run
 from tests.tables import floats, mixed_table, prepared, read_csv, write_csv
 

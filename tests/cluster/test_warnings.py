@@ -14,8 +14,8 @@ import torch
 from cluster.families.registry import ignored_by, warn_of_ignored
 from data_pipeline.core.warning import collected_warnings
 from t2g import ModelOptions
-from t2g.models import MODELS
-from t2g.nn.network import build_network
+from t2g.models import build_network
+from t2g.options import MODELS
 from tests.processes import COMMAND
 from tests.runs import untrained_run
 from tests.tables import floats, mixed_table, prepared, write_csv

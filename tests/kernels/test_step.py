@@ -15,7 +15,7 @@ from t2g.backends.triton.backend import TritonBackend
 from t2g.backends.triton.columns import column_arguments
 from t2g.backends.triton.launching import Launch
 from t2g.backends.triton.prediction import kernel_outputs
-from t2g.distributed.exchange import Exchange
+from t2g.distributed.store import LocalStore
 from tests.kernels.problems import DEVICE, HAS_GPU, Waits, assert_close, gpu, problem
 
 CRITEO = {"numbers": 13, "categories": 26, "rows": 4096}
@@ -93,15 +93,15 @@ def share_of(batches, rank, workers):
     return Batches(*(values[rows] for values in columns), tuple(places))
 
 
-class ThreeWorkers(Exchange):
-    workers = 3
+class ThreeWorkers(LocalStore):
+    world_size = 3
 
 
 def test_three_workers_reach_the_bits_of_one():
     """Messages are passed by hand, since NCCL takes one process for each GPU. The last worker may have no rows."""
 
     def make(learner, precision):
-        learner.exchange = ThreeWorkers()
+        learner.store = ThreeWorkers(learner.store.table)
         return TritonBackend(learner, precision)
 
     stand_in = problem(**CRITEO) if HAS_GPU else problem(rows=40, graphs=1)

@@ -8,8 +8,8 @@ from data_pipeline.dataset.schema import RARE
 from data_pipeline.loading.loader import BatchLoader
 from t2g.backends.gradients import accumulate_gradients
 from t2g.graph import FactorizedLinks, log_adjacency, sample_links, sampled_adjacency, sparsity_loss
+from t2g.models import build_network
 from t2g.nn.embedding import drop_values
-from t2g.nn.network import build_network
 from t2g.nn.sparse import PRIOR_SQUARES, RowAdagrad, RowGradients
 from t2g.optimization.weighting import TrainingLoss
 from t2g.options import ModelOptions

@@ -7,10 +7,10 @@ import torch
 from data_pipeline.loading.loader import BatchLoader
 from t2g import ModelOptions, Table2GraphClassifier
 from t2g.backends.gradients import accumulate_gradients
-from t2g.models import MODELS
+from t2g.models import build_network
 from t2g.nn.layers import pair_products
-from t2g.nn.network import build_network
 from t2g.optimization.weighting import TrainingLoss
+from t2g.options import MODELS
 from t2g.reward import plan_probes
 from t2g.weights import load_network, save_network
 

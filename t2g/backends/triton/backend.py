@@ -38,7 +38,7 @@ class TritonBackend(StepBackend):
     def _build(self, batch_size: int) -> None:
         learner = self.learner
         self.batch_size = batch_size
-        _, own_rows = worker_share(batch_size, 0, learner.exchange.workers)  # no worker has more than the first
+        _, own_rows = worker_share(batch_size, 0, learner.store.world_size)  # no worker has more than the first
         steps = self.steps_at_once(batch_size)
         self.step = KernelStep(learner, self.dense, self.precision, self.capability, own_rows, steps)
         # The collective stays between two graphs, so that it needs nothing of NCCL that an ordinary job does not.
@@ -65,7 +65,7 @@ class TritonBackend(StepBackend):
         messages = self.step.messages
         for _ in batches.places:
             self.compute_gradients()
-            self.learner.exchange.gather_into(messages.received, messages.own)
+            self.learner.store.exchange_packed(messages.own, messages.received)
             self.apply_gradients()
         self.learner.step += len(batches.places)
         return self.step.arguments["results"][: len(batches.places)].clone()

@@ -40,7 +40,7 @@ class KernelStep:
             entries=self.tiles * arguments["ENTRIES"] * TILE,
             width=arguments["PADDED_WIDTH"],
             like=self._zeros(0, dtype=self.activation_type),
-            workers=learner.exchange.workers,
+            workers=learner.store.world_size,
         )
         arguments["FIRST_WEIGHT_SUM"] = counters
         arguments |= self.messages.arguments()

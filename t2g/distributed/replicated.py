@@ -1,0 +1,97 @@
+"""An embedding table of which every worker holds a copy."""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from t2g.distributed.messages import Message, MessageLayout
+from t2g.distributed.store import EmbeddingStore
+from t2g.distributed.transports import Transport
+from t2g.nn.sparse import RowGradients
+
+MOST_GATHERED = 1 << 18
+"""The totals travel with the rows while all workers' together are no more than this. Larger ones are all-reduced."""
+
+
+class ReplicatedStore(EmbeddingStore):
+    """Workers gather each other's gradients of the touched rows, and all apply the same update.
+
+    That takes one all-gather as a rule. Its messages must have one size before anyone knows the others' counts, so
+    their capacity follows the last step's counts, and a step that outgrows it is sent again.
+    """
+
+    def __init__(self, table: Tensor, world_size: int, transport: Transport) -> None:
+        super().__init__(table)
+        self.world_size = world_size
+        self.transport = transport
+        self.capacity = 2
+
+    def exchange(
+        self, totals: list[Tensor], gradients: list[RowGradients], most_entries: int | None = None
+    ) -> list[RowGradients]:
+        self.traffic["steps"] += 1
+        capacity = self.capacity if most_entries is None else most_entries
+        own_count = sum(len(each.rows) for each in gradients)
+        own_totals = _pack(totals, own_count)
+
+        received = None
+        if self.world_size * len(own_totals) <= MOST_GATHERED:
+            messages = self._all_gather(own_totals, gradients, capacity)
+            all_totals = torch.stack([message.totals for message in messages])
+            sums = all_totals.sum(dim=0)
+            counts = all_totals[:, -1]
+            received = [message.gradients for message in messages]
+        else:
+            sums, counts = self._all_reduce(own_totals)
+        _unpack(sums, totals)
+
+        if most_entries is not None:
+            return received or self._gather_gradients(gradients, most_entries)
+
+        sizes = counts.long().tolist()
+        if received is None or max(sizes) > capacity:
+            received = self._gather_gradients(gradients, max(sizes))
+        self._adapt_capacity(max(sizes))
+        return [RowGradients(each.rows[:size], each.values[:size]) for each, size in zip(received, sizes, strict=True)]
+
+    def exchange_packed(self, own: Tensor, received: Tensor) -> None:
+        dist.all_gather_into_tensor(received.view(-1), own)
+        self.traffic.update(steps=1, collectives=1, bytes=own.nbytes * (self.world_size - 1))
+
+    def _all_gather(self, totals: Tensor, gradients: list[RowGradients], capacity: int) -> list[Message]:
+        layout = MessageLayout(len(totals), capacity, like=gradients[0].values)
+        buffers = self.transport.all_gather(layout.size, totals.device, partial(layout.write, totals, gradients))
+        self.traffic.update(collectives=1, bytes=4 * layout.size * (self.world_size - 1))
+        return [layout.read(buffer) for buffer in buffers]
+
+    def _gather_gradients(self, gradients: list[RowGradients], capacity: int) -> list[RowGradients]:
+        no_totals = gradients[0].values.new_empty(0, dtype=torch.float64)
+        return [message.gradients for message in self._all_gather(no_totals, gradients, capacity)]
+
+    def _all_reduce(self, own_totals: Tensor) -> tuple[Tensor, Tensor]:
+        """The sums of the totals, and each worker's count, which survives the sum by having a place of its own."""
+        is_own_rank = torch.arange(self.world_size, device=own_totals.device) == dist.get_rank()
+        sums = torch.cat([own_totals[:-1], own_totals[-1] * is_own_rank])
+        dist.all_reduce(sums)
+        self.traffic.update(collectives=1, bytes=2 * sums.nbytes * (self.world_size - 1) // self.world_size)
+        return sums, sums[-self.world_size :]
+
+    def _adapt_capacity(self, largest_count: int) -> None:
+        """It grows at once, with 3% to spare, and shrinks slowly."""
+        self.capacity = max(largest_count * 33 // 32 + 16, self.capacity * 63 // 64)
+
+
+def _pack(totals: list[Tensor], count: int) -> Tensor:
+    """One vector of the totals, with the worker's count of gradients last."""
+    flat = [total.flatten() for total in totals]
+    return torch.cat([*flat, totals[0].new_full((1,), count)])
+
+
+def _unpack(sums: Tensor, totals: list[Tensor]) -> None:
+    start = 0
+    for total in totals:
+        stop = start + total.numel()
+        total.copy_(sums[start:stop].view_as(total))
+        start = stop
