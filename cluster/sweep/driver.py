@@ -14,10 +14,7 @@ from cluster.launchers.ray.connection import connected
 from cluster.machine.devices import cores, device_for_workers
 from cluster.report.summaries import dataset_facts, describe_dataset
 from cluster.runs.opening import refuse_if_queued
-from cluster.runs.tracking import TrackingOptions, track
-from cluster.sweep.definition import Definition
-from cluster.sweep.planner import Assignment, Planner
-from cluster.sweep.record import (
+from cluster.runs.sweep_record import (
     STOP_FILE,
     SWEEP_FILE,
     TRIALS_FILE,
@@ -26,15 +23,18 @@ from cluster.sweep.record import (
     fold_dataset,
     trial_run,
 )
+from cluster.runs.tracking import TrackingOptions, track
+from cluster.sweep.definition import Definition
+from cluster.sweep.planner import Assignment, Planner
 from cluster.sweep.table import LiveTable, describe_trial
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
 from data_pipeline.dataset.folder import Dataset, is_dataset
-from data_pipeline.dataset.schema import SCORE_NAMES
 from data_pipeline.preparation.journal import Spread, in_threads
 from data_pipeline.readers.writing import write_tables
 from data_pipeline.storage.atomic import new_folder, remove_partials, replacing
 from data_pipeline.storage.locations import absolute, remove
+from t2g.metrics import metric_names
 
 SECONDS_BETWEEN_RECORDS = 2
 
@@ -121,7 +121,7 @@ class Driver:
             raise InputError(f"{dataset.folder} is not the dataset that {self.folder} was begun on: it has changed.")
         for config in definition.corners:
             config.for_table(dataset)
-        names, asked = (*SCORE_NAMES[dataset.schema.target.task], "loss"), definition.options.metric
+        names, asked = (*metric_names(dataset.schema.target.task), "loss"), definition.options.metric
         if asked not in (*names, "auto"):
             raise InputError(
                 f"--metric takes {', '.join(names)} for a {dataset.schema.target.task} target, not {asked}."
@@ -184,7 +184,7 @@ class Driver:
             trial.logged = True
 
     def _conclude(self) -> dict[str, Any]:
-        from cluster.report.sweep_page import render
+        from cluster.sweep.page import render
 
         record, folder = self.record, self.folder
         self.table.clear()

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
+from cluster.core.checkpoints import opened, resume_step
 from cluster.core.options import TrainOptions
 from cluster.core.outcomes import JobStopped
 from cluster.core.run_folder import RunRecord
@@ -18,7 +19,6 @@ from cluster.families.registry import OPTIONS
 from cluster.inference.results import write_results
 from cluster.launchers.plan import Plan, WorkerInfo
 from cluster.machine.devices import cores
-from cluster.runs.checkpoints import opened, resume_step
 from cluster.worker.feeding import StepDataModule
 from cluster.worker.monitor import Monitor
 from cluster.worker.rendezvous import join_process_group
@@ -27,7 +27,7 @@ from cluster.worker.selection import KeepBest
 from cluster.worker.stopping import StopOnSignal
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.storage.locations import location
-from t2g.distributed.transports import SharedPost
+from t2g.distributed.transports import SharedMemoryTransport
 from t2g.items.module import ItemModule
 from t2g.items.options import ItemOptions
 from t2g.options import ModelOptions
@@ -60,7 +60,7 @@ def train_worker(plan: Plan, worker: WorkerInfo, scratch: Path, signals: list[in
     run, model, options = location(plan.run), OPTIONS[plan.model["model"]](**plan.model), TrainOptions(**plan.training)
     record, dataset = RunRecord.load(run), Dataset(plan.dataset, options)
     data = StepDataModule(dataset, options, model.seed, plan.pause_at)
-    dataset.share_checks(worker.rank, plan.world_size, data.batch_size)
+    dataset.share_verification(worker.rank, plan.world_size, data.batch_size)
     assert isinstance(model, ModelOptions | ItemOptions)
     module = (
         ItemModule(data, model) if isinstance(model, ItemOptions) else Table2GraphModule(data, model, options.kernel)
@@ -69,7 +69,7 @@ def train_worker(plan: Plan, worker: WorkerInfo, scratch: Path, signals: list[in
     device, store = join_process_group(plan, worker, scratch)
 
     if plan.world_size > 1 and worker.host is None and device.type == "cpu":
-        module.learner.exchange.post = SharedPost(scratch, plan.wait_seconds)
+        module.transport = SharedMemoryTransport(scratch, plan.wait_seconds)
 
     best = KeepBest(run, record, module.steps, options.patience)
     monitor = None if worker.rank else Monitor(run, record, scratch)

@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from cluster.inference.score import Scorer
+from cluster.scoring.score import Scorer
 from data_pipeline.synthetic import generate
-from t2g.models import MODELS
+from t2g.options import MODELS
 from tests.runs import untrained_run
 from tests.tables import floats, mixed_table, prepared, read_csv, write_csv
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from cluster.core.options import ExplainOptions
 from cluster.core.run_folder import NEIGHBOURS_FILE
-from cluster.report.items_page import render
+from cluster.families.items.page import render
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.catalogue import Catalogue
 from data_pipeline.preparation.user_item.events import read_titles
@@ -27,7 +27,7 @@ def explain(
 ) -> tuple[dict[str, Any], str]:
     """The result and the report's page. The file of neighbours goes into `staged`."""
     catalogue = Catalogue(run)
-    ids, links, shared = pl.Series(catalogue.items), catalogue.links(), catalogue.links("shared")
+    ids, links, shared = pl.Series(catalogue.items), catalogue.edges(), catalogue.shared_users()
     titles = read_titles(options.names, reading, catalogue.schema.columns[1], ids) if options.names else None
     strengths, weights = Ranker(network).link_effects(links)
     order = np.lexsort((-strengths, links.owners))
