@@ -21,12 +21,14 @@ class Loss(NamedTuple):
 
 
 def logistic(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A row's term of equation 3.2."""
     margins = targets * scores
     losses = np.log1p(np.exp(-np.abs(margins))) - np.minimum(margins, 0)
     return losses, targets * np.expm1(-losses)
 
 
 def hinge(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A row's term of equation 3.3, with its corner rounded."""
     gaps = 1 - targets * scores
     slopes = (gaps / CORNER).clip(0, 1)
     return slopes * (gaps - slopes * (CORNER / 2)), -targets * slopes
