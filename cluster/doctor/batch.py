@@ -25,11 +25,11 @@ SECONDS_BETWEEN_POLLS = 1
 LOG_LINES_SHOWN = 8
 
 
-def batch_script(out: Path, options: DoctorOptions, launching: LaunchOptions, *first: str) -> str:
+def batch_script(out: Path, options: DoctorOptions, launching: LaunchOptions, *preamble: str) -> str:
     arguments = ["doctor", f"--out={absolute(out)}", f"--device={options.device}", f"--workers={options.workers}"]
     arguments += [f"--wait-minutes={launching.wait_minutes:g}", "--json"]
     gpus = slurm.gpu_request(launching, options.workers, options.device)
-    return slurm.sbatch_script(arguments, launching, launching.nodes or 1, options.workers, gpus, *first)
+    return slurm.sbatch_script(arguments, launching, launching.nodes or 1, options.workers, gpus, *preamble)
 
 
 def examine_in_batch_job(place: Path, options: DoctorOptions, launching: LaunchOptions) -> list[Check]:
@@ -40,13 +40,13 @@ def examine_in_batch_job(place: Path, options: DoctorOptions, launching: LaunchO
     # A batch script cannot write to S3. A real job's log goes to the working directory too.
     with held_folder(Path.cwd() if is_url(place) else place, token_hex(8)) as folder:
         answer = shlex.quote(str(folder / ANSWER_FILE))
-        notes = shlex.quote(str(folder / LOG_FILE))
+        log_file = shlex.quote(str(folder / LOG_FILE))
         # A short limit lets the job into gaps that the real one would not fit.
         minutes = ceil(launching.wait_minutes) + SPARE_MINUTES
         if launching.time and slurm.limit_seconds(launching.time):
             minutes = min(minutes, ceil(slurm.limit_seconds(launching.time) / 60))
         short = replace(launching, time=str(minutes), directive=(*launching.directive, "output=/dev/null"))
-        job = slurm.submit(batch_script(place, options, short, f"exec >{answer} 2>{notes}"))["slurm_job"]
+        job = slurm.submit(batch_script(place, options, short, f"exec >{answer} 2>{log_file}"))["slurm_job"]
         log.info(f"waiting for SLURM job {job}.")
         try:
             _await_job(job, folder, launching.wait_seconds)

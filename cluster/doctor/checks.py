@@ -23,7 +23,7 @@ from t2g.devices.wheels import unusable
 
 PACKAGES = ("table2graph", "torch", "lightning", "numpy", "pyarrow", "triton", "numba")
 LEAST_VERSIONS = {"torch": (2, 11), "numpy": (2, 2)}
-"""With these, an older one imports and goes wrong later. pip does not check a clone that was never installed."""
+"""An older release of these imports, and goes wrong later. pip does not check a clone that was never installed."""
 GATHERED_BYTES = {"cpu": 8 << 20, "gpu": 256 << 20}
 """What each worker holds after an all-gather."""
 TIMED_GATHERS = 3
@@ -55,7 +55,9 @@ def check_device(device: torch.device, asked: str) -> str:
         return f"CPU, with {torch.get_num_threads()} thread(s) for each worker on {cores()} core(s)"
     gpu = torch.cuda.get_device_properties(device)
     facts = [gpu.name, f"{gpu.total_memory / 2**30:.0f} GiB", f"compute capability {gpu.major}.{gpu.minor}"]
-    facts += [f"driver {each.driver}" for each in installed_gpus()[:1]]
+    installed = installed_gpus()
+    if installed:
+        facts.append(f"driver {installed[0].driver}")
     facts.append(f"CUDA {torch.version.cuda}" if torch.version.cuda else f"ROCm {torch.version.hip}")
     return ", ".join(facts)
 

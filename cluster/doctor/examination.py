@@ -30,8 +30,8 @@ NODE_ADVICE = "Check that node's installation and driver."
 KERNEL_ADVICE = "A job with --kernel torch does without the kernel."
 
 
-class Unwell(JobFailed):
-    """The answer is no. It is an error, so that every process of the job ends with status 1."""
+class ChecksFailed(JobFailed):
+    """Some check has failed. That is an error, so that every process of the job ends with status 1."""
 
     def __init__(self, checks: Sequence[Check]) -> None:
         self.result = result_of(checks)
@@ -44,7 +44,7 @@ def doctor(out: Path, options: DoctorOptions, launching: LaunchOptions, as_json:
         return {"script": batch_script(out, options, launching)}
     try:
         return _examine(out, options, launching, as_json)
-    except Unwell as failure:
+    except ChecksFailed as failure:
         if not as_json:
             print(describe_checks(failure.result or {}))
         raise
@@ -63,19 +63,19 @@ def _examine(out: Path, options: DoctorOptions, launching: LaunchOptions, as_jso
             return _verdict(examine_in_batch_job(place, options, launching))
         return launched(launching, place, options.workers, work, partial(_give_up, as_json))
     except CheckFailed as failure:
-        raise Unwell([failure.check]) from None
-    except Unwell:
+        raise ChecksFailed([failure.check]) from None
+    except ChecksFailed:
         raise
     except (InputError, JobFailed) as error:
         member = membership() if launching.launcher == "local" else None
         if member and member.rank:
             raise  # the first process answers for all
-        raise Unwell([Check("launcher", False, str(error))]) from None
+        raise ChecksFailed([Check("launcher", False, str(error))]) from None
 
 
 def _verdict(checks: Sequence[Check]) -> dict[str, Any]:
     if not all(check.ok for check in checks):
-        raise Unwell(checks)
+        raise ChecksFailed(checks)
     return result_of(checks)
 
 
@@ -100,48 +100,48 @@ def _run_job(launcher: Launcher, place: Path, options: DoctorOptions, deadline: 
                 asked_device=options.device,
                 deadline=deadline,
             )
-            ending = launcher.run(plan)
-            if not ending.failed:
-                ending.raise_for_status()  # a signal stops the command
-            everyone = read_findings(folder) if ending.failed else _await_findings(plan)
+            outcome = launcher.run(plan)
+            if not outcome.failed:
+                outcome.raise_for_status()  # a signal stops the command
+            by_worker = read_findings(folder) if outcome.failed else _await_findings(plan)
     except CheckFailed as failure:
         return [failure.check]
-    checks = {check.name: check for check in [Check("resources", True, shape), *combined_checks(everyone)]}
-    unrecorded = _unrecorded_failure(plan, ending, everyone)
+    checks = {check.name: check for check in [Check("resources", True, shape), *combined_checks(by_worker)]}
+    unrecorded = _unrecorded_failure(plan, outcome, by_worker)
     if unrecorded and (unrecorded.name not in checks or checks[unrecorded.name].ok):
         checks[unrecorded.name] = unrecorded
     return list(checks.values())
 
 
 def _await_findings(plan: DoctorPlan) -> list[Findings]:
-    """All workers have ended well, but a network filesystem may show their last words late."""
+    """All workers have ended well, but a network filesystem may show their last findings late."""
     deadline = time.monotonic() + SECONDS_TO_APPEAR
     while True:
-        everyone = read_findings(plan.folder)
-        if _complete(plan, everyone) or time.monotonic() > deadline:
-            return everyone
+        by_worker = read_findings(plan.folder)
+        if _complete(plan, by_worker) or time.monotonic() > deadline:
+            return by_worker
         time.sleep(0.5)
 
 
-def _complete(plan: DoctorPlan, everyone: Sequence[Findings]) -> bool:
-    return len(everyone) == plan.world_size and all(findings.done for findings in everyone)
+def _complete(plan: DoctorPlan, by_worker: Sequence[Findings]) -> bool:
+    return len(by_worker) == plan.world_size and all(findings.done for findings in by_worker)
 
 
-def _unrecorded_failure(plan: DoctorPlan, ending: Outcome, everyone: Sequence[Findings]) -> Check | None:
+def _unrecorded_failure(plan: DoctorPlan, outcome: Outcome, by_worker: Sequence[Findings]) -> Check | None:
     """The failure that the workers could not record themselves, if there was one."""
-    if not ending.failed:
+    if not outcome.failed:
         lost = Check("folder", False, f"what a worker wrote does not show here. {SHARING_ADVICE}")
-        return None if _complete(plan, everyone) else lost
-    if ending.message.endswith(SHARING_ADVICE):
-        return Check("folder", False, f"{ending.message} Name it with --out.")
-    interrupted = [findings for findings in everyone if findings.unfinished]
+        return None if _complete(plan, by_worker) else lost
+    if outcome.message.endswith(SHARING_ADVICE):
+        return Check("folder", False, f"{outcome.message} Name it with --out.")
+    interrupted = [findings for findings in by_worker if findings.unfinished]
     if not interrupted:
-        return Check("launcher", False, ending.message)
+        return Check("launcher", False, outcome.message)
     # The others may only have been waiting for the worker that is furthest behind.
     name = min(interrupted, key=lambda findings: len(findings.checks)).unfinished
     assert name
     workers = describe_workers([findings for findings in interrupted if findings.unfinished == name])
     advice = {"collective": network_advice(plan.device), "kernel": KERNEL_ADVICE}.get(name, NODE_ADVICE)
     if time.time() < plan.deadline:
-        return Check(name, False, f"{workers} did not finish: {ending.message}\n{advice}")
+        return Check(name, False, f"{workers} did not finish: {outcome.message}\n{advice}")
     return Check(name, False, f"{workers} ran out of time. If it is only slow, raise --wait-minutes. {advice}")

@@ -15,7 +15,7 @@ MUST_AGREE = ("table2graph", "torch")
 
 @dataclass
 class Findings:
-    """One worker's. They are saved around every check, so that a crash or a hang loses nothing."""
+    """One worker's findings. They are saved around every check, so that a crash or a hang loses nothing."""
 
     rank: int
     host: str
@@ -30,32 +30,32 @@ class Findings:
 
 
 def read_findings(folder: Path) -> list[Findings]:
-    everyone = []
+    by_worker = []
     for name in names_in(folder):
         if name.startswith("rank-"):
             record = read_record(folder / name, "findings", VERSION)
             record["checks"] = [Check(**check) for check in record["checks"]]
-            everyone.append(Findings(**record))
-    return sorted(everyone, key=lambda findings: findings.rank)
+            by_worker.append(Findings(**record))
+    return sorted(by_worker, key=lambda findings: findings.rank)
 
 
-def combined_checks(everyone: Sequence[Findings]) -> list[Check]:
+def combined_checks(by_worker: Sequence[Findings]) -> list[Check]:
     """One check of each name, which passes if it passed on every worker that reached it."""
     by_name = defaultdict[str, list[tuple[Findings, Check]]](list)
-    for findings in everyone:
+    for findings in by_worker:
         for check in findings.checks:
             by_name[check.name].append((findings, check))
-    combined = {name: _combined(name, verdicts, len(everyone)) for name, verdicts in by_name.items()}
-    disagreement = _disagreement(everyone)
+    combined = {name: _combined(name, results, len(by_worker)) for name, results in by_name.items()}
+    disagreement = _disagreement(by_worker)
     if disagreement and combined["versions"].ok:
         combined["versions"] = Check("versions", False, disagreement)
     return list(combined.values())
 
 
-def _combined(name: str, verdicts: Sequence[tuple[Findings, Check]], world_size: int) -> Check:
-    ok = all(check.ok for _, check in verdicts)
+def _combined(name: str, results: Sequence[tuple[Findings, Check]], world_size: int) -> Check:
+    ok = all(check.ok for _, check in results)
     by_message = defaultdict[str, list[Findings]](list)
-    for findings, check in verdicts:
+    for findings, check in results:
         if check.ok == ok:
             by_message[check.message].append(findings)
     lines = [
@@ -65,10 +65,10 @@ def _combined(name: str, verdicts: Sequence[tuple[Findings, Check]], world_size:
     return Check(name, ok, "\n".join(lines))
 
 
-def _disagreement(everyone: Sequence[Findings]) -> str | None:
+def _disagreement(by_worker: Sequence[Findings]) -> str | None:
     for package in MUST_AGREE:
         by_version = defaultdict[str, list[Findings]](list)
-        for findings in everyone:
+        for findings in by_worker:
             if package in findings.versions:
                 by_version[findings.versions[package]].append(findings)
         if len(by_version) > 1:

@@ -16,7 +16,7 @@ class DoctorOptions(DeviceOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class DoctorLaunchOptions(LaunchOptions):
-    """A job's launcher options, with less patience."""
+    """A job's launcher options, with shorter waits and no restarts."""
 
     wait_minutes: float = option(0.9, "time for all checks, and as much again in SLURM's queue", least=0.01, most=1440)
-    max_restarts: int = option(0, "Ray: lost workers or nodes to outlast", least=0, on="ray")
+    max_restarts: int = option(0, "Ray: restarts after a worker or a node is lost", least=0, on="ray")

@@ -10,7 +10,7 @@ TEXT_WIDTH = 120
 
 @dataclass(frozen=True)
 class Check:
-    """One verdict. The message of a failure names its remedy."""
+    """The result of one check. The message of a failure names its remedy."""
 
     name: str
     ok: bool
@@ -43,4 +43,4 @@ def describe_checks(result: dict[str, Any]) -> str:
 
 def describe_failure(result: dict[str, Any]) -> str:
     failed = [check["name"] for check in result["checks"] if not check["ok"]]
-    return f"these checks failed: {', '.join(failed)}. Mend them, and run 't2g doctor' again."
+    return f"these checks failed: {', '.join(failed)}. Fix them, and run 't2g doctor' again."

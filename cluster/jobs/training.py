@@ -47,8 +47,8 @@ def _carry_out(run: Run, layout: Layout, launcher: Launcher) -> dict[str, Any]:
     except (Exception, JobStopped) as error:
         with suppress(OSError):  # a full disk must not hide the first error
             record = RunRecord.load(folder)
-            ending = outcome_of(error)
-            record.state, record.error = ("failed", ending.message) if ending.failed else ("stopped", None)
+            outcome = outcome_of(error)
+            record.state, record.error = ("failed", outcome.message) if outcome.failed else ("stopped", None)
             record.save(folder)
         if isinstance(error, JobFailed | JobStopped):
             error.result = record.result(folder)

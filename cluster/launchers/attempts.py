@@ -21,44 +21,45 @@ class Attempt:
     """One start of the command on all nodes."""
 
     store: dist.Store
-    """Holds no key of an earlier attempt."""
+    """It holds no key of an earlier attempt."""
     restarted: bool
 
 
 def join_attempt(shared: dist.Store, member: Membership, folder: str, seconds: float) -> Attempt:
-    """Each follower posts a fresh token, and the leader answers it with the attempt's name."""
-    lobby = dist.PrefixStore("t2g", shared)
+    """Each other rank sets a fresh token, and rank 0 answers it with the attempt's name."""
+    rendezvous = dist.PrefixStore("t2g", shared)
     deadline = time.monotonic() + seconds
     try:
         if member.rank:
-            return _follow(lobby, member.rank, deadline)
-        return _lead(lobby, member.processes, folder, deadline)
+            return _follow(rendezvous, member.rank, deadline)
+        return _lead(rendezvous, member.processes, folder, deadline)
     except dist.DistError:
         raise JobFailed("the job's first node has gone. Its own log says why.") from None
 
 
-def _lead(lobby: dist.Store, processes: int, folder: str, deadline: float) -> Attempt:
+def _lead(rendezvous: dist.Store, processes: int, folder: str, deadline: float) -> Attempt:
     name = token_hex(8)
-    store = dist.PrefixStore(name, lobby)
+    store = dist.PrefixStore(name, rendezvous)
     absent = list(range(1, processes))
     while absent:
         for rank in absent:
             # A token may be a dead process's. Its successor replaces it, and is answered in a later round.
-            if lobby.check([f"token/{rank}"]):
-                token = lobby.get(f"token/{rank}").decode()
-                lobby.set(f"answer/{token}", name)
+            if rendezvous.check([f"token/{rank}"]):
+                token = rendezvous.get(f"token/{rank}").decode()
+                rendezvous.set(f"answer/{token}", name)
         _pause(deadline, f"process(es) {', '.join(map(str, absent))} of the job")
         absent = [rank for rank in absent if not store.check([f"joined/{rank}"])]
-    attempts = lobby.add(f"attempts/{folder}", 1)
-    return Attempt(store, restarted=attempts > 1 or is_restart() or store.check(["restarted"]))
+    attempts = rendezvous.add(f"attempts/{folder}", 1)
+    restarted = attempts > 1 or is_restart() or store.check(["restarted"])
+    return Attempt(store, restarted)
 
 
-def _follow(lobby: dist.Store, rank: int, deadline: float) -> Attempt:
+def _follow(rendezvous: dist.Store, rank: int, deadline: float) -> Attempt:
     token = token_hex(8)
-    lobby.set(f"token/{rank}", token)
-    while not lobby.check([f"answer/{token}"]):
+    rendezvous.set(f"token/{rank}", token)
+    while not rendezvous.check([f"answer/{token}"]):
         _pause(deadline, "the job's first process")
-    store = dist.PrefixStore(lobby.get(f"answer/{token}").decode(), lobby)
+    store = dist.PrefixStore(rendezvous.get(f"answer/{token}").decode(), rendezvous)
     if is_restart():
         store.set("restarted", "")
     store.set(f"joined/{rank}", "")

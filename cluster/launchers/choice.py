@@ -16,7 +16,10 @@ Work = Callable[[Launcher], dict[str, Any]]
 def launched(
     options: LaunchOptions, folder: Path, workers: int, work: Work, give_up: GiveUp = exit_at_once
 ) -> dict[str, Any] | None:
-    """None in a process that only follows another. workers: the most that a private Ray cluster has to hold."""
+    """Return the result of `work`, or None in a process that only follows another.
+
+    workers: the most that a private Ray cluster has to hold.
+    """
     if options.launcher == "ray":
         address = options.ray_address()
         if not address and (options.nodes or 1) > 1:
@@ -25,7 +28,8 @@ def launched(
             from cluster.launchers.ray.launcher import RayLauncher
 
             return work(RayLauncher(options, private=not address))
-    if member := membership():
+    member = membership()
+    if member:
         from cluster.launchers.joined import JoinedLauncher
 
         return JoinedLauncher(options, member, folder).take_part(work)

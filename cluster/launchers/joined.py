@@ -1,4 +1,8 @@
-"""A job under torchrun or srun. The first process leads: it holds the run folder, and the others follow its plan."""
+"""A job under torchrun or srun. Rank 0 leads: it holds the run folder, and the other processes follow its plan.
+
+They talk through a key-value store. The leader sets `plan`, and at the end `outcome`. Each process sets
+`outcome/RANK` when its workers have ended, `abandoned` if they failed, and `left/RANK` once it has read `outcome`.
+"""
 
 import json
 import logging
@@ -9,13 +13,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import timedelta
+from math import ceil, inf
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from cluster.core.options import JobOptions
-from cluster.core.outcomes import FAILED, JobFailed, JobStopped, Outcome, first_cause, on_signals, outcome_of
+from cluster.core.outcomes import (
+    FAILED,
+    JobFailed,
+    JobStopped,
+    Outcome,
+    first_cause,
+    ignoring_signals,
+    on_signals,
+    outcome_of,
+)
 from cluster.launchers.attempts import join_attempt
 from cluster.launchers.local import Launcher
 from cluster.launchers.membership import Membership
@@ -32,42 +46,22 @@ SECONDS_TO_REPORT = 5
 
 
 class JoinedLauncher(Launcher):
-    """One process's part in the job. folder: what the job writes, as this process names it."""
+    """One process of a job that torchrun or srun started."""
 
     def __init__(self, options: LaunchOptions, member: Membership, folder: Path) -> None:
+        """folder: what the job writes, as this process names it."""
         super().__init__(options)
         self.member = member
         self.folder = folder
         if member.rank:
             show_notes(logging.CRITICAL if member.local_rank else logging.ERROR)
-        serves, timeout = member.rank == 0 and not member.hosted, timedelta(minutes=options.wait_minutes)
-        if not serves:
-            self._reach(timeout.total_seconds())
-        try:
-            store = dist.TCPStore(member.host, member.port, is_master=serves, timeout=timeout)
-        except dist.DistError as error:
-            cause = str(error).splitlines()[0]
-            raise JobFailed(f"the job cannot meet at {member.host}:{member.port}: {cause} Set MASTER_PORT.") from None
-        attempt = join_attempt(store, member, absolute(folder), timeout.total_seconds())
+        store = _open_store(member, options.wait_seconds)
+        attempt = join_attempt(store, member, absolute(folder), options.wait_seconds)
         self.store = attempt.store
         self.restarted = attempt.restarted
 
-    def _reach(self, seconds: float) -> None:
-        """Waits here, since torch's own wait cannot be interrupted."""
-        member, deadline = self.member, time.monotonic() + seconds
-        while True:
-            try:
-                return socket.create_connection((member.host, member.port), timeout=5).close()
-            except OSError as error:
-                if time.monotonic() > deadline or isinstance(error, socket.gaierror):
-                    raise InputError(
-                        f"the job's first node, {member.host}:{member.port}, cannot be reached: {error}. "
-                        "Set MASTER_ADDR and MASTER_PORT."
-                    ) from None
-            time.sleep(0.2)
-
     def take_part(self, lead: Callable[[Launcher], dict[str, Any]]) -> dict[str, Any] | None:
-        """Every process ends with the leader's exit status. Only the leader has a result."""
+        """Lead or follow. Every process ends with the leader's exit status, and only the leader has a result."""
         if self.member.rank:
             self._follow().raise_for_status()
             return None
@@ -78,93 +72,142 @@ class JoinedLauncher(Launcher):
             outcome = outcome_of(error)
             raise
         finally:
-            with suppress(dist.DistError), on_signals(bool):
+            with suppress(dist.DistError), ignoring_signals():
                 self._put("outcome", outcome)
-                # The store may live in this process.
-                self._await([f"left/{rank}" for rank in range(1, self.member.processes)], SECONDS_TO_REPORT)
+                # The store may live in this process, so the followers have to read it first.
+                self._wait_for(self._followers_keys("left"), SECONDS_TO_REPORT)
 
     def layout(self, training: JobOptions) -> Layout:
         member = self.member
         if self.options.nodes not in (None, member.nodes):
             raise InputError(f"--nodes is {self.options.nodes}, but the job was started on {member.nodes}.")
         if member.processes == member.nodes:
-            workers, size = training.workers, training.workers * member.nodes
+            # A node's only process starts all of that node's workers.
+            workers = training.workers
             device = device_for_workers(training.device, workers, self.options.wait_seconds)
-        else:
-            workers, size = -(-member.processes // member.nodes), member.processes
-            device = device_for_workers(training.device, 1, self.options.wait_seconds)
-            if training.workers not in (1, workers):
-                log.info(f"each of the job's {size} processes is one worker, so --workers is left aside.")
-        return Layout(nodes=member.nodes, workers=workers, world_size=size, device=device)
+            return Layout(nodes=member.nodes, workers=workers, world_size=workers * member.nodes, device=device)
+        workers = ceil(member.processes / member.nodes)
+        device = device_for_workers(training.device, 1, self.options.wait_seconds)
+        if training.workers not in (1, workers):
+            log.info(f"each of the job's {member.processes} processes is one worker, so --workers is left aside.")
+        return Layout(nodes=member.nodes, workers=workers, world_size=member.processes, device=device)
 
     def run(self, plan: JobPlan) -> Outcome:
         self.store.set("plan", plan.to_json())
-        endings = [self._work(plan)]
-        with suppress(dist.DistError), on_signals(bool):
-            keys = [f"ending/{rank}" for rank in range(1, self.member.processes)]
-            if endings[0].failed:
-                self._await(keys, SECONDS_TO_REPORT)
-                endings += [Outcome(**self._get(key)) for key in keys if self.store.check([key])]
-        return first_cause(endings)
+        outcomes = [self._run_own_workers(plan)]
+        if outcomes[0].failed:
+            # The cause may lie with another process.
+            with suppress(dist.DistError), ignoring_signals():
+                keys = self._followers_keys("outcome")
+                self._wait_for(keys, SECONDS_TO_REPORT)
+                outcomes += [self._get(key) for key in keys if self.store.check([key])]
+        return first_cause(outcomes)
 
     def _follow(self) -> Outcome:
-        ending = Outcome(FAILED, "the job's first process has gone.")
+        outcome = Outcome(FAILED, "the job's first process has gone.")
         with suppress(dist.DistError):
-            try:
-                while not any(self.store.check([key]) for key in ("plan", "outcome")):
-                    time.sleep(0.1)
-            except JobStopped as stop:
-                self._report(outcome_of(stop))
-                raise
-            with on_signals(bool):
+            self._wait_for_leader()
+            with ignoring_signals():
                 if not self.store.check(["outcome"]):
-                    ending = self._work(replace(read_plan(self.store.get("plan")), run=absolute(self.folder)))
+                    plan = replace(read_plan(self.store.get("plan")), run=absolute(self.folder))
+                    outcome = self._run_own_workers(plan)
                 # After a success the leader's worker still scores the test rows.
-                if self._await(["outcome"], 2 * SECONDS_TO_REPORT if ending.status else float("inf")):
-                    ending = Outcome(**self._get("outcome"))
+                seconds = 2 * SECONDS_TO_REPORT if outcome.status else inf
+                if self._wait_for(["outcome"], seconds):
+                    outcome = self._get("outcome")
                 self.store.set(f"left/{self.member.rank}", "")
-        return ending
+        return outcome
 
-    def _work(self, plan: JobPlan) -> Outcome:
-        member, count = self.member, plan.world_size // self.member.processes
-        worker = WorkerInfo(rank=member.rank * count, local_rank=member.local_rank, host=member.host, port=member.port)
+    def _wait_for_leader(self) -> None:
+        """Wait until the leader has a plan, or has ended without one."""
+        try:
+            while not self.store.check(["plan"]) and not self.store.check(["outcome"]):
+                time.sleep(0.1)
+        except JobStopped as stop:
+            self._report(outcome_of(stop))
+            raise
+
+    def _run_own_workers(self, plan: JobPlan) -> Outcome:
+        member = self.member
+        count = plan.world_size // member.processes
+        first = WorkerInfo(
+            rank=member.rank * count,
+            local_rank=member.local_rank,
+            threads=_threads_under_srun(count),
+            host=member.host,
+            port=member.port,
+        )
         signals: list[int] = []
         with on_signals(signals.append):
             try:
                 plan.check_visible()
-                ending = run_workers(plan, _with_threads(worker, count), count, signals, self._abandoned)
+                outcome = run_workers(plan, first, count, signals, self._is_abandoned)
             except Exception as error:
-                ending = outcome_of(error)
-            self._report(ending)
-        return ending
+                outcome = outcome_of(error)
+            self._report(outcome)
+        return outcome
 
-    def _report(self, ending: Outcome) -> None:
+    def _report(self, outcome: Outcome) -> None:
         with suppress(dist.DistError):
-            self._put(f"ending/{self.member.rank}", ending)
-            if ending.failed or (ending.status and not self.store.check(["plan"])):
+            self._put(f"outcome/{self.member.rank}", outcome)
+            if outcome.failed or (outcome.status and not self.store.check(["plan"])):
                 self.store.set("abandoned", "")
 
-    def _abandoned(self) -> bool:
+    def _is_abandoned(self) -> bool:
         try:
             return self.store.check(["abandoned"])
         except dist.DistError:
             return True
 
-    def _put(self, key: str, ending: Outcome) -> None:
-        self.store.set(key, json.dumps(asdict(ending)))
+    def _followers_keys(self, topic: str) -> list[str]:
+        return [f"{topic}/{rank}" for rank in range(1, self.member.processes)]
 
-    def _get(self, key: str) -> dict[str, Any]:
-        return json.loads(self.store.get(key))
+    def _put(self, key: str, outcome: Outcome) -> None:
+        self.store.set(key, json.dumps(asdict(outcome)))
 
-    def _await(self, keys: list[str], seconds: float) -> bool:
+    def _get(self, key: str) -> Outcome:
+        return Outcome(**json.loads(self.store.get(key)))
+
+    def _wait_for(self, keys: list[str], seconds: float) -> bool:
+        """Whether all keys were set in time."""
         deadline = time.monotonic() + seconds
-        while not (found := self.store.check(keys)) and time.monotonic() < deadline:
+        while not self.store.check(keys):
+            if time.monotonic() >= deadline:
+                return False
             time.sleep(0.05)
-        return found
+        return True
 
 
-def _with_threads(worker: WorkerInfo, count: int) -> WorkerInfo:
+def _open_store(member: Membership, seconds: float) -> dist.Store:
+    serves_store = member.rank == 0 and not member.hosted
+    if not serves_store:
+        _wait_until_reachable(member, seconds)
+    try:
+        return dist.TCPStore(member.host, member.port, is_master=serves_store, timeout=timedelta(seconds=seconds))
+    except dist.DistError as error:
+        cause = str(error).splitlines()[0]
+        raise JobFailed(f"the rendezvous at {member.host}:{member.port} failed: {cause} Set MASTER_PORT.") from None
+
+
+def _wait_until_reachable(member: Membership, seconds: float) -> None:
+    """torch would wait too, but its wait cannot be interrupted."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            socket.create_connection((member.host, member.port), timeout=5).close()
+            return
+        except OSError as error:
+            if time.monotonic() > deadline or isinstance(error, socket.gaierror):
+                raise InputError(
+                    f"the job's first node, {member.host}:{member.port}, cannot be reached: {error}. "
+                    "Set MASTER_ADDR and MASTER_PORT."
+                ) from None
+        time.sleep(0.2)
+
+
+def _threads_under_srun(workers: int) -> int | None:
     """srun gives a task its own cores, which that task's workers share."""
-    if "TORCHELASTIC_RUN_ID" in os.environ or not (cpus := os.environ.get("SLURM_CPUS_PER_TASK")):
-        return worker
-    return replace(worker, threads=max(1, int(cpus) // count))
+    cpus = os.environ.get("SLURM_CPUS_PER_TASK")
+    if not cpus or "TORCHELASTIC_RUN_ID" in os.environ:
+        return None
+    return max(1, int(cpus) // workers)

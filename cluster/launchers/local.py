@@ -1,4 +1,4 @@
-"""The launcher for this machine, which also gives the others their form."""
+"""The launcher for this machine. The other launchers override its three methods."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ class Launcher:
         """Whether the scheduler has started this same command line before."""
 
     def layout(self, training: JobOptions) -> Layout:
-        """Refuses what can never be had."""
+        """Decide the job's nodes, workers and device. Refuses what can never be had."""
         if (self.options.nodes or 1) > 1:
             raise InputError("--nodes needs --launcher ray or slurm, or a start under torchrun or srun.")
         workers = training.workers
@@ -31,10 +31,11 @@ class Launcher:
         return Layout(workers=workers, world_size=workers, device=device)
 
     def spread(self, tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
-        """Run the tasks of a preparation."""
+        """Run the tasks of a preparation, and yield their results in order."""
         return in_threads(tasks, advance)
 
     def run(self, plan: JobPlan) -> Outcome:
+        """Run the plan's workers until they end, and pass stop signals on to them."""
         signals: list[int] = []
         with on_signals(signals.append):
             return run_workers(plan, WorkerInfo(), plan.workers, signals)

@@ -1,4 +1,4 @@
-"""This process's place in a job that torchrun or srun started, as their variables tell it."""
+"""This process's rank in a job that torchrun or srun started, as their variables tell it."""
 
 import os
 import re
@@ -10,9 +10,12 @@ from data_pipeline.core.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class Membership:
+    """The rank of one process that the scheduler started, and the address of the job's rendezvous."""
+
     rank: int
     local_rank: int
     processes: int
+    """In the whole job. It is the world size, unless each starts several workers."""
     nodes: int
     host: str
     port: int
@@ -40,7 +43,8 @@ def membership() -> Membership | None:
         )
     if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in env:
         # Below the ports that Linux hands out by itself, and apart for the steps and jobs that share a node.
-        port = 20_000 + (int(env["SLURM_JOB_ID"]) * 17 + int(env["SLURM_STEP_ID"])) % 10_000
+        step_number = int(env["SLURM_JOB_ID"]) * 17 + int(env["SLURM_STEP_ID"])
+        port = 20_000 + step_number % 10_000
         return Membership(
             rank=int(env["SLURM_PROCID"]),
             local_rank=int(env["SLURM_LOCALID"]),
@@ -53,7 +57,10 @@ def membership() -> Membership | None:
 
 
 def node_addresses() -> list[str]:
-    """Of this SLURM step's nodes, in order. SLURM's name for a node need not be one that DNS knows."""
+    """The addresses of this SLURM step's nodes, in order.
+
+    SLURM's name for a node need not be one that DNS knows.
+    """
     nodes = os.environ["SLURM_STEP_NODELIST"]
     try:
         names = subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()

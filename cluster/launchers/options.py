@@ -22,10 +22,10 @@ class LaunchOptions(Options):
     address: str | None = option(
         None, "Ray: HOST:PORT or auto (default: RAY_ADDRESS, or else a private cluster on this machine)", on="ray"
     )
-    max_restarts: int = option(10, "Ray: lost workers or nodes to outlast", least=0, on="ray")
+    max_restarts: int = option(10, "Ray: restarts after a worker or a node is lost", least=0, on="ray")
     gpus: str | None = option(None, "GPUs on each node, as N, or TYPE:N for SLURM; sets --device and --workers")
     partition: str | None = option(None, "SLURM: the partition", on="slurm")
-    time: str | None = option(None, "SLURM: the limit of each turn, as MINUTES, H:MM:SS or DAYS-H", on="slurm")
+    time: str | None = option(None, "SLURM: the time limit of each job, as MINUTES, H:MM:SS or DAYS-H", on="slurm")
     account: str | None = option(None, "SLURM: the account", on="slurm")
     directive: tuple[str, ...] = option(
         (), "SLURM: another sbatch option, such as mem=64G (repeatable)", whole="NAME=VALUE", on="slurm"
@@ -53,8 +53,10 @@ class LaunchOptions(Options):
         return None if address == "local" else address
 
     def warn_of_unused(self, besides: Collection[str] = ()) -> None:
-        for spec in (spec for spec in fields(self) if spec.name not in besides):
-            if getattr(self, spec.name) != spec.default and self.launcher not in spec.metadata.get("on", self.launcher):
+        for spec in fields(self):
+            is_given = getattr(self, spec.name) != spec.default
+            applies = self.launcher in spec.metadata.get("on", self.launcher)
+            if is_given and not applies and spec.name not in besides:
                 log.warning(f"{flag(spec.name)} has no effect with --launcher {self.launcher}.")
         if self.gpus and ":" in self.gpus and self.launcher != "slurm":
             log.warning(f"the type in --gpus has no effect with --launcher {self.launcher}.")

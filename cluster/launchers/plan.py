@@ -20,11 +20,13 @@ SHARING_ADVICE = "Use a filesystem that all nodes share, or an s3:// URL."
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
+    """How many workers a job has, and where."""
+
     nodes: int = 1
     workers: int
-    """On each node."""
+    """The workers on each node."""
     world_size: int
-    """Workers in all."""
+    """The workers on all nodes."""
     device: str
 
     @property
@@ -115,13 +117,15 @@ def not_shared(path: object) -> InputError:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerInfo:
+    """One worker's rank, and the address of the rendezvous."""
+
     rank: int = 0
     local_rank: int = 0
     """Which of the node's GPUs the worker takes."""
     threads: int | None = None
     """By default the node's cores are shared out."""
     host: str | None = None
-    """Of the store through which the workers meet. Without one they are on one machine, and meet through a file."""
+    """The host of the rendezvous's store. Without one the workers are on one machine, and the store is a file."""
     port: int = 0
     serves: bool = False
-    """Worker 0 has to start that store."""
+    """Rank 0 has to start that store."""

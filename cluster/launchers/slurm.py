@@ -20,8 +20,19 @@ TIME_UNITS = {
     r"(\d+):(\d+):(\d+)": (3600, 60, 1),
     r"(\d+)-(\d+)(?::(\d+))?(?::(\d+))?": (86400, 3600, 60, 1),
 }
+FINAL_STATES = {
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+}
 BODY = """
-# The tasks get the signals themselves, and save before they end. This shell must outlast them.
+# The tasks get the signals themselves, and save before they end. This shell must wait for them.
 trap : TERM USR1
 srun --kill-on-bad-exit=0 --cpus-per-task="${{SLURM_CPUS_PER_TASK:-1}}" {command}
 status=$?
@@ -36,7 +47,8 @@ exit "$status"
 
 def limit_seconds(text: str) -> int:
     for pattern, units in TIME_UNITS.items():
-        if match := re.fullmatch(pattern, text, re.ASCII):
+        match = re.fullmatch(pattern, text, re.ASCII)
+        if match:
             return sum(int(count or 0) * unit for count, unit in zip(match.groups(), units, strict=True))
     raise InputError(f"--time takes MINUTES, H:MM:SS or DAYS-H, not {text!r}.")
 
@@ -48,8 +60,10 @@ def _directive(name: str, value: object = None) -> str:
         raise InputError(f"{name}={text} cannot stand in an sbatch script. Write NAME or NAME=VALUE, such as mem=64G.")
     if "export".startswith(name) and "=" in text:
         raise InputError("set variables in your shell, which passes them on, so that no value is stored in the script.")
-    plain = re.fullmatch(r"[\w%@:,./=+-]+", text)
-    return f"#SBATCH --{name}" + ("" if value is None else f"={text}" if plain else f'="{text}"')
+    if value is None:
+        return f"#SBATCH --{name}"
+    needs_quotes = not re.fullmatch(r"[\w%@:,./=+-]+", text)
+    return f'#SBATCH --{name}="{text}"' if needs_quotes else f"#SBATCH --{name}={text}"
 
 
 def gpu_request(options: LaunchOptions, workers: int, device: str) -> str | None:
@@ -62,10 +76,11 @@ def gpu_request(options: LaunchOptions, workers: int, device: str) -> str | None
 
 
 def sbatch_script(
-    arguments: Sequence[str], options: LaunchOptions, nodes: int, workers: int, gpus: str | None, *first: str
+    arguments: Sequence[str], options: LaunchOptions, nodes: int, workers: int, gpus: str | None, *preamble: str
 ) -> str:
-    """arguments: those of `t2g`, which runs once on each node. first: lines of shell that come before it."""
+    """arguments: those of `t2g`, which runs once on each node. preamble: lines of shell that come before it."""
     limit = limit_seconds(options.time) if options.time is not None else 0
+    warning_seconds = min(WARNING_SECONDS, limit // 4 or WARNING_SECONDS)
     settings = {
         "job-name": "t2g",
         "nodes": nodes,
@@ -75,15 +90,17 @@ def sbatch_script(
         "partition": options.partition,
         "time": options.time,
         "account": options.account,
-        "signal": f"USR1@{min(WARNING_SECONDS, limit // 4 or WARNING_SECONDS)}",
+        "signal": f"USR1@{warning_seconds}",
         "output": LOG_FILE,
         "open-mode": "append",
     }
     lines = [_directive(name, value) for name, value in settings.items() if value is not None]
     lines.append(_directive("requeue"))
-    lines += [_directive(*re.split("[= ]", text.strip().lstrip("-"), maxsplit=1)) for text in options.directive]
+    for text in options.directive:
+        name_and_value = re.split("[= ]", text.strip().lstrip("-"), maxsplit=1)
+        lines.append(_directive(*name_and_value))
     command = shlex.join([sys.executable, "-P", "-m", "cluster", *arguments])
-    return "\n".join(["#!/bin/bash", *lines, *first, BODY.format(command=command)])
+    return "\n".join(["#!/bin/bash", *lines, *preamble, BODY.format(command=command)])
 
 
 def _call(*command: str, script: str | None = None) -> subprocess.CompletedProcess[str]:
@@ -112,8 +129,8 @@ def check(script: str) -> None:
 
 def submit(script: str) -> dict[str, str]:
     job = sbatch(script, "--parsable").strip().split(";")[0]
-    named = re.findall(r'^#SBATCH --output="?(.*?)"?$', script, re.MULTILINE)[-1]
-    return {"slurm_job": job, "log": str(Path(named.replace("%j", job)).absolute())}
+    log_pattern = re.findall(r'^#SBATCH --output="?(.*?)"?$', script, re.MULTILINE)[-1]
+    return {"slurm_job": job, "log": str(Path(log_pattern.replace("%j", job)).absolute())}
 
 
 def cancel(job: str) -> None:
@@ -130,5 +147,4 @@ def queue_state(job: str) -> str | None:
     if done.returncode:
         return None if "Invalid job id" in done.stderr else "UNKNOWN"
     state = done.stdout.strip()
-    ended = ("", "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED")
-    return None if state in (*ended, "TIMEOUT") else state
+    return state if state and state not in FINAL_STATES else None

@@ -1,1 +1,1 @@
-"""What a machine has: cores, GPUs and network interfaces."""
+"""What a machine has: cores, devices for workers, and network interfaces."""

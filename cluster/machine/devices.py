@@ -35,7 +35,7 @@ def probe_in_subprocess(seconds: float = SECONDS_TO_PROBE) -> Probe:
     except subprocess.TimeoutExpired:
         raise JobFailed(f"torch opened no GPU in {seconds:.0f} s. Check nvidia-smi, or raise --wait-minutes.") from None
     if answer.returncode:
-        raise JobFailed(f"torch does not load. Install it again. Its last words were:\n{answer.stderr.strip()}")
+        raise JobFailed(f"torch does not load. Install it again. It printed:\n{answer.stderr.strip()}")
     return Probe(**json.loads(answer.stdout.splitlines()[-1]))
 
 

@@ -26,9 +26,10 @@ def network_advice(device: str) -> str:
 def is_loopback(host: str) -> bool:
     """As this machine resolves it. Debian and Ubuntu resolve a machine's own name to 127.0.1.1."""
     try:
-        return ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback
+        *_, socket_address = socket.getaddrinfo(host, None)[0]
     except OSError:
         return False
+    return ipaddress.ip_address(socket_address[0]).is_loopback
 
 
 def address_towards(host: str) -> str | None:
@@ -57,9 +58,9 @@ def _name_is_routable() -> bool:
 
 
 def default_interfaces(addresses: Sequence[str]) -> dict[str, str]:
-    """The variables for a job whose ranks reach the rendezvous from these addresses.
+    """The interface variables for a job whose ranks reach the rendezvous from these addresses.
 
-    NCCL passes over loopback by itself. gloo listens on whatever the host name resolves to, which other machines
+    NCCL skips loopback by itself. gloo listens on whatever the host name resolves to, which other machines
     may not be able to reach.
     """
     routable = [address for address in addresses if not is_loopback(address)]

@@ -7,7 +7,7 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-from cluster.core.outcomes import JobFailed, on_signals
+from cluster.core.outcomes import JobFailed, ignoring_signals
 from cluster.core.run_folder import CONFIG_FILE
 from cluster.core.settings import write_config
 from cluster.jobs.submission import submit, write_script
@@ -79,7 +79,7 @@ def take_part(
     if member and member.rank:
         while not head.exists():
             _wait(deadline, "the first node's Ray")
-        with on_signals(bool), joined(head.read_text(), node) as alive:
+        with ignoring_signals(), joined(head.read_text(), node) as alive:
             while head.exists() and alive():
                 time.sleep(1)
         return None

@@ -70,7 +70,8 @@ class Driver:
     def __init__(
         self, folder: Path, definition: Definition, launching: LaunchOptions, tracking: TrackingOptions, private: bool
     ) -> None:
-        from cluster.launchers.ray.launcher import RayLauncher, live_shapes
+        from cluster.launchers.ray.inventory import live_nodes
+        from cluster.launchers.ray.launcher import RayLauncher
         from cluster.sweep.resources import Resources
 
         self.folder, self.definition, self.launching, self.tracking = folder, definition, launching, tracking
@@ -79,7 +80,7 @@ class Driver:
             self.launcher, definition.options, private and (definition.options.allocation or launching.nodes or 1) == 1
         )
         self.slots = max(map(self.resources.slots, {x.training: x for x in definition.corners}.values()))
-        log.info(f"Ray has {len(live_shapes())} node(s), with room for {self.slots} trial(s).")
+        log.info(f"Ray has {len(live_nodes())} node(s), with room for {self.slots} trial(s).")
         self.spread: Spread = in_threads if private else self.launcher.spread
         self.table, self.due = LiveTable(), 0.0
 

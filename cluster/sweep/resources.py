@@ -3,7 +3,8 @@
 from math import inf
 
 from cluster.launchers.plan import Layout
-from cluster.launchers.ray.launcher import RayLauncher, node_shapes
+from cluster.launchers.ray.inventory import node_types
+from cluster.launchers.ray.launcher import RayLauncher
 from cluster.runs.configuration import Configuration
 from cluster.sweep.options import SweepOptions
 from data_pipeline.core.errors import InputError
@@ -14,7 +15,7 @@ MOST_SLOTS = 1000
 class Resources:
     def __init__(self, launcher: RayLauncher, options: SweepOptions, one_node: bool) -> None:
         self.launcher, self.options, self.one_node = launcher, options, one_node
-        self.nodes, self.shapes = launcher.options.nodes or 1, node_shapes()
+        self.nodes, self.shapes = launcher.options.nodes or 1, node_types()
 
     def of(self, config: Configuration) -> tuple[Layout, list[dict[str, float]]]:
         """With `--nodes` a bundle for each node. Otherwise one for each worker, so a trial may span several."""

@@ -12,7 +12,7 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search import Searcher
 
-from cluster.core.outcomes import JobFailed, JobStopped, insisted
+from cluster.core.outcomes import JobFailed, JobStopped, interrupted_twice
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.ray.connection import environment
 from cluster.runs.sweep_record import STOP_FILE
@@ -99,7 +99,7 @@ class Watch(tune.Callback):
             if self.stopping is None:
                 (tuning.planner.folder / STOP_FILE).write_text("")
                 self.stopping = now
-            if not running or insisted(tuning.signals) or now > self.stopping + SECONDS_TO_STOP:
+            if not running or interrupted_twice(tuning.signals) or now > self.stopping + SECONDS_TO_STOP:
                 raise JobStopped(tuning.signals[0])
         elif now > self.busy + tuning.launching.wait_seconds:
             raise JobFailed("Ray had no room for the next trial within --wait-minutes.")

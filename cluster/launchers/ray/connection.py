@@ -14,6 +14,7 @@ from threading import Timer
 from typing import Any, NamedTuple, NoReturn
 
 from cluster.core.outcomes import BAD_INPUT, JobFailed, JobStopped
+from cluster.launchers.ray.internals import running_node
 from cluster.launchers.ray.reaper import MARK, marks, reaped_home
 from cluster.machine.devices import cores
 from cluster.machine.network import is_loopback
@@ -21,8 +22,8 @@ from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
 
 SECONDS_TO_CONNECT = 45
-OBJECT_STORE = 200 << 20
-"""Rows never pass through it."""
+OBJECT_STORE_BYTES = 200 << 20
+"""Rows never pass through the object store."""
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Without it Ray asks a public address for its own, and listens there. Ray reads it on import."""
@@ -34,13 +35,13 @@ def private_environment(home: Path) -> dict[str, str]:
     """For Ray's daemons. They probe the clouds' metadata services unless their home holds this file."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     # Python looks under the home for what `pip install --user` has installed, which may be Ray itself.
-    places = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    folders = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
     password = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token_hex(32)}
-    return NO_REPORTS | LOOPBACK | places | password
+    return NO_REPORTS | LOOPBACK | folders | password
 
 
-def _reach(address: str) -> dict[str, str]:
-    """The variables for this address. Ray itself would try a wrong one for minutes."""
+def _client_environment(address: str) -> dict[str, str]:
+    """The variables for a cluster at this address. It is tried first, since Ray would try a wrong one for minutes."""
     if address == "auto":
         return NO_REPORTS
     host, _, port = address.rpartition(":")
@@ -64,6 +65,7 @@ def exit_at_once(message: str) -> NoReturn:
 
 @contextmanager
 def environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set these variables within the block."""
     earlier = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
@@ -83,14 +85,20 @@ class Allocated(NamedTuple):
     """The job's nodes are all on this machine."""
 
 
-def _own_environment(home: Path, node: Allocated | None) -> dict[str, str]:
-    variables = private_environment(home) | marks(home) | ({"RAY_AUTH_TOKEN": node.token} if node else {})
-    return {name: value for name, value in variables.items() if not node or node.loopback or name not in LOOPBACK}
+def _daemon_environment(home: Path, node: Allocated | None) -> dict[str, str]:
+    """The variables for a cluster of our own: a private one, or one on the nodes of an allocation."""
+    variables = private_environment(home) | marks(home)
+    if node is None:
+        return variables
+    variables["RAY_AUTH_TOKEN"] = node.token
+    if node.loopback:
+        return variables
+    return {name: value for name, value in variables.items() if name not in LOOPBACK}
 
 
 @contextmanager
-def _deaf_to_warnings() -> Iterator[None]:
-    """Daemons that start meanwhile outlast SLURM's warning of the time limit, so that trials can still save."""
+def _ignoring_time_limit_warning() -> Iterator[None]:
+    """Daemons that start within the block survive SLURM's warning of the time limit, so that trials can still save."""
     handler = signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     try:
         yield
@@ -101,55 +109,60 @@ def _deaf_to_warnings() -> Iterator[None]:
 @contextmanager
 def joined(address: str, node: Allocated) -> Iterator[Callable[[], bool]]:
     """Add this node to a cluster of our own. Yields a test of whether it is still a part of it."""
-    with reaped_home() as home, environment(_own_environment(home, node)):
-        # `ray start` refuses a second node on one machine's loopback, and Ray has no public call for this.
-        from ray._private.node import Node
-        from ray._private.parameter import RayParams
-
-        ports: dict[str, Any] = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
-        with _deaf_to_warnings():
-            own = Node(RayParams(gcs_address=address, num_cpus=node.cpus, object_store_memory=OBJECT_STORE, **ports))
-        try:
-            yield own.remaining_processes_alive
-        finally:
-            own.kill_all_processes(check_alive=False, allow_graceful=True)
+    with ExitStack() as stack:
+        home = stack.enter_context(reaped_home())
+        stack.enter_context(environment(_daemon_environment(home, node)))
+        with _ignoring_time_limit_warning():
+            is_alive = stack.enter_context(running_node(address, node.cpus, OBJECT_STORE_BYTES))
+        yield is_alive
 
 
 @contextmanager
 def connected(
     address: str | None, least_cpus: int, node: Allocated | None = None, give_up: GiveUp = exit_at_once
 ) -> Iterator[None]:
+    """Connect to the cluster at this address. Without one, start a cluster for the length of the block."""
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))
-        variables = _reach(address) if address else _own_environment(stack.enter_context(reaped_home()), node)
+        if address:
+            variables = _client_environment(address)
+        else:
+            home = stack.enter_context(reaped_home())
+            variables = _daemon_environment(home, node)
         daemons_only = {name: variables.pop(name) for name in ("HOME", MARK) if name in variables}
-        with environment(variables):
-            try:
-                import ray
-                import ray.train
-            except ModuleNotFoundError as error:
-                raise InputError(f"this needs {error.name}: pip install 'ray[train,tune]'.") from None
-            try:
-                with environment(daemons_only), _deaf_to_warnings() if node else nullcontext():
-                    _init(address, node.cpus if node else max(cores(), least_cpus), give_up)
-                yield
-            except ray.exceptions.RayError as error:
-                raise JobFailed(f"Ray failed: {error}") from None
-            finally:
-                ray.shutdown()
+        stack.enter_context(environment(variables))
+        try:
+            import ray
+            import ray.train
+        except ModuleNotFoundError as error:
+            raise InputError(f"this needs {error.name}: pip install 'ray[train,tune]'.") from None
+
+        cpus = node.cpus if node else max(cores(), least_cpus)
+        try:
+            with environment(daemons_only), _ignoring_time_limit_warning() if node else nullcontext():
+                _init(address, cpus, give_up)
+            yield
+        except ray.exceptions.RayError as error:
+            raise JobFailed(f"Ray failed: {error}") from None
+        finally:
+            ray.shutdown()
 
 
 def _init(address: str | None, cpus: int, give_up: GiveUp) -> None:
+    """`ray.init`, with a deadline, with short errors, and without its handlers of SIGTERM and exceptions."""
     import ray
 
-    private: dict[str, Any] = {"num_cpus": cpus, "include_dashboard": False, "object_store_memory": OBJECT_STORE}
-    handler, hook = signal.getsignal(signal.SIGTERM), sys.excepthook
+    settings: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if not address:
+        settings |= {"num_cpus": cpus, "include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES}
+    handler = signal.getsignal(signal.SIGTERM)
+    hook = sys.excepthook
     silence = f"no Ray cluster answered at {address} within {SECONDS_TO_CONNECT} s. Check --address with 'ray status'."
     watchdog = Timer(SECONDS_TO_CONNECT, give_up, [silence])
     if address:
         watchdog.start()
     try:
-        ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **({} if address else private))
+        ray.init(address or "local", **settings)
     except SystemExit as stop:
         if stop.code == signal.SIGTERM:  # from the handler that Ray sets while it starts
             raise JobStopped(signal.SIGTERM) from None

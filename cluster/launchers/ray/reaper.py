@@ -40,7 +40,8 @@ def marked_processes(home: str) -> list[int]:
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            if process.stat().st_uid == os.geteuid() and mark in (process / "environ").read_bytes().split(b"\0"):
+            is_ours = process.stat().st_uid == os.geteuid()
+            if is_ours and mark in (process / "environ").read_bytes().split(b"\0"):
                 found.append(int(process.name))
     return found
 

@@ -1,0 +1,47 @@
+"""Every use of Ray's private API. tests/cluster/launchers/ray/test_internals.py fails when that API changes.
+
+Ray has no public call for either need:
+- The autoscaler's limits tell a job that can never be supplied from one whose nodes have yet to start.
+- A sweep under SLURM adds nodes to a cluster. `ray start` refuses a second node on one machine's loopback.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import inf
+from typing import Any, NamedTuple
+
+NODE_PORTS: dict[str, Any] = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+"""With 0 the system chooses, so two nodes can share a machine."""
+
+
+class NodeType(NamedTuple):
+    """The resources of one kind of node, and how many such nodes a cluster can have."""
+
+    resources: dict[str, float]
+    most: float
+
+
+def autoscaler_node_types() -> list[NodeType]:
+    """Empty for a cluster without an autoscaler."""
+    from ray._private.state import state
+
+    config = state.get_cluster_config()
+    if not config:
+        return []
+    return [
+        NodeType(dict(group.resources), group.max_count if group.max_count >= 0 else inf)
+        for group in config.node_group_configs
+    ]
+
+
+@contextmanager
+def running_node(address: str, cpus: int, object_store_bytes: int) -> Iterator[Callable[[], bool]]:
+    """Run a node of the cluster at this address. Yields a test of whether its daemons are still alive."""
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    node = Node(RayParams(gcs_address=address, num_cpus=cpus, object_store_memory=object_store_bytes, **NODE_PORTS))
+    try:
+        yield node.remaining_processes_alive
+    finally:
+        node.kill_all_processes(check_alive=False, allow_graceful=True)
