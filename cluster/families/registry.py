@@ -1,71 +1,115 @@
-"""The one list of models, and the options that each takes."""
+"""The one list of models, which `train`, `sweep` and `--help` read, and the options that each model takes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 
+from cluster.core.run_folder import MODEL_FILE
 from cluster.core.settings import build
+from cluster.families.family import FamilyOptions, ModelFamily
+from cluster.families.group_fhim.family import GroupFhimFamily
+from cluster.families.items.family import ItemFamily
+from cluster.families.networks.family import NetworkFamily
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import Options, flag, option
+from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
-from fhim.options import MODEL as FHIM
-from fhim.options import FhimOptions
-from t2g.items.options import ITEM_MODELS, ItemOptions
-from t2g.options import MODELS, ModelOptions
+from data_pipeline.storage.archives import stored_model_name
 
-AnyModel = ModelOptions | FhimOptions | ItemOptions
-OPTIONS: dict[str, type[AnyModel]] = {FHIM: FhimOptions}
-OPTIONS |= dict.fromkeys(ITEM_MODELS, ItemOptions) | dict.fromkeys(MODELS, ModelOptions)
-STEPPING = ("epochs", "max_steps", "patience", "batch_size", "validate_every")
-"""Options of training that mean nothing to Group FHIM."""
-LEARNING_A_GRAPH = ("lambda1", "lambda2", "lambda3", "graph", "reward", "graphs", "links")
-TAKEN_ONLY_BY: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(LEARNING_A_GRAPH, ("table2graph", *ITEM_MODELS)),
-    **dict.fromkeys(("hidden", "self_loops"), ("table2graph", "fixed-gnn")),
-    **dict.fromkeys(("attention_targets", "pretraining"), ("nais",)),
-    "layers": ("table2graph", "fixed-gnn", "fi-gnn", "cin", "dcn-v2", "deep-crossing"),
-    "kernel": MODELS,
-}
-"""Options that a model may hold, with the others of its family, and yet not use."""
+ENTRY_POINT_GROUP = "table2graph.families"
+SCHEDULE_OPTIONS = ("epochs", "max_steps", "patience", "batch_size", "validate_every")
+"""The training options that only a family with a schedule takes."""
+
+
+def find_families() -> list[ModelFamily]:
+    """The built-in families, and those that installed packages announce. A run folder never decides what is loaded."""
+    families: list[ModelFamily] = [NetworkFamily(), GroupFhimFamily(), ItemFamily()]
+    for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name):
+        try:
+            family = entry.load()()
+            _check_newcomer(family, families)
+        except Exception as error:  # one broken package must not stop every command
+            log.warning(f"the model family {entry.value} is left out: {error}")
+        else:
+            families.append(family)
+    return families
+
+
+def _check_newcomer(family: object, known: list[ModelFamily]) -> None:
+    if not isinstance(family, ModelFamily):
+        raise TypeError("it is not a subclass of ModelFamily.")
+    if not issubclass(family.options, Options):
+        raise TypeError("its options are not a subclass of Options.")
+    for other in known:
+        taken = {family.title, *family.models} & {other.title, *other.models}
+        if taken:
+            raise ValueError(f"the name {min(taken)!r} is taken.")
+
+
+FAMILIES = find_families()
+_BY_MODEL = {model: family for family in FAMILIES for model in family.models}
+OPTION_GROUPS: dict[str, type[Options]] = {family.title: family.options for family in FAMILIES}
+"""Each family's options, by their heading in `--help`. Where families share an option, the first one's help counts."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelChoice(Options):
-    model: str = option(ModelOptions.model, "the model to train", choices=tuple(sorted(OPTIONS)))
+    """The option that decides which family's options apply."""
+
+    model: str = option(NetworkFamily.options.model, "the model to train", choices=tuple(sorted(_BY_MODEL)))
 
 
-def model_options(values: Mapping[str, Any]) -> AnyModel:
-    return build(OPTIONS[build(ModelChoice, values).model], values)
+def family_of(model: str) -> ModelFamily:
+    if model not in _BY_MODEL:
+        raise InputError(f"there is no model {model!r} here. Install the package that adds it, on every node.")
+    return _BY_MODEL[model]
 
 
-def check_kind(model: AnyModel, is_log: bool) -> None:
-    if is_log and not isinstance(model, ItemOptions):
-        raise InputError(
-            f"--model {model.model} is for a table, but this is a log of users and items. Pass --model fism or nais."
-        )
-    if not is_log and isinstance(model, ItemOptions):
-        raise InputError(f"--model {model.model} is for a log, not a table. Prepare the source with --user and --item.")
+def family_of_run(run: Path) -> ModelFamily:
+    """The family of the model that a run folder holds."""
+    return family_of(stored_model_name(run / MODEL_FILE))
+
+
+def model_options(values: Mapping[str, Any]) -> FamilyOptions:
+    """The options of the model that `values` names, from flags or a YAML file."""
+    model = build(ModelChoice, values).model
+    return build(family_of(model).options, {**values, "model": model})
+
+
+def check_data_kind(model: str, is_log: bool) -> None:
+    """Refuse a model of tables for a log, and a model of logs for a table."""
+    if family_of(model).trains_on_logs == is_log:
+        return
+    if not is_log:
+        raise InputError(f"--model {model} is for a log, not a table. Prepare the source with --user and --item.")
+    fitting = " or ".join(name for name, family in _BY_MODEL.items() if family.trains_on_logs)
+    raise InputError(f"--model {model} is for a table, but this is a log of users and items. Pass --model {fitting}.")
 
 
 def unused_by(model: str) -> set[str]:
-    """The options that only other models take."""
-    every = {spec.name for group in OPTIONS.values() for spec in fields(group)}
-    return every - {spec.name for spec in fields(OPTIONS[model])} | set(STEPPING if model == FHIM else ())
+    """The options that only other families take."""
+    family = family_of(model)
+    unused = {spec.name for group in OPTION_GROUPS.values() for spec in fields(group)}
+    unused -= {spec.name for spec in fields(family.options)}
+    if not family.has_schedule:
+        unused.update(SCHEDULE_OPTIONS)
+    return unused
 
 
 def ignored_by(model: str) -> set[str]:
     """All the options that have no effect on a model."""
-    return unused_by(model) | {name for name, models in TAKEN_ONLY_BY.items() if model not in models}
+    return unused_by(model) | family_of(model).idle_options(model)
 
 
 def warn_of_ignored(models: Sequence[str], values: Mapping[str, Any]) -> None:
     """Name each given option that none of the models uses."""
+    family = family_of(models[0])
     # A run's own config.yaml lists all the options of its model's family, whether or not anyone asked for them.
-    complete = all(spec.name in values or spec.default in (None, ()) for spec in fields(OPTIONS[models[0]]))
-    ignored = set.intersection(*map(unused_by if complete else ignored_by, models))
-    for name in sorted(ignored & values.keys()):
+    is_stored = all(spec.name in values or spec.default in (None, ()) for spec in fields(family.options))
+    ignored_by_each = [unused_by(model) if is_stored else ignored_by(model) for model in models]
+    for name in sorted(set(values).intersection(*ignored_by_each)):
         warn(f"{flag(name)} has no effect with --model {', '.join(models)}.")
-    graph = values.get("item_graph", "table2graph")
-    if not complete and set(models) <= set(ITEM_MODELS) and graph != "table2graph":
-        for name in sorted((set(LEARNING_A_GRAPH) - ignored) & values.keys()):
-            warn(f"{flag(name)} has no effect with --item-graph {graph}.")
+    if not is_stored and set(models) <= set(family.models):
+        family.warn_of_combinations(values)

@@ -1,20 +1,27 @@
 """The report of a network's run."""
 
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from cluster.families.networks.description import verdict
 from cluster.report import fit_plots, interaction_plots
-from cluster.report.layout import fill, run_facts, unit_of
+from cluster.report.layout import HeldOut, fill, run_facts, unit_of
+from cluster.report.pairs import first_and_confirmed
 from data_pipeline.dataset.folder import Rows
 from t2g.interactions.effects import pair_effect
 from t2g.interactions.probe import Probe
 from t2g.interactions.ranking import Ranking
 
-LISTED, DRAWN, PLOTTED, LEAST_PLOTTED = 20, 15, 6, 2
-MOST_COLUMNS, MOST_BARS = 60, 25
+LISTED_PAIRS = 20
+DRAWN_PAIRS = 15
+LEAST_EFFECT_PLOTS = 2
+MOST_EFFECT_PLOTS = 6
+MOST_GRAPH_COLUMNS = 60
+MOST_BARS = 25
 
 
 def render(
@@ -22,34 +29,43 @@ def render(
 ) -> str:
     """result: what `explain --json` prints. rows: held-out ones, in random order."""
     target = probe.schema.target
-    facts = run_facts(run, target, result, (result["split"], probe.outputs(rows), rows.target))
+    held_out = HeldOut(result["split"], probe.outputs(rows), rows.target)
+    facts = run_facts(run, target, held_out)
     facts["model"] = probe.network.options.model
-    facts["importance"] = interaction_plots.importance(
-        dict(list(ranking.importance.items())[:MOST_BARS]), unit_of(target)
-    )
+    facts["verdict"] = verdict(result)
+    most_important = dict(islice(ranking.importance.items(), MOST_BARS))
+    facts["importance"] = interaction_plots.importance(most_important, unit_of(target))
     facts |= fit_plots.learning(run, {"loss": "training", "valid_loss": "validation"}, "loss")
-    return fill(__package__, "columns.html", facts | _pairs(probe, ranking, rows, vocabulary))
+    if ranking.pairs:
+        facts |= _pair_facts(probe, ranking, rows, vocabulary)
+        facts |= _graph_facts(probe, ranking)
+    return fill(__package__, "columns.html", facts)
 
 
-def _pairs(probe: Probe, ranking: Ranking, rows: Rows, vocabulary: pa.ChunkedArray) -> dict[str, Any]:
-    if not ranking.pairs:
-        return {}
-    place = {name: i for i, name in enumerate(probe.columns)}
-    trusted = sorted(ranking.pairs, key=lambda pair: not pair["confirmed"])
-    confirmed = sum(pair["confirmed"] for pair in trusted)
-    effects = [
-        (pair, pair_effect(probe, rows, (place[pair["left"]], place[pair["right"]]), vocabulary))
-        for pair in trusted[: int(np.clip(confirmed, LEAST_PLOTTED, PLOTTED))]
-    ]
-    facts = {
-        "pairs": [pair for i, pair in enumerate(ranking.pairs) if i < LISTED or pair["confirmed"]],
+def _pair_facts(probe: Probe, ranking: Ranking, rows: Rows, vocabulary: pa.ChunkedArray) -> dict[str, Any]:
+    confirmed_first = sorted(ranking.pairs, key=lambda pair: not pair["confirmed"])
+    confirmed = sum(pair["confirmed"] for pair in ranking.pairs)
+    effect_plots = min(MOST_EFFECT_PLOTS, max(LEAST_EFFECT_PLOTS, confirmed))
+    effects = []
+    for pair in confirmed_first[:effect_plots]:
+        indices = (probe.columns.index(pair["left"]), probe.columns.index(pair["right"]))
+        effect = pair_effect(probe, rows, indices, vocabulary)
+        effects.append((pair, interaction_plots.joint_effect(effect)))
+    return {
+        "pairs": first_and_confirmed(ranking.pairs, LISTED_PAIRS),
         "measured": len(ranking.pairs),
-        "network": interaction_plots.network(trusted[: max(confirmed, DRAWN)]),
-        "effects": [(pair, interaction_plots.joint_effect(effect)) for pair, effect in effects],
+        "network": interaction_plots.network(confirmed_first[: max(confirmed, DRAWN_PAIRS)]),
+        "effects": effects,
     }
-    if ranking.graph is not None:
-        shown = sorted(place[name] for name in list(ranking.importance)[:MOST_COLUMNS])
-        names = [probe.columns[i] for i in shown]
-        facts["adjacency"] = interaction_plots.adjacency(ranking.graph[np.ix_(shown, shown)], names)
-        facts["cut"] = f", among the {len(shown)} most important columns" if len(shown) < len(place) else ""
-    return facts
+
+
+def _graph_facts(probe: Probe, ranking: Ranking) -> dict[str, Any]:
+    if ranking.graph is None:
+        return {}
+    shown = sorted(probe.columns.index(name) for name in islice(ranking.importance, MOST_GRAPH_COLUMNS))
+    names = [probe.columns[index] for index in shown]
+    is_cut = len(shown) < len(probe.columns)
+    return {
+        "adjacency": interaction_plots.adjacency(ranking.graph[np.ix_(shown, shown)], names),
+        "cut": f", among the {len(shown)} most important columns" if is_cut else "",
+    }

@@ -1,0 +1,87 @@
+"""Group FHIM as a `ModelFamily`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cluster.core.options import TrainOptions
+from cluster.core.run_folder import MODEL_FILE, write_groups
+from cluster.families.family import ModelFamily, WarmStart
+from cluster.families.group_fhim.description import describe_explanation, describe_fit
+from cluster.scoring.trained import TrainedModel
+from cluster.worker.task import TrainingTask
+from data_pipeline.core.errors import InputError
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.schema import Schema
+from fhim.groups.grouping import by_options
+from fhim.model.losses import loss_name
+from fhim.options import MODEL, FhimOptions
+
+if TYPE_CHECKING:
+    import torch
+
+
+class GroupFhimFamily(ModelFamily[FhimOptions]):
+    """A sparse model of groups of columns and their pairs, which is solved along a path of penalties."""
+
+    title = MODEL
+    models = (MODEL,)
+    options = FhimOptions
+    uses_gpus = False
+    has_schedule = False
+    path_options = ("groups",)
+    column_options = ("groups", "group")
+
+    def resolve_defaults(
+        self, options: FhimOptions, training: TrainOptions, dataset: Dataset, gpus: int
+    ) -> tuple[FhimOptions, TrainOptions]:
+        target = dataset.schema.target
+        if target.task == "multiclass":
+            classes = len(target.classes)
+            raise InputError(f"{MODEL} takes two classes or a number, but {target.name!r} has {classes} classes.")
+        loss_name(options.loss, bool(target.classes))  # which refuses a loss that does not fit the target
+        return options, training
+
+    def check_columns(self, options: FhimOptions, columns: list[str]) -> None:
+        by_options(options, columns, quiet=True)
+
+    def set_up_run(self, run: Path, options: FhimOptions, dataset: Dataset) -> None:
+        groups, lacking = by_options(options, dataset.schema.columns)
+        write_groups(run, groups, lacking)
+
+    def load_trainer(self) -> Callable[[TrainingTask], None]:
+        from cluster.families.group_fhim.training import train
+
+        return train
+
+    def load(self, run: Path, device: "torch.device") -> TrainedModel:
+        from cluster.families.group_fhim.trained import TrainedGroupFhim
+
+        return TrainedGroupFhim(run, device)
+
+    def default_grid(self, model: str) -> dict[str, list[Any]]:
+        return {"lambda_linear": [0.03, 0.01, 0.003, 0.001], "lambda_factors": [0.1, 0.03, 0.01, 0.003, 0.001]}
+
+    def warm_start(self, options: FhimOptions, grid: Mapping[str, Sequence[Any]]) -> WarmStart | None:
+        """A path comes down through the grid's penalties on the factors. `--through` records those before a fit."""
+        if options.lambda_linear is None or options.lambda_factors is None:
+            return None
+        larger = [penalty for penalty in grid.get("lambda_factors", []) if penalty > options.lambda_factors]
+        through = options.through or tuple(sorted(larger, reverse=True))
+        path = replace(options, lambda_factors=None)
+        return WarmStart(path, -options.lambda_factors, replace(options, through=through))
+
+    def top_pairs(self, run: Path, most: int) -> list[tuple[str, str]]:
+        from fhim.dataset.model import Model
+        from fhim.dataset.terms import chosen_pairs
+
+        model = Model.load(run / MODEL_FILE, Schema.load(run))
+        names = list(model.named)
+        return [(names[left], names[right]) for left, right in chosen_pairs(model, model.fit, most)]
+
+    def describe_fit(self, fit: Mapping[str, Any]) -> str:
+        return describe_fit(fit)
+
+    def describe_explanation(self, explanation: Mapping[str, Any]) -> str:
+        return describe_explanation(explanation)

@@ -1,0 +1,27 @@
+"""A trained Group FHIM."""
+
+from pathlib import Path
+
+import torch
+
+from cluster.core.run_folder import MODEL_FILE
+from cluster.scoring.table_model import TableModel, refuse_log_options
+from cluster.scoring.trained import ExplainRequest, Explanation
+from data_pipeline.dataset.schema import Schema
+from fhim.dataset.model import Model
+from fhim.dataset.scoring import Scorer
+
+
+class TrainedGroupFhim(TableModel):
+    """The chosen fit of a run's path."""
+
+    def __init__(self, run: Path, device: torch.device) -> None:
+        self.model = Model.load(run / MODEL_FILE, Schema.load(run))
+        super().__init__(run, Scorer(self.model), device)
+
+    def explain(self, request: ExplainRequest) -> Explanation:
+        from cluster.families.group_fhim.explanation import explain  # Matplotlib is slow to load
+
+        refuse_log_options(request.options, "names")
+        request.warn_of_all_but("error_rate", "resamples", "dataset")
+        return explain(self.run, self.model, request.find_dataset(), request.options)

@@ -1,0 +1,65 @@
+"""FISM and NAIS as a `ModelFamily`."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cluster.core.options import TrainOptions
+from cluster.families.family import ModelFamily
+from cluster.families.items.description import describe_explanation
+from cluster.scoring.trained import TrainedModel
+from cluster.worker.task import TrainingTask
+from data_pipeline.core.options import flag
+from data_pipeline.core.warning import warn
+from data_pipeline.dataset.catalogue import copy_histories
+from data_pipeline.dataset.folder import Dataset
+from t2g.items.options import ITEM_MODELS, ItemOptions
+
+if TYPE_CHECKING:
+    import torch
+
+GRAPH_LEARNING_OPTIONS = ("graphs", "lambda1", "lambda2", "lambda3", "links")
+ATTENTION_OPTIONS = ("attention_targets", "pretraining")
+
+
+class ItemFamily(ModelFamily[ItemOptions]):
+    """Models that rank the items of a log for each user, by the items that the user has chosen."""
+
+    title = "fism and nais, which have their own defaults for some of the options above"
+    models = ITEM_MODELS
+    options = ItemOptions
+    trains_on_logs = True
+
+    def resolve_defaults(
+        self, options: ItemOptions, training: TrainOptions, dataset: Dataset, gpus: int
+    ) -> tuple[ItemOptions, TrainOptions]:
+        return options, training.for_log(dataset.rows)
+
+    def idle_options(self, model: str) -> set[str]:
+        idle = super().idle_options(model)
+        return idle if model == "nais" else idle.union(ATTENTION_OPTIONS)
+
+    def warn_of_combinations(self, given: Mapping[str, Any]) -> None:
+        item_graph = given.get("item_graph", "table2graph")
+        for name in GRAPH_LEARNING_OPTIONS:
+            if name in given and item_graph != "table2graph":
+                warn(f"{flag(name)} has no effect with --item-graph {item_graph}.")
+
+    def set_up_run(self, run: Path, options: ItemOptions, dataset: Dataset) -> None:
+        copy_histories(dataset, run)
+
+    def load_trainer(self) -> Callable[[TrainingTask], None]:
+        from cluster.families.items.training import train
+
+        return train
+
+    def load(self, run: Path, device: "torch.device") -> TrainedModel:
+        from cluster.families.items.trained import TrainedItemModel
+
+        return TrainedItemModel(run, device)
+
+    def default_grid(self, model: str) -> dict[str, list[Any]]:
+        return {"weight_decay": [0.1, 0.3, 1.0], "embedding_learning_rate": [0.003, 0.01]}
+
+    def describe_explanation(self, explanation: Mapping[str, Any]) -> str:
+        return describe_explanation(explanation)

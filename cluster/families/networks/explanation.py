@@ -1,0 +1,59 @@
+"""`t2g explain` for a network: rank its pairs of columns on some held-out rows, and test them on others."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cluster.core.run_folder import COMMUNITIES_FILE
+from cluster.families.networks.page import render
+from cluster.scoring.trained import ExplainRequest, Explanation
+from data_pipeline.dataset.folder import Dataset, Rows
+from fhim.groups.gmt import write_gmt
+from t2g.interactions.communities import communities
+from t2g.interactions.probe import Probe
+from t2g.interactions.ranking import rank_pairs
+from t2g.nn.network import Network
+
+SAMPLE_CELLS = 8_000_000
+MOST_ROWS = 200_000
+
+
+def explain(run: Path, network: Network, request: ExplainRequest) -> Explanation:
+    options = request.options
+    dataset = request.find_dataset()
+    probe = Probe(network)
+    measuring, confirming = _sample_rows(dataset, options.seed)
+    ranking = rank_pairs(probe, measuring, confirming, options.error_rate)
+    result: dict[str, Any] = {
+        "pairs": ranking.pairs,
+        "error_rate": options.error_rate,
+        "split": "test" if dataset.rows["test"] else "valid",
+        "columns": [{"name": name, "importance": value} for name, value in ranking.importance.items()],
+    }
+    if ranking.graph is not None:
+        _write_communities(request.staging / COMMUNITIES_FILE, ranking.graph, probe.columns, options.seed)
+    page = render(run, probe, ranking, result, confirming, dataset.vocabulary()["value"])
+    return Explanation(result, page)
+
+
+def _sample_rows(dataset: Dataset, seed: int) -> tuple[Rows, Rows]:
+    """Validation rows that measure the pairs, and test rows that confirm them.
+
+    Without a test split, half of the validation rows confirm.
+    """
+    count = min(MOST_ROWS, SAMPLE_CELLS // len(dataset.schema.features))
+    validation = dataset.sample("valid", count, seed)
+    if dataset.rows["test"]:
+        return validation, dataset.sample("test", count, seed)
+    if len(validation.row) == 1:
+        return validation, validation
+    first_half, second_half = np.array_split(np.arange(len(validation.row)), 2)
+    return validation.take(first_half), validation.take(second_half)
+
+
+def _write_communities(path: Path, graph: np.ndarray, columns: list[str], seed: int) -> None:
+    groups = {}
+    for number, members in enumerate(communities(graph, seed), start=1):
+        groups[f"community{number}"] = [columns[member] for member in members]
+    write_gmt(path, groups, "closely linked in the learned graph")

@@ -1,0 +1,73 @@
+"""Table2Graph and its baselines as a `ModelFamily`."""
+
+import csv
+from collections.abc import Callable, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cluster.core.options import TrainOptions
+from cluster.core.run_folder import GRAPH_FILE
+from cluster.families.family import ModelFamily
+from cluster.families.networks.description import describe_explanation
+from cluster.scoring.trained import TrainedModel
+from cluster.worker.task import TrainingTask
+from data_pipeline.dataset.folder import Dataset
+from t2g.models import MODELS
+from t2g.optimization.class_weights import class_weights
+from t2g.options import ModelOptions
+
+if TYPE_CHECKING:
+    import torch
+
+USED_ONLY_BY: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("lambda1", "lambda2", "lambda3", "graph", "reward", "graphs", "links"), ("table2graph",)),
+    **dict.fromkeys(("hidden", "self_loops"), ("table2graph", "fixed-gnn")),
+    "layers": ("table2graph", "fixed-gnn", "fi-gnn", "cin", "dcn-v2", "deep-crossing"),
+}
+"""The options that only some of the networks use, each with those networks."""
+
+
+class NetworkFamily(ModelFamily[ModelOptions]):
+    """Networks that take gradient steps on the rows of a table."""
+
+    title = "table2graph and its baselines"
+    models = MODELS
+    options = ModelOptions
+
+    def resolve_defaults(
+        self, options: ModelOptions, training: TrainOptions, dataset: Dataset, gpus: int
+    ) -> tuple[ModelOptions, TrainOptions]:
+        class_weights(options.class_weight, dataset.schema.target)  # which refuses a label that the target lacks
+        options = options.for_kernel(training.kernel)
+        options = options.for_table(dataset.rows["train"], len(dataset.schema.features))
+        return options, training.for_table(dataset.rows, gpus)
+
+    def idle_options(self, model: str) -> set[str]:
+        return {name for name, models in USED_ONLY_BY.items() if model not in models}
+
+    def load_trainer(self) -> Callable[[TrainingTask], None]:
+        from cluster.families.networks.training import train
+
+        return train
+
+    def load(self, run: Path, device: "torch.device") -> TrainedModel:
+        from cluster.families.networks.trained import TrainedNetwork
+
+        return TrainedNetwork(run, device)
+
+    def default_grid(self, model: str) -> dict[str, list[Any]]:
+        if model == "table2graph":
+            return {"lambda1": [0.0, 0.003, 0.01, 0.03], "lambda2": [0.0003, 0.001, 0.003]}
+        return {"value_dropout": [3.0, 10.0, 30.0], "learning_rate": [0.003, 0.01, 0.03]}
+
+    def top_pairs(self, run: Path, most: int) -> list[tuple[str, str]]:
+        """The heaviest edges of the learned graph: a third of them at most, so that a narrow table's lists differ."""
+        if not (run / GRAPH_FILE).exists():
+            return []
+        with (run / GRAPH_FILE).open(encoding="utf-8", newline="") as file:
+            edges = [(row["left"], row["right"]) for row in islice(csv.DictReader(file), 3 * most)]
+        return edges[: max(1, len(edges) // 3)]
+
+    def describe_explanation(self, explanation: Mapping[str, Any]) -> str:
+        return describe_explanation(explanation)

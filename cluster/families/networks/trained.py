@@ -1,0 +1,67 @@
+"""A trained network."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+
+from cluster.core.run_folder import GRAPH_FILE, MODEL_FILE
+from cluster.scoring.table_model import TableModel, refuse_log_options
+from cluster.scoring.trained import ExplainRequest, Explanation
+from data_pipeline.dataset.schema import Schema
+from data_pipeline.readers.writing import write_tables
+from t2g.backends.inference import with_kernels
+from t2g.graph import heaviest_pairs
+from t2g.nn.network import Network
+from t2g.tasks import predictions
+from t2g.weights import load_network
+
+MOST_EDGES = 100_000
+"""In graph.csv."""
+
+
+class TrainedNetwork(TableModel):
+    """The best weights of Table2Graph or of a baseline."""
+
+    module: Network
+
+    def __init__(self, run: Path, device: torch.device) -> None:
+        network = load_network(run / MODEL_FILE, Schema.load(run))
+        super().__init__(run, with_kernels(network), device)
+
+    def write_extra_files(self) -> None:
+        """If the network learns a graph, write its pairs of columns by (A_ij + A_ji) / 2, heaviest first."""
+        log_adjacency = self.module.log_adjacency()
+        if log_adjacency is None:
+            return
+        left, right, weights = heaviest_pairs(log_adjacency.exp().cpu().numpy(), MOST_EDGES)
+        names = pa.array([feature.name for feature in self.schema.features])
+        edges = pa.table({"left": names.take(left), "right": names.take(right), "weight": weights})
+        write_tables(self.run / GRAPH_FILE, [edges], replace=True)
+
+    def explain(self, request: ExplainRequest) -> Explanation:
+        from cluster.families.networks.explanation import explain  # Matplotlib is slow to load
+
+        refuse_log_options(request.options, "names")
+        request.warn_of_all_but("error_rate", "dataset")
+        return explain(self.run, self.module, request)
+
+    def onnx_module(self) -> nn.Module:
+        return _OneTile(self.module)
+
+
+class _OneTile(nn.Module):
+    """The network in the form that ONNX can hold: all rows as one tile, in float32."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.adjacency = network.graph()
+        self.network = network.float()
+
+    def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        embedding = self.network.embedding
+        vectors = embedding.look_up(embedding.table_rows(codes).T[None], torch.float32)
+        graphs = None if self.adjacency is None else self.adjacency[None]
+        outputs = self.network.tile_outputs(vectors, numbers.T[None], graphs)[0]
+        return predictions(outputs, self.network.schema.target)

@@ -1,0 +1,60 @@
+"""The one loop that scores a table's rows: for validation, the test split, `evaluate` and `predict`."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from data_pipeline.dataset.schema import Schema
+from data_pipeline.loading.transfer import send
+
+if TYPE_CHECKING:
+    from t2g.training.metrics import Scores
+
+VALUES_AT_ONCE = 1 << 21
+
+
+@dataclass(frozen=True)
+class EncodedRows:
+    """Any number of rows, as a model takes them."""
+
+    codes: np.ndarray | Tensor
+    numbers: np.ndarray | Tensor
+    labels: Tensor | None = None
+    weights: Tensor | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """Arrays with a value for each row, to be written beside the predictions."""
+
+
+class ScoredRows(NamedTuple):
+    """One batch of a model's outputs, with the `columns` of the same rows."""
+
+    outputs: Tensor
+    columns: dict[str, Any]
+
+
+def batch_rows(schema: Schema) -> int:
+    """How many rows are scored at once: fewer for a table with many columns or classes."""
+    return max(1, VALUES_AT_ONCE // max(len(schema.features), schema.target.outputs, 32))
+
+
+def score_rows(
+    module: nn.Module,
+    device: torch.device,
+    stream: Iterable[EncodedRows],
+    batch_size: int,
+    metrics: "Scores | None" = None,
+) -> Iterator[ScoredRows]:
+    """The module's outputs for all rows, in order and in batches. If `metrics` is given, each batch is added to it."""
+    for rows in stream:
+        for start in range(0, len(rows.codes), batch_size):
+            batch = slice(start, start + batch_size)
+            outputs = module(send(rows.codes[batch], device), send(rows.numbers[batch], device))
+            if metrics is not None:
+                assert rows.labels is not None
+                weights = None if rows.weights is None else send(rows.weights[batch], device)
+                metrics.update(outputs, send(rows.labels[batch], device), weights)
+            yield ScoredRows(outputs, {name: values[batch] for name, values in rows.columns.items()})

@@ -1,0 +1,80 @@
+"""The files of an export: the model as ONNX, its encoder as JSON, and a script that scores raw rows."""
+
+import json
+import logging
+import shutil
+import warnings
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cluster.scoring.trained import EXPORTED_ENCODER_FILE
+from data_pipeline.dataset.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT, Schema
+from t2g.tasks import predictions
+
+VERSION = 2
+"""Version 2 adds `constant`, `empty_is_value` and `flags` to each feature."""
+LARGEST_INLINE_BYTES = 1.5e9
+"""An ONNX file ends at 2 GB. Larger weights go into a file beside it."""
+
+
+class OnnxInputs(nn.Module):
+    """Adapts a model to model.onnx, whose inputs are both (rows, features) and whose output is the prediction."""
+
+    def __init__(self, scorer: nn.Module, schema: Schema) -> None:
+        super().__init__()
+        self.scorer = scorer
+        self.target = schema.target
+        self.numeric = torch.tensor(schema.numeric, dtype=torch.int64)
+
+    def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        return predictions(self.scorer(codes, numbers[:, self.numeric]), self.target)
+
+
+def write_export(run: Path, module: nn.Module, folder: Path) -> None:
+    from data_pipeline.encoding.encoder import Encoder  # it needs Polars, which training does not
+
+    encoder = Encoder.load(run)
+    _write_onnx(module, len(encoder.schema.features), folder / "model.onnx")
+    shutil.copyfile(str(files(__package__) / "score.py"), folder / "score.py")
+    description = _describe_encoder(encoder.schema, encoder.describe_features())
+    (folder / EXPORTED_ENCODER_FILE).write_text(json.dumps(description))
+
+
+def _write_onnx(module: nn.Module, features: int, path: Path) -> None:
+    example = (torch.zeros((3, features), dtype=torch.int32), torch.zeros((3, features)))
+    rows = torch.export.Dim("rows")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        program = torch.onnx.export(
+            module.eval(),
+            example,
+            input_names=["codes", "numbers"],
+            output_names=["prediction"],
+            dynamic_shapes=[{0: rows}, {0: rows}],
+            opset_version=18,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # they hold stack traces, with this machine's paths
+    weight_bytes = sum(weights.nbytes for weights in module.state_dict().values())
+    program.save(path, external_data=weight_bytes > LARGEST_INLINE_BYTES)
+
+
+def _describe_encoder(schema: Schema, features: list[dict[str, Any]]) -> dict[str, Any]:
+    target = schema.target
+    return {
+        "format": "table2graph export",
+        "version": VERSION,
+        "target": {"name": target.name, "task": target.task, "classes": target.classes},
+        "positional": schema.positional,
+        "missing_text": [*MISSING_TEXT, *schema.missing],
+        "missing_numbers": [*MISSING_NUMBERS, *map(str.lower, schema.missing)],
+        "clip": LIMIT,
+        "features": features,
+    }

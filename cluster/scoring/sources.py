@@ -1,0 +1,66 @@
+"""The rows that the scoring loop is given: those of a dataset's splits, and those of files. Only files need Polars."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import torch
+
+from cluster.scoring.columns import label_column
+from cluster.scoring.loop import EncodedRows, batch_rows
+from data_pipeline.core.options import ReadOptions
+from data_pipeline.core.progress import log, progress_bar
+from data_pipeline.dataset.drift import Drift
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.order import VALIDATION_ROWS
+from data_pipeline.dataset.profiles import profiles_of
+from data_pipeline.loading.loader import BatchLoader
+
+
+def validation_rows(dataset: Dataset) -> Iterator[EncodedRows]:
+    """The rows that training validates on, with their weights."""
+    for batch in BatchLoader(dataset, "valid", batch_rows(dataset.schema), most_rows=VALIDATION_ROWS):
+        yield EncodedRows(batch.codes, batch.numbers, batch.target, weights=batch.weight.prod(dim=1))
+
+
+def test_rows(dataset: Dataset, *, warn_of_drift: bool = False) -> Iterator[EncodedRows]:
+    """The test split, with the columns `row` and `target`."""
+    schema = dataset.schema
+    drift = Drift(schema, profiles_of(schema, dataset.vocabulary())) if warn_of_drift else None
+    with progress_bar("test", dataset.rows["test"], unit=" rows", unit_scale=True) as bar:
+        for batch in BatchLoader(dataset, "test", batch_rows(schema)):
+            if drift:
+                drift.add(batch.codes.numpy(), batch.numbers.numpy())
+            columns = {"row": batch.row.numpy(), "target": label_column(batch.target.numpy(), schema.target)}
+            yield EncodedRows(batch.codes, batch.numbers, batch.target, columns=columns)
+            bar.update(batch.size)
+    if drift:
+        drift.report()
+
+
+def labelled_rows(run: Path, sources: Sequence[str], reading: ReadOptions) -> Iterator[EncodedRows]:
+    """The rows of files that hold the target."""
+    from data_pipeline.encoding.encoder import Encoder
+    from data_pipeline.encoding.stream import encode_source
+
+    for batch in encode_source(Encoder.load(run), sources, reading, "evaluate", with_labels=True):
+        yield EncodedRows(batch.codes, batch.numbers, torch.tensor(batch.target))
+
+
+def new_rows(run: Path, sources: Sequence[str], reading: ReadOptions, keep: Sequence[str]) -> Iterator[EncodedRows]:
+    """Every row of the files, with the columns in `keep` as text. A missing file or column is refused at once."""
+    from data_pipeline.encoding.encoder import Encoder
+    from data_pipeline.encoding.stream import encode_source
+
+    batches = encode_source(Encoder.load(run), sources, reading, "predict", keep=keep)
+
+    def rows() -> Iterator[EncodedRows]:
+        empty_rows = 0
+        for batch in batches:
+            empty_rows += batch.cells.blank().sum()
+            kept = {name: batch.cells.row_text(name).to_arrow().cast(pa.string()) for name in keep}
+            yield EncodedRows(batch.codes, batch.numbers, columns=kept)
+        if empty_rows:
+            log.warning(f"{empty_rows:,} row(s) are empty. Each has a prediction too, so that rows stay in step.")
+
+    return rows()

@@ -1,0 +1,78 @@
+"""The interface between the commands and a run's best model. This module imports neither torch nor Polars."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cluster.core.options import EvaluateOptions, ExplainOptions, PredictOptions
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.options import ReadOptions, flag
+from data_pipeline.core.warning import warn
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.schema import Schema
+
+EXPORTED_ENCODER_FILE = "encoder.json"
+"""It is copied into an export last, so a folder that has it is complete."""
+MODEL_SPECIFIC_OPTIONS = ("error_rate", "neighbours", "resamples", "dataset", "names")
+"""The options of `t2g explain` that only some models use."""
+
+
+@dataclass(frozen=True)
+class ExplainRequest:
+    """What `t2g explain` asks of a model."""
+
+    options: ExplainOptions
+    reading: ReadOptions
+    staging: Path
+    """A folder for any further files. They reach the run folder together with the report."""
+    find_dataset: Callable[[], Dataset]
+    """Returns the run's dataset, or refuses if that is gone."""
+
+    def warn_of_all_but(self, *used: str) -> None:
+        """Warn of each model-specific option that was given and is not among those `used`."""
+        for name in MODEL_SPECIFIC_OPTIONS:
+            if name not in used and getattr(self.options, name) != getattr(ExplainOptions, name):
+                warn(f"{flag(name)} has no effect on this run's model.")
+
+
+class Explanation(NamedTuple):
+    """What a model answers to `t2g explain`."""
+
+    result: dict[str, Any]
+    """What `--json` prints. It has at least `pairs`."""
+    page: str
+    """The report, as HTML."""
+
+
+class TrainedModel(ABC):
+    """A run's best model, loaded on a device. For a model of a table, start from `TableModel`."""
+
+    def __init__(self, run: Path) -> None:
+        self.run = run
+        self.schema = Schema.load(run)
+
+    @abstractmethod
+    def write_test_predictions(self, dataset: Dataset) -> dict[str, Any]:
+        """Write test_predictions.csv into the run folder, and return the test scores."""
+
+    def write_extra_files(self) -> None:
+        """Write any other file that a finished run has beside its model."""
+
+    @abstractmethod
+    def evaluate(
+        self, source: Dataset | Sequence[str], reading: ReadOptions, options: EvaluateOptions
+    ) -> dict[str, Any]:
+        """The scores on a dataset's test split, or on labelled files."""
+
+    @abstractmethod
+    def predict(self, sources: Sequence[str], out: Path, reading: ReadOptions, options: PredictOptions) -> int:
+        """Write the predictions to `out`, and return the number of rows written."""
+
+    def explain(self, request: ExplainRequest) -> Explanation:
+        raise InputError(f"the model of {self.run} has no explanation.")
+
+    def export(self, folder: Path) -> None:
+        """Write the files of `t2g export` into an empty folder."""
+        raise InputError(f"the model of {self.run} cannot be exported.")
