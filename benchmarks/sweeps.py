@@ -59,10 +59,11 @@ def plain_loop(dataset: Path, values: dict, folder: Path) -> float:
 
     planner = Planner(folder, Definition([dataset], values), SweepRecord(fixed={}, grid={}), bool)
     own = Job(str(folder), [], Layout(workers=1, world_size=1, device="cpu"), [], LaunchOptions())
+    warm_starts: dict = {}
     start = time.perf_counter()
     with threadpool_limits(1), no_bars():
         for run, config in (each for assignment in planner.queue for each in assignment.runs):
-            job.train(Path(run), config, TrialLauncher(own, [], None, {}))
+            job.train(Path(run), config, TrialLauncher(own, [], None, {}, warm_starts))
     return time.perf_counter() - start
 
 

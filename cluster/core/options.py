@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import CacheOptions, Options, SeedOptions, flag, option
+from data_pipeline.core.options import CacheOptions, Options, SeedOptions, option
 from t2g.training.schedule import Length, Schedule
 
 
@@ -69,8 +68,3 @@ class PredictOptions(DeviceOptions):
 @dataclass(frozen=True, kw_only=True)
 class DemoOptions(SeedOptions):
     rows: int = option(300_000, "rows of the click log", least=1000, most=10**9)
-
-
-def refuse_item_options(options: Options, *names: str) -> None:
-    for name in (name for name in names if getattr(options, name)):
-        raise InputError(f"{flag(name)} is for a run of fism or nais, and this run is on a table.")

@@ -41,7 +41,7 @@ def _describe_unfinished(run: dict[str, Any]) -> str:
     if run["error"]:
         lines.append(f"cause: {run['error']}")
     if run["state"] != "running":
-        lines.append("'t2g resume' resumes it")
+        lines.append("resume it with 't2g resume'")
     return "\n".join(lines)
 
 

@@ -10,21 +10,18 @@ from typing import Any
 
 from cluster.core.checkpoints import newest_state
 from cluster.core.outcomes import BAD_INPUT, outcome_of
-from cluster.core.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, RUN_FILE, RunRecord, write_groups
-from cluster.families.registry import AnyModel, check_kind, warn_of_ignored
+from cluster.core.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, RUN_FILE, RunRecord
+from cluster.families.registry import check_data_kind, warn_of_ignored
 from cluster.runs.configuration import Configuration
 from cluster.runs.status import submitted_job
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import CacheOptions, PrepareOptions, flag
 from data_pipeline.core.progress import log
-from data_pipeline.dataset.catalogue import copy_histories
 from data_pipeline.dataset.folder import Dataset, is_dataset
 from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE
 from data_pipeline.storage.atomic import copy_file, new_folder, refuse_used
 from data_pipeline.storage.locations import absolute, is_url, location, names_in
 from data_pipeline.storage.locks import holding, is_held
-from fhim.groups.grouping import by_options
-from fhim.options import FhimOptions
 
 
 @dataclass
@@ -40,17 +37,14 @@ class Run:
         record, place, here = self.record, absolute(dataset.folder), absolute(self.folder)
         self.dataset, self.config = dataset, self.config.for_table(dataset, gpus)
         if record.fingerprint is None:
-            if isinstance(self.config.model, FhimOptions):
-                write_groups(self.folder, *by_options(self.config.model, dataset.schema.columns))
+            self.config.family.set_up_run(self.folder, self.config.model, dataset)
             for name in (SCHEMA_FILE, ENCODER_FILE):
                 copy_file(dataset.folder / name, self.folder / name)
-            if dataset.schema.is_log:
-                copy_histories(dataset, self.folder)
         if place != absolute(self.folder / DATASET_FOLDER):
             record.dataset = place
             record.dataset_nearby = None if is_url(place) or is_url(here) else os.path.relpath(place, here)
         record.fingerprint = dataset.fingerprint
-        if not isinstance(self.config.model, FhimOptions):
+        if self.config.family.has_schedule:
             record.steps = self.config.training.steps(dataset.rows["train"])
 
     def finished_already(self) -> dict[str, Any]:
@@ -69,11 +63,6 @@ def _refuse_a_run(folder: Path) -> None:
     refuse_used(folder)
 
 
-def check_columns(model: AnyModel, columns: list[str]) -> None:
-    if isinstance(model, FhimOptions):
-        by_options(model, columns, quiet=True)
-
-
 def refuse_if_queued(folder: Path) -> None:
     job = submitted_job(folder)
     waiting = job and job["slurm_state"] not in (None, "UNKNOWN", "COMPLETING")
@@ -85,13 +74,13 @@ def refuse_if_queued(folder: Path) -> None:
 def new_run(folder: Path, config: Configuration, gpus: int) -> Iterator[Run]:
     """Input that is refused before there is a dataset leaves nothing behind."""
     dataset = Dataset(config.sources[0], config.training) if config.names_a_dataset() else None
-    check_kind(config.model, dataset.schema.is_log if dataset else bool(config.preparing.user))
+    check_data_kind(config.model.model, dataset.schema.is_log if dataset else bool(config.preparing.user))
     if dataset:
         refuse_other_preparation(dataset, config.preparing)
-    elif isinstance(config.model, FhimOptions) and (config.model.groups or config.model.group):
+    elif any(config.named_columns()):
         from data_pipeline.preparation.pipeline import check_sources
 
-        check_columns(config.model, check_sources(config.sources, folder, config.preparing))
+        config.family.check_columns(config.model, check_sources(config.sources, folder, config.preparing))
     with new_folder(folder, _refuse_a_run):
         run = Run(folder, RunRecord(dataset=DATASET_FOLDER), config)
         if dataset:

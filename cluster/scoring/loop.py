@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.loading.transfer import send
+from t2g.scoring import RowModel, score_rows
 
 if TYPE_CHECKING:
     from t2g.training.metrics import Scores
@@ -41,20 +41,16 @@ def batch_rows(schema: Schema) -> int:
     return max(1, VALUES_AT_ONCE // max(len(schema.features), schema.target.outputs, 32))
 
 
-def score_rows(
-    module: nn.Module,
-    device: torch.device,
-    stream: Iterable[EncodedRows],
-    batch_size: int,
-    metrics: "Scores | None" = None,
+def score_stream(
+    model: RowModel, stream: Iterable[EncodedRows], batch_size: int, metrics: "Scores | None" = None
 ) -> Iterator[ScoredRows]:
-    """The module's outputs for all rows, in order and in batches. If `metrics` is given, each batch is added to it."""
+    """The model's outputs for all rows, in order and in batches. If `metrics` is given, each batch is added to it."""
     for rows in stream:
         for start in range(0, len(rows.codes), batch_size):
             batch = slice(start, start + batch_size)
-            outputs = module(send(rows.codes[batch], device), send(rows.numbers[batch], device))
+            outputs = score_rows(model, rows.codes[batch], rows.numbers[batch])
             if metrics is not None:
                 assert rows.labels is not None
-                weights = None if rows.weights is None else send(rows.weights[batch], device)
-                metrics.update(outputs, send(rows.labels[batch], device), weights)
+                weights = None if rows.weights is None else send(rows.weights[batch], outputs.device)
+                metrics.update(outputs, send(rows.labels[batch], outputs.device), weights)
             yield ScoredRows(outputs, {name: values[batch] for name, values in rows.columns.items()})

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pyarrow as pa
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 from cluster.core.options import EvaluateOptions, PredictOptions
 from cluster.core.run_folder import TEST_PREDICTIONS_FILE
 from cluster.scoring.columns import prediction_columns, prediction_names
-from cluster.scoring.loop import EncodedRows, ScoredRows, batch_rows, score_rows
+from cluster.scoring.loop import EncodedRows, ScoredRows, batch_rows, score_stream
 from cluster.scoring.onnx_export import OnnxInputs, write_export
 from cluster.scoring.sources import labelled_rows, new_rows, test_rows, validation_rows
 from cluster.scoring.trained import TrainedModel
@@ -20,6 +20,7 @@ from data_pipeline.core.options import Options, ReadOptions, flag
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.readers.writing import write_tables
+from t2g.scoring import RowModel
 
 if TYPE_CHECKING:
     from t2g.training.metrics import Scores
@@ -35,7 +36,7 @@ class TableModel(TrainedModel):
     """Scores rows with `module(codes, numbers)`.
 
     The module takes codes (rows, features) and numbers (rows, numeric features). It returns logits, or values in
-    deviations from the target's mean, as (rows, outputs) in float64.
+    deviations from the target's mean, as (rows, outputs) in float64. Its tensor `bias` tells its device.
     """
 
     def __init__(self, run: Path, module: nn.Module, device: torch.device) -> None:
@@ -85,7 +86,7 @@ class TableModel(TrainedModel):
         return OnnxInputs(self.module, self.schema)
 
     def _score(self, rows: Iterable[EncodedRows], metrics: "Scores | None") -> Iterator[ScoredRows]:
-        return score_rows(self.module, self.device, rows, batch_rows(self.schema), metrics)
+        return score_stream(cast(RowModel, self.module), rows, batch_rows(self.schema), metrics)
 
     def _measure(self, rows: Iterable[EncodedRows]) -> "Scores":
         metrics = self._new_metrics()

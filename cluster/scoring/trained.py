@@ -57,7 +57,7 @@ class TrainedModel(ABC):
     def write_test_predictions(self, dataset: Dataset) -> dict[str, Any]:
         """Write test_predictions.csv into the run folder, and return the test scores."""
 
-    def write_extra_files(self) -> None:
+    def write_extra_files(self) -> None:  # noqa: B027 (most models have none)
         """Write any other file that a finished run has beside its model."""
 
     @abstractmethod

@@ -21,6 +21,7 @@ from threadpoolctl import threadpool_limits
 from cluster.core.options import JobOptions
 from cluster.core.outcomes import JobFailed, JobStopped, Outcome, first_cause, outcome_of
 from cluster.core.run_folder import RUN_FILE, RunRecord
+from cluster.families.training import load_trainer, train_worker
 from cluster.jobs import training as job
 from cluster.launchers.local import Launcher
 from cluster.launchers.node import MALLOC, free_port, run_workers, worker_environment
@@ -28,7 +29,6 @@ from cluster.launchers.options import LaunchOptions
 from cluster.launchers.plan import JobPlan, Layout, Plan, WorkerInfo, not_shared
 from cluster.runs.configuration import Configuration
 from cluster.runs.sweep_record import STOP_FILE, SWEEP_FILE
-from cluster.worker_main import load_training
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import no_bars
 from data_pipeline.storage.locations import location, remove
@@ -87,8 +87,16 @@ class Lost(BaseException):
 
 
 class TrialLauncher(Launcher):
-    def __init__(self, own: Job, signals: list[int], percent: int | None, environment: dict[str, str]) -> None:
+    def __init__(
+        self,
+        own: Job,
+        signals: list[int],
+        percent: int | None,
+        environment: dict[str, str],
+        warm_starts: dict[Any, Any],
+    ) -> None:
         super().__init__(own.launching)
+        self.warm_starts = warm_starts
         self.job, self.signals, self.percent, self.environment = own, signals, percent, environment
 
     def layout(self, training: JobOptions) -> Layout:
@@ -109,7 +117,7 @@ class TrialLauncher(Launcher):
 
     def _here(self, plan: Plan, worker: WorkerInfo) -> Outcome:
         """A new process would take longer to load its libraries than many trials take."""
-        training = load_training(plan)
+        load_trainer(plan)
         import torch
         import torch.distributed as dist
 
@@ -117,7 +125,7 @@ class TrialLauncher(Launcher):
         torch.set_num_threads(worker.threads or 1)
         try:
             with TemporaryDirectory(prefix="t2g-") as scratch, threadpool_limits(worker.threads), no_bars():
-                training.train_worker(plan, worker, Path(scratch), self.signals)
+                train_worker(plan, worker, Path(scratch), self.signals, self.warm_starts)
             return Outcome()
         except (Exception, JobStopped) as error:
             return outcome_of(error, "the trial")
@@ -170,6 +178,7 @@ class Work(tune.Trainable):
     def reset_config(self, config: dict[str, Any]) -> bool:
         self.job: Job = config["job"]
         self.pauses = list(self.job.pauses)
+        self.warm_starts: dict[Any, Any] = {}
         return True
 
     def step(self) -> dict[str, Any]:
@@ -180,7 +189,11 @@ class Work(tune.Trainable):
         with _watching(self.job.sweep) as signals:
             for run, config in self.job.runs:
                 outcomes.append(
-                    self._advance(location(run), config, TrialLauncher(self.job, signals, percent, self.environment))
+                    self._advance(
+                        location(run),
+                        config,
+                        TrialLauncher(self.job, signals, percent, self.environment, self.warm_starts),
+                    )
                 )
         done = bool(signals) or not percent or {each["state"] for each in outcomes} - {"finished"} != {"stopped"}
         return {"outcomes": outcomes, "progress": 100 if done else percent, "done": done}

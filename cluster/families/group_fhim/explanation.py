@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from cluster.core.options import ExplainOptions
-from cluster.core.run_folder import MODEL_FILE, read_groups
+from cluster.core.run_folder import read_groups
 from cluster.families.group_fhim.evidence import resample
 from cluster.families.group_fhim.page import render
+from cluster.report.layout import HeldOut
+from cluster.scoring.trained import Explanation
 from data_pipeline.dataset.folder import Dataset
 from fhim.dataset.fitting import search_rows
 from fhim.dataset.model import Model
@@ -19,9 +21,8 @@ from fhim.solvers.threads import own_threads
 COLUMN_PAIRS, HELD_CELLS = 100, 2_000_000
 
 
-def explain(run: Path, dataset: Dataset, options: ExplainOptions) -> tuple[dict[str, Any], str]:
-    """What `--json` prints, and the report."""
-    model, schema = Model.load(run / MODEL_FILE, dataset.schema), dataset.schema
+def explain(run: Path, model: Model, dataset: Dataset, options: ExplainOptions) -> Explanation:
+    schema = dataset.schema
     names, slope = list(model.named), model.calibration[0]
     rows = dataset.sample("train", search_rows(model.options, model.columns), options.seed)
     with own_threads() as threads:
@@ -45,7 +46,7 @@ def explain(run: Path, dataset: Dataset, options: ExplainOptions) -> tuple[dict[
     held = dataset.sample(split, HELD_CELLS // model.columns.entries, options.seed)
     frequencies = {(names[i], names[j]): share for (i, j), share in shares.items()}
     outputs = model.form().scores(model.columns.matrix(held))[:, None]
-    return result, render(run, schema.target, result, frequencies, (split, outputs, held.target))
+    return Explanation(result, render(run, schema.target, result, frequencies, HeldOut(split, outputs, held.target)))
 
 
 def _groups(model: Model, problem: Problem) -> list[dict[str, Any]]:

@@ -1,7 +1,6 @@
 """One worker's part in fitting Group FHIM."""
 
 from dataclasses import replace
-from pathlib import Path
 from time import perf_counter
 
 import numpy as np
@@ -9,48 +8,41 @@ import pyarrow as pa
 import torch
 
 from cluster.core.checkpoints import opened, resume_step
-from cluster.core.options import TrainOptions
 from cluster.core.outcomes import JobStopped
-from cluster.core.run_folder import METRICS_FILE, MODEL_FILE, RunRecord, read_groups
+from cluster.core.run_folder import METRICS_FILE, MODEL_FILE, read_groups
 from cluster.families.group_fhim.steps import Steps
 from cluster.families.group_fhim.workers import Team
-from cluster.inference.results import validation_scores, write_results
-from cluster.launchers.plan import Plan, WorkerInfo
+from cluster.scoring.table_model import TableModel
 from cluster.worker.rendezvous import join_process_group
+from cluster.worker.task import TrainingTask
 from data_pipeline.core.progress import log, progress_bar
-from data_pipeline.dataset.folder import Dataset
 from data_pipeline.readers.writing import write_tables
-from data_pipeline.storage.locations import location
 from fhim.dataset.columns import Columns
 from fhim.dataset.fitting import Fitting
 from fhim.dataset.model import Model, loss_for
 from fhim.dataset.scoring import Scorer
 from fhim.dataset.streaming import Share
 from fhim.model.coding import Form
-from fhim.model.problem import Fit
-from fhim.options import FhimOptions
 from fhim.solvers.threads import own_threads
 
-_last_fit: dict[tuple[str, tuple[float | None, ...]], Fit] = {}
-"""The next run in this process starts from it, if that run's `--through` leads by way of this one."""
 
-
-def train_worker(plan: Plan, worker: WorkerInfo, scratch: Path, signals: list[int]) -> None:
-    model, options = FhimOptions(**plan.model), TrainOptions(**plan.training)
-    dataset = Dataset(plan.dataset, options)
+def train(task: TrainingTask) -> None:
+    plan, worker, model, dataset = task.plan, task.worker, task.model_options, task.dataset
     if plan.world_size > 1:
-        join_process_group(plan, worker, scratch)
+        join_process_group(plan, worker, task.scratch)
     with own_threads() as threads:
         columns, loss = Columns(dataset.schema, model.levels), loss_for(model, dataset.schema)
-        team = Team(Share(dataset, columns, loss, worker.rank, plan.world_size, threads), signals)
+        team = Team(Share(dataset, columns, loss, worker.rank, plan.world_size, threads), task.signals)
         if worker.rank:
             return team.follow()
-        _Leader(location(plan.run), model, options, team).lead(plan.scores_test)
+        _Leader(task, team).lead()
 
 
 class _Leader:
-    def __init__(self, run: Path, model: FhimOptions, options: TrainOptions, team: Team) -> None:
-        self.run, self.team, self.dataset, self.record = run, team, team.share.dataset, RunRecord.load(run)
+    def __init__(self, task: TrainingTask, team: Team) -> None:
+        run, model, options = task.run, task.model_options, task.options
+        self.run, self.team, self.dataset, self.record = run, team, task.dataset, task.record
+        self.warm_starts = task.warm_starts
         self.steps = Steps(run, self.record, model, options, self._stepped)
         if step := resume_step(run, self.record):
             log.info(f"resuming from step {step:,}.")
@@ -58,13 +50,13 @@ class _Leader:
                 self.steps.restore(checkpoint)
         groups = read_groups(run)["groups"]
         self.path = repr((self.dataset.fingerprint, groups, replace(model, lambda_factors=None, through=())))
-        if model.through and (known := _last_fit.get((self.path, model.through))):
+        if model.through and (known := self.warm_starts.get((self.path, model.through))):
             self.steps.done.setdefault(f"through{len(model.through)}", [known])
         self.fitting = Fitting(self.dataset, model, groups, self.steps, team.share.threads)
         self.started = perf_counter()
         self.bar = progress_bar("fit", 0, initial=self.record.step, bar_format="{desc}: step {n:,}{postfix}, {elapsed}")
 
-    def lead(self, scores_test: bool) -> None:
+    def lead(self) -> None:
         record, fitting = self.record, self.fitting
         if self.team.share.workers > 1 and not fitting.streams:
             log.info("these rows fit in memory, so the first worker fits them alone.")
@@ -81,13 +73,11 @@ class _Leader:
             raise
         self.steps.save()
         self.team.dismiss()
-        _last_fit.clear()
+        self.warm_starts.clear()
         if fits := self.steps.done.get("fit.0"):
-            _last_fit[self.path, (*model.options.through, model.options.lambda_factors)] = fits[0]
+            self.warm_starts[self.path, (*model.options.through, model.options.lambda_factors)] = fits[0]
         if not model.fit.converged:
             log.warning("the fit did not converge. Raise --max-iterations, or the penalties.")
-        record.test, record.state = write_results(self.run, self.dataset, torch.device("cpu"), scores_test), "finished"
-        record.save(self.run)
 
     def _total(self, form: Form) -> np.ndarray:
         total = self.team.total(form)
@@ -112,7 +102,10 @@ class _Leader:
             for row in self.fitting.search.path
         ]
         write_tables(self.run / METRICS_FILE, [pa.Table.from_pylist(rows)], replace=True)
-        record.best_step, record.valid = record.step, validation_scores(Scorer(model), self.dataset)
+        record.best_step, record.valid = (
+            record.step,
+            TableModel(self.run, Scorer(model), torch.device("cpu")).validation_scores(self.dataset),
+        )
         record.fit = {"lambda_linear": model.penalties.linear, "lambda_factors": model.penalties.factors}
         record.fit |= {"rank": model.fit.rank, "groups": int(model.groups.norms(model.fit.weights).any(axis=1).sum())}
         record.fit["converged"] = model.fit.converged

@@ -8,10 +8,9 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from cluster.core.options import ExplainOptions
 from cluster.core.run_folder import NEIGHBOURS_FILE
 from cluster.families.items.page import render
-from data_pipeline.core.options import ReadOptions
+from cluster.scoring.trained import ExplainRequest, Explanation
 from data_pipeline.dataset.catalogue import Catalogue
 from data_pipeline.preparation.user_item.events import read_titles
 from data_pipeline.readers.writing import write_tables
@@ -22,11 +21,8 @@ MOST_ITEMS, MOST_PAIRS = 10_000, 1000
 """In the JSON output. The file of neighbours has every item."""
 
 
-def explain(
-    run: Path, network: ItemNetwork, reading: ReadOptions, options: ExplainOptions, staged: Path
-) -> tuple[dict[str, Any], str]:
-    """The result and the report's page. The file of neighbours goes into `staged`."""
-    catalogue = Catalogue(run)
+def explain(run: Path, catalogue: Catalogue, network: ItemNetwork, request: ExplainRequest) -> Explanation:
+    options, reading, staged = request.options, request.reading, request.staging
     ids, links, shared = pl.Series(catalogue.items), catalogue.edges(), catalogue.shared_users()
     titles = read_titles(options.names, reading, catalogue.schema.columns[1], ids) if options.names else None
     strengths, weights = Ranker(network).link_effects(links)
@@ -63,4 +59,4 @@ def explain(
         ),
     )
     result["items"] = each.group_by(own, maintain_order=True).agg("neighbours").to_dicts()
-    return result, render(run, network.options, result)
+    return Explanation(result, render(run, network.options, result))

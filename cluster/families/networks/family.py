@@ -13,9 +13,8 @@ from cluster.families.networks.description import describe_explanation
 from cluster.scoring.trained import TrainedModel
 from cluster.worker.task import TrainingTask
 from data_pipeline.dataset.folder import Dataset
-from t2g.models import MODELS
 from t2g.optimization.class_weights import class_weights
-from t2g.options import ModelOptions
+from t2g.options import MODELS, ModelOptions
 
 if TYPE_CHECKING:
     import torch
