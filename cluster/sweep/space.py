@@ -8,7 +8,7 @@ from typing import Any
 
 from cluster.core.options import TrainOptions
 from cluster.core.settings import build, split_commas
-from cluster.families.registry import FAMILIES, OPTION_GROUPS, ModelChoice, family_of, ignored_by, unused_by
+from cluster.families.registry import FAMILIES, ModelChoice, family_of, ignored_by, unused_by
 from cluster.sweep.options import MOST_RUNS, SweepOptions
 from data_pipeline.core.errors import InputError, suggestion
 from data_pipeline.core.options import Options, PrepareOptions, field_name, flag
@@ -17,7 +17,7 @@ from data_pipeline.storage.locations import absolute
 Params = dict[str, Any]
 GROUPS: dict[str, type[Options]] = {
     spec.name: group
-    for group in (TrainOptions, *reversed(OPTION_GROUPS.values()), ModelChoice)
+    for group in (TrainOptions, *[family.options for family in reversed(FAMILIES)], ModelChoice)
     for spec in fields(group)
 }
 GRAPH_ONLY = {"lambda1", "lambda2", "lambda3", "graph", "reward", "graphs", "links"}
