@@ -29,11 +29,13 @@ from t2g.interactions.probe import Probe
 from t2g.interactions.ranking import column_graph, rank_pairs
 from t2g.nn.network import Network
 from t2g.options import MODEL_FILE, ModelOptions
+from t2g.scoring import score_rows
 from t2g.training.frames import as_columns
 from t2g.training.schedule import Schedule
 from t2g.weights import load_network
 
-TARGET, WEIGHT = "(target)", "(weight)"
+TARGET = "(target)"
+WEIGHT = "(weight)"
 
 
 class _Estimator(BaseEstimator):
@@ -60,10 +62,20 @@ class _Estimator(BaseEstimator):
         device: str = "auto",
         random_state: Any = 0,
     ) -> None:
-        self.model, self.width, self.layers, self.hidden = model, width, layers, hidden
-        self.lambda1, self.lambda2, self.lambda3, self.learning_rate = lambda1, lambda2, lambda3, learning_rate
-        self.batch_size, self.epochs, self.patience = batch_size, epochs, patience
-        self.categorical, self.device, self.random_state = categorical, device, random_state
+        self.model = model
+        self.width = width
+        self.layers = layers
+        self.hidden = hidden
+        self.lambda1 = lambda1
+        self.lambda2 = lambda2
+        self.lambda3 = lambda3
+        self.learning_rate = learning_rate
+        self.batch_size = batch_size
+        self.epochs = epochs
+        self.patience = patience
+        self.categorical = categorical
+        self.device = device
+        self.random_state = random_state
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -71,62 +83,84 @@ class _Estimator(BaseEstimator):
         return tags
 
     def _fit(self, X: Any, y: np.ndarray, sample_weight: Any, task: Any, class_weight: tuple[str, ...] = ()) -> Self:
-        from t2g.training.in_memory import fit_table
+        from t2g.training.in_memory import fit_table  # prediction does without Lightning, which loads slowly
 
         columns = as_columns(X)
         self._check_columns(X, columns, reset=True)
-        weights = np.ones(len(y)) if sample_weight is None else check_array(sample_weight, ensure_2d=False, dtype=float)
-        check_consistent_length(np.empty(len(columns[0])), y, weights)
-        if weights.ndim != 1 or weights.min() < 0 or not weights.any():
-            raise ValueError("sample_weight takes one weight for each row, none negative and not all zero.")
-        if len(np.unique(y[weights > 0])) < 2:
-            raise ValueError(f"y holds one class or value, in {len(y)} sample(s), so there is nothing to learn.")
-        names = [name.strip() for name in getattr(self, "feature_names_in_", [f"x{i}" for i in range(len(columns))])]
+        weights = _row_weights(sample_weight, y, len(columns[0]))
+        default_names = [f"x{i}" for i in range(len(columns))]
+        names = [name.strip() for name in getattr(self, "feature_names_in_", default_names)]
+        table = pa.table([*columns, y, weights], names=[*names, TARGET, WEIGHT])
+
+        seed = self._seed()
+        categorical, numeric = self._stated_kinds(names, columns)
+        preparing = PrepareOptions(
+            target=TARGET,
+            weight=WEIGHT,
+            task=task,
+            categorical=categorical,
+            numeric=numeric,
+            split="random" if task == "regression" else "stratified",
+            seed=seed,
+        )
+        parameters = self.get_params() | {"seed": seed, "class_weight": class_weight}
+        model = ModelOptions(**_fields_of(ModelOptions, parameters))
+        schedule = Schedule(**_fields_of(Schedule, parameters))
+        encoder, network = fit_table(table, preparing, model, schedule, self.device)
+        return self._set_fitted(encoder, network)
+
+    def _seed(self) -> int:
+        if isinstance(self.random_state, int | np.integer):
+            return int(self.random_state)
+        return int(check_random_state(self.random_state).randint(2**31))
+
+    def _stated_kinds(self, names: list[str], columns: list[Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The names of the categorical columns and of the numeric ones, where that is not left to inference."""
         typed = [name for name, column in zip(names, columns, strict=True) if pa.types.is_dictionary(column.type)]
         chosen = [name if isinstance(name, str) else names[name] for name in self.categorical]
-        # A file's saved index is left out, but every column of X is a feature.
-        indexes = [(x, column) for x, column in zip(names, columns, strict=True) if PANDAS_INDEX.fullmatch(x)]
-        numeric = tuple(x for x, column in indexes if x not in chosen and pl.Series(column).dtype.is_numeric())
-        chosen += [x for x, _ in indexes if x not in numeric]
-        whole = isinstance(self.random_state, int | np.integer)
-        seed = int(self.random_state if whole else check_random_state(self.random_state).randint(2**31))
-        roles: dict[str, Any] = {"target": TARGET, "weight": WEIGHT, "categorical": (*typed, *chosen), "task": task}
-        preparing = PrepareOptions(
-            **roles, numeric=numeric, split="random" if task == "regression" else "stratified", seed=seed
-        )
-        own = self.get_params() | {"seed": seed, "class_weight": class_weight}
-        model, schedule = (
-            {x.name: own[x.name] for x in fields(group) if x.name in own} for group in (ModelOptions, Schedule)
-        )
-        table = pa.table([*columns, y, weights], names=[*names, TARGET, WEIGHT])
-        return self._hold(*fit_table(table, preparing, ModelOptions(**model), Schedule(**schedule), self.device))
+        numeric = []
+        # A file's saved index is left out unless its kind is stated, but every column of X is a feature.
+        for name, column in zip(names, columns, strict=True):
+            if not PANDAS_INDEX.fullmatch(name):
+                continue
+            if name not in chosen and pl.Series(column).dtype.is_numeric():
+                numeric.append(name)
+            else:
+                chosen.append(name)
+        return (*typed, *chosen), tuple(numeric)
 
-    def _hold(self, encoder: Encoder, network: Network) -> Self:
-        self.encoder_, self.network_ = encoder, network
+    def _set_fitted(self, encoder: Encoder, network: Network) -> Self:
+        self.encoder_ = encoder
+        self.network_ = network
         self.graph_ = column_graph(Probe(network))
         """(columns, columns), or None for a model that learns no graph."""
         return self
 
     def _check_columns(self, X: Any, columns: list[Any], reset: bool) -> None:
-        validate_data(
-            self, X if hasattr(X, "columns") else np.empty((0, len(columns))), reset=reset, skip_check_array=True
-        )
+        names_and_count = X if hasattr(X, "columns") else np.empty((0, len(columns)))
+        validate_data(self, names_and_count, reset=reset, skip_check_array=True)
+
+    def _fitted_columns(self, X: Any) -> list[Any]:
+        """The columns that the model was fitted on. Those of a data frame are matched by name."""
+        if not (hasattr(X, "columns") and hasattr(self, "feature_names_in_")):
+            columns = as_columns(X)
+            self._check_columns(X, columns, reset=False)
+            return columns
+        given = [name for name in X.columns if isinstance(name, str)]
+        matches = {name: match_name(name, given) for name in self.feature_names_in_}
+        missing = [name for name, match in matches.items() if match is None]
+        if missing:
+            raise InputError(f"X has no column {listing(missing)}.")
+        return as_columns(X[list(matches.values())])
 
     def _rows(self, X: Any) -> Rows:
         check_is_fitted(self)
-        if hasattr(X, "columns") and hasattr(self, "feature_names_in_"):
-            found = [match_name(name, [x for x in X.columns if isinstance(x, str)]) for name in self.feature_names_in_]
-            if lacking := [name for name, own in zip(self.feature_names_in_, found, strict=True) if own is None]:
-                raise InputError(f"X has no column {listing(lacking)}.")
-            columns = as_columns(X[found])
-        else:
-            self._check_columns(X, columns := as_columns(X), reset=False)
-        codes, numbers = encode_columns(self.encoder_, columns)
+        codes, numbers = encode_columns(self.encoder_, self._fitted_columns(X))
         return Rows(codes, numbers, np.zeros(len(codes)), np.arange(len(codes)), numbers[:, :0])
 
     def _outputs(self, X: Any) -> np.ndarray:
         rows = self._rows(X)
-        return Probe(self.network_).outputs(rows)
+        return score_rows(self.network_, rows.codes, rows.numbers).cpu().numpy()
 
     def _labels(self, y: Any) -> np.ndarray:
         return column_or_1d(check_array(y, ensure_2d=False, dtype=float, input_name="y"), warn=True)
@@ -139,9 +173,27 @@ class _Estimator(BaseEstimator):
         rows = self._rows(X)._replace(target=self._labels(y))
         check_consistent_length(rows.row, rows.target)
         order = np.random.default_rng(0).permutation(len(rows.row))
+        third = -(-len(order) // 3)
+        measuring = rows.take(order[:third])
+        confirming = rows.take(order[third:])
         with no_bars():
-            halves = map(rows.take, np.split(order, [-(-len(order) // 3)]))
-            return rank_pairs(Probe(self.network_), next(halves), next(halves), error_rate).pairs
+            return rank_pairs(Probe(self.network_), measuring, confirming, error_rate).pairs
+
+
+def _fields_of(options: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """Those of the values that are fields of a dataclass."""
+    return {spec.name: values[spec.name] for spec in fields(options) if spec.name in values}
+
+
+def _row_weights(sample_weight: Any, y: np.ndarray, rows: int) -> np.ndarray:
+    """One for each row. They have to leave something to learn."""
+    weights = np.ones(len(y)) if sample_weight is None else check_array(sample_weight, ensure_2d=False, dtype=float)
+    check_consistent_length(np.empty(rows), y, weights)
+    if weights.ndim != 1 or weights.min() < 0 or not weights.any():
+        raise ValueError("sample_weight takes one weight for each row, none negative and not all zero.")
+    if len(np.unique(y[weights > 0])) < 2:
+        raise ValueError(f"y holds one class or value, in {len(y)} sample(s), so there is nothing to learn.")
+    return weights
 
 
 def _require_target(y: Any) -> None:
@@ -157,8 +209,8 @@ class Table2GraphRegressor(RegressorMixin, _Estimator):
         return self._fit(X, self._labels(y), sample_weight, "regression")
 
     def predict(self, X: Any) -> np.ndarray:
-        outputs, target = self._outputs(X), self.encoder_.schema.target
-        return target.restore(outputs[:, 0])
+        outputs = self._outputs(X)
+        return self.encoder_.schema.target.restore(outputs[:, 0])
 
 
 class Table2GraphClassifier(ClassifierMixin, _Estimator):
@@ -167,9 +219,8 @@ class Table2GraphClassifier(ClassifierMixin, _Estimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, class_weight: Any = None) -> Self:
         """class_weight: 'balanced' or a dict. It shifts the model's attention; probabilities stay calibrated."""
         _require_target(y)
-        check_classification_targets(
-            y := column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
-        )
+        y = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
+        check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
         weights = [] if class_weight is None else compute_class_weight(class_weight, classes=self.classes_, y=y)
         given = tuple(f"{i}={weight}" for i, weight in enumerate(weights))
@@ -177,23 +228,24 @@ class Table2GraphClassifier(ClassifierMixin, _Estimator):
         with no_warnings_of(TARGET):  # they would speak of the codes, and not of the caller's labels
             return self._fit(X, codes, sample_weight, task, given)
 
-    def _hold(self, encoder: Encoder, network: Network) -> Self:
+    def _set_fitted(self, encoder: Encoder, network: Network) -> Self:
         self.class_places_ = np.array(list(map(int, encoder.schema.target.classes)))
         """The place in `classes_` of each of the network's classes."""
-        return super()._hold(encoder, network)
+        return super()._set_fitted(encoder, network)
 
     def _labels(self, y: Any) -> np.ndarray:
         index = {label: i for i, label in enumerate(self.classes_[self.class_places_].tolist())}
         labels = column_or_1d(y).tolist()
-        if unknown := set(labels) - index.keys():
+        unknown = set(labels) - index.keys()
+        if unknown:
             raise InputError(f"y holds {listing(list(unknown))}, but the classes are {listing(list(index))}.")
         return np.array([index[label] for label in labels], dtype=float)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         outputs = self._outputs(X)
-        chances = np.zeros((len(outputs), len(self.classes_)))
-        chances[:, self.class_places_] = Probe(self.network_).chances(outputs)
-        return chances
+        probabilities = np.zeros((len(outputs), len(self.classes_)))
+        probabilities[:, self.class_places_] = Probe(self.network_).chances(outputs)
+        return probabilities
 
     def predict(self, X: Any) -> np.ndarray:
         likeliest = self.predict_proba(X).argmax(axis=1)
@@ -202,13 +254,14 @@ class Table2GraphClassifier(ClassifierMixin, _Estimator):
 
 def load(run: str | Path) -> Table2GraphClassifier | Table2GraphRegressor:
     """A run's best model as a fitted estimator. Its `classes_` are sorted, as scikit-learn's scorers expect."""
-    encoder = Encoder.load(folder := location(run))
-    network, labels = load_network(folder / MODEL_FILE, encoder.schema), encoder.schema.target.classes
-    estimator = Table2GraphClassifier() if labels else Table2GraphRegressor()
-    shared = estimator.get_params().keys() & {spec.name for spec in fields(ModelOptions)}
+    folder = location(run)
+    encoder = Encoder.load(folder)
+    network = load_network(folder / MODEL_FILE, encoder.schema)
+    estimator = Table2GraphClassifier() if encoder.schema.target.classes else Table2GraphRegressor()
+    shared = _fields_of(ModelOptions, estimator.get_params())
     estimator.set_params(random_state=network.options.seed, **{name: getattr(network.options, name) for name in shared})
     estimator.feature_names_in_ = np.array(encoder.schema.columns, dtype=object)
     estimator.n_features_in_ = len(encoder.schema.columns)
     if isinstance(estimator, Table2GraphClassifier):
         estimator.classes_, estimator.class_places_ = np.unique(encoder.schema.target.labels, return_inverse=True)
-    return _Estimator._hold(estimator, encoder, network)
+    return _Estimator._set_fitted(estimator, encoder, network)

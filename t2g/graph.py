@@ -1,22 +1,14 @@
-"""The learned graph over m columns: its adjacency, its regularisers, and links sampled from it."""
+"""Equations 1 and 2 of the paper: the learned graph over m columns, and the convolution on it.
+
+Equation 3 is in tasks.py, equations 4 and 5 are in reward.py, and equations 6 and 7 are in objective.py.
+"""
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 
-class FreeLinks(nn.Module):
-    """Symmetric scores, one for each pair of columns."""
-
-    def __init__(self, nodes: int) -> None:
-        super().__init__()
-        self.scores = nn.Parameter(torch.zeros(nodes, nodes))
-
-    def forward(self) -> Tensor:
-        return (self.scores + self.scores.T) / 2
-
-
-class FactorizedLinks(nn.Module):
+class FactorizedEdgeScores(nn.Module):
     """The scores of equation 1: relu(E W_l) relu(E W_r)^T."""
 
     def __init__(self, nodes: int, width: int) -> None:
@@ -29,37 +21,32 @@ class FactorizedLinks(nn.Module):
         return (self.columns @ self.left).relu() @ (self.columns @ self.right).relu().T
 
 
+class FreeEdgeScores(nn.Module):
+    """The default in place of equation 1's scores: a symmetric score for each pair of columns."""
+
+    def __init__(self, nodes: int) -> None:
+        super().__init__()
+        self.scores = nn.Parameter(torch.zeros(nodes, nodes))
+
+    def forward(self) -> Tensor:
+        return (self.scores + self.scores.T) / 2
+
+
 def log_adjacency(scores: Tensor, without_diagonal: bool) -> Tensor:
-    """log A, where A is the row-wise softmax of scores (m, m). A lone column keeps its link to itself."""
+    """Equation 1: log A, where A is the row-wise softmax of scores (m, m). A lone column keeps its edge to itself."""
     if without_diagonal and len(scores) > 1:
-        scores = scores.masked_fill(torch.eye(len(scores), dtype=torch.bool, device=scores.device), -torch.inf)
+        diagonal = torch.eye(len(scores), dtype=torch.bool, device=scores.device)
+        scores = scores.masked_fill(diagonal, -torch.inf)
     return scores.log_softmax(dim=1)
 
 
-def sparsity_loss(log_weights: Tensor, lambda2: float, lambda3: float) -> Tensor:
-    """Equation 6: (-lambda2 sum_ij log A_ij^2 + lambda3 sum_ij A_ij^2) / m, over the links that exist.
+def convolve(first: Tensor, last: Tensor, adjacency: Tensor, weights: Tensor) -> Tensor:
+    """Equation 2: X_0 + relu(A X W), for every row of every tile.
 
-    log_weights: log A, (m, m), with -inf where there is no link.
+    first (X_0), last (X): (tiles, m, rows, d). adjacency: (tiles, m, m). weights: (tiles, d, d).
     """
-    logarithms = 2 * log_weights.masked_fill(log_weights.isneginf(), 0).sum()
-    return (-lambda2 * logarithms + lambda3 * (2 * log_weights).exp().sum()) / len(log_weights)
-
-
-def sample_links(adjacency: Tensor, draws: Tensor) -> Tensor:
-    """Equation 4: for each column, neighbours drawn with replacement from its row of A.
-
-    adjacency: (m, m). draws: (m, n), uniform in [0, 1). Returns (m, n) positions of columns.
-    """
-    cumulative = adjacency.cumsum(dim=1)
-    return torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True).clamp_(max=len(adjacency) - 1)
-
-
-def sampled_adjacency(links: Tensor, dtype: torch.dtype) -> Tensor:
-    """Graphs (g, m, m) in which each of the links (g, m, s) weighs 1 / s."""
-    graphs, nodes, each = links.shape
-    return torch.zeros(graphs, nodes, nodes, dtype=dtype, device=links.device).scatter_add_(
-        2, links, torch.full(links.shape, 1 / each, dtype=dtype, device=links.device)
-    )
+    messages = torch.bmm(last.flatten(1, 2), weights).view_as(last)
+    return first + torch.bmm(adjacency, messages.flatten(2)).relu_().view_as(first)
 
 
 def heaviest_pairs(matrix: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

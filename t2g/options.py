@@ -28,7 +28,7 @@ SMALL_ROWS = 25_000
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(SeedOptions):
-    """See docs/model.md."""
+    """See docs/model.md. `waves` and `links` are the stored names of `--frequencies` and `--edges`."""
 
     model: str = option("table2graph", "the model to train", choices=MODELS)
     width: int | None = option(None, "numbers in a node (default: 16; 8 for a wide table)", least=1, most=1024)
@@ -37,7 +37,10 @@ class ModelOptions(SeedOptions):
         None, "units in two hidden layers beside the head (default: 128; none for a large table)", least=0, most=4096
     )
     waves: int | None = option(
-        None, "waves in the curve of each number (default: 16; a large table uses bins instead)", least=0, most=256
+        None,
+        "frequencies in each number's periodic embedding (default: 16; a large table uses bins)",
+        least=0,
+        most=256,
     )
     graph: Literal["auto", "free", "factorized"] = option(
         "auto", f"factorized is the paper's equation 1; auto is free up to {MOST_FREE_FEATURES} columns"
@@ -54,10 +57,12 @@ class ModelOptions(SeedOptions):
         None, "weight of the graph's squared norm (default: 0.001, less for a large table)", least=0
     )
     graphs: int = option(4, "graphs sampled in each step; 0 turns sampling and the reward off", least=0, most=64)
-    links: int = option(3, "links sampled for each column", least=1, most=1000)
-    learning_rate: float = option(0.01, "Adam's first rate, which then decays along a cosine", least=0)
+    links: int = option(3, "edges sampled for each column", least=1, most=1000)
+    learning_rate: float = option(0.01, "Adam's initial learning rate, which then decays along a cosine", least=0)
     embedding_learning_rate: float | None = option(
-        None, "Adagrad's first rate, for the embedding table (default: 0.05 to 0.2, by the table's size)", least=0
+        None,
+        "Adagrad's initial learning rate, for the embedding table (default: 0.05 to 0.2, by the table's size)",
+        least=0,
     )
     value_dropout: float = option(
         10.0, "K: in training, a value that n rows hold counts as unseen with chance K / (K + n)", least=0
@@ -77,16 +82,24 @@ class ModelOptions(SeedOptions):
 
     def for_table(self, rows: int, features: int) -> "ModelOptions":
         """These options, with every default that follows the table decided."""
-        wide = features > MOST_FREE_FEATURES
-        # The evidence for a link grows as the root of the rows, so what holds the graph back fades in step.
+        is_wide = features > MOST_FREE_FEATURES
+        is_small = not is_wide and rows < LARGE_ROWS
+        # The evidence for an edge grows as the root of the rows, so what holds the graph back fades in step.
         fade = min(1.0, SMALL_ROWS / rows) ** 0.5
-        weights = {"lambda1": 0.01 * fade, "lambda2": 0.003 * fade, "lambda3": 0.001 * fade}
-        weights["embedding_learning_rate"] = min(0.2, 0.05 / fade)
-        defaults: dict[str, Any] = {name: float(f"{value:.2g}") for name, value in weights.items()}
-        defaults["width"] = 8 if wide else 16
-        defaults |= {"hidden": 0, "waves": 0} if wide or rows >= LARGE_ROWS else {"hidden": 128, "waves": 16}
-        return replace(
-            self,
-            graph=self.graph if self.graph != "auto" else "factorized" if wide else "free",
-            **{name: value for name, value in defaults.items() if getattr(self, name) is None},
-        )
+        defaults: dict[str, Any] = {
+            "lambda1": _two_digits(0.01 * fade),
+            "lambda2": _two_digits(0.003 * fade),
+            "lambda3": _two_digits(0.001 * fade),
+            "embedding_learning_rate": _two_digits(min(0.2, 0.05 / fade)),
+            "width": 8 if is_wide else 16,
+            "hidden": 128 if is_small else 0,
+            "waves": 16 if is_small else 0,
+        }
+        decided = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        if self.graph == "auto":
+            decided["graph"] = "factorized" if is_wide else "free"
+        return replace(self, **decided)
+
+
+def _two_digits(value: float) -> float:
+    return float(f"{value:.2g}")

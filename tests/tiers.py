@@ -17,7 +17,7 @@ TIERS = {
         "cluster/test_resume.py",
         "cluster/test_workers.py",
         "kernels/test_job.py",
-        "t2g/test_triton_compilation.py",
+        "t2g/backends/test_triton_compilation.py",
         "test_docs.py",
     ],
 }

@@ -101,6 +101,8 @@ class BatchLoader:
         self.rank, self.workers = rank, workers
         self.rows = min(dataset.rows[split], most_rows or dataset.rows[split])
         self.epoch = 0
+        self._served = {"epoch": 0, "batches": 0}
+        self._resume_at: dict[str, int] | None = None
 
     @property
     def sampler(self) -> "BatchLoader":
@@ -114,7 +116,21 @@ class BatchLoader:
         return -(-self.rows // self.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.batches(self.epoch, 0)
+        """The epoch is read with the first batch, since a Trainer that resumes announces it only after `iter`."""
+        resume_at = self._resume_at
+        self._resume_at = None
+        skipped = resume_at["batches"] if resume_at and resume_at["epoch"] == self.epoch else 0
+        for served, batch in enumerate(self.batches(self.epoch, skipped), skipped + 1):
+            self._served = {"epoch": self.epoch, "batches": served}
+            yield batch
+
+    def state_dict(self) -> dict[str, int]:
+        """Lightning keeps this in its checkpoints, so that `fit(ckpt_path=...)` can resume within an epoch."""
+        return self._served
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._served = state
+        self._resume_at = state
 
     def batches(self, epoch: int, skipped: int) -> Iterator[Batch]:
         """An epoch's batches after the first `skipped`, which are not read."""

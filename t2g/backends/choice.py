@@ -47,15 +47,15 @@ def _triton(learner: TableLearner, precision: str, batch_size: int, asked: bool)
     on_gpu = learner.device.type == "cuda"
     precision = precision if on_gpu else "32"
     reason = triton_fallback_reason(learner.network, learner.device, training=True)
-    is_news = asked or not reason
+    worth_a_warning = asked or not reason
     if on_gpu and not reason:
         from t2g.backends.self_check import check_triton
 
         _, own_rows = worker_share(batch_size, 0, learner.store.world_size)
         reason = check_triton(learner.network.schema, learner.options, precision, learner.device, own_rows).failure
-    reason = _any_workers(reason, learner.store.world_size)
+    reason = _any_workers_reason(reason, learner.store.world_size)
     if reason:
-        if is_news:
+        if worth_a_warning:
             log.warning(f"plain PyTorch takes the steps: {reason}.")
         return reason
     from t2g.backends.triton.backend import TritonBackend
@@ -63,7 +63,7 @@ def _triton(learner: TableLearner, precision: str, batch_size: int, asked: bool)
     return TritonBackend(learner, precision)
 
 
-def _any_workers(reason: str | None, workers: int) -> str | None:
+def _any_workers_reason(reason: str | None, workers: int) -> str | None:
     """Back ends exchange different messages, so one worker's failure has to hold for all."""
     if workers == 1:
         return reason

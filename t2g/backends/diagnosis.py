@@ -28,10 +28,8 @@ def diagnose(device: torch.device) -> tuple[bool, str]:
     if verdict.failure:
         remedy = "Reinstall PyTorch's CUDA build, and a C compiler" if device.type == "cuda" else "Reinstall Numba"
         return False, f"{verdict.failure}. {remedy}, or train with --kernel torch."
-    return (
-        True,
-        f"the kernels match plain PyTorch within {verdict.difference:.1%}, at {verdict.speedup:.1f} times its speed.",
-    )
+    agreement = f"the kernels match plain PyTorch within {verdict.difference:.1%}"
+    return True, f"{agreement}, at {verdict.speedup:.1f} times its speed."
 
 
 def _check_gpu(schema: Schema, options: ModelOptions, device: torch.device) -> Verdict:

@@ -1,72 +1,119 @@
-"""One worker's part of a step: forward and backward over its tiles, on the dense graph and on sampled ones."""
+"""One worker's forward and backward pass in plain PyTorch, on the dense graph and on sampled ones."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from data_pipeline.loading.loader import Batch
 from data_pipeline.loading.transfer import upload
-from t2g.graph import sampled_adjacency
+from t2g.distributed.store import EmbeddingStore
 from t2g.nn.network import Network
 from t2g.nn.sparse import RowGradients
 from t2g.nn.tiles import chunks, for_each_tile, tiled
 from t2g.optimization.weighting import TrainingLoss
-from t2g.reward import Probes
+from t2g.reward import Probes, sampled_adjacency
 
 
-class Share(NamedTuple):
+class WorkerSums(NamedTuple):
     """Sums over one worker's rows. Over all workers they add up to those of the global batch."""
 
     loss: Tensor
-    """() on the dense graph."""
+    """(), on the dense graph."""
     probe_losses: Tensor
     """(2, g): on each sampled graph's rows, the loss of the dense graph and that of the sampled one."""
     touched: list[RowGradients]
 
 
+class _Tiles(NamedTuple):
+    """What a step computes: the worker's own tiles, and then its probes, which are copies of some of them."""
+
+    rows: Tensor
+    """(tiles, m, 32), of the table."""
+    numbers: Tensor
+    labels: Tensor
+    row_weights: Tensor
+    """(tiles, 32), with 0 for the padding."""
+    weights: Tensor
+    """(tiles,), in the objective."""
+    own: int
+    """How many are not probes."""
+    probe_sources: Tensor
+    probe_graphs: Tensor
+
+
 def accumulate_gradients(
     network: Network,
+    store: EmbeddingStore,
     loss: TrainingLoss,
     batch: Batch,
     graph: Tensor | None,
-    links: Tensor | None,
+    edges: Tensor | None,
     probes: Probes,
     dtype: torch.dtype,
-) -> Share:
+) -> WorkerSums:
     """Add to the `grad` of the dense weights and of `graph` this worker's part of the task loss's gradient.
 
     The loss is a sum over the rows of the global batch: divide by their number for the mean.
-    graph: (m, m) float64, a leaf. links: (g, m, s), of the sampled graphs. Both are None for a model with no graph.
-    The rows' gradients come back as they fall, with repeats.
+    graph: (m, m) float64, a leaf. edges: (g, m, s), of the sampled graphs. Both are None for a model with no graph.
+    The gradients of the table's rows come back with repeats.
     """
-    rows, numbers = network.embedding.tiles(batch.codes, batch.numbers)
-    labels, present = tiled(batch.target), tiled(batch.weight.prod(dim=1).double() / network.schema.target.mean_weight)
-    own = len(rows)
+    tiles = _plan_tiles(network, batch, probes)
+    table, places = store.fetch(tiles.rows)
+    losses = torch.zeros_like(tiles.weights)
+    gradient_type = torch.float64 if dtype == torch.float32 and table.is_cpu else torch.float32
+    gradients = table.new_empty(*places.shape, table.shape[1], dtype=gradient_type)
 
-    # A probe is one more tile: a copy of one of the worker's own, under a sampled graph.
-    tiles, graph_of, shares = probes.within(batch.place)
-    source, which, weights = (upload(each, rows.device) for each in (tiles, graph_of, np.r_[np.ones(own), shares]))
-    rows, numbers, labels, present = (torch.cat([each, each[source]]) for each in (rows, numbers, labels, present))
-
-    losses = torch.zeros_like(weights)
-    gradient_type = torch.float64 if dtype == torch.float32 and rows.is_cpu else torch.float32
-    gradients = rows.new_empty(*rows.shape, network.embedding.table.shape[1], dtype=gradient_type)
-    for chunk in chunks(len(rows), network.values_in_tile, rows.device):
-        graphs = None if graph is None else for_each_tile(graph, max(0, min(own, chunk.stop) - chunk.start), dtype)
-        if chunk.stop > own:
-            assert graphs is not None and links is not None
-            sampled = links[which[max(0, chunk.start - own) : chunk.stop - own]]
-            graphs = torch.cat([graphs, network.with_loops(sampled_adjacency(sampled, dtype))])
-        vectors = network.embedding.look_up(rows[chunk], dtype).requires_grad_()
-        outputs = network.tile_outputs(vectors, numbers[chunk], graphs)
-        each_row = loss(outputs, labels[chunk]) * present[chunk]
-        each_tile = each_row.masked_fill(present[chunk] == 0, 0).sum(dim=1)
-        each_tile.backward(weights[chunk])
+    for chunk in chunks(len(places), network.values_in_tile, table.device):
+        graphs = None if graph is None else _tile_graphs(network, tiles, chunk, graph, edges, dtype)
+        vectors = embedding(places[chunk], table).to(dtype).requires_grad_()
+        outputs = network.tile_outputs(vectors, tiles.numbers[chunk], graphs)
+        row_weights = tiles.row_weights[chunk]
+        row_losses = loss(outputs, tiles.labels[chunk]) * row_weights
+        tile_losses = row_losses.masked_fill(row_weights == 0, 0).sum(dim=1)
+        tile_losses.backward(tiles.weights[chunk])
         assert vectors.grad is not None
-        losses[chunk], gradients[chunk] = each_tile.detach(), vectors.grad
+        losses[chunk] = tile_losses.detach()
+        gradients[chunk] = vectors.grad
 
-    probe_losses = losses.new_zeros(2, len(probes.rows))
-    probe_losses.index_add_(1, which, torch.stack([losses[source], losses[own:]]))
-    return Share(losses[:own].sum(), probe_losses, [RowGradients(rows.flatten(), gradients.flatten(0, 2))])
+    on_dense_and_sampled = torch.stack([losses[tiles.probe_sources], losses[tiles.own :]])
+    probe_losses = losses.new_zeros(2, len(probes.rows)).index_add_(1, tiles.probe_graphs, on_dense_and_sampled)
+    touched = RowGradients(tiles.rows.flatten(), gradients.flatten(0, 2))
+    return WorkerSums(losses[: tiles.own].sum(), probe_losses, [touched])
+
+
+def _plan_tiles(network: Network, batch: Batch, probes: Probes) -> _Tiles:
+    rows, numbers = network.embedding.tiles(batch.codes, batch.numbers)
+    row_weights = batch.weight.prod(dim=1).double() / network.schema.target.mean_weight
+    probe_tiles, probe_graphs, probe_weights = probes.within(batch.place)
+    sources = upload(probe_tiles, rows.device)
+
+    def with_probes(values: Tensor) -> Tensor:
+        return torch.cat([values, values[sources]])
+
+    return _Tiles(
+        rows=with_probes(rows),
+        numbers=with_probes(numbers),
+        labels=with_probes(tiled(batch.target)),
+        row_weights=with_probes(tiled(row_weights)),
+        weights=upload(np.r_[np.ones(len(rows)), probe_weights], rows.device),
+        own=len(rows),
+        probe_sources=sources,
+        probe_graphs=upload(probe_graphs, rows.device),
+    )
+
+
+def _tile_graphs(
+    network: Network, tiles: _Tiles, chunk: slice, graph: Tensor, edges: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """The graph of each tile in the chunk, (tiles, m, m): the dense one, or a probe's sampled one."""
+    own_in_chunk = max(0, min(tiles.own, chunk.stop) - chunk.start)
+    dense = for_each_tile(graph, own_in_chunk, dtype)
+    if chunk.stop <= tiles.own:
+        return dense
+    assert edges is not None
+    probes_in_chunk = slice(max(0, chunk.start - tiles.own), chunk.stop - tiles.own)
+    sampled = sampled_adjacency(edges[tiles.probe_graphs[probes_in_chunk]], dtype)
+    return torch.cat([dense, network.with_loops(sampled)])

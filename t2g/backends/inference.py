@@ -14,9 +14,9 @@ def with_kernels(network: Network) -> Network:
 
 def _outputs(network: Network, codes: Tensor, numbers: Tensor) -> Tensor:
     if not fused_fallback_reason(network, codes.device):
-        from t2g.backends.fused.step import Fused
+        from t2g.backends.fused.prediction import fused_outputs
 
-        return Fused(network).outputs(codes, numbers)
+        return fused_outputs(network, codes, numbers)
     if codes.is_cuda and not triton_fallback_reason(network, codes.device, training=False):
         from t2g.backends.triton.prediction import checked_outputs
 

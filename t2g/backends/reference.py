@@ -8,7 +8,7 @@ from torch import Tensor
 from data_pipeline.dataset.order import TILE, worker_share
 from data_pipeline.loading.loader import Batch, Batches
 from t2g.backends.backend import StepBackend
-from t2g.backends.gradients import Share, accumulate_gradients
+from t2g.backends.gradients import WorkerSums, accumulate_gradients
 from t2g.backends.step_graph import AutogradGraph, StepGraph
 from t2g.nn.embedding import drop_values
 from t2g.optimization.averaging import Averaging
@@ -38,40 +38,43 @@ class TorchBackend(StepBackend):
         graph = self.step_graph(batch.size)
         for weights in learner.graph_weights:
             weights.grad = None
-        share = self.accumulate_gradients(batch, graph)
+        sums = self.accumulate_gradients(batch, graph)
         gradients = [cast(Tensor, leaf.grad) for leaf in self._leaves(graph)]
-        stop = share.loss.new_full((), learner.wants_stop)
-        totals = [share.loss, share.probe_losses, stop, *gradients]
-        touched = learner.store.exchange(totals, share.touched, self._most_entries(batch, graph))
+        stop = sums.loss.new_full((), learner.wants_stop)
+        totals = [sums.loss, sums.probe_losses, stop, *gradients]
+        touched = learner.store.exchange(totals, sums.touched, self._most_entries(batch, graph))
 
         # From here on every worker holds the same numbers, and repeats the same arithmetic.
-        means = [share.loss, *gradients]
+        means = [sums.loss, *gradients]
         torch._foreach_div_(means, batch.size)
         learner.watch(torch.cat([each.flatten() for each in means]).sum())
-        rewards = graph.backward(share.loss, share.probe_losses)
+        rewards = graph.backward(sums.loss, sums.probe_losses)
         step = learner.step
         learner.update(touched)
         self.averaging.follow(step)
-        return {"loss": share.loss, "stop": stop} | rewards
+        return {"loss": sums.loss, "stop": stop} | rewards
 
     def step_graph(self, batch_size: int) -> StepGraph:
         return AutogradGraph(self.learner, batch_size)
 
-    def accumulate_gradients(self, batch: Batch, graph: StepGraph) -> Share:
+    def accumulate_gradients(self, batch: Batch, graph: StepGraph) -> WorkerSums:
         """This worker's sums. It sets the `grad` of the network's weights and of `graph.matrix`."""
         learner = self.learner
         for leaf in self._leaves(graph):
             leaf.grad = torch.zeros_like(leaf)
         dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
         batch = self._with_dropout(batch)
-        share = accumulate_gradients(
-            learner.network, learner.loss, batch, graph.matrix, graph.links, graph.probes, dtype
+        sums = accumulate_gradients(
+            learner.network, learner.store, learner.loss, batch, graph.matrix, graph.edges, graph.probes, dtype
         )
-        return share if learner.asynchronous else share._replace(touched=[share.touched[0].summed()])
+        if learner.asynchronous:
+            return sums
+        return sums._replace(touched=[sums.touched[0].summed()])
 
     def _leaves(self, graph: StepGraph) -> list[Tensor]:
         """The tensors whose gradients are summed over the workers."""
-        return [*self.learner.network_weights, *([] if graph.matrix is None else [graph.matrix])]
+        weights = self.learner.network_weights
+        return weights if graph.matrix is None else [*weights, graph.matrix]
 
     def _most_entries(self, batch: Batch, graph: StepGraph) -> int | None:
         """A bound on any worker's touched rows, where counting them would make the host wait."""

@@ -57,7 +57,7 @@ def _model_limits(network: Network) -> dict[str, bool]:
     is_small_network = network.options.hidden or network.embedding.curves
     return {
         "for --model table2graph": network.options.model == "table2graph",
-        "for --hidden 0 --waves 0, the defaults of a large table": not is_small_network,
+        "for --hidden 0 --frequencies 0, the defaults of a large table": not is_small_network,
     }
 
 

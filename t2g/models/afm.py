@@ -8,6 +8,8 @@ from t2g.nn.layers import Linear, perceptron
 
 
 class Model(lr.Model):
+    """A linear part, and the pairs' products pooled by attention."""
+
     most_columns = 200
 
     def build(self) -> None:

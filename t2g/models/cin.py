@@ -10,6 +10,8 @@ MAPS = 16
 
 
 class Model(lr.Model):
+    """A linear part, and the pooled feature maps of every layer."""
+
     most_columns = 200
 
     def build(self) -> None:
@@ -20,7 +22,8 @@ class Model(lr.Model):
         self.values_in_tile *= max(sizes)
 
     def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
-        first = maps = nodes.permute(0, 2, 3, 1)
+        first = nodes.permute(0, 2, 3, 1)
+        maps = first
         pooled = []
         for layer in self.layers:
             maps = layer((maps.unsqueeze(-1) * first.unsqueeze(-2)).flatten(-2))

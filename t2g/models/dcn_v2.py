@@ -9,6 +9,8 @@ RANK = 32
 
 
 class Model(mlp.Model):
+    """Cross layers and a perceptron, side by side."""
+
     def build(self) -> None:
         super().build()
         size = self.nodes * self.width
@@ -18,7 +20,8 @@ class Model(mlp.Model):
         self.head = head(size, self.outputs)
 
     def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
-        first = row = joined(nodes)
+        first = joined(nodes)
+        row = first
         for cross in self.crosses:
             row = first * cross(row) + row
         return self.head(row) + self.deep(first)

@@ -7,6 +7,8 @@ from t2g.nn.network import Network
 
 
 class Model(Network):
+    """Residual units, and then a linear head."""
+
     def build(self) -> None:
         size = self.nodes * self.width
         self.units = nn.ModuleList(perceptron(size, size, HIDDEN) for _ in range(self.options.layers))

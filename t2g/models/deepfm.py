@@ -7,6 +7,8 @@ from t2g.nn.layers import HIDDEN, joined, perceptron
 
 
 class Model(fm.Model):
+    """The sum of `fm` and a perceptron."""
+
     def build(self) -> None:
         super().build()
         self.deep = perceptron(self.nodes * self.width, self.outputs, HIDDEN, HIDDEN)

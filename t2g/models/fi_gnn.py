@@ -9,28 +9,45 @@ from t2g.nn.tiles import for_each_tile
 
 
 class Model(Network):
+    """It makes its graphs from the nodes, and so has none that all rows share."""
+
     most_columns = 500
 
     def build(self) -> None:
-        nodes, width = self.nodes, self.width
+        nodes = self.nodes
+        width = self.width
         self.attention = Linear(width, 2, bias=False)
-        self.sending, self.receiving = (
-            nn.Parameter(torch.randn(nodes, width, width).double() / width**0.5) for _ in "io"
-        )
-        self.from_message, self.from_state = Linear(width, 3 * width), Linear(width, 3 * width)
-        self.score, self.weigh = head(width, self.outputs), head(nodes * width, nodes)
+        self.sending = nn.Parameter(torch.randn(nodes, width, width).double() / width**0.5)
+        self.receiving = nn.Parameter(torch.randn(nodes, width, width).double() / width**0.5)
+        self.from_message = Linear(width, 3 * width)
+        self.from_state = Linear(width, 3 * width)
+        self.score = head(width, self.outputs)
+        self.weigh = head(nodes * width, nodes)
         self.values_in_tile *= max(3, nodes // width)
 
     def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
-        own, other = self.attention(nodes).transpose(1, 2).unbind(-1)
-        scores = nn.functional.leaky_relu(own.unsqueeze(-1) + other.unsqueeze(-2))
-        links = (scores - 1e4 * torch.eye(self.nodes, dtype=nodes.dtype, device=nodes.device)).softmax(dim=-1)
-        sending, receiving = (for_each_tile(x, nodes.shape[0], nodes.dtype) for x in (self.sending, self.receiving))
+        adjacency = self._row_graphs(nodes)
+        sending = for_each_tile(self.sending, nodes.shape[0], nodes.dtype)
+        receiving = for_each_tile(self.receiving, nodes.shape[0], nodes.dtype)
         state = nodes
         for _ in range(self.options.layers):
-            message = (links @ (state @ sending).transpose(1, 2)).transpose(1, 2) @ receiving
-            new, old = self.from_message(message).chunk(3, dim=-1), self.from_state(state).chunk(3, dim=-1)
-            reset, update = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
-            state = nodes + update * state + (1 - update) * (new[2] + reset * old[2]).tanh()
+            sent = (state @ sending).transpose(1, 2)
+            message = (adjacency @ sent).transpose(1, 2) @ receiving
+            state = self._gated_update(nodes, state, message)
         weights = self.weigh(joined(state)).sigmoid().transpose(1, 2).unsqueeze(-1)
         return (weights * self.score(state)).sum(dim=1)
+
+    def _row_graphs(self, nodes: Tensor) -> Tensor:
+        """(tiles, rows, m, m), with no edge from a node to itself."""
+        own, other = self.attention(nodes).transpose(1, 2).unbind(-1)
+        scores = nn.functional.leaky_relu(own.unsqueeze(-1) + other.unsqueeze(-2))
+        diagonal = torch.eye(self.nodes, dtype=nodes.dtype, device=nodes.device)
+        return (scores - 1e4 * diagonal).softmax(dim=-1)
+
+    def _gated_update(self, first: Tensor, state: Tensor, message: Tensor) -> Tensor:
+        """A GRU's step, with the first nodes added back."""
+        new_reset, new_update, new_value = self.from_message(message).chunk(3, dim=-1)
+        old_reset, old_update, old_value = self.from_state(state).chunk(3, dim=-1)
+        reset = (new_reset + old_reset).sigmoid()
+        update = (new_update + old_update).sigmoid()
+        return first + update * state + (1 - update) * (new_value + reset * old_value).tanh()

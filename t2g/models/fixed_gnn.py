@@ -1,4 +1,4 @@
-"""The paper's Fixed-GNN: Table2Graph's network on a graph that links each column to all others alike."""
+"""The paper's Fixed-GNN: Table2Graph's network on a graph that joins each column to all others alike."""
 
 from torch import Tensor
 
@@ -7,7 +7,9 @@ from t2g.models import table2graph
 
 
 class Model(table2graph.Model):
-    def build_links(self) -> None:
+    """Table2Graph without edge scores."""
+
+    def build_edge_scores(self) -> None:
         return None
 
     def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:

@@ -7,6 +7,8 @@ from t2g.nn.layers import Linear, pair_products
 
 
 class Model(lr.Model):
+    """A linear part, and the summed products of all pairs."""
+
     def build(self) -> None:
         super().build()
         self.pairs = Linear(self.width, self.outputs, bias=False)

@@ -7,6 +7,8 @@ from t2g.nn.network import Network
 
 
 class Model(Network):
+    """A linear head on the nodes."""
+
     def build(self) -> None:
         self.linear = head(self.nodes * self.width, self.outputs)
 

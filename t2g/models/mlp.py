@@ -7,6 +7,8 @@ from t2g.nn.network import Network
 
 
 class Model(Network):
+    """A perceptron on the nodes."""
+
     def build(self) -> None:
         self.deep = perceptron(self.nodes * self.width, self.outputs, HIDDEN, HIDDEN)
 

@@ -7,6 +7,8 @@ from t2g.nn.layers import HIDDEN, pair_products, perceptron
 
 
 class Model(lr.Model):
+    """A linear part, and a perceptron on the pairs' products."""
+
     def build(self) -> None:
         super().build()
         self.deep = perceptron(self.width, self.outputs, HIDDEN)

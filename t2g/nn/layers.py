@@ -20,7 +20,7 @@ def pair_products(nodes: Tensor) -> Tensor:
 
 
 class Linear(nn.Module):
-    """Maps the last axis of (..., inputs). gain: the outputs' first deviation, for inputs of deviation 1."""
+    """Maps the last axis of (..., inputs). gain: the outputs' initial deviation, for inputs of deviation 1."""
 
     def __init__(self, inputs: int, outputs: int, gain: float = 1.0, bias: bool = True) -> None:
         super().__init__()
@@ -35,8 +35,11 @@ class Linear(nn.Module):
         exact = self.training and values.dtype == torch.float32 and values.is_cpu
         dtype = torch.float64 if exact else values.dtype
         outputs = values.to(dtype) @ self.weight.to(dtype)
-        outputs = outputs if self.scale == 1 else outputs * self.scale
-        return (outputs if self.bias is None else outputs + self.bias.to(dtype)).to(values.dtype)
+        if self.scale != 1:
+            outputs = outputs * self.scale
+        if self.bias is not None:
+            outputs = outputs + self.bias.to(dtype)
+        return outputs.to(values.dtype)
 
 
 def head(inputs: int, outputs: int) -> Linear:
@@ -45,5 +48,7 @@ def head(inputs: int, outputs: int) -> Linear:
 
 
 def perceptron(inputs: int, outputs: int, *hidden: int) -> nn.Sequential:
-    layers = [each for sizes in pairwise([inputs, *hidden]) for each in (Linear(*sizes), nn.ReLU())]
+    layers: list[nn.Module] = []
+    for size, next_size in pairwise([inputs, *hidden]):
+        layers += [Linear(size, next_size), nn.ReLU()]
     return nn.Sequential(*layers, head(hidden[-1], outputs))

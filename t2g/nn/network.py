@@ -34,8 +34,11 @@ class Network(nn.Module):
         """options: as `ModelOptions.for_table` returns them."""
         super().__init__()
         assert options.width is not None
-        self.schema, self.options = schema, options
-        self.nodes, self.width, self.outputs = len(schema.features), options.width, schema.target.outputs
+        self.schema = schema
+        self.options = options
+        self.nodes = len(schema.features)
+        self.width = options.width
+        self.outputs = schema.target.outputs
         if self.most_columns and self.nodes > self.most_columns:
             raise InputError(f"--model {options.model} takes {self.most_columns} columns at most, not {self.nodes:,}.")
         self.values_in_tile = self.nodes * max(TILE * self.width, self.nodes, self.width * self.outputs)
@@ -83,7 +86,8 @@ class Network(nn.Module):
     def reference_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """`forward` in plain PyTorch."""
         rows, spread = self.embedding.tiles(codes, numbers)
-        graph, outputs = self.graph(), self.bias.new_empty(len(rows), TILE, self.outputs)
+        graph = self.graph()
+        outputs = self.bias.new_empty(len(rows), TILE, self.outputs)
         for chunk in chunks(len(rows), self.values_in_tile, rows.device):
             vectors = self.embedding.look_up(rows[chunk], torch.float32)
             graphs = None if graph is None else graph.expand(len(vectors), -1, -1)

@@ -15,6 +15,8 @@ CPU_ROWS_AT_ONCE = 512
 
 
 class RowGradients(NamedTuple):
+    """The gradients of some rows of an embedding table."""
+
     rows: Tensor
     """(n,) int32 rows of the table."""
     values: Tensor
@@ -22,17 +24,19 @@ class RowGradients(NamedTuple):
 
     @classmethod
     def joined(cls, parts: "list[RowGradients]") -> "RowGradients":
-        return parts[0] if len(parts) == 1 else cls(*map(torch.cat, zip(*parts, strict=True)))
+        if len(parts) == 1:
+            return parts[0]
+        return cls(torch.cat([part.rows for part in parts]), torch.cat([part.values for part in parts]))
 
     def summed_and_padded(self, table_rows: int) -> "RowGradients":
-        """As `summed`, filled up to the old length with zeros for any rows, so that no shape depends on the data."""
+        """As `summed`, padded to the old length with zeros for any rows, so that no shape depends on the data."""
         ordered, order = self.rows.sort(stable=True)
         bags = (ordered.diff(prepend=ordered[:1]) != 0).cumsum(0)
         # Integer atomics repeat exactly, and spread a hot id over the device. One thread would sum a whole bag.
         terms = to_fixed(self.values[order])
         sums = torch.zeros_like(terms).index_add_(0, bags, terms)
-        filling = torch.arange(len(order), device=order.device, dtype=ordered.dtype) % table_rows
-        return RowGradients(filling.index_put_((bags,), ordered), from_fixed(sums))
+        padding = torch.arange(len(order), device=order.device, dtype=ordered.dtype) % table_rows
+        return RowGradients(padding.index_put_((bags,), ordered), from_fixed(sums))
 
     def summed(self) -> "RowGradients":
         """The same gradient with each row once, in ascending order."""
@@ -62,7 +66,8 @@ class RowOptimizer(torch.optim.Optimizer):
         result = closure() if closure else None
         if self.gradients is not None:
             group = self.param_groups[0]
-            self.update(group["params"][0].detach(), self.state[group["params"][0]], self.gradients, group["lr"])
+            (table,) = group["params"]
+            self.update(table.detach(), self.state[table], self.gradients, group["lr"])
             self.gradients = None
         return result
 
@@ -80,8 +85,9 @@ class RowAdagrad(RowOptimizer):
         self.state[table]["squares"] = table.new_full((len(table),), PRIOR_SQUARES)
 
     def update(self, table: Tensor, state: dict[str, Tensor], parts: list[RowGradients], rate: float) -> None:
-        rows, values = RowGradients.joined(parts).summed_and_padded(len(table)) if self.padded else _total(parts)
-        rows, values = rows.long(), values.float()
+        gradients = RowGradients.joined(parts).summed_and_padded(len(table)) if self.padded else _total(parts)
+        rows = gradients.rows.long()
+        values = gradients.values.float()
         squares = state["squares"].index_add_(0, rows, values.square().mean(dim=1))[rows]
         table.index_add_(0, rows, values * (-rate / squares.sqrt()).unsqueeze(1))
 
@@ -99,12 +105,18 @@ class RowAdamW(RowOptimizer):
         gradients = _total(parts)
         at_once = CPU_ROWS_AT_ONCE if table.is_cpu else len(table)
         for rows, values in zip(gradients.rows.long().split(at_once), gradients.values.split(at_once), strict=True):
-            kept = [table, state["means"], state["squares"], state["touches"]]
-            weights, means, squares, touches = own = [each.index_select(0, rows) for each in kept]
-            touches += 1
-            means.lerp_(values := values.to(table.dtype), 0.1)
-            squares.lerp_(values.square(), 0.001)
-            scale = (squares / (1 - 0.999**touches)).sqrt_().add_(1e-8).mul_(1 - 0.9**touches)
-            weights.mul_(1 - rate * self.decay).addcdiv_(means, scale, value=-rate)
-            for whole, part in zip(kept, own, strict=True):
-                whole.index_copy_(0, rows, part)
+            tensors = [table, state["means"], state["squares"], state["touches"]]
+            selected = [tensor.index_select(0, rows) for tensor in tensors]
+            self._update_rows(selected, values.to(table.dtype), rate)
+            for tensor, updated in zip(tensors, selected, strict=True):
+                tensor.index_copy_(0, rows, updated)
+
+    def _update_rows(self, selected: list[Tensor], gradients: Tensor, rate: float) -> None:
+        """In place, with betas of 0.9 and 0.999."""
+        weights, means, squares, touches = selected
+        touches += 1
+        means.lerp_(gradients, 0.1)
+        squares.lerp_(gradients.square(), 0.001)
+        deviations = (squares / (1 - 0.999**touches)).sqrt_().add_(1e-8)
+        divisors = deviations.mul_(1 - 0.9**touches)
+        weights.mul_(1 - rate * self.decay).addcdiv_(means, divisors, value=-rate)

@@ -15,9 +15,9 @@ CHUNK_VALUES = {"cpu": 1 << 19, "cuda": 1 << 27}
 
 
 def tiled(values: Tensor) -> Tensor:
-    """(rows,) as (tiles, 32), or (rows, m) as (tiles, m, 32). The last tile is filled up with zeros."""
-    lacking = -len(values) % TILE
-    padded = pad(values, (0, 0) * (values.dim() - 1) + (0, lacking)) if lacking else values
+    """(rows,) as (tiles, 32), or (rows, m) as (tiles, m, 32). The last tile is padded with zeros."""
+    padding = -len(values) % TILE
+    padded = pad(values, (0, 0) * (values.dim() - 1) + (0, padding)) if padding else values
     return padded.reshape(len(padded) // TILE, TILE, *values.shape[1:]).transpose(1, -1).contiguous()
 
 

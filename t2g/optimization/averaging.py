@@ -3,6 +3,7 @@
 from copy import deepcopy
 
 import torch
+from torch import Tensor
 
 from t2g.nn.network import Network
 
@@ -10,7 +11,7 @@ HORIZON = 100
 """The steps that the average spans, once five times as many have been taken."""
 
 
-def twin_of(network: Network) -> Network:
+def copy_sharing_table(network: Network) -> Network:
     """A copy that shares the embedding table, since averaging that would touch all of its rows in each step."""
     table = network.embedding.table
     return deepcopy(network, {id(table): table}).requires_grad_(False)
@@ -22,12 +23,16 @@ def averaging_weight(step: int) -> float:
 
 
 class Averaging:
+    """Moves the average's dense weights toward the network's."""
+
     def __init__(self, average: Network, network: Network) -> None:
-        pairs = [
-            pair for pair in zip(average.parameters(), network.parameters(), strict=True) if pair[0] is not pair[1]
-        ]
-        self.kept, self.latest = ([pair[side].detach() for pair in pairs] for side in (0, 1))
+        self.averaged: list[Tensor] = []
+        self.latest: list[Tensor] = []
+        for averaged, latest in zip(average.parameters(), network.parameters(), strict=True):
+            if averaged is not latest:
+                self.averaged.append(averaged.detach())
+                self.latest.append(latest.detach())
 
     def follow(self, step: int) -> None:
         """step: from 0."""
-        torch._foreach_lerp_(self.kept, self.latest, averaging_weight(step))
+        torch._foreach_lerp_(self.averaged, self.latest, averaging_weight(step))

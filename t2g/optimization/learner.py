@@ -10,13 +10,13 @@ from torch import Tensor
 
 from data_pipeline.core.randomness import uniform
 from t2g.distributed.store import EmbeddingStore, LocalStore
-from t2g.graph import sample_links, sparsity_loss
 from t2g.nn.sparse import RowGradients, RowOptimizer
 from t2g.numerics.draws import uniform_on
-from t2g.reward import RunningReward, reinforcement_loss
+from t2g.objective import objective
+from t2g.reward import RunningReward, sample_edges
 
-USUAL_LOSS = 0.25
-"""Below this loss the graph's own terms shrink with it, so that they never outweigh what is left to learn."""
+GRAPH_WEIGHTS = "links."
+"""The start of the names under which the graph's own weights are stored."""
 
 
 class Learner:
@@ -50,12 +50,12 @@ class Learner:
     @cached_property
     def graph_weights(self) -> list[Tensor]:
         """The weights that make the graph."""
-        return [weights for name, weights in self._trained() if name.startswith("links.")]
+        return [weights for name, weights in self._trained() if name.startswith(GRAPH_WEIGHTS)]
 
     @cached_property
     def network_weights(self) -> list[Tensor]:
         """All other weights that take a gradient."""
-        return [weights for name, weights in self._trained() if not name.startswith("links.")]
+        return [weights for name, weights in self._trained() if not name.startswith(GRAPH_WEIGHTS)]
 
     def _trained(self) -> list[tuple[str, Tensor]]:
         return [(name, weights) for name, weights in self.network.named_parameters() if weights.requires_grad]
@@ -67,7 +67,7 @@ class Learner:
             group["initial_lr"] = group["lr"]
 
     def decay(self, step: int) -> float:
-        """What that step's learning rates are of the initial ones."""
+        """That step's learning rates as a fraction of the initial ones."""
         return (1 + cos(pi * min(1.0, step / self.schedule_steps))) / 2
 
     def update(self, touched: list[RowGradients]) -> None:
@@ -99,11 +99,15 @@ class Learner:
             return uniform_on(self.device, first, end, *key).view(rows, each)
         return torch.from_numpy(uniform(np.arange(first, end), *key).reshape(rows, each)).to(self.device)
 
+    def edge_draws(self, nodes: int, graphs: int) -> Tensor:
+        """The uniform numbers (m, graphs * s) that decide this step's sampled graphs."""
+        return self.draws(0, nodes, graphs * self.options.links, "links")
+
     def sample_graphs(self, adjacency: Tensor, graphs: int) -> Tensor:
         """Equation 4: the edges (graphs, m, s) of this step's sampled graphs."""
         nodes = len(adjacency)
-        links = sample_links(adjacency, self.draws(0, nodes, graphs * self.options.links, "links"))
-        return links.view(nodes, graphs, self.options.links).transpose(0, 1)
+        edges = sample_edges(adjacency, self.edge_draws(nodes, graphs))
+        return edges.view(nodes, graphs, self.options.links).transpose(0, 1)
 
     def take_rewards(self, rewards: Tensor, standardise: bool) -> tuple[Tensor, dict[str, Tensor]]:
         """The sampled graphs' advantages, and what the step reports of them."""
@@ -115,19 +119,19 @@ class Learner:
     def graph_backward(
         self,
         log_weights: Tensor,
-        gradient: Tensor,
-        links: Tensor,
+        task_gradient: Tensor,
+        edges: Tensor,
         rewards: Tensor,
         task_loss: Tensor,
-        paper: bool = False,
+        as_printed: bool = False,
     ) -> dict[str, Tensor]:
-        """Equation 7's gradient for the graph's own weights. gradient: the task loss's, by the adjacency."""
-        options = self.options
-        advantages, results = self.take_rewards(rewards[: len(links)], standardise=not paper)
-        loss = sparsity_loss(log_weights, options.lambda2, options.lambda3)
-        if len(links):
-            weight = options.lambda1 if paper else options.lambda1 / len(log_weights)
-            loss = loss + weight * reinforcement_loss(log_weights, links, advantages)
-        scale = 1 if paper else (task_loss / USUAL_LOSS).clamp(max=1)
-        ((log_weights.exp() * gradient).sum() + scale * loss).backward()
+        """Set the `grad` of the graph's own weights to that of equation 7. Returns what the step reports of the reward.
+
+        task_loss, task_gradient: the task's loss and its gradient by A, both already summed over the workers.
+        """
+        advantages, results = self.take_rewards(rewards[: len(edges)], standardise=not as_printed)
+        loss = objective(task_loss, log_weights, edges, advantages, self.options, as_printed=as_printed)
+        # The task's loss is a plain number by now, so its gradient joins by the chain rule.
+        through_adjacency = (log_weights.exp() * task_gradient).sum()
+        (loss + through_adjacency).backward()
         return results

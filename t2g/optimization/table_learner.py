@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from t2g.nn.network import Network
 from t2g.nn.sparse import RowAdagrad
-from t2g.optimization.averaging import twin_of
+from t2g.optimization.averaging import copy_sharing_table
 from t2g.optimization.learner import Learner
 from t2g.optimization.weighting import TrainingLoss
 
@@ -36,7 +36,7 @@ class TableLearner(Learner):
 
     def __init__(self, network: Network, code_counts: Tensor) -> None:
         super().__init__(network, network.embedding.table)
-        self.average = twin_of(network)
+        self.average = copy_sharing_table(network)
         self.loss = TrainingLoss(network.schema.target, network.options.class_weight)
         self.code_counts = CodeCounts(code_counts)
 

@@ -15,7 +15,8 @@ class TrainingLoss(nn.Module):
 
     def __init__(self, target: Target, given: tuple[str, ...] = ()) -> None:
         super().__init__()
-        self.target, self.by_class = target, bool(given)
+        self.target = target
+        self.by_class = bool(given)
         self.register_buffer("weights", torch.from_numpy(class_weights(given, target)), persistent=False)
 
     def shifts(self) -> Tensor:

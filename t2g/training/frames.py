@@ -11,8 +11,10 @@ def _column(values: Any) -> pa.Array | pa.ChunkedArray:
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
-        if odd := [value for value in values if isinstance(value, dict | list | set | tuple)]:
-            raise TypeError(f"each argument must be a string or a number, not {type(odd[0]).__name__}") from None
+        for value in values:
+            if isinstance(value, dict | list | set | tuple):
+                raise TypeError(f"each argument must be a string or a number, not {type(value).__name__}") from None
+        # Mixed types become text. NaN alone differs from itself.
         return pa.array([None if value is None or value != value else str(value) for value in values])
 
 

@@ -27,8 +27,8 @@ STEPS_BETWEEN_WAITS = 20
 class Table2GraphModule(SteppedModule):
     """Trains on a `TableDataModule`, under one device or DDP. It sums gradients over the workers itself.
 
-    Logs `valid_loss` and the task's scores as `valid_*` and `test_*`. Leave the Trainer's precision at its default,
-    and set `options.precision`.
+    It logs `train_loss`, `valid_loss`, and the task's metrics as `valid_*` and `test_*`, and resumes from
+    `Trainer.fit(ckpt_path=...)`. Leave the Trainer's precision at its default, and set `options.precision`.
     """
 
     options: ModelOptions
@@ -44,7 +44,8 @@ class Table2GraphModule(SteppedModule):
             raise InputError(f"{dataset.folder} holds a log of users and items, not a table.")
         rows = dataset.rows["train"]
         options = (options or ModelOptions()).for_kernel(kernel).for_table(rows, len(dataset.schema.features))
-        super().__init__(TableLearner(build_network(dataset.schema, options), torch.from_numpy(dataset.code_counts())))
+        network = build_network(dataset.schema, options)
+        super().__init__(TableLearner(network, torch.from_numpy(dataset.code_counts())))
         self.kernel = kernel
         self.rows = rows
         self.batch_size = data.batch_size
@@ -82,7 +83,8 @@ class Table2GraphModule(SteppedModule):
 
     def adjacency(self) -> Tensor:
         """The learned graph (m, m), in the order of the schema's features. Each row sums to 1."""
-        if (logarithms := self.average.log_adjacency()) is None:
+        logarithms = self.average.log_adjacency()
+        if logarithms is None:
             raise InputError(f"the model {self.options.model!r} learns no graph.")
         return logarithms.detach().exp()
 
@@ -110,11 +112,15 @@ class Table2GraphModule(SteppedModule):
         Given `Batches`, it takes a step for each, waits for the device once, and returns a value for each step.
         """
         if isinstance(batch, Batches):
-            return self._fetch(self.backend.train(batch))
+            results = self._fetch(self.backend.train(batch))
+            self.log_loss(results["loss"][-1], steps=len(batch.places))
+            return results
         results = self.backend.train(Batches.of(batch))
         if not self.learner.asynchronous or self.step % STEPS_BETWEEN_WAITS == 0:
             self.learner.check_finite()
-        return {name: values[0] for name, values in results.items()}
+        results = {name: values[0] for name, values in results.items()}
+        self.log_loss(results["loss"])
+        return results
 
     def _fetch(self, results: dict[str, Tensor]) -> dict[str, Tensor]:
         fetched = torch.stack(list(results.values())).cpu()

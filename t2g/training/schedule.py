@@ -10,7 +10,8 @@ from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import Options, option
 from data_pipeline.dataset.order import LARGEST_BATCH, VALIDATION_ROWS, default_batch_size
 
-MOST_CHECKS, LOG_CHECKS = 40, 10
+MOST_VALIDATIONS = 40
+VALIDATIONS_OF_A_LOG = 10
 MOST_USERS = 4096
 LEAST_STEPS = 200
 """The loss often stands still for a while before an interaction is found, so no run stops sooner."""
@@ -20,47 +21,57 @@ KEPT_STEPS = 2000
 
 @dataclass(frozen=True, kw_only=True)
 class Length(Options):
+    """When training ends."""
+
     epochs: int | None = option(None, "most passes over the rows (default: 40 to 1, by the table's size)", least=1)
     max_steps: int | None = option(None, "most steps", least=1)
-    patience: int = option(8, "stop after this many checks without a better validation loss; 0 never does", least=0)
+    patience: int = option(8, "stop after this many validations without a better loss; 0 never does", least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule(Length):
+    """The length of training, with its batches and validations."""
+
     batch_size: int | None = option(
         None,
         "rows in a step over all workers (default: by the table's size, from 256 to 4,096, or to 8,192 for each GPU)",
         least=1,
         most=LARGEST_BATCH,
     )
-    validate_every: int | None = option(None, "steps between validation checks (default: at most an epoch)", least=1)
+    validate_every: int | None = option(None, "steps between validations (default: at most an epoch)", least=1)
 
     def for_table(self, rows: dict[str, int], gpus: int = 0) -> Self:
-        """These options, with the batch size, the epochs and the checks decided."""
+        """These options, with the batch size, the epochs and the validation interval decided."""
         batch_size = self.batch_size or default_batch_size(rows["train"], gpus)
-        each_epoch = -(-rows["train"] // batch_size)
-        usual = min(40, max(1, round((1e7 / rows["train"]) ** 0.5)))
-        if not self.batch_size:
-            steps_on_cpus = usual * rows["train"] / default_batch_size(rows["train"])
-            usual = max(usual, round(min(steps_on_cpus, KEPT_STEPS) / each_epoch))
-        epochs = self.epochs or (-(-self.max_steps // each_epoch) if self.max_steps else usual)
+        steps_per_epoch = -(-rows["train"] // batch_size)
+        epochs = self.epochs or self._default_epochs(rows["train"], steps_per_epoch)
         decided = replace(self, batch_size=batch_size, epochs=epochs)
-        # Scoring a row costs about a third of training on it, so checks take at most about a tenth of the time.
+        # Scoring a row costs about a third of training on it, so validation takes at most about a tenth of the time.
         affordable = 3 * min(rows["valid"], VALIDATION_ROWS) // batch_size
-        interval = min(each_epoch, max(1, affordable, decided.steps(rows["train"]) // MOST_CHECKS))
-        return replace(decided, validate_every=self.validate_every or interval)
+        interval = max(1, affordable, decided.steps(rows["train"]) // MOST_VALIDATIONS)
+        return replace(decided, validate_every=self.validate_every or min(steps_per_epoch, interval))
+
+    def _default_epochs(self, rows: int, steps_per_epoch: int) -> int:
+        if self.max_steps:
+            return -(-self.max_steps // steps_per_epoch)
+        epochs = min(40, max(1, round((1e7 / rows) ** 0.5)))
+        if self.batch_size:
+            return epochs
+        steps_on_cpus = epochs * rows / default_batch_size(rows)
+        return max(epochs, round(min(steps_on_cpus, KEPT_STEPS) / steps_per_epoch))
 
     def for_log(self, rows: dict[str, int]) -> Self:
         """The same, where a row is a user."""
         if (self.batch_size or 0) > MOST_USERS:
             raise InputError(f"--batch-size counts the users of a log, and takes {MOST_USERS:,} at most.")
-        batch_size = self.batch_size or min(512, max(32, 1 << max(0, (rows["train"] // 40).bit_length() - 1)))
-        each_epoch = -(-rows["train"] // batch_size)
-        usual = None if self.max_steps else int(np.clip(6000 // each_epoch, 1, 30))
-        decided = replace(self, batch_size=batch_size, epochs=self.epochs or usual).for_table(rows)
-        return replace(
-            decided, validate_every=self.validate_every or max(1, decided.steps(rows["train"]) // LOG_CHECKS)
-        )
+        users = rows["train"]
+        power_of_two = 1 << max(0, (users // 40).bit_length() - 1)
+        batch_size = self.batch_size or min(512, max(32, power_of_two))
+        steps_per_epoch = -(-users // batch_size)
+        default_epochs = None if self.max_steps else int(np.clip(6000 // steps_per_epoch, 1, 30))
+        decided = replace(self, batch_size=batch_size, epochs=self.epochs or default_epochs).for_table(rows)
+        interval = max(1, decided.steps(users) // VALIDATIONS_OF_A_LOG)
+        return replace(decided, validate_every=self.validate_every or interval)
 
     def steps(self, rows: int) -> int:
         assert self.batch_size is not None and self.epochs is not None
@@ -69,16 +80,25 @@ class Schedule(Length):
 
 
 class Patience:
+    """Early stopping: it follows the best validation loss, and counts the validations since then."""
+
     def __init__(self, steps: int, patience: int) -> None:
-        self.steps, self.patience = steps, patience
+        self.steps = steps
+        self.patience = patience
         self.loss: float | None = None
-        self.waited, self.ended = 0, False
+        self.waited = 0
+        self.ended = False
 
     def improves(self, loss: float, step: int) -> bool:
-        """Take in a validation check. `ended` then says whether training is over."""
+        """Take in a validation's loss. `ended` then says whether training is over."""
         if not isfinite(loss):
             raise FloatingPointError(f"the validation loss is no longer finite at step {step:,}.")
-        better = self.loss is None or loss < self.loss
-        self.loss, self.waited = (loss, 0) if better else (self.loss, self.waited + 1)
-        self.ended = step == self.steps or (0 < self.patience <= self.waited and step >= LEAST_STEPS)
-        return better
+        is_better = self.loss is None or loss < self.loss
+        if is_better:
+            self.loss = loss
+            self.waited = 0
+        else:
+            self.waited += 1
+        is_out_of_patience = 0 < self.patience <= self.waited and step >= LEAST_STEPS
+        self.ended = step == self.steps or is_out_of_patience
+        return is_better

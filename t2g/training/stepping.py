@@ -10,7 +10,9 @@ from t2g.distributed.choice import choose_store
 from t2g.distributed.transports import ProcessGroupTransport, Transport
 from t2g.optimization.learner import Learner
 
+TABLE = "network.embedding.table"
 SHARED_TABLE = "average.embedding.table"
+"""The average's table is the network's own, so it is saved only once."""
 
 
 def _under(prefix: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -18,7 +20,11 @@ def _under(prefix: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class SteppedModule(LightningModule):
-    """A `Learner` under Lightning."""
+    """A `Learner` under Lightning.
+
+    The weights, the optimisers' state and the step's number decide all later steps. They come back either from
+    Lightning's checkpoint or, through `restore`, from plain arrays. Both ways end in `on_train_start`.
+    """
 
     options: Any
     network: Any
@@ -36,8 +42,10 @@ class SteppedModule(LightningModule):
         """The length of the learning rates' schedule. By default it is the Trainer's."""
         self.transport: Transport = ProcessGroupTransport()
         """How workers exchange their gradients. Set it before `fit`."""
-        self._restored_step = 0
-        self._restored: dict[str, Tensor] = {}
+        self._uncounted_steps = 0
+        """Steps taken that the Trainer's `global_step` lacks, such as those before `restore`."""
+        self._optimizer_state: dict[str, Tensor] = {}
+        """From `restore`, until there are optimisers to take it."""
 
     @property
     def provisional(self) -> bool:
@@ -51,11 +59,15 @@ class SteppedModule(LightningModule):
 
     @property
     def step(self) -> int:
-        """Steps taken, those before `restore` included."""
+        """Steps taken, those before resuming included."""
         return self.learner.step
 
+    def save_model(self, path: Path) -> None:
+        """The model to use, without what only training needs."""
+        raise NotImplementedError
+
     def training_state(self) -> dict[str, Tensor]:
-        """With `step`, all that decides the steps to come: weights, the reward's statistics, the optimisers' sums."""
+        """The weights, the reward's statistics and the optimisers' state, as flat tensors that need no pickle."""
         self.learner.check_finite()
         state = {f"module/{name}": values for name, values in self.state_dict().items() if name != SHARED_TABLE}
         for i, optimizer in enumerate(self.trainer.optimizers):
@@ -64,15 +76,26 @@ class SteppedModule(LightningModule):
         return state
 
     def restore(self, step: int, state: dict[str, Tensor]) -> None:
-        """Call before `fit`, with what `training_state` gave."""
-        self.learner.step = self._restored_step = step
-        shared = {SHARED_TABLE: state["module/network.embedding.table"]} if SHARED_TABLE in self.state_dict() else {}
-        self.load_state_dict(_under("module", state) | shared)
-        self._restored = {name: values for name, values in state.items() if not name.startswith("module/")}
+        """Call before `fit`, with what `training_state` gave after that step."""
+        weights = _under("module", state)
+        if SHARED_TABLE in self.state_dict():
+            weights[SHARED_TABLE] = weights[TABLE]
+        self.load_state_dict(weights)
+        self._optimizer_state = {name: values for name, values in state.items() if not name.startswith("module/")}
+        self._resume_at(step, global_step=0)
 
-    def save_model(self, path: Path) -> None:
-        """The model to use, without what only training needs."""
-        raise NotImplementedError
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.learner.check_finite()
+        checkpoint["steps_taken"] = self.step
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Lightning itself loads the weights, the optimisers' state and the loader's place."""
+        global_step = checkpoint.get("global_step", 0)
+        self._resume_at(checkpoint.get("steps_taken", global_step), global_step)
+
+    def _resume_at(self, step: int, global_step: int) -> None:
+        self.learner.step = step
+        self._uncounted_steps = step - global_step
 
     def open_store(self) -> None:
         """Call first in `configure_optimizers`, by when the workers have formed their process group."""
@@ -80,15 +103,32 @@ class SteppedModule(LightningModule):
 
     def on_train_start(self) -> None:
         learner = self.learner
-        learner.step = self._restored_step + self.global_step
+        learner.step = self._uncounted_steps + self.global_step
         learner.schedule_steps = self.steps or int(self.trainer.estimated_stepping_batches)
-        for i, optimizer in enumerate(self.trainer.optimizers if self._restored else []):
-            indices = {name.split("/")[0] for name in _under(f"optimizer{i}", self._restored)}
-            sums = {int(index): _under(f"optimizer{i}/{index}", self._restored) for index in indices}
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": sums})
-        self._restored = {}
+        if self._optimizer_state:
+            self._load_optimizer_state()
         # Lightning counts a step for each call on one of its wrappers, so the table's optimiser stays unwrapped.
         learner.dense_optimizer = cast(list[Any], self.optimizers())[0]
+
+    def _load_optimizer_state(self) -> None:
+        for i, optimizer in enumerate(self.trainer.optimizers):
+            own = _under(f"optimizer{i}", self._optimizer_state)
+            indices = {name.split("/")[0] for name in own}
+            state = {int(index): _under(index, own) for index in indices}
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        self._optimizer_state = {}
+
+    def log_loss(self, loss: Tensor, steps: int = 1) -> None:
+        """Log `train_loss` in the first step, and whenever the Trainer writes to its loggers.
+
+        `log` is too slow for every step on a CPU. The loss stays out of the progress bar, which would fetch it from a
+        GPU in every step. It is the global batch's, so it needs no reduction.
+        steps: how many this call of `training_step` has taken.
+        """
+        interval = self.trainer.log_every_n_steps
+        is_due = interval > 0 and self.global_step % interval < steps
+        if is_due or self.global_step <= steps:
+            self.log("train_loss", loss, on_step=True, on_epoch=False)
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("valid")

@@ -9,8 +9,18 @@ from data_pipeline import InputError
 from t2g import Table2GraphClassifier, Table2GraphRegressor
 from tests.tables import floats, mixed_table
 
+EXPECTED_FAILURES = {
+    "check_sample_weight_equivalence_on_dense_data": (
+        "Training is stochastic. A repeated row and a weighted one fall into different batches, and count differently "
+        "in the columns' statistics, so the two models agree only on average."
+    )
+}
 
-@parametrize_with_checks([Table2GraphClassifier(epochs=25), Table2GraphRegressor(epochs=25)])
+
+@parametrize_with_checks(
+    [Table2GraphClassifier(epochs=25), Table2GraphRegressor(epochs=25)],
+    expected_failed_checks=lambda estimator: EXPECTED_FAILURES,
+)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

@@ -1,19 +1,25 @@
 """Each of the paper's formulas against a plain version of it."""
 
-import numpy as np
 import pytest
 import torch
 
-from data_pipeline.dataset.schema import RARE
 from data_pipeline.loading.loader import BatchLoader
 from t2g.backends.gradients import accumulate_gradients
-from t2g.graph import FactorizedLinks, log_adjacency, sample_links, sampled_adjacency, sparsity_loss
+from t2g.distributed.store import LocalStore
+from t2g.graph import FactorizedEdgeScores, log_adjacency
 from t2g.models import build_network
-from t2g.nn.embedding import drop_values
-from t2g.nn.sparse import PRIOR_SQUARES, RowAdagrad, RowGradients
+from t2g.objective import sparsity_loss
 from t2g.optimization.weighting import TrainingLoss
 from t2g.options import ModelOptions
-from t2g.reward import SAMPLED_LOSS_WEIGHT, RunningReward, plan_probes, reinforcement_loss, relative_rewards
+from t2g.reward import (
+    SAMPLED_LOSS_WEIGHT,
+    RunningReward,
+    plan_probes,
+    reinforcement_loss,
+    relative_rewards,
+    sample_edges,
+    sampled_adjacency,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -41,9 +47,9 @@ def plain_output(network, table, adjacency, codes, numbers):
 
 
 def test_equation_1():
-    links = FactorizedLinks(5, 4)
-    expected = torch.softmax(torch.relu(links.columns @ links.left) @ torch.relu(links.columns @ links.right).T, 1)
-    torch.testing.assert_close(log_adjacency(links(), without_diagonal=False).exp(), expected)
+    scores = FactorizedEdgeScores(5, 4)
+    expected = torch.softmax(torch.relu(scores.columns @ scores.left) @ torch.relu(scores.columns @ scores.right).T, 1)
+    torch.testing.assert_close(log_adjacency(scores(), without_diagonal=False).exp(), expected)
 
 
 @pytest.mark.parametrize("self_loops", [True, False])
@@ -63,7 +69,7 @@ def test_the_tiled_network_is_equation_2_row_by_row(mixed_dataset, self_loops):
 def test_the_workers_shares_add_up_to_the_gradient_of_the_plain_loss(mixed_dataset, workers, dtype, tolerance):
     network, size = random_network(mixed_dataset.schema), 110
     graph = network.with_loops(network.log_adjacency().exp().detach()).requires_grad_()
-    probes, links = plan_probes(size, 2), torch.randint(4, (2, 4, 3))
+    probes, edges = plan_probes(size, 2), torch.randint(4, (2, 4, 3))
     dense = [
         graph,
         network.layers,
@@ -82,7 +88,7 @@ def test_the_workers_shares_add_up_to_the_gradient_of_the_plain_loss(mixed_datas
         logits = torch.cat([plain_output(network, table, adjacency, whole.codes[i], whole.numbers[i]) for i in rows])
         return torch.nn.functional.binary_cross_entropy_with_logits(logits, whole.target[list(rows)])
 
-    graph_rows, sampled = [range(64), range(64, size)], network.with_loops(sampled_adjacency(links, torch.float64))
+    graph_rows, sampled = [range(64), range(64, size)], network.with_loops(sampled_adjacency(edges, torch.float64))
     on_sampled = torch.stack([mean_loss(*each) for each in zip(sampled, graph_rows, strict=True)])
     on_dense = torch.stack([mean_loss(graph, rows) for rows in graph_rows])
     loss = mean_loss(graph, range(size))
@@ -90,7 +96,8 @@ def test_the_workers_shares_add_up_to_the_gradient_of_the_plain_loss(mixed_datas
 
     batches = [next(iter(BatchLoader(mixed_dataset, "train", size, rank=i, workers=workers))) for i in range(workers)]
     plain = TrainingLoss(mixed_dataset.schema.target)
-    shares = [accumulate_gradients(network, plain, batch, graph, links, probes, dtype) for batch in batches]
+    store = LocalStore(network.embedding.table)
+    shares = [accumulate_gradients(network, store, plain, batch, graph, edges, probes, dtype) for batch in batches]
     table_gradient = torch.zeros_like(table)
     for share in shares:
         table_gradient.index_add_(0, share.touched[0].rows, share.touched[0].values.double())
@@ -101,18 +108,18 @@ def test_the_workers_shares_add_up_to_the_gradient_of_the_plain_loss(mixed_datas
     torch.testing.assert_close(rewards, (on_dense / on_sampled).log(), atol=tolerance, rtol=0)
 
 
-def test_equation_4_draws_links_with_their_weights_as_chances():
+def test_equation_4_draws_edges_with_their_weights_as_chances():
     adjacency = log_adjacency(torch.randn(5, 5, dtype=torch.float64), without_diagonal=True).exp()
-    links = sample_links(adjacency, torch.rand(5, 40_000, dtype=torch.float64))
-    drawn = sampled_adjacency(links[None], torch.float64)[0]
+    edges = sample_edges(adjacency, torch.rand(5, 40_000, dtype=torch.float64))
+    drawn = sampled_adjacency(edges[None], torch.float64)[0]
     torch.testing.assert_close(drawn, adjacency, atol=0.01, rtol=0)
     assert not drawn.diagonal().any()
 
 
 def test_equation_5():
-    logs, links, advantages = torch.randn(4, 4).log_softmax(1), torch.randint(4, (3, 4, 2)), torch.randn(3)
-    expected = -sum(advantages[g] * logs[i, j] for g in range(3) for i in range(4) for j in links[g, i]) / 3
-    torch.testing.assert_close(reinforcement_loss(logs, links, advantages), expected)
+    logs, edges, advantages = torch.randn(4, 4).log_softmax(1), torch.randint(4, (3, 4, 2)), torch.randn(3)
+    expected = -sum(advantages[g] * logs[i, j] for g in range(3) for i in range(4) for j in edges[g, i]) / 3
+    torch.testing.assert_close(reinforcement_loss(logs, edges, advantages), expected)
 
 
 def test_equation_6():
@@ -122,15 +129,15 @@ def test_equation_6():
     torch.testing.assert_close(sparsity_loss(logs, 0.3, 0.7), expected)
 
 
-def test_the_reward_alone_finds_the_link_that_earns_it():
+def test_the_reward_alone_finds_the_edge_that_earns_it():
     scores, running = torch.zeros(5, 5, dtype=torch.float64, requires_grad=True), RunningReward()
     optimizer = torch.optim.Adam([scores], 0.05)
     for _ in range(200):
         logs = log_adjacency(scores, without_diagonal=True)
-        links = sample_links(logs.detach().exp(), torch.rand(5, 8, dtype=torch.float64)).view(5, 4, 2).transpose(0, 1)
-        advantages = running.advantages((links[:, 0] == 3).double().mean(dim=1), standardise=True)
+        edges = sample_edges(logs.detach().exp(), torch.rand(5, 8, dtype=torch.float64)).view(5, 4, 2).transpose(0, 1)
+        advantages = running.advantages((edges[:, 0] == 3).double().mean(dim=1), standardise=True)
         optimizer.zero_grad()
-        reinforcement_loss(logs, links, advantages).backward()
+        reinforcement_loss(logs, edges, advantages).backward()
         optimizer.step()
     assert log_adjacency(scores, without_diagonal=True)[0, 3].exp() > 0.9
 
@@ -149,27 +156,3 @@ def test_each_sampled_graph_has_rows_of_its_own(rows):
     probes = plan_probes(rows, 4)
     assert len(set(probes.tile)) == len(probes.tile) and probes.tile.max() * 32 < rows
     assert (probes.rows > 0).all() and probes.rows.sum() == min(rows, 256)
-
-
-@pytest.mark.parametrize("padded", [False, True])
-def test_row_adagrad_is_its_dense_formula_and_leaves_other_rows_untouched(padded):
-    table = torch.randn(50, 3)
-    start, expected, squares = table.clone(), table.clone(), torch.full((50, 1), PRIOR_SQUARES)
-    optimizer = RowAdagrad(table, 0.1)
-    optimizer.padded = padded
-    for _ in range(5):
-        rows, values = torch.randint(20, (30,), dtype=torch.int32), torch.randn(30, 3)
-        optimizer.gradients = [RowGradients(rows, values) if padded else RowGradients(rows, values).summed()]
-        optimizer.step()
-        gradient = torch.zeros(50, 3).index_add_(0, rows, values)
-        squares += gradient.square().mean(dim=1, keepdim=True)
-        expected -= 0.1 * gradient / squares.sqrt()
-    torch.testing.assert_close(table, expected)
-    assert torch.equal(table[20:], start[20:])
-
-
-def test_seldom_values_are_dropped_often_and_shared_codes_never():
-    counts = torch.tensor([2, 10, 1000, np.inf]).expand(20_000, 4)
-    dropped = drop_values(torch.full((20_000, 4), 7), counts, torch.rand(20_000, 4), 10.0) == RARE
-    torch.testing.assert_close(dropped.float().mean(dim=0), 10 / (10 + counts[0]), atol=0.01, rtol=0)
-    assert not dropped[:, 3].any()

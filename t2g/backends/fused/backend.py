@@ -3,10 +3,11 @@
 from torch import Tensor
 
 from data_pipeline.loading.loader import Batch, Batches
+from t2g.backends.fused.adagrad import FusedAdagrad
 from t2g.backends.fused.free_graph import FreeGraph
-from t2g.backends.fused.step import FusedAdagrad, FusedTraining
-from t2g.backends.gradients import Share
-from t2g.backends.inference import with_kernels
+from t2g.backends.fused.gradients import FusedGradients
+from t2g.backends.fused.prediction import fused_outputs
+from t2g.backends.gradients import WorkerSums
 from t2g.backends.reference import TorchBackend
 from t2g.backends.step_graph import StepGraph
 from t2g.nn.sparse import RowAdagrad
@@ -20,17 +21,18 @@ class FusedBackend(TorchBackend):
 
     def __init__(self, learner: TableLearner) -> None:
         super().__init__(learner, "32")
-        self.kernels = FusedTraining(learner.network, learner.loss, learner.code_counts.counts)
+        self.kernels = FusedGradients(learner)
+        self.threads = self.kernels.fused.threads
 
     def table_optimizer(self, table: Tensor, rate: float) -> RowAdagrad:
-        return FusedAdagrad(table, rate, self.kernels.team)
+        return FusedAdagrad(table, rate, self.threads)
 
     def start(self, batch_size: int) -> None:
         super().start(batch_size)
-        with_kernels(self.learner.average)
+        self.learner.average.kernel_outputs = fused_outputs
 
     def train(self, batches: Batches) -> dict[str, Tensor]:
-        with self.kernels.team.alone():
+        with self.threads.in_place_of_torch():
             return super().train(batches)
 
     def step_graph(self, batch_size: int) -> StepGraph:
@@ -39,6 +41,6 @@ class FusedBackend(TorchBackend):
             return FreeGraph(self.learner, batch_size)
         return super().step_graph(batch_size)
 
-    def accumulate_gradients(self, batch: Batch, graph: StepGraph) -> Share:
-        assert graph.matrix is not None and graph.links is not None
-        return self.kernels.accumulate_gradients(batch, graph.matrix, graph.links, graph.probes, self.learner.step)
+    def accumulate_gradients(self, batch: Batch, graph: StepGraph) -> WorkerSums:
+        assert graph.matrix is not None and graph.edges is not None
+        return self.kernels.accumulate_gradients(batch, graph.matrix, graph.edges, graph.probes, self.learner.step)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from t2g.optimization.learner import USUAL_LOSS
+from t2g.objective import USUAL_LOSS
 from t2g.optimization.table_learner import TableLearner
 from t2g.reward import plan_probes, relative_rewards
 
@@ -19,6 +19,7 @@ class FreeGraph:
         self.probes = plan_probes(batch_size, options.graphs)
         (self.scores,) = learner.graph_weights
 
+        # Equation 1.
         scores = self.scores.detach().numpy()
         self.loops = np.eye(nodes) * options.self_loops
         logits = (scores + scores.T) / 2
@@ -26,13 +27,16 @@ class FreeGraph:
         weights = np.exp(logits - logits.max(axis=1, keepdims=True))
         self.adjacency = weights / weights.sum(axis=1, keepdims=True)
 
+        # Equation 4.
         graphs = len(self.probes.rows)
-        draws = learner.draws(0, nodes, graphs * options.links, "links").numpy()
+        draws = learner.edge_draws(nodes, graphs).numpy()
         cumulative = self.adjacency.cumsum(axis=1)
-        neighbours = (cumulative[:, None, :-1] <= (draws * cumulative[:, -1:])[..., None]).sum(axis=2)
-        self.edges = neighbours.reshape(nodes, graphs, options.links).transpose(1, 0, 2)
+        thresholds = draws * cumulative[:, -1:]
+        neighbours = (cumulative[:, None, :-1] <= thresholds[..., None]).sum(axis=2)
+        self.edge_array = neighbours.reshape(nodes, graphs, options.links).transpose(1, 0, 2)
+
         self.matrix: Tensor | None = torch.from_numpy(self.adjacency + self.loops)
-        self.links: Tensor | None = torch.from_numpy(self.edges)
+        self.edges: Tensor | None = torch.from_numpy(self.edge_array)
 
     def backward(self, loss: Tensor, probe_losses: Tensor) -> dict[str, Tensor]:
         assert self.matrix is not None and self.matrix.grad is not None
@@ -41,12 +45,15 @@ class FreeGraph:
         nodes = len(adjacency)
         advantages, results = self.learner.take_rewards(relative_rewards(*probe_losses), standardise=True)
 
+        # The gradients of equations 6 and 5 by log A, times m.
         penalties = 2 * options.lambda3 * adjacency**2 - 2 * options.lambda2 * (1 - self.loops)
         if len(advantages):
-            each = (options.lambda1 / len(advantages) * advantages.numpy())[:, None, None]
-            np.subtract.at(penalties, (np.arange(nodes)[:, None], self.edges), each)
-        scale = min(1, float(loss) / USUAL_LOSS)
-        by_logarithm = adjacency * self.matrix.grad.numpy() + scale / nodes * penalties
+            reinforcement = options.lambda1 / len(advantages) * advantages.numpy()
+            np.subtract.at(penalties, (np.arange(nodes)[:, None], self.edge_array), reinforcement[:, None, None])
+
+        # That of equation 7, and then back through the softmax and the symmetry.
+        shrink = min(1, float(loss) / USUAL_LOSS)
+        by_logarithm = adjacency * self.matrix.grad.numpy() + shrink / nodes * penalties
         by_logit = by_logarithm - adjacency * by_logarithm.sum(axis=1, keepdims=True)
         self.scores.grad = torch.from_numpy((by_logit + by_logit.T) / 2)
         return results

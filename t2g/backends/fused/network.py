@@ -1,7 +1,10 @@
 """Tiles of 32 rows through the embeddings, all layers and the head, forward and backward, within a core's own cache.
 
-An activation is a plane of (nodes, 32 rows, width) floats, with nodes filled up to a multiple of 4. As in plain
-PyTorch, a tile's arithmetic is float32 and the sums over tiles are float64.
+All activations lie in one flat array, `work`, as planes of (nodes, 32 rows, width) floats. Each layer has three planes:
+X, X W and A X W. After them come the last X and three planes for gradients. An integer such as `source` or `at` is a
+place in a flat array, and `e` is a place within a node's vector.
+
+As in plain PyTorch, a tile's arithmetic is float32 and the sums over tiles are float64.
 """
 
 from typing import Any, NamedTuple
@@ -12,8 +15,8 @@ from numba import njit
 from data_pipeline.core.kernel_cache import cached_kernel
 from data_pipeline.dataset.order import TILE
 from t2g.backends.fused.vectors import (
+    HAS_AVX512,
     LANES,
-    WIDE,
     add_to,
     block_dots,
     block_product,
@@ -27,17 +30,28 @@ from t2g.backends.fused.vectors import (
 )
 
 BINARY, MULTICLASS, REGRESSION = range(3)
-NODES, ACROSS, ROWS, DOTS = (4, 4, 8, 4) if WIDE else (4, 1, 4, 2)
-_mix_nodes, _mix_numbers, _dots = block_product(NODES, ACROSS), block_product(ROWS, 1), block_dots(DOTS)
-kernel: Any = cached_kernel(nogil=True, error_model="numpy")
-part: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)  # type: ignore[call-overload]
-"""For what only kernels call."""
 ZERO = np.float32(0)
+
+# The blocks of the products are as large as the registers allow.
+NODE_BLOCK = 4
+VECTOR_BLOCK = 4 if HAS_AVX512 else 1
+ROW_BLOCK = 8 if HAS_AVX512 else 4
+DOT_BLOCK = 4 if HAS_AVX512 else 2
+_mix_nodes = block_product(NODE_BLOCK, VECTOR_BLOCK)
+_mix_numbers = block_product(ROW_BLOCK, 1)
+_dots = block_dots(DOT_BLOCK)
+
+kernel: Any = cached_kernel(nogil=True, error_model="numpy")
+subroutine: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)  # type: ignore[call-overload]
+"""For what only kernels call."""
 
 
 class Sizes(NamedTuple):
+    """The shape of a network."""
+
     columns: int
     nodes: int
+    """The columns, padded to a multiple of NODE_BLOCK."""
     width: int
     layers: int
     outputs: int
@@ -46,7 +60,7 @@ class Sizes(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Flat: float32 for the weights, and float64 for their gradients."""
+    """Flat arrays: float32 for the weights, and float64 for their gradients."""
 
     slope: Any
     offset: Any
@@ -54,176 +68,260 @@ class Weights(NamedTuple):
     head: Any
     """(outputs, columns, width)."""
     graphs: Any
-    """(graphs, nodes, nodes): the whole one, and then those that were sampled."""
+    """(graphs, nodes, nodes): the dense one, and then those that were sampled."""
     bias: Any
     """Always float64."""
 
 
 class Loss(NamedTuple):
+    """A `TrainingLoss`."""
+
     task: int
     shift: Any
     """Added to each output."""
     class_weights: Any
 
 
-def planes(sizes: Sizes) -> int:
-    """For each layer X, X W and A X W; the last X; and three for gradients."""
-    return 3 * sizes.layers + 4
+def activation_floats(s: Sizes) -> int:
+    """The length of `work`: the planes, and then a tile's float64 outputs."""
+    return (3 * s.layers + 4) * s.nodes * s.stride + 2 * TILE * s.outputs
 
 
-@part
+@subroutine
 def _through_graph(s: Sizes, work: Any, out: int, graphs: Any, at: int, row: int, step: int, source: int) -> None:
-    for column in range(0, TILE * s.width, ACROSS * LANES):
-        for i in range(0, s.nodes, NODES):
+    """A X. row, step: the distances between A's rows and between its columns, which are swapped to transpose it."""
+    for column in range(0, TILE * s.width, VECTOR_BLOCK * LANES):
+        for i in range(0, s.nodes, NODE_BLOCK):
             place = out + i * s.stride + column
-            _mix_nodes(
-                work, place, s.stride, graphs, at + i * row, row, step, work, source + column, s.stride, s.columns
-            )
+            first = at + i * row
+            _mix_nodes(work, place, s.stride, graphs, first, row, step, work, source + column, s.stride, s.columns)
 
 
-@part
+@subroutine
 def _through_weights(s: Sizes, work: Any, out: int, source: int, weights: Any, at: int) -> None:
+    """X W."""
     d = s.width
     for node in range(0, s.columns * s.stride, s.stride):
-        for row in range(node, node + TILE * d, ROWS * d):
+        for row in range(node, node + TILE * d, ROW_BLOCK * d):
             for e in range(0, d, LANES):
                 _mix_numbers(work, out + row + e, d, work, source + row, d, 1, weights, at + e, d, d)
 
 
-@part
-def _forward(
-    s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, tile: int, graph: int, work: Any, out: Any
-) -> None:
-    """rows, numbers: (tiles, columns, 32). out: (32, outputs)."""
-    d, plane, first = s.width, s.nodes * s.stride, tile * s.columns * TILE
+@subroutine
+def _embed(s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, tile: int, work: Any) -> None:
+    """X_0, into the first plane. rows, numbers: (tiles, columns, 32)."""
+    d = s.width
+    first_entry = tile * s.columns * TILE
     for i in range(s.columns):
         for e in range(0, d, LANES):
-            slope, offset = load(w.slope, i * d + e), load(w.offset, i * d + e)
+            slope = load(w.slope, i * d + e)
+            offset = load(w.offset, i * d + e)
             for r in range(TILE):
-                entry = first + i * TILE + r
-                prefetch(table, np.intp(rows[min(entry + 2 * TILE, len(rows) - 1)]) * d + e)
-                node = fma(splat(numbers[entry]), slope, load(table, np.intp(rows[entry]) * d + e) + offset)
-                store(work, i * s.stride + r * d + e, node)
+                entry = first_entry + i * TILE + r
+                ahead = min(entry + 2 * TILE, len(rows) - 1)
+                prefetch(table, np.intp(rows[ahead]) * d + e)
+                vector = load(table, np.intp(rows[entry]) * d + e)
+                store(work, i * s.stride + r * d + e, fma(splat(numbers[entry]), slope, vector + offset))
+
+
+@subroutine
+def _convolve(s: Sizes, w: Weights, graph: int, work: Any) -> None:
+    """Equation 2, for every layer."""
+    plane = s.nodes * s.stride
     for layer in range(s.layers):
-        x = 3 * layer * plane
-        _through_weights(s, work, x + plane, x, w.layers, layer * d * d)
-        _through_graph(s, work, x + 2 * plane, w.graphs, graph * s.nodes * s.nodes, s.nodes, 1, x + plane)
+        inputs = 3 * layer * plane
+        messages = inputs + plane
+        mixed = inputs + 2 * plane
+        outputs = inputs + 3 * plane
+        _through_weights(s, work, messages, inputs, w.layers, layer * s.width * s.width)
+        _through_graph(s, work, mixed, w.graphs, graph * s.nodes * s.nodes, s.nodes, 1, messages)
         for at in range(0, s.columns * s.stride, LANES):
-            mixed = load(work, x + 2 * plane + at)
-            store(work, x + 3 * plane + at, load(work, at) + where_positive(mixed, mixed))
-    last = 3 * s.layers * plane
+            vector = load(work, mixed + at)
+            store(work, outputs + at, load(work, at) + where_positive(vector, vector))
+
+
+@subroutine
+def _head(s: Sizes, w: Weights, work: Any, out: Any) -> None:
+    """out: (32, outputs). Two rows at a time share each load of the head."""
+    d = s.width
+    last = 3 * s.layers * s.nodes * s.stride
     for o in range(s.outputs):
         for r in range(0, TILE, 2):
-            one = two = splat(ZERO)
+            first_sum = splat(ZERO)
+            second_sum = splat(ZERO)
             for e in range(0, d, LANES):
                 for i in range(s.columns):
-                    head, at = load(w.head, (o * s.columns + i) * d + e), last + i * s.stride + r * d + e
-                    one, two = fma(load(work, at), head, one), fma(load(work, at + d), head, two)
-            out[r * s.outputs + o], out[(r + 1) * s.outputs + o] = total(one) + w.bias[o], total(two) + w.bias[o]
+                    head = load(w.head, (o * s.columns + i) * d + e)
+                    at = last + i * s.stride + r * d + e
+                    first_sum = fma(load(work, at), head, first_sum)
+                    second_sum = fma(load(work, at + d), head, second_sum)
+            out[r * s.outputs + o] = total(first_sum) + w.bias[o]
+            out[(r + 1) * s.outputs + o] = total(second_sum) + w.bias[o]
 
 
-@part
+@subroutine
 def _row_loss(loss: Loss, out: Any, at: int, label: float, weight: float) -> float:
-    """The row's loss. Its outputs are replaced by their gradients, times `weight`."""
+    """The row's loss, by equation 3. Its outputs are replaced by their gradients, times `weight`."""
     if loss.task == REGRESSION:
         error = out[at] - label
         out[at] = 2 * error * weight
         return error * error
-    own = loss.class_weights[int(label)]
+
+    class_weight = loss.class_weights[int(label)]
     if loss.task == BINARY:
         logit = out[at] + loss.shift[0]
         small = np.exp(-abs(logit))
-        out[at] = ((1 if logit > 0 else small) / (1 + small) - label) * own * weight
-        return (max(logit, 0) - logit * label + np.log1p(small)) * own
-    most, mass = -np.inf, 0.0
+        probability = (1 if logit > 0 else small) / (1 + small)
+        out[at] = (probability - label) * class_weight * weight
+        return (max(logit, 0) - logit * label + np.log1p(small)) * class_weight
+
+    largest = -np.inf
     for o in range(len(loss.shift)):
         out[at + o] += loss.shift[o]
-        most = max(most, out[at + o])
+        largest = max(largest, out[at + o])
+    normaliser = 0.0
     for o in range(len(loss.shift)):
-        mass += np.exp(out[at + o] - most)
-    value = most + np.log(mass) - out[at + int(label)]
+        normaliser += np.exp(out[at + o] - largest)
+    value = largest + np.log(normaliser) - out[at + int(label)]
     for o in range(len(loss.shift)):
-        out[at + o] = (np.exp(out[at + o] - most) / mass - (o == label)) * own * weight
-    return value * own
+        probability = np.exp(out[at + o] - largest) / normaliser
+        out[at + o] = (probability - (o == label)) * class_weight * weight
+    return value * class_weight
 
 
-@part
-def _backward(s: Sizes, w: Weights, back: Any, graph: int, work: Any, out: Any, sums: Weights) -> None:
-    """Leaves the gradient of X_0 in the last plane. back: each layer's W, transposed."""
-    d, plane, used = s.width, s.nodes * s.stride, s.columns * s.stride
+@subroutine
+def _head_backward(s: Sizes, w: Weights, work: Any, out: Any, sums: Weights) -> None:
+    """From the outputs' gradients in `out` to the last X's, which go into the last plane."""
+    d = s.width
+    plane = s.nodes * s.stride
     last = 3 * s.layers * plane
-    spare, gradient, whole = last + plane, last + 2 * plane, last + 3 * plane
+    result = last + 3 * plane
     for o in range(s.outputs):
         for i in range(s.columns):
             for e in range(0, d, LANES):
-                head, summed = load(w.head, (o * s.columns + i) * d + e), splat(ZERO)
+                head = load(w.head, (o * s.columns + i) * d + e)
+                head_gradient = splat(ZERO)
                 for r in range(TILE):
-                    at, own = i * s.stride + r * d + e, splat(np.float32(out[r * s.outputs + o]))
-                    summed = fma(own, load(work, last + at), summed)
-                    store(work, whole + at, fma(own, head, load(work, whole + at) if o else splat(ZERO)))
-                add_to(sums.head, (o * s.columns + i) * d + e, summed)
-    source = whole
+                    at = i * s.stride + r * d + e
+                    output_gradient = splat(np.float32(out[r * s.outputs + o]))
+                    head_gradient = fma(output_gradient, load(work, last + at), head_gradient)
+                    so_far = load(work, result + at) if o else splat(ZERO)
+                    store(work, result + at, fma(output_gradient, head, so_far))
+                add_to(sums.head, (o * s.columns + i) * d + e, head_gradient)
+
+
+@subroutine
+def _add_graph_gradient(s: Sizes, work: Any, mixed: int, messages: int, sums: Weights) -> None:
+    """mixed: holds the gradient of A X W. messages: holds X W."""
+    vectors = TILE * s.width // LANES
+    for i in range(0, s.nodes, DOT_BLOCK):
+        for j in range(0, s.nodes, DOT_BLOCK):
+            left = mixed + i * s.stride
+            right = messages + j * s.stride
+            _dots(sums.graphs, i * s.nodes + j, s.nodes, work, left, work, right, s.stride, vectors)
+
+
+@subroutine
+def _add_layer_gradient(s: Sizes, work: Any, layer: int, inputs: int, gradient: int, spare: int, sums: Weights) -> None:
+    """inputs: holds X. gradient: holds that of X W. spare: a plane that is no longer needed."""
+    d = s.width
+    # The gap after each node is a row of zeros, so the rows of all nodes are one run.
+    all_rows = s.columns * s.stride // d
+    for c in range(0, d, ROW_BLOCK):
+        for e in range(0, d, LANES):
+            _mix_numbers(work, spare, LANES, work, inputs + c, 1, d, work, gradient + e, d, all_rows)
+            for k in range(ROW_BLOCK):
+                add_to(sums.layers, (layer * d + c + k) * d + e, load(work, spare + k * LANES))
+
+
+@subroutine
+def _convolve_backward(s: Sizes, w: Weights, transposed_layers: Any, graph: int, work: Any, sums: Weights) -> None:
+    """Every layer adds X_0 to its output, so the last plane gathers all their gradients, and ends with that of X_0."""
+    plane = s.nodes * s.stride
+    used = s.columns * s.stride
+    message_gradient = (3 * s.layers + 1) * plane
+    input_gradient = message_gradient + plane
+    result = input_gradient + plane
+    output_gradient = result
     for layer in range(s.layers - 1, -1, -1):
-        x = 3 * layer * plane
-        messages, mixed = x + plane, x + 2 * plane
+        inputs = 3 * layer * plane
+        messages = inputs + plane
+        mixed = inputs + 2 * plane
         for at in range(0, used, LANES):
-            store(work, mixed + at, where_positive(load(work, mixed + at), load(work, source + at)))
-        for i in range(0, 0 if graph else s.nodes, DOTS):
-            for j in range(0, s.nodes, DOTS):
-                left, right = mixed + i * s.stride, messages + j * s.stride
-                _dots(sums.graphs, i * s.nodes + j, s.nodes, work, left, work, right, s.stride, TILE * d // LANES)
-        _through_graph(s, work, spare, w.graphs, graph * s.nodes * s.nodes, 1, s.nodes, mixed)
-        for c in range(0, d, ROWS):
-            for e in range(0, d, LANES):
-                # The gap after each node is a row of zeros, so all nodes' rows are one run. Sums go to a used plane.
-                _mix_numbers(work, messages, LANES, work, x + c, 1, d, work, spare + e, d, used // d)
-                for k in range(ROWS):
-                    add_to(sums.layers, (layer * d + c + k) * d + e, load(work, messages + k * LANES))
-        _through_weights(s, work, gradient, spare, back, layer * d * d)
+            store(work, mixed + at, where_positive(load(work, mixed + at), load(work, output_gradient + at)))
+        if graph == 0:
+            _add_graph_gradient(s, work, mixed, messages, sums)
+        _through_graph(s, work, message_gradient, w.graphs, graph * s.nodes * s.nodes, 1, s.nodes, mixed)
+        _add_layer_gradient(s, work, layer, inputs, message_gradient, messages, sums)
+        _through_weights(s, work, input_gradient, message_gradient, transposed_layers, layer * s.width * s.width)
         for at in range(0, used, LANES):
-            store(work, whole + at, load(work, whole + at) + load(work, gradient + at))
-        source = gradient
+            store(work, result + at, load(work, result + at) + load(work, input_gradient + at))
+        output_gradient = input_gradient
+
+
+@subroutine
+def _embed_backward(s: Sizes, numbers: Any, tile: int, work: Any, sums: Weights, touched: Any) -> None:
+    slots, singles, repeated = touched
+    d = s.width
+    last_plane = (3 * s.layers + 3) * s.nodes * s.stride
+    for i in range(s.columns):
+        for e in range(0, d, LANES):
+            slope = splat(ZERO)
+            offset = splat(ZERO)
+            for r in range(TILE):
+                entry = (tile * s.columns + i) * TILE + r
+                gradient = load(work, last_plane + i * s.stride + r * d + e)
+                slope = fma(splat(numbers[entry]), gradient, slope)
+                offset = offset + gradient
+                if slots[entry] >= 0:
+                    add_to(repeated, np.intp(slots[entry]) * d + e, gradient)
+                else:
+                    store(singles, np.intp(~slots[entry]) * d + e, gradient)
+            add_to(sums.slope, i * d + e, slope)
+            add_to(sums.offset, i * d + e, offset)
 
 
 @kernel
 def predict_tiles(s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, work: Any, out: Any) -> None:
+    """rows, numbers: (tiles, columns, 32). out: (tiles, 32, outputs)."""
     for tile in range(len(rows) // (s.columns * TILE)):
-        _forward(s, w, table, rows, numbers, tile, 0, work, out[tile * TILE * s.outputs :])
+        _embed(s, w, table, rows, numbers, tile, work)
+        _convolve(s, w, 0, work)
+        _head(s, w, work, out[tile * TILE * s.outputs :])
 
 
 @kernel
 def train_tiles(
-    s: Sizes, w: Weights, back: Any, table: Any, loss: Loss, batch: Any, work: Any, sums: Weights, touched: Any
+    s: Sizes,
+    w: Weights,
+    transposed_layers: Any,
+    table: Any,
+    loss: Loss,
+    batch: Any,
+    work: Any,
+    sums: Weights,
+    touched: Any,
 ) -> None:
-    """Adds to `sums`, and fills in each tile's loss and the table's gradients. See `rows.group` for `touched`.
+    """Adds to `sums`, and fills in each tile's loss and the table's gradients.
 
-    batch: rows and numbers (tiles, columns, 32); labels and weights (tiles, 32); each tile's graph, share and loss.
+    batch: rows and numbers (tiles, columns, 32); labels and weights (tiles, 32); each tile's graph, weight and loss.
+    touched: the slots of `rows.group`; the gradients of the rows that come once; the sums of the repeated ones.
     """
-    rows, numbers, labels, weights, graphs, shares, losses = batch
-    slots, singles, repeated = touched
-    d, out, whole = (
-        s.width,
-        work[len(work) - 2 * TILE * s.outputs :].view(np.float64),
-        (3 * s.layers + 3) * s.nodes * s.stride,
-    )
+    rows, numbers, labels, row_weights, graphs, tile_weights, losses = batch
+    out = work[len(work) - 2 * TILE * s.outputs :].view(np.float64)
     for tile in range(len(graphs)):
-        _forward(s, w, table, rows, numbers, tile, graphs[tile], work, out)
+        _embed(s, w, table, rows, numbers, tile, work)
+        _convolve(s, w, graphs[tile], work)
+        _head(s, w, work, out)
+
         losses[tile] = 0
         for r in range(TILE):
-            weight = weights[tile * TILE + r]
-            losses[tile] += weight * _row_loss(loss, out, r * s.outputs, labels[tile * TILE + r], weight * shares[tile])
+            label = labels[tile * TILE + r]
+            weight = row_weights[tile * TILE + r]
+            losses[tile] += weight * _row_loss(loss, out, r * s.outputs, label, weight * tile_weights[tile])
             for o in range(s.outputs):
                 sums.bias[o] += out[r * s.outputs + o]
-        _backward(s, w, back, graphs[tile], work, out, sums)
-        for i in range(s.columns):
-            for e in range(0, d, LANES):
-                slope = offset = splat(ZERO)
-                for r in range(TILE):
-                    entry, gradient = (tile * s.columns + i) * TILE + r, load(work, whole + i * s.stride + r * d + e)
-                    slope, offset = fma(splat(numbers[entry]), gradient, slope), offset + gradient
-                    if slots[entry] >= 0:
-                        add_to(repeated, np.intp(slots[entry]) * d + e, gradient)
-                    else:
-                        store(singles, np.intp(~slots[entry]) * d + e, gradient)
-                add_to(sums.slope, i * d + e, slope)
-                add_to(sums.offset, i * d + e, offset)
+
+        _head_backward(s, w, work, out, sums)
+        _convolve_backward(s, w, transposed_layers, graphs[tile], work, sums)
+        _embed_backward(s, numbers, tile, work, sums, touched)

@@ -6,15 +6,17 @@ import numpy as np
 
 from data_pipeline.dataset.order import TILE
 from data_pipeline.dataset.schema import RARE
-from t2g.backends.fused.network import ZERO, kernel, part
+from t2g.backends.fused.network import ZERO, kernel, subroutine
 from t2g.backends.fused.vectors import LANES, add_to, fma, load, prefetch, splat, store, total
 
 AHEAD = 16
 """How many rows ahead memory is asked for."""
+SINGLE = -1
 SKIPPED = np.iinfo(np.int32).min
+"""The slots of an entry whose row comes once, and of one that another thread takes."""
 
 
-@part
+@subroutine
 def _uniform(index: int, key: Any) -> float:
     """As `data_pipeline.core.randomness.uniform`."""
     value = np.uint64(index) * np.uint64(0x9E3779B97F4A7C15) + key
@@ -30,56 +32,76 @@ def lay_out(codes: Any, given: Any, columns: Any, tiles: Any, dropout: Any, rows
     columns: where each one's codes start, and the last end; and each one's place among the numbers or -1.
     dropout: the chance that each row of the table counts as RARE, or none; the key of the draws; the batch's start.
     """
-    (starts, places), (chances, key, first), (count, m) = columns, dropout, codes.shape
+    starts, places = columns
+    chances, key, batch_start = dropout
+    count, m = codes.shape
     if m != len(places) or (count and given.shape != (count, places.max() + 1)):
         raise ValueError("the codes and numbers do not have the model's columns.")
     for t in range(len(tiles)):
         for i in range(m):
             for r in range(TILE):
-                row, entry = tiles[t] * TILE + r, (t * m + i) * TILE + r
+                row = tiles[t] * TILE + r
+                entry = (t * m + i) * TILE + r
                 rows[entry] = starts[i] + (codes[row, i] if row < count else 0)
                 if not starts[i] <= rows[entry] < starts[i + 1]:
                     raise IndexError("a code lies outside its column's vocabulary.")
                 numbers[entry] = given[row, places[i]] if row < count and places[i] >= 0 else 0
                 prefetch(chances, rows[entry])
-        for i in range(m if len(chances) else 0):
+        if len(chances) == 0:
+            continue
+        for i in range(m):
             for r in range(TILE):
                 entry = (t * m + i) * TILE + r
-                if _uniform((first + tiles[t] * TILE + r) * m + i, key) < chances[rows[entry]]:
+                global_row = batch_start + tiles[t] * TILE + r
+                if _uniform(global_row * m + i, key) < chances[rows[entry]]:
                     rows[entry] = starts[i] + RARE
 
 
+@subroutine
+def _thread_of(row: int, threads: int) -> int:
+    """By a hash of each 16 rows, whose sums of squares share a cache line."""
+    return ((row >> 4) * 40503 & 0xFFFF) * threads >> 16
+
+
 @kernel
-def group(rows: Any, turn: int, turns: int, index: Any, slots: Any, singles: Any, repeated: Any) -> tuple[int, int]:
+def group(
+    rows: Any, thread: int, threads: int, hash_table: Any, slots: Any, singles: Any, repeated: Any
+) -> tuple[int, int]:
     """List the rows that come once in `singles`, and the others in `repeated`. Returns the numbers of both.
 
-    An entry's slot is its row's place in `repeated`, or the complement of its place in `singles`. Threads take turns:
-    the rows of the others are SKIPPED. index: room for a hash table, a power of two above the number of entries.
+    An entry's slot is its row's place in `repeated`, or the complement of its place in `singles`. Each row belongs to
+    one of the threads, and is SKIPPED by the others. The hash table's size is a power of two above the entries'.
     """
-    index[:] = -1
-    mask, once, often = len(index) - 1, 0, 0
+    hash_table[:] = -1
+    mask = len(hash_table) - 1
+    repeated_count = 0
     for entry in range(len(rows)):
         row = np.intp(rows[entry])
         slots[entry] = SKIPPED
-        if turns > 1 and ((row >> 4) * 40503 & 0xFFFF) * turns >> 16 != turn:
+        if threads > 1 and _thread_of(row, threads) != thread:
             continue
         place = (row * 0x9E3779B1 >> 12) & mask
-        while index[place] >= 0 and rows[index[place]] != row:
+        while hash_table[place] >= 0 and rows[hash_table[place]] != row:
             place = (place + 1) & mask
-        first = index[place]
-        if first < 0:
-            index[place], slots[entry] = entry, -1
+        first_entry = hash_table[place]
+        if first_entry < 0:
+            hash_table[place] = entry
+            slots[entry] = SINGLE
             continue
-        if slots[first] < 0:
-            slots[first], repeated[often] = often, row
-            often += 1
-        slots[entry] = slots[first]
+        if slots[first_entry] < 0:
+            slots[first_entry] = repeated_count
+            repeated[repeated_count] = row
+            repeated_count += 1
+        slots[entry] = slots[first_entry]
+
+    # This loop has no branch, since a processor could not predict one.
+    single_count = 0
     for entry in range(len(rows)):
-        single = slots[entry] == -1
-        singles[once] = rows[entry]
-        slots[entry] = ~once if single else slots[entry]
-        once += single
-    return once, often
+        is_single = slots[entry] == SINGLE
+        singles[single_count] = rows[entry]
+        slots[entry] = ~single_count if is_single else slots[entry]
+        single_count += is_single
+    return single_count, repeated_count
 
 
 @kernel
@@ -91,19 +113,20 @@ def append_exactly(repeated: Any, sums: Any, rows: Any, values: Any, count: int)
     width = values.shape[1]
     for i in range(len(repeated)):
         for _ in range(3):
-            rows[count], left = repeated[i], 0
+            rows[count] = repeated[i]
+            remainders = 0
             for e in range(width):
                 values[count, e] = sums[i, e]
                 sums[i, e] -= values[count, e]
-                left += sums[i, e] != 0
+                remainders += sums[i, e] != 0
             count += 1
-            if not left:
+            if not remainders:
                 break
     return count
 
 
-@part
-def _step(table: Any, squares: Any, row: int, values: Any, at: int, width: int, rate: float) -> None:
+@subroutine
+def _update_row(table: Any, squares: Any, row: int, values: Any, at: int, width: int, rate: float) -> None:
     summed = splat(ZERO)
     for e in range(0, width, LANES):
         summed = fma(load(values, at + e), load(values, at + e), summed)
@@ -126,4 +149,4 @@ def update(table: Any, squares: Any, rows: Any, values: Any, slots: Any, sums: A
             for e in range(0, width, LANES):
                 add_to(sums, np.intp(slots[entry]) * width + e, load(values, entry * width + e))
         elif slots[entry] != SKIPPED:
-            _step(table, squares, np.intp(rows[entry]), values, entry * width, width, rate)
+            _update_row(table, squares, np.intp(rows[entry]), values, entry * width, width, rate)

@@ -5,37 +5,56 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from t2g.backends.fused import rows as table_rows
 
+CACHE_LINE = 64
 Result = TypeVar("Result")
 
 
-class Room:
-    """One thread's arrays, kept from step to step: fresh memory costs more than the work on it."""
+class RowGroups(NamedTuple):
+    """Some entries' rows of the table, sorted into those that come once and those that are repeated."""
+
+    slots: np.ndarray
+    """For each entry, as `rows.group` gives them."""
+    rows: np.ndarray
+    """The rows that come once, followed by space for what `rows.append_exactly` adds."""
+    singles: int
+    """How many rows come once."""
+    repeated: np.ndarray
+    sums: np.ndarray
+    """Float64 zeros for the gradients of the repeated rows, flat."""
+
+
+class Workspace:
+    """One thread's arrays, kept from step to step, since fresh memory costs more than the work on it."""
 
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
 
-    def __call__(self, name: str, size: int, dtype: Any = np.float32) -> np.ndarray:
-        """It starts on a cache line, and holds zeros at first."""
+    def array(self, name: str, size: int, dtype: Any = np.float32) -> np.ndarray:
+        """It starts on a cache line, and holds zeros when it is first made."""
         if name not in self.arrays or len(self.arrays[name]) < size:
-            raw = np.zeros(size + size // 8 + 64, dtype)
-            self.arrays[name] = raw[-raw.ctypes.data % 64 // raw.itemsize :]
+            unaligned = np.zeros(size + size // 8 + CACHE_LINE, dtype)
+            skipped = -unaligned.ctypes.data % CACHE_LINE // unaligned.itemsize
+            self.arrays[name] = unaligned[skipped:]
         return self.arrays[name][:size]
 
-    def group(self, rows: np.ndarray, width: int, turn: int = 0, turns: int = 1) -> tuple[Any, ...]:
-        """Slots; room for any result's rows, with the singles first; their number; the repeated rows; their sums."""
-        index = self("index", 1 << (3 * len(rows) // 2).bit_length(), np.int32)
-        sizes = {"slots": len(rows), "singles": 3 * len(rows) // 2 + 1, "repeated": len(rows) // 2}
-        slots, singles, repeated = (self(name, size, np.int32) for name, size in sizes.items())
-        once, often = table_rows.group(rows, turn, turns, index, slots, singles, repeated)
-        (sums := self("sums", often * width, np.float64)).fill(0)
-        return slots, singles, once, repeated[:often], sums
+    def group_rows(self, rows: np.ndarray, width: int, thread: int = 0, threads: int = 1) -> RowGroups:
+        """With several threads, each gets its own share of the table's rows."""
+        entries = len(rows)
+        hash_table = self.array("hash_table", 1 << (3 * entries // 2).bit_length(), np.int32)
+        slots = self.array("slots", entries, np.int32)
+        singles = self.array("singles", 3 * entries // 2 + 1, np.int32)
+        repeated = self.array("repeated", entries // 2, np.int32)
+        single_count, repeated_count = table_rows.group(rows, thread, threads, hash_table, slots, singles, repeated)
+        sums = self.array("sums", repeated_count * width, np.float64)
+        sums.fill(0)
+        return RowGroups(slots, singles, single_count, repeated[:repeated_count], sums)
 
 
 @cache
@@ -43,25 +62,29 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(256, "t2g-kernel")
 
 
-class Team:
+class KernelThreads:
+    """Runs a job on as many threads as torch would use."""
+
     def __init__(self) -> None:
-        self.rooms = defaultdict[str, list[Room]](list)
-        self.threads = torch.get_num_threads()
+        self.workspaces = defaultdict[str, list[Workspace]](list)
+        self.count = torch.get_num_threads()
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
-        """Keeps torch to one thread. Its others would spin on the team's cores after each small operation."""
-        self.threads = torch.get_num_threads()
+    def in_place_of_torch(self) -> Iterator[None]:
+        """Keeps torch to one thread. Its others would spin on the kernels' cores after each small operation."""
+        self.count = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
             yield
         finally:
-            torch.set_num_threads(self.threads)
+            torch.set_num_threads(self.count)
 
-    def run(self, job: str, most: int, work: Callable[[Room, int, int], Result]) -> list[Result]:
-        """work: takes its room, its turn and the number of turns."""
-        turns = max(1, min(self.threads, most))
-        rooms = self.rooms[job]
-        rooms += [Room() for _ in range(turns - len(rooms))]
-        others = [_pool().submit(work, rooms[turn], turn, turns) for turn in range(1, turns)]
-        return [work(rooms[0], 0, turns), *(each.result() for each in others)]
+    def run(self, job: str, most_threads: int, work: Callable[[Workspace, int, int], Result]) -> list[Result]:
+        """work: takes its workspace, its thread's number and the count of threads. The caller is thread 0."""
+        threads = max(1, min(self.count, most_threads))
+        spaces = self.workspaces[job]
+        while len(spaces) < threads:
+            spaces.append(Workspace())
+        others = [_pool().submit(work, spaces[thread], thread, threads) for thread in range(1, threads)]
+        first = work(spaces[0], 0, threads)
+        return [first, *(other.result() for other in others)]

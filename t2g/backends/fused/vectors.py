@@ -14,13 +14,14 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
-WIDE = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+HAS_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
 """With 32 registers of 16 floats, blocks can be larger."""
-_FLOATS, _INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INDEX = ir.IntType(32)
 
 
 class _Vector(types.Type):
-    pass
+    """Numba's type for a vector."""
 
 
 VECTOR = _Vector("float32x16")
@@ -31,7 +32,8 @@ class _Code:
     """Writes LLVM instructions."""
 
     def __init__(self, context: Any, builder: Any, signature: Any, values: Any) -> None:
-        self.builder, self.values = builder, list(values)
+        self.builder = builder
+        self.values = list(values)
         for i, kind in enumerate(signature.args):
             if isinstance(kind, types.Array):
                 self.values[i] = context.make_array(kind)(context, builder, values[i]).data
@@ -57,9 +59,8 @@ class _Code:
 
     def fma(self, *three: Any) -> Any:
         kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
-        return self.builder.call(
-            cgutils.get_or_insert_function(self.builder.module, kind, "llvm.fmuladd.v16f32"), three
-        )
+        function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.fmuladd.v16f32")
+        return self.builder.call(function, three)
 
     def add_to(self, pointer: Any, floats: Any) -> None:
         """pointer: to as many float64."""
@@ -72,9 +73,12 @@ class _Code:
         """A vector of the sum of each one's lanes. Their number is a power of two."""
         count = len(vectors)
         while len(vectors) > 1 or vectors[0].type.count > count:
-            size, merged = vectors[0].type.count * min(2, len(vectors)), []
+            lanes = vectors[0].type.count * min(2, len(vectors))
+            merged = []
             for first, second in zip(vectors[::2], vectors[1::2] or vectors, strict=True):
-                merged.append(self.builder.fadd(*(self.shuffle(first, second, [*range(i, size, 2)]) for i in (0, 1))))
+                even = self.shuffle(first, second, list(range(0, lanes, 2)))
+                odd = self.shuffle(first, second, list(range(1, lanes, 2)))
+                merged.append(self.builder.fadd(even, odd))
             vectors = merged
         return vectors[0]
 
@@ -89,9 +93,8 @@ def _instruction(result: Any, write: Callable[..., Any]) -> Any:
     """A function for compiled code. write: takes a `_Code` and the arguments, with arrays as pointers."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        code = _Code(
-            context, builder, signature.replace(args=signature.args[0].types), cgutils.unpack_tuple(builder, values[0])
-        )
+        unpacked_signature = signature.replace(args=signature.args[0].types)
+        code = _Code(context, builder, unpacked_signature, cgutils.unpack_tuple(builder, values[0]))
         value = write(code, *code.values)
         return context.get_dummy_value() if result is types.void else value
 
@@ -134,7 +137,8 @@ def block_product(rows: int, vectors: int) -> Any:
 
     def write(code: _Code, *arguments: Any) -> None:
         c, c_at, c_row, a, a_at, a_row, a_step, b, b_at, b_step, count = arguments
-        builder, sums = code.builder, code.sums(rows * vectors)
+        builder = code.builder
+        sums = code.sums(rows * vectors)
         with cgutils.for_range(builder, count) as loop:
             left = code.place(code.place(a, a_at), builder.mul(loop.index, a_step))
             right = code.place(code.place(b, b_at), builder.mul(loop.index, b_step))
@@ -144,10 +148,9 @@ def block_product(rows: int, vectors: int) -> Any:
                 for j, vector in enumerate(loaded):
                     code.accumulate(sums[i * vectors + j], number, vector)
         for n, each in enumerate(sums):
-            code.store(
-                code.place(code.place(code.place(c, c_at), c_row, n // vectors), LANES * (n % vectors)),
-                builder.load(each),
-            )
+            row, vector = divmod(n, vectors)
+            row_start = code.place(code.place(c, c_at), c_row, row)
+            code.store(code.place(row_start, LANES * vector), builder.load(each))
 
     return _instruction(types.void, write)
 
@@ -160,10 +163,13 @@ def block_dots(size: int) -> Any:
 
     def write(code: _Code, *arguments: Any) -> None:
         c, c_at, c_row, a, a_at, b, b_at, row, count = arguments
-        builder, sums = code.builder, code.sums(size * size)
+        builder = code.builder
+        sums = code.sums(size * size)
         with cgutils.for_range(builder, count) as loop:
-            starts = (code.place(code.place(x, at), loop.index, LANES) for x, at in ((a, a_at), (b, b_at)))
-            left, right = ([code.load(code.place(start, row, i)) for i in range(size)] for start in starts)
+            a_start = code.place(code.place(a, a_at), loop.index, LANES)
+            left = [code.load(code.place(a_start, row, i)) for i in range(size)]
+            b_start = code.place(code.place(b, b_at), loop.index, LANES)
+            right = [code.load(code.place(b_start, row, i)) for i in range(size)]
             for n, each in enumerate(sums):
                 code.accumulate(each, left[n // size], right[n % size])
         totals = code.totals([builder.load(each) for each in sums])

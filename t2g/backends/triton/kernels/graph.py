@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from t2g import reward
+from t2g import objective, reward
 from t2g.backends.triton.kernels.arithmetic import from_fixed, random_bits
 from t2g.backends.triton.kernels.plan import (
     BATCH_SIZE,
@@ -15,10 +15,9 @@ from t2g.backends.triton.kernels.plan import (
     SAMPLED_GRAPHS,
     STOP_VOTES,
 )
-from t2g.optimization import learner
 
 DECAY = tl.constexpr(reward.DECAY)
-USUAL_LOSS = tl.constexpr(learner.USUAL_LOSS)
+USUAL_LOSS = tl.constexpr(objective.USUAL_LOSS)
 RESULTS = ("loss", "stop", "reward", "reward_average")
 RESULT_FIELDS = tl.constexpr(len(RESULTS))
 

@@ -4,6 +4,7 @@ import torch
 from sklearn import metrics
 
 from data_pipeline.dataset.schema import Target
+from t2g.metrics import METRICS, Metric, higher_is_better, metric_names
 from t2g.training.metrics import Scores, plain_scores
 
 BINARY = Target("y", "binary", ("0", "1"))
@@ -29,6 +30,27 @@ def test_auc_agrees_with_scikit_learn_within_its_stated_bound(logits):
     assert abs(found["auc"] - metrics.roc_auc_score(labels, outputs)) <= min(found["auc_error_bound"], 1e-5)
     assert found["logloss"] == pytest.approx(np.logaddexp(0, np.where(labels, -outputs, outputs)).mean())
     assert found["rows"] == 20_000
+
+
+def test_each_task_has_one_default_metric_which_comes_first():
+    for task, default in {"binary": "auc", "multiclass": "accuracy", "regression": "r2", "ranking": "ndcg@10"}.items():
+        names = metric_names(task)
+        assert names[0] == default
+        assert [name for name in names if METRICS[name].is_default] == [default]
+    assert {name for name in (*METRICS, "loss") if not higher_is_better(name)} == {"logloss", "rmse", "loss"}
+
+
+def test_an_entry_in_the_table_is_all_that_a_new_metric_needs(monkeypatch):
+    gini = Metric(
+        name="gini",
+        label="Gini",
+        tasks=("binary",),
+        higher_is_better=True,
+        compute=lambda totals: 2 * totals.ordered_pairs / totals.pairs - 1,
+    )
+    monkeypatch.setitem(METRICS, "gini", gini)
+    assert score(BINARY, np.arange(8.0), np.array([0, 0, 0, 1, 0, 1, 1, 1]))["gini"] == 0.875
+    assert metric_names("binary") == ("auc", "logloss", "gini")
 
 
 def test_auc_on_one_class_is_not_defined():

@@ -1,12 +1,14 @@
 from itertools import combinations
+from pkgutil import iter_modules
 
 import numpy as np
 import pytest
 import torch
 
 from data_pipeline.loading.loader import BatchLoader
-from t2g import ModelOptions, Table2GraphClassifier
+from t2g import ModelOptions, Table2GraphClassifier, models
 from t2g.backends.gradients import accumulate_gradients
+from t2g.distributed.store import LocalStore
 from t2g.models import build_network
 from t2g.nn.layers import pair_products
 from t2g.optimization.weighting import TrainingLoss
@@ -29,7 +31,16 @@ def test_a_models_gradients_do_not_depend_on_the_workers(mixed_dataset, model):
         for rank in range(workers):
             batch = next(iter(BatchLoader(mixed_dataset, "train", 200, rank=rank, workers=workers)))
             loss = TrainingLoss(mixed_dataset.schema.target)
-            accumulate_gradients(network, loss, batch, graph, None, plan_probes(200, 0), torch.float32)
+            accumulate_gradients(
+                network,
+                LocalStore(network.embedding.table),
+                loss,
+                batch,
+                graph,
+                None,
+                plan_probes(200, 0),
+                torch.float32,
+            )
         return [x.grad for name, x in network.named_parameters() if x.requires_grad and "links." not in name]
 
     for alone, shared in zip(gradients(1), gradients(3), strict=True):
@@ -53,6 +64,10 @@ def test_every_model_but_the_linear_one_learns_a_pure_product(model):
     y = X[:, 0] * X[:, 1] > 0
     accuracy = Table2GraphClassifier(model=model, epochs=20).fit(X[:1300], y[:1300]).score(X[1300:], y[1300:])
     assert accuracy < 0.6 if model == "lr" else accuracy > 0.85
+
+
+def test_every_file_of_a_model_is_among_the_options():
+    assert sorted(file.name.replace("_", "-") for file in iter_modules(models.__path__)) == sorted(MODELS)
 
 
 def test_pair_products_are_the_explicit_sum():

@@ -19,8 +19,8 @@ KERNELS = {
 @pytest.mark.parametrize(("capability", "precisions"), [(75, ["32"]), (80, ["32", "bf16"]), (90, ["32", "bf16"])])
 def test_every_kernel_fits_its_registers_and_shared_memory(capability, precisions):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.t2g.compile_kernels", str(capability), *precisions]
-    kernels = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
+    command = [sys.executable, "-m", "tests.t2g.backends.compile_kernels", str(capability), *precisions]
+    kernels = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3]))
     assert {kernel["name"] for kernel in kernels} == KERNELS
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     assert max(kernel["shared"] for kernel in kernels) <= 1024 * SHARED_KILOBYTES[capability]

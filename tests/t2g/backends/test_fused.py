@@ -11,10 +11,11 @@ from lightning.pytorch import Trainer
 from data_pipeline import TableDataModule
 from data_pipeline.loading.loader import BatchLoader
 from t2g import ModelOptions, Table2GraphModule
+from t2g.backends.fused.adagrad import FusedAdagrad
 from t2g.backends.fused.backend import FusedBackend
+from t2g.backends.fused.prediction import FusedNetwork
 from t2g.backends.fused.rows import append_exactly
-from t2g.backends.fused.step import Fused, FusedAdagrad
-from t2g.backends.fused.threads import Team
+from t2g.backends.fused.threads import KernelThreads
 from t2g.backends.reference import TorchBackend
 from t2g.backends.step_graph import AutogradGraph
 from t2g.nn.sparse import RowAdagrad, RowGradients
@@ -51,7 +52,10 @@ def test_outputs_losses_and_gradients_are_those_of_plain_pytorch(tmp_path, threa
     for weights in (network.embedding.table, *network.links.parameters()):
         weights.data.normal_(0, 0.3)
     batch, found = next(iter(BatchLoader(dataset, "train", 2000))), []
-    for backend, predict in ((TorchBackend(learner, "32"), network), (FusedBackend(learner), Fused(network).outputs)):
+    for backend, predict in (
+        (TorchBackend(learner, "32"), network),
+        (FusedBackend(learner), FusedNetwork(network).outputs),
+    ):
         graph = AutogradGraph(learner, batch.size)
         share = backend.accumulate_gradients(batch, graph)
         summed = [*learner.network_weights, graph.matrix]
@@ -66,7 +70,7 @@ def test_outputs_losses_and_gradients_are_those_of_plain_pytorch(tmp_path, threa
 
 
 def test_codes_that_the_table_lacks_are_refused_and_never_read(mixed_dataset):
-    fused = Fused(Table2GraphModule(TableDataModule(mixed_dataset), ModelOptions(**PLAIN)).network)
+    fused = FusedNetwork(Table2GraphModule(TableDataModule(mixed_dataset), ModelOptions(**PLAIN)).network)
     for codes in (torch.full((3, 4), 10**6), torch.full((3, 4), -1), torch.zeros(3, 5)):
         with pytest.raises((IndexError, ValueError), match="column"):
             fused.outputs(codes, torch.zeros(3, 2))
@@ -76,7 +80,8 @@ def test_without_numba_the_module_says_why_it_takes_plain_pytorch(mixed_dataset,
     monkeypatch.setitem(sys.modules, "numba", None)
     module = Table2GraphModule(data := TableDataModule(mixed_dataset), ModelOptions(**PLAIN))
     Trainer(accelerator="cpu", max_steps=1, **QUIET).fit(module, data)
-    assert "needs Numba" in module.obstacle and module.kernel_in_use == "torch" and module.network.embedding.table.any()
+    assert "needs Numba" in module.fallback_reason and module.obstacle == module.fallback_reason
+    assert module.kernel_in_use == "torch" and module.network.embedding.table.any()
 
 
 def test_a_sum_sent_as_float32_entries_is_exact():
@@ -90,7 +95,7 @@ def test_a_sum_sent_as_float32_entries_is_exact():
 
 def test_the_update_is_row_wise_adagrad_on_the_summed_rows(threads):
     random, tables = torch.Generator().manual_seed(0), torch.zeros(2, 30_000, 32)
-    optimizers = RowAdagrad(tables[0], 0.1), FusedAdagrad(tables[1], 0.1, Team())
+    optimizers = RowAdagrad(tables[0], 0.1), FusedAdagrad(tables[1], 0.1, KernelThreads())
     for sizes in ([20_000, 0, 9000], [1, 1], [0, 0]):
         parts = [
             RowGradients(torch.randint(30_000, [n], generator=random).int(), torch.randn(n, 32, generator=random))

@@ -1,0 +1,100 @@
+"""A network in the form that the kernels take, and its forward pass through them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_pipeline.dataset.order import TILE
+from t2g.backends.fused import network as kernels
+from t2g.backends.fused import rows as table_rows
+from t2g.backends.fused.network import NODE_BLOCK, Sizes, Weights
+from t2g.backends.fused.threads import KernelThreads, Workspace
+from t2g.nn.network import Network
+
+TILES_AT_ONCE = 32
+"""What a thread predicts in one call of the kernel."""
+NO_DROPOUT = (np.empty(0, np.float32), np.uint64(0), 0)
+
+
+def fused_outputs(network: Network, codes: Tensor, numbers: Tensor) -> Tensor:
+    """For `Network.kernel_outputs`. A network that has since been moved to a GPU takes plain PyTorch."""
+    if not codes.is_cpu:
+        return network.reference_outputs(codes, numbers)
+    return FusedNetwork(network).outputs(codes, numbers)
+
+
+def _flat(weights: Tensor) -> np.ndarray:
+    return weights.detach().numpy().astype(np.float32).ravel()
+
+
+class FusedNetwork:
+    """A Table2Graph that `support.fused_fallback_reason` allows, with the threads that compute it."""
+
+    def __init__(self, network: Any) -> None:
+        self.network = network
+        self.threads = KernelThreads()
+        self.sizes = Sizes(
+            columns=network.nodes,
+            nodes=-(-network.nodes // NODE_BLOCK) * NODE_BLOCK,
+            width=network.width,
+            layers=network.options.layers,
+            outputs=network.outputs,
+            stride=(TILE + 1) * network.width,
+        )
+        code_starts = np.r_[network.embedding.starts.numpy(), len(network.embedding.table)]
+        number_places = np.full(network.nodes, -1, np.int32)
+        number_places[network.schema.numeric] = np.arange(len(network.schema.numeric))
+        self.columns = (code_starts, number_places)
+
+    def kernel_weights(self, graphs: np.ndarray) -> Weights:
+        """The network's present weights, with these graphs (graphs, m, m)."""
+        network = self.network
+        sizes = self.sizes
+        padded_graphs = np.zeros((len(graphs), sizes.nodes, sizes.nodes), np.float32)
+        padded_graphs[:, : sizes.columns, : sizes.columns] = graphs
+        head = network.head.weight.detach().numpy().T * network.head.scale
+        return Weights(
+            slope=_flat(network.embedding.slope),
+            offset=_flat(network.embedding.offset),
+            layers=_flat(network.layers),
+            head=head.astype(np.float32, order="C").ravel(),
+            graphs=padded_graphs.ravel(),
+            bias=network.bias.detach().numpy(),
+        )
+
+    def flat_table(self) -> np.ndarray:
+        return self.network.embedding.table.numpy().ravel()
+
+    def lay_out(
+        self, space: Workspace, codes: Tensor, numbers: Tensor, tiles: np.ndarray, dropout: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The table's rows and the numbers of these tiles, each (tiles, m, 32) and flat."""
+        size = len(tiles) * self.sizes.columns * TILE
+        rows = space.array("rows", size, np.int32)
+        tiled_numbers = space.array("numbers", size)
+        code_array = codes.int().contiguous().numpy()
+        number_array = numbers.float().contiguous().numpy()
+        table_rows.lay_out(code_array, number_array, self.columns, tiles, dropout, rows, tiled_numbers)
+        return rows, tiled_numbers
+
+    def activations(self, space: Workspace) -> np.ndarray:
+        return space.array("activations", kernels.activation_floats(self.sizes))
+
+    def outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        """As `Network.forward`."""
+        weights = self.kernel_weights(self.network.graph().detach().numpy()[None])
+        table = self.flat_table()
+        tile_count = -(-len(codes) // TILE)
+        outputs = np.empty((tile_count, TILE * self.sizes.outputs))
+
+        def predict(space: Workspace, thread: int, threads: int) -> None:
+            for start in range(thread * TILES_AT_ONCE, tile_count, threads * TILES_AT_ONCE):
+                tiles = np.arange(start, min(tile_count, start + TILES_AT_ONCE))
+                rows, tiled_numbers = self.lay_out(space, codes, numbers, tiles, NO_DROPOUT)
+                work = self.activations(space)
+                kernels.predict_tiles(self.sizes, weights, table, rows, tiled_numbers, work, outputs[start:].ravel())
+
+        self.threads.run("predict", tile_count // TILES_AT_ONCE, predict)
+        return torch.from_numpy(outputs.reshape(-1, self.sizes.outputs)[: len(codes)])
