@@ -1,6 +1,5 @@
 """The process that `launch` starts for each worker: `python -m cluster.worker_main PLAN WORKER SCRATCH_FOLDER`."""
 
-import gc
 import json
 import logging
 import os
@@ -8,14 +7,12 @@ import shutil
 import signal
 import sys
 from dataclasses import asdict, replace
-from importlib import import_module
 from pathlib import Path
 from threading import Thread
-from types import ModuleType
 
 from cluster.core.outcomes import STOP_SIGNALS, JobStopped, Outcome, on_signals, outcome_of
 from cluster.doctor.worker import examine
-from cluster.families.registry import FHIM
+from cluster.families.training import train_worker
 from cluster.launchers.plan import DoctorPlan, JobPlan, Plan, WorkerInfo, read_plan
 from data_pipeline.core.progress import show_notes
 from data_pipeline.core.warning import collected_warnings
@@ -31,20 +28,9 @@ def _watch_launcher(signals: list[int], scratch: Path) -> None:
     os._exit(1)
 
 
-def load_training(plan: Plan) -> ModuleType:
-    name = "cluster.families.group_fhim.training" if plan.model["model"] == FHIM else "cluster.worker.training"
-    if name not in sys.modules:
-        # The libraries make a million objects that stay. Looking through those for garbage would slow the start.
-        gc.disable()
-        import_module(name)
-        gc.freeze()
-        gc.enable()
-    return sys.modules[name]
-
-
 def _work(plan: JobPlan, worker: WorkerInfo, scratch: Path, signals: list[int]) -> None:
     if isinstance(plan, Plan):
-        load_training(plan).train_worker(plan, worker, scratch, signals)
+        train_worker(plan, worker, scratch, signals)
     else:
         assert isinstance(plan, DoctorPlan)
         examine(plan, worker, scratch, signals)

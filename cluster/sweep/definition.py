@@ -8,9 +8,9 @@ from typing import Any
 
 from cluster.core.options import JobOptions
 from cluster.core.settings import build
-from cluster.families.registry import OPTIONS, STEPPING, check_kind, warn_of_ignored
+from cluster.families.registry import SCHEDULE_OPTIONS, check_data_kind, family_of, warn_of_ignored
 from cluster.runs.configuration import Configuration, with_absolute_paths
-from cluster.runs.opening import check_columns, refuse_other_preparation
+from cluster.runs.opening import refuse_other_preparation
 from cluster.runs.sweep_record import SWEEP_FILE, SweepRecord
 from cluster.sweep.options import SweepOptions
 from cluster.sweep.space import GROUPS, Params, Space, typed
@@ -20,7 +20,7 @@ from data_pipeline.dataset.folder import Dataset
 from data_pipeline.storage.atomic import refuse_used
 from data_pipeline.storage.locations import absolute, names_in
 
-CHANGEABLE = {spec.name for spec in fields(JobOptions)} - set(STEPPING)
+CHANGEABLE = {spec.name for spec in fields(JobOptions)} - set(SCHEDULE_OPTIONS)
 
 
 class Definition:
@@ -35,7 +35,7 @@ class Definition:
         """The dataset, if the source is one."""
         is_log = self.given.schema.is_log if self.given else bool(self.preparing.user)
         for config in self.corners:
-            check_kind(config.model, is_log)
+            check_data_kind(config.model.model, is_log)
         if is_log and self.options.folds:
             raise InputError("--folds is for a table. A log has one validation item for each user.")
         if self.given:
@@ -72,16 +72,13 @@ class Definition:
                     f"--folds needs the files that the dataset came from: {error} Name them as the source."
                 ) from None
         columns = self.given.schema.columns if self.given else check_sources(self.sources, folder, self.preparing)
-        for model in {
-            repr((x.model.model, getattr(x.model, "groups", 0), getattr(x.model, "group", 0))): x.model
-            for x in self.corners
-        }.values():
-            check_columns(model, columns)
+        distinct = {(config.model.model, config.named_columns()): config for config in self.corners}
+        for config in distinct.values():
+            config.family.check_columns(config.model, columns)
 
     def _is_default(self, name: str, value: Any) -> bool:
-        group = next(
-            (OPTIONS[x] for x in self.space.models if name != "model" and hasattr(OPTIONS[x], name)), GROUPS[name]
-        )
+        groups = (family_of(model).options for model in self.space.models)
+        group = next((each for each in groups if name != "model" and hasattr(each, name)), GROUPS[name])
         return value == getattr(group, name)
 
     def _fixed(self) -> dict[str, Any]:

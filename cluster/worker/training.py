@@ -2,8 +2,10 @@
 
 import logging
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,26 +14,15 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
 from cluster.core.checkpoints import opened, resume_step
-from cluster.core.options import TrainOptions
 from cluster.core.outcomes import JobStopped
-from cluster.core.run_folder import RunRecord
-from cluster.families.registry import OPTIONS
-from cluster.inference.results import write_results
-from cluster.launchers.plan import Plan, WorkerInfo
-from cluster.machine.devices import cores
 from cluster.worker.feeding import StepDataModule
 from cluster.worker.monitor import Monitor
 from cluster.worker.rendezvous import join_process_group
 from cluster.worker.saving import Saving
 from cluster.worker.selection import KeepBest
 from cluster.worker.stopping import StopOnSignal
-from data_pipeline.dataset.folder import Dataset
-from data_pipeline.storage.locations import location
+from cluster.worker.task import TrainingTask
 from t2g.distributed.transports import SharedMemoryTransport
-from t2g.items.module import ItemModule
-from t2g.items.options import ItemOptions
-from t2g.options import ModelOptions
-from t2g.training.module import Table2GraphModule
 
 
 class SelfReducingStrategy(DDPStrategy):
@@ -53,18 +44,15 @@ class Joined(LightningEnvironment):
         return dist.get_rank()
 
 
-def train_worker(plan: Plan, worker: WorkerInfo, scratch: Path, signals: list[int]) -> None:
-    """Go on from the run's newest whole checkpoint, or from the start, to the end or to a signal."""
+def train_module(task: TrainingTask, build_module: Callable[[StepDataModule], Any]) -> None:
+    """Resume from the run's newest complete checkpoint, or start, and train to the end or to a signal."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"lightning\.")
-    run, model, options = location(plan.run), OPTIONS[plan.model["model"]](**plan.model), TrainOptions(**plan.training)
-    record, dataset = RunRecord.load(run), Dataset(plan.dataset, options)
-    data = StepDataModule(dataset, options, model.seed, plan.pause_at)
+    plan, worker, scratch, signals = task.plan, task.worker, task.scratch, task.signals
+    run, options, record, dataset = task.run, task.options, task.record, task.dataset
+    data = StepDataModule(dataset, options, task.model_options.seed, plan.pause_at)
     dataset.share_verification(worker.rank, plan.world_size, data.batch_size)
-    assert isinstance(model, ModelOptions | ItemOptions)
-    module = (
-        ItemModule(data, model) if isinstance(model, ItemOptions) else Table2GraphModule(data, model, options.kernel)
-    )
+    module = build_module(data)
     module.steps = options.steps(module.rows)
     device, store = join_process_group(plan, worker, scratch)
 
@@ -103,9 +91,6 @@ def train_worker(plan: Plan, worker: WorkerInfo, scratch: Path, signals: list[in
     dist.destroy_process_group()
     if monitor:
         monitor.close()
-        torch.set_num_threads(min(cores(), torch.get_num_threads() * plan.workers))
-        record.test, record.state = write_results(run, dataset, device, plan.scores_test), "finished"
-        record.save(run)
 
 
 def _trainer(device: torch.device, callbacks: list[Callback], scratch: Path) -> Trainer:

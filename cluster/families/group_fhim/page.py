@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator
 
 from cluster.core.run_folder import RunRecord, read_metrics
+from cluster.families.group_fhim.description import verdict
 from cluster.report import interaction_plots
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, heatmap, label, svg
-from cluster.report.layout import Held, fill, run_facts, unit_of
+from cluster.report.layout import HeldOut, fill, run_facts, unit_of
 from data_pipeline.core.errors import listing
 from data_pipeline.dataset.schema import Target
 
@@ -19,11 +20,15 @@ LISTED, MOST_GROUPS = 20, 40
 
 
 def render(
-    run: Path, target: Target, result: dict[str, Any], frequencies: dict[tuple[str, str], float], held: Held
+    run: Path, target: Target, result: dict[str, Any], frequencies: dict[tuple[str, str], float], held: HeldOut
 ) -> str:
     """frequencies: of every pair that any resample chose."""
     pairs, groups, unit = result["pairs"], result["groups"], unit_of(target)
-    facts = run_facts(run, target, result, held) | {"model": "group-fhim", "fit": RunRecord.load(run).fit}
+    facts = run_facts(run, target, held) | {
+        "verdict": verdict(result),
+        "model": "group-fhim",
+        "fit": RunRecord.load(run).fit,
+    }
     facts |= {"result": result, "listing": listing, "listed": LISTED, "most_groups": MOST_GROUPS}
     facts["pairs"] = [pair for i, pair in enumerate(pairs) if i < LISTED or pair["confirmed"]]
     if mains := {group["name"]: group["main_effect"] for group in groups[:LISTED] if group["main_effect"]}:

@@ -54,9 +54,9 @@ def _shown(batches: Iterable[Users], rows: int) -> Iterator[Users]:
             bar.update(len(users.user))
 
 
-def write_ranks(run: Path, network: ItemNetwork, dataset: Dataset) -> dict[str, Any]:
+def write_ranks(run: Path, catalogue: Catalogue, network: ItemNetwork, dataset: Dataset) -> dict[str, Any]:
     """Returns the test scores."""
-    tally, catalogue = Tally(network), Catalogue(run)
+    tally = Tally(network)
 
     def table(users: Users) -> pa.Table:
         ranks, item = tally.add(users), pa.array(users.item, mask=users.item == UNKNOWN)
@@ -69,9 +69,13 @@ def write_ranks(run: Path, network: ItemNetwork, dataset: Dataset) -> dict[str, 
 
 
 def evaluate(
-    run: Path, network: ItemNetwork, source: Dataset | Sequence[str], reading: ReadOptions, options: EvaluateOptions
+    catalogue: Catalogue,
+    network: ItemNetwork,
+    source: Dataset | Sequence[str],
+    reading: ReadOptions,
+    options: EvaluateOptions,
 ) -> dict[str, Any]:
-    tally, cases = Tally(network), _Cases(Catalogue(run), reading, options)
+    tally, cases = Tally(network), _Cases(catalogue, reading, options)
     batches, rows = cases.of_dataset(source) if isinstance(source, Dataset) else cases.of_files(source)
     for users in _shown(batches, rows):
         tally.add(users)

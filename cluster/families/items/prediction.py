@@ -26,10 +26,15 @@ USERS_AT_ONCE = 1 << 14
 
 
 def predict(
-    run: Path, network: ItemNetwork, sources: Sequence[str], out: Path, reading: ReadOptions, options: PredictOptions
+    catalogue: Catalogue,
+    network: ItemNetwork,
+    sources: Sequence[str],
+    out: Path,
+    reading: ReadOptions,
+    options: PredictOptions,
 ) -> int:
     """Returns the rows written."""
-    job = _Prediction(Catalogue(run), Ranker(network), reading)
+    job = _Prediction(catalogue, Ranker(network), reading)
     if taken := {"prediction", *["rank"] * bool(options.top)} & {*(job.names if options.top else options.keep)}:
         raise InputError(f"the column {min(taken)!r} is also the name of an output column. Rename it in the source.")
     if options.top and (options.keep or (options.history and sources)):
