@@ -18,7 +18,7 @@ from cluster.core.run_folder import RUN_FILE
 from cluster.core.settings import build, parse_value
 from cluster.doctor.options import DoctorLaunchOptions, DoctorOptions
 from cluster.doctor.report import describe_checks
-from cluster.families.registry import FHIM, ModelChoice, warn_of_ignored
+from cluster.families.registry import OPTION_GROUPS, ModelChoice, warn_of_ignored
 from cluster.jobs import submission
 from cluster.jobs import training as job
 from cluster.launchers.choice import launched
@@ -26,6 +26,7 @@ from cluster.launchers.local import Launcher
 from cluster.launchers.options import LaunchOptions
 from cluster.report import summaries
 from cluster.runs.configuration import Configuration
+from cluster.runs.description import describe_demo, describe_explanation, describe_run
 from cluster.runs.status import status
 from cluster.runs.tracking import TrackingOptions, track
 from cluster.sweep.options import SweepOptions
@@ -36,10 +37,7 @@ from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.storage.locations import location
 from data_pipeline.synthetic import KINDS, generate
-from fhim.options import FhimOptions
 from t2g.devices.wheels import require_gpu_build
-from t2g.items.options import ItemOptions
-from t2g.options import ModelOptions
 
 Values = dict[str, Any]
 
@@ -108,8 +106,8 @@ def _launching(values: Values, kind: type[LaunchOptions] = LaunchOptions) -> Lau
 
 def _check_gpus(config: Configuration, values: Values, launching: LaunchOptions) -> None:
     """What can be told before a job starts. A batch job runs this very Python, perhaps after hours in the queue."""
-    if config.model.model == FHIM and values.get("device") == "gpu":
-        warn(f"--model {FHIM} trains on CPUs, so the GPUs stay idle.")
+    if not config.family.uses_gpus and values.get("device") == "gpu":
+        warn(f"--model {config.model.model} trains on CPUs, so the GPUs stay idle.")
     if config.training.device == "gpu" and launching.launcher == "slurm" and not launching.dry_run:
         require_gpu_build()
 
@@ -224,9 +222,7 @@ _TRAINING: dict[str, type[Options]] = {
     "model": ModelChoice,
     "training": TrainOptions,
     "launching": LaunchOptions,
-    "table2graph and its baselines": ModelOptions,
-    "group-fhim": FhimOptions,
-    "fism and nais, which have their own defaults for some of the options above": ItemOptions,
+    **OPTION_GROUPS,
     "logging": TrackingOptions,
     "reading": ReadOptions,
     "preparing": PrepareOptions,
@@ -235,7 +231,7 @@ COMMANDS = {
     "demo": Command(
         "generate click logs, train on them with 2 workers, predict new rows, and write the report",
         _demo,
-        summaries.describe_demo,
+        describe_demo,
         {"demo": DemoOptions},
         out=Argument("DIR", "a new folder (default: t2g-demo, numbered if that is taken)"),
     ),
@@ -258,7 +254,7 @@ COMMANDS = {
     "train": Command(
         "train a model, score it on the test rows, and keep it in a run folder",
         _train,
-        summaries.describe_run,
+        describe_run,
         _TRAINING,
         {"source": Argument("DATASET_OR_SOURCE", f"a dataset folder, or {_TABLES}", many=True)},
         Argument("RUN", "a new or empty folder"),
@@ -277,7 +273,7 @@ COMMANDS = {
     "resume": Command(
         "resume a run from its newest checkpoint, or train a finished run further",
         _resume,
-        summaries.describe_run,
+        describe_run,
         {
             "changes (by default, as in the run's last job)": ResumeOptions,
             "launching": LaunchOptions,
@@ -288,7 +284,7 @@ COMMANDS = {
     "status": Command(
         "tell whether a run's or a sweep's job is alive, and how far it has come",
         lambda values: status(location(values["run"])),
-        lambda result: describe_sweep(result) if "trials" in result else summaries.describe_run(result),
+        lambda result: describe_sweep(result) if "trials" in result else describe_run(result),
         {},
         {"run": Argument("RUN", "a run folder, or a sweep folder")},
     ),
@@ -313,7 +309,7 @@ COMMANDS = {
     "explain": Command(
         "rank and test the pairs of columns that interact, and write RUN/report.html",
         _explain,
-        summaries.describe_explanation,
+        describe_explanation,
         {"explaining": ExplainOptions, "reading the file of names": ReadOptions},
         {"run": _RUN},
     ),

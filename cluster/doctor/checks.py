@@ -40,7 +40,7 @@ def check_versions(versions: dict[str, str]) -> str:
             wanted = ".".join(map(str, least))
             raise JobFailed(f"{name} {versions[name]} is too old. Run: pip install '{name}>={wanted}'")
     try:
-        import_module("cluster.worker.training")
+        import_module("cluster.families.networks.training")
     except ImportError as error:
         raise JobFailed(f"training cannot load: {error}. Install table2graph with its dependencies.") from None
     return ", ".join(f"{name} {version}" for name, version in versions.items() if version != NOT_INSTALLED)

@@ -8,31 +8,27 @@ from typing import Any
 
 from cluster.core.options import TrainOptions
 from cluster.core.settings import build, split_commas
-from cluster.families.registry import FHIM, OPTIONS, ModelChoice, unused_by
+from cluster.families.registry import FAMILIES, ModelChoice, family_of, ignored_by, unused_by
 from cluster.sweep.options import MOST_RUNS, SweepOptions
 from data_pipeline.core.errors import InputError, suggestion
 from data_pipeline.core.options import Options, PrepareOptions, field_name, flag
 from data_pipeline.storage.locations import absolute
-from t2g.items.options import ITEM_MODELS
 
 Params = dict[str, Any]
 GROUPS: dict[str, type[Options]] = {
-    spec.name: group for group in (TrainOptions, *OPTIONS.values(), ModelChoice) for spec in fields(group)
+    spec.name: group
+    for group in (TrainOptions, *[family.options for family in reversed(FAMILIES)], ModelChoice)
+    for spec in fields(group)
 }
 GRAPH_ONLY = {"lambda1", "lambda2", "lambda3", "graph", "reward", "graphs", "links"}
-USUAL_GRIDS: dict[str, dict[str, list[Any]]] = {
-    "table2graph": {"lambda1": [0.0, 0.003, 0.01, 0.03], "lambda2": [0.0003, 0.001, 0.003]},
-    FHIM: {"lambda_linear": [0.03, 0.01, 0.003, 0.001], "lambda_factors": [0.1, 0.03, 0.01, 0.003, 0.001]},
-}
-USUAL_GRIDS |= {x: {"weight_decay": [0.1, 0.3, 1.0], "embedding_learning_rate": [0.003, 0.01]} for x in ITEM_MODELS}
-BASELINE_GRID = {"value_dropout": [3.0, 10.0, 30.0], "learning_rate": [0.003, 0.01, 0.03]}
+PATH_OPTIONS = {name for family in FAMILIES for name in family.path_options}
 USUAL_TRIALS = 20
 
 
 def typed(name: str, value: Any) -> Any:
     """As JSON holds it."""
     parsed = getattr(build(GROUPS[name], {name: value}), name)
-    return list(parsed) if isinstance(parsed, tuple) else absolute(parsed) if name == "groups" else parsed
+    return list(parsed) if isinstance(parsed, tuple) else absolute(parsed) if name in PATH_OPTIONS else parsed
 
 
 def _named(option: str, texts: Sequence[str], form: str) -> Iterator[tuple[str, str]]:
@@ -49,7 +45,7 @@ def _named(option: str, texts: Sequence[str], form: str) -> Iterator[tuple[str, 
 
 
 def _idle(model: str) -> set[str]:
-    return unused_by(model) | (set() if model in ("table2graph", *ITEM_MODELS) else GRAPH_ONLY)
+    return unused_by(model) | (ignored_by(model) & GRAPH_ONLY)
 
 
 class Space:
@@ -66,7 +62,7 @@ class Space:
             raise InputError(f"{min(both)} is given to both --grid and --range.")
         self.models = self.grid.get("model", [build(ModelChoice, base).model])
         if not self.grid and not self.ranges:
-            usual = USUAL_GRIDS.get(self.models[0], BASELINE_GRID)
+            usual = family_of(self.models[0]).default_grid(self.models[0])
             self.grid = {name: values for name, values in usual.items() if name not in base}
         for name in self.names:
             if all(name in _idle(model) for model in self.models):
