@@ -116,11 +116,18 @@ class Table2GraphModule(SteppedModule):
             self.log_loss(results["loss"][-1], steps=len(batch.places))
             return results
         results = self.backend.train(Batches.of(batch))
-        if not self.learner.asynchronous or self.step % STEPS_BETWEEN_WAITS == 0:
+        if self.waits_after(self.step):
             self.learner.check_finite()
         results = {name: values[0] for name, values in results.items()}
         self.log_loss(results["loss"])
         return results
+
+    def waits_after(self, step: int) -> bool:
+        """Whether the host waits for that step's results, where it is given one batch at a time."""
+        return not self.learner.asynchronous or step % STEPS_BETWEEN_WAITS == 0
+
+    looks = waits_after
+    """Another name for it."""
 
     def _fetch(self, results: dict[str, Tensor]) -> dict[str, Tensor]:
         fetched = torch.stack(list(results.values())).cpu()

@@ -26,7 +26,8 @@ def _arguments(name, function):
     yield name
     for position, parameter in enumerate(inspect.signature(function).parameters.values()):
         place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else position
-        default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
+        shown = getattr(parameter.default, "__name__", repr(parameter.default))
+        default = "" if parameter.default is parameter.empty else f" = {shown}"
         yield f"{name}({place}: {parameter.name}{default})"
 
 
