@@ -55,7 +55,7 @@ def plain_loop(dataset: Path, values: dict, folder: Path) -> float:
     """The same runs with the same warm starts, one after another on one thread, with the libraries loaded."""
     import cluster.families.group_fhim.training  # noqa: F401
     from cluster.jobs import training as job
-    from cluster.sweep.work import Job, TrialLauncher
+    from cluster.sweep.trainable import Job, TrialLauncher
 
     planner = Planner(folder, Definition([dataset], values), SweepRecord(fixed={}, grid={}), bool)
     own = Job(str(folder), [], Layout(workers=1, world_size=1, device="cpu"), [], LaunchOptions())

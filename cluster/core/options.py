@@ -9,6 +9,8 @@ from t2g.training.schedule import Length, Schedule
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceOptions(Options):
+    """Where a command computes."""
+
     device: Literal["auto", "cpu", "gpu"] = option("auto", "auto takes GPUs where there are any")
 
 
@@ -29,37 +31,47 @@ class JobOptions(CacheOptions, Length, DeviceOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ResumeOptions(JobOptions):
+    """The options of `t2g resume`. One that is not given keeps the run's value."""
+
     shows_defaults: ClassVar[bool] = False
 
-    dataset: str | None = option(None, "the new place of the run's dataset, if that has moved")
+    dataset: str | None = option(None, "the new path of the run's dataset, if that has moved")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(Schedule, JobOptions):
-    """See docs/training.md."""
+    """The options of `t2g train` that are not the model's. See docs/training.md."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateOptions(SeedOptions):
+    """The options of `t2g generate`."""
+
     rows: int = option(30_000, "rows to write", least=1, most=10**11)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(CacheOptions, DeviceOptions, SeedOptions):
+    """The options of `t2g evaluate`."""
+
     negatives: tuple[str, ...] = option((), "fism, nais: the items to rank each test item among", whole="SOURCE")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExplainOptions(CacheOptions, DeviceOptions, SeedOptions):
-    error_rate: float = option(0.01, "the most chance that any confirmed pair is false", least=1e-12, most=0.5)
+    """The options of `t2g explain`."""
+
+    error_rate: float = option(0.01, "the highest chance that any confirmed pair is false", least=1e-12, most=0.5)
     resamples: int = option(20, "group-fhim: fits on random halves of the rows; 0 confirms nothing", least=0, most=1000)
     names: str | None = option(None, "fism, nais: a file of items and their titles")
     neighbours: int = option(10, "fism, nais: how many to list for each item", least=1, most=16)
-    dataset: str | None = option(None, "the new place of the run's dataset, if that has moved")
+    dataset: str | None = option(None, "the new path of the run's dataset, if that has moved")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(DeviceOptions):
+    """The options of `t2g predict`."""
+
     keep: tuple[str, ...] = option((), "input columns to copy beside the prediction")
     top: int | None = option(None, "fism, nais: write this many unseen items for each user", least=1, most=10_000)
     history: tuple[str, ...] = option((), "with --top: the items that one new user has chosen")
@@ -67,4 +79,6 @@ class PredictOptions(DeviceOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class DemoOptions(SeedOptions):
+    """The options of `t2g demo`."""
+
     rows: int = option(300_000, "rows of the click log", least=1000, most=10**9)

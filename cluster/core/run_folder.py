@@ -31,10 +31,12 @@ SUBMISSION_FILE = "submission.json"
 
 @dataclass(kw_only=True)
 class RunRecord:
+    """What run.json holds: how the run stands. `t2g status --json` prints it."""
+
     dataset: str
     """An absolute path, or one within the run folder."""
     dataset_nearby: str | None = None
-    """The same place, relative to the run folder, for when both have been moved together."""
+    """The same path, relative to the run folder, for when both have been moved together."""
     fingerprint: str | None = None
     """None until the dataset is prepared."""
     job: str | None = None
@@ -42,24 +44,24 @@ class RunRecord:
     state: Literal["running", "stopped", "failed", "finished"] = "running"
     step: int = 0
     steps: int | None = None
-    """Planned. Early stopping may end the run sooner. Group FHIM has no plan."""
+    """The planned steps. Early stopping may end the run sooner. Group FHIM has no plan."""
     checkpoint_step: int | None = None
     checkpoint_seconds: float = 0.0
-    """Spent on saving, in all."""
+    """The total time spent on saving."""
     best_step: int | None = None
     rows_per_second: float = 0.0
-    """Of training steps over all workers, loading included. Start-up and validation are left out."""
+    """The rate of training steps over all workers, loading included. Start-up and validation are left out."""
     seconds: float = 0.0
-    """Since the first step, validation included."""
+    """The time since the first step, validation included."""
     workers: int = 1
-    """On each node."""
+    """The workers on each node."""
     nodes: int = 1
     device: str = "cpu"
     precision: str | None = None
     kernel: str | None = None
     """What took the latest job's steps: torch, compiled, fused or triton."""
     traffic: dict[str, float] | None = None
-    """Of the latest job on several workers: a step's collectives, and the bytes that one worker receives in it."""
+    """For the latest job on several workers: a step's collectives, and the bytes that one worker receives in it."""
     loss: float | None = None
     """The mean training loss of the latest steps."""
     valid: dict[str, Any] | None = None
@@ -67,7 +69,7 @@ class RunRecord:
     test: dict[str, Any] | None = None
     error: str | None = None
     fit: dict[str, Any] | None = None
-    """Of Group FHIM: the penalties, the numbers of factors and groups, and whether it converged."""
+    """For Group FHIM: the penalties, the numbers of factors and groups, and whether it converged."""
 
     def save(self, folder: Path) -> None:
         write_record(folder / RUN_FILE, "run", VERSION, asdict(self))
@@ -80,9 +82,7 @@ class RunRecord:
         if not folder.exists():
             raise InputError(f"{folder}: no such run folder.")
         if (folder / "sweep.json").is_file():
-            raise InputError(
-                f"{folder} is a sweep, which its own command goes on with. Its winner is {folder / 'best'}."
-            )
+            raise InputError(f"{folder} is a sweep, which its own command resumes. Its winner is {folder / 'best'}.")
         try:
             return cls(**read_record(folder / RUN_FILE, "run", VERSION))
         except TypeError as error:
@@ -94,7 +94,7 @@ def read_metrics(run: Path) -> list[dict[str, str]]:
 
 
 def write_groups(run: Path, groups: dict[str, list[int]], lacking: list[str]) -> None:
-    """groups: places among the schema's columns. lacking: the names in the user's file that are not columns."""
+    """groups: positions among the schema's columns. lacking: the names in the user's file that are not columns."""
     write_record(run / GROUPS_FILE, "groups", GROUPS_VERSION, {"groups": groups, "lacking": lacking})
 
 

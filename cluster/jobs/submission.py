@@ -38,8 +38,9 @@ def submit_training(
 
         check_sources(config.sources, out, config.preparing)
     slurm.check(script)
-    on_gpus = slurm.gpu_request(options, config.training.workers, config.training.device)
-    gpus = (options.nodes or 1) * config.training.workers if on_gpus and config.training.device != "cpu" else 0
+    training = config.training
+    on_gpus = training.device != "cpu" and slurm.gpu_request(options, training.workers, training.device)
+    gpus = (options.nodes or 1) * training.workers if on_gpus else 0
     with new_run(out, config, gpus) as run:
         _queue(run, script, options)
     return submit(out, script)
@@ -60,9 +61,11 @@ def submit_resumption(
 
 
 def _queue(run: Run, script: str, options: LaunchOptions) -> None:
-    record = run.record
-    record.state, record.error, record.job = "running", None, None
-    record.nodes, record.workers = options.nodes or 1, run.config.training.workers
+    run.record.state = "running"
+    run.record.error = None
+    run.record.job = None
+    run.record.nodes = options.nodes or 1
+    run.record.workers = run.config.training.workers
     run.save()
     write_script(run.folder, script)
 
@@ -73,8 +76,9 @@ def write_script(folder: Path, script: str) -> None:
 
 
 def submit(run: Path, script: str) -> dict[str, Any]:
-    """The folder is let go first, since the job may start at once."""
-    write_record(run / SUBMISSION_FILE, "submission", SUBMISSION_VERSION, slurm.submit(script) | {"run": absolute(run)})
+    """Call this once the folder's lock is released, since the job may start at once."""
+    submission = slurm.submit(script) | {"run": absolute(run)}
+    write_record(run / SUBMISSION_FILE, "submission", SUBMISSION_VERSION, submission)
     return status(run)
 
 
@@ -89,7 +93,7 @@ def submit_preparation(
     values = asdict(with_absolute_paths(preparing))
     given = {spec.name: values[spec.name] for spec in fields(preparing) if values[spec.name] != spec.default}
     arguments = ["prepare", *map(absolute, sources), f"--out={absolute(out)}", *as_flags(PrepareOptions, given)]
-    script = slurm.sbatch_script(arguments, options, 1, 1, None)
+    script = slurm.sbatch_script(arguments, options, nodes=1, workers=1, gpus=None)
     if options.dry_run:
         return {"script": script}
     check_sources(sources, out, preparing)

@@ -7,7 +7,7 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
-from cluster.core.outcomes import JobFailed, JobStopped, outcome_of
+from cluster.core.outcomes import JobFailed, JobStopped, Outcome, outcome_of
 from cluster.core.run_folder import DATASET_FOLDER, RunRecord
 from cluster.launchers.local import Launcher
 from cluster.launchers.plan import Layout, Plan
@@ -23,45 +23,64 @@ def train(out: Path, config: Configuration, launcher: Launcher) -> dict[str, Any
     """Train on a dataset folder, or on sources that are first prepared inside the run folder. Returns its record."""
     layout = launcher.layout(config.training)
     with new_run(out, config, layout.gpus) as run:
-        return _carry_out(run, layout, launcher)
+        return _run_job(run, layout, launcher)
 
 
 def resume(folder: Path, changes: Mapping[str, Any], launcher: Launcher) -> dict[str, Any]:
     with old_run(folder, changes) as run:
         if run.record.state == "finished":
             return run.finished_already()
-        return _carry_out(run, launcher.layout(run.config.training), launcher)
+        return _run_job(run, launcher.layout(run.config.training), launcher)
 
 
-def _carry_out(run: Run, layout: Layout, launcher: Launcher) -> dict[str, Any]:
-    record, folder = run.record, run.folder
-    record.state, record.error, record.job = "running", None, token_hex(8)
-    record.nodes, record.workers, record.device = layout.nodes, layout.workers, layout.device
+def _run_job(run: Run, layout: Layout, launcher: Launcher) -> dict[str, Any]:
+    job = token_hex(8)
+    run.record.state = "running"
+    run.record.error = None
+    run.record.job = job
+    run.record.nodes = layout.nodes
+    run.record.workers = layout.workers
+    run.record.device = layout.device
     run.save()
     try:
         dataset = run.dataset or _prepare(run, layout, launcher)
-        options = {"model": asdict(run.config.model), "training": asdict(run.config.training)}
-        places = {"run": absolute(folder), "dataset": absolute(dataset.folder), "job": record.job}
-        everything: dict[str, Any] = asdict(layout) | options | places
-        launcher.run(Plan(**everything, wait_seconds=60 * launcher.options.wait_minutes)).raise_for_status()
+        plan = Plan(
+            **asdict(layout),
+            run=absolute(run.folder),
+            job=job,
+            wait_seconds=launcher.options.wait_seconds,
+            dataset=absolute(dataset.folder),
+            model=asdict(run.config.model),
+            training=asdict(run.config.training),
+        )
+        launcher.run(plan).raise_for_status()
     except (Exception, JobStopped) as error:
-        with suppress(OSError):  # a full disk must not hide the first error
-            record = RunRecord.load(folder)
-            outcome = outcome_of(error)
-            record.state, record.error = ("failed", outcome.message) if outcome.failed else ("stopped", None)
-            record.save(folder)
+        record = _record_end(run, outcome_of(error))
         if isinstance(error, JobFailed | JobStopped):
-            error.result = record.result(folder)
+            error.result = record.result(run.folder)
         raise
-    return RunRecord.load(folder).result(folder)
+    return RunRecord.load(run.folder).result(run.folder)
+
+
+def _record_end(run: Run, outcome: Outcome) -> RunRecord:
+    """Mark the run as failed or stopped. The record is read again, since the workers have written to it."""
+    record = run.record
+    with suppress(OSError):  # a full disk must not hide the first error
+        record = RunRecord.load(run.folder)
+        record.state = "failed" if outcome.failed else "stopped"
+        record.error = outcome.message if outcome.failed else None
+        record.save(run.folder)
+    return record
 
 
 def _prepare(run: Run, layout: Layout, launcher: Launcher) -> Dataset:
     from data_pipeline.preparation.pipeline import prepare
 
-    if not is_dataset(folder := run.folder / DATASET_FOLDER):
+    folder = run.folder / DATASET_FOLDER
+    if not is_dataset(folder):
         prepare(run.config.sources, folder, run.config.preparing, launcher.spread)
-    run.use(dataset := Dataset(folder, run.config.training), layout.gpus)
+    dataset = Dataset(folder, run.config.training)
+    run.use(dataset, layout.gpus)
     run.save()
     log.info(describe_dataset(dataset_facts(dataset)))
     return dataset

@@ -27,25 +27,32 @@ from t2g.devices.wheels import require_gpu_build
 TOKEN = "T2G_SWEEP_TOKEN"
 """The batch script draws it, and srun hands it to every node. It is Ray's password, and is stored nowhere."""
 PREAMBLE = f"export {TOKEN}=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')"
-CARRIED = ("nodes", "cpus_per_worker", "wait_minutes", "max_restarts")
+FORWARDED_OPTIONS = ("nodes", "cpus_per_worker", "wait_minutes", "max_restarts")
+
+
+def _batch_script(folder: Path, definition: Definition, launching: LaunchOptions) -> str:
+    options = definition.options
+    trial_nodes = launching.nodes or 1
+    trial_world_size = definition.most_workers * trial_nodes
+    nodes = options.allocation or trial_nodes
+    gpus = launching.gpu_count * nodes
+    if nodes < trial_nodes or 0 < gpus < trial_world_size:
+        raise InputError("a trial would not fit the allocation. Raise --allocation or --gpus.")
+    if options.concurrent:
+        concurrent = options.concurrent
+    elif gpus:
+        concurrent = int(gpus / options.gpu_share) // trial_world_size
+    else:
+        concurrent = max(1, nodes // trial_nodes)
+    workers_per_node = definition.most_workers * ceil(concurrent * trial_nodes / nodes)
+    arguments = ["sweep", f"--config={absolute(folder / CONFIG_FILE)}", f"--out={absolute(folder)}"]
+    return slurm.sbatch_script(arguments, launching, nodes, workers_per_node, launching.gpus, PREAMBLE)
 
 
 def submit_sweep(
     folder: Path, definition: Definition, launching: LaunchOptions, tracking: TrackingOptions
 ) -> dict[str, Any]:
-    options, each = definition.options, launching.nodes or 1
-    nodes, workers = options.allocation or each, max(config.training.workers for config in definition.corners)
-    if nodes < each or 0 < launching.gpu_count * nodes < workers * each:
-        raise InputError("a trial would not fit the allocation. Raise --allocation or --gpus.")
-    at_once = options.concurrent or (
-        int(launching.gpu_count * nodes / options.gpu_share) // (workers * each)
-        if launching.gpu_count
-        else max(1, nodes // each)
-    )
-    arguments = ["sweep", f"--config={absolute(folder / CONFIG_FILE)}", f"--out={absolute(folder)}"]
-    script = slurm.sbatch_script(
-        arguments, launching, nodes, workers * ceil(at_once * each / nodes), launching.gpus, PREAMBLE
-    )
+    script = _batch_script(folder, definition, launching)
     if launching.dry_run:
         return {"script": script}
     check(folder, definition)
@@ -54,10 +61,11 @@ def submit_sweep(
     slurm.check(script)
     with new_folder(folder, definition.record):
         record = definition.record(folder)
-        record.state, record.error = "running", None
+        record.state = "running"
+        record.error = None
         record.save(folder)
-        values = asdict(definition.preparing) | definition.base | asdict(options) | asdict(tracking)
-        values |= {name: getattr(launching, name) for name in CARRIED}
+        values = asdict(definition.preparing) | definition.base | asdict(definition.options) | asdict(tracking)
+        values |= {name: getattr(launching, name) for name in FORWARDED_OPTIONS}
         write_config(folder / CONFIG_FILE, {"source": definition.sources} | values)
         write_script(folder, script)
     return submit(folder, script)
@@ -70,30 +78,32 @@ def in_allocation() -> bool:
 def take_part(
     folder: Path, definition: Definition, launching: LaunchOptions, tracking: TrackingOptions
 ) -> dict[str, Any] | None:
-    member, env = membership(), os.environ
+    """Run this node of the batch job. Only the first node has a result."""
+    member = membership()
+    env = os.environ
     # Every node's address counts, since the first node may resolve its own name to loopback.
     one_machine = not member or all(map(is_loopback, node_addresses()))
     node = Allocated(env[TOKEN], int(env["SLURM_CPUS_PER_TASK"]), loopback=one_machine)
-    head = folder / f".t2g-head-{env['SLURM_JOB_ID']}-{env.get('SLURM_RESTART_COUNT', 0)}"
+    address_file = folder / f".t2g-address_file-{env['SLURM_JOB_ID']}-{env.get('SLURM_RESTART_COUNT', 0)}"
     deadline = time.monotonic() + launching.wait_seconds
     if member and member.rank:
-        while not head.exists():
+        while not address_file.exists():
             _wait(deadline, "the first node's Ray")
-        with ignoring_signals(), joined(head.read_text(), node) as alive:
-            while head.exists() and alive():
+        with ignoring_signals(), joined(address_file.read_text(), node) as is_alive:
+            while address_file.exists() and is_alive():
                 time.sleep(1)
         return None
     with connected(None, 1, node):
         import ray
 
         try:
-            with replacing(head) as partial:
+            with replacing(address_file) as partial:
                 partial.write_text(ray.get_runtime_context().gcs_address)
             while member and len(ray.nodes()) < member.nodes:
                 _wait(deadline, "the other nodes")
             return Driver(folder, definition, launching, tracking, private=True).run()
         finally:
-            remove(head)
+            remove(address_file)
 
 
 def _wait(deadline: float, what: str) -> None:

@@ -24,15 +24,21 @@ CHANGEABLE = {spec.name for spec in fields(JobOptions)} - set(SCHEDULE_OPTIONS)
 
 
 class Definition:
+    """A sweep's sources and options. Making one raises for any setting that no trial could take."""
+
     def __init__(self, sources: Sequence[str], values: Mapping[str, Any]) -> None:
-        self.sources, self.options = list(map(absolute, sources)), build(SweepOptions, values)
+        self.sources = [absolute(source) for source in sources]
+        self.options = build(SweepOptions, values)
         self.base = {name: typed(name, value) for name, value in values.items() if name in GROUPS}
+        """The training options that all trials share."""
         self.preparing = with_absolute_paths(build(PrepareOptions, values))
         self.space = Space(self.options, self.base)
         warn_of_ignored(self.space.models, self.base)
         self.corners = [self.configuration(params, self.sources[0]) for params in self.space.corners()]
-        self.given = Dataset(self.sources[0], self.corners[0].training) if self._whole().names_a_dataset() else None
+        """The configuration at each point of the grid, with each range at either end."""
+        self.given = self._given_dataset()
         """The dataset, if the source is one."""
+
         is_log = self.given.schema.is_log if self.given else bool(self.preparing.user)
         for config in self.corners:
             check_data_kind(config.model.model, is_log)
@@ -41,23 +47,31 @@ class Definition:
         if self.given:
             refuse_other_preparation(self.given, self.preparing)
         if self.options.folds:
-            self.fold_source(0)
+            self.fold_source(0)  # which raises for a split that cannot have folds
 
-    def _whole(self) -> Configuration:
-        return Configuration(self.sources, self.preparing, self.corners[0].model, self.corners[0].training)
+    def _given_dataset(self) -> Dataset | None:
+        first = self.corners[0]
+        whole = Configuration(self.sources, self.preparing, first.model, first.training)
+        return Dataset(self.sources[0], first.training) if whole.names_a_dataset() else None
+
+    @property
+    def most_workers(self) -> int:
+        """The most workers that a trial has on each of its nodes."""
+        return max(config.training.workers for config in self.corners)
 
     def configuration(self, params: Params, dataset: str | Path) -> Configuration:
         return Configuration.of([absolute(dataset)], self.base | params)
 
     def fold_source(self, fold: int) -> tuple[list[str], PrepareOptions]:
         """Each fold is prepared from the source files, so that its encoder has seen its own training rows alone."""
-        sources, options = self.sources, asdict(self.preparing)
+        sources = self.sources
+        options = asdict(self.preparing)
         if self.given:
             options = {name: tuple(x) if isinstance(x, list) else x for name, x in self.given.options.items()}
             sources = list(options.pop("source"))
         assert self.options.folds
-        repeat, place = divmod(fold, self.options.folds)
-        return sources, replace(PrepareOptions(**options), fold=(place, self.options.folds, repeat))
+        repeat, index = divmod(fold, self.options.folds)
+        return sources, replace(PrepareOptions(**options), fold=(index, self.options.folds, repeat))
 
     def check_sources(self, folder: Path) -> None:
         """Raise what the first lines of the source files show."""
@@ -82,33 +96,42 @@ class Definition:
         return value == getattr(group, name)
 
     def _fixed(self) -> dict[str, Any]:
-        own = {
-            name: value for name, value in self.base.items() if name not in CHANGEABLE and name not in self.space.names
-        }
-        chosen = {name: value for name, value in own.items() if not self._is_default(name, value)}
-        chosen |= {
-            name: value for name, value in asdict(self.preparing).items() if value != getattr(PrepareOptions, name)
-        }
-        search = {name: getattr(self.options, name) for name in ("asha", "metric", "folds", "repeats")}
-        search |= {"search": self.options.method, "range": self.space.ranges}
-        return json.loads(json.dumps(chosen | search | {"source": self.sources}))
+        """The options that cannot change while the sweep is resumed, as JSON holds them."""
+        fixed = {}
+        for name, value in self.base.items():
+            may_vary = name in CHANGEABLE or name in self.space.names
+            if not may_vary and not self._is_default(name, value):
+                fixed[name] = value
+        for name, value in asdict(self.preparing).items():
+            if value != getattr(PrepareOptions, name):
+                fixed[name] = value
+        fixed |= {name: getattr(self.options, name) for name in ("asha", "metric", "folds", "repeats")}
+        fixed |= {"search": self.options.method, "range": self.space.ranges, "source": self.sources}
+        return json.loads(json.dumps(fixed))
 
     def record(self, folder: Path) -> SweepRecord:
-        """A new one, or the folder's own if this is the same sweep. Only its grid may have grown."""
-        fixed, grid = self._fixed(), self.space.grid
+        """A new record, or the folder's own if this is the same sweep. Only its grid may have grown."""
         if SWEEP_FILE not in names_in(folder):
             refuse_used(folder)
-            return SweepRecord(fixed=fixed, grid=grid)
-        record, advice = SweepRecord.load(folder), "so its trials would not compare. Choose another --out."
+            return SweepRecord(fixed=self._fixed(), grid=self.space.grid)
+        record = SweepRecord.load(folder)
+        self._refuse_other_sweep(folder, record)
+        record.grid = self.space.grid
+        return record
+
+    def _refuse_other_sweep(self, folder: Path, record: SweepRecord) -> None:
+        advice = "so its trials would not compare. Choose another --out."
+        grid = self.space.grid
         if grid.keys() != record.grid.keys():
             raise InputError(f"{folder} sweeps a grid over {', '.join(record.grid) or 'nothing'}, {advice}")
+        fixed = self._fixed()
         for name in sorted(fixed.keys() | record.fixed.keys()):
-            if (old := record.fixed.get(name, "at its default")) != (new := fixed.get(name, "at its default")):
-                raise InputError(
-                    f"{folder} was begun with {'source' if name == 'source' else flag(name)} {old}, not {new}, {advice}"
-                )
+            old = record.fixed.get(name, "at its default")
+            new = fixed.get(name, "at its default")
+            if old != new:
+                option = "source" if name == "source" else flag(name)
+                raise InputError(f"{folder} was begun with {option} {old}, not {new}, {advice}")
         for name, values in record.grid.items():
-            if lacking := [value for value in values if value not in grid[name]]:
-                raise InputError(f"{folder} has {name}={lacking[0]} in its grid. Values can be added, but not removed.")
-        record.grid = grid
-        return record
+            removed = [value for value in values if value not in grid[name]]
+            if removed:
+                raise InputError(f"{folder} has {name}={removed[0]} in its grid. Values can be added, but not removed.")

@@ -2,12 +2,13 @@
 
 import time
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from cluster.core.outcomes import BAD_INPUT, JobFailed, JobStopped, on_signals, outcome_of
+from cluster.core.outcomes import BAD_INPUT, JobFailed, JobStopped, Outcome, on_signals, outcome_of
 from cluster.core.run_folder import DATASET_FOLDER, REPORT_FILE
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.ray.connection import connected
@@ -34,16 +35,17 @@ from data_pipeline.preparation.journal import Spread, in_threads
 from data_pipeline.readers.writing import write_tables
 from data_pipeline.storage.atomic import new_folder, remove_partials, replacing
 from data_pipeline.storage.locations import absolute, remove
-from t2g.metrics import metric_names
+from t2g.metrics import LOSS, metric_names
 
 SECONDS_BETWEEN_RECORDS = 2
 
 
 def sweep(folder: Path, definition: Definition, launching: LaunchOptions, tracking: TrackingOptions) -> dict[str, Any]:
-    """On the user's Ray cluster, or on a private one."""
-    address, cpus = launching.ray_address() if launching.launcher == "ray" else None, launching.cpus_per_worker or 1
+    """Run the sweep on the user's Ray cluster, or on a private one."""
+    address = launching.ray_address() if launching.launcher == "ray" else None
+    cpus = launching.cpus_per_worker or 1
     check(folder, definition)
-    workers = max(config.training.workers for config in definition.corners)
+    workers = definition.most_workers
     if not address:
         device_for_workers("cpu", workers)
         if cpus > cores() or (launching.nodes or 1) > 1:
@@ -65,143 +67,192 @@ def check(folder: Path, definition: Definition) -> SweepRecord:
 
 
 class Driver:
-    """Needs a connection to Ray."""
+    """Runs one sweep on the Ray cluster to which this process is connected."""
 
     def __init__(
         self, folder: Path, definition: Definition, launching: LaunchOptions, tracking: TrackingOptions, private: bool
     ) -> None:
+        # Ray reads its variables on import, so nothing that imports it is loaded before the connection.
         from cluster.launchers.ray.inventory import live_nodes
         from cluster.launchers.ray.launcher import RayLauncher
         from cluster.sweep.resources import Resources
 
-        self.folder, self.definition, self.launching, self.tracking = folder, definition, launching, tracking
+        self.folder = folder
+        self.definition = definition
+        self.launching = launching
+        self.tracking = tracking
         self.launcher = RayLauncher(launching, private)
-        self.resources = Resources(
-            self.launcher, definition.options, private and (definition.options.allocation or launching.nodes or 1) == 1
-        )
-        self.slots = max(map(self.resources.slots, {x.training: x for x in definition.corners}.values()))
-        log.info(f"Ray has {len(live_nodes())} node(s), with room for {self.slots} trial(s).")
         self.spread: Spread = in_threads if private else self.launcher.spread
-        self.table, self.due = LiveTable(), 0.0
+        self.table = LiveTable()
+        self.next_save = 0.0
+
+        nodes = definition.options.allocation or launching.nodes or 1
+        self.resources = Resources(self.launcher, definition.options, one_node=private and nodes == 1)
+        distinct = {config.training: config for config in definition.corners}
+        self.slots = max(self.resources.slots(config) for config in distinct.values())
+        log.info(f"Ray has {len(live_nodes())} node(s), with room for {self.slots} trial(s).")
 
     def run(self) -> dict[str, Any]:
-        folder = self.folder
-        with new_folder(folder, self.definition.record):
-            self.record = record = self.definition.record(folder)
-            record.state, record.error, self.started = "running", None, time.monotonic() - record.seconds
-            remove_partials(folder)
-            remove(folder / STOP_FILE)
-            record.save(folder)
+        with new_folder(self.folder, self.definition.record):
+            self._begin()
             try:
                 self._prepare()
                 self._tune()
             except (Exception, JobStopped) as error:
-                ending = outcome_of(error)
-                if ending.status == BAD_INPUT and not record.trials:
-                    for name in (DATASET_FOLDER, "folds", SWEEP_FILE):
-                        remove(folder / name)
-                    raise
-                record.state, record.error = ("failed", ending.message) if ending.failed else ("stopped", None)
-                with suppress(OSError):
-                    result = self._conclude()
-                    if isinstance(error, JobFailed | JobStopped):
-                        error.result = result
+                result = self._end_early(outcome_of(error))
+                if isinstance(error, JobFailed | JobStopped):
+                    error.result = result
                 raise
-            record.state = "finished"
-            return self._conclude()
+            self.record.state = "finished"
+            return self._write_results()
+
+    def _begin(self) -> None:
+        self.record = self.definition.record(self.folder)
+        self.record.state = "running"
+        self.record.error = None
+        self.started = time.monotonic() - self.record.seconds
+        remove_partials(self.folder)
+        remove(self.folder / STOP_FILE)
+        self.record.save(self.folder)
+
+    def _end_early(self, outcome: Outcome) -> dict[str, Any] | None:
+        """Record a stop or a failure. Bad input before the first trial leaves nothing behind."""
+        if outcome.status == BAD_INPUT and not self.record.trials:
+            for name in (DATASET_FOLDER, "folds", SWEEP_FILE):
+                remove(self.folder / name)
+            return None
+        self.record.state = "failed" if outcome.failed else "stopped"
+        self.record.error = outcome.message if outcome.failed else None
+        with suppress(OSError):  # a full disk must not hide the first error
+            return self._write_results()
+        return None
 
     def _prepare(self) -> None:
+        dataset = self.definition.given or self._prepare_dataset()
+        if self.record.fingerprint not in (None, dataset.fingerprint):
+            raise InputError(f"{dataset.folder} is not the dataset that {self.folder} was begun on: it has changed.")
+        for config in self.definition.corners:
+            config.for_table(dataset)  # which raises for a model that cannot take this data
+        metric = _choose_metric(self.definition.options.metric, dataset.schema.target.task)
+        if self.definition.options.folds:
+            for fold in range(self.definition.options.runs):
+                self._prepare_fold(fold, dataset)
+        self.record.fingerprint = dataset.fingerprint
+        self.record.metric = metric
+
+    def _prepare_dataset(self) -> Dataset:
         from data_pipeline.preparation.pipeline import prepare
 
-        definition, record = self.definition, self.record
-        if not definition.given and not is_dataset(place := fold_dataset(self.folder, None)):
-            prepare(definition.sources, place, definition.preparing, self.spread)
-            log.info(describe_dataset(dataset_facts(Dataset(place))))
-        dataset = definition.given or Dataset(place)
-        if record.fingerprint not in (None, dataset.fingerprint):
-            raise InputError(f"{dataset.folder} is not the dataset that {self.folder} was begun on: it has changed.")
-        for config in definition.corners:
-            config.for_table(dataset)
-        names, asked = (*metric_names(dataset.schema.target.task), "loss"), definition.options.metric
-        if asked not in (*names, "auto"):
-            raise InputError(
-                f"--metric takes {', '.join(names)} for a {dataset.schema.target.task} target, not {asked}."
-            )
-        for fold in range(definition.options.runs) if definition.options.folds else ():
-            if not is_dataset(place := fold_dataset(self.folder, fold)):
-                sources, options = definition.fold_source(fold)
-                prepare(sources, place, options, self.spread)
-            if (rows := Dataset(place).rows)["test"] != dataset.rows["test"] or sum(rows.values()) != sum(
-                dataset.rows.values()
-            ):
-                raise InputError(f"the source files have changed since {dataset.folder} was prepared from them.")
-        record.fingerprint, record.metric = dataset.fingerprint, names[0] if asked == "auto" else asked
+        folder = fold_dataset(self.folder, None)
+        if not is_dataset(folder):
+            prepare(self.definition.sources, folder, self.definition.preparing, self.spread)
+            log.info(describe_dataset(dataset_facts(Dataset(folder))))
+        return Dataset(folder)
+
+    def _prepare_fold(self, fold: int, whole: Dataset) -> None:
+        from data_pipeline.preparation.pipeline import prepare
+
+        folder = fold_dataset(self.folder, fold)
+        if not is_dataset(folder):
+            sources, options = self.definition.fold_source(fold)
+            prepare(sources, folder, options, self.spread)
+        rows = Dataset(folder).rows
+        if rows["test"] != whole.rows["test"] or sum(rows.values()) != sum(whole.rows.values()):
+            raise InputError(f"the source files have changed since {whole.folder} was prepared from them.")
 
     def _tune(self) -> None:
+        from cluster.sweep.trainable import Job
         from cluster.sweep.tuning import Tuning
-        from cluster.sweep.work import Job
 
-        planner, record, signals = (
-            Planner(self.folder, self.definition, self.record, self._ended),
-            self.record,
-            list[int](),
-        )
+        planner = Planner(self.folder, self.definition, self.record, self._announce)
 
-        def make(job: Assignment) -> Job:
-            place = (absolute(self.folder), job.runs, *self.resources.of(job.runs[0][1]))
-            deadline = planner.deadline if job.places else float("inf")
-            return Job(*place, self.launching, job.pauses, not job.places, deadline)
+        def make_job(assignment: Assignment) -> Job:
+            _, config = assignment.runs[0]
+            layout, bundles = self.resources.of(config)
+            return Job(
+                sweep=absolute(self.folder),
+                runs=assignment.runs,
+                layout=layout,
+                bundles=bundles,
+                launching=self.launching,
+                pauses=assignment.pauses,
+                scores_test=assignment.is_final,
+                deadline=inf if assignment.is_final else planner.deadline,
+            )
 
+        signals: list[int] = []
+        tuning = Tuning(planner, make_job, self.launching, signals)
         with on_signals(signals.append):
             try:
-                Tuning(planner, make, self.launching, signals).run(self.slots, self.launcher.environment, self._tick)
+                tuning.run(self.slots, self.launcher.environment, self._tick)
             except Exception:
                 if signals:  # a scheduler signals Ray's own processes too
                     raise JobStopped(signals[0]) from None
                 raise
-        if not record.best_done:
-            cause = record.error or next((trial.error for trial in record.trials if trial.error), None)
-            what = "the winner's last run failed" if record.ranked() else "no trial finished"
-            raise JobFailed(f"{what}. The first cause: {cause}" if cause else f"{what} within --minutes.")
+        if not self.record.best_done:
+            raise JobFailed(_why_no_winner(self.record))
 
-    def _ended(self, trial: Trial) -> None:
+    def _announce(self, trial: Trial) -> None:
         self.table.clear()
         log.info(describe_trial(trial, str(self.record.metric)))
 
     def _tick(self) -> None:
-        if (now := time.monotonic()) > self.due:
-            self.record.seconds, self.due = now - self.started, now + SECONDS_BETWEEN_RECORDS
-            self._track()
-            self.record.save(self.folder)
-            self.table.show(lambda: self.record.result(self.folder))
+        now = time.monotonic()
+        if now <= self.next_save:
+            return
+        self.next_save = now + SECONDS_BETWEEN_RECORDS
+        self.record.seconds = now - self.started
+        self._log_ended_trials()
+        self.record.save(self.folder)
+        self.table.show(lambda: self.record.result(self.folder))
 
-    def _track(self) -> None:
-        for trial in (
-            x for x in self.record.trials if self.tracking.wanted and not x.logged and x.state in ("finished", "pruned")
-        ):
-            runs = (trial_run(self.folder, trial, fold) for fold in range(len(trial.scores)))
-            for run in runs:
-                track(run, self.tracking, self.folder)
+    def _log_ended_trials(self) -> None:
+        """Send them to the user's loggers, once each."""
+        if not self.tracking.wanted:
+            return
+        for trial in self.record.trials:
+            if trial.logged or trial.state not in ("finished", "pruned"):
+                continue
+            for fold in range(len(trial.scores)):
+                track(trial_run(self.folder, trial, fold), self.tracking, self.folder)
             trial.logged = True
 
-    def _conclude(self) -> dict[str, Any]:
+    def _write_results(self) -> dict[str, Any]:
         from cluster.sweep.page import render
 
-        record, folder = self.record, self.folder
+        record = self.record
+        names = self.definition.space.names
         self.table.clear()
         for trial in record.trials:
-            trial.state = "waiting" if trial.state == "running" else trial.state
-        self._track()
+            if trial.state == "running":
+                trial.state = "waiting"
+        self._log_ended_trials()
         record.seconds = time.monotonic() - self.started
-        record.save(folder)
-        result = record.result(folder)
+        record.save(self.folder)
+
+        result = record.result(self.folder)
         if record.trials:
-            write_tables(folder / TRIALS_FILE, [_as_table(result, self.definition.space.names)], replace=True)
+            write_tables(self.folder / TRIALS_FILE, [_as_table(result, names)], replace=True)
         if record.state == "finished":
-            with replacing(folder / REPORT_FILE) as partial:
-                partial.write_text(render(folder, record, result, self.definition.space.names), encoding="utf-8")
-            result["report"] = str(folder / REPORT_FILE)
+            with replacing(self.folder / REPORT_FILE) as partial:
+                partial.write_text(render(self.folder, record, result, names), encoding="utf-8")
+            result["report"] = str(self.folder / REPORT_FILE)
         return result
+
+
+def _choose_metric(asked: str, task: str) -> str:
+    names = (*metric_names(task), LOSS)
+    if asked == "auto":
+        return names[0]
+    if asked not in names:
+        raise InputError(f"--metric takes {', '.join(names)} for a {task} target, not {asked}.")
+    return asked
+
+
+def _why_no_winner(record: SweepRecord) -> str:
+    what = "the winner's last run failed" if record.ranked() else "no trial finished"
+    cause = record.error or next((trial.error for trial in record.trials if trial.error), None)
+    return f"{what}. The first cause: {cause}" if cause else f"{what} within --minutes."
 
 
 def _as_table(result: dict[str, Any], names: list[str]) -> pa.Table:

@@ -12,7 +12,7 @@ MOST_RUNS = 20_000
 
 @dataclass(frozen=True, kw_only=True)
 class SweepOptions(Options):
-    """See docs/sweeps.md."""
+    """What a sweep tries, and how it picks the winner. See docs/sweeps.md."""
 
     grid: tuple[str, ...] = option((), "values to try for a training option (repeatable)", whole="NAME=V1,V2")
     range: tuple[str, ...] = option((), "a range to draw an option from (repeatable)", whole="NAME=LOW..HIGH")
@@ -40,9 +40,11 @@ class SweepOptions(Options):
 
     @property
     def method(self) -> str:
-        return self.search if self.search != "auto" else "optuna" if self.range else "grid"
+        if self.search != "auto":
+            return self.search
+        return "optuna" if self.range else "grid"
 
     @property
     def runs(self) -> int:
-        """In each trial."""
+        """The number of runs in each trial."""
         return (self.folds or 1) * self.repeats

@@ -1,7 +1,7 @@
 """The report of a sweep."""
 
 from collections import defaultdict
-from itertools import combinations, islice
+from itertools import combinations, pairwise
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -18,60 +18,105 @@ from cluster.runs.sweep_record import SweepRecord, trial_run
 from cluster.sweep.table import in_order, score_text, setting, shown
 from t2g.metrics import higher_is_better
 
-LISTED, CURVES, GOOD, TOP_PAIRS, MOST_HEATMAPS, MOST_LEVELS = 200, 40, 8, 10, 10, 12
+MOST_LISTED = 200
+MOST_CURVES = 40
+MOST_COMPARED = 8
+"""The best trials whose top pairs are compared."""
+TOP_PAIRS = 10
+MOST_HEATMAPS = 10
+MOST_LEVELS = 12
+"""An option with more distinct values is plotted in quartiles."""
 Trials = list[dict[str, Any]]
+Pair = tuple[str, str]
 
 
 def render(folder: Path, record: SweepRecord, result: dict[str, Any], names: list[str]) -> str:
-    metric, trials = result["metric"], in_order(result)
-    scored = [trial for trial in trials if trial["metric"] is not None]
-    finished = [trial for trial in scored if trial["state"] == "finished"]
-    varied = [name for name in names if len({shown(x["params"][name]) for x in scored if name in x["params"]}) > 1]
-    facts = {"name": folder.name, "result": result, "trials": trials[:LISTED], "names": names, "shown": shown}
-    facts |= {
-        "score_text": score_text,
+    """names: the options that the sweep varies."""
+    trials = in_order(result)
+    facts = {
+        "name": folder.name,
+        "result": result,
+        "trials": trials[:MOST_LISTED],
+        "names": names,
         "winner": setting(record.ranked()[0].params),
+        "shown": shown,
+        "score_text": score_text,
         "describe_scores": describe_scores,
     }
-    facts["sensitivities"] = [(name, sensitivity(scored, name, metric)) for name in varied]
-    pairs = (pair for pair in combinations(varied, 2) if any(set(pair) <= x["params"].keys() for x in finished))
-    facts["heatmaps"] = [(pair, surface(finished, pair, metric)) for pair in islice(pairs, MOST_HEATMAPS)]
-    ranked = record.ranked()
-    shown_trials = (ranked + [trial for trial in record.trials if trial.state == "pruned"])[:CURVES]
-    if points := [curve for trial in shown_trials if len(curve := _curve(trial_run(folder, trial), metric))]:
-        facts["curves"] = learning(points, metric)
-    good = ranked[: max(2, min(GOOD, len(ranked) // 2))]
-    if len(lists := {x.number: own for x in good if (own := _top_pairs(trial_run(folder, x)))}) > 1:
-        facts["stability"] = stability(lists)
-        facts["overlap"] = mean(len(set(a) & set(b)) / max(len(a), len(b)) for a, b in combinations(lists.values(), 2))
+    facts |= _option_figures(trials, names, result["metric"])
+    facts |= _learning_figure(folder, record, result["metric"])
+    facts |= _stability_figure(folder, record)
     return fill(__package__, "sweep.html", facts)
 
 
-def _levels(values: list[Any]) -> tuple[list[int], list[str]]:
-    """Each value's place among the distinct ones, or among four spans where those are many; and their labels."""
+def _having(trials: Trials, *names: str) -> Trials:
+    """The trials whose model takes all of these options."""
+    return [trial for trial in trials if set(names) <= trial["params"].keys()]
+
+
+def _option_figures(trials: Trials, names: list[str], metric: str) -> dict[str, Any]:
+    scored = [trial for trial in trials if trial["metric"] is not None]
+    finished = [trial for trial in scored if trial["state"] == "finished"]
+    varied = [name for name in names if len({shown(trial["params"][name]) for trial in _having(scored, name)}) > 1]
+    pairs = [pair for pair in combinations(varied, 2) if _having(finished, *pair)]
+    return {
+        "sensitivities": [(name, sensitivity(_having(scored, name), name, metric)) for name in varied],
+        "heatmaps": [(pair, surface(_having(finished, *pair), pair, metric)) for pair in pairs[:MOST_HEATMAPS]],
+    }
+
+
+def _learning_figure(folder: Path, record: SweepRecord, metric: str) -> dict[str, Any]:
+    trials = record.ranked() + [trial for trial in record.trials if trial.state == "pruned"]
+    curves = [_curve(trial_run(folder, trial), metric) for trial in trials[:MOST_CURVES]]
+    curves = [curve for curve in curves if len(curve)]
+    return {"curves": learning(curves, metric)} if curves else {}
+
+
+def _stability_figure(folder: Path, record: SweepRecord) -> dict[str, Any]:
+    ranked = record.ranked()
+    count = max(2, min(MOST_COMPARED, len(ranked) // 2))
+    pairs_by_trial = {}
+    for trial in ranked[:count]:
+        run = trial_run(folder, trial)
+        pairs = family_of_run(run).top_pairs(run, TOP_PAIRS)
+        if pairs:
+            pairs_by_trial[trial.number] = pairs
+    if len(pairs_by_trial) < 2:
+        return {}
+    overlaps = [len(set(a) & set(b)) / max(len(a), len(b)) for a, b in combinations(pairs_by_trial.values(), 2)]
+    return {"stability": stability(pairs_by_trial), "overlap": mean(overlaps)}
+
+
+def _levels(trials: Trials, name: str) -> tuple[list[int], list[str]]:
+    """Each trial's position among the option's distinct values, or among their quartiles; and the labels of those."""
+    values = [trial["params"][name] for trial in trials]
     keys: list[Any] = [shown(value) if isinstance(value, list) else value for value in values]
     distinct = sorted(set(keys))
     if len(distinct) <= MOST_LEVELS or isinstance(distinct[0], str):
-        return list(map(distinct.index, keys)), list(map(shown, distinct))
-    edges = np.quantile(distinct, np.linspace(0, 1, 5))
-    return np.digitize(keys, edges[1:-1]).tolist(), [f"{edges[i]:.2g} to {edges[i + 1]:.2g}" for i in range(4)]
+        return [distinct.index(key) for key in keys], [shown(key) for key in distinct]
+    bounds = np.quantile(distinct, np.linspace(0, 1, 5))
+    labels = [f"{low:.2g} to {high:.2g}" for low, high in pairwise(bounds)]
+    return np.digitize(keys, bounds[1:-1]).tolist(), labels
 
 
 @svg
 def sensitivity(trials: Trials, name: str, metric: str) -> Axes:
-    trials = [trial for trial in trials if name in trial["params"]]
-    axes, (places, labels) = canvas(5.2, 3.2), _levels([trial["params"][name] for trial in trials])
+    """The score against one option."""
+    axes = canvas(5.2, 3.2)
+    positions, labels = _levels(trials, name)
     scores = defaultdict[int, list[float]](list)
-    for place, trial in zip(places, trials, strict=True):
-        done = trial["state"] == "finished"
-        axes.errorbar(
-            place, trial["metric"], trial["spread"], fmt="o" if done else "x", color=GREY, markersize=4, linewidth=0.6
-        )
-        scores[place] += [trial["metric"]] * done
-    kept, best = sorted(place for place in scores if scores[place]), max if higher_is_better(metric) else min
-    axes.plot(kept, [mean(scores[place]) for place in kept], "o-", color=BLUE, label="mean")
-    axes.plot(kept, [best(scores[place]) for place in kept], ":", color=ORANGE, label="best")
-    axes.set_xticks(range(len(labels)), list(map(label, labels)), rotation=30 * (sum(map(len, labels)) > 50))
+    for position, trial in zip(positions, trials, strict=True):
+        finished = trial["state"] == "finished"
+        marker = "o" if finished else "x"
+        axes.errorbar(position, trial["metric"], trial["spread"], fmt=marker, color=GREY, markersize=4, linewidth=0.6)
+        if finished:
+            scores[position].append(trial["metric"])
+    scored = sorted(scores)
+    best = max if higher_is_better(metric) else min
+    axes.plot(scored, [mean(scores[position]) for position in scored], "o-", color=BLUE, label="mean")
+    axes.plot(scored, [best(scores[position]) for position in scored], ":", color=ORANGE, label="best")
+    crowded = sum(map(len, labels)) > 50
+    axes.set_xticks(range(len(labels)), list(map(label, labels)), rotation=30 if crowded else 0)
     axes.set(xlabel=name, ylabel=f"validation {metric}")
     axes.ticklabel_format(axis="y", useOffset=False)
     axes.legend()
@@ -79,55 +124,51 @@ def sensitivity(trials: Trials, name: str, metric: str) -> Axes:
 
 
 @svg
-def surface(trials: Trials, pair: tuple[str, str], metric: str) -> Axes:
-    trials = [trial for trial in trials if set(pair) <= trial["params"].keys()]
-    (rows, down), (columns, across) = (_levels([trial["params"][name] for trial in trials]) for name in pair)
-    totals, counts = np.zeros((2, len(down), len(across)))
+def surface(trials: Trials, pair: Pair, metric: str) -> Axes:
+    """The mean score against two options."""
+    rows, row_labels = _levels(trials, pair[0])
+    columns, column_labels = _levels(trials, pair[1])
+    totals = np.zeros((len(row_labels), len(column_labels)))
+    counts = np.zeros_like(totals)
     np.add.at(totals, (rows, columns), [trial["metric"] for trial in trials])
     np.add.at(counts, (rows, columns), 1)
-    axes, colours = canvas(), "viridis" if higher_is_better(metric) else "viridis_r"
-    heatmap(axes, totals / np.where(counts, counts, np.nan), down, across, f"validation {metric}", cmap=colours)
+    means = totals / np.where(counts, counts, np.nan)
+    axes = canvas()
+    colours = "viridis" if higher_is_better(metric) else "viridis_r"
+    heatmap(axes, means, row_labels, column_labels, f"validation {metric}", cmap=colours)
     axes.set(ylabel=pair[0], xlabel=pair[1])
     return axes
 
 
 def _curve(run: Path, metric: str) -> np.ndarray:
-    rows = read_metrics(run)
-    return np.array(
-        [(row["step"], row[f"valid_{metric}"]) for row in rows if "step" in row and row[f"valid_{metric}"]], dtype=float
-    )
+    """(validations, 2): the step and the score."""
+    column = f"valid_{metric}"
+    points = [(row["step"], row[column]) for row in read_metrics(run) if "step" in row and row[column]]
+    return np.array(points, dtype=float)
 
 
 @svg
 def learning(curves: list[np.ndarray], metric: str) -> Axes:
+    """The learning curves, with the first drawn on top."""
     axes = canvas()
-    for i, points in reversed(list(enumerate(curves))):
-        axes.plot(*points.T, ".-", color=GREY if i else ORANGE, linewidth=0.7 if i else 1.8, markersize=2)
+    for points in reversed(curves[1:]):
+        axes.plot(*points.T, ".-", color=GREY, linewidth=0.7, markersize=2)
+    axes.plot(*curves[0].T, ".-", color=ORANGE, linewidth=1.8, markersize=2)
     axes.set(xlabel="step", ylabel=f"validation {metric}")
     return axes
 
 
-def _top_pairs(run: Path) -> list[tuple[str, str]]:
-    return family_of_run(run).top_pairs(run, TOP_PAIRS)
-
-
 @svg
-def stability(lists: dict[int, list[tuple[str, str]]]) -> Axes:
-    ranks = {
-        pair: [own.index(pair) + 1 if pair in own else np.nan for own in lists.values()]
-        for own in lists.values()
-        for pair in own
-    }
+def stability(pairs_by_trial: dict[int, list[Pair]]) -> Axes:
+    """The rank of each top pair in each of the best trials."""
+    lists = list(pairs_by_trial.values())
+    all_pairs = dict.fromkeys(pair for listed in lists for pair in listed)
+    ranks = {pair: [listed.index(pair) + 1 if pair in listed else np.nan for listed in lists] for pair in all_pairs}
     pairs = sorted(ranks, key=lambda pair: np.nan_to_num(ranks[pair], nan=2 * TOP_PAIRS).sum())[: 2 * TOP_PAIRS]
-    axes, names = canvas(5.6, 1.6 + 0.2 * len(pairs)), [" x ".join(pair) for pair in pairs]
-    style = {"cmap": "Blues_r", "vmin": 1, "vmax": 1.3 * TOP_PAIRS}
-    heatmap(
-        axes,
-        np.array([ranks[pair] for pair in pairs]),
-        names,
-        [f"trial {n}" for n in lists],
-        "rank of the pair",
-        **style,
-    )
+    matrix = np.array([ranks[pair] for pair in pairs])
+    pair_labels = [" x ".join(pair) for pair in pairs]
+    trial_labels = [f"trial {number}" for number in pairs_by_trial]
+    axes = canvas(5.6, 1.6 + 0.2 * len(pairs))
+    heatmap(axes, matrix, pair_labels, trial_labels, "rank of the pair", cmap="Blues_r", vmin=1, vmax=1.3 * TOP_PAIRS)
     axes.invert_yaxis()
     return axes

@@ -1,9 +1,10 @@
-"""Which job comes next, and what a job's outcome means for its trials."""
+"""Which job comes next, and what a job's results mean for its trials."""
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from math import inf
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -19,61 +20,93 @@ from data_pipeline.storage.atomic import copy_folder
 from data_pipeline.storage.locations import absolute, names_in, remove
 
 RUNGS = (12, 36)
-"""In percent of a trial's planned steps."""
+"""Where ASHA may prune a trial, in percent of its planned steps."""
+
+
+RunResult = dict[str, Any]
+"""A run's `state`, `step`, `valid` and `error`, as a job reports them."""
 
 
 @dataclass
 class Assignment:
-    places: list[tuple[Trial, int]]
-    """Each run's trial and fold. The winner's last run has none."""
+    """The runs that one job takes, one after another."""
+
+    folds: list[tuple[Trial, int]]
+    """Each run's trial and fold."""
     runs: list[tuple[str, Configuration]]
+    """Each run's folder and configuration."""
     pauses: tuple[int, ...] = ()
+    """The rungs that the runs have yet to reach."""
+
+    @property
+    def is_final(self) -> bool:
+        """Whether this is the winner's last run, which belongs to no fold and is scored on the test rows."""
+        return not self.folds
 
 
 class Planner:
+    """Hands out a sweep's jobs, and keeps their results in its record. It knows nothing of Ray."""
+
     def __init__(
-        self, folder: Path, definition: Definition, record: SweepRecord, ended: Callable[[Trial], None]
+        self, folder: Path, definition: Definition, record: SweepRecord, on_trial_end: Callable[[Trial], None]
     ) -> None:
-        self.folder, self.definition, self.record, self.ended = folder, definition, record, ended
-        self.options, self.space = definition.options, definition.space
+        self.folder = folder
+        self.definition = definition
+        self.record = record
+        self.on_trial_end = on_trial_end
+        self.options = definition.options
+        self.space = definition.space
         self.dataset = definition.given.folder if definition.given else fold_dataset(folder, None)
         minutes = self.options.minutes
-        self.deadline = float("inf") if minutes is None else time.time() + 60 * minutes - record.seconds
-        self.open, self.closing, self.draws = 0, False, self.options.method != "grid"
-        known = {repr(sorted(trial.params.items())) for trial in record.trials}
-        for params in self.space.corners() if self.options.method == "grid" else []:
-            if len(record.trials) < self.space.size and repr(sorted(params.items())) not in known:
-                self._new_trial(params)
+        self.deadline = inf if minutes is None else time.time() + 60 * minutes - record.seconds
+        self.open_jobs = 0
+        self.closing = False
+        """Whether all trials have ended."""
+        self.can_draw = self.options.method != "grid"
+
+        if self.options.method == "grid":
+            self._add_grid_trials()
         for trial in record.trials:
             if trial.state in ("running", "failed"):
-                trial.state, trial.error = "waiting", None
+                trial.state = "waiting"
+                trial.error = None
         self.queue = deque(self._assignments([trial for trial in record.trials if trial.state == "waiting"]))
+
+    def _add_grid_trials(self) -> None:
+        known = {repr(sorted(trial.params.items())) for trial in self.record.trials}
+        for params in self.space.corners():
+            if len(self.record.trials) < self.space.size and repr(sorted(params.items())) not in known:
+                self._new_trial(params)
 
     def _new_trial(self, params: Params) -> Trial:
         runs = self.options.runs
-        self.record.trials.append(trial := Trial(len(self.record.trials), params, [None] * runs, [0] * runs))
+        trial = Trial(len(self.record.trials), params, scores=[None] * runs, steps=[0] * runs)
+        self.record.trials.append(trial)
         return trial
 
     def _assignments(self, trials: list[Trial]) -> list[Assignment]:
-        """A path of warm starts is one job, as are the folds of a trial that may be stopped early."""
-        jobs: dict[Any, Assignment] = defaultdict(lambda: Assignment([], []))
-        models = {trial.number: self.definition.configuration(trial.params, self.dataset) for trial in trials}
-        starts = {number: self._warm_start(config) for number, config in models.items()}
+        """A path of warm starts is one job, as are the folds of a trial that may be pruned."""
+        configs = {trial.number: self.definition.configuration(trial.params, self.dataset) for trial in trials}
+        starts = {number: self._warm_start(config) for number, config in configs.items()}
         positions = {number: start.position for number, start in starts.items() if start}
+        jobs: dict[Hashable, Assignment] = defaultdict(lambda: Assignment([], []))
         for trial in sorted(trials, key=lambda trial: positions.get(trial.number, 0)):
-            config = self._on_its_path(models[trial.number])
+            config = self._on_its_path(configs[trial.number])
             start = starts[trial.number]
-            path = start and (start.path, config.training)
-            pruned = self.options.asha and config.family.has_schedule
-            for fold in (fold for fold, scores in enumerate(trial.scores) if pruned or not scores):
-                job = jobs[trial.number if pruned else (path or trial.number, fold)]
-                dataset = fold_dataset(self.folder, fold) if self.options.folds else self.dataset
-                job.places.append((trial, fold))
-                job.runs.append(
-                    (absolute(trial_run(self.folder, trial, fold)), replace(config, sources=[absolute(dataset)]))
-                )
-                job.pauses = RUNGS[len(trial.rungs) :] if pruned else ()
+            path = (start.path, config.training) if start else trial.number
+            may_be_pruned = self.options.asha and config.family.has_schedule
+            for fold, scores in enumerate(trial.scores):
+                if scores and not may_be_pruned:
+                    continue
+                job = jobs[trial.number if may_be_pruned else (path, fold)]
+                job.folds.append((trial, fold))
+                job.runs.append(self._run_of(trial, fold, config))
+                job.pauses = RUNGS[len(trial.rungs) :] if may_be_pruned else ()
         return list(jobs.values())
+
+    def _run_of(self, trial: Trial, fold: int, config: Configuration) -> tuple[str, Configuration]:
+        dataset = fold_dataset(self.folder, fold) if self.options.folds else self.dataset
+        return absolute(trial_run(self.folder, trial, fold)), replace(config, sources=[absolute(dataset)])
 
     def _warm_start(self, config: Configuration) -> WarmStart | None:
         grid = self.space.grid if self.options.method == "grid" else {}
@@ -86,65 +119,86 @@ class Planner:
 
     def next(self) -> Assignment | None:
         """None if there is nothing to start now. `closing` then says whether there ever will be."""
-        trials, late = self.record.trials, time.time() > self.deadline
-        if not self.queue and not late and self.draws and len(trials) < self.space.size:
-            tried = [(trial.params, trial.merit(str(self.record.metric))) for trial in trials]
-            params = self.space.draw(tried, self.definition.preparing.seed)
-            self.draws = params is not None
-            if params is not None:
-                self.queue += self._assignments([self._new_trial(params)])
+        within_budget = time.time() <= self.deadline and len(self.record.trials) < self.space.size
+        if not self.queue and self.can_draw and within_budget:
+            self._draw_trial()
         if self.queue:
-            self.open += 1
+            self.open_jobs += 1
             return self.queue.popleft()
-        if self.open or self.closing:
+        if self.open_jobs or self.closing:
             return None
         self.closing = True
-        return self._winner()
+        return self._final_assignment()
 
-    def _winner(self) -> Assignment | None:
-        """Its run goes on in the folder `best`, to be scored on the test rows. With folds it is trained again."""
-        record, best = self.record, self.folder / BEST_FOLDER
-        if not (ranked := record.ranked()) or (
-            record.best_trial == ranked[0].number and record.best_done and best.exists()
-        ):
+    def _draw_trial(self) -> None:
+        tried = [(trial.params, trial.merit(str(self.record.metric))) for trial in self.record.trials]
+        params = self.space.draw(tried, self.definition.preparing.seed)
+        if params is None:
+            self.can_draw = False
+        else:
+            self.queue += self._assignments([self._new_trial(params)])
+
+    def _final_assignment(self) -> Assignment | None:
+        """The winner's run resumes in the folder `best`, to be scored on the test rows. With folds it starts anew."""
+        ranked = self.record.ranked()
+        if not ranked:
             return None
-        run = trial_run(self.folder, winner := ranked[0])
-        if record.best_trial != winner.number or not (best / RUN_FILE).exists():
-            if record.best_done and names_in(best):
-                copy_folder(best, kept := self.folder / f"earlier-best-{record.best_trial}")
-                log.info(f"there is a new winner. The earlier one is now in {kept}.")
-            record.best_trial, record.best_done = None, False
-            record.save(self.folder)
-            remove(best)
-            if not self.options.folds:
-                copy_folder(run, best)
-                replace(RunRecord.load(best), state="stopped").save(best)
-            record.best_trial = winner.number
-            record.save(self.folder)
+        winner = ranked[0]
+        best = self.folder / BEST_FOLDER
+        same_winner = self.record.best_trial == winner.number
+        if same_winner and self.record.best_done and best.exists():
+            return None
+        if not same_winner or not (best / RUN_FILE).exists():
+            self._set_up_best(winner, best)
         config = self._on_its_path(self.definition.configuration(winner.params, self.dataset))
         return Assignment([], [(absolute(best), config)])
 
+    def _set_up_best(self, winner: Trial, best: Path) -> None:
+        record = self.record
+        if record.best_done and names_in(best):
+            earlier = self.folder / f"earlier-best-{record.best_trial}"
+            copy_folder(best, earlier)
+            log.info(f"there is a new winner. The earlier one is now in {earlier}.")
+        # The record names no winner while the folder is incomplete.
+        record.best_trial = None
+        record.best_done = False
+        record.save(self.folder)
+        remove(best)
+        if not self.options.folds:
+            copy_folder(trial_run(self.folder, winner), best)
+            replace(RunRecord.load(best), state="stopped").save(best)
+        record.best_trial = winner.number
+        record.save(self.folder)
+
     def begin(self, job: Assignment) -> None:
-        for trial, _ in job.places:
-            trial.state = "running" if trial.state == "waiting" else trial.state
+        for trial, _ in job.folds:
+            if trial.state == "waiting":
+                trial.state = "running"
 
-    def rung_score(self, outcomes: list[dict[str, Any]]) -> float:
+    def rung_score(self, results: list[RunResult]) -> float:
+        """The mean over a trial's folds, the higher the better. The loss stands in for a metric that is undefined."""
         metric = str(self.record.metric)
-        metric = metric if all(each["valid"][metric] is not None for each in outcomes) else "loss"
-        return signed(mean(each["valid"][metric] for each in outcomes), metric)
+        if any(result["valid"][metric] is None for result in results):
+            metric = "loss"
+        return signed(mean(result["valid"][metric] for result in results), metric)
 
-    def end(self, job: Assignment, outcomes: list[dict[str, Any]], pruned: bool = False) -> None:
-        if not job.places:
-            self.record.best_done, self.record.error = outcomes[0]["state"] == "finished", outcomes[0]["error"]
+    def end(self, job: Assignment, results: list[RunResult], pruned: bool = False) -> None:
+        """Record a job's results, one for each of its runs."""
+        if job.is_final:
+            self.record.best_done = results[0]["state"] == "finished"
+            self.record.error = results[0]["error"]
             return
-        self.open -= 1
-        for (trial, fold), outcome in zip(job.places, outcomes, strict=True):
-            trial.steps[fold], before = outcome["step"] or trial.steps[fold], trial.state
-            if pruned or outcome["state"] == "finished":
-                trial.scores[fold] = outcome["valid"]
-            if outcome["state"] == "failed":
-                trial.state, trial.error = "failed", trial.error or outcome["error"]
-            elif all(trial.scores) and (trial, fold) == [each for each in job.places if each[0] is trial][-1]:
+        self.open_jobs -= 1
+        last_folds = {trial.number: fold for trial, fold in job.folds}
+        for (trial, fold), result in zip(job.folds, results, strict=True):
+            state_before = trial.state
+            trial.steps[fold] = result["step"] or trial.steps[fold]
+            if pruned or result["state"] == "finished":
+                trial.scores[fold] = result["valid"]
+            if result["state"] == "failed":
+                trial.state = "failed"
+                trial.error = trial.error or result["error"]
+            elif all(trial.scores) and fold == last_folds[trial.number]:
                 trial.state = "pruned" if pruned else "finished"
-            if trial.state != before:
-                self.ended(trial)
+            if trial.state != state_before:
+                self.on_trial_end(trial)

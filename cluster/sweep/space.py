@@ -22,13 +22,17 @@ GROUPS: dict[str, type[Options]] = {
 }
 GRAPH_ONLY = {"lambda1", "lambda2", "lambda3", "graph", "reward", "graphs", "links"}
 PATH_OPTIONS = {name for family in FAMILIES for name in family.path_options}
-USUAL_TRIALS = 20
+DEFAULT_TRIALS = 20
+MOST_DRAWS = 100
+"""A search ends once this many draws in a row give settings that have been tried."""
 
 
 def typed(name: str, value: Any) -> Any:
-    """As JSON holds it."""
+    """An option's value, parsed, in the form in which JSON holds it."""
     parsed = getattr(build(GROUPS[name], {name: value}), name)
-    return list(parsed) if isinstance(parsed, tuple) else absolute(parsed) if name in PATH_OPTIONS else parsed
+    if isinstance(parsed, tuple):
+        return list(parsed)
+    return absolute(parsed) if name in PATH_OPTIONS else parsed
 
 
 def _named(option: str, texts: Sequence[str], form: str) -> Iterator[tuple[str, str]]:
@@ -45,87 +49,128 @@ def _named(option: str, texts: Sequence[str], form: str) -> Iterator[tuple[str, 
 
 
 def _idle(model: str) -> set[str]:
+    """The options that have no effect on this model."""
     return unused_by(model) | (ignored_by(model) & GRAPH_ONLY)
 
 
 class Space:
+    """The grid and the ranges of a sweep."""
+
     def __init__(self, options: SweepOptions, base: Mapping[str, Any]) -> None:
         """base: the options that all trials share."""
-        self.options, self.base = options, base
-        self.grid: dict[str, list[Any]] = {}
-        for name, text in _named("--grid", options.grid, "NAME=V1,V2"):
-            for value in (typed(name, each.strip()) for each in split_commas(text)):
-                if value not in self.grid.setdefault(name, []):
-                    self.grid[name].append(value)
+        self.options = options
+        self.grid = _grid(options.grid)
         self.ranges = {name: _range(name, text) for name, text in _named("--range", options.range, "NAME=LOW..HIGH")}
-        if both := self.grid.keys() & self.ranges.keys():
-            raise InputError(f"{min(both)} is given to both --grid and --range.")
+        in_both = self.grid.keys() & self.ranges.keys()
+        if in_both:
+            raise InputError(f"{min(in_both)} is given to both --grid and --range.")
         self.models = self.grid.get("model", [build(ModelChoice, base).model])
         if not self.grid and not self.ranges:
-            usual = family_of(self.models[0]).default_grid(self.models[0])
-            self.grid = {name: values for name, values in usual.items() if name not in base}
+            default = family_of(self.models[0]).default_grid(self.models[0])
+            self.grid = {name: values for name, values in default.items() if name not in base}
         for name in self.names:
             if all(name in _idle(model) for model in self.models):
                 raise InputError(f"{flag(name)} has no effect with --model {self.models[0]}, so it cannot be swept.")
-        size = prod(map(len, self.grid.values()))
-        limited = options.trials or (
-            size if options.method == "grid" else MOST_RUNS // options.runs if options.minutes else USUAL_TRIALS
-        )
-        self.size = limited if self.ranges else min(limited, size)
-        if self.size * options.runs > MOST_RUNS or size > MOST_RUNS:
-            raise InputError(
-                f"that is {max(size, self.size * options.runs):,} runs; a sweep takes {MOST_RUNS:,} at most."
-            )
+        self.size = self._most_trials()
+        """The most trials that the sweep will have."""
+
+    def _most_trials(self) -> int:
+        options = self.options
+        grid_points = prod(len(values) for values in self.grid.values())
+        if options.trials:
+            trials = options.trials
+        elif options.method == "grid":
+            trials = grid_points
+        elif options.minutes:
+            trials = MOST_RUNS // options.runs
+        else:
+            trials = DEFAULT_TRIALS
+        if not self.ranges:
+            trials = min(trials, grid_points)
+        runs = max(grid_points, trials * options.runs)
+        if runs > MOST_RUNS:
+            raise InputError(f"that is {runs:,} runs; a sweep takes {MOST_RUNS:,} at most.")
+        return trials
 
     @property
     def names(self) -> list[str]:
         return [*self.grid, *self.ranges]
 
-    def _used(self, params: Params) -> Params:
+    def _without_idle(self, params: Params) -> Params:
         idle = _idle(params.get("model", self.models[0]))
         return {name: value for name, value in params.items() if name not in idle}
 
     def corners(self) -> list[Params]:
         """Every point of the grid, with each range at either end."""
-        ends = [{name: span[end] for name, span in self.ranges.items()} for end in range(1 + bool(self.ranges))]
-        points = (
-            dict(zip(self.grid, values, strict=True)) | end for values in product(*self.grid.values()) for end in ends
-        )
-        return list({repr(point): point for point in map(self._used, points)}.values())
+        lows = {name: low for name, (low, _) in self.ranges.items()}
+        highs = {name: high for name, (_, high) in self.ranges.items()}
+        distinct = {}
+        for values in product(*self.grid.values()):
+            for ends in (lows, highs):
+                point = self._without_idle(dict(zip(self.grid, values, strict=True)) | ends)
+                distinct[repr(point)] = point
+        return list(distinct.values())
 
     def draw(self, tried: Sequence[tuple[Params, float | None]], seed: int) -> Params | None:
-        """tried: with each one's score if it has one, the higher the better. None if nothing new is found."""
+        """New settings, or None if none are found. tried: each with its score if it has one, the higher the better."""
         import optuna
-        from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        shapes: dict[str, BaseDistribution] = {
-            x: CategoricalDistribution(range(len(own))) for x, own in self.grid.items()
-        }
-        for name, (low, high) in self.ranges.items():
-            kind = IntDistribution if isinstance(low, int) else FloatDistribution
-            shapes[name] = kind(low, high, log=0 < 10 * low <= high)
-        scored = [(params, score) for params, score in tried if score is not None and self.options.method == "optuna"]
-        for attempt in range(100):
-            own = (seed + 1000 * len(tried) + attempt) % 2**32
-            sampler = optuna.samplers.RandomSampler(own) if attempt else optuna.samplers.TPESampler(seed=own)
-            study = optuna.create_study(direction="maximize", sampler=sampler)
-            for params, score in [] if attempt else scored:
-                places = {x: self.grid[x].index(value) if x in self.grid else value for x, value in params.items()}
-                study.add_trial(
-                    optuna.trial.create_trial(params=places, distributions={x: shapes[x] for x in places}, value=score)
-                )
-            drawn = study.ask(shapes).params
-            params = self._used(
-                {x: self.grid[x][value] if x in self.grid else self._rounded(x, value) for x, value in drawn.items()}
+        distributions = self._distributions()
+        for attempt in range(MOST_DRAWS):
+            draw_seed = (seed + 1000 * len(tried) + attempt) % 2**32
+            # TPE draws first. If it repeats a trial, random draws follow.
+            sampler = (
+                optuna.samplers.RandomSampler(draw_seed) if attempt else optuna.samplers.TPESampler(seed=draw_seed)
             )
+            study = optuna.create_study(direction="maximize", sampler=sampler)
+            if attempt == 0 and self.options.method == "optuna":
+                scored = [(params, score) for params, score in tried if score is not None]
+                study.add_trials(self._optuna_trial(params, score, distributions) for params, score in scored)
+            params = self._from_optuna(study.ask(distributions).params)
             if all(params != earlier for earlier, _ in tried):
                 return params
         return None
 
+    def _distributions(self) -> dict[str, Any]:
+        """For Optuna, to which a grid's values are their positions."""
+        from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+
+        distributions: dict[str, Any] = {
+            name: CategoricalDistribution(range(len(values))) for name, values in self.grid.items()
+        }
+        for name, (low, high) in self.ranges.items():
+            kind = IntDistribution if isinstance(low, int) else FloatDistribution
+            distributions[name] = kind(low, high, log=0 < 10 * low <= high)
+        return distributions
+
+    def _optuna_trial(self, params: Params, score: float, distributions: dict[str, Any]) -> Any:
+        from optuna.trial import create_trial
+
+        coded = {name: self.grid[name].index(value) if name in self.grid else value for name, value in params.items()}
+        return create_trial(params=coded, distributions={name: distributions[name] for name in coded}, value=score)
+
+    def _from_optuna(self, drawn: Params) -> Params:
+        params = {
+            name: self.grid[name][value] if name in self.grid else self._rounded(name, value)
+            for name, value in drawn.items()
+        }
+        return self._without_idle(params)
+
     def _rounded(self, name: str, value: Any) -> Any:
+        """To four digits, and still within the range."""
         low, high = self.ranges[name]
         return value if isinstance(low, int) else min(high, max(low, float(f"{value:.4g}")))
+
+
+def _grid(texts: Sequence[str]) -> dict[str, list[Any]]:
+    grid: dict[str, list[Any]] = {}
+    for name, listed in _named("--grid", texts, "NAME=V1,V2"):
+        for text in split_commas(listed):
+            value = typed(name, text.strip())
+            if value not in grid.setdefault(name, []):
+                grid[name].append(value)
+    return grid
 
 
 def _range(name: str, text: str) -> list[Any]:

@@ -12,16 +12,18 @@ from cluster.report.summaries import describe_scores, printable
 from cluster.runs.sweep_record import Trial, signed
 from t2g.metrics import metric_label
 
+STATE_ORDER = ("running", "finished", "pruned", "failed", "waiting")
 MOST_LINES = 20
 SECONDS_BETWEEN_LOGS = 60
 
 
 def shown(value: Any) -> str:
-    return (
-        f"{value:g}"
-        if isinstance(value, float)
-        else printable(",".join(map(str, value)) if isinstance(value, list) else str(value))
-    )
+    """An option's value, as text for people."""
+    if isinstance(value, float):
+        return f"{value:g}"
+    if isinstance(value, list):
+        return printable(",".join(map(str, value)))
+    return printable(str(value))
 
 
 def setting(params: dict[str, Any]) -> str:
@@ -40,11 +42,11 @@ def score_text(trial: dict[str, Any]) -> str:
 
 
 def in_order(sweep: dict[str, Any]) -> list[dict[str, Any]]:
-    """Those that run, then the best."""
+    """The running trials, then the others from the best down."""
 
     def key(trial: dict[str, Any]) -> tuple[int, float]:
-        place = ["running", "finished", "pruned", "failed", "waiting"].index(trial["state"])
-        return place, float("inf") if trial["metric"] is None else -signed(trial["metric"], sweep["metric"])
+        merit = float("-inf") if trial["metric"] is None else signed(trial["metric"], sweep["metric"])
+        return STATE_ORDER.index(trial["state"]), -merit
 
     return sorted(sweep["trials"], key=key)
 
@@ -65,36 +67,42 @@ def describe_sweep(sweep: dict[str, Any]) -> str:
     state = "queued" if sweep.get("queued") else sweep["state"]
     lines = [*trial_table(sweep), f"the sweep {'is' if sweep['state'] == 'running' else 'has'} {state}"]
     if "slurm_job" in sweep:
-        lines.append(
-            f"SLURM job {sweep['slurm_job']} is {(sweep['slurm_state'] or 'over').lower()}; its log is {sweep['log']}"
-        )
+        job_state = (sweep["slurm_state"] or "over").lower()
+        lines.append(f"SLURM job {sweep['slurm_job']} is {job_state}; its log is {sweep['log']}")
     if sweep["error"]:
         lines.append(f"cause: {sweep['error']}")
     if sweep["state"] in ("stopped", "failed"):
-        lines.append("the same command goes on with it")
+        lines.append("the same command resumes it")
     if sweep["best"]:
         lines.append(f"the winner, trial {sweep['best_trial']}, is in {sweep['best']}")
     if sweep["test"]:
         lines.append(f"test: {describe_scores(sweep['test'])}")
-    return "\n".join([*lines, f"report in {sweep['report']}"] if "report" in sweep else lines)
+    if "report" in sweep:
+        lines.append(f"report in {sweep['report']}")
+    return "\n".join(lines)
 
 
 class LiveTable:
-    """Redrawn in place on a terminal, and printed now and then to a log."""
+    """The table of trials, redrawn in place on a terminal, and printed now and then to a log."""
 
     def __init__(self) -> None:
-        self.lines, self.due = 0, 0.0
+        self.drawn_lines = 0
+        self.next_log = 0.0
 
     def show(self, result: Callable[[], dict[str, Any]]) -> None:
-        if not (live := sys.stderr.isatty()) and time.monotonic() < self.due:
+        on_terminal = sys.stderr.isatty()
+        if not on_terminal and time.monotonic() < self.next_log:
             return
         width, height = shutil.get_terminal_size()
         lines = trial_table(result(), max(1, min(MOST_LINES, height - 4)))
         self.clear()
-        sys.stderr.write("".join(f"{line[: width - 1] if live else line}\n" for line in lines))
-        self.lines, self.due = live * len(lines), time.monotonic() + SECONDS_BETWEEN_LOGS
+        if on_terminal:
+            lines = [line[: width - 1] for line in lines]
+            self.drawn_lines = len(lines)
+        sys.stderr.write("".join(f"{line}\n" for line in lines))
+        self.next_log = time.monotonic() + SECONDS_BETWEEN_LOGS
 
     def clear(self) -> None:
-        if self.lines:
-            sys.stderr.write(f"\x1b[{self.lines}F\x1b[J")
-        self.lines = 0
+        if self.drawn_lines:
+            sys.stderr.write(f"\x1b[{self.drawn_lines}F\x1b[J")  # move up, and erase from there
+        self.drawn_lines = 0

@@ -174,7 +174,7 @@ def _descend_within(
 ) -> tuple[Fit, int]:
     chosen = np.flatnonzero(active.any(axis=1))
     copies = problem.groups.copies(chosen)
-    smaller = problem.within(chosen, crossed=active[chosen, 1:].any(axis=1))
+    smaller = problem.within(chosen, crossed=active[chosen, 1:].sum(axis=1) > 0)
     start = replace(fit, weights=fit.weights[copies])
     found, taken = descend(smaller, start, np.where(active, thresholds, EXCLUDED)[chosen], limits)
     weights = np.zeros_like(fit.weights)

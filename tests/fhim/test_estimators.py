@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
+from sklearn.base import is_regressor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import roc_auc_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -24,7 +25,7 @@ WEIGHTS_AS_REPEATS = dict.fromkeys(
         GroupFHIMClassifierCV(cv=2, max_rank=1),
         GroupFHIMRegressorCV(cv=2, max_rank=1),
     ],
-    expected_failed_checks=lambda estimator: WEIGHTS_AS_REPEATS,
+    expected_failed_checks=lambda estimator: WEIGHTS_AS_REPEATS if is_regressor(estimator) else {},
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
