@@ -14,3 +14,8 @@ def put_on_path(monkeypatch, folder, name, script):
     (folder / name).write_text(f"#!/bin/sh\n{script}\n")
     (folder / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+
+
+def pretend_v100(monkeypatch, folder):
+    put_on_path(monkeypatch, folder, "nvidia-smi", "echo 'Tesla V100-SXM2-16GB, 7.0, 580.65.06'")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

@@ -2,10 +2,10 @@
 
 TIERS = {
     "servers": [
-        "cluster/launchers/test_ray.py",
+        "cluster/launchers/ray/test_private_cluster.py",
+        "cluster/launchers/ray/test_two_nodes.py",
         "cluster/launchers/test_s3.py",
         "cluster/launchers/test_slurm.py",
-        "cluster/launchers/test_sweeps.py",
         # These open their reports in a browser.
         "cluster/test_group_fhim.py",
         "cluster/test_items.py",

@@ -1,12 +1,15 @@
 """A Ray cluster of two nodes. Run as a program, it takes one order a line, and ends with its stdin."""
 
 import os
+import re
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
+
+import psutil
 
 from cluster.launchers.ray.connection import private_environment
 from tests.servers.network import CLONE_NEWNS, libc
@@ -26,6 +29,27 @@ def ray_cluster():
                 return answer
 
             yield SimpleNamespace(address=order("add"), order=order, variables=variables, process=process)
+
+
+def _children_titled(process, pattern):
+    found = []
+    for child in process.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if re.fullmatch(pattern, "".join(child.cmdline())):
+                found.append(child)
+    return found
+
+
+def agents_of(process):
+    return _children_titled(process, r".*Agent")
+
+
+def trials_of(process):
+    return _children_titled(process, r"ray::\w+\.train")
+
+
+def node_of(process):
+    return next(parent.pid for parent in process.parents() if parent.name() == "raylet")
 
 
 def serve():

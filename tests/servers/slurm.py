@@ -11,6 +11,8 @@ from tests.processes import running, wait_until
 from tests.servers.network import free_ports
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
+AWKWARD = "my run; $(touch owned) `id` 'a' \"b\" %j\n#SBATCH --nodes=9"
+"""A folder's name that would break a script which took it for syntax."""
 CONFIG = """
 ClusterName=tests
 SlurmctldHost={host}(127.0.0.1)

@@ -22,19 +22,22 @@ PREPARING = ["--target", "bought", "--ignore", "spend,tier"]
 
 @pytest.fixture(scope="module")
 def source(s3, mixed_csv):
-    copy_file(mixed_csv, path := location("s3://bucket/raw logs/mixed.csv"))
+    path = location("s3://bucket/raw logs/mixed.csv")
+    copy_file(mixed_csv, path)
     return path
 
 
 def fetch(folder, local):
     for name in folder.fs.find(folder.path):
-        (path := local / os.path.relpath(name, folder.path)).parent.mkdir(parents=True, exist_ok=True)
+        path = local / os.path.relpath(name, folder.path)
+        path.parent.mkdir(parents=True, exist_ok=True)
         download(location(f"s3://{name}"), path)
     return local
 
 
-def test_a_job_on_two_nodes_goes_from_s3_to_s3_through_a_stop(t2g, source, mixed_run, unbroken, tmp_path):
-    run, flags = location("s3://bucket/runs/first"), ["--cache-folder", tmp_path / "cache", *FLAGS]
+def test_a_job_on_two_nodes_goes_from_s3_to_s3_through_a_stop(t2g, source, unbroken, tmp_path):
+    run = location("s3://bucket/runs/first")
+    flags = ["--cache-folder", tmp_path / "cache", *FLAGS]
     with two_nodes("train", "s3://bucket/raw logs/*.csv", *PREPARING, "--out", run, *flags) as (first, second):
         first.reach(run, 1)
         assert t2g("status", run, "--json").json["state"] == "running"
@@ -43,23 +46,25 @@ def test_a_job_on_two_nodes_goes_from_s3_to_s3_through_a_stop(t2g, source, mixed
     assert t2g("status", run, "--json").json["state"] == "stopped"
     with two_nodes("resume", run) as nodes:
         assert [node.finish()[0] for node in nodes] == [0, 0]
-    assert_same_run(copy := fetch(run, tmp_path / "copy"), unbroken)
+    copy = fetch(run, tmp_path / "copy")
+    assert_same_run(copy, unbroken)
     assert list(copy.glob("tensorboard/events.*")) and len(list(tmp_path.glob("cache/*/*.t2g-shard"))) == 3
     for path in filter(os.path.isfile, copy.rglob("*")):
         assert KEY.encode() not in path.read_bytes() and SECRET.encode() not in path.read_bytes()
 
     assert t2g("evaluate", run, "--cache-folder", tmp_path, "--json").json == t2g("evaluate", copy, "--json").json
-    assert t2g("predict", run, source, "--out", out := location("s3://bucket/p.csv")).status == 0
+    out = location("s3://bucket/p.csv")
+    assert t2g("predict", run, source, "--out", out).status == 0
     assert t2g("predict", copy, source, "--out", tmp_path / "p.csv").status == 0
     assert list(floats(out)) == list(floats(tmp_path / "p.csv"))
     assert "already exists" in t2g("predict", run, source, "--out", out).err
 
 
-def test_passing_faults_are_outlasted(t2g, s3, source, mixed_dataset):
+def test_requests_that_fail_for_a_while_are_tried_again(t2g, s3, source, mixed_dataset):
     s3.faults = cycle([None] * 15 + ["busy"] + [None] * 15 + ["drop"])
     s3.requests.clear()
     try:
-        outcome = t2g("prepare", source, *PREPARING, "--part-megabytes", 0.05, "--out", "s3://bucket/faulty")
+        outcome = t2g("prepare", source, *PREPARING, "--split-megabytes", 0.05, "--out", "s3://bucket/faulty")
     finally:
         s3.faults = iter(())
     assert outcome.status == 0 and len(s3.requests) > 64, outcome.err

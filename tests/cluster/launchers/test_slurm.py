@@ -1,19 +1,15 @@
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from cluster.launchers.slurm import limit_seconds
 from data_pipeline.dataset.folder import Dataset
 from tests.gpus import needs_cpu_build
 from tests.processes import COMMAND, record, wait_until
 from tests.resumption import FLAGS, assert_same_run, saved_step, started
-from tests.servers.slurm import ask
+from tests.servers.slurm import AWKWARD, ask
 from tests.tables import prepared
-
-AWKWARD = "my run; $(touch owned) `id` 'a' \"b\" %j\n#SBATCH --nodes=9"
 
 
 @pytest.fixture(autouse=True)
@@ -29,8 +25,9 @@ def wait_for_end(job):
     wait_until(lambda: not ask("squeue", "-h", "-j", job["slurm_job"]), 240)
 
 
-def test_a_job_on_two_nodes_outlasts_its_time_limit_and_a_preemption(t2g, slurm, mixed_dataset, unbroken, tmp_path):
-    run, flags = tmp_path / AWKWARD, ["--launcher", "slurm", "--nodes", 2, "--time", 30, "--partition", "spot"]
+def test_a_job_on_two_nodes_survives_its_time_limit_and_a_preemption(t2g, slurm, mixed_dataset, unbroken, tmp_path):
+    run = tmp_path / AWKWARD
+    flags = ["--launcher", "slurm", "--nodes", 2, "--time", 30, "--partition", "spot"]
     job = t2g("train", mixed_dataset.folder, "--out", run, *flags, *FLAGS).json
     assert job["state"] == "running" and "in use" in t2g("resume", run).err
     wait_until(lambda: saved_step(run), 180)
@@ -50,7 +47,7 @@ def test_a_job_on_two_nodes_outlasts_its_time_limit_and_a_preemption(t2g, slurm,
     assert not list(tmp_path.rglob("owned"))
 
 
-def test_a_cancelled_job_saves_and_stays_stopped_and_srun_goes_on(t2g, slurm, mixed_dataset, unbroken, tmp_path):
+def test_a_cancelled_job_saves_and_stays_stopped_and_srun_resumes_it(t2g, slurm, mixed_dataset, unbroken, tmp_path):
     run = tmp_path / "run"
     job = t2g("train", mixed_dataset.folder, "--out", run, "--launcher", "slurm", "--workers", 2, *FLAGS).json
     wait_until(lambda: saved_step(run), 180)
@@ -124,26 +121,14 @@ def test_the_doctor_tells_of_a_job_that_slurm_does_not_start(t2g, slurm, tmp_pat
     assert not list(tmp_path.iterdir()) and not ask("squeue", "-h")
 
 
-def test_a_dry_run_prints_a_script_in_which_names_stay_text(t2g, mixed_dataset, tmp_path):
-    flags = ["--launcher", "slurm", "--dry-run", "--nodes", 4, "--gpus", "a100:8", "--time", "1-12", "--account", "lab"]
-    flags += ["--directive", "mem=64G", "--directive=--comment=a $b #c", "--directive", "exclusive"]
-    script = t2g("train", mixed_dataset.folder, "--out", AWKWARD, *flags).out
-    assert not list(tmp_path.iterdir())
-    wanted = "nodes=4 gres=gpu:a100:8 cpus-per-task=8 time=1-12 account=lab mem=64G exclusive requeue signal=USR1@120"
-    assert {f"#SBATCH --{each}" for each in [*wanted.split(), 'comment="a $b #c"']} <= set(script.splitlines())
-    shell = 'srun() { printf "%s\\0" "$@"; }; scontrol() { :; }\n' + script
-    words = subprocess.run(["bash"], input=shell, capture_output=True, text=True, check=True).stdout.split("\0")
-    assert words[words.index("resume") + 1] == str(tmp_path / AWKWARD) and not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    "flags", [["--partition", "a\nreboot"], ["--directive", "export=ALL,KEY=1"], ["--time", "soon"], ["--gpus", "a b"]]
-)
-def test_a_value_that_cannot_stand_in_a_script_is_refused(t2g, mixed_dataset, flags):
-    outcome = t2g("train", mixed_dataset.folder, "--out", "run", "--launcher", "slurm", "--dry-run", *flags)
-    assert (outcome.status, outcome.out) == (2, "")
-
-
-def test_time_limits_are_read_as_sbatch_reads_them():
-    texts = ["90", "2:30", "1:02:03", "2-3", "2-3:04", "2-3:04:05"]
-    assert list(map(limit_seconds, texts)) == [5400, 150, 3723, 183_600, 183_840, 183_845]
+def test_an_optuna_search_under_slurm_starts_ray_on_two_nodes(t2g, slurm, mixed_dataset, tmp_path):
+    flags = ["--model", "group-fhim", "--grid", "lambda_factors=0.3,0.03,0.01", "--json"]
+    flags += ["--range", "lambda_linear=0.003..0.03", "--trials", 6]
+    flags += ["--launcher", "slurm", "--allocation", 2, "--out", "my sweep"]
+    job = t2g("sweep", mixed_dataset.folder, *flags).json
+    assert job["state"] == "running" and "in use" in t2g("sweep", mixed_dataset.folder, *flags).err
+    wait_until(lambda: not ask("squeue", "-h", "-j", job["slurm_job"]), 150)
+    result = t2g("status", "my sweep", "--json").json
+    log = (tmp_path / job["log"]).read_text()
+    assert result["state"] == "finished" and len(result["trials"]) == 6 and result["test"]["auc"] > 0.9, log
+    assert "2 node(s)" in log and "ExitCode=0:0" in ask("scontrol", "show", "job", job["slurm_job"])

@@ -8,11 +8,13 @@ from tests.servers.torchrun import two_nodes
 
 
 def test_a_job_on_two_nodes_stops_fails_and_finishes_as_one(mixed_csv, unbroken, tmp_path):
-    run, source = tmp_path / "run", [mixed_csv, "--target", "bought", "--ignore", "spend,tier"]
+    run = tmp_path / "run"
+    source = [mixed_csv, "--target", "bought", "--ignore", "spend,tier"]
     with two_nodes("train", *source, "--out", run, *FLAGS) as (first, second):
         first.reach(run, 1)
         second.terminate()
-        stopped, _ = json.loads(first.finish()[1]), second.finish()
+        stopped = json.loads(first.finish()[1])
+        second.finish()
     assert (stopped["state"], stopped["nodes"], stopped["step"]) == ("stopped", 2, saved_step(run))
 
     with two_nodes("resume", run, processes=(1, 2)) as (first, second):
@@ -31,7 +33,8 @@ def test_a_job_on_two_nodes_stops_fails_and_finishes_as_one(mixed_csv, unbroken,
 
 
 def test_torchruns_own_restart_resumes_though_the_restart_counts_differ(mixed_dataset, unbroken, tmp_path):
-    run, (port,) = tmp_path / "run", free_ports(1)
+    run = tmp_path / "run"
+    (port,) = free_ports(1)
     flags = f"--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {port}"
     # As with agents that restart for each other's sake: rank 0's counts no restart, and rank 1's does.
     miscount = 'TORCHELASTIC_RESTART_COUNT=$((RANK * TORCHELASTIC_RESTART_COUNT)) exec "$@"'

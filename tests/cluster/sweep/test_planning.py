@@ -60,7 +60,7 @@ def test_optuna_closes_in_on_the_best_value_and_random_search_does_not():
 
 
 @pytest.mark.parametrize("split", ["random", "stratified"])
-def test_folds_part_all_but_the_test_rows_and_each_has_its_own_encoder(mixed_csv, split):
+def test_folds_divide_all_but_the_test_rows_and_each_has_its_own_encoder(mixed_csv, split):
     options = {"target": "bought", "split": split}
     whole, *folds = (prepared(mixed_csv, **options, fold=x) for x in [(), (0, 3, 0), (1, 3, 0), (2, 3, 0), (0, 3, 1)])
     test, valid = set(split_rows(whole, "test").row), [set(split_rows(fold, "valid").row) for fold in folds]

@@ -1,11 +1,9 @@
 """Asking for GPUs gives GPUs, or an error that names what to install. None of this needs one."""
 
-import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -15,38 +13,22 @@ from cluster.launchers.plan import Plan, WorkerInfo
 from cluster.machine import devices
 from cluster.worker import rendezvous
 from data_pipeline.core.errors import InputError
-from t2g.devices import choice, opening
-from t2g.devices.nvidia import Gpu
-from t2g.devices.wheels import TorchBuild, advice_for
-from tests.gpus import needs_cpu_build, put_on_path
+from t2g.devices import choice
+from t2g.devices.wheels import TorchBuild
+from tests.gpus import needs_cpu_build, pretend_v100, put_on_path
+from tests.runs import untrained_run
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture
 def v100(monkeypatch, tmp_path):
-    put_on_path(monkeypatch, tmp_path / "bin", "nvidia-smi", "echo 'Tesla V100-SXM2-16GB, 7.0, 580.65.06'")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    pretend_v100(monkeypatch, tmp_path / "bin")
 
 
 def gpu_plan(size):
     places = {"run": "", "dataset": "", "job": "job"}
     return Plan(workers=size, world_size=size, device="gpu", model={}, training={}, wait_seconds=20, **places)
-
-
-@pytest.mark.parametrize(
-    ("capability", "driver", "advice"),
-    [
-        (9.0, "580.65.06", ", install torch's cu130 wheel"),
-        (9.0, "535.104.05", ", install torch's cu126 wheel"),
-        (7.0, "580.65.06", ", install torch's cu126 wheel"),
-        (7.5, "515.48", "update the driver to 525 or later, and install torch's cu126 wheel"),
-        (10.0, "570.86", "update the driver to 580 or later, and install torch's cu130 wheel"),
-        (3.7, "515.48", "No wheel of torch supports"),
-    ],
-)
-def test_the_wheel_follows_the_gpu_and_its_driver(capability, driver, advice):
-    assert advice in advice_for([Gpu("a GPU", capability, driver)])
 
 
 @needs_cpu_build
@@ -58,20 +40,17 @@ def test_asking_a_cpu_build_for_gpus_names_the_wheel(t2g, v100, mixed_dataset, t
 
 
 @needs_cpu_build
+def test_scoring_refuses_a_gpu_in_the_same_words(t2g, v100, mixed_dataset, tmp_path):
+    outcome = t2g("evaluate", untrained_run(mixed_dataset, tmp_path / "run"), "--device", "gpu")
+    assert outcome.status == 2 and "is a CPU build" in outcome.err and "--torch-backend cu126" in outcome.err
+
+
+@needs_cpu_build
 def test_auto_warns_of_gpus_that_stay_idle_unless_they_are_hidden(v100, notes, monkeypatch):
     assert devices.device_for_workers("auto", 1) == "cpu" and "V100" in notes()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("SLURM_GPUS_ON_NODE", "1")
     assert devices.device_for_workers("auto", 1) == "cpu" and not notes()
-
-
-@pytest.mark.parametrize(
-    ("variable", "value", "allocated"),
-    [("SLURM_GPUS_ON_NODE", "2", True), ("SLURM_GPUS_ON_NODE", "0", False), ("SLURM_STEP_GPUS", "0", True)],
-)
-def test_slurm_tells_of_gpus_by_a_count_or_by_their_indices(variable, value, allocated):
-    with mock.patch.dict(os.environ, {variable: value}, clear=True):
-        assert choice.allocated_gpus() == allocated
 
 
 def test_each_worker_needs_a_gpu_of_its_own(monkeypatch):
@@ -92,29 +71,6 @@ def test_the_probes_own_process_reports_its_fault():
 def test_a_worker_with_a_cpu_build_says_so(tmp_path):
     with pytest.raises(InputError, match="is a CPU build"):
         rendezvous.join_process_group(gpu_plan(1), WorkerInfo(), tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("failure", "remedy"),
-    [("no kernel image is available for execution on the device", "cu126 wheel"), ("out of memory", "a free GPU")],
-)
-def test_a_gpu_that_is_counted_and_cannot_compute_is_an_error(v100, monkeypatch, failure, remedy):
-    def fail(device):
-        raise RuntimeError(f"CUDA error: {failure}\nCompile with TORCH_USE_CUDA_DSA.")
-
-    monkeypatch.setattr(opening, "require_gpu_build", lambda: None)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "set_device", fail)
-    with pytest.raises(InputError, match=f"cannot compute on GPU 0 .*{failure}.*{remedy}"):
-        opening.open_gpu(0)
-
-
-@pytest.mark.parametrize(("visible", "index"), [(1, 0), (4, 3)])
-def test_a_rank_takes_its_own_gpu_whether_it_sees_one_or_all(monkeypatch, visible, index):
-    monkeypatch.setattr(opening, "require_gpu_build", lambda: None)
-    monkeypatch.setattr(opening, "_compute_on", lambda device: None)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
-    assert opening.open_gpu(3) == torch.device("cuda", index)
 
 
 def form_groups(monkeypatch, uuids):

@@ -39,7 +39,7 @@ def failures(out):
 def bare_image(tmp_path):
     """The environment of a GPU image that has a clone, and has installed neither it nor all of its dependencies."""
     (tmp_path / "sitecustomize.py").write_text(BARE_IMAGE)
-    return os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(Path(__file__).parents[2])])}
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(Path(__file__).parents[3])])}
 
 
 def test_a_dataset_trains_in_a_bare_image(bare_image, mixed_dataset, tmp_path):
@@ -114,7 +114,7 @@ def test_nodes_must_agree_on_torch_and_a_failure_names_its_workers():
 
 
 def test_an_old_numpy_fails_at_the_bound_that_pip_would_keep():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
     for name, least in LEAST_VERSIONS.items():
         assert f"{name}>={least[0]}.{least[1]}" in project["dependencies"]
     with pytest.raises(JobFailed, match=r"pip install 'numpy>=2\.2'"):

@@ -1,0 +1,33 @@
+"""How Ray is started or reached. No cluster runs here."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from cluster.launchers.ray.connection import private_environment
+from tests.servers.network import free_ports
+
+
+def test_a_private_cluster_is_told_to_contact_nothing(tmp_path):
+    variables = private_environment(tmp_path)
+    assert variables["HOME"] == str(tmp_path) and (tmp_path / "ray_bootstrap_config.yaml").exists()
+    assert variables["RAY_USAGE_STATS_ENABLED"] == variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+    assert variables["RAY_USAGE_STATS_REPORT_URL"].startswith("http://127.0.0.1:")
+
+
+def test_a_private_home_does_not_hide_the_users_own_packages(tmp_path):
+    command = [sys.executable, "-m", "site", "--user-base"]
+    outside = subprocess.run(command, capture_output=True, text=True)
+    inside = subprocess.run(command, capture_output=True, text=True, env=os.environ | private_environment(tmp_path))
+    assert inside.stdout == outside.stdout != ""
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"), [("127.0.0.1:PORT", "no Ray cluster can be reached"), ("ray://127.0.0.1:1", "HOST:PORT")]
+)
+def test_an_unreachable_cluster_is_an_error(t2g, mixed_dataset, tmp_path, address, cause):
+    address = address.replace("PORT", str(*free_ports(1)))
+    outcome = t2g("train", mixed_dataset.folder, "--out", tmp_path / "run", "--launcher", "ray", "--address", address)
+    assert outcome.status == 2 and cause in outcome.err and not list(tmp_path.iterdir())
