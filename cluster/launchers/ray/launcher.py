@@ -18,7 +18,8 @@ from cluster.launchers.local import Launcher
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.plan import JobPlan, Layout
 from cluster.launchers.ray.inventory import cpu_build_on_gpu_node, nodes_with, require_same_version
-from cluster.launchers.ray.remote import Relay, run_task
+from cluster.launchers.ray.remote import Relay
+from cluster.launchers.ray.tasks import run_task
 from cluster.machine.devices import probe_in_subprocess
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log

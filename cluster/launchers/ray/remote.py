@@ -14,8 +14,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from cluster.core.outcomes import Outcome, outcome_of
 from cluster.launchers.node import free_port, run_workers
-from cluster.launchers.plan import JobPlan, WorkerInfo, not_shared
-from data_pipeline.preparation.journal import Task
+from cluster.launchers.plan import JobPlan, WorkerInfo
 
 SECONDS_BETWEEN_REPORTS = 0.3
 MOST_LOG_BYTES = 1 << 20
@@ -125,15 +124,3 @@ def run_node(config: dict[str, Any]) -> None:
         reporter.report(outcome)
     if outcome.failed and not outcome.permanent:
         raise RuntimeError(outcome.message)  # so that Ray Train restarts the job
-
-
-def run_task(environment: dict[str, str], pickled: bytes) -> tuple[Any, BaseException | None]:
-    """Run a task of a preparation. It is unpickled here, once its S3 paths can find their keys."""
-    os.environ.update(environment)
-    try:
-        task: Task = ray.cloudpickle.loads(pickled)
-        return task(lambda _: None), None
-    except FileNotFoundError as error:
-        return None, not_shared(error.filename or error)
-    except Exception as error:
-        return None, error

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -31,3 +32,11 @@ def test_an_unreachable_cluster_is_an_error(t2g, mixed_dataset, tmp_path, addres
     address = address.replace("PORT", str(*free_ports(1)))
     outcome = t2g("train", mixed_dataset.folder, "--out", tmp_path / "run", "--launcher", "ray", "--address", address)
     assert outcome.status == 2 and cause in outcome.err and not list(tmp_path.iterdir())
+
+
+def test_workers_get_the_commands_collective_settings_and_no_other_variable():
+    launcher = pytest.importorskip("cluster.launchers.ray.launcher")
+    settings = {"NCCL_DEBUG": "INFO", "TORCH_NCCL_BLOCKING_WAIT": "1", "GLOO_SOCKET_IFNAME": "eth1"}
+    with mock.patch.dict(os.environ, settings | {"HOME": "/home/me", "EDITOR": "vi"}, clear=True):
+        assert launcher.forwarded_environment(private=False) == settings
+        assert launcher.forwarded_environment(private=True) == settings | {"HOME": "/home/me"}
