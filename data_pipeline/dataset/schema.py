@@ -18,17 +18,27 @@ ENCODER_FILE = "encoder.arrow"
 VERSION = 2
 """Version 2 adds checksums, the ranges of numbers, the number of training rows and the weight column's name."""
 
-MISSING, RARE, FIRST_VALUE = 0, 1, 2
+MISSING = 0
+RARE = 1
+FIRST_VALUE = 2
 """A feature's codes: missing; rare or unseen; then its own values; then its hash buckets or bins."""
 
 MISSING_TEXT = ("?",)
 MISSING_LABELS = ("", "?", "na", "n/a", "nan", "null", "<na>", "#n/a", r"\n")
 MISSING_NUMBERS = (*MISSING_LABELS, "none", "nat", "-", "--", ".", "-nan", "#div/0!", "#value!", "#ref!", "#num!")
 """In lower case. A category keeps these as text, since 'NA' may be Namibia."""
-FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), "1") | dict.fromkeys(
-    ("false", "f", "no", "n", "0", "0.0"), "0"
-)
+FLAGS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), "1"),
+    **dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), "0"),
+}
 """The spellings of true and false, in lower case."""
+
+Form = Literal["text", "number", "bars", "time", "month", "day", "weekday", "hour"]
+"""What a feature takes from its column. Each form belongs to one kind in `data_pipeline.encoding.kinds`."""
+TEXT_FORMS = ("text",)
+"""Their values are text. Those of the others are floats."""
+NUMBER_FORMS = ("number", "time")
+"""They give the model a number besides a code."""
 
 Task = Literal["binary", "multiclass", "regression", "ranking"]
 SCORE_NAMES = {"binary": ("auc", "logloss"), "multiclass": ("accuracy", "logloss"), "regression": ("r2", "rmse")}
@@ -69,12 +79,13 @@ class Feature:
 
     name: str
     column: str
-    form: Literal["text", "number", "bars", "time", "month", "day", "weekday", "hour"]
-    """What is taken from the column."""
+    form: Form
     spelling: str | None = None
     """The decimal mark or date order of the training files."""
     values: int = 0
+    """How many values have codes of their own."""
     buckets: int = 0
+    """The hash buckets or bins that the other values share."""
     edges: tuple[float, ...] = ()
     """A number that has no code of its own takes that of its bin."""
     scale: Scale | None = None
@@ -86,8 +97,17 @@ class Feature:
     """Of the training rows, those whose number is at the limit."""
 
     @property
+    def is_text(self) -> bool:
+        return self.form in TEXT_FORMS
+
+    @property
+    def has_number(self) -> bool:
+        return self.form in NUMBER_FORMS
+
+    @property
     def kind(self) -> str:
-        return "numeric" if self.form in ("number", "time") else "categorical"
+        """What `t2g prepare` calls it."""
+        return "numeric" if self.has_number else "categorical"
 
     @property
     def codes(self) -> int:
@@ -100,12 +120,15 @@ class Feature:
             return False
         if self.scale in (Scale(0.0), Scale(1.0)):
             return True
-        mean, variance = self.scale.restore(0), (self.scale.deviation * self.scale.width) ** 2
+        mean = self.scale.restore(0)
+        variance = (self.scale.deviation * self.scale.width) ** 2
         return isclose(variance, mean * (1 - mean), rel_tol=1e-9)
 
 
 @dataclass(frozen=True)
 class Target:
+    """The column to predict, with its statistics in the training rows."""
+
     name: str
     task: Task
     classes: tuple[str, ...] = ()
@@ -134,12 +157,23 @@ class Target:
         return len(self.classes) if self.task == "multiclass" else 1
 
 
+def _feature_from_record(record: dict[str, Any]) -> Feature:
+    scale = record["scale"] and Scale(**record["scale"])
+    return Feature(**{**record, "edges": tuple(record["edges"]), "scale": scale})
+
+
+def _target_from_record(record: dict[str, Any]) -> Target:
+    return Target(**{**record, "classes": tuple(record["classes"]), "counts": tuple(record["counts"])})
+
+
 def _checksum(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
 class Schema:
+    """The content of schema.json."""
+
     features: tuple[Feature, ...]
     target: Target
     positional: tuple[str, ...] = ()
@@ -161,14 +195,14 @@ class Schema:
 
     @property
     def column_of(self) -> np.ndarray:
-        """Each feature's place in `columns`."""
-        places = {name: i for i, name in enumerate(self.columns)}
-        return np.array([places[feature.column] for feature in self.features])
+        """Each feature's position in `columns`."""
+        positions = {name: i for i, name in enumerate(self.columns)}
+        return np.array([positions[feature.column] for feature in self.features])
 
     @property
     def numeric(self) -> list[int]:
         """Positions of the features that have a number."""
-        return [i for i, feature in enumerate(self.features) if feature.kind == "numeric"]
+        return [i for i, feature in enumerate(self.features) if feature.has_number]
 
     def save(self, folder: Path) -> None:
         content = asdict(self)
@@ -180,13 +214,13 @@ class Schema:
         if record.pop("sha256", None) not in (None, _checksum(record)):
             raise InputError(f"{folder / SCHEMA_FILE} has changed since it was prepared. Restore it from a copy.")
         try:
-            features = tuple(
-                Feature(**{**each, "edges": tuple(each["edges"]), "scale": each["scale"] and Scale(**each["scale"])})
-                for each in record["features"]
+            return cls(
+                features=tuple(map(_feature_from_record, record["features"])),
+                target=_target_from_record(record["target"]),
+                positional=tuple(record["positional"]),
+                missing=tuple(record["missing"]),
+                rows=record.get("rows"),
+                encoder_sha256=record.get("encoder_sha256"),
             )
-            stored = record["target"]
-            target = Target(**{**stored, "classes": tuple(stored["classes"]), "counts": tuple(stored["counts"])})
-            positional, missing = tuple(record["positional"]), tuple(record["missing"])
-            return cls(features, target, positional, missing, record.get("rows"), record.get("encoder_sha256"))
         except (KeyError, TypeError) as error:
             raise InputError(f"{folder / SCHEMA_FILE} is damaged: {error!r}") from None

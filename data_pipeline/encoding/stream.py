@@ -92,7 +92,7 @@ class _Encoding:
 
     def _encode(self, batches: Iterable[RecordBatch]) -> Generator[EncodedBatch, None, None]:
         for batch in batches:
-            codes, numbers = self.encoder.encode(batch.condensed(), self.options, self.cell_warnings)
+            codes, numbers = self.encoder.encode(batch.dictionary_encoded(), self.options, self.cell_warnings)
             self.drift.add(codes, numbers)
             target = self._encode_target(batch) if self.with_labels else None
             yield EncodedBatch(batch, codes, numbers, target)

@@ -1,1 +1,1 @@
-"""From source files to a dataset folder: survey, split, fit, and write shards."""
+"""From source files to a dataset folder. Start reading at `pipeline`."""

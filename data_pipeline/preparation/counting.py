@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from data_pipeline.storage.spills import Extent, SpillWriter, read_spilled
+from data_pipeline.storage.spills import ByteRange, SpillWriter, read_spilled
 
 HELD_ENTRIES = 1 << 21
 PARTITIONS = 64
@@ -18,7 +18,8 @@ class ValueCounter:
 
     def __init__(self, folder: Path, name: str) -> None:
         self.writer = SpillWriter(folder, name, "lz4")
-        self.held, self.entries = [COLUMNS.to_frame()], 0
+        self.held = [COLUMNS.to_frame()]
+        self.entries = 0
 
     def add(self, feature: int, values: pl.Series, counts: np.ndarray) -> None:
         """values: text, which may repeat."""
@@ -29,35 +30,39 @@ class ValueCounter:
         if self.entries > HELD_ENTRIES:
             self._spill()
 
-    def finish(self) -> list[tuple[int, Extent]]:
-        """Each partition's number, with a place that holds some of its counts."""
+    def finish(self) -> list[tuple[int, ByteRange]]:
+        """Each partition's number, with a byte range that holds some of its counts."""
         self._spill()
-        return self.writer.extents
+        return self.writer.written
 
     def _spill(self) -> None:
-        keyed = pl.concat(self.held).with_columns(part=pl.col("value").hash() % PARTITIONS)
-        parts = keyed.partition_by("part", as_dict=True, include_key=False)
+        keyed = pl.concat(self.held).with_columns(partition=pl.col("value").hash() % PARTITIONS)
+        partitions = keyed.partition_by("partition", as_dict=True, include_key=False)
         # As views, each partition's strings would carry the buffers of all.
         self.writer.write(
-            (key, frame.to_arrow(compat_level=pl.CompatLevel.oldest())) for (key,), frame in parts.items()
+            (key, frame.to_arrow(compat_level=pl.CompatLevel.oldest())) for (key,), frame in partitions.items()
         )
-        self.held, self.entries = [COLUMNS.to_frame()], 0
+        self.held = [COLUMNS.to_frame()]
+        self.entries = 0
 
 
-def total_partition(folder: Path, extents: Iterable[Extent], least: int) -> pl.DataFrame:
+def total_partition(folder: Path, ranges: Iterable[ByteRange], least: int) -> pl.DataFrame:
     """The values of one partition that were seen `least` times."""
-    frames, entries = [COLUMNS.to_frame()], 0
-    for table in read_spilled(folder, extents):
+    frames = [COLUMNS.to_frame()]
+    entries = 0
+    for table in read_spilled(folder, ranges):
         frames.append(pl.DataFrame(table))
         entries += table.num_rows
         if entries > HELD_ENTRIES:
-            frames, entries = [_total(frames)], 0
+            frames = [_total(frames)]
+            entries = 0
     return _total(frames).filter(pl.col("count") >= least)
 
 
 def commonest(totals: Iterable[pl.DataFrame], most: int) -> pl.DataFrame:
     """For each feature, its `most` commonest values, commonest first."""
-    kept, pruned = COLUMNS.to_frame(), 0
+    kept = COLUMNS.to_frame()
+    pruned = 0
     for frame in totals:
         kept = pl.concat([kept, frame])
         if kept.height > pruned + HELD_ENTRIES:

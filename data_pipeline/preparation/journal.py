@@ -1,4 +1,4 @@
-"""Passes over parts, with each part's result kept, so that an interrupted preparation goes on where it was."""
+"""Run the tasks of a step and keep each one's result, so that an interrupted preparation resumes where it was."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +21,7 @@ Task = Callable[[Advance], Any]
 Spread = Callable[[Sequence[Task], Advance], Iterator[Any]]
 """Runs tasks, here or elsewhere, and gives their results in order."""
 MOST_THREADS = 4
-"""Each holds a part in memory."""
+"""Each holds a file split in memory."""
 
 
 def in_turn(tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
@@ -48,7 +48,8 @@ def in_threads(tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
         pool.shutdown(cancel_futures=True)
 
 
-def _keep(task: Task, path: Path, advance: Advance) -> Any:
+def _run_and_keep(task: Task, path: Path, advance: Advance) -> Any:
+    """The result goes through JSON at once, so that a resumed preparation sees the same values."""
     text = json.dumps(task(advance))
     with replacing(path) as file:
         file.write_text(text)
@@ -56,24 +57,26 @@ def _keep(task: Task, path: Path, advance: Advance) -> Any:
 
 
 class Journal:
+    """A folder with one JSON file for each finished task."""
+
     def __init__(self, folder: Path, spread: Spread) -> None:
-        self.folder, self.spread = folder, spread
+        self.folder = folder
+        self.spread = spread
 
     def run(self, activity: str, tasks: Sequence[Task], sizes: Sequence[int] | None = None) -> Iterator[Any]:
         """Each task's result, in order. With the bytes of each in `sizes`, a bar shows the progress."""
         stored = set(names_in(self.folder))
         paths = [self.folder / f"{activity}-{i}.json" for i in range(len(tasks))]
         waiting = [
-            partial(_keep, task, path) for task, path in zip(tasks, paths, strict=True) if path.name not in stored
+            partial(_run_and_keep, task, path) for task, path in zip(tasks, paths, strict=True) if path.name not in stored
         ]
         if sizes and len(waiting) < len(tasks):
-            log.info(f"{activity}: {len(tasks) - len(waiting):,} of {len(tasks):,} part(s) are already done.")
-        done = 0
-        with progress_bar(
-            activity, sum(sizes or ()), unit="B", unit_scale=True, disable=not (sizes and waiting)
-        ) as bar:
+            log.info(f"{activity}: {len(tasks) - len(waiting):,} of {len(tasks):,} task(s) are already done.")
+        shows_bar = bool(sizes and waiting)
+        done_bytes = 0
+        with progress_bar(activity, sum(sizes or ()), unit="B", unit_scale=True, disable=not shows_bar) as bar:
             results = self.spread(waiting, bar.update)
             for i, path in enumerate(paths):
                 yield json.loads(path.read_bytes()) if path.name in stored else next(results)
-                done += sizes[i] if sizes else 0
-                bar.update(max(0, done - bar.n))
+                done_bytes += sizes[i] if sizes else 0
+                bar.update(max(0, done_bytes - bar.n))

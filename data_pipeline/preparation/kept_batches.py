@@ -1,34 +1,59 @@
-"""The pieces that the first pass has read, kept for the later ones, so that a source is parsed once."""
+"""The record batches that the survey has read, kept on disk for the later steps, so that a source is parsed once."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from data_pipeline.preparation.journal import Advance
 from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.readers.sources import SourceFile
-from data_pipeline.storage.spills import SpillWriter, read_spilled
+from data_pipeline.storage.locations import remove
+from data_pipeline.storage.spills import ByteRange, SpillWriter, read_spilled
+
+KeptBatch = tuple[int, ByteRange, ByteRange]
+"""The index of a batch's file, where its entries lie, and where its lines, row numbers and indices lie."""
 
 
-def keep(piece: RecordBatch, files: Sequence[SourceFile], writer: SpillWriter) -> list[Any]:
-    """Returns what `fetch` needs, as plain JSON values."""
-    entries = (x.to_arrow(compat_level=pl.CompatLevel.oldest()) for x in piece.columns.values())
-    lists = [pa.LargeListArray.from_arrays([0, len(each)], each) for each in entries]
-    by_row = pa.table([piece.lines, piece.rows, *piece.places.values()], names=["", "", *piece.places])
-    writer.write(enumerate([pa.table(lists, names=list(piece.columns)), by_row]))
-    return [files.index(piece.file), *(extent for _, extent in writer.extents[-2:])]
+def keep_batch(batch: RecordBatch, files: Sequence[SourceFile], writer: SpillWriter) -> KeptBatch:
+    # Columns differ in their number of entries, so each is stored as one list, in a table of one row.
+    arrays = [column.to_arrow(compat_level=pl.CompatLevel.oldest()) for column in batch.columns.values()]
+    lists = [pa.LargeListArray.from_arrays([0, len(array)], array) for array in arrays]
+    entries = pa.table(lists, names=list(batch.columns))
+    by_row = pa.table([batch.lines, batch.rows, *batch.indices.values()], names=["", "", *batch.indices])
+    writer.write(enumerate([entries, by_row]))
+    (_, entries_range), (_, by_row_range) = writer.written[-2:]
+    return files.index(batch.file), entries_range, by_row_range
 
 
-def fetch(kept: Sequence[Any], files: Sequence[SourceFile], folder: Path, first_row: int) -> Iterator[RecordBatch]:
-    for file, *extents in kept:
-        entries, by_row = read_spilled(folder, extents)
-        columns = {
-            name: pl.Series(x.chunk(0).values) for name, x in zip(entries.column_names, entries.columns, strict=True)
-        }
-        lines, rows, *places = (np.asarray(column) for column in by_row.columns)
-        yield RecordBatch(
-            files[file], columns, lines, rows + first_row, dict(zip(by_row.column_names[2:], places, strict=True))
-        )
+@dataclass(frozen=True)
+class KeptInput:
+    """The labelled rows that one task of the survey has read."""
+
+    number: int
+    table: int
+    """Its table's key in `Inputs.tables`."""
+    files: Sequence[SourceFile]
+    bytes: int
+    """In the source, for progress bars."""
+    first_row: int
+    """The number of its first row in its table."""
+    labelled_rows: int
+    batches: Sequence[KeptBatch]
+
+    def read(self, scratch: Path, advance: Advance) -> Iterator[RecordBatch]:
+        for file_index, entries_range, by_row_range in self.batches:
+            entries, by_row = read_spilled(scratch, [entries_range, by_row_range])
+            lists = zip(entries.column_names, entries.columns, strict=True)
+            columns = {name: pl.Series(column.chunk(0).values) for name, column in lists}
+            lines, rows, *index_arrays = map(np.asarray, by_row.columns)
+            indices = dict(zip(by_row.column_names[2:], index_arrays, strict=True))
+            yield RecordBatch(self.files[file_index], columns, lines, rows + self.first_row, indices)
+            advance(self.bytes // len(self.batches))
+
+    def remove(self, scratch: Path) -> None:
+        for _, (file_name, _, _), _ in self.batches:
+            remove(scratch / file_name)

@@ -29,19 +29,24 @@ def _is_own(name: str) -> bool:
 
 
 def refuse_unless_unfinished(out: Path) -> None:
-    refuse_used(out, _is_own) if SCRATCH in names_in(out) else refuse_used(out)
+    """Refuse a folder that holds anything but the work of an unfinished preparation."""
+    if SCRATCH in names_in(out):
+        refuse_used(out, _is_own)
+    else:
+        refuse_used(out)
 
 
 def discard(out: Path) -> None:
     """Remove an unfinished preparation's work. The scratch folder goes last, since it marks the rest as such."""
     remove(out / SCRATCH / IDENTITY_FILE)
-    for name in sorted(filter(_is_own, names_in(out)), key=SCRATCH.__eq__):
+    for name in sorted(filter(_is_own, names_in(out)), key=lambda name: name == SCRATCH):
         remove(out / name)
 
 
 def begin(out: Path, identity: str) -> Path:
     """The scratch folder, with the finished work of an earlier attempt if that had the same identity."""
-    scratch, marker = out / SCRATCH, out / SCRATCH / IDENTITY_FILE
+    scratch = out / SCRATCH
+    marker = scratch / IDENTITY_FILE
     if marker.exists() and marker.read_text() == identity:
         remove_partials(out)
         return scratch

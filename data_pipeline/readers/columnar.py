@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from data_pipeline.core.errors import UnreadableColumn, damage
-from data_pipeline.readers.record_batch import RecordBatch
-from data_pipeline.readers.sources import SourceFile, Span
+from data_pipeline.readers.record_batch import Block, RecordBatch
+from data_pipeline.readers.sources import FileRange, SourceFile
 from data_pipeline.storage.locations import open_bytes
 
 BATCH_CELLS = 1 << 21
@@ -29,7 +29,7 @@ def _open(file: SourceFile) -> Iterator[tuple[pa.Schema, Any, pa.NativeFile]]:
                 parquet = pq.ParquetFile(raw, buffer_size=1 << 16, pre_buffer=False, coerce_int96_timestamp_unit="us")
                 yield parquet.schema_arrow, parquet, raw
             else:
-                reader = (pa.ipc.open_file if file.kind == "arrow" else pa.ipc.open_stream)(raw)
+                reader = pa.ipc.open_file(raw) if file.kind == "arrow" else pa.ipc.open_stream(raw)
                 yield reader.schema, reader, raw
     except (pa.ArrowException, OSError) as error:
         raise damage(file.path, error) from None
@@ -41,34 +41,36 @@ def column_names(file: SourceFile) -> list[str]:
         return ["" if name.startswith("__index_level_") else name.strip() for name in schema.names]
 
 
-def group_count(file: SourceFile) -> int:
+def count_row_groups(file: SourceFile) -> int:
+    """An Arrow file's own batches count as its row groups."""
     with _open(file) as (_, reader, _):
         return reader.num_row_groups if file.kind == "parquet" else reader.num_record_batches
 
 
 def count_rows(file: SourceFile, start: int, stop: int) -> int:
+    """In the row groups from `start` up to `stop`."""
     with _open(file) as (_, reader, _):
         group = reader.metadata.row_group if file.kind == "parquet" else reader.get_batch
         return sum(group(i).num_rows for i in range(start, stop))
 
 
-def read_columnar(
-    file: SourceFile, wanted: list[int], span: Span | None
-) -> Iterator[tuple[pl.DataFrame, np.ndarray, int]]:
-    """Frames of the wanted columns, named by position; the number of each row; and about the bytes read so far."""
+def read_columnar(file: SourceFile, wanted: list[int], within: FileRange | None) -> Iterator[Block]:
+    """The columns at the wanted positions, of the file or of a range of it."""
     with _open(file) as (schema, reader, raw):
-        rows, first = max(1, BATCH_CELLS // len(schema)), span.line if span else 1
-        groups = range(span.start, span.stop) if span else None
+        batch_rows = max(1, BATCH_CELLS // len(schema))
+        first_line = within.first_line if within else 1
+        groups = range(within.start, within.stop) if within else None
         if file.kind == "parquet":
-            batches = reader.iter_batches(rows, groups)
+            batches = reader.iter_batches(batch_rows, groups)
         elif file.kind == "arrow":
             batches = map(reader.get_batch, groups or range(reader.num_record_batches))
         else:
             batches = iter(reader)
-        for table in _regroup(batches, rows):
+        for table in _regroup(batches, batch_rows):
             frame = pl.DataFrame([plain_column(file, schema.names[i], table.column(i)).alias(str(i)) for i in wanted])
-            yield frame, np.arange(first, first + table.num_rows), 0 if span else raw.tell()
-            first += table.num_rows
+            lines = np.arange(first_line, first_line + table.num_rows)
+            yield Block(frame.to_dict(), {}, lines, bytes_read=0 if within else raw.tell())
+            first_line += table.num_rows
 
 
 def batches_in_memory(columns: Sequence[pa.Array | pa.ChunkedArray], names: Sequence[str]) -> Iterator[RecordBatch]:
@@ -85,22 +87,27 @@ def batches_in_memory(columns: Sequence[pa.Array | pa.ChunkedArray], names: Sequ
 
 
 def _regroup(batches: Iterator[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
-    held, count = [], 0
+    """Tables of about so many rows, whatever the size of the file's own batches."""
+    held = []
+    held_rows = 0
     for batch in batches:
         for start in range(0, batch.num_rows, rows):
             held.append(batch.slice(start, rows))
-            count += held[-1].num_rows
-            if count >= rows:
+            held_rows += held[-1].num_rows
+            if held_rows >= rows:
                 yield pa.Table.from_batches(held)
-                held, count = [], 0
+                held = []
+                held_rows = 0
     if held:
         yield pa.Table.from_batches(held)
 
 
 def plain_column(file: SourceFile, name: str, column: pa.ChunkedArray) -> pl.Series:
+    """Floats stay floats, and durations become seconds. Every other type becomes text."""
     series = pl.Series(column)
     if series.dtype.is_float():
-        return (series if series.dtype == pl.Float32 else series.cast(pl.Float64)).fill_nan(None)
+        floats = series if series.dtype == pl.Float32 else series.cast(pl.Float64)
+        return floats.fill_nan(None)
     if isinstance(series.dtype, pl.Decimal) and series.dtype.scale == 3:
         # As text, 1.234 could be taken for a number with a separator of thousands.
         return series.cast(pl.String).str.replace(r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$", "${0}0")

@@ -1,70 +1,77 @@
-"""Cut files into parts that can be read apart: runs of whole lines, of row groups or of record batches."""
+"""Cut files into file splits, which can be read apart: runs of whole lines, of row groups or of Arrow batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from data_pipeline.readers.columnar import count_rows, group_count
-from data_pipeline.readers.sources import COMPRESSIONS, SourceFile, Span
-from data_pipeline.readers.table import OpenFile, Stretch
+from data_pipeline.readers.columnar import count_row_groups, count_rows
+from data_pipeline.readers.sources import COMPRESSIONS, FileRange, SourceFile
+from data_pipeline.readers.table import FileSplit, OpenFile
 from data_pipeline.readers.text import NEWLINE, count_byte
 from data_pipeline.storage.locations import is_url, read_range
 
 LONGEST_LINE = 1 << 20
-"""A cut moves forward to the next line break. It is left out where none comes within this many bytes."""
+"""A boundary moves forward to the next line break. It is left out where none comes within this many bytes."""
 
 
-def cuts(file: SourceFile, encoding: str, part_bytes: int) -> list[int]:
-    """Where a file's spans start, and where the last one ends. Empty for a file that is read whole."""
-    count = -(-file.size // part_bytes)
+def split_boundaries(file: SourceFile, encoding: str, split_bytes: int) -> list[int]:
+    """Where a file's splits start, and where the last one ends. Empty for a file that is read whole."""
+    count = -(-file.size // split_bytes)
     if count < 2 or file.kind == "arrow stream":
         return []
     if file.kind != "text":
-        groups = group_count(file)
-        found = {groups * i // count for i in range(count + 1)}
+        groups = count_row_groups(file)
+        boundaries = {groups * i // count for i in range(count + 1)}
     elif file.path.suffix.lower() in COMPRESSIONS or "\n".encode(encoding) != b"\n":
         return []
     else:
-        found = {0, file.size, *(_next_line(file.path, file.size * i // count) for i in range(1, count))}
-    return sorted(found) if len(found) > 2 else []
+        inner = [_next_line_start(file.path, file.size * i // count) for i in range(1, count)]
+        boundaries = {0, *inner, file.size}
+    return sorted(boundaries) if len(boundaries) > 2 else []
 
 
-def _next_line(path: Path, position: int) -> int:
-    ahead = read_range(path, position, position + LONGEST_LINE).find(b"\n")
-    return 0 if ahead < 0 else position + ahead + 1
+def _next_line_start(path: Path, position: int) -> int:
+    distance = read_range(path, position, position + LONGEST_LINE).find(b"\n")
+    return 0 if distance < 0 else position + distance + 1
 
 
 def count_lines(file: SourceFile, start: int, stop: int) -> int:
     """Lines of a text file, which end as Python's universal newlines do, or rows of another kind."""
     if file.kind != "text":
         return count_rows(file, start, stop)
-    lines, step = 0, stop - start if is_url(file.path) else LONGEST_LINE
+    lines = 0
+    step = stop - start if is_url(file.path) else LONGEST_LINE
     for first in range(start, stop, step):
         data = read_range(file.path, first, min(stop, first + step + 1))  # one more, which may follow a carriage return
         lines += count_byte(data[:step], NEWLINE)
-        lines += data.count(b"\r", 0, step) - data.count(b"\r\n") if b"\r" in data else 0
+        if b"\r" in data:
+            lines += data.count(b"\r", 0, step) - data.count(b"\r\n")
     return lines
 
 
-def stretches(file: OpenFile, places: list[int], lines: Iterator[int]) -> Iterator[Stretch]:
-    """places: the file's `cuts`. lines: gives `count_lines` of each span in turn."""
-    size, line = file.file.size, 1
-    if not places:
-        yield Stretch(file, None, size)
-    for start, stop in pairwise(places):
-        share = size * stop // places[-1] - size * start // places[-1]
-        yield Stretch(file, Span(start, stop, line, stop == places[-1]), share)
-        line += next(lines)
+def cut_file(file: OpenFile, boundaries: Sequence[int], line_counts: Sequence[int]) -> list[FileSplit]:
+    """boundaries: as `split_boundaries` gives them. line_counts: the `count_lines` of each split."""
+    if not boundaries:
+        return [FileSplit.whole(file)]
+    size = file.source.size
+    end = boundaries[-1]
+    splits = []
+    first_line = 1
+    for (start, stop), lines in zip(pairwise(boundaries), line_counts, strict=True):
+        split_bytes = size * stop // end - size * start // end
+        splits.append(FileSplit(file, FileRange(start, stop, first_line, is_last=stop == end), split_bytes))
+        first_line += lines
+    return splits
 
 
-def grouped(pieces: Iterable[Stretch], part_bytes: int) -> list[list[Stretch]]:
-    """Small files share a part."""
-    parts: list[list[Stretch]] = []
-    size = 0
-    for piece in pieces:
-        if not parts or size + piece.bytes > part_bytes:
-            parts.append([])
-            size = 0
-        parts[-1].append(piece)
-        size += piece.bytes
-    return parts
+def group_splits(splits: Iterable[FileSplit], split_bytes: int) -> list[list[FileSplit]]:
+    """The splits that each task reads. Small files share a task."""
+    groups: list[list[FileSplit]] = []
+    group_bytes = 0
+    for split in splits:
+        if not groups or group_bytes + split.bytes > split_bytes:
+            groups.append([])
+            group_bytes = 0
+        groups[-1].append(split)
+        group_bytes += split.bytes
+    return groups

@@ -17,8 +17,9 @@ SAMPLE_ROWS = 200
 LONGEST_ROW = 1 << 25
 """In characters. The csv module's own limit would refuse cells that Polars reads."""
 csv.field_size_limit(max(csv.field_size_limit(), 4 * LONGEST_ROW))
-MOVIELENS_SEPARATOR, STAND_IN = "::", "\x1f"
-"""Parsers take one character, so the first is read as the second."""
+MOVIELENS_SEPARATOR = "::"
+STAND_IN = "\x1f"
+"""Parsers take one character, so MovieLens's separator is replaced with this one."""
 SEPARATORS = ("\t", ";", "|", ",", MOVIELENS_SEPARATOR)
 """A tie goes to the earlier one, since a comma is the likeliest to stand inside a value."""
 
@@ -39,6 +40,8 @@ class Expected:
 
 @dataclass(frozen=True)
 class Layout:
+    """How a text file is written."""
+
     separator: str
     names: list[str]
     has_header: bool
@@ -49,38 +52,57 @@ class Layout:
 
 @dataclass(frozen=True)
 class _Record:
+    """A row of the sample, which may span lines."""
+
     first_line: int
     last_line: int
     cells: list[str]
 
 
 def find_layout(path: Path, text: str, options: ReadOptions, expected: Expected) -> Layout:
-    candidates = _separators(options)
-    if ".dat" in map(str.lower, path.suffixes):
-        candidates = tuple(sorted(candidates, key=MOVIELENS_SEPARATOR.__ne__))
-    samples = {x: _sample(text, x) for x in candidates if x in text or x == "," or len(candidates) == 1}
-    separator = max(samples, key=lambda candidate: _regularity(samples[candidate]))
-    if not _regularity(samples[separator]):
-        separator = "," if "," in samples else separator
-    records = samples[separator]
+    """text: the first lines of the file."""
+    separator, records = _find_separator(path, text, options)
     if not records:
         raise InputError(f"{path} is empty.")
     width = _usual_width(records)
-    start = None if options.header == "no" else _named_header(records, width, expected)
-    has_header = start is not None
-    if start is None:
-        start = next((i for i, record in enumerate(records) if len(record.cells) > 1), 0) if width > 1 else 0
-        unsure, bare = not expected.positional, expected.bare or separator == MOVIELENS_SEPARATOR
-        guessed = options.header == "auto" and _looks_like_header(records[start:], unsure, bare)
-        has_header = options.header == "yes" or guessed
+    start, has_header = _find_top(records, width, separator, options, expected)
     top = records[start]
-    titles = records[start - 1].last_line if start else 0
+    title_lines = records[start - 1].last_line if start else 0
     if not has_header:
-        return Layout(separator, _positional_names(path, top, width, expected), False, titles, top.first_line)
+        return Layout(separator, _positional_names(path, top, width, expected), False, title_lines, top.first_line)
     names = top.cells
     if len(names) == width - 1 and not any(any(record.cells[width - 1 :]) for record in records[start:]):
         names = [*names, ""]  # the rows end in a separator, and the header does not
-    return Layout(separator, names, True, titles, top.last_line + 1)
+    return Layout(separator, names, True, title_lines, top.last_line + 1)
+
+
+def _find_separator(path: Path, text: str, options: ReadOptions) -> tuple[str, list[_Record]]:
+    """The separator that gives the most rows of one width, and the sample as it reads with that."""
+    candidates = _separators(options)
+    if ".dat" in map(str.lower, path.suffixes):
+        candidates = tuple(sorted(candidates, key=lambda candidate: candidate != MOVIELENS_SEPARATOR))
+    possible = [candidate for candidate in candidates if candidate in text or candidate == "," or len(candidates) == 1]
+    samples = {candidate: _sample(text, candidate) for candidate in possible}
+    separator = max(samples, key=lambda candidate: _regularity(samples[candidate]))
+    if not _regularity(samples[separator]) and "," in samples:
+        separator = ","
+    return separator, samples[separator]
+
+
+def _find_top(
+    records: list[_Record], width: int, separator: str, options: ReadOptions, expected: Expected
+) -> tuple[int, bool]:
+    """The index of the first record below any title, and whether that record is a header."""
+    named = None if options.header == "no" else _named_header(records, width, expected)
+    if named is not None:
+        return named, True
+    start = 0
+    if width > 1:
+        start = next((i for i, record in enumerate(records) if len(record.cells) > 1), 0)
+    if options.header != "auto":
+        return start, options.header == "yes"
+    bare = expected.bare or separator == MOVIELENS_SEPARATOR
+    return start, _looks_like_header(records[start:], unsure=not expected.positional, bare=bare)
 
 
 def as_csv(text: str, separator: str) -> tuple[str, str]:
@@ -88,7 +110,9 @@ def as_csv(text: str, separator: str) -> tuple[str, str]:
     if separator != MOVIELENS_SEPARATOR:
         return text, separator
     text = text.replace(separator, STAND_IN)
-    return re.sub(f'[^{STAND_IN}\n"]*"[^{STAND_IN}\n]*', _quoted, text) if '"' in text else text, STAND_IN
+    if '"' in text:
+        text = re.sub(f'[^{STAND_IN}\n"]*"[^{STAND_IN}\n]*', _quoted, text)
+    return text, STAND_IN
 
 
 def _quoted(field: re.Match[str]) -> str:
@@ -107,7 +131,8 @@ def _separators(options: ReadOptions) -> tuple[str, ...]:
 def _sample(text: str, separator: str) -> list[_Record]:
     text, separator = as_csv(text, separator)
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    records, line = [], 0
+    records = []
+    line = 0
     with suppress(csv.Error):  # reading the rows reports it, with its line
         for cells in islice(reader, SAMPLE_ROWS):
             if len(cells) > 1 or any(cell.strip() for cell in cells):
@@ -137,7 +162,8 @@ def _named_header(records: list[_Record], width: int, expected: Expected) -> int
     best = max(range(len(records)), key=scores.__getitem__)
     # Full rows of data above it mean that the name merely occurs as a value, and must not be cut off as a title.
     data_above = any(len(record.cells) == width > 2 and _is_data(record.cells) for record in records[:best])
-    return best if scores[best][0] and not data_above else None
+    names_found, _ = scores[best]
+    return best if names_found and not data_above else None
 
 
 def _is_data(cells: list[str]) -> bool:
@@ -145,7 +171,9 @@ def _is_data(cells: list[str]) -> bool:
 
 
 def _looks_like_header(records: list[_Record], unsure: bool, bare: bool) -> bool:
-    top, rows = records[0].cells, [record.cells for record in records[1:]]
+    """unsure: nothing says what columns a file without a header would have. bare: as in `Expected`."""
+    top = records[0].cells
+    rows = [record.cells for record in records[1:]]
     columns = [[row[i] for row in rows if len(row) == len(top)] for i in range(len(top))]
     for cell, column in zip(top, columns, strict=True):
         values = [value for value in column if value.lower() not in MISSING_NUMBERS]

@@ -1,6 +1,7 @@
-"""Some rows of one file, in which a column may hold each of its values once. Values are then read once, too."""
+"""A record batch: some consecutive rows of one file, as the readers give them."""
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -8,96 +9,130 @@ import pyarrow as pa
 
 from data_pipeline.readers.sources import SourceFile
 
-SAMPLED = 2048
-"""A column whose first so many values nearly all differ gains nothing from holding them once."""
+SAMPLED_ROWS = 2048
+"""A column whose first so many values nearly all differ gains nothing from dictionary encoding."""
 
 
-def distinct(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """The values in the order in which they first come, then any null, and each row's place in those."""
-    coded = values.dictionary_encode()  # asked to encode a null among string views, PyArrow gives ""
-    entries, places = coded.dictionary, coded.indices.fill_null(len(coded.dictionary)).to_numpy()
+def dictionary_encode(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The distinct values in the order in which they first come, then any null, and each row's index into those."""
+    encoded = values.dictionary_encode()  # asked to encode a null among string views, PyArrow gives ""
+    entries = encoded.dictionary
+    indices = encoded.indices.fill_null(len(entries)).to_numpy()
     if values.null_count:
         entries = pa.concat_arrays([entries, pa.nulls(1, entries.type)])
-    return entries, places.astype(np.min_scalar_type(len(entries)))
+    return entries, indices.astype(np.min_scalar_type(len(entries)))
+
+
+class Block(NamedTuple):
+    """What a parser gives, before columns are matched by name. They are called '0', '1' and so on."""
+
+    columns: dict[str, pl.Series]
+    indices: dict[str, np.ndarray]
+    lines: np.ndarray
+    """These three are as in `RecordBatch`."""
+    bytes_read: int = 0
+    """About how far the reader has come in the file."""
 
 
 @dataclass(frozen=True)
 class RecordBatch:
-    """Each column is String, Float32 or Float64, and an empty cell is null."""
+    """Rows of one file. Each column is String, Float32 or Float64, and an empty cell is null.
+
+    A column is a series of *entries*. A plain column has one entry for each row. A dictionary-encoded column has one
+    for each distinct value, so that each value is parsed and looked up only once.
+    """
 
     file: SourceFile
     columns: dict[str, pl.Series]
-    """Each one's entries: a value for each row, or those that `places` refers to."""
+    """Each column's entries."""
     lines: np.ndarray
     """Each row's line in a text file, or its number in another kind."""
     rows: np.ndarray
     """Each row's number in the whole table, from 0."""
-    places: dict[str, np.ndarray] = field(default_factory=dict)
-    """For some columns, the entry that each row holds. Some row holds every entry."""
+    indices: dict[str, np.ndarray] = field(default_factory=dict)
+    """For the dictionary-encoded columns, the entry that each row holds. Some row holds every entry."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def by_row(self, name: str, values: np.ndarray) -> np.ndarray:
-        """values: one for each of the column's entries."""
-        return values.take(self.places[name]) if name in self.places else values
+        """From one value for each of the column's entries to one for each row."""
+        return values.take(self.indices[name]) if name in self.indices else values
 
     def counts(self, name: str, among: np.ndarray | None = None) -> np.ndarray:
-        """The rows that hold each entry. among: a mask of the rows that count."""
-        if name not in self.places:
+        """How many rows hold each entry. among: a mask of the rows that count."""
+        if name not in self.indices:
             return np.ones(len(self), np.int64) if among is None else among.astype(np.int64)
-        places, size = self.places[name], len(self.columns[name])
-        everywhere = np.bincount(places, minlength=size)
-        return everywhere if among is None else everywhere - np.bincount(places.compress(~among), minlength=size)
+        indices = self.indices[name]
+        entries = len(self.columns[name])
+        counts = np.bincount(indices, minlength=entries)
+        if among is None:
+            return counts
+        # Most rows count, so it is quicker to subtract the others.
+        return counts - np.bincount(indices.compress(~among), minlength=entries)
 
-    def expanded(self) -> "RecordBatch":
-        """With an entry for each row."""
-        return replace(
-            self, columns=self.columns | {x: self.columns[x].gather(own) for x, own in self.places.items()}, places={}
-        )
+    def dictionary_decoded(self) -> "RecordBatch":
+        """With an entry for each row in every column."""
+        decoded = {name: self.columns[name].gather(indices) for name, indices in self.indices.items()}
+        return replace(self, columns=self.columns | decoded, indices={})
 
-    def condensed(self) -> "RecordBatch":
-        columns, places = dict(self.columns), dict(self.places)
+    def dictionary_encoded(self) -> "RecordBatch":
+        """With dictionary encoding for each column whose values repeat."""
+        columns = dict(self.columns)
+        indices = dict(self.indices)
+        most_distinct = 0.9 * SAMPLED_ROWS
         for name, column in self.columns.items():
-            if name not in places and column.head(SAMPLED).n_unique() < 0.9 * SAMPLED < len(column):
-                values, places[name] = distinct(column.to_arrow(compat_level=pl.CompatLevel.newest()))
-                columns[name] = pl.Series(values)
-        return replace(self, columns=columns, places=places)
+            if name in indices or len(column) <= most_distinct:
+                continue
+            if column.head(SAMPLED_ROWS).n_unique() < most_distinct:
+                entries, indices[name] = dictionary_encode(column.to_arrow(compat_level=pl.CompatLevel.newest()))
+                columns[name] = pl.Series(entries)
+        return replace(self, columns=columns, indices=indices)
 
     def filter(self, keep: np.ndarray) -> "RecordBatch":
-        mask, columns, places = pl.Series(keep), {}, {}
+        """The rows at which `keep` is true."""
+        mask = pl.Series(keep)
+        columns = {}
+        indices = {}
         for name, column in self.columns.items():
-            if name in self.places:
-                held = self.counts(name, keep) > 0
-                columns[name], places[name] = (
-                    column.filter(pl.Series(held)),
-                    (held.cumsum() - 1).astype(np.uint32)[self.places[name][keep]],
-                )
+            if name in self.indices:
+                still_used = self.counts(name, keep) > 0
+                renumbered = (still_used.cumsum() - 1).astype(np.uint32)
+                columns[name] = column.filter(pl.Series(still_used))
+                indices[name] = renumbered[self.indices[name][keep]]
             else:
                 columns[name] = column.filter(mask)
-        return RecordBatch(self.file, columns, self.lines[keep], self.rows[keep], places)
+        return RecordBatch(self.file, columns, self.lines[keep], self.rows[keep], indices)
 
     def blank(self) -> np.ndarray:
         """Whether each row has nothing in it."""
-        return np.logical_and.reduce([self.by_row(name, x.is_null().to_numpy()) for name, x in self.columns.items()])
+        empty = [self.by_row(name, column.is_null().to_numpy()) for name, column in self.columns.items()]
+        return np.logical_and.reduce(empty)
 
-    def place(self, row: int) -> str:
-        return f"{self.file.path}, {'line' if self.file.kind == 'text' else 'row'} {self.lines[row]}"
+    def location(self, row: int) -> str:
+        """The file and the line of a row, for a message."""
+        unit = "line" if self.file.kind == "text" else "row"
+        return f"{self.file.path}, {unit} {self.lines[row]}"
 
     def first_row(self, name: str, where: pl.Series) -> int:
         """where: true or false for each of the column's entries."""
         return int(self.by_row(name, where.fill_null(False).to_numpy()).argmax())
 
-    def cell(self, name: str, where: pl.Series) -> str:
+    def describe_cell(self, name: str, where: pl.Series) -> str:
         """The start of a message about the first cell of a column at which `where` is true."""
         row = self.first_row(name, where)
-        value = self.columns[name][int(self.places[name][row]) if name in self.places else row]
-        return f"{self.place(row)}: column {name!r} holds {'nothing' if value is None else repr(value)}"
+        entry = int(self.indices[name][row]) if name in self.indices else row
+        value = self.columns[name][entry]
+        return f"{self.location(row)}: column {name!r} holds {'nothing' if value is None else repr(value)}"
 
     def text(self, name: str) -> pl.Series:
         """A column's entries as text. Whole floats lose their '.0', which only a gap among integers gave them."""
         column = self.columns[name]
-        return column if column.dtype == pl.String else column.cast(pl.Float64).cast(pl.String).str.strip_suffix(".0")
+        if column.dtype == pl.String:
+            return column
+        return column.cast(pl.Float64).cast(pl.String).str.strip_suffix(".0")
 
     def row_text(self, name: str) -> pl.Series:
-        return self.text(name).gather(self.places[name]) if name in self.places else self.text(name)
+        """As `text`, with a value for each row."""
+        text = self.text(name)
+        return text.gather(self.indices[name]) if name in self.indices else text

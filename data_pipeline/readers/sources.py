@@ -11,6 +11,7 @@ from urllib.parse import unquote
 
 from data_pipeline.core.errors import InputError, listing
 from data_pipeline.core.progress import log
+from data_pipeline.dataset.schema import ENCODER_FILE
 from data_pipeline.storage.atomic import SCRATCH
 from data_pipeline.storage.locations import expand, read_range
 
@@ -23,22 +24,25 @@ SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arro
 
 @dataclass(frozen=True)
 class SourceFile:
+    """One file of a source."""
+
     path: Path
     kind: str
+    """'text', 'parquet', 'arrow' or 'arrow stream'."""
     size: int
     modified: float
     partition: dict[str, str | None]
     """Columns that the path holds, from folders named `key=value`."""
 
 
-class Span(NamedTuple):
-    """Some of a file: bytes of a text file, row groups of a Parquet file, or batches of an Arrow file."""
+class FileRange(NamedTuple):
+    """Where a file split lies: in bytes of a text file, row groups of a Parquet file, or batches of an Arrow file."""
 
     start: int
     stop: int
-    line: int
+    first_line: int
     """The number of its first line or row, from 1."""
-    last: bool
+    is_last: bool
 
 
 def as_sources(given: Any) -> list[str | Path]:
@@ -71,28 +75,42 @@ def refuse_repeats(files: Sequence[SourceFile]) -> None:
 
 
 def _expand(source: str) -> list[SourceFile]:
-    if not (matches := expand(source)):
+    matches = expand(source)
+    if not matches:
         raise InputError(f"{source}: no such file or folder.")
-    return [file for match in matches for file in (_walk(match) if match.is_dir() else [_describe(match, {})])]
+    files = []
+    for match in matches:
+        files += _walk(match) if match.is_dir() else [_describe(match, {})]
+    return files
+
+
+def _is_named_as_table(path: Path) -> bool:
+    suffixes = {suffix.lower() for suffix in path.suffixes}
+    return not suffixes.isdisjoint(TABLE_SUFFIXES | COMPRESSIONS.keys()) and not NOTES.fullmatch(path.name)
+
+
+def _partition(folders: Sequence[str]) -> dict[str, str | None]:
+    pairs = (name.split("=", 1) for name in folders if "=" in name)
+    return {key: None if value in NO_PARTITION else unquote(value) for key, value in pairs}
 
 
 def _walk(folder: Path) -> list[SourceFile]:
-    files, others = [], []
+    """The tables below a folder. Hidden files, datasets and runs are passed over."""
     paths = sorted(folder.rglob("*"))
-    outputs = {path.parent for path in paths if path.name in (SCRATCH, "encoder.arrow")}
+    outputs = {path.parent for path in paths if path.name in (SCRATCH, ENCODER_FILE)}
     if folder in outputs:
         raise InputError(f"{folder} is a dataset or run folder, whole or not, where a table was expected.")
+    files = []
+    others = []
     for path in paths:
-        parts = path.relative_to(folder).parts
-        if path.is_dir() or any(part.startswith((".", "_")) for part in parts) or outputs.intersection(path.parents):
+        names = path.relative_to(folder).parts
+        is_hidden = any(name.startswith((".", "_")) for name in names)
+        if path.is_dir() or is_hidden or outputs.intersection(path.parents):
             continue
-        suffixes = {suffix.lower() for suffix in path.suffixes}
-        if suffixes.isdisjoint(TABLE_SUFFIXES | COMPRESSIONS.keys()) or NOTES.fullmatch(path.name):
+        if _is_named_as_table(path):
+            files.append(_describe(path, _partition(names[:-1])))
+        else:
             others.append(path.name)
-            continue
-        pairs = (part.split("=", 1) for part in parts[:-1] if "=" in part)
-        partition = {key: None if value in NO_PARTITION else unquote(value) for key, value in pairs}
-        files.append(_describe(path, partition))
     if not files:
         raise InputError(f"{folder} holds no CSV, TSV, Parquet or Arrow file. For other names use a glob: '{folder}/*'")
     if others:
@@ -103,7 +121,8 @@ def _walk(folder: Path) -> list[SourceFile]:
 def _describe(path: Path, partition: dict[str, str | None]) -> SourceFile:
     if not path.is_file():
         raise InputError(f"{path} is not a regular file. A source is read more than once, so save it first.")
-    if not (facts := path.stat()).st_size:
+    facts = path.stat()
+    if not facts.st_size:
         raise InputError(f"{path} is empty.")
     start = read_range(path, 0, 8)
     if start.startswith(b"PK\x03\x04"):

@@ -1,10 +1,9 @@
-"""Many files as one stream of pieces, with columns matched by name."""
+"""Many files as one stream of record batches, with columns matched by name."""
 
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -17,12 +16,13 @@ from data_pipeline.core.options import ReadOptions
 from data_pipeline.core.progress import log, progress_bar
 from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.columnar import column_names, read_columnar
-from data_pipeline.readers.layout import Expected, find_layout
-from data_pipeline.readers.record_batch import RecordBatch
-from data_pipeline.readers.sources import SourceFile, Span, find_files
-from data_pipeline.readers.text import checked_bytes, read_blocks, read_text
+from data_pipeline.readers.layout import Expected, Layout, find_layout
+from data_pipeline.readers.record_batch import Block, RecordBatch
+from data_pipeline.readers.sources import FileRange, SourceFile, find_files
+from data_pipeline.readers.text import read_start, read_text
 
 CRITEO_COLUMNS = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27)))
+TOTALS = re.compile(r"(?i)(grand |sub)?totals?:?")
 
 
 def match_name(name: str, names: Sequence[str]) -> str | None:
@@ -34,83 +34,108 @@ def match_name(name: str, names: Sequence[str]) -> str | None:
     return matches[0] if len(matches) == 1 else None
 
 
-def start_of(file: SourceFile, encoding: str) -> str:
-    with closing(read_blocks(file.path, encoding, first=1 << 20)) as blocks:
-        return checked_bytes(file.path, next(blocks, ("", 0))[0], 1, encoding).decode()
-
-
 class OpenFile:
-    """A file whose columns are known."""
+    """A source file whose columns are known."""
 
-    def __init__(self, file: SourceFile, options: ReadOptions, expected: Expected) -> None:
-        self.file, self.encoding, self.layout = file, options.encoding, None
+    def __init__(self, source: SourceFile, options: ReadOptions, expected: Expected) -> None:
+        self.source = source
+        self.path = source.path
+        self.encoding = options.encoding
         self.aliases: dict[str, str] = {}
         """Other names under which its columns may be asked for."""
-        if file.kind == "text":
-            self.layout = find_layout(file.path, start_of(file, options.encoding), options, expected)
+        self.layout: Layout | None = None
+        """Only a text file has one."""
+        if source.kind == "text":
+            self.layout = find_layout(self.path, read_start(self.path, options.encoding), options, expected)
             if self.layout.title_lines:
-                log.warning(f"{file.path}: took the first {self.layout.title_lines} line(s) for a title.")
-        self.own_names = self.layout.names if self.layout else column_names(file)
+                log.warning(f"{self.path}: took the first {self.layout.title_lines} line(s) for a title.")
         self.has_header = self.layout is None or self.layout.has_header
-        self.names = [name for name in self.own_names if name] + [k for k in file.partition if k not in self.own_names]
-        if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
-            line = f", line {self.layout.first_line - 1}" if self.layout else ""
-            raise InputError(f"{file.path}{line}: duplicate column name {listing(repeated)}. Give each its own name.")
+        self.own_names = self.layout.names if self.layout else column_names(source)
+        """The columns in the file itself, in order. One without a name is ''."""
+        from_path = [key for key in source.partition if key not in self.own_names]
+        self.names = [name for name in self.own_names if name] + from_path
+        """The columns that can be asked for."""
+        self._refuse_repeated_names()
 
     def find(self, name: str) -> str:
-        if (found := match_name(self.aliases.get(name, name), self.names)) is not None:
+        """The file's spelling of a column's name."""
+        found = match_name(self.aliases.get(name, name), self.names)
+        if found is not None:
             return found
         if not self.has_header:
             raise InputError(
-                f"{self.file.path} has no column {name!r}. It seems to have no header, so its columns are "
+                f"{self.path} has no column {name!r}. It seems to have no header, so its columns are "
                 f"{self.names[0]!r} to {self.names[-1]!r}. Name them with --columns, or pass --header yes."
             )
         hint = " If another character separates the fields, pass --separator." if len(self.names) == 1 else ""
-        raise InputError(f"{self.file.path} has no column {name!r}. {suggestion(name, self.names)}{hint}")
+        raise InputError(f"{self.path} has no column {name!r}. {suggestion(name, self.names)}{hint}")
 
     def read(
-        self, names: Sequence[str], span: Span | None, row: int, oddities: CellWarnings
+        self, names: Sequence[str], within: FileRange | None, first_row: int, warnings: CellWarnings
     ) -> Iterator[tuple[RecordBatch, int]]:
-        """Pieces, which may be empty, and the bytes read so far. row: the number of the first in the whole table."""
-        own = {name: self.find(name) for name in names}
-        index = {name: i for i, name in enumerate(self.own_names)}
+        """Record batches, which may be empty, and the bytes read so far. first_row: counted in the whole table."""
+        spellings = {name: self.find(name) for name in names}
+        own_positions = {name: i for i, name in enumerate(self.own_names)}
+        positions = {name: own_positions[found] for name, found in spellings.items() if found in own_positions}
         if self.layout:
-            blocks = read_text(self.file.path, self.layout, self.encoding, span, oddities)
+            blocks = read_text(self.path, self.layout, self.encoding, within, warnings)
         else:
-            frames = read_columnar(self.file, sorted({index[name] for name in own.values() if name in index}), span)
-            blocks = ((frame.to_dict(), {}, lines, position) for frame, lines, position in frames)
-        for entries, places, lines, position in blocks:
-            whole = RecordBatch(self.file, entries, lines, np.arange(row, row := row + len(lines)), places)
-            if self.layout and len(lines):
-                self._refuse_other_rows(whole)
-            columns = {
-                name: entries[str(index[found])]
-                if found in index
-                else pl.repeat(self.file.partition[found], len(lines), dtype=pl.String, eager=True)
-                for name, found in own.items()
-            }
-            places = {name: places[key] for name, found in own.items() if (key := str(index.get(found))) in places}
-            yield replace(whole, columns=columns, places=places), position
+            blocks = read_columnar(self.source, sorted(set(positions.values())), within)
+        for block in blocks:
+            rows = np.arange(first_row, first_row + len(block.lines))
+            first_row += len(rows)
+            if self.layout and len(rows):
+                self._refuse_other_rows(RecordBatch(self.source, block.columns, block.lines, rows, block.indices))
+            yield self._select(block, rows, spellings, positions), block.bytes_read
 
-    def _refuse_other_rows(self, piece: RecordBatch) -> None:
+    def _select(self, block: Block, rows: np.ndarray, spellings: dict[str, str], positions: dict[str, int]) -> RecordBatch:
+        """The columns that were asked for, under the names by which they were asked for."""
+        columns = {}
+        indices = {}
+        for name, spelling in spellings.items():
+            if name not in positions:
+                columns[name] = pl.repeat(self.source.partition[spelling], len(rows), dtype=pl.String, eager=True)
+                continue
+            key = str(positions[name])
+            columns[name] = block.columns[key]
+            if key in block.indices:
+                indices[name] = block.indices[key]
+        return RecordBatch(self.source, columns, block.lines, rows, indices)
+
+    def _refuse_repeated_names(self) -> None:
+        repeated = [name for name, count in Counter(self.names).items() if count > 1]
+        if repeated:
+            line = f", line {self.layout.first_line - 1}" if self.layout else ""
+            raise InputError(f"{self.path}{line}: duplicate column name {listing(repeated)}. Give each its own name.")
+
+    def _refuse_other_rows(self, batch: RecordBatch) -> None:
         """Stop at a repeated header or a row of totals, which would turn columns of numbers into text."""
 
         def holds(column: str, text: str) -> np.ndarray:
-            return piece.by_row(column, piece.columns[column].eq_missing(text).to_numpy())
+            return batch.by_row(column, batch.columns[column].eq_missing(text).to_numpy())
 
         named = [(str(i), name) for i, name in enumerate(self.own_names) if name and not name.isdigit()][:4]
-        if self.has_header and len(named) > 1 and (again := np.logical_and.reduce([holds(*x) for x in named])).any():
-            raise InputError(f"{piece.place(int(again.argmax()))}: the header is repeated. Remove that line.")
-        last = piece.row_text("0")[-1] or ""
-        if re.fullmatch(r"(?i)(grand |sub)?totals?:?", last) and 1 == holds("0", last).sum() < len(piece):
-            raise InputError(f"{piece.place(-1)}: {last!r} starts a row of totals. Remove it.")
+        if self.has_header and len(named) > 1:
+            is_header = np.logical_and.reduce([holds(column, name) for column, name in named])
+            if is_header.any():
+                location = batch.location(int(is_header.argmax()))
+                raise InputError(f"{location}: the header is repeated. Remove that line.")
+        last = batch.row_text("0")[-1] or ""
+        if TOTALS.fullmatch(last) and holds("0", last).sum() == 1 and len(batch) > 1:
+            raise InputError(f"{batch.location(-1)}: {last!r} starts a row of totals. Remove it.")
 
 
-class Stretch(NamedTuple):
+class FileSplit(NamedTuple):
+    """A part of a source file that can be read on its own."""
+
     file: OpenFile
-    span: Span | None
+    within: FileRange | None
     """None for the whole file."""
     bytes: int
+
+    @classmethod
+    def whole(cls, file: OpenFile) -> "FileSplit":
+        return cls(file, None, file.source.size)
 
 
 class Table:
@@ -122,42 +147,40 @@ class Table:
         elif options.columns:
             expected = replace(expected, names=options.columns, positional=options.columns)
         self.files = [OpenFile(file, options, expected) for file in find_files(sources)]
-        self.name = str(self.files[0].file.path) if len(self.files) == 1 else " ".join(map(str, sources))
-        self.oddities = CellWarnings()
-        """Reported when the last piece has been read."""
+        self.name = str(self.files[0].path) if len(self.files) == 1 else " ".join(map(str, sources))
+        self.warnings = CellWarnings()
+        """They are reported when the last record batch has been read."""
 
     def require(self, names: Sequence[str]) -> None:
+        """Raise an error unless every file has these columns."""
         for file in self.files:
             for name in names:
                 file.find(name)
 
     def record_batches(self, names: Sequence[str], activity: str) -> Generator[RecordBatch, None, None]:
         """The named columns, under the names given, while a progress bar shows `activity`."""
-        piece = None
-        with progress_bar(activity, sum(file.file.size for file in self.files), unit="B", unit_scale=True) as bar:
-            for piece in read_pieces(
-                [Stretch(file, None, file.file.size) for file in self.files], names, 0, bar.update, self.oddities
-            ):
-                yield piece
-        if piece is None:
+        splits = [FileSplit.whole(file) for file in self.files]
+        has_rows = False
+        with progress_bar(activity, sum(split.bytes for split in splits), unit="B", unit_scale=True) as bar:
+            for batch in read_splits(splits, names, bar.update, self.warnings):
+                has_rows = True
+                yield batch
+        if not has_rows:
             raise InputError(f"{self.name} has no rows.")
-        self.oddities.report()
+        self.warnings.report()
 
 
-def read_pieces(
-    stretches: Iterable[Stretch],
-    names: Sequence[str],
-    row: int,
-    advance: Callable[[int], object],
-    oddities: CellWarnings,
+def read_splits(
+    splits: Iterable[FileSplit], names: Sequence[str], advance: Callable[[int], object], warnings: CellWarnings
 ) -> Iterator[RecordBatch]:
-    """row: the number of the first row in the whole table. advance: is told of the bytes as they are read."""
-    for file, span, size in stretches:
-        told = 0
-        for piece, position in file.read(names, span, row, oddities):
-            if len(piece):
-                yield piece
-            row += len(piece)
-            advance(max(0, position - told))
-            told = max(told, position)
-        advance(max(0, size - told))
+    """Record batches that are not empty, with rows numbered from 0. advance: is told of the bytes as they are read."""
+    first_row = 0
+    for split in splits:
+        bytes_reported = 0
+        for batch, bytes_read in split.file.read(names, split.within, first_row, warnings):
+            if len(batch):
+                yield batch
+            first_row += len(batch)
+            advance(max(0, bytes_read - bytes_reported))
+            bytes_reported = max(bytes_reported, bytes_read)
+        advance(max(0, split.bytes - bytes_reported))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.csv as pcsv
@@ -31,33 +32,39 @@ def write_tables(
     path: Path, tables: Iterable[pa.Table], *, header: bool = True, quote: bool = True, replace: bool = False
 ) -> int:
     """Write at least one table, whole or not at all, and return the rows. `quote=False` suits plain text."""
-    suffix, rows, writer = text_suffix(path), 0, None
-    with (replacing if replace else new_file)(path) as partial, ExitStack() as stack:
+    suffix = text_suffix(path)
+    staged = replacing(path) if replace else new_file(path)
+    rows = 0
+    writer = None
+    with staged as partial, ExitStack() as stack:
         file = stack.enter_context(partial.open("wb"))
         sink = stack.enter_context(pa.output_stream(file, compression=COMPRESSIONS.get(path.suffix.lower())))
         for table in tables:
-            table = _as_text(table) if suffix and quote else table
+            if suffix and quote:
+                table = _without_formulas(table)
             if writer is None:
-                if suffix:
-                    style = "needed" if quote else "none"
-                    plain = all(name.isidentifier() for name in table.column_names)
-                    options = pcsv.WriteOptions(
-                        include_header=header,
-                        delimiter=SEPARATORS[suffix],
-                        quoting_style=style,
-                        quoting_header="none" if plain else style,
-                    )
-                    writer = pcsv.CSVWriter(sink, table.schema, write_options=options)
-                else:
-                    writer = (pq.ParquetWriter if path.suffix.lower() == ".parquet" else pa.ipc.new_file)(
-                        sink, table.schema
-                    )
-                stack.enter_context(writer)
+                writer = stack.enter_context(_open_writer(path, sink, table.schema, header, quote))
             writer.write_table(table)
             rows += table.num_rows
     return rows
 
 
-def _as_text(table: pa.Table) -> pa.Table:
+def _open_writer(path: Path, sink: pa.NativeFile, schema: pa.Schema, header: bool, quote: bool) -> Any:
+    suffix = text_suffix(path)
+    if suffix is None:
+        is_parquet = path.suffix.lower() == ".parquet"
+        return pq.ParquetWriter(sink, schema) if is_parquet else pa.ipc.new_file(sink, schema)
+    style = "needed" if quote else "none"
+    has_plain_names = all(name.isidentifier() for name in schema.names)
+    options = pcsv.WriteOptions(
+        include_header=header,
+        delimiter=SEPARATORS[suffix],
+        quoting_style=style,
+        quoting_header="none" if has_plain_names else style,
+    )
+    return pcsv.CSVWriter(sink, schema, write_options=options)
+
+
+def _without_formulas(table: pa.Table) -> pa.Table:
     names = guarded(pa.array(table.column_names)).to_pylist()
     return pa.table([guarded(column) for column in table.columns], names=names)

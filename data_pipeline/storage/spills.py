@@ -1,6 +1,7 @@
-"""Working files of keyed Arrow batches. A reader fetches the batches of one key, and no other bytes."""
+"""Working files of keyed Arrow tables. A reader fetches the tables of one key, and no other bytes."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -9,16 +10,20 @@ import pyarrow as pa
 from data_pipeline.storage.atomic import replacing
 from data_pipeline.storage.locations import is_url, read_range
 
-Extent = tuple[str, int, int]
-"""A file's name, and where in it a batch starts and stops."""
+ByteRange = tuple[str, int, int]
+"""A file's name, and where in it a table starts and stops."""
 
 
 class SpillWriter:
+    """Writes one new file for each call, and remembers where each table lies."""
+
     def __init__(self, folder: Path, name: str, compression: str | None = None) -> None:
-        self.folder, self.name, self.files = folder, name, 0
+        self.folder = folder
+        self.name = name
         self.options = pa.ipc.IpcWriteOptions(compression=compression)
-        self.extents: list[tuple[int, Extent]] = []
-        """Each batch's key and place."""
+        self.files = 0
+        self.written: list[tuple[int, ByteRange]] = []
+        """Each table's key and its bytes."""
 
     def write(self, tables: Iterable[tuple[int, pa.Table]]) -> None:
         name = f"{self.name}-{self.files}.spill"
@@ -27,12 +32,20 @@ class SpillWriter:
                 start = file.tell()
                 with pa.ipc.new_stream(file, table.schema, options=self.options) as writer:
                     writer.write_table(table)
-                self.extents.append((key, (name, start, file.tell())))
+                self.written.append((key, (name, start, file.tell())))
         self.files += 1
 
 
-def read_spilled(folder: Path, extents: Iterable[Extent]) -> Iterator[pa.Table]:
-    for name, start, stop in extents:
+def by_key(written: Iterable[tuple[int, ByteRange]]) -> dict[int, list[ByteRange]]:
+    """The byte ranges of each key, with the keys in order."""
+    groups = defaultdict(list)
+    for key, byte_range in written:
+        groups[key].append(byte_range)
+    return dict(sorted(groups.items()))
+
+
+def read_spilled(folder: Path, ranges: Iterable[ByteRange]) -> Iterator[pa.Table]:
+    for name, start, stop in ranges:
         if is_url(folder):
             data = read_range(folder / name, start, stop)
         else:

@@ -14,8 +14,8 @@ from data_pipeline import InputError
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.schema import FIRST_VALUE, LIMIT, MISSING, RARE
 from data_pipeline.encoding.encoder import Encoder, bars_bucket
-from data_pipeline.encoding.lookup import Lookup
-from data_pipeline.encoding.quantities import behaves_like_ids
+from data_pipeline.encoding.values.lookup import Lookup
+from data_pipeline.encoding.values.quantities import behaves_like_ids
 from data_pipeline.preparation import counting
 from data_pipeline.readers import text
 from data_pipeline.readers.table import Table
@@ -170,7 +170,7 @@ def test_the_task_follows_the_labels(tmp_path, labels, task):
 
 def test_a_lookup_tells_apart_texts_that_share_a_hash(monkeypatch):
     monkeypatch.setattr(
-        "data_pipeline.encoding.lookup._keys", lambda x: x.str.len_bytes().fill_null(1).to_numpy().astype("u8")
+        "data_pipeline.encoding.values.lookup._keys", lambda x: x.str.len_bytes().fill_null(1).to_numpy().astype("u8")
     )
     found = Lookup(pl.Series(["b", "a", "ccc", "c"]))(pl.Series(["c", None, "a", "d", "ccc", "dddd", "b", "c"]))
     assert found.tolist() == [3, -1, 1, -1, 2, -1, 0, 3]

@@ -18,8 +18,8 @@ from tests.tables import prepared
 def read(path):
     """The titles, and the warnings."""
     with collected_warnings() as warnings:
-        pieces = list(Table([path], ReadOptions(), Expected(("title",))).record_batches(["title"], ""))
-    return [title for piece in pieces for title in piece.row_text("title")], warnings
+        batches = list(Table([path], ReadOptions(), Expected(("title",))).record_batches(["title"], ""))
+    return [title for batch in batches for title in batch.row_text("title")], warnings
 
 
 def write(path, titles, separator=",", last=False):

@@ -9,11 +9,14 @@ from typing import Literal
 import polars as pl
 
 from data_pipeline.dataset.schema import FLAGS
-from data_pipeline.encoding.respelling import INTEGER, ZERO_FRACTION, as_flags, without_zero_fraction
+from data_pipeline.encoding.values.respelling import INTEGER, ZERO_FRACTION, as_flags, without_zero_fraction
 from data_pipeline.readers.record_batch import RecordBatch
 
 Difference = Literal["fraction", "flag"]
-WHOLE, FRACTION, OTHER = "(117)", "(117.0)", "(not a flag)"
+WHOLE = "(117)"
+FRACTION = "(117.0)"
+OTHER = "(not a flag)"
+"""These three mark kinds of value among a file's styles. Its other styles are spellings of true and false."""
 
 
 class FileStyles:
@@ -23,8 +26,9 @@ class FileStyles:
         self.name = name
         self.files: defaultdict[str, set[str]] = defaultdict(set)
 
-    def add(self, piece: RecordBatch) -> None:
-        styles, text = self.files[str(piece.file.path)], piece.text(self.name).drop_nulls()
+    def add(self, batch: RecordBatch) -> None:
+        styles = self.files[str(batch.file.path)]
+        text = batch.text(self.name).drop_nulls()
         for style, pattern in ((WHOLE, INTEGER), (FRACTION, ZERO_FRACTION)):
             if style not in styles and text.str.contains(pattern).any():
                 styles.add(style)
@@ -43,7 +47,8 @@ class FileStyles:
         everywhere = set().union(*self.files.values())
         if OTHER not in everywhere and len(everywhere - {WHOLE, FRACTION}) > 2:
             meanings = [[FLAGS[x.lower()] for x in styles - {WHOLE, FRACTION}] for styles in self.files.values()]
-            if all(len(own) == len(set(own)) for own in meanings) and any(len(own) == 2 for own in meanings):
+            each_file_is_consistent = all(len(own) == len(set(own)) for own in meanings)
+            if each_file_is_consistent and any(len(own) == 2 for own in meanings):
                 return "flag"
         if {WHOLE, FRACTION} <= everywhere and not any({WHOLE, FRACTION} <= own for own in self.files.values()):
             return "fraction"

@@ -12,17 +12,22 @@ from data_pipeline.dataset.schema import MISSING, Schema
 FEWEST_ROWS = 50
 LARGEST_ROW_NUMBER = 1e9
 """Larger numbers that rise with the rows are times, in seconds since 1970."""
-SAMPLE_ROWS, SAMPLE_CELLS = 20_000, 4_000_000
-BINS, FEWEST_OF_A_CLASS = 64, 20
-GIVES_CLASS_AWAY, GIVES_VALUE_AWAY = 0.92, 0.995
-"""The recall averaged over the classes, with chance as 0; and the share of the variance that is explained."""
+SAMPLE_ROWS = 20_000
+SAMPLE_CELLS = 4_000_000
+BINS = 64
+FEWEST_OF_A_CLASS = 20
+GIVES_CLASS_AWAY = 0.92
+"""The recall averaged over the classes, with chance as 0."""
+GIVES_VALUE_AWAY = 0.995
+"""The share of the variance that is explained."""
 
 
 def is_row_number(values: np.ndarray, rows: np.ndarray, total: int) -> bool:
     """values: a sample of a column, in the order of its `rows`. total: the rows of the table."""
     if len(values) < FEWEST_ROWS or not (np.abs(values) < LARGEST_ROW_NUMBER).all() or (values % 1).any():
         return False
-    steps, span = np.diff(values), np.ptp(values)
+    steps = np.diff(values)
+    span = np.ptp(values)
     in_step = np.mean(np.abs(steps) == np.diff(rows)) > 0.9  # also where each file starts afresh
     filtered = (steps > 0).all() and span < 20 * total
     shuffled = span < 2 * total and len(np.unique(values)) == len(values)
@@ -30,8 +35,9 @@ def is_row_number(values: np.ndarray, rows: np.ndarray, total: int) -> bool:
 
 
 def warn_of_row_numbers(schema: Schema, sample: pa.Table, total: int, besides: str | None) -> list[str]:
-    """Returns those columns. sample: `row`, and the values of the numeric features by their places."""
-    rows, found = sample["row"].to_numpy(), []
+    """Returns those columns. sample: `row`, and the values of the numeric features under their positions."""
+    rows = sample["row"].to_numpy()
+    found = []
     for i in schema.numeric:
         column = schema.features[i].column
         if column != besides and is_row_number(sample[str(i)].to_numpy(), rows, total):
@@ -47,7 +53,8 @@ def warn_of_row_numbers(schema: Schema, sample: pa.Table, total: int, besides: s
 def warn_of_rounded_ids(schema: Schema, sample: pa.Table) -> None:
     """Measurements too large for a float's whole numbers hardly ever repeat, and ids do."""
     for i in schema.numeric:
-        values, column = sample[str(i)].to_numpy(), schema.features[i].column
+        column = schema.features[i].column
+        values = sample[str(i)].to_numpy()
         long = values[(np.abs(values) >= 2.0**53) & (np.abs(values) <= 2.0**64)]
         if len(long) > max(FEWEST_ROWS, len(values) / 2, 2 * len(np.unique(long))):
             warn(
@@ -60,18 +67,25 @@ def warn_of_rounded_ids(schema: Schema, sample: pa.Table) -> None:
 def class_skill(groups: np.ndarray, labels: np.ndarray) -> float:
     """How well a row's group tells its class: 0 by chance, 1 without fail. Each half of the rows predicts the other."""
     classes, sizes = np.unique(labels, return_counts=True)
-    kept = np.isin(labels, classes := classes[sizes >= FEWEST_OF_A_CLASS])
+    classes = classes[sizes >= FEWEST_OF_A_CLASS]
     if len(classes) < 2:
         return 0.0
-    groups, labels = groups[kept], np.searchsorted(classes, labels[kept])
-    sizes, right = np.bincount(labels), np.zeros(len(labels), bool)
-    for learned, asked in ((np.s_[::2], np.s_[1::2]), (np.s_[1::2], np.s_[::2])):
+    kept = np.isin(labels, classes)
+    groups = groups[kept]
+    labels = np.searchsorted(classes, labels[kept])
+    sizes = np.bincount(labels)
+    is_right = np.zeros(len(labels), bool)
+    even = slice(0, None, 2)
+    odd = slice(1, None, 2)
+    for learned, asked in ((even, odd), (odd, even)):
         pairs, counts = np.unique(groups[learned] * len(classes) + labels[learned], return_counts=True)
-        order = np.argsort(counts / sizes[pairs % len(classes)])
+        pair_groups, pair_labels = np.divmod(pairs, len(classes))
+        order = np.argsort(counts / sizes[pair_labels])
         likeliest = np.full(groups.max() + 1, sizes.argmax())
-        likeliest[pairs[order] // len(classes)] = pairs[order] % len(classes)  # the last one written stays
-        right[asked] = likeliest[groups[asked]] == labels[asked]
-    recall, chance = np.mean(np.bincount(labels, right) / sizes), 1 / len(classes)
+        likeliest[pair_groups[order]] = pair_labels[order]  # the last one written stays
+        is_right[asked] = likeliest[groups[asked]] == labels[asked]
+    recall = np.mean(np.bincount(labels, is_right) / sizes)
+    chance = 1 / len(classes)
     return float((recall - chance) / (1 - chance))
 
 
@@ -85,8 +99,8 @@ def value_skill(groups: np.ndarray, values: np.ndarray) -> float:
 
 def _ranks(values: np.ndarray) -> np.ndarray:
     """From 0 to below 1. Equal values share their mean rank."""
-    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (counts.cumsum() - counts / 2)[places] / len(values)
+    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - counts / 2)[which] / len(values)
 
 
 def warn_of_leaks(schema: Schema, training: Rows, besides: Collection[str]) -> None:
@@ -94,7 +108,9 @@ def warn_of_leaks(schema: Schema, training: Rows, besides: Collection[str]) -> N
     count = min(len(training.row), SAMPLE_ROWS, SAMPLE_CELLS // len(schema.features))
     if count < FEWEST_ROWS:
         return
-    rows, target, warned = training.take(np.arange(count)), schema.target, set(besides)
+    rows = training.take(np.arange(count))
+    target = schema.target
+    warned = set(besides)
     numbers = dict(zip(schema.numeric, rows.numbers.T, strict=True))
     target_ranks = _ranks(rows.target)  # so that a few large values do not decide
     for i, feature in enumerate(schema.features):

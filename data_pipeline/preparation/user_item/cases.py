@@ -12,11 +12,11 @@ from data_pipeline.dataset.item_lists import UNKNOWN, Lists, draw_negatives
 from data_pipeline.preparation.user_item.ids import Ids
 
 
-def coded(cases: pl.DataFrame, users: Ids, items: Ids, name: Sequence[str]) -> pl.DataFrame:
-    """As `read_cases` gives them, less repeats and the rows of unknown users."""
+def coded(cases: pl.DataFrame, users: Ids, items: Ids, sources: Sequence[str]) -> pl.DataFrame:
+    """The rows of `read_cases` with codes for their ids, less repeats and the rows of unknown users."""
+    shown = " ".join(sources)
     cases = cases.unique(["user", "item"], keep="first", maintain_order=True)
-    columns = {"user": users.codes(cases["user"]), "item": items.codes(cases["item"])}
-    frame, shown = pl.DataFrame(columns), " ".join(name)
+    frame = pl.DataFrame({"user": users.codes(cases["user"]), "item": items.codes(cases["item"])})
     if "negatives" in cases:
         flat = items.codes(pl.Series(cases["negatives"].to_arrow().flatten()))
         lists = Lists.of_sizes(cases["negatives"].list.len().to_numpy(), flat)
@@ -26,7 +26,8 @@ def coded(cases: pl.DataFrame, users: Ids, items: Ids, name: Sequence[str]) -> p
         raise InputError(f"no user of {shown} is in the log. Its first is {cases['user'][0]!r}.")
     if known.height < frame.height:
         log.warning(f"{shown}: left out {frame.height - known.height:,} row(s) of users who are not in the log.")
-    if unknown := (known["item"] == UNKNOWN).sum():
+    unknown = (known["item"] == UNKNOWN).sum()
+    if unknown:
         log.warning(f"{shown}: {unknown:,} item(s) are not in the log, so they rank last.")
     two_spellings = (pl.col("item") != UNKNOWN) & ~pl.struct("user", "item").is_first_distinct()
     return known.filter(~two_spellings)
@@ -39,7 +40,8 @@ def with_listed(held: pl.DataFrame, listed: pl.DataFrame, users: pa.ChunkedArray
     else:
         lists = listed.group_by("user").agg(negatives=pl.col("item").cast(pl.Int32))
         joined = held.select("user", "item").join(lists, "user", "left", maintain_order="left")
-    if (lacking := joined.filter(pl.col("negatives").is_null())).height:
+    lacking = joined.filter(pl.col("negatives").is_null())
+    if lacking.height:
         raise InputError(
             f"--negatives lists none for the test item of user {users[lacking['user'][0]].as_py()!r}. "
             "If that file names the test items too, give it as the test file."
@@ -51,6 +53,7 @@ def negatives_of(held: pl.DataFrame, known: Lists, items: int, seed: int, split:
     """The listed ones, or a draw. known: for each row, the items that cannot be negatives."""
     if "negatives" in held:
         return Lists.of(held["negatives"].to_arrow())
-    user, item = held["user"].to_numpy().astype(np.int64), held["item"].to_numpy()
+    user = held["user"].to_numpy().astype(np.int64)
+    item = held["item"].to_numpy()
     seen = known.union(Lists.of_sizes(np.ones(len(item), int), item))
     return draw_negatives(seen, items, (user << 32) + item, seed, "negatives", split)

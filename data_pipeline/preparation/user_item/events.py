@@ -11,45 +11,62 @@ import numpy as np
 import polars as pl
 
 from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import ReadOptions
+from data_pipeline.core.options import PrepareOptions, ReadOptions
 from data_pipeline.core.progress import log
 from data_pipeline.encoding.labels import report_left_out
-from data_pipeline.encoding.respelling import note_lost_digits
+from data_pipeline.encoding.values.respelling import note_lost_digits
 from data_pipeline.preparation.user_item.ids import Ids
 from data_pipeline.readers.layout import MOVIELENS_SEPARATOR, Expected
 from data_pipeline.readers.record_batch import RecordBatch
-from data_pipeline.readers.sources import find_files
-from data_pipeline.readers.table import OpenFile, Table, match_name, start_of
+from data_pipeline.readers.sources import find_files, refuse_repeats
+from data_pipeline.readers.table import OpenFile, Table, match_name
+from data_pipeline.readers.text import read_start
 
 MOVIELENS_NAMES = (("user", "userId"), ("item", "itemId", "movie", "movieId"), ("rating",), ("timestamp", "time"))
 """What the four fields of a ratings.dat may be called."""
 TITLES = ("title", "name")
 CASE = r"^\(\s*([^,]+?)\s*,\s*(.+?)\s*\)$"
 """The first field of a line of listed negatives, as He et al. (2017) write them: (user,item)."""
+STARTS_WITH_CASE = re.compile(r"\s*\([^,()\n]+,[^()\n]+\)\s")
 
 
-def _is_place(name: str) -> bool:
+def _is_position(name: str) -> bool:
+    """Whether it names a column by its position, as 2 and column_2 do."""
     return bool(re.fullmatch(r"(column_)?[1-9][0-9]*", name))
 
 
 def column_of(file: OpenFile, name: str, known: Sequence[str] = ()) -> str:
     """The file's own name for a column. known: the log's columns in order, by which a headerless file is read."""
-    if match_name(name, file.names) or (file.has_header and not _is_place(name)):
+    if match_name(name, file.names) or (file.has_header and not _is_position(name)):
         return file.find(name)
-    place = known.index(name) if name in known else int(name.split("_")[-1]) - 1 if _is_place(name) else None
-    if place is None and file.layout and file.layout.separator == MOVIELENS_SEPARATOR:
-        place = next((i for i, names in enumerate(MOVIELENS_NAMES) if match_name(name, names)), None)
-    return file.own_names[place] if place is not None and place < len(file.own_names) else file.find(name)
+    position = None
+    if name in known:
+        position = known.index(name)
+    elif _is_position(name):
+        position = int(name.removeprefix("column_")) - 1
+    elif file.layout and file.layout.separator == MOVIELENS_SEPARATOR:
+        position = next((i for i, names in enumerate(MOVIELENS_NAMES) if match_name(name, names)), None)
+    if position is not None and position < len(file.own_names):
+        return file.own_names[position]
+    return file.find(name)
 
 
 class Log:
-    """Files with some of a log's columns. Those without a header are read by the places of the log's own."""
+    """Files with some of a log's columns. Those without a header are read by the positions of the log's own."""
 
     def __init__(
         self, sources: Sequence[str | Path], options: ReadOptions, names: Sequence[str], known: Sequence[str] = ()
     ) -> None:
-        self.options, self.names, self.known = options, list(names), known
-        self.table = Table(sources, options, Expected(tuple(names), bare=any(map(_is_place, names)) or bool(known)))
+        """names: the columns of the user, the item and any time. known: as in `column_of`."""
+        self.options = options
+        self.names = list(names)
+        self.known = known
+        may_lack_header = bool(known) or any(map(_is_position, names))
+        self.table = Table(sources, options, Expected(tuple(names), bare=may_lack_header))
+
+    @property
+    def time_column(self) -> str | None:
+        return self.names[2] if len(self.names) > 2 else None
 
     def has(self, name: str) -> bool:
         with suppress(InputError):
@@ -57,37 +74,59 @@ class Log:
         return False
 
     def record_batches(self, activity: str, more: Sequence[str] = ()) -> Iterator[RecordBatch]:
+        """With an entry for each row. more: columns to read besides the log's own."""
         names = list(dict.fromkeys([*self.names, *more]))
         for file in self.table.files:
             file.aliases = {name: column_of(file, name, self.known) for name in names}
-        for piece in self.table.record_batches(names, activity):
+        for batch in self.table.record_batches(names, activity):
             for name in self.names[:2]:
-                note_lost_digits(piece, name, self.table.oddities)
-            yield piece.expanded()
+                note_lost_digits(batch, name, self.table.warnings)
+            yield batch.dictionary_decoded()
 
     def events(
         self, activity: str, missing: Sequence[str], left_out: Counter[str], required: int = 2
     ) -> Iterator[RecordBatch]:
-        """Without empty rows. One that lacks a user or an item is an error, unless the user drops those."""
-        for piece in self.record_batches(activity):
-            absent = np.array(
-                [
-                    (x.is_null() | x.is_in([*missing, *self.options.missing])).to_numpy()
-                    for x in map(piece.text, self.names[:required])
-                ]
-            )
-            if absent.any():
-                blank = piece.blank()
-                lacking = np.flatnonzero(absent.any(axis=0) & ~blank)
+        """Without empty rows. One that lacks a user or an item is an error, unless the user drops those.
+
+        required: 1 if only the user has to be there.
+        """
+        spellings_of_missing = [*missing, *self.options.missing]
+        for batch in self.record_batches(activity):
+            ids = [batch.text(name) for name in self.names[:required]]
+            is_missing = np.array([(text.is_null() | text.is_in(spellings_of_missing)).to_numpy() for text in ids])
+            is_incomplete = is_missing.any(axis=0)
+            if is_incomplete.any():
+                is_blank = batch.blank()
+                lacking = np.flatnonzero(is_incomplete & ~is_blank)
                 if len(lacking) and not self.options.drop_unlabelled:
+                    column = self.names[is_missing[:, lacking[0]].argmax()]
                     raise InputError(
-                        f"{piece.place(lacking[0])}: column {self.names[absent[:, lacking[0]].argmax()]!r} is empty. "
+                        f"{batch.location(lacking[0])}: column {column!r} is empty. "
                         "Fill it in, or pass --drop-unlabelled to leave such rows out."
                     )
-                left_out.update({"empty row(s)": int(blank.sum()), "row(s) with no user or item": len(lacking)})
-                piece = piece.filter(absent.sum(axis=0) == 0)
-            if len(piece):
-                yield piece
+                left_out.update({"empty row(s)": int(is_blank.sum()), "row(s) with no user or item": len(lacking)})
+                batch = batch.filter(~is_incomplete)
+            if len(batch):
+                yield batch
+
+
+def open_log(sources: Sequence[str | Path], options: PrepareOptions) -> Log:
+    """The log to prepare. Its `names` are as the first file spells them, if that has them."""
+    events = Log(sources, options, [name for name in (options.user, options.item, options.time_column) if name])
+    first = events.table.files[0]
+    names = {}
+    for typed in events.names:
+        found = column_of(first, typed)
+        names[found] = found if typed.isdigit() or match_name(typed, first.names) else typed
+    if len(names) < len(events.names):
+        raise InputError("--user, --item and --time-column must name different columns.")
+    events.names = list(names.values())
+    events.known = [] if first.has_header else [names.get(name, name) for name in first.own_names]
+    for file in events.table.files:
+        for name in events.names:
+            column_of(file, name, events.known)
+    refuse_repeats(find_files([*sources, *options.valid, *options.test]))
+    return events
 
 
 def read_cases(
@@ -99,11 +138,11 @@ def read_cases(
 ) -> pl.DataFrame:
     """Rows of `user` and `item`, in memory. Lines of the form '(user,item) negative ...' also give `negatives`."""
     first = find_files(sources)[0]
-    if first.kind == "text" and re.match(r"\s*\([^,()\n]+,[^()\n]+\)\s", start_of(first, options.encoding)):
+    if first.kind == "text" and STARTS_WITH_CASE.match(read_start(first.path, options.encoding)):
         return _read_listed(Table(sources, replace(options, columns=(), header="no", separator="tab"), Expected()))
     left_out = Counter[str]()
     events = Log(sources, options, names, known).events("read", missing, left_out)
-    frames = [pl.DataFrame({"user": piece.text(names[0]), "item": piece.text(names[1])}) for piece in events]
+    frames = [pl.DataFrame({"user": batch.text(names[0]), "item": batch.text(names[1])}) for batch in events]
     report_left_out(left_out)
     if not frames:
         raise InputError(f"{first.path} has no rows with a user and an item.")
@@ -111,14 +150,16 @@ def read_cases(
 
 
 def _read_listed(table: Table) -> pl.DataFrame:
-    names, frames = table.files[0].names, []
-    for piece in table.record_batches(names, "negatives"):
-        piece = piece.filter(~piece.blank()).expanded()
-        if (odd := ~piece.text(names[0]).str.contains(CASE).fill_null(False)).any():
-            raise InputError(f"{piece.cell(names[0], odd)}, where (user,item) and then a tab are expected.")
+    names = table.files[0].names
+    frames = []
+    for batch in table.record_batches(names, "negatives"):
+        batch = batch.filter(~batch.blank()).dictionary_decoded()
+        odd = ~batch.text(names[0]).str.contains(CASE).fill_null(False)
+        if odd.any():
+            raise InputError(f"{batch.describe_cell(names[0], odd)}, where (user,item) and then a tab are expected.")
         ids = pl.col(names[0]).str.extract_groups(CASE).struct
         negatives = pl.concat_list(pl.lit(None, pl.String), *names[1:]).list.drop_nulls()
-        frames.append(pl.DataFrame(piece.columns).select(user=ids.field("1"), item=ids.field("2"), negatives=negatives))
+        frames.append(pl.DataFrame(batch.columns).select(user=ids.field("1"), item=ids.field("2"), negatives=negatives))
     return pl.concat(frames)
 
 
@@ -131,10 +172,8 @@ def read_titles(source: str, options: ReadOptions, item: str, ids: pl.Series) ->
     title = next(filter(None, (match_name(each, names) for each in TITLES)), None)
     key = match_name(item, names) or next(name for name in names if name != title)
     title = title or next(name for name in names if name != key)
-    frames = (
-        pl.DataFrame({"id": x.row_text(key), "title": x.row_text(title)})
-        for x in table.record_batches([key, title], "names")
-    )
+    batches = table.record_batches([key, title], "names")
+    frames = (pl.DataFrame({"id": batch.row_text(key), "title": batch.row_text(title)}) for batch in batches)
     listed = pl.concat(frames).drop_nulls()
     known = listed.with_columns(code=Ids(ids).codes(listed["id"])).unique("code", keep="first")
     codes = pl.DataFrame({"code": np.arange(len(ids))})

@@ -22,6 +22,7 @@ SPREADSHEET_ROUNDS_FROM = 1e11
 
 
 def mask(condition: pl.Series) -> np.ndarray:
+    """With false for null."""
     return condition.fill_null(False).to_numpy()
 
 
@@ -36,7 +37,8 @@ def as_flags(text: pl.Series) -> pl.Series:
 
 def plain_spelling(text: pl.Series) -> pl.Series:
     """Numbers and ISO dates without the signs and zeros that do not change their value."""
-    if (scientific := text.str.contains(EXPONENT).fill_null(False)).any():
+    scientific = text.str.contains(EXPONENT).fill_null(False)
+    if scientific.any():
         text = text.cast(pl.Float64, strict=False).cast(pl.String).zip_with(scientific, text)
     numbers = text.str.replace(NUMBER, "${1}${2}${3}")
     return numbers.str.replace(MOMENT, "${1} ${2}${3}").str.strip_suffix(" 00:00:00")
@@ -56,7 +58,7 @@ def has_lost_digits(column: pl.Series) -> np.ndarray:
     return lost
 
 
-def note_lost_digits(piece: RecordBatch, column: str, oddities: CellWarnings) -> None:
+def note_lost_digits(batch: RecordBatch, column: str, warnings: CellWarnings) -> None:
     """For a column of ids."""
     remark = "a float that has lost digits of the id, so neighbouring ids are merged. Save ids as text or as integers."
-    oddities.add(piece, column, has_lost_digits(piece.columns[column]), remark)
+    warnings.add(batch, column, has_lost_digits(batch.columns[column]), remark)

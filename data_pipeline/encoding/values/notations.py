@@ -16,8 +16,11 @@ from data_pipeline.readers.record_batch import RecordBatch
 
 @dataclass(frozen=True)
 class Notation:
+    """Numbers or dates: how they are parsed, and what messages call them."""
+
     noun: str
     option: str
+    """The option that chooses between the conventions."""
     conventions: tuple[str, str]
     parse: Callable[[pl.Series], tuple[pl.Series, pl.Series]]
     """Text to Float64 under each convention, with null where that fails."""
@@ -31,27 +34,38 @@ class Notation:
         return InputError(f"{cell}, which can be read in two ways. Pass {first} or {second}.")
 
 
+def _only_where(text: pl.Series, condition: pl.Series) -> pl.Series:
+    return text.to_frame("text").select(pl.when(condition).then("text")).to_series()
+
+
+def _parse_with_mark(text: pl.Series, decimal_mark: str, thousands_mark: str) -> pl.Series:
+    """Digits may be grouped in threes, or in the Indian way."""
+    group = f"[{thousands_mark} '\u2019]"
+    point = re.escape(decimal_mark)
+    whole = rf"\d*|[1-9]\d{{0,2}}({group}\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}}"
+    is_valid = text.str.contains(rf"^[+-]?({whole})({point}\d*)?([eE][+-]?\d+)?$")
+    ungrouped = _only_where(text, is_valid).str.replace_all(group, "")
+    return ungrouped.str.replace(decimal_mark, ".", literal=True).cast(pl.Float64, strict=False)
+
+
 def _parse_numbers(text: pl.Series) -> tuple[pl.Series, pl.Series]:
-    if (integers := text.cast(pl.Int64, strict=False)).null_count() == text.null_count():
-        return (plain := integers.cast(pl.Float64)), plain
+    """With a decimal point, and with a decimal comma. Where the mark cannot matter, both are one object."""
+    integers = text.cast(pl.Int64, strict=False)
+    if integers.null_count() == text.null_count():
+        plain = integers.cast(pl.Float64)
+        return plain, plain
     plain = text.cast(pl.Float64, strict=False).fill_nan(None)
     if plain.null_count() == text.null_count():
         if not text.str.contains(".", literal=True).any():
             return plain, plain
+        with_point = plain
     else:
         text = text.str.normalize("NFKC").str.replace("\u2212", "-")
-
-    def under(mark: str, other: str) -> pl.Series:
-        group, point = f"[{other} '\u2019]", re.escape(mark)
-        whole = rf"\d*|[1-9]\d{{0,2}}({group}\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}}"
-        valid = text.str.contains(rf"^[+-]?({whole})({point}\d*)?([eE][+-]?\d+)?$")
-        digits = text.to_frame("text").select(pl.when(valid).then("text")).to_series()
-        return digits.str.replace_all(group, "").str.replace(mark, ".", literal=True).cast(pl.Float64, strict=False)
-
-    with_point = plain if plain.null_count() == text.null_count() else plain.fill_null(under(".", ","))
-    with_comma = under(",", ".")
-    if (infinite := plain.is_infinite().fill_null(False)).any():
-        with_comma = plain.zip_with(infinite, with_comma)
+        with_point = plain.fill_null(_parse_with_mark(text, ".", ","))
+    with_comma = _parse_with_mark(text, ",", ".")
+    is_infinite = plain.is_infinite().fill_null(False)
+    if is_infinite.any():
+        with_comma = plain.zip_with(is_infinite, with_comma)
     return with_point, with_comma
 
 
@@ -74,10 +88,11 @@ def _parse_dates(text: pl.Series) -> tuple[pl.Series, pl.Series]:
     readings = [pl.repeat(None, len(text), dtype=pl.Float64, eager=True)] * 2
     for shape, formats in _SHAPES.items():
         pattern = rf"^{shape}(?:(?:T|,? +)(.+?)(?: UTC)?)?$"
-        if not (matches := text.str.contains(pattern)).any():
+        matches = text.str.contains(pattern)
+        if not matches.any():
             continue
         tidy = text.str.replace(pattern, "${1}-${2}-${3} ${4}").str.strip_chars_end()
-        tidy = tidy.to_frame("text").select(pl.when(matches).then("text")).to_series()
+        tidy = _only_where(tidy, matches)
         parsed = {day: _parse_clocks(tidy, day) for day in set(formats)}
         readings = [reading.fill_null(parsed[day]) for reading, day in zip(readings, formats, strict=True)]
         if readings[0].null_count() == text.null_count():
@@ -99,7 +114,7 @@ DATES = Notation("a date", "date_order", ("day-first", "month-first"), _parse_da
 
 
 class Reading:
-    """One column of a piece, read under both conventions of a notation."""
+    """One column of a record batch, read under the `first` and the `second` convention of a notation."""
 
     def __init__(self, column: pl.Series, notation: Notation, missing: tuple[str, ...]) -> None:
         self.notation = notation
@@ -114,8 +129,11 @@ class Reading:
             self.unread = column.is_not_null() & self.first.is_null() & self.second.is_null()
         if self.unread.any():
             self.unread &= ~column.str.to_lowercase().is_in([*MISSING_NUMBERS, *map(str.lower, missing)])
-        if missing and (numbers := pl.Series(missing).cast(pl.Float64, strict=False).drop_nulls().unique().to_list()):
-            self.first, self.second = self.first.replace(numbers, None), self.second.replace(numbers, None)
+        if missing:
+            missing_numbers = pl.Series(missing).cast(pl.Float64, strict=False).drop_nulls().unique().to_list()
+            if missing_numbers:
+                self.first = self.first.replace(missing_numbers, None)
+                self.second = self.second.replace(missing_numbers, None)
         if self.first is not self.second:
             self.ambiguous = (self.first != self.second).fill_null(False)
 
@@ -131,6 +149,7 @@ class Reading:
         return self.notation is NUMBERS and not column.filter(self.ambiguous).str.contains(",", literal=True).any()
 
     def under(self, convention: str | None) -> pl.Series:
+        """The values by that convention. A value that only the other one can read is read by the other."""
         if self.first is self.second:
             return self.first
         if convention == self.notation.conventions[1]:
@@ -139,23 +158,23 @@ class Reading:
 
 
 def read_values(
-    piece: RecordBatch,
+    batch: RecordBatch,
     name: str,
     notation: Notation,
     trained: str | None,
     missing: tuple[str, ...],
     options: ReadOptions,
-    oddities: CellWarnings | None = None,
+    warnings: CellWarnings | None = None,
 ) -> pl.Series:
     """A column as Float64 values or nulls.
 
-    Ambiguous values follow the user's option, else the other values of this piece, else the training files.
+    Ambiguous values follow the user's option, else the other values of this record batch, else the training files.
     """
-    column = piece.columns[name]
+    column = batch.columns[name]
     reading = Reading(column, notation, missing)
     if reading.unread.any():
         raise InputError(
-            f"{piece.cell(name, reading.unread)}, which is not {notation.noun}. "
+            f"{batch.describe_cell(name, reading.unread)}, which is not {notation.noun}. "
             "Correct it, or pass it to --missing if it means that."
         )
     convention = notation.chosen(options)
@@ -163,22 +182,24 @@ def read_values(
         evidence = reading.evidence()
         convention = evidence.pop() if len(evidence) == 1 else trained
         if convention is None and not reading.has_default(column):
-            raise notation.ambiguity(piece.cell(name, reading.ambiguous))
-        if oddities and trained != convention and (trained or convention == "comma"):
+            raise notation.ambiguity(batch.describe_cell(name, reading.ambiguous))
+        if warnings and trained != convention and (trained or convention == "comma"):
             remark = (
                 f"which is read as {flag(notation.option)} {convention} would, since other values of the file are "
                 "written so. Training had another convention: pass that option, so that every row is read alike."
             )
-            oddities.add(piece, name, reading.ambiguous.to_numpy(), remark)
+            warnings.add(batch, name, reading.ambiguous.to_numpy(), remark)
     return reading.under(convention)
 
 
 def read_times(
-    piece: RecordBatch, name: str, notation: Notation, trained: str | None, options: ReadOptions
+    batch: RecordBatch, name: str, notation: Notation, trained: str | None, options: ReadOptions
 ) -> np.ndarray:
     """Each row's value in the column that orders the rows."""
-    times = read_values(piece, name, notation, trained, options.missing, options)
-    if (unusable := times.is_infinite().fill_null(True)).any():
-        cause = "missing" if times.filter(unusable).is_null()[0] else "infinite"
-        raise InputError(f"{piece.place(piece.first_row(name, unusable))}: the time in column {name!r} is {cause}.")
-    return piece.by_row(name, times.to_numpy())
+    times = read_values(batch, name, notation, trained, options.missing, options)
+    is_unusable = times.is_infinite().fill_null(True)
+    if is_unusable.any():
+        cause = "missing" if times.filter(is_unusable).is_null()[0] else "infinite"
+        location = batch.location(batch.first_row(name, is_unusable))
+        raise InputError(f"{location}: the time in column {name!r} is {cause}.")
+    return batch.by_row(name, times.to_numpy())

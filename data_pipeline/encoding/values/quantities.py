@@ -34,7 +34,8 @@ def fit_edges(sample: np.ndarray) -> tuple[float, ...]:
     bins = min(BINS, len(sample) // ROWS_PER_BIN)
     if bins < 2:
         return ()
-    edges, values = np.unique(np.quantile(sample, np.arange(1, bins) / bins, method="lower")), np.unique(sample)
+    edges = np.unique(np.quantile(sample, np.arange(1, bins) / bins, method="lower"))
+    values = np.unique(sample)
     # An edge lies just below its value, which then keeps its bin when a program has saved it with fewer digits.
     below = np.r_[-np.inf, values][np.searchsorted(values, edges)]
     lowered = np.maximum(edges - np.abs(edges) * FLOAT32_ROUNDING, np.nextafter(below / 2 + edges / 2, np.inf))
@@ -50,7 +51,8 @@ def behaves_like_ids(sample: np.ndarray, outcomes: np.ndarray) -> bool:
     if (sample != np.floor(sample)).any():
         return False
     values, which, counts = np.unique(sample, return_inverse=True, return_counts=True)
-    left, right = counts[:-1], counts[1:]
+    left = counts[:-1]
+    right = counts[1:]
     weights = (left + right) * (np.minimum(left, right) < COMMON_COUNT)
     if not weights.any():
         return False

@@ -1,0 +1,90 @@
+"""A column of categories. A frequent value has its own code. Past the cap on the vocabulary, the others are hashed."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from data_pipeline.core.options import PrepareOptions
+from data_pipeline.dataset.profiles import Profile
+from data_pipeline.dataset.schema import MISSING, MISSING_TEXT, Feature
+from data_pipeline.encoding.kinds.interface import Coder, FeatureKind, FeatureStatistics, FittedFeature, ReadContext, SurveyedColumn
+from data_pipeline.encoding.values.lookalikes import Lookalikes
+from data_pipeline.encoding.values.respelling import note_lost_digits, without_zero_fraction
+from data_pipeline.encoding.values.vocabulary import Vocabulary
+from data_pipeline.readers.cell_warnings import CellWarnings
+from data_pipeline.readers.record_batch import RecordBatch
+
+AMBIGUOUS = "which could be another spelling of more than one value of training. Write it as training did."
+
+
+class CategoryKind(FeatureKind):
+    """Takes any column, so it is tried last."""
+
+    forms = ("text",)
+    forced_by = "categorical"
+    needs_survey = False
+
+    def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature]:
+        if not column.is_forced:
+            column.survey.explain_text()
+        return [Feature(column.name, column.name, "text")]
+
+    def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
+        for feature in features:
+            text = batch.text(feature.column)
+            is_missing = text.is_in([*MISSING_TEXT, *context.missing])
+            yield text.set(is_missing, None) if is_missing.any() else text
+
+    def countable(self, values: pl.Series, counts: np.ndarray) -> tuple[pl.Series, np.ndarray]:
+        kept = (counts > 0) & values.is_not_null().to_numpy()
+        return values.filter(pl.Series(kept)), counts[kept]
+
+    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> FittedFeature:
+        if statistics.frequent.height > options.max_vocabulary:
+            feature = replace(feature, buckets=options.hash_buckets)
+        return FittedFeature(feature, statistics.frequent.head(options.max_vocabulary))
+
+    def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> Coder:
+        return CategoryCoder(feature, profile, vocabulary)
+
+
+class CategoryCoder(Coder):
+    """Matches text against the vocabulary, also in the spellings that other programs give it."""
+
+    def __init__(self, feature: Feature, profile: Profile, known: pl.Series) -> None:
+        super().__init__(feature, profile, known)
+        self.vocabulary = Vocabulary(known)
+        self.lookalikes = Lookalikes(feature.column, known)
+
+    def as_in_training(self, batch: RecordBatch, values: pl.Series, warnings: CellWarnings) -> pl.Series:
+        if self.profile.empty_code != MISSING:
+            values = values.set(batch.columns[self.column].is_null(), "")
+        return super().as_in_training(batch, values, warnings)
+
+    def codes(self, batch: RecordBatch, values: pl.Series, warnings: CellWarnings) -> np.ndarray:
+        positions, is_ambiguous = self.vocabulary.match(values)
+        codes = self.codes_at(values, positions)
+        warnings.add(batch, self.column, is_ambiguous, AMBIGUOUS)
+        note_lost_digits(batch, self.column, warnings)
+        self.lookalikes.note(batch, values, codes, warnings)
+        return codes
+
+    def buckets(self, values: pl.Series) -> np.ndarray:
+        distinct = values.unique()
+        spelled = distinct if len(self.vocabulary.with_zero_fraction) else without_zero_fraction(distinct)
+        # CRC-32, because Polars's own hash changes between versions.
+        hashed = [zlib.crc32(value) % self.feature.buckets for value in spelled.cast(pl.Binary).to_list()]
+        return values.replace_strict(distinct, pl.Series(hashed)).to_numpy()
+
+    def flag_meanings(self) -> dict[str, int]:
+        return self.vocabulary.flags
+
+    def review(self) -> None:
+        self.vocabulary.warn_of_double_spellings(self.column)
+
+    def differs(self, values: pl.Series, pinned: pl.Series) -> np.ndarray:
+        positions, _ = self.vocabulary.match(values)
+        return super().differs(values, pinned) & (positions < 0)

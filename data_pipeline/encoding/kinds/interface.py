@@ -1,0 +1,155 @@
+"""What a kind of column has to provide: how it is inferred, read, fitted, encoded and exported."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from data_pipeline.core.options import PrepareOptions, ReadOptions
+from data_pipeline.dataset.drift import LEAST_DIFFERENCE
+from data_pipeline.dataset.profiles import Profile
+from data_pipeline.dataset.schema import FIRST_VALUE, FLAGS, MISSING, RARE, Feature
+from data_pipeline.encoding.values.survey import ColumnSurvey
+from data_pipeline.readers.cell_warnings import CellWarnings
+from data_pipeline.readers.record_batch import RecordBatch
+
+NEVER_VARIED = "but the column never varied in training, so this has no effect on a prediction."
+
+
+@dataclass(frozen=True)
+class SurveyedColumn:
+    """What is known of a column when its kind is chosen."""
+
+    name: str
+    survey: ColumnSurvey
+    """It is empty if the user has asked for a kind that needs no survey."""
+    is_forced: bool
+    """Whether the user has said what the column holds."""
+    table_conventions: set[str]
+    """The decimal marks and date orders that the table's columns are known to use."""
+
+
+@dataclass(frozen=True)
+class ReadContext:
+    """What is needed to read cells as values, besides the features."""
+
+    missing: tuple[str, ...]
+    """The user's own spellings of a missing value."""
+    options: ReadOptions
+    warnings: CellWarnings | None = None
+
+
+@dataclass(frozen=True)
+class FeatureStatistics:
+    """What the training rows hold of one feature."""
+
+    frequent: pl.DataFrame
+    """`value` and `count` of its commonest values. One more than the cap on a vocabulary shows that it passes that."""
+    sample: np.ndarray | None
+    """Its values in a sample of the rows, if the feature has a number."""
+    outcomes: np.ndarray
+    """The sampled rows' targets. For classes, whether the row is of the commonest."""
+    low: float
+    high: float
+    """The range of its values. Where it has no numbers, `low` lies above `high`."""
+
+
+class FittedFeature(NamedTuple):
+    """A feature with its statistics, and the `value` and `count` of the values that have codes of their own."""
+
+    feature: Feature
+    vocabulary: pl.DataFrame
+
+
+class FeatureKind(ABC):
+    """One kind of column. The methods are in the order in which a preparation calls them."""
+
+    forms: ClassVar[tuple[str, ...]]
+    """The `Feature.form` of each feature that it makes. A stored feature finds its kind by this."""
+    forced_by: ClassVar[str]
+    """The option with which a user asks for it."""
+    needs_survey: ClassVar[bool] = True
+    """Whether `infer` needs the survey of a column that the user has forced to this kind."""
+
+    @abstractmethod
+    def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
+        """The features that the column gives, without statistics, or None if it is of another kind."""
+
+    @abstractmethod
+    def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
+        """For each feature of one column, the value of each of the column's entries. A missing value is null."""
+
+    @abstractmethod
+    def countable(self, values: pl.Series, counts: np.ndarray) -> tuple[pl.Series, np.ndarray]:
+        """Those values, as text, that may earn a code of their own, with their counts of training rows."""
+
+    @abstractmethod
+    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> FittedFeature | None:
+        """The feature as it is stored, or None to leave it out."""
+
+    @abstractmethod
+    def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> "Coder":
+        """What encodes and exports a fitted feature. vocabulary: its own values as text, in code order."""
+
+
+class Coder(ABC):
+    """Gives codes to the values of one fitted feature, as `FeatureKind.read` gives them."""
+
+    def __init__(self, feature: Feature, profile: Profile, known: pl.Series) -> None:
+        """known: the values that have codes of their own, in code order."""
+        self.feature = feature
+        self.column = feature.column
+        self.profile = profile
+        self.known = known
+
+    def as_in_training(self, batch: RecordBatch, values: pl.Series, warnings: CellWarnings) -> pl.Series:
+        """A column that never varied keeps its one value, since the weights for any other are untrained."""
+        if self.profile.constant is None and self.feature.missing_share < 1:
+            return values
+        pinned = pl.repeat(self.profile.constant, len(values), dtype=values.dtype, eager=True)
+        if self.feature.missing_share:
+            pinned = values.zip_with(values.is_null(), pinned)
+        warnings.add(batch, self.column, self.differs(values, pinned), NEVER_VARIED, LEAST_DIFFERENCE)
+        return pinned
+
+    @abstractmethod
+    def codes(self, batch: RecordBatch, values: pl.Series, warnings: CellWarnings) -> np.ndarray:
+        """The code of each value."""
+
+    @abstractmethod
+    def buckets(self, values: pl.Series) -> np.ndarray:
+        """The hash bucket or the bin, from 0, of each of some values that have no code of their own."""
+
+    def export(self) -> dict[str, Any]:
+        """The feature's entry in an export's encoder.json."""
+        meanings = self.flag_meanings()
+        return asdict(self.feature) | {
+            "values": self.known.to_list(),
+            "constant": self.profile.constant,
+            "empty_is_value": self.profile.empty_code != MISSING,
+            "flags": {spelling: meanings[flag] for spelling, flag in FLAGS.items() if flag in meanings},
+        }
+
+    def flag_meanings(self) -> dict[str, int]:
+        """For a column of true and false, what '1' and '0' stand for: a position among its values, or a number."""
+        return {}
+
+    def review(self) -> None:  # noqa: B027
+        """Warn of anything doubtful in what was fitted. It is called once, when a dataset is finished."""
+
+    def differs(self, values: pl.Series, pinned: pl.Series) -> np.ndarray:
+        """Whether each value is another than the one that `as_in_training` has put in its place."""
+        return values.ne_missing(pinned).to_numpy()
+
+    def codes_at(self, values: pl.Series, positions: np.ndarray) -> np.ndarray:
+        """positions: of each value among the known ones, or negative for one that is not there."""
+        codes = np.where(positions < 0, RARE, FIRST_VALUE + positions)
+        codes[values.is_null().to_numpy()] = MISSING
+        if self.feature.buckets:
+            is_rare = codes == RARE
+            if is_rare.any():
+                codes[is_rare] = FIRST_VALUE + self.feature.values + self.buckets(values.filter(pl.Series(is_rare)))
+        return codes

@@ -1,0 +1,51 @@
+"""The list of the kinds of column, and the only code that chooses between them."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import polars as pl
+
+from data_pipeline.core.options import PrepareOptions
+from data_pipeline.dataset.schema import Feature
+from data_pipeline.encoding.kinds.category import CategoryKind
+from data_pipeline.encoding.kinds.date import DateKind
+from data_pipeline.encoding.kinds.interface import FeatureKind, ReadContext, SurveyedColumn
+from data_pipeline.encoding.kinds.number import NumberKind
+from data_pipeline.encoding.values.survey import ColumnSurvey
+from data_pipeline.readers.record_batch import RecordBatch
+
+KINDS: list[FeatureKind] = [DateKind(), NumberKind(), CategoryKind()]
+"""A column is of the first kind that takes it."""
+
+
+def kind_of(feature: Feature) -> FeatureKind:
+    return next(kind for kind in KINDS if feature.form in kind.forms)
+
+
+def forcing_options() -> list[str]:
+    """The fields of `PrepareOptions` that force columns to a kind."""
+    return list(dict.fromkeys(kind.forced_by for kind in KINDS))
+
+
+def _candidates(forced_by: str | None) -> list[FeatureKind]:
+    return [kind for kind in KINDS if forced_by in (None, kind.forced_by)]
+
+
+def needs_survey(forced_by: str | None) -> bool:
+    """forced_by: the option that names the column, if one does."""
+    return any(kind.needs_survey for kind in _candidates(forced_by))
+
+
+def infer_features(
+    survey: ColumnSurvey, forced_by: str | None, table_conventions: set[str], options: PrepareOptions
+) -> list[Feature]:
+    """The features of one column, without statistics."""
+    column = SurveyedColumn(survey.name, survey, forced_by is not None, table_conventions)
+    offers = (kind.infer(column, options) for kind in _candidates(forced_by))
+    return next(features for features in offers if features is not None)
+
+
+def read_features(batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
+    """For each feature in turn, the value of each entry of its column."""
+    for (kind, _), of_one_column in groupby(features, key=lambda feature: (kind_of(feature), feature.column)):
+        yield from kind.read(batch, list(of_one_column), context)

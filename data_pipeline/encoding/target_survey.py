@@ -1,0 +1,153 @@
+"""Decide from every label what the task is, which classes there are, and which of two is the positive one."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from data_pipeline.core.errors import InputError, listing
+from data_pipeline.core.options import PrepareOptions
+from data_pipeline.core.progress import log
+from data_pipeline.core.warning import warn
+from data_pipeline.dataset.schema import MISSING_NUMBERS, Target, Task
+from data_pipeline.encoding.labels import MOST_CLASSES, MOST_INTEGER_CLASSES, flag_key, label_key
+from data_pipeline.encoding.values.survey import ColumnSurvey
+from data_pipeline.readers.record_batch import RecordBatch
+
+MOST_SPELLINGS = 4 * MOST_CLASSES
+"""With more, the target cannot be classes, so the rest need not be counted."""
+FEWEST_TO_JUDGE = 20
+"""A class with fewer rows has one or two among the test rows."""
+
+
+def look_like_counts(rows: dict[int, int]) -> bool:
+    """Whether whole numbers thin out towards the largest, as counts do. rows: how many hold each number."""
+    sizes = np.array([rows[value] for value in sorted(rows)])
+    tail = sizes[sizes.argmax() :]
+    falls = (np.diff(tail) <= 3 * np.sqrt(tail[:-1] + 1)).all()
+    return bool(min(rows) >= 0 and len(tail) > 2 and falls and 5 * tail[-1] < tail[0])
+
+
+class _Labels:
+    """A target's distinct labels. Each is called by the commonest of its spellings."""
+
+    def __init__(self, spellings: Counter[str], is_flag: bool) -> None:
+        self.key_of = flag_key if is_flag else label_key
+        self.by_key: dict[str, str] = {}
+        self.rows: Counter[str] = Counter()
+        for spelling, count in sorted(spellings.items(), key=lambda item: (-item[1], item[0])):
+            label = self.by_key.setdefault(self.key_of(spelling), spelling)
+            self.rows[label] += count
+        self.are_integers = all(re.fullmatch(r"-?\d+", key) for key in self.by_key)
+
+    def in_order(self) -> list[str]:
+        if self.are_integers:
+            return sorted(self.rows, key=lambda label: (int(self.key_of(label)), label))
+        return sorted(self.rows)
+
+
+class TargetSurvey:
+    """What the target column has held so far."""
+
+    def __init__(self, name: str, missing: tuple[str, ...]) -> None:
+        self.name = name
+        self.column = ColumnSurvey(name, missing)
+        self.spellings: Counter[str] = Counter()
+
+    def add(self, batch: RecordBatch) -> None:
+        self.column.add(batch)
+        if len(self.spellings) <= MOST_SPELLINGS:
+            counts = pl.DataFrame({"label": batch.text(self.name), "rows": batch.counts(self.name)})
+            self.spellings.update(dict(counts.group_by("label").sum().iter_rows()))
+
+    def findings(self) -> dict[str, Any]:
+        """The state as plain JSON values."""
+        return {"column": self.column.findings(), "spellings": self.spellings}
+
+    def merge(self, findings: dict[str, Any]) -> None:
+        """Take in the `findings` of the rows that come next."""
+        self.column.merge(findings["column"])
+        if len(self.spellings) <= MOST_SPELLINGS:
+            self.spellings.update(findings["spellings"])
+
+    def decide(self, source: str, options: PrepareOptions, table_conventions: set[str], is_flag: bool) -> Target:
+        """The target, with the class counts of all surveyed rows.
+
+        is_flag: the files spell true and false in different ways.
+        """
+        labels = _Labels(self.spellings, is_flag)
+        if len(labels.rows) < 2:
+            held = listing(list(labels.rows))
+            raise InputError(f"{source}: the target {self.name!r} is constant: it only holds {held}.")
+        task = self._infer_task(labels) if options.task == "auto" else options.task
+        if task != "binary" and options.positive is not None:
+            raise InputError(f"--positive needs two classes, but {self.name!r} is a {task} target.")
+        if task != "regression":
+            return self._class_target(source, task, labels, options)
+        numbers = self.column.numbers
+        if numbers.unread:
+            raise InputError(f"{numbers.first_unread}, which is not a number. For classes, pass --task multiclass.")
+        return Target(self.name, task, spelling=numbers.convention(options, table_conventions))
+
+    def _infer_task(self, labels: _Labels) -> Task:
+        if len(labels.rows) == 2:
+            return "binary"
+        numbers = self.column.numbers
+        if len(labels.rows) <= MOST_INTEGER_CLASSES and (labels.are_integers or numbers.unread):
+            return "multiclass"
+        return "regression" if numbers.read > 4 * numbers.unread else "multiclass"
+
+    def _class_target(self, source: str, task: Task, labels: _Labels, options: PrepareOptions) -> Target:
+        most = 2 if task == "binary" else MOST_CLASSES
+        if len(labels.rows) > most:
+            held = listing(list(labels.rows))
+            raise InputError(f"{source}: the target {self.name!r} has more than {most:,} classes: {held}.")
+        infinite = [label for key, label in labels.by_key.items() if key.lstrip("+-") in ("inf", "infinity")]
+        if infinite and self.column.numbers.fits:
+            raise InputError(f"{source}: the target {self.name!r} holds {infinite[0]!r}, an infinite value.")
+
+        classes = labels.in_order()
+        if task == "binary":
+            positive = self._positive(labels, options.positive)
+            classes.sort(key=lambda label: label == positive)
+        elif labels.are_integers and options.task == "auto":
+            self._say_numbers_are_classes({int(labels.key_of(label)): labels.rows[label] for label in classes})
+        rows = {label: labels.rows[label] for label in classes}
+        self._warn_of_classes(source, task, rows)
+        merged = [spelling for spelling in sorted(self.spellings) if spelling not in rows]
+        if merged:
+            log.info(f"took the labels {listing(merged)} as other spellings of {listing(classes)}.")
+        return Target(self.name, task, tuple(classes), tuple(rows.values()))
+
+    def _positive(self, labels: _Labels, chosen: str | None) -> str:
+        """The user's choice; else 1, true or yes; else the rarer label."""
+        if chosen is not None:
+            if labels.key_of(chosen) not in labels.by_key:
+                held = listing(list(labels.rows))
+                raise InputError(f"--positive {chosen!r} is not a label of {self.name!r}: it has {held}.")
+            return labels.by_key[labels.key_of(chosen)]
+        for key in ("1", "true", "yes"):
+            if key in labels.by_key:
+                return labels.by_key[key]
+        return min(sorted(labels.rows, reverse=True), key=lambda label: labels.rows[label])
+
+    def _say_numbers_are_classes(self, rows: dict[int, int]) -> None:
+        taken = f"its {len(rows)} whole numbers are taken as classes. To predict a quantity, pass --task regression."
+        if look_like_counts(rows):
+            warn(f"the target {self.name!r} looks like a count, but {taken}", self.name)
+        else:
+            log.info(f"the target {self.name!r} has few values, so {taken}")
+
+    def _warn_of_classes(self, source: str, task: Task, rows: dict[str, int]) -> None:
+        stray = [label for label in rows if rows[label] == 1 or label.lower() in MISSING_NUMBERS]
+        if stray and task == "multiclass":
+            warn(f"{source}: check the labels {listing(stray)} of {self.name!r}. Each is taken as a class.", self.name)
+        small = [label for label in rows if rows[label] < FEWEST_TO_JUDGE]
+        if small:
+            warn(
+                f"{source}: the class(es) {listing(small)} of {self.name!r} have fewer than {FEWEST_TO_JUDGE} rows, "
+                "too few to judge the model on. Add rows, or merge classes.",
+                self.name,
+            )

@@ -1,0 +1,169 @@
+"""Decide from every value of a column whether it holds numbers, dates or text."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.options import PrepareOptions
+from data_pipeline.core.progress import log
+from data_pipeline.core.warning import warn
+from data_pipeline.encoding.values.notations import DATES, NUMBERS, Notation, Reading
+from data_pipeline.readers.record_batch import RecordBatch
+
+IDENTIFIER = r"^[+-]?(0\d+|\d{16,})$"
+"""Digits that a float would change: a leading zero, or more than it holds."""
+WITH_UNIT = r"^[-+]?([$€£¥] ?[\d.,]+|[\d.,]+( ?[%$€£¥°]| ?[a-zµ]{1,3}| [A-Za-z]{1,5}))$"
+
+
+class ParseTally:
+    """How well one notation has read a column so far."""
+
+    def __init__(self, notation: Notation) -> None:
+        self.notation = notation
+        self.read = 0
+        self.unread = 0
+        """Rows whose cell is neither missing nor valid in this notation."""
+        self.evidence: set[str] = set()
+        """The conventions that some value could only be read by."""
+        self.first_unread = ""
+        self.first_ambiguous = ""
+        self.has_default = True
+
+    @property
+    def fits(self) -> bool:
+        return self.read > 0 and not self.unread
+
+    def add(self, batch: RecordBatch, name: str, missing: tuple[str, ...]) -> None:
+        if self.unread > max(self.read, 100):
+            return  # plainly something else, so the rest need not be parsed
+        reading = Reading(batch.columns[name], self.notation, missing)
+        counts = batch.counts(name)
+        self.read += int(counts[~np.isnan(reading.under(None).to_numpy())].sum())
+        self.evidence |= reading.evidence()
+        if reading.unread.any():
+            self.unread += int(counts[reading.unread.to_numpy()].sum())
+            self.first_unread = self.first_unread or batch.describe_cell(name, reading.unread)
+        if reading.ambiguous.any():
+            self.first_ambiguous = self.first_ambiguous or batch.describe_cell(name, reading.ambiguous)
+            self.has_default &= reading.has_default(batch.columns[name])
+
+    def findings(self) -> list[Any]:
+        """The state as plain JSON values."""
+        return [
+            self.read,
+            self.unread,
+            sorted(self.evidence),
+            self.first_unread,
+            self.first_ambiguous,
+            self.has_default,
+        ]
+
+    def merge(self, findings: list[Any]) -> None:
+        """Take in the `findings` of the rows that come next."""
+        read, unread, evidence, first_unread, first_ambiguous, has_default = findings
+        self.read += read
+        self.unread += unread
+        self.evidence.update(evidence)
+        self.first_unread = self.first_unread or first_unread
+        self.first_ambiguous = self.first_ambiguous or first_ambiguous
+        self.has_default &= has_default
+
+    def convention(self, options: PrepareOptions, elsewhere: set[str]) -> str | None:
+        """The user's choice, else the column's own evidence, else that of the table's other columns."""
+        evidence = self.evidence or elsewhere.intersection(self.notation.conventions)
+        convention = self.notation.chosen(options)
+        if convention is None and len(evidence) == 1:
+            (convention,) = evidence
+        if convention is None and self.first_ambiguous and (self.evidence or not self.has_default):
+            raise self.notation.ambiguity(self.first_ambiguous)
+        return convention
+
+
+class ColumnSurvey:
+    """What one column has held so far. The kinds of column infer from it."""
+
+    def __init__(self, name: str, missing: tuple[str, ...]) -> None:
+        self.name = name
+        self.missing = missing
+        self.numbers = ParseTally(NUMBERS)
+        self.dates = ParseTally(DATES)
+        self.first_identifier = ""
+        """A description of the first cell with digits that a float would change."""
+        self.first_with_unit = ""
+        """The same for a number with a unit, if the column is full of those."""
+        self._has_looked_for_units = False
+
+    @property
+    def holds_dates(self) -> bool:
+        return self.dates.fits and not self.numbers.read
+
+    @property
+    def holds_numbers(self) -> bool:
+        return self.numbers.fits and not self.first_identifier
+
+    @property
+    def as_times(self) -> ParseTally:
+        """The better reading of a column that orders the rows."""
+        return self.dates if self.dates.read > self.numbers.read else self.numbers
+
+    def add(self, batch: RecordBatch) -> None:
+        column = batch.columns[self.name]
+        self.numbers.add(batch, self.name, self.missing)
+        if column.dtype != pl.String:
+            return
+        if self.numbers.unread:
+            self.dates.add(batch, self.name, self.missing)
+            self._look_for_units(batch)
+        elif not self.first_identifier:
+            is_identifier = column.str.contains(IDENTIFIER)
+            if is_identifier.any():
+                self.first_identifier = batch.describe_cell(self.name, is_identifier)
+
+    def _look_for_units(self, batch: RecordBatch) -> None:
+        if self._has_looked_for_units:
+            return
+        self._has_looked_for_units = True
+        sample = batch.row_text(self.name).drop_nulls().head(1000)
+        if sample.n_unique() > 20 and sample.str.contains(WITH_UNIT).sum() > 0.9 * len(sample):
+            self.first_with_unit = batch.describe_cell(self.name, batch.columns[self.name].str.contains(WITH_UNIT))
+
+    def findings(self) -> list[Any]:
+        """The state as plain JSON values."""
+        return [self.numbers.findings(), self.dates.findings(), self.first_identifier, self.first_with_unit]
+
+    def merge(self, findings: list[Any]) -> None:
+        """Take in the `findings` of the rows that come next."""
+        numbers, dates, first_identifier, first_with_unit = findings
+        self.numbers.merge(numbers)
+        self.dates.merge(dates)
+        self.first_identifier = self.first_identifier or first_identifier
+        self.first_with_unit = self.first_with_unit or first_with_unit
+
+    def explain_text(self) -> None:
+        """Say why a column that nearly holds numbers or dates is read as categories."""
+        for tally in (self.numbers, self.dates):
+            if tally.unread and tally.read > 4 * tally.unread:
+                warn(
+                    f"{tally.first_unread}, which is not {tally.notation.noun}, so the column is read as categories. "
+                    "If that value means missing, pass it to --missing.",
+                    self.name,
+                )
+                return
+        if self.first_with_unit:
+            warn(f"{self.first_with_unit}, which is read as a category. To use it as a number, remove the unit.", self.name)
+        elif self.first_identifier and not self.numbers.unread:
+            log.info(f"{self.first_identifier}, so it is read as ids. --numeric reads it as numbers.")
+
+
+def conventions_of(surveys: Iterable[ColumnSurvey]) -> set[str]:
+    """The conventions that the table's columns of numbers and dates are known to use."""
+    conventions: set[str] = set()
+    for survey in surveys:
+        if survey.holds_dates:
+            conventions |= survey.dates.evidence
+        elif survey.holds_numbers:
+            conventions |= survey.numbers.evidence
+    return conventions

@@ -1,0 +1,119 @@
+"""Find values among those of training, also in a spelling that another program gave them."""
+
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from data_pipeline.core.warning import warn
+from data_pipeline.encoding.values.lookup import Lookup
+from data_pipeline.encoding.values.respelling import (
+    INTEGER,
+    NUMBER_OR_MOMENT,
+    PLAIN_INTEGER,
+    ZERO_FRACTION,
+    as_flags,
+    has_lost_digits,
+    mask,
+    plain_spelling,
+    without_zero_fraction,
+)
+
+UNKNOWN = -1
+SEVERAL = -2
+MOST_VALUES_OF_A_FLAG = 3
+"""True, false and one more, such as 'unknown'."""
+
+
+class _Index:
+    """From keys to positions. A key that several positions share gives SEVERAL."""
+
+    def __init__(self, keys: pl.Series, positions: np.ndarray) -> None:
+        first = keys.is_first_distinct()
+        self.lookup = Lookup(keys.filter(first))
+        positions = np.where(keys.is_duplicated(), SEVERAL, positions)
+        self.positions = np.append(positions[first.to_numpy()], UNKNOWN)  # a failed lookup gives -1, which takes the last
+
+    def __call__(self, keys: pl.Series) -> np.ndarray:
+        return self.positions[self.lookup(keys)]
+
+
+class Vocabulary:
+    """The known texts of one column. Another spelling matches only where it can mean no more than one of them."""
+
+    def __init__(self, known: pl.Series) -> None:
+        self.known = known
+        self.exact = Lookup(known)
+
+    def match(self, values: pl.Series) -> tuple[np.ndarray, np.ndarray]:
+        """Each value's position among the known ones or UNKNOWN, and whether it is a respelling of more than one."""
+        positions = self.exact(values)
+        ambiguous = np.zeros(len(values), bool)
+        unseen = np.flatnonzero((positions == UNKNOWN) & mask(values.is_not_null()))
+        if len(unseen) and self.flags:
+            flags = as_flags(values.gather(unseen))
+            positions[unseen] = flags.replace_strict(self.flags, default=UNKNOWN, return_dtype=pl.Int32).to_numpy()
+            unseen = unseen[positions[unseen] == UNKNOWN]
+        if not len(unseen):
+            return positions, ambiguous
+        numbers = unseen[mask(values.gather(unseen).str.contains(NUMBER_OR_MOMENT))]
+        if len(numbers):
+            positions[numbers], ambiguous[numbers] = self._match_numbers(values.gather(numbers))
+        return positions, ambiguous
+
+    def _match_numbers(self, text: pl.Series) -> tuple[np.ndarray, np.ndarray]:
+        keys = plain_spelling(text)
+        plain = self.exact(keys)
+        other = self._other_spellings(keys)
+        ambiguous = (other == SEVERAL) | ((other >= 0) & (plain >= 0))
+        # Beside 0870 and 870, the text 870.0 is read as a float column's 870 is.
+        kept = ~ambiguous | mask(without_zero_fraction(text) == keys)
+        positions = np.where(kept, np.where(plain >= 0, plain, other), UNKNOWN)
+        rounded = has_lost_digits(text)
+        if rounded.any():
+            positions[rounded] = self._as_floats(text.filter(pl.Series(rounded)).cast(pl.Float64))
+        return np.maximum(positions, UNKNOWN), ambiguous
+
+    @cached_property
+    def flags(self) -> dict[str, int]:
+        """For a column of true and false, the positions of '1' and '0' as `as_flags` gives them. Otherwise empty."""
+        if len(self.known) > MOST_VALUES_OF_A_FLAG:
+            return {}
+        flags = as_flags(self.known)
+        others = self.known.filter(flags.is_null())
+        is_flag = flags.drop_nulls().is_unique().all() and (not len(others) or flags.count() == 2)
+        if not is_flag or others.str.contains(NUMBER_OR_MOMENT).any():
+            return {}
+        return {flag: position for position, flag in enumerate(flags) if flag}
+
+    @cached_property
+    def _other_spellings(self) -> _Index:
+        """By their plain spellings, the known values that are not written so."""
+        known = self.known
+        positions = np.flatnonzero(mask(known.str.contains(NUMBER_OR_MOMENT) & ~known.str.contains(PLAIN_INTEGER)))
+        keys = plain_spelling(known.gather(positions))
+        differs = keys != known.gather(positions)
+        return _Index(keys.filter(differs), positions[differs.to_numpy()])
+
+    @cached_property
+    def _as_floats(self) -> _Index:
+        positions = np.flatnonzero(mask(self.known.str.contains(INTEGER)))
+        return _Index(self.known.gather(positions).cast(pl.Float64), positions)
+
+    @cached_property
+    def with_zero_fraction(self) -> pl.Series:
+        """The known values that are written like 117.0."""
+        return self.known.filter(self.known.str.contains(ZERO_FRACTION))
+
+    def warn_of_double_spellings(self, column: str) -> None:
+        """Such as '117' beside '117.0'."""
+        whole = without_zero_fraction(self.with_zero_fraction)
+        doubles = np.flatnonzero(self.exact(whole) >= 0)
+        if len(doubles):
+            first = int(doubles[0])
+            warn(
+                f"column {column!r} holds both {whole[first]!r} and {self.with_zero_fraction[first]!r} within a file, "
+                f"so they count as two values, as do {len(doubles) - 1:,} more such pair(s). "
+                "If they are one, spell them alike.",
+                column,
+            )

@@ -1,0 +1,90 @@
+"""Open a preparation's files, and raise the errors that their first lines show."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+
+import polars as pl
+
+from data_pipeline.core.errors import listing
+from data_pipeline.core.options import PrepareOptions
+from data_pipeline.core.progress import log
+from data_pipeline.preparation.roles import Roles, assign_roles
+from data_pipeline.preparation.splitters import TEST, TRAIN, VALID
+from data_pipeline.readers.layout import Expected
+from data_pipeline.readers.sources import refuse_repeats
+from data_pipeline.readers.table import Table, match_name
+from data_pipeline.storage.atomic import SCRATCH
+from data_pipeline.storage.locations import absolute
+
+SCRATCH_VERSION = 4
+"""Unfinished work in another form is begun afresh."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The open sources of a preparation."""
+
+    tables: dict[int, Table]
+    """Under TRAIN the main source, which is split. Under VALID and TEST any sources that go there whole."""
+    roles: Roles
+    positional: tuple[str, ...]
+    """The order of the columns, if the first file has no header."""
+    identity: str
+    """It differs between preparations whose results could differ."""
+
+    @property
+    def main(self) -> Table:
+        return self.tables[TRAIN]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What every task of a preparation knows. It is small, since a cluster sends it with each task."""
+
+    options: PrepareOptions
+    roles: Roles
+    source_name: str
+    """What messages call the main source."""
+    out: Path
+    identity: str
+
+    @property
+    def scratch(self) -> Path:
+        return self.out / SCRATCH
+
+
+def open_inputs(sources: Sequence[str | Path], options: PrepareOptions) -> Inputs:
+    main = Table(sources, options, Expected((options.target,) if options.target else ()))
+    first = main.files[0]
+    roles = assign_roles(first, options)
+    positional = () if first.has_header else tuple(first.own_names)
+
+    tables = {TRAIN: main}
+    for split, separate in ((VALID, options.valid), (TEST, options.test)):
+        if separate:
+            tables[split] = Table(separate, options, Expected(tuple(first.names), positional))
+
+    files = [file for table in tables.values() for file in table.files]
+    refuse_repeats([file.source for file in files])
+    for table in tables.values():
+        table.require(roles.columns)
+    for file in files[1:]:
+        extra = [name for name in file.names if match_name(name, first.names) is None]
+        if extra:
+            log.warning(f"{file.path}: left out {listing(extra)}, which {first.path} lacks.")
+    return Inputs(tables, roles, positional, _identity(tables, options))
+
+
+def _identity(tables: dict[int, Table], options: PrepareOptions) -> str:
+    files = [
+        (split, absolute(file.path), file.source.size, file.source.modified, file.source.partition)
+        for split, table in tables.items()
+        for file in table.files
+    ]
+    # Polars's version counts, because its hash decides which counts are totalled together.
+    versions = (version("table2graph"), pl.__version__, SCRATCH_VERSION)
+    facts = (files, replace(options, valid=(), test=()), versions)
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()

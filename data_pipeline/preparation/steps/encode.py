@@ -1,0 +1,72 @@
+"""Encode every row, and spill it under the key of the shard that it will end in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from data_pipeline.dataset.folder import Rows
+from data_pipeline.encoding.encoder import Encoder
+from data_pipeline.encoding.outliers import Extremes
+from data_pipeline.preparation.inputs import Job
+from data_pipeline.preparation.journal import Advance, Journal
+from data_pipeline.preparation.shards import Scatterer
+from data_pipeline.preparation.steps.split import PlannedInput
+from data_pipeline.readers.cell_warnings import CellWarnings
+from data_pipeline.storage.locations import location
+from data_pipeline.storage.spills import ByteRange, SpillWriter, by_key
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Where the encoded rows lie, and what there is to warn of."""
+
+    spilled: dict[int, list[ByteRange]]
+    """By the key of the shard."""
+    warnings: CellWarnings
+    extremes: Extremes
+
+
+def encode_rows(job: Job, journal: Journal, planned: list[PlannedInput], split_rows: np.ndarray) -> Encoded:
+    """split_rows: (tasks, splits), the rows that each task gives to each split."""
+    totals = split_rows.sum(axis=0).tolist()
+    rows_before = (split_rows.cumsum(axis=0) - split_rows).tolist()
+    tasks = [partial(_encode_task, each, totals, before) for each, before in zip(planned, rows_before, strict=True)]
+
+    warnings = CellWarnings()
+    extremes = Extremes(job.roles.target)
+    spilled = []
+    for result in journal.run("encode", tasks, [each.kept.bytes for each in planned]):
+        warnings.merge(result["warnings"])
+        extremes.merge(result["extremes"])
+        spilled += result["spilled"]
+    for each in planned:
+        each.kept.remove(job.scratch)
+    return Encoded(by_key(spilled), warnings, extremes)
+
+
+def _encode_task(
+    planned: PlannedInput, totals: Sequence[int], rows_before: Sequence[int], advance: Advance
+) -> dict[str, Any]:
+    """totals: the rows of each split. rows_before: how many of those precede this task's."""
+    job = planned.job
+    encoder = load_encoder(str(job.out), job.identity)
+    writer = SpillWriter(job.scratch, f"rows-{planned.kept.number}")
+    scatterer = Scatterer(writer, totals, rows_before, encoder.schema, job.options.seed)
+    warnings = CellWarnings()
+    extremes = Extremes(job.roles.target)
+    for batch, targets, splits in planned.batches(advance):
+        codes, numbers = encoder.encode(batch, job.options, warnings)
+        scatterer.add(splits, Rows(codes, numbers, targets, batch.rows, planned.weights(batch)))
+        if not encoder.schema.target.classes:
+            extremes.add(batch, targets)
+    scatterer.spill()
+    return {"spilled": writer.written, "warnings": warnings.findings(), "extremes": extremes.findings()}
+
+
+@lru_cache(maxsize=1)
+def load_encoder(folder: str, identity: str) -> Encoder:
+    """Once for each process, however many tasks it gets. identity: keeps preparations in one folder apart."""
+    return Encoder.load(location(folder))

@@ -1,0 +1,187 @@
+"""Read every row once: count the rows, and decide what each column holds. Later steps read the kept record batches."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypedDict
+
+from data_pipeline.core.errors import InputError, UnreadableColumn
+from data_pipeline.core.progress import log
+from data_pipeline.dataset.schema import Feature, Schema
+from data_pipeline.encoding.kinds.registry import infer_features, needs_survey
+from data_pipeline.encoding.labels import labelled, report_left_out
+from data_pipeline.encoding.target_survey import TargetSurvey
+from data_pipeline.encoding.values.survey import ColumnSurvey, conventions_of
+from data_pipeline.preparation.checks.file_styles import Difference, FileStyles
+from data_pipeline.preparation.inputs import Inputs, Job
+from data_pipeline.preparation.journal import Advance, Journal
+from data_pipeline.preparation.kept_batches import KeptBatch, KeptInput, keep_batch
+from data_pipeline.preparation.splitters import TRAIN
+from data_pipeline.preparation.steps.scan import TaskInput, cut_into_tasks
+from data_pipeline.readers.cell_warnings import CellWarnings
+from data_pipeline.readers.record_batch import RecordBatch
+from data_pipeline.readers.table import read_splits
+from data_pipeline.readers.text import CutInQuotes
+from data_pipeline.storage.spills import SpillWriter
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the table holds."""
+
+    draft: Schema
+    """The features and the target, without statistics."""
+    kept: list[KeptInput]
+    label_counts: list[dict[str, int]]
+    """For a stratified split, the rows of each spelling of a label in each of `kept`."""
+    columns: dict[str, ColumnSurvey]
+    conventions: set[str]
+    """The decimal marks and date orders that the columns are known to use."""
+    differences: dict[str, Difference]
+    """The columns that the files of the main source spell in different ways."""
+
+
+class _TaskResult(TypedDict):
+    """What one task has read."""
+
+    labelled_rows: int
+    kept: list[KeptBatch]
+    findings: dict[str, Any]
+
+
+def survey_table(job: Job, journal: Journal, inputs: Inputs) -> Survey:
+    """If a file turns out to be cut inside a quoted value, the survey starts again with that file whole."""
+    read_whole: set[str] = set()
+    while True:
+        task_inputs = cut_into_tasks(job, journal, inputs, read_whole)
+        activity = f"survey {len(read_whole) + 1}" if read_whole else "survey"
+        try:
+            return _survey(job, journal, activity, inputs, task_inputs)
+        except CutInQuotes as error:
+            log.info(f"{error} has values that span lines, so it is read as one file split.")
+            read_whole.add(str(error))
+
+
+def _survey(job: Job, journal: Journal, activity: str, inputs: Inputs, task_inputs: list[TaskInput]) -> Survey:
+    several_files = len(inputs.main.files) > 1
+    tasks = [partial(_survey_task, job, task_input, several_files) for task_input in task_inputs]
+    results = journal.run(activity, tasks, [task_input.bytes for task_input in task_inputs])
+
+    seen = _Observations(job, several_files)
+    kept = []
+    label_counts = []
+    table_rows = Counter[int]()
+    for task_input, result in zip(task_inputs, results, strict=True):
+        findings = result["findings"]
+        seen.merge(findings)
+        kept.append(
+            KeptInput(
+                number=task_input.number,
+                table=task_input.table,
+                files=task_input.files,
+                bytes=task_input.bytes,
+                first_row=table_rows[task_input.table],
+                labelled_rows=result["labelled_rows"],
+                batches=result["kept"],
+            )
+        )
+        table_rows[task_input.table] += result["labelled_rows"] + sum(findings["left_out"].values())
+        if job.options.split == "stratified":
+            label_counts.append(findings["target"]["spellings"])
+
+    for key, table in inputs.tables.items():
+        if not any(each.labelled_rows for each in kept if each.table == key):
+            raise InputError(f"{table.name} has no rows{' with a label' if table_rows[key] else ''}.")
+    report_left_out(seen.left_out)
+    seen.warnings.report()
+
+    conventions = conventions_of([*seen.columns.values(), seen.target.column])
+    differences = seen.differences()
+    draft = _draft_schema(job, inputs, seen, conventions, differences)
+    return Survey(draft, kept, label_counts, seen.columns, conventions, differences)
+
+
+def _draft_schema(
+    job: Job, inputs: Inputs, seen: "_Observations", conventions: set[str], differences: dict[str, Difference]
+) -> Schema:
+    options = job.options
+    features: list[Feature] = []
+    for name in job.roles.features:
+        survey = seen.columns.get(name) or ColumnSurvey(name, options.missing)
+        features += infer_features(survey, job.roles.forced.get(name), conventions, options)
+    is_flag = differences.get(job.roles.target) == "flag"
+    target = seen.target.decide(job.source_name, options, conventions, is_flag)
+    # Another program may write the -1 that stands for missing as -1.0.
+    as_floats = [f"{text}.0" for text in options.missing if re.fullmatch(r"-?\d+", text)]
+    missing = (*options.missing, *as_floats)
+    return Schema(tuple(features), replace(target, weight=job.roles.weight), inputs.positional, missing)
+
+
+def _survey_task(job: Job, task_input: TaskInput, several_files: bool, advance: Advance) -> _TaskResult:
+    seen = _Observations(job, several_files)
+    writer = SpillWriter(job.scratch, f"batches-{task_input.number}")
+    batches = _read(job, task_input, advance, seen.warnings)
+    rows = 0
+    kept = []
+    for batch in labelled(batches, job.roles.target, job.options.missing, job.options, seen.left_out):
+        batch = batch.dictionary_encoded()
+        rows += len(batch)
+        kept.append(keep_batch(batch, task_input.files, writer))
+        seen.add(batch, is_main=task_input.table == TRAIN)
+    return _TaskResult(labelled_rows=rows, kept=kept, findings=seen.findings())
+
+
+def _read(job: Job, task_input: TaskInput, advance: Advance, warnings: CellWarnings) -> Iterator[RecordBatch]:
+    try:
+        yield from read_splits(task_input.file_splits, job.roles.columns, advance, warnings)
+    except UnreadableColumn as error:
+        raise InputError(f"{error} Or leave it out with --ignore.") from None
+
+
+class _Observations:
+    """All that is noted of the rows. Each task fills one, and the results are merged into another."""
+
+    def __init__(self, job: Job, several_files: bool) -> None:
+        roles = job.roles
+        missing = job.options.missing
+        inferred = [name for name in roles.features if needs_survey(roles.forced.get(name))]
+        self.columns = {name: ColumnSurvey(name, missing) for name in [*inferred, roles.time, roles.weight] if name}
+        self.target = TargetSurvey(roles.target, missing)
+        compared = [*roles.features, roles.target] if several_files else []
+        self.styles = {name: FileStyles(name) for name in compared}
+        self.warnings = CellWarnings()
+        self.left_out = Counter[str]()
+
+    def add(self, batch: RecordBatch, is_main: bool) -> None:
+        for survey in self.columns.values():
+            survey.add(batch)
+        if is_main:
+            self.target.add(batch)
+            for styles in self.styles.values():
+                styles.add(batch)
+
+    def findings(self) -> dict[str, Any]:
+        """The state as plain JSON values."""
+        return {
+            "columns": {name: survey.findings() for name, survey in self.columns.items()},
+            "target": self.target.findings(),
+            "styles": {name: styles.findings() for name, styles in self.styles.items()},
+            "warnings": self.warnings.findings(),
+            "left_out": self.left_out,
+        }
+
+    def merge(self, findings: dict[str, Any]) -> None:
+        """Take in the `findings` of the rows that come next."""
+        for name, survey in self.columns.items():
+            survey.merge(findings["columns"][name])
+        self.target.merge(findings["target"])
+        for name, styles in self.styles.items():
+            styles.merge(findings["styles"][name])
+        self.warnings.merge(findings["warnings"])
+        self.left_out.update(findings["left_out"])
+
+    def differences(self) -> dict[str, Difference]:
+        found = {name: styles.difference() for name, styles in self.styles.items()}
+        return {name: difference for name, difference in found.items() if difference}

@@ -1,0 +1,132 @@
+"""From a log's files to a dataset folder: count the ids, scatter the events by user, and cut each user's history."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from secrets import token_hex
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.options import PrepareOptions
+from data_pipeline.core.progress import log, progress_bar
+from data_pipeline.core.randomness import uniform
+from data_pipeline.dataset.folder import SPLITS, VERSION, Shard, read_mapped, write_manifest
+from data_pipeline.dataset.item_lists import NEGATIVES, Lists
+from data_pipeline.dataset.schema import ENCODER_FILE, Feature, Schema, Target
+from data_pipeline.encoding.values.notations import read_times
+from data_pipeline.preparation.shards import write_shard
+from data_pipeline.preparation.user_item.candidates import nearest_items
+from data_pipeline.preparation.user_item.cases import coded
+from data_pipeline.preparation.user_item.events import Log, open_log, read_cases
+from data_pipeline.preparation.user_item.holdout import HoldOut
+from data_pipeline.preparation.user_item.survey import LogSurvey, survey_log
+from data_pipeline.preparation.workspace import begin, preparing_in
+from data_pipeline.storage.atomic import replacing
+from data_pipeline.storage.cache import checksum
+from data_pipeline.storage.spills import ByteRange, SpillWriter, by_key, read_spilled
+
+SHARD_EVENTS = 1 << 21
+
+
+def prepare_log(sources: Sequence[str | Path], out: Path, options: PrepareOptions) -> None:
+    events = open_log(sources, options)
+    _warn_of_unused_times(events)
+    with preparing_in(out):
+        scratch = begin(out, token_hex(8))  # a log's preparation is never resumed
+        survey = survey_log(events, options)
+        hold_out = HoldOut(survey, _read_separate_files(events, survey, options), options.seed)
+        first_users = _first_user_of_each_shard(survey)
+        spilled = _scatter_events(events, survey, first_users, scratch, options)
+        shards = _write_shards(hold_out, first_users, spilled, scratch, out)
+        if not shards["valid"]:
+            raise InputError(f"no user of {events.table.name} has enough different items to hold one out for validation.")
+        _write_encoder(events, survey, hold_out, shards["train"], out)
+        write_manifest(out, shards, {"source": list(map(str, sources)), **asdict(options)}, VERSION)
+
+
+def _warn_of_unused_times(events: Log) -> None:
+    if events.time_column is None:
+        found = next(filter(events.has, ("timestamp", "time", "date")), None)
+        if found:
+            log.warning(f"the held-out items are chosen by seed. For each user's last, pass --time-column {found}.")
+
+
+def _read_separate_files(events: Log, survey: LogSurvey, options: PrepareOptions) -> dict[str, pl.DataFrame]:
+    """The rows of --valid, --test and --negatives, for those that are given."""
+    reading = replace(options, columns=()) if events.known else options
+    separate = {}
+    for name, sources in (("valid", options.valid), ("test", options.test), ("negatives", options.negatives)):
+        if sources:
+            cases = read_cases(sources, reading, events.names[:2], events.known, options.missing)
+            separate[name] = coded(cases, survey.user_ids, survey.item_ids, sources)
+    return separate
+
+
+def _first_user_of_each_shard(survey: LogSurvey) -> np.ndarray:
+    """The number of users follows the last."""
+    shard_of_user = (survey.user_events + NEGATIVES).cumsum() // SHARD_EVENTS
+    return np.r_[0, np.flatnonzero(np.diff(shard_of_user)) + 1, len(survey.users)]
+
+
+def _scatter_events(
+    events: Log, survey: LogSurvey, first_users: np.ndarray, scratch: Path, options: PrepareOptions
+) -> dict[int, list[ByteRange]]:
+    """Spill `user`, `item` and `time` under the number of the user's shard. Without times, the seed gives an order."""
+    writer = SpillWriter(scratch, "events")
+    user_column, item_column = events.names[:2]
+    for batch in events.events("encode", options.missing, Counter()):
+        users = survey.user_ids.codes(batch.text(user_column))
+        items = survey.item_ids.codes(batch.text(item_column))
+        if min(users.min(), items.min()) < 0:
+            raise InputError(f"{events.table.name} changed while it was being read. Prepare it once it is complete.")
+        if events.time_column:
+            convention = survey.times.convention(options, set())
+            times = read_times(batch, events.time_column, survey.times.notation, convention, options)
+        else:
+            times = uniform(users << 32 | items, options.seed, "held out")
+        shards = np.searchsorted(first_users, users, side="right") - 1
+        frame = pl.DataFrame({"user": users, "item": items, "time": times, "shard": shards})
+        by_shard = frame.partition_by("shard", as_dict=True, include_key=False)
+        writer.write((shard, rows.to_arrow()) for (shard,), rows in by_shard.items())
+    return by_key(writer.written)
+
+
+def _write_shards(
+    hold_out: HoldOut, first_users: np.ndarray, spilled: dict[int, list[ByteRange]], scratch: Path, out: Path
+) -> dict[str, list[Shard]]:
+    shards: dict[str, list[Shard]] = {split: [] for split in SPLITS}
+    for number in progress_bar("split", len(spilled), iterable=range(len(spilled))):
+        events = pl.DataFrame(pa.concat_tables(read_spilled(scratch, spilled[number])))
+        users = range(first_users[number], first_users[number + 1])
+        for split, table in hold_out.split(events, users).items():
+            if table.num_rows:
+                shards[split].append(write_shard(out, split, len(shards[split]), table))
+    hold_out.report()
+    return shards
+
+
+def _write_encoder(events: Log, survey: LogSurvey, hold_out: HoldOut, training: list[Shard], out: Path) -> None:
+    """The ids with their training counts, each item's candidate edges, and the schema."""
+    histories = (Lists.of(read_mapped(out / shard.file)["history"]) for shard in training)
+    edges, shared_users = nearest_items(histories, len(survey.items))
+    users = pa.table({"value": survey.users, "count": np.concatenate(hold_out.user_counts)})
+    items = pa.table(
+        {"value": survey.items, "count": hold_out.item_counts, "links": edges.arrow(), "shared": shared_users.arrow()}
+    )
+    table = pa.concat_tables([users, items], promote_options="default")
+    with replacing(out / ENCODER_FILE) as partial:
+        with partial.open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
+            writer.write_table(table)
+        sha256 = checksum(partial)
+
+    user_column, item_column = events.names[:2]
+    features = (
+        Feature(user_column, user_column, "text", values=len(survey.users)),
+        Feature(item_column, item_column, "text", values=len(survey.items)),
+    )
+    target = Target(item_column, "ranking", counts=(int(hold_out.item_counts.sum()),))
+    Schema(features, target, tuple(events.known), events.options.missing, encoder_sha256=sha256).save(out)
