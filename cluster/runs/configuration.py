@@ -8,83 +8,93 @@ from typing import Any
 from cluster.core.options import JobOptions, TrainOptions
 from cluster.core.run_folder import CONFIG_FILE, RunRecord
 from cluster.core.settings import build, read_config, write_config
-from cluster.families.registry import FHIM, OPTIONS, AnyModel, check_kind, model_options, unused_by
-from data_pipeline.core.errors import InputError
+from cluster.families.family import FamilyOptions, ModelFamily
+from cluster.families.registry import OPTION_GROUPS, check_data_kind, family_of, model_options, unused_by
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.folder import Dataset, is_dataset
 from data_pipeline.storage.locations import absolute, location
-from fhim.model.losses import loss_name
-from fhim.options import FhimOptions
-from t2g.items.options import ItemOptions
-from t2g.optimization.class_weights import class_weights
+
+ALTERNATIVES = (("epochs", "max_steps"), ("checkpoint_every", "checkpoint_minutes"))
+"""When a run is resumed, a new value for one option of a pair replaces the old values of both."""
 
 
 def with_absolute_paths(options: PrepareOptions) -> PrepareOptions:
-    paths: dict[str, Any] = {x: tuple(map(absolute, getattr(options, x))) for x in ("valid", "test", "negatives")}
-    return replace(options, **paths)
+    return replace(
+        options,
+        valid=tuple(map(absolute, options.valid)),
+        test=tuple(map(absolute, options.test)),
+        negatives=tuple(map(absolute, options.negatives)),
+    )
+
+
+def _without(values: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in names}
 
 
 @dataclass(frozen=True)
 class Configuration:
+    """A run's sources, and the options of its preparation, its model and its training."""
+
     sources: Sequence[str]
     preparing: PrepareOptions
-    model: AnyModel
+    model: FamilyOptions
     training: TrainOptions
 
     @classmethod
     def of(cls, sources: Sequence[str], values: Mapping[str, Any]) -> "Configuration":
-        """From flags or a file. Options that only other models take are passed over."""
+        """From flags or a file. Options that only other models take are skipped."""
         model = model_options(values)
-        training = build(TrainOptions, {name: values[name] for name in values.keys() - unused_by(model.model)})
-        if isinstance(model, FhimOptions):
-            model, training = (
-                replace(model, groups=model.groups and absolute(model.groups)),
-                replace(training, device="cpu"),
-            )
-        return cls(sources, build(PrepareOptions, values), model, training)
+        family = family_of(model.model)
+        paths: dict[str, Any] = {
+            name: absolute(getattr(model, name)) for name in family.path_options if getattr(model, name)
+        }
+        training = build(TrainOptions, _without(values, unused_by(model.model)))
+        if not family.uses_gpus:
+            training = replace(training, device="cpu")
+        return cls(sources, build(PrepareOptions, values), replace(model, **paths), training)
+
+    @property
+    def family(self) -> ModelFamily:
+        return family_of(self.model.model)
 
     def names_a_dataset(self) -> bool:
         return len(self.sources) == 1 and is_dataset(location(self.sources[0]))
 
+    def named_columns(self) -> tuple[Any, ...]:
+        """The values of the model's options that name columns."""
+        return tuple(getattr(self.model, name) for name in self.family.column_options)
+
     def for_table(self, dataset: Dataset, gpus: int = 0) -> "Configuration":
         """With every default decided. gpus: of the run's first job, over all nodes."""
-        target = dataset.schema.target
-        check_kind(self.model, dataset.schema.is_log)
-        if isinstance(self.model, ItemOptions):
-            return replace(self, training=self.training.for_log(dataset.rows))
-        if isinstance(self.model, FhimOptions):
-            if target.task == "multiclass":
-                raise InputError(
-                    f"{FHIM} takes two classes or a number, but {target.name!r} has {len(target.classes)} classes."
-                )
-            loss_name(self.model.loss, bool(target.classes))
-            return self
-        class_weights(self.model.class_weight, target)
-        model = self.model.for_kernel(self.training.kernel)
-        model = model.for_table(dataset.rows["train"], len(dataset.schema.features))
-        return replace(self, model=model, training=self.training.for_table(dataset.rows, gpus))
+        check_data_kind(self.model.model, dataset.schema.is_log)
+        model, training = self.family.resolve_defaults(self.model, self.training, dataset, gpus)
+        return replace(self, model=model, training=training)
 
     def changed(self, values: Mapping[str, Any]) -> "Configuration":
-        """With those of a job's options that are given. A length in epochs or steps replaces one in the other."""
-        fixed = unused_by(self.model.model) | ({"device"} if self.model.model == FHIM else set())
-        parsed = build(JobOptions, values := {name: values[name] for name in values.keys() - fixed})
-        given = {spec.name: getattr(parsed, spec.name) for spec in fields(JobOptions) if spec.name in values}
-        for pair in (("epochs", "max_steps"), ("checkpoint_every", "checkpoint_minutes")):
-            if given.keys() & set(pair):
-                given = dict.fromkeys(pair) | given
-        return replace(self, training=replace(self.training, **given))
+        """With those of a job's options that `values` gives."""
+        fixed = unused_by(self.model.model)
+        if not self.family.uses_gpus:
+            fixed.add("device")
+        values = _without(values, fixed)
+        parsed = build(JobOptions, values)
+        changes = {spec.name: getattr(parsed, spec.name) for spec in fields(JobOptions) if spec.name in values}
+        for pair in ALTERNATIVES:
+            if changes.keys() & set(pair):
+                changes = dict.fromkeys(pair) | changes
+        return replace(self, training=replace(self.training, **changes))
 
     def save(self, run: Path) -> None:
         values = {"source": list(map(absolute, self.sources))}
         if self.preparing != PrepareOptions(seed=self.preparing.seed):
             values |= asdict(with_absolute_paths(self.preparing))
-        unused = unused_by(self.model.model)
-        training = {name: value for name, value in asdict(self.training).items() if name not in unused}
-        write_config(run / CONFIG_FILE, values | asdict(self.model) | training)
+        values |= asdict(self.model)
+        values |= _without(asdict(self.training), unused_by(self.model.model))
+        write_config(run / CONFIG_FILE, values)
 
     @classmethod
     def load(cls, run: Path) -> "Configuration":
         RunRecord.load(run)  # which refuses a folder that holds no run
-        known = {spec.name for group in (PrepareOptions, TrainOptions, *OPTIONS.values()) for spec in fields(group)}
+        groups = (PrepareOptions, TrainOptions, *OPTION_GROUPS.values())
+        known = {spec.name for group in groups for spec in fields(group)}
         values = read_config(run / CONFIG_FILE, known | {"source"})
         return cls.of(values.get("source", []), values)

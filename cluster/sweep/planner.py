@@ -9,6 +9,7 @@ from statistics import mean
 from typing import Any
 
 from cluster.core.run_folder import RUN_FILE, RunRecord
+from cluster.families.family import WarmStart
 from cluster.runs.configuration import Configuration
 from cluster.runs.sweep_record import BEST_FOLDER, SweepRecord, Trial, fold_dataset, signed, trial_run
 from cluster.sweep.definition import Definition
@@ -16,7 +17,6 @@ from cluster.sweep.space import Params
 from data_pipeline.core.progress import log
 from data_pipeline.storage.atomic import copy_folder
 from data_pipeline.storage.locations import absolute, names_in, remove
-from fhim.options import FhimOptions
 
 RUNGS = (12, 36)
 """In percent of a trial's planned steps."""
@@ -55,13 +55,16 @@ class Planner:
         return trial
 
     def _assignments(self, trials: list[Trial]) -> list[Assignment]:
-        """A path of Group FHIM's is one job, as are the folds of a trial that may be stopped early."""
+        """A path of warm starts is one job, as are the folds of a trial that may be stopped early."""
         jobs: dict[Any, Assignment] = defaultdict(lambda: Assignment([], []))
         models = {trial.number: self.definition.configuration(trial.params, self.dataset) for trial in trials}
-        paths = {number: _path(config) for number, config in models.items()}
-        for trial in sorted(trials, key=lambda x: -(getattr(models[x.number].model, "lambda_factors", 0) or 0)):
-            config, path = self._on_its_path(models[trial.number]), paths[trial.number]
-            pruned = self.options.asha and not isinstance(config.model, FhimOptions)
+        starts = {number: self._warm_start(config) for number, config in models.items()}
+        positions = {number: start.position for number, start in starts.items() if start}
+        for trial in sorted(trials, key=lambda trial: positions.get(trial.number, 0)):
+            config = self._on_its_path(models[trial.number])
+            start = starts[trial.number]
+            path = start and (start.path, config.training)
+            pruned = self.options.asha and config.family.has_schedule
             for fold in (fold for fold, scores in enumerate(trial.scores) if pruned or not scores):
                 job = jobs[trial.number if pruned else (path or trial.number, fold)]
                 dataset = fold_dataset(self.folder, fold) if self.options.folds else self.dataset
@@ -72,13 +75,14 @@ class Planner:
                 job.pauses = RUNGS[len(trial.rungs) :] if pruned else ()
         return list(jobs.values())
 
+    def _warm_start(self, config: Configuration) -> WarmStart | None:
+        grid = self.space.grid if self.options.method == "grid" else {}
+        return config.family.warm_start(config.model, grid)
+
     def _on_its_path(self, config: Configuration) -> Configuration:
-        """The larger penalties of the grid become part of the trial's options, so that `train` can repeat it."""
-        model = config.model
-        if not isinstance(model, FhimOptions) or not _path(config) or model.through or self.options.method != "grid":
-            return config
-        larger = (x for x in self.space.grid.get("lambda_factors", []) if x > model.lambda_factors)
-        return replace(config, model=replace(model, through=tuple(sorted(larger, reverse=True))))
+        """The way to a warm start becomes part of the trial's options, so that `train` can repeat it."""
+        start = self._warm_start(config)
+        return replace(config, model=start.options) if start else config
 
     def next(self) -> Assignment | None:
         """None if there is nothing to start now. `closing` then says whether there ever will be."""
@@ -144,11 +148,3 @@ class Planner:
                 trial.state = "pruned" if pruned else "finished"
             if trial.state != before:
                 self.ended(trial)
-
-
-def _path(config: Configuration) -> Any:
-    """What the fits of one warm-started path have in common. None for a run that is on none."""
-    model = config.model
-    if isinstance(model, FhimOptions) and model.lambda_linear is not None and model.lambda_factors is not None:
-        return replace(model, lambda_factors=None), config.training
-    return None

@@ -41,8 +41,6 @@ NUMBER_FORMS = ("number", "time")
 """They give the model a number besides a code."""
 
 Task = Literal["binary", "multiclass", "regression", "ranking"]
-SCORE_NAMES = {"binary": ("auc", "logloss"), "multiclass": ("accuracy", "logloss"), "regression": ("r2", "rmse")}
-SCORE_NAMES["ranking"] = ("ndcg@10", "hr@10")
 LIMIT = 6.0
 """Standardised numbers are clipped to this many deviations."""
 

@@ -5,7 +5,7 @@ import torch
 from data_pipeline.dataset.schema import Feature, Scale, Schema, Target
 from t2g.backends.self_check import MOST_ROWS, StandIn, Verdict, check_backend, check_triton
 from t2g.backends.support import fused_fallback_reason, triton_fallback_reason
-from t2g.nn.network import build_network
+from t2g.models import build_network
 from t2g.optimization.precision import choose_precision
 from t2g.options import LARGE_ROWS, ModelOptions
 
@@ -28,10 +28,8 @@ def diagnose(device: torch.device) -> tuple[bool, str]:
     if verdict.failure:
         remedy = "Reinstall PyTorch's CUDA build, and a C compiler" if device.type == "cuda" else "Reinstall Numba"
         return False, f"{verdict.failure}. {remedy}, or train with --kernel torch."
-    return (
-        True,
-        f"the kernels match plain PyTorch within {verdict.difference:.1%}, at {verdict.speedup:.1f} times its speed.",
-    )
+    agreement = f"the kernels match plain PyTorch within {verdict.difference:.1%}"
+    return True, f"{agreement}, at {verdict.speedup:.1f} times its speed."
 
 
 def _check_gpu(schema: Schema, options: ModelOptions, device: torch.device) -> Verdict:
