@@ -68,7 +68,9 @@ class Journal:
         stored = set(names_in(self.folder))
         paths = [self.folder / f"{activity}-{i}.json" for i in range(len(tasks))]
         waiting = [
-            partial(_run_and_keep, task, path) for task, path in zip(tasks, paths, strict=True) if path.name not in stored
+            partial(_run_and_keep, task, path)
+            for task, path in zip(tasks, paths, strict=True)
+            if path.name not in stored
         ]
         if sizes and len(waiting) < len(tasks):
             log.info(f"{activity}: {len(tasks) - len(waiting):,} of {len(tasks):,} task(s) are already done.")

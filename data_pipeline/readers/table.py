@@ -88,7 +88,9 @@ class OpenFile:
                 self._refuse_other_rows(RecordBatch(self.source, block.columns, block.lines, rows, block.indices))
             yield self._select(block, rows, spellings, positions), block.bytes_read
 
-    def _select(self, block: Block, rows: np.ndarray, spellings: dict[str, str], positions: dict[str, int]) -> RecordBatch:
+    def _select(
+        self, block: Block, rows: np.ndarray, spellings: dict[str, str], positions: dict[str, int]
+    ) -> RecordBatch:
         """The columns that were asked for, under the names by which they were asked for."""
         columns = {}
         indices = {}

@@ -10,7 +10,14 @@ import polars as pl
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.profiles import Profile
 from data_pipeline.dataset.schema import MISSING, MISSING_TEXT, Feature
-from data_pipeline.encoding.kinds.interface import Coder, FeatureKind, FeatureStatistics, FittedFeature, ReadContext, SurveyedColumn
+from data_pipeline.encoding.kinds.interface import (
+    Coder,
+    FeatureKind,
+    FeatureStatistics,
+    FittedFeature,
+    ReadContext,
+    SurveyedColumn,
+)
 from data_pipeline.encoding.values.lookalikes import Lookalikes
 from data_pipeline.encoding.values.respelling import note_lost_digits, without_zero_fraction
 from data_pipeline.encoding.values.vocabulary import Vocabulary

@@ -14,7 +14,14 @@ from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.profiles import Profile
 from data_pipeline.dataset.schema import LIMIT, Feature
-from data_pipeline.encoding.kinds.interface import Coder, FeatureKind, FeatureStatistics, FittedFeature, ReadContext, SurveyedColumn
+from data_pipeline.encoding.kinds.interface import (
+    Coder,
+    FeatureKind,
+    FeatureStatistics,
+    FittedFeature,
+    ReadContext,
+    SurveyedColumn,
+)
 from data_pipeline.encoding.values.lookup import Lookup
 from data_pipeline.encoding.values.notations import NUMBERS, read_values
 from data_pipeline.encoding.values.quantities import COMMON_COUNT, behaves_like_ids, fit_edges, fit_scale

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
@@ -153,7 +152,10 @@ class ColumnSurvey:
                 )
                 return
         if self.first_with_unit:
-            warn(f"{self.first_with_unit}, which is read as a category. To use it as a number, remove the unit.", self.name)
+            warn(
+                f"{self.first_with_unit}, which is read as a category. To use it as a number, remove the unit.",
+                self.name,
+            )
         elif self.first_identifier and not self.numbers.unread:
             log.info(f"{self.first_identifier}, so it is read as ids. --numeric reads it as numbers.")
 

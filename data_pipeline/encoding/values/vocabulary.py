@@ -32,7 +32,9 @@ class _Index:
         first = keys.is_first_distinct()
         self.lookup = Lookup(keys.filter(first))
         positions = np.where(keys.is_duplicated(), SEVERAL, positions)
-        self.positions = np.append(positions[first.to_numpy()], UNKNOWN)  # a failed lookup gives -1, which takes the last
+        self.positions = np.append(
+            positions[first.to_numpy()], UNKNOWN
+        )  # a failed lookup gives -1, which takes the last
 
     def __call__(self, keys: pl.Series) -> np.ndarray:
         return self.positions[self.lookup(keys)]

@@ -94,7 +94,7 @@ class Log:
         for batch in self.record_batches(activity):
             ids = [batch.text(name) for name in self.names[:required]]
             is_missing = np.array([(text.is_null() | text.is_in(spellings_of_missing)).to_numpy() for text in ids])
-            is_incomplete = is_missing.any(axis=0)
+            is_incomplete = is_missing.sum(axis=0) > 0
             if is_incomplete.any():
                 is_blank = batch.blank()
                 lacking = np.flatnonzero(is_incomplete & ~is_blank)

@@ -43,7 +43,9 @@ def prepare_log(sources: Sequence[str | Path], out: Path, options: PrepareOption
         spilled = _scatter_events(events, survey, first_users, scratch, options)
         shards = _write_shards(hold_out, first_users, spilled, scratch, out)
         if not shards["valid"]:
-            raise InputError(f"no user of {events.table.name} has enough different items to hold one out for validation.")
+            raise InputError(
+                f"no user of {events.table.name} has enough different items to hold one out for validation."
+            )
         _write_encoder(events, survey, hold_out, shards["train"], out)
         write_manifest(out, shards, {"source": list(map(str, sources)), **asdict(options)}, VERSION)
 

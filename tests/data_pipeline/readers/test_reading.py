@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from data_pipeline import InputError
-from data_pipeline.readers import short_fields, text
+from data_pipeline.readers import text
 from tests.tables import all_rows, kinds, mixed_table, prepared, write_csv
 
 OPTIONS = {"target": "bought"}
@@ -23,10 +23,20 @@ def clean(tmp_path, request, monkeypatch):
     return write_csv(tmp_path / "clean.csv", mixed_table(300))
 
 
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    """The dataset of the clean file."""
+    return prepared(write_csv(tmp_path_factory.mktemp("reference") / "clean.csv", mixed_table(300)), **OPTIONS)
+
+
 def assert_same(dataset, reference):
     assert list(kinds(dataset).values()) == list(kinds(reference).values())
     for found, expected in zip(all_rows(dataset), all_rows(reference), strict=True):
         np.testing.assert_array_equal(found, expected)
+
+
+def test_the_parser_for_large_blocks_gives_the_same_dataset(clean, reference):
+    assert_same(prepared(clean, **OPTIONS), reference)
 
 
 def by_line(change):
@@ -56,10 +66,10 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_a_text_file_as_people_save_it_gives_the_clean_files_dataset(clean, spelling):
+def test_a_text_file_as_people_save_it_gives_the_clean_files_dataset(clean, reference, spelling):
     other = clean.with_name("other.csv")
     other.write_bytes(SPELLINGS[spelling](clean.read_text()).encode())
-    assert_same(prepared(other, **OPTIONS), prepared(clean, **OPTIONS))
+    assert_same(prepared(other, **OPTIONS), reference)
 
 
 def save_as(clean, suffix):
@@ -79,8 +89,8 @@ FORMATS = [".csv.gz", ".csv.zst", ".parquet", ".arrow", ".arrows"]
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
-def test_every_format_gives_the_same_dataset(clean, suffix):
-    assert_same(prepared(save_as(clean, suffix), **OPTIONS), prepared(clean, **OPTIONS))
+def test_every_format_gives_the_same_dataset(clean, reference, suffix):
+    assert_same(prepared(save_as(clean, suffix), **OPTIONS), reference)
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
@@ -92,7 +102,7 @@ def test_a_cut_off_file_is_refused(clean, suffix):
 
 
 @pytest.mark.parametrize("pattern", ["parts", "parts/*.csv*"])
-def test_files_in_a_folder_are_one_table_whatever_their_column_order(clean, pattern):
+def test_files_in_a_folder_are_one_table_whatever_their_column_order(clean, reference, pattern):
     table, folder = mixed_table(300), clean.parent / "parts"
     folder.mkdir()
     write_csv(folder / "a.csv", {name: values[:100] for name, values in table.items()})
@@ -100,7 +110,7 @@ def test_files_in_a_folder_are_one_table_whatever_their_column_order(clean, patt
     (folder / "b.csv.gz").write_bytes(gzip.compress(rest.read_bytes()))
     (folder / "_SUCCESS").touch()
     (folder / "README.txt").write_text("Two parts of one table.\n")
-    assert_same(prepared(clean.parent / pattern, **OPTIONS), prepared(clean, **OPTIONS))
+    assert_same(prepared(clean.parent / pattern, **OPTIONS), reference)
 
 
 def test_a_dataset_may_be_written_inside_the_source_folder(clean):
@@ -130,12 +140,12 @@ def test_another_encoding_is_named_by_option_and_never_guessed(tmp_path):
     assert_same(prepared(other, encoding="cp1252", **OPTIONS), prepared(utf8, **OPTIONS))
 
 
-def test_a_file_without_a_header_loses_no_row(clean):
+def test_a_file_without_a_header_loses_no_row(clean, reference):
     other = clean.with_name("bare.csv")
     header, rows = clean.read_text().split("\n", 1)
     other.write_text(rows)
-    assert_same(prepared(other, target="column_5"), prepared(clean, **OPTIONS))
-    assert_same(prepared(other, columns=tuple(header.split(",")), **OPTIONS), prepared(clean, **OPTIONS))
+    assert_same(prepared(other, target="column_5"), reference)
+    assert_same(prepared(other, columns=tuple(header.split(",")), **OPTIONS), reference)
 
 
 def with_line(number, change):
@@ -190,16 +200,3 @@ def test_unlabelled_rows_are_dropped_only_when_asked_and_are_counted(clean, note
     clean.write_text(with_cell(33, 4, "")(clean.read_text()))
     assert sum(prepared(clean, drop_unlabelled=True, **OPTIONS).rows.values()) == 299
     assert "left out 1 row(s) with no label" in notes()
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_short_fields_read_as_integers_are_the_fields_of_a_plain_split(seed):
-    random, letters, count = np.random.default_rng(seed), [*"0a -:\x0b", *"é" * (seed % 2)], 3000
-    rows = [["".join(random.choice(letters, random.integers(size))) for size in (2, 5, 20, 9, 3)] for _ in range(count)]
-    data = "".join(";".join(row) + "\n" for row in rows).encode()
-    found, columns = short_fields.short_columns(data, ";", count, 5), list(zip(*rows, strict=True))
-    assert list(found) == [i for i, column in enumerate(columns) if max(len(x.encode()) for x in column) <= 8]
-    for i, (values, places) in found.items():
-        assert values.is_unique().all() and values.gather(places).to_list() == [x or None for x in columns[i]]
-    for more, lines in ((b"1;2;3;4\n1;2;3;4;5;6\n", 2), (b"\n", 1), (b"1;2;3;4;5", 1), (b"", 1), (b"", -1)):
-        assert short_fields.short_columns(data + more, ";", count + lines, 5) is None

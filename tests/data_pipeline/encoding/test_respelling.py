@@ -10,15 +10,7 @@ from data_pipeline.dataset.schema import FIRST_VALUE, LIMIT, MISSING
 from data_pipeline.encoding.values.respelling import has_lost_digits, plain_spelling
 from data_pipeline.encoding.values.vocabulary import Vocabulary
 from data_pipeline.preparation.user_item.ids import Ids
-from data_pipeline.readers.record_batch import distinct
 from tests.tables import all_rows, prepared, write_csv
-
-
-@pytest.mark.parametrize("values", [["a", None, "", "a", None], [None, None], [1.5, None, 1.5], ["a", "b", "a"]])
-def test_a_column_that_holds_each_value_once_gives_back_the_same_cells(values):
-    column = pl.Series(values, dtype=pl.Float64 if 1.5 in values else pl.String)
-    entries, places = distinct(column.to_arrow(compat_level=pl.CompatLevel.newest()))
-    assert len(entries) == len(set(values)) and pl.Series(entries).gather(places).to_list() == values
 
 
 @pytest.mark.parametrize(

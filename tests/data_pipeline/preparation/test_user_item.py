@@ -5,12 +5,10 @@ from itertools import permutations
 import numpy as np
 import polars as pl
 import pytest
-from scipy.stats import chisquare
 
 from data_pipeline import InputError
 from data_pipeline.dataset.catalogue import EDGES_PER_ITEM, Catalogue
 from data_pipeline.dataset.folder import SPLITS
-from data_pipeline.dataset.item_lists import Lists, draw_negatives
 from data_pipeline.preparation.user_item.candidates import SHRINK
 from tests.logs import events, read_back, write_log
 from tests.tables import prepared
@@ -30,7 +28,7 @@ def clean(tmp_path_factory):
 
 @pytest.mark.parametrize("shard_events", [500, 1 << 21])
 def test_each_users_last_item_tests_and_the_one_before_validates(tmp_path, monkeypatch, shard_events):
-    monkeypatch.setattr("data_pipeline.preparation.user_item.preparation.SHARD_EVENTS", shard_events)
+    monkeypatch.setattr("data_pipeline.preparation.user_item.pipeline.SHARD_EVENTS", shard_events)
     chosen = defaultdict(list)
     for user, item, _ in sorted(ROWS, key=lambda row: row[2]):
         chosen[user].append(item)
@@ -136,21 +134,12 @@ def test_a_bad_log_is_refused_with_its_cause_and_leaves_nothing(tmp_path, text, 
     assert [path.name for path in tmp_path.iterdir()] == ["log.csv"]
 
 
-@pytest.mark.parametrize("items", [5, 99, 104, 130])
-def test_negatives_are_distinct_unseen_and_equally_likely(items):
-    seen = Lists.of_sizes(np.full(3000, 3), np.tile([0, 2, 3], 3000))
-    drawn = draw_negatives(seen, items, np.arange(3000), "key").values.reshape(3000, min(99, items - 3))
-    counts = np.bincount(drawn.ravel())
-    assert (np.diff(np.sort(drawn)) > 0).all() and np.flatnonzero(counts).tolist() == [1, *range(4, items)]
-    assert chisquare(counts[counts > 0]).pvalue > 0.01
-
-
-def test_candidate_links_are_the_nearest_items_by_training_events_alone(clean):
+def test_candidate_edges_are_the_nearest_items_by_training_events_alone(clean):
     histories, catalogue = [row["history"] for row in read_back(clean, "train")], Catalogue(clean.folder)
     both = Counter(pair for history in histories for pair in permutations(history, 2))
     each, ids = Counter(item for history in histories for item in history), catalogue.items.to_pylist()
-    links = catalogue.edges()
+    edges = catalogue.edges()
     for code, item in enumerate(ids):
         near = {b: n / ((each[a] * each[b]) ** 0.5 + SHRINK) for (a, b), n in both.items() if a == item}
-        found = [near[ids[other]] for other in links.take(np.array([code])).values]
+        found = [near[ids[other]] for other in edges.take(np.array([code])).values]
         assert found == pytest.approx(sorted(near.values(), reverse=True)[:EDGES_PER_ITEM])

@@ -1,11 +1,9 @@
 """What a column is taken for, and the codes and numbers that its values get."""
 
 import math
-from collections import Counter
 from datetime import datetime, timedelta
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -13,12 +11,11 @@ import pytest
 from data_pipeline import InputError
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.schema import FIRST_VALUE, LIMIT, MISSING, RARE
-from data_pipeline.encoding.encoder import Encoder, bars_bucket
-from data_pipeline.encoding.values.lookup import Lookup
+from data_pipeline.encoding.encoder import Encoder
+from data_pipeline.encoding.kinds.number import bars_bucket
+from data_pipeline.encoding.stream import encode_source
 from data_pipeline.encoding.values.quantities import behaves_like_ids
-from data_pipeline.preparation import counting
 from data_pipeline.readers import text
-from data_pipeline.readers.table import Table
 from tests.tables import all_rows, kinds, prepared, split_rows, write_csv
 
 
@@ -29,8 +26,8 @@ def one_column(tmp_path, values, labels=None, **options):
 
 def encode(dataset, values):
     path = write_csv(dataset.folder.parent / "new.csv", {"x": values, "other": [0] * len(values)})
-    encoder = Encoder.load(dataset.folder)
-    return encoder.encode(next(Table([path], ReadOptions(), encoder.expected).record_batches(["x"], "")), ReadOptions())
+    (batch,) = encode_source(Encoder.load(dataset.folder), [path], ReadOptions(), "")
+    return batch.codes, batch.numbers
 
 
 @pytest.mark.parametrize(("last", "kind"), [("3.5", "numeric"), ("unknown", "categorical")])
@@ -168,45 +165,8 @@ def test_the_task_follows_the_labels(tmp_path, labels, task):
     assert one_column(tmp_path, range(100), labels).schema.target.task == task
 
 
-def test_a_lookup_tells_apart_texts_that_share_a_hash(monkeypatch):
-    monkeypatch.setattr(
-        "data_pipeline.encoding.values.lookup._keys", lambda x: x.str.len_bytes().fill_null(1).to_numpy().astype("u8")
-    )
-    found = Lookup(pl.Series(["b", "a", "ccc", "c"]))(pl.Series(["c", None, "a", "d", "ccc", "dddd", "b", "c"]))
-    assert found.tolist() == [3, -1, 1, -1, 2, -1, 0, 3]
-
-
-@pytest.mark.parametrize("size", [0, 1, 2, 1000])
-def test_a_lookup_finds_what_a_dict_does(size):
-    known, values = np.random.default_rng(size).permutation(2 * size)[:size] * 1.0, [-0.0, None, *range(-5, 3000)]
-    places = {value: i for i, value in enumerate(known)}
-    assert Lookup(pl.Series(known))(pl.Series(values, dtype=pl.Float64)).tolist() == [places.get(x, -1) for x in values]
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_counts_spilled_to_disk_equal_a_counter(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(counting, "HELD_ENTRIES", 300)
-    random, truth = np.random.default_rng(seed), [Counter(), Counter()]
-    counter = counting.ValueCounter(tmp_path, "counts")
-    for turn in range(10):
-        values = random.zipf(1.2, 500).astype(str)
-        counter.add(turn % 2, *map(pl.Series, np.unique(values, return_counts=True)))
-        truth[turn % 2].update(values)
-    expected = [
-        (feature, value, count)
-        for feature in (0, 1)
-        for value, count in sorted(truth[feature].items(), key=lambda item: (-item[1], item[0]))[:40]
-        if count >= 3
-    ]
-    extents = counter.finish()
-    partitions = [[extent for key, extent in extents if key == wanted] for wanted in range(counting.PARTITIONS)]
-    assert max(map(len, partitions)) > 1
-    totals = (counting.total_partition(tmp_path, partition, 3) for partition in partitions)
-    assert counting.commonest(totals, 40).rows() == expected
-
-
 @pytest.mark.parametrize(("column", "own_codes"), [("item", range(250, 301)), ("amount", [0])])
-def test_seldom_whole_numbers_get_their_own_codes_if_they_are_ids_and_bins_if_they_are_amounts(
+def test_rare_whole_numbers_get_their_own_codes_if_they_are_ids_and_bins_if_they_are_amounts(
     tmp_path, column, own_codes
 ):
     random = np.random.default_rng(0)

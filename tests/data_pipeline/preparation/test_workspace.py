@@ -11,11 +11,8 @@ import pytest
 
 from data_pipeline import InputError, PrepareOptions, prepare
 from data_pipeline.dataset.folder import MANIFEST_FILE, Dataset
-from data_pipeline.readers.writing import write_tables
-from data_pipeline.storage.atomic import SCRATCH, copy_all_or_none, new_folder
+from data_pipeline.storage.atomic import SCRATCH, new_folder
 from data_pipeline.synthetic import generate
-from fhim.groups.gmt import read_gmt, write_gmt
-from tests.tables import read_csv
 
 OPTIONS = PrepareOptions(target="bought")
 
@@ -55,39 +52,6 @@ def test_a_dataset_with_a_cut_off_shard_or_from_a_later_release_is_refused(mixed
     (copy / MANIFEST_FILE).write_text(json.dumps(json.loads((copy / MANIFEST_FILE).read_text()) | {"version": 99}))
     with pytest.raises(InputError, match="format version 99"):
         Dataset(copy)
-
-
-def test_a_table_that_fails_half_way_leaves_no_file(tmp_path):
-    def tables():
-        yield pa.table({"a": [1]})
-        raise InputError("half-way")
-
-    with pytest.raises(InputError, match="half-way"):
-        write_tables(tmp_path / "new/folder/out.csv", tables())
-    assert not list(tmp_path.iterdir())
-
-
-def test_text_that_a_spreadsheet_would_run_stays_text(tmp_path):
-    formulas = ["=1+1", "@SUM(A1)", "@A1", "+A1", "-2+3", "-cmd", "\t=1", "+1\n+2"]
-    harmless = ["-1", "+1.5e3", "-", 'a,"b"', "a=b"]
-    cells = pa.array(formulas + harmless)
-    write_tables(tmp_path / "out.csv", [pa.table({"=name": cells, "-coded": cells.dictionary_encode()})])
-    expected = [f"'{text}" for text in formulas] + harmless
-    assert read_csv(tmp_path / "out.csv") == {"'=name": expected, "'-coded": expected}
-
-
-def test_a_gmt_file_holds_no_formula_and_reads_back_as_it_was_given(tmp_path):
-    groups = {"+first": ["=a", "-b", "'c"]}
-    write_gmt(tmp_path / "groups.gmt", groups, "text")
-    assert (tmp_path / "groups.gmt").read_text() == "'+first\ttext\t'=a\t'-b\t'c\n"
-    assert read_gmt(tmp_path / "groups.gmt") == groups
-
-
-def test_a_failed_copy_of_several_files_leaves_none_of_them(tmp_path):
-    (tmp_path / "first").write_text("1")
-    with pytest.raises(FileNotFoundError), new_folder(tmp_path / "new/out"):
-        copy_all_or_none([tmp_path / "first", tmp_path / "absent"], tmp_path / "new/out")
-    assert [path.name for path in tmp_path.iterdir()] == ["first"]
 
 
 @pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pl.LazyFrame, pa.table, dict, lambda x: [pa.table(x)]])

@@ -1,4 +1,4 @@
-"""How a source is cut into parts, and when the work on them is interrupted, never shows in the dataset."""
+"""How a source is cut into file splits, and when the work on them is interrupted, never shows in the dataset."""
 
 from functools import partial
 
@@ -12,6 +12,12 @@ from tests.tables import mixed_table, prepared, write_csv
 
 TABLE = mixed_table(900) | {"day": [f"2024-01-{1 + n * 7 % 28:02}" for n in range(900)]}
 SMALL = 0.011
+
+
+@pytest.fixture(scope="module")
+def uncut(tmp_path_factory):
+    """The dataset of TABLE, read in one file split."""
+    return prepared(write_csv(tmp_path_factory.mktemp("uncut") / "table.csv", TABLE), target="bought")
 
 
 def columnar(path, write, **options):
@@ -28,7 +34,7 @@ SOURCES = {
 }
 
 
-def parts_of(source, out, options):
+def count_encoding_tasks(source, out, options):
     counts = []
 
     def counting(tasks, advance):
@@ -44,25 +50,26 @@ def parts_of(source, out, options):
     [(name, {}) for name in SOURCES]
     + [("plain.csv", split) for split in ({"split": "stratified"}, {"time_column": "day"}, {"max_vocabulary": 5})],
 )
-def test_the_size_of_parts_does_not_change_the_dataset(tmp_path, name, options):
+def test_the_size_of_file_splits_does_not_change_the_dataset(tmp_path, name, options):
     source = SOURCES[name](tmp_path / name)
-    parts = parts_of(source, tmp_path / "cut", PrepareOptions(target="bought", part_megabytes=SMALL, **options))
-    assert parts == 1 if name == "quoted.csv" else parts > 2
+    tasks = count_encoding_tasks(
+        source, tmp_path / "cut", PrepareOptions(target="bought", part_megabytes=SMALL, **options)
+    )
+    assert tasks == 1 if name == "quoted.csv" else tasks > 2
     assert Dataset(tmp_path / "cut").fingerprint == prepared(source, target="bought", **options).fingerprint
 
 
-def test_threads_give_the_same_dataset_and_the_first_error(tmp_path, monkeypatch):
+def test_threads_give_the_same_dataset_and_the_first_error(tmp_path, monkeypatch, uncut):
     source = write_csv(tmp_path / "table.csv", TABLE)
-    whole = prepared(source, target="bought")
     monkeypatch.setattr("pyarrow.cpu_count", lambda: 4)
-    assert prepared(source, target="bought", part_megabytes=SMALL).fingerprint == whole.fingerprint
+    assert prepared(source, target="bought", part_megabytes=SMALL).fingerprint == uncut.fingerprint
     write_csv(source, TABLE | {"bought": [x if i not in (400, 800) else "" for i, x in enumerate(TABLE["bought"])]})
     with pytest.raises(InputError, match="line 402"):
         prepare(source, tmp_path / "out", PrepareOptions(target="bought", part_megabytes=SMALL))
     assert not (tmp_path / "out").exists()
 
 
-def test_an_error_in_a_later_part_names_its_line_in_the_file(tmp_path):
+def test_an_error_in_a_later_file_split_names_its_line_in_the_file(tmp_path):
     source = write_csv(tmp_path / "table.csv", TABLE)
     lines = source.read_text().splitlines(keepends=True)
     lines[776] = lines[776].rstrip() + ",1,2\n"

@@ -21,7 +21,7 @@ def test_a_random_split_is_eight_one_one_and_follows_the_seed(source):
     assert len(set(split_rows(first, "test").row) & set(split_rows(other, "test").row)) < 30
 
 
-def test_a_stratified_split_gives_each_part_its_exact_share_of_a_class(source):
+def test_a_stratified_split_gives_each_split_its_exact_share_of_a_class(source):
     dataset = prepared(source, target="y", split="stratified", fractions=(0.6, 0.1, 0.3))
     assert [split_rows(dataset, split).target.sum() for split in SPLITS] == [18, 3, 9]
 
