@@ -1,0 +1,205 @@
+"""Numbers and dates as people write them. Each has two conventions, and some values are valid in both."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.options import ReadOptions, flag
+from data_pipeline.dataset.schema import MISSING_NUMBERS
+from data_pipeline.readers.cell_warnings import CellWarnings
+from data_pipeline.readers.record_batch import RecordBatch
+
+
+@dataclass(frozen=True)
+class Notation:
+    """Numbers or dates: how they are parsed, and what messages call them."""
+
+    noun: str
+    option: str
+    """The option that chooses between the conventions."""
+    conventions: tuple[str, str]
+    parse: Callable[[pl.Series], tuple[pl.Series, pl.Series]]
+    """Text to Float64 under each convention, with null where that fails."""
+
+    def chosen(self, options: ReadOptions) -> str | None:
+        value = getattr(options, self.option)
+        return None if value == "auto" else value
+
+    def ambiguity(self, cell: str) -> InputError:
+        first, second = (f"{flag(self.option)} {convention}" for convention in self.conventions)
+        return InputError(f"{cell}, which can be read in two ways. Pass {first} or {second}.")
+
+
+def _only_where(text: pl.Series, condition: pl.Series) -> pl.Series:
+    return text.to_frame("text").select(pl.when(condition).then("text")).to_series()
+
+
+def _parse_with_mark(text: pl.Series, decimal_mark: str, thousands_mark: str) -> pl.Series:
+    """Digits may be grouped in threes, or in the Indian way."""
+    group = f"[{thousands_mark} '\u2019]"
+    point = re.escape(decimal_mark)
+    whole = rf"\d*|[1-9]\d{{0,2}}({group}\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}}"
+    is_valid = text.str.contains(rf"^[+-]?({whole})({point}\d*)?([eE][+-]?\d+)?$")
+    ungrouped = _only_where(text, is_valid).str.replace_all(group, "")
+    return ungrouped.str.replace(decimal_mark, ".", literal=True).cast(pl.Float64, strict=False)
+
+
+def _parse_numbers(text: pl.Series) -> tuple[pl.Series, pl.Series]:
+    """With a decimal point, and with a decimal comma. Where the mark cannot matter, both are one object."""
+    integers = text.cast(pl.Int64, strict=False)
+    if integers.null_count() == text.null_count():
+        plain = integers.cast(pl.Float64)
+        return plain, plain
+    plain = text.cast(pl.Float64, strict=False).fill_nan(None)
+    if plain.null_count() == text.null_count():
+        if not text.str.contains(".", literal=True).any():
+            return plain, plain
+        with_point = plain
+    else:
+        text = text.str.normalize("NFKC").str.replace("\u2212", "-")
+        with_point = plain.fill_null(_parse_with_mark(text, ".", ","))
+    with_comma = _parse_with_mark(text, ",", ".")
+    is_infinite = plain.is_infinite().fill_null(False)
+    if is_infinite.any():
+        with_comma = plain.zip_with(is_infinite, with_comma)
+    return with_point, with_comma
+
+
+_CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M:%S %p", " %I:%M %p")
+_MONTH_NAME = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*"
+_SHAPES = {
+    # The shape of a date, and its format when the day comes first and when the month does.
+    r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)": ("%Y-%m-%d", "%Y-%m-%d"),
+    r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})": ("%d-%m-%Y", "%m-%d-%Y"),
+    r"(\d\d?)/(\d\d?)/(\d\d)": ("%d-%m-%y", "%m-%d-%y"),
+    r"(\d\d)[-.](\d\d)[-.](\d\d)": ("%d-%m-%y", "%m-%d-%y"),
+    rf"(\d\d?)\.?[- ]({_MONTH_NAME})[- ,]+(\d{{4}})": ("%d-%B-%Y", "%d-%B-%Y"),
+    rf"(\d\d?)-({_MONTH_NAME})-(\d\d)": ("%d-%B-%y", "%d-%B-%y"),
+    rf"({_MONTH_NAME})\.? (\d\d?),? (\d{{4}})": ("%B-%d-%Y", "%B-%d-%Y"),
+}
+
+
+def _parse_dates(text: pl.Series) -> tuple[pl.Series, pl.Series]:
+    """Seconds since 1970, in UTC where the text has an offset."""
+    readings = [pl.repeat(None, len(text), dtype=pl.Float64, eager=True)] * 2
+    for shape, formats in _SHAPES.items():
+        pattern = rf"^{shape}(?:(?:T|,? +)(.+?)(?: UTC)?)?$"
+        matches = text.str.contains(pattern)
+        if not matches.any():
+            continue
+        tidy = text.str.replace(pattern, "${1}-${2}-${3} ${4}").str.strip_chars_end()
+        tidy = _only_where(tidy, matches)
+        parsed = {day: _parse_clocks(tidy, day) for day in set(formats)}
+        readings = [reading.fill_null(parsed[day]) for reading, day in zip(readings, formats, strict=True)]
+        if readings[0].null_count() == text.null_count():
+            break
+    return readings[0], readings[1]
+
+
+def _parse_clocks(text: pl.Series, day: str) -> pl.Series:
+    seconds = pl.repeat(None, len(text), dtype=pl.Float64, eager=True)
+    for clock in _CLOCKS:
+        seconds = seconds.fill_null(text.str.to_datetime(day + clock, strict=False).dt.epoch("ms") / 1000)
+        if seconds.null_count() == text.null_count():
+            break
+    return seconds
+
+
+NUMBERS = Notation("a number", "decimal", ("point", "comma"), _parse_numbers)
+DATES = Notation("a date", "date_order", ("day-first", "month-first"), _parse_dates)
+
+
+class Reading:
+    """One column of a record batch, read under the `first` and the `second` convention of a notation."""
+
+    def __init__(self, column: pl.Series, notation: Notation, missing: tuple[str, ...]) -> None:
+        self.notation = notation
+        if column.dtype != pl.String and notation is NUMBERS:
+            self.first = self.second = column.cast(pl.Float64)
+        else:
+            column = column.cast(pl.String)
+            self.first, self.second = notation.parse(column)
+        self.unread = self.ambiguous = pl.Series(np.zeros(len(column), bool))
+        # A call to Polars takes longer than a column's distinct values do, so plain numbers go through few.
+        if self.first.null_count() > column.null_count():
+            self.unread = column.is_not_null() & self.first.is_null() & self.second.is_null()
+        if self.unread.any():
+            self.unread &= ~column.str.to_lowercase().is_in([*MISSING_NUMBERS, *map(str.lower, missing)])
+        if missing:
+            missing_numbers = pl.Series(missing).cast(pl.Float64, strict=False).drop_nulls().unique().to_list()
+            if missing_numbers:
+                self.first = self.first.replace(missing_numbers, None)
+                self.second = self.second.replace(missing_numbers, None)
+        if self.first is not self.second:
+            self.ambiguous = (self.first != self.second).fill_null(False)
+
+    def evidence(self) -> set[str]:
+        """The conventions that some value could only be read by."""
+        if self.first is self.second:
+            return set()
+        only = (self.first.is_not_null() & self.second.is_null(), self.second.is_not_null() & self.first.is_null())
+        return {name for name, rows in zip(self.notation.conventions, only, strict=True) if rows.any()}
+
+    def has_default(self, column: pl.Series) -> bool:
+        """Whether the ambiguous values are all plain decimals such as 1.234, which need no asking about."""
+        return self.notation is NUMBERS and not column.filter(self.ambiguous).str.contains(",", literal=True).any()
+
+    def under(self, convention: str | None) -> pl.Series:
+        """The values by that convention. A value that only the other one can read is read by the other."""
+        if self.first is self.second:
+            return self.first
+        if convention == self.notation.conventions[1]:
+            return self.second.fill_null(self.first)
+        return self.first.fill_null(self.second)
+
+
+def read_values(
+    batch: RecordBatch,
+    name: str,
+    notation: Notation,
+    trained: str | None,
+    missing: tuple[str, ...],
+    options: ReadOptions,
+    warnings: CellWarnings | None = None,
+) -> pl.Series:
+    """A column as Float64 values or nulls.
+
+    Ambiguous values follow the user's option, else the other values of this record batch, else the training files.
+    """
+    column = batch.columns[name]
+    reading = Reading(column, notation, missing)
+    if reading.unread.any():
+        raise InputError(
+            f"{batch.describe_cell(name, reading.unread)}, which is not {notation.noun}. "
+            "Correct it, or pass it to --missing if it means that."
+        )
+    convention = notation.chosen(options)
+    if convention is None and reading.ambiguous.any():
+        evidence = reading.evidence()
+        convention = evidence.pop() if len(evidence) == 1 else trained
+        if convention is None and not reading.has_default(column):
+            raise notation.ambiguity(batch.describe_cell(name, reading.ambiguous))
+        if warnings and trained != convention and (trained or convention == "comma"):
+            remark = (
+                f"which is read as {flag(notation.option)} {convention} would, since other values of the file are "
+                "written so. Training had another convention: pass that option, so that every row is read alike."
+            )
+            warnings.add(batch, name, reading.ambiguous.to_numpy(), remark)
+    return reading.under(convention)
+
+
+def read_times(
+    batch: RecordBatch, name: str, notation: Notation, trained: str | None, options: ReadOptions
+) -> np.ndarray:
+    """Each row's value in the column that orders the rows."""
+    times = read_values(batch, name, notation, trained, options.missing, options)
+    is_unusable = times.is_infinite().fill_null(True)
+    if is_unusable.any():
+        cause = "missing" if times.filter(is_unusable).is_null()[0] else "infinite"
+        location = batch.location(batch.first_row(name, is_unusable))
+        raise InputError(f"{location}: the time in column {name!r} is {cause}.")
+    return batch.by_row(name, times.to_numpy())
