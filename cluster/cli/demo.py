@@ -1,6 +1,6 @@
 """`t2g demo`: the whole job, on generated click logs."""
 
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +24,21 @@ EPOCHS = 4
 NEW_ROWS = 1000
 
 
+def _unused_folder() -> Path:
+    names = chain(["t2g-demo"], (f"t2g-demo-{number}" for number in count(2)))
+    return next(path for path in map(Path, names) if not path.exists())
+
+
 def demo(out: Path | None, options: DemoOptions) -> dict[str, Any]:
-    if out is None:
-        out = next(path for n in count(1) if not (path := Path("t2g-demo" + f"-{n}" * (n > 1))).exists())
+    out = out or _unused_folder()
     if fault := idle_gpus_fault():
         log.warning(fault)
-    kind, seed = KINDS["clicks"], options.seed
-    clicks, new, run, predictions = (out / name for name in ("clicks.csv", "new.csv", "run", "predictions.csv"))
+    kind = KINDS["clicks"]
+    seed = options.seed
+    clicks = out / "clicks.csv"
+    new = out / "new.csv"
+    run = out / "run"
+    predictions = out / "predictions.csv"
     with new_folder(out):
         generate("clicks", options.rows, clicks, seed)
         generate("clicks", NEW_ROWS, new, seed + 1)
