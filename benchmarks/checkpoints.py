@@ -29,7 +29,9 @@ def main() -> None:
     options = parser.parse_args()
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with scratch() as folder:
-        source, dataset, run = folder / "clicks.parquet", folder / "data", folder / "run"
+        source = folder / "clicks.parquet"
+        dataset = folder / "data"
+        run = folder / "run"
         t2g("generate", "clicks", "--rows", options.rows, "--out", source)
         t2g("prepare", source, "--target", "label", "--min-count", 2, "--out", dataset)
         flags = ["--workers", 2, "--epochs", 1000, "--patience", 0, "--validate-every", 300]
@@ -37,17 +39,20 @@ def main() -> None:
         with subprocess.Popen(command("train", dataset, *flags, "--out", run), **quiet) as job:
             until(job, (run / "run.json").exists)
             until(job, lambda: seen.add(record(run)["checkpoint_step"]) or len(seen) > options.saves)
-            timed, size = record(run), checkpoint_path(run, checkpoint_steps(run)[0]).stat().st_size
+            timed = record(run)
+            size = checkpoint_path(run, checkpoint_steps(run)[0]).stat().st_size
             job.terminate()
         waits = []
         for _ in range(3):
-            step, start = record(run)["step"], time.perf_counter()
+            step = record(run)["step"]
+            start = time.perf_counter()
             with subprocess.Popen(command("resume", run), **quiet) as job:
                 until(job, lambda step=step: record(run)["step"] > step)
                 waits.append(time.perf_counter() - start)
                 job.terminate()
         rows = sum(feature.codes for feature in Dataset(dataset).schema.features)
-    saving, seconds = timed["checkpoint_seconds"], timed["seconds"]
+    saving = timed["checkpoint_seconds"]
+    seconds = timed["seconds"]
     header("Embedding rows", "Size", "One save", "Share of training time", "From `resume` to the first step")
     share = f"{saving / seconds:.2%} of {seconds:.0f} s"
     row(f"{rows:,}", f"{size / 1e6:.0f} MB", f"{saving / options.saves:.2f} s", share, f"{median(waits):.1f} s")

@@ -67,7 +67,8 @@ def write_click_dataset(folder: Path, training_rows: int, held_out_rows: int, sh
         return write_shard(folder, split, number, pa.table(as_columns(rows))), counts, int(rows.target.sum())
 
     shards: dict[str, list[Shard]] = {split: [] for split in SPLITS}
-    code_counts, clicks = np.zeros(starts[-1], np.int64), 0
+    code_counts = np.zeros(starts[-1], np.int64)
+    clicks = 0
     ends = np.cumsum([0, held_out_rows, held_out_rows, training_rows]).tolist()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for split, first, end in zip(("test", "valid", "train"), ends, ends[1:], strict=False):

@@ -46,7 +46,8 @@ def table1(options: argparse.Namespace) -> None:
                 estimator = (
                     TREES[model](seed) if model in TREES else Table2GraphClassifier(model=model, random_state=seed)
                 )
-                start, chances = time.process_time(), estimator.fit(X, y).predict_proba(new)[:, 1]
+                start = time.process_time()
+                chances = estimator.fit(X, y).predict_proba(new)[:, 1]
                 results.append((roc_auc_score(truth, chances), log_loss(truth, chances), time.process_time() - start))
             aucs, losses, seconds = zip(*results, strict=True)
             row(name, model, spread(aucs), spread(losses), f"{np.mean(seconds):.0f}")
@@ -60,7 +61,7 @@ def keep_top_links(network: torch.nn.Module, links: int = 3) -> None:
 
 
 def reward(options: argparse.Namespace) -> None:
-    header("Table", "λ1", "Whole graph", "Top 3 links", "Agreement of the graphs")
+    header("Table", "λ1", "Whole graph", "Top 3 edges", "Agreement of the graphs")
     for name in options.tables or ["Housing", "Frappe"]:
         kind = Table2GraphRegressor if name == "Housing" else Table2GraphClassifier
 
@@ -72,7 +73,9 @@ def reward(options: argparse.Namespace) -> None:
             )
 
         for weight in (0.0, None):
-            whole, sparse, graphs = [], [], []
+            whole = []
+            sparse = []
+            graphs = []
             for seed, X, new, y, truth in splits(options.data, name, options.seeds or list(range(5))):
                 model = kind(lambda1=weight, random_state=seed).fit(X, y)
                 whole.append(score(model, new, truth))

@@ -50,10 +50,12 @@ def main() -> None:
     options = parser.parse_args()
     header("Function", "Strength", "Graph weight", "EBM", "RuleFit", "True pairs confirmed", "False pairs confirmed")
     for name in FUNCTIONS:
-        aucs, confirmed = [], Counter()
+        aucs = []
+        confirmed = Counter()
         for seed in options.seeds:
             X, y, truth = function_table(name, options.rows, seed)
-            pairs, found = list(combinations(X, 2)), {(x["left"], x["right"]): x for x in ours(X, y, seed)}
+            pairs = list(combinations(X, 2))
+            found = {(x["left"], x["right"]): x for x in ours(X, y, seed)}
             rankings = [{pair: found[pair][key] for pair in pairs} for key in ("strength", "graph_weight")]
             rankings += [ebm(X, y, seed), rulefit(X, y, seed)]
             aucs.append(

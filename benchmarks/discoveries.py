@@ -14,7 +14,8 @@ def additive(tables: int, rows: int, first_seed: int) -> None:
     least: dict[str, list[float]] = {target: [] for target in TARGETS}
     for i in range(tables):
         target = ["numeric", "two classes", "numeric", "two classes", "three classes"][i % 5]
-        (X, y), held = additive_table(rows, first_seed + i, TARGETS[target]), rows // 3
+        (X, y) = additive_table(rows, first_seed + i, TARGETS[target])
+        held = rows // 3
         model = (Table2GraphClassifier if TARGETS[target] else Table2GraphRegressor)().fit(X[held:], y[held:])
         least[target].append(
             min(x["p_value"] for x in model.interactions(X[:held], y[:held]) if x["p_value"] is not None)
@@ -30,7 +31,8 @@ def clicks(rows: int, seeds: list[int]) -> None:
         with scratch() as folder:
             table = t2g("generate", "clicks", "--rows", rows, "--seed", seed, "--out", folder / "clicks.parquet")
             run = t2g("train", table["out"], "--target", "label", "--seed", seed, "--out", folder / "run")
-            start, pairs = time.perf_counter(), t2g("explain", run["run"])["pairs"]
+            start = time.perf_counter()
+            pairs = t2g("explain", run["run"])["pairs"]
         planted = [[pair["left"], pair["right"]] in table["pairs"] for pair in pairs]
         confirmed = [true for pair, true in zip(pairs, planted, strict=True) if pair["confirmed"]]
         counts = f"{sum(planted[:10])} of {len(table['pairs'])}", sum(confirmed), len(confirmed) - sum(confirmed)

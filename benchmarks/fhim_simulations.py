@@ -27,7 +27,8 @@ TEST_ROWS = 10_000
 def all_pairs_lasso(X, y, new):
     """The penalty is chosen on a fifth of the rows. Returns the scores of `new`, and W."""
     left, right = np.triu_indices(X.shape[1], 1)
-    products, cut = np.hstack([X, X[:, left] * X[:, right]]), len(X) * 4 // 5
+    products = np.hstack([X, X[:, left] * X[:, right]])
+    cut = len(X) * 4 // 5
 
     def fitted(c, rows):
         return LogisticRegression(C=c, l1_ratio=1, solver="liblinear", tol=1e-2).fit(products[:rows], y[:rows])
@@ -36,7 +37,8 @@ def all_pairs_lasso(X, y, new):
         (0.03, 0.1, 0.3, 1),
         key=lambda c: log_loss(y[cut:], fitted(c, cut).predict_proba(products[cut:]), labels=[0, 1]),
     )
-    weights, matrix = fitted(best, len(X)).coef_[0], np.zeros((X.shape[1],) * 2)
+    weights = fitted(best, len(X)).coef_[0]
+    matrix = np.zeros((X.shape[1],) * 2)
     matrix[left, right] = matrix[right, left] = weights[X.shape[1] :] / 2
     return new @ weights[: X.shape[1]] + ((new @ matrix) * new).sum(axis=1), matrix
 
@@ -59,7 +61,9 @@ def main() -> None:
     warnings.simplefilter("ignore", ConvergenceWarning)
     header("Table", "Fits with a factor", *(name for name, _ in models([], "auto", peers=True)))
     for name, setting in SETTINGS.items():
-        rows, results, ranks = 100 if name == "p > n" else 800, {}, []
+        rows = 100 if name == "p > n" else 800
+        results = {}
+        ranks = []
         for seed in options.seeds:
             X, y, groups, truth = simulate(rows + TEST_ROWS, seed=seed, **setting)
             for label, model in models(
@@ -68,10 +72,8 @@ def main() -> None:
                 if model is None:
                     scores, matrix = all_pairs_lasso(X[:rows], y[:rows], X[rows:])
                 else:
-                    scores, matrix = (
-                        model.fit(X[:rows], y[:rows]).decision_function(X[rows:]),
-                        model.interaction_matrix(),
-                    )
+                    scores = model.fit(X[:rows], y[:rows]).decision_function(X[rows:])
+                    matrix = model.interaction_matrix()
                 results.setdefault(label, []).append((roc_auc_score(y[rows:], scores), support_f1(matrix, truth)))
                 ranks += [model.rank_] if label == "Group FHIM" else []
         cells = ("{:.3f} ({:.2f})".format(*map(mean, zip(*each, strict=True))) for each in results.values())

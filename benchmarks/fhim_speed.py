@@ -14,7 +14,8 @@ from benchmarks.harness import header, row
 from benchmarks.simulations import simulate
 from fhim import GroupFHIMClassifierCV
 
-TEST_ROWS, LASSO_POINTS = 2000, 8
+TEST_ROWS = 2000
+LASSO_POINTS = 8
 
 
 def group_fhim(X, y, groups, new):
@@ -26,9 +27,12 @@ def all_pairs_lasso(X, y, groups, new):
     """A warm-started path on four fifths of the rows, down to a tenth of the largest penalty. It is not refitted."""
     from skglm import SparseLogisticRegression
 
-    cut, (left, right) = len(X) * 4 // 5, np.triu_indices(X.shape[1], 1)
-    products, own = np.empty((cut, X.shape[1] + len(left)), order="F"), np.asfortranarray(X[:cut])
-    products[:, : X.shape[1]], start = own, X.shape[1]
+    cut = len(X) * 4 // 5
+    (left, right) = np.triu_indices(X.shape[1], 1)
+    products = np.empty((cut, X.shape[1] + len(left)), order="F")
+    own = np.asfortranarray(X[:cut])
+    products[:, : X.shape[1]] = own
+    start = X.shape[1]
     for i in range(X.shape[1] - 1):
         np.multiply(own[:, i + 1 :], own[:, [i]], out=products[:, start : (start := start + X.shape[1] - i - 1)])
 
@@ -36,10 +40,8 @@ def all_pairs_lasso(X, y, groups, new):
         used = np.flatnonzero(pairs := weights[X.shape[1] :])
         return rows @ weights[: X.shape[1]] + (rows[:, left[used]] * rows[:, right[used]]) @ pairs[used]
 
-    largest, model = (
-        np.abs((y[:cut] - y[:cut].mean()) @ products).max() / cut,
-        SparseLogisticRegression(warm_start=True),
-    )
+    largest = np.abs((y[:cut] - y[:cut].mean()) @ products).max() / cut
+    model = SparseLogisticRegression(warm_start=True)
     path = [
         model.set_params(alpha=x).fit(products, y[:cut]).coef_[0].copy()
         for x in np.geomspace(0.9, 0.1, LASSO_POINTS) * largest
@@ -52,8 +54,10 @@ def measure(model, rows, columns):
     if model is all_pairs_lasso:
         model(*(small := simulate(200, 20))[:3], small.X)  # Numba compiles outside the timing
     X, y, groups, _ = simulate(rows + TEST_ROWS, columns, seed=100)
-    start, scores = time.perf_counter(), model(X[:rows], y[:rows], groups, X[rows:])
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    start = time.perf_counter()
+    scores = model(X[:rows], y[:rows], groups, X[rows:])
+    seconds = time.perf_counter() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     return f"{seconds:.1f} s", f"{roc_auc_score(y[rows:], scores):.3f}", f"{peak:.2f} GB"
 
 

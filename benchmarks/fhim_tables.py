@@ -22,7 +22,9 @@ def outer_scores(X, y, groups, splitter) -> list[str]:
     """Each fit chooses its penalties by a cross-validation of its own."""
     cells = []
     for settings in MODELS.values():
-        aucs, ranks, start = [], [], time.perf_counter()
+        aucs = []
+        ranks = []
+        start = time.perf_counter()
         for train, test in splitter.split(X, y):
             model = GroupFHIMClassifierCV(groups, **settings).fit(X.iloc[train], y.iloc[train])
             aucs.append(roc_auc_score(y.iloc[test], model.decision_function(X.iloc[test])))
@@ -41,7 +43,8 @@ def real(options: argparse.Namespace) -> None:
         groups = np.arange(180).reshape(9, 20)
         row(allele, *outer_scores(X, own["binder"], groups, StratifiedKFold(5, shuffle=True, random_state=0)))
     cells = pd.read_csv(options.data / "p53_pathways/expression.csv.gz", index_col=0)
-    y, groups = cells.pop("mutation"), read_gmt(options.data / "p53_pathways/pathways.gmt")
+    y = cells.pop("mutation")
+    groups = read_gmt(options.data / "p53_pathways/pathways.gmt")
     row(
         "p53",
         *outer_scores(np.log2(cells), y, groups, RepeatedStratifiedKFold(n_splits=5, n_repeats=3, random_state=0)),
@@ -62,11 +65,9 @@ def clicks(options: argparse.Namespace) -> None:
         table = t2g("generate", "clicks", "--rows", options.rows, "--seed", 101, "--out", folder / "clicks.parquet")
         t2g("prepare", table["out"], "--target", "label", "--out", folder / "dataset")
         cost = measure("train", folder / "dataset", "--model", "group-fhim", "--workers", 2, "--out", folder / "run")
-        trained, run, pairs = (
-            time.perf_counter(),
-            t2g("status", folder / "run"),
-            t2g("explain", folder / "run")["pairs"],
-        )
+        trained = time.perf_counter()
+        run = t2g("status", folder / "run")
+        pairs = t2g("explain", folder / "run")["pairs"]
     planted = [[pair["left"], pair["right"]] in table["pairs"] for pair in pairs]
     confirmed = [true for pair, true in zip(pairs, planted, strict=True) if pair["confirmed"]]
     counts = sum(planted[:6]), sum(confirmed), len(confirmed) - sum(confirmed)

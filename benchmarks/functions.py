@@ -79,7 +79,8 @@ def additive_table(rows: int, seed: int, classes: int) -> tuple[pd.DataFrame, np
     random = np.random.default_rng(seed)
     shared = random.choice([0.3, 0.6, 0.9])
     latent = sqrt(shared) * random.normal(size=(rows, 1)) + sqrt(1 - shared) * random.normal(size=(rows, 9))
-    table, effects = {}, []
+    table = {}
+    effects = []
     for i, z in enumerate(latent.T):
         if i < 6:
             table[f"x{i}"] = exp(z) if i == 5 else z

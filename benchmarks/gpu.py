@@ -44,7 +44,8 @@ def train_table2graph(dataset: Dataset, run: Path, kernel: str, precision: str, 
     batch_size = Configuration.load(run).training.batch_size
     assert batch_size
     name = "Table2Graph, Triton" if kernel == "triton" else "Table2Graph, plain PyTorch"
-    speed, auc = f"{result['rows_per_second']:,.0f}", f"{result['test']['auc']:.4f}"
+    speed = f"{result['rows_per_second']:,.0f}"
+    auc = f"{result['test']['auc']:.4f}"
     row(name, precision, f"{batch_size:,}", speed, auc, f"{perf_counter() - started:.0f} s")
     return batch_size
 

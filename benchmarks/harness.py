@@ -31,7 +31,9 @@ def measure(*arguments: object, until: Callable[[], object] = bool) -> str:
 
     until: when this holds, the command is killed.
     """
-    start, peak, killed = time.perf_counter(), 0, False
+    start = time.perf_counter()
+    peak = 0
+    killed = False
     with TemporaryFile("w+") as log, psutil.Popen(command(*arguments), stdout=subprocess.DEVNULL, stderr=log) as job:
         while job.poll() is None:
             with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):

@@ -44,7 +44,8 @@ def closed_forms(dataset: Dataset) -> None:
         inverse = np.linalg.inv(gram + penalty * np.eye(len(gram), dtype=np.float32))
         return lambda seen: seen - seen @ (inverse / inverse.diagonal())
 
-    start, gram = time.perf_counter(), choices(train).T @ choices(train)
+    start = time.perf_counter()
+    gram = choices(train).T @ choices(train)
     for name, models in (
         ("Popularity", [lambda seen: 0 * seen + gram.diagonal()]),
         ("EASE", map(ease, (250, 500, 1000, 2000))),

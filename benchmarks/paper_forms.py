@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.harness import header, row, scratch, t2g
 
-PLAIN = "--hidden 0 --waves 0"
+PLAIN = "--hidden 0 --frequencies 0"
 VARIANTS = [
     "",
     PLAIN,
@@ -33,10 +33,12 @@ def main() -> None:
     options = parser.parse_args()
     header("Flags", "Detection AUC, mean", "Lowest", "Test R², mean")
     for flags in VARIANTS[: 1 if options.defaults_only else None]:
-        aucs, fits = [], []
+        aucs = []
+        fits = []
         for seed in options.seeds:
             with scratch() as folder:
-                source, run = folder / "table.parquet", folder / "run"
+                source = folder / "table.parquet"
+                run = folder / "run"
                 pairs = t2g("generate", "equation8", "--rows", options.rows, "--seed", seed, "--out", source)["pairs"]
                 result = t2g("train", source, "--target", "y", "--seed", seed, *flags.split(), "--out", run)
                 aucs.append(detection(run, pairs))

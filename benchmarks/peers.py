@@ -71,10 +71,12 @@ def rechub(folder: str, name: str, steps: str) -> float:
 
     from benchmarks.sparse_deepfm import HIDDEN, WARM_UP_STEPS, WIDTH
 
-    dataset, hidden = Dataset(folder), {"dims": [HIDDEN], "activation": "relu"}
+    dataset = Dataset(folder)
+    hidden = {"dims": [HIDDEN], "activation": "relu"}
     features = [SparseFeature(feature.name, feature.codes, WIDTH) for feature in dataset.schema.features]
     model = DeepFM(features, features, hidden) if name == "deepfm" else DCNv2(features, 3, hidden)
-    trainer, names = CTRTrainer(model, device="cpu"), [feature.name for feature in features]
+    trainer = CTRTrainer(model, device="cpu")
+    names = [feature.name for feature in features]
     batches = [
         (dict(zip(names, codes.T.contiguous(), strict=True)), labels) for codes, labels in _batches(dataset, steps)
     ]
@@ -93,11 +95,14 @@ def lightgbm(folder: str, auc: str, most_seconds: str) -> list[float]:
     train, valid = (Rows.joined(dataset.map(x, i) for i in range(len(dataset.shards[x]))) for x in ("train", "valid"))
     kinds = np.array([feature.kind == "categorical" for feature in dataset.schema.features])
     X, held = (np.c_[rows.codes[:, kinds].astype(np.float32), rows.numbers] for rows in (train, valid))
-    start, settings = perf_counter(), {"objective": "binary", "verbose": -1}
+    start = perf_counter()
+    settings = {"objective": "binary", "verbose": -1}
     booster = lgb.Booster(
         settings, lgb.Dataset(X, train.target, categorical_feature=list(range(kinds.sum())), params=settings)
     )
-    seconds, best, scores = perf_counter() - start, [0.0, 0.0], 0
+    seconds = perf_counter() - start
+    best = [0.0, 0.0]
+    scores = 0
     while seconds < float(most_seconds) and best[0] < float(auc):
         start = perf_counter()
         for _ in range(20):

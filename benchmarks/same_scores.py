@@ -17,7 +17,8 @@ from data_pipeline.core.progress import no_bars
 from data_pipeline.readers.table import CRITEO_COLUMNS
 from t2g import load
 
-TOLERANCE, SHORT_FILE_ROWS = 1e-5, 100
+TOLERANCE = 1e-5
+SHORT_FILE_ROWS = 100
 
 
 def by_command(run: Path, source: Path, out: Path) -> np.ndarray:
@@ -29,7 +30,8 @@ def in_short_files(run: Path, lines: list[bytes], folder: Path) -> np.ndarray:
     """Each file is a prediction of its own, though in this process."""
     parts = []
     for start in range(0, len(lines), SHORT_FILE_ROWS):
-        source, out = folder / f"{start}.txt", folder / f"{start}.parquet"
+        source = folder / f"{start}.txt"
+        out = folder / f"{start}.parquet"
         source.write_bytes(b"".join(lines[start : start + SHORT_FILE_ROWS]))
         with no_bars():
             predict(run, [str(source)], out, ReadOptions(), PredictOptions())

@@ -28,7 +28,9 @@ def best_auc(dataset: Dataset) -> float:
 
 def whole_job(rows: int, real: Path | None = None, flags: tuple[str, ...] = ()) -> None:
     with scratch() as folder:
-        source, data, run = real or folder / "criteo.txt", folder / "dataset", folder / "run"
+        source = real or folder / "criteo.txt"
+        data = folder / "dataset"
+        run = folder / "run"
         if (free := shutil.disk_usage(folder).free) < (needed := DISK_FOR_A_ROW * rows):
             sys.exit(f"this needs {needed / 1e9:.0f} GB in {folder.parent}, which has {free / 1e9:.0f}. Set TMPDIR.")
 
@@ -52,7 +54,8 @@ def whole_job(rows: int, real: Path | None = None, flags: tuple[str, ...] = ()) 
         for name in ("evaluate", "explain"):
             stage(f"`{name}`", name, run)
         stage("`predict`, all rows", "predict", run, source, "--out", folder / "predictions.parquet")
-        result, codes = t2g("status", run), sum(feature.codes for feature in dataset.schema.features)
+        result = t2g("status", run)
+        codes = sum(feature.codes for feature in dataset.schema.features)
         best = "" if real else f"; the generator allows {best_auc(dataset):.4f}"
         print(
             f"\n{codes:,} embedding rows, {result['rows_per_second']:,.0f} rows/s, "

@@ -31,7 +31,8 @@ def simulate(rows, columns=100, rank=3, seed=0, *, overlap=False, awkward=False)
         for group in random.choice(len(groups), 2, replace=False):
             part[groups[group]] = random.normal(size=len(groups[group]))
     signs = np.where(np.arange(rank) == 0, -1 if awkward else 1, 1)
-    X, factors = random.normal(size=(rows, columns)), weights[1:]
+    X = random.normal(size=(rows, columns))
+    factors = weights[1:]
     used = np.flatnonzero(factors.any(axis=0))
     scores = X @ weights[0] + (np.square(X @ factors.T) - np.square(X[:, used]) @ np.square(factors.T[used])) @ signs
     matrix = (factors.T * signs) @ factors if columns <= 5000 else np.zeros((0, 0))
@@ -39,12 +40,14 @@ def simulate(rows, columns=100, rank=3, seed=0, *, overlap=False, awkward=False)
     if awkward:
         order = random.permutation(columns)
         X = (X[:, order] + random.normal(0, 3, columns)) * 10 ** random.uniform(-3, 3, columns)
-        matrix, groups = matrix[np.ix_(order, order)], [np.argsort(order)[group] for group in groups]
+        matrix = matrix[np.ix_(order, order)]
+        groups = [np.argsort(order)[group] for group in groups]
     labels = (scores + 0.01 * random.normal(size=rows) > 0).astype(int)
     return Simulation(X, labels, [group.tolist() for group in groups], matrix)
 
 
 def support_f1(found: np.ndarray, true: np.ndarray) -> float:
     """Over the entries of W that are not zero."""
-    found, true = found != 0, true != 0
+    found = found != 0
+    true = true != 0
     return 2 * (found & true).sum() / (found.sum() + true.sum()) if found.any() or true.any() else 1.0

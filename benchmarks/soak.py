@@ -36,7 +36,8 @@ def wait(job: psutil.Popen, condition: Callable[[], object]) -> None:
 
 def kill_once(arguments: list[object], run: Path, moment: str, chance: random.Random) -> tuple[str, bool]:
     """Returns who was killed, and whether that left a checkpoint half written."""
-    saved, stale = checkpoint_steps(run)[:1], partials(run)
+    saved = checkpoint_steps(run)[:1]
+    stale = partials(run)
     job = psutil.Popen(command(*arguments), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     wait(job, lambda: len(job.children()) == 2)
     workers = sorted(job.children(), key=psutil.Process.create_time)
@@ -70,7 +71,8 @@ def differences(run: Path, unbroken: Path) -> list[str]:
             found["metrics"] = [line | {"seconds": "", "rows_per_second": ""} for line in csv.DictReader(file)]
         return found | {name: (folder / name).read_bytes() for name in ("test_predictions.csv", "graph.csv")}
 
-    ours, theirs = contents(run), contents(unbroken)
+    ours = contents(run)
+    theirs = contents(unbroken)
     return [name for name in theirs if ours.get(name) != theirs[name]]
 
 
@@ -80,7 +82,9 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    chance, kills, torn = random.Random(options.seed), Counter[tuple[str, str]](), 0
+    chance = random.Random(options.seed)
+    kills = Counter[tuple[str, str]]()
+    torn = 0
     with scratch() as folder:
         source, dataset, run, unbroken = (folder / name for name in ("clicks.parquet", "data", "run", "unbroken"))
         t2g("generate", "clicks", "--rows", options.rows, "--out", source)
@@ -94,7 +98,8 @@ def main() -> None:
             kills[moment, who] += 1
             torn += half_written
             arguments = ["resume", run]
-        steps, different = t2g("resume", run)["step"], differences(run, unbroken)
+        steps = t2g("resume", run)["step"]
+        different = differences(run, unbroken)
     header("Moment", "Killed", "Times")
     for (moment, who), count in sorted(kills.items()):
         row(moment, who, count)

@@ -6,7 +6,9 @@ from time import perf_counter
 import torch
 from torch import Tensor, nn
 
-WIDTH, HIDDEN, WARM_UP_STEPS = 16, 256, 5
+WIDTH = 16
+HIDDEN = 256
+WARM_UP_STEPS = 5
 EMBEDDING_RATE = 0.05
 
 

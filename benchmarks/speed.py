@@ -67,7 +67,8 @@ def compare(unit: str, found: dict[str, tuple[float, ...]]) -> dict[str, float]:
     header("", f"{unit}, median", "Range", "Times the first")
     medians: dict[str, float] = {}
     for name, values in found.items():
-        medians[name], form = median(values), ",.0f" if median(values) > 100 else ".1f"
+        medians[name] = median(values)
+        form = ",.0f" if median(values) > 100 else ".1f"
         ratio = medians[name] / next(iter(medians.values()))
         row(name, format(medians[name], form), f"{min(values):{form}} to {max(values):{form}}", f"{ratio:.2f}")
     print()
@@ -76,7 +77,8 @@ def compare(unit: str, found: dict[str, tuple[float, ...]]) -> dict[str, float]:
 
 @svg
 def chart(speeds: dict[str, float]):
-    axes, names = canvas(7, 2.6), sorted(speeds, key=speeds.get)
+    axes = canvas(7, 2.6)
+    names = sorted(speeds, key=speeds.get)
     bars = axes.barh(names, [speeds[name] for name in names], color=[BLUE if name == OURS else GREY for name in names])
     axes.bar_label(bars, fmt="{:,.0f}", padding=3)
     axes.set(xlabel=f"training rows a second, on {cores()} CPU cores", xticks=[], xlim=(0, 1.15 * max(speeds.values())))
@@ -95,14 +97,15 @@ def peers(source: Path, data: Path, options: argparse.Namespace) -> None:
         "DeepFM (PyTorch, sparse Adagrad)": lambda: peer("sparse", data, 100),
         "DeepFM (torch-rechub, dense Adam)": lambda: peer("rechub", data, "deepfm", 30),
         "DCNv2 (torch-rechub, dense Adam)": lambda: peer("rechub", data, "dcn", 8),
-        "Fi-GNN (`--model fi-gnn`)": lambda: rate(short, 4, "--model", "fi-gnn", "--waves", 0),
+        "Fi-GNN (`--model fi-gnn`)": lambda: rate(short, 4, "--model", "fi-gnn", "--frequencies", 0),
         OURS: lambda: rate(data, 400),
     }
     found = take_turns(contenders, options.rounds)
     fastest, *slower = sorted(found.keys() - {OURS}, key=lambda name: -median(found[name]))
     ratio = median(found[OURS]) / median(found[fastest])
     print(f"{OURS} trains {ratio:.2f} times as fast as the fastest peer, {fastest}.\n")
-    speeds, peak = compare("Rows/s", {name: found[name] for name in (fastest, OURS, *slower)}), peer("peak")
+    speeds = compare("Rows/s", {name: found[name] for name in (fastest, OURS, *slower)})
+    peak = peer("peak")
     print(f"The GNN's products make {speeds[OURS] * FLOP_IN_A_ROW / 1e9 / peak:.0%} of {peak:.0f} GFLOP/s.\n")
     if options.chart:
         options.chart.write_text(chart({name.split(" (`")[0]: speed for name, speed in speeds.items()}))

@@ -40,7 +40,8 @@ def frappe(options: argparse.Namespace) -> None:
     whole = [trial["metric"] for trial in results["Whole grid"][0]["trials"]]
     for name, (result, seconds) in results.items():
         trials = result["trials"]
-        scores, same = [x["metric"] for x in trials if x["state"] == "finished"], [x["metric"] for x in trials] == whole
+        scores = [x["metric"] for x in trials if x["state"] == "finished"]
+        same = [x["metric"] for x in trials] == whole
         row(
             name,
             f"{sum(x['steps'] for x in trials):,}",

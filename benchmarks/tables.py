@@ -65,7 +65,8 @@ def sources(table: Table, data: Path, folder: Path) -> list[Path]:
 def split_rows(dataset: Dataset, split: str) -> tuple[np.ndarray, np.ndarray]:
     """Row numbers in the source, and targets. Of several classes, the second stands against the rest."""
     shards = [dataset.map(split, i) for i in range(len(dataset.shards[split]))]
-    rows, targets = np.concatenate([x.row for x in shards]), np.concatenate([x.target for x in shards])
+    rows = np.concatenate([x.row for x in shards])
+    targets = np.concatenate([x.target for x in shards])
     return rows, targets == 1 if dataset.schema.target.classes else targets
 
 
@@ -107,7 +108,8 @@ def references(frame: pd.DataFrame, dataset: Dataset) -> tuple[float, float, flo
 
 
 def ours(run: Path, dataset: Dataset) -> float:
-    target, (rows, truth) = dataset.schema.target, split_rows(dataset, "test")
+    target = dataset.schema.target
+    (rows, truth) = split_rows(dataset, "test")
     column = f"probability_{target.classes[1]}" if target.task == "multiclass" else "prediction"
     return score(truth, pd.read_csv(run / "test_predictions.csv", index_col="row")[column][rows].to_numpy())
 
@@ -120,15 +122,19 @@ def main() -> None:
     options = parser.parse_args()
     header("Table", "Rows", "Table2Graph, each seed", "Mean", "Linear", "LightGBM", "Seconds", "LightGBM's")
     for name in options.only:
-        table, results = TABLES[name], []
+        table = TABLES[name]
+        results = []
         for seed in options.seeds:
             with scratch() as folder:
-                files, run = sources(table, options.data, folder), folder / "run"
+                files = sources(table, options.data, folder)
+                run = folder / "run"
                 result = t2g("train", *files, *table.flags.split(), "--seed", seed, "--out", run)
-                dataset, seconds = Dataset(run / "dataset"), result["seconds"]
+                dataset = Dataset(run / "dataset")
+                seconds = result["seconds"]
                 results.append((ours(run, dataset), *references(features(table, files, dataset), dataset), seconds))
         *scores, theirs, seconds = zip(*results, strict=True)
-        each, means = ", ".join(f"{x:.3f}" for x in scores[0]), (f"{np.nanmean(x):.3f}" for x in scores)
+        each = ", ".join(f"{x:.3f}" for x in scores[0])
+        means = (f"{np.nanmean(x):.3f}" for x in scores)
         row(name, f"{sum(dataset.rows.values()):,}", each, *means, f"{mean(seconds):.0f}", f"{mean(theirs):.1f}")
 
 

@@ -17,7 +17,7 @@ STORED = Path(__file__).parents[1] / "stored"
 
 def test_a_few_steps_follow_plain_pytorch(t2g, tmp_path):
     """Under the interpreter there are two workers, and on GPUs one for each, up to two."""
-    flags = ["--hidden", 0, "--waves", 0, "--batch-size", 64, "--max-steps", 5, "--validate-every", 3, "--json"]
+    flags = ["--hidden", 0, "--frequencies", 0, "--batch-size", 64, "--max-steps", 5, "--validate-every", 3, "--json"]
     workers = min(2, torch.cuda.device_count()) if HAS_GPU else 2
     ours, plain = tmp_path / "triton", tmp_path / "torch"
     dataset = STORED / "v1/run/dataset"
