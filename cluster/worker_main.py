@@ -1,4 +1,4 @@
-"""The process that `launch` starts for each worker: `python -m cluster.worker_main PLAN WORKER SCRATCH_FOLDER`."""
+"""The process that a launcher starts for each worker: `python -m cluster.worker_main PLAN WORKER SCRATCH_FOLDER`."""
 
 import json
 import logging
@@ -17,11 +17,13 @@ from cluster.launchers.plan import DoctorPlan, JobPlan, Plan, WorkerInfo, read_p
 from data_pipeline.core.progress import show_notes
 from data_pipeline.core.warning import collected_warnings
 
-LONGEST_MESSAGE, MOST_WARNINGS = 5000, 20
-"""The report has to fit a pipe that is read only after this process has ended."""
+LONGEST_MESSAGE = 5000
+MOST_WARNINGS = 20
+"""These two keep the outcome small. It has to fit a pipe that is read only after this process has ended."""
 
 
 def _watch_launcher(signals: list[int], scratch: Path) -> None:
+    """Each byte on stdin is the number of a signal. The end of stdin says that the launcher is gone."""
     while received := os.read(0, 1):
         signals.extend(received)
     shutil.rmtree(scratch, ignore_errors=True)
@@ -51,13 +53,20 @@ def main(plan: JobPlan, worker: WorkerInfo, scratch: Path) -> Outcome:
             return outcome_of(error, f"worker {worker.rank}")
 
 
-if __name__ == "__main__":
-    report = os.dup(1)
+def _run_as_process() -> None:
+    # Only the outcome goes to the launcher's pipe. Whatever a library prints goes to stderr.
+    outcome_pipe = os.dup(1)
     os.dup2(2, 1)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
-    ending = main(read_plan(sys.argv[1]), WorkerInfo(**json.loads(sys.argv[2])), Path(sys.argv[3]))
-    os.write(report, json.dumps(asdict(replace(ending, message=ending.message[-LONGEST_MESSAGE:]))).encode())
-    # After a failure, an orderly exit could wait for ever on the connections to the other workers.
+    plan_text, worker_text, scratch = sys.argv[1:]
+    outcome = main(read_plan(plan_text), WorkerInfo(**json.loads(worker_text)), Path(scratch))
+    outcome = replace(outcome, message=outcome.message[-LONGEST_MESSAGE:])
+    os.write(outcome_pipe, json.dumps(asdict(outcome)).encode())
     sys.stderr.flush()
-    os._exit(ending.status)
+    # After a failure, an orderly exit could wait for ever on the connections to the other workers.
+    os._exit(outcome.status)
+
+
+if __name__ == "__main__":
+    _run_as_process()

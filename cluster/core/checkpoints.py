@@ -24,6 +24,8 @@ STATE_MEMBER = "state.json"
 
 
 class Checkpoint(NamedTuple):
+    """An open checkpoint. Its state has at least `step`, and its arrays are read on demand."""
+
     file: Path
     """On this machine."""
     state: dict[str, Any]
@@ -36,6 +38,7 @@ class Checkpoint(NamedTuple):
         """fixed: the options that cannot change within a run."""
         if self.state["fingerprint"] != fingerprint:
             raise InputError(f"{self.file.name} in {run} belongs to a run on another dataset.")
+        fixed = json.loads(json.dumps(fixed))  # as the state holds them, with lists for tuples
         for name, value in self.state["options"].items():
             if fixed.get(name) != value:
                 raise InputError(
@@ -44,12 +47,13 @@ class Checkpoint(NamedTuple):
                 )
 
     def extract_model(self, path: Path) -> None:
+        """Write the best model of the checkpoint's time to `path`."""
         with ZipFile(self.file) as archive, replacing(path) as partial, partial.open("wb") as file:
             shutil.copyfileobj(archive.open(MODEL_FILE), file)
 
 
 class Damaged(Exception):
-    pass
+    """A checkpoint cannot be read, or fails its checksums."""
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -58,14 +62,14 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 def checkpoint_steps(run: Path) -> list[int]:
     """Newest first."""
-    names = (re.fullmatch(r"step-([0-9]{9,})\.npz", name) for name in names_in(run / CHECKPOINT_FOLDER))
-    return sorted((int(name[1]) for name in names if name), reverse=True)
+    matches = [re.fullmatch(r"step-([0-9]{9,})\.npz", name) for name in names_in(run / CHECKPOINT_FOLDER)]
+    return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
 def write_checkpoint(
     run: Path, state: dict[str, Any], arrays: Mapping[str, Any], model: Path | None, keep: int
 ) -> None:
-    """Older ones are removed only once this one is whole. model: the best model's file, to be kept inside."""
+    """Older ones are removed only once this one is complete. model: the best model's file, to be kept inside."""
     make_folder(run / CHECKPOINT_FOLDER)
     with replacing(checkpoint_path(run, state["step"])) as partial:
         np.savez(partial, allow_pickle=False, **arrays)
@@ -79,44 +83,54 @@ def write_checkpoint(
         checkpoint_path(run, step).unlink(missing_ok=True)
 
 
-def _read_state(path: Path, shown: Path, check: bool) -> dict[str, Any]:
-    with path.open("rb") as file:
+def _read_state(file: Path, shown_as: Path, verify: bool) -> dict[str, Any]:
+    with file.open("rb") as stream:
         try:
-            archive = ZipFile(file)
+            archive = ZipFile(stream)
             state = json.loads(archive.read(STATE_MEMBER))
-            newer = state["version"] > VERSION
-            if check and not newer and archive.namelist() != [*state["members"], STATE_MEMBER]:
-                raise BadZipFile("a part of it is missing")
-            if check and not newer and (member := archive.testzip()):
-                raise BadZipFile(f"the checksum of {member} is wrong")
+            is_newer = state["version"] > VERSION
+            if verify and not is_newer:
+                _verify(archive, state["members"])
         except MemoryError:
             raise
         except Exception as error:  # a wrong byte in an archive can raise almost anything
-            raise Damaged(f"{shown} is damaged ({error})") from None
-    if newer:
-        raise newer_format(shown, state["version"], VERSION)
+            raise Damaged(f"{shown_as} is damaged ({error})") from None
+    if is_newer:
+        raise newer_format(shown_as, state["version"], VERSION)
     return state
+
+
+def _verify(archive: ZipFile, members: list[str]) -> None:
+    if archive.namelist() != [*members, STATE_MEMBER]:
+        raise BadZipFile("a part of it is missing")
+    wrong_member = archive.testzip()
+    if wrong_member:
+        raise BadZipFile(f"the checksum of {wrong_member} is wrong")
 
 
 def newest_state(run: Path) -> dict[str, Any] | None:
     """A quick look, which reads no weights."""
-    for path in (checkpoint_path(run, step) for step in checkpoint_steps(run)):
+    for step in checkpoint_steps(run):
+        path = checkpoint_path(run, step)
         with suppress(Damaged):
-            return _read_state(path, path, check=False)
+            return _read_state(path, path, verify=False)
     return None
 
 
 @contextmanager
 def opened(run: Path, step: int, check: bool = False) -> Iterator[Checkpoint]:
+    """check: raise `Damaged` unless every checksum is right."""
     path = checkpoint_path(run, step)
     with TemporaryDirectory(prefix="t2g-") as folder:
-        if is_url(file := path):
-            download(path, file := Path(folder) / path.name)
-        yield Checkpoint(file, _read_state(file, path, check))
+        local_file = path
+        if is_url(path):
+            local_file = Path(folder) / path.name
+            download(path, local_file)
+        yield Checkpoint(local_file, _read_state(local_file, path, check))
 
 
-def newest_whole(run: Path) -> int | None:
-    """The step to go on from, if any was saved. Damaged checkpoints after it are set aside."""
+def newest_intact(run: Path) -> int | None:
+    """The step to resume from, if any was saved. Damaged checkpoints after it are set aside."""
     damaged: dict[Path, Damaged] = {}
     for step in checkpoint_steps(run):
         try:
@@ -130,16 +144,15 @@ def newest_whole(run: Path) -> int | None:
             path.rename(path.with_suffix(".damaged"))
         return step
     if damaged:
-        raise InputError(
-            f"{next(iter(damaged.values()))}, and no earlier checkpoint is whole. Restore one from a copy."
-        )
+        newest_fault = next(iter(damaged.values()))
+        raise InputError(f"{newest_fault}, and no earlier checkpoint is intact. Restore one from a copy.")
     return None
 
 
 def resume_step(run: Path, record: RunRecord) -> int:
-    """Clear what a killed job left, and set the record back to the newest whole checkpoint. Returns its step, or 0."""
+    """Clear what a killed job left, and set the record back to the newest intact checkpoint. Returns its step, or 0."""
     for folder in (run, run / CHECKPOINT_FOLDER):
         remove_partials(folder)
-    record.checkpoint_step = newest_whole(run)
+    record.checkpoint_step = newest_intact(run)
     record.step = record.checkpoint_step or 0
     return record.step

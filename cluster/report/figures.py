@@ -14,7 +14,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 Arguments = ParamSpec("Arguments")
-BLUE, ORANGE, GREY = "#2166ac", "#d9641e", "#9aa3ad"
+BLUE = "#2166ac"
+ORANGE = "#d9641e"
+GREY = "#9aa3ad"
 LONGEST_LABEL = 28
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -51,14 +53,17 @@ def heatmap(
 
 
 def svg(draw: Callable[Arguments, Axes]) -> Callable[Arguments, Markup]:
+    """Turn a function that draws a figure into one that returns it as an <svg> element."""
+
     @wraps(draw)
     def drawn(*arguments: Arguments.args, **options: Arguments.kwargs) -> Markup:
         with mpl.rc_context(STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
             figure: Any = draw(*arguments, **options).figure
-            figure.savefig(
-                text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-            )
-        return Markup(re.sub(r"\A.*?(?=<svg)", "", text.getvalue(), flags=re.DOTALL))
+            document = io.StringIO()
+            no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+            figure.savefig(document, format="svg", metadata=no_metadata)
+        text = document.getvalue()
+        return Markup(text[text.index("<svg") :])
 
     return drawn

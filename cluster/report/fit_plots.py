@@ -2,19 +2,24 @@
 
 from pathlib import Path
 from typing import Any
+import warnings
 
 import numpy as np
 from matplotlib.axes import Axes
+from sklearn.exceptions import UndefinedMetricWarning
+from sklearn.metrics import roc_curve
 
 from cluster.core.run_folder import RunRecord, read_metrics
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, label, svg
 
 MOST_POINTS = 400
-GROUPS = 10
+CALIBRATION_BINS = 10
 
 
-def _thinned(length: int) -> np.ndarray:
-    return np.unique(np.linspace(0, length - 1, min(length, MOST_POINTS)).astype(int))
+def _thinned(points: np.ndarray) -> np.ndarray:
+    """At most MOST_POINTS of them, evenly spaced."""
+    indices = np.linspace(0, len(points) - 1, min(len(points), MOST_POINTS))
+    return points[np.unique(indices.astype(int))]
 
 
 @svg
@@ -23,7 +28,7 @@ def curves(metrics: list[dict[str, str]], names: dict[str, str], unit: str, best
     axes = canvas(5.2, 3)
     for (name, legend), colour in zip(names.items(), (GREY, BLUE), strict=True):
         points = np.array([(row["step"], row[name]) for row in metrics if row.get(name)], dtype=float).reshape(-1, 2)
-        axes.plot(*points[_thinned(len(points))].T, "." if len(points) == 1 else "-", color=colour, label=legend)
+        axes.plot(*_thinned(points).T, "." if len(points) == 1 else "-", color=colour, label=legend)
     if best_step:
         axes.axvline(best_step, color=ORANGE, linestyle=":", label="model kept")
     axes.set(xlabel="step", ylabel=unit)
@@ -40,41 +45,47 @@ def learning(run: Path, names: dict[str, str], unit: str) -> dict[str, Any]:
     return facts
 
 
-def roc_points(chances: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """(points, 2): false and true positive rates, from the highest threshold to the lowest."""
-    _, level = np.unique(-chances, return_inverse=True)
-    counts = np.column_stack([np.bincount(level, each) for each in (~truth, truth)]).cumsum(axis=0)
-    return np.vstack([[0, 0], counts / np.maximum(counts[-1], 1)])
-
-
 @svg
 def roc(classes: dict[str, tuple[np.ndarray, np.ndarray]]) -> Axes:
-    """For each class, its probabilities and whether each row has it."""
+    """classes: for each, its probabilities and whether each row has it."""
     axes = canvas()
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":")
-    lines = [axes.plot(*points[_thinned(len(points))].T)[0] for points in (roc_points(*x) for x in classes.values())]
+    lines = []
+    for probabilities, truth in classes.values():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UndefinedMetricWarning)  # a class that the rows lack gets no curve
+            false_rates, true_rates, _ = roc_curve(truth, probabilities, drop_intermediate=False)
+        lines += axes.plot(_thinned(false_rates), _thinned(true_rates))
+    # Matplotlib would leave out a label that starts with an underscore.
     axes.legend(lines, [f" {label(name)}" for name in classes], loc="lower right")
     axes.set(xlabel="false positive rate", ylabel="true positive rate")
     return axes
 
 
-def calibration_points(chances: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """(groups, 3): mean probability, share of positives, and its standard error.
+def calibration_points(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """(bins, 3): the mean probability, the share of positives, and its standard error.
 
-    Each group holds about a tenth of the expected positives, so that a rare class is not all in one.
+    Each bin holds about a tenth of the expected positives, so that a rare class is not all in one. scikit-learn's
+    `calibration_curve` has only bins of equal width or of equal rows.
     """
-    order = np.argsort(chances, kind="stable")
-    mass = chances[order].cumsum()
-    groups = np.split(order, np.unique(np.searchsorted(mass, mass[-1] * np.arange(1, GROUPS) / GROUPS)))
-    means = [(chances[group].mean(), truth[group].mean(), len(group)) for group in groups if len(group)]
-    return np.array([(said, seen, (said * (1 - said) / rows) ** 0.5) for said, seen, rows in means])
+    order = np.argsort(probabilities, kind="stable")
+    expected_positives = probabilities[order].cumsum()
+    thresholds = expected_positives[-1] * np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS
+    points = []
+    for rows in np.split(order, np.unique(np.searchsorted(expected_positives, thresholds))):
+        if len(rows):
+            predicted = probabilities[rows].mean()
+            standard_error = (predicted * (1 - predicted) / len(rows)) ** 0.5
+            points.append((predicted, truth[rows].mean(), standard_error))
+    return np.array(points)
 
 
 @svg
-def calibration(chances: np.ndarray, truth: np.ndarray, what: str) -> Axes:
-    axes, (said, seen, error) = canvas(), calibration_points(chances, truth).T
-    axes.plot([0, said.max()], [0, said.max()], color=GREY, linestyle=":")
-    axes.errorbar(said, seen, 2 * error, fmt="o-", color=BLUE, markersize=4)
+def calibration(probabilities: np.ndarray, truth: np.ndarray, what: str) -> Axes:
+    predicted, observed, standard_error = calibration_points(probabilities, truth).T
+    axes = canvas()
+    axes.plot([0, predicted.max()], [0, predicted.max()], color=GREY, linestyle=":")
+    axes.errorbar(predicted, observed, 2 * standard_error, fmt="o-", color=BLUE, markersize=4)
     axes.set(xlabel=f"predicted probability of {label(what)}", ylabel="observed share")
     return axes
 

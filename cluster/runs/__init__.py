@@ -1,1 +1,1 @@
-"""A run: its configuration, its checkpoints, and opening its folder for a job."""
+"""A run from outside: its configuration, its status, and opening its folder for a job."""

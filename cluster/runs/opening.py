@@ -1,4 +1,4 @@
-"""Open a run folder for a job: begin a new one, or take up an old one with its dataset."""
+"""Open a run folder for a job: begin a new run, or resume an old one with its dataset."""
 
 import json
 import os
@@ -26,6 +26,8 @@ from data_pipeline.storage.locks import holding, is_held
 
 @dataclass
 class Run:
+    """A run folder that this process holds, with what a job is about to write into it."""
+
     folder: Path
     record: RunRecord
     config: Configuration
@@ -33,19 +35,27 @@ class Run:
     """None until it is prepared."""
 
     def use(self, dataset: Dataset, gpus: int = 0) -> None:
-        """gpus: of the job. They shape only the defaults that are still open."""
-        record, place, here = self.record, absolute(dataset.folder), absolute(self.folder)
-        self.dataset, self.config = dataset, self.config.for_table(dataset, gpus)
-        if record.fingerprint is None:
-            self.config.family.set_up_run(self.folder, self.config.model, dataset)
+        """Tie the run to its dataset. gpus: of the job. They shape only the defaults that are still open."""
+        self.dataset = dataset
+        self.config = self.config.for_table(dataset, gpus)
+        family = self.config.family
+        if self.record.fingerprint is None:
+            family.set_up_run(self.folder, self.config.model, dataset)
             for name in (SCHEMA_FILE, ENCODER_FILE):
                 copy_file(dataset.folder / name, self.folder / name)
-        if place != absolute(self.folder / DATASET_FOLDER):
-            record.dataset = place
-            record.dataset_nearby = None if is_url(place) or is_url(here) else os.path.relpath(place, here)
-        record.fingerprint = dataset.fingerprint
-        if self.config.family.has_schedule:
-            record.steps = self.config.training.steps(dataset.rows["train"])
+        self._record_location(dataset)
+        self.record.fingerprint = dataset.fingerprint
+        if family.has_schedule:
+            self.record.steps = self.config.training.steps(dataset.rows["train"])
+
+    def _record_location(self, dataset: Dataset) -> None:
+        dataset_path = absolute(dataset.folder)
+        run_path = absolute(self.folder)
+        if dataset_path == absolute(self.folder / DATASET_FOLDER):
+            return
+        is_remote = is_url(dataset_path) or is_url(run_path)
+        self.record.dataset = dataset_path
+        self.record.dataset_nearby = None if is_remote else os.path.relpath(dataset_path, run_path)
 
     def finished_already(self) -> dict[str, Any]:
         advice = " To train it further, raise --epochs or --max-steps." if self.record.steps else ""
@@ -59,14 +69,16 @@ class Run:
 
 def _refuse_a_run(folder: Path) -> None:
     if RUN_FILE in names_in(folder) and not is_held(folder):
-        raise InputError(f"{folder} is in use: it holds a run. Go on with 't2g resume', or choose another --out.")
+        raise InputError(f"{folder} is in use: it holds a run. Use 't2g resume', or choose another --out.")
     refuse_used(folder)
 
 
 def refuse_if_queued(folder: Path) -> None:
+    """Refuse a folder whose SLURM job is still to run or running, unless this process is part of that job."""
     job = submitted_job(folder)
-    waiting = job and job["slurm_state"] not in (None, "UNKNOWN", "COMPLETING")
-    if job and waiting and job["slurm_job"] != os.environ.get("SLURM_JOB_ID"):
+    if not job or job["slurm_state"] in (None, "UNKNOWN", "COMPLETING"):
+        return
+    if job["slurm_job"] != os.environ.get("SLURM_JOB_ID"):
         raise InputError(f"{folder} is in use by SLURM job {job['slurm_job']}. Wait for it, or scancel it.")
 
 
@@ -74,13 +86,15 @@ def refuse_if_queued(folder: Path) -> None:
 def new_run(folder: Path, config: Configuration, gpus: int) -> Iterator[Run]:
     """Input that is refused before there is a dataset leaves nothing behind."""
     dataset = Dataset(config.sources[0], config.training) if config.names_a_dataset() else None
-    check_data_kind(config.model.model, dataset.schema.is_log if dataset else bool(config.preparing.user))
+    is_log = dataset.schema.is_log if dataset else bool(config.preparing.user)
+    check_data_kind(config.model.model, is_log)
     if dataset:
         refuse_other_preparation(dataset, config.preparing)
     elif any(config.named_columns()):
         from data_pipeline.preparation.pipeline import check_sources
 
-        config.family.check_columns(config.model, check_sources(config.sources, folder, config.preparing))
+        columns = check_sources(config.sources, folder, config.preparing)
+        config.family.check_columns(config.model, columns)
     with new_folder(folder, _refuse_a_run):
         run = Run(folder, RunRecord(dataset=DATASET_FOLDER), config)
         if dataset:
@@ -103,49 +117,70 @@ def old_run(folder: Path, changes: Mapping[str, Any]) -> Iterator[Run]:
     with holding(folder):
         before = Configuration.load(folder)
         warn_of_ignored([before.model.model], changes)
-        run = Run(folder, record := RunRecord.load(folder), before.changed(changes))
-        if record.fingerprint is None:
-            yield run
-            return
-        lengths = [(x.training.epochs, x.training.max_steps, x.training.patience) for x in (before, run.config)]
-        if record.state == "finished" and lengths[0] == lengths[1] and "dataset" not in changes:
-            yield run
-            return
-        state, planned = newest_state(folder), record.steps
-        if record.checkpoint_step and not names_in(folder / CHECKPOINT_FOLDER):
-            raise InputError(f"{folder / CHECKPOINT_FOLDER} is gone or empty. Copy the whole run folder.")
-        dataset = find_dataset(folder, record, changes.get("dataset"), run.config.training, "with --dataset")
-        dataset.verify()
-        run.use(dataset)
-        if state and record.steps and record.steps < state["step"] + (not state["selection"]["ended"]):
-            raise InputError(f"the run is at step {state['step']:,}, so it cannot end at step {record.steps:,}.")
-        if record.state == "finished" and record.steps == planned and lengths[0][2] == lengths[1][2]:
-            run.save()
-        else:
-            record.state, record.test = "running", None
+        run = Run(folder, RunRecord.load(folder), before.changed(changes))
+        is_prepared = run.record.fingerprint is not None
+        is_changed = _length(before) != _length(run.config) or "dataset" in changes
+        if is_prepared and (run.record.state != "finished" or is_changed):
+            _prepare_to_resume(run, before, changes.get("dataset"))
         yield run
 
 
-def find_dataset(run: Path, record: RunRecord, given: str | None, cache: CacheOptions, how: str) -> Dataset:
-    """The run's own dataset: where the user says, where it was, or where it was relative to the run."""
-    if given:
-        places = [location(given)]
+def _length(config: Configuration) -> tuple[int | None, int | None, int]:
+    return config.training.epochs, config.training.max_steps, config.training.patience
+
+
+def _prepare_to_resume(run: Run, before: Configuration, given_dataset: str | None) -> None:
+    """Find and verify the dataset, and decide whether any step is left to take."""
+    record = run.record
+    checkpoint = newest_state(run.folder)
+    if record.checkpoint_step and not names_in(run.folder / CHECKPOINT_FOLDER):
+        raise InputError(f"{run.folder / CHECKPOINT_FOLDER} is gone or empty. Copy the whole run folder.")
+    dataset = find_dataset(run.folder, record, given_dataset, run.config.training, "with --dataset")
+    dataset.verify()
+    steps_before = record.steps
+    run.use(dataset)
+    if checkpoint and record.steps:
+        # A run ends on a validation, so one that was interrupted needs at least one more step.
+        has_ended = checkpoint.get("selection", {}).get("ended", True)
+        earliest_end = checkpoint["step"] if has_ended else checkpoint["step"] + 1
+        if record.steps < earliest_end:
+            raise InputError(f"the run is at step {checkpoint['step']:,}, so it cannot end at step {record.steps:,}.")
+    same_length = record.steps == steps_before and run.config.training.patience == before.training.patience
+    if record.state == "finished" and same_length:
+        run.save()
     else:
-        places = [run / DATASET_FOLDER if record.dataset == DATASET_FOLDER else location(record.dataset)]
-        if record.dataset_nearby and not is_url(run):
-            places.append(Path(os.path.normpath(run.absolute() / record.dataset_nearby)))
-    other = None
-    for place in filter(is_dataset, places):
-        if (dataset := Dataset(place, cache)).fingerprint == record.fingerprint:
+        record.state = "running"
+        record.test = None
+
+
+def find_dataset(run: Path, record: RunRecord, given: str | None, cache: CacheOptions, how: str) -> Dataset:
+    """The run's own dataset: where the user says, where it was, or where it was relative to the run.
+
+    how: the way to name its place, for the message if it is not found.
+    """
+    candidates = [location(given)] if given else _recorded_locations(run, record)
+    datasets = []
+    for folder in filter(is_dataset, candidates):
+        dataset = Dataset(folder, cache)
+        if dataset.fingerprint == record.fingerprint:
             return dataset
-        other = place
-    if other:
-        raise InputError(f"{other} is not the dataset that {run} was trained on: it has changed, or is another.")
-    raise InputError(f"the run's dataset is {'not' if given else 'no longer'} in {places[0]}. Name its place {how}.")
+        datasets.append(folder)
+    if datasets:
+        raise InputError(f"{datasets[-1]} is not the dataset that {run} was trained on: it has changed, or is another.")
+    absent = "not" if given else "no longer"
+    raise InputError(f"the run's dataset is {absent} in {candidates[0]}. Name its place {how}.")
+
+
+def _recorded_locations(run: Path, record: RunRecord) -> list[Path]:
+    folders = [run / DATASET_FOLDER if record.dataset == DATASET_FOLDER else location(record.dataset)]
+    if record.dataset_nearby and not is_url(run):
+        folders.append(Path(os.path.normpath(run.absolute() / record.dataset_nearby)))
+    return folders
 
 
 def refuse_other_preparation(dataset: Dataset, options: PrepareOptions) -> None:
-    asked = json.loads(json.dumps(asdict(options)))
+    """Refuse options of `prepare` that were given with a dataset folder and differ from those that made it."""
+    asked = json.loads(json.dumps(asdict(options)))  # as the manifest holds them
     for spec in fields(options):
         given = getattr(options, spec.name) != spec.default and spec.name not in ("seed", "part_megabytes")
         if given and asked[spec.name] != dataset.options.get(spec.name):

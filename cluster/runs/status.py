@@ -19,30 +19,49 @@ def submitted_job(run: Path) -> dict[str, Any] | None:
     if not (run / SUBMISSION_FILE).exists():
         return None
     job = read_record(run / SUBMISSION_FILE, "submission", SUBMISSION_VERSION)
-    return job | {"slurm_state": queue_state(job["slurm_job"])} if job.pop("run") == absolute(run) else None
+    if job.pop("run") != absolute(run):
+        return None
+    return job | {"slurm_state": queue_state(job["slurm_job"])}
 
 
 def status(folder: Path) -> dict[str, Any]:
     """Of a run, or of a sweep."""
-    kind = SweepRecord if (folder / SWEEP_FILE).is_file() else RunRecord
-    kind.load(folder)
+    record_type = SweepRecord if (folder / SWEEP_FILE).is_file() else RunRecord
+    record_type.load(folder)  # which refuses a folder that holds neither
     job = submitted_job(folder)
-    # Asked on both sides of the reading, so that a job that starts or ends meanwhile is not taken for a dead one.
-    held, record = is_held(folder), kind.load(folder)
-    alive = (held or is_held(folder)) and record.state != "finished"
-    opened = bool(record.job if isinstance(record, RunRecord) else record.fingerprint)
-    waits = bool(job and job["slurm_state"]) and not alive and record.state in ("running", "stopped")
-    queued = waits and job is not None and (job["slurm_state"] != "UNKNOWN" or not opened)
+    # The lock is tried on both sides of the reading, so a job that starts or ends meanwhile is not taken for dead.
+    was_held = is_held(folder)
+    record = record_type.load(folder)
+    alive = (was_held or is_held(folder)) and record.state != "finished"
+    queued = not alive and _is_queued(record, job)
     if queued:
         record.state = "running"
     elif record.state == "running" and not alive:
-        what = "job" if isinstance(record, RunRecord) else "sweep"
-        record.state, record.error = "failed", f"the {what} was killed, or its machine was lost."
-        if job and not opened and isinstance(record, RunRecord):
-            record.error = f"SLURM job {job['slurm_job']} ended before it opened the run. Can its nodes see the folder?"
+        record.state = "failed"
+        record.error = _cause_of_death(record, job)
     if isinstance(record, RunRecord):
-        record.checkpoint_step = next(iter(checkpoint_steps(folder)), None)
+        record.checkpoint_step = max(checkpoint_steps(folder), default=None)
     result = record.result(folder)
-    for trial in (trial for trial in result.get("trials", []) if trial["state"] == "running" and not alive):
-        trial["state"] = "waiting"
+    for trial in result.get("trials", []):
+        if trial["state"] == "running" and not alive:
+            trial["state"] = "waiting"
     return result | {"alive": alive, "queued": queued} | (job or {})
+
+
+def _was_opened(record: RunRecord | SweepRecord) -> bool:
+    """Whether a job has got as far as writing to the folder."""
+    return bool(record.job if isinstance(record, RunRecord) else record.fingerprint)
+
+
+def _is_queued(record: RunRecord | SweepRecord, job: dict[str, Any] | None) -> bool:
+    if not job or not job["slurm_state"] or record.state not in ("running", "stopped"):
+        return False
+    return job["slurm_state"] != "UNKNOWN" or not _was_opened(record)
+
+
+def _cause_of_death(record: RunRecord | SweepRecord, job: dict[str, Any] | None) -> str:
+    if isinstance(record, SweepRecord):
+        return "the sweep was killed, or its machine was lost."
+    if job and not _was_opened(record):
+        return f"SLURM job {job['slurm_job']} ended before it opened the run. Can its nodes see the folder?"
+    return "the job was killed, or its machine was lost."

@@ -19,6 +19,8 @@ from data_pipeline.core.progress import log
 
 @dataclass(frozen=True, kw_only=True)
 class TrackingOptions(Options):
+    """Where a finished run is logged, besides its own folder."""
+
     mlflow: str | None = option(None, "an MLflow tracking URI, such as sqlite:///mlflow.db")
     logger: str | None = option(None, "a Lightning logger's class, such as lightning.pytorch.loggers.CSVLogger")
     logger_option: tuple[str, ...] = option((), "an argument for that class (repeatable)", whole="NAME=VALUE")
@@ -40,9 +42,9 @@ class TrackingOptions(Options):
 def _logger_class(name: str) -> type:
     from lightning.pytorch.loggers import Logger
 
-    module, _, own = name.rpartition(".")
+    module, _, class_name = name.rpartition(".")
     try:
-        found = getattr(import_module(module or "lightning.pytorch.loggers"), own)
+        found = getattr(import_module(module or "lightning.pytorch.loggers"), class_name)
     except (AttributeError, ImportError, TypeError) as error:
         raise InputError(f"--logger {name} cannot be loaded: {error}.") from None
     if not (isinstance(found, type) and issubclass(found, Logger)):
@@ -58,8 +60,11 @@ def _loggers(options: TrackingOptions, name: str, experiment: str) -> list[Any]:
 
         loggers.append(MLFlowLogger(experiment, name, options.mlflow))
     if options.logger:
-        pairs = (text.replace("{run}", name).split("=", 1) for text in options.logger_option)
-        loggers.append(_logger_class(options.logger)(**{key: yaml.safe_load(value) for key, value in pairs}))
+        arguments = {}
+        for text in options.logger_option:
+            key, value = text.replace("{run}", name).split("=", 1)
+            arguments[key] = yaml.safe_load(value)
+        loggers.append(_logger_class(options.logger)(**arguments))
     return loggers
 
 
@@ -67,24 +72,26 @@ def track(run: Path, options: TrackingOptions, sweep: Path | None = None) -> Non
     """A logger that fails costs a warning, and never the run."""
     if not options.wanted:
         return
-    record, name = RunRecord.load(run), "-".join(run.parts[len(sweep.parts) :]) if sweep else run.name
-    rows = read_metrics(run)
-    scores = {
-        f"{split}_{key}": value
-        for split, own in (("best_valid", record.valid), ("test", record.test))
-        for key, value in (own or {}).items()
-        if value is not None
-    }
+    name = "-".join(run.parts[len(sweep.parts) :]) if sweep else run.name
+    experiment = sweep.name if sweep else "table2graph"
     try:
         with redirect_stdout(sys.stderr):
-            for logger in _loggers(options, name, sweep.name if sweep else "table2graph"):
-                logger.log_hyperparams(yaml.safe_load((run / CONFIG_FILE).read_bytes()))
-                for i, row in enumerate(rows):
-                    step = int(row.get("step", i))
-                    logger.log_metrics(
-                        {key: float(yaml.safe_load(text)) for key, text in row.items() if text and key != "step"}, step
-                    )
-                logger.log_metrics(scores, record.step)
-                logger.finalize("success")
+            for logger in _loggers(options, name, experiment):
+                _log_run(logger, run)
     except Exception as error:
         log.warning(f"{run} could not be logged: {' '.join(str(error).split())}")
+
+
+def _log_run(logger: Any, run: Path) -> None:
+    logger.log_hyperparams(yaml.safe_load((run / CONFIG_FILE).read_bytes()))
+    for index, row in enumerate(read_metrics(run)):
+        step = int(row.pop("step", index))
+        values = {name: float(yaml.safe_load(text)) for name, text in row.items() if text}
+        logger.log_metrics(values, step)
+    record = RunRecord.load(run)
+    logger.log_metrics(_prefixed("best_valid", record.valid) | _prefixed("test", record.test), record.step)
+    logger.finalize("success")
+
+
+def _prefixed(prefix: str, scores: dict[str, Any] | None) -> dict[str, Any]:
+    return {f"{prefix}_{name}": value for name, value in (scores or {}).items() if value is not None}

@@ -30,7 +30,9 @@ from typing import Any, TextIO
 import numpy as np
 import onnxruntime
 
-MISSING, RARE, FIRST_VALUE = 0, 1, 2
+MISSING = 0
+RARE = 1
+FIRST_VALUE = 2
 NUMBER = re.compile(r"(?:\+|(-))?0*([0-9]+)(?:\.0*|,00?|(\.[0-9]*[1-9])0*)?")
 MOMENT = re.compile(r"([0-9]{4}-[0-9]{2}-[0-9]{2})[T ]([0-9:]{8})(?:\.0*|(\.[0-9]*[1-9])0*)?")
 EXPONENT = re.compile(r"-?[0-9](?:(\.[0-9]+)[eE][-+]?|[eE][-+])[0-9]+")
@@ -44,13 +46,17 @@ def as_text(cell: Any) -> str:
         return ""
     if isinstance(cell, float | np.floating):
         return repr(float(cell)).removesuffix(".0")
-    return str(cell).lower() if isinstance(cell, bool | np.bool_) else unicodedata.normalize("NFC", str(cell).strip())
+    if isinstance(cell, bool | np.bool_):
+        return str(cell).lower()
+    return unicodedata.normalize("NFC", str(cell).strip())
 
 
 def plain_spelling(text: str) -> str:
     """A number or an ISO date without the signs and zeros that do not change its value."""
-    text = repr(float(text)) if EXPONENT.fullmatch(text) else text
-    if number := NUMBER.fullmatch(text):
+    if EXPONENT.fullmatch(text):
+        text = repr(float(text))
+    number = NUMBER.fullmatch(text)
+    if number:
         return number.expand(r"\1\2\3")
     moment = MOMENT.fullmatch(text)
     return moment.expand(r"\1 \2\3").removesuffix(" 00:00:00") if moment else text
@@ -58,19 +64,24 @@ def plain_spelling(text: str) -> str:
 
 def has_lost_digits(text: str) -> bool:
     """Whether it is the text of a float that several whole numbers round to."""
-    if scientific := EXPONENT.fullmatch(text):
-        return abs(float(text)) >= min(2**53, max(1e11, 10 ** len(scientific[1] or ".")))
+    scientific = EXPONENT.fullmatch(text)
+    if scientific:
+        digits = len(scientific[1] or ".")
+        return abs(float(text)) >= min(2**53, max(1e11, 10**digits))
     return bool(re.fullmatch(r"-?[0-9]+\.0", text)) and abs(float(text)) >= 2**53
 
 
 def read_number(text: str, spelling: str | None) -> float:
-    mark, group = (",", ".") if spelling == "comma" else (".", ",")
-    grouped = re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}([{group} ']\d{{3}})+([{mark}]\d*)?", text)
-    return float((re.sub(f"[{group} ']", "", text) if grouped else text).replace(mark, "."))
+    decimal_mark = "," if spelling == "comma" else "."
+    thousands_marks = "[. ']" if spelling == "comma" else "[, ']"
+    if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}({thousands_marks}\d{{3}})+([{decimal_mark}]\d*)?", text):
+        text = re.sub(thousands_marks, "", text)
+    return float(text.replace(decimal_mark, "."))
 
 
 def read_date(text: str, spelling: str | None) -> datetime:
-    if digits := re.fullmatch(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})(.*)", text):
+    digits = re.fullmatch(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})(.*)", text)
+    if digits:
         if spelling is None:
             raise ValueError(f"{text!r} can be read in two ways; write it as YYYY-MM-DD")
         day, month = digits.group(1, 2) if spelling == "day-first" else digits.group(2, 1)
@@ -84,15 +95,21 @@ class Feature:
     """One of the features in encoder.json. It turns a cell into a value, and a value into a code and a number."""
 
     def __init__(self, facts: dict[str, Any], encoder: dict[str, Any]) -> None:
-        self.facts, self.encoder, self.column, self.form = facts, encoder, facts["column"], facts["form"]
+        self.facts = facts
+        self.encoder = encoder
+        self.column = facts["column"]
+        self.form = facts["form"]
         self.known = {value: FIRST_VALUE + i for i, value in enumerate(facts["values"])}
         self.flags = facts.get("flags") or {}
-        self.codes_for_missing = {float(x) for x in encoder["missing_numbers"] if re.fullmatch(r"-?(\d+\.?\d*|inf)", x)}
+        self.numbers_for_missing = {
+            float(text) for text in encoder["missing_numbers"] if re.fullmatch(r"-?(\d+\.?\d*|inf)", text)
+        }
 
     def value(self, cell: Any) -> Any:
         """Text or a number; None if it is missing. A column that never varied in training keeps its one value."""
         value = self._text(cell) if self.form == "text" else self._number(cell)
-        constant, missing_share = self.facts.get("constant"), self.facts["missing_share"]
+        constant = self.facts.get("constant")
+        missing_share = self.facts["missing_share"]
         varied = constant is None and missing_share < 1
         return value if varied or (value is None and missing_share) else constant
 
@@ -104,7 +121,8 @@ class Feature:
         return None if is_missing else text
 
     def _number(self, cell: Any) -> float | None:
-        text, spelling = as_text(cell), self.facts["spelling"]
+        text = as_text(cell)
+        spelling = self.facts["spelling"]
         if text.lower() in self.encoder["missing_numbers"]:
             return None
         if self.form not in ("number", "bars"):
@@ -113,13 +131,18 @@ class Feature:
             return parts[self.form] if self.form in parts else getattr(moment, self.form)
         if isinstance(cell, float | np.floating | Decimal | bool | np.bool_):
             number = float(cell)
+        elif text.lower() in self.flags:
+            number = self.flags[text.lower()]
         else:
-            number = self.flags[text.lower()] if text.lower() in self.flags else read_number(text, spelling)
-        if number in self.codes_for_missing or math.isnan(number):
+            number = read_number(text, spelling)
+        if number in self.numbers_for_missing or math.isnan(number):
             return None
         if math.isinf(number):
             warnings.warn(f"column {self.column!r} holds infinity, which is taken as its extreme", stacklevel=1)
-            return number if self.form == "number" else (max if number > 0 else min)(self.known, default=number)
+            if self.form == "number":
+                return number
+            extreme = max if number > 0 else min
+            return extreme(self.known, default=number)
         if self.form == "bars":
             return math.floor(math.log(number) ** 2) if number > 2 else math.trunc(number)
         return number
@@ -127,7 +150,10 @@ class Feature:
     def code(self, value: Any) -> int:
         if value is None:
             return MISSING
-        if code := self.known.get(value) or (self.form == "text" and self._respelled(value)):
+        code = self.known.get(value)
+        if code is None and self.form == "text":
+            code = self._respelled(value)
+        if code is not None:
             return code
         if not self.facts["buckets"]:
             return RARE
@@ -137,19 +163,23 @@ class Feature:
         return FIRST_VALUE + len(self.known) + zlib.crc32(text.encode()) % self.facts["buckets"]
 
     def number(self, value: Any) -> float:
-        if value is None or not (scale := self.facts["scale"]):
+        scale = self.facts["scale"]
+        if value is None or not scale:
             return 0.0
         shifted = (value - scale["centre"]) / scale["width"]
         squashed = math.asinh(shifted) if scale["heavy"] else shifted
-        return max(-self.encoder["clip"], min(self.encoder["clip"], (squashed - scale["mean"]) / scale["deviation"]))
+        standardised = (squashed - scale["mean"]) / scale["deviation"]
+        limit = self.encoder["clip"]
+        return max(-limit, min(limit, standardised))
 
     def _respelled(self, text: str) -> int | None:
         """The code of the one known value that the text can mean."""
         if text.lower() in self.flags:
             return FIRST_VALUE + self.flags[text.lower()]
+        key = plain_spelling(text)
         if has_lost_digits(text):
             meanings = self._by_float.get(float(text), [])
-        elif (key := plain_spelling(text)) in self.known and ZERO_FRACTION.sub(r"\1", text) == key:
+        elif key in self.known and ZERO_FRACTION.sub(r"\1", text) == key:
             meanings = [key]
         else:
             meanings = self._by_spelling.get(key, [])
@@ -185,10 +215,13 @@ class Scorer:
 
     def encode(self, rows: list[dict[str, Any]]) -> dict[str, np.ndarray]:
         """The model's two inputs, both (rows, features). A category's number is 0."""
-        codes, numbers = (np.zeros((len(rows), len(self.features)), dtype) for dtype in (np.int32, np.float32))
-        for j, feature in enumerate(self.coders):
+        shape = (len(rows), len(self.features))
+        codes = np.zeros(shape, np.int32)
+        numbers = np.zeros(shape, np.float32)
+        for index, feature in enumerate(self.coders):
             values = [feature.value(row[feature.column]) for row in rows]
-            codes[:, j], numbers[:, j] = list(map(feature.code, values)), list(map(feature.number, values))
+            codes[:, index] = [feature.code(value) for value in values]
+            numbers[:, index] = [feature.number(value) for value in values]
         return {"codes": codes, "numbers": numbers}
 
     def predict(self, rows: list[dict[str, Any]]) -> np.ndarray:
@@ -198,15 +231,20 @@ class Scorer:
 
 def read_rows(file: TextIO, positional: list[str], target: str) -> Iterator[dict[str, str]]:
     """positional: the columns in order, if the training files had no header. A file may lack the target."""
-    separator = max(",;\t|", key=(first := file.readline()).count)
-    reader = csv.reader(chain([first], file), delimiter=separator, skipinitialspace=True, strict=True)
-    top = next(reader)
-    names, rows = [name.strip() for name in top], reader
-    if positional and not set(positional) - {target} <= set(names):
-        names = [name for name in positional if len(top) == len(positional) or name != target]
-        rows = chain([top], reader)  # type: ignore[assignment]
+    first_line = file.readline()
+    separator = max(",;\t|", key=first_line.count)
+    reader = csv.reader(chain([first_line], file), delimiter=separator, skipinitialspace=True, strict=True)
+    first_row = next(reader)
+    names = [name.strip() for name in first_row]
+    rows: Iterator[list[str]] = reader
+    has_header = set(positional) - {target} <= set(names)
+    if not has_header:
+        has_target = len(first_row) == len(positional)
+        names = [name for name in positional if has_target or name != target]
+        rows = chain([first_row], reader)
     for cells in rows:
-        if len(names) > 1 and len(cells) < 2 and not "".join(cells).strip():
+        is_blank = len(cells) < 2 and not "".join(cells).strip()
+        if is_blank and len(names) > 1:
             continue
         if len(cells or [""]) < len(names) or any(cells[len(names) :]):
             raise ValueError(f"line {reader.line_num} has {len(cells)} fields where {len(names)} are expected")
@@ -216,12 +254,15 @@ def read_rows(file: TextIO, positional: list[str], target: str) -> Iterator[dict
 
 
 def main(source: str) -> None:
-    scorer, writer = Scorer(), csv.writer(sys.stdout, lineterminator="\n")
+    scorer = Scorer()
+    writer = csv.writer(sys.stdout, lineterminator="\n")
     target = scorer.encoder["target"]
-    many = target["task"] == "multiclass"
-    writer.writerow([f"probability_{label}" for label in target["classes"]] if many else ["prediction"])
-    opened: Any = gzip.open if source.lower().endswith(".gz") else open
-    with opened(source, "rt", encoding="utf-8-sig") as file:
+    if target["task"] == "multiclass":
+        writer.writerow(f"probability_{label}" for label in target["classes"])
+    else:
+        writer.writerow(["prediction"])
+    open_file: Any = gzip.open if source.lower().endswith(".gz") else open
+    with open_file(source, "rt", encoding="utf-8-sig") as file:
         rows = read_rows(file, scorer.encoder["positional"], target["name"])
         while batch := list(islice(rows, 4096)):
             writer.writerows(scorer.predict(batch).reshape(len(batch), -1).tolist())

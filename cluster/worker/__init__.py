@@ -1,1 +1,1 @@
-"""One worker's process: it joins the process group and trains."""
+"""What a worker trains with: its task, the process group, and the Trainer and callbacks of a LightningModule."""

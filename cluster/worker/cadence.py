@@ -8,24 +8,35 @@ from time import perf_counter
 from cluster.core.options import JobOptions
 from cluster.core.run_folder import RunRecord
 
-USUAL_SECONDS = 60
+DEFAULT_SECONDS = 60
 TRAINING_PER_SAVE = 100
-"""By default, training goes on for at least this many times as long as the last save took."""
+"""By default, training continues for at least this many times as long as the last save took."""
 
 
 class Cadence:
+    """Follows `--checkpoint-every` and `--checkpoint-minutes`, and records how long saving takes."""
+
     def __init__(self, options: JobOptions) -> None:
-        self.options, self.saved_at, self.save_seconds = options, perf_counter(), 0.0
+        self.options = options
+        self.saved_at = perf_counter()
+        self.save_seconds = 0.0
 
     def due(self, step: int) -> bool:
-        every, minutes = self.options.checkpoint_every, self.options.checkpoint_minutes
-        usual = float("inf") if every else max(USUAL_SECONDS, TRAINING_PER_SAVE * self.save_seconds)
-        late = perf_counter() - self.saved_at >= (usual if minutes is None else 60 * minutes)
-        return late or bool(every and step % every == 0)
+        every = self.options.checkpoint_every
+        if every and step % every == 0:
+            return True
+        return perf_counter() - self.saved_at >= self._seconds_between_saves()
+
+    def _seconds_between_saves(self) -> float:
+        if self.options.checkpoint_minutes is not None:
+            return 60 * self.options.checkpoint_minutes
+        if self.options.checkpoint_every:
+            return float("inf")
+        return max(DEFAULT_SECONDS, TRAINING_PER_SAVE * self.save_seconds)
 
     @contextmanager
     def saving(self, run: Path, record: RunRecord) -> Iterator[None]:
-        """Around the writing of the checkpoint of `record.step`."""
+        """Write the checkpoint of `record.step` inside this block."""
         started = perf_counter()
         yield
         self.saved_at = perf_counter()

@@ -4,23 +4,28 @@ from collections.abc import Generator, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from cluster.core.options import TrainOptions
-from data_pipeline.dataset.folder import Dataset
+from cluster.worker.task import TrainingTask
 from data_pipeline.loading.datamodule import TableDataModule
 from data_pipeline.loading.device_loader import DeviceLoader, stays_resident
 from data_pipeline.loading.loader import Batch, Batches, StepLoader
+
+
+def next_multiple(step: int, interval: int) -> int:
+    """The first multiple of `interval` after `step`."""
+    return (step // interval + 1) * interval
 
 
 def split_steps(steps: range, most: int, intervals: list[int]) -> Iterator[range]:
     """Ranges of `most` steps at most, which also end at every multiple of each interval."""
     start = steps.start
     while start < steps.stop:
-        stop = min(steps.stop, start + most, *((start // every + 1) * every for every in intervals))
+        boundaries = [next_multiple(start, interval) for interval in intervals]
+        stop = min(steps.stop, start + most, *boundaries)
         yield range(start, stop)
         start = stop
 
 
-class Ready:
+class NextBatches:
     """The next `count` of some batches, as a loader. Lightning would take a list for several loaders."""
 
     def __init__(self, batches: Iterable[Batch | Batches], count: int) -> None:
@@ -37,26 +42,40 @@ class Ready:
 class StepDataModule(TableDataModule):
     """Each of Lightning's epochs is the range of steps up to the next validation, wherever it starts."""
 
-    def __init__(self, dataset: Dataset, options: TrainOptions, seed: int, pause_at: int | None) -> None:
-        super().__init__(dataset, options.batch_size, seed)
+    def __init__(self, task: TrainingTask) -> None:
+        options = task.options
+        super().__init__(task.dataset, options.batch_size, task.model_options.seed)
+        self.rank = task.worker.rank
+        self.world_size = task.plan.world_size
         self.validate_every = options.validate_every or 1
-        self.intervals = list(filter(None, [self.validate_every, options.checkpoint_every, pause_at]))
+        intervals = (self.validate_every, options.checkpoint_every, task.plan.pause_at)
+        self.intervals = [interval for interval in intervals if interval]
         """The callbacks have to see every step that is a multiple of one of these."""
         self._stream: Generator[Batches] | None = None
         self._validation: list[Batch] | None = None
 
+    def rank_and_world_size(self) -> tuple[int, int]:
+        return self.rank, self.world_size
+
     def train_dataloader(self) -> Any:
-        module: Any = self.trainer and self.trainer.lightning_module
-        next_validation = (module.step // self.validate_every + 1) * self.validate_every
+        assert self.trainer is not None
+        module: Any = self.trainer.lightning_module
+        next_validation = next_multiple(module.step, self.validate_every)
         steps = range(module.step, min(next_validation, module.steps))
         if module.steps_at_once == 1:
             return StepLoader(super().train_dataloader(), steps)
         if self._stream is None:
-            # One stream serves the whole job, so that it goes on prefetching during a validation.
-            loader, remaining = super().train_dataloader(), range(module.step, module.steps)
-            on_device = DeviceLoader(loader, module.device, stays_resident(loader, module.device, len(remaining)))
-            self._stream = on_device.batches(split_steps(remaining, module.steps_at_once, self.intervals))
-        return Ready(self._stream, len(list(split_steps(steps, module.steps_at_once, self.intervals))))
+            self._stream = self._open_stream(module)
+        calls = list(split_steps(steps, module.steps_at_once, self.intervals))
+        return NextBatches(self._stream, len(calls))
+
+    def _open_stream(self, module: Any) -> Generator[Batches]:
+        """One stream serves the whole job, so that it keeps prefetching during a validation."""
+        loader = super().train_dataloader()
+        remaining = range(module.step, module.steps)
+        resident = stays_resident(loader, module.device, len(remaining))
+        on_device = DeviceLoader(loader, module.device, resident)
+        return on_device.batches(split_steps(remaining, module.steps_at_once, self.intervals))
 
     def val_dataloader(self) -> Any:
         """A table's validation rows are always the same few, so a GPU keeps them."""
@@ -65,8 +84,10 @@ class StepDataModule(TableDataModule):
             return loader
         if self._validation is None:
             device = self.trainer.strategy.root_device
-            self._validation = [batch for each in loader for batch in Batches.of(each).to(device)]
-        return Ready(self._validation, len(self._validation))
+            self._validation = []
+            for batch in loader:
+                self._validation.extend(Batches.of(batch).to(device))
+        return NextBatches(self._validation, len(self._validation))
 
     def close(self) -> None:
         if self._stream:

@@ -13,32 +13,28 @@ from data_pipeline.storage.locations import is_url
 
 
 class MetricsLog:
-    """Starts from a checkpoint's rows, so that a step taken twice is logged once."""
+    """Starts from a checkpoint's rows, so that a step that is taken twice is logged once."""
 
     def __init__(self, run: Path, scratch: Path, names: list[str], rows: list[dict[str, Any]], step: int) -> None:
-        self.run, self.rows = run, rows
-        self.folder = scratch if is_url(run) else run  # an object in a store cannot be appended to
-        with replacing(self.folder / METRICS_FILE) as partial, partial.open("w", newline="") as file:
-            earlier = csv.DictWriter(file, names)
-            earlier.writeheader()
-            earlier.writerows(rows)
-        self.file = (self.folder / METRICS_FILE).open("a", newline="", buffering=1)
-        self.table = csv.DictWriter(self.file, names)
-        self.board: TensorBoardLogger | None = None
-        try:
-            board = TensorBoardLogger(
-                self.folder, name=TENSORBOARD_FOLDER, version="", default_hp_metric=False, purge_step=step + 1
-            )
-            board.experiment.flush()  # which imports the writer
-            self.board = board
-        except ModuleNotFoundError:
-            log.warning(f"tensorboardX is not installed, so metrics go to {METRICS_FILE} alone.")
+        """rows: those up to `step`. Each new row is appended to this list."""
+        self.run = run
+        self.rows = rows
+        self.folder = scratch if is_url(run) else run  # an object in S3 cannot be appended to
+        path = self.folder / METRICS_FILE
+        with replacing(path) as partial, partial.open("w", newline="") as file:
+            writer = csv.DictWriter(file, names)
+            writer.writeheader()
+            writer.writerows(rows)
+        self.file = path.open("a", newline="", buffering=1)
+        self.writer = csv.DictWriter(self.file, names)
+        self.board = _open_tensorboard(self.folder, step)
 
     def write(self, row: dict[str, Any]) -> None:
         self.rows.append(row)
-        self.table.writerow(row)
+        self.writer.writerow(row)
         if self.board:
-            self.board.log_metrics({k: v for k, v in row.items() if k != "step" and v is not None}, row["step"])
+            values = {name: value for name, value in row.items() if name != "step" and value is not None}
+            self.board.log_metrics(values, row["step"])
 
     def publish(self) -> None:
         """Bring the run folder up to date."""
@@ -54,3 +50,16 @@ class MetricsLog:
             self.board.finalize("success")
         self.board = None
         self.publish()
+
+
+def _open_tensorboard(folder: Path, step: int) -> TensorBoardLogger | None:
+    """TensorBoard hides what an earlier job logged after `step`."""
+    try:
+        board = TensorBoardLogger(
+            folder, name=TENSORBOARD_FOLDER, version="", default_hp_metric=False, purge_step=step + 1
+        )
+        board.experiment.flush()  # which imports the writer
+    except ModuleNotFoundError:
+        log.warning(f"tensorboardX is not installed, so metrics go to {METRICS_FILE} alone.")
+        return None
+    return board

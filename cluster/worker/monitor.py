@@ -1,23 +1,23 @@
-"""What the first worker shows and records while it trains: the bar, the metrics and run.json."""
+"""What rank 0 shows and records while it trains: the progress bar, the metrics and run.json."""
 
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from cluster.core.run_folder import RunRecord
 from cluster.worker.metrics_log import MetricsLog
 from cluster.worker.selection import validation_scores
+from cluster.worker.task import TrainingTask
 from data_pipeline.core.progress import log, progress_bar
 from data_pipeline.loading.loader import Batches
 from data_pipeline.storage.locations import is_url
 from t2g.metrics import metric_names
 from t2g.options import LARGE_ROWS
 
-STEPS_IN_A_ROW = 20
+STEPS_PER_ROW = 20
 SECONDS_BETWEEN_RECORDS = 2
 SECONDS_BETWEEN_UPLOADS = 10
+TRAINING_COLUMNS = ("step", "epoch", "seconds", "rows_per_second", "loss", "reward", "reward_average")
 BAR = "{desc}: {percentage:3.0f}%|{bar}| step {n:,}/{total:,}{postfix}, {remaining} left"
 KERNELS = {
     "torch": "in plain PyTorch",
@@ -28,40 +28,61 @@ KERNELS = {
 
 
 class Monitor(Callback):
-    def __init__(self, run: Path, record: RunRecord, scratch: Path) -> None:
-        self.run, self.record, self.scratch = run, record, scratch
-        self.rows, self.training_seconds = 0, 0.0
-        """Of this job alone, which may have other workers than the one before."""
-        self.load_state_dict({"history": [], "window": [], "seconds": 0.0, "earlier_rows": 0})
-        self.unwritten: dict[str, Any] | None = None
+    """Turns the results of the steps into rows of metrics.csv, and keeps the run's record up to date."""
+
+    def __init__(self, task: TrainingTask) -> None:
+        self.task = task
+        self.record = task.record
+        self.record.seconds = 0.0
+        self.history: list[dict[str, Any]] = []
+        """The rows of metrics.csv so far."""
+        self.window: list[dict[str, float]] = []
+        """The results of the steps since the last of those rows."""
+        self.pending_row: dict[str, Any] | None = None
+        """A step's row waits here until it is known whether a validation adds to it."""
+        self.earlier_rows = 0
+        """The training rows that earlier jobs have taken."""
+        # The speed is that of this job alone, which may have other workers than the one before.
+        self.rows = 0
+        self.training_seconds = 0.0
+        self.has_started = False
+        self.next_record_at = 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        totals = {"seconds": self.record.seconds, "earlier_rows": self.earlier_rows + self.rows}
-        return {"history": self.history, "window": self.window, **totals}
+        return {
+            "history": self.history,
+            "window": self.window,
+            "seconds": self.record.seconds,
+            "earlier_rows": self.earlier_rows + self.rows,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.history, self.window = state["history"], state["window"]
-        self.record.seconds, self.earlier_rows = state["seconds"], state["earlier_rows"]
+        self.history = state["history"]
+        self.window = state["window"]
+        self.record.seconds = state["seconds"]
+        self.earlier_rows = state["earlier_rows"]
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        record, self.table_rows = self.record, module.rows
-        self.traffic, record.traffic = module.learner.store.traffic, None
-        self._announce(trainer, module)
-        self.scores = metric_names(module.network.schema.target.task)
-        names = ["step", "epoch", "seconds", "rows_per_second", "loss", "reward", "reward_average"]
-        names += [f"valid_{name}" for name in ("loss", *self.scores)]
-        self.metrics = MetricsLog(self.run, self.scratch, names, self.history, module.step)
+        self.rows_per_epoch = module.rows
+        self.traffic = module.learner.store.traffic
+        self.record.traffic = None
+        self._announce(module)
+        self.score_names = metric_names(self.task.dataset.schema.target.task)
+        columns = [*TRAINING_COLUMNS, *(f"valid_{name}" for name in ("loss", *self.score_names))]
+        self.metrics = MetricsLog(self.task.run, self.task.scratch, columns, self.history, module.step)
         self.bar = progress_bar("train", module.steps, initial=module.step, bar_format=BAR)
-        self.next_record = 0.0
+        self.has_started = True
 
-    def _announce(self, trainer: Trainer, module: Any) -> None:
-        record, kernel = self.record, module.kernel_in_use
+    def _announce(self, module: Any) -> None:
+        record = self.record
+        kernel = module.kernel_in_use
         if module.step and record.kernel not in (None, kernel):
             log.warning(f"the run was begun {KERNELS[record.kernel]}, so from here on its rounding differs.")
-        record.precision, record.kernel = module.precision_in_use, kernel
-        workers = f"{trainer.world_size} {record.device.upper()} worker(s)"
-        nodes = f" on {record.nodes} nodes" if record.nodes > 1 else ""
+        record.kernel = kernel
+        record.precision = module.precision_in_use
         start = f"resuming from step {module.step:,}" if module.step else "training"
+        workers = f"{self.task.plan.world_size} {record.device.upper()} worker(s)"
+        nodes = f" on {record.nodes} nodes" if record.nodes > 1 else ""
         # The kernels are made for large tables, so only there is it news that none is in use.
         reason = getattr(module, "fallback_reason", None) if module.rows >= LARGE_ROWS else None
         how = f"{KERNELS[kernel]}: {reason}" if reason else KERNELS[kernel]
@@ -70,69 +91,88 @@ class Monitor(Callback):
     def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
         """The clock starts here, since the module builds its kernels after `on_train_start`."""
         if not self.rows:
-            self.resumed = perf_counter()
-            self.started = self.resumed - self.record.seconds
+            self.timed_until = perf_counter()
+            self.started_at = self.timed_until - self.record.seconds
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
-        self._write_row()
-
-    def _write_row(self) -> None:
-        """A step's row waits until it is known whether a validation adds to it."""
-        if self.unwritten:
-            self.metrics.write(self.unwritten)
-            self.unwritten = None
+        self._write_pending_row()
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        now, record = perf_counter(), self.record
-        sizes = [place.size for place in batch.places] if isinstance(batch, Batches) else [batch.size]
-        self.training_seconds += now - self.resumed
-        self.resumed = now
-        record.seconds = now - self.started
-        record.rows_per_second = (self.rows + sum(sizes)) / self.training_seconds
+        """One call may have taken several steps. Each of `outputs` then has a value for each step."""
+        now = perf_counter()
+        batch_sizes = [place.size for place in batch.places] if isinstance(batch, Batches) else [batch.size]
+        self.training_seconds += now - self.timed_until
+        self.timed_until = now
+        self.record.seconds = now - self.started_at
+        self.record.rows_per_second = (self.rows + sum(batch_sizes)) / self.training_seconds
+
         results = {name: values.reshape(-1).tolist() for name, values in outputs.items()}
-        for nth, size in enumerate(sizes):
-            self._write_row()
-            self.rows += size
-            record.step = module.step - len(sizes) + nth + 1
-            self.window.append({name: values[nth] for name, values in results.items()})
-            if record.step == 1 or record.step % STEPS_IN_A_ROW == 0:
-                self.unwritten = self._summarise_window()
-        if now > self.next_record:
-            record.save(self.run)
-            self.next_record = now + (SECONDS_BETWEEN_UPLOADS if is_url(self.run) else SECONDS_BETWEEN_RECORDS)
+        first_step = module.step - len(batch_sizes) + 1
+        for offset, batch_size in enumerate(batch_sizes):
+            self._add_step(first_step + offset, batch_size, {name: values[offset] for name, values in results.items()})
+
+        if now > self.next_record_at:
+            self.record.save(self.task.run)
+            self.next_record_at = now + (SECONDS_BETWEEN_UPLOADS if is_url(self.task.run) else SECONDS_BETWEEN_RECORDS)
         self.bar.set_postfix_str(self._postfix(), refresh=False)
-        self.bar.update(len(sizes))
+        self.bar.update(len(batch_sizes))
+
+    def _add_step(self, step: int, batch_size: int, results: dict[str, float]) -> None:
+        self._write_pending_row()
+        self.rows += batch_size
+        self.record.step = step
+        self.window.append(results)
+        if step == 1 or step % STEPS_PER_ROW == 0:
+            self.pending_row = self._summarise_window()
+
+    def _write_pending_row(self) -> None:
+        if self.pending_row:
+            self.metrics.write(self.pending_row)
+            self.pending_row = None
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        scores, row, self.unwritten = validation_scores(trainer), self.unwritten or self._summarise_window(), None
-        self.metrics.write(row | {f"valid_{name}": scores[name] for name in ("loss", *self.scores)})
-        self.resumed = perf_counter()
-        self.record.seconds = self.resumed - self.started
+        scores = validation_scores(trainer)
+        row = self.pending_row or self._summarise_window()
+        self.pending_row = None
+        self.metrics.write(row | {f"valid_{name}": scores[name] for name in ("loss", *self.score_names)})
+        self.timed_until = perf_counter()  # validation does not count as training time
+        self.record.seconds = self.timed_until - self.started_at
 
     def close(self) -> None:
-        if hasattr(self, "bar"):
+        if self.has_started:
             if self.record.state == "running":
                 self.bar.total = self.bar.n  # early stopping leaves no time to wait for
             self.bar.close()
             self.metrics.close()
-            if steps := self.traffic["steps"]:
+            steps = self.traffic["steps"]
+            if steps:
                 self.record.traffic = {name: self.traffic[name] / steps for name in ("collectives", "bytes")}
-        self.record.save(self.run)
+        self.record.save(self.task.run)
 
     def _summarise_window(self) -> dict[str, Any]:
-        """The mean loss and reward of the steps since the last row."""
-        record, window, self.window = self.record, self.window, []
-        row = {"step": record.step, "epoch": round((self.earlier_rows + self.rows) / self.table_rows, 4)}
-        row |= {"seconds": round(record.seconds, 2), "rows_per_second": round(record.rows_per_second)}
-        row |= {key: sum(step[key] for step in window) / len(window) for key in ("loss", "reward") if key in window[0]}
-        record.loss = row["loss"]
-        return row | ({"reward_average": window[-1]["reward_average"]} if "reward" in row else {})
+        """A row with the mean loss and reward of the steps since the last one."""
+        record = self.record
+        window = self.window
+        self.window = []
+        record.loss = sum(step["loss"] for step in window) / len(window)
+        row = {
+            "step": record.step,
+            "epoch": round((self.earlier_rows + self.rows) / self.rows_per_epoch, 4),
+            "seconds": round(record.seconds, 2),
+            "rows_per_second": round(record.rows_per_second),
+            "loss": record.loss,
+        }
+        if "reward" in window[0]:
+            row["reward"] = sum(step["reward"] for step in window) / len(window)
+            row["reward_average"] = window[-1]["reward_average"]
+        return row
 
     def _postfix(self) -> str:
-        record, name = self.record, self.scores[0]
+        record = self.record
+        main_score = self.score_names[0]
         parts = [f"{record.rows_per_second:,.0f} rows/s"]
         if record.loss is not None:
             parts.append(f"loss {record.loss:.4f}")
-        if record.valid and record.valid[name] is not None:
-            parts.append(f"best {name} {record.valid[name]:#.4g}")
+        if record.valid and record.valid[main_score] is not None:
+            parts.append(f"best {main_score} {record.valid[main_score]:#.4g}")
         return ", ".join(parts)

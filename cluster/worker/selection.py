@@ -11,36 +11,53 @@ from t2g.training.schedule import Patience
 
 
 def validation_scores(trainer: Trainer) -> dict[str, Any]:
+    """The scores that the module has logged in the latest validation."""
     logged = trainer.callback_metrics
     return plain_scores({key.removeprefix("valid_"): logged[key] for key in logged if key.startswith("valid_")})
 
 
 class KeepBest(Patience, Callback):
-    """Runs on every worker, on the same scores, so all stop together. The first worker saves."""
+    """Runs on every worker, on the same scores, so all stop together."""
 
-    def __init__(self, run: Path, record: RunRecord, steps: int, patience: int) -> None:
+    def __init__(self, run: Path, record: RunRecord, steps: int, patience: int, saves: bool) -> None:
+        """saves: whether this worker writes the best model's file."""
         super().__init__(steps, patience)
-        self.run, self.record = run, record
-        record.best_step = record.valid = None
+        self.run = run
+        self.record = record
+        self.saves = saves
+        record.best_step = None
+        record.valid = None
 
     @property
     def step(self) -> int | None:
+        """That of the best model."""
         return self.record.best_step
 
     def state_dict(self) -> dict[str, Any]:
-        best = {"step": self.step, "loss": self.loss, "scores": self.record.valid}
-        return best | {"waited": self.waited, "ended": self.ended, "plan": [self.steps, self.patience]}
+        return {
+            "step": self.step,
+            "loss": self.loss,
+            "scores": self.record.valid,
+            "waited": self.waited,
+            "ended": self.ended,
+            "plan": [self.steps, self.patience],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.record.best_step, self.loss, self.record.valid = state["step"], state["loss"], state["scores"]
-        extended = state["ended"] and state["plan"] != [self.steps, self.patience]
-        self.waited, self.ended = (0, False) if extended else (state["waited"], state["ended"])
+        self.record.best_step = state["step"]
+        self.record.valid = state["scores"]
+        self.loss = state["loss"]
+        is_extended = state["ended"] and state["plan"] != [self.steps, self.patience]
+        self.waited = 0 if is_extended else state["waited"]
+        self.ended = state["ended"] and not is_extended
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if self.improves(float(trainer.callback_metrics["valid_loss"]), module.step):
-            if trainer.is_global_zero:
+        loss = float(trainer.callback_metrics["valid_loss"])
+        if self.improves(loss, module.step):
+            if self.saves:
                 module.save_model(self.run / MODEL_FILE)
-            self.record.best_step, self.record.valid = module.step, validation_scores(trainer)
+            self.record.best_step = module.step
+            self.record.valid = validation_scores(trainer)
         if module.provisional:
-            self.loss = None
+            self.loss = None  # so that the next model replaces this one, better or not
         trainer.should_stop = self.ended

@@ -11,18 +11,27 @@ from cluster.worker.saving import Saving
 
 
 class StopOnSignal(Callback):
+    """A worker's wish to stop travels with the next step's gradients, so it costs no collective of its own.
+
+    This raises `JobStopped`, since Lightning's `should_stop` validates once more, which would change what the resumed
+    run decides.
+    """
+
     def __init__(self, signals: list[int], saving: Saving, pause_at: int | None) -> None:
-        self.signals, self.saving, self.pause_at, self.agreed = signals, saving, pause_at, False
+        self.signals = signals
+        self.saving = saving
+        self.pause_at = pause_at
+        self.all_have_heard = False
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
-        """Lightning's own way to stop validates once more, which would change what the resumed run decides."""
         module.learner.wants_stop = bool(self.signals)
-        if self.agreed or (self.pause_at and module.step >= self.pause_at):
+        pauses = self.pause_at and module.step >= self.pause_at
+        if self.all_have_heard or pauses:
             self.saving.save(module)
-            # This also keeps the others waiting until the checkpoint is whole.
+            # This also keeps the others waiting until the checkpoint is complete.
             number = torch.tensor(self.signals[0] if self.signals else 0, device=module.device)
             dist.all_reduce(number, dist.ReduceOp.MAX)
             raise JobStopped(int(number))
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        self.agreed = bool(outputs["stop"].any())
+        self.all_have_heard = bool(outputs["stop"].any())

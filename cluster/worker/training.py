@@ -1,17 +1,10 @@
-"""One worker's training under Lightning. The same code runs on one CPU process and on many nodes of GPUs."""
+"""One worker's training of a LightningModule. The same code runs on one CPU process and on many nodes of GPUs."""
 
-import logging
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
-import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch import Callback
 
 from cluster.core.checkpoints import opened, resume_step
 from cluster.core.outcomes import JobStopped
@@ -22,65 +15,39 @@ from cluster.worker.saving import Saving
 from cluster.worker.selection import KeepBest
 from cluster.worker.stopping import StopOnSignal
 from cluster.worker.task import TrainingTask
+from cluster.worker.trainer import WorkerTrainer
 from t2g.distributed.transports import SharedMemoryTransport
+from t2g.training.stepping import SteppedModule
 
 
-class SelfReducingStrategy(DDPStrategy):
-    """DDP's processes and collectives without its wrapper, for a module that sums its gradients itself."""
-
-    def configure_ddp(self) -> None:
-        """Nothing is wrapped, and nothing broadcast: every worker builds the same weights from the seed."""
-
-
-class Joined(LightningEnvironment):
-    """The workers have met already. To Lightning each is a node of one device, so real nodes may differ in size."""
-
-    creates_processes_externally = True
-
-    def local_rank(self) -> int:
-        return 0
-
-    def node_rank(self) -> int:
-        return dist.get_rank()
-
-
-def train_module(task: TrainingTask, build_module: Callable[[StepDataModule], Any]) -> None:
-    """Resume from the run's newest complete checkpoint, or start, and train to the end or to a signal."""
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module=r"lightning\.")
-    plan, worker, scratch, signals = task.plan, task.worker, task.scratch, task.signals
-    run, options, record, dataset = task.run, task.options, task.record, task.dataset
-    data = StepDataModule(dataset, options, task.model_options.seed, plan.pause_at)
-    dataset.share_verification(worker.rank, plan.world_size, data.batch_size)
+def train_module(task: TrainingTask, build_module: Callable[[StepDataModule], SteppedModule]) -> None:
+    """Resume from the run's newest intact checkpoint, if there is one, and train to the end or to a signal."""
+    plan = task.plan
+    data = StepDataModule(task)
+    task.dataset.share_verification(task.worker.rank, plan.world_size, data.batch_size)
     module = build_module(data)
-    module.steps = options.steps(module.rows)
-    device, store = join_process_group(plan, worker, scratch)
+    module.steps = task.options.steps(module.rows)
+    module.world_size = plan.world_size
 
-    if plan.world_size > 1 and worker.host is None and device.type == "cpu":
-        module.transport = SharedMemoryTransport(scratch, plan.wait_seconds)
+    device, store = join_process_group(plan, task.worker, task.scratch)
+    on_one_machine = task.worker.host is None
+    if plan.world_size > 1 and on_one_machine and device.type == "cpu":
+        module.transport = SharedMemoryTransport(task.scratch, plan.wait_seconds)
 
-    best = KeepBest(run, record, module.steps, options.patience)
-    monitor = None if worker.rank else Monitor(run, record, scratch)
-    saving = Saving(run, record, options, best, monitor)
-    if monitor:
-        store.set("step", str(resume_step(run, record)))
-    if step := int(store.get("step")):
-        with opened(run, step) as checkpoint:
-            saving.restore(checkpoint, module)
-    dist.barrier()  # no checkpoint is pruned while another worker still reads it
+    best = KeepBest(task.run, task.record, module.steps, task.options.patience, saves=task.worker.rank == 0)
+    monitor = Monitor(task) if task.worker.rank == 0 else None
+    saving = Saving(task, best, monitor)
+    _resume(task, store, saving, module)
 
+    callbacks: list[Callback] = [best, monitor] if monitor else [best]
+    callbacks += [saving, StopOnSignal(task.signals, saving, plan.pause_at)]
     try:
-        if not best.ended and step < module.steps:
-            callbacks: list[Callback] = [
-                best,
-                *filter(None, [monitor]),
-                saving,
-                StopOnSignal(signals, saving, plan.pause_at),
-            ]
-            _trainer(device, callbacks, scratch).fit(module, datamodule=data)
+        if not best.ended and module.step < module.steps:
+            WorkerTrainer(device, callbacks, task.scratch).fit(module, datamodule=data)
     except BaseException as error:
-        # Recorded here too, since a scheduler may not leave the launching process the time.
-        record.state = "stopped" if isinstance(error, JobStopped) else record.state
+        # The state is recorded here too, since a scheduler may not leave the launching process the time.
+        if isinstance(error, JobStopped):
+            task.record.state = "stopped"
         if monitor:
             with suppress(OSError):
                 monitor.close()
@@ -93,25 +60,12 @@ def train_module(task: TrainingTask, build_module: Callable[[StepDataModule], An
         monitor.close()
 
 
-def _trainer(device: torch.device, callbacks: list[Callback], scratch: Path) -> Trainer:
-    trainer = Trainer(
-        accelerator=device.type,
-        devices=[device.index] if device.type == "cuda" else 1,
-        num_nodes=dist.get_world_size(),
-        strategy=SelfReducingStrategy(cluster_environment=Joined()),
-        max_epochs=-1,
-        reload_dataloaders_every_n_epochs=1,
-        num_sanity_val_steps=0,
-        use_distributed_sampler=False,
-        callbacks=callbacks,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        default_root_dir=scratch,
-    )
-    # Lightning's own SIGTERM handler starts a collective, which hangs the workers that got no signal.
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-    # Nor is its broadcast of that signal needed, which would be a second collective in every step.
-    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
-    return trainer
+def _resume(task: TrainingTask, store: dist.Store, saving: Saving, module: SteppedModule) -> None:
+    """Rank 0 picks the checkpoint, and every worker loads it."""
+    if task.worker.rank == 0:
+        store.set("step", str(resume_step(task.run, task.record)))
+    step = int(store.get("step"))
+    if step:
+        with opened(task.run, step) as checkpoint:
+            saving.restore(checkpoint, module)
+    dist.barrier()  # so that no checkpoint is removed while another worker still reads it

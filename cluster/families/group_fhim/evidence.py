@@ -23,57 +23,91 @@ from fhim.solvers.search import fit_at
 from t2g.interactions.basis import additive_basis
 from t2g.interactions.evidence import MOST_TESTED, Claim, most_telling, room_for, slope_tests
 
-TESTING_ROWS, MOST_FUNCTIONS, LEAST_ROOM = 4000, 300, 0.15
+TESTING_ROWS = 4000
+MOST_BASIS_FUNCTIONS = 300
+LEAST_BASIS_SHARE = 0.15
+ROWS_PER_TEST = 20
 
 
 def resample(
     model: Model, rows: Rows, pairs: list[Pair], times: int, seed: int, threads: int
 ) -> tuple[dict[Pair, float], dict[Pair, float]]:
-    """The share of the halves in which any pair was chosen; and the p-values of those of `pairs` that were tested."""
-    chosen, found = Counter[Pair](), []
+    """The share of the halves in which each pair was chosen, and the p-values of those of `pairs` that were tested."""
+    times_chosen = Counter[Pair]()
+    p_values_by_half = []
+    fit_and_test = partial(_fit_and_test, model, rows, set(pairs), seed)
     with ThreadPoolExecutor(threads) as pool, progress_bar("resample", times) as bar:
-        for own, p_values in pool.map(partial(_one_split, model, rows, set(pairs), seed), range(times)):
-            chosen.update(own)
-            found.append(p_values)
+        for chosen, half_p_values in pool.map(fit_and_test, range(times)):
+            times_chosen.update(chosen)
+            p_values_by_half.append(half_p_values)
             bar.update()
-    tested = (pair for pair in pairs if any(pair in each for each in found))
-    p_values = {pair: min(1.0, 2 * sorted(x.get(pair, 1.0) for x in found)[times // 2]) for pair in tested}
-    return {pair: count / times for pair, count in chosen.items()}, p_values
+    p_values = {}
+    for pair in pairs:
+        if any(pair in half for half in p_values_by_half):
+            median = sorted(half.get(pair, 1.0) for half in p_values_by_half)[times // 2]
+            p_values[pair] = min(1.0, 2 * median)
+    shares = {pair: count / times for pair, count in times_chosen.items()}
+    return shares, p_values
 
 
-def _one_split(
+def _fit_and_test(
     model: Model, rows: Rows, wanted: set[Pair], seed: int, turn: int
 ) -> tuple[list[Pair], dict[Pair, float]]:
+    """The pairs that a fit on one half chooses, and the corrected p-values of the wanted ones on the other half.
+
+    Turns 2n and 2n + 1 use the same halves, each the other way round.
+    """
     halves = np.array_split(permutation(len(rows.row), seed, "halves", turn // 2), 2)
-    problem, options = model.problem(rows.take(halves[turn % 2])), model.options
+    problem = model.problem(rows.take(halves[turn % 2]))
     penalties = above_noise(problem, model.penalties)
-    fit = reweight(problem, fit_at(problem, penalties, options), penalties, options)
-    held = most_telling(model.columns.schema, rows.take(halves[1 - turn % 2]), TESTING_ROWS)
-    tested = list(pair_strengths(problem, fit, 2 * MOST_TESTED))[: min(MOST_TESTED, len(held.row) // 20)]
-    p_values = _test(replace(model, fit=fit), held, tested, [pair for pair in tested if pair in wanted])
-    return chosen_pairs(problem, fit), {pair: min(1.0, len(tested) * value) for pair, value in p_values.items()}
+    fit = fit_at(problem, penalties, model.options)
+    fit = reweight(problem, fit, penalties, model.options)
+
+    held_out = most_telling(model.columns.schema, rows.take(halves[1 - turn % 2]), TESTING_ROWS)
+    most_tests = min(MOST_TESTED, len(held_out.row) // ROWS_PER_TEST)
+    candidates = list(pair_strengths(problem, fit, 2 * MOST_TESTED))[:most_tests]
+    tested = [pair for pair in candidates if pair in wanted]
+    p_values = _test(replace(model, fit=fit), held_out, candidates, tested)
+    corrected = {pair: min(1.0, len(candidates) * value) for pair, value in p_values.items()}
+    return chosen_pairs(problem, fit), corrected
 
 
-def _test(model: Model, rows: Rows, pairs: list[Pair], own: list[Pair]) -> dict[Pair, float]:
-    schema, problem, sources = model.columns.schema, model.problem(rows), list(model.named.values())
-    classes, X = bool(schema.target.classes), problem.rows.X
-    labels = rows.target if classes else problem.rows.targets
-    if not own or not (room := min(MOST_FUNCTIONS, room_for(labels, classes))):
+def _test(model: Model, rows: Rows, candidates: list[Pair], tested: list[Pair]) -> dict[Pair, float]:
+    """Whether each tested pair's term adds to the other candidates' terms and to curves of single columns."""
+    schema = model.columns.schema
+    problem = model.problem(rows)
+    has_classes = bool(schema.target.classes)
+    labels = rows.target if has_classes else problem.rows.targets
+    if not tested:
         return {}
-    terms, form, groups = Terms(problem, model.fit, np.arange(len(labels))), model.form(), sorted(set().union(*pairs))
-    slope, whole = model.calibration[0], form.scores(X)
-    if classes:
+    basis_size = min(MOST_BASIS_FUNCTIONS, room_for(labels, has_classes))
+    if not basis_size:
+        return {}
+    form = model.form()
+    scores = form.scores(problem.rows.X)
+    if has_classes:
         # Only rows that are in doubt carry evidence, and a large basis would fit those few by itself.
-        doubt = logistic(whole, problem.rows.targets)[0].mean() / entropy([labels.mean(), 1 - labels.mean()])
-        room = int(room * np.clip(2 * doubt, LEAST_ROOM, 1))
-    columns = sorted({column for group in groups for column in sources[group]})
-    effects = {i: X @ (form.linear * (model.columns.sources == i)) for i in columns[: room // 2]}
-    basis, covered = additive_basis(schema, rows, effects, room)
-    joint = slope * np.column_stack([terms.between(pair) for pair in pairs])
+        doubt = logistic(scores, problem.rows.targets)[0].mean() / entropy([labels.mean(), 1 - labels.mean()])
+        basis_size = int(basis_size * np.clip(2 * doubt, LEAST_BASIS_SHARE, 1))
+
+    members = list(model.named.values())
+    columns = sorted({column for pair in candidates for group in pair for column in members[group]})
+    linear_effects = {
+        column: problem.rows.X @ (form.linear * (model.columns.sources == column))
+        for column in columns[: basis_size // 2]
+    }
+    basis, covered = additive_basis(schema, rows, linear_effects, basis_size)
+    terms = Terms(problem, model.fit, np.arange(len(labels)))
+    joint = model.calibration[0] * np.column_stack([terms.between(pair) for pair in candidates])
 
     def claim(pair: Pair) -> Claim:
-        term = joint[:, pairs.index(pair)]
-        apart = [whole - term, *(part(group) for group in pair for part in (terms.main, terms.within))]
-        return Claim(pairs.index(pair), term, apart, covered[:, sources[pair[0]] + sources[pair[1]]].all(axis=1))
+        index = candidates.index(pair)
+        term = joint[:, index]
+        apart = [scores - term]
+        for group in pair:
+            apart += [terms.main(group), terms.within(group)]
+        pair_columns = members[pair[0]] + members[pair[1]]
+        return Claim(index, term, apart, covered[:, pair_columns].all(axis=1))
 
-    return dict(zip(own, slope_tests(basis, labels, classes, whole, joint, map(claim, own)), strict=True))
+    p_values = slope_tests(basis, labels, has_classes, scores, joint, map(claim, tested))
+    return dict(zip(tested, p_values, strict=True))

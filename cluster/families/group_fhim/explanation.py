@@ -18,53 +18,82 @@ from fhim.dataset.terms import Terms, pair_strengths, regrouped, some_rows
 from fhim.model.problem import Problem
 from fhim.solvers.threads import own_threads
 
-COLUMN_PAIRS, HELD_CELLS = 100, 2_000_000
+COLUMN_PAIRS = 100
+MEASURED_CELLS = 2_000_000
+"""Strengths and figures are computed from about this many cells of the table."""
 
 
 def explain(run: Path, model: Model, dataset: Dataset, options: ExplainOptions) -> Explanation:
-    schema = dataset.schema
-    names, slope = list(model.named), model.calibration[0]
+    measured_rows = MEASURED_CELLS // model.columns.entries
+    resamples = options.resamples if model.fit.rank else 0
     rows = dataset.sample("train", search_rows(model.options, model.columns), options.seed)
     with own_threads() as threads:
-        problem = model.problem(rows.take(np.arange(min(len(rows.row), HELD_CELLS // model.columns.entries))))
-        strengths, times = pair_strengths(problem, model.fit), options.resamples * bool(model.fit.rank)
-        shares, p_values = resample(model, rows, list(strengths), times, options.seed, threads)
-        by_column = regrouped(problem, model.fit, model.columns.groups([i] for i in range(len(schema.columns))))
-        columns, column_pairs = schema.columns, pair_strengths(*by_column, COLUMN_PAIRS)
-    result: dict[str, Any] = {"error_rate": options.error_rate, "resamples": times, "groups": _groups(model, problem)}
-    result["pairs"] = [
-        {"left": names[pair[0]], "right": names[pair[1]], "strength": slope * strengths.get(pair, 0.0)}
-        | {"confirmed": p_values.get(pair, 1) <= options.error_rate, "p_value": p_values.get(pair)}
-        | {"frequency": shares.get(pair, 0.0) if times else None}
-        for pair in strengths
+        problem = model.problem(rows.take(np.arange(min(len(rows.row), measured_rows))))
+        strengths = pair_strengths(problem, model.fit)
+        shares, p_values = resample(model, rows, list(strengths), resamples, options.seed, threads)
+        column_pairs = _column_pairs(model, problem)
+
+    names = list(model.named)
+    slope = model.calibration[0]
+    pairs = [
+        {
+            "left": names[pair[0]],
+            "right": names[pair[1]],
+            "strength": slope * strength,
+            "confirmed": p_values.get(pair, 1) <= options.error_rate,
+            "p_value": p_values.get(pair),
+            "frequency": shares.get(pair, 0.0) if resamples else None,
+        }
+        for pair, strength in strengths.items()
     ]
-    result["column_pairs"] = [
-        {"left": columns[i], "right": columns[j], "strength": slope * value} for (i, j), value in column_pairs.items()
-    ]
-    result["lacking"] = read_groups(run)["lacking"]
-    split = "test" if dataset.rows["test"] else "valid"
-    held = dataset.sample(split, HELD_CELLS // model.columns.entries, options.seed)
-    frequencies = {(names[i], names[j]): share for (i, j), share in shares.items()}
-    outputs = model.form().scores(model.columns.matrix(held))[:, None]
-    return Explanation(result, render(run, schema.target, result, frequencies, HeldOut(split, outputs, held.target)))
+    result = {
+        "error_rate": options.error_rate,
+        "resamples": resamples,
+        "groups": _chosen_groups(model, problem),
+        "pairs": pairs,
+        "column_pairs": column_pairs,
+        "lacking": read_groups(run)["lacking"],
+    }
+    frequencies = {(names[left], names[right]): share for (left, right), share in shares.items()}
+    held_out = _held_out(model, dataset, measured_rows, options.seed)
+    return Explanation(result, render(run, dataset.schema.target, result, frequencies, held_out))
 
 
-def _groups(model: Model, problem: Problem) -> list[dict[str, Any]]:
+def _column_pairs(model: Model, problem: Problem) -> list[dict[str, Any]]:
+    """The strongest pairs when each column counts as a group of its own."""
+    columns = model.columns.schema.columns
+    slope = model.calibration[0]
+    singletons = model.columns.groups([index] for index in range(len(columns)))
+    column_problem, column_fit = regrouped(problem, model.fit, singletons)
+    strengths = pair_strengths(column_problem, column_fit, COLUMN_PAIRS)
+    return [
+        {"left": columns[left], "right": columns[right], "strength": slope * strength}
+        for (left, right), strength in strengths.items()
+    ]
+
+
+def _chosen_groups(model: Model, problem: Problem) -> list[dict[str, Any]]:
     """Those in the model, each with the deviation of its main effect and of the products of its own columns."""
-    terms, slope, columns = (
-        Terms(problem, model.fit, some_rows(problem)),
-        model.calibration[0],
-        model.columns.schema.columns,
-    )
+    terms = Terms(problem, model.fit, some_rows(problem))
+    slope = model.calibration[0]
+    columns = model.columns.schema.columns
     norms = model.groups.norms(model.fit.weights)
-    groups = [
+    groups: list[dict[str, Any]] = [
         {
             "name": name,
-            "columns": [columns[place] for place in places],
-            "factors": np.flatnonzero(norms[i, 1:]).tolist(),
+            "columns": [columns[member] for member in members],
+            "factors": np.flatnonzero(norms[group, 1:]).tolist(),
+            "main_effect": slope * float(terms.main(group).std()),
+            "within": slope * float(terms.within(group).std()),
         }
-        | {"main_effect": slope * float(terms.main(i).std()), "within": slope * float(terms.within(i).std())}
-        for i, (name, places) in enumerate(model.named.items())
-        if norms[i].any()
+        for group, (name, members) in enumerate(model.named.items())
+        if norms[group].any()
     ]
     return sorted(groups, key=lambda group: -group["main_effect"])
+
+
+def _held_out(model: Model, dataset: Dataset, count: int, seed: int) -> HeldOut:
+    split = "test" if dataset.rows["test"] else "valid"
+    rows = dataset.sample(split, count, seed)
+    outputs = model.form().scores(model.columns.matrix(rows))
+    return HeldOut(split, outputs[:, None], rows.target)

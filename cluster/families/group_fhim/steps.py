@@ -2,71 +2,99 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
+from math import prod
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from cluster.core.checkpoints import Checkpoint, write_checkpoint
-from cluster.core.options import TrainOptions
-from cluster.core.run_folder import RunRecord
 from cluster.worker.cadence import Cadence
+from cluster.worker.task import TrainingTask
 from fhim.model.problem import Fit
-from fhim.options import FhimOptions
 
 SECONDS_BETWEEN_RECORDS = 2
 
 
 class Steps:
-    def __init__(
-        self, run: Path, record: RunRecord, model: FhimOptions, options: TrainOptions, after: Callable[[], None]
-    ):
-        """after: called at the end of each new step."""
-        self.run, self.record, self.options, self.after = run, record, options, after
-        self.fixed = asdict(model) | {"group": list(model.group), "through": list(model.through)}
+    """Runs each named step of a search once, and saves the results as they come."""
+
+    def __init__(self, task: TrainingTask, after_step: Callable[[], None]) -> None:
+        self.run = task.run
+        self.record = task.record
+        self.keep_checkpoints = task.options.keep_checkpoints
+        self.fixed_options = asdict(task.model_options)
+        self.after_step = after_step
         self.done: dict[str, list[Fit]] = {}
-        self.cadence, self.started, self.recorded = Cadence(options), perf_counter(), 0.0
+        self.cadence = Cadence(task.options)
+        self.started_at = perf_counter()
+        self.recorded_at = 0.0
 
     def __call__(self, name: str, work: Callable[[], list[Fit]]) -> list[Fit]:
-        if name not in self.done:
-            self.done[name], record = work(), self.record
-            record.step, record.seconds = len(self.done), perf_counter() - self.started
-            if self.cadence.due(record.step):
-                self.save()
-            elif perf_counter() > self.recorded + SECONDS_BETWEEN_RECORDS:
-                self.recorded = perf_counter()
-                record.save(self.run)
-            self.after()
+        if name in self.done:
+            return self.done[name]
+        self.done[name] = work()
+        self.record.step = len(self.done)
+        self.record.seconds = perf_counter() - self.started_at
+        if self.cadence.due(self.record.step):
+            self.save()
+        elif perf_counter() > self.recorded_at + SECONDS_BETWEEN_RECORDS:
+            self.recorded_at = perf_counter()
+            self.record.save(self.run)
+        self.after_step()
         return self.done[name]
 
     def save(self) -> None:
+        """The weights of all fits are saved as one sparse vector."""
         record = self.record
         if record.step == (record.checkpoint_step or 0):
             return
         with self.cadence.saving(self.run, record):
-            facts = {name: list(map(_facts, fits)) for name, fits in self.done.items()}
+            state = {
+                "step": record.step,
+                "fingerprint": record.fingerprint,
+                "options": self.fixed_options,
+                "fits": {name: [_without_weights(fit) for fit in fits] for name, fits in self.done.items()},
+                "seconds": record.seconds,
+            }
             weights = np.concatenate([fit.weights.ravel() for fits in self.done.values() for fit in fits])
-            arrays = {"places": np.flatnonzero(weights), "weights": weights[weights != 0]}
-            state = {"step": record.step, "fingerprint": record.fingerprint, "options": self.fixed, "fits": facts}
-            write_checkpoint(self.run, state | {"seconds": record.seconds}, arrays, None, self.options.keep_checkpoints)
+            nonzero = np.flatnonzero(weights)
+            arrays = {"places": nonzero, "weights": weights[nonzero]}
+            write_checkpoint(self.run, state, arrays, None, self.keep_checkpoints)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        checkpoint.refuse_other_run(self.run, self.record.fingerprint, self.fixed)
-        arrays, start = checkpoint.arrays(), 0
-        weights = np.zeros(sum(np.prod(fit["shape"]) for fits in checkpoint.state["fits"].values() for fit in fits))
+        checkpoint.refuse_other_run(self.run, self.record.fingerprint, self.fixed_options)
+        stored_fits = checkpoint.state["fits"]
+        arrays = checkpoint.arrays()
+        weights = np.zeros(sum(prod(fit["shape"]) for fits in stored_fits.values() for fit in fits))
         weights[arrays["places"]] = arrays["weights"]
-        for name, fits in checkpoint.state["fits"].items():
+        start = 0
+        for name, fits in stored_fits.items():
             self.done[name] = []
-            for facts in fits:
-                own = weights[start : (start := start + np.prod(facts["shape"]))].reshape(facts["shape"])
-                pairs = np.array(facts["promising"], dtype=np.intp).reshape(-1, 2)
-                self.done[name].append(
-                    Fit(facts["intercept"], own, np.array(facts["signs"]), facts["converged"], pairs, facts["scanned"])
-                )
-        self.started -= checkpoint.state["seconds"]
+            for stored in fits:
+                stop = start + prod(stored["shape"])
+                self.done[name].append(_with_weights(stored, weights[start:stop]))
+                start = stop
+        self.started_at -= checkpoint.state["seconds"]
 
 
-def _facts(fit: Fit) -> dict[str, Any]:
-    lists = {"shape": fit.weights.shape, "signs": fit.signs.tolist(), "promising": fit.promising.tolist()}
-    return lists | {"intercept": fit.intercept, "converged": fit.converged, "scanned": fit.scanned}
+def _without_weights(fit: Fit) -> dict[str, Any]:
+    return {
+        "shape": fit.weights.shape,
+        "signs": fit.signs.tolist(),
+        "promising": fit.promising.tolist(),
+        "intercept": fit.intercept,
+        "converged": fit.converged,
+        "scanned": fit.scanned,
+    }
+
+
+def _with_weights(stored: dict[str, Any], weights: np.ndarray) -> Fit:
+    return Fit(
+        intercept=stored["intercept"],
+        weights=weights.reshape(stored["shape"]),
+        signs=np.array(stored["signs"]),
+        converged=stored["converged"],
+        promising=np.array(stored["promising"], dtype=np.intp).reshape(-1, 2),
+        scanned=stored["scanned"],
+    )

@@ -11,7 +11,7 @@ from cluster.core.checkpoints import opened, resume_step
 from cluster.core.outcomes import JobStopped
 from cluster.core.run_folder import METRICS_FILE, MODEL_FILE, read_groups
 from cluster.families.group_fhim.steps import Steps
-from cluster.families.group_fhim.workers import Team
+from cluster.families.group_fhim.streaming import WorkerGroup
 from cluster.scoring.table_model import TableModel
 from cluster.worker.rendezvous import join_process_group
 from cluster.worker.task import TrainingTask
@@ -23,90 +23,128 @@ from fhim.dataset.model import Model, loss_for
 from fhim.dataset.scoring import Scorer
 from fhim.dataset.streaming import Share
 from fhim.model.coding import Form
+from fhim.options import FhimOptions
 from fhim.solvers.threads import own_threads
+
+BAR = "{desc}: step {n:,}{postfix}, {elapsed}"
 
 
 def train(task: TrainingTask) -> None:
-    plan, worker, model, dataset = task.plan, task.worker, task.model_options, task.dataset
-    if plan.world_size > 1:
-        join_process_group(plan, worker, task.scratch)
+    schema = task.dataset.schema
+    if task.plan.world_size > 1:
+        join_process_group(task.plan, task.worker, task.scratch)
     with own_threads() as threads:
-        columns, loss = Columns(dataset.schema, model.levels), loss_for(model, dataset.schema)
-        team = Team(Share(dataset, columns, loss, worker.rank, plan.world_size, threads), task.signals)
-        if worker.rank:
-            return team.follow()
-        _Leader(task, team).lead()
+        columns = Columns(schema, task.model_options.levels)
+        loss = loss_for(task.model_options, schema)
+        share = Share(task.dataset, columns, loss, task.worker.rank, task.plan.world_size, threads)
+        workers = WorkerGroup(share, task.signals)
+        if task.worker.rank == 0:
+            _Leader(task, workers).fit()
+        else:
+            workers.follow()
 
 
 class _Leader:
-    def __init__(self, task: TrainingTask, team: Team) -> None:
-        run, model, options = task.run, task.model_options, task.options
-        self.run, self.team, self.dataset, self.record = run, team, task.dataset, task.record
-        self.warm_starts = task.warm_starts
-        self.steps = Steps(run, self.record, model, options, self._stepped)
-        if step := resume_step(run, self.record):
-            log.info(f"resuming from step {step:,}.")
-            with opened(run, step) as checkpoint:
-                self.steps.restore(checkpoint)
-        groups = read_groups(run)["groups"]
-        self.path = repr((self.dataset.fingerprint, groups, replace(model, lambda_factors=None, through=())))
-        if model.through and (known := self.warm_starts.get((self.path, model.through))):
-            self.steps.done.setdefault(f"through{len(model.through)}", [known])
-        self.fitting = Fitting(self.dataset, model, groups, self.steps, team.share.threads)
-        self.started = perf_counter()
-        self.bar = progress_bar("fit", 0, initial=self.record.step, bar_format="{desc}: step {n:,}{postfix}, {elapsed}")
+    """The work of rank 0: it searches on a sample in memory, and then streams all rows if there are more."""
 
-    def lead(self) -> None:
-        record, fitting = self.record, self.fitting
-        if self.team.share.workers > 1 and not fitting.streams:
+    def __init__(self, task: TrainingTask, workers: WorkerGroup) -> None:
+        self.task = task
+        self.record = task.record
+        self.options: FhimOptions = task.model_options
+        self.workers = workers
+        self.groups = read_groups(task.run)["groups"]
+        self.steps = Steps(task, self._after_step)
+        self._resume()
+        self._take_warm_start()
+        self.fitting = Fitting(task.dataset, self.options, self.groups, self.steps, workers.share.threads)
+        self.started_at = perf_counter()
+        self.bar = progress_bar("fit", 0, initial=self.record.step, bar_format=BAR)
+
+    def fit(self) -> None:
+        if self.task.plan.world_size > 1 and not self.fitting.streams:
             log.info("these rows fit in memory, so the first worker fits them alone.")
         try:
             with self.bar:
-                self._keep(model := fitting.on_sample())
-                if fitting.streams:
-                    self._keep(model := fitting.on_all_rows(model, self._total))
+                model = self.fitting.on_sample()
+                self._save_model(model)
+                if self.fitting.streams:
+                    model = self.fitting.on_all_rows(model, self._sum_all_rows)
+                    self._save_model(model)
         except JobStopped as stop:
             self.steps.save()
-            record.state = "stopped"
-            record.save(self.run)
-            self.team.dismiss(stop.number)
+            self.record.state = "stopped"
+            self.record.save(self.task.run)
+            self.workers.end(stop.number)
             raise
         self.steps.save()
-        self.team.dismiss()
-        self.warm_starts.clear()
-        if fits := self.steps.done.get("fit.0"):
-            self.warm_starts[self.path, (*model.options.through, model.options.lambda_factors)] = fits[0]
+        self.workers.end()
+        self._leave_warm_start()
         if not model.fit.converged:
             log.warning("the fit did not converge. Raise --max-iterations, or the penalties.")
 
-    def _total(self, form: Form) -> np.ndarray:
-        total = self.team.total(form)
-        self.fitting.problem.tally["rows"] += self.dataset.rows["train"]
+    def _resume(self) -> None:
+        step = resume_step(self.task.run, self.record)
+        if step:
+            log.info(f"resuming from step {step:,}.")
+            with opened(self.task.run, step) as checkpoint:
+                self.steps.restore(checkpoint)
+
+    def _warm_start_key(self, penalties: tuple[float | None, ...]) -> str:
+        """Names the fit at the end of a path through these penalties on the factors."""
+        other_options = replace(self.options, lambda_factors=None, through=())
+        return repr((self.task.dataset.fingerprint, self.groups, other_options, penalties))
+
+    def _take_warm_start(self) -> None:
+        """Skip the path of `--through`, if the run before this one ended exactly there."""
+        through = self.options.through
+        fit = self.task.warm_starts.get(self._warm_start_key(through))
+        if fit:
+            self.steps.done.setdefault(f"through{len(through)}", [fit])
+
+    def _leave_warm_start(self) -> None:
+        self.task.warm_starts.clear()
+        fits = self.steps.done.get("fit.0")
+        if fits:
+            key = self._warm_start_key((*self.options.through, self.options.lambda_factors))
+            self.task.warm_starts[key] = fits[0]
+
+    def _sum_all_rows(self, form: Form) -> np.ndarray:
+        total = self.workers.total(form)
+        self.fitting.problem.tally["rows"] += self.task.dataset.rows["train"]
         self.bar.set_postfix_str(f"streaming, training loss {total[0]:.6f}", refresh=False)
         self.bar.update(0)
         return total
 
-    def _stepped(self) -> None:
-        self.record.rows_per_second = self.fitting.problem.tally["rows"] / (perf_counter() - self.started)
-        if path := self.fitting.search.path:
-            self.bar.set_postfix_str(f"best held-out loss {min(row['valid_loss'] for row in path):.4f}", refresh=False)
+    def _after_step(self) -> None:
+        self.record.rows_per_second = self.fitting.problem.tally["rows"] / (perf_counter() - self.started_at)
+        losses = [point["valid_loss"] for point in self.fitting.search.path]
+        if losses:
+            self.bar.set_postfix_str(f"best held-out loss {min(losses):.4f}", refresh=False)
         self.bar.update()
-        self.team.check_signals()
+        self.workers.stop_if_signalled()
 
-    def _keep(self, model: Model) -> None:
-        record, best = self.record, self.fitting.best
-        model.save(self.run / MODEL_FILE)
+    def _save_model(self, model: Model) -> None:
+        run = self.task.run
+        model.save(run / MODEL_FILE)
+        write_tables(run / METRICS_FILE, [self._path_table()], replace=True)
+        trained = TableModel(run, Scorer(model), torch.device("cpu"))
+        self.record.best_step = self.record.step
+        self.record.valid = trained.validation_scores(self.task.dataset)
+        self.record.fit = {
+            "lambda_linear": model.penalties.linear,
+            "lambda_factors": model.penalties.factors,
+            "rank": model.fit.rank,
+            "groups": int(model.groups.norms(model.fit.weights).any(axis=1).sum()),
+            "converged": model.fit.converged,
+        }
+        self.record.save(run)
+
+    def _path_table(self) -> pa.Table:
+        """Each point that the search has tried, and whether it is the chosen one."""
+        best = self.fitting.best
         chosen = (*best.penalties, best.reweighted)
-        rows = [
-            row | {"chosen": (row["lambda_linear"], row["lambda_factors"], row["reweighted"]) == chosen}
-            for row in self.fitting.search.path
-        ]
-        write_tables(self.run / METRICS_FILE, [pa.Table.from_pylist(rows)], replace=True)
-        record.best_step, record.valid = (
-            record.step,
-            TableModel(self.run, Scorer(model), torch.device("cpu")).validation_scores(self.dataset),
-        )
-        record.fit = {"lambda_linear": model.penalties.linear, "lambda_factors": model.penalties.factors}
-        record.fit |= {"rank": model.fit.rank, "groups": int(model.groups.norms(model.fit.weights).any(axis=1).sum())}
-        record.fit["converged"] = model.fit.converged
-        record.save(self.run)
+        rows = []
+        for point in self.fitting.search.path:
+            setting = (point["lambda_linear"], point["lambda_factors"], point["reweighted"])
+            rows.append(point | {"chosen": setting == chosen})
+        return pa.Table.from_pylist(rows)

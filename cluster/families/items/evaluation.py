@@ -13,59 +13,78 @@ from data_pipeline.core.options import ReadOptions
 from data_pipeline.core.progress import progress_bar
 from data_pipeline.dataset.catalogue import Catalogue
 from data_pipeline.dataset.folder import Dataset
-from data_pipeline.dataset.item_lists import UNKNOWN, Lists
+from data_pipeline.dataset.item_lists import UNKNOWN
 from data_pipeline.loading.user_loader import UserLoader, Users
 from data_pipeline.readers.writing import write_tables
 from t2g.items.network import ItemNetwork
 from t2g.items.ranking import Ranker, RankScores
 from t2g.training.metrics import plain_scores
 
-BATCH = 4096
-MOST_CELLS, MOST_ATTENDED = 2e9, 1e9
-"""Ranking among all items stops after about so many scores, or so many pairs under NAIS's attention."""
+USERS_AT_ONCE = 4096
+MOST_ITEM_SCORES = 2e9
+"""Ranking among all items stops after about this many scores."""
+MOST_ATTENDED_PAIRS = 1e9
+"""It also stops after about this many pairs of items under NAIS's attention."""
 
 
-class Tally:
+class RankTotals:
+    """Ranks the test items of batches of users, and adds up the scores."""
+
     def __init__(self, network: ItemNetwork) -> None:
-        self.ranker, self.items = Ranker(network), network.items
-        self.listed, self.everything = RankScores(sync_on_compute=False), RankScores(sync_on_compute=False)
-        self.cells, self.attended = 0, 0
+        self.ranker = Ranker(network)
+        self.items = network.items
+        self.among_negatives = RankScores(sync_on_compute=False)
+        self.among_all = RankScores(sync_on_compute=False)
+        self.item_scores = 0
+        self.attended_pairs = 0
 
-    def add(self, users: Users) -> np.ndarray:
-        """Returns the ranks among the negatives. Users come in random order, so the first are a fair sample."""
+    def rank(self, batches: Iterable[Users], rows: int) -> Iterator[tuple[Users, np.ndarray]]:
+        """Each batch, with its test items' ranks among their negatives. rows: in all batches."""
+        with progress_bar("test", rows, unit=" rows", unit_scale=True) as bar:
+            for users in batches:
+                ranks = self.ranker.ranks(users)
+                self.among_negatives.update(ranks)
+                self._rank_among_all(users)
+                yield users, ranks
+                bar.update(len(users.user))
+
+    def _rank_among_all(self, users: Users) -> None:
+        """Only the first users may be ranked so. Users come in random order, so those are a fair sample."""
         assert users.item is not None
-        self.listed.update(ranks := self.ranker.ranks(users))
-        for own, histories in self.ranker.groups(users.history):
-            if self.cells < MOST_CELLS and self.attended < MOST_ATTENDED:
-                self.everything.update(self.ranker.ranks_among_all(histories, users.item[own]))
-                self.cells += len(own) * self.items
-                self.attended += self.ranker.attends * min(self.items, len(histories.values)) * self.items
-        return ranks
+        for members, histories in self.ranker.groups(users.history):
+            if self.item_scores >= MOST_ITEM_SCORES or self.attended_pairs >= MOST_ATTENDED_PAIRS:
+                return
+            self.among_all.update(self.ranker.ranks_among_all(histories, users.item[members]))
+            self.item_scores += len(members) * self.items
+            if self.ranker.attends:
+                self.attended_pairs += min(self.items, len(histories.values)) * self.items
 
-    def result(self) -> dict[str, Any]:
-        everything = {name: value for name, value in plain_scores(self.everything.compute()).items() if name != "loss"}
-        return plain_scores(self.listed.compute()) | {"all_items": everything}
+    def scores(self) -> dict[str, Any]:
+        among_all = plain_scores(self.among_all.compute())
+        del among_all["loss"]
+        return plain_scores(self.among_negatives.compute()) | {"all_items": among_all}
 
 
-def _shown(batches: Iterable[Users], rows: int) -> Iterator[Users]:
-    with progress_bar("test", rows, unit=" rows", unit_scale=True) as bar:
-        for users in batches:
-            yield users
-            bar.update(len(users.user))
+def _test_users(dataset: Dataset) -> Any:
+    return UserLoader(dataset, "test", USERS_AT_ONCE)
 
 
 def write_ranks(run: Path, catalogue: Catalogue, network: ItemNetwork, dataset: Dataset) -> dict[str, Any]:
-    """Returns the test scores."""
-    tally = Tally(network)
+    """Write each test item's rank among its negatives, and return the test scores."""
+    totals = RankTotals(network)
 
-    def table(users: Users) -> pa.Table:
-        ranks, item = tally.add(users), pa.array(users.item, mask=users.item == UNKNOWN)
-        ids = {"user": catalogue.users.take(users.user), "item": catalogue.items.take(item)}
-        return pa.table(ids | {"rank": pa.array(ranks, mask=np.isinf(ranks))})
+    def tables() -> Iterator[pa.Table]:
+        for users, ranks in totals.rank(_test_users(dataset), dataset.rows["test"]):
+            items = pa.array(users.item, mask=users.item == UNKNOWN)
+            columns = {
+                "user": catalogue.users.take(users.user),
+                "item": catalogue.items.take(items),
+                "rank": pa.array(ranks, mask=np.isinf(ranks)),
+            }
+            yield pa.table(columns)
 
-    batches = _shown(UserLoader(dataset, "test", BATCH), dataset.rows["test"])  # type: ignore[arg-type]
-    write_tables(run / TEST_PREDICTIONS_FILE, map(table, batches), replace=True)
-    return tally.result()
+    write_tables(run / TEST_PREDICTIONS_FILE, tables(), replace=True)
+    return totals.scores()
 
 
 def evaluate(
@@ -75,51 +94,23 @@ def evaluate(
     reading: ReadOptions,
     options: EvaluateOptions,
 ) -> dict[str, Any]:
-    tally, cases = Tally(network), _Cases(catalogue, reading, options)
-    batches, rows = cases.of_dataset(source) if isinstance(source, Dataset) else cases.of_files(source)
-    for users in _shown(batches, rows):
-        tally.add(users)
-    return tally.result()
+    batches, rows = _cases(catalogue, source, reading, options)
+    totals = RankTotals(network)
+    for _ in totals.rank(batches, rows):
+        pass
+    return totals.scores()
 
 
-class _Cases:
-    def __init__(self, catalogue: Catalogue, reading: ReadOptions, options: EvaluateOptions) -> None:
-        self.catalogue, self.reading, self.seed = catalogue, reading, options.seed
-        self.listed: Any = self._read(options.negatives) if options.negatives else None
+def _cases(
+    catalogue: Catalogue, source: Dataset | Sequence[str], reading: ReadOptions, options: EvaluateOptions
+) -> tuple[Iterable[Users], int]:
+    """The batches to rank, and the number of their rows."""
+    if isinstance(source, Dataset) and not options.negatives:
+        return _test_users(source), source.rows["test"]
 
-    def _read(self, sources: Sequence[str]) -> Any:
-        from data_pipeline.preparation.user_item.cases import coded
-        from data_pipeline.preparation.user_item.events import read_cases
-        from data_pipeline.preparation.user_item.ids import Ids
+    from cluster.families.items.cases import CaseReader  # only reading files needs Polars
 
-        schema = self.catalogue.schema
-        cases = read_cases(sources, self.reading, schema.columns, schema.positional, schema.missing)
-        return coded(cases, Ids(self.catalogue.users), Ids(self.catalogue.items), sources)
-
-    def of_dataset(self, dataset: Dataset) -> tuple[Iterable[Users], int]:
-        batches: Any = UserLoader(dataset, "test", BATCH)
-        return batches if self.listed is None else map(self._relisted, batches), dataset.rows["test"]
-
-    def _relisted(self, users: Users) -> Users:
-        import polars as pl
-
-        from data_pipeline.preparation.user_item.cases import with_listed
-
-        held = pl.DataFrame({"user": users.user.astype(np.int64), "item": users.item})
-        negatives = with_listed(held, self.listed, self.catalogue.users)["negatives"]
-        return users._replace(negatives=Lists.of(negatives.to_arrow()))
-
-    def of_files(self, sources: Sequence[str]) -> tuple[Iterable[Users], int]:
-        from data_pipeline.preparation.user_item.cases import negatives_of, with_listed
-
-        catalogue, held = self.catalogue, self._read(sources)
-        held = held if self.listed is None else with_listed(held, self.listed, catalogue.users)
-        held = held.sort("user", maintain_order=True)
-        wanted = Lists.of_pairs(held["user"].to_numpy(), held["item"].to_numpy(), len(catalogue.users))
-
-        def batch(rows: Any) -> Users:
-            history = catalogue.histories(user := rows["user"].to_numpy())
-            negatives = negatives_of(rows, history.union(wanted.take(user)), len(catalogue.items), self.seed, "test")
-            return Users(user, history, rows["item"].to_numpy(), negatives)
-
-        return map(batch, held.iter_slices(BATCH)), held.height
+    reader = CaseReader(catalogue, reading, options)
+    if isinstance(source, Dataset):
+        return map(reader.with_given_negatives, _test_users(source)), source.rows["test"]
+    return reader.read(source, USERS_AT_ONCE)

@@ -17,46 +17,75 @@ from data_pipeline.readers.writing import write_tables
 from t2g.items.network import ItemNetwork
 from t2g.items.ranking import Ranker
 
-MOST_ITEMS, MOST_PAIRS = 10_000, 1000
-"""In the JSON output. The file of neighbours has every item."""
+MOST_ITEMS = 10_000
+MOST_PAIRS = 1000
+"""These two limit the JSON output. The file of neighbours has every item."""
+EDGES_AT_ONCE = 500_000
 
 
 def explain(run: Path, catalogue: Catalogue, network: ItemNetwork, request: ExplainRequest) -> Explanation:
-    options, reading, staged = request.options, request.reading, request.staging
-    ids, links, shared = pl.Series(catalogue.items), catalogue.edges(), catalogue.shared_users()
-    titles = read_titles(options.names, reading, catalogue.schema.columns[1], ids) if options.names else None
-    strengths, weights = Ranker(network).link_effects(links)
-    order = np.lexsort((-strengths, links.owners))
-    ranks = np.arange(len(order)) - links.offsets[links.owners] + 1
-    kept, ranks = order[ranks <= options.neighbours], ranks[ranks <= options.neighbours]
-    item, other = links.owners[kept], links.values[kept]
-
-    def rows(places: np.ndarray) -> pl.DataFrame:
-        frame = pl.DataFrame({"item": ids[item[places]], "rank": ranks[places], "neighbour": ids[other[places]]})
-        if titles is not None:
-            frame = frame.with_columns(title=titles[item[places]], neighbour_title=titles[other[places]])
-        frame = frame.with_columns(strength=strengths[kept[places]], shared_users=shared.values[kept[places]])
-        return frame if weights is None else frame.with_columns(graph_weight=weights[kept[places]])
-
-    def tables() -> Iterator[pa.Table]:
-        for places in np.array_split(np.arange(len(kept)), 1 + len(kept) // 500_000):
-            yield rows(places).to_arrow(compat_level=pl.CompatLevel.oldest())
-
-    write_tables(staged / NEIGHBOURS_FILE, tables())
-    strongest = np.argsort(-strengths[kept], kind="stable")[: 2 * MOST_PAIRS]
-    ends = np.sort([item[strongest], other[strongest]], axis=0)
-    pairs = rows(strongest[np.sort(np.unique(ends, axis=1, return_index=True)[1])[:MOST_PAIRS]]).drop("rank")
-    names = {"item": "left", "neighbour": "right", "title": "left_title", "neighbour_title": "right_title"}
-    result: dict[str, Any] = {"pairs": pairs.rename(names, strict=False).with_columns(confirmed=False).to_dicts()}
-    listed = rows(np.flatnonzero(item < MOST_ITEMS))  # codes go from the most chosen item down
-    own = [name for name in ("item", "title") if name in listed]
-    each = listed.select(
-        *own,
-        neighbours=pl.struct(
-            listed.drop(*own, "rank")
-            .rename({"neighbour": "item", "neighbour_title": "title"}, strict=False)
-            .get_columns()
-        ),
-    )
-    result["items"] = each.group_by(own, maintain_order=True).agg("neighbours").to_dicts()
+    neighbours = _Neighbours(catalogue, network, request)
+    write_tables(request.staging / NEIGHBOURS_FILE, neighbours.tables())
+    result = {"pairs": neighbours.strongest_pairs(), "items": neighbours.by_item()}
     return Explanation(result, render(run, network.options, result))
+
+
+class _Neighbours:
+    """The strongest edges of each item. The arrays have a value for each edge, ordered by item and then by rank."""
+
+    def __init__(self, catalogue: Catalogue, network: ItemNetwork, request: ExplainRequest) -> None:
+        self.ids = pl.Series(catalogue.items)
+        self.titles = None
+        if request.options.names:
+            self.titles = read_titles(request.options.names, request.reading, catalogue.schema.columns[1], self.ids)
+
+        edges = catalogue.edges()
+        strengths, graph_weights = Ranker(network).link_effects(edges)
+        order = np.lexsort((-strengths, edges.owners))
+        ranks = np.arange(len(order)) - edges.offsets[edges.owners] + 1
+        is_kept = ranks <= request.options.neighbours
+        kept = order[is_kept]
+        self.ranks = ranks[is_kept]
+        self.items = edges.owners[kept]
+        self.neighbours = edges.values[kept]
+        self.strengths = strengths[kept]
+        self.shared_users = catalogue.shared_users().values[kept]
+        self.graph_weights = None if graph_weights is None else graph_weights[kept]
+
+    def tables(self) -> Iterator[pa.Table]:
+        """The content of neighbours.csv."""
+        count = len(self.items)
+        for edges in np.array_split(np.arange(count), 1 + count // EDGES_AT_ONCE):
+            yield self._frame(edges).to_arrow(compat_level=pl.CompatLevel.oldest())
+
+    def strongest_pairs(self) -> list[dict[str, Any]]:
+        """Each pair of items once, in the direction in which it is stronger."""
+        strongest = np.argsort(-self.strengths, kind="stable")[: 2 * MOST_PAIRS]
+        undirected = np.sort([self.items[strongest], self.neighbours[strongest]], axis=0)
+        _, first_of_each = np.unique(undirected, axis=1, return_index=True)
+        edges = strongest[np.sort(first_of_each)[:MOST_PAIRS]]
+        names = {"item": "left", "neighbour": "right", "title": "left_title", "neighbour_title": "right_title"}
+        pairs = self._frame(edges).drop("rank").rename(names, strict=False)
+        return pairs.with_columns(confirmed=False).to_dicts()
+
+    def by_item(self) -> list[dict[str, Any]]:
+        """The most chosen items, which have the lowest codes, each with its list of neighbours."""
+        frame = self._frame(np.flatnonzero(self.items < MOST_ITEMS))
+        item_columns = [name for name in ("item", "title") if name in frame]
+        neighbours = frame.drop(*item_columns, "rank")
+        neighbours = neighbours.rename({"neighbour": "item", "neighbour_title": "title"}, strict=False)
+        nested = frame.select(*item_columns, neighbours=pl.struct(neighbours.get_columns()))
+        return nested.group_by(item_columns, maintain_order=True).agg("neighbours").to_dicts()
+
+    def _frame(self, edges: np.ndarray) -> pl.DataFrame:
+        items = self.items[edges]
+        neighbours = self.neighbours[edges]
+        columns = {"item": self.ids[items], "rank": self.ranks[edges], "neighbour": self.ids[neighbours]}
+        if self.titles is not None:
+            columns["title"] = self.titles[items]
+            columns["neighbour_title"] = self.titles[neighbours]
+        columns["strength"] = self.strengths[edges]
+        columns["shared_users"] = self.shared_users[edges]
+        if self.graph_weights is not None:
+            columns["graph_weight"] = self.graph_weights[edges]
+        return pl.DataFrame(columns)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from math import ceil
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,10 @@ from t2g.items.network import ItemNetwork
 from t2g.items.ranking import Ranker
 
 USERS_AT_ONCE = 1 << 14
+UNKNOWN_USER = "row(s) have an unknown user, who is scored with an empty history"
+UNKNOWN_ITEM = "row(s) have an unknown item, which is scored as the least chosen"
+UNKNOWN_IN_HISTORY = "unknown item(s) in the histories were passed over"
+NO_HISTORY = "user(s) have no history, and get the items that suit most"
 
 
 def predict(
@@ -33,78 +38,134 @@ def predict(
     reading: ReadOptions,
     options: PredictOptions,
 ) -> int:
-    """Returns the rows written."""
-    job = _Prediction(catalogue, Ranker(network), reading)
-    if taken := {"prediction", *["rank"] * bool(options.top)} & {*(job.names if options.top else options.keep)}:
-        raise InputError(f"the column {min(taken)!r} is also the name of an output column. Rename it in the source.")
-    if options.top and (options.keep or (options.history and sources)):
-        raise InputError("--top takes either a source or --history, and no --keep.")
+    """Returns the number of rows written."""
+    _check_request(catalogue.schema.columns, sources, options)
+    predictor = _Predictor(catalogue, Ranker(network), reading)
     if options.top:
-        rows = write_tables(out, job.best(*job.asked(sources, options.history), options.top))
-    elif options.history or not sources:
-        raise InputError("name a source with rows of a user and an item, or ask for the best items with --top.")
+        user_ids, added_histories = predictor.users_to_serve(sources, options.history)
+        tables = predictor.recommend(user_ids, added_histories, options.top)
     else:
-        rows = write_tables(out, job.scores(sources, list(dict.fromkeys(options.keep))))
-    for (column, what), count in (+job.unknown).items():
-        warn(f"{count:,} {what}.", column)
+        tables = predictor.score_pairs(sources, list(dict.fromkeys(options.keep)))
+    rows = write_tables(out, tables)
+    predictor.warn_of_unknown()
     return rows
 
 
-class _Prediction:
+def _check_request(id_columns: list[str], sources: Sequence[str], options: PredictOptions) -> None:
+    copied = id_columns if options.top else options.keep
+    added = {"prediction", "rank"} if options.top else {"prediction"}
+    taken = added.intersection(copied)
+    if taken:
+        raise InputError(f"the column {min(taken)!r} is also the name of an output column. Rename it in the source.")
+    if options.top and (options.keep or (options.history and sources)):
+        raise InputError("--top takes either a source or --history, and no --keep.")
+    if not options.top and (options.history or not sources):
+        raise InputError("name a source with rows of a user and an item, or ask for the best items with --top.")
+
+
+def _user_batches(count: int) -> list[np.ndarray]:
+    return np.array_split(np.arange(count), ceil(count / USERS_AT_ONCE))
+
+
+class _Predictor:
+    """Scores users and items by their ids, and counts those that training did not see."""
+
     def __init__(self, catalogue: Catalogue, ranker: Ranker, reading: ReadOptions) -> None:
-        self.catalogue, self.ranker, self.reading, self.schema = catalogue, ranker, reading, catalogue.schema
-        self.names, self.users, self.items = self.schema.columns, Ids(catalogue.users), Ids(catalogue.items)
+        self.catalogue = catalogue
+        self.ranker = ranker
+        self.reading = reading
+        self.schema = catalogue.schema
+        self.user_column, self.item_column = self.schema.columns
+        self.users = Ids(catalogue.users)
+        self.items = Ids(catalogue.items)
         self.unknown = Counter[tuple[str, str]]()
         """The count for each warning, by its column and its text."""
 
-    def _count(self, column: int, what: str, where: np.ndarray) -> None:
-        self.unknown[self.names[column], what] += int(where.sum())
+    def score_pairs(self, sources: Sequence[str], keep: list[str]) -> Iterator[pa.Table]:
+        """A score for each row of a user and an item."""
+        unknown_item_score = self.ranker.lowest_bias()
+        for batch in self._open(sources).record_batches("predict", keep):
+            users = self.users.codes(batch.text(self.user_column))
+            items = self.items.codes(batch.text(self.item_column))
+            self._count(self.user_column, UNKNOWN_USER, users == UNKNOWN)
+            self._count(self.item_column, UNKNOWN_ITEM, items == UNKNOWN)
+            kept = {name: batch.text(name).to_arrow().cast(pa.string()) for name in keep}
+            yield pa.table(kept | {"prediction": self._score(users, items, unknown_item_score)})
 
-    def scores(self, sources: Sequence[str], keep: list[str]) -> Iterator[pa.Table]:
-        catalogue, lowest = self.catalogue, self.ranker.lowest_bias()
-        for piece in Log(sources, self.reading, self.names, self.schema.positional).record_batches("predict", keep):
-            user, item = self.users.codes(piece.text(self.names[0])), self.items.codes(piece.text(self.names[1]))
-            self._count(0, "row(s) have an unknown user, who is scored with an empty history", user == UNKNOWN)
-            self._count(1, "row(s) have an unknown item, which is scored as the least chosen", item == UNKNOWN)
-            (users, sizes), order = np.unique(user, return_counts=True), np.argsort(user, kind="stable")
-            candidates, parts = Lists.of_sizes(sizes, item[order]), []
-            for own in np.array_split(np.arange(len(users)), -(-len(users) // USERS_AT_ONCE)):
-                parts.append(self.ranker.listed(catalogue.histories(users[own]), candidates.take(own), lowest))
-            kept = {name: piece.text(name).to_arrow().cast(pa.string()) for name in keep}
-            yield pa.table(kept | {"prediction": np.concatenate(parts)[np.argsort(order)]})
+    def _score(self, users: np.ndarray, items: np.ndarray, unknown_item_score: float) -> np.ndarray:
+        """The rows are grouped by user, so that each history is read once."""
+        distinct_users, counts = np.unique(users, return_counts=True)
+        order = np.argsort(users, kind="stable")
+        candidates = Lists.of_sizes(counts, items[order])
+        scores = []
+        for batch in _user_batches(len(distinct_users)):
+            histories = self.catalogue.histories(distinct_users[batch])
+            scores.append(self.ranker.listed(histories, candidates.take(batch), unknown_item_score))
+        return np.concatenate(scores)[np.argsort(order)]
 
-    def asked(self, sources: Sequence[str], history: Sequence[str]) -> tuple[pa.ChunkedArray, Lists | None]:
-        """The users' ids, and any items to add to their histories."""
+    def users_to_serve(self, sources: Sequence[str], history: Sequence[str]) -> tuple[pa.ChunkedArray, Lists | None]:
+        """The ids of the users that `--top` is for, and any items to add to their histories."""
         if history:
-            items = self.items.codes(pl.Series([each.strip() for each in history]))
-            if lacking := [name for name, code in zip(history, items, strict=True) if code == UNKNOWN]:
-                log.warning(f"--history: passed over {listing(lacking)}, which the log does not have.")
-            return pa.chunked_array([pa.nulls(1, pa.string())]), Lists.of_pairs(np.zeros_like(items), items, 1)
-        if not sources:
-            return self.catalogue.users.sort(), None
-        events, left_out = Log(sources, self.reading, self.names, self.schema.positional), Counter[str]()
-        events.names = self.names if events.has(self.names[1]) else self.names[:1]
-        pieces = events.events("read", self.schema.missing, left_out, required=1)
-        frames = [pl.DataFrame({name: piece.text(name) for name in events.names}) for piece in pieces]
+            return self._one_new_user(history)
+        if sources:
+            return self._users_in_files(sources)
+        return self.catalogue.users.sort(), None
+
+    def _one_new_user(self, history: Sequence[str]) -> tuple[pa.ChunkedArray, Lists]:
+        items = self.items.codes(pl.Series([name.strip() for name in history]))
+        lacking = [name for name, code in zip(history, items, strict=True) if code == UNKNOWN]
+        if lacking:
+            log.warning(f"--history: passed over {listing(lacking)}, which the log does not have.")
+        no_id = pa.chunked_array([pa.nulls(1, pa.string())])
+        return no_id, Lists.of_pairs(np.zeros_like(items), items, 1)
+
+    def _users_in_files(self, sources: Sequence[str]) -> tuple[pa.ChunkedArray, Lists | None]:
+        source = self._open(sources)
+        has_items = source.has(self.item_column)
+        source.names = self.schema.columns if has_items else [self.user_column]
+        left_out = Counter[str]()
+        batches = source.events("read", self.schema.missing, left_out, required=1)
+        frames = [pl.DataFrame({name: batch.text(name) for name in source.names}) for batch in batches]
         report_left_out(left_out)
         if not frames:
-            raise InputError(f"{events.table.name} names no user.")
-        user, *item = pl.concat(frames).get_columns()
-        ids = pa.chunked_array([user.unique(maintain_order=True).to_arrow()])
-        if not item:
-            return ids, None
-        items, named = self.items.codes(item[0]), item[0].is_not_null().to_numpy()
-        self._count(1, "unknown item(s) in the histories were passed over", named & (items == UNKNOWN))
-        return ids, Lists.of_pairs(Ids(ids).codes(user), items, len(ids))
+            raise InputError(f"{source.table.name} names no user.")
+        events = pl.concat(frames)
+        user_ids = pa.chunked_array([events[self.user_column].unique(maintain_order=True).to_arrow()])
+        if not has_items:
+            return user_ids, None
+        items = self.items.codes(events[self.item_column])
+        names_an_item = events[self.item_column].is_not_null().to_numpy()
+        self._count(self.item_column, UNKNOWN_IN_HISTORY, names_an_item & (items == UNKNOWN))
+        users = Ids(user_ids).codes(events[self.user_column])
+        return user_ids, Lists.of_pairs(users, items, len(user_ids))
 
-    def best(self, ids: pa.ChunkedArray, given: Lists | None, count: int) -> Iterator[pa.Table]:
-        users, ids, items = self.users.codes(pl.Series(ids)), ids.combine_chunks(), self.catalogue.items
+    def recommend(self, user_ids: pa.ChunkedArray, added_histories: Lists | None, count: int) -> Iterator[pa.Table]:
+        """The best `count` unseen items of each user."""
+        users = self.users.codes(pl.Series(user_ids))
+        ids = user_ids.combine_chunks()
         with progress_bar("recommend", len(ids), unit=" users", unit_scale=True) as bar:
-            for own in np.array_split(np.arange(len(ids)), -(-len(ids) // USERS_AT_ONCE)):
-                histories = self.catalogue.histories(users[own])
-                histories = histories if given is None else histories.union(given.take(own))
-                self._count(0, "user(s) have no history, and get the items that suit most", histories.sizes == 0)
-                for user, rank, item, score in self.ranker.best(histories, count):
-                    named = [ids.take(own[user]).cast(pa.string()), items.take(item).cast(pa.string())]
-                    yield pa.table([*named, rank, score], names=[*self.names, "rank", "prediction"])
-                bar.update(len(own))
+            for batch in _user_batches(len(ids)):
+                histories = self.catalogue.histories(users[batch])
+                if added_histories is not None:
+                    histories = histories.union(added_histories.take(batch))
+                self._count(self.user_column, NO_HISTORY, histories.sizes == 0)
+                for members, ranks, items, scores in self.ranker.best(histories, count):
+                    columns = {
+                        self.user_column: ids.take(batch[members]).cast(pa.string()),
+                        self.item_column: self.catalogue.items.take(items).cast(pa.string()),
+                        "rank": ranks,
+                        "prediction": scores,
+                    }
+                    yield pa.table(columns)
+                bar.update(len(batch))
+
+    def warn_of_unknown(self) -> None:
+        for (column, text), count in self.unknown.items():
+            if count:
+                warn(f"{count:,} {text}.", column)
+
+    def _open(self, sources: Sequence[str]) -> Log:
+        return Log(sources, self.reading, self.schema.columns, self.schema.positional)
+
+    def _count(self, column: str, text: str, where: np.ndarray) -> None:
+        self.unknown[column, text] += int(where.sum())

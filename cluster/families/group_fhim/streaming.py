@@ -1,0 +1,85 @@
+"""Group FHIM on several workers. Rank 0 decides everything, and the others add their rows to each gradient."""
+
+from enum import IntEnum
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from cluster.core.outcomes import JobStopped
+from fhim.dataset.streaming import Share
+from fhim.model.coding import Form
+
+
+class Command(IntEnum):
+    """What rank 0 broadcasts to the others, together with one number."""
+
+    REPORT_SIGNALS = 0
+    SUM_ROWS = 1
+    """The number is that of the model's factors."""
+    END = 2
+    """The number is that of the signal that stopped the job, or 0."""
+
+
+class WorkerGroup:
+    """One worker's end of the process group. Rank 0 gives the commands, and every other rank calls `follow`."""
+
+    def __init__(self, share: Share, signals: list[int]) -> None:
+        self.share = share
+        self.signals = signals
+
+    def stop_if_signalled(self) -> None:
+        """Raise `JobStopped` if any worker has been told to stop."""
+        self._send(Command.REPORT_SIGNALS)
+        number = self._any_signal()
+        if number:
+            raise JobStopped(number)
+
+    def total(self, form: Form) -> np.ndarray:
+        """The sums of `Share.sums` over all workers."""
+        self.stop_if_signalled()
+        factors = len(form.signs)
+        self._send(Command.SUM_ROWS, factors)
+        packed = np.r_[form.constant, form.signs, form.linear, form.factors.ravel()]
+        return self._sum_rows(packed, factors)
+
+    def end(self, signal: int = 0) -> None:
+        self._send(Command.END, signal)
+
+    def follow(self) -> None:
+        """Carry out the commands of rank 0 until it ends the job."""
+        while True:
+            command, number = self._broadcast(np.zeros(2, dtype=np.int64)).tolist()
+            if command == Command.REPORT_SIGNALS:
+                self._any_signal()
+            elif command == Command.SUM_ROWS:
+                packed_size = (1 + len(self.share.columns.fields)) * (1 + number)
+                self._sum_rows(np.empty(packed_size), number)
+            elif number:
+                raise JobStopped(number)
+            else:
+                return
+
+    def _send(self, command: Command, number: int = 0) -> None:
+        self._broadcast(np.array([command, number], dtype=np.int64))
+
+    def _any_signal(self) -> int:
+        number = np.array([self.signals[0] if self.signals else 0])
+        if self.share.workers > 1:
+            dist.all_reduce(torch.from_numpy(number), dist.ReduceOp.MAX)
+        return int(number[0])
+
+    def _sum_rows(self, packed: np.ndarray, factors: int) -> np.ndarray:
+        """packed: on rank 0 the model's numbers, and on the others an array that receives them."""
+        self._broadcast(packed)
+        columns = len(self.share.columns.fields)
+        constant, signs, linear, weights = np.split(packed, np.cumsum([1, factors, columns]))
+        sums = self.share.sums(Form(constant[0], linear, weights.reshape(columns, factors), signs))
+        if self.share.workers > 1:
+            dist.all_reduce(torch.from_numpy(sums))
+        return sums
+
+    def _broadcast(self, values: np.ndarray) -> np.ndarray:
+        if self.share.workers > 1:
+            dist.broadcast(torch.from_numpy(values), 0)
+        return values
