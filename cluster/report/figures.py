@@ -1,7 +1,6 @@
 """Matplotlib figures as inline SVG, in which the user's names and values stay plain text."""
 
 import io
-import re
 import warnings
 from collections.abc import Callable, Sequence
 from functools import wraps

@@ -1,8 +1,8 @@
 """Figures of how a model learned, and how well it predicts."""
 
+import warnings
 from pathlib import Path
 from typing import Any
-import warnings
 
 import numpy as np
 from matplotlib.axes import Axes

@@ -47,6 +47,10 @@ class TableDataModule(LightningDataModule):
             return batch
         return type(batch)(*(each.pin_memory() if isinstance(each, Tensor) and each.is_cpu else each for each in batch))
 
+    def rank_and_world_size(self) -> tuple[int, int]:
+        """Which share of each batch this process gets. By default the Trainer says."""
+        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+
     def _on_gpu(self) -> bool:
         return self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
 
@@ -55,10 +59,10 @@ class TableDataModule(LightningDataModule):
         schema = self.dataset.schema
         if schema.is_log or not self._on_gpu():
             return max(self.batch_size, SCORED_ROWS)
-        workers = self.trainer.world_size if self.trainer else 1
+        _, workers = self.rank_and_world_size()
         return max(self.batch_size, workers * GPU_SCORED_VALUES // max(len(schema.features), schema.target.outputs))
 
     def _loader(self, split: str, size: int, seed: int | None = None, most_rows: int | None = None) -> BatchLoader:
-        rank, workers = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        rank, workers = self.rank_and_world_size()
         kind = UserLoader if self.dataset.schema.is_log else BatchLoader
         return kind(self.dataset, split, size, seed=seed, rank=rank, workers=workers, most_rows=most_rows)

@@ -40,6 +40,8 @@ class SteppedModule(LightningModule):
         self.options = learner.options
         self.steps: int | None = None
         """The length of the learning rates' schedule. By default it is the Trainer's."""
+        self.world_size: int | None = None
+        """The number of workers in the process group. By default it is the Trainer's."""
         self.transport: Transport = ProcessGroupTransport()
         """How workers exchange their gradients. Set it before `fit`."""
         self._uncounted_steps = 0
@@ -99,7 +101,8 @@ class SteppedModule(LightningModule):
 
     def open_store(self) -> None:
         """Call first in `configure_optimizers`, by when the workers have formed their process group."""
-        self.learner.store = choose_store(self.learner.store.table, self.trainer.world_size, self.transport)
+        world_size = self.world_size or self.trainer.world_size
+        self.learner.store = choose_store(self.learner.store.table, world_size, self.transport)
 
     def on_train_start(self) -> None:
         learner = self.learner

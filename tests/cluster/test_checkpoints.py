@@ -5,7 +5,7 @@ from zipfile import ZipFile
 import numpy as np
 import pytest
 
-from cluster.core.checkpoints import checkpoint_path, checkpoint_steps, newest_whole, opened, write_checkpoint
+from cluster.core.checkpoints import checkpoint_path, checkpoint_steps, newest_intact, opened, write_checkpoint
 from tests.processes import record
 
 ARRAYS = {"a/weights": np.arange(12.0).reshape(3, 4), "b": np.array(7)}
@@ -20,7 +20,7 @@ def test_no_changed_byte_or_cut_goes_unnoticed_unless_it_changes_nothing(tmp_pat
     for place in range(len(whole)):
         changed = whole[:place] + bytes([whole[place] ^ random.integers(1, 256)]) + whole[place + 1 :]
         path.write_bytes(whole[:place] if place % 10 == 0 else changed)
-        noticed += (step := newest_whole(tmp_path)) == 1
+        noticed += (step := newest_intact(tmp_path)) == 1
         with opened(tmp_path, step) as checkpoint:
             arrays = checkpoint.arrays()
             assert checkpoint.state["step"] == step and arrays.keys() == ARRAYS.keys()

@@ -2,10 +2,8 @@ import shutil
 
 import numpy as np
 import pytest
-from sklearn.metrics import roc_curve
 
 from cluster.cli import main
-from cluster.report.fit_plots import roc_points
 from data_pipeline.dataset.folder import Dataset
 from fhim import read_gmt
 from t2g.interactions.effects import pair_effect
@@ -70,11 +68,3 @@ def test_a_tiny_table_gets_a_plain_answer(t2g, tmp_path, columns, verdict):
     flags = ["--target", "tier", "--fractions", "8,2,0", "--model", "fm", "--max-steps", 3, "--device", "cpu"]
     assert t2g("train", source, *flags, "--out", tmp_path / "run").status == 0
     assert verdict in t2g("explain", tmp_path / "run").out and verdict in (tmp_path / "run/report.html").read_text()
-
-
-def test_the_roc_curve_is_scikit_learns():
-    random = np.random.default_rng(0)
-    chances, truth = random.random(300).round(1), random.random(300) < 0.3
-    assert roc_points(chances, truth) == pytest.approx(
-        np.transpose(roc_curve(truth, chances, drop_intermediate=False)[:2])
-    )

@@ -116,7 +116,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(t2g, killed, unbroken)
     assert_same_run(killed, unbroken)
 
 
-@pytest.mark.parametrize(("harm", "cause"), [("cut", "no earlier checkpoint is whole"), ("lost", "is gone or empty")])
+@pytest.mark.parametrize(("harm", "cause"), [("cut", "no earlier checkpoint is intact"), ("lost", "is gone or empty")])
 def test_a_run_without_a_whole_checkpoint_never_starts_again_from_zero(t2g, killed, harm, cause):
     for path in (killed / "checkpoints").iterdir():
         path.write_bytes(path.read_bytes()[:-100]) if harm == "cut" else path.unlink()

@@ -9,10 +9,10 @@ from cluster.worker.selection import KeepBest
 
 @pytest.mark.parametrize(("patience", "every", "last"), [(2, 100, 6), (3, 100, 7), (1, 25, 8), (0, 100, None)])
 def test_a_run_stops_after_its_patience_since_the_best_check_and_not_before_step_200(patience, every, last):
-    callback, stops = KeepBest(None, RunRecord(dataset=""), 10_000, patience), []
+    callback, stops = KeepBest(None, RunRecord(dataset=""), 10_000, patience, saves=False), []
     for check, loss in enumerate([5, 4, 4.5, 3, 3, 3.5, 4, 4, 4], start=1):
         scores = {"valid_loss": torch.tensor(loss), "valid_rows": torch.tensor(1)}
-        trainer = SimpleNamespace(callback_metrics=scores, is_global_zero=False)
+        trainer = SimpleNamespace(callback_metrics=scores)
         callback.on_validation_end(trainer, SimpleNamespace(step=check * every, provisional=False))
         stops += [check] * trainer.should_stop
     assert min(stops, default=None) == last
