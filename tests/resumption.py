@@ -1,4 +1,4 @@
-"""One small run that many tests break and resume, and the comparison with its unbroken twin."""
+"""One small run that many tests break and resume, and the comparison with the same run unbroken."""
 
 from contextlib import contextmanager, suppress
 from tempfile import TemporaryFile
@@ -28,14 +28,16 @@ def started(*arguments, command=COMMAND, **options):
 
         def finish(seconds=180):
             status = process.wait(seconds)
-            out.seek(0), err.seek(0)
+            out.seek(0)
+            err.seek(0)
             return status, out.read(), err.read()
 
         def reach(run, step):
             wait_until(lambda: saved_step(run) >= step or process.poll() is not None, 240)
             assert process.poll() is None, finish()[2]
 
-        process.finish, process.reach = finish, reach
+        process.finish = finish
+        process.reach = reach
         try:
             yield process
         finally:
@@ -51,11 +53,12 @@ def kill(processes):
 
 
 def workers_of(process):
-    found = []
+    by_rank = {}
     for child in process.children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            found += [(int(child.environ()["RANK"]), child)] if "cluster.worker_main" in child.cmdline() else []
-    return [worker for _, worker in sorted(found, key=lambda pair: pair[0])]
+            if "cluster.worker_main" in child.cmdline():
+                by_rank[int(child.environ()["RANK"])] = child
+    return [by_rank[rank] for rank in sorted(by_rank)]
 
 
 def _last_state(run):

@@ -2,20 +2,21 @@
 
 TIERS = {
     "servers": [
+        "cluster/families/test_toy_sweep.py",
         "cluster/launchers/ray/test_private_cluster.py",
         "cluster/launchers/ray/test_two_nodes.py",
         "cluster/launchers/test_s3.py",
         "cluster/launchers/test_slurm.py",
         # These open their reports in a browser.
-        "cluster/test_group_fhim.py",
-        "cluster/test_items.py",
-        "cluster/test_report.py",
+        "cluster/families/group_fhim/test_group_fhim.py",
+        "cluster/families/items/test_items.py",
+        "cluster/families/networks/test_report.py",
     ],
     "slow": [
         "cluster/launchers/test_torchrun.py",
         "cluster/test_real_tables.py",
-        "cluster/test_resume.py",
-        "cluster/test_workers.py",
+        "cluster/runs/test_resume.py",
+        "cluster/worker/test_workers.py",
         "kernels/test_job.py",
         "t2g/backends/test_triton_compilation.py",
         "test_docs.py",

@@ -8,6 +8,7 @@ import pytest
 from cluster.core.checkpoints import checkpoint_path, checkpoint_steps, newest_intact, opened, write_checkpoint
 from tests.processes import record
 
+pytestmark = pytest.mark.usefixtures("one_worker_in_process")
 ARRAYS = {"a/weights": np.arange(12.0).reshape(3, 4), "b": np.array(7)}
 
 

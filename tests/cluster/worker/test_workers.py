@@ -13,6 +13,8 @@ from cluster.launchers.plan import WorkerInfo
 from tests.processes import alive, endless_job, record, wait_until
 from tests.tables import floats, mixed_table, prepared, write_csv
 
+pytestmark = pytest.mark.usefixtures("one_worker_in_process")
+
 
 @pytest.fixture(scope="module")
 def awkward_dataset(tmp_path_factory):
@@ -36,7 +38,14 @@ def test_one_two_and_three_workers_give_the_same_predictions_and_scores(t2g, awk
 
 
 def test_the_fused_kernel_resumes_on_other_workers_to_the_same_predictions(t2g, awkward_dataset, tmp_path):
-    flags = ["--hidden=0", "--waves=0", "--batch-size=100", "--epochs=10", "--checkpoint-every=50", "--device=cpu"]
+    flags = [
+        "--hidden=0",
+        "--frequencies=0",
+        "--batch-size=100",
+        "--epochs=10",
+        "--checkpoint-every=50",
+        "--device=cpu",
+    ]
     whole = tmp_path / "whole"
     assert "in the fused kernel" in t2g("train", awkward_dataset.folder, *flags, "--out", whole).err
     run = shutil.copytree(whole, tmp_path / "run", ignore=shutil.ignore_patterns("step-0000001*", "test_*"))

@@ -16,21 +16,11 @@ from tests.resumption import kill, started, workers_of
 from tests.runs import evaluated
 from tests.tables import floats, mixed_table, prepared, read_csv, write_csv
 
+pytestmark = pytest.mark.usefixtures("one_worker_in_process")
 FHIM = ["--model", "group-fhim"]
 NAME = "<img src=x onerror=alert(1)>"
-STREAMED = [
-    *FHIM,
-    "--search-rows",
-    "1000",
-    "--lambda-linear",
-    "0.003",
-    "--lambda-factors",
-    "0.02",
-    "--checkpoint-every",
-    "1",
-    "--json",
-]
-STREAMED += ["--tolerance", "1e-3"]
+STREAMED = [*FHIM, "--search-rows", "1000", "--lambda-linear", "0.003", "--lambda-factors", "0.02"]
+STREAMED += ["--tolerance", "1e-3", "--checkpoint-every", "1", "--json"]
 
 
 @pytest.fixture(scope="module")

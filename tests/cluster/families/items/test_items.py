@@ -16,18 +16,11 @@ from tests.resumption import kill, saved_step, started
 from tests.runs import evaluated
 from tests.tables import floats, read_csv
 
+pytestmark = pytest.mark.usefixtures("one_worker_in_process")
 ROWS = events()
 FLAGS = [*LOG_FLAGS, "--model", "nais", "--width", "16", "--epochs", "20", "--batch-size", "100", "--targets", "120"]
-FLAGS += [
-    "--attention-targets",
-    "80",
-    "--embedding-learning-rate",
-    "0.03",
-    "--checkpoint-every",
-    "5",
-    "--device",
-    "cpu",
-]
+FLAGS += ["--attention-targets", "80", "--embedding-learning-rate", "0.03"]
+FLAGS += ["--checkpoint-every", "5", "--device", "cpu"]
 CHOSEN = defaultdict(set)
 for user, item, _ in ROWS:
     CHOSEN[user].add(item)
@@ -129,13 +122,13 @@ def test_explain_lists_and_draws_neighbours_of_the_same_genre_under_their_titles
     result = t2g(
         "explain", run, "--names", tmp_path / "movies.dat", "--encoding", "latin-1", "--neighbours", 3, "--json"
     ).json
-    links = [(item, other) for item in result["items"] for other in item["neighbours"]]
-    assert len(links) == len(floats(run / "neighbours.csv", "strength")) == 450
-    assert np.mean([a["item"][:2] == b["item"][:2] for a, b in links]) > 0.95
-    assert all(b["title"] == title(b["item"]) and b["graph_weight"] > 0 for _, b in links)
-    assert result["pairs"][0]["strength"] == max(b["strength"] for _, b in links)
+    edges = [(item, other) for item in result["items"] for other in item["neighbours"]]
+    assert len(edges) == len(floats(run / "neighbours.csv", "strength")) == 450
+    assert np.mean([a["item"][:2] == b["item"][:2] for a, b in edges]) > 0.95
+    assert all(b["title"] == title(b["item"]) and b["graph_weight"] > 0 for _, b in edges)
+    assert result["pairs"][0]["strength"] == max(b["strength"] for _, b in edges)
     with opened_page(run / "report.html") as page:
-        assert links[0][1]["title"] in page.locator("#neighbours").inner_text()
+        assert edges[0][1]["title"] in page.locator("#neighbours").inner_text()
         assert page.locator("#star-1 svg").count() == page.locator("#reward svg").count() == 1
 
 

@@ -116,8 +116,8 @@ def test_a_score_depends_on_neither_the_file_nor_the_neighbours_nor_the_scorer(s
     pq.write_table(
         table.to_arrow(), spark := scoring.file(".parquet"), use_deprecated_int96_timestamps=True, store_schema=False
     )
-    in_pieces = [scoring.of_csv(table, separator="\t", quote_style="always"), *map(scoring.of_file, (arrow, spark))]
-    for found in in_pieces:
+    in_batches = [scoring.of_csv(table, separator="\t", quote_style="always"), *map(scoring.of_file, (arrow, spark))]
+    for found in in_batches:
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6)
 
 
@@ -187,7 +187,7 @@ def test_a_decimal_column_is_not_read_with_the_training_files_decimal_comma(tmp_
 
 
 def test_a_run_whose_vocabulary_holds_the_empty_text_scores_as_it_was_trained(tmp_path):
-    stored = Path(__file__).parents[1] / "stored/empty-v1"
+    stored = Path(__file__).parents[2] / "stored/empty-v1"
     scoring, tested = Scoring(stored / "run", tmp_path), stored / "run/test_predictions.csv"
     assert "" in scoring.estimator.encoder_.vocabulary["value"]
     table = pl.read_csv(stored / "table.csv")[floats(tested, "row").astype(int)]

@@ -7,6 +7,7 @@ import pytest
 from data_pipeline.readers import text
 from tests.tables import floats, mixed_table, read_csv, write_csv
 
+pytestmark = pytest.mark.usefixtures("one_worker_in_process")
 FEATURES = ["age", "income", "city", "user"]
 
 

@@ -11,6 +11,8 @@ from tests.processes import COMMAND, record
 from tests.runs import evaluated
 from tests.tables import floats, mixed_table, read_csv, write_csv
 
+pytestmark = pytest.mark.usefixtures("one_worker_in_process")
+
 
 def test_a_run_reports_the_scores_of_its_test_predictions(t2g, mixed_run, mixed_csv):
     run, saved = record(mixed_run), read_csv(mixed_run / "test_predictions.csv")
@@ -97,7 +99,7 @@ def test_a_dataset_trains_and_is_evaluated_without_polars_or_ray(mixed_dataset, 
 
 
 @pytest.mark.parametrize("rows", [40, 4000, 800_000, 36_000_000])
-def test_the_defaults_give_any_table_enough_steps_and_checks(rows):
+def test_the_defaults_give_any_table_enough_steps_and_validations(rows):
     options = TrainOptions().for_table({"train": rows, "valid": rows // 8})
     assert 40 <= options.steps(rows) <= 20_000 and options.steps(rows) // options.validate_every >= 8
 

@@ -13,6 +13,8 @@ from tests.processes import alive, record, wait_until
 from tests.resumption import FLAGS, STEPS, assert_same_run, kill, saved_step, started, workers_of
 from tests.tables import mixed_table, prepared, read_csv, write_csv
 
+pytestmark = pytest.mark.usefixtures("one_worker_in_process")
+
 
 @pytest.fixture(scope="module")
 def killed_once(mixed_dataset, tmp_path_factory):
@@ -27,7 +29,7 @@ def killed_once(mixed_dataset, tmp_path_factory):
 
 @pytest.fixture
 def killed(killed_once, tmp_path):
-    """A copy, so each test that resumes it also shows that a copied run goes on."""
+    """A copy, so each test that resumes it also shows that a copied run resumes."""
     return Path(shutil.copytree(killed_once, tmp_path / "a copy; $(of it)"))
 
 
@@ -117,7 +119,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(t2g, killed, unbroken)
 
 
 @pytest.mark.parametrize(("harm", "cause"), [("cut", "no earlier checkpoint is intact"), ("lost", "is gone or empty")])
-def test_a_run_without_a_whole_checkpoint_never_starts_again_from_zero(t2g, killed, harm, cause):
+def test_a_run_without_an_intact_checkpoint_never_starts_again_from_zero(t2g, killed, harm, cause):
     for path in (killed / "checkpoints").iterdir():
         path.write_bytes(path.read_bytes()[:-100]) if harm == "cut" else path.unlink()
     for _ in range(2):
@@ -125,7 +127,7 @@ def test_a_run_without_a_whole_checkpoint_never_starts_again_from_zero(t2g, kill
         assert outcome.status == 2 and cause in outcome.err
 
 
-def test_a_full_disk_leaves_the_earlier_checkpoints_whole(killed):
+def test_a_full_disk_leaves_the_earlier_checkpoints_intact(killed):
     """A limit on the size of files fails a write half way, as a full disk does."""
     before = {path: content for path, content in files(killed / "checkpoints").items() if "partial" not in path.name}
     limit = min(map(len, before.values())) - 2000
@@ -171,9 +173,9 @@ def test_an_option_that_shaped_the_checkpoint_cannot_be_edited(t2g, killed):
     assert outcome.status == 2 and "made with --batch-size 32" in outcome.err
 
 
-def test_a_run_that_was_stopped_while_it_prepared_goes_on(t2g, tmp_path):
+def test_a_run_that_was_stopped_while_it_prepared_resumes(t2g, tmp_path):
     assert main(["generate", "clicks", "--rows", "20000", "--out", str(tmp_path / "t.csv")]) == 0
-    run, flags = tmp_path / "run", ["--target", "label", "--part-megabytes", 0.5, "--max-steps", 3, "--device", "cpu"]
+    run, flags = tmp_path / "run", ["--target", "label", "--split-megabytes", 0.5, "--max-steps", 3, "--device", "cpu"]
     with started("train", tmp_path / "t.csv", *flags, "--out", run) as job:
         wait_until(lambda: list(run.glob("dataset/.*/fit-1.json")))
         job.terminate()

@@ -12,6 +12,7 @@ from t2g.weights import load_network
 from tests.browser import opened_page
 from tests.tables import mixed_table, read_csv, write_csv
 
+pytestmark = pytest.mark.usefixtures("one_worker_in_process")
 NAME, VALUE = "<img src=x onerror=alert(1)>", "</svg><script>$a_$&amp;北"
 
 
