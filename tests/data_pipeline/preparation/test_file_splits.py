@@ -1,0 +1,116 @@
+"""How a source is cut into file splits, and when the work on them is interrupted, never shows in the dataset."""
+
+from functools import partial
+
+import polars as pl
+import pytest
+
+from data_pipeline import InputError, PrepareOptions, prepare
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.preparation.journal import in_turn
+from tests.tables import mixed_table, prepared, write_csv
+
+TABLE = mixed_table(900) | {"day": [f"2024-01-{1 + n * 7 % 28:02}" for n in range(900)]}
+SMALL = 0.011
+
+
+@pytest.fixture(scope="module")
+def uncut(tmp_path_factory):
+    """The dataset of TABLE, read in one file split."""
+    return prepared(write_csv(tmp_path_factory.mktemp("uncut") / "table.csv", TABLE), target="bought")
+
+
+def columnar(path, write, **options):
+    write(pl.read_csv(write_csv(path.with_suffix(".csv"), TABLE)), path, **options)
+    return path
+
+
+SOURCES = {
+    "plain.csv": partial(write_csv, columns=TABLE),
+    "windows.csv": partial(write_csv, columns=TABLE, lineterminator="\r\n", delimiter=";"),
+    "quoted.csv": partial(write_csv, columns=TABLE | {"city": [f"{x}\n,\n{x}\n" for x in TABLE["city"]]}),
+    "groups.parquet": partial(columnar, write=pl.DataFrame.write_parquet, row_group_size=150),
+    "batches.arrow": partial(columnar, write=pl.DataFrame.write_ipc, record_batch_size=150),
+}
+
+
+def count_encoding_tasks(source, out, options):
+    counts = []
+
+    def counting(tasks, advance):
+        counts.append(len(tasks))
+        return in_turn(tasks, advance)
+
+    prepare(source, out, options, counting)
+    return counts[-2]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [(name, {}) for name in SOURCES]
+    + [("plain.csv", split) for split in ({"split": "stratified"}, {"time_column": "day"}, {"max_vocabulary": 5})],
+)
+def test_the_size_of_file_splits_does_not_change_the_dataset(tmp_path, name, options):
+    source = SOURCES[name](tmp_path / name)
+    tasks = count_encoding_tasks(
+        source, tmp_path / "cut", PrepareOptions(target="bought", part_megabytes=SMALL, **options)
+    )
+    assert tasks == 1 if name == "quoted.csv" else tasks > 2
+    assert Dataset(tmp_path / "cut").fingerprint == prepared(source, target="bought", **options).fingerprint
+
+
+def test_threads_give_the_same_dataset_and_the_first_error(tmp_path, monkeypatch, uncut):
+    source = write_csv(tmp_path / "table.csv", TABLE)
+    monkeypatch.setattr("pyarrow.cpu_count", lambda: 4)
+    assert prepared(source, target="bought", part_megabytes=SMALL).fingerprint == uncut.fingerprint
+    write_csv(source, TABLE | {"bought": [x if i not in (400, 800) else "" for i, x in enumerate(TABLE["bought"])]})
+    with pytest.raises(InputError, match="line 402"):
+        prepare(source, tmp_path / "out", PrepareOptions(target="bought", part_megabytes=SMALL))
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_error_in_a_later_file_split_names_its_line_in_the_file(tmp_path):
+    source = write_csv(tmp_path / "table.csv", TABLE)
+    lines = source.read_text().splitlines(keepends=True)
+    lines[776] = lines[776].rstrip() + ",1,2\n"
+    source.write_text("".join(lines))
+    with pytest.raises(InputError, match="line 777"):
+        prepared(source, target="bought", part_megabytes=SMALL)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+class Interrupting:
+    def __init__(self, after=None):
+        self.after, self.done = after, 0
+
+    def __call__(self, tasks, advance):
+        for task in tasks:
+            if self.done == self.after:
+                raise KeyboardInterrupt
+            result = task(advance)
+            self.done += 1
+            yield result
+
+
+def test_a_preparation_interrupted_again_and_again_does_each_task_once(tmp_path):
+    source, options = write_csv(tmp_path / "table.csv", TABLE), PrepareOptions(target="bought", part_megabytes=SMALL)
+    prepare(source, tmp_path / "whole", options, whole := Interrupting())
+    for _ in range((whole.done - 1) // 4):
+        with pytest.raises(KeyboardInterrupt):
+            prepare(source, tmp_path / "broken", options, Interrupting(after=4))
+        with pytest.raises(InputError, match="not a whole dataset"):
+            Dataset(tmp_path / "broken")
+    prepare(source, tmp_path / "broken", options, last := Interrupting())
+    assert 1 <= last.done <= 4
+    whole, broken = ({x.name: x.read_bytes() for x in (tmp_path / name).iterdir()} for name in ("whole", "broken"))
+    assert whole == broken
+
+
+def test_work_on_a_source_that_has_changed_since_is_not_used(tmp_path, notes):
+    source, options = write_csv(tmp_path / "table.csv", TABLE), PrepareOptions(target="bought", part_megabytes=SMALL)
+    with pytest.raises(KeyboardInterrupt):
+        prepare(source, tmp_path / "out", options, Interrupting(after=18))
+    write_csv(source, mixed_table(900, seed=1))
+    prepare(source, tmp_path / "out", options)
+    assert "starts afresh" in notes()
+    assert Dataset(tmp_path / "out").fingerprint == prepared(source, target="bought").fingerprint
