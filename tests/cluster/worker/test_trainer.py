@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
-from torch.utils.data import DataLoader
 
 from cluster.core.outcomes import on_signals
 from cluster.worker.trainer import WorkerTrainer
@@ -39,7 +38,7 @@ def test_sigterm_reaches_the_workers_handler_and_neither_ends_training_nor_start
     trainer = WorkerTrainer(torch.device("cpu"), [], tmp_path)
     with on_signals(signals.append):
         try:
-            trainer.fit(SignalsItself(), DataLoader(range(2)))
+            trainer.fit(SignalsItself(), range(2))
         except SystemExit:
             pytest.fail("Lightning ended the worker")
     assert signals == [signal.SIGTERM]
