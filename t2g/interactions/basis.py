@@ -19,35 +19,48 @@ def hats(values: np.ndarray, count: int) -> np.ndarray:
 
 def _is_rough(values: np.ndarray, effect: np.ndarray) -> bool:
     curves = np.column_stack([np.ones(len(values)), hats(values, MOST_KNOTS)])
-    return bool((effect - curves @ np.linalg.lstsq(curves, effect)[0]).var() > ROUGH * effect.var())
+    unexplained = effect - curves @ np.linalg.lstsq(curves, effect)[0]
+    return bool(unexplained.var() > ROUGH * effect.var())
+
+
+def _commonest_first(codes: np.ndarray) -> np.ndarray:
+    values, counts = np.unique(codes, return_counts=True)
+    return values[np.argsort(-counts, kind="stable")]
 
 
 def additive_basis(
-    schema: Schema, rows: Rows, effects: dict[int, np.ndarray], room: int
+    schema: Schema, rows: Rows, effects: dict[int, np.ndarray], budget: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """At most about `room` functions (rows, functions), and the model's own `effects` of some columns.
+    """The basis (rows, functions), and whether it can give each row's value an effect of its own, (rows, columns).
 
-    Those columns get the most.
-
-    Also returns (rows, columns): whether the basis can give the row's value of that column an effect of its own.
+    effects: the model's own effects of some columns. They join the basis, and those columns get the most functions.
+    budget: about how many other functions there may be.
     """
     column_of = schema.column_of
-    parts = [np.ones((len(rows.row), 1)), *(effect[:, None] for effect in effects.values())]
-    covered = np.ones((len(rows.row), len(schema.columns)), dtype=bool)
+    count = len(rows.row)
+    functions = [np.ones((count, 1)), *(effect[:, None] for effect in effects.values())]
+    covered = np.ones((count, len(schema.columns)), dtype=bool)
     numbers = dict(zip(schema.numeric, rows.numbers.T, strict=True))
-    counted = (np.unique(codes, return_counts=True) for codes in rows.codes.T)
-    commonest = [values[np.argsort(-counts, kind="stable")] for values, counts in counted]
-    shares = np.where(np.isin(column_of, list(effects)), 4, 1)
-    # Those that need little come first, and leave their room to the others.
+    commonest = [_commonest_first(codes) for codes in rows.codes.T]
     needs = [len(codes) + MOST_KNOTS * (i in numbers) for i, codes in enumerate(commonest)]
-    left = int(shares.sum())
+    shares = np.where(np.isin(column_of, list(effects)), 4, 1)
+    shares_left = int(shares.sum())
+
+    # The features that need little come first, and leave the rest of their share to the others.
     for i in np.argsort(needs / shares, kind="stable"):
-        size = min(MOST_FUNCTIONS, room * shares[i] // left)
-        curves = hats(numbers[i], min(size, MOST_KNOTS)) if i in numbers and size else parts[0][:, :0]
+        size = min(MOST_FUNCTIONS, budget * shares[i] // shares_left)
+        curves = hats(numbers[i], min(size, MOST_KNOTS)) if i in numbers and size else np.empty((count, 0))
         codes = commonest[i][: size - curves.shape[1]]
-        parts += [curves, indicators := rows.codes[:, i, None] == codes]
-        effect, has_values = effects.get(column_of[i]), schema.features[i].values > MOST_KNOTS
-        if i not in numbers or (has_values and effect is not None and _is_rough(numbers[i], effect)):
+        indicators = rows.codes[:, i, None] == codes
+        functions += [curves, indicators]
+        budget -= curves.shape[1] + len(codes)
+        shares_left -= shares[i]
+
+        effect = effects.get(column_of[i])
+        has_many_values = schema.features[i].values > MOST_KNOTS
+        acts_as_category = i not in numbers or (
+            has_many_values and effect is not None and _is_rough(numbers[i], effect)
+        )
+        if acts_as_category:
             covered[:, column_of[i]] &= indicators.any(axis=1)
-        room, left = room - curves.shape[1] - len(codes), left - shares[i]
-    return np.hstack(parts), covered
+    return np.hstack(functions), covered

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 
 from data_pipeline.dataset.folder import Rows
+from data_pipeline.loading.transfer import send
 from t2g.nn.network import Network
+from t2g.scoring import score_rows
 
 WORK = 1e11
 """Multiplications that one stage of an explanation may take: about 15 s on two cores."""
@@ -14,10 +16,15 @@ Pair = tuple[int, int]
 
 
 class Probe:
+    """Asks a network what it would give if some columns came from other rows."""
+
     def __init__(self, network: Network) -> None:
-        self.network, self.schema, self.device = network, network.schema, network.bias.device
-        self.columns, self.column_of = self.schema.columns, self.schema.column_of
-        self.affordable_rows = int(WORK / (network.nodes * network.width * (network.width + network.nodes)))
+        self.network = network
+        self.schema = network.schema
+        self.columns = self.schema.columns
+        self.column_of = self.schema.column_of
+        work_per_row = network.nodes * network.width * (network.width + network.nodes)
+        self.affordable_rows = int(WORK / work_per_row)
 
     def features_of(self, column: int) -> list[int]:
         return np.flatnonzero(self.column_of == column).tolist()
@@ -30,20 +37,22 @@ class Probe:
 
     def outputs(self, rows: Rows, donors: Rows | None = None, columns: Sequence[int] = ()) -> np.ndarray:
         """(rows, outputs): logits, or values in deviations of the target."""
-        rows = rows if donors is None else self.swapped(rows, donors, columns)
-        with torch.no_grad():
-            return self.network(*self._tensors(rows)).cpu().numpy()
+        if donors is not None:
+            rows = self.swapped(rows, donors, columns)
+        return score_rows(self.network, rows.codes, rows.numbers).cpu().numpy()
 
     def slopes(self, rows: Rows, direction: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         """The nodes, and the gradient by them of the outputs along a direction. Both are (m, rows, d)."""
-        network, graph = self.network, self.network.graph()
-        codes, numbers = network.embedding.tiles(*self._tensors(rows))
+        network = self.network
+        graph = network.graph()
+        device = network.bias.device
+        table_rows, numbers = network.embedding.tiles(send(rows.codes, device), send(rows.numbers, device))
         with torch.enable_grad():
-            nodes = network.embedding(network.embedding.look_up(codes, torch.float32), numbers).requires_grad_()
+            vectors = network.embedding.look_up(table_rows, torch.float32)
+            nodes = network.embedding(vectors, numbers).requires_grad_()
             outputs = network.read(nodes, None if graph is None else graph.expand(len(nodes), -1, -1))
             (gradient,) = torch.autograd.grad((outputs * outputs.new_tensor(direction)).sum(), nodes)
-        nodes, gradient = (x.detach().transpose(0, 1).flatten(1, 2)[:, : len(rows.codes)] for x in (nodes, gradient))
-        return nodes, gradient
+        return _untiled(nodes, len(rows.codes)), _untiled(gradient, len(rows.codes))
 
     def chances(self, outputs: np.ndarray) -> np.ndarray:
         """Each class's probability, (rows, classes)."""
@@ -60,9 +69,14 @@ class Probe:
         """
         if self.schema.target.task == "regression":
             return float(np.sqrt(np.square(change).mean()))
-        chances, change = self.chances(outputs), self.logits(change)
-        spread = (chances * np.square(change - (chances * change).sum(axis=1, keepdims=True))).sum()
-        return float(np.sqrt(2 * spread / max((chances * (1 - chances)).sum(), 1e-300)))
+        chances = self.chances(outputs)
+        change = self.logits(change)
+        centred = change - (chances * change).sum(axis=1, keepdims=True)
+        spread = (chances * np.square(centred)).sum()
+        uncertainty = max((chances * (1 - chances)).sum(), 1e-300)
+        return float(np.sqrt(2 * spread / uncertainty))
 
-    def _tensors(self, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
-        return torch.tensor(rows.codes, device=self.device), torch.tensor(rows.numbers, device=self.device)
+
+def _untiled(values: torch.Tensor, rows: int) -> torch.Tensor:
+    """(tiles, m, 32, d) as (m, rows, d)."""
+    return values.detach().transpose(0, 1).flatten(1, 2)[:, :rows]

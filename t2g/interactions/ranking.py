@@ -14,6 +14,8 @@ from t2g.interactions.strength import MOST_PAIRS, measure, pairs_to_measure
 
 @dataclass(frozen=True)
 class Ranking:
+    """What `t2g explain` tells of a model's columns."""
+
     pairs: list[dict[str, Any]]
     """Strongest first. `p_value` is corrected for all the pairs tested, and None for a pair that was not tested."""
     importance: dict[str, float]
@@ -23,27 +25,39 @@ class Ranking:
 
 
 def column_graph(probe: Probe) -> np.ndarray | None:
-    """(A_ij + A_ji) / 2. Between columns of several features, the heaviest of their links."""
-    if (logarithms := probe.network.log_adjacency()) is None:
+    """(A_ij + A_ji) / 2. Between columns of several features, the heaviest of their edges."""
+    logarithms = probe.network.log_adjacency()
+    if logarithms is None:
         return None
     adjacency = logarithms.detach().exp().cpu().numpy()
+    symmetric = (adjacency + adjacency.T) / 2
     starts = np.flatnonzero(np.diff(probe.column_of, prepend=-1))
-    return np.maximum.reduceat(np.maximum.reduceat((adjacency + adjacency.T) / 2, starts, axis=0), starts, axis=1)
+    return np.maximum.reduceat(np.maximum.reduceat(symmetric, starts, axis=0), starts, axis=1)
 
 
 def rank_pairs(probe: Probe, measuring: Rows, confirming: Rows, error_rate: float) -> Ranking:
     """Both sets of rows are held out, apart from each other, and in random order."""
-    graph, proposed, names = column_graph(probe), [], probe.columns
+    graph = column_graph(probe)
+    proposed = []
     if graph is not None:
         left, right, _ = heaviest_pairs(graph, MOST_PAIRS)
         proposed = list(zip(left.tolist(), right.tolist(), strict=True))
     importance, strengths = measure(probe, measuring, pairs_to_measure(probe, measuring, proposed))
     ranked = sorted(strengths, key=lambda pair: -strengths[pair])
     p_values = corrected_p_values(probe, confirming, measuring, ranked)
-    pairs = [
-        {"left": names[i], "right": names[j], "strength": strengths[i, j]}
-        | {"confirmed": p_values.get((i, j), 1) <= error_rate, "p_value": p_values.get((i, j))}
-        | ({} if graph is None else {"graph_weight": float(graph[i, j])})
-        for i, j in ranked
-    ]
-    return Ranking(pairs, {names[i]: importance[i] for i in sorted(importance, key=lambda i: -importance[i])}, graph)
+
+    names = probe.columns
+    pairs = []
+    for i, j in ranked:
+        pair = {
+            "left": names[i],
+            "right": names[j],
+            "strength": strengths[i, j],
+            "confirmed": p_values.get((i, j), 1) <= error_rate,
+            "p_value": p_values.get((i, j)),
+        }
+        if graph is not None:
+            pair["graph_weight"] = float(graph[i, j])
+        pairs.append(pair)
+    by_importance = sorted(importance, key=lambda column: -importance[column])
+    return Ranking(pairs, {names[column]: importance[column] for column in by_importance}, graph)

@@ -10,17 +10,21 @@ from data_pipeline.dataset.folder import Rows
 from t2g.graph import heaviest_pairs
 from t2g.interactions.probe import Pair, Probe
 
-FEWEST_ROWS, MOST_ROWS = 256, 4096
-FEWEST_PAIRS, MOST_PAIRS = 100, 3000
+FEWEST_ROWS = 256
+MOST_ROWS = 4096
+FEWEST_PAIRS = 100
+MOST_PAIRS = 3000
 SCREENING_ROWS = 128
-FEWEST_SCREENED, MOST_SCREENED = 20, 1000
+FEWEST_SCREENED = 20
+MOST_SCREENED = 1000
 
 
 def with_donors(rows: Rows, count: int) -> tuple[Rows, Rows]:
     """Up to `count` distinct pairings of a row with another. The rows must be in random order."""
     total = len(rows.row)
-    turn, index = np.divmod(np.arange(min(count, max(1, total * (total - 1)))), total)
-    return rows.take(index), rows.take((index + turn + 1) % total)
+    pairings = min(count, max(1, total * (total - 1)))
+    shift, index = np.divmod(np.arange(pairings), total)
+    return rows.take(index), rows.take((index + shift + 1) % total)
 
 
 def pairs_to_measure(probe: Probe, rows: Rows, proposed: Iterable[Pair]) -> list[Pair]:
@@ -38,9 +42,11 @@ def screen(probe: Probe, rows: Rows) -> np.ndarray:
     """Second differences (columns, columns), to first order in the second column. One pass gives a row of them."""
     rows, donors = with_donors(rows, SCREENING_ROWS)
     direction = np.random.default_rng(0).normal(size=probe.network.outputs)
-    direction -= direction.mean() * (len(direction) > 1)
-    (nodes, gradient), (others, _) = probe.slopes(rows, direction), probe.slopes(donors, direction)
-    moves = (others - nodes).cpu().numpy()
+    if len(direction) > 1:
+        direction -= direction.mean()  # a shift of all logits changes nothing
+    nodes, gradient = probe.slopes(rows, direction)
+    donor_nodes, _ = probe.slopes(donors, direction)
+    moves = (donor_nodes - nodes).cpu().numpy()
 
     def by_column(slopes: np.ndarray) -> np.ndarray:
         changes = np.square((slopes * moves).sum(axis=2)).mean(axis=1)
@@ -51,7 +57,7 @@ def screen(probe: Probe, rows: Rows) -> np.ndarray:
     chosen = np.argsort(-by_column(gradient.cpu().numpy()), kind="stable")[:count]
     with progress_bar("screen", len(chosen), unit=" columns") as bar:
         for column in chosen:
-            moved = probe.slopes(probe.swapped(rows, donors, [column]), direction)[1]
+            _, moved = probe.slopes(probe.swapped(rows, donors, [column]), direction)
             scores[column] = by_column((moved - gradient).cpu().numpy())
             bar.update()
     return scores
@@ -68,7 +74,9 @@ def measure(probe: Probe, rows: Rows, pairs: list[Pair]) -> tuple[dict[int, floa
     columns = range(len(probe.columns)) if len(probe.columns) <= MOST_SCREENED else sorted(set().union(*pairs))
     passes = len(pairs) + len(columns)
     rows, donors = with_donors(rows, int(np.clip(probe.affordable_rows // passes, FEWEST_ROWS, MOST_ROWS)))
-    plain, single, strengths = probe.outputs(rows), {}, {}
+    plain = probe.outputs(rows)
+    single = {}
+    strengths = {}
     with progress_bar("measure", passes) as bar:
         for column in columns:
             single[column] = (probe.outputs(rows, donors, [column]) - plain).astype(np.float32)
@@ -77,4 +85,5 @@ def measure(probe: Probe, rows: Rows, pairs: list[Pair]) -> tuple[dict[int, floa
             difference = probe.outputs(rows, donors, [i, j]) - plain - single[i] - single[j]
             strengths[i, j] = probe.size(difference, plain) / 2
             bar.update()
-    return {column: probe.size(change, plain) / 2**0.5 for column, change in single.items()}, strengths
+    importance = {column: probe.size(change, plain) / 2**0.5 for column, change in single.items()}
+    return importance, strengths

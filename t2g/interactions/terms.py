@@ -8,19 +8,27 @@ from data_pipeline.dataset.folder import Rows
 from t2g.interactions.probe import Pair, Probe
 
 
+def first_rows(rows: Rows, most: int) -> Rows:
+    return rows.take(np.arange(min(most, len(rows.row))))
+
+
+def _each_row(rows: Rows) -> list[Rows]:
+    return [rows.take(np.array([i])) for i in range(len(rows.row))]
+
+
 def in_place_of_others(probe: Probe, rows: Rows, anchors: Rows, columns: list[int]) -> np.ndarray:
     """The mean output of the anchor rows when they take these columns from each row: a function of those alone."""
-    return np.mean([probe.outputs(anchors.take(np.array([a])), rows, columns) for a in range(len(anchors.row))], axis=0)
+    return np.mean([probe.outputs(anchor, rows, columns) for anchor in _each_row(anchors)], axis=0)
 
 
 def without(probe: Probe, rows: Rows, anchors: Rows, columns: list[int]) -> np.ndarray:
     """The mean output of each row when it takes these columns from the anchors: a function of all other columns."""
-    return np.mean([probe.outputs(rows, anchors.take(np.array([a])), columns) for a in range(len(anchors.row))], axis=0)
+    return np.mean([probe.outputs(rows, anchor, columns) for anchor in _each_row(anchors)], axis=0)
 
 
 @dataclass
 class Terms:
-    """Every array is (rows, outputs)."""
+    """The output as a function of `only` some columns, and `lacking` them. Every array is (rows, outputs)."""
 
     whole: np.ndarray
     only: dict[tuple[int, ...], np.ndarray]
@@ -28,11 +36,10 @@ class Terms:
 
     @classmethod
     def of(cls, probe: Probe, rows: Rows, anchors: Rows, pairs: list[Pair]) -> "Terms":
-        groups: list[tuple[int, ...]] = [*((column,) for column in sorted(set().union(*pairs))), *pairs]
-        only, lacking = (
-            {group: part(probe, rows, anchors, list(group)).astype(np.float32) for group in groups}
-            for part in (in_place_of_others, without)
-        )
+        columns = sorted(set().union(*pairs))
+        groups: list[tuple[int, ...]] = [*((column,) for column in columns), *pairs]
+        only = {group: in_place_of_others(probe, rows, anchors, list(group)).astype(np.float32) for group in groups}
+        lacking = {group: without(probe, rows, anchors, list(group)).astype(np.float32) for group in groups}
         return cls(probe.outputs(rows), only, lacking)
 
     def pure(self, pair: Pair) -> np.ndarray:

@@ -1,28 +1,34 @@
 """NAIS (He et al. 2018): a history's items count by an attention that depends on the target."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag
 from torch.utils.checkpoint import checkpoint
 
-UNITS, READ = 8, 16
-"""The attention has so many hidden units, and reads the first so many numbers of a vector."""
-PAIRS_AT_ONCE, PAIRS_KEPT = 1 << 17, 1 << 22
-"""Past the second, the backward pass computes the attention again rather than keep it."""
-GPU_PAIRS_AT_ONCE, GPU_PAIRS_KEPT = 1 << 24, 1 << 25
-"""A CPU's block has to stay in its cache. A GPU's has to outlast its launches, and takes about 1 GB."""
+UNITS = 8
+"""The attention's hidden units."""
+READ = 16
+"""It reads this many numbers from the start of a vector."""
 GAIN = 30.0
 """Products of two vectors' numbers are small."""
+PAIRS_AT_ONCE = 1 << 17
+GPU_PAIRS_AT_ONCE = 1 << 24
+"""A CPU's block has to stay in its cache. A GPU's has to outlast its launches, and takes about 1 GB."""
+PAIRS_KEPT = 1 << 22
+GPU_PAIRS_KEPT = 1 << 25
+"""Past this, the backward pass computes the attention again rather than keep it."""
 
 
 class Attention(nn.Module):
+    """A small perceptron on the product of a history item's vector and the target's."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         read = min(width, READ)
-        self.weights, self.bias = (
-            nn.Parameter(torch.randn(UNITS, 1, read) / read**0.5),
-            nn.Parameter(torch.zeros(UNITS, 1, 1)),
-        )
+        self.weights = nn.Parameter(torch.randn(UNITS, 1, read) / read**0.5)
+        self.bias = nn.Parameter(torch.zeros(UNITS, 1, 1))
         self.head = nn.Parameter(torch.zeros(UNITS))
         """At 0 every item counts alike, and the model is FISM."""
 
@@ -34,6 +40,7 @@ class Attention(nn.Module):
         chosen: p, (n, d). targets: q, (t, d). other: (t,), each target's place among the n, or -1: it is left out.
         history: places among the n, and where each user's start.
         """
+        history_places, history_starts = history
         mixed = (GAIN * self.weights * chosen[:, : self.weights.shape[2]]).flatten(0, 1)
         bias = self.bias.expand(-1, len(chosen), -1).flatten(0, 1)
         places = torch.arange(len(chosen), device=chosen.device).unsqueeze(1)
@@ -43,11 +50,13 @@ class Attention(nn.Module):
             logits = (self.head @ hidden.view(UNITS, len(chosen) * len(vectors))).view(len(chosen), len(vectors))
             weights = logits.clamp(-20, 20).exp() * (places != own)
             both = torch.cat([weights * (chosen @ vectors.T), weights], dim=1)
-            sums, totals = embedding_bag(history[0], both, history[1], mode="sum").chunk(2, dim=1)
+            sums, totals = embedding_bag(history_places, both, history_starts, mode="sum").chunk(2, dim=1)
             return sums * totals.masked_fill(totals == 0, 1).pow(-power)
 
-        at_once, kept = (PAIRS_AT_ONCE, PAIRS_KEPT) if chosen.is_cpu else (GPU_PAIRS_AT_ONCE, GPU_PAIRS_KEPT)
-        step = max(32, at_once // max(1, len(chosen)))
-        again = torch.is_grad_enabled() and len(chosen) * len(targets) > kept
-        parts = zip(targets.split(step), other.split(step), strict=True)
-        return torch.cat([checkpoint(block, *x, use_reentrant=False) if again else block(*x) for x in parts], dim=1)
+        pairs_at_once = PAIRS_AT_ONCE if chosen.is_cpu else GPU_PAIRS_AT_ONCE
+        pairs_kept = PAIRS_KEPT if chosen.is_cpu else GPU_PAIRS_KEPT
+        block_size = max(32, pairs_at_once // max(1, len(chosen)))
+        recomputes = torch.is_grad_enabled() and len(chosen) * len(targets) > pairs_kept
+        score = partial(checkpoint, block, use_reentrant=False) if recomputes else block
+        blocks = zip(targets.split(block_size), other.split(block_size), strict=True)
+        return torch.cat([score(vectors, own) for vectors, own in blocks], dim=1)

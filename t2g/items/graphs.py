@@ -1,4 +1,4 @@
-"""The three ways to weigh an item's K candidate links, and to pass vectors along them."""
+"""The three ways to weigh an item's K candidate edges, and to pass vectors along them."""
 
 import torch
 from torch import Tensor, nn
@@ -13,19 +13,20 @@ def _weights(inputs: int, outputs: int, gain: float = 1.0) -> nn.Parameter:
     return nn.Parameter(gain * torch.randn(inputs, outputs) / inputs**0.5)
 
 
-class EvenLinks(nn.Module):
-    """Link scores (t, K), from vectors (n, d) and the places in those of items (t,) and their neighbours (t, K)."""
+class UniformEdgeScores(nn.Module):
+    """Edge scores (t, K), from vectors (n, d) and the places in those of items (t,) and their neighbours (t, K)."""
 
     def forward(self, vectors: Tensor, items: Tensor, neighbours: Tensor) -> Tensor:
         return vectors.new_zeros(neighbours.shape)
 
 
-class FactorizedItemLinks(nn.Module):
-    """Equation 1, relu(E W_l) relu(E W_r)^T, at the candidate links alone."""
+class FactorizedEdgeScores(nn.Module):
+    """Equation 1, relu(E W_l) relu(E W_r)^T, at the candidate edges alone."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.left, self.right = _weights(width, RANK), _weights(width, RANK)
+        self.left = _weights(width, RANK)
+        self.right = _weights(width, RANK)
 
     def forward(self, vectors: Tensor, items: Tensor, neighbours: Tensor) -> Tensor:
         left = (take_rows(vectors, items) @ self.left).relu()
@@ -33,7 +34,7 @@ class FactorizedItemLinks(nn.Module):
         return (right * left.unsqueeze(1)).sum(dim=2)
 
 
-class AttentionLinks(nn.Module):
+class AttentionEdgeScores(nn.Module):
     """Fi-GNN's edge weights, leaky_relu(w [e_i, e_j])."""
 
     def __init__(self, width: int) -> None:

@@ -15,14 +15,19 @@ from t2g.items.network import DIRECT_GAIN, ItemNetwork, Targets
 from t2g.metrics import LOSS, compute_metrics
 
 CUTOFF = 10
-TARGETS_AT_ONCE, CELLS_AT_ONCE = 4096, 1 << 24
+TARGETS_AT_ONCE = 4096
+CELLS_AT_ONCE = 1 << 24
+EDGES_AT_ONCE = 1 << 15
 GPU_GROUPS = 16
 """A GPU pays for launches before arithmetic, so it takes this many times the users that a CPU takes at once."""
 
 
 class Ranker:
+    """Scores users in groups. It passes all items through the graph once, so the weights must not change."""
+
     def __init__(self, network: ItemNetwork) -> None:
-        self.network, self.attends = network, network.attends
+        self.network = network
+        self.attends = network.attends
         self.group_factor = 1 if network.bias.is_cpu else GPU_GROUPS
         self.users_at_once = int(np.clip(CELLS_AT_ONCE // network.items, 128, 4096))
         if self.attends and network.items > 2 * TARGETS_AT_ONCE:
@@ -30,78 +35,97 @@ class Ranker:
 
     @cached_property
     @torch.no_grad()
-    def _everything(self) -> Targets:
+    def _all_targets(self) -> Targets:
         codes = torch.arange(self.network.items, device=self.network.bias.device)
-        parts = zip(*map(self.network.final_targets, codes.split(TARGETS_AT_ONCE)), strict=True)
-        return Targets(*(None if each[0] is None else torch.cat(each) for each in parts))  # type: ignore[arg-type]
+        parts = [self.network.final_targets(some) for some in codes.split(TARGETS_AT_ONCE)]
+        fields = zip(*parts, strict=True)
+        return Targets._make(None if field[0] is None else torch.cat(field) for field in fields)
 
     @torch.no_grad()
     def block(self, histories: Lists, items: np.ndarray) -> tuple[Tensor, Tensor]:
         """Scores (users, items), and whether each item is in the history."""
-        parts = (
-            self.network(histories, Targets(*(x if x is None else x[codes] for x in self._everything)), self.attends)  # type: ignore[arg-type]
-            for codes in self.network.tensor(items).split(TARGETS_AT_ONCE)
-        )
-        scores, seen = zip(*((scores, seen > 0) for scores, seen in parts), strict=True)
-        return torch.cat(scores, dim=1).cpu(), torch.cat(seen, dim=1).cpu()
+        all_scores = []
+        all_seen = []
+        for codes in self.network.tensor(items).split(TARGETS_AT_ONCE):
+            targets = Targets._make(None if field is None else field[codes] for field in self._all_targets)
+            scores, seen = self.network(histories, targets, self.attends)
+            all_scores.append(scores)
+            all_seen.append(seen > 0)
+        return torch.cat(all_scores, dim=1).cpu(), torch.cat(all_seen, dim=1).cpu()
 
     def lowest_bias(self) -> float:
-        return float(self._everything.bias.min())
+        return float(self._all_targets.bias.min())
 
     @torch.no_grad()
-    def link_effects(self, links: Lists) -> tuple[np.ndarray, np.ndarray | None]:
-        """For each link, what the neighbour alone adds to the item's score; and A_ij, if there is a graph."""
-        network, targets, parts = self.network, self._everything, []
-        for own, other in zip(*(network.tensor(x).split(1 << 15) for x in (links.owners, links.values)), strict=True):
-            parts.append((targets.vectors[own] * network.table[other]).sum(dim=1))
+    def edge_effects(self, edges: Lists) -> tuple[np.ndarray, np.ndarray | None]:
+        """For each edge, what the neighbour alone adds to the item's score; and A_ij, if there is a graph."""
+        network = self.network
+        targets = self._all_targets
+        items = network.tensor(edges.owners).split(EDGES_AT_ONCE)
+        neighbours = network.tensor(edges.values).split(EDGES_AT_ONCE)
+        products = []
+        for own, other in zip(items, neighbours, strict=True):
+            products.append((targets.vectors[own] * network.table[other]).sum(dim=1))
+        effects = torch.cat(products)
         if targets.weights is None:
-            return torch.cat(parts).cpu().numpy(), None
+            return effects.cpu().numpy(), None
         weights = targets.weights[targets.neighbours != UNKNOWN]
-        return (torch.cat(parts) + DIRECT_GAIN * network.direct * weights).cpu().numpy(), weights.cpu().numpy()
+        effects = effects + DIRECT_GAIN * network.direct * weights
+        return effects.cpu().numpy(), weights.cpu().numpy()
 
-    def groups(self, histories: Lists, step: int | None = None) -> Iterator[tuple[np.ndarray, Lists]]:
-        step = step or self.users_at_once
-        for start in range(0, len(histories.sizes), step):
-            yield (users := np.arange(start, min(len(histories.sizes), start + step))), histories.take(users)
+    def groups(self, histories: Lists, size: int | None = None) -> Iterator[tuple[np.ndarray, Lists]]:
+        """The places of a few users at a time, and their histories."""
+        size = size or self.users_at_once
+        count = len(histories.sizes)
+        for start in range(0, count, size):
+            users = np.arange(start, min(count, start + size))
+            yield users, histories.take(users)
 
     def listed(self, histories: Lists, candidates: Lists, unknown: float = -np.inf) -> np.ndarray:
         """The score of each of the users' candidates."""
-        scores, items = np.full(len(candidates.values), unknown, dtype=np.float32), self.network.items
+        scores = np.full(len(candidates.values), unknown, dtype=np.float32)
         # A group pays for all pairs of its histories' items and its candidates, which in a small catalogue soon repeat.
+        is_small_catalogue = self.network.items <= 2 * TARGETS_AT_ONCE
         few_users = (2 if self.attends else 32) * self.group_factor
-        step = self.users_at_once if items <= 2 * TARGETS_AT_ONCE else few_users
-        for users, own in self.groups(histories, step):
+        for users, own_histories in self.groups(histories, self.users_at_once if is_small_catalogue else few_users):
             wanted = candidates.take(users)
-            if len(known := np.flatnonzero(wanted.values != UNKNOWN)):
-                distinct, places = np.unique(wanted.values[known], return_inverse=True)
-                scores[candidates.offsets[users[0]] + known] = self.block(own, distinct)[0].numpy()[
-                    wanted.owners[known], places
-                ]
+            known = np.flatnonzero(wanted.values != UNKNOWN)
+            if not len(known):
+                continue
+            distinct, places = np.unique(wanted.values[known], return_inverse=True)
+            block, _ = self.block(own_histories, distinct)
+            scores[candidates.offsets[users[0]] + known] = block.numpy()[wanted.owners[known], places]
         return scores
 
     def ranks(self, users: Users) -> np.ndarray:
         """From 1, among the negatives. A tie counts against the model, and an unknown item has no rank."""
         assert users.item is not None and users.negatives is not None
         negatives = users.negatives
-        both = Lists.of_sizes(negatives.sizes + 1, np.insert(negatives.values, negatives.offsets[:-1], users.item))
-        scores = self.listed(users.history, both)
-        ahead = ~(scores < scores[both.offsets[:-1]][both.owners])
-        return np.where(users.item == UNKNOWN, np.inf, np.bincount(both.owners, ahead, len(users.item)))
+        # Each user's candidates are the held-out item, and then the negatives.
+        values = np.insert(negatives.values, negatives.offsets[:-1], users.item)
+        candidates = Lists.of_sizes(negatives.sizes + 1, values)
+        scores = self.listed(users.history, candidates)
+        held_out_scores = scores[candidates.offsets[:-1]]
+        is_behind = scores < held_out_scores[candidates.owners]
+        ranks = np.bincount(candidates.owners, ~is_behind, len(users.item))
+        return np.where(users.item == UNKNOWN, np.inf, ranks)
 
     def ranks_among_all(self, histories: Lists, items: np.ndarray) -> np.ndarray:
         """The same, among all items that are not in the history. histories: one of `groups`."""
         scores, seen = self.block(histories, np.arange(self.network.items))
-        held = torch.from_numpy(items.clip(0)[:, None])
-        ranks = (~((scores < scores.gather(1, held)) | seen.scatter_(1, held, False))).sum(dim=1).numpy()
+        held_out = torch.from_numpy(items.clip(0)[:, None])
+        is_behind = scores < scores.gather(1, held_out)
+        is_left_out = seen.scatter_(1, held_out, False)
+        ranks = (~(is_behind | is_left_out)).sum(dim=1).numpy()
         return np.where(items == UNKNOWN, np.inf, ranks)
 
     def best(self, histories: Lists, count: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
         """Rows of a user's place, a rank from 1, an unseen item and its score."""
-        for users, own in self.groups(histories):
-            scores, seen = self.block(own, np.arange(self.network.items))
-            values, items = (
-                x.numpy() for x in scores.masked_fill_(seen, -torch.inf).topk(min(count, self.network.items))
-            )
+        for users, own_histories in self.groups(histories):
+            scores, seen = self.block(own_histories, np.arange(self.network.items))
+            top = scores.masked_fill_(seen, -torch.inf).topk(min(count, self.network.items))
+            values = top.values.numpy()
+            items = top.indices.numpy()
             rows, places = np.nonzero(values > -np.inf)
             yield users[rows], places + 1, items[rows, places], values[rows, places]
 

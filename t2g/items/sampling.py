@@ -9,12 +9,15 @@ class TargetSampler:
     """All items if they are few enough. Otherwise each with a chance that grows as the root of its count."""
 
     def __init__(self, counts: np.ndarray, size: int, seed: int) -> None:
-        self.size, self.seed, self.order = min(size, len(counts)), seed, permutation(len(counts), seed, "targets")
+        self.size = min(size, len(counts))
+        self.seed = seed
+        self.order = permutation(len(counts), seed, "targets")
         roots = np.sqrt(counts + 1.0)
         # The k commonest are certain, and the rest share what is left.
         falling = np.sort(roots)[::-1]
         factors = (self.size - np.arange(len(roots))) / falling[::-1].cumsum()[::-1]
-        self.chances = np.minimum(1, roots * factors[np.argmax(factors * falling <= 1 + 1e-12)])
+        certain = np.argmax(factors * falling <= 1 + 1e-12)
+        self.chances = np.minimum(1, roots * factors[certain])
         self.bounds = self.chances[self.order].cumsum()
 
     def draw(self, step: int) -> tuple[np.ndarray, np.ndarray]:

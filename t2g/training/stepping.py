@@ -125,7 +125,7 @@ class SteppedModule(LightningModule):
         GPU in every step. It is the global batch's, so it needs no reduction.
         steps: how many this call of `training_step` has taken.
         """
-        interval = self.trainer.log_every_n_steps
+        interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         is_due = interval > 0 and self.global_step % interval < steps
         if is_due or self.global_step <= steps:
             self.log("train_loss", loss, on_step=True, on_epoch=False)

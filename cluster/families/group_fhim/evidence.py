@@ -21,7 +21,7 @@ from fhim.model.losses import logistic
 from fhim.solvers.greedy import reweight
 from fhim.solvers.search import fit_at
 from t2g.interactions.basis import additive_basis
-from t2g.interactions.evidence import MOST_TESTED, Claim, most_telling, room_for, slope_tests
+from t2g.interactions.evidence import MOST_TESTED, Claim, most_informative, basis_size, slope_tests
 
 TESTING_ROWS, MOST_FUNCTIONS, LEAST_ROOM = 4000, 300, 0.15
 
@@ -48,7 +48,7 @@ def _one_split(
     problem, options = model.problem(rows.take(halves[turn % 2])), model.options
     penalties = above_noise(problem, model.penalties)
     fit = reweight(problem, fit_at(problem, penalties, options), penalties, options)
-    held = most_telling(model.columns.schema, rows.take(halves[1 - turn % 2]), TESTING_ROWS)
+    held = most_informative(model.columns.schema, rows.take(halves[1 - turn % 2]), TESTING_ROWS)
     tested = list(pair_strengths(problem, fit, 2 * MOST_TESTED))[: min(MOST_TESTED, len(held.row) // 20)]
     p_values = _test(replace(model, fit=fit), held, tested, [pair for pair in tested if pair in wanted])
     return chosen_pairs(problem, fit), {pair: min(1.0, len(tested) * value) for pair, value in p_values.items()}
@@ -58,7 +58,7 @@ def _test(model: Model, rows: Rows, pairs: list[Pair], own: list[Pair]) -> dict[
     schema, problem, sources = model.columns.schema, model.problem(rows), list(model.named.values())
     classes, X = bool(schema.target.classes), problem.rows.X
     labels = rows.target if classes else problem.rows.targets
-    if not own or not (room := min(MOST_FUNCTIONS, room_for(labels, classes))):
+    if not own or not (room := min(MOST_FUNCTIONS, basis_size(labels, classes))):
         return {}
     terms, form, groups = Terms(problem, model.fit, np.arange(len(labels))), model.form(), sorted(set().union(*pairs))
     slope, whole = model.calibration[0], form.scores(X)

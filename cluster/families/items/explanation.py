@@ -25,7 +25,7 @@ def explain(run: Path, catalogue: Catalogue, network: ItemNetwork, request: Expl
     options, reading, staged = request.options, request.reading, request.staging
     ids, links, shared = pl.Series(catalogue.items), catalogue.edges(), catalogue.shared_users()
     titles = read_titles(options.names, reading, catalogue.schema.columns[1], ids) if options.names else None
-    strengths, weights = Ranker(network).link_effects(links)
+    strengths, weights = Ranker(network).edge_effects(links)
     order = np.lexsort((-strengths, links.owners))
     ranks = np.arange(len(order)) - links.offsets[links.owners] + 1
     kept, ranks = order[ranks <= options.neighbours], ranks[ranks <= options.neighbours]

@@ -36,14 +36,14 @@ def by_hand(network, history, item):
         [j for j in history if j != item],
         network.options.item_graph,
     )
-    target, direct, links = q[item], 0, [j for j in network.neighbours[item].tolist() if j != UNKNOWN]
+    target, direct, neighbours = q[item], 0, [j for j in network.neighbours[item].tolist() if j != UNKNOWN]
     if graph != "none":
-        weights = torch.zeros(len(links))
+        weights = torch.zeros(len(neighbours))
         if graph == "table2graph":
-            weights = (q[links] @ network.links.right).relu() @ (q[item] @ network.links.left).relu()
+            weights = (q[neighbours] @ network.links.right).relu() @ (q[item] @ network.links.left).relu()
         weights = weights.softmax(0)
-        target = target + (weights @ q[links] @ network.update.weights).relu()
-        direct = DIRECT_GAIN * network.direct * sum(a for a, j in zip(weights, links, strict=True) if j in others)
+        target = target + (weights @ q[neighbours] @ network.update.weights).relu()
+        direct = DIRECT_GAIN * network.direct * sum(a for a, j in zip(weights, neighbours, strict=True) if j in others)
     attended = torch.ones(len(others))
     if own := network.attention:
         hidden = attention.GAIN * (p[others] * target)[:, : attention.READ] @ own.weights[:, 0].T + own.bias[:, 0, 0]
