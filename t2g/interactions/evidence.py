@@ -57,7 +57,7 @@ def holm(p_values: dict[Pair, float]) -> dict[Pair, float]:
     return dict(zip(ordered, np.maximum.accumulate(raised).tolist(), strict=True))
 
 
-def basis_size(labels: np.ndarray, classes: bool) -> int:
+def affordable_functions(labels: np.ndarray, classes: bool) -> int:
     """The functions that an additive basis may have on these rows: 0 if they are too few to test anything."""
     effective = int(4 * len(labels) * labels.var()) if classes and len(labels) else len(labels)
     if effective < LEAST_ROWS:
@@ -135,7 +135,7 @@ def _test(
 ) -> dict[Pair, float]:
     """P-values of `own`, which are among the `pairs`. flat: turns a term into one number for each of these rows."""
     classes = bool(probe.schema.target.classes)
-    size = basis_size(rows.target, classes)
+    size = affordable_functions(rows.target, classes)
     if not size:
         return {}
     effects = {group[0]: flat(term) for group, term in terms.only.items() if len(group) == 1}

@@ -21,7 +21,7 @@ from fhim.model.losses import logistic
 from fhim.solvers.greedy import reweight
 from fhim.solvers.search import fit_at
 from t2g.interactions.basis import additive_basis
-from t2g.interactions.evidence import MOST_TESTED, Claim, most_informative, basis_size, slope_tests
+from t2g.interactions.evidence import MOST_TESTED, Claim, affordable_functions, most_informative, slope_tests
 
 TESTING_ROWS, MOST_FUNCTIONS, LEAST_ROOM = 4000, 300, 0.15
 
@@ -58,7 +58,7 @@ def _test(model: Model, rows: Rows, pairs: list[Pair], own: list[Pair]) -> dict[
     schema, problem, sources = model.columns.schema, model.problem(rows), list(model.named.values())
     classes, X = bool(schema.target.classes), problem.rows.X
     labels = rows.target if classes else problem.rows.targets
-    if not own or not (room := min(MOST_FUNCTIONS, basis_size(labels, classes))):
+    if not own or not (room := min(MOST_FUNCTIONS, affordable_functions(labels, classes))):
         return {}
     terms, form, groups = Terms(problem, model.fit, np.arange(len(labels))), model.form(), sorted(set().union(*pairs))
     slope, whole = model.calibration[0], form.scores(X)
