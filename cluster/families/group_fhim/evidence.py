@@ -21,7 +21,7 @@ from fhim.model.losses import logistic
 from fhim.solvers.greedy import reweight
 from fhim.solvers.search import fit_at
 from t2g.interactions.basis import additive_basis
-from t2g.interactions.evidence import MOST_TESTED, Claim, most_telling, room_for, slope_tests
+from t2g.interactions.evidence import MOST_TESTED, Claim, affordable_functions, most_informative, slope_tests
 
 TESTING_ROWS = 4000
 MOST_BASIS_FUNCTIONS = 300
@@ -63,7 +63,7 @@ def _fit_and_test(
     fit = fit_at(problem, penalties, model.options)
     fit = reweight(problem, fit, penalties, model.options)
 
-    held_out = most_telling(model.columns.schema, rows.take(halves[1 - turn % 2]), TESTING_ROWS)
+    held_out = most_informative(model.columns.schema, rows.take(halves[1 - turn % 2]), TESTING_ROWS)
     most_tests = min(MOST_TESTED, len(held_out.row) // ROWS_PER_TEST)
     candidates = list(pair_strengths(problem, fit, 2 * MOST_TESTED))[:most_tests]
     tested = [pair for pair in candidates if pair in wanted]
@@ -80,7 +80,7 @@ def _test(model: Model, rows: Rows, candidates: list[Pair], tested: list[Pair]) 
     labels = rows.target if has_classes else problem.rows.targets
     if not tested:
         return {}
-    basis_size = min(MOST_BASIS_FUNCTIONS, room_for(labels, has_classes))
+    basis_size = min(MOST_BASIS_FUNCTIONS, affordable_functions(labels, has_classes))
     if not basis_size:
         return {}
     form = model.form()

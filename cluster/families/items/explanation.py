@@ -40,7 +40,7 @@ class _Neighbours:
             self.titles = read_titles(request.options.names, request.reading, catalogue.schema.columns[1], self.ids)
 
         edges = catalogue.edges()
-        strengths, graph_weights = Ranker(network).link_effects(edges)
+        strengths, graph_weights = Ranker(network).edge_effects(edges)
         order = np.lexsort((-strengths, edges.owners))
         ranks = np.arange(len(order)) - edges.offsets[edges.owners] + 1
         is_kept = ranks <= request.options.neighbours
