@@ -1,14 +1,23 @@
-"""The examples in the README and the docs run: `console` blocks as commands, `python` blocks as code."""
+"""The examples in the README and the docs run: `console` blocks as commands, `python` blocks as code.
+
+`sh` blocks need a cluster, GPUs or the reader's own files, so a shell runs them only as far as `t2g` checks its options.
+"""
 
 import json
 import re
 import shlex
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 import yaml
 
+from cluster.cli.arguments import parse_arguments
 from cluster.cli.commands import COMMANDS
+from cluster.cli.reference import option_reference
+from cluster.core.settings import build
+from cluster.families.registry import OPTION_GROUPS, model_options
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,6 +34,41 @@ def test_a_pages_examples_run_in_order(t2g, page, tmp_path, monkeypatch):
         for line in re.findall(r"^\$ t2g (.*)", code, re.MULTILINE):
             outcome = t2g(*shlex.split(line))
             assert outcome.status == 0, outcome.err
+
+
+STAND_INS = r"""
+t2g() { printf '%s\t' "$@"; echo; }
+srun() { while [ "$1" != t2g ]; do shift; done; "$@"; }
+torchrun() { while [ "$1" != cluster ]; do shift; done; shift; t2g "$@"; }
+make() { :; }; pip() { :; }; python() { :; }
+"""
+
+
+def test_the_examples_that_need_a_cluster_give_options_that_t2g_takes(tmp_path):
+    manual = "".join(page.read_text() for page in PAGES)
+    script = "".join(re.findall(r"^```sh\n(.*?)^```", manual, re.DOTALL | re.MULTILINE))
+    shell = [shutil.which("bash"), "-ec", STAND_INS + script]
+    calls = subprocess.check_output(shell, cwd=tmp_path, env={"PATH": ""}, text=True).splitlines()
+    assert len(calls) >= 20
+    for call in calls:
+        command, values = parse_arguments(call.rstrip("\t").split("\t"))
+        model_options(values)
+        for title in command.groups.keys() - OPTION_GROUPS.keys():
+            build(command.groups[title], values)
+
+
+def test_the_option_reference_is_up_to_date():
+    assert (ROOT / "docs/options.md").read_text() == option_reference()
+
+
+def test_every_link_between_pages_leads_to_a_file_and_a_heading():
+    for page in PAGES:
+        for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if heading:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert heading in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles], page.name
 
 
 def test_every_flag_that_the_manual_names_exists(t2g, capfd):
