@@ -29,7 +29,9 @@ VOCABULARIES = (
     *(1500, 580, 10_000_000, 2_200_000, 300, 24, 13_000, 630, 3, 93_000, 5700, 8_400_000, 3200),
     *(27, 15_000, 5_500_000, 10, 5700, 2200, 4, 7_000_000, 18, 15, 290_000, 100, 140_000),
 )
-CRITEO_ROWS, REPEATING = 45_840_617, 90_000
+CRITEO_ROWS = 45_840_617
+REPEATING = 90_000
+"""With a long tail, only this many of a large column's ids come more than once."""
 EMPTY_SHARES = {"I1": 0.45, "I3": 0.2, "I4": 0.2, "I6": 0.2, "I10": 0.45, "I12": 0.75, "I13": 0.2, "C3": 0.03}
 EMPTY_SHARES |= {"C12": 0.03, "C19": 0.45, "C20": 0.45, "C22": 0.75, "C25": 0.45, "C26": 0.45}
 PLANTED = (("C6", "C14"), ("C9", "C17"), ("C2", "C23"), ("C5", "C8"), ("I2", "C1"), ("I5", "I8"))
@@ -61,32 +63,46 @@ def draw_clicks(rows: np.ndarray, seed: int, long_tail: bool = False) -> tuple[d
     The effects are the same for every seed, so a file with another seed holds new rows of the same task.
     long_tail: the largest columns mostly hold ids that come once and mean nothing, as Criteo's own do.
     """
-    columns, factors = {}, {}
+    columns = {}
+    factors = {}
     odds = np.full(len(rows), -1.6)
-    planted = {name for pair in PLANTED for name in pair}
     for name in [f"I{i}" for i in range(1, 14)] + [f"C{i}" for i in range(1, 27)]:
-        empty = uniform(rows, seed, name, "empty") < EMPTY_SHARES.get(name, 0)
-        position = int(name[1:])
         if name[0] == "I":
-            location, spread = 1.0 + position % 4, 1.0 + position % 3 / 3
-            counts = np.floor(np.exp(location + spread * _normal(rows, seed, name))).astype(np.int64)
-            factors[name] = (np.log(counts + 0.5) - location) / spread
-            effect = factors[name] * 0.15 * (-1) ** position
-            columns[name] = Drawn(counts, empty)
+            values, effect, factor = _draw_counts(name, rows, seed)
         else:
-            # Zipf's law: the logarithm of a value's rank is uniform.
-            size = VOCABULARIES[position - 1]
-            once = size * (long_tail and size > 1e6) / CRITEO_ROWS
-            ranks = (((REPEATING if once else size) + 1.0) ** uniform(rows, seed, name)).astype(np.int64)
-            if name in planted:
-                factors[name] = 1 - 2.0 * (ranks % 2)
-            effect = 0.6 * (uniform(ranks, name, "effect") - 0.5)
-            if once:
-                fresh = uniform(rows, seed, name, "once") < once
-                ranks, effect = np.where(fresh, REPEATING + 1 + rows, ranks), np.where(fresh, 0, effect)
-            columns[name] = Drawn(ranks, empty)
+            values, effect, factor = _draw_categories(name, rows, seed, long_tail)
+        empty = uniform(rows, seed, name, "empty") < EMPTY_SHARES.get(name, 0)
+        columns[name] = Drawn(values, empty)
+        factors[name] = factor
         odds += np.where(empty, 0, effect)
     return columns, odds + sum(0.6 * factors[left] * factors[right] for left, right in PLANTED)
+
+
+def _draw_counts(name: str, rows: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Log-normal counts, their effect on the log-odds, and their factor in a planted product."""
+    position = int(name[1:])
+    location = 1.0 + position % 4
+    spread = 1.0 + position % 3 / 3
+    counts = np.floor(np.exp(location + spread * _normal(rows, seed, name))).astype(np.int64)
+    factor = (np.log(counts + 0.5) - location) / spread
+    return counts, factor * 0.15 * (-1) ** position, factor
+
+
+def _draw_categories(
+    name: str, rows: np.ndarray, seed: int, long_tail: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """As `_draw_counts`, for ranks that follow Zipf's law: their logarithm is uniform."""
+    size = VOCABULARIES[int(name[1:]) - 1]
+    has_tail = long_tail and size > 1e6
+    largest_rank = REPEATING if has_tail else size
+    ranks = ((largest_rank + 1.0) ** uniform(rows, seed, name)).astype(np.int64)
+    factor = 1 - 2.0 * (ranks % 2)
+    effect = 0.6 * (uniform(ranks, name, "effect") - 0.5)
+    if has_tail:
+        comes_once = uniform(rows, seed, name, "once") < size / CRITEO_ROWS
+        ranks = np.where(comes_once, REPEATING + 1 + rows, ranks)
+        effect = np.where(comes_once, 0, effect)
+    return ranks, effect, factor
 
 
 def _spelled(name: str, column: Drawn) -> pa.Array:
@@ -113,6 +129,8 @@ def clicks(rows: np.ndarray, seed: int, long_tail: bool = False) -> pa.Table:
 
 @dataclass(frozen=True)
 class Kind:
+    """One kind of generated table."""
+
     make: Callable[[np.ndarray, int], pa.Table]
     target: str
     pairs: tuple[tuple[str, str], ...]
@@ -137,4 +155,5 @@ def generate(kind: str, rows: int, out: Path, seed: int = 0) -> None:
                 yield KINDS[kind].make(np.arange(start, min(rows, start + CHUNK_ROWS)), seed)
                 bar.update(min(CHUNK_ROWS, rows - start))
 
-    write_tables(out, tables(), header=not (KINDS[kind].criteo_layout and text_suffix(out) == ".txt"), quote=False)
+    is_headerless = KINDS[kind].criteo_layout and text_suffix(out) == ".txt"
+    write_tables(out, tables(), header=not is_headerless, quote=False)

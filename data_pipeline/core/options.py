@@ -45,19 +45,28 @@ class Options:
     def __post_init__(self) -> None:
         hints = hints_of(type(self))
         for spec in fields(self):
-            value, least, most = getattr(self, spec.name), spec.metadata["least"], spec.metadata["most"]
-            if (choices := choices_of(spec, hints[spec.name])) and value not in choices:
-                raise InputError(f"{flag(spec.name)} takes one of {', '.join(choices)}, not {value!r}.")
-            if isinstance(value, float) and not isfinite(value):
-                raise InputError(f"{flag(spec.name)} must be a finite number, not {value}.")
-            if value is not None and least is not None and value < least:
-                raise InputError(f"{flag(spec.name)} must be at least {least}, not {value}.")
-            if value is not None and most is not None and value > most:
-                raise InputError(f"{flag(spec.name)} must be at most {most}, not {value}.")
+            _validate_field(spec, hints[spec.name], getattr(self, spec.name))
+
+
+def _validate_field(spec: Field, hint: Any, value: Any) -> None:
+    name = flag(spec.name)
+    choices = choices_of(spec, hint)
+    least = spec.metadata["least"]
+    most = spec.metadata["most"]
+    if choices and value not in choices:
+        raise InputError(f"{name} takes one of {', '.join(choices)}, not {value!r}.")
+    if isinstance(value, float) and not isfinite(value):
+        raise InputError(f"{name} must be a finite number, not {value}.")
+    if value is not None and least is not None and value < least:
+        raise InputError(f"{name} must be at least {least}, not {value}.")
+    if value is not None and most is not None and value > most:
+        raise InputError(f"{name} must be at most {most}, not {value}.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SeedOptions(Options):
+    """For anything that draws at random."""
+
     seed: int = option(0, "seed of every random choice", least=0, most=2**32 - 1)
 
 
@@ -119,23 +128,30 @@ class PrepareOptions(ReadOptions, SeedOptions):
     hash_buckets: int = option(65_536, "codes shared by a column's values past that cap", least=1, most=10**8)
     part_megabytes: float = option(
         64.0,
-        "size of the parts of the source that are spread over a cluster, and kept when done",
+        "size of the file splits that are spread over a cluster, and kept when done",
         least=0.001,
         most=256,
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._validate_log()
+        self._validate_split()
+
+    def _validate_log(self) -> None:
         if (self.user is None) != (self.item is None) or (self.negatives and self.user is None):
             raise InputError("a log needs both --user and --item.")
-        for name in (name for name in TABLE_ONLY if self.user and getattr(self, name) != getattr(PrepareOptions, name)):
-            raise InputError(f"{flag(name)} is for a table, and does not go with --user and --item.")
+        for name in TABLE_ONLY:
+            if self.user and getattr(self, name) != getattr(PrepareOptions, name):
+                raise InputError(f"{flag(name)} is for a table, and does not go with --user and --item.")
+
+    def _validate_split(self) -> None:
         shares = self.fractions
         if len(shares) != 3 or not all(map(isfinite, shares)) or min(shares[:2]) <= 0 or shares[2] < 0:
             raise InputError("--fractions takes three shares such as 8,1,1. Only the last, for test rows, may be 0.")
         if self.split != "auto" and (self.split == "time") != (self.time_column is not None):
             raise InputError("--split time and --time-column go together.")
-        if self.fold and not (len(self.fold) == 3 and 0 <= self.fold[0] < self.fold[1] > 1):
+        if self.fold and not (len(self.fold) == 3 and self.fold[1] > 1 and 0 <= self.fold[0] < self.fold[1]):
             raise InputError("--fold takes three numbers such as 0,10,0: the fold, the number of folds, and the draw.")
         if self.fold and (self.valid or self.time_column):
             raise InputError("folds are drawn at random, so they go with neither --valid nor --time-column.")

@@ -9,7 +9,7 @@ Item = TypeVar("Item")
 
 
 def prefetched(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
-    """No item is None."""
+    """The same items, of which none may be None."""
     with closing(items), ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, items, None)
         while (item := coming.result()) is not None:

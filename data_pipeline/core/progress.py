@@ -52,6 +52,8 @@ def progress_bar(description: str, total: int, **style: Any) -> tqdm:
 
 
 class _Notes(logging.Handler):
+    """Prints each record above the progress bars."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.ERROR:
             # A reader that was interrupted still has its bar open, which would be drawn below the error.
@@ -63,5 +65,6 @@ class _Notes(logging.Handler):
 
 def show_notes(level: int) -> None:
     """Print notes above any progress bar. For commands: a program that imports the library sets up its own logging."""
-    log.handlers, log.propagate = [_Notes()], False
+    log.handlers = [_Notes()]
+    log.propagate = False
     log.setLevel(level)

@@ -13,6 +13,7 @@ def _mix(values: np.ndarray) -> np.ndarray:
 
 
 def stream(*key: int | str) -> int:
+    """The 64-bit seed of the random stream that a key names."""
     return int.from_bytes(blake2b("/".join(map(str, key)).encode(), digest_size=8).digest(), "little")
 
 
@@ -33,16 +34,18 @@ def permute(index: np.ndarray, size: int, *key: int | str) -> np.ndarray:
     """
     half = max(2, ((size - 1).bit_length() + 1) // 2)
     mask = (1 << half) - 1
-    places = index.astype(np.uint64)
-    pending = np.arange(len(places))
+    positions = index.astype(np.uint64)
+    pending = np.arange(len(positions))
     while len(pending):
-        left, right = places[pending] >> half, places[pending] & mask
+        left = positions[pending] >> half
+        right = positions[pending] & mask
         for turn in range(6):
             left, right = right, left ^ (bits(right, *key, turn) & mask)
-        places[pending] = (left << half) | right
-        pending = pending[places[pending] >= size]
-    return places.astype(np.int64)
+        positions[pending] = (left << half) | right
+        pending = pending[positions[pending] >= size]
+    return positions.astype(np.int64)
 
 
 def permutation(size: int, *key: int | str) -> np.ndarray:
+    """The numbers of range(size) in random order."""
     return np.argsort(bits(np.arange(size), *key), kind="stable")

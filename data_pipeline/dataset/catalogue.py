@@ -15,18 +15,22 @@ from data_pipeline.storage.cache import checksum
 EDGES_PER_ITEM = 16
 """The most candidate neighbours that an item has."""
 HISTORIES_FILE = "histories.arrow"
-CHECKSUM_FILE, CHECKSUM_VERSION = "histories.json", 1
+CHECKSUM_VERSION = 1
+CHECKSUM_FILE = "histories.json"
 """Holds the checksum of the histories. A run from before schema version 2 lacks it."""
 
 
 class Catalogue:
-    """Of a dataset folder or a run folder. Codes count from 0."""
+    """The users and items of a dataset folder or a run folder. Their codes count from 0."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.schema = folder, Schema.load(folder)
+        self.folder = folder
+        self.schema = Schema.load(folder)
         table = read_mapped(folder / ENCODER_FILE, self.schema.encoder_sha256)
-        users, self._items = table.slice(0, count := self.schema.features[0].values), table.slice(count)
-        self.users, self.items = users["value"], self._items["value"]
+        user_count = self.schema.features[0].values
+        self._items = table.slice(user_count)
+        self.users = table.slice(0, user_count)["value"]
+        self.items = self._items["value"]
         self.counts: np.ndarray = self._items["count"].to_numpy()
         """The training events of each item."""
 
@@ -46,7 +50,9 @@ class Catalogue:
 
     def histories(self, users: np.ndarray) -> Lists:
         """Only a run folder has them. An UNKNOWN user's is empty."""
-        chunks, owners, values = self._histories.chunks, [np.arange(0)], [np.arange(0)]
+        chunks = self._histories.chunks
+        owners = [np.arange(0)]
+        values = [np.arange(0)]
         starts = np.cumsum([0, *map(len, chunks)])
         which = np.searchsorted(starts, users, side="right") - 1
         for chunk in np.unique(which[which >= 0]):  # a take across the chunks would copy them all
@@ -62,7 +68,8 @@ def copy_histories(dataset: Dataset, run: Path) -> None:
     schema = pa.schema({"history": pa.list_(pa.int32())})
     with replacing(run / HISTORIES_FILE) as partial:
         with partial.open("wb") as file, pa.ipc.new_file(file, schema) as writer:
-            for shard in (dataset.read("train", i) for i in range(len(dataset.shards["train"]))):
+            for index in range(len(dataset.shards["train"])):
+                shard = dataset.read("train", index)
                 histories = Lists.of(shard["history"]).union(Lists.of(shard["later"]))
                 writer.write_table(pa.table([histories.arrow()], schema=schema))
         write_record(run / CHECKSUM_FILE, "checksum", CHECKSUM_VERSION, {"sha256": checksum(partial)})

@@ -9,7 +9,8 @@ from data_pipeline.core.warning import warn
 from data_pipeline.dataset.profiles import Profile
 from data_pipeline.dataset.schema import FIRST_VALUE, LIMIT, MISSING, RARE, Feature, Schema
 
-LEAST_DIFFERENCE, LEAST_ODDS_RATIO = 0.06, 3.0
+LEAST_DIFFERENCE = 0.06
+LEAST_ODDS_RATIO = 3.0
 FALSE_ALARMS = 0.001
 """About the most chance of any warning on rows that come from the training rows' source."""
 MOST_UNSEEN_OF_IDS = 0.05
@@ -45,33 +46,38 @@ class Drift:
     """Counts in encoded rows what the model has not learned about."""
 
     def __init__(self, schema: Schema, profiles: Sequence[Profile]) -> None:
-        self.schema, self.profiles, self.rows = schema, profiles, 0
+        self.schema = schema
+        self.profiles = profiles
         self.empty_codes = np.array([profile.empty_code for profile in profiles], np.int32)
         self.first_shared = np.array([FIRST_VALUE + feature.values for feature in schema.features], np.int32)
         ranges = np.array([_range(schema.features[i]) for i in schema.numeric], np.float32)
         self.lows, self.highs = ranges.reshape(-1, 2).T
-        self.missing, self.unseen, self.outside = np.zeros((3, len(profiles)), np.int64)
+        self.rows = 0
+        self.missing = np.zeros(len(profiles), np.int64)
+        self.unseen = np.zeros(len(profiles), np.int64)
+        self.outside = np.zeros(len(profiles), np.int64)
 
     def add(self, codes: np.ndarray, numbers: np.ndarray) -> None:
         """As `Encoder.encode` gives them."""
         self.rows += len(codes)
-        self.missing += ((codes == MISSING) | (codes == self.empty_codes)).sum(axis=0, dtype=np.int32)
-        self.unseen += ((codes == RARE) | (codes >= self.first_shared)).sum(axis=0, dtype=np.int32)
-        self.outside[self.schema.numeric] += ((numbers < self.lows) | (numbers > self.highs)).sum(
-            axis=0, dtype=np.int32
-        )
+        is_missing = (codes == MISSING) | (codes == self.empty_codes)
+        is_unseen = (codes == RARE) | (codes >= self.first_shared)
+        is_outside = (numbers < self.lows) | (numbers > self.highs)
+        self.missing += is_missing.sum(axis=0, dtype=np.int32)
+        self.unseen += is_unseen.sum(axis=0, dtype=np.int32)
+        self.outside[self.schema.numeric] += is_outside.sum(axis=0, dtype=np.int32)
 
     def report(self) -> None:
         for i, feature in enumerate(self.schema.features):
-            if self.rows and feature.name == feature.column:  # a date's parts follow the date itself
+            if self.rows and feature.name == feature.column:  # a date's calendar fields follow the date itself
                 self._report(i, feature, self.profiles[i])
 
     def _report(self, i: int, feature: Feature, profile: Profile) -> None:
         shares = {"missing": (self.missing[i] / self.rows, profile.missing_share)}
-        if feature.kind == "numeric":
+        if feature.has_number:
             usual = MOST_BEYOND_LIMIT if feature.low is None else feature.clipped_share
             shares["outside the training range"] = self.outside[i] / self.rows, usual
-        if feature.kind == "categorical" or profile.unseen_share <= MOST_UNSEEN_OF_IDS:
+        if not feature.has_number or profile.unseen_share <= MOST_UNSEEN_OF_IDS:
             shares["unseen or rare"] = self.unseen[i] / self.rows, profile.unseen_share
         for what, (share, usual) in shares.items():
             worse = share > usual or what == "missing"

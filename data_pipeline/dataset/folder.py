@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
+from itertools import chain
 from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +23,8 @@ from data_pipeline.storage.cache import ShardCache
 from data_pipeline.storage.locations import is_url, location, open_bytes, sizes_in
 
 MANIFEST_FILE = "manifest.json"
-VERSION, TABLE_VERSION = 2, 1
+TABLE_VERSION = 1
+VERSION = 2
 """Version 2 is that of a log, whose rows are users' histories."""
 SPLITS = ("train", "valid", "test")
 VERIFYING_THREADS = 4
@@ -30,6 +32,8 @@ VERIFYING_THREADS = 4
 
 
 class Rows(NamedTuple):
+    """Encoded rows of a table."""
+
     codes: np.ndarray
     """(rows, features) int32."""
     numbers: np.ndarray
@@ -45,12 +49,14 @@ class Rows(NamedTuple):
         return Rows(*(values.take(index, axis=0) for values in self))
 
     @classmethod
-    def joined(cls, parts: Iterable["Rows"]) -> "Rows":
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+    def joined(cls, several: Iterable["Rows"]) -> "Rows":
+        return cls(*map(np.concatenate, zip(*several, strict=True)))
 
 
 @dataclass(frozen=True)
 class Shard:
+    """The manifest's entry for one file of encoded rows."""
+
     file: str
     rows: int
     bytes: int
@@ -79,6 +85,8 @@ def write_manifest(
 
 
 class Dataset:
+    """An open dataset folder. Opening it checks that it is whole, and reads no rows."""
+
     def __init__(self, folder: str | Path, cache: CacheOptions | None = None) -> None:
         self.folder = location(folder)
         self.cache = ShardCache(cache or CacheOptions()) if is_url(folder) else None
@@ -91,24 +99,28 @@ class Dataset:
             raise InputError(f"{self.folder / MANIFEST_FILE} is damaged: {error!r}") from None
         self.rows = {split: sum(shard.rows for shard in shards) for split, shards in self.shards.items()}
         self.schema = Schema.load(self.folder)
+        self._claimed: set[str] = set()
+        """The shards that are verified, or that another thread or worker verifies."""
+        self._refuse_unless_whole()
+
+    def _refuse_unless_whole(self) -> None:
         sizes = sizes_in(self.folder)
-        for shard in (shard for shards in self.shards.values() for shard in shards):
+        for shard in chain.from_iterable(self.shards.values()):
             if sizes.get(shard.file) != shard.bytes:
-                raise InputError(
-                    f"{self.folder / shard.file} is missing or cut off. Copy or prepare the dataset again."
-                )
+                path = self.folder / shard.file
+                raise InputError(f"{path} is missing or cut off. Copy or prepare the dataset again.")
         if _fingerprint(self.folder, self.shards) != self.fingerprint:
             self.vocabulary()  # which names the encoder, where the schema has its checksum
             files = f"{ENCODER_FILE}, {SCHEMA_FILE} or {MANIFEST_FILE}"
             raise InputError(f"{files} in {self.folder} has changed since it was prepared. Copy or prepare it again.")
-        self._claimed: set[str] = set()
-        """The shards that are verified, or that another thread or worker verifies."""
 
     def verify(self) -> None:
         """Check every local shard now, and not when it is first read. Remote shards are checked as they arrive."""
-        places = [] if self.cache else [(split, i) for split in SPLITS for i in range(len(self.shards[split]))]
+        if self.cache:
+            return
+        shards = [(split, index) for split in SPLITS for index in range(len(self.shards[split]))]
         with ThreadPoolExecutor(VERIFYING_THREADS) as pool:
-            list(pool.map(lambda place: self.read(*place).num_rows, places))
+            list(pool.map(lambda shard: self.read(*shard).num_rows, shards))
 
     def share_verification(self, rank: int, workers: int, batch_size: int) -> None:
         """Verify only this worker's share of the training shards, if each worker is sure to read from all of them."""
@@ -137,7 +149,6 @@ class Dataset:
     def map(self, split: str, index: int) -> Rows:
         """A table's shard as arrays."""
         batch = self.read(split, index)
-
         absent = np.empty((batch.num_rows, 0), dtype=np.float32)
         return Rows(*(as_array(batch[name]) if name in batch.schema.names else absent for name in Rows._fields))
 
@@ -146,11 +157,12 @@ class Dataset:
         shards = self.shards[split]
         taken = min(len(shards), max(16, ceil(count / shards[0].rows)))
         chosen = np.unique(np.linspace(0, len(shards) - 1, taken).round().astype(int)).tolist()
-        share, parts = count / sum(shards[i].rows for i in chosen), []
+        share = count / sum(shards[i].rows for i in chosen)
+        samples = []
         for i in chosen:
             rows = permutation(shards[i].rows, seed, "sample", i)[: ceil(share * shards[i].rows)]
-            parts.append(self.map(split, i).take(np.sort(rows)))
-        whole = Rows.joined(parts)
+            samples.append(self.map(split, i).take(np.sort(rows)))
+        whole = Rows.joined(samples)
         return whole.take(permutation(len(whole.row), seed, "sample"))
 
     def vocabulary(self) -> pa.Table:

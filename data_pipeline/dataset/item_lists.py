@@ -13,6 +13,11 @@ NEGATIVES = 99
 
 
 class Lists(NamedTuple):
+    """Lists of codes, stored one after the other.
+
+    Its methods work on all lists at once. For that they pack a list's index and a value into one integer key.
+    """
+
     offsets: np.ndarray
     """(lists + 1,) int64, from 0."""
     values: np.ndarray
@@ -45,15 +50,16 @@ class Lists(NamedTuple):
 
     def take(self, index: np.ndarray) -> "Lists":
         sizes = self.offsets[index + 1] - self.offsets[index]
-        places = np.repeat(self.offsets[index + 1] - np.cumsum(sizes), sizes) + np.arange(sizes.sum())
-        return Lists.of_sizes(sizes, self.values[places])
+        positions = np.repeat(self.offsets[index + 1] - np.cumsum(sizes), sizes) + np.arange(sizes.sum())
+        return Lists.of_sizes(sizes, self.values[positions])
 
     def union(self, other: "Lists") -> "Lists":
         return Lists.of_pairs(np.r_[self.owners, other.owners], np.r_[self.values, other.values], len(self.sizes))
 
     def without(self, other: "Lists") -> "Lists":
         """other: its lists ascend."""
-        own, others = self.owners << 32 | self.values, np.r_[other.owners << 32 | other.values, 1 << 62]
+        own = self.owners << 32 | self.values
+        others = np.r_[other.owners << 32 | other.values, 1 << 62]  # the last key ends every search
         kept = others[np.searchsorted(others, own)] != own
         return Lists.of_sizes(np.bincount(self.owners[kept], minlength=len(self.sizes)), self.values[kept])
 
@@ -70,7 +76,8 @@ def draw_negatives(seen: Lists, items: int, keys: np.ndarray, *key: int | str) -
         drawn = (uniform(keys, *key, turn) * (last + 1)).astype(np.int64)
         taken = (ranks[:, :turn] == drawn[:, None]).any(axis=1)
         ranks[:, turn] = np.where(taken | (last < 0), last, drawn)
-    owners, ranks = np.nonzero(ranks >= 0)[0], ranks[ranks >= 0]
+    owners, _ = np.nonzero(ranks >= 0)
+    ranks = ranks[ranks >= 0]
     # A seen item comes before the unseen one of rank r if at most r unseen items precede it.
     gaps = seen.values - np.arange(len(seen.values)) + seen.offsets[seen.owners]
     skipped = np.searchsorted(seen.owners << 32 | gaps, owners << 32 | ranks, side="right") - seen.offsets[owners]

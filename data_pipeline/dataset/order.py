@@ -14,7 +14,7 @@ GPU_BATCH = 8192
 """For each GPU: 256 tiles, about two for each multiprocessor of an H100."""
 LARGEST_BATCH = 1 << 20
 VALIDATION_ROWS = 1 << 18
-"""Checks during training score at most this many validation rows, a fixed random sample."""
+"""Validation during training scores at most this many validation rows, a fixed random sample."""
 
 
 def default_batch_size(rows: int, gpus: int = 0) -> int:
@@ -27,8 +27,9 @@ def default_batch_size(rows: int, gpus: int = 0) -> int:
 def worker_share(batch_rows: int, rank: int, workers: int) -> tuple[int, int]:
     """The start and stop of a worker's rows within a global batch. They may be equal."""
     tiles = -(-batch_rows // TILE)
-    start, stop = (min(batch_rows, TILE * -(-tiles * turn // workers)) for turn in (rank, rank + 1))
-    return start, stop
+    first_tile = -(-tiles * rank // workers)
+    end_tile = -(-tiles * (rank + 1) // workers)
+    return min(batch_rows, TILE * first_tile), min(batch_rows, TILE * end_tile)
 
 
 class RowOrder:
@@ -39,7 +40,9 @@ class RowOrder:
     """
 
     def __init__(self, shard_rows: Sequence[int], seed: int | None, epoch: int) -> None:
-        self.shard_rows, self.seed, self.epoch = shard_rows, seed, epoch
+        self.shard_rows = shard_rows
+        self.seed = seed
+        self.epoch = epoch
         count = len(shard_rows)
         self.shards = np.arange(count) if seed is None else permutation(count, seed, "shards", epoch)
         self.starts = np.cumsum([0, *(shard_rows[shard] for shard in self.shards.tolist())])
@@ -47,15 +50,17 @@ class RowOrder:
         self._cached: tuple[int, np.ndarray] | None = None
 
     def locate(self, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
-        """The rows at places start to stop of the epoch, as shards and rows within them."""
+        """A row range of the epoch, as shards and rows within them."""
         while start < stop:
             slot = int(np.searchsorted(self.starts, start, side="right")) - 1
-            first, end = self.starts[slot], min(stop, self.starts[slot + 1])
+            first = self.starts[slot]
+            end = min(stop, self.starts[slot + 1])
             shard = int(self.shards[slot])
             yield shard, self._within(shard)[start - first : end - first]
             start = end
 
     def _within(self, shard: int) -> np.ndarray:
+        """The order of one shard's rows. Only the last one asked for is kept."""
         if self._cached is None or self._cached[0] != shard:
             size = self.shard_rows[shard]
             rows = np.arange(size)

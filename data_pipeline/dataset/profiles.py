@@ -15,7 +15,7 @@ CELLS_OF_A_LARGE_TABLE = 500_000
 
 @dataclass(frozen=True)
 class Profile:
-    """Of one feature."""
+    """What the training rows held of one feature."""
 
     rows: int
     """The training rows. Under schema version 1 it may be a lower bound."""
@@ -30,7 +30,7 @@ class Profile:
 
 def profiles_of(schema: Schema, vocabulary: pa.Table) -> list[Profile]:
     starts = np.cumsum([0, *(feature.values for feature in schema.features)])
-    owned = [vocabulary.slice(start, x.values) for start, x in zip(starts, schema.features, strict=False)]
+    owned = [vocabulary.slice(start, feature.values) for start, feature in zip(starts, schema.features, strict=False)]
     rows, exact = _training_rows(schema, owned)
     large = rows * len(schema.features) >= CELLS_OF_A_LARGE_TABLE
     return [_profile(feature, own, rows, exact, large) for feature, own in zip(schema.features, owned, strict=True)]
@@ -38,30 +38,36 @@ def profiles_of(schema: Schema, vocabulary: pa.Table) -> list[Profile]:
 
 def _training_rows(schema: Schema, owned: list[pa.Table]) -> tuple[int, bool]:
     """Their number, and whether that is exact. Where it is not stored, two columns that agree on it confirm it."""
-    if rows := schema.rows or sum(schema.target.counts):
+    rows = schema.rows or sum(schema.target.counts)
+    if rows:
         return rows, True
     bounds = [
         round(own["count"].to_numpy().sum() / (1 - feature.missing_share))
         for feature, own in zip(schema.features, owned, strict=True)
         if own.num_rows
     ]
-    return max(bounds, default=1), bounds.count(max(bounds, default=1)) > 1
+    rows = max(bounds, default=1)
+    return rows, bounds.count(rows) > 1
 
 
 def _profile(feature: Feature, own: pa.Table, rows: int, exact: bool, large: bool) -> Profile:
-    counts, missing_share, empty_code = own["count"].to_numpy(), feature.missing_share, MISSING
+    """own: the feature's rows of the vocabulary. exact: whether `rows` is."""
+    counts = own["count"].to_numpy()
+    missing_share = feature.missing_share
+    empty_code = MISSING
     # Leave one out: a value that only just earned its code would not have without the row that is asked about.
     secure = counts[counts > counts.min(initial=LARGEST_USUAL_MIN_COUNT)].sum()
     unseen_share = max(0.0, 1 - missing_share - secure / rows)
-    if (place := pc.index(own["value"], "").as_py()) >= 0:
-        empty_share = counts[place] / rows
-        empty_code = MISSING if large and missing_share > empty_share else FIRST_VALUE + place
+    empty_position = pc.index(own["value"], "").as_py()
+    if empty_position >= 0:
+        empty_share = counts[empty_position] / rows
+        empty_code = MISSING if large and missing_share > empty_share else FIRST_VALUE + empty_position
         missing_share += empty_share
-    if feature.kind == "numeric":
+    if feature.has_number:
         constant: str | float | None = _constant_number(feature, own, rows)
     elif exact and counts.tolist() == [rows]:
         value = own["value"][0].as_py()
-        constant = value if feature.form == "text" else float(value)
+        constant = value if feature.is_text else float(value)
     else:
         constant = None
     return Profile(rows, min(1.0, missing_share), unseen_share, empty_code, constant)

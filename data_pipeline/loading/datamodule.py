@@ -32,11 +32,8 @@ class TableDataModule(LightningDataModule):
         return self._loader("train", self.batch_size, seed=self.seed)
 
     def val_dataloader(self) -> BatchLoader:
-        return self._loader(
-            "valid",
-            self._scoring_batch_size(),
-            most_rows=VALIDATION_USERS if self.dataset.schema.is_log else VALIDATION_ROWS,
-        )
+        most_rows = VALIDATION_USERS if self.dataset.schema.is_log else VALIDATION_ROWS
+        return self._loader("valid", self._scoring_batch_size(), most_rows=most_rows)
 
     def test_dataloader(self) -> BatchLoader:
         return self._loader("test", self._scoring_batch_size())
@@ -59,6 +56,7 @@ class TableDataModule(LightningDataModule):
         return max(self.batch_size, workers * GPU_SCORED_VALUES // max(len(schema.features), schema.target.outputs))
 
     def _loader(self, split: str, size: int, seed: int | None = None, most_rows: int | None = None) -> BatchLoader:
-        rank, workers = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-        kind = UserLoader if self.dataset.schema.is_log else BatchLoader
-        return kind(self.dataset, split, size, seed=seed, rank=rank, workers=workers, most_rows=most_rows)
+        rank = self.trainer.global_rank if self.trainer else 0
+        workers = self.trainer.world_size if self.trainer else 1
+        loader_class = UserLoader if self.dataset.schema.is_log else BatchLoader
+        return loader_class(self.dataset, split, size, seed=seed, rank=rank, workers=workers, most_rows=most_rows)

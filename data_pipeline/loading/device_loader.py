@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, islice
 from operator import itemgetter
 
 import numpy as np
@@ -17,7 +17,7 @@ from data_pipeline.loading.loader import Batches, BatchLoader, BatchPlace
 from data_pipeline.loading.transfer import staging, upload
 
 COPYING_THREADS = 6
-CALLS_AHEAD = 2
+PREFETCHED_CALLS = 2
 RESIDENT_SHARE = 1 / 3
 """Of a device's free memory, shards may take this much."""
 
@@ -49,27 +49,27 @@ class DeviceLoader:
 
     def batches(self, calls: Iterable[range]) -> Generator[Batches]:
         """calls: the steps of each `Batches`, counted across epochs."""
-        for places, parts in prefetched(self._prefetched(calls)):
-            codes, numbers, target, row, weight = map(self._joined, zip(*parts, strict=True))
+        for places, by_shard in prefetched(self._copied(calls)):
+            codes, numbers, target, row, weight = map(self._joined, zip(*by_shard, strict=True))
             yield Batches(codes, numbers, target, row, weight, places)
 
-    def _joined(self, parts: tuple[Tensor, ...]) -> Tensor:
-        for part in parts if self.stream else ():
-            part.record_stream(torch.cuda.current_stream(self.device))  # the side stream allocated it
-        return torch.cat(parts)
+    def _joined(self, by_shard: tuple[Tensor, ...]) -> Tensor:
+        if self.stream:
+            for tensor in by_shard:
+                tensor.record_stream(torch.cuda.current_stream(self.device))  # the side stream allocated it
+        return torch.cat(by_shard)
 
-    def _prefetched(self, calls: Iterable[range]) -> Generator[tuple[tuple[BatchPlace, ...], list[Columns]]]:
+    def _copied(self, calls: Iterable[range]) -> Generator[tuple[tuple[BatchPlace, ...], list[Columns]]]:
         pool = ThreadPoolExecutor(COPYING_THREADS, "t2g-loader")
         requests = (self._request(pool, steps) for steps in calls)
         waiting: deque[tuple[tuple[BatchPlace, ...], list[Future[Columns]]]] = deque()
         try:
             while True:
-                while len(waiting) < CALLS_AHEAD and (request := next(requests, None)):
-                    waiting.append(request)
+                waiting.extend(islice(requests, PREFETCHED_CALLS - len(waiting)))
                 if not waiting:
                     return
-                places, parts = waiting.popleft()
-                yield places, [part.result() for part in parts]
+                places, by_shard = waiting.popleft()
+                yield places, [future.result() for future in by_shard]
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -81,13 +81,13 @@ class DeviceLoader:
             place, own_rows = self.loader.locate(self._order(epoch), index)
             places.append(place)
             located += own_rows
-        parts = []
+        by_shard = []
         for shard, runs in groupby(located, key=itemgetter(0)):
             rows = np.concatenate([run for _, run in runs])
             if self.resident and shard not in self._shards:
                 self._shards[shard] = pool.submit(self._upload_shard, shard)
-            parts.append(pool.submit(self._cut_rows if self.resident else self._upload_rows, shard, rows))
-        return tuple(places), parts
+            by_shard.append(pool.submit(self._cut_rows if self.resident else self._upload_rows, shard, rows))
+        return tuple(places), by_shard
 
     @contextmanager
     def _on_side_stream(self) -> Iterator[None]:

@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     row: Tensor
     weight: Tensor
     start: int
-    """The place of the first row within the global batch."""
+    """The position of the first row within the global batch."""
     size: int
     """The rows of the global batch."""
 
@@ -97,8 +97,12 @@ class BatchLoader:
         workers: int = 1,
         most_rows: int | None = None,
     ) -> None:
-        self.dataset, self.split, self.batch_size, self.seed = dataset, split, batch_size, seed
-        self.rank, self.workers = rank, workers
+        self.dataset = dataset
+        self.split = split
+        self.batch_size = batch_size
+        self.seed = seed
+        self.rank = rank
+        self.workers = workers
         self.rows = min(dataset.rows[split], most_rows or dataset.rows[split])
         self.epoch = 0
         self._served = {"epoch": 0, "batches": 0}
@@ -149,14 +153,17 @@ class BatchLoader:
         first = index * self.batch_size
         size = min(self.batch_size, self.rows - first)
         start, stop = worker_share(size, self.rank, self.workers)
-        own_rows = list(order.locate(first + start, first + stop)) or [(int(order.shards[-1]), np.arange(0))]
+        own_rows = list(order.locate(first + start, first + stop))
+        if not own_rows:  # an empty batch takes its shapes and types from some shard
+            own_rows = [(int(order.shards[-1]), np.arange(0))]
         return BatchPlace(start, stop - start, size), own_rows
 
     def _map(self, shard: int) -> Any:
         return self.dataset.map(self.split, shard)
 
-    def _batch(self, parts: list[Any], start: int, size: int) -> Any:
-        codes, numbers, target, row, weight = map(torch.from_numpy, parts[0] if len(parts) == 1 else Rows.joined(parts))
+    def _batch(self, by_shard: list[Any], start: int, size: int) -> Any:
+        rows = by_shard[0] if len(by_shard) == 1 else Rows.joined(by_shard)
+        codes, numbers, target, row, weight = map(torch.from_numpy, rows)
         return Batch(codes, numbers, target, row, weight, start, size)
 
 
@@ -164,12 +171,13 @@ class StepLoader:
     """The batches of a range of steps, across epochs. A step's number is all that says where it stands in the data."""
 
     def __init__(self, loader: BatchLoader, steps: range) -> None:
-        self.loader, self.steps = loader, steps
+        self.loader = loader
+        self.steps = steps
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __iter__(self) -> Iterator[Batch]:
         first, skipped = divmod(self.steps.start, len(self.loader))
-        epochs = (self.loader.batches(epoch, skipped * (epoch == first)) for epoch in count(first))
+        epochs = (self.loader.batches(epoch, skipped if epoch == first else 0) for epoch in count(first))
         return islice(chain.from_iterable(epochs), len(self.steps))

@@ -22,11 +22,13 @@ class Users(NamedTuple):
 
 
 class UserLoader(BatchLoader):
+    """Gives `Users` from a log's shards."""
+
     def _map(self, shard: int) -> Any:
         return self.dataset.read(self.split, shard)
 
-    def _batch(self, parts: list[Any], start: int, size: int) -> Any:
-        rows = pa.Table.from_batches(parts)
+    def _batch(self, by_shard: list[Any], start: int, size: int) -> Any:
+        rows = pa.Table.from_batches(by_shard)
         users = Users(rows["user"].to_numpy(), Lists.of(rows["history"]), start=start, size=size)
         if "item" not in rows.column_names:
             return users

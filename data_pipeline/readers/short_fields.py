@@ -1,6 +1,5 @@
 """Read fields of up to 8 bytes as integers, so that a block's distinct values are found without making a string a cell.
 
-GAIN
 """
 
 from typing import Any

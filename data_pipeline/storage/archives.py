@@ -40,6 +40,7 @@ def read_archive(path: Path, version: int) -> Iterator[tuple[dict[str, Any], dic
     """The options and the arrays. If they do not fit what the block builds from them, the file counts as damaged."""
     with _opened(path) as archive:
         arrays = dict(archive)
-        if (found := int(arrays.pop("version"))) > version:
+        found = int(arrays.pop("version"))
+        if found > version:
             raise newer_format(path, found, version)
         yield json.loads(str(arrays.pop("options"))), arrays

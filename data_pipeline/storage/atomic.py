@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from data_pipeline.core.errors import InputError, newer_format
+from data_pipeline.storage.fence import refuse_if_fenced
 from data_pipeline.storage.locations import download, is_url, names_in
 from data_pipeline.storage.locks import LOCK, holding
 
@@ -31,7 +32,9 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary local path, which takes the place of `path` if the block succeeds."""
     if is_url(path):
         with TemporaryDirectory(prefix="t2g-") as folder:
-            yield (partial := Path(folder) / path.name)
+            partial = Path(folder) / path.name
+            yield partial
+            refuse_if_fenced(path)
             path.fs.put_file(str(partial), path.path)  # type: ignore[attr-defined]
         return
     partial = path.with_name(f".{token_hex(4)}.partial.{path.name}")
@@ -47,6 +50,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def remove_partials(folder: Path) -> None:
     """Clear what a killed job was writing. For a folder that this job holds."""
+    refuse_if_fenced(folder)
     for name in filter(PARTIAL.fullmatch, names_in(folder)):
         (folder / name).unlink(missing_ok=True)
 
@@ -58,8 +62,13 @@ def copy_file(source: Path, target: Path) -> None:
 
 def copy_folder(source: Path, target: Path) -> None:
     make_folder(target)
-    for name in (name for name in names_in(source) if not name.startswith(".")):
-        (copy_folder if (source / name).is_dir() else copy_file)(source / name, target / name)
+    for name in names_in(source):
+        if name.startswith("."):
+            continue
+        if (source / name).is_dir():
+            copy_folder(source / name, target / name)
+        else:
+            copy_file(source / name, target / name)
 
 
 @contextmanager
@@ -145,6 +154,7 @@ def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
         raise InputError(f"{path} is damaged: {error}") from None
     if not isinstance(record, dict) or record.pop("format", None) != f"table2graph {kind}":
         raise InputError(f"{path} does not describe a table2graph {kind}.")
-    if (found := record.pop("version", None)) not in range(1, version + 1):
+    found = record.pop("version", None)
+    if found not in range(1, version + 1):
         raise newer_format(path, found, version)
     return record

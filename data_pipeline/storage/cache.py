@@ -23,11 +23,12 @@ def checksum(path: Path) -> str:
 
 
 class ShardCache:
-    """Files are named by their checksums, so none goes stale. The one used longest ago makes room first."""
+    """Files are named by their checksums, so none goes stale. The one used longest ago is evicted first."""
 
     def __init__(self, options: CacheOptions) -> None:
         parent = Path(options.cache_folder or gettempdir()).expanduser()
-        self.folder, self.limit = parent / f"t2g-cache-{os.getuid()}", options.cache_gigabytes * 1e9
+        self.folder = parent / f"t2g-cache-{os.getuid()}"
+        self.limit = options.cache_gigabytes * 1e9
 
     @contextmanager
     def fetched(self, remote: Path, sha256: str, size: int) -> Iterator[Path]:
@@ -40,7 +41,7 @@ class ShardCache:
         path = self.folder / f"{sha256}{SUFFIX}"
         with FileLock(self.folder / "lock"):
             if not path.exists():
-                self._make_room(size)
+                self._evict(size)
                 with replacing(path) as partial:
                     download(remote, partial)
                     if checksum(partial) != sha256:
@@ -49,9 +50,11 @@ class ShardCache:
                 path.touch()
             yield path
 
-    def _make_room(self, size: int) -> None:
+    def _evict(self, needed_bytes: int) -> None:
         remove_partials(self.folder)
-        for path in sorted(self.folder.glob(f"*{SUFFIX}"), key=lambda path: -path.stat().st_mtime_ns):
-            size += path.stat().st_size
-            if size > self.limit:
+        total_bytes = needed_bytes
+        newest_first = sorted(self.folder.glob(f"*{SUFFIX}"), key=lambda path: -path.stat().st_mtime_ns)
+        for path in newest_first:
+            total_bytes += path.stat().st_size
+            if total_bytes > self.limit:
                 path.unlink()

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from data_pipeline.core.errors import InputError
+from data_pipeline.storage.fence import refuse_if_fenced
 
 
 def is_url(place: object) -> bool:
@@ -83,6 +84,7 @@ def download(path: Any, local: Path) -> None:
 def remove(path: Any) -> None:
     """A file or a whole folder, if it is there."""
     if is_url(path):
+        refuse_if_fenced(path)
         # Listed first, since `rm` would take a name such as 'run[1]' for a glob.
         for name in path.fs.find(path.path):
             with suppress(FileNotFoundError):

@@ -1,23 +1,27 @@
 """One writer for each folder: a file lock on a filesystem, a renewed lease in an object store."""
 
 import fcntl
-import os
+import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from threading import Event, Thread
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
+from data_pipeline.storage.fence import LeaseLost, put_up_fence, refuse_if_fenced, take_down_fence
 from data_pipeline.storage.locations import is_url, names_in
 
 LOCK = ".t2g-lock"
 RENEWAL_SECONDS = 3
 LEASE_SECONDS = 30
+INTERRUPT = signal.SIGUSR2
+"""Wakes the holder of a lost lease. The signals that stop a job would make it save a checkpoint first."""
 
 
 def holding(folder: Path) -> AbstractContextManager[None]:
@@ -28,8 +32,8 @@ def holding(folder: Path) -> AbstractContextManager[None]:
 def is_held(folder: Path) -> bool:
     """Writes nothing, so it also works on another user's folder."""
     if is_url(folder):
-        number, renewed = _newest_lease(folder)
-        return bool(number) and time.time() - renewed < LEASE_SECONDS
+        newest = _newest_lease(folder)
+        return newest is not None and time.time() - newest.renewed < LEASE_SECONDS
     try:
         with (folder / LOCK).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -58,53 +62,124 @@ def _lock(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+class _StoredLease(NamedTuple):
+    """A lease's number, and the store's time of its last renewal."""
+
+    number: int
+    renewed: float
+
+
+def _lease_path(folder: Path, number: int) -> Any:
+    return folder / f"{LOCK}-{number}"
+
+
 def _lease_numbers(folder: Path) -> list[int]:
-    return [int(name.removeprefix(f"{LOCK}-")) for name in names_in(folder) if name.startswith(f"{LOCK}-")]
+    return sorted(int(name.removeprefix(f"{LOCK}-")) for name in names_in(folder) if name.startswith(f"{LOCK}-"))
 
 
-def _newest_lease(folder: Path) -> tuple[int, float]:
-    """Its number, or 0, and when it was renewed."""
-    with suppress(FileNotFoundError):
-        if number := max(_lease_numbers(folder), default=0):
-            return number, (folder / f"{LOCK}-{number}").stat().st_mtime
-    return 0, 0.0
+def _newest_lease(folder: Path) -> _StoredLease | None:
+    numbers = _lease_numbers(folder)
+    if numbers:
+        with suppress(FileNotFoundError):
+            return _StoredLease(numbers[-1], _lease_path(folder, numbers[-1]).stat().st_mtime)
+    return None
 
 
 @contextmanager
 def _lease(folder: Path) -> Iterator[None]:
-    """Leases are numbered, and the store lets one job alone create the next, even if several find the last expired."""
-    number, renewed = found = _newest_lease(folder)
-    if number:
-        log.info(f"waiting up to {LEASE_SECONDS} s to see whether the job that held {folder} is alive.")
-        deadline = time.monotonic() + min(LEASE_SECONDS, renewed + LEASE_SECONDS - time.time())
-        # Whatever the clocks say, a live holder gets the time to renew.
-        deadline = max(deadline, time.monotonic() + 2 * RENEWAL_SECONDS)
-        while time.monotonic() < deadline and (now := _newest_lease(folder))[0]:
-            if now != found:
-                raise _in_use(folder)
-            time.sleep(1)
-    lease: Any = folder / f"{LOCK}-{number + 1}"
+    """If another job takes the folder over, the block ends with `LeaseLost`."""
+    number = _acquire_lease(folder)
+    renewer = _Renewer(folder, number)
     try:
-        lease.fs.pipe_file(lease.path, b"held", mode="create")
+        with renewer.running():
+            yield
+        refuse_if_fenced(folder)
+    finally:
+        if renewer.has_lost:
+            take_down_fence(folder)  # the leases there are now the other job's to remove
+        else:
+            for held in _lease_numbers(folder):
+                if held <= number:
+                    _lease_path(folder, held).unlink(missing_ok=True)
+
+
+def _acquire_lease(folder: Path) -> int:
+    """Leases are numbered, and the store lets one job alone create the next, even if several find the last expired."""
+    refuse_if_fenced(folder)
+    found = _newest_lease(folder)
+    if found:
+        _wait_until_expired(folder, found)
+    number = found.number + 1 if found else 1
+    path = _lease_path(folder, number)
+    try:
+        path.fs.pipe_file(path.path, b"held", mode="create")
     except FileExistsError:
         raise _in_use(folder) from None
-    ended = Event()
-    renewer = Thread(target=_renew, args=[lease, number + 1, ended], daemon=True)
-    renewer.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        renewer.join()
-        for held in sorted(_lease_numbers(folder)):
-            if held <= number + 1:
-                (folder / f"{LOCK}-{held}").unlink(missing_ok=True)
+    return number
 
 
-def _renew(lease: Path, number: int, ended: Event) -> None:
-    while not ended.wait(RENEWAL_SECONDS):
+def _wait_until_expired(folder: Path, found: _StoredLease) -> None:
+    log.info(f"waiting up to {LEASE_SECONDS} s to see whether the job that held {folder} is alive.")
+    remaining = min(LEASE_SECONDS, found.renewed + LEASE_SECONDS - time.time())
+    # Whatever the clocks say, a live holder gets the time to renew.
+    deadline = time.monotonic() + max(remaining, 2 * RENEWAL_SECONDS)
+    while time.monotonic() < deadline:
+        newest = _newest_lease(folder)
+        if newest is None:
+            return
+        if newest != found:
+            raise _in_use(folder)
+        time.sleep(1)
+
+
+class _Renewer:
+    """Renews a lease on a thread, and stops the holder if the lease is lost.
+
+    It stops it in two ways. A fence makes every later write of this process to the folder fail. And a holder on the
+    main thread is interrupted, since it may only be waiting for workers that write: as it unwinds, it ends them.
+    """
+
+    def __init__(self, folder: Path, number: int) -> None:
+        self.folder = folder
+        self.number = number
+        self.has_lost = False
+        self._ended = threading.Event()
+        self._can_interrupt = threading.current_thread() is threading.main_thread()
+        self._earlier_handler: Any = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if self._can_interrupt:
+            self._earlier_handler = signal.signal(INTERRUPT, self._on_interrupt)
+        thread = threading.Thread(target=self._run, args=[threading.get_ident()], daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._ended.set()
+            thread.join()
+            if self._can_interrupt:
+                signal.signal(INTERRUPT, self._earlier_handler or signal.SIG_DFL)
+
+    def _run(self, holder: int) -> None:
+        while not self.has_lost:
+            if self._ended.wait(RENEWAL_SECONDS):
+                return
+            self._renew()
+        while self._can_interrupt and not self._ended.is_set():
+            signal.pthread_kill(holder, INTERRUPT)
+            self._ended.wait(LEASE_SECONDS)  # and again, in case the error was caught and dropped
+
+    def _renew(self) -> None:
         with suppress(Exception):  # a fault of the store may pass, and a lasting one also stops the job's own writes
-            if max(_lease_numbers(lease.parent), default=0) != number:
-                log.error(f"another job has taken over {lease.parent}, so this one ends.")
-                os._exit(1)
-            lease.write_bytes(b"held")
+            if max(_lease_numbers(self.folder), default=0) == self.number:
+                _lease_path(self.folder, self.number).write_bytes(b"held")
+            else:
+                put_up_fence(self.folder)
+                self.has_lost = True
+
+    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
+        if self.has_lost and not self._ended.is_set():
+            raise LeaseLost.of(self.folder)
+        if callable(self._earlier_handler):  # such as that of a lease on an enclosing folder
+            self._earlier_handler(number, frame)

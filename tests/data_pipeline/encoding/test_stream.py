@@ -1,0 +1,32 @@
+"""New rows get the codes that they had in preparation, from a file and from memory."""
+
+import numpy as np
+import pyarrow.csv as pcsv
+import pytest
+
+from data_pipeline import InputError
+from data_pipeline.core.options import ReadOptions
+from data_pipeline.encoding.encoder import Encoder
+from data_pipeline.encoding.stream import encode_columns, encode_source
+from tests.tables import all_rows
+
+
+@pytest.fixture(scope="module")
+def encoder(mixed_dataset):
+    return Encoder.load(mixed_dataset.folder)
+
+
+def test_a_file_and_columns_in_memory_are_encoded_as_the_dataset_was(mixed_csv, mixed_dataset, encoder):
+    expected = all_rows(mixed_dataset)
+    (batch,) = encode_source(encoder, [mixed_csv], ReadOptions(), "", keep=["tier"], with_labels=True)
+    np.testing.assert_array_equal(batch.target, expected.target)
+    assert set(batch.cells.row_text("tier")) == {"low", "mid", "top"}
+    in_memory = encode_columns(encoder, pcsv.read_csv(mixed_csv).select(encoder.schema.columns).columns)
+    for codes, numbers in ((batch.codes, batch.numbers), in_memory):
+        np.testing.assert_array_equal(codes, expected.codes)
+        np.testing.assert_array_equal(numbers, expected.numbers)
+
+
+def test_a_missing_column_is_an_error_before_any_row_is_asked_for(mixed_csv, encoder):
+    with pytest.raises(InputError, match="no column 'tire'"):
+        encode_source(encoder, [mixed_csv], ReadOptions(), "", keep=["tire"])
