@@ -88,6 +88,19 @@ def test_shards_are_fetched_once_checked_and_kept_under_the_limit(s3, mixed_csv,
         remote.map("train", 0)
 
 
+def test_a_job_whose_lease_is_taken_over_ends_with_its_workers_and_writes_no_more(s3, mixed_dataset):
+    run = location("s3://bucket/runs/taken")
+    with started("train", mixed_dataset.folder, "--out", run, *FLAGS, "--epochs", 1000) as job:
+        job.reach(run, 1)
+        workers = job.children(recursive=True)
+        (run / f"{locks.LOCK}-2").write_bytes(b"of the other job")
+        status, _, err = job.finish(60)
+        assert workers and not any(worker.is_running() for worker in workers)
+    assert status == 1 and "taken over" in err and "Traceback" not in err, err
+    assert json.loads((run / "run.json").read_bytes())["state"] == "running"
+    assert (run / f"{locks.LOCK}-2").exists()
+
+
 def test_a_lease_keeps_a_second_job_out_until_its_holder_is_dead(s3, monkeypatch):
     monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.5)
     monkeypatch.setattr(locks, "LEASE_SECONDS", 4)
