@@ -194,7 +194,7 @@ def test_evaluate_says_that_it_does_not_use_the_weights(t2g, tmp_path):
     [
         ({"model": "table2graph", "loss": "focal", "lambda1": "1"}, ["--loss"]),
         ({"model": "deepfm", "lambda1": "1", "layers": "3", "width": "4"}, ["--lambda1", "--layers"]),
-        ({"model": "fism", "item_graph": "none", "links": "2", "pretraining": "1"}, ["--pretraining", "--links"]),
+        ({"model": "fism", "item_graph": "none", "links": "2", "pretraining": "1"}, ["--pretraining", "--edges"]),
     ],
 )
 def test_an_option_that_the_model_ignores_is_named(values, named):
