@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from sklearn.base import clone
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import t2g as package
@@ -9,6 +10,8 @@ from data_pipeline import InputError
 from t2g import Table2GraphClassifier, Table2GraphRegressor
 from tests.tables import floats, mixed_table
 
+CHECKS_OF_ACCURACY = {"check_classifiers_classes", "check_classifiers_train", "check_regressors_train"}
+"""The other checks are of the interface, and need little training."""
 EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": (
         "Training is stochastic. A repeated row and a weighted one fall into different batches, and count differently "
@@ -18,10 +21,12 @@ EXPECTED_FAILURES = {
 
 
 @parametrize_with_checks(
-    [Table2GraphClassifier(epochs=25), Table2GraphRegressor(epochs=25)],
+    [Table2GraphClassifier(epochs=2), Table2GraphRegressor(epochs=2)],
     expected_failed_checks=lambda estimator: EXPECTED_FAILURES,
 )
 def test_scikit_learns_checks(estimator, check):
+    if check.func.__name__ in CHECKS_OF_ACCURACY:
+        estimator = clone(estimator).set_params(epochs=15)
     check(estimator)
 
 

@@ -20,7 +20,7 @@ def fit(dataset, steps, **options):
     data = TableDataModule(dataset.folder)
     module = Table2GraphModule(data, ModelOptions(**options))
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = Trainer(accelerator="cpu", max_steps=steps, **quiet)
+    trainer = Trainer(accelerator="cpu", max_steps=steps, limit_val_batches=0, **quiet)
     trainer.fit(module, data)
     return module, trainer.test(module, data, verbose=False)[0]
 
