@@ -15,6 +15,7 @@ from data_pipeline.dataset.schema import Schema
 from data_pipeline.loading.loader import Batches, BatchPlace
 from t2g.backends.backend import StepBackend
 from t2g.backends.reference import TorchBackend
+from t2g.backends.support import one_line
 from t2g.models import build_network
 from t2g.optimization.table_learner import TableLearner
 from t2g.options import ModelOptions
@@ -26,7 +27,6 @@ VOCABULARIES = (1, 30, 1000)
 FIRST_STEP = 100
 TOLERANCE = {"32": 0.02, "bf16": 0.2}
 """Of each tensor's change, in norm. Rounding flips a few ReLUs, and a wrong kernel is off by about 1."""
-LONGEST_CAUSE = 200
 
 MakeBackend = Callable[[TableLearner, str], StepBackend]
 
@@ -39,11 +39,6 @@ class Verdict:
     difference: float = 0.0
     """The largest of any tensor's, as a share of its change."""
     speedup: float = 0.0
-
-
-def one_line(error: Exception) -> str:
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[-1].strip()[:LONGEST_CAUSE]}" if lines else type(error).__name__
 
 
 def check_triton(schema: Schema, options: ModelOptions, precision: str, device: torch.device, rows: int) -> Verdict:

@@ -15,6 +15,13 @@ MOST_TRITON_WIDTH = 64
 MOST_TRITON_LAYERS = 4
 MOST_TRITON_CLASSES = 64
 """Past these a group of rows outgrows a multiprocessor's registers and shared memory."""
+LONGEST_CAUSE = 200
+
+
+def one_line(error: Exception) -> str:
+    """A compiler's or a driver's error, short enough for a fallback reason."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[-1].strip()[:LONGEST_CAUSE]}" if lines else type(error).__name__
 
 
 def is_interpreted() -> bool:

@@ -9,7 +9,7 @@ from triton import cdiv
 
 from data_pipeline.core.progress import log
 from data_pipeline.dataset.order import TILE
-from t2g.backends.self_check import one_line
+from t2g.backends.support import one_line
 from t2g.backends.triton.columns import column_arguments
 from t2g.backends.triton.dense_weights import named_weights
 from t2g.backends.triton.kernels import embedding, plan

@@ -10,11 +10,12 @@ from lightning.pytorch.loggers import CSVLogger
 
 from data_pipeline import TableDataModule
 from t2g import ModelOptions, Table2GraphModule
+from t2g.backends.support import is_interpreted
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.pytorch.utilities.warnings.PossibleUserWarning")
 BATCH_SIZE = 600
 """An epoch of the mixed dataset then has 4 steps."""
-FORMS = {"fused": {"hidden": 0, "waves": 0}, "torch": {"hidden": 8}}
+FORMS = {"fused": {"hidden": 0, "waves": 0}, "torch": {"hidden": 8}, "triton": {"hidden": 0, "waves": 0, "graphs": 1}}
 
 
 class Losses(Callback):
@@ -26,8 +27,8 @@ class Losses(Callback):
 
 
 def fit(dataset, kernel, *callbacks, ckpt_path=None, **settings):
-    data = TableDataModule(dataset, BATCH_SIZE)
-    module = Table2GraphModule(data, ModelOptions(**FORMS[kernel]))
+    data = TableDataModule(dataset, 32 if kernel == "triton" else BATCH_SIZE)  # its interpreter is slow
+    module = Table2GraphModule(data, ModelOptions(**FORMS[kernel]), "auto" if kernel == "fused" else kernel)
     losses = Losses()
     defaults = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
     trainer = Trainer(
@@ -47,8 +48,22 @@ def fit(dataset, kernel, *callbacks, ckpt_path=None, **settings):
         ("fused", {"save_on_train_epoch_end": True}, {"max_epochs": 3, "limit_val_batches": 0}),
         ("fused", {"save_on_train_epoch_end": False}, {"max_epochs": 3, "val_check_interval": 2}),
         ("torch", {"every_n_train_steps": 3}, {"max_epochs": 3}),
+        pytest.param(
+            "triton",
+            {"every_n_train_steps": 1},
+            {"max_steps": 3, "limit_val_batches": 0},
+            marks=pytest.mark.skipif(not is_interpreted(), reason="Triton runs on a CPU only under its interpreter"),
+        ),
     ],
-    ids=["each step", "each step, no validation", "each epoch", "each epoch, no validation", "validations", "torch"],
+    ids=[
+        "each step",
+        "each step, no validation",
+        "each epoch",
+        "each epoch, no validation",
+        "validations",
+        "torch",
+        "triton",
+    ],
 )
 def test_a_run_resumed_from_ckpt_path_ends_with_the_bits_of_an_unbroken_one(
     mixed_dataset, tmp_path, kernel, saving, settings
