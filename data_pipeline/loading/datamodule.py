@@ -32,11 +32,8 @@ class TableDataModule(LightningDataModule):
         return self._loader("train", self.batch_size, seed=self.seed)
 
     def val_dataloader(self) -> BatchLoader:
-        return self._loader(
-            "valid",
-            self._scoring_batch_size(),
-            most_rows=VALIDATION_USERS if self.dataset.schema.is_log else VALIDATION_ROWS,
-        )
+        most_rows = VALIDATION_USERS if self.dataset.schema.is_log else VALIDATION_ROWS
+        return self._loader("valid", self._scoring_batch_size(), most_rows=most_rows)
 
     def test_dataloader(self) -> BatchLoader:
         return self._loader("test", self._scoring_batch_size())
@@ -63,6 +60,6 @@ class TableDataModule(LightningDataModule):
         return max(self.batch_size, workers * GPU_SCORED_VALUES // max(len(schema.features), schema.target.outputs))
 
     def _loader(self, split: str, size: int, seed: int | None = None, most_rows: int | None = None) -> BatchLoader:
-        rank, workers = self.rank_and_world_size()
-        kind = UserLoader if self.dataset.schema.is_log else BatchLoader
-        return kind(self.dataset, split, size, seed=seed, rank=rank, workers=workers, most_rows=most_rows)
+        rank, world_size = self.rank_and_world_size()
+        loader_class = UserLoader if self.dataset.schema.is_log else BatchLoader
+        return loader_class(self.dataset, split, size, seed=seed, rank=rank, workers=world_size, most_rows=most_rows)
