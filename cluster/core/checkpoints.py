@@ -61,7 +61,7 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 
 def checkpoint_steps(run: Path) -> list[int]:
-    """The steps that have a checkpoint, newest first."""
+    """Newest first."""
     matches = [re.fullmatch(r"step-([0-9]{9,})\.npz", name) for name in names_in(run / CHECKPOINT_FOLDER)]
     return sorted((int(match[1]) for match in matches if match), reverse=True)
 
@@ -81,14 +81,6 @@ def write_checkpoint(
             archive.writestr(STATE_MEMBER, json.dumps(header | state))
     for step in checkpoint_steps(run)[keep:]:
         checkpoint_path(run, step).unlink(missing_ok=True)
-
-
-def _verify(archive: ZipFile, members: list[str]) -> None:
-    if archive.namelist() != [*members, STATE_MEMBER]:
-        raise BadZipFile("a part of it is missing")
-    corrupt_member = archive.testzip()
-    if corrupt_member:
-        raise BadZipFile(f"the checksum of {corrupt_member} is wrong")
 
 
 def _read_state(file: Path, shown_as: Path, verify: bool) -> dict[str, Any]:
