@@ -14,11 +14,14 @@ import psutil
 from cluster.launchers.ray.connection import private_environment
 from tests.servers.network import CLONE_NEWNS, libc
 
+NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
+"""Ray runs its workers at nice 15, where they get almost no CPU time while other tests are busy."""
+
 
 @contextmanager
 def ray_cluster():
     with TemporaryDirectory(prefix="ray", dir="/tmp") as folder:  # short, because Ray puts Unix sockets there
-        variables = private_environment(Path(folder)) | {"RAY_TMPDIR": folder}
+        variables = private_environment(Path(folder)) | NORMAL_PRIORITY | {"RAY_TMPDIR": folder}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[2]}
         with subprocess.Popen([sys.executable, "-m", __name__], env=os.environ | variables, **pipes) as process:
 

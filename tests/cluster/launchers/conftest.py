@@ -1,19 +1,20 @@
 import os
 from importlib.util import find_spec
 from shutil import which
+from unittest import mock
 
 import pytest
 
 from data_pipeline.storage.locations import location
 from tests.servers.network import closed_network
-from tests.servers.ray_nodes import ray_cluster
+from tests.servers.ray_nodes import NORMAL_PRIORITY, ray_cluster
 from tests.servers.s3 import find_weed, s3_server
 from tests.servers.slurm import PROGRAMS, slurm_cluster
 
 
 @pytest.fixture(scope="module", autouse=True)
 def closed():
-    with closed_network() as closed:
+    with closed_network() as closed, mock.patch.dict(os.environ, NORMAL_PRIORITY):
         yield closed
 
 

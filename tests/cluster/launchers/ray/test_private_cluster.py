@@ -13,7 +13,7 @@ from tests.browser import opened_page
 from tests.processes import alive, record, wait_until
 from tests.resumption import FLAGS, assert_same_run, saved_step, started, workers_of
 from tests.runs import evaluated
-from tests.servers.ray_nodes import agents_of, trials_of
+from tests.servers.ray_nodes import NORMAL_PRIORITY, agents_of, trials_of
 from tests.tables import read_csv
 
 pytest.importorskip("ray")
@@ -21,7 +21,7 @@ pytest.importorskip("ray")
 
 def test_a_private_cluster_restarts_a_killed_worker_stops_on_a_signal_and_ends(t2g, mixed_dataset, unbroken, tmp_path):
     run = tmp_path / "run"
-    user = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    user = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | NORMAL_PRIORITY
     with started(
         "train", mixed_dataset.folder, "--out", run, "--workers", 2, "--launcher", "ray", *FLAGS, env=user
     ) as job:
