@@ -31,7 +31,7 @@ def test_two_jobs_cannot_write_one_folder(mixed_csv, tmp_path):
 
 
 def test_a_killed_prepare_leaves_no_dataset_and_the_same_command_works_again(tmp_path, t2g):
-    generate("clicks", 100_000, tmp_path / "clicks.txt")
+    generate("clicks", 20_000, tmp_path / "clicks.txt")
     out = tmp_path / "out"
     arguments = ["prepare", tmp_path / "clicks.txt", "--format", "criteo", "--out", out]
     with subprocess.Popen([sys.executable, "-m", "cluster", *arguments]) as process:
@@ -40,7 +40,7 @@ def test_a_killed_prepare_leaves_no_dataset_and_the_same_command_works_again(tmp
         process.kill()
     refused = t2g("train", out, "--out", tmp_path / "run", "--device", "cpu")
     assert refused.status == 2 and "whole" in refused.err
-    assert t2g(*arguments, "--json").json["rows"]["train"] == 80_000
+    assert t2g(*arguments, "--json").json["rows"]["train"] == 16_000
 
 
 def test_a_dataset_with_a_cut_off_shard_or_from_a_later_release_is_refused(mixed_dataset, tmp_path):
