@@ -21,6 +21,8 @@ STOP_FILE = ".t2g-stop"
 
 @dataclass
 class Trial:
+    """One setting of the swept options. It has a run for each fold."""
+
     number: int
     params: dict[str, Any]
     scores: list[dict[str, Any] | None]
@@ -33,9 +35,10 @@ class Trial:
     logged: bool = False
 
     def values(self, name: str) -> list[float]:
-        return (
-            [x[name] for x in self.scores if x and x[name] is not None] if self.state in ("finished", "pruned") else []
-        )
+        """One validation score in each fold where it is defined. A trial that has not ended has none."""
+        if self.state not in ("finished", "pruned"):
+            return []
+        return [scores[name] for scores in self.scores if scores and scores[name] is not None]
 
     def merit(self, metric: str) -> float | None:
         """The higher the better."""
@@ -58,6 +61,8 @@ def trial_run(sweep: Path, trial: Trial, fold: int = 0) -> Path:
 
 @dataclass(kw_only=True)
 class SweepRecord:
+    """The content of sweep.json, which is all the state that a sweep has."""
+
     fixed: dict[str, Any]
     """The options that cannot change, where they are not at their defaults."""
     grid: dict[str, list[Any]]
@@ -68,7 +73,7 @@ class SweepRecord:
     seconds: float = 0.0
     trials: list[Trial] = field(default_factory=list)
     best_trial: int | None = None
-    """The one that the folder `best` is made from. It is whole once `best_done` is set."""
+    """The one that the folder `best` is made from. It is complete once `best_done` is set."""
     best_done: bool = False
 
     def ranked(self) -> list[Trial]:
@@ -93,19 +98,41 @@ class SweepRecord:
 
     def result(self, folder: Path) -> dict[str, Any]:
         """What `--json` prints."""
-        best = folder / BEST_FOLDER if self.best_done else None
-        facts: dict[str, Any] = {"sweep": str(folder), "state": self.state, "error": self.error, "metric": self.metric}
-        facts |= {"best": best and str(best), "best_trial": self.best_trial if best else None}
-        test = RunRecord.load(best).test if best and best.exists() else None
-        return facts | {"test": test, "seconds": self.seconds, "trials": [self._facts(folder, x) for x in self.trials]}
+        best = folder / BEST_FOLDER
+        has_test_scores = self.best_done and best.exists()
+        return {
+            "sweep": str(folder),
+            "state": self.state,
+            "error": self.error,
+            "metric": self.metric,
+            "best": str(best) if self.best_done else None,
+            "best_trial": self.best_trial if self.best_done else None,
+            "test": RunRecord.load(best).test if has_test_scores else None,
+            "seconds": self.seconds,
+            "trials": [self._trial_result(folder, trial) for trial in self.trials],
+        }
 
-    def _facts(self, folder: Path, trial: Trial) -> dict[str, Any]:
-        values, steps, runs = trial.values(str(self.metric)), list(trial.steps), range(len(trial.scores))
-        for fold in (fold for fold in runs if trial.state == "running" and not trial.scores[fold]):
-            with suppress(InputError):
-                steps[fold] = (live := RunRecord.load(trial_run(folder, trial, fold))).step
-                if len(runs) == 1 and live.valid and live.valid[str(self.metric)] is not None:
-                    values = [live.valid[str(self.metric)]]
-        facts = {"number": trial.number, "params": trial.params, "state": trial.state, "error": trial.error}
-        facts |= {"metric": mean(values) if values else None, "spread": stdev(values) if values[1:] else None}
-        return facts | {"steps": sum(steps), "runs": [str(trial_run(folder, trial, fold)) for fold in runs]}
+    def _trial_result(self, folder: Path, trial: Trial) -> dict[str, Any]:
+        """A running trial shows how far its runs have come."""
+        metric = str(self.metric)
+        values = trial.values(metric)
+        steps = list(trial.steps)
+        runs = [trial_run(folder, trial, fold) for fold in range(len(trial.scores))]
+        for fold, run in enumerate(runs):
+            if trial.state != "running" or trial.scores[fold]:
+                continue
+            with suppress(InputError):  # the run has not begun
+                live = RunRecord.load(run)
+                steps[fold] = live.step
+                if len(runs) == 1 and live.valid and live.valid[metric] is not None:
+                    values = [live.valid[metric]]
+        return {
+            "number": trial.number,
+            "params": trial.params,
+            "state": trial.state,
+            "error": trial.error,
+            "metric": mean(values) if values else None,
+            "spread": stdev(values) if len(values) > 1 else None,
+            "steps": sum(steps),
+            "runs": list(map(str, runs)),
+        }
