@@ -1,7 +1,6 @@
 """The one way to get a trained model's outputs for encoded rows, wherever the rows and the model are."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -20,27 +19,8 @@ class RowModel(Protocol):
     def __call__(self, codes: Tensor, numbers: Tensor) -> Tensor: ...
 
 
-class EncodedRows(Protocol):
-    """A `Batch` of tensors, or `Rows` of arrays."""
-
-    @property
-    def codes(self) -> Any: ...
-
-    @property
-    def numbers(self) -> Any: ...
-
-
-AnyBatch = TypeVar("AnyBatch", bound=EncodedRows)
-
-
 @torch.no_grad()
 def score_rows(model: RowModel, codes: np.ndarray | Tensor, numbers: np.ndarray | Tensor) -> Tensor:
     """Logits, or standardised values, (rows, outputs) on the model's device. The host does not wait for a GPU."""
     device = model.bias.device
     return model(send(codes, device), send(numbers, device))
-
-
-def score_batches(model: RowModel, batches: Iterable[AnyBatch]) -> Iterator[tuple[AnyBatch, Tensor]]:
-    """Each batch, with the model's outputs for it."""
-    for batch in batches:
-        yield batch, score_rows(model, batch.codes, batch.numbers)
