@@ -29,7 +29,7 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
                 "kind": feature.kind,
                 "missing_share": feature.missing_share,
                 "vocabulary": feature.values,
-                "hashed": feature.form == "text" and feature.buckets > 0,
+                "hashed": feature.is_text and feature.buckets > 0,
             }
             for feature in schema.features
         ],

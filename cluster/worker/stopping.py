@@ -24,7 +24,7 @@ class StopOnSignal(Callback):
         self.all_have_heard = False
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
-        module.learner.wants_stop = bool(self.signals)
+        module.wants_stop = bool(self.signals)
         pauses = self.pause_at and module.step >= self.pause_at
         if self.all_have_heard or pauses:
             self.saving.save(module)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
 from math import isclose
 from pathlib import Path
 from typing import Any, Literal
@@ -39,6 +40,8 @@ TEXT_FORMS = ("text",)
 """Their values are text. Those of the others are floats."""
 NUMBER_FORMS = ("number", "time")
 """They give the model a number besides a code."""
+
+WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
 Task = Literal["binary", "multiclass", "regression", "ranking"]
 LIMIT = 6.0
@@ -106,6 +109,20 @@ class Feature:
     def kind(self) -> str:
         """What `t2g prepare` calls it."""
         return "numeric" if self.has_number else "categorical"
+
+    def shown_number(self, number: float) -> str:
+        """A standardised number in the user's own units."""
+        assert self.scale is not None
+        value = self.scale.restore(float(number))
+        if self.form == "time":
+            return datetime.fromtimestamp(value, UTC).strftime("%Y-%m-%d %H:%M")
+        # Standardised numbers are float32, so digits far below the column's own spread are noise.
+        value = round(value, 3 - int(np.floor(np.log10(self.scale.width))))
+        return f"{value + 0.0:,.10g}"
+
+    def shown_value(self, value: str) -> str:
+        """A value of the vocabulary, as a report names it."""
+        return WEEKDAYS[int(value) - 1] if self.form == "weekday" else value
 
     @property
     def codes(self) -> int:

@@ -1,7 +1,6 @@
 """How a pair of columns acts: its joint effect on a grid of the user's own values."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -19,7 +18,6 @@ MOST_ROWS = 4000
 BINS = 8
 CATEGORIES = 10
 MOST_DATE_PARTS = 31
-WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
 
 @dataclass(frozen=True)
@@ -44,40 +42,27 @@ class Effect:
 
 
 def _number_axis(feature: Feature, numbers: np.ndarray, present: np.ndarray) -> tuple[list[str], np.ndarray]:
-    assert feature.scale is not None
-    scale = feature.scale
     values = np.sort(numbers[present])
-
-    def shown(number: float) -> str:
-        value = scale.restore(float(number))
-        if feature.form == "time":
-            return datetime.fromtimestamp(value, UTC).strftime("%Y-%m-%d %H:%M")
-        # Standardised numbers are float32, so digits far below the column's own spread are noise.
-        value = round(value, 3 - int(np.floor(np.log10(scale.width))))
-        return f"{value + 0.0:,.10g}"
-
     starts = np.unique(values)
     if len(starts) > CATEGORIES:
         starts = np.unique(values[np.arange(BINS) * len(values) // BINS])
     bins = [values[(values >= low) & (values < high)] for low, high in pairwise([*starts, np.inf])]
-    labels = [" to ".join(dict.fromkeys([shown(own[0]), shown(own[-1])])) for own in bins]
+    labels = [" to ".join(dict.fromkeys(map(feature.shown_number, (own[0], own[-1])))) for own in bins]
     return labels, np.searchsorted(starts, numbers, side="right") - 1
 
 
 def _category_axis(feature: Feature, codes: np.ndarray, vocabulary: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:
     in_vocabulary = (codes >= FIRST_VALUE) & (codes < FIRST_VALUE + feature.values)
     own, counts = np.unique(codes[in_vocabulary], return_counts=True)
-    most = CATEGORIES if feature.form == "text" else MOST_DATE_PARTS
+    most = CATEGORIES if feature.is_text else MOST_DATE_PARTS
     own = own[np.argsort(-counts, kind="stable")[:most]]
     labels = vocabulary.take(own - FIRST_VALUE).to_pylist()
-    if feature.form != "text":
+    if not feature.is_text:
         order = np.argsort(list(map(int, labels)))
         own = own[order]
         labels = [labels[i] for i in order]
-    if feature.form == "weekday":
-        labels = [WEEKDAYS[int(label) - 1] for label in labels]
     matches = np.column_stack([codes[:, None] == own, np.ones(len(codes), dtype=bool)])
-    return [*labels, "(other)"], matches.argmax(axis=1)
+    return [*map(feature.shown_value, labels), "(other)"], matches.argmax(axis=1)
 
 
 def axis_of(probe: Probe, rows: Rows, index: int, vocabulary: pa.ChunkedArray) -> Axis:
@@ -85,7 +70,7 @@ def axis_of(probe: Probe, rows: Rows, index: int, vocabulary: pa.ChunkedArray) -
     schema = probe.schema
     feature = schema.features[index]
     codes = rows.codes[:, index]
-    if feature.kind == "numeric":
+    if feature.has_number:
         labels, cell = _number_axis(feature, rows.numbers[:, schema.numeric.index(index)], codes != MISSING)
     else:
         first_value = sum(earlier.values for earlier in schema.features[:index])

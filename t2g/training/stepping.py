@@ -64,6 +64,24 @@ class SteppedModule(LightningModule):
         """Steps taken, those before resuming included."""
         return self.learner.step
 
+    @property
+    def wants_stop(self) -> bool:
+        """Set on any one worker, this shows in the next step's `stop` on all of them."""
+        return self.learner.wants_stop
+
+    @wants_stop.setter
+    def wants_stop(self, wanted: bool) -> None:
+        self.learner.wants_stop = wanted
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether the step has no shape that depends on the data, as on a GPU. Set it before `fit`."""
+        return self.learner.asynchronous
+
+    @asynchronous.setter
+    def asynchronous(self, wanted: bool) -> None:
+        self.learner.asynchronous = wanted
+
     def save_model(self, path: Path) -> None:
         """The model to use, without what only training needs."""
         raise NotImplementedError

@@ -26,7 +26,7 @@ class Watched(Table2GraphModule):
 
 def fit(dataset, device, asynchronous, steps=21, kind=Watched, kernel="torch", **options):
     module = kind(data := TableDataModule(dataset), ModelOptions(**{"precision": "32"} | options), kernel)
-    module.learner.asynchronous = asynchronous
+    module.asynchronous = asynchronous
     Trainer(accelerator=device, devices=1, max_steps=steps, **QUIET).fit(module, data)
     return module
 
