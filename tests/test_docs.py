@@ -1,6 +1,6 @@
 """The examples in the README and the docs run: `console` blocks as commands, `python` blocks as code.
 
-`sh` blocks need a cluster, GPUs or the reader's own files, so a shell runs them only as far as `t2g` checks its options.
+`sh` blocks need a cluster, GPUs or your own files, so they run only as far as `t2g` checks its options.
 """
 
 import json
