@@ -48,7 +48,7 @@ class Replay:
             if isinstance(launch, Launch):
                 launch.compile()[1, 1, 1]  # indexing loads it onto the device, which has no place in a capture
         graph = torch.cuda.CUDAGraph()
-        # The loader's and NCCL's threads go on calling CUDA meanwhile.
+        # The loader's and NCCL's threads keep calling CUDA meanwhile.
         with torch.cuda.graph(graph, stream=torch.cuda.Stream(device), capture_error_mode="thread_local"):
             self._launch()
         return graph
