@@ -18,7 +18,7 @@ LATE_MINUTES = 15
 def tree_features(flights: pd.DataFrame) -> pd.DataFrame:
     """The date as its moment and its parts, which is what our own encoder makes of it."""
     date = flights["date"].dt
-    parts = {"month": date.month, "day": date.day, "weekday": date.weekday, "hour": date.hour}
+    parts = {"month": date.month, "day": date.day, "weekday": date.day_of_week, "hour": date.hour}
     columns = flights[["distance", "origin", "destination"]].astype({"origin": "category", "destination": "category"})
     return columns.assign(moment=flights["date"].astype("int64"), **parts)
 

@@ -13,6 +13,8 @@ TIERS = {
         "cluster/families/networks/test_report.py",
     ],
     "slow": [
+        "cluster/cli/test_demo.py",
+        "cluster/doctor/test_doctor.py",
         "cluster/launchers/test_torchrun.py",
         "cluster/test_real_tables.py",
         "cluster/runs/test_resume.py",

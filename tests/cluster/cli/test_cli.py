@@ -9,7 +9,6 @@ import yaml
 from cluster.cli.arguments import parse_arguments
 from cluster.cli.commands import COMMANDS
 from data_pipeline.core.options import PLAIN_NAMES
-from tests.tables import read_csv
 
 
 def test_status_loads_neither_torch_nor_ray(mixed_run):
@@ -113,14 +112,6 @@ def test_a_finished_run_is_never_overwritten(t2g, mixed_run, mixed_dataset):
     outcome = t2g("train", mixed_dataset.folder, "--out", mixed_run, "--device", "cpu")
     assert outcome.status == 2 and str(mixed_run) in outcome.err
     assert (mixed_run / "model.npz").read_bytes() == before
-
-
-def test_the_demo_goes_from_nothing_to_a_report(t2g, tmp_path, monkeypatch):
-    monkeypatch.setattr("t2g.interactions.probe.WORK", 1e9)
-    demo = t2g("demo", "--rows", 20_000, "--out", tmp_path / "demo", "--json").json
-    assert (demo["state"], demo["workers"]) == ("finished", 2) and demo["test"]["auc"] > 0.6
-    assert len(read_csv(tmp_path / "demo" / "predictions.csv")["prediction"]) == 1000
-    assert len(demo["pairs"]) >= 100 and (tmp_path / "demo/run/report.html").exists()
 
 
 def test_an_error_in_the_middle_of_a_file_is_the_last_thing_printed(t2g, tmp_path):
