@@ -28,11 +28,13 @@ def toy_package(tmp_path_factory):
 @pytest.fixture(scope="session")
 def t2g_with_toy(toy_package):
     """Runs the command in a new process that has the toy package, and returns its JSON."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(toy_package), *filter(None, sys.path)])}
+    path = os.pathsep.join([str(toy_package), *filter(None, sys.path)])
 
     def run(*arguments):
         command = [*COMMAND, *map(str, arguments), "--json"]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, check=False
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout if "--help" in arguments else json.loads(done.stdout)
 
