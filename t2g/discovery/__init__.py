@@ -1,0 +1,1 @@
+"""What is found in closed form before the first step: an additive fit, the pairs that interact, and the crosses."""

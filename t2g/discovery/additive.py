@@ -1,0 +1,106 @@
+"""The additive model: an effect for each value of each feature, shrunk as far as the rows themselves suggest."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from t2g.discovery.newton import LARGEST_STEP, Fit
+from t2g.discovery.sample import Levels, Sample
+
+RESOLUTIONS = (3, 9)
+"""A number's curve is a line, plus steps at each of these resolutions, plus an effect for each code."""
+FIRST_PENALTY = 30.0
+PENALTY_RANGE = (0.3, 1e5)
+MOST_SWEEPS = 12
+FEWEST_SWEEPS = 2
+SWEPT_CELLS = 24_000_000
+
+
+@dataclass
+class Term:
+    """effects[:, level] * factor, under a ridge penalty of its own."""
+
+    levels: Levels
+    factor: np.ndarray | None = None
+    penalty: float = FIRST_PENALTY
+    """1 / the variance of the effects, as MacKay's evidence rule estimates it."""
+    effects: np.ndarray = field(default_factory=lambda: np.zeros((1, 1)))
+    """(k, levels), once it has been stepped."""
+
+    def step(self, fit: Fit, rows: slice, dispersion: float) -> None:
+        """One Newton step on these rows, and a new penalty."""
+        residuals, curvatures = fit.sums(self.levels.of_row, len(self.levels), rows, self.factor)
+        ridge = self.penalty * dispersion
+        change = (residuals - ridge * self.effects) / (curvatures + ridge)
+        if fit.task != "regression":
+            largest = LARGEST_STEP / (1 if self.factor is None else 2)
+            change = change.clip(-largest, largest)
+        self.effects = self.effects + change
+        fit.add(self._on_rows(change))
+
+        determined = (curvatures / (curvatures + ridge)).sum()
+        self.penalty = float(np.clip(determined / (np.square(self.effects).sum() + 1e-12), *PENALTY_RANGE))
+
+    def _on_rows(self, effects: np.ndarray) -> np.ndarray:
+        values = effects.take(self.levels.of_row, axis=1)
+        return values if self.factor is None else values * self.factor
+
+    def on_rows(self) -> np.ndarray:
+        """(k, n)."""
+        return self._on_rows(self.effects)
+
+
+@dataclass
+class NodeEffect:
+    """All that one node adds by itself."""
+
+    by_code: Term
+    steps: list[Term] = field(default_factory=list)
+    line: Term | None = None
+
+    @classmethod
+    def of_feature(cls, sample: Sample, feature: int) -> "NodeEffect":
+        codes = sample.codes[feature]
+        if feature not in sample.numbers or len(codes) <= 2:
+            return cls(Term(codes))
+        steps = [Term(sample.quantiles(feature, bins)) for bins in RESOLUTIONS if len(codes) > 2 * bins]
+        return cls(Term(codes), steps, Term(sample.one_level, sample.numbers[feature]))
+
+    @property
+    def terms(self) -> list[Term]:
+        """Coarsest first."""
+        return [*([self.line] if self.line else []), *self.steps, self.by_code]
+
+    def code_effects(self) -> np.ndarray:
+        """(k, levels of the codes): all but the line."""
+        codes = self.by_code.levels
+        some_row = np.empty(len(codes), np.intp)
+        some_row[codes.of_row] = np.arange(len(codes.of_row))
+        return self.by_code.effects + sum(step.effects[:, step.levels.of_row[some_row]] for step in self.steps)
+
+    def acts_as_category(self) -> bool:
+        """Whether neighbouring numbers have little in common, as with ids."""
+        smooth = sum((term.on_rows() for term in self.terms[:-1]), np.zeros(1))
+        return bool(self.by_code.on_rows().var() >= smooth.var())
+
+
+class AdditiveModel:
+    """Fitted by backfitting: each term in turn takes a step on what the others have left."""
+
+    def __init__(self, sample: Sample, fit: Fit) -> None:
+        self.sample = sample
+        self.fit = fit
+        self.intercept = Term(sample.one_level)
+        self.nodes = [NodeEffect.of_feature(sample, feature) for feature in range(len(sample.codes))]
+
+    def sweep(self, rows: slice) -> None:
+        """Improve the fit on these rows, in as many sweeps as are affordable."""
+        # Features with few levels come first, so that ids take only what those cannot explain.
+        terms = sorted((term for node in self.nodes for term in node.terms), key=lambda term: len(term.levels))
+        cells = len(terms) * self.fit.values.size
+        for _ in range(int(np.clip(SWEPT_CELLS // cells, FEWEST_SWEEPS, MOST_SWEEPS))):
+            dispersion = self.fit.dispersion(rows)
+            self.intercept.penalty = PENALTY_RANGE[0]
+            for term in [self.intercept, *terms]:
+                term.step(self.fit, rows, dispersion)
+            self.fit.refresh()

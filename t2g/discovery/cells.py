@@ -1,0 +1,43 @@
+"""The cells of a cross that are common enough for codes of their own."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from data_pipeline.dataset.folder import Dataset, Rows
+from data_pipeline.dataset.schema import Schema
+from t2g.nn.crosses import CellKeys, View
+
+COUNTED_ROWS = 8_000_000
+"""Of a larger table, the first shards are counted. They are a random sample."""
+LEAST_COUNT = 2
+MOST_CELLS = 500_000
+ROWS_AT_ONCE = 1 << 15
+
+
+def cell_keys(schema: Schema, views: Sequence[View], rows: Rows) -> np.ndarray:
+    """(rows,) int64."""
+    keys_of = CellKeys(schema, [views])
+    keys = np.empty(len(rows.row), np.int64)
+    for start in range(0, len(keys), ROWS_AT_ONCE):
+        chunk = slice(start, start + ROWS_AT_ONCE)
+        keys[chunk] = keys_of(torch.tensor(rows.codes[chunk]), torch.tensor(rows.numbers[chunk]))[:, 0].numpy()
+    return keys
+
+
+def common_cells(dataset: Dataset, views: Sequence[View]) -> tuple[np.ndarray, np.ndarray]:
+    """Their keys in ascending order, and how many training rows each one has."""
+    keys = np.concatenate([cell_keys(dataset.schema, views, rows) for rows in _counted_shards(dataset)])
+    cells, counts = np.unique(keys, return_counts=True)
+    common = np.flatnonzero(counts >= LEAST_COUNT)
+    kept = np.sort(common[np.argsort(-counts[common], kind="stable")[:MOST_CELLS]])
+    return cells[kept], (counts[kept] * dataset.rows["train"] / len(keys)).astype(np.float32)
+
+
+def _counted_shards(dataset: Dataset) -> Iterator[Rows]:
+    counted = 0
+    for index, shard in enumerate(dataset.shards["train"]):
+        if counted < COUNTED_ROWS:
+            yield dataset.map("train", index)
+        counted += shard.rows

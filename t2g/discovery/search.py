@@ -1,0 +1,200 @@
+"""The search for crosses. A candidate's cells take a shrunken Newton step on the fitted rows, and the held-out rows
+score that step. The best candidate joins the fit, and may then be crossed again.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import combinations, product
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from t2g.discovery.cells import cell_keys
+from t2g.discovery.newton import Fit
+from t2g.discovery.pairs import ScannedPairs
+from t2g.discovery.sample import Levels, Sample
+from t2g.discovery.views import MOST_VIEWS, is_crossable, view_order, views_of
+from t2g.nn.crosses import MOST_KEYS, View, key_count
+
+Candidate = tuple[View, ...]
+
+MOST_CROSSES = 10
+SCORED_CELLS = 250_000_000
+"""Candidates times rows times outputs, for the whole search."""
+MOST_SCORED = 2000
+LEAST_GAIN = 0.002
+"""Of the held-out loss. A node costs time in every step, so it has to be worth that."""
+LEAST_DEVIATIONS = 4.5
+"""The gain must be no chance, among all candidates."""
+PENALTIES = (1.5, 12.0, 100.0)
+LARGEST_RATE = 1.5
+MOST_STEPS = 4
+HASH_BITS = 21
+LEAST_RECURRENCE = 0.5
+"""Validation rows must fall into known cells at least this often, as a share of how often held-out rows do."""
+
+
+class Score(NamedTuple):
+    """The best step of one candidate: rate * (sum of residuals) / (sum of curvatures + ridge), in each cell."""
+
+    gain: float
+    ridge: float = 1.0
+    rate: float = 0.0
+
+
+class CrossSearch:
+    """Greedy and lazy: a candidate's gain rarely grows, so only the leaders are scored again after each pick."""
+
+    def __init__(self, sample: Sample, fit: Fit) -> None:
+        self.sample = sample
+        self.fit = fit
+        self.budget = min(MOST_SCORED, SCORED_CELLS // fit.residuals.size)
+        """How many more candidates may be scored."""
+        self.levels = cache(self._levels)
+        self._take_stock()
+
+    def _take_stock(self) -> None:
+        self.dispersion = self.fit.dispersion(self.sample.held_out)
+        self.loss = max(self.fit.loss(self.sample.held_out), 1e-12)
+        self.held_residuals = self.fit.residuals[:, self.sample.held_out].astype(np.float32).ravel()
+        self.held_curvatures = self.fit.curvatures[:, self.sample.held_out].astype(np.float32).ravel()
+
+    def _levels(self, view: View) -> Levels:
+        if not view.scale:
+            return self.sample.codes[view.feature]
+        return Levels.of(cell_keys(self.sample.schema, (view,), self.sample.rows))
+
+    def add(self, candidate: Candidate) -> None:
+        """Let a cross join the fit, until it has little left to gain. Its near copies then have nothing either."""
+        cells, size = self._cells(candidate)
+        for _ in range(MOST_STEPS):
+            score = self._score(candidate)
+            if score.gain < LEAST_GAIN / 2:
+                break
+            residuals, curvatures = self.fit.sums(cells, size, self.sample.fitted)
+            self.fit.add((score.rate * residuals / (curvatures + score.ridge)).take(cells, axis=1))
+            self.fit.refresh()
+            self._take_stock()
+
+    def pick(self, scanned: ScannedPairs, given: Sequence[Candidate]) -> dict[Candidate, float]:
+        """The crosses to add to the given ones, with their gains."""
+        for candidate in given:
+            self.add(candidate)
+        views = self._offered_views(scanned)
+        gains = self._gains(self._first_candidates(views, scanned), self.budget // 2)
+        views_by_worth = _by_best_gain(gains)
+        tried = {*gains, *given}
+        fresh = set(gains)
+        picked: dict[Candidate, float] = {}
+        while gains and len(picked) < MOST_CROSSES:
+            best = max(gains, key=gains.__getitem__)
+            if gains[best] < LEAST_GAIN:
+                break
+            if best not in fresh:
+                gains[best] = self._score(best).gain
+                fresh.add(best)
+                continue
+            gain = gains.pop(best)
+            if best in given or not self._recurs(best):
+                continue
+            picked[best] = gain
+            self.add(best)
+            longer = (each for each in _extended(best, views_by_worth) if each not in tried)
+            new_gains = self._gains(longer, self.budget // 4)
+            gains |= new_gains
+            tried |= set(new_gains)
+            fresh = set(new_gains)
+        return picked
+
+    def _offered_views(self, scanned: ScannedPairs) -> dict[int, list[View]]:
+        schema = self.sample.schema
+        return {
+            place: views_of(schema, place, recurring_only=self.sample.is_in_time_order)
+            for place, feature in enumerate(schema.features)
+            if is_crossable(feature)
+        }
+
+    def _first_candidates(self, views: dict[int, list[View]], scanned: ScannedPairs) -> Iterator[Candidate]:
+        """The likeliest first. The scan has not seen a time at these resolutions, so times lead."""
+        schema = self.sample.schema
+        column_of = schema.column_of
+        pairs = scanned.features[np.argsort(-scanned.excess, kind="stable")].tolist()
+        times = [place for place in views if schema.features[place].form == "time"]
+        for time in times:
+            yield from ((view,) for view in views[time] if view.scale)
+        with_time = [pair for pair in pairs if set(pair) & set(times)]
+        of_dates = [place for place in views if place not in times and column_of[place] in column_of[times]]
+        within_dates = [pair for pair in combinations(of_dates, 2) if column_of[pair[0]] == column_of[pair[1]]]
+        for left, right in dict.fromkeys(map(tuple, [*with_time, *pairs, *within_dates])):
+            for candidate in product(views.get(left, ()), views.get(right, ())):
+                is_mixed = all(view.scale for view in candidate) and candidate[0].scale != candidate[1].scale
+                if not is_mixed or {left, right} & set(times):
+                    yield candidate
+
+    def _gains(self, candidates: Iterable[Candidate], most: int) -> dict[Candidate, float]:
+        gains: dict[Candidate, float] = {}
+        for candidate in candidates:
+            if len(gains) >= most:
+                break
+            if key_count(candidate) <= MOST_KEYS:
+                gains[candidate] = self._score(candidate).gain
+        return gains
+
+    def _cells(self, candidate: Candidate) -> tuple[np.ndarray, int]:
+        """Each row's cell, hashed if there could be too many, and the number of cells."""
+        parts = [self.levels(view) for view in candidate]
+        cells = parts[0].of_row.astype(np.int64)
+        for part in parts[1:]:
+            cells *= len(part)
+            cells += part.of_row
+        size = prod(map(len, parts))
+        bits = min(HASH_BITS, self.sample.count.bit_length() + 2)
+        if size <= 1 << bits:
+            return cells, size
+        hashes = cells.view(np.uint64)
+        hashes *= np.uint64(0x9E3779B97F4A7C15)
+        hashes >>= np.uint64(64 - bits)
+        return cells, 1 << bits
+
+    def _score(self, candidate: Candidate) -> Score:
+        self.budget -= 1
+        cells, size = self._cells(candidate)
+        sums = self.fit.sums(cells, size, self.sample.fitted)
+        held_cells = cells[self.sample.held_out]
+        residuals, curvatures = (each.take(held_cells, axis=1).astype(np.float32).ravel() for each in sums)
+        best = Score(0.0)
+        for penalty in PENALTIES:
+            ridge = penalty * self.dispersion
+            steps = residuals / (curvatures + np.float32(ridge))
+            agreements = steps * self.held_residuals
+            slope = float(agreements.sum())
+            if slope <= LEAST_DEVIATIONS * float(agreements @ agreements) ** 0.5:
+                continue
+            curvature = float(np.square(steps) @ self.held_curvatures) + 1e-12
+            rate = min(LARGEST_RATE, slope / curvature)
+            best = max(best, Score((rate * slope - rate**2 * curvature / 2) / self.loss, ridge, rate))
+        return best
+
+    def _recurs(self, candidate: Candidate) -> bool:
+        sample = self.sample
+        if not sample.is_in_time_order:
+            return True
+        keys = cell_keys(sample.schema, candidate, sample.rows)
+        known = keys[sample.fitted]
+        later = np.isin(cell_keys(sample.schema, candidate, sample.validation), known).mean()
+        return bool(later >= LEAST_RECURRENCE * np.isin(keys[sample.held_out], known).mean())
+
+
+def _by_best_gain(gains: dict[Candidate, float]) -> list[View]:
+    ranked = sorted(gains, key=lambda candidate: -gains[candidate])
+    return list(dict.fromkeys(view for candidate in ranked for view in candidate))
+
+
+def _extended(candidate: Candidate, views: Sequence[View]) -> Iterator[Candidate]:
+    """With one more view, of another feature."""
+    if len(candidate) < MOST_VIEWS:
+        features = {view.feature for view in candidate}
+        for view in views:
+            if view.feature not in features:
+                yield tuple(sorted((*candidate, view), key=view_order))
