@@ -35,7 +35,7 @@ class Rows(NamedTuple):
     """Encoded rows of a table."""
 
     codes: np.ndarray
-    """(rows, features) int32."""
+    """(rows, entries) int32: a code for each feature, and then the values of the lists. See `Schema.feature_of`."""
     numbers: np.ndarray
     """(rows, numeric features) float32."""
     target: np.ndarray
@@ -176,7 +176,7 @@ class Dataset:
         owned = np.split(counts, np.cumsum([feature.values for feature in features])[:-1])
         return np.concatenate(
             [
-                np.pad(own.astype(np.float32), (FIRST_VALUE, feature.buckets), constant_values=np.inf)
+                np.pad(own.astype(np.float32), (FIRST_VALUE, feature.buckets + feature.length), constant_values=np.inf)
                 for feature, own in zip(features, owned, strict=True)
             ]
         )

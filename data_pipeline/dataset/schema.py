@@ -16,13 +16,19 @@ from data_pipeline.storage.atomic import read_record, write_record
 
 SCHEMA_FILE = "schema.json"
 ENCODER_FILE = "encoder.arrow"
-VERSION = 2
-"""Version 2 adds checksums, the ranges of numbers, the number of training rows and the weight column's name."""
+VERSION = 3
+"""Version 2 adds checksums, the ranges of numbers, the number of training rows and the weight column's name.
+Version 3 adds lists.
+"""
 
 MISSING = 0
 RARE = 1
 FIRST_VALUE = 2
-"""A feature's codes: missing; rare or unseen; then its own values; then its hash buckets or bins."""
+"""A feature's codes: missing; rare or unseen; then its own values; then its hash buckets or bins.
+
+A list's codes end with one for each length. Its code in a row is that of its length, or MISSING if it is empty, and
+its values are further entries of the row. See `Schema.lists`.
+"""
 
 MISSING_TEXT = ("?",)
 MISSING_LABELS = ("", "?", "na", "n/a", "nan", "null", "<na>", "#n/a", r"\n")
@@ -34,9 +40,9 @@ FLAGS = {
 }
 """The spellings of true and false, in lower case."""
 
-Form = Literal["text", "number", "bars", "time", "month", "day", "weekday", "hour"]
+Form = Literal["text", "number", "bars", "time", "month", "day", "weekday", "hour", "list", "words"]
 """What a feature takes from its column. Each form belongs to one kind in `data_pipeline.encoding.kinds`."""
-TEXT_FORMS = ("text",)
+TEXT_FORMS = ("text", "list", "words")
 """Their values are text. Those of the others are floats."""
 NUMBER_FORMS = ("number", "time")
 """They give the model a number besides a code."""
@@ -96,6 +102,8 @@ class Feature:
     """The range of a number in the training rows."""
     clipped_share: float = 0.0
     """Of the training rows, those whose number is at the limit."""
+    length: int = 0
+    """For a list, the most values that a row keeps."""
 
     @property
     def is_text(self) -> bool:
@@ -126,7 +134,7 @@ class Feature:
 
     @property
     def codes(self) -> int:
-        return FIRST_VALUE + self.values + self.buckets
+        return FIRST_VALUE + self.values + self.buckets + self.length
 
     @property
     def is_flag(self) -> bool:
@@ -218,6 +226,22 @@ class Schema:
     def numeric(self) -> list[int]:
         """Positions of the features that have a number."""
         return [i for i, feature in enumerate(self.features) if feature.has_number]
+
+    @property
+    def feature_of(self) -> np.ndarray:
+        """The feature of each entry, which is a column of `Rows.codes`: one for each feature, then lists' values."""
+        features = np.arange(len(self.features))
+        return np.r_[features, features.repeat([feature.length for feature in self.features])]
+
+    @property
+    def lists(self) -> dict[int, slice]:
+        """For each list's position, the entries that hold its values. Those that a row does not use are MISSING."""
+        ends = len(self.features) + np.cumsum([feature.length for feature in self.features])
+        return {
+            i: slice(end - feature.length, end)
+            for i, (feature, end) in enumerate(zip(self.features, ends.tolist(), strict=True))
+            if feature.length
+        }
 
     def save(self, folder: Path) -> None:
         content = asdict(self)

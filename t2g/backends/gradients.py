@@ -31,7 +31,7 @@ class _Tiles(NamedTuple):
     """What a step computes: the worker's own tiles, and then its probes, which are copies of some of them."""
 
     rows: Tensor
-    """(tiles, m, 32), of the table."""
+    """(tiles, entries, 32), of the table."""
     numbers: Tensor
     labels: Tensor
     row_weights: Tensor

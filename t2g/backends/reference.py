@@ -81,16 +81,16 @@ class TorchBackend(StepBackend):
         if not self.learner.asynchronous:
             return None
         _, rows = worker_share(batch.size, 0, self.learner.store.world_size)
-        return (rows + TILE * (1 + len(graph.probes.tile))) * self.learner.network.nodes
+        return (rows + TILE * (1 + len(graph.probes.tile))) * self.learner.network.entries
 
     def _with_dropout(self, batch: Batch) -> Batch:
         learner = self.learner
         if not learner.options.value_dropout:
             return batch
-        rows, nodes = batch.codes.shape
+        rows, entries = batch.codes.shape
         table_rows = batch.codes + learner.network.embedding.starts
-        counts = learner.code_counts.counts.index_select(0, table_rows.flatten()).view(rows, nodes)
-        draws = learner.draws(batch.start, rows, nodes, "dropout")
+        counts = learner.code_counts.counts.index_select(0, table_rows.flatten()).view(rows, entries)
+        draws = learner.draws(batch.start, rows, entries, "dropout")
         return batch._replace(codes=drop_values(batch.codes, counts, draws, learner.options.value_dropout))
 
 

@@ -11,7 +11,7 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
-from data_pipeline.dataset.schema import Schema
+from data_pipeline.dataset.schema import MISSING, Schema
 from data_pipeline.loading.loader import Batches, BatchPlace
 from t2g.backends.backend import StepBackend
 from t2g.backends.reference import TorchBackend
@@ -96,7 +96,8 @@ class StandIn:
         sizes = [self.rows] * (STEPS - 1) + [max(1, self.rows - 1)]
         rows = sum(sizes)
         target = self.schema.target
-        codes = [torch.randint(feature.codes, (rows,), generator=random) for feature in self.schema.features]
+        features = self.schema.features
+        codes = [torch.randint(features[i].codes, (rows,), generator=random) for i in self.schema.feature_of]
         if target.classes:
             # Labels far from what the model predicts give gradients that do not cancel.
             labels = (torch.rand(rows, generator=random) ** 4 * len(target.classes)).floor()
@@ -118,9 +119,9 @@ class StandIn:
         for name, weights in network.named_parameters():
             if name.startswith("links."):
                 weights.data.normal_(0, 1, generator=random)
-        learner = TableLearner(
-            network, torch.randint(1, 100, (len(network.embedding.table),), generator=random).float()
-        )
+        counts = torch.randint(1, 100, (len(network.embedding.table),), generator=random).float()
+        counts[network.embedding.starts + MISSING] = torch.inf  # as in a dataset, so an unused entry stays unused
+        learner = TableLearner(network, counts)
         for module in (network, learner.average, learner.loss, learner.reward, learner.code_counts):
             module.to(self.device)
         learner.asynchronous = True

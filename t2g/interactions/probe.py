@@ -23,6 +23,7 @@ class Probe:
         self.schema = network.schema
         self.columns = self.schema.columns
         self.column_of = self.schema.column_of
+        self.feature_of = self.schema.feature_of
         work_per_row = network.nodes * network.width * (network.width + network.nodes)
         self.affordable_rows = int(WORK / work_per_row)
 
@@ -33,7 +34,8 @@ class Probe:
         """The rows, with these columns taken from the donors. Either may be a single row, which then serves all."""
         taken = np.isin(self.column_of, columns)
         numbers = np.where(taken[self.schema.numeric], donors.numbers, rows.numbers)
-        return rows._replace(codes=np.where(taken, donors.codes, rows.codes), numbers=numbers)
+        codes = np.where(taken[self.feature_of], donors.codes, rows.codes)
+        return rows._replace(codes=codes, numbers=numbers)
 
     def outputs(self, rows: Rows, donors: Rows | None = None, columns: Sequence[int] = ()) -> np.ndarray:
         """(rows, outputs): logits, or values in deviations of the target."""

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data_pipeline.dataset.schema import FIRST_VALUE, RARE, Feature, Schema
+from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature, Schema
 from t2g.nn.tiles import for_each_tile, tiled
 
 LOWEST_FREQUENCY = 0.5
@@ -36,6 +36,9 @@ class PeriodicEmbedding(nn.Module):
 class ColumnEmbedding(nn.Module):
     """node = table[code] + number * slope + offset + periodic(number). Each column has its own of the last three.
 
+    A list's node also gets the sum of its n values' rows, over the root of n. So a row of the data has e entries: one
+    for each of the m nodes, and then the values of the lists.
+
     The table takes no dense gradient: training looks rows up, and updates only those.
     """
 
@@ -43,11 +46,16 @@ class ColumnEmbedding(nn.Module):
     numeric: Tensor
     periodic: Tensor
     kept_codes: Tensor
+    list_nodes: Tensor
 
     def __init__(self, schema: Schema, width: int, frequencies: int) -> None:
         super().__init__()
         starts = np.cumsum([0, *(feature.codes for feature in schema.features)])
-        self.register_buffer("starts", torch.tensor(starts[:-1], dtype=torch.int32), persistent=False)
+        self.node_of = schema.feature_of
+        """Of each entry."""
+        self.lists = schema.lists
+        self.register_buffer("list_nodes", torch.tensor(list(self.lists), dtype=torch.int64), persistent=False)
+        self.register_buffer("starts", torch.tensor(starts[self.node_of], dtype=torch.int32), persistent=False)
         self.register_buffer("numeric", torch.tensor(schema.numeric, dtype=torch.int64), persistent=False)
         # A code starts as no different from its column, so one that training never met means nothing.
         self.table = nn.Parameter(torch.zeros(int(starts[-1]), width), requires_grad=False)
@@ -60,28 +68,35 @@ class ColumnEmbedding(nn.Module):
         """The periodic embedding, under the name that saved models give it."""
         self.register_buffer("periodic", torch.tensor(periodic, dtype=torch.int64), persistent=False)
         # A periodic embedding does what a number's bins do, with less noise, so the bins' codes are not used.
-        kept_codes = [
-            FIRST_VALUE + feature.values if i in periodic else feature.codes
-            for i, feature in enumerate(schema.features)
-        ]
+        features = schema.features
+        kept_codes = [FIRST_VALUE + features[i].values if i in periodic else features[i].codes for i in self.node_of]
         self.register_buffer("kept_codes", torch.tensor(kept_codes, dtype=torch.int32), persistent=False)
 
     def table_rows(self, codes: Tensor) -> Tensor:
-        """codes: (rows, m)."""
+        """codes: (rows, e)."""
         if self.curves is not None:
             codes = codes.masked_fill(codes >= self.kept_codes, RARE)
         return self.starts + codes
 
     def tiles(self, codes: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-        """Rows of the table, and numbers with 0 for categories, both (tiles, m, 32)."""
-        spread = numbers.new_zeros(codes.shape).index_copy_(1, self.numeric, numbers)
-        return tiled(self.table_rows(codes)), tiled(spread)
+        """Rows of the table, and numbers, both (tiles, e, 32)."""
+        spread = numbers.new_zeros(len(codes), len(self.slope)).index_copy_(1, self.numeric, numbers)
+        return tiled(self.table_rows(codes)), tiled(self.with_weights(codes, spread))
+
+    def with_weights(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        """The nodes' numbers (rows, m), with 0 for a category, and after them the weight of each value of a list."""
+        used = [(codes[:, entries] != MISSING).to(numbers.dtype) for entries in self.lists.values()]
+        weights = [each / each.sum(dim=1, keepdim=True).clamp(min=1).sqrt() for each in used]
+        return torch.cat([numbers, *weights], dim=1) if weights else numbers
 
     def look_up(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         return nn.functional.embedding(rows, self.table).to(dtype)
 
     def forward(self, vectors: Tensor, numbers: Tensor) -> Tensor:
-        """vectors: (tiles, m, 32, d), from `look_up`. numbers: (tiles, m, 32). Returns nodes shaped as vectors."""
+        """vectors: (tiles, e, 32, d), from `look_up`. numbers: (tiles, e, 32). Returns the nodes, (tiles, m, 32, d)."""
+        if self.lists:
+            vectors = self._pooled(vectors, numbers)
+            numbers = numbers[:, : len(self.slope)]
         tiles = vectors.shape[0]
         dtype = vectors.dtype
         numbers = numbers.unsqueeze(-1)
@@ -92,6 +107,12 @@ class ColumnEmbedding(nn.Module):
             return nodes
         return nodes.index_add(1, self.periodic, self.curves(numbers.index_select(1, self.periodic), dtype))
 
+    def _pooled(self, vectors: Tensor, weights: Tensor) -> Tensor:
+        """One vector for each node: that of its own entry, plus the weighted ones of its values."""
+        weights = weights.unsqueeze(-1).to(vectors.dtype)
+        sums = [(vectors[:, entries] * weights[:, entries]).sum(dim=1) for entries in self.lists.values()]
+        return vectors[:, : len(self.slope)].index_add(1, self.list_nodes, torch.stack(sums, dim=1))
+
 
 def _has_many_values(feature: Feature) -> bool:
     return bool(feature.buckets) or feature.values > FEW_VALUES
@@ -100,6 +121,6 @@ def _has_many_values(feature: Feature) -> bool:
 def drop_values(codes: Tensor, counts: Tensor, draws: Tensor, strength: float) -> Tensor:
     """Replace a code by RARE with chance K / (K + n), which trains RARE and keeps rare values from being memorised.
 
-    codes, counts (n), draws (uniform in [0, 1)): all (rows, m).
+    codes, counts (n), draws (uniform in [0, 1)): all (rows, e).
     """
     return codes.masked_fill(draws < strength / (strength + counts), RARE)

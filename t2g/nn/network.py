@@ -37,11 +37,15 @@ class Network(nn.Module):
         self.schema = schema
         self.options = options
         self.nodes = len(schema.features)
+        self.entries = len(schema.feature_of)
+        """The table rows that a row of the data reads: one for each node, and the values of its lists."""
         self.width = options.width
         self.outputs = schema.target.outputs
         if self.most_columns and self.nodes > self.most_columns:
             raise InputError(f"--model {options.model} takes {self.most_columns} columns at most, not {self.nodes:,}.")
-        self.values_in_tile = self.nodes * max(TILE * self.width, self.nodes, self.width * self.outputs)
+        self.values_in_tile = max(
+            self.entries * TILE * self.width, self.nodes * max(self.nodes, self.width * self.outputs)
+        )
         """The size of the largest activation, which decides how many tiles are computed together."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(options.seed)
@@ -73,7 +77,7 @@ class Network(nn.Module):
         return None if logarithms is None else self.with_loops(logarithms.exp().float())
 
     def tile_outputs(self, vectors: Tensor, numbers: Tensor, graphs: Tensor | None) -> Tensor:
-        """vectors: (tiles, m, 32, d). numbers: (tiles, m, 32). Returns (tiles, 32, outputs) in float64."""
+        """vectors: (tiles, e, 32, d). numbers: (tiles, e, 32). Returns (tiles, 32, outputs) in float64."""
         return self.read(self.embedding(vectors, numbers), graphs).double() + self.bias
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:

@@ -19,10 +19,12 @@ TARGETS = {
 }
 
 
-def problem(task="binary", numbers=2, categories=3, rows=70, **options):
+def problem(task="binary", numbers=2, categories=3, rows=70, lists=(), **options):
     """Its columns have 1, 30 and 1,000 values in turn, so ids repeat. Code 0, a missing value, is among them."""
     features = [Feature(f"n{i}", f"n{i}", "number", scale=Scale()) for i in range(numbers)]
     features += [Feature(f"c{i}", f"c{i}", "text") for i in range(categories)]
+    for i, length in enumerate(lists):
+        features.insert(2 * i, Feature(f"l{i}", f"l{i}", "list", length=length))
     decided = ModelOptions(**options).for_table(LARGE_ROWS, len(features))
     return StandIn(Schema(tuple(features), TARGETS[task]), decided, DEVICE, rows)
 

@@ -1,7 +1,5 @@
 """The Triton kernels against plain PyTorch."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -10,13 +8,11 @@ from data_pipeline.dataset.schema import MISSING
 from data_pipeline.loading.loader import Batches, BatchPlace
 from t2g.backends.reference import TorchBackend
 from t2g.backends.self_check import TOLERANCE
-from t2g.backends.triton import step as kernel_step
 from t2g.backends.triton.backend import TritonBackend
-from t2g.backends.triton.columns import column_arguments
 from t2g.backends.triton.launching import Launch
 from t2g.backends.triton.prediction import kernel_outputs
 from t2g.distributed.store import LocalStore
-from tests.kernels.problems import DEVICE, HAS_GPU, Waits, assert_close, gpu, problem
+from tests.kernels.problems import HAS_GPU, Waits, assert_close, gpu, problem
 
 CRITEO = {"numbers": 13, "categories": 26, "rows": 4096}
 ROUNDING = 5e-3 if HAS_GPU else 1e-5
@@ -41,6 +37,7 @@ def first_gradients(backend, batches):
         {"task": "binary", "class_weight": ("yes=3",), "lambda1": 1, "lambda3": 0.1},
         {"task": "multiclass", "class_weight": ("balanced",), "layers": 3, "width": 6, "self_loops": False},
         {"task": "regression", "layers": 1, "width": 20, "graphs": 0, "value_dropout": 0},
+        {"task": "binary", "lists": (3, 2), "rows": 40, "graphs": 1},
         pytest.param({"task": "binary", **CRITEO}, marks=gpu),
         pytest.param({"task": "regression", "numbers": 0, "categories": 1}, marks=gpu),
         pytest.param({"task": "multiclass", "numbers": 50, "categories": 50, "rows": 500}, marks=gpu),
@@ -119,36 +116,6 @@ def test_three_workers_reach_the_bits_of_one():
             worker.apply_gradients()
     for worker in team:
         assert all(torch.equal(values, weights_of(alone)[name]) for name, values in weights_of(worker).items())
-
-
-def test_a_node_of_two_entries_is_the_sum_of_their_rows_and_trains_both(monkeypatch):
-    stand_in = problem(rows=20, value_dropout=0, graphs=0)
-    batch = next(stand_in.batches.split(1))
-    plain = stand_in.start(TorchBackend, "32")
-    table = plain.learner.network.embedding.table
-    last = int(plain.learner.network.embedding.starts[-1])
-    before = table.detach().clone()
-    loss = plain.train(batch)["loss"]
-
-    def two_entries(network):
-        arguments = column_arguments(network)
-        arguments["first_entries"][-1] += 1
-        end = torch.tensor([2 * len(table) - last], dtype=torch.int32, device=DEVICE)
-        arguments["code_starts"] = torch.cat([arguments["code_starts"], end])
-        return arguments | {"ENTRIES": arguments["ENTRIES"] + 1, "MOST_ENTRIES": 2}
-
-    def make(learner, precision):
-        """The last column's rows are there twice, each at half its value."""
-        learner.network.embedding.table.data = torch.cat([before[:last], before[last:] / 2, before[last:] / 2])
-        learner.code_counts.counts = torch.ones(2 * len(table) - last, device=DEVICE)
-        return TritonBackend(learner, precision)
-
-    monkeypatch.setattr(kernel_step, "column_arguments", two_entries)
-    triton = stand_in.start(make, "32")
-    found = triton.train(replace(batch, codes=torch.cat([batch.codes, batch.codes[:, -1:]], dim=1)))["loss"]
-    assert float(found) == pytest.approx(float(loss), rel=1e-5)
-    for rows in triton.learner.network.embedding.table[last:].chunk(2):
-        assert torch.allclose(rows - before[last:] / 2, (table - before)[last:], atol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -68,7 +68,7 @@ class FusedGradients:
         """Take a step on no rows, so that compiling the kernels is part of the start and not of the first step."""
         nodes = self.network.nodes
         nothing = torch.empty(0, 0)
-        batch = Batch(torch.empty(0, nodes), nothing, torch.empty(0), nothing, nothing, 0, 0)
+        batch = Batch(torch.empty(0, self.network.entries), nothing, torch.empty(0), nothing, nothing, 0, 0)
         graph = torch.zeros(nodes, nodes, dtype=torch.float64)
         edges = torch.empty(0, nodes, 1, dtype=torch.int64)
         self.accumulate_gradients(batch, graph, edges, plan_probes(0, 0), step=0)

@@ -57,6 +57,8 @@ class Sizes(NamedTuple):
     outputs: int
     stride: int
     """Floats from one node to the next. It is no power of two, or all nodes would fall on the same cache lines."""
+    node_of: Any
+    """For each entry of a row: first the columns themselves, and then the column of each value of a list."""
 
 
 class Weights(NamedTuple):
@@ -109,9 +111,9 @@ def _through_weights(s: Sizes, work: Any, out: int, source: int, weights: Any, a
 
 @subroutine
 def _embed(s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, tile: int, work: Any) -> None:
-    """X_0, into the first plane. rows, numbers: (tiles, columns, 32)."""
+    """X_0, into the first plane. rows, numbers: (tiles, entries, 32)."""
     d = s.width
-    first_entry = tile * s.columns * TILE
+    first_entry = tile * len(s.node_of) * TILE
     for i in range(s.columns):
         for e in range(0, d, LANES):
             slope = load(w.slope, i * d + e)
@@ -122,6 +124,15 @@ def _embed(s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, tile: int,
                 prefetch(table, np.intp(rows[ahead]) * d + e)
                 vector = load(table, np.intp(rows[entry]) * d + e)
                 store(work, i * s.stride + r * d + e, fma(splat(numbers[entry]), slope, vector + offset))
+
+    # The values of lists, whose numbers are their weights.
+    for i in range(s.columns, len(s.node_of)):
+        for r in range(TILE):
+            entry = first_entry + i * TILE + r
+            for e in range(0, d, LANES):
+                at = s.node_of[i] * s.stride + r * d + e
+                vector = load(table, np.intp(rows[entry]) * d + e)
+                store(work, at, fma(splat(numbers[entry]), vector, load(work, at)))
 
 
 @subroutine
@@ -263,13 +274,14 @@ def _convolve_backward(s: Sizes, w: Weights, transposed_layers: Any, graph: int,
 def _embed_backward(s: Sizes, numbers: Any, tile: int, work: Any, sums: Weights, touched: Any) -> None:
     slots, singles, repeated = touched
     d = s.width
+    first_entry = tile * len(s.node_of) * TILE
     last_plane = (3 * s.layers + 3) * s.nodes * s.stride
     for i in range(s.columns):
         for e in range(0, d, LANES):
             slope = splat(ZERO)
             offset = splat(ZERO)
             for r in range(TILE):
-                entry = (tile * s.columns + i) * TILE + r
+                entry = first_entry + i * TILE + r
                 gradient = load(work, last_plane + i * s.stride + r * d + e)
                 slope = fma(splat(numbers[entry]), gradient, slope)
                 offset = offset + gradient
@@ -280,11 +292,22 @@ def _embed_backward(s: Sizes, numbers: Any, tile: int, work: Any, sums: Weights,
             add_to(sums.slope, i * d + e, slope)
             add_to(sums.offset, i * d + e, offset)
 
+    for i in range(s.columns, len(s.node_of)):
+        for r in range(TILE):
+            entry = first_entry + i * TILE + r
+            for e in range(0, d, LANES):
+                by_node = load(work, last_plane + s.node_of[i] * s.stride + r * d + e)
+                gradient = fma(splat(numbers[entry]), by_node, splat(ZERO))
+                if slots[entry] >= 0:
+                    add_to(repeated, np.intp(slots[entry]) * d + e, gradient)
+                else:
+                    store(singles, np.intp(~slots[entry]) * d + e, gradient)
+
 
 @kernel
 def predict_tiles(s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, work: Any, out: Any) -> None:
-    """rows, numbers: (tiles, columns, 32). out: (tiles, 32, outputs)."""
-    for tile in range(len(rows) // (s.columns * TILE)):
+    """rows, numbers: (tiles, entries, 32). out: (tiles, 32, outputs)."""
+    for tile in range(len(rows) // (len(s.node_of) * TILE)):
         _embed(s, w, table, rows, numbers, tile, work)
         _convolve(s, w, 0, work)
         _head(s, w, work, out[tile * TILE * s.outputs :])
@@ -304,7 +327,7 @@ def train_tiles(
 ) -> None:
     """Adds to `sums`, and fills in each tile's loss and the table's gradients.
 
-    batch: rows and numbers (tiles, columns, 32); labels and weights (tiles, 32); each tile's graph, weight and loss.
+    batch: rows and numbers (tiles, entries, 32); labels and weights (tiles, 32); each tile's graph, weight and loss.
     touched: the slots of `rows.group`; the gradients of the rows that come once; the sums of the repeated ones.
     """
     rows, numbers, labels, row_weights, graphs, tile_weights, losses = batch

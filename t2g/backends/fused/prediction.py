@@ -42,11 +42,12 @@ class FusedNetwork:
             layers=network.options.layers,
             outputs=network.outputs,
             stride=(TILE + 1) * network.width,
+            node_of=network.embedding.node_of,
         )
-        code_starts = np.r_[network.embedding.starts.numpy(), len(network.embedding.table)]
+        code_starts = np.r_[network.embedding.starts.numpy()[: network.nodes], len(network.embedding.table)]
         number_places = np.full(network.nodes, -1, np.int32)
         number_places[network.schema.numeric] = np.arange(len(network.schema.numeric))
-        self.columns = (code_starts, number_places)
+        self.columns = (code_starts, number_places, self.sizes.node_of)
 
     def kernel_weights(self, graphs: np.ndarray) -> Weights:
         """The network's present weights, with these graphs (graphs, m, m)."""
@@ -70,8 +71,8 @@ class FusedNetwork:
     def lay_out(
         self, space: Workspace, codes: Tensor, numbers: Tensor, tiles: np.ndarray, dropout: Any
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The table's rows and the numbers of these tiles, each (tiles, m, 32) and flat."""
-        size = len(tiles) * self.sizes.columns * TILE
+        """The table's rows and the numbers of these tiles, each (tiles, entries, 32) and flat."""
+        size = len(tiles) * self.network.entries * TILE
         rows = space.array("rows", size, np.int32)
         tiled_numbers = space.array("numbers", size)
         code_array = codes.int().contiguous().numpy()

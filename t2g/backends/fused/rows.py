@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from data_pipeline.dataset.order import TILE
-from data_pipeline.dataset.schema import RARE
+from data_pipeline.dataset.schema import MISSING, RARE
 from t2g.backends.fused.network import ZERO, kernel, subroutine
 from t2g.backends.fused.vectors import LANES, add_to, fma, load, prefetch, splat, store, total
 
@@ -25,36 +25,55 @@ def _uniform(index: int, key: Any) -> float:
     return np.int64((value ^ (value >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53
 
 
+@subroutine
+def _weigh_values(node_of: Any, first: int, starts: Any, rows: Any, numbers: Any, at: int) -> None:
+    """The weights of the lists' values in the tile at `at`. first: their first entry."""
+    while first < len(node_of):
+        end = first + 1
+        while end < len(node_of) and node_of[end] == node_of[first]:
+            end += 1
+        unused = starts[node_of[first]] + MISSING
+        for r in range(TILE):
+            entries = range(at + first * TILE + r, at + end * TILE, TILE)
+            used = 0
+            for entry in entries:
+                used += rows[entry] != unused
+            for entry in entries:
+                numbers[entry] = 0 if rows[entry] == unused else 1 / np.sqrt(used)
+        first = end
+
+
 @kernel
 def lay_out(codes: Any, given: Any, columns: Any, tiles: Any, dropout: Any, rows: Any, numbers: Any) -> None:
-    """Fill `rows` and `numbers`, (tiles, m, 32), from those tiles of `codes` (n, m) and the numbers `given` (n, k).
+    """Fill `rows` and `numbers`, (tiles, e, 32), from those tiles of `codes` (n, e) and the numbers `given` (n, k).
 
-    columns: where each one's codes start, and the last end; and each one's place among the numbers or -1.
+    columns: where each one's codes start, and the last end; each one's place among the numbers or -1; and the column
+    of each of the e entries.
     dropout: the chance that each row of the table counts as RARE, or none; the key of the draws; the batch's start.
     """
-    starts, places = columns
+    starts, places, node_of = columns
     chances, key, batch_start = dropout
-    count, m = codes.shape
-    if m != len(places) or (count and given.shape != (count, places.max() + 1)):
+    count, e = codes.shape
+    if e != len(node_of) or (count and given.shape != (count, places.max() + 1)):
         raise ValueError("the codes and numbers do not have the model's columns.")
     for t in range(len(tiles)):
-        for i in range(m):
+        for i in range(e):
+            node = node_of[i]
             for r in range(TILE):
                 row = tiles[t] * TILE + r
-                entry = (t * m + i) * TILE + r
-                rows[entry] = starts[i] + (codes[row, i] if row < count else 0)
-                if not starts[i] <= rows[entry] < starts[i + 1]:
+                entry = (t * e + i) * TILE + r
+                rows[entry] = starts[node] + (codes[row, i] if row < count else 0)
+                if not starts[node] <= rows[entry] < starts[node + 1]:
                     raise IndexError("a code lies outside its column's vocabulary.")
-                numbers[entry] = given[row, places[i]] if row < count and places[i] >= 0 else 0
+                numbers[entry] = given[row, places[node]] if row < count and places[node] >= 0 else 0
                 prefetch(chances, rows[entry])
-        if len(chances) == 0:
-            continue
-        for i in range(m):
+        for i in range(e if len(chances) else 0):
             for r in range(TILE):
-                entry = (t * m + i) * TILE + r
+                entry = (t * e + i) * TILE + r
                 global_row = batch_start + tiles[t] * TILE + r
-                if _uniform(global_row * m + i, key) < chances[rows[entry]]:
-                    rows[entry] = starts[i] + RARE
+                if _uniform(global_row * e + i, key) < chances[rows[entry]]:
+                    rows[entry] = starts[node_of[i]] + RARE
+        _weigh_values(node_of, len(places), starts, rows, numbers, t * e * TILE)
 
 
 @subroutine

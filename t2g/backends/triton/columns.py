@@ -10,16 +10,17 @@ from t2g.nn.network import Network
 
 
 def column_arguments(network: Network) -> dict[str, Any]:
-    """Every feature has one code, so each node has one entry."""
+    """Each node has an entry of its own. The values of the lists follow those, list after list."""
     features = network.schema.features
     numeric = network.schema.numeric
     number_places = np.full(len(features), -1)
     number_places[numeric] = np.arange(len(numeric))
+    lengths = np.bincount(network.embedding.node_of) - 1
     arrays = {
-        "first_entries": np.arange(len(features) + 1),
+        "first_values": network.nodes + np.cumsum([0, *lengths]),
         "code_starts": np.cumsum([0, *(feature.codes for feature in features)]),
         "number_places": number_places,
     }
     device: torch.device = network.bias.device
     tensors = {name: upload(values.astype(np.int32), device) for name, values in arrays.items()}
-    return tensors | {"ENTRIES": len(features), "MOST_ENTRIES": 1}
+    return tensors | {"ENTRIES": network.entries, "LONGEST_LIST": int(lengths.max())}

@@ -80,7 +80,15 @@ def kernel_outputs(network: Network, codes: Tensor, numbers: Tensor) -> Tensor:
 def checked_outputs(network: Network, codes: Tensor, numbers: Tensor) -> Tensor:
     """The kernels' outputs, once their first ones have matched plain PyTorch's. Otherwise plain PyTorch's."""
     numeric = len(network.schema.numeric)
-    key = (codes.device, network.nodes, numeric, network.width, network.options.layers, network.outputs)
+    key = (
+        codes.device,
+        network.nodes,
+        network.entries,
+        numeric,
+        network.width,
+        network.options.layers,
+        network.outputs,
+    )
     if len(codes) and key not in _trusted:
         failure = _failure(network, codes[:CHECKED_ROWS], numbers[:CHECKED_ROWS])
         _trusted[key] = not failure

@@ -19,6 +19,7 @@ from t2g.backends.fused.threads import KernelThreads
 from t2g.backends.reference import TorchBackend
 from t2g.backends.step_graph import AutogradGraph
 from t2g.nn.sparse import RowAdagrad, RowGradients
+from tests.kernels.problems import DEVICE, assert_close, problem
 from tests.tables import mixed_table, prepared, write_csv
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.pytorch.utilities.warnings.PossibleUserWarning")
@@ -67,6 +68,15 @@ def test_outputs_losses_and_gradients_are_those_of_plain_pytorch(tmp_path, threa
         found.append([outputs, share.loss, share.probe_losses, dense, *(each.grad.clone() for each in summed)])
     for plain, fused in zip(*found, strict=True):
         assert plain.shape == fused.shape and (plain - fused).norm() <= 1e-4 * plain.norm()
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="the problem is on a GPU")
+def test_lists_are_pooled_and_trained_as_in_plain_pytorch():
+    stand_in = problem(lists=(5, 1, 3), width=32)
+    plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(lambda learner, _: FusedBackend(learner), "32")
+    network, rows = plain.learner.network, (stand_in.batches.codes, stand_in.batches.numbers)
+    assert torch.allclose(FusedNetwork(network).outputs(*rows), network.reference_outputs(*rows), atol=1e-5)
+    assert_close(stand_in.changes(fused), stand_in.changes(plain), 1e-4)
 
 
 def test_codes_that_the_table_lacks_are_refused_and_never_read(mixed_dataset):

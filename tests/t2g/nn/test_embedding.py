@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from data_pipeline.dataset.schema import RARE
-from t2g.nn.embedding import drop_values
+from data_pipeline.dataset.schema import RARE, Feature, Schema, Target
+from t2g.nn.embedding import ColumnEmbedding, drop_values
 from t2g.nn.sparse import PRIOR_SQUARES, RowAdagrad, RowGradients
 
 
@@ -29,6 +29,17 @@ def test_row_adagrad_is_its_dense_formula_and_leaves_other_rows_untouched(padded
         expected -= 0.1 * gradient / squares.sqrt()
     torch.testing.assert_close(table, expected)
     assert torch.equal(table[20:], start[20:])
+
+
+def test_a_list_adds_the_sum_of_its_values_over_the_root_of_their_number():
+    features = (Feature("tags", "tags", "list", values=4, length=3), Feature("city", "city", "text", values=2))
+    embedding = ColumnEmbedding(Schema(features, Target("y", "regression")), width=5, frequencies=0)
+    table = embedding.table.data.normal_()
+    codes = torch.tensor([[7, 2, 3, 5, 0], [0, 3, 0, 0, 0]])
+    rows, numbers = embedding.tiles(codes, torch.empty(2, 0))
+    nodes = (embedding(embedding.look_up(rows, torch.float32), numbers)[0] - embedding.offset).float()
+    torch.testing.assert_close(nodes[0, :2], torch.stack([table[7] + (table[3] + table[5]) / 2**0.5, table[0]]))
+    torch.testing.assert_close(nodes[1, :2], table[[11, 12]])
 
 
 def test_rare_values_are_dropped_often_and_shared_codes_never():

@@ -1,7 +1,8 @@
 """From codes and numbers to nodes, and from the nodes' gradients back to table rows.
 
-A program takes one tile and a group of nodes. A node is the sum of the table rows of its entries, which are
-`first_entries[node]` up to `first_entries[node + 1]`, plus number * slope + offset.
+A program takes one tile and a group of nodes. A node is the table row of its own entry, plus number * slope + offset.
+A list's node also gets the sum of its n values' rows, over the root of n. Their entries are `first_values[node]` up to
+`first_values[node + 1]`.
 """
 
 import triton
@@ -19,6 +20,7 @@ from t2g.backends.triton.kernels.plan import (
     describe_tile,
 )
 
+MISSING = tl.constexpr(schema.MISSING)
 RARE = tl.constexpr(schema.RARE)
 NO_ROW = tl.constexpr(-1)
 
@@ -39,11 +41,31 @@ def _load_numbers(
 
 
 @triton.jit
-def _entries(first_entries: tl.tensor, node: tl.tensor, nth: tl.constexpr, NODES: tl.constexpr) -> tl.tuple:
-    """Each node's nth entry, and whether it has one, both (nodes, 1)."""
-    entry = tl.load(first_entries + node, mask=node < NODES, other=0) + nth
-    end = tl.load(first_entries + node + 1, mask=node < NODES, other=0)
-    return entry[:, None], (entry < end)[:, None]
+def _entries(first_values: tl.tensor, node: tl.tensor, nth: tl.tensor, NODES: tl.constexpr) -> tl.tuple:
+    """Each node's nth entry, and whether it has one, both (nodes, 1). Entry 0 is its own, and its values follow."""
+    value = tl.load(first_values + node, mask=node < NODES, other=0) + nth - 1
+    end = tl.load(first_values + node + 1, mask=node < NODES, other=0)
+    entry = tl.where(nth == 0, node, value)
+    return entry[:, None], ((node < NODES) & (entry < end))[:, None]
+
+
+@triton.jit
+def _value_weights(
+    cells: tl.tensor,
+    step: tl.constexpr,
+    unused: tl.constexpr,
+    present: tl.tensor,
+    first_values: tl.tensor,
+    node: tl.tensor,
+    NODES: tl.constexpr,
+    LONGEST_LIST: tl.constexpr,
+) -> tl.tensor:
+    """One over the root of each list's length, (nodes, 32). cells: each row's first entry; the next is `step` on."""
+    used = tl.zeros((node.shape[0], TILE), tl.float32)
+    for nth in range(1, 1 + LONGEST_LIST):
+        entry, has_entry = _entries(first_values, node, nth, NODES)
+        used += tl.load(cells[None, :] + entry * step, mask=has_entry & present[None, :], other=unused) != unused
+    return tl.rsqrt(tl.maximum(used, 1.0))
 
 
 @triton.jit(do_not_specialize=["own_tiles"])
@@ -52,7 +74,7 @@ def embed(
     own_tiles: tl.tensor,
     codes: tl.tensor,
     numbers: tl.tensor,
-    first_entries: tl.tensor,
+    first_values: tl.tensor,
     code_starts: tl.tensor,
     number_places: tl.tensor,
     drop_chances: tl.tensor,
@@ -63,7 +85,7 @@ def embed(
     first_nodes: tl.tensor,
     NODES: tl.constexpr,
     ENTRIES: tl.constexpr,
-    MOST_ENTRIES: tl.constexpr,
+    LONGEST_LIST: tl.constexpr,
     NUMBERS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
@@ -85,12 +107,14 @@ def embed(
     vectors = number[:, :, None] * tl.load(slope + weight, mask=is_node & (feature < WIDTH), other=0.0)
     vectors += tl.load(offset + weight, mask=is_node & (feature < WIDTH), other=0.0)
 
-    for nth in tl.static_range(MOST_ENTRIES):
-        entry, has_entry = _entries(first_entries, node, nth, NODES)
-        start = tl.load(code_starts + entry, mask=has_entry, other=0)
-        end = tl.load(code_starts + entry + 1, mask=has_entry, other=0)
+    start = tl.load(code_starts + node, mask=node < NODES, other=0)[:, None]
+    end = tl.load(code_starts + node + 1, mask=node < NODES, other=0)[:, None]
+    weights = _value_weights(codes + input_row * ENTRIES, 1, MISSING, present, first_values, node, NODES, LONGEST_LIST)
+    for nth in range(1 + LONGEST_LIST):
+        entry, has_entry = _entries(first_values, node, nth, NODES)
         wanted = has_entry & present[None, :]
         code = tl.load(codes + input_row[None, :] * ENTRIES + entry, mask=wanted, other=0)
+        wanted &= (nth == 0) | (code != MISSING)
         known = wanted & (code >= 0) & (code < end - start)
         table_row = start + code
         if TRAINING:
@@ -101,7 +125,8 @@ def embed(
             place = (tile * ENTRIES + entry) * TILE + row[None, :]
             tl.store(table_rows + place, tl.where(known, table_row, NO_ROW), mask=has_entry)
         cells = table + table_row.to(tl.int64)[:, :, None] * WIDTH + feature
-        vectors += tl.load(cells, mask=known[:, :, None] & (feature < WIDTH), other=0.0)
+        found = tl.load(cells, mask=known[:, :, None] & (feature < WIDTH), other=0.0)
+        vectors += found * tl.where(nth == 0, 1.0, weights)[:, :, None]
         # A code outside its vocabulary is never read. Raising would need the host, so it spoils the result instead.
         vectors += tl.where(wanted & (known == 0), float("nan"), 0.0)[:, :, None]
 
@@ -128,7 +153,7 @@ def embed_backward(
     plan: tl.tensor,
     own_tiles: tl.tensor,
     numbers: tl.tensor,
-    first_entries: tl.tensor,
+    first_values: tl.tensor,
     number_places: tl.tensor,
     table_rows: tl.tensor,
     last_nodes: tl.tensor,
@@ -145,7 +170,7 @@ def embed_backward(
     own_values: tl.tensor,
     NODES: tl.constexpr,
     ENTRIES: tl.constexpr,
-    MOST_ENTRIES: tl.constexpr,
+    LONGEST_LIST: tl.constexpr,
     NUMBERS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
@@ -167,12 +192,15 @@ def embed_backward(
     computed = (node < NODES)[:, None, None] & (rows > 0)
     gradient = tl.load(node_gradients + cell, mask=computed, other=0.0)
 
-    for nth in tl.static_range(MOST_ENTRIES):
-        entry, has_entry = _entries(first_entries, node, nth, NODES)
+    first_places = table_rows + tile * ENTRIES * TILE + row
+    weights = _value_weights(first_places, TILE, NO_ROW, row < rows, first_values, node, NODES, LONGEST_LIST)
+    for nth in range(1 + LONGEST_LIST):
+        entry, has_entry = _entries(first_values, node, nth, NODES)
+        weighted = gradient * tl.where(nth == 0, 1.0, weights)[:, :, None]
         place = (tile * ENTRIES + entry) * TILE + row[None, :]
         table_row = tl.load(table_rows + place, mask=has_entry, other=NO_ROW)
         same = table_row[:, :, None] == table_row[:, None, :]
-        summed = product(operand(tl.where(same, 1.0, 0.0), PRODUCTS), operand(gradient, PRODUCTS), None, PRODUCTS)
+        summed = product(operand(tl.where(same, 1.0, 0.0), PRODUCTS), operand(weighted, PRODUCTS), None, PRODUCTS)
         earlier = tl.max(tl.where(same & (row[None, None, :] < row[None, :, None]), 1, 0), axis=2)
         sent_row = tl.where(earlier > 0, NO_ROW, table_row)
         tl.store(own_rows + place, sent_row, mask=has_entry)
