@@ -26,6 +26,10 @@ def t2g(*arguments: object) -> dict[str, Any]:
     return json.loads(done.stdout)
 
 
+def _is_fork_server(process: psutil.Process) -> bool:
+    return "cluster.launchers.fork_server" in process.cmdline() and not process.name().startswith("t2g-rank-")
+
+
 def measure(*arguments: object, until: Callable[[], object] = bool) -> str:
     """The most that the command's processes held together: the sum of the live ones' resident high-water marks.
 
@@ -37,7 +41,9 @@ def measure(*arguments: object, until: Callable[[], object] = bool) -> str:
     with TemporaryFile("w+") as log, psutil.Popen(command(*arguments), stdout=subprocess.DEVNULL, stderr=log) as job:
         while job.poll() is None:
             with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
-                states = (Path(f"/proc/{each.pid}/status").read_text() for each in (job, *job.children(recursive=True)))
+                # The workers' marks include the pages that they share with the server that forked them.
+                counted = [each for each in (job, *job.children(recursive=True)) if not _is_fork_server(each)]
+                states = (Path(f"/proc/{each.pid}/status").read_text() for each in counted)
                 peak = max(peak, sum(map(int, re.findall(r"VmHWM:\s*(\d+) kB", "".join(states)))))
             if killed := until():
                 for each in (*job.children(recursive=True), job):

@@ -39,12 +39,13 @@ def kill_once(arguments: list[object], run: Path, moment: str, chance: random.Ra
     saved = checkpoint_steps(run)[:1]
     stale = partials(run)
     job = psutil.Popen(command(*arguments), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    wait(job, lambda: len(job.children()) == 2)
-    workers = sorted(job.children(), key=psutil.Process.create_time)
-    victims = {"all": [*workers, job], "worker 0": workers[:1], "worker 1": workers[1:], "the command": [job]}
+    wait(job, lambda: len(job.children(recursive=True)) == 3)
+    (server,) = job.children()
+    workers = sorted(server.children(), key=lambda worker: (worker.create_time(), worker.pid))
+    victims = {"all": [*workers, server, job], "worker 0": workers[:1], "worker 1": workers[1:], "the command": [job]}
     who = chance.choice(list(victims)[: 2 if moment == "in a save" else None])
     if moment == "at start-up":
-        time.sleep(chance.uniform(0, 3))
+        time.sleep(chance.uniform(0, 0.5))
     else:
         target = max(saved, default=0) + chance.randint(1, 3) * STEPS_BETWEEN_SAVES - STEPS_BETWEEN_SAVES // 2
         wait(job, lambda: max(checkpoint_steps(run), default=0) >= target)

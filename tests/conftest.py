@@ -1,13 +1,16 @@
+import gc
 import json
 import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from filelock import FileLock
 
 from cluster.cli import main
+from cluster.machine.devices import python_environment
 from tests.processes import record
 from tests.resumption import FLAGS
 from tests.tables import mixed_table, prepared, write_csv
@@ -25,6 +28,22 @@ def pytest_collection_modifyitems(items):
             for item in items:
                 if item.path.is_relative_to(TESTS / path):
                     item.add_marker(marker)
+
+
+def pytest_collection_finish():
+    """The libraries' objects stay, so collecting garbage among them would only cost time."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_fork_server():
+    """Jobs share a fork server only while the environment stays the same, and pytest names each test there."""
+
+    def environment():
+        return {name: value for name, value in python_environment().items() if name != "PYTEST_CURRENT_TEST"}
+
+    with mock.patch("cluster.launchers.node.python_environment", environment):
+        yield
 
 
 @dataclass
@@ -118,8 +137,8 @@ def clicks(tmp_path_factory):
 
 
 def pytest_configure():
-    """Triton reads this when it is imported."""
+    gc.set_threshold(50_000)  # loading the libraries makes a million objects
     import torch
 
     if not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported

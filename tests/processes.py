@@ -12,10 +12,15 @@ COMMAND = [sys.executable, "-m", "cluster"]
 
 
 def wait_until(condition, seconds=120):
+    """A condition that is costly, as one that asks a server, is tried less often."""
     deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
+    while True:
+        started = time.monotonic()
+        if condition():
+            return
+        now = time.monotonic()
+        assert now < deadline, "waited in vain"
+        time.sleep(min(0.05 + 10 * (now - started), 0.3))
 
 
 def alive(process):
@@ -23,6 +28,15 @@ def alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def workers_of(process):
+    by_rank = {}
+    for child in process.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if (name := child.name()).startswith("t2g-rank-"):
+                by_rank[int(name.removeprefix("t2g-rank-"))] = child
+    return [by_rank[rank] for rank in sorted(by_rank)]
 
 
 def record(run):
@@ -39,7 +53,7 @@ def endless_job(dataset, run):
         try:
             wait_until(lambda: (run / "model.npz").exists() or launcher.poll() is not None)
             assert launcher.poll() is None, launcher.communicate()[1]
-            workers = sorted(launcher.children(recursive=True), key=lambda worker: worker.environ()["LOCAL_RANK"])
+            workers = workers_of(launcher)
             assert len(workers) == 2
             yield launcher, workers
         finally:

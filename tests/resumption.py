@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from cluster.core.checkpoints import checkpoint_steps, opened
-from tests.processes import COMMAND, wait_until
+from tests.processes import COMMAND, wait_until, workers_of  # noqa: F401
 from tests.tables import floats, read_csv
 
 STEPS = 532
@@ -50,15 +50,6 @@ def kill(processes):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-
-
-def workers_of(process):
-    by_rank = {}
-    for child in process.children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            if "cluster.worker_main" in child.cmdline():
-                by_rank[int(child.environ()["RANK"])] = child
-    return [by_rank[rank] for rank in sorted(by_rank)]
 
 
 def _last_state(run):

@@ -82,7 +82,10 @@ class ModelFamily(ABC, Generic[OwnOptions]):
 
     @abstractmethod
     def load_trainer(self) -> Callable[[TrainingTask], None]:
-        """Import and return the function that each worker calls. `TrainingTask` says what it has to do."""
+        """Import and return the function that each worker calls. `TrainingTask` says what it has to do.
+
+        Workers may be forked after this call, so it must start no thread and compute nothing.
+        """
 
     @abstractmethod
     def load(self, run: Path, device: "torch.device") -> TrainedModel:

@@ -23,6 +23,7 @@ from data_pipeline.storage.locations import absolute
 def _script(run: Path, training: JobOptions, options: LaunchOptions, tracking: TrackingOptions) -> str:
     gpus = slurm.gpu_request(options, training.workers, training.device)
     arguments = ["resume", absolute(run), f"--wait-minutes={options.wait_minutes:g}"]
+    arguments.append(f"--heartbeat-timeout={options.heartbeat_timeout:g}")
     arguments += as_flags(TrackingOptions, {name: value for name, value in asdict(tracking).items() if value})
     return slurm.sbatch_script(arguments, options, options.nodes or 1, training.workers, gpus)
 

@@ -49,6 +49,7 @@ def _run_job(run: Run, layout: Layout, launcher: Launcher) -> dict[str, Any]:
             run=absolute(run.folder),
             job=job,
             wait_seconds=launcher.options.wait_seconds,
+            heartbeat_timeout=launcher.options.heartbeat_timeout,
             dataset=absolute(dataset.folder),
             model=asdict(run.config.model),
             training=asdict(run.config.training),

@@ -1,10 +1,8 @@
-"""Start one node's workers, pass signals on to them, and leave none behind."""
+"""Start one node's workers, pass signals on to them, watch their heartbeats, and leave none behind."""
 
 import json
-import os
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -12,13 +10,17 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from tempfile import TemporaryDirectory
 
+from cluster.core import heartbeats
 from cluster.core.outcomes import FAILED, SIGNALLED, STOP_SIGNALS, Outcome, first_cause, interrupted_twice
+from cluster.launchers.fork_server import ForkServer, fork_server
 from cluster.launchers.plan import JobPlan, WorkerInfo
 from cluster.machine.devices import cores, python_environment
 from cluster.machine.network import ON_LOOPBACK
 
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 256 << 20}
 """With glibc's defaults every large tensor is mapped and unmapped, which costs more than the arithmetic on it."""
+HEARTBEAT = b"\n"
+SECONDS_TO_DIE = 30
 
 
 def free_port() -> int:
@@ -28,15 +30,58 @@ def free_port() -> int:
 
 
 def worker_environment(workers: int, worker: WorkerInfo) -> dict[str, str]:
-    """The variables of one of a node's `workers`."""
+    """The variables that a node's `workers` share."""
     defaults = {name: str(size) for name, size in MALLOC.items()}
     defaults["OMP_NUM_THREADS"] = str(max(1, cores() // workers))
-    fixed = {"RANK": str(worker.rank), "LOCAL_RANK": str(worker.local_rank)}
-    if worker.threads:
-        fixed["OMP_NUM_THREADS"] = str(worker.threads)
+    fixed = {"OMP_NUM_THREADS": str(worker.threads)} if worker.threads else {}
     if worker.host is None:
         fixed |= ON_LOOPBACK  # a local run listens nowhere else
     return defaults | python_environment() | fixed
+
+
+class _Worker:
+    """The launcher's end of a worker's socket. Signals go out, and heartbeats and one outcome come in."""
+
+    def __init__(self, rank: int, connection: socket.socket, plan: JobPlan) -> None:
+        self.rank = rank
+        self.connection = connection
+        self.connection.setblocking(False)
+        # Loading a library from a slow filesystem holds up all of a process's threads.
+        self.silence = heartbeats.Silence(plan.heartbeat_timeout, grace=plan.wait_seconds)
+        self.is_frozen = False
+        self.report = b""
+
+    def listen(self) -> None:
+        self._receive()
+        self.is_frozen = self.silence.is_too_long()
+
+    def _receive(self) -> None:
+        with suppress(OSError):
+            while received := self.connection.recv(1 << 16):
+                self.silence.end()
+                self.report += received.replace(HEARTBEAT, b"")
+
+    def send_signal(self, number: int) -> None:
+        with suppress(OSError):
+            self.connection.send(bytes([number]))
+
+    def close(self) -> None:
+        """Wait for the end of the socket, which comes once the worker has exited."""
+        self.connection.settimeout(SECONDS_TO_DIE)
+        self._receive()
+        self.connection.close()
+
+    def outcome(self, code: int | None) -> Outcome:
+        """The worker's own report, or else what its silence or its exit code tells."""
+        with suppress(ValueError):
+            return Outcome(**json.loads(self.report))
+        if code is not None:
+            return _outcome_of_exit(f"worker {self.rank}", code)
+        if self.is_frozen:
+            silence = f"it has sent no heartbeat for {self.silence.seconds:.0f} s"
+            name = f"worker {self.rank} on {socket.gethostname()}"
+            return Outcome(FAILED, f"{name} is frozen: {silence}. {heartbeats.ADVICE}")
+        return Outcome(FAILED, f"worker {self.rank} was ended, since another part of the job had gone.", secondary=True)
 
 
 def run_workers(
@@ -49,72 +94,55 @@ def run_workers(
 ) -> Outcome:
     """Run `count` workers, from the rank of `first` on, until all have ended, one has failed, or the job is abandoned.
 
-    Workers are new interpreters, since a fork after Polars has started can deadlock. Each reads its stdin: a byte is
-    a signal from `signals`, and its end says that this process is gone. Its stdout carries its outcome.
+    signals: a list that grows. Each is passed on to the workers.
     """
-    workers = [replace(first, rank=first.rank + i, local_rank=first.local_rank + i) for i in range(count)]
-    processes: list[subprocess.Popen] = []
+    infos = [replace(first, rank=first.rank + i, local_rank=first.local_rank + i) for i in range(count)]
+    environment = worker_environment(plan.workers, first)
+    # Neither CUDA nor the frameworks of macOS survive a fork, so there each worker loads its own libraries.
+    preloads = plan.device == "cpu" and sys.platform == "linux"
+    workers: list[_Worker] = []
     with TemporaryDirectory(prefix="t2g-") as scratch:
         try:
-            for worker in workers:
-                processes.append(_start(plan, worker, scratch, stderr))
-            exit_codes = _supervise(processes, signals, is_abandoned)
+            with fork_server(environment, preloads, STOP_SIGNALS) as server:
+                connections = server.fork((plan.to_json(), scratch), [asdict(info) for info in infos], stderr)
+                workers = [_Worker(info.rank, each, plan) for info, each in zip(infos, connections, strict=True)]
+                exit_codes, servers_code = _supervise(server, workers, signals, is_abandoned)
         finally:
-            for process in processes:
-                process.kill()
-            reports = [process.communicate()[0] for process in processes]
+            for worker in workers:
+                worker.close()
     if interrupted_twice(signals) and None in exit_codes:
         return Outcome(SIGNALLED + signal.SIGINT)
-    endings = zip(workers, exit_codes, reports, strict=True)
-    return first_cause(_outcome(worker.rank, code, report) for worker, code, report in endings)
-
-
-def _start(plan: JobPlan, worker: WorkerInfo, scratch: str, stderr: int) -> subprocess.Popen:
-    command = [sys.executable, "-P", "-m", "cluster.worker_main", plan.to_json(), json.dumps(asdict(worker)), scratch]
-    environment = worker_environment(plan.workers, worker)
-    # The worker inherits this mask, so that a signal waits until it has its handlers.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        return subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr, env=environment, process_group=0
-        )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if servers_code is not None and None in exit_codes:
+        return _outcome_of_exit(f"the parent of the workers on {socket.gethostname()}", servers_code)
+    return first_cause(worker.outcome(code) for worker, code in zip(workers, exit_codes, strict=True))
 
 
 def _supervise(
-    processes: list[subprocess.Popen], signals: list[int], is_abandoned: Callable[[], bool]
-) -> list[int | None]:
-    """Forward signals for as long as the job lasts. Returns the exit codes, with None for a process that still runs."""
+    server: ForkServer, workers: list[_Worker], signals: list[int], is_abandoned: Callable[[], bool]
+) -> tuple[list[int | None], int | None]:
+    """Returns the exit codes of the workers and that of the server, with None for a process that still runs."""
     forwarded = 0
     while True:
-        exit_codes = [process.poll() for process in processes]
-        all_ended = None not in exit_codes
-        one_failed = any(code and code < SIGNALLED for code in exit_codes)
-        if all_ended or one_failed or interrupted_twice(signals) or is_abandoned():
-            return exit_codes
+        servers_code = server.poll()
+        exit_codes = list(server.exit_codes)
+        running = [worker for worker, code in zip(workers, exit_codes, strict=True) if code is None]
+        for worker in running:
+            worker.listen()
+        one_failed = servers_code is not None or any(code and code < SIGNALLED for code in exit_codes)
+        one_froze = any(worker.is_frozen for worker in running)
+        if not running or one_failed or one_froze or interrupted_twice(signals) or is_abandoned():
+            return exit_codes, servers_code
         for number in signals[forwarded:]:
-            _forward(number, processes)
+            for worker in running:
+                worker.send_signal(number)
             forwarded += 1
         time.sleep(0.05)
 
 
-def _forward(number: int, processes: list[subprocess.Popen]) -> None:
-    for process in processes:
-        assert process.stdin
-        with suppress(OSError):
-            os.write(process.stdin.fileno(), bytes([number]))
-
-
-def _outcome(rank: int, code: int | None, report: bytes) -> Outcome:
-    """The worker's own report, or else what its exit code tells."""
-    with suppress(ValueError):
-        return Outcome(**json.loads(report))
-    if code is None:
-        return Outcome(FAILED, f"worker {rank} was ended, since another part of the job had gone.", secondary=True)
+def _outcome_of_exit(name: str, code: int) -> Outcome:
     if code - SIGNALLED in STOP_SIGNALS:
         return Outcome(code)
     if code < 0:
         hint = " Did the machine run out of memory?" if code == -signal.SIGKILL else ""
-        return Outcome(FAILED, f"worker {rank} died of {signal.Signals(-code).name}.{hint}")
-    return Outcome(FAILED, f"worker {rank} ended with status {code}.")
+        return Outcome(FAILED, f"{name} died of {signal.Signals(-code).name}.{hint}")
+    return Outcome(FAILED, f"{name} ended with status {code}.")

@@ -19,6 +19,9 @@ class LaunchOptions(Options):
     nodes: int | None = option(None, "machines to train on (default: 1)", least=1, most=10_000)
     cpus_per_worker: int | None = option(None, "Ray, SLURM: cores to ask for (default: 1)", least=1, on="ray slurm")
     wait_minutes: float = option(10.0, "longest wait for a node or a worker", least=0.01, most=10**6)
+    heartbeat_timeout: float = option(
+        60.0, "seconds of silence after which a worker or a node counts as frozen", least=2, most=10**8
+    )
     address: str | None = option(
         None, "Ray: HOST:PORT or auto (default: RAY_ADDRESS, or else a private cluster on this machine)", on="ray"
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.core.run_folder import RUN_FILE, RunRecord
+from cluster.launchers.options import LaunchOptions
 from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.folder import is_dataset
 from data_pipeline.storage.locations import location, names_in
@@ -42,6 +43,7 @@ class JobPlan(Layout, ABC):
     """The folder that the job holds."""
     job: str
     wait_seconds: float
+    heartbeat_timeout: float = LaunchOptions.heartbeat_timeout
 
     @abstractmethod
     def unseen(self) -> Path | None:

@@ -27,7 +27,7 @@ from t2g.devices.wheels import require_gpu_build
 TOKEN = "T2G_SWEEP_TOKEN"
 """The batch script draws it, and srun hands it to every node. It is Ray's password, and is stored nowhere."""
 PREAMBLE = f"export {TOKEN}=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')"
-FORWARDED_OPTIONS = ("nodes", "cpus_per_worker", "wait_minutes", "max_restarts")
+FORWARDED_OPTIONS = ("nodes", "cpus_per_worker", "wait_minutes", "heartbeat_timeout", "max_restarts")
 
 
 def _batch_script(folder: Path, definition: Definition, launching: LaunchOptions) -> str:

@@ -11,6 +11,7 @@ from data_pipeline.preparation import shards
 from data_pipeline.storage import locks
 from data_pipeline.storage.atomic import copy_file
 from data_pipeline.storage.locations import download, location
+from tests.processes import alive
 from tests.resumption import FLAGS, assert_same_run, saved_step, started
 from tests.servers.network import free_ports
 from tests.servers.s3 import KEY, SECRET
@@ -95,7 +96,7 @@ def test_a_job_whose_lease_is_taken_over_ends_with_its_workers_and_writes_no_mor
         workers = job.children(recursive=True)
         (run / f"{locks.LOCK}-2").write_bytes(b"of the other job")
         status, _, err = job.finish(60)
-        assert workers and not any(worker.is_running() for worker in workers)
+        assert workers and not any(map(alive, workers))
     assert status == 1 and "taken over" in err and "Traceback" not in err, err
     assert json.loads((run / "run.json").read_bytes())["state"] == "running"
     assert (run / f"{locks.LOCK}-2").exists()

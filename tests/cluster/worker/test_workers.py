@@ -1,6 +1,7 @@
 import ipaddress
 import json
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,8 @@ import pytest
 
 from cluster.launchers.node import worker_environment
 from cluster.launchers.plan import WorkerInfo
-from tests.processes import alive, endless_job, record, wait_until
+from tests.processes import alive, endless_job, record, wait_until, workers_of
+from tests.resumption import FLAGS, assert_same_run, started
 from tests.tables import floats, mixed_table, prepared, write_csv
 
 pytestmark = pytest.mark.usefixtures("one_worker_in_process")
@@ -58,10 +60,9 @@ def test_the_fused_kernel_resumes_on_other_workers_to_the_same_predictions(t2g, 
 def own_trainer(dataset, out, workers):
     out.mkdir()
     script = [sys.executable, Path(__file__).with_name("own_trainer.py"), dataset.folder, out]
+    shared = worker_environment(workers, WorkerInfo())
     processes = [
-        subprocess.Popen(
-            [*script, str(rank), str(workers)], env=worker_environment(workers, WorkerInfo(rank=rank, local_rank=rank))
-        )
+        subprocess.Popen([*script, str(rank), str(workers)], env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
         for rank in range(workers)
     ]
     try:
@@ -99,9 +100,25 @@ def test_a_dead_worker_ends_the_job_and_leaves_the_best_model_and_no_process(t2g
 
 
 def test_workers_listen_on_loopback_only_and_end_when_the_launcher_is_killed(mixed_dataset, tmp_path):
-    with endless_job(mixed_dataset, tmp_path / "run") as (launcher, workers):
-        sockets = [socket for process in (launcher, *workers) for socket in process.net_connections()]
-        addresses = [address.ip for socket in sockets for address in (socket.laddr, socket.raddr) if address]
+    with endless_job(mixed_dataset, tmp_path / "run") as (launcher, _):
+        family = launcher.children(recursive=True)
+        sockets = [each for process in (launcher, *family) for each in process.net_connections()]
+        addresses = [address.ip for each in sockets for address in (each.laddr, each.raddr) if address]
         assert addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses)
         launcher.kill()
-        wait_until(lambda: not any(map(alive, workers)), 20)
+        wait_until(lambda: not any(map(alive, family)), 20)
+
+
+@pytest.mark.parametrize(("workers", "rank"), [(1, 0), (2, 1)])
+def test_a_frozen_worker_is_named_and_its_run_resumes(t2g, mixed_dataset, unbroken, tmp_path, workers, rank):
+    run = tmp_path / "run"
+    flags = ["--workers", workers, "--heartbeat-timeout", 4, *FLAGS]
+    with started("train", mixed_dataset.folder, "--out", run, *flags) as job:
+        job.reach(run, 300)
+        family = job.children(recursive=True)
+        workers_of(job)[rank].suspend()
+        status, _, err = job.finish(30)
+    assert status == 1 and f"worker {rank} on {socket.gethostname()} is frozen" in err and "for 4 s" in err, err
+    assert record(run)["state"] == "failed" and not any(map(alive, family))
+    assert "resuming from step" in t2g("resume", run).err
+    assert_same_run(run, unbroken, exact=workers == 2)
