@@ -1,4 +1,4 @@
-"""Numba's cache on disk, made safe for processes that compile at the same time.
+"""Numba's cache on disk, shared by processes that start together: one compiles a kernel, and the others load it.
 
 Numba reads a function's index, picks the next free file name, writes the index, and only then the code. Unlocked, two
 processes with different signatures or CPUs pick one name, and a reader can pair a new index with an old release's code.
@@ -11,37 +11,32 @@ from pathlib import Path
 from typing import Any
 
 from numba import njit
-from numba.core.caching import FunctionCache
-
-LOCK_FILE = "t2g-kernels.lock"
+from numba.core.compiler_lock import global_compiler_lock
 
 
-class LockedCache(FunctionCache):
-    """Loads and saves under a lock on the cache's folder. Compiling itself is not serialised."""
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            with suppress(OSError):  # a filesystem without locks still gets Numba's own behaviour
-                lock = stack.enter_context(Path(self.cache_path, LOCK_FILE).open("ab"))
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        with self._locked():
-            return super().load_overload(sig, target_context)
-
-    def save_overload(self, sig: Any, data: Any) -> None:
-        with self._locked():
-            super().save_overload(sig, data)
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        with suppress(OSError):  # a filesystem without locks still gets Numba's own behaviour
+            lock = stack.enter_context(path.open("ab"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def cached_kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """As `njit(cache=True, **options)`."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        kernel: Any = njit(**options)(function)
-        kernel._cache = LockedCache(function)  # Numba has no public way to choose a cache's class
+        kernel: Any = njit(cache=True, **options)(function)
+        load_or_compile = kernel.compile
+
+        def under_lock(signature: Any) -> Any:
+            # Each kernel has its own lock, since compiling one compiles those that it calls.
+            lock = Path(kernel.stats.cache_path, f"{function.__module__}.{function.__name__}.lock")
+            with global_compiler_lock, _locked(lock):
+                return load_or_compile(signature)
+
+        kernel.compile = under_lock
         return kernel
 
     return decorate

@@ -35,3 +35,13 @@ def test_processes_that_compile_two_signatures_at_once_keep_both(tmp_path, monke
     ]
     assert [process.wait(120) for process in processes] == [0, 0]
     assert len(list(tmp_path.glob("__pycache__/*.nbc"))) == 2
+
+
+def test_of_processes_that_need_one_kernel_at_once_only_one_compiles_it(tmp_path, monkeypatch):
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
+    (tmp_path / "doubling.py").write_text(KERNEL)
+    code = "from doubling import *; race(sys.argv[1], 'never'); double(1); print(len(double.stats.cache_misses))"
+    processes = [
+        subprocess.Popen([sys.executable, "-c", code, name], cwd=tmp_path, stdout=subprocess.PIPE) for name in "ab"
+    ]
+    assert sorted(int(process.communicate(timeout=120)[0]) for process in processes) == [0, 1]
