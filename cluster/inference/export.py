@@ -5,7 +5,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from cluster.inference.loading import load_best
-from cluster.scoring.trained import EXPORTED_ENCODER_FILE
 from data_pipeline.storage.atomic import copy_all_or_none, new_folder
 
 
@@ -14,6 +13,7 @@ def export(run: Path, out: Path) -> dict[str, Any]:
     with new_folder(out), TemporaryDirectory(prefix="t2g-") as temporary:
         staging = Path(temporary)
         model.export(staging)
-        encoder_last = sorted(staging.iterdir(), key=lambda file: file.name == EXPORTED_ENCODER_FILE)
-        copy_all_or_none(encoder_last, out)
-    return {"out": str(out), "files": sorted(file.name for file in encoder_last)}
+        # The description comes last, so a folder that has it is complete.
+        files = sorted(staging.iterdir(), key=lambda file: file.suffix == ".json")
+        copy_all_or_none(files, out)
+    return {"out": str(out), "files": sorted(file.name for file in files)}

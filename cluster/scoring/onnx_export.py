@@ -1,4 +1,4 @@
-"""The files of an export: the model as ONNX, its encoder as JSON, and a script that scores raw rows."""
+"""The files of an export: the model as ONNX with and without its encoder, that as JSON, and a script for raw rows."""
 
 import json
 import logging
@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cluster.scoring.trained import EXPORTED_ENCODER_FILE
 from data_pipeline.dataset.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT, Schema
 from t2g.tasks import predictions
 
@@ -35,13 +34,15 @@ class OnnxInputs(nn.Module):
 
 
 def write_export(run: Path, module: nn.Module, folder: Path) -> None:
+    from cluster.scoring.pipeline.assembly import write_pipeline
     from data_pipeline.encoding.encoder import Encoder  # it needs Polars, which training does not
 
     encoder = Encoder.load(run)
     _write_onnx(module, len(encoder.schema.features), folder / "model.onnx")
     shutil.copyfile(str(files(__package__) / "score.py"), folder / "score.py")
     description = _describe_encoder(encoder.schema, encoder.describe_features())
-    (folder / EXPORTED_ENCODER_FILE).write_text(json.dumps(description))
+    (folder / "encoder.json").write_text(json.dumps(description))
+    write_pipeline(folder / "model.onnx", encoder.schema, description, folder / "pipeline.onnx")
 
 
 def _write_onnx(module: nn.Module, features: int, path: Path) -> None:

@@ -219,6 +219,11 @@ class Schema:
         """Positions of the features that have a number."""
         return [i for i, feature in enumerate(self.features) if feature.has_number]
 
+    @property
+    def feature_of(self) -> np.ndarray:
+        """The feature of each column of `Rows.codes`."""
+        return np.arange(len(self.features))
+
     def save(self, folder: Path) -> None:
         content = asdict(self)
         write_record(folder / SCHEMA_FILE, "schema", VERSION, content | {"sha256": _checksum(content)})

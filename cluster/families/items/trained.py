@@ -9,7 +9,6 @@ import torch
 from cluster.core.options import EvaluateOptions, PredictOptions
 from cluster.core.run_folder import MODEL_FILE
 from cluster.scoring.trained import ExplainRequest, Explanation, TrainedModel
-from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.catalogue import Catalogue
 from data_pipeline.dataset.folder import Dataset
@@ -51,4 +50,6 @@ class TrainedItemModel(TrainedModel):
         return explain(self.run, self.catalogue, self.network, request)
 
     def export(self, folder: Path) -> None:
-        raise InputError("an item model has no ONNX form. Write its recommendations with 't2g predict --top'.")
+        from cluster.families.items.vectors import write_vectors
+
+        write_vectors(self.catalogue, self.network, folder)

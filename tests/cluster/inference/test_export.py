@@ -49,6 +49,7 @@ def test_the_script_scores_raw_rows_as_predict_does(t2g, tmp_path, make, options
     assert t2g("export", run, "--out", tmp_path / "export", "--json").json["files"] == [
         "encoder.json",
         "model.onnx",
+        "pipeline.onnx",
         "score.py",
     ]
     assert t2g("predict", run, new, "--out", tmp_path / "p.csv").status == 0

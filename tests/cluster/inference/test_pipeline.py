@@ -1,0 +1,77 @@
+"""pipeline.onnx, the one file that takes raw columns."""
+
+import json
+import zlib
+from datetime import UTC, datetime
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from tests.runs import untrained_run
+from tests.tables import floats, mixed_table, prepared, write_csv
+
+EARLIEST, LATEST = -3e9, 5e9
+
+
+def awkward_table(rows, seed):
+    """Seed 0 is for training. In any other, constants vary and values are respelled or extreme."""
+    random = np.random.default_rng(seed)
+    table = {name: np.array(values) for name, values in mixed_table(rows, seed).items() if name != "spend"}
+    seconds = random.uniform(EARLIEST, LATEST, rows).round()
+    seconds[:2] = [951_782_400, 4_107_542_400]  # 29 February 2000, and 1 March 2100
+    amounts = random.lognormal(0, 3, rows) * random.choice([-1, 1], rows)
+    if seed:
+        amounts[:3] = [np.inf, -np.inf, 1e300]
+    return table | {
+        "when": [str(datetime.fromtimestamp(x, UTC))[:19] if i % 50 != 49 else "" for i, x in enumerate(seconds)],
+        "amount": amounts,
+        "prediction": random.integers(-1, 5, rows),
+        "t2g/value0": random.choice(["TRUE", "no", "?", ""] if seed else ["True", "False"], rows),
+        "codes": random.choice(["7.0", "8", "Zürich", "x"] if seed else ["7", "8.0", "Zürich"], rows),
+        "one number": random.choice(["3", "4", ""] if seed else ["3", ""], rows),
+        "one word": random.choice(["a", "b", ""] if seed else ["a"], rows),
+    }
+
+
+def feed(session, table):
+    """What a service would pass, going by the types of the file's inputs."""
+    inputs = {}
+    for each in session.get_inputs():
+        cells = list(map(str, table[each.name.removesuffix(":crc32")]))
+        if each.name.endswith(":crc32"):
+            inputs[each.name] = np.array([zlib.crc32(cell.encode()) for cell in cells])
+        elif each.type == "tensor(string)":
+            inputs[each.name] = np.array(cells, dtype=object)
+        elif each.name == "when":
+            inputs[each.name] = np.array([datetime.fromisoformat(f"{x}Z").timestamp() if x else np.nan for x in cells])
+        else:
+            inputs[each.name] = np.array([float(cell or "nan") for cell in cells])
+    return inputs
+
+
+@pytest.mark.parametrize(
+    ("options", "hashed"),
+    [
+        ({"target": "bought", "ignore": ("tier",), "missing": ("-1",), "max_vocabulary": 40}, ["user"]),
+        ({"target": "tier", "ignore": ("bought",), "protocol": "bars"}, []),
+    ],
+)
+def test_one_file_scores_raw_columns_as_predict_does(t2g, tmp_path, options, hashed):
+    dataset = prepared(write_csv(tmp_path / "train.csv", awkward_table(2000, 0)), **options)
+    run, table = untrained_run(dataset, tmp_path / "run", waves=0), awkward_table(1500, 1)
+    warnings = t2g("export", run, "--out", tmp_path / "export", "--json").json["warnings"]
+    assert [warning["column"] for warning in warnings] == hashed
+    assert t2g("predict", run, write_csv(tmp_path / "new.csv", table), "--out", tmp_path / "p.csv").status == 0
+
+    content = (tmp_path / "export/pipeline.onnx").read_bytes()
+    onnx.checker.check_model(onnx.load_from_string(content), full_check=True)
+    session = onnxruntime.InferenceSession(content)
+    classes = json.loads(session.get_modelmeta().custom_metadata_map["target"])["classes"]
+    names = ["prediction"] if len(classes) == 2 else [f"probability_{label}" for label in classes]
+    expected = np.column_stack([floats(tmp_path / "p.csv", name) for name in names])
+    assert expected.std() > 1e-3
+    for rows in (1, 1500):
+        (scored,) = session.run(None, {name: values[:rows] for name, values in feed(session, table).items()})
+        assert scored.reshape(rows, -1) == pytest.approx(expected[:rows], abs=1e-5)
