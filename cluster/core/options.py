@@ -73,6 +73,8 @@ class PredictOptions(DeviceOptions):
     """The options of `t2g predict`."""
 
     keep: tuple[str, ...] = option((), "input columns to copy beside the prediction")
+    reasons: int | None = option(None, "add this many columns that moved each row's score most", least=1)
+    dataset: str | None = option(None, "with --reasons, for a run of an earlier release: the new path of its dataset")
     top: int | None = option(None, "fism, nais: write this many unseen items for each user", least=1, most=10_000)
     history: tuple[str, ...] = option((), "with --top: the items that one new user has chosen")
 

@@ -56,6 +56,7 @@ def _finish(family: ModelFamily, task: TrainingTask) -> None:
     for name in EXPLANATION_FILES:
         (task.run / name).unlink(missing_ok=True)  # they explain an earlier model, if the run was extended
     model.write_extra_files()
+    model.write_reference(task.dataset)
     has_test = task.plan.scores_test and task.dataset.rows["test"]
     task.record.test = model.write_test_predictions(task.dataset) if has_test else None
     task.record.state = "finished"

@@ -1,6 +1,6 @@
 """A trained model of a table, which gets evaluation, prediction and export from one torch module."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,6 +10,7 @@ from torch import nn
 
 from cluster.core.options import EvaluateOptions, PredictOptions
 from cluster.core.run_folder import TEST_PREDICTIONS_FILE
+from cluster.scoring import reasons
 from cluster.scoring.columns import prediction_columns, prediction_names
 from cluster.scoring.loop import EncodedRows, ScoredRows, batch_rows, score_stream
 from cluster.scoring.onnx_export import OnnxInputs, write_export
@@ -72,11 +73,21 @@ class TableModel(TrainedModel):
     def predict(self, sources: Sequence[str], out: Path, reading: ReadOptions, options: PredictOptions) -> int:
         refuse_log_options(options, "top", "history")
         keep = list(dict.fromkeys(options.keep))
-        taken = set(keep).intersection(prediction_names(self.schema.target))
+        reason_columns = reasons.reason_names(self.schema, options.reasons) if options.reasons else []
+        added = [*prediction_names(self.schema.target), *reason_columns]
+        taken = set(keep).intersection(added)
         if taken:
             raise InputError(f"--keep {min(taken)!r} is also the name of an output column. Rename it in the source.")
         rows = new_rows(self.run, sources, reading, keep)
-        return write_tables(out, self._prediction_tables(rows))
+        if reason_columns:
+            rows = reasons.Reasons(cast(RowModel, self.module), self.schema, self.reference, reason_columns).add(rows)
+        return write_tables(out, (table.select([*keep, *added]) for table in self._prediction_tables(rows)))
+
+    def write_reference(self, dataset: Dataset) -> None:
+        reasons.write_reference(self.run, dataset)
+
+    def load_reference(self, find_dataset: Callable[[], Dataset]) -> None:
+        self.reference = reasons.read_reference(self.run) or reasons.reference_of(find_dataset())
 
     def export(self, folder: Path) -> None:
         write_export(self.run, self.onnx_module(), folder)

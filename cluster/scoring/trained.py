@@ -13,8 +13,6 @@ from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema
 
-EXPORTED_ENCODER_FILE = "encoder.json"
-"""It is copied into an export last, so a folder that has it is complete."""
 MODEL_SPECIFIC_OPTIONS = ("error_rate", "neighbours", "resamples", "dataset", "names")
 """The options of `t2g explain` that only some models use."""
 
@@ -69,6 +67,13 @@ class TrainedModel(ABC):
     @abstractmethod
     def predict(self, sources: Sequence[str], out: Path, reading: ReadOptions, options: PredictOptions) -> int:
         """Write the predictions to `out`, and return the number of rows written."""
+
+    def write_reference(self, dataset: Dataset) -> None:  # noqa: B027
+        """Keep in the run folder whatever reasons need of the dataset."""
+
+    def load_reference(self, find_dataset: Callable[[], Dataset]) -> None:
+        """It is called before a `predict` that asks for reasons."""
+        raise InputError(f"--reasons is for a run on a table, and {self.run} has no columns to give as reasons.")
 
     def explain(self, request: ExplainRequest) -> Explanation:
         raise InputError(f"the model of {self.run} has no explanation.")

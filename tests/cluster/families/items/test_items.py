@@ -1,9 +1,11 @@
 """The commands on a log of who chose what."""
 
+import json
 import shutil
 from collections import defaultdict
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from cluster.cli import main
@@ -140,7 +142,34 @@ def test_a_model_of_the_wrong_kind_is_refused(t2g, run, mixed_dataset, mixed_csv
         ("with --user and --item", "train", mixed_dataset.folder, "--model", "fism"),
         ("with --user and --item", "train", mixed_csv, "--target", "bought", "--model", "nais"),
         ("--top is for a run of fism or nais", "predict", mixed_run, "--top", 3),
-        ("no ONNX form", "export", run),
+        ("--reasons is for a run on a table", "predict", run, run.parent / "log.csv", "--reasons", 3),
     ):
         outcome = t2g(*arguments, "--out", tmp_path / "out.csv")
         assert outcome.status == 2 and message in outcome.err and not list(tmp_path.iterdir())
+
+
+def score_from_vectors(items, model, history, name):
+    """The formula of docs/serving.md."""
+    item, others = items[name], [other for other in history if other != name]
+    bonus = sum(value for other, value in zip(item["neighbours"], item["bonuses"], strict=True) if other in others)
+    products = np.array([items[other]["history_vector"] for other in others]) * item["vector"]
+    weights = np.array(model["attention"]["weights"])
+    hidden = (products[:, : weights.shape[1]] @ weights.T + model["attention"]["bias"]).clip(0)
+    attention, power = np.exp((hidden @ model["attention"]["head"]).clip(-20, 20)), model["history_power"]
+    return item["bias"] + attention @ products.sum(axis=1) / attention.sum() ** power + bonus / len(others) ** power
+
+
+def test_the_exported_vectors_give_the_scores_of_predict(t2g, run, predict, tmp_path):
+    exported = t2g("export", run, "--out", tmp_path / "export", "--json").json
+    assert exported["files"] == ["items.parquet", "model.json", "users.parquet"]
+    assert "only approximate" in exported["warnings"][0]["message"]
+    items = {row["item"]: row for row in pq.read_table(tmp_path / "export/items.parquet").to_pylist()}
+    users = {row["user"]: row for row in pq.read_table(tmp_path / "export/users.parquet").to_pylist()}
+    model = json.loads((tmp_path / "export/model.json").read_text())
+    assert {name: set(user["history"]) for name, user in users.items()} == CHOSEN
+    best, _ = predict([], "--top", 2)
+    for who, what, score in zip(best["who"], best["what"], best["prediction"], strict=True):
+        history = users[who]["history"]
+        assert score_from_vectors(items, model, history, what) == pytest.approx(float(score), abs=1e-4)
+        summed = np.sum([items[name]["history_vector"] for name in history], axis=0)
+        assert users[who]["vector"] == pytest.approx(summed / len(history) ** model["history_power"], abs=1e-5)

@@ -1,0 +1,98 @@
+"""`predict --reasons`: the columns that moved each row's score most, and the reference that it is compared with."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cluster.scoring.loop import EncodedRows
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.warning import warn
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.schema import Schema
+from data_pipeline.storage.archives import read_archive, write_archive
+from t2g.interactions.shapley import Inputs, Shapley, stratified_rows
+from t2g.scoring import RowModel
+
+REFERENCE_FILE = "reference.npz"
+VERSION = 1
+REFERENCE_ROWS = 256
+SAMPLED_ROWS = 8192
+MOST_COLUMNS = 1000
+"""The work for a row grows with the cube of the columns."""
+BASE_VALUE = "base_value"
+
+
+def reference_of(dataset: Dataset) -> Inputs:
+    """Training rows are shuffled across the shards, so the first ones are a random sample."""
+    shard = dataset.map("train", 0)
+    sample = Inputs(shard.codes[:SAMPLED_ROWS], shard.numbers[:SAMPLED_ROWS])
+    return stratified_rows(dataset.schema, sample, REFERENCE_ROWS)
+
+
+def write_reference(run: Path, dataset: Dataset) -> None:
+    """So that the run gives reasons without its dataset."""
+    if len(dataset.schema.columns) <= MOST_COLUMNS:
+        write_archive(run / REFERENCE_FILE, VERSION, {}, reference_of(dataset)._asdict())
+
+
+def read_reference(run: Path) -> Inputs | None:
+    """None for a run that has not finished, or that an earlier release finished."""
+    if not (run / REFERENCE_FILE).exists():
+        return None
+    with read_archive(run / REFERENCE_FILE, VERSION) as (_, arrays):
+        return Inputs(**arrays)
+
+
+def reason_names(schema: Schema, count: int) -> list[str]:
+    """The output columns for so many reasons."""
+    columns = len(schema.columns)
+    if columns > MOST_COLUMNS:
+        raise InputError(f"--reasons takes a model of {MOST_COLUMNS:,} columns at most, and this one has {columns:,}.")
+    if count > columns:
+        warn(f"the model has {columns} column(s), so --reasons {count} gives {columns}.")
+    ranks = range(1, min(count, columns) + 1)
+    return [*(f"{name}_{rank}" for rank in ranks for name in ("reason", "contribution")), BASE_VALUE]
+
+
+class Reasons:
+    """Turns a model's Shapley values into columns of the file of predictions."""
+
+    def __init__(self, model: RowModel, schema: Schema, reference: Inputs, names: list[str]) -> None:
+        """names: from `reason_names`."""
+        self.shapley = Shapley(model, schema, reference)
+        self.target = schema.target
+        self.column_names = pa.array(schema.columns)
+        self.names = names
+
+    def add(self, stream: Iterable[EncodedRows]) -> Iterator[EncodedRows]:
+        """The same rows, a few at a time, with their reasons among their `columns`."""
+        for rows in stream:
+            for start in range(0, len(rows.codes), self.shapley.rows_at_once):
+                some = slice(start, start + self.shapley.rows_at_once)
+                inputs = Inputs(np.asarray(rows.codes[some]), np.asarray(rows.numbers[some]))
+                kept = {name: values[some] for name, values in rows.columns.items()}
+                yield EncodedRows(*inputs, columns=kept | self._columns(inputs))
+
+    def _columns(self, rows: Inputs) -> dict[str, Any]:
+        contributions, base = self._of_raw_score(self.shapley.contributions(rows))
+        order = np.argsort(-np.abs(contributions), axis=1, kind="stable")[:, : len(self.names) // 2]
+        largest = np.take_along_axis(contributions, order, axis=1)
+        columns = []
+        for positions, values in zip(order.T, largest.T, strict=True):
+            columns += [self.column_names.take(positions), values]
+        return dict(zip(self.names, [*columns, base], strict=True))
+
+    def _of_raw_score(self, contributions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From all outputs to the one score of a row: its contributions (rows, columns), and its base (rows,)."""
+        base = self.shapley.base
+        rows = np.arange(len(contributions))
+        if self.target.task == "multiclass":
+            # A shift of all logits means nothing, so the likeliest class's is taken from their mean.
+            likeliest = (base + contributions.sum(axis=1)).argmax(axis=1)
+            return contributions[rows, :, likeliest] - contributions.mean(axis=2), base[likeliest] - base.mean()
+        if self.target.task == "regression":
+            return contributions[..., 0] * self.target.deviation, self.target.restore(base).repeat(len(rows))
+        return contributions[..., 0], base.repeat(len(rows))
