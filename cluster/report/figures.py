@@ -17,6 +17,11 @@ BLUE = "#2166ac"
 ORANGE = "#d9641e"
 GREY = "#9aa3ad"
 LONGEST_LABEL = 28
+LABEL_INCHES = 0.17
+"""The room that a line of text needs on an axis, with a margin for the browser's own font."""
+MOST_SLANTED_LABELS = 12
+WIDEST_BESIDE_ANOTHER = 7
+"""In inches. A wider figure gets a row of the page to itself, so that its text stays legible."""
 STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "table2graph",
@@ -30,10 +35,11 @@ STYLE: Any = {
 }
 
 
-def label(text: str) -> str:
+def label(text: str, longest: int = LONGEST_LABEL) -> str:
     """Short, on one line, and valid in XML."""
     text = "".join(character if character.isprintable() else " " for character in text)
-    return text if len(text) <= LONGEST_LABEL else f"{text[: LONGEST_LABEL - 10]}…{text[-9:]}"
+    end = longest // 3
+    return text if len(text) <= longest else f"{text[: longest - end - 1]}…{text[-end:]}"
 
 
 def canvas(width: float = 5.2, height: float = 3.6) -> Axes:
@@ -43,12 +49,23 @@ def canvas(width: float = 5.2, height: float = 3.6) -> Axes:
 def heatmap(
     axes: Axes, values: np.ndarray, rows: Sequence[str], columns: Sequence[str], unit: str, **style: Any
 ) -> None:
+    """The figure grows until each label has a line of its own."""
     mesh = axes.pcolormesh(values, **style)
-    size = min(9, 280 / max(len(rows), len(columns)))
-    slant: dict[str, Any] = {"rotation": 45 if len(columns) < 20 else 90, "ha": "right", "rotation_mode": "anchor"}
-    axes.set_xticks(np.arange(len(columns)) + 0.5, list(map(label, columns)), fontsize=size, va="center", **slant)
-    axes.set_yticks(np.arange(len(rows)) + 0.5, list(map(label, rows)), fontsize=size)
-    axes.figure.colorbar(mesh, label=label(unit))
+    angle = 45 if len(columns) <= MOST_SLANTED_LABELS else 90
+    slant: dict[str, Any] = {"rotation": angle, "ha": "right", "va": "center", "rotation_mode": "anchor"}
+    axes.set_xticks(np.arange(len(columns)) + 0.5, list(map(label, columns)), **slant)
+    axes.set_yticks(np.arange(len(rows)) + 0.5, list(map(label, rows)))
+    axes.figure.colorbar(mesh, label=label(unit), fraction=0.05, aspect=30)
+    _grow_to(axes, LABEL_INCHES * len(columns) / np.sin(np.radians(angle)), LABEL_INCHES * len(rows))
+
+
+def _grow_to(axes: Axes, width: float, height: float) -> None:
+    """Enlarge the figure by what the axes lack of these inches."""
+    figure: Any = axes.figure
+    figure.draw_without_rendering()
+    inches = figure.get_size_inches()
+    lacking = np.array([width, height]) - axes.get_position().size * inches
+    figure.set_size_inches(inches + lacking.clip(min=0))
 
 
 def svg(draw: Callable[Arguments, Axes]) -> Callable[Arguments, Markup]:
@@ -63,6 +80,7 @@ def svg(draw: Callable[Arguments, Axes]) -> Callable[Arguments, Markup]:
             no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
             figure.savefig(document, format="svg", metadata=no_metadata)
         text = document.getvalue()
-        return Markup(text[text.index("<svg") :])
+        start = '<svg class="wide"' if figure.get_figwidth() > WIDEST_BESIDE_ANOTHER else "<svg"
+        return Markup(start + text.partition("<svg")[2])
 
     return drawn

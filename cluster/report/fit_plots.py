@@ -91,6 +91,20 @@ def calibration(probabilities: np.ndarray, truth: np.ndarray, what: str) -> Axes
 
 
 @svg
+def calibration_of_values(predicted: np.ndarray, truth: np.ndarray, name: str) -> Axes:
+    """The mean target in each tenth of the predictions."""
+    bins = np.array_split(np.argsort(predicted), min(CALIBRATION_BINS, len(predicted)))
+    means = [predicted[rows].mean() for rows in bins]
+    observed = [truth[rows].mean() for rows in bins]
+    errors = [2 * (truth[rows] - predicted[rows]).std() / len(rows) ** 0.5 for rows in bins]
+    axes = canvas()
+    axes.plot(means, means, color=GREY, linestyle=":")
+    axes.errorbar(means, observed, errors, fmt="o-", color=BLUE, markersize=4)
+    axes.set(xlabel=f"mean predicted {label(name)}", ylabel="observed mean")
+    return axes
+
+
+@svg
 def residuals(predicted: np.ndarray, truth: np.ndarray, name: str) -> Axes:
     axes = canvas()
     axes.hexbin(predicted, truth - predicted, gridsize=40, mincnt=1, cmap="Blues", bins="log", vmin=0.4, linewidths=0)

@@ -8,6 +8,9 @@ from matplotlib.axes import Axes
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, heatmap, label, svg
 from t2g.interactions.effects import Effect
 
+MOST_LEVEL_LABELS = 14
+"""More names than this would meet at the top of the circle, so they point outward."""
+
 
 @svg
 def adjacency(graph: np.ndarray, names: list[str]) -> Axes:
@@ -44,10 +47,13 @@ def network(pairs: list[dict[str, Any]]) -> Axes:
         axes.plot(xs, ys, linewidth=0.5 + 4 * pair["strength"] / strongest, **style)
     for name, (x, y) in positions.items():
         axes.plot(x, y, "o", color=BLUE, markersize=8)
-        alignment = "center"
-        if abs(x) > 0.1:
-            alignment = "left" if x > 0 else "right"
-        axes.text(1.09 * x, 1.12 * y, label(name), ha=alignment, va="center")
+        alignment = "left" if x > 0 else "right"
+        if len(names) > MOST_LEVEL_LABELS:
+            along_radius = np.degrees(np.arctan2(y, x)) + (0 if x > 0 else 180)
+            slant: Any = {"rotation": along_radius, "rotation_mode": "anchor"}
+            axes.text(1.09 * x, 1.09 * y, label(name, 16), ha=alignment, va="center", **slant)
+        else:
+            axes.text(1.09 * x, 1.12 * y, label(name), ha=alignment if abs(x) > 0.1 else "center", va="center")
     axes.set(xlim=(-1.5, 1.5), ylim=(-1.25, 1.25), aspect="equal")
     axes.axis("off")
     return axes

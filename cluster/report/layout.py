@@ -12,6 +12,7 @@ from cluster.report import fit_plots
 from cluster.report.pairs import evidence, p_value
 from cluster.report.summaries import describe_scores
 from data_pipeline.dataset.schema import Target
+from data_pipeline.dataset.warning_file import read_warnings
 
 MOST_CLASSES = 8
 
@@ -46,6 +47,7 @@ def run_facts(run: Path, target: Target, held_out: HeldOut) -> dict[str, Any]:
         "target": target.name,
         "unit": unit_of(target),
         "scores": describe_test_scores(run),
+        "warnings": read_warnings(run),
         "rows": len(held_out.truth),
         "split": "test" if held_out.split == "test" else "validation",
     }
@@ -54,7 +56,11 @@ def run_facts(run: Path, target: Target, held_out: HeldOut) -> dict[str, Any]:
 
 def _prediction_figures(outputs: np.ndarray, truth: np.ndarray, target: Target) -> dict[str, Any]:
     if target.task == "regression":
-        return {"residuals": fit_plots.residuals(target.restore(outputs[:, 0]), truth, target.name)}
+        predicted = target.restore(outputs[:, 0])
+        return {
+            "residuals": fit_plots.residuals(predicted, truth, target.name),
+            "calibration": fit_plots.calibration_of_values(predicted, truth, target.name),
+        }
     if target.task == "binary":
         probabilities = expit(outputs * [-1, 1])
         shown_classes = [1]

@@ -19,6 +19,7 @@ from data_pipeline.core.options import CacheOptions, PrepareOptions, flag
 from data_pipeline.core.progress import log
 from data_pipeline.dataset.folder import Dataset, is_dataset
 from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE
+from data_pipeline.dataset.warning_file import WARNINGS_FILE
 from data_pipeline.storage.atomic import copy_file, new_folder, refuse_used
 from data_pipeline.storage.locations import absolute, is_url, location, names_in
 from data_pipeline.storage.locks import holding, is_held
@@ -43,6 +44,8 @@ class Run:
             family.set_up_run(self.folder, self.config.model, dataset)
             for name in (SCHEMA_FILE, ENCODER_FILE):
                 copy_file(dataset.folder / name, self.folder / name)
+            if (dataset.folder / WARNINGS_FILE).exists():
+                copy_file(dataset.folder / WARNINGS_FILE, self.folder / WARNINGS_FILE)
         self._record_location(dataset)
         self.record.fingerprint = dataset.fingerprint
         if family.has_schedule:

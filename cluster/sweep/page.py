@@ -19,7 +19,9 @@ from cluster.sweep.table import in_order, score_text, setting, shown
 from t2g.metrics import higher_is_better
 
 MOST_LISTED = 200
-MOST_CURVES = 40
+MOST_CURVES = 20
+"""Ten colours in two styles of line, so that the legend tells them all apart."""
+LONGEST_LEGEND = 70
 MOST_COMPARED = 8
 """The best trials whose top pairs are compared."""
 TOP_PAIRS = 10
@@ -67,8 +69,11 @@ def _option_figures(trials: Trials, names: list[str], metric: str) -> dict[str, 
 
 def _learning_figure(folder: Path, record: SweepRecord, metric: str) -> dict[str, Any]:
     trials = record.ranked() + [trial for trial in record.trials if trial.state == "pruned"]
-    curves = [_curve(trial_run(folder, trial), metric) for trial in trials[:MOST_CURVES]]
-    curves = [curve for curve in curves if len(curve)]
+    curves = {}
+    for trial in trials[:MOST_CURVES]:
+        points = _curve(trial_run(folder, trial), metric)
+        if len(points):
+            curves[f"trial {trial.number}: {setting(trial.params)}"] = points
     return {"curves": learning(curves, metric)} if curves else {}
 
 
@@ -148,12 +153,14 @@ def _curve(run: Path, metric: str) -> np.ndarray:
 
 
 @svg
-def learning(curves: list[np.ndarray], metric: str) -> Axes:
-    """The learning curves, with the first drawn on top."""
-    axes = canvas()
-    for points in reversed(curves[1:]):
-        axes.plot(*points.T, ".-", color=GREY, linewidth=0.7, markersize=2)
-    axes.plot(*curves[0].T, ".-", color=ORANGE, linewidth=1.8, markersize=2)
+def learning(curves: dict[str, np.ndarray], metric: str) -> Axes:
+    """The learning curves under their names, with the first drawn thicker and on top."""
+    axes = canvas(10.4, 4.2)
+    for rank, (name, points) in enumerate(curves.items()):
+        line = ".-" if rank < MOST_CURVES // 2 else ".--"
+        style: dict[str, Any] = {"linewidth": 0.9 if rank else 2.2, "markersize": 3, "zorder": MOST_CURVES - rank}
+        axes.plot(*points.T, line, label=label(name, LONGEST_LEGEND), **style)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     axes.set(xlabel="step", ylabel=f"validation {metric}")
     return axes
 

@@ -5,7 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from data_pipeline.core.options import PrepareOptions
+from data_pipeline.core.warning import collected_warnings
 from data_pipeline.dataset.folder import write_manifest
+from data_pipeline.dataset.warning_file import write_warnings
 from data_pipeline.preparation.inputs import Job, open_inputs
 from data_pipeline.preparation.journal import Journal, Spread, in_threads
 from data_pipeline.preparation.steps.encode import encode_rows, load_encoder
@@ -28,10 +30,12 @@ def prepare(
 
     spread: runs the tasks of a step. Where they run does not change the dataset.
     """
-    if options.user:
-        prepare_log(as_sources(sources), location(out), options)
-    else:
-        prepare_table(as_sources(sources), location(out), options, spread)
+    with collected_warnings() as warnings:
+        if options.user:
+            prepare_log(as_sources(sources), location(out), options)
+        else:
+            prepare_table(as_sources(sources), location(out), options, spread)
+    write_warnings(location(out), warnings)
 
 
 def prepare_table(sources: Sequence[str | Path], out: Path, options: PrepareOptions, spread: Spread) -> None:

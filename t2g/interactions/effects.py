@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_pipeline.dataset.folder import Rows
-from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, Feature
+from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, Feature, Target
 from t2g.interactions.probe import Pair, Probe
 from t2g.interactions.terms import first_rows, in_place_of_others
 
@@ -18,6 +18,8 @@ MOST_ROWS = 4000
 BINS = 8
 CATEGORIES = 10
 MOST_DATE_PARTS = 31
+MISSING_LABEL = "(missing)"
+OTHER_LABEL = "(other)"
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,11 @@ class Effect:
     unit: str
 
 
-def _number_axis(feature: Feature, numbers: np.ndarray, present: np.ndarray) -> tuple[list[str], np.ndarray]:
+def _number_axis(feature: Feature, numbers: np.ndarray, present: np.ndarray, most: int) -> tuple[list[str], np.ndarray]:
     values = np.sort(numbers[present])
     starts = np.unique(values)
-    if len(starts) > CATEGORIES:
-        starts = np.unique(values[np.arange(BINS) * len(values) // BINS])
+    if len(starts) > max(most, CATEGORIES):
+        starts = np.unique(values[np.arange(most) * len(values) // most])
     bins = [values[(values >= low) & (values < high)] for low, high in pairwise([*starts, np.inf])]
     labels = [" to ".join(dict.fromkeys(map(feature.shown_number, (own[0], own[-1])))) for own in bins]
     return labels, np.searchsorted(starts, numbers, side="right") - 1
@@ -62,21 +64,21 @@ def _category_axis(feature: Feature, codes: np.ndarray, vocabulary: pa.ChunkedAr
         own = own[order]
         labels = [labels[i] for i in order]
     matches = np.column_stack([codes[:, None] == own, np.ones(len(codes), dtype=bool)])
-    return [*map(feature.shown_value, labels), "(other)"], matches.argmax(axis=1)
+    return [*map(feature.shown_value, labels), OTHER_LABEL], matches.argmax(axis=1)
 
 
-def axis_of(probe: Probe, rows: Rows, index: int, vocabulary: pa.ChunkedArray) -> Axis:
-    """vocabulary: the encoder's values, feature after feature."""
+def axis_of(probe: Probe, rows: Rows, index: int, vocabulary: pa.ChunkedArray, bins: int = BINS) -> Axis:
+    """vocabulary: the encoder's values, feature after feature. bins: for a number that has many values."""
     schema = probe.schema
     feature = schema.features[index]
     codes = rows.codes[:, index]
     if feature.has_number:
-        labels, cell = _number_axis(feature, rows.numbers[:, schema.numeric.index(index)], codes != MISSING)
+        labels, cell = _number_axis(feature, rows.numbers[:, schema.numeric.index(index)], codes != MISSING, bins)
     else:
         first_value = sum(earlier.values for earlier in schema.features[:index])
         labels, cell = _category_axis(feature, codes, vocabulary[first_value:])
     cell = np.where(codes == MISSING, len(labels), cell)
-    labels = [*labels, "(missing)"]
+    labels = [*labels, MISSING_LABEL]
     used, cell = np.unique(cell, return_inverse=True)
     return Axis(feature.name, [labels[i] for i in used], cell)
 
@@ -124,8 +126,13 @@ def pair_effect(probe: Probe, rows: Rows, pair: Pair, vocabulary: pa.ChunkedArra
     rights = [axis_of(probe, rows, i, vocabulary) for i in probe.features_of(second)]
     grids = [_beyond_each_alone(left, right, values) for left, right in product(lefts, rights)]
     best = max(grids, key=lambda grid: grid.sizes.max())
+    return Effect(best.left, best.right, *in_reported_units(best.means, best.sizes, target))
+
+
+def in_reported_units(effects: np.ndarray, sizes: np.ndarray, target: Target) -> tuple[np.ndarray, str]:
+    """Effects (..., outputs) on the output that has the largest of `sizes`, and their unit."""
     if target.task == "regression":
-        return Effect(best.left, best.right, best.means[..., 0] * target.deviation, target.name)
-    output = int(best.sizes.argmax())
+        return effects[..., 0] * target.deviation, target.name
+    output = int(sizes.argmax())
     label = target.classes[1 if target.task == "binary" else output]
-    return Effect(best.left, best.right, best.means[..., output], f"log-odds of {label}")
+    return effects[..., output], f"log-odds of {label}"

@@ -18,12 +18,13 @@ Pair = tuple[int, int]
 class Probe:
     """Asks a network what it would give if some columns came from other rows."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, work_per_row: int | None = None) -> None:
+        """work_per_row: for any other `RowModel` with a `schema`, the multiplications that it takes to score a row."""
         self.network = network
         self.schema = network.schema
         self.columns = self.schema.columns
         self.column_of = self.schema.column_of
-        work_per_row = network.nodes * network.width * (network.width + network.nodes)
+        work_per_row = work_per_row or network.nodes * network.width * (network.width + network.nodes)
         self.affordable_rows = int(WORK / work_per_row)
 
     def features_of(self, column: int) -> list[int]:

@@ -1,6 +1,6 @@
 """How much a model's output depends on each column, and on each pair of columns together."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import combinations
 
 import numpy as np
@@ -63,15 +63,19 @@ def screen(probe: Probe, rows: Rows) -> np.ndarray:
     return scores
 
 
-def measure(probe: Probe, rows: Rows, pairs: list[Pair]) -> tuple[dict[int, float], dict[Pair, float]]:
+def measure(
+    probe: Probe, rows: Rows, pairs: list[Pair], columns: Sequence[int] | None = None
+) -> tuple[dict[int, float], dict[Pair, float]]:
     """Each column's importance and each pair's strength, with x' another row:
 
         importance = rms(f(x) - f(x with x_i from x')) / sqrt(2)
         strength   = rms(f(x) - f(x with x_i from x') - f(x with x_j from x') + f(x with both from x')) / 2
 
     For independent columns each is the deviation of all the terms of f that hold the column, or both columns.
+    columns: those to measure, which include the pairs' own. By default all, unless there are too many.
     """
-    columns = range(len(probe.columns)) if len(probe.columns) <= MOST_SCREENED else sorted(set().union(*pairs))
+    if columns is None:
+        columns = range(len(probe.columns)) if len(probe.columns) <= MOST_SCREENED else sorted(set().union(*pairs))
     passes = len(pairs) + len(columns)
     rows, donors = with_donors(rows, int(np.clip(probe.affordable_rows // passes, FEWEST_ROWS, MOST_ROWS)))
     plain = probe.outputs(rows)

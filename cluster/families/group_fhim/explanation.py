@@ -1,7 +1,7 @@
 """`t2g explain` for Group FHIM: the chosen groups, their pairs, and the strongest pairs of columns."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -9,18 +9,26 @@ from cluster.core.options import ExplainOptions
 from cluster.core.run_folder import read_groups
 from cluster.families.group_fhim.evidence import resample
 from cluster.families.group_fhim.page import render
+from cluster.report.column_cards import column_facts
 from cluster.report.layout import HeldOut
 from cluster.scoring.trained import Explanation
-from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.folder import Dataset, Rows
 from fhim.dataset.fitting import search_rows
 from fhim.dataset.model import Model
+from fhim.dataset.scoring import Scorer
 from fhim.dataset.terms import Terms, pair_strengths, regrouped, some_rows
 from fhim.model.problem import Problem
 from fhim.solvers.threads import own_threads
+from t2g.interactions.curves import effect_curves
+from t2g.interactions.probe import Probe
+from t2g.interactions.strength import MOST_SCREENED, measure
+from t2g.nn.network import Network
 
 COLUMN_PAIRS = 100
 MEASURED_CELLS = 2_000_000
 """Strengths and figures are computed from about this many cells of the table."""
+WORK_PER_ENTRY = 500
+"""Moving a cell through memory takes as long as so many of a network's multiplications."""
 
 
 def explain(run: Path, model: Model, dataset: Dataset, options: ExplainOptions) -> Explanation:
@@ -46,10 +54,12 @@ def explain(run: Path, model: Model, dataset: Dataset, options: ExplainOptions) 
         }
         for pair, strength in strengths.items()
     ]
+    groups = _chosen_groups(model, problem)
     result = {
         "error_rate": options.error_rate,
         "resamples": resamples,
-        "groups": _chosen_groups(model, problem),
+        "groups": groups,
+        "columns": _columns(model, groups, rows, dataset),
         "pairs": pairs,
         "column_pairs": column_pairs,
         "lacking": read_groups(run)["lacking"],
@@ -57,6 +67,18 @@ def explain(run: Path, model: Model, dataset: Dataset, options: ExplainOptions) 
     frequencies = {(names[left], names[right]): share for (left, right), share in shares.items()}
     held_out = _held_out(model, dataset, measured_rows, options.seed)
     return Explanation(result, render(run, dataset.schema.target, result, frequencies, held_out))
+
+
+def _columns(model: Model, groups: list[dict[str, Any]], rows: Rows, dataset: Dataset) -> list[dict[str, Any]]:
+    """The importance and the effect of the chosen groups' columns. No other column has any."""
+    names = list(dict.fromkeys(name for group in groups for name in group["columns"]))[:MOST_SCREENED]
+    if not names:
+        return []
+    probe = Probe(cast(Network, Scorer(model)), WORK_PER_ENTRY * model.columns.entries)
+    positions = list(map(probe.columns.index, names))
+    by_position, _ = measure(probe, rows, [], positions)
+    importance = {probe.columns[i]: by_position[i] for i in sorted(positions, key=lambda i: -by_position[i])}
+    return column_facts(importance, effect_curves(probe, rows, importance, dataset.vocabulary()["value"]))
 
 
 def _column_pairs(model: Model, problem: Problem) -> list[dict[str, Any]]:

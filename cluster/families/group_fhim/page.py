@@ -11,6 +11,7 @@ from matplotlib.ticker import LogLocator
 from cluster.core.run_folder import RunRecord, read_metrics
 from cluster.families.group_fhim.description import verdict
 from cluster.report import interaction_plots
+from cluster.report.column_cards import column_cards
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, heatmap, label, svg
 from cluster.report.layout import HeldOut, fill, run_facts, unit_of
 from cluster.report.pairs import first_and_confirmed
@@ -35,6 +36,7 @@ def render(
         "fit": RunRecord.load(run).fit,
         "result": result,
         "pairs": first_and_confirmed(pairs, LISTED),
+        "cards": column_cards(result["columns"]),
         "listing": listing,
         "listed": LISTED,
         "most_groups": MOST_GROUPS,

@@ -9,6 +9,7 @@ from cluster.families.items.description import VERDICT, item_name
 from cluster.report.figures import BLUE, ORANGE, canvas, label, svg
 from cluster.report.fit_plots import learning
 from cluster.report.layout import describe_test_scores, fill
+from data_pipeline.dataset.warning_file import read_warnings
 from t2g.items.options import ItemOptions
 
 LISTED_ITEMS = 200
@@ -23,6 +24,7 @@ def render(run: Path, options: ItemOptions, result: dict[str, Any]) -> str:
         "options": options,
         "scores": describe_test_scores(run),
         "verdict": VERDICT,
+        "warnings": read_warnings(run),
         "items": items[:LISTED_ITEMS],
         "name": item_name,
         "stars": [(item, star(item)) for item in items[:DRAWN_ITEMS]],

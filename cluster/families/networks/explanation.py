@@ -7,10 +7,12 @@ import numpy as np
 
 from cluster.core.run_folder import COMMUNITIES_FILE
 from cluster.families.networks.page import render
+from cluster.report.column_cards import column_facts
 from cluster.scoring.trained import ExplainRequest, Explanation
 from data_pipeline.dataset.folder import Dataset, Rows
 from fhim.groups.gmt import write_gmt
 from t2g.interactions.communities import communities
+from t2g.interactions.curves import effect_curves
 from t2g.interactions.probe import Probe
 from t2g.interactions.ranking import rank_pairs
 from t2g.nn.network import Network
@@ -25,15 +27,17 @@ def explain(run: Path, network: Network, request: ExplainRequest) -> Explanation
     probe = Probe(network)
     measuring, confirming = _sample_rows(dataset, options.seed)
     ranking = rank_pairs(probe, measuring, confirming, options.error_rate)
+    vocabulary = dataset.vocabulary()["value"]
+    curves = effect_curves(probe, measuring, ranking.importance, vocabulary)
     result: dict[str, Any] = {
         "pairs": ranking.pairs,
         "error_rate": options.error_rate,
         "split": "test" if dataset.rows["test"] else "valid",
-        "columns": [{"name": name, "importance": value} for name, value in ranking.importance.items()],
+        "columns": column_facts(ranking.importance, curves),
     }
     if ranking.graph is not None:
         _write_communities(request.staging / COMMUNITIES_FILE, ranking.graph, probe.columns, options.seed)
-    page = render(run, probe, ranking, result, confirming, dataset.vocabulary()["value"])
+    page = render(run, probe, ranking, result, confirming, vocabulary)
     return Explanation(result, page)
 
 

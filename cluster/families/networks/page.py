@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from cluster.families.networks.description import verdict
 from cluster.report import fit_plots, interaction_plots
+from cluster.report.column_cards import column_cards
 from cluster.report.layout import HeldOut, fill, run_facts, unit_of
 from cluster.report.pairs import first_and_confirmed
 from data_pipeline.dataset.folder import Rows
@@ -35,6 +36,8 @@ def render(
     facts["verdict"] = verdict(result)
     most_important = dict(islice(ranking.importance.items(), MOST_BARS))
     facts["importance"] = interaction_plots.importance(most_important, unit_of(target))
+    facts["cards"] = column_cards(result["columns"])
+    facts["without_card"] = len(probe.columns) - len(result["columns"])
     facts |= fit_plots.learning(run, {"loss": "training", "valid_loss": "validation"}, "loss")
     if ranking.pairs:
         facts |= _pair_facts(probe, ranking, rows, vocabulary)

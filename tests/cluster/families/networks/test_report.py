@@ -69,3 +69,37 @@ def test_a_tiny_table_gets_a_plain_answer(t2g, tmp_path, columns, verdict):
     flags = ["--target", "tier", "--fractions", "8,2,0", "--model", "fm", "--max-steps", 3, "--device", "cpu"]
     assert t2g("train", source, *flags, "--out", tmp_path / "run").status == 0
     assert verdict in t2g("explain", tmp_path / "run").out and verdict in (tmp_path / "run/report.html").read_text()
+
+
+def test_a_columns_curve_is_its_effect_in_the_targets_units(t2g, awkward_run):
+    columns = {column["name"]: column["curves"] for column in t2g("explain", awkward_run, "--json").json["columns"]}
+    assert [curve["feature"] for curve in columns["day"]] == ["day", "day:month", "day:day", "day:weekday"]
+    (income,) = columns["income"]
+    assert income["labels"][-1] == "(missing)" and income["unit"] == "{{ spend }}"
+    bounds = np.array([label.replace(",", "").split(" to ") for label in income["labels"][1:-2]], dtype=float)
+    assert np.polyfit(np.log(bounds).mean(axis=1), income["effects"][1:-2], 1)[0] == pytest.approx(1000, rel=0.1)
+
+
+OVERLAPS = """texts => {
+    const boxes = texts.map(text => text.getBoundingClientRect());
+    const meet = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+    return boxes.filter((a, i) => boxes.slice(0, i).some(b => meet(a, b))).length;
+}"""
+
+
+def test_a_wide_report_has_the_warnings_a_card_for_each_column_and_legible_labels(t2g, tmp_path, monkeypatch):
+    monkeypatch.setattr("t2g.interactions.probe.WORK", 1e8)
+    values = np.random.default_rng(0).normal(size=(70, 400))
+    table = {f"the long name of column {i}": own for i, own in enumerate(values)}
+    source = write_csv(tmp_path / "t.csv", table | {NAME: np.arange(400), "y": values[0] > 0})
+    flags = ["--target", "y", "--max-steps", 2, "--device", "cpu", "--json"]
+    warnings = t2g("train", source, *flags, "--out", tmp_path / "run").json["warnings"]
+    assert {warning["column"] for warning in warnings} >= {NAME, "the long name of column 0"}
+    assert t2g("explain", tmp_path / "run").status == 0
+    with opened_page(tmp_path / "run/report.html") as page:
+        page.set_viewport_size({"width": 1280, "height": 800})
+        assert page.locator("#warnings li").all_inner_texts() == [warning["message"] for warning in warnings]
+        assert set(page.locator("#effects b").all_inner_texts()) == {*table, NAME}
+        labels = page.locator("#adjacency text")
+        assert labels.count() > 120 and labels.evaluate_all(OVERLAPS) == 0
+        assert page.locator("#effects text").evaluate_all(OVERLAPS) == 0

@@ -1,0 +1,58 @@
+"""How one column acts: the model's partial dependence on it, over the user's own values."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from data_pipeline.dataset.folder import Rows
+from t2g.interactions.effects import axis_of, in_reported_units
+from t2g.interactions.probe import Probe
+from t2g.interactions.terms import first_rows
+
+BINS = 16
+FEWEST_ANCHORS = 4
+MOST_ANCHORS = 512
+MOST_ROWS = 20_000
+
+
+@dataclass(frozen=True)
+class Curve:
+    """What each value of one feature adds to the model's output. Over the rows, that averages 0."""
+
+    feature: str
+    is_ordered: bool
+    labels: list[str]
+    effects: list[float]
+    unit: str
+
+
+def effect_curves(
+    probe: Probe, rows: Rows, columns: Iterable[str], vocabulary: pa.ChunkedArray
+) -> dict[str, list[Curve]]:
+    """For each column, a curve for each of its features. rows: in random order."""
+    positions = {name: position for position, name in enumerate(probe.columns)}
+    features = {name: probe.features_of(positions[name]) for name in columns}
+    points = BINS * max(1, sum(map(len, features.values())))
+    anchors = first_rows(rows, int(np.clip(probe.affordable_rows // points, FEWEST_ANCHORS, MOST_ANCHORS)))
+    rows = first_rows(rows, MOST_ROWS)
+    return {name: [_curve(probe, rows, anchors, i, vocabulary) for i in own] for name, own in features.items()}
+
+
+def _curve(probe: Probe, rows: Rows, anchors: Rows, feature: int, vocabulary: pa.ChunkedArray) -> Curve:
+    """Each point is the mean output of the same anchors, when they take the column from rows that have that value."""
+    axis = axis_of(probe, rows, feature, vocabulary, BINS)
+    points = len(axis.labels)
+    count = len(anchors.row)
+    donors = np.concatenate([np.resize(np.flatnonzero(axis.cell == point), count) for point in range(points)])
+    repeated = anchors.take(np.tile(np.arange(count), points))
+    outputs = probe.outputs(repeated, rows.take(donors), [int(probe.column_of[feature])])
+
+    means = outputs.reshape(points, count, -1).mean(axis=1)
+    target = probe.schema.target
+    if target.task == "multiclass":
+        means -= means.mean(axis=1, keepdims=True)
+    means -= means[axis.cell].mean(axis=0)
+    effects, unit = in_reported_units(means, np.square(means[axis.cell]).mean(axis=0), target)
+    return Curve(axis.name, not probe.schema.features[feature].is_text, axis.labels, effects.tolist(), unit)
