@@ -138,6 +138,7 @@ def clicks(tmp_path_factory):
 
 def pytest_configure():
     gc.set_threshold(50_000)  # loading the libraries makes a million objects
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS / "startup"), os.environ.get("PYTHONPATH")]))
     import torch
 
     if not torch.cuda.is_available():

@@ -12,6 +12,7 @@ from cluster.families.registry import family_of
 from cluster.launchers.plan import Plan, WorkerInfo
 from cluster.machine.devices import cores
 from cluster.worker.task import TrainingTask
+from data_pipeline.core.lazy import deferred
 
 EXPLANATION_FILES = (REPORT_FILE, INTERACTIONS_FILE, COMMUNITIES_FILE, NEIGHBOURS_FILE)
 
@@ -26,7 +27,9 @@ def _load_trainer(family: ModelFamily) -> Callable[[TrainingTask], None]:
     # The libraries make a million objects that stay. Looking through those for garbage would slow the start.
     gc.disable()
     try:
-        return family.load_trainer()
+        # torchmetrics would load this, for half a second, only to give it `hamming` for one metric of audio.
+        with deferred("scipy.signal", hamming=None):
+            return family.load_trainer()
     finally:
         gc.freeze()
         gc.enable()

@@ -1,7 +1,10 @@
 """Public names that load on first use, so that training needs no Polars and `t2g --help` no torch."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 
@@ -14,3 +17,25 @@ def exports(package: str, **modules: str) -> Callable[[str], Any]:
         return getattr(import_module(f"{package}.{modules[name]}"), name)
 
     return load
+
+
+@contextmanager
+def deferred(module: str, **known: Any) -> Iterator[None]:
+    """Within the block, importing this module loads nothing until a name that is not `known` is taken from it."""
+
+    class StandIn(ModuleType):
+        def __getattr__(self, name: str) -> Any:
+            withdraw()
+            return getattr(import_module(module), name)
+
+    def withdraw() -> None:
+        if sys.modules.get(module) is stand_in:
+            del sys.modules[module]
+
+    stand_in = StandIn(module)
+    vars(stand_in).update(known)
+    sys.modules.setdefault(module, stand_in)
+    try:
+        yield
+    finally:
+        withdraw()
