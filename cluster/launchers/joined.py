@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import timedelta
-from math import ceil, inf
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ from cluster.launchers.local import Launcher
 from cluster.launchers.membership import Membership
 from cluster.launchers.node import run_workers
 from cluster.launchers.options import LaunchOptions
+from cluster.launchers.peers import Peers, TimedStore
 from cluster.launchers.plan import JobPlan, Layout, WorkerInfo, read_plan
 from cluster.machine.devices import device_for_workers
 from data_pipeline.core.errors import InputError
@@ -57,14 +58,19 @@ class JoinedLauncher(Launcher):
             show_notes(logging.CRITICAL if member.local_rank else logging.ERROR)
         store = _open_store(member, options.wait_seconds)
         attempt = join_attempt(store, member, absolute(folder), options.wait_seconds)
-        self.store = attempt.store
+        self.store = TimedStore(attempt.store, options.heartbeat_timeout)
+        self.peers = Peers(self.store, member)
         self.restarted = attempt.restarted
 
     def take_part(self, lead: Callable[[Launcher], dict[str, Any]]) -> dict[str, Any] | None:
         """Lead or follow. Every process ends with the leader's exit status, and only the leader has a result."""
-        if self.member.rank:
+        with self.peers.watching():
+            if not self.member.rank:
+                return self._lead(lead)
             self._follow().raise_for_status()
             return None
+
+    def _lead(self, lead: Callable[[Launcher], dict[str, Any]]) -> dict[str, Any]:
         outcome = Outcome()
         try:
             return lead(self)
@@ -98,34 +104,43 @@ class JoinedLauncher(Launcher):
         if outcomes[0].failed:
             # The cause may lie with another process.
             with suppress(dist.DistError), ignoring_signals():
-                keys = self._followers_keys("outcome")
-                self._wait_for(keys, SECONDS_TO_REPORT)
-                outcomes += [self._get(key) for key in keys if self.store.check([key])]
+                self._wait_for(self._followers_keys("outcome"), SECONDS_TO_REPORT)
+                outcomes += [self._followers_outcome(rank) for rank in range(1, self.member.processes)]
         return first_cause(outcomes)
 
+    def _followers_outcome(self, rank: int) -> Outcome:
+        if self.store.check([f"outcome/{rank}"]):
+            return self._get(f"outcome/{rank}")
+        return Outcome(FAILED, f"{self.peers.name(rank)} has gone, or does not answer.")
+
     def _follow(self) -> Outcome:
-        outcome = Outcome(FAILED, "the job's first process has gone.")
+        outcome = None
         with suppress(dist.DistError):
-            self._wait_for_leader()
+            self._wait_for_plan()
             with ignoring_signals():
-                if not self.store.check(["outcome"]):
+                if self.store.check(["plan"]) and not self.store.check(["outcome"]):
                     plan = replace(read_plan(self.store.get("plan")), run=absolute(self.folder))
                     outcome = self._run_own_workers(plan)
-                # After a success the leader's worker still scores the test rows.
-                seconds = 2 * SECONDS_TO_REPORT if outcome.status else inf
-                if self._wait_for(["outcome"], seconds):
+                    if not outcome.status:
+                        self._wait_for_leader("outcome")  # whose worker still scores the test rows
+                if self._wait_for(["outcome"], 2 * SECONDS_TO_REPORT):
                     outcome = self._get("outcome")
+                elif outcome and not outcome.status:
+                    outcome = None
                 self.store.set(f"left/{self.member.rank}", "")
-        return outcome
+        return outcome or self._silent_peer() or Outcome(FAILED, self.peers.lost_store)
 
-    def _wait_for_leader(self) -> None:
-        """Wait until the leader has a plan, or has ended without one."""
+    def _wait_for_plan(self) -> None:
         try:
-            while not self.store.check(["plan"]) and not self.store.check(["outcome"]):
-                time.sleep(0.1)
+            self._wait_for_leader("plan", "outcome")
         except JobStopped as stop:
             self._report(outcome_of(stop))
             raise
+
+    def _wait_for_leader(self, *keys: str) -> None:
+        """Wait until one of the keys is set, for as long as all processes are alive."""
+        while not self.peers.fault and not any(self.store.check([key]) for key in keys):
+            time.sleep(0.1)
 
     def _run_own_workers(self, plan: JobPlan) -> Outcome:
         member = self.member
@@ -144,8 +159,14 @@ class JoinedLauncher(Launcher):
                 outcome = run_workers(plan, first, count, signals, self._is_abandoned)
             except Exception as error:
                 outcome = outcome_of(error)
+            if outcome.secondary:
+                outcome = self._silent_peer() or outcome
             self._report(outcome)
         return outcome
+
+    def _silent_peer(self) -> Outcome | None:
+        fault = self.peers.lost_store if self.store.is_silent else self.peers.fault
+        return Outcome(FAILED, fault) if fault else None
 
     def _report(self, outcome: Outcome) -> None:
         with suppress(dist.DistError):
@@ -155,7 +176,7 @@ class JoinedLauncher(Launcher):
 
     def _is_abandoned(self) -> bool:
         try:
-            return self.store.check(["abandoned"])
+            return bool(self.peers.fault) or self.store.check(["abandoned"])
         except dist.DistError:
             return True
 

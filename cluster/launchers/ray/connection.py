@@ -133,7 +133,6 @@ def connected(
         stack.enter_context(environment(variables))
         try:
             import ray
-            import ray.train
         except ModuleNotFoundError as error:
             raise InputError(f"this needs {error.name}: pip install 'ray[train,tune]'.") from None
 

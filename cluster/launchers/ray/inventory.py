@@ -1,6 +1,7 @@
 """What a Ray cluster has: its resources, and what is installed on its nodes."""
 
 import socket
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from t2g.devices.nvidia import installed_gpus
 from t2g.devices.wheels import cpu_build_fault, torch_build, unusable
 
 SECONDS_TO_ANSWER = 30
+SECONDS_BETWEEN_LISTINGS = 2
 
 
 def live_nodes() -> list[NodeType]:
@@ -32,6 +34,24 @@ def nodes_with(wanted: Mapping[str, int]) -> float:
         return sum(kind.most for kind in types if all(kind.resources.get(name, 0) >= wanted[name] for name in wanted))
 
     return max(count(autoscaler_node_types()), count(live_nodes()))
+
+
+class LostNodes:
+    """Tells once of each node that Ray has declared dead."""
+
+    def __init__(self) -> None:
+        self.known: set[str] = set()
+        self.next_listing = 0.0
+
+    def among(self, node_ids: set[str]) -> list[str]:
+        """The host names of those that have died since the last listing."""
+        if time.monotonic() < self.next_listing:
+            return []
+        self.next_listing = time.monotonic() + SECONDS_BETWEEN_LISTINGS
+        watched = node_ids - self.known
+        lost = [node for node in ray.nodes() if node["NodeID"] in watched and not node["Alive"]]
+        self.known.update(node["NodeID"] for node in lost)
+        return [node["NodeManagerHostname"] for node in lost]
 
 
 def _ask_nodes(resource: str, question: Callable[[], Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from cluster.core.outcomes import FAILED, SIGNALLED, JobFailed, Outcome, first_c
 from cluster.launchers.local import Launcher
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.plan import JobPlan, Layout
-from cluster.launchers.ray.inventory import cpu_build_on_gpu_node, nodes_with, require_same_version
+from cluster.launchers.ray.inventory import LostNodes, cpu_build_on_gpu_node, nodes_with, require_same_version
 from cluster.launchers.ray.remote import Relay
 from cluster.launchers.ray.tasks import run_task
 from cluster.machine.devices import probe_in_subprocess
@@ -136,6 +136,7 @@ class RayLauncher(Launcher):
         """Pass on the nodes' logs and the command's signals until the job ends."""
         started = time.monotonic()
         failures: list[Outcome] = []
+        lost_nodes = LostNodes()
         was_running = False
         while True:
             training_ended = _is_ready(training, seconds=0.2)
@@ -154,6 +155,9 @@ class RayLauncher(Launcher):
                 if outcome.failed:
                     failures.append(outcome)
                     self._announce_restart(outcome)
+
+            for host in lost_nodes.among(news.nodes):
+                self._announce_restart(Outcome(FAILED, f"Ray has lost node {host}."))
 
             running = news.quiet_seconds < QUIET_SECONDS
             if was_running and not running:

@@ -1,4 +1,7 @@
-"""What runs on a Ray cluster: Ray Train, one of its workers on each node to start ours, and a relay between them."""
+"""What runs on a Ray cluster: Ray Train, one of its workers on each node to start ours, and a relay between them.
+
+The command imports this file too, and has no use for Ray Train, which takes a second to load.
+"""
 
 import os
 import time
@@ -8,9 +11,6 @@ from threading import Lock
 from typing import Any, NamedTuple
 
 import ray
-import ray.train
-from ray.train.collective import broadcast_from_rank_zero
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from cluster.core.outcomes import Outcome, outcome_of
 from cluster.launchers.node import free_port, run_workers
@@ -28,6 +28,8 @@ class News(NamedTuple):
     outcomes: list[Outcome]
     quiet_seconds: float
     """Since any node last reported."""
+    nodes: set[str]
+    """Ray's ids of all nodes that have ever reported."""
 
 
 class Relay:
@@ -39,10 +41,17 @@ class Relay:
         self.log: list[bytes] = []
         self.outcomes: list[Outcome] = []
         self.signals: list[int] = []
+        self.nodes: set[str] = set()
 
     def fit(self, config: dict[str, Any], resources: dict[str, int], restarts: int) -> str | None:
         """Run the job under Ray Train. Returns why that gave up, if it did."""
+        import ray.train
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
         plan: JobPlan = config["plan"]
+        # The watcher is a process of its own, and its news never reaches our workers.
+        os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
+        os.environ.setdefault("RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S", str(plan.heartbeat_timeout))
         scaling = ray.train.ScalingConfig(
             num_workers=plan.nodes,
             use_gpu="GPU" in resources,
@@ -59,10 +68,11 @@ class Relay:
                 return str(error).strip().splitlines()[-1]
         return None
 
-    def report(self, log: bytes, outcome: Outcome | None = None) -> list[int]:
+    def report(self, node: str, log: bytes, outcome: Outcome | None = None) -> list[int]:
         """Called by a node. Returns the signals that the command has had."""
         with self.lock:
             self.last_report = time.monotonic()
+            self.nodes.add(node)
             self.log.append(log)
             if outcome:
                 self.outcomes.append(outcome)
@@ -71,7 +81,8 @@ class Relay:
     def collect(self, signals: list[int]) -> News:
         """Called by the command, with the signals that it has had."""
         with self.lock:
-            news = News(b"".join(self.log), self.outcomes, time.monotonic() - self.last_report)
+            quiet_seconds = time.monotonic() - self.last_report
+            news = News(b"".join(self.log), self.outcomes, quiet_seconds, set(self.nodes))
             self.log = []
             self.outcomes = []
             self.signals = signals
@@ -81,8 +92,10 @@ class Relay:
 class _Reporter:
     """A node's end of the relay. It sends what the workers have written to `log_file`, and receives signals."""
 
-    def __init__(self, relay: Any, log_file: int) -> None:
+    def __init__(self, relay: Any, log_file: int, timeout: float) -> None:
         self.relay = relay
+        self.timeout = timeout
+        self.node = ray.get_runtime_context().get_node_id()
         self.log_file = log_file
         self.signals: list[int] = []
         self.sent_bytes = 0
@@ -90,7 +103,8 @@ class _Reporter:
 
     def report(self, outcome: Outcome | None = None) -> None:
         log = os.pread(self.log_file, MOST_LOG_BYTES, self.sent_bytes)
-        self.signals[:] = ray.get(self.relay.report.remote(log, outcome))
+        # On a node that is cut off this raises, which ends its workers. The job goes on elsewhere.
+        self.signals[:] = ray.get(self.relay.report.remote(self.node, log, outcome), timeout=self.timeout)
         self.sent_bytes += len(log)
         self.last_report = time.monotonic()
 
@@ -103,6 +117,9 @@ class _Reporter:
 
 def run_node(config: dict[str, Any]) -> None:
     """Ray Train calls this again on every node after a failure, and the workers resume from the newest checkpoint."""
+    import ray.train
+    from ray.train.collective import broadcast_from_rank_zero
+
     plan: JobPlan = config["plan"]
     os.environ.update(config["environment"])
     node_rank = ray.train.get_context().get_world_rank()
@@ -115,7 +132,7 @@ def run_node(config: dict[str, Any]) -> None:
         serves=True,
     )
     with TemporaryFile() as log:
-        reporter = _Reporter(config["relay"], log.fileno())
+        reporter = _Reporter(config["relay"], log.fileno(), plan.heartbeat_timeout)
         try:
             plan.check_visible()
             outcome = run_workers(plan, first, plan.workers, reporter.signals, reporter.poll, stderr=log.fileno())
