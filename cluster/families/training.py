@@ -12,6 +12,7 @@ from cluster.families.registry import family_of
 from cluster.launchers.plan import Plan, WorkerInfo
 from cluster.machine.devices import cores
 from cluster.worker.task import TrainingTask
+from data_pipeline.core.lazy import deferred
 
 EXPLANATION_FILES = (REPORT_FILE, INTERACTIONS_FILE, COMMUNITIES_FILE, NEIGHBOURS_FILE)
 
@@ -26,7 +27,9 @@ def _load_trainer(family: ModelFamily) -> Callable[[TrainingTask], None]:
     # The libraries make a million objects that stay. Looking through those for garbage would slow the start.
     gc.disable()
     try:
-        return family.load_trainer()
+        # torchmetrics would load this, for half a second, only to give it `hamming` for one metric of audio.
+        with deferred("scipy.signal", hamming=None):
+            return family.load_trainer()
     finally:
         gc.freeze()
         gc.enable()
@@ -56,6 +59,7 @@ def _finish(family: ModelFamily, task: TrainingTask) -> None:
     for name in EXPLANATION_FILES:
         (task.run / name).unlink(missing_ok=True)  # they explain an earlier model, if the run was extended
     model.write_extra_files()
+    model.write_reference(task.dataset)
     has_test = task.plan.scores_test and task.dataset.rows["test"]
     task.record.test = model.write_test_predictions(task.dataset) if has_test else None
     task.record.state = "finished"
