@@ -14,8 +14,8 @@ from benchmarks.simulations import simulate
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.plan import Layout
 from cluster.runs.sweep_record import SweepRecord
-from cluster.sweep.definition import Definition
-from cluster.sweep.planner import Planner
+from cluster.sweeps.definition import Definition
+from cluster.sweeps.planner import Planner
 from data_pipeline.core.progress import no_bars
 
 
@@ -56,7 +56,7 @@ def plain_loop(dataset: Path, values: dict, folder: Path) -> float:
     """The same runs with the same warm starts, one after another on one thread, with the libraries loaded."""
     import cluster.families.group_fhim.training  # noqa: F401
     from cluster.jobs import training as job
-    from cluster.sweep.trainable import Job, TrialLauncher
+    from cluster.sweeps.trainable import Job, TrialLauncher
 
     planner = Planner(folder, Definition([dataset], values), SweepRecord(fixed={}, grid={}), bool)
     own = Job(str(folder), [], Layout(workers=1, world_size=1, device="cpu"), [], LaunchOptions())

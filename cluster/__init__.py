@@ -1,3 +1,30 @@
-"""What a user launches: the `t2g` command, its workers and its run folders."""
+"""What a user launches: the `t2g` command, the same commands as functions, their workers and their run folders."""
 
-__all__: list[str] = []
+from typing import TYPE_CHECKING
+
+from data_pipeline.core.lazy import exports
+
+if TYPE_CHECKING:
+    from cluster.api.inference import compare, evaluate, explain, export, load, predict
+    from cluster.api.training import resume, sweep, train
+    from cluster.core.outcomes import JobFailed, JobStopped
+
+__all__ = [
+    "JobFailed",
+    "JobStopped",
+    "compare",
+    "evaluate",
+    "explain",
+    "export",
+    "load",
+    "predict",
+    "resume",
+    "sweep",
+    "train",
+]
+__getattr__ = exports(
+    __name__,
+    **dict.fromkeys(("JobFailed", "JobStopped"), "core.outcomes"),
+    **dict.fromkeys(("resume", "sweep", "train"), "api.training"),
+    **dict.fromkeys(("compare", "evaluate", "explain", "export", "load", "predict"), "api.inference"),
+)

@@ -7,6 +7,14 @@ from fhim.groups.gmt import read_gmt
 
 if TYPE_CHECKING:
     from fhim.estimators import GroupFHIMClassifier, GroupFHIMClassifierCV, GroupFHIMRegressor, GroupFHIMRegressorCV
+    from fhim.runs import load
 
-__all__ = ["GroupFHIMClassifier", "GroupFHIMClassifierCV", "GroupFHIMRegressor", "GroupFHIMRegressorCV", "read_gmt"]
-__getattr__ = exports(__name__, **dict.fromkeys(__all__[:-1], "estimators"))
+__all__ = [
+    "GroupFHIMClassifier",
+    "GroupFHIMClassifierCV",
+    "GroupFHIMRegressor",
+    "GroupFHIMRegressorCV",
+    "load",
+    "read_gmt",
+]
+__getattr__ = exports(__name__, load="runs", **dict.fromkeys(__all__[:4], "estimators"))

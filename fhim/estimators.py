@@ -17,6 +17,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from data_pipeline.core.errors import InputError
+from data_pipeline.core.eval_set import unpack_eval_set
 from fhim.dataset.terms import pair_strengths
 from fhim.groups.grouping import by_name_or_position
 from fhim.model.coding import Coding, interaction_matrix
@@ -74,12 +75,21 @@ class _Model(BaseEstimator):
     def _splits(self, X: Any, y: np.ndarray) -> list[Any]:
         return []
 
+    def _held_targets(self, y: np.ndarray) -> np.ndarray:
+        return y.astype(float)
+
     def _choose(self, problem: Problem, options: SolverOptions, folds: list[Fold]) -> tuple[Penalties, Fit]:
+        if folds:
+            search = Search(problem, folds, options)
+            best = search.run()
+            self.path_ = search.path
+            return best.penalties, best.fit
         penalties = usual_penalties(problem, options)
         fit = fit_at(problem, penalties, options)
         return penalties, reweight(problem, fit, penalties, options)
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
+        """eval_set: (X, y) or (X, y, sample_weight). Its rows choose the open penalties, in place of any `cv`."""
         options = SolverOptions(**{spec.name: getattr(self, spec.name) for spec in fields(SolverOptions)})
         has_classes = is_classifier(self)
         X, y = validate_data(
@@ -93,7 +103,7 @@ class _Model(BaseEstimator):
         )
         weights = _row_weights(sample_weight, len(y))
         targets = self._encode_target(y, weights)
-        splits = self._splits(X, y)
+        splits = self._splits(X, y) if eval_set is None else []
         X = _quickest_form(X)
 
         shift = 0.0 if has_classes else np.average(targets, weights=weights)
@@ -112,6 +122,8 @@ class _Model(BaseEstimator):
             X, coding = self._centred(X)
             problem = pose(Labelled(X, (targets - shift) / scale, weights), loss, groups, coding, threads)
             folds = [fold_of(problem, weights_of(training), weights_of(held)) for training, held in splits]
+            if eval_set is not None:
+                folds = [Fold(problem, self._held_rows(eval_set, sparse.issparse(X), shift, scale))]
             penalties, fit = self._choose(problem, options, folds)
             self._set_fitted_attributes(problem, fit, shift, scale)
         self.lambda_linear_, self.lambda_factors_ = penalties
@@ -119,6 +131,16 @@ class _Model(BaseEstimator):
             text = "Group FHIM did not converge. Raise max_iterations, or the penalties."
             warnings.warn(text, ConvergenceWarning, stacklevel=2)
         return self
+
+    def _held_rows(self, eval_set: Any, is_sparse: bool, shift: float, scale: float) -> Labelled:
+        """In the form that the training rows have."""
+        X, y, sample_weight = unpack_eval_set(eval_set)
+        X, y = validate_data(self, X, y, reset=False, accept_sparse="csr", dtype=np.float64)
+        if is_sparse:
+            X = sparse.csr_array(X)
+        else:
+            X, _ = self._centred(X.toarray() if sparse.issparse(X) else X)
+        return Labelled(X, (self._held_targets(y) - shift) / scale, _row_weights(sample_weight, len(y)))
 
     def _centred(self, X: Any) -> tuple[Any, Coding]:
         """A dense matrix is centred outright, which is more exact, and laid out by columns."""
@@ -226,12 +248,6 @@ class _Searching(_Model):
             splitter = kind(splitter, shuffle=True, random_state=self.random_state)
         return list(check_cv(splitter, y, classifier=is_classifier(self)).split(X, y))
 
-    def _choose(self, problem: Problem, options: SolverOptions, folds: list[Fold]) -> tuple[Penalties, Fit]:
-        search = Search(problem, folds, options)
-        best = search.run()
-        self.path_ = search.path
-        return best.penalties, best.fit
-
 
 class GroupFHIMClassifier(ClassifierMixin, _Model):
     __doc__ = _Model.__doc__
@@ -249,6 +265,11 @@ class GroupFHIMClassifier(ClassifierMixin, _Model):
         if len(np.unique(codes[weights > 0])) < 2:
             raise InputError("y holds one class only, so there is nothing to learn.")
         return 2.0 * codes - 1
+
+    def _held_targets(self, y: np.ndarray) -> np.ndarray:
+        if not np.isin(y, self.classes_).all():
+            raise InputError(f"eval_set holds a class that y lacks. The classes are {self.classes_.tolist()}.")
+        return np.where(y == self.classes_[1], 1.0, -1.0)
 
     def decision_function(self, X: Any) -> np.ndarray:
         return self._scores(X)

@@ -7,11 +7,23 @@ from t2g.options import ModelOptions
 
 if TYPE_CHECKING:
     from t2g.estimators import Table2GraphClassifier, Table2GraphRegressor, load
+    from t2g.models.table2graph import Model as Table2GraphNetwork
+    from t2g.nn.network import Network
     from t2g.training.module import Table2GraphModule
 
-__all__ = ["ModelOptions", "Table2GraphClassifier", "Table2GraphModule", "Table2GraphRegressor", "load"]
+__all__ = [
+    "ModelOptions",
+    "Network",
+    "Table2GraphClassifier",
+    "Table2GraphModule",
+    "Table2GraphNetwork",
+    "Table2GraphRegressor",
+    "load",
+]
 __getattr__ = exports(
     __name__,
+    Network="nn.network",
+    Table2GraphNetwork="models.table2graph:Model",
     Table2GraphModule="training.module",
     Table2GraphClassifier="estimators",
     Table2GraphRegressor="estimators",

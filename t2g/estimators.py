@@ -15,22 +15,23 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from data_pipeline.core.errors import InputError, listing
+from data_pipeline.core.eval_set import unpack_eval_set
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.progress import no_bars
 from data_pipeline.core.warning import no_warnings_of
 from data_pipeline.dataset.folder import Rows
 from data_pipeline.encoding.encoder import Encoder
-from data_pipeline.encoding.labels import MOST_INTEGER_CLASSES
+from data_pipeline.encoding.frames import as_columns, named_columns
 from data_pipeline.encoding.stream import encode_columns
 from data_pipeline.preparation.roles import PANDAS_INDEX
-from data_pipeline.readers.table import match_name
+from data_pipeline.storage.archives import MODEL_FILE
 from data_pipeline.storage.locations import location
 from t2g.interactions.probe import Probe
 from t2g.interactions.ranking import column_graph, rank_pairs
 from t2g.nn.network import Network
-from t2g.options import MODEL_FILE, ModelOptions
+from t2g.options import ModelOptions
+from t2g.own_models import model_name, naming
 from t2g.scoring import score_rows
-from t2g.training.frames import as_columns
 from t2g.training.schedule import Schedule
 from t2g.weights import load_network
 
@@ -47,7 +48,7 @@ class _Estimator(BaseEstimator):
     def __init__(
         self,
         *,
-        model: str = "table2graph",
+        model: str | type[Network] = "table2graph",
         width: int | None = None,
         layers: int = 2,
         hidden: int | None = None,
@@ -58,6 +59,9 @@ class _Estimator(BaseEstimator):
         batch_size: int | None = None,
         epochs: int | None = None,
         patience: int = 8,
+        best_by: str = "loss",
+        regression_loss: str = "auto",
+        tweedie_power: float = 1.5,
         categorical: Sequence[str | int] = (),
         device: str = "auto",
         random_state: Any = 0,
@@ -73,6 +77,9 @@ class _Estimator(BaseEstimator):
         self.batch_size = batch_size
         self.epochs = epochs
         self.patience = patience
+        self.best_by = best_by
+        self.regression_loss = regression_loss
+        self.tweedie_power = tweedie_power
         self.categorical = categorical
         self.device = device
         self.random_state = random_state
@@ -82,7 +89,9 @@ class _Estimator(BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _fit(self, X: Any, y: np.ndarray, sample_weight: Any, task: Any, class_weight: tuple[str, ...] = ()) -> Self:
+    def _fit(
+        self, X: Any, y: np.ndarray, sample_weight: Any, eval_set: Any, task: Any, class_weight: tuple[str, ...] = ()
+    ) -> Self:
         from t2g.training.in_memory import fit_table  # prediction does without Lightning, which loads slowly
 
         columns = as_columns(X)
@@ -91,6 +100,7 @@ class _Estimator(BaseEstimator):
         default_names = [f"x{i}" for i in range(len(columns))]
         names = [name.strip() for name in getattr(self, "feature_names_in_", default_names)]
         table = pa.table([*columns, y, weights], names=[*names, TARGET, WEIGHT])
+        valid = None if eval_set is None else pa.table(self._validation_columns(eval_set), table.column_names)
 
         seed = self._seed()
         categorical, numeric = self._stated_kinds(names, columns)
@@ -103,11 +113,21 @@ class _Estimator(BaseEstimator):
             split="random" if task == "regression" else "stratified",
             seed=seed,
         )
-        parameters = self.get_params() | {"seed": seed, "class_weight": class_weight}
+        parameters = self.get_params() | {"model": model_name(self.model), "seed": seed, "class_weight": class_weight}
         model = ModelOptions(**_fields_of(ModelOptions, parameters))
         schedule = Schedule(**_fields_of(Schedule, parameters))
-        encoder, network = fit_table(table, preparing, model, schedule, self.device)
+        encoder, network, self.validation_scores_ = fit_table(table, valid, preparing, model, schedule, self.device)
         return self._set_fitted(encoder, network)
+
+    def _validation_columns(self, eval_set: Any) -> list[Any]:
+        X, y, sample_weight = unpack_eval_set(eval_set)
+        columns = self._fitted_columns(X)
+        targets = self._targets(y)
+        return [*columns, targets, _checked_weights(sample_weight, targets, len(columns[0]))]
+
+    def _targets(self, y: Any) -> np.ndarray:
+        """As the table to train on holds them."""
+        return self._labels(y)
 
     def _seed(self) -> int:
         if isinstance(self.random_state, int | np.integer):
@@ -146,12 +166,7 @@ class _Estimator(BaseEstimator):
             columns = as_columns(X)
             self._check_columns(X, columns, reset=False)
             return columns
-        given = [name for name in X.columns if isinstance(name, str)]
-        matches = {name: match_name(name, given) for name in self.feature_names_in_}
-        missing = [name for name, match in matches.items() if match is None]
-        if missing:
-            raise InputError(f"X has no column {listing(missing)}.")
-        return as_columns(X[list(matches.values())])
+        return named_columns(X, list(self.feature_names_in_))
 
     def _rows(self, X: Any) -> Rows:
         check_is_fitted(self)
@@ -185,15 +200,29 @@ def _fields_of(options: Any, values: dict[str, Any]) -> dict[str, Any]:
     return {spec.name: values[spec.name] for spec in fields(options) if spec.name in values}
 
 
-def _row_weights(sample_weight: Any, y: np.ndarray, rows: int) -> np.ndarray:
-    """One for each row. They have to leave something to learn."""
+def _checked_weights(sample_weight: Any, y: np.ndarray, rows: int) -> np.ndarray:
     weights = np.ones(len(y)) if sample_weight is None else check_array(sample_weight, ensure_2d=False, dtype=float)
     check_consistent_length(np.empty(rows), y, weights)
     if weights.ndim != 1 or weights.min() < 0 or not weights.any():
         raise ValueError("sample_weight takes one weight for each row, none negative and not all zero.")
+    return weights
+
+
+def _row_weights(sample_weight: Any, y: np.ndarray, rows: int) -> np.ndarray:
+    """One for each row. They have to leave something to learn."""
+    weights = _checked_weights(sample_weight, y, rows)
     if len(np.unique(y[weights > 0])) < 2:
         raise ValueError(f"y holds one class or value, in {len(y)} sample(s), so there is nothing to learn.")
     return weights
+
+
+def _positions(y: Any, classes: np.ndarray) -> np.ndarray:
+    index = {label: i for i, label in enumerate(classes.tolist())}
+    labels = column_or_1d(y).tolist()
+    unknown = set(labels) - index.keys()
+    if unknown:
+        raise InputError(f"y holds {listing(list(unknown))}, but the classes are {listing(list(index))}.")
+    return np.array([index[label] for label in labels])
 
 
 def _require_target(y: Any) -> None:
@@ -204,42 +233,44 @@ def _require_target(y: Any) -> None:
 class Table2GraphRegressor(RegressorMixin, _Estimator):
     __doc__ = _Estimator.__doc__
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
+        """eval_set: (X, y) or (X, y, sample_weight), the rows to validate on in place of a tenth of X."""
         _require_target(y)
-        return self._fit(X, self._labels(y), sample_weight, "regression")
+        return self._fit(X, self._labels(y), sample_weight, eval_set, "regression")
 
     def predict(self, X: Any) -> np.ndarray:
         outputs = self._outputs(X)
-        return self.encoder_.schema.target.restore(outputs[:, 0])
+        return self.network_.schema.target.restore(outputs[:, 0])
 
 
 class Table2GraphClassifier(ClassifierMixin, _Estimator):
     __doc__ = _Estimator.__doc__
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, class_weight: Any = None) -> Self:
-        """class_weight: 'balanced' or a dict. It shifts the model's attention; probabilities stay calibrated."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, class_weight: Any = None, eval_set: Any = None) -> Self:
+        """class_weight: 'balanced' or a dict. It shifts the model's attention; probabilities stay calibrated.
+
+        eval_set: (X, y) or (X, y, sample_weight), the rows to validate on in place of a tenth of X.
+        """
         _require_target(y)
         y = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
         weights = [] if class_weight is None else compute_class_weight(class_weight, classes=self.classes_, y=y)
         given = tuple(f"{i}={weight}" for i, weight in enumerate(weights))
-        task = "auto" if len(self.classes_) <= MOST_INTEGER_CLASSES else "multiclass"
+        task = "binary" if len(self.classes_) == 2 else "multiclass"
         with no_warnings_of(TARGET):  # they would speak of the codes, and not of the caller's labels
-            return self._fit(X, codes, sample_weight, task, given)
+            return self._fit(X, codes, sample_weight, eval_set, task, given)
 
     def _set_fitted(self, encoder: Encoder, network: Network) -> Self:
         self.class_places_ = np.array(list(map(int, encoder.schema.target.classes)))
         """The place in `classes_` of each of the network's classes."""
         return super()._set_fitted(encoder, network)
 
+    def _targets(self, y: Any) -> np.ndarray:
+        return _positions(y, self.classes_)
+
     def _labels(self, y: Any) -> np.ndarray:
-        index = {label: i for i, label in enumerate(self.classes_[self.class_places_].tolist())}
-        labels = column_or_1d(y).tolist()
-        unknown = set(labels) - index.keys()
-        if unknown:
-            raise InputError(f"y holds {listing(list(unknown))}, but the classes are {listing(list(index))}.")
-        return np.array([index[label] for label in labels], dtype=float)
+        return _positions(y, self.classes_[self.class_places_]).astype(float)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         outputs = self._outputs(X)
@@ -252,11 +283,15 @@ class Table2GraphClassifier(ClassifierMixin, _Estimator):
         return self.classes_[likeliest]
 
 
-def load(run: str | Path) -> Table2GraphClassifier | Table2GraphRegressor:
-    """A run's best model as a fitted estimator. Its `classes_` are sorted, as scikit-learn's scorers expect."""
+def load(run: str | Path, model: str | type[Network] | None = None) -> Table2GraphClassifier | Table2GraphRegressor:
+    """A run's best model as a fitted estimator. Its `classes_` are sorted, as scikit-learn's scorers expect.
+
+    model: for a run of your own network, its class or that class's name, without which it is not imported.
+    """
     folder = location(run)
     encoder = Encoder.load(folder)
-    network = load_network(folder / MODEL_FILE, encoder.schema)
+    with naming([model_name(model)] if model else []):
+        network = load_network(folder / MODEL_FILE, encoder.schema)
     estimator = Table2GraphClassifier() if encoder.schema.target.classes else Table2GraphRegressor()
     shared = _fields_of(ModelOptions, estimator.get_params())
     estimator.set_params(random_state=network.options.seed, **{name: getattr(network.options, name) for name in shared})

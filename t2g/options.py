@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from data_pipeline.core.options import SeedOptions, option
+from t2g.own_models import is_own_model
 
 MODELS = (
     "afm",
@@ -20,7 +21,6 @@ MODELS = (
     "table2graph",
 )
 """Each has a file of its name in t2g/models."""
-MODEL_FILE = "model.npz"
 MOST_FREE_FEATURES = 500
 LARGE_ROWS = 200_000
 SMALL_ROWS = 25_000
@@ -30,7 +30,7 @@ SMALL_ROWS = 25_000
 class ModelOptions(SeedOptions):
     """See docs/model.md. `waves` and `links` are the stored names of `--frequencies` and `--edges`."""
 
-    model: str = option("table2graph", "the model to train", choices=MODELS)
+    model: str = option("table2graph", "the model to train", choices=MODELS, also=is_own_model)
     width: int | None = option(None, "numbers in a node (default: 16; 8 for a wide table)", least=1, most=1024)
     layers: int = option(2, "graph convolutions, or a baseline's crossing layers", least=1, most=16)
     hidden: int | None = option(
@@ -68,11 +68,22 @@ class ModelOptions(SeedOptions):
         10.0, "K: in training, a value that n rows hold counts as unseen with chance K / (K + n)", least=0
     )
     class_weight: tuple[str, ...] = option((), "balanced, or LABEL=WEIGHT,...; probabilities stay calibrated")
+    regression_loss: str = option(
+        "auto",
+        "auto is poisson for counts, gamma or tweedie for skewed amounts, and otherwise squared",
+        choices=("auto", "squared", "poisson", "tweedie", "gamma"),
+    )
+    tweedie_power: float = option(1.5, "for tweedie: from Poisson's 1 to gamma's 2", least=1.01, most=1.99)
     precision: Literal["auto", "32", "bf16"] = option("auto", "auto takes bf16 for large tables where it is faster")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "class_weight", tuple(self.class_weight))  # JSON gives a list
+
+    @property
+    def power(self) -> float:
+        """That of the mean, with which the regression loss takes a label's variance to grow."""
+        return {"poisson": 1.0, "tweedie": self.tweedie_power, "gamma": 2.0}.get(self.regression_loss, 0.0)
 
     def for_kernel(self, kernel: str) -> "ModelOptions":
         """Asking for the Triton kernel asks for the network that it runs, where the options leave that open."""

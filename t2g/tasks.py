@@ -1,18 +1,90 @@
-"""What the network's outputs mean for each kind of target: a loss, and a prediction."""
+"""What the network's outputs mean for each kind of target: a loss, and a prediction.
 
+| Target                  | An output is                       | A row's loss                    |
+|-------------------------|------------------------------------|---------------------------------|
+| binary, multiclass      | a logit                            | the cross-entropy               |
+| regression              | (prediction - mean) / deviation    | the squared error in deviations |
+| regression, `LogTarget` | log(prediction / mean)             | Tweedie's deviance              |
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from data_pipeline.dataset.schema import Target
+from data_pipeline.dataset.schema import Schema, Target
+from t2g.options import ModelOptions
+
+RowLoss = Callable[[Tensor, Tensor], Tensor]
+"""From outputs and labels to each row's loss."""
+SMALLEST_LABEL = 1e-30
+"""Stands for 0 under a logarithm."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogTarget(Target):
+    """A count or a skewed amount, as a network sees it. Its predictions are positive."""
+
+    power: float
+    """The variance grows as this power of the mean: 1 is Poisson's loss, 2 the gamma loss, and between is Tweedie's."""
+
+    def standardise(self, values: Any) -> Any:
+        return values / self.mean
+
+    def restore(self, standard: Any) -> Any:
+        return self.mean * math.e**standard
+
+
+def with_loss(schema: Schema, options: ModelOptions) -> Schema:
+    """A dataset's schema, with the target that a network of these options predicts."""
+    if not options.power or isinstance(schema.target, LogTarget):
+        return schema
+    return replace(schema, target=LogTarget(**vars(schema.target), power=options.power))
+
+
+def tweedie_power(target: Target) -> float:
+    """0 for any target but a `LogTarget`."""
+    return target.power if isinstance(target, LogTarget) else 0.0
 
 
 def row_losses(outputs: Tensor, labels: Tensor, target: Target) -> Tensor:
-    """Equation 3's cross-entropy, or the squared error in deviations. outputs: (..., outputs). labels: (...)."""
+    """outputs: (..., outputs). labels: (...), in the target's own units. The cross-entropy is equation 3's."""
     if target.task == "binary":
         return binary_cross_entropy_with_logits(outputs[..., 0], labels, reduction="none")
     if target.task == "multiclass":
         return -outputs.log_softmax(dim=-1).gather(-1, labels.long().unsqueeze(-1))[..., 0]
-    return (outputs[..., 0] - (labels - target.mean) / target.deviation).square()
+    if isinstance(target, LogTarget):
+        return tweedie_deviance(outputs[..., 0], target.standardise(labels), target.power)
+    return (outputs[..., 0] - target.standardise(labels)).square()
+
+
+def tweedie_deviance(log_means: Tensor, labels: Tensor, power: float) -> Tensor:
+    """2 * the integral from the mean to the label of (label - t) / t^power dt. It is 0 where they are equal."""
+    log_labels = labels.clamp(min=SMALLEST_LABEL).log()
+
+    def integral(exponent: float) -> Tensor:
+        """Of t^(exponent - 1), from the mean to the label."""
+        if exponent == 0:
+            return log_labels - log_means
+        return ((exponent * log_labels).exp() - (exponent * log_means).exp()) / exponent
+
+    return 2 * (labels * integral(1 - power) - integral(2 - power))
+
+
+def regression_derivatives(outputs: np.ndarray, labels: np.ndarray, target: Target) -> tuple[np.ndarray, np.ndarray]:
+    """The first derivative of half of each row's loss by its output, and the second's expected value.
+
+    outputs: (rows,). labels: (rows,), in the target's own units. Minus their ratio is Newton's step.
+    """
+    labels = target.standardise(labels)
+    if not isinstance(target, LogTarget):
+        return outputs - labels, np.ones_like(outputs)
+    curvature = np.exp((2 - target.power) * outputs)
+    return curvature - labels * np.exp((1 - target.power) * outputs), curvature
 
 
 def predictions(outputs: Tensor, target: Target) -> Tensor:

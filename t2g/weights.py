@@ -11,6 +11,7 @@ from data_pipeline.storage.archives import read_archive, write_archive
 from t2g.models import build_network
 from t2g.nn.network import Network
 from t2g.options import MODELS, ModelOptions
+from t2g.own_models import is_own_model
 
 VERSION = 1
 
@@ -23,8 +24,8 @@ def save_network(path: Path, network: Network) -> None:
 def load_network(path: Path, schema: Schema) -> Network:
     """A network on the CPU, for prediction."""
     with read_archive(path, VERSION) as (options, arrays):
-        if options["model"] not in MODELS:
-            raise InputError(f"{path} holds a {options['model']} model, which is not a network. Use 't2g predict'.")
+        if options["model"] not in MODELS and not is_own_model(options["model"]):
+            raise InputError(f"{path} holds a {options['model']} model, which is not a network. Use cluster.load.")
         network = build_network(schema, ModelOptions(**options))
         network.load_state_dict({name: torch.from_numpy(values) for name, values in arrays.items()}, assign=True)
     return network.requires_grad_(False).eval()

@@ -20,13 +20,16 @@ def each(*patterns):
     return pytest.mark.parametrize("stored", folders, ids=lambda x: x.name)
 
 
+def assert_same_scores(found, stored, tolerance):
+    """Later releases have more metrics."""
+    assert {name: found[name] for name in stored} == pytest.approx(stored, abs=tolerance)
+
+
 @each("[vg]*", "schema-*")
 def test_a_stored_run_predicts_and_scores_as_it_did(t2g, stored, tmp_path):
     assert t2g("predict", stored / "run", stored / "table.csv", "--out", tmp_path / "p.csv").status == 0
     assert floats(tmp_path / "p.csv") == pytest.approx(floats(stored / "predictions.csv"), abs=1e-5)
-    assert evaluated(t2g("evaluate", stored / "run", "--json")) == pytest.approx(
-        record(stored / "run")["test"], abs=1e-5
-    )
+    assert_same_scores(evaluated(t2g("evaluate", stored / "run", "--json")), record(stored / "run")["test"], 1e-5)
 
 
 @each("v*")
@@ -43,7 +46,7 @@ def test_a_stored_checkpoint_resumes_to_the_stored_end(t2g, stored, tmp_path):
     (run / "run.json").write_text(json.dumps(record(run) | {"state": "stopped"}))
     assert "resuming from step 14" in t2g("resume", run, "--device", "cpu").err
     assert floats(run / "metrics.csv", "loss") == pytest.approx(floats(stored / "run/metrics.csv", "loss"), abs=1e-4)
-    assert record(run)["test"] == pytest.approx(record(stored / "run")["test"], abs=1e-4)
+    assert_same_scores(record(run)["test"], record(stored / "run")["test"], 1e-4)
 
 
 @each("group-fhim-*")
@@ -52,7 +55,7 @@ def test_a_stored_search_resumes_to_the_stored_end(t2g, stored, tmp_path):
     max((run / "checkpoints").iterdir()).unlink()
     (run / "run.json").write_text(json.dumps(record(run) | {"state": "stopped"}))
     assert "resuming from step 1" in t2g("resume", run).err and record(run)["fit"]["rank"] == 1
-    assert record(run)["test"] == pytest.approx(record(stored / "run")["test"], abs=1e-3)
+    assert_same_scores(record(run)["test"], record(stored / "run")["test"], 1e-3)
 
 
 @each("items-*")
@@ -77,7 +80,7 @@ def test_stored_histories_match_their_checksum_and_give_the_stored_recommendatio
 def test_a_stored_sweep_opens_and_its_winner_scores_as_it_did(t2g, stored):
     sweep = t2g("status", stored, "--json").json
     assert [trial["metric"] for trial in sweep["trials"]] == list(floats(stored / "trials.csv", "valid_auc"))
-    assert evaluated(t2g("evaluate", sweep["best"], "--json")) == pytest.approx(sweep["test"], abs=1e-6)
+    assert_same_scores(evaluated(t2g("evaluate", sweep["best"], "--json")), sweep["test"], 1e-6)
 
 
 @each("[vg]*", "schema-*")

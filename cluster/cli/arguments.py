@@ -2,16 +2,15 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import fields
 from typing import Any, NoReturn
 
+from cluster.api.signatures import configured
 from cluster.cli.commands import COMMANDS, Command
 from cluster.cli.flags import flag_sections
-from cluster.core.settings import parse_flags, read_config
+from cluster.core.settings import parse_flags
 from cluster.core.versions import installed_version
 from data_pipeline.core.errors import InputError, suggestion
 from data_pipeline.core.options import flag
-from data_pipeline.storage.locations import location
 
 DESCRIPTION = "Predict a column of a table, and tell which of the other columns interact."
 
@@ -64,7 +63,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> tuple[Command, dict[str,
     elif unknown:
         raise _unexpected(unknown[0], [flag(key) for key in flags if key not in command.positionals])
 
-    values = _configured(flags["config"]) if flags["config"] else {}
+    values = configured(flags["config"]) if flags["config"] else {}
     for key in (*command.positionals, "out", "json"):
         if flags.get(key) not in (None, []):
             values[key] = flags[key]
@@ -77,10 +76,3 @@ def _unexpected(argument: str, known_flags: list[str]) -> InputError:
     name = argument.split("=")[0]
     advice = suggestion(name, known_flags) if name.startswith("-") else "Put sources together."
     return InputError(f"unexpected argument {name!r}. {advice}")
-
-
-def _configured(path: str) -> dict[str, Any]:
-    """One file may serve several commands, so each passes over the options of the others."""
-    groups = [group for command in COMMANDS.values() for group in command.groups.values()]
-    known = {spec.name for group in groups for spec in fields(group)}
-    return read_config(location(path), known | {"source", "out", "json"})

@@ -4,26 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from cluster.api import inference, training
+from cluster.api.signatures import SIGNATURES, Groups
 from cluster.cli import actions
-from cluster.core.options import (
-    DemoOptions,
-    EvaluateOptions,
-    ExplainOptions,
-    GenerateOptions,
-    PredictOptions,
-    ResumeOptions,
-    TrainOptions,
-)
-from cluster.doctor.options import DoctorLaunchOptions, DoctorOptions
 from cluster.doctor.report import describe_checks
-from cluster.families.registry import OPTION_GROUPS, ModelChoice
-from cluster.launchers.options import LaunchOptions
 from cluster.report import summaries
+from cluster.report.comparison import describe_comparison
 from cluster.runs.description import describe_demo, describe_explanation, describe_run
-from cluster.runs.tracking import TrackingOptions
-from cluster.sweep.options import SweepOptions
-from cluster.sweep.table import describe_sweep
-from data_pipeline.core.options import Options, PrepareOptions, ReadOptions
+from cluster.sweeps.table import describe_sweep
 from data_pipeline.synthetic import KINDS
 
 
@@ -41,9 +29,9 @@ class Command:
     """What a command takes, the function that does it, and the one that puts its result into words."""
 
     help: str
-    run: Callable[[actions.Values], dict[str, Any] | None]
+    run: actions.Action
     describe: Callable[[dict[str, Any]], str]
-    groups: dict[str, type[Options]]
+    groups: Groups
     positionals: dict[str, Argument] = field(default_factory=dict)
     out: Argument | None = None
     examples: tuple[str, ...] = ()
@@ -58,28 +46,19 @@ class Command:
 
 _RUN = Argument("RUN", "a run folder")
 _TABLES = "CSV, TSV, Parquet or Arrow files, folders or globs"
-_TRAINING: dict[str, type[Options]] = {
-    "model": ModelChoice,
-    "training": TrainOptions,
-    "launching": LaunchOptions,
-    **OPTION_GROUPS,
-    "logging": TrackingOptions,
-    "reading": ReadOptions,
-    "preparing": PrepareOptions,
-}
 COMMANDS = {
     "demo": Command(
         "generate click logs, train on them with 2 workers, predict new rows, and write the report",
         actions.run_demo,
         describe_demo,
-        {"demo": DemoOptions},
+        SIGNATURES["demo"],
         out=Argument("DIR", "a new folder (default: t2g-demo, numbered if that is taken)"),
     ),
     "generate": Command(
         "write a table with known interactions",
         actions.run_generate,
         summaries.describe_generated,
-        {"table": GenerateOptions},
+        SIGNATURES["generate"],
         {"kind": Argument("KIND", ", ".join(KINDS))},
         Argument("FILE", "a new .csv, .tsv, .parquet or .arrow file; clicks in a .txt file get Criteo's layout"),
     ),
@@ -87,15 +66,15 @@ COMMANDS = {
         "turn a table, or a log of users and items, into a dataset folder",
         actions.run_prepare,
         summaries.describe_dataset,
-        {"reading": ReadOptions, "preparing": PrepareOptions, "launching": LaunchOptions},
+        SIGNATURES["prepare"],
         {"source": Argument("SOURCE", _TABLES, many=True)},
         Argument("DATASET", "a new or empty folder, or one whose preparation was interrupted"),
     ),
     "train": Command(
         "train a model, score it on the test rows, and keep it in a run folder",
-        actions.run_train,
+        actions.shell(training.train, "source", writes=True),
         describe_run,
-        _TRAINING,
+        SIGNATURES["train"],
         {"source": Argument("DATASET_OR_SOURCE", f"a dataset folder, or {_TABLES}", many=True)},
         Argument("RUN", "a new or empty folder"),
         examples=(
@@ -112,60 +91,64 @@ COMMANDS = {
     ),
     "resume": Command(
         "resume a run from its newest checkpoint, or train a finished run further",
-        actions.run_resume,
+        actions.shell(training.resume, "run"),
         describe_run,
-        {
-            "changes (by default, as in the run's last job)": ResumeOptions,
-            "launching": LaunchOptions,
-            "logging": TrackingOptions,
-        },
+        SIGNATURES["resume"],
         {"run": _RUN},
     ),
     "status": Command(
         "tell whether a run's or a sweep's job is alive, and how far it has come",
         actions.run_status,
         lambda result: describe_sweep(result) if "trials" in result else describe_run(result),
-        {},
+        SIGNATURES["status"],
         {"run": Argument("RUN", "a run folder, or a sweep folder")},
     ),
     "evaluate": Command(
         "score a run on its test rows, or on other labelled rows",
-        actions.run_evaluate,
-        summaries.describe_scores,
-        {"scoring": EvaluateOptions, "reading": ReadOptions},
+        actions.shell(inference.evaluate, "run", "tables"),
+        summaries.describe_evaluation,
+        SIGNATURES["evaluate"],
         {
             "run": _RUN,
             "tables": Argument("SOURCE", f"{_TABLES}; or the run's moved dataset", many=True),
         },
     ),
+    "compare": Command(
+        "score runs on the same rows, and show how each differs from the first",
+        actions.run_compare,
+        describe_comparison,
+        SIGNATURES["compare"],
+        {"runs": Argument("RUN", "two run folders or more", many=True)},
+        examples=("t2g compare run wider-run", "t2g compare monday tuesday --on wednesday.csv --group-by user"),
+    ),
     "predict": Command(
         "write a prediction for each row of a table, or the best items for each user",
-        actions.run_predict,
+        actions.shell(inference.predict, "run", "tables", writes=True),
         summaries.describe_predictions,
-        {"predicting": PredictOptions, "reading": ReadOptions},
+        SIGNATURES["predict"],
         {"run": _RUN, "tables": Argument("SOURCE", f"{_TABLES}; --top needs none", many=True)},
         Argument("FILE", "a new .csv or .parquet file"),
     ),
     "explain": Command(
         "rank and test the pairs of columns that interact, and write RUN/report.html",
-        actions.run_explain,
+        actions.shell(inference.explain, "run"),
         describe_explanation,
-        {"explaining": ExplainOptions, "reading the file of names": ReadOptions},
+        SIGNATURES["explain"],
         {"run": _RUN},
     ),
     "sweep": Command(
         "try many settings under Ray Tune, and keep the best run; the same command again resumes it",
-        actions.run_sweep,
+        actions.shell(training.sweep, "source", writes=True),
         describe_sweep,
-        {"searching": SweepOptions} | _TRAINING,
+        SIGNATURES["sweep"],
         {"source": Argument("DATASET_OR_SOURCE", f"a dataset folder, or {_TABLES}", many=True)},
         Argument("SWEEP", "a new or empty folder, or that of the sweep to resume"),
     ),
     "export": Command(
         "write the model as ONNX, with its encoder and a script that scores raw rows",
-        actions.run_export,
+        actions.shell(inference.export, "run", writes=True),
         lambda written: f"{', '.join(written['files'])} in {written['out']}",
-        {},
+        SIGNATURES["export"],
         {"run": _RUN},
         Argument("DIR", "a new or empty folder"),
     ),
@@ -173,7 +156,7 @@ COMMANDS = {
         "tell within a minute whether a job with these flags would run, and what to mend if not",
         actions.run_doctor,
         describe_checks,
-        {"the job": DoctorOptions, "launching": DoctorLaunchOptions},
+        SIGNATURES["doctor"],
         out=Argument("DIR", "where the runs will go, which all nodes must share (default: the working directory)"),
     ),
 }

@@ -54,7 +54,25 @@ class GenerateOptions(SeedOptions):
 class EvaluateOptions(CacheOptions, DeviceOptions, SeedOptions):
     """The options of `t2g evaluate`."""
 
+    group_by: str | None = option(None, "a column, such as the user, within whose values group_auc is computed")
     negatives: tuple[str, ...] = option((), "fism, nais: the items to rank each test item among", whole="SOURCE")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(EvaluateOptions):
+    """The options of `t2g compare`."""
+
+    on: tuple[str, ...] = option((), "labelled rows to compare on (repeatable; default: the test rows)", whole="SOURCE")
+    confidence: float = option(0.95, "the level of the intervals", least=0.5, most=0.9999)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnModelOptions(Options):
+    """For a command that opens a run."""
+
+    model: tuple[str, ...] = option(
+        (), "the class that the run was trained with, which it may then import", whole="MODULE:CLASS"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
+from threading import current_thread, main_thread
 from typing import Any
 
 from data_pipeline.core.errors import InputError
@@ -35,6 +36,9 @@ class JobStopped(BaseException):
         super().__init__(number)
         self.number = number
         self.result: dict[str, Any] | None = None
+
+    def __str__(self) -> str:
+        return f"stopped by signal {self.number}"
 
 
 @dataclass(frozen=True)
@@ -116,7 +120,10 @@ def first_cause(outcomes: Iterable[Outcome]) -> Outcome:
 
 @contextmanager
 def on_signals(handler: Callable[[int], object]) -> Iterator[None]:
-    """Within the block, call `handler` with the number of each stop signal."""
+    """Within the block, call `handler` with the number of each stop signal. Only the main thread is sent any."""
+    if current_thread() is not main_thread():
+        yield
+        return
     previous = {number: signal.signal(number, lambda number, _: handler(number)) for number in STOP_SIGNALS}
     try:
         yield

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from data_pipeline.core.errors import InputError
+from data_pipeline.storage.archives import MODEL_FILE as MODEL_FILE
 from data_pipeline.storage.atomic import read_record, write_record
-from t2g.options import MODEL_FILE as MODEL_FILE
 
 VERSION = 2
 """Version 1 has no `kernel`."""
@@ -90,7 +90,9 @@ class RunRecord:
 
 
 def read_metrics(run: Path) -> list[dict[str, str]]:
-    return list(csv.DictReader((run / METRICS_FILE).read_text().splitlines()))
+    """Its whole rows. A running job may be in the middle of the last."""
+    whole_lines, _, _ = (run / METRICS_FILE).read_text().rpartition("\n")
+    return list(csv.DictReader(whole_lines.splitlines()))
 
 
 def write_groups(run: Path, groups: dict[str, list[int]], lacking: list[str]) -> None:

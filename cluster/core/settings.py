@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar, get_args, get_origin
 import yaml
 
 from data_pipeline.core.errors import InputError, suggestion
-from data_pipeline.core.options import Options, choices_of, field_name, flag, hints_of
+from data_pipeline.core.options import Options, choices_of, field_name, flag, hints_of, is_also_allowed
 from data_pipeline.storage.atomic import replacing
 
 Group = TypeVar("Group", bound=Options)
@@ -115,7 +115,7 @@ def _convert(spec: Field, hint: Any, value: Any) -> Any:
     if isinstance(value, list):
         raise InputError(f"{flag(spec.name)} takes one value, not the list {value}.")
     if choices_of(spec, hint):
-        return value.lower()
+        return value if is_also_allowed(spec, value) else value.lower()
     return parse_value(spec.name, hint, value)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, 
 from cluster.core.options import TrainOptions
 from cluster.scoring.trained import TrainedModel
 from cluster.worker.task import TrainingTask
+from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.folder import Dataset
 
 if TYPE_CHECKING:
@@ -59,6 +60,13 @@ class ModelFamily(ABC, Generic[OwnOptions]):
     column_options: tuple[str, ...] = ()
     """The options that name columns. If one is given, `check_columns` is called before any data is prepared."""
 
+    def takes(self, model: str) -> bool:
+        """Whether `--model` may have this value."""
+        return model in self.models
+
+    def require_model(self, model: str) -> None:
+        """Before any worker starts, refuse a model whose code may not be imported, or cannot be."""
+
     def resolve_defaults(
         self, options: OwnOptions, training: TrainOptions, dataset: Dataset, gpus: int
     ) -> tuple[OwnOptions, TrainOptions]:
@@ -90,6 +98,10 @@ class ModelFamily(ABC, Generic[OwnOptions]):
     @abstractmethod
     def load(self, run: Path, device: "torch.device") -> TrainedModel:
         """The run's best model, which evaluates, predicts, explains and exports."""
+
+    def load_estimator(self, run: Path) -> Any:
+        """The same model as an object that predicts from data in memory, for `cluster.load`."""
+        raise InputError(f"the model of {run} has no form as a Python object. Use cluster.predict.")
 
     def default_grid(self, model: str) -> dict[str, list[Any]]:
         """What `t2g sweep` tries when it is given neither `--grid` nor `--range`."""

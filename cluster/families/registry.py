@@ -17,9 +17,10 @@ from data_pipeline.core.options import Options, flag, option
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
 from data_pipeline.storage.archives import stored_model_name
+from t2g.own_models import is_own_model
 
 ENTRY_POINT_GROUP = "table2graph.families"
-SCHEDULE_OPTIONS = ("epochs", "max_steps", "patience", "batch_size", "validate_every")
+SCHEDULE_OPTIONS = ("epochs", "max_steps", "patience", "batch_size", "validate_every", "best_by")
 """The training options that only a family with a schedule takes."""
 
 
@@ -58,13 +59,19 @@ OPTION_GROUPS: dict[str, type[Options]] = {family.title: family.options for fami
 class ModelChoice(Options):
     """The option that decides which family's options apply."""
 
-    model: str = option(NetworkFamily.options.model, "the model to train", choices=tuple(sorted(_BY_MODEL)))
+    model: str = option(
+        NetworkFamily.options.model,
+        "the model to train, or a network of your own as package.module:Class",
+        choices=tuple(sorted(_BY_MODEL)),
+        also=is_own_model,
+    )
 
 
 def family_of(model: str) -> ModelFamily:
-    if model not in _BY_MODEL:
-        raise InputError(f"there is no model {model!r} here. Install the package that adds it, on every node.")
-    return _BY_MODEL[model]
+    for family in FAMILIES:
+        if family.takes(model):
+            return family
+    raise InputError(f"there is no model {model!r} here. Install the package that adds it, on every node.")
 
 
 def family_of_run(run: Path) -> ModelFamily:
@@ -111,5 +118,5 @@ def warn_of_ignored(models: Sequence[str], values: Mapping[str, Any]) -> None:
     ignored_by_each = [unused_by(model) if is_stored else ignored_by(model) for model in models]
     for name in sorted(set(values).intersection(*ignored_by_each)):
         warn(f"{flag(name)} has no effect with --model {', '.join(models)}.")
-    if not is_stored and set(models) <= set(family.models):
+    if not is_stored and all(map(family.takes, models)):
         family.warn_of_combinations(values)

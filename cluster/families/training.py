@@ -13,6 +13,7 @@ from cluster.launchers.plan import Plan, WorkerInfo
 from cluster.machine.devices import cores
 from cluster.worker.task import TrainingTask
 from data_pipeline.core.lazy import deferred
+from t2g.own_models import naming
 
 EXPLANATION_FILES = (REPORT_FILE, INTERACTIONS_FILE, COMMUNITIES_FILE, NEIGHBOURS_FILE)
 
@@ -43,9 +44,10 @@ def train_worker(
     train = load_trainer(plan)
     warm_starts = {} if warm_starts is None else warm_starts
     task = TrainingTask(plan, worker, scratch, signals, family.options(**plan.model), warm_starts)
-    train(task)
-    if worker.rank == 0:
-        _finish(family, task)
+    with naming([plan.model["model"]]):  # whoever made the plan has required the user to name it
+        train(task)
+        if worker.rank == 0:
+            _finish(family, task)
 
 
 def _finish(family: ModelFamily, task: TrainingTask) -> None:

@@ -15,6 +15,7 @@ from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset, is_dataset
 from data_pipeline.dataset.schema import Target
 from data_pipeline.storage.locations import location
+from t2g.metrics import METRICS, WEIGHTS
 
 
 def evaluate(run: Path, sources: Sequence[str], reading: ReadOptions, options: EvaluateOptions) -> dict[str, Any]:
@@ -24,7 +25,11 @@ def evaluate(run: Path, sources: Sequence[str], reading: ReadOptions, options: E
     if names_a_dataset or not sources:
         return model.evaluate(_dataset_with_test_rows(run, sources, options), reading, options)
     scores = model.evaluate(sources, reading, options)
-    _warn_of_weights(run, model.schema.target)
+    target = model.schema.target
+    if not any(METRICS[name].needs == WEIGHTS for name in scores.keys() & METRICS.keys()):
+        _warn_of_weights(run, target)
+    if target.group and target.task == "binary" and "group_auc" not in scores:
+        warn(f"these rows lack the column {target.group!r}, so they have no group_auc.", target.group)
     return scores
 
 
@@ -43,4 +48,4 @@ def _warn_of_weights(run: Path, target: Target) -> None:
         column = Configuration.load(run).preparing.weight
     if column or target.mean_weight != 1:
         weights = f"the weight column {column!r}" if column else "the weight column"
-        warn(f"{weights} counted in training, but is not used in these scores: each row counts once.", column)
+        warn(f"{weights} counted in training, but was not found in these rows: each row counts once.", column)

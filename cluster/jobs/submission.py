@@ -5,7 +5,6 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from cluster.core.options import JobOptions
 from cluster.core.run_folder import SCRIPT_FILE, SUBMISSION_FILE
 from cluster.core.settings import as_flags
 from cluster.launchers import slurm
@@ -18,11 +17,15 @@ from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.storage.atomic import replacing, write_record
 from data_pipeline.storage.locations import absolute
+from t2g.own_models import is_own_model
 
 
-def _script(run: Path, training: JobOptions, options: LaunchOptions, tracking: TrackingOptions) -> str:
+def _script(run: Path, config: Configuration, options: LaunchOptions, tracking: TrackingOptions) -> str:
+    training = config.training
     gpus = slurm.gpu_request(options, training.workers, training.device)
     arguments = ["resume", absolute(run), f"--wait-minutes={options.wait_minutes:g}"]
+    if is_own_model(config.model.model):
+        arguments.append(f"--model={config.model.model}")
     arguments.append(f"--heartbeat-timeout={options.heartbeat_timeout:g}")
     arguments += as_flags(TrackingOptions, {name: value for name, value in asdict(tracking).items() if value})
     return slurm.sbatch_script(arguments, options, options.nodes or 1, training.workers, gpus)
@@ -31,7 +34,7 @@ def _script(run: Path, training: JobOptions, options: LaunchOptions, tracking: T
 def submit_training(
     out: Path, config: Configuration, options: LaunchOptions, tracking: TrackingOptions
 ) -> dict[str, Any]:
-    script = _script(out, config.training, options, tracking)
+    script = _script(out, config, options, tracking)
     if options.dry_run:
         return {"script": script}
     if not config.names_a_dataset():
@@ -50,7 +53,7 @@ def submit_training(
 def submit_resumption(
     folder: Path, changes: Mapping[str, Any], options: LaunchOptions, tracking: TrackingOptions
 ) -> dict[str, Any]:
-    script = _script(folder, Configuration.load(folder).changed(changes).training, options, tracking)
+    script = _script(folder, Configuration.load(folder).changed(changes), options, tracking)
     if options.dry_run:
         return {"script": script}
     slurm.check(script)

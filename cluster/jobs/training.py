@@ -30,6 +30,7 @@ def resume(folder: Path, changes: Mapping[str, Any], launcher: Launcher) -> dict
     with old_run(folder, changes) as run:
         if run.record.state == "finished":
             return run.finished_already()
+        run.config.family.require_model(run.config.model.model)
         return _run_job(run, launcher.layout(run.config.training), launcher)
 
 

@@ -13,6 +13,7 @@ from cluster.report.pairs import evidence, p_value
 from cluster.report.summaries import describe_scores
 from data_pipeline.dataset.schema import Target
 from data_pipeline.dataset.warning_file import read_warnings
+from t2g.tasks import LogTarget
 
 MOST_CLASSES = 8
 
@@ -33,6 +34,8 @@ def fill(package: str, template: str, facts: dict[str, Any]) -> str:
 
 
 def unit_of(target: Target) -> str:
+    if isinstance(target, LogTarget):
+        return "logarithms of the target"
     return "deviations of the target" if target.task == "regression" else "log-odds"
 
 

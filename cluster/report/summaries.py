@@ -94,6 +94,17 @@ def describe_scores(scores: dict[str, Any]) -> str:
     return text
 
 
+def describe_evaluation(scores: dict[str, Any]) -> str:
+    """With a table of any thresholds."""
+    lines = [describe_scores(scores)]
+    if scores.get("thresholds"):
+        lines.append("chosen on validation rows for  threshold  precision  recall  flagged")
+    for each in scores.get("thresholds", []):
+        shares = ("-" if each[name] is None else f"{each[name]:.1%}" for name in ("precision", "recall", "flagged"))
+        lines.append("{:29}  {:9.4g}  {:>9}  {:>6}  {:>7}".format(each["rule"], each["threshold"], *shares))
+    return "\n".join(lines)
+
+
 def describe_pairs(pairs: list[list[str]]) -> str:
     return ", ".join("-".join(pair) for pair in pairs)
 

@@ -13,6 +13,7 @@ from cluster.families.registry import OPTION_GROUPS, check_data_kind, family_of,
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.folder import Dataset, is_dataset
 from data_pipeline.storage.locations import absolute, location
+from t2g.metrics import require_metric
 
 ALTERNATIVES = (("epochs", "max_steps"), ("checkpoint_every", "checkpoint_minutes"))
 """When a run is resumed, a new value for one option of a pair replaces the old values of both."""
@@ -67,6 +68,7 @@ class Configuration:
     def for_table(self, dataset: Dataset, gpus: int = 0) -> "Configuration":
         """With every default decided. gpus: of the run's first job, over all nodes."""
         check_data_kind(self.model.model, dataset.schema.is_log)
+        require_metric("--best-by", self.training.best_by, dataset.schema.target)
         model, training = self.family.resolve_defaults(self.model, self.training, dataset, gpus)
         return replace(self, model=model, training=training)
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from cluster.core.run_folder import DATASET_FOLDER, RunRecord
 from data_pipeline.core.errors import InputError
 from data_pipeline.storage.atomic import read_record, write_record
-from t2g.metrics import higher_is_better
+from t2g.metrics import merit
 
 VERSION = 1
 SWEEP_FILE = "sweep.json"
@@ -43,11 +43,7 @@ class Trial:
     def merit(self, metric: str) -> float | None:
         """The higher the better."""
         values = self.values(metric)
-        return signed(mean(values), metric) if values else None
-
-
-def signed(value: float, metric: str) -> float:
-    return value if higher_is_better(metric) else -value
+        return mean(merit(value, metric) for value in values) if values else None
 
 
 def fold_dataset(sweep: Path, fold: int | None) -> Path:
@@ -80,8 +76,8 @@ class SweepRecord:
         """The finished trials, best first. The validation loss breaks ties."""
 
         def key(trial: Trial) -> tuple[float, float]:
-            merit = trial.merit(str(self.metric))
-            return (float("inf") if merit is None else -merit), mean(trial.values("loss"))
+            own = trial.merit(str(self.metric))
+            return (float("inf") if own is None else -own), mean(trial.values("loss"))
 
         return sorted((trial for trial in self.trials if trial.state == "finished"), key=key)
 

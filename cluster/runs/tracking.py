@@ -1,25 +1,30 @@
-"""A finished run's options, metrics and scores, sent to MLflow or to any other Lightning logger."""
+"""A run's options, metrics and scores, sent to MLflow or to any other Lightning logger as it goes."""
 
 import os
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from threading import Event, Thread
 from typing import Any
 
 import yaml
 
-from cluster.core.run_folder import CONFIG_FILE, RunRecord, read_metrics
+from cluster.core.run_folder import CONFIG_FILE, METRICS_FILE, RunRecord, read_metrics
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import Options, option
 from data_pipeline.core.progress import log
+from data_pipeline.storage.locations import names_in
+
+SECONDS_BETWEEN_SENDS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrackingOptions(Options):
-    """Where a finished run is logged, besides its own folder."""
+    """Where a run is logged, besides its own folder."""
 
     mlflow: str | None = option(None, "an MLflow tracking URI, such as sqlite:///mlflow.db")
     logger: str | None = option(None, "a Lightning logger's class, such as lightning.pytorch.loggers.CSVLogger")
@@ -68,30 +73,97 @@ def _loggers(options: TrackingOptions, name: str, experiment: str) -> list[Any]:
     return loggers
 
 
-def track(run: Path, options: TrackingOptions, sweep: Path | None = None) -> None:
-    """A logger that fails costs a warning, and never the run."""
+class Tracker:
+    """Sends one run to the user's loggers, bit by bit. A logger that fails costs a warning, and never the run."""
+
+    def __init__(self, run: Path, options: TrackingOptions, sweep: Path | None = None) -> None:
+        self.run = run
+        self.options = options
+        self.name = "-".join(run.parts[len(sweep.parts) :]) if sweep else run.name
+        self.experiment = sweep.name if sweep else "table2graph"
+        self.loggers: list[Any] | None = None
+        """They are made with the first metrics, by when every option is decided."""
+        self.sent_rows = 0
+        self.has_warned = False
+
+    def send(self) -> None:
+        """The rows that metrics.csv has gained. Those that fail are sent again the next time."""
+        with self._failing_softly():
+            self._send_new_rows()
+
+    def finish(self, status: str = "success") -> None:
+        """status: as Lightning's loggers take it. A run that failed before its first metrics is not logged."""
+        if self.loggers is None and status != "success":
+            return
+        with self._failing_softly():
+            self._send_new_rows()
+            record = RunRecord.load(self.run)
+            for logger in self.loggers or []:
+                logger.log_metrics(_prefixed("best_valid", record.valid) | _prefixed("test", record.test), record.step)
+                logger.finalize(status)
+
+    @contextmanager
+    def _failing_softly(self) -> Iterator[None]:
+        try:
+            with redirect_stdout(sys.stderr):
+                yield
+        except Exception as error:
+            if not self.has_warned:
+                log.warning(f"{self.run} could not be logged: {' '.join(str(error).split())}")
+            self.has_warned = True
+
+    def _send_new_rows(self) -> None:
+        if not self.options.wanted or METRICS_FILE not in names_in(self.run):
+            return
+        for row in read_metrics(self.run)[self.sent_rows :]:
+            step = int(row.pop("step", self.sent_rows))
+            values = {name: float(yaml.safe_load(text)) for name, text in row.items() if text}
+            for logger in self._opened():
+                logger.log_metrics(values, step)
+            self.sent_rows += 1
+
+    def _opened(self) -> list[Any]:
+        if self.loggers is None:
+            loggers = _loggers(self.options, self.name, self.experiment)
+            for logger in loggers:
+                logger.log_hyperparams(yaml.safe_load((self.run / CONFIG_FILE).read_bytes()))
+            self.loggers = loggers
+        return self.loggers
+
+
+@contextmanager
+def tracked(run: Path, options: TrackingOptions) -> Iterator[None]:
+    """Follow the run's metrics.csv while the block trains. No worker ever waits for a logger, or holds its keys."""
     if not options.wanted:
+        yield
         return
-    name = "-".join(run.parts[len(sweep.parts) :]) if sweep else run.name
-    experiment = sweep.name if sweep else "table2graph"
+    tracker = Tracker(run, options)
+    earlier_job = _job_of(run)
+    ended = Event()
+
+    def follow() -> None:
+        while not ended.wait(SECONDS_BETWEEN_SENDS):
+            if _job_of(run) != earlier_job:  # until then the folder may yet be refused
+                tracker.send()
+
+    follower = Thread(target=follow, daemon=True)
+    follower.start()
+    status = "failed"
     try:
-        with redirect_stdout(sys.stderr):
-            for logger in _loggers(options, name, experiment):
-                _log_run(logger, run)
-    except Exception as error:
-        log.warning(f"{run} could not be logged: {' '.join(str(error).split())}")
+        yield
+        status = "success"
+    finally:
+        ended.set()
+        follower.join()
+        tracker.finish(status)
 
 
-def _log_run(logger: Any, run: Path) -> None:
-    logger.log_hyperparams(yaml.safe_load((run / CONFIG_FILE).read_bytes()))
-    for index, row in enumerate(read_metrics(run)):
-        step = int(row.pop("step", index))
-        values = {name: float(yaml.safe_load(text)) for name, text in row.items() if text}
-        logger.log_metrics(values, step)
-    record = RunRecord.load(run)
-    logger.log_metrics(_prefixed("best_valid", record.valid) | _prefixed("test", record.test), record.step)
-    logger.finalize("success")
+def _job_of(run: Path) -> str | None:
+    try:
+        return RunRecord.load(run).job
+    except (InputError, OSError):
+        return None
 
 
 def _prefixed(prefix: str, scores: dict[str, Any] | None) -> dict[str, Any]:
-    return {f"{prefix}_{name}": value for name, value in (scores or {}).items() if value is not None}
+    return {f"{prefix}_{name}": value for name, value in (scores or {}).items() if isinstance(value, int | float)}

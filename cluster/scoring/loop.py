@@ -12,7 +12,7 @@ from data_pipeline.loading.transfer import send
 from t2g.scoring import RowModel, score_rows
 
 if TYPE_CHECKING:
-    from t2g.training.metrics import Scores
+    from t2g.judging.scores import Scores
 
 VALUES_AT_ONCE = 1 << 21
 
@@ -25,6 +25,7 @@ class EncodedRows:
     numbers: np.ndarray | Tensor
     labels: Tensor | None = None
     weights: Tensor | None = None
+    groups: Tensor | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
     """Arrays with a value for each row, to be written beside the predictions."""
 
@@ -51,6 +52,7 @@ def score_stream(
             outputs = score_rows(model, rows.codes[batch], rows.numbers[batch])
             if metrics is not None:
                 assert rows.labels is not None
-                weights = None if rows.weights is None else send(rows.weights[batch], outputs.device)
-                metrics.update(outputs, send(rows.labels[batch], outputs.device), weights)
+                device = outputs.device
+                extras = (None if each is None else send(each[batch], device) for each in (rows.weights, rows.groups))
+                metrics.update(outputs, send(rows.labels[batch], device), *extras)
             yield ScoredRows(outputs, {name: values[batch] for name, values in rows.columns.items()})

@@ -15,6 +15,7 @@ from data_pipeline.dataset.schema import Schema
 from data_pipeline.storage.archives import read_archive, write_archive
 from t2g.interactions.shapley import Inputs, Shapley, stratified_rows
 from t2g.scoring import RowModel
+from t2g.tasks import LogTarget
 
 REFERENCE_FILE = "reference.npz"
 VERSION = 1
@@ -93,6 +94,8 @@ class Reasons:
             # A shift of all logits means nothing, so the likeliest class's is taken from their mean.
             likeliest = (base + contributions.sum(axis=1)).argmax(axis=1)
             return contributions[rows, :, likeliest] - contributions.mean(axis=2), base[likeliest] - base.mean()
+        if isinstance(self.target, LogTarget):
+            return contributions[..., 0], np.log(self.target.restore(base)).repeat(len(rows))
         if self.target.task == "regression":
             return contributions[..., 0] * self.target.deviation, self.target.restore(base).repeat(len(rows))
         return contributions[..., 0], base.repeat(len(rows))

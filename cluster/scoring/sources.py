@@ -1,6 +1,7 @@
 """The rows that the scoring loop is given: those of a dataset's splits, and those of files. Only files need Polars."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,16 +16,17 @@ from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.order import VALIDATION_ROWS
 from data_pipeline.dataset.profiles import profiles_of
 from data_pipeline.loading.loader import BatchLoader
+from t2g.metrics import WEIGHTS, extras_of
 
 
 def validation_rows(dataset: Dataset) -> Iterator[EncodedRows]:
-    """The rows that training validates on, with their weights."""
+    """The rows that training validates on, with their weights and groups."""
     for batch in BatchLoader(dataset, "valid", batch_rows(dataset.schema), most_rows=VALIDATION_ROWS):
-        yield EncodedRows(batch.codes, batch.numbers, batch.target, weights=batch.weight.prod(dim=1))
+        yield EncodedRows(batch.codes, batch.numbers, batch.target, batch.weight.prod(dim=1), batch.group)
 
 
 def test_rows(dataset: Dataset, *, warn_of_drift: bool = False) -> Iterator[EncodedRows]:
-    """The test split, with the columns `row` and `target`."""
+    """The test split, with any weights and groups, and with the columns `row` and `target`."""
     schema = dataset.schema
     drift = Drift(schema, profiles_of(schema, dataset.vocabulary())) if warn_of_drift else None
     with progress_bar("test", dataset.rows["test"], unit=" rows", unit_scale=True) as bar:
@@ -32,19 +34,37 @@ def test_rows(dataset: Dataset, *, warn_of_drift: bool = False) -> Iterator[Enco
             if drift:
                 drift.add(batch.codes.numpy(), batch.numbers.numpy())
             columns = {"row": batch.row.numpy(), "target": label_column(batch.target.numpy(), schema.target)}
-            yield EncodedRows(batch.codes, batch.numbers, batch.target, columns=columns)
+            weights = batch.weight.prod(dim=1) if WEIGHTS in extras_of(schema.target) else None
+            yield EncodedRows(batch.codes, batch.numbers, batch.target, weights, batch.group, columns)
             bar.update(batch.size)
     if drift:
         drift.report()
 
 
-def labelled_rows(run: Path, sources: Sequence[str], reading: ReadOptions) -> Iterator[EncodedRows]:
-    """The rows of files that hold the target."""
+def labelled_rows(
+    run: Path, sources: Sequence[str], reading: ReadOptions, group_by: str | None = None
+) -> Iterator[EncodedRows]:
+    """The rows of files that hold the target. They have weights and groups if the files have training's columns."""
     from data_pipeline.encoding.encoder import Encoder
+    from data_pipeline.encoding.extras import encode_groups, encode_weights
     from data_pipeline.encoding.stream import encode_source
+    from data_pipeline.readers.cell_warnings import CellWarnings
 
-    for batch in encode_source(Encoder.load(run), sources, reading, "evaluate", with_labels=True):
-        yield EncodedRows(batch.codes, batch.numbers, torch.tensor(batch.target))
+    encoder = Encoder.load(run)
+    weight = encoder.schema.target.weight
+    group = group_by or encoder.schema.target.group
+    missing = (*encoder.schema.missing, *reading.missing)
+    keep = [group_by] if group_by else []
+    optional = list(filter(None, [weight, group]))
+    warnings = CellWarnings()
+    for batch in encode_source(encoder, sources, reading, "evaluate", keep=keep, optional=optional, with_labels=True):
+        rows = EncodedRows(batch.codes, batch.numbers, torch.tensor(batch.target))
+        if weight and weight in batch.cells.columns:
+            rows = replace(rows, weights=torch.tensor(encode_weights(batch.cells, weight, None, reading)))
+        if group and group in batch.cells.columns:
+            rows = replace(rows, groups=torch.tensor(encode_groups(batch.cells, group, missing, warnings)))
+        yield rows
+    warnings.report()
 
 
 def new_rows(run: Path, sources: Sequence[str], reading: ReadOptions, keep: Sequence[str]) -> Iterator[EncodedRows]:

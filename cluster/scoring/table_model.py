@@ -1,6 +1,8 @@
 """A trained model of a table, which gets evaluation, prediction and export from one torch module."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -9,22 +11,25 @@ import torch
 from torch import nn
 
 from cluster.core.options import EvaluateOptions, PredictOptions
-from cluster.core.run_folder import TEST_PREDICTIONS_FILE
+from cluster.core.run_folder import TEST_PREDICTIONS_FILE, RunRecord
 from cluster.scoring import reasons
 from cluster.scoring.columns import prediction_columns, prediction_names
 from cluster.scoring.loop import EncodedRows, ScoredRows, batch_rows, score_stream
 from cluster.scoring.onnx_export import OnnxInputs, write_export
 from cluster.scoring.sources import labelled_rows, new_rows, test_rows, validation_rows
-from cluster.scoring.trained import TrainedModel
+from cluster.scoring.trained import Resampled, TrainedModel
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import Options, ReadOptions, flag
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.schema import Target
 from data_pipeline.readers.writing import write_tables
+from t2g.metrics import GROUPS, METRICS, WEIGHTS
 from t2g.scoring import RowModel
+from t2g.tasks import RowLoss
 
 if TYPE_CHECKING:
-    from t2g.training.metrics import Scores
+    from t2g.judging.scores import Scores
 
 
 def refuse_log_options(options: Options, *names: str) -> None:
@@ -44,13 +49,14 @@ class TableModel(TrainedModel):
         super().__init__(run)
         self.module = module.to(device)
         self.device = device
+        self.row_losses: RowLoss | None = None
+        """The loss that the model was trained on, if it is not the task's own."""
 
     def validation_scores(self, dataset: Dataset) -> dict[str, Any]:
-        metrics = self._measure(validation_rows(dataset))
-        return _as_json(metrics)
+        return self._measure(validation_rows(dataset), self._new_metrics())
 
     def write_test_predictions(self, dataset: Dataset) -> dict[str, Any]:
-        metrics = self._new_metrics()
+        metrics = self._new_metrics(thresholds=self._thresholds())
         tables = self._prediction_tables(test_rows(dataset), metrics)
         write_tables(self.run / TEST_PREDICTIONS_FILE, tables, replace=True)
         return _as_json(metrics)
@@ -58,17 +64,29 @@ class TableModel(TrainedModel):
     def evaluate(
         self, source: Dataset | Sequence[str], reading: ReadOptions, options: EvaluateOptions
     ) -> dict[str, Any]:
-        refuse_log_options(options, "negatives")
-        if isinstance(source, Dataset):
-            metrics = self._measure(test_rows(source, warn_of_drift=True))
-        else:
-            metrics = self._measure(labelled_rows(self.run, source, reading))
-            if not metrics.update_called:
-                raise InputError(f"{' '.join(source)} has no rows with a label.")
-        scores = _as_json(metrics)
-        if None in scores.values():
-            warn("these rows all have the same target, so one of the scores is not defined.", self.schema.target.name)
+        rows, extras = self._labelled_rows(source, reading, options)
+        scores = self._measure(rows, self._new_metrics(extras=extras, thresholds=self._thresholds()))
+        _warn_of_undefined(scores, self.schema.target, options.group_by)
         return scores
+
+    def resample(
+        self, source: Dataset | Sequence[str], reading: ReadOptions, options: EvaluateOptions, weighted: bool
+    ) -> Resampled:
+        from cluster.scoring.blocks import resample
+
+        def with_columns(rows: EncodedRows) -> EncodedRows:
+            columns = {
+                "row": rows.columns.get("row"),
+                "label": rows.labels,
+                "weight": rows.weights,
+                "group": rows.groups,
+            }
+            return replace(rows, columns={name: values for name, values in columns.items() if values is not None})
+
+        rows, extras = self._labelled_rows(source, reading, options)
+        wanted = {WEIGHTS: weighted, GROUPS: options.group_by}
+        extras = {extra for extra in extras if wanted[extra]}
+        return resample(self._score(map(with_columns, rows), None), self.schema.target, extras)
 
     def predict(self, sources: Sequence[str], out: Path, reading: ReadOptions, options: PredictOptions) -> int:
         refuse_log_options(options, "top", "history")
@@ -99,23 +117,61 @@ class TableModel(TrainedModel):
     def _score(self, rows: Iterable[EncodedRows], metrics: "Scores | None") -> Iterator[ScoredRows]:
         return score_stream(cast(RowModel, self.module), rows, batch_rows(self.schema), metrics)
 
-    def _measure(self, rows: Iterable[EncodedRows]) -> "Scores":
-        metrics = self._new_metrics()
+    def _labelled_rows(
+        self, source: Dataset | Sequence[str], reading: ReadOptions, options: EvaluateOptions
+    ) -> tuple[Iterator[EncodedRows], set[str]]:
+        """The rows to judge the model on, and the extras that they have."""
+        refuse_log_options(options, "negatives")
+        target = self.schema.target
+        if options.group_by and target.task != "binary":
+            raise InputError(f"--group-by gives an AUC, which needs two classes. {target.name!r} is {target.task}.")
+        if not isinstance(source, Dataset):
+            rows = labelled_rows(self.run, source, reading, options.group_by)
+        elif options.group_by in (None, target.group):
+            rows = test_rows(source, warn_of_drift=True)
+        else:
+            from cluster.scoring.regrouping import regrouped  # only reading files needs Polars
+
+            rows = regrouped(test_rows(source, warn_of_drift=True), source, str(options.group_by))
+        first = next(rows, None)
+        if first is None:
+            assert not isinstance(source, Dataset)
+            raise InputError(f"{' '.join(source)} has no rows with a label.")
+        extras = {WEIGHTS: first.weights, GROUPS: first.groups}
+        return chain([first], rows), {extra for extra, values in extras.items() if values is not None}
+
+    def _thresholds(self) -> list[Any]:
+        """Those that the best model's validation has chosen for a rare class."""
+        return (RunRecord.load(self.run).valid or {}).get("thresholds", [])
+
+    def _measure(self, rows: Iterable[EncodedRows], metrics: "Scores") -> dict[str, Any]:
         for _ in self._score(rows, metrics):
             pass
-        return metrics
+        return _as_json(metrics)
 
     def _prediction_tables(self, rows: Iterable[EncodedRows], metrics: "Scores | None" = None) -> Iterator[pa.Table]:
         for scored in self._score(rows, metrics):
             yield pa.table(scored.columns | prediction_columns(scored.outputs, self.schema.target))
 
-    def _new_metrics(self) -> "Scores":
-        from t2g.training.metrics import Scores  # torchmetrics takes seconds to load, and `predict` does not need it
+    def _new_metrics(self, **settings: Any) -> "Scores":
+        from t2g.judging.scores import Scores  # torchmetrics takes seconds to load, and `predict` does not need it
 
-        return Scores(self.schema.target, sync_on_compute=False).to(self.device)
+        return Scores(self.schema.target, loss=self.row_losses, sync_on_compute=False, **settings).to(self.device)
 
 
 def _as_json(metrics: "Scores") -> dict[str, Any]:
-    from t2g.training.metrics import plain_scores
+    from t2g.judging.scores import plain_scores
 
-    return plain_scores(metrics.compute())
+    scores = plain_scores(metrics.compute())
+    metrics.reset()  # which removes any temporary files
+    return scores
+
+
+def _warn_of_undefined(scores: dict[str, Any], target: Target, group_by: str | None) -> None:
+    undefined = [name for name in METRICS if name in scores and scores[name] is None]
+    if undefined == ["group_auc"]:
+        column = group_by or target.group
+        warn(f"no value of {column!r} has both classes among these rows, so group_auc is not defined.", column)
+    elif undefined:
+        rows = "these rows" if not METRICS[undefined[0]].is_weighted else "those of these rows that have a weight"
+        warn(f"{rows} all have the same target, so some scores are not defined: {', '.join(undefined)}.", target.name)

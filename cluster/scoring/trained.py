@@ -44,6 +44,16 @@ class Explanation(NamedTuple):
     """The report, as HTML."""
 
 
+class Resampled(NamedTuple):
+    """A model's scores on some rows, and on those rows less each of some random blocks. The rows decide the blocks."""
+
+    scores: dict[str, Any]
+    without_block: list[dict[str, Any]]
+    rows: int
+    digest: str
+    """It is equal for the same rows."""
+
+
 class TrainedModel(ABC):
     """A run's best model, loaded on a device. For a model of a table, start from `TableModel`."""
 
@@ -67,6 +77,12 @@ class TrainedModel(ABC):
     @abstractmethod
     def predict(self, sources: Sequence[str], out: Path, reading: ReadOptions, options: PredictOptions) -> int:
         """Write the predictions to `out`, and return the number of rows written."""
+
+    def resample(
+        self, source: Dataset | Sequence[str], reading: ReadOptions, options: EvaluateOptions, weighted: bool
+    ) -> Resampled:
+        """What `t2g compare` needs of the rows that `evaluate` scores. weighted: whether any weights count."""
+        raise InputError(f"the model of {self.run} cannot be compared.")
 
     def write_reference(self, dataset: Dataset) -> None:  # noqa: B027
         """Keep in the run folder whatever reasons need of the dataset."""

@@ -4,6 +4,8 @@ from collections.abc import Generator, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from lightning.pytorch.utilities import move_data_to_device
+
 from cluster.worker.task import TrainingTask
 from data_pipeline.loading.datamodule import TableDataModule
 from data_pipeline.loading.device_loader import DeviceLoader, stays_resident
@@ -84,9 +86,7 @@ class StepDataModule(TableDataModule):
             return loader
         if self._validation is None:
             device = self.trainer.strategy.root_device
-            self._validation = []
-            for batch in loader:
-                self._validation.extend(Batches.of(batch).to(device))
+            self._validation = [move_data_to_device(batch, device) for batch in loader]
         return NextBatches(self._validation, len(self._validation))
 
     def close(self) -> None:

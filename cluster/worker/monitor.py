@@ -6,12 +6,12 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from cluster.worker.metrics_log import MetricsLog
-from cluster.worker.selection import validation_scores
 from cluster.worker.task import TrainingTask
 from data_pipeline.core.progress import log, progress_bar
 from data_pipeline.loading.loader import Batches
 from data_pipeline.storage.locations import is_url
-from t2g.metrics import metric_names
+from t2g.judging.scores import validation_scores
+from t2g.metrics import LOSS, extras_of, metric_names
 from t2g.options import LARGE_ROWS
 
 STEPS_PER_ROW = 20
@@ -67,7 +67,8 @@ class Monitor(Callback):
         self.traffic = module.learner.store.traffic
         self.record.traffic = None
         self._announce(module)
-        self.score_names = metric_names(self.task.dataset.schema.target.task)
+        target = self.task.dataset.schema.target
+        self.score_names = metric_names(target.task, extras_of(target))
         columns = [*TRAINING_COLUMNS, *(f"valid_{name}" for name in ("loss", *self.score_names))]
         self.metrics = MetricsLog(self.task.run, self.task.scratch, columns, self.history, module.step)
         self.bar = progress_bar("train", module.steps, initial=module.step, bar_format=BAR)
@@ -131,7 +132,7 @@ class Monitor(Callback):
             self.pending_row = None
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        scores = validation_scores(trainer)
+        scores = validation_scores(trainer.callback_metrics)
         row = self.pending_row or self._summarise_window()
         self.pending_row = None
         self.metrics.write(row | {f"valid_{name}": scores[name] for name in ("loss", *self.score_names)})
@@ -169,10 +170,11 @@ class Monitor(Callback):
 
     def _postfix(self) -> str:
         record = self.record
-        main_score = self.score_names[0]
+        best_by = self.task.options.best_by
+        main_score = self.score_names[0] if best_by == LOSS else best_by
         parts = [f"{record.rows_per_second:,.0f} rows/s"]
         if record.loss is not None:
             parts.append(f"loss {record.loss:.4f}")
-        if record.valid and record.valid[main_score] is not None:
+        if record.valid and record.valid.get(main_score) is not None:
             parts.append(f"best {main_score} {record.valid[main_score]:#.4g}")
         return ", ".join(parts)

@@ -35,6 +35,7 @@ class Saving(Callback):
         fixed = asdict(module.options)
         fixed["batch_size"] = self.options.batch_size
         fixed["validate_every"] = self.options.validate_every
+        fixed["best_by"] = self.options.best_by
         return fixed
 
     def restore(self, checkpoint: Checkpoint, module: SteppedModule) -> None:

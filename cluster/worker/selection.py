@@ -1,4 +1,4 @@
-"""Early stopping on the validation loss, and the best model so far."""
+"""Early stopping on a validation score, and the best model so far."""
 
 from pathlib import Path
 from typing import Any
@@ -6,22 +6,19 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from cluster.core.run_folder import MODEL_FILE, RunRecord
-from t2g.training.metrics import plain_scores
+from t2g.judging.scores import validation_scores
+from t2g.metrics import LOSS
 from t2g.training.schedule import Patience
-
-
-def validation_scores(trainer: Trainer) -> dict[str, Any]:
-    """The scores that the module has logged in the latest validation."""
-    logged = trainer.callback_metrics
-    return plain_scores({key.removeprefix("valid_"): logged[key] for key in logged if key.startswith("valid_")})
 
 
 class KeepBest(Patience, Callback):
     """Runs on every worker, on the same scores, so all stop together."""
 
-    def __init__(self, run: Path, record: RunRecord, steps: int, patience: int, saves: bool) -> None:
+    def __init__(
+        self, run: Path, record: RunRecord, steps: int, patience: int, saves: bool, best_by: str = LOSS
+    ) -> None:
         """saves: whether this worker writes the best model's file."""
-        super().__init__(steps, patience)
+        super().__init__(steps, patience, best_by)
         self.run = run
         self.record = record
         self.saves = saves
@@ -52,12 +49,11 @@ class KeepBest(Patience, Callback):
         self.ended = state["ended"] and not is_extended
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        loss = float(trainer.callback_metrics["valid_loss"])
-        if self.improves(loss, module.step):
+        if self.improves(trainer.callback_metrics, module.step):
             if self.saves:
                 module.save_model(self.run / MODEL_FILE)
             self.record.best_step = module.step
-            self.record.valid = validation_scores(trainer)
+            self.record.valid = validation_scores(trainer.callback_metrics, module.thresholds)
         if module.provisional:
             self.loss = None  # so that the next model replaces this one, better or not
         trainer.should_stop = self.ended

@@ -34,7 +34,8 @@ def train_module(task: TrainingTask, build_module: Callable[[StepDataModule], St
     if plan.world_size > 1 and on_one_machine and device.type == "cpu":
         module.transport = SharedMemoryTransport(task.scratch, plan.wait_seconds)
 
-    best = KeepBest(task.run, task.record, module.steps, task.options.patience, saves=task.worker.rank == 0)
+    options = task.options
+    best = KeepBest(task.run, task.record, module.steps, options.patience, task.worker.rank == 0, options.best_by)
     monitor = Monitor(task) if task.worker.rank == 0 else None
     saving = Saving(task, best, monitor)
     _resume(task, store, saving, module)

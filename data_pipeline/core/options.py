@@ -13,7 +13,10 @@ PLAIN_NAMES = {"waves": "frequencies", "links": "edges", "part_megabytes": "spli
 
 
 def option(default: Any, help: str, *, least: float | None = None, most: float | None = None, **extra: Any) -> Any:
-    """A dataclass field with its help and bounds. `whole` names the items of a list that commas do not split."""
+    """A dataclass field with its help and bounds. `whole` names the items of a list that commas do not split.
+
+    `also` tells whether a value that is not among the `choices` is allowed too.
+    """
     return field(default=default, metadata={"help": help, "least": least, "most": most, **extra})
 
 
@@ -35,6 +38,10 @@ def choices_of(spec: Field, hint: Any) -> tuple[str, ...]:
     return get_args(hint) if get_origin(hint) is Literal else spec.metadata.get("choices", ())
 
 
+def is_also_allowed(spec: Field, value: Any) -> bool:
+    return "also" in spec.metadata and isinstance(value, str) and spec.metadata["also"](value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Checks every field against its bounds and choices."""
@@ -53,7 +60,7 @@ def _validate_field(spec: Field, hint: Any, value: Any) -> None:
     choices = choices_of(spec, hint)
     least = spec.metadata["least"]
     most = spec.metadata["most"]
-    if choices and value not in choices:
+    if choices and value not in choices and not is_also_allowed(spec, value):
         raise InputError(f"{name} takes one of {', '.join(choices)}, not {value!r}.")
     if isinstance(value, float) and not isfinite(value):
         raise InputError(f"{name} must be a finite number, not {value}.")
@@ -93,7 +100,10 @@ class ReadOptions(Options):
     drop_unlabelled: bool = option(False, "leave out rows that have no target, instead of stopping")
 
 
-TABLE_ONLY = ("target", "task", "positive", "weight", "numeric", "fractions", "fold", "protocol", "min_count", "format")
+TABLE_ONLY = (
+    *("target", "task", "positive", "weight", "group_by", "numeric"),
+    *("fractions", "fold", "protocol", "min_count", "format"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +117,7 @@ class PrepareOptions(ReadOptions, SeedOptions):
     task: Literal["auto", "binary", "multiclass", "regression"] = option("auto", "the kind of target")
     positive: str | None = option(None, "the positive class (default: 1, true or yes; otherwise the rarer one)")
     weight: str | None = option(None, "a column of weights for the rows, which is not used to predict")
+    group_by: str | None = option(None, "a column whose rows of one value stay in one split; it gives group_auc")
     categorical: tuple[str, ...] = option((), "columns to read as categories; shell-style patterns work")
     numeric: tuple[str, ...] = option((), "columns to read as numbers; shell-style patterns work")
     ignore: tuple[str, ...] = option((), "columns to leave out; shell-style patterns work")
@@ -151,6 +162,8 @@ class PrepareOptions(ReadOptions, SeedOptions):
             raise InputError("--fractions takes three shares such as 8,1,1. Only the last, for test rows, may be 0.")
         if self.split != "auto" and (self.split == "time") != (self.time_column is not None):
             raise InputError("--split time and --time-column go together.")
+        if self.group_by and self.split == "stratified":
+            raise InputError("--group-by keeps each group whole, so it does not go with --split stratified.")
         if self.fold and not (len(self.fold) == 3 and self.fold[1] > 1 and 0 <= self.fold[0] < self.fold[1]):
             raise InputError("--fold takes three numbers such as 0,10,0: the fold, the number of folds, and the draw.")
         if self.fold and (self.valid or self.time_column):

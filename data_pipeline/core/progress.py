@@ -63,6 +63,23 @@ class _Notes(logging.Handler):
         tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
+@contextmanager
+def notes_unless_logged() -> Iterator[None]:
+    """Print notes within the block as a command does, unless the program has set up its own logging."""
+    if log.hasHandlers():
+        yield
+        return
+    notes = _Notes()
+    level = log.level
+    log.addHandler(notes)
+    log.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(notes)
+        log.setLevel(level)
+
+
 def show_notes(level: int) -> None:
     """Print notes above any progress bar. For commands: a program that imports the library sets up its own logging."""
     log.handlers = [_Notes()]

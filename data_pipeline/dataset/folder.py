@@ -27,6 +27,7 @@ TABLE_VERSION = 1
 VERSION = 2
 """Version 2 is that of a log, whose rows are users' histories."""
 SPLITS = ("train", "valid", "test")
+GROUP_COLUMN = "group"
 VERIFYING_THREADS = 4
 """Each has one shard mapped."""
 
@@ -151,6 +152,10 @@ class Dataset:
         batch = self.read(split, index)
         absent = np.empty((batch.num_rows, 0), dtype=np.float32)
         return Rows(*(as_array(batch[name]) if name in batch.schema.names else absent for name in Rows._fields))
+
+    def groups(self, split: str, index: int) -> np.ndarray:
+        """The hash of the group of each of a shard's rows, as int64, if the target has a `group`."""
+        return as_array(self.read(split, index)[GROUP_COLUMN])
 
     def sample(self, split: str, count: int, seed: int) -> Rows:
         """About `count` rows at most, in random order, from shards that span the split: 16, or as many as it takes."""

@@ -18,7 +18,7 @@ SCHEMA_FILE = "schema.json"
 ENCODER_FILE = "encoder.arrow"
 VERSION = 3
 """Version 2 adds checksums, the ranges of numbers, the number of training rows and the weight column's name.
-Version 3 adds lists.
+Version 3 adds lists, the group column's name, and a numeric target's lowest value and wholeness.
 """
 
 MISSING = 0
@@ -164,6 +164,11 @@ class Target:
     """Of the training rows."""
     weight: str | None = None
     """The column of the rows' weights."""
+    group: str | None = None
+    """The column of the rows' groups. Shards then have a column `group`, with a hash of it."""
+    low: float | None = None
+    is_whole: bool = False
+    """A numeric target's lowest value in the training rows, and whether all of those are whole numbers."""
 
     @property
     def labels(self) -> list[int] | list[str]:
@@ -171,8 +176,12 @@ class Target:
         whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in self.classes)
         return list(map(int, self.classes)) if whole else list(self.classes)
 
+    def standardise(self, values: Any) -> Any:
+        """Labels as a loss takes them: in deviations from the mean. The indices of classes stay as they are."""
+        return (values - self.mean) / self.deviation
+
     def restore(self, standard: Any) -> Any:
-        """From deviations to the target's own units."""
+        """From a model's output to the target's own units."""
         return standard * self.deviation + self.mean
 
     @property

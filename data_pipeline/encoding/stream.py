@@ -17,7 +17,7 @@ from data_pipeline.encoding.outliers import Extremes
 from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.columnar import batches_in_memory
 from data_pipeline.readers.record_batch import RecordBatch
-from data_pipeline.readers.table import Table
+from data_pipeline.readers.table import Table, match_name
 
 
 class EncodedBatch(NamedTuple):
@@ -39,19 +39,22 @@ def encode_source(
     activity: str,
     *,
     keep: Sequence[str] = (),
+    optional: Sequence[str] = (),
     with_labels: bool = False,
 ) -> Iterator[EncodedBatch]:
     """The rows of some files, in order. A missing file or column is an error at once, before any row is read.
 
     activity: what the progress bar is called.
     keep: more columns to read, which `cells` then holds.
+    optional: the same, for those that are read only if every file has them.
     with_labels: also encode the target. Rows without a label are then an error, or left out if the options say so.
     """
     names = [*encoder.schema.columns, *keep]
     if with_labels:
         names.append(encoder.schema.target.name)
-    names = list(dict.fromkeys(names))
     table = Table(sources, options, encoder.expected)
+    names += [name for name in optional if all(match_name(name, file.names) for file in table.files)]
+    names = list(dict.fromkeys(names))
     table.require(names)
     batches = prefetched(table.record_batches(names, activity))
     return _Encoding(encoder, options, with_labels).run(batches)

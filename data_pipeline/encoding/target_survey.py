@@ -20,6 +20,9 @@ MOST_SPELLINGS = 4 * MOST_CLASSES
 """With more, the target cannot be classes, so the rest need not be counted."""
 FEWEST_TO_JUDGE = 20
 """A class with fewer rows has one or two among the test rows."""
+FEWEST_COUNTS = 5
+TAIL_SHARE = 0.005
+"""Classes that are numbered by their size thin out too. But they are few, or the last is not as rare as this."""
 
 
 def look_like_counts(rows: dict[int, int]) -> bool:
@@ -28,6 +31,12 @@ def look_like_counts(rows: dict[int, int]) -> bool:
     tail = sizes[sizes.argmax() :]
     falls = (np.diff(tail) <= 3 * np.sqrt(tail[:-1] + 1)).all()
     return bool(min(rows) >= 0 and len(tail) > 2 and falls and 5 * tail[-1] < tail[0])
+
+
+def are_counts(rows: dict[int, int]) -> bool:
+    """Whether whole numbers that look like counts also start at 0 or 1 and end in a thin tail."""
+    peters_out = rows[max(rows)] <= max(1, TAIL_SHARE * sum(rows.values()))
+    return len(rows) >= FEWEST_COUNTS and min(rows) <= 1 and peters_out and look_like_counts(rows)
 
 
 class _Labels:
@@ -41,6 +50,10 @@ class _Labels:
             label = self.by_key.setdefault(self.key_of(spelling), spelling)
             self.rows[label] += count
         self.are_integers = all(re.fullmatch(r"-?\d+", key) for key in self.by_key)
+
+    def by_number(self) -> dict[int, int]:
+        """The rows of each label, if they are integers."""
+        return {int(self.key_of(label)): rows for label, rows in self.rows.items()}
 
     def in_order(self) -> list[str]:
         if self.are_integers:
@@ -95,7 +108,12 @@ class TargetSurvey:
         if len(labels.rows) == 2:
             return "binary"
         numbers = self.column.numbers
-        if len(labels.rows) <= MOST_INTEGER_CLASSES and (labels.are_integers or numbers.unread):
+        are_few = len(labels.rows) <= MOST_INTEGER_CLASSES
+        if are_few and labels.are_integers and are_counts(labels.by_number()):
+            advice = "For classes, pass --task multiclass; --task regression ends this warning."
+            warn(f"the target {self.name!r} looks like a count, so it is predicted as a number. {advice}", self.name)
+            return "regression"
+        if are_few and (labels.are_integers or numbers.unread):
             return "multiclass"
         return "regression" if numbers.read > 4 * numbers.unread else "multiclass"
 
@@ -113,7 +131,7 @@ class TargetSurvey:
             positive = self._positive(labels, options.positive)
             classes.sort(key=lambda label: label == positive)
         elif labels.are_integers and options.task == "auto":
-            self._say_numbers_are_classes({int(labels.key_of(label)): labels.rows[label] for label in classes})
+            self._say_numbers_are_classes(labels.by_number())
         rows = {label: labels.rows[label] for label in classes}
         self._warn_of_classes(source, task, rows)
         merged = [spelling for spelling in sorted(self.spellings) if spelling not in rows]

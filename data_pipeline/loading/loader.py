@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
@@ -35,6 +35,8 @@ class Batch(NamedTuple):
     """The position of the first row within the global batch."""
     size: int
     """The rows of the global batch."""
+    group: Tensor | None = None
+    """A hash of each row's group, for the held-out rows of a dataset that has groups."""
 
     @property
     def place(self) -> BatchPlace:
@@ -141,9 +143,15 @@ class BatchLoader:
         order = self.order(epoch)
         # Mapped pages count as the process's memory, so only the shard in use stays mapped.
         mapped = lru_cache(maxsize=1)(self._map)
+        groups = lru_cache(maxsize=1)(partial(self.dataset.groups, self.split))
+        has_groups = self.split != "train" and self.dataset.schema.target.group is not None
         for index in range(skipped, len(self)):
             place, own_rows = self.locate(order, index)
-            yield self._batch([mapped(shard).take(rows) for shard, rows in own_rows], place.start, place.size)
+            batch = self._batch([mapped(shard).take(rows) for shard, rows in own_rows], place.start, place.size)
+            if has_groups:
+                keys = np.concatenate([groups(shard)[rows] for shard, rows in own_rows])
+                batch = batch._replace(group=torch.from_numpy(keys))
+            yield batch
 
     def order(self, epoch: int) -> RowOrder:
         return RowOrder([shard.rows for shard in self.dataset.shards[self.split]], self.seed, epoch)

@@ -48,7 +48,7 @@ def prepare_table(sources: Sequence[str | Path], out: Path, options: PrepareOpti
         fitted = fit_encoder(job, journal, survey, planned)
         encoded = encode_rows(job, journal, planned, fitted.split_rows)
         shards = shuffle_into_shards(job, journal, encoded.spilled)
-        write_manifest(job.out, shards, {"source": list(map(str, sources)), **asdict(options)})
+        write_manifest(job.out, shards, {"source": list(map(absolute, sources)), **asdict(options)})
         review_dataset(job, fitted, encoded)
     load_encoder.cache_clear()
 

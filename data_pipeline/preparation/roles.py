@@ -27,6 +27,7 @@ class Roles:
     target: str
     time: str | None
     weight: str | None
+    group: str | None
     features: list[str]
     forced: dict[str, str]
     """For a feature whose kind is not inferred, the option that names it: 'numeric' or 'categorical'."""
@@ -34,7 +35,7 @@ class Roles:
     @property
     def columns(self) -> list[str]:
         """All that have to be read."""
-        return list(dict.fromkeys([*self.features, self.target, *filter(None, [self.time, self.weight])]))
+        return list(dict.fromkeys([*self.features, self.target, *filter(None, [self.time, self.weight, self.group])]))
 
 
 def assign_roles(file: OpenFile, options: PrepareOptions) -> Roles:
@@ -65,7 +66,10 @@ def assign_roles(file: OpenFile, options: PrepareOptions) -> Roles:
 
     forced = _forced_kinds(file, options, selections)
     time = None if options.time_column is None else file.find(options.time_column)
-    return Roles(target, time, weight, features, forced)
+    group = None if options.group_by is None else file.find(options.group_by)
+    if group == target:
+        raise InputError(f"column {target!r} cannot be both the target and the group.")
+    return Roles(target, time, weight, group, features, forced)
 
 
 def _find_target(file: OpenFile, options: PrepareOptions) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_pipeline.core.randomness import permute
-from data_pipeline.dataset.folder import SPLITS, Rows, Shard, as_array
+from data_pipeline.dataset.folder import GROUP_COLUMN, SPLITS, Rows, Shard, as_array
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.preparation.splitters import TEST
 from data_pipeline.storage.atomic import replacing
@@ -20,7 +20,7 @@ SHARD_BYTES = 1 << 26
 
 def shard_rows(rows: int, schema: Schema) -> int:
     """The rows in each shard of a split, but for the last."""
-    row_bytes = 24 + 4 * (len(schema.features) + len(schema.numeric))
+    row_bytes = 24 + 8 * bool(schema.target.group) + 4 * (len(schema.features) + len(schema.numeric))
     shards = max(1, -(-rows * row_bytes // SHARD_BYTES))
     return -(-rows // shards)
 
@@ -46,10 +46,12 @@ class Scatterer:
         self.held: defaultdict[int, list[pa.Table]] = defaultdict(list)
         self.held_bytes = 0
 
-    def add(self, splits: np.ndarray, rows: Rows) -> None:
+    def add(self, splits: np.ndarray, rows: Rows, groups: np.ndarray | None = None) -> None:
         keys, positions = self._destinations(splits)
         order = np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")  # small types sort by radix
         table = pa.table(as_columns(rows.take(order)) | {"position": positions[order].astype(np.int32)})
+        if groups is not None:
+            table = table.append_column(GROUP_COLUMN, pa.array(groups[order]))
         counts = np.bincount(keys)
         starts = counts.cumsum() - counts
         for key in np.flatnonzero(counts).tolist():

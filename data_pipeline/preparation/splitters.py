@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from data_pipeline.core.options import PrepareOptions
-from data_pipeline.core.randomness import permute
+from data_pipeline.core.randomness import bits, permute
 
 TRAIN = 0
 VALID = 1
@@ -64,8 +64,18 @@ class RandomSplitter:
         return np.where((dealt_before + turns) % folds == own_fold, VALID, TRAIN)
 
 
+def by_group_fold(splits: np.ndarray, groups: np.ndarray, seed: int, fold: Sequence[int]) -> np.ndarray:
+    """Each group but those of the test rows falls to a random fold. fold: as in `--fold`."""
+    own_fold, folds, draw = fold
+    is_own = bits(groups, seed, "fold", draw) % folds == own_fold
+    return np.where(splits == TEST, TEST, np.where(is_own, VALID, TRAIN))
+
+
 class TimeSplitter:
-    """Cuts at two moments, so rows of one moment stay together and later splits are strictly later."""
+    """Cuts at two moments, so rows of one moment stay together and later splits are strictly later.
+
+    A split by group is one of these too, in which each group has a random moment.
+    """
 
     def __init__(self, sample: np.ndarray, shares: np.ndarray) -> None:
         moments, counts = np.unique(sample, return_counts=True)

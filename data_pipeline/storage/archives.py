@@ -12,6 +12,8 @@ import numpy as np
 from data_pipeline.core.errors import InputError, newer_format
 from data_pipeline.storage.atomic import replacing
 
+MODEL_FILE = "model.npz"
+
 
 def write_archive(path: Path, version: int, options: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
     header: dict[str, Any] = {"version": np.array(version), "options": np.array(json.dumps(options))}

@@ -16,6 +16,8 @@ from data_pipeline.storage.locations import download, is_url, names_in
 from data_pipeline.storage.locks import LOCK, holding
 
 SCRATCH = ".t2g-partial"
+FRAMES = ".t2g-frames"
+"""The folder for the data frames that a job was given in the place of files. It is there before the job."""
 PARTIAL = re.compile(r"\.[0-9a-f]+\.partial\..+")
 
 
@@ -97,7 +99,7 @@ def make_folder(folder: Path) -> None:
 
 def refuse_used(folder: Path, own: Callable[[str], object] = PARTIAL.fullmatch) -> None:
     """own: whether a name is that of something that an interrupted job left."""
-    if any(not (name.startswith(LOCK) or own(name)) for name in names_in(folder)):
+    if any(not (name.startswith(LOCK) or name == FRAMES or own(name)) for name in names_in(folder)):
         raise InputError(f"{folder} is in use: it is not empty. Choose another --out, or remove it.")
 
 

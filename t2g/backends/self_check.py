@@ -19,6 +19,7 @@ from t2g.backends.support import one_line
 from t2g.models import build_network
 from t2g.optimization.table_learner import TableLearner
 from t2g.options import ModelOptions
+from t2g.tasks import with_loss
 
 STEPS = 3
 MOST_ROWS = 8192
@@ -83,7 +84,7 @@ class StandIn:
             replace(feature, values=VOCABULARIES[i % len(VOCABULARIES)], buckets=0)
             for i, feature in enumerate(schema.features)
         )
-        self.schema = replace(schema, features=features)
+        self.schema = with_loss(replace(schema, features=features), options)
         # With the run's own rates, a run that is set to diverge would fail the check.
         self.options = replace(options, seed=0, learning_rate=1e-4, embedding_learning_rate=0.01)
         self.device = device

@@ -11,6 +11,7 @@ from data_pipeline.dataset.folder import Rows
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, Feature, Target
 from t2g.interactions.probe import Pair, Probe
 from t2g.interactions.terms import first_rows, in_place_of_others
+from t2g.tasks import LogTarget
 
 ANCHORS = 12
 FEWEST_ROWS = 300
@@ -131,6 +132,8 @@ def pair_effect(probe: Probe, rows: Rows, pair: Pair, vocabulary: pa.ChunkedArra
 
 def in_reported_units(effects: np.ndarray, sizes: np.ndarray, target: Target) -> tuple[np.ndarray, str]:
     """Effects (..., outputs) on the output that has the largest of `sizes`, and their unit."""
+    if isinstance(target, LogTarget):
+        return effects[..., 0], f"logarithm of {target.name}"
     if target.task == "regression":
         return effects[..., 0] * target.deviation, target.name
     output = int(sizes.argmax())

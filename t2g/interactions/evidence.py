@@ -19,6 +19,7 @@ from t2g.interactions.basis import additive_basis
 from t2g.interactions.probe import Pair, Probe
 from t2g.interactions.regression import Regression, linearised
 from t2g.interactions.terms import Terms, first_rows
+from t2g.tasks import regression_derivatives
 
 ANCHORS = 3
 FEWEST_TESTED = 15
@@ -95,9 +96,11 @@ def most_informative(schema: Schema, rows: Rows, count: int) -> Rows:
 
 
 def _test_values(probe: Probe, rows: Rows, terms: Terms, pairs: list[Pair]) -> dict[Pair, float]:
-    target = probe.schema.target
-    standardised = rows._replace(target=(rows.target - target.mean) / target.deviation)
-    return _test(probe, standardised, terms, lambda values: values[:, 0], pairs, pairs)
+    """The response is where Newton's step would take each row's output. For least squares that is its label."""
+    outputs = terms.whole[:, 0]
+    slopes, curvatures = regression_derivatives(outputs, rows.target, probe.schema.target)
+    responses = rows._replace(target=outputs - slopes / curvatures)
+    return _test(probe, responses, terms, lambda values: values[:, 0], pairs, pairs)
 
 
 def _test_classes(probe: Probe, rows: Rows, terms: Terms, pairs: list[Pair]) -> dict[Pair, float]:

@@ -2,11 +2,25 @@
 
 from importlib import import_module
 
+from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.schema import Schema
 from t2g.nn.network import Network
-from t2g.options import ModelOptions
+from t2g.options import MODELS, ModelOptions
+from t2g.own_models import import_class
+
+
+def network_class(model: str) -> type[Network]:
+    """model: as `--model`."""
+    if model in MODELS:
+        return import_module(f"{__name__}.{model.replace('-', '_')}").Model
+    found = import_class(model)
+    if not (isinstance(found, type) and issubclass(found, Network)):
+        raise InputError(f"--model {model} is not a subclass of t2g.Network.")
+    lacking = [name for name in ("build", "read") if getattr(found, name) is getattr(Network, name)]
+    if lacking:
+        raise InputError(f"--model {model} has to define {' and '.join(lacking)}. See docs/python.md.")
+    return found
 
 
 def build_network(schema: Schema, options: ModelOptions) -> Network:
-    module = import_module(f"{__name__}.{options.model.replace('-', '_')}")
-    return module.Model(schema, options)
+    return network_class(options.model)(schema, options)

@@ -12,6 +12,7 @@ from data_pipeline.dataset.schema import Schema, Target
 from t2g.nn.embedding import ColumnEmbedding
 from t2g.nn.tiles import chunks
 from t2g.options import ModelOptions
+from t2g.tasks import row_losses, with_loss
 
 
 def prior_output(target: Target) -> Tensor:
@@ -34,7 +35,7 @@ class Network(nn.Module):
         """options: as `ModelOptions.for_table` returns them."""
         super().__init__()
         assert options.width is not None
-        self.schema = schema
+        self.schema = with_loss(schema, options)
         self.options = options
         self.nodes = len(schema.features)
         self.entries = len(schema.feature_of)
@@ -60,6 +61,10 @@ class Network(nn.Module):
     def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
         """nodes: (tiles, m, rows, d). graphs: (tiles, m, m), if the model has one. Returns (tiles, rows, outputs)."""
         raise NotImplementedError
+
+    def row_losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """What training minimises for each row. outputs: (..., outputs). labels: (...), as values or class indices."""
+        return row_losses(outputs, labels, self.schema.target)
 
     def log_adjacency(self) -> Tensor | None:
         """log A, (m, m), for a model that learns one graph for all rows."""

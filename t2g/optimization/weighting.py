@@ -1,11 +1,13 @@
 """The training loss under class weights."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from data_pipeline.dataset.schema import Target
 from t2g.optimization.class_weights import class_weights
-from t2g.tasks import row_losses
+from t2g.tasks import RowLoss, row_losses
 
 
 class TrainingLoss(nn.Module):
@@ -13,9 +15,11 @@ class TrainingLoss(nn.Module):
 
     weights: Tensor
 
-    def __init__(self, target: Target, given: tuple[str, ...] = ()) -> None:
+    def __init__(self, target: Target, given: tuple[str, ...] = (), loss: RowLoss | None = None) -> None:
+        """loss: each row's, if not the task's own."""
         super().__init__()
         self.target = target
+        self.row_losses = loss or partial(row_losses, target=target)
         self.by_class = bool(given)
         self.register_buffer("weights", torch.from_numpy(class_weights(given, target)), persistent=False)
 
@@ -26,5 +30,5 @@ class TrainingLoss(nn.Module):
     def forward(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """outputs: (..., outputs). labels: (...)."""
         if not self.by_class:
-            return row_losses(outputs, labels, self.target)
-        return row_losses(outputs + self.shifts(), labels, self.target) * self.weights[labels.long()]
+            return self.row_losses(outputs, labels)
+        return self.row_losses(outputs + self.shifts(), labels) * self.weights[labels.long()]

@@ -11,12 +11,14 @@ from data_pipeline.loading.datamodule import TableDataModule
 from data_pipeline.loading.loader import Batch, Batches
 from t2g.backends.backend import StepBackend
 from t2g.backends.choice import choose_backend
+from t2g.judging.scores import Scores
 from t2g.models import build_network
 from t2g.nn.network import Network
+from t2g.optimization.regression_loss import with_regression_loss
 from t2g.optimization.table_learner import TableLearner
 from t2g.options import ModelOptions
+from t2g.own_models import naming
 from t2g.tasks import predictions
-from t2g.training.metrics import Scores
 from t2g.training.stepping import SteppedModule
 from t2g.weights import save_network
 
@@ -44,7 +46,8 @@ class Table2GraphModule(SteppedModule):
             raise InputError(f"{dataset.folder} holds a log of users and items, not a table.")
         rows = dataset.rows["train"]
         options = (options or ModelOptions()).for_kernel(kernel).for_table(rows, len(dataset.schema.features))
-        network = build_network(dataset.schema, options)
+        with naming([options.model]):
+            network = build_network(dataset.schema, with_regression_loss(options, dataset.schema.target))
         super().__init__(TableLearner(network, torch.from_numpy(dataset.code_counts())))
         self.kernel = kernel
         self.rows = rows
@@ -53,7 +56,7 @@ class Table2GraphModule(SteppedModule):
         """The model to use: it validates, tests and predicts."""
         self.loss = self.learner.loss
         self.code_counts = self.learner.code_counts
-        self.scores = Scores(dataset.schema.target)
+        self.scores = Scores(network.schema.target, loss=self.average.row_losses)
 
     @property
     def precision_in_use(self) -> str:
@@ -135,7 +138,7 @@ class Table2GraphModule(SteppedModule):
         return dict(zip(results, fetched, strict=True))
 
     def validation_step(self, batch: Batch, batch_index: int) -> None:
-        self.scores.update(self(batch.codes, batch.numbers), batch.target, batch.weight.prod(dim=1))
+        self.scores.update(self(batch.codes, batch.numbers), batch.target, batch.weight.prod(dim=1), batch.group)
 
     def test_step(self, batch: Batch, batch_index: int) -> None:
         self.validation_step(batch, batch_index)

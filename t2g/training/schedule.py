@@ -1,14 +1,17 @@
 """How long a model trains: the defaults that follow a table's size, and early stopping."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import isfinite
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import Options, option
+from data_pipeline.core.warning import warn
 from data_pipeline.dataset.order import LARGEST_BATCH, VALIDATION_ROWS, default_batch_size
+from t2g.metrics import LOSS, METRICS, merit
 
 MOST_VALIDATIONS = 40
 VALIDATIONS_OF_A_LOG = 10
@@ -25,7 +28,7 @@ class Length(Options):
 
     epochs: int | None = option(None, "most passes over the rows (default: 40 to 1, by the table's size)", least=1)
     max_steps: int | None = option(None, "most steps", least=1)
-    patience: int = option(8, "stop after this many validations without a better loss; 0 never does", least=0)
+    patience: int = option(8, "stop after this many validations without a better model; 0 never does", least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +42,9 @@ class Schedule(Length):
         most=LARGEST_BATCH,
     )
     validate_every: int | None = option(None, "steps between validations (default: at most an epoch)", least=1)
+    best_by: str = option(
+        LOSS, "the validation score that picks the best model and stops training early", choices=(LOSS, *METRICS)
+    )
 
     def for_table(self, rows: dict[str, int], gpus: int = 0) -> Self:
         """These options, with the batch size, the epochs and the validation interval decided."""
@@ -80,19 +86,25 @@ class Schedule(Length):
 
 
 class Patience:
-    """Early stopping: it follows the best validation loss, and counts the validations since then."""
+    """Early stopping: it follows the best validation, and counts the validations since then."""
 
-    def __init__(self, steps: int, patience: int) -> None:
+    def __init__(self, steps: int, patience: int, best_by: str = LOSS) -> None:
         self.steps = steps
         self.patience = patience
+        self.best_by = best_by
         self.loss: float | None = None
+        """The best value of `best_by` so far, as a number of which less is better."""
         self.waited = 0
         self.ended = False
 
-    def improves(self, loss: float, step: int) -> bool:
-        """Take in a validation's loss. `ended` then says whether training is over."""
-        if not isfinite(loss):
+    def improves(self, logged: Mapping[str, Any], step: int) -> bool:
+        """Take in a validation's scores, as the module has logged them. `ended` then says whether training is over."""
+        if not isfinite(logged[f"valid_{LOSS}"]):
             raise FloatingPointError(f"the validation loss is no longer finite at step {step:,}.")
+        if not isfinite(logged[f"valid_{self.best_by}"]):  # the labels decide that, so it holds for every validation
+            warn(f"{self.best_by} is not defined on the validation rows, so the loss picks the best model.")
+            self.best_by = LOSS
+        loss = -merit(float(logged[f"valid_{self.best_by}"]), self.best_by)
         is_better = self.loss is None or loss < self.loss
         if is_better:
             self.loss = loss

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from t2g.distributed.choice import choose_store
 from t2g.distributed.transports import ProcessGroupTransport, Transport
+from t2g.judging.scores import THRESHOLDS
+from t2g.judging.thresholds import Threshold
 from t2g.optimization.learner import Learner
 
 TABLE = "network.embedding.table"
@@ -44,6 +46,8 @@ class SteppedModule(LightningModule):
         """The number of workers in the process group. By default it is the Trainer's."""
         self.transport: Transport = ProcessGroupTransport()
         """How workers exchange their gradients. Set it before `fit`."""
+        self.thresholds: list[Threshold] | None = None
+        """For a rare class, those that the latest validation has chosen."""
         self._uncounted_steps = 0
         """Steps taken that the Trainer's `global_step` lacks, such as those before `restore`."""
         self._optimizer_state: dict[str, Tensor] = {}
@@ -160,4 +164,7 @@ class SteppedModule(LightningModule):
     def _log_scores(self, split: str) -> None:
         scores = self.scores.compute()
         self.scores.reset()
+        thresholds = scores.pop(THRESHOLDS, None)
+        if split == "valid":
+            self.thresholds = thresholds
         self.log_dict({f"{split}_{name}": value for name, value in scores.items()}, sync_dist=True, reduce_fx="max")

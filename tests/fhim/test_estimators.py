@@ -4,7 +4,7 @@ import pytest
 from scipy import sparse
 from sklearn.base import is_regressor
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from benchmarks.simulations import simulate, support_f1
@@ -139,3 +139,18 @@ def test_bad_input_gets_a_clear_error(settings, change, message):
 def test_a_numeric_target_refuses_a_loss_for_classes():
     with pytest.raises(InputError, match="needs two classes"):
         GroupFHIMRegressor(loss="hinge").fit(*product_table())
+
+
+@pytest.mark.parametrize("kind", [GroupFHIMRegressor, GroupFHIMRegressorCV, GroupFHIMClassifier])
+def test_eval_set_holds_the_rows_that_choose_the_penalties(kind):
+    random = np.random.default_rng(0)
+    X = 3 + random.normal(size=(500, 4))
+    y = (X[:, 0] - 3) * (X[:, 1] - 3) + random.normal(size=500)
+    y = np.where(y > 0, "up", "down") if kind is GroupFHIMClassifier else y
+    model = kind(max_rank=1).fit(X[:300], y[:300], eval_set=(sparse.csr_array(X[300:]), y[300:]))
+    if kind is GroupFHIMClassifier:
+        loss = log_loss(y[300:], model.predict_proba(X[300:]))
+    else:
+        loss = np.square(model.predict(X[300:]) - y[300:]).mean() / y[:300].var() / 2
+    chosen = [point for point in model.path_ if point["lambda_factors"] == model.lambda_factors_]
+    assert model.rank_ == 1 and any(point["valid_loss"] == pytest.approx(loss) for point in chosen)

@@ -37,6 +37,7 @@ def first_gradients(backend, batches):
         {"task": "binary", "class_weight": ("yes=3",), "lambda1": 1, "lambda3": 0.1},
         {"task": "multiclass", "class_weight": ("balanced",), "layers": 3, "width": 6, "self_loops": False},
         {"task": "regression", "layers": 1, "width": 20, "graphs": 0, "value_dropout": 0},
+        {"task": "regression", "regression_loss": "poisson", "layers": 1, "rows": 20, "graphs": 0},
         {"task": "binary", "lists": (3, 2), "rows": 40, "graphs": 1},
         pytest.param({"task": "binary", **CRITEO}, marks=gpu),
         pytest.param({"task": "regression", "numbers": 0, "categories": 1}, marks=gpu),

@@ -3,6 +3,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from sklearn.base import clone
+from sklearn.metrics import average_precision_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import t2g as package
@@ -66,3 +67,16 @@ def test_probabilities_of_a_rare_class_stay_calibrated(class_weight):
         X, (random.random(len(X)) < chances).astype(int), class_weight=class_weight
     )
     assert model.predict_proba(X)[:, 1].mean() == pytest.approx(chances.mean(), rel=0.25)
+
+
+def test_eval_set_holds_the_rows_that_pick_the_model_and_all_of_x_is_trained_on():
+    table = pd.DataFrame(mixed_table(900))
+    X, y, weights = table[["age", "city"]], table["bought"], np.arange(300) % 3
+    held = (X[600:].iloc[:, ::-1], y[600:], weights)
+    model = Table2GraphClassifier(epochs=4, best_by="pr_auc").fit(X[:600], y[:600], eval_set=[held])
+    expected = average_precision_score(y[600:] == "yes", model.predict_proba(X[600:])[:, 1], sample_weight=weights)
+    assert model.validation_scores_["pr_auc"] == pytest.approx(expected, abs=1e-4)
+    assert (model.encoder_.schema.rows, model.validation_scores_["rows"]) == (600, 300)
+    for eval_set, cause in [((X, y.replace("no", "nah")), "'nah'"), ([held, held], "one set"), (X, r"\(X, y\)")]:
+        with pytest.raises(InputError, match=cause):
+            model.fit(X, y, eval_set=eval_set)

@@ -60,6 +60,11 @@ class GroupFhimFamily(ModelFamily[FhimOptions]):
 
         return TrainedGroupFhim(run, device)
 
+    def load_estimator(self, run: Path) -> Any:
+        from fhim.runs import load
+
+        return load(run)
+
     def default_grid(self, model: str) -> dict[str, list[Any]]:
         return {"lambda_linear": [0.03, 0.01, 0.003, 0.001], "lambda_factors": [0.1, 0.03, 0.01, 0.003, 0.001]}
 

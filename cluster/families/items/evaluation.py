@@ -9,8 +9,11 @@ import pyarrow as pa
 
 from cluster.core.options import EvaluateOptions
 from cluster.core.run_folder import TEST_PREDICTIONS_FILE
+from cluster.scoring.trained import Resampled
+from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.core.progress import progress_bar
+from data_pipeline.core.randomness import bits
 from data_pipeline.dataset.catalogue import Catalogue
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.item_lists import UNKNOWN
@@ -18,7 +21,9 @@ from data_pipeline.loading.user_loader import UserLoader, Users
 from data_pipeline.readers.writing import write_tables
 from t2g.items.network import ItemNetwork
 from t2g.items.ranking import Ranker, RankScores
-from t2g.training.metrics import plain_scores
+from t2g.judging.group_auc import BLOCKS, block_of
+from t2g.judging.scores import plain_scores
+from t2g.metrics import compute_metrics
 
 USERS_AT_ONCE = 4096
 MOST_ITEM_SCORES = 2e9
@@ -101,10 +106,53 @@ def evaluate(
     return totals.scores()
 
 
+def resample(
+    catalogue: Catalogue,
+    network: ItemNetwork,
+    source: Dataset | Sequence[str],
+    reading: ReadOptions,
+    options: EvaluateOptions,
+) -> Resampled:
+    """A user stays within one block. Codes differ between runs, so blocks and digest go by the ids themselves."""
+    from data_pipeline.encoding.extras import text_keys  # it needs Polars, which training does not
+
+    def keys(ids: pa.ChunkedArray) -> np.ndarray:
+        """By code, with a last one for UNKNOWN."""
+        return text_keys([*ids.to_pylist(), ""])
+
+    user_keys = keys(catalogue.users)
+    item_keys = keys(catalogue.items)
+    batches, rows = _cases(catalogue, source, reading, options)
+    ranker = Ranker(network)
+    blocks = [RankScores(sync_on_compute=False) for _ in range(BLOCKS)]
+    digest = 0
+    for users in batches:
+        assert users.item is not None and users.negatives is not None
+        own_keys = user_keys[users.user]
+        tested = own_keys * item_keys[users.item]
+        digest += int(bits(tested, "tested").sum())
+        digest += int(bits(own_keys.repeat(users.negatives.sizes) * item_keys[users.negatives.values], "other").sum())
+        ranks = ranker.ranks(users)
+        for number, block in enumerate(blocks):
+            block.update(ranks[block_of(own_keys) == number])
+
+    def scores(kept: list[RankScores]) -> dict[str, Any]:
+        total = RankScores(sync_on_compute=False)
+        for block in kept:
+            total.merge_state(block)
+        return plain_scores(compute_metrics("ranking", total))
+
+    used = [block for block in blocks if block.rows]
+    without_block = [scores(used[:i] + used[i + 1 :]) for i in range(len(used))]
+    return Resampled(scores(used), without_block, rows, f"{digest % 2**64:x}")
+
+
 def _cases(
     catalogue: Catalogue, source: Dataset | Sequence[str], reading: ReadOptions, options: EvaluateOptions
 ) -> tuple[Iterable[Users], int]:
     """The batches to rank, and the number of their rows."""
+    if options.group_by:
+        raise InputError("--group-by is for a run on a table. An item model's scores are by user already.")
     if isinstance(source, Dataset) and not options.negatives:
         return _test_users(source), source.rows["test"]
 

@@ -58,6 +58,11 @@ class ItemFamily(ModelFamily[ItemOptions]):
 
         return TrainedItemModel(run, device)
 
+    def load_estimator(self, run: Path) -> Any:
+        from cluster.families.items.recommender import Recommender
+
+        return Recommender(run)
+
     def default_grid(self, model: str) -> dict[str, list[Any]]:
         return {"weight_decay": [0.1, 0.3, 1.0], "embedding_learning_rate": [0.003, 0.01]}
 

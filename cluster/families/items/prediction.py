@@ -19,6 +19,7 @@ from data_pipeline.dataset.item_lists import UNKNOWN, Lists
 from data_pipeline.encoding.labels import report_left_out
 from data_pipeline.preparation.user_item.events import Log
 from data_pipeline.preparation.user_item.ids import Ids
+from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.readers.writing import write_tables
 from t2g.items.network import ItemNetwork
 from t2g.items.ranking import Ranker
@@ -40,7 +41,7 @@ def predict(
 ) -> int:
     """Returns the number of rows written."""
     _check_request(catalogue.schema.columns, sources, options)
-    predictor = _Predictor(catalogue, Ranker(network), reading)
+    predictor = Predictor(catalogue, Ranker(network), reading)
     if options.top:
         user_ids, added_histories = predictor.users_to_serve(sources, options.history)
         tables = predictor.recommend(user_ids, added_histories, options.top)
@@ -67,7 +68,7 @@ def _user_batches(count: int) -> list[np.ndarray]:
     return np.array_split(np.arange(count), ceil(count / USERS_AT_ONCE))
 
 
-class _Predictor:
+class Predictor:
     """Scores users and items by their ids, and counts those that training did not see."""
 
     def __init__(self, catalogue: Catalogue, ranker: Ranker, reading: ReadOptions) -> None:
@@ -83,14 +84,16 @@ class _Predictor:
 
     def score_pairs(self, sources: Sequence[str], keep: list[str]) -> Iterator[pa.Table]:
         """A score for each row of a user and an item."""
-        unknown_item_score = self.ranker.lowest_bias()
         for batch in self._open(sources).record_batches("predict", keep):
-            users = self.users.codes(batch.text(self.user_column))
-            items = self.items.codes(batch.text(self.item_column))
-            self._count(self.user_column, UNKNOWN_USER, users == UNKNOWN)
-            self._count(self.item_column, UNKNOWN_ITEM, items == UNKNOWN)
             kept = {name: batch.text(name).to_arrow().cast(pa.string()) for name in keep}
-            yield pa.table(kept | {"prediction": self._score(users, items, unknown_item_score)})
+            yield pa.table(kept | {"prediction": self.score_batch(batch)})
+
+    def score_batch(self, batch: RecordBatch) -> np.ndarray:
+        users = self.users.codes(batch.text(self.user_column))
+        items = self.items.codes(batch.text(self.item_column))
+        self._count(self.user_column, UNKNOWN_USER, users == UNKNOWN)
+        self._count(self.item_column, UNKNOWN_ITEM, items == UNKNOWN)
+        return self._score(users, items, self.ranker.lowest_bias())
 
     def _score(self, users: np.ndarray, items: np.ndarray, unknown_item_score: float) -> np.ndarray:
         """The rows are grouped by user, so that each history is read once."""
@@ -106,12 +109,12 @@ class _Predictor:
     def users_to_serve(self, sources: Sequence[str], history: Sequence[str]) -> tuple[pa.ChunkedArray, Lists | None]:
         """The ids of the users that `--top` is for, and any items to add to their histories."""
         if history:
-            return self._one_new_user(history)
+            return self.one_new_user(history)
         if sources:
             return self._users_in_files(sources)
         return self.catalogue.users.sort(), None
 
-    def _one_new_user(self, history: Sequence[str]) -> tuple[pa.ChunkedArray, Lists]:
+    def one_new_user(self, history: Sequence[str]) -> tuple[pa.ChunkedArray, Lists]:
         items = self.items.codes(pl.Series([name.strip() for name in history]))
         lacking = [name for name, code in zip(history, items, strict=True) if code == UNKNOWN]
         if lacking:
@@ -163,6 +166,7 @@ class _Predictor:
         for (column, text), count in self.unknown.items():
             if count:
                 warn(f"{count:,} {text}.", column)
+        self.unknown.clear()
 
     def _open(self, sources: Sequence[str]) -> Log:
         return Log(sources, self.reading, self.schema.columns, self.schema.positional)

@@ -8,7 +8,7 @@ import torch
 
 from cluster.core.options import EvaluateOptions, PredictOptions
 from cluster.core.run_folder import MODEL_FILE
-from cluster.scoring.trained import ExplainRequest, Explanation, TrainedModel
+from cluster.scoring.trained import ExplainRequest, Explanation, Resampled, TrainedModel
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.catalogue import Catalogue
 from data_pipeline.dataset.folder import Dataset
@@ -37,6 +37,13 @@ class TrainedItemModel(TrainedModel):
         from cluster.families.items.evaluation import evaluate
 
         return evaluate(self.catalogue, self.network, source, reading, options)
+
+    def resample(
+        self, source: Dataset | Sequence[str], reading: ReadOptions, options: EvaluateOptions, weighted: bool
+    ) -> Resampled:
+        from cluster.families.items.evaluation import resample
+
+        return resample(self.catalogue, self.network, source, reading, options)
 
     def predict(self, sources: Sequence[str], out: Path, reading: ReadOptions, options: PredictOptions) -> int:
         from cluster.families.items.prediction import predict

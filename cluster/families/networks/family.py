@@ -12,9 +12,14 @@ from cluster.families.family import ModelFamily
 from cluster.families.networks.description import describe_explanation
 from cluster.scoring.trained import TrainedModel
 from cluster.worker.task import TrainingTask
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.progress import log
+from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset
 from t2g.optimization.class_weights import class_weights
+from t2g.optimization.regression_loss import with_regression_loss
 from t2g.options import MODELS, ModelOptions
+from t2g.own_models import installed_networks, is_own_model, require_named
 
 if TYPE_CHECKING:
     import torch
@@ -31,19 +36,40 @@ class NetworkFamily(ModelFamily[ModelOptions]):
     """Networks that take gradient steps on the rows of a table."""
 
     title = "table2graph and its baselines"
-    models = MODELS
+    models = tuple(dict.fromkeys([*MODELS, *installed_networks()]))
     options = ModelOptions
 
     def resolve_defaults(
         self, options: ModelOptions, training: TrainOptions, dataset: Dataset, gpus: int
     ) -> tuple[ModelOptions, TrainOptions]:
         class_weights(options.class_weight, dataset.schema.target)  # which refuses a label that the target lacks
-        options = options.for_kernel(training.kernel)
+        options = with_regression_loss(options, dataset.schema.target).for_kernel(training.kernel)
         options = options.for_table(dataset.rows["train"], len(dataset.schema.features))
         return options, training.for_table(dataset.rows, gpus)
 
     def idle_options(self, model: str) -> set[str]:
-        return {name for name, models in USED_ONLY_BY.items() if model not in models}
+        return {name for name, models in USED_ONLY_BY.items() if model in MODELS and model not in models}
+
+    def warn_of_combinations(self, given: Mapping[str, Any]) -> None:
+        if "tweedie_power" in given and given.get("regression_loss") != "tweedie":
+            warn("--tweedie-power has an effect only where the loss is tweedie. Pass --regression-loss tweedie.")
+
+    def takes(self, model: str) -> bool:
+        return model in self.models or is_own_model(model)
+
+    def require_model(self, model: str) -> None:
+        if model in MODELS:
+            return
+        if require_named(model).startswith("__main__:"):
+            raise InputError(f"workers cannot import {model} from a script or a notebook. Put the class in a module.")
+        from t2g.models import network_class
+
+        network_class(model)
+
+    def set_up_run(self, run: Path, options: ModelOptions, dataset: Dataset) -> None:
+        if options.power:
+            name = options.regression_loss
+            log.info(f"the loss is {name}, so predictions are positive. --regression-loss chooses another.")
 
     def load_trainer(self) -> Callable[[TrainingTask], None]:
         from cluster.families.networks.training import train
@@ -54,6 +80,11 @@ class NetworkFamily(ModelFamily[ModelOptions]):
         from cluster.families.networks.trained import TrainedNetwork
 
         return TrainedNetwork(run, device)
+
+    def load_estimator(self, run: Path) -> Any:
+        from t2g.estimators import load
+
+        return load(run)
 
     def default_grid(self, model: str) -> dict[str, list[Any]]:
         if model == "table2graph":

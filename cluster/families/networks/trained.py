@@ -29,6 +29,8 @@ class TrainedNetwork(TableModel):
     def __init__(self, run: Path, device: torch.device) -> None:
         network = load_network(run / MODEL_FILE, Schema.load(run))
         super().__init__(run, with_kernels(network), device)
+        self.schema = network.schema  # whose target tells what the outputs mean
+        self.row_losses = network.row_losses
 
     def write_extra_files(self) -> None:
         """If the network learns a graph, write its pairs of columns by (A_ij + A_ji) / 2, heaviest first."""

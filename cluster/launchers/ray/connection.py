@@ -14,7 +14,7 @@ from threading import Timer
 from typing import Any, NamedTuple, NoReturn
 
 from cluster.core.outcomes import BAD_INPUT, JobFailed, JobStopped
-from cluster.launchers.ray.internals import running_node
+from cluster.launchers.ray.internals import running_node, stays_on_loopback
 from cluster.launchers.ray.reaper import MARK, marks, reaped_home
 from cluster.machine.devices import cores
 from cluster.machine.network import is_loopback
@@ -122,6 +122,7 @@ def connected(
     address: str | None, least_cpus: int, node: Allocated | None = None, give_up: GiveUp = exit_at_once
 ) -> Iterator[None]:
     """Connect to the cluster at this address. Without one, start a cluster for the length of the block."""
+    _refuse_the_programs_own_ray(is_private=not address and node is None)
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))
         if address:
@@ -145,6 +146,22 @@ def connected(
             raise JobFailed(f"Ray failed: {error}") from None
         finally:
             ray.shutdown()
+
+
+def _refuse_the_programs_own_ray(is_private: bool) -> None:
+    """A program that calls the API may have imported Ray, or connected it, before."""
+    if "ray" not in sys.modules:
+        return
+    if sys.modules["ray"].is_initialized():
+        raise InputError(
+            "this program is connected to Ray already. Call ray.shutdown(), and pass the cluster's address."
+        )
+    if is_private and not stays_on_loopback():
+        ((name, value),) = LOOPBACK.items()
+        raise InputError(
+            "this program has imported Ray in a way that would open a private cluster to the network. "
+            f"Set {name}={value} before 'import ray', or name a cluster with launcher='ray' and its address."
+        )
 
 
 def _init(address: str | None, cpus: int, give_up: GiveUp) -> None:

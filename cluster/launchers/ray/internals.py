@@ -1,8 +1,9 @@
 """Every use of Ray's private API. tests/cluster/launchers/ray/test_internals.py fails when that API changes.
 
-Ray has no public call for either need:
+Ray has no public call for these needs:
 - The autoscaler's limits tell a job that can never be supplied from one whose nodes have yet to start.
 - A sweep under SLURM adds nodes to a cluster. `ray start` refuses a second node on one machine's loopback.
+- A program may have imported Ray before it calls the API, and Ray decides on import where it will listen.
 """
 
 from collections.abc import Callable, Iterator
@@ -32,6 +33,12 @@ def autoscaler_node_types() -> list[NodeType]:
         NodeType(dict(group.resources), group.max_count if group.max_count >= 0 else inf)
         for group in config.node_group_configs
     ]
+
+
+def stays_on_loopback() -> bool:
+    from ray._private.ray_constants import ENABLE_RAY_CLUSTER
+
+    return not ENABLE_RAY_CLUSTER
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import numpy as np
 
 from data_pipeline.dataset.folder import Rows
 from data_pipeline.encoding.encoder import Encoder
+from data_pipeline.encoding.extras import encode_groups
 from data_pipeline.encoding.outliers import Extremes
 from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal
@@ -59,7 +60,9 @@ def _encode_task(
     extremes = Extremes(job.roles.target)
     for batch, targets, splits in planned.batches(advance):
         codes, numbers = encoder.encode(batch, job.options, warnings)
-        scatterer.add(splits, Rows(codes, numbers, targets, batch.rows, planned.weights(batch)))
+        group = job.roles.group
+        groups = None if group is None else encode_groups(batch, group, encoder.schema.missing, warnings)
+        scatterer.add(splits, Rows(codes, numbers, targets, batch.rows, planned.weights(batch)), groups)
         if not encoder.schema.target.classes:
             extremes.add(batch, targets)
     scatterer.spill()

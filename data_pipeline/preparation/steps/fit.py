@@ -84,7 +84,8 @@ def _count_split_rows(job: Job, planned: list[PlannedInput], gathered: list[Stat
     totals = split_rows.sum(axis=0)
     is_wanted = split_shares(job.options) > 0
     if (totals[is_wanted] == 0).any() or totals[TRAIN] < 2:
-        what = f"distinct values of {job.roles.time!r}" if job.roles.time else f"rows ({main_rows})"
+        ordering = job.roles.time or job.roles.group
+        what = f"distinct values of {ordering!r}" if ordering else f"rows ({main_rows})"
         raise InputError(f"{job.source_name} has too few {what} to split into training, validation and test rows.")
     return split_rows
 
@@ -102,7 +103,9 @@ def _fit_target(job: Job, target: Target, gathered: list[Statistics], training_r
         sizes, means, variances = np.array([moments for each in gathered for moments in each["moments"]]).T
         mean = np.average(means, weights=sizes)
         deviation = np.sqrt(np.average(variances + (means - mean) ** 2, weights=sizes))
-        target = replace(target, mean=float(mean), deviation=float(deviation))
+        low = min(each["lowest_target"] for each in gathered)
+        is_whole = all(each["has_whole_targets"] for each in gathered)
+        target = replace(target, mean=float(mean), deviation=float(deviation), low=low, is_whole=is_whole)
         varies = deviation > abs(mean) * 1e-14
     if not varies:
         raise InputError(

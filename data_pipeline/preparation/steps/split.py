@@ -8,14 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from data_pipeline.core.errors import InputError
+from data_pipeline.core.progress import log
 from data_pipeline.core.randomness import uniform
 from data_pipeline.dataset.schema import Schema
+from data_pipeline.encoding.extras import encode_groups, encode_weights
 from data_pipeline.encoding.labels import class_counts, encode_target
-from data_pipeline.encoding.values.notations import NUMBERS, Notation, read_times, read_values
+from data_pipeline.encoding.values.notations import Notation, read_times
 from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.kept_batches import KeptInput
-from data_pipeline.preparation.splitters import TRAIN, RandomSplitter, TimeSplitter, split_shares
+from data_pipeline.preparation.splitters import TRAIN, RandomSplitter, TimeSplitter, by_group_fold, split_shares
 from data_pipeline.preparation.steps.survey import Survey
 from data_pipeline.readers.record_batch import RecordBatch
 
@@ -43,6 +45,23 @@ class TimeColumn:
 
 
 @dataclass(frozen=True)
+class GroupColumn:
+    """The column of the groups, as one that orders the rows: each group at a random moment."""
+
+    name: str
+    missing: tuple[str, ...]
+
+    def keys(self, batch: RecordBatch) -> np.ndarray:
+        return encode_groups(batch, self.name, self.missing)
+
+    def read(self, batch: RecordBatch, job: Job) -> np.ndarray:
+        return uniform(self.keys(batch), job.options.seed, "split")
+
+
+OrderingColumn = TimeColumn | GroupColumn
+
+
+@dataclass(frozen=True)
 class PlannedInput:
     """One task's rows, with all that is needed to give each its target, its split and its weight."""
 
@@ -53,7 +72,7 @@ class PlannedInput:
     """The labelled rows of the main source: of each class for a stratified split, and otherwise of all."""
     rows_before: Sequence[int]
     """How many rows of each stratum precede these."""
-    by_time: tuple[TimeColumn, TimeSplitter] | None
+    in_order: tuple[OrderingColumn, TimeSplitter] | None
     weight_spelling: str | None
 
     def batches(self, advance: Advance) -> Iterator[SplitBatch]:
@@ -64,9 +83,11 @@ class PlannedInput:
             targets = encode_target(batch, self.draft.target, self.draft.missing, options)
             if self.kept.table != TRAIN:
                 splits = np.full(len(batch), self.kept.table)
-            elif self.by_time:
-                column, splitter = self.by_time
+            elif self.in_order:
+                column, splitter = self.in_order
                 splits = splitter(column.read(batch, self.job))
+                if options.fold and isinstance(column, GroupColumn):
+                    splits = by_group_fold(splits, column.keys(batch), options.seed, options.fold)
             else:
                 splits = at_random(targets if options.split == "stratified" else np.zeros(len(batch)))
             yield SplitBatch(batch, targets, splits)
@@ -76,12 +97,7 @@ class PlannedInput:
         name = self.job.roles.weight
         if name is None:
             return np.empty((len(batch), 0), dtype=np.float32)
-        options = self.job.options
-        weights = read_values(batch, name, NUMBERS, self.weight_spelling, options.missing, options)
-        is_unusable = ((weights < 0) | (weights > 1e30)).fill_null(True)
-        if is_unusable.any():
-            raise InputError(f"{batch.describe_cell(name, is_unusable)}, but a weight is a number from 0 to 1e30.")
-        return batch.by_row(name, weights.to_numpy()).astype(np.float32)[:, None]
+        return encode_weights(batch, name, self.weight_spelling, self.job.options)[:, None]
 
 
 def plan_split(job: Job, journal: Journal, survey: Survey) -> list[PlannedInput]:
@@ -91,11 +107,10 @@ def plan_split(job: Job, journal: Journal, survey: Survey) -> list[PlannedInput]
     weight_spelling = None
     if job.roles.weight is not None:
         weight_spelling = survey.columns[job.roles.weight].numbers.convention(job.options, survey.conventions)
-    by_time = None
-    if job.roles.time is not None:
-        by_time = _plan_by_time(job, journal, survey, job.roles.time, sum(stratum_rows))
+    column = _ordering_column(job, survey)
+    in_order = None if column is None else (column, _plan_cuts(job, journal, survey, column, sum(stratum_rows)))
     return [
-        PlannedInput(job, kept, survey.draft, stratum_rows, before, by_time, weight_spelling)
+        PlannedInput(job, kept, survey.draft, stratum_rows, before, in_order, weight_spelling)
         for kept, before in zip(survey.kept, rows_before, strict=True)
     ]
 
@@ -113,17 +128,25 @@ def _count_strata(job: Job, survey: Survey) -> np.ndarray:
     return counts
 
 
-def _plan_by_time(job: Job, journal: Journal, survey: Survey, name: str, rows: int) -> tuple[TimeColumn, TimeSplitter]:
+def _ordering_column(job: Job, survey: Survey) -> OrderingColumn | None:
+    roles = job.roles
+    if roles.time is None:
+        return None if roles.group is None else GroupColumn(roles.group, survey.draft.missing)
+    if roles.group is not None:
+        log.info(f"the rows are split by {roles.time!r}, so a group of {roles.group!r} may span splits.")
+    tally = survey.columns[roles.time].as_times
+    return TimeColumn(roles.time, tally.notation, tally.convention(job.options, survey.conventions))
+
+
+def _plan_cuts(job: Job, journal: Journal, survey: Survey, column: OrderingColumn, rows: int) -> TimeSplitter:
     """The moments at which to cut are found from a sample of the times."""
-    tally = survey.columns[name].as_times
-    column = TimeColumn(name, tally.notation, tally.convention(job.options, survey.conventions))
     main = [kept for kept in survey.kept if kept.table == TRAIN]
     tasks = [partial(_sample_times, job, kept, column, SAMPLED_TIMES / rows) for kept in main]
     samples = list(journal.run("order", tasks, [kept.bytes for kept in main]))
-    return column, TimeSplitter(np.concatenate(samples), split_shares(job.options))
+    return TimeSplitter(np.concatenate(samples), split_shares(job.options))
 
 
-def _sample_times(job: Job, kept: KeptInput, column: TimeColumn, share: float, advance: Advance) -> list[float]:
+def _sample_times(job: Job, kept: KeptInput, column: OrderingColumn, share: float, advance: Advance) -> list[float]:
     times = []
     for batch in kept.read(job.scratch, advance):
         is_sampled = uniform(batch.rows, job.options.seed, "time") < share

@@ -32,6 +32,8 @@ class Statistics(TypedDict):
     class_rows: list[int]
     moments: list[tuple[int, float, float]]
     """The rows, mean and variance of a regression target in each record batch."""
+    lowest_target: float
+    has_whole_targets: bool
     missing_rows: list[int]
     lows: list[float]
     highs: list[float]
@@ -51,6 +53,8 @@ def gather_statistics(
     split_rows = np.zeros(len(SPLITS), np.int64)
     class_rows = np.zeros(len(planned.draft.target.classes), np.int64)
     moments = []
+    lowest_target = LARGEST
+    has_whole_targets = True
     weights = []
     samples = []
     for batch, targets, splits in planned.batches(advance):
@@ -70,6 +74,8 @@ def gather_statistics(
             class_rows += np.bincount(training_targets.astype(np.int64), minlength=len(class_rows))
         else:
             moments.append((len(training_targets), training_targets.mean(), training_targets.var()))
+            lowest_target = min(lowest_target, float(training_targets.min()))
+            has_whole_targets &= not (training_targets % 1).any()
 
     writer = SpillWriter(job.scratch, f"sample-{planned.kept.number}")
     writer.write((0, sample) for sample in samples)
@@ -78,6 +84,8 @@ def gather_statistics(
         total_weight=fsum(weights),
         class_rows=class_rows.tolist(),
         moments=moments,
+        lowest_target=lowest_target,
+        has_whole_targets=has_whole_targets,
         missing_rows=features.missing_rows,
         lows=features.lows,
         highs=features.highs,

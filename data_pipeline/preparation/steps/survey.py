@@ -116,7 +116,8 @@ def _draft_schema(
     # Another program may write the -1 that stands for missing as -1.0.
     as_floats = [f"{text}.0" for text in options.missing if re.fullmatch(r"-?\d+", text)]
     missing = (*options.missing, *as_floats)
-    return Schema(tuple(features), replace(target, weight=job.roles.weight), inputs.positional, missing)
+    target = replace(target, weight=job.roles.weight, group=job.roles.group)
+    return Schema(tuple(features), target, inputs.positional, missing)
 
 
 def _survey_task(job: Job, task_input: TaskInput, several_files: bool, advance: Advance) -> _TaskResult:

@@ -19,6 +19,7 @@ from t2g.backends.gradients import WorkerSums
 from t2g.nn.sparse import RowGradients
 from t2g.optimization.table_learner import TableLearner
 from t2g.reward import Probes, plan_probes
+from t2g.tasks import tweedie_power
 
 TILES_FOR_A_THREAD = 8
 """Fewer are not worth waking one."""
@@ -58,8 +59,9 @@ class FusedGradients:
     def __init__(self, learner: TableLearner) -> None:
         self.network: Any = learner.network
         self.fused = FusedNetwork(learner.network)
-        task = TASKS[self.network.schema.target.task]
-        self.loss = Loss(task, learner.loss.shifts().numpy(), learner.loss.weights.numpy())
+        target = self.network.schema.target
+        task = TASKS[target.task]
+        self.loss = Loss(task, learner.loss.shifts().numpy(), learner.loss.weights.numpy(), tweedie_power(target))
         strength = learner.options.value_dropout
         self.drop_chances = learner.code_counts.drop_chances(strength).numpy() if strength else np.empty(0, np.float32)
         self._load_kernels()
@@ -96,7 +98,7 @@ class FusedGradients:
         rows = len(batch.target)
         labels = np.zeros(rows + -rows % TILE)
         weights = np.zeros(len(labels))
-        labels[:rows] = (batch.target.numpy() - target.mean) / target.deviation
+        labels[:rows] = target.standardise(batch.target.numpy())
         weights[:rows] = batch.weight.numpy().prod(axis=1).astype(float) / target.mean_weight
         return labels.reshape(-1, TILE), weights.reshape(-1, TILE)
 

@@ -28,6 +28,7 @@ from t2g.backends.fused.vectors import (
     total,
     where_positive,
 )
+from t2g.tasks import SMALLEST_LABEL
 
 BINARY, MULTICLASS, REGRESSION = range(3)
 ZERO = np.float32(0)
@@ -82,6 +83,8 @@ class Loss(NamedTuple):
     shift: Any
     """Added to each output."""
     class_weights: Any
+    power: float
+    """Tweedie's, or 0."""
 
 
 def activation_floats(s: Sizes) -> int:
@@ -171,8 +174,22 @@ def _head(s: Sizes, w: Weights, work: Any, out: Any) -> None:
 
 
 @subroutine
+def _power_integral(exponent: float, log_start: float, log_end: float) -> float:
+    """As in `tasks.tweedie_deviance`."""
+    if exponent == 0:
+        return log_end - log_start
+    return (np.exp(exponent * log_end) - np.exp(exponent * log_start)) / exponent
+
+
+@subroutine
 def _row_loss(loss: Loss, out: Any, at: int, label: float, weight: float) -> float:
     """The row's loss, by equation 3. Its outputs are replaced by their gradients, times `weight`."""
+    if loss.power:
+        log_mean = out[at]
+        log_label = np.log(max(label, SMALLEST_LABEL))
+        out[at] = 2 * (np.exp((2 - loss.power) * log_mean) - label * np.exp((1 - loss.power) * log_mean)) * weight
+        first = _power_integral(1 - loss.power, log_mean, log_label)
+        return 2 * (label * first - _power_integral(2 - loss.power, log_mean, log_label))
     if loss.task == REGRESSION:
         error = out[at] - label
         out[at] = 2 * error * weight

@@ -76,7 +76,7 @@ class TritonBackend(StepBackend):
         rows = len(batches.target)
         buffers["codes"][:rows].copy_(batches.codes)
         buffers["numbers"][:rows, : batches.numbers.shape[1]].copy_(batches.numbers)
-        buffers["labels"][:rows].copy_((batches.target - target.mean) / target.deviation)
+        buffers["labels"][:rows].copy_(target.standardise(batches.target))
         buffers["row_weights"][:rows].copy_(batches.weight.prod(dim=1) / target.mean_weight)
         plans = plan_steps(self.learner, batches.places)
         buffers["plans"][: len(plans)].copy_(upload(plans, self.learner.device))

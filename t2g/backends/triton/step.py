@@ -17,6 +17,7 @@ from t2g.backends.triton.plans import plan_fields
 from t2g.backends.triton.sizes import model_constants, training_products
 from t2g.optimization.table_learner import TableLearner
 from t2g.reward import TILES_PER_GRAPH
+from t2g.tasks import tweedie_power
 
 
 class KernelStep:
@@ -114,6 +115,7 @@ class KernelStep:
         loss = self.learner.loss
         return {
             "TASK": model.schema.target.task,
+            "POWER": tweedie_power(model.schema.target),
             "head_scale": float(model.head.scale),
             "class_shifts": loss.shifts().float() if len(loss.weights) else self._zeros(1),
             "class_weights": loss.weights.float() if len(loss.weights) else self._zeros(1),

@@ -173,20 +173,25 @@ def test_a_heavy_tail_is_no_outlier(prepare):
     assert warned(prepare(clean_table() | {"y": np.random.default_rng(1).lognormal(6, 2, ROWS)}, "y")) == {}
 
 
-def test_counts_that_are_taken_as_classes_and_classes_with_few_rows_are_named(prepare):
+def test_counts_and_classes_with_few_rows_are_named(prepare):
     random = np.random.default_rng(0)
     counts = clean_table() | {"y": random.poisson(2, ROWS)}
-    message = warned(prepare(counts, "y"))["y"]
-    assert "--task regression" in message and "'7'" in message and "too few to judge" in message
+    assert "predicted as a number" in warned(prepare(counts, "y"))["y"]
+    message = warned(prepare(counts, "y", "--task", "multiclass"))["y"]
+    assert "'7'" in message and "too few to judge" in message
+    by_size = clean_table() | {"y": random.choice(3, ROWS, p=[0.7, 0.25, 0.05])}
+    assert "--task regression" in warned(prepare(by_size, "y"))["y"]
     assert warned(prepare(counts, "y", "--task", "regression")) == {}
     digits = prepare(clean_table() | {"y": random.integers(10, size=ROWS)}, "y")
     assert warned(digits) == {} and "taken as classes" in digits.err
 
 
-def test_evaluate_says_that_it_does_not_use_the_weights(t2g, tmp_path):
+def test_evaluate_says_when_the_rows_lack_the_weights(t2g, tmp_path):
     source = write_csv(tmp_path / "t.csv", clean_table() | {"w": [0.5, 1.5] * 500})
     run = untrained_run(prepared(source, target="bought", weight="w"), tmp_path / "run")
-    assert "each row counts once" in warned(t2g("evaluate", run, source, "--json"))["w"]
+    assert warned(t2g("evaluate", run, source, "--json")) == {}
+    without = write_csv(tmp_path / "new.csv", clean_table())
+    assert "each row counts once" in warned(t2g("evaluate", run, without, "--json"))["w"]
 
 
 @pytest.mark.parametrize(

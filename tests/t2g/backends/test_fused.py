@@ -79,6 +79,15 @@ def test_lists_are_pooled_and_trained_as_in_plain_pytorch():
     assert_close(stand_in.changes(fused), stand_in.changes(plain), 1e-4)
 
 
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="the problem is on a GPU")
+@pytest.mark.parametrize("loss", ["poisson", "tweedie", "gamma"])
+def test_the_losses_of_counts_and_amounts_train_as_in_plain_pytorch(loss):
+    stand_in = problem("regression", regression_loss=loss)
+    plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(lambda learner, _: FusedBackend(learner), "32")
+    assert_close(stand_in.changes(fused), stand_in.changes(plain), 1e-4)
+    assert fused.train(stand_in.batches)["loss"] == pytest.approx(plain.train(stand_in.batches)["loss"], rel=1e-4)
+
+
 def test_codes_that_the_table_lacks_are_refused_and_never_read(mixed_dataset):
     fused = FusedNetwork(Table2GraphModule(TableDataModule(mixed_dataset), ModelOptions(**PLAIN)).network)
     for codes in (torch.full((3, 4), 10**6), torch.full((3, 4), -1), torch.zeros(3, 5)):

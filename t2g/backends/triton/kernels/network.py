@@ -7,8 +7,11 @@ one row. A X is then a single product, and so is X W, with W repeated along a di
 import triton
 import triton.language as tl
 
+from t2g import tasks
 from t2g.backends.triton.kernels.arithmetic import TILE, add_fixed, operand, product
 from t2g.backends.triton.kernels.plan import FIRST_ROW, describe_tile
+
+SMALLEST_LABEL = tl.constexpr(tasks.SMALLEST_LABEL)
 
 
 @triton.jit
@@ -97,16 +100,33 @@ def _read_out(
 
 
 @triton.jit
+def _power_integral(log_start: tl.tensor, log_end: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
+    """As in `tasks.tweedie_deviance`."""
+    if EXPONENT == 0:
+        integral = log_end - log_start
+    else:
+        integral = (tl.exp(EXPONENT * log_end) - tl.exp(EXPONENT * log_start)) / EXPONENT
+    return integral
+
+
+@triton.jit
 def _loss(
     outputs: tl.tensor,
     label: tl.tensor,
     class_shifts: tl.tensor,
     class_weights: tl.tensor,
     TASK: tl.constexpr,
+    POWER: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> tl.tuple:
     """As `weighting.TrainingLoss`: each row's loss, and its gradient by the outputs (PADDED_OUTPUTS, rows)."""
-    if TASK == "regression":
+    if POWER != 0:
+        labels = label[None, :]
+        log_labels = tl.log(tl.maximum(labels, SMALLEST_LABEL))
+        first = _power_integral(outputs, log_labels, 1 - POWER)
+        loss = 2 * tl.sum(labels * first - _power_integral(outputs, log_labels, 2 - POWER), axis=0)
+        gradient = 2 * (tl.exp((2 - POWER) * outputs) - labels * tl.exp((1 - POWER) * outputs))
+    elif TASK == "regression":
         error = outputs - label[None, :]
         loss = tl.sum(error * error, axis=0)
         gradient = 2 * error
@@ -194,6 +214,7 @@ def train_tiles(
     PADDED_OUTPUTS: tl.constexpr,
     ROW_GROUP: tl.constexpr,
     TASK: tl.constexpr,
+    POWER: tl.constexpr,
     PRODUCTS: tl.constexpr,
 ) -> None:
     """Forward and backward. Adds the gradients of each W and of the whole graph, and leaves the rest to the nodes."""
@@ -235,7 +256,7 @@ def train_tiles(
         row = first_row + tl.arange(0, ROW_GROUP)
         label = tl.load(labels + row, mask=row < rows, other=0.0)
         row_weight = tl.load(row_weights + row, mask=row < rows, other=0.0)
-        loss, by_outputs = _loss(outputs, label, class_shifts, class_weights, TASK, OUTPUTS)
+        loss, by_outputs = _loss(outputs, label, class_shifts, class_weights, TASK, POWER, OUTPUTS)
         by_outputs *= (tile_weight * row_weight)[None, :]
         tl.store(row_losses + row, loss * row_weight)
         tl.store(output_gradients + row[None, :] * OUTPUTS + output, by_outputs, mask=output < OUTPUTS)

@@ -22,7 +22,7 @@ class SweepOptions(Options):
     asha: bool = option(False, "stop the poorer two thirds of the trials after 12%% of their steps, and again at 36%%")
     metric: str = option(
         "auto",
-        "the validation score that picks the winner; auto is auc, accuracy, r2 or ndcg@10",
+        "the score that picks the winner; auto is that of --best-by, or else auc, accuracy, r2 or ndcg@10",
         choices=("auto", *METRICS, LOSS),
     )
     folds: int | None = option(None, "cross-validate on all but the test rows", least=2, most=100)

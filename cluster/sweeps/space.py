@@ -9,7 +9,7 @@ from typing import Any
 from cluster.core.options import TrainOptions
 from cluster.core.settings import build, split_commas
 from cluster.families.registry import FAMILIES, ModelChoice, family_of, ignored_by, unused_by
-from cluster.sweep.options import MOST_RUNS, SweepOptions
+from cluster.sweeps.options import MOST_RUNS, SweepOptions
 from data_pipeline.core.errors import InputError, suggestion
 from data_pipeline.core.options import Options, PrepareOptions, field_name, flag
 from data_pipeline.storage.locations import absolute

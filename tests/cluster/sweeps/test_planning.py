@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from cluster.runs.sweep_record import SweepRecord, Trial
-from cluster.sweep.definition import Definition
-from cluster.sweep.options import SweepOptions
-from cluster.sweep.planner import Planner
-from cluster.sweep.space import Space
-from cluster.sweep.tuning import Rungs
+from cluster.sweeps.definition import Definition
+from cluster.sweeps.options import SweepOptions
+from cluster.sweeps.planner import Planner
+from cluster.sweeps.space import Space
+from cluster.sweeps.tuning import Rungs
 from tests.tables import prepared, split_rows
 
 
@@ -36,7 +36,7 @@ from tests.tables import prepared, split_rows
     ],
 )
 def test_a_bad_sweep_is_refused_before_anything_starts(t2g, mixed_csv, tmp_path, monkeypatch, flags, message):
-    monkeypatch.setattr("cluster.sweep.driver.connected", None)
+    monkeypatch.setattr("cluster.sweeps.driver.connected", None)
     outcome = t2g("sweep", mixed_csv, "--target", "bought", *flags, "--out", tmp_path / "sweep")
     assert outcome.status == 2 and message in outcome.err and not (tmp_path / "sweep").exists()
 

@@ -17,8 +17,8 @@ from cluster.launchers.options import LaunchOptions
 from cluster.launchers.ray.connection import Allocated, connected, joined
 from cluster.machine.network import is_loopback
 from cluster.runs.tracking import TrackingOptions
-from cluster.sweep.definition import Definition
-from cluster.sweep.driver import Driver, check
+from cluster.sweeps.definition import Definition
+from cluster.sweeps.driver import Driver, check
 from data_pipeline.core.errors import InputError
 from data_pipeline.storage.atomic import new_folder, replacing
 from data_pipeline.storage.locations import absolute, remove

@@ -22,20 +22,21 @@ from cluster.runs.sweep_record import (
     SweepRecord,
     Trial,
     fold_dataset,
-    trial_run,
 )
-from cluster.runs.tracking import TrackingOptions, track
-from cluster.sweep.definition import Definition
-from cluster.sweep.planner import Assignment, Planner
-from cluster.sweep.table import LiveTable, describe_trial
+from cluster.runs.sweep_tracking import SweepTracker
+from cluster.runs.tracking import TrackingOptions
+from cluster.sweeps.definition import Definition
+from cluster.sweeps.planner import Assignment, Planner
+from cluster.sweeps.table import LiveTable, describe_trial
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
 from data_pipeline.dataset.folder import Dataset, is_dataset
+from data_pipeline.dataset.schema import Target
 from data_pipeline.preparation.journal import Spread, in_threads
 from data_pipeline.readers.writing import write_tables
 from data_pipeline.storage.atomic import new_folder, remove_partials, replacing
 from data_pipeline.storage.locations import absolute, remove
-from t2g.metrics import LOSS, metric_names
+from t2g.metrics import LOSS, metric_names, require_metric
 
 SECONDS_BETWEEN_RECORDS = 2
 
@@ -75,12 +76,12 @@ class Driver:
         # Ray reads its variables on import, so nothing that imports it is loaded before the connection.
         from cluster.launchers.ray.inventory import live_nodes
         from cluster.launchers.ray.launcher import RayLauncher
-        from cluster.sweep.resources import Resources
+        from cluster.sweeps.resources import Resources
 
         self.folder = folder
         self.definition = definition
         self.launching = launching
-        self.tracking = tracking
+        self.tracker = SweepTracker(folder, tracking)
         self.launcher = RayLauncher(launching, private)
         self.spread: Spread = in_threads if private else self.launcher.spread
         self.table = LiveTable()
@@ -133,7 +134,7 @@ class Driver:
             raise InputError(f"{dataset.folder} is not the dataset that {self.folder} was begun on: it has changed.")
         for config in self.definition.corners:
             config.for_table(dataset)  # which raises for a model that cannot take this data
-        metric = _choose_metric(self.definition.options.metric, dataset.schema.target.task)
+        metric = _choose_metric(self.definition, dataset.schema.target)
         if self.definition.options.folds:
             for fold in range(self.definition.options.runs):
                 self._prepare_fold(fold, dataset)
@@ -161,8 +162,8 @@ class Driver:
             raise InputError(f"the source files have changed since {whole.folder} was prepared from them.")
 
     def _tune(self) -> None:
-        from cluster.sweep.trainable import Job
-        from cluster.sweep.tuning import Tuning
+        from cluster.sweeps.trainable import Job
+        from cluster.sweeps.tuning import Tuning
 
         planner = Planner(self.folder, self.definition, self.record, self._announce)
 
@@ -202,23 +203,12 @@ class Driver:
             return
         self.next_save = now + SECONDS_BETWEEN_RECORDS
         self.record.seconds = now - self.started
-        self._log_ended_trials()
+        self.tracker.send(self.record.trials)
         self.record.save(self.folder)
         self.table.show(lambda: self.record.result(self.folder))
 
-    def _log_ended_trials(self) -> None:
-        """Send them to the user's loggers, once each."""
-        if not self.tracking.wanted:
-            return
-        for trial in self.record.trials:
-            if trial.logged or trial.state not in ("finished", "pruned"):
-                continue
-            for fold in range(len(trial.scores)):
-                track(trial_run(self.folder, trial, fold), self.tracking, self.folder)
-            trial.logged = True
-
     def _write_results(self) -> dict[str, Any]:
-        from cluster.sweep.page import render
+        from cluster.sweeps.page import render
 
         record = self.record
         names = self.definition.space.names
@@ -226,7 +216,7 @@ class Driver:
         for trial in record.trials:
             if trial.state == "running":
                 trial.state = "waiting"
-        self._log_ended_trials()
+        self.tracker.close(record.trials)
         record.seconds = time.monotonic() - self.started
         record.save(self.folder)
 
@@ -240,13 +230,13 @@ class Driver:
         return result
 
 
-def _choose_metric(asked: str, task: str) -> str:
-    names = (*metric_names(task), LOSS)
-    if asked == "auto":
-        return names[0]
-    if asked not in names:
-        raise InputError(f"--metric takes {', '.join(names)} for a {task} target, not {asked}.")
-    return asked
+def _choose_metric(definition: Definition, target: Target) -> str:
+    metric = definition.options.metric
+    if metric == "auto":
+        best_by = definition.base.get("best_by", LOSS)
+        metric = metric_names(target.task)[0] if best_by == LOSS else best_by
+    require_metric("--metric", metric, target)
+    return metric
 
 
 def _why_no_winner(record: SweepRecord) -> str:

@@ -9,8 +9,8 @@ from statistics import mean
 from typing import Any
 
 from cluster.report.summaries import describe_scores, printable
-from cluster.runs.sweep_record import Trial, signed
-from t2g.metrics import metric_label
+from cluster.runs.sweep_record import Trial
+from t2g.metrics import merit, metric_label
 
 STATE_ORDER = ("running", "finished", "pruned", "failed", "waiting")
 MOST_LINES = 20
@@ -45,8 +45,8 @@ def in_order(sweep: dict[str, Any]) -> list[dict[str, Any]]:
     """The running trials, then the others from the best down."""
 
     def key(trial: dict[str, Any]) -> tuple[int, float]:
-        merit = float("-inf") if trial["metric"] is None else signed(trial["metric"], sweep["metric"])
-        return STATE_ORDER.index(trial["state"]), -merit
+        own = float("-inf") if trial["metric"] is None else merit(trial["metric"], sweep["metric"])
+        return STATE_ORDER.index(trial["state"]), -own
 
     return sorted(sweep["trials"], key=key)
 

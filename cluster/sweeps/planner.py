@@ -12,12 +12,13 @@ from typing import Any
 from cluster.core.run_folder import RUN_FILE, RunRecord
 from cluster.families.family import WarmStart
 from cluster.runs.configuration import Configuration
-from cluster.runs.sweep_record import BEST_FOLDER, SweepRecord, Trial, fold_dataset, signed, trial_run
-from cluster.sweep.definition import Definition
-from cluster.sweep.space import Params
+from cluster.runs.sweep_record import BEST_FOLDER, SweepRecord, Trial, fold_dataset, trial_run
+from cluster.sweeps.definition import Definition
+from cluster.sweeps.space import Params
 from data_pipeline.core.progress import log
 from data_pipeline.storage.atomic import copy_folder
 from data_pipeline.storage.locations import absolute, names_in, remove
+from t2g.metrics import merit
 
 RUNGS = (12, 36)
 """Where ASHA may prune a trial, in percent of its planned steps."""
@@ -180,7 +181,7 @@ class Planner:
         metric = str(self.record.metric)
         if any(result["valid"][metric] is None for result in results):
             metric = "loss"
-        return signed(mean(result["valid"][metric] for result in results), metric)
+        return mean(merit(result["valid"][metric], metric) for result in results)
 
     def end(self, job: Assignment, results: list[RunResult], pruned: bool = False) -> None:
         """Record a job's results, one for each of its runs."""

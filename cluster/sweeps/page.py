@@ -1,6 +1,7 @@
 """The report of a sweep."""
 
 from collections import defaultdict
+from functools import partial
 from itertools import combinations, pairwise
 from pathlib import Path
 from statistics import mean
@@ -15,8 +16,8 @@ from cluster.report.figures import BLUE, GREY, ORANGE, canvas, heatmap, label, s
 from cluster.report.layout import fill
 from cluster.report.summaries import describe_scores
 from cluster.runs.sweep_record import SweepRecord, trial_run
-from cluster.sweep.table import in_order, score_text, setting, shown
-from t2g.metrics import higher_is_better
+from cluster.sweeps.table import in_order, score_text, setting, shown
+from t2g.metrics import higher_is_better, merit
 
 MOST_LISTED = 200
 MOST_CURVES = 20
@@ -117,7 +118,7 @@ def sensitivity(trials: Trials, name: str, metric: str) -> Axes:
         if finished:
             scores[position].append(trial["metric"])
     scored = sorted(scores)
-    best = max if higher_is_better(metric) else min
+    best = partial(max, key=partial(merit, name=metric))
     axes.plot(scored, [mean(scores[position]) for position in scored], "o-", color=BLUE, label="mean")
     axes.plot(scored, [best(scores[position]) for position in scored], ":", color=ORANGE, label="best")
     crowded = sum(map(len, labels)) > 50

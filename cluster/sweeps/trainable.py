@@ -30,10 +30,11 @@ from cluster.launchers.plan import JobPlan, Layout, Plan, WorkerInfo, not_shared
 from cluster.machine.network import ON_LOOPBACK
 from cluster.runs.configuration import Configuration
 from cluster.runs.sweep_record import STOP_FILE, SWEEP_FILE
-from cluster.sweep.planner import RunResult
+from cluster.sweeps.planner import RunResult
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import no_bars
 from data_pipeline.storage.locations import location, remove
+from t2g.own_models import naming
 
 SECONDS_BETWEEN_POLLS = 1
 SECONDS_TO_REPORT = 20
@@ -242,7 +243,8 @@ class JobTrainable(tune.Trainable):
             return {"state": "waiting", "step": 0, "valid": None, "error": None}
         try:
             if begun:
-                result = resume(run, {"workers": config.training.workers, "dataset": config.sources[0]}, launcher)
+                with naming([config.model.model]):
+                    result = resume(run, {"workers": config.training.workers, "dataset": config.sources[0]}, launcher)
             else:
                 remove(run)
                 result = train(run, config, launcher)

@@ -4,7 +4,7 @@ from cluster.launchers.plan import Layout
 from cluster.launchers.ray.inventory import node_types
 from cluster.launchers.ray.launcher import RayLauncher
 from cluster.runs.configuration import Configuration
-from cluster.sweep.options import SweepOptions
+from cluster.sweeps.options import SweepOptions
 from data_pipeline.core.errors import InputError
 
 MOST_SLOTS = 1000

@@ -16,8 +16,8 @@ from cluster.core.outcomes import JobFailed, JobStopped, interrupted_twice
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.ray.connection import environment
 from cluster.runs.sweep_record import STOP_FILE
-from cluster.sweep.planner import RUNGS, Assignment, Planner
-from cluster.sweep.trainable import Job, JobTrainable, failed_run
+from cluster.sweeps.planner import RUNGS, Assignment, Planner
+from cluster.sweeps.trainable import Job, JobTrainable, failed_run
 
 DISABLED_FEATURES = ("AUTO_CALLBACK_LOGGERS", "SIGINT_HANDLER", "STRICT_METRIC_CHECKING")
 SECONDS_TO_STOP = 100

@@ -12,8 +12,8 @@ from cluster.families.registry import SCHEDULE_OPTIONS, check_data_kind, family_
 from cluster.runs.configuration import Configuration, with_absolute_paths
 from cluster.runs.opening import refuse_other_preparation
 from cluster.runs.sweep_record import SWEEP_FILE, SweepRecord
-from cluster.sweep.options import SweepOptions
-from cluster.sweep.space import GROUPS, Params, Space, typed
+from cluster.sweeps.options import SweepOptions
+from cluster.sweeps.space import GROUPS, Params, Space, typed
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions, flag
 from data_pipeline.dataset.folder import Dataset
@@ -42,6 +42,7 @@ class Definition:
         is_log = self.given.schema.is_log if self.given else bool(self.preparing.user)
         for config in self.corners:
             check_data_kind(config.model.model, is_log)
+            config.family.require_model(config.model.model)
         if is_log and self.options.folds:
             raise InputError("--folds is for a table. A log has one validation item for each user.")
         if self.given:

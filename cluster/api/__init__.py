@@ -1,0 +1,1 @@
+"""The commands as Python functions. The `t2g` command is a thin shell over them."""

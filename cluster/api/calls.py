@@ -1,0 +1,188 @@
+"""One call of a function: its arguments become the values that flags would give, and its warnings are collected."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+from cluster.api.frames import is_frame, keep_frame, save_frame
+from cluster.api.results import CommandResult
+from cluster.api.signatures import SIGNATURES, configured, option_names
+from cluster.core.run_folder import RUN_FILE
+from cluster.core.settings import split_commas
+from cluster.runs.sweep_record import SWEEP_FILE
+from data_pipeline.core.errors import InputError, suggestion
+from data_pipeline.core.options import field_name
+from data_pipeline.core.progress import notes_unless_logged
+from data_pipeline.core.warning import InputWarning, collected_warnings
+from data_pipeline.storage.atomic import FRAMES, refuse_used
+from data_pipeline.storage.locations import location, names_in, remove
+from t2g.own_models import model_name, naming
+
+Values = dict[str, Any]
+Place = str | PathLike[str]
+"""A path or an s3:// URL."""
+Source = Any
+"""A place, a glob, a pandas, Polars or PyArrow data frame, or a list of those."""
+Kind = TypeVar("Kind", bound=CommandResult)
+
+SOURCE_OPTIONS = ("source", "valid", "test", "negatives", "on", "names")
+"""Those that take a data frame."""
+
+
+def out_of(values: Values) -> Path:
+    if not values.get("out") or not isinstance(values["out"], str):
+        raise InputError("name one place to write to, with --out.")
+    return location(values["out"])
+
+
+def sources_of(values: Values) -> list[str]:
+    sources = values.get("source")
+    if not sources:
+        raise InputError("name a source: a file, a folder or a glob.")
+    return [sources] if isinstance(sources, str) else sources
+
+
+class Call:
+    """A function's arguments as `values`: text or lists of text, under the names of the options' fields."""
+
+    def __init__(self, command: str, scratch: Path, warnings: list[InputWarning]) -> None:
+        self.command = command
+        self.scratch = scratch
+        """A temporary folder."""
+        self.warnings = warnings
+        self.values: Values = {}
+        self.frames: list[Path] = []
+        """The files that stand for data frames."""
+        self.categorical: list[str] = []
+        """The columns to which those frames give a categorical type."""
+
+    def take(self, arguments: Mapping[str, Any], keywords: Mapping[str, Any]) -> None:
+        """arguments: the function's named ones. None stands for the default, and both kinds win over `config`."""
+        known = option_names(self.command)
+        keywords = {field_name(name): value for name, value in keywords.items()}
+        config = keywords.pop("config", None)
+        for name in keywords.keys() - known:
+            raise InputError(f"{self.command} has no option {name!r}. {suggestion(name, sorted(known))}")
+        if config is not None:
+            trains = "preparing" in SIGNATURES[self.command]
+            own = known | ({"source", "out"} if trains else arguments.keys() & {"out"})
+            self.values = {name: value for name, value in configured(str(config)).items() if name in own}
+        for name, value in {**arguments, **keywords}.items():
+            if value is not None:
+                self.values[name] = self._as_text(name, value)
+
+    def _as_text(self, name: str, value: Any) -> str | list[str]:
+        if isinstance(value, Mapping):
+            return [f"{key}={_joined(item, '..' if name == 'range' else ',')}" for key, item in value.items()]
+        if isinstance(value, Iterable) and not (isinstance(value, str) or _is_table(value)):
+            return [self._item_as_text(name, item) for item in value]
+        return self._item_as_text(name, value)
+
+    def _item_as_text(self, name: str, value: Any) -> str:
+        if name in SOURCE_OPTIONS and is_frame(value):
+            file, categorical = save_frame(value, self.scratch)
+            self.frames.append(file)
+            self.categorical += categorical if name == "source" else []
+            return str(file)
+        if _is_table(value) or (name in SOURCE_OPTIONS and not isinstance(value, str | PathLike)):
+            takes = "paths or data frames" if name in SOURCE_OPTIONS else "no table"
+            raise InputError(f"{name} takes {takes}, and was given a {type(value).__name__}.")
+        if isinstance(value, bool) and name == "header":
+            return "yes" if value else "no"
+        return _joined(value, ":")
+
+    def listed(self, name: str) -> list[str]:
+        """An argument that takes one value or several."""
+        value = self.values.get(name, [])
+        return [value] if isinstance(value, str) else value
+
+    def result(self, kind: type[Kind], facts: Mapping[str, Any] | None) -> Kind:
+        return kind() if facts is None else kind({**facts, "warnings": self.warnings})
+
+    @contextmanager
+    def frames_kept_in(self, out: Path) -> Iterator[None]:
+        """A run or a sweep reads its source again, perhaps on other nodes. So it keeps the frames that it was given."""
+        if not self.frames:
+            yield
+            return
+        was_begun = _is_begun(out)
+        if not was_begun:
+            refuse_used(out)
+        self._state_categorical()
+        new_folders = [folder for folder in (out / FRAMES, out) if not folder.exists()]
+        new_files = [out / FRAMES / file.name for file in self.frames if keep_frame(file, out / FRAMES)]
+        self._move_frames(out / FRAMES)
+        try:
+            yield
+        finally:
+            if was_begun or not _is_begun(out):  # the call was refused, or it resumed on frames that were there
+                for file in new_files:
+                    remove(file)
+                with suppress(OSError):
+                    for folder in new_folders:
+                        folder.rmdir()
+
+    def _state_categorical(self) -> None:
+        numeric, stated = (_items(self.values.get(name, [])) for name in ("numeric", "categorical"))
+        typed = [name for name in dict.fromkeys(self.categorical) if name not in numeric + stated]
+        if typed:
+            self.values["categorical"] = stated + typed
+
+    def _move_frames(self, folder: Path) -> None:
+        moved = {str(file): str(folder / file.name) for file in self.frames}
+        for name in self.values.keys() & set(SOURCE_OPTIONS):
+            self.values[name] = [moved.get(item, item) for item in self.listed(name)]
+        self.frames = [folder / file.name for file in self.frames]
+
+
+def _is_table(value: Any) -> bool:
+    return hasattr(value, "collect_schema") or is_frame(value) or getattr(value, "ndim", 0) > 1
+
+
+def _is_begun(folder: Path) -> bool:
+    return not {RUN_FILE, SWEEP_FILE}.isdisjoint(names_in(folder))
+
+
+def _items(value: str | list[str]) -> list[str]:
+    return split_commas(value) if isinstance(value, str) else value
+
+
+def _joined(value: Any, separator: str) -> str:
+    is_several = isinstance(value, Iterable) and not isinstance(value, str)
+    items = value if is_several else [value]
+    return separator.join(model_name(item) if isinstance(item, type) else str(item) for item in items)
+
+
+@contextmanager
+def calling(command: str, keywords: Mapping[str, Any], **arguments: Any) -> Iterator[Call]:
+    """Within the block, the classes that the caller has named as models may be imported."""
+    with ExitStack() as stack:
+        stack.enter_context(notes_unless_logged())
+        warnings = stack.enter_context(collected_warnings())
+        call = Call(command, Path(stack.enter_context(TemporaryDirectory(prefix="t2g-"))), warnings)
+        call.take(arguments, keywords)
+        stack.enter_context(naming(_named_models(call)))
+        try:
+            yield call
+        except InputError as error:
+            if not any(file.name in str(error) for file in call.frames):
+                raise
+            raise InputError(_without_files(str(error), call.frames)) from None
+
+
+def _named_models(call: Call) -> list[str]:
+    names = _items(call.values.get("model", []))
+    for text in call.listed("grid"):
+        option, _, listed = text.partition("=")
+        if field_name(option) == "model":
+            names = names + [name.strip() for name in split_commas(listed)]
+    return names
+
+
+def _without_files(message: str, frames: list[Path]) -> str:
+    for file in frames:
+        message = message.replace(str(file.absolute()), "the data frame").replace(str(file), "the data frame")
+    return message

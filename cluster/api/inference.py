@@ -1,0 +1,85 @@
+"""A trained run put to work. Each function takes its command's flags as keywords, and loads torch only when called."""
+
+from typing import Any
+
+from cluster.api.calls import Place, Source, calling, out_of
+from cluster.api.frames import is_frame, read_frame
+from cluster.api.results import Comparison, Evaluation, Explanation, Export, Predictions
+from cluster.core.options import CompareOptions, EvaluateOptions, ExplainOptions, PredictOptions
+from cluster.core.settings import build
+from data_pipeline.core.options import ReadOptions
+from data_pipeline.storage.locations import location
+from t2g.own_models import model_name, naming
+
+
+def evaluate(run: Place, source: Source = None, **options: Any) -> Evaluation:
+    """A run's scores on its test rows, or on other labelled rows."""
+    with calling("evaluate", options, run=run, source=source) as call:
+        reading = build(ReadOptions, call.values)
+        scoring = build(EvaluateOptions, call.values)
+        from cluster.inference import evaluation
+
+        scores = evaluation.evaluate(location(call.values["run"]), call.listed("source"), reading, scoring)
+        return call.result(Evaluation, scores)
+
+
+def compare(*runs: Place, **options: Any) -> Comparison:
+    """Runs side by side on the same rows: the options that differ, and each score's difference from the first run's."""
+    with calling("compare", options, runs=runs) as call:
+        reading = build(ReadOptions, call.values)
+        comparing = build(CompareOptions, call.values)
+        from cluster.inference import comparison
+
+        folders = list(map(location, call.listed("runs")))
+        return call.result(Comparison, comparison.compare(folders, reading, comparing))
+
+
+def predict(run: Place, source: Source = None, *, out: Place | None = None, **options: Any) -> Predictions:
+    """Write a prediction for each row to the file `out`. Without `out`, the result's `predictions` holds them.
+
+    That is a data frame of the same library as `source`, with its index. For files it is one of Polars.
+    """
+    with calling("predict", options, run=run, source=source, out=out) as call:
+        is_written = "out" in call.values
+        file = out_of(call.values) if is_written else call.scratch / "predictions.parquet"
+        reading = build(ReadOptions, call.values)
+        predicting = build(PredictOptions, call.values)
+        from cluster.inference import prediction
+
+        rows = prediction.predict(location(call.values["run"]), call.listed("source"), file, reading, predicting)
+        if is_written:
+            return call.result(Predictions, {"out": str(file), "rows": rows})
+        frame = read_frame(file, like=source)
+        if is_frame(source) and hasattr(source, "iloc") and not predicting.top:
+            frame.index = source.index
+        return call.result(Predictions, {"predictions": frame, "rows": rows})
+
+
+def explain(run: Place, **options: Any) -> Explanation:
+    """Rank and test the pairs of columns that interact, and write the run's report.html."""
+    with calling("explain", options, run=run) as call:
+        reading = build(ReadOptions, call.values)
+        explaining = build(ExplainOptions, call.values)
+        from cluster.inference import explanation
+
+        return call.result(Explanation, explanation.explain(location(call.values["run"]), explaining, reading))
+
+
+def export(run: Place, *, out: Place | None = None, **options: Any) -> Export:
+    """Write the model into the new folder `out`, in a form that scores rows without this package."""
+    with calling("export", options, run=run, out=out) as call:
+        folder = out_of(call.values)
+        from cluster.inference.export import export
+
+        return call.result(Export, export(location(call.values["run"]), folder))
+
+
+def load(run: Place, model: str | type | None = None) -> Any:
+    """A run's best model, to predict from data in memory: a fitted estimator, or an item model's recommender.
+
+    model: for a run of your own network, its class or that class's name, without which it is not imported.
+    """
+    from cluster.inference.loading import load_estimator
+
+    with naming([model_name(model)] if model else []):
+        return load_estimator(location(str(run)))

@@ -1,0 +1,157 @@
+"""What the functions return: the JSON of their commands, as dictionaries whose keys are attributes too."""
+
+from collections.abc import Mapping
+from typing import Any, get_args, get_origin
+
+from data_pipeline.core.options import hints_of
+from data_pipeline.core.warning import InputWarning
+
+
+class Result(dict[str, Any]):
+    """An attribute that its class declares is None where the JSON lacks that key."""
+
+    def __init__(self, facts: Mapping[str, Any] | None = None) -> None:
+        hints = hints_of(type(self))
+        super().__init__({name: _typed(value, hints.get(name)) for name, value in (facts or {}).items()})
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self and name not in hints_of(type(self)):
+            raise AttributeError(f"{type(self).__name__} has no {name!r}. It has {', '.join(self)}.")
+        return self.get(name)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self]
+
+
+def _typed(value: Any, hint: Any) -> Any:
+    """A dictionary, or a list of them, as the `Result` that a hint names."""
+    kinds = [kind for kind in (hint, *get_args(hint)) if isinstance(kind, type) and issubclass(kind, Result)]
+    if value is None or not kinds:
+        return value
+    return list(map(kinds[0], value)) if get_origin(hint) is list else kinds[0](value)
+
+
+class CommandResult(Result):
+    """It is empty in a process that only follows another, under torchrun or srun."""
+
+    warnings: list[InputWarning]
+
+
+class Threshold(Result):
+    """What comes of flagging the rows whose prediction is at least `threshold`."""
+
+    rule: str
+    threshold: float
+    precision: float | None
+    recall: float | None
+    flagged: float | None
+
+
+class Scores(Result):
+    """A model's scores on some rows. Those of an item model are under the keys 'hr@10' and 'ndcg@10'."""
+
+    rows: int
+    loss: float
+    auc: float | None
+    logloss: float | None
+    pr_auc: float | None
+    normalized_entropy: float | None
+    calibration: float | None
+    group_auc: float | None
+    accuracy: float | None
+    rmse: float | None
+    r2: float | None
+    mae: float | None
+    thresholds: list[Threshold]
+
+
+class Evaluation(Scores, CommandResult):
+    """Of `evaluate`."""
+
+
+class Run(CommandResult):
+    """Of `train` and `resume`: the content of run.json."""
+
+    run: str
+    state: str
+    step: int
+    checkpoint_step: int | None
+    best_step: int | None
+    rows_per_second: float
+    valid: Scores | None
+    test: Scores | None
+
+
+class Trial(Result):
+    """One setting of a sweep."""
+
+    number: int
+    params: dict[str, Any]
+    metric: float | None
+    state: str
+    runs: list[str]
+
+
+class Sweep(CommandResult):
+    """Of `sweep`. `best` is a run folder."""
+
+    sweep: str
+    state: str
+    metric: str
+    best: str | None
+    test: Scores | None
+    trials: list[Trial]
+
+
+class Predictions(CommandResult):
+    """Of `predict`: either the file that was written, or the predictions themselves as a data frame."""
+
+    rows: int
+    out: str | None
+    predictions: Any
+
+
+class Pair(Result):
+    """Two columns, or two groups of them, and the evidence that they interact."""
+
+    left: str
+    right: str
+    strength: float
+    confirmed: bool
+    p_value: float | None
+    graph_weight: float | None
+
+
+class Explanation(CommandResult):
+    """Of `explain`. The strongest pair comes first."""
+
+    pairs: list[Pair]
+    report: str
+
+
+class Export(CommandResult):
+    """Of `export`."""
+
+    out: str
+    files: list[str]
+
+
+class Difference(Result):
+    """A run's score less the first run's, with an interval."""
+
+    run: str
+    metric: str
+    difference: float | None
+    low: float | None
+    high: float | None
+
+
+class Comparison(CommandResult):
+    """Of `compare`. `scores`, and each list in `options`, have one item for each of `runs`."""
+
+    runs: list[str]
+    rows: int
+    confidence: float
+    options: dict[str, list[Any]]
+    scores: list[Scores]
+    differences: list[Difference]

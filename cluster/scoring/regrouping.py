@@ -1,0 +1,62 @@
+"""Groups for the test rows of a dataset that was not prepared with them. They are read from its source files."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, replace
+
+import numpy as np
+import torch
+
+from cluster.scoring.loop import EncodedRows
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.options import ReadOptions
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.encoding.extras import encode_groups
+from data_pipeline.encoding.labels import encode_target, labelled
+from data_pipeline.readers.layout import Expected
+from data_pipeline.readers.table import Table
+
+SOURCE_ROW = np.dtype([("row", "<i8"), ("label", "<f8"), ("group", "<i8")])
+ADVICE = "Name a labelled file, or prepare the data with --group-by."
+
+
+def regrouped(batches: Iterable[EncodedRows], dataset: Dataset, column: str) -> Iterator[EncodedRows]:
+    """batches: of the test split, which keeps the order of its source. So one pass over both is enough."""
+    source = _source_rows(dataset, column)
+    changed = InputError(f"the source of {dataset.folder} has changed, so it cannot give the groups. {ADVICE}")
+    ahead = np.empty(0, SOURCE_ROW)
+    for batch in batches:
+        rows = batch.columns["row"]
+        found = [ahead[np.isin(ahead["row"], rows)]]
+        while not len(ahead) or ahead["row"][-1] < rows[-1]:
+            ahead = next(source, ahead[:0])
+            if not len(ahead):
+                raise changed
+            found.append(ahead[np.isin(ahead["row"], rows)])
+        matched = np.concatenate(found)
+        if not np.array_equal(matched["label"], np.asarray(batch.labels)):
+            raise changed
+        yield replace(batch, groups=torch.tensor(matched["group"].copy()))
+    for _ in source:  # the warnings follow the last record batch
+        pass
+
+
+def _source_rows(dataset: Dataset, column: str) -> Iterator[np.ndarray]:
+    schema = dataset.schema
+    target = schema.target
+    stored = dataset.options
+    reading = ReadOptions(**{spec.name: stored[spec.name] for spec in fields(ReadOptions) if spec.name in stored})
+    try:
+        table = Table(stored["test"] or stored["source"], reading, Expected((target.name,), schema.positional))
+    except InputError as error:
+        raise InputError(f"--group-by {column} needs the files that the dataset came from: {error} {ADVICE}") from None
+    names = list(dict.fromkeys([column, target.name]))
+    table.require(names)
+    # Rows without a label are not in the dataset, and here a row that is empty in two columns may be any of those.
+    lenient = replace(reading, drop_unlabelled=True)
+    for batch in labelled(table.record_batches(names, "groups"), target.name, schema.missing, lenient, Counter()):
+        rows = np.empty(len(batch), SOURCE_ROW)
+        rows["row"] = batch.rows
+        rows["label"] = encode_target(batch, target, schema.missing, reading)
+        rows["group"] = encode_groups(batch, column, schema.missing, table.warnings)
+        yield rows
