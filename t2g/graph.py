@@ -3,6 +3,9 @@
 Equation 3 is in tasks.py, equations 4 and 5 are in reward.py, and equations 6 and 7 are in objective.py.
 """
 
+from collections.abc import Sequence
+from math import log
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -20,6 +23,15 @@ class FactorizedEdgeScores(nn.Module):
     def forward(self) -> Tensor:
         return (self.columns @ self.left).relu() @ (self.columns @ self.right).relu().T
 
+    def favour(self, pairs: Sequence[Sequence[int]]) -> None:
+        """Each pair's two columns share one coordinate, which no other column has much of."""
+        nodes, width = self.columns.shape
+        self.left.data = torch.eye(width).to(self.left)
+        self.right.data = torch.eye(width).to(self.right)
+        for place, pair in enumerate(pairs[:width]):
+            self.columns.data[:, place] *= 0.1
+            self.columns.data[list(pair), place] = _favoured_score(nodes) ** 0.5
+
 
 class FreeEdgeScores(nn.Module):
     """The default in place of equation 1's scores: a symmetric score for each pair of columns."""
@@ -30,6 +42,15 @@ class FreeEdgeScores(nn.Module):
 
     def forward(self) -> Tensor:
         return (self.scores + self.scores.T) / 2
+
+    def favour(self, pairs: Sequence[Sequence[int]]) -> None:
+        for left, right in pairs:
+            self.scores.data[[left, right], [right, left]] = _favoured_score(len(self.scores))
+
+
+def _favoured_score(nodes: int) -> float:
+    """An edge with this score, among others with 0, has about a third of its row's weight."""
+    return max(1.0, log(nodes / 2))
 
 
 def log_adjacency(scores: Tensor, without_diagonal: bool) -> Tensor:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import SeedOptions, option
+from data_pipeline.dataset.schema import Target
 from t2g.own_models import is_own_model
 
 MODELS = (
@@ -24,6 +26,14 @@ MODELS = (
 MOST_FREE_FEATURES = 500
 LARGE_ROWS = 200_000
 SMALL_ROWS = 25_000
+EARLIER_DEFAULTS = {
+    "knots": 0,
+    "scan": False,
+    "crosses": 0,
+    "blend": False,
+    "extrapolate": True,
+}
+"""What a run or a model was trained with, if it was stored without these options."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,10 +48,21 @@ class ModelOptions(SeedOptions):
     )
     waves: int | None = option(
         None,
-        "frequencies in each number's periodic embedding (default: 16; a large table uses bins)",
+        "frequencies of a periodic embedding of each number, in place of the piecewise-linear one (default: 0)",
         least=0,
         most=256,
     )
+    knots: int | None = option(
+        None,
+        "intervals in each number's piecewise-linear embedding (default: 32; a large table uses bins)",
+        least=0,
+        most=256,
+    )
+    scan: bool = option(True, "start the graph and the embeddings from a scan of all pairs of columns")
+    crosses: int = option(10, "most crosses that are searched for; 0 turns the search off", least=0, most=64)
+    cross: tuple[str, ...] = option((), "a node for the cells of two or three columns (repeatable)", whole="A:B")
+    blend: bool = option(True, "blend a small table's predictions with those of an additive model")
+    extrapolate: bool = option(False, "let numbers and predictions go beyond their range in the training rows")
     graph: Literal["auto", "free", "factorized"] = option(
         "auto", f"factorized is the paper's equation 1; auto is free up to {MOST_FREE_FEATURES} columns"
     )
@@ -79,6 +100,14 @@ class ModelOptions(SeedOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "class_weight", tuple(self.class_weight))  # JSON gives a list
+        object.__setattr__(self, "cross", tuple(self.cross))
+        if self.waves and self.knots:
+            raise InputError("--frequencies and --knots are two ways to embed a number. Give one of them.")
+
+    def discovers(self, target: Target) -> bool:
+        """Whether anything is worked out from a sample of the rows before the first step."""
+        bounds_outputs = target.task == "regression" and not self.extrapolate
+        return bool(self.scan or self.crosses or self.cross or self.blend or self.knots or bounds_outputs)
 
     @property
     def power(self) -> float:
@@ -89,7 +118,7 @@ class ModelOptions(SeedOptions):
         """Asking for the Triton kernel asks for the network that it runs, where the options leave that open."""
         if kernel != "triton" or self.model != "table2graph":
             return self
-        return replace(self, hidden=self.hidden or 0, waves=self.waves or 0)
+        return replace(self, hidden=self.hidden or 0, waves=self.waves or 0, knots=self.knots or 0)
 
     def for_table(self, rows: int, features: int) -> "ModelOptions":
         """These options, with every default that follows the table decided."""
@@ -104,11 +133,16 @@ class ModelOptions(SeedOptions):
             "embedding_learning_rate": _two_digits(min(0.2, 0.05 / fade)),
             "width": 8 if is_wide else 16,
             "hidden": 128 if is_small else 0,
-            "waves": 16 if is_small else 0,
+            "waves": 0,
+            "knots": 32 if is_small and self.waves is None else 0,
         }
         decided = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         if self.graph == "auto":
             decided["graph"] = "factorized" if is_wide else "free"
+        if rows >= LARGE_ROWS:
+            decided["blend"] = False
+        if self.model != "table2graph":
+            decided |= {"scan": False, "crosses": 0, "blend": False}
         return replace(self, **decided)
 
 

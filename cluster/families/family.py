@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from cluster.core.options import TrainOptions
@@ -59,6 +60,8 @@ class ModelFamily(ABC, Generic[OwnOptions]):
     """The options that name a file. A run stores them as absolute paths."""
     column_options: tuple[str, ...] = ()
     """The options that name columns. If one is given, `check_columns` is called before any data is prepared."""
+    earlier_defaults: Mapping[str, Any] = MappingProxyType({})
+    """The values of the options that a run from an earlier release was trained with, and does not store."""
 
     def takes(self, model: str) -> bool:
         """Whether `--model` may have this value."""

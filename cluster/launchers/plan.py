@@ -76,6 +76,8 @@ class Plan(JobPlan):
     training: dict[str, Any]
     scores_test: bool = True
     """A sweep's trials do not look at the test rows."""
+    shared_folder: str | None = None
+    """Where a sweep's trials keep what need be worked out only once for all of them."""
     pause_at: int | None = None
     """A step at which to save and stop, as on a signal numbered 0."""
 

@@ -99,4 +99,5 @@ class Configuration:
         groups = (PrepareOptions, TrainOptions, *OPTION_GROUPS.values())
         known = {spec.name for group in groups for spec in fields(group)}
         values = read_config(run / CONFIG_FILE, known | {"source"})
-        return cls.of(values.get("source", []), values)
+        earlier = family_of(model_options(values).model).earlier_defaults
+        return cls.of(values.get("source", []), {**earlier, **values})

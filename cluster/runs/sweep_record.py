@@ -15,6 +15,7 @@ VERSION = 1
 SWEEP_FILE = "sweep.json"
 TRIALS_FILE = "trials.csv"
 BEST_FOLDER = "best"
+SHARED_FOLDER = "shared"
 STOP_FILE = ".t2g-stop"
 """While it exists, running trials save and stop."""
 

@@ -29,7 +29,7 @@ from cluster.launchers.options import LaunchOptions
 from cluster.launchers.plan import JobPlan, Layout, Plan, WorkerInfo, not_shared
 from cluster.machine.network import ON_LOOPBACK
 from cluster.runs.configuration import Configuration
-from cluster.runs.sweep_record import STOP_FILE, SWEEP_FILE
+from cluster.runs.sweep_record import SHARED_FOLDER, STOP_FILE, SWEEP_FILE
 from cluster.sweeps.planner import RunResult
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import no_bars
@@ -132,6 +132,7 @@ class TrialLauncher(Launcher):
     def run(self, plan: JobPlan) -> Outcome:
         assert isinstance(plan, Plan)
         plan = replace(plan, scores_test=self.job.scores_test, pause_at=self._pause_step(plan))
+        plan = replace(plan, shared_folder=str(location(self.job.sweep) / SHARED_FOLDER))
         first = WorkerInfo(threads=self.options.cpus_per_worker or 1)
         if plan.world_size == 1:
             return self._run_in_this_process(plan, first)

@@ -25,11 +25,11 @@ def train_module(task: TrainingTask, build_module: Callable[[StepDataModule], St
     plan = task.plan
     data = StepDataModule(task)
     task.dataset.share_verification(task.worker.rank, plan.world_size, data.batch_size)
+    device, store = join_process_group(plan, task.worker, task.scratch)
+
     module = build_module(data)
     module.steps = task.options.steps(module.rows)
     module.world_size = plan.world_size
-
-    device, store = join_process_group(plan, task.worker, task.scratch)
     on_one_machine = task.worker.host is None
     if plan.world_size > 1 and on_one_machine and device.type == "cpu":
         module.transport = SharedMemoryTransport(task.scratch, plan.wait_seconds)

@@ -52,7 +52,8 @@ def _triton(learner: TableLearner, precision: str, batch_size: int, asked: bool)
         from t2g.backends.self_check import check_triton
 
         _, own_rows = worker_share(batch_size, 0, learner.store.world_size)
-        reason = check_triton(learner.network.schema, learner.options, precision, learner.device, own_rows).failure
+        schema = learner.network.node_schema
+        reason = check_triton(schema, learner.options, precision, learner.device, own_rows).failure
     reason = _any_workers_reason(reason, learner.store.world_size)
     if reason:
         if worth_a_warning:

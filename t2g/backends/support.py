@@ -33,7 +33,8 @@ def fused_fallback_reason(network: Network, device: torch.device) -> str | None:
     """Why the fused CPU kernels cannot take this model, if they cannot."""
     limits = {
         "for CPUs": device.type == "cpu",
-        **_model_limits(network),
+        "for --model table2graph": network.options.model == "table2graph",
+        "for --frequencies 0": not (network.options.waves and network.embedding.curves),
         f"for a width that is a multiple of 16, and {MOST_FUSED_COLUMNS} columns at most": (
             network.width % 16 == 0 and network.nodes <= MOST_FUSED_COLUMNS
         ),
@@ -47,7 +48,8 @@ def triton_fallback_reason(network: Network, device: torch.device, training: boo
     options = network.options
     limits = {
         "for GPUs": device.type == "cuda" or is_interpreted(),
-        **_model_limits(network),
+        "for --model table2graph": options.model == "table2graph",
+        "for --hidden 0 --knots 0, the defaults of a large table": not (options.hidden or network.embedding.curves),
         f"for {MOST_TRITON_COLUMNS} columns at most": network.nodes <= MOST_TRITON_COLUMNS,
         f"for a --width of {MOST_TRITON_WIDTH} at most": network.width <= MOST_TRITON_WIDTH,
         f"for {MOST_TRITON_LAYERS} --layers at most": options.layers <= MOST_TRITON_LAYERS,
@@ -58,14 +60,6 @@ def triton_fallback_reason(network: Network, device: torch.device, training: boo
         limits["for --graph free --reward sampled"] = options.graph == "free" and options.reward == "sampled"
         limits["for --precision 32 on this device"] = options.precision != "bf16" or multiplies_bf16
     return _first_reason("the Triton kernel", limits, "Triton")
-
-
-def _model_limits(network: Network) -> dict[str, bool]:
-    is_small_network = network.options.hidden or network.embedding.curves
-    return {
-        "for --model table2graph": network.options.model == "table2graph",
-        "for --hidden 0 --frequencies 0, the defaults of a large table": not is_small_network,
-    }
 
 
 def _first_reason(kernel: str, limits: dict[str, bool], library: str) -> str | None:

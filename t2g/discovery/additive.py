@@ -32,9 +32,8 @@ class Term:
         residuals, curvatures = fit.sums(self.levels.of_row, len(self.levels), rows, self.factor)
         ridge = self.penalty * dispersion
         change = (residuals - ridge * self.effects) / (curvatures + ridge)
-        if fit.task != "regression":
-            largest = LARGEST_STEP / (1 if self.factor is None else 2)
-            change = change.clip(-largest, largest)
+        largest = LARGEST_STEP if self.factor is None else LARGEST_STEP / 2
+        change = change.clip(-largest, largest)
         self.effects = self.effects + change
         fit.add(self._on_rows(change))
 

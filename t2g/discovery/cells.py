@@ -7,13 +7,14 @@ import torch
 
 from data_pipeline.dataset.folder import Dataset, Rows
 from data_pipeline.dataset.schema import Schema
-from t2g.nn.crosses import CellKeys, View
+from t2g.crosses import View
+from t2g.nn.crosses import CellKeys
 
-COUNTED_ROWS = 8_000_000
+COUNTED_ROWS = 4_000_000
 """Of a larger table, the first shards are counted. They are a random sample."""
 LEAST_COUNT = 2
 MOST_CELLS = 500_000
-ROWS_AT_ONCE = 1 << 15
+ROWS_AT_ONCE = 1 << 14
 
 
 def cell_keys(schema: Schema, views: Sequence[View], rows: Rows) -> np.ndarray:
@@ -22,17 +23,18 @@ def cell_keys(schema: Schema, views: Sequence[View], rows: Rows) -> np.ndarray:
     keys = np.empty(len(rows.row), np.int64)
     for start in range(0, len(keys), ROWS_AT_ONCE):
         chunk = slice(start, start + ROWS_AT_ONCE)
-        keys[chunk] = keys_of(torch.tensor(rows.codes[chunk]), torch.tensor(rows.numbers[chunk]))[:, 0].numpy()
+        keys[chunk] = keys_of(torch.tensor(rows.codes[chunk]), torch.tensor(rows.numbers[chunk]))[0].numpy()
     return keys
 
 
-def common_cells(dataset: Dataset, views: Sequence[View]) -> tuple[np.ndarray, np.ndarray]:
-    """Their keys in ascending order, and how many training rows each one has."""
-    keys = np.concatenate([cell_keys(dataset.schema, views, rows) for rows in _counted_shards(dataset)])
-    cells, counts = np.unique(keys, return_counts=True)
-    common = np.flatnonzero(counts >= LEAST_COUNT)
-    kept = np.sort(common[np.argsort(-counts[common], kind="stable")[:MOST_CELLS]])
-    return cells[kept], (counts[kept] * dataset.rows["train"] / len(keys)).astype(np.float32)
+def common_cells(dataset: Dataset, crosses: Sequence[Sequence[View]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each cross, its cells' keys in ascending order, and how many training rows each one has."""
+    for views in crosses:
+        keys = np.concatenate([cell_keys(dataset.schema, views, rows) for rows in _counted_shards(dataset)])
+        cells, counts = np.unique(keys, return_counts=True)
+        common = np.flatnonzero(counts >= LEAST_COUNT)
+        kept = np.sort(common[np.argsort(-counts[common], kind="stable")[:MOST_CELLS]])
+        yield cells[kept], (counts[kept] * dataset.rows["train"] / len(keys)).astype(np.float32)
 
 
 def _counted_shards(dataset: Dataset) -> Iterator[Rows]:

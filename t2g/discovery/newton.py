@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from t2g.discovery.sample import MOST_OUTPUTS, Sample
 from t2g.nn.network import prior_output
+from t2g.tasks import regression_derivatives, row_losses
 
 LARGEST_STEP = 1.0
-"""In log-odds. A Newton step for a rare class would otherwise overshoot far."""
+"""In log-odds, or deviations of the target. A Newton step for a rare class would otherwise overshoot far."""
 LINEAR_RANGE = 0.3
 """While the outputs have moved by less than this, in root mean square, the residuals follow them to first order."""
 
@@ -31,6 +33,7 @@ class Fit:
     def __init__(self, sample: Sample) -> None:
         target = sample.schema.target
         rows = sample.rows
+        self.target = target
         self.task = target.task
         self.weights = rows.weight.prod(axis=1, dtype=np.float64) / target.mean_weight
         prior = prior_output(target).numpy()
@@ -40,7 +43,7 @@ class Fit:
             self.outputs = np.sort(np.argsort(target.counts, kind="stable")[-MOST_OUTPUTS:])
             self.labels = (rows.target == self.outputs[:, None]).astype(float)
         else:
-            self.labels = (rows.target[None] - target.mean) / target.deviation
+            self.labels = rows.target[None]
         self.other_odds = np.exp(np.delete(prior, self.outputs)).sum() if self.task == "multiclass" else 1.0
         """Of the classes that have no fitted output."""
         self.values = np.repeat(prior[self.outputs, None], sample.count, axis=1)
@@ -50,13 +53,13 @@ class Fit:
         """Take the derivatives at the present outputs."""
         self.moved = 0.0
         if self.task == "regression":
-            means = self.values
-            variances = np.ones_like(means)
+            slopes, curvatures = regression_derivatives(self.values, self.labels, self.target)
         else:
-            means = self._chances()
-            variances = means * (1 - means)
-        self.residuals = self.weights * (self.labels - means)
-        self.curvatures = self.weights * variances
+            chances = self._chances()
+            slopes = chances - self.labels
+            curvatures = chances * (1 - chances)
+        self.residuals = -self.weights * slopes
+        self.curvatures = self.weights * curvatures
 
     def _chances(self) -> np.ndarray:
         odds = np.exp(self.values.clip(-30, 30))
@@ -65,7 +68,7 @@ class Fit:
     def loss(self, rows: slice) -> float:
         """The sum over these rows, of which `residuals` is the derivative."""
         if self.task == "regression":
-            losses = np.square(self.labels - self.values)[0] / 2
+            losses = row_losses(torch.from_numpy(self.values.T), torch.tensor(self.labels[0]), self.target).numpy() / 2
         else:
             values = self.values.clip(-30, 30)
             is_other = 1 - self.labels.sum(axis=0)

@@ -7,12 +7,13 @@ import numpy as np
 from data_pipeline.dataset.folder import Dataset, Rows
 from data_pipeline.dataset.schema import MISSING, Schema
 
-MOST_ROWS = 800_000
+MOST_ROWS = 500_000
 FEWEST_ROWS = 4096
 MOST_CELLS = 10_000_000
 """Rows times features times outputs, unless that leaves fewer than FEWEST_ROWS."""
 MOST_OUTPUTS = 10
 """Of more classes than this, only the commonest are fitted."""
+FEWEST_SCANNED_ROWS = 100
 FITTED_SHARE = 0.6
 VALIDATION_ROWS = 20_000
 
@@ -46,8 +47,8 @@ class Levels:
 class Sample:
     """Under a time split the fitted rows are the earlier ones, so that only what lasts scores well."""
 
-    def __init__(self, dataset: Dataset, seed: int) -> None:
-        schema = dataset.schema
+    def __init__(self, dataset: Dataset, schema: Schema, seed: int) -> None:
+        """schema: the dataset's, with the target as the network sees it."""
         self.schema = schema
         features = len(schema.features)
         cells_per_row = features * min(schema.target.outputs, MOST_OUTPUTS)
@@ -67,6 +68,10 @@ class Sample:
         self.codes = [Levels.of(codes) for codes in by_feature]
         self.numbers = dict(zip(schema.numeric, np.ascontiguousarray(self.rows.numbers.T), strict=True))
 
+    @property
+    def can_be_scanned(self) -> bool:
+        return self.count >= FEWEST_SCANNED_ROWS and len(self.codes) > 1
+
     def quantiles(self, feature: int, bins: int) -> Levels:
         """A numeric feature's codes in about so many groups, by their mean number. Missing values are one more."""
         codes = self.codes[feature]
@@ -81,7 +86,7 @@ class Sample:
 
 def _times(dataset: Dataset, training: Rows, validation: Rows) -> np.ndarray | None:
     """What orders the training rows in time, if the validation rows come after them."""
-    schema: Schema = dataset.schema
+    schema = dataset.schema
     time_column = dataset.options.get("time_column")
     for place, feature in enumerate(schema.features[i] for i in schema.numeric):
         times = training.numbers[:, place]

@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from t2g.crosses import MOST_KEYS, View, key_count
+from t2g.discovery.additive import NodeEffect
 from t2g.discovery.cells import cell_keys
 from t2g.discovery.newton import Fit
 from t2g.discovery.pairs import ScannedPairs
 from t2g.discovery.sample import Levels, Sample
-from t2g.discovery.views import MOST_VIEWS, is_crossable, view_order, views_of
-from t2g.nn.crosses import MOST_KEYS, View, key_count
+from t2g.discovery.views import MOST_VIEWS, view_order, views_of
 
 Candidate = tuple[View, ...]
 
-MOST_CROSSES = 10
 SCORED_CELLS = 250_000_000
 """Candidates times rows times outputs, for the whole search."""
 MOST_SCORED = 2000
@@ -46,8 +46,9 @@ class Score(NamedTuple):
 class CrossSearch:
     """Greedy and lazy: a candidate's gain rarely grows, so only the leaders are scored again after each pick."""
 
-    def __init__(self, sample: Sample, fit: Fit) -> None:
+    def __init__(self, sample: Sample, fit: Fit, effects: Sequence[NodeEffect]) -> None:
         self.sample = sample
+        self.effects = effects
         self.fit = fit
         self.budget = min(MOST_SCORED, SCORED_CELLS // fit.residuals.size)
         """How many more candidates may be scored."""
@@ -77,17 +78,17 @@ class CrossSearch:
             self.fit.refresh()
             self._take_stock()
 
-    def pick(self, scanned: ScannedPairs, given: Sequence[Candidate]) -> dict[Candidate, float]:
+    def pick(self, scanned: ScannedPairs, given: Sequence[Candidate], most: int) -> dict[Candidate, float]:
         """The crosses to add to the given ones, with their gains."""
         for candidate in given:
             self.add(candidate)
-        views = self._offered_views(scanned)
+        views = self._offered_views()
         gains = self._gains(self._first_candidates(views, scanned), self.budget // 2)
         views_by_worth = _by_best_gain(gains)
         tried = {*gains, *given}
         fresh = set(gains)
         picked: dict[Candidate, float] = {}
-        while gains and len(picked) < MOST_CROSSES:
+        while gains and len(picked) < most:
             best = max(gains, key=gains.__getitem__)
             if gains[best] < LEAST_GAIN:
                 break
@@ -107,13 +108,17 @@ class CrossSearch:
             fresh = set(new_gains)
         return picked
 
-    def _offered_views(self, scanned: ScannedPairs) -> dict[int, list[View]]:
+    def _offered_views(self) -> dict[int, list[View]]:
+        """For each feature. A list has no one value to cross."""
         schema = self.sample.schema
-        return {
-            place: views_of(schema, place, recurring_only=self.sample.is_in_time_order)
-            for place, feature in enumerate(schema.features)
-            if is_crossable(feature)
-        }
+        offered = {}
+        for place, feature in enumerate(schema.features):
+            if feature.length or len(self.sample.codes[place]) < 2:
+                continue
+            views = views_of(schema, place, recurring_only=self.sample.is_in_time_order)
+            is_id = feature.form == "number" and not feature.buckets and self.effects[place].acts_as_category()
+            offered[place] = views[:1] if is_id else views
+        return offered
 
     def _first_candidates(self, views: dict[int, list[View]], scanned: ScannedPairs) -> Iterator[Candidate]:
         """The likeliest first. The scan has not seen a time at these resolutions, so times lead."""
@@ -127,10 +132,10 @@ class CrossSearch:
         of_dates = [place for place in views if place not in times and column_of[place] in column_of[times]]
         within_dates = [pair for pair in combinations(of_dates, 2) if column_of[pair[0]] == column_of[pair[1]]]
         for left, right in dict.fromkeys(map(tuple, [*with_time, *pairs, *within_dates])):
-            for candidate in product(views.get(left, ()), views.get(right, ())):
-                is_mixed = all(view.scale for view in candidate) and candidate[0].scale != candidate[1].scale
-                if not is_mixed or {left, right} & set(times):
-                    yield candidate
+            for first, second in product(views.get(left, ()), views.get(right, ())):
+                is_coarse_with_fine = first.scale and second.scale and first.scale != second.scale
+                if not is_coarse_with_fine or left in times or right in times:
+                    yield first, second
 
     def _gains(self, candidates: Iterable[Candidate], most: int) -> dict[Candidate, float]:
         gains: dict[Candidate, float] = {}

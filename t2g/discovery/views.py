@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from data_pipeline.core.errors import InputError, listing
-from data_pipeline.dataset.schema import LIMIT, Feature, Schema
-from t2g.nn.crosses import MOST_KEYS, View, key_count
+from data_pipeline.dataset.schema import LIMIT, Schema
+from t2g.crosses import MOST_KEYS, View, key_count
 
 HOUR = 3600
 DAY = 24 * HOUR
@@ -64,6 +64,9 @@ def named_views(schema: Schema, text: str) -> tuple[View, ...]:
         raise InputError(f"--cross {text} names a column that the model does not have. Its columns are {columns}.")
     if not 2 <= len(set(views)) == len(views) <= MOST_VIEWS:
         raise InputError(f"--cross takes two or three different columns, as in A:B, not {text!r}.")
+    for view in views:
+        if schema.features[view.feature].length:
+            raise InputError(f"--cross {text}: {view.name!r} is a list or text, which has no one value to cross.")
     if key_count(views) > MOST_KEYS:
         raise InputError(f"--cross {text} has too many possible cells. Lower --max-vocabulary, or cross two columns.")
     return tuple(sorted(views, key=view_order))
@@ -88,7 +91,3 @@ def _find(name: str, known: dict[str, View]) -> View | None:
     """In any letter case, if only one view has that name."""
     alike = {view for other, view in known.items() if other.casefold() == name.strip().casefold()}
     return known.get(name) or (alike.pop() if len(alike) == 1 else None)
-
-
-def is_crossable(feature: Feature) -> bool:
-    return feature.values + feature.buckets > 1 or feature.has_number

@@ -45,17 +45,19 @@ class Probe:
         return score_rows(self.network, rows.codes, rows.numbers).cpu().numpy()
 
     def slopes(self, rows: Rows, direction: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-        """The nodes, and the gradient by them of the outputs along a direction. Both are (m, rows, d)."""
+        """The features' nodes, and the gradient by them of the outputs along a direction. Both are (m, rows, d)."""
         network = self.network
         graph = network.graph()
         device = network.bias.device
-        table_rows, numbers = network.embedding.tiles(send(rows.codes, device), send(rows.numbers, device))
+        numbers = send(rows.numbers, device)
+        table_rows, numbers = network.embedding.tiles(network.node_codes(send(rows.codes, device), numbers), numbers)
         with torch.enable_grad():
             vectors = network.embedding.look_up(table_rows, torch.float32)
             nodes = network.embedding(vectors, numbers).requires_grad_()
             outputs = network.read(nodes, None if graph is None else graph.expand(len(nodes), -1, -1))
             (gradient,) = torch.autograd.grad((outputs * outputs.new_tensor(direction)).sum(), nodes)
-        return _untiled(nodes, len(rows.codes)), _untiled(gradient, len(rows.codes))
+        features = len(self.schema.features)
+        return _untiled(nodes, len(rows.codes))[:features], _untiled(gradient, len(rows.codes))[:features]
 
     def chances(self, outputs: np.ndarray) -> np.ndarray:
         """Each class's probability, (rows, classes)."""

@@ -1,6 +1,7 @@
 """From a model and held-out rows to ranked, tested pairs of columns."""
 
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from data_pipeline.dataset.folder import Rows
 from t2g.graph import heaviest_pairs
 from t2g.interactions.evidence import corrected_p_values
-from t2g.interactions.probe import Probe
+from t2g.interactions.probe import Pair, Probe
 from t2g.interactions.strength import MOST_PAIRS, measure, pairs_to_measure
 
 
@@ -26,22 +27,30 @@ class Ranking:
 
 def column_graph(probe: Probe) -> np.ndarray | None:
     """(A_ij + A_ji) / 2. Between columns of several features, the heaviest of their edges."""
-    logarithms = probe.network.log_adjacency()
-    if logarithms is None:
+    graph = probe.network.feature_graph()
+    if graph is None:
         return None
-    adjacency = logarithms.detach().exp().cpu().numpy()
+    adjacency = graph.cpu().numpy()
     symmetric = (adjacency + adjacency.T) / 2
     starts = np.flatnonzero(np.diff(probe.column_of, prepend=-1))
     return np.maximum.reduceat(np.maximum.reduceat(symmetric, starts, axis=0), starts, axis=1)
 
 
+def _crossed_pairs(probe: Probe) -> list[Pair]:
+    pairs: list[Pair] = []
+    for cross in probe.network.crosses:
+        columns = sorted(map(probe.columns.index, cross.columns(probe.schema)))
+        pairs += combinations(columns, 2)
+    return pairs
+
+
 def rank_pairs(probe: Probe, measuring: Rows, confirming: Rows, error_rate: float) -> Ranking:
     """Both sets of rows are held out, apart from each other, and in random order."""
     graph = column_graph(probe)
-    proposed = []
+    proposed = _crossed_pairs(probe)
     if graph is not None:
         left, right, _ = heaviest_pairs(graph, MOST_PAIRS)
-        proposed = list(zip(left.tolist(), right.tolist(), strict=True))
+        proposed += zip(left.tolist(), right.tolist(), strict=True)
     importance, strengths = measure(probe, measuring, pairs_to_measure(probe, measuring, proposed))
     ranked = sorted(strengths, key=lambda pair: -strengths[pair])
     p_values = corrected_p_values(probe, confirming, measuring, ranked)

@@ -1,9 +1,11 @@
 """One file for each of `options.MODELS`, with a class `Model`."""
 
+from collections.abc import Sequence
 from importlib import import_module
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.schema import Schema
+from t2g.crosses import Cross
 from t2g.nn.network import Network
 from t2g.options import MODELS, ModelOptions
 from t2g.own_models import import_class
@@ -22,5 +24,5 @@ def network_class(model: str) -> type[Network]:
     return found
 
 
-def build_network(schema: Schema, options: ModelOptions) -> Network:
-    return network_class(options.model)(schema, options)
+def build_network(schema: Schema, options: ModelOptions, crosses: Sequence[Cross] = ()) -> Network:
+    return network_class(options.model)(schema, options, crosses)

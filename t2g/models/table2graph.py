@@ -1,5 +1,7 @@
 """Table2Graph: equation 2 on one learned graph, and a head on the concatenated nodes."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -48,10 +50,14 @@ class Model(Network):
         self.head = head(size, self.outputs)
         self.correction = Correction(size, units, self.outputs) if units else None
 
-    def build_edge_scores(self) -> nn.Module | None:
+    def build_edge_scores(self) -> FreeEdgeScores | FactorizedEdgeScores | None:
         if self.options.graph == "free":
             return FreeEdgeScores(self.nodes).double()
         return FactorizedEdgeScores(self.nodes, self.width).double()
+
+    def favour_edges(self, pairs: Sequence[Sequence[int]]) -> None:
+        if self.links:
+            self.links.favour(pairs)
 
     def log_adjacency(self) -> Tensor | None:
         return None if self.links is None else log_adjacency(self.links(), without_diagonal=self.options.self_loops)

@@ -1,76 +1,16 @@
-"""Crossed nodes. A cross has a code for each common cell of two or three columns, such as one airport on one day."""
+"""From a row's codes and numbers to its code in each cross."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from math import prod
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature, Schema
+from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Schema
+from t2g.crosses import NO_KEY, Cross, View, key_count
 
-MOST_KEYS = 1 << 62
-"""A cell's key is an int64, so the levels of a cross's views may multiply to no more than this."""
-NO_KEY = -1
 PLACING_ROUNDS = 200
-
-
-@dataclass(frozen=True)
-class View:
-    """What a cross takes of a feature: its code, or the bin floor(number * scale + shift) of its number."""
-
-    name: str
-    feature: int
-    levels: int
-    """Level 0 is a missing value. Bins wrap around the others, which is how a time gives its time of day."""
-    scale: float = 0.0
-    """0 takes the code."""
-    shift: float = 0.0
-
-
-@dataclass(frozen=True, eq=False)
-class Cross:
-    """A node of its own for some views together. A cell that has no code is RARE."""
-
-    views: tuple[View, ...]
-    cells: np.ndarray
-    """The int64 keys of the cells that have codes, in the order of their codes."""
-    gain: float | None = None
-    """The share of the held-out loss that it removed in the search. None for a cross that was asked for."""
-
-    @property
-    def name(self) -> str:
-        return " x ".join(view.name for view in self.views)
-
-    def columns(self, schema: Schema) -> list[str]:
-        """The user's own columns."""
-        return list(dict.fromkeys(schema.features[view.feature].column for view in self.views))
-
-
-def key_count(views: Sequence[View]) -> int:
-    return prod(view.levels for view in views)
-
-
-def with_crossed_features(schema: Schema, crosses: Sequence[Cross]) -> Schema:
-    """The schema of a network's nodes, in which each cross is one more category."""
-    crossed = (Feature(cross.name, cross.name, "text", values=len(cross.cells)) for cross in crosses)
-    return replace(schema, features=(*schema.features, *crossed))
-
-
-def crosses_as_arrays(crosses: Sequence[Cross]) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
-    """For an archive: what JSON can hold, and the arrays."""
-    records = [{"views": list(map(asdict, cross.views)), "gain": cross.gain} for cross in crosses]
-    return records, {f"cells{i}": cross.cells for i, cross in enumerate(crosses)}
-
-
-def take_crosses(records: Sequence[Mapping[str, Any]], arrays: dict[str, np.ndarray]) -> tuple[Cross, ...]:
-    """The inverse of `crosses_as_arrays`. It removes the crosses' arrays from the others."""
-    return tuple(
-        Cross(tuple(View(**view) for view in record["views"]), arrays.pop(f"cells{i}"), record["gain"])
-        for i, record in enumerate(records)
-    )
+GRID_UNIT = 2.0**-32
 
 
 class CellKeys(nn.Module):
@@ -78,16 +18,18 @@ class CellKeys(nn.Module):
 
     features: Tensor
     number_places: Tensor
-    is_binned: Tensor
     bins: Tensor
-    grid: Tensor
+    scales: Tensor
+    shifts: Tensor
     digits: Tensor
     radices: Tensor
 
     def __init__(self, schema: Schema, crosses: Sequence[Sequence[View]]) -> None:
         super().__init__()
         views = list(dict.fromkeys(view for cross in crosses for view in cross))
-        self.has_bins = any(view.scale for view in views)
+        binned = [view for view in views if view.scale]
+        views = [*binned, *(view for view in views if not view.scale)]
+        self.binned = len(binned)
         number_places = {feature: place for place, feature in enumerate(schema.numeric)}
 
         # A cross with fewer views than the longest is padded with digits that count for nothing.
@@ -100,28 +42,28 @@ class CellKeys(nn.Module):
 
         buffers = {
             "features": [view.feature for view in views],
-            "number_places": [number_places.get(view.feature, 0) for view in views],
-            "is_binned": [bool(view.scale) for view in views],
-            "bins": [view.levels - 1 for view in views],
+            "number_places": [number_places[view.feature] for view in binned],
+            "bins": [[view.levels - 1] for view in binned],
+            # In fixed point, since `Module.float` would round a float64.
+            "scales": [[round(view.scale / GRID_UNIT)] for view in binned],
+            "shifts": [[round(view.shift / GRID_UNIT)] for view in binned],
             "digits": digits,
-            "radices": radices,
-            # As the bits of float64, which `Module.float` would otherwise round.
-            "grid": np.array([[view.scale for view in views], [view.shift for view in views]]).view(np.int64),
+            "radices": radices[..., None],
         }
         for name, values in buffers.items():
-            self.register_buffer(name, torch.tensor(values), persistent=False)
+            self.register_buffer(name, torch.tensor(values, dtype=torch.int64), persistent=False)
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        """codes, numbers: as a dataset holds them. Returns (rows, crosses) int64."""
-        levels = codes.index_select(1, self.features).long()
-        if self.has_bins:
-            scale, shift = self.grid.view(torch.float64)
-            positions = numbers.index_select(1, self.number_places).double() * scale + shift
+        """codes, numbers: as a dataset holds them. Returns (crosses, rows) int64."""
+        levels = codes.T.index_select(0, self.features).long()
+        if self.binned:
+            values = numbers.T.index_select(0, self.number_places).double()
+            positions = (values * self.scales.double() + self.shifts.double()) * GRID_UNIT
             bins = 1 + positions.floor().long() % self.bins
-            levels = torch.where(self.is_binned & (levels != MISSING), bins, levels)
-        keys = levels.index_select(1, self.digits[0]) * self.radices[0]
-        for digit, radix in zip(self.digits[1:], self.radices[1:], strict=True):
-            keys = keys + levels.index_select(1, digit) * radix
+            levels = torch.cat([bins * (levels[: self.binned] != MISSING), levels[self.binned :]])
+        keys = levels.index_select(0, self.digits[0]) * self.radices[0]
+        for place in range(1, len(self.digits)):
+            keys = keys + levels.index_select(0, self.digits[place]) * self.radices[place]
         return keys
 
 
@@ -144,8 +86,8 @@ class CrossCodes(nn.Module):
         all_sizes = np.array(sizes)
         starts = np.cumsum(all_sizes).reshape(all_sizes.shape) - all_sizes
         buffers = {
-            "sizes": all_sizes.T,
-            "starts": starts.T,
+            "sizes": all_sizes.T[..., None],
+            "starts": starts.T[..., None],
             "slot_keys": np.concatenate(keys),
             "slot_codes": FIRST_VALUE + np.concatenate(owners).astype(np.int32),
         }
@@ -160,7 +102,7 @@ class CrossCodes(nn.Module):
         wanted = keys.flatten()
         slots = torch.where(self.slot_keys.index_select(0, first) == wanted, first, second)
         is_known = self.slot_keys.index_select(0, slots) == wanted
-        return torch.where(is_known, self.slot_codes.index_select(0, slots), RARE).view_as(keys)
+        return torch.where(is_known, self.slot_codes.index_select(0, slots), RARE).view_as(keys).T
 
 
 def _place(keys: np.ndarray) -> tuple[tuple[int, int], np.ndarray]:

@@ -11,7 +11,9 @@ LOWEST_FREQUENCY = 0.5
 HIGHEST_FREQUENCY = 16.0
 """In radians for each deviation of the number."""
 FEW_VALUES = 10
-"""A number with no more values than this has a code for each, and needs no periodic embedding."""
+"""A number with no more values than this has a code for each, and needs no curve."""
+RAMP_HEIGHT = 0.5
+SHORTEST_RAMP = 1e-6
 
 
 class PeriodicEmbedding(nn.Module):
@@ -33,8 +35,31 @@ class PeriodicEmbedding(nn.Module):
         return cosines.to(dtype) @ for_each_tile(self.weights, numbers.shape[0], dtype)
 
 
+class PiecewiseLinearEmbedding(nn.Module):
+    """For each of some columns, a function from the number to a vector: a learned sum of ramps between its quantiles.
+
+    A ramp's weights move all larger numbers alike, so neighbouring intervals learn together.
+    """
+
+    knots: Tensor
+    """(columns, intervals + 1), ascending. Two that are equal have no ramp between them."""
+
+    def __init__(self, columns: int, width: int, intervals: int) -> None:
+        super().__init__()
+        self.register_buffer("knots", torch.linspace(-3, 3, intervals + 1).repeat(columns, 1))
+        self.weights = nn.Parameter(torch.zeros(columns, intervals, width, dtype=torch.float64))
+
+    def forward(self, numbers: Tensor, dtype: torch.dtype) -> Tensor:
+        """numbers: (tiles, columns, rows, 1). Returns (tiles, columns, rows, d)."""
+        starts = self.knots[:, None, :-1]
+        lengths = self.knots[:, None, 1:] - starts
+        climbed = ((numbers - starts) / lengths.clamp(min=SHORTEST_RAMP)).clamp(0, 1)
+        ramps = RAMP_HEIGHT * (climbed - 0.5) * (lengths >= SHORTEST_RAMP)
+        return ramps.to(dtype) @ for_each_tile(self.weights, numbers.shape[0], dtype)
+
+
 class ColumnEmbedding(nn.Module):
-    """node = table[code] + number * slope + offset + periodic(number). Each column has its own of the last three.
+    """node = table[code] + number * slope + offset + curve(number). Each column has its own of the last three.
 
     A list's node also gets the sum of its n values' rows, over the root of n. So a row of the data has e entries: one
     for each of the m nodes, and then the values of the lists.
@@ -44,11 +69,13 @@ class ColumnEmbedding(nn.Module):
 
     starts: Tensor
     numeric: Tensor
-    periodic: Tensor
+    number_places: Tensor
+    curved: Tensor
     kept_codes: Tensor
     list_nodes: Tensor
 
-    def __init__(self, schema: Schema, width: int, frequencies: int) -> None:
+    def __init__(self, schema: Schema, width: int, frequencies: int, intervals: int = 0) -> None:
+        """frequencies, intervals: of a periodic curve, or of a piecewise-linear one."""
         super().__init__()
         starts = np.cumsum([0, *(feature.codes for feature in schema.features)])
         self.node_of = schema.feature_of
@@ -57,34 +84,46 @@ class ColumnEmbedding(nn.Module):
         self.register_buffer("list_nodes", torch.tensor(list(self.lists), dtype=torch.int64), persistent=False)
         self.register_buffer("starts", torch.tensor(starts[self.node_of], dtype=torch.int32), persistent=False)
         self.register_buffer("numeric", torch.tensor(schema.numeric, dtype=torch.int64), persistent=False)
+        number_places = torch.full((len(schema.features),), len(schema.numeric))
+        number_places[self.numeric] = torch.arange(len(schema.numeric))
+        self.register_buffer("number_places", number_places, persistent=False)
         # A code starts as no different from its column, so one that training never met means nothing.
         self.table = nn.Parameter(torch.zeros(int(starts[-1]), width), requires_grad=False)
         shape = (len(schema.features), 1, width)
         self.slope = nn.Parameter(0.3 * torch.randn(shape).double())
         self.offset = nn.Parameter(0.3 * torch.randn(shape).double())
 
-        periodic = [i for i in schema.numeric if frequencies and _has_many_values(schema.features[i])]
-        self.curves = PeriodicEmbedding(len(periodic), width, frequencies) if periodic else None
-        """The periodic embedding, under the name that saved models give it."""
-        self.register_buffer("periodic", torch.tensor(periodic, dtype=torch.int64), persistent=False)
-        # A periodic embedding does what a number's bins do, with less noise, so the bins' codes are not used.
+        curved = [i for i in schema.numeric if (frequencies or intervals) and _has_many_values(schema.features[i])]
+        self.curves: PeriodicEmbedding | PiecewiseLinearEmbedding | None = None
+        if curved:
+            curve = PeriodicEmbedding if frequencies else PiecewiseLinearEmbedding
+            self.curves = curve(len(curved), width, frequencies or intervals)
+        self.register_buffer("curved", torch.tensor(curved, dtype=torch.int64), persistent=False)
+        # A curve does what a number's bins do, with less noise, so the bins' codes are not used.
         features = schema.features
-        kept_codes = [FIRST_VALUE + features[i].values if i in periodic else features[i].codes for i in self.node_of]
+        kept_codes = [FIRST_VALUE + features[i].values if i in curved else features[i].codes for i in self.node_of]
         self.register_buffer("kept_codes", torch.tensor(kept_codes, dtype=torch.int32), persistent=False)
 
-    def table_rows(self, codes: Tensor) -> Tensor:
+    def place_knots(self, quantiles: Tensor) -> None:
+        """quantiles: (numeric features, intervals + 1)."""
+        if isinstance(self.curves, PiecewiseLinearEmbedding):
+            self.curves.knots.copy_(quantiles[torch.isin(self.numeric, self.curved)])
+
+    def used_codes(self, codes: Tensor) -> Tensor:
         """codes: (rows, e)."""
-        if self.curves is not None:
-            codes = codes.masked_fill(codes >= self.kept_codes, RARE)
-        return self.starts + codes
+        return codes if self.curves is None else codes.masked_fill(codes >= self.kept_codes, RARE)
+
+    def table_rows(self, codes: Tensor) -> Tensor:
+        return self.starts + self.used_codes(codes)
 
     def tiles(self, codes: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
         """Rows of the table, and numbers, both (tiles, e, 32)."""
-        spread = numbers.new_zeros(len(codes), len(self.slope)).index_copy_(1, self.numeric, numbers)
-        return tiled(self.table_rows(codes)), tiled(self.with_weights(codes, spread))
+        return tiled(self.table_rows(codes)), tiled(self.entry_numbers(codes, numbers))
 
-    def with_weights(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        """The nodes' numbers (rows, m), with 0 for a category, and after them the weight of each value of a list."""
+    def entry_numbers(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        """(rows, e): each node's number, with 0 for a category, and after them the weight of each value of a list."""
+        zeros = torch.zeros_like(codes[:, :1], dtype=numbers.dtype)
+        numbers = torch.cat([numbers, zeros], dim=1).index_select(1, self.number_places)
         used = [(codes[:, entries] != MISSING).to(numbers.dtype) for entries in self.lists.values()]
         weights = [each / each.sum(dim=1, keepdim=True).clamp(min=1).sqrt() for each in used]
         return torch.cat([numbers, *weights], dim=1) if weights else numbers
@@ -105,7 +144,7 @@ class ColumnEmbedding(nn.Module):
         nodes = torch.addcmul(vectors + offset, numbers.to(dtype), slope)
         if self.curves is None:
             return nodes
-        return nodes.index_add(1, self.periodic, self.curves(numbers.index_select(1, self.periodic), dtype))
+        return nodes.index_add(1, self.curved, self.curves(numbers.index_select(1, self.curved), dtype))
 
     def _pooled(self, vectors: Tensor, weights: Tensor) -> Tensor:
         """One vector for each node: that of its own entry, plus the weighted ones of its values."""

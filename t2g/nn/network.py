@@ -1,6 +1,6 @@
 """What every model shares: embeddings, an output bias, and scoring in tiles. It knows nothing of workers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,11 @@ from torch import Tensor, nn
 from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.order import TILE
 from data_pipeline.dataset.schema import Schema, Target
+from t2g.crosses import Cross, with_crossed_features
+from t2g.graph import log_adjacency
+from t2g.nn.additive import AdditiveBlend
+from t2g.nn.bounds import Bounds
+from t2g.nn.crosses import CrossCodes
 from t2g.nn.embedding import ColumnEmbedding
 from t2g.nn.tiles import chunks
 from t2g.options import ModelOptions
@@ -31,14 +36,17 @@ class Network(nn.Module):
     kernel_outputs: Callable[["Network", Tensor, Tensor], Tensor] | None = None
     """A faster `reference_outputs`, which gives no gradients. See `backends.inference`."""
 
-    def __init__(self, schema: Schema, options: ModelOptions) -> None:
+    def __init__(self, schema: Schema, options: ModelOptions, crosses: Sequence[Cross] = ()) -> None:
         """options: as `ModelOptions.for_table` returns them."""
         super().__init__()
         assert options.width is not None
         self.schema = with_loss(schema, options)
         self.options = options
-        self.nodes = len(schema.features)
-        self.entries = len(schema.feature_of)
+        self.crosses = tuple(crosses)
+        self.node_schema = with_crossed_features(self.schema, crosses)
+        """A feature for each node: those of the dataset, and then the crosses."""
+        self.nodes = len(self.node_schema.features)
+        self.entries = len(self.node_schema.feature_of)
         """The table rows that a row of the data reads: one for each node, and the values of its lists."""
         self.width = options.width
         self.outputs = schema.target.outputs
@@ -50,9 +58,13 @@ class Network(nn.Module):
         """The size of the largest activation, which decides how many tiles are computed together."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(options.seed)
-            self.embedding = ColumnEmbedding(schema, self.width, options.waves or 0)
+            self.embedding = ColumnEmbedding(self.node_schema, self.width, options.waves or 0, options.knots or 0)
             self.build()
         self.bias = nn.Parameter(prior_output(schema.target))
+        self.cross_codes = CrossCodes(schema, crosses) if crosses else None
+        self.bounds = None if options.extrapolate else Bounds(schema)
+        table_rows = len(self.embedding.table)
+        self.additive = AdditiveBlend(table_rows, len(schema.numeric), self.outputs) if options.blend else None
 
     def build(self) -> None:
         """Make the model's own weights."""
@@ -70,6 +82,19 @@ class Network(nn.Module):
         """log A, (m, m), for a model that learns one graph for all rows."""
         return None
 
+    def favour_edges(self, pairs: Sequence[Sequence[int]]) -> None:
+        """Start these edges heavy, in a model that learns a graph."""
+
+    def feature_graph(self) -> Tensor | None:
+        """A among the dataset's features, without the crosses. Each row sums to 1."""
+        logarithms = self.log_adjacency()
+        features = len(self.schema.features)
+        if logarithms is None:
+            return None
+        if self.crosses:
+            logarithms = log_adjacency(logarithms[:features, :features].clamp(min=-1e30), self.options.self_loops)
+        return logarithms.detach().exp()
+
     def with_loops(self, adjacency: Tensor) -> Tensor:
         """What equation 2 multiplies by, for graphs (..., m, m)."""
         if not self.options.self_loops:
@@ -85,15 +110,46 @@ class Network(nn.Module):
         """vectors: (tiles, e, 32, d). numbers: (tiles, e, 32). Returns (tiles, 32, outputs) in float64."""
         return self.read(self.embedding(vectors, numbers), graphs).double() + self.bias
 
+    def node_codes(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        """A dataset's codes with those of the crosses, (rows, entries). The embedding and the kernels take these."""
+        if self.cross_codes is None:
+            return codes
+        features = len(self.schema.features)
+        crossed = self.cross_codes(codes, numbers).to(codes.dtype)
+        return torch.cat([codes[:, :features], crossed, codes[:, features:]], dim=1)
+
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        """Logits, or standardised values, (rows, outputs) in float64. The arithmetic is float32."""
+        """Logits, or standardised values, (rows, outputs) in float64, for a dataset's rows."""
+        return self.blended(*self.own_and_additive(codes, numbers, self.own_outputs))
+
+    def own_and_additive(
+        self, codes: Tensor, numbers: Tensor, own_outputs: Callable[[Tensor, Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor | None]:
+        """The two outputs that are blended. own_outputs: the method of that name, or another form of it."""
+        codes = self.node_codes(codes, numbers)
+        if self.bounds:
+            numbers = self.bounds.numbers(numbers)
+        own = own_outputs(codes, numbers)
+        if self.additive is None:
+            return own, None
+        return own, self.additive((self.embedding.starts + codes)[:, : self.nodes], numbers)
+
+    def blended(self, own: Tensor, additive: Tensor | None) -> Tensor:
+        if self.additive and additive is not None:
+            own = own + self.additive.share * (additive - own)
+        if self.bounds and self.schema.target.task == "regression":
+            return self.bounds.outputs(own)
+        return own
+
+    def own_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        """Those of the trained weights alone, for `node_codes`. The arithmetic is float32."""
         needs_gradients = torch.is_grad_enabled() and self.bias.requires_grad
         if self.kernel_outputs and not needs_gradients:
             return self.kernel_outputs(self, codes, numbers)
         return self.reference_outputs(codes, numbers)
 
     def reference_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        """`forward` in plain PyTorch."""
+        """`own_outputs` in plain PyTorch."""
         rows, spread = self.embedding.tiles(codes, numbers)
         graph = self.graph()
         outputs = self.bias.new_empty(len(rows), TILE, self.outputs)

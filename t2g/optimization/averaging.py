@@ -13,8 +13,8 @@ HORIZON = 100
 
 def copy_sharing_table(network: Network) -> Network:
     """A copy that shares the embedding table, since averaging that would touch all of its rows in each step."""
-    table = network.embedding.table
-    return deepcopy(network, {id(table): table}).requires_grad_(False)
+    shared = (network.embedding.table, network.cross_codes, network.crosses)
+    return deepcopy(network, {id(each): each for each in shared}).requires_grad_(False)
 
 
 def averaging_weight(step: int) -> float:

@@ -1,8 +1,10 @@
 """Table2Graph as a LightningModule, on any number of workers. A `StepBackend` takes the steps."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +13,8 @@ from data_pipeline.loading.datamodule import TableDataModule
 from data_pipeline.loading.loader import Batch, Batches
 from t2g.backends.backend import StepBackend
 from t2g.backends.choice import choose_backend
+from t2g.discovery.discover import discover
+from t2g.discovery.findings import Findings
 from t2g.judging.scores import Scores
 from t2g.models import build_network
 from t2g.nn.network import Network
@@ -19,6 +23,7 @@ from t2g.optimization.table_learner import TableLearner
 from t2g.options import ModelOptions
 from t2g.own_models import naming
 from t2g.tasks import predictions
+from t2g.training.blending import blending_rows, choose_share
 from t2g.training.stepping import SteppedModule
 from t2g.weights import save_network
 
@@ -39,16 +44,27 @@ class Table2GraphModule(SteppedModule):
     backend: StepBackend
     """Chosen when training starts."""
 
-    def __init__(self, data: TableDataModule, options: ModelOptions | None = None, kernel: str = "auto") -> None:
-        """kernel: as `--kernel`."""
+    def __init__(
+        self,
+        data: TableDataModule,
+        options: ModelOptions | None = None,
+        kernel: str = "auto",
+        findings: Findings | None = None,
+    ) -> None:
+        """kernel: as `--kernel`. findings: of the pair scan and the search for crosses, if those have been run."""
         dataset = data.dataset
         if dataset.schema.is_log:
             raise InputError(f"{dataset.folder} holds a log of users and items, not a table.")
         rows = dataset.rows["train"]
         options = (options or ModelOptions()).for_kernel(kernel).for_table(rows, len(dataset.schema.features))
+        options = with_regression_loss(options, dataset.schema.target)
+        findings = findings or discover(dataset, options)
         with naming([options.model]):
-            network = build_network(dataset.schema, with_regression_loss(options, dataset.schema.target))
-        super().__init__(TableLearner(network, torch.from_numpy(dataset.code_counts())))
+            network = build_network(dataset.schema, options, findings.crosses)
+        findings.start(network)
+        code_counts = np.concatenate([dataset.code_counts(), findings.cell_counts])
+        super().__init__(TableLearner(network, torch.from_numpy(code_counts)))
+        self.blending_rows = blending_rows(dataset, options.seed) if network.additive else None
         self.kernel = kernel
         self.rows = rows
         self.batch_size = data.batch_size
@@ -86,10 +102,10 @@ class Table2GraphModule(SteppedModule):
 
     def adjacency(self) -> Tensor:
         """The learned graph (m, m), in the order of the schema's features. Each row sums to 1."""
-        logarithms = self.average.log_adjacency()
-        if logarithms is None:
+        graph = self.average.feature_graph()
+        if graph is None:
             raise InputError(f"the model {self.options.model!r} learns no graph.")
-        return logarithms.detach().exp()
+        return graph
 
     def save_model(self, path: Path) -> None:
         save_network(path, self.average)
@@ -115,15 +131,18 @@ class Table2GraphModule(SteppedModule):
         Given `Batches`, it takes a step for each, waits for the device once, and returns a value for each step.
         """
         if isinstance(batch, Batches):
-            results = self._fetch(self.backend.train(batch))
+            results = self._fetch(self.backend.train(self._with_crosses(batch)))
             self.log_loss(results["loss"][-1], steps=len(batch.places))
             return results
-        results = self.backend.train(Batches.of(batch))
+        results = self.backend.train(self._with_crosses(Batches.of(batch)))
         if self.waits_after(self.step):
             self.learner.check_finite()
         results = {name: values[0] for name, values in results.items()}
         self.log_loss(results["loss"])
         return results
+
+    def _with_crosses(self, batches: Batches) -> Batches:
+        return replace(batches, codes=self.network.node_codes(batches.codes, batches.numbers))
 
     def waits_after(self, step: int) -> bool:
         """Whether the host waits for that step's results, where it is given one batch at a time."""
@@ -136,6 +155,10 @@ class Table2GraphModule(SteppedModule):
         fetched = torch.stack(list(results.values())).cpu()
         self.learner.check_finite()
         return dict(zip(results, fetched, strict=True))
+
+    def on_validation_epoch_start(self) -> None:
+        if self.blending_rows:
+            choose_share(self.average.eval(), self.blending_rows)
 
     def validation_step(self, batch: Batch, batch_index: int) -> None:
         self.scores.update(self(batch.codes, batch.numbers), batch.target, batch.weight.prod(dim=1), batch.group)

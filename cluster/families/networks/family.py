@@ -16,9 +16,10 @@ from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset
+from t2g.discovery.views import named_views
 from t2g.optimization.class_weights import class_weights
 from t2g.optimization.regression_loss import with_regression_loss
-from t2g.options import MODELS, ModelOptions
+from t2g.options import EARLIER_DEFAULTS, MODELS, ModelOptions
 from t2g.own_models import installed_networks, is_own_model, require_named
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 USED_ONLY_BY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("lambda1", "lambda2", "lambda3", "graph", "reward", "graphs", "links"), ("table2graph",)),
+    **dict.fromkeys(("scan", "crosses", "blend"), ("table2graph",)),
     **dict.fromkeys(("hidden", "self_loops"), ("table2graph", "fixed-gnn")),
     "layers": ("table2graph", "fixed-gnn", "fi-gnn", "cin", "dcn-v2", "deep-crossing"),
 }
@@ -38,11 +40,14 @@ class NetworkFamily(ModelFamily[ModelOptions]):
     title = "table2graph and its baselines"
     models = tuple(dict.fromkeys([*MODELS, *installed_networks()]))
     options = ModelOptions
+    earlier_defaults = EARLIER_DEFAULTS
 
     def resolve_defaults(
         self, options: ModelOptions, training: TrainOptions, dataset: Dataset, gpus: int
     ) -> tuple[ModelOptions, TrainOptions]:
         class_weights(options.class_weight, dataset.schema.target)  # which refuses a label that the target lacks
+        for text in options.cross:
+            named_views(dataset.schema, text)  # which refuses a column that the table lacks
         options = with_regression_loss(options, dataset.schema.target).for_kernel(training.kernel)
         options = options.for_table(dataset.rows["train"], len(dataset.schema.features))
         return options, training.for_table(dataset.rows, gpus)

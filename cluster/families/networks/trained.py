@@ -34,10 +34,10 @@ class TrainedNetwork(TableModel):
 
     def write_extra_files(self) -> None:
         """If the network learns a graph, write its pairs of columns by (A_ij + A_ji) / 2, heaviest first."""
-        log_adjacency = self.module.log_adjacency()
-        if log_adjacency is None:
+        graph = self.module.feature_graph()
+        if graph is None:
             return
-        left, right, weights = heaviest_pairs(log_adjacency.exp().cpu().numpy(), MOST_EDGES)
+        left, right, weights = heaviest_pairs(graph.cpu().numpy(), MOST_EDGES)
         names = pa.array([feature.name for feature in self.schema.features])
         edges = pa.table({"left": names.take(left), "right": names.take(right), "weight": weights})
         write_tables(self.run / GRAPH_FILE, [edges], replace=True)
@@ -62,9 +62,15 @@ class _OneTile(nn.Module):
         self.network = network.float()
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        """numbers: (rows, features), with 0 for a category."""
+        network = self.network
+        numbers = numbers.index_select(1, network.embedding.numeric)
+        outputs = network.blended(*network.own_and_additive(codes, numbers, self._own_outputs))
+        return predictions(outputs, network.schema.target)
+
+    def _own_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
         embedding = self.network.embedding
         vectors = embedding.look_up(embedding.table_rows(codes).T[None], torch.float32)
         graphs = None if self.adjacency is None else self.adjacency[None]
-        numbers = embedding.with_weights(codes, numbers)
-        outputs = self.network.tile_outputs(vectors, numbers.T[None], graphs)[0]
-        return predictions(outputs, self.network.schema.target)
+        numbers = embedding.entry_numbers(codes, numbers)
+        return self.network.tile_outputs(vectors, numbers.T[None], graphs)[0]

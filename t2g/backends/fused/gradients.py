@@ -1,5 +1,6 @@
 """One worker's forward and backward pass through the kernels, in place of `backends.gradients`."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +12,9 @@ from data_pipeline.core.randomness import stream
 from data_pipeline.dataset.order import TILE
 from data_pipeline.loading.loader import Batch
 from t2g.backends.fused import network as kernels
-from t2g.backends.fused.network import Loss, Weights
+from t2g.backends.fused.curves import ramp_gradients
+from t2g.backends.fused.layout import Constants, Weights
+from t2g.backends.fused.network import Loss
 from t2g.backends.fused.prediction import FusedNetwork
 from t2g.backends.fused.rows import append_exactly
 from t2g.backends.fused.threads import Workspace
@@ -49,7 +52,7 @@ class _Step(NamedTuple):
     row_weights: np.ndarray
     """(own tiles, 32), with 0 for the padding."""
     weights: Weights
-    transposed_layers: np.ndarray
+    constants: Constants
     dropout: tuple[np.ndarray, np.uint64, int]
 
 
@@ -80,11 +83,9 @@ class FusedGradients:
         tiles = _plan_tiles(batch, probes)
         labels, row_weights = self._labels_and_weights(batch)
         weights = self.fused.kernel_weights(self._stack_graphs(graph, edges[: len(probes.rows)]))
-        width = self.network.width
-        transposed_layers = weights.layers.reshape(-1, width, width).transpose(0, 2, 1).ravel()
         dropout_key = np.uint64(stream(self.network.options.seed, "dropout", step))
         dropout = (self.drop_chances, dropout_key, batch.start)
-        inputs = _Step(batch, tiles, labels, row_weights, weights, transposed_layers, dropout)
+        inputs = _Step(batch, tiles, labels, row_weights, weights, self.fused.constants(weights), dropout)
 
         most_threads = len(tiles.source) // TILES_FOR_A_THREAD
         results = self.fused.threads.run("train", most_threads, partial(self._train_tiles, inputs))
@@ -131,7 +132,7 @@ class FusedGradients:
         kernels.train_tiles(
             fused.sizes,
             step.weights,
-            step.transposed_layers,
+            step.constants,
             fused.flat_table(),
             self.loss,
             (rows, numbers, labels, row_weights, graphs, tile_weights, losses),
@@ -155,8 +156,26 @@ class FusedGradients:
             (network.head.weight, sums.head.reshape(sizes.outputs, -1).T * network.head.scale),
             (graph, padded_graph[: sizes.columns, : sizes.columns]),
             (network.bias, sums.bias),
+            *self._small_table_gradients(sums),
         ):
             leaf.grad = torch.from_numpy(np.ascontiguousarray(gradient).reshape(leaf.shape))
+
+    def _small_table_gradients(self, sums: Weights) -> Iterator[tuple[Tensor, np.ndarray]]:
+        """Those of the piecewise-linear embeddings and the hidden layers, without their padding."""
+        curves = self.network.embedding.curves
+        if curves:
+            yield curves.weights, ramp_gradients(curves, sums.curves)
+        correction = self.network.correction
+        if correction is None:
+            return
+        units = self.fused.sizes.units
+        biases = sums.unit_biases.reshape(2, units)
+        for layer, padded, bias in zip(correction.hidden, (sums.first_units, sums.second_units), biases, strict=True):
+            inputs, outputs = layer.weight.shape
+            yield layer.weight, padded.reshape(-1, units)[:inputs, :outputs] * layer.scale
+            yield layer.bias, bias[:outputs]
+        head = correction.head
+        yield head.weight, sums.unit_head.reshape(-1, units).T[: len(head.weight)] * head.scale
 
 
 def _plan_tiles(batch: Batch, probes: Probes) -> _Tiles:

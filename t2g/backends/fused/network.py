@@ -10,10 +10,11 @@ As in plain PyTorch, a tile's arithmetic is float32 and the sums over tiles are 
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
-from data_pipeline.core.kernel_cache import cached_kernel
 from data_pipeline.dataset.order import TILE
+from t2g.backends.fused.correction import add_correction, correction_backward, correction_floats
+from t2g.backends.fused.curves import add_curves, curves_backward
+from t2g.backends.fused.layout import NODE_BLOCK, VECTOR_BLOCK, ZERO, Constants, Sizes, Weights, kernel, subroutine
 from t2g.backends.fused.vectors import (
     HAS_AVX512,
     LANES,
@@ -31,49 +32,13 @@ from t2g.backends.fused.vectors import (
 from t2g.tasks import SMALLEST_LABEL
 
 BINARY, MULTICLASS, REGRESSION = range(3)
-ZERO = np.float32(0)
 
 # The blocks of the products are as large as the registers allow.
-NODE_BLOCK = 4
-VECTOR_BLOCK = 4 if HAS_AVX512 else 1
 ROW_BLOCK = 8 if HAS_AVX512 else 4
 DOT_BLOCK = 4 if HAS_AVX512 else 2
 _mix_nodes = block_product(NODE_BLOCK, VECTOR_BLOCK)
 _mix_numbers = block_product(ROW_BLOCK, 1)
 _dots = block_dots(DOT_BLOCK)
-
-kernel: Any = cached_kernel(nogil=True, error_model="numpy")
-subroutine: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)  # type: ignore[call-overload]
-"""For what only kernels call."""
-
-
-class Sizes(NamedTuple):
-    """The shape of a network."""
-
-    columns: int
-    nodes: int
-    """The columns, padded to a multiple of NODE_BLOCK."""
-    width: int
-    layers: int
-    outputs: int
-    stride: int
-    """Floats from one node to the next. It is no power of two, or all nodes would fall on the same cache lines."""
-    node_of: Any
-    """For each entry of a row: first the columns themselves, and then the column of each value of a list."""
-
-
-class Weights(NamedTuple):
-    """Flat arrays: float32 for the weights, and float64 for their gradients."""
-
-    slope: Any
-    offset: Any
-    layers: Any
-    head: Any
-    """(outputs, columns, width)."""
-    graphs: Any
-    """(graphs, nodes, nodes): the dense one, and then those that were sampled."""
-    bias: Any
-    """Always float64."""
 
 
 class Loss(NamedTuple):
@@ -88,8 +53,8 @@ class Loss(NamedTuple):
 
 
 def activation_floats(s: Sizes) -> int:
-    """The length of `work`: the planes, and then a tile's float64 outputs."""
-    return (3 * s.layers + 4) * s.nodes * s.stride + 2 * TILE * s.outputs
+    """The length of `work`: the planes, the hidden layers' arrays, and then a tile's float64 outputs."""
+    return (3 * s.layers + 4) * s.nodes * s.stride + correction_floats(s) + 2 * TILE * s.outputs
 
 
 @subroutine
@@ -136,6 +101,7 @@ def _embed(s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, tile: int,
                 at = s.node_of[i] * s.stride + r * d + e
                 vector = load(table, np.intp(rows[entry]) * d + e)
                 store(work, at, fma(splat(numbers[entry]), vector, load(work, at)))
+    add_curves(s, w, numbers, tile, work)
 
 
 @subroutine
@@ -319,22 +285,26 @@ def _embed_backward(s: Sizes, numbers: Any, tile: int, work: Any, sums: Weights,
                     add_to(repeated, np.intp(slots[entry]) * d + e, gradient)
                 else:
                     store(singles, np.intp(~slots[entry]) * d + e, gradient)
+    curves_backward(s, numbers, tile, work, last_plane, sums)
 
 
 @kernel
 def predict_tiles(s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, work: Any, out: Any) -> None:
     """rows, numbers: (tiles, entries, 32). out: (tiles, 32, outputs)."""
+    no_masks = w.slope[:0]
     for tile in range(len(rows) // (len(s.node_of) * TILE)):
         _embed(s, w, table, rows, numbers, tile, work)
         _convolve(s, w, 0, work)
         _head(s, w, work, out[tile * TILE * s.outputs :])
+        if s.units:
+            add_correction(s, w, no_masks, work, out[tile * TILE * s.outputs :])
 
 
 @kernel
 def train_tiles(
     s: Sizes,
     w: Weights,
-    transposed_layers: Any,
+    constants: Constants,
     table: Any,
     loss: Loss,
     batch: Any,
@@ -353,6 +323,8 @@ def train_tiles(
         _embed(s, w, table, rows, numbers, tile, work)
         _convolve(s, w, graphs[tile], work)
         _head(s, w, work, out)
+        if s.units:
+            add_correction(s, w, constants.masks, work, out)
 
         losses[tile] = 0
         for r in range(TILE):
@@ -363,5 +335,7 @@ def train_tiles(
                 sums.bias[o] += out[r * s.outputs + o]
 
         _head_backward(s, w, work, out, sums)
-        _convolve_backward(s, w, transposed_layers, graphs[tile], work, sums)
+        if s.units:
+            correction_backward(s, w, constants, work, out, sums)
+        _convolve_backward(s, w, constants.transposed_layers, graphs[tile], work, sums)
         _embed_backward(s, numbers, tile, work, sums, touched)

@@ -9,13 +9,16 @@ from torch import Tensor
 from data_pipeline.dataset.order import TILE
 from t2g.backends.fused import network as kernels
 from t2g.backends.fused import rows as table_rows
-from t2g.backends.fused.network import NODE_BLOCK, Sizes, Weights
+from t2g.backends.fused.correction import UNIT_BLOCK
+from t2g.backends.fused.curves import values_at_knots
+from t2g.backends.fused.layout import NODE_BLOCK, Constants, Sizes, Weights
 from t2g.backends.fused.threads import KernelThreads, Workspace
 from t2g.nn.network import Network
 
 TILES_AT_ONCE = 32
 """What a thread predicts in one call of the kernel."""
-NO_DROPOUT = (np.empty(0, np.float32), np.uint64(0), 0)
+NOTHING = np.empty(0, np.float32)
+NO_DROPOUT = (NOTHING, np.uint64(0), 0)
 
 
 def fused_outputs(network: Network, codes: Tensor, numbers: Tensor) -> Tensor:
@@ -29,12 +32,21 @@ def _flat(weights: Tensor) -> np.ndarray:
     return weights.detach().numpy().astype(np.float32).ravel()
 
 
+def _padded(weights: Tensor, shape: tuple[int, ...], scale: float = 1.0) -> np.ndarray:
+    """Flat, scaled, and filled up with zeros."""
+    padded = np.zeros(shape, np.float32)
+    used = padded[tuple(map(slice, weights.shape))]
+    np.multiply(weights.detach().numpy(), scale, out=used, casting="same_kind")
+    return padded.ravel()
+
+
 class FusedNetwork:
     """A Table2Graph that `support.fused_fallback_reason` allows, with the threads that compute it."""
 
     def __init__(self, network: Any) -> None:
         self.network = network
         self.threads = KernelThreads()
+        curves = network.embedding.curves
         self.sizes = Sizes(
             columns=network.nodes,
             nodes=-(-network.nodes // NODE_BLOCK) * NODE_BLOCK,
@@ -43,6 +55,10 @@ class FusedNetwork:
             outputs=network.outputs,
             stride=(TILE + 1) * network.width,
             node_of=network.embedding.node_of,
+            units=-(-(network.options.hidden or 0) // UNIT_BLOCK) * UNIT_BLOCK,
+            curved=network.embedding.curved.numpy(),
+            intervals=network.options.knots or 0,
+            knots=_flat(curves.knots) if curves else NOTHING,
         )
         code_starts = np.r_[network.embedding.starts.numpy()[: network.nodes], len(network.embedding.table)]
         number_places = np.full(network.nodes, -1, np.int32)
@@ -55,6 +71,7 @@ class FusedNetwork:
         sizes = self.sizes
         padded_graphs = np.zeros((len(graphs), sizes.nodes, sizes.nodes), np.float32)
         padded_graphs[:, : sizes.columns, : sizes.columns] = graphs
+        curves = network.embedding.curves
         head = network.head.weight.detach().numpy().T * network.head.scale
         return Weights(
             slope=_flat(network.embedding.slope),
@@ -63,7 +80,32 @@ class FusedNetwork:
             head=head.astype(np.float32, order="C").ravel(),
             graphs=padded_graphs.ravel(),
             bias=network.bias.detach().numpy(),
+            curves=values_at_knots(curves).astype(np.float32).ravel() if curves else NOTHING,
+            **self._unit_weights(),
         )
+
+    def _unit_weights(self) -> dict[str, np.ndarray]:
+        correction = self.network.correction
+        if correction is None:
+            return dict.fromkeys(("first_units", "second_units", "unit_biases", "unit_head"), NOTHING)
+        sizes = self.sizes
+        first, second = correction.hidden
+        return {
+            "first_units": _padded(first.weight, (sizes.nodes * sizes.width, sizes.units), first.scale),
+            "second_units": _padded(second.weight, (sizes.units, sizes.units), second.scale),
+            "unit_biases": _padded(torch.stack([first.bias, second.bias]), (2, sizes.units)),
+            "unit_head": _padded(correction.head.weight.T, (sizes.outputs, sizes.units), correction.head.scale),
+        }
+
+    def constants(self, weights: Weights) -> Constants:
+        sizes = self.sizes
+        layers = weights.layers.reshape(-1, sizes.width, sizes.width).transpose(0, 2, 1).ravel()
+        if not sizes.units:
+            return Constants(layers, NOTHING, NOTHING, NOTHING)
+        first, second = (
+            each.reshape(-1, sizes.units).T.ravel() for each in (weights.first_units, weights.second_units)
+        )
+        return Constants(layers, first, second, _padded(self.network.correction.masks, (2, TILE, sizes.units)))
 
     def flat_table(self) -> np.ndarray:
         return self.network.embedding.table.numpy().ravel()
@@ -75,7 +117,7 @@ class FusedNetwork:
         size = len(tiles) * self.network.entries * TILE
         rows = space.array("rows", size, np.int32)
         tiled_numbers = space.array("numbers", size)
-        code_array = codes.int().contiguous().numpy()
+        code_array = self.network.embedding.used_codes(codes).int().contiguous().numpy()
         number_array = numbers.float().contiguous().numpy()
         table_rows.lay_out(code_array, number_array, self.columns, tiles, dropout, rows, tiled_numbers)
         return rows, tiled_numbers
@@ -84,7 +126,7 @@ class FusedNetwork:
         return space.array("activations", kernels.activation_floats(self.sizes))
 
     def outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        """As `Network.forward`."""
+        """As `Network.own_outputs`."""
         weights = self.kernel_weights(self.network.graph().detach().numpy()[None])
         table = self.flat_table()
         tile_count = -(-len(codes) // TILE)

@@ -6,7 +6,7 @@ import numpy as np
 
 from data_pipeline.dataset.order import TILE
 from data_pipeline.dataset.schema import MISSING, RARE
-from t2g.backends.fused.network import ZERO, kernel, subroutine
+from t2g.backends.fused.layout import ZERO, kernel, subroutine
 from t2g.backends.fused.vectors import LANES, add_to, fma, load, prefetch, splat, store, total
 
 AHEAD = 16

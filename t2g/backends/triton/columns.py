@@ -11,7 +11,7 @@ from t2g.nn.network import Network
 
 def column_arguments(network: Network) -> dict[str, Any]:
     """Each node has an entry of its own. The values of the lists follow those, list after list."""
-    features = network.schema.features
+    features = network.node_schema.features
     numeric = network.schema.numeric
     number_places = np.full(len(features), -1)
     number_places[numeric] = np.arange(len(numeric))

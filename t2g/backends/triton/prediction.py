@@ -59,7 +59,7 @@ class KernelPrediction:
         return [Launch(embedding.embed, (tiles, node_groups), arguments), Launch(predict_tiles, (tiles,), arguments)]
 
     def outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        """As `Network.forward`. A row with a code outside its vocabulary gets NaN."""
+        """As `Network.own_outputs`. A row with a code outside its vocabulary gets NaN."""
         arguments = self.arguments
         if codes.shape[1] != arguments["ENTRIES"] or numbers.shape != (len(codes), arguments["NUMBERS"]):
             raise ValueError("the codes and numbers do not have the model's columns.")

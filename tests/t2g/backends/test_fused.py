@@ -42,19 +42,26 @@ def threads(request):
         ("bought", {"class_weight": ("yes=3",), "layers": 1, "value_dropout": 0, "graphs": 0}),
         ("tier", {"class_weight": ("balanced",), "layers": 3, "self_loops": False}),
         ("spend", {"width": 48, "graph": "factorized"}),
+        ("bought", {"hidden": 128, "knots": 32}),
+        ("tier", {"hidden": 70, "knots": 5, "width": 32, "cross": ("extra:age",)}),
+        ("spend", {"hidden": 330, "knots": 1, "layers": 1}),
     ],
 )
 def test_outputs_losses_and_gradients_are_those_of_plain_pytorch(tmp_path, threads, target, options):
     random = np.random.default_rng(0)
     table = mixed_table(1300) | {"w": random.integers(0, 4, 1300), "extra": random.random(1300)}
     dataset = prepared(write_csv(tmp_path / "t.csv", table), target=target, weight="w")
-    module = Table2GraphModule(TableDataModule(dataset), ModelOptions(**PLAIN, **options))
+    module = Table2GraphModule(TableDataModule(dataset), ModelOptions(**PLAIN | options))
     network, learner = module.network, module.learner
     for weights in (network.embedding.table, *network.links.parameters()):
         weights.data.normal_(0, 0.3)
+    for name, weights in network.named_parameters():
+        if "curves" in name or "bias" in name:
+            weights.data.normal_(0, 0.2)
     batch, found = next(iter(BatchLoader(dataset, "train", 2000))), []
+    batch = batch._replace(codes=network.node_codes(batch.codes, batch.numbers))
     for backend, predict in (
-        (TorchBackend(learner, "32"), network),
+        (TorchBackend(learner, "32"), network.reference_outputs),
         (FusedBackend(learner), FusedNetwork(network).outputs),
     ):
         graph = AutogradGraph(learner, batch.size)
@@ -64,7 +71,9 @@ def test_outputs_losses_and_gradients_are_those_of_plain_pytorch(tmp_path, threa
         dense = (
             torch.zeros(network.embedding.table.shape).double().index_add_(0, rows.rows.long(), rows.values.double())
         )
+        network.eval()
         outputs = predict(batch.codes, batch.numbers)
+        network.train()
         found.append([outputs, share.loss, share.probe_losses, dense, *(each.grad.clone() for each in summed)])
     for plain, fused in zip(*found, strict=True):
         assert plain.shape == fused.shape and (plain - fused).norm() <= 1e-4 * plain.norm()

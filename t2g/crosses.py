@@ -1,0 +1,77 @@
+"""Crossed nodes. A cross has a code for each common cell of two or three columns, such as one airport on one day."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from data_pipeline.dataset.schema import FIRST_VALUE, RARE, Feature, Schema
+
+MOST_KEYS = 1 << 62
+"""A cell's key is an int64, so the levels of a cross's views may multiply to no more than this."""
+NO_KEY = -1
+
+
+@dataclass(frozen=True)
+class View:
+    """What a cross takes of a feature: its code, or the bin floor(number * scale + shift) of its number."""
+
+    name: str
+    feature: int
+    levels: int
+    """Level 0 is a missing value. Bins wrap around the others, which is how a time gives its time of day."""
+    scale: float = 0.0
+    """0 takes the code."""
+    shift: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Cross:
+    """A node of its own for some views together. A cell that has no code is RARE."""
+
+    views: tuple[View, ...]
+    cells: np.ndarray
+    """The int64 keys of the cells that have codes, in the order of their codes."""
+    gain: float | None = None
+    """The share of the held-out loss that it removed in the search. None for a cross that was asked for."""
+
+    @property
+    def name(self) -> str:
+        return " x ".join(view.name for view in self.views)
+
+    def codes_of(self, keys: np.ndarray) -> np.ndarray:
+        """What `CrossCodes` gives for these keys, by a plain search."""
+        order = np.argsort(self.cells)
+        cells = np.append(self.cells[order], NO_KEY)
+        places = np.searchsorted(cells[:-1], keys)
+        return np.where(cells[places] == keys, FIRST_VALUE + np.append(order, 0)[places], RARE)
+
+    def columns(self, schema: Schema) -> list[str]:
+        """The user's own columns."""
+        return list(dict.fromkeys(schema.features[view.feature].column for view in self.views))
+
+
+def key_count(views: Sequence[View]) -> int:
+    return prod(view.levels for view in views)
+
+
+def with_crossed_features(schema: Schema, crosses: Sequence[Cross]) -> Schema:
+    """The schema of a network's nodes, in which each cross is one more category."""
+    crossed = (Feature(cross.name, cross.name, "text", values=len(cross.cells)) for cross in crosses)
+    return replace(schema, features=(*schema.features, *crossed))
+
+
+def crosses_as_arrays(crosses: Sequence[Cross]) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
+    """For an archive: what JSON can hold, and the arrays."""
+    records = [{"views": list(map(asdict, cross.views)), "gain": cross.gain} for cross in crosses]
+    return records, {f"cells{i}": cross.cells for i, cross in enumerate(crosses)}
+
+
+def take_crosses(records: Sequence[Mapping[str, Any]], arrays: dict[str, np.ndarray]) -> tuple[Cross, ...]:
+    """The inverse of `crosses_as_arrays`. It removes the crosses' arrays from the others."""
+    return tuple(
+        Cross(tuple(View(**view) for view in record["views"]), arrays.pop(f"cells{i}"), record["gain"])
+        for i, record in enumerate(records)
+    )

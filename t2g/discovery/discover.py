@@ -1,0 +1,150 @@
+"""From a dataset to its `Findings`, in seconds: the additive fit, then the pair scan, then the search for crosses."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from hashlib import sha256
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.schema import FIRST_VALUE, Schema
+from t2g.crosses import Cross, with_crossed_features
+from t2g.discovery.additive import AdditiveModel, NodeEffect, Term
+from t2g.discovery.cells import cell_keys, common_cells
+from t2g.discovery.findings import Effects, Factors, Findings
+from t2g.discovery.newton import Fit
+from t2g.discovery.pairs import PairScan, Product
+from t2g.discovery.sample import Levels, Sample
+from t2g.discovery.search import Candidate, CrossSearch
+from t2g.discovery.views import named_views
+from t2g.nn.network import prior_output
+from t2g.options import ModelOptions
+from t2g.tasks import LogTarget, with_loss
+
+DECIDING_OPTIONS = ("seed", "scan", "crosses", "cross", "blend", "knots", "extrapolate", "power")
+MARGIN = 0.05
+"""A regression may predict this share of its labels' range beyond it."""
+
+
+def findings_key(dataset: Dataset, options: ModelOptions) -> str:
+    """Equal for any two runs whose findings are."""
+    values = [dataset.fingerprint, *(getattr(options, name) for name in DECIDING_OPTIONS)]
+    return sha256(json.dumps(values).encode()).hexdigest()[:16]
+
+
+def discover(dataset: Dataset, options: ModelOptions) -> Findings:
+    """options: with every default decided."""
+    schema = with_loss(dataset.schema, options)
+    given = list(dict.fromkeys(named_views(schema, text) for text in options.cross))
+    is_bounded = schema.target.task == "regression" and not options.extrapolate
+    if not options.discovers(schema.target):
+        return Findings()
+
+    # A sum by several threads would depend on their number.
+    with threadpool_limits(1, "blas"):
+        sample = Sample(dataset, schema, options.seed)
+        products, gains = _find_interactions(sample, options, given)
+        findings = with_cells(Findings(), dataset, dict.fromkeys(given) | gains)
+        return replace(
+            findings,
+            factors=_factors(sample, products) if products else None,
+            additive=_additive_effects(sample, findings.crosses) if options.blend else None,
+            knots=_knots(sample, options.knots) if options.knots else None,
+            output_range=_output_range(sample) if is_bounded else None,
+        )
+
+
+def with_cells(findings: Findings, dataset: Dataset, gains: dict[Candidate, float | None]) -> Findings:
+    """The findings with these crosses, whose cells are counted in the dataset."""
+    crosses = []
+    counts = [np.empty(0, np.float32)]
+    for (views, gain), (cells, cell_counts) in zip(gains.items(), common_cells(dataset, list(gains)), strict=True):
+        crosses.append(Cross(views, cells, gain))
+        counts.append(np.pad(cell_counts, (FIRST_VALUE, 0), constant_values=np.inf))
+    return replace(findings, crosses=tuple(crosses), cell_counts=np.concatenate(counts))
+
+
+def _find_interactions(
+    sample: Sample, options: ModelOptions, given: Sequence[Candidate]
+) -> tuple[list[Product], dict[Candidate, float]]:
+    """The pair scan's products, and the picked crosses with their gains."""
+    if not (options.scan or options.crosses) or not sample.can_be_scanned:
+        return [], {}
+    fit = Fit(sample)
+    additive = AdditiveModel(sample, fit)
+    additive.sweep(sample.fitted)
+    scan = PairScan(sample, fit, additive.nodes)
+    scanned = scan.rank()
+    products = scan.fit_products(scanned) if options.scan else []
+    if not options.crosses:
+        return products, {}
+    return products, CrossSearch(sample, fit, additive.nodes).pick(scanned, given, options.crosses)
+
+
+def _factors(sample: Sample, products: Sequence[Product]) -> Factors:
+    """What is linear in a number goes into its slope, which also serves the values that have no code of their own."""
+    slopes = []
+    codes = []
+    values = []
+    for product in products:
+        for feature, factor in zip(product.features, product.factors, strict=True):
+            levels = sample.codes[feature]
+            numbers = sample.numbers.get(feature, np.zeros(sample.count))
+            slope = float(factor[levels.of_row] @ numbers / (numbers @ numbers + 1e-9))
+            slopes.append(slope)
+            codes.append(levels.values)
+            values.append(factor - slope * levels.means(numbers))
+    return Factors(
+        pairs=np.array([product.features for product in products]),
+        slopes=np.array(slopes, np.float32),
+        owners=np.repeat(np.arange(len(codes), dtype=np.int16), list(map(len, codes))),
+        codes=np.concatenate(codes).astype(np.int32),
+        values=np.concatenate(values).astype(np.float32),
+    )
+
+
+def _additive_effects(sample: Sample, crosses: Sequence[Cross]) -> Effects:
+    """Of the features and the crosses together, fitted to all rows of the sample."""
+    schema = sample.schema
+    fit = Fit(sample)
+    model = AdditiveModel(sample, fit)
+    model.nodes += [NodeEffect(Term(_cross_codes(sample, cross))) for cross in crosses]
+    model.sweep(sample.whole)
+
+    outputs = schema.target.outputs
+    starts = _code_starts(with_crossed_features(schema, crosses))
+    effects = np.zeros((starts[-1], outputs), np.float32)
+    for start, node in zip(starts, model.nodes, strict=False):
+        effects[np.ix_(start + node.by_code.levels.values, fit.outputs)] = node.code_effects().T
+    slopes = np.zeros((len(schema.numeric), outputs), np.float32)
+    for place, feature in enumerate(schema.numeric):
+        if line := model.nodes[feature].line:
+            slopes[place, fit.outputs] = line.effects[:, 0]
+    intercept = prior_output(schema.target).numpy()
+    intercept[fit.outputs] += model.intercept.effects[:, 0]
+    return Effects(effects, slopes, intercept.astype(np.float32))
+
+
+def _code_starts(schema: Schema) -> np.ndarray:
+    return np.cumsum([0, *(feature.codes for feature in schema.features)])
+
+
+def _cross_codes(sample: Sample, cross: Cross) -> Levels:
+    return Levels.of(cross.codes_of(cell_keys(sample.schema, cross.views, sample.rows)))
+
+
+def _knots(sample: Sample, intervals: int) -> np.ndarray:
+    if not sample.numbers:
+        return np.empty((0, intervals + 1), np.float32)
+    return np.quantile(sample.rows.numbers, np.linspace(0, 1, intervals + 1), axis=0).T.astype(np.float32)
+
+
+def _output_range(sample: Sample) -> np.ndarray:
+    target = sample.schema.target
+    labels = target.standardise(sample.rows.target)
+    if isinstance(target, LogTarget):
+        return np.array([-np.inf, np.log(labels.max() * (1 + MARGIN))])
+    margin = MARGIN * np.ptp(labels)
+    return np.array([labels.min() - margin, labels.max() + margin])

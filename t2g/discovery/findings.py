@@ -1,0 +1,105 @@
+"""What discovery found in a dataset, how that starts a network, and its file."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from data_pipeline.core.randomness import uniform
+from data_pipeline.storage.archives import read_archive, write_archive
+from t2g.crosses import Cross, crosses_as_arrays, take_crosses
+from t2g.nn.network import Network
+
+VERSION = 1
+FACTOR_SIZE = 0.7
+"""The length of a product's factor in its node, for each deviation of the factor."""
+
+
+class Factors(NamedTuple):
+    """The products of the pair scan. A factor is slope * number + a value for each code."""
+
+    pairs: np.ndarray
+    """(products, 2) features. Factor 2 p is product p's left one, and factor 2 p + 1 its right one."""
+    slopes: np.ndarray
+    """(factors,)."""
+    owners: np.ndarray
+    """For each of the values, its factor."""
+    codes: np.ndarray
+    values: np.ndarray
+
+
+class Effects(NamedTuple):
+    """The weights of an `AdditiveBlend`."""
+
+    effects: np.ndarray
+    slopes: np.ndarray
+    intercept: np.ndarray
+
+
+@dataclass(frozen=True)
+class Findings:
+    """It depends on the dataset, the seed and the options of discovery alone."""
+
+    crosses: tuple[Cross, ...] = ()
+    cell_counts: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
+    """For the crosses' codes, what `Dataset.code_counts` is for the features'."""
+    factors: Factors | None = None
+    additive: Effects | None = None
+    knots: np.ndarray | None = None
+    """(numeric features, knots): the quantiles of each number."""
+    output_range: np.ndarray | None = None
+    """The least and the largest output that a regression's training labels call for."""
+
+    @torch.no_grad()
+    def start(self, network: Network) -> None:
+        """Set the first weights of a network that was built with these crosses."""
+        if self.factors:
+            _start_products(network, self.factors)
+        if self.additive and network.additive:
+            for name, values in self.additive._asdict().items():
+                getattr(network.additive, name).copy_(torch.from_numpy(values))
+        if self.knots is not None:
+            network.embedding.place_knots(torch.from_numpy(self.knots))
+        if self.output_range is not None and network.bounds:
+            network.bounds.of_outputs.copy_(torch.from_numpy(self.output_range))
+
+    def save(self, path: Path) -> None:
+        records, arrays = crosses_as_arrays(self.crosses)
+        for part in (self.factors, self.additive):
+            if part:
+                arrays |= {f"{type(part).__name__}.{name}": values for name, values in part._asdict().items()}
+        plain = {"cell_counts": self.cell_counts, "knots": self.knots, "output_range": self.output_range}
+        arrays |= {name: values for name, values in plain.items() if values is not None}
+        write_archive(path, VERSION, {"crosses": records}, arrays)
+
+    @classmethod
+    def load(cls, path: Path) -> "Findings":
+        with read_archive(path, VERSION) as (header, arrays):
+            crosses = take_crosses(header["crosses"], arrays)
+            factors = _take(arrays, "Factors", Factors._fields)
+            additive = _take(arrays, "Effects", Effects._fields)
+            return cls(
+                crosses,
+                factors=Factors(*factors) if factors else None,
+                additive=Effects(*additive) if additive else None,
+                **arrays,
+            )
+
+
+def _take(arrays: dict[str, np.ndarray], part: str, names: tuple[str, ...]) -> list[np.ndarray]:
+    return [arrays.pop(f"{part}.{name}") for name in names if f"{part}.{name}" in arrays]
+
+
+def _start_products(network: Network, factors: Factors) -> None:
+    """Each product's two factors go into their nodes along one random direction, and their edge starts heavy."""
+    embedding = network.embedding
+    for factor, feature in enumerate(factors.pairs.ravel().tolist()):
+        draws = uniform(np.arange(network.width), network.options.seed, "direction", factor // 2)
+        direction = torch.from_numpy(np.sign(draws - 0.5) * FACTOR_SIZE / network.width**0.5)
+        is_own = factors.owners == factor
+        rows = embedding.starts[feature] + torch.from_numpy(factors.codes[is_own])
+        embedding.table[rows] += torch.from_numpy(factors.values[is_own]).outer(direction.float())
+        embedding.slope[feature] += float(factors.slopes[factor]) * direction
+    network.favour_edges(factors.pairs.tolist())
