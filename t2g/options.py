@@ -68,6 +68,9 @@ class ModelOptions(SeedOptions):
         10.0, "K: in training, a value that n rows hold counts as unseen with chance K / (K + n)", least=0
     )
     class_weight: tuple[str, ...] = option((), "balanced, or LABEL=WEIGHT,...; probabilities stay calibrated")
+    negative_rate: float | None = option(
+        None, "train on this share of the negative rows; probabilities stay calibrated", least=1e-6, most=1
+    )
     regression_loss: str = option(
         "auto",
         "auto is poisson for counts, gamma or tweedie for skewed amounts, and otherwise squared",

@@ -15,6 +15,7 @@ from cluster.launchers.choice import launched
 from cluster.launchers.local import Launcher
 from cluster.launchers.options import LaunchOptions
 from cluster.runs.configuration import Configuration
+from cluster.runs.inheritance import with_inherited
 from cluster.runs.tracking import TrackingOptions, tracked
 from data_pipeline.core.warning import warn
 from data_pipeline.storage.locations import location
@@ -66,7 +67,7 @@ def _check_gpus(config: Configuration, values: Values, launching: LaunchOptions)
 
 def _train(values: Values) -> dict[str, Any] | None:
     launching = launch_options(values)
-    config = Configuration.of(sources_of(values), values)
+    config = Configuration.of(sources_of(values), with_inherited(values))
     out = out_of(values)
     tracking = build(TrackingOptions, values)
     warn_of_ignored([config.model.model], values)
@@ -107,6 +108,7 @@ def _sweep(values: Values) -> dict[str, Any] | None:
     from cluster.sweeps import allocation, driver
     from cluster.sweeps.definition import Definition
 
+    values = with_inherited(values)
     launching = build(LaunchOptions, values)
     launching.warn_of_unused(besides=("cpus_per_worker", "max_restarts"))
     launching.apply_gpus(values, sets_workers=False)

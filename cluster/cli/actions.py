@@ -15,6 +15,7 @@ from cluster.jobs import submission
 from cluster.launchers.choice import launched
 from cluster.launchers.local import Launcher
 from cluster.report import summaries
+from cluster.runs.inheritance import with_inherited
 from cluster.runs.status import status
 from data_pipeline.core.errors import InputError, suggestion
 from data_pipeline.core.options import PrepareOptions
@@ -69,7 +70,7 @@ def run_prepare(values: Values) -> dict[str, Any] | None:
 
     sources = sources_of(values)
     out = out_of(values)
-    preparing = build(PrepareOptions, values)
+    preparing = build(PrepareOptions, with_inherited(values))
     launching = launch_options(values)
     if launching.gpu_count:
         warn("--gpus has no effect on prepare.")

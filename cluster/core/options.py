@@ -42,6 +42,8 @@ class ResumeOptions(JobOptions):
 class TrainOptions(Schedule, JobOptions):
     """The options of `t2g train` that are not the model's. See docs/training.md."""
 
+    init: str | None = option(None, "a trained run to start from, with its weights, its encoder and its options")
+
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateOptions(SeedOptions):

@@ -67,6 +67,17 @@ class ModelFamily(ABC, Generic[OwnOptions]):
     def require_model(self, model: str) -> None:
         """Before any worker starts, refuse a model whose code may not be imported, or cannot be."""
 
+    retunable_options: tuple[str, ...] = ()
+    """The options that may differ from those of the run that `--init` names. With none, the family has no `--init`."""
+
+    def for_retraining(self, options: OwnOptions) -> OwnOptions:
+        """The options that a run from scratch hands down to one that starts from it."""
+        return options
+
+    def training_rows(self, options: OwnOptions, dataset: Dataset) -> int:
+        """The rows of an epoch."""
+        return dataset.rows["train"]
+
     def resolve_defaults(
         self, options: OwnOptions, training: TrainOptions, dataset: Dataset, gpus: int
     ) -> tuple[OwnOptions, TrainOptions]:

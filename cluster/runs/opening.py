@@ -18,7 +18,8 @@ from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import CacheOptions, PrepareOptions, flag
 from data_pipeline.core.progress import log
 from data_pipeline.dataset.folder import Dataset, is_dataset
-from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE
+from data_pipeline.dataset.lineage import require_continuation
+from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE, Schema
 from data_pipeline.dataset.warning_file import WARNINGS_FILE
 from data_pipeline.storage.atomic import copy_file, new_folder, refuse_used
 from data_pipeline.storage.locations import absolute, is_url, location, names_in
@@ -49,7 +50,7 @@ class Run:
         self._record_location(dataset)
         self.record.fingerprint = dataset.fingerprint
         if family.has_schedule:
-            self.record.steps = self.config.training.steps(dataset.rows["train"])
+            self.record.steps = self.config.training.steps(family.training_rows(self.config.model, dataset))
 
     def _record_location(self, dataset: Dataset) -> None:
         dataset_path = absolute(dataset.folder)
@@ -183,9 +184,11 @@ def _recorded_locations(run: Path, record: RunRecord) -> list[Path]:
 
 def refuse_other_preparation(dataset: Dataset, options: PrepareOptions) -> None:
     """Refuse options of `prepare` that were given with a dataset folder and differ from those that made it."""
+    if options.init:
+        require_continuation(dataset, Schema.load(location(options.init)), options.init)
     asked = json.loads(json.dumps(asdict(options)))  # as the manifest holds them
     for spec in fields(options):
-        given = getattr(options, spec.name) != spec.default and spec.name not in ("seed", "part_megabytes")
+        given = getattr(options, spec.name) != spec.default and spec.name not in ("seed", "part_megabytes", "init")
         if given and asked[spec.name] != dataset.options.get(spec.name):
             raise InputError(
                 f"{dataset.folder} is already prepared, and not with this {flag(spec.name)}. "

@@ -137,6 +137,10 @@ class PrepareOptions(ReadOptions, SeedOptions):
     )
     max_vocabulary: int = option(500_000, "most values with their own code in one column", least=1, most=10**8)
     hash_buckets: int = option(65_536, "codes shared by a column's values past that cap", least=1, most=10**8)
+    init: str | None = option(None, "a trained run whose encoder these rows continue, for a warm start from it")
+    forget_after: int | None = option(
+        None, "with --init: drop a value once the training rows of this many runs in a row have lacked it", least=1
+    )
     part_megabytes: float = option(
         64.0,
         "size of the file splits that are spread over a cluster, and kept when done",
@@ -148,11 +152,13 @@ class PrepareOptions(ReadOptions, SeedOptions):
         super().__post_init__()
         self._validate_log()
         self._validate_split()
+        if self.forget_after and not self.init:
+            raise InputError("--forget-after goes with --init.")
 
     def _validate_log(self) -> None:
         if (self.user is None) != (self.item is None) or (self.negatives and self.user is None):
             raise InputError("a log needs both --user and --item.")
-        for name in TABLE_ONLY:
+        for name in (*TABLE_ONLY, "init"):
             if self.user and getattr(self, name) != getattr(PrepareOptions, name):
                 raise InputError(f"{flag(name)} is for a table, and does not go with --user and --item.")
 

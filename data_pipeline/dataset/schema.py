@@ -213,8 +213,16 @@ class Schema:
     missing: tuple[str, ...] = ()
     """The user's own spellings of a missing value."""
     rows: int | None = None
-    """Of a table's training split."""
+    """Of a table's training split. Under `--init` they include those of the runs before, as the counts of values do."""
     encoder_sha256: str | None = None
+    former: str | None = None
+    """Under `--init`, the digest of the schema that this one continues."""
+
+    @property
+    def digest(self) -> str:
+        """It tells one fitted encoder from another."""
+        scales = [feature.scale and asdict(feature.scale) for feature in self.features]
+        return _checksum({"vocabulary": self.encoder_sha256, "scales": scales, "counts": self.target.counts})
 
     @property
     def is_log(self) -> bool:
@@ -269,6 +277,7 @@ class Schema:
                 missing=tuple(record["missing"]),
                 rows=record.get("rows"),
                 encoder_sha256=record.get("encoder_sha256"),
+                former=record.get("former"),
             )
         except (KeyError, TypeError) as error:
             raise InputError(f"{folder / SCHEMA_FILE} is damaged: {error!r}") from None

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,13 +53,13 @@ class Encoder:
     @cached_property
     def coders(self) -> list[Coder]:
         """One for each feature."""
-        coders = []
-        start = 0
-        for feature, profile in zip(self.schema.features, self.profiles, strict=True):
-            own_values = self.vocabulary["value"].slice(start, feature.values)
-            coders.append(kind_of(feature).coder(feature, profile, own_values))
-            start += feature.values
-        return coders
+        each = zip(self.schema.features, self.profiles, self.vocabularies(), strict=True)
+        return [kind_of(feature).coder(feature, profile, own["value"]) for feature, profile, own in each]
+
+    def vocabularies(self) -> list[pl.DataFrame]:
+        """Each feature's rows of the vocabulary."""
+        sizes = [feature.values for feature in self.schema.features]
+        return list(map(self.vocabulary.slice, accumulate(sizes, initial=0), sizes))
 
     @property
     def expected(self) -> Expected:

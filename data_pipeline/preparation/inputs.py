@@ -11,6 +11,9 @@ import polars as pl
 from data_pipeline.core.errors import listing
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.progress import log
+from data_pipeline.dataset.schema import Schema
+from data_pipeline.encoding.encoder import Encoder
+from data_pipeline.preparation.continuation import continued_roles, former_encoder, former_schema
 from data_pipeline.preparation.roles import Roles, assign_roles
 from data_pipeline.preparation.splitters import TEST, TRAIN, VALID
 from data_pipeline.readers.layout import Expected
@@ -34,6 +37,8 @@ class Inputs:
     """The order of the columns, if the first file has no header."""
     identity: str
     """It differs between preparations whose results could differ."""
+    former: Schema | None
+    """That of the run which `--init` names."""
 
     @property
     def main(self) -> Table:
@@ -55,11 +60,20 @@ class Job:
     def scratch(self) -> Path:
         return self.out / SCRATCH
 
+    @property
+    def former(self) -> Encoder | None:
+        """That of the run which `--init` names."""
+        return former_encoder(self.options.init, self.identity) if self.options.init else None
+
 
 def open_inputs(sources: Sequence[str | Path], options: PrepareOptions) -> Inputs:
-    main = Table(sources, options, Expected((options.target,) if options.target else ()))
+    former = former_schema(options)
+    expected = Expected((options.target,) if options.target else ())
+    if former:
+        expected = Expected((*former.columns, former.target.name), former.positional)
+    main = Table(sources, options, expected)
     first = main.files[0]
-    roles = assign_roles(first, options)
+    roles = continued_roles(first, options, former) if former else assign_roles(first, options)
     positional = () if first.has_header else tuple(first.own_names)
 
     tables = {TRAIN: main}
@@ -75,10 +89,10 @@ def open_inputs(sources: Sequence[str | Path], options: PrepareOptions) -> Input
         extra = [name for name in file.names if match_name(name, first.names) is None]
         if extra:
             log.warning(f"{file.path}: left out {listing(extra)}, which {first.path} lacks.")
-    return Inputs(tables, roles, positional, _identity(tables, options))
+    return Inputs(tables, roles, positional, _identity(tables, options, former), former)
 
 
-def _identity(tables: dict[int, Table], options: PrepareOptions) -> str:
+def _identity(tables: dict[int, Table], options: PrepareOptions, former: Schema | None) -> str:
     files = [
         (split, absolute(file.path), file.source.size, file.source.modified, file.source.partition)
         for split, table in tables.items()
@@ -86,5 +100,5 @@ def _identity(tables: dict[int, Table], options: PrepareOptions) -> str:
     ]
     # Polars's version counts, because its hash decides which counts are totalled together.
     versions = (version("table2graph"), pl.__version__, SCRATCH_VERSION)
-    facts = (files, replace(options, valid=(), test=()), versions)
+    facts = (files, replace(options, valid=(), test=()), versions, former and former.digest)
     return hashlib.sha256(ascii(facts).encode()).hexdigest()

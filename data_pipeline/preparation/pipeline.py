@@ -8,6 +8,7 @@ from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.warning import collected_warnings
 from data_pipeline.dataset.folder import write_manifest
 from data_pipeline.dataset.warning_file import write_warnings
+from data_pipeline.preparation.continuation import former_encoder
 from data_pipeline.preparation.inputs import Job, open_inputs
 from data_pipeline.preparation.journal import Journal, Spread, in_threads
 from data_pipeline.preparation.steps.encode import encode_rows, load_encoder
@@ -51,6 +52,7 @@ def prepare_table(sources: Sequence[str | Path], out: Path, options: PrepareOpti
         write_manifest(job.out, shards, {"source": list(map(absolute, sources)), **asdict(options)})
         review_dataset(job, fitted, encoded)
     load_encoder.cache_clear()
+    former_encoder.cache_clear()
 
 
 def check_sources(sources: Sequence[str], out: Path, options: PrepareOptions) -> list[str]:

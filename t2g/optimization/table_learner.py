@@ -37,7 +37,8 @@ class TableLearner(Learner):
     def __init__(self, network: Network, code_counts: Tensor) -> None:
         super().__init__(network, network.embedding.table)
         self.average = copy_sharing_table(network)
-        self.loss = TrainingLoss(network.schema.target, network.options.class_weight, network.row_losses)
+        options = network.options
+        self.loss = TrainingLoss(network.schema.target, options.class_weight, network.row_losses, options.negative_rate)
         self.code_counts = CodeCounts(code_counts)
 
     def make_optimizers(self, table_optimizer: Callable[[Tensor, float], RowAdagrad]) -> None:

@@ -1,6 +1,7 @@
-"""The training loss under class weights."""
+"""The training loss under class weights, and on a sample of the negative rows."""
 
 from functools import partial
+from math import log
 
 import torch
 from torch import Tensor, nn
@@ -11,21 +12,28 @@ from t2g.tasks import RowLoss, row_losses
 
 
 class TrainingLoss(nn.Module):
-    """Class weights would multiply a class's odds. The loss sees them multiplied, so the model stays calibrated."""
+    """Weights and sampling would multiply a class's odds. The loss sees them so, and the model stays calibrated."""
 
     weights: Tensor
 
-    def __init__(self, target: Target, given: tuple[str, ...] = (), loss: RowLoss | None = None) -> None:
+    def __init__(
+        self,
+        target: Target,
+        given: tuple[str, ...] = (),
+        loss: RowLoss | None = None,
+        negative_rate: float | None = None,
+    ) -> None:
         """loss: each row's, if not the task's own."""
         super().__init__()
         self.target = target
         self.row_losses = loss or partial(row_losses, target=target)
-        self.by_class = bool(given)
+        self.sampling_shift = -log(negative_rate or 1)
+        self.by_class = bool(given or self.sampling_shift)
         self.register_buffer("weights", torch.from_numpy(class_weights(given, target)), persistent=False)
 
     def shifts(self) -> Tensor:
-        """What the weights add to each output."""
-        return self.weights.log().diff() if self.target.task == "binary" else self.weights.log()
+        """What the weights and the sampling add to each output."""
+        return self.weights.log().diff() + self.sampling_shift if self.target.task == "binary" else self.weights.log()
 
     def forward(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """outputs: (..., outputs). labels: (...)."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from data_pipeline.core.errors import InputError
+from data_pipeline.dataset.negative_sample import with_sampled_negatives
 from data_pipeline.loading.datamodule import TableDataModule
 from data_pipeline.loading.loader import Batch, Batches
 from t2g.backends.backend import StepBackend
@@ -20,8 +21,11 @@ from t2g.options import ModelOptions
 from t2g.own_models import naming
 from t2g.tasks import predictions
 from t2g.training.stepping import SteppedModule
+from t2g.training.warm_start import WarmStart
 from t2g.weights import save_network
 
+TABLE_SQUARES = "optimizer1/0/squares"
+"""Where `training_state` has Adagrad's sum for each row of the table."""
 STEPS_BETWEEN_WAITS = 20
 """A GPU that is given one batch at a time is asked this rarely whether its loss is still finite."""
 
@@ -39,16 +43,27 @@ class Table2GraphModule(SteppedModule):
     backend: StepBackend
     """Chosen when training starts."""
 
-    def __init__(self, data: TableDataModule, options: ModelOptions | None = None, kernel: str = "auto") -> None:
-        """kernel: as `--kernel`."""
+    def __init__(
+        self,
+        data: TableDataModule,
+        options: ModelOptions | None = None,
+        kernel: str = "auto",
+        start: WarmStart | None = None,
+    ) -> None:
+        """kernel: as `--kernel`. Under `options.negative_rate`, `data` serves the sampled training rows from now on."""
         dataset = data.dataset
         if dataset.schema.is_log:
             raise InputError(f"{dataset.folder} holds a log of users and items, not a table.")
+        options = options or ModelOptions()
+        dataset = data.dataset = with_sampled_negatives(dataset, options.negative_rate, options.seed)
         rows = dataset.rows["train"]
-        options = (options or ModelOptions()).for_kernel(kernel).for_table(rows, len(dataset.schema.features))
+        options = options.for_kernel(kernel).for_table(rows, len(dataset.schema.features))
         with naming([options.model]):
             network = build_network(dataset.schema, with_regression_loss(options, dataset.schema.target))
+        squares = start.carry_over(network) if start else None
         super().__init__(TableLearner(network, torch.from_numpy(dataset.code_counts())))
+        if squares is not None:
+            self._optimizer_state = {TABLE_SQUARES: squares}
         self.kernel = kernel
         self.rows = rows
         self.batch_size = data.batch_size

@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.negative_sample import with_sampled_negatives
 from t2g.optimization.class_weights import class_weights
 from t2g.optimization.regression_loss import with_regression_loss
 from t2g.options import MODELS, ModelOptions
@@ -24,6 +26,8 @@ from t2g.own_models import installed_networks, is_own_model, require_named
 if TYPE_CHECKING:
     import torch
 
+RETRAINING_SLOWDOWN = 10
+"""The table needs none, since Adagrad's sums already slow the rows that are well known."""
 USED_ONLY_BY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("lambda1", "lambda2", "lambda3", "graph", "reward", "graphs", "links"), ("table2graph",)),
     **dict.fromkeys(("hidden", "self_loops"), ("table2graph", "fixed-gnn")),
@@ -38,14 +42,28 @@ class NetworkFamily(ModelFamily[ModelOptions]):
     title = "table2graph and its baselines"
     models = tuple(dict.fromkeys([*MODELS, *installed_networks()]))
     options = ModelOptions
+    retunable_options = (
+        *("learning_rate", "embedding_learning_rate", "value_dropout", "class_weight", "negative_rate"),
+        *("lambda1", "lambda2", "lambda3", "reward", "graphs", "links", "precision", "seed"),
+    )
+
+    def for_retraining(self, options: ModelOptions) -> ModelOptions:
+        return replace(options, learning_rate=options.learning_rate / RETRAINING_SLOWDOWN)
+
+    def training_rows(self, options: ModelOptions, dataset: Dataset) -> int:
+        return with_sampled_negatives(dataset, options.negative_rate, options.seed).rows["train"]
 
     def resolve_defaults(
         self, options: ModelOptions, training: TrainOptions, dataset: Dataset, gpus: int
     ) -> tuple[ModelOptions, TrainOptions]:
         class_weights(options.class_weight, dataset.schema.target)  # which refuses a label that the target lacks
         options = with_regression_loss(options, dataset.schema.target).for_kernel(training.kernel)
-        options = options.for_table(dataset.rows["train"], len(dataset.schema.features))
-        return options, training.for_table(dataset.rows, gpus)
+        rows = dataset.rows | {"train": self.training_rows(options, dataset)}
+        options = options.for_table(rows["train"], len(dataset.schema.features))
+        if training.init and dataset.schema.rows:
+            rows_so_far = rows["train"] * dataset.schema.rows // dataset.rows["train"]
+            training = training.for_more_rows(rows["train"], rows_so_far, gpus)
+        return options, training.for_table(rows, gpus)
 
     def idle_options(self, model: str) -> set[str]:
         return {name for name, models in USED_ONLY_BY.items() if model in MODELS and model not in models}

@@ -89,6 +89,11 @@ class CategoryCoder(Coder):
     def flag_meanings(self) -> dict[str, int]:
         return self.vocabulary.flags
 
+    def in_known_spelling(self, values: pl.Series) -> pl.Series:
+        positions, _ = self.vocabulary.match(values)
+        matched = np.flatnonzero(positions >= 0)
+        return values.clone().scatter(matched, self.known.gather(positions[matched]))
+
     def review(self) -> None:
         self.vocabulary.warn_of_double_spellings(self.column)
 

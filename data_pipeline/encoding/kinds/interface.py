@@ -137,6 +137,10 @@ class Coder(ABC):
         """For a column of true and false, what '1' and '0' stand for: a position among its values, or a number."""
         return {}
 
+    def in_known_spelling(self, values: pl.Series) -> pl.Series:
+        """The values, with each that stands for a known one written as that is."""
+        return values
+
     def review(self) -> None:  # noqa: B027
         """Warn of anything doubtful in what was fitted. It is called once, when a dataset is finished."""
 

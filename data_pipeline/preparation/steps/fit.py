@@ -16,6 +16,7 @@ from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.kinds.interface import FeatureStatistics
 from data_pipeline.encoding.kinds.registry import kind_of
 from data_pipeline.preparation.checks.suspects import warn_of_rounded_ids, warn_of_row_numbers
+from data_pipeline.preparation.continuation import continued_encoder, spill_known_values
 from data_pipeline.preparation.counting import commonest, total_partition
 from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal
@@ -54,7 +55,10 @@ def fit_encoder(job: Job, journal: Journal, survey: Survey, planned: list[Planne
 
     frequent = _frequent_values(job, journal, gathered, min_count(job.options, training_rows))
     sample = pa.concat_tables(read_spilled(job.scratch, [where for each in gathered for where in each["sample"]]))
-    _fit_features(draft, gathered, frequent, sample, training_rows, job.options).save(job.out)
+    encoder = _fit_features(draft, gathered, frequent, sample, training_rows, job.options)
+    if job.former:
+        encoder = continued_encoder(job.former, encoder, job.options.forget_after)
+    encoder.save(job.out)
 
     row_number_columns = warn_of_row_numbers(draft, sample, main_rows, job.roles.time)
     warn_of_rounded_ids(draft, sample)
@@ -117,7 +121,10 @@ def _fit_target(job: Job, target: Target, gathered: list[Statistics], training_r
 
 def _frequent_values(job: Job, journal: Journal, gathered: list[Statistics], least: int) -> pl.DataFrame:
     """`feature`, `value` and `count` of each feature's commonest values, up to one more than the cap."""
-    partitions = list(by_key(spilled for each in gathered for spilled in each["counts"]).values())
+    counts = [spilled for each in gathered for spilled in each["counts"]]
+    if job.former:
+        counts += spill_known_values(job.former, job.scratch)
+    partitions = list(by_key(counts).values())
     count = min(len(gathered), len(partitions))
     tasks = [partial(_total_counts, job, number, partitions[number::count], least) for number in range(count)]
     totals = read_spilled(job.scratch, (where for result in journal.run("total", tasks) for where in result))

@@ -101,6 +101,7 @@ class _FeatureTally:
         self.features = planned.draft.features
         self.context = ReadContext(planned.draft.missing, planned.job.options)
         self.differences = differences
+        self.former = planned.job.former
         self.counter = ValueCounter(planned.job.scratch, f"counts-{planned.kept.number}")
         self.missing_rows = [0] * len(self.features)
         self.lows = [LARGEST] * len(self.features)
@@ -116,6 +117,8 @@ class _FeatureTally:
                 self.missing_rows[i] += int(counts[values.is_null().to_numpy()].sum())
             if feature.is_text:
                 values = unified(values, self.differences.get(feature.column))
+            if self.former:
+                values = self.former.coders[i].in_known_spelling(values)
             self.counter.add(i, *kind_of(feature).countable(values, counts))
             if feature.has_number:
                 numbers = values.to_numpy()

@@ -15,6 +15,7 @@ from data_pipeline.encoding.labels import labelled, report_left_out
 from data_pipeline.encoding.target_survey import TargetSurvey
 from data_pipeline.encoding.values.survey import ColumnSurvey, conventions_of
 from data_pipeline.preparation.checks.file_styles import Difference, FileStyles
+from data_pipeline.preparation.continuation import continued_draft
 from data_pipeline.preparation.inputs import Inputs, Job
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.kept_batches import KeptBatch, KeptInput, keep_batch
@@ -107,15 +108,18 @@ def _draft_schema(
     job: Job, inputs: Inputs, seen: "_Observations", conventions: set[str], differences: dict[str, Difference]
 ) -> Schema:
     options = job.options
+    # Another program may write the -1 that stands for missing as -1.0.
+    as_floats = [f"{text}.0" for text in options.missing if re.fullmatch(r"-?\d+", text)]
+    missing = (*options.missing, *as_floats)
+    if inputs.former:
+        return continued_draft(inputs.former, job.roles, inputs.positional, missing)
+
     features: list[Feature] = []
     for name in job.roles.features:
         survey = seen.columns.get(name) or ColumnSurvey(name, options.missing)
         features += infer_features(survey, job.roles.forced.get(name), conventions, options)
     is_flag = differences.get(job.roles.target) == "flag"
     target = seen.target.decide(job.source_name, options, conventions, is_flag)
-    # Another program may write the -1 that stands for missing as -1.0.
-    as_floats = [f"{text}.0" for text in options.missing if re.fullmatch(r"-?\d+", text)]
-    missing = (*options.missing, *as_floats)
     target = replace(target, weight=job.roles.weight, group=job.roles.group)
     return Schema(tuple(features), target, inputs.positional, missing)
 

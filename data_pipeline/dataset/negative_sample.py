@@ -1,0 +1,63 @@
+"""`--negative-rate`: a dataset whose training split has all positive rows, and a share of the negative ones."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.randomness import uniform
+from data_pipeline.dataset.folder import Dataset, Rows
+
+NEGATIVE = 0
+
+
+def with_sampled_negatives(dataset: Dataset, rate: float | None, seed: int) -> Dataset:
+    whole = dataset.whole if isinstance(dataset, NegativeSample) else dataset
+    return whole if rate in (None, 1) else NegativeSample(whole, rate, seed)
+
+
+class NegativeSample(Dataset):
+    """A view of a dataset. Its other splits and its schema are those of the whole.
+
+    Training rows are shuffled across the shards, so each shard keeps the same share of its rows: its positive ones,
+    and as many negative ones as fill that share. The row order is then known without reading a shard.
+    """
+
+    def __init__(self, whole: Dataset, rate: float, seed: int) -> None:
+        target = whole.schema.target
+        if target.task != "binary":
+            raise InputError(f"--negative-rate needs two classes, but {target.name!r} is a {target.task} target.")
+        negatives, positives = target.counts
+        kept_negatives = round(rate * negatives)
+        if not kept_negatives:
+            raise InputError(f"--negative-rate {rate:g} keeps none of the {negatives:,} negative training rows.")
+        vars(self).update(vars(whole))
+        self.whole = whole
+        self.rate = rate
+        self.seed = seed
+        self.share = (positives + kept_negatives) / whole.rows["train"]
+
+        shards = whole.shards["train"]
+        ends = np.rint(self.share * np.cumsum([shard.rows for shard in shards])).astype(int)
+        sizes = np.diff(ends, prepend=0).tolist()
+        kept = [replace(shard, rows=size) for shard, size in zip(shards, sizes, strict=True)]
+        self.shards = whole.shards | {"train": kept}
+        self.rows = whole.rows | {"train": sum(sizes)}
+        self._training_shard = lru_cache(maxsize=1)(self._sample_shard)
+
+    def map(self, split: str, index: int) -> Rows:
+        return self._training_shard(index) if split == "train" else super().map(split, index)
+
+    def _sample_shard(self, index: int) -> Rows:
+        rows = super().map("train", index)
+        size = self.shards["train"][index].rows
+        is_negative = rows.target == NEGATIVE
+        if (~is_negative).sum() > size:
+            raise InputError(f"--negative-rate {self.rate:g} leaves a shard with no negative row. Raise the rate.")
+        draws = np.where(is_negative, uniform(rows.row, self.seed, "negatives"), -1)
+        return rows.take(np.sort(np.argpartition(draws, size - 1)[:size]))
+
+    def code_counts(self) -> np.ndarray:
+        """As expected in the sample."""
+        return super().code_counts() * np.float32(self.share)

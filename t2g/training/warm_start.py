@@ -1,0 +1,62 @@
+"""Start training from a trained network, on a dataset that was prepared with that network's encoder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_pipeline.core.errors import InputError
+from data_pipeline.dataset.lineage import Lineage
+from t2g.nn.network import Network
+from t2g.nn.sparse import PRIOR_SQUARES
+
+TABLE = "embedding.table"
+PERIODIC = ("embedding.curves.weights", "embedding.curves.phases")
+"""They have a row for each number with many values. Which numbers those are can change with the vocabulary."""
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """A trained network, and how a new dataset's codes follow from its own."""
+
+    network: Network
+    lineages: Sequence[Lineage]
+    """One for each feature."""
+    squares: Tensor | None = None
+    """Adagrad's sum for each row of the network's table."""
+
+    def carry_over(self, network: Network) -> Tensor:
+        """Give a new network the trained weights, and return Adagrad's sums for its table.
+
+        A new value starts from the row that it shared until now, so the network at first predicts as the former did.
+        """
+        starts = self.network.embedding.starts.tolist()
+        rows = torch.from_numpy(
+            np.concatenate([own.former + at for own, at in zip(self.lineages, starts, strict=False)])
+        )
+        is_kept = torch.from_numpy(np.concatenate([own.is_kept for own in self.lineages]))
+
+        weights = self.network.state_dict()
+        weights[TABLE] = weights[TABLE][rows]
+        weights = {name: values for name, values in weights.items() if name not in PERIODIC}
+        weights |= self._periodic_weights(network)
+        try:
+            network.load_state_dict(weights)
+        except RuntimeError:
+            raise InputError(
+                "the options give the network another shape than in the run that it starts from."
+            ) from None
+
+        fresh = torch.full((len(rows),), PRIOR_SQUARES)
+        return fresh if self.squares is None else self.squares[rows].where(is_kept, fresh)
+
+    def _periodic_weights(self, network: Network) -> dict[str, Tensor]:
+        former = self.network.state_dict()
+        weights = {name: values.clone() for name, values in network.state_dict().items() if name in PERIODIC}
+        features, former_features = (each.embedding.periodic.numpy() for each in (network, self.network))
+        _, places, former_places = np.intersect1d(features, former_features, return_indices=True)
+        for name in weights.keys() & former.keys():
+            weights[name][places] = former[name][former_places]
+        return weights
