@@ -55,9 +55,9 @@ class Table2GraphModule(SteppedModule):
         if dataset.schema.is_log:
             raise InputError(f"{dataset.folder} holds a log of users and items, not a table.")
         options = options or ModelOptions()
+        options = options.for_kernel(kernel).for_table(dataset.rows["train"], len(dataset.schema.features))
         dataset = data.dataset = with_sampled_negatives(dataset, options.negative_rate, options.seed)
         rows = dataset.rows["train"]
-        options = options.for_kernel(kernel).for_table(rows, len(dataset.schema.features))
         with naming([options.model]):
             network = build_network(dataset.schema, with_regression_loss(options, dataset.schema.target))
         squares = start.carry_over(network) if start else None

@@ -57,11 +57,11 @@ class Schedule(Length):
         interval = max(1, affordable, decided.steps(rows["train"]) // MOST_VALIDATIONS)
         return replace(decided, validate_every=self.validate_every or min(steps_per_epoch, interval))
 
-    def for_more_rows(self, rows: int, rows_so_far: int, gpus: int = 0) -> Self:
-        """For a warm start: the new rows get the epochs and batches that a run on all rows so far would give them."""
-        whole = self.for_table({"train": rows_so_far, "valid": 0}, gpus)
+    def for_part(self, rows: int, all_rows: int, gpus: int = 0) -> Self:
+        """For the newest rows or a sample: they get the epochs and the batches of a run on all the rows."""
+        whole = self.for_table({"train": all_rows, "valid": 0}, gpus)
         # A default batch leaves 400 steps to an epoch, so this one leaves 100.
-        batch_size = self.batch_size or default_batch_size(min(rows_so_far, 4 * rows), gpus)
+        batch_size = self.batch_size or default_batch_size(min(all_rows, 4 * rows), gpus)
         return replace(self, batch_size=batch_size, epochs=self.epochs if self.max_steps else whole.epochs)
 
     def _default_epochs(self, rows: int, steps_per_epoch: int) -> int:

@@ -58,12 +58,12 @@ class NetworkFamily(ModelFamily[ModelOptions]):
     ) -> tuple[ModelOptions, TrainOptions]:
         class_weights(options.class_weight, dataset.schema.target)  # which refuses a label that the target lacks
         options = with_regression_loss(options, dataset.schema.target).for_kernel(training.kernel)
-        rows = dataset.rows | {"train": self.training_rows(options, dataset)}
-        options = options.for_table(rows["train"], len(dataset.schema.features))
-        if training.init and dataset.schema.rows:
-            rows_so_far = rows["train"] * dataset.schema.rows // dataset.rows["train"]
-            training = training.for_more_rows(rows["train"], rows_so_far, gpus)
-        return options, training.for_table(rows, gpus)
+        options = options.for_table(dataset.rows["train"], len(dataset.schema.features))
+        rows = self.training_rows(options, dataset)
+        all_rows = (training.init and dataset.schema.rows) or dataset.rows["train"]
+        if rows < all_rows:
+            training = training.for_part(rows, all_rows, gpus)
+        return options, training.for_table(dataset.rows | {"train": rows}, gpus)
 
     def idle_options(self, model: str) -> set[str]:
         return {name for name, models in USED_ONLY_BY.items() if model in MODELS and model not in models}
