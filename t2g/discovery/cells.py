@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from data_pipeline.dataset.folder import Dataset, Rows
-from data_pipeline.dataset.schema import Schema
+from data_pipeline.dataset.schema import FIRST_VALUE, Schema
 from t2g.crosses import View
 from t2g.nn.crosses import CellKeys
 
@@ -35,6 +35,12 @@ def common_cells(dataset: Dataset, crosses: Sequence[Sequence[View]]) -> Iterato
         common = np.flatnonzero(counts >= LEAST_COUNT)
         kept = np.sort(common[np.argsort(-counts[common], kind="stable")[:MOST_CELLS]])
         yield cells[kept], (counts[kept] * dataset.rows["train"] / len(keys)).astype(np.float32)
+
+
+def code_counts(cell_counts: Sequence[np.ndarray]) -> np.ndarray:
+    """From each cross's counts, what `Dataset.code_counts` is for the features."""
+    padded = [np.pad(counts, (FIRST_VALUE, 0), constant_values=np.inf) for counts in cell_counts]
+    return np.concatenate([np.empty(0), *padded]).astype(np.float32)
 
 
 def _counted_shards(dataset: Dataset) -> Iterator[Rows]:

@@ -2,17 +2,16 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from hashlib import sha256
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from data_pipeline.dataset.folder import Dataset
-from data_pipeline.dataset.schema import FIRST_VALUE, Schema
+from data_pipeline.dataset.schema import Schema
 from t2g.crosses import Cross, with_crossed_features
 from t2g.discovery.additive import AdditiveModel, NodeEffect, Term
-from t2g.discovery.cells import cell_keys, common_cells
+from t2g.discovery.cells import cell_keys, code_counts, common_cells
 from t2g.discovery.findings import Effects, Factors, Findings
 from t2g.discovery.newton import Fit
 from t2g.discovery.pairs import PairScan, Product
@@ -46,24 +45,19 @@ def discover(dataset: Dataset, options: ModelOptions) -> Findings:
     with threadpool_limits(1, "blas"):
         sample = Sample(dataset, schema, options.seed)
         products, gains = _find_interactions(sample, options, given)
-        findings = with_cells(Findings(), dataset, dict.fromkeys(given) | gains)
-        return replace(
-            findings,
+        crossed = [*given, *gains]
+        counted = list(common_cells(dataset, crossed))
+        crosses = tuple(
+            Cross(views, cells, gains.get(views)) for views, (cells, _) in zip(crossed, counted, strict=True)
+        )
+        return Findings(
+            crosses,
+            code_counts([counts for _, counts in counted]),
             factors=_factors(sample, products) if products else None,
-            additive=_additive_effects(sample, findings.crosses) if options.blend else None,
+            additive=_additive_effects(sample, crosses) if options.blend else None,
             knots=_knots(sample, options.knots) if options.knots else None,
             output_range=_output_range(sample) if is_bounded else None,
         )
-
-
-def with_cells(findings: Findings, dataset: Dataset, gains: dict[Candidate, float | None]) -> Findings:
-    """The findings with these crosses, whose cells are counted in the dataset."""
-    crosses = []
-    counts = [np.empty(0, np.float32)]
-    for (views, gain), (cells, cell_counts) in zip(gains.items(), common_cells(dataset, list(gains)), strict=True):
-        crosses.append(Cross(views, cells, gain))
-        counts.append(np.pad(cell_counts, (FIRST_VALUE, 0), constant_values=np.inf))
-    return replace(findings, crosses=tuple(crosses), cell_counts=np.concatenate(counts))
 
 
 def _find_interactions(

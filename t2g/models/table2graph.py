@@ -11,7 +11,7 @@ from t2g.nn.layers import Linear, head, joined
 from t2g.nn.network import Network
 from t2g.nn.tiles import for_each_tile
 
-DROPOUT = 0.15
+DROPOUT = 0.05
 ROWS_WITHOUT_CORRECTION = 8
 """Of each tile's rows, so many train without the hidden layers. The graph then has to predict by itself too."""
 

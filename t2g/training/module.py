@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from data_pipeline.core.errors import InputError
+from data_pipeline.dataset.negative_sample import with_sampled_negatives
 from data_pipeline.loading.datamodule import TableDataModule
 from data_pipeline.loading.loader import Batch, Batches
 from t2g.backends.backend import StepBackend
@@ -25,8 +26,11 @@ from t2g.own_models import naming
 from t2g.tasks import predictions
 from t2g.training.blending import blending_rows, choose_share
 from t2g.training.stepping import SteppedModule
+from t2g.training.warm_start import WarmStart
 from t2g.weights import save_network
 
+TABLE_SQUARES = "optimizer1/0/squares"
+"""Where `training_state` has Adagrad's sum for each row of the table."""
 STEPS_BETWEEN_WAITS = 20
 """A GPU that is given one batch at a time is asked this rarely whether its loss is still finite."""
 
@@ -49,21 +53,31 @@ class Table2GraphModule(SteppedModule):
         data: TableDataModule,
         options: ModelOptions | None = None,
         kernel: str = "auto",
+        start: WarmStart | None = None,
         findings: Findings | None = None,
     ) -> None:
-        """kernel: as `--kernel`. findings: of the pair scan and the search for crosses, if those have been run."""
+        """Under `options.negative_rate`, `data` serves the sampled training rows from now on.
+
+        kernel: as `--kernel`. findings: of the pair scan and the search for crosses, if those have been run.
+        """
         dataset = data.dataset
         if dataset.schema.is_log:
             raise InputError(f"{dataset.folder} holds a log of users and items, not a table.")
-        rows = dataset.rows["train"]
-        options = (options or ModelOptions()).for_kernel(kernel).for_table(rows, len(dataset.schema.features))
+        options = options or ModelOptions()
+        options = options.for_kernel(kernel).for_table(dataset.rows["train"], len(dataset.schema.features))
         options = with_regression_loss(options, dataset.schema.target)
-        findings = findings or discover(dataset, options)
+        whole = with_sampled_negatives(dataset, None, options.seed)
+        dataset = data.dataset = with_sampled_negatives(dataset, options.negative_rate, options.seed)
+        rows = dataset.rows["train"]
+        findings = findings or discover(whole, options)
         with naming([options.model]):
             network = build_network(dataset.schema, options, findings.crosses)
         findings.start(network)
-        code_counts = np.concatenate([dataset.code_counts(), findings.cell_counts])
-        super().__init__(TableLearner(network, torch.from_numpy(code_counts)))
+        squares = start.carry_over(network) if start else None
+        cell_counts = findings.cell_counts * np.float32(rows / whole.rows["train"])
+        super().__init__(TableLearner(network, torch.from_numpy(np.concatenate([dataset.code_counts(), cell_counts]))))
+        if squares is not None:
+            self._optimizer_state = {TABLE_SQUARES: squares}
         self.blending_rows = blending_rows(dataset, options.seed) if network.additive else None
         self.kernel = kernel
         self.rows = rows

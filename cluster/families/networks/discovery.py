@@ -1,0 +1,62 @@
+"""A run's findings: made once before its first step, kept in its folder, and given to every worker."""
+
+import torch.distributed as dist
+
+from cluster.core.checkpoints import checkpoint_steps
+from cluster.core.run_folder import DISCOVERY_FILE
+from cluster.worker.task import TrainingTask
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.progress import log
+from data_pipeline.storage.atomic import make_folder
+from data_pipeline.storage.locations import location
+from t2g.discovery.continuation import continued_findings
+from t2g.discovery.discover import discover, findings_key
+from t2g.discovery.findings import Findings
+from t2g.training.warm_start import WarmStart
+
+
+def findings_of(task: TrainingTask, start: WarmStart | None) -> Findings:
+    """All workers call this together. Rank 0 sends them, since another node may not see a new file at once."""
+    if not task.model_options.discovers(task.dataset.schema.target):
+        return Findings()
+    message = [_stored_or_found(task, start) if task.worker.rank == 0 else Findings()]
+    if task.plan.world_size > 1:
+        dist.broadcast_object_list(message)
+    return message[0]
+
+
+def _stored_or_found(task: TrainingTask, start: WarmStart | None) -> Findings:
+    path = task.run / DISCOVERY_FILE
+    if path.exists():
+        return Findings.load(path)
+    if checkpoint_steps(task.run):
+        raise InputError(f"{path} is gone, and the checkpoints need it. Copy the whole run folder.")
+    if start:
+        findings = continued_findings(_former_findings(task, start), task.dataset, start.lineages)
+    else:
+        findings = _discover_once(task)
+    findings.save(path)
+    if findings.factors:
+        log.info(f"pairs that the scan found: {len(findings.factors.pairs)}")
+    if findings.crosses:
+        log.info(f"crosses: {'; '.join(cross.name for cross in findings.crosses)}")
+    return findings
+
+
+def _former_findings(task: TrainingTask, start: WarmStart) -> Findings:
+    if not start.network.crosses:
+        return Findings()
+    return Findings.load(location(str(task.options.init)) / DISCOVERY_FILE)
+
+
+def _discover_once(task: TrainingTask) -> Findings:
+    """A sweep's trials share what the first of them finds."""
+    if task.plan.shared_folder is None:
+        return discover(task.dataset, task.model_options)
+    path = location(task.plan.shared_folder) / f"discovery-{findings_key(task.dataset, task.model_options)}.npz"
+    if path.exists():
+        return Findings.load(path)
+    findings = discover(task.dataset, task.model_options)
+    make_folder(path.parent)
+    findings.save(path)
+    return findings
