@@ -21,7 +21,7 @@ CROSSES = "crossed_nodes"
 
 def save_network(path: Path, network: Network) -> None:
     arrays = {name: weights.cpu().numpy() for name, weights in network.state_dict().items()}
-    records, cells = crosses_as_arrays(network.crosses)
+    records, cells = crosses_as_arrays(network.crossed_nodes)
     write_archive(path, VERSION, asdict(network.options) | {CROSSES: records}, arrays | cells)
 
 

@@ -18,6 +18,7 @@ from t2g.discovery.pairs import PairScan, Product
 from t2g.discovery.sample import Levels, Sample
 from t2g.discovery.search import Candidate, CrossSearch
 from t2g.discovery.views import named_views
+from t2g.nn.bounds import UNBOUNDED
 from t2g.nn.network import prior_output
 from t2g.options import ModelOptions
 from t2g.tasks import LogTarget, with_loss
@@ -139,6 +140,6 @@ def _output_range(sample: Sample) -> np.ndarray:
     target = sample.schema.target
     labels = target.standardise(sample.rows.target)
     if isinstance(target, LogTarget):
-        return np.array([-np.inf, np.log(labels.max() * (1 + MARGIN))])
+        return np.array([-UNBOUNDED, np.log(labels.max() * (1 + MARGIN))])
     margin = MARGIN * np.ptp(labels)
     return np.array([labels.min() - margin, labels.max() + margin])

@@ -38,7 +38,7 @@ def column_graph(probe: Probe) -> np.ndarray | None:
 
 def _crossed_pairs(probe: Probe) -> list[Pair]:
     pairs: list[Pair] = []
-    for cross in probe.network.crosses:
+    for cross in probe.network.crossed_nodes:
         columns = sorted(map(probe.columns.index, cross.columns(probe.schema)))
         pairs += combinations(columns, 2)
     return pairs

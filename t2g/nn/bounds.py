@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 from data_pipeline.dataset.schema import LIMIT, Feature, Schema
 
+UNBOUNDED = 1e30
+
 
 class Bounds(nn.Module):
     """A number past its training range counts as the end of that range, and so does a regression's output."""
@@ -17,7 +19,7 @@ class Bounds(nn.Module):
         super().__init__()
         ranges = np.array([_standardised_range(schema.features[i]) for i in schema.numeric], np.float32)
         self.register_buffer("of_numbers", torch.from_numpy(ranges.reshape(-1, 2).T.copy()), persistent=False)
-        self.register_buffer("of_outputs", torch.tensor([-torch.inf, torch.inf], dtype=torch.float64))
+        self.register_buffer("of_outputs", torch.tensor([-UNBOUNDED, UNBOUNDED], dtype=torch.float64))
 
     def numbers(self, numbers: Tensor) -> Tensor:
         return numbers.clamp(self.of_numbers[0], self.of_numbers[1]) if self.of_numbers.numel() else numbers

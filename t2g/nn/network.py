@@ -42,7 +42,7 @@ class Network(nn.Module):
         assert options.width is not None
         self.schema = with_loss(schema, options)
         self.options = options
-        self.crosses = tuple(crosses)
+        self.crossed_nodes = tuple(crosses)
         self.node_schema = with_crossed_features(self.schema, crosses)
         """A feature for each node: those of the dataset, and then the crosses."""
         self.nodes = len(self.node_schema.features)
@@ -91,7 +91,7 @@ class Network(nn.Module):
         features = len(self.schema.features)
         if logarithms is None:
             return None
-        if self.crosses:
+        if self.crossed_nodes:
             logarithms = log_adjacency(logarithms[:features, :features].clamp(min=-1e30), self.options.self_loops)
         return logarithms.detach().exp()
 

@@ -13,7 +13,7 @@ HORIZON = 100
 
 def copy_sharing_table(network: Network) -> Network:
     """A copy that shares the embedding table, since averaging that would touch all of its rows in each step."""
-    shared = (network.embedding.table, network.cross_codes, network.crosses)
+    shared = (network.embedding.table, network.cross_codes, network.crossed_nodes)
     return deepcopy(network, {id(each): each for each in shared}).requires_grad_(False)
 
 

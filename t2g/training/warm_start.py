@@ -10,6 +10,7 @@ from torch import Tensor
 from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.lineage import Lineage
 from t2g.discovery.continuation import cross_lineage
+from t2g.nn.bounds import UNBOUNDED
 from t2g.nn.network import Network
 from t2g.nn.sparse import PRIOR_SQUARES
 
@@ -35,7 +36,7 @@ class WarmStart:
         A new value starts from the row that it shared until now, so the network at first predicts as the former did.
         """
         starts = self.network.embedding.starts.tolist()
-        crosses = zip(self.network.crosses, network.crosses, strict=True)
+        crosses = zip(self.network.crossed_nodes, network.crossed_nodes, strict=True)
         lineages = [*self.lineages, *(cross_lineage(former, cross, self.lineages) for former, cross in crosses)]
         rows = torch.from_numpy(np.concatenate([own.former + at for own, at in zip(lineages, starts, strict=False)]))
         is_kept = torch.from_numpy(np.concatenate([own.is_kept for own in lineages]))
@@ -53,7 +54,7 @@ class WarmStart:
                 "the options give the network another shape than in the run that it starts from."
             ) from None
         if network.bounds:
-            network.bounds.of_outputs.copy_(torch.tensor([-torch.inf, torch.inf]))  # the new labels may lie beyond
+            network.bounds.of_outputs.copy_(torch.tensor([-UNBOUNDED, UNBOUNDED]))  # the new labels may lie beyond
 
         fresh = torch.full((len(rows),), PRIOR_SQUARES)
         return fresh if self.squares is None else self.squares[rows].where(is_kept, fresh)

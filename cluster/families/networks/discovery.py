@@ -44,7 +44,7 @@ def _stored_or_found(task: TrainingTask, start: WarmStart | None) -> Findings:
 
 
 def _former_findings(task: TrainingTask, start: WarmStart) -> Findings:
-    if not start.network.crosses:
+    if not start.network.crossed_nodes:
         return Findings()
     return Findings.load(location(str(task.options.init)) / DISCOVERY_FILE)
 

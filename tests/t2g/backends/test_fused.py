@@ -23,7 +23,7 @@ from tests.kernels.problems import DEVICE, assert_close, problem
 from tests.tables import mixed_table, prepared, write_csv
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.pytorch.utilities.warnings.PossibleUserWarning")
-PLAIN = {"hidden": 0, "waves": 0}
+PLAIN = {"hidden": 0, "knots": 0, "crosses": 0}
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
 
 

@@ -56,7 +56,7 @@ def test_each_lambda_acts_on_the_graph(mixed_dataset, option, reward):
 
 
 def test_a_step_changes_only_the_rows_that_it_touches_and_the_rare_code_is_trained(mixed_dataset):
-    module, _ = fit(mixed_dataset, 1)
+    module, _ = fit(mixed_dataset, 1, scan=False, crosses=0)
     embedding = module.network.embedding
     codes = next(iter(TableDataModule(mixed_dataset.folder).train_dataloader())).codes
     touched = {*(codes + embedding.starts).flatten().tolist(), *(embedding.starts + RARE).tolist()}
