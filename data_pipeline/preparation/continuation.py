@@ -28,6 +28,7 @@ HEAD_START = 1 << 48
 """Known values are counted from this, so that they pass every least count and come first under the cap."""
 ABSENCES = "absences"
 """A column of the vocabulary: how many of the latest datasets in a row have lacked the value in their training rows."""
+FAR_DEVIATIONS = 3.0
 CALENDAR_FORMS = ("month", "day", "weekday", "hour")
 """Their values return, however long they have been away."""
 
@@ -162,7 +163,23 @@ def _continued_feature(coder: Coder, fitted: Feature, new_share: float) -> Featu
     if former.low is None or former.high is None or fitted.low is None or fitted.high is None:
         return feature
     feature = replace(feature, low=min(former.low, fitted.low), high=max(former.high, fitted.high))
-    return replace(feature, scale=fitted.scale) if former.low == former.high else feature
+    if former.low == former.high:
+        return replace(feature, scale=fitted.scale)
+    _warn_of_shift(former, fitted)
+    return feature
+
+
+def _warn_of_shift(former: Feature, fitted: Feature) -> None:
+    """A time always moves on, so it gets no warning."""
+    if former.form == "time" or former.scale is None or fitted.scale is None:
+        return
+    (typical,) = former.scale.apply(np.array([fitted.scale.centre]))
+    if abs(typical) >= FAR_DEVIATIONS:
+        warn(
+            f"column {former.name!r} now lies around {fitted.scale.centre:g}, far from the {former.scale.centre:g} "
+            "that its scale was learned on. If its unit has changed, convert it, or train without --init.",
+            former.column,
+        )
 
 
 def _continued_target(former: Target, fitted: Target) -> Target:
