@@ -42,6 +42,14 @@ class ResumeOptions(JobOptions):
 class TrainOptions(Schedule, JobOptions):
     """The options of `t2g train` that are not the model's. See docs/training.md."""
 
+    interleave: int | None = option(
+        None,
+        "parts of the dataset that each batch draws from, so that up to this many nodes each fetch only their own "
+        "(default: 16 for 4 or more shards in S3, and otherwise 1)",
+        least=1,
+        most=256,
+    )
+
     init: str | None = option(None, "a trained run to start from, with its weights, its encoder and its options")
 
 

@@ -20,7 +20,7 @@ from data_pipeline.storage.archives import stored_model_name
 from t2g.own_models import is_own_model
 
 ENTRY_POINT_GROUP = "table2graph.families"
-SCHEDULE_OPTIONS = ("epochs", "max_steps", "patience", "batch_size", "validate_every", "best_by")
+SCHEDULE_OPTIONS = ("epochs", "max_steps", "patience", "batch_size", "validate_every", "best_by", "interleave")
 """The training options that only a family with a schedule takes."""
 
 

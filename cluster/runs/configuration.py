@@ -12,7 +12,8 @@ from cluster.families.family import FamilyOptions, ModelFamily
 from cluster.families.registry import OPTION_GROUPS, check_data_kind, family_of, model_options, unused_by
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.folder import Dataset, is_dataset
-from data_pipeline.storage.locations import absolute, location
+from data_pipeline.dataset.order import default_interleave
+from data_pipeline.storage.locations import absolute, is_url, location
 from t2g.metrics import require_metric
 
 ALTERNATIVES = (("epochs", "max_steps"), ("checkpoint_every", "checkpoint_minutes"))
@@ -70,7 +71,8 @@ class Configuration:
         check_data_kind(self.model.model, dataset.schema.is_log)
         require_metric("--best-by", self.training.best_by, dataset.schema.target)
         model, training = self.family.resolve_defaults(self.model, self.training, dataset, gpus)
-        return replace(self, model=model, training=training)
+        interleave = training.interleave or default_interleave(len(dataset.shards["train"]), is_url(dataset.folder))
+        return replace(self, model=model, training=replace(training, interleave=interleave))
 
     def changed(self, values: Mapping[str, Any]) -> "Configuration":
         """With those of a job's options that `values` gives."""
@@ -99,4 +101,5 @@ class Configuration:
         groups = (PrepareOptions, TrainOptions, *OPTION_GROUPS.values())
         known = {spec.name for group in groups for spec in fields(group)}
         values = read_config(run / CONFIG_FILE, known | {"source"})
+        values.setdefault("interleave", 1)  # as every run was trained that does not name it
         return cls.of(values.get("source", []), values)

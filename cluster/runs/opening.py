@@ -140,7 +140,8 @@ def _prepare_to_resume(run: Run, before: Configuration, given_dataset: str | Non
     if record.checkpoint_step and not names_in(run.folder / CHECKPOINT_FOLDER):
         raise InputError(f"{run.folder / CHECKPOINT_FOLDER} is gone or empty. Copy the whole run folder.")
     dataset = find_dataset(run.folder, record, given_dataset, run.config.training, "with --dataset")
-    dataset.verify()
+    # A dataset that has stayed as it was, in its place, is not hashed again before the first step.
+    dataset.verify(changed_since=0 if given_dataset else (run.folder / RUN_FILE).stat().st_mtime)
     steps_before = record.steps
     run.use(dataset)
     if checkpoint and record.steps:

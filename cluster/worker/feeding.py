@@ -49,12 +49,19 @@ class StepDataModule(TableDataModule):
         super().__init__(task.dataset, options.batch_size, task.model_options.seed)
         self.rank = task.worker.rank
         self.world_size = task.plan.world_size
+        self.interleave = options.interleave or 1
         self.validate_every = options.validate_every or 1
         intervals = (self.validate_every, options.checkpoint_every, task.plan.pause_at)
         self.intervals = [interval for interval in intervals if interval]
         """The callbacks have to see every step that is a multiple of one of these."""
         self._stream: Generator[Batches] | None = None
         self._validation: list[Batch] | None = None
+
+    def start_fetching(self, step: int, steps: int) -> None:
+        """Remote shards for this step and the first validation arrive while the job gets ready."""
+        self.steps = steps
+        super().train_dataloader().read_ahead.before(step)
+        super().val_dataloader().read_ahead.before(0)
 
     def rank_and_world_size(self) -> tuple[int, int]:
         return self.rank, self.world_size

@@ -36,6 +36,7 @@ class Saving(Callback):
         fixed["batch_size"] = self.options.batch_size
         fixed["validate_every"] = self.options.validate_every
         fixed["best_by"] = self.options.best_by
+        fixed["interleave"] = self.options.interleave
         return fixed
 
     def restore(self, checkpoint: Checkpoint, module: SteppedModule) -> None:

@@ -24,7 +24,8 @@ def train_module(task: TrainingTask, build_module: Callable[[StepDataModule], St
     """Resume from the run's newest intact checkpoint, if there is one, and train to the end or to a signal."""
     plan = task.plan
     data = StepDataModule(task)
-    task.dataset.share_verification(task.worker.rank, plan.world_size, data.batch_size)
+    if data.interleave == 1:
+        task.dataset.share_verification(task.worker.rank, plan.world_size, data.batch_size)
     module = build_module(data)
     module.steps = task.options.steps(module.rows)
     module.world_size = plan.world_size
@@ -44,6 +45,7 @@ def train_module(task: TrainingTask, build_module: Callable[[StepDataModule], St
     callbacks += [saving, StopOnSignal(task.signals, saving, plan.pause_at)]
     try:
         if not best.ended and module.step < module.steps:
+            data.start_fetching(module.step, module.steps)
             WorkerTrainer(device, callbacks, task.scratch).fit(module, datamodule=data)
     except BaseException as error:
         # The state is recorded here too, since a scheduler may not leave the launching process the time.

@@ -115,11 +115,16 @@ class Dataset:
             files = f"{ENCODER_FILE}, {SCHEMA_FILE} or {MANIFEST_FILE}"
             raise InputError(f"{files} in {self.folder} has changed since it was prepared. Copy or prepare it again.")
 
-    def verify(self) -> None:
-        """Check every local shard now, and not when it is first read. Remote shards are checked as they arrive."""
+    def verify(self, changed_since: float) -> None:
+        """Check now the local shards whose files have changed since that time. Any shard is checked when first read."""
         if self.cache:
             return
-        shards = [(split, index) for split in SPLITS for index in range(len(self.shards[split]))]
+        shards = [
+            (split, index)
+            for split in SPLITS
+            for index, shard in enumerate(self.shards[split])
+            if (self.folder / shard.file).stat().st_ctime >= changed_since
+        ]
         with ThreadPoolExecutor(VERIFYING_THREADS) as pool:
             list(pool.map(lambda shard: self.read(*shard).num_rows, shards))
 
@@ -147,6 +152,13 @@ class Dataset:
             self._claimed.discard(shard.file)
             raise
 
+    def prefetch(self, split: str, indices: Iterable[int]) -> None:
+        """Start to download those of a remote dataset's shards that this node lacks."""
+        if self.cache:
+            for index in indices:
+                shard = self.shards[split][index]
+                self.cache.prefetch(self.folder / shard.file, shard.sha256, shard.bytes)
+
     def map(self, split: str, index: int) -> Rows:
         """A table's shard as arrays."""
         batch = self.read(split, index)
@@ -163,6 +175,8 @@ class Dataset:
         taken = min(len(shards), max(16, ceil(count / shards[0].rows)))
         chosen = np.unique(np.linspace(0, len(shards) - 1, taken).round().astype(int)).tolist()
         share = count / sum(shards[i].rows for i in chosen)
+        if self.cache and sum(shards[i].bytes for i in chosen) <= self.cache.limit:
+            self.prefetch(split, chosen)
         samples = []
         for i in chosen:
             rows = permutation(shards[i].rows, seed, "sample", i)[: ceil(share * shards[i].rows)]

@@ -1,6 +1,7 @@
 """Which rows a step takes, and which of those a worker takes: pure functions of a few integers."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -15,6 +16,13 @@ GPU_BATCH = 8192
 LARGEST_BATCH = 1 << 20
 VALIDATION_ROWS = 1 << 18
 """Validation during training scores at most this many validation rows, a fixed random sample."""
+INTERLEAVE = 16
+FEWEST_INTERLEAVED_SHARDS = 4
+
+
+def default_interleave(shards: int, remote: bool) -> int:
+    """Only whole shards can be fetched from a store. On a disk, a worker reads its own pages of any shard."""
+    return INTERLEAVE if remote and shards >= FEWEST_INTERLEAVED_SHARDS else 1
 
 
 def default_batch_size(rows: int, gpus: int = 0) -> int:
@@ -32,14 +40,52 @@ def worker_share(batch_rows: int, rank: int, workers: int) -> tuple[int, int]:
     return min(batch_rows, TILE * first_tile), min(batch_rows, TILE * end_tile)
 
 
+class Lanes:
+    """Cuts an epoch's order into row ranges, called lanes, and gives each batch the next rows of every one.
+
+    Lane i fills the part of a batch that worker i of as many workers takes. A node's workers therefore stay within
+    their own lanes, and need only the shards there. With one lane, a batch is one row range.
+    """
+
+    def __init__(self, rows: int, batch_size: int, count: int) -> None:
+        self.rows = rows
+        self.batch_size = batch_size
+        self.full_batches, rest = divmod(rows, batch_size)
+        self.in_full_batch = [worker_share(batch_size, lane, count) for lane in range(count)]
+        self.in_last_batch = [worker_share(rest, lane, count) for lane in range(count)]
+
+    def size(self, batch: int) -> int:
+        return min(self.batch_size, self.rows - batch * self.batch_size)
+
+    def row_ranges(self, batch: int, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Where the rows from `start` to `stop` of a batch lie in the epoch's order."""
+        parts = self.in_full_batch if batch < self.full_batches else self.in_last_batch
+        for lane, (left, right) in enumerate(parts):
+            if max(left, start) < min(right, stop):
+                offset = self.position(lane, batch) - left
+                yield offset + max(left, start), offset + min(right, stop)
+
+    def position(self, lane: int, batch: int) -> int:
+        """Where a lane stands before this batch. After the last batch, that is its end."""
+        left, right = self.in_full_batch[lane]
+        last_left, last_right = self.in_last_batch[lane]
+        if batch > self.full_batches:
+            return self.full_batches * right + last_right
+        return self.full_batches * left + last_left + batch * (right - left)
+
+    def overlapping(self, start: int, stop: int) -> list[int]:
+        """The lanes that fill this part of a full batch."""
+        return [lane for lane, (left, right) in enumerate(self.in_full_batch) if max(left, start) < min(right, stop)]
+
+
 class RowOrder:
     """The order of one epoch. With no seed, the stored order.
 
     Shards were shuffled together when they were written. An epoch shuffles the shards, and short blocks of rows
-    within each: a worker then reads only the pages that hold its rows, from one shard at a time.
+    within each: a worker then reads only the pages that hold its rows, from one shard at a time in each lane.
     """
 
-    def __init__(self, shard_rows: Sequence[int], seed: int | None, epoch: int) -> None:
+    def __init__(self, shard_rows: Sequence[int], seed: int | None, epoch: int, lanes: int = 1) -> None:
         self.shard_rows = shard_rows
         self.seed = seed
         self.epoch = epoch
@@ -47,7 +93,7 @@ class RowOrder:
         self.shards = np.arange(count) if seed is None else permutation(count, seed, "shards", epoch)
         self.starts = np.cumsum([0, *(shard_rows[shard] for shard in self.shards.tolist())])
         self.block = int(np.clip(self.starts[-1] >> 14, 1, LONGEST_BLOCK))
-        self._cached: tuple[int, np.ndarray] | None = None
+        self._blocks = lru_cache(maxsize=lanes + 1)(self._shuffle_blocks)
 
     def locate(self, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
         """A row range of the epoch, as shards and rows within them."""
@@ -56,17 +102,28 @@ class RowOrder:
             first = self.starts[slot]
             end = min(stop, self.starts[slot + 1])
             shard = int(self.shards[slot])
-            yield shard, self._within(shard)[start - first : end - first]
+            yield shard, self._within(shard, np.arange(start - first, end - first))
             start = end
 
-    def _within(self, shard: int) -> np.ndarray:
-        """The order of one shard's rows. Only the last one asked for is kept."""
-        if self._cached is None or self._cached[0] != shard:
-            size = self.shard_rows[shard]
-            rows = np.arange(size)
-            if self.seed is not None:
-                blocks = permutation(-(-size // self.block), self.seed, "blocks", self.epoch, shard)
-                rows = (blocks[:, None] * self.block + np.arange(self.block)).ravel()
-                rows = rows[rows < size]
-            self._cached = shard, rows
-        return self._cached[1]
+    def shards_within(self, start: int, stop: int) -> list[int]:
+        """The shards that hold a row range of the epoch."""
+        first, last = np.searchsorted(self.starts, [start, stop - 1], side="right") - 1
+        return self.shards[first : last + 1].tolist() if start < stop else []
+
+    def _within(self, shard: int, positions: np.ndarray) -> np.ndarray:
+        """The rows at these positions in a shard's order."""
+        if self.seed is None:
+            return positions
+        blocks, short_end = self._blocks(shard)
+        lacking = len(blocks) * self.block - self.shard_rows[shard]
+        slots, offsets = np.divmod(positions + lacking * (positions >= short_end), self.block)
+        return blocks[slots] * self.block + offsets
+
+    def _shuffle_blocks(self, shard: int) -> tuple[np.ndarray, int]:
+        """The order of a shard's blocks, and the position at which its last one, which may be short, ends."""
+        assert self.seed is not None
+        size = self.shard_rows[shard]
+        count = -(-size // self.block)
+        blocks = permutation(count, self.seed, "blocks", self.epoch, shard).astype(np.int64)
+        last_blocks_rows = size - (count - 1) * self.block
+        return blocks, int(blocks.argmax()) * self.block + last_blocks_rows

@@ -27,9 +27,13 @@ class TableDataModule(LightningDataModule):
         self.dataset = folder if isinstance(folder, Dataset) else Dataset(folder)
         self.batch_size = batch_size or default_batch_size(self.dataset.rows["train"])
         self.seed = seed
+        self.interleave = 1
+        """As `--interleave`. On several nodes that read from S3, set it to a multiple of their number."""
+        self.steps: int | None = None
+        """All that training takes, if that is known. Shards are then fetched ahead across epochs too."""
 
     def train_dataloader(self) -> BatchLoader:
-        return self._loader("train", self.batch_size, seed=self.seed)
+        return self._loader("train", self.batch_size, seed=self.seed, interleave=self.interleave, steps=self.steps)
 
     def val_dataloader(self) -> BatchLoader:
         most_rows = VALIDATION_USERS if self.dataset.schema.is_log else VALIDATION_ROWS
@@ -59,7 +63,7 @@ class TableDataModule(LightningDataModule):
         _, workers = self.rank_and_world_size()
         return max(self.batch_size, workers * GPU_SCORED_VALUES // max(len(schema.features), schema.target.outputs))
 
-    def _loader(self, split: str, size: int, seed: int | None = None, most_rows: int | None = None) -> BatchLoader:
+    def _loader(self, split: str, size: int, **settings: Any) -> BatchLoader:
         rank, world_size = self.rank_and_world_size()
         loader_class = UserLoader if self.dataset.schema.is_log else BatchLoader
-        return loader_class(self.dataset, split, size, seed=seed, rank=rank, workers=world_size, most_rows=most_rows)
+        return loader_class(self.dataset, split, size, rank=rank, workers=world_size, **settings)

@@ -1,12 +1,12 @@
 """The batches of many steps at a time, made ready on a device while it works on the steps before them."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import groupby, islice
-from operator import itemgetter
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,15 @@ RESIDENT_SHARE = 1 / 3
 
 Columns = list[Tensor]
 """The fields of `Rows`, on the device."""
+
+
+class Request(NamedTuple):
+    """The rows of several steps, on their way to the device."""
+
+    places: tuple[BatchPlace, ...]
+    by_shard: list[Future[Columns]]
+    order: Future[Tensor] | None
+    """Where each row lies once the shards' rows are joined. None if they are then in order already."""
 
 
 def stays_resident(loader: BatchLoader, device: torch.device, steps: int) -> bool:
@@ -49,31 +58,34 @@ class DeviceLoader:
 
     def batches(self, calls: Iterable[range]) -> Generator[Batches]:
         """calls: the steps of each `Batches`, counted across epochs."""
-        for places, by_shard in prefetched(self._copied(calls)):
-            codes, numbers, target, row, weight = map(self._joined, zip(*by_shard, strict=True))
+        for places, by_shard, order in prefetched(self._copied(calls)):
+            columns = [torch.cat([self._adopt(part) for part in parts]) for parts in zip(*by_shard, strict=True)]
+            if order is not None:
+                columns = [values.index_select(0, self._adopt(order)) for values in columns]
+            codes, numbers, target, row, weight = columns
             yield Batches(codes, numbers, target, row, weight, places)
 
-    def _joined(self, by_shard: tuple[Tensor, ...]) -> Tensor:
+    def _adopt(self, tensor: Tensor) -> Tensor:
         if self.stream:
-            for tensor in by_shard:
-                tensor.record_stream(torch.cuda.current_stream(self.device))  # the side stream allocated it
-        return torch.cat(by_shard)
+            tensor.record_stream(torch.cuda.current_stream(self.device))  # the side stream allocated it
+        return tensor
 
-    def _copied(self, calls: Iterable[range]) -> Generator[tuple[tuple[BatchPlace, ...], list[Columns]]]:
+    def _copied(self, calls: Iterable[range]) -> Generator[tuple[tuple[BatchPlace, ...], list[Columns], Tensor | None]]:
         pool = ThreadPoolExecutor(COPYING_THREADS, "t2g-loader")
         requests = (self._request(pool, steps) for steps in calls)
-        waiting: deque[tuple[tuple[BatchPlace, ...], list[Future[Columns]]]] = deque()
+        waiting: deque[Request] = deque()
         try:
             while True:
                 waiting.extend(islice(requests, PREFETCHED_CALLS - len(waiting)))
                 if not waiting:
                     return
-                places, by_shard = waiting.popleft()
-                yield places, [future.result() for future in by_shard]
+                places, by_shard, order = waiting.popleft()
+                yield places, [future.result() for future in by_shard], order.result() if order else None
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _request(self, pool: ThreadPoolExecutor, steps: range) -> tuple[tuple[BatchPlace, ...], list[Future[Columns]]]:
+    def _request(self, pool: ThreadPoolExecutor, steps: range) -> Request:
+        """One copy for each shard, however often the steps come back to it."""
         places = []
         located: list[tuple[int, np.ndarray]] = []
         for step in steps:
@@ -81,13 +93,27 @@ class DeviceLoader:
             place, own_rows = self.loader.locate(self._order(epoch), index)
             places.append(place)
             located += own_rows
+        runs_of: dict[int, list[int]] = defaultdict(list)
+        for run, (shard, _) in enumerate(located):
+            runs_of[shard].append(run)
         by_shard = []
-        for shard, runs in groupby(located, key=itemgetter(0)):
-            rows = np.concatenate([run for _, run in runs])
+        for shard, runs in runs_of.items():
+            rows = np.concatenate([located[run][1] for run in runs])
             if self.resident and shard not in self._shards:
                 self._shards[shard] = pool.submit(self._upload_shard, shard)
             by_shard.append(pool.submit(self._cut_rows if self.resident else self._upload_rows, shard, rows))
-        return tuple(places), by_shard
+        copied_runs = [run for runs in runs_of.values() for run in runs]
+        if copied_runs == sorted(copied_runs):
+            return Request(tuple(places), by_shard, None)
+        lengths = [len(rows) for _, rows in located]
+        return Request(tuple(places), by_shard, pool.submit(self._upload_order, copied_runs, lengths))
+
+    def _upload_order(self, copied_runs: list[int], lengths: list[int]) -> Tensor:
+        copied_starts = np.empty(len(lengths), np.int64)
+        copied_starts[copied_runs] = np.cumsum([0, *(lengths[run] for run in copied_runs[:-1])])
+        shifts = copied_starts - np.cumsum([0, *lengths[:-1]])
+        with self._on_side_stream():
+            return upload(np.arange(sum(lengths)) + np.repeat(shifts, lengths), self.device)
 
     @contextmanager
     def _on_side_stream(self) -> Iterator[None]:

@@ -11,7 +11,10 @@ import torch
 from torch import Tensor
 
 from data_pipeline.dataset.folder import Dataset, Rows
-from data_pipeline.dataset.order import RowOrder, worker_share
+from data_pipeline.dataset.order import Lanes, RowOrder, worker_share
+from data_pipeline.loading.read_ahead import ReadAhead
+
+ROWS_BETWEEN_UNMAPPINGS = 1 << 16
 
 
 class BatchPlace(NamedTuple):
@@ -98,7 +101,10 @@ class BatchLoader:
         rank: int = 0,
         workers: int = 1,
         most_rows: int | None = None,
+        interleave: int = 1,
+        steps: int | None = None,
     ) -> None:
+        """interleave: the number of `Lanes`. steps: all that will be taken, so that no later shard is fetched."""
         self.dataset = dataset
         self.split = split
         self.batch_size = batch_size
@@ -106,6 +112,10 @@ class BatchLoader:
         self.rank = rank
         self.workers = workers
         self.rows = min(dataset.rows[split], most_rows or dataset.rows[split])
+        self.interleave = interleave
+        self.lanes = Lanes(self.rows, batch_size, interleave)
+        own_lanes = self.lanes.overlapping(*worker_share(batch_size, rank, workers))
+        self.read_ahead = ReadAhead(dataset, split, self.lanes, own_lanes, self.order, steps or len(self))
         self.epoch = 0
         self._served = {"epoch": 0, "batches": 0}
         self._resume_at: dict[str, int] | None = None
@@ -141,11 +151,14 @@ class BatchLoader:
     def batches(self, epoch: int, skipped: int) -> Iterator[Batch]:
         """An epoch's batches after the first `skipped`, which are not read."""
         order = self.order(epoch)
-        # Mapped pages count as the process's memory, so only the shard in use stays mapped.
-        mapped = lru_cache(maxsize=1)(self._map)
+        # Mapped pages count as the process's memory, so only the shard in use in each lane stays mapped.
+        mapped = lru_cache(maxsize=2 * self.interleave - 1)(self._map)
+        steps_between_unmappings = 1 + ROWS_BETWEEN_UNMAPPINGS * self.workers // self.batch_size
         groups = lru_cache(maxsize=1)(partial(self.dataset.groups, self.split))
         has_groups = self.split != "train" and self.dataset.schema.target.group is not None
         for index in range(skipped, len(self)):
+            if self.interleave > 1 and index % steps_between_unmappings == 0:
+                mapped.cache_clear()  # or all lanes together would come to hold many whole shards
             place, own_rows = self.locate(order, index)
             batch = self._batch([mapped(shard).take(rows) for shard, rows in own_rows], place.start, place.size)
             if has_groups:
@@ -154,16 +167,19 @@ class BatchLoader:
             yield batch
 
     def order(self, epoch: int) -> RowOrder:
-        return RowOrder([shard.rows for shard in self.dataset.shards[self.split]], self.seed, epoch)
+        return RowOrder([shard.rows for shard in self.dataset.shards[self.split]], self.seed, epoch, self.interleave)
 
     def locate(self, order: RowOrder, index: int) -> tuple[BatchPlace, list[tuple[int, np.ndarray]]]:
         """This worker's rows of an epoch's batch, as shards and rows within them. There is at least one shard."""
-        first = index * self.batch_size
-        size = min(self.batch_size, self.rows - first)
+        self.read_ahead.before(order.epoch * len(self) + index)
+        size = self.lanes.size(index)
         start, stop = worker_share(size, self.rank, self.workers)
-        own_rows = list(order.locate(first + start, first + stop))
-        if not own_rows:  # an empty batch takes its shapes and types from some shard
-            own_rows = [(int(order.shards[-1]), np.arange(0))]
+        own_rows = [each for rows in self.lanes.row_ranges(index, start, stop) for each in order.locate(*rows)]
+        if not own_rows:  # an empty batch takes its shapes and types from a shard near this worker's own
+            nearby = self.lanes.position(self.rank * self.interleave // self.workers, index)
+            nearby = min(nearby, self.rows - 1)
+            shard, rows = next(order.locate(nearby, nearby + 1))
+            own_rows = [(shard, rows[:0])]
         return BatchPlace(start, stop - start, size), own_rows
 
     def _map(self, shard: int) -> Any:

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cache
 from hashlib import file_digest
 from pathlib import Path
 from tempfile import gettempdir
@@ -11,15 +13,22 @@ from filelock import FileLock
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import CacheOptions
-from data_pipeline.storage.atomic import remove_partials, replacing
+from data_pipeline.storage.atomic import replacing
 from data_pipeline.storage.locations import download
 
 SUFFIX = ".t2g-shard"
+PARALLEL_DOWNLOADS = 8
+"""For each process."""
 
 
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return file_digest(file, "sha256").hexdigest()
+
+
+@cache
+def _downloaders() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(PARALLEL_DOWNLOADS, "t2g-download")
 
 
 class ShardCache:
@@ -29,31 +38,60 @@ class ShardCache:
         parent = Path(options.cache_folder or gettempdir()).expanduser()
         self.folder = parent / f"t2g-cache-{os.getuid()}"
         self.limit = options.cache_gigabytes * 1e9
+        self._queued: set[str] = set()
 
     @contextmanager
     def fetched(self, remote: Path, sha256: str, size: int) -> Iterator[Path]:
         """A local copy. It stays while the block runs, and a mapping made there outlives it."""
+        path = self._path(sha256)
+        while True:
+            self._fetch(remote, sha256, size)
+            with self._eviction_lock():
+                if path.exists():  # unless another process has evicted it meanwhile
+                    with suppress(OSError):
+                        path.touch()
+                    yield path
+                    return
+
+    def prefetch(self, remote: Path, sha256: str, size: int) -> None:
+        """Start the download on another thread. If that fails, `fetched` tries again, and raises the error."""
+        if sha256 not in self._queued and not self._path(sha256).exists():
+            self._queued.add(sha256)
+            downloading = _downloaders().submit(self._fetch, remote, sha256, size)
+            downloading.add_done_callback(lambda _: self._queued.discard(sha256))
+
+    def _path(self, sha256: str) -> Path:
+        return self.folder / f"{sha256}{SUFFIX}"
+
+    def _eviction_lock(self) -> FileLock:
+        return FileLock(self.folder / "lock")
+
+    def _fetch(self, remote: Path, sha256: str, size: int) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if self.folder.stat().st_uid != os.getuid():
             raise InputError(f"{self.folder} belongs to another user. Choose another --cache-folder.")
         if size > self.limit:
             raise InputError(f"--cache-gigabytes must hold at least one shard, which takes {size / 1e9:.2g}.")
-        path = self.folder / f"{sha256}{SUFFIX}"
-        with FileLock(self.folder / "lock"):
-            if not path.exists():
-                self._evict(size)
-                with replacing(path) as partial:
-                    download(remote, partial)
-                    if checksum(partial) != sha256:
-                        raise InputError(f"{remote} has changed since it was prepared. Copy or prepare it again.")
-            with suppress(OSError):
-                path.touch()
-            yield path
+        path = self._path(sha256)
+        if path.exists():
+            return
+        # Shards share 256 locks, so that a node downloads each only once, and lock files do not pile up.
+        prefix = sha256[:2]
+        with FileLock(self.folder / f"lock-{prefix}"):
+            if path.exists():
+                return
+            for abandoned in self.folder.glob(f".*.partial.{prefix}*"):
+                abandoned.unlink()
+            with replacing(path) as partial:
+                download(remote, partial)
+                if checksum(partial) != sha256:
+                    raise InputError(f"{remote} has changed since it was prepared. Copy or prepare it again.")
+        with self._eviction_lock():
+            self._evict()
 
-    def _evict(self, needed_bytes: int) -> None:
-        remove_partials(self.folder)
-        total_bytes = needed_bytes
-        newest_first = sorted(self.folder.glob(f"*{SUFFIX}"), key=lambda path: -path.stat().st_mtime_ns)
+    def _evict(self) -> None:
+        total_bytes = 0
+        newest_first = sorted(self.folder.glob(f"[!.]*{SUFFIX}"), key=lambda path: -path.stat().st_mtime_ns)
         for path in newest_first:
             total_bytes += path.stat().st_size
             if total_bytes > self.limit:

@@ -11,8 +11,9 @@ from tests.kernels.problems import DEVICE
 
 @pytest.mark.parametrize("resident", [False, True])
 @pytest.mark.parametrize(("rank", "workers"), [(0, 1), (2, 3)])
-def test_steps_hold_the_same_rows_across_shards_and_epochs(clicks, resident, rank, workers):
-    loader = BatchLoader(clicks, "train", 310, seed=3, rank=rank, workers=workers)
+@pytest.mark.parametrize("interleave", [1, 4])
+def test_steps_hold_the_same_rows_across_shards_and_epochs(clicks, resident, rank, workers, interleave):
+    loader = BatchLoader(clicks, "train", 310, seed=3, rank=rank, workers=workers, interleave=interleave)
     steps = range(5, 30)
     calls = DeviceLoader(loader, DEVICE, resident).batches(split_steps(steps, 7, [10]))
     found = [batch for batches in calls for batch in batches]

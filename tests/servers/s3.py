@@ -4,6 +4,7 @@ import json
 import socket
 import socketserver
 import sys
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from shutil import which
@@ -24,10 +25,14 @@ class Proxy(socketserver.ThreadingTCPServer):
     """`faults` says for each coming request whether to fail it: 'busy' answers 503, and 'drop' hangs up."""
 
     daemon_threads = True
+    request_queue_size = 128
 
     def __init__(self, port):
         super().__init__(("127.0.0.1", 0), None)
         self.port, self.faults, self.requests = port, iter(()), []
+        self.delay = 0.0
+        """Seconds added to each request."""
+        self.answered_bytes = []
 
     def finish_request(self, client, address):
         with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)) as server:
@@ -38,11 +43,13 @@ class Proxy(socketserver.ThreadingTCPServer):
                     if fault := next(self.faults, None):
                         client.sendall(b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\n\r\n" * (fault == "busy"))
                         return
+                    time.sleep(self.delay)
                 server.sendall(data)
 
     def _answer(self, server, client):
         with suppress(OSError):
             while data := server.recv(1 << 16):
+                self.answered_bytes.append(len(data))
                 client.sendall(data)
             client.shutdown(socket.SHUT_RDWR)
 

@@ -4,14 +4,16 @@ from itertools import cycle
 
 import pytest
 
+from benchmarks.click_dataset import write_click_dataset
 from data_pipeline import InputError
 from data_pipeline.core.options import CacheOptions
 from data_pipeline.dataset.folder import Dataset
+from data_pipeline.loading.loader import BatchLoader
 from data_pipeline.preparation import shards
 from data_pipeline.storage import locks
-from data_pipeline.storage.atomic import copy_file
+from data_pipeline.storage.atomic import copy_file, copy_folder
 from data_pipeline.storage.locations import download, location
-from tests.processes import alive
+from tests.processes import alive, wait_until
 from tests.resumption import FLAGS, assert_same_run, saved_step, started
 from tests.servers.network import free_ports
 from tests.servers.s3 import KEY, SECRET
@@ -87,6 +89,49 @@ def test_shards_are_fetched_once_checked_and_kept_under_the_limit(s3, mixed_csv,
     (shard := remote.folder / "train-00000.arrow").write_bytes(shard.read_bytes()[::-1])
     with pytest.raises(InputError, match="has changed"):
         remote.map("train", 0)
+
+
+@pytest.fixture(scope="module")
+def many_shards(s3, tmp_path_factory):
+    local = write_click_dataset(tmp_path_factory.mktemp("many") / "dataset", 24 * 510, 100, shard_rows=510)
+    copy_folder(local.folder, location("s3://bucket/many"))
+    return local
+
+
+def fetched_shards(s3):
+    return [request for request in s3.requests if request.startswith("GET") and "train-" in request]
+
+
+def test_each_of_four_nodes_fetches_its_share_once_and_ahead_of_time(s3, many_shards, tmp_path):
+    for rank in range(4):
+        remote = Dataset("s3://bucket/many", CacheOptions(cache_folder=str(tmp_path / str(rank))))
+        settings = {"seed": 0, "rank": rank, "workers": 4, "interleave": 4}
+        s3.requests.clear()
+        batches = iter(BatchLoader(remote, "train", 128, **settings))
+        first = next(batches)
+        wait_until(lambda: len(fetched_shards(s3)) >= 2, 20)  # the second is needed 15 steps from now
+        expected = BatchLoader(many_shards, "train", 128, **settings)
+        assert all(ours.codes.equal(theirs.codes) for ours, theirs in zip([first, *batches], expected, strict=True))
+        assert len(set(fetched_shards(s3))) == len(fetched_shards(s3)) <= 24 / 4 + 2
+
+
+@pytest.mark.usefixtures("one_worker_in_process")
+def test_a_run_from_s3_interleaves_unless_it_began_without(t2g, s3, many_shards, tmp_path):
+    flags = ["--model", "fm", "--max-steps", 6, "--batch-size", 512, "--device", "cpu", "--cache-folder", tmp_path]
+
+    def predictions(name, dataset, *more):
+        assert t2g("train", dataset, *flags, *more, "--out", tmp_path / name).status == 0
+        return floats(tmp_path / name / "test_predictions.csv").tolist()
+
+    remote = predictions("remote", "s3://bucket/many")
+    assert remote == predictions("local", many_shards.folder, "--interleave", 16)
+    assert remote != predictions("earlier", many_shards.folder)
+    config = tmp_path / "earlier/config.yaml"
+    config.write_text(config.read_text().replace("interleave: 1\n", ""))
+    assert t2g("resume", tmp_path / "earlier", "--dataset", "s3://bucket/many", "--max-steps", 8).status == 0
+    assert "interleave: 1\n" in config.read_text()
+    cramped = t2g("resume", tmp_path / "remote", "--max-steps", 8, "--cache-gigabytes", 0.001)
+    assert cramped.status == 2 and "--cache-gigabytes must be at least" in cramped.err
 
 
 def test_a_job_whose_lease_is_taken_over_ends_with_its_workers_and_writes_no_more(s3, mixed_dataset):

@@ -40,6 +40,13 @@ def test_a_damaged_shard_is_refused_every_time(folder):
             dataset.read("train", 1)
 
 
+def test_only_shards_that_have_changed_since_a_time_are_verified_ahead(folder):
+    flip_a_bit(damaged := folder / "train-00001.arrow")
+    Dataset(folder).verify(changed_since=damaged.stat().st_ctime + 1)
+    with pytest.raises(InputError, match=r"train-00001\.arrow has changed"):
+        Dataset(folder).verify(changed_since=damaged.stat().st_ctime)
+
+
 def notices(folder, rank, workers, batch_size):
     dataset = Dataset(folder)
     dataset.share_verification(rank, workers, batch_size)

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from data_pipeline.dataset.order import RowOrder, worker_share
+from data_pipeline.core.randomness import permutation
+from data_pipeline.dataset.order import Lanes, RowOrder, worker_share
 from data_pipeline.loading.loader import BatchLoader
 from data_pipeline.preparation import shards
 from tests.tables import all_rows, prepared, split_rows, write_csv
@@ -18,17 +19,21 @@ def sorted_by_label(tmp_path_factory):
     return dataset
 
 
-def global_batches(dataset, workers, epoch=0, size=100):
-    loaders = [BatchLoader(dataset, "train", size, seed=3, rank=rank, workers=workers) for rank in range(workers)]
+def global_batches(dataset, workers, epoch=0, size=100, interleave=1):
+    shared = {"seed": 3, "workers": workers, "interleave": interleave}
+    loaders = [BatchLoader(dataset, "train", size, rank=rank, **shared) for rank in range(workers)]
     for loader in loaders:
         loader.set_epoch(epoch)
     return [np.concatenate([batch.row for batch in batches]).tolist() for batches in zip(*loaders, strict=True)]
 
 
 @pytest.mark.parametrize("workers", [2, 3, 7, 64])
-def test_every_row_is_seen_once_an_epoch_in_the_same_batch_whatever_the_worker_count(sorted_by_label, workers):
-    batches = global_batches(sorted_by_label, workers)
-    assert batches == global_batches(sorted_by_label, 1)
+@pytest.mark.parametrize("interleave", [1, 3, 16])
+def test_every_row_is_seen_once_an_epoch_in_the_same_batch_whatever_the_worker_count(
+    sorted_by_label, workers, interleave
+):
+    batches = global_batches(sorted_by_label, workers, interleave=interleave)
+    assert batches == global_batches(sorted_by_label, 1, interleave=interleave)
     assert sorted(np.concatenate(batches)) == sorted(split_rows(sorted_by_label, "train").row)
 
 
@@ -55,9 +60,33 @@ def test_any_shards_batches_and_workers_cover_an_epoch_once(seed):
     sizes = random.integers(1, 30_000, random.integers(1, 5)).tolist()
     batch, workers = random.integers(500, 5000), random.integers(1, 9)
     order, seen = RowOrder(sizes, seed, epoch=1), [np.zeros(size, dtype=int) for size in sizes]
-    for first in range(0, sum(sizes), batch):
+    lanes = Lanes(sum(sizes), batch, random.choice([1, 2, 5, 16, 256]))
+    for index in range(-(-sum(sizes) // batch)):
         for rank in range(workers):
-            start, stop = worker_share(min(batch, sum(sizes) - first), rank, workers)
-            for shard, rows in order.locate(first + start, first + stop):
-                np.add.at(seen[shard], rows, 1)
+            for row_range in lanes.row_ranges(index, *worker_share(lanes.size(index), rank, workers)):
+                for shard, rows in order.locate(*row_range):
+                    np.add.at(seen[shard], rows, 1)
     assert all((counts == 1).all() for counts in seen)
+
+
+@pytest.mark.parametrize("size", [1, 16_383, 50_001, 5_000_003])
+def test_a_shard_comes_in_shuffled_blocks_as_stored_runs_were_trained(size):
+    order = RowOrder([size], seed=5, epoch=2)
+    blocks = permutation(-(-size // order.block), 5, "blocks", 2, 0)
+    expected = (blocks[:, None] * order.block + np.arange(order.block)).ravel()
+    ((_, rows),) = order.locate(0, size)
+    assert np.array_equal(rows, expected[expected < size])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_node_needs_its_share_of_the_shards_and_two_more_at_most(seed):
+    random = np.random.default_rng(seed)
+    sizes = [int(random.integers(2000, 3000))] * 48
+    nodes, workers = random.choice([2, 4, 8]), random.choice([1, 2, 8])
+    order, lanes = RowOrder(sizes, seed, epoch=0), Lanes(sum(sizes), 4096, 16)
+    needed = [set() for _ in range(nodes)]
+    for index in range(-(-sum(sizes) // 4096)):
+        for rank in range(nodes * workers):
+            for row_range in lanes.row_ranges(index, *worker_share(lanes.size(index), rank, nodes * workers)):
+                needed[rank // workers].update(shard for shard, _ in order.locate(*row_range))
+    assert max(map(len, needed)) <= 48 / nodes + 2
