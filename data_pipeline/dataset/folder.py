@@ -165,6 +165,15 @@ class Dataset:
         absent = np.empty((batch.num_rows, 0), dtype=np.float32)
         return Rows(*(as_array(batch[name]) if name in batch.schema.names else absent for name in Rows._fields))
 
+    @property
+    def stored(self) -> "Dataset":
+        """The dataset whose shards hold this one's rows. For a view of some rows, that is another."""
+        return self
+
+    def stored_rows(self, split: str, index: int, rows: np.ndarray) -> np.ndarray:
+        """Where these rows of a shard lie in the `stored` one."""
+        return rows
+
     def groups(self, split: str, index: int) -> np.ndarray:
         """The hash of the group of each of a shard's rows, as int64, if the target has a `group`."""
         return as_array(self.read(split, index)[GROUP_COLUMN])

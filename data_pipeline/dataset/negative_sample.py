@@ -10,11 +10,12 @@ from data_pipeline.core.randomness import uniform
 from data_pipeline.dataset.folder import Dataset, Rows
 
 NEGATIVE = 0
+REMEMBERED_SHARDS = 64
+"""More than a loader reads side by side."""
 
 
 def with_sampled_negatives(dataset: Dataset, rate: float | None, seed: int) -> Dataset:
-    whole = dataset.whole if isinstance(dataset, NegativeSample) else dataset
-    return whole if rate in (None, 1) else NegativeSample(whole, rate, seed)
+    return dataset.stored if rate is None or rate == 1 else NegativeSample(dataset.stored, rate, seed)
 
 
 class NegativeSample(Dataset):
@@ -33,7 +34,7 @@ class NegativeSample(Dataset):
         if not kept_negatives:
             raise InputError(f"--negative-rate {rate:g} keeps none of the {negatives:,} negative training rows.")
         vars(self).update(vars(whole))
-        self.whole = whole
+        self._whole = whole
         self.rate = rate
         self.seed = seed
         self.share = (positives + kept_negatives) / whole.rows["train"]
@@ -44,19 +45,27 @@ class NegativeSample(Dataset):
         kept = [replace(shard, rows=size) for shard, size in zip(shards, sizes, strict=True)]
         self.shards = whole.shards | {"train": kept}
         self.rows = whole.rows | {"train": sum(sizes)}
-        self._training_shard = lru_cache(maxsize=1)(self._sample_shard)
+        self._kept_rows = lru_cache(maxsize=REMEMBERED_SHARDS)(self._draw_rows)
+
+    @property
+    def stored(self) -> Dataset:
+        return self._whole
+
+    def stored_rows(self, split: str, index: int, rows: np.ndarray) -> np.ndarray:
+        return self._kept_rows(index)[rows] if split == "train" else rows
 
     def map(self, split: str, index: int) -> Rows:
-        return self._training_shard(index) if split == "train" else super().map(split, index)
+        rows = self.stored.map(split, index)
+        return rows.take(self._kept_rows(index)) if split == "train" else rows
 
-    def _sample_shard(self, index: int) -> Rows:
-        rows = super().map("train", index)
+    def _draw_rows(self, index: int) -> np.ndarray:
+        rows = self.stored.map("train", index)
         size = self.shards["train"][index].rows
         is_negative = rows.target == NEGATIVE
         if (~is_negative).sum() > size:
             raise InputError(f"--negative-rate {self.rate:g} leaves a shard with no negative row. Raise the rate.")
         draws = np.where(is_negative, uniform(rows.row, self.seed, "negatives"), -1)
-        return rows.take(np.sort(np.argpartition(draws, size - 1)[:size]))
+        return np.sort(np.argpartition(draws, size - 1)[:size])
 
     def code_counts(self) -> np.ndarray:
         """As expected in the sample."""

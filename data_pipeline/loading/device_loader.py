@@ -127,7 +127,7 @@ class DeviceLoader:
 
     def _upload_shard(self, shard: int) -> Columns:
         with self._on_side_stream():
-            return [upload(values, self.device) for values in self.loader.dataset.map(self.loader.split, shard)]
+            return [upload(values, self.device) for values in self.loader.dataset.stored.map(self.loader.split, shard)]
 
     def _cut_rows(self, shard: int, rows: np.ndarray) -> Columns:
         columns = self._shards[shard].result()
@@ -138,7 +138,7 @@ class DeviceLoader:
     def _upload_rows(self, shard: int, rows: np.ndarray) -> Columns:
         columns = []
         with self._on_side_stream():
-            for values in self.loader.dataset.map(self.loader.split, shard):
+            for values in self.loader.dataset.stored.map(self.loader.split, shard):
                 staged = staging((len(rows), *values.shape[1:]), values.dtype, self.device)
                 values.take(rows, axis=0, out=staged.numpy(), mode="clip")  # any other mode copies twice
                 columns.append(staged.to(self.device, non_blocking=True))

@@ -170,7 +170,7 @@ class BatchLoader:
         return RowOrder([shard.rows for shard in self.dataset.shards[self.split]], self.seed, epoch, self.interleave)
 
     def locate(self, order: RowOrder, index: int) -> tuple[BatchPlace, list[tuple[int, np.ndarray]]]:
-        """This worker's rows of an epoch's batch, as shards and rows within them. There is at least one shard."""
+        """This worker's rows of an epoch's batch, as stored shards and rows within them. There is at least one."""
         self.read_ahead.before(order.epoch * len(self) + index)
         size = self.lanes.size(index)
         start, stop = worker_share(size, self.rank, self.workers)
@@ -180,10 +180,11 @@ class BatchLoader:
             nearby = min(nearby, self.rows - 1)
             shard, rows = next(order.locate(nearby, nearby + 1))
             own_rows = [(shard, rows[:0])]
+        own_rows = [(shard, self.dataset.stored_rows(self.split, shard, rows)) for shard, rows in own_rows]
         return BatchPlace(start, stop - start, size), own_rows
 
     def _map(self, shard: int) -> Any:
-        return self.dataset.map(self.split, shard)
+        return self.dataset.stored.map(self.split, shard)
 
     def _batch(self, by_shard: list[Any], start: int, size: int) -> Any:
         rows = by_shard[0] if len(by_shard) == 1 else Rows.joined(by_shard)

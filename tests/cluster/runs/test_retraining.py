@@ -126,7 +126,9 @@ def test_what_a_warm_start_cannot_keep_is_refused_or_named(t2g, first, mixed_dat
     assert "goes with --init" in t2g("train", source, "--target", "bought", "--forget-after", 1, "--out", out).err
     assert "left out 'tier'" in t2g("prepare", source, "--init", first, "--ignore", "spend,gone", "--out", out).err
     assert Dataset(out).schema.columns == Encoder.load(first).schema.columns
-    (warning,) = t2g("prepare", day(tmp_path, 90), "--init", first, "--out", tmp_path / "far", "--json").json["warnings"][:1]
+    (warning,) = t2g("prepare", day(tmp_path, 90), "--init", first, "--out", tmp_path / "far", "--json").json[
+        "warnings"
+    ][:1]
     assert warning["column"] == "age" and "far from" in warning["message"]
 
 
