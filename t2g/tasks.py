@@ -33,7 +33,8 @@ class LogTarget(Target):
     """The variance grows as this power of the mean: 1 is Poisson's loss, 2 the gamma loss, and between is Tweedie's."""
 
     def standardise(self, values: Any) -> Any:
-        return values / self.mean
+        """The deviance has no value for a negative label, which new rows may hold."""
+        return values.clip(0) / self.mean
 
     def restore(self, standard: Any) -> Any:
         return self.mean * math.e**standard

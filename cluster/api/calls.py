@@ -12,11 +12,12 @@ from cluster.api.results import CommandResult
 from cluster.api.signatures import SIGNATURES, configured, option_names
 from cluster.core.run_folder import RUN_FILE
 from cluster.core.settings import split_commas
+from cluster.runs.configuration import Configuration
 from cluster.runs.sweep_record import SWEEP_FILE
 from data_pipeline.core.errors import InputError, suggestion
 from data_pipeline.core.options import field_name
 from data_pipeline.core.progress import notes_unless_logged
-from data_pipeline.core.warning import InputWarning, collected_warnings
+from data_pipeline.core.warning import InputWarning, collected_warnings, warn
 from data_pipeline.storage.atomic import FRAMES, refuse_used
 from data_pipeline.storage.locations import location, names_in, remove
 from t2g.own_models import model_name, naming
@@ -75,9 +76,9 @@ class Call:
                 self.values[name] = self._as_text(name, value)
 
     def _as_text(self, name: str, value: Any) -> str | list[str]:
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and name not in SOURCE_OPTIONS:
             return [f"{key}={_joined(item, '..' if name == 'range' else ',')}" for key, item in value.items()]
-        if isinstance(value, Iterable) and not (isinstance(value, str) or _is_table(value)):
+        if isinstance(value, Iterable) and not (isinstance(value, str | Mapping) or _is_table(value)):
             return [self._item_as_text(name, item) for item in value]
         return self._item_as_text(name, value)
 
@@ -166,6 +167,7 @@ def calling(command: str, keywords: Mapping[str, Any], **arguments: Any) -> Iter
         call.take(arguments, keywords)
         stack.enter_context(naming(_named_models(call)))
         try:
+            _warn_of_other_models(call)
             yield call
         except InputError as error:
             if not any(file.name in str(error) for file in call.frames):
@@ -180,6 +182,17 @@ def _named_models(call: Call) -> list[str]:
         if field_name(option) == "model":
             names = names + [name.strip() for name in split_commas(listed)]
     return names
+
+
+def _warn_of_other_models(call: Call) -> None:
+    """For a command that opens a run, `--model` only allows an import."""
+    runs = [*call.listed("run"), *call.listed("runs")]
+    named = _named_models(call)
+    if not runs or not named:
+        return
+    stored = {Configuration.load(location(run)).model.model for run in runs}
+    for name in sorted(set(named) - stored):
+        warn(f"--model {name} has no effect, since a run keeps its own model: {', '.join(sorted(stored))}.")
 
 
 def _without_files(message: str, frames: list[Path]) -> str:

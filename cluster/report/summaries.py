@@ -101,7 +101,7 @@ def describe_evaluation(scores: dict[str, Any]) -> str:
         lines.append("chosen on validation rows for  threshold  precision  recall  flagged")
     for each in scores.get("thresholds", []):
         shares = ("-" if each[name] is None else f"{each[name]:.1%}" for name in ("precision", "recall", "flagged"))
-        lines.append("{:29}  {:9.4g}  {:>9}  {:>6}  {:>7}".format(each["rule"], each["threshold"], *shares))
+        lines.append("{:29}  {:9.6g}  {:>9}  {:>6}  {:>7}".format(each["rule"], each["threshold"], *shares))
     return "\n".join(lines)
 
 

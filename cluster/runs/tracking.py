@@ -84,10 +84,12 @@ class Tracker:
         self.loggers: list[Any] | None = None
         """They are made with the first metrics, by when every option is decided."""
         self.sent_rows = 0
-        self.has_warned = False
+        self.has_failed = False
 
     def send(self) -> None:
-        """The rows that metrics.csv has gained. Those that fail are sent again the next time."""
+        """The rows that metrics.csv has gained. After a failure, which may take minutes, they wait for `finish`."""
+        if self.has_failed:
+            return
         with self._failing_softly():
             self._send_new_rows()
 
@@ -108,9 +110,9 @@ class Tracker:
             with redirect_stdout(sys.stderr):
                 yield
         except Exception as error:
-            if not self.has_warned:
+            if not self.has_failed:
                 log.warning(f"{self.run} could not be logged: {' '.join(str(error).split())}")
-            self.has_warned = True
+            self.has_failed = True
 
     def _send_new_rows(self) -> None:
         if not self.options.wanted or METRICS_FILE not in names_in(self.run):

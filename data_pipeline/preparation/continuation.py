@@ -183,5 +183,11 @@ def _warn_of_shift(former: Feature, fitted: Feature) -> None:
 
 
 def _continued_target(former: Target, fitted: Target) -> Target:
-    """The outputs keep their meaning."""
-    return replace(fitted, mean=former.mean, deviation=former.deviation)
+    """The outputs keep their meaning, so all that decides it stays: the scale, and what the loss was chosen by."""
+    if former.low is not None and fitted.low is not None and fitted.low < 0 <= former.low:
+        warn(
+            f"the target {former.name!r} holds {fitted.low:g}, and was never negative before. "
+            "A poisson, tweedie or gamma loss takes such a value as 0.",
+            former.name,
+        )
+    return replace(fitted, mean=former.mean, deviation=former.deviation, low=former.low, is_whole=former.is_whole)

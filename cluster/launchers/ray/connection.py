@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from functools import cache
 from pathlib import Path
 from secrets import token_hex
 from threading import Timer
@@ -31,12 +32,18 @@ GiveUp = Callable[[str], NoReturn]
 """Reports that a cluster does not answer, and ends the process. It is called from another thread."""
 
 
+@cache
+def _own_token() -> str:
+    """One for all the clusters that this process starts, since Ray keeps the first that it has read."""
+    return token_hex(32)
+
+
 def private_environment(home: Path) -> dict[str, str]:
     """For Ray's daemons. They probe the clouds' metadata services unless their home holds this file."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     # Python looks under the home for what `pip install --user` has installed, which may be Ray itself.
     folders = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
-    password = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token_hex(32)}
+    password = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _own_token()}
     return NO_REPORTS | LOOPBACK | folders | password
 
 
@@ -190,5 +197,6 @@ def _init(address: str | None, cpus: int, give_up: GiveUp) -> None:
         raise JobFailed(f"Ray does not start: {cause}") from None
     finally:
         watchdog.cancel()
-        signal.signal(signal.SIGTERM, handler)
+        if signal.getsignal(signal.SIGTERM) is not handler:  # off the main thread, Ray sets none
+            signal.signal(signal.SIGTERM, handler)
         sys.excepthook = hook

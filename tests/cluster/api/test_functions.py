@@ -63,6 +63,7 @@ def test_predictions_come_back_in_the_library_that_the_rows_came_in(t2g, run, cl
         ({"target": "clicked", "worker": 2}, "Did you mean 'workers'"),
         ({"target": "clicked", "epochs": 2.5}, "a whole number"),
         ({"target": "clicked", "valid": np.zeros((3, 3))}, "paths or data frames"),
+        ({"target": "clicked", "test": {"x": [1]}}, "was given a dict"),
         ({"target": "clicked", "test": pl.LazyFrame({"x": [1]})}, "LazyFrame"),
         ({"target": "clicked", "test": pd.DataFrame([[1, 2]], columns=["a", "a"])}, "duplicate column"),
         ({"target": "clicked", "model": "absent.module:Net"}, "cannot be imported"),
@@ -81,6 +82,11 @@ def test_a_folder_in_use_is_left_as_it_was(run, clicks_frame):
     with pytest.raises(InputError, match="in use"):
         cluster.train(clicks_frame[:500], target="clicked", out=run.run)
     assert sorted(Path(run.run).rglob("*")) == before
+
+
+def test_a_model_that_is_not_the_runs_own_is_named(run):
+    assert cluster.evaluate(run.run, model="lr").warnings == []
+    assert "--model fm has no effect" in cluster.resume(run.run, model="fm").warnings[0]["message"]
 
 
 def test_a_thread_of_a_pipeline_can_train_on_several_workers(train_on_clicks):

@@ -1,6 +1,7 @@
 """Runs of every family as Python objects, and runs on counts and skewed amounts."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import cluster
 import fhim
 import t2g
 from data_pipeline import InputError
+from data_pipeline.dataset.schema import Schema
 
 pytestmark = pytest.mark.usefixtures("one_worker_in_process")
 STORED = Path(__file__).parents[2] / "stored"
@@ -92,3 +94,21 @@ def test_a_loss_that_the_target_does_not_allow_is_refused(tmp_path, y, loss, cau
     frame = pd.DataFrame({"x": np.sin(np.arange(120)), "y": np.resize(y, 120)})
     with pytest.raises(InputError, match=cause):
         cluster.train(frame, target="y", regression_loss=loss, out=tmp_path / "run")
+
+
+def test_a_run_that_starts_from_another_keeps_its_loss_whatever_the_new_values(tmp_path):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": random.normal(size=400), "y": random.lognormal(0, 1, 400)})
+    first = cluster.train(frame, target="y", max_steps=2, model="lr", out=tmp_path / "first").run
+    with_refunds = frame.assign(y=frame.y - 0.5)
+    second = cluster.train(with_refunds, init=first, max_steps=2, out=tmp_path / "second")
+    assert "takes such a value as 0" in second.warnings[0]["message"] and second.valid.loss < 100
+    assert t2g.load(second.run).regression_loss == "gamma"
+
+    # An earlier release recorded neither the lowest value nor the loss.
+    schema = Schema.load(Path(first))
+    replace(schema, target=replace(schema.target, low=None)).save(Path(first))
+    config = Path(first, "config.yaml")
+    config.write_text(config.read_text().replace("regression_loss: gamma\n", ""))
+    third = cluster.train(frame, init=first, max_steps=2, out=tmp_path / "third").run
+    assert t2g.load(third).regression_loss == "squared"

@@ -1,11 +1,15 @@
 """All of a sweep that needs no Ray."""
 
+import shutil
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from cluster.runs.sweep_record import SweepRecord, Trial
+from cluster.runs.sweep_record import SweepRecord, Trial, trial_run
+from cluster.runs.sweep_tracking import SweepTracker
+from cluster.runs.tracking import TrackingOptions
 from cluster.sweeps.definition import Definition
 from cluster.sweeps.options import SweepOptions
 from cluster.sweeps.planner import Planner
@@ -96,3 +100,34 @@ def test_a_run_is_logged_to_mlflow_and_to_another_logger(t2g, mixed_run, tmp_pat
     assert logged.data.metrics["test_auc"] == outcome.json["test"]["auc"] and logged.data.params["epochs"] == "8"
     assert len(client.get_metric_history(logged.info.run_id, "valid_auc")) > 3
     assert "valid_auc" in (tmp_path / "run/version_0/metrics.csv").read_text()
+
+
+def test_mlflow_follows_a_running_trial_and_closes_it_as_the_trial_ends(mixed_run, tmp_path, monkeypatch):
+    loggers = []
+
+    def open_loggers(options, name, experiment):
+        loggers.append(mock.Mock())
+        return loggers[-1:]
+
+    monkeypatch.setattr("cluster.runs.tracking._loggers", open_loggers)
+    trials = [Trial(number, {}, [None], [0], "running") for number in range(2)]
+    runs = [shutil.copytree(mixed_run, trial_run(tmp_path, trial)) for trial in trials]
+    whole = (mixed_run / "metrics.csv").read_text()
+    lines = whole.splitlines(keepends=True)
+    (runs[0] / "metrics.csv").write_text("".join(lines[:3]) + lines[3][:5])
+    tracker = SweepTracker(tmp_path, TrackingOptions(mlflow="unused"))
+    tracker.send(trials)
+    assert loggers[0].log_metrics.call_count == 2 and not loggers[0].finalize.called
+
+    (runs[0] / "metrics.csv").write_text(whole)
+    trials[0].state = "finished"
+    tracker.close(trials)
+    assert loggers[0].log_metrics.call_count == len(lines) and [trial.logged for trial in trials] == [True, False]
+    assert [logger.finalize.call_args.args for logger in loggers] == [("success",), ("failed",)]
+
+
+def test_trials_are_ranked_by_calibration_nearest_to_one():
+    values = (0.8, 1.3, 1.05)
+    trials = [Trial(i, {}, [{"calibration": value, "loss": 1}], [1], "finished") for i, value in enumerate(values)]
+    ranked = SweepRecord(fixed={}, grid={}, metric="calibration", trials=trials).ranked()
+    assert [trial.number for trial in ranked] == [2, 0, 1]

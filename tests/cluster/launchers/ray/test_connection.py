@@ -7,7 +7,8 @@ from unittest import mock
 
 import pytest
 
-from cluster.launchers.ray.connection import private_environment
+from cluster.launchers.ray.connection import connected, private_environment
+from data_pipeline import InputError
 from tests.servers.network import free_ports
 
 
@@ -16,6 +17,19 @@ def test_a_private_cluster_is_told_to_contact_nothing(tmp_path):
     assert variables["HOME"] == str(tmp_path) and (tmp_path / "ray_bootstrap_config.yaml").exists()
     assert variables["RAY_USAGE_STATS_ENABLED"] == variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
     assert variables["RAY_USAGE_STATS_REPORT_URL"].startswith("http://127.0.0.1:")
+
+
+def test_the_private_clusters_of_one_program_share_the_token_that_ray_keeps(tmp_path):
+    first, second = (private_environment(tmp_path)["RAY_AUTH_TOKEN"] for _ in range(2))
+    assert first == second and len(first) == 64
+
+
+@pytest.mark.parametrize(("is_initialized", "cause"), [(True, "connected to Ray already"), (False, "to the network")])
+def test_a_programs_own_ray_is_neither_shut_down_nor_opened_to_the_network(monkeypatch, is_initialized, cause):
+    monkeypatch.setitem(sys.modules, "ray", mock.Mock(["is_initialized"], is_initialized=lambda: is_initialized))
+    monkeypatch.setattr("cluster.launchers.ray.connection.stays_on_loopback", lambda: False)
+    with pytest.raises(InputError, match=cause), connected(None, 1):
+        pass
 
 
 def test_a_private_home_does_not_hide_the_users_own_packages(tmp_path):

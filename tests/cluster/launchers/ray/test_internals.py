@@ -24,6 +24,12 @@ def test_one_file_uses_rays_private_api_and_only_inside_functions():
     assert not re.search(r"^(from|import) ray", users[0].read_text(), re.MULTILINE)
 
 
+def test_where_ray_will_listen_is_read_from_its_own_constant():
+    for listens_outside in (False, True):
+        with mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", listens_outside):
+            assert internals.stays_on_loopback() is not listens_outside
+
+
 def test_the_autoscalers_limits_are_read_from_rays_own_message():
     from ray._private.state import state
     from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
