@@ -52,7 +52,8 @@ def test_the_examples_that_need_a_cluster_give_options_that_t2g_takes(tmp_path):
     assert len(calls) >= 20
     for call in calls:
         command, values = parse_arguments(call.rstrip("\t").split("\t"))
-        model_options(values)
+        if "model" in command.groups:
+            model_options(values)
         for title in command.groups.keys() - OPTION_GROUPS.keys():
             build(command.groups[title], values)
 
