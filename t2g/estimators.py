@@ -166,7 +166,7 @@ class _Estimator(BaseEstimator):
             columns = as_columns(X)
             self._check_columns(X, columns, reset=False)
             return columns
-        return named_columns(X, list(self.feature_names_in_))
+        return named_columns(X, self.encoder_.schema.columns)
 
     def _rows(self, X: Any) -> Rows:
         check_is_fitted(self)

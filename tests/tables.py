@@ -46,9 +46,9 @@ def floats(path, name="prediction"):
     return np.array(read_csv(path)[name], dtype=float)
 
 
-def prepared(source, **options):
+def prepared(source, out=None, **options):
     first = source[0] if isinstance(source, list) else source
-    out = next(path for n in count() if not (path := first.parent / f"dataset-{n}").exists())
+    out = out or next(path for n in count() if not (path := first.parent / f"dataset-{n}").exists())
     data_pipeline.prepare(source, out, data_pipeline.PrepareOptions(**options))  # Polars is imported only here
     return Dataset(out)
 

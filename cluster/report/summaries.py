@@ -8,6 +8,16 @@ from t2g.metrics import METRICS, metric_label
 
 MOST_LINES = 60
 
+READ_AS = {
+    "text": ("category", "--list, --text"),
+    **dict.fromkeys(("number", "bars"), ("number", "--categorical, --date")),
+    **dict.fromkeys(("time", "month", "day", "weekday", "hour"), ("time", "--numeric")),
+    "list": ("list", "--categorical"),
+    "words": ("words", "--categorical"),
+    "element": ("vector", "--list"),
+}
+"""For each form of feature: how its column was read, and the flags that most likely put a wrong guess right."""
+
 
 def dataset_facts(dataset: Dataset) -> dict[str, Any]:
     """What `t2g prepare --json` prints."""
@@ -23,10 +33,13 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
             "counts": target.counts,
             "positive": target.classes[1] if target.task == "binary" else None,
         },
+        "tables": dataset.tables,
         "columns": [
             {
                 "name": feature.name,
                 "kind": feature.kind,
+                "read_as": READ_AS[feature.form][0],
+                "override": READ_AS[feature.form][1],
                 "missing_share": feature.missing_share,
                 "vocabulary": feature.values,
                 "hashed": feature.is_text and feature.buckets > 0,
@@ -63,9 +76,10 @@ def _column_table(columns: list[dict[str, Any]]) -> list[str]:
     shown = columns[:MOST_LINES]
     names = [printable(column["name"]) for column in shown]
     width = max(map(len, ["column", *names]))
-    lines = [f"{'column':{width}}  kind         missing  vocabulary"]
+    lines = [f"{'column':{width}}  kind         read as    override with          missing  vocabulary"]
     for name, column in zip(names, shown, strict=True):
-        line = f"{name:{width}}  {column['kind']:11}  {column['missing_share']:7.1%}  {column['vocabulary']:10,}"
+        kind = f"{column['kind']:11}  {column['read_as']:9}  {column['override']:21}"
+        line = f"{name:{width}}  {kind}  {column['missing_share']:7.1%}  {column['vocabulary']:10,}"
         lines.append(f"{line}, the rest hashed" if column["hashed"] else line)
     if len(columns) > MOST_LINES:
         lines.append(f"and {len(columns) - MOST_LINES:,} more, which 'prepare --json' lists")

@@ -39,7 +39,7 @@ class ScoredRows(NamedTuple):
 
 def batch_rows(schema: Schema) -> int:
     """How many rows are scored at once: fewer for a table with many columns or classes."""
-    return max(1, VALUES_AT_ONCE // max(len(schema.features), schema.target.outputs, 32))
+    return max(1, VALUES_AT_ONCE // max(len(schema.feature_of), schema.target.outputs, 32))
 
 
 def score_stream(

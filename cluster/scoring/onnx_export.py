@@ -14,14 +14,16 @@ from torch import Tensor, nn
 from data_pipeline.dataset.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT, Schema
 from t2g.tasks import predictions
 
-VERSION = 2
-"""Version 2 adds `constant`, `empty_is_value` and `flags` to each feature."""
+VERSION = 3
+"""Version 2 adds `constant`, `empty_is_value` and `flags` to each feature.
+Version 3 adds lists, text, vectors, and each feature's `unit`, `notation` and `zone`.
+"""
 LARGEST_INLINE_BYTES = 1.5e9
 """An ONNX file ends at 2 GB. Larger weights go into a file beside it."""
 
 
 class OnnxInputs(nn.Module):
-    """Adapts a model to model.onnx, whose inputs are both (rows, features) and whose output is the prediction."""
+    """Adapts a model to model.onnx, whose inputs are both (rows, entries) and whose output is the prediction."""
 
     def __init__(self, scorer: nn.Module, schema: Schema) -> None:
         super().__init__()
@@ -38,15 +40,15 @@ def write_export(run: Path, module: nn.Module, folder: Path) -> None:
     from data_pipeline.encoding.encoder import Encoder  # it needs Polars, which training does not
 
     encoder = Encoder.load(run)
-    _write_onnx(module, len(encoder.schema.features), folder / "model.onnx")
+    _write_onnx(module, len(encoder.schema.feature_of), folder / "model.onnx")
     shutil.copyfile(str(files(__package__) / "score.py"), folder / "score.py")
     description = _describe_encoder(encoder.schema, encoder.describe_features())
     (folder / "encoder.json").write_text(json.dumps(description))
     write_pipeline(folder / "model.onnx", encoder.schema, description, folder / "pipeline.onnx")
 
 
-def _write_onnx(module: nn.Module, features: int, path: Path) -> None:
-    example = (torch.zeros((3, features), dtype=torch.int32), torch.zeros((3, features)))
+def _write_onnx(module: nn.Module, entries: int, path: Path) -> None:
+    example = (torch.zeros((3, entries), dtype=torch.int32), torch.zeros((3, entries)))
     rows = torch.export.Dim("rows")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():

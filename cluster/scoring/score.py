@@ -4,6 +4,7 @@
     Scorer(folder).predict([{"age": 31, "city": "north"}])
 
 Numbers are read with the training files' decimal mark. Dates are ISO 8601, or digits in the training files' order.
+A list or a vector is a sequence or its text. A column such as device.os may be a field of a dict under "device".
 A cell gets the code that `t2g predict` gives it, also where another program has respelled it, as 117.0 for 117.
 """
 
@@ -20,12 +21,14 @@ import zlib
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import onnxruntime
@@ -38,9 +41,40 @@ MOMENT = re.compile(r"([0-9]{4}-[0-9]{2}-[0-9]{2})[T ]([0-9:]{8})(?:\.0*|(\.[0-9
 EXPONENT = re.compile(r"-?[0-9](?:(\.[0-9]+)[eE][-+]?|[eE][-+])[0-9]+")
 ZERO_FRACTION = re.compile(r"^(-?[0-9]+)\.0+$")
 
+CURRENCY = (
+    r"[A-Z]{0,2}\$|[€£¥¢₹₩₽₺₪₫₱₦₴฿]|kr\.?|zł|Kč"
+    "|USD|EUR|GBP|JPY|CNY|INR|CHF|CAD|AUD|NZD|SGD|HKD|BRL|MXN|SEK|NOK|DKK|PLN|CZK|RUB|TRY|KRW|ZAR"
+)
+UNIT = re.compile(rf"([-+(]?)(?:{CURRENCY})\s*([-+(]?[0-9.,].*)|(.*[0-9.,])\s*(?:{CURRENCY}|%)(\)?)")
+BRACKETED = re.compile(r"\[.*\]|\{[^:]*\}", re.DOTALL)
+ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^,\s][^,]*""")
+IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
+PUNCTUATION = "\\x00-/:-@\\[-`{-\u00bf\u2000-\u206f\u3000-\u303f\uff00-\uff0f\uff1a-\uff20"
+WORD = re.compile(f"[{IDEOGRAPHS}]|[^{PUNCTUATION}{IDEOGRAPHS}]+")
+SEQUENCES = (list, tuple, np.ndarray)
+
+
+def cell_of(row: dict[str, Any], column: str) -> Any:
+    """The cell under that name, or else the field that the name's dots lead to."""
+    outer = next((name for name in row if column.startswith(f"{name}.")), None)
+    if column in row or outer is None:
+        return row[column]
+    with suppress(KeyError):
+        return cell_of(row[outer], column[len(outer) + 1 :]) if isinstance(row[outer], dict) else None
+    return None
+
 
 def as_text(cell: Any) -> str:
     """Empty for None, NaN, NaT and pandas's NA."""
+    if isinstance(cell, SEQUENCES):
+        return json.dumps([as_text(value) for value in cell], ensure_ascii=False, separators=(",", ":"))
+    if isinstance(cell, bytes):
+        try:
+            cell = cell.decode()
+        except UnicodeDecodeError:
+            cell = cell.hex()
+    if isinstance(cell, timedelta):
+        cell = cell.total_seconds()
     equals_itself = cell == cell
     if cell is None or not (isinstance(equals_itself, bool | np.bool_) and equals_itself):
         return ""
@@ -72,11 +106,34 @@ def has_lost_digits(text: str) -> bool:
 
 
 def read_number(text: str, spelling: str | None) -> float:
+    text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
+    amount = UNIT.fullmatch(text)
+    if amount:
+        bare = re.sub(r"^\((.*)\)$", r"-\1", "".join(amount.groups("")))
+        return read_number(bare, spelling) / (100 if "%" in text else 1)
     decimal_mark = "," if spelling == "comma" else "."
     thousands_marks = "[. ']" if spelling == "comma" else "[, ']"
     if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}({thousands_marks}\d{{3}})+([{decimal_mark}]\d*)?", text):
         text = re.sub(thousands_marks, "", text)
     return float(text.replace(decimal_mark, "."))
+
+
+def read_time(text: str, spelling: str | None, notation: str | None, zone: str | None) -> datetime:
+    """In UTC. The arguments after the text are the feature's."""
+    if notation == "clock":
+        text = f"1970-01-01 {text.zfill(len(text) + 2 - text.find(':'))}"
+    elif notation == "epoch" and re.fullmatch(r"[-+]?[0-9.]+(e[-+]?[0-9]+)?", text):
+        count = float(text)
+        thousands = bisect_right([1e11, 1e14, 1e17], abs(count))
+        return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=count / 1000**thousands)
+    elif notation and re.fullmatch(r"[0-9]+(\.0)?", text):
+        digits = ("" if notation.startswith("YYYY") else "20") + text.removesuffix(".0").zfill(len(notation))
+        text = f"{digits[:8]}T{digits[8:]:0<6}"
+    moment = read_date(re.sub(r" (UTC|GMT)$", "Z", re.sub(r"\[.*\]$", "", text)), spelling)
+    if not moment.tzinfo:
+        zone = zone or "+00:00"
+        moment = moment.replace(tzinfo=datetime.strptime(zone, "%z").tzinfo if zone[0] in "+-" else ZoneInfo(zone))
+    return moment.astimezone(UTC)
 
 
 def read_date(text: str, spelling: str | None) -> datetime:
@@ -87,8 +144,34 @@ def read_date(text: str, spelling: str | None) -> datetime:
         day, month = digits.group(1, 2) if spelling == "day-first" else digits.group(2, 1)
         text = f"{digits[3]}-{month:0>2}-{day:0>2}{digits[4]}"
     moment = datetime.fromisoformat(text)
-    moment = moment.replace(microsecond=moment.microsecond // 1000 * 1000)
-    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return moment.replace(microsecond=moment.microsecond // 1000 * 1000)
+
+
+def read_list(text: str, separator: str) -> list[str]:
+    if not BRACKETED.fullmatch(text):
+        values = text.split(separator)
+    elif re.fullmatch(r"\[[-+0-9.e\s]*\]", text):
+        values = text[1:-1].split()
+    else:
+        values = [unquoted(item) for item in ITEM.findall(text[1:-1]) if item not in ("null", "NULL", "None", "nan")]
+    return [value.strip() for value in values if value.strip()]
+
+
+def unquoted(item: str) -> str:
+    if item[0] == '"':
+        with suppress(ValueError):
+            return unicodedata.normalize("NFC", json.loads(item))
+    is_quoted = len(item) > 1 and item[0] == item[-1] and item[0] in "'\""
+    return re.sub(r"\\(.)", r"\1", item[1:-1] if is_quoted else item)
+
+
+def read_vector(cell: Any) -> list[Any]:
+    """From a sequence, its text, or the fields of one of Spark's vectors. A missing one is empty."""
+    if isinstance(cell, dict) and cell["type"] == 0:
+        stored = dict(zip(cell["indices"], cell["values"], strict=True))
+        return [stored.get(i, 0.0) for i in range(cell["size"])]
+    cell = cell["values"] if isinstance(cell, dict) else cell
+    return list(cell) if isinstance(cell, SEQUENCES) else re.findall(r"""[^\s,\[\]{}"']+""", as_text(cell))
 
 
 class Feature:
@@ -99,6 +182,8 @@ class Feature:
         self.encoder = encoder
         self.column = facts["column"]
         self.form = facts["form"]
+        self.is_text = self.form in ("text", "list", "words")
+        self.siblings = sum(other["column"] == self.column for other in encoder["features"])
         self.known = {value: FIRST_VALUE + i for i, value in enumerate(facts["values"])}
         self.flags = facts.get("flags") or {}
         self.numbers_for_missing = {
@@ -107,11 +192,19 @@ class Feature:
 
     def value(self, cell: Any) -> Any:
         """Text or a number; None if it is missing. A column that never varied in training keeps its one value."""
-        value = self._text(cell) if self.form == "text" else self._number(cell)
+        if self.form == "element":
+            cell = self._element(cell)
+        value = self._text(cell) if self.is_text else self._number(cell)
         constant = self.facts.get("constant")
         missing_share = self.facts["missing_share"]
         varied = constant is None and missing_share < 1
         return value if varied or (value is None and missing_share) else constant
+
+    def _element(self, cell: Any) -> Any:
+        vector = [] if isinstance(cell, str) and cell in self.encoder["missing_text"] else read_vector(cell)
+        if len(vector) not in (0, self.siblings):
+            raise ValueError(f"column {self.column!r} holds {len(vector)} numbers where {self.siblings} are expected")
+        return vector[self.facts["position"]] if vector else None
 
     def _text(self, cell: Any) -> str | None:
         text = as_text(cell)
@@ -125,8 +218,8 @@ class Feature:
         spelling = self.facts["spelling"]
         if text.lower() in self.encoder["missing_numbers"]:
             return None
-        if self.form not in ("number", "bars"):
-            moment = read_date(text, spelling)
+        if self.form not in ("number", "bars", "element"):
+            moment = read_time(text, spelling, self.facts.get("notation"), self.facts.get("zone"))
             parts = {"time": moment.timestamp(), "weekday": moment.isoweekday()}
             return parts[self.form] if self.form in parts else getattr(moment, self.form)
         if isinstance(cell, float | np.floating | Decimal | bool | np.bool_):
@@ -139,7 +232,7 @@ class Feature:
             return None
         if math.isinf(number):
             warnings.warn(f"column {self.column!r} holds infinity, which is taken as its extreme", stacklevel=1)
-            if self.form == "number":
+            if self.form != "bars":
                 return number
             extreme = max if number > 0 else min
             return extreme(self.known, default=number)
@@ -147,17 +240,30 @@ class Feature:
             return math.floor(math.log(number) ** 2) if number > 2 else math.trunc(number)
         return number
 
+    def list_codes(self, text: str | None) -> list[int]:
+        """The code of a list's length, and then one for each of its entries."""
+        most = self.facts["length"]
+        if self.form == "words":
+            values = list(dict.fromkeys(WORD.findall((text or "").lower())))
+        else:
+            values = read_list(text or "", self.facts["spelling"])
+        if len(values) > most:
+            warnings.warn(f"column {self.column!r} has rows of which only {most} values are used", stacklevel=1)
+        codes = [self.code(value) for value in values[:most]]
+        own = FIRST_VALUE + len(self.known) + self.facts["buckets"] + len(codes) - 1 if codes else MISSING
+        return [own, *codes, *[MISSING] * (most - len(codes))]
+
     def code(self, value: Any) -> int:
         if value is None:
             return MISSING
         code = self.known.get(value)
-        if code is None and self.form == "text":
+        if code is None and self.is_text:
             code = self._respelled(value)
         if code is not None:
             return code
         if not self.facts["buckets"]:
             return RARE
-        if self.form != "text":
+        if not self.is_text:
             return FIRST_VALUE + len(self.known) + bisect_right(self.facts["edges"], value)
         text = value if self._has_zero_fractions else ZERO_FRACTION.sub(r"\1", value)
         return FIRST_VALUE + len(self.known) + zlib.crc32(text.encode()) % self.facts["buckets"]
@@ -214,14 +320,19 @@ class Scorer:
         self.coders = [Feature(facts, self.encoder) for facts in self.features]
 
     def encode(self, rows: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-        """The model's two inputs, both (rows, features). A category's number is 0."""
-        shape = (len(rows), len(self.features))
-        codes = np.zeros(shape, np.int32)
-        numbers = np.zeros(shape, np.float32)
+        """The model's two inputs, both (rows, entries): one for each feature, and then the values of the lists."""
+        lengths = [facts.get("length", 0) for facts in self.features]
+        codes = np.zeros((len(rows), len(lengths) + sum(lengths)), np.int32)
+        numbers = np.zeros(codes.shape, np.float32)
         for index, feature in enumerate(self.coders):
-            values = [feature.value(row[feature.column]) for row in rows]
-            codes[:, index] = [feature.code(value) for value in values]
-            numbers[:, index] = [feature.number(value) for value in values]
+            values = [feature.value(cell_of(row, feature.column)) for row in rows]
+            if lengths[index]:
+                first = len(lengths) + sum(lengths[:index])
+                entries = [index, *range(first, first + lengths[index])]
+                codes[:, entries] = np.reshape([feature.list_codes(value) for value in values], (-1, len(entries)))
+            else:
+                codes[:, index] = [feature.code(value) for value in values]
+                numbers[:, index] = [feature.number(value) for value in values]
         return {"codes": codes, "numbers": numbers}
 
     def predict(self, rows: list[dict[str, Any]]) -> np.ndarray:

@@ -12,6 +12,10 @@ class UnreadableColumn(InputError):
     """A column of a type that cannot be read. A command that can leave columns out adds that way out."""
 
 
+def unreadable(path: object, column: str, content: str) -> UnreadableColumn:
+    return UnreadableColumn(f"{path}: column {column!r} holds {content}. Convert it to numbers or text.")
+
+
 def damage(path: object, error: Exception) -> Exception:
     """The error to raise when a reader fails. One with a system error's number is a fault of the storage instead."""
     return error if getattr(error, "errno", None) else InputError(f"{path} is cut off or damaged: {error}")

@@ -7,6 +7,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from data_pipeline.core.errors import InputError
+
 
 def exports(package: str, **modules: str) -> Callable[[str], Any]:
     """A module `__getattr__` that takes each name from the given `module` or `module:name` of `package`."""
@@ -40,3 +42,11 @@ def deferred(module: str, **known: Any) -> Iterator[None]:
         yield
     finally:
         withdraw()
+
+
+def import_extra(module: str, extra: str, need: str) -> Any:
+    """A library that one of the package's extras brings. need: the start of the message if it is not installed."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(f"{need}, which needs {error.name}. Install table2graph with its [{extra}] extra.") from None

@@ -94,6 +94,7 @@ class ReadOptions(Options):
     header: Literal["auto", "yes", "no"] = option("auto", "whether text files have a row of column names")
     columns: tuple[str, ...] = option((), "names for the columns of files that have no header")
     encoding: str = option("utf-8", "encoding of text files")
+    sheet: str | None = option(None, "the sheet of a workbook (default: the first)")
     decimal: Literal["auto", "point", "comma"] = option("auto", "the decimal mark, where 1,234 could mean two things")
     date_order: Literal["auto", "day-first", "month-first"] = option("auto", "how to read dates like 01/02/2024")
     missing: tuple[str, ...] = option((), "more spellings of a missing value")
@@ -101,8 +102,8 @@ class ReadOptions(Options):
 
 
 TABLE_ONLY = (
-    *("target", "task", "positive", "weight", "group_by", "numeric"),
-    *("fractions", "fold", "protocol", "min_count", "format"),
+    *("target", "task", "positive", "weight", "group_by", "numeric", "list", "text", "date"),
+    *("fractions", "fold", "protocol", "min_count", "max_list_length", "format"),
 )
 
 
@@ -120,6 +121,9 @@ class PrepareOptions(ReadOptions, SeedOptions):
     group_by: str | None = option(None, "a column whose rows of one value stay in one split; it gives group_auc")
     categorical: tuple[str, ...] = option((), "columns to read as categories; shell-style patterns work")
     numeric: tuple[str, ...] = option((), "columns to read as numbers; shell-style patterns work")
+    list: tuple[str, ...] = option((), "columns to read as lists of values, such as a|b|c; shell-style patterns work")
+    text: tuple[str, ...] = option((), "columns to read as free text, word by word; shell-style patterns work")
+    date: tuple[str, ...] = option((), "columns to read as times, also from numbers; shell-style patterns work")
     ignore: tuple[str, ...] = option((), "columns to leave out; shell-style patterns work")
     split: Literal["auto", "random", "stratified", "time"] = option(
         "auto", "how rows are split; auto is time with --time-column, and otherwise random"
@@ -137,6 +141,7 @@ class PrepareOptions(ReadOptions, SeedOptions):
     )
     max_vocabulary: int = option(500_000, "most values with their own code in one column", least=1, most=10**8)
     hash_buckets: int = option(65_536, "codes shared by a column's values past that cap", least=1, most=10**8)
+    max_list_length: int = option(64, "most values of a list, or words of a text, that a row keeps", least=1, most=1024)
     init: str | None = option(None, "a trained run whose encoder these rows continue, for a warm start from it")
     forget_after: int | None = option(
         None, "with --init: drop a value once the training rows of this many runs in a row have lacked it", least=1

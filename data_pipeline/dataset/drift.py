@@ -55,16 +55,25 @@ class Drift:
         self.rows = 0
         self.missing = np.zeros(len(profiles), np.int64)
         self.unseen = np.zeros(len(profiles), np.int64)
+        self.values = np.zeros(len(profiles), np.int64)
+        """One for each row, or all those of a list."""
         self.outside = np.zeros(len(profiles), np.int64)
 
     def add(self, codes: np.ndarray, numbers: np.ndarray) -> None:
         """As `Encoder.encode` gives them."""
         self.rows += len(codes)
-        is_missing = (codes == MISSING) | (codes == self.empty_codes)
-        is_unseen = (codes == RARE) | (codes >= self.first_shared)
+        own = codes[:, : len(self.profiles)]
+        is_missing = (own == MISSING) | (own == self.empty_codes)
+        unseen = ((own == RARE) | (own >= self.first_shared)).sum(axis=0, dtype=np.int32)
+        values = np.full(len(self.profiles), len(codes))
+        for i, entries in self.schema.lists.items():
+            listed = codes[:, entries]
+            unseen[i] = np.count_nonzero((listed == RARE) | (listed >= self.first_shared[i]))
+            values[i] = np.count_nonzero(listed != MISSING)
         is_outside = (numbers < self.lows) | (numbers > self.highs)
         self.missing += is_missing.sum(axis=0, dtype=np.int32)
-        self.unseen += is_unseen.sum(axis=0, dtype=np.int32)
+        self.unseen += unseen
+        self.values += values
         self.outside[self.schema.numeric] += is_outside.sum(axis=0, dtype=np.int32)
 
     def report(self) -> None:
@@ -78,7 +87,7 @@ class Drift:
             usual = MOST_BEYOND_LIMIT if feature.low is None else feature.clipped_share
             shares["outside the training range"] = self.outside[i] / self.rows, usual
         if not feature.has_number or profile.unseen_share <= MOST_UNSEEN_OF_IDS:
-            shares["unseen or rare"] = self.unseen[i] / self.rows, profile.unseen_share
+            shares["unseen or rare"] = self.unseen[i] / max(1, self.values[i]), profile.unseen_share
         for what, (share, usual) in shares.items():
             worse = share > usual or what == "missing"
             if worse and is_far(share, self.rows, usual, profile.rows, len(self.profiles)):

@@ -1,7 +1,7 @@
 """A prepared dataset folder, and its shards as mapped arrays. Needs no Polars."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
@@ -78,10 +78,15 @@ def _fingerprint(folder: Path, shards: dict[str, list[Shard]]) -> str:
 
 
 def write_manifest(
-    folder: Path, shards: dict[str, list[Shard]], options: dict[str, Any], version: int = TABLE_VERSION
+    folder: Path,
+    shards: dict[str, list[Shard]],
+    options: dict[str, Any],
+    version: int = TABLE_VERSION,
+    tables: Sequence[dict[str, Any]] = (),
 ) -> None:
+    """tables: the Delta and Iceberg tables among the sources, each with the version that was read."""
     listed = {split: [asdict(shard) for shard in shards[split]] for split in SPLITS}
-    content = {"fingerprint": _fingerprint(folder, shards), "options": options, "shards": listed}
+    content = {"fingerprint": _fingerprint(folder, shards), "options": options, "tables": tables, "shards": listed}
     write_record(folder / MANIFEST_FILE, "dataset", version, content)
 
 
@@ -95,6 +100,7 @@ class Dataset:
         try:
             self.fingerprint: str = manifest["fingerprint"]
             self.options: dict[str, Any] = manifest["options"]
+            self.tables: list[dict[str, Any]] = manifest.get("tables", [])
             self.shards = {split: [Shard(**shard) for shard in manifest["shards"][split]] for split in SPLITS}
         except (KeyError, TypeError) as error:
             raise InputError(f"{self.folder / MANIFEST_FILE} is damaged: {error!r}") from None

@@ -21,7 +21,10 @@ class Profile:
     """The training rows. Under schema version 1 it may be a lower bound."""
     missing_share: float
     unseen_share: float
-    """The share of new rows from the same source that can be expected to lack a code of their own."""
+    """The share of new rows from the same source that can be expected to lack a code of their own.
+
+    For a list it is a share of the values.
+    """
     empty_code: int
     """The code of an empty cell. Under schema version 1 a vocabulary may hold '' as a value."""
     constant: str | float | None
@@ -58,6 +61,9 @@ def _profile(feature: Feature, own: pa.Table, rows: int, exact: bool, large: boo
     # Leave one out: a value that only just earned its code would not have without the row that is asked about.
     secure = counts[counts > counts.min(initial=LARGEST_USUAL_MIN_COUNT)].sum()
     unseen_share = max(0.0, 1 - missing_share - secure / rows)
+    if feature.is_list:
+        unseen_share = 1 - secure / (rows * feature.mean_length) if feature.mean_length else 0.0
+        return Profile(rows, missing_share, max(0.0, unseen_share), empty_code, constant=None)
     empty_position = pc.index(own["value"], "").as_py()
     if empty_position >= 0:
         empty_share = counts[empty_position] / rows

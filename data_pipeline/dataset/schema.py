@@ -18,7 +18,8 @@ SCHEMA_FILE = "schema.json"
 ENCODER_FILE = "encoder.arrow"
 VERSION = 3
 """Version 2 adds checksums, the ranges of numbers, the number of training rows and the weight column's name.
-Version 3 adds lists, the group column's name, and a numeric target's lowest value and wholeness.
+Version 3 adds lists, text, vectors, the units of amounts, the notations and zones of times, the group column's name,
+and a numeric target's lowest value and wholeness.
 """
 
 MISSING = 0
@@ -40,12 +41,17 @@ FLAGS = {
 }
 """The spellings of true and false, in lower case."""
 
-Form = Literal["text", "number", "bars", "time", "month", "day", "weekday", "hour", "list", "words"]
+Form = Literal["text", "number", "bars", "time", "month", "day", "weekday", "hour", "list", "words", "element"]
 """What a feature takes from its column. Each form belongs to one kind in `data_pipeline.encoding.kinds`."""
 TEXT_FORMS = ("text", "list", "words")
 """Their values are text. Those of the others are floats."""
-NUMBER_FORMS = ("number", "time")
+NUMBER_FORMS = ("number", "time", "element")
 """They give the model a number besides a code."""
+LIST_FORMS = {"list": "list", "words": "text"}
+"""They have several values in a row. With each stands the name of its kind."""
+
+LONGEST_VECTOR = 1024
+"""Each element is a node."""
 
 WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
@@ -88,7 +94,7 @@ class Feature:
     column: str
     form: Form
     spelling: str | None = None
-    """The decimal mark or date order of the training files."""
+    """The decimal mark, the date order or a list's separator in the training files."""
     values: int = 0
     """How many values have codes of their own."""
     buckets: int = 0
@@ -104,6 +110,20 @@ class Feature:
     """Of the training rows, those whose number is at the limit."""
     length: int = 0
     """For a list, the most values that a row keeps."""
+    mean_length: float = 0.0
+    """For a list, the distinct values in an average training row."""
+    position: int = 0
+    """For an element of a vector, its place there."""
+    unit: str | None = None
+    """The currency or the percent sign that the training files wrote beside a number."""
+    notation: str | None = None
+    """For a time that is no written date: 'epoch', 'clock', or the pattern of its digits, such as 'YYYYMMDD'."""
+    zone: str | None = None
+    """The name or the offset of a time's zone in the training files. A time without one is taken in it."""
+
+    @property
+    def is_list(self) -> bool:
+        return self.form in LIST_FORMS
 
     @property
     def is_text(self) -> bool:
@@ -116,14 +136,16 @@ class Feature:
     @property
     def kind(self) -> str:
         """What `t2g prepare` calls it."""
-        return "numeric" if self.has_number else "categorical"
+        return "numeric" if self.has_number else LIST_FORMS.get(self.form, "categorical")
 
     def shown_number(self, number: float) -> str:
         """A standardised number in the user's own units."""
         assert self.scale is not None
         value = self.scale.restore(float(number))
         if self.form == "time":
-            return datetime.fromtimestamp(value, UTC).strftime("%Y-%m-%d %H:%M")
+            return datetime.fromtimestamp(value, UTC).strftime(
+                "%H:%M" if self.notation == "clock" else "%Y-%m-%d %H:%M"
+            )
         # Standardised numbers are float32, so digits far below the column's own spread are noise.
         value = round(value, 3 - int(np.floor(np.log10(self.scale.width))))
         return f"{value + 0.0:,.10g}"

@@ -72,19 +72,22 @@ class Encoder:
         return [coder.export() for coder in self.coders]
 
     def encode(self, batch: RecordBatch, options: ReadOptions, warnings: CellWarnings) -> tuple[np.ndarray, np.ndarray]:
-        """Codes (rows, features) as int32, and numbers (rows, numeric features) as float32."""
+        """Codes (rows, entries) as int32, and numbers (rows, numeric features) as float32."""
         context = ReadContext((*self.schema.missing, *options.missing), options, warnings)
         codes = []
+        list_values = []
         numbers = []
         for coder, values in zip(self.coders, read_features(batch, self.schema.features, context), strict=True):
             values = coder.as_in_training(batch, values, warnings)
             indices = batch.indices.get(coder.column)
-            codes.append(_Column(coder.codes(batch, values, warnings), indices))
+            own, *of_values = np.atleast_2d(coder.codes(batch, values, warnings).T)
+            codes.append(_Column(own, indices))
+            list_values += [_Column(entry, indices) for entry in of_values]
             if coder.feature.scale:
                 standardised = coder.feature.scale.apply(values.to_numpy())
                 numbers.append(_Column(standardised.astype(np.float32), indices))
         warnings.encoded_rows += len(batch)
-        return _as_matrix(codes, len(batch), np.int32), _as_matrix(numbers, len(batch), np.float32)
+        return _as_matrix(codes + list_values, len(batch), np.int32), _as_matrix(numbers, len(batch), np.float32)
 
 
 class _Column(NamedTuple):

@@ -8,6 +8,7 @@ import pyarrow as pa
 from sklearn.utils import check_array
 
 from data_pipeline.core.errors import InputError, listing
+from data_pipeline.readers.formats.cells import leaves
 from data_pipeline.readers.table import match_name
 
 
@@ -36,15 +37,20 @@ def as_columns(table: Any) -> list[pa.Array | pa.ChunkedArray]:
 
 
 def named_columns(table: Any, names: Sequence[str]) -> list[pa.Array | pa.ChunkedArray]:
-    """A data frame's columns of these names. An array has to hold just those, in this order."""
+    """A data frame's columns or struct fields of these names. An array has to hold just those, in this order."""
     if not hasattr(table, "columns"):
         columns = as_columns(table)
         if len(columns) != len(names):
             raise InputError(f"X has {len(columns)} columns, but the model takes {len(names)}: {listing(names)}.")
         return columns
-    given = [name for name in table.columns if isinstance(name, str)]
+    given = {name.strip(): name for name in table.columns if isinstance(name, str)}
     matches = {name: match_name(name, given) for name in names}
-    missing = [name for name, match in matches.items() if match is None]
+    unmatched = [name for name, match in matches.items() if match is None]
+    structs = [outer for outer in given if any(name.startswith(f"{outer}.") for name in unmatched)]
+    needed = list(dict.fromkeys([*filter(None, matches.values()), *structs]))
+    arrow = pa.table(as_columns(table[[given[name] for name in needed]]) if needed else [], names=needed)
+    fields = {leaf.name: leaf for leaf in leaves(arrow.schema)}
+    missing = [name for name in unmatched if name not in fields]
     if missing:
         raise InputError(f"X has no column {listing(missing)}.")
-    return as_columns(table[list(matches.values())])
+    return [arrow[match] if match else fields[name].of(arrow) for name, match in matches.items()]

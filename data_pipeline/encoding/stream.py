@@ -15,7 +15,7 @@ from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.labels import encode_target, labelled, report_left_out
 from data_pipeline.encoding.outliers import Extremes
 from data_pipeline.readers.cell_warnings import CellWarnings
-from data_pipeline.readers.columnar import batches_in_memory
+from data_pipeline.readers.formats.columnar import batches_in_memory
 from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.readers.table import Table, match_name
 
@@ -25,7 +25,7 @@ class EncodedBatch(NamedTuple):
 
     cells: RecordBatch
     codes: np.ndarray
-    """(rows, features) int32."""
+    """(rows, entries) int32."""
     numbers: np.ndarray
     """(rows, numeric features) float32."""
     target: np.ndarray | None
@@ -55,7 +55,7 @@ def encode_source(
     table = Table(sources, options, encoder.expected)
     names += [name for name in optional if all(match_name(name, file.names) for file in table.files)]
     names = list(dict.fromkeys(names))
-    table.require(names)
+    table.require(names, in_every_file=[encoder.schema.target.name])
     batches = prefetched(table.record_batches(names, activity))
     return _Encoding(encoder, options, with_labels).run(batches)
 

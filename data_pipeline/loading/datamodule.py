@@ -61,7 +61,7 @@ class TableDataModule(LightningDataModule):
         if schema.is_log or not self._on_gpu():
             return max(self.batch_size, SCORED_ROWS)
         _, workers = self.rank_and_world_size()
-        return max(self.batch_size, workers * GPU_SCORED_VALUES // max(len(schema.features), schema.target.outputs))
+        return max(self.batch_size, workers * GPU_SCORED_VALUES // max(len(schema.feature_of), schema.target.outputs))
 
     def _loader(self, split: str, size: int, **settings: Any) -> BatchLoader:
         rank, world_size = self.rank_and_world_size()

@@ -20,7 +20,7 @@ from data_pipeline.encoding.kinds.interface import Coder
 from data_pipeline.encoding.labels import class_indices
 from data_pipeline.preparation.counting import ValueCounter
 from data_pipeline.preparation.roles import Roles, assign_roles
-from data_pipeline.readers.table import OpenFile, match_name
+from data_pipeline.readers.table import Table, match_name
 from data_pipeline.storage.locations import location
 from data_pipeline.storage.spills import ByteRange
 
@@ -52,18 +52,18 @@ def former_encoder(run: str, identity: str) -> Encoder:
     return Encoder.load(location(run))
 
 
-def continued_roles(file: OpenFile, options: PrepareOptions, former: Schema) -> Roles:
+def continued_roles(table: Table, options: PrepareOptions, former: Schema) -> Roles:
     """The former columns, under their former names. Options may repeat what made those, but not contradict it."""
     target = former.target.name
-    still_there = tuple(pattern for pattern in options.ignore if _matches_a_column(pattern, file))
-    roles = assign_roles(file, replace(options, target=options.target or target, ignore=still_there))
-    if roles.target != match_name(target, file.names):
+    still_there = tuple(pattern for pattern in options.ignore if _matches_a_column(pattern, table))
+    roles = assign_roles(table, replace(options, target=options.target or target, ignore=still_there))
+    if roles.target != match_name(target, table.names):
         raise InputError(f"{options.init} predicts {target!r}, so a run that starts from it cannot predict another.")
     _refuse_other_target(options, former.target)
 
-    features = {file.find(feature.column): feature for feature in reversed(former.features)}
+    features = {table.find(feature.column): feature for feature in reversed(former.features)}
     for name, feature in features.items():
-        if name not in roles.features:
+        if name not in roles.features and name not in table.incidental:
             raise InputError(f"{options.init} predicts from column {name!r}, so --init cannot leave it out.")
         forced = roles.forced.get(name)
         if forced and (forced == "categorical") != (feature.form == "text"):
@@ -75,9 +75,10 @@ def continued_roles(file: OpenFile, options: PrepareOptions, former: Schema) -> 
     return replace(roles, target=target, features=former.columns, forced=dict.fromkeys(former.columns, "categorical"))
 
 
-def _matches_a_column(pattern: str, file: OpenFile) -> bool:
-    by_pattern = any(fnmatchcase(name.casefold(), pattern.casefold()) for name in file.names)
-    return by_pattern or match_name(pattern, file.names) is not None
+def _matches_a_column(pattern: str, table: Table) -> bool:
+    globs = (pattern, f"{pattern}.*")
+    by_pattern = any(fnmatchcase(name.casefold(), glob.casefold()) for name in table.names for glob in globs)
+    return by_pattern or match_name(pattern, table.names) is not None
 
 
 def _refuse_other_target(options: PrepareOptions, target: Target) -> None:
@@ -156,6 +157,8 @@ def _continued_feature(coder: Coder, fitted: Feature, new_share: float) -> Featu
         return getattr(former, name) + new_share * (getattr(fitted, name) - getattr(former, name))
 
     feature = replace(former, missing_share=blended("missing_share"))
+    if former.is_list:
+        feature = replace(feature, mean_length=blended("mean_length"))
     if former.is_text:
         return replace(feature, buckets=former.buckets or fitted.buckets)
     if former.missing_share == 1:  # it had no value to learn a scale from

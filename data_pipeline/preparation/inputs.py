@@ -17,12 +17,13 @@ from data_pipeline.preparation.continuation import continued_roles, former_encod
 from data_pipeline.preparation.roles import Roles, assign_roles
 from data_pipeline.preparation.splitters import TEST, TRAIN, VALID
 from data_pipeline.readers.layout import Expected
+from data_pipeline.readers.source_file import TableVersion
 from data_pipeline.readers.sources import refuse_repeats
 from data_pipeline.readers.table import Table, match_name
 from data_pipeline.storage.atomic import SCRATCH
 from data_pipeline.storage.locations import absolute
 
-SCRATCH_VERSION = 4
+SCRATCH_VERSION = 5
 """Unfinished work in another form is begun afresh."""
 
 
@@ -43,6 +44,10 @@ class Inputs:
     @property
     def main(self) -> Table:
         return self.tables[TRAIN]
+
+    @property
+    def versions(self) -> list[TableVersion]:
+        return [version for table in self.tables.values() for version in table.versions]
 
 
 @dataclass(frozen=True)
@@ -73,28 +78,27 @@ def open_inputs(sources: Sequence[str | Path], options: PrepareOptions) -> Input
         expected = Expected((*former.columns, former.target.name), former.positional)
     main = Table(sources, options, expected)
     first = main.files[0]
-    roles = continued_roles(first, options, former) if former else assign_roles(first, options)
+    roles = continued_roles(main, options, former) if former else assign_roles(main, options)
     positional = () if first.has_header else tuple(first.own_names)
 
     tables = {TRAIN: main}
     for split, separate in ((VALID, options.valid), (TEST, options.test)):
         if separate:
-            tables[split] = Table(separate, options, Expected(tuple(first.names), positional))
+            tables[split] = Table(separate, options, Expected(tuple(main.names), positional))
 
     files = [file for table in tables.values() for file in table.files]
     refuse_repeats([file.source for file in files])
     for table in tables.values():
-        table.require(roles.columns)
-    for file in files[1:]:
-        extra = [name for name in file.names if match_name(name, first.names) is None]
+        table.require(roles.columns, in_every_file=[roles.target, *filter(None, [roles.time, roles.weight])])
+        extra = [name for name in table.names if match_name(name, main.names) is None and name not in table.incidental]
         if extra:
-            log.warning(f"{file.path}: left out {listing(extra)}, which {first.path} lacks.")
+            log.warning(f"{table.name}: left out {listing(extra)}, which {main.name} lacks.")
     return Inputs(tables, roles, positional, _identity(tables, options, former), former)
 
 
 def _identity(tables: dict[int, Table], options: PrepareOptions, former: Schema | None) -> str:
     files = [
-        (split, absolute(file.path), file.source.size, file.source.modified, file.source.partition)
+        (split, absolute(file.path), file.source.size, file.source.modified, file.source.partition, file.source.table)
         for split, table in tables.items()
         for file in table.files
     ]

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from data_pipeline.preparation.journal import Advance
 from data_pipeline.readers.record_batch import RecordBatch
-from data_pipeline.readers.sources import SourceFile
+from data_pipeline.readers.source_file import SourceFile
 from data_pipeline.storage.locations import remove
 from data_pipeline.storage.spills import ByteRange, SpillWriter, read_spilled
 

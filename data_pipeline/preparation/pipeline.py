@@ -49,7 +49,8 @@ def prepare_table(sources: Sequence[str | Path], out: Path, options: PrepareOpti
         fitted = fit_encoder(job, journal, survey, planned)
         encoded = encode_rows(job, journal, planned, fitted.split_rows)
         shards = shuffle_into_shards(job, journal, encoded.spilled)
-        write_manifest(job.out, shards, {"source": list(map(absolute, sources)), **asdict(options)})
+        stored_options = {"source": list(map(absolute, sources)), **asdict(options)}
+        write_manifest(job.out, shards, stored_options, tables=[each._asdict() for each in inputs.versions])
         review_dataset(job, fitted, encoded)
     load_encoder.cache_clear()
     former_encoder.cache_clear()

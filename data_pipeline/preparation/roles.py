@@ -1,4 +1,4 @@
-"""From the user's options and a file's header to the role of each column."""
+"""From the user's options and the files' headers to the role of each column."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from data_pipeline.core.errors import InputError, suggestion
 from data_pipeline.core.options import PrepareOptions, flag
 from data_pipeline.core.warning import warn
 from data_pipeline.encoding.kinds.registry import forcing_options
-from data_pipeline.readers.table import CRITEO_COLUMNS, OpenFile, match_name
+from data_pipeline.readers.table import CRITEO_COLUMNS, Table, match_name
 
 BY_STAR = 0
 BY_PATTERN = 1
@@ -30,7 +30,7 @@ class Roles:
     group: str | None
     features: list[str]
     forced: dict[str, str]
-    """For a feature whose kind is not inferred, the option that names it: 'numeric' or 'categorical'."""
+    """For a feature whose kind is not inferred, the option that names it, such as 'numeric'."""
 
     @property
     def columns(self) -> list[str]:
@@ -38,56 +38,64 @@ class Roles:
         return list(dict.fromkeys([*self.features, self.target, *filter(None, [self.time, self.weight, self.group])]))
 
 
-def assign_roles(file: OpenFile, options: PrepareOptions) -> Roles:
-    target = _find_target(file, options)
-    if "" in file.own_names:
-        position = file.own_names.index("") + 1
-        warn(f"{file.path}: left out column {position}, and any other that has no name, such as a saved pandas index.")
-    ignored = _select(file, "ignore", options.ignore)
-    weight = None if options.weight is None else file.find(options.weight)
+def assign_roles(table: Table, options: PrepareOptions) -> Roles:
+    target = _find_target(table, options)
+    first = table.files[0]
+    if "" in first.own_names:
+        position = first.own_names.index("") + 1
+        warn(f"{first.path}: left out column {position}, and any other that has no name, such as a saved pandas index.")
+    ignored = _select(table, "ignore", options.ignore)
+    weight = None if options.weight is None else table.find(options.weight)
     if weight == target:
         raise InputError(f"column {target!r} cannot be both the target and the weight.")
-    selections = {option: _select(file, option, getattr(options, option)) for option in forcing_options()}
+    selections = {option: _select(table, option, getattr(options, option)) for option in forcing_options()}
 
+    unreadable = table.unreadable
+    incidental = table.incidental
     features = []
-    for name in file.names:
+    for name in table.names:
         if name in (target, weight) or name in ignored:
             continue
         is_named = any(selection.get(name) == BY_NAME for selection in selections.values())
-        if PANDAS_INDEX.fullmatch(name) and not is_named:
+        if name in incidental and not is_named:
+            continue
+        if name in unreadable and not is_named:
+            cause = f"which holds {unreadable[name]}. To use it, convert it to numbers, text or a list of those."
+            warn(f"{table.name}: left out column {name!r}, {cause}", name)
+        elif PANDAS_INDEX.fullmatch(name) and not is_named:
             advice = "To use it, name it with --numeric."
-            warn(f"{file.path}: left out column {name!r}, a saved pandas index. {advice}", name)
+            warn(f"{table.name}: left out column {name!r}, a saved pandas index. {advice}", name)
         else:
             features.append(name)
     if not features:
-        raise InputError(f"{file.path} has no column to predict {target!r} from.")
+        raise InputError(f"{table.name} has no column to predict {target!r} from.")
     if len(features) > MOST_COLUMNS:
-        raise InputError(f"{file.path} has {len(features):,} columns; the limit is {MOST_COLUMNS:,}. Use --ignore.")
+        raise InputError(f"{table.name} has {len(features):,} columns; the limit is {MOST_COLUMNS:,}. Use --ignore.")
 
-    forced = _forced_kinds(file, options, selections)
-    time = None if options.time_column is None else file.find(options.time_column)
-    group = None if options.group_by is None else file.find(options.group_by)
+    forced = _forced_kinds(table, options, selections)
+    time = None if options.time_column is None else table.find(options.time_column)
+    group = None if options.group_by is None else table.find(options.group_by)
     if group == target:
         raise InputError(f"column {target!r} cannot be both the target and the group.")
     return Roles(target, time, weight, group, features, forced)
 
 
-def _find_target(file: OpenFile, options: PrepareOptions) -> str:
+def _find_target(table: Table, options: PrepareOptions) -> str:
     name = options.target or ("label" if options.format == "criteo" else None)
     if name is None:
         raise InputError(
-            f"name the column to predict with --target, or a log's --user and --item. {suggestion('', file.names)}"
+            f"name the column to predict with --target, or a log's --user and --item. {suggestion('', table.names)}"
         )
-    if name == "last" and not match_name(name, file.names):
-        return file.names[-1]
-    return file.find(name)
+    if name == "last" and not match_name(name, table.names):
+        return [name for name in table.files[0].own_names if name][-1]
+    return table.find(name)
 
 
-def _forced_kinds(file: OpenFile, options: PrepareOptions, selections: dict[str, dict[str, int]]) -> dict[str, str]:
+def _forced_kinds(table: Table, options: PrepareOptions, selections: dict[str, dict[str, int]]) -> dict[str, str]:
     forced = {}
     if options.format == "criteo":
-        forced = {file.find(name): "numeric" if name[0] == "I" else "categorical" for name in CRITEO_COLUMNS[1:]}
-    for name in file.names:
+        forced = {table.find(name): "numeric" if name[0] == "I" else "categorical" for name in CRITEO_COLUMNS[1:]}
+    for name in table.names:
         closeness = {option: selection[name] for option, selection in selections.items() if name in selection}
         closest = [option for option in closeness if closeness[option] == max(closeness.values())]
         if len(closest) > 1:
@@ -97,19 +105,20 @@ def _forced_kinds(file: OpenFile, options: PrepareOptions, selections: dict[str,
     return forced
 
 
-def _select(file: OpenFile, option: str, patterns: tuple[str, ...]) -> dict[str, int]:
-    """The columns that match, each with how closely."""
+def _select(table: Table, option: str, patterns: tuple[str, ...]) -> dict[str, int]:
+    """The columns that match, each with how closely. A struct's name stands for its fields."""
     chosen: dict[str, int] = {}
     for pattern in patterns:
-        exact = match_name(pattern, file.names)
+        exact = match_name(pattern, table.names)
         if exact is not None:
             chosen[exact] = BY_NAME
             continue
-        matches = [name for name in file.names if fnmatchcase(name, pattern)]
-        matches = matches or [name for name in file.names if fnmatchcase(name.casefold(), pattern.casefold())]
+        matches = [name for name in table.names if fnmatchcase(name, pattern)]
+        matches = matches or [name for name in table.names if fnmatchcase(name.casefold(), pattern.casefold())]
+        matches = matches or [name for name in table.names if name.casefold().startswith(f"{pattern.casefold()}.")]
         if not matches:
             raise InputError(
-                f"{flag(option)} {pattern!r} matches no column of {file.path}. {suggestion(pattern, file.names)}"
+                f"{flag(option)} {pattern!r} matches no column of {table.name}. {suggestion(pattern, table.names)}"
             )
         closeness = BY_STAR if pattern == "*" else BY_PATTERN
         for name in matches:

@@ -20,7 +20,7 @@ SHARD_BYTES = 1 << 26
 
 def shard_rows(rows: int, schema: Schema) -> int:
     """The rows in each shard of a split, but for the last."""
-    row_bytes = 24 + 8 * bool(schema.target.group) + 4 * (len(schema.features) + len(schema.numeric))
+    row_bytes = 24 + 8 * bool(schema.target.group) + 4 * (len(schema.feature_of) + len(schema.numeric))
     shards = max(1, -(-rows * row_bytes // SHARD_BYTES))
     return -(-rows // shards)
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from data_pipeline.readers.columnar import count_row_groups, count_rows
-from data_pipeline.readers.sources import COMPRESSIONS, FileRange, SourceFile
+from data_pipeline.readers.formats.columnar import count_row_groups, count_rows
+from data_pipeline.readers.source_file import COMPRESSIONS, OF_LINES, FileRange, SourceFile
 from data_pipeline.readers.table import FileSplit, OpenFile
 from data_pipeline.readers.text import NEWLINE, count_byte
 from data_pipeline.storage.locations import is_url, read_range
@@ -17,9 +17,9 @@ LONGEST_LINE = 1 << 20
 def split_boundaries(file: SourceFile, encoding: str, split_bytes: int) -> list[int]:
     """Where a file's splits start, and where the last one ends. Empty for a file that is read whole."""
     count = -(-file.size // split_bytes)
-    if count < 2 or file.kind == "arrow stream":
+    if count < 2 or file.kind == "workbook":
         return []
-    if file.kind != "text":
+    if file.kind not in OF_LINES:
         groups = count_row_groups(file)
         boundaries = {groups * i // count for i in range(count + 1)}
     elif file.path.suffix.lower() in COMPRESSIONS or "\n".encode(encoding) != b"\n":
@@ -37,7 +37,7 @@ def _next_line_start(path: Path, position: int) -> int:
 
 def count_lines(file: SourceFile, start: int, stop: int) -> int:
     """Lines of a text file, which end as Python's universal newlines do, or rows of another kind."""
-    if file.kind != "text":
+    if file.kind not in OF_LINES:
         return count_rows(file, start, stop)
     lines = 0
     step = stop - start if is_url(file.path) else LONGEST_LINE

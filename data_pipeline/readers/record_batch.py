@@ -7,10 +7,12 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.readers.sources import SourceFile
+from data_pipeline.readers.source_file import OF_LINES, SourceFile
 
 SAMPLED_ROWS = 2048
 """A column whose first so many values nearly all differ gains nothing from dictionary encoding."""
+LONGEST_SHOWN = 80
+"""Characters of a cell in a message."""
 
 
 def dictionary_encode(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
@@ -36,7 +38,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class RecordBatch:
-    """Rows of one file. Each column is String, Float32 or Float64, and an empty cell is null.
+    """Rows of one file. Each column is String, Float32 or Float64, and an empty cell is null. A list is JSON.
 
     A column is a series of *entries*. A plain column has one entry for each row. A dictionary-encoded column has one
     for each distinct value, so that each value is parsed and looked up only once.
@@ -111,7 +113,7 @@ class RecordBatch:
 
     def location(self, row: int) -> str:
         """The file and the line of a row, for a message."""
-        unit = "line" if self.file.kind == "text" else "row"
+        unit = "line" if self.file.kind in OF_LINES else "row"
         return f"{self.file.path}, {unit} {self.lines[row]}"
 
     def first_row(self, name: str, where: pl.Series) -> int:
@@ -123,6 +125,8 @@ class RecordBatch:
         row = self.first_row(name, where)
         entry = int(self.indices[name][row]) if name in self.indices else row
         value = self.columns[name][entry]
+        if isinstance(value, str) and len(value) > LONGEST_SHOWN:
+            value = f"{value[:LONGEST_SHOWN]}..."
         return f"{self.location(row)}: column {name!r} holds {'nothing' if value is None else repr(value)}"
 
     def text(self, name: str) -> pl.Series:

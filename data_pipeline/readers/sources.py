@@ -1,48 +1,30 @@
-"""From what the user typed (files, folders, globs) to a list of files and their formats."""
+"""From what the user typed (files, folders, globs, lake tables) to a list of files."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from io import IOBase
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
 from data_pipeline.core.errors import InputError, listing
 from data_pipeline.core.progress import log
 from data_pipeline.dataset.schema import ENCODER_FILE
+from data_pipeline.readers.formats import delta, iceberg
+from data_pipeline.readers.source_file import COMPRESSIONS, SIGNATURES, SourceFile, kind_of_file, read_first_bytes
 from data_pipeline.storage.atomic import SCRATCH
-from data_pipeline.storage.locations import expand, read_range
+from data_pipeline.storage.locations import expand, location, read_range
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc"}
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+TABLE_SUFFIXES |= {".jsonl", ".ndjson", *COMPRESSIONS}
+OTHER_SUFFIXES = {".json", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".orc", ".avro", ".libsvm", ".svm", ".ffm"}
+"""Beside tables, such a file is more likely about them. It counts only in a folder that has no others."""
 NOTES = re.compile(r"(?i)(.*[-_. ])?(readme|licen[cs]e|notes|names|description|citation)\.txt")
+MARKERS = re.compile(r"_SUCCESS|_(common_)?metadata|_(started|committed)_.*|_temporary|.*\.crc|.*_\$folder\$")
+"""What Spark, Hadoop and Dask leave beside the parts of a table."""
 NO_PARTITION = ("", "__HIVE_DEFAULT_PARTITION__")
-SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow stream"}
-
-
-@dataclass(frozen=True)
-class SourceFile:
-    """One file of a source."""
-
-    path: Path
-    kind: str
-    """'text', 'parquet', 'arrow' or 'arrow stream'."""
-    size: int
-    modified: float
-    partition: dict[str, str | None]
-    """Columns that the path holds, from folders named `key=value`."""
-
-
-class FileRange(NamedTuple):
-    """Where a file split lies: in bytes of a text file, row groups of a Parquet file, or batches of an Arrow file."""
-
-    start: int
-    stop: int
-    first_line: int
-    """The number of its first line or row, from 1."""
-    is_last: bool
+HUDI_FOLDER = ".hoodie"
 
 
 def as_sources(given: Any) -> list[str | Path]:
@@ -60,9 +42,13 @@ def as_sources(given: Any) -> list[str | Path]:
 
 
 def find_files(sources: Sequence[str | Path]) -> list[SourceFile]:
-    files = [file for source in sources for file in _expand(str(source))]
+    # A shell's glob gives each marker as a source of its own.
+    names = [str(source) for source in sources if len(sources) == 1 or not MARKERS.fullmatch(Path(str(source)).name)]
+    files = [file for name in names for file in _expand(name, is_alone=len(names) == 1)]
     if not files:
-        raise InputError("no source was given.")
+        raise InputError(f"{' '.join(names)} has no rows." if names else "no source was given.")
+    if len(files) > 1 or any(not location(name).is_file() for name in names):
+        _refuse_parts_of_tables(files)
     return files
 
 
@@ -74,58 +60,115 @@ def refuse_repeats(files: Sequence[SourceFile]) -> None:
         seen.add(file.path.resolve())
 
 
-def _expand(source: str) -> list[SourceFile]:
+def _expand(source: str, is_alone: bool) -> list[SourceFile]:
     matches = expand(source)
     if not matches:
         raise InputError(f"{source}: no such file or folder.")
+    root = location(source)
+    if matches == [root] and root.is_dir():
+        return _walk(root, root)
+    if matches == [root]:
+        files = _describe(root, root.parent)
+        if not files and (is_alone or not root.name.startswith("part-")):
+            raise InputError(f"{root} is empty.")
+        return files
+
+    while re.search(r"[*?\[]", str(root)):
+        root = root.parent
     files = []
+    folders: set[Path] = set()
     for match in matches:
-        files += _walk(match) if match.is_dir() else [_describe(match, {})]
+        names = match.parts[len(root.parts) :]
+        is_hidden = any(map(_is_hidden, names[:-1] if _has_suffix(match, TABLE_SUFFIXES) else names))
+        if is_hidden or MARKERS.fullmatch(match.name) or not folders.isdisjoint(match.parents):
+            continue
+        if match.is_dir():
+            folders.add(match)
+        files += _walk(match, root, may_be_empty=True) if match in folders else _describe(match, root)
     return files
 
 
-def _is_named_as_table(path: Path) -> bool:
-    suffixes = {suffix.lower() for suffix in path.suffixes}
-    return not suffixes.isdisjoint(TABLE_SUFFIXES | COMPRESSIONS.keys()) and not NOTES.fullmatch(path.name)
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+
+
+def _has_suffix(path: Path, suffixes: set[str]) -> bool:
+    return not suffixes.isdisjoint(map(str.lower, path.suffixes)) and not NOTES.fullmatch(path.name)
+
+
+def _is_table(path: Path) -> bool:
+    """By its name, or by its content: Hive and Athena give Parquet files no suffix."""
+    if _has_suffix(path, TABLE_SUFFIXES):
+        return True
+    return path.is_file() and path.stat().st_size >= 4 and SIGNATURES.get(read_range(path, 0, 4)) == "parquet"
 
 
 def _partition(folders: Sequence[str]) -> dict[str, str | None]:
-    pairs = (name.split("=", 1) for name in folders if "=" in name)
-    return {key: None if value in NO_PARTITION else unquote(value) for key, value in pairs}
+    pairs = (name.split("=", 1) for name in folders if "=" in name[1:])
+    return {unquote(key): None if value in NO_PARTITION else unquote(value) for key, value in pairs}
 
 
-def _walk(folder: Path) -> list[SourceFile]:
-    """The tables below a folder. Hidden files, datasets and runs are passed over."""
+def _lake_table(folder: Path) -> list[SourceFile] | None:
+    """The files of the table that the folder is, if it is one."""
+    if (folder / delta.LOG_FOLDER).is_dir():
+        return delta.delta_files(folder)
+    if (folder / HUDI_FOLDER).is_dir():
+        raise InputError(f"{folder} is a Hudi table, which is not read. Save its live rows as Parquet.")
+    metadata = iceberg.latest_metadata(folder)
+    return iceberg.iceberg_files(metadata) if metadata else None
+
+
+def _refuse_parts_of_tables(files: Sequence[SourceFile]) -> None:
+    """A folder or a glob within a lake table would take its dead files too."""
+    plain = [file.path.absolute() for file in files if file.kind == "parquet" and not file.table]
+    # A table's files lie in its folder or in its data folder, or in the partitions below those.
+    homes = {next(folder for folder in path.parents if "=" not in folder.name) for path in plain}
+    for folder in sorted(homes | {home.parent for home in homes if home.name == "data" or len(home.name) == 2}):
+        has_log = any((folder / name).is_dir() for name in (delta.LOG_FOLDER, HUDI_FOLDER))
+        if has_log or (folder / "data" in homes and iceberg.latest_metadata(folder)):
+            raise InputError(
+                f"these files are part of the table {folder}, and some may hold rows that it has deleted. "
+                "Name that folder as the source."
+            )
+
+
+def _walk(folder: Path, root: Path, may_be_empty: bool = False) -> list[SourceFile]:
+    """The tables below a folder. Hidden files, datasets and runs are passed over. root: as in `_describe`."""
+    if (files := _lake_table(folder)) is not None:
+        return files
     paths = sorted(folder.rglob("*"))
     outputs = {path.parent for path in paths if path.name in (SCRATCH, ENCODER_FILE)}
     if folder in outputs:
         raise InputError(f"{folder} is a dataset or run folder, whole or not, where a table was expected.")
-    files = []
-    others = []
-    for path in paths:
-        names = path.relative_to(folder).parts
-        is_hidden = any(name.startswith((".", "_")) for name in names)
-        if path.is_dir() or is_hidden or outputs.intersection(path.parents):
-            continue
-        if _is_named_as_table(path):
-            files.append(_describe(path, _partition(names[:-1])))
-        else:
-            others.append(path.name)
-    if not files:
-        raise InputError(f"{folder} holds no CSV, TSV, Parquet or Arrow file. For other names use a glob: '{folder}/*'")
+    lakes = {path.parent for path in paths if path.name in (delta.LOG_FOLDER, HUDI_FOLDER)}
+    lakes |= {path.parent.parent for path in paths if iceberg.METADATA_FILE.fullmatch(path.name)}
+    apart = outputs | lakes
+    visible = [
+        path
+        for path in paths
+        if not any(map(_is_hidden, path.relative_to(folder).parts))
+        and not (MARKERS.fullmatch(path.name) or apart.intersection(path.parents) or path.is_dir())
+    ]
+    tables = list(filter(_is_table, visible)) or [path for path in visible if _has_suffix(path, OTHER_SUFFIXES)]
+    if not (tables or lakes or (may_be_empty and not visible)):
+        raise InputError(f"{folder} holds no file that is named as a table. For other names use a glob: '{folder}/*'")
+    others = [path.name for path in sorted(set(visible).difference(tables))]
     if others:
         log.warning(f"{folder}: passed over {listing(others)}, which are not named as tables.")
-    return files
+    files = [file for path in tables for file in _describe(path, root)]
+    return files + [file for lake in sorted(lakes) for file in _lake_table(lake) or ()]
 
 
-def _describe(path: Path, partition: dict[str, str | None]) -> SourceFile:
+def _describe(path: Path, root: Path) -> list[SourceFile]:
+    """Nothing for an empty file. root: the innermost of its folders that the user has spelt out."""
     if not path.is_file():
         raise InputError(f"{path} is not a regular file. A source is read more than once, so save it first.")
+    if path.name.endswith(".metadata.json"):
+        return iceberg.iceberg_files(path)
     facts = path.stat()
-    if not facts.st_size:
-        raise InputError(f"{path} is empty.")
-    start = read_range(path, 0, 8)
-    if start.startswith(b"PK\x03\x04"):
-        raise InputError(f"{path} is a zip archive or a workbook. Unpack it, or save it as CSV.")
-    kind = next((kind for signature, kind in SIGNATURES.items() if start.startswith(signature)), "text")
-    return SourceFile(path, kind, facts.st_size, facts.st_mtime, partition)
+    start = read_first_bytes(path) if facts.st_size else b""
+    if not start:
+        return []
+    partition = _partition(path.absolute().parent.parts)
+    outer_keys = frozenset(partition.keys() - _partition(path.parent.parts[len(root.parts) :]).keys())
+    return [SourceFile(path, kind_of_file(path, start), facts.st_size, facts.st_mtime, partition, outer_keys)]

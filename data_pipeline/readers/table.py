@@ -3,29 +3,31 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from data_pipeline.core.errors import InputError, listing, suggestion
+from data_pipeline.core.errors import InputError, listing, suggestion, unreadable
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.core.progress import log, progress_bar
+from data_pipeline.core.warning import warn
 from data_pipeline.readers.cell_warnings import CellWarnings
-from data_pipeline.readers.columnar import column_names, read_columnar
-from data_pipeline.readers.layout import Expected, Layout, find_layout
+from data_pipeline.readers.formats.registry import READERS
+from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.record_batch import Block, RecordBatch
-from data_pipeline.readers.sources import FileRange, SourceFile, find_files
-from data_pipeline.readers.text import read_start, read_text
+from data_pipeline.readers.source_file import FileRange, SourceFile, TableVersion
+from data_pipeline.readers.sources import find_files
 
 CRITEO_COLUMNS = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27)))
 TOTALS = re.compile(r"(?i)(grand |sub)?totals?:?")
 
 
-def match_name(name: str, names: Sequence[str]) -> str | None:
+def match_name(name: str, names: Collection[str]) -> str | None:
     """The one of `names` that is `name`, exactly or else in another letter case."""
     if name in names:
         return name
@@ -43,16 +45,16 @@ class OpenFile:
         self.encoding = options.encoding
         self.aliases: dict[str, str] = {}
         """Other names under which its columns may be asked for."""
-        self.layout: Layout | None = None
-        """Only a text file has one."""
-        if source.kind == "text":
-            self.layout = find_layout(self.path, read_start(self.path, options.encoding), options, expected)
-            if self.layout.title_lines:
-                log.warning(f"{self.path}: took the first {self.layout.title_lines} line(s) for a title.")
+        self.lacking: set[str] = set()
+        """Columns of the table that this file does not have. They are missing in its rows."""
+        self.reader = READERS[source.kind](source, options, expected)
+        self.layout = self.reader.layout
+        if self.layout and self.layout.title_lines:
+            log.warning(f"{self.path}: took the first {self.layout.title_lines} line(s) for a title.")
         self.has_header = self.layout is None or self.layout.has_header
-        self.own_names = self.layout.names if self.layout else column_names(source)
+        self.own_names = self.reader.names
         """The columns in the file itself, in order. One without a name is ''."""
-        from_path = [key for key in source.partition if key not in self.own_names]
+        from_path = [key for key in source.partition if match_name(key, self.own_names) is None]
         self.names = [name for name in self.own_names if name] + from_path
         """The columns that can be asked for."""
         self._refuse_repeated_names()
@@ -74,29 +76,28 @@ class OpenFile:
         self, names: Sequence[str], within: FileRange | None, first_row: int, warnings: CellWarnings
     ) -> Iterator[tuple[RecordBatch, int]]:
         """Record batches, which may be empty, and the bytes read so far. first_row: counted in the whole table."""
-        spellings = {name: self.find(name) for name in names}
+        spellings = {name: self.find(name) for name in names if name not in self.lacking}
+        for spelling in self.reader.unreadable.keys() & spellings.values():
+            raise unreadable(self.path, spelling, self.reader.unreadable[spelling])
         own_positions = {name: i for i, name in enumerate(self.own_names)}
         positions = {name: own_positions[found] for name, found in spellings.items() if found in own_positions}
-        if self.layout:
-            blocks = read_text(self.path, self.layout, self.encoding, within, warnings)
-        else:
-            blocks = read_columnar(self.source, sorted(set(positions.values())), within)
-        for block in blocks:
+        for block in self.reader.blocks(sorted(set(positions.values())), within, warnings):
             rows = np.arange(first_row, first_row + len(block.lines))
             first_row += len(rows)
             if self.layout and len(rows):
                 self._refuse_other_rows(RecordBatch(self.source, block.columns, block.lines, rows, block.indices))
-            yield self._select(block, rows, spellings, positions), block.bytes_read
+            yield self._select(block, rows, names, spellings, positions), block.bytes_read
 
     def _select(
-        self, block: Block, rows: np.ndarray, spellings: dict[str, str], positions: dict[str, int]
+        self, block: Block, rows: np.ndarray, names: Sequence[str], spellings: dict[str, str], positions: dict[str, int]
     ) -> RecordBatch:
         """The columns that were asked for, under the names by which they were asked for."""
         columns = {}
         indices = {}
-        for name, spelling in spellings.items():
+        for name in names:
             if name not in positions:
-                columns[name] = pl.repeat(self.source.partition[spelling], len(rows), dtype=pl.String, eager=True)
+                value = self.source.partition[spellings[name]] if name in spellings else None
+                columns[name] = pl.repeat(value, len(rows), dtype=pl.String, eager=True)
                 continue
             key = str(positions[name])
             columns[name] = block.columns[key]
@@ -141,23 +142,77 @@ class FileSplit(NamedTuple):
 
 
 class Table:
-    """The rows of several files, which may order and capitalise their columns differently."""
+    """The rows of several files, whose columns may differ in their order, their letter case and their presence."""
 
     def __init__(self, sources: Sequence[str | Path], options: ReadOptions, expected: Expected) -> None:
         if options.format == "criteo":
             expected = Expected(CRITEO_COLUMNS, CRITEO_COLUMNS, "label")
         elif options.columns:
             expected = replace(expected, names=options.columns, positional=options.columns)
-        self.files = [OpenFile(file, options, expected) for file in find_files(sources)]
-        self.name = str(self.files[0].path) if len(self.files) == 1 else " ".join(map(str, sources))
+        files = [OpenFile(file, options, expected) for file in find_files(sources)]
+        self.files = [file for file in files if not file.reader.is_empty] or files[:1]
+        is_one_file = len(files) == 1 and not files[0].source.table
+        self.name = str(files[0].path) if is_one_file else " ".join(map(str, sources))
+        for version in self.versions:
+            log.info(f"{version.table}: reading version {version.version} of this {version.format} table.")
         self.warnings = CellWarnings()
         """They are reported when the last record batch has been read."""
 
-    def require(self, names: Sequence[str]) -> None:
-        """Raise an error unless every file has these columns."""
+    @property
+    def versions(self) -> list[TableVersion]:
+        """Of the lake tables among the sources."""
+        return list(dict.fromkeys(file.source.table for file in self.files if file.source.table))
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The columns of all files, each as the first that has it spells it."""
+        first = self.files[0]
+        names = dict.fromkeys(first.names)
+        for file in self.files[1:]:
+            if file.has_header:
+                names |= dict.fromkeys(name for name in file.names if match_name(name, names) is None)
+        return list(names)
+
+    @property
+    def incidental(self) -> set[str]:
+        """The `key=value` folders that the user has spelt out and that all files share, such as run=3."""
+        first = self.files[0]
+        return {
+            key
+            for key in first.source.outer_keys.difference(first.own_names)
+            if all(file.source.partition.get(key, "") == first.source.partition[key] for file in self.files)
+        }
+
+    @property
+    def unreadable(self) -> dict[str, str]:
+        """The columns that cannot be read in some file, each with its type there."""
+        return {self.find(name): kind for file in self.files for name, kind in file.reader.unreadable.items() if name}
+
+    @property
+    def zones(self) -> dict[str, str]:
+        """The zone that each column's type names, in the first file in which it names one."""
+        return {self.find(name): zone for file in self.files[::-1] for name, zone in file.reader.zones.items() if name}
+
+    def find(self, name: str) -> str:
+        """The table's spelling of a column's name."""
+        return match_name(name, self.names) or self.files[0].find(name)
+
+    def require(self, names: Sequence[str], in_every_file: Collection[str] = ()) -> None:
+        """Raise an error unless the table has these columns. One that only some files have is missing in the others."""
         for file in self.files:
-            for name in names:
-                file.find(name)
+            own_names = set(file.names)
+            file.lacking = {name for name in names if match_name(name, own_names) is None}
+            is_unrelated = not file.has_header or file.lacking.issuperset(names)
+            for name in filter(file.lacking.__contains__, names):
+                # JSON Lines leaves out the key of a missing value, so a short file may lack a column altogether.
+                is_known = file.source.kind == "json lines" or match_name(name, self.names)
+                if is_unrelated or name in in_every_file or not is_known:
+                    file.find(name)
+        for name in names:
+            without = [file.path for file in self.files if name in file.lacking]
+            if without:
+                share = f"{len(without):,} of {len(self.files):,} file(s), such as {without[0]}"
+                warn(f"column {name!r} is not in {share}. It counts as missing there.", name)
 
     def record_batches(self, names: Sequence[str], activity: str) -> Generator[RecordBatch, None, None]:
         """The named columns, under the names given, while a progress bar shows `activity`."""

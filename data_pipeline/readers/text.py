@@ -22,7 +22,7 @@ from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.irregular_rows import IrregularRows
 from data_pipeline.readers.layout import LONGEST_ROW, Layout, as_csv
 from data_pipeline.readers.record_batch import Block
-from data_pipeline.readers.sources import COMPRESSIONS, FileRange
+from data_pipeline.readers.source_file import COMPRESSIONS, FileRange
 from data_pipeline.storage.locations import open_bytes, read_range
 
 BLOCK_CHARACTERS = 1 << 24
@@ -50,6 +50,15 @@ def read_start(path: Path, encoding: str) -> str:
     with closing(_decoded_blocks(path, encoding, None, START_CHARACTERS)) as blocks:
         text, _ = next(blocks, ("", 0))
     return _as_utf8(path, text, 1, encoding).decode()
+
+
+def read_lines(path: Path, encoding: str, within: FileRange | None, characters: int) -> Iterator[tuple[list[str], int]]:
+    """The lines of the file or of a range of it, about so many characters at a time, and the bytes read so far."""
+    line = within.first_line if within else 1
+    for text, bytes_read in _decoded_blocks(path, encoding, within, characters):
+        lines = _as_utf8(path, text, line, encoding).decode().split("\n")[:-1]
+        line += len(lines)
+        yield lines, bytes_read
 
 
 def read_text(

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import s3fs
 from botocore.exceptions import BotoCoreError, NoCredentialsError, PartialCredentialsError
+from botocore.session import Session
 from upath import UPath
 
 from data_pipeline.core.errors import InputError
@@ -29,6 +30,21 @@ def s3_path(name: str) -> Path:
         raise InputError("an s3:// URL holds a bucket and a path alone. Put keys and the endpoint in AWS_* variables.")
     _reach(name.split("/")[0])
     return cast(Path, UPath(f"s3://{name}".rstrip("/"), **_settings(ATTEMPTS)))
+
+
+def object_store_options(path: Any) -> dict[str, str]:
+    """The same keys and endpoint, for a library with an S3 client of its own, which would not read a profile."""
+    client = path.fs.s3.meta
+    keys = Session().get_credentials().get_frozen_credentials()
+    options = {
+        "aws_access_key_id": keys.access_key,
+        "aws_secret_access_key": keys.secret_key,
+        "aws_session_token": keys.token,
+        "aws_region": None if client.region_name == "aws-global" else client.region_name,
+    }
+    if not client.endpoint_url.endswith(".amazonaws.com"):
+        options |= {"aws_endpoint_url": client.endpoint_url, "aws_allow_http": "true"}
+    return {name: value for name, value in options.items() if value}
 
 
 @cache

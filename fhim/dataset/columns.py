@@ -1,6 +1,6 @@
 """A dataset's rows as a design matrix."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from scipy import sparse
@@ -11,9 +11,15 @@ from fhim.model.coding import Matrix
 from fhim.model.penalty import Groups
 from fhim.model.problem import Labelled
 
+MOST_LIST_LEVELS = 256
+"""Every row stores an indicator for each of them."""
+
 
 class Columns:
-    """The matrix's columns: the numbers, then an indicator for each that can be missing, then categories' levels."""
+    """The matrix's columns: the numbers, an indicator for each that can be missing, and one for each level of a list.
+
+    Then come the levels of the categories. A row has one level of each, and any number of a list's.
+    """
 
     def __init__(self, schema: Schema, levels: int) -> None:
         """levels: a category's values past this many share the level of the rare ones."""
@@ -23,21 +29,23 @@ class Columns:
         """The numeric features that have missing values."""
         self.categories = [i for i, feature in enumerate(features) if feature.kind == "categorical"]
         self.levels = np.array([FIRST_VALUE + min(levels, features[i].values) for i in self.categories], dtype=np.int32)
-        self.plain = len(schema.numeric) + len(self.gaps)
-        """The number of columns that come before the levels."""
+        self.list_levels = {i: FIRST_VALUE + min(levels, MOST_LIST_LEVELS, features[i].values) for i in schema.lists}
+        indicators = [i for i, count in self.list_levels.items() for _ in range(RARE, count)]
+        self.plain = len(schema.numeric) + len(self.gaps) + len(indicators)
+        """The number of columns that come before the categories' levels."""
         self.starts = (self.plain + self.levels.cumsum() - self.levels).astype(np.int32)
         """Each category's first column."""
         self.entries = self.plain + len(self.categories)
         """The number of stored values in each row."""
         self.fields = np.repeat(np.arange(self.entries), [1] * self.plain + self.levels.tolist())
-        self.sources = schema.column_of[schema.numeric + self.gaps + self.categories][self.fields]
+        self.sources = schema.column_of[schema.numeric + self.gaps + indicators + self.categories][self.fields]
         """The table's column that each one comes from."""
         self.dense = len(self.fields) <= 2 * self.entries
 
     def matrix(self, rows: Rows) -> Matrix:
         count = len(rows.codes)
         shape = (count, len(self.fields))
-        numbers = np.hstack([rows.numbers, rows.codes[:, self.gaps] == MISSING])
+        numbers = np.hstack([rows.numbers, rows.codes[:, self.gaps] == MISSING, *self._list_indicators(rows)])
         codes = rows.codes[:, self.categories]
         level_columns = self.starts + np.where(codes < self.levels, codes, np.int32(RARE))
         if self.dense:
@@ -53,6 +61,14 @@ class Columns:
         indices[:, self.plain :] = level_columns
         row_starts = np.arange(0, values.size + 1, self.entries, dtype=np.int32 if values.size < 2**31 else np.int64)
         return sparse.csr_array((values.ravel(), indices.ravel(), row_starts), shape)
+
+    def _list_indicators(self, rows: Rows) -> Iterator[np.ndarray]:
+        """For each list, whether a row holds each of its levels, from RARE on."""
+        for i, entries in self.schema.lists.items():
+            codes = rows.codes[:, entries]
+            holds = np.zeros((len(codes), self.list_levels[i]), bool)
+            np.put_along_axis(holds, np.where(codes < self.list_levels[i], codes, RARE), True, axis=1)
+            yield holds[:, RARE:]
 
     def labelled(self, rows: Rows) -> Labelled:
         """Targets are -1 and 1 for classes, or else standardised. A training row weighs 1 on average."""

@@ -25,6 +25,7 @@ class Scorer(nn.Module):
         form = model.form()
         self.schema = columns.schema
         self.plain = columns.plain
+        self.lists = [(entries, columns.list_levels[i]) for i, entries in columns.schema.lists.items()]
         # A column's row holds its linear weight, the weight of its square, and its factors.
         # The square's weight takes the diagonal out, as in equation 4.7.
         table = np.column_stack([form.linear, -np.square(form.factors) @ form.signs, form.factors])
@@ -50,6 +51,10 @@ class Scorer(nn.Module):
         values = numbers.double()
         if len(self.gaps):
             values = torch.cat([values, (codes[:, self.gaps] == MISSING).double()], dim=1)
+        for entries, count in self.lists:
+            levels = codes[:, entries].masked_fill(codes[:, entries] >= count, RARE)
+            holds = values.new_zeros(codes.shape[0], count).scatter(1, levels, torch.ones_like(levels).double())
+            values = torch.cat([values, holds[:, RARE:]], dim=1)
         table = self.table[: self.plain]
         takes_squares = torch.arange(len(self.signs), device=codes.device) == 1
         return torch.where(takes_squares, (values * values) @ table[:, 1:2], values @ table)

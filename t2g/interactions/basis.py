@@ -3,7 +3,7 @@
 import numpy as np
 
 from data_pipeline.dataset.folder import Rows
-from data_pipeline.dataset.schema import Schema
+from data_pipeline.dataset.schema import MISSING, Schema
 
 MOST_KNOTS = 16
 MOST_FUNCTIONS = 300
@@ -41,7 +41,10 @@ def additive_basis(
     functions = [np.ones((count, 1)), *(effect[:, None] for effect in effects.values())]
     covered = np.ones((count, len(schema.columns)), dtype=bool)
     numbers = dict(zip(schema.numeric, rows.numbers.T, strict=True))
-    commonest = [_commonest_first(codes) for codes in rows.codes.T]
+    # A list has an indicator for each of its values, and any other feature for each of its codes.
+    lists = schema.lists
+    entries = [rows.codes[:, lists.get(i, slice(i, i + 1))] for i in range(len(schema.features))]
+    commonest = [_commonest_first(own[own != MISSING] if i in lists else own) for i, own in enumerate(entries)]
     needs = [len(codes) + MOST_KNOTS * (i in numbers) for i, codes in enumerate(commonest)]
     shares = np.where(np.isin(column_of, list(effects)), 4, 1)
     shares_left = int(shares.sum())
@@ -51,7 +54,7 @@ def additive_basis(
         size = min(MOST_FUNCTIONS, budget * shares[i] // shares_left)
         curves = hats(numbers[i], min(size, MOST_KNOTS)) if i in numbers and size else np.empty((count, 0))
         codes = commonest[i][: size - curves.shape[1]]
-        indicators = rows.codes[:, i, None] == codes
+        indicators = (entries[i][:, :, None] == codes).any(axis=1)
         functions += [curves, indicators]
         budget -= curves.shape[1] + len(codes)
         shares_left -= shares[i]
@@ -62,5 +65,5 @@ def additive_basis(
             has_many_values and effect is not None and _is_rough(numbers[i], effect)
         )
         if acts_as_category:
-            covered[:, column_of[i]] &= indicators.any(axis=1)
+            covered[:, column_of[i]] &= indicators.any(axis=1) | (i in lists and rows.codes[:, i] == MISSING)
     return np.hstack(functions), covered

@@ -14,6 +14,7 @@ from t2g.interactions.terms import first_rows, in_place_of_others
 from t2g.tasks import LogTarget
 
 ANCHORS = 12
+LIST_ANCHORS = 2
 FEWEST_ROWS = 300
 MOST_ROWS = 4000
 BINS = 8
@@ -68,16 +69,33 @@ def _category_axis(feature: Feature, codes: np.ndarray, vocabulary: pa.ChunkedAr
     return [*map(feature.shown_value, labels), OTHER_LABEL], matches.argmax(axis=1)
 
 
+def _list_axis(probe: Probe, rows: Rows, index: int, vocabulary: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:
+    """The values that move the output most. A row belongs to the first of them that it holds."""
+    schema = probe.schema
+    codes = rows.codes[:, schema.lists[index]]
+    outputs = in_place_of_others(probe, rows, first_rows(rows, LIST_ANCHORS), [int(schema.column_of[index])])
+    holders, places = np.nonzero((codes >= FIRST_VALUE) & (codes < FIRST_VALUE + schema.features[index].values))
+    own, which, counts = np.unique(codes[holders, places], return_inverse=True, return_counts=True)
+    shifts = np.zeros((len(own), outputs.shape[1]))
+    np.add.at(shifts, which, (outputs - outputs.mean(axis=0))[holders])
+    own = own[np.argsort(-np.square(shifts).sum(axis=1) / counts, kind="stable")[:CATEGORIES]]
+    labels = [f"has {value}" for value in vocabulary.take(own - FIRST_VALUE).to_pylist()]
+    matches = np.column_stack([(codes[:, :, None] == own).any(axis=1), np.ones(len(codes), dtype=bool)])
+    return [*labels, OTHER_LABEL], matches.argmax(axis=1)
+
+
 def axis_of(probe: Probe, rows: Rows, index: int, vocabulary: pa.ChunkedArray, bins: int = BINS) -> Axis:
     """vocabulary: the encoder's values, feature after feature. bins: for a number that has many values."""
     schema = probe.schema
     feature = schema.features[index]
     codes = rows.codes[:, index]
+    own_values = vocabulary[sum(earlier.values for earlier in schema.features[:index]) :]
     if feature.has_number:
         labels, cell = _number_axis(feature, rows.numbers[:, schema.numeric.index(index)], codes != MISSING, bins)
+    elif feature.is_list:
+        labels, cell = _list_axis(probe, rows, index, own_values)
     else:
-        first_value = sum(earlier.values for earlier in schema.features[:index])
-        labels, cell = _category_axis(feature, codes, vocabulary[first_value:])
+        labels, cell = _category_axis(feature, codes, own_values)
     cell = np.where(codes == MISSING, len(labels), cell)
     labels = [*labels, MISSING_LABEL]
     used, cell = np.unique(cell, return_inverse=True)

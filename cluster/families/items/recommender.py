@@ -15,7 +15,7 @@ from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.catalogue import Catalogue
 from data_pipeline.encoding.frames import as_column, named_columns
-from data_pipeline.readers.columnar import batches_in_memory
+from data_pipeline.readers.formats.columnar import batches_in_memory
 from t2g.items.network import ItemNetwork
 from t2g.items.ranking import Ranker
 

@@ -65,6 +65,6 @@ class _OneTile(nn.Module):
         embedding = self.network.embedding
         vectors = embedding.look_up(embedding.table_rows(codes).T[None], torch.float32)
         graphs = None if self.adjacency is None else self.adjacency[None]
-        numbers = embedding.with_weights(codes, numbers)
+        numbers = embedding.with_weights(codes, numbers[:, : len(self.network.schema.features)])
         outputs = self.network.tile_outputs(vectors, numbers.T[None], graphs)[0]
         return predictions(outputs, self.network.schema.target)

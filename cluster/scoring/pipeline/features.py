@@ -65,6 +65,12 @@ def _number(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
     return _encode_numbers(_read_numbers(graph, feature, encoder, "a number"), feature, encoder)
 
 
+def _element(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
+    length = sum(other["column"] == feature["column"] for other in encoder["features"])
+    vectors = graph.input(feature["column"], TensorProto.DOUBLE, "a vector of numbers; NaN if missing", length)
+    return _encode_numbers(vectors.apply("Gather", feature["position"], axis=1), feature, encoder)
+
+
 def _bars(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
     number = _read_numbers(graph, feature, encoder, "a number")
     logarithm = number.apply("Log")
@@ -151,6 +157,7 @@ def _never_varied(feature: Facts) -> bool:
 ENCODERS: dict[str, Callable[[Graph, Facts, Facts], Encoded]] = {
     "text": _category,
     "number": _number,
+    "element": _element,
     "bars": _bars,
     **dict.fromkeys(("time", "month", "day", "weekday", "hour"), _date),
 }

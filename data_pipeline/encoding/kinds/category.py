@@ -3,13 +3,14 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 import polars as pl
 
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.profiles import Profile
-from data_pipeline.dataset.schema import MISSING, MISSING_TEXT, Feature
+from data_pipeline.dataset.schema import MISSING, Feature
 from data_pipeline.encoding.kinds.interface import (
     Coder,
     FeatureKind,
@@ -18,6 +19,7 @@ from data_pipeline.encoding.kinds.interface import (
     ReadContext,
     SurveyedColumn,
 )
+from data_pipeline.encoding.values.lists import without_missing
 from data_pipeline.encoding.values.lookalikes import Lookalikes
 from data_pipeline.encoding.values.respelling import note_lost_digits, without_zero_fraction
 from data_pipeline.encoding.values.vocabulary import Vocabulary
@@ -30,20 +32,18 @@ AMBIGUOUS = "which could be another spelling of more than one value of training.
 class CategoryKind(FeatureKind):
     """Takes any column, so it is tried last."""
 
-    forms = ("text",)
-    forced_by = "categorical"
-    needs_survey = False
+    forms: ClassVar[tuple[str, ...]] = ("text",)
+    forced_by: ClassVar[tuple[str, ...]] = ("categorical",)
+    needs_survey: ClassVar[bool] = False
 
-    def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature]:
+    def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
         if not column.is_forced:
             column.survey.explain_text()
         return [Feature(column.name, column.name, "text")]
 
     def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
         for feature in features:
-            text = batch.text(feature.column)
-            is_missing = text.is_in([*MISSING_TEXT, *context.missing])
-            yield text.set(is_missing, None) if is_missing.any() else text
+            yield without_missing(batch.text(feature.column), context.missing)
 
     def countable(self, values: pl.Series, counts: np.ndarray) -> tuple[pl.Series, np.ndarray]:
         kept = (counts > 0) & values.is_not_null().to_numpy()

@@ -26,10 +26,14 @@ class SurveyedColumn:
     name: str
     survey: ColumnSurvey
     """It is empty if the user has asked for a kind that needs no survey."""
-    is_forced: bool
-    """Whether the user has said what the column holds."""
+    forced_by: str | None
+    """The option with which the user has said what the column holds."""
     table_conventions: set[str]
     """The decimal marks and date orders that the table's columns are known to use."""
+
+    @property
+    def is_forced(self) -> bool:
+        return self.forced_by is not None
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,9 @@ class FeatureStatistics:
     """The sampled rows' targets. For classes, whether the row is of the commonest."""
     low: float
     high: float
-    """The range of its values. Where it has no numbers, `low` lies above `high`."""
+    """The range of its numbers, or of a list's lengths. Where it has neither, `low` lies above `high`."""
+    counted: float
+    """The countable values in an average row."""
 
 
 class FittedFeature(NamedTuple):
@@ -69,8 +75,8 @@ class FeatureKind(ABC):
 
     forms: ClassVar[tuple[str, ...]]
     """The `Feature.form` of each feature that it makes. A stored feature finds its kind by this."""
-    forced_by: ClassVar[str]
-    """The option with which a user asks for it."""
+    forced_by: ClassVar[tuple[str, ...]]
+    """The options with which a user may ask for it."""
     needs_survey: ClassVar[bool] = True
     """Whether `infer` needs the survey of a column that the user has forced to this kind."""
 
@@ -117,7 +123,7 @@ class Coder(ABC):
 
     @abstractmethod
     def codes(self, batch: RecordBatch, values: pl.Series, warnings: CellWarnings) -> np.ndarray:
-        """The code of each value."""
+        """The code of each value. A list has a row of codes: its own, and then those of its `length` entries."""
 
     @abstractmethod
     def buckets(self, values: pl.Series) -> np.ndarray:

@@ -13,7 +13,7 @@ import polars as pl
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.profiles import Profile
-from data_pipeline.dataset.schema import LIMIT, Feature
+from data_pipeline.dataset.schema import LIMIT, Feature, Form
 from data_pipeline.encoding.kinds.interface import (
     Coder,
     FeatureKind,
@@ -22,10 +22,12 @@ from data_pipeline.encoding.kinds.interface import (
     ReadContext,
     SurveyedColumn,
 )
+from data_pipeline.encoding.values.amounts import WITH_DECIMAL_POINT
 from data_pipeline.encoding.values.lookup import Lookup
 from data_pipeline.encoding.values.notations import NUMBERS, read_values
 from data_pipeline.encoding.values.quantities import COMMON_COUNT, behaves_like_ids, fit_edges, fit_scale
 from data_pipeline.encoding.values.respelling import EXACT_BELOW, as_flags, note_lost_digits
+from data_pipeline.encoding.values.survey import commonest
 from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.record_batch import RecordBatch
 
@@ -41,7 +43,7 @@ class NumberKind(FeatureKind):
     """Takes a column in which every value is a number or missing, unless the numbers are written as ids are."""
 
     forms: ClassVar[tuple[str, ...]] = ("number", "bars")
-    forced_by = "numeric"
+    forced_by: ClassVar[tuple[str, ...]] = ("numeric",)
 
     def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
         numbers = column.survey.numbers
@@ -49,15 +51,16 @@ class NumberKind(FeatureKind):
             raise InputError(f"{numbers.first_unread}, which is not a number. Correct it, or pass it to --missing.")
         if not (column.is_forced or column.survey.holds_numbers):
             return None
-        spelling = numbers.convention(options, column.table_conventions)
-        return [Feature(column.name, column.name, "bars" if options.protocol == "bars" else "number", spelling)]
+        unit = commonest(numbers.units)
+        spelling = numbers.convention(options, {"point"} if unit in WITH_DECIMAL_POINT else column.table_conventions)
+        form: Form = "bars" if options.protocol == "bars" else "number"
+        return [Feature(column.name, column.name, form, spelling, unit=unit)]
 
     def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
         for feature in features:
             cells = _with_flags_as_digits(batch, feature.column, context.missing) if feature.is_flag else batch
-            values = read_values(
-                cells, feature.column, NUMBERS, feature.spelling, context.missing, context.options, context.warnings
-            )
+            reading = (context.missing, context.options, context.warnings)
+            values = read_values(cells, feature.column, NUMBERS, feature.spelling, *reading, unit=feature.unit)
             if feature.form == "bars":
                 values = pl.Series(bars_bucket(values.to_numpy()), nan_to_null=True)
             yield values

@@ -10,11 +10,14 @@ from data_pipeline.dataset.schema import Feature
 from data_pipeline.encoding.kinds.category import CategoryKind
 from data_pipeline.encoding.kinds.date import DateKind
 from data_pipeline.encoding.kinds.interface import FeatureKind, ReadContext, SurveyedColumn
+from data_pipeline.encoding.kinds.listing import ListKind
 from data_pipeline.encoding.kinds.number import NumberKind
+from data_pipeline.encoding.kinds.text import TextKind
+from data_pipeline.encoding.kinds.vector import VectorKind
 from data_pipeline.encoding.values.survey import ColumnSurvey
 from data_pipeline.readers.record_batch import RecordBatch
 
-KINDS: list[FeatureKind] = [DateKind(), NumberKind(), CategoryKind()]
+KINDS: list[FeatureKind] = [DateKind(), VectorKind(), NumberKind(), ListKind(), TextKind(), CategoryKind()]
 """A column is of the first kind that takes it."""
 
 
@@ -24,11 +27,11 @@ def kind_of(feature: Feature) -> FeatureKind:
 
 def forcing_options() -> list[str]:
     """The fields of `PrepareOptions` that force columns to a kind."""
-    return list(dict.fromkeys(kind.forced_by for kind in KINDS))
+    return list(dict.fromkeys(option for kind in KINDS for option in kind.forced_by))
 
 
 def _candidates(forced_by: str | None) -> list[FeatureKind]:
-    return [kind for kind in KINDS if forced_by in (None, kind.forced_by)]
+    return [kind for kind in KINDS if forced_by in (None, *kind.forced_by)]
 
 
 def needs_survey(forced_by: str | None) -> bool:
@@ -40,7 +43,7 @@ def infer_features(
     survey: ColumnSurvey, forced_by: str | None, table_conventions: set[str], options: PrepareOptions
 ) -> list[Feature]:
     """The features of one column, without statistics."""
-    column = SurveyedColumn(survey.name, survey, forced_by is not None, table_conventions)
+    column = SurveyedColumn(survey.name, survey, forced_by, table_conventions)
     offers = (kind.infer(column, options) for kind in _candidates(forced_by))
     return next(features for features in offers if features is not None)
 

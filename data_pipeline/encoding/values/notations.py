@@ -10,6 +10,7 @@ import polars as pl
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import ReadOptions, flag
 from data_pipeline.dataset.schema import MISSING_NUMBERS
+from data_pipeline.encoding.values.amounts import units_of, without_units
 from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.record_batch import RecordBatch
 
@@ -59,10 +60,11 @@ def _parse_numbers(text: pl.Series) -> tuple[pl.Series, pl.Series]:
         if not text.str.contains(".", literal=True).any():
             return plain, plain
         with_point = plain
+        divisors: pl.Series | float = 1.0
     else:
-        text = text.str.normalize("NFKC").str.replace("\u2212", "-")
-        with_point = plain.fill_null(_parse_with_mark(text, ".", ","))
-    with_comma = _parse_with_mark(text, ",", ".")
+        text, divisors = without_units(text.str.normalize("NFKC").str.replace("\u2212", "-"))
+        with_point = plain.fill_null(_parse_with_mark(text, ".", ",") / divisors)
+    with_comma = _parse_with_mark(text, ",", ".") / divisors
     is_infinite = plain.is_infinite().fill_null(False)
     if is_infinite.any():
         with_comma = plain.zip_with(is_infinite, with_comma)
@@ -71,6 +73,7 @@ def _parse_numbers(text: pl.Series) -> tuple[pl.Series, pl.Series]:
 
 _CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M:%S %p", " %I:%M %p")
 _MONTH_NAME = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*"
+_PACKED_ISO = r"^(\d{4})(\d\d)(\d\d)[T ](\d\d)(\d\d)(\d\d)"
 _SHAPES = {
     # The shape of a date, and its format when the day comes first and when the month does.
     r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)": ("%Y-%m-%d", "%Y-%m-%d"),
@@ -86,8 +89,9 @@ _SHAPES = {
 def _parse_dates(text: pl.Series) -> tuple[pl.Series, pl.Series]:
     """Seconds since 1970, in UTC where the text has an offset."""
     readings = [pl.repeat(None, len(text), dtype=pl.Float64, eager=True)] * 2
+    text = text.str.replace(_PACKED_ISO, "${1}-${2}-${3} ${4}:${5}:${6}")
     for shape, formats in _SHAPES.items():
-        pattern = rf"^{shape}(?:(?:T|,? +)(.+?)(?: UTC)?)?$"
+        pattern = rf"^{shape}(?:(?:T|,? +)(.+?)(?: UTC| GMT|\[[\w/+-]+\])?)?$"
         matches = text.str.contains(pattern)
         if not matches.any():
             continue
@@ -118,6 +122,7 @@ class Reading:
 
     def __init__(self, column: pl.Series, notation: Notation, missing: tuple[str, ...]) -> None:
         self.notation = notation
+        self.column = column
         if column.dtype != pl.String and notation is NUMBERS:
             self.first = self.second = column.cast(pl.Float64)
         else:
@@ -144,6 +149,14 @@ class Reading:
         only = (self.first.is_not_null() & self.second.is_null(), self.second.is_not_null() & self.first.is_null())
         return {name for name, rows in zip(self.notation.conventions, only, strict=True) if rows.any()}
 
+    def units(self) -> pl.Series | None:
+        """Each number's currency or percent sign, if any has one."""
+        if self.notation is not NUMBERS or self.first is self.second:
+            return None
+        if self.column.cast(pl.Float64, strict=False).null_count() == self.column.null_count():
+            return None
+        return units_of(self.column.str.normalize("NFKC").str.replace("\u2212", "-"))
+
     def has_default(self, column: pl.Series) -> bool:
         """Whether the ambiguous values are all plain decimals such as 1.234, which need no asking about."""
         return self.notation is NUMBERS and not column.filter(self.ambiguous).str.contains(",", literal=True).any()
@@ -165,8 +178,9 @@ def read_values(
     missing: tuple[str, ...],
     options: ReadOptions,
     warnings: CellWarnings | None = None,
+    unit: str | None = None,
 ) -> pl.Series:
-    """A column as Float64 values or nulls.
+    """A column as Float64 values or nulls. unit: the one that training had. Any other gets a warning.
 
     Ambiguous values follow the user's option, else the other values of this record batch, else the training files.
     """
@@ -177,6 +191,10 @@ def read_values(
             f"{batch.describe_cell(name, reading.unread)}, which is not {notation.noun}. "
             "Correct it, or pass it to --missing if it means that."
         )
+    if warnings and (units := reading.units()) is not None:
+        usual = f"most numbers of training had {unit!r}" if unit else "the numbers of training had no unit"
+        remark = f"but {usual}. Currencies are not converted, and 1% is 0.01."
+        warnings.add(batch, name, (units.is_not_null() & units.ne_missing(unit)).to_numpy(), remark)
     convention = notation.chosen(options)
     if convention is None and reading.ambiguous.any():
         evidence = reading.evidence()

@@ -1,6 +1,8 @@
-"""Decide from every value of a column whether it holds numbers, dates or text."""
+"""Decide from every value of a column whether it holds numbers, times, lists or text."""
 
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,14 @@ import polars as pl
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
+from data_pipeline.encoding.values.lists import ListSurvey
 from data_pipeline.encoding.values.notations import DATES, NUMBERS, Notation, Reading
+from data_pipeline.encoding.values.times import CLOCK, NOTATIONS, DigitSurvey, count_offsets
 from data_pipeline.readers.record_batch import RecordBatch
 
 IDENTIFIER = r"^[+-]?(0\d+|\d{16,})$"
 """Digits that a float would change: a leading zero, or more than it holds."""
-WITH_UNIT = r"^[-+]?([$€£¥] ?[\d.,]+|[\d.,]+( ?[%$€£¥°]| ?[a-zµ]{1,3}| [A-Za-z]{1,5}))$"
+WITH_UNIT = r"^[-+]?[\d.,]+( ?°| ?[a-zµ]{1,3}| [A-Za-z]{1,5})$"
 
 
 class ParseTally:
@@ -30,18 +34,32 @@ class ParseTally:
         self.first_unread = ""
         self.first_ambiguous = ""
         self.has_default = True
+        self.units = Counter[str]()
+        """The rows that have each currency or a percent sign."""
+
+    @property
+    def is_ruled_out(self) -> bool:
+        """Whether the column plainly holds something else, so that the rest need not be parsed."""
+        return self.unread > max(self.read, 100)
+
+    @property
+    def nearly_fits(self) -> bool:
+        return self.read > 4 * self.unread
 
     @property
     def fits(self) -> bool:
         return self.read > 0 and not self.unread
 
     def add(self, batch: RecordBatch, name: str, missing: tuple[str, ...]) -> None:
-        if self.unread > max(self.read, 100):
-            return  # plainly something else, so the rest need not be parsed
+        if self.is_ruled_out:
+            return
         reading = Reading(batch.columns[name], self.notation, missing)
         counts = batch.counts(name)
         self.read += int(counts[~np.isnan(reading.under(None).to_numpy())].sum())
         self.evidence |= reading.evidence()
+        if (units := reading.units()) is not None:
+            by_unit = pl.DataFrame({"unit": units, "rows": counts}).drop_nulls().group_by("unit").sum()
+            self.units.update(dict(by_unit.rows()))
         if reading.unread.any():
             self.unread += int(counts[reading.unread.to_numpy()].sum())
             self.first_unread = self.first_unread or batch.describe_cell(name, reading.unread)
@@ -58,17 +76,19 @@ class ParseTally:
             self.first_unread,
             self.first_ambiguous,
             self.has_default,
+            self.units,
         ]
 
     def merge(self, findings: list[Any]) -> None:
         """Take in the `findings` of the rows that come next."""
-        read, unread, evidence, first_unread, first_ambiguous, has_default = findings
+        read, unread, evidence, first_unread, first_ambiguous, has_default, units = findings
         self.read += read
         self.unread += unread
         self.evidence.update(evidence)
         self.first_unread = self.first_unread or first_unread
         self.first_ambiguous = self.first_ambiguous or first_ambiguous
         self.has_default &= has_default
+        self.units.update(units)
 
     def convention(self, options: PrepareOptions, elsewhere: set[str]) -> str | None:
         """The user's choice, else the column's own evidence, else that of the table's other columns."""
@@ -89,6 +109,14 @@ class ColumnSurvey:
         self.missing = missing
         self.numbers = ParseTally(NUMBERS)
         self.dates = ParseTally(DATES)
+        """Of the cells that are not plain numbers."""
+        self.clocks = ParseTally(NOTATIONS[CLOCK])
+        self.digits = DigitSurvey()
+        self.offsets = Counter[str]()
+        """The rows whose date has each offset from UTC."""
+        self.zone: str | None = None
+        """The zone that the column's type names, in a file that has types."""
+        self.lists = ListSurvey()
         self.first_identifier = ""
         """A description of the first cell with digits that a float would change."""
         self.first_with_unit = ""
@@ -97,7 +125,12 @@ class ColumnSurvey:
 
     @property
     def holds_dates(self) -> bool:
-        return self.dates.fits and not self.numbers.read
+        return self.dates.fits and not self.digits.has_numbers
+
+    @property
+    def is_nearly_plain(self) -> bool:
+        """Whether it holds numbers or dates but for a few cells. Their commas and spaces then separate nothing."""
+        return self.numbers.nearly_fits or self.dates.nearly_fits
 
     @property
     def holds_numbers(self) -> bool:
@@ -111,15 +144,29 @@ class ColumnSurvey:
     def add(self, batch: RecordBatch) -> None:
         column = batch.columns[self.name]
         self.numbers.add(batch, self.name, self.missing)
+        if not self.dates.is_ruled_out:
+            self._look_for_times(batch)
         if column.dtype != pl.String:
             return
+        self.lists.add(batch, self.name, self.missing)
         if self.numbers.unread:
-            self.dates.add(batch, self.name, self.missing)
+            self.clocks.add(batch, self.name, self.missing)
             self._look_for_units(batch)
         elif not self.first_identifier:
             is_identifier = column.str.contains(IDENTIFIER)
             if is_identifier.any():
                 self.first_identifier = batch.describe_cell(self.name, is_identifier)
+
+    def _look_for_times(self, batch: RecordBatch) -> None:
+        column = batch.columns[self.name]
+        numbers = column.cast(pl.Float64, strict=False)
+        for_missing = pl.Series(self.missing, dtype=pl.String).cast(pl.Float64, strict=False).to_numpy()
+        self.digits.add(numbers.filter(~np.isin(numbers.to_numpy(), for_missing)).drop_nulls().drop_nans())
+        if numbers.null_count() > column.null_count():
+            others = replace(batch, columns={self.name: column.set(numbers.is_not_null(), None)})
+            self.dates.add(others, self.name, self.missing)
+            if self.dates.read:
+                self.offsets += count_offsets(others, self.name)
 
     def _look_for_units(self, batch: RecordBatch) -> None:
         if self._has_looked_for_units:
@@ -131,33 +178,44 @@ class ColumnSurvey:
 
     def findings(self) -> list[Any]:
         """The state as plain JSON values."""
-        return [self.numbers.findings(), self.dates.findings(), self.first_identifier, self.first_with_unit]
+        return [[part.findings() for part in self._parts()], self.offsets, self.first_identifier, self.first_with_unit]
+
+    def _parts(self) -> list[ParseTally | DigitSurvey | ListSurvey]:
+        return [self.numbers, self.dates, self.clocks, self.digits, self.lists]
 
     def merge(self, findings: list[Any]) -> None:
         """Take in the `findings` of the rows that come next."""
-        numbers, dates, first_identifier, first_with_unit = findings
-        self.numbers.merge(numbers)
-        self.dates.merge(dates)
+        parts, offsets, first_identifier, first_with_unit = findings
+        for part, own_findings in zip(self._parts(), parts, strict=True):
+            part.merge(own_findings)
+        self.offsets.update(offsets)
         self.first_identifier = self.first_identifier or first_identifier
         self.first_with_unit = self.first_with_unit or first_with_unit
 
     def explain_text(self) -> None:
         """Say why a column that nearly holds numbers or dates is read as categories."""
         for tally in (self.numbers, self.dates):
-            if tally.unread and tally.read > 4 * tally.unread:
+            if tally.unread and tally.nearly_fits:
                 warn(
                     f"{tally.first_unread}, which is not {tally.notation.noun}, so the column is read as categories. "
                     "If that value means missing, pass it to --missing.",
                     self.name,
                 )
                 return
-        if self.first_with_unit:
+        if self.dates.fits:
+            warn(f"{self.numbers.first_unread}, among numbers, so the column is read as categories.", self.name)
+        elif self.first_with_unit:
             warn(
                 f"{self.first_with_unit}, which is read as a category. To use it as a number, remove the unit.",
                 self.name,
             )
         elif self.first_identifier and not self.numbers.unread:
             log.info(f"{self.first_identifier}, so it is read as ids. --numeric reads it as numbers.")
+
+
+def commonest(rows: Counter[str]) -> str | None:
+    """Of equally common ones, the first in the alphabet."""
+    return max(sorted(rows), key=rows.__getitem__, default=None)
 
 
 def conventions_of(surveys: Iterable[ColumnSurvey]) -> set[str]:

@@ -151,6 +151,7 @@ def _fit_features(
     lows = np.min([each["lows"] for each in gathered], axis=0).tolist()
     highs = np.max([each["highs"] for each in gathered], axis=0).tolist()
     missing_rows = np.sum([each["missing_rows"] for each in gathered], axis=0).tolist()
+    counted = np.sum([each["counted"] for each in gathered], axis=0).tolist()
     frequent_by_feature = frequent.partition_by("feature", as_dict=True, include_key=False)
     no_values = frequent.drop("feature").clear()
     outcomes = sample["target"].to_numpy()
@@ -166,6 +167,7 @@ def _fit_features(
             outcomes=outcomes,
             low=lows[i],
             high=highs[i],
+            counted=counted[i] / training_rows,
         )
         feature = replace(feature, missing_share=missing_rows[i] / training_rows)
         fitted = kind_of(feature).fit(feature, statistics, options)

@@ -8,7 +8,7 @@ from itertools import islice, pairwise
 from data_pipeline.preparation.inputs import Inputs, Job
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.readers.file_splits import count_lines, cut_file, group_splits, split_boundaries
-from data_pipeline.readers.sources import SourceFile
+from data_pipeline.readers.source_file import SourceFile
 from data_pipeline.readers.table import FileSplit
 
 

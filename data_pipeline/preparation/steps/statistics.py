@@ -35,9 +35,10 @@ class Statistics(TypedDict):
     lowest_target: float
     has_whole_targets: bool
     missing_rows: list[int]
+    counted: list[int]
     lows: list[float]
     highs: list[float]
-    """These three have an item for each feature."""
+    """These four have an item for each feature."""
     counts: list[tuple[int, ByteRange]]
     """Where the counts of values are spilled, by partition."""
     sample: list[ByteRange]
@@ -87,6 +88,7 @@ def gather_statistics(
         lowest_target=lowest_target,
         has_whole_targets=has_whole_targets,
         missing_rows=features.missing_rows,
+        counted=features.counted,
         lows=features.lows,
         highs=features.highs,
         counts=features.counter.finish(),
@@ -104,6 +106,7 @@ class _FeatureTally:
         self.former = planned.job.former
         self.counter = ValueCounter(planned.job.scratch, f"counts-{planned.kept.number}")
         self.missing_rows = [0] * len(self.features)
+        self.counted = [0] * len(self.features)
         self.lows = [LARGEST] * len(self.features)
         self.highs = [-LARGEST] * len(self.features)
 
@@ -115,11 +118,15 @@ class _FeatureTally:
             counts = batch.counts(feature.column, among=is_training)
             if values.null_count():
                 self.missing_rows[i] += int(counts[values.is_null().to_numpy()].sum())
-            if feature.is_text:
+            if feature.is_list:
+                self._widen_range(i, values.list.len().cast(float).to_numpy()[counts > 0])
+            elif feature.is_text:
                 values = unified(values, self.differences.get(feature.column))
             if self.former:
                 values = self.former.coders[i].in_known_spelling(values)
-            self.counter.add(i, *kind_of(feature).countable(values, counts))
+            countable, their_counts = kind_of(feature).countable(values, counts)
+            self.counter.add(i, countable, their_counts)
+            self.counted[i] += int(their_counts.sum())
             if feature.has_number:
                 numbers = values.to_numpy()
                 self._widen_range(i, numbers[counts > 0])

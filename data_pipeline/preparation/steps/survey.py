@@ -15,10 +15,11 @@ from data_pipeline.encoding.labels import labelled, report_left_out
 from data_pipeline.encoding.target_survey import TargetSurvey
 from data_pipeline.encoding.values.survey import ColumnSurvey, conventions_of
 from data_pipeline.preparation.checks.file_styles import Difference, FileStyles
-from data_pipeline.preparation.continuation import continued_draft
+from data_pipeline.preparation.continuation import CALENDAR_FORMS, continued_draft
 from data_pipeline.preparation.inputs import Inputs, Job
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.kept_batches import KeptBatch, KeptInput, keep_batch
+from data_pipeline.preparation.roles import MOST_COLUMNS
 from data_pipeline.preparation.splitters import TRAIN
 from data_pipeline.preparation.steps.scan import TaskInput, cut_into_tasks
 from data_pipeline.readers.cell_warnings import CellWarnings
@@ -114,10 +115,14 @@ def _draft_schema(
     if inputs.former:
         return continued_draft(inputs.former, job.roles, inputs.positional, missing)
 
+    zones = inputs.main.zones
     features: list[Feature] = []
     for name in job.roles.features:
         survey = seen.columns.get(name) or ColumnSurvey(name, options.missing)
+        survey.zone = zones.get(name)
         features += infer_features(survey, job.roles.forced.get(name), conventions, options)
+    if sum(feature.form not in CALENDAR_FORMS for feature in features) > MOST_COLUMNS:
+        raise InputError(f"with its vectors, {job.source_name} has more than {MOST_COLUMNS:,} columns. Use --ignore.")
     is_flag = differences.get(job.roles.target) == "flag"
     target = seen.target.decide(job.source_name, options, conventions, is_flag)
     target = replace(target, weight=job.roles.weight, group=job.roles.group)

@@ -47,7 +47,8 @@ def prepare_log(sources: Sequence[str | Path], out: Path, options: PrepareOption
                 f"no user of {events.table.name} has enough different items to hold one out for validation."
             )
         _write_encoder(events, survey, hold_out, shards["train"], out)
-        write_manifest(out, shards, {"source": list(map(str, sources)), **asdict(options)}, VERSION)
+        tables = [each._asdict() for each in events.table.versions]
+        write_manifest(out, shards, {"source": list(map(str, sources)), **asdict(options)}, VERSION, tables)
 
 
 def _warn_of_unused_times(events: Log) -> None:

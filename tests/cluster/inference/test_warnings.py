@@ -243,10 +243,10 @@ def test_a_flipped_bit_in_a_runs_encoder_is_named(t2g, tmp_path, name):
 
 
 def test_a_nested_column_gets_only_the_remedies_of_its_command(t2g, run, tmp_path):
-    pd.DataFrame(clean_table(rows=50) | {"income": 1.0, "city": [["a"]] * 50}).to_parquet(
+    pd.DataFrame(clean_table(rows=50) | {"income": 1.0, "city": [[["a"]]] * 50}).to_parquet(
         source := tmp_path / "t.parquet"
     )
-    preparing = t2g("prepare", source, "--target", "bought", "--out", tmp_path / "dataset")
+    preparing = t2g("prepare", source, "--target", "bought", "--list", "city", "--out", tmp_path / "dataset")
     predicting = t2g("predict", run, source, "--out", tmp_path / "p.csv")
     assert (preparing.status, predicting.status) == (2, 2) and "'city'" in predicting.err
     assert "--ignore" in preparing.err and "--" not in predicting.err

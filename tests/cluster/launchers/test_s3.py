@@ -3,6 +3,7 @@ import os
 from itertools import cycle
 
 import pytest
+from deltalake import DeltaTable, write_deltalake
 
 from benchmarks.click_dataset import write_click_dataset
 from data_pipeline import InputError
@@ -13,6 +14,8 @@ from data_pipeline.preparation import shards
 from data_pipeline.storage import locks
 from data_pipeline.storage.atomic import copy_file, copy_folder
 from data_pipeline.storage.locations import download, location
+from data_pipeline.storage.s3 import object_store_options
+from tests.lakes import events, iceberg_table, write_partitioned
 from tests.processes import alive, wait_until
 from tests.resumption import FLAGS, assert_same_run, saved_step, started
 from tests.servers.network import free_ports
@@ -180,3 +183,20 @@ def test_bad_access_is_a_short_error(s3, tmp_path, url, variables, cause):
         status, _, err = job.finish(60)
     assert status == 2 and cause in err and "Traceback" not in err and SECRET not in err, err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["delta", "partitions", "iceberg"])
+def test_a_lakes_table_trains_from_s3(t2g, s3, tmp_path, kind):
+    table, source = events(1000), location(f"s3://bucket/{kind}/shop/events")
+    if kind == "delta":
+        options = object_store_options(source)
+        write_deltalake(str(source), table, partition_by=["region"], storage_options=options)
+        DeltaTable(str(source), storage_options=options).delete("id < 100")
+    elif kind == "iceberg":
+        iceberg_table(tmp_path, table, f"s3://bucket/{kind}").delete("id < 100")
+    else:
+        write_partitioned(table[100:], tmp_path / "events")
+        source.fs.put(str(tmp_path / "events"), source.path, recursive=True)
+    flags = ["--target", "y", "--ignore", "id", "--device", "cpu", "--epochs", 4, "--json"]
+    run = t2g("train", source, *flags, "--out", tmp_path / "run").json
+    assert run["test"]["rows"] == 90 and run["test"]["auc"] > 0.85

@@ -20,7 +20,8 @@ from cluster.inference.prediction import predict
 from cluster.scoring.score import Scorer
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.core.warning import collected_warnings
-from data_pipeline.readers import columnar, text
+from data_pipeline.readers import text
+from data_pipeline.readers.formats import columnar
 from t2g import load
 from tests.runs import untrained_run
 from tests.tables import floats, mixed_table, prepared, write_csv

@@ -1,0 +1,196 @@
+"""Cells that hold several values: lists, sentences and vectors. How they are split, and how they are recognised."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from data_pipeline.dataset.schema import MISSING_NUMBERS, MISSING_TEXT
+from data_pipeline.readers.record_batch import RecordBatch
+
+BRACKETED = r"(?s)^(?:\[.*\]|\{[^:]*\})$"
+"""A list as JSON, Python, NumPy, Spark or PostgreSQL prints it. The readers give a typed list in this form."""
+ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^,\s][^,]*"""
+SPACED_NUMBERS = r"^\[[-+0-9.e\s]*\]$"
+NO_ITEM = ("null", "NULL", "None", "nan")
+CLEAR_SEPARATORS = ("|", ";", ",")
+OTHER_SEPARATORS = ("^", " ")
+"""These separate values only in a column that `--list` names."""
+IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
+PUNCTUATION = "\\x00-/:-@\\[-`{-\u00bf\u2000-\u206f\u3000-\u303f\uff00-\uff0f\uff1a-\uff20"
+WORD = f"[{IDEOGRAPHS}]|[^{PUNCTUATION}{IDEOGRAPHS}]+"
+"""What lies between spaces and punctuation. Chinese and Japanese have no spaces, so each character is a word."""
+
+SAMPLED_CELLS = 512
+SAMPLED_CHARACTERS = 1000
+LEAST_JOINED_SHARE = 0.1
+LEAST_MOVING_SHARE = 0.3
+"""Of the values of a list, those that come at more than one position."""
+FEWEST_WORDS = 3
+FEWEST_SENTENCES = 20
+MOST_REPEATS = 2
+"""A sentence that more rows hold on average is a category."""
+
+
+def split_values(text: pl.Series, separator: str) -> pl.Series:
+    """Each cell's values, trimmed. A cell in brackets is read as such, whatever the separator."""
+    values = text.str.split(separator)
+    is_bracketed = text.str.contains(BRACKETED).fill_null(False)
+    if is_bracketed.any():
+        values = _bracketed_values(text).zip_with(is_bracketed, values)
+    trimmed = pl.element().str.strip_chars()
+    return values.list.eval(trimmed.filter(trimmed != ""))
+
+
+def _bracketed_values(text: pl.Series) -> pl.Series:
+    with_commas = text.str.replace_all(r"\s+", ",").zip_with(text.str.contains(SPACED_NUMBERS), text)
+    items = with_commas.str.head(-1).str.slice(1).str.extract_all(ITEM)
+    item = pl.element().filter(~pl.element().is_in(NO_ITEM))
+    unquoted = item.str.replace(r"""(?s)^"(.*)"$|^'(.*)'$""", "${1}${2}")
+    if text.str.contains("\\", literal=True).any():
+        decoded = pl.when(item.str.starts_with('"')).then(item.str.json_path_match("$"))
+        unquoted = decoded.str.normalize("NFC").fill_null(unquoted.str.replace_all(r"\\(.)", "${1}"))
+    return items.list.eval(unquoted)
+
+
+def split_words(text: pl.Series) -> pl.Series:
+    """Each cell's distinct words in lower case, in the order in which they first come."""
+    return text.str.to_lowercase().str.extract_all(WORD).list.unique(maintain_order=True)
+
+
+def split_vectors(text: pl.Series) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The cells' elements one after the other, with NaN for a gap; each cell's length; and whether it is no vector."""
+    elements = text.str.extract_all(r"""[^\s,\[\]{}"']+""")
+    lengths = elements.list.len().fill_null(0).to_numpy().astype(np.int64)
+    flat = flattened(elements)
+    numbers = flat.cast(pl.Float64, strict=False)
+    is_unread = numbers.is_null().to_numpy().copy()
+    is_unread[is_unread] = ~flat.filter(is_unread).str.to_lowercase().is_in(MISSING_NUMBERS).to_numpy()
+    is_other = np.bincount(np.arange(len(text)).repeat(lengths), is_unread, len(text)) > 0
+    return numbers.to_numpy(), lengths, is_other | ~text.str.contains(BRACKETED).fill_null(True).to_numpy()
+
+
+def flattened(lists: pl.Series) -> pl.Series:
+    """The values of all lists, one after the other."""
+    return lists.filter(lists.list.len().fill_null(0) > 0).explode()
+
+
+def without_missing(text: pl.Series, missing: tuple[str, ...]) -> pl.Series:
+    is_missing = text.is_in([*MISSING_TEXT, *missing])
+    return text.set(is_missing, None) if is_missing.any() else text
+
+
+class ListSurvey:
+    """Whether a column of text holds lists, sentences or vectors."""
+
+    def __init__(self) -> None:
+        self.rows = Counter[str]()
+        """Those that are 'present', 'bracketed', 'spaced', 'fractional' or 'no vector', or hold each separator."""
+        self.lengths: set[int] = set()
+        """Of the vectors, until two differ."""
+        self.sample: dict[int, tuple[str, int]] = {}
+        """The distinct cells of several parts that have the lowest hashes, each with its rows. No split changes it."""
+
+    def add(self, batch: RecordBatch, name: str, missing: tuple[str, ...]) -> None:
+        text = without_missing(batch.columns[name], missing)
+        counts = batch.counts(name)
+        self.rows["present"] += int(counts[text.is_not_null().to_numpy()].sum())
+        has_parts = text.str.contains(rf"[|;,^\s{IDEOGRAPHS}]|{BRACKETED}").fill_null(False)
+        if not has_parts.any():
+            return
+        text = text.filter(has_parts)
+        counts = counts[has_parts.to_numpy()]
+        patterns = {separator: f"[\\{separator}]" for separator in (*CLEAR_SEPARATORS, *OTHER_SEPARATORS)}
+        patterns |= {"bracketed": BRACKETED, "spaced": rf"[\s{IDEOGRAPHS}]"}
+        for key, pattern in patterns.items():
+            self.rows[key] += int(counts[text.str.contains(pattern).to_numpy()].sum())
+        self._add_to_sample(text, counts)
+        if self.is_bracketed and not self.rows["no vector"]:
+            _, lengths, is_other = split_vectors(text)
+            self.rows["no vector"] += int(is_other.sum())
+            self.rows["fractional"] += int(text.str.contains(".", literal=True).sum())
+            self.lengths.update(np.unique(lengths[lengths > 0])[:2].tolist())
+
+    def _add_to_sample(self, text: pl.Series, counts: np.ndarray) -> None:
+        cells = pl.DataFrame({"hash": text.hash(), "cell": text, "rows": counts})
+        distinct = cells.group_by("hash").agg(pl.col("cell").first(), pl.col("rows").sum())
+        lowest = distinct.bottom_k(SAMPLED_CELLS, by="hash")
+        self._merge_sample(lowest.with_columns(pl.col("cell").str.head(SAMPLED_CHARACTERS)).rows())
+
+    def _merge_sample(self, cells: list[Any]) -> None:
+        for key, cell, rows in cells:
+            _, rows_before = self.sample.get(key, (cell, 0))
+            self.sample[key] = cell, rows_before + rows
+        self.sample = dict(sorted(self.sample.items())[:SAMPLED_CELLS])
+
+    def findings(self) -> list[Any]:
+        """The state as plain JSON values."""
+        return [self.rows, sorted(self.lengths), [(key, *sampled) for key, sampled in self.sample.items()]]
+
+    def merge(self, findings: list[Any]) -> None:
+        rows, lengths, cells = findings
+        self.rows.update(rows)
+        self.lengths.update(lengths)
+        self._merge_sample(cells)
+
+    @property
+    def is_bracketed(self) -> bool:
+        return 0 < self.rows["present"] == self.rows["bracketed"]
+
+    @property
+    def holds_numbers(self) -> bool:
+        """Whether every cell is some numbers in brackets."""
+        return self.is_bracketed and not self.rows["no vector"]
+
+    @property
+    def has_fractions(self) -> bool:
+        return self.holds_numbers and self.rows["fractional"] > 0
+
+    @property
+    def vector_length(self) -> int | None:
+        return min(self.lengths) if self.holds_numbers and len(self.lengths) == 1 else None
+
+    def separator(self) -> str:
+        """The one that the most cells hold. Those of a list in brackets do not count."""
+        for candidates in (CLEAR_SEPARATORS, OTHER_SEPARATORS):
+            commonest = max(candidates, key=lambda separator: self.rows[separator] - self.rows["bracketed"])
+            if self.rows[commonest] > self.rows["bracketed"]:
+                return commonest
+        return CLEAR_SEPARATORS[0]
+
+    @property
+    def holds_lists(self) -> bool:
+        """Joined values are a list if their number varies or they change places, unlike the parts of 'Paris, TX'."""
+        if len(self.sample) < 2:
+            return False
+        if self.rows["bracketed"] >= LEAST_JOINED_SHARE * self.rows["present"]:
+            return True
+        separator = self.separator()
+        if separator not in CLEAR_SEPARATORS or self.rows[separator] < LEAST_JOINED_SHARE * self.rows["present"]:
+            return False
+        joined = self._sampled_cells().filter(self._sampled_cells().str.contains(separator, literal=True))
+        if len(joined) < 3:
+            return False
+        lists = split_values(joined, separator)
+        values = flattened(lists).to_list()
+        if not values or np.mean([len(value.split()) for value in values]) >= FEWEST_WORDS:
+            return False
+        positions = defaultdict(set)
+        for own_values in lists.to_list():
+            for position, value in enumerate(own_values):
+                positions[value].add(position)
+        moving_share = np.mean([len(positions[value]) > 1 for value in values])
+        return bool(moving_share >= LEAST_MOVING_SHARE or lists.list.len().n_unique() > 2)
+
+    @property
+    def holds_sentences(self) -> bool:
+        if len(self.sample) < FEWEST_SENTENCES or 2 * self.rows["spaced"] < self.rows["present"]:
+            return False
+        # The median, since one stock phrase such as 'no comment' may fill many rows.
+        repeats = np.median([rows for _, rows in self.sample.values()])
+        words = split_words(self._sampled_cells()).list.len().to_numpy().mean()
+        return bool(repeats < MOST_REPEATS and words >= FEWEST_WORDS)
+
+    def _sampled_cells(self) -> pl.Series:
+        return pl.Series([cell for cell, _ in self.sample.values()], dtype=pl.String)

@@ -1,0 +1,37 @@
+"""What the reader of a format has to provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from data_pipeline.core.options import ReadOptions
+from data_pipeline.readers.cell_warnings import CellWarnings
+from data_pipeline.readers.layout import Expected, Layout
+from data_pipeline.readers.record_batch import Block
+from data_pipeline.readers.source_file import FileRange, SourceFile
+
+
+class FileReader(ABC):
+    """Finds the columns of one file when it is made. It keeps nothing open, since a cluster sends it with a task."""
+
+    def __init__(self, source: SourceFile, options: ReadOptions, expected: Expected) -> None:
+        self.source = source
+        self.options = options
+        self.names: list[str] = []
+        """The columns in order. One without a name is ''."""
+        self.layout: Layout | None = None
+        """For a format whose header has to be found."""
+        self.unreadable: dict[str, str] = {}
+        """The columns that cannot be read, each with its type."""
+        self.zones: dict[str, str] = {}
+        """The columns whose type names a time zone."""
+        self.is_empty = False
+        """Whether the file is known to have no rows."""
+        self.find_columns(expected)
+
+    @abstractmethod
+    def find_columns(self, expected: Expected) -> None:
+        """Set `names`, and whichever of the attributes after it apply."""
+
+    @abstractmethod
+    def blocks(self, wanted: list[int], within: FileRange | None, warnings: CellWarnings) -> Iterator[Block]:
+        """The columns at the wanted positions, of the file or of a range of it. With a layout, all columns."""

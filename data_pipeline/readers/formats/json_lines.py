@@ -1,0 +1,93 @@
+"""JSON Lines: one object on each line. Numbers keep their text, as in a CSV file, so a key may change its type."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from data_pipeline.core.errors import InputError
+from data_pipeline.readers.cell_warnings import CellWarnings
+from data_pipeline.readers.formats.cells import tidy_text
+from data_pipeline.readers.formats.interface import FileReader
+from data_pipeline.readers.layout import Expected
+from data_pipeline.readers.record_batch import Block
+from data_pipeline.readers.source_file import FileRange
+from data_pipeline.readers.text import read_lines
+
+BLOCK_CHARACTERS = 1 << 21
+"""Python's objects take ten times as much."""
+BLOCK_CELLS = 1 << 21
+MOST_KEYS = 20_000
+
+# Polars and PyArrow both refuse a key whose type changes, and Polars also the NaN that Python writes.
+_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda word: None if word == "NaN" else word)
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+
+
+class JsonLinesReader(FileReader):
+    """Any line may bring a new key, so finding the columns takes a pass over the file."""
+
+    def find_columns(self, expected: Expected) -> None:
+        has_value: dict[str, bool] = {}
+        for rows, lines, _ in self._rows(None):
+            for row in rows:
+                for name, value in row.items():
+                    has_value[name] = has_value.get(name, False) or value is not None
+                    if isinstance(value, list) and any(isinstance(each, list | dict) for each in value):
+                        self.unreadable[name] = "lists of lists or of objects"
+            if len(has_value) > MOST_KEYS:
+                place = f"{self.source.path}, line {lines[-1]}"
+                raise InputError(f"{place}: more than {MOST_KEYS:,} different keys have come, which is the limit.")
+        # An object that is null in some rows is not a column beside its own fields.
+        objects = {name[:i] for name in has_value for i, character in enumerate(name) if character == "."}
+        self.names = [name for name in has_value if has_value[name] or name not in objects]
+
+    def blocks(self, wanted: list[int], within: FileRange | None, warnings: CellWarnings) -> Iterator[Block]:
+        step = max(1, BLOCK_CELLS // max(1, len(wanted)))
+        for rows, lines, bytes_read in self._rows(within):
+            for start in range(0, len(rows), step):
+                some = slice(start, start + step)
+                columns = {str(i): _column(rows[some], self.names[i]) for i in wanted}
+                yield Block(columns, {}, np.array(lines[some]), bytes_read)
+
+    def _rows(self, within: FileRange | None) -> Iterator[tuple[list[dict[str, Any]], list[int], int]]:
+        """Some flattened objects, their lines, and the bytes read so far. A blank line is no row."""
+        first_line = within.first_line if within else 1
+        for texts, bytes_read in read_lines(self.source.path, self.options.encoding, within, BLOCK_CHARACTERS):
+            numbered = {line: text for line, text in enumerate(texts, first_line) if text.strip()}
+            first_line += len(texts)
+            yield [self._parse(text, line) for line, text in numbered.items()], list(numbered), bytes_read
+
+    def _parse(self, text: str, line: int) -> dict[str, Any]:
+        try:
+            row = _DECODER.decode(text)
+            if not isinstance(row, dict):
+                raise ValueError("it is a bare value")
+            return _flattened(row, "")
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise InputError(
+                f"{self.source.path}, line {line}: this is not a whole JSON object ({cause}). "
+                "JSON Lines has one on each line."
+            ) from None
+
+
+def _flattened(row: dict[str, Any], prefix: str) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    for key, value in row.items():
+        if isinstance(value, dict):
+            cells |= _flattened(value, f"{prefix}{key.strip()}.")
+        else:
+            cells[prefix + key.strip()] = value
+    return cells
+
+
+def _column(rows: list[dict[str, Any]], name: str) -> pl.Series:
+    values = (row.get(name) for row in rows)
+    cells = [value if value is None or isinstance(value, str) else _ENCODER.encode(value) for value in values]
+    try:
+        return tidy_text(pl.Series(cells, dtype=pl.String))
+    except UnicodeEncodeError:  # half of an emoji, where a program has cut a text short
+        return tidy_text(pl.Series([cell and cell.encode(errors="replace").decode() for cell in cells]))

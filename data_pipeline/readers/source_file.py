@@ -1,0 +1,93 @@
+"""One file of a source, and its format, which is known by its content."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from data_pipeline.core.errors import InputError, damage
+from data_pipeline.storage.locations import open_bytes, read_range
+
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+START_BYTES = 1024
+SIGNATURES = {
+    b"PAR1": "parquet",
+    b"ARROW1": "arrow",
+    b"\xff\xff\xff\xff": "arrow stream",
+    b"PK\x03\x04": "workbook",
+    b"\xd0\xcf\x11\xe0": "workbook",
+}
+OF_LINES = ("text", "json lines")
+JSON_OBJECT = re.compile(rb'\s*\{\s*["}]')
+LABEL = rb"(?:#.*\n)*[-+]?[0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?"
+OTHER_FORMATS = {
+    LABEL + rb"(?:[ \t]+[0-9]+:[0-9]+:[-+0-9.e]+)+ *(?:\r?\n|$)": "libffm's format",
+    LABEL + rb"(?: qid:[0-9]+)?(?:\t[0-9]+:[-+0-9.e]+)? +[0-9]+:[-+0-9.e]+(?:\s|$)": "libsvm's format",
+    rb'\s*\[\s*\{\s*"': "the form of one JSON array",
+    rb"Obj\x01": "Avro's format",
+    rb"ORC[\x00-\x08\x0b-\x1f\x80-\xff]|ORC.?.?\x00": "ORC's format",
+}
+"""How files start that are not read, and would otherwise be taken for text."""
+
+
+class TableVersion(NamedTuple):
+    """The state of a lake table that is read."""
+
+    table: str
+    format: str
+    version: int
+    """For Iceberg, the id of the snapshot."""
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """One file of a source, or a lake table that its library reads as a whole."""
+
+    path: Path
+    kind: str
+    """A key of `formats.registry.READERS`."""
+    size: int
+    modified: float
+    partition: dict[str, str | None]
+    """Columns that the path holds, from folders named `key=value`."""
+    outer_keys: frozenset[str] = frozenset()
+    """Those of them whose folders the user has spelt out. They may have nothing to do with the table."""
+    table: TableVersion | None = None
+
+
+class FileRange(NamedTuple):
+    """Where a file split lies: in bytes of a file of lines, and otherwise in row groups."""
+
+    start: int
+    stop: int
+    first_line: int
+    """The number of its first line or row, from 1."""
+    is_last: bool
+
+
+def read_first_bytes(path: Path) -> bytes:
+    """After decompression. A file that has none is empty."""
+    start = read_range(path, 0, START_BYTES)
+    compression = COMPRESSIONS.get(path.suffix.lower())
+    if not compression or start.startswith(tuple(SIGNATURES)):
+        return start
+    try:
+        with open_bytes(path) as raw:
+            return pa.input_stream(raw, compression=compression).read(START_BYTES)
+    except OSError as error:
+        raise damage(path, error) from None
+
+
+def kind_of_file(path: Path, start: bytes) -> str:
+    """start: its first bytes."""
+    for signature, kind in SIGNATURES.items():
+        if start.startswith(signature):
+            return kind
+    start = start.removeprefix(b"\xef\xbb\xbf")
+    for pattern, name in OTHER_FORMATS.items():
+        if re.match(pattern, start):
+            raise InputError(f"{path} is in {name}, which is not read. Save it as Parquet, CSV or JSON Lines.")
+    is_named_so = not {".jsonl", ".ndjson"}.isdisjoint(map(str.lower, path.suffixes))
+    return "json lines" if is_named_so or JSON_OBJECT.match(start) else "text"
