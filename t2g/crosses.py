@@ -29,13 +29,15 @@ class View:
 
 @dataclass(frozen=True, eq=False)
 class Cross:
-    """A node of its own for some views together. A cell that has no code is RARE."""
+    """Some views together, as one category. A cell that has no code is RARE."""
 
     views: tuple[View, ...]
     cells: np.ndarray
     """The int64 keys of the cells that have codes, in the order of their codes."""
     gain: float | None = None
     """The share of the held-out loss that it removed in the search. None for a cross that was asked for."""
+    has_node: bool = True
+    """Without one, only the additive blend has it. Those that have nodes are listed first."""
 
     @property
     def name(self) -> str:
@@ -58,20 +60,29 @@ def key_count(views: Sequence[View]) -> int:
 
 
 def with_crossed_features(schema: Schema, crosses: Sequence[Cross]) -> Schema:
-    """The schema of a network's nodes, in which each cross is one more category."""
+    """The schema in which each cross is one more category."""
     crossed = (Feature(cross.name, cross.name, "text", values=len(cross.cells)) for cross in crosses)
     return replace(schema, features=(*schema.features, *crossed))
 
 
+def code_starts(schema: Schema, crosses: Sequence[Cross]) -> np.ndarray:
+    """Where the codes of each feature and then of each cross start, when all are numbered in turn. Then their end."""
+    return np.cumsum([0, *(feature.codes for feature in with_crossed_features(schema, crosses).features)])
+
+
 def crosses_as_arrays(crosses: Sequence[Cross]) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
     """For an archive: what JSON can hold, and the arrays."""
-    records = [{"views": list(map(asdict, cross.views)), "gain": cross.gain} for cross in crosses]
+    records = [
+        {"views": list(map(asdict, cross.views)), "gain": cross.gain, "has_node": cross.has_node} for cross in crosses
+    ]
     return records, {f"cells{i}": cross.cells for i, cross in enumerate(crosses)}
 
 
 def take_crosses(records: Sequence[Mapping[str, Any]], arrays: dict[str, np.ndarray]) -> tuple[Cross, ...]:
     """The inverse of `crosses_as_arrays`. It removes the crosses' arrays from the others."""
     return tuple(
-        Cross(tuple(View(**view) for view in record["views"]), arrays.pop(f"cells{i}"), record["gain"])
+        Cross(
+            tuple(View(**view) for view in record["views"]), arrays.pop(f"cells{i}"), record["gain"], record["has_node"]
+        )
         for i, record in enumerate(records)
     )

@@ -48,7 +48,7 @@ class ModelOptions(SeedOptions):
     )
     waves: int | None = option(
         None,
-        "frequencies of a periodic embedding of each number, in place of the piecewise-linear one (default: 0)",
+        "frequencies in a periodic embedding of each number, in place of --knots (default: 16 with --knots 0)",
         least=0,
         most=256,
     )
@@ -136,7 +136,7 @@ class ModelOptions(SeedOptions):
             "embedding_learning_rate": _two_digits(min(0.2, 0.05 / fade)),
             "width": 8 if is_wide else 16,
             "hidden": 128 if is_small else 0,
-            "waves": 0,
+            "waves": 16 if is_small and self.knots == 0 else 0,
             "knots": 32 if is_small and self.waves is None else 0,
         }
         decided = {name: value for name, value in defaults.items() if getattr(self, name) is None}

@@ -98,9 +98,21 @@ class Configuration:
     @classmethod
     def load(cls, run: Path) -> "Configuration":
         RunRecord.load(run)  # which refuses a folder that holds no run
-        groups = (PrepareOptions, TrainOptions, *OPTION_GROUPS.values())
-        known = {spec.name for group in groups for spec in fields(group)}
-        values = read_config(run / CONFIG_FILE, known | {"source"})
-        values.setdefault("interleave", 1)  # as every run was trained that does not name it
-        earlier = family_of(model_options(values).model).earlier_defaults
-        return cls.of(values.get("source", []), {**earlier, **values})
+        values = _stored_values(run)
+        return cls.of(values.get("source", []), _earlier_defaults(values) | values)
+
+
+def _stored_values(run: Path) -> dict[str, Any]:
+    groups = (PrepareOptions, TrainOptions, *OPTION_GROUPS.values())
+    known = {spec.name for group in groups for spec in fields(group)}
+    return read_config(run / CONFIG_FILE, known | {"source"})
+
+
+def _earlier_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {"interleave": 1, **family_of(model_options(values).model).earlier_defaults}
+
+
+def unstored_options(run: Path) -> dict[str, Any]:
+    """The model's options that are newer than the run, with the values that it was in effect trained with."""
+    values = _stored_values(run)
+    return _without(family_of(model_options(values).model).earlier_defaults, set(values))

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from cluster.core.options import JobOptions
+from cluster.core.run_folder import CONFIG_FILE
 from cluster.core.settings import build
 from cluster.families.registry import SCHEDULE_OPTIONS, check_data_kind, family_of, warn_of_ignored
-from cluster.runs.configuration import Configuration, with_absolute_paths
+from cluster.runs.configuration import Configuration, unstored_options, with_absolute_paths
 from cluster.runs.opening import refuse_other_preparation
-from cluster.runs.sweep_record import SWEEP_FILE, SweepRecord
+from cluster.runs.sweep_record import SWEEP_FILE, SweepRecord, trial_run
 from cluster.sweeps.options import SweepOptions
 from cluster.sweeps.space import GROUPS, Params, Space, typed
 from data_pipeline.core.errors import InputError
@@ -31,6 +32,7 @@ class Definition:
         self.options = build(SweepOptions, values)
         self.base = {name: typed(name, value) for name, value in values.items() if name in GROUPS}
         """The training options that all trials share."""
+        self.earlier_defaults: dict[str, Any] = {}
         self.preparing = with_absolute_paths(build(PrepareOptions, values))
         self.space = Space(self.options, self.base)
         warn_of_ignored(self.space.models, self.base)
@@ -61,7 +63,7 @@ class Definition:
         return max(config.training.workers for config in self.corners)
 
     def configuration(self, params: Params, dataset: str | Path) -> Configuration:
-        return Configuration.of([absolute(dataset)], self.base | params)
+        return Configuration.of([absolute(dataset)], self.earlier_defaults | self.base | params)
 
     def fold_source(self, fold: int) -> tuple[list[str], PrepareOptions]:
         """Each fold is prepared from the source files, so that its encoder has seen its own training rows alone."""
@@ -118,6 +120,10 @@ class Definition:
         record = SweepRecord.load(folder)
         self._refuse_other_sweep(folder, record)
         record.grid = self.space.grid
+        # Trials that start now have to compare with those that an earlier release trained.
+        first_run = record.trials and trial_run(folder, record.trials[0])
+        if first_run and (first_run / CONFIG_FILE).exists():
+            self.earlier_defaults = unstored_options(first_run)
         return record
 
     def _refuse_other_sweep(self, folder: Path, record: SweepRecord) -> None:

@@ -49,7 +49,9 @@ def triton_fallback_reason(network: Network, device: torch.device, training: boo
     limits = {
         "for GPUs": device.type == "cuda" or is_interpreted(),
         "for --model table2graph": options.model == "table2graph",
-        "for --hidden 0 --knots 0, the defaults of a large table": not (options.hidden or network.embedding.curves),
+        "for --hidden 0 --frequencies 0, the defaults of a large table": not (
+            options.hidden or network.embedding.curves
+        ),
         f"for {MOST_TRITON_COLUMNS} columns at most": network.nodes <= MOST_TRITON_COLUMNS,
         f"for a --width of {MOST_TRITON_WIDTH} at most": network.width <= MOST_TRITON_WIDTH,
         f"for {MOST_TRITON_LAYERS} --layers at most": options.layers <= MOST_TRITON_LAYERS,

@@ -26,7 +26,7 @@ def continued_findings(former: Findings, dataset: Dataset, lineages: Sequence[Li
         keys, which = np.unique(np.r_[cells, known[is_kept]], return_inverse=True)
         totals = np.bincount(which, np.r_[new_counts, former_counts[i][FIRST_VALUE:][is_kept]], len(keys))
         kept = np.sort(np.lexsort([-totals, ~np.isin(keys, cells)])[:MOST_CELLS])
-        crosses.append(Cross(all_views[i], keys[kept], former.crosses[i].gain))
+        crosses.append(replace(former.crosses[i], views=all_views[i], cells=keys[kept]))
         counts.append(totals[kept])
     return Findings(tuple(crosses), code_counts(counts))
 

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema
-from t2g.crosses import Cross, with_crossed_features
+from t2g.crosses import Cross, code_starts
 from t2g.discovery.additive import AdditiveModel, NodeEffect, Term
 from t2g.discovery.cells import cell_keys, code_counts, common_cells
 from t2g.discovery.findings import Effects, Factors, Findings
@@ -19,6 +19,7 @@ from t2g.discovery.sample import Levels, Sample
 from t2g.discovery.search import Candidate, CrossSearch
 from t2g.discovery.views import named_views
 from t2g.nn.bounds import UNBOUNDED
+from t2g.nn.embedding import has_many_values
 from t2g.nn.network import prior_output
 from t2g.options import ModelOptions
 from t2g.tasks import LogTarget, with_loss
@@ -46,10 +47,12 @@ def discover(dataset: Dataset, options: ModelOptions) -> Findings:
     with threadpool_limits(1, "blas"):
         sample = Sample(dataset, schema, options.seed)
         products, gains = _find_interactions(sample, options, given)
-        crossed = [*given, *gains]
+        with_nodes = [*given, *(views for views in gains if not options.blend or _needs_node(schema, views))]
+        crossed = list(dict.fromkeys([*with_nodes, *gains]))
         counted = list(common_cells(dataset, crossed))
         crosses = tuple(
-            Cross(views, cells, gains.get(views)) for views, (cells, _) in zip(crossed, counted, strict=True)
+            Cross(views, cells, gains.get(views), has_node=views in with_nodes)
+            for views, (cells, _) in zip(crossed, counted, strict=True)
         )
         return Findings(
             crosses,
@@ -76,6 +79,12 @@ def _find_interactions(
     if not options.crosses:
         return products, {}
     return products, CrossSearch(sample, fit, additive.nodes).pick(scanned, given, options.crosses)
+
+
+def _needs_node(schema: Schema, views: Candidate) -> bool:
+    """A network learns the smooth pattern of a quantity better by itself, and would only memorise such cells."""
+    features = [schema.features[view.feature] for view in views]
+    return not any(feature.form == "number" and has_many_values(feature) for feature in features)
 
 
 def _factors(sample: Sample, products: Sequence[Product]) -> Factors:
@@ -109,7 +118,7 @@ def _additive_effects(sample: Sample, crosses: Sequence[Cross]) -> Effects:
     model.sweep(sample.whole)
 
     outputs = schema.target.outputs
-    starts = _code_starts(with_crossed_features(schema, crosses))
+    starts = code_starts(schema, crosses)
     effects = np.zeros((starts[-1], outputs), np.float32)
     for start, node in zip(starts, model.nodes, strict=False):
         effects[np.ix_(start + node.by_code.levels.values, fit.outputs)] = node.code_effects().T
@@ -120,10 +129,6 @@ def _additive_effects(sample: Sample, crosses: Sequence[Cross]) -> Effects:
     intercept = prior_output(schema.target).numpy()
     intercept[fit.outputs] += model.intercept.effects[:, 0]
     return Effects(effects, slopes, intercept.astype(np.float32))
-
-
-def _code_starts(schema: Schema) -> np.ndarray:
-    return np.cumsum([0, *(feature.codes for feature in schema.features)])
 
 
 def _cross_codes(sample: Sample, cross: Cross) -> Levels:

@@ -93,7 +93,7 @@ class ColumnEmbedding(nn.Module):
         self.slope = nn.Parameter(0.3 * torch.randn(shape).double())
         self.offset = nn.Parameter(0.3 * torch.randn(shape).double())
 
-        curved = [i for i in schema.numeric if (frequencies or intervals) and _has_many_values(schema.features[i])]
+        curved = [i for i in schema.numeric if (frequencies or intervals) and has_many_values(schema.features[i])]
         self.curves: PeriodicEmbedding | PiecewiseLinearEmbedding | None = None
         if curved:
             curve = PeriodicEmbedding if frequencies else PiecewiseLinearEmbedding
@@ -153,7 +153,7 @@ class ColumnEmbedding(nn.Module):
         return vectors[:, : len(self.slope)].index_add(1, self.list_nodes, torch.stack(sums, dim=1))
 
 
-def _has_many_values(feature: Feature) -> bool:
+def has_many_values(feature: Feature) -> bool:
     return bool(feature.buckets) or feature.values > FEW_VALUES
 
 

@@ -42,8 +42,9 @@ class Network(nn.Module):
         assert options.width is not None
         self.schema = with_loss(schema, options)
         self.options = options
-        self.crossed_nodes = tuple(crosses)
-        self.node_schema = with_crossed_features(self.schema, crosses)
+        self.crossed = tuple(crosses)
+        with_nodes = [cross for cross in crosses if cross.has_node]
+        self.node_schema = with_crossed_features(self.schema, with_nodes)
         """A feature for each node: those of the dataset, and then the crosses."""
         self.nodes = len(self.node_schema.features)
         self.entries = len(self.node_schema.feature_of)
@@ -61,10 +62,9 @@ class Network(nn.Module):
             self.embedding = ColumnEmbedding(self.node_schema, self.width, options.waves or 0, options.knots or 0)
             self.build()
         self.bias = nn.Parameter(prior_output(schema.target))
-        self.cross_codes = CrossCodes(schema, crosses) if crosses else None
+        self.cross_codes = CrossCodes(schema, with_nodes) if with_nodes else None
         self.bounds = None if options.extrapolate else Bounds(schema)
-        table_rows = len(self.embedding.table)
-        self.additive = AdditiveBlend(table_rows, len(schema.numeric), self.outputs) if options.blend else None
+        self.additive = AdditiveBlend(schema, crosses) if options.blend else None
 
     def build(self) -> None:
         """Make the model's own weights."""
@@ -91,7 +91,7 @@ class Network(nn.Module):
         features = len(self.schema.features)
         if logarithms is None:
             return None
-        if self.crossed_nodes:
+        if self.cross_codes:
             logarithms = log_adjacency(logarithms[:features, :features].clamp(min=-1e30), self.options.self_loops)
         return logarithms.detach().exp()
 
@@ -126,13 +126,9 @@ class Network(nn.Module):
         self, codes: Tensor, numbers: Tensor, own_outputs: Callable[[Tensor, Tensor], Tensor]
     ) -> tuple[Tensor, Tensor | None]:
         """The two outputs that are blended. own_outputs: the method of that name, or another form of it."""
-        codes = self.node_codes(codes, numbers)
-        if self.bounds:
-            numbers = self.bounds.numbers(numbers)
-        own = own_outputs(codes, numbers)
-        if self.additive is None:
-            return own, None
-        return own, self.additive((self.embedding.starts + codes)[:, : self.nodes], numbers)
+        bounded = self.bounds.numbers(numbers) if self.bounds else numbers
+        own = own_outputs(self.node_codes(codes, numbers), bounded)
+        return own, self.additive(codes, numbers, bounded) if self.additive else None
 
     def blended(self, own: Tensor, additive: Tensor | None) -> Tensor:
         if self.additive and additive is not None:

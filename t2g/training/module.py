@@ -75,7 +75,8 @@ class Table2GraphModule(SteppedModule):
         findings.start(network)
         squares = start.carry_over(network) if start else None
         cell_counts = findings.cell_counts * np.float32(rows / whole.rows["train"])
-        super().__init__(TableLearner(network, torch.from_numpy(np.concatenate([dataset.code_counts(), cell_counts]))))
+        code_counts = np.concatenate([dataset.code_counts(), cell_counts])[: len(network.embedding.table)]
+        super().__init__(TableLearner(network, torch.from_numpy(code_counts)))
         if squares is not None:
             self._optimizer_state = {TABLE_SQUARES: squares}
         self.blending_rows = blending_rows(dataset, options.seed) if network.additive else None

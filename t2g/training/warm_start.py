@@ -9,13 +9,14 @@ from torch import Tensor
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.lineage import Lineage
+from t2g.crosses import code_starts
 from t2g.discovery.continuation import cross_lineage
 from t2g.nn.bounds import UNBOUNDED
 from t2g.nn.network import Network
 from t2g.nn.sparse import PRIOR_SQUARES
 
 TABLE = "embedding.table"
-BY_TABLE_ROW = (TABLE, "additive.effects")
+EFFECTS = "additive.effects"
 CURVES = ("embedding.curves.weights", "embedding.curves.phases", "embedding.curves.knots")
 """They have a row for each number with many values. Which numbers those are can change with the vocabulary."""
 
@@ -35,8 +36,8 @@ class WarmStart:
 
         A new value starts from the row that it shared until now, so the network at first predicts as the former did.
         """
-        starts = self.network.embedding.starts.tolist()
-        crosses = zip(self.network.crossed_nodes, network.crossed_nodes, strict=True)
+        starts = code_starts(self.network.schema, self.network.crossed)
+        crosses = zip(self.network.crossed, network.crossed, strict=True)
         lineages = [*self.lineages, *(cross_lineage(former, cross, self.lineages) for former, cross in crosses)]
         rows = torch.from_numpy(np.concatenate([own.former + at for own, at in zip(lineages, starts, strict=False)]))
         is_kept = torch.from_numpy(np.concatenate([own.is_kept for own in lineages]))
@@ -45,7 +46,11 @@ class WarmStart:
         for name, values in self.network.state_dict().items():
             is_dropped = name in CURVES or (name.startswith("additive.") and not network.additive)
             if not is_dropped:
-                weights[name] = values[rows] if name in BY_TABLE_ROW else values
+                weights[name] = values[rows] if name == EFFECTS else values
+        # The table ends with the last cross that has a node.
+        rows = rows[: len(network.embedding.table)]
+        is_kept = is_kept[: len(rows)]
+        weights[TABLE] = weights[TABLE][rows]
         weights |= self._curve_weights(network)
         try:
             network.load_state_dict(weights)

@@ -26,6 +26,8 @@ def verdict(explanation: Mapping[str, Any]) -> str:
 def describe_explanation(explanation: Mapping[str, Any]) -> str:
     lines = pair_table(explanation["pairs"])
     lines.append(verdict(explanation))
+    if explanation.get("crosses"):
+        lines.append(f"crosses: {'; '.join(cross['name'] for cross in explanation['crosses'])}")
     if "communities" in explanation:
         lines.append(f"the graph's communities, for --groups, in {explanation['communities']}")
     lines.append(f"report in {explanation['report']}")

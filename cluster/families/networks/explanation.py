@@ -11,6 +11,7 @@ from cluster.report.column_cards import column_facts
 from cluster.scoring.trained import ExplainRequest, Explanation
 from data_pipeline.dataset.folder import Dataset, Rows
 from fhim.groups.gmt import write_gmt
+from t2g.crosses import Cross
 from t2g.interactions.communities import communities
 from t2g.interactions.curves import effect_curves
 from t2g.interactions.probe import Probe
@@ -34,11 +35,22 @@ def explain(run: Path, network: Network, request: ExplainRequest) -> Explanation
         "error_rate": options.error_rate,
         "split": "test" if dataset.rows["test"] else "valid",
         "columns": column_facts(ranking.importance, curves),
+        "crosses": [_cross_facts(cross, network) for cross in network.crossed],
     }
     if ranking.graph is not None:
         _write_communities(request.staging / COMMUNITIES_FILE, ranking.graph, probe.columns, options.seed)
     page = render(run, probe, ranking, result, confirming, vocabulary)
     return Explanation(result, page)
+
+
+def _cross_facts(cross: Cross, network: Network) -> dict[str, Any]:
+    return {
+        "name": cross.name,
+        "columns": cross.columns(network.schema),
+        "cells": len(cross.cells),
+        "gain": cross.gain,
+        "node": cross.has_node,
+    }
 
 
 def _sample_rows(dataset: Dataset, seed: int) -> tuple[Rows, Rows]:

@@ -34,6 +34,7 @@ def render(
     facts = run_facts(run, target, held_out)
     facts["model"] = probe.network.options.model
     facts["verdict"] = verdict(result)
+    facts["crosses"] = result["crosses"]
     most_important = dict(islice(ranking.importance.items(), MOST_BARS))
     facts["importance"] = interaction_plots.importance(most_important, unit_of(target))
     facts["cards"] = column_cards(result["columns"])
