@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from cluster.api.frames import is_frame, keep_frame, save_frame
-from cluster.api.results import CommandResult
+from cluster.api.results import CommandResult, Run
 from cluster.api.signatures import SIGNATURES, configured, option_names
 from cluster.core.run_folder import RUN_FILE
 from cluster.core.settings import split_commas
@@ -25,6 +25,7 @@ from t2g.own_models import model_name, naming
 Values = dict[str, Any]
 Place = str | PathLike[str]
 """A path or an s3:// URL."""
+RunFolder = Place | Run
 Source = Any
 """A place, a glob, a pandas, Polars or PyArrow data frame, or a list of those."""
 Kind = TypeVar("Kind", bound=CommandResult)
@@ -74,15 +75,19 @@ class Call:
         for name, value in {**arguments, **keywords}.items():
             if value is not None:
                 self.values[name] = self._as_text(name, value)
+        if "run" in arguments and not isinstance(self.values.get("run"), str):
+            raise InputError(f"{self.command} takes one run: its folder, or the result of train.")
 
     def _as_text(self, name: str, value: Any) -> str | list[str]:
-        if isinstance(value, Mapping) and name not in SOURCE_OPTIONS:
+        if isinstance(value, Mapping) and not (name in SOURCE_OPTIONS or isinstance(value, Run)):
             return [f"{key}={_joined(item, '..' if name == 'range' else ',')}" for key, item in value.items()]
         if isinstance(value, Iterable) and not (isinstance(value, str | Mapping) or _is_table(value)):
             return [self._item_as_text(name, item) for item in value]
         return self._item_as_text(name, value)
 
     def _item_as_text(self, name: str, value: Any) -> str:
+        if isinstance(value, Run):
+            return value.run
         if name in SOURCE_OPTIONS and is_frame(value):
             file, categorical = save_frame(value, self.scratch)
             self.frames.append(file)

@@ -2,17 +2,16 @@
 
 from typing import Any
 
-from cluster.api.calls import Place, Source, calling, out_of
+from cluster.api.calls import Place, RunFolder, Source, calling, out_of
 from cluster.api.frames import is_frame, read_frame
 from cluster.api.results import Comparison, Evaluation, Explanation, Export, Predictions
 from cluster.core.options import CompareOptions, EvaluateOptions, ExplainOptions, PredictOptions
 from cluster.core.settings import build
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.storage.locations import location
-from t2g.own_models import model_name, naming
 
 
-def evaluate(run: Place, source: Source = None, **options: Any) -> Evaluation:
+def evaluate(run: RunFolder, source: Source = None, **options: Any) -> Evaluation:
     """A run's scores on its test rows, or on other labelled rows."""
     with calling("evaluate", options, run=run, source=source) as call:
         reading = build(ReadOptions, call.values)
@@ -23,7 +22,7 @@ def evaluate(run: Place, source: Source = None, **options: Any) -> Evaluation:
         return call.result(Evaluation, scores)
 
 
-def compare(*runs: Place, **options: Any) -> Comparison:
+def compare(*runs: RunFolder, **options: Any) -> Comparison:
     """Runs side by side on the same rows: the options that differ, and each score's difference from the first run's."""
     with calling("compare", options, runs=runs) as call:
         reading = build(ReadOptions, call.values)
@@ -34,7 +33,7 @@ def compare(*runs: Place, **options: Any) -> Comparison:
         return call.result(Comparison, comparison.compare(folders, reading, comparing))
 
 
-def predict(run: Place, source: Source = None, *, out: Place | None = None, **options: Any) -> Predictions:
+def predict(run: RunFolder, source: Source = None, *, out: Place | None = None, **options: Any) -> Predictions:
     """Write a prediction for each row to the file `out`. Without `out`, the result's `predictions` holds them.
 
     That is a data frame of the same library as `source`, with its index. For files it is one of Polars.
@@ -55,7 +54,7 @@ def predict(run: Place, source: Source = None, *, out: Place | None = None, **op
         return call.result(Predictions, {"predictions": frame, "rows": rows})
 
 
-def explain(run: Place, **options: Any) -> Explanation:
+def explain(run: RunFolder, **options: Any) -> Explanation:
     """Rank and test the pairs of columns that interact, and write the run's report.html."""
     with calling("explain", options, run=run) as call:
         reading = build(ReadOptions, call.values)
@@ -65,7 +64,7 @@ def explain(run: Place, **options: Any) -> Explanation:
         return call.result(Explanation, explanation.explain(location(call.values["run"]), explaining, reading))
 
 
-def export(run: Place, *, out: Place | None = None, **options: Any) -> Export:
+def export(run: RunFolder, *, out: Place | None = None, **options: Any) -> Export:
     """Write the model into the new folder `out`, in a form that scores rows without this package."""
     with calling("export", options, run=run, out=out) as call:
         folder = out_of(call.values)
@@ -74,12 +73,12 @@ def export(run: Place, *, out: Place | None = None, **options: Any) -> Export:
         return call.result(Export, export(location(call.values["run"]), folder))
 
 
-def load(run: Place, model: str | type | None = None) -> Any:
+def load(run: RunFolder, model: str | type | None = None) -> Any:
     """A run's best model, to predict from data in memory: a fitted estimator, or an item model's recommender.
 
     model: for a run of your own network, its class or that class's name, without which it is not imported.
     """
     from cluster.inference.loading import load_estimator
 
-    with naming([model_name(model)] if model else []):
-        return load_estimator(location(str(run)))
+    with calling("load", {"model": model}, run=run) as call:
+        return load_estimator(location(call.values["run"]))

@@ -52,7 +52,8 @@ SIGNATURES: dict[str, Groups] = {
     "predict": {"predicting": PredictOptions, "reading": ReadOptions, **_OWN_MODEL},
     "explain": {"explaining": ExplainOptions, "reading the file of names": ReadOptions, **_OWN_MODEL},
     "sweep": {"searching": SweepOptions} | _TRAINING,
-    "export": {**_OWN_MODEL},
+    "export": _OWN_MODEL,
+    "load": _OWN_MODEL,  # a function alone
     "doctor": {"the job": DoctorOptions, "launching": DoctorLaunchOptions},
 }
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from cluster.api.calls import Place, Source, Values, calling, out_of, sources_of
+from cluster.api.calls import Place, RunFolder, Source, Values, calling, out_of, sources_of
 from cluster.api.results import Run, Sweep
 from cluster.core.options import ResumeOptions
 from cluster.core.run_folder import RUN_FILE
@@ -33,7 +33,7 @@ def train(source: Source = None, *, out: Place | None = None, **options: Any) ->
             return call.result(Run, _train(call.values))
 
 
-def resume(run: Place, **options: Any) -> Run:
+def resume(run: RunFolder, **options: Any) -> Run:
     """Resume a run from its newest checkpoint, or train a finished run further."""
     with calling("resume", options, run=run) as call:
         return call.result(Run, _resume(location(call.values.pop("run")), call.values))

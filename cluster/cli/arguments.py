@@ -58,8 +58,11 @@ def parse_arguments(arguments: Sequence[str] | None) -> tuple[Command, dict[str,
     namespace, unknown = build_parser().parse_known_args(arguments)
     flags = vars(namespace)
     command = COMMANDS[flags.pop("command")]
-    if flags.get("tables") == [] and not any(each.startswith("-") for each in unknown):
-        flags["tables"] = unknown  # argparse gives up on sources that follow a flag
+    are_positional = not any(each.startswith("-") for each in unknown)  # argparse gives up on those after a flag
+    if are_positional and flags.get("tables") == []:
+        flags["tables"] = unknown
+    elif are_positional and "runs" in flags:
+        flags["runs"] += unknown
     elif unknown:
         raise _unexpected(unknown[0], [flag(key) for key in flags if key not in command.positionals])
 

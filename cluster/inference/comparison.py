@@ -30,7 +30,7 @@ OTHER_ROWS = "Name labelled rows that none of the runs has trained on, with --on
 def compare(runs: Sequence[Path], reading: ReadOptions, options: CompareOptions) -> dict[str, Any]:
     """Each later run is set against the first. One run at a time is in memory."""
     if len(runs) < 2:
-        raise InputError("name two runs or more. The first is the one that the others are set against.")
+        raise InputError("name two runs or more, each as an argument of its own. The others are set against the first.")
     records = [RunRecord.load(run) for run in runs]
     targets = [Schema.load(run).target for run in runs]
     _refuse_other_targets(runs, targets)

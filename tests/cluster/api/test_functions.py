@@ -84,6 +84,14 @@ def test_a_folder_in_use_is_left_as_it_was(run, clicks_frame):
     assert sorted(Path(run.run).rglob("*")) == before
 
 
+def test_the_result_of_train_stands_for_its_folder(t2g, run):
+    assert cluster.evaluate(run).auc == run.test.auc and cluster.load(run).n_features_in_ == 2
+    assert cluster.compare(run, run).runs == t2g("compare", run.run, "--json", run.run).json["runs"] == [run.run] * 2
+    for other in (None, [run, run]):
+        with pytest.raises(InputError, match="takes one run"):
+            cluster.evaluate(other)
+
+
 def test_a_model_that_is_not_the_runs_own_is_named(run):
     assert cluster.evaluate(run.run, model="lr").warnings == []
     assert "--model fm has no effect" in cluster.resume(run.run, model="fm").warnings[0]["message"]
