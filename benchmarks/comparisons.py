@@ -23,6 +23,7 @@ TREES = {
     "random forest": lambda seed: RandomForestClassifier(min_samples_leaf=3, random_state=seed),
     "decision tree": lambda seed: DecisionTreeClassifier(min_samples_leaf=20, random_state=seed),
 }
+ARCHITECTURE_ALONE = {"scan": False, "crosses": 0, "blend": False}
 GRAPH_MODELS = ["table2graph", "fixed-gnn", "fi-gnn"]
 
 
@@ -43,9 +44,9 @@ def table1(options: argparse.Namespace) -> None:
                 if model in TREES:  # a category becomes its count in the training rows
                     counts = {column: X[column].value_counts() for column in X.select_dtypes(exclude="number")}
                     X, new = (x.assign(**{c: x[c].map(counts[c]).astype(float) for c in counts}) for x in (X, new))
-                estimator = (
-                    TREES[model](seed) if model in TREES else Table2GraphClassifier(model=model, random_state=seed)
-                )
+                    estimator = TREES[model](seed)
+                else:
+                    estimator = Table2GraphClassifier(model=model, random_state=seed, **ARCHITECTURE_ALONE)
                 start = time.process_time()
                 chances = estimator.fit(X, y).predict_proba(new)[:, 1]
                 results.append((roc_auc_score(truth, chances), log_loss(truth, chances), time.process_time() - start))
@@ -61,8 +62,9 @@ def keep_top_links(network: torch.nn.Module, links: int = 3) -> None:
 
 
 def reward(options: argparse.Namespace) -> None:
+    """Without the additive blend, which has no graph and would hide the effect."""
     header("Table", "λ1", "Whole graph", "Top 3 edges", "Agreement of the graphs")
-    for name in options.tables or ["Housing", "Frappe"]:
+    for name in options.tables or ["Housing", "Bank"]:
         kind = Table2GraphRegressor if name == "Housing" else Table2GraphClassifier
 
         def score(model, X, y):
@@ -72,18 +74,18 @@ def reward(options: argparse.Namespace) -> None:
                 else r2_score(y, model.predict(X))
             )
 
-        for weight in (0.0, None):
+        for weight in (0.0, None, 0.1):
             whole = []
             sparse = []
             graphs = []
             for seed, X, new, y, truth in splits(options.data, name, options.seeds or list(range(5))):
-                model = kind(lambda1=weight, random_state=seed).fit(X, y)
+                model = kind(lambda1=weight, blend=False, random_state=seed).fit(X, y)
                 whole.append(score(model, new, truth))
                 graphs.append(model.graph_[np.triu_indices(len(model.graph_), 1)])
                 keep_top_links(model.network_)
                 sparse.append(score(model, new, truth))
             agreement = pd.DataFrame(graphs).T.corr("spearman").to_numpy()[np.triu_indices(len(graphs), 1)].mean()
-            row(name, "default" if weight is None else 0, spread(whole), spread(sparse), f"{agreement:.2f}")
+            row(name, "default" if weight is None else weight, spread(whole), spread(sparse), f"{agreement:.2f}")
 
 
 def main() -> None:

@@ -2,6 +2,10 @@
 
 import argparse
 import time
+from statistics import mean
+from typing import Any
+
+from sklearn.metrics import roc_auc_score
 
 from benchmarks.functions import additive_table
 from benchmarks.harness import header, row, scratch, t2g
@@ -10,19 +14,33 @@ from t2g import Table2GraphClassifier, Table2GraphRegressor
 TARGETS = {"numeric": 0, "two classes": 2, "three classes": 3}
 
 
+def score(model: Any, X: Any, y: Any) -> float:
+    """R², or the AUC of each class against the rest."""
+    if not hasattr(model, "classes_"):
+        return model.score(X, y)
+    chances = model.predict_proba(X)
+    return roc_auc_score(y, chances[:, 1] if chances.shape[1] == 2 else chances, multi_class="ovr")
+
+
 def additive(tables: int, rows: int, first_seed: int) -> None:
+    """A loss is the score without the pair scan and the crosses, less that with them."""
     least: dict[str, list[float]] = {target: [] for target in TARGETS}
+    losses: dict[str, list[float]] = {target: [] for target in TARGETS}
     for i in range(tables):
         target = ["numeric", "two classes", "numeric", "two classes", "three classes"][i % 5]
         (X, y) = additive_table(rows, first_seed + i, TARGETS[target])
         held = rows // 3
-        model = (Table2GraphClassifier if TARGETS[target] else Table2GraphRegressor)().fit(X[held:], y[held:])
+        estimator = Table2GraphClassifier if TARGETS[target] else Table2GraphRegressor
+        model = estimator().fit(X[held:], y[held:])
+        without = estimator(scan=False, crosses=0).fit(X[held:], y[held:])
+        losses[target].append(score(without, X[:held], y[:held]) - score(model, X[:held], y[:held]))
         least[target].append(
             min(x["p_value"] for x in model.interactions(X[:held], y[:held]) if x["p_value"] is not None)
         )
-    header("Target", "Additive tables", "With a confirmed pair", "Smallest corrected p-value")
+    header("Target", "Additive tables", "With a confirmed pair", "Smallest corrected p", "Mean loss", "Largest loss")
     for target, values in least.items():
-        row(target, len(values), sum(value <= 0.01 for value in values), f"{min(values, default=1):.2g}")
+        lost = (f"{summary(losses[target] or [0]):.4f}" for summary in (mean, max))
+        row(target, len(values), sum(value <= 0.01 for value in values), f"{min(values, default=1):.2g}", *lost)
 
 
 def clicks(rows: int, seeds: list[int]) -> None:

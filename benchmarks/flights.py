@@ -1,6 +1,7 @@
 """Test AUC on 3 million real flights, beside LightGBM with large trees on the same rows."""
 
 import argparse
+from collections import defaultdict
 from pathlib import Path
 from time import perf_counter
 
@@ -8,11 +9,12 @@ import pandas as pd
 from lightgbm import LGBMClassifier
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.harness import header, row, scratch, t2g
+from benchmarks.harness import header, row, scratch, spread, t2g
 from benchmarks.tables import split_rows
 from data_pipeline.dataset.folder import Dataset
 
 LATE_MINUTES = 15
+SPLITS = {"random": [], "time": ["--time-column", "date"]}
 
 
 def tree_features(flights: pd.DataFrame) -> pd.DataFrame:
@@ -23,26 +25,54 @@ def tree_features(flights: pd.DataFrame) -> pd.DataFrame:
     return columns.assign(moment=flights["date"].astype("int64"), **parts)
 
 
+def with_views(features: pd.DataFrame, flights: pd.DataFrame) -> pd.DataFrame:
+    """With the time of day and the calendar day too, which our crosses can take of a date."""
+    date = flights["date"].dt
+    return features.assign(minute=60 * date.hour + date.minute, calendar_day=date.day_of_year)
+
+
+def trees(features: pd.DataFrame, dataset: Dataset) -> tuple[float, float]:
+    """The test AUC, and the seconds of fitting alone."""
+    training_rows, training_labels = split_rows(dataset, "train")
+    test_rows, test_labels = split_rows(dataset, "test")
+    training = features.iloc[training_rows]
+    started = perf_counter()
+    model = LGBMClassifier(n_estimators=300, num_leaves=255, verbose=-1).fit(training, training_labels)
+    seconds = perf_counter() - started
+    return roc_auc_score(test_labels, model.predict_proba(features.iloc[test_rows])[:, 1]), seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the tables")
-    flights = pd.read_parquet(parser.parse_args().data / "flights/flights-3m.parquet")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--splits", nargs="+", choices=SPLITS, default=list(SPLITS))
+    options = parser.parse_args()
+    flights = pd.read_parquet(options.data / "flights/flights-3m.parquet")
     flights["late"] = (flights.pop("delay") > LATE_MINUTES).astype(int)
-    header("Model", "Test AUC", "Seconds of training")
-    with scratch() as folder:
-        flights.to_parquet(folder / "flights.parquet")
-        result = t2g("train", folder / "flights.parquet", "--target", "late", "--out", folder / "run")
-        row("Table2Graph", f"{result['test']['auc']:.3f}", f"{result['seconds']:.0f}")
-        dataset = Dataset(folder / "run/dataset")
-        training_rows, training_labels = split_rows(dataset, "train")
-        test_rows, test_labels = split_rows(dataset, "test")
     features = tree_features(flights)
-    started = perf_counter()
-    trees = LGBMClassifier(n_estimators=300, num_leaves=255, verbose=-1)
-    trees.fit(features.iloc[training_rows], training_labels)
-    seconds = perf_counter() - started
-    auc = roc_auc_score(test_labels, trees.predict_proba(features.iloc[test_rows])[:, 1])
-    row("LightGBM, 300 trees of 255 leaves", f"{auc:.3f}", f"{seconds:.0f}")
+    header("Split", "Model", "Test AUC", "Seconds")
+    with scratch() as folder:
+        source = folder / "flights.parquet"
+        flights.to_parquet(source)
+        for split in options.splits:
+            results = defaultdict(list)
+            for seed in options.seeds:
+                run = folder / f"{split}-{seed}"
+                started = perf_counter()
+                result = t2g("train", source, "--target", "late", *SPLITS[split], "--seed", seed, "--out", run)
+                results["Table2Graph, the whole command"].append((result["test"]["auc"], perf_counter() - started))
+                dataset = Dataset(run / "dataset")
+                # A time split is the same for every seed, and so are the trees.
+                if split == "random" or seed == options.seeds[0]:
+                    results["LightGBM, 300 trees of 255 leaves"].append(trees(features, dataset))
+                if seed == options.seeds[0]:
+                    results["The same, with our views of the date"].append(
+                        trees(with_views(features, flights), dataset)
+                    )
+            for model, measured in results.items():
+                aucs, seconds = zip(*measured, strict=True)
+                row(split, model, spread(aucs), spread(seconds, 1))
 
 
 if __name__ == "__main__":

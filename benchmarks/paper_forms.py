@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.harness import header, row, scratch, t2g
 
-PLAIN = "--hidden 0 --frequencies 0"
+PLAIN = "--no-scan --crosses 0 --no-blend --hidden 0 --frequencies 0"
 VARIANTS = [
     "",
     PLAIN,

@@ -1,9 +1,8 @@
-"""Test scores on real tables with default settings, beside a linear model and LightGBM on the same rows."""
+"""Test scores on real tables with default settings, beside a linear model, LightGBM and CatBoost on the same rows."""
 
 import argparse
 import time
 from pathlib import Path
-from statistics import mean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +11,11 @@ from lightgbm import LGBMClassifier, LGBMRegressor
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.metrics import r2_score, roc_auc_score
+from sklearn.metrics import accuracy_score, r2_score, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from benchmarks.harness import header, row, scratch, t2g
+from benchmarks.harness import header, row, scratch, spread, t2g
 from data_pipeline.dataset.folder import Dataset
 
 
@@ -31,6 +30,7 @@ class Table(NamedTuple):
     """Take this allele's peptides, with a column for each of their nine letters."""
 
 
+METRICS = {"binary": "auc", "multiclass": "accuracy", "regression": "r2"}
 CRITEO = {"sep": "\t", "names": ["label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]}
 TABLES = {
     "Criteo": Table("criteo/train.txt.gz", "--format criteo", CRITEO),
@@ -63,17 +63,19 @@ def sources(table: Table, data: Path, folder: Path) -> list[Path]:
 
 
 def split_rows(dataset: Dataset, split: str) -> tuple[np.ndarray, np.ndarray]:
-    """Row numbers in the source, and targets. Of several classes, the second stands against the rest."""
+    """Row numbers in the source, and targets: values, or the places of classes."""
     shards = [dataset.map(split, i) for i in range(len(dataset.shards[split]))]
     rows = np.concatenate([x.row for x in shards])
     targets = np.concatenate([x.target for x in shards])
-    return rows, targets == 1 if dataset.schema.target.classes else targets
+    return rows, targets.astype(int) if dataset.schema.target.classes else targets
 
 
-def score(truth: np.ndarray, predictions: np.ndarray) -> float:
-    if truth.dtype != bool:
-        return r2_score(truth, predictions)
-    return roc_auc_score(truth, predictions) if 0 < truth.mean() < 1 else np.nan
+def score(model: Any, task: str, frame: pd.DataFrame, truth: np.ndarray) -> float:
+    """By the task's metric in METRICS."""
+    if task == "binary":
+        return roc_auc_score(truth, model.predict_proba(frame)[:, 1]) if 0 < truth.mean() < 1 else np.nan
+    metric = r2_score if task == "regression" else accuracy_score
+    return metric(truth, np.ravel(model.predict(frame)))
 
 
 def features(table: Table, files: list[Path], dataset: Dataset) -> pd.DataFrame:
@@ -84,34 +86,43 @@ def features(table: Table, files: list[Path], dataset: Dataset) -> pd.DataFrame:
     return frame.astype(dict.fromkeys(texts, "category")).set_axis([f"c{i}" for i in range(frame.shape[1])], axis=1)
 
 
-def references(frame: pd.DataFrame, dataset: Dataset) -> tuple[float, float, float]:
-    """The linear model, with the better of two penalties on the validation rows, and untuned LightGBM with its time."""
-    (rows, targets), valid, test = (split_rows(dataset, split) for split in ("train", "valid", "test"))
-    classes = bool(dataset.schema.target.classes)
+def references(frame: pd.DataFrame, dataset: Dataset, with_catboost: bool) -> dict[str, tuple[float, float]]:
+    """Each peer's test score and seconds. The validation rows choose the linear model's penalty, and stop CatBoost."""
+    task = dataset.schema.target.task
+    splits = (split_rows(dataset, split) for split in ("train", "valid", "test"))
+    training, valid, test = ((frame.iloc[rows], targets) for rows, targets in splits)
+    is_regression = task == "regression"
 
-    def scored(model: Any, rows: np.ndarray, truth: np.ndarray) -> float:
-        return score(truth, model.predict_proba(frame.iloc[rows])[:, 1] if classes else model.predict(frame.iloc[rows]))
-
-    def linear(c: float) -> Any:
+    def linear_with(c: float) -> Any:
         coding = make_column_transformer(
             (OneHotEncoder(handle_unknown="ignore"), make_column_selector(dtype_include="category")),
             remainder=make_pipeline(SimpleImputer(), StandardScaler()),
         )
-        model = LogisticRegression(C=c, max_iter=2000) if classes else Ridge(1 / c)
-        return make_pipeline(coding, model).fit(frame.iloc[rows], targets)
+        model = Ridge(1 / c) if is_regression else LogisticRegression(C=c, max_iter=2000)
+        return make_pipeline(coding, model).fit(*training)
 
-    best = max(map(linear, (1, 0.05)), key=lambda model: scored(model, *valid))
-    start = time.perf_counter()
-    trees = (LGBMClassifier if classes else LGBMRegressor)(verbose=-1).fit(frame.iloc[rows], targets)
-    seconds = time.perf_counter() - start
-    return scored(best, *test), scored(trees, *test), seconds
+    def linear() -> Any:
+        return max(map(linear_with, (1, 0.05)), key=lambda model: score(model, task, *valid))
 
+    def lightgbm() -> Any:
+        return (LGBMRegressor if is_regression else LGBMClassifier)(verbose=-1).fit(*training)
 
-def ours(run: Path, dataset: Dataset) -> float:
-    target = dataset.schema.target
-    (rows, truth) = split_rows(dataset, "test")
-    column = f"probability_{target.classes[1]}" if target.task == "multiclass" else "prediction"
-    return score(truth, pd.read_csv(run / "test_predictions.csv", index_col="row")[column][rows].to_numpy())
+    def catboost() -> Any:
+        from catboost import CatBoostClassifier, CatBoostRegressor
+
+        categories = list(frame.select_dtypes("category"))
+        kind = CatBoostRegressor if is_regression else CatBoostClassifier
+        model = kind(cat_features=categories, early_stopping_rounds=50, verbose=0, allow_writing_files=False)
+        return model.fit(*training, eval_set=valid)
+
+    peers = {"Linear": linear, "LightGBM": lightgbm} | ({"CatBoost": catboost} if with_catboost else {})
+    results = {}
+    for name, fit in peers.items():
+        start = time.perf_counter()
+        model = fit()
+        seconds = time.perf_counter() - start
+        results[name] = score(model, task, *test), seconds
+    return results
 
 
 def main() -> None:
@@ -119,23 +130,27 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of the tables")
     parser.add_argument("--only", nargs="+", choices=TABLES, default=[name for name in TABLES if name != "p53"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--catboost", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
-    header("Table", "Rows", "Table2Graph, each seed", "Mean", "Linear", "LightGBM", "Seconds", "LightGBM's")
+    models = ["Table2Graph", "Linear", "LightGBM", *["CatBoost"] * options.catboost]
+    header("Table", "Rows", *models, "Ahead of LightGBM by", "Seconds of each")
     for name in options.only:
         table = TABLES[name]
         results = []
         for seed in options.seeds:
             with scratch() as folder:
                 files = sources(table, options.data, folder)
-                run = folder / "run"
-                result = t2g("train", *files, *table.flags.split(), "--seed", seed, "--out", run)
-                dataset = Dataset(run / "dataset")
-                seconds = result["seconds"]
-                results.append((ours(run, dataset), *references(features(table, files, dataset), dataset), seconds))
-        *scores, theirs, seconds = zip(*results, strict=True)
-        each = ", ".join(f"{x:.3f}" for x in scores[0])
-        means = (f"{np.nanmean(x):.3f}" for x in scores)
-        row(name, f"{sum(dataset.rows.values()):,}", each, *means, f"{mean(seconds):.0f}", f"{mean(theirs):.1f}")
+                start = time.perf_counter()
+                result = t2g("train", *files, *table.flags.split(), "--seed", seed, "--out", folder / "run")
+                seconds = time.perf_counter() - start
+                dataset = Dataset(folder / "run/dataset")
+                ours = result["test"][METRICS[dataset.schema.target.task]]
+                peers = references(features(table, files, dataset), dataset, options.catboost)
+                results.append([(np.nan if ours is None else ours, seconds), *peers.values()])
+        scores, seconds = np.array(results).T
+        scores = scores[:, ~np.isnan(scores).any(axis=0)]  # a tiny table's test rows may hold one class
+        times = " / ".join(f"{np.median(each):.1f}" for each in seconds)
+        row(name, f"{sum(dataset.rows.values()):,}", *map(spread, scores), spread(scores[0] - scores[2]), times)
 
 
 if __name__ == "__main__":

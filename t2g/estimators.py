@@ -55,6 +55,11 @@ class _Estimator(BaseEstimator):
         lambda1: float | None = None,
         lambda2: float | None = None,
         lambda3: float | None = None,
+        scan: bool = True,
+        crosses: int = 10,
+        cross: Sequence[str] = (),
+        blend: bool = True,
+        extrapolate: bool = False,
         learning_rate: float = 0.01,
         batch_size: int | None = None,
         epochs: int | None = None,
@@ -73,6 +78,11 @@ class _Estimator(BaseEstimator):
         self.lambda1 = lambda1
         self.lambda2 = lambda2
         self.lambda3 = lambda3
+        self.scan = scan
+        self.crosses = crosses
+        self.cross = cross
+        self.blend = blend
+        self.extrapolate = extrapolate
         self.learning_rate = learning_rate
         self.batch_size = batch_size
         self.epochs = epochs

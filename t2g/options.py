@@ -103,7 +103,7 @@ class ModelOptions(SeedOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "class_weight", tuple(self.class_weight))  # JSON gives a list
-        object.__setattr__(self, "cross", tuple(self.cross))
+        object.__setattr__(self, "cross", (self.cross,) if isinstance(self.cross, str) else tuple(self.cross))
         if self.waves and self.knots:
             raise InputError("--frequencies and --knots are two ways to embed a number. Give one of them.")
 

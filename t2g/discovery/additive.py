@@ -11,6 +11,7 @@ RESOLUTIONS = (3, 9)
 """A number's curve is a line, plus steps at each of these resolutions, plus an effect for each code."""
 FIRST_PENALTY = 30.0
 PENALTY_RANGE = (0.3, 1e5)
+ROWS_FOR_A_TERM = 20
 MOST_SWEEPS = 12
 FEWEST_SWEEPS = 2
 SWEPT_CELLS = 24_000_000
@@ -27,8 +28,8 @@ class Term:
     effects: np.ndarray = field(default_factory=lambda: np.zeros((1, 1)))
     """(k, levels), once it has been stepped."""
 
-    def step(self, fit: Fit, rows: slice, dispersion: float) -> None:
-        """One Newton step on these rows, and a new penalty."""
+    def step(self, fit: Fit, rows: slice, dispersion: float, caution: float = 1.0) -> None:
+        """One Newton step on these rows, and a new penalty. Effects that are under `caution` times noise fade out."""
         residuals, curvatures = fit.sums(self.levels.of_row, len(self.levels), rows, self.factor)
         ridge = self.penalty * dispersion
         change = (residuals - ridge * self.effects) / (curvatures + ridge)
@@ -38,7 +39,7 @@ class Term:
         fit.add(self._on_rows(change))
 
         determined = (curvatures / (curvatures + ridge)).sum()
-        self.penalty = float(np.clip(determined / (np.square(self.effects).sum() + 1e-12), *PENALTY_RANGE))
+        self.penalty = float(np.clip(caution * determined / (np.square(self.effects).sum() + 1e-12), *PENALTY_RANGE))
 
     def _on_rows(self, effects: np.ndarray) -> np.ndarray:
         values = effects.take(self.levels.of_row, axis=1)
@@ -96,10 +97,16 @@ class AdditiveModel:
         """Improve the fit on these rows, in as many sweeps as are affordable."""
         # Features with few levels come first, so that ids take only what those cannot explain.
         terms = sorted((term for node in self.nodes for term in node.terms), key=lambda term: len(term.levels))
-        cells = len(terms) * self.fit.values.size
+        cells = len(terms) * max(self.fit.values.size, 4000)  # a step on fewer rows takes no less time
+        # Among more terms than the rows can support, many would fit noise.
+        terms_per_row = len(terms) / (rows.stop - rows.start)
+        caution = 1 + max(0.0, np.log(ROWS_FOR_A_TERM * terms_per_row))
+        for term in terms:
+            term.penalty = max(term.penalty, len(terms) * (caution - 1))
         for _ in range(int(np.clip(SWEPT_CELLS // cells, FEWEST_SWEEPS, MOST_SWEEPS))):
             dispersion = self.fit.dispersion(rows)
             self.intercept.penalty = PENALTY_RANGE[0]
-            for term in [self.intercept, *terms]:
-                term.step(self.fit, rows, dispersion)
+            self.intercept.step(self.fit, rows, dispersion)
+            for term in terms:
+                term.step(self.fit, rows, dispersion, caution)
             self.fit.refresh()
