@@ -56,8 +56,7 @@ def _encode(graph: Graph, schema: Schema, encoder: Facts, codes_name: str, numbe
     for position, feature in enumerate(encoder["features"]):
         number = None
         if feature["form"] in ENCODERS:
-            code, number = ENCODERS[feature["form"]](graph, feature, encoder)
-            entries = code.as_column()
+            entries, number = ENCODERS[feature["form"]](graph, feature, encoder)
         else:
             entries = _encoded_by_caller(graph, feature, int((feature_of == position).sum()))
         codes.append(entries)

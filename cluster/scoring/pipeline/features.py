@@ -9,46 +9,68 @@ from typing import Any, NamedTuple
 from onnx import TensorProto
 
 from cluster.scoring.pipeline.graph import Graph, Value
+from cluster.scoring.pipeline.times import date_part, epoch_seconds, packed_seconds
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE
+from data_pipeline.encoding.values.times import CLOCK, EPOCH
 
 Facts = Mapping[str, Any]
 """An export's encoder.json, or one of its features."""
 SHORT_INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,14})(\.0)?")
-SECONDS_IN_A_DAY = 86_400
-DAYS_IN_400_YEARS = 146_097
-DAYS_FROM_MARCH_OF_YEAR_0_TO_1970 = 719_468
 
 
 class Encoded(NamedTuple):
     """One feature of some rows."""
 
-    code: Value
-    """(rows,) int64."""
+    codes: Value
+    """(rows, the feature's entries) int64."""
     number: Value | None = None
     """(rows,) double."""
 
 
 def _category(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
-    column = feature["column"]
-    text = graph.input(column, TensorProto.STRING, "a category, trimmed and in Unicode's form NFC; empty if missing")
-    code = text.look_up(_codes_of_text(feature, encoder), RARE)
-    if feature["buckets"]:
-        name = f"{column}:crc32"
-        warn(
-            f"column {column!r} has hashed values, and ONNX cannot hash text. "
-            f"So pipeline.onnx also takes {name!r}: the CRC-32 of the text's UTF-8 bytes.",
-            column,
-        )
-        checksum = graph.input(name, TensorProto.INT64, "the CRC-32 of that column's UTF-8 bytes, without a sign")
-        code = code.equals(RARE).choose(checksum.apply("Mod", feature["buckets"]) + _first_bucket(feature), code)
+    missing = [*encoder["missing_text"], *([] if feature["empty_is_value"] else [""])]
+    code = _read_text(graph, feature, missing, feature["column"], "a category; empty if missing")
     if _never_varied(feature):
         pinned = MISSING if feature["constant"] is None else FIRST_VALUE
         code = code.equals(MISSING).choose(MISSING if feature["missing_share"] else pinned, pinned)
-    return Encoded(code)
+    return Encoded(code.as_column())
 
 
-def _codes_of_text(feature: Facts, encoder: Facts) -> dict[str, int]:
+def _list(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
+    """The code of the list's length, and then those of its first values."""
+    name = column = feature["column"]
+    meaning = "the values of a list"
+    if feature["form"] == "words":
+        name = f"{column}:words"
+        meaning = "the distinct words of a text in lower case, in the order in which they first come"
+        warn(f"column {column!r} is text, and ONNX cannot split it into words. So pipeline.onnx takes {name!r}.", column)
+    codes = _read_text(graph, feature, [""], name, f"{meaning}, then empty strings up to one width", f"width of {name}")
+    if _never_varied(feature):
+        codes = codes * MISSING
+    most = feature["length"]
+    kept = codes.apply("Pad", [0, 0, 0, most], MISSING).apply("Slice", [0], [most], [1])
+    length = (kept > MISSING).cast(TensorProto.INT64).apply("ReduceSum", [1])
+    before_lengths = _first_bucket(feature) + feature["buckets"] - 1
+    return Encoded((length > 0).choose(length + before_lengths, MISSING).apply("Concat", kept, axis=1))
+
+
+def _read_text(graph: Graph, feature: Facts, missing: list[str], name: str, meaning: str, *width: str) -> Value:
+    """The code of each string of a new input."""
+    text = graph.input(name, TensorProto.STRING, f"{meaning}; trimmed, and in Unicode's form NFC", *width)
+    code = text.look_up(_codes_of_text(feature) | dict.fromkeys(missing, MISSING), RARE)
+    if not feature["buckets"]:
+        return code
+    warn(
+        f"column {feature['column']!r} has hashed values, and ONNX cannot hash text. "
+        f"So pipeline.onnx also takes '{name}:crc32': the CRC-32 of the text's UTF-8 bytes.",
+        feature["column"],
+    )
+    checksum = graph.input(f"{name}:crc32", TensorProto.INT64, "the unsigned CRC-32 of that input's UTF-8", *width)
+    return code.equals(RARE).choose(checksum.apply("Mod", feature["buckets"]) + _first_bucket(feature), code)
+
+
+def _codes_of_text(feature: Facts) -> dict[str, int]:
     """The known values, and the spellings of flags and whole numbers that languages differ in."""
     known = {value: FIRST_VALUE + position for position, value in enumerate(feature["values"])}
     respelled: dict[str, int] = {}
@@ -57,12 +79,12 @@ def _codes_of_text(feature: Facts, encoder: Facts) -> dict[str, int]:
     for value, code in known.items():
         if integer := SHORT_INTEGER.fullmatch(value):
             respelled[integer[1] if integer[2] else f"{value}.0"] = code
-    missing = [*encoder["missing_text"], *([] if feature["empty_is_value"] else [""])]
-    return respelled | known | dict.fromkeys(missing, MISSING)
+    return respelled | known
 
 
 def _number(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
-    return _encode_numbers(_read_numbers(graph, feature, encoder, "a number"), feature, encoder)
+    meaning = "a number, with 1 for 100%" if feature["unit"] == "%" else "a number"
+    return _encode_numbers(_read_numbers(graph, feature, encoder, meaning), feature, encoder)
 
 
 def _element(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
@@ -82,26 +104,21 @@ def _bars(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
 
 
 def _date(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
-    seconds = _read_numbers(graph, feature, encoder, "a time in seconds since 1970, in UTC if it has a zone")
-    return _encode_numbers(_date_part(seconds, feature["form"]), feature, encoder)
+    return _encode_numbers(date_part(_read_seconds(graph, feature, encoder), feature["form"]), feature, encoder)
 
 
-def _date_part(seconds: Value, form: str) -> Value:
-    """The month and the day are by Howard Hinnant's `civil_from_days`, whose years start in March."""
-    if form == "time":
-        return seconds
-    if form == "hour":
-        return seconds % SECONDS_IN_A_DAY // 3600
-    days = seconds // SECONDS_IN_A_DAY
-    if form == "weekday":
-        return (days + 3.0) % 7 + 1.0  # 1970 began on a Thursday
-    day_of_era = (days + float(DAYS_FROM_MARCH_OF_YEAR_0_TO_1970)) % DAYS_IN_400_YEARS
-    year_of_era = (day_of_era - day_of_era // 1460 + day_of_era // 36_524 - day_of_era // 146_096) // 365
-    day_of_year = day_of_era - (year_of_era * 365.0 + year_of_era // 4 - year_of_era // 100)
-    months_since_march = (day_of_year * 5.0 + 2.0) // 153
-    if form == "month":
-        return (months_since_march + 2.0) % 12 + 1.0
-    return day_of_year - (months_since_march * 153.0 + 2.0) // 5 + 1.0
+def _read_seconds(graph: Graph, feature: Facts, encoder: Facts) -> Value:
+    """A time that training had as a number is taken as that number."""
+    notation = feature["notation"]
+    zone = feature["zone"] or "UTC"
+    if notation == EPOCH:
+        meaning = "a time in seconds, milliseconds, microseconds or nanoseconds since 1970"
+        return epoch_seconds(_read_numbers(graph, feature, encoder, meaning))
+    if notation == CLOCK:
+        return _read_numbers(graph, feature, encoder, "a time of day in seconds since midnight")
+    if notation and zone in ("UTC", "+00:00"):
+        return packed_seconds(_read_numbers(graph, feature, encoder, f"a time as the number {notation}"), notation)
+    return _read_numbers(graph, feature, encoder, f"a time in seconds since 1970, taking one without a zone as {zone}")
 
 
 def _read_numbers(graph: Graph, feature: Facts, encoder: Facts, meaning: str) -> Value:
@@ -119,7 +136,7 @@ def _encode_numbers(value: Value, feature: Facts, encoder: Facts) -> Encoded:
         pinned = nan if feature["constant"] is None else float(feature["constant"])
         value = value.apply("IsNaN").choose(nan if feature["missing_share"] else pinned, pinned)
     is_missing = value.apply("IsNaN")
-    code = is_missing.choose(MISSING, _code_of_number(value, feature))
+    code = is_missing.choose(MISSING, _code_of_number(value, feature)).as_column()
     if not feature["scale"]:
         return Encoded(code)
     return Encoded(code, is_missing.choose(0.0, _standardised(value, feature["scale"], encoder["clip"])))
@@ -156,6 +173,8 @@ def _never_varied(feature: Facts) -> bool:
 
 ENCODERS: dict[str, Callable[[Graph, Facts, Facts], Encoded]] = {
     "text": _category,
+    "list": _list,
+    "words": _list,
     "number": _number,
     "element": _element,
     "bars": _bars,

@@ -27,6 +27,8 @@ def awkward_table(rows, seed):
     return table | {
         "when": [str(datetime.fromtimestamp(x, UTC))[:19] if i % 50 != 49 else "" for i, x in enumerate(seconds)],
         "amount": amounts,
+        "seen_at": random.integers(1.6e9, 1.7e9, rows) * (1000 if seed else 1),
+        "hour": [f"{datetime.fromtimestamp(x, UTC):%y%m%d%H}" for x in random.uniform(1.2e9, 1.7e9, rows)],
         "prediction": random.integers(-1, 5, rows),
         "t2g/value0": random.choice(["TRUE", "no", "?", ""] if seed else ["True", "False"], rows),
         "codes": random.choice(["7.0", "8", "Zürich", "x"] if seed else ["7", "8.0", "Zürich"], rows),
@@ -55,11 +57,12 @@ def feed(session, table):
     ("options", "hashed"),
     [
         ({"target": "bought", "ignore": ("tier",), "missing": ("-1",), "max_vocabulary": 40}, ["user"]),
-        ({"target": "tier", "ignore": ("bought",), "protocol": "bars"}, []),
+        ({"target": "tier", "ignore": ("bought",), "protocol": "bars", "date": ("seen_at", "hour")}, []),
     ],
 )
 def test_one_file_scores_raw_columns_as_predict_does(t2g, tmp_path, options, hashed):
     dataset = prepared(write_csv(tmp_path / "train.csv", awkward_table(2000, 0)), **options)
+    assert {feature.notation for feature in dataset.schema.features} == {None, "epoch", "YYMMDDhh"}
     run, table = untrained_run(dataset, tmp_path / "run", waves=0), awkward_table(1500, 1)
     warnings = t2g("export", run, "--out", tmp_path / "export", "--json").json["warnings"]
     assert [warning["column"] for warning in warnings] == hashed
