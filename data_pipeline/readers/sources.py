@@ -141,7 +141,8 @@ def _walk(folder: Path, root: Path, may_be_empty: bool = False) -> list[SourceFi
     if folder in outputs:
         raise InputError(f"{folder} is a dataset or run folder, whole or not, where a table was expected.")
     lakes = {path.parent for path in paths if path.name in (delta.LOG_FOLDER, HUDI_FOLDER)}
-    lakes |= {path.parent.parent for path in paths if iceberg.METADATA_FILE.fullmatch(path.name)}
+    metadata = {path.parent for path in paths if iceberg.METADATA_FILE.fullmatch(path.name)}
+    lakes |= {each.parent for each in metadata - {folder} if each.name == iceberg.METADATA_FOLDER}
     apart = outputs | lakes
     visible = [
         path

@@ -164,7 +164,7 @@ class ListSurvey:
         """Joined values are a list if their number varies or they change places, unlike the parts of 'Paris, TX'."""
         if len(self.sample) < 2:
             return False
-        if self.rows["bracketed"] >= LEAST_JOINED_SHARE * self.rows["present"]:
+        if 2 * self.rows["bracketed"] > self.rows["present"]:
             return True
         separator = self.separator()
         if separator not in CLEAR_SEPARATORS or self.rows[separator] < LEAST_JOINED_SHARE * self.rows["present"]:

@@ -53,6 +53,8 @@ def delta_files(folder: Path) -> list[SourceFile]:
     files = []
     for i, name in enumerate(actions["path"].to_pylist()):
         path = location(unquote(name).removeprefix("file://")) if is_url(name) else folder / unquote(name)
+        if not path.is_file():
+            raise InputError(f"{path} is missing, though version {version.version} of its table holds it. Restore it.")
         partition = {key: values[key][i] for key in keys}
         files.append(SourceFile(path, "parquet", sizes[i], 0.0, partition, table=version))
     # In the order in which they were written, which a checkpoint of the log does not keep.

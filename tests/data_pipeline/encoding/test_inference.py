@@ -61,6 +61,7 @@ COLUMNS = {
     "printed by Python": ("c", list(map(str, TAGS)), "list"),
     "places": ("c", [f"Town{a}, S{b}" for a, b in random.integers(20, size=(ROWS, 2))], "text"),
     "sentences": ("c", SENTENCES, "words"),
+    "sentences, some removed": ("c", [*SENTENCES[:150], *["[deleted]"] * 50], "words"),
     "titles that repeat": ("c", SENTENCES[:40] * 5, "text"),
     "vectors": ("c", random.normal(size=(ROWS, 3)).tolist(), "element"),
     "seconds": ("c", SECONDS, "time"),

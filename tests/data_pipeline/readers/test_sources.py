@@ -57,6 +57,10 @@ def test_a_delta_table_gives_its_live_rows_and_its_version(tmp_path, features):
     for part in (folder / "region=north", folder / "*" / "*.parquet"):
         with pytest.raises(InputError, match=r"part of the table .*a table"):
             cells(part)
+    for path in folder.glob("region=north/*"):
+        path.unlink()
+    with pytest.raises(InputError, match="region=north"):
+        cells(folder)
 
 
 def test_an_iceberg_table_gives_its_live_rows_under_their_present_names(tmp_path):
