@@ -58,10 +58,16 @@ class Scores(Result):
     normalized_entropy: float | None
     calibration: float | None
     group_auc: float | None
+    groups: int | None
     accuracy: float | None
     rmse: float | None
     r2: float | None
     mae: float | None
+    weighted_auc: float | None
+    weighted_logloss: float | None
+    weighted_accuracy: float | None
+    weighted_rmse: float | None
+    weighted_r2: float | None
     thresholds: list[Threshold]
 
 
