@@ -9,7 +9,7 @@ from scipy.special import expit
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.folder import Rows
-from data_pipeline.dataset.schema import FIRST_VALUE
+from data_pipeline.dataset.schema import FIRST_VALUE, RARE
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.frames import named_columns
 from data_pipeline.encoding.stream import encode_columns
@@ -102,7 +102,13 @@ def _term_names(columns: Columns, encoder: Encoder) -> list[str]:
     names = [features[i].name for i in encoder.schema.numeric]
     names += [f"{features[i].name}=(missing)" for i in columns.gaps]
     starts = np.cumsum([0, *(feature.values for feature in features)])
-    for i, levels in zip(columns.categories, columns.levels.tolist(), strict=True):
+
+    def level_names(i: int, levels: int) -> list[str]:
         values = encoder.vocabulary["value"].slice(starts[i], levels - FIRST_VALUE)
-        names += [f"{features[i].name}={value}" for value in ("(missing)", "(rare)", *values)]
+        return [f"{features[i].name}={value}" for value in ("(missing)", "(rare)", *values)]
+
+    for i, levels in columns.list_levels.items():
+        names += level_names(i, levels)[RARE:]
+    for i, levels in zip(columns.categories, columns.levels.tolist(), strict=True):
+        names += level_names(i, levels)
     return names

@@ -100,7 +100,7 @@ class _Estimator(BaseEstimator):
         default_names = [f"x{i}" for i in range(len(columns))]
         names = [name.strip() for name in getattr(self, "feature_names_in_", default_names)]
         table = pa.table([*columns, y, weights], names=[*names, TARGET, WEIGHT])
-        valid = None if eval_set is None else pa.table(self._validation_columns(eval_set), table.column_names)
+        valid = None if eval_set is None else pa.table(self._validation_columns(eval_set, names), table.column_names)
 
         seed = self._seed()
         categorical, numeric = self._stated_kinds(names, columns)
@@ -119,9 +119,9 @@ class _Estimator(BaseEstimator):
         encoder, network, self.validation_scores_ = fit_table(table, valid, preparing, model, schedule, self.device)
         return self._set_fitted(encoder, network)
 
-    def _validation_columns(self, eval_set: Any) -> list[Any]:
+    def _validation_columns(self, eval_set: Any, names: list[str]) -> list[Any]:
         X, y, sample_weight = unpack_eval_set(eval_set)
-        columns = self._fitted_columns(X)
+        columns = self._fitted_columns(X, names)
         targets = self._targets(y)
         return [*columns, targets, _checked_weights(sample_weight, targets, len(columns[0]))]
 
@@ -160,17 +160,17 @@ class _Estimator(BaseEstimator):
         names_and_count = X if hasattr(X, "columns") else np.empty((0, len(columns)))
         validate_data(self, names_and_count, reset=reset, skip_check_array=True)
 
-    def _fitted_columns(self, X: Any) -> list[Any]:
+    def _fitted_columns(self, X: Any, names: list[str]) -> list[Any]:
         """The columns that the model was fitted on. Those of a data frame are matched by name."""
         if not (hasattr(X, "columns") and hasattr(self, "feature_names_in_")):
             columns = as_columns(X)
             self._check_columns(X, columns, reset=False)
             return columns
-        return named_columns(X, self.encoder_.schema.columns)
+        return named_columns(X, names)
 
     def _rows(self, X: Any) -> Rows:
         check_is_fitted(self)
-        codes, numbers = encode_columns(self.encoder_, self._fitted_columns(X))
+        codes, numbers = encode_columns(self.encoder_, self._fitted_columns(X, self.encoder_.schema.columns))
         return Rows(codes, numbers, np.zeros(len(codes)), np.arange(len(codes)), numbers[:, :0])
 
     def _outputs(self, X: Any) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from fnmatch import fnmatchcase
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -132,10 +133,18 @@ class Call:
                         folder.rmdir()
 
     def _state_categorical(self) -> None:
-        numeric, stated = (_items(self.values.get(name, [])) for name in ("numeric", "categorical"))
-        typed = [name for name in dict.fromkeys(self.categorical) if name not in numeric + stated]
+        """The options win over a frame's types."""
+        stated = {
+            kind: _items(self.values.get(kind, [])) for kind in ("categorical", "numeric", "list", "text", "date")
+        }
+        patterns = [pattern for listed in stated.values() for pattern in listed]
+        typed = [
+            name
+            for name in dict.fromkeys(self.categorical)
+            if not any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+        ]
         if typed:
-            self.values["categorical"] = stated + typed
+            self.values["categorical"] = stated["categorical"] + typed
 
     def _move_frames(self, folder: Path) -> None:
         moved = {str(file): str(folder / file.name) for file in self.frames}

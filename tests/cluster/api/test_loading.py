@@ -23,6 +23,7 @@ STORED = Path(__file__).parents[2] / "stored"
 def test_a_loaded_group_fhim_run_predicts_as_the_command_does_and_its_weights_give_its_scores(tmp_path, target):
     random = np.random.default_rng(0)
     X = pd.DataFrame({"a": random.normal(size=600), "b": random.normal(size=600), "c": random.choice(["p", "q"], 600)})
+    X["tags"] = [list(random.choice(["s", "t"], size, replace=False)) for size in random.integers(3, size=600)]
     signal = 2 * X.a * X.b + (X.c == "p") + 0.3 * random.normal(size=600)
     y = np.where(signal > 1.5, "fraud", "ok") if target == "kind" else 100 + 10 * signal
     penalties = {"lambda_linear": 0.01, "lambda_factors": 0.02}
@@ -30,12 +31,13 @@ def test_a_loaded_group_fhim_run_predicts_as_the_command_does_and_its_weights_gi
     expected = cluster.predict(run, X).predictions.prediction.to_numpy()
 
     model = cluster.load(run)
-    assert model.terms_[:4] == ["a", "b", "c=(missing)", "c=(rare)"] and set(model.terms_[4:]) == {"c=p", "c=q"}
     design = model.design_matrix(X)
+    by_term = dict(zip(model.terms_, design.T, strict=True))
+    assert list(by_term["c=p"]) == list(X.c == "p") and list(by_term["tags=t"]) == ["t" in tags for tags in X.tags]
     scores = model.intercept_ + design @ model.coef_ + ((design @ model.interaction_matrix()) * design).sum(axis=1)
     assert model.interaction_matrix()[0, 1] != 0
     if target == "kind":  # the positive class, the rarer one, sorts first
-        assert model.predict_proba(X[["c", "b", "a"]])[:, 0] == pytest.approx(expected)
+        assert model.predict_proba(X.iloc[:, ::-1])[:, 0] == pytest.approx(expected)
         assert model.decision_function(X) == pytest.approx(scores)
         assert get_scorer("roc_auc")(model, X, y) == pytest.approx(roc_auc_score(y == "fraud", expected))
     else:
