@@ -44,7 +44,9 @@ def _list(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
     if feature["form"] == "words":
         name = f"{column}:words"
         meaning = "the distinct words of a text in lower case, in the order in which they first come"
-        warn(f"column {column!r} is text, and ONNX cannot split it into words. So pipeline.onnx takes {name!r}.", column)
+        warn(
+            f"column {column!r} is text, and ONNX cannot split it into words. So pipeline.onnx takes {name!r}.", column
+        )
     codes = _read_text(graph, feature, [""], name, f"{meaning}, then empty strings up to one width", f"width of {name}")
     if _never_varied(feature):
         codes = codes * MISSING

@@ -1,5 +1,7 @@
 """A table with every kind of column goes through training, explanation, a warm start and the export."""
 
+import re
+
 import numpy as np
 import onnxruntime
 import pyarrow.parquet as pq
@@ -28,6 +30,11 @@ def network_run(trained_once, source):
 def fhim_run(trained_once, source):
     flags = ["--target", "y", "--model", "group-fhim", "--ignore", "ts,seen,price"]
     return trained_once("kinds-fhim", source, *flags)
+
+
+def padded(lists):
+    width = max(len(values or []) for values in lists)
+    return np.array([[*(values or []), *[""] * width][:width] for values in lists], dtype=object)
 
 
 def test_prepare_prints_each_kind_with_the_flag_that_overrides_it(t2g, source, tmp_path):
@@ -62,13 +69,12 @@ def test_a_list_is_learned_explained_and_exported(t2g, request, tmp_path, name):
     scorer = Scorer(tmp_path / "export")
     assert scorer.predict(new.to_pylist()) == pytest.approx(floats(tmp_path / "p.csv"), abs=1e-5)
 
-    codes = scorer.encode(new.to_pylist())["codes"].astype(np.int64)
-    schema = load(run).encoder_.schema if name == "network_run" else None
-    if schema:
-        inputs = {f"{schema.features[i].name}:codes": codes[:, schema.feature_of == i] for i in schema.lists}
+    if name == "network_run":
+        words = [list(dict.fromkeys(re.findall(r"[a-z0-9]+", note.lower()))) for note in new["note"].to_pylist()]
+        inputs = {"tags": padded(new["tags"].to_pylist()), "note:words": padded(words)}
         inputs["device.os"] = new.flatten()["device.os"].to_numpy()
         inputs["vector"] = np.array(new["vector"].to_pylist())
-        inputs["ts"] = new["ts"].to_numpy() / 1000
+        inputs["ts"] = new["ts"].to_numpy().astype(float)
         inputs["seen"] = np.array([moment.timestamp() for moment in new["seen"].to_pylist()])
         inputs["price"] = np.array([float(price[1:].replace(",", "")) for price in new["price"].to_pylist()])
         (found,) = onnxruntime.InferenceSession(tmp_path / "export" / "pipeline.onnx").run(None, inputs)
