@@ -9,6 +9,7 @@ import socket
 import sys
 from contextlib import suppress
 from dataclasses import asdict, replace
+from importlib import import_module
 from pathlib import Path
 from threading import Thread
 from typing import Any
@@ -18,7 +19,7 @@ from cluster.core.outcomes import STOP_SIGNALS, JobStopped, Outcome, outcome_of
 from cluster.doctor.worker import examine
 from cluster.families.training import load_trainer, train_worker
 from cluster.launchers.node import HEARTBEAT
-from cluster.launchers.plan import DoctorPlan, JobPlan, Plan, WorkerInfo, read_plan
+from cluster.launchers.plan import DoctorPlan, JobPlan, Plan, ScoringPlan, WorkerInfo, read_plan
 from data_pipeline.core.progress import show_notes
 from data_pipeline.core.warning import collected_warnings
 
@@ -34,6 +35,8 @@ def preload(job: Job) -> None:
     plan = read_plan(job[0])
     if isinstance(plan, Plan):
         load_trainer(plan)
+    elif isinstance(plan, ScoringPlan):
+        import_module("torch")  # and not Polars, which has to start in the process that uses it
 
 
 def run(job: Job, info: dict[str, Any], launcher: socket.socket) -> int:
@@ -65,6 +68,12 @@ def _outcome(plan: JobPlan, worker: WorkerInfo, scratch: Path, launcher: socket.
                 load_trainer(plan)
                 start_heartbeat(lambda: _beat(launcher), plan.wait_seconds)
                 train_worker(plan, worker, scratch, signals)
+            elif isinstance(plan, ScoringPlan):
+                os.environ.setdefault("POLARS_MAX_THREADS", os.environ["OMP_NUM_THREADS"])
+                from cluster.inference.parts import score_parts
+
+                start_heartbeat(lambda: _beat(launcher), plan.wait_seconds)
+                score_parts(plan, worker, signals)
             else:
                 assert isinstance(plan, DoctorPlan)
                 examine(plan, worker, scratch, signals)  # which keeps a deadline of its own

@@ -1,5 +1,6 @@
 """One small run that many tests break and resume, and the comparison with the same run unbroken."""
 
+import os
 from contextlib import contextmanager, suppress
 from tempfile import TemporaryFile
 
@@ -8,7 +9,7 @@ import psutil
 import pytest
 
 from cluster.core.checkpoints import checkpoint_steps, opened
-from tests.processes import COMMAND, wait_until, workers_of  # noqa: F401
+from tests.processes import COMMAND, wait_until
 from tests.tables import floats, read_csv
 
 STEPS = 532
@@ -32,11 +33,16 @@ def started(*arguments, command=COMMAND, **options):
             err.seek(0)
             return status, out.read(), err.read()
 
+        def log():
+            """stderr so far."""
+            return os.pread(err.fileno(), 1 << 24, 0).decode(errors="replace")
+
         def reach(run, step):
             wait_until(lambda: saved_step(run) >= step or process.poll() is not None, 240)
             assert process.poll() is None, finish()[2]
 
         process.finish = finish
+        process.log = log
         process.reach = reach
         try:
             yield process

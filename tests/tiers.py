@@ -5,6 +5,7 @@ TIERS = {
         "cluster/families/test_toy_sweep.py",
         "cluster/launchers/ray/test_private_cluster.py",
         "cluster/launchers/ray/test_two_nodes.py",
+        "cluster/launchers/test_hosts.py",
         "cluster/launchers/test_s3.py",
         "cluster/launchers/test_slurm.py",
         # These open their reports in a browser.

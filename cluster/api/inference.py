@@ -1,25 +1,37 @@
 """A trained run put to work. Each function takes its command's flags as keywords, and loads torch only when called."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cluster.api.calls import Place, RunFolder, Source, calling, out_of
 from cluster.api.frames import is_frame, read_frame
 from cluster.api.results import Comparison, Evaluation, Explanation, Export, Predictions
+from cluster.api.scoring import submit_scoring, with_workers
+from cluster.api.training import launch_options
 from cluster.core.options import CompareOptions, EvaluateOptions, ExplainOptions, PredictOptions
 from cluster.core.settings import build
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.storage.locations import location
 
+if TYPE_CHECKING:
+    from cluster.inference.loading import Workers
+
 
 def evaluate(run: RunFolder, source: Source = None, **options: Any) -> Evaluation:
     """A run's scores on its test rows, or on other labelled rows."""
     with calling("evaluate", options, run=run, source=source) as call:
+        launching = launch_options(call.values)
         reading = build(ReadOptions, call.values)
         scoring = build(EvaluateOptions, call.values)
-        from cluster.inference import evaluation
+        folder = location(call.values["run"])
+        if launching.launcher == "slurm":
+            return call.result(Evaluation, submit_scoring(call, launching))
 
-        scores = evaluation.evaluate(location(call.values["run"]), call.listed("source"), reading, scoring)
-        return call.result(Evaluation, scores)
+        def work(workers: "Workers | None") -> dict[str, Any]:
+            from cluster.inference import evaluation
+
+            return evaluation.evaluate(folder, call.listed("source"), reading, scoring, workers)
+
+        return call.result(Evaluation, with_workers(call, launching, folder, work))
 
 
 def compare(*runs: RunFolder, **options: Any) -> Comparison:
@@ -41,17 +53,26 @@ def predict(run: RunFolder, source: Source = None, *, out: Place | None = None, 
     with calling("predict", options, run=run, source=source, out=out) as call:
         is_written = "out" in call.values
         file = out_of(call.values) if is_written else call.scratch / "predictions.parquet"
+        launching = launch_options(call.values)
         reading = build(ReadOptions, call.values)
         predicting = build(PredictOptions, call.values)
-        from cluster.inference import prediction
+        folder = location(call.values["run"])
+        if launching.launcher == "slurm":
+            return call.result(Predictions, {"out": str(out_of(call.values)), **submit_scoring(call, launching)})
 
-        rows = prediction.predict(location(call.values["run"]), call.listed("source"), file, reading, predicting)
-        if is_written:
-            return call.result(Predictions, {"out": str(file), "rows": rows})
+        def work(workers: "Workers | None") -> dict[str, Any]:
+            from cluster.inference import prediction
+
+            rows = prediction.predict(folder, call.listed("source"), file, reading, predicting, workers)
+            return {"out": str(file), "rows": rows}
+
+        written = with_workers(call, launching, file.parent if is_written else folder, work)
+        if is_written or written is None:
+            return call.result(Predictions, written)
         frame = read_frame(file, like=source)
         if is_frame(source) and hasattr(source, "iloc") and not predicting.top:
             frame.index = source.index
-        return call.result(Predictions, {"predictions": frame, "rows": rows})
+        return call.result(Predictions, {"predictions": frame, "rows": written["rows"]})
 
 
 def explain(run: RunFolder, **options: Any) -> Explanation:

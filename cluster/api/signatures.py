@@ -12,6 +12,7 @@ from cluster.core.options import (
     OwnModelOptions,
     PredictOptions,
     ResumeOptions,
+    SpreadOptions,
     TrainOptions,
 )
 from cluster.core.settings import read_config
@@ -35,6 +36,7 @@ _TRAINING: Groups = {
     "preparing": PrepareOptions,
 }
 _OWN_MODEL: Groups = {"a model of your own": OwnModelOptions}
+_SPREADING: Groups = {"workers": SpreadOptions, "launching": LaunchOptions}
 SIGNATURES: dict[str, Groups] = {
     "demo": {"demo": DemoOptions},
     "generate": {"table": GenerateOptions},
@@ -47,9 +49,9 @@ SIGNATURES: dict[str, Groups] = {
         **_OWN_MODEL,
     },
     "status": {},
-    "evaluate": {"scoring": EvaluateOptions, "reading": ReadOptions, **_OWN_MODEL},
+    "evaluate": {"scoring": EvaluateOptions, "reading": ReadOptions, **_SPREADING, **_OWN_MODEL},
     "compare": {"comparing": CompareOptions, "reading": ReadOptions, **_OWN_MODEL},
-    "predict": {"predicting": PredictOptions, "reading": ReadOptions, **_OWN_MODEL},
+    "predict": {"predicting": PredictOptions, "reading": ReadOptions, **_SPREADING, **_OWN_MODEL},
     "explain": {"explaining": ExplainOptions, "reading the file of names": ReadOptions, **_OWN_MODEL},
     "sweep": {"searching": SweepOptions} | _TRAINING,
     "export": _OWN_MODEL,

@@ -77,6 +77,15 @@ class CompareOptions(EvaluateOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SpreadOptions(Options):
+    """For a command that can score a source on several workers."""
+
+    workers: int | None = option(
+        None, "processes on each node that share the source; under torchrun or srun, this joins that job", least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class OwnModelOptions(Options):
     """For a command that opens a run."""
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from cluster.core.options import EvaluateOptions
 from cluster.core.run_folder import CONFIG_FILE, RunRecord
-from cluster.inference.loading import load_best
+from cluster.inference.loading import Workers, load_best, load_for
 from cluster.runs.configuration import Configuration
 from cluster.runs.opening import find_dataset
+from cluster.scoring.table_model import TableModel
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.core.warning import warn
@@ -18,13 +19,24 @@ from data_pipeline.storage.locations import location
 from t2g.metrics import METRICS, WEIGHTS
 
 
-def evaluate(run: Path, sources: Sequence[str], reading: ReadOptions, options: EvaluateOptions) -> dict[str, Any]:
+def evaluate(
+    run: Path, sources: Sequence[str], reading: ReadOptions, options: EvaluateOptions, workers: Workers | None = None
+) -> dict[str, Any]:
     """sources: labelled files, or the new place of the run's dataset, or nothing."""
-    model = load_best(run, options.device)
     names_a_dataset = len(sources) == 1 and is_dataset(location(sources[0]))
     if names_a_dataset or not sources:
+        if workers:
+            warn("only files are spread over workers, so one process scores the dataset's test rows.")
+        model = load_best(run, options.device)
         return model.evaluate(_dataset_with_test_rows(run, sources, options), reading, options)
-    scores = model.evaluate(sources, reading, options)
+    model, workers = load_for(run, options.device, workers)
+    if workers:
+        from cluster.inference.spreading import SpreadScoring  # only reading files needs Polars
+
+        assert isinstance(model, TableModel)
+        scores = model.evaluate_outputs(SpreadScoring(model, sources, reading, options).tables(workers), options)
+    else:
+        scores = model.evaluate(sources, reading, options)
     target = model.schema.target
     if not any(METRICS[name].needs == WEIGHTS for name in scores.keys() & METRICS.keys()):
         _warn_of_weights(run, target)

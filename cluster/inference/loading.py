@@ -1,20 +1,42 @@
 """Load a run's best model, whatever its family."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cluster.core.run_folder import MODEL_FILE, RunRecord
 from cluster.families.family import ModelFamily
 from cluster.families.registry import family_of_run
+from cluster.launchers.local import Launcher
+from cluster.scoring.table_model import TableModel
 from cluster.scoring.trained import TrainedModel
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
+from data_pipeline.core.warning import warn
 from t2g.devices.opening import local_device
+
+
+class Workers(NamedTuple):
+    """Those over which a source is spread."""
+
+    launcher: Launcher
+    on_each_node: int
+    place: Path
+    """A folder that all nodes share. The scored parts wait there until they are joined."""
 
 
 def load_best(run: Path, device: str) -> TrainedModel:
     """device: as `--device`."""
     return _family_with_model(run).load(run, local_device(device))
+
+
+def load_for(run: Path, device: str, workers: Workers | None) -> tuple[TrainedModel, Workers | None]:
+    """The best model, and the workers if they can score with it. Then this process leaves the GPUs to them."""
+    if workers:
+        model = load_best(run, "cpu")
+        if isinstance(model, TableModel):
+            return model, workers
+        warn("this run's model is scored in one process, so the workers are not used.")
+    return load_best(run, device), None
 
 
 def load_estimator(run: Path) -> Any:

@@ -5,17 +5,28 @@ from functools import partial
 from pathlib import Path
 
 from cluster.core.options import PredictOptions
-from cluster.core.run_folder import RunRecord
-from cluster.inference.loading import load_best
-from cluster.runs.opening import find_dataset
-from data_pipeline.core.options import CacheOptions, ReadOptions
+from cluster.inference.loading import Workers, load_for
+from cluster.runs.opening import find_dataset_for_reasons
+from cluster.scoring.table_model import TableModel
+from data_pipeline.core.options import ReadOptions
+from data_pipeline.readers.writing import write_tables
 
 
-def predict(run: Path, sources: Sequence[str], out: Path, reading: ReadOptions, options: PredictOptions) -> int:
+def predict(
+    run: Path,
+    sources: Sequence[str],
+    out: Path,
+    reading: ReadOptions,
+    options: PredictOptions,
+    workers: Workers | None = None,
+) -> int:
     """Returns the number of rows written."""
-    model = load_best(run, options.device)
+    model, workers = load_for(run, options.device, workers)
     if options.reasons:
-        model.load_reference(
-            partial(find_dataset, run, RunRecord.load(run), options.dataset, CacheOptions(), "with --dataset")
-        )
-    return model.predict(sources, out, reading, options)
+        model.load_reference(partial(find_dataset_for_reasons, run, options.dataset))
+    if not workers:
+        return model.predict(sources, out, reading, options)
+    from cluster.inference.spreading import SpreadScoring  # only reading files needs Polars
+
+    assert isinstance(model, TableModel)
+    return write_tables(out, SpreadScoring(model, sources, reading, options).tables(workers))

@@ -23,10 +23,9 @@ from t2g.own_models import is_own_model
 def _script(run: Path, config: Configuration, options: LaunchOptions, tracking: TrackingOptions) -> str:
     training = config.training
     gpus = slurm.gpu_request(options, training.workers, training.device)
-    arguments = ["resume", absolute(run), f"--wait-minutes={options.wait_minutes:g}"]
+    arguments = ["resume", absolute(run), *options.timeout_flags()]
     if is_own_model(config.model.model):
         arguments.append(f"--model={config.model.model}")
-    arguments.append(f"--heartbeat-timeout={options.heartbeat_timeout:g}")
     arguments += as_flags(TrackingOptions, {name: value for name, value in asdict(tracking).items() if value})
     return slurm.sbatch_script(arguments, options, options.nodes or 1, training.workers, gpus)
 

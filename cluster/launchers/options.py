@@ -50,6 +50,10 @@ class LaunchOptions(Options):
     def wait_seconds(self) -> float:
         return 60 * self.wait_minutes
 
+    def timeout_flags(self) -> list[str]:
+        """For the command of a batch job."""
+        return [f"--wait-minutes={self.wait_minutes:g}", f"--heartbeat-timeout={self.heartbeat_timeout:g}"]
+
     def ray_address(self) -> str | None:
         """None for a private cluster."""
         address = self.address or os.environ.get("RAY_ADDRESS")

@@ -109,9 +109,28 @@ def doctor_folder(parent: Path, job: str) -> Path:
     return parent / f".t2g-doctor-{job}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class ScoringPlan(JobPlan):
+    """A job of `predict` or `evaluate`. Its own folder lies in `run`, and holds the work to be done."""
+
+    checksum: str
+    """Of the file that describes the work."""
+
+    @property
+    def folder(self) -> Path:
+        return scoring_folder(location(self.run), self.job)
+
+    def unseen(self) -> Path | None:
+        return None if names_in(self.folder) else self.folder
+
+
+def scoring_folder(parent: Path, job: str) -> Path:
+    return parent / f".t2g-scoring-{job}"
+
+
 def read_plan(text: str | bytes) -> JobPlan:
     values = json.loads(text)
-    kinds = {kind.__name__: kind for kind in (Plan, DoctorPlan)}
+    kinds = {kind.__name__: kind for kind in (Plan, DoctorPlan, ScoringPlan)}
     return kinds[values.pop("kind")](**values)
 
 

@@ -110,6 +110,8 @@ def describe_scores(scores: dict[str, Any]) -> str:
 
 def describe_evaluation(scores: dict[str, Any]) -> str:
     """With a table of any thresholds."""
+    if "slurm_job" in scores:
+        return f"SLURM job {scores['slurm_job']} will print the scores in its log, {scores['log']}"
     lines = [describe_scores(scores)]
     if scores.get("thresholds"):
         lines.append("chosen on validation rows for  threshold  precision  recall  flagged")
@@ -129,4 +131,6 @@ def describe_generated(table: dict[str, Any]) -> str:
 
 
 def describe_predictions(written: dict[str, Any]) -> str:
+    if "slurm_job" in written:
+        return f"SLURM job {written['slurm_job']} will write {written['out']}; its log is {written['log']}"
     return f"{written['rows']:,} predictions in {written['out']}"

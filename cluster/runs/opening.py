@@ -176,6 +176,10 @@ def find_dataset(run: Path, record: RunRecord, given: str | None, cache: CacheOp
     raise InputError(f"the run's dataset is {absent} in {candidates[0]}. Name its place {how}.")
 
 
+def find_dataset_for_reasons(run: Path, given: str | None) -> Dataset:
+    return find_dataset(run, RunRecord.load(run), given, CacheOptions(), "with --dataset")
+
+
 def _recorded_locations(run: Path, record: RunRecord) -> list[Path]:
     folders = [run / DATASET_FOLDER if record.dataset == DATASET_FOLDER else location(record.dataset)]
     if record.dataset_nearby and not is_url(run):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 import pyarrow as pa
 import torch
@@ -17,6 +18,28 @@ from data_pipeline.dataset.order import VALIDATION_ROWS
 from data_pipeline.dataset.profiles import profiles_of
 from data_pipeline.loading.loader import BatchLoader
 from t2g.metrics import WEIGHTS, extras_of
+
+if TYPE_CHECKING:
+    from data_pipeline.encoding.parts import SourcePart
+
+Files: TypeAlias = "Sequence[str] | SourcePart"
+
+
+class EmptyRows:
+    """Counts the rows that have no value at all."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def findings(self) -> int:
+        return self.count
+
+    def merge(self, findings: int) -> None:
+        self.count += findings
+
+    def report(self) -> None:
+        if self.count:
+            log.warning(f"{self.count:,} row(s) are empty. Each has a prediction too, so that rows stay in step.")
 
 
 def validation_rows(dataset: Dataset) -> Iterator[EncodedRows]:
@@ -42,11 +65,12 @@ def test_rows(dataset: Dataset, *, warn_of_drift: bool = False) -> Iterator[Enco
 
 
 def labelled_rows(
-    run: Path, sources: Sequence[str], reading: ReadOptions, group_by: str | None = None
+    run: Path, sources: Files, reading: ReadOptions, group_by: str | None = None
 ) -> Iterator[EncodedRows]:
     """The rows of files that hold the target. They have weights and groups if the files have training's columns."""
     from data_pipeline.encoding.encoder import Encoder
     from data_pipeline.encoding.extras import encode_groups, encode_weights
+    from data_pipeline.encoding.parts import conclude
     from data_pipeline.encoding.stream import encode_source
     from data_pipeline.readers.cell_warnings import CellWarnings
 
@@ -64,23 +88,23 @@ def labelled_rows(
         if group and group in batch.cells.columns:
             rows = replace(rows, groups=torch.tensor(encode_groups(batch.cells, group, missing, warnings)))
         yield rows
-    warnings.report()
+    conclude(sources, warnings)
 
 
-def new_rows(run: Path, sources: Sequence[str], reading: ReadOptions, keep: Sequence[str]) -> Iterator[EncodedRows]:
+def new_rows(run: Path, sources: Files, reading: ReadOptions, keep: Sequence[str]) -> Iterator[EncodedRows]:
     """Every row of the files, with the columns in `keep` as text. A missing file or column is refused at once."""
     from data_pipeline.encoding.encoder import Encoder
+    from data_pipeline.encoding.parts import conclude
     from data_pipeline.encoding.stream import encode_source
 
     batches = encode_source(Encoder.load(run), sources, reading, "predict", keep=keep)
 
     def rows() -> Iterator[EncodedRows]:
-        empty_rows = 0
+        empty_rows = EmptyRows()
         for batch in batches:
-            empty_rows += batch.cells.blank().sum()
+            empty_rows.count += int(batch.cells.blank().sum())
             kept = {name: batch.cells.row_text(name).to_arrow().cast(pa.string()) for name in keep}
             yield EncodedRows(batch.codes, batch.numbers, columns=kept)
-        if empty_rows:
-            log.warning(f"{empty_rows:,} row(s) are empty. Each has a prediction too, so that rows stay in step.")
+        conclude(sources, empty_rows)
 
     return rows()

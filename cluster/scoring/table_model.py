@@ -16,12 +16,12 @@ from cluster.scoring import reasons
 from cluster.scoring.columns import prediction_columns, prediction_names
 from cluster.scoring.loop import EncodedRows, ScoredRows, batch_rows, score_stream
 from cluster.scoring.onnx_export import OnnxInputs, write_export
-from cluster.scoring.sources import labelled_rows, new_rows, test_rows, validation_rows
+from cluster.scoring.sources import Files, labelled_rows, new_rows, test_rows, validation_rows
 from cluster.scoring.trained import Resampled, TrainedModel
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import Options, ReadOptions, flag
 from data_pipeline.core.warning import warn
-from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.folder import Dataset, as_array
 from data_pipeline.dataset.schema import Target
 from data_pipeline.readers.writing import write_tables
 from t2g.metrics import GROUPS, METRICS, WEIGHTS
@@ -69,26 +69,42 @@ class TableModel(TrainedModel):
         _warn_of_undefined(scores, self.schema.target, options.group_by)
         return scores
 
+    def labelled_outputs(self, sources: Files, reading: ReadOptions, options: EvaluateOptions) -> Iterator[pa.Table]:
+        """The first half of `evaluate`, which workers can share: each row's outputs, label, weight and group."""
+        self._check_evaluation(options)
+        rows = map(_with_columns, labelled_rows(self.run, sources, reading, options.group_by))
+        for outputs, columns in self._score(rows, None):
+            by_row = pa.FixedSizeListArray.from_arrays(outputs.cpu().numpy().ravel(), outputs.shape[1])
+            yield pa.table({name: values.numpy() for name, values in columns.items()} | {"outputs": by_row})
+
+    def evaluate_outputs(self, tables: Iterable[pa.Table], options: EvaluateOptions) -> dict[str, Any]:
+        """The second half. There is at least one table."""
+        metrics = None
+        for batch in chain.from_iterable(table.to_batches() for table in tables):
+            columns = {name: torch.tensor(as_array(batch[name]), device=self.device) for name in batch.schema.names}
+            if metrics is None:
+                extras = {extra for extra, name in ((WEIGHTS, "weight"), (GROUPS, "group")) if name in columns}
+                metrics = self._new_metrics(extras=extras, thresholds=self._thresholds())
+            metrics.update(columns["outputs"], columns["label"], columns.get("weight"), columns.get("group"))
+        assert metrics is not None
+        scores = _as_json(metrics)
+        _warn_of_undefined(scores, self.schema.target, options.group_by)
+        return scores
+
     def resample(
         self, source: Dataset | Sequence[str], reading: ReadOptions, options: EvaluateOptions, weighted: bool
     ) -> Resampled:
         from cluster.scoring.blocks import resample
 
-        def with_columns(rows: EncodedRows) -> EncodedRows:
-            columns = {
-                "row": rows.columns.get("row"),
-                "label": rows.labels,
-                "weight": rows.weights,
-                "group": rows.groups,
-            }
-            return replace(rows, columns={name: values for name, values in columns.items() if values is not None})
-
         rows, extras = self._labelled_rows(source, reading, options)
         wanted = {WEIGHTS: weighted, GROUPS: options.group_by}
         extras = {extra for extra in extras if wanted[extra]}
-        return resample(self._score(map(with_columns, rows), None), self.schema.target, extras)
+        return resample(self._score(map(_with_columns, rows), None), self.schema.target, extras)
 
     def predict(self, sources: Sequence[str], out: Path, reading: ReadOptions, options: PredictOptions) -> int:
+        return write_tables(out, self.predictions(sources, reading, options))
+
+    def predictions(self, sources: Files, reading: ReadOptions, options: PredictOptions) -> Iterator[pa.Table]:
         refuse_log_options(options, "top", "history")
         keep = list(dict.fromkeys(options.keep))
         reason_columns = reasons.reason_names(self.schema, options.reasons) if options.reasons else []
@@ -99,7 +115,7 @@ class TableModel(TrainedModel):
         rows = new_rows(self.run, sources, reading, keep)
         if reason_columns:
             rows = reasons.Reasons(cast(RowModel, self.module), self.schema, self.reference, reason_columns).add(rows)
-        return write_tables(out, (table.select([*keep, *added]) for table in self._prediction_tables(rows)))
+        return (table.select([*keep, *added]) for table in self._prediction_tables(rows))
 
     def write_reference(self, dataset: Dataset) -> None:
         reasons.write_reference(self.run, dataset)
@@ -121,10 +137,8 @@ class TableModel(TrainedModel):
         self, source: Dataset | Sequence[str], reading: ReadOptions, options: EvaluateOptions
     ) -> tuple[Iterator[EncodedRows], set[str]]:
         """The rows to judge the model on, and the extras that they have."""
-        refuse_log_options(options, "negatives")
+        self._check_evaluation(options)
         target = self.schema.target
-        if options.group_by and target.task != "binary":
-            raise InputError(f"--group-by gives an AUC, which needs two classes. {target.name!r} is {target.task}.")
         if not isinstance(source, Dataset):
             rows = labelled_rows(self.run, source, reading, options.group_by)
         elif options.group_by in (None, target.group):
@@ -139,6 +153,12 @@ class TableModel(TrainedModel):
             raise InputError(f"{' '.join(source)} has no rows with a label.")
         extras = {WEIGHTS: first.weights, GROUPS: first.groups}
         return chain([first], rows), {extra for extra, values in extras.items() if values is not None}
+
+    def _check_evaluation(self, options: EvaluateOptions) -> None:
+        refuse_log_options(options, "negatives")
+        target = self.schema.target
+        if options.group_by and target.task != "binary":
+            raise InputError(f"--group-by gives an AUC, which needs two classes. {target.name!r} is {target.task}.")
 
     def _thresholds(self) -> list[Any]:
         """Those that the best model's validation has chosen for a rare class."""
@@ -157,6 +177,12 @@ class TableModel(TrainedModel):
         from t2g.judging.scores import Scores  # torchmetrics takes seconds to load, and `predict` does not need it
 
         return Scores(self.schema.target, loss=self.row_losses, sync_on_compute=False, **settings).to(self.device)
+
+
+def _with_columns(rows: EncodedRows) -> EncodedRows:
+    """The same rows, with all that judges them among the columns that come out beside their outputs."""
+    columns = {"row": rows.columns.get("row"), "label": rows.labels, "weight": rows.weights, "group": rows.groups}
+    return replace(rows, columns={name: values for name, values in columns.items() if values is not None})
 
 
 def _as_json(metrics: "Scores") -> dict[str, Any]:

@@ -76,6 +76,19 @@ class Drift:
         self.values += values
         self.outside[self.schema.numeric] += is_outside.sum(axis=0, dtype=np.int32)
 
+    def findings(self) -> tuple[int, list[list[int]]]:
+        """The state as plain JSON values."""
+        return self.rows, [counts.tolist() for counts in self._counts()]
+
+    def merge(self, findings: tuple[int, list[list[int]]]) -> None:
+        rows, others = findings
+        self.rows += rows
+        for counts, other in zip(self._counts(), others, strict=True):
+            counts += other
+
+    def _counts(self) -> list[np.ndarray]:
+        return [self.missing, self.unseen, self.values, self.outside]
+
     def report(self) -> None:
         for i, feature in enumerate(self.schema.features):
             if self.rows and feature.name == feature.column:  # a date's calendar fields follow the date itself

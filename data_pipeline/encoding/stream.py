@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from data_pipeline.dataset.drift import Drift
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.labels import encode_target, labelled, report_left_out
 from data_pipeline.encoding.outliers import Extremes
+from data_pipeline.encoding.parts import SourcePart, conclude
 from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.formats.columnar import batches_in_memory
 from data_pipeline.readers.record_batch import RecordBatch
@@ -34,7 +35,7 @@ class EncodedBatch(NamedTuple):
 
 def encode_source(
     encoder: Encoder,
-    sources: Sequence[str | Path],
+    sources: Sequence[str | Path] | SourcePart,
     options: ReadOptions,
     activity: str,
     *,
@@ -52,12 +53,14 @@ def encode_source(
     names = [*encoder.schema.columns, *keep]
     if with_labels:
         names.append(encoder.schema.target.name)
-    table = Table(sources, options, encoder.expected)
+    part = sources if isinstance(sources, SourcePart) else None
+    table = sources.table if isinstance(sources, SourcePart) else Table(sources, options, encoder.expected)
     names += [name for name in optional if all(match_name(name, file.names) for file in table.files)]
     names = list(dict.fromkeys(names))
-    table.require(names, in_every_file=[encoder.schema.target.name])
-    batches = prefetched(table.record_batches(names, activity))
-    return _Encoding(encoder, options, with_labels).run(batches)
+    if not (part and part.splits):  # a source is checked once, before it is cut into parts
+        table.require(names, in_every_file=[encoder.schema.target.name])
+    batches = part.record_batches(names) if part else table.record_batches(names, activity)
+    return _Encoding(encoder, options, with_labels).run(prefetched(batches), part)
 
 
 def encode_columns(encoder: Encoder, columns: Sequence[pa.Array | pa.ChunkedArray]) -> tuple[np.ndarray, np.ndarray]:
@@ -83,11 +86,24 @@ class _Encoding:
         self.drift = Drift(encoder.schema, encoder.profiles)
         self.extremes = Extremes(self.target.name)
 
-    def run(self, batches: Iterator[RecordBatch]) -> Iterator[EncodedBatch]:
+    def run(self, batches: Iterator[RecordBatch], part: SourcePart | None = None) -> Iterator[EncodedBatch]:
         """The next batch is encoded while the caller scores the last. The warnings follow the last batch."""
         if self.with_labels:
             batches = labelled(batches, self.target.name, self.missing, self.options, self.left_out)
         yield from prefetched(self._encode(batches))
+        conclude(part, self)
+
+    def findings(self) -> list[Any]:
+        return [self.left_out, self.cell_warnings.findings(), self.drift.findings(), self.extremes.findings()]
+
+    def merge(self, findings: list[Any]) -> None:
+        left_out, of_cells, drift, extremes = findings
+        self.left_out.update(left_out)
+        self.cell_warnings.merge(of_cells)
+        self.drift.merge(drift)
+        self.extremes.merge(extremes)
+
+    def report(self) -> None:
         report_left_out(self.left_out)
         self.cell_warnings.report()
         self.drift.report()

@@ -9,6 +9,7 @@ from data_pipeline.readers.source_file import COMPRESSIONS, OF_LINES, FileRange,
 from data_pipeline.readers.table import FileSplit, OpenFile
 from data_pipeline.readers.text import NEWLINE, count_byte
 from data_pipeline.storage.locations import is_url, read_range
+from data_pipeline.storage.requests import ask_each
 
 LONGEST_LINE = 1 << 20
 """A boundary moves forward to the next line break. It is left out where none comes within this many bytes."""
@@ -25,9 +26,14 @@ def split_boundaries(file: SourceFile, encoding: str, split_bytes: int) -> list[
     elif file.path.suffix.lower() in COMPRESSIONS or "\n".encode(encoding) != b"\n":
         return []
     else:
-        inner = [_next_line_start(file.path, file.size * i // count) for i in range(1, count)]
+        inner = ask_each(lambda i: _next_line_start(file.path, file.size * i // count), range(1, count), file.path)
         boundaries = {0, *inner, file.size}
     return sorted(boundaries) if len(boundaries) > 2 else []
+
+
+def boundaries_of(files: Sequence[OpenFile], split_bytes: int) -> list[list[int]]:
+    """The `split_boundaries` of each."""
+    return ask_each(lambda file: split_boundaries(file.source, file.encoding, split_bytes), files, files[-1].path)
 
 
 def _next_line_start(path: Path, position: int) -> int:

@@ -1,8 +1,9 @@
 """From what the user typed (files, folders, globs, lake tables) to a list of files."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from io import IOBase
+from itertools import compress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from data_pipeline.dataset.schema import ENCODER_FILE
 from data_pipeline.readers.formats import delta, iceberg
 from data_pipeline.readers.source_file import COMPRESSIONS, SIGNATURES, SourceFile, kind_of_file, read_first_bytes
 from data_pipeline.storage.atomic import SCRATCH
-from data_pipeline.storage.locations import expand, location, read_range
+from data_pipeline.storage.locations import expand, is_url, location, read_range
+from data_pipeline.storage.requests import ask_each
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc"}
 TABLE_SUFFIXES |= {".jsonl", ".ndjson", *COMPRESSIONS}
@@ -44,7 +46,7 @@ def as_sources(given: Any) -> list[str | Path]:
 def find_files(sources: Sequence[str | Path]) -> list[SourceFile]:
     # A shell's glob gives each marker as a source of its own.
     names = [str(source) for source in sources if len(sources) == 1 or not MARKERS.fullmatch(Path(str(source)).name)]
-    files = [file for name in names for file in _expand(name, is_alone=len(names) == 1)]
+    files = _gathered(lambda name: _expand(name, is_alone=len(names) == 1), names, next(filter(is_url, names), ""))
     if not files:
         raise InputError(f"{' '.join(names)} has no rows." if names else "no source was given.")
     if len(files) > 1 or any(not location(name).is_file() for name in names):
@@ -58,6 +60,10 @@ def refuse_repeats(files: Sequence[SourceFile]) -> None:
         if file.path.resolve() in seen:
             raise InputError(f"{file.path} is given twice, so its rows would count twice.")
         seen.add(file.path.resolve())
+
+
+def _gathered(find: Callable[[Any], list[SourceFile]], items: Sequence[Any], place: object) -> list[SourceFile]:
+    return [file for files in ask_each(find, items, place) for file in files]
 
 
 def _expand(source: str, is_alone: bool) -> list[SourceFile]:
@@ -75,17 +81,21 @@ def _expand(source: str, is_alone: bool) -> list[SourceFile]:
 
     while re.search(r"[*?\[]", str(root)):
         root = root.parent
-    files = []
+    visible = []
     folders: set[Path] = set()
-    for match in matches:
+    for match, is_folder in zip(matches, ask_each(lambda match: match.is_dir(), matches, root), strict=True):
         names = match.parts[len(root.parts) :]
         is_hidden = any(map(_is_hidden, names[:-1] if _has_suffix(match, TABLE_SUFFIXES) else names))
         if is_hidden or MARKERS.fullmatch(match.name) or not folders.isdisjoint(match.parents):
             continue
-        if match.is_dir():
+        if is_folder:
             folders.add(match)
-        files += _walk(match, root, may_be_empty=True) if match in folders else _describe(match, root)
-    return files
+        visible.append(match)
+
+    def files_of(match: Path) -> list[SourceFile]:
+        return _walk(match, root, may_be_empty=True) if match in folders else _describe(match, root)
+
+    return _gathered(files_of, visible, root)
 
 
 def _is_hidden(name: str) -> bool:
@@ -148,15 +158,17 @@ def _walk(folder: Path, root: Path, may_be_empty: bool = False) -> list[SourceFi
         path
         for path in paths
         if not any(map(_is_hidden, path.relative_to(folder).parts))
-        and not (MARKERS.fullmatch(path.name) or apart.intersection(path.parents) or path.is_dir())
+        and not (MARKERS.fullmatch(path.name) or apart.intersection(path.parents))
     ]
-    tables = list(filter(_is_table, visible)) or [path for path in visible if _has_suffix(path, OTHER_SUFFIXES)]
+    visible = list(compress(visible, ask_each(lambda path: not path.is_dir(), visible, folder)))
+    tables = list(compress(visible, ask_each(_is_table, visible, folder)))
+    tables = tables or [path for path in visible if _has_suffix(path, OTHER_SUFFIXES)]
     if not (tables or lakes or (may_be_empty and not visible)):
         raise InputError(f"{folder} holds no file that is named as a table. For other names use a glob: '{folder}/*'")
     others = [path.name for path in sorted(set(visible).difference(tables))]
     if others:
         log.warning(f"{folder}: passed over {listing(others)}, which are not named as tables.")
-    files = [file for path in tables for file in _describe(path, root)]
+    files = _gathered(lambda path: _describe(path, root), tables, folder)
     return files + [file for lake in sorted(lakes) for file in _lake_table(lake) or ()]
 
 

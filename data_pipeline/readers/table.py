@@ -22,6 +22,7 @@ from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.record_batch import Block, RecordBatch
 from data_pipeline.readers.source_file import FileRange, SourceFile, TableVersion
 from data_pipeline.readers.sources import find_files
+from data_pipeline.storage.requests import ask_each
 
 CRITEO_COLUMNS = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27)))
 TOTALS = re.compile(r"(?i)(grand |sub)?totals?:?")
@@ -149,7 +150,8 @@ class Table:
             expected = Expected(CRITEO_COLUMNS, CRITEO_COLUMNS, "label")
         elif options.columns:
             expected = replace(expected, names=options.columns, positional=options.columns)
-        files = [OpenFile(file, options, expected) for file in find_files(sources)]
+        found = find_files(sources)
+        files = ask_each(lambda file: OpenFile(file, options, expected), found, found[-1].path)
         self.files = [file for file in files if not file.reader.is_empty] or files[:1]
         is_one_file = len(files) == 1 and not files[0].source.table
         self.name = str(files[0].path) if is_one_file else " ".join(map(str, sources))

@@ -11,6 +11,7 @@ from botocore.session import Session
 from upath import UPath
 
 from data_pipeline.core.errors import InputError
+from data_pipeline.storage.requests import PARALLEL_REQUESTS
 
 ATTEMPTS = 9
 """Of each request. With botocore's growing pauses, these outlast a fault of about half a minute."""
@@ -21,7 +22,8 @@ FIRST_ATTEMPTS = 4
 def _settings(attempts: int) -> dict[str, Any]:
     # Other processes write these folders too, so no listing may be remembered.
     retries = {"mode": "standard", "total_max_attempts": attempts}
-    return {"use_listings_cache": False, "default_block_size": 8 << 20, "config_kwargs": {"retries": retries}}
+    client = {"retries": retries, "max_pool_connections": PARALLEL_REQUESTS}
+    return {"use_listings_cache": False, "default_block_size": 8 << 20, "config_kwargs": client}
 
 
 def s3_path(name: str) -> Path:

@@ -32,6 +32,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.port, self.faults, self.requests = port, iter(()), []
         self.delay = 0.0
         """Seconds added to each request."""
+        self.held, self.most_held = [], 0
         self.answered_bytes = []
 
     def finish_request(self, client, address):
@@ -43,8 +44,14 @@ class Proxy(socketserver.ThreadingTCPServer):
                     if fault := next(self.faults, None):
                         client.sendall(b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\n\r\n" * (fault == "busy"))
                         return
-                    time.sleep(self.delay)
+                    self._hold()
                 server.sendall(data)
+
+    def _hold(self):
+        self.held.append(None)
+        self.most_held = max(self.most_held, len(self.held))
+        time.sleep(self.delay)
+        self.held.pop()
 
     def _answer(self, server, client):
         with suppress(OSError):

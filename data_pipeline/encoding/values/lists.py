@@ -96,6 +96,8 @@ class ListSurvey:
         text = without_missing(batch.columns[name], missing)
         counts = batch.counts(name)
         self.rows["present"] += int(counts[text.is_not_null().to_numpy()].sum())
+        if text.cast(pl.Float64, strict=False).null_count() == text.null_count():
+            return  # plain numbers, for which the search below would take longer
         has_parts = text.str.contains(rf"[|;,^\s{IDEOGRAPHS}]|{BRACKETED}").fill_null(False)
         if not has_parts.any():
             return

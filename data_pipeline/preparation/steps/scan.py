@@ -7,7 +7,7 @@ from itertools import islice, pairwise
 
 from data_pipeline.preparation.inputs import Inputs, Job
 from data_pipeline.preparation.journal import Advance, Journal
-from data_pipeline.readers.file_splits import count_lines, cut_file, group_splits, split_boundaries
+from data_pipeline.readers.file_splits import boundaries_of, count_lines, cut_file, group_splits
 from data_pipeline.readers.source_file import SourceFile
 from data_pipeline.readers.table import FileSplit
 
@@ -34,7 +34,7 @@ def cut_into_tasks(job: Job, journal: Journal, inputs: Inputs, read_whole: Colle
     """In the order of the rows, with the main source first. read_whole: the paths of files that must not be cut."""
     split_bytes = int(job.options.part_megabytes * 1e6)
     files = [(key, file) for key, table in inputs.tables.items() for file in table.files]
-    boundaries = [split_boundaries(file.source, file.encoding, split_bytes) for _, file in files]
+    boundaries = boundaries_of([file for _, file in files], split_bytes)
 
     # These tasks do not depend on `read_whole`, so a second call finds their results in the journal.
     tasks = [

@@ -12,8 +12,8 @@ from cluster.doctor.findings import Findings, combined_checks
 from cluster.doctor.report import Check
 from data_pipeline.storage.locks import holding
 from tests.gpus import needs_cpu_build, put_on_path
-from tests.processes import wait_until
-from tests.resumption import started, workers_of
+from tests.processes import wait_until, workers_of
+from tests.resumption import started
 
 BARE_IMAGE = """
 import sys

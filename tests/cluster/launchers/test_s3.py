@@ -7,10 +7,12 @@ from deltalake import DeltaTable, write_deltalake
 
 from benchmarks.click_dataset import write_click_dataset
 from data_pipeline import InputError
-from data_pipeline.core.options import CacheOptions
+from data_pipeline.core.options import CacheOptions, ReadOptions
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.loading.loader import BatchLoader
 from data_pipeline.preparation import shards
+from data_pipeline.readers.layout import Expected
+from data_pipeline.readers.table import Table
 from data_pipeline.storage import locks
 from data_pipeline.storage.atomic import copy_file, copy_folder
 from data_pipeline.storage.locations import download, location
@@ -135,6 +137,17 @@ def test_a_run_from_s3_interleaves_unless_it_began_without(t2g, s3, many_shards,
     assert "interleave: 1\n" in config.read_text()
     cramped = t2g("resume", tmp_path / "remote", "--max-steps", 8, "--cache-gigabytes", 0.001)
     assert cramped.status == 2 and "--cache-gigabytes must be at least" in cramped.err
+
+
+@pytest.mark.parametrize("source", ["s3://bucket/parts", "s3://bucket/parts/*.csv"])
+def test_many_files_are_asked_about_together_and_keep_their_order(s3, source, monkeypatch):
+    for number in range(20):
+        location(f"s3://bucket/parts/{number:02}.csv").write_text(f"x,y\n{number},a\n")
+    monkeypatch.setattr(s3, "delay", 0.05)
+    s3.most_held = 0
+    table = Table([source], ReadOptions(), Expected(("y",)))
+    assert [file.path.name for file in table.files] == [f"{number:02}.csv" for number in range(20)]
+    assert s3.most_held >= 4
 
 
 def test_a_job_whose_lease_is_taken_over_ends_with_its_workers_and_writes_no_more(s3, mixed_dataset):

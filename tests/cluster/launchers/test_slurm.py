@@ -9,7 +9,7 @@ from tests.gpus import needs_cpu_build
 from tests.processes import COMMAND, record, wait_until
 from tests.resumption import FLAGS, assert_same_run, saved_step, started
 from tests.servers.slurm import AWKWARD, ask
-from tests.tables import prepared
+from tests.tables import floats, prepared, read_csv
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +66,15 @@ def test_prepare_under_slurm_gets_every_option(t2g, slurm, mixed_csv, tmp_path):
     wait_for_end(t2g("prepare", mixed_csv, *flags, "--out", tmp_path / AWKWARD, "--launcher", "slurm").json)
     local = prepared(mixed_csv, target="bought", ignore=("spend",), missing=("n,a", "$x"), fractions=(6, 2, 2))
     assert Dataset(tmp_path / AWKWARD).fingerprint == local.fingerprint
+
+
+def test_predict_under_slurm_spreads_over_two_nodes_with_every_option(t2g, slurm, mixed_run, mixed_csv, tmp_path):
+    command = ["predict", mixed_run, mixed_csv, "--keep", "user,city", "--missing", "n/a"]
+    job = t2g(*command, "--out", "spread.csv", "--launcher", "slurm", "--nodes", 2, "--json").json
+    wait_for_end(job)
+    assert "with 2 CPU worker(s)" in Path(job["log"]).read_text() and t2g(*command, "--out", "alone.csv").status == 0
+    assert floats(tmp_path / "spread.csv") == pytest.approx(floats(tmp_path / "alone.csv"), abs=1e-12)
+    assert read_csv(tmp_path / "spread.csv")["user"] == read_csv(mixed_csv)["user"]
 
 
 @pytest.mark.parametrize(

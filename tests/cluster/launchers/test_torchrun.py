@@ -1,8 +1,8 @@
 import json
 import sys
 
-from tests.processes import COMMAND, alive, record, wait_until
-from tests.resumption import FLAGS, assert_same_run, saved_step, started, workers_of
+from tests.processes import COMMAND, alive, record, wait_until, workers_of
+from tests.resumption import FLAGS, assert_same_run, saved_step, started
 from tests.servers.network import free_ports
 from tests.servers.torchrun import two_nodes
 

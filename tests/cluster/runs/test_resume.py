@@ -9,8 +9,8 @@ import pytest
 
 from cluster.cli import main
 from cluster.core.checkpoints import checkpoint_path, checkpoint_steps
-from tests.processes import alive, record, wait_until
-from tests.resumption import FLAGS, STEPS, assert_same_run, kill, saved_step, started, workers_of
+from tests.processes import alive, record, wait_until, workers_of
+from tests.resumption import FLAGS, STEPS, assert_same_run, kill, saved_step, started
 from tests.tables import mixed_table, prepared, read_csv, write_csv
 
 pytestmark = pytest.mark.usefixtures("one_worker_in_process")

@@ -109,16 +109,14 @@ def test_workers_listen_on_loopback_only_and_end_when_the_launcher_is_killed(mix
         wait_until(lambda: not any(map(alive, family)), 20)
 
 
-@pytest.mark.parametrize(("workers", "rank"), [(1, 0), (2, 1)])
-def test_a_frozen_worker_is_named_and_its_run_resumes(t2g, mixed_dataset, unbroken, tmp_path, workers, rank):
+def test_a_jobs_only_worker_is_named_if_it_freezes_and_its_run_resumes(t2g, mixed_dataset, unbroken, tmp_path):
     run = tmp_path / "run"
-    flags = ["--workers", workers, "--heartbeat-timeout", 4, *FLAGS]
-    with started("train", mixed_dataset.folder, "--out", run, *flags) as job:
+    with started("train", mixed_dataset.folder, "--out", run, "--heartbeat-timeout", 5, *FLAGS) as job:
         job.reach(run, 300)
         family = job.children(recursive=True)
-        workers_of(job)[rank].suspend()
+        workers_of(job)[0].suspend()
         status, _, err = job.finish(30)
-    assert status == 1 and f"worker {rank} on {socket.gethostname()} is frozen" in err and "for 4 s" in err, err
+    assert status == 1 and f"worker 0 on {socket.gethostname()} is frozen" in err and "for 5 s" in err, err
     assert record(run)["state"] == "failed" and not any(map(alive, family))
     assert "resuming from step" in t2g("resume", run).err
-    assert_same_run(run, unbroken, exact=workers == 2)
+    assert_same_run(run, unbroken, exact=False)

@@ -12,7 +12,8 @@ from fhim.dataset.streaming import Share
 from fhim.options import FhimOptions
 from fhim.solvers.search import at_once
 from tests.browser import opened_page
-from tests.resumption import kill, started, workers_of
+from tests.processes import workers_of
+from tests.resumption import kill, started
 from tests.runs import evaluated
 from tests.tables import floats, mixed_table, prepared, read_csv, write_csv
 

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from tests.browser import opened_page
-from tests.processes import alive, record, wait_until
-from tests.resumption import FLAGS, assert_same_run, saved_step, started, workers_of
+from tests.processes import alive, record, wait_until, workers_of
+from tests.resumption import FLAGS, assert_same_run, saved_step, started
 from tests.runs import evaluated
 from tests.servers.ray_nodes import NORMAL_PRIORITY, agents_of, trials_of
 from tests.tables import read_csv

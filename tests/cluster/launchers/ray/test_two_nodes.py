@@ -11,8 +11,8 @@ from data_pipeline.dataset.folder import Dataset
 from data_pipeline.storage.locations import location
 from tests.browser import opened_page
 from tests.gpus import needs_cpu_build
-from tests.processes import record, wait_until
-from tests.resumption import FLAGS, assert_same_run, saved_step, started, workers_of
+from tests.processes import record, wait_until, workers_of
+from tests.resumption import FLAGS, assert_same_run, saved_step, started
 from tests.servers.commands import run_commands
 from tests.servers.ray_nodes import node_of, trials_of
 from tests.tables import mixed_table, prepared, write_csv
