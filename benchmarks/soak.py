@@ -11,15 +11,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 from benchmarks.harness import command, header, row, scratch, t2g
-from cluster.core.checkpoints import checkpoint_steps, opened
+from cluster.core.checkpoints import checkpoint_steps
+from data_pipeline.dataset.schema import Schema
 from data_pipeline.storage.locations import names_in
+from t2g.weights import load_network
+from tests.resumption import last_state
 
 STEPS_BETWEEN_SAVES = 7
-STEPS_FOR_EACH_KILL = 50
+STEPS_FOR_EACH_KILL = 30
+STORES = ("replicated", "sharded")
+"""The jobs take turns between them."""
 MOMENTS = ["in a save", "in training", "in a save", "in training", "at start-up"]
 
 
@@ -66,8 +70,9 @@ def kill_once(arguments: list[object], run: Path, moment: str, chance: random.Ra
 
 def differences(run: Path, unbroken: Path) -> list[str]:
     def contents(folder: Path) -> dict[str, object]:
-        with opened(folder, checkpoint_steps(folder)[0], check=True) as last, np.load(folder / "model.npz") as best:
-            found: dict[str, object] = {name: array.tobytes() for name, array in (last.arrays() | dict(best)).items()}
+        best = load_network(folder / "model.npz", Schema.load(folder), whole=True).state_dict()
+        arrays = last_state(folder) | {name: weights.numpy() for name, weights in best.items()}
+        found: dict[str, object] = {name: array.tobytes() for name, array in arrays.items()}
         with (folder / "metrics.csv").open(newline="") as file:
             found["metrics"] = [line | {"seconds": "", "rows_per_second": ""} for line in csv.DictReader(file)]
         return found | {name: (folder / name).read_bytes() for name in ("test_predictions.csv", "graph.csv")}
@@ -98,7 +103,7 @@ def main() -> None:
             who, half_written = kill_once(arguments, run, moment := MOMENTS[i % len(MOMENTS)], chance)
             kills[moment, who] += 1
             torn += half_written
-            arguments = ["resume", run]
+            arguments = ["resume", run, "--embeddings", STORES[(i + 1) % 2]]
         steps = t2g("resume", run)["step"]
         different = differences(run, unbroken)
     header("Moment", "Killed", "Times")

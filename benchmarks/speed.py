@@ -156,20 +156,10 @@ def reading(source: Path, data: Path, options: argparse.Namespace) -> None:
         print(f"Of torch and Ray, t2g {arguments[0]} imports", [x for x in ("torch", "ray") if f" {x}\n" in trace])
 
 
-def traffic(source: Path, data: Path, options: argparse.Namespace) -> None:
-    header("Workers", "Collectives in a step", "Bytes that a worker receives", "With `--kernel torch --precision 32`")
-    for count in (2, 4, 8):
-        flags = "--workers", count, "--max-steps", 20, "--device", "cpu"
-        fused, plain = (
-            train(data, *flags, *more)["traffic"] for more in ((), ("--kernel", "torch", "--precision", 32))
-        )
-        row(count, f"{fused['collectives']:.2f}", f"{fused['bytes'] / 1e6:.2f} MB", f"{plain['bytes'] / 1e6:.2f} MB")
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (peers, accuracy, workers, reading, traffic)}
+    parts = {part.__name__: part for part in (peers, accuracy, workers, reading)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=list(parts), help="by default, all but traffic")
+    parser.add_argument("part", nargs="?", choices=list(parts), help="by default, all")
     parser.add_argument("--rows", type=int, default=3_000_000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
@@ -179,7 +169,7 @@ def main() -> None:
         t2g("generate", "clicks", "--rows", options.rows, "--out", source := folder / "clicks.txt")
         data = prepared(source, "dataset")
         print(f"{cores()} cores, {sum(feature.codes for feature in Dataset(data).schema.features):,} embedding rows\n")
-        for name in [options.part] if options.part else list(parts)[:-1]:
+        for name in [options.part] if options.part else parts:
             parts[name](source, data, options)
     for rows in options.scale:
         whole_job(rows)

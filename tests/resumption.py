@@ -58,14 +58,15 @@ def kill(processes):
             process.kill()
 
 
-def _last_state(run):
+def last_state(run):
     with opened(run, saved_step(run), check=True) as checkpoint:
-        return checkpoint.arrays()
+        tensors = checkpoint.tensors()
+        return {name: (each.whole() if hasattr(each, "whole") else each).numpy() for name, each in tensors.items()}
 
 
 def assert_same_run(run, unbroken, exact=True):
     """The last weights and the metrics are compared too, since the best model may date from before the break."""
-    ours, theirs = _last_state(run), _last_state(unbroken)
+    ours, theirs = last_state(run), last_state(unbroken)
     assert ours.keys() == theirs.keys() and saved_step(run) == saved_step(unbroken)
     metrics, expected = ({**read_csv(x / "metrics.csv"), "seconds": 0, "rows_per_second": 0} for x in (run, unbroken))
     if exact:

@@ -1,4 +1,7 @@
-"""Checkpoint files. Each is one NumPy archive, with a CRC-32 for every member, that loads without pickle."""
+"""Checkpoint files. Each is one NumPy archive, with a CRC-32 for every member, that loads without pickle.
+
+The archive is written after any other files that it names, so a checkpoint is whole or absent.
+"""
 
 import json
 import re
@@ -18,8 +21,10 @@ from data_pipeline.core.options import flag
 from data_pipeline.core.progress import log
 from data_pipeline.storage.atomic import make_folder, remove_partials, replacing
 from data_pipeline.storage.locations import download, is_url, names_in
+from data_pipeline.storage.table_files import TABLE_FOLDER, verify_file
 
-VERSION = 1
+VERSION = 2
+"""In version 2 a sharded table lies in files of its own. The state lists those, and those of its best model."""
 STATE_MEMBER = "state.json"
 
 
@@ -29,10 +34,22 @@ class Checkpoint(NamedTuple):
     file: Path
     """On this machine."""
     state: dict[str, Any]
+    run: Path
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def tensors(self, *names: str) -> dict[str, Any]:
+        """All, or those that are named. One that was sharded is a `StoredTable`, and has not been read."""
+        import torch
+
+        from t2g.distributed.stored import StoredTable
+
+        tensors = {name: torch.from_numpy(array) for name, array in self.arrays(*names).items()}
+        return tensors | {name: StoredTable(self.run, record) for name, record in self.state.get("sharded", {}).items()}
+
+    def arrays(self, *names: str) -> dict[str, np.ndarray]:
+        """Those in the archive itself: all, or those that are named."""
         with np.load(self.file, allow_pickle=False) as archive:
-            return {name: archive[name] for name in archive.files if name not in (STATE_MEMBER, MODEL_FILE)}
+            held = [name for name in archive.files if name not in (STATE_MEMBER, MODEL_FILE)]
+            return {name: archive[name] for name in held if name in names or not names}
 
     def refuse_other_run(self, run: Path, fingerprint: str | None, fixed: Mapping[str, Any]) -> None:
         """fixed: the options that cannot change within a run."""
@@ -108,12 +125,15 @@ def _verify(archive: ZipFile, members: list[str]) -> None:
         raise BadZipFile(f"the checksum of {wrong_member} is wrong")
 
 
-def newest_state(run: Path) -> dict[str, Any] | None:
+def read_state(path: Path) -> dict[str, Any]:
     """A quick look, which reads no weights."""
+    return _read_state(path, path, verify=False)
+
+
+def newest_state(run: Path) -> dict[str, Any] | None:
     for step in checkpoint_steps(run):
-        path = checkpoint_path(run, step)
         with suppress(Damaged):
-            return _read_state(path, path, verify=False)
+            return read_state(checkpoint_path(run, step))
     return None
 
 
@@ -126,7 +146,11 @@ def opened(run: Path, step: int, check: bool = False) -> Iterator[Checkpoint]:
         if is_url(path):
             local_file = Path(folder) / path.name
             download(path, local_file)
-        yield Checkpoint(local_file, _read_state(local_file, path, check))
+        state = _read_state(local_file, path, check)
+        for entry in state.get("files", []) if check else []:
+            if fault := verify_file(run / entry["file"], entry):
+                raise Damaged(f"{path} is damaged ({entry['file']} {fault})")
+        yield Checkpoint(local_file, state, run)
 
 
 def newest_intact(run: Path) -> int | None:
@@ -151,7 +175,7 @@ def newest_intact(run: Path) -> int | None:
 
 def resume_step(run: Path, record: RunRecord) -> int:
     """Clear what a killed job left, and set the record back to the newest intact checkpoint. Returns its step, or 0."""
-    for folder in (run, run / CHECKPOINT_FOLDER):
+    for folder in (run, run / CHECKPOINT_FOLDER, run / TABLE_FOLDER):
         remove_partials(folder)
     record.checkpoint_step = newest_intact(run)
     record.step = record.checkpoint_step or 0

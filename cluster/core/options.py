@@ -22,6 +22,9 @@ class JobOptions(CacheOptions, Length, DeviceOptions):
     kernel: Literal["auto", "torch", "compiled", "triton"] = option(
         "auto", "auto takes the fused kernel on CPUs and triton on GPUs, where they fit; compiled is torch.compile"
     )
+    embeddings: Literal["auto", "replicated", "sharded"] = option(
+        "auto", "whether each worker holds the whole embedding table or a share; auto goes by its size and the job's"
+    )
     checkpoint_every: int | None = option(None, "steps between checkpoints", least=1)
     checkpoint_minutes: float | None = option(
         None, "minutes between checkpoints (default: 1, or more where saving would take over 1%% of the time)", least=0

@@ -10,7 +10,7 @@ from data_pipeline.storage.archives import MODEL_FILE as MODEL_FILE
 from data_pipeline.storage.atomic import read_record, write_record
 
 VERSION = 2
-"""Version 1 has no `kernel`."""
+"""Version 1 has neither `kernel` nor `embeddings`."""
 GROUPS_VERSION = 1
 RUN_FILE = "run.json"
 CONFIG_FILE = "config.yaml"
@@ -61,8 +61,10 @@ class RunRecord:
     precision: str | None = None
     kernel: str | None = None
     """What took the latest job's steps: torch, compiled, fused or triton."""
+    embeddings: str | None = None
+    """Where the latest job held the table: replicated or sharded."""
     traffic: dict[str, float] | None = None
-    """For the latest job on several workers: a step's collectives, and the bytes that one worker receives in it."""
+    """For the latest job on several workers: rank 0's `EmbeddingStore.traffic` in a mean step."""
     loss: float | None = None
     """The mean training loss of the latest steps."""
     valid: dict[str, Any] | None = None

@@ -91,7 +91,7 @@ class ModelFamily(ABC, Generic[OwnOptions]):
 
     def idle_options(self, model: str) -> set[str]:
         """The options that a run of this model stores and does not use."""
-        return {"kernel"}
+        return {"kernel", "embeddings"}
 
     def warn_of_combinations(self, given: Mapping[str, Any]) -> None:
         """Warn of each given option that another one turns off."""

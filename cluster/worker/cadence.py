@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import isfinite
 from pathlib import Path
 from time import perf_counter
 
@@ -26,6 +27,11 @@ class Cadence:
         if every and step % every == 0:
             return True
         return perf_counter() - self.saved_at >= self._seconds_between_saves()
+
+    @property
+    def follows_the_clock(self) -> bool:
+        """If so, workers would not agree by themselves on when a checkpoint is due."""
+        return isfinite(self._seconds_between_saves())
 
     def _seconds_between_saves(self) -> float:
         if self.options.checkpoint_minutes is not None:

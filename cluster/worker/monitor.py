@@ -18,6 +18,7 @@ STEPS_PER_ROW = 20
 SECONDS_BETWEEN_RECORDS = 2
 SECONDS_BETWEEN_UPLOADS = 10
 TRAINING_COLUMNS = ("step", "epoch", "seconds", "rows_per_second", "loss", "reward", "reward_average")
+TRAFFIC = ("collectives", "bytes", "sent", "gradients")
 BAR = "{desc}: {percentage:3.0f}%|{bar}| step {n:,}/{total:,}{postfix}, {remaining} left"
 KERNELS = {
     "torch": "in plain PyTorch",
@@ -80,6 +81,7 @@ class Monitor(Callback):
         if module.step and record.kernel not in (None, kernel):
             log.warning(f"the run was begun {KERNELS[record.kernel]}, so from here on its rounding differs.")
         record.kernel = kernel
+        record.embeddings = "sharded" if module.is_sharded else "replicated"
         record.precision = module.precision_in_use
         start = f"resuming from step {module.step:,}" if module.step else "training"
         workers = f"{self.task.plan.world_size} {record.device.upper()} worker(s)"
@@ -147,7 +149,7 @@ class Monitor(Callback):
             self.metrics.close()
             steps = self.traffic["steps"]
             if steps:
-                self.record.traffic = {name: self.traffic[name] / steps for name in ("collectives", "bytes")}
+                self.record.traffic = {name: self.traffic[name] / steps for name in TRAFFIC}
         self.record.save(self.task.run)
 
     def _summarise_window(self) -> dict[str, Any]:

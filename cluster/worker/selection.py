@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from cluster.core.run_folder import MODEL_FILE, RunRecord
+from cluster.core.table_files import remove_unused_table_files
 from t2g.judging.scores import validation_scores
 from t2g.metrics import LOSS
 from t2g.training.schedule import Patience
@@ -48,10 +49,16 @@ class KeepBest(Patience, Callback):
         self.waited = 0 if is_extended else state["waited"]
         self.ended = state["ended"] and not is_extended
 
+    def save(self, module: Any) -> None:
+        """As the best model. All workers call this together."""
+        if self.saves or module.is_sharded:
+            module.save_model(self.run / MODEL_FILE)
+        if self.saves:
+            remove_unused_table_files(self.run)
+
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if self.improves(trainer.callback_metrics, module.step):
-            if self.saves:
-                module.save_model(self.run / MODEL_FILE)
+            self.save(module)
             self.record.best_step = module.step
             self.record.valid = validation_scores(trainer.callback_metrics, module.thresholds)
         if module.provisional:

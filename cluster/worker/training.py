@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback
 
@@ -20,7 +21,7 @@ from t2g.distributed.transports import SharedMemoryTransport
 from t2g.training.stepping import SteppedModule
 
 
-def train_module(task: TrainingTask, build_module: Callable[[StepDataModule], SteppedModule]) -> None:
+def train_module(task: TrainingTask, build_module: Callable[[StepDataModule, torch.device], SteppedModule]) -> None:
     """Resume from the run's newest intact checkpoint, if there is one, and train to the end or to a signal."""
     plan = task.plan
     data = StepDataModule(task)
@@ -28,7 +29,7 @@ def train_module(task: TrainingTask, build_module: Callable[[StepDataModule], St
         task.dataset.share_verification(task.worker.rank, plan.world_size, data.batch_size)
     device, store = join_process_group(plan, task.worker, task.scratch)
 
-    module = build_module(data)
+    module = build_module(data, device)
     module.steps = task.options.steps(module.rows)
     module.world_size = plan.world_size
     on_one_machine = task.worker.host is None

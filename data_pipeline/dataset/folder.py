@@ -71,7 +71,8 @@ def is_dataset(folder: Path) -> bool:
 def _fingerprint(folder: Path, shards: dict[str, list[Shard]]) -> str:
     digest = hashlib.sha256()
     for name in (SCHEMA_FILE, ENCODER_FILE):
-        digest.update((folder / name).read_bytes())
+        with (folder / name).open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
     for split in SPLITS:
         digest.update("".join([split, *(shard.sha256 for shard in shards[split])]).encode())
     return digest.hexdigest()
@@ -205,7 +206,7 @@ class Dataset:
 
     def code_counts(self) -> np.ndarray:
         """How many training rows hold each code, feature after feature. Infinite for a code that values share."""
-        counts = self.vocabulary()["count"].to_numpy()
+        counts = read_mapped(self.folder / ENCODER_FILE)["count"].to_numpy()  # the fingerprint has vouched for it
         features = self.schema.features
         owned = np.split(counts, np.cumsum([feature.values for feature in features])[:-1])
         return np.concatenate(

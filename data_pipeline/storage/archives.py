@@ -32,6 +32,11 @@ def _opened(path: Path) -> Iterator[Any]:
         raise InputError(f"{path} is damaged, or belongs to another run: {error}") from None
 
 
+def stored_options(path: Path) -> dict[str, Any]:
+    with _opened(path) as archive:
+        return json.loads(str(archive["options"]))
+
+
 def stored_model_name(path: Path) -> str:
     with _opened(path) as archive:
         return json.loads(str(archive["options"]))["model"]

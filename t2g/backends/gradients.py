@@ -5,14 +5,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
 from data_pipeline.loading.loader import Batch
 from data_pipeline.loading.transfer import upload
-from t2g.distributed.store import EmbeddingStore
 from t2g.nn.network import Network
 from t2g.nn.sparse import RowGradients
 from t2g.nn.tiles import chunks, for_each_tile, tiled
+from t2g.numerics.fixed_point import on_grid
 from t2g.optimization.weighting import TrainingLoss
 from t2g.reward import Probes, sampled_adjacency
 
@@ -46,7 +45,6 @@ class _Tiles(NamedTuple):
 
 def accumulate_gradients(
     network: Network,
-    store: EmbeddingStore,
     loss: TrainingLoss,
     batch: Batch,
     graph: Tensor | None,
@@ -61,14 +59,14 @@ def accumulate_gradients(
     The gradients of the table's rows come back with repeats.
     """
     tiles = _plan_tiles(network, batch, probes)
-    table, places = store.fetch(tiles.rows)
+    table = network.embedding.table
     losses = torch.zeros_like(tiles.weights)
     gradient_type = torch.float64 if dtype == torch.float32 and table.is_cpu else torch.float32
-    gradients = table.new_empty(*places.shape, table.shape[1], dtype=gradient_type)
+    gradients = table.new_empty(*tiles.rows.shape, table.shape[1], dtype=gradient_type)
 
-    for chunk in chunks(len(places), network.values_in_tile, table.device):
+    for chunk in chunks(len(tiles.rows), network.values_in_tile, table.device):
         graphs = None if graph is None else _tile_graphs(network, tiles, chunk, graph, edges, dtype)
-        vectors = embedding(places[chunk], table).to(dtype).requires_grad_()
+        vectors = network.embedding.look_up(tiles.rows[chunk], dtype).requires_grad_()
         outputs = network.tile_outputs(vectors, tiles.numbers[chunk], graphs)
         row_weights = tiles.row_weights[chunk]
         row_losses = loss(outputs, tiles.labels[chunk]) * row_weights
@@ -76,7 +74,7 @@ def accumulate_gradients(
         tile_losses.backward(tiles.weights[chunk])
         assert vectors.grad is not None
         losses[chunk] = tile_losses.detach()
-        gradients[chunk] = vectors.grad
+        gradients[chunk] = on_grid(vectors.grad)
 
     on_dense_and_sampled = torch.stack([losses[tiles.probe_sources], losses[tiles.own :]])
     probe_losses = losses.new_zeros(2, len(probes.rows)).index_add_(1, tiles.probe_graphs, on_dense_and_sampled)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from data_pipeline.dataset.order import TILE, worker_share
+from data_pipeline.dataset.schema import RARE
 from data_pipeline.loading.loader import Batch, Batches
 from t2g.backends.backend import StepBackend
 from t2g.backends.gradients import WorkerSums, accumulate_gradients
 from t2g.backends.step_graph import AutogradGraph, StepGraph
-from t2g.nn.embedding import drop_values
 from t2g.optimization.averaging import Averaging
 from t2g.optimization.table_learner import TableLearner
 
@@ -35,6 +35,7 @@ class TorchBackend(StepBackend):
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
         learner = self.learner
+        learner.store.fetch()
         graph = self.step_graph(batch.size)
         for weights in learner.graph_weights:
             weights.grad = None
@@ -45,6 +46,7 @@ class TorchBackend(StepBackend):
         touched = learner.store.exchange(totals, sums.touched, self._most_entries(batch, graph))
 
         # From here on every worker holds the same numbers, and repeats the same arithmetic.
+        self.finish_gradients()
         means = [sums.loss, *gradients]
         torch._foreach_div_(means, batch.size)
         learner.watch(torch.cat([each.flatten() for each in means]).sum())
@@ -65,11 +67,14 @@ class TorchBackend(StepBackend):
         dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
         batch = self._with_dropout(batch)
         sums = accumulate_gradients(
-            learner.network, learner.store, learner.loss, batch, graph.matrix, graph.edges, graph.probes, dtype
+            learner.network, learner.loss, batch, graph.matrix, graph.edges, graph.probes, dtype
         )
         if learner.asynchronous:
             return sums
         return sums._replace(touched=[sums.touched[0].summed()])
+
+    def finish_gradients(self) -> None:
+        """Whatever is left to do to the dense weights' `grad`, once that is summed over the workers."""
 
     def _leaves(self, graph: StepGraph) -> list[Tensor]:
         """The tensors whose gradients are summed over the workers."""
@@ -89,9 +94,9 @@ class TorchBackend(StepBackend):
             return batch
         rows, entries = batch.codes.shape
         table_rows = batch.codes + learner.network.embedding.starts
-        counts = learner.code_counts.counts.index_select(0, table_rows.flatten()).view(rows, entries)
+        chances = learner.dropout.chances.index_select(0, table_rows.flatten()).view(rows, entries)
         draws = learner.draws(batch.start, rows, entries, "dropout")
-        return batch._replace(codes=drop_values(batch.codes, counts, draws, learner.options.value_dropout))
+        return batch._replace(codes=batch.codes.masked_fill(draws < chances, RARE))
 
 
 class CompiledBackend(TorchBackend):

@@ -123,7 +123,7 @@ class StandIn:
         counts = torch.randint(1, 100, (len(network.embedding.table),), generator=random).float()
         counts[network.embedding.starts + MISSING] = torch.inf  # as in a dataset, so an unused entry stays unused
         learner = TableLearner(network, counts)
-        for module in (network, learner.average, learner.loss, learner.reward, learner.code_counts):
+        for module in (network, learner.average, learner.loss, learner.reward, learner.dropout):
             module.to(self.device)
         learner.asynchronous = True
         learner.step = FIRST_STEP

@@ -1,11 +1,13 @@
 """What discovery found in a dataset, how that starts a network, and its file."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from data_pipeline.core.randomness import uniform
 from data_pipeline.storage.archives import read_archive, write_archive
@@ -15,6 +17,8 @@ from t2g.nn.network import Network
 VERSION = 1
 FACTOR_SIZE = 0.7
 """The length of a product's factor in its node, for each deviation of the factor."""
+AddToRows = Callable[[Tensor, Tensor], None]
+"""As `EmbeddingStore.add`."""
 
 
 class Factors(NamedTuple):
@@ -53,10 +57,10 @@ class Findings:
     """The least and the largest output that a regression's training labels call for."""
 
     @torch.no_grad()
-    def start(self, network: Network) -> None:
+    def start(self, network: Network, add_to_rows: AddToRows) -> None:
         """Set the first weights of a network that was built with these crosses."""
         if self.factors:
-            _start_products(network, self.factors)
+            _start_products(network, self.factors, add_to_rows)
         if self.additive and network.additive:
             for name, values in self.additive._asdict().items():
                 getattr(network.additive, name).copy_(torch.from_numpy(values))
@@ -92,14 +96,14 @@ def _take(arrays: dict[str, np.ndarray], part: str, names: tuple[str, ...]) -> l
     return [arrays.pop(f"{part}.{name}") for name in names if f"{part}.{name}" in arrays]
 
 
-def _start_products(network: Network, factors: Factors) -> None:
+def _start_products(network: Network, factors: Factors, add_to_rows: AddToRows) -> None:
     """Each product's two factors go into their nodes along one random direction, and their edge starts heavy."""
     embedding = network.embedding
     for factor, feature in enumerate(factors.pairs.ravel().tolist()):
         draws = uniform(np.arange(network.width), network.options.seed, "direction", factor // 2)
         direction = torch.from_numpy(np.sign(draws - 0.5) * FACTOR_SIZE / network.width**0.5)
         is_own = factors.owners == factor
-        rows = embedding.starts[feature] + torch.from_numpy(factors.codes[is_own])
-        embedding.table[rows] += torch.from_numpy(factors.values[is_own]).outer(direction.float())
+        rows = torch.from_numpy(embedding.table_starts[feature] + factors.codes[is_own])
+        add_to_rows(rows, torch.from_numpy(factors.values[is_own]).outer(direction.float()))
         embedding.slope[feature] += float(factors.slopes[factor]) * direction
     network.favour_edges(factors.pairs.tolist())

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from t2g.distributed.messages import Message, MessageLayout
-from t2g.distributed.store import EmbeddingStore
+from t2g.distributed.store import EmbeddingStore, pack, unpack
 from t2g.distributed.transports import Transport
 from t2g.nn.sparse import RowGradients
 
@@ -18,8 +18,8 @@ MOST_GATHERED = 1 << 18
 class ReplicatedStore(EmbeddingStore):
     """Workers gather each other's gradients of the touched rows, and all apply the same update.
 
-    That takes one all-gather as a rule. Its messages must have one size before anyone knows the others' counts, so
-    their capacity follows the last step's counts, and a step that outgrows it is sent again.
+    That takes one all-gather as a rule, which also carries the totals. Its messages must have one size before anyone
+    knows the others' counts, so their capacity follows the last step's, and a step that outgrows it is sent again.
     """
 
     def __init__(self, table: Tensor, world_size: int, transport: Transport) -> None:
@@ -34,7 +34,7 @@ class ReplicatedStore(EmbeddingStore):
         self.traffic["steps"] += 1
         capacity = self.capacity if most_entries is None else most_entries
         own_count = sum(len(each.rows) for each in gradients)
-        own_totals = _pack(totals, own_count)
+        own_totals = pack([*totals, totals[0].new_full((), own_count)])
 
         received = None
         if self.world_size * len(own_totals) <= MOST_GATHERED:
@@ -45,7 +45,7 @@ class ReplicatedStore(EmbeddingStore):
             received = [message.gradients for message in messages]
         else:
             sums, counts = self._all_reduce(own_totals)
-        _unpack(sums, totals)
+        unpack(sums, totals)
 
         if most_entries is not None:
             return received or self._gather_gradients(gradients, most_entries)
@@ -57,13 +57,18 @@ class ReplicatedStore(EmbeddingStore):
         return [RowGradients(each.rows[:size], each.values[:size]) for each, size in zip(received, sizes, strict=True)]
 
     def exchange_packed(self, own: Tensor, received: Tensor) -> None:
+        """For kernels that pack their own message. Fills in `received`, (world size, bytes in `own`)."""
         dist.all_gather_into_tensor(received.view(-1), own)
-        self.traffic.update(steps=1, collectives=1, bytes=own.nbytes * (self.world_size - 1))
+        self.traffic["steps"] += 1
+        self._count(own.nbytes * (self.world_size - 1))
+
+    def _count(self, moved: int) -> None:
+        self.traffic.update(collectives=1, bytes=moved, sent=moved)
 
     def _all_gather(self, totals: Tensor, gradients: list[RowGradients], capacity: int) -> list[Message]:
         layout = MessageLayout(len(totals), capacity, like=gradients[0].values)
         buffers = self.transport.all_gather(layout.size, totals.device, partial(layout.write, totals, gradients))
-        self.traffic.update(collectives=1, bytes=4 * layout.size * (self.world_size - 1))
+        self._count(4 * layout.size * (self.world_size - 1))
         return [layout.read(buffer) for buffer in buffers]
 
     def _gather_gradients(self, gradients: list[RowGradients], capacity: int) -> list[RowGradients]:
@@ -75,23 +80,9 @@ class ReplicatedStore(EmbeddingStore):
         is_own_rank = torch.arange(self.world_size, device=own_totals.device) == dist.get_rank()
         sums = torch.cat([own_totals[:-1], own_totals[-1] * is_own_rank])
         dist.all_reduce(sums)
-        self.traffic.update(collectives=1, bytes=2 * sums.nbytes * (self.world_size - 1) // self.world_size)
+        self._count(2 * sums.nbytes * (self.world_size - 1) // self.world_size)
         return sums, sums[-self.world_size :]
 
     def _adapt_capacity(self, largest_count: int) -> None:
         """It grows at once, with 3% to spare, and shrinks slowly."""
         self.capacity = max(largest_count * 33 // 32 + 16, self.capacity * 63 // 64)
-
-
-def _pack(totals: list[Tensor], count: int) -> Tensor:
-    """One vector of the totals, with the worker's count of gradients last."""
-    flat = [total.flatten() for total in totals]
-    return torch.cat([*flat, totals[0].new_full((1,), count)])
-
-
-def _unpack(sums: Tensor, totals: list[Tensor]) -> None:
-    start = 0
-    for total in totals:
-        stop = start + total.numel()
-        total.copy_(sums[start:stop].view_as(total))
-        start = stop

@@ -2,19 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
+from t2g.distributed.ownership import ROWS_AT_ONCE
 from t2g.nn.sparse import RowGradients, RowOptimizer
+
+ReadRows = Callable[[Tensor], Tensor]
+"""Gives a value or a vector for each of some rows of the whole table."""
 
 
 class EmbeddingStore(ABC):
     """Holds a worker's rows of the table, exchanges their gradients with the other workers, and updates them.
 
-    All workers call `fetch`, an exchange and `update` together, once in a step.
+    All workers call each method together. Steps are first planned, and each then takes a `fetch`, an exchange and an
+    `update`. What is written here is for a store that holds every row.
     """
 
     world_size: int
+    is_sharded = False
     optimizer: RowOptimizer
     """Of `table`. The learner sets it when training starts."""
 
@@ -22,14 +30,29 @@ class EmbeddingStore(ABC):
         self.table = table
         """The rows that this worker holds."""
         self.traffic = Counter[str]()
-        """The `steps` that have exchanged anything, their `collectives`, and the `bytes` that this worker received."""
+        """The `steps` that exchanged anything, their `collectives`, the `bytes` that this worker received and `sent`,
+        and the rows' `gradients` that it applied."""
 
-    def fetch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Vectors (n, d) that include those of `rows`, and the place of each of `rows` among them.
+    def fill(self, held: Tensor, read: ReadRows) -> None:
+        """Set `table`, or a tensor that has a value for each of its rows."""
+        for start in range(0, len(held), ROWS_AT_ONCE):
+            stop = min(len(held), start + ROWS_AT_ONCE)
+            held.data[start:stop] = read(torch.arange(start, stop))
 
-        A store that holds every row has nothing to fetch.
-        """
-        return self.table, rows
+    def add(self, rows: Tensor, values: Tensor) -> None:
+        """To some distinct rows of the whole table."""
+        self.table.data[rows] += values
+
+    def hold_drop_chances(self, read: ReadRows) -> Tensor:
+        """Returns the chance that each row of the network's own table counts as unseen in a step."""
+        return read(torch.arange(len(self.table)))
+
+    def plan(self, codes: Tensor, lengths: Sequence[int]) -> Tensor:
+        """The codes that the network takes, for the next steps. lengths: this worker's rows in each of them."""
+        return codes
+
+    def fetch(self) -> None:  # noqa: B027
+        """Get the rows that the next step reads."""
 
     @abstractmethod
     def exchange(
@@ -37,18 +60,14 @@ class EmbeddingStore(ABC):
     ) -> list[RowGradients]:
         """Returns all workers' gradients of the rows that this worker holds.
 
-        totals: float64 losses and dense gradients, which are summed over the workers in place. They travel with the
-            rows, so that a step needs only one collective.
+        totals: losses and dense gradients, which are summed over the workers in place.
         most_entries: a bound on any worker's number of gradients. With it the host never waits for the device, and the
             result is padded with zeros.
         """
 
-    @abstractmethod
-    def exchange_packed(self, own: Tensor, received: Tensor) -> None:
-        """The same for kernels that pack their own message. Fills in `received`, (world size, bytes in `own`)."""
-
     def update(self, gradients: list[RowGradients]) -> None:
         """Apply what `exchange` returned."""
+        self.traffic["gradients"] += sum(len(part.rows) for part in gradients)
         self.optimizer.gradients = gradients
         self.optimizer.step()
 
@@ -63,5 +82,14 @@ class LocalStore(EmbeddingStore):
     ) -> list[RowGradients]:
         return gradients
 
-    def exchange_packed(self, own: Tensor, received: Tensor) -> None:
-        """With one worker, `received` is a view of `own`."""
+
+def pack(totals: list[Tensor]) -> Tensor:
+    return torch.cat([total.flatten() for total in totals])
+
+
+def unpack(sums: Tensor, totals: list[Tensor]) -> None:
+    start = 0
+    for total in totals:
+        stop = start + total.numel()
+        total.copy_(sums[start:stop].view_as(total))
+        start = stop

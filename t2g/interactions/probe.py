@@ -50,9 +50,9 @@ class Probe:
         graph = network.graph()
         device = network.bias.device
         numbers = send(rows.numbers, device)
-        table_rows, numbers = network.embedding.tiles(network.node_codes(send(rows.codes, device), numbers), numbers)
+        codes = network.node_codes(send(rows.codes, device), numbers)
+        vectors, numbers = network.embedding.tiled_vectors(codes, numbers)
         with torch.enable_grad():
-            vectors = network.embedding.look_up(table_rows, torch.float32)
             nodes = network.embedding(vectors, numbers).requires_grad_()
             outputs = network.read(nodes, None if graph is None else graph.expand(len(nodes), -1, -1))
             (gradient,) = torch.autograd.grad((outputs * outputs.new_tensor(direction)).sum(), nodes)

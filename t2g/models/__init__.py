@@ -25,4 +25,7 @@ def network_class(model: str) -> type[Network]:
 
 
 def build_network(schema: Schema, options: ModelOptions, crosses: Sequence[Cross] = ()) -> Network:
-    return network_class(options.model)(schema, options, crosses)
+    """With its whole table in memory."""
+    network = network_class(options.model)(schema, options, crosses)
+    network.embedding.hold_table()
+    return network

@@ -1,11 +1,15 @@
 """From a row's codes and numbers to the nodes of its graph."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature, Schema
 from t2g.nn.tiles import for_each_tile, tiled
+from t2g.nn.window import RowSource, Window
 
 LOWEST_FREQUENCY = 0.5
 HIGHEST_FREQUENCY = 16.0
@@ -14,6 +18,9 @@ FEW_VALUES = 10
 """A number with no more values than this has a code for each, and needs no curve."""
 RAMP_HEIGHT = 0.5
 SHORTEST_RAMP = 1e-6
+MOST_TABLE_ROWS = 2**31 - 1
+TABLE = "embedding.table"
+"""Its name among a network's weights."""
 
 
 class PeriodicEmbedding(nn.Module):
@@ -64,10 +71,12 @@ class ColumnEmbedding(nn.Module):
     A list's node also gets the sum of its n values' rows, over the root of n. So a row of the data has e entries: one
     for each of the m nodes, and then the values of the lists.
 
-    The table takes no dense gradient: training looks rows up, and updates only those.
+    The table takes no dense gradient: training looks rows up, and updates only those. It takes no memory before
+    `hold_table` or `look_through_window`.
     """
 
     starts: Tensor
+    """Where each entry's column starts in `table`."""
     numeric: Tensor
     number_places: Tensor
     curved: Tensor
@@ -78,6 +87,17 @@ class ColumnEmbedding(nn.Module):
         """frequencies, intervals: of a periodic curve, or of a piecewise-linear one."""
         super().__init__()
         starts = np.cumsum([0, *(feature.codes for feature in schema.features)])
+        if starts[-1] > MOST_TABLE_ROWS:
+            raise InputError(
+                f"the embedding table would have {starts[-1]:,} rows, and {MOST_TABLE_ROWS:,} is the most. "
+                "Prepare the dataset with a lower --max-vocabulary or --hash-buckets."
+            )
+        self.table_starts = starts
+        """Where each column starts in the whole table, and then its end."""
+        self.held_starts = starts
+        """The same in `table`, which may be a window."""
+        self.window: Window | None = None
+        self.source: RowSource | None = None
         self.node_of = schema.feature_of
         """Of each entry."""
         self.lists = schema.lists
@@ -87,8 +107,7 @@ class ColumnEmbedding(nn.Module):
         number_places = torch.full((len(schema.features),), len(schema.numeric))
         number_places[self.numeric] = torch.arange(len(schema.numeric))
         self.register_buffer("number_places", number_places, persistent=False)
-        # A code starts as no different from its column, so one that training never met means nothing.
-        self.table = nn.Parameter(torch.zeros(int(starts[-1]), width), requires_grad=False)
+        self.table = nn.Parameter(torch.zeros(width).expand(int(starts[-1]), -1), requires_grad=False)
         shape = (len(schema.features), 1, width)
         self.slope = nn.Parameter(0.3 * torch.randn(shape).double())
         self.offset = nn.Parameter(0.3 * torch.randn(shape).double())
@@ -101,8 +120,37 @@ class ColumnEmbedding(nn.Module):
         self.register_buffer("curved", torch.tensor(curved, dtype=torch.int64), persistent=False)
         # A curve does what a number's bins do, with less noise, so the bins' codes are not used.
         features = schema.features
-        kept_codes = [FIRST_VALUE + features[i].values if i in curved else features[i].codes for i in self.node_of]
+        kept_codes = [FIRST_VALUE + features[i].values if i in curved else MOST_TABLE_ROWS for i in self.node_of]
         self.register_buffer("kept_codes", torch.tensor(kept_codes, dtype=torch.int32), persistent=False)
+
+    def hold_table(self) -> None:
+        """A code starts as no different from its column, so one that training never met means nothing."""
+        self.table.data = torch.zeros(int(self.held_starts[-1]), self.table.shape[1])
+
+    def look_through_window(self, source: RowSource, resident: np.ndarray, capacity: int) -> Window:
+        """From now on `table` is a window with at least these resident rows, for so many rows of data at a time."""
+        curved = [np.arange(*self.table_starts[node : node + 2]) for node in self.curved.tolist()]
+        self.window = Window(self.table_starts, self.node_of, np.concatenate([resident, *curved]), capacity)
+        self.source = source
+        self.held_starts = self.window.starts
+        self.starts = torch.tensor(self.held_starts[self.node_of], dtype=torch.int32)
+        self.hold_table()
+        return self.window
+
+    def held_rows(self, codes: Tensor, numbers: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Consecutive ranges of these rows, with codes that index `table` until the next range is asked for."""
+        if self.source is None:
+            yield codes, numbers
+            return
+        lengths = self.source.row_ranges(len(codes))
+        for some in zip(self.source.plan(codes, lengths).split(lengths), numbers.split(lengths), strict=True):
+            self.source.fetch()
+            yield some
+
+    def tiled_vectors(self, codes: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        """What `forward` takes for these rows, in float32."""
+        vectors = [self.look_up(self.tiles(*some)[0], torch.float32) for some in self.held_rows(codes, numbers)]
+        return torch.cat(vectors), tiled(self.entry_numbers(codes, numbers))
 
     def place_knots(self, quantiles: Tensor) -> None:
         """quantiles: (numeric features, intervals + 1)."""
@@ -157,9 +205,9 @@ def has_many_values(feature: Feature) -> bool:
     return bool(feature.buckets) or feature.values > FEW_VALUES
 
 
-def drop_values(codes: Tensor, counts: Tensor, draws: Tensor, strength: float) -> Tensor:
-    """Replace a code by RARE with chance K / (K + n), which trains RARE and keeps rare values from being memorised.
+def drop_chances(counts: Tensor, strength: float) -> Tensor:
+    """K / (K + n), for a code that n rows hold. With this chance, training replaces the code by RARE.
 
-    codes, counts (n), draws (uniform in [0, 1)): all (rows, e).
+    That trains RARE, and keeps rare values from being memorised.
     """
-    return codes.masked_fill(draws < strength / (strength + counts), RARE)
+    return strength / (strength + counts) if strength else torch.zeros_like(counts)

@@ -139,13 +139,17 @@ class Network(nn.Module):
 
     def own_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """Those of the trained weights alone, for `node_codes`. The arithmetic is float32."""
+        outputs = [self._held_outputs(*some) for some in self.embedding.held_rows(codes, numbers)]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _held_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
         needs_gradients = torch.is_grad_enabled() and self.bias.requires_grad
         if self.kernel_outputs and not needs_gradients:
             return self.kernel_outputs(self, codes, numbers)
         return self.reference_outputs(codes, numbers)
 
     def reference_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        """`own_outputs` in plain PyTorch."""
+        """`own_outputs` in plain PyTorch, for codes that index the embedding's own `table`."""
         rows, spread = self.embedding.tiles(codes, numbers)
         graph = self.graph()
         outputs = self.bias.new_empty(len(rows), TILE, self.outputs)

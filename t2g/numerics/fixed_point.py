@@ -8,6 +8,11 @@ ONE = 2.0**32
 LARGEST_TERM = 2.0**30
 
 
+def on_grid(values: Tensor) -> Tensor:
+    """Floats as fixed point holds them. Float64 sums of these are exact up to 2^21, and so the same in any order."""
+    return (values * ONE).trunc_().div_(ONE)
+
+
 def to_fixed(values: Tensor) -> Tensor:
     return (values * ONE).long()
 

@@ -13,8 +13,9 @@ HORIZON = 100
 
 def copy_sharing_table(network: Network) -> Network:
     """A copy that shares the embedding table, since averaging that would touch all of its rows in each step."""
-    shared = (network.embedding.table, network.cross_codes, network.crossed)
-    return deepcopy(network, {id(each): each for each in shared}).requires_grad_(False)
+    embedding = network.embedding
+    shared = (embedding.table, embedding.window, embedding.source, network.cross_codes, network.crossed)
+    return deepcopy(network, {id(each): each for each in shared if each is not None}).requires_grad_(False)
 
 
 def averaging_weight(step: int) -> float:

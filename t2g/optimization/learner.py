@@ -75,8 +75,8 @@ class Learner:
         decay = self.decay(self.step)
         for group in (*self.dense_optimizer.param_groups, *self.table_optimizer.param_groups):
             group["lr"] = group["initial_lr"] * decay
-        self.store.update(touched)
         self.dense_optimizer.step()
+        self.store.update(touched)  # last, since a sharded table's gradients arrive meanwhile
         self.step += 1
 
     def watch(self, total: Tensor) -> None:

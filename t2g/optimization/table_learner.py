@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from t2g.distributed.store import EmbeddingStore
+from t2g.nn.embedding import drop_chances
 from t2g.nn.network import Network
 from t2g.nn.sparse import RowAdagrad
 from t2g.optimization.averaging import copy_sharing_table
@@ -15,18 +17,14 @@ GRAPH_RATE = 10.0
 """A free graph learns this many times as fast as the other weights."""
 
 
-class CodeCounts(nn.Module):
-    """How many training rows hold each row of the table. A module, so that the counts follow the network's device."""
+class ValueDropout(nn.Module):
+    """For each row of the network's table, its `drop_chances`. A module, so that they follow the network's device."""
 
-    counts: Tensor
+    chances: Tensor
 
-    def __init__(self, counts: Tensor) -> None:
+    def __init__(self, chances: Tensor) -> None:
         super().__init__()
-        self.register_buffer("counts", counts, persistent=False)
-
-    def drop_chances(self, strength: float) -> Tensor:
-        """As in `embedding.drop_values`."""
-        return strength / (strength + self.counts) if strength else torch.zeros_like(self.counts)
+        self.register_buffer("chances", chances, persistent=False)
 
 
 class TableLearner(Learner):
@@ -34,12 +32,15 @@ class TableLearner(Learner):
 
     network: Network
 
-    def __init__(self, network: Network, code_counts: Tensor) -> None:
+    def __init__(self, network: Network, code_counts: Tensor, store: EmbeddingStore | None = None) -> None:
+        """code_counts: for each row of the whole table. store: one that is not to hold all of those."""
         super().__init__(network, network.embedding.table)
+        self.store = store or self.store
         self.average = copy_sharing_table(network)
         options = network.options
         self.loss = TrainingLoss(network.schema.target, options.class_weight, network.row_losses, options.negative_rate)
-        self.code_counts = CodeCounts(code_counts)
+        chances = self.store.hold_drop_chances(lambda rows: drop_chances(code_counts[rows], options.value_dropout))
+        self.dropout = ValueDropout(chances)
 
     def make_optimizers(self, table_optimizer: Callable[[Tensor, float], RowAdagrad]) -> None:
         options = self.options

@@ -6,18 +6,24 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.negative_sample import with_sampled_negatives
+from data_pipeline.dataset.order import TILE
 from data_pipeline.loading.datamodule import TableDataModule
 from data_pipeline.loading.loader import Batch, Batches
+from data_pipeline.storage.table_files import TABLE_FOLDER
 from t2g.backends.backend import StepBackend
 from t2g.backends.choice import choose_backend
 from t2g.discovery.discover import discover
 from t2g.discovery.findings import Findings
+from t2g.distributed.residents import common_rows
+from t2g.distributed.sharded import ShardedStore
+from t2g.distributed.store import EmbeddingStore, LocalStore
 from t2g.judging.scores import Scores
-from t2g.models import build_network
+from t2g.models import network_class
 from t2g.nn.network import Network
 from t2g.optimization.regression_loss import with_regression_loss
 from t2g.optimization.table_learner import TableLearner
@@ -25,12 +31,13 @@ from t2g.options import ModelOptions
 from t2g.own_models import naming
 from t2g.tasks import predictions
 from t2g.training.blending import blending_rows, choose_share
-from t2g.training.stepping import SteppedModule
+from t2g.training.stepping import TABLE, SteppedModule
 from t2g.training.warm_start import WarmStart
 from t2g.weights import save_network
 
+TABLE_VECTORS = f"module/{TABLE}"
 TABLE_SQUARES = "optimizer1/0/squares"
-"""Where `training_state` has Adagrad's sum for each row of the table."""
+"""Where `training_state` has the table, and Adagrad's sum for each of its rows."""
 STEPS_BETWEEN_WAITS = 20
 """A GPU that is given one batch at a time is asked this rarely whether its loss is still finite."""
 
@@ -55,10 +62,12 @@ class Table2GraphModule(SteppedModule):
         kernel: str = "auto",
         start: WarmStart | None = None,
         findings: Findings | None = None,
+        shard_on: torch.device | None = None,
     ) -> None:
         """Under `options.negative_rate`, `data` serves the sampled training rows from now on.
 
         kernel: as `--kernel`. findings: of the pair scan and the search for crosses, if those have been run.
+        shard_on: this worker's device, if the table is to be sharded over the process group, which exists by now.
         """
         dataset = data.dataset
         if dataset.schema.is_log:
@@ -71,12 +80,13 @@ class Table2GraphModule(SteppedModule):
         rows = dataset.rows["train"]
         findings = findings or discover(whole, options)
         with naming([options.model]):
-            network = build_network(dataset.schema, options, findings.crosses)
-        findings.start(network)
-        squares = start.carry_over(network) if start else None
+            network = network_class(options.model)(dataset.schema, options, findings.crosses)
         cell_counts = findings.cell_counts * np.float32(rows / whole.rows["train"])
         code_counts = np.concatenate([dataset.code_counts(), cell_counts])[: len(network.embedding.table)]
-        super().__init__(TableLearner(network, torch.from_numpy(code_counts)))
+        store = _open_table(network, code_counts, rows, data.batch_size, shard_on)
+        findings.start(network, store.add)
+        squares = start.carry_over(network, store) if start else None
+        super().__init__(TableLearner(network, torch.from_numpy(code_counts), store))
         if squares is not None:
             self._optimizer_state = {TABLE_SQUARES: squares}
         self.blending_rows = blending_rows(dataset, options.seed) if network.additive else None
@@ -86,7 +96,7 @@ class Table2GraphModule(SteppedModule):
         self.average = self.learner.average
         """The model to use: it validates, tests and predicts."""
         self.loss = self.learner.loss
-        self.code_counts = self.learner.code_counts
+        self.dropout = self.learner.dropout
         self.scores = Scores(network.schema.target, loss=self.average.row_losses)
 
     @property
@@ -123,7 +133,33 @@ class Table2GraphModule(SteppedModule):
         return graph
 
     def save_model(self, path: Path) -> None:
-        save_network(path, self.average)
+        store = self.learner.store
+        if not isinstance(store, ShardedStore):
+            save_network(path, self.average)
+            return
+        record = store.write(store.table, path.parent, TABLE_FOLDER)
+        if store.rank == 0:
+            save_network(path, self.average, record)
+
+    def training_state(self) -> dict[str, Tensor]:
+        left_out = (TABLE_VECTORS, TABLE_SQUARES) if self.is_sharded else ()
+        return {name: values for name, values in super().training_state().items() if name not in left_out}
+
+    def write_sharded_state(self, run: Path, folder: str) -> dict[str, Any]:
+        store = self.learner.store
+        if not isinstance(store, ShardedStore):
+            return {}
+        held = {TABLE_VECTORS: store.table, TABLE_SQUARES: store.optimizer.state[store.table]["squares"]}
+        return {name: store.write(values, run, folder) for name, values in held.items()}
+
+    def restore(self, step: int, state: dict[str, Any]) -> None:
+        store = self.learner.store
+        if state[TABLE_VECTORS].shape[0] != self.network.embedding.table_starts[-1]:
+            raise InputError("the checkpoint belongs to a model with another embedding table.")
+        squares = store.table.new_ones(len(store.table))
+        store.fill(store.table, state[TABLE_VECTORS].__getitem__)
+        store.fill(squares, state[TABLE_SQUARES].__getitem__)
+        super().restore(step, state | {TABLE_VECTORS: self.network.embedding.table, TABLE_SQUARES: squares})
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
         return self.average.eval()(codes, numbers)
@@ -146,18 +182,20 @@ class Table2GraphModule(SteppedModule):
         Given `Batches`, it takes a step for each, waits for the device once, and returns a value for each step.
         """
         if isinstance(batch, Batches):
-            results = self._fetch(self.backend.train(self._with_crosses(batch)))
+            results = self._fetch(self.backend.train(self._planned(batch)))
             self.log_loss(results["loss"][-1], steps=len(batch.places))
             return results
-        results = self.backend.train(self._with_crosses(Batches.of(batch)))
+        results = self.backend.train(self._planned(Batches.of(batch)))
         if self.waits_after(self.step):
             self.learner.check_finite()
         results = {name: values[0] for name, values in results.items()}
         self.log_loss(results["loss"])
         return results
 
-    def _with_crosses(self, batches: Batches) -> Batches:
-        return replace(batches, codes=self.network.node_codes(batches.codes, batches.numbers))
+    def _planned(self, batches: Batches) -> Batches:
+        """With the codes that the back ends take: also those of the crosses, and into the rows that they are given."""
+        codes = self.network.node_codes(batches.codes, batches.numbers)
+        return replace(batches, codes=self.learner.store.plan(codes, [place.rows for place in batches.places]))
 
     def waits_after(self, step: int) -> bool:
         """Whether the host waits for that step's results, where it is given one batch at a time."""
@@ -183,3 +221,14 @@ class Table2GraphModule(SteppedModule):
 
     def predict_step(self, batch: Batch, batch_index: int) -> Tensor:
         return predictions(self(batch.codes, batch.numbers), self.network.schema.target)
+
+
+def _open_table(
+    network: Network, code_counts: np.ndarray, rows: int, batch_size: int, shard_on: torch.device | None
+) -> EmbeddingStore:
+    if shard_on is None:
+        network.embedding.hold_table()
+        return LocalStore(network.embedding.table)
+    own_rows = TILE * -(-batch_size // (TILE * dist.get_world_size()))
+    resident = common_rows(network.node_schema, code_counts, rows, own_rows)
+    return ShardedStore(network.embedding, resident, own_rows, shard_on)

@@ -6,7 +6,7 @@ from typing import Any, cast
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from t2g.distributed.choice import choose_store
+from t2g.distributed.choice import store_of_whole_table
 from t2g.distributed.transports import ProcessGroupTransport, Transport
 from t2g.judging.scores import THRESHOLDS
 from t2g.judging.thresholds import Threshold
@@ -86,6 +86,15 @@ class SteppedModule(LightningModule):
     def asynchronous(self, wanted: bool) -> None:
         self.learner.asynchronous = wanted
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether each worker holds only a share of the table. All of them then save together."""
+        return self.learner.store.is_sharded
+
+    def write_sharded_state(self, run: Path, folder: str) -> dict[str, Any]:
+        """Write what `training_state` lacks because it is sharded. Returns each name's record for a `StoredTable`."""
+        return {}
+
     def save_model(self, path: Path) -> None:
         """The model to use, without what only training needs."""
         raise NotImplementedError
@@ -99,8 +108,8 @@ class SteppedModule(LightningModule):
                 state |= {f"optimizer{i}/{index}/{name}": values for name, values in sums.items()}
         return state
 
-    def restore(self, step: int, state: dict[str, Tensor]) -> None:
-        """Call before `fit`, with what `training_state` gave after that step."""
+    def restore(self, step: int, state: dict[str, Any]) -> None:
+        """Call before `fit`, with what `training_state` gave after that step, and any `StoredTable`."""
         weights = _under("module", state)
         if SHARED_TABLE in self.state_dict():
             weights[SHARED_TABLE] = weights[TABLE]
@@ -124,7 +133,8 @@ class SteppedModule(LightningModule):
     def open_store(self) -> None:
         """Call first in `configure_optimizers`, by when the workers have formed their process group."""
         world_size = self.world_size or self.trainer.world_size
-        self.learner.store = choose_store(self.learner.store.table, world_size, self.transport)
+        if not self.is_sharded:
+            self.learner.store = store_of_whole_table(self.learner.store.table, world_size, self.transport)
 
     def on_train_start(self) -> None:
         learner = self.learner

@@ -11,11 +11,13 @@ from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.lineage import Lineage
 from t2g.crosses import code_starts
 from t2g.discovery.continuation import cross_lineage
+from t2g.distributed.mapped import MappedTable
+from t2g.distributed.store import EmbeddingStore, ReadRows
 from t2g.nn.bounds import UNBOUNDED
+from t2g.nn.embedding import TABLE
 from t2g.nn.network import Network
 from t2g.nn.sparse import PRIOR_SQUARES
 
-TABLE = "embedding.table"
 EFFECTS = "additive.effects"
 CURVES = ("embedding.curves.weights", "embedding.curves.phases", "embedding.curves.knots")
 """They have a row for each number with many values. Which numbers those are can change with the vocabulary."""
@@ -28,11 +30,11 @@ class WarmStart:
     network: Network
     lineages: Sequence[Lineage]
     """One for each feature."""
-    squares: Tensor | None = None
+    squares: ReadRows | None = None
     """Adagrad's sum for each row of the network's table."""
 
-    def carry_over(self, network: Network) -> Tensor:
-        """Give a new network the trained weights, and return Adagrad's sums for its table.
+    def carry_over(self, network: Network, store: EmbeddingStore) -> Tensor:
+        """Give a new network and its store the trained weights, and return Adagrad's sums for the store's rows.
 
         A new value starts from the row that it shared until now, so the network at first predicts as the former did.
         """
@@ -47,10 +49,7 @@ class WarmStart:
             is_dropped = name in CURVES or (name.startswith("additive.") and not network.additive)
             if not is_dropped:
                 weights[name] = values[rows] if name == EFFECTS else values
-        # The table ends with the last cross that has a node.
-        rows = rows[: len(network.embedding.table)]
-        is_kept = is_kept[: len(rows)]
-        weights[TABLE] = weights[TABLE][rows]
+        weights[TABLE] = network.embedding.table
         weights |= self._curve_weights(network)
         try:
             network.load_state_dict(weights)
@@ -61,8 +60,13 @@ class WarmStart:
         if network.bounds:
             network.bounds.of_outputs.copy_(torch.tensor([-UNBOUNDED, UNBOUNDED]))  # the new labels may lie beyond
 
-        fresh = torch.full((len(rows),), PRIOR_SQUARES)
-        return fresh if self.squares is None else self.squares[rows].where(is_kept, fresh)
+        source = self.network.embedding.source
+        table = source.stored if isinstance(source, MappedTable) else self.network.embedding.table
+        store.fill(store.table, lambda new: table[rows[new]])
+        squares = store.table.new_full((len(store.table),), PRIOR_SQUARES)
+        if read_squares := self.squares:
+            store.fill(squares, lambda new: read_squares(rows[new]).where(is_kept[new], PRIOR_SQUARES))
+        return squares
 
     def _curve_weights(self, network: Network) -> dict[str, Tensor]:
         former = self.network.state_dict()

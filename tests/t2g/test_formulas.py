@@ -5,7 +5,6 @@ import torch
 
 from data_pipeline.loading.loader import BatchLoader
 from t2g.backends.gradients import accumulate_gradients
-from t2g.distributed.store import LocalStore
 from t2g.graph import FactorizedEdgeScores, log_adjacency
 from t2g.models import build_network
 from t2g.objective import sparsity_loss
@@ -96,8 +95,7 @@ def test_the_workers_shares_add_up_to_the_gradient_of_the_plain_loss(mixed_datas
 
     batches = [next(iter(BatchLoader(mixed_dataset, "train", size, rank=i, workers=workers))) for i in range(workers)]
     plain = TrainingLoss(mixed_dataset.schema.target)
-    store = LocalStore(network.embedding.table)
-    shares = [accumulate_gradients(network, store, plain, batch, graph, edges, probes, dtype) for batch in batches]
+    shares = [accumulate_gradients(network, plain, batch, graph, edges, probes, dtype) for batch in batches]
     table_gradient = torch.zeros_like(table)
     for share in shares:
         table_gradient.index_add_(0, share.touched[0].rows, share.touched[0].values.double())

@@ -6,4 +6,4 @@ from t2g.items.module import ItemModule
 
 
 def train(task: TrainingTask) -> None:
-    train_module(task, lambda data: ItemModule(data, task.model_options))
+    train_module(task, lambda data, device: ItemModule(data, task.model_options))

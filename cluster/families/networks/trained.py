@@ -50,7 +50,9 @@ class TrainedNetwork(TableModel):
         return explain(self.run, self.module, request)
 
     def onnx_module(self) -> nn.Module:
-        return _OneTile(self.module)
+        if self.module.embedding.window is None:
+            return _OneTile(self.module)
+        return _OneTile(load_network(self.run / MODEL_FILE, Schema.load(self.run), whole=True))
 
 
 class _OneTile(nn.Module):

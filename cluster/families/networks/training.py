@@ -1,10 +1,9 @@
 """One worker's part in training a network."""
 
+from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from cluster.core.checkpoints import Damaged, checkpoint_steps, opened
 from cluster.core.run_folder import MODEL_FILE
@@ -13,10 +12,15 @@ from cluster.worker.feeding import StepDataModule
 from cluster.worker.task import TrainingTask
 from cluster.worker.training import train_module
 from data_pipeline.core.errors import InputError
+from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.lineage import lineages, require_continuation
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.storage.locations import location
+from t2g.crosses import code_starts
+from t2g.discovery.findings import Findings
+from t2g.distributed.choice import choose_embeddings
+from t2g.distributed.store import ReadRows
 from t2g.own_models import naming
 from t2g.training.module import TABLE_SQUARES, Table2GraphModule
 from t2g.training.warm_start import WarmStart
@@ -24,12 +28,25 @@ from t2g.weights import load_network
 
 
 def train(task: TrainingTask) -> None:
-    start = _warm_start(task)
+    starts = [_warm_start(task)]  # it is read before any worker can have saved, and let go of once it is used
 
-    def build_module(data: StepDataModule) -> Table2GraphModule:
-        return Table2GraphModule(data, task.model_options, task.options.kernel, start, findings_of(task, start))
+    def build_module(data: StepDataModule, device: torch.device) -> Table2GraphModule:
+        start = starts.pop()
+        findings = findings_of(task, start)
+        shard_on = device if _shards(task, findings) else None
+        return Table2GraphModule(data, task.model_options, task.options.kernel, start, findings, shard_on)
 
     train_module(task, build_module)
+
+
+def _shards(task: TrainingTask, findings: Findings) -> bool:
+    plan = task.plan
+    asked = task.options.embeddings
+    rows = code_starts(task.dataset.schema, [cross for cross in findings.crosses if cross.has_node])[-1]
+    chosen, reason = choose_embeddings(asked, int(rows), task.model_options.width, plan.world_size, plan.nodes)
+    if task.worker.rank == 0 and (plan.world_size > 1 or asked == "sharded"):
+        log.info(f"the embedding table is {chosen}: {reason}.")
+    return chosen == "sharded"
 
 
 def _warm_start(task: TrainingTask) -> WarmStart | None:
@@ -49,11 +66,8 @@ def _warm_start(task: TrainingTask) -> WarmStart | None:
     return WarmStart(network, lineages(task.dataset, schema), squares)
 
 
-def _table_squares(run: Path) -> Tensor | None:
+def _table_squares(run: Path) -> ReadRows | None:
     for step in checkpoint_steps(run):
-        try:
-            with opened(run, step, check=True) as checkpoint, np.load(checkpoint.file) as arrays:
-                return torch.from_numpy(arrays[TABLE_SQUARES])
-        except Damaged:
-            continue
+        with suppress(Damaged), opened(run, step, check=True) as checkpoint:
+            return checkpoint.tensors(TABLE_SQUARES)[TABLE_SQUARES].__getitem__
     return None

@@ -44,3 +44,6 @@ class FusedBackend(TorchBackend):
     def accumulate_gradients(self, batch: Batch, graph: StepGraph) -> WorkerSums:
         assert graph.matrix is not None and graph.edges is not None
         return self.kernels.accumulate_gradients(batch, graph.matrix, graph.edges, graph.probes, self.learner.step)
+
+    def finish_gradients(self) -> None:
+        self.kernels.scale_gradients()

@@ -15,7 +15,7 @@ from t2g.backends.fused import network as kernels
 from t2g.backends.fused.curves import ramp_gradients
 from t2g.backends.fused.layout import Constants, Weights
 from t2g.backends.fused.network import Loss
-from t2g.backends.fused.prediction import FusedNetwork
+from t2g.backends.fused.prediction import NOTHING, FusedNetwork
 from t2g.backends.fused.rows import append_exactly
 from t2g.backends.fused.threads import Workspace
 from t2g.backends.gradients import WorkerSums
@@ -65,8 +65,7 @@ class FusedGradients:
         target = self.network.schema.target
         task = TASKS[target.task]
         self.loss = Loss(task, learner.loss.shifts().numpy(), learner.loss.weights.numpy(), tweedie_power(target))
-        strength = learner.options.value_dropout
-        self.drop_chances = learner.code_counts.drop_chances(strength).numpy() if strength else np.empty(0, np.float32)
+        self.drop_chances = learner.dropout.chances.numpy() if learner.options.value_dropout else NOTHING
         self._load_kernels()
 
     def _load_kernels(self) -> None:
@@ -79,7 +78,7 @@ class FusedGradients:
         self.accumulate_gradients(batch, graph, edges, plan_probes(0, 0), step=0)
 
     def accumulate_gradients(self, batch: Batch, graph: Tensor, edges: Tensor, probes: Probes, step: int) -> WorkerSums:
-        """Set the `grad` of the dense weights and of `graph`. The arguments are those of the reference."""
+        """Set the `grad` of the dense weights and of `graph`, but for `scale_gradients`. See the reference."""
         tiles = _plan_tiles(batch, probes)
         labels, row_weights = self._labels_and_weights(batch)
         weights = self.fused.kernel_weights(self._stack_graphs(graph, edges[: len(probes.rows)]))
@@ -93,6 +92,13 @@ class FusedGradients:
         self._set_gradients(_add_up([dense for dense, _ in results]), graph)
         loss, probe_losses = _sum_losses(tiles, len(labels), len(probes.rows))
         return WorkerSums(loss, probe_losses, [touched for _, touched in results])
+
+    def scale_gradients(self) -> None:
+        """Apply each linear layer's scale. That rounds, so it comes after the sum over the workers."""
+        correction = self.network.correction
+        for layer in (self.network.head, *((*correction.hidden, correction.head) if correction else ())):
+            if layer.scale != 1:
+                layer.weight.grad.mul_(layer.scale)
 
     def _labels_and_weights(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         target = self.network.schema.target
@@ -153,7 +159,7 @@ class FusedGradients:
             (network.embedding.slope, sums.slope),
             (network.embedding.offset, sums.offset),
             (network.layers, sums.layers),
-            (network.head.weight, sums.head.reshape(sizes.outputs, -1).T * network.head.scale),
+            (network.head.weight, sums.head.reshape(sizes.outputs, -1).T),
             (graph, padded_graph[: sizes.columns, : sizes.columns]),
             (network.bias, sums.bias),
             *self._small_table_gradients(sums),
@@ -172,10 +178,10 @@ class FusedGradients:
         biases = sums.unit_biases.reshape(2, units)
         for layer, padded, bias in zip(correction.hidden, (sums.first_units, sums.second_units), biases, strict=True):
             inputs, outputs = layer.weight.shape
-            yield layer.weight, padded.reshape(-1, units)[:inputs, :outputs] * layer.scale
+            yield layer.weight, padded.reshape(-1, units)[:inputs, :outputs]
             yield layer.bias, bias[:outputs]
         head = correction.head
-        yield head.weight, sums.unit_head.reshape(-1, units).T[: len(head.weight)] * head.scale
+        yield head.weight, sums.unit_head.reshape(-1, units).T[: len(head.weight)]
 
 
 def _plan_tiles(batch: Batch, probes: Probes) -> _Tiles:

@@ -4,7 +4,8 @@ All activations lie in one flat array, `work`, as planes of (nodes, 32 rows, wid
 X, X W and A X W. After them come the last X and three planes for gradients. An integer such as `source` or `at` is a
 place in a flat array, and `e` is a place within a node's vector.
 
-As in plain PyTorch, a tile's arithmetic is float32 and the sums over tiles are float64.
+A tile's arithmetic is float32. The sums over tiles are exact, in float64 on the grid of `fixed_point`, so that they
+do not depend on which thread or worker had which tile.
 """
 
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from t2g.backends.fused.vectors import (
     total,
     where_positive,
 )
+from t2g.numerics.fixed_point import ONE
 from t2g.tasks import SMALLEST_LABEL
 
 BINARY, MULTICLASS, REGRESSION = range(3)
@@ -137,6 +139,11 @@ def _head(s: Sizes, w: Weights, work: Any, out: Any) -> None:
                     second_sum = fma(load(work, at + d), head, second_sum)
             out[r * s.outputs + o] = total(first_sum) + w.bias[o]
             out[(r + 1) * s.outputs + o] = total(second_sum) + w.bias[o]
+
+
+@subroutine
+def _on_grid(value: float) -> float:
+    return np.trunc(value * ONE) / ONE
 
 
 @subroutine
@@ -330,9 +337,9 @@ def train_tiles(
         for r in range(TILE):
             label = labels[tile * TILE + r]
             weight = row_weights[tile * TILE + r]
-            losses[tile] += weight * _row_loss(loss, out, r * s.outputs, label, weight * tile_weights[tile])
+            losses[tile] += _on_grid(weight * _row_loss(loss, out, r * s.outputs, label, weight * tile_weights[tile]))
             for o in range(s.outputs):
-                sums.bias[o] += out[r * s.outputs + o]
+                sums.bias[o] += _on_grid(out[r * s.outputs + o])
 
         _head_backward(s, w, work, out, sums)
         if s.units:

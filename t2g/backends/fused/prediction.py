@@ -60,10 +60,9 @@ class FusedNetwork:
             intervals=network.options.knots or 0,
             knots=_flat(curves.knots) if curves else NOTHING,
         )
-        code_starts = np.r_[network.embedding.starts.numpy()[: network.nodes], len(network.embedding.table)]
         number_places = np.full(network.nodes, -1, np.int32)
         number_places[network.schema.numeric] = np.arange(len(network.schema.numeric))
-        self.columns = (code_starts, number_places, self.sizes.node_of)
+        self.columns = (network.embedding.held_starts, number_places, self.sizes.node_of)
 
     def kernel_weights(self, graphs: np.ndarray) -> Weights:
         """The network's present weights, with these graphs (graphs, m, m)."""

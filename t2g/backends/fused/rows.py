@@ -7,7 +7,7 @@ import numpy as np
 from data_pipeline.dataset.order import TILE
 from data_pipeline.dataset.schema import MISSING, RARE
 from t2g.backends.fused.layout import ZERO, kernel, subroutine
-from t2g.backends.fused.vectors import LANES, add_to, fma, load, prefetch, splat, store, total
+from t2g.backends.fused.vectors import LANES, add_to, fma, load, on_grid, prefetch, splat, store, total
 
 AHEAD = 16
 """How many rows ahead memory is asked for."""
@@ -148,11 +148,13 @@ def append_exactly(repeated: Any, sums: Any, rows: Any, values: Any, count: int)
 def _update_row(table: Any, squares: Any, row: int, values: Any, at: int, width: int, rate: float) -> None:
     summed = splat(ZERO)
     for e in range(0, width, LANES):
-        summed = fma(load(values, at + e), load(values, at + e), summed)
+        gradient = on_grid(load(values, at + e))
+        summed = fma(gradient, gradient, summed)
     squares[row] += total(summed) / np.float32(width)
     factor = splat(-np.float32(rate) / np.sqrt(squares[row]))
     for e in range(0, width, LANES):
-        store(table, row * width + e, fma(factor, load(values, at + e), load(table, row * width + e)))
+        gradient = on_grid(load(values, at + e))
+        store(table, row * width + e, fma(factor, gradient, load(table, row * width + e)))
 
 
 @kernel

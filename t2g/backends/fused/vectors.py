@@ -13,6 +13,8 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
 
+from t2g.numerics.fixed_point import ONE
+
 LANES = 16
 HAS_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
 """With 32 registers of 16 floats, blocks can be larger."""
@@ -62,8 +64,17 @@ class _Code:
         function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.fmuladd.v16f32")
         return self.builder.call(function, three)
 
+    def on_grid(self, floats: Any) -> Any:
+        """As `fixed_point.on_grid`."""
+        kind = floats.type
+        name = f"llvm.trunc.v{kind.count}f32"
+        truncate = cgutils.get_or_insert_function(self.builder.module, ir.FunctionType(kind, [kind]), name)
+        whole = self.builder.call(truncate, [self.builder.fmul(floats, kind([ONE] * kind.count))])
+        return self.builder.fmul(whole, kind([1 / ONE] * kind.count))
+
     def add_to(self, pointer: Any, floats: Any) -> None:
-        """pointer: to as many float64."""
+        """pointer: to as many float64. Their sums are exact, and so the same in any order."""
+        floats = self.on_grid(floats)
         doubles = ir.VectorType(ir.DoubleType(), floats.type.count)
         place = self.builder.bitcast(pointer, doubles.as_pointer())
         total = self.builder.fadd(self.builder.load(place, align=8), self.builder.fpext(floats, doubles))
@@ -116,6 +127,7 @@ def _where_positive(code: _Code, test: Any, vector: Any) -> Any:
 load = _instruction(VECTOR, lambda code, array, at: code.load(code.place(array, at)))
 store = _instruction(types.void, lambda code, array, at, vector: code.store(code.place(array, at), vector))
 add_to = _instruction(types.void, lambda code, doubles, at, vector: code.add_to(code.place(doubles, at), vector))
+on_grid = _instruction(VECTOR, _Code.on_grid)
 splat = _instruction(VECTOR, _Code.splat)
 fma = _instruction(VECTOR, _Code.fma)
 total = _instruction(types.float32, lambda code, vector: code.builder.extract_element(code.totals([vector]), _INDEX(0)))

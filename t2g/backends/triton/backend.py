@@ -7,6 +7,7 @@ from data_pipeline.dataset.order import worker_share
 from data_pipeline.loading.loader import Batches
 from data_pipeline.loading.transfer import upload
 from t2g.backends.backend import StepBackend
+from t2g.backends.triton.adagrad import KernelAdagrad
 from t2g.backends.triton.dense_weights import DenseWeights
 from t2g.backends.triton.kernels.graph import RESULTS
 from t2g.backends.triton.launching import Replay
@@ -14,6 +15,8 @@ from t2g.backends.triton.plans import plan_steps
 from t2g.backends.triton.prediction import checked_outputs
 from t2g.backends.triton.sizes import INTERPRETER, capability_of
 from t2g.backends.triton.step import KernelStep
+from t2g.distributed.replicated import ReplicatedStore
+from t2g.nn.sparse import RowAdagrad
 from t2g.optimization.table_learner import TableLearner
 
 MOST_STEPS_AT_ONCE = 256
@@ -30,6 +33,10 @@ class TritonBackend(StepBackend):
         self.capability = capability_of(learner.device)
         self.most_steps_at_once = INTERPRETED_STEPS_AT_ONCE if self.capability == INTERPRETER else MOST_STEPS_AT_ONCE
 
+    def table_optimizer(self, table: Tensor, rate: float) -> RowAdagrad:
+        self.adagrad = KernelAdagrad(table, rate)
+        return self.adagrad
+
     def start(self, batch_size: int) -> None:
         self.learner.average.kernel_outputs = checked_outputs
         self.dense = DenseWeights(self.learner)
@@ -41,6 +48,7 @@ class TritonBackend(StepBackend):
         _, own_rows = worker_share(batch_size, 0, learner.store.world_size)  # no worker has more than the first
         steps = self.steps_at_once(batch_size)
         self.step = KernelStep(learner, self.dense, self.precision, self.capability, own_rows, steps)
+        self.adagrad.arguments = self.step.arguments
         # The collective stays between two graphs, so that it needs nothing of NCCL that an ordinary job does not.
         self.compute_gradients = Replay(self.step.before_exchange(), learner.device)
         self.apply_gradients = Replay(self.step.after_exchange(), learner.device)
@@ -62,13 +70,28 @@ class TritonBackend(StepBackend):
     def _take_steps(self, batches: Batches) -> Tensor:
         """Returns (steps, RESULTS)."""
         self._load_inputs(batches)
-        messages = self.step.messages
+        take_step = self._sharded_step if self.learner.store.is_sharded else self._whole_step
         for _ in batches.places:
-            self.compute_gradients()
-            self.learner.store.exchange_packed(messages.own, messages.received)
-            self.apply_gradients()
+            take_step()
         self.learner.step += len(batches.places)
         return self.step.arguments["results"][: len(batches.places)].clone()
+
+    def _whole_step(self) -> None:
+        store = self.learner.store
+        self.compute_gradients()
+        if isinstance(store, ReplicatedStore):
+            store.exchange_packed(self.step.messages.own, self.step.messages.received)
+        self.apply_gradients()
+
+    def _sharded_step(self) -> None:
+        """The dense weights are updated while the rows' gradients travel."""
+        store = self.learner.store
+        messages = self.step.messages
+        store.fetch()
+        self.compute_gradients()
+        touched = store.exchange([messages.own_sums], [self.step.row_gradients()], messages.entries)
+        self.apply_gradients()
+        store.update(touched)
 
     def _load_inputs(self, batches: Batches) -> None:
         buffers = self.step.arguments

@@ -11,14 +11,13 @@ from t2g.nn.network import Network
 
 def column_arguments(network: Network) -> dict[str, Any]:
     """Each node has an entry of its own. The values of the lists follow those, list after list."""
-    features = network.node_schema.features
     numeric = network.schema.numeric
-    number_places = np.full(len(features), -1)
+    number_places = np.full(network.nodes, -1)
     number_places[numeric] = np.arange(len(numeric))
     lengths = np.bincount(network.embedding.node_of) - 1
     arrays = {
         "first_values": network.nodes + np.cumsum([0, *lengths]),
-        "code_starts": np.cumsum([0, *(feature.codes for feature in features)]),
+        "code_starts": network.embedding.held_starts,
         "number_places": number_places,
     }
     device: torch.device = network.bias.device

@@ -8,6 +8,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from data_pipeline.dataset.order import TILE
+from t2g.backends.triton.adagrad import row_launches
 from t2g.backends.triton.columns import column_arguments
 from t2g.backends.triton.dense_weights import ALIGNMENT, DenseWeights
 from t2g.backends.triton.kernels import embedding, graph, network, optimizers, plan
@@ -15,6 +16,7 @@ from t2g.backends.triton.launching import Launch
 from t2g.backends.triton.messages import Messages
 from t2g.backends.triton.plans import plan_fields
 from t2g.backends.triton.sizes import model_constants, training_products
+from t2g.nn.sparse import RowGradients
 from t2g.optimization.table_learner import TableLearner
 from t2g.reward import TILES_PER_GRAPH
 from t2g.tasks import tweedie_power
@@ -41,7 +43,7 @@ class KernelStep:
             entries=self.tiles * arguments["ENTRIES"] * TILE,
             width=arguments["PADDED_WIDTH"],
             like=self._zeros(0, dtype=self.activation_type),
-            workers=learner.store.world_size,
+            workers=1 if learner.store.is_sharded else learner.store.world_size,
         )
         arguments["FIRST_WEIGHT_SUM"] = counters
         arguments |= self.messages.arguments()
@@ -66,16 +68,24 @@ class KernelStep:
     def after_exchange(self) -> list[Callable[[], None]]:
         arguments = self.arguments
         workers = len(self.messages.received)
-        entry_blocks = (cdiv(self.messages.entries, arguments["ENTRY_BLOCK"]), workers)
         return [
             *([self.messages.add_up_sums] if workers > 1 else []),
-            Launch(optimizers.elect_leaders, entry_blocks, arguments),
-            Launch(optimizers.add_to_leaders, entry_blocks, arguments),
-            Launch(optimizers.update_rows, entry_blocks, arguments),
+            *([] if self.learner.store.is_sharded else row_launches(arguments, workers)),
             Launch(graph.reward_graphs, (1,), arguments),
             Launch(graph.graph_backward, (1,), arguments),
             Launch(optimizers.update_weights, (cdiv(arguments["WEIGHTS"], arguments["WEIGHT_BLOCK"]),), arguments),
         ]
+
+    def row_gradients(self) -> RowGradients:
+        """Those in this worker's message. An unused entry becomes a zero, and those are spread over many rows."""
+        messages = self.messages
+        window = self.learner.network.embedding.window
+        assert window
+        is_unused = messages.own_rows == int(embedding.NO_ROW)
+        spread = torch.arange(len(is_unused), device=is_unused.device) % len(window.resident_places)
+        rows = torch.where(is_unused, window.resident_places[spread], messages.own_rows)
+        values = messages.own_values.view(len(rows), -1)[:, : self.arguments["WIDTH"]]
+        return RowGradients(rows, values.masked_fill(is_unused[:, None], 0))
 
     def _zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Never of no size, for a kernel needs an address even where it reads nothing."""
@@ -119,7 +129,7 @@ class KernelStep:
             "head_scale": float(model.head.scale),
             "class_shifts": loss.shifts().float() if len(loss.weights) else self._zeros(1),
             "class_weights": loss.weights.float() if len(loss.weights) else self._zeros(1),
-            "drop_chances": self.learner.code_counts.drop_chances(model.options.value_dropout),
+            "drop_chances": self.learner.dropout.chances,
         }
 
     def _graph(self) -> dict[str, Any]:
@@ -145,12 +155,12 @@ class KernelStep:
         }
 
     def _optimizers(self) -> dict[str, Any]:
-        table = self.learner.network.embedding.table
+        table = self.learner.store.table
         adam = self.learner.dense_optimizer.param_groups[0]
         beta1, beta2 = adam["betas"]
         all_entries = len(self.messages.received) * self.messages.entries
         return {
-            "table": table.detach(),
+            "table": self.learner.network.embedding.table.detach(),
             "table_squares": self.learner.table_optimizer.state[table]["squares"],
             "leaders": self._zeros(len(table), dtype=torch.int32),
             "leader_sums": self._zeros(all_entries, self.arguments["PADDED_WIDTH"], dtype=torch.int64),

@@ -66,6 +66,7 @@ def test_outputs_losses_and_gradients_are_those_of_plain_pytorch(tmp_path, threa
     ):
         graph = AutogradGraph(learner, batch.size)
         share = backend.accumulate_gradients(batch, graph)
+        backend.finish_gradients()
         summed = [*learner.network_weights, graph.matrix]
         rows = RowGradients.joined(share.touched)
         dense = (

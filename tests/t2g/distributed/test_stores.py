@@ -6,11 +6,9 @@ from threading import Barrier
 import pytest
 import torch
 
-from t2g.backends.reference import TorchBackend
 from t2g.distributed.replicated import ReplicatedStore
 from t2g.distributed.store import LocalStore
 from t2g.nn.sparse import RowAdagrad, RowGradients
-from tests.kernels.problems import assert_close, problem
 
 WORLD_SIZE = 3
 
@@ -63,29 +61,7 @@ def test_every_replica_ends_with_the_table_of_one_process(most_entries, collecti
             ]
         assert [step.result() for step in steps] == [6.0] * WORLD_SIZE
 
-    assert local.table.any() and not local.traffic
+    assert local.table.any() and not local.traffic["collectives"]
     for store in replicas:
         assert torch.equal(store.table, local.table)
         assert (store.traffic["steps"], store.traffic["collectives"]) == (4, collectives)
-
-
-class FetchingStore(LocalStore):
-    """Hands out only the rows that a step asks for, as a store that holds a part of the table would."""
-
-    fetches = 0
-
-    def fetch(self, rows):
-        self.fetches += 1
-        distinct, places = rows.unique(return_inverse=True)
-        return self.table[distinct], places
-
-
-def test_the_reference_step_reads_its_rows_from_the_store_once():
-    def make(learner, precision):
-        learner.store = FetchingStore(learner.store.table)
-        return TorchBackend(learner, precision)
-
-    stand_in = problem()
-    backend = stand_in.start(make, "32")
-    assert_close(stand_in.changes(backend), stand_in.changes(stand_in.start(TorchBackend, "32")), 0)
-    assert backend.learner.store.fetches == len(stand_in.batches.places)

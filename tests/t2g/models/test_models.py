@@ -8,7 +8,6 @@ import torch
 from data_pipeline.loading.loader import BatchLoader
 from t2g import ModelOptions, Table2GraphClassifier, models
 from t2g.backends.gradients import accumulate_gradients
-from t2g.distributed.store import LocalStore
 from t2g.models import build_network
 from t2g.nn.layers import pair_products
 from t2g.optimization.weighting import TrainingLoss
@@ -33,7 +32,6 @@ def test_a_models_gradients_do_not_depend_on_the_workers(mixed_dataset, model):
             loss = TrainingLoss(mixed_dataset.schema.target)
             accumulate_gradients(
                 network,
-                LocalStore(network.embedding.table),
                 loss,
                 batch,
                 graph,

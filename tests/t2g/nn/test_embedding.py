@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from data_pipeline.dataset.schema import RARE, Feature, Schema, Target
-from t2g.nn.embedding import ColumnEmbedding, drop_values
+from data_pipeline.dataset.schema import Feature, Schema, Target
+from t2g.nn.embedding import ColumnEmbedding, drop_chances
 from t2g.nn.sparse import PRIOR_SQUARES, RowAdagrad, RowGradients
 
 
@@ -34,6 +34,7 @@ def test_row_adagrad_is_its_dense_formula_and_leaves_other_rows_untouched(padded
 def test_a_list_adds_the_sum_of_its_values_over_the_root_of_their_number():
     features = (Feature("tags", "tags", "list", values=4, length=3), Feature("city", "city", "text", values=2))
     embedding = ColumnEmbedding(Schema(features, Target("y", "regression")), width=5, frequencies=0)
+    embedding.hold_table()
     table = embedding.table.data.normal_()
     codes = torch.tensor([[7, 2, 3, 5, 0], [0, 3, 0, 0, 0]])
     rows, numbers = embedding.tiles(codes, torch.empty(2, 0))
@@ -44,6 +45,6 @@ def test_a_list_adds_the_sum_of_its_values_over_the_root_of_their_number():
 
 def test_rare_values_are_dropped_often_and_shared_codes_never():
     counts = torch.tensor([2, 10, 1000, np.inf]).expand(20_000, 4)
-    dropped = drop_values(torch.full((20_000, 4), 7), counts, torch.rand(20_000, 4), 10.0) == RARE
+    dropped = torch.rand(20_000, 4) < drop_chances(counts, 10.0)
     torch.testing.assert_close(dropped.float().mean(dim=0), 10 / (10 + counts[0]), atol=0.01, rtol=0)
     assert not dropped[:, 3].any()
