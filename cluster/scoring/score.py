@@ -42,10 +42,11 @@ EXPONENT = re.compile(r"-?[0-9](?:(\.[0-9]+)[eE][-+]?|[eE][-+])[0-9]+")
 ZERO_FRACTION = re.compile(r"^(-?[0-9]+)\.0+$")
 
 CURRENCY = (
-    r"[A-Z]{0,2}\$|[€£¥¢₹₩₽₺₪₫₱₦₴฿]|kr\.?|zł|Kč"
+    r"[A-Z]{0,2}\$|[€£¥¢₹₩₽₺₪₫₱₦₴฿]|kr\.?|Rs\.?|zł|Kč"
     "|USD|EUR|GBP|JPY|CNY|INR|CHF|CAD|AUD|NZD|SGD|HKD|BRL|MXN|SEK|NOK|DKK|PLN|CZK|RUB|TRY|KRW|ZAR"
 )
 UNIT = re.compile(rf"([-+(]?)(?:{CURRENCY})\s*([-+(]?[0-9.,].*)|(.*[0-9.,])\s*(?:{CURRENCY}|%)(\)?)")
+ACCOUNTING_ZERO = re.compile(rf"(?:{CURRENCY})\s*-|-\s*(?:{CURRENCY})")
 BRACKETED = re.compile(r"\[.*\]|\{[^:]*\}", re.DOTALL)
 ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^,\s][^,]*""")
 IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
@@ -107,10 +108,12 @@ def has_lost_digits(text: str) -> bool:
 
 def read_number(text: str, spelling: str | None) -> float:
     text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
+    if ACCOUNTING_ZERO.fullmatch(text):
+        return 0.0
     amount = UNIT.fullmatch(text)
     if amount:
-        bare = re.sub(r"^\((.*)\)$", r"-\1", "".join(amount.groups("")))
-        return read_number(bare, spelling) / (100 if "%" in text else 1)
+        return read_number("".join(amount.groups("")), spelling) / (100 if "%" in text else 1)
+    text = re.sub(r"^\((.*)\)$", r"-\1", text)
     decimal_mark = "," if spelling == "comma" else "."
     thousands_marks = "[. ']" if spelling == "comma" else "[, ']"
     if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}({thousands_marks}\d{{3}})+([{decimal_mark}]\d*)?", text):

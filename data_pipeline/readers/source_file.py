@@ -10,7 +10,7 @@ import pyarrow as pa
 from data_pipeline.core.errors import InputError, damage
 from data_pipeline.storage.locations import open_bytes, read_range
 
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 START_BYTES = 1024
 SIGNATURES = {
     b"PAR1": "parquet",
@@ -21,15 +21,20 @@ SIGNATURES = {
 }
 OF_LINES = ("text", "json lines")
 JSON_OBJECT = re.compile(rb'\s*\{\s*["}]')
-LABEL = rb"(?:#.*\n)*[-+]?[0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?"
+NUMBER = rb"[-+]?[0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?"
+LABEL = rb"(?:(?:#.*|%b ?\r?)\n)*%b(?:,[0-9]+)*" % (NUMBER, NUMBER)
+"""The labels of the first row that has features."""
 OTHER_FORMATS = {
     LABEL + rb"(?:[ \t]+[0-9]+:[0-9]+:[-+0-9.e]+)+ *(?:\r?\n|$)": "libffm's format",
     LABEL + rb"(?: qid:[0-9]+)?(?:\t[0-9]+:[-+0-9.e]+)? +[0-9]+:[-+0-9.e]+(?:\s|$)": "libsvm's format",
     rb'\s*\[\s*\{\s*"': "the form of one JSON array",
+    rb"\xfd7zXZ\x00": "xz's compression",
+    rb"\xff\x06\x00\x00sNaPpY|\x04\x22\x4d\x18": "Snappy's or LZ4's compression",
     rb"Obj\x01": "Avro's format",
     rb"ORC[\x00-\x08\x0b-\x1f\x80-\xff]|ORC.?.?\x00": "ORC's format",
 }
 """How files start that are not read, and would otherwise be taken for text."""
+COMPRESSED_STARTS = {rb"\x1f\x8b\x08": ".gz", rb"\x28\xb5\x2f\xfd": ".zst", rb"BZh[1-9]1AY&SY": ".bz2"}
 
 
 class TableVersion(NamedTuple):
@@ -85,6 +90,9 @@ def kind_of_file(path: Path, start: bytes) -> str:
     for signature, kind in SIGNATURES.items():
         if start.startswith(signature):
             return kind
+    for pattern, suffix in COMPRESSED_STARTS.items():
+        if re.match(pattern, start):
+            raise InputError(f"{path} is compressed, and its name does not say so. End it in {suffix}.")
     start = start.removeprefix(b"\xef\xbb\xbf")
     for pattern, name in OTHER_FORMATS.items():
         if re.match(pattern, start):

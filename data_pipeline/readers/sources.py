@@ -27,6 +27,7 @@ MARKERS = re.compile(r"_SUCCESS|_(common_)?metadata|_(started|committed)_.*|_tem
 """What Spark, Hadoop and Dask leave beside the parts of a table."""
 NO_PARTITION = ("", "__HIVE_DEFAULT_PARTITION__")
 HUDI_FOLDER = ".hoodie"
+STREAM_LOG = "_spark_metadata"
 
 
 def as_sources(given: Any) -> list[str | Path]:
@@ -162,12 +163,14 @@ def _walk(folder: Path, root: Path, may_be_empty: bool = False) -> list[SourceFi
     ]
     visible = list(compress(visible, ask_each(lambda path: not path.is_dir(), visible, folder)))
     tables = list(compress(visible, ask_each(_is_table, visible, folder)))
-    tables = tables or [path for path in visible if _has_suffix(path, OTHER_SUFFIXES)]
+    tables = tables or [path for path in visible if _has_suffix(path, OTHER_SUFFIXES) or path.name.startswith("part-")]
     if not (tables or lakes or (may_be_empty and not visible)):
         raise InputError(f"{folder} holds no file that is named as a table. For other names use a glob: '{folder}/*'")
     others = [path.name for path in sorted(set(visible).difference(tables))]
     if others:
         log.warning(f"{folder}: passed over {listing(others)}, which are not named as tables.")
+    if folder / STREAM_LOG in paths:
+        log.warning(f"{folder}: its {STREAM_LOG} is not read, so the parts of a stream's failed batches count too.")
     files = _gathered(lambda path: _describe(path, root), tables, folder)
     return files + [file for lake in sorted(lakes) for file in _lake_table(lake) or ()]
 

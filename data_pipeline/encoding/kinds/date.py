@@ -65,7 +65,7 @@ def _notation(column: SurveyedColumn, options: PrepareOptions) -> str | None:
     if survey.dates.unread or not survey.digits.has_numbers:
         return None
     if column.forced_by == "date":
-        return survey.digits.forced_notation()
+        return survey.digits.forced_notation(column.name)
     if column.is_forced or options.protocol == "bars":
         return None
     return survey.digits.notation(column.name, beside_dates=survey.dates.read > 0)

@@ -3,13 +3,16 @@
 import polars as pl
 
 CURRENCY = (
-    r"[A-Z]{0,2}\$|[€£¥¢₹₩₽₺₪₫₱₦₴฿]|kr\.?|zł|Kč"
+    r"[A-Z]{0,2}\$|[€£¥¢₹₩₽₺₪₫₱₦₴฿]|kr\.?|Rs\.?|zł|Kč"
     "|USD|EUR|GBP|JPY|CNY|INR|CHF|CAD|AUD|NZD|SGD|HKD|BRL|MXN|SEK|NOK|DKK|PLN|CZK|RUB|TRY|KRW|ZAR"
 )
 BEFORE = rf"^([-+(]?)({CURRENCY})\s*([-+(]?[0-9.,].*)$"
 AFTER = rf"^(.*[0-9.,])\s*({CURRENCY}|%)(\)?)$"
 """The unit is the second group of both, and the other two groups are the number."""
-WITH_DECIMAL_POINT = ("$", "£", "¥", "₹", "USD", "GBP", "JPY", "CNY", "INR")
+ACCOUNTING_ZERO = rf"^(?:(?:{CURRENCY})\s*-|-\s*(?:{CURRENCY}))$"
+"""Spreadsheets show an amount of nothing as a dash."""
+IN_BRACKETS = r"^\([0-9][0-9.,]*\)$"
+WITH_DECIMAL_POINT = ("$", "£", "¥", "₹", "Rs", "Rs.", "USD", "GBP", "JPY", "CNY", "INR")
 """Beside these, 1,234 is more than a thousand."""
 
 
@@ -20,9 +23,9 @@ def units_of(text: pl.Series) -> pl.Series:
 
 def without_units(text: pl.Series) -> tuple[pl.Series, pl.Series | float]:
     """The bare numbers, and what to divide each by. An amount in brackets is negative."""
-    has_unit = text.str.contains(f"{BEFORE}|{AFTER}").fill_null(False)
+    has_unit = text.str.contains(f"{BEFORE}|{AFTER}|{ACCOUNTING_ZERO}|{IN_BRACKETS}").fill_null(False)
     if not has_unit.any():
         return text, 1.0
     bare = text.str.replace(BEFORE, "${1}${3}").zip_with(text.str.contains(BEFORE), text.str.replace(AFTER, "${1}${3}"))
-    signed = bare.str.replace(r"^\((.*)\)$", "-${1}")
+    signed = bare.str.replace(r"^\((.*)\)$", "-${1}").str.replace(ACCOUNTING_ZERO, "0")
     return signed.zip_with(has_unit, text), 1 + 99 * text.str.contains("%", literal=True).cast(pl.Float64)

@@ -28,6 +28,8 @@ LEAST_JOINED_SHARE = 0.1
 LEAST_MOVING_SHARE = 0.3
 """Of the values of a list, those that come at more than one position."""
 FEWEST_WORDS = 3
+MOST_CLAUSE_SHARE = 0.15
+"""Of the values of a list, those of several words that come only once."""
 FEWEST_SENTENCES = 20
 MOST_REPEATS = 2
 """A sentence that more rows hold on average is a category."""
@@ -79,6 +81,16 @@ def flattened(lists: pl.Series) -> pl.Series:
 def without_missing(text: pl.Series, missing: tuple[str, ...]) -> pl.Series:
     is_missing = text.is_in([*MISSING_TEXT, *missing])
     return text.set(is_missing, None) if is_missing.any() else text
+
+
+def _are_clauses(values: list[str], separator: str) -> bool:
+    """Whether they are the pieces of sentences or titles. A bar is no punctuation, so longer values may stand by it."""
+    words = np.array([len(value.split()) for value in values])
+    if separator == "|":
+        return bool(words.mean() >= FEWEST_WORDS and 2 * len(set(values)) > len(values))
+    rows = Counter(values)
+    is_clause = (words >= FEWEST_WORDS) & np.array([rows[value] == 1 for value in values])
+    return bool(words.mean() >= FEWEST_WORDS or is_clause.mean() > MOST_CLAUSE_SHARE)
 
 
 class ListSurvey:
@@ -176,7 +188,7 @@ class ListSurvey:
             return False
         lists = split_values(joined, separator)
         values = flattened(lists).to_list()
-        if not values or np.mean([len(value.split()) for value in values]) >= FEWEST_WORDS:
+        if not values or _are_clauses(values, separator):
             return False
         positions = defaultdict(set)
         for own_values in lists.to_list():

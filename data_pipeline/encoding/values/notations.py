@@ -73,7 +73,13 @@ def _parse_numbers(text: pl.Series) -> tuple[pl.Series, pl.Series]:
 
 _CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M:%S %p", " %I:%M %p")
 _MONTH_NAME = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*"
-_PACKED_ISO = r"^(\d{4})(\d\d)(\d\d)[T ](\d\d)(\d\d)(\d\d)"
+_REWRITES = {
+    # Packed digits, a web server's log, a leading weekday as in mail and HTTP, and an hour without minutes.
+    r"^(\d{4})(\d\d)(\d\d)[-T_ ](\d\d)(\d\d)(\d\d)": "${1}-${2}-${3} ${4}:${5}:${6}",
+    rf"^(\d\d)/({_MONTH_NAME})/(\d{{4}})[: ]": "${1}-${2}-${3} ",
+    r"^(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? ": "",
+    r"^(\d{4}-\d\d-\d\d[T ]\d\d)$": "${1}:00",
+}
 _SHAPES = {
     # The shape of a date, and its format when the day comes first and when the month does.
     r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)": ("%Y-%m-%d", "%Y-%m-%d"),
@@ -89,7 +95,9 @@ _SHAPES = {
 def _parse_dates(text: pl.Series) -> tuple[pl.Series, pl.Series]:
     """Seconds since 1970, in UTC where the text has an offset."""
     readings = [pl.repeat(None, len(text), dtype=pl.Float64, eager=True)] * 2
-    text = text.str.replace(_PACKED_ISO, "${1}-${2}-${3} ${4}:${5}:${6}")
+    if text.str.contains("|".join(_REWRITES)).any():
+        for pattern, replacement in _REWRITES.items():
+            text = text.str.replace(pattern, replacement)
     for shape, formats in _SHAPES.items():
         pattern = rf"^{shape}(?:(?:T|,? +)(.+?)(?: UTC| GMT|\[[\w/+-]+\])?)?$"
         matches = text.str.contains(pattern)

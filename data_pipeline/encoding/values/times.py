@@ -12,6 +12,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from data_pipeline.core.warning import warn
 from data_pipeline.encoding.values.notations import DATES, Notation
 from data_pipeline.readers.record_batch import RecordBatch
 
@@ -24,6 +25,7 @@ LARGEST_SECONDS = 1e11
 SENTINELS = (0, -1)
 """Counts that stand for 'never', and say nothing of what a column holds."""
 EARLIEST_YEAR = 1980
+LATEST_YEAR = 2099
 DAY = 86_400
 YEAR = 365.25 * DAY
 TIME_WORDS = re.compile(
@@ -35,7 +37,7 @@ OTHER_WORDS = re.compile(
     r"|size|bytes|population|duration|elapsed"
 )
 """Words of a column's name that speak for a time, and against one."""
-OFFSET = r"(?::\d\d|[T ]\d{6})(?:\.\d+)? ?(Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)(?:\[[\w/+-]+\]| UTC)?$"
+OFFSET = r"(?::\d\d|[-T_ ]\d{6})(?:\.\d+)? ?(Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)(?:\[[\w/+-]+\]| UTC)?$"
 
 
 def _epoch_seconds(counts: pl.Series) -> pl.Series:
@@ -122,8 +124,13 @@ class DigitSurvey:
         self.high = max(self.high, high)
         self.largest = max(self.largest, largest)
 
-    def forced_notation(self) -> str:
-        return self.patterns[0] if self.patterns else EPOCH
+    def forced_notation(self, column: str) -> str:
+        if self.patterns:
+            return self.patterns[0]
+        if self.low < (EARLIEST_YEAR - 1970) * YEAR or self.high >= (LATEST_YEAR + 1 - 1970) * YEAR:
+            years = f"outside the years {EARLIEST_YEAR} to {LATEST_YEAR}"
+            warn(f"column {column!r} is read as counts since 1970, and so has times {years}. Check its unit.", column)
+        return EPOCH
 
     def notation(self, column: str, beside_dates: bool) -> str | None:
         """How the numbers are times, if they clearly are. Ids look much the same, so the column's name counts too."""
@@ -139,7 +146,7 @@ class DigitSurvey:
         if is_named_as_other and not beside_dates:
             return None
         if is_expected:
-            return EPOCH if first_year >= EARLIEST_YEAR and last_year < 2100 else None
+            return EPOCH if first_year >= EARLIEST_YEAR and last_year < LATEST_YEAR + 1 else None
         is_recent = first_year >= 2005 and last_year < 2035 and self.high - self.low >= DAY
         return EPOCH if is_recent and self.largest < 1000 * LARGEST_SECONDS else None
 

@@ -15,6 +15,11 @@ from data_pipeline.dataset.schema import LONGEST_VECTOR
 SPARK_VECTOR = {"type", "size", "indices", "values"}
 """The fields of the struct in which Spark ML stores a vector. Its type is 0 for a sparse one."""
 UUID_GROUPS = r"^(.{8})(.{4})(.{4})(.{4})"
+FIRST_SECOND = -62_135_596_800
+LAST_SECOND = 253_402_300_799
+"""Of the years 1 to 9999."""
+DAY = 86_400
+TICKS_IN_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6}
 
 
 class Leaf(NamedTuple):
@@ -100,8 +105,10 @@ def as_cells(column: pa.ChunkedArray) -> pl.Series:
         return _binary_cells(pl.Series(column.cast(pa.large_binary())))
     if types.is_decimal(kind):
         return _decimal_cells(column.cast(kind))
+    if types.is_timestamp(kind) or types.is_date32(kind):
+        column = _within_calendar(column.cast(kind))
     if types.is_timestamp(kind) and kind.tz and kind.tz[0] in "+-" and not kind.tz.endswith("00"):
-        local = pl.Series(pc.local_timestamp(column.cast(kind)))  # Polars takes only offsets of whole hours
+        local = pl.Series(pc.local_timestamp(column))  # Polars takes only offsets of whole hours
         return local.cast(pl.String) + kind.tz
 
     series = pl.Series(column)
@@ -112,6 +119,22 @@ def as_cells(column: pa.ChunkedArray) -> pl.Series:
         return series.dt.total_microseconds() / 1e6
     text = series.cast(pl.String)
     return text if series.dtype.is_numeric() else tidy_text(text)
+
+
+def _within_calendar(times: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Databases store 'never' as the largest count, which has no date. It becomes the end of the year 9999."""
+    kind = times.type
+    if types.is_date32(kind):
+        counts = times.cast(pa.int32())
+        first, last = FIRST_SECOND // DAY, LAST_SECOND // DAY
+    elif kind.unit in TICKS_IN_A_SECOND:
+        counts = times.cast(pa.int64())
+        room_for_offset = 0 if kind.tz in (None, "UTC") else DAY
+        first = (FIRST_SECOND + room_for_offset) * TICKS_IN_A_SECOND[kind.unit]
+        last = (LAST_SECOND + 1 - room_for_offset) * TICKS_IN_A_SECOND[kind.unit] - 1
+    else:
+        return times  # nanoseconds reach only the year 2262
+    return pa.chunked_array([pl.Series(counts).clip(first, last).to_arrow().cast(kind)])
 
 
 def _binary_cells(binary: pl.Series) -> pl.Series:

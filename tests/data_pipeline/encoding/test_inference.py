@@ -25,6 +25,7 @@ SECONDS = 1_704_067_200 + random.integers(300 * 86_400, size=ROWS)
 MOMENTS = [datetime.fromtimestamp(int(each), UTC) for each in SECONDS]
 SENTENCES = [f"Item {a} came late, and box {b} was wet." for a, b in random.integers(1000, size=(ROWS, 2))]
 PRICES = random.uniform(-2000, 9000, ROWS).round(2)
+PAIRS = np.random.default_rng(1).integers(1000, size=(ROWS, 2))
 
 
 def fitted(tmp_path, name, values, **options):
@@ -62,6 +63,12 @@ COLUMNS = {
     "places": ("c", [f"Town{a}, S{b}" for a, b in random.integers(20, size=(ROWS, 2))], "text"),
     "sentences": ("c", SENTENCES, "words"),
     "sentences, some removed": ("c", [*SENTENCES[:150], *["[deleted]"] * 50], "words"),
+    "sentences with many commas": (
+        "c",
+        [f"Late, {a}, wet, and box {b} too" + ", sadly" * (a % 3) for a, b in PAIRS],
+        "words",
+    ),
+    "long tags": ("c", ["|".join(f"films about {tag}" for tag in tags) for tags in TAGS], "list"),
     "titles that repeat": ("c", SENTENCES[:40] * 5, "text"),
     "vectors": ("c", random.normal(size=(ROWS, 3)).tolist(), "element"),
     "seconds": ("c", SECONDS, "time"),
@@ -170,6 +177,19 @@ def test_times_in_digits_give_the_dataset_of_written_ones(tmp_path, values):
     assert np.array_equal(encoded(dataset, written("%F %T")), encoded(dataset, list(values)))
 
 
+@pytest.mark.parametrize("pattern", ["%d/%b/%Y:%T +0000", "%a, %d %b %Y %T GMT", "%Y%m%d_%H%M%S"])
+def test_the_times_of_servers_logs_give_the_dataset_of_iso_ones(tmp_path, pattern):
+    found, expected = (all_rows(fitted(tmp_path, "c", written(each))) for each in (pattern, "%F %T"))
+    assert all(map(np.array_equal, found, expected))
+
+
+def test_a_forced_time_in_another_unit_gets_a_warning(tmp_path, notes):
+    fitted(tmp_path, "c", SECONDS, date=("c",))
+    assert "Check its unit" not in notes()
+    fitted(tmp_path, "c", SECONDS // 86_400, date=("c",))
+    assert "Check its unit" in notes()
+
+
 def test_a_forced_time_names_the_cell_that_is_none(tmp_path):
     with pytest.raises(InputError, match="row 200: column 'c' holds 'soon', which is not a time"):
         fitted(tmp_path, "c", [*map(str, SECONDS[1:]), "soon"], date=("c",))
@@ -178,6 +198,8 @@ def test_a_forced_time_names_the_cell_that_is_none(tmp_path):
 AMOUNTS = {
     "dollars": lambda x: f"{'-' * (x < 0)}${abs(x):,.2f}",
     "accounts": lambda x: f"(US$ {-x:,.2f})" if x < 0 else f"US$ {x:,.2f}",
+    "brackets alone": lambda x: f"({-x:,.2f})" if x < 0 else f"{x:,.2f}",
+    "rupees": lambda x: f"Rs. {x:,.2f}",
     "euros": lambda x: f"{x:_.2f}\u00a0€".replace(".", ",").replace("_", "."),
     "codes": lambda x: f"{x} CHF",
     "percent": lambda x: f"{100 * x:.0f}%",
@@ -191,5 +213,6 @@ def test_amounts_give_the_dataset_of_bare_numbers(tmp_path, notes, style):
     bare = all_rows(fitted(tmp_path, "c", PRICES))
     assert np.array_equal(encoded(dataset, cells), np.hstack([bare.codes, bare.numbers]))
     assert "warning" not in notes()
+    assert np.array_equal(encoded(dataset, ["$ -", "- €"]), encoded(dataset, ["0", "0"]))
     encoded(dataset, ["£5"])
     assert "Currencies are not converted" in notes()

@@ -85,7 +85,7 @@ def save_as(clean, suffix):
     return path
 
 
-FORMATS = [".csv.gz", ".csv.zst", ".parquet", ".arrow", ".arrows"]
+FORMATS = [".csv.gz", ".csv.zst", ".csv.bz2", ".parquet", ".arrow", ".arrows"]
 
 
 @pytest.mark.parametrize("suffix", FORMATS)

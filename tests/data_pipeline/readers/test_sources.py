@@ -168,6 +168,7 @@ def test_json_lines_and_a_workbook_give_the_dataset_of_parquet(tmp_path, notes):
     [
         ("1 1:0.5 7:-2e-3\n", "libsvm"),
         ("# rows\n-1 qid:3 12:1\n", "libsvm"),
+        ("0\n1,4 2:1 5:1\n", "libsvm"),
         ("0 0:0:1 1:17:0.25\n", "libffm"),
         ("1\t3:41:1\t4:7:1\n", "libffm"),
         ('[\n {"a": 1}]', "one JSON array"),
@@ -177,6 +178,15 @@ def test_a_format_that_is_not_read_is_named(tmp_path, content, name):
     (tmp_path / "rows.txt").write_text(content)
     with pytest.raises(InputError, match=name):
         cells(tmp_path / "rows.txt")
+
+
+def test_text_parts_need_no_suffix_unless_they_are_compressed(tmp_path, notes):
+    (tmp_path / "_spark_metadata").mkdir()
+    (tmp_path / "part-00000").write_text("x,y\n1,0\n")
+    assert cells(tmp_path) == {"x": ["1"], "y": ["0"]} and "_spark_metadata is not read" in notes()
+    (tmp_path / "part-00000").write_bytes(gzip.compress(b"x,y\n1,0\n"))
+    with pytest.raises(InputError, match=r"End it in \.gz"):
+        cells(tmp_path)
 
 
 SPARSE = {"type": 0, "size": 3, "indices": [2], "values": [7.0]}
@@ -191,6 +201,8 @@ TYPES = {
     "half float": (pa.array([np.float16(1.5)]), "1.5"),
     "nothing": (pa.array([None]), None),
     "odd offset": (pa.array([0], pa.timestamp("ms", "+05:30")), "1970-01-01 05:30:00.000+05:30"),
+    "never": (pa.array([2**63 - 1], pa.timestamp("us")), "9999-12-31 23:59:59.999999"),
+    "no day": (pa.array([1 - 2**31], pa.date32()), "0001-01-01"),
     "json": (pa.array(["{}"], pa.json_()), "{}"),
     "list": (pa.array([['a "b"', None, "c|d"]]), r'["a \"b\"",null,"c|d"]'),
     "list of dates": (pa.array([[date(2024, 1, 2)]], pa.large_list(pa.date32())), '["2024-01-02"]'),
