@@ -1,6 +1,7 @@
 """Run the `t2g` command as a user does, and print results as Markdown."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -24,6 +25,11 @@ def t2g(*arguments: object) -> dict[str, Any]:
     if done.returncode:
         sys.exit(done.stderr)
     return json.loads(done.stdout)
+
+
+def cpu_seconds() -> float:
+    """So far, of this process and of those that it has started and seen end."""
+    return sum(os.times()[:4])
 
 
 def _is_fork_server(process: psutil.Process) -> bool:

@@ -15,7 +15,7 @@ from data_pipeline.storage.locations import remove
 from data_pipeline.storage.spills import ByteRange, SpillWriter, read_spilled
 
 KeptBatch = tuple[int, ByteRange, ByteRange]
-"""The index of a batch's file, where its entries lie, and where its lines, row numbers and indices lie."""
+"""The index of a batch's first file, where its entries lie, and where all lies that has a value for each row."""
 
 
 def keep_batch(batch: RecordBatch, files: Sequence[SourceFile], writer: SpillWriter) -> KeptBatch:
@@ -23,15 +23,17 @@ def keep_batch(batch: RecordBatch, files: Sequence[SourceFile], writer: SpillWri
     arrays = [column.to_arrow(compat_level=pl.CompatLevel.oldest()) for column in batch.columns.values()]
     lists = [pa.LargeListArray.from_arrays([0, len(array)], array) for array in arrays]
     entries = pa.table(lists, names=list(batch.columns))
-    by_row = pa.table([batch.lines, batch.rows, *batch.indices.values()], names=["", "", *batch.indices])
+    file_of_row = batch.file_indices().astype(np.min_scalar_type(len(batch.files)))
+    of_rows = [file_of_row, batch.lines, batch.rows, *batch.indices.values()]
+    by_row = pa.table(of_rows, names=["", "", "", *batch.indices])
     writer.write(enumerate([entries, by_row]))
     (_, entries_range), (_, by_row_range) = writer.written[-2:]
-    return files.index(batch.file), entries_range, by_row_range
+    return files.index(batch.files[0]), entries_range, by_row_range
 
 
 @dataclass(frozen=True)
 class KeptInput:
-    """The labelled rows that one task of the survey has read."""
+    """The labelled rows that one task of the survey has read, or a part of them."""
 
     number: int
     table: int
@@ -40,7 +42,7 @@ class KeptInput:
     bytes: int
     """In the source, for progress bars."""
     first_row: int
-    """The number of its first row in its table."""
+    """The number in its table of the first row that the task has read."""
     labelled_rows: int
     batches: Sequence[KeptBatch]
 
@@ -49,9 +51,10 @@ class KeptInput:
             entries, by_row = read_spilled(scratch, [entries_range, by_row_range])
             lists = zip(entries.column_names, entries.columns, strict=True)
             columns = {name: pl.Series(column.chunk(0).values) for name, column in lists}
-            lines, rows, *index_arrays = map(np.asarray, by_row.columns)
-            indices = dict(zip(by_row.column_names[2:], index_arrays, strict=True))
-            yield RecordBatch(self.files[file_index], columns, lines, rows + self.first_row, indices)
+            file_of_row, lines, rows, *index_arrays = map(np.asarray, by_row.columns)
+            indices = dict(zip(by_row.column_names[3:], index_arrays, strict=True))
+            files = self.files[file_index : file_index + int(file_of_row[-1]) + 1]
+            yield RecordBatch(files, columns, lines, rows + self.first_row, indices, file_of_row)
             advance(self.bytes // len(self.batches))
 
     def remove(self, scratch: Path) -> None:

@@ -1,5 +1,6 @@
-"""A record batch: some consecutive rows of one file, as the readers give them."""
+"""A record batch: some consecutive rows of a table, as the readers give them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -34,17 +35,27 @@ class Block(NamedTuple):
     """These three are as in `RecordBatch`."""
     bytes_read: int = 0
     """About how far the reader has come in the file."""
+    file_of_row: np.ndarray | None = None
+    """For a block of several files."""
+
+    @classmethod
+    def of_files(cls, columns: dict[str, pl.Series], first_lines: Sequence[int], rows: Sequence[int]) -> "Block":
+        """Whole files, one after the other, in which no row spans lines."""
+        file_of_row = np.arange(len(rows)).repeat(rows)
+        shifts = np.array(first_lines) - (np.cumsum(rows) - rows)
+        return cls(columns, {}, np.arange(len(file_of_row)) + shifts[file_of_row], file_of_row=file_of_row)
 
 
 @dataclass(frozen=True)
 class RecordBatch:
-    """Rows of one file. Each column is String, Float32 or Float64, and an empty cell is null. A list is JSON.
+    """Consecutive rows. Each column is String, Float32 or Float64, and an empty cell is null. A list is JSON.
 
     A column is a series of *entries*. A plain column has one entry for each row. A dictionary-encoded column has one
     for each distinct value, so that each value is parsed and looked up only once.
     """
 
-    file: SourceFile
+    files: Sequence[SourceFile]
+    """One, unless small files have been joined."""
     columns: dict[str, pl.Series]
     """Each column's entries."""
     lines: np.ndarray
@@ -53,6 +64,8 @@ class RecordBatch:
     """Each row's number in the whole table, from 0."""
     indices: dict[str, np.ndarray] = field(default_factory=dict)
     """For the dictionary-encoded columns, the entry that each row holds. Some row holds every entry."""
+    file_of_row: np.ndarray | None = None
+    """Each row's index into `files`, if there are several."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -104,17 +117,23 @@ class RecordBatch:
                 indices[name] = renumbered[self.indices[name][keep]]
             else:
                 columns[name] = column.filter(mask)
-        return RecordBatch(self.file, columns, self.lines[keep], self.rows[keep], indices)
+        file_of_row = None if self.file_of_row is None else self.file_of_row[keep]
+        return RecordBatch(self.files, columns, self.lines[keep], self.rows[keep], indices, file_of_row)
 
     def blank(self) -> np.ndarray:
         """Whether each row has nothing in it."""
         empty = [self.by_row(name, column.is_null().to_numpy()) for name, column in self.columns.items()]
         return np.logical_and.reduce(empty)
 
+    def file_indices(self) -> np.ndarray:
+        """Each row's index into `files`."""
+        return np.zeros(len(self), np.int64) if self.file_of_row is None else self.file_of_row
+
     def location(self, row: int) -> str:
         """The file and the line of a row, for a message."""
-        unit = "line" if self.file.kind in OF_LINES else "row"
-        return f"{self.file.path}, {unit} {self.lines[row]}"
+        file = self.files[self.file_indices()[row]]
+        unit = "line" if file.kind in OF_LINES else "row"
+        return f"{file.path}, {unit} {self.lines[row]}"
 
     def first_row(self, name: str, where: pl.Series) -> int:
         """where: true or false for each of the column's entries."""

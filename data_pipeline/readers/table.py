@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Generator, Iterable, Iterator,
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -26,6 +26,8 @@ from data_pipeline.storage.requests import ask_each
 
 CRITEO_COLUMNS = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27)))
 TOTALS = re.compile(r"(?i)(grand |sub)?totals?:?")
+MOST_JOINED_CELLS = 1 << 21
+"""A record batch costs about a millisecond for each column, however short. So small files are joined up to this."""
 
 
 def match_name(name: str, names: Collection[str]) -> str | None:
@@ -77,34 +79,49 @@ class OpenFile:
         self, names: Sequence[str], within: FileRange | None, first_row: int, warnings: CellWarnings
     ) -> Iterator[tuple[RecordBatch, int]]:
         """Record batches, which may be empty, and the bytes read so far. first_row: counted in the whole table."""
-        spellings = {name: self.find(name) for name in names if name not in self.lacking}
+        places = self._places(names)
+        for block in self.reader.blocks(_own_positions(places), within, warnings):
+            yield self._select([self.source], block, first_row, places), block.bytes_read
+            first_row += len(block.lines)
+
+    @property
+    def form(self) -> Any:
+        """It is equal for small files that can be read as one, and None for any other."""
+        return self.reader.form and (self.reader.form, self.own_names, self.names, self.lacking, self.aliases)
+
+    def read_joined(self, files: Sequence["OpenFile"], names: Sequence[str], first_row: int) -> RecordBatch | None:
+        """Files of this one's form, or None if they have to be read one by one."""
+        places = self._places(names)
+        block = self.reader.joined([file.reader for file in files], _own_positions(places))
+        return block and self._select([file.source for file in files], block, first_row, places)
+
+    def _places(self, names: Sequence[str]) -> dict[str, int | str | None]:
+        """For each column, its position in the file, or the key of its folder, or None if it is lacking."""
+        spellings = {name: None if name in self.lacking else self.find(name) for name in names}
         for spelling in self.reader.unreadable.keys() & spellings.values():
             raise unreadable(self.path, spelling, self.reader.unreadable[spelling])
-        own_positions = {name: i for i, name in enumerate(self.own_names)}
-        positions = {name: own_positions[found] for name, found in spellings.items() if found in own_positions}
-        for block in self.reader.blocks(sorted(set(positions.values())), within, warnings):
-            rows = np.arange(first_row, first_row + len(block.lines))
-            first_row += len(rows)
-            if self.layout and len(rows):
-                self._refuse_other_rows(RecordBatch(self.source, block.columns, block.lines, rows, block.indices))
-            yield self._select(block, rows, names, spellings, positions), block.bytes_read
+        positions: dict[str | None, int] = {name: i for i, name in enumerate(self.own_names)}
+        return {name: positions.get(spelling, spelling) for name, spelling in spellings.items()}
 
     def _select(
-        self, block: Block, rows: np.ndarray, names: Sequence[str], spellings: dict[str, str], positions: dict[str, int]
+        self, files: list[SourceFile], block: Block, first_row: int, places: dict[str, int | str | None]
     ) -> RecordBatch:
         """The columns that were asked for, under the names by which they were asked for."""
+        rows = np.arange(first_row, first_row + len(block.lines))
+        whole = RecordBatch(files, block.columns, block.lines, rows, block.indices, block.file_of_row)
+        if self.layout and len(rows):
+            self._refuse_other_rows(whole)
         columns = {}
         indices = {}
-        for name in names:
-            if name not in positions:
-                value = self.source.partition[spellings[name]] if name in spellings else None
-                columns[name] = pl.repeat(value, len(rows), dtype=pl.String, eager=True)
-                continue
-            key = str(positions[name])
-            columns[name] = block.columns[key]
-            if key in block.indices:
-                indices[name] = block.indices[key]
-        return RecordBatch(self.source, columns, block.lines, rows, indices)
+        for name, place in places.items():
+            if isinstance(place, int):
+                columns[name] = block.columns[str(place)]
+                if str(place) in block.indices:
+                    indices[name] = block.indices[str(place)]
+            else:
+                of_files = pl.Series([file.partition[place] if place else None for file in files], dtype=pl.String)
+                columns[name] = of_files.gather(whole.file_indices())
+        return replace(whole, columns=columns, indices=indices)
 
     def _refuse_repeated_names(self) -> None:
         repeated = [name for name, count in Counter(self.names).items() if count > 1]
@@ -124,9 +141,17 @@ class OpenFile:
             if is_header.any():
                 location = batch.location(int(is_header.argmax()))
                 raise InputError(f"{location}: the header is repeated. Remove that line.")
-        last = batch.row_text("0")[-1] or ""
-        if TOTALS.fullmatch(last) and holds("0", last).sum() == 1 and len(batch) > 1:
-            raise InputError(f"{batch.location(-1)}: {last!r} starts a row of totals. Remove it.")
+        file_of_row = batch.file_indices()
+        last_rows = np.flatnonzero(np.diff(file_of_row, append=-1))
+        for row, last in zip(last_rows, batch.row_text("0").gather(last_rows).fill_null(""), strict=True):
+            if TOTALS.fullmatch(last):
+                alike = holds("0", last)[file_of_row == file_of_row[row]]
+                if alike.sum() == 1 < len(alike):
+                    raise InputError(f"{batch.location(row)}: {last!r} starts a row of totals. Remove it.")
+
+
+def _own_positions(places: dict[str, int | str | None]) -> list[int]:
+    return sorted({place for place in places.values() if isinstance(place, int)})
 
 
 class FileSplit(NamedTuple):
@@ -230,10 +255,13 @@ class Table:
 
 
 def read_splits(
-    splits: Iterable[FileSplit], names: Sequence[str], advance: Callable[[int], object], warnings: CellWarnings
+    splits: Iterable[FileSplit],
+    names: Sequence[str],
+    advance: Callable[[int], object],
+    warnings: CellWarnings,
+    first_row: int = 0,
 ) -> Iterator[RecordBatch]:
-    """Record batches that are not empty, with rows numbered from 0. advance: is told of the bytes as they are read."""
-    first_row = 0
+    """Record batches that are not empty, each of one file. advance: is told of the bytes as they are read."""
     for split in splits:
         bytes_reported = 0
         for batch, bytes_read in split.file.read(names, split.within, first_row, warnings):
@@ -243,3 +271,37 @@ def read_splits(
             advance(max(0, bytes_read - bytes_reported))
             bytes_reported = max(bytes_reported, bytes_read)
         advance(max(0, split.bytes - bytes_reported))
+
+
+def read_joining(
+    splits: Iterable[FileSplit], names: Sequence[str], advance: Callable[[int], object], warnings: CellWarnings
+) -> Iterator[RecordBatch]:
+    """As `read_splits`, but small files share their record batches.
+
+    It is not for prediction, where a file's other values can decide how a date is read, and other files' must not.
+    """
+    first_row = 0
+    for alike in _small_and_alike(splits):
+        files = [split.file for split in alike]
+        joined = files[0].read_joined(files, names, first_row) if len(files) > 1 else None
+        if joined:
+            advance(sum(split.bytes for split in alike))
+        for batch in [joined] if joined else read_splits(alike, names, advance, warnings, first_row):
+            first_row += len(batch)
+            yield batch
+
+
+def _small_and_alike(splits: Iterable[FileSplit]) -> list[list[FileSplit]]:
+    """Runs of files of one form that fit into one record batch. Any other file split is a run of its own."""
+    runs: list[list[FileSplit]] = []
+    former_form = None
+    cells = 0
+    for split in splits:
+        form = None if split.within else split.file.form
+        cells += split.file.reader.cells
+        if form is None or form != former_form or cells > MOST_JOINED_CELLS:
+            runs.append([])
+            cells = split.file.reader.cells
+        runs[-1].append(split)
+        former_form = form
+    return runs

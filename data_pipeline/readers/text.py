@@ -7,7 +7,7 @@ import codecs
 import io
 import re
 import unicodedata
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_pipeline.core.errors import InputError, damage
+from data_pipeline.core.prefetch import prefetched
 from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.irregular_rows import IrregularRows
 from data_pipeline.readers.layout import LONGEST_ROW, Layout, as_csv
@@ -98,13 +99,31 @@ def read_text(
         yield block._replace(columns=_stripped(block.columns), bytes_read=bytes_read)
 
 
+def read_joined(paths: Sequence[Path], layouts: Sequence[Layout], encoding: str) -> Block | None:
+    """Small files that differ only above their rows. None unless every line is a row."""
+    bodies = []
+    for path, layout in zip(paths, layouts, strict=True):
+        text = "".join(block for block, _ in _decoded_blocks(path, encoding, None, START_CHARACTERS))
+        *_, body = _as_utf8(path, text, 1, encoding).split(b"\n", layout.first_line - 1)
+        bodies.append(body)
+    rows = [body.count(b"\n") for body in bodies]
+    data = b"".join(bodies)
+    block = Block.of_files({}, [layout.first_line for layout in layouts], rows)
+    parsed = _parse_short(data, block.lines, layouts[0]) or _parse_regular(data, block.lines, layouts[0])
+    if parsed is None:
+        return None
+    columns = _stripped(parsed.columns) if _may_have_padding(data, layouts[0]) else parsed.columns
+    return block._replace(columns=columns, indices=parsed.indices)
+
+
 def _raw_blocks(path: Path, encoding: str, within: FileRange | None) -> Iterator[tuple[str | bytes, int]]:
     """As `_decoded_blocks`. A range that decoding would not change stays bytes."""
     if within and codecs.lookup(encoding).name == "utf-8":
         data = read_range(path, within.start, within.stop)
         if data.isascii() and data.endswith(b"\n") and b"\r" not in data and b'"' not in data:
             return iter([(data, len(data))])
-    return _decoded_blocks(path, encoding, within, BLOCK_CHARACTERS)
+    blocks = _decoded_blocks(path, encoding, within, BLOCK_CHARACTERS)
+    return prefetched(blocks) if path.suffix.lower() in COMPRESSIONS else blocks
 
 
 def _decoded_blocks(

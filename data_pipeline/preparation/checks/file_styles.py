@@ -6,10 +6,11 @@ Two spellings within one file are two values. Across files they are one value, s
 from collections import defaultdict
 from typing import Literal
 
+import numpy as np
 import polars as pl
 
 from data_pipeline.dataset.schema import FLAGS
-from data_pipeline.encoding.values.respelling import INTEGER, ZERO_FRACTION, as_flags, without_zero_fraction
+from data_pipeline.encoding.values.respelling import INTEGER, ZERO_FRACTION, as_flags, mask, without_zero_fraction
 from data_pipeline.readers.record_batch import RecordBatch
 
 Difference = Literal["fraction", "flag"]
@@ -27,13 +28,23 @@ class FileStyles:
         self.files: defaultdict[str, set[str]] = defaultdict(set)
 
     def add(self, batch: RecordBatch) -> None:
-        styles = self.files[str(batch.file.path)]
-        text = batch.text(self.name).drop_nulls()
+        of_files = [self.files[str(file.path)] for file in batch.files]
+        text = batch.text(self.name)
+
+        def note(style: str, where: pl.Series) -> None:
+            for file in np.flatnonzero(np.bincount(batch.file_indices()[batch.by_row(self.name, mask(where))])):
+                of_files[file].add(style)
+
         for style, pattern in ((WHOLE, INTEGER), (FRACTION, ZERO_FRACTION)):
-            if style not in styles and text.str.contains(pattern).any():
-                styles.add(style)
-        if OTHER not in styles:
-            styles.update(text.unique().to_list() if as_flags(text).null_count() == 0 else [OTHER])
+            if not all(style in styles for styles in of_files):
+                note(style, text.str.contains(pattern))
+        if OTHER in of_files[0]:
+            return
+        if as_flags(text).null_count() > text.null_count():
+            of_files[0].add(OTHER)  # in any one file, it rules out a column of flags
+            return
+        for spelling in text.drop_nulls().unique():
+            note(spelling, text == spelling)
 
     def findings(self) -> dict[str, list[str]]:
         return {file: sorted(styles) for file, styles in self.files.items()}

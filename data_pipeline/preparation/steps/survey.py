@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypedDict
 
 from data_pipeline.core.errors import InputError, UnreadableColumn
+from data_pipeline.core.prefetch import prefetched
 from data_pipeline.core.progress import log
 from data_pipeline.dataset.schema import Feature, Schema
 from data_pipeline.encoding.kinds.registry import infer_features, needs_survey
@@ -24,9 +25,12 @@ from data_pipeline.preparation.splitters import TRAIN
 from data_pipeline.preparation.steps.scan import TaskInput, cut_into_tasks
 from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.record_batch import RecordBatch
-from data_pipeline.readers.table import read_splits
+from data_pipeline.readers.table import read_joining
 from data_pipeline.readers.text import CutInQuotes
 from data_pipeline.storage.spills import SpillWriter
+
+LEAST_BYTES_OF_A_CELL = 4
+"""A task that reads more cells than a file split of such ones holds, as of a compressed file, leaves several parts."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +49,18 @@ class Survey:
     """The columns that the files of the main source spell in different ways."""
 
 
-class _TaskResult(TypedDict):
-    """What one task has read."""
+class _Part(TypedDict):
+    """Record batches that one task of each later step takes."""
 
     labelled_rows: int
     kept: list[KeptBatch]
+    label_counts: dict[str, int]
+
+
+class _TaskResult(TypedDict):
+    """What one task has read."""
+
+    parts: list[_Part]
     findings: dict[str, Any]
 
 
@@ -68,30 +79,35 @@ def survey_table(job: Job, journal: Journal, inputs: Inputs) -> Survey:
 
 def _survey(job: Job, journal: Journal, activity: str, inputs: Inputs, task_inputs: list[TaskInput]) -> Survey:
     several_files = len(inputs.main.files) > 1
-    tasks = [partial(_survey_task, job, task_input, several_files) for task_input in task_inputs]
+    reads_ahead = len(task_inputs) == 1  # otherwise the tasks themselves fill the cores
+    tasks = [partial(_survey_task, job, task_input, several_files, reads_ahead) for task_input in task_inputs]
     results = journal.run(activity, tasks, [task_input.bytes for task_input in task_inputs])
 
     seen = _Observations(job, several_files)
-    kept = []
+    kept: list[KeptInput] = []
     label_counts = []
     table_rows = Counter[int]()
     for task_input, result in zip(task_inputs, results, strict=True):
         findings = result["findings"]
         seen.merge(findings)
-        kept.append(
-            KeptInput(
-                number=task_input.number,
-                table=task_input.table,
-                files=task_input.files,
-                bytes=task_input.bytes,
-                first_row=table_rows[task_input.table],
-                labelled_rows=result["labelled_rows"],
-                batches=result["kept"],
+        parts = result["parts"]
+        for part in parts:
+            kept.append(
+                KeptInput(
+                    number=len(kept),
+                    table=task_input.table,
+                    files=task_input.files,
+                    bytes=task_input.bytes // len(parts),
+                    first_row=table_rows[task_input.table],
+                    labelled_rows=part["labelled_rows"],
+                    batches=part["kept"],
+                )
             )
+            if job.options.split == "stratified":
+                label_counts.append(part["label_counts"])
+        table_rows[task_input.table] += sum(part["labelled_rows"] for part in parts) + sum(
+            findings["left_out"].values()
         )
-        table_rows[task_input.table] += result["labelled_rows"] + sum(findings["left_out"].values())
-        if job.options.split == "stratified":
-            label_counts.append(findings["target"]["spellings"])
 
     for key, table in inputs.tables.items():
         if not any(each.labelled_rows for each in kept if each.table == key):
@@ -129,23 +145,35 @@ def _draft_schema(
     return Schema(tuple(features), target, inputs.positional, missing)
 
 
-def _survey_task(job: Job, task_input: TaskInput, several_files: bool, advance: Advance) -> _TaskResult:
+def _survey_task(
+    job: Job, task_input: TaskInput, several_files: bool, reads_ahead: bool, advance: Advance
+) -> _TaskResult:
     seen = _Observations(job, several_files)
     writer = SpillWriter(job.scratch, f"batches-{task_input.number}")
-    batches = _read(job, task_input, advance, seen.warnings)
-    rows = 0
-    kept = []
-    for batch in labelled(batches, job.roles.target, job.options.missing, job.options, seen.left_out):
-        batch = batch.dictionary_encoded()
-        rows += len(batch)
-        kept.append(keep_batch(batch, task_input.files, writer))
+    most_rows = job.options.part_megabytes * 1e6 / LEAST_BYTES_OF_A_CELL / len(job.roles.columns)
+    parts = [_Part(labelled_rows=0, kept=[], label_counts={})]
+    earlier_labels = Counter[str]()
+    batches = _read(job, task_input, advance, seen)
+    for batch in prefetched(batches) if reads_ahead else batches:
+        if parts[-1]["labelled_rows"] > most_rows:
+            parts.append(_Part(labelled_rows=0, kept=[], label_counts={}))
+            earlier_labels = seen.target.spellings.copy()
         seen.add(batch, is_main=task_input.table == TRAIN)
-    return _TaskResult(labelled_rows=rows, kept=kept, findings=seen.findings())
+        parts[-1]["labelled_rows"] += len(batch)
+        parts[-1]["kept"].append(keep_batch(batch, task_input.files, writer))
+        if job.options.split == "stratified":
+            parts[-1]["label_counts"] = seen.target.spellings - earlier_labels
+    return _TaskResult(parts=parts, findings=seen.findings())
 
 
-def _read(job: Job, task_input: TaskInput, advance: Advance, warnings: CellWarnings) -> Iterator[RecordBatch]:
+def _read(
+    job: Job, task_input: TaskInput, advance: Advance, seen: "_Observations"
+) -> Generator[RecordBatch, None, None]:
+    """The labelled rows."""
+    batches = read_joining(task_input.file_splits, job.roles.columns, advance, seen.warnings)
     try:
-        yield from read_splits(task_input.file_splits, job.roles.columns, advance, warnings)
+        for batch in labelled(batches, job.roles.target, job.options.missing, job.options, seen.left_out):
+            yield batch.dictionary_encoded()
     except UnreadableColumn as error:
         raise InputError(f"{error} Or leave it out with --ignore.") from None
 

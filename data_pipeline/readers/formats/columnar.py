@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -13,8 +15,8 @@ from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.formats.cells import Leaf, as_cells, leaves
 from data_pipeline.readers.formats.delta import open_delta
 from data_pipeline.readers.formats.iceberg import open_iceberg
-from data_pipeline.readers.formats.interface import FileReader
-from data_pipeline.readers.formats.row_groups import RowGroups, open_arrow, open_arrow_stream, open_parquet
+from data_pipeline.readers.formats.interface import BYTES_OF_A_CELL, FileReader
+from data_pipeline.readers.formats.row_groups import SMALL_BYTES, RowGroups, open_arrow, open_arrow_stream, open_parquet
 from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.record_batch import Block, RecordBatch
 from data_pipeline.readers.source_file import FileRange, SourceFile
@@ -37,11 +39,13 @@ class ColumnarReader(FileReader):
 
     def find_columns(self, expected: Expected) -> None:
         with OPENERS[self.source.kind](self.source) as groups:
-            columns = leaves(groups.schema)
+            schema = groups.schema.remove_metadata().serialize().to_pybytes()
+            self.names, self.unreadable, self.zones = _columns_of(schema)
             self.is_empty = groups.rows_in is not None and not any(map(groups.rows_in, range(groups.count)))
-        self.names = ["" if leaf.name.startswith("__index_level_") else leaf.name for leaf in columns]
-        self.unreadable = {leaf.name: str(leaf.type) for leaf in columns if not leaf.is_readable}
-        self.zones = {leaf.name: leaf.type.tz for leaf in columns if getattr(leaf.type, "tz", None)}
+            if self.source.kind == "parquet" and groups.rows_in and self.source.size < SMALL_BYTES:
+                rows = sum(map(groups.rows_in, range(groups.count)))
+                self.form = (hash(schema),)
+                self.cells = max(rows * max(groups.values_in_row, len(self.names)), self.source.size // BYTES_OF_A_CELL)
 
     def blocks(self, wanted: list[int], within: FileRange | None, warnings: CellWarnings) -> Iterator[Block]:
         with OPENERS[self.source.kind](self.source) as groups:
@@ -49,11 +53,56 @@ class ColumnarReader(FileReader):
             batch_rows = _batch_rows(columns, groups.values_in_row)
             first_line = within.first_line if within else 1
             chosen = range(within.start, within.stop) if within else range(groups.count)
-            for table in _regroup(groups.read(chosen, batch_rows), batch_rows):
-                cells = {str(i): _cells(self.source, columns[i], table) for i in wanted}
+            needed = _needed(groups.schema, [columns[i] for i in wanted])
+            for table in _regroup(groups.read(chosen, batch_rows, needed), batch_rows):
+                cells = self._wanted_cells(groups.schema, table, wanted)
                 lines = np.arange(first_line, first_line + table.num_rows)
                 yield Block(cells, {}, lines, bytes_read=0 if within else groups.bytes_read())
                 first_line += table.num_rows
+
+    def joined(self, readers: Sequence[Self], wanted: list[int]) -> Block | None:
+        with OPENERS[self.source.kind](self.source) as groups:
+            schema = groups.schema
+        columns = leaves(schema)
+        needed = _needed(schema, [columns[i] for i in wanted])
+        tables = []
+        for reader in readers:
+            with OPENERS[reader.source.kind](reader.source) as groups:
+                tables.append(pa.Table.from_batches(groups.read(range(groups.count), BATCH_CELLS, needed)))
+        try:
+            cells = self._wanted_cells(schema, pa.concat_tables(tables).combine_chunks(), wanted)
+        except (UnreadableColumn, pa.ArrowException):  # read alone, a file at fault is named
+            return None
+        return Block.of_files(cells, [1] * len(tables), [table.num_rows for table in tables])
+
+    def _wanted_cells(self, schema: pa.Schema, table: pa.Table, wanted: list[int]) -> dict[str, pl.Series]:
+        """table: with all columns of the schema, or the `_needed` ones."""
+        columns = leaves(schema)
+        cells = {}
+        for i in wanted:
+            position, *fields = columns[i].path
+            if table.num_columns < len(schema):
+                position = table.schema.get_field_index(schema.field(position).name)
+            cells[str(i)] = _cells(self.source, columns[i]._replace(path=(position, *fields)), table)
+        return cells
+
+
+@lru_cache(maxsize=16)
+def _columns_of(serialized_schema: bytes) -> tuple[list[str], dict[str, str], dict[str, str]]:
+    """A reader's `names`, `unreadable` and `zones`. The many files of a folder mostly share them."""
+    columns = leaves(pa.ipc.read_schema(pa.py_buffer(serialized_schema)))
+    names = ["" if leaf.name.startswith("__index_level_") else leaf.name for leaf in columns]
+    unreadable_types = {leaf.name: str(leaf.type) for leaf in columns if not leaf.is_readable}
+    zones = {leaf.name: leaf.type.tz for leaf in columns if getattr(leaf.type, "tz", None)}
+    return names, unreadable_types, zones
+
+
+def _needed(schema: pa.Schema, wanted: list[Leaf]) -> list[str] | None:
+    """The names of the columns that hold the leaves, in order. None if names do not tell the columns apart."""
+    names = schema.names
+    if len(set(names)) < len(names):
+        return None
+    return [names[position] for position in sorted({leaf.path[0] for leaf in wanted})] or names[:1]
 
 
 def count_row_groups(file: SourceFile) -> int:
@@ -77,7 +126,7 @@ def batches_in_memory(arrays: Sequence[pa.Array | pa.ChunkedArray], names: Seque
         some = table.slice(start, batch_rows)
         rows = np.arange(start, start + some.num_rows)
         cells = {leaf.name: _cells(IN_MEMORY, leaf, some) for leaf in columns}
-        yield RecordBatch(IN_MEMORY, cells, lines=rows + 1, rows=rows)
+        yield RecordBatch([IN_MEMORY], cells, lines=rows + 1, rows=rows)
 
 
 def _batch_rows(columns: list[Leaf], values_in_row: int = 0) -> int:

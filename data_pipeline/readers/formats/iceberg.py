@@ -74,7 +74,7 @@ def open_iceberg(file: SourceFile) -> Iterator[RowGroups]:
         schema = schema_to_pyarrow(scan.projection())
         reader = ArrowScan(scan.table_metadata, scan.io, scan.projection(), scan.row_filter)
 
-        def read(groups: range, rows: int) -> Iterator[pa.RecordBatch]:
+        def read(groups: range, rows: int, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
             for group in groups:  # one at a time, since the library holds all the files that it is given
                 for batch in reader.to_record_batches([tasks[group]]):
                     yield batch.cast(schema)

@@ -1,13 +1,16 @@
 """What the reader of a format has to provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.layout import Expected, Layout
 from data_pipeline.readers.record_batch import Block
 from data_pipeline.readers.source_file import FileRange, SourceFile
+
+BYTES_OF_A_CELL = 8
 
 
 class FileReader(ABC):
@@ -26,6 +29,10 @@ class FileReader(ABC):
         """The columns whose type names a time zone."""
         self.is_empty = False
         """Whether the file is known to have no rows."""
+        self.form: Any = None
+        """It is equal for files that `joined` can read together, and None for one that it cannot take."""
+        self.cells = 0
+        """About how many a file with a form holds. A long text counts as one for each BYTES_OF_A_CELL."""
         self.find_columns(expected)
 
     @abstractmethod
@@ -35,3 +42,7 @@ class FileReader(ABC):
     @abstractmethod
     def blocks(self, wanted: list[int], within: FileRange | None, warnings: CellWarnings) -> Iterator[Block]:
         """The columns at the wanted positions, of the file or of a range of it. With a layout, all columns."""
+
+    def joined(self, readers: Sequence[Self], wanted: list[int]) -> Block | None:
+        """Small files of this one's form as one block, or None if they have to be read one by one."""
+        return None

@@ -11,14 +11,17 @@ from data_pipeline.core.errors import damage
 from data_pipeline.readers.source_file import SourceFile
 from data_pipeline.storage.locations import open_bytes
 
+SMALL_BYTES = 1 << 20
+"""A smaller file is not worth sharing among threads."""
+
 
 @dataclass(frozen=True)
 class RowGroups:
     """An open source whose rows lie in groups that can be read apart. A stream is one group."""
 
     schema: pa.Schema
-    read: Callable[[range, int], Iterator[pa.RecordBatch]]
-    """Takes the groups, and the rows that a batch should have at most."""
+    read: Callable[[range, int, list[str] | None], Iterator[pa.RecordBatch]]
+    """Takes the groups, the rows that a batch should have at most, and the columns that it needs, or None for all."""
     count: int = 1
     rows_in: Callable[[int], int] | None = None
     """The rows in a group, where they can be counted without reading them."""
@@ -47,7 +50,7 @@ def open_parquet(file: SourceFile) -> Iterator[RowGroups]:
             values_in_row = sum(first.column(i).num_values for i in range(first.num_columns)) // max(1, first.num_rows)
         yield RowGroups(
             schema=parquet.schema_arrow,
-            read=lambda groups, rows: parquet.iter_batches(rows, groups),
+            read=lambda groups, rows, columns: parquet.iter_batches(rows, groups, columns, file.size >= SMALL_BYTES),
             count=parquet.num_row_groups,
             rows_in=lambda group: parquet.metadata.row_group(group).num_rows,
             values_in_row=values_in_row,
@@ -62,7 +65,7 @@ def open_arrow(file: SourceFile) -> Iterator[RowGroups]:
         reader = pa.ipc.open_file(raw)
         yield RowGroups(
             schema=reader.schema,
-            read=lambda groups, _: map(reader.get_batch, groups),
+            read=lambda groups, *_: map(reader.get_batch, groups),
             count=reader.num_record_batches,
             rows_in=lambda group: reader.get_batch(group).num_rows,
             bytes_read=raw.tell,

@@ -1,5 +1,6 @@
 """How a source is cut into file splits, and when the work on them is interrupted, never shows in the dataset."""
 
+import gzip
 from functools import partial
 
 import polars as pl
@@ -8,6 +9,7 @@ import pytest
 from data_pipeline import InputError, PrepareOptions, prepare
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.preparation.journal import in_turn
+from data_pipeline.readers import table as reading
 from tests.tables import mixed_table, prepared, write_csv
 
 TABLE = mixed_table(900) | {"day": [f"2024-01-{1 + n * 7 % 28:02}" for n in range(900)]}
@@ -57,6 +59,64 @@ def test_the_size_of_file_splits_does_not_change_the_dataset(tmp_path, name, opt
     )
     assert tasks == 1 if name == "quoted.csv" else tasks > 2
     assert Dataset(tmp_path / "cut").fingerprint == prepared(source, target="bought", **options).fingerprint
+
+
+@pytest.mark.parametrize("split", ["random", "stratified"])
+def test_the_steps_after_the_survey_share_out_a_compressed_file(tmp_path, monkeypatch, split):
+    plain = write_csv(tmp_path / "table.csv", TABLE)
+    expected = prepared(plain, target="bought", split=split)
+    (tmp_path / "table.csv.gz").write_bytes(gzip.compress(plain.read_bytes()))
+    monkeypatch.setattr("data_pipeline.readers.text.BLOCK_CHARACTERS", 10_000)
+    options = PrepareOptions(target="bought", part_megabytes=0.005, split=split)
+    assert count_encoding_tasks(tmp_path / "table.csv.gz", tmp_path / "cut", options) > 2
+    assert Dataset(tmp_path / "cut").fingerprint == expected.fingerprint
+
+
+def small_files(folder, suffix):
+    """Nine parts in three folders. They differ in how they spell flags and ids, and one in the order of its columns."""
+    rows = pl.read_csv(write_csv(folder.with_name("all.csv"), TABLE))[:180]
+    for number, part in enumerate(rows.iter_slices(20)):
+        flags = pl.Series("flag", (["true", "false"] if number % 2 else ["N", "Y"]) * 10)
+        part = part.with_columns(flags, shop=pl.Series(["x", "7.0" if number % 3 else "7"] * 10))
+        part = part.select(reversed(part.columns)) if number == 4 else part
+        path = folder / f"k={number // 3}" / f"{number}{suffix}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        part.write_csv(path) if suffix == ".csv" else part.write_parquet(path)
+    return folder
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_small_files_share_record_batches_and_give_the_dataset_of_files_read_apart(tmp_path, monkeypatch, suffix):
+    folder = small_files(tmp_path / "parts", suffix)
+    table = reading.Table([folder], PrepareOptions(), reading.Expected())
+    batches = reading.read_joining(map(reading.FileSplit.whole, table.files), table.names, int, table.warnings)
+    assert list(map(len, batches)) == [80, 20, 80]
+
+    joined = prepared(folder, target="bought", ignore=("age",))
+    assert {"flag": 2, "shop": 2}.items() <= {each.name: each.values for each in joined.schema.features}.items()
+    monkeypatch.setattr(reading, "MOST_JOINED_CELLS", 0)
+    assert joined.fingerprint == prepared(folder, target="bought", ignore=("age",)).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("1,", "label in column 'y' is missing"), ("1,0,3", "3 fields"), ("Total,9", "totals"), ("x,y", "is repeated")],
+)
+def test_an_error_among_small_files_names_its_own_file_and_line(tmp_path, line, cause):
+    for name, last_line in (("a", "5,1"), ("b", line), ("c", "6,0")):
+        (tmp_path / f"{name}.csv").write_text(f"x,y\n1,0\n2,1\n{last_line}\n")
+    with pytest.raises(InputError, match=rf"b\.csv, line 4: .*{cause}"):
+        prepared(tmp_path / "*.csv", target="y")
+
+
+def test_an_ignored_parquet_column_is_not_decoded(tmp_path):
+    path = tmp_path / "table.parquet"
+    pl.read_csv(write_csv(tmp_path / "table.csv", TABLE)).write_parquet(path)
+    expected = prepared(path, target="bought", ignore=("age",))
+    path.write_bytes(b"PAR1" + bytes(100) + path.read_bytes()[104:])  # the first column's first page
+    assert prepared(path, target="bought", ignore=("age",)).fingerprint == expected.fingerprint
+    with pytest.raises(InputError, match="damaged"):
+        prepared(path, target="bought")
 
 
 def test_threads_give_the_same_dataset_and_the_first_error(tmp_path, monkeypatch, uncut):
