@@ -3,19 +3,22 @@
 import argparse
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 import pandas as pd
 
-from benchmarks.harness import header, row, scratch, t2g
+from benchmarks.harness import cpu_seconds, header, row, scratch, t2g
 
 LATE_MINUTES = 15
 MONTHS = {"january-april": (1, 4), "may": (5, 5), "january-may": (1, 5), "june": (6, 6)}
 
 
-def timed_training(*arguments: object) -> tuple[dict[str, Any], float]:
+def timed_training(*arguments: object) -> list[str]:
+    """The steps, and the seconds: of training, of the command, and of its processors."""
     started = perf_counter()
-    return t2g("train", *arguments), perf_counter() - started
+    cpu_before = cpu_seconds()
+    result = t2g("train", *arguments)
+    seconds = (result["seconds"], perf_counter() - started, cpu_seconds() - cpu_before)
+    return [f"{result['step']:,}", *(f"{each:.1f}" for each in seconds)]
 
 
 def warm_start(folder: Path, seed: int) -> None:
@@ -28,9 +31,9 @@ def warm_start(folder: Path, seed: int) -> None:
     }
     for title, (months, *flags) in runs.items():
         run = folder / f"{months}-{seed}"
-        result, seconds = timed_training(folder / f"{months}.parquet", *flags, "--seed", seed, "--out", run)
+        costs = timed_training(folder / f"{months}.parquet", *flags, "--seed", seed, "--out", run)
         june = t2g("evaluate", run, folder / "june.parquet")
-        row(title, seed, f"{june['auc']:.4f}", f"{june['logloss']:.4f}", f"{result['seconds']:.1f}", f"{seconds:.1f}")
+        row(title, seed, f"{june['auc']:.4f}", f"{june['logloss']:.4f}", *costs)
 
 
 def negative_rate(folder: Path, seed: int) -> None:
@@ -51,7 +54,7 @@ def main() -> None:
     flights = pd.read_parquet(arguments.data / "flights/flights-3m.parquet")
     flights["late"] = (flights.pop("delay") > LATE_MINUTES).astype(int)
     if arguments.part == "warm-start":
-        header("Run", "Seed", "June's AUC", "June's log loss", "Seconds of training", "Seconds of the command")
+        header("Run", "Seed", "June's AUC", "Its log loss", "Steps", "Seconds of training", "Of the command", "Of CPU")
         measure = warm_start
     else:
         header("`--negative-rate`", "Seed", "Test `calibration`", "Test AUC", "Seconds of training")

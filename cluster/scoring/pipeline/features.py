@@ -145,8 +145,9 @@ def _encode_numbers(value: Value, feature: Facts, encoder: Facts) -> Encoded:
 
 
 def _code_of_number(value: Value, feature: Facts) -> Value:
-    shared = value.graph.constant(RARE)
-    if feature["buckets"]:
+    if not feature["buckets"]:
+        shared = value.graph.constant(RARE)
+    else:
         passed_edges = (value.as_column() >= list(map(float, feature["edges"]))).cast(TensorProto.INT64)
         shared = passed_edges.apply("ReduceSum", [1], keepdims=0) + _first_bucket(feature)
     if not feature["values"]:

@@ -49,6 +49,8 @@ def by_scikit_learn(rows, group="user"):
 
 def assert_agrees(scores, rows, group="user"):
     expected = by_scikit_learn(rows, group)
+    # Among 150 positive rows, one that shares its bin with a negative row moves the average precision by about 1e-4.
+    assert scores.pr_auc == pytest.approx(expected.pop("pr_auc"), abs=5e-4)
     assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=1e-4)
     assert len(scores.thresholds) >= 4
     for each in scores.thresholds:

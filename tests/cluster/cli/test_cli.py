@@ -49,7 +49,7 @@ def test_prepare_reports_rows_and_columns_as_one_json_object(t2g, mixed_csv, tmp
 
 def test_prepare_prints_a_summary_with_the_positive_class(t2g, mixed_csv, tmp_path):
     lines = t2g("prepare", mixed_csv, "--target", "bought", "--out", tmp_path / "d").out.splitlines()
-    assert lines[3].split() == ["city", "categorical", "0.0%", "4"]
+    assert lines[3].split() == ["city", "categorical", "category", "--list,", "--text", "0.0%", "4"]
     assert "positive class 'yes'" in lines[-2]
 
 

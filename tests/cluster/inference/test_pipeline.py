@@ -69,7 +69,10 @@ def test_one_file_scores_raw_columns_as_predict_does(t2g, tmp_path, options, has
     assert t2g("predict", run, write_csv(tmp_path / "new.csv", table), "--out", tmp_path / "p.csv").status == 0
 
     content = (tmp_path / "export/pipeline.onnx").read_bytes()
-    onnx.checker.check_model(onnx.load_from_string(content), full_check=True)
+    model = onnx.load_from_string(content)
+    onnx.checker.check_model(model, full_check=True)
+    used = {name for node in model.graph.node for name in node.input}
+    assert {constant.name for constant in model.graph.initializer} <= used  # onnxruntime warns of any other
     session = onnxruntime.InferenceSession(content)
     classes = json.loads(session.get_modelmeta().custom_metadata_map["target"])["classes"]
     names = ["prediction"] if len(classes) == 2 else [f"probability_{label}" for label in classes]
