@@ -46,6 +46,44 @@ def simulate(rows, columns=100, rank=3, seed=0, *, overlap=False, awkward=False)
     return Simulation(X, labels, [group.tolist() for group in groups], matrix)
 
 
+def simulate_products(rows, columns=100, rank=3, seed=0, *, size=4) -> Simulation:
+    """As `simulate`, but each factor is asymmetric: a sum over one group of `size` times a sum over another."""
+    random = np.random.default_rng(seed)
+    groups = np.arange(columns).reshape(-1, size)
+    linear = np.zeros(columns)
+    linear[groups[random.choice(len(groups), 2, replace=False)]] = random.normal(size=(2, size))
+    matrix = np.zeros((columns, columns))
+    for _ in range(rank):
+        left, right = groups[random.choice(len(groups), 2, replace=False)]
+        matrix[np.ix_(left, right)] += np.outer(*random.normal(size=(2, size)))
+    matrix += matrix.T
+    X = random.normal(size=(rows, columns))
+    scores = X @ linear + ((X @ matrix) * X).sum(axis=1)
+    return Simulation(X, (scores + 0.01 * random.normal(size=rows) > 0).astype(int), groups.tolist(), matrix)
+
+
+def simulate_classes(rows, columns=100, rank=3, seed=0, *, classes=4) -> Simulation:
+    """Labels are drawn from a softmax. Each class has a linear part on one group, and a random share in each factor.
+
+    `interactions` is (classes, columns, columns).
+    """
+    random = np.random.default_rng(seed)
+    groups = np.arange(columns).reshape(-1, 4)
+    linear = np.zeros((classes, columns))
+    for part in linear:
+        part[random.choice(groups)] = random.normal(size=4)
+    factors = np.zeros((rank, columns))
+    for factor in factors:
+        factor[random.choice(groups, 2, replace=False)] = random.normal(size=(2, 4))
+    shares = random.normal(size=(rank, classes))
+    shares -= shares.mean(axis=1, keepdims=True)
+    shares /= np.linalg.norm(shares, axis=1, keepdims=True)
+    X = random.normal(size=(rows, columns))
+    logits = X @ linear.T + (np.square(X @ factors.T) - np.square(X) @ np.square(factors.T)) @ shares
+    matrices = np.einsum("kc,ki,kj->cij", shares, factors, factors) * (1 - np.eye(columns))
+    return Simulation(X, (logits + random.gumbel(size=logits.shape)).argmax(axis=1), groups.tolist(), matrices)
+
+
 def support_f1(found: np.ndarray, true: np.ndarray) -> float:
     """Over the entries of W that are not zero."""
     found = found != 0

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
-from scipy.special import expit
+from scipy.special import expit, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import KFold, StratifiedKFold, check_cv
@@ -21,9 +21,10 @@ from data_pipeline.core.eval_set import unpack_eval_set
 from fhim.dataset.terms import pair_strengths
 from fhim.groups.grouping import by_name_or_position
 from fhim.model.coding import Coding, interaction_matrix
-from fhim.model.losses import LOSSES, loss_name
+from fhim.model.fit import Fit
+from fhim.model.losses import loss_of
 from fhim.model.penalty import Groups
-from fhim.model.problem import Fit, Labelled, Problem, pose
+from fhim.model.problem import Labelled, Problem, pose
 from fhim.options import SolverOptions
 from fhim.solvers.greedy import Penalties, reweight
 from fhim.solvers.search import Fold, Search, fit_at, fold_of, usual_penalties
@@ -39,7 +40,13 @@ class _Model(BaseEstimator):
     groups: lists of column positions or names, or a dict of them by group name. They may overlap. A column in none is
     a group by itself. Other parameters are the command's options of the same names. Penalties apply to standardised
     columns and a standardised target; by default they follow the number of rows.
+
+    With more than two classes, `intercept_`, `coef_`, `main_effects_` and W have a first axis of classes.
     """
+
+    # Estimators that were pickled before there were asymmetric factors have neither.
+    asymmetric = False
+    _sides: np.ndarray | None = None
 
     def __init__(
         self,
@@ -49,6 +56,7 @@ class _Model(BaseEstimator):
         lambda_linear: float | None = None,
         lambda_factors: float | None = None,
         max_rank: int = 10,
+        asymmetric: bool = False,
         reweights: int = 2,
         solver: str = "joint",
         tolerance: float = 0.01,
@@ -59,6 +67,7 @@ class _Model(BaseEstimator):
         self.lambda_linear = lambda_linear
         self.lambda_factors = lambda_factors
         self.max_rank = max_rank
+        self.asymmetric = asymmetric
         self.reweights = reweights
         self.solver = solver
         self.tolerance = tolerance
@@ -107,11 +116,13 @@ class _Model(BaseEstimator):
         X = _quickest_form(X)
 
         shift = 0.0 if has_classes else np.average(targets, weights=weights)
-        scale = np.average(np.square(targets - shift), weights=weights) ** 0.5 or 1.0
+        scale = 1.0 if has_classes else np.average(np.square(targets - shift), weights=weights) ** 0.5 or 1.0
         self.groups_ = by_name_or_position(self.groups, X.shape[1], getattr(self, "feature_names_in_", None))
         """Each group's column positions by its name, the lone columns included."""
         groups = Groups.of(list(self.groups_.values()), X.shape[1])
-        loss = LOSSES[loss_name(options.loss, has_classes)]
+        classes = len(getattr(self, "classes_", ()))
+        options.check_classes(classes)
+        loss = loss_of(options.loss, classes)
 
         def weights_of(rows: np.ndarray) -> np.ndarray:
             positions = np.arange(len(weights))[rows]
@@ -150,16 +161,18 @@ class _Model(BaseEstimator):
 
     def _set_fitted_attributes(self, problem: Problem, fit: Fit, shift: float, scale: float) -> None:
         """shift, scale: what the target was standardised by."""
-        weights = problem.groups.by_column(fit.weights) * np.r_[scale, [scale**0.5] * fit.rank]
-        self._standard = (fit.intercept * scale + shift, weights, fit.signs)
+        symmetric = fit.symmetric()
+        weights = problem.groups.by_column(symmetric.weights) * np.repeat([scale, scale**0.5], [fit.outputs, fit.rank])
+        self._standard = (fit.intercept * scale + shift, weights, symmetric.signs)
+        self._sides = fit.sides
         form = self._coding.form(*self._standard)
         self.intercept_ = form.constant
-        self.coef_ = form.linear
+        self.coef_ = form.linear.T
         self.factors_ = form.factors.T
         self.signs_ = form.signs
         self.rank_ = fit.rank
         self.converged_ = fit.converged
-        self.main_effects_ = weights[:, 0] * self._coding.unit
+        self.main_effects_ = weights[:, : fit.outputs].T.reshape(self.coef_.shape) * self._coding.unit
         """The slopes at the columns' means. These are sparse; `coef_` holds the slopes at zero."""
         names = list(self.groups_)
         self.chosen_groups_ = [names[i] for i in np.flatnonzero(problem.groups.norms(fit.weights).any(axis=1))]
@@ -171,13 +184,18 @@ class _Model(BaseEstimator):
     def interaction_matrix(self) -> np.ndarray:
         """The W_OD of the paper's equation 4.7, (p, p): symmetric, with a zero diagonal, in the columns' own units."""
         check_is_fitted(self)
-        return interaction_matrix(self.factors_.T, self.signs_)
+        return interaction_matrix(self.factors_.T, self.signs_, self._sides)
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         X = validate_data(self, X, accept_sparse="csr", reset=False)
         X, coding = self._centred(_quickest_form(X))
         return coding.form(*self._standard).scores(X)
+
+
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    """(rows, classes), from the log-odds of the second of two classes, or from a logit for each of many."""
+    return softmax(logits, axis=1) if logits.ndim > 1 else expit(np.outer(logits, [-1, 1]))
 
 
 def _row_weights(sample_weight: Any, rows: int) -> np.ndarray:
@@ -220,6 +238,7 @@ class _Searching(_Model):
         lambda_linear: float | None = None,
         lambda_factors: float | None = None,
         max_rank: int = 10,
+        asymmetric: bool = False,
         reweights: int = 2,
         solver: str = "joint",
         tolerance: float = 0.01,
@@ -233,6 +252,7 @@ class _Searching(_Model):
             lambda_linear=lambda_linear,
             lambda_factors=lambda_factors,
             max_rank=max_rank,
+            asymmetric=asymmetric,
             reweights=reweights,
             solver=solver,
             tolerance=tolerance,
@@ -252,35 +272,29 @@ class _Searching(_Model):
 class GroupFHIMClassifier(ClassifierMixin, _Model):
     __doc__ = _Model.__doc__
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_class = False
-        return tags
-
     def _encode_target(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
-        if len(self.classes_) > 2:
-            raise InputError("Only binary classification is supported. Wrap this in a OneVsRestClassifier.")
         if len(np.unique(codes[weights > 0])) < 2:
             raise InputError("y holds one class only, so there is nothing to learn.")
-        return 2.0 * codes - 1
+        return self._held_targets(y)
 
     def _held_targets(self, y: np.ndarray) -> np.ndarray:
         if not np.isin(y, self.classes_).all():
             raise InputError(f"eval_set holds a class that y lacks. The classes are {self.classes_.tolist()}.")
-        return np.where(y == self.classes_[1], 1.0, -1.0)
+        codes = np.searchsorted(self.classes_, y).astype(float)
+        return codes if len(self.classes_) > 2 else 2 * codes - 1
 
     def decision_function(self, X: Any) -> np.ndarray:
         return self._scores(X)
 
     def predict(self, X: Any) -> np.ndarray:
-        positive = self._scores(X) > 0
-        return self.classes_[positive.astype(int)]
+        scores = self._scores(X)
+        return self.classes_[scores.argmax(axis=1) if scores.ndim > 1 else (scores > 0).astype(int)]
 
     @available_if(lambda self: self.loss in ("auto", "logistic"))
     def predict_proba(self, X: Any) -> np.ndarray:
-        return expit(np.outer(self._scores(X), [-1, 1]))
+        return probabilities(self._scores(X))
 
 
 class GroupFHIMRegressor(RegressorMixin, _Model):

@@ -14,11 +14,12 @@ class SolverOptions(Options):
     """The options that the command and the estimators share. See docs/fhim.md."""
 
     loss: Literal["auto", "logistic", "hinge", "squared-hinge", "squared"] = option(
-        "auto", "auto is logistic for two classes, and squared for a number"
+        "auto", "auto is logistic for classes, and squared for a number"
     )
     lambda_linear: float | None = option(None, "penalty on the linear part (default: chosen on held-out rows)", least=0)
     lambda_factors: float | None = option(None, "penalty on the factors (default: chosen on held-out rows)", least=0)
     max_rank: int = option(10, "most factors; 0 gives the lasso or the group lasso", least=0, most=100)
+    asymmetric: bool = option(False, "also try factors that multiply one set of groups by another; each counts as two")
     reweights: int = option(2, "refits in which weak groups are penalised more, and strong ones less", least=0, most=20)
     solver: Literal["joint", "paper"] = option("joint", "paper: Algorithm 1 as printed")
     tolerance: float = option(
@@ -26,10 +27,19 @@ class SolverOptions(Options):
     )
     max_iterations: int = option(2000, "most proximal steps in one solve", least=1, most=10**7)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.asymmetric and self.solver == "paper":
+            raise InputError("the paper's solver has no asymmetric factors. Use 'joint'.")
+
     @property
     def fixes_penalties(self) -> bool:
         """Whether no penalty is left to choose."""
         return self.lambda_linear is not None and (self.lambda_factors is not None or not self.max_rank)
+
+    def check_classes(self, classes: int) -> None:
+        if self.solver == "paper" and classes > 2:
+            raise InputError(f"the paper's solver takes two classes or a number, not {classes} classes. Use 'joint'.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
-from scipy.special import expit
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.folder import Rows
@@ -17,7 +16,7 @@ from data_pipeline.storage.archives import MODEL_FILE, stored_model_name
 from data_pipeline.storage.locations import location
 from fhim.dataset.columns import Columns
 from fhim.dataset.model import Model
-from fhim.estimators import GroupFHIMClassifier, GroupFHIMRegressor
+from fhim.estimators import GroupFHIMClassifier, GroupFHIMRegressor, probabilities
 from fhim.model.coding import Form
 from fhim.options import MODEL, SolverOptions
 
@@ -40,9 +39,10 @@ class _Loaded:
         self.n_features_in_ = len(columns)
         self.terms_ = _term_names(model.columns, encoder)
         self.intercept_ = form.constant
-        self.coef_ = form.linear
+        self.coef_ = form.linear.T
         self.factors_ = form.factors.T
         self.signs_ = form.signs
+        self._sides = model.fit.sides
         self.rank_ = model.fit.rank
         self.converged_ = model.fit.converged
         self.lambda_linear_, self.lambda_factors_ = model.penalties
@@ -65,10 +65,10 @@ class _Loaded:
 
 
 class LoadedClassifier(_Loaded, GroupFHIMClassifier):
-    """Its scores are the log-odds of `classes_[1]`, whatever the loss, since a run calibrates them."""
+    """Its scores are the log-odds of `classes_[1]`, or a logit for each of many. A run calibrates any other loss."""
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        return expit(np.outer(self._scores(X), [-1, 1]))
+        return probabilities(self._scores(X))
 
 
 class LoadedRegressor(_Loaded, GroupFHIMRegressor):
@@ -84,15 +84,17 @@ def load(run: str | Path) -> LoadedClassifier | LoadedRegressor:
     model = Model.load(folder / MODEL_FILE, encoder.schema)
     target = encoder.schema.target
     parameters = {spec.name: getattr(model.options, spec.name) for spec in fields(SolverOptions)}
+    constant, linear, factors, signs = model.form()
     estimator: LoadedClassifier | LoadedRegressor
     if target.classes:
         estimator = LoadedClassifier(model.named, **parameters)
-        estimator.classes_ = np.unique(target.labels)
-        slope = 1.0 if estimator.classes_[1] == target.labels[1] else -1.0
+        estimator.classes_, order = np.unique(target.labels, return_index=True)
+        slope = -1.0 if order.tolist() == [1, 0] else 1.0
+        if model.fit.has_many_classes:
+            constant, linear, signs = constant[order], linear[:, order], signs[:, order]
     else:
         estimator = LoadedRegressor(model.named, **parameters)
         slope = target.deviation
-    constant, linear, factors, signs = model.form()
     estimator._take(model, encoder, Form(slope * constant + target.mean, slope * linear, factors, slope * signs))
     return estimator
 

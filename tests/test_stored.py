@@ -58,6 +58,18 @@ def test_a_stored_search_resumes_to_the_stored_end(t2g, stored, tmp_path):
     assert_same_scores(record(run)["test"], record(stored / "run")["test"], 1e-3)
 
 
+@each("classes-*")
+def test_a_stored_search_on_many_classes_predicts_as_it_did_and_resumes_to_the_stored_end(t2g, stored, tmp_path):
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    assert t2g("predict", run, stored / "table.csv", "--out", tmp_path / "p.csv").status == 0
+    chances = [floats(path, "probability_top") for path in (tmp_path / "p.csv", stored / "predictions.csv")]
+    assert chances[0] == pytest.approx(chances[1], abs=1e-5)
+    max((run / "checkpoints").iterdir()).unlink()
+    (run / "run.json").write_text(json.dumps(record(run) | {"state": "stopped"}))
+    assert "resuming from step 1" in t2g("resume", run).err and record(run)["fit"]["rank"] == 2
+    assert_same_scores(record(run)["test"], record(stored / "run")["test"], 1e-2)
+
+
 @each("items-*")
 def test_a_stored_item_model_recommends_as_it_did_and_resumes_to_the_stored_end(t2g, stored, tmp_path):
     run = shutil.copytree(stored / "run", tmp_path / "run")

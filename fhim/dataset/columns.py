@@ -71,9 +71,9 @@ class Columns:
             yield holds[:, RARE:]
 
     def labelled(self, rows: Rows) -> Labelled:
-        """Targets are -1 and 1 for classes, or else standardised. A training row weighs 1 on average."""
+        """Targets are -1 and 1 for two classes, and standardised for a number. A training row weighs 1 on average."""
         target = self.schema.target
-        targets = 2 * rows.target - 1 if target.classes else (rows.target - target.mean) / target.deviation
+        targets = 2 * rows.target - 1 if target.task == "binary" else target.standardise(rows.target)
         weights = rows.weight.prod(axis=1, dtype=np.float64) / target.mean_weight
         return Labelled(self.matrix(rows), targets, weights)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
@@ -11,7 +12,7 @@ from fhim.dataset.columns import Columns
 from fhim.dataset.model import Model, loss_for
 from fhim.dataset.streaming import Stream, refit
 from fhim.model.coding import Coding, Form
-from fhim.model.losses import logistic, loss_name
+from fhim.model.losses import logistic, loss_name, multinomial
 from fhim.model.problem import Problem, pose
 from fhim.options import FhimOptions
 from fhim.solvers.greedy import NoiseLevel, Penalties
@@ -105,15 +106,21 @@ def _stratified_folds(problem: Problem, counts: np.ndarray) -> list[Fold]:
     return [fold_of(problem, counts * (folds != fold), counts * (folds == fold)) for fold in np.unique(folds)]
 
 
-def calibration(scores: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
-    """Platt's scaling on held-out scores. A slight penalty keeps it finite where they separate the classes."""
+def calibration(scores: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[float, Any]:
+    """Platt's scaling on held-out scores: a slope, and an offset for each output.
+
+    A slight penalty keeps it finite where they separate the classes.
+    """
+    has_many_classes = scores.ndim > 1
+    loss = multinomial if has_many_classes else logistic
+    identity = np.r_[1.0, np.zeros(scores.shape[1:])]
 
     def objective(line: np.ndarray) -> tuple[float, np.ndarray]:
-        losses, slopes = logistic(line[0] * scores + line[1], targets)
-        from_identity = line - [1, 0]
+        losses, slopes = loss(line[0] * scores + line[1:], targets)
+        from_identity = line - identity
         penalty_gradient = from_identity / len(scores)
-        gradient = np.array([(slopes * scores) @ weights, slopes @ weights]) + penalty_gradient
+        gradient = np.r_[np.sum(weights @ (slopes * scores)), weights @ slopes] + penalty_gradient
         return losses @ weights + penalty_gradient @ from_identity / 2, gradient
 
-    slope, offset = minimize(objective, [1.0, 0.0], jac=True).x
-    return max(float(slope), 1e-3), float(offset)
+    slope, *offsets = minimize(objective, identity, jac=True).x.tolist()
+    return max(slope, 1e-3), offsets if has_many_classes else offsets[0]

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,17 +13,19 @@ from data_pipeline.dataset.schema import Schema
 from data_pipeline.storage.archives import read_archive, write_archive
 from fhim.dataset.columns import Columns
 from fhim.model.coding import Coding, Form
-from fhim.model.losses import LOSSES, Loss, loss_name
+from fhim.model.fit import Fit
+from fhim.model.losses import Loss, loss_of
 from fhim.model.penalty import Groups
-from fhim.model.problem import Fit, Problem, pose
+from fhim.model.problem import Problem, pose
 from fhim.options import FhimOptions
 from fhim.solvers.greedy import Penalties
 
-VERSION = 1
+VERSION = 2
+"""Version 2 has many classes and asymmetric factors."""
 
 
 def loss_for(options: FhimOptions, schema: Schema) -> Loss:
-    return LOSSES[loss_name(options.loss, bool(schema.target.classes))]
+    return loss_of(options.loss, len(schema.target.classes))
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,8 @@ class Model:
     coding: Coding
     penalties: Penalties
     fit: Fit
-    calibration: tuple[float, float] = (1.0, 0.0)
-    """The slope and the offset that turn a score into log-odds, for a loss that gives none."""
+    calibration: tuple[float, Any] = (1.0, 0.0)
+    """The slope and the offset, or each class's offset, that turn scores into log-odds, for a loss that gives none."""
 
     @cached_property
     def groups(self) -> Groups:
@@ -45,7 +48,8 @@ class Model:
 
     def form(self) -> Form:
         """Its scores are log-odds, or standardised values of the target."""
-        form = self.coding.form(self.fit.intercept, self.groups.by_column(self.fit.weights), self.fit.signs)
+        fit = self.fit.symmetric()
+        form = self.coding.form(fit.intercept, self.groups.by_column(fit.weights), fit.signs)
         slope, offset = self.calibration
         return Form(form.constant * slope + offset, form.linear * slope, form.factors, form.signs * slope)
 
@@ -58,7 +62,8 @@ class Model:
             "groups": self.named,
             "penalties": self.penalties,
             "calibration": self.calibration,
-            "intercept": self.fit.intercept,
+            "intercept": np.asarray(self.fit.intercept).tolist(),
+            "sides": self.fit.sides.tolist(),
             "converged": self.fit.converged,
         }
         arrays = {"facts": np.array(json.dumps(facts)), "weights": self.fit.weights, "signs": self.fit.signs}
@@ -70,7 +75,7 @@ class Model:
             options = FhimOptions(**stored)
             facts = json.loads(str(arrays["facts"]))
             coding = Coding(*(arrays[spec.name] for spec in fields(Coding)))
-            fit = Fit(facts["intercept"], arrays["weights"], arrays["signs"], facts["converged"])
+            fit = Fit.from_facts(facts | {"signs": arrays["signs"]}, arrays["weights"])
             columns = Columns(schema, options.levels)
             penalties = Penalties(*facts["penalties"])
             if not np.array_equal(columns.fields, coding.fields):

@@ -26,16 +26,18 @@ class Scorer(nn.Module):
         self.schema = columns.schema
         self.plain = columns.plain
         self.lists = [(entries, columns.list_levels[i]) for i, entries in columns.schema.lists.items()]
-        # A column's row holds its linear weight, the weight of its square, and its factors.
-        # The square's weight takes the diagonal out, as in equation 4.7.
+        self.outputs = model.fit.outputs
+        # A column's row holds its linear weights, the weights of its square, and its factors.
+        # The square's weights take the diagonal out, as in equation 4.7.
         table = np.column_stack([form.linear, -np.square(form.factors) @ form.signs, form.factors])
-        for name, values in {"bias": [form.constant], "table": table, "signs": np.r_[0, 0, form.signs]}.items():
+        signs = np.vstack([np.zeros((2 * self.outputs, self.outputs)), form.signs.reshape(-1, self.outputs)])
+        for name, values in {"bias": np.atleast_1d(form.constant), "table": table, "signs": signs}.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float64))
         for name in ("gaps", "categories", "levels", "starts"):
             self.register_buffer(name, torch.tensor(getattr(columns, name), dtype=torch.int64))
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        """Logits, or standardised values, (rows, 1) in float64."""
+        """Logits, or standardised values, (rows, outputs) in float64."""
         codes = codes.long()
         terms = []
         if self.plain:
@@ -43,9 +45,9 @@ class Scorer(nn.Module):
         if len(self.categories):
             terms.append(self._sums_of_levels(codes))
         sums = sum(terms[1:], terms[0])
-        linear = sums[:, :1]
-        diagonal = sums[:, 1:2]
-        return self.bias + linear + diagonal + (sums * sums * self.signs).sum(dim=1, keepdim=True)
+        linear = sums[:, : self.outputs]
+        diagonal = sums[:, self.outputs : 2 * self.outputs]
+        return self.bias + linear + diagonal + (sums * sums) @ self.signs
 
     def _sums_of_numbers(self, codes: Tensor, numbers: Tensor) -> Tensor:
         values = numbers.double()
@@ -56,8 +58,10 @@ class Scorer(nn.Module):
             holds = values.new_zeros(codes.shape[0], count).scatter(1, levels, torch.ones_like(levels).double())
             values = torch.cat([values, holds[:, RARE:]], dim=1)
         table = self.table[: self.plain]
-        takes_squares = torch.arange(len(self.signs), device=codes.device) == 1
-        return torch.where(takes_squares, (values * values) @ table[:, 1:2], values @ table)
+        places = torch.arange(len(self.signs), device=codes.device)
+        takes_squares = (places >= self.outputs) & (places < 2 * self.outputs)
+        squares = (values * values) @ table[:, self.outputs : 2 * self.outputs]
+        return torch.where(takes_squares, squares[:, places % self.outputs], values @ table)
 
     def _sums_of_levels(self, codes: Tensor) -> Tensor:
         levels = codes[:, self.categories]

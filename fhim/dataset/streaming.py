@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
+from math import prod
 
 import numpy as np
 
 from data_pipeline.dataset.folder import Dataset, Rows
 from fhim.dataset.columns import Columns
 from fhim.model.coding import Form, Sums
+from fhim.model.fit import Fit
 from fhim.model.losses import Loss
-from fhim.model.problem import Block, Fit, Objective
+from fhim.model.problem import Block, Objective
 from fhim.options import SolverOptions
 from fhim.solvers.greedy import NoiseLevel, Penalties, gated_thresholds, reweighted_thresholds, reweightings
 from fhim.solvers.proximal import descend
@@ -37,7 +39,7 @@ class Share:
 
     def sums(self, form: Form) -> np.ndarray:
         """This worker's terms of `Sums`, as one array."""
-        total = np.zeros(2 + len(form.linear) * (2 + len(form.signs)))
+        total = np.zeros(sum(map(prod, Sums.shapes(form))))
         with ThreadPoolExecutor(self.threads) as pool:
             for sums in pool.map(partial(self._sums_of_range, form), self._row_ranges()):
                 total += sums
@@ -59,7 +61,7 @@ class Share:
         shard, positions = row_range
         rows = Rows(*(values[positions] for values in self.dataset.map("train", shard)))
         sums = Block(self.columns.labelled(rows)).sums(form, self.loss)
-        flat = np.r_[sums.loss, sums.slope, sums.columns.ravel()]
+        flat = np.concatenate([np.ravel(part) for part in sums])
         return np.rint(flat / (self.dataset.rows["train"] * GRID)) * GRID
 
 
@@ -71,8 +73,10 @@ class Stream(Objective):
     """Gives the sum of every worker's `Share.sums`."""
 
     def sums(self, form: Form) -> Sums:
-        total = self.total(form)
-        return Sums(total[0], total[1], total[2:].reshape(len(form.linear), -1))
+        shapes = Sums.shapes(form)
+        parts = np.split(self.total(form), np.cumsum(list(map(prod, shapes[:-1]))))
+        loss, *arrays = (part.reshape(shape) for part, shape in zip(parts, shapes, strict=True))
+        return Sums(float(loss), *arrays)
 
 
 def refit(
@@ -106,4 +110,4 @@ def refit(
                 break
         converged = converged and fit.converged
         fit = fit.pruned()
-    return Fit(fit.intercept, fit.weights, fit.signs, converged)
+    return replace(fit, converged=converged)

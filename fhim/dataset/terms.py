@@ -7,34 +7,48 @@ import numpy as np
 from scipy import sparse
 
 from fhim.dataset.model import Model
+from fhim.model.fit import Fit
 from fhim.model.penalty import Groups
-from fhim.model.problem import Fit, Problem
+from fhim.model.problem import Problem
 
 MOST_PAIRS = 1000
 MOST_ROWS = 4096
 Pair = tuple[int, int]
 
 
+def contrast_variances(term: np.ndarray) -> np.ndarray:
+    """(classes, classes): the variance of what a term (rows, classes) adds to the log-odds between each two."""
+    covariance = np.cov(term, rowvar=False, ddof=0)
+    return np.add.outer(covariance.diagonal(), covariance.diagonal()) - 2 * covariance
+
+
+def strength(term: np.ndarray) -> float:
+    """A term's standard deviation. For many classes, that between the two which it does most to tell apart."""
+    return float(term.std() if term.ndim == 1 else contrast_variances(term).max() ** 0.5)
+
+
 def chosen_pairs(problem: Problem | Model, fit: Fit, most: int = MOST_PAIRS) -> list[Pair]:
     """The pairs of groups that share a factor, by the size of their block of equation 4.7's matrix."""
     groups = problem.groups
-    factors = fit.weights[:, 1:] * np.sqrt(problem.coding.variance[groups.members, None])
+    factors = fit.factors * np.sqrt(problem.coding.variance[groups.members, None])
     used = np.flatnonzero(groups.norms(factors).any(axis=1))
     # A block's squared norm is an inner product of its two groups' Gram matrices, so no block is built.
     by_group = [factors[groups.copies([group])] for group in used.tolist()]
-    grams = np.array([rows.T @ rows for rows in by_group]).reshape(len(used), fit.rank**2)
-    sizes = np.triu((grams * np.outer(fit.signs, fit.signs).ravel()) @ grams.T, 1)
+    grams = np.array([rows.T @ rows for rows in by_group]).reshape(len(used), fit.rank, fit.rank)
+    signs = fit.signs.reshape(fit.rank, fit.outputs)
+    of_partners = grams[:, fit.partners][:, :, fit.partners]
+    sizes = np.triu(np.tensordot(grams * (signs @ signs.T), of_partners, axes=([1, 2], [1, 2])), 1)
     left, right = np.nonzero(sizes > 0)
     order = np.argsort(-sizes[left, right], kind="stable")[:most]
     return list(zip(used[left[order]].tolist(), used[right[order]].tolist(), strict=True))
 
 
 class Terms:
-    """The terms of a fit's score. Each has a value for each of the given rows of the problem."""
+    """The terms of a fit's score. Each has a value, or one for each class, for each of the given rows."""
 
     def __init__(self, problem: Problem, fit: Fit, rows: np.ndarray) -> None:
         self.problem = problem
-        self.fit = fit
+        self.fit = fit.symmetric()
         X = problem.rows.X[rows]
         self.X = X.tocsc() if sparse.issparse(X) else X
         self._within: dict[int, np.ndarray] = {}
@@ -43,7 +57,7 @@ class Terms:
         """The score from these groups alone: from their linear weights, or else from their factors."""
         groups, columns = self.problem.groups.take(np.array(chosen))
         weights = groups.by_column(self.fit.weights[self.problem.groups.copies(chosen)])
-        kept_parts = np.r_[linear, [not linear] * self.fit.rank]
+        kept_parts = np.repeat([linear, not linear], [self.fit.outputs, self.fit.rank])
         form = self.problem.coding.take(columns).form(0.0, weights * kept_parts, self.fit.signs)
         return form.scores(self.X[:, columns])
 
@@ -69,9 +83,9 @@ def some_rows(problem: Problem) -> np.ndarray:
 
 
 def pair_strengths(problem: Problem, fit: Fit, most: int = MOST_PAIRS) -> dict[Pair, float]:
-    """The standard deviation of each chosen pair's joint effect, strongest first."""
+    """The `strength` of each chosen pair's joint effect, strongest first."""
     terms = Terms(problem, fit, some_rows(problem))
-    strengths = {pair: float(terms.between(pair).std()) for pair in chosen_pairs(problem, fit, most)}
+    strengths = {pair: strength(terms.between(pair)) for pair in chosen_pairs(problem, fit, most)}
     return dict(sorted(strengths.items(), key=lambda item: -item[1]))
 
 

@@ -2,7 +2,7 @@
 
 The model is f = b + Z beta + sum_k s_k [(Z a_k)^2 - sum_f (Z_f a_kf)^2], where Z = (X - mean) * unit. The last term is
 z' W_OD z, with the W_OD of the paper's equation 4.7. A field f is one column, or the levels of one category, of which a
-row has one at most. No field interacts with itself.
+row has one at most. No field interacts with itself. With many classes, b, beta and s_k have a last axis of classes.
 """
 
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from fhim.model.fit import flipped, mixed
+
 Matrix = Any
 """A NumPy array or a SciPy CSR array, (rows, columns)."""
 PRIOR_ROWS = 20
@@ -19,20 +21,33 @@ PRIOR_ROWS = 20
 VARIANCE_CHUNK_ROWS = 256
 
 
-def interaction_matrix(factors: np.ndarray, signs: np.ndarray) -> np.ndarray:
+def interaction_matrix(factors: np.ndarray, signs: np.ndarray, sides: np.ndarray | None = None) -> np.ndarray:
     """Equation 4.7, with a sign for each factor: W_OD = sum_k s_k a_k a_k', with its diagonal set to zero.
 
-    factors: (columns, rank), each already summed over the groups. signs: (rank,). Returns (columns, columns).
+    factors: (columns, rank), symmetric and already summed over the groups. signs: (rank,), or (rank, classes).
+    sides: those of the fit that they came from. Products that cancel between its halves are then exactly zero.
+    Returns (columns, columns), or (classes, columns, columns).
     """
-    matrix = (factors * signs) @ factors.T
-    np.fill_diagonal(matrix, 0)
+    others = factors
+    if sides is not None:
+        factors = mixed(factors, sides)
+        signs = flipped(signs, sides)
+        others = factors[:, np.arange(len(sides)) + sides]
+    matrix = (factors * signs.T[..., None, :]) @ others.T
+    diagonal = np.arange(len(factors))
+    matrix[..., diagonal, diagonal] = 0
     return matrix
+
+
+def by_factor(values: np.ndarray, signs: np.ndarray) -> np.ndarray:
+    """From a value for each output, (n, outputs), to its product with each factor's sign, (n, rank)."""
+    return values * signs if signs.ndim == 1 else values @ signs.T
 
 
 class Form(NamedTuple):
     """The model on the raw columns X: constant + X linear + sum_k s_k [(X t_k)^2 - X^2 t_k^2]."""
 
-    constant: float
+    constant: Any
     linear: np.ndarray
     factors: np.ndarray
     """t, (columns, rank)."""
@@ -48,13 +63,25 @@ class Form(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """The sums over rows that give the loss and its gradient. r is the derivative of a row's loss by its score."""
+    """The sums over rows that give the loss and its gradient. r is the derivative of a row's loss by its scores."""
 
     loss: float
-    slope: float
-    """sum(r)."""
-    columns: np.ndarray
-    """(columns, 2 + rank): X'r, then (X^2)'r, then X'(r * X t_k) for each factor."""
+    slope: np.ndarray
+    """(outputs,): sum(r)."""
+    linear: np.ndarray
+    """(columns, outputs): X'r."""
+    squares: np.ndarray
+    """(columns, outputs): (X^2)'r."""
+    products: np.ndarray
+    """(columns, rank): X'(r s_k * X t_k)."""
+    projections: np.ndarray
+    """(rank, outputs): ((X t_k)^2)'r."""
+
+    @staticmethod
+    def shapes(form: Form) -> list[tuple[int, ...]]:
+        columns, rank = form.factors.shape
+        outputs = np.size(form.constant)
+        return [(), (outputs,), (columns, outputs), (columns, outputs), (columns, rank), (rank, outputs)]
 
 
 def _variance(X: Matrix, shares: np.ndarray, mean: np.ndarray) -> np.ndarray:
@@ -113,27 +140,38 @@ class Coding:
         membership, field_of = self._membership
         return values.sum(axis=0) - (membership @ values)[field_of]
 
-    def form(self, intercept: float, weights: np.ndarray, signs: np.ndarray) -> Form:
-        """Move a model on Z to the raw columns. weights: (columns, 1 + rank), beta and the factors."""
+    def _centring(self, factors: np.ndarray) -> np.ndarray:
+        """(columns, rank): centring the columns takes twice this, times X, from each factor's products."""
+        return factors * self._other_fields(factors * self.mean[:, None])
+
+    def form(self, intercept: Any, weights: np.ndarray, signs: np.ndarray) -> Form:
+        """Move a model on Z to the raw columns. weights: (columns, outputs + rank), beta and symmetric factors."""
         scaled = weights * self.unit[:, None]
-        linear = scaled[:, 0]
-        factors = scaled[:, 1:]
+        outputs = weights.shape[1] - len(signs)
+        linear = scaled[:, 0] if signs.ndim == 1 else scaled[:, :outputs]
+        factors = scaled[:, outputs:]
         if self.centred:
             return Form(intercept, linear, factors, signs)
-        shifts = (factors * self._other_fields(factors * self.mean[:, None])) @ signs
+        shifts = self._centring(factors) @ signs
         return Form(intercept + self.mean @ (shifts - linear), linear - 2 * shifts, factors, signs)
 
     def gradient(self, form: Form, sums: Sums) -> np.ndarray:
-        """The loss's gradient by the weights that gave `form`, (columns, 1 + rank).
+        """The loss's gradient by the weights that gave `form`, (columns, outputs + rank).
 
         For a factor it is right wherever `sums` has that column's products.
         """
-        by_linear = sums.columns[:, :1]
-        squares = sums.columns[:, 1:2]
-        by_factors = sums.columns[:, 2:] - form.factors * squares
+        by_linear = sums.linear
+        by_factors = sums.products - form.factors * by_factor(sums.squares, form.signs)
         if not self.centred:
             mean = self.mean[:, None]
-            by_factors -= mean * self._other_fields(form.factors * by_linear)
+            by_factors -= mean * self._other_fields(form.factors * by_factor(by_linear, form.signs))
             by_linear = by_linear - sums.slope * mean
-            by_factors -= by_linear * self._other_fields(form.factors * mean)
-        return np.concatenate([by_linear, by_factors * (2 * form.signs)], axis=1) * self.unit[:, None]
+            by_factors -= by_factor(by_linear, form.signs) * self._other_fields(form.factors * mean)
+        return np.concatenate([by_linear, 2 * by_factors], axis=1) * self.unit[:, None]
+
+    def sign_gradient(self, form: Form, sums: Sums) -> np.ndarray:
+        """The loss's gradient by the signs, (rank, outputs)."""
+        gradient = sums.projections - np.square(form.factors).T @ sums.squares
+        if self.centred:
+            return gradient
+        return gradient + self._centring(form.factors).T @ (sums.slope * self.mean[:, None] - 2 * sums.linear)

@@ -1,6 +1,7 @@
-"""The losses that can stand for L in equation 4.5. Two classes are -1 and 1."""
+"""The losses that can stand for L in equation 4.5. Two classes are -1 and 1, and more are numbered from 0."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,12 @@ class Loss(NamedTuple):
     """From scores and targets, each row's loss and its derivative by the score."""
     curvature: Callable[[np.ndarray], np.ndarray]
     """From those derivatives, about the second derivative of each row's loss."""
+    shape: tuple[int, ...] = ()
+    """That of a row's score: (classes,) for many classes."""
+
+    @property
+    def outputs(self) -> int:
+        return self.shape[0] if self.shape else 1
 
 
 def logistic(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -44,6 +51,25 @@ def squared(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.nda
     return errors * errors / 2, errors
 
 
+def multinomial(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The cross-entropy of the softmax. scores: (rows, classes)."""
+    own = (np.arange(len(targets)), targets.astype(np.intp))
+    shifted = np.array(scores, order="F")  # sums over a few classes are far quicker in this layout
+    shifted -= shifted.max(axis=1, keepdims=True)
+    slopes = np.exp(shifted)
+    totals = slopes.sum(axis=1)
+    slopes /= totals[:, None]
+    slopes[own] -= 1
+    return np.log(totals) - shifted[own], slopes
+
+
+def against_the_rest(loss: Loss, scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A loss for two classes, summed over each class against all others. scores: (rows, classes)."""
+    is_own = targets[:, None] == np.arange(scores.shape[1])
+    losses, slopes = loss.terms(scores, 2.0 * is_own - 1)
+    return losses.sum(axis=1), slopes
+
+
 LOSSES = {
     "logistic": Loss(logistic, lambda slopes: np.abs(slopes) * (1 - np.abs(slopes))),
     "hinge": Loss(hinge, lambda slopes: 0.5 * (slopes != 0)),
@@ -56,5 +82,15 @@ def loss_name(asked: str, classes: bool) -> str:
     if asked == "auto":
         return "logistic" if classes else "squared"
     if asked != "squared" and not classes:
-        raise InputError(f"the {asked} loss needs two classes. A numeric target takes the squared loss.")
+        raise InputError(f"the {asked} loss needs two classes or more. A numeric target takes the squared loss.")
     return asked
+
+
+def loss_of(asked: str, classes: int) -> Loss:
+    """classes: 0 for a numeric target."""
+    name = loss_name(asked, bool(classes))
+    loss = LOSSES[name]
+    if classes <= 2:
+        return loss
+    terms = multinomial if name == "logistic" else partial(against_the_rest, loss)
+    return Loss(terms, loss.curvature, (classes,))

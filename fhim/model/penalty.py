@@ -13,8 +13,8 @@ EXCLUDED = 1e30
 def group_penalty(thresholds: np.ndarray, norms: np.ndarray) -> float:
     """Equation 4.6: lambda_beta sum_g |beta_g| + sum_k lambda_k sum_g |a_kg|.
 
-    thresholds: (groups, 1 + rank), the lambda of each group's linear part and of each of its factors.
-    norms: (groups, 1 + rank), from `Groups.norms`.
+    thresholds: (groups, parts), the lambda of each group's linear part and of each of its factors.
+    norms: (groups, parts), from `Groups.norms`.
     """
     return np.vdot(thresholds, norms)
 
@@ -25,7 +25,7 @@ class Groups:
     Equation 4.8 writes a weight vector as a sum of one vector v_g for each group, and penalises the v_g. So each group
     holds its own copy of its columns' weights, and minimising over the copies reaches the equation's infimum.
 
-    Weights are (copies, parts), group after group. The parts are the linear one, then each factor.
+    Weights are (copies, parts), group after group. The parts are each output's linear one, then each factor.
     """
 
     def __init__(self, members: np.ndarray, sizes: np.ndarray, columns: int) -> None:

@@ -8,38 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from fhim.model.coding import Coding, Form, Matrix, Sums
+from fhim.model.coding import Coding, Form, Matrix, Sums, by_factor
+from fhim.model.fit import Fit, flipped, mixed
 from fhim.model.losses import Loss
 from fhim.model.penalty import Groups
 
 ALL_COLUMNS = slice(None)
-
-
-@dataclass(frozen=True)
-class Fit:
-    """The unknowns of equation 4.5, and what a solver needs to continue from them."""
-
-    intercept: float
-    weights: np.ndarray
-    """(copies, 1 + rank), on standardised columns: beta, then each factor a_k."""
-    signs: np.ndarray
-    converged: bool = True
-    promising: np.ndarray = field(default_factory=lambda: np.empty((0, 2), dtype=np.intp))
-    """Pairs of groups from which the next factor may start."""
-    scanned: int = -1
-    """The rank at which those were picked."""
-
-    @property
-    def rank(self) -> int:
-        return len(self.signs)
-
-    def with_factor(self, factor: np.ndarray, sign: float) -> "Fit":
-        return replace(self, weights=np.column_stack([self.weights, factor]), signs=np.append(self.signs, sign))
-
-    def pruned(self) -> "Fit":
-        """The same fit without the factors that are zero."""
-        nonzero = self.weights[:, 1:].any(axis=0)
-        return replace(self, weights=self.weights[:, np.r_[True, nonzero]], signs=self.signs[nonzero])
 
 
 class Labelled(NamedTuple):
@@ -78,18 +52,20 @@ class Block:
             scores += np.square(projections) @ form.signs - self.squares @ (np.square(factors) @ form.signs)
 
         losses, slopes = loss.terms(scores, targets)
-        slopes *= weights
+        slopes = slopes.reshape(len(weights), -1)
+        slopes *= weights[:, None]
 
-        columns = np.zeros((X.shape[1], 2 + rank))
-        columns[:, 0] = X.T @ slopes
+        squares, products, by_signs = (np.zeros(shape) for shape in Sums.shapes(form)[3:])
         if rank:
-            projections *= slopes[:, None]
-            columns[self.crossed, 1] = self.squares.T @ slopes
+            squares[self.crossed] = self.squares.T @ slopes
+            if loss.shape:
+                by_signs = np.square(projections).T @ slopes
+            projections *= by_factor(slopes, form.signs)
             if self.everywhere:
-                columns[:, 2:] = X.T @ projections
+                products = X.T @ projections
             else:
-                columns[self.crossed, 2:] = self.narrow.T @ projections
-        return Sums(losses @ weights, slopes.sum(), columns)
+                products[self.crossed] = self.narrow.T @ projections
+        return Sums(losses @ weights, slopes.sum(axis=0), X.T @ slopes, squares, products, by_signs)
 
 
 @dataclass(frozen=True)
@@ -113,16 +89,26 @@ class Objective:
         return self.groups.sums(1 / field_sizes[self.groups.members])
 
     def form(self, fit: Fit) -> Form:
+        fit = fit.symmetric()
         return self.coding.form(fit.intercept, self.groups.by_column(fit.weights), fit.signs)
 
     def sums(self, form: Form) -> Sums:
         raise NotImplementedError
 
-    def evaluate(self, intercept: float, weights: np.ndarray, signs: np.ndarray) -> tuple[float, float, np.ndarray]:
-        """The loss, and its gradients by the intercept and by the weights."""
-        form = self.coding.form(intercept, self.groups.by_column(weights), signs)
+    def evaluate(self, fit: Fit) -> tuple[float, np.ndarray, np.ndarray]:
+        """The loss, and its gradients by `fit.unpenalised` and by the weights."""
+        form = self.form(fit)
         sums = self.sums(form)
-        return sums.loss, sums.slope, self.groups.by_copy(self.coding.gradient(form, sums))
+        by_weights = self.groups.by_copy(self.coding.gradient(form, sums))
+        if fit.sides.any():
+            by_weights[:, fit.outputs :] = mixed(by_weights[:, fit.outputs :], fit.sides)
+        if not fit.has_many_classes:
+            return sums.loss, sums.slope, by_weights
+
+        by_signs = flipped(self.coding.sign_gradient(form, sums), fit.sides)
+        by_signs = (by_signs + by_signs[fit.partners]) / 2  # two halves share one sign
+        by_signs -= fit.signs * (by_signs * fit.signs).sum(axis=1, keepdims=True)  # and it keeps its length
+        return sums.loss, np.concatenate([sums.slope, by_signs.ravel()]), by_weights
 
 
 @dataclass(frozen=True)
@@ -144,9 +130,9 @@ class Problem(Objective):
         return block.sums(form, self.loss)
 
     def slopes(self, fit: Fit) -> np.ndarray:
-        """The derivative of each row's loss by its score, before the row's weight."""
+        """The derivative of each row's loss by its scores, before the row's weight: (rows, outputs)."""
         scores = self.form(fit).scores(self.rows.X)
-        return self.loss.terms(scores, self.rows.targets)[1]
+        return self.loss.terms(scores, self.rows.targets)[1].reshape(len(scores), -1)
 
     def within(self, chosen: np.ndarray, crossed: np.ndarray) -> "Problem":
         """The problem on the chosen groups alone. crossed: a mask of those among them on which factors may lie."""
@@ -161,7 +147,9 @@ class Problem(Objective):
 
     def empty(self) -> Fit:
         """The fit with no factor, and every weight at zero."""
-        return Fit(0.0, np.zeros((len(self.groups.members), 1)), np.zeros(0))
+        shape = self.loss.shape
+        weights = np.zeros((len(self.groups.members), self.loss.outputs))
+        return Fit(np.zeros(shape) if shape else 0.0, weights, np.zeros((0, *shape)))
 
 
 def pose(rows: Labelled, loss: Loss, groups: Groups, coding: Coding, threads: int = 1) -> Problem:

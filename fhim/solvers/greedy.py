@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fhim.model.fit import Fit
 from fhim.model.penalty import EXCLUDED
-from fhim.model.problem import Fit, Objective, Problem
+from fhim.model.problem import Objective, Problem
 from fhim.options import SolverOptions
 from fhim.solvers.proximal import Limits, descend, solve, step_scales
 from fhim.solvers.starts import best_start
@@ -26,8 +27,8 @@ class Penalties(NamedTuple):
     """None for a model without factors."""
 
     def thresholds(self, objective: Objective, rank: int) -> np.ndarray:
-        """(groups, 1 + rank): what multiplies each norm in equation 4.6. A larger group has a larger one."""
-        by_part = [self.linear] + [self.factors or 0] * rank
+        """(groups, parts): what multiplies each norm in equation 4.6. A larger group has a larger one."""
+        by_part = [self.linear] * objective.loss.outputs + [self.factors or 0] * rank
         return np.outer(objective.sizes, by_part)
 
     def limits(self, options: SolverOptions) -> Limits:
@@ -38,18 +39,29 @@ class Penalties(NamedTuple):
 class NoiseLevel(NamedTuple):
     """What a fit's residuals say of a standardised column."""
 
-    deviation: float
-    """The standard deviation that chance gives its gradient."""
-    curvature: float
-    """The loss's second derivative along it."""
+    covariance: np.ndarray
+    """(outputs, outputs): that which chance gives its gradients."""
+    curvature: np.ndarray
+    """(outputs,): the loss's second derivatives along it."""
 
     @classmethod
     def of(cls, problem: Problem, fit: Fit, rows: float | None = None) -> "NoiseLevel":
         """rows: if the problem is a sample, the number of rows that it stands for."""
         weights = problem.rows.weights
         slopes = problem.slopes(fit)
-        deviation = (weights @ np.square(slopes) / (rows or problem.count)) ** 0.5
-        return cls(float(deviation), float(weights @ problem.loss.curvature(slopes)))
+        covariance = (slopes.T * weights) @ slopes / (rows or problem.count)
+        return cls(covariance, weights @ problem.loss.curvature(slopes))
+
+    @property
+    def deviation(self) -> float:
+        """The standard deviation of its gradient, for an average output."""
+        return float(self.covariance.diagonal().mean() ** 0.5)
+
+    def by_part(self, fit: Fit) -> tuple[np.ndarray, np.ndarray]:
+        """The deviation and the curvature, (parts,) each, along the outputs that each part moves."""
+        directions = np.vstack([np.eye(fit.outputs), fit.signs.reshape(fit.rank, fit.outputs)])
+        variances = ((directions @ self.covariance) * directions).sum(axis=1)
+        return np.sqrt(np.abs(variances)), np.square(directions) @ self.curvature
 
 
 def gated_thresholds(objective: Objective, fit: Fit, penalties: Penalties, noise: NoiseLevel) -> np.ndarray:
@@ -60,8 +72,9 @@ def gated_thresholds(objective: Objective, fit: Fit, penalties: Penalties, noise
     norms = objective.groups.norms(fit.weights)
     thresholds = penalties.thresholds(objective, fit.rank)
     largest = objective.sizes + np.log(len(norms)) ** 0.5 + 0.5  # of as many chi variables as there are groups
-    factor_norms = np.linalg.norm(norms[:, 1:], axis=0)
-    chance = 2 * noise.deviation * np.outer(largest, np.r_[0, factor_norms])
+    factor_norms = np.linalg.norm(norms[:, fit.outputs :], axis=0)[fit.partners]
+    deviations, _ = noise.by_part(fit)
+    chance = 2 * deviations * np.outer(largest, np.r_[np.zeros(fit.outputs), factor_norms])
     return np.where(norms > 0, thresholds, np.maximum(thresholds, chance))
 
 
@@ -78,9 +91,10 @@ def reweighted_thresholds(objective: Objective, fit: Fit, penalties: Penalties, 
 
     # No group is relieved of more shrinkage than the James-Stein rule allows for its noise.
     variances = sizes**2 / objective.groups.sizes[:, None]
-    scales = step_scales(objective, fit.weights)
-    gradients = thresholds + noise.curvature * variances * norms / scales + 1e-300
-    least = np.minimum(thresholds, np.square(noise.deviation * sizes) / scales / gradients)
+    scales = step_scales(objective, fit)
+    deviations, curvatures = noise.by_part(fit)
+    gradients = thresholds + curvatures * variances * norms / scales + 1e-300
+    least = np.minimum(thresholds, np.square(deviations * sizes) / scales / gradients)
     return np.where(norms > 0, np.maximum(adaptive, least), EXCLUDED)
 
 
@@ -105,11 +119,11 @@ def grow(problem: Problem, fit: Fit, penalties: Penalties, options: SolverOption
     for _ in range(2 * options.max_rank):
         if penalties.factors is None or fit.rank >= options.max_rank:
             break
-        fit, start = best_start(problem, fit, penalties.factors)
+        fit, start = best_start(problem, fit, penalties.factors, options)
         if start is None or start.survival < penalties.factors / 2:
             break
         larger, new_value = refit(fit.with_factor(start.factor, start.sign), fit)
-        if new_value >= value or not larger.weights[:, -1].any():
+        if new_value >= value or not larger.factors[:, fit.rank :].any(axis=0).all():
             break
         fit = larger.pruned()
         value = new_value
@@ -136,7 +150,7 @@ def alternate(problem: Problem, penalties: Penalties, options: SolverOptions) ->
     whole = problem.within(np.arange(len(problem.groups)), problem.sizes > 0)
     fit, _value = solve(problem, problem.empty(), penalties.thresholds(problem, 0), limits)
     while fit.rank < options.max_rank:
-        fit = fit.with_factor(np.ones(len(fit.weights)), 1.0)
+        fit = fit.with_factor(np.ones((len(fit.weights), 1)), 1.0)
         thresholds = penalties.thresholds(problem, fit.rank)
         linear_part, *_, newest_factor = np.eye(1 + fit.rank)
         for _turn in range(ALTERNATIONS):

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fhim.model.fit import Fit
 from fhim.model.penalty import EXCLUDED, group_penalty
-from fhim.model.problem import Fit, Objective, Problem
+from fhim.model.problem import Objective, Problem
 
 MEMORY = 10
 """A step may raise the objective, though not above the highest of this many before it."""
@@ -36,26 +37,33 @@ class Limits(NamedTuple):
 class _Point(NamedTuple):
     """An iterate, with the objective and the loss's gradients there."""
 
-    intercept: float
-    weights: np.ndarray
+    fit: Fit
     norms: np.ndarray
     value: float
-    slope: float
-    """The gradient by the intercept."""
+    slope: np.ndarray
+    """The gradient by `Fit.unpenalised`."""
     gradient: np.ndarray
 
 
-def step_scales(objective: Objective, weights: np.ndarray) -> np.ndarray:
+def step_scales(objective: Objective, fit: Fit) -> np.ndarray:
     """(groups, parts): each one's step size, for a step size of 1 in the linear part.
 
-    The loss's curvature along a factor's weight is as large as the rest of that factor.
+    The loss's curvature along a factor's weight is as large as the rest of that factor, or of its other half.
     """
-    squares = np.square(objective.groups.norms(weights))
+    squares = np.square(objective.groups.norms(fit.factors))[:, fit.partners]
     whole = squares.sum(axis=0)
     rest = np.maximum(whole - squares / objective.field_counts[:, None], 0.01 * whole)
-    scales = 1 / (4 * rest + 0.01)
-    scales[:, 0] = 1
-    return scales
+    return np.hstack([np.ones((len(rest), fit.outputs)), 1 / (4 * rest + 0.01)])
+
+
+def _unpenalised_scales(point: _Point, group_scales: np.ndarray) -> np.ndarray:
+    """The step sizes of `Fit.unpenalised`. The curvature along a sign is about the variance of its factor's term."""
+    fit = point.fit
+    if not fit.has_many_classes:
+        return np.ones(1)
+    variances = (np.square(point.norms) / group_scales).sum(axis=0)[fit.outputs :] / 2
+    variances = (variances + variances[fit.partners]) / 2
+    return np.r_[1, 1 / (variances + 0.01)].repeat(fit.outputs)
 
 
 def descend(
@@ -63,24 +71,24 @@ def descend(
 ) -> tuple[Fit, int]:
     """Nonmonotone proximal gradient with Barzilai-Borwein steps. Returns the fit, and the iterations that it took.
 
-    thresholds: (groups, 1 + rank), the lambdas of equation 4.6. moving: (1 + rank,), 1 for the parts that may change.
+    thresholds: (groups, parts), the lambdas of equation 4.6. moving: (parts,), 1 for the parts that may change.
     """
     groups = objective.groups
     allowed_violations = limits.slack * objective.sizes[:, None]
     if moving is not None:
         thresholds = thresholds * moving
 
-    def evaluate(intercept: float, weights: np.ndarray, norms: np.ndarray) -> _Point:
-        loss, slope, gradient = objective.evaluate(intercept, weights, fit.signs)
+    def evaluate(fit: Fit, norms: np.ndarray) -> _Point:
+        loss, slope, gradient = objective.evaluate(fit)
         if moving is not None:
             gradient = gradient * moving
         value = loss + group_penalty(thresholds, norms)  # equation 4.5
-        return _Point(intercept, weights, norms, value, slope, gradient)
+        return _Point(fit, norms, value, slope, gradient)
 
     def is_optimal(point: _Point) -> bool:
-        if not abs(point.slope) <= limits.slack:
+        if not np.abs(point.slope).max() <= limits.slack:
             return False
-        return bool((groups.violations(point.weights, point.gradient, thresholds) <= allowed_violations).all())
+        return bool((groups.violations(point.fit.weights, point.gradient, thresholds) <= allowed_violations).all())
 
     def has_stalled(point: _Point, values: list[float]) -> bool:
         if len(values) <= MEMORY:
@@ -88,7 +96,7 @@ def descend(
         gain = min(values[:-MEMORY]) - min(values)
         return bool(0 < gain < limits.stall * group_penalty(thresholds, point.norms))
 
-    point = evaluate(fit.intercept, fit.weights, groups.norms(fit.weights))
+    point = evaluate(fit, groups.norms(fit.weights))
     values = [point.value]
     step = 1.0
     for iteration in range(limits.iterations + 1):
@@ -96,17 +104,19 @@ def descend(
         if converged or iteration == limits.iterations:
             break
         if iteration % RESCALE_EVERY == 0:
-            group_scales = step_scales(objective, point.weights)
+            group_scales = step_scales(objective, point.fit)
+            slope_scales = _unpenalised_scales(point, group_scales)
             scales = groups.each_copy(group_scales)
             scaled_thresholds = thresholds * group_scales
 
         # Backtrack until the objective is low enough.
+        here = point.fit
         while step > SMALLEST_STEP:
-            weights, norms = groups.shrink(point.weights - step * scales * point.gradient, step * scaled_thresholds)
-            move = weights - point.weights
-            shift = -step * point.slope
-            trial = evaluate(point.intercept + shift, weights, norms)
-            distance = np.vdot(move, move / scales) + shift * shift
+            weights, norms = groups.shrink(here.weights - step * scales * point.gradient, step * scaled_thresholds)
+            trial = evaluate(here.moved(here.unpenalised - step * slope_scales * point.slope, weights), norms)
+            move = weights - here.weights
+            shift = trial.fit.unpenalised - here.unpenalised
+            distance = np.vdot(move, move / scales) + shift @ (shift / slope_scales)
             if trial.value <= max(values[-MEMORY:]) - SUFFICIENT_DECREASE * distance / step:
                 break
             step /= 3
@@ -116,16 +126,17 @@ def descend(
         # A weight that the penalty holds at zero says nothing of the loss's curvature along the step.
         gradient_change = (trial.gradient - point.gradient) * (move != 0)
         slope_change = trial.slope - point.slope
-        curvature = np.vdot(move, gradient_change) + shift * slope_change
+        curvature = np.vdot(move, gradient_change) + shift @ slope_change
         if curvature <= 0:
             step = min(3 * step, LARGEST_STEP)
         else:
             long = distance / curvature
-            short = curvature / (np.vdot(gradient_change, gradient_change * scales) + slope_change * slope_change)
+            change = np.vdot(gradient_change, gradient_change * scales) + slope_change @ (slope_change * slope_scales)
+            short = curvature / change
             step = min(short if short < SHORT_STEP_SHARE * long else long, LARGEST_STEP)
         point = trial
         values.append(point.value)
-    return replace(fit, intercept=float(point.intercept), weights=point.weights, converged=converged), iteration
+    return replace(point.fit, converged=converged), iteration
 
 
 def solve(
@@ -140,11 +151,11 @@ def solve(
     converged_under = None  # the thresholds of the last descent, if it converged
     while True:
         thresholds = rule(fit) if callable(rule) else rule
-        loss, slope, gradient = problem.evaluate(fit.intercept, fit.weights, fit.signs)
+        loss, slope, gradient = problem.evaluate(fit)
         violations = groups.violations(fit.weights, gradient, thresholds) / problem.sizes[:, None]
         norms = groups.norms(fit.weights)
 
-        converged = bool(max(abs(slope), violations.max()) <= limits.slack * 1.001)
+        converged = bool(max(np.abs(slope).max(), violations.max()) <= limits.slack * 1.001)
         if not converged and converged_under is not None:
             none_would_enter = violations[norms == 0].max(initial=0) <= limits.slack
             converged = bool(none_would_enter and (converged_under == thresholds)[norms > 0].all())
@@ -174,7 +185,7 @@ def _descend_within(
 ) -> tuple[Fit, int]:
     chosen = np.flatnonzero(active.any(axis=1))
     copies = problem.groups.copies(chosen)
-    smaller = problem.within(chosen, crossed=active[chosen, 1:].sum(axis=1) > 0)
+    smaller = problem.within(chosen, crossed=active[chosen, fit.outputs :].sum(axis=1) > 0)
     start = replace(fit, weights=fit.weights[copies])
     found, taken = descend(smaller, start, np.where(active, thresholds, EXCLUDED)[chosen], limits)
     weights = np.zeros_like(fit.weights)

@@ -1,7 +1,9 @@
 """Which pairs of groups the residuals depend on: S = -Z' diag(r) Z, a tile at a time and never whole."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 from itertools import combinations_with_replacement
+from operator import iadd
 from typing import NamedTuple
 
 import numpy as np
@@ -21,17 +23,17 @@ class Strip(NamedTuple):
     fields: np.ndarray
 
     @classmethod
-    def of(cls, X: Matrix, coding: Coding, columns: np.ndarray) -> "Strip":
+    def of(cls, X: Matrix, coding: Coding, columns: np.ndarray, dtype: type = np.float32) -> "Strip":
         coding = coding.take(columns)
         if sparse.issparse(X):
-            scaled = (X[:, columns] @ sparse.diags_array(coding.unit)).astype(np.float32).tocsr()
+            scaled = (X[:, columns] @ sparse.diags_array(coding.unit)).astype(dtype).tocsr()
         else:
-            scaled = (X[:, columns] * coding.unit).astype(np.float32)
-        return cls(scaled, (coding.mean * coding.unit).astype(np.float32), coding.fields)
+            scaled = (X[:, columns] * coding.unit).astype(dtype, copy=False)
+        return cls(scaled, (coding.mean * coding.unit).astype(dtype), coding.fields)
 
 
 def products(left: Strip, right: Strip, slopes: np.ndarray) -> np.ndarray:
-    """The tile of S between two strips, with 0 within a field. slopes: r, in float32."""
+    """The tile of S between two strips, with 0 within a field. slopes: r, in the strips' precision."""
     if sparse.issparse(left.X):
         tile = ((left.X.T @ sparse.diags_array(-slopes)).tocsr() @ right.X).toarray()
     else:
@@ -51,26 +53,29 @@ def scan_cost(problem: Problem) -> float:
     X = problem.rows.X
     copies = len(problem.groups.members)
     if sparse.issparse(X):
-        return 100 * (X.nnz**2 / X.shape[0] + copies**2)
-    return (len(X) + 100) * copies**2
+        return 100 * problem.loss.outputs * (X.nnz**2 / X.shape[0] + copies**2)
+    return problem.loss.outputs * (len(X) + 100) * copies**2
 
 
 def promising_pairs(problem: Problem, slopes: np.ndarray, count: int) -> np.ndarray:
-    """(up to count, 2): the pairs whose block of S lies furthest above chance. A group may pair with itself."""
+    """(up to count, 2): the pairs whose block of S lies furthest above chance. A group may pair with itself.
+
+    slopes: r, (rows, outputs). Each output has an S, and their blocks count together.
+    """
     groups = problem.groups
     X = problem.rows.X.tocsc() if sparse.issparse(problem.rows.X) else problem.rows.X
     chunk_starts = np.flatnonzero(np.diff(groups.starts // TILE_COLUMNS)) + 1
     chunks = np.split(np.arange(len(groups)), chunk_starts)
     strips = [Strip.of(X, problem.coding, groups.members[groups.copies(chunk)]) for chunk in chunks]
-    noise = float(slopes @ slopes) + 1e-300
-    unit_slopes = (slopes / noise**0.5).astype(np.float32)
+    noise = float(np.square(slopes).sum()) + 1e-300
+    unit_slopes = (slopes.T / noise**0.5).astype(np.float32, order="C")
     variances = (problem.sizes**2).astype(np.float32)
 
     def best_of_tile(tile: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
         row, column = tile
         left = chunks[row]
         right = chunks[column]
-        energy = np.square(products(strips[row], strips[column], unit_slopes))
+        energy = reduce(iadd, (np.square(products(strips[row], strips[column], own)) for own in unit_slopes))
         for axis, chunk in enumerate((left, right)):
             if energy.shape[axis] > len(chunk):
                 energy = np.add.reduceat(energy, groups.starts[chunk] - groups.starts[chunk[0]], axis=axis)

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fhim.model.fit import Fit
 from fhim.model.losses import LOSSES
 from fhim.model.penalty import EXCLUDED
-from fhim.model.problem import Fit, Labelled, Problem
+from fhim.model.problem import Labelled, Problem
 from fhim.options import SolverOptions
 from fhim.solvers.greedy import NoiseLevel, Penalties, grow, reweight, reweightings
 from fhim.solvers.proximal import Limits, solve
@@ -69,7 +70,7 @@ class Candidate:
 
 
 def _intercept_alone(problem: Problem) -> Fit:
-    thresholds = np.full((len(problem.groups), 1), EXCLUDED)
+    thresholds = np.full((len(problem.groups), problem.loss.outputs), EXCLUDED)
     return solve(problem, problem.empty(), thresholds, Limits(1e-9, 100))[0]
 
 
@@ -131,8 +132,8 @@ class Search:
 
     def _add_factors(self, unweighted: Candidate, best_linear: Candidate) -> Candidate:
         """Walk the factors' path, and take the sparsest model that is about as good as the best."""
-        (scanned,) = self.step("scan", lambda: [best_start(self.problem, unweighted.fit, 0)[0]])
-        scanned, start = best_start(self.problem, scanned, 0)
+        (scanned,) = self.step("scan", lambda: [best_start(self.problem, unweighted.fit, 0, self.options)[0]])
+        scanned, start = best_start(self.problem, scanned, 0, self.options)
         if start is None:
             return best_linear
         path = self._factor_path(start, unweighted.penalties.linear, best_linear.loss)
@@ -141,15 +142,15 @@ class Search:
         if not best.fit.rank or not self._better(best, best_linear, MARGIN):
             return best_linear
         near = [each for each in tried if each.fit.rank and not self._better(best, each, 1)]
-        return min(near, key=lambda each: (np.count_nonzero(each.fit.weights[:, 1:]), each.loss))
+        return min(near, key=lambda each: (np.count_nonzero(each.fit.factors), each.loss))
 
     def _linear_penalties(self) -> list[float]:
         if self.options.lambda_linear is not None:
             return [self.options.lambda_linear]
         problem = self.problem
         empty = _intercept_alone(problem)
-        _, _, gradient = problem.evaluate(empty.intercept, empty.weights, empty.signs)
-        largest = (problem.groups.norms(gradient)[:, 0] / problem.sizes).max()
+        _, _, gradient = problem.evaluate(empty)
+        largest = (problem.groups.norms(gradient).max(axis=1) / problem.sizes).max()
         return (largest * RATIO ** np.arange(POINTS)).tolist()
 
     def _factor_path(self, start: Start, linear: float, linear_loss: float) -> Iterator[Penalties]:

@@ -1,13 +1,16 @@
 """Where a new factor starts. Zero is a local minimum of equation 4.5 in every factor, so the start matters."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse.linalg import eigsh
+from scipy.sparse.linalg import eigsh, svds
 
 from fhim.model.coding import Form, Sums
-from fhim.model.problem import Fit, Problem
+from fhim.model.fit import Fit
+from fhim.model.problem import Problem
+from fhim.options import SolverOptions
 from fhim.solvers.scan import Strip, products, promising_pairs, scan_cost
 
 PAIRS = 8
@@ -24,77 +27,111 @@ class Start(NamedTuple):
     survival: float
     """The largest penalty under which the factor is expected to stay."""
     factor: np.ndarray
-    sign: float
+    """(copies, 1), or (copies, 2) for the halves of an asymmetric one."""
+    sign: Any
 
 
 class _Residuals:
     """What a fit leaves unexplained, and the factors that would explain some of it."""
 
     def __init__(self, problem: Problem, fit: Fit) -> None:
-        weights = problem.rows.weights
-        slopes = problem.slopes(fit)
+        weights = problem.rows.weights[:, None]
         self.problem = problem
-        self.slopes = slopes * weights
-        self.curvatures = problem.loss.curvature(slopes) * weights
-        self.variances = np.square(slopes) * weights / problem.count
+        self.unweighted = problem.slopes(fit)
+        self.slopes = self.unweighted * weights
+        self.curvatures = problem.loss.curvature(self.unweighted) * weights
 
-    def start_along(self, direction: np.ndarray, sign: float, problem: Problem) -> Start:
+    def start_along(self, direction: np.ndarray, sign: Any, problem: Problem) -> Start:
         """At t times a unit direction the loss is about -gain t^2 + curvature t^4 / 2, and the penalty is linear."""
-        alone = Fit(0.0, np.column_stack([0 * direction, direction]), np.array([sign]))
+        alone = Fit(0.0, np.zeros((len(direction), 1)), np.zeros(0)).with_factor(direction, 1.0)
         effect = problem.form(alone).scores(problem.rows.X)
-        gain = max(-self.slopes @ effect, 0)
-        curvature = self.curvatures @ np.square(effect) + 1e-12
+        squares = np.square(effect)
+        outputs = np.atleast_1d(sign)
+        slopes = np.dot(self.slopes, outputs)
+        gain = max(-slopes @ effect, 0)
+        curvature = squares @ self.curvatures @ np.square(outputs) + 1e-12
+        variance = (slopes * np.dot(self.unweighted, outputs)) @ squares / problem.count
 
         norms = problem.groups.norms(direction)
-        penalty_size = problem.sizes @ norms + 1e-300
-        columns = np.square(problem.sizes) @ (norms > 0)
-        chance_gain = CHANCE * (2 * columns * self.variances @ np.square(effect)) ** 0.5
-        if gain <= chance_gain:
+        penalty_size = (problem.sizes @ norms).sum() + 1e-300
+        freedom = (np.square(problem.sizes) @ (norms > 0)).sum() + len(outputs) - 1
+        if gain <= CHANCE * (2 * freedom * variance) ** 0.5:
             gain = 0.0
 
         survival = (2 * gain / 3) ** 1.5 / (curvature**0.5 * penalty_size)
         return Start(survival, (gain / curvature) ** 0.5 * direction, sign)
 
-    def from_pairs(self, pairs: np.ndarray) -> Start:
-        """The best of the extreme eigenvectors of each pair's block."""
+    def from_pairs(self, pairs: np.ndarray, asymmetric: bool) -> Start:
+        """The best of the directions that each pair's block of S suggests."""
         chosen = np.unique(pairs)
         small = self.problem.within(chosen, np.zeros(len(chosen), dtype=bool))
-        groups = small.groups
-        directions = np.zeros((len(groups.members), 2 * len(pairs)))
-        for i, pair in enumerate(np.searchsorted(chosen, pairs)):
-            copies = groups.copies(np.unique(pair))
-            columns, first_copies = np.unique(groups.members[copies], return_index=True)
-            strip = Strip.of(small.rows.X, small.coding, columns)
-            block = products(strip, strip, self.slopes.astype(np.float32))
-            directions[copies[first_copies], 2 * i : 2 * i + 2] = _extreme_eigenvectors(block)
-
-        signs = np.tile([-1.0, 1.0], len(pairs))
-        starts = [self.start_along(direction, sign, small) for direction, sign in zip(directions.T, signs, strict=True)]
-        best = max(starts, key=lambda start: start.survival)
-        factor = np.zeros(len(self.problem.groups.members))
+        starts = [
+            self.start_along(direction, sign, small)
+            for pair in np.searchsorted(chosen, pairs)
+            for direction, sign in self._directions(small, pair, asymmetric)
+        ]
+        # Two lone columns give equal starts of either sign. Rounding must not choose between them.
+        highest = max(start.survival for start in starts)
+        best = next(start for start in starts if start.survival >= highest * (1 - 1e-9))
+        factor = np.zeros((len(self.problem.groups.members), best.factor.shape[1]))
         factor[self.problem.groups.copies(chosen)] = best.factor
         return best._replace(factor=factor)
 
+    def _directions(self, problem: Problem, pair: np.ndarray, asymmetric: bool) -> Iterator[tuple[np.ndarray, Any]]:
+        """The block's extreme eigenvectors, then the singular vectors of its part between the two groups."""
+        groups = problem.groups
+        copies = groups.copies(np.unique(pair))
+        columns, first_copies = np.unique(groups.members[copies], return_index=True)
+        copies = copies[first_copies]
+        block, sign = self._block(Strip.of(problem.rows.X, problem.coding, columns, np.float64))
+        for vector, side in zip(_extreme_eigenvectors(block).T, (-1.0, 1.0), strict=True):
+            direction = np.zeros((len(groups.members), 1))
+            direction[copies, 0] = vector
+            yield direction, side * sign
+
+        is_left = copies < groups.starts[pair.max()]
+        # Between two lone fields, a symmetric factor has no other products.
+        if asymmetric and is_left.any() and not is_left.all() and problem.field_counts[pair].max() > 1.5:
+            halves = np.zeros((len(groups.members), 2))
+            halves[copies[is_left], 0], halves[copies[~is_left], 1] = _singular_vectors(block[is_left][:, ~is_left])
+            yield halves * 0.5**0.5, sign
+
+    def _block(self, strip: Strip) -> tuple[np.ndarray, Any]:
+        """The block of S on these columns, and its sign: for many classes, the mix of them that makes it largest."""
+        blocks = np.array([products(strip, strip, slopes) for slopes in self.slopes.T])
+        if len(blocks) == 1:
+            return blocks[0], 1.0
+        flat = blocks.reshape(len(blocks), -1)
+        sign = np.linalg.eigh(flat @ flat.T)[1][:, -1]
+        sign *= np.sign(sign[np.abs(sign).argmax()])
+        return np.tensordot(sign, blocks, 1), sign
+
     def widened(self, best: Start) -> Start:
         """Take truncated power steps, on more and more groups for as long as that helps."""
+        if best.factor.shape[1] > 1:
+            return best
+        product = self._power_step(best)
         for width in WIDTHS:
-            direction = self._power_step(best, width)
+            direction = self._truncated(product, width)
             if not direction.any():
                 break
-            start = self.start_along(direction / np.linalg.norm(direction), best.sign, self.problem)
+            start = self.start_along(direction[:, None] / np.linalg.norm(direction), best.sign, self.problem)
             if start.survival > best.survival:
                 best = start
+                product = self._power_step(best)
             elif width > WIDTHS[0]:
                 break
         return best
 
-    def _power_step(self, start: Start, width: int) -> np.ndarray:
-        """S times the factor, cut down to its `width` strongest groups."""
-        groups = self.problem.groups
-        factor = groups.by_column(start.factor[:, None])
-        product = -start.sign * self._times(factor)[:, 0]
-        product += factor[:, 0] * (product @ factor[:, 0]) / np.square(factor).sum() / 2
+    def _power_step(self, start: Start) -> np.ndarray:
+        """S times the factor, with a shift that keeps the steps from swinging."""
+        factor = self.problem.groups.by_column(start.factor)[:, 0]
+        product = -self._times(factor, np.dot(self.slopes, np.atleast_1d(start.sign)))
+        return product + factor * (product @ factor) / np.square(factor).sum() / 2
 
+    def _truncated(self, product: np.ndarray, width: int) -> np.ndarray:
+        """A weight for each column, cut down to the copies of its `width` strongest groups."""
+        groups = self.problem.groups
         strengths = groups.norms(groups.by_copy(product)) / self.problem.sizes
         kept_groups = np.zeros(len(groups))
         kept_groups[np.argsort(-strengths, kind="stable")[:width]] = 1
@@ -102,18 +139,29 @@ class _Residuals:
         # A column in several kept groups is shared equally among its copies.
         return kept_copies * groups.by_copy(product / np.maximum(groups.by_column(kept_copies), 1))
 
-    def _times(self, factor: np.ndarray) -> np.ndarray:
-        """-S a, as half the gradient of sum(r * effect of the factor a). factor: a, (columns, 1)."""
+    def _times(self, factor: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        """-S a, as half the gradient of sum(r * effect of the factor a). factor: a, (columns,)."""
         X = self.problem.rows.X
         coding = self.problem.coding
-        scaled = factor * coding.unit[:, None]
+        scaled = factor * coding.unit
         used = np.flatnonzero(factor)
         narrow = X[:, used]
-        columns = np.zeros((len(factor), 3))
-        columns[:, ::2] = X.T @ np.column_stack([self.slopes, self.slopes * (narrow @ scaled[used, 0])])
-        columns[used, 1] = (narrow * narrow).T @ self.slopes
-        form = Form(0, factor[:, 0], scaled, np.ones(1))
-        return coding.gradient(form, Sums(0, self.slopes.sum(), columns))[:, 1:] / 2
+        linear, squares, products = np.zeros((3, len(factor), 1))
+        if not coding.centred:
+            linear[:, 0] = X.T @ slopes
+        squares[used, 0] = (narrow * narrow).T @ slopes
+        products[:, 0] = X.T @ (slopes * (narrow @ scaled[used]))
+        sums = Sums(0, slopes.sum(keepdims=True), linear, squares, products, np.zeros((1, 1)))
+        return coding.gradient(Form(0, factor, scaled[:, None], np.ones(1)), sums)[:, 1] / 2
+
+
+def _singular_vectors(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The left and the right vector of the largest singular value."""
+    if min(block.shape) <= 100 or not block.any():
+        left, _, right = np.linalg.svd(block, full_matrices=False)
+    else:
+        left, _, right = svds(block, 1, v0=np.random.default_rng(0).normal(size=min(block.shape)), tol=1e-3)
+    return left[:, 0], right[0]
 
 
 def _extreme_eigenvectors(block: np.ndarray) -> np.ndarray:
@@ -124,15 +172,16 @@ def _extreme_eigenvectors(block: np.ndarray) -> np.ndarray:
     return eigsh(block, 2, which="BE", v0=start, tol=1e-3)[1]
 
 
-def best_start(problem: Problem, fit: Fit, enough: float) -> tuple[Fit, Start | None]:
+def best_start(problem: Problem, fit: Fit, enough: float, options: SolverOptions) -> tuple[Fit, Start | None]:
     """Return `fit` with the pairs that were looked at, and the start of the next factor.
 
     A costly scan is repeated only once the rank has changed, and its pairs give no survival of `enough`.
     """
     residuals = _Residuals(problem, fit)
+    asymmetric = options.asymmetric and fit.rank + 2 <= options.max_rank
 
     def among(pairs: np.ndarray) -> Start | None:
-        start = residuals.from_pairs(pairs) if len(pairs) else None
+        start = residuals.from_pairs(pairs, asymmetric) if len(pairs) else None
         return residuals.widened(start) if start and start.survival > 0 else None
 
     if fit.scanned >= 0 and scan_cost(problem) > CHEAP_SCAN:

@@ -7,7 +7,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from benchmarks.simulations import simulate, support_f1
+from benchmarks.simulations import simulate, simulate_classes, simulate_products, support_f1
 from data_pipeline import InputError
 from fhim import GroupFHIMClassifier, GroupFHIMClassifierCV, GroupFHIMRegressor, GroupFHIMRegressorCV
 from fhim.solvers import starts
@@ -49,6 +49,26 @@ def test_the_true_groups_and_rank_are_found(setting, model):
     assert (model.signs_ < 0).sum() == ("awkward" in setting)
     explicit = model.intercept_ + X @ model.coef_ + np.einsum("ni,ij,nj->n", X, matrix, X, optimize=True)
     assert model.decision_function(X) == pytest.approx(explicit, abs=1e-6) and not matrix.diagonal().any()
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_many_classes_share_the_true_factors_and_linear_logits_need_none(rank):
+    X, y, groups, truth = simulate_classes(3000, 40, rank, seed=3)
+    names = np.array(["d", "c", "b", "a"])[y]
+    model = GroupFHIMClassifier(groups).fit(X[:1500], names[:1500], eval_set=(X[1500:2000], names[1500:2000]))
+    matrices = model.interaction_matrix()
+    assert model.rank_ == rank and support_f1(matrices[::-1], truth) > 0.9
+    assert np.linalg.norm(matrices[::-1] - truth) <= 0.4 * np.linalg.norm(truth)
+    explicit = model.intercept_ + X @ model.coef_.T + np.einsum("ni,cij,nj->nc", X, matrices, X, optimize=True)
+    assert model.decision_function(X) == pytest.approx(explicit) and model.score(X[2000:], names[2000:]) > 0.55
+
+
+def test_asymmetric_factors_leave_out_the_products_within_groups():
+    X, y, groups, truth = simulate_products(2000, 40, rank=2, seed=3)
+    model = GroupFHIMClassifier(groups, asymmetric=True).fit(X[:600], y[:600])
+    matrix = model.interaction_matrix()
+    assert support_f1(matrix, truth) == 1 and model.score(X[600:], y[600:]) > 0.92
+    assert (model.factors_.T * model.signs_) @ model.factors_ * (1 - np.eye(40)) == pytest.approx(matrix)
 
 
 def test_the_papers_algorithm_predicts_with_positive_factors():
@@ -126,6 +146,8 @@ def test_a_fit_that_does_not_converge_says_so():
         ({"groups": {"g": ["x"]}}, None, "names no column"),
         ({"groups": [["a"]]}, lambda X, y: (X.to_numpy(), y), "no column names"),
         ({"lambda_linear": -1}, None, "at least 0"),
+        ({"solver": "paper", "asymmetric": True}, None, "no asymmetric factors"),
+        ({"solver": "paper"}, lambda X, y: (X, np.arange(len(y)) % 3), "not 3 classes"),
         ({}, lambda X, y: (X, y | True), "one class"),
         ({}, lambda X, y: (X.replace(0, np.nan), y), "NaN"),
     ],

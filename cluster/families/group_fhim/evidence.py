@@ -14,6 +14,7 @@ from scipy.stats import entropy
 from data_pipeline.core.progress import progress_bar
 from data_pipeline.core.randomness import permutation
 from data_pipeline.dataset.folder import Rows
+from fhim.dataset.contrasts import between, by_classes
 from fhim.dataset.fitting import above_noise
 from fhim.dataset.model import Model
 from fhim.dataset.terms import Pair, Terms, chosen_pairs, pair_strengths
@@ -67,7 +68,13 @@ def _fit_and_test(
     most_tests = min(MOST_TESTED, len(held_out.row) // ROWS_PER_TEST)
     candidates = list(pair_strengths(problem, fit, 2 * MOST_TESTED))[:most_tests]
     tested = [pair for pair in candidates if pair in wanted]
-    p_values = _test(replace(model, fit=fit), held_out, candidates, tested)
+    refitted = replace(model, fit=fit)
+    if fit.has_many_classes:
+        p_values = {}
+        for classes, own in by_classes(problem, fit, tested).items():
+            p_values |= _test(*between(refitted, held_out, classes), candidates, own)
+    else:
+        p_values = _test(refitted, held_out, candidates, tested)
     corrected = {pair: min(1.0, len(candidates) * value) for pair, value in p_values.items()}
     return chosen_pairs(problem, fit), corrected
 

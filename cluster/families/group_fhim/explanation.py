@@ -16,7 +16,7 @@ from data_pipeline.dataset.folder import Dataset, Rows
 from fhim.dataset.fitting import search_rows
 from fhim.dataset.model import Model
 from fhim.dataset.scoring import Scorer
-from fhim.dataset.terms import Terms, pair_strengths, regrouped, some_rows
+from fhim.dataset.terms import Terms, pair_strengths, regrouped, some_rows, strength
 from fhim.model.problem import Problem
 from fhim.solvers.threads import own_threads
 from t2g.interactions.curves import effect_curves
@@ -47,12 +47,12 @@ def explain(run: Path, model: Model, dataset: Dataset, options: ExplainOptions) 
         {
             "left": names[pair[0]],
             "right": names[pair[1]],
-            "strength": slope * strength,
+            "strength": slope * size,
             "confirmed": p_values.get(pair, 1) <= options.error_rate,
             "p_value": p_values.get(pair),
             "frequency": shares.get(pair, 0.0) if resamples else None,
         }
-        for pair, strength in strengths.items()
+        for pair, size in strengths.items()
     ]
     groups = _chosen_groups(model, problem)
     result = {
@@ -89,8 +89,8 @@ def _column_pairs(model: Model, problem: Problem) -> list[dict[str, Any]]:
     column_problem, column_fit = regrouped(problem, model.fit, singletons)
     strengths = pair_strengths(column_problem, column_fit, COLUMN_PAIRS)
     return [
-        {"left": columns[left], "right": columns[right], "strength": slope * strength}
-        for (left, right), strength in strengths.items()
+        {"left": columns[left], "right": columns[right], "strength": slope * size}
+        for (left, right), size in strengths.items()
     ]
 
 
@@ -104,9 +104,9 @@ def _chosen_groups(model: Model, problem: Problem) -> list[dict[str, Any]]:
         {
             "name": name,
             "columns": [columns[member] for member in members],
-            "factors": np.flatnonzero(norms[group, 1:]).tolist(),
-            "main_effect": slope * float(terms.main(group).std()),
-            "within": slope * float(terms.within(group).std()),
+            "factors": np.flatnonzero(norms[group, model.fit.outputs :]).tolist(),
+            "main_effect": slope * strength(terms.main(group)),
+            "within": slope * strength(terms.within(group)),
         }
         for group, (name, members) in enumerate(model.named.items())
         if norms[group].any()
@@ -118,4 +118,4 @@ def _held_out(model: Model, dataset: Dataset, count: int, seed: int) -> HeldOut:
     split = "test" if dataset.rows["test"] else "valid"
     rows = dataset.sample(split, count, seed)
     outputs = model.form().scores(model.columns.matrix(rows))
-    return HeldOut(split, outputs[:, None], rows.target)
+    return HeldOut(split, outputs.reshape(len(outputs), -1), rows.target)

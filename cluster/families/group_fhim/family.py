@@ -11,7 +11,6 @@ from cluster.families.family import ModelFamily, WarmStart
 from cluster.families.group_fhim.description import describe_explanation, describe_fit
 from cluster.scoring.trained import TrainedModel
 from cluster.worker.task import TrainingTask
-from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema
 from fhim.groups.grouping import by_options
@@ -36,11 +35,9 @@ class GroupFhimFamily(ModelFamily[FhimOptions]):
     def resolve_defaults(
         self, options: FhimOptions, training: TrainOptions, dataset: Dataset, gpus: int
     ) -> tuple[FhimOptions, TrainOptions]:
-        target = dataset.schema.target
-        if target.task == "multiclass":
-            classes = len(target.classes)
-            raise InputError(f"{MODEL} takes two classes or a number, but {target.name!r} has {classes} classes.")
-        loss_name(options.loss, bool(target.classes))  # which refuses a loss that does not fit the target
+        classes = len(dataset.schema.target.classes)
+        options.check_classes(classes)
+        loss_name(options.loss, bool(classes))  # which refuses a loss that does not fit the target
         return options, training
 
     def check_columns(self, options: FhimOptions, columns: list[str]) -> None:

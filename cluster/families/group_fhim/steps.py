@@ -4,14 +4,13 @@ from collections.abc import Callable
 from dataclasses import asdict
 from math import prod
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 
 from cluster.core.checkpoints import Checkpoint, write_checkpoint
 from cluster.worker.cadence import Cadence
 from cluster.worker.task import TrainingTask
-from fhim.model.problem import Fit
+from fhim.model.fit import Fit
 
 SECONDS_BETWEEN_RECORDS = 2
 
@@ -54,7 +53,7 @@ class Steps:
                 "step": record.step,
                 "fingerprint": record.fingerprint,
                 "options": self.fixed_options,
-                "fits": {name: [_without_weights(fit) for fit in fits] for name, fits in self.done.items()},
+                "fits": {name: [_stored(fit) for fit in fits] for name, fits in self.done.items()},
                 "seconds": record.seconds,
             }
             weights = np.concatenate([fit.weights.ravel() for fits in self.done.values() for fit in fits])
@@ -73,28 +72,10 @@ class Steps:
             self.done[name] = []
             for stored in fits:
                 stop = start + prod(stored["shape"])
-                self.done[name].append(_with_weights(stored, weights[start:stop]))
+                self.done[name].append(Fit.from_facts(stored, weights[start:stop].reshape(stored["shape"])))
                 start = stop
         self.started_at -= checkpoint.state["seconds"]
 
 
-def _without_weights(fit: Fit) -> dict[str, Any]:
-    return {
-        "shape": fit.weights.shape,
-        "signs": fit.signs.tolist(),
-        "promising": fit.promising.tolist(),
-        "intercept": fit.intercept,
-        "converged": fit.converged,
-        "scanned": fit.scanned,
-    }
-
-
-def _with_weights(stored: dict[str, Any], weights: np.ndarray) -> Fit:
-    return Fit(
-        intercept=stored["intercept"],
-        weights=weights.reshape(stored["shape"]),
-        signs=np.array(stored["signs"]),
-        converged=stored["converged"],
-        promising=np.array(stored["promising"], dtype=np.intp).reshape(-1, 2),
-        scanned=stored["scanned"],
-    )
+def _stored(fit: Fit) -> dict[str, object]:
+    return fit.facts() | {"shape": fit.weights.shape}

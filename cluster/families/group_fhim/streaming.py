@@ -40,7 +40,7 @@ class WorkerGroup:
         self.stop_if_signalled()
         factors = len(form.signs)
         self._send(Command.SUM_ROWS, factors)
-        packed = np.r_[form.constant, form.signs, form.linear, form.factors.ravel()]
+        packed = np.r_[form.constant, form.signs.ravel(), form.linear.ravel(), form.factors.ravel()]
         return self._sum_rows(packed, factors)
 
     def end(self, signal: int = 0) -> None:
@@ -53,7 +53,8 @@ class WorkerGroup:
             if command == Command.REPORT_SIGNALS:
                 self._any_signal()
             elif command == Command.SUM_ROWS:
-                packed_size = (1 + len(self.share.columns.fields)) * (1 + number)
+                packed_size = (self.share.loss.outputs + number) * len(self.share.columns.fields)
+                packed_size += self.share.loss.outputs * (1 + number)
                 self._sum_rows(np.empty(packed_size), number)
             elif number:
                 raise JobStopped(number)
@@ -73,8 +74,12 @@ class WorkerGroup:
         """packed: on rank 0 the model's numbers, and on the others an array that receives them."""
         self._broadcast(packed)
         columns = len(self.share.columns.fields)
-        constant, signs, linear, weights = np.split(packed, np.cumsum([1, factors, columns]))
-        sums = self.share.sums(Form(constant[0], linear, weights.reshape(columns, factors), signs))
+        shape = self.share.loss.shape
+        ends = self.share.loss.outputs * np.cumsum([1, factors, columns])
+        constant, signs, linear, weights = np.split(packed, ends)
+        linear = linear.reshape(columns, *shape)
+        signs = signs.reshape(factors, *shape)
+        sums = self.share.sums(Form(constant.reshape(shape), linear, weights.reshape(columns, factors), signs))
         if self.share.workers > 1:
             dist.all_reduce(torch.from_numpy(sums))
         return sums

@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 import torch
 from scipy import sparse
+from torch.nn.functional import cross_entropy, normalize
 
 from fhim import GroupFHIMClassifier, GroupFHIMRegressor
-from fhim.dataset.terms import Terms
-from fhim.model.coding import Coding
-from fhim.model.losses import CORNER, LOSSES
+from fhim.dataset.terms import Terms, chosen_pairs
+from fhim.model.coding import Coding, interaction_matrix
+from fhim.model.fit import Fit
+from fhim.model.losses import CORNER, LOSSES, loss_of
 from fhim.model.penalty import Groups
-from fhim.model.problem import Fit, Labelled, pose
+from fhim.model.problem import Labelled, pose
 from fhim.solvers import scan
 
 FIELDS = np.array([0, 1, 2, 3, 4, 4, 4, 5, 5])
@@ -53,9 +55,49 @@ def test_the_score_and_its_gradient_are_those_of_explicit_products_under_autogra
     value.backward()
     assert problem.form(fit).scores(problem.rows.X) == pytest.approx(scores.detach().numpy(), abs=1e-12)
     for each in (problem, problem.within(np.arange(4), np.ones(4, dtype=bool))):
-        found = each.evaluate(fit.intercept, fit.weights, fit.signs)
+        found = each.evaluate(fit)
         for ours, theirs in zip(found, (value.detach(), intercept.grad, weights.grad), strict=True):
-            assert ours == pytest.approx(theirs.numpy(), abs=1e-12)
+            assert np.squeeze(ours) == pytest.approx(theirs.numpy(), abs=1e-12)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("loss", ["logistic", "squared-hinge"])
+def test_many_classes_and_asymmetric_factors_have_the_gradient_of_explicit_products_too(layout, loss):
+    problem, _, Z = example(5, layout)
+    random = np.random.default_rng(5)
+    labels = random.integers(4, size=60)
+    problem = replace(problem, loss=loss_of(loss, 4), rows=problem.rows._replace(targets=labels.astype(float)))
+    signs = np.linalg.qr(random.normal(size=(4, 2)))[0].T
+    fit = Fit(random.normal(size=4), 0.3 * random.normal(size=(11, 7)), signs[[0, 0, 1]], sides=np.array([1, -1, 0]))
+
+    intercept, weights, signs = (torch.tensor(x, requires_grad=True) for x in (fit.intercept, fit.weights, signs))
+    summed = torch.zeros(9, 7, dtype=torch.float64).index_add(0, torch.tensor(problem.groups.members), weights)
+    a, b, c = summed[:, 4:].T
+    terms = torch.stack([a.outer(b) + b.outer(a), c.outer(c)]) * torch.tensor(FIELDS[:, None] != FIELDS)
+    Z = torch.tensor(Z)
+    scores = intercept + Z @ summed[:, :4] + torch.einsum("ni,kij,nj->nk", Z, terms, Z) @ normalize(signs)
+    if loss == "logistic":
+        losses = cross_entropy(scores, torch.tensor(labels), reduction="none")
+    else:
+        losses = TORCH_LOSSES[loss](scores, torch.tensor(2 * np.eye(4)[labels] - 1)).sum(dim=1)
+    value = losses @ torch.tensor(problem.rows.weights)
+    value.backward()
+
+    by_signs = signs.grad.numpy()[[0, 0, 1]] * [[0.5], [0.5], [1]]
+    expected = (value.item(), np.r_[intercept.grad, by_signs.ravel()], weights.grad.numpy())
+    for ours, theirs in zip(problem.evaluate(fit), expected, strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-12)
+
+
+def test_an_asymmetric_factor_has_no_products_within_a_half():
+    problem, _, _ = example(0, np.asarray)
+    halves = np.zeros((11, 2))
+    halves[:3, 0], halves[5:, 1] = np.split(np.random.default_rng(0).normal(size=9), [3])
+    fit = problem.empty().with_factor(halves, 1.0)
+    form = problem.form(fit)
+    matrix = interaction_matrix(form.factors, form.signs, fit.sides)
+    assert matrix[:3, 3:].all() and not matrix[:3, :3].any() and not matrix[3:, 3:].any()
+    assert sorted(chosen_pairs(problem, fit)) == [(0, 2), (0, 3)]
 
 
 def test_the_terms_of_groups_add_up_to_the_score():
@@ -76,7 +118,7 @@ def test_the_scan_ranks_pairs_as_the_whole_matrix_does_whatever_its_tiles(layout
     expected = sorted(pairs, key=lambda pair: problem.sizes[list(pair)].prod() - sizes[pair])
     for width in (3, 100):
         monkeypatch.setattr(scan, "TILE_COLUMNS", width)
-        found = scan.promising_pairs(replace(problem, threads=2), slopes, 10).tolist()
+        found = scan.promising_pairs(replace(problem, threads=2), slopes[:, None], 10).tolist()
         assert [(i, j) for i, j in found if i != j] == expected
 
 
@@ -124,3 +166,14 @@ def test_without_groups_and_factors_it_is_scikit_learns_logistic_lasso():
     ours = GroupFHIMClassifier(lambda_linear=0.02, **CONVEX).fit(X, y > 0.3)
     assert ours.coef_ == pytest.approx(theirs.coef_[0], abs=1e-6) and 0 < np.count_nonzero(ours.coef_) < 12
     assert ours.intercept_ == pytest.approx(theirs.intercept_[0], abs=1e-6)
+
+
+def test_with_many_classes_it_is_scikit_learns_multinomial_lasso():
+    from sklearn.linear_model import LogisticRegression
+
+    X, y = standardised(1)
+    labels = np.digitize(y, [-0.5, 0.6])
+    theirs = LogisticRegression(C=1 / (150 * 0.02), l1_ratio=1, solver="saga", tol=1e-10, max_iter=10**5).fit(X, labels)
+    ours = GroupFHIMClassifier(lambda_linear=0.02, **CONVEX).fit(X, labels)
+    assert ours.coef_ == pytest.approx(theirs.coef_, abs=1e-5) and 0 < np.count_nonzero(ours.coef_) < 24
+    assert ours.predict_proba(X) == pytest.approx(theirs.predict_proba(X), abs=1e-5)

@@ -108,7 +108,7 @@ def test_streaming_reaches_the_optimum_that_memory_does(mixed_dataset):
     share = Share(dataset, fitting.columns, fitting.problem.loss, 0, 1, 1)
     model = fitting.on_all_rows(fitting.on_sample(), share.sums)
     problem, fit = model.problem(dataset.sample("train", 10**6, 0)), model.fit
-    gradient = problem.evaluate(fit.intercept, fit.weights, fit.signs)[2]
+    gradient = problem.evaluate(fit)[2]
     violations = problem.groups.violations(fit.weights, gradient, model.penalties.thresholds(problem, fit.rank))
     assert fit.rank and model.penalties == (0.003, 0.02) and violations.max() < 1e-6
 
@@ -148,6 +148,6 @@ def test_bad_groups_are_refused_before_anything_is_written(t2g, mixed_csv, tmp_p
     assert outcome.status == 2 and message in outcome.err and not (tmp_path / "run").exists()
 
 
-def test_many_classes_are_refused(t2g, mixed_csv, tmp_path):
-    outcome = t2g("train", mixed_csv, "--target", "tier", *FHIM, "--out", tmp_path / "run")
-    assert outcome.status == 2 and "has 3 classes" in outcome.err
+def test_the_papers_solver_refuses_many_classes(t2g, mixed_csv, tmp_path):
+    outcome = t2g("train", mixed_csv, "--target", "tier", *FHIM, "--solver", "paper", "--out", tmp_path / "run")
+    assert outcome.status == 2 and "not 3 classes" in outcome.err

@@ -1,0 +1,130 @@
+"""The unknowns of equation 4.5.
+
+A number or two classes have one output. Many classes have one each: a linear part of their own, and a share in every
+factor. Arrays that concern outputs then gain a last axis of classes, and a factor's sign becomes a unit vector on it.
+
+An asymmetric factor is two neighbouring halves a and b, with W = s (a b' + b a'). That is the difference of two
+symmetric factors, (a + b) / sqrt(2) and (a - b) / sqrt(2), so only the penalty and the solver need to know of it.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+SYMMETRIC = (0,)
+ASYMMETRIC = (1, -1)
+"""The `sides` of one factor."""
+
+
+def mixed(factors: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """Turn each two halves into their sum and difference, or back again. factors: (columns, rank)."""
+    partners = np.arange(len(sides)) + sides
+    return np.where(sides, (sides * factors + factors[:, partners]) * 0.5**0.5, factors)
+
+
+def flipped(signs: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """The signs that go with `mixed`: a difference of halves counts against their sum."""
+    return np.where(sides < 0, -signs.T, signs.T).T
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The unknowns, and what a solver needs to continue from them."""
+
+    intercept: Any
+    """A number, or (classes,)."""
+    weights: np.ndarray
+    """(copies, outputs + rank), on standardised columns: each output's beta, then each factor a_k."""
+    signs: np.ndarray
+    """(rank,), or (rank, classes)."""
+    converged: bool = True
+    sides: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=np.intp))
+    """(rank,): how far off each factor's other half is, which is 0 for a symmetric one. By default all are."""
+    promising: np.ndarray = field(default_factory=lambda: np.empty((0, 2), dtype=np.intp))
+    """Pairs of groups from which the next factor may start."""
+    scanned: int = -1
+    """The rank at which those were picked."""
+
+    def __post_init__(self) -> None:
+        if not len(self.sides):
+            object.__setattr__(self, "sides", np.zeros(self.rank, dtype=np.intp))
+
+    @property
+    def rank(self) -> int:
+        return len(self.signs)
+
+    @property
+    def outputs(self) -> int:
+        return self.weights.shape[1] - self.rank
+
+    @property
+    def has_many_classes(self) -> bool:
+        return self.signs.ndim > 1
+
+    @property
+    def factors(self) -> np.ndarray:
+        return self.weights[:, self.outputs :]
+
+    @property
+    def partners(self) -> np.ndarray:
+        """For each factor, the one that it is multiplied by: itself, or its other half."""
+        return np.arange(self.rank) + self.sides
+
+    @property
+    def unpenalised(self) -> np.ndarray:
+        """The unknowns besides the weights, as one vector: the intercepts, then the signs if they are vectors."""
+        if self.has_many_classes:
+            return np.concatenate([self.intercept, self.signs.ravel()])
+        return np.array([self.intercept])
+
+    def moved(self, unpenalised: np.ndarray, weights: np.ndarray) -> "Fit":
+        if not self.has_many_classes:
+            return replace(self, intercept=float(unpenalised[0]), weights=weights)
+        signs = unpenalised[self.outputs :].reshape(self.signs.shape)
+        unit_signs = signs / np.linalg.norm(signs, axis=1, keepdims=True)
+        return replace(self, intercept=unpenalised[: self.outputs], weights=weights, signs=unit_signs)
+
+    def symmetric(self) -> "Fit":
+        """The same scores from symmetric factors alone."""
+        if not self.sides.any():
+            return self
+        weights = np.hstack([self.weights[:, : self.outputs], mixed(self.factors, self.sides)])
+        return replace(self, weights=weights, signs=flipped(self.signs, self.sides), sides=0 * self.sides)
+
+    def with_factor(self, factor: np.ndarray, sign: Any) -> "Fit":
+        """factor: (copies, 1), or (copies, 2) for the halves of an asymmetric one."""
+        sides = SYMMETRIC if factor.shape[1] == 1 else ASYMMETRIC
+        return replace(
+            self,
+            weights=np.hstack([self.weights, factor]),
+            signs=np.concatenate([self.signs, [sign] * len(sides)]),
+            sides=np.append(self.sides, sides),
+        )
+
+    def pruned(self) -> "Fit":
+        """The same fit without the factors that are zero, or that have a half which is."""
+        nonzero = self.factors.any(axis=0)
+        kept = nonzero & nonzero[self.partners]
+        weights = np.hstack([self.weights[:, : self.outputs], self.factors[:, kept]])
+        return replace(self, weights=weights, signs=self.signs[kept], sides=self.sides[kept])
+
+    def facts(self) -> dict[str, Any]:
+        """All but the weights, for JSON."""
+        arrays = {
+            name: np.asarray(getattr(self, name)).tolist() for name in ("intercept", "signs", "sides", "promising")
+        }
+        return arrays | {"converged": self.converged, "scanned": self.scanned}
+
+    @classmethod
+    def from_facts(cls, facts: dict[str, Any], weights: np.ndarray) -> "Fit":
+        intercept = facts["intercept"]
+        return cls(
+            intercept=np.array(intercept) if np.ndim(intercept) else intercept,
+            weights=weights,
+            signs=np.array(facts["signs"]).reshape(-1, *np.shape(intercept)),
+            converged=facts["converged"],
+            sides=np.array(facts.get("sides", ()), dtype=np.intp),
+            promising=np.array(facts.get("promising", ()), dtype=np.intp).reshape(-1, 2),
+            scanned=facts.get("scanned", -1),
+        )
