@@ -13,12 +13,16 @@ from sklearn.metrics import log_loss, r2_score, roc_auc_score
 from sklearn.model_selection import train_test_split
 from sklearn.tree import DecisionTreeClassifier
 
+from benchmarks.flights import late_flights
 from benchmarks.harness import header, row, spread
 from benchmarks.tables import TABLES
 from t2g import Table2GraphClassifier, Table2GraphRegressor
 from t2g.options import MODELS
 
 TARGETS = {"Credit card": "Class", "Criteo": "label", "Housing": "median_house_value", "Frappe": "label", "Bank": "y"}
+TARGETS["Flights"] = "late"
+FLIGHTS = 300_000
+"""The first ones, of 18 days. That makes a large table, whose network is the graph alone."""
 TREES = {
     "random forest": lambda seed: RandomForestClassifier(min_samples_leaf=3, random_state=seed),
     "decision tree": lambda seed: DecisionTreeClassifier(min_samples_leaf=20, random_state=seed),
@@ -28,8 +32,11 @@ GRAPH_MODELS = ["table2graph", "fixed-gnn", "fi-gnn"]
 
 
 def splits(data: Path, name: str, seeds: list[int]) -> Iterator[tuple]:
-    table = TABLES[name]
-    X = pd.concat([pd.read_csv(file, **table.reading or {}) for file in sorted(data.glob(table.files))])
+    if name == "Flights":
+        X = late_flights(data)[:FLIGHTS]
+    else:
+        table = TABLES[name]
+        X = pd.concat([pd.read_csv(file, **table.reading or {}) for file in sorted(data.glob(table.files))])
     y = X.pop(TARGETS[name])
     for seed in seeds:
         yield seed, *train_test_split(X, y, test_size=0.2, random_state=seed)
@@ -64,7 +71,7 @@ def keep_top_links(network: torch.nn.Module, links: int = 3) -> None:
 def reward(options: argparse.Namespace) -> None:
     """Without the additive blend, which has no graph and would hide the effect."""
     header("Table", "λ1", "Whole graph", "Top 3 edges", "Agreement of the graphs")
-    for name in options.tables or ["Housing", "Bank"]:
+    for name in options.tables or ["Housing", "Flights"]:
         kind = Table2GraphRegressor if name == "Housing" else Table2GraphClassifier
 
         def score(model, X, y):
@@ -79,7 +86,7 @@ def reward(options: argparse.Namespace) -> None:
             sparse = []
             graphs = []
             for seed, X, new, y, truth in splits(options.data, name, options.seeds or list(range(5))):
-                model = kind(lambda1=weight, blend=False, random_state=seed).fit(X, y)
+                model = kind(lambda1=weight, blend=False, epochs=options.epochs, random_state=seed).fit(X, y)
                 whole.append(score(model, new, truth))
                 graphs.append(model.graph_[np.triu_indices(len(model.graph_), 1)])
                 keep_top_links(model.network_)
@@ -95,6 +102,7 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=TARGETS)
     parser.add_argument("--models", nargs="+", default=list(dict.fromkeys([*GRAPH_MODELS, *MODELS, *TREES])))
     parser.add_argument("--seeds", type=int, nargs="+")
+    parser.add_argument("--epochs", type=int)
     options = parser.parse_args()
     (table1 if options.part == "table1" else reward)(options)
 

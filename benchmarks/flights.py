@@ -17,6 +17,12 @@ LATE_MINUTES = 15
 SPLITS = {"random": [], "time": ["--time-column", "date"]}
 
 
+def late_flights(data: Path) -> pd.DataFrame:
+    flights = pd.read_parquet(data / "flights/flights-3m.parquet")
+    flights["late"] = (flights.pop("delay") > LATE_MINUTES).astype(int)
+    return flights
+
+
 def tree_features(flights: pd.DataFrame) -> pd.DataFrame:
     """The date as its moment and its parts, which is what our own encoder makes of it."""
     date = flights["date"].dt
@@ -48,8 +54,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--splits", nargs="+", choices=SPLITS, default=list(SPLITS))
     options = parser.parse_args()
-    flights = pd.read_parquet(options.data / "flights/flights-3m.parquet")
-    flights["late"] = (flights.pop("delay") > LATE_MINUTES).astype(int)
+    flights = late_flights(options.data)
     features = tree_features(flights)
     header("Split", "Model", "Test AUC", "Seconds")
     with scratch() as folder:

@@ -49,6 +49,17 @@ def test_a_stored_checkpoint_resumes_to_the_stored_end(t2g, stored, tmp_path):
     assert_same_scores(record(run)["test"], record(stored / "run")["test"], 1e-4)
 
 
+@each("sharded-*")
+def test_a_stored_sharded_run_with_crosses_predicts_as_it_did_and_resumes_to_the_stored_end(t2g, stored, tmp_path):
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    assert t2g("predict", run, stored / "table.csv", "--out", tmp_path / "p.csv").status == 0
+    assert floats(tmp_path / "p.csv") == pytest.approx(floats(stored / "predictions.csv"), abs=1e-5)
+    max((run / "checkpoints").glob("step-*")).unlink()
+    (run / "run.json").write_text(json.dumps(record(run) | {"state": "stopped"}))
+    assert "resuming from step 14" in t2g("resume", run, "--workers", 1).err
+    assert_same_scores(record(run)["test"], record(stored / "run")["test"], 1e-4)
+
+
 @each("group-fhim-*")
 def test_a_stored_search_resumes_to_the_stored_end(t2g, stored, tmp_path):
     run = shutil.copytree(stored / "run", tmp_path / "run")
