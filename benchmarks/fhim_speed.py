@@ -1,4 +1,4 @@
-"""The time and memory of Group FHIM's whole path, beside skglm's lasso on all products of columns."""
+"""The CPU time and memory of Group FHIM's whole path, beside skglm's lasso on all products, on one thread."""
 
 import argparse
 import resource
@@ -9,6 +9,7 @@ from multiprocessing import get_context
 
 import numpy as np
 from sklearn.metrics import roc_auc_score
+from threadpoolctl import threadpool_limits
 
 from benchmarks.harness import header, row
 from benchmarks.simulations import simulate
@@ -16,6 +17,7 @@ from fhim import GroupFHIMClassifierCV
 
 TEST_ROWS = 2000
 LASSO_POINTS = 8
+SIZES = [(4000, 500), (20_000, 500), (40_000, 500), (4000, 5000), (4000, 20_000)]
 
 
 def group_fhim(X, y, groups, new):
@@ -49,29 +51,42 @@ def all_pairs_lasso(X, y, groups, new):
     return scores(max(path, key=lambda weights: roc_auc_score(y[cut:], scores(weights, X[cut:]))), new)
 
 
-def measure(model, rows, columns):
+def measure(models, rows, columns, seed):
+    """Each model's seconds and test AUC, and the peak memory of all."""
     warnings.simplefilter("ignore")
-    if model is all_pairs_lasso:
-        model(*(small := simulate(200, 20))[:3], small.X)  # Numba compiles outside the timing
-    X, y, groups, _ = simulate(rows + TEST_ROWS, columns, seed=100)
-    start = time.perf_counter()
-    scores = model(X[:rows], y[:rows], groups, X[rows:])
-    seconds = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    return f"{seconds:.1f} s", f"{roc_auc_score(y[rows:], scores):.3f}", f"{peak:.2f} GB"
+    X, y, groups, _ = simulate(rows + TEST_ROWS, columns, seed=seed)
+    results = []
+    with threadpool_limits(1):
+        for model in models:
+            model(*(small := simulate(200, 20))[:3], small.X)  # libraries load and compile outside the timing
+            start = time.process_time()
+            scores = model(X[:rows], y[:rows], groups, X[rows:])
+            results.append((time.process_time() - start, roc_auc_score(y[rows:], scores)))
+    return results, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def against_the_lasso(seeds):
+    header("Seed", "Group FHIM", "Test AUC", "All-pairs lasso", "Test AUC", "Ratio")
+    for seed in seeds:
+        (ours, theirs), _ = measure([group_fhim, all_pairs_lasso], *SIZES[0], seed)
+        cells = (cell for seconds, auc in (ours, theirs) for cell in (f"{seconds:.2f} s", f"{auc:.3f}"))
+        row(seed, *cells, f"{theirs[0] / ours[0]:.1f}")
+
+
+def by_size(seeds):
+    header("Rows", "Columns", "CPU time", "Test AUC", "Peak memory")
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        for size in SIZES:
+            ((seconds, auc),), peak = pool.submit(measure, [group_fhim], *size, seeds[0]).result()
+            row(*(f"{x:,}" for x in size), f"{seconds:.1f} s", f"{auc:.3f}", f"{peak:.2f} GB")
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    header("Model", "Rows", "Columns", "Time", "Test AUC", "Peak memory")
-    sizes = [(4000, 500), (20_000, 500), (40_000, 500), (4000, 5000), (4000, 20_000)]
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        for model, size in [(all_pairs_lasso, sizes[0]), *((group_fhim, size) for size in sizes)]:
-            row(
-                model.__name__.replace("_", " "),
-                *(f"{x:,}" for x in size),
-                *pool.submit(measure, model, *size).result(),
-            )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["lasso", "sizes"], nargs="?", default="lasso")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[100, 101, 102])
+    options = parser.parse_args()
+    {"lasso": against_the_lasso, "sizes": by_size}[options.part](options.seeds)
 
 
 if __name__ == "__main__":

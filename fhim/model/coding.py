@@ -19,6 +19,7 @@ Matrix = Any
 PRIOR_ROWS = 20
 """A level is scaled as if it had this many more rows, which holds a rare one back."""
 VARIANCE_CHUNK_ROWS = 256
+WIDE = 128
 
 
 def interaction_matrix(factors: np.ndarray, signs: np.ndarray, sides: np.ndarray | None = None) -> np.ndarray:
@@ -39,7 +40,7 @@ def interaction_matrix(factors: np.ndarray, signs: np.ndarray, sides: np.ndarray
     return matrix
 
 
-def by_factor(values: np.ndarray, signs: np.ndarray) -> np.ndarray:
+def _by_factor(values: np.ndarray, signs: np.ndarray) -> np.ndarray:
     """From a value for each output, (n, outputs), to its product with each factor's sign, (n, rank)."""
     return values * signs if signs.ndim == 1 else values @ signs.T
 
@@ -53,13 +54,21 @@ class Form(NamedTuple):
     """t, (columns, rank)."""
     signs: np.ndarray
 
+    def linear_scores(self, X: Matrix) -> np.ndarray:
+        """Each row's score without the factors. Few columns of a wide matrix are in use, and the rest are not read."""
+        if X.shape[1] >= WIDE and isinstance(X, np.ndarray):
+            used = np.flatnonzero(self.linear.reshape(X.shape[1], -1).any(axis=1))
+            if len(used) * 8 < X.shape[1]:
+                return X[:, used] @ self.linear[used] + self.constant
+        return X @ self.linear + self.constant
+
     def scores(self, X: Matrix) -> np.ndarray:
         """Each row's score. It takes x' W_OD x from the factors, and never builds the matrix of equation 4.7."""
         used = np.flatnonzero(self.factors.any(axis=1))
         crossed = X[:, used]
         factors = self.factors[used]
-        off_diagonal = np.square(crossed @ factors) - (crossed * crossed) @ np.square(factors)
-        return self.constant + X @ self.linear + off_diagonal @ self.signs
+        diagonal = (crossed * crossed) @ (np.square(factors) @ self.signs)
+        return self.linear_scores(X) + np.square(crossed @ factors) @ self.signs - diagonal
 
 
 class Sums(NamedTuple):
@@ -161,12 +170,12 @@ class Coding:
         For a factor it is right wherever `sums` has that column's products.
         """
         by_linear = sums.linear
-        by_factors = sums.products - form.factors * by_factor(sums.squares, form.signs)
+        by_factors = sums.products - form.factors * _by_factor(sums.squares, form.signs)
         if not self.centred:
             mean = self.mean[:, None]
-            by_factors -= mean * self._other_fields(form.factors * by_factor(by_linear, form.signs))
+            by_factors -= mean * self._other_fields(form.factors * _by_factor(by_linear, form.signs))
             by_linear = by_linear - sums.slope * mean
-            by_factors -= by_factor(by_linear, form.signs) * self._other_fields(form.factors * mean)
+            by_factors -= _by_factor(by_linear, form.signs) * self._other_fields(form.factors * mean)
         return np.concatenate([by_linear, 2 * by_factors], axis=1) * self.unit[:, None]
 
     def sign_gradient(self, form: Form, sums: Sums) -> np.ndarray:

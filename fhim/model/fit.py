@@ -102,6 +102,12 @@ class Fit:
             sides=np.append(self.sides, sides),
         )
 
+    def placed(self, copies: np.ndarray, count: int) -> "Fit":
+        """A fit on some copies, as one on all `count` of them."""
+        weights = np.zeros((count, self.weights.shape[1]))
+        weights[copies] = self.weights
+        return replace(self, weights=weights)
+
     def pruned(self) -> "Fit":
         """The same fit without the factors that are zero, or that have a half which is."""
         nonzero = self.factors.any(axis=0)

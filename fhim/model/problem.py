@@ -3,17 +3,19 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from fhim.model.coding import Coding, Form, Matrix, Sums, by_factor
+from fhim.model.coding import Coding, Form, Matrix, Sums
 from fhim.model.fit import Fit, flipped, mixed
 from fhim.model.losses import Loss
 from fhim.model.penalty import Groups
 
 ALL_COLUMNS = slice(None)
+UNCOPIED_WORK = 800_000
+"""OpenBLAS reads both matrices in place for a product of under a million multiplications."""
 
 
 class Labelled(NamedTuple):
@@ -42,30 +44,48 @@ class Block:
             self.squares = narrow * narrow
 
     def sums(self, form: Form, loss: Loss) -> Sums:
+        """Values for each row are held as (few, rows), in which layout NumPy is several times as quick."""
         X, targets, weights = self.rows
         rank = len(form.signs)
+        outputs = loss.outputs
 
-        scores = X @ form.linear + form.constant
+        scores = form.linear_scores(X).T
         if rank:
             factors = form.factors[self.crossed]
-            projections = self.narrow @ factors
-            scores += np.square(projections) @ form.signs - self.squares @ (np.square(factors) @ form.signs)
+            projections = factors.T @ self.narrow.T
+            squared = np.square(projections)
+            scores = scores + form.signs.T @ squared - (np.square(factors) @ form.signs).T @ self.squares.T
 
-        losses, slopes = loss.terms(scores, targets)
-        slopes = slopes.reshape(len(weights), -1)
-        slopes *= weights[:, None]
+        losses, slopes = loss.terms(scores.T, targets)
+        vectors = np.empty((outputs + rank, len(weights)))
+        slopes = np.multiply(slopes.T, weights, out=vectors[:outputs])
 
         squares, products, by_signs = (np.zeros(shape) for shape in Sums.shapes(form)[3:])
         if rank:
-            squares[self.crossed] = self.squares.T @ slopes
-            if loss.shape:
-                by_signs = np.square(projections).T @ slopes
-            projections *= by_factor(slopes, form.signs)
-            if self.everywhere:
-                products = X.T @ projections
-            else:
-                products[self.crossed] = self.narrow.T @ projections
-        return Sums(losses @ weights, slopes.sum(axis=0), X.T @ slopes, squares, products, by_signs)
+            squares[self.crossed] = (slopes @ self.squares).T
+            np.multiply(projections, form.signs @ slopes if loss.shape else slopes, out=vectors[outputs:])
+        if self.everywhere or self.crossed is ALL_COLUMNS:
+            both = _inner_products(X, vectors)
+            linear, products = both[:, :outputs], both[:, outputs:]
+        else:
+            linear = _inner_products(X, slopes)
+            products[self.crossed] = _inner_products(self.narrow, vectors[outputs:])
+        if not loss.shape:
+            products *= form.signs
+        elif rank:
+            by_signs = squared @ slopes.T
+        return Sums(losses @ weights, slopes.sum(axis=1), linear, squares, products, by_signs)
+
+
+def _inner_products(X: Matrix, vectors: np.ndarray) -> np.ndarray:
+    """(columns, vectors): X times each of (vectors, rows).
+
+    BLAS copies a large matrix before it multiplies it, which for so few vectors takes most of the time.
+    """
+    width = UNCOPIED_WORK // max(vectors.size, 1)
+    if sparse.issparse(X) or not X.flags.f_contiguous or not 4 <= width < X.shape[1]:
+        return (vectors @ X).T
+    return np.hstack([vectors @ X[:, start : start + width] for start in range(0, X.shape[1], width)]).T
 
 
 @dataclass(frozen=True)
@@ -123,6 +143,8 @@ class Problem(Objective):
     tally: Counter[str] = field(default_factory=Counter)
     """Counts the rows that have been processed. Problems made from this one share it."""
     block: Block | None = None
+    cache: dict[Any, Any] = field(default_factory=dict)
+    """Of what depends on the columns alone, and not on the rows' weights."""
 
     def sums(self, form: Form) -> Sums:
         self.tally["rows"] += len(self.rows.targets)
@@ -139,7 +161,7 @@ class Problem(Objective):
         groups, columns = self.groups.take(chosen)
         rows = self.rows._replace(X=self.rows.X[:, columns])
         block = Block(rows, np.unique(groups.members[groups.each_copy(crossed)]))
-        return replace(self, coding=self.coding.take(columns), groups=groups, rows=rows, block=block)
+        return replace(self, coding=self.coding.take(columns), groups=groups, rows=rows, block=block, cache={})
 
     def reweighed(self, counts: np.ndarray) -> "Problem":
         """The same rows with other weights, such as a fold's. The matrix is not copied."""

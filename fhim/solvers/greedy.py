@@ -131,13 +131,18 @@ def grow(problem: Problem, fit: Fit, penalties: Penalties, options: SolverOption
 
 
 def reweight(problem: Problem, fit: Fit, penalties: Penalties, options: SolverOptions) -> Fit:
-    """Refit under reweighted thresholds, as often as the options say."""
-    first_converged = fit.converged
+    """Refit under reweighted thresholds, as often as the options say. Groups at zero stay there, and are not read."""
+    norms = problem.groups.norms(fit.weights)
+    chosen = np.flatnonzero(norms.any(axis=1))
+    if not (len(chosen) and reweightings(options)):
+        return fit
+    copies = problem.groups.copies(chosen)
+    smaller = problem.within(chosen, crossed=norms[chosen, fit.outputs :].sum(axis=1) > 0)
+    found = replace(fit, weights=fit.weights[copies])
     for _ in range(reweightings(options)):
-        thresholds = reweighted_thresholds(problem, fit, penalties, NoiseLevel.of(problem, fit))
-        fit, _value = solve(problem, fit, thresholds, penalties.limits(options))
-        fit = fit.pruned()
-    return replace(fit, converged=first_converged and fit.converged)
+        thresholds = reweighted_thresholds(smaller, found, penalties, NoiseLevel.of(smaller, found))
+        found = descend(smaller, found, thresholds, penalties.limits(options))[0].pruned()
+    return replace(found.placed(copies, len(fit.weights)), converged=fit.converged and found.converged)
 
 
 def reweightings(options: SolverOptions) -> int:

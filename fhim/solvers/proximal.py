@@ -188,6 +188,4 @@ def _descend_within(
     smaller = problem.within(chosen, crossed=active[chosen, fit.outputs :].sum(axis=1) > 0)
     start = replace(fit, weights=fit.weights[copies])
     found, taken = descend(smaller, start, np.where(active, thresholds, EXCLUDED)[chosen], limits)
-    weights = np.zeros_like(fit.weights)
-    weights[copies] = found.weights
-    return replace(found, weights=weights), taken
+    return found.placed(copies, len(fit.weights)), taken

@@ -13,6 +13,8 @@ from fhim.model.coding import Coding, Matrix
 from fhim.model.problem import Problem
 
 TILE_COLUMNS = 768
+NEGLIGIBLE = 1e-3
+"""The scan skips the best-fitted rows, up to this share of the squared residuals."""
 
 
 class Strip(NamedTuple):
@@ -31,11 +33,30 @@ class Strip(NamedTuple):
             scaled = (X[:, columns] * coding.unit).astype(dtype, copy=False)
         return cls(scaled, (coding.mean * coding.unit).astype(dtype), coding.fields)
 
+    def by_rows(self) -> "Strip":
+        """Laid out so that rows are quick to take."""
+        return self if sparse.issparse(self.X) else self._replace(X=np.ascontiguousarray(self.X))
+
+    def take(self, rows: np.ndarray) -> "Strip":
+        return self._replace(X=self.X[rows])
+
+
+def _weighted(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The rows with a positive weight, each times its root."""
+    rows = np.flatnonzero(weights > 0)
+    kept = X[rows]
+    kept *= np.sqrt(weights[rows, None])
+    return kept
+
 
 def products(left: Strip, right: Strip, slopes: np.ndarray) -> np.ndarray:
     """The tile of S between two strips, with 0 within a field. slopes: r, in the strips' precision."""
     if sparse.issparse(left.X):
         tile = ((left.X.T @ sparse.diags_array(-slopes)).tocsr() @ right.X).toarray()
+    elif left is right and left.X.flags.c_contiguous:
+        # BLAS takes half the time for a matrix times its own transpose.
+        rising, falling = (_weighted(left.X, side * slopes) for side in (-1, 1))
+        tile = rising.T @ rising - falling.T @ falling
     else:
         tile = (left.X.T * -slopes) @ right.X
     if left.mean.any() or right.mean.any():
@@ -57,16 +78,36 @@ def scan_cost(problem: Problem) -> float:
     return problem.loss.outputs * (len(X) + 100) * copies**2
 
 
+def _strips(problem: Problem) -> tuple[list[np.ndarray], list[Strip]]:
+    """Runs of groups, and their columns. They are made once for all the folds of a problem."""
+    key = ("strips", TILE_COLUMNS, problem.groups)
+    if key not in problem.cache:
+        groups = problem.groups
+        X = problem.rows.X.tocsc() if sparse.issparse(problem.rows.X) else problem.rows.X
+        chunk_starts = np.flatnonzero(np.diff(groups.starts // TILE_COLUMNS)) + 1
+        chunks = np.split(np.arange(len(groups)), chunk_starts)
+        strips = [Strip.of(X, problem.coding, groups.members[groups.copies(chunk)]).by_rows() for chunk in chunks]
+        problem.cache[key] = chunks, strips
+    return problem.cache[key]
+
+
+def _rows_in_doubt(slopes: np.ndarray) -> np.ndarray:
+    """The rows that hold all but a `NEGLIGIBLE` share of the squared residuals."""
+    squares = np.square(slopes).sum(axis=1)
+    ordered = np.sort(squares)
+    skipped = np.searchsorted(ordered.cumsum(), NEGLIGIBLE * squares.sum())
+    return np.flatnonzero(squares >= ordered[skipped])
+
+
 def promising_pairs(problem: Problem, slopes: np.ndarray, count: int) -> np.ndarray:
     """(up to count, 2): the pairs whose block of S lies furthest above chance. A group may pair with itself.
 
     slopes: r, (rows, outputs). Each output has an S, and their blocks count together.
     """
     groups = problem.groups
-    X = problem.rows.X.tocsc() if sparse.issparse(problem.rows.X) else problem.rows.X
-    chunk_starts = np.flatnonzero(np.diff(groups.starts // TILE_COLUMNS)) + 1
-    chunks = np.split(np.arange(len(groups)), chunk_starts)
-    strips = [Strip.of(X, problem.coding, groups.members[groups.copies(chunk)]) for chunk in chunks]
+    chunks, strips = _strips(problem)
+    rows = _rows_in_doubt(slopes)
+    slopes = slopes[rows]
     noise = float(np.square(slopes).sum()) + 1e-300
     unit_slopes = (slopes.T / noise**0.5).astype(np.float32, order="C")
     variances = (problem.sizes**2).astype(np.float32)
@@ -75,7 +116,9 @@ def promising_pairs(problem: Problem, slopes: np.ndarray, count: int) -> np.ndar
         row, column = tile
         left = chunks[row]
         right = chunks[column]
-        energy = reduce(iadd, (np.square(products(strips[row], strips[column], own)) for own in unit_slopes))
+        one = strips[row].take(rows)
+        other = one if row == column else strips[column].take(rows)
+        energy = reduce(iadd, (np.square(products(one, other, own)) for own in unit_slopes))
         for axis, chunk in enumerate((left, right)):
             if energy.shape[axis] > len(chunk):
                 energy = np.add.reduceat(energy, groups.starts[chunk] - groups.starts[chunk[0]], axis=axis)

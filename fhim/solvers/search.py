@@ -1,7 +1,7 @@
 """Choose the penalties on held-out rows, along two warm-started paths: the linear part's, then the factors'."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ from fhim.model.problem import Labelled, Problem
 from fhim.options import SolverOptions
 from fhim.solvers.greedy import NoiseLevel, Penalties, grow, reweight, reweightings
 from fhim.solvers.proximal import Limits, solve
-from fhim.solvers.starts import Start, best_start
+from fhim.solvers.starts import Start, scan, start_among
+from fhim.solvers.support import chance_errors, log_choices, refit_on_support
 
 POINTS = 16
 """The most penalties on one path."""
@@ -59,7 +60,9 @@ class Candidate:
     penalties: Penalties
     reweighted: bool
     fits: Sequence[Fit]
-    """The fit on all training rows, then the one on each fold's."""
+    """One for each of the search's `problems`."""
+    plain: Fit
+    """The first of them before any reweighting."""
     loss: float
     scores: np.ndarray
     """The scores of the held-out rows."""
@@ -95,7 +98,8 @@ def fit_at(problem: Problem, penalties: Penalties, options: SolverOptions) -> Fi
 class Search:
     """The search for the penalties that `options` leaves open.
 
-    A fold may be the whole problem, with held-out rows from elsewhere.
+    A fold may be the whole problem, with held-out rows from elsewhere. With several folds, all training rows follow the
+    path beside them. A single split follows it alone, and only the chosen point is then refitted on all rows.
     """
 
     def __init__(self, problem: Problem, folds: Sequence[Fold], options: SolverOptions, step: Step = at_once) -> None:
@@ -103,7 +107,9 @@ class Search:
         self.folds = folds
         self.options = options
         self.step = step
-        self.problems = [problem, *(fold.problem for fold in folds if fold.problem is not problem)]
+        self.problems = [fold.problem for fold in folds]
+        if len(folds) > 1:
+            self.problems.insert(0, problem)
         self.targets = np.concatenate([fold.held.targets for fold in folds])
         weights = np.concatenate([fold.held.weights for fold in folds])
         self.weights = weights / (weights.sum() or 1)
@@ -112,6 +118,17 @@ class Search:
 
     def run(self, through: Sequence[float] = ()) -> Candidate:
         """through: where both penalties are given, larger penalties on the factors to warm-start from."""
+        best = self._choose(through)
+        if self.problems[0] is self.problem:
+            return best
+
+        def on_all_rows() -> list[Fit]:
+            fit = grow(self.problem, replace(best.plain, scanned=-1), best.penalties, self.options)
+            return [reweight(self.problem, fit, best.penalties, self.options) if best.reweighted else fit]
+
+        return replace(best, fits=self.step("all", on_all_rows))
+
+    def _choose(self, through: Sequence[float]) -> Candidate:
         options = self.options
         cold_starts = [None] * len(self.problems)
         if options.fixes_penalties:
@@ -132,17 +149,39 @@ class Search:
 
     def _add_factors(self, unweighted: Candidate, best_linear: Candidate) -> Candidate:
         """Walk the factors' path, and take the sparsest model that is about as good as the best."""
-        (scanned,) = self.step("scan", lambda: [best_start(self.problem, unweighted.fit, 0, self.options)[0]])
-        scanned, start = best_start(self.problem, scanned, 0, self.options)
+        problem = self.problems[0]
+        (scanned,) = self.step("scan", lambda: [scan(problem, unweighted.fit)])
+        start = start_among(problem, scanned, self.options)
         if start is None:
             return best_linear
         path = self._factor_path(start, unweighted.penalties.linear, best_linear.loss)
         tried = self._walk("factors", path, [scanned, *unweighted.fits[1:]])
         best = _lowest(tried)
         if not best.fit.rank or not self._better(best, best_linear, MARGIN):
-            return best_linear
+            return self._on_fixed_groups(tried, best_linear) if len(self.folds) > 1 else best_linear
         near = [each for each in tried if each.fit.rank and not self._better(best, each, 1)]
         return min(near, key=lambda each: (np.count_nonzero(each.fit.factors), each.loss))
+
+    def _on_fixed_groups(self, tried: list[Candidate], best_linear: Candidate) -> Candidate:
+        """Judge the path's factors again, with the folds held to their groups. See `fhim.solvers.support`."""
+
+        def refits(candidate: Candidate) -> list[Fit]:
+            settings = (candidate.fit, candidate.penalties, self.options, candidate.reweighted)
+            return [refit_on_support(fold.problem, *settings) for fold in self.folds]
+
+        best = best_linear
+        rows = self.path[-len(tried) :]
+        choices = [log_choices(self.problem, each.fit) for each in tried]
+        for i in np.argsort(choices, kind="stable"):
+            if not tried[i].fit.rank:
+                continue
+            scores, loss = self._held_out(self.step(f"fixed{i}", partial(refits, tried[i])))
+            rows[i]["fixed_groups_loss"] = loss
+            candidate = replace(tried[i], scores=scores, loss=loss)
+            errors = chance_errors(choices[i] - log_choices(self.problem, best.fit))
+            if self._better(candidate, best, max(errors, MARGIN) if best is best_linear else errors):
+                best = candidate
+        return best
 
     def _linear_penalties(self) -> list[float]:
         if self.options.lambda_linear is not None:
@@ -173,7 +212,7 @@ class Search:
         def work() -> list[Fit]:
             start = self._warm_start(penalties, through[:-1])
             larger = Penalties(penalties.linear, max(through[-1], penalties.factors or 0))
-            return [self._grow(self.problem, start, larger)]
+            return [self._grow(self.problems[0], start, larger)]
 
         return self.step(f"through{len(through)}", work)[0]
 
@@ -225,13 +264,17 @@ class Search:
             self.step(f"{name}.{i}", partial(work, problem, start))
             for i, (problem, start) in enumerate(zip(self.problems, starts, strict=True))
         ]
-        by_candidate = zip(*by_problem, strict=True)
-        return [self._validate(penalties, fits, reweighted=i > 0) for i, fits in enumerate(by_candidate)]
+        plain, *reweighted = zip(*by_problem, strict=True)
+        return [self._validate(penalties, fits, plain[0], i > 0) for i, fits in enumerate([plain, *reweighted])]
 
-    def _validate(self, penalties: Penalties, fits: Sequence[Fit], reweighted: bool) -> Candidate:
-        by_fold = zip(self.folds, fits[-len(self.folds) :], strict=True)
+    def _held_out(self, fits: Sequence[Fit]) -> tuple[np.ndarray, float]:
+        """The held-out rows' scores and their mean loss, from a fit for each fold."""
+        by_fold = zip(self.folds, fits, strict=True)
         scores = np.concatenate([self.problem.form(fit).scores(fold.held.X) for fold, fit in by_fold])
-        loss = float(self._losses(scores) @ self.weights)
+        return scores, float(self._losses(scores) @ self.weights)
+
+    def _validate(self, penalties: Penalties, fits: Sequence[Fit], plain: Fit, reweighted: bool) -> Candidate:
+        scores, loss = self._held_out(fits[-len(self.folds) :])
         fit = fits[0]
         self.path.append(
             {
@@ -242,9 +285,10 @@ class Search:
                 "groups": int(self.problem.groups.norms(fit.weights).any(axis=1).sum()),
                 "converged": fit.converged,
                 "valid_loss": loss,
+                "fixed_groups_loss": None,
             }
         )
-        return Candidate(penalties, reweighted, fits, loss, scores)
+        return Candidate(penalties, reweighted, fits, plain, loss, scores)
 
     def _losses(self, scores: np.ndarray) -> np.ndarray:
         return self.problem.loss.terms(scores, self.targets)[0]

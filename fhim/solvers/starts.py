@@ -17,6 +17,8 @@ PAIRS = 8
 CHEAP_SCAN = 2e9
 CHANCE = 0.8
 """On d columns, noise alone gains up to sqrt(2 d) standard errors. A start has to reach this share of that."""
+LEAST_EIGENVALUE = 0.7
+"""A block's other sign is tried only if its eigenvalue reaches this share of the largest."""
 WIDTHS = (2, 3, 4, 6, 9, 14, 20, 32)
 """The numbers of groups that the truncated power steps keep."""
 
@@ -37,6 +39,7 @@ class _Residuals:
     def __init__(self, problem: Problem, fit: Fit) -> None:
         weights = problem.rows.weights[:, None]
         self.problem = problem
+        self.fit = fit
         self.unweighted = problem.slopes(fit)
         self.slopes = self.unweighted * weights
         self.curvatures = problem.loss.curvature(self.unweighted) * weights
@@ -61,6 +64,16 @@ class _Residuals:
         survival = (2 * gain / 3) ** 1.5 / (curvature**0.5 * penalty_size)
         return Start(survival, (gain / curvature) ** 0.5 * direction, sign)
 
+    def scanned(self) -> Fit:
+        pairs = promising_pairs(self.problem, self.slopes, PAIRS)
+        return replace(self.fit, promising=pairs, scanned=self.fit.rank)
+
+    def among(self, pairs: np.ndarray, options: SolverOptions) -> Start | None:
+        """The best start from these pairs, if one stands out from chance."""
+        asymmetric = options.asymmetric and self.fit.rank + 2 <= options.max_rank
+        start = self.from_pairs(pairs, asymmetric) if len(pairs) else None
+        return self.widened(start) if start and start.survival > 0 else None
+
     def from_pairs(self, pairs: np.ndarray, asymmetric: bool) -> Start:
         """The best of the directions that each pair's block of S suggests."""
         chosen = np.unique(pairs)
@@ -84,7 +97,10 @@ class _Residuals:
         columns, first_copies = np.unique(groups.members[copies], return_index=True)
         copies = copies[first_copies]
         block, sign = self._block(Strip.of(problem.rows.X, problem.coding, columns, np.float64))
-        for vector, side in zip(_extreme_eigenvectors(block).T, (-1.0, 1.0), strict=True):
+        values, vectors = _extreme_eigenvectors(block)
+        for value, vector, side in zip(values, vectors.T, (-1.0, 1.0), strict=True):
+            if abs(value) < LEAST_EIGENVALUE * np.abs(values).max():
+                continue
             direction = np.zeros((len(groups.members), 1))
             direction[copies, 0] = vector
             yield direction, side * sign
@@ -164,12 +180,23 @@ def _singular_vectors(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return left[:, 0], right[0]
 
 
-def _extreme_eigenvectors(block: np.ndarray) -> np.ndarray:
-    """The eigenvectors (size, 2) of the lowest and the highest eigenvalue."""
+def _extreme_eigenvectors(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and the highest eigenvalue, and their eigenvectors (size, 2)."""
     if len(block) <= 100 or not block.any():
-        return np.linalg.eigh(block)[1][:, [0, -1]]
+        values, vectors = np.linalg.eigh(block)
+        return values[[0, -1]], vectors[:, [0, -1]]
     start = np.random.default_rng(0).normal(size=len(block))
-    return eigsh(block, 2, which="BE", v0=start, tol=1e-3)[1]
+    return eigsh(block, 2, which="BE", v0=start, tol=1e-3)
+
+
+def scan(problem: Problem, fit: Fit) -> Fit:
+    """`fit`, with the pairs of groups on which its residuals depend the most."""
+    return _Residuals(problem, fit).scanned()
+
+
+def start_among(problem: Problem, fit: Fit, options: SolverOptions) -> Start | None:
+    """The start of the next factor, from the pairs of the last scan."""
+    return _Residuals(problem, fit).among(fit.promising, options)
 
 
 def best_start(problem: Problem, fit: Fit, enough: float, options: SolverOptions) -> tuple[Fit, Start | None]:
@@ -178,15 +205,9 @@ def best_start(problem: Problem, fit: Fit, enough: float, options: SolverOptions
     A costly scan is repeated only once the rank has changed, and its pairs give no survival of `enough`.
     """
     residuals = _Residuals(problem, fit)
-    asymmetric = options.asymmetric and fit.rank + 2 <= options.max_rank
-
-    def among(pairs: np.ndarray) -> Start | None:
-        start = residuals.from_pairs(pairs, asymmetric) if len(pairs) else None
-        return residuals.widened(start) if start and start.survival > 0 else None
-
     if fit.scanned >= 0 and scan_cost(problem) > CHEAP_SCAN:
-        start = among(fit.promising)
+        start = residuals.among(fit.promising, options)
         if fit.scanned == fit.rank or (start and start.survival >= enough):
             return fit, start
-    fit = replace(fit, promising=promising_pairs(problem, residuals.slopes, PAIRS), scanned=fit.rank)
-    return fit, among(fit.promising)
+    fit = residuals.scanned()
+    return fit, residuals.among(fit.promising, options)
