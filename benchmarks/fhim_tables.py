@@ -24,31 +24,37 @@ def outer_scores(X, y, groups, splitter) -> list[str]:
     for settings in MODELS.values():
         aucs = []
         ranks = []
-        start = time.perf_counter()
+        start = time.process_time()
         for train, test in splitter.split(X, y):
             model = GroupFHIMClassifierCV(groups, **settings).fit(X.iloc[train], y.iloc[train])
             aucs.append(roc_auc_score(y.iloc[test], model.decision_function(X.iloc[test])))
             ranks.append(model.rank_)
-        cells += [spread(aucs, 3), f"{(time.perf_counter() - start) / len(aucs):.1f} s"]
+        cells += [spread(aucs, 3), f"{(time.process_time() - start) / len(aucs):.1f} s"]
         cells += [] if settings else [f"{np.count_nonzero(ranks)} of {len(ranks)}"]
     return cells
 
 
+def peptides(data: Path, allele: str) -> tuple[pd.DataFrame, pd.Series, dict]:
+    """Each of nine positions is a group of 20 BLOSUM62 scores."""
+    table = pd.read_csv(data / "iedb_mhc1/three_alleles_9mers.csv")
+    own = table[table["allele"].str.endswith(allele)]
+    blosum = pd.read_csv(data / "iedb_mhc1/BLOSUM62", sep=r"\s+", comment="#").iloc[:20, :20]
+    X = pd.DataFrame(np.hstack([blosum.loc[own["peptide"].str[i]] for i in range(9)]))
+    return X, own["binder"], dict(enumerate(np.arange(180).reshape(9, 20), start=1))
+
+
+def pathways(data: Path) -> tuple[pd.DataFrame, pd.Series, dict]:
+    cells = pd.read_csv(data / "p53_pathways/expression.csv.gz", index_col=0)
+    y = cells.pop("mutation")
+    return np.log2(cells), y, read_gmt(data / "p53_pathways/pathways.gmt")
+
+
 def real(options: argparse.Namespace) -> None:
     header("Table", "Group FHIM", "A fit", "Fits with a factor", "Group lasso", "A fit")
-    peptides = pd.read_csv(options.data / "iedb_mhc1/three_alleles_9mers.csv")
-    blosum = pd.read_csv(options.data / "iedb_mhc1/BLOSUM62", sep=r"\s+", comment="#").iloc[:20, :20]
-    for allele, own in peptides.groupby("allele"):
-        X = pd.DataFrame(np.hstack([blosum.loc[own["peptide"].str[i]] for i in range(9)]))
-        groups = np.arange(180).reshape(9, 20)
-        row(allele, *outer_scores(X, own["binder"], groups, StratifiedKFold(5, shuffle=True, random_state=0)))
-    cells = pd.read_csv(options.data / "p53_pathways/expression.csv.gz", index_col=0)
-    y = cells.pop("mutation")
-    groups = read_gmt(options.data / "p53_pathways/pathways.gmt")
-    row(
-        "p53",
-        *outer_scores(np.log2(cells), y, groups, RepeatedStratifiedKFold(n_splits=5, n_repeats=3, random_state=0)),
-    )
+    for allele in ("A*02:01", "A*02:06", "A*24:02"):
+        row(allele, *outer_scores(*peptides(options.data, allele), StratifiedKFold(5, shuffle=True, random_state=0)))
+    repeated = RepeatedStratifiedKFold(n_splits=5, n_repeats=3, random_state=0)
+    row("p53", *outer_scores(*pathways(options.data), repeated))
 
 
 def clicks(options: argparse.Namespace) -> None:

@@ -85,7 +85,8 @@ class Fitting:
         stream = Stream(problem.loss, problem.coding, problem.groups, total)
         penalties = self._penalties_for_all_rows(model.penalties)
         noise = NoiseLevel.of(problem, model.fit, self.rows)
-        fit = refit(stream, model.fit, penalties, noise, self.options, self.best.reweighted, self.step)
+        reweighted = self.best.reweighted
+        fit = refit(stream, model.fit, penalties, noise, problem.whitening, self.options, reweighted, self.step)
         return replace(model, penalties=penalties, fit=fit)
 
     def _penalties_for_all_rows(self, chosen: Penalties) -> Penalties:

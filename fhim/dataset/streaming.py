@@ -15,6 +15,7 @@ from fhim.model.coding import Form, Sums
 from fhim.model.fit import Fit
 from fhim.model.losses import Loss
 from fhim.model.problem import Block, Objective
+from fhim.model.whitening import Whitening
 from fhim.options import SolverOptions
 from fhim.solvers.greedy import NoiseLevel, Penalties, gated_thresholds, reweighted_thresholds, reweightings
 from fhim.solvers.proximal import descend
@@ -84,6 +85,7 @@ def refit(
     fit: Fit,
     penalties: Penalties,
     noise: NoiseLevel,
+    whitening: Whitening,
     options: SolverOptions,
     reweighted: bool,
     step: Step,
@@ -103,7 +105,7 @@ def refit(
             thresholds = reweighted_thresholds(stream, fit, penalties, noise)
         for taken in count(0, ITERATIONS_IN_A_STEP):
             if stage == 0 and reweightings(options):
-                thresholds = gated_thresholds(stream, fit, penalties, noise)
+                thresholds = gated_thresholds(stream, fit, penalties, noise, whitening)
             iterations = min(ITERATIONS_IN_A_STEP, limits.iterations - taken)
             (fit,) = step(f"stream{stage}.{taken}", partial(work, fit, thresholds, iterations))
             if fit.converged or taken + iterations == limits.iterations:

@@ -12,6 +12,7 @@ from fhim.model.coding import Coding, Form, Matrix, Sums
 from fhim.model.fit import Fit, flipped, mixed
 from fhim.model.losses import Loss
 from fhim.model.penalty import Groups
+from fhim.model.whitening import Whitening, whitening
 
 ALL_COLUMNS = slice(None)
 UNCOPIED_WORK = 800_000
@@ -145,6 +146,11 @@ class Problem(Objective):
     block: Block | None = None
     cache: dict[Any, Any] = field(default_factory=dict)
     """Of what depends on the columns alone, and not on the rows' weights."""
+
+    @cached_property
+    def whitening(self) -> Whitening:
+        X, _, shares = self.rows
+        return whitening(X, shares, self.count, self.coding, self.groups, self.field_counts > 1.5, self.sizes)
 
     def sums(self, form: Form) -> Sums:
         self.tally["rows"] += len(self.rows.targets)

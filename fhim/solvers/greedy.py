@@ -9,6 +9,7 @@ import numpy as np
 from fhim.model.fit import Fit
 from fhim.model.penalty import EXCLUDED
 from fhim.model.problem import Objective, Problem
+from fhim.model.whitening import Whitening
 from fhim.options import SolverOptions
 from fhim.solvers.proximal import Limits, descend, solve, step_scales
 from fhim.solvers.starts import best_start
@@ -64,15 +65,18 @@ class NoiseLevel(NamedTuple):
         return np.sqrt(np.abs(variances)), np.square(directions) @ self.curvature
 
 
-def gated_thresholds(objective: Objective, fit: Fit, penalties: Penalties, noise: NoiseLevel) -> np.ndarray:
+def gated_thresholds(
+    objective: Objective, fit: Fit, penalties: Penalties, noise: NoiseLevel, whitening: Whitening
+) -> np.ndarray:
     """Thresholds under which a group joins a factor only if its gradient stands out from chance.
 
     A large factor would otherwise draw in groups of noise, which make it larger still.
     """
     norms = objective.groups.norms(fit.weights)
     thresholds = penalties.thresholds(objective, fit.rank)
-    largest = objective.sizes + np.log(len(norms)) ** 0.5 + 0.5  # of as many chi variables as there are groups
-    factor_norms = np.linalg.norm(norms[:, fit.outputs :], axis=0)[fit.partners]
+    # The largest of as many chi variables as there are groups.
+    largest = objective.sizes + whitening.spreads * (np.log(len(norms)) ** 0.5 + 0.5)
+    factor_norms = whitening.deviations(fit.factors)[fit.partners]
     deviations, _ = noise.by_part(fit)
     chance = 2 * deviations * np.outer(largest, np.r_[np.zeros(fit.outputs), factor_norms])
     return np.where(norms > 0, thresholds, np.maximum(thresholds, chance))
@@ -111,7 +115,8 @@ def grow(problem: Problem, fit: Fit, penalties: Penalties, options: SolverOption
     def refit(start: Fit, before: Fit) -> tuple[Fit, float]:
         if not (start.rank and options.reweights):
             return solve(problem, start, penalties.thresholds(problem, start.rank), limits)
-        gated = partial(gated_thresholds, problem, penalties=penalties, noise=NoiseLevel.of(problem, before))
+        noise = NoiseLevel.of(problem, before)
+        gated = partial(gated_thresholds, problem, penalties=penalties, noise=noise, whitening=problem.whitening)
         return solve(problem, start, gated, limits)
 
     fit, value = refit(fit, fit)

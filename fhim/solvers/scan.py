@@ -110,7 +110,8 @@ def promising_pairs(problem: Problem, slopes: np.ndarray, count: int) -> np.ndar
     slopes = slopes[rows]
     noise = float(np.square(slopes).sum()) + 1e-300
     unit_slopes = (slopes.T / noise**0.5).astype(np.float32, order="C")
-    variances = (problem.sizes**2).astype(np.float32)
+    whitening = problem.whitening
+    variances = whitening.dimensions.astype(np.float32)
 
     def best_of_tile(tile: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
         row, column = tile
@@ -118,7 +119,9 @@ def promising_pairs(problem: Problem, slopes: np.ndarray, count: int) -> np.ndar
         right = chunks[column]
         one = strips[row].take(rows)
         other = one if row == column else strips[column].take(rows)
-        energy = reduce(iadd, (np.square(products(one, other, own)) for own in unit_slopes))
+        copies = groups.copies(left), groups.copies(right)
+        by_output = (whitening.of_block(products(one, other, own), *copies) for own in unit_slopes)
+        energy = reduce(iadd, map(np.square, by_output))
         for axis, chunk in enumerate((left, right)):
             if energy.shape[axis] > len(chunk):
                 energy = np.add.reduceat(energy, groups.starts[chunk] - groups.starts[chunk[0]], axis=axis)

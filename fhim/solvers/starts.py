@@ -44,7 +44,7 @@ class _Residuals:
         self.slopes = self.unweighted * weights
         self.curvatures = problem.loss.curvature(self.unweighted) * weights
 
-    def start_along(self, direction: np.ndarray, sign: Any, problem: Problem) -> Start:
+    def start_along(self, direction: np.ndarray, sign: Any, problem: Problem, dimensions: np.ndarray) -> Start:
         """At t times a unit direction the loss is about -gain t^2 + curvature t^4 / 2, and the penalty is linear."""
         alone = Fit(0.0, np.zeros((len(direction), 1)), np.zeros(0)).with_factor(direction, 1.0)
         effect = problem.form(alone).scores(problem.rows.X)
@@ -57,7 +57,7 @@ class _Residuals:
 
         norms = problem.groups.norms(direction)
         penalty_size = (problem.sizes @ norms).sum() + 1e-300
-        freedom = (np.square(problem.sizes) @ (norms > 0)).sum() + len(outputs) - 1
+        freedom = (dimensions @ (norms > 0)).sum() + len(outputs) - 1
         if gain <= CHANCE * (2 * freedom * variance) ** 0.5:
             gain = 0.0
 
@@ -78,43 +78,53 @@ class _Residuals:
         """The best of the directions that each pair's block of S suggests."""
         chosen = np.unique(pairs)
         small = self.problem.within(chosen, np.zeros(len(chosen), dtype=bool))
+        copies = self.problem.groups.copies(chosen)
+        dimensions = self.problem.whitening.dimensions[chosen]
         starts = [
-            self.start_along(direction, sign, small)
-            for pair in np.searchsorted(chosen, pairs)
-            for direction, sign in self._directions(small, pair, asymmetric)
+            self.start_along(direction[copies], sign, small, dimensions)
+            for pair, places in zip(pairs, np.searchsorted(chosen, pairs), strict=True)
+            for direction, sign in self._directions(pair, places, small, asymmetric)
         ]
         # Two lone columns give equal starts of either sign. Rounding must not choose between them.
         highest = max(start.survival for start in starts)
         best = next(start for start in starts if start.survival >= highest * (1 - 1e-9))
         factor = np.zeros((len(self.problem.groups.members), best.factor.shape[1]))
-        factor[self.problem.groups.copies(chosen)] = best.factor
+        factor[copies] = best.factor
         return best._replace(factor=factor)
 
-    def _directions(self, problem: Problem, pair: np.ndarray, asymmetric: bool) -> Iterator[tuple[np.ndarray, Any]]:
-        """The block's extreme eigenvectors, then the singular vectors of its part between the two groups."""
-        groups = problem.groups
-        copies = groups.copies(np.unique(pair))
-        columns, first_copies = np.unique(groups.members[copies], return_index=True)
-        copies = copies[first_copies]
-        block, sign = self._block(Strip.of(problem.rows.X, problem.coding, columns, np.float64))
+    def _directions(
+        self, pair: np.ndarray, places: np.ndarray, small: Problem, asymmetric: bool
+    ) -> Iterator[tuple[np.ndarray, Any]]:
+        """The block's extreme eigenvectors, then the singular vectors of its part between the two groups.
+
+        small: a problem with few columns, in which the pair's groups have these places.
+        """
+        groups = self.problem.groups
+        whitening = self.problem.whitening
+        members = small.groups.members[small.groups.copies(np.unique(places))]
+        columns, first_copies = np.unique(members, return_index=True)
+        copies = groups.copies(np.unique(pair))[first_copies]
+        block, sign = self._block(Strip.of(small.rows.X, small.coding, columns, np.float64), copies)
         values, vectors = _extreme_eigenvectors(block)
         for value, vector, side in zip(values, vectors.T, (-1.0, 1.0), strict=True):
-            if abs(value) < LEAST_EIGENVALUE * np.abs(values).max():
-                continue
-            direction = np.zeros((len(groups.members), 1))
-            direction[copies, 0] = vector
-            yield direction, side * sign
+            if abs(value) >= LEAST_EIGENVALUE * np.abs(values).max():
+                direction = np.zeros((len(groups.members), 1))
+                direction[copies, 0] = whitening.weights(vector, copies)
+                yield direction, side * sign
 
         is_left = copies < groups.starts[pair.max()]
         # Between two lone fields, a symmetric factor has no other products.
-        if asymmetric and is_left.any() and not is_left.all() and problem.field_counts[pair].max() > 1.5:
+        if asymmetric and is_left.any() and not is_left.all() and self.problem.field_counts[pair].max() > 1.5:
             halves = np.zeros((len(groups.members), 2))
-            halves[copies[is_left], 0], halves[copies[~is_left], 1] = _singular_vectors(block[is_left][:, ~is_left])
-            yield halves * 0.5**0.5, sign
+            singular = _singular_vectors(block[is_left][:, ~is_left])
+            for half, own, vector in zip(halves.T, (copies[is_left], copies[~is_left]), singular, strict=True):
+                half[own] = whitening.weights(vector, own) * 0.5**0.5
+            yield halves, sign
 
-    def _block(self, strip: Strip) -> tuple[np.ndarray, Any]:
-        """The block of S on these columns, and its sign: for many classes, the mix of them that makes it largest."""
-        blocks = np.array([products(strip, strip, slopes) for slopes in self.slopes.T])
+    def _block(self, strip: Strip, copies: np.ndarray) -> tuple[np.ndarray, Any]:
+        """The whitened block of S, and its sign: for many classes, the mix of them that makes it largest."""
+        by_output = (products(strip, strip, slopes) for slopes in self.slopes.T)
+        blocks = np.array([self.problem.whitening.of_block(block, copies, copies) for block in by_output])
         if len(blocks) == 1:
             return blocks[0], 1.0
         flat = blocks.reshape(len(blocks), -1)
@@ -131,7 +141,8 @@ class _Residuals:
             direction = self._truncated(product, width)
             if not direction.any():
                 break
-            start = self.start_along(direction[:, None] / np.linalg.norm(direction), best.sign, self.problem)
+            unit = direction[:, None] / np.linalg.norm(direction)
+            start = self.start_along(unit, best.sign, self.problem, self.problem.whitening.dimensions)
             if start.survival > best.survival:
                 best = start
                 product = self._power_step(best)
