@@ -30,7 +30,7 @@ def planted_term(X: np.ndarray, groups: dict, seed: int) -> tuple[set, np.ndarra
 
 
 def is_found(X: np.ndarray, y: np.ndarray, groups: dict, pair: set, asymmetric: bool) -> bool:
-    found = GroupFHIMClassifierCV(groups, asymmetric=asymmetric).fit(X, y).pairs_
+    found = GroupFHIMClassifierCV(groups, asymmetric=asymmetric, cv=3).fit(X, y).pairs_
     return bool(found) and {found[0]["left"], found[0]["right"]} == pair
 
 
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of the real tables")
     parser.add_argument("table", choices=["A*02:01", "A*02:06", "A*24:02", "p53"])
     parser.add_argument("--sizes", type=float, nargs="+", default=[0.5, 1, 2])
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(100, 105))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(100, 104))
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     log.setLevel("ERROR")

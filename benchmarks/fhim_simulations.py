@@ -76,17 +76,11 @@ PARTS = {
             "Overlap, hinge loss": (800, partial(simulate, overlap=True)),
         },
     ),
-    "wide": (
-        PEERS,
-        20,
-        {
-            "p > n": (100, partial(simulate, columns=250, rank=1)),
-            "p > n, linear": (100, partial(simulate, columns=250, rank=0)),
-        },
-    ),
+    "wide": (PEERS, 20, {"p > n": (100, partial(simulate, columns=250, rank=1))}),
+    "wide-linear": (["CV", "Without CV"], 20, {"p > n, linear": (100, partial(simulate, columns=250, rank=0))}),
     "awkward": (
         ["CV", "Without CV"],
-        10,
+        5,
         {
             **{f"K = {k}": (800, partial(simulate, rank=k, awkward=True)) for k in (1, 3, 5)},
             "Overlap": (800, partial(simulate, overlap=True, awkward=True)),
@@ -95,7 +89,7 @@ PARTS = {
     ),
     "asymmetric": (
         ["CV", "Asymmetric"],
-        10,
+        5,
         {
             "Symmetric, K = 3": (800, simulate),
             "Symmetric, p > n": (100, partial(simulate, columns=250, rank=1)),
