@@ -2,7 +2,9 @@
 
 import argparse
 import csv
+import json
 import random
+import select
 import subprocess
 import sys
 import time
@@ -13,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.harness import command, header, row, scratch, t2g
+from benchmarks.harness import header, row, scratch, t2g
 from cluster.core.checkpoints import checkpoint_steps
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.storage.locations import names_in
@@ -21,7 +23,15 @@ from t2g.weights import load_network
 from tests.resumption import last_state
 
 STEPS_BETWEEN_SAVES = 7
-STEPS_FOR_EACH_KILL = 30
+STEPS_FOR_EACH_KILL = 20
+VICTIMS = {"worker 0": 4, "worker 1": 4, "all": 1, "the command": 1}
+"""With how often each is drawn."""
+LAUNCHER = """
+import json, sys
+from cluster.cli import main
+for line in sys.stdin:
+    print(main(json.loads(line)), flush=True)
+"""
 STORES = ("replicated", "sharded")
 """The jobs take turns between them."""
 MOMENTS = ["in a save", "in training", "in a save", "in training", "at start-up"]
@@ -31,41 +41,58 @@ def partials(run: Path) -> set[str]:
     return {name for name in names_in(run / "checkpoints") if "partial" in name}
 
 
-def wait(job: psutil.Popen, condition: Callable[[], object]) -> None:
-    while not condition():
-        if job.poll() is not None:
-            sys.exit(f"the job ended by itself, with status {job.returncode}, before it could be killed")
-        time.sleep(0.0005)
+class Launcher:
+    """A process that runs one command after another, as a notebook does, and so loads the libraries only once."""
+
+    def __init__(self) -> None:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        self.process = psutil.Popen([sys.executable, "-c", LAUNCHER], text=True, bufsize=1, **pipes)
+
+    def start(self, arguments: list[object]) -> None:
+        print(json.dumps(list(map(str, arguments))), file=self.process.stdin)
+
+    def has_ended(self, seconds: float) -> bool:
+        return bool(select.select([self.process.stdout], [], [], seconds)[0])
+
+    def wait_for(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            if self.has_ended(0.002):
+                sys.exit("the job ended by itself before it could be killed")
 
 
-def kill_once(arguments: list[object], run: Path, moment: str, chance: random.Random) -> tuple[str, bool]:
-    """Returns who was killed, and whether that left a checkpoint half written."""
+def kill_once(launcher: Launcher, run: Path, moment: str, who: str, chance: random.Random) -> bool:
+    """Returns whether that left a checkpoint half written."""
     saved = checkpoint_steps(run)[:1]
     stale = partials(run)
-    job = psutil.Popen(command(*arguments), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    wait(job, lambda: len(job.children(recursive=True)) == 3)
+    job = launcher.process
+    while len(job.children(recursive=True)) < 3:
+        if launcher.has_ended(0.05):
+            sys.exit("the job did not start")
     (server,) = job.children()
     workers = sorted(server.children(), key=lambda worker: (worker.create_time(), worker.pid))
-    victims = {"all": [*workers, server, job], "worker 0": workers[:1], "worker 1": workers[1:], "the command": [job]}
-    who = chance.choice(list(victims)[: 2 if moment == "in a save" else None])
     if moment == "at start-up":
         time.sleep(chance.uniform(0, 0.5))
     else:
         target = max(saved, default=0) + chance.randint(1, 3) * STEPS_BETWEEN_SAVES - STEPS_BETWEEN_SAVES // 2
-        wait(job, lambda: max(checkpoint_steps(run), default=0) >= target)
+        launcher.wait_for(lambda: max(checkpoint_steps(run), default=0) >= target)
         if moment == "in a save":
-            wait(job, lambda: partials(run) - stale)
+            launcher.wait_for(lambda: partials(run) - stale)
         else:
             time.sleep(chance.uniform(0, 0.1))
+
+    victims = {"all": [*workers, server, job], "worker 0": workers[:1], "worker 1": workers[1:], "the command": [job]}
     for process in victims[who]:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    job.wait()
     for worker in workers:
         with suppress(psutil.NoSuchProcess):
             while worker.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.01)
-    return who, bool(partials(run) - stale)
+    if job in victims[who]:
+        job.wait()
+    else:
+        job.stdout.readline()
+    return bool(partials(run) - stale)
 
 
 def differences(run: Path, unbroken: Path) -> list[str]:
@@ -85,7 +112,7 @@ def differences(run: Path, unbroken: Path) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--rows", type=int, default=100_000)
+    parser.add_argument("--rows", type=int, default=20_000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     chance = random.Random(options.seed)
@@ -96,14 +123,20 @@ def main() -> None:
         t2g("generate", "clicks", "--rows", options.rows, "--out", source)
         t2g("prepare", source, "--target", "label", "--out", dataset)
         train = ["train", dataset, "--workers", 2, "--device", "cpu", "--batch-size", 256, "--patience", 0]
-        train += ["--max-steps", (options.kills + 2) * STEPS_FOR_EACH_KILL, "--validate-every", 30]
+        train += ["--max-steps", (options.kills + 2) * STEPS_FOR_EACH_KILL, "--validate-every", 30, "--hidden", 0]
         t2g(*train, "--out", unbroken)
         arguments = [*train, "--checkpoint-every", STEPS_BETWEEN_SAVES, "--out", run]
+        launcher = Launcher()
         for i in range(options.kills):
-            who, half_written = kill_once(arguments, run, moment := MOMENTS[i % len(MOMENTS)], chance)
+            moment = MOMENTS[i % len(MOMENTS)]
+            (who,) = chance.choices(list(VICTIMS), list(VICTIMS.values()))
+            if launcher.process.poll() is not None:
+                launcher = Launcher()
+            launcher.start(arguments)
+            torn += kill_once(launcher, run, moment, who, chance)
             kills[moment, who] += 1
-            torn += half_written
             arguments = ["resume", run, "--embeddings", STORES[(i + 1) % 2]]
+        launcher.process.communicate()
         steps = t2g("resume", run)["step"]
         different = differences(run, unbroken)
     header("Moment", "Killed", "Times")

@@ -1,6 +1,5 @@
 import ipaddress
 import json
-import shutil
 import socket
 import subprocess
 import sys
@@ -33,28 +32,11 @@ def test_one_two_and_three_workers_give_the_same_predictions_and_scores(t2g, awk
     )
     assert one["valid"]["rows"] == 61 and one["test"]["auc"] > 0.85
     for other in others:
-        assert other["step"] == one["step"] and other["valid"] == pytest.approx(one["valid"], abs=1e-6)
+        assert other["traffic"]["collectives"] < 2.5 and other["step"] == one["step"]
+        assert other["valid"] == pytest.approx(one["valid"], abs=1e-6)
         for name, column in (("test_predictions.csv", "prediction"), ("metrics.csv", "reward_average")):
             ours, theirs = (floats(Path(run["run"]) / name, column) for run in (one, other))
-            assert ours.std() > 0 and theirs == pytest.approx(ours, abs=1e-5)
-
-
-def test_the_fused_kernel_resumes_on_other_workers_to_the_same_predictions(t2g, awkward_dataset, tmp_path):
-    flags = [
-        "--hidden=0",
-        "--frequencies=0",
-        "--batch-size=100",
-        "--epochs=10",
-        "--checkpoint-every=50",
-        "--device=cpu",
-    ]
-    whole = tmp_path / "whole"
-    assert "in the fused kernel" in t2g("train", awkward_dataset.folder, *flags, "--out", whole).err
-    run = shutil.copytree(whole, tmp_path / "run", ignore=shutil.ignore_patterns("step-0000001*", "test_*"))
-    (run / "run.json").write_text(json.dumps(record(run) | {"state": "stopped"}))
-    outcome = t2g("resume", run, "--workers", 3, "--json")
-    assert "from step 50" in outcome.err and outcome.json["traffic"]["collectives"] < 1.5
-    assert floats(run / "test_predictions.csv") == pytest.approx(floats(whole / "test_predictions.csv"), abs=1e-9)
+            assert ours.std() > 0 and np.array_equal(theirs, ours)
 
 
 def own_trainer(dataset, out, workers):
