@@ -17,6 +17,8 @@ BLUE = "#2166ac"
 ORANGE = "#d9641e"
 GREY = "#9aa3ad"
 LONGEST_LABEL = 28
+LONGEST_TICK = 36
+"""It holds a range of two times."""
 LABEL_INCHES = 0.17
 """The room that a line of text needs on an axis, with a margin for the browser's own font."""
 MOST_SLANTED_LABELS = 12
@@ -53,8 +55,8 @@ def heatmap(
     mesh = axes.pcolormesh(values, **style)
     angle = 45 if len(columns) <= MOST_SLANTED_LABELS else 90
     slant: dict[str, Any] = {"rotation": angle, "ha": "right", "va": "center", "rotation_mode": "anchor"}
-    axes.set_xticks(np.arange(len(columns)) + 0.5, list(map(label, columns)), **slant)
-    axes.set_yticks(np.arange(len(rows)) + 0.5, list(map(label, rows)))
+    axes.set_xticks(np.arange(len(columns)) + 0.5, [label(text, LONGEST_TICK) for text in columns], **slant)
+    axes.set_yticks(np.arange(len(rows)) + 0.5, [label(text, LONGEST_TICK) for text in rows])
     axes.figure.colorbar(mesh, label=label(unit), fraction=0.05, aspect=30)
     _grow_to(axes, LABEL_INCHES * len(columns) / np.sin(np.radians(angle)), LABEL_INCHES * len(rows))
 

@@ -65,14 +65,15 @@ def roc(classes: dict[str, tuple[np.ndarray, np.ndarray]]) -> Axes:
 def calibration_points(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """(bins, 3): the mean probability, the share of positives, and its standard error.
 
-    Each bin holds about a tenth of the expected positives, so that a rare class is not all in one. scikit-learn's
-    `calibration_curve` has only bins of equal width or of equal rows.
+    Bins are even in the mean of their shares of the rows and of the expected positives, so that neither class is all
+    in one. scikit-learn's `calibration_curve` has only bins of equal width or of equal rows.
     """
     order = np.argsort(probabilities, kind="stable")
     expected_positives = probabilities[order].cumsum()
-    thresholds = expected_positives[-1] * np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS
+    progress = expected_positives + np.linspace(0, expected_positives[-1], len(order))
+    thresholds = progress[-1] * np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS
     points = []
-    for rows in np.split(order, np.unique(np.searchsorted(expected_positives, thresholds))):
+    for rows in np.split(order, np.unique(np.searchsorted(progress, thresholds))):
         if len(rows):
             predicted = probabilities[rows].mean()
             standard_error = (predicted * (1 - predicted) / len(rows)) ** 0.5

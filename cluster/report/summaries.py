@@ -12,7 +12,7 @@ READ_AS = {
     "text": ("category", "--list, --text"),
     **dict.fromkeys(("number", "bars"), ("number", "--categorical, --date")),
     **dict.fromkeys(("time", "month", "day", "weekday", "hour"), ("time", "--numeric")),
-    "list": ("list", "--categorical"),
+    **dict.fromkeys(("list", "whole"), ("list", "--categorical")),
     "words": ("words", "--categorical"),
     "element": ("vector", "--list"),
 }

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from data_pipeline.dataset.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT, Schema
 from t2g.tasks import predictions
 
-VERSION = 3
+VERSION = 4
 """Version 2 adds `constant`, `empty_is_value` and `flags` to each feature.
-Version 3 adds lists, text, vectors, and each feature's `unit`, `notation` and `zone`.
+Version 3 adds lists, text, vectors, and each feature's `unit`, `notation` and `zone`. Version 4 adds whole lists.
 """
 LARGEST_INLINE_BYTES = 1.5e9
 """An ONNX file ends at 2 GB. Larger weights go into a file beside it."""

@@ -185,7 +185,7 @@ class Feature:
         self.encoder = encoder
         self.column = facts["column"]
         self.form = facts["form"]
-        self.is_text = self.form in ("text", "list", "words")
+        self.is_text = self.form in ("text", "list", "words", "whole")
         self.siblings = sum(other["column"] == self.column for other in encoder["features"])
         self.known = {value: FIRST_VALUE + i for i, value in enumerate(facts["values"])}
         self.flags = facts.get("flags") or {}
@@ -214,6 +214,9 @@ class Feature:
         if has_lost_digits(text):
             warnings.warn(f"column {self.column!r} holds floats that have lost digits of the ids", stacklevel=1)
         is_missing = text in self.encoder["missing_text"] if text else not self.facts.get("empty_is_value")
+        if self.form == "whole" and not is_missing:
+            values = read_list(text, self.facts["spelling"])
+            return " | ".join(sorted(ZERO_FRACTION.sub(r"\1", value) for value in values)) or None
         return None if is_missing else text
 
     def _number(self, cell: Any) -> float | None:

@@ -16,10 +16,10 @@ from data_pipeline.storage.atomic import read_record, write_record
 
 SCHEMA_FILE = "schema.json"
 ENCODER_FILE = "encoder.arrow"
-VERSION = 3
+VERSION = 4
 """Version 2 adds checksums, the ranges of numbers, the number of training rows and the weight column's name.
 Version 3 adds lists, text, vectors, the units of amounts, the notations and zones of times, the group column's name,
-and a numeric target's lowest value and wholeness.
+and a numeric target's lowest value and wholeness. Version 4 adds whole lists.
 """
 
 MISSING = 0
@@ -41,9 +41,9 @@ FLAGS = {
 }
 """The spellings of true and false, in lower case."""
 
-Form = Literal["text", "number", "bars", "time", "month", "day", "weekday", "hour", "list", "words", "element"]
+Form = Literal["text", "number", "bars", "time", "month", "day", "weekday", "hour", "list", "words", "whole", "element"]
 """What a feature takes from its column. Each form belongs to one kind in `data_pipeline.encoding.kinds`."""
-TEXT_FORMS = ("text", "list", "words")
+TEXT_FORMS = ("text", "list", "words", "whole")
 """Their values are text. Those of the others are floats."""
 NUMBER_FORMS = ("number", "time", "element")
 """They give the model a number besides a code."""

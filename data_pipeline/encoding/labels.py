@@ -20,7 +20,10 @@ MOST_INTEGER_CLASSES = 20
 
 def label_key(label: str) -> str:
     """What spellings of one label share: 'Yes' and 'yes', '1' and '1.0', '>50K' and '>50K.'."""
-    key = re.sub(r"^([+-]?\d+)[.,]0*$", r"\1", label.strip())
+    label = label.strip()
+    if re.fullmatch(r"[+-]?\d\.\d+[eE]\+0\d", label) and float(label).is_integer():  # as NumPy saves a whole number
+        label = str(int(float(label)))
+    key = re.sub(r"^([+-]?\d+)[.,]0*$", r"\1", label)
     key = re.sub(r"^\+(?=\d+$)", "", key).removesuffix(".") or key
     # In codes as short as the genotypes 'Aa' and 'aa', letter case is the meaning.
     return key.casefold() if len(key) > 2 or key.casefold() in ("no", "y", "n") else key

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from hashlib import blake2b
 from math import inf, nan
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from cluster.scoring.pipeline.graph import Graph, Value
 from cluster.scoring.pipeline.times import date_part, epoch_seconds, packed_seconds
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE
+from data_pipeline.encoding.values.lists import JOINT
 from data_pipeline.encoding.values.times import CLOCK, EPOCH
 
 Facts = Mapping[str, Any]
@@ -30,7 +32,28 @@ class Encoded(NamedTuple):
 
 def _category(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
     missing = [*encoder["missing_text"], *([] if feature["empty_is_value"] else [""])]
-    code = _read_text(graph, feature, missing, feature["column"], "a category; empty if missing")
+    return _as_in_training(
+        _read_text(graph, feature, missing, feature["column"], "a category; empty if missing"), feature
+    )
+
+
+def _whole_list(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
+    """ONNX cannot sort or join strings. So a list is known by the sum of a random number for each of its values."""
+    lists = [whole.split(JOINT) for whole in feature["values"]]
+    numbers = {value: _random_number(value) for values in lists for value in values}
+    codes = {sum(numbers[value] for value in values): FIRST_VALUE + i for i, values in enumerate(lists)}
+    numbers |= {f"{value}.0": numbers[value] for value in numbers if SHORT_INTEGER.fullmatch(value)}
+    values = Value(graph, feature["column"])  # the input of the pooled list, which comes first
+    sums = values.look_up(numbers | {"": 0}, _random_number("")).apply("ReduceSum", [1], keepdims=0)
+    return _as_in_training(sums.look_up(codes | {0: MISSING}, RARE), feature)
+
+
+def _random_number(value: str) -> int:
+    """Of 46 bits, so that sums stay exact where a runtime adds them as doubles."""
+    return int.from_bytes(blake2b(value.encode(), digest_size=6).digest()) >> 2
+
+
+def _as_in_training(code: Value, feature: Facts) -> Encoded:
     if _never_varied(feature):
         pinned = MISSING if feature["constant"] is None else FIRST_VALUE
         code = code.equals(MISSING).choose(MISSING if feature["missing_share"] else pinned, pinned)
@@ -178,6 +201,7 @@ ENCODERS: dict[str, Callable[[Graph, Facts, Facts], Encoded]] = {
     "text": _category,
     "list": _list,
     "words": _list,
+    "whole": _whole_list,
     "number": _number,
     "element": _element,
     "bars": _bars,

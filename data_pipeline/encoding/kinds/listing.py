@@ -36,7 +36,9 @@ class ListKind(CategoryKind):
         if lists.has_fractions and not column.is_forced:
             message = "holds lists of numbers that differ in length, so each number is read as a category."
             warn(f"column {column.name!r} {message} Lists of one length would be read as numbers.", column.name)
-        return [Feature(column.name, column.name, "list", lists.separator())]
+        pooled = Feature(column.name, column.name, "list", lists.separator())
+        whole = replace(pooled, name=f"{column.name}:whole", form="whole")
+        return [pooled, whole] if lists.repeats_whole else [pooled]
 
     def split(self, text: pl.Series, feature: Feature) -> pl.Series:
         return split_values(text, str(feature.spelling))

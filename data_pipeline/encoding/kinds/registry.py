@@ -14,10 +14,19 @@ from data_pipeline.encoding.kinds.listing import ListKind
 from data_pipeline.encoding.kinds.number import NumberKind
 from data_pipeline.encoding.kinds.text import TextKind
 from data_pipeline.encoding.kinds.vector import VectorKind
+from data_pipeline.encoding.kinds.whole_list import WholeListKind
 from data_pipeline.encoding.values.survey import ColumnSurvey
 from data_pipeline.readers.record_batch import RecordBatch
 
-KINDS: list[FeatureKind] = [DateKind(), VectorKind(), NumberKind(), ListKind(), TextKind(), CategoryKind()]
+KINDS: list[FeatureKind] = [
+    DateKind(),
+    VectorKind(),
+    NumberKind(),
+    ListKind(),
+    TextKind(),
+    WholeListKind(),
+    CategoryKind(),
+]
 """A column is of the first kind that takes it."""
 
 

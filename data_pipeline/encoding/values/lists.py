@@ -17,6 +17,8 @@ NO_ITEM = ("null", "NULL", "None", "nan")
 CLEAR_SEPARATORS = ("|", ";", ",")
 OTHER_SEPARATORS = ("^", " ")
 """These separate values only in a column that `--list` names."""
+JOINT = " | "
+"""Between the values of a list that is taken whole."""
 IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
 PUNCTUATION = "\\x00-/:-@\\[-`{-\u00bf\u2000-\u206f\u3000-\u303f\uff00-\uff0f\uff1a-\uff20"
 WORD = f"[{IDEOGRAPHS}]|[^{PUNCTUATION}{IDEOGRAPHS}]+"
@@ -33,6 +35,8 @@ MOST_CLAUSE_SHARE = 0.15
 FEWEST_SENTENCES = 20
 MOST_REPEATS = 2
 """A sentence that more rows hold on average is a category."""
+LEAST_LIST_REPEATS = 10
+"""If the median list is in so many rows, whole lists are worth codes of their own."""
 
 
 def split_values(text: pl.Series, separator: str) -> pl.Series:
@@ -201,10 +205,16 @@ class ListSurvey:
     def holds_sentences(self) -> bool:
         if len(self.sample) < FEWEST_SENTENCES or 2 * self.rows["spaced"] < self.rows["present"]:
             return False
-        # The median, since one stock phrase such as 'no comment' may fill many rows.
-        repeats = np.median([rows for _, rows in self.sample.values()])
         words = split_words(self._sampled_cells()).list.len().to_numpy().mean()
-        return bool(repeats < MOST_REPEATS and words >= FEWEST_WORDS)
+        return bool(self._median_repeats() < MOST_REPEATS and words >= FEWEST_WORDS)
+
+    @property
+    def repeats_whole(self) -> bool:
+        return len(self.sample) > 1 and self._median_repeats() >= LEAST_LIST_REPEATS
+
+    def _median_repeats(self) -> float:
+        """The median, since one stock phrase such as 'no comment' may fill many rows."""
+        return float(np.median([rows for _, rows in self.sample.values()]))
 
     def _sampled_cells(self) -> pl.Series:
         return pl.Series([cell for cell, _ in self.sample.values()], dtype=pl.String)

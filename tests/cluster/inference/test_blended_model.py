@@ -34,7 +34,7 @@ def visits(rows, task, seed):
 @pytest.mark.parametrize("task", ["binary", "count"])
 def test_the_export_the_one_file_and_the_reasons_agree_with_predict(tmp_path, task):
     run, new = tmp_path / "run", visits(100, task, seed=1)
-    options = {"cross": ["shop:price:fine", "time:shop"], "max_steps": 20, "device": "cpu"}
+    options = {"cross": ["shop:price:fine", "time:tags:whole"], "max_steps": 20, "device": "cpu"}
     kind = {"task": "regression", "regression_loss": "poisson"} if task == "count" else {}
     cluster.train(visits(3200, task, seed=0), target="y", out=run, **options, **kind)
     network = load_network(run / "model.npz", Schema.load(run))

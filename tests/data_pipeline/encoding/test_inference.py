@@ -137,6 +137,16 @@ def test_a_list_has_the_code_of_its_length_and_those_of_its_first_values(tmp_pat
     assert (encoded(dataset, spellings) == encoded(dataset, [["t1", "t2"]])).all()
 
 
+def test_lists_that_repeat_are_also_one_category_whatever_their_order_and_spelling(tmp_path):
+    assert len(fitted(tmp_path, "c", TAGS).schema.features) == 1
+    dataset = fitted(tmp_path, "c", ["1|2", "2|3|4", "1|4", "3"] * 50)
+    assert [feature.name for feature in dataset.schema.features] == ["c", "c:whole"]
+    cells = ["1|2", "2|1", "[2.0, 1.0]", "1|4", "3", "1|3", "[]", None]
+    first, *same, other, single, unseen, empty, absent = encoded(dataset, cells)[:, 1]
+    assert same == [first] * 2 and len({first, other, single}) == 3 and min(first, other, single) >= FIRST_VALUE
+    assert (unseen, empty, absent) == (RARE, MISSING, MISSING)
+
+
 def test_words_past_the_vocabulary_are_hashed_whatever_their_case_and_punctuation(tmp_path):
     dataset = fitted(tmp_path, "c", SENTENCES, max_vocabulary=5, hash_buckets=1000)
     plain, shouted, chinese = encoded(dataset, ["came café 12", "CAME, came — Café (12)!", "退款。"])

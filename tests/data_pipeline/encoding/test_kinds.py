@@ -147,6 +147,7 @@ def test_flags_override_kinds_and_a_name_beats_a_pattern(tmp_path):
         (["TRUE"] * 3 + ["FALSE"], {}, "TRUE"),
         (["Yes"] * 3 + ["No"], {}, "Yes"),
         (["1"] * 3 + ["-1"], {}, "1"),
+        (["1.000e+00"] * 3 + ["0.000e+00"], {}, "1.000e+00"),
         (["ok"] * 3 + ["fraud"], {}, "fraud"),
         (["1"] * 3 + ["0"], {"positive": "0"}, "0"),
     ],
