@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import polars as pl
 import pytest
+from polars.testing import assert_frame_equal
 
 from tests.processes import record
 from tests.runs import evaluated
@@ -25,7 +27,7 @@ def assert_same_scores(found, stored, tolerance):
     assert {name: found[name] for name in stored} == pytest.approx(stored, abs=tolerance)
 
 
-@each("[vg]*", "schema-*")
+@each("[vg]*", "schema-*", "model-*")
 def test_a_stored_run_predicts_and_scores_as_it_did(t2g, stored, tmp_path):
     assert t2g("predict", stored / "run", stored / "table.csv", "--out", tmp_path / "p.csv").status == 0
     assert floats(tmp_path / "p.csv") == pytest.approx(floats(stored / "predictions.csv"), abs=1e-5)
@@ -39,7 +41,7 @@ def test_a_stored_dataset_trains_under_its_stored_configuration(t2g, stored, tmp
     assert (run["step"], run["valid"]["rows"], run["test"]["rows"]) == (20, 12, 12)
 
 
-@each("v*")
+@each("v*", "model-*")
 def test_a_stored_checkpoint_resumes_to_the_stored_end(t2g, stored, tmp_path):
     run = shutil.copytree(stored / "run", tmp_path / "run")
     max((run / "checkpoints").iterdir()).unlink()
@@ -58,6 +60,31 @@ def test_a_stored_sharded_run_with_crosses_predicts_as_it_did_and_resumes_to_the
     (run / "run.json").write_text(json.dumps(record(run) | {"state": "stopped"}))
     assert "resuming from step 14" in t2g("resume", run, "--workers", 1).err
     assert_same_scores(record(run)["test"], record(stored / "run")["test"], 1e-4)
+
+
+@each("model-*")
+def test_a_stored_run_gives_the_reasons_that_it_did(t2g, stored, tmp_path):
+    assert t2g("predict", stored / "run", stored / "table.csv", "--reasons", 1, "--out", tmp_path / "p.csv").status == 0
+    for name in ("contribution_1", "base_value"):
+        assert floats(tmp_path / "p.csv", name) == pytest.approx(floats(stored / "predictions.csv", name), abs=1e-5)
+
+
+@each("model-*")
+def test_a_stored_run_is_a_warm_start(t2g, stored, tmp_path):
+    flags = ["--init", stored / "run", "--max-steps", 1, "--device", "cpu", "--json"]
+    assert t2g("train", stored / "table.csv", *flags, "--out", tmp_path / "run").json["state"] == "finished"
+
+
+def test_an_export_of_item_vectors_has_what_the_stored_one_has(t2g, tmp_path):
+    stored = STORED / "item-vectors-v1"
+    assert t2g("export", STORED / "items-v1/run", "--out", tmp_path / "export").status == 0
+    description = json.loads((tmp_path / "export/model.json").read_text())
+    assert description.keys() >= json.loads((stored / "model.json").read_text()).keys()
+    for name in ("items.parquet", "users.parquet"):
+        expected = pl.read_parquet(stored / name)
+        assert_frame_equal(
+            pl.read_parquet(tmp_path / "export" / name, columns=expected.columns), expected, abs_tol=1e-5
+        )
 
 
 @each("group-fhim-*")
@@ -106,7 +133,7 @@ def test_a_stored_sweep_opens_and_its_winner_scores_as_it_did(t2g, stored):
     assert_same_scores(evaluated(t2g("evaluate", sweep["best"], "--json")), sweep["test"], 1e-6)
 
 
-@each("[vg]*", "schema-*")
+@each("[vg]*", "schema-*", "model-*")
 def test_a_stored_export_scores_as_its_run_did(stored):
     script = [sys.executable, stored / "export/score.py", stored / "table.csv"]
     _, *scored = subprocess.run(script, capture_output=True, text=True, check=True).stdout.split()
