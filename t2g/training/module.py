@@ -31,6 +31,7 @@ from t2g.options import ModelOptions
 from t2g.own_models import naming
 from t2g.tasks import predictions
 from t2g.training.blending import blending_rows, choose_share
+from t2g.training.recalibration import calibration_rows, recalibrate
 from t2g.training.stepping import TABLE, SteppedModule
 from t2g.training.warm_start import WarmStart
 from t2g.weights import save_network
@@ -90,6 +91,7 @@ class Table2GraphModule(SteppedModule):
         if squares is not None:
             self._optimizer_state = {TABLE_SQUARES: squares}
         self.blending_rows = blending_rows(dataset, options.seed) if network.additive else None
+        self.calibration_rows = calibration_rows(whole, options.seed) if dataset is not whole else None
         self.kernel = kernel
         self.rows = rows
         self.batch_size = data.batch_size
@@ -210,8 +212,14 @@ class Table2GraphModule(SteppedModule):
         return dict(zip(results, fetched, strict=True))
 
     def on_validation_epoch_start(self) -> None:
-        if self.blending_rows:
-            choose_share(self.average.eval(), self.blending_rows)
+        average = self.average.eval()
+        if average.additive and self.blending_rows:
+            if self.calibration_rows:  # the network alone, so that its offset does not count against it
+                average.additive.share.zero_()
+                recalibrate(average, self.calibration_rows)
+            choose_share(average, self.blending_rows)
+        if self.calibration_rows:
+            recalibrate(average, self.calibration_rows)
 
     def validation_step(self, batch: Batch, batch_index: int) -> None:
         self.scores.update(self(batch.codes, batch.numbers), batch.target, batch.weight.prod(dim=1), batch.group)

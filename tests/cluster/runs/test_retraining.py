@@ -146,6 +146,16 @@ def test_probabilities_are_calibrated_on_a_tenth_of_the_negative_rows(t2g, tmp_p
     assert t2g("evaluate", tmp_path / "run", source, "--json").json["calibration"] == pytest.approx(1, abs=0.05)
 
 
+def test_a_model_that_has_stopped_early_on_a_tenth_of_the_negative_rows_is_calibrated_too(t2g, tmp_path):
+    random = np.random.default_rng(0)
+    shop = random.integers(200, size=40_000)
+    clicked = random.logistic(size=len(shop)) < 1.5 * random.normal(size=200)[shop] - 2
+    source = write_csv(tmp_path / "t.csv", {"shop": [f"s{number}" for number in shop], "y": clicked * 1})
+    flags = ["--target", "y", "--negative-rate", 0.1, "--model", "lr", "--max-steps", 30, "--fractions", "2,1,1"]
+    result = t2g("train", source, *flags, "--device", "cpu", "--out", tmp_path / "run", "--json").json
+    assert result["test"]["calibration"] == pytest.approx(1, abs=0.05)
+
+
 def test_only_two_classes_have_negative_rows(t2g, mixed_csv, tmp_path):
     outcome = t2g("train", mixed_csv, "--target", "tier", "--negative-rate", 0.5, "--out", tmp_path / "run")
     assert outcome.status == 2 and "needs two classes" in outcome.err
