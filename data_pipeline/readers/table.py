@@ -142,7 +142,7 @@ class OpenFile:
                 location = batch.location(int(is_header.argmax()))
                 raise InputError(f"{location}: the header is repeated. Remove that line.")
         file_of_row = batch.file_indices()
-        last_rows = np.flatnonzero(np.diff(file_of_row, append=-1))
+        last_rows = np.flatnonzero(np.diff(file_of_row, append=-1)).tolist()
         for row, last in zip(last_rows, batch.row_text("0").gather(last_rows).fill_null(""), strict=True):
             if TOTALS.fullmatch(last):
                 alike = holds("0", last)[file_of_row == file_of_row[row]]

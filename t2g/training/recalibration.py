@@ -44,4 +44,4 @@ def recalibrate(network: Network, rows: Rows) -> None:
 
     own_share = 1 - float(network.additive.share) if network.additive else 1
     if slope(-LARGEST_SHIFT) < 0 < slope(LARGEST_SHIFT):
-        network.bias += brentq(slope, -LARGEST_SHIFT, LARGEST_SHIFT) / own_share
+        network.bias.add_(brentq(slope, -LARGEST_SHIFT, LARGEST_SHIFT) / own_share)
