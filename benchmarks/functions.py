@@ -1,10 +1,10 @@
-"""Tables whose interactions are known: five noise-free functions, and noisy tables in which nothing interacts."""
+"""Tables whose interactions are known: noise-free functions, and noisy tables in which nothing interacts."""
 
 from itertools import combinations
 
 import numpy as np
 import pandas as pd
-from numpy import arccos, cos, exp, log, sin, sinh, sqrt, tanh
+from numpy import arccos, arctan, cos, exp, log, sin, sinh, sqrt, tanh
 
 # Each with the groups of inputs that interact. F3 to F10 are from Tsang, Cheng and Liu (ICLR 2018).
 FUNCTIONS = {
@@ -52,6 +52,49 @@ FUNCTIONS = {
         [(1, 2), (3, 5, 7), (4, 5), (7, 9)],
     ),
 }
+# No default was chosen on these. Each has faint terms beside strong ones.
+FAINT_FUNCTIONS = {
+    "F7": (
+        lambda x: (
+            (arctan(x[1]) + arctan(x[2])) ** 2
+            + np.maximum(x[3] * x[4] + x[6], 0)
+            - 1 / (1 + x[4:9].prod(axis=0) ** 2)
+            + (abs(x[7]) / (1 + abs(x[9]))) ** 5
+            + x[1:].sum(axis=0)
+        ),
+        [(1, 2), (3, 4, 6), (4, 5, 6, 7, 8), (7, 9)],
+    ),
+    "F9": (
+        lambda x: (
+            tanh(x[1] * x[2] + x[3] * x[4]) * sqrt(abs(x[5]))
+            + exp(x[5] + x[6])
+            + log((x[6] * x[7] * x[8]) ** 2 + 1)
+            + x[9] * x[10]
+            + 1 / (1 + abs(x[10]))
+        ),
+        [(1, 2, 3, 4, 5), (5, 6), (6, 7, 8), (9, 10)],
+    ),
+    "Faint pairs": (
+        lambda x: (
+            3 * sin(2 * x[1] + 2 * x[2]) + 2 * abs(x[3] - x[4]) + 0.05 * x[5] * x[6] + 0.03 * cos(2 * x[7] + x[8])
+        ),
+        [(1, 2), (3, 4), (5, 6), (7, 8)],
+    ),
+    "Faint product of four": (
+        lambda x: exp(x[1] + x[2]) + 2 * x[3] * x[4] + 0.3 * x[5:9].prod(axis=0) + abs(x[9]) + x[5],
+        [(1, 2), (3, 4), (5, 6, 7, 8)],
+    ),
+    "Faint bump": (
+        lambda x: (
+            2 * np.maximum(x[1], x[2]) + sin(3 * x[3] * x[4]) + 0.2 * exp(-(x[4:9] ** 2).sum(axis=0)) + x[10] ** 3
+        ),
+        [(1, 2), (3, 4), (4, 5, 6, 7, 8)],
+    ),
+    "Faint corner": (
+        lambda x: 2 * (x[1] > 0.3) * x[2] + sin(8 * x[3]) + 0.3 * (x[4:7].min(axis=0) > 0.2) + 0.1 * x[7] * abs(x[8]),
+        [(1, 2), (4, 5, 6), (7, 8)],
+    ),
+}
 SHAPES = [
     lambda z: z,
     np.abs,
@@ -65,7 +108,7 @@ SHAPES = [
 
 def function_table(name: str, rows: int, seed: int) -> tuple[pd.DataFrame, np.ndarray, set[tuple[str, str]]]:
     """Inputs from U(-1, 1), the target, and the true pairs."""
-    function, groups = FUNCTIONS[name]
+    function, groups = (FUNCTIONS | FAINT_FUNCTIONS)[name]
     x = np.random.default_rng(seed).uniform(-1, 1, (11, rows))
     pairs = {(f"x{i}", f"x{j}") for group in groups for i, j in combinations(group, 2)}
     return pd.DataFrame({f"x{i}": x[i] for i in range(1, 11)}), function(x), pairs

@@ -26,6 +26,7 @@ from data_pipeline.encoding.stream import encode_columns
 from data_pipeline.preparation.roles import PANDAS_INDEX
 from data_pipeline.storage.archives import MODEL_FILE
 from data_pipeline.storage.locations import location
+from t2g.interactions.evidence.entities import Groups
 from t2g.interactions.probe import Probe
 from t2g.interactions.ranking import column_graph, rank_pairs
 from t2g.nn.network import Network
@@ -190,10 +191,11 @@ class _Estimator(BaseEstimator):
     def _labels(self, y: Any) -> np.ndarray:
         return column_or_1d(check_array(y, ensure_2d=False, dtype=float, input_name="y"), warn=True)
 
-    def interactions(self, X: Any, y: Any, error_rate: float = 0.01) -> list[dict[str, Any]]:
+    def interactions(self, X: Any, y: Any, error_rate: float = 0.01, groups: Any = None) -> list[dict[str, Any]]:
         """Pairs of columns as `t2g explain` gives them, strongest first. The rows must not have been fitted on.
 
         A third of them rank the pairs, and the rest test the strongest.
+        groups: a value for each row, such as its user, by which the evidence is counted.
         """
         rows = self._rows(X)._replace(target=self._labels(y))
         check_consistent_length(rows.row, rows.target)
@@ -201,8 +203,13 @@ class _Estimator(BaseEstimator):
         third = -(-len(order) // 3)
         measuring = rows.take(order[:third])
         confirming = rows.take(order[third:])
+        if groups is not None:
+            keys = pa.array(groups, from_pandas=True).dictionary_encode().indices.fill_null(-1).to_numpy()
+            check_consistent_length(rows.row, keys)
+            keys = np.where(keys < 0, -1 - rows.row, keys)  # a row without a value is a group alone
+            groups = Groups("groups", keys[confirming.row], are_unseen=False)
         with no_bars():
-            return rank_pairs(Probe(self.network_), measuring, confirming, error_rate).pairs
+            return rank_pairs(Probe(self.network_), measuring, confirming, error_rate, groups).pairs
 
 
 def _fields_of(options: Any, values: dict[str, Any]) -> dict[str, Any]:

@@ -75,14 +75,19 @@ def predict(run: RunFolder, source: Source = None, *, out: Place | None = None, 
         return call.result(Predictions, {"predictions": frame, "rows": written["rows"]})
 
 
-def explain(run: RunFolder, **options: Any) -> Explanation:
-    """Rank and test the pairs of columns that interact, and write the run's report.html."""
-    with calling("explain", options, run=run) as call:
+def explain(run: RunFolder, *others: RunFolder, **options: Any) -> Explanation:
+    """Rank and test the pairs of columns that interact, and write the run's report.html.
+
+    others: runs of other seeds or folds. Each pair then tells whether it is `stable` over all the runs.
+    """
+    with calling("explain", options, run=run, runs=others) as call:
         reading = build(ReadOptions, call.values)
         explaining = build(ExplainOptions, call.values)
         from cluster.inference import explanation
 
-        return call.result(Explanation, explanation.explain(location(call.values["run"]), explaining, reading))
+        folder = location(call.values["run"])
+        other_folders = list(map(location, call.listed("runs")))
+        return call.result(Explanation, explanation.explain(folder, explaining, reading, other_folders))
 
 
 def export(run: RunFolder, *, out: Place | None = None, **options: Any) -> Export:

@@ -126,12 +126,26 @@ class Pair(Result):
     confirmed: bool
     p_value: float | None
     graph_weight: float | None
+    withheld: str | None
+    stable: bool | None
+    confirmed_in: int | None
+
+
+class Triple(Result):
+    """Three columns that the model crosses, and the evidence that they interact beyond their pairs."""
+
+    columns: list[str]
+    strength: float
+    confirmed: bool
+    p_value: float | None
+    withheld: str | None
 
 
 class Explanation(CommandResult):
     """Of `explain`. The strongest pair comes first."""
 
     pairs: list[Pair]
+    triples: list[Triple]
     report: str
 
 

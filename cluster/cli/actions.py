@@ -49,6 +49,10 @@ def run_compare(values: Values) -> dict[str, Any]:
     return inference.compare(*values.get("runs", []), **_keywords("compare", values))
 
 
+def run_explain(values: Values) -> dict[str, Any] | None:
+    return inference.explain(values["run"], *values.get("runs", []), **_keywords("explain", values)) or None
+
+
 def run_demo(values: Values) -> dict[str, Any]:
     from cluster.cli.demo import demo
 

@@ -131,10 +131,11 @@ COMMANDS = {
     ),
     "explain": Command(
         "rank and test the pairs of columns that interact, and write RUN/report.html",
-        actions.shell(inference.explain, "run"),
+        actions.run_explain,
         describe_explanation,
         SIGNATURES["explain"],
-        {"run": _RUN},
+        {"run": _RUN, "runs": Argument("OTHER_RUN", "runs of other seeds or folds, to tell what is stable", many=True)},
+        examples=("t2g explain run --group-by user", "t2g explain run run-seed-1 run-seed-2"),
     ),
     "sweep": Command(
         "try many settings under Ray Tune, and keep the best run; the same command again resumes it",

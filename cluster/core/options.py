@@ -99,6 +99,7 @@ class ExplainOptions(CacheOptions, DeviceOptions, SeedOptions):
     """The options of `t2g explain`."""
 
     error_rate: float = option(0.01, "the highest chance that any confirmed pair is false", least=1e-12, most=0.5)
+    group_by: str | None = option(None, "a column, such as the user, by whose values the evidence is counted")
     resamples: int = option(20, "group-fhim: fits on random halves of the rows; 0 confirms nothing", least=0, most=1000)
     names: str | None = option(None, "fism, nais: a file of items and their titles")
     neighbours: int = option(10, "fism, nais: how many to list for each item", least=1, most=16)

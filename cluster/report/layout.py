@@ -9,7 +9,7 @@ from scipy.special import expit, softmax
 
 from cluster.core.run_folder import RunRecord
 from cluster.report import fit_plots
-from cluster.report.pairs import evidence, p_value
+from cluster.report.pairs import evidence, p_value, stability
 from cluster.report.summaries import describe_scores
 from data_pipeline.dataset.schema import Target
 from data_pipeline.dataset.warning_file import read_warnings
@@ -30,7 +30,7 @@ def fill(package: str, template: str, facts: dict[str, Any]) -> str:
     """Render a template of `package`, which may extend frame.html or run.html of this one."""
     loader = ChoiceLoader([PackageLoader(package, "."), PackageLoader(__package__, ".")])
     pages = Environment(loader=loader, autoescape=True)
-    return pages.get_template(template).render(facts, evidence=evidence, p_value=p_value)
+    return pages.get_template(template).render(facts, evidence=evidence, p_value=p_value, stability=stability)
 
 
 def unit_of(target: Target) -> str:

@@ -1,5 +1,6 @@
 """Ranked pairs and their evidence, as text. The terminal and the report share it."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,12 +8,57 @@ from cluster.report.summaries import printable
 
 Pair = Mapping[str, Any]
 PRINTED_PAIRS = 10
+MOST_REASONS = 3
 
 
 def evidence(pair: Pair) -> str:
+    """Of a pair or a triple."""
     if pair["confirmed"]:
         return "confirmed"
+    if pair.get("withheld"):
+        return "withheld"
     return "not tested" if pair["p_value"] is None else "not confirmed"
+
+
+def with_stability(result: Mapping[str, Any], others: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """An explanation in which each pair and triple tells in how many runs it is confirmed. All of them is `stable`."""
+    if not others:
+        return dict(result)
+    results = [result, *others]
+    judged: dict[str, Any] = {"runs": len(results)}
+    for key in result.keys() & {"pairs", "triples"}:
+        counts = Counter(_members(each) for own in results for each in own[key] if each["confirmed"])
+        judged[key] = [
+            {**each, "confirmed_in": counts[_members(each)], "stable": counts[_members(each)] == len(results)}
+            for each in result[key]
+        ]
+    return {**result, **judged}
+
+
+def _members(pair: Pair) -> frozenset[str]:
+    return frozenset(pair.get("columns") or (pair["left"], pair["right"]))
+
+
+def stability(pair: Pair) -> str:
+    if "stable" not in pair:
+        return ""
+    if pair["stable"]:
+        return "stable"
+    return f"unstable: confirmed in {pair['confirmed_in']} run(s)" if pair["confirmed_in"] else "in no run"
+
+
+def remarks(explanation: Mapping[str, Any]) -> list[str]:
+    """Sentences on how the evidence was counted, on what is withheld, and on what is stable."""
+    pairs = explanation["pairs"]
+    sentences = []
+    if explanation.get("group_by"):
+        sentences.append(f"The evidence is counted by {explanation['group_by']!r}.")
+    for reason, count in Counter(pair["withheld"] for pair in pairs if pair.get("withheld")).most_common(MOST_REASONS):
+        sentences.append(f"{count} pair(s) are withheld: {reason}.")
+    if "runs" in explanation:
+        stable = sum(pair["stable"] for pair in pairs)
+        sentences.append(f"{stable} pair(s) are stable: all {explanation['runs']} runs confirm them.")
+    return sentences
 
 
 def p_value(pair: Pair) -> str:
@@ -27,21 +73,23 @@ def describe_error_rate(explanation: Mapping[str, Any]) -> str:
 
 
 def first_and_confirmed(pairs: Sequence[Pair], count: int) -> list[Pair]:
-    """The first `count` pairs, and every later one that is confirmed."""
-    return [pair for index, pair in enumerate(pairs) if index < count or pair["confirmed"]]
+    """The first `count` pairs, and every later one that is confirmed in any run."""
+    return [pair for index, pair in enumerate(pairs) if index < count or pair["confirmed"] or pair.get("confirmed_in")]
 
 
-def pair_table(pairs: Sequence[Pair]) -> list[str]:
-    """The lines of a table of the strongest pairs. There are none if there is no pair."""
+def pair_table(pairs: Sequence[Pair], heading: str = "pair") -> list[str]:
+    """The lines of a table of the strongest pairs or triples. There are none if there is no pair."""
     shown = first_and_confirmed(pairs, PRINTED_PAIRS)
     if not shown:
         return []
-    names = [f"{printable(pair['left'])} x {printable(pair['right'])}" for pair in shown]
-    width = max(map(len, ["pair", *names]))
+    names = [" x ".join(map(printable, pair.get("columns") or (pair["left"], pair["right"]))) for pair in shown]
+    width = max(map(len, [heading, *names]))
     has_graph = any("graph_weight" in pair for pair in shown)
     weight_heading = "graph weight  " if has_graph else ""
-    lines = [f"{'pair':{width}}  strength  {weight_heading}evidence"]
+    lines = [f"{heading:{width}}  strength  {weight_heading}evidence"]
     for name, pair in zip(names, shown, strict=True):
         weight = f"{pair['graph_weight']:12.3f}  " if has_graph else ""
-        lines.append(f"{name:{width}}  {pair['strength']:8.3f}  {weight}{evidence(pair)}")
+        lines.append(
+            f"{name:{width}}  {pair['strength']:8.3f}  {weight}{evidence(pair):13}  {stability(pair)}".rstrip()
+        )
     return lines

@@ -1,4 +1,4 @@
-"""Groups for the test rows of a dataset that was not prepared with them. They are read from its source files."""
+"""Groups for the rows of a dataset that was not prepared with them. They are read from its source files."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ import torch
 from cluster.scoring.loop import EncodedRows
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import ReadOptions
-from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.folder import Dataset, Rows
 from data_pipeline.encoding.extras import encode_groups
 from data_pipeline.encoding.labels import encode_target, labelled
 from data_pipeline.readers.layout import Expected
@@ -22,7 +22,7 @@ ADVICE = "Name a labelled file, or prepare the data with --group-by."
 
 def regrouped(batches: Iterable[EncodedRows], dataset: Dataset, column: str) -> Iterator[EncodedRows]:
     """batches: of the test split, which keeps the order of its source. So one pass over both is enough."""
-    source = _source_rows(dataset, column)
+    source = _source_rows(dataset, "test", column, ADVICE)
     changed = InputError(f"the source of {dataset.folder} has changed, so it cannot give the groups. {ADVICE}")
     ahead = np.empty(0, SOURCE_ROW)
     for batch in batches:
@@ -41,15 +41,26 @@ def regrouped(batches: Iterable[EncodedRows], dataset: Dataset, column: str) -> 
         pass
 
 
-def _source_rows(dataset: Dataset, column: str) -> Iterator[np.ndarray]:
+def groups_from_source(dataset: Dataset, split: str, rows: Rows, column: str) -> np.ndarray:
+    """The groups of some rows of a split, in any order."""
+    advice = "Prepare the data with --group-by."
+    found = np.concatenate([own[np.isin(own["row"], rows.row)] for own in _source_rows(dataset, split, column, advice)])
+    found = found[np.argsort(found["row"])]
+    order = np.argsort(rows.row)
+    if not np.array_equal(found["label"], rows.target[order]):
+        raise InputError(f"the source of {dataset.folder} has changed, so it cannot give the groups. {advice}")
+    return found["group"][np.argsort(order)]
+
+
+def _source_rows(dataset: Dataset, split: str, column: str, advice: str) -> Iterator[np.ndarray]:
     schema = dataset.schema
     target = schema.target
     stored = dataset.options
     reading = ReadOptions(**{spec.name: stored[spec.name] for spec in fields(ReadOptions) if spec.name in stored})
     try:
-        table = Table(stored["test"] or stored["source"], reading, Expected((target.name,), schema.positional))
+        table = Table(stored.get(split) or stored["source"], reading, Expected((target.name,), schema.positional))
     except InputError as error:
-        raise InputError(f"--group-by {column} needs the files that the dataset came from: {error} {ADVICE}") from None
+        raise InputError(f"--group-by {column} needs the files that the dataset came from: {error} {advice}") from None
     names = list(dict.fromkeys([column, target.name]))
     table.require(names)
     # Rows without a label are not in the dataset, and here a row that is empty in two columns may be any of those.

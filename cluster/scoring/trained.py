@@ -1,7 +1,7 @@
 """The interface between the commands and a run's best model. This module imports neither torch nor Polars."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema
 
-MODEL_SPECIFIC_OPTIONS = ("error_rate", "neighbours", "resamples", "dataset", "names")
+MODEL_SPECIFIC_OPTIONS = ("error_rate", "neighbours", "resamples", "group_by", "dataset", "names")
 """The options of `t2g explain` that only some models use."""
 
 
@@ -27,6 +27,8 @@ class ExplainRequest:
     """A folder for any further files. They reach the run folder together with the report."""
     find_dataset: Callable[[], Dataset]
     """Returns the run's dataset, or refuses if that is gone."""
+    others: Sequence[Mapping[str, Any]] = ()
+    """The results for other runs on the same table, by which a pair's stability is judged."""
 
     def warn_of_all_but(self, *used: str) -> None:
         """Warn of each model-specific option that was given and is not among those `used`."""

@@ -1,7 +1,7 @@
 """A prepared dataset folder, and its shards as mapped arrays. Needs no Polars."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
@@ -186,18 +186,24 @@ class Dataset:
 
     def sample(self, split: str, count: int, seed: int) -> Rows:
         """About `count` rows at most, in random order, from shards that span the split: 16, or as many as it takes."""
+        whole = Rows.joined(self.map(split, i).take(rows) for i, rows in self._sampled(split, count, seed))
+        return whole.take(permutation(len(whole.row), seed, "sample"))
+
+    def sample_groups(self, split: str, count: int, seed: int) -> np.ndarray:
+        """The `groups` of the rows of that `sample`."""
+        whole = np.concatenate([self.groups(split, i)[rows] for i, rows in self._sampled(split, count, seed)])
+        return whole[permutation(len(whole), seed, "sample")]
+
+    def _sampled(self, split: str, count: int, seed: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Shards, each with some of its rows."""
         shards = self.shards[split]
         taken = min(len(shards), max(16, ceil(count / shards[0].rows)))
         chosen = np.unique(np.linspace(0, len(shards) - 1, taken).round().astype(int)).tolist()
         share = count / sum(shards[i].rows for i in chosen)
         if self.cache and sum(shards[i].bytes for i in chosen) <= self.cache.limit:
             self.prefetch(split, chosen)
-        samples = []
         for i in chosen:
-            rows = permutation(shards[i].rows, seed, "sample", i)[: ceil(share * shards[i].rows)]
-            samples.append(self.map(split, i).take(np.sort(rows)))
-        whole = Rows.joined(samples)
-        return whole.take(permutation(len(whole.row), seed, "sample"))
+            yield i, np.sort(permutation(shards[i].rows, seed, "sample", i)[: ceil(share * shards[i].rows)])
 
     def vocabulary(self) -> pa.Table:
         """The `value` and `count` of each feature's own values, feature after feature, in code order."""

@@ -1,6 +1,7 @@
 """A network as a function of columns that can be swapped between rows. A date's features move together."""
 
 from collections.abc import Sequence
+from itertools import combinations
 
 import numpy as np
 import torch
@@ -9,10 +10,17 @@ from data_pipeline.dataset.folder import Rows
 from data_pipeline.loading.transfer import send
 from t2g.nn.network import Network
 from t2g.scoring import score_rows
+from t2g.tasks import regression_derivatives
 
 WORK = 1e11
 """Multiplications that one stage of an explanation may take: about 15 s on two cores."""
 Pair = tuple[int, int]
+Columns = tuple[int, ...]
+
+
+def subsets(columns: Columns) -> list[Columns]:
+    """All but the empty one, smallest first."""
+    return [part for size in range(1, len(columns) + 1) for part in combinations(columns, size)]
 
 
 class Probe:
@@ -75,11 +83,26 @@ class Probe:
         if self.schema.target.task == "regression":
             return float(np.sqrt(np.square(change).mean()))
         chances = self.chances(outputs)
+        uncertainty = max((chances * (1 - chances)).sum(axis=1).mean(), 1e-300)
+        return float(np.sqrt(2 * self.curvature(change, outputs) / uncertainty))
+
+    def curvature(self, change: np.ndarray, outputs: np.ndarray) -> float:
+        """The mean loss's second derivative along a change in the outputs."""
+        if self.schema.target.task == "regression":
+            _, curvatures = regression_derivatives(outputs[:, 0], np.zeros(len(outputs)), self.schema.target)
+            return float(curvatures @ np.square(change[:, 0]) / len(outputs))
+        chances = self.chances(outputs)
         change = self.logits(change)
         centred = change - (chances * change).sum(axis=1, keepdims=True)
-        spread = (chances * np.square(centred)).sum()
-        uncertainty = max((chances * (1 - chances)).sum(), 1e-300)
-        return float(np.sqrt(2 * spread / uncertainty))
+        return float((chances * np.square(centred)).sum(axis=1).mean())
+
+    def residuals(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Minus the derivative of each row's loss by its outputs, (rows, outputs)."""
+        if self.schema.target.task == "regression":
+            return -regression_derivatives(outputs[:, 0], labels, self.schema.target)[0][:, None]
+        chances = self.chances(outputs)
+        residuals = (labels[:, None] == np.arange(chances.shape[1])) - chances
+        return residuals[:, -outputs.shape[1] :]
 
 
 def _untiled(values: torch.Tensor, rows: int) -> torch.Tensor:

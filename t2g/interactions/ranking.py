@@ -8,9 +8,11 @@ import numpy as np
 
 from data_pipeline.dataset.folder import Rows
 from t2g.graph import heaviest_pairs
-from t2g.interactions.evidence import corrected_p_values
+from t2g.interactions.evidence.entities import Groups
+from t2g.interactions.evidence.network import Triples, corrected_verdicts
+from t2g.interactions.evidence.wording import evidence_facts, warn_of_entities
 from t2g.interactions.probe import Pair, Probe
-from t2g.interactions.strength import MOST_PAIRS, measure, pairs_to_measure
+from t2g.interactions.strength import MOST_PAIRS, measure, pairs_to_measure, triple_strength
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Ranking:
 
     pairs: list[dict[str, Any]]
     """Strongest first. `p_value` is corrected for all the pairs tested, and None for a pair that was not tested."""
+    triples: list[dict[str, Any]]
+    """The same, for the model's crosses of three columns."""
     importance: dict[str, float]
     """Largest first."""
     graph: np.ndarray | None
@@ -44,8 +48,20 @@ def _crossed_pairs(probe: Probe) -> list[Pair]:
     return pairs
 
 
-def rank_pairs(probe: Probe, measuring: Rows, confirming: Rows, error_rate: float) -> Ranking:
-    """Both sets of rows are held out, apart from each other, and in random order."""
+def _crossed_triples(probe: Probe) -> Triples:
+    """Of several crosses of the same three columns, the first."""
+    triples: Triples = {}
+    for cross in probe.network.crossed:
+        columns = tuple(sorted(map(probe.columns.index, cross.columns(probe.schema))))
+        if len(columns) == 3:
+            triples.setdefault(columns, cross.views)
+    return triples
+
+
+def rank_pairs(
+    probe: Probe, measuring: Rows, confirming: Rows, error_rate: float, groups: Groups | None = None
+) -> Ranking:
+    """Both sets of rows are held out, apart from each other, and in random order. groups: of the confirming rows."""
     graph = column_graph(probe)
     proposed = _crossed_pairs(probe)
     if graph is not None:
@@ -53,20 +69,23 @@ def rank_pairs(probe: Probe, measuring: Rows, confirming: Rows, error_rate: floa
         proposed += zip(left.tolist(), right.tolist(), strict=True)
     importance, strengths = measure(probe, measuring, pairs_to_measure(probe, measuring, proposed))
     ranked = sorted(strengths, key=lambda pair: -strengths[pair])
-    p_values = corrected_p_values(probe, confirming, measuring, ranked)
+    crossed = _crossed_triples(probe)
+    verdicts = corrected_verdicts(probe, confirming, groups, measuring, ranked, crossed)
 
     names = probe.columns
+    warn_of_entities(verdicts.values(), names)
     pairs = []
     for i, j in ranked:
-        pair = {
-            "left": names[i],
-            "right": names[j],
-            "strength": strengths[i, j],
-            "confirmed": p_values.get((i, j), 1) <= error_rate,
-            "p_value": p_values.get((i, j)),
-        }
+        pair = {"left": names[i], "right": names[j], "strength": strengths[i, j]}
+        pair |= evidence_facts(verdicts.get((i, j)), error_rate, names)
         if graph is not None:
             pair["graph_weight"] = float(graph[i, j])
         pairs.append(pair)
+    triples = [
+        {"columns": [names[i] for i in triple], "strength": triple_strength(probe, measuring, triple)}
+        | evidence_facts(verdicts.get(triple), error_rate, names)
+        for triple in crossed
+    ]
+    triples.sort(key=lambda triple: -triple["strength"])
     by_importance = sorted(importance, key=lambda column: -importance[column])
-    return Ranking(pairs, {names[column]: importance[column] for column in by_importance}, graph)
+    return Ranking(pairs, triples, {names[column]: importance[column] for column in by_importance}, graph)

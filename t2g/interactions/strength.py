@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from itertools import combinations
 
 import numpy as np
+from scipy.special import erfcx
 
 from data_pipeline.core.progress import progress_bar
 from data_pipeline.dataset.folder import Rows
 from t2g.graph import heaviest_pairs
-from t2g.interactions.probe import Pair, Probe
+from t2g.interactions.probe import Columns, Pair, Probe, subsets
 
 FEWEST_ROWS = 256
 MOST_ROWS = 4096
@@ -17,6 +18,8 @@ MOST_PAIRS = 3000
 SCREENING_ROWS = 128
 FEWEST_SCREENED = 20
 MOST_SCREENED = 1000
+DOUBT = 0.5
+"""Before the labels are seen, the deviation of the share of a term that is real."""
 
 
 def with_donors(rows: Rows, count: int) -> tuple[Rows, Rows]:
@@ -72,6 +75,7 @@ def measure(
         strength   = rms(f(x) - f(x with x_i from x') - f(x with x_j from x') + f(x with both from x')) / 2
 
     For independent columns each is the deviation of all the terms of f that hold the column, or both columns.
+    A strength is then cut to the share that the rows' labels bear out.
     columns: those to measure, which include the pairs' own. By default all, unless there are too many.
     """
     if columns is None:
@@ -79,6 +83,7 @@ def measure(
     passes = len(pairs) + len(columns)
     rows, donors = with_donors(rows, int(np.clip(probe.affordable_rows // passes, FEWEST_ROWS, MOST_ROWS)))
     plain = probe.outputs(rows)
+    residuals = probe.residuals(plain, rows.target)
     single = {}
     strengths = {}
     with progress_bar("measure", passes) as bar:
@@ -87,7 +92,36 @@ def measure(
             bar.update()
         for i, j in pairs:
             difference = probe.outputs(rows, donors, [i, j]) - plain - single[i] - single[j]
-            strengths[i, j] = probe.size(difference, plain) / 2
+            share = _share_borne_out(difference, residuals, probe.curvature(difference, plain))
+            strengths[i, j] = share * probe.size(difference, plain) / 2
             bar.update()
     importance = {column: probe.size(change, plain) / 2**0.5 for column, change in single.items()}
     return importance, strengths
+
+
+def _share_borne_out(difference: np.ndarray, residuals: np.ndarray, curvature: float) -> float:
+    """The slope of the labels on a pair's term, from 0 to 1, shrunk towards 1 as far as it is uncertain.
+
+    A term that is only the model's own error comes back in the residuals with the opposite sign. Without this, such
+    errors around the strong columns outrank the faint terms that are real.
+    """
+    products = (difference * residuals).sum(axis=1)
+    # The second difference is the term at the row itself, plus three more of its size at other points.
+    size = curvature / 4 + 1e-300
+    slope = 1 + products.mean() / size
+    error = products.std() / np.sqrt(len(products)) / size
+    if not np.isfinite(slope) or error > 1e6:
+        return 1.0
+    trust = DOUBT**2 / (DOUBT**2 + error**2)
+    mean = 1 + trust * (slope - 1)
+    deviation = max(1e-9, error * np.sqrt(trust))
+    # The mean of that normal belief above 0. It stays positive, so contradicted pairs keep an order.
+    return float(min(1.0, mean + deviation * np.sqrt(2 / np.pi) / erfcx(-mean / deviation / np.sqrt(2))))
+
+
+def triple_strength(probe: Probe, rows: Rows, triple: Columns) -> float:
+    """As a pair's, from the third difference."""
+    rows, donors = with_donors(rows, int(np.clip(probe.affordable_rows // FEWEST_PAIRS, FEWEST_ROWS, MOST_ROWS)))
+    plain = probe.outputs(rows)
+    difference = plain + sum((-1) ** len(part) * probe.outputs(rows, donors, part) for part in subsets(triple))
+    return probe.size(difference, plain) / 8**0.5

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cluster.report.pairs import describe_error_rate, pair_table
+from cluster.report.pairs import describe_error_rate, pair_table, remarks
 from data_pipeline.core.errors import listing
 from data_pipeline.core.options import flag
 
@@ -16,6 +16,10 @@ def describe_fit(fit: Mapping[str, Any]) -> str:
 
 
 def verdict(explanation: Mapping[str, Any]) -> str:
+    return " ".join([_of_pairs(explanation), *remarks(explanation)])
+
+
+def _of_pairs(explanation: Mapping[str, Any]) -> str:
     pairs = len(explanation["pairs"])
     confirmed = sum(pair["confirmed"] for pair in explanation["pairs"])
     if not pairs:

@@ -21,8 +21,18 @@ from fhim.dataset.terms import Pair, Terms, chosen_pairs, pair_strengths
 from fhim.model.losses import logistic
 from fhim.solvers.greedy import reweight
 from fhim.solvers.search import fit_at
-from t2g.interactions.basis import additive_basis
-from t2g.interactions.evidence import MOST_TESTED, Claim, affordable_functions, most_informative, slope_tests
+from t2g.interactions.evidence.entities import Groups
+from t2g.interactions.evidence.examination import (
+    MOST_TESTED,
+    PURE_MARGIN,
+    Claim,
+    Examination,
+    Outputs,
+    Verdict,
+    affordable_functions,
+    most_informative,
+)
+from t2g.interactions.evidence.facets import levels_of
 
 TESTING_ROWS = 4000
 MOST_BASIS_FUNCTIONS = 300
@@ -31,55 +41,84 @@ ROWS_PER_TEST = 20
 
 
 def resample(
-    model: Model, rows: Rows, pairs: list[Pair], times: int, seed: int, threads: int
-) -> tuple[dict[Pair, float], dict[Pair, float]]:
-    """The share of the halves in which each pair was chosen, and the p-values of those of `pairs` that were tested."""
+    model: Model, rows: Rows, groups: Groups | None, pairs: list[Pair], times: int, seed: int, threads: int
+) -> tuple[dict[Pair, float], dict[Pair, Verdict]]:
+    """The share of the halves in which each pair was chosen, and the verdicts on those of `pairs` that were tested.
+
+    groups: of the rows, as `--group-by` gives them.
+    """
     times_chosen = Counter[Pair]()
-    p_values_by_half = []
-    fit_and_test = partial(_fit_and_test, model, rows, set(pairs), seed)
+    verdicts_by_half = []
+    fit_and_test = partial(_fit_and_test, model, rows, groups, set(pairs), seed)
     with ThreadPoolExecutor(threads) as pool, progress_bar("resample", times) as bar:
-        for chosen, half_p_values in pool.map(fit_and_test, range(times)):
+        for chosen, half_verdicts in pool.map(fit_and_test, range(times)):
             times_chosen.update(chosen)
-            p_values_by_half.append(half_p_values)
+            verdicts_by_half.append(half_verdicts)
             bar.update()
-    p_values = {}
+    verdicts = {}
     for pair in pairs:
-        if any(pair in half for half in p_values_by_half):
-            median = sorted(half.get(pair, 1.0) for half in p_values_by_half)[times // 2]
-            p_values[pair] = min(1.0, 2 * median)
+        tested = [half[pair] for half in verdicts_by_half if pair in half]
+        if tested:
+            p_values = sorted([verdict.p_value for verdict in tested] + [1.0] * (times - len(tested)))
+            entity = next((verdict.entity for verdict in tested if verdict.entity), None)
+            verdicts[pair] = Verdict(min(1.0, 2 * p_values[times // 2]), entity)
     shares = {pair: count / times for pair, count in times_chosen.items()}
-    return shares, p_values
+    return shares, verdicts
+
+
+def _halves(count: int, groups: Groups | None, seed: int, draw: int) -> list[np.ndarray]:
+    """Each in random order. A group's rows stay in one half."""
+    order = permutation(count, seed, "halves", draw)
+    if groups is None:
+        return np.array_split(order, 2)
+    levels = levels_of(groups.keys)[order]
+    is_first = permutation(int(levels.max()) + 1, seed, "groups", draw)[levels] % 2 == 0
+    return [order[is_first], order[~is_first]]
 
 
 def _fit_and_test(
-    model: Model, rows: Rows, wanted: set[Pair], seed: int, turn: int
-) -> tuple[list[Pair], dict[Pair, float]]:
-    """The pairs that a fit on one half chooses, and the corrected p-values of the wanted ones on the other half.
+    model: Model, rows: Rows, groups: Groups | None, wanted: set[Pair], seed: int, turn: int
+) -> tuple[list[Pair], dict[Pair, Verdict]]:
+    """The pairs that a fit on one half chooses, and the corrected verdicts on the wanted ones from the other half.
 
     Turns 2n and 2n + 1 use the same halves, each the other way round.
     """
-    halves = np.array_split(permutation(len(rows.row), seed, "halves", turn // 2), 2)
+    halves = _halves(len(rows.row), groups, seed, turn // 2)
+    if not all(map(len, halves)):
+        return [], {}
     problem = model.problem(rows.take(halves[turn % 2]))
     penalties = above_noise(problem, model.penalties)
     fit = fit_at(problem, penalties, model.options)
     fit = reweight(problem, fit, penalties, model.options)
 
-    held_out = most_informative(model.columns.schema, rows.take(halves[1 - turn % 2]), TESTING_ROWS)
-    most_tests = min(MOST_TESTED, len(held_out.row) // ROWS_PER_TEST)
+    other_half = halves[1 - turn % 2]
+    places = other_half[most_informative(model.columns.schema, rows.take(other_half), TESTING_ROWS)]
+    held_out = rows.take(places)._replace(row=places)
+    most_tests = min(MOST_TESTED, len(places) // ROWS_PER_TEST)
     candidates = list(pair_strengths(problem, fit, 2 * MOST_TESTED))[:most_tests]
     tested = [pair for pair in candidates if pair in wanted]
     refitted = replace(model, fit=fit)
+
+    def test(own_model: Model, own_rows: Rows, own: list[Pair]) -> dict[Pair, Verdict]:
+        own_groups = groups.take(own_rows.row)._replace(are_unseen=True) if groups else None
+        return _test(own_model, own_rows, own_groups, candidates, own)
+
     if fit.has_many_classes:
-        p_values = {}
+        verdicts = {}
         for classes, own in by_classes(problem, fit, tested).items():
-            p_values |= _test(*between(refitted, held_out, classes), candidates, own)
+            verdicts |= test(*between(refitted, held_out, classes), own)
     else:
-        p_values = _test(refitted, held_out, candidates, tested)
-    corrected = {pair: min(1.0, len(candidates) * value) for pair, value in p_values.items()}
+        verdicts = test(refitted, held_out, tested)
+    corrected = {
+        pair: verdict._replace(p_value=min(1.0, len(candidates) * verdict.p_value))
+        for pair, verdict in verdicts.items()
+    }
     return chosen_pairs(problem, fit), corrected
 
 
-def _test(model: Model, rows: Rows, candidates: list[Pair], tested: list[Pair]) -> dict[Pair, float]:
+def _test(
+    model: Model, rows: Rows, groups: Groups | None, candidates: list[Pair], tested: list[Pair]
+) -> dict[Pair, Verdict]:
     """Whether each tested pair's term adds to the other candidates' terms and to curves of single columns."""
     schema = model.columns.schema
     problem = model.problem(rows)
@@ -103,18 +142,20 @@ def _test(model: Model, rows: Rows, candidates: list[Pair], tested: list[Pair]) 
         column: problem.rows.X @ (form.linear * (model.columns.sources == column))
         for column in columns[: basis_size // 2]
     }
-    basis, covered = additive_basis(schema, rows, linear_effects, basis_size)
     terms = Terms(problem, model.fit, np.arange(len(labels)))
-    joint = model.calibration[0] * np.column_stack([terms.between(pair) for pair in candidates])
+    joint = [
+        (tuple(dict.fromkeys(members[pair[0]] + members[pair[1]])), model.calibration[0] * terms.between(pair))
+        for pair in candidates
+    ]
 
     def claim(pair: Pair) -> Claim:
         index = candidates.index(pair)
-        term = joint[:, index]
+        pair_columns, term = joint[index]
         apart = [scores - term]
         for group in pair:
             apart += [terms.main(group), terms.within(group)]
-        pair_columns = members[pair[0]] + members[pair[1]]
-        return Claim(index, term, apart, covered[:, pair_columns].all(axis=1))
+        return Claim(pair_columns, index, [(term, PURE_MARGIN)], apart)
 
-    p_values = slope_tests(basis, labels, has_classes, scores, joint, map(claim, tested))
-    return dict(zip(tested, p_values, strict=True))
+    outputs = Outputs(scores, linear_effects, joint)
+    examination = Examination(schema, rows._replace(target=labels), groups, outputs, basis_size)
+    return dict(zip(tested, examination.verdicts(list(map(claim, tested))), strict=True))

@@ -5,13 +5,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from cluster.core.options import ExplainOptions
 from cluster.core.run_folder import read_groups
 from cluster.families.group_fhim.evidence import resample
 from cluster.families.group_fhim.page import render
 from cluster.report.column_cards import column_facts
 from cluster.report.layout import HeldOut
-from cluster.scoring.trained import Explanation
+from cluster.report.pairs import with_stability
+from cluster.scoring.evidence_rows import sample_with_groups
+from cluster.scoring.trained import ExplainRequest, Explanation
 from data_pipeline.dataset.folder import Dataset, Rows
 from fhim.dataset.fitting import search_rows
 from fhim.dataset.model import Model
@@ -20,6 +21,7 @@ from fhim.dataset.terms import Terms, pair_strengths, regrouped, some_rows, stre
 from fhim.model.problem import Problem
 from fhim.solvers.threads import own_threads
 from t2g.interactions.curves import effect_curves
+from t2g.interactions.evidence.wording import evidence_facts, warn_of_entities
 from t2g.interactions.probe import Probe
 from t2g.interactions.strength import MOST_SCREENED, measure
 from t2g.nn.network import Network
@@ -31,16 +33,20 @@ WORK_PER_ENTRY = 500
 """Moving a cell through memory takes as long as so many of a network's multiplications."""
 
 
-def explain(run: Path, model: Model, dataset: Dataset, options: ExplainOptions) -> Explanation:
+def explain(run: Path, model: Model, request: ExplainRequest) -> Explanation:
+    options = request.options
+    dataset = request.find_dataset()
     measured_rows = MEASURED_CELLS // model.columns.entries
     resamples = options.resamples if model.fit.rank else 0
-    rows = dataset.sample("train", search_rows(model.options, model.columns), options.seed)
+    count = search_rows(model.options, model.columns)
+    rows, row_groups = sample_with_groups(dataset, "train", count, options.seed, options.group_by)
     with own_threads() as threads:
         problem = model.problem(rows.take(np.arange(min(len(rows.row), measured_rows))))
         strengths = pair_strengths(problem, model.fit)
-        shares, p_values = resample(model, rows, list(strengths), resamples, options.seed, threads)
+        shares, verdicts = resample(model, rows, row_groups, list(strengths), resamples, options.seed, threads)
         column_pairs = _column_pairs(model, problem)
 
+    warn_of_entities(verdicts.values(), dataset.schema.columns)
     names = list(model.named)
     slope = model.calibration[0]
     pairs = [
@@ -48,8 +54,7 @@ def explain(run: Path, model: Model, dataset: Dataset, options: ExplainOptions) 
             "left": names[pair[0]],
             "right": names[pair[1]],
             "strength": slope * size,
-            "confirmed": p_values.get(pair, 1) <= options.error_rate,
-            "p_value": p_values.get(pair),
+            **evidence_facts(verdicts.get(pair), options.error_rate, dataset.schema.columns),
             "frequency": shares.get(pair, 0.0) if resamples else None,
         }
         for pair, size in strengths.items()
@@ -58,12 +63,14 @@ def explain(run: Path, model: Model, dataset: Dataset, options: ExplainOptions) 
     result = {
         "error_rate": options.error_rate,
         "resamples": resamples,
+        "group_by": row_groups.name if row_groups else None,
         "groups": groups,
         "columns": _columns(model, groups, rows, dataset),
         "pairs": pairs,
         "column_pairs": column_pairs,
         "lacking": read_groups(run)["lacking"],
     }
+    result = with_stability(result, request.others)
     frequencies = {(names[left], names[right]): share for (left, right), share in shares.items()}
     held_out = _held_out(model, dataset, measured_rows, options.seed)
     return Explanation(result, render(run, dataset.schema.target, result, frequencies, held_out))

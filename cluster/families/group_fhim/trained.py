@@ -23,5 +23,5 @@ class TrainedGroupFhim(TableModel):
         from cluster.families.group_fhim.explanation import explain  # Matplotlib is slow to load
 
         refuse_log_options(request.options, "names")
-        request.warn_of_all_but("error_rate", "resamples", "dataset")
-        return explain(self.run, self.model, request.find_dataset(), request.options)
+        request.warn_of_all_but("error_rate", "resamples", "group_by", "dataset")
+        return explain(self.run, self.model, request)

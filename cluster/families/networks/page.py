@@ -35,20 +35,21 @@ def render(
     facts["model"] = probe.network.options.model
     facts["verdict"] = verdict(result)
     facts["crosses"] = result["crosses"]
+    facts["triples"] = result["triples"]
     most_important = dict(islice(ranking.importance.items(), MOST_BARS))
     facts["importance"] = interaction_plots.importance(most_important, unit_of(target))
     facts["cards"] = column_cards(result["columns"])
     facts["without_card"] = len(probe.columns) - len(result["columns"])
     facts |= fit_plots.learning(run, {"loss": "training", "valid_loss": "validation"}, "loss")
     if ranking.pairs:
-        facts |= _pair_facts(probe, ranking, rows, vocabulary)
+        facts |= _pair_facts(probe, result["pairs"], rows, vocabulary)
         facts |= _graph_facts(probe, ranking)
     return fill(__package__, "columns.html", facts)
 
 
-def _pair_facts(probe: Probe, ranking: Ranking, rows: Rows, vocabulary: pa.ChunkedArray) -> dict[str, Any]:
-    confirmed_first = sorted(ranking.pairs, key=lambda pair: not pair["confirmed"])
-    confirmed = sum(pair["confirmed"] for pair in ranking.pairs)
+def _pair_facts(probe: Probe, pairs: list[dict[str, Any]], rows: Rows, vocabulary: pa.ChunkedArray) -> dict[str, Any]:
+    confirmed_first = sorted(pairs, key=lambda pair: not pair["confirmed"])
+    confirmed = sum(pair["confirmed"] for pair in pairs)
     effect_plots = min(MOST_EFFECT_PLOTS, max(LEAST_EFFECT_PLOTS, confirmed))
     effects = []
     for pair in confirmed_first[:effect_plots]:
@@ -56,8 +57,8 @@ def _pair_facts(probe: Probe, ranking: Ranking, rows: Rows, vocabulary: pa.Chunk
         effect = pair_effect(probe, rows, indices, vocabulary)
         effects.append((pair, interaction_plots.joint_effect(effect)))
     return {
-        "pairs": first_and_confirmed(ranking.pairs, LISTED_PAIRS),
-        "measured": len(ranking.pairs),
+        "pairs": first_and_confirmed(pairs, LISTED_PAIRS),
+        "measured": len(pairs),
         "network": interaction_plots.network(confirmed_first[: max(confirmed, DRAWN_PAIRS)]),
         "effects": effects,
     }

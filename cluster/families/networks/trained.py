@@ -46,7 +46,7 @@ class TrainedNetwork(TableModel):
         from cluster.families.networks.explanation import explain  # Matplotlib is slow to load
 
         refuse_log_options(request.options, "names")
-        request.warn_of_all_but("error_rate", "dataset")
+        request.warn_of_all_but("error_rate", "group_by", "dataset")
         return explain(self.run, self.module, request)
 
     def onnx_module(self) -> nn.Module:

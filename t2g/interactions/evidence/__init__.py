@@ -1,0 +1,1 @@
+"""Whether held-out labels bear an interaction out. See docs/interactions.md."""

@@ -1,0 +1,73 @@
+"""Functions of one column each, which together can take the form of any additive model."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+from scipy.signal import find_peaks
+
+from t2g.interactions.evidence.facets import Facet
+
+MOST_KNOTS = 16
+MOST_LEVELS = 300
+FAVOUR = 4
+"""A column of a tested pair gets so many times the functions of another."""
+NARROWEST_WINDOW = 4
+LEAST_WINDOW_WEIGHT = 2.0
+LEAST_JUMP = 4.0
+"""In standard errors."""
+
+
+def additive_basis(facets: Sequence[Sequence[Facet]], favoured: Collection[int], budget: int) -> list[np.ndarray]:
+    """Curves of the numbers, and indicators of the commonest levels: about `budget` functions, each (rows,).
+
+    facets: of each column.
+    """
+    every = [(facet, FAVOUR if column in favoured else 1) for column, own in enumerate(facets) for facet in own]
+    shares_left = sum(share for _, share in every)
+    functions: list[np.ndarray] = []
+    # The facets that need little come first, and leave the rest of their share to the others.
+    for facet, share in sorted(every, key=lambda each: _need(each[0]) / each[1]):
+        size = min(_need(facet), (budget - len(functions)) * share // shares_left)
+        shares_left -= share
+        if size > 0:
+            block = facet.hats(size)[:, 1:] if facet.kind == "number" else facet.indicators(size)
+            functions += list(block.T.toarray())
+    return functions
+
+
+def _need(facet: Facet) -> int:
+    return MOST_KNOTS if facet.kind == "number" else min(MOST_LEVELS, len(facet.common))
+
+
+def steps(numbers: Sequence[Facet], residuals: np.ndarray, weights: np.ndarray, most: int) -> list[np.ndarray]:
+    """Stumps, each (rows,), at the clearest jumps that the residuals make along any of these numbers."""
+    jumps = [(size, facet, value) for facet in numbers for size, value in _jumps(facet, residuals, weights)]
+    clearest = sorted(jumps, key=lambda jump: -jump[0])[:most]
+    return [(facet.values >= value).astype(float) for _, facet, value in clearest]
+
+
+def _jumps(facet: Facet, residuals: np.ndarray, weights: np.ndarray) -> Iterator[tuple[float, float]]:
+    """Where the windows on the two sides of a value differ, and by how many standard errors. Narrow windows lead."""
+    values = facet.values[facet.order]
+    residuals = residuals[facet.order]
+    weights = weights[facet.order]
+    count = len(values)
+    dispersion = max(1e-12, np.square(np.diff(residuals * np.sqrt(weights))).mean() / 2)
+    sums = np.r_[0, np.cumsum(residuals * weights)]
+    totals = np.r_[0, np.cumsum(weights)]
+    least = max(LEAST_JUMP, np.sqrt(2 * np.log(count)))
+    is_taken = np.zeros(count, dtype=bool)
+    width = NARROWEST_WINDOW
+    while width <= count // MOST_KNOTS:
+        cuts = np.arange(width, count - width + 1)
+        left = np.maximum(totals[cuts] - totals[cuts - width], 1e-9)
+        right = np.maximum(totals[cuts + width] - totals[cuts], 1e-9)
+        difference = (sums[cuts + width] - sums[cuts]) / right - (sums[cuts] - sums[cuts - width]) / left
+        sizes = np.abs(difference) / np.sqrt(dispersion * (1 / left + 1 / right))
+        sizes *= (values[cuts] > values[cuts - 1]) & (np.minimum(left, right) >= LEAST_WINDOW_WEIGHT)
+        for peak in find_peaks(sizes, height=least, distance=width)[0]:
+            cut = cuts[peak]
+            if not is_taken[cut - width : cut + width].any():
+                is_taken[cut] = True
+                yield sizes[peak], values[cut]
+        width *= 2
