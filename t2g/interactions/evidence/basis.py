@@ -39,18 +39,27 @@ def _need(facet: Facet) -> int:
     return MOST_KNOTS if facet.kind == "number" else min(MOST_LEVELS, len(facet.common))
 
 
-def steps(numbers: Sequence[Facet], residuals: np.ndarray, weights: np.ndarray, most: int) -> list[np.ndarray]:
-    """Stumps, each (rows,), at the clearest jumps that the residuals make along any of these numbers."""
-    jumps = [(size, facet, value) for facet in numbers for size, value in _jumps(facet, residuals, weights)]
+def steps(
+    numbers: Sequence[Facet],
+    residuals: np.ndarray,
+    weights: np.ndarray,
+    most: int,
+    rows: np.ndarray | slice = slice(None),
+) -> list[np.ndarray]:
+    """Stumps, each (rows,), at the clearest jumps that the residuals of these rows make along any of the numbers."""
+    jumps = [
+        (size, facet, value)
+        for facet in numbers
+        for size, value in _jumps(facet.values[rows], residuals[rows], weights[rows])
+    ]
     clearest = sorted(jumps, key=lambda jump: -jump[0])[:most]
     return [(facet.values >= value).astype(float) for _, facet, value in clearest]
 
 
-def _jumps(facet: Facet, residuals: np.ndarray, weights: np.ndarray) -> Iterator[tuple[float, float]]:
+def _jumps(values: np.ndarray, residuals: np.ndarray, weights: np.ndarray) -> Iterator[tuple[float, float]]:
     """Where the windows on the two sides of a value differ, and by how many standard errors. Narrow windows lead."""
-    values = facet.values[facet.order]
-    residuals = residuals[facet.order]
-    weights = weights[facet.order]
+    order = np.argsort(values, kind="stable")
+    values, residuals, weights = values[order], residuals[order], weights[order]
     count = len(values)
     dispersion = max(1e-12, np.square(np.diff(residuals * np.sqrt(weights))).mean() / 2)
     sums = np.r_[0, np.cumsum(residuals * weights)]

@@ -21,9 +21,15 @@ LEAST_DEVIATIONS = 6.0
 """By which two columns must agree together more than by chance. A further column needs half as many."""
 LEAST_CONSTANCY = 0.6
 """Cohen's kappa of an attribute, between two rows of one entity."""
+DETERMINED = 0.8
+"""The same between any two rows that agree in the other attributes."""
+LEAST_UNEXPLAINED = 0.2
 LEAST_RATIO = 1.15
 LEAST_RATIO_OF_TWO = 1.5
-"""Of agreement to chance. Two columns may simply be correlated, so they need more."""
+CLEAR_RATIO = 5.0
+"""Of agreement to chance. Two columns may simply be correlated, so they need more, or must leave cells empty."""
+MOST_OCCUPIED = 0.85
+"""The cells that hold rows, as a share of those that independent columns would fill."""
 FEWEST_REPEATED = 12
 LEAST_SEEN = 0.1
 """An entity counts if training has probably seen that of this share of the rows."""
@@ -105,8 +111,7 @@ def _exact_levels(facets: Sequence[Facet]) -> np.ndarray:
 
 
 def _constancy(levels: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
-    chance = _Agreement.of(levels).chance
-    return ((levels[first] == levels[second]).mean() - chance) / (1 - chance)
+    return _kappa((levels[first] == levels[second]).mean(), _Agreement.of(levels).chance)
 
 
 def _attribute_sets(levels: dict[int, np.ndarray]) -> list[frozenset[int]]:
@@ -121,18 +126,51 @@ def _attribute_sets(levels: dict[int, np.ndarray]) -> list[frozenset[int]]:
 def _grown(start: tuple[int, int], agreements: dict[int, _Agreement]) -> frozenset[int] | None:
     """The two columns, and each other one that the rows of their entity share. None if they are merely correlated."""
     attributes = set(start)
-    joint, _ = agreements[start[0]].joined(agreements[start[1]])
-    chance = agreements[start[0]].chance * agreements[start[1]].chance
+    left, right = (agreements[column] for column in start)
+    joint, _ = left.joined(right)
+    chance = left.chance * right.chance
+    is_sparse_pair = _is_sparse(left, right, joint)
+    is_of_three = False
     for column in sorted(agreements.keys() - attributes, key=lambda column: agreements[column].chance):
         own = agreements[column]
         wider, deviations = joint.joined(own)
-        kept = (wider.chance - chance * own.chance) / max(joint.chance - chance, 1e-300)
-        if deviations >= LEAST_DEVIATIONS / 2 and (kept - own.chance) / (1 - own.chance) >= LEAST_CONSTANCY:
-            attributes.add(column)
-            joint = wider
+        if deviations < LEAST_DEVIATIONS / 2:
+            continue
+        given_all = wider.chance / joint.chance
+        given_entity = (wider.chance - chance * own.chance) / max(joint.chance - chance, 1e-300)
+        is_attribute = _kappa(given_entity, own.chance) >= LEAST_CONSTANCY
+        if is_attribute and (
+            is_sparse_pair or is_of_three or _is_beyond_pairs(left, right, own, given_all, deviations)
+        ):
+            is_of_three = True
             chance *= own.chance
-    least_ratio = LEAST_RATIO_OF_TWO if len(attributes) == 2 else LEAST_RATIO
-    return frozenset(attributes) if joint.chance >= least_ratio * chance else None
+        elif _kappa(given_all, own.chance) >= DETERMINED:
+            chance *= given_all
+        else:
+            continue
+        attributes.add(column)
+        joint = wider
+    is_entity = is_sparse_pair or (is_of_three and joint.chance >= LEAST_RATIO * chance)
+    return frozenset(attributes) if is_entity else None
+
+
+def _kappa(agreement: float, chance: float) -> float:
+    return (agreement - chance) / (1 - chance)
+
+
+def _is_sparse(left: _Agreement, right: _Agreement, joint: _Agreement) -> bool:
+    ratio = joint.chance / (left.chance * right.chance + 1e-300)
+    unrelated = levels_of(left.levels, np.roll(right.levels, 1))
+    leaves_cells_empty = joint.levels.max() <= MOST_OCCUPIED * unrelated.max()
+    return ratio >= CLEAR_RATIO or (ratio >= LEAST_RATIO_OF_TWO and leaves_cells_empty)
+
+
+def _is_beyond_pairs(left: _Agreement, right: _Agreement, own: _Agreement, given_all: float, deviations: float) -> bool:
+    """Whether a third column agrees with two more often than its ties to each of them explain."""
+    given_left, given_right = (each.joined(own)[0].chance / each.chance for each in (left, right))
+    explained = given_left * given_right / own.chance
+    unexplained_share = (given_all - explained) / (given_all - own.chance)
+    return unexplained_share >= LEAST_UNEXPLAINED and unexplained_share * deviations >= LEAST_DEVIATIONS / 2
 
 
 def _is_seen(identity: np.ndarray, training_rows: int) -> bool:

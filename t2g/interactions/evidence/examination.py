@@ -122,21 +122,25 @@ class Examination:
 
         in_order = (self.facets[column] for column in dict.fromkeys([*self.tested, *range(len(self.facets))]))
         self.searched = list(islice((f for f in chain.from_iterable(in_order) if f.kind != "list"), MOST_SEARCHED))
-        self.steps: list[np.ndarray] = []
+        self.numbers = [facet for facet in self.searched if facet.kind == "number"]
+
         self._fit_additive([*outputs.effects.values(), *additive_basis(self.facets, self.tested, size)])
+        self.smooth_residuals = self._residuals(), self.response.weights
+        """With their weights, before there are any stumps."""
+        # As in boosting, stumps join the basis where the residuals jump.
+        for _ in range(STEP_ROUNDS):
+            stumps = steps(self.numbers, self._residuals(), self.response.weights, size // STEP_ROUNDS)
+            if not stumps:
+                break
+            self._fit_additive([self.basis[:, 1:], *stumps])
 
     def _fit_additive(self, functions: list[np.ndarray]) -> None:
-        """As in boosting, stumps join the basis where the residuals jump."""
-        terms = [term for _, term in self.outputs.terms]
-        numbers = [facet for facet in self.searched if facet.kind == "number"]
-        for turn in range(STEP_ROUNDS + 1):
-            self.basis = np.column_stack([np.ones(len(self.labels)), *functions, *self.steps])
-            self.response = values, weights, regression = self._response(terms, self.outputs.whole)
-            residuals = regression.residuals((values * regression.root)[:, None])[:, 0] / regression.root
-            new = steps(numbers, residuals, weights, self.size - len(self.steps)) if turn < STEP_ROUNDS else []
-            if not new:
-                return
-            self.steps += new
+        self.basis = np.column_stack([np.ones(len(self.labels)), *functions])
+        self.response = self._response([term for _, term in self.outputs.terms], self.outputs.whole)
+
+    def _residuals(self) -> np.ndarray:
+        values, _, regression = self.response
+        return _beyond(regression, values[:, None], 0)[0] / regression.root
 
     def _response(self, terms: list[np.ndarray], model: np.ndarray) -> _Response:
         values, weights = self.labels, np.ones(len(self.labels))
@@ -219,9 +223,11 @@ class Examination:
     def _between(self, entity: Entity, claims: list[Claim]) -> list[float]:
         """Whatever the model has learned of the entity's attributes may only recall each one, so none of it is used."""
         outputs = self.outputs
+        size = min(self.size, entity.count // ROWS_PER_FUNCTION)
+        one_of_each = np.unique(entity.facet.values, return_index=True)[1]
         functions = [
-            *self.steps,
-            *additive_basis(self.facets, self.tested, min(self.size, entity.count // ROWS_PER_FUNCTION)),
+            *steps(self.numbers, *self.smooth_residuals, size, one_of_each),
+            *additive_basis(self.facets, self.tested, size),
             *(effect for column, effect in outputs.effects.items() if column not in entity.columns),
             *(term for columns, term in outputs.terms if not entity.columns >= set(columns)),
         ]

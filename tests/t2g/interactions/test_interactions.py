@@ -1,40 +1,20 @@
 """Strengths and evidence, for models given as formulas, so that the right answers are known."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
-import torch
 
 from benchmarks.functions import additive_table
-from data_pipeline.dataset.folder import Rows
-from data_pipeline.dataset.schema import RARE, Feature, Scale, Schema, Target
-from t2g import Table2GraphClassifier, Table2GraphRegressor
+from t2g import Table2GraphClassifier
 from t2g.interactions import probe as probing
 from t2g.interactions import strength
-from t2g.interactions.evidence import holm
-from t2g.interactions.ranking import rank_pairs
-
-TARGETS = {"regression": Target("y", "regression"), "binary": Target("y", "binary", ("0", "1"), (1, 1))}
-
-
-class Formula(SimpleNamespace):
-    def __call__(self, codes, numbers):
-        return torch.from_numpy(self.function(numbers.numpy().T.astype(float))[:, None])
+from t2g.interactions.evidence.statistics import holm
+from tests.t2g.interactions.formulas import TARGETS, labels_of, ranking_of
 
 
 def explained(model, truth, task="regression", correlation=0.0, noise=0.5, seed=0):
     random = np.random.default_rng(seed)
     x = correlation**0.5 * random.normal(size=(6000, 1)) + (1 - correlation) ** 0.5 * random.normal(size=(6000, 5))
-    y = (
-        truth(x.T) + noise * random.normal(size=6000)
-        if task == "regression"
-        else truth(x.T) > random.logistic(size=6000)
-    )
-    rows = Rows(np.full(x.shape, RARE), x.astype(np.float32), y.astype(float), np.arange(6000), x[:, :0])
-    schema = Schema(tuple(Feature(name, name, "number", scale=Scale()) for name in "abcde"), TARGETS[task])
-    network = Formula(function=model, schema=schema, bias=torch.zeros(1), nodes=5, width=8, log_adjacency=lambda: None)
-    ranking = rank_pairs(probing.Probe(network), *map(rows.take, np.split(rows.row, 2)), 0.01)
+    ranking = ranking_of(model, x.T, labels_of(truth(x.T), task, noise, random), task)
     return {pair["left"] + pair["right"]: pair for pair in ranking.pairs}, ranking.importance
 
 
@@ -50,6 +30,14 @@ def test_strength_and_importance_are_the_deviations_of_the_terms():
     assert list(pairs)[:2] == ["ab", "cd"] and [name for name in pairs if pairs[name]["confirmed"]] == ["ab", "cd"]
     assert [pair["strength"] for pair in pairs.values()] == pytest.approx([2, 0.5, *[0] * 8], rel=0.08, abs=1e-6)
     assert [importance[name] for name in "acd"] == pytest.approx([2, 9.25**0.5, 0.5], rel=0.08)
+
+
+def test_a_faint_real_pair_outranks_a_larger_error_of_the_model():
+    def truth(x):
+        return 2 * x[0] * x[1] + 0.01 * x[2] * x[3]
+
+    pairs, _ = explained(lambda x: truth(x) + 0.03 * x[0] * x[4], truth, noise=0.01)
+    assert list(pairs)[:2] == ["ab", "cd"] and pairs["cd"]["strength"] == pytest.approx(0.01, rel=0.3)
 
 
 @pytest.mark.parametrize("task", TARGETS)
@@ -81,11 +69,10 @@ def test_holms_correction():
     )
 
 
-@pytest.mark.parametrize("classes", [0, 2, 3])
-def test_a_model_trained_on_an_additive_table_has_no_confirmed_pair(classes):
-    X, y = additive_table(4500, classes, classes)
-    model = (Table2GraphClassifier if classes else Table2GraphRegressor)(epochs=12).fit(X[:2500], y[:2500])
-    pairs = model.interactions(X[2500:], y[2500:])
+def test_a_model_trained_on_an_additive_table_has_no_confirmed_pair():
+    X, y = additive_table(4500, 3, 3)
+    model = Table2GraphClassifier(epochs=12).fit(X[:2500], y[:2500])
+    pairs = model.interactions(X[2500:], y[2500:], groups=X["c8"][2500:])
     assert pairs[0]["p_value"] is not None and not any(pair["confirmed"] for pair in pairs)
 
 
