@@ -17,6 +17,8 @@ PAIRS = 8
 CHEAP_SCAN = 2e9
 CHANCE = 0.8
 """On d columns, noise alone gains up to sqrt(2 d) standard errors. A start has to reach this share of that."""
+LEAST_EIGENVALUE = 0.7
+"""A block's other sign is tried only if its eigenvalue reaches this share of the largest."""
 WIDTHS = (2, 3, 4, 6, 9, 14, 20, 32)
 """The numbers of groups that the truncated power steps keep."""
 
@@ -37,11 +39,12 @@ class _Residuals:
     def __init__(self, problem: Problem, fit: Fit) -> None:
         weights = problem.rows.weights[:, None]
         self.problem = problem
+        self.fit = fit
         self.unweighted = problem.slopes(fit)
         self.slopes = self.unweighted * weights
         self.curvatures = problem.loss.curvature(self.unweighted) * weights
 
-    def start_along(self, direction: np.ndarray, sign: Any, problem: Problem) -> Start:
+    def start_along(self, direction: np.ndarray, sign: Any, problem: Problem, dimensions: np.ndarray) -> Start:
         """At t times a unit direction the loss is about -gain t^2 + curvature t^4 / 2, and the penalty is linear."""
         alone = Fit(0.0, np.zeros((len(direction), 1)), np.zeros(0)).with_factor(direction, 1.0)
         effect = problem.form(alone).scores(problem.rows.X)
@@ -54,51 +57,74 @@ class _Residuals:
 
         norms = problem.groups.norms(direction)
         penalty_size = (problem.sizes @ norms).sum() + 1e-300
-        freedom = (np.square(problem.sizes) @ (norms > 0)).sum() + len(outputs) - 1
+        freedom = (dimensions @ (norms > 0)).sum() + len(outputs) - 1
         if gain <= CHANCE * (2 * freedom * variance) ** 0.5:
             gain = 0.0
 
         survival = (2 * gain / 3) ** 1.5 / (curvature**0.5 * penalty_size)
         return Start(survival, (gain / curvature) ** 0.5 * direction, sign)
 
+    def scanned(self) -> Fit:
+        pairs = promising_pairs(self.problem, self.slopes, PAIRS)
+        return replace(self.fit, promising=pairs, scanned=self.fit.rank)
+
+    def among(self, pairs: np.ndarray, options: SolverOptions) -> Start | None:
+        """The best start from these pairs, if one stands out from chance."""
+        asymmetric = options.asymmetric and self.fit.rank + 2 <= options.max_rank
+        start = self.from_pairs(pairs, asymmetric) if len(pairs) else None
+        return self.widened(start) if start and start.survival > 0 else None
+
     def from_pairs(self, pairs: np.ndarray, asymmetric: bool) -> Start:
         """The best of the directions that each pair's block of S suggests."""
         chosen = np.unique(pairs)
         small = self.problem.within(chosen, np.zeros(len(chosen), dtype=bool))
+        copies = self.problem.groups.copies(chosen)
+        dimensions = self.problem.whitening.dimensions[chosen]
         starts = [
-            self.start_along(direction, sign, small)
-            for pair in np.searchsorted(chosen, pairs)
-            for direction, sign in self._directions(small, pair, asymmetric)
+            self.start_along(direction[copies], sign, small, dimensions)
+            for pair, places in zip(pairs, np.searchsorted(chosen, pairs), strict=True)
+            for direction, sign in self._directions(pair, places, small, asymmetric)
         ]
         # Two lone columns give equal starts of either sign. Rounding must not choose between them.
         highest = max(start.survival for start in starts)
         best = next(start for start in starts if start.survival >= highest * (1 - 1e-9))
         factor = np.zeros((len(self.problem.groups.members), best.factor.shape[1]))
-        factor[self.problem.groups.copies(chosen)] = best.factor
+        factor[copies] = best.factor
         return best._replace(factor=factor)
 
-    def _directions(self, problem: Problem, pair: np.ndarray, asymmetric: bool) -> Iterator[tuple[np.ndarray, Any]]:
-        """The block's extreme eigenvectors, then the singular vectors of its part between the two groups."""
-        groups = problem.groups
-        copies = groups.copies(np.unique(pair))
-        columns, first_copies = np.unique(groups.members[copies], return_index=True)
-        copies = copies[first_copies]
-        block, sign = self._block(Strip.of(problem.rows.X, problem.coding, columns, np.float64))
-        for vector, side in zip(_extreme_eigenvectors(block).T, (-1.0, 1.0), strict=True):
-            direction = np.zeros((len(groups.members), 1))
-            direction[copies, 0] = vector
-            yield direction, side * sign
+    def _directions(
+        self, pair: np.ndarray, places: np.ndarray, small: Problem, asymmetric: bool
+    ) -> Iterator[tuple[np.ndarray, Any]]:
+        """The block's extreme eigenvectors, then the singular vectors of its part between the two groups.
+
+        small: a problem with few columns, in which the pair's groups have these places.
+        """
+        groups = self.problem.groups
+        whitening = self.problem.whitening
+        members = small.groups.members[small.groups.copies(np.unique(places))]
+        columns, first_copies = np.unique(members, return_index=True)
+        copies = groups.copies(np.unique(pair))[first_copies]
+        block, sign = self._block(Strip.of(small.rows.X, small.coding, columns, np.float64), copies)
+        values, vectors = _extreme_eigenvectors(block)
+        for value, vector, side in zip(values, vectors.T, (-1.0, 1.0), strict=True):
+            if abs(value) >= LEAST_EIGENVALUE * np.abs(values).max():
+                direction = np.zeros((len(groups.members), 1))
+                direction[copies, 0] = whitening.weights(vector, copies)
+                yield direction, side * sign
 
         is_left = copies < groups.starts[pair.max()]
         # Between two lone fields, a symmetric factor has no other products.
-        if asymmetric and is_left.any() and not is_left.all() and problem.field_counts[pair].max() > 1.5:
+        if asymmetric and is_left.any() and not is_left.all() and self.problem.field_counts[pair].max() > 1.5:
             halves = np.zeros((len(groups.members), 2))
-            halves[copies[is_left], 0], halves[copies[~is_left], 1] = _singular_vectors(block[is_left][:, ~is_left])
-            yield halves * 0.5**0.5, sign
+            singular = _singular_vectors(block[is_left][:, ~is_left])
+            for half, own, vector in zip(halves.T, (copies[is_left], copies[~is_left]), singular, strict=True):
+                half[own] = whitening.weights(vector, own) * 0.5**0.5
+            yield halves, sign
 
-    def _block(self, strip: Strip) -> tuple[np.ndarray, Any]:
-        """The block of S on these columns, and its sign: for many classes, the mix of them that makes it largest."""
-        blocks = np.array([products(strip, strip, slopes) for slopes in self.slopes.T])
+    def _block(self, strip: Strip, copies: np.ndarray) -> tuple[np.ndarray, Any]:
+        """The whitened block of S, and its sign: for many classes, the mix of them that makes it largest."""
+        by_output = (products(strip, strip, slopes) for slopes in self.slopes.T)
+        blocks = np.array([self.problem.whitening.of_block(block, copies, copies) for block in by_output])
         if len(blocks) == 1:
             return blocks[0], 1.0
         flat = blocks.reshape(len(blocks), -1)
@@ -115,7 +141,8 @@ class _Residuals:
             direction = self._truncated(product, width)
             if not direction.any():
                 break
-            start = self.start_along(direction[:, None] / np.linalg.norm(direction), best.sign, self.problem)
+            unit = direction[:, None] / np.linalg.norm(direction)
+            start = self.start_along(unit, best.sign, self.problem, self.problem.whitening.dimensions)
             if start.survival > best.survival:
                 best = start
                 product = self._power_step(best)
@@ -164,12 +191,23 @@ def _singular_vectors(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return left[:, 0], right[0]
 
 
-def _extreme_eigenvectors(block: np.ndarray) -> np.ndarray:
-    """The eigenvectors (size, 2) of the lowest and the highest eigenvalue."""
+def _extreme_eigenvectors(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and the highest eigenvalue, and their eigenvectors (size, 2)."""
     if len(block) <= 100 or not block.any():
-        return np.linalg.eigh(block)[1][:, [0, -1]]
+        values, vectors = np.linalg.eigh(block)
+        return values[[0, -1]], vectors[:, [0, -1]]
     start = np.random.default_rng(0).normal(size=len(block))
-    return eigsh(block, 2, which="BE", v0=start, tol=1e-3)[1]
+    return eigsh(block, 2, which="BE", v0=start, tol=1e-3)
+
+
+def scan(problem: Problem, fit: Fit) -> Fit:
+    """`fit`, with the pairs of groups on which its residuals depend the most."""
+    return _Residuals(problem, fit).scanned()
+
+
+def start_among(problem: Problem, fit: Fit, options: SolverOptions) -> Start | None:
+    """The start of the next factor, from the pairs of the last scan."""
+    return _Residuals(problem, fit).among(fit.promising, options)
 
 
 def best_start(problem: Problem, fit: Fit, enough: float, options: SolverOptions) -> tuple[Fit, Start | None]:
@@ -178,15 +216,9 @@ def best_start(problem: Problem, fit: Fit, enough: float, options: SolverOptions
     A costly scan is repeated only once the rank has changed, and its pairs give no survival of `enough`.
     """
     residuals = _Residuals(problem, fit)
-    asymmetric = options.asymmetric and fit.rank + 2 <= options.max_rank
-
-    def among(pairs: np.ndarray) -> Start | None:
-        start = residuals.from_pairs(pairs, asymmetric) if len(pairs) else None
-        return residuals.widened(start) if start and start.survival > 0 else None
-
     if fit.scanned >= 0 and scan_cost(problem) > CHEAP_SCAN:
-        start = among(fit.promising)
+        start = residuals.among(fit.promising, options)
         if fit.scanned == fit.rank or (start and start.survival >= enough):
             return fit, start
-    fit = replace(fit, promising=promising_pairs(problem, residuals.slopes, PAIRS), scanned=fit.rank)
-    return fit, among(fit.promising)
+    fit = residuals.scanned()
+    return fit, residuals.among(fit.promising, options)
