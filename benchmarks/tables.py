@@ -30,6 +30,8 @@ class Table(NamedTuple):
     """Take this allele's peptides, with a column for each of their nine letters."""
 
 
+OURS = "Table2Graph"
+PEERS = ("Linear", "LightGBM", "CatBoost")
 METRICS = {"binary": "auc", "multiclass": "accuracy", "regression": "r2"}
 CRITEO = {"sep": "\t", "names": ["label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]}
 TABLES = {
@@ -130,14 +132,13 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of the tables")
     parser.add_argument("--only", nargs="+", choices=TABLES, default=[name for name in TABLES if name != "p53"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--catboost", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--catboost", type=int, default=3, help="how many of the seeds CatBoost runs on")
     options = parser.parse_args()
-    models = ["Table2Graph", "Linear", "LightGBM", *["CatBoost"] * options.catboost]
-    header("Table", "Rows", *models, "Ahead of LightGBM by", "Seconds of each")
+    header("Table", "Rows", OURS, *PEERS[:2], *(f"Ahead of {peer} by" for peer in PEERS), "Seconds of each")
     for name in options.only:
         table = TABLES[name]
         results = []
-        for seed in options.seeds:
+        for place, seed in enumerate(options.seeds):
             with scratch() as folder:
                 files = sources(table, options.data, folder)
                 start = time.perf_counter()
@@ -145,12 +146,14 @@ def main() -> None:
                 seconds = time.perf_counter() - start
                 dataset = Dataset(folder / "run/dataset")
                 ours = result["test"][METRICS[dataset.schema.target.task]]
-                peers = references(features(table, files, dataset), dataset, options.catboost)
-                results.append([(np.nan if ours is None else ours, seconds), *peers.values()])
+                peers = references(features(table, files, dataset), dataset, place < options.catboost)
+                if ours is not None:  # a tiny table's test rows may hold one class
+                    results.append([(ours, seconds), *(peers.get(peer, (np.nan, np.nan)) for peer in PEERS)])
         scores, seconds = np.array(results).T
-        scores = scores[:, ~np.isnan(scores).any(axis=0)]  # a tiny table's test rows may hold one class
-        times = " / ".join(f"{np.median(each):.1f}" for each in seconds)
-        row(name, f"{sum(dataset.rows.values()):,}", *map(spread, scores), spread(scores[0] - scores[2]), times)
+        means = [f"{each.mean():.4f}" for each in scores[:3]]
+        leads = [lead[~np.isnan(lead)] for lead in scores[0] - scores[1:]]
+        times = " / ".join(f"{np.nanmedian(each):.1f}" for each in seconds)
+        row(name, f"{sum(dataset.rows.values()):,}", *means, *(spread(x) if len(x) else "" for x in leads), times)
 
 
 if __name__ == "__main__":

@@ -23,10 +23,11 @@ MODELS = (
     "table2graph",
 )
 """Each has a file of its name in t2g/models."""
+NARROW_FEATURES = 64
 MOST_FREE_FEATURES = 500
 LARGE_ROWS = 200_000
 SMALL_ROWS = 25_000
-EARLIER_DEFAULTS = {
+EARLIER_DEFAULTS: dict[str, Any] = {
     "knots": 0,
     "scan": False,
     "crosses": 0,
@@ -54,7 +55,7 @@ class ModelOptions(SeedOptions):
     )
     knots: int | None = option(
         None,
-        "intervals in each number's piecewise-linear embedding (default: 32; a large table uses bins)",
+        "intervals in each number's piecewise-linear embedding (default: 64 or 32; a large table uses bins)",
         least=0,
         most=256,
     )
@@ -137,7 +138,7 @@ class ModelOptions(SeedOptions):
             "width": 8 if is_wide else 16,
             "hidden": 128 if is_small else 0,
             "waves": 16 if is_small and self.knots == 0 else 0,
-            "knots": 32 if is_small and self.waves is None else 0,
+            "knots": (64 if features <= NARROW_FEATURES else 32) if is_small and self.waves is None else 0,
         }
         decided = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         if self.graph == "auto":

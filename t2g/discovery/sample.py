@@ -80,8 +80,8 @@ class Sample:
         groups = np.empty(len(codes), np.int32)
         groups[order] = (np.cumsum(counts) - counts / 2) * bins // self.count
         groups[codes.values == MISSING] = bins
-        present, groups = np.unique(groups, return_inverse=True)
-        return Levels(groups.astype(np.int32)[codes.of_row], present)
+        present, levels = np.unique(groups, return_inverse=True)
+        return Levels(levels.astype(np.int32)[codes.of_row], present)
 
 
 def _times(dataset: Dataset, training: Rows, validation: Rows) -> np.ndarray | None:

@@ -56,8 +56,8 @@ def named_views(schema: Schema, text: str) -> tuple[View, ...]:
     """The views of `--cross A:B`. A name may itself hold a colon, as date:hour does, and the longest names win."""
     known: dict[str, View] = {}
     for place, feature in enumerate(schema.features):
-        views = views_of(schema, place)
-        known |= {view.name: view for view in views} | {feature.name: views[0]}
+        own = views_of(schema, place)
+        known |= {view.name: view for view in own} | {feature.name: own[0]}
     views = _split(text.split(":"), known)
     if views is None:
         columns = listing(schema.columns)

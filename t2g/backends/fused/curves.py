@@ -32,7 +32,7 @@ def ramp_gradients(curves: Any, at_knots: np.ndarray) -> np.ndarray:
 
 
 @subroutine
-def _interval(s: Sizes, curve: int, number: float) -> tuple[int, float]:
+def _interval(s: Sizes, curve: int, number: float) -> tuple[int, Any]:
     """The knot at or before the number, among those of all curves, and how far the number is toward the next."""
     first = curve * (s.intervals + 1)
     knot = first
