@@ -16,7 +16,7 @@ def score(run: dict) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the tables")
-    parser.add_argument("--only", nargs="+", choices=TABLES, default=["Housing", "Bank", "Covertype"])
+    parser.add_argument("--only", nargs="+", choices=TABLES, default=["Housing"])
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     header("Table", "Group lasso", "Group FHIM (factors)", "Without the groups", "Table2Graph")

@@ -8,7 +8,6 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
-from sklearn.multiclass import OneVsRestClassifier
 
 from benchmarks import fhim_rivals
 from benchmarks.harness import header, row
@@ -45,17 +44,11 @@ def estimator(kind, grouped=True, **settings):
     return fit
 
 
-def against_the_rest(X, y, new, groups, loss):
-    model = OneVsRestClassifier(GroupFHIMClassifierCV(groups)).fit(X, y)
-    return model.decision_function(new), np.array([each.interaction_matrix() for each in model.estimators_])
-
-
 LINEAR = {"max_rank": 0, "reweights": 0, "loss": "auto"}
 MODELS = {
     "CV": estimator(GroupFHIMClassifierCV),
     "Without CV": estimator(GroupFHIMClassifier),
     "Asymmetric": estimator(GroupFHIMClassifierCV, asymmetric=True),
-    "Against the rest": against_the_rest,
     "Algorithm 1": estimator(GroupFHIMClassifier, solver="paper"),
     "FHIM": estimator(GroupFHIMClassifier, grouped=False),
     "Group lasso": estimator(GroupFHIMClassifierCV, **LINEAR),
@@ -64,7 +57,7 @@ MODELS = {
     "Hierarchical lasso": lambda X, y, new, groups, loss: fhim_rivals.fit(X, y, new, fhim_rivals.hierarchical_prox),
     "Trace norm": lambda X, y, new, groups, loss: fhim_rivals.fit(X, y, new, fhim_rivals.trace_norm_prox(groups)),
 }
-PEERS = [name for name in MODELS if name not in ("Asymmetric", "Against the rest")]
+PEERS = [name for name in MODELS if name != "Asymmetric"]
 
 # Each part has its models, its number of seeds, and for each table the training rows and the simulation.
 PARTS = {
@@ -77,7 +70,7 @@ PARTS = {
         },
     ),
     "wide": (PEERS, 20, {"p > n": (100, partial(simulate, columns=250, rank=1))}),
-    "wide-linear": (["CV", "Without CV"], 20, {"p > n, linear": (100, partial(simulate, columns=250, rank=0))}),
+    "wide-linear": (["CV", "Without CV"], 10, {"p > n, linear": (100, partial(simulate, columns=250, rank=0))}),
     "awkward": (
         ["CV", "Without CV"],
         5,
@@ -99,8 +92,8 @@ PARTS = {
         },
     ),
     "classes": (
-        ["CV", "Against the rest", "Group lasso"],
-        5,
+        ["CV", "Group lasso"],
+        3,
         {f"4 classes, K = {k}": (1500, partial(simulate_classes, rank=k)) for k in (0, 3)},
     ),
 }

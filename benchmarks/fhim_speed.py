@@ -17,7 +17,7 @@ from fhim import GroupFHIMClassifierCV
 
 TEST_ROWS = 2000
 LASSO_POINTS = 8
-SIZES = [(4000, 500), (20_000, 500), (40_000, 500), (4000, 5000), (4000, 20_000)]
+SIZES = [(4000, 500), (40_000, 500), (4000, 5000)]
 
 
 def group_fhim(X, y, groups, new):

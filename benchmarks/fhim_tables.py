@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import RepeatedStratifiedKFold, StratifiedKFold
+from sklearn.model_selection import RepeatedStratifiedKFold, StratifiedKFold, StratifiedShuffleSplit
 
 from benchmarks.functions import additive_table
 from benchmarks.harness import header, measure, row, scratch, spread, t2g
@@ -18,15 +18,15 @@ from fhim import GroupFHIMClassifierCV, read_gmt
 MODELS = {"Group FHIM": {}, "Group lasso": {"max_rank": 0, "reweights": 0}}
 
 
-def outer_scores(X, y, groups, splitter) -> list[str]:
-    """Each fit chooses its penalties by a cross-validation of its own."""
+def outer_scores(X, y, groups, splitter, inner) -> list[str]:
+    """Each fit chooses its penalties on `inner` splits of its own training rows."""
     cells = []
     for settings in MODELS.values():
         aucs = []
         ranks = []
         start = time.process_time()
         for train, test in splitter.split(X, y):
-            model = GroupFHIMClassifierCV(groups, **settings).fit(X.iloc[train], y.iloc[train])
+            model = GroupFHIMClassifierCV(groups, cv=inner, **settings).fit(X.iloc[train], y.iloc[train])
             aucs.append(roc_auc_score(y.iloc[test], model.decision_function(X.iloc[test])))
             ranks.append(model.rank_)
         cells += [spread(aucs, 3), f"{(time.process_time() - start) / len(aucs):.1f} s"]
@@ -51,10 +51,12 @@ def pathways(data: Path) -> tuple[pd.DataFrame, pd.Series, dict]:
 
 def real(options: argparse.Namespace) -> None:
     header("Table", "Group FHIM", "A fit", "Fits with a factor", "Group lasso", "A fit")
+    outer = StratifiedKFold(5, shuffle=True, random_state=0)
+    one_split = StratifiedShuffleSplit(1, test_size=0.2, random_state=0)
     for allele in ("A*02:01", "A*02:06", "A*24:02"):
-        row(allele, *outer_scores(*peptides(options.data, allele), StratifiedKFold(5, shuffle=True, random_state=0)))
-    repeated = RepeatedStratifiedKFold(n_splits=5, n_repeats=3, random_state=0)
-    row("p53", *outer_scores(*pathways(options.data), repeated))
+        row(allele, *outer_scores(*peptides(options.data, allele), outer, one_split))
+    repeated = RepeatedStratifiedKFold(n_splits=5, n_repeats=2, random_state=0)
+    row("p53", *outer_scores(*pathways(options.data), repeated, 5))
 
 
 def clicks(options: argparse.Namespace) -> None:

@@ -9,7 +9,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from benchmarks.simulations import simulate, simulate_classes, simulate_products, support_f1
 from data_pipeline import InputError
-from fhim import GroupFHIMClassifier, GroupFHIMClassifierCV, GroupFHIMRegressor, GroupFHIMRegressorCV
+from fhim import GroupFHIMClassifier, GroupFHIMClassifierCV, GroupFHIMRegressor, GroupFHIMRegressorCV, estimators
 from fhim.solvers import starts
 
 WEIGHTS_AS_REPEATS = dict.fromkeys(
@@ -69,6 +69,35 @@ def test_asymmetric_factors_leave_out_the_products_within_groups():
     matrix = model.interaction_matrix()
     assert support_f1(matrix, truth) == 1 and model.score(X[600:], y[600:]) > 0.92
     assert (model.factors_.T * model.signs_) @ model.factors_ * (1 - np.eye(40)) == pytest.approx(matrix)
+
+
+@pytest.mark.parametrize("seed", [4, 9])
+def test_with_more_columns_than_rows_a_factor_that_the_folds_miss_is_kept_and_one_of_noise_is_not(seed):
+    X, y, groups, truth = simulate(2100, 250, rank=1, seed=seed)
+    model = GroupFHIMClassifierCV(groups).fit(X[:100], y[:100])
+    assert support_f1(model.interaction_matrix(), truth) == 1 and model.score(X[100:], y[100:]) > 0.8
+    assert any(point["fixed_groups_loss"] for point in model.path_)
+    assert model.fit(X[:100], y[100:200]).rank_ == 0
+
+
+def test_a_single_split_chooses_the_penalties_and_all_rows_are_fitted():
+    X, y, groups, _ = simulate(600, 20, rank=1, seed=3)
+    settings = {"reweights": 0, "max_rank": 0, "tolerance": 1e-5}
+    searched = GroupFHIMClassifierCV(groups, cv=[(np.arange(400), np.arange(400, 600))], **settings).fit(X, y)
+    direct = GroupFHIMClassifier(groups, lambda_linear=searched.lambda_linear_, **settings).fit(X, y)
+    assert searched.coef_ == pytest.approx(direct.coef_, abs=1e-4) and direct.coef_.any()
+
+
+@pytest.mark.parametrize("layout", [np.asarray, sparse.csr_array])
+def test_an_interaction_along_a_weak_direction_of_correlated_groups_is_found(layout, monkeypatch):
+    monkeypatch.setattr(estimators, "_quickest_form", lambda X: X)
+    random = np.random.default_rng(0)
+    own = random.normal(size=(600, 4, 8))
+    X = (own + 1.5 * random.normal(size=(600, 4, 1))).reshape(600, 32)
+    contrasts = own @ np.tile([1, -1], 4) / 8**0.5
+    y = 0.6 * contrasts[:, 1] * contrasts[:, 3] + random.normal(size=600)
+    model = GroupFHIMRegressor(np.arange(32).reshape(4, 8), lambda_factors=0.01, max_rank=1).fit(layout(X), y)
+    assert [(pair["left"], pair["right"]) for pair in model.pairs_] == [(1, 3)]
 
 
 def test_the_papers_algorithm_predicts_with_positive_factors():

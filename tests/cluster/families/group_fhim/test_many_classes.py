@@ -54,10 +54,12 @@ def test_a_streamed_run_of_three_classes_goes_through_every_command(t2g, source,
     first = t2g("explain", run, "--resamples", 2, "--json").json["pairs"][0]
     assert (first["left"], first["right"], first["confirmed"]) == ("age", "city", True)
 
+    # The last steps stream, so the two workers share them.
     whole = (run / "test_predictions.csv").read_bytes()
     max((run / "checkpoints").iterdir()).unlink()
     (run / "run.json").write_text(json.dumps(record(run) | {"state": "stopped"}))
-    assert "resuming from step" in t2g("resume", run).err and (run / "test_predictions.csv").read_bytes() == whole
+    assert "resuming from step" in t2g("resume", run, "--workers", 2).err
+    assert (run / "test_predictions.csv").read_bytes() == whole
 
 
 def test_a_hinge_is_calibrated_and_any_two_classes_keep_their_odds(t2g, source, tmp_path):
