@@ -26,6 +26,8 @@ ROWS_AT_ONCE = 8192
 class _Loaded:
     """`coef_`, `factors_` and `interaction_matrix()` are over the columns of the design matrix, named by `terms_`."""
 
+    _sides: np.ndarray | None
+
     def fit(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise InputError("a loaded run cannot be fitted again. Use cluster.train, or a new estimator.")
 

@@ -110,7 +110,7 @@ class Fit:
 
     def pruned(self) -> "Fit":
         """The same fit without the factors that are zero, or that have a half which is."""
-        nonzero = self.factors.any(axis=0)
+        nonzero = np.asarray(self.factors.any(axis=0))
         kept = nonzero & nonzero[self.partners]
         weights = np.hstack([self.weights[:, : self.outputs], self.factors[:, kept]])
         return replace(self, weights=weights, signs=self.signs[kept], sides=self.sides[kept])
