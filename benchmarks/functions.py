@@ -52,7 +52,7 @@ FUNCTIONS = {
         [(1, 2), (3, 5, 7), (4, 5), (7, 9)],
     ),
 }
-# No default was chosen on these. Each has faint terms beside strong ones.
+# Each has faint terms beside strong ones. The ranking was designed on the first two and the product of four.
 FAINT_FUNCTIONS = {
     "F7": (
         lambda x: (

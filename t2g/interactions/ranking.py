@@ -81,7 +81,7 @@ def rank_pairs(
         if graph is not None:
             pair["graph_weight"] = float(graph[i, j])
         pairs.append(pair)
-    triples = [
+    triples: list[dict[str, Any]] = [
         {"columns": [names[i] for i in triple], "strength": triple_strength(probe, measuring, triple)}
         | evidence_facts(verdicts.get(triple), error_rate, names)
         for triple in crossed

@@ -10,6 +10,7 @@ from data_pipeline.core.progress import progress_bar
 from data_pipeline.dataset.folder import Rows
 from t2g.graph import heaviest_pairs
 from t2g.interactions.probe import Columns, Pair, Probe, subsets
+from t2g.interactions.remainder import Remainder
 
 FEWEST_ROWS = 256
 MOST_ROWS = 4096
@@ -75,7 +76,7 @@ def measure(
         strength   = rms(f(x) - f(x with x_i from x') - f(x with x_j from x') + f(x with both from x')) / 2
 
     For independent columns each is the deviation of all the terms of f that hold the column, or both columns.
-    A strength is then cut to the share that the rows' labels bear out.
+    A strength is then cut to the share that the rows' labels bear out, or raised to a term that they still show.
     columns: those to measure, which include the pairs' own. By default all, unless there are too many.
     """
     if columns is None:
@@ -90,12 +91,13 @@ def measure(
         for column in columns:
             single[column] = (probe.outputs(rows, donors, [column]) - plain).astype(np.float32)
             bar.update()
+        importance = {column: probe.size(change, plain) / 2**0.5 for column, change in single.items()}
+        remainder = Remainder(probe, rows, plain, sorted(importance, key=lambda column: -importance[column]))
         for i, j in pairs:
             difference = probe.outputs(rows, donors, [i, j]) - plain - single[i] - single[j]
             share = _share_borne_out(difference, residuals, probe.curvature(difference, plain))
-            strengths[i, j] = share * probe.size(difference, plain) / 2
+            strengths[i, j] = max(share * probe.size(difference, plain) / 2, remainder.size((i, j), difference[:, 0]))
             bar.update()
-    importance = {column: probe.size(change, plain) / 2**0.5 for column, change in single.items()}
     return importance, strengths
 
 
@@ -116,7 +118,8 @@ def _share_borne_out(difference: np.ndarray, residuals: np.ndarray, curvature: f
     mean = 1 + trust * (slope - 1)
     deviation = max(1e-9, error * np.sqrt(trust))
     # The mean of that normal belief above 0. It stays positive, so contradicted pairs keep an order.
-    return float(min(1.0, mean + deviation * np.sqrt(2 / np.pi) / erfcx(-mean / deviation / np.sqrt(2))))
+    above_zero = mean + deviation * np.sqrt(2 / np.pi) / erfcx(-mean / deviation / np.sqrt(2))
+    return float(np.clip(above_zero, 0, 1))
 
 
 def triple_strength(probe: Probe, rows: Rows, triple: Columns) -> float:

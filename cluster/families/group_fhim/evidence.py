@@ -104,7 +104,7 @@ def _fit_and_test(
         return _test(own_model, own_rows, own_groups, candidates, own)
 
     if fit.has_many_classes:
-        verdicts = {}
+        verdicts: dict[Pair, Verdict] = {}
         for classes, own in by_classes(problem, fit, tested).items():
             verdicts |= test(*between(refitted, held_out, classes), own)
     else:

@@ -22,7 +22,7 @@ FacetPair = tuple[Sequence[Facet], Sequence[Facet]]
 
 
 def between_entities(
-    identity: np.ndarray, labels: np.ndarray, classes: bool, functions: list[np.ndarray], pairs: list[FacetPair]
+    identity: np.ndarray, labels: np.ndarray, classes: bool, functions: list[np.ndarray], pairs: Sequence[FacetPair]
 ) -> list[float]:
     """A p-value for each pair of columns. identity: each row's entity. functions: the additive basis."""
     basis = np.column_stack([np.ones(len(labels)), *functions])

@@ -58,7 +58,7 @@ class Entity(NamedTuple):
     """The column of `--group-by`, if that gave it."""
 
     @property
-    def count(self) -> int:
+    def distinct(self) -> int:
         return int(self.facet.values.max()) + 1
 
 
@@ -74,7 +74,8 @@ class _Agreement(NamedTuple):
     def of(cls, levels: np.ndarray) -> "_Agreement":
         counts = np.bincount(levels)
         rows = len(levels)
-        return cls(levels, counts @ (counts - 1) / (rows * (rows - 1)), float(np.var(counts[levels] / rows)))
+        chance = float(counts @ (counts - 1)) / (rows * (rows - 1))
+        return cls(levels, chance, float(np.var(counts[levels] / rows)))
 
     def joined(self, other: "_Agreement") -> tuple["_Agreement", float]:
         """Agreement in both, and the standard deviations by which it exceeds that of independent columns."""
@@ -98,12 +99,12 @@ def find_entities(
         if _is_seen(identity, training_rows) and not (groups and _is_group(identity, groups)):
             entities.append(Entity(attributes, Facet("level", identity)))
     if groups and not groups.are_unseen:
-        identity = Facet("level", levels_of(groups.keys))
-        first, second = identity.neighbours()
+        named = Facet("level", levels_of(groups.keys))
+        first, second = named.neighbours()
         if len(first):
             constant = (column for column, own in levels.items() if _constancy(own, first, second) >= LEAST_CONSTANCY)
-            entities.append(Entity(frozenset(constant), identity, groups.name))
-    return sorted(entities, key=lambda entity: entity.count)
+            entities.append(Entity(frozenset(constant), named, groups.name))
+    return sorted(entities, key=lambda entity: entity.distinct)
 
 
 def _exact_levels(facets: Sequence[Facet]) -> np.ndarray:

@@ -223,7 +223,7 @@ class Examination:
     def _between(self, entity: Entity, claims: list[Claim]) -> list[float]:
         """Whatever the model has learned of the entity's attributes may only recall each one, so none of it is used."""
         outputs = self.outputs
-        size = min(self.size, entity.count // ROWS_PER_FUNCTION)
+        size = min(self.size, entity.distinct // ROWS_PER_FUNCTION)
         one_of_each = np.unique(entity.facet.values, return_index=True)[1]
         functions = [
             *steps(self.numbers, *self.smooth_residuals, size, one_of_each),

@@ -39,7 +39,7 @@ def warn_of_entities(verdicts: Iterable[Verdict], names: Sequence[str]) -> None:
         warn(
             f"rows are not independent: {_attributes(entity, names)} repeat together, as the attributes of a user do, "
             "and the model may have learned the same ones by heart. "
-            f"So their pairs are tested between about {entity.count:,} {kind}, which takes a clearer effect. "
+            f"So their pairs are tested between about {entity.distinct:,} {kind}, which takes a clearer effect. "
             "To test on new ones, prepare the data with --group-by.",
             entity.name,
         )

@@ -40,6 +40,12 @@ def test_a_faint_real_pair_outranks_a_larger_error_of_the_model():
     assert list(pairs)[:2] == ["ab", "cd"] and pairs["cd"]["strength"] == pytest.approx(0.01, rel=0.3)
 
 
+def test_a_faint_product_that_the_model_lacks_is_ranked_from_its_residuals():
+    pairs, _ = explained(lambda x: 2 * x[0] * x[1], lambda x: 2 * x[0] * x[1] + 0.05 * x[2:].prod(axis=0), noise=0.02)
+    assert set(list(pairs)[:4]) == {"ab", "cd", "ce", "de"}
+    assert pairs["cd"]["strength"] == pytest.approx(0.05, rel=0.2) and not pairs["cd"]["confirmed"]
+
+
 @pytest.mark.parametrize("task", TARGETS)
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
