@@ -28,7 +28,8 @@ def test_strength_and_importance_are_the_deviations_of_the_terms():
 
     pairs, importance = explained(function, function)
     assert list(pairs)[:2] == ["ab", "cd"] and [name for name in pairs if pairs[name]["confirmed"]] == ["ab", "cd"]
-    assert [pair["strength"] for pair in pairs.values()] == pytest.approx([2, 0.5, *[0] * 8], rel=0.08, abs=1e-6)
+    by_chance = 4 * 0.5 / 3000**0.5  # four standard errors of a product in the noise
+    assert [pair["strength"] for pair in pairs.values()] == pytest.approx([2, 0.5, *[0] * 8], rel=0.08, abs=by_chance)
     assert [importance[name] for name in "acd"] == pytest.approx([2, 9.25**0.5, 0.5], rel=0.08)
 
 
