@@ -28,7 +28,8 @@ def test_strength_and_importance_are_the_deviations_of_the_terms():
 
     pairs, importance = explained(function, function)
     assert list(pairs)[:2] == ["ab", "cd"] and [name for name in pairs if pairs[name]["confirmed"]] == ["ab", "cd"]
-    assert [pair["strength"] for pair in pairs.values()] == pytest.approx([2, 0.5, *[0] * 8], rel=0.08, abs=1e-6)
+    by_chance = 4 * 0.5 / 3000**0.5  # four standard errors of a product in the noise
+    assert [pair["strength"] for pair in pairs.values()] == pytest.approx([2, 0.5, *[0] * 8], rel=0.08, abs=by_chance)
     assert [importance[name] for name in "acd"] == pytest.approx([2, 9.25**0.5, 0.5], rel=0.08)
 
 
@@ -38,6 +39,12 @@ def test_a_faint_real_pair_outranks_a_larger_error_of_the_model():
 
     pairs, _ = explained(lambda x: truth(x) + 0.03 * x[0] * x[4], truth, noise=0.01)
     assert list(pairs)[:2] == ["ab", "cd"] and pairs["cd"]["strength"] == pytest.approx(0.01, rel=0.3)
+
+
+def test_a_faint_product_that_the_model_lacks_is_ranked_from_its_residuals():
+    pairs, _ = explained(lambda x: 2 * x[0] * x[1], lambda x: 2 * x[0] * x[1] + 0.05 * x[2:].prod(axis=0), noise=0.02)
+    assert set(list(pairs)[:4]) == {"ab", "cd", "ce", "de"}
+    assert pairs["cd"]["strength"] == pytest.approx(0.05, rel=0.2) and not pairs["cd"]["confirmed"]
 
 
 @pytest.mark.parametrize("task", TARGETS)
