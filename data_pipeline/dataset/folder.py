@@ -212,15 +212,18 @@ class Dataset:
 
     def code_counts(self) -> np.ndarray:
         """How many training rows hold each code, feature after feature. Infinite for a code that values share."""
-        counts = read_mapped(self.folder / ENCODER_FILE)["count"].to_numpy()  # the fingerprint has vouched for it
         features = self.schema.features
-        owned = np.split(counts, np.cumsum([feature.values for feature in features])[:-1])
-        return np.concatenate(
-            [
-                np.pad(own.astype(np.float32), (FIRST_VALUE, feature.buckets + feature.length), constant_values=np.inf)
-                for feature, own in zip(features, owned, strict=True)
-            ]
-        )
+        value_counts = read_mapped(self.folder / ENCODER_FILE)["count"]  # the fingerprint has vouched for the file
+        counts = np.full(sum(feature.codes for feature in features), np.inf, np.float32)
+        first_value = 0
+        first_code = FIRST_VALUE
+        for feature in features:
+            counts[first_code : first_code + feature.values] = value_counts.slice(
+                first_value, feature.values
+            ).to_numpy()
+            first_value += feature.values
+            first_code += feature.codes
+        return counts
 
 
 def as_array(column: pa.Array) -> np.ndarray:
