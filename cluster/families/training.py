@@ -55,6 +55,7 @@ def _finish(family: ModelFamily, task: TrainingTask) -> None:
 
     from t2g.devices.opening import open_device
 
+    gc.collect()  # the trainer and the module refer to each other, and hold this worker's rows of the table
     # The other workers have ended, so this one can use their cores too.
     torch.set_num_threads(min(cores(), torch.get_num_threads() * task.plan.workers))
     model = family.load(task.run, open_device(task.plan.device, task.worker.local_rank))
