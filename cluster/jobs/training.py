@@ -43,19 +43,24 @@ def _run_job(run: Run, layout: Layout, launcher: Launcher) -> dict[str, Any]:
     run.record.workers = layout.workers
     run.record.device = layout.device
     run.save()
-    try:
-        dataset = run.dataset or _prepare(run, layout, launcher)
-        plan = Plan(
+
+    def plan(dataset: Path) -> Plan:
+        return Plan(
             **asdict(layout),
             run=absolute(run.folder),
             job=job,
             wait_seconds=launcher.options.wait_seconds,
             heartbeat_timeout=launcher.options.heartbeat_timeout,
-            dataset=absolute(dataset.folder),
+            dataset=absolute(dataset),
             model=asdict(run.config.model),
             training=asdict(run.config.training),
         )
-        launcher.run(plan).raise_for_status()
+
+    try:
+        if not run.dataset:
+            launcher.get_ready(plan(run.folder / DATASET_FOLDER))
+        dataset = run.dataset or _prepare(run, layout, launcher)
+        launcher.run(plan(dataset.folder)).raise_for_status()
     except (Exception, JobStopped) as error:
         record = _record_end(run, outcome_of(error))
         if isinstance(error, JobFailed | JobStopped):

@@ -49,6 +49,8 @@ SECONDS_TO_REPORT = 5
 class JoinedLauncher(Launcher):
     """One process of a job that torchrun or srun started."""
 
+    forks_here = False
+
     def __init__(self, options: LaunchOptions, member: Membership, folder: Path) -> None:
         """folder: what the job writes, as this process names it."""
         super().__init__(options)

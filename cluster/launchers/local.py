@@ -1,4 +1,4 @@
-"""The launcher for this machine. The other launchers override its three methods."""
+"""The launcher for this machine. The other launchers override `layout`, `spread` and `run`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from cluster.core.options import JobOptions
 from cluster.core.outcomes import Outcome, on_signals
 from cluster.launchers.membership import is_restart
-from cluster.launchers.node import run_workers
+from cluster.launchers.node import load_ahead, run_workers
 from cluster.launchers.options import LaunchOptions
 from cluster.launchers.plan import JobPlan, Layout, WorkerInfo
 from cluster.machine.devices import device_for_workers
@@ -16,6 +16,9 @@ from data_pipeline.preparation.journal import Advance, Task, in_threads
 
 class Launcher:
     """Starts a job's workers on this machine."""
+
+    forks_here = True
+    """Whether `run` takes all of the workers from this process's own fork server."""
 
     def __init__(self, options: LaunchOptions) -> None:
         self.options = options
@@ -33,6 +36,11 @@ class Launcher:
     def spread(self, tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
         """Run the tasks of a preparation, and yield their results in order."""
         return in_threads(tasks, advance)
+
+    def get_ready(self, plan: JobPlan) -> None:
+        """Let the workers' libraries load while the plan's dataset is still being prepared."""
+        if self.forks_here:
+            load_ahead(plan, WorkerInfo())
 
     def run(self, plan: JobPlan) -> Outcome:
         """Run the plan's workers until they end, and pass stop signals on to them."""

@@ -84,6 +84,18 @@ class _Worker:
         return Outcome(FAILED, f"worker {self.rank} was ended, since another part of the job had gone.", secondary=True)
 
 
+def _preloads(plan: JobPlan) -> bool:
+    """Neither CUDA nor the frameworks of macOS survive a fork, so there each worker loads its own libraries."""
+    return plan.device == "cpu" and sys.platform == "linux"
+
+
+def load_ahead(plan: JobPlan, first: WorkerInfo) -> None:
+    """Start the fork server that `run_workers` will use, without waiting for it."""
+    if _preloads(plan):
+        with fork_server(worker_environment(plan.workers, first), True, STOP_SIGNALS) as server:
+            server.fork((plan.to_json(), ""), [], stderr=2)
+
+
 def run_workers(
     plan: JobPlan,
     first: WorkerInfo,
@@ -98,12 +110,10 @@ def run_workers(
     """
     infos = [replace(first, rank=first.rank + i, local_rank=first.local_rank + i) for i in range(count)]
     environment = worker_environment(plan.workers, first)
-    # Neither CUDA nor the frameworks of macOS survive a fork, so there each worker loads its own libraries.
-    preloads = plan.device == "cpu" and sys.platform == "linux"
     workers: list[_Worker] = []
     with TemporaryDirectory(prefix="t2g-") as scratch:
         try:
-            with fork_server(environment, preloads, STOP_SIGNALS) as server:
+            with fork_server(environment, _preloads(plan), STOP_SIGNALS) as server:
                 connections = server.fork((plan.to_json(), scratch), [asdict(info) for info in infos], stderr)
                 workers = [_Worker(info.rank, each, plan) for info, each in zip(infos, connections, strict=True)]
                 exit_codes, servers_code = _supervise(server, workers, signals, is_abandoned)

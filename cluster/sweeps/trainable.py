@@ -111,6 +111,8 @@ class NodeLost(BaseException):
 class TrialLauncher(Launcher):
     """Starts a run's workers within the bundles that Tune has set aside for its job."""
 
+    forks_here = False
+
     def __init__(
         self,
         job: Job,

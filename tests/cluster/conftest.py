@@ -41,4 +41,5 @@ def one_worker_in_process():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Launcher, "run", run)
+        patch.setattr(Launcher, "forks_here", False)
         yield

@@ -48,6 +48,8 @@ def forwarded_environment(private: bool) -> dict[str, str]:
 class RayLauncher(Launcher):
     """Starts a job's workers on the Ray cluster to which this process is connected."""
 
+    forks_here = False
+
     def __init__(self, options: LaunchOptions, private: bool) -> None:
         """private: the command has started the cluster itself."""
         super().__init__(options)
