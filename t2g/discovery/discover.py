@@ -17,6 +17,7 @@ from t2g.discovery.newton import Fit
 from t2g.discovery.pairs import PairScan, Product
 from t2g.discovery.sample import Levels, Sample
 from t2g.discovery.search import Candidate, CrossSearch
+from t2g.discovery.triples import hidden_triples
 from t2g.discovery.views import named_views
 from t2g.nn.bounds import UNBOUNDED
 from t2g.nn.embedding import has_many_values
@@ -75,7 +76,9 @@ def _find_interactions(
     additive.sweep(sample.fitted)
     scan = PairScan(sample, fit, additive.nodes)
     scanned = scan.rank()
-    products = scan.fit_products(scanned) if options.scan else []
+    products = []
+    if options.scan:
+        products = scan.fit_products(scanned) + hidden_triples(sample, fit, scan.coarse, scanned)
     if not options.crosses:
         return products, {}
     return products, CrossSearch(sample, fit, additive.nodes).pick(scanned, given, options.crosses)

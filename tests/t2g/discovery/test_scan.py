@@ -115,3 +115,13 @@ def test_the_additive_model_is_as_good_as_the_best_tuned_logistic_regression(tmp
     coding = OneHotEncoder(handle_unknown="ignore").fit(training.codes)
     fits = [LogisticRegression(C=c).fit(coding.transform(training.codes), training.target) for c in (0.03, 0.1, 0.3, 1)]
     assert ours <= min(log_loss(valid.target, fit.predict_proba(coding.transform(valid.codes))) for fit in fits)
+
+
+def test_a_product_of_three_whose_pairs_show_nothing_starts_with_its_three_edges(tmp_path):
+    random = np.random.default_rng(0)
+    x, z, other = random.uniform(-1, 1, size=(3, 3000))
+    side, shop = random.integers(2, size=3000), random.integers(9, size=3000)
+    target = 2 * x * z * (2 * side - 1) + other + random.normal(size=3000)
+    columns = {"x": x, "other": other, "side": named("s", side), "shop": named("a", shop), "z": z, "y": target}
+    dataset = prepared(write_csv(tmp_path / "table.csv", columns), target="y")
+    assert found_pairs(dataset, findings_of(dataset)) == {("x", "side"), ("x", "z"), ("side", "z")}
