@@ -90,7 +90,7 @@ def _stability_figure(folder: Path, record: SweepRecord) -> dict[str, Any]:
     if len(pairs_by_trial) < 2:
         return {}
     overlaps = [len(set(a) & set(b)) / max(len(a), len(b)) for a, b in combinations(pairs_by_trial.values(), 2)]
-    return {"stability": stability(pairs_by_trial), "overlap": mean(overlaps)}
+    return {"top_pairs": stability(pairs_by_trial), "overlap": mean(overlaps)}
 
 
 def _levels(trials: Trials, name: str) -> tuple[list[int], list[str]]:
