@@ -1,4 +1,4 @@
-"""False discoveries on tables in which nothing interacts, and true ones on a million generated clicks."""
+"""False discoveries on tables in which nothing interacts, and true ones on generated clicks."""
 
 import argparse
 import time
@@ -57,15 +57,28 @@ def clicks(rows: int, seeds: list[int]) -> None:
         row(seed, f"{run['test']['auc']:.3f}", *counts, f"{time.perf_counter() - start:.0f} s")
 
 
+def demo(seeds: list[int]) -> None:
+    header("Seed", "Test AUC", "Confirmed: planted", "Confirmed: others")
+    for seed in seeds:
+        with scratch() as folder:
+            result = t2g("demo", "--seed", seed, "--out", folder / "demo")
+        confirmed = [
+            [pair["left"], pair["right"]] in result["planted"] for pair in result["pairs"] if pair["confirmed"]
+        ]
+        row(seed, f"{result['test']['auc']:.3f}", sum(confirmed), len(confirmed) - sum(confirmed))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["additive", "clicks"])
+    parser.add_argument("part", choices=["additive", "clicks", "demo"])
     parser.add_argument("--tables", type=int, default=20)
     parser.add_argument("--rows", type=int)
     parser.add_argument("--seeds", type=int, nargs="+", default=[101])
     options = parser.parse_args()
     if options.part == "additive":
         additive(options.tables, options.rows or 9000, options.seeds[0])
+    elif options.part == "demo":
+        demo(options.seeds)
     else:
         clicks(options.rows or 1_000_000, options.seeds)
 
