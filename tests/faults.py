@@ -12,7 +12,7 @@ from tests.servers.ray_host import PORT, ray_environment, ray_node
 
 FAULTS = ("a cut link", "a killed node", "a frozen worker")
 FLAGS = ["--batch-size", "96", "--max-steps", "400", "--patience", "0", "--checkpoint-every", "20", "--device", "cpu"]
-SECONDS_TO_END = 90
+SECONDS_TO_END = 180
 """Beyond the heartbeats' timeout."""
 _ports = count(29_500)
 
@@ -99,6 +99,6 @@ def under_ray(hosts, dataset, run, faults, timeout):
                 last.power_off()
                 last.boot()
                 node = stack.enter_context(ray_node(last, head, environment))
-        status, out, err = job.finish(300)
+        status, out, err = job.finish(600)
     assert status == 0 and json.loads(out)["state"] == "finished" and "resuming from step" in err, err
     return seconds

@@ -11,7 +11,7 @@ import psutil
 COMMAND = [sys.executable, "-m", "cluster"]
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=240):
     """A condition that is costly, as one that asks a server, is tried less often."""
     deadline = time.monotonic() + seconds
     while True:

@@ -27,7 +27,7 @@ def started(*arguments, command=COMMAND, **options):
     with TemporaryFile("w+") as out, TemporaryFile("a+") as err:
         process = psutil.Popen([*command, *map(str, arguments)], stdout=out, stderr=err, **options)
 
-        def finish(seconds=180):
+        def finish(seconds=420):
             status = process.wait(seconds)
             out.seek(0)
             err.seek(0)

@@ -39,9 +39,9 @@ def test_the_newest_few_are_kept(tmp_path):
 def test_a_checkpoint_of_a_newer_format_is_refused_and_the_run_left_alone(t2g, mixed_run, tmp_path):
     run = shutil.copytree(mixed_run, tmp_path / "run")
     with ZipFile(checkpoint_path(run, 10**6), "w") as archive:
-        archive.writestr("state.json", json.dumps({"version": 2}))
+        archive.writestr("state.json", json.dumps({"version": 99}))
     outcome = t2g("resume", run, "--epochs", 100)
-    assert outcome.status == 2 and "format version 2" in outcome.err and record(run) == record(mixed_run)
+    assert outcome.status == 2 and "format version 99" in outcome.err and record(run) == record(mixed_run)
 
 
 @pytest.mark.parametrize(("flags", "steps"), [([], [12]), (["--checkpoint-minutes", 0], [12, 11, 10])])
