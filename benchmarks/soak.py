@@ -22,10 +22,10 @@ from data_pipeline.storage.locations import names_in
 from t2g.weights import load_network
 from tests.resumption import last_state
 
-STEPS_BETWEEN_SAVES = 7
-STEPS_FOR_EACH_KILL = 20
-VICTIMS = {"worker 0": 4, "worker 1": 4, "all": 1, "the command": 1}
-"""With how often each is drawn."""
+STEPS_BETWEEN_SAVES = 4
+STEPS_FOR_EACH_KILL = 12
+VICTIMS = {"both workers": 54, "worker 0": 2, "worker 1": 2, "all": 1, "the command": 1}
+"""With how often each is drawn. After any but the first, the next job has to load the libraries again."""
 LAUNCHER = """
 import json, sys
 from cluster.cli import main
@@ -81,6 +81,7 @@ def kill_once(launcher: Launcher, run: Path, moment: str, who: str, chance: rand
             time.sleep(chance.uniform(0, 0.1))
 
     victims = {"all": [*workers, server, job], "worker 0": workers[:1], "worker 1": workers[1:], "the command": [job]}
+    victims["both workers"] = workers
     for process in victims[who]:
         with suppress(psutil.NoSuchProcess):
             process.kill()
@@ -112,7 +113,7 @@ def differences(run: Path, unbroken: Path) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--rows", type=int, default=20_000)
+    parser.add_argument("--rows", type=int, default=5000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     chance = random.Random(options.seed)
@@ -122,7 +123,7 @@ def main() -> None:
         source, dataset, run, unbroken = (folder / name for name in ("clicks.parquet", "data", "run", "unbroken"))
         t2g("generate", "clicks", "--rows", options.rows, "--out", source)
         t2g("prepare", source, "--target", "label", "--out", dataset)
-        train = ["train", dataset, "--workers", 2, "--device", "cpu", "--batch-size", 256, "--patience", 0]
+        train = ["train", dataset, "--workers", 2, "--device", "cpu", "--batch-size", 64, "--patience", 0]
         train += ["--max-steps", (options.kills + 2) * STEPS_FOR_EACH_KILL, "--validate-every", 30, "--hidden", 0]
         t2g(*train, "--out", unbroken)
         arguments = [*train, "--checkpoint-every", STEPS_BETWEEN_SAVES, "--out", run]
