@@ -24,8 +24,7 @@ from tests.resumption import last_state
 
 STEPS_BETWEEN_SAVES = 4
 STEPS_FOR_EACH_KILL = 12
-VICTIMS = {"both workers": 54, "worker 0": 2, "worker 1": 2, "all": 1, "the command": 1}
-"""With how often each is drawn. After any but the first, the next job has to load the libraries again."""
+VICTIMS = ("worker 0", "worker 1", "both workers", "the command", "all")
 LAUNCHER = """
 import json, sys
 from cluster.cli import main
@@ -42,7 +41,7 @@ def partials(run: Path) -> set[str]:
 
 
 class Launcher:
-    """A process that runs one command after another, as a notebook does, and so loads the libraries only once."""
+    """A process that runs one command after another, as a notebook does."""
 
     def __init__(self) -> None:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
@@ -130,7 +129,7 @@ def main() -> None:
         launcher = Launcher()
         for i in range(options.kills):
             moment = MOMENTS[i % len(MOMENTS)]
-            (who,) = chance.choices(list(VICTIMS), list(VICTIMS.values()))
+            who = chance.choice(VICTIMS)
             if launcher.process.poll() is not None:
                 launcher = Launcher()
             launcher.start(arguments)
