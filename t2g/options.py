@@ -25,6 +25,7 @@ MODELS = (
 """Each has a file of its name in t2g/models."""
 NARROW_FEATURES = 64
 MOST_FREE_FEATURES = 500
+HUGE_ROWS = 1_000_000
 LARGE_ROWS = 200_000
 SMALL_ROWS = 25_000
 EARLIER_DEFAULTS: dict[str, Any] = {
@@ -33,6 +34,7 @@ EARLIER_DEFAULTS: dict[str, Any] = {
     "crosses": 0,
     "blend": False,
     "extrapolate": True,
+    "graph_interval": 1,
 }
 """What a run or a model was trained with, if it was stored without these options."""
 
@@ -80,6 +82,12 @@ class ModelOptions(SeedOptions):
     )
     graphs: int = option(4, "graphs sampled in each step; 0 turns sampling and the reward off", least=0, most=64)
     links: int = option(3, "edges sampled for each column", least=1, most=1000)
+    graph_interval: int | None = option(
+        None,
+        "the graph's gradient is taken from every Nth tile of 32 rows (default: 4 from a million rows, else 1)",
+        least=1,
+        most=64,
+    )
     learning_rate: float = option(0.01, "Adam's initial learning rate, which then decays along a cosine", least=0)
     embedding_learning_rate: float | None = option(
         None,
@@ -135,6 +143,7 @@ class ModelOptions(SeedOptions):
             "lambda2": _two_digits(0.003 * fade),
             "lambda3": _two_digits(0.001 * fade),
             "embedding_learning_rate": _two_digits(min(0.2, 0.05 / fade)),
+            "graph_interval": 4 if rows >= HUGE_ROWS else 1,
             "width": 8 if is_wide else 16,
             "hidden": 128 if is_small else 0,
             "waves": 16 if is_small and self.knots == 0 else 0,

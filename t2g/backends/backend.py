@@ -10,15 +10,14 @@ from data_pipeline.loading.loader import Batches
 from t2g.nn.sparse import RowAdagrad
 from t2g.optimization.table_learner import TableLearner
 
-CODES_AT_ONCE = 1 << 26
-"""Of one worker in one call. It bounds the input buffers, and how long a signal waits for the call to end."""
-
 
 class StepBackend(ABC):
     """Takes a learner's steps. All back ends keep the same state, so a checkpoint of one resumes under any other."""
 
     name: ClassVar[str]
     most_steps_at_once = 1
+    most_codes_at_once = 1 << 26
+    """Of one worker in one call. It bounds the input buffers, and how long a signal waits for the call to end."""
     fallback_reason: str | None = None
     """Why no faster back end was chosen."""
 
@@ -30,7 +29,7 @@ class StepBackend(ABC):
     def steps_at_once(self, batch_size: int) -> int:
         """How many steps a call of `train` should have, so that the host keeps ahead of the device."""
         _, own_rows = worker_share(batch_size, 0, self.learner.store.world_size)
-        affordable = CODES_AT_ONCE // (own_rows * self.learner.network.nodes)
+        affordable = self.most_codes_at_once // (own_rows * self.learner.network.nodes)
         return max(1, min(self.most_steps_at_once, affordable))
 
     def table_optimizer(self, table: Tensor, rate: float) -> RowAdagrad:

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.loading.loader import Batch
+from data_pipeline.dataset.order import TILE
+from data_pipeline.loading.loader import Batch, BatchPlace
 from data_pipeline.loading.transfer import upload
 from t2g.nn.network import Network
 from t2g.nn.sparse import RowGradients
@@ -37,6 +38,8 @@ class _Tiles(NamedTuple):
     """(tiles, 32), with 0 for the padding."""
     weights: Tensor
     """(tiles,), in the objective."""
+    graph_weights: Tensor
+    """(own tiles,), in the graph's gradient."""
     own: int
     """How many are not probes."""
     probe_sources: Tensor
@@ -82,6 +85,13 @@ def accumulate_gradients(
     return WorkerSums(losses[: tiles.own].sum(), probe_losses, [touched])
 
 
+def graph_tile_weights(place: BatchPlace, interval: int | None) -> np.ndarray:
+    """For each of a worker's tiles. Every so many tiles of the global batch, one stands for all of them."""
+    interval = interval or 1
+    tiles = place.start // TILE + np.arange(-(-place.rows // TILE))
+    return np.where(tiles % interval, 0.0, interval)
+
+
 def _plan_tiles(network: Network, batch: Batch, probes: Probes) -> _Tiles:
     rows, numbers = network.embedding.tiles(batch.codes, batch.numbers)
     row_weights = batch.weight.prod(dim=1).double() / network.schema.target.mean_weight
@@ -97,6 +107,7 @@ def _plan_tiles(network: Network, batch: Batch, probes: Probes) -> _Tiles:
         labels=with_probes(tiled(batch.target)),
         row_weights=with_probes(tiled(row_weights)),
         weights=upload(np.r_[np.ones(len(rows)), probe_weights], rows.device),
+        graph_weights=upload(graph_tile_weights(batch.place, network.options.graph_interval), rows.device),
         own=len(rows),
         probe_sources=sources,
         probe_graphs=upload(probe_graphs, rows.device),
@@ -109,6 +120,9 @@ def _tile_graphs(
     """The graph of each tile in the chunk, (tiles, m, m): the dense one, or a probe's sampled one."""
     own_in_chunk = max(0, min(tiles.own, chunk.stop) - chunk.start)
     dense = for_each_tile(graph, own_in_chunk, dtype)
+    if network.options.graph_interval != 1:
+        weights = tiles.graph_weights[chunk, None, None].to(dtype)
+        dense = dense.detach() + weights * (dense - dense.detach())
     if chunk.stop <= tiles.own:
         return dense
     assert edges is not None

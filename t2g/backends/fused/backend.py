@@ -13,14 +13,18 @@ from t2g.backends.step_graph import StepGraph
 from t2g.nn.sparse import RowAdagrad
 from t2g.optimization.table_learner import TableLearner
 
+MOST_STEPS_AT_ONCE = 20
+
 
 class FusedBackend(TorchBackend):
     """For a model that `support.fused_fallback_reason` allows."""
 
     name = "fused"
+    most_codes_at_once = 1 << 21
 
     def __init__(self, learner: TableLearner) -> None:
         super().__init__(learner, "32")
+        self.most_steps_at_once = MOST_STEPS_AT_ONCE
         self.kernels = FusedGradients(learner)
         self.threads = self.kernels.fused.threads
 

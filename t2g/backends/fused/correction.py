@@ -1,7 +1,7 @@
 """A `Correction` in the kernels: two hidden layers on the concatenated nodes, forward and backward.
 
-Its arrays follow the planes in `work`. Each has 32 rows: the concatenated nodes and their gradient, then both layers'
-activations, and then their gradients. A spare block comes last.
+A strip is then a whole tile. Four arrays of (32, units) follow the planes in `work`: both layers' activations, and then
+their gradients.
 """
 
 from typing import Any
@@ -9,46 +9,36 @@ from typing import Any
 import numpy as np
 
 from data_pipeline.dataset.order import TILE
-from t2g.backends.fused.layout import NODE_BLOCK, VECTOR_BLOCK, ZERO, Constants, Sizes, Weights, subroutine
-from t2g.backends.fused.vectors import LANES, add_to, block_product, fma, load, splat, store, total, where_positive
+from t2g.backends.fused.layout import ZERO, Constants, Sizes, Weights, planes, subroutine, width
+from t2g.backends.fused.products import WIDE_BLOCK, product
+from t2g.backends.fused.vectors import LANES, Code, add_to, fma, load, splat, store, total, where_positive
 
-BLOCK_COLUMNS = VECTOR_BLOCK * LANES
+BLOCK_COLUMNS = WIDE_BLOCK * LANES
 UNIT_BLOCK = 64
 """The units are padded to a multiple of this."""
-_block = block_product(NODE_BLOCK, VECTOR_BLOCK)
+_set = product(Code.store, WIDE_BLOCK)
+_add_exactly = product(Code.add_to, WIDE_BLOCK)
 
 
 def correction_floats(s: Sizes) -> int:
-    return 2 * TILE * s.nodes * s.width + 4 * TILE * s.units + NODE_BLOCK * BLOCK_COLUMNS if s.units else 0
+    return 4 * TILE * s.units
 
 
 @subroutine
-def _places(s: Sizes) -> tuple[int, int, int]:
-    """Where the concatenated nodes, the first layer's activations, and the spare block start."""
-    joined = (3 * s.layers + 4) * s.nodes * s.stride
-    activations = joined + 2 * TILE * s.nodes * s.width
-    return joined, activations, activations + 4 * TILE * s.units
-
-
-@subroutine
-def _multiply(work: Any, out: int, source: int, inputs: int, weights: Any, outputs: int) -> None:
-    """(32, inputs) times (inputs, outputs)."""
+def _multiply(work: Any, out: Any, source: Any, weights: Any) -> None:
+    """(32, inputs) times (inputs, outputs). out, source: each a start, a row step and a number of columns."""
+    out_at, out_row, outputs = out
+    at, row, inputs = source
     for column in range(0, outputs, BLOCK_COLUMNS):
-        for r in range(0, TILE, NODE_BLOCK):
-            place = out + r * outputs + column
-            _block(work, place, outputs, work, source + r * inputs, inputs, 1, weights, column, outputs, inputs)
+        _set(work, out_at + column, out_row, work, at, row, 1, weights, column, outputs, LANES, TILE, inputs)
 
 
 @subroutine
-def _add_weight_gradient(s: Sizes, work: Any, source: int, inputs: int, gradient: int, sums: Any) -> None:
-    """source: holds a layer's inputs, (32, inputs). gradient: holds that of its outputs."""
-    spare = _places(s)[2]
-    for i in range(0, inputs, NODE_BLOCK):
-        for column in range(0, s.units, BLOCK_COLUMNS):
-            _block(work, spare, BLOCK_COLUMNS, work, source + i, 1, inputs, work, gradient + column, s.units, TILE)
-            for k in range(NODE_BLOCK):
-                for e in range(0, BLOCK_COLUMNS, LANES):
-                    add_to(sums, (i + k) * s.units + column + e, load(work, spare + k * BLOCK_COLUMNS + e))
+def _add_weight_gradient(s: Sizes, work: Any, source: Any, gradient: int, sums: Any) -> None:
+    """source: a layer's inputs, as for `_multiply`. gradient: holds that of its outputs."""
+    at, row, inputs = source
+    for column in range(0, s.units, BLOCK_COLUMNS):
+        _add_exactly(sums, column, s.units, work, at, 1, row, work, gradient + column, s.units, LANES, inputs, TILE)
 
 
 @subroutine
@@ -80,19 +70,13 @@ def _activate_backward(s: Sizes, masks: Any, layer: int, work: Any, values: int,
 @subroutine
 def add_correction(s: Sizes, w: Weights, masks: Any, work: Any, out: Any) -> None:
     """To out, (32, outputs)."""
-    d = s.width
-    inputs = s.nodes * d
-    last = 3 * s.layers * s.nodes * s.stride
-    joined, first, _ = _places(s)
+    p = planes(s)
+    joined = (p.nodes + s.layers * p.size, s.stride, s.nodes * width(s))
+    first = p.end
     second = first + TILE * s.units
-    for i in range(s.columns):
-        for r in range(TILE):
-            for e in range(0, d, LANES):
-                store(work, joined + r * inputs + i * d + e, load(work, last + i * s.stride + r * d + e))
-
-    _multiply(work, first, joined, inputs, w.first_units, s.units)
+    _multiply(work, (first, s.units, s.units), joined, w.first_units)
     _activate(s, w, masks, 0, work, first)
-    _multiply(work, second, first, s.units, w.second_units, s.units)
+    _multiply(work, (second, s.units, s.units), (first, s.units, s.units), w.second_units)
     _activate(s, w, masks, 1, work, second)
 
     for r in range(TILE):
@@ -105,11 +89,11 @@ def add_correction(s: Sizes, w: Weights, masks: Any, work: Any, out: Any) -> Non
 
 @subroutine
 def correction_backward(s: Sizes, w: Weights, constants: Constants, work: Any, out: Any, sums: Weights) -> None:
-    """From the outputs' gradients in `out` to the last X's, which are added to the last plane."""
-    d = s.width
-    inputs = s.nodes * d
-    joined, first, _ = _places(s)
-    joined_gradient = joined + TILE * inputs
+    """From the outputs' gradients in `out` to the hidden layers' part in that of the last X."""
+    p = planes(s)
+    joined = (p.nodes + s.layers * p.size, s.stride, s.nodes * width(s))
+    joined_gradient = (p.node_gradient, s.stride, s.nodes * width(s))
+    first = p.end
     second = first + TILE * s.units
     first_gradient = second + TILE * s.units
     second_gradient = first_gradient + TILE * s.units
@@ -127,15 +111,10 @@ def correction_backward(s: Sizes, w: Weights, constants: Constants, work: Any, o
             add_to(sums.unit_head, o * s.units + e, head_gradient)
 
     _activate_backward(s, constants.masks, 1, work, second, second_gradient, sums)
-    _add_weight_gradient(s, work, first, s.units, second_gradient, sums.second_units)
-    _multiply(work, first_gradient, second_gradient, s.units, constants.transposed_second, s.units)
+    _add_weight_gradient(s, work, (first, s.units, s.units), second_gradient, sums.second_units)
+    _multiply(
+        work, (first_gradient, s.units, s.units), (second_gradient, s.units, s.units), constants.transposed_second
+    )
     _activate_backward(s, constants.masks, 0, work, first, first_gradient, sums)
-    _add_weight_gradient(s, work, joined, inputs, first_gradient, sums.first_units)
-    _multiply(work, joined_gradient, first_gradient, s.units, constants.transposed_first, inputs)
-
-    result = (3 * s.layers + 3) * s.nodes * s.stride
-    for i in range(s.columns):
-        for r in range(TILE):
-            for e in range(0, d, LANES):
-                at = result + i * s.stride + r * d + e
-                store(work, at, load(work, at) + load(work, joined_gradient + r * inputs + i * d + e))
+    _add_weight_gradient(s, work, joined, first_gradient, sums.first_units)
+    _multiply(work, joined_gradient, (first_gradient, s.units, s.units), constants.transposed_first)

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from data_pipeline.dataset.order import TILE
-from t2g.backends.fused.layout import ZERO, Sizes, Weights, subroutine
+from t2g.backends.fused.layout import ZERO, Sizes, Weights, planes, subroutine, width
 from t2g.backends.fused.vectors import LANES, add_to, fma, load, splat, store
 from t2g.nn.embedding import RAMP_HEIGHT, SHORTEST_RAMP
 
@@ -43,28 +42,28 @@ def _interval(s: Sizes, curve: int, number: float) -> tuple[int, Any]:
 
 
 @subroutine
-def add_curves(s: Sizes, w: Weights, numbers: Any, tile: int, work: Any) -> None:
-    """To X_0, in the first plane. numbers: (tiles, entries, 32)."""
-    d = s.width
+def add_curves(s: Sizes, w: Weights, numbers: Any, first_row: int, work: Any) -> None:
+    """To X_0. numbers: (rows, entries)."""
+    d = width(s)
     for curve in range(len(s.curved)):
         node = s.curved[curve]
-        for r in range(TILE):
-            knot, share = _interval(s, curve, numbers[(tile * len(s.node_of) + node) * TILE + r])
+        for r in range(s.rows):
+            knot, share = _interval(s, curve, numbers[(first_row + r) * len(s.node_of) + node])
             for e in range(0, d, LANES):
-                at = node * s.stride + r * d + e
+                at = r * s.stride + node * d + e
                 vector = fma(splat(np.float32(1) - share), load(w.curves, knot * d + e), load(work, at))
                 store(work, at, fma(splat(share), load(w.curves, (knot + 1) * d + e), vector))
 
 
 @subroutine
-def curves_backward(s: Sizes, numbers: Any, tile: int, work: Any, gradients: int, sums: Weights) -> None:
-    """gradients: the plane that holds those of X_0."""
-    d = s.width
+def curves_backward(s: Sizes, numbers: Any, first_row: int, work: Any, sums: Weights) -> None:
+    gradients = planes(s).node_gradient
+    d = width(s)
     for curve in range(len(s.curved)):
         node = s.curved[curve]
-        for r in range(TILE):
-            knot, share = _interval(s, curve, numbers[(tile * len(s.node_of) + node) * TILE + r])
+        for r in range(s.rows):
+            knot, share = _interval(s, curve, numbers[(first_row + r) * len(s.node_of) + node])
             for e in range(0, d, LANES):
-                gradient = load(work, gradients + node * s.stride + r * d + e)
+                gradient = load(work, gradients + r * s.stride + node * d + e)
                 add_to(sums.curves, knot * d + e, fma(splat(np.float32(1) - share), gradient, splat(ZERO)))
                 add_to(sums.curves, (knot + 1) * d + e, fma(splat(share), gradient, splat(ZERO)))

@@ -13,12 +13,12 @@ from data_pipeline.dataset.order import TILE
 from data_pipeline.loading.loader import Batch
 from t2g.backends.fused import network as kernels
 from t2g.backends.fused.curves import ramp_gradients
-from t2g.backends.fused.layout import Constants, Weights
-from t2g.backends.fused.network import Loss
+from t2g.backends.fused.layout import NODE_BLOCK, Constants, Sizes, Tiles, Weights
+from t2g.backends.fused.losses import BINARY, MULTICLASS, REGRESSION, Loss
 from t2g.backends.fused.prediction import NOTHING, FusedNetwork
 from t2g.backends.fused.rows import append_exactly
 from t2g.backends.fused.threads import Workspace
-from t2g.backends.gradients import WorkerSums
+from t2g.backends.gradients import WorkerSums, graph_tile_weights
 from t2g.nn.sparse import RowGradients
 from t2g.optimization.table_learner import TableLearner
 from t2g.reward import Probes, plan_probes
@@ -26,27 +26,14 @@ from t2g.tasks import tweedie_power
 
 TILES_FOR_A_THREAD = 8
 """Fewer are not worth waking one."""
-TASKS = {"binary": kernels.BINARY, "multiclass": kernels.MULTICLASS, "regression": kernels.REGRESSION}
-
-
-class _Tiles(NamedTuple):
-    """What a step computes: the worker's own tiles, and then its probes. Each array has one entry for a tile."""
-
-    source: np.ndarray
-    """The tile of the worker's batch that holds its rows."""
-    graph: np.ndarray
-    """0 for the dense graph, and from 1 for the sampled ones."""
-    weight: np.ndarray
-    """In the objective."""
-    loss: np.ndarray
-    """The kernel fills this in."""
+TASKS = {"binary": BINARY, "multiclass": MULTICLASS, "regression": REGRESSION}
 
 
 class _Step(NamedTuple):
     """What all threads of a step read."""
 
     batch: Batch
-    tiles: _Tiles
+    tiles: Tiles
     labels: np.ndarray
     """(own tiles, 32), standardised."""
     row_weights: np.ndarray
@@ -79,7 +66,7 @@ class FusedGradients:
 
     def accumulate_gradients(self, batch: Batch, graph: Tensor, edges: Tensor, probes: Probes, step: int) -> WorkerSums:
         """Set the `grad` of the dense weights and of `graph`, but for `scale_gradients`. See the reference."""
-        tiles = _plan_tiles(batch, probes)
+        tiles = _plan_tiles(batch, probes, self.network.options.graph_interval)
         labels, row_weights = self._labels_and_weights(batch)
         weights = self.fused.kernel_weights(self._stack_graphs(graph, edges[: len(probes.rows)]))
         dropout_key = np.uint64(stream(self.network.options.seed, "dropout", step))
@@ -123,16 +110,17 @@ class FusedGradients:
     def _train_tiles(self, step: _Step, space: Workspace, thread: int, threads: int) -> tuple[Weights, RowGradients]:
         """One thread's share of the tiles. Returns its gradients of the dense weights and of the table's rows."""
         fused = self.fused
-        width = fused.sizes.width
+        width = self.network.width
         count = len(step.tiles.source)
         own = slice(count * thread // threads, count * (thread + 1) // threads)
-        source, graphs, tile_weights, losses = (values[own] for values in step.tiles)
+        tiles = Tiles(*(values[own] for values in step.tiles))
+        source = tiles.source
 
         rows, numbers = fused.lay_out(space, step.batch.codes, step.batch.numbers, source, step.dropout)
         groups = space.group_rows(rows, width)
         # A repeated row's sum takes up to three entries. See `append_exactly`.
         values = space.array("values", (groups.singles + 3 * len(groups.repeated)) * width)
-        dense = Weights(*(np.zeros(len(each)) for each in step.weights))
+        tile_sums, dense = _zeroed_sums(space, fused.sizes, step.weights)
         labels = step.labels[source].ravel()
         row_weights = step.row_weights[source].ravel()
         kernels.train_tiles(
@@ -141,8 +129,10 @@ class FusedGradients:
             step.constants,
             fused.flat_table(),
             self.loss,
-            (rows, numbers, labels, row_weights, graphs, tile_weights, losses),
+            (rows, numbers, labels, row_weights),
+            tiles,
             fused.activations(space),
+            tile_sums,
             dense,
             (groups.slots, values, groups.sums),
         )
@@ -154,7 +144,7 @@ class FusedGradients:
     def _set_gradients(self, sums: Weights, graph: Tensor) -> None:
         network = self.network
         sizes = self.fused.sizes
-        padded_graph = sums.graphs.reshape(-1, sizes.nodes, sizes.nodes)[0]
+        padded_graph = sums.graphs.reshape(-1, sizes.nodes)
         for leaf, gradient in (
             (network.embedding.slope, sums.slope),
             (network.embedding.offset, sums.offset),
@@ -184,15 +174,24 @@ class FusedGradients:
         yield head.weight, sums.unit_head.reshape(-1, units).T[: len(head.weight)]
 
 
-def _plan_tiles(batch: Batch, probes: Probes) -> _Tiles:
+def _plan_tiles(batch: Batch, probes: Probes, graph_interval: int) -> Tiles:
     own_tiles = -(-len(batch.target) // TILE)
     probe_tiles, probe_graphs, probe_weights = probes.within(batch.place)
-    return _Tiles(
+    return Tiles(
         source=np.concatenate([np.arange(own_tiles), probe_tiles]),
         graph=np.concatenate([np.zeros(own_tiles, int), probe_graphs + 1]),
         weight=np.concatenate([np.ones(own_tiles), probe_weights]),
+        graph_weight=np.concatenate([graph_tile_weights(batch.place, graph_interval), np.zeros(len(probe_tiles))]),
         loss=np.zeros(own_tiles + len(probe_tiles)),
     )
+
+
+def _zeroed_sums(space: Workspace, sizes: Sizes, weights: Weights) -> tuple[Weights, Weights]:
+    """For the gradients of one tile, and of all. Only the dense graph has one."""
+    lengths = {name: len(values) for name, values in weights._asdict().items()}
+    lengths["graphs"] = (sizes.nodes + NODE_BLOCK) * sizes.nodes
+    of_tile = Weights(**{name: space.array(name, length) for name, length in lengths.items()})
+    return of_tile, Weights(**{name: np.zeros(length) for name, length in lengths.items()})
 
 
 def _add_up(gradients: list[Weights]) -> Weights:
@@ -204,7 +203,7 @@ def _add_up(gradients: list[Weights]) -> Weights:
     return totals
 
 
-def _sum_losses(tiles: _Tiles, own_tiles: int, graphs: int) -> tuple[Tensor, Tensor]:
+def _sum_losses(tiles: Tiles, own_tiles: int, graphs: int) -> tuple[Tensor, Tensor]:
     """`WorkerSums.loss` and `WorkerSums.probe_losses`."""
     probe_graphs = tiles.graph[own_tiles:] - 1
     on_dense = np.bincount(probe_graphs, tiles.loss[tiles.source[own_tiles:]], graphs)

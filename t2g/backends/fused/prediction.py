@@ -13,10 +13,14 @@ from t2g.backends.fused.correction import UNIT_BLOCK
 from t2g.backends.fused.curves import values_at_knots
 from t2g.backends.fused.layout import NODE_BLOCK, Constants, Sizes, Weights
 from t2g.backends.fused.threads import KernelThreads, Workspace
+from t2g.backends.fused.vectors import LANES
 from t2g.nn.network import Network
 
 TILES_AT_ONCE = 32
 """What a thread predicts in one call of the kernel."""
+STRIP_ROWS = 8
+MOST_NODES_IN_STRIPS = 128
+"""A larger graph outgrows the cache itself, so it is read once for a whole tile."""
 NOTHING = np.empty(0, np.float32)
 NO_DROPOUT = (NOTHING, np.uint64(0), 0)
 
@@ -46,23 +50,31 @@ class FusedNetwork:
     def __init__(self, network: Any) -> None:
         self.network = network
         self.threads = KernelThreads()
-        curves = network.embedding.curves
+        embedding = network.embedding
+        curves = embedding.curves
+        nodes = -(-network.nodes // NODE_BLOCK) * NODE_BLOCK
         self.sizes = Sizes(
             columns=network.nodes,
-            nodes=-(-network.nodes // NODE_BLOCK) * NODE_BLOCK,
-            width=network.width,
+            nodes=nodes,
+            vectors=tuple(range(0, network.width, LANES)),
             layers=network.options.layers,
             outputs=network.outputs,
-            stride=(TILE + 1) * network.width,
+            rows=TILE if network.options.hidden or network.nodes > MOST_NODES_IN_STRIPS else STRIP_ROWS,
+            stride=(nodes + 1) * network.width,
             node_of=network.embedding.node_of,
             units=-(-(network.options.hidden or 0) // UNIT_BLOCK) * UNIT_BLOCK,
             curved=network.embedding.curved.numpy(),
             intervals=network.options.knots or 0,
             knots=_flat(curves.knots) if curves else NOTHING,
         )
-        number_places = np.full(network.nodes, -1, np.int32)
-        number_places[network.schema.numeric] = np.arange(len(network.schema.numeric))
-        self.columns = (network.embedding.held_starts, number_places, self.sizes.node_of)
+        self.entries = table_rows.Entries(
+            starts=embedding.held_starts[embedding.node_of].astype(np.int32),
+            sizes=np.diff(embedding.held_starts)[embedding.node_of].astype(np.int32),
+            kept_codes=embedding.kept_codes.numpy(),
+            numeric=embedding.numeric.numpy(),
+            node_of=embedding.node_of,
+            nodes=network.nodes,
+        )
 
     def kernel_weights(self, graphs: np.ndarray) -> Weights:
         """The network's present weights, with these graphs (graphs, m, m)."""
@@ -90,7 +102,7 @@ class FusedNetwork:
         sizes = self.sizes
         first, second = correction.hidden
         return {
-            "first_units": _padded(first.weight, (sizes.nodes * sizes.width, sizes.units), first.scale),
+            "first_units": _padded(first.weight, (sizes.nodes * self.network.width, sizes.units), first.scale),
             "second_units": _padded(second.weight, (sizes.units, sizes.units), second.scale),
             "unit_biases": _padded(torch.stack([first.bias, second.bias]), (2, sizes.units)),
             "unit_head": _padded(correction.head.weight.T, (sizes.outputs, sizes.units), correction.head.scale),
@@ -98,13 +110,14 @@ class FusedNetwork:
 
     def constants(self, weights: Weights) -> Constants:
         sizes = self.sizes
-        layers = weights.layers.reshape(-1, sizes.width, sizes.width).transpose(0, 2, 1).ravel()
+        layers = weights.layers.reshape(self.network.layers.shape).transpose(0, 2, 1).ravel()
+        graphs = weights.graphs.reshape(-1, sizes.nodes, sizes.nodes).transpose(0, 2, 1).ravel()
         if not sizes.units:
-            return Constants(layers, NOTHING, NOTHING, NOTHING)
+            return Constants(layers, graphs, NOTHING, NOTHING, NOTHING)
         first, second = (
             each.reshape(-1, sizes.units).T.ravel() for each in (weights.first_units, weights.second_units)
         )
-        return Constants(layers, first, second, _padded(self.network.correction.masks, (2, TILE, sizes.units)))
+        return Constants(layers, graphs, first, second, _padded(self.network.correction.masks, (2, TILE, sizes.units)))
 
     def flat_table(self) -> np.ndarray:
         return self.network.embedding.table.numpy().ravel()
@@ -112,13 +125,13 @@ class FusedNetwork:
     def lay_out(
         self, space: Workspace, codes: Tensor, numbers: Tensor, tiles: np.ndarray, dropout: Any
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The table's rows and the numbers of these tiles, each (tiles, entries, 32) and flat."""
+        """The table's rows and the numbers of these tiles, each (tiles, 32, entries) and flat."""
         size = len(tiles) * self.network.entries * TILE
         rows = space.array("rows", size, np.int32)
         tiled_numbers = space.array("numbers", size)
-        code_array = self.network.embedding.used_codes(codes).int().contiguous().numpy()
+        code_array = codes.int().contiguous().numpy()
         number_array = numbers.float().contiguous().numpy()
-        table_rows.lay_out(code_array, number_array, self.columns, tiles, dropout, rows, tiled_numbers)
+        table_rows.lay_out(code_array, number_array, self.entries, tiles, dropout, rows, tiled_numbers)
         return rows, tiled_numbers
 
     def activations(self, space: Workspace) -> np.ndarray:

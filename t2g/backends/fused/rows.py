@@ -1,19 +1,33 @@
 """Rows of the embedding table: which ones a batch reads, the exact sums of their gradients, and their update."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from data_pipeline.dataset.order import TILE
 from data_pipeline.dataset.schema import MISSING, RARE
 from t2g.backends.fused.layout import ZERO, kernel, subroutine
-from t2g.backends.fused.vectors import LANES, add_to, fma, load, on_grid, prefetch, splat, store, total
+from t2g.backends.fused.vectors import LANES, add_to, fma, load, on_grid, prefetch, read, splat, store, total
 
 AHEAD = 16
 """How many rows ahead memory is asked for."""
 SINGLE = -1
 SKIPPED = np.iinfo(np.int32).min
 """The slots of an entry whose row comes once, and of one that another thread takes."""
+
+
+class Entries(NamedTuple):
+    """What `lay_out` has to know of a row's entries."""
+
+    starts: Any
+    sizes: Any
+    """Of each one's column in the table."""
+    kept_codes: Any
+    """As the embedding's."""
+    numeric: Any
+    """The entry of each number."""
+    node_of: Any
+    nodes: int
 
 
 @subroutine
@@ -27,53 +41,58 @@ def _uniform(index: int, key: Any) -> float:
 
 @subroutine
 def _weigh_values(node_of: Any, first: int, starts: Any, rows: Any, numbers: Any, at: int) -> None:
-    """The weights of the lists' values in the tile at `at`. first: their first entry."""
+    """The weights of the lists' values in the row at `at`. first: their first entry."""
     while first < len(node_of):
         end = first + 1
         while end < len(node_of) and node_of[end] == node_of[first]:
             end += 1
-        unused = starts[node_of[first]] + MISSING
-        for r in range(TILE):
-            entries = range(at + first * TILE + r, at + end * TILE, TILE)
-            used = 0
-            for entry in entries:
-                used += rows[entry] != unused
-            for entry in entries:
-                numbers[entry] = 0 if rows[entry] == unused else 1 / np.sqrt(used)
+        unused = starts[first] + MISSING
+        used = 0
+        for entry in range(at + first, at + end):
+            used += rows[entry] != unused
+        for entry in range(at + first, at + end):
+            numbers[entry] = 0 if rows[entry] == unused else 1 / np.sqrt(used)
         first = end
 
 
 @kernel
-def lay_out(codes: Any, given: Any, columns: Any, tiles: Any, dropout: Any, rows: Any, numbers: Any) -> None:
-    """Fill `rows` and `numbers`, (tiles, e, 32), from those tiles of `codes` (n, e) and the numbers `given` (n, k).
+def lay_out(codes: Any, given: Any, entries: Entries, tiles: Any, dropout: Any, rows: Any, numbers: Any) -> None:
+    """Fill `rows` and `numbers`, (tiles, 32, e), from those tiles of `codes` (n, e) and the numbers `given` (n, k).
 
-    columns: where each one's codes start, and the last end; each one's place among the numbers or -1; and the column
-    of each of the e entries.
     dropout: the chance that each row of the table counts as RARE, or none; the key of the draws; the batch's start.
     """
-    starts, places, node_of = columns
+    starts, sizes, kept, numeric, node_of, nodes = entries
     chances, key, batch_start = dropout
     count, e = codes.shape
-    if e != len(node_of) or (count and given.shape != (count, places.max() + 1)):
+    if e != len(node_of) or (count and given.shape != (count, len(numeric))):
         raise ValueError("the codes and numbers do not have the model's columns.")
+    numbers[:] = 0
     for t in range(len(tiles)):
-        for i in range(e):
-            node = node_of[i]
-            for r in range(TILE):
-                row = tiles[t] * TILE + r
-                entry = (t * e + i) * TILE + r
-                rows[entry] = starts[node] + (codes[row, i] if row < count else 0)
-                if not starts[node] <= rows[entry] < starts[node + 1]:
-                    raise IndexError("a code lies outside its column's vocabulary.")
-                numbers[entry] = given[row, places[node]] if row < count and places[node] >= 0 else 0
-                prefetch(chances, rows[entry])
-        for i in range(e if len(chances) else 0):
-            for r in range(TILE):
-                entry = (t * e + i) * TILE + r
-                global_row = batch_start + tiles[t] * TILE + r
-                if _uniform(global_row * e + i, key) < chances[rows[entry]]:
-                    rows[entry] = starts[node_of[i]] + RARE
-        _weigh_values(node_of, len(places), starts, rows, numbers, t * e * TILE)
+        for r in range(TILE):
+            row = tiles[t] * TILE + r
+            own_rows = rows[(t * TILE + r) * e :]
+            if row >= count:
+                for i in range(e):
+                    own_rows[i] = starts[i]
+                continue
+            is_outside = False
+            for i in range(e):
+                code = codes[row, i] if codes[row, i] < kept[i] else RARE
+                is_outside |= (code < 0) | (code >= sizes[i])
+                own_rows[i] = starts[i] + code
+            if is_outside:
+                raise IndexError("a code lies outside its column's vocabulary.")
+            for place in range(len(numeric)):
+                numbers[(t * TILE + r) * e + numeric[place]] = given[row, place]
+            for i in range(e if len(chances) else 0):
+                prefetch(chances, own_rows[i])
+        for r in range(TILE):
+            own_rows = rows[(t * TILE + r) * e :]
+            first_draw = (batch_start + tiles[t] * TILE + r) * e
+            for i in range(e if len(chances) else 0):
+                is_dropped = _uniform(first_draw + i, key) < read(chances, own_rows[i])
+                own_rows[i] = starts[i] + RARE if is_dropped else own_rows[i]
+            _weigh_values(node_of, nodes, starts, rows, numbers, (t * TILE + r) * e)
 
 
 @subroutine

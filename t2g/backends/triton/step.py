@@ -150,6 +150,7 @@ class KernelStep:
             "lambda2": float(options.lambda2),
             "lambda3": float(options.lambda3),
             "SELF_LOOPS": options.self_loops,
+            "GRAPH_INTERVAL": options.graph_interval,
             "SAMPLED_EDGES": options.links,
             "PADDED_GRAPHS": padded_graphs,
         }

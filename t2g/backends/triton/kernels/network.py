@@ -9,7 +9,7 @@ import triton.language as tl
 
 from t2g import tasks
 from t2g.backends.triton.kernels.arithmetic import TILE, add_fixed, operand, product
-from t2g.backends.triton.kernels.plan import FIRST_ROW, describe_tile
+from t2g.backends.triton.kernels.plan import BATCH_START, FIRST_ROW, describe_tile
 
 SMALLEST_LABEL = tl.constexpr(tasks.SMALLEST_LABEL)
 
@@ -215,6 +215,7 @@ def train_tiles(
     ROW_GROUP: tl.constexpr,
     TASK: tl.constexpr,
     POWER: tl.constexpr,
+    GRAPH_INTERVAL: tl.constexpr,
     PRODUCTS: tl.constexpr,
 ) -> None:
     """Forward and backward. Adds the gradients of each W and of the whole graph, and leaves the rest to the nodes."""
@@ -285,4 +286,5 @@ def train_tiles(
     for layer in tl.static_range(LAYERS):
         add_fixed(layers_sums + layer * WIDTH * WIDTH + layer_cell, by_layers[layer], on_diagonal)
     is_edge = is_node & (node < NODES)[None, :]
-    add_fixed(scores_sums + node[:, None] * NODES + node[None, :], by_graph, is_edge & (graph_number == 0))
+    counts = (graph_number == 0) & ((tl.load(plan + BATCH_START) // TILE + source) % GRAPH_INTERVAL == 0)
+    add_fixed(scores_sums + node[:, None] * NODES + node[None, :], GRAPH_INTERVAL * by_graph, is_edge & counts)
