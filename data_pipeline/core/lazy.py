@@ -36,7 +36,7 @@ def deferred(module: str, **known: Any) -> Iterator[None]:
             del sys.modules[module]
 
     stand_in = StandIn(module)
-    vars(stand_in).update(known)
+    vars(stand_in).update(known, __file__=None)  # `inspect` asks every loaded module for its file
     sys.modules.setdefault(module, stand_in)
     try:
         yield

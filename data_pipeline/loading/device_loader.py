@@ -59,11 +59,15 @@ class DeviceLoader:
     def batches(self, calls: Iterable[range]) -> Generator[Batches]:
         """calls: the steps of each `Batches`, counted across epochs."""
         for places, by_shard, order in prefetched(self._copied(calls)):
-            columns = [torch.cat([self._adopt(part) for part in parts]) for parts in zip(*by_shard, strict=True)]
+            columns = [self._joined(parts) for parts in zip(*by_shard, strict=True)]
             if order is not None:
                 columns = [values.index_select(0, self._adopt(order)) for values in columns]
             codes, numbers, target, row, weight = columns
             yield Batches(codes, numbers, target, row, weight, places)
+
+    def _joined(self, parts: Iterable[Tensor]) -> Tensor:
+        adopted = list(map(self._adopt, parts))
+        return adopted[0] if len(adopted) == 1 else torch.cat(adopted)
 
     def _adopt(self, tensor: Tensor) -> Tensor:
         if self.stream:

@@ -36,7 +36,7 @@ class TorchBackend(StepBackend):
     def _step(self, batch: Batch) -> dict[str, Tensor]:
         learner = self.learner
         learner.store.fetch()
-        graph = self.step_graph(batch.size)
+        graph = AutogradGraph(learner, batch.size)
         for weights in learner.graph_weights:
             weights.grad = None
         sums = self.accumulate_gradients(batch, graph)
@@ -46,7 +46,6 @@ class TorchBackend(StepBackend):
         touched = learner.store.exchange(totals, sums.touched, self._most_entries(batch, graph))
 
         # From here on every worker holds the same numbers, and repeats the same arithmetic.
-        self.finish_gradients()
         means = [sums.loss, *gradients]
         torch._foreach_div_(means, batch.size)
         learner.watch(torch.cat([each.flatten() for each in means]).sum())
@@ -55,9 +54,6 @@ class TorchBackend(StepBackend):
         learner.update(touched)
         self.averaging.follow(step)
         return {"loss": sums.loss, "stop": stop} | rewards
-
-    def step_graph(self, batch_size: int) -> StepGraph:
-        return AutogradGraph(self.learner, batch_size)
 
     def accumulate_gradients(self, batch: Batch, graph: StepGraph) -> WorkerSums:
         """This worker's sums. It sets the `grad` of the network's weights and of `graph.matrix`."""
@@ -72,9 +68,6 @@ class TorchBackend(StepBackend):
         if learner.asynchronous:
             return sums
         return sums._replace(touched=[sums.touched[0].summed()])
-
-    def finish_gradients(self) -> None:
-        """Whatever is left to do to the dense weights' `grad`, once that is summed over the workers."""
 
     def _leaves(self, graph: StepGraph) -> list[Tensor]:
         """The tensors whose gradients are summed over the workers."""

@@ -70,12 +70,15 @@ class Learner:
         """That step's learning rates as a fraction of the initial ones."""
         return (1 + cos(pi * min(1.0, step / self.schedule_steps))) / 2
 
-    def update(self, touched: list[RowGradients]) -> None:
-        """End the step: apply the dense weights' `grad`, and the gradients of the touched rows."""
+    def update(self, touched: list[RowGradients], dense_optimizer: Any = None) -> None:
+        """End the step: apply the dense weights' gradients, and those of the touched rows.
+
+        dense_optimizer: one that steps in place of the learner's own.
+        """
         decay = self.decay(self.step)
         for group in (*self.dense_optimizer.param_groups, *self.table_optimizer.param_groups):
             group["lr"] = group["initial_lr"] * decay
-        self.dense_optimizer.step()
+        (dense_optimizer or self.dense_optimizer).step()
         self.store.update(touched)  # last, since a sharded table's gradients arrive meanwhile
         self.step += 1
 

@@ -1,53 +1,79 @@
-"""The step on CPUs: the reference step, with its heavy parts in fused kernels."""
+"""The step on CPUs: that of the reference, with all of its parts in Numba's kernels."""
 
+from typing import Any
+
+import numpy as np
+import torch
 from torch import Tensor
 
-from data_pipeline.loading.loader import Batch, Batches
+from data_pipeline.loading.loader import Batches, BatchPlace
+from t2g.backends.backend import StepBackend
 from t2g.backends.fused.adagrad import FusedAdagrad
+from t2g.backends.fused.adam import FusedAdam
 from t2g.backends.fused.free_graph import FreeGraph
-from t2g.backends.fused.gradients import FusedGradients
+from t2g.backends.fused.gradients import FusedGradients, StepRows
 from t2g.backends.fused.prediction import fused_outputs
-from t2g.backends.gradients import WorkerSums
-from t2g.backends.reference import TorchBackend
-from t2g.backends.step_graph import StepGraph
+from t2g.backends.fused.threads import KernelThreads
+from t2g.backends.step_graph import AutogradGraph, StepGraph
 from t2g.nn.sparse import RowAdagrad
 from t2g.optimization.table_learner import TableLearner
 
-MOST_STEPS_AT_ONCE = 20
 
-
-class FusedBackend(TorchBackend):
+class FusedBackend(StepBackend):
     """For a model that `support.fused_fallback_reason` allows."""
 
     name = "fused"
+    most_steps_at_once = 20
     most_codes_at_once = 1 << 21
 
     def __init__(self, learner: TableLearner) -> None:
         super().__init__(learner, "32")
-        self.most_steps_at_once = MOST_STEPS_AT_ONCE
-        self.kernels = FusedGradients(learner)
-        self.threads = self.kernels.fused.threads
+        self.threads = KernelThreads()
 
     def table_optimizer(self, table: Tensor, rate: float) -> RowAdagrad:
         return FusedAdagrad(table, rate, self.threads)
 
     def start(self, batch_size: int) -> None:
-        super().start(batch_size)
         self.learner.average.kernel_outputs = fused_outputs
+        self.adam = FusedAdam(self.learner)
+        self.kernels = FusedGradients(self.learner, self.threads)
+        self._load_kernels()
+
+    def _load_kernels(self) -> None:
+        """On no rows, so that compiling them is part of the start and not of the first step."""
+        codes = np.empty((0, self.learner.network.entries), np.int32)
+        nothing = StepRows(codes, codes.astype(np.float32), np.empty(0), np.empty(0))
+        self.kernels.accumulate(nothing, BatchPlace(0, 0, 0), self.step_graph(0), step=0)
 
     def train(self, batches: Batches) -> dict[str, Tensor]:
         with self.threads.in_place_of_torch():
-            return super().train(batches)
+            steps = list(map(self._step, self.kernels.rows_by_step(batches), batches.places))
+            self.adam.dense.end_call()
+        return {name: torch.tensor([float(step[name]) for step in steps], dtype=torch.float64) for name in steps[0]}
+
+    def _step(self, rows: StepRows, place: BatchPlace) -> dict[str, Any]:
+        learner = self.learner
+        kernels = self.kernels
+        learner.store.fetch()
+        graph = self.step_graph(place.size)
+        touched = kernels.accumulate(rows, place, graph, learner.step)
+        kernels.counters[1] = learner.wants_stop
+        touched = learner.store.exchange([kernels.totals], touched)
+
+        # From here on every worker holds the same numbers, and repeats the same arithmetic.
+        loss = torch.from_numpy(np.array(kernels.counters[0] / place.size))
+        learner.watch(kernels.totals.sum())
+        assert graph.matrix is not None
+        graph.matrix.grad = kernels.write_means(place.size, self.adam.gradient_of)
+        rewards = graph.backward(loss, torch.from_numpy(kernels.probe_losses(len(graph.probes.rows))))
+        for weights in learner.graph_weights:
+            self.adam.gradient_of[weights][:] = weights.grad
+            weights.grad = None
+        learner.update(touched, self.adam)
+        return {"loss": loss, "stop": kernels.counters[1]} | rewards
 
     def step_graph(self, batch_size: int) -> StepGraph:
         options = self.learner.options
         if options.graph == "free" and options.reward == "sampled" and self.learner.network.nodes > 1:
             return FreeGraph(self.learner, batch_size)
-        return super().step_graph(batch_size)
-
-    def accumulate_gradients(self, batch: Batch, graph: StepGraph) -> WorkerSums:
-        assert graph.matrix is not None and graph.edges is not None
-        return self.kernels.accumulate_gradients(batch, graph.matrix, graph.edges, graph.probes, self.learner.step)
-
-    def finish_gradients(self) -> None:
-        self.kernels.scale_gradients()
+        return AutogradGraph(self.learner, batch_size)

@@ -1,63 +1,129 @@
-"""A free graph's adjacency, samples and gradient in closed form.
+"""A free graph's adjacency, samples and gradient in closed form, since autograd's small operations cost far more."""
 
-Autograd's many small operations cost more than their arithmetic. Against `AutogradGraph`, this saves 20% of a step's
-CPU time at 8 columns and 1,024 rows, and 3% at 39 columns and 4,096 rows.
-"""
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from data_pipeline.core.randomness import stream
+from t2g.backends.fused.layout import kernel
+from t2g.backends.fused.rows import uniform
 from t2g.objective import USUAL_LOSS
 from t2g.optimization.table_learner import TableLearner
-from t2g.reward import plan_probes, relative_rewards
+from t2g.reward import DECAY, plan_probes
+
+
+@kernel
+def _adjacency(scores: Any, self_loops: bool, adjacency: Any, matrix: Any) -> None:
+    """Equation 1. matrix: gets what equation 2 multiplies by."""
+    nodes = len(scores)
+    for i in range(nodes):
+        largest = -np.inf
+        for j in range(nodes):
+            adjacency[i, j] = -np.inf if self_loops and i == j else (scores[i, j] + scores[j, i]) / 2
+            largest = max(largest, adjacency[i, j])
+        row_sum = 0.0
+        for j in range(nodes):
+            adjacency[i, j] = np.exp(adjacency[i, j] - largest)
+            row_sum += adjacency[i, j]
+        for j in range(nodes):
+            adjacency[i, j] /= row_sum
+            matrix[i, j] = adjacency[i, j] + (self_loops and i == j)
+
+
+@kernel
+def _sample_edges(adjacency: Any, key: Any, edges: Any) -> None:
+    """Equation 4, with the draws of `Learner.edge_draws`."""
+    graphs, nodes, edges_per_node = edges.shape
+    for i in range(nodes):
+        for graph in range(graphs):
+            for k in range(edges_per_node):
+                rest = uniform((i * graphs + graph) * edges_per_node + k, key)
+                neighbour = 0
+                while neighbour < nodes - 1 and adjacency[i, neighbour] <= rest:
+                    rest -= adjacency[i, neighbour]
+                    neighbour += 1
+                edges[graph, i, k] = neighbour
+
+
+@kernel
+def _take_rewards(losses: Any, state: Any, advantages: Any) -> float:
+    """As `relative_rewards` and `RunningReward.advantages`. Returns the mean reward."""
+    average, variance, updates = state
+    graphs = len(advantages)
+    mean = 0.0
+    for graph in range(graphs):
+        advantages[graph] = np.log((losses[0, graph] + 1e-12) / (losses[1, graph] + 1e-12))
+        mean += advantages[graph] / graphs
+    updates[0] += 1
+    mean_square = 0.0
+    for graph in range(graphs):
+        advantages[graph] -= mean if updates[0] == 1 else average[0]
+        mean_square += advantages[graph] ** 2 / graphs
+    weight = max(1 / updates[0], 1 - DECAY)
+    average[0] += weight * (mean - average[0])
+    variance[0] += weight * (mean_square - variance[0])
+    for graph in range(graphs):
+        advantages[graph] /= np.sqrt(variance[0]) + 1e-8
+    return mean
+
+
+@kernel
+def _score_gradient(adjacency: Any, self_loops: bool, edges: Any, advantages: Any, lambdas: Any, gradient: Any) -> None:
+    """That of equation 7, in place of the task's gradient by A. lambdas: with the objective's factor for each."""
+    lambda1, lambda2, lambda3 = lambdas
+    graphs, nodes, edges_per_node = edges.shape
+    for i in range(nodes):
+        # First by log A, and then back through the softmax.
+        for j in range(nodes):
+            weight = adjacency[i, j]
+            is_edge = i != j or not self_loops
+            gradient[i, j] = weight * gradient[i, j] + 2 * lambda3 * weight**2 - 2 * lambda2 * is_edge
+        for graph in range(graphs):
+            for k in range(edges_per_node):
+                gradient[i, edges[graph, i, k]] -= lambda1 / graphs * advantages[graph]
+        row_sum = 0.0
+        for j in range(nodes):
+            row_sum += gradient[i, j]
+        for j in range(nodes):
+            gradient[i, j] -= adjacency[i, j] * row_sum
+    for i in range(nodes):
+        for j in range(i):
+            gradient[i, j] = gradient[j, i] = (gradient[i, j] + gradient[j, i]) / 2
 
 
 class FreeGraph:
-    """A `StepGraph` in NumPy, for a free graph of two or more nodes under the sampled reward."""
+    """A `StepGraph` for a free graph of two or more nodes under the sampled reward."""
 
     def __init__(self, learner: TableLearner, batch_size: int) -> None:
         self.learner = learner
         options = learner.options
-        nodes = learner.network.nodes
         self.probes = plan_probes(batch_size, options.graphs)
         (self.scores,) = learner.graph_weights
-
-        # Equation 1.
         scores = self.scores.detach().numpy()
-        self.loops = np.eye(nodes) * options.self_loops
-        logits = (scores + scores.T) / 2
-        logits[self.loops > 0] = -np.inf
-        weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-        self.adjacency = weights / weights.sum(axis=1, keepdims=True)
-
-        # Equation 4.
-        graphs = len(self.probes.rows)
-        draws = learner.edge_draws(nodes, graphs).numpy()
-        cumulative = self.adjacency.cumsum(axis=1)
-        thresholds = draws * cumulative[:, -1:]
-        neighbours = (cumulative[:, None, :-1] <= thresholds[..., None]).sum(axis=2)
-        self.edge_array = neighbours.reshape(nodes, graphs, options.links).transpose(1, 0, 2)
-
-        self.matrix: Tensor | None = torch.from_numpy(self.adjacency + self.loops)
+        self.adjacency = np.empty_like(scores)
+        matrix = np.empty_like(scores)
+        _adjacency(scores, options.self_loops, self.adjacency, matrix)
+        self.edge_array = np.empty((len(self.probes.rows), len(scores), options.links), np.int64)
+        _sample_edges(self.adjacency, np.uint64(stream(options.seed, "links", learner.step)), self.edge_array)
+        self.matrix: Tensor | None = torch.from_numpy(matrix)
         self.edges: Tensor | None = torch.from_numpy(self.edge_array)
 
-    def backward(self, loss: Tensor, probe_losses: Tensor) -> dict[str, Tensor]:
+    def backward(self, loss: Tensor, probe_losses: Tensor) -> dict[str, Any]:
         assert self.matrix is not None and self.matrix.grad is not None
         options = self.learner.options
-        adjacency = self.adjacency
-        nodes = len(adjacency)
-        advantages, results = self.learner.take_rewards(relative_rewards(*probe_losses), standardise=True)
-
-        # The gradients of equations 6 and 5 by log A, times m.
-        penalties = 2 * options.lambda3 * adjacency**2 - 2 * options.lambda2 * (1 - self.loops)
+        advantages = np.empty(len(self.edge_array))
+        results = {}
         if len(advantages):
-            reinforcement = options.lambda1 / len(advantages) * advantages.numpy()
-            np.subtract.at(penalties, (np.arange(nodes)[:, None], self.edge_array), reinforcement[:, None, None])
+            reward = self.learner.reward
+            state = tuple(each.numpy().reshape(1) for each in (reward.average, reward.variance, reward.updates))
+            results["reward"] = _take_rewards(probe_losses.numpy(), state, advantages)
+            results["reward_average"] = state[0][0]
 
-        # That of equation 7, and then back through the softmax and the symmetry.
-        shrink = min(1, float(loss) / USUAL_LOSS)
-        by_logarithm = adjacency * self.matrix.grad.numpy() + shrink / nodes * penalties
-        by_logit = by_logarithm - adjacency * by_logarithm.sum(axis=1, keepdims=True)
-        self.scores.grad = torch.from_numpy((by_logit + by_logit.T) / 2)
+        factor = min(1, loss.item() / USUAL_LOSS) / len(self.adjacency)
+        lambdas = (factor * options.lambda1, factor * options.lambda2, factor * options.lambda3)
+        gradient = self.matrix.grad
+        _score_gradient(self.adjacency, options.self_loops, self.edge_array, advantages, lambdas, gradient.numpy())
+        self.scores.grad = gradient
         return results

@@ -120,5 +120,3 @@ class Tiles(NamedTuple):
     """In the objective."""
     graph_weight: Any
     """In the gradient of the dense graph."""
-    loss: Any
-    """The kernel fills this in."""

@@ -15,8 +15,9 @@ from data_pipeline.dataset.order import TILE
 from t2g.backends.fused.convolution import add_graph_gradient, convolve, convolve_backward
 from t2g.backends.fused.correction import add_correction, correction_backward, correction_floats
 from t2g.backends.fused.curves import add_curves, curves_backward
-from t2g.backends.fused.layout import ZERO, Constants, Sizes, Tiles, Weights, kernel, planes, subroutine, width
-from t2g.backends.fused.losses import Loss, row_loss
+from t2g.backends.fused.layout import ZERO, Sizes, Tiles, Weights, kernel, planes, subroutine, width
+from t2g.backends.fused.losses import row_loss
+from t2g.backends.fused.rows import append_exactly, group, lay_out
 from t2g.backends.fused.vectors import LANES, add_to, fma, load, prefetch, read, splat, store, total, where_positive
 from t2g.numerics.fixed_point import ONE
 
@@ -165,26 +166,21 @@ def predict_tiles(s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, wor
 
 
 @kernel
-def train_tiles(
-    s: Sizes,
-    w: Weights,
-    constants: Constants,
-    table: Any,
-    loss: Loss,
-    batch: Any,
-    tiles: Tiles,
-    work: Any,
-    tile_sums: Weights,
-    sums: Weights,
-    touched: Any,
-) -> None:
-    """Adds to `sums`, and fills in each tile's loss and the table's gradients.
+def train_tiles(model: Any, batch: Any, tiles: Tiles, space: Any, results: Any) -> int:
+    """One thread's whole share of a step. Returns the number of the table's gradients.
 
-    batch: rows and numbers (tiles, 32, entries); labels and weights (tiles, 32).
-    tile_sums: float32 zeros, which are left so.
-    touched: the slots of `rows.group`; the gradients of the rows that come once; the sums of the repeated ones.
+    batch: the worker's `StepRows`, and the dropout that `lay_out` takes.
+    space: what `lay_out` fills, the activations, and float32 zeros for a tile's sums, which are left so.
+    results: zeros for each tile's loss and for the dense gradients; the groups, whose `singles` end as the rows of
+    the table's gradients; and those gradients' values.
     """
-    rows, numbers, labels, row_weights = batch
+    s, entries, w, constants, table, loss = model
+    codes, given_numbers, labels, row_weights, dropout = batch
+    rows, numbers, work, tile_sums = space
+    losses, sums, groups, values = results
+    lay_out(codes, given_numbers, entries, tiles.source, dropout, rows, numbers)
+    single_count, repeated_count = group(rows, groups, width(s))
+    touched = (groups.slots, values, groups.sums)
     out = work[len(work) - 2 * s.rows * s.outputs :].view(np.float64)
     for tile in range(len(tiles.graph)):
         graph = tiles.graph[tile]
@@ -194,9 +190,10 @@ def train_tiles(
                 add_correction(s, w, constants.masks, work, out)
 
             for r in range(s.rows):
-                weight = row_weights[first_row + r]
-                value = row_loss(loss, out, r * s.outputs, labels[first_row + r], weight * tiles.weight[tile])
-                tiles.loss[tile] += _on_grid(weight * value)
+                row = tiles.source[tile] * TILE + first_row % TILE + r
+                label, weight = (labels[row], row_weights[row]) if row < len(labels) else (0.0, 0.0)
+                value = row_loss(loss, out, r * s.outputs, label, weight * tiles.weight[tile])
+                losses[tile] += _on_grid(weight * value)
                 for o in range(s.outputs):
                     sums.bias[o] += _on_grid(out[r * s.outputs + o])
 
@@ -215,3 +212,4 @@ def train_tiles(
         _move_into(sums.head, tile_sums.head, WHOLE)
         if tiles.graph_weight[tile]:
             _move_into(sums.graphs, tile_sums.graphs, np.float32(tiles.graph_weight[tile]))
+    return append_exactly(groups.repeated[:repeated_count], groups.sums, groups.singles, values, single_count)

@@ -1,4 +1,4 @@
-"""Rows of the embedding table: which ones a batch reads, the exact sums of their gradients, and their update."""
+"""Rows of the embedding table: which ones a batch reads, and the exact sums of their gradients."""
 
 from typing import Any, NamedTuple
 
@@ -6,14 +6,11 @@ import numpy as np
 
 from data_pipeline.dataset.order import TILE
 from data_pipeline.dataset.schema import MISSING, RARE
-from t2g.backends.fused.layout import ZERO, kernel, subroutine
-from t2g.backends.fused.vectors import LANES, add_to, fma, load, on_grid, prefetch, read, splat, store, total
+from t2g.backends.fused.layout import kernel, subroutine
+from t2g.backends.fused.vectors import prefetch, read
 
-AHEAD = 16
-"""How many rows ahead memory is asked for."""
 SINGLE = -1
-SKIPPED = np.iinfo(np.int32).min
-"""The slots of an entry whose row comes once, and of one that another thread takes."""
+"""The slot of an entry whose row has come once so far."""
 
 
 class Entries(NamedTuple):
@@ -30,8 +27,22 @@ class Entries(NamedTuple):
     nodes: int
 
 
+class Groups(NamedTuple):
+    """Some entries' rows of the table, sorted into those that come once and those that are repeated."""
+
+    hash_table: Any
+    """Its size is a power of two above the entries'."""
+    slots: Any
+    """For each entry: its row's place in `repeated`, or the complement of its place in `singles`."""
+    singles: Any
+    """With room for what `append_exactly` adds."""
+    repeated: Any
+    sums: Any
+    """Float64, for the gradients of the repeated rows."""
+
+
 @subroutine
-def _uniform(index: int, key: Any) -> float:
+def uniform(index: int, key: Any) -> float:
     """As `data_pipeline.core.randomness.uniform`."""
     value = np.uint64(index) * np.uint64(0x9E3779B97F4A7C15) + key
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -90,34 +101,20 @@ def lay_out(codes: Any, given: Any, entries: Entries, tiles: Any, dropout: Any, 
             own_rows = rows[(t * TILE + r) * e :]
             first_draw = (batch_start + tiles[t] * TILE + r) * e
             for i in range(e if len(chances) else 0):
-                is_dropped = _uniform(first_draw + i, key) < read(chances, own_rows[i])
+                is_dropped = uniform(first_draw + i, key) < read(chances, own_rows[i])
                 own_rows[i] = starts[i] + RARE if is_dropped else own_rows[i]
             _weigh_values(node_of, nodes, starts, rows, numbers, (t * TILE + r) * e)
 
 
-@subroutine
-def _thread_of(row: int, threads: int) -> int:
-    """By a hash of each 16 rows, whose sums of squares share a cache line."""
-    return ((row >> 4) * 40503 & 0xFFFF) * threads >> 16
-
-
 @kernel
-def group(
-    rows: Any, thread: int, threads: int, hash_table: Any, slots: Any, singles: Any, repeated: Any
-) -> tuple[int, int]:
-    """List the rows that come once in `singles`, and the others in `repeated`. Returns the numbers of both.
-
-    An entry's slot is its row's place in `repeated`, or the complement of its place in `singles`. Each row belongs to
-    one of the threads, and is SKIPPED by the others. The hash table's size is a power of two above the entries'.
-    """
+def group(rows: Any, groups: Groups, width: int) -> tuple[int, int]:
+    """Fill in the groups, with zeros for the sums. Returns the numbers of single and of repeated rows."""
+    hash_table, slots, singles, repeated, sums = groups
     hash_table[:] = -1
     mask = len(hash_table) - 1
     repeated_count = 0
     for entry in range(len(rows)):
         row = np.intp(rows[entry])
-        slots[entry] = SKIPPED
-        if threads > 1 and _thread_of(row, threads) != thread:
-            continue
         place = (row * 0x9E3779B1 >> 12) & mask
         while hash_table[place] >= 0 and rows[hash_table[place]] != row:
             place = (place + 1) & mask
@@ -139,6 +136,7 @@ def group(
         singles[single_count] = rows[entry]
         slots[entry] = ~single_count if is_single else slots[entry]
         single_count += is_single
+    sums[: repeated_count * width] = 0
     return single_count, repeated_count
 
 
@@ -154,39 +152,10 @@ def append_exactly(repeated: Any, sums: Any, rows: Any, values: Any, count: int)
             rows[count] = repeated[i]
             remainders = 0
             for e in range(width):
-                values[count, e] = sums[i, e]
-                sums[i, e] -= values[count, e]
-                remainders += sums[i, e] != 0
+                values[count, e] = sums[i * width + e]
+                sums[i * width + e] -= values[count, e]
+                remainders += sums[i * width + e] != 0
             count += 1
             if not remainders:
                 break
     return count
-
-
-@subroutine
-def _update_row(table: Any, squares: Any, row: int, values: Any, at: int, width: int, rate: float) -> None:
-    summed = splat(ZERO)
-    for e in range(0, width, LANES):
-        gradient = on_grid(load(values, at + e))
-        summed = fma(gradient, gradient, summed)
-    squares[row] += total(summed) / np.float32(width)
-    factor = splat(-np.float32(rate) / np.sqrt(squares[row]))
-    for e in range(0, width, LANES):
-        gradient = on_grid(load(values, at + e))
-        store(table, row * width + e, fma(factor, gradient, load(table, row * width + e)))
-
-
-@kernel
-def update(table: Any, squares: Any, rows: Any, values: Any, slots: Any, sums: Any, rate: float) -> None:
-    """Row-wise Adagrad on the rows that come once. The gradients of the repeated ones are added to `sums`."""
-    width = values.shape[1]
-    for entry in range(len(rows)):
-        ahead = min(entry + AHEAD, len(rows) - 1)
-        if slots[ahead] != SKIPPED:
-            prefetch(table, np.intp(rows[ahead]) * width)
-            prefetch(squares, rows[ahead])
-        if slots[entry] >= 0:
-            for e in range(0, width, LANES):
-                add_to(sums, np.intp(slots[entry]) * width + e, load(values, entry * width + e))
-        elif slots[entry] != SKIPPED:
-            _update_row(table, squares, np.intp(rows[entry]), values, entry * width, width, rate)

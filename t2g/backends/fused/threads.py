@@ -5,29 +5,21 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from t2g.backends.fused import rows as table_rows
+from t2g.backends.fused.rows import Groups
 
 CACHE_LINE = 64
 Result = TypeVar("Result")
 
 
-class RowGroups(NamedTuple):
-    """Some entries' rows of the table, sorted into those that come once and those that are repeated."""
-
-    slots: np.ndarray
-    """For each entry, as `rows.group` gives them."""
-    rows: np.ndarray
-    """The rows that come once, followed by space for what `rows.append_exactly` adds."""
-    singles: int
-    """How many rows come once."""
-    repeated: np.ndarray
-    sums: np.ndarray
-    """Float64 zeros for the gradients of the repeated rows, flat."""
+def aligned_zeros(size: int, dtype: Any) -> np.ndarray:
+    """They start on a cache line."""
+    unaligned = np.zeros(size + CACHE_LINE, dtype)
+    return unaligned[-unaligned.ctypes.data % CACHE_LINE // unaligned.itemsize :][:size]
 
 
 class Workspace:
@@ -39,22 +31,18 @@ class Workspace:
     def array(self, name: str, size: int, dtype: Any = np.float32) -> np.ndarray:
         """It starts on a cache line, and holds zeros when it is first made."""
         if name not in self.arrays or len(self.arrays[name]) < size:
-            unaligned = np.zeros(size + size // 8 + CACHE_LINE, dtype)
-            skipped = -unaligned.ctypes.data % CACHE_LINE // unaligned.itemsize
-            self.arrays[name] = unaligned[skipped:]
+            self.arrays[name] = aligned_zeros(size + size // 8, dtype)
         return self.arrays[name][:size]
 
-    def group_rows(self, rows: np.ndarray, width: int, thread: int = 0, threads: int = 1) -> RowGroups:
-        """With several threads, each gets its own share of the table's rows."""
-        entries = len(rows)
-        hash_table = self.array("hash_table", 1 << (3 * entries // 2).bit_length(), np.int32)
-        slots = self.array("slots", entries, np.int32)
-        singles = self.array("singles", 3 * entries // 2 + 1, np.int32)
-        repeated = self.array("repeated", entries // 2, np.int32)
-        single_count, repeated_count = table_rows.group(rows, thread, threads, hash_table, slots, singles, repeated)
-        sums = self.array("sums", repeated_count * width, np.float64)
-        sums.fill(0)
-        return RowGroups(slots, singles, single_count, repeated[:repeated_count], sums)
+    def groups(self, entries: int, width: int) -> Groups:
+        """With room for the worst case, of which little is ever touched."""
+        return Groups(
+            hash_table=self.array("hash_table", 1 << (3 * entries // 2).bit_length(), np.int32),
+            slots=self.array("slots", entries, np.int32),
+            singles=self.array("singles", 3 * entries // 2 + 1, np.int32),
+            repeated=self.array("repeated", entries // 2, np.int32),
+            sums=self.array("sums", entries // 2 * width, np.float64),
+        )
 
 
 @cache

@@ -61,8 +61,7 @@ class TritonBackend(StepBackend):
         self.dense.refresh()
         calls = batches.split(self.steps_at_once(self.batch_size))
         results = torch.cat([self._take_steps(some) for some in calls])
-        self.dense.adam_steps.fill_(learner.step)
-        learner.dense_optimizer.step()  # no weight has a `grad`, so this only lets Lightning count the call
+        self.dense.end_call()
         learner.watch(results.sum())
         reported = RESULTS if learner.options.graphs else ("loss", "stop")
         return {name: results[:, RESULTS.index(name)] for name in reported}

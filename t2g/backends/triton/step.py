@@ -8,9 +8,10 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from data_pipeline.dataset.order import TILE
+from t2g.backends.dense_vectors import ALIGNMENT
 from t2g.backends.triton.adagrad import row_launches
 from t2g.backends.triton.columns import column_arguments
-from t2g.backends.triton.dense_weights import ALIGNMENT, DenseWeights
+from t2g.backends.triton.dense_weights import DenseWeights
 from t2g.backends.triton.kernels import embedding, graph, network, optimizers, plan
 from t2g.backends.triton.launching import Launch
 from t2g.backends.triton.messages import Messages

@@ -9,10 +9,11 @@ import torch
 from lightning.pytorch import Trainer
 
 from data_pipeline import TableDataModule
-from data_pipeline.loading.loader import BatchLoader
+from data_pipeline.loading.loader import Batches, BatchLoader
 from t2g import ModelOptions, Table2GraphModule
 from t2g.backends.fused.adagrad import FusedAdagrad
 from t2g.backends.fused.backend import FusedBackend
+from t2g.backends.fused.gradients import FusedGradients
 from t2g.backends.fused.prediction import FusedNetwork
 from t2g.backends.fused.rows import append_exactly
 from t2g.backends.fused.threads import KernelThreads
@@ -35,13 +36,29 @@ def threads(request):
     torch.set_num_threads(before)
 
 
+def plain_gradients(learner, batch, graph):
+    sums = TorchBackend(learner, "32").accumulate_gradients(batch, graph)
+    dense = [each.grad.clone() for each in (graph.matrix, *learner.network_weights)]
+    return sums.touched, sums.loss, sums.probe_losses, *dense
+
+
+def fused_gradients(learner, batch, graph):
+    kernels = FusedGradients(learner, KernelThreads())
+    (rows,) = kernels.rows_by_step(Batches.of(batch))
+    touched = kernels.accumulate(rows, batch.place, graph, learner.step)
+    dense = {weights: np.zeros(weights.shape) for weights in learner.network_weights}
+    of_graph = kernels.write_means(1, dense)
+    sums = (kernels.counters[0], kernels.probe_losses(len(graph.probes.rows)), of_graph.numpy(), *dense.values())
+    return touched, *map(torch.tensor, sums)
+
+
 @pytest.mark.parametrize(
     ("target", "options"),
     [
         ("bought", {}),
         ("bought", {"class_weight": ("yes=3",), "layers": 1, "value_dropout": 0, "graphs": 0}),
         ("tier", {"class_weight": ("balanced",), "layers": 3, "self_loops": False}),
-        ("spend", {"width": 48, "graph": "factorized"}),
+        ("spend", {"width": 32, "graph": "factorized", "graph_interval": 3}),
         ("bought", {"hidden": 128, "knots": 32}),
         ("tier", {"hidden": 70, "knots": 5, "width": 32, "cross": ("extra:age",)}),
         ("spend", {"hidden": 330, "knots": 1, "layers": 1}),
@@ -58,24 +75,20 @@ def test_outputs_losses_and_gradients_are_those_of_plain_pytorch(tmp_path, threa
     for name, weights in network.named_parameters():
         if "curves" in name or "bias" in name:
             weights.data.normal_(0, 0.2)
-    batch, found = next(iter(BatchLoader(dataset, "train", 2000))), []
+    batch = next(iter(BatchLoader(dataset, "train", 2000)))
     batch = batch._replace(codes=network.node_codes(batch.codes, batch.numbers))
-    for backend, predict in (
-        (TorchBackend(learner, "32"), network.reference_outputs),
-        (FusedBackend(learner), FusedNetwork(network).outputs),
+    found = []
+    for gradients, predict in (
+        (plain_gradients, network.reference_outputs),
+        (fused_gradients, FusedNetwork(network).outputs),
     ):
-        graph = AutogradGraph(learner, batch.size)
-        share = backend.accumulate_gradients(batch, graph)
-        backend.finish_gradients()
-        summed = [*learner.network_weights, graph.matrix]
-        rows = RowGradients.joined(share.touched)
-        dense = (
-            torch.zeros(network.embedding.table.shape).double().index_add_(0, rows.rows.long(), rows.values.double())
-        )
+        touched, *sums = gradients(learner, batch, AutogradGraph(learner, batch.size))
+        rows = RowGradients.joined(touched)
+        table = torch.zeros_like(network.embedding.table, dtype=torch.float64)
+        table.index_add_(0, rows.rows.long(), rows.values.double())
         network.eval()
-        outputs = predict(batch.codes, batch.numbers)
+        found.append([predict(batch.codes, batch.numbers), table, *sums])
         network.train()
-        found.append([outputs, share.loss, share.probe_losses, dense, *(each.grad.clone() for each in summed)])
     for plain, fused in zip(*found, strict=True):
         assert plain.shape == fused.shape and (plain - fused).norm() <= 1e-4 * plain.norm()
 
@@ -117,7 +130,7 @@ def test_a_sum_sent_as_float32_entries_is_exact():
     sums = np.random.default_rng(0).normal(size=(50, 16)) * 10.0 ** np.arange(-8, 8)
     sums[:20] = sums[:20].astype(np.float32)
     rows, values = np.zeros(150, np.int32), np.zeros((150, 16), np.float32)
-    count = append_exactly(np.arange(50, dtype=np.int32), sums.copy(), rows, values, 0)
+    count = append_exactly(np.arange(50, dtype=np.int32), sums.flatten(), rows, values, 0)
     assert count == 20 + 3 * 30
     assert [list(map(fsum, values[:count][rows[:count] == i].T)) for i in range(50)] == sums.tolist()
 
