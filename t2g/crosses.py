@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from data_pipeline.dataset.schema import FIRST_VALUE, RARE, Feature, Schema
+from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature, Schema
 
 MOST_KEYS = 1 << 62
 """A cell's key is an int64, so the levels of a cross's views may multiply to no more than this."""
 NO_KEY = -1
+GRID_UNIT = 2.0**-32
+"""A view's scale and shift are rounded to multiples of this."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,14 @@ class Cross:
 
     def codes_of(self, keys: np.ndarray) -> np.ndarray:
         """What `CrossCodes` gives for these keys, by a plain search."""
-        order = np.argsort(self.cells)
-        cells = np.append(self.cells[order], NO_KEY)
+        cells, codes = self._sorted
         places = np.searchsorted(cells[:-1], keys)
-        return np.where(cells[places] == keys, FIRST_VALUE + np.append(order, 0)[places], RARE)
+        return np.where(cells[places] == keys, codes[places], RARE)
+
+    @cached_property
+    def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
+        order = np.argsort(self.cells, kind="stable")
+        return np.append(self.cells[order], NO_KEY), FIRST_VALUE + np.append(order, 0)
 
     def columns(self, schema: Schema) -> list[str]:
         """The user's own columns."""
@@ -57,6 +64,20 @@ class Cross:
 
 def key_count(views: Sequence[View]) -> int:
     return prod(view.levels for view in views)
+
+
+def keys_of_cells(schema: Schema, views: Sequence[View], codes: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """What `CellKeys` gives for a dataset's rows, (rows,) int64."""
+    keys = np.zeros(len(codes), np.int64)
+    for view in views:
+        levels = codes[:, view.feature]
+        if view.scale:
+            values = numbers[:, list(schema.numeric).index(view.feature)].astype(np.float64)
+            positions = (values * round(view.scale / GRID_UNIT) + round(view.shift / GRID_UNIT)) * GRID_UNIT
+            levels = (1 + np.floor(positions).astype(np.int64) % (view.levels - 1)) * (levels != MISSING)
+        keys *= view.levels
+        keys += levels
+    return keys
 
 
 def with_crossed_features(schema: Schema, crosses: Sequence[Cross]) -> Schema:

@@ -7,19 +7,22 @@
 | regression, `LogTarget` | log(prediction / mean)             | Tweedie's deviance              |
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from data_pipeline.dataset.schema import Schema, Target
 from t2g.options import ModelOptions
 
-RowLoss = Callable[[Tensor, Tensor], Tensor]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+RowLoss = Callable[["Tensor", "Tensor"], "Tensor"]
 """From outputs and labels to each row's loss."""
 SMALLEST_LABEL = 1e-30
 """Stands for 0 under a logarithm."""
@@ -55,6 +58,8 @@ def tweedie_power(target: Target) -> float:
 def row_losses(outputs: Tensor, labels: Tensor, target: Target) -> Tensor:
     """outputs: (..., outputs). labels: (...), in the target's own units. The cross-entropy is equation 3's."""
     if target.task == "binary":
+        from torch.nn.functional import binary_cross_entropy_with_logits  # `predict` does without torch
+
         return binary_cross_entropy_with_logits(outputs[..., 0], labels, reduction="none")
     if target.task == "multiclass":
         return -outputs.log_softmax(dim=-1).gather(-1, labels.long().unsqueeze(-1))[..., 0]
@@ -95,3 +100,16 @@ def predictions(outputs: Tensor, target: Target) -> Tensor:
     if target.task == "multiclass":
         return outputs.softmax(dim=1)
     return target.restore(outputs[:, 0])
+
+
+def array_predictions(outputs: np.ndarray, target: Target) -> np.ndarray:
+    """`predictions` in NumPy."""
+    if target.task == "binary":
+        return np.exp(-np.logaddexp(0, -outputs[:, 0]))
+    return softmax(outputs) if target.task == "multiclass" else target.restore(outputs[:, 0])
+
+
+def softmax(scores: np.ndarray) -> np.ndarray:
+    """Of each row. SciPy's would take longer to import than a short prediction takes."""
+    masses = np.exp(scores - scores.max(axis=1, keepdims=True))
+    return masses / masses.sum(axis=1, keepdims=True)

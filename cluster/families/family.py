@@ -15,6 +15,8 @@ from data_pipeline.dataset.folder import Dataset
 if TYPE_CHECKING:
     import torch
 
+    from cluster.scoring.array_predictor import ArrayModel
+
 
 class FamilyOptions(Protocol):
     """The options of any family: a frozen `Options` dataclass whose field `model` holds the model's name."""
@@ -112,6 +114,10 @@ class ModelFamily(ABC, Generic[OwnOptions]):
     @abstractmethod
     def load(self, run: Path, device: "torch.device") -> TrainedModel:
         """The run's best model, which evaluates, predicts, explains and exports."""
+
+    def load_array_model(self, run: Path, threads: int) -> "ArrayModel | None":
+        """The same model in a form that predicts on CPUs without torch, and so starts sooner, if it has one."""
+        return None
 
     def load_estimator(self, run: Path) -> Any:
         """The same model as an object that predicts from data in memory, for `cluster.load`."""

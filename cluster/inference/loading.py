@@ -1,4 +1,4 @@
-"""Load a run's best model, whatever its family."""
+"""Load a run's best model, whatever its family. Only a model that needs torch imports it."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,12 +7,13 @@ from cluster.core.run_folder import MODEL_FILE, RunRecord
 from cluster.families.family import ModelFamily
 from cluster.families.registry import family_of_run
 from cluster.launchers.local import Launcher
-from cluster.scoring.table_model import TableModel
+from cluster.machine.devices import threads
+from cluster.scoring.array_predictor import ArrayPredictor
 from cluster.scoring.trained import TrainedModel
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
-from t2g.devices.opening import local_device
+from t2g.devices.choice import DeviceKind, local_kind
 
 
 class Workers(NamedTuple):
@@ -26,12 +27,28 @@ class Workers(NamedTuple):
 
 def load_best(run: Path, device: str) -> TrainedModel:
     """device: as `--device`."""
-    return _family_with_model(run).load(run, local_device(device))
+    return _load(_family_with_model(run), run, local_kind(device))
+
+
+def load_predictor(run: Path, device: str) -> TrainedModel | ArrayPredictor:
+    """The best model in the form that starts soonest, for predictions alone."""
+    family = _family_with_model(run)
+    kind = local_kind(device)
+    model = family.load_array_model(run, threads()) if kind == "cpu" else None
+    return ArrayPredictor(run, model) if model else _load(family, run, kind)
+
+
+def _load(family: ModelFamily, run: Path, kind: DeviceKind) -> TrainedModel:
+    from t2g.devices.opening import open_device
+
+    return family.load(run, open_device(kind))
 
 
 def load_for(run: Path, device: str, workers: Workers | None) -> tuple[TrainedModel, Workers | None]:
     """The best model, and the workers if they can score with it. Then this process leaves the GPUs to them."""
     if workers:
+        from cluster.scoring.table_model import TableModel
+
         model = load_best(run, "cpu")
         if isinstance(model, TableModel):
             return model, workers

@@ -5,9 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from cluster.core.options import PredictOptions
-from cluster.inference.loading import Workers, load_for
+from cluster.inference.loading import Workers, load_for, load_predictor
 from cluster.runs.opening import find_dataset_for_reasons
-from cluster.scoring.table_model import TableModel
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.readers.writing import write_tables
 
@@ -21,12 +20,15 @@ def predict(
     workers: Workers | None = None,
 ) -> int:
     """Returns the number of rows written."""
+    if not workers and not options.reasons:
+        return load_predictor(run, options.device).predict(sources, out, reading, options)
     model, workers = load_for(run, options.device, workers)
     if options.reasons:
         model.load_reference(partial(find_dataset_for_reasons, run, options.dataset))
     if not workers:
         return model.predict(sources, out, reading, options)
     from cluster.inference.spreading import SpreadScoring  # only reading files needs Polars
+    from cluster.scoring.table_model import TableModel
 
     assert isinstance(model, TableModel)
     return write_tables(out, SpreadScoring(model, sources, reading, options).tables(workers))

@@ -1,11 +1,15 @@
 """A model's outputs as the columns of a file of predictions."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
-from torch import Tensor
 
+from cluster.core.options import PredictOptions
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.options import Options, flag
 from data_pipeline.dataset.schema import Target
-from t2g.tasks import predictions
+from t2g.tasks import array_predictions
 
 
 def label_column(values: np.ndarray, target: Target) -> pa.Array:
@@ -21,8 +25,23 @@ def prediction_names(target: Target) -> list[str]:
     return ["prediction", *(f"probability_{label}" for label in target.classes)]
 
 
-def prediction_columns(outputs: Tensor, target: Target) -> dict[str, pa.Array | np.ndarray]:
-    values = predictions(outputs, target).cpu().numpy()
+def refuse_log_options(options: Options, *names: str) -> None:
+    for name in names:
+        if getattr(options, name):
+            raise InputError(f"{flag(name)} is for a run of fism or nais, and this run is on a table.")
+
+
+def kept_names(options: PredictOptions, added: Sequence[str]) -> list[str]:
+    """The columns of the source that are written before those `added`."""
+    refuse_log_options(options, "top", "history")
+    taken = set(options.keep).intersection(added)
+    if taken:
+        raise InputError(f"--keep {min(taken)!r} is also the name of an output column. Rename it in the source.")
+    return list(dict.fromkeys(options.keep))
+
+
+def prediction_columns(outputs: np.ndarray, target: Target) -> dict[str, pa.Array | np.ndarray]:
+    values = array_predictions(outputs, target)
     columns = [values]
     if target.task == "multiclass":
         likeliest = label_column(values.argmax(axis=1), target)

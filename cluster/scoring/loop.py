@@ -1,33 +1,16 @@
 """The one loop that scores a table's rows: for validation, the test split, `evaluate` and `predict`."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
-from data_pipeline.dataset.schema import Schema
+from cluster.scoring.rows import EncodedRows
 from data_pipeline.loading.transfer import send
 from t2g.scoring import RowModel, score_rows
 
 if TYPE_CHECKING:
     from t2g.judging.scores import Scores
-
-VALUES_AT_ONCE = 1 << 21
-
-
-@dataclass(frozen=True)
-class EncodedRows:
-    """Any number of rows, as a model takes them."""
-
-    codes: np.ndarray | Tensor
-    numbers: np.ndarray | Tensor
-    labels: Tensor | None = None
-    weights: Tensor | None = None
-    groups: Tensor | None = None
-    columns: Mapping[str, Any] = field(default_factory=dict)
-    """Arrays with a value for each row, to be written beside the predictions."""
 
 
 class ScoredRows(NamedTuple):
@@ -35,11 +18,6 @@ class ScoredRows(NamedTuple):
 
     outputs: Tensor
     columns: dict[str, Any]
-
-
-def batch_rows(schema: Schema) -> int:
-    """How many rows are scored at once: fewer for a table with many columns or classes."""
-    return max(1, VALUES_AT_ONCE // max(len(schema.feature_of), schema.target.outputs, 32))
 
 
 def score_stream(

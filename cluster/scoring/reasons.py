@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cluster.scoring.loop import EncodedRows
+from cluster.scoring.rows import EncodedRows
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset

@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 import numpy as np
 import torch
 
-from cluster.scoring.loop import EncodedRows
+from cluster.scoring.rows import EncodedRows
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.folder import Dataset, Rows

@@ -1,45 +1,21 @@
-"""The rows that the scoring loop is given: those of a dataset's splits, and those of files. Only files need Polars."""
+"""Labelled rows for the scoring loop: those of a dataset's splits, and those of files. Only files need Polars."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
 
-import pyarrow as pa
 import torch
 
 from cluster.scoring.columns import label_column
-from cluster.scoring.loop import EncodedRows, batch_rows
+from cluster.scoring.rows import EncodedRows, Files, batch_rows
 from data_pipeline.core.options import ReadOptions
-from data_pipeline.core.progress import log, progress_bar
+from data_pipeline.core.progress import progress_bar
 from data_pipeline.dataset.drift import Drift
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.order import VALIDATION_ROWS
 from data_pipeline.dataset.profiles import profiles_of
 from data_pipeline.loading.loader import BatchLoader
 from t2g.metrics import WEIGHTS, extras_of
-
-if TYPE_CHECKING:
-    from data_pipeline.encoding.parts import SourcePart
-
-Files: TypeAlias = "Sequence[str] | SourcePart"
-
-
-class EmptyRows:
-    """Counts the rows that have no value at all."""
-
-    def __init__(self) -> None:
-        self.count = 0
-
-    def findings(self) -> int:
-        return self.count
-
-    def merge(self, findings: int) -> None:
-        self.count += findings
-
-    def report(self) -> None:
-        if self.count:
-            log.warning(f"{self.count:,} row(s) are empty. Each has a prediction too, so that rows stay in step.")
 
 
 def validation_rows(dataset: Dataset) -> Iterator[EncodedRows]:
@@ -89,22 +65,3 @@ def labelled_rows(
             rows = replace(rows, groups=torch.tensor(encode_groups(batch.cells, group, missing, warnings)))
         yield rows
     conclude(sources, warnings)
-
-
-def new_rows(run: Path, sources: Files, reading: ReadOptions, keep: Sequence[str]) -> Iterator[EncodedRows]:
-    """Every row of the files, with the columns in `keep` as text. A missing file or column is refused at once."""
-    from data_pipeline.encoding.encoder import Encoder
-    from data_pipeline.encoding.parts import conclude
-    from data_pipeline.encoding.stream import encode_source
-
-    batches = encode_source(Encoder.load(run), sources, reading, "predict", keep=keep)
-
-    def rows() -> Iterator[EncodedRows]:
-        empty_rows = EmptyRows()
-        for batch in batches:
-            empty_rows.count += int(batch.cells.blank().sum())
-            kept = {name: batch.cells.row_text(name).to_arrow().cast(pa.string()) for name in keep}
-            yield EncodedRows(batch.codes, batch.numbers, columns=kept)
-        conclude(sources, empty_rows)
-
-    return rows()

@@ -13,13 +13,14 @@ from torch import nn
 from cluster.core.options import EvaluateOptions, PredictOptions
 from cluster.core.run_folder import TEST_PREDICTIONS_FILE, RunRecord
 from cluster.scoring import reasons
-from cluster.scoring.columns import prediction_columns, prediction_names
-from cluster.scoring.loop import EncodedRows, ScoredRows, batch_rows, score_stream
+from cluster.scoring.columns import kept_names, prediction_columns, prediction_names, refuse_log_options
+from cluster.scoring.loop import ScoredRows, score_stream
 from cluster.scoring.onnx_export import OnnxInputs, write_export
-from cluster.scoring.sources import Files, labelled_rows, new_rows, test_rows, validation_rows
+from cluster.scoring.rows import EncodedRows, Files, batch_rows, new_rows
+from cluster.scoring.sources import labelled_rows, test_rows, validation_rows
 from cluster.scoring.trained import Resampled, TrainedModel
 from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import Options, ReadOptions, flag
+from data_pipeline.core.options import ReadOptions
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset, as_array
 from data_pipeline.dataset.schema import Target
@@ -30,12 +31,6 @@ from t2g.tasks import RowLoss
 
 if TYPE_CHECKING:
     from t2g.judging.scores import Scores
-
-
-def refuse_log_options(options: Options, *names: str) -> None:
-    for name in names:
-        if getattr(options, name):
-            raise InputError(f"{flag(name)} is for a run of fism or nais, and this run is on a table.")
 
 
 class TableModel(TrainedModel):
@@ -105,13 +100,9 @@ class TableModel(TrainedModel):
         return write_tables(out, self.predictions(sources, reading, options))
 
     def predictions(self, sources: Files, reading: ReadOptions, options: PredictOptions) -> Iterator[pa.Table]:
-        refuse_log_options(options, "top", "history")
-        keep = list(dict.fromkeys(options.keep))
         reason_columns = reasons.reason_names(self.schema, options.reasons) if options.reasons else []
         added = [*prediction_names(self.schema.target), *reason_columns]
-        taken = set(keep).intersection(added)
-        if taken:
-            raise InputError(f"--keep {min(taken)!r} is also the name of an output column. Rename it in the source.")
+        keep = kept_names(options, added)
         rows = new_rows(self.run, sources, reading, keep)
         if reason_columns:
             rows = reasons.Reasons(cast(RowModel, self.module), self.schema, self.reference, reason_columns).add(rows)
@@ -171,7 +162,7 @@ class TableModel(TrainedModel):
 
     def _prediction_tables(self, rows: Iterable[EncodedRows], metrics: "Scores | None" = None) -> Iterator[pa.Table]:
         for scored in self._score(rows, metrics):
-            yield pa.table(scored.columns | prediction_columns(scored.outputs, self.schema.target))
+            yield pa.table(scored.columns | prediction_columns(scored.outputs.cpu().numpy(), self.schema.target))
 
     def _new_metrics(self, **settings: Any) -> "Scores":
         from t2g.judging.scores import Scores  # torchmetrics takes seconds to load, and `predict` does not need it

@@ -35,7 +35,7 @@ def choose_backend(learner: TableLearner, kernel: str, rows: int, batch_size: in
 
 def _fused(learner: TableLearner) -> StepBackend | str:
     """The back end, or why it cannot be had."""
-    if reason := fused_fallback_reason(learner.network, learner.device):
+    if reason := fused_fallback_reason(learner.options, learner.network.node_schema, learner.device.type):
         return reason
     from t2g.backends.fused.backend import FusedBackend
 

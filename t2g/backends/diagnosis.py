@@ -39,7 +39,7 @@ def _check_gpu(schema: Schema, options: ModelOptions, device: torch.device) -> V
 
 
 def _check_cpu(schema: Schema, options: ModelOptions, device: torch.device) -> Verdict:
-    if reason := fused_fallback_reason(build_network(schema, options), device):
+    if reason := fused_fallback_reason(options, schema, device.type):
         return Verdict(reason)
     from t2g.backends.fused.backend import FusedBackend
 

@@ -13,8 +13,8 @@ def with_kernels(network: Network) -> Network:
 
 
 def _outputs(network: Network, codes: Tensor, numbers: Tensor) -> Tensor:
-    if not fused_fallback_reason(network, codes.device):
-        from t2g.backends.fused.prediction import fused_outputs
+    if not fused_fallback_reason(network.options, network.node_schema, codes.device.type):
+        from t2g.backends.fused.from_torch import fused_outputs
 
         return fused_outputs(network, codes, numbers)
     if codes.is_cuda and not triton_fallback_reason(network, codes.device, training=False):

@@ -2,11 +2,16 @@
 
 import os
 from importlib import import_module
+from typing import TYPE_CHECKING
 
-import torch
+from data_pipeline.dataset.schema import Schema
+from t2g.nn.rules import curved_features
+from t2g.options import ModelOptions
 
-from t2g.nn.network import Network
-from t2g.optimization.precision import has_fast_bf16
+if TYPE_CHECKING:
+    import torch
+
+    from t2g.nn.network import Network
 
 MOST_FUSED_COLUMNS = 256
 """Past this a tile outgrows a core's cache, and PyTorch's large products do as well."""
@@ -29,21 +34,21 @@ def is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def fused_fallback_reason(network: Network, device: torch.device) -> str | None:
+def fused_fallback_reason(options: ModelOptions, node_schema: Schema, device_type: str) -> str | None:
     """Why the fused CPU kernels cannot take this model, if they cannot."""
     limits = {
-        "for CPUs": device.type == "cpu",
-        "for --model table2graph": network.options.model == "table2graph",
-        "for --frequencies 0": not (network.options.waves and network.embedding.curves),
+        "for CPUs": device_type == "cpu",
+        "for --model table2graph": options.model == "table2graph",
+        "for --frequencies 0": not curved_features(node_schema, bool(options.waves)),
         f"for a width that is a multiple of 16, and {MOST_FUSED_COLUMNS} columns at most": (
-            network.width % 16 == 0 and network.nodes <= MOST_FUSED_COLUMNS
+            (options.width or 0) % 16 == 0 and len(node_schema.features) <= MOST_FUSED_COLUMNS
         ),
-        "for --precision 32": network.options.precision != "bf16",
+        "for --precision 32": options.precision != "bf16",
     }
     return _first_reason("the fused kernel", limits, "Numba")
 
 
-def triton_fallback_reason(network: Network, device: torch.device, training: bool) -> str | None:
+def triton_fallback_reason(network: "Network", device: "torch.device", training: bool) -> str | None:
     """The same for the Triton kernels."""
     options = network.options
     limits = {
@@ -58,6 +63,8 @@ def triton_fallback_reason(network: Network, device: torch.device, training: boo
         f"for {MOST_TRITON_CLASSES} classes at most": network.outputs <= MOST_TRITON_CLASSES,
     }
     if training:
+        from t2g.optimization.precision import has_fast_bf16
+
         multiplies_bf16 = device.type == "cuda" and has_fast_bf16(device)
         limits["for --graph free --reward sampled"] = options.graph == "free" and options.reward == "sampled"
         limits["for --precision 32 on this device"] = options.precision != "bf16" or multiplies_bf16

@@ -1,4 +1,4 @@
-"""The rule that turns `auto`, `cpu` or `gpu` into a kind of device. Nothing here imports torch."""
+"""The rule that turns `auto`, `cpu` or `gpu` into a kind of device. Only a probe of GPUs imports torch."""
 
 import os
 import socket
@@ -48,6 +48,17 @@ def choose_device(asked: str, find_gpus: Callable[[], GpuSupply]) -> DeviceKind:
     if supply.fault:
         raise InputError(supply.fault)
     return "gpu"
+
+
+def local_kind(asked: str) -> DeviceKind:
+    """For work within this process. `asked` is auto, cpu, or gpu (or cuda)."""
+
+    def probe() -> Probe:
+        from t2g.devices.opening import probe_gpus
+
+        return probe_gpus()
+
+    return choose_device("gpu" if asked == "cuda" else asked, lambda: machine_gpus(probe))
 
 
 def machine_gpus(probe_gpus: Callable[[], Probe]) -> GpuSupply:

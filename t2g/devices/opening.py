@@ -6,15 +6,14 @@ import warnings
 import torch
 
 from data_pipeline.core.errors import InputError
-from t2g.devices.choice import Probe, choose_device, machine_gpus
+from t2g.devices.choice import Probe, local_kind
 from t2g.devices.nvidia import installed_gpus
 from t2g.devices.wheels import advice_for, require_gpu_build, unusable
 
 
 def local_device(asked: str) -> torch.device:
     """Choose and open the device for work within this process. `asked` is auto, cpu, or gpu (or cuda)."""
-    kind = choose_device("gpu" if asked == "cuda" else asked, lambda: machine_gpus(probe_gpus))
-    return open_device(kind)
+    return open_device(local_kind(asked))
 
 
 def open_device(kind: str, local_rank: int = 0) -> torch.device:

@@ -3,28 +3,20 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import torch
 
 from data_pipeline.dataset.folder import Dataset, Rows
 from data_pipeline.dataset.schema import FIRST_VALUE, Schema
-from t2g.crosses import View
-from t2g.nn.crosses import CellKeys
+from t2g.crosses import View, keys_of_cells
 
 COUNTED_ROWS = 4_000_000
 """Of a larger table, the first shards are counted. They are a random sample."""
 LEAST_COUNT = 2
 MOST_CELLS = 500_000
-ROWS_AT_ONCE = 1 << 14
 
 
 def cell_keys(schema: Schema, views: Sequence[View], rows: Rows) -> np.ndarray:
     """(rows,) int64."""
-    keys_of = CellKeys(schema, [views])
-    keys = np.empty(len(rows.row), np.int64)
-    for start in range(0, len(keys), ROWS_AT_ONCE):
-        chunk = slice(start, start + ROWS_AT_ONCE)
-        keys[chunk] = keys_of(torch.tensor(rows.codes[chunk]), torch.tensor(rows.numbers[chunk]))[0].numpy()
-    return keys
+    return keys_of_cells(schema, views, rows.codes, rows.numbers)
 
 
 def common_cells(dataset: Dataset, crosses: Sequence[Sequence[View]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:

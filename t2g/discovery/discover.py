@@ -20,8 +20,8 @@ from t2g.discovery.search import Candidate, CrossSearch
 from t2g.discovery.triples import hidden_triples
 from t2g.discovery.views import named_views
 from t2g.nn.bounds import UNBOUNDED
-from t2g.nn.embedding import has_many_values
 from t2g.nn.network import prior_output
+from t2g.nn.rules import has_many_values
 from t2g.options import ModelOptions
 from t2g.tasks import LogTarget, with_loss
 

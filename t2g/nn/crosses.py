@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Schema
-from t2g.crosses import NO_KEY, Cross, View, key_count
+from t2g.crosses import GRID_UNIT, NO_KEY, Cross, View, key_count
 
 PLACING_ROUNDS = 200
-GRID_UNIT = 2.0**-32
 
 
 class CellKeys(nn.Module):

@@ -7,20 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from data_pipeline.core.errors import InputError
-from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature, Schema
+from data_pipeline.dataset.schema import MISSING, RARE, Schema
+from t2g.nn.rules import MOST_TABLE_ROWS, RAMP_HEIGHT, SHORTEST_RAMP, curved_features, kept_codes
 from t2g.nn.tiles import for_each_tile, tiled
 from t2g.nn.window import RowSource, Window
 
 LOWEST_FREQUENCY = 0.5
 HIGHEST_FREQUENCY = 16.0
 """In radians for each deviation of the number."""
-FEW_VALUES = 10
-"""A number with no more values than this has a code for each, and needs no curve."""
-RAMP_HEIGHT = 0.5
-SHORTEST_RAMP = 1e-6
-MOST_TABLE_ROWS = 2**31 - 1
-TABLE = "embedding.table"
-"""Its name among a network's weights."""
 
 
 class PeriodicEmbedding(nn.Module):
@@ -112,16 +106,13 @@ class ColumnEmbedding(nn.Module):
         self.slope = nn.Parameter(0.3 * torch.randn(shape).double())
         self.offset = nn.Parameter(0.3 * torch.randn(shape).double())
 
-        curved = [i for i in schema.numeric if (frequencies or intervals) and has_many_values(schema.features[i])]
+        curved = curved_features(schema, bool(frequencies or intervals))
         self.curves: PeriodicEmbedding | PiecewiseLinearEmbedding | None = None
         if curved:
             curve = PeriodicEmbedding if frequencies else PiecewiseLinearEmbedding
             self.curves = curve(len(curved), width, frequencies or intervals)
         self.register_buffer("curved", torch.tensor(curved, dtype=torch.int64), persistent=False)
-        # A curve does what a number's bins do, with less noise, so the bins' codes are not used.
-        features = schema.features
-        kept_codes = [FIRST_VALUE + features[i].values if i in curved else MOST_TABLE_ROWS for i in self.node_of]
-        self.register_buffer("kept_codes", torch.tensor(kept_codes, dtype=torch.int32), persistent=False)
+        self.register_buffer("kept_codes", torch.from_numpy(kept_codes(schema, curved)), persistent=False)
 
     def hold_table(self) -> None:
         """A code starts as no different from its column, so one that training never met means nothing."""
@@ -199,10 +190,6 @@ class ColumnEmbedding(nn.Module):
         weights = weights.unsqueeze(-1).to(vectors.dtype)
         sums = [(vectors[:, entries] * weights[:, entries]).sum(dim=1) for entries in self.lists.values()]
         return vectors[:, : len(self.slope)].index_add(1, self.list_nodes, torch.stack(sums, dim=1))
-
-
-def has_many_values(feature: Feature) -> bool:
-    return bool(feature.buckets) or feature.values > FEW_VALUES
 
 
 def drop_chances(counts: Tensor, strength: float) -> Tensor:

@@ -5,6 +5,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from t2g.nn.rules import layer_scale
+
 HIDDEN = 128
 """The units in a baseline's hidden layer."""
 
@@ -24,8 +26,7 @@ class Linear(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, gain: float = 1.0, bias: bool = True) -> None:
         super().__init__()
-        # Adam moves every weight alike, so without this a layer's steps would grow with its inputs.
-        self.scale = min(1.0, 320 / inputs)
+        self.scale = layer_scale(inputs)
         self.weight = nn.Parameter(torch.randn(inputs, outputs).double() * gain / inputs**0.5 / self.scale)
         self.bias = nn.Parameter(torch.zeros(outputs, dtype=torch.float64)) if bias else None
 

@@ -1,7 +1,11 @@
 """Sums in 64-bit fixed point. Integers add up to the same in any order, so a GPU may add them with atomics."""
 
-import torch
-from torch import Tensor
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 ONE = 2.0**32
 """So a sum resolves 2e-10, and reaches 2e9."""
@@ -18,4 +22,4 @@ def to_fixed(values: Tensor) -> Tensor:
 
 
 def from_fixed(sums: Tensor) -> Tensor:
-    return sums.to(torch.float32) / ONE
+    return sums.float() / ONE

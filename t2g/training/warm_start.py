@@ -14,8 +14,8 @@ from t2g.discovery.continuation import cross_lineage
 from t2g.distributed.mapped import MappedTable
 from t2g.distributed.store import EmbeddingStore, ReadRows
 from t2g.nn.bounds import UNBOUNDED
-from t2g.nn.embedding import TABLE
 from t2g.nn.network import Network
+from t2g.nn.rules import TABLE
 from t2g.nn.sparse import PRIOR_SQUARES
 
 EFFECTS = "additive.effects"

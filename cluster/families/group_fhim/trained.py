@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 
 from cluster.core.run_folder import MODEL_FILE
-from cluster.scoring.table_model import TableModel, refuse_log_options
+from cluster.scoring.columns import refuse_log_options
+from cluster.scoring.table_model import TableModel
 from cluster.scoring.trained import ExplainRequest, Explanation
 from data_pipeline.dataset.schema import Schema
 from fhim.dataset.model import Model

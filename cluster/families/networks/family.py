@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cluster.core.options import TrainOptions
-from cluster.core.run_folder import GRAPH_FILE
+from cluster.core.run_folder import GRAPH_FILE, MODEL_FILE
 from cluster.families.family import ModelFamily
 from cluster.families.networks.description import describe_explanation
 from cluster.scoring.trained import TrainedModel
@@ -18,6 +18,7 @@ from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.negative_sample import with_sampled_negatives
+from data_pipeline.dataset.schema import Schema
 from t2g.discovery.views import named_views
 from t2g.optimization.class_weights import class_weights
 from t2g.optimization.regression_loss import with_regression_loss
@@ -27,10 +28,14 @@ from t2g.own_models import installed_networks, is_own_model, require_named
 if TYPE_CHECKING:
     import torch
 
+    from cluster.scoring.array_predictor import ArrayModel
+
 RETRAINING_SLOWDOWN = 10
 """The table needs none, since Adagrad's sums already slow the rows that are well known."""
 USED_ONLY_BY: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("lambda1", "lambda2", "lambda3", "graph", "reward", "graphs", "links"), ("table2graph",)),
+    **dict.fromkeys(
+        ("lambda1", "lambda2", "lambda3", "graph", "graph_interval", "reward", "graphs", "links"), ("table2graph",)
+    ),
     **dict.fromkeys(("scan", "crosses", "blend"), ("table2graph",)),
     **dict.fromkeys(("hidden", "self_loops"), ("table2graph", "fixed-gnn")),
     "layers": ("table2graph", "fixed-gnn", "fi-gnn", "cin", "dcn-v2", "deep-crossing"),
@@ -103,6 +108,11 @@ class NetworkFamily(ModelFamily[ModelOptions]):
         from cluster.families.networks.trained import TrainedNetwork
 
         return TrainedNetwork(run, device)
+
+    def load_array_model(self, run: Path, threads: int) -> "ArrayModel | None":
+        from t2g.backends.fused.stored import load_stored_network
+
+        return load_stored_network(run / MODEL_FILE, Schema.load(run), threads)
 
     def load_estimator(self, run: Path) -> Any:
         from t2g.estimators import load

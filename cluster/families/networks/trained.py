@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from cluster.core.run_folder import GRAPH_FILE, MODEL_FILE
-from cluster.scoring.table_model import TableModel, refuse_log_options
+from cluster.scoring.columns import refuse_log_options
+from cluster.scoring.table_model import TableModel
 from cluster.scoring.trained import ExplainRequest, Explanation
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.readers.writing import write_tables

@@ -34,7 +34,7 @@ class FusedAdam:
 
     def __init__(self, learner: TableLearner) -> None:
         self.learner = learner
-        name_of = {weights: name for name, weights in learner.network.named_parameters()}
+        self.name_of = name_of = {weights: name for name, weights in learner.network.named_parameters()}
         groups = [[name_of[weights] for weights in group["params"]] for group in learner.dense_optimizer.param_groups]
 
         def named_weights(network: Network) -> dict[str, Tensor]:
@@ -44,7 +44,7 @@ class FusedAdam:
         places = self.dense.places
         self.gradients = np.zeros(self.dense.size)
         self.gradient_of = {
-            weights: self.gradients[places[name]].reshape(weights.shape)
+            name: self.gradients[places[name]].reshape(weights.shape)
             for name, weights in named_weights(learner.network).items()
         }
         self.by_group = []

@@ -1,5 +1,7 @@
 """The step on CPUs: that of the reference, with all of its parts in Numba's kernels."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,8 @@ from t2g.backends.backend import StepBackend
 from t2g.backends.fused.adagrad import FusedAdagrad
 from t2g.backends.fused.adam import FusedAdam
 from t2g.backends.fused.free_graph import FreeGraph
+from t2g.backends.fused.from_torch import fused_outputs
 from t2g.backends.fused.gradients import FusedGradients, StepRows
-from t2g.backends.fused.prediction import fused_outputs
 from t2g.backends.fused.threads import KernelThreads
 from t2g.backends.step_graph import AutogradGraph, StepGraph
 from t2g.nn.sparse import RowAdagrad
@@ -28,7 +30,7 @@ class FusedBackend(StepBackend):
 
     def __init__(self, learner: TableLearner) -> None:
         super().__init__(learner, "32")
-        self.threads = KernelThreads()
+        self.threads = KernelThreads(1)
 
     def table_optimizer(self, table: Tensor, rate: float) -> RowAdagrad:
         return FusedAdagrad(table, rate, self.threads)
@@ -46,10 +48,20 @@ class FusedBackend(StepBackend):
         self.kernels.accumulate(nothing, BatchPlace(0, 0, 0), self.step_graph(0), step=0)
 
     def train(self, batches: Batches) -> dict[str, Tensor]:
-        with self.threads.in_place_of_torch():
+        with self._in_place_of_torchs_threads():
             steps = list(map(self._step, self.kernels.rows_by_step(batches), batches.places))
             self.adam.dense.end_call()
         return {name: torch.tensor([float(step[name]) for step in steps], dtype=torch.float64) for name in steps[0]}
+
+    @contextmanager
+    def _in_place_of_torchs_threads(self) -> Iterator[None]:
+        """Keeps torch to one thread. Its others would spin on the kernels' cores after each small operation."""
+        self.threads.count = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(self.threads.count)
 
     def _step(self, rows: StepRows, place: BatchPlace) -> dict[str, Any]:
         learner = self.learner
@@ -67,7 +79,7 @@ class FusedBackend(StepBackend):
         graph.matrix.grad = kernels.write_means(place.size, self.adam.gradient_of)
         rewards = graph.backward(loss, torch.from_numpy(kernels.probe_losses(len(graph.probes.rows))))
         for weights in learner.graph_weights:
-            self.adam.gradient_of[weights][:] = weights.grad
+            self.adam.gradient_of[self.adam.name_of[weights]][:] = weights.grad
             weights.grad = None
         learner.update(touched, self.adam)
         return {"loss": loss, "stop": kernels.counters[1]} | rewards

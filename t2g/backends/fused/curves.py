@@ -9,25 +9,25 @@ import numpy as np
 
 from t2g.backends.fused.layout import ZERO, Sizes, Weights, planes, subroutine, width
 from t2g.backends.fused.vectors import LANES, add_to, fma, load, splat, store
-from t2g.nn.embedding import RAMP_HEIGHT, SHORTEST_RAMP
+from t2g.nn.rules import RAMP_HEIGHT, SHORTEST_RAMP
 
 
-def _heights(curves: Any) -> np.ndarray:
-    """Of each ramp, (columns, intervals, 1)."""
-    return RAMP_HEIGHT * (np.diff(curves.knots.numpy()) >= SHORTEST_RAMP)[..., None]
+def ramp_heights(knots: np.ndarray) -> np.ndarray:
+    """knots: (columns, intervals + 1). Returns (columns, intervals, 1)."""
+    return RAMP_HEIGHT * (np.diff(knots) >= SHORTEST_RAMP)[..., None]
 
 
-def values_at_knots(curves: Any) -> np.ndarray:
+def values_at_knots(weights: np.ndarray, heights: np.ndarray) -> np.ndarray:
     """(columns, intervals + 1, d)."""
-    climbed = np.cumsum(curves.weights.detach().numpy() * _heights(curves), axis=1)
+    climbed = np.cumsum(weights * heights, axis=1)
     at_first = -climbed[:, -1:] / 2
     return np.concatenate([at_first, at_first + climbed], axis=1)
 
 
-def ramp_gradients(curves: Any, at_knots: np.ndarray) -> np.ndarray:
+def ramp_gradients(at_knots: np.ndarray, heights: np.ndarray) -> np.ndarray:
     """From the gradient of `values_at_knots` to that of the ramps' weights."""
-    up_to = np.cumsum(at_knots.reshape(*curves.knots.shape, -1), axis=1)
-    return (up_to[:, -1:] / 2 - up_to[:, :-1]) * _heights(curves)
+    up_to = np.cumsum(at_knots, axis=1)
+    return (up_to[:, -1:] / 2 - up_to[:, :-1]) * heights
 
 
 @subroutine

@@ -12,11 +12,13 @@ from data_pipeline.core.randomness import stream
 from data_pipeline.dataset.order import TILE
 from data_pipeline.loading.loader import Batches, BatchPlace
 from t2g.backends.fused.curves import ramp_gradients
+from t2g.backends.fused.from_torch import fused_network
 from t2g.backends.fused.layout import NODE_BLOCK, Constants, Tiles, kernel
 from t2g.backends.fused.losses import BINARY, MULTICLASS, REGRESSION, Loss
 from t2g.backends.fused.network import train_tiles
-from t2g.backends.fused.prediction import NOTHING, FusedNetwork
+from t2g.backends.fused.prediction import NOTHING, FusedNetwork, row_arrays
 from t2g.backends.fused.threads import KernelThreads, Workspace, aligned_zeros
+from t2g.backends.fused.weights import CURVES
 from t2g.backends.gradients import graph_tile_weights
 from t2g.backends.step_graph import StepGraph
 from t2g.nn.sparse import RowGradients
@@ -88,7 +90,7 @@ class FusedGradients:
         self.network: Any = learner.network
         self.options = learner.options
         self.threads = threads
-        self.fused = fused = FusedNetwork(learner.network)
+        self.fused = fused = fused_network(learner.network)
         target = self.network.schema.target
         task = TASKS[target.task]
         self.loss = Loss(task, learner.loss.shifts().numpy(), learner.loss.weights.numpy(), tweedie_power(target))
@@ -122,7 +124,7 @@ class FusedGradients:
         target = self.network.schema.target
         labels = np.asarray(target.standardise(batches.target.numpy()), float)
         weights = batches.weight.numpy().prod(axis=1).astype(float) / target.mean_weight
-        arrays = (*self.fused.row_arrays(batches.codes, batches.numbers), labels, weights)
+        arrays = (*row_arrays(batches.codes.numpy(), batches.numbers.numpy()), labels, weights)
         ends = np.cumsum([0, *(place.rows for place in batches.places)]).tolist()
         return [StepRows(*(each[start:end] for each in arrays)) for start, end in pairwise(ends)]
 
@@ -177,22 +179,23 @@ class FusedGradients:
         groups = space.groups(len(laid_out[0]), width)
         values = space.array("values", len(groups.singles) * width).reshape(-1, width)
         count = train_tiles(
-            (fused.sizes, fused.entries, self.flat_weights, self.constants, fused.flat_table(), self.loss),
+            (fused.sizes, fused.entries, self.flat_weights, self.constants, fused.table, self.loss),
             (*rows, dropout),
             Tiles(*(each[own] for each in tiles)),
-            (*laid_out, fused.activations(space), sums.of_tile),
+            (*laid_out, sums.of_tile),
             (losses[own], sums.weights, groups, values),
         )
         return RowGradients(torch.from_numpy(groups.singles[:count]), torch.from_numpy(values[:count]))
 
-    def write_means(self, batch_size: int, gradient_of: dict[Tensor, np.ndarray]) -> Tensor:
+    def write_means(self, batch_size: int, gradient_of: dict[str, np.ndarray]) -> Tensor:
         """From `totals` to the network's weights' mean gradients. Returns that of the dense graph.
 
         A linear layer's scale rounds, and so is applied only here, after the sum over the workers.
         """
-        for weights, sums, scale in self.gradient_views:
-            np.multiply(sums, scale / batch_size, out=gradient_of[weights])
-        if curves := self.network.embedding.curves:
-            np.divide(ramp_gradients(curves, self.gradients.curves), batch_size, out=gradient_of[curves.weights])
+        for name, sums, scale in self.gradient_views:
+            np.multiply(sums, scale / batch_size, out=gradient_of[name])
+        heights = self.fused.layout.ramp_heights
+        if heights is not None:
+            np.divide(ramp_gradients(self.gradients.curves, heights), batch_size, out=gradient_of[CURVES])
         nodes = self.network.nodes
         return torch.from_numpy(self.gradients.graphs[:nodes, :nodes] / batch_size)

@@ -1,20 +1,21 @@
-"""A network in the form that the kernels take, and its forward pass through them."""
+"""A network in the form that the kernels take, and its forward pass through them. This module does not import torch."""
 
-from typing import Any
+from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from data_pipeline.dataset.order import TILE
-from t2g.backends.fused import network as kernels
-from t2g.backends.fused import rows as table_rows
+from data_pipeline.dataset.schema import Schema
 from t2g.backends.fused.correction import UNIT_BLOCK
-from t2g.backends.fused.layout import NODE_BLOCK, Sizes
+from t2g.backends.fused.layout import NODE_BLOCK, Sizes, Weights
+from t2g.backends.fused.network import activation_floats, predict_tiles
+from t2g.backends.fused.rows import Entries, lay_out
 from t2g.backends.fused.threads import KernelThreads, Workspace, aligned_zeros
 from t2g.backends.fused.vectors import LANES
-from t2g.backends.fused.weights import KernelWeights, WeightLayout
-from t2g.nn.network import Network
+from t2g.backends.fused.weights import KNOTS, Arrays, KernelWeights, WeightLayout
+from t2g.nn.rules import TABLE, curved_features, kept_codes
+from t2g.options import ModelOptions
+from t2g.tasks import softmax
 
 TILES_AT_ONCE = 32
 """What a thread predicts in one call of the kernel."""
@@ -25,83 +26,92 @@ NOTHING = np.empty(0, np.float32)
 NO_DROPOUT = (NOTHING, np.uint64(0), 0)
 
 
-def fused_outputs(network: Network, codes: Tensor, numbers: Tensor) -> Tensor:
-    """For `Network.kernel_outputs`. A network that has since been moved to a GPU takes plain PyTorch."""
-    if not codes.is_cpu:
-        return network.reference_outputs(codes, numbers)
-    return FusedNetwork(network).outputs(codes, numbers)
-
-
 class FusedNetwork:
-    """A Table2Graph that `support.fused_fallback_reason` allows, with the threads that compute it."""
+    """A Table2Graph that `support.fused_fallback_reason` allows."""
 
-    def __init__(self, network: Any) -> None:
-        self.network = network
-        self.threads = KernelThreads()
-        embedding = network.embedding
-        curves = embedding.curves
-        nodes = -(-network.nodes // NODE_BLOCK) * NODE_BLOCK
+    def __init__(self, schema: Schema, options: ModelOptions, arrays: Arrays, starts: np.ndarray) -> None:
+        """schema: with a feature for each node. starts: of each node's rows in the table, and then its end."""
+        assert options.width
+        if arrays[TABLE].shape != (starts[-1], options.width):
+            raise ValueError(f"its table has the shape {arrays[TABLE].shape}")
+        self.options = options
+        self.arrays = arrays
+        self.table = np.ascontiguousarray(arrays[TABLE], np.float32).ravel()
+        columns = len(schema.features)
+        nodes = -(-columns // NODE_BLOCK) * NODE_BLOCK
+        curved = curved_features(schema, bool(options.knots))
         self.sizes = Sizes(
-            columns=network.nodes,
+            columns=columns,
             nodes=nodes,
-            vectors=tuple(range(0, network.width, LANES)),
-            layers=network.options.layers,
-            outputs=network.outputs,
-            rows=TILE if network.options.hidden or network.nodes > MOST_NODES_IN_STRIPS else STRIP_ROWS,
-            stride=(nodes + 1) * network.width,
-            node_of=network.embedding.node_of,
-            units=-(-(network.options.hidden or 0) // UNIT_BLOCK) * UNIT_BLOCK,
-            curved=network.embedding.curved.numpy(),
-            intervals=network.options.knots or 0,
-            knots=curves.knots.numpy().ravel() if curves else NOTHING,
+            vectors=tuple(range(0, options.width, LANES)),
+            layers=options.layers,
+            outputs=schema.target.outputs,
+            rows=TILE if options.hidden or columns > MOST_NODES_IN_STRIPS else STRIP_ROWS,
+            stride=(nodes + 1) * options.width,
+            node_of=schema.feature_of,
+            units=-(-(options.hidden or 0) // UNIT_BLOCK) * UNIT_BLOCK,
+            curved=np.array(curved, np.int64),
+            intervals=options.knots or 0,
+            knots=np.asarray(arrays[KNOTS], np.float32).ravel() if curved else NOTHING,
         )
-        self.entries = table_rows.Entries(
-            starts=embedding.held_starts[embedding.node_of].astype(np.int32),
-            sizes=np.diff(embedding.held_starts)[embedding.node_of].astype(np.int32),
-            kept_codes=embedding.kept_codes.numpy(),
-            numeric=embedding.numeric.numpy(),
-            node_of=embedding.node_of,
-            nodes=network.nodes,
+        self.entries = Entries(
+            starts=starts[schema.feature_of].astype(np.int32),
+            sizes=np.diff(starts)[schema.feature_of].astype(np.int32),
+            kept_codes=kept_codes(schema, curved),
+            numeric=np.array(schema.numeric, np.int64),
+            node_of=schema.feature_of,
+            nodes=columns,
         )
-        self.layout = WeightLayout(network, self.sizes)
+        self.layout = WeightLayout(arrays, self.sizes)
 
     def kernel_weights(self) -> KernelWeights:
         return KernelWeights(self.layout, aligned_zeros(self.layout.size, np.float32))
 
-    def flat_table(self) -> np.ndarray:
-        return self.network.embedding.table.numpy().ravel()
+    def tile_arrays(self, space: Workspace, tiles: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The two that `lay_out` fills, and the activations."""
+        size = tiles * TILE * len(self.sizes.node_of)
+        activations = space.array("activations", activation_floats(self.sizes))
+        return space.array("rows", size, np.int32), space.array("numbers", size), activations
 
-    def row_arrays(self, codes: Tensor, numbers: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        return np.ascontiguousarray(codes.numpy(), np.int32), np.ascontiguousarray(numbers.numpy(), np.float32)
-
-    def tile_arrays(self, space: Workspace, tiles: int) -> tuple[np.ndarray, np.ndarray]:
-        """For `rows.lay_out` to fill."""
-        size = tiles * TILE * self.network.entries
-        return space.array("rows", size, np.int32), space.array("numbers", size)
-
-    def activations(self, space: Workspace) -> np.ndarray:
-        return space.array("activations", kernels.activation_floats(self.sizes))
-
-    def outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        """As `Network.own_outputs`."""
+    @cached_property
+    def final_weights(self) -> Weights:
+        """As they are when this is first read."""
         weights = self.kernel_weights()
         weights.refresh()
-        nodes = self.network.nodes
-        weights.shaped.graphs[:nodes, :nodes] = self.network.graph().detach().numpy()
-        given = self.row_arrays(codes, numbers.detach())
-        table = self.flat_table()
+        columns = self.sizes.columns
+        weights.shaped.graphs[:columns, :columns] = self._graph()
+        return weights.flat
+
+    def _graph(self) -> np.ndarray:
+        """As `Network.graph`."""
+        if self.options.graph == "free":
+            scores = (self.arrays["links.scores"] + self.arrays["links.scores"].T) / 2
+        else:
+            left, right = (self.arrays["links.columns"] @ self.arrays[f"links.{side}"] for side in ("left", "right"))
+            scores = left.clip(0) @ right.clip(0).T
+        if self.options.self_loops and len(scores) > 1:
+            np.fill_diagonal(scores, -np.inf)
+        return softmax(scores).astype(np.float32) + self.options.self_loops * np.eye(len(scores), dtype=np.float32)
+
+    def outputs(self, codes: np.ndarray, numbers: np.ndarray, threads: KernelThreads) -> np.ndarray:
+        """As `Network.own_outputs`."""
+        weights = self.final_weights
+        given = row_arrays(codes, numbers)
         tile_count = -(-len(codes) // TILE)
         outputs = np.empty((tile_count, TILE * self.sizes.outputs))
+        first_tiles = iter(range(0, tile_count, TILES_AT_ONCE))
 
         def predict(space: Workspace, thread: int, threads: int) -> None:
-            for start in range(thread * TILES_AT_ONCE, tile_count, threads * TILES_AT_ONCE):
-                tiles = np.arange(start, min(tile_count, start + TILES_AT_ONCE))
-                rows, tiled_numbers = self.tile_arrays(space, len(tiles))
-                table_rows.lay_out(*given, self.entries, tiles, NO_DROPOUT, rows, tiled_numbers)
-                work = self.activations(space)
-                kernels.predict_tiles(
-                    self.sizes, weights.flat, table, rows, tiled_numbers, work, outputs[start:].ravel()
-                )
+            for first in first_tiles:  # whichever thread is free takes the next
+                tiles = np.arange(first, min(tile_count, first + TILES_AT_ONCE))
+                rows, tiled_numbers, work = self.tile_arrays(space, len(tiles))
+                lay_out(*given, self.entries, tiles, NO_DROPOUT, rows, tiled_numbers)
+                predict_tiles(self.sizes, weights, self.table, rows, tiled_numbers, work, outputs[first:].ravel())
 
-        self.threads.run("predict", tile_count // TILES_AT_ONCE, predict)
-        return torch.from_numpy(outputs.reshape(-1, self.sizes.outputs)[: len(codes)])
+        threads.run("predict", tile_count // TILES_AT_ONCE, predict)
+        return outputs.reshape(-1, self.sizes.outputs)[: len(codes)]
+
+
+def row_arrays(codes: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """In the one form for which the kernels are compiled."""
+    return np.require(codes, np.int32, "CW"), np.require(numbers, np.float32, "CW")

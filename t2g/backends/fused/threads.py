@@ -1,14 +1,12 @@
 """The threads that run the kernels, each with arrays of its own."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
 from t2g.backends.fused.rows import Groups
 
@@ -51,21 +49,11 @@ def _pool() -> ThreadPoolExecutor:
 
 
 class KernelThreads:
-    """Runs a job on as many threads as torch would use."""
+    """Runs a job on several threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, count: int) -> None:
         self.workspaces = defaultdict[str, list[Workspace]](list)
-        self.count = torch.get_num_threads()
-
-    @contextmanager
-    def in_place_of_torch(self) -> Iterator[None]:
-        """Keeps torch to one thread. Its others would spin on the kernels' cores after each small operation."""
-        self.count = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(self.count)
+        self.count = count
 
     def run(self, job: str, most_threads: int, work: Callable[[Workspace, int, int], Result]) -> list[Result]:
         """work: takes its workspace, its thread's number and the count of threads. The caller is thread 0."""

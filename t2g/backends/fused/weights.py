@@ -1,20 +1,26 @@
 """A network's dense weights, and their gradients, in the padded flat arrays that the kernels take."""
 
+from collections.abc import Mapping
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from t2g.backends.fused.curves import values_at_knots
+from t2g.backends.fused.curves import ramp_heights, values_at_knots
 from t2g.backends.fused.layout import Sizes, Weights
 from t2g.backends.fused.vectors import LANES
+from t2g.nn.rules import layer_scale
+
+Arrays = Mapping[str, np.ndarray]
+"""A network's weights and buffers, under the names that its file gives them."""
+CURVES = "embedding.curves.weights"
+KNOTS = "embedding.curves.knots"
 
 
 class View(NamedTuple):
     """Where one weight, or its gradient, lies in such arrays."""
 
-    weights: Tensor
+    name: str
     values: np.ndarray
     """In the weight's own shape."""
     scale: float = 1.0
@@ -24,9 +30,10 @@ class View(NamedTuple):
 class WeightLayout:
     """The shapes of the fields of `Weights`, with one graph."""
 
-    def __init__(self, network: Any, sizes: Sizes) -> None:
-        self.network = network
-        d = network.width
+    def __init__(self, arrays: Arrays, sizes: Sizes) -> None:
+        self.arrays = arrays
+        self.ramp_heights = ramp_heights(arrays[KNOTS]) if len(sizes.curved) else None
+        d = LANES * len(sizes.vectors)
         self.shapes = Weights(
             slope=(sizes.columns, 1, d),
             offset=(sizes.columns, 1, d),
@@ -54,23 +61,25 @@ class WeightLayout:
 
     def views(self, flat: Weights) -> list[View]:
         """Of all weights but those of the graph and the curves, which the kernels take in another form."""
-        network = self.network
-        arrays = self.shaped(flat)
+        shaped = self.shaped(flat)
         views = [
-            View(network.embedding.slope, arrays.slope),
-            View(network.embedding.offset, arrays.offset),
-            View(network.layers, arrays.layers),
-            View(network.head.weight, arrays.head.T, network.head.scale),
-            View(network.bias, arrays.bias),
+            View("embedding.slope", shaped.slope),
+            View("embedding.offset", shaped.offset),
+            View("layers", shaped.layers),
+            View("bias", shaped.bias),
+            self._of_linear_layer("head", shaped.head.T),
         ]
-        if network.correction is None:
+        if not shaped.unit_head.size:
             return views
-        matrices = (arrays.first_units, arrays.second_units)
-        for layer, matrix, bias in zip(network.correction.hidden, matrices, arrays.unit_biases, strict=True):
-            inputs, outputs = layer.weight.shape
-            views += [View(layer.weight, matrix[:inputs, :outputs], layer.scale), View(layer.bias, bias[:outputs])]
-        head = network.correction.head
-        return [*views, View(head.weight, arrays.unit_head.T[: len(head.weight)], head.scale)]
+        for layer, matrix in enumerate((shaped.first_units, shaped.second_units)):
+            name = f"correction.hidden.{layer}"
+            bias = shaped.unit_biases[layer, : len(self.arrays[f"{name}.bias"])]
+            views += [self._of_linear_layer(name, matrix), View(f"{name}.bias", bias)]
+        return [*views, self._of_linear_layer("correction.head", shaped.unit_head.T)]
+
+    def _of_linear_layer(self, layer: str, padded: np.ndarray) -> View:
+        inputs, outputs = self.arrays[f"{layer}.weight"].shape
+        return View(f"{layer}.weight", padded[:inputs, :outputs], layer_scale(inputs))
 
 
 class KernelWeights:
@@ -78,14 +87,14 @@ class KernelWeights:
 
     def __init__(self, layout: WeightLayout, vector: np.ndarray) -> None:
         """vector: zeros for all of them."""
-        self.curves = layout.network.embedding.curves
+        self.layout = layout
         self.flat = layout.split(vector)._replace(bias=np.zeros(layout.shapes.bias))
         self.shaped = layout.shaped(self.flat)
-        self.copies = [(view.weights.detach().numpy(), view.scale, view.values) for view in layout.views(self.flat)]
+        self.copies = [(layout.arrays[view.name], view.scale, view.values) for view in layout.views(self.flat)]
 
     def refresh(self) -> None:
         """All but the graph."""
         for weights, scale, copy in self.copies:
             np.multiply(weights, scale, out=copy, casting="same_kind")
-        if self.curves:
-            self.shaped.curves[:] = values_at_knots(self.curves)
+        if self.layout.ramp_heights is not None:
+            self.shaped.curves[:] = values_at_knots(self.layout.arrays[CURVES], self.layout.ramp_heights)

@@ -1,6 +1,7 @@
 """The fused kernels against plain PyTorch."""
 
 import sys
+from functools import partial
 from math import fsum
 
 import numpy as np
@@ -13,8 +14,8 @@ from data_pipeline.loading.loader import Batches, BatchLoader
 from t2g import ModelOptions, Table2GraphModule
 from t2g.backends.fused.adagrad import FusedAdagrad
 from t2g.backends.fused.backend import FusedBackend
+from t2g.backends.fused.from_torch import fused_outputs
 from t2g.backends.fused.gradients import FusedGradients
-from t2g.backends.fused.prediction import FusedNetwork
 from t2g.backends.fused.rows import append_exactly
 from t2g.backends.fused.threads import KernelThreads
 from t2g.backends.reference import TorchBackend
@@ -43,10 +44,14 @@ def plain_gradients(learner, batch, graph):
 
 
 def fused_gradients(learner, batch, graph):
-    kernels = FusedGradients(learner, KernelThreads())
+    kernels = FusedGradients(learner, KernelThreads(torch.get_num_threads()))
     (rows,) = kernels.rows_by_step(Batches.of(batch))
     touched = kernels.accumulate(rows, batch.place, graph, learner.step)
-    dense = {weights: np.zeros(weights.shape) for weights in learner.network_weights}
+    dense = {
+        name: np.zeros(each.shape)
+        for name, each in learner.network.named_parameters()
+        if any(each is x for x in learner.network_weights)
+    }
     of_graph = kernels.write_means(1, dense)
     sums = (kernels.counters[0], kernels.probe_losses(len(graph.probes.rows)), of_graph.numpy(), *dense.values())
     return touched, *map(torch.tensor, sums)
@@ -80,7 +85,7 @@ def test_outputs_losses_and_gradients_are_those_of_plain_pytorch(tmp_path, threa
     found = []
     for gradients, predict in (
         (plain_gradients, network.reference_outputs),
-        (fused_gradients, FusedNetwork(network).outputs),
+        (fused_gradients, partial(fused_outputs, network)),
     ):
         touched, *sums = gradients(learner, batch, AutogradGraph(learner, batch.size))
         rows = RowGradients.joined(touched)
@@ -98,7 +103,7 @@ def test_lists_are_pooled_and_trained_as_in_plain_pytorch():
     stand_in = problem(lists=(5, 1, 3), width=32)
     plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(lambda learner, _: FusedBackend(learner), "32")
     network, rows = plain.learner.network, (stand_in.batches.codes, stand_in.batches.numbers)
-    assert torch.allclose(FusedNetwork(network).outputs(*rows), network.reference_outputs(*rows), atol=1e-5)
+    assert torch.allclose(fused_outputs(network, *rows), network.reference_outputs(*rows), atol=1e-5)
     assert_close(stand_in.changes(fused), stand_in.changes(plain), 1e-4)
 
 
@@ -112,10 +117,10 @@ def test_the_losses_of_counts_and_amounts_train_as_in_plain_pytorch(loss):
 
 
 def test_codes_that_the_table_lacks_are_refused_and_never_read(mixed_dataset):
-    fused = FusedNetwork(Table2GraphModule(TableDataModule(mixed_dataset), ModelOptions(**PLAIN)).network)
+    network = Table2GraphModule(TableDataModule(mixed_dataset), ModelOptions(**PLAIN)).network
     for codes in (torch.full((3, 4), 10**6), torch.full((3, 4), -1), torch.zeros(3, 5)):
         with pytest.raises((IndexError, ValueError), match="column"):
-            fused.outputs(codes, torch.zeros(3, 2))
+            fused_outputs(network, codes, torch.zeros(3, 2))
 
 
 def test_without_numba_the_module_says_why_it_takes_plain_pytorch(mixed_dataset, monkeypatch):
@@ -137,7 +142,7 @@ def test_a_sum_sent_as_float32_entries_is_exact():
 
 def test_the_update_is_row_wise_adagrad_on_the_summed_rows(threads):
     random, tables = torch.Generator().manual_seed(0), torch.zeros(2, 30_000, 32)
-    optimizers = RowAdagrad(tables[0], 0.1), FusedAdagrad(tables[1], 0.1, KernelThreads())
+    optimizers = RowAdagrad(tables[0], 0.1), FusedAdagrad(tables[1], 0.1, KernelThreads(torch.get_num_threads()))
     for sizes in ([20_000, 0, 9000], [1, 1], [0, 0]):
         parts = [
             RowGradients(torch.randint(30_000, [n], generator=random).int(), torch.randn(n, 32, generator=random))

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from t2g import Table2GraphRegressor
-from t2g.nn.embedding import RAMP_HEIGHT, PiecewiseLinearEmbedding
+from t2g.nn.embedding import PiecewiseLinearEmbedding
+from t2g.nn.rules import RAMP_HEIGHT
 
 
 def test_the_embedding_is_linear_between_knots_and_flat_outside_them():
