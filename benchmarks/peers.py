@@ -86,8 +86,8 @@ def rechub(folder: str, name: str, steps: str) -> float:
     return sum(len(target) for _, target in batches[WARM_UP_STEPS:]) / (perf_counter() - start)
 
 
-def lightgbm(folder: str, auc: str, most_seconds: str) -> list[float]:
-    """Its best validation AUC, untuned, and the seconds to that; it stops at the given AUC. Scoring goes untimed."""
+def lightgbm(folder: str) -> list[float]:
+    """Its best validation AUC, untuned, and the seconds to that. Scoring goes untimed."""
     import lightgbm as lgb
     from sklearn.metrics import roc_auc_score
 
@@ -103,16 +103,15 @@ def lightgbm(folder: str, auc: str, most_seconds: str) -> list[float]:
     seconds = perf_counter() - start
     best = [0.0, 0.0]
     scores = 0
-    while seconds < float(most_seconds) and best[0] < float(auc):
+    while True:
         start = perf_counter()
         for _ in range(20):
             booster.update()
         seconds += perf_counter() - start
         scores = scores + booster.predict(held, start_iteration=booster.current_iteration() - 20, raw_score=True)
-        if (found := roc_auc_score(valid.target, scores)) < best[0]:
-            break
+        if (found := roc_auc_score(valid.target, scores)) <= best[0]:
+            return best
         best = [found, seconds]
-    return best
 
 
 def parse(source: str) -> float:

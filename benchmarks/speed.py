@@ -1,28 +1,37 @@
 """Speed on Criteo-shaped rows, beside each peer on the same cores and data. Linux only."""
 
 import argparse
+import csv
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from itertools import islice
+from math import inf
 from pathlib import Path
 from statistics import median
-from time import perf_counter
+from time import perf_counter, sleep
 
-from benchmarks.harness import command, header, row, scratch, t2g
+import numpy as np
+import polars as pl
+
+from benchmarks import preparing
+from benchmarks.harness import header, measure, row, scratch, t2g
 from benchmarks.scale import whole_job
 from cluster.launchers.node import MALLOC
 from cluster.machine.devices import cores
 from cluster.report.figures import BLUE, GREY, canvas, svg
 from data_pipeline.dataset.folder import Dataset
+from t2g.model_file import read_model_file
 
-FLOP_IN_A_ROW = 2 * 3 * 2 * 39 * 16 * (16 + 39)
-"""Two layers of X W and A X, each once forward and twice backward."""
 OURS = "Table2Graph"
 LARGE_BATCH = 32_768
+WIDE_TABLES = (256, 500, 1000, 5000)
 
 
 def peer(*arguments: object):
@@ -58,17 +67,17 @@ def seconds(*arguments: object) -> float:
 
 
 def take_turns(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, tuple[float, ...]]:
-    found = zip(*([measure() for measure in contenders.values()] for _ in range(rounds)), strict=True)
+    found = zip(*([run() for run in contenders.values()] for _ in range(rounds)), strict=True)
     return dict(zip(contenders, found, strict=True))
 
 
-def compare(unit: str, found: dict[str, tuple[float, ...]]) -> dict[str, float]:
+def compare(unit: str, found: Mapping[str, Sequence[float]]) -> dict[str, float]:
     """Prints each contender's measurements, set against those of the first. Returns the medians."""
     header("", f"{unit}, median", "Range", "Times the first")
     medians: dict[str, float] = {}
     for name, values in found.items():
         medians[name] = median(values)
-        form = ",.0f" if median(values) > 100 else ".1f"
+        form = ",.0f" if median(values) > 1000 else ".1f"
         ratio = medians[name] / next(iter(medians.values()))
         row(name, format(medians[name], form), f"{min(values):{form}} to {max(values):{form}}", f"{ratio:.2f}")
     print()
@@ -90,6 +99,13 @@ def prepared(source: Path, name: str, *flags: object) -> Path:
     return source.with_name(name)
 
 
+def short_run(data: Path) -> Path:
+    run = data.with_name("run")
+    if not run.exists():
+        t2g("train", data, "--max-steps", 20, "--device", "cpu", "--out", run)
+    return run
+
+
 def peers(source: Path, data: Path, options: argparse.Namespace) -> None:
     short = prepared(source, "short", "--fractions", "1000,1,0")  # Fi-GNN would take minutes over the usual checks
     contenders = {
@@ -106,23 +122,52 @@ def peers(source: Path, data: Path, options: argparse.Namespace) -> None:
     print(f"{OURS} trains {ratio:.2f} times as fast as the fastest peer, {fastest}.\n")
     speeds = compare("Rows/s", {name: found[name] for name in (fastest, OURS, *slower)})
     peak = peer("peak")
-    print(f"The GNN's products make {speeds[OURS] * FLOP_IN_A_ROW / 1e9 / peak:.0%} of {peak:.0f} GFLOP/s.\n")
+    flop = flop_in_a_row(short_run(data))
+    print(f"The GNN's products make {speeds[OURS] * flop / 1e9 / peak:.0%} of {peak:.0f} GFLOP/s.\n")
     if options.chart:
         options.chart.write_text(chart({name.split(" (`")[0]: speed for name, speed in speeds.items()}))
 
 
-def accuracy(source: Path, data: Path, options: argparse.Namespace) -> None:
-    """When a run finds each planted pair is a matter of chance, rounding included, so every round has its own seed."""
-    header("A whole run", "Validation AUC by seed", "Seconds, median")
-    medians = []
-    for name, kernel in ((OURS, "auto"), ("With `--kernel torch`", "torch")):
-        flags = "--device", "cpu", "--kernel", kernel, "--precision", 32
-        runs = [train(data, *flags, "--seed", seed) for seed in range(options.rounds)]
-        medians.append(median(aucs := [run["valid"]["auc"] for run in runs]))
-        row(name, ", ".join(f"{auc:.4f}" for auc in aucs), f"{median(run['seconds'] for run in runs):.0f}")
-    auc, taken = peer("lightgbm", data, medians[0], 120)
-    row("LightGBM, up to that AUC or its own best", f"{auc:.4f}", f"{taken:.0f}")
-    print()
+def flop_in_a_row(run: Path) -> float:
+    """Each layer's X W is computed three times, and its A X twice and then for the graph's gradient on some tiles."""
+    with read_model_file(run / "model.npz") as model:
+        options = model.options
+        nodes = len(model.arrays["embedding.slope"])
+    products = 3 * options.width + (2 + 1 / options.graph_interval) * nodes
+    return 2 * options.layers * nodes * options.width * products
+
+
+def validation_aucs(run: Path) -> list[float]:
+    with suppress(FileNotFoundError), (run / "metrics.csv").open() as file:
+        return [float(line["valid_auc"]) for line in csv.DictReader(file) if line["valid_auc"]]
+    return []
+
+
+def from_raw_file(source: Path, auc: float) -> tuple[float, float, dict]:
+    """The default command's seconds until a validation has that AUC and until its end, and its result."""
+    with scratch() as folder, ThreadPoolExecutor() as pool:
+        start = perf_counter()
+        job = pool.submit(t2g, "train", source, "--format", "criteo", "--out", folder / "run")
+        while not job.done() and max(validation_aucs(folder / "run"), default=0) < auc:
+            sleep(0.1)
+        reached = perf_counter() - start
+        result = job.result()
+        return reached if result["valid"]["auc"] >= auc else inf, perf_counter() - start, result
+
+
+def defaults(source: Path, data: Path, options: argparse.Namespace) -> None:
+    """LightGBM is charged for Polars's parse and its own fit, and is given our encoding of the columns for nothing."""
+    t2g("prepare", source, "--format", "criteo", "--out", encoded := source.with_name("encoded"))
+    found: dict[str, list[float]] = defaultdict(list)
+    for _ in range(options.rounds):
+        auc, fitting = peer("lightgbm", encoded)
+        found["LightGBM, to its best AUC"].append(peer("parse", source) + fitting)
+        reached, ended, result = from_raw_file(source, auc)
+        found[f"{OURS}, to that AUC"].append(reached)
+        found[f"{OURS}, to the end of the command"].append(ended)
+    print(f"The best validation AUC of LightGBM is {auc:.4f}, and ours {result['valid']['auc']:.4f}.")
+    print(f"Our last run trained {result['rows_per_second']:,.0f} rows a second.\n")
+    compare("Seconds from the raw file", found)
 
 
 def workers(source: Path, data: Path, options: argparse.Namespace) -> None:
@@ -143,23 +188,48 @@ def workers(source: Path, data: Path, options: argparse.Namespace) -> None:
 
 
 def reading(source: Path, data: Path, options: argparse.Namespace) -> None:
-    t2g("train", data, "--max-steps", 20, "--device", "cpu", "--out", run := data.with_name("run"))
+    run = short_run(data)
+    with source.open() as text:
+        (short := source.with_name("short.txt")).write_text("".join(islice(text, 100)))
     contenders = {
         "Polars only parsing": lambda: peer("parse", source),
         "`prepare`": lambda: seconds("prepare", source, "--format", "criteo"),
         "`predict`": lambda: seconds("predict", run, source, "--device", "cpu"),
+        "`predict`, 100 rows": lambda: seconds("predict", run, short, "--device", "cpu"),
     }
     compare("Seconds", take_turns(contenders, options.rounds))
-    for arguments in (["--help"], ["status", run]):
-        traced = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
-        trace = subprocess.run(command(*arguments), env=traced, capture_output=True, text=True, check=True).stderr
-        print(f"Of torch and Ray, t2g {arguments[0]} imports", [x for x in ("torch", "ray") if f" {x}\n" in trace])
+    for name, arguments in (("prepare", (source, "--format", "criteo")), ("predict", (run, source))):
+        with scratch() as folder:
+            print(f"The peak memory of `{name}`:", measure(name, *arguments, "--out", folder / "out.parquet"))
+    print()
+
+
+def tiny(source: Path, data: Path, options: argparse.Namespace) -> None:
+    header("Source", "Seconds of CPU", "Seconds")
+    t2g("generate", "clicks", "--rows", 100_000, "--out", few := source.with_name("few.txt"))
+    preparing.tiny(few, options.rounds)
+    print()
+
+
+def wide(source: Path, data: Path, options: argparse.Namespace) -> None:
+    """A graph has an edge for each pair of columns, so the last figure stays level where there is no cliff."""
+    header("Columns", "Kernel", "Rows/s", "Millions of edges a second")
+    for columns in WIDE_TABLES:
+        with scratch() as folder:
+            numbers = np.random.default_rng(0).normal(size=(4000, columns)).astype(np.float32)
+            table = pl.DataFrame(numbers).with_columns(y=numbers[:, 0] * numbers[:, 1] > 0)
+            table.write_parquet(folder / "wide.parquet")
+            flags = "--target", "y", "--fractions", "100,1,0", "--hidden", 0, "--max-steps", max(2, 10_000 // columns)
+            result = train(folder / "wide.parquet", *flags, "--device", "cpu")
+        speed = result["rows_per_second"]
+        row(columns, result["kernel"], f"{speed:,.0f}", f"{speed * columns**2 / 1e6:.0f}")
+    print()
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (peers, accuracy, workers, reading)}
+    parts = {part.__name__: part for part in (peers, workers, reading, defaults, tiny, wide)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=list(parts), help="by default, all")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default, all")
     parser.add_argument("--rows", type=int, default=3_000_000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
@@ -169,7 +239,7 @@ def main() -> None:
         t2g("generate", "clicks", "--rows", options.rows, "--out", source := folder / "clicks.txt")
         data = prepared(source, "dataset")
         print(f"{cores()} cores, {sum(feature.codes for feature in Dataset(data).schema.features):,} embedding rows\n")
-        for name in [options.part] if options.part else parts:
+        for name in options.parts or parts:
             parts[name](source, data, options)
     for rows in options.scale:
         whole_job(rows)

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
     from t2g.nn.network import Network
 
-MOST_FUSED_COLUMNS = 256
-"""Past this a tile outgrows a core's cache, and PyTorch's large products do as well."""
+MOST_FUSED_COLUMNS = 2048
+"""Each thread has its own sums of the graph's gradient, which then take 67 MB."""
 MOST_TRITON_COLUMNS = 128
 MOST_TRITON_WIDTH = 64
 MOST_TRITON_LAYERS = 4
@@ -40,7 +40,7 @@ def fused_fallback_reason(options: ModelOptions, node_schema: Schema, device_typ
         "for CPUs": device_type == "cpu",
         "for --model table2graph": options.model == "table2graph",
         "for --frequencies 0": not curved_features(node_schema, bool(options.waves)),
-        f"for a width that is a multiple of 16, and {MOST_FUSED_COLUMNS} columns at most": (
+        f"for a width that is a multiple of 16, and {MOST_FUSED_COLUMNS:,} columns at most": (
             (options.width or 0) % 16 == 0 and len(node_schema.features) <= MOST_FUSED_COLUMNS
         ),
         "for --precision 32": options.precision != "bf16",

@@ -34,7 +34,7 @@ def first_gradients(backend, batches):
 @pytest.mark.parametrize(
     "options",
     [
-        {"task": "binary", "class_weight": ("yes=3",), "lambda1": 1, "lambda3": 0.1},
+        {"task": "binary", "class_weight": ("yes=3",), "lambda1": 1, "lambda3": 0.1, "graph_interval": 2},
         {"task": "multiclass", "class_weight": ("balanced",), "layers": 3, "width": 6, "self_loops": False},
         {"task": "regression", "layers": 1, "width": 20, "graphs": 0, "value_dropout": 0},
         {"task": "regression", "regression_loss": "poisson", "layers": 1, "rows": 20, "graphs": 0},

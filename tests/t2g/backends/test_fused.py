@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from data_pipeline import TableDataModule
-from data_pipeline.loading.loader import Batches, BatchLoader
+from data_pipeline.loading.loader import Batch, Batches, BatchLoader
 from t2g import ModelOptions, Table2GraphModule
 from t2g.backends.fused.adagrad import FusedAdagrad
 from t2g.backends.fused.backend import FusedBackend
@@ -108,12 +108,34 @@ def test_lists_are_pooled_and_trained_as_in_plain_pytorch():
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="the problem is on a GPU")
+@pytest.mark.parametrize("columns", [*range(1, 15), 50, 131, 501])
+def test_any_number_of_columns_trains_as_in_plain_pytorch(columns):
+    """The products' blocks change with every column, and the strips and the graph's form at the larger sizes."""
+    stand_in = problem(numbers=columns // 2, categories=columns - columns // 2, width=16, graph_interval=2)
+    plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(lambda learner, _: FusedBackend(learner), "32")
+    assert_close(stand_in.changes(fused), stand_in.changes(plain), 2e-3)
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="the problem is on a GPU")
 @pytest.mark.parametrize("loss", ["poisson", "tweedie", "gamma"])
 def test_the_losses_of_counts_and_amounts_train_as_in_plain_pytorch(loss):
     stand_in = problem("regression", regression_loss=loss)
     plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(lambda learner, _: FusedBackend(learner), "32")
     assert_close(stand_in.changes(fused), stand_in.changes(plain), 1e-4)
     assert fused.train(stand_in.batches)["loss"] == pytest.approx(plain.train(stand_in.batches)["loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("gradients", [plain_gradients, fused_gradients])
+def test_every_third_tile_of_the_global_batch_stands_for_three_in_the_graphs_gradient(mixed_dataset, gradients):
+    def of_graph(interval, first, stop):
+        options = ModelOptions(**PLAIN, graphs=0, value_dropout=0, graph_interval=interval)
+        learner = Table2GraphModule(TableDataModule(mixed_dataset), options).learner
+        own = Batch(*(values[32 * first : 32 * stop] for values in batch[:5]), start=32 * first, size=batch.size)
+        return gradients(learner, own, AutogradGraph(learner, batch.size))[3]
+
+    batch = next(iter(BatchLoader(mixed_dataset, "train", 8 * 32)))
+    expected = 3 * (of_graph(1, 3, 4) + of_graph(1, 6, 7))
+    assert expected.any() and torch.allclose(of_graph(3, 2, 8), expected, atol=1e-5)
 
 
 def test_codes_that_the_table_lacks_are_refused_and_never_read(mixed_dataset):
