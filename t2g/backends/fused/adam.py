@@ -34,8 +34,10 @@ class FusedAdam:
 
     def __init__(self, learner: TableLearner) -> None:
         self.learner = learner
-        self.name_of = name_of = {weights: name for name, weights in learner.network.named_parameters()}
-        groups = [[name_of[weights] for weights in group["params"]] for group in learner.dense_optimizer.param_groups]
+        self.name_of: dict[Tensor, str] = {weights: name for name, weights in learner.network.named_parameters()}
+        groups = [
+            [self.name_of[weights] for weights in group["params"]] for group in learner.dense_optimizer.param_groups
+        ]
 
         def named_weights(network: Network) -> dict[str, Tensor]:
             return {name: network.get_parameter(name) for names in groups for name in names}

@@ -114,4 +114,4 @@ class FusedNetwork:
 
 def row_arrays(codes: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """In the one form for which the kernels are compiled."""
-    return np.require(codes, np.int32, "CW"), np.require(numbers, np.float32, "CW")
+    return np.require(codes, np.int32, ["C", "W"]), np.require(numbers, np.float32, ["C", "W"])

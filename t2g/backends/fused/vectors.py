@@ -139,7 +139,7 @@ def _read(_: Any, array: Any, at: Any) -> Any:
 
 
 load = instruction(VECTOR, lambda code, array, at: code.load(code.place(array, at)))
-read = intrinsic(_read)
+read: Any = intrinsic(_read)
 """`array[at]`, without the test for a negative place."""
 store = instruction(types.void, lambda code, array, at, vector: code.store(code.place(array, at), vector))
 add_to = instruction(types.void, lambda code, doubles, at, vector: code.add_to(code.place(doubles, at), vector))
