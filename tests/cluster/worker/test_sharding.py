@@ -80,6 +80,15 @@ def test_a_sharded_table_ends_with_the_bits_of_one_process(alone, sharded):
     assert_same_bits(sharded, alone)
 
 
+def test_sampled_negatives_and_a_graph_from_every_third_tile_keep_those_bits(t2g, dataset, tmp_path):
+    flags = [*FLAGS, "--negative-rate", 0.5, "--graph-interval", 3]
+    assert t2g("train", dataset, *flags, "--out", tmp_path / "one").status == 0
+    assert (
+        t2g("train", dataset, *flags, "--workers", 2, "--embeddings", "sharded", "--out", tmp_path / "two").status == 0
+    )
+    assert_same_bits(tmp_path / "two", tmp_path / "one")
+
+
 def test_only_the_files_that_a_model_or_a_checkpoint_names_are_kept(sharded):
     named = {entry["file"] for step in (20, 40, 60) for entry in read_state(checkpoint_path(sharded, step))["files"]}
     with np.load(sharded / "model.npz") as model:
