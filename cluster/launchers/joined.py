@@ -103,12 +103,25 @@ class JoinedLauncher(Launcher):
     def run(self, plan: JobPlan) -> Outcome:
         self.store.set("plan", plan.to_json())
         outcomes = [self._run_own_workers(plan)]
-        if outcomes[0].failed:
+        if not outcomes[0].status and not plan.ends_with_rank_0:
+            self._wait_for_followers()
+            outcomes += map(self._followers_outcome, range(1, self.member.processes))
+        elif outcomes[0].failed:
             # The cause may lie with another process.
             with suppress(dist.DistError), ignoring_signals():
                 self._wait_for(self._followers_keys("outcome"), SECONDS_TO_REPORT)
                 outcomes += [self._followers_outcome(rank) for rank in range(1, self.member.processes)]
         return first_cause(outcomes)
+
+    def _wait_for_followers(self) -> None:
+        """Until the workers of all have ended, or any process has failed or fallen silent."""
+        try:
+            while not self._is_abandoned() and not self.store.check(self._followers_keys("outcome")):
+                time.sleep(0.05)
+        except JobStopped:
+            self.store.set("abandoned", "")
+            raise
+        self._wait_for(self._followers_keys("outcome"), SECONDS_TO_REPORT)
 
     def _followers_outcome(self, rank: int) -> Outcome:
         if self.store.check([f"outcome/{rank}"]):

@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from cluster.core.run_folder import RUN_FILE, RunRecord
 from cluster.launchers.options import LaunchOptions
@@ -44,6 +44,8 @@ class JobPlan(Layout, ABC):
     job: str
     wait_seconds: float
     heartbeat_timeout: float = LaunchOptions.heartbeat_timeout
+    ends_with_rank_0: ClassVar[bool] = True
+    """Whether all of the work is done once rank 0 has done its own."""
 
     @abstractmethod
     def unseen(self) -> Path | None:
@@ -115,6 +117,7 @@ class ScoringPlan(JobPlan):
 
     checksum: str
     """Of the file that describes the work."""
+    ends_with_rank_0 = False
 
     @property
     def folder(self) -> Path:

@@ -44,7 +44,20 @@ def test_a_checkpoint_of_a_newer_format_is_refused_and_the_run_left_alone(t2g, m
     assert outcome.status == 2 and "format version 99" in outcome.err and record(run) == record(mixed_run)
 
 
-@pytest.mark.parametrize(("flags", "steps"), [([], [12]), (["--checkpoint-minutes", 0], [12, 11, 10])])
+@pytest.mark.parametrize(("flags", "steps"), [([], [12]), (["--checkpoint-minutes", 0], [12, 8, 4])])
 def test_checkpoints_follow_the_clock(t2g, mixed_dataset, tmp_path, flags, steps):
-    t2g("train", mixed_dataset.folder, "--max-steps", 12, "--device", "cpu", *flags, "--out", tmp_path / "run")
+    """The clock is read between calls from Lightning, and a validation ends a call."""
+    t2g(
+        "train",
+        mixed_dataset.folder,
+        "--max-steps",
+        12,
+        "--validate-every",
+        4,
+        "--device",
+        "cpu",
+        *flags,
+        "--out",
+        tmp_path / "run",
+    )
     assert checkpoint_steps(tmp_path / "run") == steps

@@ -1,3 +1,4 @@
+import gzip
 import json
 import sys
 
@@ -46,6 +47,17 @@ def test_torchruns_own_restart_resumes_though_the_restart_counts_differ(mixed_da
         status, _, err = job.finish()
     assert status == 0 and "resuming from step" in err
     assert_same_run(run, unbroken)
+
+
+def test_predict_waits_for_a_node_that_has_far_more_rows(mixed_run, mixed_csv, tmp_path):
+    header, *lines = mixed_csv.read_bytes().splitlines(keepends=True)
+    (tmp_path / "a.csv").write_bytes(header + lines[0])
+    (tmp_path / "b.csv.gz").write_bytes(gzip.compress(header + b"".join(lines) * 200, compresslevel=1))
+    sources = tmp_path / "a.csv", tmp_path / "b.csv.gz"
+    with two_nodes("predict", mixed_run, *sources, "--workers", 1, "--out", tmp_path / "p.parquet", "--json") as nodes:
+        (status, out, err), (other_status, _, _) = (node.finish() for node in nodes)
+    assert (status, other_status) == (0, 0) and "2 part(s) with 2 CPU worker(s)" in err, err
+    assert json.loads(out)["rows"] == 1 + 200 * len(lines)
 
 
 def test_a_folder_that_another_node_cannot_see_is_an_error_on_both(mixed_dataset, tmp_path):

@@ -9,7 +9,6 @@ import torch
 from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.schema import FIRST_VALUE, RARE, Feature, Schema, Target
 from t2g.crosses import Cross, View
-from t2g.discovery import cells
 from t2g.discovery.views import named_views
 from t2g.nn.crosses import CrossCodes
 from tests.t2g.discovery.tables import findings_of, named, storms
@@ -45,8 +44,7 @@ def test_a_known_cell_has_its_own_code_and_any_other_is_rare(cell_count):
     assert (found[:, 0] != RARE).tolist() == (codes[:, ::2] == [3, 4]).all(axis=1).tolist()
 
 
-def test_a_date_is_crossed_by_its_calendar_day_to_the_minute_and_cells_are_counted_exactly(dataset, monkeypatch):
-    monkeypatch.setattr(cells, "ROWS_AT_ONCE", 1000)
+def test_a_date_is_crossed_by_its_calendar_day_to_the_minute_and_cells_are_counted_exactly(dataset):
     table, rows = storms(ROWS), split_rows(dataset, "train")
     truth = list(zip(table["when"][rows.row].astype("datetime64[D]"), table["airport"][rows.row], strict=True))
     findings = findings_of(dataset, scan=False, crosses=0, cross=("airport:when",))
