@@ -206,8 +206,9 @@ def reading(source: Path, data: Path, options: argparse.Namespace) -> None:
 
 def tiny(source: Path, data: Path, options: argparse.Namespace) -> None:
     header("Source", "Seconds of CPU", "Seconds")
-    t2g("generate", "clicks", "--rows", 100_000, "--out", few := source.with_name("few.txt"))
-    preparing.tiny(few, options.rounds)
+    with scratch() as folder:
+        t2g("generate", "clicks", "--rows", 100_000, "--out", folder / "clicks.txt")
+        preparing.tiny(folder / "clicks.txt", options.rounds)
     print()
 
 

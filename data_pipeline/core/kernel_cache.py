@@ -13,6 +13,8 @@ from typing import Any
 from numba import njit
 from numba.core.compiler_lock import global_compiler_lock
 
+from data_pipeline.core.lazy import deferred
+
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
@@ -33,7 +35,8 @@ def cached_kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
         def under_lock(signature: Any) -> Any:
             # Each kernel has its own lock, since compiling one compiles those that it calls.
             lock = Path(kernel.stats.cache_path, f"{function.__module__}.{function.__name__}.lock")
-            with global_compiler_lock, _locked(lock):
+            # Numba imports all of scipy.linalg only to see that it can, which is a tenth of a short prediction.
+            with global_compiler_lock, _locked(lock), deferred("scipy.linalg.cython_blas"):
                 return load_or_compile(signature)
 
         kernel.compile = under_lock

@@ -1,4 +1,4 @@
-"""An embedding table of which every worker holds a copy."""
+"""An embedding table that every worker holds whole."""
 
 from functools import partial
 
@@ -7,8 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from t2g.distributed.messages import Message, MessageLayout
+from t2g.distributed.shared_memory import shared_copy
 from t2g.distributed.store import EmbeddingStore, pack, unpack
-from t2g.distributed.transports import Transport
+from t2g.distributed.transports import PipeBarrier, SharedMemoryTransport, Transport
 from t2g.nn.sparse import RowGradients
 
 MOST_GATHERED = 1 << 18
@@ -27,6 +28,25 @@ class ReplicatedStore(EmbeddingStore):
         self.world_size = world_size
         self.transport = transport
         self.capacity = 2
+        self.after_update: PipeBarrier | None = None
+
+    def share_updates(self) -> tuple[int, int]:
+        """Workers that share their messages' memory then share one table too, and each updates its own rows."""
+        if not isinstance(self.transport, SharedMemoryTransport):
+            return 0, 1
+        held = [self.table, *self.optimizer.state[self.table].values()]
+        copies = [shared_copy(each.detach()) for each in held]
+        if any(each is None for each in copies):
+            return 0, 1
+        for tensor, copy in zip(held, copies, strict=True):
+            tensor.data = copy
+        self.after_update = self.transport.barrier
+        return dist.get_rank(), self.world_size
+
+    def update(self, gradients: list[RowGradients]) -> None:
+        super().update(gradients)
+        if self.after_update:
+            self.after_update.wait()
 
     def exchange(
         self, totals: list[Tensor], gradients: list[RowGradients], most_entries: int | None = None

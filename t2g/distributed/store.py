@@ -47,6 +47,13 @@ class EmbeddingStore(ABC):
         """Returns the chance that each row of the network's own table counts as unseen in a step."""
         return read(torch.arange(len(self.table)))
 
+    def share_updates(self) -> tuple[int, int]:
+        """For an optimiser that can leave rows to other workers. Returns this worker's part, and the number of parts.
+
+        Call it once the table and the optimiser's state are in place, since both may move in memory.
+        """
+        return 0, 1
+
     def plan(self, codes: Tensor, lengths: Sequence[int]) -> Tensor:
         """The codes that the network takes, for the next steps. lengths: this worker's rows in each of them."""
         return codes

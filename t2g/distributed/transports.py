@@ -71,7 +71,9 @@ class SharedMemoryTransport:
         self.folder = folder
         self.rank = dist.get_rank()
         self.world_size = dist.get_world_size()
-        self.barriers = [PipeBarrier(folder / f"barrier-{turn}", wait_seconds) for turn in (0, 1)]
+        self.gather_barriers = [PipeBarrier(folder / f"barrier-{turn}", wait_seconds) for turn in (0, 1)]
+        self.barrier = PipeBarrier(folder / "barrier", wait_seconds)
+        """For the caller, between any two calls of `all_gather`."""
         self.turn = 0
         self.capacity = 0
         self.mapped: dict[int, Tensor] = {}
@@ -82,7 +84,7 @@ class SharedMemoryTransport:
             self._grow(size)
         self.turn = 1 - self.turn
         write(self._buffer(self.rank)[:size])
-        self.barriers[self.turn].wait()
+        self.gather_barriers[self.turn].wait()
         return [self._buffer(rank)[:size] for rank in range(self.world_size)]
 
     def _grow(self, size: int) -> None:

@@ -82,13 +82,16 @@ class FusedAdagrad(RowAdagrad):
     def __init__(self, table: Tensor, lr: float, threads: KernelThreads) -> None:
         super().__init__(table, lr)
         self.threads = threads
+        self.part = (0, 1)
+        """Of the rows, as `EmbeddingStore.share_updates` gives it."""
         # An update of no rows loads the kernels.
         nothing = RowGradients(torch.empty(0, dtype=torch.int32), table[:0].detach())
         self.update(table.detach(), self.state[table], [nothing], lr)
 
     def update(self, table: Tensor, state: dict[str, Tensor], parts: list[RowGradients], rate: float) -> None:
-        arrays = [(part.rows.numpy(), part.values.numpy()) for part in parts]
+        arrays = [(rows.numpy(), values.numpy()) for rows, values in parts]
         entry_count = sum(len(rows) for rows, _ in arrays)
+        part, parts_in_all = self.part
         width = table.shape[1]
         flat_table = table.numpy().ravel()
         squares = state["squares"].numpy()
@@ -98,7 +101,9 @@ class FusedAdagrad(RowAdagrad):
             own_rows = space.array("own_rows", entry_count + 1, np.int32)
             ends = [0]
             for rows, _ in arrays:
-                ends.append(_select(rows, thread, threads, own_entries, own_rows, ends[-1]))
+                ends.append(
+                    _select(rows, part * threads + thread, parts_in_all * threads, own_entries, own_rows, ends[-1])
+                )
             groups = space.groups(ends[-1], width)
             _, repeated_count = group(own_rows[: ends[-1]], groups, width)
             for (_, values), start, end in zip(arrays, ends, ends[1:], strict=False):
@@ -106,4 +111,5 @@ class FusedAdagrad(RowAdagrad):
                 _update_singles(flat_table, squares, own, values, groups.sums, rate)
             _update_repeated(flat_table, squares, groups, repeated_count, space.array("gradient", width), rate)
 
-        self.threads.run("update", min(MOST_THREADS, entry_count // ENTRIES_FOR_A_THREAD), update_own_rows)
+        most_threads = min(MOST_THREADS, entry_count // (parts_in_all * ENTRIES_FOR_A_THREAD))
+        self.threads.run("update", most_threads, update_own_rows)

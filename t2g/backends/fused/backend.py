@@ -33,10 +33,12 @@ class FusedBackend(StepBackend):
         self.threads = KernelThreads(1)
 
     def table_optimizer(self, table: Tensor, rate: float) -> RowAdagrad:
-        return FusedAdagrad(table, rate, self.threads)
+        self.adagrad = FusedAdagrad(table, rate, self.threads)
+        return self.adagrad
 
     def start(self, batch_size: int) -> None:
         self.learner.average.kernel_outputs = fused_outputs
+        self.adagrad.part = self.learner.store.share_updates()
         self.adam = FusedAdam(self.learner)
         self.kernels = FusedGradients(self.learner, self.threads)
         self._load_kernels()

@@ -91,6 +91,16 @@ def test_workers_listen_on_loopback_only_and_end_when_the_launcher_is_killed(mix
         wait_until(lambda: not any(map(alive, family)), 20)
 
 
+def test_the_workers_of_a_machine_hold_one_table_between_them(mixed_dataset, tmp_path):
+    def mapped_tables(worker):
+        lines = Path(f"/proc/{worker.pid}/maps").read_text().splitlines()
+        return {line.split()[4] for line in lines if "memfd:t2g-table" in line}
+
+    with endless_job(mixed_dataset, tmp_path / "run") as (_, workers):
+        first, second = map(mapped_tables, workers)
+    assert len(first) == 2 and first == second, "the inodes of the rows and of their sums of squares"
+
+
 def test_a_jobs_only_worker_is_named_if_it_freezes_and_its_run_resumes(t2g, mixed_dataset, unbroken, tmp_path):
     run = tmp_path / "run"
     with started("train", mixed_dataset.folder, "--out", run, "--heartbeat-timeout", 5, *FLAGS) as job:
