@@ -30,4 +30,7 @@ def shared_copy(values: Tensor) -> Tensor | None:
             shared.copy_(values)
         failures = torch.tensor(int(shared is None))
         dist.all_reduce(failures)
-    return None if failures else shared
+    if shared is None or failures:
+        return None
+    shared.sum()  # maps the pages in order, where the first steps would fault on each by itself
+    return shared
