@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from data_pipeline.core.errors import InputError
-from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.folder import Rows, shipped
 from data_pipeline.dataset.schema import FIRST_VALUE, RARE
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.frames import named_columns
@@ -79,7 +79,7 @@ class LoadedRegressor(_Loaded, GroupFHIMRegressor):
 
 def load(run: str | Path) -> LoadedClassifier | LoadedRegressor:
     """A run of `--model group-fhim` as a fitted estimator. Its `classes_` are sorted, as scikit-learn expects."""
-    folder = location(run)
+    folder = shipped(location(run))
     encoder = Encoder.load(folder)
     if (name := stored_model_name(folder / MODEL_FILE)) != MODEL:
         raise InputError(f"{folder} holds a {name} model, and not Group FHIM. Use cluster.load.")

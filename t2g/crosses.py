@@ -50,7 +50,7 @@ class Cross:
         """What `CrossCodes` gives for these keys, by a plain search."""
         cells, codes = self._sorted
         places = np.searchsorted(cells[:-1], keys)
-        return np.where(cells[places] == keys, codes[places], RARE)
+        return np.where((cells[places] == keys) & (keys != NO_KEY), codes[places], RARE)
 
     @cached_property
     def _sorted(self) -> tuple[np.ndarray, np.ndarray]:

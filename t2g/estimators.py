@@ -19,7 +19,7 @@ from data_pipeline.core.eval_set import unpack_eval_set
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.progress import no_bars
 from data_pipeline.core.warning import no_warnings_of
-from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.folder import Rows, shipped
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.frames import as_columns, named_columns
 from data_pipeline.encoding.stream import encode_columns
@@ -44,6 +44,7 @@ class _Estimator(BaseEstimator):
     """Parameters are the command's options of the same names. None stands for a default that follows the table.
 
     categorical: names or positions of columns to read as categories, besides text and columns of a categorical type.
+    time_column: the name or position of the column whose latest rows validate, if that is not to be found.
     """
 
     def __init__(
@@ -69,6 +70,9 @@ class _Estimator(BaseEstimator):
         regression_loss: str = "auto",
         tweedie_power: float = 1.5,
         categorical: Sequence[str | int] = (),
+        split: str = "auto",
+        time_column: str | int | None = None,
+        refit: bool = True,
         device: str = "auto",
         random_state: Any = 0,
     ) -> None:
@@ -92,6 +96,9 @@ class _Estimator(BaseEstimator):
         self.regression_loss = regression_loss
         self.tweedie_power = tweedie_power
         self.categorical = categorical
+        self.split = split
+        self.time_column = time_column
+        self.refit = refit
         self.device = device
         self.random_state = random_state
 
@@ -121,13 +128,15 @@ class _Estimator(BaseEstimator):
             task=task,
             categorical=categorical,
             numeric=numeric,
-            split="random" if task == "regression" else "stratified",
+            split=self.split,  # type: ignore[arg-type]
+            time_column=names[self.time_column] if isinstance(self.time_column, int) else self.time_column,
             seed=seed,
         )
         parameters = self.get_params() | {"model": model_name(self.model), "seed": seed, "class_weight": class_weight}
         model = ModelOptions(**_fields_of(ModelOptions, parameters))
         schedule = Schedule(**_fields_of(Schedule, parameters))
-        encoder, network, self.validation_scores_ = fit_table(table, valid, preparing, model, schedule, self.device)
+        fitted = fit_table(table, valid, preparing, model, schedule, self.device, self.refit)
+        encoder, network, self.validation_scores_, self.split_ = fitted
         return self._set_fitted(encoder, network)
 
     def _validation_columns(self, eval_set: Any, names: list[str]) -> list[Any]:
@@ -301,11 +310,11 @@ class Table2GraphClassifier(ClassifierMixin, _Estimator):
 
 
 def load(run: str | Path, model: str | type[Network] | None = None) -> Table2GraphClassifier | Table2GraphRegressor:
-    """A run's best model as a fitted estimator. Its `classes_` are sorted, as scikit-learn's scorers expect.
+    """The model that a run ships, as a fitted estimator. Its `classes_` are sorted, as scikit-learn's scorers expect.
 
     model: for a run of your own network, its class or that class's name, without which it is not imported.
     """
-    folder = location(run)
+    folder = shipped(location(run))
     encoder = Encoder.load(folder)
     with naming([model_name(model)] if model else []):
         network = load_network(folder / MODEL_FILE, encoder.schema)

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+SILENT_SHARE = 0.001
+
 
 class FactorizedEdgeScores(nn.Module):
     """The scores of equation 1: relu(E W_l) relu(E W_r)^T."""
@@ -32,6 +34,10 @@ class FactorizedEdgeScores(nn.Module):
             self.columns.data[:, place] *= 0.1
             self.columns.data[list(pair), place] = _favoured_score(nodes) ** 0.5
 
+    def silence(self, nodes: Tensor) -> None:
+        """No score lies below 0, so these columns keep a small share of each row."""
+        self.columns.data[nodes] *= 0.01
+
 
 class FreeEdgeScores(nn.Module):
     """The default in place of equation 1's scores: a symmetric score for each pair of columns."""
@@ -46,6 +52,13 @@ class FreeEdgeScores(nn.Module):
     def favour(self, pairs: Sequence[Sequence[int]]) -> None:
         for left, right in pairs:
             self.scores.data[[left, right], [right, left]] = _favoured_score(len(self.scores))
+
+    def silence(self, nodes: Tensor) -> None:
+        """The edges to these columns get SILENT_SHARE of any other's row at most."""
+        is_kept = torch.ones(len(self.scores), dtype=torch.bool).index_fill(0, nodes, False)
+        kept = self().detach()[is_kept][:, is_kept].fill_diagonal_(-torch.inf)
+        score = kept.logsumexp(dim=1).min().nan_to_num(neginf=0) + log(SILENT_SHARE / len(nodes))
+        self.scores.data[nodes] = self.scores.data[:, nodes] = score
 
 
 def _favoured_score(nodes: int) -> float:

@@ -14,10 +14,14 @@ from data_pipeline.storage.table_files import STORED_TABLE
 from t2g.crosses import Cross, crosses_as_arrays, take_crosses
 from t2g.options import EARLIER_DEFAULTS, MODELS, ModelOptions
 from t2g.own_models import is_own_model
+from t2g.tasks import Shrinkage
 
-VERSION = 2
-"""Version 2 adds crosses, the additive blend, bounds, piecewise-linear embeddings, and a table in files of its own."""
+VERSION = 3
+"""Version 2 adds crosses, the additive blend, bounds, piecewise-linear embeddings, and a table in files of its own.
+Version 3 adds shrinkage.
+"""
 CROSSES = "crossed_nodes"
+SHRINKAGE = "shrinkage"
 
 
 class ModelFile(NamedTuple):
@@ -26,11 +30,12 @@ class ModelFile(NamedTuple):
     arrays: dict[str, np.ndarray]
     stored_table: dict[str, Any] | None
     """The record of a sharded table's files, in or under this file's folder. `arrays` then lacks the table."""
+    shrinkage: Shrinkage | None
 
 
 def write_model_file(path: Path, model: ModelFile) -> None:
     records, cells = crosses_as_arrays(model.crosses)
-    header = asdict(model.options) | {CROSSES: records}
+    header = asdict(model.options) | {CROSSES: records, SHRINKAGE: model.shrinkage}
     if model.stored_table:
         header[STORED_TABLE] = model.stored_table
     write_archive(path, VERSION, header, model.arrays | cells)
@@ -44,4 +49,6 @@ def read_model_file(path: Path) -> Iterator[ModelFile]:
             raise InputError(f"{path} holds a {options['model']} model, which is not a network. Use cluster.load.")
         crosses = take_crosses(options.pop(CROSSES, []), arrays)
         stored_table = options.pop(STORED_TABLE, None)
-        yield ModelFile(ModelOptions(**EARLIER_DEFAULTS | options), crosses, arrays, stored_table)
+        shrinkage = options.pop(SHRINKAGE, None)
+        model_options = ModelOptions(**EARLIER_DEFAULTS | options)
+        yield ModelFile(model_options, crosses, arrays, stored_table, shrinkage and Shrinkage(*shrinkage))

@@ -28,6 +28,8 @@ MOST_FREE_FEATURES = 500
 HUGE_ROWS = 1_000_000
 LARGE_ROWS = 200_000
 SMALL_ROWS = 25_000
+RETRAINING_SLOWDOWN = 10
+"""Of Adam in a warm start. The table needs none, since Adagrad's sums already slow the rows that are well known."""
 EARLIER_DEFAULTS: dict[str, Any] = {
     "knots": 0,
     "scan": False,

@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -41,6 +41,13 @@ class LogTarget(Target):
 
     def restore(self, standard: Any) -> Any:
         return self.mean * math.e**standard
+
+
+class Shrinkage(NamedTuple):
+    """Outputs are drawn toward the base rate's, as trust * output + offset."""
+
+    trust: float
+    offsets: list[float]
 
 
 def with_loss(schema: Schema, options: ModelOptions) -> Schema:

@@ -22,7 +22,7 @@ def save_network(path: Path, network: Network, stored_table: dict[str, Any] | No
     arrays = {
         name: each.cpu().numpy() for name, each in network.state_dict().items() if name != TABLE or not stored_table
     }
-    write_model_file(path, ModelFile(network.options, network.crossed, arrays, stored_table))
+    write_model_file(path, ModelFile(network.options, network.crossed, arrays, stored_table, network.shrinkage))
 
 
 def load_network(path: Path, schema: Schema, whole: bool = False) -> Network:
@@ -33,6 +33,7 @@ def load_network(path: Path, schema: Schema, whole: bool = False) -> Network:
         if model.stored_table:
             weights[TABLE] = _open_table(network, StoredTable(path.parent, model.stored_table), whole)
         network.load_state_dict(weights, assign=True)
+        network.shrinkage = model.shrinkage
     return network.requires_grad_(False).eval()
 
 

@@ -47,6 +47,13 @@ class Threshold(Result):
     flagged: float | None
 
 
+class Split(Result):
+    """How the rows were split: by `time`, by `group`, `stratified`, at `random`, or as `given`."""
+
+    kind: str
+    column: str | None
+
+
 class Scores(Result):
     """A model's scores on some rows. Those of an item model are under the keys 'hr@10' and 'ndcg@10'."""
 
@@ -74,6 +81,8 @@ class Scores(Result):
 class Evaluation(Scores, CommandResult):
     """Of `evaluate`."""
 
+    split: Split | None
+
 
 class Run(CommandResult):
     """Of `train` and `resume`: the content of run.json."""
@@ -84,6 +93,7 @@ class Run(CommandResult):
     checkpoint_step: int | None
     best_step: int | None
     rows_per_second: float
+    split: Split | None
     valid: Scores | None
     test: Scores | None
 
@@ -105,6 +115,7 @@ class Sweep(CommandResult):
     state: str
     metric: str
     best: str | None
+    split: Split | None
     test: Scores | None
     trials: list[Trial]
 

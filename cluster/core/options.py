@@ -54,6 +54,7 @@ class TrainOptions(Schedule, JobOptions):
     )
 
     init: str | None = option(None, "a trained run to start from, with its weights, its encoder and its options")
+    refit: bool = option(True, "after scoring, train the model that is shipped on the held-out rows too")
 
 
 @dataclass(frozen=True, kw_only=True)

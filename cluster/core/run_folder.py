@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from data_pipeline.core.errors import InputError
+from data_pipeline.dataset.split import Split
 from data_pipeline.storage.archives import MODEL_FILE as MODEL_FILE
 from data_pipeline.storage.atomic import read_record, write_record
 
-VERSION = 2
-"""Version 1 has neither `kernel` nor `embeddings`."""
+VERSION = 3
+"""Version 2 adds `kernel` and `embeddings`, and version 3 `split` and `refit_rows`."""
 GROUPS_VERSION = 1
 RUN_FILE = "run.json"
 CONFIG_FILE = "config.yaml"
@@ -40,6 +41,7 @@ class RunRecord:
     """The same path, relative to the run folder, for when both have been moved together."""
     fingerprint: str | None = None
     """None until the dataset is prepared."""
+    split: Split | None = None
     job: str | None = None
     """Drawn afresh by each job, so that its nodes can tell this folder from another of the same name."""
     state: Literal["running", "stopped", "failed", "finished"] = "running"
@@ -70,6 +72,8 @@ class RunRecord:
     valid: dict[str, Any] | None = None
     """The best model's scores."""
     test: dict[str, Any] | None = None
+    refit_rows: int | None = None
+    """The held-out rows that the shipped model has trained on since it was scored."""
     error: str | None = None
     fit: dict[str, Any] | None = None
     """For Group FHIM: the penalties, the numbers of factors and groups, and whether it converged."""

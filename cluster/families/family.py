@@ -10,7 +10,7 @@ from cluster.core.options import TrainOptions
 from cluster.scoring.trained import TrainedModel
 from cluster.worker.task import TrainingTask
 from data_pipeline.core.errors import InputError
-from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.folder import Dataset, shipped
 
 if TYPE_CHECKING:
     import torch
@@ -93,7 +93,7 @@ class ModelFamily(ABC, Generic[OwnOptions]):
 
     def idle_options(self, model: str) -> set[str]:
         """The options that a run of this model stores and does not use."""
-        return {"kernel", "embeddings"}
+        return {"kernel", "embeddings", "refit"}
 
     def warn_of_combinations(self, given: Mapping[str, Any]) -> None:
         """Warn of each given option that another one turns off."""
@@ -114,6 +114,12 @@ class ModelFamily(ABC, Generic[OwnOptions]):
     @abstractmethod
     def load(self, run: Path, device: "torch.device") -> TrainedModel:
         """The run's best model, which evaluates, predicts, explains and exports."""
+
+    def load_shipped(self, run: Path, device: "torch.device") -> TrainedModel:
+        """The model that predicts new rows: that of the last pass, or else the best one."""
+        model = self.load(shipped(run), device)
+        model.home = run
+        return model
 
     def load_array_model(self, run: Path, threads: int) -> "ArrayModel | None":
         """The same model in a form that predicts on CPUs without torch, and so starts sooner, if it has one."""

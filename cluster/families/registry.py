@@ -18,9 +18,10 @@ from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
 from data_pipeline.storage.archives import stored_model_name
 from t2g.own_models import is_own_model
+from t2g.training.schedule import Schedule
 
 ENTRY_POINT_GROUP = "table2graph.families"
-SCHEDULE_OPTIONS = ("epochs", "max_steps", "patience", "batch_size", "validate_every", "best_by", "interleave")
+SCHEDULE_OPTIONS = (*(spec.name for spec in fields(Schedule)), "interleave")
 """The training options that only a family with a schedule takes."""
 
 

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from cluster.core.outcomes import JobStopped
 from cluster.core.run_folder import COMMUNITIES_FILE, INTERACTIONS_FILE, NEIGHBOURS_FILE, REPORT_FILE
 from cluster.families.family import ModelFamily
 from cluster.families.registry import family_of
@@ -45,7 +46,13 @@ def train_worker(
     warm_starts = {} if warm_starts is None else warm_starts
     task = TrainingTask(plan, worker, scratch, signals, family.options(**plan.model), warm_starts)
     with naming([plan.model["model"]]):  # whoever made the plan has required the user to name it
-        train(task)
+        try:
+            train(task)
+        except JobStopped:
+            if worker.rank == 0:  # a scheduler may not leave the launching process the time to record this
+                task.record.state = "stopped"
+                task.record.save(task.run)
+            raise
         if worker.rank == 0:
             _finish(family, task)
 
@@ -55,7 +62,6 @@ def _finish(family: ModelFamily, task: TrainingTask) -> None:
 
     from t2g.devices.opening import open_device
 
-    gc.collect()  # the trainer and the module refer to each other, and hold this worker's rows of the table
     # The other workers have ended, so this one can use their cores too.
     torch.set_num_threads(min(cores(), torch.get_num_threads() * task.plan.workers))
     model = family.load(task.run, open_device(task.plan.device, task.worker.local_rank))

@@ -12,7 +12,7 @@ from scipy.stats import t as student
 from cluster.core.options import CompareOptions
 from cluster.core.run_folder import RunRecord
 from cluster.families.registry import ignored_by
-from cluster.inference.loading import load_best
+from cluster.inference.loading import load_scored, load_shipped
 from cluster.runs.configuration import Configuration
 from cluster.runs.opening import find_dataset
 from cluster.scoring.trained import Resampled
@@ -40,9 +40,10 @@ def compare(runs: Sequence[Path], reading: ReadOptions, options: CompareOptions)
         options = replace(options, group_by=groups.pop())
     is_weighted = _share_weights(targets)
 
+    load = load_shipped if options.on else load_scored
     resampled: list[Resampled] = []
     for run, source in zip(runs, sources, strict=True):
-        resampled.append(load_best(run, options.device).resample(source, reading, options, is_weighted))
+        resampled.append(load(run, options.device).resample(source, reading, options, is_weighted))
         if resampled[-1].digest != resampled[0].digest:
             raise InputError(f"{run} and {runs[0]} are not tested on the same rows. {OTHER_ROWS}")
     first = resampled[0]
@@ -51,6 +52,7 @@ def compare(runs: Sequence[Path], reading: ReadOptions, options: CompareOptions)
     return {
         "runs": list(map(str, runs)),
         "rows": first.rows,
+        "split": sources[0].split if isinstance(sources[0], Dataset) else None,
         "confidence": options.confidence,
         "options": _differing([_settings(run, record, options) for run, record in zip(runs, records, strict=True)]),
         "scores": [{"rows": each.rows} | each.scores for each in resampled],

@@ -6,7 +6,7 @@ from typing import Any
 
 from cluster.core.options import EvaluateOptions
 from cluster.core.run_folder import CONFIG_FILE, RunRecord
-from cluster.inference.loading import Workers, load_best, load_for
+from cluster.inference.loading import Workers, load_for, load_scored
 from cluster.runs.configuration import Configuration
 from cluster.runs.opening import find_dataset
 from cluster.scoring.table_model import TableModel
@@ -27,8 +27,9 @@ def evaluate(
     if names_a_dataset or not sources:
         if workers:
             warn("only files are spread over workers, so one process scores the dataset's test rows.")
-        model = load_best(run, options.device)
-        return model.evaluate(_dataset_with_test_rows(run, sources, options), reading, options)
+        model = load_scored(run, options.device)
+        dataset = _dataset_with_test_rows(run, sources, options)
+        return model.evaluate(dataset, reading, options) | {"split": dataset.split}
     model, workers = load_for(run, options.device, workers)
     if workers:
         from cluster.inference.spreading import SpreadScoring  # only reading files needs Polars
@@ -42,7 +43,7 @@ def evaluate(
         _warn_of_weights(run, target)
     if target.group and target.task == "binary" and "group_auc" not in scores:
         warn(f"these rows lack the column {target.group!r}, so they have no group_auc.", target.group)
-    return scores
+    return scores | {"split": RunRecord.load(run).split, "source": list(sources)}
 
 
 def _dataset_with_test_rows(run: Path, sources: Sequence[str], options: EvaluateOptions) -> Dataset:

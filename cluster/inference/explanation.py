@@ -19,7 +19,7 @@ from cluster.core.run_folder import (
     RunRecord,
 )
 from cluster.families.registry import family_of_run
-from cluster.inference.loading import load_best
+from cluster.inference.loading import load_scored
 from cluster.runs.opening import find_dataset
 from cluster.scoring.trained import ExplainRequest
 from data_pipeline.core.errors import InputError
@@ -40,7 +40,7 @@ def explain(
 ) -> dict[str, Any]:
     """The files reach the run folder together at the end, so a failure leaves none. The others' folders get none."""
     reading = reading or ReadOptions()
-    model = load_best(run, options.device)
+    model = load_scored(run, options.device)
     _require_alike(run, others)
     other_results = [_result_of(other, options, reading) for other in others]
     with TemporaryDirectory(prefix="t2g-") as temporary:
@@ -61,7 +61,7 @@ def _dataset_finder(run: Path, options: ExplainOptions) -> Callable[[], Dataset]
 
 
 def _result_of(run: Path, options: ExplainOptions, reading: ReadOptions) -> dict[str, Any]:
-    model = load_best(run, options.device)
+    model = load_scored(run, options.device)
     with TemporaryDirectory(prefix="t2g-") as staging:
         return model.explain(ExplainRequest(options, reading, Path(staging), _dataset_finder(run, options))).result
 

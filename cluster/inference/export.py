@@ -4,12 +4,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from cluster.inference.loading import load_best
+from cluster.inference.loading import load_shipped
 from data_pipeline.storage.atomic import copy_all_or_none, new_folder
 
 
 def export(run: Path, out: Path) -> dict[str, Any]:
-    model = load_best(run, "cpu")
+    model = load_shipped(run, "cpu")
     with new_folder(out), TemporaryDirectory(prefix="t2g-") as temporary:
         staging = Path(temporary)
         model.export(staging)

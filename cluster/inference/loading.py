@@ -1,7 +1,7 @@
 """Load a run's best model, whatever its family. Only a model that needs torch imports it."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cluster.core.run_folder import MODEL_FILE, RunRecord
 from cluster.families.family import ModelFamily
@@ -13,7 +13,11 @@ from cluster.scoring.trained import TrainedModel
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
+from data_pipeline.dataset.folder import REFIT_FOLDER, shipped
 from t2g.devices.choice import DeviceKind, local_kind
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Workers(NamedTuple):
@@ -25,35 +29,40 @@ class Workers(NamedTuple):
     """A folder that all nodes share. The scored parts wait there until they are joined."""
 
 
-def load_best(run: Path, device: str) -> TrainedModel:
-    """device: as `--device`."""
-    return _load(_family_with_model(run), run, local_kind(device))
+def load_scored(run: Path, device: str) -> TrainedModel:
+    """The best model, which has not seen the held-out rows. device: as `--device`."""
+    return _family_with_model(run).load(run, _open(local_kind(device)))
+
+
+def load_shipped(run: Path, device: str) -> TrainedModel:
+    """The model for new rows."""
+    return _family_with_model(run).load_shipped(run, _open(local_kind(device)))
 
 
 def load_predictor(run: Path, device: str) -> TrainedModel | ArrayPredictor:
-    """The best model in the form that starts soonest, for predictions alone."""
+    """The shipped model in the form that starts soonest, for predictions alone."""
     family = _family_with_model(run)
     kind = local_kind(device)
-    model = family.load_array_model(run, threads()) if kind == "cpu" else None
-    return ArrayPredictor(run, model) if model else _load(family, run, kind)
+    model = family.load_array_model(shipped(run), threads()) if kind == "cpu" else None
+    return ArrayPredictor(shipped(run), model) if model else family.load_shipped(run, _open(kind))
 
 
-def _load(family: ModelFamily, run: Path, kind: DeviceKind) -> TrainedModel:
+def _open(kind: DeviceKind) -> "torch.device":
     from t2g.devices.opening import open_device
 
-    return family.load(run, open_device(kind))
+    return open_device(kind)
 
 
 def load_for(run: Path, device: str, workers: Workers | None) -> tuple[TrainedModel, Workers | None]:
-    """The best model, and the workers if they can score with it. Then this process leaves the GPUs to them."""
+    """The shipped model, and the workers if they can score with it. Then this process leaves the GPUs to them."""
     if workers:
         from cluster.scoring.table_model import TableModel
 
-        model = load_best(run, "cpu")
+        model = load_shipped(run, "cpu")
         if isinstance(model, TableModel):
             return model, workers
         warn("this run's model is scored in one process, so the workers are not used.")
-    return load_best(run, device), None
+    return load_shipped(run, device), None
 
 
 def load_estimator(run: Path) -> Any:
@@ -64,6 +73,8 @@ def _family_with_model(run: Path) -> ModelFamily:
     record = RunRecord.load(run)
     if not (run / MODEL_FILE).exists():
         raise InputError(f"{run} has no {MODEL_FILE}. The run's state is {record.state!r}, at step {record.step:,}.")
+    if record.refit_rows and shipped(run) == run:
+        raise InputError(f"{run / REFIT_FOLDER} is gone, which held the model to ship. Copy the whole run folder.")
     if record.state != "finished":
         log.warning(f"{run} has not finished (state {record.state!r}), so this is its best model so far.")
     return family_of_run(run)

@@ -68,7 +68,7 @@ def score_parts(plan: ScoringPlan, worker: WorkerInfo, signals: list[int]) -> No
     done = set(names_in(plan.folder))
     own = range(worker.rank, len(parts), plan.world_size)
     with naming([scoring.model]), progress_bar("score", len(own), unit=" parts", disable=worker.rank > 0) as bar:
-        model = family_of(scoring.model).load(scoring.run, open_device(plan.device, worker.local_rank))
+        model = family_of(scoring.model).load_shipped(scoring.run, open_device(plan.device, worker.local_rank))
         assert isinstance(model, TableModel)
         options = scoring.options
         if isinstance(options, PredictOptions) and options.reasons:

@@ -43,7 +43,7 @@ class SpreadScoring:
         self.model = model
         table = Table(list(map(absolute, sources)), reading, Encoder.load(model.run).expected)
         name = stored_model_name(model.run / MODEL_FILE)
-        self.scoring = Scoring(location(absolute(model.run)), name, reading, options, table)
+        self.scoring = Scoring(location(absolute(model.home)), name, reading, options, table)
         self.whole = SourcePart(table)
         """It has no rows. Its tallies take in those of all parts."""
         list(self.scoring.tables(model, self.whole))

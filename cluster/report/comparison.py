@@ -4,6 +4,7 @@ from typing import Any
 
 from cluster.report.summaries import printable
 from data_pipeline.core.options import flag
+from data_pipeline.dataset.split import describe_split
 from t2g.metrics import METRICS
 
 
@@ -20,9 +21,10 @@ def describe_comparison(comparison: dict[str, Any]) -> str:
     lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     if not comparison["options"]:
         lines.append("The runs have the same options.")
+    split = f", {describe_split(comparison['split'])}" if comparison["split"] else ""
     lines.append(
-        f"On {comparison['rows']:,} rows. Each difference from {runs[0]} has its {100 * comparison['confidence']:g}% "
-        "interval, and a * if that leaves out 0."
+        f"On {comparison['rows']:,} rows{split}. Each difference from {runs[0]} has its "
+        f"{100 * comparison['confidence']:g}% interval, and a * if that leaves out 0."
     )
     return "\n".join(lines)
 

@@ -40,8 +40,8 @@ def unit_of(target: Target) -> str:
 
 
 def describe_test_scores(run: Path) -> str | None:
-    scores = RunRecord.load(run).test
-    return f"test {describe_scores(scores)}" if scores else None
+    record = RunRecord.load(run)
+    return f"test {describe_scores(record.test, record.split)}" if record.test else None
 
 
 def run_facts(run: Path, target: Target, held_out: HeldOut) -> dict[str, Any]:

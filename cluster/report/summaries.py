@@ -4,6 +4,7 @@ from typing import Any
 
 from data_pipeline.core.errors import listing
 from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.split import Split, describe_split
 from t2g.metrics import METRICS, metric_label
 
 MOST_LINES = 60
@@ -26,6 +27,7 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "dataset": str(dataset.folder),
         "rows": dataset.rows,
+        "split": dataset.split,
         "target": {
             "name": target.name,
             "task": target.task,
@@ -69,7 +71,15 @@ def describe_dataset(facts: dict[str, Any]) -> str:
     lines = _column_table(facts["columns"])
     lines.append(_describe_target(facts["target"], rows["train"]))
     lines.append(f"{sizes} rows in {facts['dataset']}")
+    lines.append(_describe_splitting(facts["split"]))
     return "\n".join(lines)
+
+
+def _describe_splitting(split: Split) -> str:
+    if split["kind"] == "given":
+        return "the validation and test rows are the given ones"
+    text = f"the rows are {describe_split(split, 'train')}"
+    return f"{text}: the earliest train, and the latest are scored" if split["kind"] == "time" else text
 
 
 def _column_table(columns: list[dict[str, Any]]) -> list[str]:
@@ -96,13 +106,16 @@ def _describe_target(target: dict[str, Any], training_rows: int) -> str:
     return text
 
 
-def describe_scores(scores: dict[str, Any]) -> str:
+def describe_scores(scores: dict[str, Any], split: Split | None = None, rows: str = "test") -> str:
+    """split: that of the dataset, if the scores are of its 'valid' or 'test' `rows`."""
     parts = []
     for name in METRICS:
         if name in scores:
             value = "undefined" if scores[name] is None else f"{scores[name]:#.4g}"
             parts.append(f"{metric_label(name)} {value}")
     text = f"{', '.join(parts)} on {scores['rows']:,} rows"
+    if split:
+        text += f", {describe_split(split, rows)}"
     if "all_items" in scores:
         text += f"; among all items, {describe_scores(scores['all_items'])}"
     return text
@@ -112,7 +125,10 @@ def describe_evaluation(scores: dict[str, Any]) -> str:
     """With a table of any thresholds."""
     if "slurm_job" in scores:
         return f"SLURM job {scores['slurm_job']} will print the scores in its log, {scores['log']}"
-    lines = [describe_scores(scores)]
+    if "source" in scores:
+        lines = [f"{describe_scores(scores)} of {' '.join(scores['source'])}"]
+    else:
+        lines = [describe_scores(scores, scores["split"])]
     if scores.get("thresholds"):
         lines.append("chosen on validation rows for  threshold  precision  recall  flagged")
     for each in scores.get("thresholds", []):

@@ -109,7 +109,7 @@ def _stored_values(run: Path) -> dict[str, Any]:
 
 
 def _earlier_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {"interleave": 1, **family_of(model_options(values).model).earlier_defaults}
+    return {"interleave": 1, "refit": False, **family_of(model_options(values).model).earlier_defaults}
 
 
 def unstored_options(run: Path) -> dict[str, Any]:

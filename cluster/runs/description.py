@@ -11,9 +11,11 @@ from data_pipeline.storage.locations import location
 def describe_run(run: dict[str, Any]) -> str:
     if run["state"] != "finished":
         return _describe_unfinished(run)
-    lines = [_describe_ending(run), f"validation: {describe_scores(run['valid'])}"]
+    lines = [_describe_ending(run), f"validation: {describe_scores(run['valid'], run['split'], 'valid')}"]
     if run["test"]:
-        lines.append(f"test:       {describe_scores(run['test'])}")
+        lines.append(f"test:       {describe_scores(run['test'], run['split'])}")
+    if run["refit_rows"]:
+        lines.append(f"the model that predicts has since trained on the {run['refit_rows']:,} held-out rows too")
     lines.append(f"model and metrics in {run['run']}")
     return "\n".join(lines)
 
@@ -34,7 +36,8 @@ def _describe_unfinished(run: dict[str, Any]) -> str:
         workers = f"{run['workers']} {run['device'].upper()} worker(s) on each of {run['nodes']} node(s)"
         lines.append(f"{run['rows_per_second']:,.0f} rows/s with {workers}; training loss {run['loss']:.4f}")
     if run["valid"]:
-        lines.append(f"best validation, at step {run['best_step']:,}: {describe_scores(run['valid'])}")
+        scores = describe_scores(run["valid"], run["split"], "valid")
+        lines.append(f"best validation, at step {run['best_step']:,}: {scores}")
     if "slurm_job" in run:
         slurm_state = (run["slurm_state"] or "over").lower()
         lines.append(f"SLURM job {run['slurm_job']} is {slurm_state}; its log is {run['log']}")

@@ -17,9 +17,9 @@ from cluster.runs.status import submitted_job
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import CacheOptions, PrepareOptions, flag
 from data_pipeline.core.progress import log
-from data_pipeline.dataset.folder import Dataset, is_dataset
-from data_pipeline.dataset.lineage import require_continuation
-from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE, Schema
+from data_pipeline.dataset.folder import SEEN_ROWS_FILE, Dataset, is_dataset
+from data_pipeline.dataset.lineage import continued_folder
+from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE
 from data_pipeline.dataset.warning_file import WARNINGS_FILE
 from data_pipeline.storage.atomic import copy_file, new_folder, refuse_used
 from data_pipeline.storage.locations import absolute, is_url, location, names_in
@@ -45,10 +45,11 @@ class Run:
             family.set_up_run(self.folder, self.config.model, dataset)
             for name in (SCHEMA_FILE, ENCODER_FILE):
                 copy_file(dataset.folder / name, self.folder / name)
-            if (dataset.folder / WARNINGS_FILE).exists():
-                copy_file(dataset.folder / WARNINGS_FILE, self.folder / WARNINGS_FILE)
+            for name in {WARNINGS_FILE, SEEN_ROWS_FILE}.intersection(names_in(dataset.folder)):
+                copy_file(dataset.folder / name, self.folder / name)
         self._record_location(dataset)
         self.record.fingerprint = dataset.fingerprint
+        self.record.split = dataset.split
         if family.has_schedule:
             self.record.steps = self.config.training.steps(family.training_rows(self.config.model, dataset))
 
@@ -156,6 +157,7 @@ def _prepare_to_resume(run: Run, before: Configuration, given_dataset: str | Non
     else:
         record.state = "running"
         record.test = None
+        record.refit_rows = None
 
 
 def find_dataset(run: Path, record: RunRecord, given: str | None, cache: CacheOptions, how: str) -> Dataset:
@@ -190,7 +192,7 @@ def _recorded_locations(run: Path, record: RunRecord) -> list[Path]:
 def refuse_other_preparation(dataset: Dataset, options: PrepareOptions) -> None:
     """Refuse options of `prepare` that were given with a dataset folder and differ from those that made it."""
     if options.init:
-        require_continuation(dataset, Schema.load(location(options.init)), options.init)
+        continued_folder(dataset, location(options.init))
     asked = json.loads(json.dumps(asdict(options)))  # as the manifest holds them
     for spec in fields(options):
         given = getattr(options, spec.name) != spec.default and spec.name not in ("seed", "part_megabytes", "init")

@@ -96,7 +96,7 @@ class SweepRecord:
     def result(self, folder: Path) -> dict[str, Any]:
         """What `--json` prints."""
         best = folder / BEST_FOLDER
-        has_test_scores = self.best_done and best.exists()
+        winner = RunRecord.load(best) if self.best_done and best.exists() else None
         return {
             "sweep": str(folder),
             "state": self.state,
@@ -104,7 +104,8 @@ class SweepRecord:
             "metric": self.metric,
             "best": str(best) if self.best_done else None,
             "best_trial": self.best_trial if self.best_done else None,
-            "test": RunRecord.load(best).test if has_test_scores else None,
+            "test": winner and winner.test,
+            "split": winner and winner.split,
             "seconds": self.seconds,
             "trials": [self._trial_result(folder, trial) for trial in self.trials],
         }

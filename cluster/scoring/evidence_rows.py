@@ -22,7 +22,7 @@ def sample_with_groups(
     if column == target.name:
         raise InputError(f"column {column!r} cannot be both the target and the group.")
     if column == target.group:
-        is_split_by_group = not (dataset.options.get("time_column") or dataset.options.get(split))
+        is_split_by_group = dataset.split["kind"] == "group" and split not in dataset.split["given"]
         groups = Groups(column, dataset.sample_groups(split, count, seed), are_unseen=is_split_by_group)
     else:
         from cluster.scoring.regrouping import groups_from_source  # only reading files needs Polars

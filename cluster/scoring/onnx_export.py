@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from data_pipeline.dataset.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT, Schema
 from t2g.tasks import predictions
 
-VERSION = 4
+VERSION = 5
 """Version 2 adds `constant`, `empty_is_value` and `flags` to each feature.
 Version 3 adds lists, text, vectors, and each feature's `unit`, `notation` and `zone`. Version 4 adds whole lists.
+Version 5 adds `is_local` and `is_trend`.
 """
 LARGEST_INLINE_BYTES = 1.5e9
 """An ONNX file ends at 2 GB. Larger weights go into a file beside it."""

@@ -22,7 +22,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 from decimal import Decimal
 from functools import cached_property
 from itertools import chain, islice
@@ -122,7 +122,7 @@ def read_number(text: str, spelling: str | None) -> float:
 
 
 def read_time(text: str, spelling: str | None, notation: str | None, zone: str | None) -> datetime:
-    """In UTC. The arguments after the text are the feature's."""
+    """The arguments after the text are the feature's."""
     if notation == "clock":
         text = f"1970-01-01 {text.zfill(len(text) + 2 - text.find(':'))}"
     elif notation == "epoch" and re.fullmatch(r"[-+]?[0-9.]+(e[-+]?[0-9]+)?", text):
@@ -133,10 +133,12 @@ def read_time(text: str, spelling: str | None, notation: str | None, zone: str |
         digits = ("" if notation.startswith("YYYY") else "20") + text.removesuffix(".0").zfill(len(notation))
         text = f"{digits[:8]}T{digits[8:]:0<6}"
     moment = read_date(re.sub(r" (UTC|GMT)$", "Z", re.sub(r"\[.*\]$", "", text)), spelling)
-    if not moment.tzinfo:
-        zone = zone or "+00:00"
-        moment = moment.replace(tzinfo=datetime.strptime(zone, "%z").tzinfo if zone[0] in "+-" else ZoneInfo(zone))
-    return moment.astimezone(UTC)
+    return moment if moment.tzinfo else moment.replace(tzinfo=clocks_of(zone))
+
+
+def clocks_of(zone: str | None) -> tzinfo | None:
+    zone = zone or "+00:00"
+    return datetime.strptime(zone, "%z").tzinfo if zone[0] in "+-" else ZoneInfo(zone)
 
 
 def read_date(text: str, spelling: str | None) -> datetime:
@@ -189,6 +191,7 @@ class Feature:
         self.siblings = sum(other["column"] == self.column for other in encoder["features"])
         self.known = {value: FIRST_VALUE + i for i, value in enumerate(facts["values"])}
         self.flags = facts.get("flags") or {}
+        self.clocks = clocks_of(facts["zone"] if facts.get("is_local") else None)
         self.numbers_for_missing = {
             float(text) for text in encoder["missing_numbers"] if re.fullmatch(r"-?(\d+\.?\d*|inf)", text)
         }
@@ -198,6 +201,9 @@ class Feature:
         if self.form == "element":
             cell = self._element(cell)
         value = self._text(cell) if self.is_text else self._number(cell)
+        high = self.facts.get("high")
+        if self.facts.get("is_trend") and value is not None and high is not None and value > high:
+            value = high + (value - high) % -86_400 if self.form == "time" else high
         constant = self.facts.get("constant")
         missing_share = self.facts["missing_share"]
         varied = constant is None and missing_share < 1
@@ -226,6 +232,7 @@ class Feature:
             return None
         if self.form not in ("number", "bars", "element"):
             moment = read_time(text, spelling, self.facts.get("notation"), self.facts.get("zone"))
+            moment = moment.astimezone(UTC).astimezone(self.clocks).replace(tzinfo=UTC)
             parts = {"time": moment.timestamp(), "weekday": moment.isoweekday()}
             return parts[self.form] if self.form in parts else getattr(moment, self.form)
         if isinstance(cell, float | np.floating | Decimal | bool | np.bool_):

@@ -41,27 +41,34 @@ def test_rows(dataset: Dataset, *, warn_of_drift: bool = False) -> Iterator[Enco
 
 
 def labelled_rows(
-    run: Path, sources: Files, reading: ReadOptions, group_by: str | None = None
+    folder: Path, run: Path, sources: Files, reading: ReadOptions, group_by: str | None = None
 ) -> Iterator[EncodedRows]:
-    """The rows of files that hold the target. They have weights and groups if the files have training's columns."""
+    """The rows of files that hold the target. They have weights and groups if the files have training's columns.
+
+    folder: that of the model, within or of the run.
+    """
     from data_pipeline.encoding.encoder import Encoder
     from data_pipeline.encoding.extras import encode_groups, encode_weights
     from data_pipeline.encoding.parts import conclude
+    from data_pipeline.encoding.seen_rows import Overlap
     from data_pipeline.encoding.stream import encode_source
     from data_pipeline.readers.cell_warnings import CellWarnings
 
-    encoder = Encoder.load(run)
+    encoder = Encoder.load(folder)
     weight = encoder.schema.target.weight
     group = group_by or encoder.schema.target.group
     missing = (*encoder.schema.missing, *reading.missing)
     keep = [group_by] if group_by else []
     optional = list(filter(None, [weight, group]))
     warnings = CellWarnings()
+    overlap = Overlap(run, encoder.schema.columns)
     for batch in encode_source(encoder, sources, reading, "evaluate", keep=keep, optional=optional, with_labels=True):
+        assert batch.target is not None
+        overlap.add(batch.cells, batch.target)
         rows = EncodedRows(batch.codes, batch.numbers, torch.tensor(batch.target))
         if weight and weight in batch.cells.columns:
             rows = replace(rows, weights=torch.tensor(encode_weights(batch.cells, weight, None, reading)))
         if group and group in batch.cells.columns:
             rows = replace(rows, groups=torch.tensor(encode_groups(batch.cells, group, missing, warnings)))
         yield rows
-    conclude(sources, warnings)
+    conclude(sources, warnings, overlap)

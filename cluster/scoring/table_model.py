@@ -67,7 +67,7 @@ class TableModel(TrainedModel):
     def labelled_outputs(self, sources: Files, reading: ReadOptions, options: EvaluateOptions) -> Iterator[pa.Table]:
         """The first half of `evaluate`, which workers can share: each row's outputs, label, weight and group."""
         self._check_evaluation(options)
-        rows = map(_with_columns, labelled_rows(self.run, sources, reading, options.group_by))
+        rows = map(_with_columns, labelled_rows(self.run, self.home, sources, reading, options.group_by))
         for outputs, columns in self._score(rows, None):
             by_row = pa.FixedSizeListArray.from_arrays(outputs.cpu().numpy().ravel(), outputs.shape[1])
             yield pa.table({name: values.numpy() for name, values in columns.items()} | {"outputs": by_row})
@@ -131,7 +131,7 @@ class TableModel(TrainedModel):
         self._check_evaluation(options)
         target = self.schema.target
         if not isinstance(source, Dataset):
-            rows = labelled_rows(self.run, source, reading, options.group_by)
+            rows = labelled_rows(self.run, self.home, source, reading, options.group_by)
         elif options.group_by in (None, target.group):
             rows = test_rows(source, warn_of_drift=True)
         else:
@@ -153,7 +153,7 @@ class TableModel(TrainedModel):
 
     def _thresholds(self) -> list[Any]:
         """Those that the best model's validation has chosen for a rare class."""
-        return (RunRecord.load(self.run).valid or {}).get("thresholds", [])
+        return (RunRecord.load(self.home).valid or {}).get("thresholds", [])
 
     def _measure(self, rows: Iterable[EncodedRows], metrics: "Scores") -> dict[str, Any]:
         for _ in self._score(rows, metrics):

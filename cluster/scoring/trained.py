@@ -61,6 +61,9 @@ class TrainedModel(ABC):
 
     def __init__(self, run: Path) -> None:
         self.run = run
+        """The folder of the model and its encoder."""
+        self.home = run
+        """The run folder. For the model of a last pass, `run` lies within it."""
         self.schema = Schema.load(run)
 
     @abstractmethod

@@ -18,6 +18,7 @@ from cluster.sweeps.space import GROUPS, Params, Space, typed
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions, flag
 from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.split import Split
 from data_pipeline.storage.atomic import refuse_used
 from data_pipeline.storage.locations import absolute, names_in
 
@@ -65,13 +66,18 @@ class Definition:
     def configuration(self, params: Params, dataset: str | Path) -> Configuration:
         return Configuration.of([absolute(dataset)], self.earlier_defaults | self.base | params)
 
-    def fold_source(self, fold: int) -> tuple[list[str], PrepareOptions]:
-        """Each fold is prepared from the source files, so that its encoder has seen its own training rows alone."""
+    def fold_source(self, fold: int, split: Split | None = None) -> tuple[list[str], PrepareOptions]:
+        """Each fold is prepared from the source files, so that its encoder has seen its own training rows alone.
+
+        split: that of the whole dataset, whose test rows each fold has to have.
+        """
         sources = self.sources
         options = asdict(self.preparing)
         if self.given:
             options = {name: tuple(x) if isinstance(x, list) else x for name, x in self.given.options.items()}
             sources = list(options.pop("source"))
+        if split and split["kind"] in ("random", "stratified"):
+            options["split"] = split["kind"]
         assert self.options.folds
         repeat, index = divmod(fold, self.options.folds)
         return sources, replace(PrepareOptions(**options), fold=(index, self.options.folds, repeat))

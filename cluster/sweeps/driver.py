@@ -36,7 +36,7 @@ from data_pipeline.preparation.journal import Spread, in_threads
 from data_pipeline.readers.writing import write_tables
 from data_pipeline.storage.atomic import new_folder, remove_partials, replacing
 from data_pipeline.storage.locations import absolute, remove
-from t2g.metrics import LOSS, metric_names, require_metric
+from t2g.metrics import LOSS, WEIGHTS, extras_of, metric_names, require_metric
 
 SECONDS_BETWEEN_RECORDS = 2
 
@@ -134,7 +134,7 @@ class Driver:
             raise InputError(f"{dataset.folder} is not the dataset that {self.folder} was begun on: it has changed.")
         for config in self.definition.corners:
             config.for_table(dataset)  # which raises for a model that cannot take this data
-        metric = _choose_metric(self.definition, dataset.schema.target)
+        metric = self.record.metric or _choose_metric(self.definition, dataset.schema.target)
         if self.definition.options.folds:
             for fold in range(self.definition.options.runs):
                 self._prepare_fold(fold, dataset)
@@ -155,10 +155,11 @@ class Driver:
 
         folder = fold_dataset(self.folder, fold)
         if not is_dataset(folder):
-            sources, options = self.definition.fold_source(fold)
+            sources, options = self.definition.fold_source(fold, whole.split)
             prepare(sources, folder, options, self.spread)
         rows = Dataset(folder).rows
-        if rows["test"] != whole.rows["test"] or sum(rows.values()) != sum(whole.rows.values()):
+        has_all_rows = whole.split["kind"] != "time" or fold + 1 == self.definition.options.folds
+        if rows["test"] != whole.rows["test"] or (has_all_rows and sum(rows.values()) != sum(whole.rows.values())):
             raise InputError(f"the source files have changed since {whole.folder} was prepared from them.")
 
     def _tune(self) -> None:
@@ -234,7 +235,8 @@ def _choose_metric(definition: Definition, target: Target) -> str:
     metric = definition.options.metric
     if metric == "auto":
         best_by = definition.base.get("best_by", LOSS)
-        metric = metric_names(target.task)[0] if best_by == LOSS else best_by
+        weighted = "weighted_" if WEIGHTS in extras_of(target) else ""
+        metric = weighted + metric_names(target.task)[0] if best_by == LOSS else best_by
     require_metric("--metric", metric, target)
     return metric
 

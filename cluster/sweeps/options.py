@@ -22,10 +22,13 @@ class SweepOptions(Options):
     asha: bool = option(False, "stop the poorer two thirds of the trials after 12%% of their steps, and again at 36%%")
     metric: str = option(
         "auto",
-        "the score that picks the winner; auto is that of --best-by, or else auc, accuracy, r2 or ndcg@10",
+        "the score that picks the winner; auto is that of --best-by, or else auc, accuracy, r2 or ndcg@10, "
+        "weighted if the rows are",
         choices=("auto", *METRICS, LOSS),
     )
-    folds: int | None = option(None, "cross-validate on all but the test rows", least=2, most=100)
+    folds: int | None = option(
+        None, "cross-validate on all but the test rows; on a log, as a backtest", least=2, most=100
+    )
     repeats: int = option(1, "times that the folds are drawn", least=1, most=100)
     concurrent: int | None = option(None, "most trials at once (default: as many as fit; SLURM: one a node)", least=1)
     gpu_share: float = option(1.0, "the share of a GPU that a trial of one worker takes", least=0.01, most=1)

@@ -76,7 +76,7 @@ def describe_sweep(sweep: dict[str, Any]) -> str:
     if sweep["best"]:
         lines.append(f"the winner, trial {sweep['best_trial']}, is in {sweep['best']}")
     if sweep["test"]:
-        lines.append(f"test: {describe_scores(sweep['test'])}")
+        lines.append(f"test: {describe_scores(sweep['test'], sweep['split'])}")
     if "report" in sweep:
         lines.append(f"report in {sweep['report']}")
     return "\n".join(lines)

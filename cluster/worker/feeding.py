@@ -1,6 +1,6 @@
 """What a job gives Lightning to train on: the steps up to the next validation, one at a time or many for each call."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -17,11 +17,12 @@ def next_multiple(step: int, interval: int) -> int:
     return (step // interval + 1) * interval
 
 
-def split_steps(steps: range, most: int, intervals: list[int]) -> Iterator[range]:
-    """Ranges of `most` steps at most, which also end at every multiple of each interval."""
+def split_steps(steps: range, most: int, intervals: list[int], stops: Sequence[int] = ()) -> Iterator[range]:
+    """Ranges of `most` steps at most, which also end at every multiple of each interval, and at each stop."""
     start = steps.start
     while start < steps.stop:
         boundaries = [next_multiple(start, interval) for interval in intervals]
+        boundaries += [stop for stop in stops if stop > start]
         stop = min(steps.stop, start + most, *boundaries)
         yield range(start, stop)
         start = stop
@@ -50,8 +51,8 @@ class StepDataModule(TableDataModule):
         self.rank = task.worker.rank
         self.world_size = task.plan.world_size
         self.interleave = options.interleave or 1
-        self.validate_every = options.validate_every or 1
-        intervals = (self.validate_every, options.checkpoint_every, task.plan.pause_at)
+        self.schedule = options
+        intervals = (options.validate_every, options.checkpoint_every, task.plan.pause_at)
         self.intervals = [interval for interval in intervals if interval]
         """The callbacks have to see every step that is a multiple of one of these."""
         self._stream: Generator[Batches] | None = None
@@ -61,7 +62,8 @@ class StepDataModule(TableDataModule):
         """Remote shards for this step and the first validation arrive while the job gets ready."""
         self.steps = steps
         super().train_dataloader().read_ahead.before(step)
-        super().val_dataloader().read_ahead.before(0)
+        if self.dataset.rows["valid"]:
+            super().val_dataloader().read_ahead.before(0)
 
     def rank_and_world_size(self) -> tuple[int, int]:
         return self.rank, self.world_size
@@ -69,8 +71,7 @@ class StepDataModule(TableDataModule):
     def train_dataloader(self) -> Any:
         assert self.trainer is not None
         module: Any = self.trainer.lightning_module
-        next_validation = next_multiple(module.step, self.validate_every)
-        steps = range(module.step, min(next_validation, module.steps))
+        steps = range(module.step, min(self.schedule.next_validation(module.step), module.steps))
         if module.steps_at_once == 1:
             return StepLoader(super().train_dataloader(), steps)
         if self._stream is None:
@@ -84,7 +85,9 @@ class StepDataModule(TableDataModule):
         remaining = range(module.step, module.steps)
         resident = stays_resident(loader, module.device, len(remaining))
         on_device = DeviceLoader(loader, module.device, resident)
-        return on_device.batches(split_steps(remaining, module.steps_at_once, self.intervals))
+        return on_device.batches(
+            split_steps(remaining, module.steps_at_once, self.intervals, self.schedule.early_validations)
+        )
 
     def val_dataloader(self) -> Any:
         """A table's validation rows are always the same few, so a GPU keeps them."""

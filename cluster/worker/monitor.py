@@ -67,12 +67,17 @@ class Monitor(Callback):
         self.rows_per_epoch = module.rows
         self.traffic = module.learner.store.traffic
         self.record.traffic = None
-        self._announce(module)
+        if self.task.is_refit:
+            log.info(f"a last pass over the {module.rows:,} held-out rows, for the model that is shipped.")
+        else:
+            self._announce(module)
         target = self.task.dataset.schema.target
         self.score_names = metric_names(target.task, extras_of(target))
         columns = [*TRAINING_COLUMNS, *(f"valid_{name}" for name in ("loss", *self.score_names))]
         self.metrics = MetricsLog(self.task.run, self.task.scratch, columns, self.history, module.step)
-        self.bar = progress_bar("train", module.steps, initial=module.step, bar_format=BAR)
+        self.bar = progress_bar(
+            "refit" if self.task.is_refit else "train", module.steps, initial=module.step, bar_format=BAR
+        )
         self.has_started = True
 
     def _announce(self, module: Any) -> None:

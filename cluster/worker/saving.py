@@ -37,6 +37,7 @@ class Saving(Callback):
         fixed = asdict(module.options)
         fixed["batch_size"] = self.options.batch_size
         fixed["validate_every"] = self.options.validate_every
+        fixed["first_validation"] = self.options.first_validation
         fixed["best_by"] = self.options.best_by
         fixed["interleave"] = self.options.interleave
         return fixed

@@ -8,18 +8,15 @@ from lightning.pytorch import Callback, Trainer
 from cluster.core.run_folder import MODEL_FILE, RunRecord
 from cluster.core.table_files import remove_unused_table_files
 from t2g.judging.scores import validation_scores
-from t2g.metrics import LOSS
-from t2g.training.schedule import Patience
+from t2g.training.schedule import Patience, Schedule
 
 
 class KeepBest(Patience, Callback):
     """Runs on every worker, on the same scores, so all stop together."""
 
-    def __init__(
-        self, run: Path, record: RunRecord, steps: int, patience: int, saves: bool, best_by: str = LOSS
-    ) -> None:
+    def __init__(self, run: Path, record: RunRecord, steps: int, schedule: Schedule, saves: bool) -> None:
         """saves: whether this worker writes the best model's file."""
-        super().__init__(steps, patience, best_by)
+        super().__init__(steps, schedule)
         self.run = run
         self.record = record
         self.saves = saves
@@ -64,3 +61,14 @@ class KeepBest(Patience, Callback):
         if module.provisional:
             self.loss = None  # so that the next model replaces this one, better or not
         trainer.should_stop = self.ended
+
+
+class KeepLast(KeepBest):
+    """For the last pass, which has no rows left to validate on."""
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        if module.step == self.steps:
+            module.calibrate()
+            self.save(module)
+            self.record.best_step = module.step
+            trainer.should_stop = self.ended = True

@@ -1,13 +1,17 @@
 """What a model family is given to train with, on one worker."""
 
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from cluster.core.options import TrainOptions
-from cluster.core.run_folder import RunRecord
+from cluster.core.run_folder import MODEL_FILE, RunRecord
 from cluster.launchers.plan import Plan, WorkerInfo
-from data_pipeline.dataset.folder import Dataset
-from data_pipeline.storage.locations import location
+from data_pipeline.dataset.folder import REFIT_FOLDER, Dataset
+from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE
+from data_pipeline.storage.atomic import copy_file, make_folder
+from data_pipeline.storage.locations import absolute, location, remove
 
 
 class TrainingTask:
@@ -15,6 +19,7 @@ class TrainingTask:
 
     The family resumes from the run's newest checkpoint, if there is one, and trains to the end. Rank 0 then leaves
     model.npz and metrics.csv in the run folder, and `step`, `best_step` and `valid` in the record.
+    If the task `refits`, the family may then leave a model of the held-out rows too in the folder of `for_refit`.
     To stop early, on a signal or at `plan.pause_at`, the family saves a checkpoint and raises `JobStopped`.
     """
 
@@ -40,3 +45,30 @@ class TrainingTask:
         self.run = location(plan.run)
         self.record = RunRecord.load(self.run)
         self.dataset = Dataset(plan.dataset, self.options)
+        self.is_refit = False
+
+    @property
+    def refits(self) -> bool:
+        """A sweep leaves the last pass to its winner."""
+        return self.options.refit and self.plan.scores_test
+
+    def for_refit(self, dataset: Dataset) -> "TrainingTask":
+        """The task of the last pass. It has a run folder of its own within this one's, which rank 0 sets up."""
+        task = copy(self)
+        task.is_refit = True
+        task.dataset = dataset
+        task.run = self.run / REFIT_FOLDER
+        task.scratch = self.scratch / REFIT_FOLDER
+        task.scratch.mkdir(exist_ok=True)
+        task.record = replace(self.record, dataset=absolute(dataset.folder), fingerprint=dataset.fingerprint)
+        if self.worker.rank == 0:
+            make_folder(task.run)
+            for name in (SCHEMA_FILE, ENCODER_FILE):
+                copy_file(dataset.folder / name, task.run / name)
+        return task
+
+    def discard_refit(self) -> None:
+        """Call this before the scored model changes. The model file goes first, since it marks the rest as whole."""
+        if self.worker.rank == 0 and not self.is_refit:
+            remove(self.run / REFIT_FOLDER / MODEL_FILE)
+            remove(self.run / REFIT_FOLDER)

@@ -18,7 +18,7 @@ class WorkerTrainer(Trainer):
     So `world_size` is always 1 here. The module and the data module are told the true one.
     """
 
-    def __init__(self, device: torch.device, callbacks: list[Callback], scratch: Path) -> None:
+    def __init__(self, device: torch.device, callbacks: list[Callback], scratch: Path, validates: bool = True) -> None:
         logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module=r"lightning\.")
         super().__init__(
@@ -30,6 +30,7 @@ class WorkerTrainer(Trainer):
             max_epochs=-1,
             reload_dataloaders_every_n_epochs=1,
             num_sanity_val_steps=0,
+            limit_val_batches=None if validates else 0,
             use_distributed_sampler=False,
             callbacks=callbacks,
             logger=False,

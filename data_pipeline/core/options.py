@@ -126,11 +126,13 @@ class PrepareOptions(ReadOptions, SeedOptions):
     date: tuple[str, ...] = option((), "columns to read as times, also from numbers; shell-style patterns work")
     ignore: tuple[str, ...] = option((), "columns to leave out; shell-style patterns work")
     split: Literal["auto", "random", "stratified", "time"] = option(
-        "auto", "how rows are split; auto is time with --time-column, and otherwise random"
+        "auto", "how rows are split; auto is time for a log of events, and otherwise stratified or random"
     )
     fractions: tuple[float, ...] = option((8.0, 1.0, 1.0), "shares of the training, validation and test rows")
     fold: tuple[int, ...] = option((), "I,K,R: of all but the test rows, fold I (from 0) of K validates, in draw R")
-    time_column: str | None = option(None, "a date or number: the earliest rows (of each user) train, the latest test")
+    time_column: str | None = option(
+        None, "a date or number: the earliest rows (of each user) train, the latest test (default: found in a table)"
+    )
     valid: tuple[str, ...] = option((), "a separate validation source (repeatable)", whole="SOURCE")
     test: tuple[str, ...] = option((), "a separate test source (repeatable)", whole="SOURCE")
     protocol: Literal["default", "bars"] = option(
@@ -171,11 +173,13 @@ class PrepareOptions(ReadOptions, SeedOptions):
         shares = self.fractions
         if len(shares) != 3 or not all(map(isfinite, shares)) or min(shares[:2]) <= 0 or shares[2] < 0:
             raise InputError("--fractions takes three shares such as 8,1,1. Only the last, for test rows, may be 0.")
-        if self.split != "auto" and (self.split == "time") != (self.time_column is not None):
-            raise InputError("--split time and --time-column go together.")
+        if self.time_column is not None and self.split not in ("auto", "time"):
+            raise InputError(f"--time-column splits by time, so it does not go with --split {self.split}.")
+        if self.user and self.split == "time" and self.time_column is None:
+            raise InputError("for a log of users and items, --split time needs --time-column.")
         if self.group_by and self.split == "stratified":
             raise InputError("--group-by keeps each group whole, so it does not go with --split stratified.")
         if self.fold and not (len(self.fold) == 3 and self.fold[1] > 1 and 0 <= self.fold[0] < self.fold[1]):
             raise InputError("--fold takes three numbers such as 0,10,0: the fold, the number of folds, and the draw.")
-        if self.fold and (self.valid or self.time_column):
-            raise InputError("folds are drawn at random, so they go with neither --valid nor --time-column.")
+        if self.fold and self.valid:
+            raise InputError("each fold has its own validation rows, so folds do not go with --valid.")

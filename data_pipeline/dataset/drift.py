@@ -96,11 +96,14 @@ class Drift:
 
     def _report(self, i: int, feature: Feature, profile: Profile) -> None:
         shares = {"missing": (self.missing[i] / self.rows, profile.missing_share)}
-        if feature.has_number:
+        moves_on = feature.is_trend or feature.form == "time"
+        if feature.has_number and not moves_on:
             usual = MOST_BEYOND_LIMIT if feature.low is None else feature.clipped_share
             shares["outside the training range"] = self.outside[i] / self.rows, usual
-        if not feature.has_number or profile.unseen_share <= MOST_UNSEEN_OF_IDS:
-            shares["unseen or rare"] = self.unseen[i] / max(1, self.values[i]), profile.unseen_share
+        if not moves_on and (not feature.has_number or profile.unseen_share <= MOST_UNSEEN_OF_IDS):
+            known = max(0.0, 1 - profile.missing_share - profile.unseen_share)
+            usual = profile.unseen_share + (1 - feature.recurrence) * known
+            shares["unseen or rare"] = self.unseen[i] / max(1, self.values[i]), usual
         for what, (share, usual) in shares.items():
             worse = share > usual or what == "missing"
             if worse and is_far(share, self.rows, usual, profile.rows, len(self.profiles)):

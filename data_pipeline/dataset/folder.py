@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from copy import copy
 from dataclasses import asdict, dataclass
 from itertools import chain
 from math import ceil
@@ -18,6 +19,8 @@ from data_pipeline.core.options import CacheOptions
 from data_pipeline.core.randomness import permutation
 from data_pipeline.dataset.order import TILE
 from data_pipeline.dataset.schema import ENCODER_FILE, FIRST_VALUE, SCHEMA_FILE, Schema
+from data_pipeline.dataset.split import Split, refit_splits, split_of_options
+from data_pipeline.storage.archives import MODEL_FILE
 from data_pipeline.storage.atomic import read_record, write_record
 from data_pipeline.storage.cache import ShardCache
 from data_pipeline.storage.locations import is_url, location, open_bytes, sizes_in
@@ -27,6 +30,9 @@ TABLE_VERSION = 1
 VERSION = 2
 """Version 2 is that of a log, whose rows are users' histories."""
 SPLITS = ("train", "valid", "test")
+REFIT_FOLDER = "refit"
+"""Within a dataset, another that trains on its held-out rows. Within a run, the run on that."""
+SEEN_ROWS_FILE = "seen_rows.npz"
 GROUP_COLUMN = "group"
 VERIFYING_THREADS = 4
 """Each has one shard mapped."""
@@ -68,6 +74,11 @@ def is_dataset(folder: Path) -> bool:
     return (folder / MANIFEST_FILE).is_file() and (folder / ENCODER_FILE).exists()
 
 
+def shipped(run: Path) -> Path:
+    """The folder of the model that a run predicts with: that of its last pass, once that has ended."""
+    return run / REFIT_FOLDER if (run / REFIT_FOLDER / MODEL_FILE).exists() else run
+
+
 def _fingerprint(folder: Path, shards: dict[str, list[Shard]]) -> str:
     digest = hashlib.sha256()
     for name in (SCHEMA_FILE, ENCODER_FILE):
@@ -84,11 +95,12 @@ def write_manifest(
     options: dict[str, Any],
     version: int = TABLE_VERSION,
     tables: Sequence[dict[str, Any]] = (),
+    split: Split | None = None,
 ) -> None:
     """tables: the Delta and Iceberg tables among the sources, each with the version that was read."""
-    listed = {split: [asdict(shard) for shard in shards[split]] for split in SPLITS}
+    listed = {name: [asdict(shard) for shard in shards[name]] for name in SPLITS}
     content = {"fingerprint": _fingerprint(folder, shards), "options": options, "tables": tables, "shards": listed}
-    write_record(folder / MANIFEST_FILE, "dataset", version, content)
+    write_record(folder / MANIFEST_FILE, "dataset", version, content | {"split": split})
 
 
 class Dataset:
@@ -102,6 +114,7 @@ class Dataset:
             self.fingerprint: str = manifest["fingerprint"]
             self.options: dict[str, Any] = manifest["options"]
             self.tables: list[dict[str, Any]] = manifest.get("tables", [])
+            self.split: Split = manifest.get("split") or split_of_options(self.options)
             self.shards = {split: [Shard(**shard) for shard in manifest["shards"][split]] for split in SPLITS}
         except (KeyError, TypeError) as error:
             raise InputError(f"{self.folder / MANIFEST_FILE} is damaged: {error!r}") from None
@@ -121,6 +134,18 @@ class Dataset:
             self.vocabulary()  # which names the encoder, where the schema has its checksum
             files = f"{ENCODER_FILE}, {SCHEMA_FILE} or {MANIFEST_FILE}"
             raise InputError(f"{files} in {self.folder} has changed since it was prepared. Copy or prepare it again.")
+
+    def training_on(self, *splits: str) -> "Dataset":
+        """A view that has these splits' rows as its training rows, and no others."""
+        view = copy(self)
+        view.shards = {"train": [shard for split in splits for shard in self.shards[split]], "valid": [], "test": []}
+        view.rows = {"train": sum(self.rows[split] for split in splits), "valid": 0, "test": 0}
+        return view
+
+    def held_out(self, cache: CacheOptions | None = None) -> "Dataset":
+        """The dataset of the last pass. Without its folder, values that are new in those rows get no codes."""
+        folder = self.folder / REFIT_FOLDER
+        return Dataset(folder, cache) if is_dataset(folder) else self.training_on(*refit_splits(self.options))
 
     def verify(self, changed_since: float) -> None:
         """Check now the local shards whose files have changed since that time. Any shard is checked when first read."""

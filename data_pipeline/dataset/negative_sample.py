@@ -37,7 +37,7 @@ class NegativeSample(Dataset):
         self._whole = whole
         self.rate = rate
         self.seed = seed
-        self.share = (positives + kept_negatives) / whole.rows["train"]
+        self.share = (positives + kept_negatives) / (positives + negatives)
 
         shards = whole.shards["train"]
         ends = np.rint(self.share * np.cumsum([shard.rows for shard in shards])).astype(int)

@@ -16,10 +16,11 @@ from data_pipeline.storage.atomic import read_record, write_record
 
 SCHEMA_FILE = "schema.json"
 ENCODER_FILE = "encoder.arrow"
-VERSION = 4
+VERSION = 5
 """Version 2 adds checksums, the ranges of numbers, the number of training rows and the weight column's name.
 Version 3 adds lists, text, vectors, the units of amounts, the notations and zones of times, the group column's name,
-and a numeric target's lowest value and wholeness. Version 4 adds whole lists.
+and a numeric target's lowest value and wholeness. Version 4 adds whole lists. Version 5 adds local times, trends,
+the recurrence of values, and the features that a warm start fits anew.
 """
 
 MISSING = 0
@@ -50,6 +51,9 @@ NUMBER_FORMS = ("number", "time", "element")
 LIST_FORMS = {"list": "list", "words": "text"}
 """They have several values in a row. With each stands the name of its kind."""
 
+CALENDAR_FORMS: tuple[Form, ...] = ("month", "day", "weekday", "hour")
+"""The fields of a time. Each is also the name of the Polars method that gives it."""
+DAY = 86_400
 LONGEST_VECTOR = 1024
 """Each element is a node."""
 
@@ -120,6 +124,19 @@ class Feature:
     """For a time that is no written date: 'epoch', 'clock', or the pattern of its digits, such as 'YYYYMMDD'."""
     zone: str | None = None
     """The name or the offset of a time's zone in the training files. A time without one is taken in it."""
+    is_local: bool = False
+    """Whether a time and its calendar fields are those on the clocks of `zone`. Otherwise they are UTC's."""
+    is_trend: bool = False
+    """Whether it is a time that later rows will have left behind. It gives its number alone, capped at `high`."""
+    recurrence: float = 1.0
+    """How often later rows hold a value of the training rows, as a share of how often other training rows do.
+
+    At 0 no value gets a code of its own.
+    """
+    is_restarted: bool = False
+    """Whether `--init` has fitted it anew, because the former scale or kind could not hold the new rows."""
+    pinned_code: int | None = None
+    """For a restarted feature that had never varied, the former code of all its values."""
 
     @property
     def is_list(self) -> bool:
@@ -158,6 +175,19 @@ class Feature:
     def codes(self) -> int:
         return FIRST_VALUE + self.values + self.buckets + self.length
 
+    def unfitted(self) -> "Feature":
+        """With all that says how its column is read, and nothing that was learned from the rows."""
+        reading = {name: getattr(self, name) for name in ("position", "unit", "notation", "zone", "is_local")}
+        return Feature(self.name, self.column, self.form, self.spelling, **reading)
+
+    def capped(self, values: np.ndarray) -> np.ndarray:
+        """A trend's later values count as its latest. A time moves back by whole days, and so keeps its time of day."""
+        if not self.is_trend or self.high is None:
+            return values
+        if self.form != "time":
+            return np.minimum(values, self.high)
+        return values - DAY * np.ceil((values - self.high) / DAY).clip(0)
+
     @property
     def is_flag(self) -> bool:
         """Whether it is a number that was only 0 or 1. Its variance is then p (1 - p), for the mean p."""
@@ -191,6 +221,8 @@ class Target:
     low: float | None = None
     is_whole: bool = False
     """A numeric target's lowest value in the training rows, and whether all of those are whole numbers."""
+    absent: tuple[int, ...] = ()
+    """Under `--init`, the classes that these training rows lack. The loss leaves them out, lest it unlearn them."""
 
     @property
     def labels(self) -> list[int] | list[str]:
@@ -217,7 +249,8 @@ def _feature_from_record(record: dict[str, Any]) -> Feature:
 
 
 def _target_from_record(record: dict[str, Any]) -> Target:
-    return Target(**{**record, "classes": tuple(record["classes"]), "counts": tuple(record["counts"])})
+    lists: dict[str, Any] = {name: tuple(value) for name, value in record.items() if isinstance(value, list)}
+    return Target(**record | lists)
 
 
 def _checksum(content: dict[str, Any]) -> str:

@@ -14,6 +14,7 @@ from data_pipeline.core.progress import log
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.preparation.continuation import continued_roles, former_encoder, former_schema
+from data_pipeline.preparation.event_time import has_time_name
 from data_pipeline.preparation.roles import Roles, assign_roles
 from data_pipeline.preparation.splitters import TEST, TRAIN, VALID
 from data_pipeline.readers.layout import Expected
@@ -23,7 +24,7 @@ from data_pipeline.readers.table import Table, match_name
 from data_pipeline.storage.atomic import SCRATCH
 from data_pipeline.storage.locations import absolute
 
-SCRATCH_VERSION = 6
+SCRATCH_VERSION = 7
 """Unfinished work in another form is begun afresh."""
 
 
@@ -60,6 +61,8 @@ class Job:
     """What messages call the main source."""
     out: Path
     identity: str
+    is_refit: bool = False
+    """Whether it writes the dataset of the last pass, which continues the encoder in `options.init`."""
 
     @property
     def scratch(self) -> Path:
@@ -88,6 +91,12 @@ def open_inputs(sources: Sequence[str | Path], options: PrepareOptions) -> Input
 
     files = [file for table in tables.values() for file in table.files]
     refuse_repeats([file.source for file in files])
+    if options.split in ("auto", "time") and not roles.time:
+        named = [name for name in dict.fromkeys([*roles.features, *main.names]) if has_time_name(name)]
+        usable = [name for name in named if name != roles.target and name not in main.unreadable]
+        # A feature may be spelled as an earlier run did, and must not be read twice.
+        own = [name for name in usable if name in roles.features or not match_name(name, roles.features)]
+        roles = replace(roles, clocks=tuple(name for name in own if all(match_name(name, x.names) for x in files)))
     for table in tables.values():
         table.require(roles.columns, in_every_file=[roles.target, *filter(None, [roles.time, roles.weight])])
         extra = [name for name in table.names if match_name(name, main.names) is None and name not in table.incidental]

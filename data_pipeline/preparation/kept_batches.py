@@ -35,6 +35,7 @@ def keep_batch(batch: RecordBatch, files: Sequence[SourceFile], writer: SpillWri
 class KeptInput:
     """The labelled rows that one task of the survey has read, or a part of them."""
 
+    folder: Path
     number: int
     table: int
     """Its table's key in `Inputs.tables`."""
@@ -43,12 +44,14 @@ class KeptInput:
     """In the source, for progress bars."""
     first_row: int
     """The number in its table of the first row that the task has read."""
+    first_position: int
+    """How many labelled rows of its table precede these."""
     labelled_rows: int
     batches: Sequence[KeptBatch]
 
-    def read(self, scratch: Path, advance: Advance) -> Iterator[RecordBatch]:
+    def read(self, advance: Advance) -> Iterator[RecordBatch]:
         for file_index, entries_range, by_row_range in self.batches:
-            entries, by_row = read_spilled(scratch, [entries_range, by_row_range])
+            entries, by_row = read_spilled(self.folder, [entries_range, by_row_range])
             lists = zip(entries.column_names, entries.columns, strict=True)
             columns = {name: pl.Series(column.chunk(0).values) for name, column in lists}
             file_of_row, lines, rows, *index_arrays = map(np.asarray, by_row.columns)
@@ -57,6 +60,6 @@ class KeptInput:
             yield RecordBatch(files, columns, lines, rows + self.first_row, indices, file_of_row)
             advance(self.bytes // len(self.batches))
 
-    def remove(self, scratch: Path) -> None:
+    def remove(self) -> None:
         for _, (file_name, _, _), _ in self.batches:
-            remove(scratch / file_name)
+            remove(self.folder / file_name)

@@ -1,27 +1,33 @@
 """From source files to a dataset folder. Each step takes what the steps before it have found."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
+
 from data_pipeline.core.options import PrepareOptions
+from data_pipeline.core.progress import no_bars
 from data_pipeline.core.warning import collected_warnings
-from data_pipeline.dataset.folder import write_manifest
+from data_pipeline.dataset.folder import REFIT_FOLDER, is_dataset, write_manifest
+from data_pipeline.dataset.schema import Schema
+from data_pipeline.dataset.split import refit_splits
 from data_pipeline.dataset.warning_file import write_warnings
 from data_pipeline.preparation.continuation import former_encoder
 from data_pipeline.preparation.inputs import Job, open_inputs
 from data_pipeline.preparation.journal import Journal, Spread, in_threads
+from data_pipeline.preparation.splitters import TEST, TRAIN, UNUSED, VALID
 from data_pipeline.preparation.steps.encode import encode_rows, load_encoder
 from data_pipeline.preparation.steps.fit import fit_encoder
 from data_pipeline.preparation.steps.review import review_dataset
 from data_pipeline.preparation.steps.shuffle import shuffle_into_shards
-from data_pipeline.preparation.steps.split import plan_split
-from data_pipeline.preparation.steps.survey import survey_table
+from data_pipeline.preparation.steps.split import PlannedInput, plan_split
+from data_pipeline.preparation.steps.survey import Survey, survey_table
 from data_pipeline.preparation.user_item.events import open_log
 from data_pipeline.preparation.user_item.pipeline import prepare_log
 from data_pipeline.preparation.workspace import begin, preparing_in
 from data_pipeline.readers.sources import as_sources
-from data_pipeline.storage.locations import absolute, location
+from data_pipeline.storage.locations import absolute, location, remove
 
 
 def prepare(
@@ -45,15 +51,43 @@ def prepare_table(sources: Sequence[str | Path], out: Path, options: PrepareOpti
     with preparing_in(out):
         journal = Journal(begin(job.out, job.identity), spread)
         survey = survey_table(job, journal, inputs)
-        planned = plan_split(job, journal, survey)
+        split, planned = plan_split(job, journal, survey, inputs)
         fitted = fit_encoder(job, journal, survey, planned)
         encoded = encode_rows(job, journal, planned, fitted.split_rows)
+        if not options.fold and not is_dataset(job.out / REFIT_FOLDER):
+            _prepare_refit(job, spread, survey, planned, fitted.split_rows)
+        for kept in survey.kept:
+            kept.remove()
         shards = shuffle_into_shards(job, journal, encoded.spilled)
         stored_options = {"source": list(map(absolute, sources)), **asdict(options)}
-        write_manifest(job.out, shards, stored_options, tables=[each._asdict() for each in inputs.versions])
+        seen = encoded.seen.after(location(options.init)) if options.init else encoded.seen
+        seen.save(job.out, refit_splits(stored_options))
+        tables = [each._asdict() for each in inputs.versions]
+        write_manifest(job.out, shards, stored_options, tables=tables, split=split)
         review_dataset(job, fitted, encoded)
     load_encoder.cache_clear()
     former_encoder.cache_clear()
+
+
+def _prepare_refit(
+    main: Job, spread: Spread, survey: Survey, planned: list[PlannedInput], split_rows: np.ndarray
+) -> None:
+    """The dataset of the last pass. It continues the main one's encoder, and trains on that one's held-out rows."""
+    options = replace(main.options, init=str(main.out), forget_after=None)
+    job = replace(main, options=options, out=main.out / REFIT_FOLDER, is_refit=True)
+    becomes = (UNUSED, TRAIN, UNUSED if options.test else TRAIN, UNUSED)
+    draft = Schema.load(main.out)
+    held_out = [
+        replace(each, job=job, draft=draft, becomes=becomes)
+        for each, rows in zip(planned, split_rows, strict=True)
+        if rows[VALID] or (rows[TEST] and not options.test)
+    ]
+    journal = Journal(begin(job.out, job.identity), spread)
+    with no_bars():
+        fitted = fit_encoder(job, journal, survey, held_out)
+        encoded = encode_rows(job, journal, held_out, fitted.split_rows)
+        write_manifest(job.out, shuffle_into_shards(job, journal, encoded.spilled), {})
+    remove(job.scratch)
 
 
 def check_sources(sources: Sequence[str], out: Path, options: PrepareOptions) -> list[str]:

@@ -31,11 +31,14 @@ class Roles:
     features: list[str]
     forced: dict[str, str]
     """For a feature whose kind is not inferred, the option that names it, such as 'numeric'."""
+    clocks: tuple[str, ...] = ()
+    """The columns that are named as times, ignored ones too. The split may go by one of them."""
 
     @property
     def columns(self) -> list[str]:
         """All that have to be read."""
-        return list(dict.fromkeys([*self.features, self.target, *filter(None, [self.time, self.weight, self.group])]))
+        extras = filter(None, [self.time, self.weight, self.group, *self.clocks])
+        return list(dict.fromkeys([*self.features, self.target, *extras]))
 
 
 def assign_roles(table: Table, options: PrepareOptions) -> Roles:

@@ -10,6 +10,8 @@ from data_pipeline.core.randomness import bits, permute
 TRAIN = 0
 VALID = 1
 TEST = 2
+UNUSED = 3
+"""The rows after the validation period of a backtest's fold, up to the test rows."""
 
 
 def split_shares(options: PrepareOptions) -> np.ndarray:
@@ -66,30 +68,38 @@ class RandomSplitter:
 
 def by_group_fold(splits: np.ndarray, groups: np.ndarray, seed: int, fold: Sequence[int]) -> np.ndarray:
     """Each group but those of the test rows falls to a random fold. fold: as in `--fold`."""
+    if not fold:
+        return splits
     own_fold, folds, draw = fold
     is_own = bits(groups, seed, "fold", draw) % folds == own_fold
     return np.where(splits == TEST, TEST, np.where(is_own, VALID, TRAIN))
 
 
-class TimeSplitter:
-    """Cuts at two moments, so rows of one moment stay together and later splits are strictly later.
+def cut_moments(sample: np.ndarray, shares: np.ndarray) -> list[float]:
+    """The moments at which each part but the first starts. Rows of one moment stay together, in one part.
 
-    A split by group is one of these too, in which each group has a random moment.
+    Groups and copies are split in this way too, each at a random moment. A part may be empty if moments are too few.
     """
+    moments, counts = np.unique(sample, return_counts=True)
+    share_before = (np.cumsum(counts) - counts) / len(sample)
+    starts = np.append(moments, np.inf)
+    end = len(moments)
+    cuts: list[float] = []
+    for part in range(len(shares) - 1, 0, -1):
+        if shares[part] > 0 and end > 1:
+            nearest = int(np.abs(share_before - shares[:part].sum()).argmin())
+            earliest = int(np.count_nonzero(shares[:part]))  # each part before it needs a moment
+            end = min(max(nearest, earliest), end - 1)
+        cuts.insert(0, float(starts[end]))
+    return cuts
 
-    def __init__(self, sample: np.ndarray, shares: np.ndarray) -> None:
-        moments, counts = np.unique(sample, return_counts=True)
-        share_before = (np.cumsum(counts) - counts) / len(sample)
-        starts = np.append(moments, np.inf)
-        end = len(moments)
-        self.cuts: list[float] = []
-        """The moments at which the validation rows and the test rows start."""
-        for split in (TEST, VALID):
-            if shares[split] > 0 and end > 1:
-                nearest = int(np.abs(share_before - shares[:split].sum()).argmin())
-                earliest = 2 if split == TEST and shares[VALID] > 0 else 1  # each split before it needs a moment
-                end = min(max(nearest, earliest), end - 1)
-            self.cuts.insert(0, starts[end])
 
-    def __call__(self, times: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.cuts, times, side="right")
+def backtest_cuts(sample: np.ndarray, shares: np.ndarray, fold: Sequence[int]) -> list[float]:
+    """Where the validation, the unused and the test rows start. fold: as in `--fold`.
+
+    The rows before the test rows are cut into K + 1 periods. Fold I validates on the one after the first I + 1.
+    """
+    own_fold, folds, _ = fold
+    _, test_start = cut_moments(sample, shares)
+    periods = [*cut_moments(sample[sample < test_start], np.full(folds + 1, 1 / (folds + 1))), np.inf]
+    return np.minimum([periods[own_fold], periods[own_fold + 1], np.inf], test_start).tolist()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
-from data_pipeline.dataset.folder import MANIFEST_FILE
+from data_pipeline.dataset.folder import MANIFEST_FILE, REFIT_FOLDER, SEEN_ROWS_FILE
 from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE
 from data_pipeline.storage.atomic import (
     PARTIAL,
@@ -25,7 +25,13 @@ IDENTITY_FILE = "identity"
 
 def _is_own(name: str) -> bool:
     shard = re.fullmatch(r"(train|valid|test)-\d{5,}\.arrow", name)
-    return bool(shard or PARTIAL.fullmatch(name)) or name in (SCHEMA_FILE, ENCODER_FILE, SCRATCH)
+    return bool(shard or PARTIAL.fullmatch(name)) or name in (
+        SCHEMA_FILE,
+        ENCODER_FILE,
+        SEEN_ROWS_FILE,
+        SCRATCH,
+        REFIT_FOLDER,
+    )
 
 
 def refuse_unless_unfinished(out: Path) -> None:

@@ -12,6 +12,7 @@ from fhim.dataset.columns import Columns
 from fhim.dataset.model import Model, loss_for
 from fhim.dataset.streaming import Stream, refit
 from fhim.model.coding import Coding, Form
+from fhim.model.fit import Fit
 from fhim.model.losses import logistic, loss_name, multinomial
 from fhim.model.problem import Problem, pose
 from fhim.options import FhimOptions
@@ -79,20 +80,26 @@ class Fitting:
             return replace(model, calibration=calibration(self.best.scores, self.search.targets, self.search.weights))
         return model
 
-    def on_all_rows(self, model: Model, total: Callable[[Form], np.ndarray]) -> Model:
-        """total: gives the sum of every worker's `Share.sums`."""
+    def on_all_rows(self, model: Model, total: Callable[[Form], np.ndarray], rows: int, stage: str = "") -> Model:
+        """model: the one to start from. total: gives the sum of every worker's `Share.sums`, over so many rows.
+
+        stage: it tells the steps of one such fit from those of another.
+        """
         problem = self.problem
         stream = Stream(problem.loss, problem.coding, problem.groups, total)
-        penalties = self._penalties_for_all_rows(model.penalties)
-        noise = NoiseLevel.of(problem, model.fit, self.rows)
-        reweighted = self.best.reweighted
-        fit = refit(stream, model.fit, penalties, noise, problem.whitening, self.options, reweighted, self.step)
+        penalties = self._penalties_for(rows, self.best.penalties)
+        noise = NoiseLevel.of(problem, model.fit, rows)
+
+        def step(name: str, work: Callable[[], list[Fit]]) -> list[Fit]:
+            return self.step(stage + name, work)
+
+        fit = refit(stream, model.fit, penalties, noise, problem.whitening, self.options, self.best.reweighted, step)
         return replace(model, penalties=penalties, fit=fit)
 
-    def _penalties_for_all_rows(self, chosen: Penalties) -> Penalties:
+    def _penalties_for(self, rows: int, chosen: Penalties) -> Penalties:
         """A chosen penalty falls with the noise, as the root of the number of rows. A given one stays."""
         options = self.options
-        decay = (len(self.problem.rows.targets) / self.rows) ** 0.5
+        decay = (len(self.problem.rows.targets) / rows) ** 0.5
         linear = decay * chosen.linear if options.lambda_linear is None else options.lambda_linear
         if not chosen.factors:
             return Penalties(linear, chosen.factors)

@@ -61,7 +61,7 @@ class NodeEffect:
     @classmethod
     def of_feature(cls, sample: Sample, feature: int) -> "NodeEffect":
         codes = sample.codes[feature]
-        if feature not in sample.numbers or len(codes) <= 2:
+        if feature not in sample.numbers or (len(codes) <= 2 and not sample.schema.features[feature].is_trend):
             return cls(Term(codes))
         steps = [Term(sample.quantiles(feature, bins)) for bins in RESOLUTIONS if len(codes) > 2 * bins]
         return cls(Term(codes), steps, Term(sample.one_level, sample.numbers[feature]))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from hashlib import sha256
 
 import numpy as np
@@ -26,6 +27,7 @@ from t2g.options import ModelOptions
 from t2g.tasks import LogTarget, with_loss
 
 DECIDING_OPTIONS = ("seed", "scan", "crosses", "cross", "blend", "knots", "extrapolate", "power")
+NO_CELLS = np.empty(0, np.int64)
 MARGIN = 0.05
 """A regression may predict this share of its labels' range beyond it."""
 
@@ -47,22 +49,27 @@ def discover(dataset: Dataset, options: ModelOptions) -> Findings:
     # A sum by several threads would depend on their number.
     with threadpool_limits(1, "blas"):
         sample = Sample(dataset, schema, options.seed)
-        products, gains = _find_interactions(sample, options, given)
-        with_nodes = [*given, *(views for views in gains if not options.blend or _needs_node(schema, views))]
-        crossed = list(dict.fromkeys([*with_nodes, *gains]))
-        counted = list(common_cells(dataset, crossed))
-        crosses = tuple(
-            Cross(views, cells, gains.get(views), has_node=views in with_nodes)
-            for views, (cells, _) in zip(crossed, counted, strict=True)
-        )
+        products, crosses = find_crosses(sample, options, [Cross(views, NO_CELLS) for views in given])
+        counted = list(common_cells(dataset, [cross.views for cross in crosses]))
+        crosses = [replace(cross, cells=cells) for cross, (cells, _) in zip(crosses, counted, strict=True)]
         return Findings(
-            crosses,
+            tuple(crosses),
             code_counts([counts for _, counts in counted]),
             factors=_factors(sample, products) if products else None,
-            additive=_additive_effects(sample, crosses) if options.blend else None,
-            knots=_knots(sample, options.knots) if options.knots else None,
-            output_range=_output_range(sample) if is_bounded else None,
+            additive=additive_effects(sample, crosses) if options.blend else None,
+            knots=knots(sample, options.knots) if options.knots else None,
+            output_range=output_range(sample) if is_bounded else None,
         )
+
+
+def find_crosses(sample: Sample, options: ModelOptions, given: list[Cross]) -> tuple[list[Product], list[Cross]]:
+    """The pair scan's products, and the given crosses with those that are found. Those have no cells yet."""
+    products, gains = _find_interactions(sample, options, [cross.views for cross in given])
+    found = [
+        Cross(views, NO_CELLS, gain, has_node=not options.blend or _needs_node(sample.schema, views))
+        for views, gain in gains.items()
+    ]
+    return products, sorted([*given, *found], key=lambda cross: not cross.has_node)
 
 
 def _find_interactions(
@@ -112,24 +119,29 @@ def _factors(sample: Sample, products: Sequence[Product]) -> Factors:
     )
 
 
-def _additive_effects(sample: Sample, crosses: Sequence[Cross]) -> Effects:
-    """Of the features and the crosses together, fitted to all rows of the sample."""
+def additive_effects(sample: Sample, crosses: Sequence[Cross], former: Effects | None = None) -> Effects:
+    """Of the features and the crosses together, fitted to all rows of the sample. former: effects to start from."""
     schema = sample.schema
+    starts = code_starts(schema, crosses)
     fit = Fit(sample)
     model = AdditiveModel(sample, fit)
     model.nodes += [NodeEffect(Term(_cross_codes(sample, cross))) for cross in crosses]
+    effects = np.zeros((starts[-1], schema.target.outputs), np.float32)
+    slopes = np.zeros((len(schema.numeric), schema.target.outputs), np.float32)
+    intercept = prior_output(schema.target).numpy()
+    if former:
+        effects, slopes, intercept = (each.copy() for each in former)
+        levels = [node.by_code.levels for node in model.nodes]
+        of_codes = sum(effects[start + own.values[own.of_row]] for start, own in zip(starts, levels, strict=False))
+        fit.values = (intercept + sample.rows.numbers @ slopes + of_codes).T.astype(np.float64)
+        fit.refresh()
     model.sweep(sample.whole)
 
-    outputs = schema.target.outputs
-    starts = code_starts(schema, crosses)
-    effects = np.zeros((starts[-1], outputs), np.float32)
     for start, node in zip(starts, model.nodes, strict=False):
-        effects[np.ix_(start + node.by_code.levels.values, fit.outputs)] = node.code_effects().T
-    slopes = np.zeros((len(schema.numeric), outputs), np.float32)
+        effects[np.ix_(start + node.by_code.levels.values, fit.outputs)] += node.code_effects().T
     for place, feature in enumerate(schema.numeric):
         if line := model.nodes[feature].line:
-            slopes[place, fit.outputs] = line.effects[:, 0]
-    intercept = prior_output(schema.target).numpy()
+            slopes[place, fit.outputs] += line.effects[:, 0]
     intercept[fit.outputs] += model.intercept.effects[:, 0]
     return Effects(effects, slopes, intercept.astype(np.float32))
 
@@ -138,13 +150,13 @@ def _cross_codes(sample: Sample, cross: Cross) -> Levels:
     return Levels.of(cross.codes_of(cell_keys(sample.schema, cross.views, sample.rows)))
 
 
-def _knots(sample: Sample, intervals: int) -> np.ndarray:
+def knots(sample: Sample, intervals: int) -> np.ndarray:
     if not sample.numbers:
         return np.empty((0, intervals + 1), np.float32)
     return np.quantile(sample.rows.numbers, np.linspace(0, 1, intervals + 1), axis=0).T.astype(np.float32)
 
 
-def _output_range(sample: Sample) -> np.ndarray:
+def output_range(sample: Sample) -> np.ndarray:
     target = sample.schema.target
     labels = target.standardise(sample.rows.target)
     if isinstance(target, LogTarget):

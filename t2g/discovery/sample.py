@@ -1,6 +1,7 @@
 """The training rows that discovery reads, in two parts: one to fit on, and one to score on."""
 
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -53,9 +54,8 @@ class Sample:
         features = len(schema.features)
         cells_per_row = features * min(schema.target.outputs, MOST_OUTPUTS)
         rows = dataset.sample("train", min(MOST_ROWS, max(FEWEST_ROWS, MOST_CELLS // cells_per_row)), seed)
-        self.validation = dataset.sample("valid", min(VALIDATION_ROWS, len(rows.row)), seed)
-        """Only their inputs are read, to see what comes again."""
-        times = _times(dataset, rows, self.validation)
+        self._validation = partial(dataset.sample, "valid", min(VALIDATION_ROWS, len(rows.row)), seed)
+        times = _times(dataset, rows)
         self.is_in_time_order = times is not None
         self.rows = rows if times is None else rows.take(np.argsort(times, kind="stable"))
         self.count = len(rows.row)
@@ -67,6 +67,11 @@ class Sample:
         by_feature = np.ascontiguousarray(self.rows.codes[:, :features].T)
         self.codes = [Levels.of(codes) for codes in by_feature]
         self.numbers = dict(zip(schema.numeric, np.ascontiguousarray(self.rows.numbers.T), strict=True))
+
+    @cached_property
+    def validation(self) -> Rows:
+        """Only their inputs are read, to see what comes again."""
+        return self._validation()
 
     @property
     def can_be_scanned(self) -> bool:
@@ -84,13 +89,11 @@ class Sample:
         return Levels(levels.astype(np.int32)[codes.of_row], present)
 
 
-def _times(dataset: Dataset, training: Rows, validation: Rows) -> np.ndarray | None:
-    """What orders the training rows in time, if the validation rows come after them."""
+def _times(dataset: Dataset, training: Rows) -> np.ndarray | None:
+    """What orders the training rows in time, if the rows to predict come after them."""
     schema = dataset.schema
-    time_column = dataset.options.get("time_column")
+    is_by_time = dataset.split["kind"] == "time"
     for place, feature in enumerate(schema.features[i] for i in schema.numeric):
-        times = training.numbers[:, place]
-        is_clock = feature.form == "time" or feature.column == time_column
-        if is_clock and np.median(validation.numbers[:, place]) > np.quantile(times, 0.99):
-            return times
-    return training.row if time_column else None
+        if feature.column == dataset.split["column"] and (is_by_time or feature.is_trend):
+            return training.numbers[:, place]
+    return training.row if is_by_time else None

@@ -113,10 +113,12 @@ class CrossSearch:
         schema = self.sample.schema
         offered = {}
         for place, feature in enumerate(schema.features):
-            if feature.length or len(self.sample.codes[place]) < 2:
+            if feature.length or (len(self.sample.codes[place]) < 2 and feature.form != "time"):
                 continue
             views = views_of(schema, place, recurring_only=self.sample.is_in_time_order)
             is_id = feature.form == "number" and not feature.buckets and self.effects[place].acts_as_category()
+            if feature.is_trend:  # of which nothing but the time of day comes again
+                views = [view for view in views if view.scale and feature.form == "time"]
             offered[place] = views[:1] if is_id else views
         return offered
 

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from data_pipeline.core.errors import InputError, listing
-from data_pipeline.dataset.schema import LIMIT, Schema
+from data_pipeline.dataset.schema import DAY, LIMIT, Schema
 from t2g.crosses import MOST_KEYS, View, key_count
 
 HOUR = 3600
-DAY = 24 * HOUR
 SPANS = {"calendar_day": DAY, "calendar_week": 7 * DAY, "four_hours": 4 * HOUR, "calendar_hour": HOUR}
 """In seconds. None of these comes again."""
 TIME_OF_DAY = 600

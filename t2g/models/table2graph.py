@@ -59,6 +59,13 @@ class Model(Network):
         if self.links:
             self.links.favour(pairs)
 
+    def silence(self, nodes: Tensor) -> None:
+        """Every node hears its neighbours, so it is the head and the edges that must pass over a new one."""
+        for layer in (self.head, *(self.correction.hidden[:1] if self.correction else ())):
+            layer.weight.data.view(self.nodes, -1)[nodes] = 0
+        if self.links:
+            self.links.silence(nodes)
+
     def log_adjacency(self) -> Tensor | None:
         return None if self.links is None else log_adjacency(self.links(), without_diagonal=self.options.self_loops)
 

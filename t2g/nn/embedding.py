@@ -148,6 +148,14 @@ class ColumnEmbedding(nn.Module):
         if isinstance(self.curves, PiecewiseLinearEmbedding):
             self.curves.knots.copy_(quantiles[torch.isin(self.numeric, self.curved)])
 
+    def of_numbers(self, node: int, numbers: Tensor) -> Tensor:
+        """What each of some numbers (n,) adds to one node, (n, d)."""
+        vectors = numbers[:, None] * self.slope[node].float()
+        if self.curves is None or node not in self.curved:
+            return vectors
+        curves = self.curves(numbers.expand(1, len(self.curved), -1).unsqueeze(-1), torch.float32)
+        return vectors + curves[0, self.curved == node][0]
+
     def used_codes(self, codes: Tensor) -> Tensor:
         """codes: (rows, e)."""
         return codes if self.curves is None else codes.masked_fill(codes >= self.kept_codes, RARE)

@@ -17,7 +17,7 @@ from t2g.nn.crosses import CrossCodes
 from t2g.nn.embedding import ColumnEmbedding
 from t2g.nn.tiles import chunks
 from t2g.options import ModelOptions
-from t2g.tasks import row_losses, with_loss
+from t2g.tasks import Shrinkage, row_losses, with_loss
 
 
 def prior_output(target: Target) -> Tensor:
@@ -35,6 +35,7 @@ class Network(nn.Module):
     """For a model whose memory for each row grows with the square of the columns."""
     kernel_outputs: Callable[["Network", Tensor, Tensor], Tensor] | None = None
     """A faster `reference_outputs`, which gives no gradients. See `backends.inference`."""
+    shrinkage: Shrinkage | None = None
 
     def __init__(self, schema: Schema, options: ModelOptions, crosses: Sequence[Cross] = ()) -> None:
         """options: as `ModelOptions.for_table` returns them."""
@@ -85,6 +86,11 @@ class Network(nn.Module):
     def favour_edges(self, pairs: Sequence[Sequence[int]]) -> None:
         """Start these edges heavy, in a model that learns a graph."""
 
+    def silence(self, nodes: Tensor) -> None:
+        """Let these nodes, which a warm start has added, begin without an effect on the outputs."""
+        self.embedding.slope.data[nodes] = 0
+        self.embedding.offset.data[nodes] = 0
+
     def feature_graph(self) -> Tensor | None:
         """A among the dataset's features, without the crosses. Each row sums to 1."""
         logarithms = self.log_adjacency()
@@ -133,6 +139,8 @@ class Network(nn.Module):
     def blended(self, own: Tensor, additive: Tensor | None) -> Tensor:
         if self.additive and additive is not None:
             own = own + self.additive.share * (additive - own)
+        if self.shrinkage:
+            own = self.shrinkage.trust * own + own.new_tensor(self.shrinkage.offsets)
         if self.bounds and self.schema.target.task == "regression":
             return self.bounds.outputs(own)
         return own

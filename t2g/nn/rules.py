@@ -14,7 +14,7 @@ TABLE = "embedding.table"
 
 
 def has_many_values(feature: Feature) -> bool:
-    return bool(feature.buckets) or feature.values > FEW_VALUES
+    return not feature.is_trend and (bool(feature.buckets) or feature.values > FEW_VALUES)
 
 
 def curved_features(schema: Schema, has_curves: bool) -> list[int]:

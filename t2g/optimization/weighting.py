@@ -10,11 +10,15 @@ from data_pipeline.dataset.schema import Target
 from t2g.optimization.class_weights import class_weights
 from t2g.tasks import RowLoss, row_losses
 
+ABSENT = -100.0
+"""Added to the logit of a class that the rows lack, so that no row pushes it down."""
+
 
 class TrainingLoss(nn.Module):
     """Weights and sampling would multiply a class's odds. The loss sees them so, and the model stays calibrated."""
 
     weights: Tensor
+    absences: Tensor
 
     def __init__(
         self,
@@ -28,12 +32,18 @@ class TrainingLoss(nn.Module):
         self.target = target
         self.row_losses = loss or partial(row_losses, target=target)
         self.sampling_shift = -log(negative_rate or 1)
-        self.by_class = bool(given or self.sampling_shift)
+        self.by_class = bool(given or self.sampling_shift or target.absent)
         self.register_buffer("weights", torch.from_numpy(class_weights(given, target)), persistent=False)
+        absences = torch.zeros_like(self.weights)
+        absences[list(target.absent)] = ABSENT
+        self.register_buffer("absences", absences, persistent=False)
 
     def shifts(self) -> Tensor:
         """What the weights and the sampling add to each output."""
-        return self.weights.log().diff() + self.sampling_shift if self.target.task == "binary" else self.weights.log()
+        shifts = self.weights.log()
+        if self.target.task == "binary":
+            return shifts.diff() + self.sampling_shift
+        return shifts + self.absences
 
     def forward(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """outputs: (..., outputs). labels: (...)."""

@@ -79,7 +79,7 @@ class Table2GraphModule(SteppedModule):
         whole = with_sampled_negatives(dataset, None, options.seed)
         dataset = data.dataset = with_sampled_negatives(dataset, options.negative_rate, options.seed)
         rows = dataset.rows["train"]
-        findings = findings or discover(whole, options)
+        findings = findings or (start.findings(whole, options) if start else discover(whole, options))
         with naming([options.model]):
             network = network_class(options.model)(dataset.schema, options, findings.crosses)
         cell_counts = findings.cell_counts * np.float32(rows / whole.rows["train"])
@@ -90,7 +90,9 @@ class Table2GraphModule(SteppedModule):
         super().__init__(TableLearner(network, torch.from_numpy(code_counts), store))
         if squares is not None:
             self._optimizer_state = {TABLE_SQUARES: squares}
-        self.blending_rows = blending_rows(dataset, options.seed) if network.additive else None
+        self.cell_counts = findings.cell_counts
+        chooses_share = network.additive and dataset.rows["valid"]
+        self.blending_rows = blending_rows(dataset, options.seed) if chooses_share else None
         self.calibration_rows = calibration_rows(whole, options.seed) if dataset is not whole else None
         self.kernel = kernel
         self.rows = rows
@@ -212,6 +214,9 @@ class Table2GraphModule(SteppedModule):
         return dict(zip(results, fetched, strict=True))
 
     def on_validation_epoch_start(self) -> None:
+        self.calibrate()
+
+    def calibrate(self) -> None:
         average = self.average.eval()
         if average.additive and self.blending_rows:
             if self.calibration_rows:  # the network alone, so that its offset does not count against it

@@ -23,9 +23,13 @@ LARGEST_SHIFT = 100
 
 
 def calibration_rows(dataset: Dataset, seed: int) -> Rows:
-    """Every worker scores all of these validation rows, so that all shift alike without a word between them."""
+    """Every worker scores all of these validation rows, so that all shift alike without a word between them.
+
+    The last pass has none, and takes its own rows, most of which its sample has left out.
+    """
     negatives, positives = dataset.schema.target.counts
-    return dataset.sample("valid", min(VALIDATION_ROWS, POSITIVE_ROWS * (negatives + positives) // positives), seed)
+    count = min(VALIDATION_ROWS, POSITIVE_ROWS * (negatives + positives) // max(1, positives))
+    return dataset.sample("valid" if dataset.rows["valid"] else "train", count, seed)
 
 
 @torch.no_grad()

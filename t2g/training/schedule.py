@@ -10,10 +10,12 @@ import numpy as np
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import Options, option
 from data_pipeline.core.warning import warn
-from data_pipeline.dataset.order import LARGEST_BATCH, VALIDATION_ROWS, default_batch_size
+from data_pipeline.dataset.order import LARGEST_BATCH, TILE, VALIDATION_ROWS, default_batch_size
 from t2g.metrics import LOSS, METRICS, merit
 
 MOST_VALIDATIONS = 40
+EARLIEST_VALIDATION = 16
+REFIT_STEPS = 100
 VALIDATIONS_OF_A_LOG = 10
 MOST_USERS = 4096
 LEAST_STEPS = 200
@@ -42,6 +44,12 @@ class Schedule(Length):
         most=LARGEST_BATCH,
     )
     validate_every: int | None = option(None, "steps between validations (default: at most an epoch)", least=1)
+    first_validation: int | None = option(
+        None,
+        "also validate after a half, a quarter and so on of that interval, from this step on "
+        "(default: an eighth; none with --validate-every)",
+        least=1,
+    )
     best_by: str = option(
         LOSS, "the validation score that picks the best model and stops training early", choices=(LOSS, *METRICS)
     )
@@ -55,7 +63,29 @@ class Schedule(Length):
         # Scoring a row costs about a third of training on it, so validation takes at most about a tenth of the time.
         affordable = 3 * min(rows["valid"], VALIDATION_ROWS) // batch_size
         interval = max(1, affordable, decided.steps(rows["train"]) // MOST_VALIDATIONS)
-        return replace(decided, validate_every=self.validate_every or min(steps_per_epoch, interval))
+        every = self.validate_every or min(steps_per_epoch, interval)
+        first = every if self.validate_every else min(every, max(EARLIEST_VALIDATION, every // 8))
+        return replace(decided, validate_every=every, first_validation=self.first_validation or first)
+
+    @property
+    def early_validations(self) -> list[int]:
+        """The steps of those before the first interval ends. On a log the best model often comes that soon."""
+        every = self.validate_every or 1
+        halves = [every >> times for times in range(every.bit_length(), 0, -1)]
+        return [step for step in halves if step >= (self.first_validation or every)]
+
+    def next_validation(self, step: int) -> int:
+        every = self.validate_every or 1
+        return next((early for early in self.early_validations if early > step), (step // every + 1) * every)
+
+    def for_refit(self, rows: int) -> Self:
+        """One pass over the held-out rows, in batches that give even a small table some steps."""
+        assert self.batch_size is not None
+        batch_size = min(self.batch_size, max(TILE, TILE * (rows // REFIT_STEPS // TILE)))
+        steps = -(-rows // batch_size)
+        return replace(
+            self, batch_size=batch_size, epochs=1, max_steps=None, validate_every=steps, first_validation=steps
+        )
 
     def for_part(self, rows: int, all_rows: int, gpus: int = 0) -> Self:
         """For the newest rows or a sample: they get the epochs and the batches of a run on all the rows."""
@@ -84,7 +114,8 @@ class Schedule(Length):
         default_epochs = None if self.max_steps else int(np.clip(6000 // steps_per_epoch, 1, 30))
         decided = replace(self, batch_size=batch_size, epochs=self.epochs or default_epochs).for_table(rows)
         interval = max(1, decided.steps(users) // VALIDATIONS_OF_A_LOG)
-        return replace(decided, validate_every=self.validate_every or interval)
+        every = self.validate_every or interval
+        return replace(decided, validate_every=every, first_validation=self.first_validation or every)
 
     def steps(self, rows: int) -> int:
         assert self.batch_size is not None and self.epochs is not None
@@ -95,10 +126,11 @@ class Schedule(Length):
 class Patience:
     """Early stopping: it follows the best validation, and counts the validations since then."""
 
-    def __init__(self, steps: int, patience: int, best_by: str = LOSS) -> None:
+    def __init__(self, steps: int, schedule: Schedule) -> None:
         self.steps = steps
-        self.patience = patience
-        self.best_by = best_by
+        self.schedule = schedule
+        self.patience = schedule.patience
+        self.best_by = schedule.best_by
         self.loss: float | None = None
         """The best value of `best_by` so far, as a number of which less is better."""
         self.waited = 0
@@ -116,7 +148,7 @@ class Patience:
         if is_better:
             self.loss = loss
             self.waited = 0
-        else:
+        elif step not in self.schedule.early_validations:
             self.waited += 1
         is_out_of_patience = 0 < self.patience <= self.waited and step >= LEAST_STEPS
         self.ended = step == self.steps or is_out_of_patience

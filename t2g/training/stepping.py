@@ -95,6 +95,9 @@ class SteppedModule(LightningModule):
         """Write what `training_state` lacks because it is sharded. Returns each name's record for a `StoredTable`."""
         return {}
 
+    def calibrate(self) -> None:
+        """Set what no gradient trains, before the model is validated or kept."""
+
     def save_model(self, path: Path) -> None:
         """The model to use, without what only training needs."""
         raise NotImplementedError

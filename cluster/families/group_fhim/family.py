@@ -40,6 +40,9 @@ class GroupFhimFamily(ModelFamily[FhimOptions]):
         loss_name(options.loss, bool(classes))  # which refuses a loss that does not fit the target
         return options, training
 
+    def idle_options(self, model: str) -> set[str]:
+        return super().idle_options(model) - {"refit"}
+
     def check_columns(self, options: FhimOptions, columns: list[str]) -> None:
         by_options(options, columns, quiet=True)
 

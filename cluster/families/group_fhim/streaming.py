@@ -1,5 +1,6 @@
 """Group FHIM on several workers. Rank 0 decides everything, and the others add their rows to each gradient."""
 
+from dataclasses import replace
 from enum import IntEnum
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from cluster.core.outcomes import JobStopped
+from data_pipeline.dataset.split import refit_splits
 from fhim.dataset.streaming import Share
 from fhim.model.coding import Form
 
@@ -19,6 +21,7 @@ class Command(IntEnum):
     """The number is that of the model's factors."""
     END = 2
     """The number is that of the signal that stopped the job, or 0."""
+    TAKE_HELD_OUT = 3
 
 
 class WorkerGroup:
@@ -43,6 +46,15 @@ class WorkerGroup:
         packed = np.r_[form.constant, form.signs.ravel(), form.linear.ravel(), form.factors.ravel()]
         return self._sum_rows(packed, factors)
 
+    def take_held_out(self) -> None:
+        """From now on the sums are over the held-out rows too."""
+        self._send(Command.TAKE_HELD_OUT)
+        self._widen_share()
+
+    def _widen_share(self) -> None:
+        dataset = self.share.dataset
+        self.share = replace(self.share, dataset=dataset.training_on("train", *refit_splits(dataset.options)))
+
     def end(self, signal: int = 0) -> None:
         self._send(Command.END, signal)
 
@@ -56,6 +68,8 @@ class WorkerGroup:
                 packed_size = (self.share.loss.outputs + number) * len(self.share.columns.fields)
                 packed_size += self.share.loss.outputs * (1 + number)
                 self._sum_rows(np.empty(packed_size), number)
+            elif command == Command.TAKE_HELD_OUT:
+                self._widen_share()
             elif number:
                 raise JobStopped(number)
             else:

@@ -1,7 +1,9 @@
 """One worker's part in fitting Group FHIM."""
 
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +14,7 @@ from cluster.core.outcomes import JobStopped
 from cluster.core.run_folder import METRICS_FILE, MODEL_FILE, read_groups
 from cluster.families.group_fhim.steps import Steps
 from cluster.families.group_fhim.streaming import WorkerGroup
+from cluster.scoring.reasons import write_reference
 from cluster.scoring.table_model import TableModel
 from cluster.worker.rendezvous import join_process_group
 from cluster.worker.task import TrainingTask
@@ -25,6 +28,9 @@ from fhim.dataset.streaming import Share
 from fhim.model.coding import Form
 from fhim.options import FhimOptions
 from fhim.solvers.threads import own_threads
+from t2g.metrics import LOSS
+from t2g.tasks import Shrinkage, row_losses
+from t2g.training.base_rate import needed_shrinkage
 
 BAR = "{desc}: step {n:,}{postfix}, {elapsed}"
 
@@ -42,6 +48,14 @@ def train(task: TrainingTask) -> None:
             _Leader(task, workers).fit()
         else:
             workers.follow()
+
+
+def _shrunk(model: Model, shrinkage: Shrinkage | None) -> Model:
+    if shrinkage is None:
+        return model
+    slope, offset = model.calibration
+    offsets = shrinkage.trust * np.asarray(offset) + np.reshape(shrinkage.offsets, np.shape(model.fit.intercept))
+    return replace(model, calibration=(shrinkage.trust * slope, offsets.tolist()))
 
 
 class _Leader:
@@ -66,14 +80,14 @@ class _Leader:
         try:
             with self.bar:
                 model = self.fitting.on_sample()
-                self._save_model(model)
+                shrinkage = self._save_model(model)
                 if self.fitting.streams:
-                    model = self.fitting.on_all_rows(model, self._sum_all_rows)
-                    self._save_model(model)
+                    model = self.fitting.on_all_rows(model, self._sum_all_rows, self.task.dataset.rows["train"])
+                    shrinkage = self._save_model(model)
+                if self.task.refits:
+                    self._refit(model, shrinkage)
         except JobStopped as stop:
             self.steps.save()
-            self.record.state = "stopped"
-            self.record.save(self.task.run)
             self.workers.end(stop.number)
             raise
         self.steps.save()
@@ -110,7 +124,7 @@ class _Leader:
 
     def _sum_all_rows(self, form: Form) -> np.ndarray:
         total = self.workers.total(form)
-        self.fitting.problem.tally["rows"] += self.task.dataset.rows["train"]
+        self.fitting.problem.tally["rows"] += self.workers.share.dataset.rows["train"]
         self.bar.set_postfix_str(f"streaming, training loss {total[0]:.6f}", refresh=False)
         self.bar.update(0)
         return total
@@ -123,13 +137,30 @@ class _Leader:
         self.bar.update()
         self.workers.stop_if_signalled()
 
-    def _save_model(self, model: Model) -> None:
+    def _refit(self, model: Model, shrinkage: Shrinkage | None) -> None:
+        """The chosen fit, continued on the training rows and the held-out ones together."""
+        self.workers.take_held_out()
+        dataset = self.workers.share.dataset
+        model = self.fitting.on_all_rows(model, self._sum_all_rows, dataset.rows["train"], stage="refit ")
+        folder = self.task.for_refit(dataset).run
+        write_reference(folder, dataset)
+        _shrunk(model, shrinkage).save(folder / MODEL_FILE)
+        self.record.refit_rows = dataset.rows["train"] - self.task.dataset.rows["train"]
+
+    def _validate(self, model: Model) -> dict[str, Any]:
+        return TableModel(self.task.run, Scorer(model), torch.device("cpu")).validation_scores(self.task.dataset)
+
+    def _save_model(self, model: Model) -> Shrinkage | None:
+        """Returns what it has needed, to be no worse than the base rate."""
         run = self.task.run
-        model.save(run / MODEL_FILE)
+        target = self.task.dataset.schema.target
+        scores = self._validate(model)
+        loss = partial(row_losses, target=target)
+        shrinkage = needed_shrinkage(Scorer(model), target, loss, self.task.dataset, scores[LOSS])
+        _shrunk(model, shrinkage).save(run / MODEL_FILE)
         write_tables(run / METRICS_FILE, [self._path_table()], replace=True)
-        trained = TableModel(run, Scorer(model), torch.device("cpu"))
         self.record.best_step = self.record.step
-        self.record.valid = trained.validation_scores(self.task.dataset)
+        self.record.valid = self._validate(_shrunk(model, shrinkage)) if shrinkage else scores
         self.record.fit = {
             "lambda_linear": model.penalties.linear,
             "lambda_factors": model.penalties.factors,
@@ -138,6 +169,7 @@ class _Leader:
             "converged": model.fit.converged,
         }
         self.record.save(run)
+        return shrinkage
 
     def _path_table(self) -> pa.Table:
         """Each point that the search has tried, and whether it is the chosen one."""

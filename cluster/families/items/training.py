@@ -1,9 +1,10 @@
 """One worker's part in training an item model."""
 
 from cluster.worker.task import TrainingTask
-from cluster.worker.training import train_module
+from cluster.worker.training import process_group, train_module
 from t2g.items.module import ItemModule
 
 
 def train(task: TrainingTask) -> None:
-    train_module(task, lambda data, device: ItemModule(data, task.model_options))
+    with process_group(task) as group:
+        train_module(task, group, lambda data, device: ItemModule(data, task.model_options))

@@ -9,7 +9,6 @@ from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
 from data_pipeline.storage.atomic import make_folder
 from data_pipeline.storage.locations import location
-from t2g.discovery.continuation import continued_findings
 from t2g.discovery.discover import discover, findings_key
 from t2g.discovery.findings import Findings
 from t2g.training.warm_start import WarmStart
@@ -31,22 +30,13 @@ def _stored_or_found(task: TrainingTask, start: WarmStart | None) -> Findings:
         return Findings.load(path)
     if checkpoint_steps(task.run):
         raise InputError(f"{path} is gone, and the checkpoints need it. Copy the whole run folder.")
-    if start:
-        findings = continued_findings(_former_findings(task, start), task.dataset, start.lineages)
-    else:
-        findings = _discover_once(task)
+    findings = start.findings(task.dataset, task.model_options) if start else _discover_once(task)
     findings.save(path)
     if findings.factors:
         log.info(f"pairs that the scan found: {len(findings.factors.pairs)}")
-    if findings.crosses:
+    if findings.crosses and not task.is_refit:
         log.info(f"crosses: {'; '.join(cross.name for cross in findings.crosses)}")
     return findings
-
-
-def _former_findings(task: TrainingTask, start: WarmStart) -> Findings:
-    if not start.network.crossed:
-        return Findings()
-    return Findings.load(location(str(task.options.init)) / DISCOVERY_FILE)
 
 
 def _discover_once(task: TrainingTask) -> Findings:

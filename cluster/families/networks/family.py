@@ -22,7 +22,7 @@ from data_pipeline.dataset.schema import Schema
 from t2g.discovery.views import named_views
 from t2g.optimization.class_weights import class_weights
 from t2g.optimization.regression_loss import with_regression_loss
-from t2g.options import EARLIER_DEFAULTS, MODELS, ModelOptions
+from t2g.options import EARLIER_DEFAULTS, MODELS, RETRAINING_SLOWDOWN, ModelOptions
 from t2g.own_models import installed_networks, is_own_model, require_named
 
 if TYPE_CHECKING:
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
 
     from cluster.scoring.array_predictor import ArrayModel
 
-RETRAINING_SLOWDOWN = 10
-"""The table needs none, since Adagrad's sums already slow the rows that are well known."""
 USED_ONLY_BY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(
         ("lambda1", "lambda2", "lambda3", "graph", "graph_interval", "reward", "graphs", "links"), ("table2graph",)

@@ -1,42 +1,102 @@
 """One worker's part in training a network."""
 
+import gc
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from cluster.core.checkpoints import Damaged, checkpoint_steps, opened
-from cluster.core.run_folder import MODEL_FILE
+from cluster.core.run_folder import DISCOVERY_FILE, MODEL_FILE
 from cluster.families.networks.discovery import findings_of
+from cluster.families.networks.trained import TrainedNetwork
+from cluster.scoring.reasons import write_reference
 from cluster.worker.feeding import StepDataModule
 from cluster.worker.task import TrainingTask
-from cluster.worker.training import train_module
+from cluster.worker.training import ProcessGroup, process_group, train_module
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
-from data_pipeline.dataset.lineage import lineages, require_continuation
+from data_pipeline.dataset.lineage import continued_folder, lineages
+from data_pipeline.dataset.negative_sample import with_sampled_negatives
+from data_pipeline.dataset.order import default_interleave
 from data_pipeline.dataset.schema import Schema
-from data_pipeline.storage.locations import location
+from data_pipeline.storage.archives import stored_options
+from data_pipeline.storage.locations import is_url, location, names_in
 from t2g.crosses import code_starts
 from t2g.discovery.findings import Findings
 from t2g.distributed.choice import choose_embeddings
 from t2g.distributed.store import ReadRows
+from t2g.metrics import LOSS
+from t2g.model_file import SHRINKAGE, read_model_file, write_model_file
 from t2g.own_models import naming
+from t2g.tasks import Shrinkage
+from t2g.training.base_rate import needed_shrinkage
 from t2g.training.module import TABLE_SQUARES, Table2GraphModule
-from t2g.training.warm_start import WarmStart
+from t2g.training.warm_start import WarmStart, refit_options
 from t2g.weights import load_network
 
 
 def train(task: TrainingTask) -> None:
-    starts = [_warm_start(task)]  # it is read before any worker can have saved, and let go of once it is used
+    init = task.options.init
+    with process_group(task) as group:
+        _train(task, group, lambda: _start_of_init(task, location(init)) if init else None)
+        if task.worker.rank == 0:
+            _hold_to_base_rate(task, group.device)
+        if task.refits:
+            _refit(task, group)
+
+
+def _train(
+    task: TrainingTask, group: ProcessGroup, former: Callable[[], Path | None], shrinkage: Shrinkage | None = None
+) -> None:
+    """former: gives the folder of a model to start from. That is only read, and only until there is a checkpoint."""
 
     def build_module(data: StepDataModule, device: torch.device) -> Table2GraphModule:
-        start = starts.pop()
+        folder = None if checkpoint_steps(task.run) else former()
+        start = _warm_start(task, folder) if folder else None
         findings = findings_of(task, start)
         shard_on = device if _shards(task, findings) else None
-        return Table2GraphModule(data, task.model_options, task.options.kernel, start, findings, shard_on)
+        module = Table2GraphModule(data, task.model_options, task.options.kernel, start, findings, shard_on)
+        module.average.shrinkage = shrinkage
+        return module
 
-    train_module(task, build_module)
+    train_module(task, group, build_module)
+    gc.collect()  # the trainer and the module refer to each other, and hold this worker's rows of the table
+
+
+def _hold_to_base_rate(task: TrainingTask, device: torch.device) -> None:
+    assert task.record.valid
+    path = task.run / MODEL_FILE
+    model = TrainedNetwork(task.run, device)
+    network = model.module
+    loss = task.record.valid[LOSS]
+    network.shrinkage = needed_shrinkage(network, network.schema.target, network.row_losses, task.dataset, loss)
+    if network.shrinkage:
+        with read_model_file(path) as stored:
+            write_model_file(path, stored._replace(shrinkage=network.shrinkage))
+        task.record.valid = model.validation_scores(task.dataset)
+
+
+def _refit(main: TrainingTask, group: ProcessGroup) -> None:
+    """The last pass: a warm start from the scored model, on the rows that it was scored on."""
+    task = main.for_refit(main.dataset.held_out(main.options))
+    continued_folder(task.dataset, main.run)  # which refuses the held-out rows of another dataset
+    task.model_options = refit_options(main.model_options)
+    sampled = with_sampled_negatives(task.dataset, task.model_options.negative_rate, task.model_options.seed)
+    interleave = default_interleave(len(sampled.shards["train"]), is_url(sampled.folder))
+    task.options = replace(main.options.for_refit(sampled.rows["train"]), interleave=interleave)
+    if main.worker.rank == 0:
+        main.record.save(main.run)
+        write_reference(task.run, task.dataset)
+    dist.barrier()
+    names_in(main.run)  # a listing makes NFS look again
+    shrinkage = stored_options(main.run / MODEL_FILE).get(SHRINKAGE)
+    _train(task, group, lambda: main.run, shrinkage and Shrinkage(*shrinkage))
+    main.record.refit_rows = task.dataset.rows["train"]
 
 
 def _shards(task: TrainingTask, findings: Findings) -> bool:
@@ -44,26 +104,26 @@ def _shards(task: TrainingTask, findings: Findings) -> bool:
     asked = task.options.embeddings
     rows = code_starts(task.dataset.schema, [cross for cross in findings.crosses if cross.has_node])[-1]
     chosen, reason = choose_embeddings(asked, int(rows), task.model_options.width, plan.world_size, plan.nodes)
-    if task.worker.rank == 0 and (plan.world_size > 1 or asked == "sharded"):
+    if task.worker.rank == 0 and not task.is_refit and (plan.world_size > 1 or asked == "sharded"):
         log.info(f"the embedding table is {chosen}: {reason}.")
     return chosen == "sharded"
 
 
-def _warm_start(task: TrainingTask) -> WarmStart | None:
-    """The run that `--init` names is only read, and only until this one has a checkpoint of its own."""
-    if not task.options.init or checkpoint_steps(task.run):
-        return None
-    run = location(task.options.init)
+def _start_of_init(task: TrainingTask, run: Path) -> Path:
     if not (run / MODEL_FILE).exists():
         raise InputError(f"this run starts from {run}, which no longer holds a model.")
-    schema = Schema.load(run)
-    require_continuation(task.dataset, schema, str(run))
+    return continued_folder(task.dataset, run)
+
+
+def _warm_start(task: TrainingTask, folder: Path) -> WarmStart:
+    schema = Schema.load(folder)
     with naming([task.model_options.model]):
-        network = load_network(run / MODEL_FILE, schema)
-    squares = _table_squares(run)
+        network = load_network(folder / MODEL_FILE, schema)
+    squares = _table_squares(folder)
     if squares is None and task.worker.rank == 0:
-        warn(f"{run} has no intact checkpoint, so its weights are kept, but not its optimiser's state.")
-    return WarmStart(network, lineages(task.dataset, schema), squares)
+        warn(f"{folder} has no intact checkpoint, so its weights are kept, but not its optimiser's state.")
+    findings = Findings.load(folder / DISCOVERY_FILE) if network.crossed else Findings()
+    return WarmStart(network, lineages(task.dataset, schema), findings.cell_counts, squares)
 
 
 def _table_squares(run: Path) -> ReadRows | None:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from onnx import TensorProto
 
 from cluster.scoring.pipeline.graph import Graph, Value
-from cluster.scoring.pipeline.times import date_part, epoch_seconds, packed_seconds
+from cluster.scoring.pipeline.times import date_part, epoch_seconds, local_seconds, packed_seconds
 from data_pipeline.core.warning import warn
-from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE
+from data_pipeline.dataset.schema import DAY, FIRST_VALUE, MISSING, RARE
 from data_pipeline.encoding.values.lists import JOINT
 from data_pipeline.encoding.values.times import CLOCK, EPOCH
+from data_pipeline.encoding.values.zones import UTC_NAMES
 
 Facts = Mapping[str, Any]
 """An export's encoder.json, or one of its features."""
@@ -129,7 +130,10 @@ def _bars(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
 
 
 def _date(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
-    return _encode_numbers(date_part(_read_seconds(graph, feature, encoder), feature["form"]), feature, encoder)
+    seconds = _read_seconds(graph, feature, encoder)
+    if feature["is_local"] and feature["zone"] not in UTC_NAMES:
+        seconds = local_seconds(seconds, feature["zone"])
+    return _encode_numbers(date_part(seconds, feature["form"]), feature, encoder)
 
 
 def _read_seconds(graph: Graph, feature: Facts, encoder: Facts) -> Value:
@@ -160,6 +164,10 @@ def _encode_numbers(value: Value, feature: Facts, encoder: Facts) -> Encoded:
     if _never_varied(feature):
         pinned = nan if feature["constant"] is None else float(feature["constant"])
         value = value.apply("IsNaN").choose(nan if feature["missing_share"] else pinned, pinned)
+    if feature["is_trend"] and feature["high"] is not None:  # as `Feature.capped`
+        high = float(feature["high"])
+        latest = (value - high) % -DAY + high if feature["form"] == "time" else high
+        value = (value > high).choose(latest, value)
     is_missing = value.apply("IsNaN")
     code = is_missing.choose(MISSING, _code_of_number(value, feature)).as_column()
     if not feature["scale"]:

@@ -2,8 +2,11 @@
 
 import re
 
+from onnx import TensorProto
+
 from cluster.scoring.pipeline.graph import Value
 from data_pipeline.encoding.values.times import LARGEST_SECONDS
+from data_pipeline.encoding.values.zones import offsets_of
 
 SECONDS_IN_A_DAY = 86_400
 DAYS_IN_400_YEARS = 146_097
@@ -27,6 +30,15 @@ def date_part(seconds: Value, form: str) -> Value:
     if form == "month":
         return (months_since_march + 2.0) % 12 + 1.0
     return day_of_year - (months_since_march * 153.0 + 2.0) // 5 + 1.0
+
+
+def local_seconds(seconds: Value, zone: str) -> Value:
+    """As `zones.to_local`."""
+    changes, offsets = offsets_of(zone)
+    if not len(changes):
+        return seconds + float(offsets[0])
+    passed = (seconds.as_column() >= changes).cast(TensorProto.INT64).apply("ReduceSum", [1], keepdims=0)
+    return seconds + seconds.graph.constant(offsets).apply("Gather", passed)
 
 
 def epoch_seconds(count: Value) -> Value:

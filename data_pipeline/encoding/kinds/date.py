@@ -7,23 +7,20 @@ import polars as pl
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions
-from data_pipeline.dataset.schema import Feature, Form
-from data_pipeline.encoding.kinds.interface import FeatureStatistics, FittedFeature, ReadContext, SurveyedColumn
+from data_pipeline.dataset.schema import CALENDAR_FORMS, Feature
+from data_pipeline.encoding.kinds.interface import ReadContext, SurveyedColumn
 from data_pipeline.encoding.kinds.number import NumberKind
 from data_pipeline.encoding.values.notations import read_values
 from data_pipeline.encoding.values.survey import commonest
-from data_pipeline.encoding.values.times import CLOCK, NOTATIONS, from_local, lacks_zone
+from data_pipeline.encoding.values.times import CLOCK, NOTATIONS
+from data_pipeline.encoding.values.zones import UTC_NAMES, from_local, lacks_zone, to_local
 from data_pipeline.readers.record_batch import RecordBatch
-
-CALENDAR_FIELDS: tuple[Form, ...] = ("month", "day", "weekday", "hour")
-"""Each is also the name of the Polars method that gives it. They are those of UTC."""
-UTC_NAMES = (None, "UTC", "+00:00")
 
 
 class DateKind(NumberKind):
     """Once they are read, a date's values are counted, fitted and encoded as numbers are."""
 
-    forms = ("time", *CALENDAR_FIELDS)
+    forms = ("time", *CALENDAR_FORMS)
     forced_by = ("numeric", "date")
 
     def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
@@ -36,25 +33,22 @@ class DateKind(NumberKind):
             return None
         spelling = survey.dates.convention(options, column.table_conventions)
         zone = survey.zone or commonest(survey.offsets)
-        moment = Feature(column.name, column.name, "time", spelling, notation=notation, zone=zone)
-        if column.forced_by == "numeric":  # which asks for the number alone
-            return [moment]
-        return [moment, *(replace(moment, name=f"{column.name}:{form}", form=form) for form in CALENDAR_FIELDS)]
+        moment = Feature(column.name, column.name, "time", spelling, notation=notation, zone=zone, is_local=True)
+        return [moment, *self.companions(moment, column.forced_by)]
+
+    def companions(self, feature: Feature, forced_by: str | None) -> list[Feature]:
+        if feature.form != "time" or forced_by == "numeric":  # which asks for the number alone
+            return []
+        return [replace(feature.unfitted(), name=f"{feature.column}:{form}", form=form) for form in CALENDAR_FORMS]
 
     def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
         seconds = _read_seconds(batch, features[0], context)
         moments = (seconds * 1000).cast(pl.Int64).cast(pl.Datetime("ms"))
         for feature in features:
-            if feature.form in CALENDAR_FIELDS:
+            if feature.form in CALENDAR_FORMS:
                 yield getattr(moments.dt, feature.form)().cast(pl.Float64)
             else:
                 yield seconds
-
-    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> FittedFeature | None:
-        values = min(statistics.frequent.height, options.max_vocabulary)
-        if feature.form in CALENDAR_FIELDS and values < 2:
-            return None  # such as the hour of plain dates
-        return super().fit(feature, statistics, options)
 
 
 def _notation(column: SurveyedColumn, options: PrepareOptions) -> str | None:
@@ -72,7 +66,7 @@ def _notation(column: SurveyedColumn, options: PrepareOptions) -> str | None:
 
 
 def _read_seconds(batch: RecordBatch, feature: Feature, context: ReadContext) -> pl.Series:
-    """Since 1970 in UTC."""
+    """Since 1970, on the clocks of the column's zone or of UTC."""
     name = feature.column
     notation = NOTATIONS[feature.notation]
     seconds = read_values(batch, name, notation, feature.spelling, context.missing, context.options, context.warnings)
@@ -82,4 +76,6 @@ def _read_seconds(batch: RecordBatch, feature: Feature, context: ReadContext) ->
     if context.warnings:
         remark = f"which has no zone, so it is taken in that of training, {feature.zone}."
         context.warnings.add(batch, name, is_local.to_numpy(), remark)
-    return from_local(seconds, str(feature.zone)).zip_with(is_local, seconds) if is_local.any() else seconds
+    zone = str(feature.zone)
+    in_utc = from_local(seconds, zone).zip_with(is_local, seconds) if is_local.any() else seconds
+    return to_local(in_utc, zone) if feature.is_local else in_utc

@@ -84,6 +84,10 @@ class FeatureKind(ABC):
     def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
         """The features that the column gives, without statistics, or None if it is of another kind."""
 
+    def companions(self, feature: Feature, forced_by: str | None) -> list[Feature]:
+        """The further features that may follow this one. A warm start tries again those that are not there."""
+        return []
+
     @abstractmethod
     def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
         """For each feature of one column, the value of each of the column's entries. A missing value is null."""
@@ -93,8 +97,8 @@ class FeatureKind(ABC):
         """Those values, as text, that may earn a code of their own, with their counts of training rows."""
 
     @abstractmethod
-    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> FittedFeature | None:
-        """The feature as it is stored, or None to leave it out."""
+    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> FittedFeature:
+        """The feature as it is stored."""
 
     @abstractmethod
     def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> "Coder":

@@ -31,6 +31,7 @@ from data_pipeline.encoding.values.survey import commonest
 from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.record_batch import RecordBatch
 
+STRAY_SHARE = 0.001
 INFINITE = "an infinite value, which is taken as the column's extreme."
 
 
@@ -71,7 +72,7 @@ class NumberKind(FeatureKind):
         kept = (counts > 0) & (numbers == np.floor(numbers)) & (np.abs(numbers) < 2**53)
         return pl.Series(numbers[kept].astype(np.int64)).cast(pl.String), counts[kept]
 
-    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> FittedFeature | None:
+    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> FittedFeature:
         vocabulary = statistics.frequent.head(options.max_vocabulary)
         sample = statistics.sample
         if sample is None:
@@ -85,6 +86,9 @@ class NumberKind(FeatureKind):
 
         is_finite = np.isfinite(sample)
         sample = sample[is_finite]
+        if feature.is_trend:  # each bin would be a period that never returns, and a stray early time is no period
+            low = float(np.quantile(sample, STRAY_SHARE, method="lower")) if len(sample) else feature.low
+            return FittedFeature(replace(feature, low=low, edges=(), buckets=0), vocabulary)
         if not behaves_like_ids(sample, statistics.outcomes[is_finite]):
             common_values = int((vocabulary["count"].to_numpy() >= COMMON_COUNT).sum())
             vocabulary = vocabulary.head(common_values)
@@ -121,6 +125,8 @@ class NumberCoder(Coder):
             warnings.add(batch, self.column, is_infinite, INFINITE)
             if self.feature.scale is None and len(self.known):  # a scale clips it, and a category has no scale
                 values = values.replace([-np.inf, np.inf], [self.known.min(), self.known.max()])
+        if self.feature.is_trend:
+            values = pl.Series(self.feature.capped(values.to_numpy()), nan_to_null=True)
         return super().as_in_training(batch, values, warnings)
 
     def codes(self, batch: RecordBatch, values: pl.Series, warnings: CellWarnings) -> np.ndarray:

@@ -94,6 +94,10 @@ _SHAPES = {
 
 def _parse_dates(text: pl.Series) -> tuple[pl.Series, pl.Series]:
     """Seconds since 1970, in UTC where the text has an offset."""
+    plain = text.str.to_datetime("%Y-%m-%d %H:%M:%S%.f", strict=False)
+    if plain.null_count() == text.null_count() and text.str.contains(r"^\d{4}-").all():  # as a typed time is written
+        seconds = plain.dt.epoch("ms") / 1000
+        return seconds, seconds
     readings = [pl.repeat(None, len(text), dtype=pl.Float64, eager=True)] * 2
     if text.str.contains("|".join(_REWRITES)).any():
         for pattern, replacement in _REWRITES.items():

@@ -1,7 +1,6 @@
 """Times that are not written as dates: counts since 1970, packed digits and times of day. And the zones of dates."""
 
 import re
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,12 +8,10 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from data_pipeline.core.warning import warn
+from data_pipeline.dataset.schema import DAY
 from data_pipeline.encoding.values.notations import DATES, Notation
-from data_pipeline.readers.record_batch import RecordBatch
 
 EPOCH = "epoch"
 CLOCK = "clock"
@@ -26,7 +23,6 @@ SENTINELS = (0, -1)
 """Counts that stand for 'never', and say nothing of what a column holds."""
 EARLIEST_YEAR = 1980
 LATEST_YEAR = 2099
-DAY = 86_400
 YEAR = 365.25 * DAY
 TIME_WORDS = re.compile(
     r".*time.*|.*stamp|(start|end|birth|event|log|order)?date(key)?|ts|dt|ds|at|when|day|hour|epoch|unix|utc|millis"
@@ -37,7 +33,6 @@ OTHER_WORDS = re.compile(
     r"|size|bytes|population|duration|elapsed"
 )
 """Words of a column's name that speak for a time, and against one."""
-OFFSET = r"(?::\d\d|[-T_ ]\d{6})(?:\.\d+)? ?(Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)(?:\[[\w/+-]+\]| UTC)?$"
 
 
 def _epoch_seconds(counts: pl.Series) -> pl.Series:
@@ -134,7 +129,7 @@ class DigitSurvey:
 
     def notation(self, column: str, beside_dates: bool) -> str | None:
         """How the numbers are times, if they clearly are. Ids look much the same, so the column's name counts too."""
-        words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).lower())
+        words = words_of(column)
         is_named_as_other = bool(words and OTHER_WORDS.fullmatch(words[-1]))
         is_expected = beside_dates or any(map(TIME_WORDS.fullmatch, words))
         if self.low >= self.high and not beside_dates:
@@ -162,25 +157,6 @@ def _fits(pattern: str, numbers: pl.Series, low: float, high: float) -> bool:
     return not _packed_seconds(pattern, numbers).null_count()
 
 
-def count_offsets(batch: RecordBatch, name: str) -> Counter[str]:
-    """The rows of a column of dates that have each offset, which is spelt as +05:30."""
-    offsets = pl.DataFrame({"offset": batch.columns[name].str.extract(OFFSET), "rows": batch.counts(name)})
-    rows = Counter[str]()
-    for offset, count in offsets.drop_nulls().group_by("offset").sum().iter_rows():
-        digits = offset.replace(":", "").ljust(5, "0") if offset[0] in "+-" else "+0000"
-        rows[f"{digits[:3]}:{digits[3:]}"] += count
-    return rows
-
-
-def lacks_zone(cells: pl.Series, notation: str | None) -> pl.Series:
-    """Whether each cell is a local time. A count since 1970 is the same moment everywhere."""
-    text = cells.cast(pl.String)
-    is_count = text.cast(pl.Float64, strict=False).is_not_null() & (notation == EPOCH)
-    return (~text.str.contains(OFFSET) & ~is_count).fill_null(False)
-
-
-def from_local(seconds: pl.Series, zone: str) -> pl.Series:
-    """Seconds since 1970, from those on the clocks of a zone. Of an hour that came twice, the first is taken."""
-    local = (seconds * 1000).round().cast(pl.Int64).to_arrow().cast(pa.timestamp("ms"))
-    moments = pc.assume_timezone(local, zone, ambiguous="earliest", nonexistent="latest")
-    return pl.Series(moments.cast(pa.int64())) / 1000
+def words_of(name: str) -> list[str]:
+    """The words of a column's name, in lower case."""
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())

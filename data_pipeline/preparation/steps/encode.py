@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from data_pipeline.core.randomness import uniform
 from data_pipeline.dataset.folder import Rows
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.extras import encode_groups
 from data_pipeline.encoding.outliers import Extremes
+from data_pipeline.encoding.seen_rows import SeenRows, row_hashes, sample_size
 from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.shards import Scatterer
@@ -28,6 +30,7 @@ class Encoded:
     """By the key of the shard."""
     warnings: CellWarnings
     extremes: Extremes
+    seen: SeenRows
 
 
 def encode_rows(job: Job, journal: Journal, planned: list[PlannedInput], split_rows: np.ndarray) -> Encoded:
@@ -39,13 +42,15 @@ def encode_rows(job: Job, journal: Journal, planned: list[PlannedInput], split_r
     warnings = CellWarnings()
     extremes = Extremes(job.roles.target)
     spilled = []
+    seen: list[tuple[int, int]] = []
     for result in journal.run("encode", tasks, [each.kept.bytes for each in planned]):
         warnings.merge(result["warnings"])
         extremes.merge(result["extremes"])
         spilled += result["spilled"]
-    for each in planned:
-        each.kept.remove(job.scratch)
-    return Encoded(by_key(spilled), warnings, extremes)
+        seen += result["seen"]
+    hashes, splits = np.array(seen, np.uint64).reshape(-1, 2).T
+    weights = np.full(len(seen), sum(totals) / max(1, len(seen)), np.float32)
+    return Encoded(by_key(spilled), warnings, extremes, SeenRows(hashes, splits.astype(np.uint8), weights))
 
 
 def _encode_task(
@@ -58,7 +63,14 @@ def _encode_task(
     scatterer = Scatterer(writer, totals, rows_before, encoder.schema, job.options.seed)
     warnings = CellWarnings()
     extremes = Extremes(job.roles.target)
-    for batch, targets, splits in planned.batches(advance):
+    columns = encoder.schema.columns
+    seen_share = 0 if job.is_refit else sample_size(len(columns)) / sum(totals)
+    seen: list[tuple[int, int]] = []
+    for batch, targets, splits, positions in planned.batches(advance):
+        is_seen = uniform(positions, job.options.seed, "seen") < seen_share
+        if is_seen.any():
+            hashes = row_hashes(batch.filter(is_seen), columns, targets[is_seen])
+            seen += zip(hashes.tolist(), splits[is_seen].tolist(), strict=True)
         codes, numbers = encoder.encode(batch, job.options, warnings)
         group = job.roles.group
         groups = None if group is None else encode_groups(batch, group, encoder.schema.missing, warnings)
@@ -66,7 +78,7 @@ def _encode_task(
         if not encoder.schema.target.classes:
             extremes.add(batch, targets)
     scatterer.spill()
-    return {"spilled": writer.written, "warnings": warnings.findings(), "extremes": extremes.findings()}
+    return {"spilled": writer.written, "warnings": warnings.findings(), "extremes": extremes.findings(), "seen": seen}
 
 
 @lru_cache(maxsize=1)

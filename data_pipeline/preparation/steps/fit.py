@@ -8,16 +8,17 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.core.errors import InputError
+from data_pipeline.core.errors import InputError, listing
 from data_pipeline.core.options import PrepareOptions
+from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import SPLITS
-from data_pipeline.dataset.schema import Schema, Target
+from data_pipeline.dataset.schema import CALENDAR_FORMS, DAY, Feature, Schema, Target
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.kinds.interface import FeatureStatistics
 from data_pipeline.encoding.kinds.registry import kind_of
 from data_pipeline.preparation.checks.suspects import warn_of_rounded_ids, warn_of_row_numbers
-from data_pipeline.preparation.continuation import continued_encoder, spill_known_values
 from data_pipeline.preparation.counting import commonest, total_partition
+from data_pipeline.preparation.growth import continued_encoder, spill_known_values
 from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.splitters import TRAIN, split_shares
@@ -29,6 +30,8 @@ from data_pipeline.storage.spills import ByteRange, SpillWriter, by_key, read_sp
 SAMPLE_ROWS = 200_000
 SAMPLE_CELLS = 10_000_000
 """Scales and bins are learned from a sample of at most so many rows and numbers."""
+MIN_DAYS = {"month": 2 * 365 - 31, "day": 365, "weekday": 6, "hour": 0}
+"""The training period that each field needs in a log. In a shorter one it would only tell that period's days apart."""
 
 
 @dataclass(frozen=True)
@@ -42,27 +45,31 @@ class Fitted:
 
 
 def fit_encoder(job: Job, journal: Journal, survey: Survey, planned: list[PlannedInput]) -> Fitted:
-    main = [each for each in planned if each.kept.table == TRAIN]
+    draft = planned[0].draft
+    main = [each for each in planned if each.becomes[each.kept.table] == TRAIN or each.kept.table == TRAIN]
     main_rows = sum(each.kept.labelled_rows for each in main)
-    share = _sampled_share(survey.draft, main_rows * split_shares(job.options)[TRAIN])
+    training_share = split_shares(job.options)[TRAIN]
+    share = _sampled_share(draft, main_rows * (max(0.1, 1 - training_share) if job.is_refit else training_share))
     tasks = [partial(gather_statistics, each, survey.differences, share) for each in main]
     gathered: list[Statistics] = list(journal.run("fit", tasks, [each.kept.bytes for each in main]))
 
-    split_rows = _count_split_rows(job, planned, gathered, main_rows)
+    split_rows = _count_split_rows(planned, gathered)
     training_rows = int(split_rows[:, TRAIN].sum())
-    target = _fit_target(job, survey.draft.target, gathered, training_rows)
-    draft = replace(survey.draft, target=target, rows=training_rows)
-
+    if not job.is_refit:
+        _refuse_empty_splits(job, split_rows.sum(axis=0), planned[0], main_rows)
+    draft = replace(draft, target=_fit_target(job, draft.target, gathered, training_rows), rows=training_rows)
+    if not job.is_refit:
+        _review_target(job, draft.target)
     frequent = _frequent_values(job, journal, gathered, min_count(job.options, training_rows))
     sample = pa.concat_tables(read_spilled(job.scratch, [where for each in gathered for where in each["sample"]]))
     encoder = _fit_features(draft, gathered, frequent, sample, training_rows, job.options)
     if job.former:
-        encoder = continued_encoder(job.former, encoder, job.options.forget_after)
-    encoder.save(job.out)
-
-    row_number_columns = warn_of_row_numbers(draft, sample, main_rows, job.roles.time)
+        encoder = continued_encoder(job.former, encoder, job.options.forget_after, job.is_refit)
+    _without_unjudged_fields(encoder, job.former.schema if job.former else None).save(job.out)
+    if job.is_refit:
+        return Fitted(split_rows, [])
     warn_of_rounded_ids(draft, sample)
-    return Fitted(split_rows, row_number_columns)
+    return Fitted(split_rows, warn_of_row_numbers(draft, sample, main_rows, job.roles.time))
 
 
 def min_count(options: PrepareOptions, rows: int) -> int:
@@ -78,20 +85,21 @@ def _sampled_share(draft: Schema, training_rows: float) -> float:
     return min(SAMPLE_ROWS, SAMPLE_CELLS // max(1, len(draft.numeric))) / training_rows
 
 
-def _count_split_rows(job: Job, planned: list[PlannedInput], gathered: list[Statistics], main_rows: int) -> np.ndarray:
+def _count_split_rows(planned: list[PlannedInput], gathered: list[Statistics]) -> np.ndarray:
+    """The tasks that have gathered statistics come first."""
     split_rows = np.zeros((len(planned), len(SPLITS)), np.int64)
-    for i, each in enumerate(planned):
-        if each.kept.table == TRAIN:
-            split_rows[i] = gathered[i]["split_rows"]  # the main source's tasks come first
-        else:
-            split_rows[i, each.kept.table] = each.kept.labelled_rows
-    totals = split_rows.sum(axis=0)
+    split_rows[: len(gathered)] = [each["split_rows"] for each in gathered]
+    for i, each in enumerate(planned[len(gathered) :], len(gathered)):
+        split_rows[i, each.kept.table] = each.kept.labelled_rows
+    return split_rows
+
+
+def _refuse_empty_splits(job: Job, totals: np.ndarray, planned: PlannedInput, main_rows: int) -> None:
     is_wanted = split_shares(job.options) > 0
     if (totals[is_wanted] == 0).any() or totals[TRAIN] < 2:
-        ordering = job.roles.time or job.roles.group
-        what = f"distinct values of {ordering!r}" if ordering else f"rows ({main_rows})"
+        column = getattr(planned.cuts and planned.cuts.ordering, "name", None)
+        what = f"distinct values of {column!r}" if column else f"rows ({main_rows})"
         raise InputError(f"{job.source_name} has too few {what} to split into training, validation and test rows.")
-    return split_rows
 
 
 def _fit_target(job: Job, target: Target, gathered: list[Statistics], training_rows: int) -> Target:
@@ -100,23 +108,30 @@ def _fit_target(job: Job, target: Target, gathered: list[Statistics], training_r
         raise InputError(f"{job.source_name}: every training row has a weight of 0.")
     target = replace(target, mean_weight=float(f"{mean_weight:.6g}"))
     if target.classes:
-        counts = np.sum([each["class_rows"] for each in gathered], axis=0)
-        target = replace(target, counts=tuple(counts.tolist()))
-        varies = np.count_nonzero(counts) > 1
-    else:
-        sizes, means, variances = np.array([moments for each in gathered for moments in each["moments"]]).T
-        mean = np.average(means, weights=sizes)
-        deviation = np.sqrt(np.average(variances + (means - mean) ** 2, weights=sizes))
-        low = min(each["lowest_target"] for each in gathered)
-        is_whole = all(each["has_whole_targets"] for each in gathered)
-        target = replace(target, mean=float(mean), deviation=float(deviation), low=low, is_whole=is_whole)
-        varies = deviation > abs(mean) * 1e-14
+        return replace(target, counts=tuple(np.sum([each["class_rows"] for each in gathered], axis=0).tolist()))
+    sizes, means, variances = np.array([moments for each in gathered for moments in each["moments"]]).T
+    mean = np.average(means, weights=sizes)
+    deviation = np.sqrt(np.average(variances + (means - mean) ** 2, weights=sizes))
+    low = min(each["lowest_target"] for each in gathered)
+    is_whole = all(each["has_whole_targets"] for each in gathered)
+    return replace(target, mean=float(mean), deviation=float(deviation), low=low, is_whole=is_whole)
+
+
+def _review_target(job: Job, target: Target) -> None:
+    """Refuse a target that does not vary in the training rows, and name the classes that those lack."""
+    varies = np.count_nonzero(target.counts) > 1 if target.classes else target.deviation > abs(target.mean) * 1e-14
     if not varies:
         raise InputError(
             f"{job.source_name}: the target {target.name!r} is constant in the training rows. "
             "Add rows, or choose another --split."
         )
-    return target
+    absent = [label for label, rows in zip(target.classes, target.counts, strict=True) if not rows]
+    if absent:
+        if job.former:
+            outcome = "The model keeps what it knew of them, and its scores here may not cover them."
+        else:
+            outcome = "The scored model cannot predict them, and only the last pass can learn them."
+        warn(f"the class(es) {listing(absent)} of {target.name!r} have no training rows. {outcome}", target.name)
 
 
 def _frequent_values(job: Job, journal: Journal, gathered: list[Statistics], least: int) -> pl.DataFrame:
@@ -171,7 +186,30 @@ def _fit_features(
         )
         feature = replace(feature, missing_share=missing_rows[i] / training_rows)
         fitted = kind_of(feature).fit(feature, statistics, options)
-        if fitted is not None:
-            features.append(replace(fitted.feature, values=fitted.vocabulary.height))
-            vocabularies.append(fitted.vocabulary)
+        features.append(replace(fitted.feature, values=fitted.vocabulary.height))
+        vocabularies.append(fitted.vocabulary)
     return Encoder(replace(draft, features=tuple(features)), pl.concat(vocabularies))
+
+
+def _without_unjudged_fields(encoder: Encoder, former: Schema | None) -> Encoder:
+    """Leave out each new calendar field that is constant, as the hour of plain dates is, or that has seldom come round.
+
+    In a warm start the period is that of the whole chain, so one day's rows can bring in the weekday.
+    """
+    features = encoder.schema.features
+    former_names = {feature.name for feature in former.features} if former else set()
+    moments = {feature.column: feature for feature in features if feature.form == "time"}
+
+    def is_kept(feature: Feature) -> bool:
+        if feature.form not in CALENDAR_FORMS or feature.name in former_names:
+            return True
+        moment = moments[feature.column]
+        if not moment.is_trend or moment.low is None or moment.high is None:
+            return feature.values > 1
+        may_vary_between_runs = moment.is_restarted and (feature.form != "hour" or moment.high % DAY > 0)
+        has_come_round = moment.high - moment.low >= MIN_DAYS[feature.form] * DAY
+        return has_come_round and (feature.values > 1 or may_vary_between_runs)
+
+    kept = [pair for pair in zip(features, encoder.vocabularies(), strict=True) if is_kept(pair[0])]
+    kept_features, vocabularies = zip(*kept, strict=True)
+    return Encoder(replace(encoder.schema, features=kept_features), pl.concat(vocabularies))

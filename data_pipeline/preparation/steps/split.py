@@ -1,7 +1,7 @@
-"""Plan the split into training, validation and test rows, so that each task can tell where its own rows go."""
+"""Choose and plan the split into training, validation and test rows, so that each task can tell where its rows go."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,55 +10,32 @@ import numpy as np
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
 from data_pipeline.core.randomness import uniform
-from data_pipeline.dataset.schema import Schema
-from data_pipeline.encoding.extras import encode_groups, encode_weights
+from data_pipeline.dataset.schema import CALENDAR_FORMS, Feature, Schema
+from data_pipeline.dataset.split import Split, SplitKind, new_split
+from data_pipeline.encoding.extras import encode_weights
 from data_pipeline.encoding.labels import class_counts, encode_target
-from data_pipeline.encoding.values.notations import Notation, read_times
-from data_pipeline.preparation.inputs import Job
+from data_pipeline.encoding.values.times import CLOCK
+from data_pipeline.preparation.event_time import event_time, time_candidates
+from data_pipeline.preparation.inputs import Inputs, Job
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.kept_batches import KeptInput
-from data_pipeline.preparation.splitters import TRAIN, RandomSplitter, TimeSplitter, by_group_fold, split_shares
+from data_pipeline.preparation.orderings import ByCopy, ByGroup, ByTime, Cuts, Ordering, plan_cuts
+from data_pipeline.preparation.repeats import has_unexplained_copies, recurrence
+from data_pipeline.preparation.splitters import TRAIN, UNUSED, RandomSplitter, split_shares
+from data_pipeline.preparation.steps.sample import RowSample, sample_rows
 from data_pipeline.preparation.steps.survey import Survey
 from data_pipeline.readers.record_batch import RecordBatch
 
-SAMPLED_TIMES = 200_000
+SAMPLED_MOMENTS = 200_000
 
 
 class SplitBatch(NamedTuple):
-    """A record batch, with each row's target and its split: TRAIN, VALID or TEST."""
+    """A record batch, with each row's target, its split (TRAIN, VALID or TEST), and its position in the table."""
 
     batch: RecordBatch
     targets: np.ndarray
     splits: np.ndarray
-
-
-@dataclass(frozen=True)
-class TimeColumn:
-    """How to read the column that orders the rows."""
-
-    name: str
-    notation: Notation
-    convention: str | None
-
-    def read(self, batch: RecordBatch, job: Job) -> np.ndarray:
-        return read_times(batch, self.name, self.notation, self.convention, job.options)
-
-
-@dataclass(frozen=True)
-class GroupColumn:
-    """The column of the groups, as one that orders the rows: each group at a random moment."""
-
-    name: str
-    missing: tuple[str, ...]
-
-    def keys(self, batch: RecordBatch) -> np.ndarray:
-        return encode_groups(batch, self.name, self.missing)
-
-    def read(self, batch: RecordBatch, job: Job) -> np.ndarray:
-        return uniform(self.keys(batch), job.options.seed, "split")
-
-
-OrderingColumn = TimeColumn | GroupColumn
+    positions: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -72,25 +49,32 @@ class PlannedInput:
     """The labelled rows of the main source: of each class for a stratified split, and otherwise of all."""
     rows_before: Sequence[int]
     """How many rows of each stratum precede these."""
-    in_order: tuple[OrderingColumn, TimeSplitter] | None
+    cuts: Cuts | None
+    """None if each row is split by itself, at random."""
     weight_spelling: str | None
+    becomes: tuple[int, ...] = (0, 1, 2, UNUSED)
+    """What each split is in the dataset that is being written."""
 
     def batches(self, advance: Advance) -> Iterator[SplitBatch]:
         options = self.job.options
         shares = split_shares(options)
         at_random = RandomSplitter(self.stratum_rows, shares, options.seed, self.rows_before, options.fold)
-        for batch in self.kept.read(self.job.scratch, advance):
+        first_position = self.kept.first_position
+        for batch in self.kept.read(advance):
             targets = encode_target(batch, self.draft.target, self.draft.missing, options)
+            strata = _strata(targets, len(self.stratum_rows) > 1)
+            positions = first_position + np.arange(len(batch))
+            first_position += len(batch)
             if self.kept.table != TRAIN:
                 splits = np.full(len(batch), self.kept.table)
-            elif self.in_order:
-                column, splitter = self.in_order
-                splits = splitter(column.read(batch, self.job))
-                if options.fold and isinstance(column, GroupColumn):
-                    splits = by_group_fold(splits, column.keys(batch), options.seed, options.fold)
             else:
-                splits = at_random(targets if options.split == "stratified" else np.zeros(len(batch)))
-            yield SplitBatch(batch, targets, splits)
+                splits = self.cuts.splits(batch, strata, options) if self.cuts else at_random(strata)
+            splits = np.take(self.becomes, splits)
+            is_used = splits != UNUSED
+            if is_used.all():
+                yield SplitBatch(batch, targets, splits, positions)
+            elif is_used.any():
+                yield SplitBatch(batch.filter(is_used), targets[is_used], splits[is_used], positions[is_used])
 
     def weights(self, batch: RecordBatch) -> np.ndarray:
         """(rows, 1), or (rows, 0) without a weight column, as `Rows` holds them."""
@@ -100,25 +84,85 @@ class PlannedInput:
         return encode_weights(batch, name, self.weight_spelling, self.job.options)[:, None]
 
 
-def plan_split(job: Job, journal: Journal, survey: Survey) -> list[PlannedInput]:
-    counts = _count_strata(job, survey)
+class SplitPlan(NamedTuple):
+    """The split, and each task's part in it."""
+
+    split: Split
+    inputs: list[PlannedInput]
+
+
+def _strata(targets: np.ndarray, is_stratified: bool) -> np.ndarray:
+    return targets.astype(np.int64) if is_stratified else np.zeros(len(targets), np.int64)
+
+
+def plan_split(job: Job, journal: Journal, survey: Survey, inputs: Inputs) -> SplitPlan:
+    options = job.options
+    draft = survey.draft
+    sample, ordering = _choose_ordering(job, journal, survey, inputs)
+    is_random = ordering is None or isinstance(ordering, ByCopy)
+    wants_strata = options.split == "stratified" or (options.split == "auto" and bool(draft.target.classes))
+    counts = _count_strata(survey, is_stratified=is_random and wants_strata)
     stratum_rows = counts.sum(axis=0).tolist()
     rows_before = (counts.cumsum(axis=0) - counts).tolist()
+
+    cuts = None if ordering is None else _plan_cuts(job, journal, survey, ordering, stratum_rows)
+    if cuts and isinstance(ordering, ByTime):
+        draft = _for_later_rows(draft, sample, ordering, cuts)
     weight_spelling = None
     if job.roles.weight is not None:
-        weight_spelling = survey.columns[job.roles.weight].numbers.convention(job.options, survey.conventions)
-    column = _ordering_column(job, survey)
-    in_order = None if column is None else (column, _plan_cuts(job, journal, survey, column, sum(stratum_rows)))
-    return [
-        PlannedInput(job, kept, survey.draft, stratum_rows, before, in_order, weight_spelling)
+        weight_spelling = survey.columns[job.roles.weight].numbers.convention(options, survey.conventions)
+    planned = [
+        PlannedInput(job, kept, draft, stratum_rows, before, cuts, weight_spelling)
         for kept, before in zip(survey.kept, rows_before, strict=True)
     ]
+    if isinstance(ordering, ByTime | ByGroup):
+        return SplitPlan(new_split(ordering.kind, ordering.name, asdict(options)), planned)
+    kind: SplitKind = "stratified" if wants_strata else "random"
+    return SplitPlan(new_split(kind, None, asdict(options), keeps_copies=ordering is not None), planned)
 
 
-def _count_strata(job: Job, survey: Survey) -> np.ndarray:
+def _choose_ordering(job: Job, journal: Journal, survey: Survey, inputs: Inputs) -> tuple[RowSample, Ordering | None]:
+    """The user's time; else the user's groups; else a time that is found; else any copies."""
+    options = job.options
+    roles = job.roles
+    named = None if roles.time is None else ByTime.named(survey.columns[roles.time], survey.conventions, options)
+    candidates = [named.column] if named else []
+    if not named and options.split in ("auto", "time"):
+        surveys = [each for name, each in survey.columns.items() if name != roles.weight]
+        partitions = set(inputs.main.files[0].source.partition)
+        candidates += time_candidates(surveys, survey.draft.features, partitions, survey.conventions, options)
+    sample = sample_rows(job, journal, survey, candidates)
+    found = None if named else event_time(sample.times, split_shares(options))
+
+    if options.split == "time" and not (named or found):
+        raise InputError(f"{job.source_name} has no column that looks like the time of each row. Pass --time-column.")
+    if roles.group is not None and not named and options.split != "time":
+        if found:
+            log.info(f"--group-by decides the split. To test on the latest rows by {found.name!r}, pass --split time.")
+        return sample, ByGroup(roles.group, survey.draft.missing)
+    by_time = ByTime(found) if found else named
+    if by_time and roles.group is not None:
+        log.info(f"the rows are split by {by_time.name!r}, so a group of {roles.group!r} may span splits.")
+    if by_time and options.fold and options.fold[2]:
+        raise InputError("the folds of a log are periods of time, which cannot be drawn again. Leave --repeats out.")
+    return sample, by_time or _by_copy(sample, survey.draft)
+
+
+def _by_copy(sample: RowSample, draft: Schema) -> ByCopy | None:
+    """A copy may have been given an id of its own, so a column whose values all differ is not compared."""
+    rows = len(sample.targets)
+    names = [name for name, cells in sample.cells.items() if name in sample.measured or len(np.unique(cells)) < rows]
+    if not names:
+        return None
+    cells = np.stack([sample.cells[name] for name in names])
+    classes = _strata(sample.targets, bool(draft.target.classes))
+    return ByCopy(tuple(names)) if has_unexplained_copies(cells, sample.targets.view(np.uint64), classes) else None
+
+
+def _count_strata(survey: Survey, is_stratified: bool) -> np.ndarray:
     """(tasks, strata): the rows that each task gives to the split. Those of a separate source do not count."""
     target = survey.draft.target
-    if job.options.split != "stratified":
+    if not is_stratified:
         counts = np.array([[kept.labelled_rows] for kept in survey.kept])
     elif target.classes:
         counts = np.array([class_counts(spellings, target) for spellings in survey.label_counts])
@@ -128,27 +172,44 @@ def _count_strata(job: Job, survey: Survey) -> np.ndarray:
     return counts
 
 
-def _ordering_column(job: Job, survey: Survey) -> OrderingColumn | None:
-    roles = job.roles
-    if roles.time is None:
-        return None if roles.group is None else GroupColumn(roles.group, survey.draft.missing)
-    if roles.group is not None:
-        log.info(f"the rows are split by {roles.time!r}, so a group of {roles.group!r} may span splits.")
-    tally = survey.columns[roles.time].as_times
-    return TimeColumn(roles.time, tally.notation, tally.convention(job.options, survey.conventions))
+def _plan_cuts(job: Job, journal: Journal, survey: Survey, ordering: Ordering, stratum_rows: list[int]) -> Cuts:
+    """The moments at which to cut are found from a sample of each stratum."""
+    shares = (SAMPLED_MOMENTS / len(stratum_rows) / np.maximum(stratum_rows, 1)).tolist()
+    tasks = [partial(_sample_moments, job, kept, survey.draft, ordering, shares) for kept in survey.main]
+    results = list(journal.run("order", tasks, [kept.bytes for kept in survey.main]))
+    moments, strata = (np.concatenate(each) for each in zip(*results, strict=True))
+    return plan_cuts(ordering, [moments[strata == stratum] for stratum in range(len(stratum_rows))], job.options)
 
 
-def _plan_cuts(job: Job, journal: Journal, survey: Survey, column: OrderingColumn, rows: int) -> TimeSplitter:
-    """The moments at which to cut are found from a sample of the times."""
-    main = [kept for kept in survey.kept if kept.table == TRAIN]
-    tasks = [partial(_sample_times, job, kept, column, SAMPLED_TIMES / rows) for kept in main]
-    samples = list(journal.run("order", tasks, [kept.bytes for kept in main]))
-    return TimeSplitter(np.concatenate(samples), split_shares(job.options))
+def _sample_moments(
+    job: Job, kept: KeptInput, draft: Schema, ordering: Ordering, shares: list[float], advance: Advance
+) -> tuple[list[float], list[int]]:
+    sampled_moments = []
+    sampled_strata = []
+    for batch in kept.read(advance):
+        strata = _strata(encode_target(batch, draft.target, draft.missing, job.options), len(shares) > 1)
+        is_sampled = uniform(batch.rows, job.options.seed, "time") < np.take(shares, strata)
+        sampled_moments += ordering.moments(batch, job.options)[is_sampled].tolist()
+        sampled_strata += strata[is_sampled].tolist()
+    return sampled_moments, sampled_strata
 
 
-def _sample_times(job: Job, kept: KeptInput, column: OrderingColumn, share: float, advance: Advance) -> list[float]:
-    times = []
-    for batch in kept.read(job.scratch, advance):
-        is_sampled = uniform(batch.rows, job.options.seed, "time") < share
-        times += column.read(batch, job)[is_sampled].tolist()
-    return times
+def _for_later_rows(draft: Schema, sample: RowSample, ordering: ByTime, cuts: Cuts) -> Schema:
+    """Mark what will not come again. The later half of the validation period shows that, without its labels."""
+    times = dict(sample.times)[ordering.column]
+    valid_start, valid_stop, *_ = cuts.of_strata[0]
+    is_earlier = times < valid_start
+    is_later = (times >= valid_start) & ((times < valid_stop) | (valid_start == valid_stop))
+    if is_later.any():
+        is_later &= times >= np.median(times[is_later])
+
+    def marked(feature: Feature) -> Feature:
+        is_ordering = ordering.column.names == (feature.column,) and feature.form == "number"
+        if is_ordering or (feature.form == "time" and feature.notation != CLOCK):
+            return replace(feature, is_trend=True, recurrence=0.0)
+        if feature.form in CALENDAR_FORMS or feature.is_list or not (is_later.any() and is_earlier.any()):
+            return feature
+        cells = sample.cells[feature.column]
+        return replace(feature, recurrence=recurrence(cells[is_earlier], cells[is_later]))
+
+    return replace(draft, features=tuple(map(marked, draft.features)))

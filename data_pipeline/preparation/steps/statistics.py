@@ -58,15 +58,14 @@ def gather_statistics(
     has_whole_targets = True
     weights = []
     samples = []
-    for batch, targets, splits in planned.batches(advance):
-        ordinals = sum(planned.rows_before) + split_rows.sum() + np.arange(len(batch))
+    for batch, targets, splits, positions in planned.batches(advance):
         split_rows += np.bincount(splits, minlength=len(SPLITS))
         is_training = splits == TRAIN
         if not is_training.any():
             continue
         weights.append(float(planned.weights(batch)[is_training].prod(axis=1).sum(dtype=np.float64)))
 
-        sampled = np.flatnonzero(is_training & (uniform(ordinals, job.options.seed, "sample") < sampled_share))
+        sampled = np.flatnonzero(is_training & (uniform(positions, job.options.seed, "sample") < sampled_share))
         numbers = features.add(batch, is_training, sampled)
         samples.append(pa.table({"target": targets[sampled], "row": batch.rows[sampled], **numbers}))
 
@@ -103,7 +102,8 @@ class _FeatureTally:
         self.features = planned.draft.features
         self.context = ReadContext(planned.draft.missing, planned.job.options)
         self.differences = differences
-        self.former = planned.job.former
+        former = planned.job.former
+        self.former_coders = {(each.feature.name, each.feature.form): each for each in former.coders} if former else {}
         self.counter = ValueCounter(planned.job.scratch, f"counts-{planned.kept.number}")
         self.missing_rows = [0] * len(self.features)
         self.counted = [0] * len(self.features)
@@ -122,10 +122,11 @@ class _FeatureTally:
                 self._widen_range(i, values.list.len().cast(float).to_numpy()[counts > 0])
             elif feature.is_text:
                 values = unified(values, self.differences.get(feature.column))
-            if self.former:
-                values = self.former.coders[i].in_known_spelling(values)
+            if known := self.former_coders.get((feature.name, feature.form)):
+                values = known.in_known_spelling(values)
             countable, their_counts = kind_of(feature).countable(values, counts)
-            self.counter.add(i, countable, their_counts)
+            if feature.recurrence:
+                self.counter.add(i, countable, their_counts)
             self.counted[i] += int(their_counts.sum())
             if feature.has_number:
                 numbers = values.to_numpy()

@@ -10,13 +10,13 @@ from typing import Any, TypedDict
 from data_pipeline.core.errors import InputError, UnreadableColumn
 from data_pipeline.core.prefetch import prefetched
 from data_pipeline.core.progress import log
-from data_pipeline.dataset.schema import Feature, Schema
+from data_pipeline.dataset.schema import CALENDAR_FORMS, Feature, Schema
 from data_pipeline.encoding.kinds.registry import infer_features, needs_survey
 from data_pipeline.encoding.labels import labelled, report_left_out
-from data_pipeline.encoding.target_survey import TargetSurvey
+from data_pipeline.encoding.target_survey import MOST_SPELLINGS, TargetSurvey
 from data_pipeline.encoding.values.survey import ColumnSurvey, conventions_of
 from data_pipeline.preparation.checks.file_styles import Difference, FileStyles
-from data_pipeline.preparation.continuation import CALENDAR_FORMS, continued_draft
+from data_pipeline.preparation.continuation import continued_features, continued_target
 from data_pipeline.preparation.inputs import Inputs, Job
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.kept_batches import KeptBatch, KeptInput, keep_batch
@@ -41,12 +41,17 @@ class Survey:
     """The features and the target, without statistics."""
     kept: list[KeptInput]
     label_counts: list[dict[str, int]]
-    """For a stratified split, the rows of each spelling of a label in each of `kept`."""
+    """The rows of each spelling of a label in each of `kept`, as far as they may be classes."""
     columns: dict[str, ColumnSurvey]
     conventions: set[str]
     """The decimal marks and date orders that the columns are known to use."""
     differences: dict[str, Difference]
     """The columns that the files of the main source spell in different ways."""
+
+    @property
+    def main(self) -> list[KeptInput]:
+        """The rows that are to be split."""
+        return [kept for kept in self.kept if kept.table == TRAIN]
 
 
 class _Part(TypedDict):
@@ -87,6 +92,7 @@ def _survey(job: Job, journal: Journal, activity: str, inputs: Inputs, task_inpu
     kept: list[KeptInput] = []
     label_counts = []
     table_rows = Counter[int]()
+    labelled_rows = Counter[int]()
     for task_input, result in zip(task_inputs, results, strict=True):
         findings = result["findings"]
         seen.merge(findings)
@@ -94,23 +100,25 @@ def _survey(job: Job, journal: Journal, activity: str, inputs: Inputs, task_inpu
         for part in parts:
             kept.append(
                 KeptInput(
+                    folder=job.scratch,
                     number=len(kept),
                     table=task_input.table,
                     files=task_input.files,
                     bytes=task_input.bytes // len(parts),
                     first_row=table_rows[task_input.table],
+                    first_position=labelled_rows[task_input.table],
                     labelled_rows=part["labelled_rows"],
                     batches=part["kept"],
                 )
             )
-            if job.options.split == "stratified":
-                label_counts.append(part["label_counts"])
+            labelled_rows[task_input.table] += part["labelled_rows"]
+            label_counts.append(part["label_counts"])
         table_rows[task_input.table] += sum(part["labelled_rows"] for part in parts) + sum(
             findings["left_out"].values()
         )
 
     for key, table in inputs.tables.items():
-        if not any(each.labelled_rows for each in kept if each.table == key):
+        if not labelled_rows[key]:
             raise InputError(f"{table.name} has no rows{' with a label' if table_rows[key] else ''}.")
     report_left_out(seen.left_out)
     seen.warnings.report()
@@ -128,21 +136,25 @@ def _draft_schema(
     # Another program may write the -1 that stands for missing as -1.0.
     as_floats = [f"{text}.0" for text in options.missing if re.fullmatch(r"-?\d+", text)]
     missing = (*options.missing, *as_floats)
-    if inputs.former:
-        return continued_draft(inputs.former, job.roles, inputs.positional, missing)
-
     zones = inputs.main.zones
-    features: list[Feature] = []
-    for name in job.roles.features:
+
+    def inferred(name: str) -> list[Feature]:
         survey = seen.columns.get(name) or ColumnSurvey(name, options.missing)
         survey.zone = zones.get(name)
-        features += infer_features(survey, job.roles.forced.get(name), conventions, options)
+        return infer_features(survey, job.roles.forced.get(name), conventions, options)
+
+    former = inputs.former
+    if former:
+        features = continued_features(former, job.roles, inferred)
+        target = continued_target(former.target, seen.target.spellings)
+        missing = tuple(dict.fromkeys([*former.missing, *missing]))
+    else:
+        features = [feature for name in job.roles.features for feature in inferred(name)]
+        target = seen.target.decide(job.source_name, options, conventions, differences.get(job.roles.target) == "flag")
     if sum(feature.form not in CALENDAR_FORMS for feature in features) > MOST_COLUMNS:
         raise InputError(f"with its vectors, {job.source_name} has more than {MOST_COLUMNS:,} columns. Use --ignore.")
-    is_flag = differences.get(job.roles.target) == "flag"
-    target = seen.target.decide(job.source_name, options, conventions, is_flag)
     target = replace(target, weight=job.roles.weight, group=job.roles.group)
-    return Schema(tuple(features), target, inputs.positional, missing)
+    return Schema(tuple(features), target, inputs.positional or (former.positional if former else ()), missing)
 
 
 def _survey_task(
@@ -161,7 +173,7 @@ def _survey_task(
         seen.add(batch, is_main=task_input.table == TRAIN)
         parts[-1]["labelled_rows"] += len(batch)
         parts[-1]["kept"].append(keep_batch(batch, task_input.files, writer))
-        if job.options.split == "stratified":
+        if len(seen.target.spellings) <= MOST_SPELLINGS:
             parts[-1]["label_counts"] = seen.target.spellings - earlier_labels
     return _TaskResult(parts=parts, findings=seen.findings())
 
@@ -185,7 +197,9 @@ class _Observations:
         roles = job.roles
         missing = job.options.missing
         inferred = [name for name in roles.features if needs_survey(roles.forced.get(name))]
-        self.columns = {name: ColumnSurvey(name, missing) for name in [*inferred, roles.time, roles.weight] if name}
+        self.columns = {
+            name: ColumnSurvey(name, missing) for name in [*inferred, *roles.clocks, roles.time, roles.weight] if name
+        }
         self.target = TargetSurvey(roles.target, missing)
         compared = [*roles.features, roles.target] if several_files else []
         self.styles = {name: FileStyles(name) for name in compared}

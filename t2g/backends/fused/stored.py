@@ -54,6 +54,8 @@ class StoredNetwork:
         if options.blend:
             additive = self._additive(np.hstack([codes[:, :features], crossed]), bounded)
             outputs += arrays["additive.share"] * (additive - outputs)
+        if self.model.shrinkage:
+            outputs = self.model.shrinkage.trust * outputs + self.model.shrinkage.offsets
         if not options.extrapolate and self.schema.target.task == "regression":
             return outputs.clip(*arrays["bounds.of_outputs"])
         return outputs

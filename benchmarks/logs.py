@@ -1,0 +1,118 @@
+"""Scores on the rows that come after the training file: the last 15% of each large real table."""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.metrics import log_loss, roc_auc_score
+
+from benchmarks.harness import header, row, scratch, spread, t2g
+
+PAST_SHARE = 0.85
+
+
+class Table(NamedTuple):
+    target: str
+    time: str | None = None
+    left_out: tuple[str, ...] = ()
+
+
+TABLES = {
+    "ieee_fraud": Table("isFraud", "time"),
+    "online_retail": Table("cancelled", "time"),
+    "tennis": Table("a_won", "date"),
+    "census_kdd": Table("income_gt_50k", left_out=("instance_weight",)),
+    "bemtpl97": Table("claim", left_out=("nclaims", "amount")),
+}
+
+
+def past_and_future(data: Path, name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """A table without a time is shuffled first."""
+    table = TABLES[name]
+    frame = pd.read_parquet(data / "large" / f"{name}.parquet").drop(columns=list(table.left_out))
+    if not table.time:
+        frame = frame.sample(frac=1, random_state=0)
+    cut = int(PAST_SHARE * len(frame))
+    return frame[:cut], frame[cut:]
+
+
+def scores(labels: pd.Series, predictions: np.ndarray) -> dict[str, float]:
+    return {"auc": roc_auc_score(labels, predictions), "logloss": log_loss(labels, predictions)}
+
+
+def future_scores(run: Path, future: Path, target: str) -> dict[str, float]:
+    """By `t2g predict` and scikit-learn."""
+    predictions = run.with_suffix(".parquet")
+    t2g("predict", run, future, "--out", predictions)
+    return scores(pd.read_parquet(future)[target], pd.read_parquet(predictions)["prediction"].to_numpy())
+
+
+def written(folder: Path, **frames: pd.DataFrame) -> Iterator[Path]:
+    for name, frame in frames.items():
+        frame.to_parquet(folder / f"{name}.parquet", index=False)
+        yield folder / f"{name}.parquet"
+
+
+def future(options: argparse.Namespace, flags: list[str]) -> None:
+    header("Table", "Split", "Printed test AUC", "Future AUC", "Its log loss", "The base rate's", "Seconds")
+    for name in options.tables:
+        target = TABLES[name].target
+        past, later = past_and_future(options.data, name)
+        base = log_loss(later[target], np.full(len(later), past[target].mean()))
+        measured = defaultdict(list)
+        for seed in options.seeds:
+            with scratch() as folder:
+                rows = past.sample(frac=1, random_state=seed) if options.shuffled else past
+                source, new = written(folder, past=rows, future=later)
+                started = perf_counter()
+                result = t2g("train", source, "--target", target, "--seed", seed, *flags, "--out", folder / "run")
+                measured["seconds"].append(perf_counter() - started)
+                measured["printed"].append(result["test"]["auc"])
+                for metric, value in future_scores(folder / "run", new, target).items():
+                    measured[metric].append(value)
+        cells = [spread(measured[column]) for column in ("printed", "auc", "logloss")]
+        row(name, result.get("split", {}).get("kind"), *cells, f"{base:.4f}", spread(measured["seconds"], 0))
+
+
+def chain(options: argparse.Namespace, flags: list[str]) -> None:
+    """The fraud log month by month, each run starting from the one before."""
+    past, later = past_and_future(options.data, "ieee_fraud")
+    month_of_row = past["time"].dt.to_period("M")
+    month_of_row = month_of_row.clip(upper=month_of_row.unique()[-2])  # the last month has only some hours
+    months = {str(month): rows for month, rows in past.groupby(month_of_row)}
+    measured = defaultdict(list)
+    for seed in options.seeds:
+        with scratch() as folder:
+            whole, new, *sources = written(folder, past=past, future=later, **months)
+            start: list[object] = ["--target", "isFraud"]
+            t2g("train", whole, *start, "--seed", seed, *flags, "--out", folder / "scratch")
+            for source in sources:
+                run = folder / f"run-{source.stem}"
+                t2g("train", source, *start, "--seed", seed, *flags, "--out", run)
+                start = ["--init", run]
+            measured["From scratch"].append(future_scores(folder / "scratch", new, "isFraud"))
+            measured[f"A chain of {len(sources)} months"].append(future_scores(run, new, "isFraud"))
+    header("Run", "Future AUC", "Its log loss")
+    for title, runs in measured.items():
+        row(title, *(spread([each[metric] for each in runs]) for metric in ("auc", "logloss")))
+
+
+def main() -> None:
+    parts = {"future": future, "chain": chain}
+    parser = argparse.ArgumentParser(description=f"{__doc__} Any other flags go to 't2g train'.")
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("data", type=Path, help="the folder of the tables")
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--shuffled", action="store_true", help="train on the rows in random order")
+    options, flags = parser.parse_known_args()
+    parts[options.part](options, flags)
+
+
+if __name__ == "__main__":
+    main()

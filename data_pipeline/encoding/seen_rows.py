@@ -1,0 +1,138 @@
+"""Rows as 64-bit hashes, by which a run recognises rows that it was trained on, in a file of any format."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from data_pipeline.core.randomness import bits
+from data_pipeline.core.warning import warn
+from data_pipeline.dataset.folder import SEEN_ROWS_FILE, SPLITS, shipped
+from data_pipeline.encoding.values.respelling import MOMENT
+from data_pipeline.readers.record_batch import RecordBatch
+from data_pipeline.storage.archives import read_archive, write_archive
+
+VERSION = 1
+MAX_ROWS = 200_000
+MAX_CELLS = 4_000_000
+"""Of a larger table, a sample of the rows is hashed."""
+CHECK_INTERVAL = 64
+"""Past that size, one in so many of a file's rows is looked up."""
+HASHED_BYTES = 256
+"""Of a longer text, the start and the length count."""
+BYTE_WEIGHTS = bits(np.arange(HASHED_BYTES), "text")
+TRAIN = SPLITS.index("train")
+
+
+def sample_size(columns: int) -> int:
+    return min(MAX_ROWS, MAX_CELLS // columns)
+
+
+def _text_hashes(text: pl.Series) -> np.ndarray:
+    """Polars's own hash changes between versions."""
+    starts = text.cast(pl.Binary).bin.head(HASHED_BYTES).rechunk().to_arrow().cast(pa.large_binary())
+    _, offsets, data = starts.buffers()
+    ends = np.frombuffer(offsets, np.int64, len(starts) + 1, 8 * starts.offset)
+    positions = np.arange(ends[0], ends[-1]) - ends[:-1].repeat(np.diff(ends))
+    terms = np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]] * BYTE_WEIGHTS[positions]
+    return np.diff(np.r_[np.uint64(0), terms.cumsum()][ends - ends[0]]) + text.str.len_bytes().to_numpy()
+
+
+def cell_hashes(batch: RecordBatch, name: str) -> np.ndarray:
+    """(rows,) uint64. A number or a date has one hash however it is written, and a fraction counts as a float32."""
+    column = batch.columns[name]
+    numbers = column.cast(pl.Float64, strict=False).to_numpy()
+    with np.errstate(over="ignore"):
+        hashes = np.where(numbers == np.floor(numbers), numbers, numbers.astype(np.float32)).view(np.uint64)
+    is_text = ~(np.abs(numbers) < 2.0**53)
+    text = column.filter(pl.Series(is_text)).cast(pl.String).fill_null("")
+    text = text.str.replace(MOMENT, "${1} ${2}${3}").str.strip_suffix(" 00:00:00")
+    hashes[is_text] = _text_hashes(text.replace({"True": "true", "False": "false"}))
+    return batch.by_row(name, bits(hashes, name))
+
+
+def row_hashes(batch: RecordBatch, names: Sequence[str], targets: np.ndarray | None = None) -> np.ndarray:
+    start = np.zeros(len(batch), np.uint64) if targets is None else bits(targets.astype(np.float32).view(np.uint32))
+    return sum((cell_hashes(batch, name) for name in names), start)
+
+
+class SeenRows(NamedTuple):
+    """A sample of a dataset's rows, and of those that the runs before it have trained on."""
+
+    hashes: np.ndarray
+    splits: np.ndarray
+    """Each row's position in SPLITS."""
+    weights: np.ndarray
+    """How many rows each one stands for."""
+
+    def save(self, folder: Path, refit_splits: Sequence[str]) -> None:
+        write_archive(folder / SEEN_ROWS_FILE, VERSION, {"refit_splits": list(refit_splits)}, self._asdict())
+
+    def take(self, index: np.ndarray) -> "SeenRows":
+        return SeenRows(*(values[index] for values in self))
+
+    def after(self, run: Path) -> "SeenRows":
+        """With the rows that an earlier run has trained on, thinned so that a long chain does not grow."""
+        earlier, _ = trained_rows(run)
+        if len(earlier.hashes) > MAX_ROWS:
+            earlier = earlier.take(np.arange(0, len(earlier.hashes), 2))
+            earlier = earlier._replace(weights=2 * earlier.weights)
+        earlier = earlier._replace(splits=np.full_like(earlier.splits, TRAIN))
+        return SeenRows(*map(np.concatenate, zip(earlier, self, strict=True)))
+
+
+def trained_rows(run: Path) -> tuple[SeenRows, np.ndarray]:
+    """Those of the model that a run ships, and for each held-out row whether a training row equals it."""
+    seen = SeenRows(np.empty(0, np.uint64), np.empty(0, np.uint8), np.empty(0, np.float32))
+    splits = [TRAIN]
+    if (run / SEEN_ROWS_FILE).exists():
+        with read_archive(run / SEEN_ROWS_FILE, VERSION) as (header, arrays):
+            seen = SeenRows(**arrays)
+            splits += map(SPLITS.index, header["refit_splits"] if shipped(run) != run else [])
+    is_training = seen.splits == TRAIN
+    return seen.take(np.isin(seen.splits, splits)), np.isin(seen.hashes[~is_training], seen.hashes[is_training])
+
+
+class Overlap:
+    """Counts the labelled rows that a run was trained on, and warns if chance does not explain them."""
+
+    def __init__(self, run: Path, columns: Sequence[str]) -> None:
+        self.columns = columns
+        self.trained, self.by_chance = trained_rows(run)
+        self.hashes, first = np.unique(self.trained.hashes, return_index=True)
+        self.weights = self.trained.weights[first]
+        self.totals = np.zeros(4)
+        """The rows that were looked up and those that were found. Then all rows, and the trained ones among them."""
+
+    def add(self, batch: RecordBatch, targets: np.ndarray) -> None:
+        is_early = batch.rows < sample_size(len(self.columns))
+        is_checked = is_early | (batch.rows % CHECK_INTERVAL == 0)
+        if not (len(self.hashes) and is_checked.any()):
+            return
+        hashes = row_hashes(batch.filter(is_checked), self.columns, targets[is_checked])
+        positions = np.searchsorted(self.hashes, hashes).clip(max=len(self.hashes) - 1)
+        is_found = self.hashes[positions] == hashes
+        stands_for = self.weights[positions] * np.where(is_early[is_checked], 1, CHECK_INTERVAL)
+        self.totals += [len(hashes), is_found.sum(), len(batch), stands_for[is_found].sum()]
+
+    def findings(self) -> list[float]:
+        return self.totals.tolist()
+
+    def merge(self, findings: list[float]) -> None:
+        self.totals += findings
+
+    def report(self) -> None:
+        rows, found, all_rows, trained = self.totals
+        held_out = len(self.by_chance) + 1
+        chance = (self.by_chance.sum() + 0.5) / held_out
+        noise = 4 * (rows * chance * (1 - chance) * (1 + rows / held_out)) ** 0.5
+        excess = found - rows * chance
+        if excess > noise + rows * min(chance, 1 - chance) / 2:
+            share = min(1.0, excess / (1 - chance) * trained / found / all_rows)
+            warn(
+                f"the model was trained on about {max(share, 0.01):.0%} of these rows, so these scores flatter it. "
+                "Evaluate it on new rows, or name no file for its test scores."
+            )
