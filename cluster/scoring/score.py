@@ -203,7 +203,7 @@ class Feature:
         value = self._text(cell) if self.is_text else self._number(cell)
         high = self.facts.get("high")
         if self.facts.get("is_trend") and value is not None and high is not None and value > high:
-            value = high + (value - high) % -86_400 if self.form == "time" else high
+            value = high + (value - high) % 86_400 if self.form == "time" else high
         constant = self.facts.get("constant")
         missing_share = self.facts["missing_share"]
         varied = constant is None and missing_share < 1

@@ -181,12 +181,12 @@ class Feature:
         return Feature(self.name, self.column, self.form, self.spelling, **reading)
 
     def capped(self, values: np.ndarray) -> np.ndarray:
-        """A trend's later values count as its latest. A time moves back by whole days, and so keeps its time of day."""
+        """A trend's later values count as its latest. A time keeps its time of day, for the crosses that take that."""
         if not self.is_trend or self.high is None:
             return values
-        if self.form != "time":
-            return np.minimum(values, self.high)
-        return values - DAY * np.ceil((values - self.high) / DAY).clip(0)
+        with np.errstate(invalid="ignore"):
+            beyond = (values - self.high) % DAY if self.form == "time" else 0
+        return np.where(values > self.high, self.high + beyond, values)
 
     @property
     def is_flag(self) -> bool:
@@ -298,6 +298,16 @@ class Schema:
     def numeric(self) -> list[int]:
         """Positions of the features that have a number."""
         return [i for i, feature in enumerate(self.features) if feature.has_number]
+
+    @property
+    def latest_numbers(self) -> np.ndarray:
+        """(numeric features,) float32: the standardised end of each trend, past which no model may follow it."""
+        numeric = [self.features[i] for i in self.numeric]
+        ends = np.full(len(numeric), np.inf, np.float32)
+        for i, feature in enumerate(numeric):
+            if feature.is_trend and feature.scale and feature.high is not None:
+                ends[i] = feature.scale.apply(np.array(feature.high))
+        return ends
 
     @property
     def feature_of(self) -> np.ndarray:

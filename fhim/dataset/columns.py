@@ -25,6 +25,7 @@ class Columns:
         """levels: a category's values past this many share the level of the rare ones."""
         features = schema.features
         self.schema = schema
+        self.latest_numbers = schema.latest_numbers
         self.gaps = [i for i in schema.numeric if features[i].missing_share]
         """The numeric features that have missing values."""
         self.categories = [i for i, feature in enumerate(features) if feature.kind == "categorical"]
@@ -45,7 +46,8 @@ class Columns:
     def matrix(self, rows: Rows) -> Matrix:
         count = len(rows.codes)
         shape = (count, len(self.fields))
-        numbers = np.hstack([rows.numbers, rows.codes[:, self.gaps] == MISSING, *self._list_indicators(rows)])
+        capped = np.minimum(rows.numbers, self.latest_numbers)
+        numbers = np.hstack([capped, rows.codes[:, self.gaps] == MISSING, *self._list_indicators(rows)])
         codes = rows.codes[:, self.categories]
         level_columns = self.starts + np.where(codes < self.levels, codes, np.int32(RARE))
         if self.dense:

@@ -12,6 +12,7 @@ class Scorer(nn.Module):
     """`Form.scores` in torch, from a table with a row of weights for each column of the design matrix."""
 
     bias: Tensor
+    latest_numbers: Tensor
     gaps: Tensor
     categories: Tensor
     levels: Tensor
@@ -33,6 +34,7 @@ class Scorer(nn.Module):
         signs = np.vstack([np.zeros((2 * self.outputs, self.outputs)), form.signs.reshape(-1, self.outputs)])
         for name, values in {"bias": np.atleast_1d(form.constant), "table": table, "signs": signs}.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float64))
+        self.register_buffer("latest_numbers", torch.from_numpy(columns.latest_numbers))
         for name in ("gaps", "categories", "levels", "starts"):
             self.register_buffer(name, torch.tensor(getattr(columns, name), dtype=torch.int64))
 
@@ -50,7 +52,7 @@ class Scorer(nn.Module):
         return self.bias + linear + diagonal + (sums * sums) @ self.signs
 
     def _sums_of_numbers(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        values = numbers.double()
+        values = numbers.minimum(self.latest_numbers).double()
         if len(self.gaps):
             values = torch.cat([values, (codes[:, self.gaps] == MISSING).double()], dim=1)
         for entries, count in self.lists:

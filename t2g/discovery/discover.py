@@ -133,7 +133,7 @@ def additive_effects(sample: Sample, crosses: Sequence[Cross], former: Effects |
         effects, slopes, intercept = (each.copy() for each in former)
         levels = [node.by_code.levels for node in model.nodes]
         of_codes = sum(effects[start + own.values[own.of_row]] for start, own in zip(starts, levels, strict=False))
-        fit.values = (intercept + sample.rows.numbers @ slopes + of_codes).T.astype(np.float64)
+        fit.values = (intercept + sample.numbers_by_row @ slopes + of_codes).T.astype(np.float64)
         fit.refresh()
     model.sweep(sample.whole)
 

@@ -5,6 +5,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from data_pipeline.core.randomness import bits
 from data_pipeline.dataset.folder import Dataset, Rows
 from data_pipeline.dataset.schema import MISSING, Schema
 
@@ -57,6 +58,8 @@ class Sample:
         self._validation = partial(dataset.sample, "valid", min(VALIDATION_ROWS, len(rows.row)), seed)
         times = _times(dataset, rows)
         self.is_in_time_order = times is not None
+        if dataset.split["keeps_copies"]:  # which must not be both fitted and held out either
+            times = rows.codes.astype(np.uint64) @ bits(np.arange(rows.codes.shape[1]), seed, "copies")
         self.rows = rows if times is None else rows.take(np.argsort(times, kind="stable"))
         self.count = len(rows.row)
         self.fitted = slice(0, round(FITTED_SHARE * self.count))
@@ -66,7 +69,8 @@ class Sample:
 
         by_feature = np.ascontiguousarray(self.rows.codes[:, :features].T)
         self.codes = [Levels.of(codes) for codes in by_feature]
-        self.numbers = dict(zip(schema.numeric, np.ascontiguousarray(self.rows.numbers.T), strict=True))
+        self.numbers_by_row = np.minimum(self.rows.numbers, schema.latest_numbers)
+        self.numbers = dict(zip(schema.numeric, np.ascontiguousarray(self.numbers_by_row.T), strict=True))
 
     @cached_property
     def validation(self) -> Rows:

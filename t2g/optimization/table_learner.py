@@ -15,6 +15,10 @@ from t2g.optimization.weighting import TrainingLoss
 
 GRAPH_RATE = 10.0
 """A free graph learns this many times as fast as the other weights."""
+CAUTIOUS_EPSILON = 0.01
+"""Adam's, where the rows lack a known class. Steps then shrink with the gradient. Otherwise the classes that are there
+would keep widening their margins, into the region of those that are not.
+"""
 
 
 class ValueDropout(nn.Module):
@@ -48,5 +52,6 @@ class TableLearner(Learner):
         if self.graph_weights:
             speed = GRAPH_RATE if options.graph == "free" else 1
             groups.append({"params": self.graph_weights, "lr": options.learning_rate * speed})
-        dense = torch.optim.Adam(groups, options.learning_rate, fused=True)
+        epsilon = CAUTIOUS_EPSILON if self.network.schema.target.absent else 1e-8
+        dense = torch.optim.Adam(groups, options.learning_rate, eps=epsilon, fused=True)
         self.use_optimizers(dense, table_optimizer(self.store.table, options.embedding_learning_rate))

@@ -38,16 +38,22 @@ def needed_shrinkage(model: RowModel, target: Target, loss: RowLoss, dataset: Da
     def batches() -> Iterator[Batch]:
         return iter(BatchLoader(dataset, "valid", ROWS_AT_ONCE, most_rows=VALIDATION_ROWS))
 
-    def total(losses: Tensor, batch: Batch) -> float:
-        return float(losses @ batch.weight.prod(dim=1).double())
+    def total(outputs: Tensor, batch: Batch) -> float:
+        """Rows of a class that never trained say nothing of the model."""
+        weights = batch.weight.prod(dim=1).double()
+        if target.classes:
+            weights *= torch.tensor(target.counts)[batch.target.long()] > 0
+        return float(loss(outputs.expand(batch.size, -1), batch.target) @ weights)
 
-    excess = sum(total(best - loss(base.expand(batch.size, -1), batch.target), batch) for batch in batches())
-    if excess <= 0:
+    weight = sum(float(batch.weight.prod(dim=1).sum()) for batch in batches())
+    if best * weight <= sum(total(base, batch) for batch in batches()):
         return None
     losses = np.zeros(len(TRUSTS))
     for batch in batches():
         outputs = score_rows(model, batch.codes, batch.numbers).cpu()
-        losses += [total(loss(base.lerp(outputs, trust), batch.target), batch) for trust in TRUSTS]
+        losses += [total(base.lerp(outputs, trust), batch) for trust in TRUSTS]
+    if losses[-1] <= losses[0]:
+        return None
     trust = TRUSTS[int(losses.argmin())]
     outcome = f"its outputs are drawn {1 - trust:.0%} of the way to that" if trust else "it predicts that for every row"
     warn(f"the model was worse on the validation rows than the base rate, so {outcome}.", target.name)

@@ -94,6 +94,7 @@ class Table2GraphModule(SteppedModule):
         chooses_share = network.additive and dataset.rows["valid"]
         self.blending_rows = blending_rows(dataset, options.seed) if chooses_share else None
         self.calibration_rows = calibration_rows(whole, options.seed) if dataset is not whole else None
+        self.is_past_a_trend = not dataset.rows["valid"] and any(each.is_trend for each in dataset.schema.features)
         self.kernel = kernel
         self.rows = rows
         self.batch_size = data.batch_size
@@ -199,7 +200,10 @@ class Table2GraphModule(SteppedModule):
     def _planned(self, batches: Batches) -> Batches:
         """With the codes that the back ends take: also those of the crosses, and into the rows that they are given."""
         codes = self.network.node_codes(batches.codes, batches.numbers)
-        return replace(batches, codes=self.learner.store.plan(codes, [place.rows for place in batches.places]))
+        planned = replace(batches, codes=self.learner.store.plan(codes, [place.rows for place in batches.places]))
+        if self.network.bounds and self.is_past_a_trend:
+            return replace(planned, numbers=self.network.bounds.numbers(batches.numbers))
+        return planned
 
     def waits_after(self, step: int) -> bool:
         """Whether the host waits for that step's results, where it is given one batch at a time."""

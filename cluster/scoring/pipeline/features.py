@@ -166,7 +166,7 @@ def _encode_numbers(value: Value, feature: Facts, encoder: Facts) -> Encoded:
         value = value.apply("IsNaN").choose(nan if feature["missing_share"] else pinned, pinned)
     if feature["is_trend"] and feature["high"] is not None:  # as `Feature.capped`
         high = float(feature["high"])
-        latest = (value - high) % -DAY + high if feature["form"] == "time" else high
+        latest = (value - high) % DAY + high if feature["form"] == "time" else high
         value = (value > high).choose(latest, value)
     is_missing = value.apply("IsNaN")
     code = is_missing.choose(MISSING, _code_of_number(value, feature)).as_column()
