@@ -11,9 +11,11 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import log_loss, roc_auc_score
 
+from benchmarks import tables
 from benchmarks.harness import header, row, scratch, spread, t2g
 
 PAST_SHARE = 0.85
+SMALL_TABLES = ("Avazu", "Frappe", "Bank", "Covertype", "Housing", "IEDB A*02:06", "IEDB A*24:02")
 
 
 class Table(NamedTuple):
@@ -102,8 +104,33 @@ def chain(options: argparse.Namespace, flags: list[str]) -> None:
         row(title, *(spread([each[metric] for each in runs]) for metric in ("auc", "logloss")))
 
 
+def refit(options: argparse.Namespace, flags: list[str]) -> None:
+    """On small tables that have no time: the score on a further quarter of the rows, before and after the last pass."""
+    header("Table", "Metric", "Scored model", "Shipped model", "Seconds without the last pass", "With it")
+    for name in SMALL_TABLES:
+        table = tables.TABLES[name]
+        measured = defaultdict(list)
+        for seed in options.seeds:
+            with scratch() as folder:
+                files = tables.sources(table, options.data, folder)
+                frame = pd.concat(pd.read_csv(file, dtype=str, **table.reading or {}) for file in files)
+                frame = frame.sample(frac=1, random_state=seed)
+                cut = 3 * len(frame) // 4
+                source, new = written(folder, past=frame[:cut], future=frame[cut:])
+                for flag in ("--no-refit", "--refit"):
+                    started = perf_counter()
+                    run = folder / flag.lstrip("-")
+                    t2g("train", source, *table.flags.split(), "--seed", seed, flag, *flags, "--out", run)
+                    measured[flag, "seconds"].append(perf_counter() - started)
+                    result = t2g("evaluate", run, new)
+                    metric = next(filter(result.__contains__, tables.METRICS.values()))
+                    measured[flag, "score"].append(result[metric])
+        before, after = (spread(measured[flag, "score"]) for flag in ("--no-refit", "--refit"))
+        row(name, metric, before, after, *(spread(measured[flag, "seconds"], 0) for flag in ("--no-refit", "--refit")))
+
+
 def main() -> None:
-    parts = {"future": future, "chain": chain}
+    parts = {"future": future, "chain": chain, "refit": refit}
     parser = argparse.ArgumentParser(description=f"{__doc__} Any other flags go to 't2g train'.")
     parser.add_argument("part", choices=parts)
     parser.add_argument("data", type=Path, help="the folder of the tables")

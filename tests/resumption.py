@@ -73,6 +73,8 @@ def assert_same_run(run, unbroken, exact=True):
         assert all(np.array_equal(ours[name], theirs[name]) for name in ours) and metrics == expected
         for name in ("test_predictions.csv", "graph.csv"):
             assert (run / name).read_bytes() == (unbroken / name).read_bytes()
+        ours, theirs = last_state(run / "refit"), last_state(unbroken / "refit")
+        assert all(np.array_equal(ours[name], theirs[name]) for name in theirs)
     else:
         assert metrics["step"] == expected["step"]
         assert all(ours[name] == pytest.approx(theirs[name], abs=1e-3) for name in ours)

@@ -23,4 +23,4 @@ def untrained_run(dataset, run, **options):
 
 def evaluated(outcome):
     """The JSON of `evaluate`, as `run.json` holds it."""
-    return {key: value for key, value in outcome.json.items() if key != "warnings"}
+    return {key: value for key, value in outcome.json.items() if key not in ("warnings", "split")}

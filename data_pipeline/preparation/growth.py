@@ -93,7 +93,7 @@ def _continued_feature(coder: Coder, fitted: Feature, new_share: float, is_refit
 
     ends = [end for each in (former, fitted) for end in (each.low, each.high) if end is not None]
     has_range = bool(ends) and (former.low is not None or former.missing_share == 1)  # schema version 1 stores none
-    described = {"missing_share": blended("missing_share"), "mean_length": blended("mean_length")}
+    described = {} if former.missing_share == 1 else {name: blended(name) for name in ("missing_share", "mean_length")}
     described |= {"low": min(ends), "high": max(ends)} if has_range else {}
     pinned_code = _pinned_code(coder)
     has_moved = not is_refit and _has_moved(former, fitted)

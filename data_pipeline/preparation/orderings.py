@@ -114,6 +114,7 @@ class Cuts:
 def plan_cuts(ordering: Ordering, samples: list[np.ndarray], options: PrepareOptions) -> Cuts:
     """samples: some moments of each stratum."""
     shares = split_shares(options)
+    samples = [sample[sample > BEFORE_ALL] for sample in samples]
     if options.fold and isinstance(ordering, ByTime):
         return Cuts(ordering, [backtest_cuts(samples[0], shares, options.fold)])
     starts = [cut_moments(sample, shares) for sample in samples]

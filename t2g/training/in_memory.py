@@ -113,7 +113,7 @@ def _refit(
     start = WarmStart(best, lineages(held_out, dataset.schema), trained.cell_counts, squares.__getitem__)
     schedule = schedule.for_refit(held_out.rows["train"])
     data = TableDataModule(held_out, schedule.batch_size, best.options.seed)
-    module = Table2GraphModule(data, refit_options(best.options), start=start)
+    module = Table2GraphModule(data, refit_options(best.options, dataset.split), start=start)
     _fit(module, data, schedule.steps(held_out.rows["train"]), accelerator)
     network = _on_cpu(module.average)
     network.shrinkage = best.shrinkage

@@ -16,6 +16,8 @@ from t2g.metrics import LOSS, METRICS, merit
 MOST_VALIDATIONS = 40
 EARLIEST_VALIDATION = 16
 REFIT_STEPS = 100
+REFIT_ROWS = 50_000
+MAX_REFIT_EPOCHS = 10
 VALIDATIONS_OF_A_LOG = 10
 MOST_USERS = 4096
 LEAST_STEPS = 200
@@ -79,12 +81,13 @@ class Schedule(Length):
         return next((early for early in self.early_validations if early > step), (step // every + 1) * every)
 
     def for_refit(self, rows: int) -> Self:
-        """One pass over the held-out rows, in batches that give even a small table some steps."""
+        """One pass over the held-out rows. Few rows get several, as a small table gets many epochs."""
         assert self.batch_size is not None
-        batch_size = min(self.batch_size, max(TILE, TILE * (rows // REFIT_STEPS // TILE)))
-        steps = -(-rows // batch_size)
+        epochs = int(np.clip(round((REFIT_ROWS / rows) ** 0.5), 1, MAX_REFIT_EPOCHS))
+        batch_size = min(self.batch_size, TILE * max(1, epochs * rows // REFIT_STEPS // TILE))
+        steps = epochs * -(-rows // batch_size)
         return replace(
-            self, batch_size=batch_size, epochs=1, max_steps=None, validate_every=steps, first_validation=steps
+            self, batch_size=batch_size, epochs=epochs, max_steps=None, validate_every=steps, first_validation=steps
         )
 
     def for_part(self, rows: int, all_rows: int, gpus: int = 0) -> Self:

@@ -14,6 +14,7 @@ from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.lineage import Lineage
 from data_pipeline.dataset.schema import RARE
+from data_pipeline.dataset.split import Split
 from t2g.discovery.continuation import continued_findings, inherited_codes
 from t2g.discovery.findings import Findings
 from t2g.distributed.mapped import MappedTable
@@ -24,14 +25,19 @@ from t2g.nn.rules import TABLE
 from t2g.nn.sparse import PRIOR_SQUARES
 from t2g.options import RETRAINING_SLOWDOWN, ModelOptions
 
+RANDOM_REFIT_SLOWDOWN = 100
 FROM_FINDINGS = ("additive.effects", "additive.slopes", "additive.intercept", "bounds.of_outputs")
 CURVES = ("embedding.curves.weights", "embedding.curves.phases", "embedding.curves.knots")
 """They have a row for each number with many values. Which numbers those are can change with the vocabulary."""
 
 
-def refit_options(options: ModelOptions) -> ModelOptions:
-    """Those of the last pass, which is a warm start on the held-out rows."""
-    return replace(options, learning_rate=options.learning_rate / RETRAINING_SLOWDOWN)
+def refit_options(options: ModelOptions, split: Split) -> ModelOptions:
+    """Those of the last pass, which is a warm start on the held-out rows.
+
+    Only later rows have much to teach the dense weights. Random ones mostly bring more rows of rare values.
+    """
+    slowdown = RETRAINING_SLOWDOWN if split["kind"] == "time" else RANDOM_REFIT_SLOWDOWN
+    return replace(options, learning_rate=options.learning_rate / slowdown)
 
 
 @dataclass(frozen=True)

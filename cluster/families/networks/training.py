@@ -85,7 +85,7 @@ def _refit(main: TrainingTask, group: ProcessGroup) -> None:
     """The last pass: a warm start from the scored model, on the rows that it was scored on."""
     task = main.for_refit(main.dataset.held_out(main.options))
     continued_folder(task.dataset, main.run)  # which refuses the held-out rows of another dataset
-    task.model_options = refit_options(main.model_options)
+    task.model_options = refit_options(main.model_options, main.dataset.split)
     sampled = with_sampled_negatives(task.dataset, task.model_options.negative_rate, task.model_options.seed)
     interleave = default_interleave(len(sampled.shards["train"]), is_url(sampled.folder))
     task.options = replace(main.options.for_refit(sampled.rows["train"]), interleave=interleave)
