@@ -14,7 +14,7 @@ from benchmarks.tables import split_rows
 from data_pipeline.dataset.folder import Dataset
 
 LATE_MINUTES = 15
-SPLITS = {"random": [], "time": ["--time-column", "date"]}
+SPLITS = {"time": [], "random": ["--split", "random"]}
 
 
 def late_flights(data: Path) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """Run folders that are made without training, and the scores of a run."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,3 +25,10 @@ def untrained_run(dataset, run, **options):
 def evaluated(outcome):
     """The JSON of `evaluate`, as `run.json` holds it."""
     return {key: value for key, value in outcome.json.items() if key not in ("warnings", "split")}
+
+
+def without_last_pass(run, copy):
+    """A copy without the dataset, which predicts with the model that was scored."""
+    shutil.copytree(run, copy, ignore=shutil.ignore_patterns("dataset", "refit"))
+    replace(RunRecord.load(run), refit_rows=None).save(copy)
+    return copy

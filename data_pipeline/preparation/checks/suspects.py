@@ -116,7 +116,7 @@ def warn_of_leaks(schema: Schema, training: Rows, besides: Collection[str]) -> N
     for i, feature in enumerate(schema.features):
         groups = rows.codes[:, i].astype(np.int64)
         if i in numbers:
-            bins = (_ranks(numbers[i]) * min(BINS, count // 5)).astype(np.int64)
+            bins = (_ranks(numbers[i]) * min(BINS, count // 10)).astype(np.int64)
             groups = np.where(groups == MISSING, 0, 1 + bins)
         if target.classes:
             leaks = class_skill(groups, rows.target) >= GIVES_CLASS_AWAY

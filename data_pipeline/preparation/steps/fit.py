@@ -59,7 +59,7 @@ def fit_encoder(job: Job, journal: Journal, survey: Survey, planned: list[Planne
         _refuse_empty_splits(job, split_rows.sum(axis=0), planned[0], main_rows)
     draft = replace(draft, target=_fit_target(job, draft.target, gathered, training_rows), rows=training_rows)
     if not job.is_refit:
-        _review_target(job, draft.target)
+        _review_target(job, draft.target, planned[0])
     frequent = _frequent_values(job, journal, gathered, min_count(job.options, training_rows))
     sample = pa.concat_tables(read_spilled(job.scratch, [where for each in gathered for where in each["sample"]]))
     encoder = _fit_features(draft, gathered, frequent, sample, training_rows, job.options)
@@ -97,8 +97,7 @@ def _count_split_rows(planned: list[PlannedInput], gathered: list[Statistics]) -
 def _refuse_empty_splits(job: Job, totals: np.ndarray, planned: PlannedInput, main_rows: int) -> None:
     is_wanted = split_shares(job.options) > 0
     if (totals[is_wanted] == 0).any() or totals[TRAIN] < 2:
-        column = getattr(planned.cuts and planned.cuts.ordering, "name", None)
-        what = f"distinct values of {column!r}" if column else f"rows ({main_rows})"
+        what = f"distinct values of {planned.split_column!r}" if planned.split_column else f"rows ({main_rows})"
         raise InputError(f"{job.source_name} has too few {what} to split into training, validation and test rows.")
 
 
@@ -117,12 +116,13 @@ def _fit_target(job: Job, target: Target, gathered: list[Statistics], training_r
     return replace(target, mean=float(mean), deviation=float(deviation), low=low, is_whole=is_whole)
 
 
-def _review_target(job: Job, target: Target) -> None:
+def _review_target(job: Job, target: Target, planned: PlannedInput) -> None:
     """Refuse a target that does not vary in the training rows, and name the classes that those lack."""
     varies = np.count_nonzero(target.counts) > 1 if target.classes else target.deviation > abs(target.mean) * 1e-14
     if not varies:
+        split_by = f", which are split by {planned.split_column!r}" if planned.split_column else ""
         raise InputError(
-            f"{job.source_name}: the target {target.name!r} is constant in the training rows. "
+            f"{job.source_name}: the target {target.name!r} is constant in the training rows{split_by}. "
             "Add rows, or choose another --split."
         )
     absent = [label for label, rows in zip(target.classes, target.counts, strict=True) if not rows]

@@ -55,6 +55,11 @@ class PlannedInput:
     becomes: tuple[int, ...] = (0, 1, 2, UNUSED)
     """What each split is in the dataset that is being written."""
 
+    @property
+    def split_column(self) -> str | None:
+        ordering = self.cuts and self.cuts.ordering
+        return ordering.name if isinstance(ordering, ByTime | ByGroup) else None
+
     def batches(self, advance: Advance) -> Iterator[SplitBatch]:
         options = self.job.options
         shares = split_shares(options)

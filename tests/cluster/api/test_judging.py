@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("one_worker_in_process")
 
 @pytest.fixture(scope="module")
 def run(train_on_clicks, one_worker_in_process):
-    return train_on_clicks(best_by="group_auc")
+    return train_on_clicks(best_by="group_auc", refit=False)
 
 
 def rows_of(run, frame, split):
@@ -62,14 +62,14 @@ def assert_agrees(scores, rows, group="user"):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_runs_scores_agree_with_scikit_learn_on_any_number_of_workers(run, train_on_clicks, clicks_frame, workers):
-    run = run if workers == 1 else train_on_clicks(best_by="group_auc", workers=workers)
+    run = run if workers == 1 else train_on_clicks(best_by="group_auc", refit=False, workers=workers)
     assert_agrees(run.valid, rows_of(run, clicks_frame, "valid"))
     assert_agrees(run.test, rows_of(run, clicks_frame, "test"))
     assert [each.threshold for each in run.test.thresholds] == [each.threshold for each in run.valid.thresholds]
 
 
 def test_the_mean_absolute_error_agrees_with_scikit_learn_on_two_workers(train_on_clicks, clicks_frame):
-    run = train_on_clicks(target="x", workers=2, max_steps=10, best_by="mae")
+    run = train_on_clicks(target="x", workers=2, max_steps=10, best_by="mae", refit=False)
     for split in ("valid", "test"):
         rows = rows_of(run, clicks_frame, split)
         expected = metrics.mean_absolute_error(rows.x, rows.prediction, sample_weight=rows.w)
@@ -85,6 +85,7 @@ def test_evaluate_takes_weights_and_groups_from_new_rows_and_other_groups_from_t
 
 
 def test_evaluate_names_rows_without_a_group_and_groups_without_both_classes(run, clicks_frame):
+    clicks_frame = clicks_frame.assign(x=clicks_frame.x + 0.01)  # other rows than those of the training
     lacking = cluster.evaluate(run.run, clicks_frame.drop(columns="user"))
     assert lacking.group_auc is None and "lack the column 'user'" in lacking.warnings[0]["message"]
     alone = cluster.evaluate(run.run, clicks_frame.assign(user=None))

@@ -101,7 +101,7 @@ def test_a_loss_that_the_target_does_not_allow_is_refused(tmp_path, y, loss, cau
 def test_a_run_that_starts_from_another_keeps_its_loss_whatever_the_new_values(tmp_path):
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"x": random.normal(size=400), "y": random.lognormal(0, 1, 400)})
-    first = cluster.train(frame, target="y", max_steps=2, model="lr", out=tmp_path / "first").run
+    first = cluster.train(frame, target="y", max_steps=2, model="lr", refit=False, out=tmp_path / "first").run
     with_refunds = frame.assign(y=frame.y - 0.5)
     second = cluster.train(with_refunds, init=first, max_steps=2, out=tmp_path / "second")
     assert "takes such a value as 0" in second.warnings[0]["message"] and second.valid.loss < 100

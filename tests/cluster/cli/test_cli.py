@@ -50,7 +50,7 @@ def test_prepare_reports_rows_and_columns_as_one_json_object(t2g, mixed_csv, tmp
 def test_prepare_prints_a_summary_with_the_positive_class(t2g, mixed_csv, tmp_path):
     lines = t2g("prepare", mixed_csv, "--target", "bought", "--out", tmp_path / "d").out.splitlines()
     assert lines[3].split() == ["city", "categorical", "category", "--list,", "--text", "0.0%", "4"]
-    assert "positive class 'yes'" in lines[-2]
+    assert "positive class 'yes'" in lines[-3] and "split at random within each class" in lines[-1]
 
 
 def test_flags_win_over_a_configuration_file_which_serves_every_command(t2g, mixed_csv, tmp_path):

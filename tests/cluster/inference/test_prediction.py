@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from data_pipeline.readers import text
+from tests.runs import without_last_pass
 from tests.tables import floats, mixed_table, read_csv, write_csv
 
 pytestmark = pytest.mark.usefixtures("one_worker_in_process")
@@ -24,7 +25,7 @@ def predict(t2g, mixed_run, tmp_path):
 
 
 def test_predict_needs_the_model_and_encoder_alone_and_agrees_with_training(t2g, mixed_run, mixed_csv, tmp_path):
-    run = shutil.copytree(mixed_run, tmp_path / "moved", ignore=shutil.ignore_patterns("dataset"))
+    run = without_last_pass(mixed_run, tmp_path / "moved")
     assert t2g("predict", run, mixed_csv, "--out", tmp_path / "p.parquet").status == 0
     rows, saved = (floats(run / "test_predictions.csv", name) for name in ("row", "prediction"))
     assert pq.read_table(tmp_path / "p.parquet")["prediction"].to_numpy()[rows.astype(int)] == pytest.approx(
@@ -37,7 +38,8 @@ def test_predict_needs_the_model_and_encoder_alone_and_agrees_with_training(t2g,
 
 def test_the_default_model_predicts_on_cpus_without_torch(mixed_run, mixed_csv, tmp_path):
     program = "import sys; from cluster.cli import main; assert main(sys.argv[1:]) == 0 and 'torch' not in sys.modules"
-    arguments = ["predict", mixed_run, mixed_csv, "--device", "cpu", "--out", tmp_path / "p.csv"]
+    run = without_last_pass(mixed_run, tmp_path / "run")
+    arguments = ["predict", run, mixed_csv, "--device", "cpu", "--out", tmp_path / "p.csv"]
     subprocess.run([sys.executable, "-c", program, *arguments], check=True)
     rows, saved = (floats(mixed_run / "test_predictions.csv", name) for name in ("row", "prediction"))
     assert floats(tmp_path / "p.csv")[rows.astype(int)] == pytest.approx(saved, abs=1e-12)
@@ -102,7 +104,7 @@ def test_a_label_that_training_never_saw_is_named(t2g, mixed_run, tmp_path):
     assert outcome.status == 2 and "'maybe'" in outcome.err and "line 4" in outcome.err
 
 
-@pytest.mark.parametrize("name", ["model.npz", "encoder.arrow", "schema.json", "run.json"])
+@pytest.mark.parametrize("name", ["refit/model.npz", "refit/encoder.arrow", "refit/schema.json", "run.json"])
 def test_a_damaged_run_is_refused_by_the_files_name(t2g, mixed_run, mixed_csv, tmp_path, name):
     run = shutil.copytree(mixed_run, tmp_path / "run")
     (run / name).write_bytes((run / name).read_bytes()[:100])

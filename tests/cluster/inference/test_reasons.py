@@ -1,10 +1,8 @@
-import shutil
-
 import numpy as np
 import pytest
 from scipy.special import logit
 
-from tests.runs import untrained_run
+from tests.runs import untrained_run, without_last_pass
 from tests.tables import floats, mixed_table, prepared, read_csv, write_csv
 
 
@@ -35,7 +33,7 @@ def test_all_contributions_add_up_to_the_raw_score_less_the_base_value(t2g, mixe
 
 
 def test_a_rows_reasons_need_neither_the_dataset_nor_its_neighbours(t2g, mixed_run, new_rows, tmp_path, monkeypatch):
-    run = shutil.copytree(mixed_run, tmp_path / "run", ignore=shutil.ignore_patterns("dataset"))
+    run = without_last_pass(mixed_run, tmp_path / "run")
     table = read_csv(new_rows)
     backwards = write_csv(tmp_path / "backwards.csv", {name: values[:99:-1] for name, values in table.items()})
     assert t2g("predict", run, new_rows, "--reasons", 1, "--out", tmp_path / "a.csv").status == 0

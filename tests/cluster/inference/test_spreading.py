@@ -47,7 +47,8 @@ def test_the_scores_are_those_of_one_process(t2g, mixed_run, sources):
     command = ["evaluate", mixed_run, sources, "--group-by", "user", "--json"]
     alone, spread = t2g(*command).json, t2g(*command, "--workers", 2).json
     assert messages(spread) == messages(alone) and spread["group_auc"] > 0.5
-    assert spread | {"warnings": 0} == pytest.approx(alone | {"warnings": 0}, abs=1e-12)
+    numbers = {name: x for name, x in alone.items() if isinstance(x, int | float)}
+    assert {name: spread[name] for name in numbers} == pytest.approx(numbers, abs=1e-12)
     assert not list(mixed_run.glob(".t2g-scoring*"))
 
 

@@ -99,10 +99,8 @@ def test_the_remedy_for_a_word_among_numbers_works_on_predict_and_evaluate(t2g, 
     refused = t2g("predict", run, worded, "--out", tmp_path / "p.csv")
     assert refused.status == 2 and "--missing" in refused.err
     assert t2g("predict", run, worded, "--missing", "secret", "--out", tmp_path / "p.csv").status == 0
-    assert (
-        t2g("evaluate", run, worded, "--missing", "secret", "--json").json
-        == t2g("evaluate", run, gapped, "--json").json
-    )
+    scores = t2g("evaluate", run, worded, "--missing", "secret", "--json").json
+    assert scores | {"source": [str(gapped)]} == t2g("evaluate", run, gapped, "--json").json
 
 
 def test_a_date_that_only_its_neighbours_settle_is_named(t2g, tmp_path):
@@ -189,8 +187,9 @@ def test_counts_and_classes_with_few_rows_are_named(prepare):
 def test_evaluate_says_when_the_rows_lack_the_weights(t2g, tmp_path):
     source = write_csv(tmp_path / "t.csv", clean_table() | {"w": [0.5, 1.5] * 500})
     run = untrained_run(prepared(source, target="bought", weight="w"), tmp_path / "run")
-    assert warned(t2g("evaluate", run, source, "--json")) == {}
-    without = write_csv(tmp_path / "new.csv", clean_table())
+    weighted = write_csv(tmp_path / "weighted.csv", clean_table(1) | {"w": [0.5, 1.5] * 500})
+    assert warned(t2g("evaluate", run, weighted, "--json")) == {}
+    without = write_csv(tmp_path / "new.csv", clean_table(1))
     assert "each row counts once" in warned(t2g("evaluate", run, without, "--json"))["w"]
 
 

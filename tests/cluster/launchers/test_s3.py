@@ -56,7 +56,7 @@ def test_a_job_on_two_nodes_goes_from_s3_to_s3_through_a_stop(t2g, source, unbro
         assert [node.finish()[0] for node in nodes] == [0, 0]
     copy = fetch(run, tmp_path / "copy")
     assert_same_run(copy, unbroken)
-    assert list(copy.glob("tensorboard/events.*")) and len(list(tmp_path.glob("cache/*/*.t2g-shard"))) == 3
+    assert list(copy.glob("tensorboard/events.*")) and len(list(tmp_path.glob("cache/*/*.t2g-shard"))) == 4
     for path in filter(os.path.isfile, copy.rglob("*")):
         assert KEY.encode() not in path.read_bytes() and SECRET.encode() not in path.read_bytes()
 
@@ -82,7 +82,7 @@ def test_requests_that_fail_for_a_while_are_tried_again(t2g, s3, source, mixed_d
 def test_shards_are_fetched_once_checked_and_kept_under_the_limit(s3, mixed_csv, tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "SHARD_BYTES", 20_000)
     local = prepared(mixed_csv, target="bought")
-    for path in local.folder.iterdir():
+    for path in local.folder.glob("*.*"):
         copy_file(path, location("s3://bucket/small") / path.name)
     size, count = max(shard.bytes for shard in local.shards["train"]), len(local.shards["train"])
     remote = Dataset("s3://bucket/small", CacheOptions(cache_folder=str(tmp_path), cache_gigabytes=2.5 * size / 1e9))

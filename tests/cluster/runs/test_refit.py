@@ -158,3 +158,13 @@ def test_the_estimators_split_by_time_and_take_the_last_pass_too(log):
         assert (model.split_["kind"], model.split_["column"]) == ("time", "time")
     assert aucs[0] < 0.72 and aucs[1] > 0.85
     assert library.Table2GraphClassifier(epochs=1, time_column="score").fit(frame, labels).split_["column"] == "score"
+
+
+def test_group_fhim_is_fitted_again_on_all_rows_and_keeps_its_test_scores(tmp_path):
+    frame = events(4000, fee=np.random.default_rng(1).normal(size=4000))
+    frame = labelled(frame, frame["score"] / 2 + 3 * frame["fee"] * (frame.index >= 2600))
+    past, future = frame[:3200], frame[3200:]
+    options = {"target": "y", "model": "group-fhim", "lambda_linear": 0.001, "lambda_factors": 0.1}
+    runs = [cluster.train(past, refit=refit, out=tmp_path / str(refit), **options) for refit in (False, True)]
+    before, after = (roc_auc_score(future["y"], predicted(run, future)) for run in runs)
+    assert runs[0].test == runs[1].test and after > before + 0.1

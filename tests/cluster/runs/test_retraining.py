@@ -20,11 +20,11 @@ QUICK = ["--epochs", "3", "--device", "cpu"]
 STILL = ["--max-steps", "1", "--learning-rate", "0", "--embedding-learning-rate", "0", "--device", "cpu"]
 
 
-def day(folder, number, rows=2000):
+def day(folder, number, rows=2000, days_apart=30):
     """Each day has a shop of its own, a later month, higher ages, and more levels."""
     table = mixed_table(rows, number)
     table["shop"] = np.where(np.arange(rows) % 3, "117.0" if number else "117", f"shop{number}")
-    table["when"] = np.datetime64("2024-01-15") + 30 * number + np.arange(rows) % (1 if number == 2 else 30)
+    table["when"] = np.datetime64("2024-01-15") + days_apart * number + np.arange(rows) % (1 if number == 2 else 30)
     table["age"] = table["age"] + number
     table["level"] = np.arange(rows) % 8 + 4 * number
     return write_csv(folder / f"day{number}.csv", table, delimiter=";")
@@ -35,6 +35,7 @@ def first(tmp_path_factory):
     folder = tmp_path_factory.mktemp("retraining")
     flags = ["--target", "bought", "--ignore", "spend,tier", "--width", "8", "--max-vocabulary", "115", *QUICK]
     # A retrained run has ranges and a blend of its own, which would move the scores that are compared below.
+    flags += ["--split", "random", "--no-refit"]
     flags += ["--extrapolate", "--no-blend", "--crosses", "0", "--cross", "shop:city", "--cross", "when:city"]
     assert main(["train", str(day(folder, 0)), *flags, "--out", str(folder / "first")]) == 0
     return folder / "first"
@@ -56,7 +57,7 @@ def rows_by_value(run, column):
 
 
 def test_known_ids_keep_their_rows_and_sums_and_the_new_run_starts_with_the_old_ones_scores(t2g, first, tmp_path):
-    before, source, run = content(first), day(tmp_path, 1), tmp_path / "run"
+    before, source, run = content(first), day(tmp_path, 1, days_apart=1), tmp_path / "run"
     assert (
         t2g("train", source, "--init", first, *STILL, "--batch-size", 1, "--out", run, "--json").json["warnings"] == []
     )
@@ -69,9 +70,8 @@ def test_known_ids_keep_their_rows_and_sums_and_the_new_run_starts_with_the_old_
     assert rows_by_value(run, "shop").keys() == {"117", "shop0", "shop1"}
 
     schemas = [Encoder.load(each).schema for each in (first, run)]
-    assert [(x.name, x.scale, x.edges) for x in schemas[0].features] == [
-        (x.name, x.scale, x.edges) for x in schemas[1].features
-    ]
+    scales = [[(x.name, x.scale, x.edges) for x in schema.features] for schema in schemas]
+    assert scales[0] == scales[1]
     has_buckets = [next(x.buckets for x in schema.features if x.name == "user") > 0 for schema in schemas]
     assert has_buckets == [False, True]
     for each in (first, run):
@@ -126,8 +126,8 @@ def test_what_a_warm_start_cannot_keep_is_refused_or_named(t2g, first, mixed_dat
     assert "lies outside it" in t2g("train", source, "--init", first, "--out", first / "next").err
     assert "no such run" in t2g("train", source, "--init", tmp_path / "nothing", "--out", out).err
     assert "goes with --init" in t2g("train", source, "--target", "bought", "--forget-after", 1, "--out", out).err
-    assert "left out 'tier'" in t2g("prepare", source, "--init", first, "--ignore", "spend,gone", "--out", out).err
-    assert Dataset(out).schema.columns == Encoder.load(first).schema.columns
+    assert "column(s) 'tier'" in t2g("prepare", source, "--init", first, "--ignore", "spend,gone", "--out", out).err
+    assert set(Dataset(out).schema.columns) == {"tier", *Encoder.load(first).schema.columns}
     (warning,) = t2g("prepare", day(tmp_path, 90), "--init", first, "--out", tmp_path / "far", "--json").json[
         "warnings"
     ][:1]

@@ -32,7 +32,7 @@ from tests.tables import prepared, split_rows
         (["--range", "lambda1=0..1", "--grid", "lambda1=1"], "both"),
         (["--grid", "seed=" + ",".join(map(str, range(300))), "--folds", 100], "20,000 at most"),
         (["--repeats", 2], "goes with --folds"),
-        (["--folds", 3, "--time-column", "age"], "neither"),
+        (["--folds", 3, "--valid", "later.csv"], "--valid"),
         (["--workers", 1000], "limit"),
         (["--cpus-per-worker", 1000], "cannot have"),
         (["--ignore", "absent"], "matches no column"),

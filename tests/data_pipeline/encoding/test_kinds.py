@@ -113,7 +113,7 @@ MOMENTS = [datetime(2023, 11, 1) + timedelta(hours=7 * i, minutes=i % 60) for i 
     "spelling", ["%Y-%m-%dT%H:%M:%SZ", "%d/%m/%Y %H:%M", "%m/%d/%Y %I:%M %p", "%d.%m.%Y %H:%M", "%d %b %Y %H:%M"]
 )
 def test_a_date_gives_the_same_parts_however_it_is_spelled(tmp_path, spelling):
-    dataset = one_column(tmp_path, [moment.strftime(spelling) for moment in MOMENTS])
+    dataset = one_column(tmp_path, [moment.strftime(spelling) for moment in MOMENTS], split="random")
     assert list(kinds(dataset)) == ["x", "x:month", "x:day", "x:weekday", "x:hour"]
     rows = all_rows(dataset)
     assert (np.diff(rows.numbers[:, 0]) > 0).all()
@@ -129,7 +129,7 @@ def test_a_value_with_two_readings_is_asked_about(tmp_path, values, option):
     with pytest.raises(InputError, match=f"line 2: .*two ways.*--{option.replace('_', '-')}"):
         one_column(tmp_path, values * 50)
     choice = "day-first" if option == "date_order" else "comma"
-    assert kinds(one_column(tmp_path, values * 50, **{option: choice}))["x"] == "numeric"
+    assert kinds(one_column(tmp_path, values * 50, split="random", **{option: choice}))["x"] == "numeric"
 
 
 def test_flags_override_kinds_and_a_name_beats_a_pattern(tmp_path):

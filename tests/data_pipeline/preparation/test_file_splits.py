@@ -40,11 +40,11 @@ def count_encoding_tasks(source, out, options):
     counts = []
 
     def counting(tasks, advance):
-        counts.append(len(tasks))
+        counts.append(sum(task.args[1].name.startswith("encode-") for task in tasks))
         return in_turn(tasks, advance)
 
     prepare(source, out, options, counting)
-    return counts[-2]
+    return max(counts)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,10 @@ def test_a_preparation_interrupted_again_and_again_does_each_task_once(tmp_path)
             Dataset(tmp_path / "broken")
     prepare(source, tmp_path / "broken", options, last := Interrupting())
     assert 1 <= last.done <= 4
-    whole, broken = ({x.name: x.read_bytes() for x in (tmp_path / name).iterdir()} for name in ("whole", "broken"))
+    whole, broken = (
+        {x.relative_to(folder): x.read_bytes() for x in folder.rglob("*.*")}
+        for folder in (tmp_path / "whole", tmp_path / "broken")
+    )
     assert whole == broken
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from data_pipeline import InputError
 from data_pipeline.dataset.folder import SPLITS
-from tests.tables import all_rows, mixed_table, prepared, split_rows, write_csv
+from tests.tables import all_rows, mixed_table, prepared, read_csv, split_rows, write_csv
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def source(tmp_path):
 
 
 def test_a_random_split_is_eight_one_one_and_follows_the_seed(source):
-    first, again, other = (prepared(source, target="y", seed=seed) for seed in (1, 1, 2))
+    first, again, other = (prepared(source, target="y", split="random", seed=seed) for seed in (1, 1, 2))
     assert first.rows == {"train": 800, "valid": 100, "test": 100}
     assert all_rows(first).row.tolist() == list(range(1000))
     assert first.fingerprint == again.fingerprint
@@ -28,7 +28,8 @@ def test_a_stratified_split_gives_each_split_its_exact_share_of_a_class(source):
 
 def test_a_time_split_trains_on_the_past_and_never_parts_a_moment(source):
     dataset = prepared(source, target="y", time_column="day")
-    train, valid, test = (split_rows(dataset, split).numbers[:, 1] for split in SPLITS)
+    days = np.array(read_csv(source)["day"], dtype="datetime64[D]")
+    train, valid, test = (days[split_rows(dataset, split).row] for split in SPLITS)
     assert train.max() < valid.min() and valid.max() < test.min()
     assert dataset.rows == {"train": 800, "valid": 100, "test": 100}
 

@@ -24,7 +24,7 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def dataset(source):
-    return prepared(source, target="late")
+    return prepared(source, target="late", split="random")
 
 
 @pytest.mark.parametrize("cell_count", [0, 1, 7, 5000, 200_000])

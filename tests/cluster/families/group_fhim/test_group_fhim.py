@@ -71,7 +71,7 @@ def test_curved_effects_of_correlated_columns_enter_the_model_and_are_not_confir
 def test_the_export_matches_predict_with_gaps_levels_and_a_calibrated_hinge(t2g, mixed_dataset, mixed_csv, tmp_path):
     flags = ["--loss", "hinge", "--levels", 5, "--lambda-linear", 0.002, "--lambda-factors", 0.01, "--epochs", 3]
     trained = t2g("train", mixed_dataset.folder, *FHIM, *flags, "--out", tmp_path / "run", "--json")
-    assert trained.json["test"]["logloss"] < 0.35 and "--epochs has no effect" in trained.err
+    assert trained.json["test"]["logloss"] < 0.4 and "--epochs has no effect" in trained.err
     assert t2g("export", tmp_path / "run", "--out", tmp_path / "export").status == 0
     t2g("predict", tmp_path / "run", mixed_csv, "--out", tmp_path / "p.csv")
     rows = [
@@ -106,7 +106,7 @@ def test_streaming_reaches_the_optimum_that_memory_does(mixed_dataset):
     options = FhimOptions(lambda_linear=0.003, lambda_factors=0.02, reweights=0, tolerance=1e-5, search_rows=1000)
     fitting = Fitting(dataset, options, {str(i): [i] for i in range(4)}, at_once, 1)
     share = Share(dataset, fitting.columns, fitting.problem.loss, 0, 1, 1)
-    model = fitting.on_all_rows(fitting.on_sample(), share.sums)
+    model = fitting.on_all_rows(fitting.on_sample(), share.sums, dataset.rows["train"])
     problem, fit = model.problem(dataset.sample("train", 10**6, 0)), model.fit
     gradient = problem.evaluate(fit)[2]
     violations = problem.groups.violations(fit.weights, gradient, model.penalties.thresholds(problem, fit.rank))

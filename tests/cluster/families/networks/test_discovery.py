@@ -15,7 +15,7 @@ from tests.t2g.discovery.tables import storms
 from tests.tables import floats, write_csv
 
 pytestmark = pytest.mark.usefixtures("one_worker_in_process")
-FLAGS = ["--target", "late", "--max-steps", "120", "--validate-every", "40", "--device", "cpu"]
+FLAGS = ["--target", "late", "--split", "random", "--max-steps", "120", "--validate-every", "40", "--device", "cpu"]
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,7 @@ def awkward_run(tmp_path_factory):
         "income": table["income"],
         "{{ spend }}": table["spend"],
     }
-    flags = ["--target", "last", "--epochs", "10", "--device", "cpu", "--out", str(folder / "run")]
+    flags = ["--target", "last", "--split", "random", "--epochs", "10", "--device", "cpu", "--out", str(folder / "run")]
     assert main(["train", str(write_csv(folder / "t.csv", table)), *flags]) == 0
     return folder / "run"
 

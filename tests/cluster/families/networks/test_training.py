@@ -72,7 +72,7 @@ def test_classes_come_back_under_the_users_own_labels(t2g, tmp_path):
 def test_training_stops_early_on_noise_and_keeps_the_best_model(t2g, tmp_path):
     random = np.random.default_rng(0)
     table = {f"x{i}": random.normal(size=600) for i in range(20)} | {"y": random.integers(2, size=600)}
-    flags = ["--target", "y", "--epochs", 500, "--validate-every", 4, "--patience", 3, "--device", "cpu", "--json"]
+    flags = ["--target", "y", "--epochs", 500, "--validate-every", 4, "--patience", 3, "--no-refit", "--json"]
     source = write_csv(tmp_path / "train.csv", {name: column[:400] for name, column in table.items()})
     valid = write_csv(tmp_path / "valid.csv", {name: column[400:] for name, column in table.items()})
     run = t2g("train", source, "--valid", valid, *flags, "--out", tmp_path / "run").json

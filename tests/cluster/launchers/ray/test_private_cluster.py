@@ -9,12 +9,15 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from cluster.runs.sweep_record import fold_dataset
+from data_pipeline.dataset.folder import Dataset
 from tests.browser import opened_page
+from tests.events import events, saved
 from tests.processes import alive, record, wait_until, workers_of
 from tests.resumption import FLAGS, assert_same_run, saved_step, started
 from tests.runs import evaluated
 from tests.servers.ray_nodes import NORMAL_PRIORITY, agents_of, trials_of
-from tests.tables import read_csv
+from tests.tables import read_csv, split_rows
 
 pytest.importorskip("ray")
 
@@ -81,3 +84,19 @@ def test_a_killed_sweep_leaves_no_process_and_resumes_and_a_diverging_trial_spoi
         assert page.locator("#curves > svg, #option-learning_rate > svg").count() == 2
     for change, message in (("--seed=1", "begun with --seed"), ("--grid=width=4", "sweeps a grid over")):
         assert message in t2g(*command, change).err
+
+
+def test_a_sweep_of_a_log_is_a_backtest_ranked_by_weight_and_only_its_winner_takes_the_last_pass(tmp_path):
+    log = saved(events(w=[0.5, 1.5] * 1500), tmp_path / "log.csv")
+    sweep = tmp_path / "sweep"
+    flags = ["--target", "y", "--weight", "w", "--model", "lr", "--max-steps", 20, "--device", "cpu", "--json"]
+    with started("sweep", log, *flags, "--folds", 2, "--grid", "learning_rate=0.01,0.1", "--out", sweep) as job:
+        status, out, err = job.finish()
+    assert status == 0, err
+    result = json.loads(out)
+    assert (result["metric"], result["split"]["kind"]) == ("weighted_auc", "time")
+    first, second = (Dataset(fold_dataset(sweep, fold)) for fold in range(2))
+    for fold in (first, second):
+        assert split_rows(fold, "train").row.max() < split_rows(fold, "valid").row.min()
+    assert second.rows["train"] == first.rows["train"] + first.rows["valid"]
+    assert list(sweep.rglob("refit/model.npz")) == [sweep / "best/refit/model.npz"]

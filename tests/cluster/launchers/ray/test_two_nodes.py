@@ -110,14 +110,14 @@ def test_the_doctors_workers_get_the_commands_gloo_settings(ray_nodes, tmp_path)
 def test_folds_and_paths_run_on_two_nodes_and_a_larger_grid_runs_only_what_is_new(t2g, ray_nodes, mixed_csv, tmp_path):
     sweep = tmp_path / "sweep"
     command = ["sweep", mixed_csv, "--target", "bought", "--ignore", "spend,tier", *FHIM, "--folds", 2, "--out", sweep]
-    command += ["--grid", "lambda_linear=0.1"]
+    command += ["--grid", "lambda_linear=0.003"]
     cluster = psutil.Process(ray_nodes.process.pid)
     nodes = set()
     with on(ray_nodes, *command) as job:
         wait_until(lambda: nodes.update(map(node_of, trials_of(cluster))) or len(nodes) == 2)
         first = finish(job)
     written = {path: path.stat().st_mtime_ns for path in sweep.glob("trials/*/*/model.npz")}
-    with on(ray_nodes, *command, "--grid", "lambda_linear=0.003") as job:
+    with on(ray_nodes, *command, "--grid", "lambda_linear=0.1") as job:
         second = finish(job)
     assert second["trials"][:3] == first["trials"] and len(written) == 6 and second["best_trial"] >= 3
     assert all(path.stat().st_mtime_ns == moment for path, moment in written.items())
