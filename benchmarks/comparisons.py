@@ -86,7 +86,8 @@ def reward(options: argparse.Namespace) -> None:
             sparse = []
             graphs = []
             for seed, X, new, y, truth in splits(options.data, name, options.seeds or list(range(5))):
-                model = kind(lambda1=weight, blend=False, epochs=options.epochs, random_state=seed).fit(X, y)
+                model = kind(lambda1=weight, blend=False, split="random", epochs=options.epochs, random_state=seed)
+                model.fit(X, y)
                 whole.append(score(model, new, truth))
                 graphs.append(model.graph_[np.triu_indices(len(model.graph_), 1)])
                 keep_top_links(model.network_)
