@@ -12,7 +12,7 @@ from benchmarks.harness import header, row, scratch
 from benchmarks.null_tables import KINDS, PLANTED, Table, null_table
 from data_pipeline.core.progress import log, no_bars
 from data_pipeline.dataset.folder import Rows
-from data_pipeline.encoding.frames import as_columns
+from data_pipeline.encoding.frames import named_columns
 from data_pipeline.encoding.stream import encode_columns
 from t2g import Table2GraphClassifier, Table2GraphRegressor
 from t2g.interactions.evidence.entities import Groups
@@ -34,7 +34,7 @@ def fitted(table: Table, seed: int) -> Any:
 def of_network(table: Table, seed: int) -> Findings:
     """Pairs and triples. A third of the held-out rows rank them, and the rest test them."""
     model = fitted(table, seed)
-    codes, numbers = encode_columns(model.encoder_, as_columns(table.X))
+    codes, numbers = encode_columns(model.encoder_, named_columns(table.X, model.encoder_.schema.columns))
     labels = table.y.astype(float)
     if table.y.dtype == bool:
         labels = np.argsort(model.class_places_)[table.y.astype(int)].astype(float)

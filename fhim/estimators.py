@@ -18,6 +18,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.eval_set import unpack_eval_set
+from data_pipeline.core.selection import column_labels
 from fhim.dataset.terms import pair_strengths
 from fhim.groups.grouping import by_name_or_position
 from fhim.model.coding import Coding, interaction_matrix
@@ -37,8 +38,9 @@ ALWAYS_DENSE_CELLS = 20_000
 class _Model(BaseEstimator):
     """score = intercept_ + X coef_ + x' W x, where W = `interaction_matrix()` has a low rank and lies on few groups.
 
-    groups: lists of column positions or names, or a dict of them by group name. They may overlap. A column in none is
-    a group by itself. Other parameters are the command's options of the same names. Penalties apply to standardised
+    groups: lists of column positions or names, or a dict of them by group name, or a group's number for each column.
+    They may overlap. A column in none is a group by itself.
+    Other parameters are the command's options of the same names. Penalties apply to standardised
     columns and a standardised target; by default they follow the number of rows.
 
     With more than two classes, `intercept_`, `coef_`, `main_effects_` and W have a first axis of classes.
@@ -101,9 +103,10 @@ class _Model(BaseEstimator):
         """eval_set: (X, y) or (X, y, sample_weight). Its rows choose the open penalties, in place of any `cv`."""
         options = SolverOptions(**{spec.name: getattr(self, spec.name) for spec in fields(SolverOptions)})
         has_classes = is_classifier(self)
+        labels = column_labels(X)
         X, y = validate_data(
             self,
-            X,
+            _as_numbers(X),
             y,
             accept_sparse="csr",
             dtype=[np.float64, np.float32],
@@ -117,7 +120,7 @@ class _Model(BaseEstimator):
 
         shift = 0.0 if has_classes else np.average(targets, weights=weights)
         scale = 1.0 if has_classes else np.average(np.square(targets - shift), weights=weights) ** 0.5 or 1.0
-        self.groups_ = by_name_or_position(self.groups, X.shape[1], getattr(self, "feature_names_in_", None))
+        self.groups_ = by_name_or_position(self.groups, X.shape[1], labels)
         """Each group's column positions by its name, the lone columns included."""
         groups = Groups.of(list(self.groups_.values()), X.shape[1])
         classes = len(getattr(self, "classes_", ()))
@@ -146,7 +149,7 @@ class _Model(BaseEstimator):
     def _held_rows(self, eval_set: Any, is_sparse: bool, shift: float, scale: float) -> Labelled:
         """In the form that the training rows have."""
         X, y, sample_weight = unpack_eval_set(eval_set)
-        X, y = validate_data(self, X, y, reset=False, accept_sparse="csr", dtype=np.float64)
+        X, y = validate_data(self, _as_numbers(X), y, reset=False, accept_sparse="csr", dtype=np.float64)
         if is_sparse:
             X = sparse.csr_array(X)
         else:
@@ -188,7 +191,7 @@ class _Model(BaseEstimator):
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        X = validate_data(self, X, accept_sparse="csr", reset=False)
+        X = validate_data(self, _as_numbers(X), accept_sparse="csr", reset=False)
         X, coding = self._centred(_quickest_form(X))
         return coding.form(*self._standard).scores(X)
 
@@ -196,6 +199,11 @@ class _Model(BaseEstimator):
 def probabilities(logits: np.ndarray) -> np.ndarray:
     """(rows, classes), from the log-odds of the second of two classes, or from a logit for each of many."""
     return softmax(logits, axis=1) if logits.ndim > 1 else expit(np.outer(logits, [-1, 1]))
+
+
+def _as_numbers(X: Any) -> Any:
+    """scikit-learn would take the values that lie under a mask. As NaN they are refused."""
+    return X.astype(float).filled(np.nan) if np.ma.is_masked(X) else X
 
 
 def _row_weights(sample_weight: Any, rows: int) -> np.ndarray:
@@ -274,10 +282,10 @@ class GroupFHIMClassifier(ClassifierMixin, _Model):
 
     def _encode_target(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
         check_classification_targets(y)
-        self.classes_, codes = np.unique(y, return_inverse=True)
-        if len(np.unique(codes[weights > 0])) < 2:
+        self.classes_ = np.unique(y[weights > 0])
+        if len(self.classes_) < 2:
             raise InputError("y holds one class only, so there is nothing to learn.")
-        return self._held_targets(y)
+        return self._held_targets(np.where(weights > 0, y, self.classes_[0]))
 
     def _held_targets(self, y: np.ndarray) -> np.ndarray:
         if not np.isin(y, self.classes_).all():

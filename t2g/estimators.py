@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state, column_or_1d
@@ -18,12 +17,12 @@ from data_pipeline.core.errors import InputError, listing
 from data_pipeline.core.eval_set import unpack_eval_set
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.progress import no_bars
+from data_pipeline.core.selection import column_labels, selected
 from data_pipeline.core.warning import no_warnings_of
 from data_pipeline.dataset.folder import Rows, shipped
 from data_pipeline.encoding.encoder import Encoder
-from data_pipeline.encoding.frames import as_columns, named_columns
+from data_pipeline.encoding.frames import as_column, as_table, named_columns
 from data_pipeline.encoding.stream import encode_columns
-from data_pipeline.preparation.roles import PANDAS_INDEX
 from data_pipeline.storage.archives import MODEL_FILE
 from data_pipeline.storage.locations import location
 from t2g.interactions.evidence.entities import Groups
@@ -43,7 +42,8 @@ WEIGHT = "(weight)"
 class _Estimator(BaseEstimator):
     """Parameters are the command's options of the same names. None stands for a default that follows the table.
 
-    categorical: names or positions of columns to read as categories, besides text and columns of a categorical type.
+    categorical: the columns to read as categories, besides text and those of a categorical type: by name, by position
+    or by a mask. numeric: the same for numbers, such as a row number that is not to be left out.
     time_column: the name or position of the column whose latest rows validate, if that is not to be found.
     """
 
@@ -69,7 +69,8 @@ class _Estimator(BaseEstimator):
         best_by: str = "loss",
         regression_loss: str = "auto",
         tweedie_power: float = 1.5,
-        categorical: Sequence[str | int] = (),
+        categorical: Any = (),
+        numeric: Any = (),
         split: str = "auto",
         time_column: str | int | None = None,
         refit: bool = True,
@@ -96,6 +97,7 @@ class _Estimator(BaseEstimator):
         self.regression_loss = regression_loss
         self.tweedie_power = tweedie_power
         self.categorical = categorical
+        self.numeric = numeric
         self.split = split
         self.time_column = time_column
         self.refit = refit
@@ -112,26 +114,32 @@ class _Estimator(BaseEstimator):
     ) -> Self:
         from t2g.training.in_memory import fit_table  # prediction does without Lightning, which loads slowly
 
-        columns = as_columns(X)
-        self._check_columns(X, columns, reset=True)
-        weights = _row_weights(sample_weight, y, len(columns[0]))
-        default_names = [f"x{i}" for i in range(len(columns))]
-        names = [name.strip() for name in getattr(self, "feature_names_in_", default_names)]
-        table = pa.table([*columns, y, weights], names=[*names, TARGET, WEIGHT])
-        valid = None if eval_set is None else pa.table(self._validation_columns(eval_set, names), table.column_names)
+        table = as_table(X)
+        self._check_columns(X, table, reset=True)
+        self.columns_ = table.column_names
+        """The names under which `graph_` and `interactions` have the columns of X."""
+        self._by_name = column_labels(X) is not None
+        labels = column_labels(X) or self.columns_
 
+        def named(option: str) -> tuple[str, ...]:
+            chosen = selected(getattr(self, option), labels, option)
+            return tuple(name if isinstance(name, str) else self.columns_[name] for name in chosen)
+
+        typed = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
         seed = self._seed()
-        categorical, numeric = self._stated_kinds(names, columns)
         preparing = PrepareOptions(
             target=TARGET,
             weight=WEIGHT,
             task=task,
-            categorical=categorical,
-            numeric=numeric,
+            categorical=(*named("categorical"), *(name for name in typed if name not in named("numeric"))),
+            numeric=named("numeric"),
             split=self.split,  # type: ignore[arg-type]
-            time_column=names[self.time_column] if isinstance(self.time_column, int) else self.time_column,
+            time_column=next(iter(named("time_column")), None),
             seed=seed,
         )
+        weights = _row_weights(sample_weight, y, len(table))
+        table = _labelled(table.columns, self.columns_, y, weights)
+        valid = None if eval_set is None else self._validation_table(eval_set)
         parameters = self.get_params() | {"model": model_name(self.model), "seed": seed, "class_weight": class_weight}
         model = ModelOptions(**_fields_of(ModelOptions, parameters))
         schedule = Schedule(**_fields_of(Schedule, parameters))
@@ -139,11 +147,11 @@ class _Estimator(BaseEstimator):
         encoder, network, self.validation_scores_, self.split_ = fitted
         return self._set_fitted(encoder, network)
 
-    def _validation_columns(self, eval_set: Any, names: list[str]) -> list[Any]:
+    def _validation_table(self, eval_set: Any) -> pa.Table:
         X, y, sample_weight = unpack_eval_set(eval_set)
-        columns = self._fitted_columns(X, names)
+        columns = self._fitted_columns(X, self.columns_)
         targets = self._targets(y)
-        return [*columns, targets, _checked_weights(sample_weight, targets, len(columns[0]))]
+        return _labelled(columns, self.columns_, targets, _checked_weights(sample_weight, targets, len(columns[0])))
 
     def _targets(self, y: Any) -> np.ndarray:
         """As the table to train on holds them."""
@@ -154,38 +162,29 @@ class _Estimator(BaseEstimator):
             return int(self.random_state)
         return int(check_random_state(self.random_state).randint(2**31))
 
-    def _stated_kinds(self, names: list[str], columns: list[Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The names of the categorical columns and of the numeric ones, where that is not left to inference."""
-        typed = [name for name, column in zip(names, columns, strict=True) if pa.types.is_dictionary(column.type)]
-        chosen = [name if isinstance(name, str) else names[name] for name in self.categorical]
-        numeric = []
-        # A file's saved index is left out unless its kind is stated, but every column of X is a feature.
-        for name, column in zip(names, columns, strict=True):
-            if not PANDAS_INDEX.fullmatch(name):
-                continue
-            if name not in chosen and pl.Series(column).dtype.is_numeric():
-                numeric.append(name)
-            else:
-                chosen.append(name)
-        return (*typed, *chosen), tuple(numeric)
-
     def _set_fitted(self, encoder: Encoder, network: Network) -> Self:
         self.encoder_ = encoder
         self.network_ = network
-        self.graph_ = column_graph(Probe(network))
-        """(columns, columns), or None for a model that learns no graph."""
+        self.graph_ = graph = column_graph(Probe(network))
+        """(columns, columns), or None for a model that learns no graph. A column that was left out has no edges."""
+        used = encoder.schema.columns
+        if graph is not None and set(used) < set(self.columns_):
+            is_used = np.isin(self.columns_, used)
+            self.graph_ = np.zeros((len(is_used), len(is_used)))
+            self.graph_[np.ix_(is_used, is_used)] = graph
         return self
 
-    def _check_columns(self, X: Any, columns: list[Any], reset: bool) -> None:
-        names_and_count = X if hasattr(X, "columns") else np.empty((0, len(columns)))
-        validate_data(self, names_and_count, reset=reset, skip_check_array=True)
+    def _check_columns(self, X: Any, table: pa.Table, reset: bool) -> None:
+        """scikit-learn keeps the count, and names only if all are text."""
+        has_names = all(isinstance(label, str) for label in column_labels(X) or [0])
+        validate_data(self, X if has_names else np.empty((0, table.num_columns)), reset=reset, skip_check_array=True)
 
     def _fitted_columns(self, X: Any, names: list[str]) -> list[Any]:
-        """The columns that the model was fitted on. Those of a data frame are matched by name."""
-        if not (hasattr(X, "columns") and hasattr(self, "feature_names_in_")):
-            columns = as_columns(X)
-            self._check_columns(X, columns, reset=False)
-            return columns
+        """Those of a data frame are matched by name, if the model was fitted on one."""
+        if not self._by_name or column_labels(X) is None:
+            table = as_table(X)
+            self._check_columns(X, table, reset=False)
+            X = table.rename_columns(self.columns_)
         return named_columns(X, names)
 
     def _rows(self, X: Any) -> Rows:
@@ -213,12 +212,16 @@ class _Estimator(BaseEstimator):
         measuring = rows.take(order[:third])
         confirming = rows.take(order[third:])
         if groups is not None:
-            keys = pa.array(groups, from_pandas=True).dictionary_encode().indices.fill_null(-1).to_numpy()
+            keys = as_column(groups).dictionary_encode().indices.fill_null(-1).to_numpy()
             check_consistent_length(rows.row, keys)
             keys = np.where(keys < 0, -1 - rows.row, keys)  # a row without a value is a group alone
             groups = Groups("groups", keys[confirming.row], are_unseen=False)
         with no_bars():
             return rank_pairs(Probe(self.network_), measuring, confirming, error_rate, groups).pairs
+
+
+def _labelled(columns: list[Any], names: list[str], y: np.ndarray, weights: np.ndarray) -> pa.Table:
+    return pa.table([*columns, y, weights], names=[*names, TARGET, WEIGHT]).filter(weights > 0)
 
 
 def _fields_of(options: Any, values: dict[str, Any]) -> dict[str, Any]:
@@ -280,8 +283,10 @@ class Table2GraphClassifier(ClassifierMixin, _Estimator):
         _require_target(y)
         y = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
         check_classification_targets(y)
-        self.classes_, codes = np.unique(y, return_inverse=True)
-        weights = [] if class_weight is None else compute_class_weight(class_weight, classes=self.classes_, y=y)
+        counted = y[_checked_weights(sample_weight, y, len(y)) > 0]
+        self.classes_ = np.unique(counted)
+        codes = np.searchsorted(self.classes_, y)
+        weights = [] if class_weight is None else compute_class_weight(class_weight, classes=self.classes_, y=counted)
         given = tuple(f"{i}={weight}" for i, weight in enumerate(weights))
         task = "binary" if len(self.classes_) == 2 else "multiclass"
         with no_warnings_of(TARGET):  # they would speak of the codes, and not of the caller's labels
@@ -323,6 +328,8 @@ def load(run: str | Path, model: str | type[Network] | None = None) -> Table2Gra
     estimator.set_params(random_state=network.options.seed, **{name: getattr(network.options, name) for name in shared})
     estimator.feature_names_in_ = np.array(encoder.schema.columns, dtype=object)
     estimator.n_features_in_ = len(encoder.schema.columns)
+    estimator.columns_ = encoder.schema.columns
+    estimator._by_name = True
     if isinstance(estimator, Table2GraphClassifier):
         estimator.classes_, estimator.class_places_ = np.unique(encoder.schema.target.labels, return_inverse=True)
     return _Estimator._set_fitted(estimator, encoder, network)

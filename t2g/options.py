@@ -23,6 +23,8 @@ MODELS = (
     "table2graph",
 )
 """Each has a file of its name in t2g/models."""
+BASELINES = MODELS[:-1]
+"""These stay as their papers have them. Any other network gets the scan, the crosses and the blend."""
 NARROW_FEATURES = 64
 MOST_FREE_FEATURES = 500
 HUGE_ROWS = 1_000_000
@@ -156,7 +158,7 @@ class ModelOptions(SeedOptions):
             decided["graph"] = "factorized" if is_wide else "free"
         if rows >= LARGE_ROWS:
             decided["blend"] = False
-        if self.model != "table2graph":
+        if self.model in BASELINES:
             decided |= {"scan": False, "crosses": 0, "blend": False}
         return replace(self, **decided)
 

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from data_pipeline.dataset.schema import Schema
+from data_pipeline.storage.archives import Misfit
 from t2g.distributed.mapped import MappedTable
 from t2g.distributed.stored import StoredTable
 from t2g.model_file import ModelFile, read_model_file, write_model_file
 from t2g.models import network_class
+from t2g.nn.layers import assign_weights
 from t2g.nn.network import Network
 from t2g.nn.rules import TABLE
 
@@ -32,7 +34,7 @@ def load_network(path: Path, schema: Schema, whole: bool = False) -> Network:
         weights = {name: torch.from_numpy(values) for name, values in model.arrays.items()}
         if model.stored_table:
             weights[TABLE] = _open_table(network, StoredTable(path.parent, model.stored_table), whole)
-        network.load_state_dict(weights, assign=True)
+        assign_weights(network, weights)
         network.shrinkage = model.shrinkage
     return network.requires_grad_(False).eval()
 
@@ -40,7 +42,7 @@ def load_network(path: Path, schema: Schema, whole: bool = False) -> Network:
 def _open_table(network: Network, stored: StoredTable, whole: bool) -> torch.Tensor:
     """What the network itself is to hold of it."""
     if stored.shape != network.embedding.table.shape:
-        raise ValueError(f"its table has the shape {stored.shape}")
+        raise Misfit(f"its table has the shape {stored.shape}")
     stored.open_and_verify()
     if whole or stored.shape[0] * stored.row_bytes <= LARGEST_LOADED_BYTES:
         return stored.whole()

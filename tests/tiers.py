@@ -14,6 +14,7 @@ TIERS = {
         "cluster/families/networks/test_report.py",
     ],
     "slow": [
+        "cluster/api/test_conventions.py",
         "cluster/api/test_functions.py",
         "cluster/api/test_judging.py",
         "cluster/cli/test_demo.py",

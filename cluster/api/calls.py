@@ -12,11 +12,11 @@ from cluster.api.frames import is_frame, keep_frame, save_frame
 from cluster.api.results import CommandResult, Run
 from cluster.api.signatures import SIGNATURES, configured, option_names
 from cluster.core.run_folder import RUN_FILE
-from cluster.core.settings import split_commas
+from cluster.core.settings import build, split_commas
 from cluster.runs.configuration import Configuration
 from cluster.runs.sweep_record import SWEEP_FILE
 from data_pipeline.core.errors import InputError, suggestion
-from data_pipeline.core.options import field_name
+from data_pipeline.core.options import PrepareOptions, field_name
 from data_pipeline.core.progress import notes_unless_logged
 from data_pipeline.core.warning import InputWarning, collected_warnings, warn
 from data_pipeline.storage.atomic import FRAMES, refuse_used
@@ -119,9 +119,10 @@ class Call:
         if not was_begun:
             refuse_used(out)
         self._state_categorical()
+        self._drop_ignored()
         new_folders = [folder for folder in (out / FRAMES, out) if not folder.exists()]
         new_files = [out / FRAMES / file.name for file in self.frames if keep_frame(file, out / FRAMES)]
-        self._move_frames(out / FRAMES)
+        self._replace_frames([out / FRAMES / file.name for file in self.frames])
         try:
             yield
         finally:
@@ -146,11 +147,21 @@ class Call:
         if typed:
             self.values["categorical"] = stated["categorical"] + typed
 
-    def _move_frames(self, folder: Path) -> None:
-        moved = {str(file): str(folder / file.name) for file in self.frames}
+    def _drop_ignored(self) -> None:
+        if not self.values.get("ignore"):
+            return
+        import pyarrow.parquet as pq
+
+        from data_pipeline.preparation.ignoring import without_ignored
+
+        tables = without_ignored(list(map(pq.read_table, self.frames)), build(PrepareOptions, self.values))
+        self._replace_frames([save_frame(table, self.scratch)[0] for table in tables])
+
+    def _replace_frames(self, files: list[Path]) -> None:
+        replaced = dict(zip(map(str, self.frames), map(str, files), strict=True))
         for name in self.values.keys() & set(SOURCE_OPTIONS):
-            self.values[name] = [moved.get(item, item) for item in self.listed(name)]
-        self.frames = [folder / file.name for file in self.frames]
+            self.values[name] = [replaced.get(item, item) for item in self.listed(name)]
+        self.frames = files
 
 
 def _is_table(value: Any) -> bool:

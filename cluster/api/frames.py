@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from data_pipeline.core.errors import InputError, listing
 from data_pipeline.storage.atomic import copy_file, make_folder
 from data_pipeline.storage.cache import checksum
 
@@ -11,10 +10,6 @@ from data_pipeline.storage.cache import checksum
 def is_frame(value: Any) -> bool:
     """Whether it is a table of pandas, Polars or PyArrow."""
     return hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns")
-
-
-def _names(frame: Any) -> list[str]:
-    return list(map(str, frame.column_names if _library(frame) == "pyarrow" else frame.columns))
 
 
 def _library(frame: Any) -> str:
@@ -26,15 +21,9 @@ def save_frame(frame: Any, scratch: Path) -> tuple[Path, list[str]]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from data_pipeline.encoding.frames import as_columns
+    from data_pipeline.encoding.frames import as_table
 
-    names = _names(frame)
-    if not names or not len(frame):
-        raise InputError("the data frame has no rows, or no columns.")
-    repeated = sorted({name for name in names if names.count(name) > 1})
-    if repeated:
-        raise InputError(f"the data frame has a duplicate column name {listing(repeated)}. Give each its own name.")
-    table = pa.table(as_columns(frame), names) if _library(frame) == "pandas" else pa.table(frame)
+    table = as_table(frame)
     unnamed = scratch / "frame.parquet"
     pq.write_table(table, unnamed)
     categorical = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]

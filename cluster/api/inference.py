@@ -10,6 +10,7 @@ from cluster.api.training import launch_options
 from cluster.core.options import CompareOptions, EvaluateOptions, ExplainOptions, PredictOptions
 from cluster.core.settings import build
 from data_pipeline.core.options import ReadOptions
+from data_pipeline.dataset.schema import Schema
 from data_pipeline.storage.locations import location
 
 if TYPE_CHECKING:
@@ -64,7 +65,9 @@ def predict(run: RunFolder, source: Source = None, *, out: Place | None = None, 
             from cluster.inference import prediction
 
             rows = prediction.predict(folder, call.listed("source"), file, reading, predicting, workers)
-            return {"out": str(file), "rows": rows}
+            target = Schema.load(folder).target
+            positive = {"positive": target.labels[1]} if target.task == "binary" else {}
+            return {"out": str(file), "rows": rows, **positive}
 
         written = with_workers(call, launching, file.parent if is_written else folder, work)
         if is_written or written is None:
@@ -72,7 +75,8 @@ def predict(run: RunFolder, source: Source = None, *, out: Place | None = None, 
         frame = read_frame(file, like=source)
         if is_frame(source) and hasattr(source, "iloc") and not predicting.top:
             frame.index = source.index
-        return call.result(Predictions, {"predictions": frame, "rows": written["rows"]})
+        del written["out"]
+        return call.result(Predictions, {"predictions": frame, **written})
 
 
 def explain(run: RunFolder, *others: RunFolder, **options: Any) -> Explanation:

@@ -126,6 +126,8 @@ class Predictions(CommandResult):
     rows: int
     out: str | None
     predictions: Any
+    positive: str | int | None
+    """Of two classes, the one whose probability `prediction` is."""
 
 
 class Pair(Result):

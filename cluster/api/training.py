@@ -29,6 +29,7 @@ def train(source: Source = None, *, out: Place | None = None, **options: Any) ->
     """
     with calling("train", options, source=source, out=out) as call:
         sources_of(call.values)  # a missing source is the first thing to say
+        call.values = with_inherited(call.values)
         with call.frames_kept_in(out_of(call.values)):
             return call.result(Run, _train(call.values))
 
@@ -46,6 +47,7 @@ def sweep(source: Source = None, *, out: Place | None = None, **options: Any) ->
     """
     with calling("sweep", options, source=source, out=out) as call:
         sources_of(call.values)
+        call.values = with_inherited(call.values)
         with call.frames_kept_in(out_of(call.values)):
             return call.result(Sweep, _sweep(call.values))
 
@@ -67,7 +69,7 @@ def _check_gpus(config: Configuration, values: Values, launching: LaunchOptions)
 
 def _train(values: Values) -> dict[str, Any] | None:
     launching = launch_options(values)
-    config = Configuration.of(sources_of(values), with_inherited(values))
+    config = Configuration.of(sources_of(values), values)
     out = out_of(values)
     tracking = build(TrackingOptions, values)
     warn_of_ignored([config.model.model], values)
@@ -108,7 +110,6 @@ def _sweep(values: Values) -> dict[str, Any] | None:
     from cluster.sweeps import allocation, driver
     from cluster.sweeps.definition import Definition
 
-    values = with_inherited(values)
     launching = build(LaunchOptions, values)
     launching.warn_of_unused(besides=("cpus_per_worker", "max_restarts"))
     launching.apply_gpus(values, sets_workers=False)

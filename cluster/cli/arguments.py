@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from cluster.api.signatures import configured
 from cluster.cli.commands import COMMANDS, Command
-from cluster.cli.flags import flag_sections
+from cluster.cli.flags import Once, flag_sections
 from cluster.core.settings import parse_flags
 from cluster.core.versions import installed_version
 from data_pipeline.core.errors import InputError, suggestion
@@ -44,8 +44,8 @@ def _add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
     for key, positional in command.positionals.items():
         parser.add_argument(key, metavar=positional.name, nargs="*" if positional.many else None, help=positional.help)
     if command.out:
-        parser.add_argument("--out", metavar=command.out.name, help=command.out.help)
-    parser.add_argument("--config", metavar="FILE.yaml", help="a file of options; flags win over it")
+        parser.add_argument("--out", action=Once, metavar=command.out.name, help=command.out.help)
+    parser.add_argument("--config", action=Once, metavar="FILE.yaml", help="a file of options; flags win over it")
     parser.add_argument("--json", action="store_true", default=None, help="print one JSON object on stdout")
     for title, flags in flag_sections(command.groups, command.main_options).items():
         section = parser.add_argument_group(title)

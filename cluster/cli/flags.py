@@ -12,6 +12,15 @@ MAIN_SECTION = "main options"
 PLACEHOLDERS = {int: "N", float: "X", str: "TEXT"}
 
 
+class Once(argparse.Action):
+    """Stores a flag's value, and refuses another, which would replace it in silence."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option_string: Any = None) -> None:
+        if getattr(namespace, self.dest) not in (None, value):
+            parser.error(f"{option_string} takes one value, and is given more than once")
+        setattr(namespace, self.dest, value)
+
+
 @dataclass(frozen=True)
 class Flag:
     """One field of an option dataclass, as the command line has it."""
@@ -55,7 +64,7 @@ class Flag:
         if self.hint is bool:
             settings["action"] = argparse.BooleanOptionalAction
         else:
-            settings["action"] = "append" if get_origin(self.hint) is tuple else "store"
+            settings["action"] = "append" if get_origin(self.hint) is tuple else Once
             settings["metavar"] = self.placeholder
         section.add_argument(self.name, help=self.help, **settings)
         stored_name = "--" + self.spec.name.replace("_", "-")

@@ -7,11 +7,13 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
+from tempfile import gettempdir
 from threading import current_thread, main_thread
 from typing import Any
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.warning import InputWarning, add_to_collected
+from data_pipeline.storage.atomic import DISK_FULL
 
 FAILED = 1
 BAD_INPUT = 2
@@ -20,7 +22,6 @@ SIGNALLED = 128
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 """The last is the one that SLURM is asked to send before a time limit."""
 USER_ERRORS = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EROFS, errno.ELOOP)
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class JobFailed(RuntimeError):
@@ -97,7 +98,9 @@ def _is_from_s3(error: BaseException | None) -> bool:
 def _outcome_of_system_error(error: OSError) -> Outcome:
     text = f"{error.filename}: {error.strerror}." if error.filename else f"{error}."
     if error.errno in DISK_FULL:
-        return Outcome(FAILED, f"there is no room to write: {text} What was saved before is whole.", permanent=True)
+        # All that is written elsewhere than in the temporary folder names its place. A failed copy names it second.
+        cause = f"there is no room to write in {error.filename2 or error.filename or gettempdir()}: {error.strerror}."
+        return Outcome(FAILED, f"{cause} What was saved before is whole.", permanent=True)
     if error.errno in USER_ERRORS:
         return Outcome(BAD_INPUT, text, permanent=True)
     return Outcome(FAILED, text)

@@ -27,6 +27,14 @@ class _TextLoader(yaml.SafeLoader):
         for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """PyYAML would keep the last of a repeated key."""
+        names = [field_name(str(key.value)) for key, _ in node.value]
+        for (key, _), name in zip(node.value, names, strict=True):
+            if names.count(name) > 1:
+                raise InputError(f"{key.start_mark.name}: {name!r} is given more than once. Give it one value or list.")
+        return super().construct_mapping(node, deep)
+
 
 def value_type(hint: Any) -> Any:
     """A field's type without its `| None`."""

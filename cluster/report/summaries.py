@@ -149,4 +149,5 @@ def describe_generated(table: dict[str, Any]) -> str:
 def describe_predictions(written: dict[str, Any]) -> str:
     if "slurm_job" in written:
         return f"SLURM job {written['slurm_job']} will write {written['out']}; its log is {written['log']}"
-    return f"{written['rows']:,} predictions in {written['out']}"
+    of_class = f", each the probability of {written['positive']!r}" if "positive" in written else ""
+    return f"{written['rows']:,} predictions in {written['out']}{of_class}"

@@ -80,7 +80,7 @@ class Tracker:
         self.run = run
         self.options = options
         self.name = "-".join(run.parts[len(sweep.parts) :]) if sweep else run.name
-        self.experiment = sweep.name if sweep else "table2graph"
+        self.experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME") or (sweep.name if sweep else "table2graph")
         self.loggers: list[Any] | None = None
         """They are made with the first metrics, by when every option is decided."""
         self.sent_rows = 0

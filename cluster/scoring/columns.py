@@ -20,9 +20,7 @@ def label_column(values: np.ndarray, target: Target) -> pa.Array:
 
 
 def prediction_names(target: Target) -> list[str]:
-    if target.task != "multiclass":
-        return ["prediction"]
-    return ["prediction", *(f"probability_{label}" for label in target.classes)]
+    return ["prediction", *(f"probability_{label}" for label in target.named_classes)]
 
 
 def refuse_log_options(options: Options, *names: str) -> None:
@@ -46,4 +44,6 @@ def prediction_columns(outputs: np.ndarray, target: Target) -> dict[str, pa.Arra
     if target.task == "multiclass":
         likeliest = label_column(values.argmax(axis=1), target)
         columns = [likeliest, *values.T]
+    elif target.named_classes:
+        columns = [values, 1 - values, values]
     return dict(zip(prediction_names(target), columns, strict=True))

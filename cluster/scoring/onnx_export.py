@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 import warnings
 from importlib.resources import files
@@ -11,16 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT, Schema
 from t2g.tasks import predictions
 
 VERSION = 5
 """Version 2 adds `constant`, `empty_is_value` and `flags` to each feature.
 Version 3 adds lists, text, vectors, and each feature's `unit`, `notation` and `zone`. Version 4 adds whole lists.
-Version 5 adds `is_local` and `is_trend`.
+Version 5 adds `is_local`, `is_trend` and `printed_missing`, the spellings of dates, and the classes that are named.
 """
 LARGEST_INLINE_BYTES = 1.5e9
-"""An ONNX file ends at 2 GB. Larger weights go into a file beside it."""
+"""An ONNX file ends at 2 GB. Larger weights go into a file beside it, which a vocabulary cannot."""
+BYTES_OF_A_KEY = 24
+"""In a table of ONNX, besides its text: its code, their tags, and the spelling 117.0 of a whole number."""
 
 
 class OnnxInputs(nn.Module):
@@ -41,14 +45,22 @@ def write_export(run: Path, module: nn.Module, folder: Path) -> None:
     from data_pipeline.encoding.encoder import Encoder  # it needs Polars, which training does not
 
     encoder = Encoder.load(run)
-    _write_onnx(module, len(encoder.schema.feature_of), folder / "model.onnx")
+    values = encoder.vocabulary["value"]
+    vocabulary_bytes = int(values.str.len_bytes().cast(int).sum()) + BYTES_OF_A_KEY * len(values)
+    if vocabulary_bytes > LARGEST_INLINE_BYTES:
+        raise InputError(
+            f"the vocabularies of {run} take {vocabulary_bytes / 1e9:.1f} GB, and an ONNX file has room for "
+            f"{LARGEST_INLINE_BYTES / 1e9:g}. Train with a lower --max-vocabulary."
+        )
+    _write_onnx(module, len(encoder.schema.feature_of), folder / "model.onnx", vocabulary_bytes)
     shutil.copyfile(str(files(__package__) / "score.py"), folder / "score.py")
     description = _describe_encoder(encoder.schema, encoder.describe_features())
     (folder / "encoder.json").write_text(json.dumps(description))
     write_pipeline(folder / "model.onnx", encoder.schema, description, folder / "pipeline.onnx")
 
 
-def _write_onnx(module: nn.Module, entries: int, path: Path) -> None:
+def _write_onnx(module: nn.Module, entries: int, path: Path, vocabulary_bytes: int) -> None:
+    """vocabulary_bytes: what pipeline.onnx will hold besides this model."""
     example = (torch.zeros((3, entries), dtype=torch.int32), torch.zeros((3, entries)))
     rows = torch.export.Dim("rows")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -67,15 +79,20 @@ def _write_onnx(module: nn.Module, entries: int, path: Path) -> None:
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # they hold stack traces, with this machine's paths
     weight_bytes = sum(weights.nbytes for weights in module.state_dict().values())
-    program.save(path, external_data=weight_bytes > LARGEST_INLINE_BYTES)
+    program.save(path, external_data=weight_bytes + vocabulary_bytes > LARGEST_INLINE_BYTES)
 
 
 def _describe_encoder(schema: Schema, features: list[dict[str, Any]]) -> dict[str, Any]:
+    from data_pipeline.encoding.values.notations import AFTER_DATE, DATE_REWRITES, DATE_SHAPES
+
     target = schema.target
     return {
         "format": "table2graph export",
         "version": VERSION,
         "target": {"name": target.name, "task": target.task, "classes": target.classes},
+        "named_classes": target.named_classes,
+        "date_rewrites": {pattern: re.sub(r"\$\{(.)\}", r"\\g<\1>", new) for pattern, new in DATE_REWRITES.items()},
+        "date_shapes": {shape + AFTER_DATE: formats for shape, formats in DATE_SHAPES.items()},
         "positional": schema.positional,
         "missing_text": [*MISSING_TEXT, *schema.missing],
         "missing_numbers": [*MISSING_NUMBERS, *map(str.lower, schema.missing)],

@@ -12,7 +12,7 @@ from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.folder import Dataset, Rows
 from data_pipeline.encoding.extras import encode_groups
-from data_pipeline.encoding.labels import encode_target, labelled
+from data_pipeline.encoding.labels import encode_target, labelled, weightless
 from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.table import Table
 
@@ -34,7 +34,7 @@ def regrouped(batches: Iterable[EncodedRows], dataset: Dataset, column: str) -> 
                 raise changed
             found.append(ahead[np.isin(ahead["row"], rows)])
         matched = np.concatenate(found)
-        if not np.array_equal(matched["label"], np.asarray(batch.labels)):
+        if not _agree(matched["label"], np.asarray(batch.labels)):
             raise changed
         yield replace(batch, groups=torch.tensor(matched["group"].copy()))
     for _ in source:  # the warnings follow the last record batch
@@ -47,9 +47,13 @@ def groups_from_source(dataset: Dataset, split: str, rows: Rows, column: str) ->
     found = np.concatenate([own[np.isin(own["row"], rows.row)] for own in _source_rows(dataset, split, column, advice)])
     found = found[np.argsort(found["row"])]
     order = np.argsort(rows.row)
-    if not np.array_equal(found["label"], rows.target[order]):
+    if not _agree(found["label"], rows.target[order]):
         raise InputError(f"the source of {dataset.folder} has changed, so it cannot give the groups. {advice}")
     return found["group"][np.argsort(order)]
+
+
+def _agree(read: np.ndarray, stored: np.ndarray) -> bool:
+    return len(read) == len(stored) and bool((np.isnan(read) | (read == stored)).all())
 
 
 def _source_rows(dataset: Dataset, split: str, column: str, advice: str) -> Iterator[np.ndarray]:
@@ -61,13 +65,15 @@ def _source_rows(dataset: Dataset, split: str, column: str, advice: str) -> Iter
         table = Table(stored.get(split) or stored["source"], reading, Expected((target.name,), schema.positional))
     except InputError as error:
         raise InputError(f"--group-by {column} needs the files that the dataset came from: {error} {advice}") from None
-    names = list(dict.fromkeys([column, target.name]))
+    names = list(dict.fromkeys(filter(None, [column, target.name, target.weight])))
     table.require(names)
     # Rows without a label are not in the dataset, and here a row that is empty in two columns may be any of those.
     lenient = replace(reading, drop_unlabelled=True)
-    for batch in labelled(table.record_batches(names, "groups"), target.name, schema.missing, lenient, Counter()):
+    for batch in labelled(table.record_batches(names, "groups"), target.name, None, schema.missing, lenient, Counter()):
         rows = np.empty(len(batch), SOURCE_ROW)
         rows["row"] = batch.rows
-        rows["label"] = encode_target(batch, target, schema.missing, reading)
+        rows["label"] = np.nan  # for a row of weight 0, whose label may be anything, and which a dataset may hold
+        counts = ~weightless(batch, target.weight) if target.weight else np.ones(len(batch), bool)
+        rows["label"][counts] = encode_target(batch.filter(counts), target, schema.missing, reading)
         rows["group"] = encode_groups(batch, column, schema.missing, table.warnings)
         yield rows

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import pyarrow as pa
 
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.core.progress import log
@@ -59,19 +58,18 @@ class EmptyRows:
 
 
 def new_rows(run: Path, sources: Files, reading: ReadOptions, keep: Sequence[str]) -> Iterator[EncodedRows]:
-    """Every row of the files, with the columns in `keep` as text. A missing file or column is refused at once."""
+    """Every row of the files, with the columns in `keep`. A missing file or column is refused at once."""
     from data_pipeline.encoding.encoder import Encoder
     from data_pipeline.encoding.parts import conclude
     from data_pipeline.encoding.stream import encode_source
 
-    batches = encode_source(Encoder.load(run), sources, reading, "predict", keep=keep)
+    batches = encode_source(Encoder.load(run), sources, reading, "predict", copy=keep)
 
     def rows() -> Iterator[EncodedRows]:
         empty_rows = EmptyRows()
         for batch in batches:
             empty_rows.count += int(batch.cells.blank().sum())
-            kept = {name: batch.cells.row_text(name).to_arrow().cast(pa.string()) for name in keep}
-            yield EncodedRows(batch.codes, batch.numbers, columns=kept)
+            yield EncodedRows(batch.codes, batch.numbers, columns=batch.copies)
         conclude(sources, empty_rows)
 
     return rows()

@@ -3,7 +3,7 @@
     python score.py rows.csv > predictions.csv
     Scorer(folder).predict([{"age": 31, "city": "north"}])
 
-Numbers are read with the training files' decimal mark. Dates are ISO 8601, or digits in the training files' order.
+Numbers and dates are read as training reads them, with its decimal mark and its order of day and month.
 A list or a vector is a sequence or its text. A column such as device.os may be a field of a dict under "device".
 A cell gets the code that `t2g predict` gives it, also where another program has respelled it, as 117.0 for 117.
 """
@@ -52,6 +52,7 @@ ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^,\s][^,]*""")
 IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
 PUNCTUATION = "\\x00-/:-@\\[-`{-\u00bf\u2000-\u206f\u3000-\u303f\uff00-\uff0f\uff1a-\uff20"
 WORD = re.compile(f"[{IDEOGRAPHS}]|[^{PUNCTUATION}{IDEOGRAPHS}]+")
+CLOCK = re.compile(r"(\d\d?):(\d\d?)(?::(\d\d?)(\.\d+)?)?\s*([AP]M)?\s*(Z|[-+]\d\d(?::?\d\d)?)?", re.IGNORECASE)
 SEQUENCES = (list, tuple, np.ndarray)
 
 
@@ -114,26 +115,29 @@ def read_number(text: str, spelling: str | None) -> float:
     if amount:
         return read_number("".join(amount.groups("")), spelling) / (100 if "%" in text else 1)
     text = re.sub(r"^\((.*)\)$", r"-\1", text)
-    decimal_mark = "," if spelling == "comma" else "."
-    thousands_marks = "[. ']" if spelling == "comma" else "[, ']"
-    if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}({thousands_marks}\d{{3}})+([{decimal_mark}]\d*)?", text):
-        text = re.sub(thousands_marks, "", text)
-    return float(text.replace(decimal_mark, "."))
+    for point, group in (",.", ".,") if spelling == "comma" else (".,", ",."):
+        marks = f"[{group} '\u2019]"
+        whole = rf"\d*|[1-9]\d{{0,2}}({marks}\d{{3}})+|[1-9]\d?({marks}\d\d)+{marks}\d{{3}}"
+        if re.fullmatch(rf"[+-]?({whole})([{point}]\d*)?([eE][+-]?\d+)?", text):
+            return float(re.sub(marks, "", text).replace(point, "."))
+    return float(text)
 
 
-def read_time(text: str, spelling: str | None, notation: str | None, zone: str | None) -> datetime:
-    """The arguments after the text are the feature's."""
+def read_time(text: str, facts: dict[str, Any], encoder: dict[str, Any]) -> datetime:
+    """facts: those of the feature."""
+    notation = facts.get("notation")
     if notation == "clock":
-        text = f"1970-01-01 {text.zfill(len(text) + 2 - text.find(':'))}"
-    elif notation == "epoch" and re.fullmatch(r"[-+]?[0-9.]+(e[-+]?[0-9]+)?", text):
+        text = f"1970-01-01 {text}"
+    elif notation == "epoch" and re.fullmatch(r"[-+]?[0-9.]+([eE][-+]?[0-9]+)?", text):
         count = float(text)
         thousands = bisect_right([1e11, 1e14, 1e17], abs(count))
         return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=count / 1000**thousands)
-    elif notation and re.fullmatch(r"[0-9]+(\.0)?", text):
-        digits = ("" if notation.startswith("YYYY") else "20") + text.removesuffix(".0").zfill(len(notation))
+    elif notation and re.fullmatch(r"[0-9.]+([eE][-+]?[0-9]+)?", text):
+        digits = ("" if notation.startswith("YYYY") else "20") + str(int(float(text))).zfill(len(notation))
         text = f"{digits[:8]}T{digits[8:]:0<6}"
-    moment = read_date(re.sub(r" (UTC|GMT)$", "Z", re.sub(r"\[.*\]$", "", text)), spelling)
-    return moment if moment.tzinfo else moment.replace(tzinfo=clocks_of(zone))
+    moment = read_date(text, facts["spelling"], encoder)
+    moment = moment.replace(microsecond=moment.microsecond // 1000 * 1000)
+    return moment if moment.tzinfo else moment.replace(tzinfo=clocks_of(facts.get("zone")))
 
 
 def clocks_of(zone: str | None) -> tzinfo | None:
@@ -141,15 +145,40 @@ def clocks_of(zone: str | None) -> tzinfo | None:
     return datetime.strptime(zone, "%z").tzinfo if zone[0] in "+-" else ZoneInfo(zone)
 
 
-def read_date(text: str, spelling: str | None) -> datetime:
-    digits = re.fullmatch(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})(.*)", text)
-    if digits:
-        if spelling is None:
-            raise ValueError(f"{text!r} can be read in two ways; write it as YYYY-MM-DD")
-        day, month = digits.group(1, 2) if spelling == "day-first" else digits.group(2, 1)
-        text = f"{digits[3]}-{month:0>2}-{day:0>2}{digits[4]}"
-    moment = datetime.fromisoformat(text)
-    return moment.replace(microsecond=moment.microsecond // 1000 * 1000)
+def read_date(text: str, spelling: str | None, encoder: dict[str, Any]) -> datetime:
+    with suppress(ValueError):
+        return datetime.fromisoformat(text)
+    tidy = text
+    for pattern, replacement in encoder["date_rewrites"].items():
+        tidy = re.sub(pattern, replacement, tidy)
+    readings = []
+    for shape, formats in encoder["date_shapes"].items():
+        if parts := re.fullmatch(shape, tidy):
+            day = "-".join(part[:3] if part.isalpha() else part for part in parts.groups()[:3])
+            for form in formats[:: -1 if spelling == "month-first" else 1]:
+                with suppress(ValueError):
+                    readings.append(at_time_of_day(read_day(day, form), parts[4] or "0:00"))
+    if not readings:
+        raise ValueError(f"{text!r} is not a date")
+    if spelling is None and len(set(readings)) > 1:
+        raise ValueError(f"{text!r} can be read in two ways; write it as YYYY-MM-DD")
+    return readings[0]
+
+
+def read_day(text: str, form: str) -> datetime:
+    """A year of two digits lies from 1970 to 2069."""
+    day = datetime.strptime(text, form.replace("%B", "%b"))
+    return day.replace(year=2069) if "%y" in form and day.year == 1969 else day
+
+
+def at_time_of_day(day: datetime, text: str) -> datetime:
+    parts = CLOCK.fullmatch(text)
+    if not parts:
+        raise ValueError(f"{text!r} is not a time of day")
+    hour, minute, second, fraction, half, offset = parts.groups("")
+    hours = int(hour) % 12 + 12 * (half.upper() == "PM") if half else int(hour)
+    moment = day.replace(hour=hours, minute=int(minute)) + timedelta(seconds=float(f"0{second}{fraction}"))
+    return datetime.fromisoformat(moment.isoformat() + offset.upper())
 
 
 def read_list(text: str, separator: str) -> list[str]:
@@ -191,6 +220,7 @@ class Feature:
         self.siblings = sum(other["column"] == self.column for other in encoder["features"])
         self.known = {value: FIRST_VALUE + i for i, value in enumerate(facts["values"])}
         self.flags = facts.get("flags") or {}
+        self.missing_text = {*encoder["missing_text"], *facts.get("printed_missing", ())}
         self.clocks = clocks_of(facts["zone"] if facts.get("is_local") else None)
         self.numbers_for_missing = {
             float(text) for text in encoder["missing_numbers"] if re.fullmatch(r"-?(\d+\.?\d*|inf)", text)
@@ -219,7 +249,7 @@ class Feature:
         text = as_text(cell)
         if has_lost_digits(text):
             warnings.warn(f"column {self.column!r} holds floats that have lost digits of the ids", stacklevel=1)
-        is_missing = text in self.encoder["missing_text"] if text else not self.facts.get("empty_is_value")
+        is_missing = text in self.missing_text if text else not self.facts.get("empty_is_value")
         if self.form == "whole" and not is_missing:
             values = read_list(text, self.facts["spelling"])
             return " | ".join(sorted(ZERO_FRACTION.sub(r"\1", value) for value in values)) or None
@@ -231,8 +261,10 @@ class Feature:
         if text.lower() in self.encoder["missing_numbers"]:
             return None
         if self.form not in ("number", "bars", "element"):
-            moment = read_time(text, spelling, self.facts.get("notation"), self.facts.get("zone"))
-            moment = moment.astimezone(UTC).astimezone(self.clocks).replace(tzinfo=UTC)
+            moment = read_time(text, self.facts, self.encoder)
+            with suppress(OverflowError):  # at the ends of the calendar
+                moment = moment.astimezone(UTC).astimezone(self.clocks)
+            moment = moment.replace(tzinfo=UTC)
             parts = {"time": moment.timestamp(), "weekday": moment.isoweekday()}
             return parts[self.form] if self.form in parts else getattr(moment, self.form)
         if isinstance(cell, float | np.floating | Decimal | bool | np.bool_):
@@ -301,14 +333,17 @@ class Feature:
         elif key in self.known and ZERO_FRACTION.sub(r"\1", text) == key:
             meanings = [key]
         else:
-            meanings = self._by_spelling.get(key, [])
+            meanings = self._by_spelling.get(self._folded(key), [])
         return self.known[meanings[0]] if len(meanings) == 1 else None
+
+    def _folded(self, text: str) -> str:
+        return " | ".join(sorted(text.lower().split(" | "))) if self.form == "whole" else text.lower()
 
     @cached_property
     def _by_spelling(self) -> dict[str, list[str]]:
         values = defaultdict(list)
         for value in self.known:
-            values[plain_spelling(value)].append(value)
+            values[self._folded(plain_spelling(value))].append(value)
         return values
 
     @cached_property
@@ -356,7 +391,7 @@ class Scorer:
 def read_rows(file: TextIO, positional: list[str], target: str) -> Iterator[dict[str, str]]:
     """positional: the columns in order, if the training files had no header. A file may lack the target."""
     first_line = file.readline()
-    separator = max(",;\t|", key=first_line.count)
+    separator = max(",;\t|\x01", key=first_line.count)
     reader = csv.reader(chain([first_line], file), delimiter=separator, skipinitialspace=True, strict=True)
     first_row = next(reader)
     names = [name.strip() for name in first_row]
@@ -381,15 +416,16 @@ def main(source: str) -> None:
     scorer = Scorer()
     writer = csv.writer(sys.stdout, lineterminator="\n")
     target = scorer.encoder["target"]
-    if target["task"] == "multiclass":
-        writer.writerow(f"probability_{label}" for label in target["classes"])
-    else:
-        writer.writerow(["prediction"])
+    named = [f"probability_{label}" for label in scorer.encoder["named_classes"]]
+    writer.writerow(named if target["task"] == "multiclass" else ["prediction", *named])
     open_file: Any = gzip.open if source.lower().endswith(".gz") else open
     with open_file(source, "rt", encoding="utf-8-sig") as file:
         rows = read_rows(file, scorer.encoder["positional"], target["name"])
         while batch := list(islice(rows, 4096)):
-            writer.writerows(scorer.predict(batch).reshape(len(batch), -1).tolist())
+            scores = scorer.predict(batch).reshape(len(batch), -1)
+            if named and target["task"] == "binary":
+                scores = np.hstack([scores, 1 - scores, scores])
+            writer.writerows(scores.tolist())
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any
 
 from cluster.core.options import TrainOptions
 from cluster.core.settings import build, split_commas
-from cluster.families.registry import FAMILIES, ModelChoice, family_of, ignored_by, unused_by
+from cluster.families.registry import FAMILIES, ModelChoice, family_of, ignored_by
 from cluster.sweeps.options import MOST_RUNS, SweepOptions
 from data_pipeline.core.errors import InputError, suggestion
 from data_pipeline.core.options import Options, PrepareOptions, field_name, flag
@@ -20,7 +20,6 @@ GROUPS: dict[str, type[Options]] = {
     for group in (TrainOptions, *[family.options for family in reversed(FAMILIES)], ModelChoice)
     for spec in fields(group)
 }
-GRAPH_ONLY = {"lambda1", "lambda2", "lambda3", "graph", "reward", "graphs", "links"}
 PATH_OPTIONS = {name for family in FAMILIES for name in family.path_options}
 DEFAULT_TRIALS = 20
 MOST_DRAWS = 100
@@ -48,11 +47,6 @@ def _named(option: str, texts: Sequence[str], form: str) -> Iterator[tuple[str, 
         yield name, values
 
 
-def _idle(model: str) -> set[str]:
-    """The options that have no effect on this model."""
-    return unused_by(model) | (ignored_by(model) & GRAPH_ONLY)
-
-
 class Space:
     """The grid and the ranges of a sweep."""
 
@@ -69,7 +63,7 @@ class Space:
             default = family_of(self.models[0]).default_grid(self.models[0])
             self.grid = {name: values for name, values in default.items() if name not in base}
         for name in self.names:
-            if all(name in _idle(model) for model in self.models):
+            if all(name in ignored_by(model) for model in self.models):
                 raise InputError(f"{flag(name)} has no effect with --model {self.models[0]}, so it cannot be swept.")
         self.size = self._most_trials()
         """The most trials that the sweep will have."""
@@ -97,7 +91,7 @@ class Space:
         return [*self.grid, *self.ranges]
 
     def _without_idle(self, params: Params) -> Params:
-        idle = _idle(params.get("model", self.models[0]))
+        idle = ignored_by(params.get("model", self.models[0]))
         return {name: value for name, value in params.items() if name not in idle}
 
     def corners(self) -> list[Params]:

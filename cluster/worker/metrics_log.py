@@ -8,7 +8,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from cluster.core.run_folder import METRICS_FILE, TENSORBOARD_FOLDER
 from data_pipeline.core.progress import log
-from data_pipeline.storage.atomic import copy_file, replacing
+from data_pipeline.storage.atomic import copy_file, replacing, writing_in
 from data_pipeline.storage.locations import is_url
 
 
@@ -31,7 +31,8 @@ class MetricsLog:
 
     def write(self, row: dict[str, Any]) -> None:
         self.rows.append(row)
-        self.writer.writerow(row)
+        with writing_in(self.folder):
+            self.writer.writerow(row)
         if self.board:
             values = {name: value for name, value in row.items() if name != "step" and value is not None}
             self.board.log_metrics(values, row["step"])
@@ -45,7 +46,8 @@ class MetricsLog:
                 copy_file(path, self.run / path.relative_to(self.folder).as_posix())
 
     def close(self) -> None:
-        self.file.close()
+        with writing_in(self.folder):
+            self.file.close()
         if self.board:
             self.board.finalize("success")
         self.board = None

@@ -5,12 +5,15 @@ processes with different signatures or CPUs pick one name, and a reader can pair
 """
 
 import fcntl
+import os
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
 
-from numba import njit
+from numba import config, njit
 from numba.core.compiler_lock import global_compiler_lock
 
 from data_pipeline.core.lazy import deferred
@@ -25,11 +28,31 @@ def _locked(path: Path) -> Iterator[None]:
         yield
 
 
+def _use_temporary_cache() -> bool:
+    """For a read-only install and home. Numba unpickles what it finds there, so no one else may own the folder."""
+    try:
+        folder = Path(gettempdir(), f"t2g-kernels-{os.getuid()}")
+        folder.mkdir(0o700, exist_ok=True)
+    except OSError:
+        return False
+    facts = folder.lstat()
+    if (facts.st_uid, facts.st_mode) != (os.getuid(), stat.S_IFDIR | 0o700):
+        return False
+    config.CACHE_DIR = str(folder)  # type: ignore[attr-defined]
+    return True
+
+
 def cached_kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """As `njit(cache=True, **options)`."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        kernel: Any = njit(cache=True, **options)(function)
+        kernel: Any = njit(**options)(function)
+        try:
+            kernel.enable_caching()
+        except RuntimeError:  # there is nowhere to write
+            if not _use_temporary_cache():
+                return kernel
+            kernel.enable_caching()
         load_or_compile = kernel.compile
 
         def under_lock(signature: Any) -> Any:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from math import isclose
@@ -33,14 +34,17 @@ its values are further entries of the row. See `Schema.lists`.
 """
 
 MISSING_TEXT = ("?",)
-MISSING_LABELS = ("", "?", "na", "n/a", "nan", "null", "<na>", "#n/a", r"\n")
-MISSING_NUMBERS = (*MISSING_LABELS, "none", "nat", "-", "--", ".", "-nan", "#div/0!", "#value!", "#ref!", "#num!")
+MISSING_LABELS = ("", "?", "na", "n/a", "nan", "null", "<na>", "#n/a", r"\n", ".")
+MISSING_NUMBERS = (*MISSING_LABELS, "none", "nat", "-", "--", "-nan", "#div/0!", "#value!", "#ref!", "#num!")
 """In lower case. A category keeps these as text, since 'NA' may be Namibia."""
 FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), "1"),
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), "0"),
 }
 """The spellings of true and false, in lower case."""
+PRINTED_MISSING = ("nan", "NaN", "None", "<NA>", "NaT", "null")
+"""What pandas and others make of a missing value that is turned into text. It is missing unless training had it."""
+HIVE_MISSING = r"\N"
 
 Form = Literal["text", "number", "bars", "time", "month", "day", "weekday", "hour", "list", "words", "whole", "element"]
 """What a feature takes from its column. Each form belongs to one kind in `data_pipeline.encoding.kinds`."""
@@ -230,6 +234,14 @@ class Target:
         whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in self.classes)
         return list(map(int, self.classes)) if whole else list(self.classes)
 
+    @property
+    def named_classes(self) -> tuple[str, ...]:
+        """Those whose probabilities are written under their names: all, unless it is plain which of two is positive."""
+        if self.task != "binary":
+            return self.classes
+        is_flag = [FLAGS.get(label.lower()) for label in self.classes] == ["0", "1"]
+        return () if is_flag or larger_number(self.classes) == self.classes[1] else self.classes
+
     def standardise(self, values: Any) -> Any:
         """Labels as a loss takes them: in deviations from the mean. The indices of classes stay as they are."""
         return (values - self.mean) / self.deviation
@@ -241,6 +253,14 @@ class Target:
     @property
     def outputs(self) -> int:
         return len(self.classes) if self.task == "multiclass" else 1
+
+
+def larger_number(labels: Collection[str]) -> str | None:
+    """None unless all the labels are numbers."""
+    try:
+        return max(labels, key=lambda label: float(label.replace(",", ".")))
+    except ValueError:
+        return None
 
 
 def _feature_from_record(record: dict[str, Any]) -> Feature:

@@ -11,7 +11,7 @@ from data_pipeline.core.errors import InputError, listing
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.core.progress import log
 from data_pipeline.dataset.schema import FLAGS, MISSING_LABELS, Target
-from data_pipeline.encoding.values.notations import NUMBERS, read_values
+from data_pipeline.encoding.values.notations import NUMBERS, Reading, read_values
 from data_pipeline.readers.record_batch import RecordBatch
 
 MOST_CLASSES = 1000
@@ -52,14 +52,23 @@ def class_counts(spellings: dict[str, int], target: Target) -> list[int]:
 
 
 def labelled(
-    batches: Iterable[RecordBatch], target: str, missing: Sequence[str], options: ReadOptions, left_out: Counter[str]
+    batches: Iterable[RecordBatch],
+    target: str,
+    weight: str | None,
+    missing: Sequence[str],
+    options: ReadOptions,
+    left_out: Counter[str],
 ) -> Iterator[RecordBatch]:
-    """The batches without their empty rows. A row that lacks only its label is an error, unless the user drops those.
+    """The batches without their empty rows, and without those of weight 0, which count nowhere.
 
+    A row that lacks only its label is an error, unless the user drops those.
     left_out: counts those rows, for `report_left_out`.
     """
     spellings_of_missing = [*MISSING_LABELS, *map(str.lower, missing)]
     for batch in batches:
+        if weight and weight in batch.columns and (is_weightless := weightless(batch, weight)).any():
+            left_out["row(s) of weight 0"] += int(is_weightless.sum())
+            batch = batch.filter(~is_weightless)
         labels = batch.text(target).str.to_lowercase()
         has_no_label = batch.by_row(target, (labels.is_null() | labels.is_in(spellings_of_missing)).to_numpy())
         if has_no_label.any():
@@ -74,6 +83,10 @@ def labelled(
             batch = batch.filter(~has_no_label)
         if len(batch):
             yield batch
+
+
+def weightless(batch: RecordBatch, weight: str) -> np.ndarray:
+    return batch.by_row(weight, Reading(batch.columns[weight], NUMBERS, ()).under(None).to_numpy() == 0)
 
 
 def report_left_out(left_out: Counter[str]) -> None:

@@ -1,7 +1,7 @@
 """The one loop that reads and encodes new rows for a trained model: for `evaluate`, `predict` and the estimators."""
 
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from data_pipeline.encoding.labels import encode_target, labelled, report_left_o
 from data_pipeline.encoding.outliers import Extremes
 from data_pipeline.encoding.parts import SourcePart, conclude
 from data_pipeline.readers.cell_warnings import CellWarnings
+from data_pipeline.readers.copying import copied, find_types
 from data_pipeline.readers.formats.columnar import batches_in_memory
 from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.readers.table import Table, match_name
@@ -31,6 +32,7 @@ class EncodedBatch(NamedTuple):
     """(rows, numeric features) float32."""
     target: np.ndarray | None
     """(rows,) float64, if labels were asked for: the value, or the index of the class."""
+    copies: Mapping[str, pa.Array] = {}
 
 
 def encode_source(
@@ -40,6 +42,7 @@ def encode_source(
     activity: str,
     *,
     keep: Sequence[str] = (),
+    copy: Sequence[str] = (),
     optional: Sequence[str] = (),
     with_labels: bool = False,
 ) -> Iterator[EncodedBatch]:
@@ -47,10 +50,11 @@ def encode_source(
 
     activity: what the progress bar is called.
     keep: more columns to read, which `cells` then holds.
+    copy: the same, for those that `copies` holds in their own types.
     optional: the same, for those that are read only if every file has them.
     with_labels: also encode the target. Rows without a label are then an error, or left out if the options say so.
     """
-    names = [*encoder.schema.columns, *keep]
+    names = [*encoder.schema.columns, *keep, *copy]
     if with_labels:
         names.append(encoder.schema.target.name)
     part = sources if isinstance(sources, SourcePart) else None
@@ -59,8 +63,10 @@ def encode_source(
     names = list(dict.fromkeys(names))
     if not (part and part.splits):  # a source is checked once, before it is cut into parts
         table.require(names, in_every_file=[encoder.schema.target.name])
+        find_types(table, copy)
     batches = part.record_batches(names) if part else table.record_batches(names, activity)
-    return _Encoding(encoder, options, with_labels).run(prefetched(batches), part)
+    encoded = _Encoding(encoder, options, with_labels).run(prefetched(batches), part)
+    return (batch._replace(copies=copied(batch.cells, table, copy)) for batch in encoded)
 
 
 def encode_columns(encoder: Encoder, columns: Sequence[pa.Array | pa.ChunkedArray]) -> tuple[np.ndarray, np.ndarray]:
@@ -89,7 +95,7 @@ class _Encoding:
     def run(self, batches: Iterator[RecordBatch], part: SourcePart | None = None) -> Iterator[EncodedBatch]:
         """The next batch is encoded while the caller scores the last. The warnings follow the last batch."""
         if self.with_labels:
-            batches = labelled(batches, self.target.name, self.missing, self.options, self.left_out)
+            batches = labelled(batches, self.target.name, self.target.weight, self.missing, self.options, self.left_out)
         yield from prefetched(self._encode(batches))
         conclude(part, self)
 

@@ -11,7 +11,7 @@ from data_pipeline.core.errors import InputError, listing
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
-from data_pipeline.dataset.schema import MISSING_NUMBERS, Target, Task
+from data_pipeline.dataset.schema import MISSING_NUMBERS, Target, Task, larger_number
 from data_pipeline.encoding.labels import MOST_CLASSES, MOST_INTEGER_CLASSES, flag_key, label_key
 from data_pipeline.encoding.values.survey import ColumnSurvey
 from data_pipeline.readers.record_batch import RecordBatch
@@ -23,6 +23,22 @@ FEWEST_TO_JUDGE = 20
 FEWEST_COUNTS = 5
 TAIL_SHARE = 0.005
 """Classes that are numbered by their size thin out too. But they are few, or the last is not as rare as this."""
+
+
+TRUE_WORDS = re.compile(r"true|yes|on|pos(itive)?|\+|ja|oui|s[iíì]|sim|da|tak|evet|wahr|vrai|ver(o|dadero)|да|是|はい")
+FALSE_WORDS = re.compile(r"false|no|off|neg(ative)?|ne[ei]?n?|nej|non|n[aã]o|nie|falsch|faux|falso|нет|否|いいえ")
+FLAG_LETTERS = re.compile(r"[1yjsot]n|[1tvw]f|[ty]0")
+"""True and then false. Beside any other label, F may as well be fraud or female, and T a tumour."""
+
+
+def usual_positive(first: str, second: str) -> str | None:
+    """The one of two labels that stands for true, if either does."""
+    for label, other in ((first, second), (second, first)):
+        word = label_key(label).lower()
+        other_word = label_key(other).lower()
+        if TRUE_WORDS.fullmatch(word) or FALSE_WORDS.fullmatch(other_word) or FLAG_LETTERS.fullmatch(word + other_word):
+            return label
+    return larger_number([first, second])
 
 
 def look_like_counts(rows: dict[int, int]) -> bool:
@@ -140,16 +156,14 @@ class TargetSurvey:
         return Target(self.name, task, tuple(classes), tuple(rows.values()))
 
     def _positive(self, labels: _Labels, chosen: str | None) -> str:
-        """The user's choice; else 1, true or yes; else the rarer label."""
+        """The user's choice; else true, or the larger number; else the rarer label."""
         if chosen is not None:
             if labels.key_of(chosen) not in labels.by_key:
                 held = listing(list(labels.rows))
                 raise InputError(f"--positive {chosen!r} is not a label of {self.name!r}: it has {held}.")
             return labels.by_key[labels.key_of(chosen)]
-        for key in ("1", "true", "yes"):
-            if key in labels.by_key:
-                return labels.by_key[key]
-        return min(sorted(labels.rows, reverse=True), key=lambda label: labels.rows[label])
+        rarer = min(sorted(labels.rows, reverse=True), key=lambda label: labels.rows[label])
+        return usual_positive(*sorted(labels.rows)) or rarer
 
     def _say_numbers_are_classes(self, rows: dict[int, int]) -> None:
         taken = f"its {len(rows)} whole numbers are taken as classes. To predict a quantity, pass --task regression."

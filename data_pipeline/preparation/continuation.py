@@ -3,19 +3,17 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from data_pipeline.core.errors import InputError, listing
 from data_pipeline.core.options import PrepareOptions, flag
-from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import shipped
 from data_pipeline.dataset.schema import SCHEMA_FILE, Feature, Schema, Target
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.kinds.registry import kind_of
 from data_pipeline.encoding.labels import MOST_CLASSES, class_indices, label_key
-from data_pipeline.preparation.roles import Roles, assign_roles
+from data_pipeline.preparation.roles import Roles, assign_roles, matching_columns
 from data_pipeline.readers.table import Table, match_name
 from data_pipeline.storage.locations import location
 
@@ -42,7 +40,7 @@ def former_encoder(run: str, identity: str) -> Encoder:
 def continued_roles(table: Table, options: PrepareOptions, former: Schema) -> Roles:
     """The former columns under their former names, and then the new ones. No option may contradict the former run."""
     target = former.target.name
-    still_there = tuple(pattern for pattern in options.ignore if _matches_a_column(pattern, table))
+    still_there = tuple(pattern for pattern in options.ignore if matching_columns(pattern, table.names))
     roles = assign_roles(table, replace(options, target=options.target or target, ignore=still_there))
     if roles.target != match_name(target, table.names):
         raise InputError(f"{options.init} predicts {target!r}, so a run that starts from it cannot predict another.")
@@ -61,20 +59,12 @@ def continued_roles(table: Table, options: PrepareOptions, former: Schema) -> Ro
         if forced:
             kinds[feature.column] = forced
     new = [name for name in roles.features if name not in features]
-    if new:
-        log.info(f"the model gains the column(s) {listing(new)}, which {options.init} lacks. --ignore leaves one out.")
     return replace(roles, target=target, features=[*former.columns, *new], forced=kinds)
 
 
 def _was_empty(feature: Feature) -> bool:
     """Whether its column has never held a value that could show its kind."""
     return feature.form == "text" and feature.missing_share == 1
-
-
-def _matches_a_column(pattern: str, table: Table) -> bool:
-    globs = (pattern, f"{pattern}.*")
-    by_pattern = any(fnmatchcase(name.casefold(), glob.casefold()) for name in table.names for glob in globs)
-    return by_pattern or match_name(pattern, table.names) is not None
 
 
 def _refuse_other_target(options: PrepareOptions, target: Target) -> None:

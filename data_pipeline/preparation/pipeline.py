@@ -52,10 +52,10 @@ def prepare_table(sources: Sequence[str | Path], out: Path, options: PrepareOpti
         journal = Journal(begin(job.out, job.identity), spread)
         survey = survey_table(job, journal, inputs)
         split, planned = plan_split(job, journal, survey, inputs)
-        fitted = fit_encoder(job, journal, survey, planned)
-        encoded = encode_rows(job, journal, planned, fitted.split_rows)
+        split_rows = fit_encoder(job, journal, survey, planned)
+        encoded = encode_rows(job, journal, planned, split_rows)
         if not options.fold and not is_dataset(job.out / REFIT_FOLDER):
-            _prepare_refit(job, spread, survey, planned, fitted.split_rows)
+            _prepare_refit(job, spread, survey, planned, split_rows)
         for kept in survey.kept:
             kept.remove()
         shards = shuffle_into_shards(job, journal, encoded.spilled)
@@ -64,7 +64,7 @@ def prepare_table(sources: Sequence[str | Path], out: Path, options: PrepareOpti
         seen.save(job.out, refit_splits(stored_options))
         tables = [each._asdict() for each in inputs.versions]
         write_manifest(job.out, shards, stored_options, tables=tables, split=split)
-        review_dataset(job, fitted, encoded)
+        review_dataset(job, encoded)
     load_encoder.cache_clear()
     former_encoder.cache_clear()
 
@@ -84,8 +84,8 @@ def _prepare_refit(
     ]
     journal = Journal(begin(job.out, job.identity), spread)
     with no_bars():
-        fitted = fit_encoder(job, journal, survey, held_out)
-        encoded = encode_rows(job, journal, held_out, fitted.split_rows)
+        split_rows = fit_encoder(job, journal, survey, held_out)
+        encoded = encode_rows(job, journal, held_out, split_rows)
         write_manifest(job.out, shuffle_into_shards(job, journal, encoded.spilled), {})
     remove(job.scratch)
 

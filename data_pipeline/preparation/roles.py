@@ -108,22 +108,25 @@ def _forced_kinds(table: Table, options: PrepareOptions, selections: dict[str, d
     return forced
 
 
+def matching_columns(pattern: str, names: list[str]) -> list[str]:
+    """The column of that name, or else those that fit it as a pattern. A struct's name stands for its fields."""
+    exact = match_name(pattern, names)
+    matches = [exact] if exact is not None else [name for name in names if fnmatchcase(name, pattern)]
+    matches = matches or [name for name in names if fnmatchcase(name.casefold(), pattern.casefold())]
+    return matches or [name for name in names if name.casefold().startswith(f"{pattern.casefold()}.")]
+
+
 def _select(table: Table, option: str, patterns: tuple[str, ...]) -> dict[str, int]:
-    """The columns that match, each with how closely. A struct's name stands for its fields."""
+    """The columns that match, each with how closely."""
     chosen: dict[str, int] = {}
     for pattern in patterns:
-        exact = match_name(pattern, table.names)
-        if exact is not None:
-            chosen[exact] = BY_NAME
-            continue
-        matches = [name for name in table.names if fnmatchcase(name, pattern)]
-        matches = matches or [name for name in table.names if fnmatchcase(name.casefold(), pattern.casefold())]
-        matches = matches or [name for name in table.names if name.casefold().startswith(f"{pattern.casefold()}.")]
+        matches = matching_columns(pattern, table.names)
         if not matches:
             raise InputError(
                 f"{flag(option)} {pattern!r} matches no column of {table.name}. {suggestion(pattern, table.names)}"
             )
-        closeness = BY_STAR if pattern == "*" else BY_PATTERN
+        is_name = match_name(pattern, matches) is not None
+        closeness = BY_NAME if is_name else BY_STAR if pattern == "*" else BY_PATTERN
         for name in matches:
             chosen[name] = max(chosen.get(name, closeness), closeness)
     return chosen

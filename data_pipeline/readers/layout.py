@@ -20,8 +20,8 @@ csv.field_size_limit(max(csv.field_size_limit(), 4 * LONGEST_ROW))
 MOVIELENS_SEPARATOR = "::"
 STAND_IN = "\x1f"
 """Parsers take one character, so MovieLens's separator is replaced with this one."""
-SEPARATORS = ("\t", ";", "|", ",", MOVIELENS_SEPARATOR)
-"""A tie goes to the earlier one, since a comma is the likeliest to stand inside a value."""
+SEPARATORS = ("\x01", "\t", ";", "|", ",", MOVIELENS_SEPARATOR)
+"""The first is Hive's. A tie goes to the earlier one, since a comma is the likeliest to stand inside a value."""
 
 
 @dataclass(frozen=True)
@@ -96,13 +96,24 @@ def _find_top(
     named = None if options.header == "no" else _named_header(records, width, expected)
     if named is not None:
         return named, True
-    start = 0
-    if width > 1:
-        start = next((i for i, record in enumerate(records) if len(record.cells) > 1), 0)
-    if options.header != "auto":
-        return start, options.header == "yes"
     bare = expected.bare or separator == MOVIELENS_SEPARATOR
-    return start, _looks_like_header(records[start:], unsure=not expected.positional, bare=bare)
+
+    def is_header(start: int) -> bool:
+        if options.header != "auto":
+            return options.header == "yes"
+        return _looks_like_header(records[start:], unsure=not expected.positional, bare=bare)
+
+    below_title = next((i for i, record in enumerate(records) if not _is_title(record.cells, width)), 0)
+    if is_header(below_title):
+        return below_title, True
+    start = next((i for i, record in enumerate(records) if len(record.cells) > 1), 0) if width > 1 else 0
+    return start, is_header(start)
+
+
+def _is_title(cells: list[str], width: int) -> bool:
+    """Whether it is too short or too empty for a header. A spreadsheet pads a title to the table's width."""
+    has_unnamed_index = not cells[0] and len(cells) == width and cells[-1]
+    return width > 1 and not has_unnamed_index and (2 * sum(map(bool, cells)) <= width or len(cells) < width - 1)
 
 
 def as_csv(text: str, separator: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """From what the user typed (files, folders, globs, lake tables) to a list of files."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from io import IOBase
@@ -9,13 +10,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from data_pipeline.core.errors import InputError, listing
+from data_pipeline.core.errors import InputError, damage, listing
 from data_pipeline.core.progress import log
 from data_pipeline.dataset.schema import ENCODER_FILE
 from data_pipeline.readers.formats import delta, iceberg
 from data_pipeline.readers.source_file import COMPRESSIONS, SIGNATURES, SourceFile, kind_of_file, read_first_bytes
 from data_pipeline.storage.atomic import SCRATCH
-from data_pipeline.storage.locations import expand, is_url, location, read_range
+from data_pipeline.storage.locations import all_below, expand, is_url, literal_folder, location, names_in, read_range
 from data_pipeline.storage.requests import ask_each
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc"}
@@ -25,9 +26,12 @@ OTHER_SUFFIXES = {".json", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".orc", ".
 NOTES = re.compile(r"(?i)(.*[-_. ])?(readme|licen[cs]e|notes|names|description|citation)\.txt")
 MARKERS = re.compile(r"_SUCCESS|_(common_)?metadata|_(started|committed)_.*|_temporary|.*\.crc|.*_\$folder\$")
 """What Spark, Hadoop and Dask leave beside the parts of a table."""
+PARTS = re.compile(r"part-.*|\d{6}_\d+(_copy_\d+)?")
+"""What Spark and Hive call a table's files."""
 NO_PARTITION = ("", "__HIVE_DEFAULT_PARTITION__")
 HUDI_FOLDER = ".hoodie"
 STREAM_LOG = "_spark_metadata"
+STREAM_BATCH = re.compile(r"[0-9]+(\.compact)?")
 
 
 def as_sources(given: Any) -> list[str | Path]:
@@ -48,10 +52,11 @@ def find_files(sources: Sequence[str | Path]) -> list[SourceFile]:
     # A shell's glob gives each marker as a source of its own.
     names = [str(source) for source in sources if len(sources) == 1 or not MARKERS.fullmatch(Path(str(source)).name)]
     files = _gathered(lambda name: _expand(name, is_alone=len(names) == 1), names, next(filter(is_url, names), ""))
-    if not files:
-        raise InputError(f"{' '.join(names)} has no rows." if names else "no source was given.")
     if len(files) > 1 or any(not location(name).is_file() for name in names):
         _refuse_parts_of_tables(files)
+        files = _committed(files)
+    if not files:
+        raise InputError(f"{' '.join(names)} has no rows." if names else "no source was given.")
     return files
 
 
@@ -76,12 +81,11 @@ def _expand(source: str, is_alone: bool) -> list[SourceFile]:
         return _walk(root, root)
     if matches == [root]:
         files = _describe(root, root.parent)
-        if not files and (is_alone or not root.name.startswith("part-")):
+        if not files and (is_alone or not PARTS.fullmatch(root.name)):
             raise InputError(f"{root} is empty.")
         return files
 
-    while re.search(r"[*?\[]", str(root)):
-        root = root.parent
+    root = literal_folder(root)
     visible = []
     folders: set[Path] = set()
     for match, is_folder in zip(matches, ask_each(lambda match: match.is_dir(), matches, root), strict=True):
@@ -129,11 +133,39 @@ def _lake_table(folder: Path) -> list[SourceFile] | None:
     return iceberg.iceberg_files(metadata) if metadata else None
 
 
+def _above_partitions(path: Path) -> Path:
+    return next(folder for folder in path.absolute().parents if "=" not in folder.name)
+
+
+def _committed(files: list[SourceFile]) -> list[SourceFile]:
+    """Without the parts that a Spark stream has written and not committed, whose rows it writes again."""
+    homes = [_above_partitions(file.path) for file in files]
+    logs = {home: _committed_names(home / STREAM_LOG) for home in set(homes) if (home / STREAM_LOG).is_dir()}
+    kept = [file for file, home in zip(files, homes, strict=True) if home not in logs or file.path.name in logs[home]]
+    if len(kept) < len(files):
+        log.info(f"passed over {len(files) - len(kept):,} file(s) that the stream's {STREAM_LOG} has not committed.")
+    return kept
+
+
+def _committed_names(stream_log: Path) -> set[str]:
+    """A batch's file has a line for its version, and then one for each part. A compacted one sums up those before."""
+    batches = {int(name.partition(".")[0]): name for name in names_in(stream_log) if STREAM_BATCH.fullmatch(name)}
+    first = max((number for number, name in batches.items() if name.endswith(".compact")), default=0)
+    if missing := set(range(first, max(batches, default=-1))) - batches.keys():
+        raise InputError(f"{stream_log} lacks batch {min(missing)}, so it cannot say which files are committed.")
+    files = [stream_log / name for number, name in batches.items() if number >= first]
+    try:
+        entries = [json.loads(line) for file in files for line in file.read_bytes().splitlines()[1:]]
+        return {unquote(entry["path"]).rpartition("/")[2] for entry in entries if entry.get("action") != "delete"}
+    except (KeyError, ValueError) as error:
+        raise damage(stream_log, error) from None
+
+
 def _refuse_parts_of_tables(files: Sequence[SourceFile]) -> None:
     """A folder or a glob within a lake table would take its dead files too."""
-    plain = [file.path.absolute() for file in files if file.kind == "parquet" and not file.table]
+    plain = [file.path for file in files if file.kind == "parquet" and not file.table]
     # A table's files lie in its folder or in its data folder, or in the partitions below those.
-    homes = {next(folder for folder in path.parents if "=" not in folder.name) for path in plain}
+    homes = set(map(_above_partitions, plain))
     for folder in sorted(homes | {home.parent for home in homes if home.name == "data" or len(home.name) == 2}):
         has_log = any((folder / name).is_dir() for name in (delta.LOG_FOLDER, HUDI_FOLDER))
         if has_log or (folder / "data" in homes and iceberg.latest_metadata(folder)):
@@ -147,7 +179,7 @@ def _walk(folder: Path, root: Path, may_be_empty: bool = False) -> list[SourceFi
     """The tables below a folder. Hidden files, datasets and runs are passed over. root: as in `_describe`."""
     if (files := _lake_table(folder)) is not None:
         return files
-    paths = sorted(folder.rglob("*"))
+    paths = all_below(folder)
     outputs = {path.parent for path in paths if path.name in (SCRATCH, ENCODER_FILE)}
     if folder in outputs:
         raise InputError(f"{folder} is a dataset or run folder, whole or not, where a table was expected.")
@@ -163,14 +195,12 @@ def _walk(folder: Path, root: Path, may_be_empty: bool = False) -> list[SourceFi
     ]
     visible = list(compress(visible, ask_each(lambda path: not path.is_dir(), visible, folder)))
     tables = list(compress(visible, ask_each(_is_table, visible, folder)))
-    tables = tables or [path for path in visible if _has_suffix(path, OTHER_SUFFIXES) or path.name.startswith("part-")]
+    tables = tables or [path for path in visible if _has_suffix(path, OTHER_SUFFIXES) or PARTS.fullmatch(path.name)]
     if not (tables or lakes or (may_be_empty and not visible)):
         raise InputError(f"{folder} holds no file that is named as a table. For other names use a glob: '{folder}/*'")
     others = [path.name for path in sorted(set(visible).difference(tables))]
     if others:
         log.warning(f"{folder}: passed over {listing(others)}, which are not named as tables.")
-    if folder / STREAM_LOG in paths:
-        log.warning(f"{folder}: its {STREAM_LOG} is not read, so the parts of a stream's failed batches count too.")
     files = _gathered(lambda path: _describe(path, root), tables, folder)
     return files + [file for lake in sorted(lakes) for file in _lake_table(lake) or ()]
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from data_pipeline.core.errors import InputError, listing, suggestion, unreadable
 from data_pipeline.core.options import ReadOptions
@@ -184,6 +185,8 @@ class Table:
             log.info(f"{version.table}: reading version {version.version} of this {version.format} table.")
         self.warnings = CellWarnings()
         """They are reported when the last record batch has been read."""
+        self.copied_types: dict[str, pa.DataType] = {}
+        """Of the columns that are copied beside predictions, once they are known. See `copying`."""
 
     @property
     def versions(self) -> list[TableVersion]:
@@ -218,7 +221,8 @@ class Table:
     @property
     def zones(self) -> dict[str, str]:
         """The zone that each column's type names, in the first file in which it names one."""
-        return {self.find(name): zone for file in self.files[::-1] for name, zone in file.reader.zones.items() if name}
+        types = [(name, kind) for file in self.files[::-1] for name, kind in file.reader.types.items() if name]
+        return {self.find(name): kind.tz for name, kind in types if getattr(kind, "tz", None)}
 
     def find(self, name: str) -> str:
         """The table's spelling of a column's name."""

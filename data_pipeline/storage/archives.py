@@ -15,6 +15,10 @@ from data_pipeline.storage.atomic import replacing
 MODEL_FILE = "model.npz"
 
 
+class Misfit(ValueError):
+    """A whole archive does not fit the other files of its run."""
+
+
 def write_archive(path: Path, version: int, options: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
     header: dict[str, Any] = {"version": np.array(version), "options": np.array(json.dumps(options))}
     with replacing(path) as partial:
@@ -26,10 +30,8 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
             yield archive
-    except InputError:
-        raise
     except (BadZipFile, EOFError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged, or belongs to another run: {error}") from None
+        raise InputError(f"{path} is damaged: {error}") from None
 
 
 def stored_options(path: Path) -> dict[str, Any]:
@@ -44,10 +46,14 @@ def stored_model_name(path: Path) -> str:
 
 @contextmanager
 def read_archive(path: Path, version: int) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
-    """The options and the arrays. If they do not fit what the block builds from them, the file counts as damaged."""
+    """The options and the arrays. The block raises `Misfit` if they do not fit what it builds."""
     with _opened(path) as archive:
         arrays = dict(archive)
         found = int(arrays.pop("version"))
-        if found > version:
-            raise newer_format(path, found, version)
-        yield json.loads(str(arrays.pop("options"))), arrays
+        options = json.loads(str(arrays.pop("options")))
+    if found > version:
+        raise newer_format(path, found, version)
+    try:
+        yield options, arrays
+    except Misfit as error:
+        raise InputError(f"{path} belongs to another run: {error}") from None

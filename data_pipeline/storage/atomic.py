@@ -1,5 +1,6 @@
 """Writing that is whole or absent, and never over a user's files."""
 
+import errno
 import json
 import os
 import re
@@ -15,6 +16,7 @@ from data_pipeline.storage.fence import refuse_if_fenced
 from data_pipeline.storage.locations import download, is_url, names_in
 from data_pipeline.storage.locks import LOCK, holding
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 SCRATCH = ".t2g-partial"
 FRAMES = ".t2g-frames"
 """The folder for the data frames that a job was given in the place of files. It is there before the job."""
@@ -30,10 +32,23 @@ def _sync(path: Path) -> None:
 
 
 @contextmanager
+def writing_in(folder: str | Path) -> Iterator[None]:
+    """A write to a full disk fails without a file's name. It gets that of the folder."""
+    try:
+        yield
+    except OSError as error:
+        # Polars gives the number in its text alone.
+        number = error.errno or next((each for each in DISK_FULL if f"(os error {each})" in str(error)), None)
+        if number not in DISK_FULL or error.filename:
+            raise
+        raise OSError(number, os.strerror(number), str(folder)) from None
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary local path, which takes the place of `path` if the block succeeds."""
     if is_url(path):
-        with TemporaryDirectory(prefix="t2g-") as folder:
+        with TemporaryDirectory(prefix="t2g-") as folder, writing_in(folder):
             partial = Path(folder) / path.name
             yield partial
             refuse_if_fenced(path)
@@ -41,8 +56,9 @@ def replacing(path: Path) -> Iterator[Path]:
         return
     partial = path.with_name(f".{token_hex(4)}.partial.{path.name}")
     try:
-        yield partial
-        _sync(partial)
+        with writing_in(path.parent):
+            yield partial
+            _sync(partial)
         partial.replace(path)
         with suppress(OSError):  # some network filesystems cannot sync a folder
             _sync(path.parent)

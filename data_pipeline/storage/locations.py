@@ -35,14 +35,35 @@ def absolute(place: str | Path) -> str:
     return str(location(place).absolute())
 
 
+def literal_folder(pattern: Path) -> Path:
+    """The innermost of its folders that exists. Its name is no pattern, whatever signs it holds."""
+    return next((folder for folder in pattern.parents if folder.is_dir()), pattern.parent)
+
+
 def expand(pattern: str | Path) -> list[Path]:
-    """The place itself if it exists, and otherwise what it matches as a glob."""
+    """The place itself if it exists, and otherwise what it matches as a glob. Brackets are first taken as they are."""
     path: Any = location(pattern)
     if path.exists():
         return [path]
-    if is_url(path):
-        return [location(f"s3://{name}") for name in sorted(path.fs.glob(path.path))]
-    return sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    folder = literal_folder(path)
+    rest = "/".join(path.parts[len(folder.parts) :])
+    for own in dict.fromkeys([rest.replace("[", "[[]"), rest]):
+        whole = f"{glob.escape(str(folder)).rstrip('/')}/{own}"
+        if is_url(path):
+            matches = [location(f"s3://{name}") for name in sorted(path.fs.glob(whole))]
+        else:
+            matches = sorted(map(Path, glob.glob(whole, recursive=True)))  # noqa: PTH207
+        if matches:
+            break
+    return matches
+
+
+def all_below(folder: Any) -> list[Path]:
+    """The files and folders at any depth, in order."""
+    if is_url(folder):  # whose `rglob` would take the folder's own name for a pattern
+        names = folder.fs.find(folder.path, withdirs=True)
+        return sorted({location(f"s3://{name}") for name in names} - {folder})
+    return sorted(folder.rglob("*"))
 
 
 def names_in(folder: Path) -> list[str]:

@@ -38,11 +38,12 @@ def object_store_options(path: Any) -> dict[str, str]:
     """The same keys and endpoint, for a library with an S3 client of its own, which would not read a profile."""
     client = path.fs.s3.meta
     keys = Session().get_credentials().get_frozen_credentials()
+    configured_region = None if client.region_name == "aws-global" else client.region_name
     options = {
         "aws_access_key_id": keys.access_key,
         "aws_secret_access_key": keys.secret_key,
         "aws_session_token": keys.token,
-        "aws_region": None if client.region_name == "aws-global" else client.region_name,
+        "aws_region": _reach(path.path.split("/")[0]) or configured_region,  # such a client follows no redirect
     }
     if not client.endpoint_url.endswith(".amazonaws.com"):
         options |= {"aws_endpoint_url": client.endpoint_url, "aws_allow_http": "true"}
@@ -50,9 +51,10 @@ def object_store_options(path: Any) -> dict[str, str]:
 
 
 @cache
-def _reach(bucket: str) -> None:
+def _reach(bucket: str) -> str | None:
+    """Returns the bucket's region, if the store tells it."""
     try:
-        s3fs.S3FileSystem(**_settings(FIRST_ATTEMPTS)).call_s3("head_bucket", Bucket=bucket)
+        answer = s3fs.S3FileSystem(**_settings(FIRST_ATTEMPTS)).call_s3("head_bucket", Bucket=bucket)
     except (NoCredentialsError, PartialCredentialsError):
         raise InputError(
             f"there are no credentials for s3://{bucket}. "
@@ -60,7 +62,9 @@ def _reach(bucket: str) -> None:
         ) from None
     except FileNotFoundError:
         raise InputError(f"s3://{bucket}: no such bucket.") from None
-    except PermissionError:
-        pass  # Keys may be good for one folder alone. If they are wrong, the next request says so.
+    except PermissionError as error:
+        # Keys may be good for one folder alone. If they are wrong, the next request says so.
+        answer = getattr(error.__cause__, "response", {})
     except (BotoCoreError, OSError, ValueError) as error:
         raise InputError(f"s3://{bucket} cannot be reached: {' '.join(str(error).split())}") from None
+    return answer.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("x-amz-bucket-region")

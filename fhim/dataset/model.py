@@ -10,7 +10,7 @@ import numpy as np
 
 from data_pipeline.dataset.folder import Rows
 from data_pipeline.dataset.schema import Schema
-from data_pipeline.storage.archives import read_archive, write_archive
+from data_pipeline.storage.archives import Misfit, read_archive, write_archive
 from fhim.dataset.columns import Columns
 from fhim.model.coding import Coding, Form
 from fhim.model.fit import Fit
@@ -79,5 +79,5 @@ class Model:
             columns = Columns(schema, options.levels)
             penalties = Penalties(*facts["penalties"])
             if not np.array_equal(columns.fields, coding.fields):
-                raise ValueError("its columns are not those of the schema")
+                raise Misfit("its columns are not those of the schema")
             return cls(options, columns, facts["groups"], coding, penalties, fit, tuple(facts["calibration"]))

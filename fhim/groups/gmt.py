@@ -12,6 +12,12 @@ from data_pipeline.storage.locations import location
 FORM = "Each line takes a name, a description and at least one column, separated by tabs."
 
 
+class Members(list[str]):
+    """A group's column names. In a file without descriptions, the first of them has been read as `description`."""
+
+    description = ""
+
+
 def read_gmt(path: str | Path) -> dict[str, list[str]]:
     """Each group's column names, by its name. Empty lines, and lines that start with #, are skipped."""
     try:
@@ -28,9 +34,10 @@ def read_gmt(path: str | Path) -> dict[str, list[str]]:
         if not any(cells) or (cells[0].startswith("#") and not any(cells[2:])):
             continue
         name = cells[0]
-        columns = list(dict.fromkeys(filter(None, cells[2:])))
+        columns = Members(dict.fromkeys(filter(None, cells[2:])))
         if not name or not columns:
             raise InputError(f"{path}, line {number}: there is no {'column' if name else 'name'}. {FORM}")
+        columns.description = "" if cells[1] == name else cells[1]
         if groups.setdefault(name, columns) != columns:
             raise InputError(f"{path}, line {number}: there is already another group named {name!r}.")
     if not groups:

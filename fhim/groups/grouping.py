@@ -5,15 +5,19 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from numbers import Integral
+from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from data_pipeline.core.errors import InputError, listing, suggestion
 from data_pipeline.core.progress import log
-from fhim.groups.gmt import read_gmt
+from data_pipeline.core.selection import in_column_order, selected
+from fhim.groups.gmt import Members, read_gmt
 from fhim.options import FhimOptions
 
 Named = dict[Any, list[int]]
+FORMS = "groups takes a list of lists of column positions or names, a dict of such lists, or a group for each column."
 
 
 def _folded(name: str) -> str:
@@ -63,44 +67,62 @@ def match(groups: Mapping[Any, Sequence[str | int]], columns: Sequence[str], sou
     return found, lacking
 
 
+def _with_first_members(groups: Mapping[Any, Any], columns: Sequence[str]) -> dict[Any, Any]:
+    """A line of a GMT file has no description if a column's name stands in that place."""
+    folded = set(map(_folded, columns))
+    first = {group: each.description for group, each in groups.items() if isinstance(each, Members)}
+    return {**groups} | {group: [name, *groups[group]] for group, name in first.items() if _folded(name) in folded}
+
+
 def _warn_of_lacking(source: str, lacking: list[str], emptied: int) -> None:
     if lacking:
         rest = f" That leaves {emptied:,} group(s) empty, which are left out." if emptied else ""
         log.warning(f"{source}: {len(lacking):,} name(s) are not columns to predict from: {listing(lacking, 5)}.{rest}")
 
 
-def _as_lists(given: Any) -> dict[Any, list[Any]]:
-    """An estimator's `groups`, in any of its forms, as lists by name."""
-    wrong_form = InputError("groups takes a list of lists of column positions or names, or a dict of such lists.")
-    if given is None:
-        return {}
-    if not isinstance(given, Iterable):
-        raise wrong_form
-    by_name = given if isinstance(given, Mapping) else dict(enumerate(given))
-    if any(isinstance(members, str) or not isinstance(members, Iterable) for members in by_name.values()):
-        raise wrong_form
-    return {group: list(members) for group, members in by_name.items()}
+def _as_members(given: Any, labels: list[Any]) -> dict[Any, Any]:
+    """An estimator's `groups`, in any of its forms, as the members by the group's name."""
+    if isinstance(given, Mapping):
+        by_name = dict(given)
+    elif not isinstance(given, Iterable) or isinstance(given, str):
+        raise InputError(FORMS)
+    else:
+        items = in_column_order(given, labels)
+        if numbers := _group_of_each_column(items, labels):
+            groups = filter(_names_a_group, dict.fromkeys(numbers))
+            return {group: [each == group for each in numbers] for group in groups}
+        by_name = given.to_dict() if hasattr(given, "to_dict") else dict(enumerate(items))
+    is_flat = not isinstance(given, Mapping) and any(isinstance(members, str) for members in by_name.values())
+    if is_flat or not all(isinstance(members, Iterable) for members in by_name.values()):
+        raise InputError(FORMS)
+    return by_name
 
 
-def _check_members(group: Any, members: list[Any], count: int, has_names: bool) -> None:
-    if not members:
-        raise InputError(f"group {group!r} is empty.")
-    for member in members:
-        if isinstance(member, str):
-            if not has_names:
-                raise InputError(f"group {group!r} names the column {member!r}, but X has no column names.")
-        elif isinstance(member, bool) or not isinstance(member, Integral) or not 0 <= int(member) < count:
-            raise InputError(
-                f"group {group!r} holds the index {member}, which is out of range: X has columns 0 to {count - 1}."
-            )
+def _group_of_each_column(items: list[Any], labels: list[Any]) -> list[Any] | None:
+    """If there is a number or a name for each column, also as a (columns, 1) array. Those of columns are members."""
+    if len(items) != len(labels) or any(np.size(item) != 1 or isinstance(item, set) for item in items):
+        return None
+    groups = [np.asarray(item).item() for item in items]
+    are_lone_members = np.ndim(items[0]) and len(set(groups)) == len(groups)
+    return None if are_lone_members or any(isinstance(x, str) and x in labels for x in groups) else groups
 
 
-def by_name_or_position(given: Any, count: int, names: Any) -> Named:
-    """The groups of an estimator, whose X has `count` columns. names: those of the columns, if they have any."""
-    columns = [f"x{i}" for i in range(count)] if names is None else list(names)
-    listed = _as_lists(given)
-    for group, members in listed.items():
-        _check_members(group, members, count, has_names=names is not None)
+def _names_a_group(group: Any) -> bool:
+    """A missing or a negative number stands for no group."""
+    return isinstance(group, str) or (isinstance(group, Real) and float(group) >= 0)
+
+
+def by_name_or_position(given: Any, count: int, labels: list[Any] | None) -> Named:
+    """The groups of an estimator, whose X has `count` columns. labels: those of a data frame."""
+    columns = [f"x{i}" for i in range(count)] if labels is None else list(map(str, labels))
+    listed = {}
+    by_name = {} if given is None else _as_members(given, labels or columns)
+    for group, members in _with_first_members(by_name, columns).items():
+        listed[group] = selected(members, labels or columns, f"group {group!r}")
+        if not listed[group]:
+            raise InputError(f"group {group!r} is empty.")
+        if labels is None and (names := [member for member in listed[group] if isinstance(member, str)]):
+            raise InputError(f"group {group!r} names the column {names[0]!r}, but X has no column names.")
     found, lacking = match(listed, columns, "groups")
     _warn_of_lacking("groups", lacking, len(listed) - len(found))
     return _with_lone_columns(found, columns)
@@ -129,7 +151,7 @@ def _parse_group(text: str, columns: Sequence[str]) -> tuple[str, list[int]]:
 
 def by_options(options: FhimOptions, columns: Sequence[str], quiet: bool = False) -> tuple[Named, list[str]]:
     """The groups of `--groups` and `--group`, and the names in the file that the table lacks."""
-    listed = read_gmt(options.groups) if options.groups else {}
+    listed = _with_first_members(read_gmt(options.groups), columns) if options.groups else {}
     found, lacking = match(listed, columns, str(options.groups))
     if not quiet:
         _warn_of_lacking(str(options.groups), lacking, len(listed) - len(found))

@@ -36,8 +36,9 @@ def column_graph(probe: Probe) -> np.ndarray | None:
         return None
     adjacency = graph.cpu().numpy()
     symmetric = (adjacency + adjacency.T) / 2
-    starts = np.flatnonzero(np.diff(probe.column_of, prepend=-1))
-    return np.maximum.reduceat(np.maximum.reduceat(symmetric, starts, axis=0), starts, axis=1)
+    heaviest = np.zeros((len(probe.columns), len(probe.columns)))
+    np.maximum.at(heaviest, np.ix_(probe.column_of, probe.column_of), symmetric)
+    return heaviest
 
 
 def _crossed_pairs(probe: Probe) -> list[Pair]:

@@ -5,6 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from data_pipeline.storage.archives import Misfit
 from t2g.nn.rules import layer_scale
 
 HIDDEN = 128
@@ -53,3 +54,10 @@ def perceptron(inputs: int, outputs: int, *hidden: int) -> nn.Sequential:
     for size, next_size in pairwise([inputs, *hidden]):
         layers += [Linear(size, next_size), nn.ReLU()]
     return nn.Sequential(*layers, head(hidden[-1], outputs))
+
+
+def assign_weights(network: nn.Module, stored: dict[str, Tensor]) -> None:
+    try:
+        network.load_state_dict(stored, assign=True)
+    except RuntimeError as error:
+        raise Misfit(" ".join(str(error).split())) from None

@@ -19,6 +19,7 @@ from data_pipeline.dataset.item_lists import UNKNOWN, Lists
 from data_pipeline.encoding.labels import report_left_out
 from data_pipeline.preparation.user_item.events import Log
 from data_pipeline.preparation.user_item.ids import Ids
+from data_pipeline.readers.copying import copied
 from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.readers.writing import write_tables
 from t2g.items.network import ItemNetwork
@@ -84,9 +85,9 @@ class Predictor:
 
     def score_pairs(self, sources: Sequence[str], keep: list[str]) -> Iterator[pa.Table]:
         """A score for each row of a user and an item."""
-        for batch in self._open(sources).record_batches("predict", keep):
-            kept = {name: batch.text(name).to_arrow().cast(pa.string()) for name in keep}
-            yield pa.table(kept | {"prediction": self.score_batch(batch)})
+        source = self._open(sources)
+        for batch in source.record_batches("predict", keep):
+            yield pa.table(copied(batch, source.table, keep) | {"prediction": self.score_batch(batch)})
 
     def score_batch(self, batch: RecordBatch) -> np.ndarray:
         users = self.users.codes(batch.text(self.user_column))

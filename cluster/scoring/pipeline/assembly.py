@@ -16,16 +16,13 @@ from data_pipeline.dataset.schema import Schema
 def write_pipeline(model_file: Path, schema: Schema, encoder: Facts, path: Path) -> None:
     """encoder: the content of encoder.json. Weights that lie in a file beside the model's are shared with it."""
     model = onnx.load(model_file, load_external_data=False)
-    prefix = _unused_name("t2g/", schema.columns)
-    compose.add_prefix(model, f"{prefix}model/", inplace=True)
+    graph = Graph(schema.columns)
+    compose.add_prefix(model, f"{graph.prefix}model/", inplace=True)
     codes, numbers = (each.name for each in model.graph.input)
     (prediction,) = model.graph.output
 
-    graph = Graph(prefix)
     _encode(graph, schema, encoder, codes, numbers)
-    output = "prediction"
-    while output in graph.inputs:
-        output += "_"
+    output = graph.unused_name("prediction")
     nodes = [*graph.nodes, *model.graph.node, helper.make_node("Identity", [prediction.name], [output])]
     constants = [*graph.constants, *model.graph.initializer]
     outputs = [helper.make_value_info(output, prediction.type)]
@@ -40,12 +37,6 @@ def write_pipeline(model_file: Path, schema: Schema, encoder: Facts, path: Path)
     meanings = {name: each.doc_string for name, each in graph.inputs.items()}
     helper.set_model_props(pipeline, {"inputs": json.dumps(meanings), "target": json.dumps(encoder["target"])})
     onnx.save(pipeline, path)
-
-
-def _unused_name(prefix: str, columns: list[str]) -> str:
-    while any(column.startswith(prefix) for column in columns):
-        prefix += "_"
-    return prefix
 
 
 def _encode(graph: Graph, schema: Schema, encoder: Facts, codes_name: str, numbers_name: str) -> None:
@@ -69,7 +60,7 @@ def _encode(graph: Graph, schema: Schema, encoder: Facts, codes_name: str, numbe
 
 
 def _encoded_by_caller(graph: Graph, feature: Facts, entries: int) -> Value:
-    name = f"{feature['name']}:codes"
+    name = graph.unused_name(f"{feature['name']}:codes")
     warn(
         f"column {feature['column']!r} is of a kind that ONNX cannot encode. "
         f"So pipeline.onnx takes {name!r} instead: its {entries} code(s), as score.py computes them.",

@@ -32,7 +32,7 @@ class Encoded(NamedTuple):
 
 
 def _category(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
-    missing = [*encoder["missing_text"], *([] if feature["empty_is_value"] else [""])]
+    missing = [*encoder["missing_text"], *feature["printed_missing"], *([] if feature["empty_is_value"] else [""])]
     return _as_in_training(
         _read_text(graph, feature, missing, feature["column"], "a category; empty if missing"), feature
     )
@@ -45,7 +45,9 @@ def _whole_list(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
     codes = {sum(numbers[value] for value in values): FIRST_VALUE + i for i, values in enumerate(lists)}
     numbers |= {f"{value}.0": numbers[value] for value in numbers if SHORT_INTEGER.fullmatch(value)}
     values = Value(graph, feature["column"])  # the input of the pooled list, which comes first
-    sums = values.look_up(numbers | {"": 0}, _random_number("")).apply("ReduceSum", [1], keepdims=0)
+    padding = dict.fromkeys(["", *feature["printed_missing"]], 0)
+    drawn = values.look_up_in_any_case(numbers, _random_number(""), padding)
+    sums = drawn.apply("ReduceSum", [1], keepdims=0)
     return _as_in_training(sums.look_up(codes | {0: MISSING}, RARE), feature)
 
 
@@ -66,12 +68,15 @@ def _list(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
     name = column = feature["column"]
     meaning = "the values of a list"
     if feature["form"] == "words":
-        name = f"{column}:words"
+        name = graph.unused_name(f"{column}:words")
         meaning = "the distinct words of a text in lower case, in the order in which they first come"
         warn(
             f"column {column!r} is text, and ONNX cannot split it into words. So pipeline.onnx takes {name!r}.", column
         )
-    codes = _read_text(graph, feature, [""], name, f"{meaning}, then empty strings up to one width", f"width of {name}")
+    padding = ["", *feature["printed_missing"]]
+    codes = _read_text(
+        graph, feature, padding, name, f"{meaning}, then empty strings up to one width", f"width of {name}"
+    )
     if _never_varied(feature):
         codes = codes * MISSING
     most = feature["length"]
@@ -84,24 +89,23 @@ def _list(graph: Graph, feature: Facts, encoder: Facts) -> Encoded:
 def _read_text(graph: Graph, feature: Facts, missing: list[str], name: str, meaning: str, *width: str) -> Value:
     """The code of each string of a new input."""
     text = graph.input(name, TensorProto.STRING, f"{meaning}; trimmed, and in Unicode's form NFC", *width)
-    code = text.look_up(_codes_of_text(feature) | dict.fromkeys(missing, MISSING), RARE)
+    code = text.look_up_in_any_case(_codes_of_text(feature), RARE, dict.fromkeys(missing, MISSING))
     if not feature["buckets"]:
         return code
+    checksum_name = graph.unused_name(f"{name}:crc32")
     warn(
         f"column {feature['column']!r} has hashed values, and ONNX cannot hash text. "
-        f"So pipeline.onnx also takes '{name}:crc32': the CRC-32 of the text's UTF-8 bytes.",
+        f"So pipeline.onnx also takes {checksum_name!r}: the CRC-32 of the text's UTF-8 bytes.",
         feature["column"],
     )
-    checksum = graph.input(f"{name}:crc32", TensorProto.INT64, "the unsigned CRC-32 of that input's UTF-8", *width)
+    checksum = graph.input(checksum_name, TensorProto.INT64, "the unsigned CRC-32 of that input's UTF-8", *width)
     return code.equals(RARE).choose(checksum.apply("Mod", feature["buckets"]) + _first_bucket(feature), code)
 
 
 def _codes_of_text(feature: Facts) -> dict[str, int]:
     """The known values, and the spellings of flags and whole numbers that languages differ in."""
     known = {value: FIRST_VALUE + position for position, value in enumerate(feature["values"])}
-    respelled: dict[str, int] = {}
-    for spelling, position in feature["flags"].items():
-        respelled |= dict.fromkeys((spelling, spelling.title(), spelling.upper()), FIRST_VALUE + position)
+    respelled = {spelling: FIRST_VALUE + position for spelling, position in feature["flags"].items()}
     for value, code in known.items():
         if integer := SHORT_INTEGER.fullmatch(value):
             respelled[integer[1] if integer[2] else f"{value}.0"] = code

@@ -1,6 +1,7 @@
 """An ONNX graph that is written as arithmetic on its values."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +11,26 @@ from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 ML_DOMAIN = "ai.onnx.ml"
 ML_OPSET = 2
 ROWS = "rows"
+UNLISTED = -1
 
 
 class Graph:
     """Collects inputs, nodes and constants. Its own names start with `prefix`, and so are no column's."""
 
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
+    def __init__(self, columns: Collection[str]) -> None:
+        self.columns = columns
+        self.prefix = "t2g/"
+        while any(column.startswith(self.prefix) for column in columns):
+            self.prefix += "_"
         self.inputs: dict[str, ValueInfoProto] = {}
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
+
+    def unused_name(self, name: str) -> str:
+        """For an input or an output that is no column."""
+        while name in self.columns or name in self.inputs:
+            name += "_"
+        return name
 
     def input(self, name: str, element_type: int, meaning: str, *width: int | str) -> "Value":
         """A value for each row, or `width` of them."""
@@ -91,3 +102,27 @@ class Value:
         keys = "keys_strings" if isinstance(next(iter(codes)), str) else "keys_int64s"
         table = {keys: list(codes), "values_int64s": list(codes.values()), "default_int64": default}
         return self.apply("LabelEncoder", domain=ML_DOMAIN, **table)
+
+    def look_up_in_any_case(self, codes: Mapping[str, int], default: int, exact: Mapping[str, int]) -> "Value":
+        """Text in another letter case counts as the key that it can mean, if that is one. exact: keys that win.
+
+        Only the locale C is on every machine. It folds ASCII alone, so other letters are listed in their usual cases.
+        """
+        if all(key.lower() == key.upper() for key in codes):
+            return self.look_up({**codes, **exact}, default)
+        meanings = defaultdict(set)
+        for key, code in codes.items():
+            meanings[key.lower()].add(code)
+        folded = {}
+        ambiguous = {}
+        for key, code in codes.items():
+            if len(meanings[key.lower()]) > 1:
+                ambiguous[key] = code
+                continue
+            for spelling in (key, key.lower(), key.upper(), key.title()):
+                if spelling.lower() == key.lower():
+                    folded[spelling.encode().lower().decode()] = code
+        lowered = self.apply("Reshape", [-1]).apply("StringNormalizer", case_change_action="LOWER", locale="C")
+        by_case = lowered.look_up(folded or {"": default}, default).apply("Reshape", self.apply("Shape"))
+        as_given = self.look_up({**ambiguous, **exact} or {"": UNLISTED}, UNLISTED)
+        return as_given.equals(UNLISTED).choose(by_case, as_given)

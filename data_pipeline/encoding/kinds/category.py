@@ -3,14 +3,15 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import ClassVar
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 import polars as pl
 
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.profiles import Profile
-from data_pipeline.dataset.schema import MISSING, Feature
+from data_pipeline.dataset.schema import MISSING, PRINTED_MISSING, Feature
 from data_pipeline.encoding.kinds.interface import (
     Coder,
     FeatureKind,
@@ -22,7 +23,7 @@ from data_pipeline.encoding.kinds.interface import (
 from data_pipeline.encoding.values.lists import without_missing
 from data_pipeline.encoding.values.lookalikes import Lookalikes
 from data_pipeline.encoding.values.respelling import note_lost_digits, without_zero_fraction
-from data_pipeline.encoding.values.vocabulary import Vocabulary
+from data_pipeline.encoding.values.vocabulary import Vocabulary, in_lower_case
 from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.record_batch import RecordBatch
 
@@ -61,12 +62,25 @@ class CategoryKind(FeatureKind):
 class CategoryCoder(Coder):
     """Matches text against the vocabulary, also in the spellings that other programs give it."""
 
+    folded = staticmethod(in_lower_case)
+
     def __init__(self, feature: Feature, profile: Profile, known: pl.Series) -> None:
         super().__init__(feature, profile, known)
-        self.vocabulary = Vocabulary(known)
+        self.vocabulary = Vocabulary(known, self.folded)
         self.lookalikes = Lookalikes(feature.column, known)
 
+    @cached_property
+    def printed_missing(self) -> list[str]:
+        """Those that training did not have as values. Where it had no gaps either, another letter case counts too."""
+        texts = pl.Series(PRINTED_MISSING)
+        is_exact = self.feature.missing_share and self.feature.form != "words"
+        positions = self.vocabulary.exact(texts) if is_exact else self.vocabulary.match(texts)[0]
+        return texts.filter(pl.Series(positions < 0)).to_list()
+
     def as_in_training(self, batch: RecordBatch, values: pl.Series, warnings: CellWarnings) -> pl.Series:
+        cells = batch.columns[self.column]
+        if cells.dtype == pl.String and (is_missing := cells.is_in(self.printed_missing)).any():
+            values = pl.select(pl.when(~is_missing).then(values)).to_series()
         if self.profile.empty_code != MISSING:
             values = values.set(batch.columns[self.column].is_null(), "")
         return super().as_in_training(batch, values, warnings)
@@ -85,6 +99,9 @@ class CategoryCoder(Coder):
         # CRC-32, because Polars's own hash changes between versions.
         hashed = [zlib.crc32(value) % self.feature.buckets for value in spelled.cast(pl.Binary).to_list()]
         return values.replace_strict(distinct, pl.Series(hashed)).to_numpy()
+
+    def export(self) -> dict[str, Any]:
+        return super().export() | {"printed_missing": self.printed_missing}
 
     def flag_meanings(self) -> dict[str, int]:
         return self.vocabulary.flags

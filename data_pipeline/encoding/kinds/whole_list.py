@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 
 from data_pipeline.core.options import PrepareOptions
+from data_pipeline.dataset.profiles import Profile
 from data_pipeline.dataset.schema import Feature
-from data_pipeline.encoding.kinds.category import CategoryKind
-from data_pipeline.encoding.kinds.interface import FeatureStatistics, FittedFeature, ReadContext, SurveyedColumn
+from data_pipeline.encoding.kinds.category import CategoryCoder, CategoryKind
+from data_pipeline.encoding.kinds.interface import Coder, FeatureStatistics, FittedFeature, ReadContext, SurveyedColumn
 from data_pipeline.encoding.values.lists import JOINT, split_values, without_missing
 from data_pipeline.encoding.values.respelling import ZERO_FRACTION
 from data_pipeline.readers.record_batch import RecordBatch
@@ -32,3 +33,13 @@ class WholeListKind(CategoryKind):
     def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> FittedFeature:
         """Rare ones are not hashed, since the pooled list stands for them."""
         return FittedFeature(feature, statistics.frequent.head(options.max_vocabulary))
+
+    def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> Coder:
+        return WholeListCoder(feature, profile, vocabulary)
+
+
+class WholeListCoder(CategoryCoder):
+    @staticmethod
+    def folded(text: pl.Series) -> pl.Series:
+        """Another letter case may give the values another order."""
+        return text.str.to_lowercase().str.split(JOINT).list.sort().list.join(JOINT)

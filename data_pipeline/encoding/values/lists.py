@@ -14,7 +14,8 @@ BRACKETED = r"(?s)^(?:\[.*\]|\{[^:]*\})$"
 ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^,\s][^,]*"""
 SPACED_NUMBERS = r"^\[[-+0-9.e\s]*\]$"
 NO_ITEM = ("null", "NULL", "None", "nan")
-CLEAR_SEPARATORS = ("|", ";", ",")
+CLEAR_SEPARATORS = ("|", ";", ",", "\x02")
+"""The last is Hive's."""
 OTHER_SEPARATORS = ("^", " ")
 """These separate values only in a column that `--list` names."""
 JOINT = " | "
@@ -114,12 +115,12 @@ class ListSurvey:
         self.rows["present"] += int(counts[text.is_not_null().to_numpy()].sum())
         if text.cast(pl.Float64, strict=False).null_count() == text.null_count():
             return  # plain numbers, for which the search below would take longer
-        has_parts = text.str.contains(rf"[|;,^\s{IDEOGRAPHS}]|{BRACKETED}").fill_null(False)
+        has_parts = text.str.contains(rf"[|;,^\x02\s{IDEOGRAPHS}]|{BRACKETED}").fill_null(False)
         if not has_parts.any():
             return
         text = text.filter(has_parts)
         counts = counts[has_parts.to_numpy()]
-        patterns = {separator: f"[\\{separator}]" for separator in (*CLEAR_SEPARATORS, *OTHER_SEPARATORS)}
+        patterns = {separator: f"\\x{ord(separator):02x}" for separator in (*CLEAR_SEPARATORS, *OTHER_SEPARATORS)}
         patterns |= {"bracketed": BRACKETED, "spaced": rf"[\s{IDEOGRAPHS}]"}
         for key, pattern in patterns.items():
             self.rows[key] += int(counts[text.str.contains(pattern).to_numpy()].sum())

@@ -73,14 +73,16 @@ def _parse_numbers(text: pl.Series) -> tuple[pl.Series, pl.Series]:
 
 _CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M:%S %p", " %I:%M %p")
 _MONTH_NAME = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*"
-_REWRITES = {
-    # Packed digits, a web server's log, a leading weekday as in mail and HTTP, and an hour without minutes.
+DATE_REWRITES = {
+    # Packed digits, a web server's log, SAS, a leading weekday as in mail and HTTP, and an hour without minutes.
     r"^(\d{4})(\d\d)(\d\d)[-T_ ](\d\d)(\d\d)(\d\d)": "${1}-${2}-${3} ${4}:${5}:${6}",
     rf"^(\d\d)/({_MONTH_NAME})/(\d{{4}})[: ]": "${1}-${2}-${3} ",
+    rf"^(\d\d?)({_MONTH_NAME})(\d{{4}}|\d\d)[: ]": "${1}-${2}-${3} ",
+    rf"^(\d\d?)({_MONTH_NAME})(\d{{4}}|\d\d)$": "${1}-${2}-${3}",
     r"^(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? ": "",
     r"^(\d{4}-\d\d-\d\d[T ]\d\d)$": "${1}:00",
 }
-_SHAPES = {
+DATE_SHAPES = {
     # The shape of a date, and its format when the day comes first and when the month does.
     r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)": ("%Y-%m-%d", "%Y-%m-%d"),
     r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})": ("%d-%m-%Y", "%m-%d-%Y"),
@@ -92,6 +94,9 @@ _SHAPES = {
 }
 
 
+AFTER_DATE = r"(?:(?:T|,? +)(.+?)(?: UTC| GMT|\[[\w/+-]+\])?)?"
+
+
 def _parse_dates(text: pl.Series) -> tuple[pl.Series, pl.Series]:
     """Seconds since 1970, in UTC where the text has an offset."""
     plain = text.str.to_datetime("%Y-%m-%d %H:%M:%S%.f", strict=False)
@@ -99,11 +104,11 @@ def _parse_dates(text: pl.Series) -> tuple[pl.Series, pl.Series]:
         seconds = plain.dt.epoch("ms") / 1000
         return seconds, seconds
     readings = [pl.repeat(None, len(text), dtype=pl.Float64, eager=True)] * 2
-    if text.str.contains("|".join(_REWRITES)).any():
-        for pattern, replacement in _REWRITES.items():
+    if text.str.contains("|".join(DATE_REWRITES)).any():
+        for pattern, replacement in DATE_REWRITES.items():
             text = text.str.replace(pattern, replacement)
-    for shape, formats in _SHAPES.items():
-        pattern = rf"^{shape}(?:(?:T|,? +)(.+?)(?: UTC| GMT|\[[\w/+-]+\])?)?$"
+    for shape, formats in DATE_SHAPES.items():
+        pattern = f"^{shape}{AFTER_DATE}$"
         matches = text.str.contains(pattern)
         if not matches.any():
             continue

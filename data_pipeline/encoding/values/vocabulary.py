@@ -1,5 +1,6 @@
 """Find values among those of training, also in a spelling that another program gave them."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -25,6 +26,10 @@ MOST_VALUES_OF_A_FLAG = 3
 """True, false and one more, such as 'unknown'."""
 
 
+def in_lower_case(text: pl.Series) -> pl.Series:
+    return text.str.to_lowercase()
+
+
 class _Index:
     """From keys to positions. A key that several positions share gives SEVERAL."""
 
@@ -43,8 +48,10 @@ class _Index:
 class Vocabulary:
     """The known texts of one column. Another spelling matches only where it can mean no more than one of them."""
 
-    def __init__(self, known: pl.Series) -> None:
+    def __init__(self, known: pl.Series, folded: Callable[[pl.Series], pl.Series] = in_lower_case) -> None:
+        """folded: gives what the spellings of one value in different letter cases share."""
         self.known = known
+        self.folded = folded
         self.exact = Lookup(known)
 
     def match(self, values: pl.Series) -> tuple[np.ndarray, np.ndarray]:
@@ -61,7 +68,24 @@ class Vocabulary:
         numbers = unseen[mask(values.gather(unseen).str.contains(NUMBER_OR_MOMENT))]
         if len(numbers):
             positions[numbers], ambiguous[numbers] = self._match_numbers(values.gather(numbers))
+        unseen = unseen[positions[unseen] == UNKNOWN]
+        positions[unseen] = self._match_cases(values.gather(unseen))
         return positions, ambiguous
+
+    def _match_cases(self, text: pl.Series) -> np.ndarray:
+        keys = self.folded(text)
+        if len(self._other_cases.positions) == 1 and (keys == text).all():  # as ids mostly are
+            return np.full(len(text), UNKNOWN)
+        plain = self.exact(keys)
+        other = self._other_cases(keys)
+        return np.where(other == UNKNOWN, plain, np.where(plain == UNKNOWN, np.maximum(other, UNKNOWN), UNKNOWN))
+
+    @cached_property
+    def _other_cases(self) -> _Index:
+        """By their folded spellings, the known values that are not written so."""
+        keys = self.folded(self.known)
+        differs = keys != self.known
+        return _Index(keys.filter(differs), np.flatnonzero(differs))
 
     def _match_numbers(self, text: pl.Series) -> tuple[np.ndarray, np.ndarray]:
         keys = plain_spelling(text)

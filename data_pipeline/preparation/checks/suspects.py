@@ -12,6 +12,7 @@ from data_pipeline.dataset.schema import MISSING, Schema
 FEWEST_ROWS = 50
 LARGEST_ROW_NUMBER = 1e9
 """Larger numbers that rise with the rows are times, in seconds since 1970."""
+MIN_EXPECTED_REPEATS = 10
 SAMPLE_ROWS = 20_000
 SAMPLE_CELLS = 4_000_000
 BINS = 64
@@ -30,23 +31,20 @@ def is_row_number(values: np.ndarray, rows: np.ndarray, total: int) -> bool:
     span = np.ptp(values)
     in_step = np.mean(np.abs(steps) == np.diff(rows)) > 0.9  # also where each file starts afresh
     filtered = (steps > 0).all() and span < 20 * total
-    shuffled = span < 2 * total and len(np.unique(values)) == len(values)
+    would_repeat = len(values) ** 2 > 2 * MIN_EXPECTED_REPEATS * span  # if they were measured
+    shuffled = span < 2 * total and would_repeat and len(np.unique(values)) == len(values)
     return bool(in_step or filtered or shuffled)
 
 
-def warn_of_row_numbers(schema: Schema, sample: pa.Table, total: int, besides: str | None) -> list[str]:
-    """Returns those columns. sample: `row`, and the values of the numeric features under their positions."""
+def row_number_columns(schema: Schema, sample: pa.Table, total: int, besides: Collection[str | None]) -> list[str]:
+    """Those to leave out. sample: `row`, and the values of the numeric features under their positions."""
     rows = sample["row"].to_numpy()
-    found = []
-    for i in schema.numeric:
-        column = schema.features[i].column
-        if column != besides and is_row_number(sample[str(i)].to_numpy(), rows, total):
-            found.append(column)
-            warn(
-                f"column {column!r} looks like a row number. A model can learn the order of the rows from it, "
-                "which says nothing about new rows. Leave it out with --ignore.",
-                column,
-            )
+    numbers = {each.column: sample[str(i)] for i, each in enumerate(schema.features) if each.form == "number"}
+    found = [name for name in numbers if name not in besides and is_row_number(numbers[name].to_numpy(), rows, total)]
+    if len(found) == len(schema.columns):
+        return []
+    for column in found:
+        warn(f"left out column {column!r}, which looks like a row number. To use it, name it with --numeric.", column)
     return found
 
 
@@ -103,14 +101,14 @@ def _ranks(values: np.ndarray) -> np.ndarray:
     return (counts.cumsum() - counts / 2)[which] / len(values)
 
 
-def warn_of_leaks(schema: Schema, training: Rows, besides: Collection[str]) -> None:
+def warn_of_leaks(schema: Schema, training: Rows) -> None:
     """training: rows in random order."""
     count = min(len(training.row), SAMPLE_ROWS, SAMPLE_CELLS // len(schema.features))
     if count < FEWEST_ROWS:
         return
     rows = training.take(np.arange(count))
     target = schema.target
-    warned = set(besides)
+    warned = set()
     numbers = dict(zip(schema.numeric, rows.numbers.T, strict=True))
     target_ranks = _ranks(rows.target)  # so that a few large values do not decide
     for i, feature in enumerate(schema.features):

@@ -1,7 +1,7 @@
 """Learn the encoder from the training rows, and store it: vocabularies, scales, bins and the target's statistics."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,13 +10,14 @@ import pyarrow as pa
 
 from data_pipeline.core.errors import InputError, listing
 from data_pipeline.core.options import PrepareOptions
+from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import SPLITS
 from data_pipeline.dataset.schema import CALENDAR_FORMS, DAY, Feature, Schema, Target
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.kinds.interface import FeatureStatistics
 from data_pipeline.encoding.kinds.registry import kind_of
-from data_pipeline.preparation.checks.suspects import warn_of_rounded_ids, warn_of_row_numbers
+from data_pipeline.preparation.checks.suspects import row_number_columns, warn_of_rounded_ids
 from data_pipeline.preparation.counting import commonest, total_partition
 from data_pipeline.preparation.growth import continued_encoder, spill_known_values
 from data_pipeline.preparation.inputs import Job
@@ -34,17 +35,8 @@ MIN_DAYS = {"month": 2 * 365 - 31, "day": 365, "weekday": 6, "hour": 0}
 """The training period that each field needs in a log. In a shorter one it would only tell that period's days apart."""
 
 
-@dataclass(frozen=True)
-class Fitted:
-    """What the later steps need besides the stored encoder."""
-
-    split_rows: np.ndarray
-    """(tasks, splits): the rows that each task gives to each split."""
-    row_number_columns: list[str]
-    """Those that have been warned of."""
-
-
-def fit_encoder(job: Job, journal: Journal, survey: Survey, planned: list[PlannedInput]) -> Fitted:
+def fit_encoder(job: Job, journal: Journal, survey: Survey, planned: list[PlannedInput]) -> np.ndarray:
+    """Store the encoder. Returns (tasks, splits): the rows that each task gives to each split."""
     draft = planned[0].draft
     main = [each for each in planned if each.becomes[each.kept.table] == TRAIN or each.kept.table == TRAIN]
     main_rows = sum(each.kept.labelled_rows for each in main)
@@ -65,11 +57,15 @@ def fit_encoder(job: Job, journal: Journal, survey: Survey, planned: list[Planne
     encoder = _fit_features(draft, gathered, frequent, sample, training_rows, job.options)
     if job.former:
         encoder = continued_encoder(job.former, encoder, job.options.forget_after, job.is_refit)
-    _without_unjudged_fields(encoder, job.former.schema if job.former else None).save(job.out)
-    if job.is_refit:
-        return Fitted(split_rows, [])
-    warn_of_rounded_ids(draft, sample)
-    return Fitted(split_rows, warn_of_row_numbers(draft, sample, main_rows, job.roles.time))
+    known = job.former.schema.columns if job.former else []
+    asked_for = {*known, *job.roles.forced, planned[0].split_column}
+    row_numbers = row_number_columns(draft, sample, main_rows, asked_for)
+    _without_idle_features(encoder, job.former.schema if job.former else None, row_numbers).save(job.out)
+    if known and (new := [name for name in draft.columns if name not in [*known, *row_numbers]]):
+        log.info(f"the model gains the column(s) {listing(new)}. --ignore leaves one out.")
+    if not job.is_refit:
+        warn_of_rounded_ids(draft, sample)
+    return split_rows
 
 
 def min_count(options: PrepareOptions, rows: int) -> int:
@@ -103,8 +99,6 @@ def _refuse_empty_splits(job: Job, totals: np.ndarray, planned: PlannedInput, ma
 
 def _fit_target(job: Job, target: Target, gathered: list[Statistics], training_rows: int) -> Target:
     mean_weight = sum(each["total_weight"] for each in gathered) / training_rows
-    if not mean_weight:
-        raise InputError(f"{job.source_name}: every training row has a weight of 0.")
     target = replace(target, mean_weight=float(f"{mean_weight:.6g}"))
     if target.classes:
         return replace(target, counts=tuple(np.sum([each["class_rows"] for each in gathered], axis=0).tolist()))
@@ -191,8 +185,8 @@ def _fit_features(
     return Encoder(replace(draft, features=tuple(features)), pl.concat(vocabularies))
 
 
-def _without_unjudged_fields(encoder: Encoder, former: Schema | None) -> Encoder:
-    """Leave out each new calendar field that is constant, as the hour of plain dates is, or that has seldom come round.
+def _without_idle_features(encoder: Encoder, former: Schema | None, row_numbers: list[str]) -> Encoder:
+    """Leave out row numbers, and each new calendar field that is constant or that has seldom come round.
 
     In a warm start the period is that of the whole chain, so one day's rows can bring in the weekday.
     """
@@ -202,7 +196,7 @@ def _without_unjudged_fields(encoder: Encoder, former: Schema | None) -> Encoder
 
     def is_kept(feature: Feature) -> bool:
         if feature.form not in CALENDAR_FORMS or feature.name in former_names:
-            return True
+            return feature.column not in row_numbers
         moment = moments[feature.column]
         if not moment.is_trend or moment.low is None or moment.high is None:
             return feature.values > 1

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 from data_pipeline.core.errors import InputError, UnreadableColumn
 from data_pipeline.core.prefetch import prefetched
 from data_pipeline.core.progress import log
-from data_pipeline.dataset.schema import CALENDAR_FORMS, Feature, Schema
+from data_pipeline.dataset.schema import CALENDAR_FORMS, HIVE_MISSING, Feature, Schema
 from data_pipeline.encoding.kinds.registry import infer_features, needs_survey
 from data_pipeline.encoding.labels import labelled, report_left_out
 from data_pipeline.encoding.target_survey import MOST_SPELLINGS, TargetSurvey
@@ -119,7 +119,8 @@ def _survey(job: Job, journal: Journal, activity: str, inputs: Inputs, task_inpu
 
     for key, table in inputs.tables.items():
         if not labelled_rows[key]:
-            raise InputError(f"{table.name} has no rows{' with a label' if table_rows[key] else ''}.")
+            wanted = " with a label and a weight above 0" if job.roles.weight else " with a label"
+            raise InputError(f"{table.name} has no rows{wanted if table_rows[key] else ''}.")
     report_left_out(seen.left_out)
     seen.warnings.report()
 
@@ -135,7 +136,7 @@ def _draft_schema(
     options = job.options
     # Another program may write the -1 that stands for missing as -1.0.
     as_floats = [f"{text}.0" for text in options.missing if re.fullmatch(r"-?\d+", text)]
-    missing = (*options.missing, *as_floats)
+    missing = (*options.missing, *as_floats, HIVE_MISSING)
     zones = inputs.main.zones
 
     def inferred(name: str) -> list[Feature]:
@@ -182,9 +183,10 @@ def _read(
     job: Job, task_input: TaskInput, advance: Advance, seen: "_Observations"
 ) -> Generator[RecordBatch, None, None]:
     """The labelled rows."""
-    batches = read_joining(task_input.file_splits, job.roles.columns, advance, seen.warnings)
+    roles = job.roles
+    batches = read_joining(task_input.file_splits, roles.columns, advance, seen.warnings)
     try:
-        for batch in labelled(batches, job.roles.target, job.options.missing, job.options, seen.left_out):
+        for batch in labelled(batches, roles.target, roles.weight, job.options.missing, job.options, seen.left_out):
             yield batch.dictionary_encoded()
     except UnreadableColumn as error:
         raise InputError(f"{error} Or leave it out with --ignore.") from None

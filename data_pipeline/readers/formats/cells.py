@@ -117,7 +117,7 @@ def as_cells(column: pa.ChunkedArray) -> pl.Series:
         return floats.fill_nan(None)
     if series.dtype == pl.Duration:
         return series.dt.total_microseconds() / 1e6
-    text = series.cast(pl.String)
+    text = series.dt.to_string("%T%.f") if series.dtype == pl.Time else series.cast(pl.String)
     return text if series.dtype.is_numeric() else tidy_text(text)
 
 

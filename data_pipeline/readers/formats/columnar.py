@@ -40,7 +40,7 @@ class ColumnarReader(FileReader):
     def find_columns(self, expected: Expected) -> None:
         with OPENERS[self.source.kind](self.source) as groups:
             schema = groups.schema.remove_metadata().serialize().to_pybytes()
-            self.names, self.unreadable, self.zones = _columns_of(schema)
+            self.names, self.unreadable, self.types = _columns_of(schema)
             self.is_empty = groups.rows_in is not None and not any(map(groups.rows_in, range(groups.count)))
             if self.source.kind == "parquet" and groups.rows_in and self.source.size < SMALL_BYTES:
                 rows = sum(map(groups.rows_in, range(groups.count)))
@@ -88,13 +88,12 @@ class ColumnarReader(FileReader):
 
 
 @lru_cache(maxsize=16)
-def _columns_of(serialized_schema: bytes) -> tuple[list[str], dict[str, str], dict[str, str]]:
-    """A reader's `names`, `unreadable` and `zones`. The many files of a folder mostly share them."""
+def _columns_of(serialized_schema: bytes) -> tuple[list[str], dict[str, str], dict[str, pa.DataType]]:
+    """A reader's `names`, `unreadable` and `types`. The many files of a folder mostly share them."""
     columns = leaves(pa.ipc.read_schema(pa.py_buffer(serialized_schema)))
     names = ["" if leaf.name.startswith("__index_level_") else leaf.name for leaf in columns]
     unreadable_types = {leaf.name: str(leaf.type) for leaf in columns if not leaf.is_readable}
-    zones = {leaf.name: leaf.type.tz for leaf in columns if getattr(leaf.type, "tz", None)}
-    return names, unreadable_types, zones
+    return names, unreadable_types, {leaf.name: leaf.type for leaf in columns}
 
 
 def _needed(schema: pa.Schema, wanted: list[Leaf]) -> list[str] | None:

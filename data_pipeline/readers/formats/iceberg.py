@@ -1,6 +1,9 @@
 """Iceberg tables, through PyIceberg, from a metadata file and without a catalog."""
 
+import gzip
+import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from data_pipeline.core.errors import InputError
+from data_pipeline.core.errors import InputError, damage
 from data_pipeline.core.lazy import import_extra
 from data_pipeline.readers.formats.row_groups import RowGroups
 from data_pipeline.readers.source_file import SourceFile, TableVersion
@@ -20,18 +23,33 @@ HINT_FILE = "version-hint.text"
 
 
 def latest_metadata(folder: Path) -> Path | None:
-    """That of the table in the folder, if there is one: the one that its hint names, or else the highest in number."""
+    """That of the table in the folder, if there is one. As Iceberg does, it walks forward from any hint."""
     metadata = folder / METADATA_FOLDER
     names = names_in(metadata)
-    numbers = {name: int(match[1]) for name in names if (match := METADATA_FILE.fullmatch(name))}
-    if not numbers:
+    versions = defaultdict(list)
+    for match in filter(None, map(METADATA_FILE.fullmatch, names)):
+        versions[int(match[1])].append(metadata / match[0])
+    if not versions:
         return None
     hint = (metadata / HINT_FILE).read_text().strip() if HINT_FILE in names else ""
-    number = int(hint) if hint.isdigit() and int(hint) in numbers.values() else max(numbers.values())
-    latest, *others = (name for name in numbers if numbers[name] == number)
-    if others:
-        raise InputError(f"{metadata} has several files of version {number}. Name the one that the catalog holds.")
-    return metadata / latest
+    number = int(hint) if hint.isdigit() and int(hint) in versions else max(versions)
+    while number + 1 in versions:
+        number += 1
+    latest, *others = versions[number]
+    # A table that was dropped leaves its files, and one made in its place numbers its own from the start.
+    firsts = [file for each, files in versions.items() if len(files) > 1 or each - 1 not in versions for file in files]
+    if others or len(set(map(_table_uuid, {latest, *firsts})) - {None}) > 1:
+        cause = f"several files of version {number}" if others else "the files of more than one table"
+        raise InputError(f"{metadata} has {cause}. Name the .metadata.json file that the catalog holds.")
+    return latest
+
+
+def _table_uuid(metadata: Path) -> str | None:
+    try:
+        content = metadata.read_bytes()
+        return json.loads(gzip.decompress(content) if ".gz." in metadata.name else content).get("table-uuid")
+    except (EOFError, OSError, ValueError) as error:
+        raise damage(metadata, error) from None
 
 
 @contextmanager

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+import pyarrow as pa
+
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.layout import Expected, Layout
@@ -25,8 +27,8 @@ class FileReader(ABC):
         """For a format whose header has to be found."""
         self.unreadable: dict[str, str] = {}
         """The columns that cannot be read, each with its type."""
-        self.zones: dict[str, str] = {}
-        """The columns whose type names a time zone."""
+        self.types: dict[str, pa.DataType] = {}
+        """Those of the columns, in a format that has types."""
         self.is_empty = False
         """Whether the file is known to have no rows."""
         self.form: Any = None

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,8 @@ class JsonLinesReader(FileReader):
                 place = f"{self.source.path}, line {lines[-1]}"
                 raise InputError(f"{place}: more than {MOST_KEYS:,} different keys have come, which is the limit.")
         # An object that is null in some rows is not a column beside its own fields.
-        objects = {name[:i] for name in has_value for i, character in enumerate(name) if character == "."}
+        prefixes = sorted(f"{name}." for name in has_value)
+        objects = {prefix[:-1] for prefix, following in pairwise(prefixes) if following.startswith(prefix)}
         self.names = [name for name in has_value if has_value[name] or name not in objects]
 
     def blocks(self, wanted: list[int], within: FileRange | None, warnings: CellWarnings) -> Iterator[Block]:

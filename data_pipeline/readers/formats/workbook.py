@@ -2,11 +2,15 @@
 
 import csv
 import io
+import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
+from functools import reduce
 from itertools import islice
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 import polars as pl
@@ -22,13 +26,17 @@ from data_pipeline.readers.record_batch import Block
 from data_pipeline.readers.source_file import FileRange
 
 BLOCK_CELLS = 1 << 19
+MAX_EMPTY_COLUMNS = 100
+"""Cells beyond so many columns without any are no part of the table."""
 
 
 class WorkbookReader(FileReader):
     """The sheet is held in memory whole. The format allows it 1,048,576 rows."""
 
     def find_columns(self, expected: Expected) -> None:
-        sheet, others = self._open()
+        sheet, others, strays = self._open()
+        if strays:
+            warn(f"{self.source.path}: left out the cell(s) {listing(strays)}, which lie far to the right of a table.")
         if others and not self.options.sheet:
             warn(f"{self.source.path}: read the sheet {sheet.name!r}, and not {listing(others)}. See --sheet.")
         start = io.StringIO()
@@ -39,7 +47,7 @@ class WorkbookReader(FileReader):
 
     def blocks(self, wanted: list[int], within: FileRange | None, warnings: CellWarnings) -> Iterator[Block]:
         assert self.layout is not None
-        sheet, _ = self._open()
+        sheet, *_ = self._open()
         line = self.layout.first_line
         rows = islice(_rows(sheet), line - 1, None)
         while some := list(islice(rows, max(1, BLOCK_CELLS // len(self.names)))):
@@ -47,19 +55,45 @@ class WorkbookReader(FileReader):
             yield Block(columns, {}, np.arange(line, line + len(some)))
             line += len(some)
 
-    def _open(self) -> tuple[Any, list[str]]:
-        """The sheet that the user names or else the first, and the names of the others."""
+    def _open(self) -> tuple[Any, list[str], list[str]]:
+        """The sheet that the user names or else the first, the names of the others, and the cells left out."""
         path = self.source.path
         calamine = import_extra("python_calamine", "excel", f"{path} is a workbook")
         try:
-            with path.open("rb") as file:
-                book = calamine.CalamineWorkbook.from_filelike(file)
+            content, strays = _without_strays(io.BytesIO(path.read_bytes()))
+            book = calamine.CalamineWorkbook.from_filelike(content)
             name = self.options.sheet or book.sheet_names[0]
             if name not in book.sheet_names:
                 raise InputError(f"{path} has no sheet {name!r}. {suggestion(name, book.sheet_names)}")
-            return book.get_sheet_by_name(name), [other for other in book.sheet_names if other != name]
-        except calamine.CalamineError as error:
+            return book.get_sheet_by_name(name), [other for other in book.sheet_names if other != name], strays
+        except (calamine.CalamineError, BadZipFile, zlib.error) as error:
             raise InputError(f"{path} is an archive that cannot be read as a workbook ({error}). Unpack it.") from None
+
+
+def _without_strays(content: io.BytesIO) -> tuple[io.BytesIO, list[str]]:
+    """calamine would hold every cell up to the farthest, in gigabytes. So the far ones are cut from the sheets' XML."""
+    if not content.getvalue().startswith(b"PK"):
+        return content, []
+    with ZipFile(content) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    strays = []
+    pruned = io.BytesIO()
+    with ZipFile(pruned, "w") as archive:
+        for name, xml in parts.items():
+            if far := _far_columns(xml):
+                cell = re.compile(rb'<c r="((?:%b)[0-9]+)"[^>]*?(?:/>|>(.*?)</c>)' % b"|".join(far), re.DOTALL)
+                strays += [place.decode() for place, value in cell.findall(xml) if value]
+                xml = cell.sub(b"", xml)
+            archive.writestr(name, xml)
+    pruned.seek(0)
+    return pruned, strays
+
+
+def _far_columns(xml: bytes) -> list[bytes]:
+    used = sorted(set(re.findall(rb'<c r="([A-Z]{2,3})[0-9]', xml)), key=lambda letters: (len(letters), letters))
+    numbers = [reduce(lambda number, letter: 26 * number + letter - ord("@"), letters, 0) for letters in used]
+    is_far = np.diff(numbers, prepend=26) > MAX_EMPTY_COLUMNS
+    return used[is_far.argmax() :] if is_far.any() else []
 
 
 def _rows(sheet: Any) -> Iterator[list[str]]:

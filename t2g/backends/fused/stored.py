@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from data_pipeline.dataset.schema import Schema
-from data_pipeline.storage.archives import stored_options
+from data_pipeline.storage.archives import Misfit, stored_options
 from data_pipeline.storage.table_files import STORED_TABLE
 from t2g.backends.support import fused_fallback_reason
 from t2g.crosses import Cross, code_starts, keys_of_cells, with_crossed_features
@@ -39,8 +39,11 @@ class StoredNetwork:
         self.ranges = number_ranges(schema)
         self.with_nodes = [cross for cross in model.crosses if cross.has_node]
         node_schema = with_crossed_features(self.schema, self.with_nodes)
-        self.fused = FusedNetwork(node_schema, model.options, model.arrays, code_starts(schema, self.with_nodes))
-        _ = self.fused.final_weights  # so that weights which do not fit are found while the file is read
+        try:
+            self.fused = FusedNetwork(node_schema, model.options, model.arrays, code_starts(schema, self.with_nodes))
+            _ = self.fused.final_weights  # so that weights which do not fit are found while the file is read
+        except (KeyError, ValueError) as error:
+            raise Misfit(error) from None
         self.threads = KernelThreads(threads)
 
     def __call__(self, codes: np.ndarray, numbers: np.ndarray) -> np.ndarray:

@@ -19,6 +19,10 @@ class Gated(t2g.Network):
         return self.head((self.gate(nodes).sigmoid() * nodes).sum(dim=1))
 
 
+class Subclassed(t2g.Table2GraphNetwork):
+    pass
+
+
 class UpperQuantile(t2g.Table2GraphNetwork):
     def row_losses(self, outputs, labels):
         errors = labels - self.schema.target.restore(outputs[..., 0])

@@ -136,3 +136,15 @@ def test_an_option_answers_to_its_stored_and_its_plain_name(tmp_path, stored, pl
         (tmp_path / "c.yaml").write_text(f"{name}: 5")
         assert parse_arguments(["train", "--" + name.replace("_", "-"), "5"])[1] == {stored: "5"}
         assert parse_arguments(["train", "--config", str(tmp_path / "c.yaml")])[1] == {stored: "5"}
+
+
+def test_an_option_that_is_given_twice_is_refused_by_name(t2g, mixed_csv, tmp_path):
+    command = ["prepare", mixed_csv, "--target", "bought", "--out", tmp_path / "d"]
+    for lines, name in (("ignore: [spend]\nignore: [tier]", "'ignore'"), ("min-count: 1\nmin_count: 2", "'min_count'")):
+        (tmp_path / "c.yaml").write_text(lines)
+        outcome = t2g(*command, "--config", tmp_path / "c.yaml")
+        assert outcome.status == 2 and f"{name} is given more than once" in outcome.err
+    for flag, value in (("--target", "tier"), ("--out", tmp_path / "other")):
+        outcome = t2g(*command, flag, value)
+        assert outcome.status == 2 and f"{flag} takes one value" in outcome.err
+    assert len(t2g(*command, "--ignore", "spend", "--ignore", "tier", "--json").json["columns"]) == 4

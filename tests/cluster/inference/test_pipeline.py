@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 import pytest
 
+from cluster.scoring.score import Scorer
 from tests.runs import untrained_run
 from tests.tables import floats, mixed_table, prepared, write_csv
 
@@ -81,3 +82,46 @@ def test_one_file_scores_raw_columns_as_predict_does(t2g, tmp_path, options, has
     for rows in (1, 1500):
         (scored,) = session.run(None, {name: values[:rows] for name, values in feed(session, table).items()})
         assert scored.reshape(rows, -1) == pytest.approx(expected[:rows], abs=1e-5)
+
+
+def test_letter_case_and_printed_gaps_count_as_they_do_in_predict(t2g, tmp_path):
+    random = np.random.default_rng(0)
+    columns = {"gene": ["Aa", "aa", "été", "None", ""], "tags": ["a|B", "B", "c|B|a", ""], "y": [0, 1]}
+    source = write_csv(tmp_path / "t.csv", {name: random.choice(values, 900) for name, values in columns.items()})
+    run = untrained_run(prepared(source, target="y", list=("tags",)), tmp_path / "run")
+    genes = ["Aa", "aa", "AA", "unseen", "été", "ÉTÉ", "None", "NONE", "", "nan", "<NA>"]
+    tags = ["a|B", "A|b", "", "nan"]
+    table = {"gene": genes + ["aa"] * 4, "tags": ["B"] * 11 + tags}
+    assert t2g("predict", run, write_csv(tmp_path / "new.csv", table), "--out", tmp_path / "p.csv").status == 0
+    expected = floats(tmp_path / "p.csv")
+    assert np.unique(expected, return_index=True)[1].size == 8
+    assert expected[[2, 4, 6, 8, 8, 11, 13]].tolist() == expected[[3, 5, 7, 9, 10, 12, 14]].tolist()
+
+    assert t2g("export", run, "--out", tmp_path / "export").status == 0
+    padded = [[*text.split("|"), "nan"][:2] for text in table["tags"]]
+    inputs = {"gene": np.array(table["gene"], object), "tags": np.array(padded, object)}
+    (found,) = onnxruntime.InferenceSession(tmp_path / "export/pipeline.onnx").run(None, inputs)
+    rows = [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
+    for scores in (found, Scorer(tmp_path / "export").predict(rows)):
+        assert scores == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_column_may_be_named_as_another_ones_input_would_be(t2g, tmp_path):
+    table = {"x": ["some words here", "other words"] * 50, "x:words": [0.5, 1.5, 2.5, 3.5] * 25, "y": [0, 1] * 50}
+    run = untrained_run(prepared(write_csv(tmp_path / "t.csv", table), target="y", text=("x",)), tmp_path / "run")
+    assert "'x:words_'" in t2g("export", run, "--out", tmp_path / "export").err
+    session = onnxruntime.InferenceSession(tmp_path / "export/pipeline.onnx")
+    assert {each.name: each.type for each in session.get_inputs()} == {
+        "x:words_": "tensor(string)",
+        "x:words": "tensor(double)",
+    }
+
+
+def test_the_vocabularies_count_toward_the_size_of_a_file(t2g, mixed_dataset, tmp_path, monkeypatch):
+    run = untrained_run(mixed_dataset, tmp_path / "run")
+    monkeypatch.setattr("cluster.scoring.onnx_export.BYTES_OF_A_KEY", 10**6)
+    room = 10**6 * len(mixed_dataset.vocabulary()) + 5000  # for the values' text, and not for the weights too
+    monkeypatch.setattr("cluster.scoring.onnx_export.LARGEST_INLINE_BYTES", room)
+    assert "model.onnx.data" in t2g("export", run, "--out", tmp_path / "export", "--json").json["files"]
+    monkeypatch.setattr("cluster.scoring.onnx_export.LARGEST_INLINE_BYTES", 100)
+    assert "--max-vocabulary" in t2g("export", run, "--out", tmp_path / "none").err and not (tmp_path / "none").exists()

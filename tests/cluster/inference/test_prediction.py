@@ -1,6 +1,8 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -132,3 +134,12 @@ def test_a_category_typed_another_way_is_pointed_out_in_training_and_in_predicti
         err = t2g(*command, "--out", tmp_path / f"{command[0]}.csv").err
         assert f"line 3: column 'city' holds {typed!r}, which counts as another category than 'north'" in err
         assert err.count("warning") == 1
+
+
+def test_only_damage_is_called_that(t2g, mixed_run, mixed_csv, tmp_path, monkeypatch):
+    run = shutil.copytree(mixed_run, tmp_path / "run")
+    shutil.copy(Path(__file__).parents[2] / "stored/model-v2/run/model.npz", run / "refit")
+    assert "belongs to another run" in t2g("predict", run, mixed_csv, "--out", tmp_path / "p.csv").err
+    monkeypatch.setattr("t2g.backends.fused.stored.StoredNetwork", mock.Mock(side_effect=RuntimeError("no cache")))
+    outcome = t2g("predict", mixed_run, mixed_csv, "--device", "cpu", "--out", tmp_path / "p.csv")
+    assert outcome.status == 1 and "no cache" in outcome.err and "damaged" not in outcome.err

@@ -201,6 +201,7 @@ def test_bad_access_is_a_short_error(s3, tmp_path, url, variables, cause):
 @pytest.mark.parametrize("kind", ["delta", "partitions", "iceberg"])
 def test_a_lakes_table_trains_from_s3(t2g, s3, tmp_path, kind):
     table, source = events(1000), location(f"s3://bucket/{kind}/shop/events")
+    source = source.with_name("events [eu]") if kind == "partitions" else source
     if kind == "delta":
         options = object_store_options(source)
         write_deltalake(str(source), table, partition_by=["region"], storage_options=options)

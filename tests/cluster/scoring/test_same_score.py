@@ -17,9 +17,10 @@ from sklearn.metrics import get_scorer
 from cluster.core.options import PredictOptions
 from cluster.inference.export import export
 from cluster.inference.prediction import predict
-from cluster.scoring.score import Scorer
+from cluster.scoring.score import Scorer, read_number, read_time
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.core.warning import collected_warnings
+from data_pipeline.encoding.values.notations import DATES, NUMBERS, Reading
 from data_pipeline.readers import text
 from data_pipeline.readers.formats import columnar
 from t2g import load
@@ -136,6 +137,14 @@ RESPELLINGS = {
     "digits as a flag": pl.col("bit").cast(pl.Boolean),
     "a lost leading zero": pl.col("zip").replace("0123", "123"),
     "a gained leading zero": pl.col("zip").replace("45", "0045"),
+    "categories in capitals": pl.col("word").str.to_uppercase(),
+    "categories in lower case": pl.col("word").str.to_lowercase(),
+    "gaps as pandas prints them": pl.col("word").fill_null("nan"),
+    "gaps as Python prints them": pl.col("user").fill_null("None"),
+    "gaps as Hive writes them": pl.col("word", "number").cast(pl.String).fill_null(r"\N"),
+    "times as SAS writes them": pl.col("moment").dt.strftime("%d%b%Y:%H:%M:%S").str.to_uppercase(),
+    "days as SAS writes them": pl.col("day").dt.strftime("%d%b%y").str.to_uppercase(),
+    "times as mail has them": pl.col("moment").dt.strftime("%a, %d %b %Y %I:%M:%S %p GMT"),
     "numbers in float32": pl.col("number", "ratio").cast(pl.Float32),
     "a constant that varies": pl.col("fee") + 5000,
     "infinity as a huge number": pl.col("ratio").replace(np.inf, 1e300),
@@ -207,3 +216,47 @@ def test_a_loaded_runs_classes_are_sorted_so_that_scikit_learn_scores_it_rightly
     assert model.predict_proba(table)[:, ["no", "yes"].index(positive)] == pytest.approx(chances, abs=1e-6)
     ranked_rightly = np.where(chances > np.median(chances), positive, {"yes": "no", "no": "yes"}[positive])
     assert get_scorer("roc_auc")(model, table, ranked_rightly) == pytest.approx(1)
+
+
+def test_the_script_reads_every_date_and_number_that_training_reads(scoring):
+    random = np.random.default_rng(0)
+    days = "%Y-%m-%d|%Y/%-m/%-d|%d.%m.%Y|%-m/%-d/%y|%d-%m-%y|%d %B %Y|%d-%b-%y|%b %-d, %Y|%A, %d %b %Y|%d%b%Y|%d/%b/%Y"
+    clocks = "| %H:%M|T%H:%M:%S.%f| %-I:%M %p|, %I:%M:%S %p| %H:%M:%S +0530|T%H:%MZ| %H:%M-03|:%H:%M:%S| %H:%M UTC|T%H"
+    spellings = [day + clock for day in days.split("|") for clock in clocks.split("|")] + ["%Y%m%d_%H%M%S"]
+    moments = [datetime(1960, 1, 1) + timedelta(seconds=x) for x in random.uniform(0, 3.5e9, 20 * len(spellings))]
+    dates = [moment.strftime(spelling) for moment, spelling in zip(moments, spellings * 20, strict=True)]
+    pieces = [
+        "",
+        "",
+        "-",
+        "$",
+        "1",
+        "12",
+        "345",
+        ",",
+        ".",
+        " ",
+        "'",
+        "\u2019",
+        "00",
+        "e3",
+        "%",
+        " €",
+        "(",
+        ")",
+        ",23,456",
+    ]
+    numbers = ["".join(random.choice(pieces, 4)).strip() for _ in range(20_000)]
+    for notation, texts, read in (
+        (DATES, dates, lambda text, spelling: seconds_of(text, spelling, scoring.script.encoder)),
+        (NUMBERS, numbers, read_number),
+    ):
+        for spelling in notation.conventions:
+            values = Reading(pl.Series(texts), notation, ()).under(spelling)
+            known = {text: value for text, value in zip(texts, values, strict=True) if value is not None}
+            assert len(known) > 500
+            assert {text: read(text, spelling) for text in known} == pytest.approx(known, rel=1e-14)
+
+
+def seconds_of(text, spelling, encoder):
+    return read_time(text, {"spelling": spelling}, encoder).timestamp()

@@ -48,6 +48,7 @@ def test_a_bad_sweep_is_refused_before_anything_starts(t2g, mixed_csv, tmp_path,
 def test_a_grid_leaves_out_what_a_model_does_not_take():
     space = Space(SweepOptions(grid=("MODEL=table2graph, fm", "lambda1=0,0.0,1e-2")), {})
     assert space.corners() == [*({"model": "table2graph", "lambda1": x} for x in (0, 0.01)), {"model": "fm"}]
+    assert len(Space(SweepOptions(grid=("model=table2graph,fm", "hidden=0,8", "crosses=0,5")), {}).corners()) == 4 + 1
     assert Space(SweepOptions(), {"model": "group-fhim", "lambda_linear": 0.1}).names == ["lambda_factors"]
 
 
@@ -91,12 +92,13 @@ def test_ashas_rungs_are_filled_again_from_the_record(mixed_dataset, tmp_path):
 
 def test_a_run_is_logged_to_mlflow_and_to_another_logger(t2g, mixed_run, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "/Users/me/clicks")
     monkeypatch.chdir(tmp_path)
     mlflow, store = pytest.importorskip("mlflow"), f"sqlite:///{tmp_path}/store.db"
     other = ["--logger", "CSVLogger", "--logger-option", f"save_dir={tmp_path}", "--logger-option", "name={run}"]
     outcome = t2g("resume", mixed_run, "--mlflow", store, *other, "--json")
     client = mlflow.MlflowClient(store)
-    (logged,) = client.search_runs([client.get_experiment_by_name("table2graph").experiment_id])
+    (logged,) = client.search_runs([client.get_experiment_by_name("/Users/me/clicks").experiment_id])
     assert logged.data.metrics["test_auc"] == outcome.json["test"]["auc"] and logged.data.params["epochs"] == "8"
     assert len(client.get_metric_history(logged.info.run_id, "valid_auc")) > 3
     assert "valid_auc" in (tmp_path / "run/version_0/metrics.csv").read_text()

@@ -1,5 +1,8 @@
+import os
 import subprocess
 import sys
+
+import pytest
 
 KERNEL = """
 import sys, time
@@ -45,3 +48,15 @@ def test_of_processes_that_need_one_kernel_at_once_only_one_compiles_it(tmp_path
         subprocess.Popen([sys.executable, "-c", code, name], cwd=tmp_path, stdout=subprocess.PIPE) for name in "ab"
     ]
     assert sorted(int(process.communicate(timeout=120)[0]) for process in processes) == [0, 1]
+
+
+@pytest.mark.parametrize(("mode", "cached"), [(0o700, 1), (0o777, 0)])
+def test_with_nowhere_to_write_a_kernel_is_cached_in_a_temporary_folder_if_that_is_private(tmp_path, mode, cached):
+    (tmp_path / "doubling.py").write_text(KERNEL)
+    (tmp_path / "__pycache__").touch()  # which stops root too, as a permission would not
+    (folder := tmp_path / f"t2g-kernels-{os.getuid()}").mkdir()
+    folder.chmod(mode)
+    places = {"HOME": os.devnull, "XDG_CACHE_HOME": os.devnull, "NUMBA_CACHE_DIR": "", "TMPDIR": str(tmp_path)}
+    command = [sys.executable, "-c", "from doubling import *; print(double(2))"]
+    assert subprocess.check_output(command, cwd=tmp_path, env=os.environ | places) == b"4\n"
+    assert len(list(folder.rglob("*.nbc"))) == cached

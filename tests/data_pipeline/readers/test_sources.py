@@ -180,10 +180,9 @@ def test_a_format_that_is_not_read_is_named(tmp_path, content, name):
         cells(tmp_path / "rows.txt")
 
 
-def test_text_parts_need_no_suffix_unless_they_are_compressed(tmp_path, notes):
-    (tmp_path / "_spark_metadata").mkdir()
+def test_text_parts_need_no_suffix_unless_they_are_compressed(tmp_path):
     (tmp_path / "part-00000").write_text("x,y\n1,0\n")
-    assert cells(tmp_path) == {"x": ["1"], "y": ["0"]} and "_spark_metadata is not read" in notes()
+    assert cells(tmp_path) == {"x": ["1"], "y": ["0"]}
     (tmp_path / "part-00000").write_bytes(gzip.compress(b"x,y\n1,0\n"))
     with pytest.raises(InputError, match=r"End it in \.gz"):
         cells(tmp_path)

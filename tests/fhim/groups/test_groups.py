@@ -1,9 +1,10 @@
 import pytest
+from sklearn.base import clone
 
 from data_pipeline import InputError
 from fhim import read_gmt
 from fhim.groups.gmt import write_gmt
-from fhim.groups.grouping import by_options
+from fhim.groups.grouping import by_name_or_position, by_options
 from fhim.options import FhimOptions
 
 CLEAN = "one\tna\tA\tB\ntwo\t\tB\tÇ\n"
@@ -57,3 +58,10 @@ def test_files_and_patterns_combine_and_no_column_is_lost(tmp_path, notes):
     assert "2 name(s) are not columns" in (text := notes()) and "1 group(s) empty" in text
     with pytest.raises(InputError, match="matches no column"):
         by_options(FhimOptions(group=("q*",)), ["a"])
+
+
+def test_a_file_without_descriptions_keeps_each_groups_first_member(tmp_path):
+    (tmp_path / "g.gmt").write_text("one\tA\tb\ntwo\tc\tA\nD\tD\tA\tE\n")
+    groups, _ = by_options(FhimOptions(groups=str(tmp_path / "g.gmt")), list("ABCDE"))
+    assert groups == {"one": [0, 1], "two": [0, 2], "D": [0, 4], "D (column)": [3]}
+    assert by_name_or_position(clone(read_gmt(tmp_path / "g.gmt"), safe=False), 5, list("ABCDE")) == groups

@@ -6,10 +6,13 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 
+import t2g as library
 from cluster.cli import main
 from cluster.families.networks import discovery
+from tests.cluster.api import own_networks
 from tests.processes import record
 from tests.t2g.discovery.tables import storms
 from tests.tables import floats, write_csv
@@ -81,3 +84,11 @@ def test_the_export_scores_known_and_unseen_cells_as_the_run_does(t2g, run, tmp_
 def test_a_cross_of_an_unknown_column_is_refused_before_training(t2g, run, tmp_path):
     result = t2g("train", run / "dataset", "--cross", "airprot:when", "--out", tmp_path / "run")
     assert result.status == 2 and "airport" in result.err and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("model", [own_networks.Gated, own_networks.Subclassed])
+def test_a_network_of_ones_own_gets_the_scan_the_crosses_and_the_blend(run, model):
+    table = pd.read_csv(run.parent / "t.csv")
+    labels = table.pop("late")
+    fitted = library.Table2GraphClassifier(model=model, split="random", epochs=2, refit=False).fit(table, labels)
+    assert fitted.network_.crossed and fitted.network_.additive and fitted.validation_scores_["auc"] > 0.8
