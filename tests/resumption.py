@@ -13,8 +13,9 @@ from tests.processes import COMMAND, wait_until
 from tests.tables import floats, read_csv
 
 STEPS = 532
-FLAGS = ["--batch-size", "32", "--epochs", "7", "--patience", "0", "--precision", "32", "--device", "cpu"]
-FLAGS += ["--validate-every", "70", "--checkpoint-every", "45", "--json"]
+COMMON = ["--batch-size", "32", "--patience", "0", "--precision", "32", "--device", "cpu", "--validate-every", "70"]
+FLAGS = [*COMMON, "--epochs", "7", "--checkpoint-every", "45", "--json"]
+ENDLESS = [*COMMON, "--epochs", "1000", "--checkpoint-every", "100", "--json"]
 
 
 def saved_step(run):

@@ -51,6 +51,19 @@ def test_a_stored_checkpoint_resumes_to_the_stored_end(t2g, stored, tmp_path):
     assert_same_scores(record(run)["test"], record(stored / "run")["test"], 1e-4)
 
 
+@each("model-v[3-9]")
+def test_a_stored_last_pass_resumes_to_the_stored_predictions(t2g, stored, tmp_path):
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    max((run / "refit/checkpoints").iterdir()).unlink()
+    (run / "refit/model.npz").unlink()
+    for folder in (run, run / "refit"):
+        (folder / "run.json").write_text(json.dumps(record(folder) | {"state": "stopped"}))
+    assert t2g("resume", run, "--device", "cpu").status == 0
+    assert not list(run.glob("refit/checkpoints/*7.npz"))  # which a pass from the start would have written
+    assert t2g("predict", run, stored / "table.csv", "--out", tmp_path / "p.csv").status == 0
+    assert floats(tmp_path / "p.csv") == pytest.approx(floats(stored / "predictions.csv"), abs=1e-5)
+
+
 @each("sharded-*")
 def test_a_stored_sharded_run_with_crosses_predicts_as_it_did_and_resumes_to_the_stored_end(t2g, stored, tmp_path):
     run = shutil.copytree(stored / "run", tmp_path / "run")

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from cluster.core.run_folder import MODEL_FILE, RunRecord
+from cluster.families.family import FamilyOptions
+from cluster.families.registry import ignored_by
 from cluster.runs.configuration import Configuration
 from cluster.runs.opening import find_dataset
 from data_pipeline.core.errors import InputError
@@ -30,7 +32,7 @@ def with_inherited(values: Mapping[str, Any]) -> Values:
     run = location(values["init"])
     former = _former_configuration(run, values.get("out"))
     model = former.model if former.training.init else former.family.for_retraining(former.model)
-    inherited = asdict(model) | {"best_by": former.training.best_by}
+    inherited = _chosen(model) | {"best_by": former.training.best_by}
     if not _names_a_dataset(values):
         inherited |= _preparation_of(run, former)
 
@@ -52,6 +54,13 @@ def _former_configuration(run: Path, out: Any) -> Configuration:
     if isinstance(out, str) and f"{absolute(location(out))}/".startswith(f"{absolute(run)}/"):
         raise InputError(f"--init leaves {run} as it is, so choose an --out that lies outside it.")
     return former
+
+
+def _chosen(options: FamilyOptions) -> Values:
+    """The options that have an effect on their model and are not at their default."""
+    ignored = ignored_by(options.model)
+    defaults = asdict(type(options)())
+    return {name: value for name, value in asdict(options).items() if name not in ignored and value != defaults[name]}
 
 
 def _names_a_dataset(values: Mapping[str, Any]) -> bool:
@@ -78,6 +87,7 @@ def _as_text(value: Any) -> str | list[str]:
 
 
 def _refuse_another_network(run: Path, former: Configuration, new: Configuration) -> None:
+    free = {*former.family.retunable_options, *ignored_by(former.model.model)}
     for name, value in asdict(former.model).items():
-        if name not in former.family.retunable_options and getattr(new.model, name, None) != value:
+        if name not in free and getattr(new.model, name, None) != value:
             raise InputError(f"{run} has {flag(name)} {value}, and --init keeps its network. Leave {flag(name)} out.")

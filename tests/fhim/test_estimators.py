@@ -167,7 +167,7 @@ def test_a_fit_that_does_not_converge_says_so():
 @pytest.mark.parametrize(
     ("settings", "change", "message"),
     [
-        ({"groups": [[0, 6]]}, None, "index 6, which is out of range"),
+        ({"groups": [[0, 6]]}, None, "holds 6, which is out of range"),
         ({"groups": [[-1]]}, None, "out of range"),
         ({"groups": [[0.5]]}, None, "0.5"),
         ({"groups": [[0], []]}, None, "group 1 is empty"),

@@ -76,7 +76,7 @@ def test_eval_set_holds_the_rows_that_pick_the_model_and_all_of_x_is_trained_on(
     model = Table2GraphClassifier(epochs=4, best_by="pr_auc").fit(X[:600], y[:600], eval_set=[held])
     expected = average_precision_score(y[600:] == "yes", model.predict_proba(X[600:])[:, 1], sample_weight=weights)
     assert model.validation_scores_["pr_auc"] == pytest.approx(expected, abs=2e-3)  # two rows of 300 may share a bin
-    assert (model.encoder_.schema.rows, model.validation_scores_["rows"]) == (600, 300)
+    assert (model.encoder_.schema.rows, model.validation_scores_["rows"]) == (600, 200)  # a third weigh nothing
     for eval_set, cause in [((X, y.replace("no", "nah")), "'nah'"), ([held, held], "one set"), (X, r"\(X, y\)")]:
         with pytest.raises(InputError, match=cause):
             model.fit(X, y, eval_set=eval_set)

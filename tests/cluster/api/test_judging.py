@@ -128,8 +128,9 @@ def test_a_source_that_has_changed_gives_no_groups(train_on_clicks, clicks_frame
 
 
 def test_compare_shows_the_options_that_differ_and_finds_the_worse_run(t2g, run, train_on_clicks):
-    worse = train_on_clicks(ignore=["user", "x"])
+    worse = train_on_clicks(ignore=["user", "x"], refit=False)
     found = cluster.compare(run.run, worse.run, run.run)
+    assert len({source for (source,) in found.options.pop("source")}) == 2  # the second's copy lacks a column
     assert found.options == {
         "ignore": [["user"], ["user", "x"], ["user"]],
         "best_by": ["group_auc", "loss", "group_auc"],
@@ -142,7 +143,7 @@ def test_compare_shows_the_options_that_differ_and_finds_the_worse_run(t2g, run,
         assert lost.low < lost.difference == pytest.approx(worse.test[metric] - run.test[metric]) and lost.high < 0
         assert differences[run.run, metric].low == differences[run.run, metric].high == 0
     lines = t2g("compare", run.run, worse.run).out.splitlines()
-    assert lines[1].split() == ["ignore", "user", "user,x"] and lines[3].startswith("AUC") and lines[3].endswith("*")
+    assert lines[2].split() == ["ignore", "user", "user,x"] and lines[4].startswith("AUC") and lines[4].endswith("*")
 
 
 def test_runs_with_other_test_rows_compare_only_on_named_rows(run, train_on_clicks, clicks_frame):

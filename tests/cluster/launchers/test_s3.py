@@ -19,7 +19,7 @@ from data_pipeline.storage.locations import download, location
 from data_pipeline.storage.s3 import object_store_options
 from tests.lakes import events, iceberg_table, write_partitioned
 from tests.processes import alive, wait_until
-from tests.resumption import FLAGS, assert_same_run, saved_step, started
+from tests.resumption import ENDLESS, FLAGS, assert_same_run, saved_step, started
 from tests.servers.network import free_ports
 from tests.servers.s3 import KEY, SECRET
 from tests.servers.torchrun import two_nodes
@@ -152,7 +152,7 @@ def test_many_files_are_asked_about_together_and_keep_their_order(s3, source, mo
 
 def test_a_job_whose_lease_is_taken_over_ends_with_its_workers_and_writes_no_more(s3, mixed_dataset):
     run = location("s3://bucket/runs/taken")
-    with started("train", mixed_dataset.folder, "--out", run, *FLAGS, "--epochs", 1000) as job:
+    with started("train", mixed_dataset.folder, "--out", run, *ENDLESS) as job:
         job.reach(run, 1)
         workers = job.children(recursive=True)
         (run / f"{locks.LOCK}-2").write_bytes(b"of the other job")

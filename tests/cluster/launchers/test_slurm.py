@@ -89,7 +89,8 @@ def test_predict_under_slurm_spreads_over_two_nodes_with_every_option(t2g, slurm
     ],
 )
 def test_a_job_that_can_never_run_is_refused_at_once(t2g, slurm, mixed_csv, tmp_path, flags, cause):
-    outcome = t2g("train", mixed_csv, "--target", "bought", "--out", "run", "--launcher", "slurm", *flags.split())
+    target = [] if "--target" in flags else ["--target", "bought"]
+    outcome = t2g("train", mixed_csv, *target, "--out", "run", "--launcher", "slurm", *flags.split())
     assert outcome.status == 2 and cause in outcome.err and not list(tmp_path.iterdir())
 
 

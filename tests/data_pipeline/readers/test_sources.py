@@ -51,7 +51,7 @@ def test_a_delta_table_gives_its_live_rows_and_its_version(tmp_path, features):
     DeltaTable(folder).delete("id < 50")
     assert rows_of(folder) == expected_rows(table[50:])
     dataset = prepared(folder, target="y")
-    assert sum(dataset.rows.values()) == 250 and set(kinds(dataset)) == {"id", "region", "x", "later"}
+    assert sum(dataset.rows.values()) == 250 and set(kinds(dataset)) == {"region", "x", "later"}
     assert dataset.tables == [{"table": str(folder), "format": "Delta", "version": 2}]
     assert prepared(folder, target="y", part_megabytes=0.001).fingerprint == dataset.fingerprint
     for part in (folder / "region=north", folder / "*" / "*.parquet"):
@@ -89,7 +89,7 @@ def test_an_iceberg_table_gives_its_live_rows_under_their_present_names(tmp_path
 )
 def test_a_damaged_source_is_named_and_so_is_a_missing_extra(tmp_path, monkeypatch, module, extra, file):
     (tmp_path / file).parent.mkdir(exist_ok=True)
-    (tmp_path / file).write_bytes(b"PK\x03\x04 and no more")
+    (tmp_path / file).write_bytes(b"{}" if file.endswith(".json") else b"PK\x03\x04 and no more")
     with pytest.raises(InputError, match="cannot be read as"):
         cells(tmp_path)
     monkeypatch.setitem(sys.modules, module, None)
@@ -106,7 +106,7 @@ def test_partitions_are_columns_however_the_files_are_named(tmp_path, pattern):
     source = sorted(folder.glob("*/*")) if pattern == "by the shell" else folder / pattern
     assert rows_of(source) == expected_rows(table)
     dataset = prepared(source, out=tmp_path / "dataset", target="y")
-    assert list(kinds(dataset)) == ["id", "x", "region"]
+    assert list(kinds(dataset)) == ["x", "region"]
     assert set(cells(folder / "region=north", ["region"])["region"]) == {"north"}
 
 

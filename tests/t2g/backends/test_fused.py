@@ -75,6 +75,7 @@ def test_outputs_losses_and_gradients_are_those_of_plain_pytorch(tmp_path, threa
     dataset = prepared(write_csv(tmp_path / "t.csv", table), target=target, weight="w")
     module = Table2GraphModule(TableDataModule(dataset), ModelOptions(**PLAIN | options))
     network, learner = module.network, module.learner
+    torch.manual_seed(0)
     for weights in (network.embedding.table, *network.links.parameters()):
         weights.data.normal_(0, 0.3)
     for name, weights in network.named_parameters():

@@ -12,7 +12,7 @@ from data_pipeline.storage.locations import location
 from tests.browser import opened_page
 from tests.gpus import needs_cpu_build
 from tests.processes import record, wait_until, workers_of
-from tests.resumption import FLAGS, assert_same_run, saved_step, started
+from tests.resumption import ENDLESS, FLAGS, assert_same_run, saved_step, started
 from tests.servers.commands import run_commands
 from tests.servers.ray_nodes import node_of, trials_of
 from tests.tables import mixed_table, prepared, write_csv
@@ -148,7 +148,7 @@ def test_a_trial_spans_two_nodes_and_the_sweep_survives_the_loss_of_one(ray_node
 
 def test_a_sweep_in_s3_saves_on_a_signal_and_fails_if_every_trial_does(t2g, ray_nodes, s3, mixed_dataset):
     sweep = location("s3://bucket/sweep")
-    command = ["sweep", mixed_dataset.folder, *FLAGS, "--epochs", 1000, "--checkpoint-every", 100]
+    command = ["sweep", mixed_dataset.folder, *ENDLESS]
     with on(ray_nodes, *command, "--grid", "seed=0", "--out", sweep) as job:
         job.reach(sweep / "trials/0000", 100)
         job.terminate()
