@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +32,7 @@ from t2g.nn.network import Network
 from t2g.options import ModelOptions
 from t2g.own_models import model_name, naming
 from t2g.scoring import score_rows
+from t2g.tasks import Classification
 from t2g.training.schedule import Schedule
 from t2g.weights import load_network
 
@@ -306,7 +307,7 @@ class Table2GraphClassifier(ClassifierMixin, _Estimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         outputs = self._outputs(X)
         probabilities = np.zeros((len(outputs), len(self.classes_)))
-        probabilities[:, self.class_places_] = Probe(self.network_).chances(outputs)
+        probabilities[:, self.class_places_] = cast(Classification, self.network_.task).probabilities(outputs)
         return probabilities
 
     def predict(self, X: Any) -> np.ndarray:

@@ -3,6 +3,7 @@
 Equation 3 is in tasks.py, equations 4 and 5 are in reward.py, and equations 6 and 7 are in objective.py.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from math import log
 
@@ -10,14 +11,56 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from t2g.objective import Lambdas, objective
+from t2g.reward import sample_edges
+
 SILENT_SHARE = 0.001
 
 
-class FactorizedEdgeScores(nn.Module):
+class Graph(nn.Module):
+    """A learned graph. It owns its weights, how it is sampled and how it is penalised."""
+
+    def sample(self, adjacency: Tensor, draws: Tensor, graphs: int) -> Tensor:
+        """Equation 4: the edges (graphs, m, s) of some graphs. draws: (m, graphs * s), uniform in [0, 1)."""
+        return sample_edges(adjacency, draws).view(len(draws), graphs, draws.shape[1] // max(1, graphs)).transpose(0, 1)
+
+    def penalty(
+        self, loss: Tensor, log_weights: Tensor, edges: Tensor, advantages: Tensor, lambdas: Lambdas, as_printed: bool
+    ) -> Tensor:
+        """What equation 7 adds to the task's loss."""
+        return objective(loss, log_weights, edges, advantages, lambdas, as_printed=as_printed) - loss
+
+
+class ColumnGraph(Graph, ABC):
+    """One graph over a table's columns, which all rows share. Its `forward` gives the edges' scores, (m, m)."""
+
+    learning_rate_factor = 1.0
+    """How many times as fast as the other weights it learns."""
+
+    def __init__(self, self_loops: bool) -> None:
+        super().__init__()
+        self.self_loops = self_loops
+
+    def log_adjacency(self) -> Tensor:
+        return log_adjacency(self(), without_diagonal=self.self_loops)
+
+    def propagate(self, first: Tensor, adjacency: Tensor, layers: Tensor) -> Tensor:
+        return propagate(first, adjacency, layers)
+
+    @abstractmethod
+    def favour(self, pairs: Sequence[Sequence[int]]) -> None:
+        """Start these edges heavy."""
+
+    @abstractmethod
+    def silence(self, nodes: Tensor) -> None:
+        """Start the edges to these nodes light."""
+
+
+class FactorizedGraph(ColumnGraph):
     """The scores of equation 1: relu(E W_l) relu(E W_r)^T."""
 
-    def __init__(self, nodes: int, width: int) -> None:
-        super().__init__()
+    def __init__(self, nodes: int, width: int, self_loops: bool) -> None:
+        super().__init__(self_loops)
         self.columns = nn.Parameter(0.3 * torch.randn(nodes, width))
         self.left = nn.Parameter(torch.randn(width, width) / width**0.5)
         self.right = nn.Parameter(torch.randn(width, width) / width**0.5)
@@ -39,11 +82,13 @@ class FactorizedEdgeScores(nn.Module):
         self.columns.data[nodes] *= 0.01
 
 
-class FreeEdgeScores(nn.Module):
+class FreeGraph(ColumnGraph):
     """The default in place of equation 1's scores: a symmetric score for each pair of columns."""
 
-    def __init__(self, nodes: int) -> None:
-        super().__init__()
+    learning_rate_factor = 10.0
+
+    def __init__(self, nodes: int, self_loops: bool) -> None:
+        super().__init__(self_loops)
         self.scores = nn.Parameter(torch.zeros(nodes, nodes))
 
     def forward(self) -> Tensor:
@@ -81,6 +126,14 @@ def convolve(first: Tensor, last: Tensor, adjacency: Tensor, weights: Tensor) ->
     """
     messages = torch.bmm(last.flatten(1, 2), weights).view_as(last)
     return first + torch.bmm(adjacency, messages.flatten(2)).relu_().view_as(first)
+
+
+def propagate(first: Tensor, adjacency: Tensor, layers: Tensor) -> Tensor:
+    """Equation 2 for each layer in turn, from X_0 to the last X. layers: (tiles, layers, d, d)."""
+    nodes = first
+    for weights in layers.unbind(1):
+        nodes = convolve(first, nodes, adjacency, weights)
+    return nodes
 
 
 def heaviest_pairs(matrix: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

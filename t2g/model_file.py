@@ -12,7 +12,8 @@ from data_pipeline.core.errors import InputError
 from data_pipeline.storage.archives import read_archive, write_archive
 from data_pipeline.storage.table_files import STORED_TABLE
 from t2g.crosses import Cross, crosses_as_arrays, take_crosses
-from t2g.options import EARLIER_DEFAULTS, MODELS, ModelOptions
+from t2g.migrations import network_options
+from t2g.options import MODELS, ModelOptions
 from t2g.own_models import is_own_model
 from t2g.tasks import Shrinkage
 
@@ -50,5 +51,5 @@ def read_model_file(path: Path) -> Iterator[ModelFile]:
         crosses = take_crosses(options.pop(CROSSES, []), arrays)
         stored_table = options.pop(STORED_TABLE, None)
         shrinkage = options.pop(SHRINKAGE, None)
-        model_options = ModelOptions(**EARLIER_DEFAULTS | options)
+        model_options = ModelOptions(**network_options(options))
         yield ModelFile(model_options, crosses, arrays, stored_table, shrinkage and Shrinkage(*shrinkage))

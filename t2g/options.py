@@ -32,20 +32,11 @@ LARGE_ROWS = 200_000
 SMALL_ROWS = 25_000
 RETRAINING_SLOWDOWN = 10
 """Of Adam in a warm start. The table needs none, since Adagrad's sums already slow the rows that are well known."""
-EARLIER_DEFAULTS: dict[str, Any] = {
-    "knots": 0,
-    "scan": False,
-    "crosses": 0,
-    "blend": False,
-    "extrapolate": True,
-    "graph_interval": 1,
-}
-"""What a run or a model was trained with, if it was stored without these options."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(SeedOptions):
-    """See docs/model.md. `waves` and `links` are the stored names of `--frequencies` and `--edges`."""
+    """See docs/model.md."""
 
     model: str = option("table2graph", "the model to train", choices=MODELS, also=is_own_model)
     width: int | None = option(None, "numbers in a node (default: 16; 8 for a wide table)", least=1, most=1024)
@@ -53,7 +44,7 @@ class ModelOptions(SeedOptions):
     hidden: int | None = option(
         None, "units in two hidden layers beside the head (default: 128; none for a large table)", least=0, most=4096
     )
-    waves: int | None = option(
+    frequencies: int | None = option(
         None,
         "frequencies in a periodic embedding of each number, in place of --knots (default: 16 with --knots 0)",
         least=0,
@@ -85,7 +76,7 @@ class ModelOptions(SeedOptions):
         None, "weight of the graph's squared norm (default: 0.001, less for a large table)", least=0
     )
     graphs: int = option(4, "graphs sampled in each step; 0 turns sampling and the reward off", least=0, most=64)
-    links: int = option(3, "edges sampled for each column", least=1, most=1000)
+    edges: int = option(3, "edges sampled for each column", least=1, most=1000)
     graph_interval: int | None = option(
         None,
         "the graph's gradient is taken from every Nth tile of 32 rows (default: 4 from a million rows, else 1)",
@@ -117,7 +108,7 @@ class ModelOptions(SeedOptions):
         super().__post_init__()
         object.__setattr__(self, "class_weight", tuple(self.class_weight))  # JSON gives a list
         object.__setattr__(self, "cross", (self.cross,) if isinstance(self.cross, str) else tuple(self.cross))
-        if self.waves and self.knots:
+        if self.frequencies and self.knots:
             raise InputError("--frequencies and --knots are two ways to embed a number. Give one of them.")
 
     def discovers(self, target: Target) -> bool:
@@ -129,12 +120,6 @@ class ModelOptions(SeedOptions):
     def power(self) -> float:
         """That of the mean, with which the regression loss takes a label's variance to grow."""
         return {"poisson": 1.0, "tweedie": self.tweedie_power, "gamma": 2.0}.get(self.regression_loss, 0.0)
-
-    def for_kernel(self, kernel: str) -> "ModelOptions":
-        """Asking for the Triton kernel asks for the network that it runs, where the options leave that open."""
-        if kernel != "triton" or self.model != "table2graph":
-            return self
-        return replace(self, hidden=self.hidden or 0, waves=self.waves or 0, knots=self.knots or 0)
 
     def for_table(self, rows: int, features: int) -> "ModelOptions":
         """These options, with every default that follows the table decided."""
@@ -150,8 +135,8 @@ class ModelOptions(SeedOptions):
             "graph_interval": 4 if rows >= HUGE_ROWS else 1,
             "width": 8 if is_wide else 16,
             "hidden": 128 if is_small else 0,
-            "waves": 16 if is_small and self.knots == 0 else 0,
-            "knots": (64 if features <= NARROW_FEATURES else 32) if is_small and self.waves is None else 0,
+            "frequencies": 16 if is_small and self.knots == 0 else 0,
+            "knots": (64 if features <= NARROW_FEATURES else 32) if is_small and self.frequencies is None else 0,
         }
         decided = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         if self.graph == "auto":

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 from filelock import FileLock
 
-from cluster.cli import main
+from cluster.cli.entry import main
 from cluster.machine.devices import python_environment
 from tests.processes import record
 from tests.resumption import FLAGS

@@ -32,3 +32,9 @@ def without_last_pass(run, copy):
     shutil.copytree(run, copy, ignore=shutil.ignore_patterns("dataset", "refit"))
     replace(RunRecord.load(run), refit_rows=None).save(copy)
     return copy
+
+
+def training_state(module):
+    """All that a checkpoint keeps of a module: its weights and its optimisers' state."""
+    optimizers = (module.learner.dense_optimizer, module.learner.table_optimizer)
+    return {"weights": module.state_dict(), "optimizers": [each.state_dict()["state"] for each in optimizers]}

@@ -43,6 +43,7 @@ TIERS = {
         "kernels/test_job.py",
         "kernels/test_step.py",
         "t2g/backends/test_triton_compilation.py",
+        "t2g/models/test_new_parts.py",
         "test_docs.py",
     ],
 }

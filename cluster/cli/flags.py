@@ -67,9 +67,6 @@ class Flag:
             settings["action"] = "append" if get_origin(self.hint) is tuple else Once
             settings["metavar"] = self.placeholder
         section.add_argument(self.name, help=self.help, **settings)
-        stored_name = "--" + self.spec.name.replace("_", "-")
-        if stored_name != self.name:
-            section.add_argument(stored_name, help=argparse.SUPPRESS, **settings)
 
 
 def flag_sections(groups: Mapping[str, type[Options]], main: Sequence[str] = ()) -> dict[str, list[Flag]]:

@@ -2,7 +2,6 @@
 
 from cluster.cli.commands import COMMANDS
 from cluster.cli.flags import Flag, flag_sections
-from data_pipeline.core.options import PLAIN_NAMES, flag
 
 INTRODUCTION = """# Options
 
@@ -10,8 +9,6 @@ INTRODUCTION = """# Options
 
 Every command takes `--json` and `--config FILE.yaml`. A flag's name is also its key in that file, and flags win
 over it. A switch has an opposite, such as `--no-self-loops`.
-
-Some options have a second name, which `config.yaml` and Python use: {aliases}.
 """
 
 
@@ -26,8 +23,7 @@ def _table(flags: list[Flag]) -> list[str]:
 
 def option_reference() -> str:
     """A section that an earlier command has in full is only named."""
-    aliases = ", ".join(f"`{stored}` for `{flag(stored)}`" for stored in PLAIN_NAMES)
-    lines = [INTRODUCTION.format(aliases=aliases)]
+    lines = [INTRODUCTION]
     first_commands: dict[tuple[str, ...], str] = {}
     for name, command in COMMANDS.items():
         lines += [f"## t2g {name}", "", f"`{command.usage(name)}`: {command.help}.", ""]

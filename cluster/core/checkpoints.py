@@ -15,10 +15,12 @@ from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 
-from cluster.core.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, MODEL_FILE, RunRecord
+from cluster.core.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, RunRecord
+from cluster.migrations import current_names
 from data_pipeline.core.errors import InputError, newer_format
 from data_pipeline.core.options import flag
 from data_pipeline.core.progress import log
+from data_pipeline.storage.archives import MODEL_FILE
 from data_pipeline.storage.atomic import make_folder, remove_partials, replacing
 from data_pipeline.storage.locations import download, is_url, names_in
 from data_pipeline.storage.table_files import TABLE_FOLDER, verify_file
@@ -56,7 +58,7 @@ class Checkpoint(NamedTuple):
         if self.state["fingerprint"] != fingerprint:
             raise InputError(f"{self.file.name} in {run} belongs to a run on another dataset.")
         fixed = json.loads(json.dumps(fixed))  # as the state holds them, with lists for tuples
-        for name, value in self.state["options"].items():
+        for name, value in current_names(self.state["options"]).items():
             if fixed.get(name) != value:
                 raise InputError(
                     f"the checkpoint was made with {flag(name)} {value}, but {run / CONFIG_FILE} now says "

@@ -16,7 +16,6 @@ GROUPS_VERSION = 1
 RUN_FILE = "run.json"
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.csv"
-DISCOVERY_FILE = "discovery.npz"
 GRAPH_FILE = "graph.csv"
 GROUPS_FILE = "groups.json"
 COMMUNITIES_FILE = "communities.gmt"

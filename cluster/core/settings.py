@@ -10,6 +10,8 @@ from typing import Any, ClassVar, TypeVar, get_args, get_origin
 
 import yaml
 
+from cluster.core.run_folder import RUN_FILE
+from cluster.migrations import current_names
 from data_pipeline.core.errors import InputError, suggestion
 from data_pipeline.core.options import Options, choices_of, field_name, flag, hints_of, is_also_allowed
 from data_pipeline.storage.atomic import replacing
@@ -52,6 +54,8 @@ def read_config(path: Path, known: Iterable[str]) -> dict[str, Any]:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold lines of 'option: value'.")
+    if (path.parent / RUN_FILE).exists():
+        content = current_names(content)
     names = sorted(known)
     values = {}
     for key, value in content.items():

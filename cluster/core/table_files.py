@@ -4,8 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from cluster.core.checkpoints import Damaged, checkpoint_path, checkpoint_steps, read_state
-from cluster.core.run_folder import CHECKPOINT_FOLDER, MODEL_FILE
-from data_pipeline.storage.archives import stored_options
+from cluster.core.run_folder import CHECKPOINT_FOLDER
+from data_pipeline.storage.archives import MODEL_FILE, stored_options
 from data_pipeline.storage.fence import refuse_if_fenced
 from data_pipeline.storage.locations import names_in
 from data_pipeline.storage.table_files import STORED_TABLE, TABLE_FILE, TABLE_FOLDER, TableFile

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from cluster.core.options import TrainOptions
@@ -14,8 +13,6 @@ from data_pipeline.dataset.folder import Dataset, shipped
 
 if TYPE_CHECKING:
     import torch
-
-    from cluster.scoring.array_predictor import ArrayModel
 
 
 class FamilyOptions(Protocol):
@@ -62,8 +59,6 @@ class ModelFamily(ABC, Generic[OwnOptions]):
     """The options that name a file. A run stores them as absolute paths."""
     column_options: tuple[str, ...] = ()
     """The options that name columns. If one is given, `check_columns` is called before any data is prepared."""
-    earlier_defaults: Mapping[str, Any] = MappingProxyType({})
-    """The values of the options that a run from an earlier release was trained with, and does not store."""
 
     def takes(self, model: str) -> bool:
         """Whether `--model` may have this value."""
@@ -120,10 +115,6 @@ class ModelFamily(ABC, Generic[OwnOptions]):
         model = self.load(shipped(run), device)
         model.home = run
         return model
-
-    def load_array_model(self, run: Path, threads: int) -> "ArrayModel | None":
-        """The same model in a form that predicts on CPUs without torch, and so starts sooner, if it has one."""
-        return None
 
     def load_estimator(self, run: Path) -> Any:
         """The same model as an object that predicts from data in memory, for `cluster.load`."""

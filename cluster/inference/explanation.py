@@ -10,14 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from cluster.core.options import ExplainOptions
-from cluster.core.run_folder import (
-    COMMUNITIES_FILE,
-    INTERACTIONS_FILE,
-    MODEL_FILE,
-    NEIGHBOURS_FILE,
-    REPORT_FILE,
-    RunRecord,
-)
+from cluster.core.run_folder import COMMUNITIES_FILE, INTERACTIONS_FILE, NEIGHBOURS_FILE, REPORT_FILE, RunRecord
 from cluster.families.registry import family_of_run
 from cluster.inference.loading import load_scored
 from cluster.runs.opening import find_dataset
@@ -28,7 +21,7 @@ from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.readers.writing import write_tables
-from data_pipeline.storage.archives import stored_model_name
+from data_pipeline.storage.archives import MODEL_FILE, stored_model_name
 from data_pipeline.storage.atomic import copy_all_or_none
 
 FILE_KEYS = {REPORT_FILE: "report", COMMUNITIES_FILE: "communities", NEIGHBOURS_FILE: "neighbours"}

@@ -1,23 +1,19 @@
-"""Load a run's best model, whatever its family. Only a model that needs torch imports it."""
+"""Load a run's best model, whatever its family."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from cluster.core.run_folder import MODEL_FILE, RunRecord
+from cluster.core.run_folder import RunRecord
 from cluster.families.family import ModelFamily
 from cluster.families.registry import family_of_run
 from cluster.launchers.local import Launcher
-from cluster.machine.devices import threads
-from cluster.scoring.array_predictor import ArrayPredictor
 from cluster.scoring.trained import TrainedModel
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import REFIT_FOLDER, shipped
-from t2g.devices.choice import DeviceKind, local_kind
-
-if TYPE_CHECKING:
-    import torch
+from data_pipeline.storage.archives import MODEL_FILE
+from t2g.devices.opening import local_device
 
 
 class Workers(NamedTuple):
@@ -31,26 +27,12 @@ class Workers(NamedTuple):
 
 def load_scored(run: Path, device: str) -> TrainedModel:
     """The best model, which has not seen the held-out rows. device: as `--device`."""
-    return _family_with_model(run).load(run, _open(local_kind(device)))
+    return _family_with_model(run).load(run, local_device(device))
 
 
 def load_shipped(run: Path, device: str) -> TrainedModel:
     """The model for new rows."""
-    return _family_with_model(run).load_shipped(run, _open(local_kind(device)))
-
-
-def load_predictor(run: Path, device: str) -> TrainedModel | ArrayPredictor:
-    """The shipped model in the form that starts soonest, for predictions alone."""
-    family = _family_with_model(run)
-    kind = local_kind(device)
-    model = family.load_array_model(shipped(run), threads()) if kind == "cpu" else None
-    return ArrayPredictor(shipped(run), model) if model else family.load_shipped(run, _open(kind))
-
-
-def _open(kind: DeviceKind) -> "torch.device":
-    from t2g.devices.opening import open_device
-
-    return open_device(kind)
+    return _family_with_model(run).load_shipped(run, local_device(device))
 
 
 def load_for(run: Path, device: str, workers: Workers | None) -> tuple[TrainedModel, Workers | None]:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from cluster.core.options import PredictOptions
-from cluster.inference.loading import Workers, load_for, load_predictor
+from cluster.inference.loading import Workers, load_for
 from cluster.runs.opening import find_dataset_for_reasons
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.readers.writing import write_tables
@@ -20,8 +20,6 @@ def predict(
     workers: Workers | None = None,
 ) -> int:
     """Returns the number of rows written."""
-    if not workers and not options.reasons:
-        return load_predictor(run, options.device).predict(sources, out, reading, options)
     model, workers = load_for(run, options.device, workers)
     if options.reasons:
         model.load_reference(partial(find_dataset_for_reasons, run, options.dataset))

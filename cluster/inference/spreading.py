@@ -10,7 +10,6 @@ from typing import Any
 import pyarrow as pa
 
 from cluster.core.options import EvaluateOptions, JobOptions, PredictOptions
-from cluster.core.run_folder import MODEL_FILE
 from cluster.inference.loading import Workers
 from cluster.inference.parts import Scoring, read_result, read_rows, write_work
 from cluster.launchers.local import Launcher
@@ -23,7 +22,7 @@ from data_pipeline.core.warning import warn
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.parts import SourcePart, cut_into_parts
 from data_pipeline.readers.table import FileSplit, Table
-from data_pipeline.storage.archives import stored_model_name
+from data_pipeline.storage.archives import MODEL_FILE, stored_model_name
 from data_pipeline.storage.atomic import make_folder
 from data_pipeline.storage.locations import absolute, location, names_in, remove
 from data_pipeline.storage.requests import ask_each

@@ -11,7 +11,7 @@ from cluster.launchers.options import LaunchOptions
 from cluster.launchers.plan import JobPlan, Layout, WorkerInfo
 from cluster.machine.devices import device_for_workers
 from data_pipeline.core.errors import InputError
-from data_pipeline.preparation.journal import Advance, Task, in_threads
+from data_pipeline.preparation.journal import Advance, PreparationTask, in_threads
 
 
 class Launcher:
@@ -33,7 +33,7 @@ class Launcher:
         device = device_for_workers(training.device, workers, self.options.wait_seconds)
         return Layout(workers=workers, world_size=workers, device=device)
 
-    def spread(self, tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
+    def spread(self, tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
         """Run the tasks of a preparation, and yield their results in order."""
         return in_threads(tasks, advance)
 

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from jinja2 import ChoiceLoader, Environment, PackageLoader
-from scipy.special import expit, softmax
 
 from cluster.core.run_folder import RunRecord
 from cluster.report import fit_plots
@@ -13,7 +13,7 @@ from cluster.report.pairs import evidence, p_value, stability
 from cluster.report.summaries import describe_scores
 from data_pipeline.dataset.schema import Target
 from data_pipeline.dataset.warning_file import read_warnings
-from t2g.tasks import LogTarget
+from t2g.tasks import Classification, task_of
 
 MOST_CLASSES = 8
 
@@ -33,12 +33,6 @@ def fill(package: str, template: str, facts: dict[str, Any]) -> str:
     return pages.get_template(template).render(facts, evidence=evidence, p_value=p_value, stability=stability)
 
 
-def unit_of(target: Target) -> str:
-    if isinstance(target, LogTarget):
-        return "logarithms of the target"
-    return "deviations of the target" if target.task == "regression" else "log-odds"
-
-
 def describe_test_scores(run: Path) -> str | None:
     record = RunRecord.load(run)
     return f"test {describe_scores(record.test, record.split)}" if record.test else None
@@ -48,7 +42,7 @@ def run_facts(run: Path, target: Target, held_out: HeldOut) -> dict[str, Any]:
     """What run.html needs, except for `model` and `verdict`."""
     facts = {
         "target": target.name,
-        "unit": unit_of(target),
+        "unit": task_of(target).unit,
         "scores": describe_test_scores(run),
         "warnings": read_warnings(run),
         "rows": len(held_out.truth),
@@ -58,18 +52,18 @@ def run_facts(run: Path, target: Target, held_out: HeldOut) -> dict[str, Any]:
 
 
 def _prediction_figures(outputs: np.ndarray, truth: np.ndarray, target: Target) -> dict[str, Any]:
-    if target.task == "regression":
-        predicted = target.restore(outputs[:, 0])
+    task = task_of(target)
+    if not isinstance(task, Classification):
+        predicted = task.predictions(torch.from_numpy(outputs)).numpy()
         return {
             "residuals": fit_plots.residuals(predicted, truth, target.name),
             "calibration": fit_plots.calibration_of_values(predicted, truth, target.name),
         }
-    if target.task == "binary":
-        probabilities = expit(outputs * [-1, 1])
+    probabilities = task.probabilities(outputs)
+    if task.outputs == 1:
         shown_classes = [1]
         calibration = fit_plots.calibration(probabilities[:, 1], truth == 1, target.classes[1])
     else:
-        probabilities = softmax(outputs, axis=1)
         shown_classes = sorted(np.argsort(target.counts)[-MOST_CLASSES:])
         is_right = truth == probabilities.argmax(axis=1)
         calibration = fit_plots.calibration(probabilities.max(axis=1), is_right, "the likeliest class")

@@ -10,6 +10,7 @@ from cluster.core.run_folder import CONFIG_FILE, RunRecord
 from cluster.core.settings import build, read_config, write_config
 from cluster.families.family import FamilyOptions, ModelFamily
 from cluster.families.registry import OPTION_GROUPS, check_data_kind, family_of, model_options, unused_by
+from cluster.migrations import run_options
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.folder import Dataset, is_dataset
 from data_pipeline.dataset.order import default_interleave
@@ -98,21 +99,11 @@ class Configuration:
     @classmethod
     def load(cls, run: Path) -> "Configuration":
         RunRecord.load(run)  # which refuses a folder that holds no run
-        values = _stored_values(run)
-        return cls.of(values.get("source", []), _earlier_defaults(values) | values)
+        values = stored_values(run)
+        return cls.of(values.get("source", []), run_options(values))
 
 
-def _stored_values(run: Path) -> dict[str, Any]:
+def stored_values(run: Path) -> dict[str, Any]:
     groups = (PrepareOptions, TrainOptions, *OPTION_GROUPS.values())
     known = {spec.name for group in groups for spec in fields(group)}
     return read_config(run / CONFIG_FILE, known | {"source"})
-
-
-def _earlier_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {"interleave": 1, "refit": False, **family_of(model_options(values).model).earlier_defaults}
-
-
-def unstored_options(run: Path) -> dict[str, Any]:
-    """The model's options that are newer than the run, with the values that it was in effect trained with."""
-    values = _stored_values(run)
-    return _without(family_of(model_options(values).model).earlier_defaults, set(values))

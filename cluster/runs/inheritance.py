@@ -5,7 +5,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from cluster.core.run_folder import MODEL_FILE, RunRecord
+from cluster.core.run_folder import RunRecord
 from cluster.families.family import FamilyOptions
 from cluster.families.registry import ignored_by
 from cluster.runs.configuration import Configuration
@@ -14,6 +14,7 @@ from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import CacheOptions, PrepareOptions, flag
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import is_dataset
+from data_pipeline.storage.archives import MODEL_FILE
 from data_pipeline.storage.locations import absolute, location
 
 Values = dict[str, Any]

@@ -195,7 +195,7 @@ def refuse_other_preparation(dataset: Dataset, options: PrepareOptions) -> None:
         continued_folder(dataset, location(options.init))
     asked = json.loads(json.dumps(asdict(options)))  # as the manifest holds them
     for spec in fields(options):
-        given = getattr(options, spec.name) != spec.default and spec.name not in ("seed", "part_megabytes", "init")
+        given = getattr(options, spec.name) != spec.default and spec.name not in ("seed", "split_megabytes", "init")
         if given and asked[spec.name] != dataset.options.get(spec.name):
             raise InputError(
                 f"{dataset.folder} is already prepared, and not with this {flag(spec.name)}. "

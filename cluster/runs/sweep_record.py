@@ -7,6 +7,7 @@ from statistics import mean, stdev
 from typing import Any, Literal
 
 from cluster.core.run_folder import DATASET_FOLDER, RunRecord
+from cluster.migrations import sweep_record
 from data_pipeline.core.errors import InputError
 from data_pipeline.storage.atomic import read_record, write_record
 from t2g.metrics import merit
@@ -89,6 +90,7 @@ class SweepRecord:
     def load(cls, folder: Path) -> "SweepRecord":
         stored = read_record(folder / SWEEP_FILE, "sweep", VERSION)
         try:
+            stored = sweep_record(stored)
             return cls(trials=[Trial(**each) for each in stored.pop("trials")], **stored)
         except (KeyError, TypeError) as error:
             raise InputError(f"{folder / SWEEP_FILE} is damaged: {error}") from None

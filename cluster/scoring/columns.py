@@ -9,7 +9,6 @@ from cluster.core.options import PredictOptions
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import Options, flag
 from data_pipeline.dataset.schema import Target
-from t2g.tasks import array_predictions
 
 
 def label_column(values: np.ndarray, target: Target) -> pa.Array:
@@ -38,10 +37,10 @@ def kept_names(options: PredictOptions, added: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(options.keep))
 
 
-def prediction_columns(outputs: np.ndarray, target: Target) -> dict[str, pa.Array | np.ndarray]:
-    values = array_predictions(outputs, target)
+def prediction_columns(values: np.ndarray, target: Target) -> dict[str, pa.Array | np.ndarray]:
+    """values: the task's `predictions`."""
     columns = [values]
-    if target.task == "multiclass":
+    if values.ndim > 1:
         likeliest = label_column(values.argmax(axis=1), target)
         columns = [likeliest, *values.T]
     elif target.named_classes:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT, Schema
-from t2g.tasks import predictions
+from t2g.tasks import task_of
 
 VERSION = 5
 """Version 2 adds `constant`, `empty_is_value` and `flags` to each feature.
@@ -33,11 +33,11 @@ class OnnxInputs(nn.Module):
     def __init__(self, scorer: nn.Module, schema: Schema) -> None:
         super().__init__()
         self.scorer = scorer
-        self.target = schema.target
+        self.task = task_of(schema.target)
         self.numeric = torch.tensor(schema.numeric, dtype=torch.int64)
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        return predictions(self.scorer(codes, numbers[:, self.numeric]), self.target)
+        return self.task.predictions(self.scorer(codes, numbers[:, self.numeric]))
 
 
 def write_export(run: Path, module: nn.Module, folder: Path) -> None:

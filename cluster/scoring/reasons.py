@@ -15,7 +15,7 @@ from data_pipeline.dataset.schema import Schema
 from data_pipeline.storage.archives import read_archive, write_archive
 from t2g.interactions.shapley import Inputs, Shapley, stratified_rows
 from t2g.scoring import RowModel
-from t2g.tasks import LogTarget
+from t2g.tasks import task_of
 
 REFERENCE_FILE = "reference.npz"
 VERSION = 1
@@ -64,7 +64,7 @@ class Reasons:
     def __init__(self, model: RowModel, schema: Schema, reference: Inputs, names: list[str]) -> None:
         """names: from `reason_names`."""
         self.shapley = Shapley(model, schema, reference)
-        self.target = schema.target
+        self.task = task_of(schema.target)
         self.column_names = pa.array(schema.columns)
         self.names = names
 
@@ -78,24 +78,10 @@ class Reasons:
                 yield EncodedRows(*inputs, columns=kept | self._columns(inputs))
 
     def _columns(self, rows: Inputs) -> dict[str, Any]:
-        contributions, base = self._of_raw_score(self.shapley.contributions(rows))
+        contributions, base = self.task.raw_scores(self.shapley.contributions(rows), self.shapley.base)
         order = np.argsort(-np.abs(contributions), axis=1, kind="stable")[:, : len(self.names) // 2]
         largest = np.take_along_axis(contributions, order, axis=1)
         columns = []
         for positions, values in zip(order.T, largest.T, strict=True):
             columns += [self.column_names.take(positions), values]
         return dict(zip(self.names, [*columns, base], strict=True))
-
-    def _of_raw_score(self, contributions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From all outputs to the one score of a row: its contributions (rows, columns), and its base (rows,)."""
-        base = self.shapley.base
-        rows = np.arange(len(contributions))
-        if self.target.task == "multiclass":
-            # A shift of all logits means nothing, so the likeliest class's is taken from their mean.
-            likeliest = (base + contributions.sum(axis=1)).argmax(axis=1)
-            return contributions[rows, :, likeliest] - contributions.mean(axis=2), base[likeliest] - base.mean()
-        if isinstance(self.target, LogTarget):
-            return contributions[..., 0], np.log(self.target.restore(base)).repeat(len(rows))
-        if self.target.task == "regression":
-            return contributions[..., 0] * self.target.deviation, self.target.restore(base).repeat(len(rows))
-        return contributions[..., 0], base.repeat(len(rows))

@@ -27,7 +27,7 @@ from data_pipeline.dataset.schema import Target
 from data_pipeline.readers.writing import write_tables
 from t2g.metrics import GROUPS, METRICS, WEIGHTS
 from t2g.scoring import RowModel
-from t2g.tasks import RowLoss
+from t2g.tasks import RowLoss, task_of
 
 if TYPE_CHECKING:
     from t2g.judging.scores import Scores
@@ -162,7 +162,8 @@ class TableModel(TrainedModel):
 
     def _prediction_tables(self, rows: Iterable[EncodedRows], metrics: "Scores | None" = None) -> Iterator[pa.Table]:
         for scored in self._score(rows, metrics):
-            yield pa.table(scored.columns | prediction_columns(scored.outputs.cpu().numpy(), self.schema.target))
+            values = task_of(self.schema.target).predictions(scored.outputs).cpu().numpy()
+            yield pa.table(scored.columns | prediction_columns(values, self.schema.target))
 
     def _new_metrics(self, **settings: Any) -> "Scores":
         from t2g.judging.scores import Scores  # torchmetrics takes seconds to load, and `predict` does not need it

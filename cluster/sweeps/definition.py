@@ -10,7 +10,8 @@ from cluster.core.options import JobOptions
 from cluster.core.run_folder import CONFIG_FILE
 from cluster.core.settings import build
 from cluster.families.registry import SCHEDULE_OPTIONS, check_data_kind, family_of, warn_of_ignored
-from cluster.runs.configuration import Configuration, unstored_options, with_absolute_paths
+from cluster.migrations import unstored_options
+from cluster.runs.configuration import Configuration, stored_values, with_absolute_paths
 from cluster.runs.opening import refuse_other_preparation
 from cluster.runs.sweep_record import SWEEP_FILE, SweepRecord, trial_run
 from cluster.sweeps.options import SweepOptions
@@ -129,7 +130,7 @@ class Definition:
         # Trials that start now have to compare with those that an earlier release trained.
         first_run = record.trials and trial_run(folder, record.trials[0])
         if first_run and (first_run / CONFIG_FILE).exists():
-            self.earlier_defaults = unstored_options(first_run)
+            self.earlier_defaults = unstored_options(stored_values(first_run))
         return record
 
     def _refuse_other_sweep(self, folder: Path, record: SweepRecord) -> None:

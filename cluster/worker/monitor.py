@@ -31,6 +31,8 @@ KERNELS = {
 class Monitor(Callback):
     """Turns the results of the steps into rows of metrics.csv, and keeps the run's record up to date."""
 
+    state_key = "monitor"
+
     def __init__(self, task: TrainingTask) -> None:
         self.task = task
         self.record = task.record
@@ -76,7 +78,7 @@ class Monitor(Callback):
         columns = [*TRAINING_COLUMNS, *(f"valid_{name}" for name in ("loss", *self.score_names))]
         self.metrics = MetricsLog(self.task.run, self.task.scratch, columns, self.history, module.step)
         self.bar = progress_bar(
-            "refit" if self.task.is_refit else "train", module.steps, initial=module.step, bar_format=BAR
+            "refit" if self.task.is_refit else "train", trainer.max_steps, initial=module.step, bar_format=BAR
         )
         self.has_started = True
 

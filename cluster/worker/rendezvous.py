@@ -15,11 +15,11 @@ from data_pipeline.core.errors import InputError
 from t2g.devices.opening import open_device
 
 
-def join_process_group(plan: JobPlan, worker: WorkerInfo, scratch: Path) -> tuple[torch.device, dist.Store]:
+def join_process_group(plan: JobPlan, worker: WorkerInfo, scratch: Path) -> torch.device:
     device = open_device(plan.device, worker.local_rank)
     store = open_store(plan, worker, scratch)
     form_process_group(plan, worker, device, store)
-    return device, store
+    return device
 
 
 def open_store(plan: JobPlan, worker: WorkerInfo, scratch: Path) -> dist.Store:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from cluster.core.options import TrainOptions
-from cluster.core.run_folder import MODEL_FILE, RunRecord
+from cluster.core.run_folder import RunRecord
 from cluster.launchers.plan import Plan, WorkerInfo
 from data_pipeline.dataset.folder import REFIT_FOLDER, Dataset
 from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE
+from data_pipeline.storage.archives import MODEL_FILE
 from data_pipeline.storage.atomic import copy_file, make_folder
 from data_pipeline.storage.locations import absolute, location, remove
 

@@ -1,70 +1,69 @@
 """One worker's training of a LightningModule. The same code runs on one CPU process and on many nodes of GPUs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 
-import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback
 
 from cluster.core.checkpoints import opened, resume_step
 from cluster.core.outcomes import JobStopped
-from cluster.worker.feeding import StepDataModule
+from cluster.core.table_files import remove_unused_table_files
+from cluster.worker.checkpointing import Checkpointing, RunCheckpointIO
 from cluster.worker.monitor import Monitor
 from cluster.worker.rendezvous import join_process_group
-from cluster.worker.saving import Saving
-from cluster.worker.selection import KeepBest, KeepLast
-from cluster.worker.stopping import StopOnSignal
 from cluster.worker.task import TrainingTask
-from cluster.worker.trainer import WorkerTrainer
+from data_pipeline.storage.archives import MODEL_FILE
+from t2g.devices.opening import open_device
 from t2g.distributed.transports import SharedMemoryTransport
+from t2g.training.datamodule import StepDataModule
+from t2g.training.fit import KeepBest, fit
 from t2g.training.stepping import SteppedModule
-
-
-class ProcessGroup(NamedTuple):
-    """One worker's device, and the store by which the workers have met."""
-
-    device: torch.device
-    store: dist.Store
+from t2g.training.strategy import WorkerGroup, WorkerStrategy
 
 
 @contextmanager
-def process_group(task: TrainingTask) -> Iterator[ProcessGroup]:
+def process_group(task: TrainingTask) -> Iterator[WorkerGroup]:
     """After a failure the group is left as it is, since another worker may be waiting in it."""
-    yield ProcessGroup(*join_process_group(task.plan, task.worker, task.scratch))
+    plan = task.plan
+    if plan.world_size == 1:
+        yield WorkerGroup(open_device(plan.device, task.worker.local_rank))
+        return
+    group = WorkerGroup(join_process_group(plan, task.worker, task.scratch), task.worker.rank, plan.world_size)
+    if task.worker.host is None and group.device.type == "cpu":
+        group = replace(group, transport=SharedMemoryTransport(task.scratch, plan.wait_seconds))
+    yield group
     dist.destroy_process_group()
 
 
 def train_module(
-    task: TrainingTask, group: ProcessGroup, build_module: Callable[[StepDataModule, torch.device], SteppedModule]
+    task: TrainingTask, group: WorkerGroup, build_module: Callable[[StepDataModule], SteppedModule]
 ) -> None:
     """Resume from the run's newest intact checkpoint, if there is one, and train to the end or to a signal."""
-    plan = task.plan
-    data = StepDataModule(task)
+    options = task.options
+    intervals = (options.checkpoint_every, task.plan.pause_at)
+    data = StepDataModule(task.dataset, options, task.model_options.seed, intervals)
+    data.interleave = options.interleave or 1
     if data.interleave == 1:
-        task.dataset.share_verification(task.worker.rank, plan.world_size, data.batch_size)
-    device, store = group
-    module = build_module(data, device)
-    module.steps = task.options.steps(module.rows)
-    module.world_size = plan.world_size
-    on_one_machine = task.worker.host is None
-    if plan.world_size > 1 and on_one_machine and device.type == "cpu":
-        module.transport = SharedMemoryTransport(task.scratch, plan.wait_seconds)
+        task.dataset.share_verification(group.rank, group.world_size, data.batch_size)
+    module = build_module(data)
 
-    keeping = KeepLast if task.is_refit else KeepBest
-    best = keeping(task.run, task.record, module.steps, task.options, saves=task.worker.rank == 0)
-    monitor = Monitor(task) if task.worker.rank == 0 else None
-    saving = Saving(task, best, monitor)
-    _resume(task, store, saving, module)
+    def keep(module: SteppedModule) -> None:
+        if group.rank == 0 or module.is_sharded:
+            module.save_model(task.run / MODEL_FILE)
+        if group.rank == 0:
+            remove_unused_table_files(task.run)
+        task.record.best_step = best.step
+        task.record.valid = best.scores
 
-    callbacks: list[Callback] = [best, monitor] if monitor else [best]
-    callbacks += [saving, StopOnSignal(task.signals, saving, plan.pause_at)]
+    best = KeepBest(options.steps(module.rows), options, keep)
+    monitor = Monitor(task) if group.rank == 0 else None
+    step = group.broadcast(resume_step(task.run, task.record) if group.rank == 0 else 0)
     try:
-        if not best.ended and module.step < module.steps:
-            task.discard_refit()
-            data.start_fetching(module.step, module.steps)
-            WorkerTrainer(device, callbacks, task.scratch, validates=not task.is_refit).fit(module, datamodule=data)
+        with opened(task.run, step) if step else nullcontext() as resumed:
+            strategy = WorkerStrategy(group, RunCheckpointIO(task.run, options.keep_checkpoints, resumed))
+            callbacks = [*filter(None, [monitor]), Checkpointing(task, group, best, monitor, resumed)]
+            fit(module, data, strategy, best, callbacks, resumed.file if resumed else None)
     except BaseException as error:
         if isinstance(error, JobStopped):
             task.record.state = "stopped"
@@ -72,20 +71,6 @@ def train_module(
             with suppress(OSError):
                 monitor.close()
         raise
-    finally:
-        data.close()
-    dist.barrier()
+    group.barrier()
     if monitor:
         monitor.close()
-
-
-def _resume(task: TrainingTask, store: dist.Store, saving: Saving, module: SteppedModule) -> None:
-    """Rank 0 picks the checkpoint, and every worker loads it."""
-    key = "refit step" if task.is_refit else "step"
-    if task.worker.rank == 0:
-        store.set(key, str(resume_step(task.run, task.record)))
-    step = int(store.get(key))
-    if step:
-        with opened(task.run, step) as checkpoint:
-            saving.restore(checkpoint, module)
-    dist.barrier()  # so that no checkpoint is removed while another worker still reads it

@@ -8,9 +8,6 @@ from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
 from data_pipeline.core.errors import InputError
 
-PLAIN_NAMES = {"waves": "frequencies", "links": "edges", "part_megabytes": "split_megabytes"}
-"""These fields are stored under one name and shown under another. Flags and YAML files take both."""
-
 
 def option(default: Any, help: str, *, least: float | None = None, most: float | None = None, **extra: Any) -> Any:
     """A dataclass field with its help and bounds. `whole` names the items of a list that commas do not split.
@@ -22,13 +19,12 @@ def option(default: Any, help: str, *, least: float | None = None, most: float |
 
 def flag(name: str) -> str:
     """A field's flag, as help and messages show it."""
-    return "--" + PLAIN_NAMES.get(name, name).replace("_", "-")
+    return "--" + name.replace("_", "-")
 
 
 def field_name(text: str) -> str:
     """The field that a flag or a YAML key names."""
-    name = text.strip().lower().lstrip("-").replace("-", "_")
-    return next((stored for stored, plain in PLAIN_NAMES.items() if plain == name), name)
+    return text.strip().lower().lstrip("-").replace("-", "_")
 
 
 hints_of: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
@@ -116,7 +112,9 @@ class PrepareOptions(ReadOptions, SeedOptions):
     item: str | None = option(None, "for such a log: the column of the items")
     negatives: tuple[str, ...] = option((), "for such a log: the items to rank each test item among", whole="SOURCE")
     task: Literal["auto", "binary", "multiclass", "regression"] = option("auto", "the kind of target")
-    positive: str | None = option(None, "the positive class (default: 1, true or yes; otherwise the rarer one)")
+    positive: str | None = option(
+        None, "the positive class (default: true, or the larger number, or else the rarer one)"
+    )
     weight: str | None = option(None, "a column of weights for the rows, which is not used to predict")
     group_by: str | None = option(None, "a column whose rows of one value stay in one split; it gives group_auc")
     categorical: tuple[str, ...] = option((), "columns to read as categories; shell-style patterns work")
@@ -148,7 +146,7 @@ class PrepareOptions(ReadOptions, SeedOptions):
     forget_after: int | None = option(
         None, "with --init: drop a value once the training rows of this many runs in a row have lacked it", least=1
     )
-    part_megabytes: float = option(
+    split_megabytes: float = option(
         64.0,
         "size of the file splits that are spread over a cluster, and kept when done",
         least=0.001,

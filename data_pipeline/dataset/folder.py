@@ -20,6 +20,7 @@ from data_pipeline.core.randomness import permutation
 from data_pipeline.dataset.order import TILE
 from data_pipeline.dataset.schema import ENCODER_FILE, FIRST_VALUE, SCHEMA_FILE, Schema
 from data_pipeline.dataset.split import Split, refit_splits, split_of_options
+from data_pipeline.migrations import renamed
 from data_pipeline.storage.archives import MODEL_FILE
 from data_pipeline.storage.atomic import read_record, write_record
 from data_pipeline.storage.cache import ShardCache
@@ -112,7 +113,7 @@ class Dataset:
         manifest = read_record(self.folder / MANIFEST_FILE, "dataset", VERSION)
         try:
             self.fingerprint: str = manifest["fingerprint"]
-            self.options: dict[str, Any] = manifest["options"]
+            self.options: dict[str, Any] = renamed(manifest["options"])
             self.tables: list[dict[str, Any]] = manifest.get("tables", [])
             self.split: Split = manifest.get("split") or split_of_options(self.options)
             self.shards = {split: [Shard(**shard) for shard in manifest["shards"][split]] for split in SPLITS}

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, Feature, Scale, Schema
+from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, Feature, Schema
+from data_pipeline.migrations import constant_of_schema_1, rows_of_schema_1
 
 LARGEST_USUAL_MIN_COUNT = 10
 CELLS_OF_A_LARGE_TABLE = 500_000
@@ -34,23 +35,10 @@ class Profile:
 def profiles_of(schema: Schema, vocabulary: pa.Table) -> list[Profile]:
     starts = np.cumsum([0, *(feature.values for feature in schema.features)])
     owned = [vocabulary.slice(start, feature.values) for start, feature in zip(starts, schema.features, strict=False)]
-    rows, exact = _training_rows(schema, owned)
+    rows = schema.rows or sum(schema.target.counts)
+    rows, exact = (rows, True) if rows else rows_of_schema_1(schema, owned)
     large = rows * len(schema.features) >= CELLS_OF_A_LARGE_TABLE
     return [_profile(feature, own, rows, exact, large) for feature, own in zip(schema.features, owned, strict=True)]
-
-
-def _training_rows(schema: Schema, owned: list[pa.Table]) -> tuple[int, bool]:
-    """Their number, and whether that is exact. Where it is not stored, two columns that agree on it confirm it."""
-    rows = schema.rows or sum(schema.target.counts)
-    if rows:
-        return rows, True
-    bounds = [
-        round(own["count"].to_numpy().sum() / (1 - feature.missing_share))
-        for feature, own in zip(schema.features, owned, strict=True)
-        if own.num_rows
-    ]
-    rows = max(bounds, default=1)
-    return rows, bounds.count(rows) > 1
 
 
 def _profile(feature: Feature, own: pa.Table, rows: int, exact: bool, large: bool) -> Profile:
@@ -82,12 +70,4 @@ def _profile(feature: Feature, own: pa.Table, rows: int, exact: bool, large: boo
 def _constant_number(feature: Feature, own: pa.Table, rows: int) -> float | None:
     if feature.low is not None:
         return feature.low if feature.low == feature.high else None
-    # Schema version 1 has no range. A constant leaves a bare centre, and a whole one has a code of its own.
-    scale = feature.scale or Scale()
-    if scale != Scale(scale.centre) or feature.missing_share == 1:
-        return None
-    if not scale.centre.is_integer():
-        return None if own.num_rows else scale.centre
-    present = round(rows * (1 - feature.missing_share))
-    only_centre = own["value"].to_pylist() == [str(int(scale.centre))] and own["count"][0].as_py() >= present
-    return scale.centre if only_centre else None
+    return constant_of_schema_1(feature, own, rows)

@@ -63,7 +63,7 @@ LONGEST_VECTOR = 1024
 
 WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
-Task = Literal["binary", "multiclass", "regression", "ranking"]
+TaskKind = Literal["binary", "multiclass", "regression", "ranking"]
 LIMIT = 6.0
 """Standardised numbers are clipped to this many deviations."""
 
@@ -209,7 +209,7 @@ class Target:
     """The column to predict, with its statistics in the training rows."""
 
     name: str
-    task: Task
+    task: TaskKind
     classes: tuple[str, ...] = ()
     """The user's labels. Of two, the second is the positive one."""
     counts: tuple[int, ...] = ()

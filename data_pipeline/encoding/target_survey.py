@@ -11,7 +11,7 @@ from data_pipeline.core.errors import InputError, listing
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
-from data_pipeline.dataset.schema import MISSING_NUMBERS, Target, Task, larger_number
+from data_pipeline.dataset.schema import MISSING_NUMBERS, Target, TaskKind, larger_number
 from data_pipeline.encoding.labels import MOST_CLASSES, MOST_INTEGER_CLASSES, flag_key, label_key
 from data_pipeline.encoding.values.survey import ColumnSurvey
 from data_pipeline.readers.record_batch import RecordBatch
@@ -120,7 +120,7 @@ class TargetSurvey:
             raise InputError(f"{numbers.first_unread}, which is not a number. For classes, pass --task multiclass.")
         return Target(self.name, task, spelling=numbers.convention(options, table_conventions))
 
-    def _infer_task(self, labels: _Labels) -> Task:
+    def _infer_task(self, labels: _Labels) -> TaskKind:
         if len(labels.rows) == 2:
             return "binary"
         numbers = self.column.numbers
@@ -133,7 +133,7 @@ class TargetSurvey:
             return "multiclass"
         return "regression" if numbers.read > 4 * numbers.unread else "multiclass"
 
-    def _class_target(self, source: str, task: Task, labels: _Labels, options: PrepareOptions) -> Target:
+    def _class_target(self, source: str, task: TaskKind, labels: _Labels, options: PrepareOptions) -> Target:
         most = 2 if task == "binary" else MOST_CLASSES
         if len(labels.rows) > most:
             held = listing(list(labels.rows))
@@ -172,7 +172,7 @@ class TargetSurvey:
         else:
             log.info(f"the target {self.name!r} has few values, so {taken}")
 
-    def _warn_of_classes(self, source: str, task: Task, rows: dict[str, int]) -> None:
+    def _warn_of_classes(self, source: str, task: TaskKind, rows: dict[str, int]) -> None:
         stray = [label for label in rows if rows[label] == 1 or label.lower() in MISSING_NUMBERS]
         if stray and task == "multiclass":
             warn(f"{source}: check the labels {listing(stray)} of {self.name!r}. Each is taken as a class.", self.name)

@@ -1,5 +1,6 @@
 """A prepared dataset as a LightningDataModule."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,23 @@ SCORED_ROWS = 4096
 GPU_SCORED_VALUES = 1 << 23
 
 
+def global_seed() -> int:
+    """The seed that Lightning's `seed_everything` was given, or else 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
 class TableDataModule(LightningDataModule):
     """Serves each worker its share of every global batch.
 
     batch_size: rows in a step over all workers. By default it follows the size of the table.
+    seed: of the rows' order. By default it is that of `seed_everything`, or else 0.
     """
 
-    def __init__(self, folder: str | Path | Dataset, batch_size: int | None = None, seed: int = 0) -> None:
+    def __init__(self, folder: str | Path | Dataset, batch_size: int | None = None, seed: int | None = None) -> None:
         super().__init__()
         self.dataset = folder if isinstance(folder, Dataset) else Dataset(folder)
         self.batch_size = batch_size or default_batch_size(self.dataset.rows["train"])
-        self.seed = seed
+        self.seed = global_seed() if seed is None else seed
         self.interleave = 1
         """As `--interleave`. On several nodes that read from S3, set it to a multiple of their number."""
         self.steps: int | None = None
@@ -42,6 +49,9 @@ class TableDataModule(LightningDataModule):
     def test_dataloader(self) -> BatchLoader:
         return self._loader("test", self._scoring_batch_size())
 
+    def predict_dataloader(self) -> BatchLoader:
+        return self.test_dataloader()
+
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """From pinned memory a batch travels while a GPU still works on the steps before it."""
         if not self._on_gpu() or isinstance(batch, Batches):
@@ -49,7 +59,7 @@ class TableDataModule(LightningDataModule):
         return type(batch)(*(each.pin_memory() if isinstance(each, Tensor) and each.is_cpu else each for each in batch))
 
     def rank_and_world_size(self) -> tuple[int, int]:
-        """Which share of each batch this process gets. By default the Trainer says."""
+        """Which share of each batch this process gets."""
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
 
     def _on_gpu(self) -> bool:

@@ -16,19 +16,19 @@ from data_pipeline.storage.locations import names_in
 
 Advance = Callable[[int], object]
 """Takes the bytes that a task has got through since its last call."""
-Task = Callable[[Advance], Any]
+PreparationTask = Callable[[Advance], Any]
 """Gives plain JSON values. It may run twice, and in another process."""
-Spread = Callable[[Sequence[Task], Advance], Iterator[Any]]
+Spread = Callable[[Sequence[PreparationTask], Advance], Iterator[Any]]
 """Runs tasks, here or elsewhere, and gives their results in order."""
 MOST_THREADS = 4
 """Each holds a file split in memory."""
 
 
-def in_turn(tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
+def in_turn(tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
     return (task(advance) for task in tasks)
 
 
-def in_threads(tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
+def in_threads(tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
     """When one fails or the caller gives up, the others end at their next report, and before this does."""
     if min(len(tasks), pa.cpu_count()) < 2:
         yield from in_turn(tasks, advance)
@@ -48,7 +48,7 @@ def in_threads(tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
         pool.shutdown(cancel_futures=True)
 
 
-def _run_and_keep(task: Task, path: Path, advance: Advance) -> Any:
+def _run_and_keep(task: PreparationTask, path: Path, advance: Advance) -> Any:
     """The result goes through JSON at once, so that a resumed preparation sees the same values."""
     text = json.dumps(task(advance))
     with replacing(path) as file:
@@ -63,7 +63,7 @@ class Journal:
         self.folder = folder
         self.spread = spread
 
-    def run(self, activity: str, tasks: Sequence[Task], sizes: Sequence[int] | None = None) -> Iterator[Any]:
+    def run(self, activity: str, tasks: Sequence[PreparationTask], sizes: Sequence[int] | None = None) -> Iterator[Any]:
         """Each task's result, in order. With the bytes of each in `sizes`, a bar shows the progress."""
         stored = set(names_in(self.folder))
         paths = [self.folder / f"{activity}-{i}.json" for i in range(len(tasks))]

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from fhim.migrations import fit_facts
+
 SYMMETRIC = (0,)
 ASYMMETRIC = (1, -1)
 """The `sides` of one factor."""
@@ -124,13 +126,14 @@ class Fit:
 
     @classmethod
     def from_facts(cls, facts: dict[str, Any], weights: np.ndarray) -> "Fit":
+        facts = fit_facts(facts)
         intercept = facts["intercept"]
         return cls(
             intercept=np.array(intercept) if np.ndim(intercept) else intercept,
             weights=weights,
             signs=np.array(facts["signs"]).reshape(-1, *np.shape(intercept)),
             converged=facts["converged"],
-            sides=np.array(facts.get("sides", ()), dtype=np.intp),
-            promising=np.array(facts.get("promising", ()), dtype=np.intp).reshape(-1, 2),
-            scanned=facts.get("scanned", -1),
+            sides=np.array(facts["sides"], dtype=np.intp),
+            promising=np.array(facts["promising"], dtype=np.intp).reshape(-1, 2),
+            scanned=facts["scanned"],
         )

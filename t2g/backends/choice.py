@@ -14,14 +14,19 @@ from t2g.optimization.table_learner import TableLearner
 KERNELS = ("auto", "torch", "compiled", "triton")
 
 
-def choose_backend(learner: TableLearner, kernel: str, rows: int, batch_size: int) -> StepBackend:
-    """kernel: as `--kernel`. rows: the table's training rows. All workers call this together, and choose alike."""
+def choose_backend(
+    learner: TableLearner, kernel: str, rows: int, batch_size: int, forgone: str | None = None
+) -> StepBackend:
+    """All workers call this together, and choose alike.
+
+    kernel: as `--kernel`. rows: the table's training rows. forgone: the caller's reason for plain PyTorch.
+    """
     if kernel not in KERNELS:
         raise InputError(f"kernel takes one of {', '.join(KERNELS)}, not {kernel!r}.")
     precision = choose_precision(learner.options.precision, rows, learner.device)
     backend: StepBackend | str
-    if kernel in ("torch", "compiled"):
-        backend = f"--kernel is {kernel}"
+    if forgone or kernel in ("torch", "compiled"):
+        backend = forgone or f"--kernel is {kernel}"
     elif kernel == "triton" or learner.device.type == "cuda":
         backend = _triton(learner, precision, batch_size, asked=kernel == "triton")
     else:
@@ -35,7 +40,7 @@ def choose_backend(learner: TableLearner, kernel: str, rows: int, batch_size: in
 
 def _fused(learner: TableLearner) -> StepBackend | str:
     """The back end, or why it cannot be had."""
-    if reason := fused_fallback_reason(learner.options, learner.network.node_schema, learner.device.type):
+    if reason := fused_fallback_reason(learner.network, learner.device.type):
         return reason
     from t2g.backends.fused.backend import FusedBackend
 
@@ -46,7 +51,7 @@ def _triton(learner: TableLearner, precision: str, batch_size: int, asked: bool)
     """The back end, or why it cannot be had. On a GPU it has to pass its self-check on every worker."""
     on_gpu = learner.device.type == "cuda"
     precision = precision if on_gpu else "32"
-    reason = triton_fallback_reason(learner.network, learner.device, training=True)
+    reason = triton_fallback_reason(learner.network, learner.device)
     worth_a_warning = asked or not reason
     if on_gpu and not reason:
         from t2g.backends.self_check import check_triton

@@ -33,13 +33,13 @@ def diagnose(device: torch.device) -> tuple[bool, str]:
 
 
 def _check_gpu(schema: Schema, options: ModelOptions, device: torch.device) -> Verdict:
-    if reason := triton_fallback_reason(build_network(schema, options), device, training=True):
+    if reason := triton_fallback_reason(build_network(schema, options), device):
         return Verdict(reason)
     return check_triton(schema, options, choose_precision("auto", LARGE_ROWS, device), device, MOST_ROWS)
 
 
 def _check_cpu(schema: Schema, options: ModelOptions, device: torch.device) -> Verdict:
-    if reason := fused_fallback_reason(options, schema, device.type):
+    if reason := fused_fallback_reason(build_network(schema, options), device.type):
         return Verdict(reason)
     from t2g.backends.fused.backend import FusedBackend
 

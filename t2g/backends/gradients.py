@@ -1,5 +1,6 @@
 """One worker's forward and backward pass in plain PyTorch, on the dense graph and on sampled ones."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from t2g.nn.sparse import RowGradients
 from t2g.nn.tiles import chunks, for_each_tile, tiled
 from t2g.numerics.fixed_point import on_grid
 from t2g.optimization.weighting import TrainingLoss
-from t2g.reward import Probes, sampled_adjacency
+from t2g.reward import Probes, plan_probes, sampled_adjacency
 
 
 class WorkerSums(NamedTuple):
@@ -92,11 +93,20 @@ def graph_tile_weights(place: BatchPlace, interval: int | None) -> np.ndarray:
     return np.where(tiles % interval, 0.0, interval)
 
 
+@lru_cache(maxsize=8)
+def tile_plan(place: BatchPlace, graphs: int, interval: int | None, device: torch.device) -> tuple[Tensor, ...]:
+    """The probes' tiles and graphs, and each tile's weight in the objective and in the graph's gradient."""
+    probe_tiles, probe_graphs, probe_weights = plan_probes(place.size, graphs).within(place)
+    weights = np.r_[np.ones(-(-place.rows // TILE)), probe_weights]
+    arrays = (probe_tiles, probe_graphs, weights, graph_tile_weights(place, interval))
+    return tuple(upload(each, device) for each in arrays)
+
+
 def _plan_tiles(network: Network, batch: Batch, probes: Probes) -> _Tiles:
     rows, numbers = network.embedding.tiles(batch.codes, batch.numbers)
     row_weights = batch.weight.prod(dim=1).double() / network.schema.target.mean_weight
-    probe_tiles, probe_graphs, probe_weights = probes.within(batch.place)
-    sources = upload(probe_tiles, rows.device)
+    plan = tile_plan(batch.place, len(probes.rows), network.options.graph_interval, rows.device)
+    sources, probe_graphs, weights, graph_weights = plan
 
     def with_probes(values: Tensor) -> Tensor:
         return torch.cat([values, values[sources]])
@@ -106,11 +116,11 @@ def _plan_tiles(network: Network, batch: Batch, probes: Probes) -> _Tiles:
         numbers=with_probes(numbers),
         labels=with_probes(tiled(batch.target)),
         row_weights=with_probes(tiled(row_weights)),
-        weights=upload(np.r_[np.ones(len(rows)), probe_weights], rows.device),
-        graph_weights=upload(graph_tile_weights(batch.place, network.options.graph_interval), rows.device),
+        weights=weights,
+        graph_weights=graph_weights,
         own=len(rows),
         probe_sources=sources,
-        probe_graphs=upload(probe_graphs, rows.device),
+        probe_graphs=probe_graphs,
     )
 
 

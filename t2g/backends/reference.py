@@ -1,6 +1,6 @@
 """The step in plain PyTorch. It takes any model on any device, and the other back ends are tested against it."""
 
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -11,10 +11,20 @@ from data_pipeline.loading.loader import Batch, Batches
 from t2g.backends.backend import StepBackend
 from t2g.backends.gradients import WorkerSums, accumulate_gradients
 from t2g.backends.step_graph import AutogradGraph, StepGraph
-from t2g.optimization.averaging import Averaging
+from t2g.nn.sparse import RowGradients
+from t2g.optimization.averaging import Averaging, averaging_weight
 from t2g.optimization.table_learner import TableLearner
 
 ASYNCHRONOUS_STEPS_AT_ONCE = 20
+
+
+class OwnGradients(NamedTuple):
+    """One worker's part of a step, before the exchange."""
+
+    graph: StepGraph
+    sums: WorkerSums
+    dense: list[Tensor]
+    """The gradients of the network's weights, and then that of the graph's matrix."""
 
 
 class TorchBackend(StepBackend):
@@ -34,26 +44,41 @@ class TorchBackend(StepBackend):
         return {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
-        learner = self.learner
-        learner.store.fetch()
-        graph = AutogradGraph(learner, batch.size)
-        for weights in learner.graph_weights:
-            weights.grad = None
-        sums = self.accumulate_gradients(batch, graph)
-        gradients = [cast(Tensor, leaf.grad) for leaf in self._leaves(graph)]
-        stop = sums.loss.new_full((), learner.wants_stop)
-        totals = [sums.loss, sums.probe_losses, stop, *gradients]
-        touched = learner.store.exchange(totals, sums.touched, self._most_entries(batch, graph))
+        results, touched = self.backward(batch)
+        step = self.learner.step
+        self.learner.update(touched)
+        self.averaging.follow(averaging_weight(step))
+        return results
 
-        # From here on every worker holds the same numbers, and repeats the same arithmetic.
-        means = [sums.loss, *gradients]
-        torch._foreach_div_(means, batch.size)
-        learner.watch(torch.cat([each.flatten() for each in means]).sum())
-        rewards = graph.backward(sums.loss, sums.probe_losses)
-        step = learner.step
-        learner.update(touched)
-        self.averaging.follow(step)
-        return {"loss": sums.loss, "stop": stop} | rewards
+    def backward(self, batch: Batch) -> tuple[dict[str, Tensor], list[RowGradients]]:
+        """Set the dense weights' `grad` to the global batch's mean. Returns the results and the rows' gradients."""
+        self.learner.store.fetch()
+        own = self.own_gradients(batch)
+        stop, touched = self.exchange(own, batch)
+        results = self.finish_gradients(own, batch.size)
+        self.learner.watch(results.pop("total"))
+        return results | {"stop": stop}, touched
+
+    def own_gradients(self, batch: Batch) -> OwnGradients:
+        graph = AutogradGraph(self.learner, batch.size)
+        sums = self.accumulate_gradients(batch, graph)
+        return OwnGradients(graph, sums, [cast(Tensor, leaf.grad) for leaf in self._leaves(graph)])
+
+    def exchange(self, own: OwnGradients, batch: Batch) -> tuple[Tensor, list[RowGradients]]:
+        """Sum `own` over the workers, in place. Returns the votes to stop, and all workers' gradients of the rows."""
+        stop = own.sums.loss.new_full((), self.learner.wants_stop)
+        totals = [own.sums.loss, own.sums.probe_losses, stop, *own.dense]
+        return stop, self.learner.store.exchange(totals, own.sums.touched, self._most_entries(batch, own.graph))
+
+    def finish_gradients(self, summed: OwnGradients, batch_size: int) -> dict[str, Tensor]:
+        """Every worker holds the same numbers by now, and repeats the same arithmetic. `total` is finite if all are."""
+        loss = summed.sums.loss
+        means = [loss, *summed.dense]
+        torch._foreach_div_(means, batch_size)
+        total = torch.cat([each.flatten().double() for each in means]).sum()
+        for weights in self.learner.graph_weights:
+            weights.grad = None
+        return {"loss": loss, "total": total} | summed.graph.backward(loss, summed.sums.probe_losses)
 
     def accumulate_gradients(self, batch: Batch, graph: StepGraph) -> WorkerSums:
         """This worker's sums. It sets the `grad` of the network's weights and of `graph.matrix`."""

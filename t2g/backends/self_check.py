@@ -16,12 +16,13 @@ from data_pipeline.loading.loader import Batches, BatchPlace
 from t2g.backends.backend import StepBackend
 from t2g.backends.reference import TorchBackend
 from t2g.backends.support import one_line
-from t2g.models import build_network
+from t2g.models import build_network, with_task
 from t2g.optimization.table_learner import TableLearner
 from t2g.options import ModelOptions
-from t2g.tasks import with_loss
+from t2g.own_models import naming
 
-STEPS = 3
+STEPS = 4
+"""One warms up, two are replayed from a CUDA graph, and the last is ragged."""
 MOST_ROWS = 8192
 VOCABULARIES = (1, 30, 1000)
 """The columns have these many values in turn, so that some ids are hot and some are rare."""
@@ -50,7 +51,8 @@ def check_triton(schema: Schema, options: ModelOptions, precision: str, device: 
 
         return TritonBackend(learner, precision)
 
-    return check_backend(make, StandIn(schema, options, device, min(rows, MOST_ROWS)), precision)
+    with naming([options.model]):  # whose class has built the run's own network already
+        return check_backend(make, StandIn(schema, options, device, min(rows, MOST_ROWS)), precision)
 
 
 def check_backend(make: MakeBackend, stand_in: "StandIn", precision: str) -> Verdict:
@@ -84,7 +86,7 @@ class StandIn:
             replace(feature, values=VOCABULARIES[i % len(VOCABULARIES)], buckets=0)
             for i, feature in enumerate(schema.features)
         )
-        self.schema = with_loss(replace(schema, features=features), options)
+        self.schema = with_task(replace(schema, features=features), options)
         # With the run's own rates, a run that is set to diverge would fail the check.
         self.options = replace(options, seed=0, learning_rate=1e-4, embedding_learning_rate=0.01)
         self.device = device
@@ -122,7 +124,8 @@ class StandIn:
                 weights.data.normal_(0, 1, generator=random)
         counts = torch.randint(1, 100, (len(network.embedding.table),), generator=random).float()
         counts[network.embedding.starts + MISSING] = torch.inf  # as in a dataset, so an unused entry stays unused
-        learner = TableLearner(network, counts)
+        learner = TableLearner(network)
+        learner.count_codes(counts)
         for module in (network, learner.average, learner.loss, learner.reward, learner.dropout):
             module.to(self.device)
         learner.asynchronous = True

@@ -2,23 +2,19 @@
 
 import os
 from importlib import import_module
-from typing import TYPE_CHECKING
 
-from data_pipeline.dataset.schema import Schema
-from t2g.nn.rules import curved_features
-from t2g.options import ModelOptions
+import torch
+from torch import Tensor
 
-if TYPE_CHECKING:
-    import torch
-
-    from t2g.nn.network import Network
+from t2g.nn.embedding import PeriodicEmbedding
+from t2g.nn.network import Network
+from t2g.optimization.precision import has_fast_bf16
 
 MOST_FUSED_COLUMNS = 2048
 """Each thread has its own sums of the graph's gradient, which then take 67 MB."""
 MOST_TRITON_COLUMNS = 128
 MOST_TRITON_WIDTH = 64
 MOST_TRITON_LAYERS = 4
-MOST_TRITON_CLASSES = 64
 """Past these a group of rows outgrows a multiprocessor's registers and shared memory."""
 LONGEST_CAUSE = 200
 
@@ -34,41 +30,46 @@ def is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def fused_fallback_reason(options: ModelOptions, node_schema: Schema, device_type: str) -> str | None:
+def fused_fallback_reason(network: Network, device_type: str) -> str | None:
     """Why the fused CPU kernels cannot take this model, if they cannot."""
     limits = {
         "for CPUs": device_type == "cpu",
-        "for --model table2graph": options.model == "table2graph",
-        "for --frequencies 0": not curved_features(node_schema, bool(options.waves)),
+        "for Table2Graph's trunk": network.has_trunk,
+        "for --frequencies 0": not isinstance(network.embedding.curves, PeriodicEmbedding),
         f"for a width that is a multiple of 16, and {MOST_FUSED_COLUMNS:,} columns at most": (
-            (options.width or 0) % 16 == 0 and len(node_schema.features) <= MOST_FUSED_COLUMNS
+            network.width % 16 == 0 and network.nodes <= MOST_FUSED_COLUMNS
         ),
-        "for --precision 32": options.precision != "bf16",
+        "for --precision 32": network.options.precision != "bf16",
     }
     return _first_reason("the fused kernel", limits, "Numba")
 
 
-def triton_fallback_reason(network: "Network", device: "torch.device", training: bool) -> str | None:
-    """The same for the Triton kernels."""
-    options = network.options
+def triton_fallback_reason(network: Network, device: torch.device) -> str | None:
+    """Why the Triton kernels cannot take this model, if they cannot."""
+    multiplies_bf16 = device.type == "cuda" and has_fast_bf16(device)
     limits = {
         "for GPUs": device.type == "cuda" or is_interpreted(),
-        "for --model table2graph": options.model == "table2graph",
-        "for --hidden 0 --frequencies 0, the defaults of a large table": not (
-            options.hidden or network.embedding.curves
-        ),
+        "for Table2Graph's trunk": network.has_trunk,
         f"for {MOST_TRITON_COLUMNS} columns at most": network.nodes <= MOST_TRITON_COLUMNS,
         f"for a --width of {MOST_TRITON_WIDTH} at most": network.width <= MOST_TRITON_WIDTH,
-        f"for {MOST_TRITON_LAYERS} --layers at most": options.layers <= MOST_TRITON_LAYERS,
-        f"for {MOST_TRITON_CLASSES} classes at most": network.outputs <= MOST_TRITON_CLASSES,
+        f"for {MOST_TRITON_LAYERS} --layers at most": network.options.layers <= MOST_TRITON_LAYERS,
+        "for --precision 32 on this device": network.options.precision != "bf16" or multiplies_bf16,
     }
-    if training:
-        from t2g.optimization.precision import has_fast_bf16
-
-        multiplies_bf16 = device.type == "cuda" and has_fast_bf16(device)
-        limits["for --graph free --reward sampled"] = options.graph == "free" and options.reward == "sampled"
-        limits["for --precision 32 on this device"] = options.precision != "bf16" or multiplies_bf16
     return _first_reason("the Triton kernel", limits, "Triton")
+
+
+def with_kernels(network: Network) -> Network:
+    """The same network, which from now on predicts through the fused kernels where it can."""
+    network.kernel_outputs = _kernel_outputs
+    return network
+
+
+def _kernel_outputs(network: Network, codes: Tensor, numbers: Tensor) -> Tensor:
+    if not network.has_usual_head or fused_fallback_reason(network, codes.device.type):
+        return network.reference_outputs(codes, numbers)
+    from t2g.backends.fused.prediction import fused_outputs
+
+    return fused_outputs(network, codes, numbers)
 
 
 def _first_reason(kernel: str, limits: dict[str, bool], library: str) -> str | None:

@@ -15,19 +15,20 @@ from t2g.discovery.discover import additive_effects, find_crosses, knots, output
 from t2g.discovery.findings import Effects, Findings
 from t2g.discovery.sample import MOST_OUTPUTS, Sample
 from t2g.discovery.views import views_of
+from t2g.models import with_task
 from t2g.nn.network import Network
 from t2g.options import ModelOptions
-from t2g.tasks import with_loss
+from t2g.tasks import Regression
 
 
 def continued_findings(
     former: Network, cell_counts: np.ndarray, dataset: Dataset, lineages: Sequence[Lineage], options: ModelOptions
 ) -> Findings:
     """cell_counts: of the former findings. The search adds crosses up to `options.crosses`, if there is validation."""
-    schema = with_loss(dataset.schema, options)
+    schema = with_task(dataset.schema, options)
     crosses = [replace(cross, views=_views_now(cross, schema)) for cross in former.crossed]
     room = options.crosses - sum(cross.gain is not None for cross in crosses) if dataset.rows["valid"] else 0
-    is_bounded = former.bounds is not None and schema.target.task == "regression"
+    is_bounded = former.bounds is not None and isinstance(schema.target, Regression)
     if not (room > 0 or options.blend or options.knots or is_bounded):
         return _with_cells(former, cell_counts, crosses, dataset, lineages)
     with threadpool_limits(1, "blas"):

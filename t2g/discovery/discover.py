@@ -20,16 +20,13 @@ from t2g.discovery.sample import Levels, Sample
 from t2g.discovery.search import Candidate, CrossSearch
 from t2g.discovery.triples import hidden_triples
 from t2g.discovery.views import named_views
-from t2g.nn.bounds import UNBOUNDED
-from t2g.nn.network import prior_output
+from t2g.models import with_task
 from t2g.nn.rules import has_many_values
 from t2g.options import ModelOptions
-from t2g.tasks import LogTarget, with_loss
+from t2g.tasks import Regression, task_of
 
 DECIDING_OPTIONS = ("seed", "scan", "crosses", "cross", "blend", "knots", "extrapolate", "power")
 NO_CELLS = np.empty(0, np.int64)
-MARGIN = 0.05
-"""A regression may predict this share of its labels' range beyond it."""
 
 
 def findings_key(dataset: Dataset, options: ModelOptions) -> str:
@@ -40,9 +37,8 @@ def findings_key(dataset: Dataset, options: ModelOptions) -> str:
 
 def discover(dataset: Dataset, options: ModelOptions) -> Findings:
     """options: with every default decided."""
-    schema = with_loss(dataset.schema, options)
+    schema = with_task(dataset.schema, options)
     given = list(dict.fromkeys(named_views(schema, text) for text in options.cross))
-    is_bounded = schema.target.task == "regression" and not options.extrapolate
     if not options.discovers(schema.target):
         return Findings()
 
@@ -58,7 +54,7 @@ def discover(dataset: Dataset, options: ModelOptions) -> Findings:
             factors=_factors(sample, products) if products else None,
             additive=additive_effects(sample, crosses) if options.blend else None,
             knots=knots(sample, options.knots) if options.knots else None,
-            output_range=output_range(sample) if is_bounded else None,
+            output_range=None if options.extrapolate else output_range(sample),
         )
 
 
@@ -128,7 +124,7 @@ def additive_effects(sample: Sample, crosses: Sequence[Cross], former: Effects |
     model.nodes += [NodeEffect(Term(_cross_codes(sample, cross))) for cross in crosses]
     effects = np.zeros((starts[-1], schema.target.outputs), np.float32)
     slopes = np.zeros((len(schema.numeric), schema.target.outputs), np.float32)
-    intercept = prior_output(schema.target).numpy()
+    intercept = task_of(schema.target).prior().numpy()
     if former:
         effects, slopes, intercept = (each.copy() for each in former)
         levels = [node.by_code.levels for node in model.nodes]
@@ -156,10 +152,6 @@ def knots(sample: Sample, intervals: int) -> np.ndarray:
     return np.quantile(sample.rows.numbers, np.linspace(0, 1, intervals + 1), axis=0).T.astype(np.float32)
 
 
-def output_range(sample: Sample) -> np.ndarray:
-    target = sample.schema.target
-    labels = target.standardise(sample.rows.target)
-    if isinstance(target, LogTarget):
-        return np.array([-UNBOUNDED, np.log(labels.max() * (1 + MARGIN))])
-    margin = MARGIN * np.ptp(labels)
-    return np.array([labels.min() - margin, labels.max() + margin])
+def output_range(sample: Sample) -> np.ndarray | None:
+    task = sample.schema.target
+    return task.output_range(sample.rows.target) if isinstance(task, Regression) else None

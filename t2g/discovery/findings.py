@@ -15,6 +15,7 @@ from t2g.crosses import Cross, crosses_as_arrays, take_crosses
 from t2g.nn.network import Network
 
 VERSION = 1
+DISCOVERY_FILE = "discovery.npz"
 FACTOR_SIZE = 0.7
 """The length of a product's factor in its node, for each deviation of the factor."""
 AddToRows = Callable[[Tensor, Tensor], None]
@@ -106,4 +107,5 @@ def _start_products(network: Network, factors: Factors, add_to_rows: AddToRows) 
         rows = torch.from_numpy(embedding.table_starts[feature] + factors.codes[is_own])
         add_to_rows(rows, torch.from_numpy(factors.values[is_own]).outer(direction.float()))
         embedding.slope[feature] += float(factors.slopes[factor]) * direction
-    network.favour_edges(factors.pairs.tolist())
+    if network.links:
+        network.links.favour(factors.pairs.tolist())

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 
 from t2g.discovery.sample import MOST_OUTPUTS, Sample
-from t2g.nn.network import prior_output
-from t2g.tasks import regression_derivatives, row_losses
+from t2g.tasks import Regression, task_of
 
 LARGEST_STEP = 1.0
 """In log-odds, or deviations of the target. A Newton step for a rare class would otherwise overshoot far."""
@@ -31,29 +30,27 @@ class Fit:
     """(k, n): the second."""
 
     def __init__(self, sample: Sample) -> None:
-        target = sample.schema.target
+        self.task = target = task_of(sample.schema.target)
         rows = sample.rows
-        self.target = target
-        self.task = target.task
         self.weights = rows.weight.prod(axis=1, dtype=np.float64) / target.mean_weight
-        prior = prior_output(target).numpy()
+        prior = target.prior().numpy()
         self.outputs = np.arange(1)
         """Which of the network's outputs are fitted."""
-        if self.task == "multiclass":
+        self.labels = rows.target[None]
+        self.other_odds = 1.0
+        """The odds of the classes that have no fitted output."""
+        if target.outputs > 1:
             self.outputs = np.sort(np.argsort(target.counts, kind="stable")[-MOST_OUTPUTS:])
             self.labels = (rows.target == self.outputs[:, None]).astype(float)
-        else:
-            self.labels = rows.target[None]
-        self.other_odds = np.exp(np.delete(prior, self.outputs)).sum() if self.task == "multiclass" else 1.0
-        """Of the classes that have no fitted output."""
+            self.other_odds = np.exp(np.delete(prior, self.outputs)).sum()
         self.values = np.repeat(prior[self.outputs, None], sample.count, axis=1)
         self.refresh()
 
     def refresh(self) -> None:
         """Take the derivatives at the present outputs."""
         self.moved = 0.0
-        if self.task == "regression":
-            slopes, curvatures = regression_derivatives(self.values, self.labels, self.target)
+        if isinstance(self.task, Regression):
+            slopes, curvatures = (each.T for each in self.task.derivatives(self.values.T, self.labels[0]))
         else:
             chances = self._chances()
             slopes = chances - self.labels
@@ -67,8 +64,8 @@ class Fit:
 
     def loss(self, rows: slice) -> float:
         """The sum over these rows, of which `residuals` is the derivative."""
-        if self.task == "regression":
-            losses = row_losses(torch.from_numpy(self.values.T), torch.tensor(self.labels[0]), self.target).numpy() / 2
+        if isinstance(self.task, Regression):
+            losses = self.task.losses(torch.from_numpy(self.values.T), torch.tensor(self.labels[0])).numpy() / 2
         else:
             values = self.values.clip(-30, 30)
             is_other = 1 - self.labels.sum(axis=0)

@@ -76,12 +76,6 @@ class ReplicatedStore(EmbeddingStore):
         self._adapt_capacity(max(sizes))
         return [RowGradients(each.rows[:size], each.values[:size]) for each, size in zip(received, sizes, strict=True)]
 
-    def exchange_packed(self, own: Tensor, received: Tensor) -> None:
-        """For kernels that pack their own message. Fills in `received`, (world size, bytes in `own`)."""
-        dist.all_gather_into_tensor(received.view(-1), own)
-        self.traffic["steps"] += 1
-        self._count(own.nbytes * (self.world_size - 1))
-
     def _count(self, moved: int) -> None:
         self.traffic.update(collectives=1, bytes=moved, sent=moved)
 

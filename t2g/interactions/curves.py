@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_pipeline.dataset.folder import Rows
-from t2g.interactions.effects import axis_of, in_reported_units
+from t2g.interactions.effects import axis_of
 from t2g.interactions.probe import Probe
 from t2g.interactions.terms import first_rows
 
@@ -49,10 +49,7 @@ def _curve(probe: Probe, rows: Rows, anchors: Rows, feature: int, vocabulary: pa
     repeated = anchors.take(np.tile(np.arange(count), points))
     outputs = probe.outputs(repeated, rows.take(donors), [int(probe.column_of[feature])])
 
-    means = outputs.reshape(points, count, -1).mean(axis=1)
-    target = probe.schema.target
-    if target.task == "multiclass":
-        means -= means.mean(axis=1, keepdims=True)
+    means = probe.task.centred(outputs.reshape(points, count, -1).mean(axis=1))
     means -= means[axis.cell].mean(axis=0)
-    effects, unit = in_reported_units(means, np.square(means[axis.cell]).mean(axis=0), target)
+    effects, unit = probe.task.reported(means, int(np.square(means[axis.cell]).mean(axis=0).argmax()))
     return Curve(axis.name, not probe.schema.features[feature].is_text, axis.labels, effects.tolist(), unit)

@@ -8,10 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from data_pipeline.dataset.folder import Rows
-from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, Feature, Target
+from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, Feature
 from t2g.interactions.probe import Pair, Probe
 from t2g.interactions.terms import first_rows, in_place_of_others
-from t2g.tasks import LogTarget
 
 ANCHORS = 12
 LIST_ANCHORS = 2
@@ -137,23 +136,9 @@ def pair_effect(probe: Probe, rows: Rows, pair: Pair, vocabulary: pa.ChunkedArra
         - in_place_of_others(probe, rows, anchors, [first])
         - in_place_of_others(probe, rows, anchors, [second])
     )
-    target = probe.schema.target
-    if target.task == "multiclass":
-        values -= values.mean(axis=1, keepdims=True)
-
+    values = probe.task.centred(values)
     lefts = [axis_of(probe, rows, i, vocabulary) for i in probe.features_of(first)]
     rights = [axis_of(probe, rows, i, vocabulary) for i in probe.features_of(second)]
     grids = [_beyond_each_alone(left, right, values) for left, right in product(lefts, rights)]
     best = max(grids, key=lambda grid: grid.sizes.max())
-    return Effect(best.left, best.right, *in_reported_units(best.means, best.sizes, target))
-
-
-def in_reported_units(effects: np.ndarray, sizes: np.ndarray, target: Target) -> tuple[np.ndarray, str]:
-    """Effects (..., outputs) on the output that has the largest of `sizes`, and their unit."""
-    if isinstance(target, LogTarget):
-        return effects[..., 0], f"logarithm of {target.name}"
-    if target.task == "regression":
-        return effects[..., 0] * target.deviation, target.name
-    output = int(sizes.argmax())
-    label = target.classes[1 if target.task == "binary" else output]
-    return effects[..., output], f"log-odds of {label}"
+    return Effect(best.left, best.right, *probe.task.reported(best.means, int(best.sizes.argmax())))

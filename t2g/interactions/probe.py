@@ -10,7 +10,7 @@ from data_pipeline.dataset.folder import Rows
 from data_pipeline.loading.transfer import send
 from t2g.nn.network import Network
 from t2g.scoring import score_rows
-from t2g.tasks import regression_derivatives
+from t2g.tasks import task_of
 
 WORK = 1e11
 """Multiplications that one stage of an explanation may take: about 15 s on two cores."""
@@ -30,6 +30,7 @@ class Probe:
         """work_per_row: for any other `RowModel` with a `schema`, the multiplications that it takes to score a row."""
         self.network = network
         self.schema = network.schema
+        self.task = task_of(self.schema.target)
         self.columns = self.schema.columns
         self.column_of = self.schema.column_of
         self.feature_of = self.schema.feature_of
@@ -66,43 +67,6 @@ class Probe:
             (gradient,) = torch.autograd.grad((outputs * outputs.new_tensor(direction)).sum(), nodes)
         features = len(self.schema.features)
         return _untiled(nodes, len(rows.codes))[:features], _untiled(gradient, len(rows.codes))[:features]
-
-    def chances(self, outputs: np.ndarray) -> np.ndarray:
-        """Each class's probability, (rows, classes)."""
-        return torch.from_numpy(self.logits(outputs)).softmax(dim=1).numpy()
-
-    def logits(self, outputs: np.ndarray) -> np.ndarray:
-        """With a column for every class, also where there are two."""
-        return np.pad(outputs, ((0, 0), (1, 0))) if self.schema.target.task == "binary" else outputs
-
-    def size(self, change: np.ndarray, outputs: np.ndarray) -> float:
-        """The root mean square of a change in the outputs.
-
-        A logit counts by how much it moves the probabilities, since no label holds back one that is saturated.
-        """
-        if self.schema.target.task == "regression":
-            return float(np.sqrt(np.square(change).mean()))
-        chances = self.chances(outputs)
-        uncertainty = max((chances * (1 - chances)).sum(axis=1).mean(), 1e-300)
-        return float(np.sqrt(2 * self.curvature(change, outputs) / uncertainty))
-
-    def curvature(self, change: np.ndarray, outputs: np.ndarray) -> float:
-        """The mean loss's second derivative along a change in the outputs."""
-        if self.schema.target.task == "regression":
-            _, curvatures = regression_derivatives(outputs[:, 0], np.zeros(len(outputs)), self.schema.target)
-            return float(curvatures @ np.square(change[:, 0]) / len(outputs))
-        chances = self.chances(outputs)
-        change = self.logits(change)
-        centred = change - (chances * change).sum(axis=1, keepdims=True)
-        return float((chances * np.square(centred)).sum(axis=1).mean())
-
-    def residuals(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Minus the derivative of each row's loss by its outputs, (rows, outputs)."""
-        if self.schema.target.task == "regression":
-            return -regression_derivatives(outputs[:, 0], labels, self.schema.target)[0][:, None]
-        chances = self.chances(outputs)
-        residuals = (labels[:, None] == np.arange(chances.shape[1])) - chances
-        return residuals[:, -outputs.shape[1] :]
 
 
 def _untiled(values: torch.Tensor, rows: int) -> torch.Tensor:

@@ -27,10 +27,10 @@ class Remainder:
     def __init__(self, probe: Probe, rows: Rows, outputs: np.ndarray, columns: list[int]) -> None:
         """rows: they may repeat. columns: the most important first."""
         schema = probe.schema
-        self.residuals = probe.residuals(outputs, rows.target)[:, 0]
+        self.residuals = -probe.task.derivatives(outputs, rows.target)[0][:, 0]
         self.distinct_rows = len(np.unique(rows.row))
         self.polynomials: dict[int, np.ndarray] = {}
-        is_close = schema.target.task == "regression" and self.residuals.var() < MOST_UNEXPLAINED * outputs.var()
+        is_close = not schema.target.classes and self.residuals.var() < MOST_UNEXPLAINED * outputs.var()
         if is_close and self.distinct_rows >= FEWEST_ROWS:
             numbers = dict(zip(schema.column_of[schema.numeric].tolist(), rows.numbers.T, strict=True))
             chosen = [column for column in columns if column in numbers][:MOST_COLUMNS]

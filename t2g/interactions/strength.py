@@ -84,19 +84,21 @@ def measure(
     passes = len(pairs) + len(columns)
     rows, donors = with_donors(rows, int(np.clip(probe.affordable_rows // passes, FEWEST_ROWS, MOST_ROWS)))
     plain = probe.outputs(rows)
-    residuals = probe.residuals(plain, rows.target)
+    residuals = -probe.task.derivatives(plain, rows.target)[0]
     single = {}
     strengths = {}
     with progress_bar("measure", passes) as bar:
         for column in columns:
             single[column] = (probe.outputs(rows, donors, [column]) - plain).astype(np.float32)
             bar.update()
-        importance = {column: probe.size(change, plain) / 2**0.5 for column, change in single.items()}
+        importance = {column: probe.task.size(change, plain) / 2**0.5 for column, change in single.items()}
         remainder = Remainder(probe, rows, plain, sorted(importance, key=lambda column: -importance[column]))
         for i, j in pairs:
             difference = probe.outputs(rows, donors, [i, j]) - plain - single[i] - single[j]
-            share = _share_borne_out(difference, residuals, probe.curvature(difference, plain))
-            strengths[i, j] = max(share * probe.size(difference, plain) / 2, remainder.size((i, j), difference[:, 0]))
+            share = _share_borne_out(difference, residuals, probe.task.curvature(difference, plain))
+            strengths[i, j] = max(
+                share * probe.task.size(difference, plain) / 2, remainder.size((i, j), difference[:, 0])
+            )
             bar.update()
     return importance, strengths
 
@@ -127,4 +129,4 @@ def triple_strength(probe: Probe, rows: Rows, triple: Columns) -> float:
     rows, donors = with_donors(rows, int(np.clip(probe.affordable_rows // FEWEST_PAIRS, FEWEST_ROWS, MOST_ROWS)))
     plain = probe.outputs(rows)
     difference = plain + sum((-1) ** len(part) * probe.outputs(rows, donors, part) for part in subsets(triple))
-    return probe.size(difference, plain) / 8**0.5
+    return probe.task.size(difference, plain) / 8**0.5

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu
 
+from t2g.graph import Graph
 from t2g.numerics.repeatable import take_rows
 
 RANK = 16
@@ -13,14 +14,14 @@ def _weights(inputs: int, outputs: int, gain: float = 1.0) -> nn.Parameter:
     return nn.Parameter(gain * torch.randn(inputs, outputs) / inputs**0.5)
 
 
-class UniformEdgeScores(nn.Module):
+class UniformEdgeScores(Graph):
     """Edge scores (t, K), from vectors (n, d) and the places in those of items (t,) and their neighbours (t, K)."""
 
     def forward(self, vectors: Tensor, items: Tensor, neighbours: Tensor) -> Tensor:
         return vectors.new_zeros(neighbours.shape)
 
 
-class FactorizedEdgeScores(nn.Module):
+class FactorizedEdgeScores(Graph):
     """Equation 1, relu(E W_l) relu(E W_r)^T, at the candidate edges alone."""
 
     def __init__(self, width: int) -> None:
@@ -34,7 +35,7 @@ class FactorizedEdgeScores(nn.Module):
         return (right * left.unsqueeze(1)).sum(dim=2)
 
 
-class AttentionEdgeScores(nn.Module):
+class AttentionEdgeScores(Graph):
     """Fi-GNN's edge weights, leaky_relu(w [e_i, e_j])."""
 
     def __init__(self, width: int) -> None:

@@ -53,7 +53,8 @@ class ItemModule(SteppedModule):
     def __init__(self, data: TableDataModule, options: ItemOptions) -> None:
         catalogue = Catalogue(data.dataset.folder)
         network = ItemNetwork(catalogue, options)
-        super().__init__(Learner(network, network.table))
+        super().__init__()
+        self.use(Learner(network, network.table))
         self.rows = data.dataset.rows["train"]
         self.scores = RankScores()
         if options.precision == "32" or len(catalogue.items) <= FEW_ITEMS:
@@ -108,7 +109,7 @@ class ItemModule(SteppedModule):
             rewards = self._graph_backward(step.log_weights, gradients[-1], step.edges, probe_losses, loss)
         learner.update(touched)
         learner.check_finite()
-        self.log_loss(loss)
+        self.end_steps(loss)
         return {"loss": loss, "stop": stop} | rewards
 
     def _plan_step(self, batch_size: int) -> _Step:

@@ -15,6 +15,7 @@ from data_pipeline.storage.archives import read_archive, write_archive
 from t2g.items.attention import Attention
 from t2g.items.graphs import AttentionEdgeScores, Convolution, FactorizedEdgeScores, GatedUpdate, UniformEdgeScores
 from t2g.items.options import ItemOptions
+from t2g.migrations import item_options
 from t2g.nn.layers import assign_weights
 from t2g.numerics.repeatable import take_rows
 
@@ -184,7 +185,7 @@ class ItemNetwork(nn.Module):
     @classmethod
     def load(cls, path: Path, catalogue: Catalogue) -> "ItemNetwork":
         with read_archive(path, VERSION) as (options, arrays):
-            network = cls(catalogue, ItemOptions(**options))
+            network = cls(catalogue, ItemOptions(**item_options(options)))
             assign_weights(network, {name: torch.from_numpy(values) for name, values in arrays.items()})
         return network.requires_grad_(False).eval()
 

@@ -26,6 +26,6 @@ class ItemOptions(SeedOptions):
     lambda2: float = option(0.0, "weight of the graph's logarithmic regulariser", least=0)
     lambda3: float = option(0.0001, "weight of the graph's squared norm", least=0)
     graphs: int = option(1, "graphs sampled in each step", least=0, most=64)
-    links: int = option(3, "edges sampled for each item", least=1, most=1000)
+    edges: int = option(3, "edges sampled for each item", least=1, most=1000)
     learning_rate: float = option(0.01, "Adam's initial learning rate, for the graph and the attention", least=0)
     embedding_learning_rate: float = option(0.005, "AdamW's initial learning rate, for the items' vectors", least=0)

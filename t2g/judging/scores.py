@@ -5,7 +5,6 @@ probabilities, which cannot tell the scores of a rare class apart.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
 from math import isfinite
 from typing import Any
 
@@ -19,9 +18,9 @@ from data_pipeline.dataset.schema import Target
 from t2g.judging.bins import BINS, logit_bins
 from t2g.judging.group_auc import GroupAuc
 from t2g.judging.thresholds import Threshold, choose_thresholds, has_rare_class, tried_thresholds
-from t2g.judging.totals import TERMS, Totals, row_terms
+from t2g.judging.totals import Totals
 from t2g.metrics import GROUPS, LOSS, WEIGHTS, compute_metrics, extras_of
-from t2g.tasks import RowLoss, predictions, row_losses
+from t2g.tasks import Binary, RowLoss, task_of
 
 COUNTS = ("rows", "groups")
 THRESHOLDS = "thresholds"
@@ -75,17 +74,18 @@ class Scores(Metric):
     ) -> None:
         """extras: of the rows, if not those of the target's dataset. loss: each row's, if not the task's own."""
         super().__init__(**settings)
-        self.target = target
+        self.target = task_of(target)
+        self.ranks_rows = isinstance(self.target, Binary)
         self.extras = extras_of(target) if extras is None else extras
-        self.has_groups = GROUPS in self.extras and target.task == "binary"
+        self.has_groups = GROUPS in self.extras and self.ranks_rows
         self.thresholds = thresholds
-        self.row_losses = loss or partial(row_losses, target=target)
+        self.row_losses = loss or self.target.losses
         self.group_auc = GroupAuc()
         weightings = 2 if WEIGHTS in self.extras else 1
         self._add_total("rows")
         self._add_total("losses", 3)
-        self._add_total("sums", weightings, len(TERMS[target.task]))
-        self._add_total("histograms", weightings, 2, BINS if target.task == "binary" else 1)
+        self._add_total("sums", weightings, 1 + len(self.target.terms))
+        self._add_total("histograms", weightings, 2, BINS if self.ranks_rows else 1)
         self._add_total("flagged", 2, len(thresholds) if thresholds else 1)
 
     def _add_total(self, name: str, *shape: int) -> None:
@@ -105,12 +105,12 @@ class Scores(Metric):
         self.losses += torch.stack([losses.sum(), (losses * weights).sum(), weights.sum()])
 
         weightings = torch.stack([once, weights])[: len(self.sums)]
-        self.sums += weightings @ row_terms(outputs, labels, self.target)
-        if self.target.task == "binary":
+        self.sums += weightings @ torch.stack([once, *self.target.row_terms(outputs, labels)], dim=1)
+        if self.ranks_rows:
             cells = labels.long() * BINS + logit_bins(outputs[:, 0])
             self.histograms.view(len(weightings), -1).index_add_(1, cells, weightings)
         if self.thresholds:
-            self._add_flagged(predictions(outputs, self.target), labels, weightings[-1])
+            self._add_flagged(self.target.predictions(outputs), labels, weightings[-1])
         if self.has_groups:
             assert groups is not None
             self._add_groups(groups, torch.stack([outputs[:, 0], labels, weightings[-1]], dim=1))
@@ -149,7 +149,7 @@ class Scores(Metric):
         once, weighted = self.totals(of_groups)
         scores = {"rows": self.rows.clone(), LOSS: self._loss()}
         scores |= compute_metrics(self.target.task, once, weighted, self.extras)
-        if self.target.task == "binary":
+        if self.ranks_rows:
             # This is the most that binning can have changed the AUC.
             scores["auc_error_bound"] = once.tied_pairs / 2 / once.pairs
         if self.has_groups:

@@ -7,28 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from data_pipeline.dataset.schema import Target
-from t2g.tasks import predictions, row_losses
-
-TERMS = {
-    "binary": ("weight", "logloss", "label", "prediction"),
-    "multiclass": ("weight", "logloss", "correct"),
-    "regression": ("weight", "squared_error", "absolute_error", "label", "squared_label"),
-}
-"""What is summed for each task. Errors and labels of a regression are in deviations of the target."""
-
-
-def row_terms(outputs: Tensor, labels: Tensor, target: Target) -> Tensor:
-    """Each row's `TERMS`, (rows, terms). outputs: (rows, outputs). labels: (rows,)."""
-    if target.task == "binary":
-        terms = [row_losses(outputs, labels, target), labels, predictions(outputs, target)]
-    elif target.task == "multiclass":
-        terms = [row_losses(outputs, labels, target), (outputs.argmax(dim=1) == labels).double()]
-    else:
-        errors = (predictions(outputs, target) - labels) / target.deviation
-        standardised = (labels - target.mean) / target.deviation
-        terms = [errors.square(), errors.abs(), standardised, standardised.square()]
-    return torch.stack([torch.ones_like(labels), *terms], dim=1)
+from t2g.tasks import Task
 
 
 class Curve(NamedTuple):
@@ -45,9 +24,9 @@ class Curve(NamedTuple):
 class Totals:
     """All that a table's metrics are computed from. Either each row counts once, or each counts by its weight."""
 
-    target: Target
+    target: Task
     sums: Tensor
-    """Of the task's `TERMS`."""
+    """The rows' weight, and then the sums of the task's `terms`."""
     histogram: Tensor
     """For two classes: the negative and the positive rows in each bin of logits, (2, BINS)."""
     of_groups: Tensor
@@ -62,7 +41,7 @@ class Totals:
         return Totals(self.target, self.sums - other.sums, histogram, self.of_groups - other.of_groups)
 
     def mean(self, term: str) -> Tensor:
-        return self.sums[TERMS[self.target.task].index(term)] / self.sums[0]
+        return self.sums[1 + self.target.terms.index(term)] / self.sums[0]
 
     @property
     def pairs(self) -> Tensor:

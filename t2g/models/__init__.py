@@ -1,6 +1,7 @@
 """One file for each of `options.MODELS`, with a class `Model`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 
 from data_pipeline.core.errors import InputError
@@ -29,3 +30,8 @@ def build_network(schema: Schema, options: ModelOptions, crosses: Sequence[Cross
     network = network_class(options.model)(schema, options, crosses)
     network.embedding.hold_table()
     return network
+
+
+def with_task(schema: Schema, options: ModelOptions) -> Schema:
+    """A dataset's schema, whose target is the task of a network with these options."""
+    return replace(schema, target=network_class(options.model).build_task(schema.target, options))

@@ -9,7 +9,7 @@ from t2g.models import table2graph
 class Model(table2graph.Model):
     """Table2Graph without edge scores."""
 
-    def build_edge_scores(self) -> None:
+    def build_graph(self) -> None:
         return None
 
     def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:

@@ -1,15 +1,16 @@
 """Table2Graph: equation 2 on one learned graph, and a head on the concatenated nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from data_pipeline.dataset.order import TILE
-from t2g.graph import FactorizedEdgeScores, FreeEdgeScores, convolve, log_adjacency
+from t2g.graph import ColumnGraph, FactorizedGraph, FreeGraph, propagate
 from t2g.nn.layers import Linear, head, joined
 from t2g.nn.network import Network
 from t2g.nn.tiles import for_each_tile
+from t2g.tasks import Binary, LogRegression, Multiclass, Regression
 
 DROPOUT = 0.05
 ROWS_WITHOUT_CORRECTION = 8
@@ -39,41 +40,59 @@ class Correction(nn.Module):
 
 
 class Model(Network):
-    """Graph convolutions and a linear head, with an optional `Correction` beside it."""
+    """The trunk is equation 2 on the learned graph. The head reads its nodes, with an optional `Correction` beside."""
+
+    trunk_kernel: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    """A faster `ColumnGraph.propagate`."""
 
     def build(self) -> None:
         size = self.nodes * self.width
         units = self.options.hidden
-        self.links = self.build_edge_scores()
-        """The edges' scores, under the name that saved models give them."""
+        self.links = self.build_graph()
         self.layers = nn.Parameter(torch.randn(self.options.layers, self.width, self.width).double() / self.width**0.5)
-        self.head = head(size, self.outputs)
+        self.head = self.build_head(size)
         self.correction = Correction(size, units, self.outputs) if units else None
 
-    def build_edge_scores(self) -> FreeEdgeScores | FactorizedEdgeScores | None:
+    def build_graph(self) -> ColumnGraph | None:
         if self.options.graph == "free":
-            return FreeEdgeScores(self.nodes).double()
-        return FactorizedEdgeScores(self.nodes, self.width).double()
+            return FreeGraph(self.nodes, self.options.self_loops).double()
+        return FactorizedGraph(self.nodes, self.width, self.options.self_loops).double()
 
-    def favour_edges(self, pairs: Sequence[Sequence[int]]) -> None:
-        if self.links:
-            self.links.favour(pairs)
+    def build_head(self, inputs: int) -> nn.Module:
+        """Any module from a row's concatenated nodes, (..., inputs), to (..., outputs)."""
+        return head(inputs, self.outputs)
+
+    @property
+    def has_trunk(self) -> bool:
+        is_plain_graph = self.links is not None and type(self.links).propagate is ColumnGraph.propagate
+        return is_plain_graph and self._inherits("build", "read", "trunk")
+
+    @property
+    def has_usual_head(self) -> bool:
+        is_usual_task = type(self.task) in (Binary, Multiclass, Regression, LogRegression)
+        return is_usual_task and self._inherits("build_head", "read_out", "row_losses")
+
+    def _inherits(self, *methods: str) -> bool:
+        return all(getattr(type(self), name) is getattr(Model, name) for name in methods)
 
     def silence(self, nodes: Tensor) -> None:
         """Every node hears its neighbours, so it is the head and the edges that must pass over a new one."""
         for layer in (self.head, *(self.correction.hidden[:1] if self.correction else ())):
-            layer.weight.data.view(self.nodes, -1)[nodes] = 0
+            if isinstance(layer, Linear):
+                layer.weight.data.view(self.nodes, -1)[nodes] = 0
         if self.links:
             self.links.silence(nodes)
 
-    def log_adjacency(self) -> Tensor | None:
-        return None if self.links is None else log_adjacency(self.links(), without_diagonal=self.options.self_loops)
-
     def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
         assert graphs is not None
-        first = nodes
-        for weights in for_each_tile(self.layers, nodes.shape[0], nodes.dtype).unbind(1):
-            nodes = convolve(first, nodes, graphs, weights)
-        row = joined(nodes)
-        outputs = self.head(row)
-        return outputs if self.correction is None else outputs + self.correction(row)
+        return self.read_out(joined(self.trunk(nodes, graphs)))
+
+    def trunk(self, nodes: Tensor, graphs: Tensor) -> Tensor:
+        layers = for_each_tile(self.layers, nodes.shape[0], nodes.dtype)
+        own = self.links.propagate if self.links else propagate
+        return (self.trunk_kernel or own)(nodes, graphs, layers)
+
+    def read_out(self, rows: Tensor) -> Tensor:
+        """rows: (tiles, 32, m d). Returns (tiles, 32, outputs)."""
+        outputs = self.head(rows)
+        return outputs if self.correction is None else outputs + self.correction(rows)

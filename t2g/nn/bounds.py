@@ -5,8 +5,7 @@ from torch import Tensor, nn
 
 from data_pipeline.dataset.schema import Schema
 from t2g.nn.rules import number_ranges
-
-UNBOUNDED = 1e30
+from t2g.tasks import UNBOUNDED
 
 
 class Bounds(nn.Module):

@@ -1,8 +1,8 @@
 """What every model shares: embeddings, an output bias, and scoring in tiles. It knows nothing of workers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,22 +10,14 @@ from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.order import TILE
 from data_pipeline.dataset.schema import Schema, Target
 from t2g.crosses import Cross, with_crossed_features
-from t2g.graph import log_adjacency
+from t2g.graph import ColumnGraph, log_adjacency
 from t2g.nn.additive import AdditiveBlend
 from t2g.nn.bounds import Bounds
 from t2g.nn.crosses import CrossCodes
 from t2g.nn.embedding import ColumnEmbedding
 from t2g.nn.tiles import chunks
 from t2g.options import ModelOptions
-from t2g.tasks import Shrinkage, row_losses, with_loss
-
-
-def prior_output(target: Target) -> Tensor:
-    """The best output for a row of which nothing is known."""
-    if target.task == "regression":
-        return torch.zeros(1, dtype=torch.float64)
-    logarithms = torch.from_numpy(np.log(np.array(target.counts) + 0.5))
-    return logarithms.diff() if target.task == "binary" else logarithms - logarithms.mean()
+from t2g.tasks import Regression, Shrinkage, Task, task_of
 
 
 class Network(nn.Module):
@@ -34,14 +26,15 @@ class Network(nn.Module):
     most_columns: int | None = None
     """For a model whose memory for each row grows with the square of the columns."""
     kernel_outputs: Callable[["Network", Tensor, Tensor], Tensor] | None = None
-    """A faster `reference_outputs`, which gives no gradients. See `backends.inference`."""
+    """A faster `reference_outputs`, which gives no gradients. See `with_kernels`."""
     shrinkage: Shrinkage | None = None
 
     def __init__(self, schema: Schema, options: ModelOptions, crosses: Sequence[Cross] = ()) -> None:
         """options: as `ModelOptions.for_table` returns them."""
         super().__init__()
         assert options.width is not None
-        self.schema = with_loss(schema, options)
+        self.task = self.build_task(schema.target, options)
+        self.schema = replace(schema, target=self.task)
         self.options = options
         self.crossed = tuple(crosses)
         with_nodes = [cross for cross in crosses if cross.has_node]
@@ -51,7 +44,9 @@ class Network(nn.Module):
         self.entries = len(self.node_schema.feature_of)
         """The table rows that a row of the data reads: one for each node, and the values of its lists."""
         self.width = options.width
-        self.outputs = schema.target.outputs
+        self.outputs = self.task.outputs
+        self.links: ColumnGraph | None = None
+        """The learned graph, under the name that saved models give it."""
         if self.most_columns and self.nodes > self.most_columns:
             raise InputError(f"--model {options.model} takes {self.most_columns} columns at most, not {self.nodes:,}.")
         self.values_in_tile = max(
@@ -60,12 +55,17 @@ class Network(nn.Module):
         """The size of the largest activation, which decides how many tiles are computed together."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(options.seed)
-            self.embedding = ColumnEmbedding(self.node_schema, self.width, options.waves or 0, options.knots or 0)
+            self.embedding = ColumnEmbedding(self.node_schema, self.width, options.frequencies or 0, options.knots or 0)
             self.build()
-        self.bias = nn.Parameter(prior_output(schema.target))
+        self.bias = nn.Parameter(self.task.prior())
         self.cross_codes = CrossCodes(schema, with_nodes) if with_nodes else None
         self.bounds = None if options.extrapolate else Bounds(schema)
         self.additive = AdditiveBlend(schema, crosses) if options.blend else None
+
+    @classmethod
+    def build_task(cls, target: Target, options: ModelOptions) -> Task:
+        """Decide what the outputs mean, and what training minimises."""
+        return task_of(target, options.power)
 
     def build(self) -> None:
         """Make the model's own weights."""
@@ -77,19 +77,28 @@ class Network(nn.Module):
 
     def row_losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """What training minimises for each row. outputs: (..., outputs). labels: (...), as values or class indices."""
-        return row_losses(outputs, labels, self.schema.target)
+        return self.task.losses(outputs, labels)
+
+    @property
+    def has_trunk(self) -> bool:
+        """Whether `read` is equation 2 on the learned graph and then a head, so that kernels can take the former."""
+        return False
+
+    @property
+    def has_usual_head(self) -> bool:
+        """Whether the CPU kernels know the head and the loss too."""
+        return False
 
     def log_adjacency(self) -> Tensor | None:
         """log A, (m, m), for a model that learns one graph for all rows."""
-        return None
-
-    def favour_edges(self, pairs: Sequence[Sequence[int]]) -> None:
-        """Start these edges heavy, in a model that learns a graph."""
+        return self.links.log_adjacency() if self.links else None
 
     def silence(self, nodes: Tensor) -> None:
         """Let these nodes, which a warm start has added, begin without an effect on the outputs."""
         self.embedding.slope.data[nodes] = 0
         self.embedding.offset.data[nodes] = 0
+        if self.links:
+            self.links.silence(nodes)
 
     def feature_graph(self) -> Tensor | None:
         """A among the dataset's features, without the crosses. Each row sums to 1."""
@@ -141,7 +150,7 @@ class Network(nn.Module):
             own = own + self.additive.share * (additive - own)
         if self.shrinkage:
             own = self.shrinkage.trust * own + own.new_tensor(self.shrinkage.offsets)
-        if self.bounds and self.schema.target.task == "regression":
+        if self.bounds and isinstance(self.task, Regression):
             return self.bounds.outputs(own)
         return own
 

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from data_pipeline.core.randomness import stream
 
-
-def _signed(number: int) -> int:
+def signed(number: int) -> int:
+    """The int64 with the same bits."""
     return number - (number >> 63 << 64)
 
 
@@ -15,8 +14,9 @@ def _shifted(values: Tensor, by: int) -> Tensor:
     return (values >> by) & ((1 << 64 - by) - 1)
 
 
-def uniform_on(device: torch.device, start: int, stop: int, *key: int | str) -> Tensor:
-    values = torch.arange(start, stop, device=device) * _signed(0x9E3779B97F4A7C15) + _signed(stream(*key))
-    values = (values ^ _shifted(values, 30)) * _signed(0xBF58476D1CE4E5B9)
-    values = (values ^ _shifted(values, 27)) * _signed(0x94D049BB133111EB)
+def uniform_on(device: torch.device, start: int, stop: int, key: int | Tensor) -> Tensor:
+    """key: the stream's, as `signed` gives it."""
+    values = torch.arange(start, stop, device=device) * signed(0x9E3779B97F4A7C15) + key
+    values = (values ^ _shifted(values, 30)) * signed(0xBF58476D1CE4E5B9)
+    values = (values ^ _shifted(values, 27)) * signed(0x94D049BB133111EB)
     return _shifted(values ^ _shifted(values, 31), 11).double() * 2.0**-53

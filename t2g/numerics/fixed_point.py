@@ -9,7 +9,6 @@ if TYPE_CHECKING:
 
 ONE = 2.0**32
 """So a sum resolves 2e-10, and reaches 2e9."""
-LARGEST_TERM = 2.0**30
 
 
 def on_grid(values: Tensor) -> Tensor:

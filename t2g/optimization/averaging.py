@@ -2,7 +2,6 @@
 
 from copy import deepcopy
 
-import torch
 from torch import Tensor
 
 from t2g.nn.network import Network
@@ -34,6 +33,7 @@ class Averaging:
                 self.averaged.append(averaged.detach())
                 self.latest.append(latest.detach())
 
-    def follow(self, step: int) -> None:
-        """step: from 0."""
-        torch._foreach_lerp_(self.averaged, self.latest, averaging_weight(step))
+    def follow(self, weight: float | Tensor) -> None:
+        """weight: the step's `averaging_weight`."""
+        for averaged, latest in zip(self.averaged, self.latest, strict=True):
+            averaged.lerp_(latest, weight)

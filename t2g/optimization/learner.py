@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.core.randomness import uniform
+from data_pipeline.core.randomness import stream, uniform
 from t2g.distributed.store import EmbeddingStore, LocalStore
 from t2g.nn.sparse import RowGradients, RowOptimizer
-from t2g.numerics.draws import uniform_on
-from t2g.objective import objective
-from t2g.reward import RunningReward, sample_edges
+from t2g.numerics.draws import signed, uniform_on
+from t2g.reward import RunningReward
 
 GRAPH_WEIGHTS = "links."
 """The start of the names under which the graph's own weights are stored."""
@@ -22,8 +21,7 @@ GRAPH_WEIGHTS = "links."
 class Learner:
     """A network with its reward, its optimisers and its place in the schedule."""
 
-    dense_optimizer: Any
-    """Adam, or Lightning's wrapper around it, which counts a step for each call."""
+    dense_optimizer: torch.optim.Adam
     schedule_steps: int
 
     def __init__(self, network: Any, table: Tensor) -> None:
@@ -37,6 +35,8 @@ class Learner:
         """Set on any one worker, this shows in the next step's `stop` on all of them."""
         self.asynchronous = False
         """No shape depends on the data, so that the host need not wait for the device."""
+        self.keys: dict[str, Tensor] = {}
+        """The keys of this step's random streams, where a CUDA graph has to read them from the device."""
         self._unchecked: Tensor | None = None
 
     @property
@@ -75,12 +75,20 @@ class Learner:
 
         dense_optimizer: one that steps in place of the learner's own.
         """
-        decay = self.decay(self.step)
-        for group in (*self.dense_optimizer.param_groups, *self.table_optimizer.param_groups):
-            group["lr"] = group["initial_lr"] * decay
+        self.decay_rates(self.dense_optimizer)
         (dense_optimizer or self.dense_optimizer).step()
-        self.store.update(touched)  # last, since a sharded table's gradients arrive meanwhile
+        self.update_table(touched)  # last, since a sharded table's gradients arrive meanwhile
+
+    def update_table(self, touched: list[RowGradients]) -> None:
+        """Apply the touched rows' gradients, and count the step."""
+        self.decay_rates(self.table_optimizer)
+        if touched:
+            self.store.update(touched)
         self.step += 1
+
+    def decay_rates(self, optimizer: torch.optim.Optimizer) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * self.decay(self.step)
 
     def watch(self, total: Tensor) -> None:
         """Keep a sum of losses or gradients for `check_finite`."""
@@ -99,18 +107,16 @@ class Learner:
         first = start * each
         end = first + rows * each
         if self.asynchronous:
-            return uniform_on(self.device, first, end, *key).view(rows, each)
+            return uniform_on(self.device, first, end, self.keys.get(purpose, signed(stream(*key)))).view(rows, each)
         return torch.from_numpy(uniform(np.arange(first, end), *key).reshape(rows, each)).to(self.device)
 
     def edge_draws(self, nodes: int, graphs: int) -> Tensor:
         """The uniform numbers (m, graphs * s) that decide this step's sampled graphs."""
-        return self.draws(0, nodes, graphs * self.options.links, "links")
+        return self.draws(0, nodes, graphs * self.options.edges, "links")
 
     def sample_graphs(self, adjacency: Tensor, graphs: int) -> Tensor:
         """Equation 4: the edges (graphs, m, s) of this step's sampled graphs."""
-        nodes = len(adjacency)
-        edges = sample_edges(adjacency, self.edge_draws(nodes, graphs))
-        return edges.view(nodes, graphs, self.options.links).transpose(0, 1)
+        return self.network.links.sample(adjacency, self.edge_draws(len(adjacency), graphs), graphs)
 
     def take_rewards(self, rewards: Tensor, standardise: bool) -> tuple[Tensor, dict[str, Tensor]]:
         """The sampled graphs' advantages, and what the step reports of them."""
@@ -133,8 +139,8 @@ class Learner:
         task_loss, task_gradient: the task's loss and its gradient by A, both already summed over the workers.
         """
         advantages, results = self.take_rewards(rewards[: len(edges)], standardise=not as_printed)
-        loss = objective(task_loss, log_weights, edges, advantages, self.options, as_printed=as_printed)
+        penalty = self.network.links.penalty(task_loss, log_weights, edges, advantages, self.options, as_printed)
         # The task's loss is a plain number by now, so its gradient joins by the chain rule.
         through_adjacency = (log_weights.exp() * task_gradient).sum()
-        (loss + through_adjacency).backward()
+        (penalty + through_adjacency).backward()
         return results

@@ -13,8 +13,6 @@ from t2g.optimization.averaging import copy_sharing_table
 from t2g.optimization.learner import Learner
 from t2g.optimization.weighting import TrainingLoss
 
-GRAPH_RATE = 10.0
-"""A free graph learns this many times as fast as the other weights."""
 CAUTIOUS_EPSILON = 0.01
 """Adam's, where the rows lack a known class. Steps then shrink with the gradient. Otherwise the classes that are there
 would keep widening their margins, into the region of those that are not.
@@ -36,22 +34,26 @@ class TableLearner(Learner):
 
     network: Network
 
-    def __init__(self, network: Network, code_counts: Tensor, store: EmbeddingStore | None = None) -> None:
-        """code_counts: for each row of the whole table. store: one that is not to hold all of those."""
+    def __init__(self, network: Network, store: EmbeddingStore | None = None) -> None:
+        """store: one that is not to hold the whole table."""
         super().__init__(network, network.embedding.table)
         self.store = store or self.store
         self.average = copy_sharing_table(network)
         options = network.options
         self.loss = TrainingLoss(network.schema.target, options.class_weight, network.row_losses, options.negative_rate)
-        chances = self.store.hold_drop_chances(lambda rows: drop_chances(code_counts[rows], options.value_dropout))
-        self.dropout = ValueDropout(chances)
+        self.dropout = ValueDropout(torch.empty(0))
+
+    def count_codes(self, counts: Tensor) -> None:
+        """Set the dropout from the training rows that hold each code of the whole table."""
+        strength = self.options.value_dropout
+        self.dropout.chances = self.store.hold_drop_chances(lambda rows: drop_chances(counts[rows], strength))
 
     def make_optimizers(self, table_optimizer: Callable[[Tensor, float], RowAdagrad]) -> None:
         options = self.options
         groups = [{"params": self.network_weights, "lr": options.learning_rate}]
-        if self.graph_weights:
-            speed = GRAPH_RATE if options.graph == "free" else 1
-            groups.append({"params": self.graph_weights, "lr": options.learning_rate * speed})
+        if self.network.links:
+            rate = options.learning_rate * self.network.links.learning_rate_factor
+            groups.append({"params": self.graph_weights, "lr": rate})
         epsilon = CAUTIOUS_EPSILON if self.network.schema.target.absent else 1e-8
         dense = torch.optim.Adam(groups, options.learning_rate, eps=epsilon, fused=True)
         self.use_optimizers(dense, table_optimizer(self.store.table, options.embedding_learning_rate))

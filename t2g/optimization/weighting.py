@@ -1,6 +1,5 @@
 """The training loss under class weights, and on a sample of the negative rows."""
 
-from functools import partial
 from math import log
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 
 from data_pipeline.dataset.schema import Target
 from t2g.optimization.class_weights import class_weights
-from t2g.tasks import RowLoss, row_losses
+from t2g.tasks import RowLoss, task_of
 
 ABSENT = -100.0
 """Added to the logit of a class that the rows lack, so that no row pushes it down."""
@@ -30,7 +29,7 @@ class TrainingLoss(nn.Module):
         """loss: each row's, if not the task's own."""
         super().__init__()
         self.target = target
-        self.row_losses = loss or partial(row_losses, target=target)
+        self.row_losses = loss or task_of(target).losses
         self.sampling_shift = -log(negative_rate or 1)
         self.by_class = bool(given or self.sampling_shift or target.absent)
         self.register_buffer("weights", torch.from_numpy(class_weights(given, target)), persistent=False)
@@ -41,7 +40,7 @@ class TrainingLoss(nn.Module):
     def shifts(self) -> Tensor:
         """What the weights and the sampling add to each output."""
         shifts = self.weights.log()
-        if self.target.task == "binary":
+        if self.target.outputs == 1:
             return shifts.diff() + self.sampling_shift
         return shifts + self.absences
 

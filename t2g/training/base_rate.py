@@ -9,29 +9,24 @@ from torch import Tensor
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.order import VALIDATION_ROWS
-from data_pipeline.dataset.schema import Target
 from data_pipeline.loading.loader import Batch, BatchLoader
 from t2g.scoring import RowModel, score_rows
-from t2g.tasks import LogTarget, RowLoss, Shrinkage
+from t2g.tasks import RowLoss, Shrinkage, Task
 
 TRUSTS = (0.0, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 BASE_RATE_SHARDS = 16
 ROWS_AT_ONCE = 4096
 
 
-def base_outputs(dataset: Dataset, target: Target) -> Tensor:
-    """The constant outputs that fit the training rows best, by their weights. target: as the model sees it."""
+def base_outputs(dataset: Dataset, target: Task) -> Tensor:
+    """The constant outputs that fit the training rows best, by their weights."""
     shards = [dataset.map("train", i) for i in range(min(BASE_RATE_SHARDS, len(dataset.shards["train"])))]
     labels = np.concatenate([rows.target for rows in shards])
     weights = np.concatenate([rows.weight.prod(axis=1) for rows in shards]) / target.mean_weight
-    if not target.classes:
-        mean = np.average(target.standardise(labels), weights=weights, keepdims=True)
-        return torch.from_numpy(np.log(mean.clip(1e-12)) if isinstance(target, LogTarget) else mean)
-    logarithms = torch.from_numpy(np.log(np.bincount(labels.astype(int), weights, len(target.classes)).clip(0.5)))
-    return logarithms.diff() if target.task == "binary" else logarithms - logarithms.mean()
+    return target.best_constant(labels, weights)
 
 
-def needed_shrinkage(model: RowModel, target: Target, loss: RowLoss, dataset: Dataset, best: float) -> Shrinkage | None:
+def needed_shrinkage(model: RowModel, target: Task, loss: RowLoss, dataset: Dataset, best: float) -> Shrinkage | None:
     """None if the model, whose validation loss is `best`, is no worse than the base rate."""
     base = base_outputs(dataset, target)
 

@@ -1,9 +1,5 @@
-"""Prepare and train on a table in memory, within this process. It takes the same path as the command does."""
+"""Prepare and train on a table in memory, within this process."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +8,6 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions
@@ -24,16 +18,18 @@ from data_pipeline.dataset.split import Split
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.loading.datamodule import TableDataModule
 from data_pipeline.preparation.pipeline import prepare
-from t2g.backends.inference import with_kernels
 from t2g.devices.opening import local_device
-from t2g.judging.scores import Scores, plain_scores, validation_scores
+from t2g.judging.scores import Scores, plain_scores
 from t2g.metrics import LOSS, require_metric
 from t2g.nn.network import Network
 from t2g.options import ModelOptions
 from t2g.scoring import score_rows
 from t2g.training.base_rate import needed_shrinkage
-from t2g.training.module import TABLE_SQUARES, Table2GraphModule
-from t2g.training.schedule import Patience, Schedule
+from t2g.training.datamodule import StepDataModule
+from t2g.training.fit import KeepBest, fit
+from t2g.training.module import Table2GraphModule
+from t2g.training.schedule import Schedule
+from t2g.training.strategy import WorkerGroup, WorkerStrategy
 from t2g.training.warm_start import WarmStart, refit_options
 
 FEWEST_TO_SPLIT = 100
@@ -48,19 +44,6 @@ class Fitted(NamedTuple):
     split: Split
 
 
-class _KeepBest(Patience, Callback):
-    """Validates when the schedule says, stops early, and keeps a copy of the network with the best validation."""
-
-    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        trainer.val_check_batch = min(self.steps, self.schedule.next_validation(module.step))
-
-    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if self.improves(trainer.callback_metrics, module.step):
-            self.network: Network = deepcopy(module.average)
-            self.scores = validation_scores(trainer.callback_metrics, module.thresholds)
-        trainer.should_stop = self.ended
-
-
 def fit_table(
     table: pa.Table,
     valid: pa.Table | None,
@@ -71,66 +54,52 @@ def fit_table(
     refit: bool,
 ) -> Fitted:
     """The scores are on `valid`, or on a part of the table. refit: whether a last pass takes that part."""
-    with TemporaryDirectory(prefix="t2g-") as scratch, no_bars(), _quiet_lightning():
+    with TemporaryDirectory(prefix="t2g-") as scratch, no_bars():
         dataset = _prepare_table(table, valid, preparing, Path(scratch))
         require_metric("best_by", schedule.best_by, dataset.schema.target)
-        accelerator = local_device(device).type
-        schedule = schedule.for_table(dataset.rows, gpus=int(accelerator == "cuda"))
-        data = TableDataModule(dataset, schedule.batch_size, model.seed)
-        module = Table2GraphModule(data, model)
-        best = _KeepBest(schedule.steps(dataset.rows["train"]), schedule)
-        _fit(module, data, best.steps, accelerator, best)
-        network = _on_cpu(best.network)
-        scores = _hold_to_base_rate(network, data, best.scores)
+        group = WorkerGroup(local_device(device))
+        schedule = schedule.for_table(dataset.rows, gpus=int(group.device.type == "cuda"))
+        module, network, scores = _train(dataset, model, schedule, group)
+        scores = _hold_to_base_rate(network, dataset, scores)
         if refit and not dataset.split["given"]:
-            network = _refit(module, network, dataset, schedule, accelerator)
+            network = _refit(module, network, dataset, schedule, group)
             return Fitted(Encoder.load(dataset.held_out().folder), network, scores, dataset.split)
         return Fitted(Encoder.load(dataset.folder), network, scores, dataset.split)
 
 
-def _on_cpu(network: Network) -> Network:
-    network = network.cpu().eval()
-    return with_kernels(network) if network.kernel_outputs else network  # those that it trained with may be a GPU's
+def _train(
+    dataset: Dataset, options: ModelOptions, schedule: Schedule, group: WorkerGroup, start: WarmStart | None = None
+) -> tuple[Table2GraphModule, Network, dict[str, Any]]:
+    """Returns the trained module, its best network on the CPU, and that network's validation scores."""
+    data = StepDataModule(dataset, schedule, options.seed)
+    module = Table2GraphModule(data, options, start=start, seed=options.seed)
+    kept: dict[str, Network] = {}
+    best = KeepBest(schedule.steps(module.rows), schedule, lambda _: kept.update(best=deepcopy(module.average)))
+    fit(module, data, WorkerStrategy(group), best)
+    return module, kept["best"].cpu().eval(), best.scores or {}
 
 
-def _hold_to_base_rate(network: Network, data: TableDataModule, scores: dict[str, Any]) -> dict[str, Any]:
+def _hold_to_base_rate(network: Network, dataset: Dataset, scores: dict[str, Any]) -> dict[str, Any]:
     """Returns the validation scores, which are others if the network had to be shrunk."""
-    target = network.schema.target
-    network.shrinkage = needed_shrinkage(network, target, network.row_losses, data.dataset, scores[LOSS])
+    network.shrinkage = needed_shrinkage(network, network.task, network.row_losses, dataset, scores[LOSS])
     if not network.shrinkage:
         return scores
-    totals = Scores(target, loss=network.row_losses, sync_on_compute=False)
-    for batch in data.val_dataloader():
+    totals = Scores(network.task, loss=network.row_losses, sync_on_compute=False)
+    for batch in TableDataModule(dataset).val_dataloader():
         totals.update(score_rows(network, batch.codes, batch.numbers), batch.target, batch.weight.prod(dim=1))
     return plain_scores(totals.compute())
 
 
 def _refit(
-    trained: Table2GraphModule, best: Network, dataset: Dataset, schedule: Schedule, accelerator: str
+    trained: Table2GraphModule, best: Network, dataset: Dataset, schedule: Schedule, group: WorkerGroup
 ) -> Network:
     held_out = dataset.held_out()
-    squares = trained.training_state()[TABLE_SQUARES].cpu()
-    start = WarmStart(best, lineages(held_out, dataset.schema), trained.cell_counts, squares.__getitem__)
-    schedule = schedule.for_refit(held_out.rows["train"])
-    data = TableDataModule(held_out, schedule.batch_size, best.options.seed)
-    module = Table2GraphModule(data, refit_options(best.options, dataset.split), start=start)
-    _fit(module, data, schedule.steps(held_out.rows["train"]), accelerator)
-    network = _on_cpu(module.average)
+    squares = trained.learner.table_optimizer.state[trained.learner.store.table]["squares"].cpu()
+    start = WarmStart(best, lineages(held_out, dataset.schema), trained.findings.cell_counts, squares.__getitem__)
+    options = refit_options(best.options, dataset.split)
+    _, network, _ = _train(held_out, options, schedule.for_refit(held_out.rows["train"]), group, start)
     network.shrinkage = best.shrinkage
     return network
-
-
-@contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    logger = logging.getLogger("lightning.pytorch")
-    level = logger.level
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"lightning\.")
-        logger.setLevel(logging.ERROR)
-        try:
-            yield
-        finally:
-            logger.setLevel(level)
 
 
 def _prepare_table(table: pa.Table, valid: pa.Table | None, options: PrepareOptions, scratch: Path) -> Dataset:
@@ -146,25 +115,3 @@ def _prepare_table(table: pa.Table, valid: pa.Table | None, options: PrepareOpti
     except InputError as error:
         raise InputError(str(error).replace(f"{scratch}/", "")) from None
     return Dataset(scratch / "dataset")
-
-
-def _fit(
-    module: Table2GraphModule, data: TableDataModule, steps: int, accelerator: str, best: _KeepBest | None = None
-) -> None:
-    trainer = Trainer(
-        accelerator=accelerator,
-        devices=1,
-        plugins=[LightningEnvironment()],
-        max_epochs=-1,
-        max_steps=steps,
-        val_check_interval=1,
-        check_val_every_n_epoch=None,
-        limit_val_batches=None if best else 0,
-        num_sanity_val_steps=0,
-        callbacks=[best] if best else [],
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
-    trainer.fit(module, datamodule=data)

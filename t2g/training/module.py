@@ -1,8 +1,10 @@
 """Table2Graph as a LightningModule, on any number of workers. A `StepBackend` takes the steps."""
 
-from dataclasses import replace
+import sys
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,35 +12,46 @@ import torch.distributed as dist
 from torch import Tensor
 
 from data_pipeline.core.errors import InputError
+from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.negative_sample import with_sampled_negatives
 from data_pipeline.dataset.order import TILE
-from data_pipeline.loading.datamodule import TableDataModule
+from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE, Schema
+from data_pipeline.loading.datamodule import TableDataModule, global_seed
 from data_pipeline.loading.loader import Batch, Batches
+from data_pipeline.storage.atomic import copy_file
 from data_pipeline.storage.table_files import TABLE_FOLDER
 from t2g.backends.backend import StepBackend
 from t2g.backends.choice import choose_backend
+from t2g.backends.reference import TorchBackend
 from t2g.discovery.discover import discover
-from t2g.discovery.findings import Findings
+from t2g.discovery.findings import DISCOVERY_FILE, Findings
 from t2g.distributed.residents import common_rows
 from t2g.distributed.sharded import ShardedStore
 from t2g.distributed.store import EmbeddingStore, LocalStore
 from t2g.judging.scores import Scores
-from t2g.models import network_class
+from t2g.models import build_network, network_class
 from t2g.nn.network import Network
+from t2g.nn.rules import TABLE
 from t2g.optimization.regression_loss import with_regression_loss
 from t2g.optimization.table_learner import TableLearner
 from t2g.options import ModelOptions
 from t2g.own_models import naming
-from t2g.tasks import predictions
+from t2g.training.automatic import AutomaticSteps, automatic_reason
 from t2g.training.blending import blending_rows, choose_share
 from t2g.training.recalibration import calibration_rows, recalibrate
-from t2g.training.stepping import TABLE, SteppedModule
+from t2g.training.stepping import SteppedModule
+from t2g.training.strategy import WorkerStrategy
 from t2g.training.warm_start import WarmStart
 from t2g.weights import save_network
 
-TABLE_VECTORS = f"module/{TABLE}"
+NETWORKS_TABLE = f"network.{TABLE}"
+AVERAGES_TABLE = f"average.{TABLE}"
+"""Two names of one tensor in the module's state."""
+TABLE_VECTORS = f"module/{NETWORKS_TABLE}"
 TABLE_SQUARES = "optimizer1/0/squares"
-"""Where `training_state` has the table, and Adagrad's sum for each of its rows."""
+"""Where a run's checkpoint has the table, and Adagrad's sum for each of its rows."""
+FILES = "table2graph_files"
+"""The key under which a checkpoint of your own Trainer has what `load_from_checkpoint` builds the network from."""
 STEPS_BETWEEN_WAITS = 20
 """A GPU that is given one batch at a time is asked this rarely whether its loss is still finite."""
 
@@ -58,51 +71,87 @@ class Table2GraphModule(SteppedModule):
 
     def __init__(
         self,
-        data: TableDataModule,
+        data: TableDataModule | None = None,
         options: ModelOptions | None = None,
         kernel: str = "auto",
+        *,
         start: WarmStart | None = None,
         findings: Findings | None = None,
         shard_on: torch.device | None = None,
+        **settings: Any,
     ) -> None:
-        """Under `options.negative_rate`, `data` serves the sampled training rows from now on.
+        """Only `load_from_checkpoint` does without `data`, which under `negative_rate` serves a sample from now on.
 
         kernel: as `--kernel`. findings: of the pair scan and the search for crosses, if those have been run.
         shard_on: this worker's device, if the table is to be sharded over the process group, which exists by now.
+        settings: options that replace those in `options`. Unless they have it, a seed of 0 is `seed_everything`'s.
         """
+        super().__init__()
+        self.kernel = kernel
+        self.dataset: Dataset | None = None
+        self._files: dict[str, Tensor] = {}
+        self._table_state: dict[int, dict[str, Tensor]] | None = None
+        """Adagrad's, from a warm start or a checkpoint, until there is an optimiser to take it."""
+        options = options or ModelOptions()
+        self.options = replace(options, **{"seed": options.seed or global_seed()} | settings)
+        # A checkpoint's settings never import a class by themselves.
+        is_imported = self.options.model.partition(":")[0] in sys.modules
+        self._named = [self.options.model if is_imported else options.model]
+        if data:
+            with naming(self._named):
+                self._start(data, start, findings, shard_on)
+        self.save_hyperparameters(asdict(self.options) | {"kernel": kernel})
+
+    def _start(
+        self, data: TableDataModule, start: WarmStart | None, findings: Findings | None, shard_on: torch.device | None
+    ) -> None:
+        """Decide the options, and give a new network its first weights."""
         dataset = data.dataset
         if dataset.schema.is_log:
             raise InputError(f"{dataset.folder} holds a log of users and items, not a table.")
-        options = options or ModelOptions()
-        options = options.for_kernel(kernel).for_table(dataset.rows["train"], len(dataset.schema.features))
-        options = with_regression_loss(options, dataset.schema.target)
+        options = self.options.for_table(dataset.rows["train"], len(dataset.schema.features))
+        self.options = options = with_regression_loss(options, dataset.schema.target)
         whole = with_sampled_negatives(dataset, None, options.seed)
-        dataset = data.dataset = with_sampled_negatives(dataset, options.negative_rate, options.seed)
-        rows = dataset.rows["train"]
-        findings = findings or (start.findings(whole, options) if start else discover(whole, options))
-        with naming([options.model]):
-            network = network_class(options.model)(dataset.schema, options, findings.crosses)
-        cell_counts = findings.cell_counts * np.float32(rows / whole.rows["train"])
-        code_counts = np.concatenate([dataset.code_counts(), cell_counts])[: len(network.embedding.table)]
-        store = _open_table(network, code_counts, rows, data.batch_size, shard_on)
-        findings.start(network, store.add)
-        squares = start.carry_over(network, store) if start else None
-        super().__init__(TableLearner(network, torch.from_numpy(code_counts), store))
-        if squares is not None:
-            self._optimizer_state = {TABLE_SQUARES: squares}
-        self.cell_counts = findings.cell_counts
-        chooses_share = network.additive and dataset.rows["valid"]
-        self.blending_rows = blending_rows(dataset, options.seed) if chooses_share else None
-        self.calibration_rows = calibration_rows(whole, options.seed) if dataset is not whole else None
-        self.is_past_a_trend = not dataset.rows["valid"] and any(each.is_trend for each in dataset.schema.features)
-        self.kernel = kernel
-        self.rows = rows
+        self.findings = findings or (start.findings(whole, options) if start else discover(whole, options))
+        schema = with_sampled_negatives(dataset, options.negative_rate, options.seed).schema
+        network = network_class(options.model)(schema, options, self.findings.crosses)
+        code_counts = self._read(data, network)
+        store = _open_table(network, code_counts, self.rows, data.batch_size, shard_on)
+        self.findings.start(network, store.add)
+        if start:
+            self._table_state = {0: {"squares": start.carry_over(network, store)}}
+        self._hold(network, store)
+        self.learner.count_codes(torch.from_numpy(code_counts))
+
+    def _read(self, data: TableDataModule, network: Network) -> np.ndarray:
+        """Take in what training needs of the rows. Returns how many of them hold each code."""
+        options = self.options
+        self.dataset = whole = with_sampled_negatives(data.dataset, None, options.seed)
+        sampled = data.dataset = with_sampled_negatives(data.dataset, options.negative_rate, options.seed)
+        self.rows = sampled.rows["train"]
         self.batch_size = data.batch_size
+        chooses_share = network.additive and sampled.rows["valid"]
+        self.blending_rows = blending_rows(sampled, options.seed) if chooses_share else None
+        self.calibration_rows = calibration_rows(whole, options.seed) if sampled is not whole else None
+        self.is_past_a_trend = not sampled.rows["valid"] and any(each.is_trend for each in sampled.schema.features)
+        cell_counts = self.findings.cell_counts * np.float32(self.rows / whole.rows["train"])
+        return np.concatenate([sampled.code_counts(), cell_counts])[: network.embedding.table_starts[-1]]
+
+    def _hold(self, network: Network, store: EmbeddingStore | None = None) -> None:
+        self.use(TableLearner(network, store))
         self.average = self.learner.average
         """The model to use: it validates, tests and predicts."""
         self.loss = self.learner.loss
         self.dropout = self.learner.dropout
-        self.scores = Scores(network.schema.target, loss=self.average.row_losses)
+        self.scores = Scores(network.task, loss=self.average.row_losses)
+
+    @property  # type: ignore[misc]
+    def automatic_optimization(self) -> bool:
+        return bool(self._automatic_reason())
+
+    def _automatic_reason(self) -> str | None:
+        is_users = self._trainer and not isinstance(self.trainer.strategy, WorkerStrategy)
+        return automatic_reason(self, Table2GraphModule, self.trainer) if is_users else None
 
     @property
     def precision_in_use(self) -> str:
@@ -113,11 +162,6 @@ class Table2GraphModule(SteppedModule):
     def fallback_reason(self) -> str | None:
         """Why plain PyTorch takes the steps, if it does."""
         return self._backend().fallback_reason
-
-    @property
-    def obstacle(self) -> str | None:
-        """Another name for `fallback_reason`."""
-        return self.fallback_reason
 
     @property
     def kernel_in_use(self) -> str:
@@ -146,9 +190,15 @@ class Table2GraphModule(SteppedModule):
         if store.rank == 0:
             save_network(path, self.average, record)
 
-    def training_state(self) -> dict[str, Tensor]:
-        left_out = (TABLE_VECTORS, TABLE_SQUARES) if self.is_sharded else ()
-        return {name: values for name, values in super().training_state().items() if name not in left_out}
+    def write_description(self, folder: Path) -> None:
+        """Write the files that, with the weights, make up the model: the schema, the encoder and the findings."""
+        if self.dataset is None:
+            for name, content in self._files.items():
+                (folder / name).write_bytes(content.cpu().numpy().tobytes())
+            return
+        for name in (SCHEMA_FILE, ENCODER_FILE):
+            copy_file(self.dataset.folder / name, folder / name)
+        self.findings.save(folder / DISCOVERY_FILE)
 
     def write_sharded_state(self, run: Path, folder: str) -> dict[str, Any]:
         store = self.learner.store
@@ -157,29 +207,92 @@ class Table2GraphModule(SteppedModule):
         held = {TABLE_VECTORS: store.table, TABLE_SQUARES: store.optimizer.state[store.table]["squares"]}
         return {name: store.write(values, run, folder) for name, values in held.items()}
 
-    def restore(self, step: int, state: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if isinstance(self.trainer.strategy, WorkerStrategy):
+            return
+        if len(checkpoint.get("optimizer_states", ())) == 1:
+            checkpoint["optimizer_states"].append(self.learner.table_optimizer.state_dict())
+        with TemporaryDirectory(prefix="t2g-") as folder:
+            self.write_description(Path(folder))
+            checkpoint[FILES] = {
+                each.name: torch.from_numpy(np.fromfile(each, np.uint8)) for each in Path(folder).iterdir()
+            }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """A table that was saved in shares, or that is to be held in shares, passes through the store."""
+        if not hasattr(self, "learner"):
+            self._build_from(checkpoint)
+        super().on_load_checkpoint(checkpoint)
+        weights = checkpoint["state_dict"]
         store = self.learner.store
-        if state[TABLE_VECTORS].shape[0] != self.network.embedding.table_starts[-1]:
+        if weights[NETWORKS_TABLE].shape[0] != self.network.embedding.table_starts[-1]:
             raise InputError("the checkpoint belongs to a model with another embedding table.")
-        squares = store.table.new_ones(len(store.table))
-        store.fill(store.table, state[TABLE_VECTORS].__getitem__)
-        store.fill(squares, state[TABLE_SQUARES].__getitem__)
-        super().restore(step, state | {TABLE_VECTORS: self.network.embedding.table, TABLE_SQUARES: squares})
+        store.fill(store.table, weights[NETWORKS_TABLE].__getitem__)
+        weights[NETWORKS_TABLE] = weights[AVERAGES_TABLE] = self.network.embedding.table
+        if self._trainer and "optimizer_states" in checkpoint:
+            saved = checkpoint["optimizer_states"][1]
+            squares = store.table.new_ones(len(store.table))
+            store.fill(squares, saved["state"][0]["squares"].__getitem__)
+            saved["state"] = self._table_state = {0: {"squares": squares}}
+
+    def _build_from(self, checkpoint: dict[str, Any]) -> None:
+        if FILES not in checkpoint:
+            raise InputError("this checkpoint does not describe its model. Pass its data= and options= too.")
+        self._files = checkpoint[FILES]
+        with TemporaryDirectory(prefix="t2g-") as folder, naming(self._named):
+            self.write_description(Path(folder))
+            self.findings = Findings.load(Path(folder) / DISCOVERY_FILE)
+            self._hold(build_network(Schema.load(Path(folder)), self.options, self.findings.crosses))
+
+    def setup(self, stage: str) -> None:
+        """A module that was loaded from a checkpoint meets its data here."""
+        super().setup(stage)
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if self.dataset is None and stage in ("fit", "validate"):
+            if data is None or data.dataset.schema.features != self.network.schema.features:
+                raise InputError("give the Trainer a TableDataModule of the dataset that this module was trained on.")
+            self.learner.count_codes(torch.from_numpy(self._read(data, self.network)))
+        self.has_optimizers = False
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
         return self.average.eval()(codes, numbers)
 
     def configure_optimizers(self) -> Any:
+        self._make_optimizers()
+        dense = self.learner.dense_optimizer
+        return dense if self.automatic_optimization else [dense, self.learner.table_optimizer]
+
+    def _make_optimizers(self) -> None:
         self.open_store()
         learner = self.learner
         learner.asynchronous = learner.asynchronous or self.device.type == "cuda"
-        self.backend = choose_backend(learner, self.kernel, self.rows, self.batch_size)
+        self.backend = choose_backend(learner, self.kernel, self.rows, self.batch_size, self._automatic_reason())
         learner.make_optimizers(self.backend.table_optimizer)
-        return [learner.dense_optimizer, learner.table_optimizer]
+        self.has_optimizers = True
 
     def on_train_start(self) -> None:
+        if not self.has_optimizers:
+            self._make_optimizers()
         super().on_train_start()
+        if self._table_state:
+            optimizer = self.learner.table_optimizer
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": self._table_state})
+            self._table_state = None
         self.backend.start(self.batch_size)
+        self.automatic: AutomaticSteps | None = None
+        if self.automatic_optimization:
+            self.automatic = AutomaticSteps(cast(TorchBackend, self.backend), self.trainer.optimizers[0])
+
+    def on_after_backward(self) -> None:
+        if self.automatic:
+            self.automatic.after_backward()
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        if self.automatic and gradient_clip_val:
+            self.automatic.clip(gradient_clip_val, gradient_clip_algorithm)
 
     def training_step(self, batch: Batch | Batches, batch_index: int) -> dict[str, Tensor]:
         """Returns the global batch's `loss`, `reward` and `reward_average`, and whether any worker said `stop`.
@@ -188,29 +301,25 @@ class Table2GraphModule(SteppedModule):
         """
         if isinstance(batch, Batches):
             results = self._fetch(self.backend.train(self._planned(batch)))
-            self.log_loss(results["loss"][-1], steps=len(batch.places))
+            self.end_steps(results["loss"][-1], steps=len(batch.places))
             return results
-        results = self.backend.train(self._planned(Batches.of(batch)))
-        if self.waits_after(self.step):
+        planned = self._planned(Batches.of(batch))
+        if self.automatic:
+            results = self.automatic.results(*planned)
+        else:
+            results = {name: values[0] for name, values in self.backend.train(planned).items()}
+        if not self.learner.asynchronous or self.step % STEPS_BETWEEN_WAITS == 0:
             self.learner.check_finite()
-        results = {name: values[0] for name, values in results.items()}
-        self.log_loss(results["loss"])
+        self.end_steps(results["loss"].detach())
         return results
 
     def _planned(self, batches: Batches) -> Batches:
-        """With the codes that the back ends take: also those of the crosses, and into the rows that they are given."""
+        """Add the crosses' codes to the batches, and map every code to this worker's embedding rows."""
         codes = self.network.node_codes(batches.codes, batches.numbers)
         planned = replace(batches, codes=self.learner.store.plan(codes, [place.rows for place in batches.places]))
         if self.network.bounds and self.is_past_a_trend:
             return replace(planned, numbers=self.network.bounds.numbers(batches.numbers))
         return planned
-
-    def waits_after(self, step: int) -> bool:
-        """Whether the host waits for that step's results, where it is given one batch at a time."""
-        return not self.learner.asynchronous or step % STEPS_BETWEEN_WAITS == 0
-
-    looks = waits_after
-    """Another name for it."""
 
     def _fetch(self, results: dict[str, Tensor]) -> dict[str, Tensor]:
         fetched = torch.stack(list(results.values())).cpu()
@@ -237,7 +346,7 @@ class Table2GraphModule(SteppedModule):
         self.validation_step(batch, batch_index)
 
     def predict_step(self, batch: Batch, batch_index: int) -> Tensor:
-        return predictions(self(batch.codes, batch.numbers), self.network.schema.target)
+        return self.network.task.predictions(self(batch.codes, batch.numbers))
 
 
 def _open_table(

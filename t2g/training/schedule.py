@@ -1,17 +1,14 @@
-"""How long a model trains: the defaults that follow a table's size, and early stopping."""
+"""How long a model trains, and how often it validates: the defaults that follow a table's size."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from math import isfinite
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import Options, option
-from data_pipeline.core.warning import warn
 from data_pipeline.dataset.order import LARGEST_BATCH, TILE, VALIDATION_ROWS, default_batch_size
-from t2g.metrics import LOSS, METRICS, merit
+from t2g.metrics import LOSS, METRICS
 
 MOST_VALIDATIONS = 40
 EARLIEST_VALIDATION = 16
@@ -20,8 +17,6 @@ REFIT_ROWS = 50_000
 MAX_REFIT_EPOCHS = 10
 VALIDATIONS_OF_A_LOG = 10
 MOST_USERS = 4096
-LEAST_STEPS = 200
-"""The loss often stands still for a while before an interaction is found, so no run stops sooner."""
 KEPT_STEPS = 2000
 """Accuracy follows the number of steps. Where the GPUs' larger batch would leave fewer, epochs are added."""
 
@@ -124,35 +119,3 @@ class Schedule(Length):
         assert self.batch_size is not None and self.epochs is not None
         steps = self.epochs * -(-rows // self.batch_size)
         return min(steps, self.max_steps or steps)
-
-
-class Patience:
-    """Early stopping: it follows the best validation, and counts the validations since then."""
-
-    def __init__(self, steps: int, schedule: Schedule) -> None:
-        self.steps = steps
-        self.schedule = schedule
-        self.patience = schedule.patience
-        self.best_by = schedule.best_by
-        self.loss: float | None = None
-        """The best value of `best_by` so far, as a number of which less is better."""
-        self.waited = 0
-        self.ended = False
-
-    def improves(self, logged: Mapping[str, Any], step: int) -> bool:
-        """Take in a validation's scores, as the module has logged them. `ended` then says whether training is over."""
-        if not isfinite(logged[f"valid_{LOSS}"]):
-            raise FloatingPointError(f"the validation loss is no longer finite at step {step:,}.")
-        if not isfinite(logged[f"valid_{self.best_by}"]):  # the labels decide that, so it holds for every validation
-            warn(f"{self.best_by} is not defined on the validation rows, so the loss picks the best model.")
-            self.best_by = LOSS
-        loss = -merit(float(logged[f"valid_{self.best_by}"]), self.best_by)
-        is_better = self.loss is None or loss < self.loss
-        if is_better:
-            self.loss = loss
-            self.waited = 0
-        elif step not in self.schedule.early_validations:
-            self.waited += 1
-        is_out_of_patience = 0 < self.patience <= self.waited and step >= LEAST_STEPS
-        self.ended = step == self.steps or is_out_of_patience
-        return is_better

@@ -6,10 +6,11 @@ import torch
 from lightning.pytorch import Trainer
 
 from data_pipeline import TableDataModule
-from data_pipeline.core.randomness import uniform
+from data_pipeline.core.randomness import stream, uniform
 from t2g import ModelOptions, Table2GraphModule
-from t2g.numerics.draws import uniform_on
+from t2g.numerics.draws import signed, uniform_on
 from tests.kernels.problems import Waits, gpu
+from tests.runs import training_state
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.pytorch.utilities.warnings.PossibleUserWarning")
 DEVICES = ["cpu", pytest.param("cuda", marks=gpu)]
@@ -26,7 +27,7 @@ class Watched(Table2GraphModule):
 
 def fit(dataset, device, asynchronous, steps=21, kind=Watched, kernel="torch", **options):
     module = kind(data := TableDataModule(dataset), ModelOptions(**{"precision": "32"} | options), kernel)
-    module.asynchronous = asynchronous
+    module.learner.asynchronous = asynchronous
     Trainer(accelerator=device, devices=1, max_steps=steps, **QUIET).fit(module, data)
     return module
 
@@ -35,19 +36,23 @@ def fit(dataset, device, asynchronous, steps=21, kind=Watched, kernel="torch", *
 def test_the_host_waits_in_every_twentieth_step_alone_and_the_model_is_the_same(clicks, device):
     usual, ours = fit(clicks, "cpu", False), fit(clicks, device, True)
     assert all(usual.waits) and {step: found for step, found in enumerate(ours.waits, 1) if found}.keys() == {20}
-    for name, values in usual.training_state().items():
-        assert torch.allclose(ours.training_state()[name].cpu(), values, atol=1e-6 if device == "cpu" else 1e-3), name
+    tolerance = 1e-6 if device == "cpu" else 1e-3
+    torch.testing.assert_close(
+        training_state(ours), training_state(usual), atol=tolerance, rtol=1e-5, check_device=False
+    )
 
 
-def test_a_loss_that_is_not_finite_is_found_before_a_checkpoint_takes_it(clicks):
+def test_a_loss_that_is_not_finite_is_found_before_a_checkpoint_takes_it(clicks, tmp_path):
     module = fit(clicks, "cpu", True, steps=5, learning_rate=1e30)
     with pytest.raises(FloatingPointError):
-        module.training_state()
+        module.trainer.save_checkpoint(tmp_path / "last.ckpt")
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_draws_on_a_device_are_those_of_numpy(device):
-    assert np.array_equal(uniform_on(device, 5, 9000, 3, "key").cpu().numpy(), uniform(np.arange(5, 9000), 3, "key"))
+    assert np.array_equal(
+        uniform_on(device, 5, 9000, signed(stream(3, "key"))).cpu().numpy(), uniform(np.arange(5, 9000), 3, "key")
+    )
 
 
 @gpu

@@ -3,7 +3,6 @@
 import time
 
 import pytest
-import torch
 from lightning.pytorch import Trainer
 
 from data_pipeline import TableDataModule
@@ -11,7 +10,6 @@ from t2g import ModelOptions, Table2GraphModule
 from t2g.backends.diagnosis import diagnose
 from t2g.backends.reference import TorchBackend
 from t2g.backends.self_check import check_backend
-from t2g.backends.triton import prediction
 from t2g.backends.triton.backend import TritonBackend
 from tests.kernels.problems import DEVICE, gpu, problem
 
@@ -43,16 +41,6 @@ def test_the_verdict_names_the_cause(backend, cause):
     assert cause in check_backend(backend, problem(), "32").failure
 
 
-def test_a_wrong_prediction_kernel_is_passed_over_with_a_warning(monkeypatch, notes):
-    stand_in = problem()
-    network, rows = stand_in.start(TorchBackend, "32").learner.average, stand_in.batches
-    expected = network.reference_outputs(rows.codes, rows.numbers)
-    monkeypatch.setattr(prediction, "_trusted", {})
-    monkeypatch.setattr(prediction, "kernel_outputs", lambda *inputs: type(network).reference_outputs(*inputs) + 1)
-    assert torch.equal(prediction.checked_outputs(network, rows.codes, rows.numbers), expected)
-    assert "plain PyTorch predicts: the Triton kernel differs" in notes()
-
-
 def fit(dataset, kernel, device, **options):
     module = Table2GraphModule(data := TableDataModule(dataset), ModelOptions(**options), kernel)
     Trainer(accelerator=device, devices=1, max_steps=2, **QUIET).fit(module, data)
@@ -61,7 +49,7 @@ def fit(dataset, kernel, device, **options):
 
 def test_where_triton_was_asked_for_and_cannot_run_the_run_says_why(clicks, monkeypatch, notes):
     assert fit(clicks, "triton", DEVICE.type, model="fm").kernel_in_use == "torch"
-    assert "plain PyTorch takes the steps: the Triton kernel is for --model table2graph" in notes()
+    assert "plain PyTorch takes the steps: the Triton kernel is for Table2Graph's trunk" in notes()
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     assert fit(clicks, "triton", "cpu").kernel_in_use == "torch"
     assert "the Triton kernel is for GPUs" in notes()
@@ -69,9 +57,9 @@ def test_where_triton_was_asked_for_and_cannot_run_the_run_says_why(clicks, monk
 
 @gpu
 def test_a_gpu_takes_triton_unless_its_check_fails(clicks, monkeypatch, notes):
-    assert fit(clicks, "auto", "cuda", hidden=0, waves=0).kernel_in_use == "triton"
+    assert fit(clicks, "auto", "cuda").kernel_in_use == "triton"
     monkeypatch.setattr(TritonBackend, "table_optimizer", lambda *given: TorchBackend.table_optimizer(*given[:2], 1.0))
-    assert fit(clicks, "auto", "cuda", hidden=0, waves=0).kernel_in_use == "torch"
+    assert fit(clicks, "auto", "cuda").kernel_in_use == "torch"
     assert "plain PyTorch takes the steps: the kernel differs" in notes()
 
 

@@ -6,7 +6,7 @@ import sys
 from contextlib import redirect_stderr
 from pathlib import Path
 
-from cluster.cli import main
+from cluster.cli.entry import main
 from tests.resumption import started
 
 ROOT = Path(__file__).parents[2]

@@ -5,7 +5,7 @@ import torch
 
 from data_pipeline.loading.loader import BatchLoader
 from t2g.backends.gradients import accumulate_gradients
-from t2g.graph import FactorizedEdgeScores, log_adjacency
+from t2g.graph import FactorizedGraph, log_adjacency
 from t2g.models import build_network
 from t2g.objective import sparsity_loss
 from t2g.optimization.weighting import TrainingLoss
@@ -46,7 +46,7 @@ def plain_output(network, table, adjacency, codes, numbers):
 
 
 def test_equation_1():
-    scores = FactorizedEdgeScores(5, 4)
+    scores = FactorizedGraph(5, 4, self_loops=False)
     expected = torch.softmax(torch.relu(scores.columns @ scores.left) @ torch.relu(scores.columns @ scores.right).T, 1)
     torch.testing.assert_close(log_adjacency(scores(), without_diagonal=False).exp(), expected)
 

@@ -12,10 +12,10 @@ from data_pipeline.dataset.schema import Target
 from t2g.judging.group_auc import GroupAuc
 from t2g.judging.scores import Scores, plain_scores
 from t2g.metrics import METRICS, Metric, merit, metric_names
-from t2g.tasks import LogTarget, predictions, regression_derivatives, row_losses
+from t2g.tasks import LogRegression
 
 BINARY = Target("y", "binary", ("0", "1"))
-COUNTS = LogTarget("y", "regression", mean=4, deviation=3, weight="w", power=1.0)
+COUNTS = LogRegression("y", "regression", mean=4, deviation=3, weight="w", power=1.0)
 
 
 def score(target, outputs, labels, *extras, **settings):
@@ -177,12 +177,12 @@ def test_tweedies_loss_is_scikit_learns_deviance_and_its_derivatives_are_autogra
     target = replace(COUNTS, power=power)
     labels = random.poisson(2, 200) + 0.1 * (power == 2)
     outputs = torch.tensor(random.normal(size=(200, 1)), requires_grad=True)
-    losses = row_losses(outputs, torch.tensor(labels), target)
-    means = predictions(outputs, target).detach().numpy()
+    losses = target.losses(outputs, torch.tensor(labels))
+    means = target.predictions(outputs).detach().numpy()
     deviance = metrics.mean_tweedie_deviance(labels, means, power=power)
     assert losses.mean().item() == pytest.approx(deviance / target.mean ** (2 - power))
-    slopes, curvatures = regression_derivatives(outputs[:, 0].detach().numpy(), labels, target)
+    slopes, curvatures = (each[:, 0] for each in target.derivatives(outputs.detach().numpy(), labels))
     assert 2 * slopes == pytest.approx(torch.autograd.grad(losses.sum(), outputs)[0][:, 0].numpy())
-    at_means = row_losses(outputs, torch.tensor(means), target).sum()
+    at_means = target.losses(outputs, torch.tensor(means)).sum()
     (first,) = torch.autograd.grad(at_means, outputs, create_graph=True)
     assert 2 * curvatures == pytest.approx(torch.autograd.grad(first.sum(), outputs)[0][:, 0].numpy())

@@ -12,7 +12,6 @@ from t2g.backends.triton.backend import TritonBackend
 from t2g.objective import USUAL_LOSS, objective, sparsity_loss
 from t2g.options import ModelOptions
 from t2g.reward import RunningReward, plan_probes, printed_reward, relative_rewards, sampled_adjacency
-from t2g.tasks import row_losses
 from tests.kernels.problems import HAS_GPU, assert_close, problem
 
 BACKENDS = {
@@ -35,7 +34,7 @@ def weighted_losses(network, table, adjacency, batch):
         nodes = first + torch.relu(network.with_loops(adjacency) @ nodes @ weights)
     outputs = nodes.flatten(1) @ network.head.weight * network.head.scale + network.bias
     target = network.schema.target
-    return row_losses(outputs, batch.target, target) * batch.weight[:, 0] / target.mean_weight
+    return target.losses(outputs, batch.target) * batch.weight[:, 0] / target.mean_weight
 
 
 def gradients_of_the_objective(learner, batch):
@@ -120,8 +119,8 @@ def test_every_back_end_gives_the_gradient_of_equation_7(backend, task, row_weig
     assert (task_loss < USUAL_LOSS) == (row_weight < 1), "one case is to shrink the graph's terms, and one is not"
 
 
-@pytest.mark.parametrize("backend", ["torch", "fused"])
-def test_the_back_ends_that_take_the_papers_printed_forms_give_their_gradient(backend):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_every_back_end_gives_the_gradient_of_the_papers_printed_forms(backend):
     check_a_step(backend, 1.0, task="regression", reward="paper", graph="factorized", self_loops=False)
 
 

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cluster.core.options import TrainOptions
-from cluster.core.run_folder import MODEL_FILE, write_groups
+from cluster.core.run_folder import write_groups
 from cluster.families.family import ModelFamily, WarmStart
 from cluster.families.group_fhim.description import describe_explanation, describe_fit
 from cluster.scoring.trained import TrainedModel
 from cluster.worker.task import TrainingTask
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema
+from data_pipeline.storage.archives import MODEL_FILE
 from fhim.groups.grouping import by_options
 from fhim.model.losses import loss_name
 from fhim.options import MODEL, FhimOptions

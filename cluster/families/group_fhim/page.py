@@ -13,11 +13,12 @@ from cluster.families.group_fhim.description import verdict
 from cluster.report import interaction_plots
 from cluster.report.column_cards import column_cards
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, heatmap, label, svg
-from cluster.report.layout import HeldOut, fill, run_facts, unit_of
+from cluster.report.layout import HeldOut, fill, run_facts
 from cluster.report.pairs import first_and_confirmed
 from data_pipeline.core.errors import listing
 from data_pipeline.dataset.schema import Target
 from fhim.options import MODEL
+from t2g.tasks import task_of
 
 LISTED = 20
 MOST_GROUPS = 40
@@ -43,9 +44,9 @@ def render(
     }
     main_effects = {group["name"]: group["main_effect"] for group in groups[:LISTED] if group["main_effect"]}
     if main_effects:
-        facts["mains"] = interaction_plots.importance(main_effects, unit_of(target))
+        facts["mains"] = interaction_plots.importance(main_effects, task_of(target).unit)
     if any(group["factors"] for group in groups):
-        facts["heatmap"] = group_heatmap(groups, pairs, unit_of(target))
+        facts["heatmap"] = group_heatmap(groups, pairs, task_of(target).unit)
     if frequencies:
         confirmed = {(pair["left"], pair["right"]): pair["confirmed"] for pair in pairs}
         facts["frequencies"] = frequency_bars(frequencies, confirmed)

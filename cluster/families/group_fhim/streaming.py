@@ -24,7 +24,7 @@ class Command(IntEnum):
     TAKE_HELD_OUT = 3
 
 
-class WorkerGroup:
+class StreamingWorkers:
     """One worker's end of the process group. Rank 0 gives the commands, and every other rank calls `follow`."""
 
     def __init__(self, share: Share, signals: list[int]) -> None:

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import torch
 
-from cluster.core.run_folder import MODEL_FILE
 from cluster.scoring.columns import refuse_log_options
 from cluster.scoring.table_model import TableModel
 from cluster.scoring.trained import ExplainRequest, Explanation
 from data_pipeline.dataset.schema import Schema
+from data_pipeline.storage.archives import MODEL_FILE
 from fhim.dataset.model import Model
 from fhim.dataset.scoring import Scorer
 

@@ -1,7 +1,6 @@
 """One worker's part in fitting Group FHIM."""
 
 from dataclasses import replace
-from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -11,15 +10,16 @@ import torch
 
 from cluster.core.checkpoints import opened, resume_step
 from cluster.core.outcomes import JobStopped
-from cluster.core.run_folder import METRICS_FILE, MODEL_FILE, read_groups
+from cluster.core.run_folder import METRICS_FILE, read_groups
 from cluster.families.group_fhim.steps import Steps
-from cluster.families.group_fhim.streaming import WorkerGroup
+from cluster.families.group_fhim.streaming import StreamingWorkers
 from cluster.scoring.reasons import write_reference
 from cluster.scoring.table_model import TableModel
 from cluster.worker.rendezvous import join_process_group
 from cluster.worker.task import TrainingTask
 from data_pipeline.core.progress import log, progress_bar
 from data_pipeline.readers.writing import write_tables
+from data_pipeline.storage.archives import MODEL_FILE
 from fhim.dataset.columns import Columns
 from fhim.dataset.fitting import Fitting
 from fhim.dataset.model import Model, loss_for
@@ -29,7 +29,7 @@ from fhim.model.coding import Form
 from fhim.options import FhimOptions
 from fhim.solvers.threads import own_threads
 from t2g.metrics import LOSS
-from t2g.tasks import Shrinkage, row_losses
+from t2g.tasks import Shrinkage, task_of
 from t2g.training.base_rate import needed_shrinkage
 
 BAR = "{desc}: step {n:,}{postfix}, {elapsed}"
@@ -43,7 +43,7 @@ def train(task: TrainingTask) -> None:
         columns = Columns(schema, task.model_options.levels)
         loss = loss_for(task.model_options, schema)
         share = Share(task.dataset, columns, loss, task.worker.rank, task.plan.world_size, threads)
-        workers = WorkerGroup(share, task.signals)
+        workers = StreamingWorkers(share, task.signals)
         if task.worker.rank == 0:
             _Leader(task, workers).fit()
         else:
@@ -61,7 +61,7 @@ def _shrunk(model: Model, shrinkage: Shrinkage | None) -> Model:
 class _Leader:
     """The work of rank 0: it searches on a sample in memory, and then streams all rows if there are more."""
 
-    def __init__(self, task: TrainingTask, workers: WorkerGroup) -> None:
+    def __init__(self, task: TrainingTask, workers: StreamingWorkers) -> None:
         self.task = task
         self.record = task.record
         self.options: FhimOptions = task.model_options
@@ -153,10 +153,9 @@ class _Leader:
     def _save_model(self, model: Model) -> Shrinkage | None:
         """Returns what it has needed, to be no worse than the base rate."""
         run = self.task.run
-        target = self.task.dataset.schema.target
+        target = task_of(self.task.dataset.schema.target)
         scores = self._validate(model)
-        loss = partial(row_losses, target=target)
-        shrinkage = needed_shrinkage(Scorer(model), target, loss, self.task.dataset, scores[LOSS])
+        shrinkage = needed_shrinkage(Scorer(model), target, target.losses, self.task.dataset, scores[LOSS])
         _shrunk(model, shrinkage).save(run / MODEL_FILE)
         write_tables(run / METRICS_FILE, [self._path_table()], replace=True)
         self.record.best_step = self.record.step

@@ -18,7 +18,7 @@ from t2g.items.options import ITEM_MODELS, ItemOptions
 if TYPE_CHECKING:
     import torch
 
-GRAPH_LEARNING_OPTIONS = ("graphs", "lambda1", "lambda2", "lambda3", "links")
+GRAPH_LEARNING_OPTIONS = ("graphs", "lambda1", "lambda2", "lambda3", "edges")
 ATTENTION_OPTIONS = ("attention_targets", "pretraining")
 
 

@@ -9,13 +9,13 @@ import polars as pl
 import pyarrow as pa
 
 from cluster.core.options import PredictOptions
-from cluster.core.run_folder import MODEL_FILE
 from cluster.families.items.prediction import Predictor
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.catalogue import Catalogue
 from data_pipeline.encoding.frames import as_column, named_columns
 from data_pipeline.readers.formats.columnar import batches_in_memory
+from data_pipeline.storage.archives import MODEL_FILE
 from t2g.items.network import ItemNetwork
 from t2g.items.ranking import Ranker
 

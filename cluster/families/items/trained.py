@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from cluster.core.options import EvaluateOptions, PredictOptions
-from cluster.core.run_folder import MODEL_FILE
 from cluster.scoring.trained import ExplainRequest, Explanation, Resampled, TrainedModel
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.catalogue import Catalogue
 from data_pipeline.dataset.folder import Dataset
+from data_pipeline.storage.archives import MODEL_FILE
 from t2g.items.network import ItemNetwork
 
 

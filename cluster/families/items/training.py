@@ -7,4 +7,4 @@ from t2g.items.module import ItemModule
 
 def train(task: TrainingTask) -> None:
     with process_group(task) as group:
-        train_module(task, group, lambda data, device: ItemModule(data, task.model_options))
+        train_module(task, group, lambda data: ItemModule(data, task.model_options))

@@ -1,27 +1,22 @@
 """A run's findings: made once before its first step, kept in its folder, and given to every worker."""
 
-import torch.distributed as dist
-
 from cluster.core.checkpoints import checkpoint_steps
-from cluster.core.run_folder import DISCOVERY_FILE
 from cluster.worker.task import TrainingTask
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
 from data_pipeline.storage.atomic import make_folder
 from data_pipeline.storage.locations import location
 from t2g.discovery.discover import discover, findings_key
-from t2g.discovery.findings import Findings
+from t2g.discovery.findings import DISCOVERY_FILE, Findings
+from t2g.training.strategy import WorkerGroup
 from t2g.training.warm_start import WarmStart
 
 
-def findings_of(task: TrainingTask, start: WarmStart | None) -> Findings:
+def findings_of(task: TrainingTask, group: WorkerGroup, start: WarmStart | None) -> Findings:
     """All workers call this together. Rank 0 sends them, since another node may not see a new file at once."""
     if not task.model_options.discovers(task.dataset.schema.target):
         return Findings()
-    message = [_stored_or_found(task, start) if task.worker.rank == 0 else Findings()]
-    if task.plan.world_size > 1:
-        dist.broadcast_object_list(message)
-    return message[0]
+    return group.broadcast(_stored_or_found(task, start) if group.rank == 0 else Findings())
 
 
 def _stored_or_found(task: TrainingTask, start: WarmStart | None) -> Findings:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cluster.core.options import TrainOptions
-from cluster.core.run_folder import GRAPH_FILE, MODEL_FILE
+from cluster.core.run_folder import GRAPH_FILE
 from cluster.families.family import ModelFamily
 from cluster.families.networks.description import describe_explanation
 from cluster.scoring.trained import TrainedModel
@@ -18,21 +18,18 @@ from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.negative_sample import with_sampled_negatives
-from data_pipeline.dataset.schema import Schema
 from t2g.discovery.views import named_views
 from t2g.optimization.class_weights import class_weights
 from t2g.optimization.regression_loss import with_regression_loss
-from t2g.options import EARLIER_DEFAULTS, MODELS, RETRAINING_SLOWDOWN, ModelOptions
+from t2g.options import MODELS, RETRAINING_SLOWDOWN, ModelOptions
 from t2g.own_models import installed_networks, is_own_model, require_named
 
 if TYPE_CHECKING:
     import torch
 
-    from cluster.scoring.array_predictor import ArrayModel
-
 USED_ONLY_BY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(
-        ("lambda1", "lambda2", "lambda3", "graph", "graph_interval", "reward", "graphs", "links"), ("table2graph",)
+        ("lambda1", "lambda2", "lambda3", "graph", "graph_interval", "reward", "graphs", "edges"), ("table2graph",)
     ),
     **dict.fromkeys(("scan", "crosses", "blend"), ("table2graph",)),
     **dict.fromkeys(("hidden", "self_loops"), ("table2graph", "fixed-gnn")),
@@ -47,10 +44,9 @@ class NetworkFamily(ModelFamily[ModelOptions]):
     title = "table2graph and its baselines"
     models = tuple(dict.fromkeys([*MODELS, *installed_networks()]))
     options = ModelOptions
-    earlier_defaults = EARLIER_DEFAULTS
     retunable_options = (
         *("learning_rate", "embedding_learning_rate", "value_dropout", "class_weight", "negative_rate"),
-        *("lambda1", "lambda2", "lambda3", "reward", "graphs", "links", "precision", "seed"),
+        *("lambda1", "lambda2", "lambda3", "reward", "graphs", "edges", "precision", "seed"),
     )
 
     def for_retraining(self, options: ModelOptions) -> ModelOptions:
@@ -65,7 +61,7 @@ class NetworkFamily(ModelFamily[ModelOptions]):
         class_weights(options.class_weight, dataset.schema.target)  # which refuses a label that the target lacks
         for text in options.cross:
             named_views(dataset.schema, text)  # which refuses a column that the table lacks
-        options = with_regression_loss(options, dataset.schema.target).for_kernel(training.kernel)
+        options = with_regression_loss(options, dataset.schema.target)
         options = options.for_table(dataset.rows["train"], len(dataset.schema.features))
         rows = self.training_rows(options, dataset)
         all_rows = (training.init and dataset.schema.rows) or dataset.rows["train"]
@@ -106,11 +102,6 @@ class NetworkFamily(ModelFamily[ModelOptions]):
         from cluster.families.networks.trained import TrainedNetwork
 
         return TrainedNetwork(run, device)
-
-    def load_array_model(self, run: Path, threads: int) -> "ArrayModel | None":
-        from t2g.backends.fused.stored import load_stored_network
-
-        return load_stored_network(run / MODEL_FILE, Schema.load(run), threads)
 
     def load_estimator(self, run: Path) -> Any:
         from t2g.estimators import load

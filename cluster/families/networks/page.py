@@ -10,12 +10,13 @@ import pyarrow as pa
 from cluster.families.networks.description import verdict
 from cluster.report import fit_plots, interaction_plots
 from cluster.report.column_cards import column_cards
-from cluster.report.layout import HeldOut, fill, run_facts, unit_of
+from cluster.report.layout import HeldOut, fill, run_facts
 from cluster.report.pairs import first_and_confirmed
 from data_pipeline.dataset.folder import Rows
 from t2g.interactions.effects import pair_effect
 from t2g.interactions.probe import Probe
 from t2g.interactions.ranking import Ranking
+from t2g.tasks import task_of
 
 LISTED_PAIRS = 20
 DRAWN_PAIRS = 15
@@ -37,7 +38,7 @@ def render(
     facts["crosses"] = result["crosses"]
     facts["triples"] = result["triples"]
     most_important = dict(islice(ranking.importance.items(), MOST_BARS))
-    facts["importance"] = interaction_plots.importance(most_important, unit_of(target))
+    facts["importance"] = interaction_plots.importance(most_important, task_of(target).unit)
     facts["cards"] = column_cards(result["columns"])
     facts["without_card"] = len(probe.columns) - len(result["columns"])
     facts |= fit_plots.learning(run, {"loss": "training", "valid_loss": "validation"}, "loss")

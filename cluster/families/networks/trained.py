@@ -6,16 +6,16 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from cluster.core.run_folder import GRAPH_FILE, MODEL_FILE
+from cluster.core.run_folder import GRAPH_FILE
 from cluster.scoring.columns import refuse_log_options
 from cluster.scoring.table_model import TableModel
 from cluster.scoring.trained import ExplainRequest, Explanation
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.readers.writing import write_tables
-from t2g.backends.inference import with_kernels
+from data_pipeline.storage.archives import MODEL_FILE
+from t2g.backends.support import with_kernels
 from t2g.graph import heaviest_pairs
 from t2g.nn.network import Network
-from t2g.tasks import predictions
 from t2g.weights import load_network
 
 MOST_EDGES = 100_000
@@ -69,7 +69,7 @@ class _OneTile(nn.Module):
         network = self.network
         numbers = numbers.index_select(1, network.embedding.numeric)
         outputs = network.blended(*network.own_and_additive(codes, numbers, self._own_outputs))
-        return predictions(outputs, network.schema.target)
+        return network.task.predictions(outputs)
 
     def _own_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
         embedding = self.network.embedding

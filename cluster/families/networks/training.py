@@ -7,16 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from cluster.core.checkpoints import Damaged, checkpoint_steps, opened
-from cluster.core.run_folder import DISCOVERY_FILE, MODEL_FILE
 from cluster.families.networks.discovery import findings_of
 from cluster.families.networks.trained import TrainedNetwork
 from cluster.scoring.reasons import write_reference
-from cluster.worker.feeding import StepDataModule
 from cluster.worker.task import TrainingTask
-from cluster.worker.training import ProcessGroup, process_group, train_module
+from cluster.worker.training import process_group, train_module
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
@@ -24,10 +21,10 @@ from data_pipeline.dataset.lineage import continued_folder, lineages
 from data_pipeline.dataset.negative_sample import with_sampled_negatives
 from data_pipeline.dataset.order import default_interleave
 from data_pipeline.dataset.schema import Schema
-from data_pipeline.storage.archives import stored_options
+from data_pipeline.storage.archives import MODEL_FILE, stored_options
 from data_pipeline.storage.locations import is_url, location, names_in
 from t2g.crosses import code_starts
-from t2g.discovery.findings import Findings
+from t2g.discovery.findings import DISCOVERY_FILE, Findings
 from t2g.distributed.choice import choose_embeddings
 from t2g.distributed.store import ReadRows
 from t2g.metrics import LOSS
@@ -35,7 +32,9 @@ from t2g.model_file import SHRINKAGE, read_model_file, write_model_file
 from t2g.own_models import naming
 from t2g.tasks import Shrinkage
 from t2g.training.base_rate import needed_shrinkage
+from t2g.training.datamodule import StepDataModule
 from t2g.training.module import TABLE_SQUARES, Table2GraphModule
+from t2g.training.strategy import WorkerGroup
 from t2g.training.warm_start import WarmStart, refit_options
 from t2g.weights import load_network
 
@@ -51,16 +50,19 @@ def train(task: TrainingTask) -> None:
 
 
 def _train(
-    task: TrainingTask, group: ProcessGroup, former: Callable[[], Path | None], shrinkage: Shrinkage | None = None
+    task: TrainingTask, group: WorkerGroup, former: Callable[[], Path | None], shrinkage: Shrinkage | None = None
 ) -> None:
     """former: gives the folder of a model to start from. That is only read, and only until there is a checkpoint."""
 
-    def build_module(data: StepDataModule, device: torch.device) -> Table2GraphModule:
+    def build_module(data: StepDataModule) -> Table2GraphModule:
+        options = task.model_options
         folder = None if checkpoint_steps(task.run) else former()
         start = _warm_start(task, folder) if folder else None
-        findings = findings_of(task, start)
-        shard_on = device if _shards(task, findings) else None
-        module = Table2GraphModule(data, task.model_options, task.options.kernel, start, findings, shard_on)
+        findings = findings_of(task, group, start)
+        shard_on = group.device if _shards(task, findings) else None
+        module = Table2GraphModule(
+            data, options, task.options.kernel, start=start, findings=findings, shard_on=shard_on, seed=options.seed
+        )
         module.average.shrinkage = shrinkage
         return module
 
@@ -74,14 +76,14 @@ def _hold_to_base_rate(task: TrainingTask, device: torch.device) -> None:
     model = TrainedNetwork(task.run, device)
     network = model.module
     loss = task.record.valid[LOSS]
-    network.shrinkage = needed_shrinkage(network, network.schema.target, network.row_losses, task.dataset, loss)
+    network.shrinkage = needed_shrinkage(network, network.task, network.row_losses, task.dataset, loss)
     if network.shrinkage:
         with read_model_file(path) as stored:
             write_model_file(path, stored._replace(shrinkage=network.shrinkage))
         task.record.valid = model.validation_scores(task.dataset)
 
 
-def _refit(main: TrainingTask, group: ProcessGroup) -> None:
+def _refit(main: TrainingTask, group: WorkerGroup) -> None:
     """The last pass: a warm start from the scored model, on the rows that it was scored on."""
     task = main.for_refit(main.dataset.held_out(main.options))
     continued_folder(task.dataset, main.run)  # which refuses the held-out rows of another dataset
@@ -92,7 +94,7 @@ def _refit(main: TrainingTask, group: ProcessGroup) -> None:
     if main.worker.rank == 0:
         main.record.save(main.run)
         write_reference(task.run, task.dataset)
-    dist.barrier()
+    group.barrier()
     names_in(main.run)  # a listing makes NFS look again
     shrinkage = stored_options(main.run / MODEL_FILE).get(SHRINKAGE)
     _train(task, group, lambda: main.run, shrinkage and Shrinkage(*shrinkage))

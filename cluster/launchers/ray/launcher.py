@@ -24,7 +24,7 @@ from cluster.machine.devices import probe_in_subprocess
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import add_to_collected
-from data_pipeline.preparation.journal import Advance, Task
+from data_pipeline.preparation.journal import Advance, PreparationTask
 from t2g.devices.choice import GpuSupply, allocated_gpus, choose_device, machine_gpus
 
 S3_KEYS = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
@@ -93,7 +93,7 @@ class RayLauncher(Launcher):
             )
         return Layout(nodes=nodes, workers=training.workers, world_size=nodes * training.workers, device=device)
 
-    def spread(self, tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:
+    def spread(self, tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
         if not nodes_with({"CPU": self.cpus}):
             raise InputError(f"no node of the Ray cluster can have {self.cpus} CPU(s).")
         as_remote: Any = ray.remote(

@@ -32,7 +32,7 @@ class TaskInput:
 
 def cut_into_tasks(job: Job, journal: Journal, inputs: Inputs, read_whole: Collection[str]) -> list[TaskInput]:
     """In the order of the rows, with the main source first. read_whole: the paths of files that must not be cut."""
-    split_bytes = int(job.options.part_megabytes * 1e6)
+    split_bytes = int(job.options.split_megabytes * 1e6)
     files = [(key, file) for key, table in inputs.tables.items() for file in table.files]
     boundaries = boundaries_of([file for _, file in files], split_bytes)
 

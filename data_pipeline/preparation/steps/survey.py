@@ -163,7 +163,7 @@ def _survey_task(
 ) -> _TaskResult:
     seen = _Observations(job, several_files)
     writer = SpillWriter(job.scratch, f"batches-{task_input.number}")
-    most_rows = job.options.part_megabytes * 1e6 / LEAST_BYTES_OF_A_CELL / len(job.roles.columns)
+    most_rows = job.options.split_megabytes * 1e6 / LEAST_BYTES_OF_A_CELL / len(job.roles.columns)
     parts = [_Part(labelled_rows=0, kept=[], label_counts={})]
     earlier_labels = Counter[str]()
     batches = _read(job, task_input, advance, seen)

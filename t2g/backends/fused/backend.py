@@ -12,11 +12,12 @@ from data_pipeline.loading.loader import Batches, BatchPlace
 from t2g.backends.backend import StepBackend
 from t2g.backends.fused.adagrad import FusedAdagrad
 from t2g.backends.fused.adam import FusedAdam
-from t2g.backends.fused.free_graph import FreeGraph
-from t2g.backends.fused.from_torch import fused_outputs
+from t2g.backends.fused.free_graph import ClosedFormGraph
 from t2g.backends.fused.gradients import FusedGradients, StepRows
 from t2g.backends.fused.threads import KernelThreads
 from t2g.backends.step_graph import AutogradGraph, StepGraph
+from t2g.backends.support import with_kernels
+from t2g.graph import FreeGraph
 from t2g.nn.sparse import RowAdagrad
 from t2g.optimization.table_learner import TableLearner
 
@@ -37,7 +38,7 @@ class FusedBackend(StepBackend):
         return self.adagrad
 
     def start(self, batch_size: int) -> None:
-        self.learner.average.kernel_outputs = fused_outputs
+        with_kernels(self.learner.average)
         self.adagrad.part = self.learner.store.share_updates()
         self.adam = FusedAdam(self.learner)
         self.kernels = FusedGradients(self.learner, self.threads)
@@ -52,7 +53,7 @@ class FusedBackend(StepBackend):
     def train(self, batches: Batches) -> dict[str, Tensor]:
         with self._in_place_of_torchs_threads():
             steps = list(map(self._step, self.kernels.rows_by_step(batches), batches.places))
-            self.adam.dense.end_call()
+            self.adam.end_call()
         return {name: torch.tensor([float(step[name]) for step in steps], dtype=torch.float64) for name in steps[0]}
 
     @contextmanager
@@ -88,6 +89,10 @@ class FusedBackend(StepBackend):
 
     def step_graph(self, batch_size: int) -> StepGraph:
         options = self.learner.options
-        if options.graph == "free" and options.reward == "sampled" and self.learner.network.nodes > 1:
-            return FreeGraph(self.learner, batch_size)
+        if (
+            type(self.learner.network.links) is FreeGraph
+            and options.reward == "sampled"
+            and self.learner.network.nodes > 1
+        ):
+            return ClosedFormGraph(self.learner, batch_size)
         return AutogradGraph(self.learner, batch_size)

@@ -93,7 +93,7 @@ def _score_gradient(adjacency: Any, self_loops: bool, edges: Any, advantages: An
             gradient[i, j] = gradient[j, i] = (gradient[i, j] + gradient[j, i]) / 2
 
 
-class FreeGraph:
+class ClosedFormGraph:
     """A `StepGraph` for a free graph of two or more nodes under the sampled reward."""
 
     def __init__(self, learner: TableLearner, batch_size: int) -> None:
@@ -105,7 +105,7 @@ class FreeGraph:
         self.adjacency = np.empty_like(scores)
         matrix = np.empty_like(scores)
         _adjacency(scores, options.self_loops, self.adjacency, matrix)
-        self.edge_array = np.empty((len(self.probes.rows), len(scores), options.links), np.int64)
+        self.edge_array = np.empty((len(self.probes.rows), len(scores), options.edges), np.int64)
         _sample_edges(self.adjacency, np.uint64(stream(options.seed, "links", learner.step)), self.edge_array)
         self.matrix: Tensor | None = torch.from_numpy(matrix)
         self.edges: Tensor | None = torch.from_numpy(self.edge_array)

@@ -12,23 +12,22 @@ from data_pipeline.core.randomness import stream
 from data_pipeline.dataset.order import TILE
 from data_pipeline.loading.loader import Batches, BatchPlace
 from t2g.backends.fused.curves import ramp_gradients
-from t2g.backends.fused.from_torch import fused_network
 from t2g.backends.fused.layout import NODE_BLOCK, Constants, Tiles, kernel
 from t2g.backends.fused.losses import BINARY, MULTICLASS, REGRESSION, Loss
-from t2g.backends.fused.network import train_tiles
+from t2g.backends.fused.network import train_tiles, trunk_tiles
 from t2g.backends.fused.prediction import NOTHING, FusedNetwork, row_arrays
+from t2g.backends.fused.rows import lay_out
 from t2g.backends.fused.threads import KernelThreads, Workspace, aligned_zeros
 from t2g.backends.fused.weights import CURVES
 from t2g.backends.gradients import graph_tile_weights
 from t2g.backends.step_graph import StepGraph
 from t2g.nn.sparse import RowGradients
+from t2g.nn.tiles import tiled
 from t2g.optimization.table_learner import TableLearner
 from t2g.reward import plan_probes
-from t2g.tasks import tweedie_power
 
 NODES_FOR_A_THREAD = 64
 """Over all of its tiles. Fewer are not worth waking one."""
-TASKS = {"binary": BINARY, "multiclass": MULTICLASS, "regression": REGRESSION}
 
 
 class StepRows(NamedTuple):
@@ -37,7 +36,7 @@ class StepRows(NamedTuple):
     codes: np.ndarray
     numbers: np.ndarray
     labels: np.ndarray
-    """Standardised."""
+    """Standardised, if the kernels compute the loss."""
     weights: np.ndarray
 
 
@@ -73,11 +72,12 @@ def _plan_tiles(place: BatchPlace, graphs: int, graph_interval: int) -> Tiles:
 class _Sums:
     """One thread's float64 sums of the dense gradients, and its float32 ones within a tile."""
 
-    def __init__(self, fused: FusedNetwork, further: int) -> None:
-        """further: how many numbers follow the gradients in `vector`."""
+    def __init__(self, fused: FusedNetwork, counters: int, head_size: int) -> None:
+        """counters, head_size: how many numbers follow the kernels' gradients in `vector`."""
         layout = fused.layout
         nodes = fused.sizes.nodes
-        self.vector = aligned_zeros(layout.size + further, np.float64)
+        self.vector = aligned_zeros(layout.size + counters + head_size, np.float64)
+        self.of_head = self.vector[layout.size + counters :]
         self.weights = layout.split(self.vector)
         graphs = aligned_zeros((nodes + NODE_BLOCK) * nodes, np.float32)
         self.of_tile = layout.split(aligned_zeros(layout.size, np.float32))._replace(graphs=graphs)
@@ -90,20 +90,30 @@ class FusedGradients:
         self.network: Any = learner.network
         self.options = learner.options
         self.threads = threads
-        self.fused = fused = fused_network(learner.network)
-        target = self.network.schema.target
-        task = TASKS[target.task]
-        self.loss = Loss(task, learner.loss.shifts().numpy(), learner.loss.weights.numpy(), tweedie_power(target))
+        self.fused = fused = FusedNetwork(learner.network)
+        self.training_loss = loss = learner.loss
+        task = self.network.task
+        kind = MULTICLASS if task.outputs > 1 else BINARY if task.classes else REGRESSION
+        self.loss = Loss(kind, loss.shifts().numpy(), loss.weights.numpy(), getattr(task, "power", 0.0))
         self.drop_chances = learner.dropout.chances.numpy() if learner.options.value_dropout else NOTHING
         self._hold_weights()
 
-        self.sums = {0: _Sums(fused, 2 + 2 * self.options.graphs)}
+        self.head_weights = self._left_to_torch(learner)
+        head_size = sum(weights.numel() for weights in self.head_weights.values())
+        counters = 2 + 2 * self.options.graphs
+        self.sums = {0: _Sums(fused, counters, head_size)}
         """By thread."""
         self.totals = torch.from_numpy(self.sums[0].vector)
         """All that is summed over the workers: the gradients, the loss, the votes to stop, and the probes' losses."""
-        self.counters = self.sums[0].vector[fused.layout.size :]
+        self.counters = self.sums[0].vector[fused.layout.size :][:counters]
         self.gradients = fused.layout.shaped(self.sums[0].weights)
         self.gradient_views = fused.layout.views(self.sums[0].weights)
+
+    def _left_to_torch(self, learner: TableLearner) -> dict[str, Tensor]:
+        """The trained weights that the kernels do not know, which are those of an unusual head."""
+        known = {CURVES, *(view.name for view in self.fused.layout.views(self.weights.flat))}
+        trained = set(learner.network_weights)
+        return {name: each for name, each in self.network.named_parameters() if each in trained and name not in known}
 
     def _hold_weights(self) -> None:
         sizes = self.fused.sizes
@@ -116,13 +126,14 @@ class FusedGradients:
         self.transposes = [(each, aligned_zeros(each.size, np.float32).reshape(each.shape)) for each in originals]
         layers, first, second = (copy.ravel() for _, copy in self.transposes)
         masks = np.zeros((2, TILE, sizes.units), np.float32)
-        if self.network.correction:
+        if sizes.units:
             masks[..., : self.options.hidden] = self.network.correction.masks.numpy()
         self.constants = Constants(layers, self.graphs[1].ravel(), first, second, masks.ravel())
 
     def rows_by_step(self, batches: Batches) -> list[StepRows]:
         target = self.network.schema.target
-        labels = np.asarray(target.standardise(batches.target.numpy()), float)
+        labels = batches.target.numpy()
+        labels = np.asarray(target.standardise(labels) if self.fused.sizes.outputs else labels, float)
         weights = batches.weight.numpy().prod(axis=1).astype(float) / target.mean_weight
         arrays = (*row_arrays(batches.codes.numpy(), batches.numbers.numpy()), labels, weights)
         ends = np.cumsum([0, *(place.rows for place in batches.places)]).tolist()
@@ -172,20 +183,45 @@ class FusedGradients:
         width = self.network.width
         own = slice(len(losses) * thread // threads, len(losses) * (thread + 1) // threads)
         if thread not in self.sums:
-            self.sums[thread] = _Sums(fused, len(self.counters))
+            self.sums[thread] = _Sums(fused, len(self.counters), len(self.sums[0].of_head))
         sums = self.sums[thread]
         sums.vector.fill(0)
         laid_out = fused.tile_arrays(space, own.stop - own.start)
         groups = space.groups(len(laid_out[0]), width)
         values = space.array("values", len(groups.singles) * width).reshape(-1, width)
+        own_tiles = Tiles(*(each[own] for each in tiles))
+        node_gradients = NOTHING
+        if not fused.sizes.outputs:
+            lay_out(rows.codes, rows.numbers, fused.entries, own_tiles.source, dropout, *laid_out[:2])
+            nodes = space.array("nodes", len(own_tiles.graph) * TILE * fused.sizes.columns * width)
+            trunk_tiles(fused.sizes, self.flat_weights, fused.table, own_tiles.graph, laid_out, nodes)
+            node_gradients = self._head_backward(nodes, rows, own_tiles, losses[own], sums.of_head)
         count = train_tiles(
             (fused.sizes, fused.entries, self.flat_weights, self.constants, fused.table, self.loss),
-            (*rows, dropout),
-            Tiles(*(each[own] for each in tiles)),
+            (*rows, dropout, node_gradients),
+            own_tiles,
             (*laid_out, sums.of_tile),
             (losses[own], sums.weights, groups, values),
         )
         return RowGradients(torch.from_numpy(groups.singles[:count]), torch.from_numpy(values[:count]))
+
+    def _head_backward(
+        self, nodes: np.ndarray, rows: StepRows, tiles: Tiles, losses: np.ndarray, head_sums: np.ndarray
+    ) -> np.ndarray:
+        """Take the head and the loss in torch. Fills in `losses` and `head_sums`, and returns the nodes' gradient."""
+        if not len(losses):
+            return NOTHING
+        inputs = torch.from_numpy(nodes).view(len(losses), TILE, -1).requires_grad_()
+        labels, weights = (tiled(torch.tensor(each))[tiles.source] for each in (rows.labels, rows.weights))
+        outputs = self.network.read_out(inputs).double() + self.network.bias
+        tile_losses = (self.training_loss(outputs, labels) * weights).masked_fill(weights == 0, 0).sum(dim=1)
+        leaves = [inputs, *self.head_weights.values()]
+        by_nodes, *by_head = torch.autograd.grad(
+            tile_losses, leaves, torch.from_numpy(tiles.weight), materialize_grads=True
+        )
+        losses[:] = tile_losses.detach()
+        head_sums[:] = torch.cat([each.flatten() for each in by_head])
+        return by_nodes.numpy().ravel()
 
     def write_means(self, batch_size: int, gradient_of: dict[str, np.ndarray]) -> Tensor:
         """From `totals` to the network's weights' mean gradients. Returns that of the dense graph.
@@ -194,6 +230,9 @@ class FusedGradients:
         """
         for name, sums, scale in self.gradient_views:
             np.multiply(sums, scale / batch_size, out=gradient_of[name])
+        of_head = torch.from_numpy(self.sums[0].of_head).split([each.numel() for each in self.head_weights.values()])
+        for name, own in zip(self.head_weights, of_head, strict=False):
+            gradient_of[name].flat = own.numpy() / batch_size
         heights = self.fused.layout.ramp_heights
         if heights is not None:
             np.divide(ramp_gradients(self.gradients.curves, heights), batch_size, out=gradient_of[CURVES])

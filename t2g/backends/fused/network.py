@@ -113,6 +113,19 @@ def _head_backward(s: Sizes, w: Weights, work: Any, out: Any, tile_sums: Weights
 
 
 @subroutine
+def _take_gradient(s: Sizes, given: Any, first_row: int, work: Any) -> None:
+    """In place of `_head_backward`, from the gradient of what `trunk_tiles` wrote."""
+    p = planes(s)
+    inputs = s.columns * width(s)
+    for r in range(s.rows):
+        mixed = p.mixed + (s.layers - 1) * p.size + r * s.stride
+        for at in range(0, inputs, LANES):
+            gradient = load(given, (first_row + r) * inputs + at)
+            store(work, p.node_gradient + r * s.stride + at, gradient)
+            store(work, mixed + at, where_positive(load(work, mixed + at), gradient))
+
+
+@subroutine
 def _hand_over(touched: Any, entry: int, d: int, e: int, gradient: Any) -> None:
     """An entry's gradient, to its row of the table."""
     slots, singles, repeated = touched
@@ -166,16 +179,29 @@ def predict_tiles(s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, wor
 
 
 @kernel
+def trunk_tiles(s: Sizes, w: Weights, table: Any, graphs: Any, space: Any, nodes: Any) -> None:
+    """Write the last X to `nodes`, (tiles, 32, m d). space: what `lay_out` has filled, and the activations."""
+    rows, numbers, work = space
+    inputs = s.columns * width(s)
+    for first_row in range(0, len(graphs) * TILE, s.rows):
+        _embed(s, w, table, rows, numbers, first_row, work)
+        convolve(s, w, graphs[first_row // TILE], work)
+        for r in range(s.rows):
+            for at in range(0, inputs, LANES):
+                store(nodes, (first_row + r) * inputs + at, load(work, (s.layers * s.rows + r) * s.stride + at))
+
+
+@kernel
 def train_tiles(model: Any, batch: Any, tiles: Tiles, space: Any, results: Any) -> int:
     """One thread's whole share of a step. Returns the number of the table's gradients.
 
-    batch: the worker's `StepRows`, and the dropout that `lay_out` takes.
+    batch: the worker's `StepRows`, the dropout that `lay_out` takes, and with 0 outputs the last X's gradient.
     space: what `lay_out` fills, the activations, and float32 zeros for a tile's sums, which are left so.
     results: zeros for each tile's loss and for the dense gradients; the groups, whose `singles` end as the rows of
     the table's gradients; and those gradients' values.
     """
     s, entries, w, constants, table, loss = model
-    codes, given_numbers, labels, row_weights, dropout = batch
+    codes, given_numbers, labels, row_weights, dropout, node_gradients = batch
     rows, numbers, work, tile_sums = space
     losses, sums, groups, values = results
     lay_out(codes, given_numbers, entries, tiles.source, dropout, rows, numbers)
@@ -189,7 +215,7 @@ def train_tiles(model: Any, batch: Any, tiles: Tiles, space: Any, results: Any) 
             if s.units:
                 add_correction(s, w, constants.masks, work, out)
 
-            for r in range(s.rows):
+            for r in range(s.rows if s.outputs else 0):
                 row = tiles.source[tile] * TILE + first_row % TILE + r
                 label, weight = (labels[row], row_weights[row]) if row < len(labels) else (0.0, 0.0)
                 value = row_loss(loss, out, r * s.outputs, label, weight * tiles.weight[tile])
@@ -199,7 +225,10 @@ def train_tiles(model: Any, batch: Any, tiles: Tiles, space: Any, results: Any) 
 
             if s.units:
                 correction_backward(s, w, constants, work, out, sums)
-            _head_backward(s, w, work, out, tile_sums)
+            if s.outputs:
+                _head_backward(s, w, work, out, tile_sums)
+            else:
+                _take_gradient(s, node_gradients, first_row, work)
             convolve_backward(s, constants, graph, work, tile_sums)
             if tiles.graph_weight[tile]:
                 add_graph_gradient(s, work, tile_sums.graphs)

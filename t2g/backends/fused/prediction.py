@@ -1,21 +1,19 @@
-"""A network in the form that the kernels take, and its forward pass through them. This module does not import torch."""
-
-from functools import cached_property
+"""A network in the form that the kernels take, and its forward pass through them."""
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from data_pipeline.dataset.order import TILE
-from data_pipeline.dataset.schema import Schema
 from t2g.backends.fused.correction import UNIT_BLOCK
-from t2g.backends.fused.layout import NODE_BLOCK, Sizes, Weights
+from t2g.backends.fused.layout import NODE_BLOCK, Sizes
 from t2g.backends.fused.network import activation_floats, predict_tiles
 from t2g.backends.fused.rows import Entries, lay_out
 from t2g.backends.fused.threads import KernelThreads, Workspace, aligned_zeros
 from t2g.backends.fused.vectors import LANES
-from t2g.backends.fused.weights import KNOTS, Arrays, KernelWeights, WeightLayout
+from t2g.backends.fused.weights import KNOTS, KernelWeights, WeightLayout
+from t2g.nn.network import Network
 from t2g.nn.rules import TABLE, curved_features, kept_codes
-from t2g.options import ModelOptions
-from t2g.tasks import softmax
 
 TILES_AT_ONCE = 32
 """What a thread predicts in one call of the kernel."""
@@ -29,13 +27,14 @@ NO_DROPOUT = (NOTHING, np.uint64(0), 0)
 class FusedNetwork:
     """A Table2Graph that `support.fused_fallback_reason` allows."""
 
-    def __init__(self, schema: Schema, options: ModelOptions, arrays: Arrays, starts: np.ndarray) -> None:
-        """schema: with a feature for each node. starts: of each node's rows in the table, and then its end."""
-        assert options.width
-        if arrays[TABLE].shape != (starts[-1], options.width):
-            raise ValueError(f"its table has the shape {arrays[TABLE].shape}")
-        self.options = options
-        self.arrays = arrays
+    def __init__(self, network: Network) -> None:
+        """It shares the network's memory. Under an unusual head the kernels end with the trunk, and have 0 outputs."""
+        schema = network.node_schema
+        options = network.options
+        starts = network.embedding.held_starts
+        arrays = {name: values.numpy() for name, values in network.state_dict().items()}
+        units = (options.hidden or 0) if network.has_usual_head else 0
+        self.network = network
         self.table = np.ascontiguousarray(arrays[TABLE], np.float32).ravel()
         columns = len(schema.features)
         nodes = -(-columns // NODE_BLOCK) * NODE_BLOCK
@@ -43,13 +42,13 @@ class FusedNetwork:
         self.sizes = Sizes(
             columns=columns,
             nodes=nodes,
-            vectors=tuple(range(0, options.width, LANES)),
+            vectors=tuple(range(0, network.width, LANES)),
             layers=options.layers,
-            outputs=schema.target.outputs,
-            rows=TILE if options.hidden or columns > MOST_NODES_IN_STRIPS else STRIP_ROWS,
-            stride=(nodes + 1) * options.width,
+            outputs=network.outputs if network.has_usual_head else 0,
+            rows=TILE if units or columns > MOST_NODES_IN_STRIPS else STRIP_ROWS,
+            stride=(nodes + 1) * network.width,
             node_of=schema.feature_of,
-            units=-(-(options.hidden or 0) // UNIT_BLOCK) * UNIT_BLOCK,
+            units=-(-units // UNIT_BLOCK) * UNIT_BLOCK,
             curved=np.array(curved, np.int64),
             intervals=options.knots or 0,
             knots=np.asarray(arrays[KNOTS], np.float32).ravel() if curved else NOTHING,
@@ -73,29 +72,12 @@ class FusedNetwork:
         activations = space.array("activations", activation_floats(self.sizes))
         return space.array("rows", size, np.int32), space.array("numbers", size), activations
 
-    @cached_property
-    def final_weights(self) -> Weights:
-        """As they are when this is first read."""
-        weights = self.kernel_weights()
-        weights.refresh()
-        columns = self.sizes.columns
-        weights.shaped.graphs[:columns, :columns] = self._graph()
-        return weights.flat
-
-    def _graph(self) -> np.ndarray:
-        """As `Network.graph`."""
-        if self.options.graph == "free":
-            scores = (self.arrays["links.scores"] + self.arrays["links.scores"].T) / 2
-        else:
-            left, right = (self.arrays["links.columns"] @ self.arrays[f"links.{side}"] for side in ("left", "right"))
-            scores = left.clip(0) @ right.clip(0).T
-        if self.options.self_loops and len(scores) > 1:
-            np.fill_diagonal(scores, -np.inf)
-        return softmax(scores).astype(np.float32) + self.options.self_loops * np.eye(len(scores), dtype=np.float32)
-
     def outputs(self, codes: np.ndarray, numbers: np.ndarray, threads: KernelThreads) -> np.ndarray:
         """As `Network.own_outputs`."""
-        weights = self.final_weights
+        held = self.kernel_weights()
+        held.refresh()
+        held.shaped.graphs[: self.sizes.columns, : self.sizes.columns] = self.network.graph()
+        weights = held.flat
         given = row_arrays(codes, numbers)
         tile_count = -(-len(codes) // TILE)
         outputs = np.empty((tile_count, TILE * self.sizes.outputs))
@@ -110,6 +92,12 @@ class FusedNetwork:
 
         threads.run("predict", tile_count // TILES_AT_ONCE, predict)
         return outputs.reshape(-1, self.sizes.outputs)[: len(codes)]
+
+
+@torch.no_grad()
+def fused_outputs(network: Network, codes: Tensor, numbers: Tensor) -> Tensor:
+    threads = KernelThreads(torch.get_num_threads())
+    return torch.from_numpy(FusedNetwork(network).outputs(codes.numpy(), numbers.detach().numpy(), threads))
 
 
 def row_arrays(codes: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -66,9 +66,9 @@ class WeightLayout:
             View("embedding.slope", shaped.slope),
             View("embedding.offset", shaped.offset),
             View("layers", shaped.layers),
-            View("bias", shaped.bias),
-            self._of_linear_layer("head", shaped.head.T),
         ]
+        if shaped.head.size:
+            views += [View("bias", shaped.bias), self._of_linear_layer("head", shaped.head.T)]
         if not shaped.unit_head.size:
             return views
         for layer, matrix in enumerate((shaped.first_units, shaped.second_units)):

@@ -1,1 +1,1 @@
-"""Table2Graph's step and prediction as Triton kernels, for NVIDIA GPUs."""
+"""The step on GPUs."""

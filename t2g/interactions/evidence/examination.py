@@ -18,7 +18,7 @@ from t2g.interactions.evidence.basis import additive_basis, steps
 from t2g.interactions.evidence.between import between_entities
 from t2g.interactions.evidence.entities import Entity, Groups, find_entities
 from t2g.interactions.evidence.facets import Facet, facets_by_column, levels_of
-from t2g.interactions.evidence.regression import Regression, linearised
+from t2g.interactions.evidence.regression import LeastSquares, linearised
 from t2g.interactions.evidence.resolution import finely_fitted, telling
 from t2g.interactions.evidence.statistics import slope_by_groups, slope_by_rows
 from t2g.interactions.probe import Columns
@@ -82,7 +82,7 @@ class _Response(NamedTuple):
 
     values: np.ndarray
     weights: np.ndarray
-    regression: Regression
+    regression: LeastSquares
 
 
 def affordable_functions(labels: np.ndarray, classes: bool) -> int:
@@ -146,7 +146,7 @@ class Examination:
         values, weights = self.labels, np.ones(len(self.labels))
         if self.classes:
             values, weights = linearised(np.column_stack([self.basis, *terms]), model, self.labels)
-        return _Response(values, weights, Regression(self.basis, weights))
+        return _Response(values, weights, LeastSquares(self.basis, weights))
 
     def verdicts(self, claims: Sequence[Claim]) -> list[Verdict]:
         """Their p-values are not yet corrected for one another."""
@@ -205,7 +205,7 @@ class Examination:
 
     def _p_value(
         self,
-        regression: Regression,
+        regression: LeastSquares,
         rows: np.ndarray | slice,
         residuals: np.ndarray,
         witness: np.ndarray,
@@ -238,7 +238,7 @@ class Examination:
         return [min(1.0, p_value * max(1, comb(len(entity.columns), 2) / tested)) for p_value in p_values]
 
 
-def _beyond(regression: Regression, columns: np.ndarray, others: int) -> np.ndarray:
+def _beyond(regression: LeastSquares, columns: np.ndarray, others: int) -> np.ndarray:
     """The residuals (any, rows) of the columns, beside the regression's functions and the last `others` columns."""
     residuals = regression.residuals(columns * regression.root[:, None])
     own, rest = np.split(residuals, [columns.shape[1] - others], axis=1)

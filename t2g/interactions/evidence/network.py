@@ -28,7 +28,7 @@ from t2g.interactions.evidence.facets import Facet, levels_of
 from t2g.interactions.evidence.statistics import holm
 from t2g.interactions.probe import Columns, Pair, Probe
 from t2g.interactions.terms import Terms, first_rows
-from t2g.tasks import regression_derivatives
+from t2g.tasks import Classification
 
 ANCHORS = 3
 FEWEST_TESTED = 15
@@ -74,24 +74,25 @@ def _responses(
     probe: Probe, rows: Rows, terms: Terms, claimed: list[Columns]
 ) -> Iterator[tuple[np.ndarray, np.ndarray, Flat, list[Columns]]]:
     """Rows, their labels as a number or as 0 and 1, the output that goes with those, and the claims to test there."""
-    if probe.schema.target.task == "regression":
+    task = probe.task
+    if not isinstance(task, Classification):
         # The response is where Newton's step would take each row's output. For least squares that is its label.
-        outputs = terms.whole[:, 0]
-        slopes, curvatures = regression_derivatives(outputs, rows.target, probe.schema.target)
-        yield np.arange(len(outputs)), outputs - slopes / curvatures, lambda values: values[:, 0], claimed
+        slopes, curvatures = task.derivatives(terms.whole, rows.target)
+        responses = terms.whole - slopes / curvatures
+        yield np.arange(len(responses)), responses[:, 0], lambda values: values[:, 0], claimed
         return
-    chances = probe.chances(terms.whole)
+    chances = task.probabilities(terms.whole)
     by_classes = defaultdict(list)
     for columns in claimed:
         term = terms.total(columns) if len(columns) == 2 else terms.pure(columns)
-        by_classes[classes_told_apart(probe.schema.target.counts, chances, probe.logits(term))].append(columns)
+        by_classes[classes_told_apart(task.counts, chances, task.logits(term))].append(columns)
     for classes, own in by_classes.items():
         kept = np.flatnonzero(np.isin(rows.target, classes))
-        yield kept, (rows.target[kept] == classes[1]).astype(float), partial(_log_odds, probe, kept, classes), own
+        yield kept, (rows.target[kept] == classes[1]).astype(float), partial(_log_odds, task, kept, classes), own
 
 
-def _log_odds(probe: Probe, kept: np.ndarray, classes: tuple[int, int], values: np.ndarray) -> np.ndarray:
-    logits = probe.logits(values[kept])
+def _log_odds(task: Classification, kept: np.ndarray, classes: tuple[int, int], values: np.ndarray) -> np.ndarray:
+    logits = task.logits(values[kept])
     return logits[:, classes[1]] - logits[:, classes[0]]
 
 

@@ -19,7 +19,7 @@ def sums_by(levels: np.ndarray, factors: np.ndarray) -> sparse.csr_array:
     return sparse.csr_array((factors, (levels, np.arange(len(levels)))))
 
 
-class Regression:
+class LeastSquares:
     """It takes and gives columns that are already multiplied by `root`, the square root of the rows' weights."""
 
     def __init__(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from t2g.interactions.evidence.facets import Facet, levels_of
-from t2g.interactions.evidence.regression import Regression
+from t2g.interactions.evidence.regression import LeastSquares
 
 ROWS_PER_KNOT = 8
 MOST_FINE_KNOTS = 400
@@ -18,7 +18,7 @@ MOST_TELLING = 3
 
 def finely_fitted(
     functions: np.ndarray, weights: np.ndarray, facets: Sequence[Facet], units: np.ndarray
-) -> tuple[Regression, np.ndarray] | None:
+) -> tuple[LeastSquares, np.ndarray] | None:
     """The regression, and the rows that it holds. None if they are too few.
 
     A level too rare for an effect of its own could pass that effect off as an interaction, so its rows are left out.
@@ -41,7 +41,7 @@ def finely_fitted(
         rows_per_knot = ROWS_PER_KNOT * max(1, len(numbers) / 2)
         blocks.append(facet.hats(int(np.clip(len(distinct) / rows_per_knot, 1, MOST_FINE_KNOTS)), distinct))
     levels = levels_of(absorbed.values[kept]) if absorbed else None
-    return Regression(functions[kept], weights[kept], [block[kept] for block in blocks], levels), kept
+    return LeastSquares(functions[kept], weights[kept], [block[kept] for block in blocks], levels), kept
 
 
 def telling(facets: Sequence[Facet], witness: np.ndarray, residuals: np.ndarray, units: np.ndarray) -> list[Facet]:

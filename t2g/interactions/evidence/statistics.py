@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import chdtrc, ndtr, stdtr
 
 from t2g.interactions.evidence.facets import levels_of
-from t2g.interactions.evidence.regression import Regression, sums_by
+from t2g.interactions.evidence.regression import LeastSquares, sums_by
 
 LEAST_FREEDOM = 0.05
 FEWEST_IN_CELL = 3
@@ -12,7 +12,7 @@ INFLATION = 1.2
 """Of the variance between entities. It allows for an entity that is taken for two, since an attribute has changed."""
 
 
-def slope_by_rows(regression: Regression, witness: np.ndarray, excess: np.ndarray, classes: bool) -> float:
+def slope_by_rows(regression: LeastSquares, witness: np.ndarray, excess: np.ndarray, classes: bool) -> float:
     """One-sided, that `excess` has no positive slope on the witness. Both are residuals of the regression."""
     rows = np.arange(len(witness))
     freedom = regression.freedom(sums_by(rows, np.ones(len(rows)))).clip(LEAST_FREEDOM)
@@ -21,7 +21,7 @@ def slope_by_rows(regression: Regression, witness: np.ndarray, excess: np.ndarra
     return float(ndtr(-(witness @ excess) / np.sqrt(max(observed, binomial, 1e-300))))
 
 
-def slope_by_groups(regression: Regression, witness: np.ndarray, excess: np.ndarray, groups: np.ndarray) -> float:
+def slope_by_groups(regression: LeastSquares, witness: np.ndarray, excess: np.ndarray, groups: np.ndarray) -> float:
     """The same, where only groups are independent. Student's t has as many degrees as groups carry the witness."""
     by_group = sums_by(groups, witness)
     sizes = by_group @ witness
@@ -36,7 +36,7 @@ def slope_by_groups(regression: Regression, witness: np.ndarray, excess: np.ndar
 
 
 def cells_by_entities(
-    regression: Regression, residuals: np.ndarray, cells: np.ndarray, factor: np.ndarray, entities: np.ndarray
+    regression: LeastSquares, residuals: np.ndarray, cells: np.ndarray, factor: np.ndarray, entities: np.ndarray
 ) -> float:
     """That the different entities in a cell have no residual in common, once each row's is multiplied by the factor.
 

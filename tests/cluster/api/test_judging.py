@@ -109,7 +109,7 @@ def test_a_metric_that_validation_does_not_give_is_refused(train_on_clicks, opti
         train_on_clicks(**options)
 
 
-@pytest.mark.parametrize("options", [{}, {"fold": (1, 3, 0)}, {"part_megabytes": 0.02}])
+@pytest.mark.parametrize("options", [{}, {"fold": (1, 3, 0)}, {"split_megabytes": 0.02}])
 def test_a_group_stays_within_one_split(clicks_frame, tmp_path, options):
     clicks_frame.to_csv(tmp_path / "t.csv", index=False)
     dataset = prepared(tmp_path / "t.csv", target="clicked", group_by="user", **options)

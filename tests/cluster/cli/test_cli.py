@@ -8,7 +8,7 @@ import yaml
 
 from cluster.cli.arguments import parse_arguments
 from cluster.cli.commands import COMMANDS
-from data_pipeline.core.options import PLAIN_NAMES
+from cluster.migrations import RENAMED_OPTIONS
 
 
 def test_status_loads_neither_torch_nor_ray(mixed_run):
@@ -130,12 +130,13 @@ def test_the_help_of_train_opens_with_examples_and_a_dozen_options(t2g, capfd):
         assert parse_arguments(example.split())[1]["out"] == "run"
 
 
-@pytest.mark.parametrize(("stored", "plain"), PLAIN_NAMES.items())
-def test_an_option_answers_to_its_stored_and_its_plain_name(tmp_path, stored, plain):
-    for name in (stored, plain):
-        (tmp_path / "c.yaml").write_text(f"{name}: 5")
-        assert parse_arguments(["train", "--" + name.replace("_", "-"), "5"])[1] == {stored: "5"}
-        assert parse_arguments(["train", "--config", str(tmp_path / "c.yaml")])[1] == {stored: "5"}
+@pytest.mark.parametrize(("stored", "name"), RENAMED_OPTIONS.items())
+def test_only_a_stored_runs_own_configuration_has_an_options_former_name(t2g, tmp_path, stored, name):
+    (tmp_path / "config.yaml").write_text(f"{stored}: 5")
+    command = ["train", "--config", str(tmp_path / "config.yaml")]
+    assert f"there is no option {stored!r}" in t2g(*command).err and t2g("train", f"--{stored}", 5).status == 2
+    (tmp_path / "run.json").touch()
+    assert parse_arguments(command)[1] == {name: "5"}
 
 
 def test_an_option_that_is_given_twice_is_refused_by_name(t2g, mixed_csv, tmp_path):

@@ -6,10 +6,10 @@ import numpy as np
 
 from cluster.core.checkpoints import opened, resume_step, write_checkpoint
 from cluster.core.outcomes import JobStopped
-from cluster.core.run_folder import METRICS_FILE, MODEL_FILE
+from cluster.core.run_folder import METRICS_FILE
 from cluster.families.family import ModelFamily
 from data_pipeline.core.options import SeedOptions, option
-from data_pipeline.storage.archives import read_archive, write_archive
+from data_pipeline.storage.archives import MODEL_FILE, read_archive, write_archive
 
 VERSION = 1
 

@@ -39,7 +39,7 @@ def criteo(path, seed):
     ("make", "options", "model"),
     [
         (european, {"target": "tier", "max_vocabulary": 5, "hash_buckets": 7, "missing": ("-1",)}, {}),
-        (criteo, {"format": "criteo"}, {"waves": 0}),
+        (criteo, {"format": "criteo"}, {"frequencies": 0}),
         (criteo, {"format": "criteo", "protocol": "bars"}, {"model": "fm"}),
     ],
 )

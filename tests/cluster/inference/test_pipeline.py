@@ -64,7 +64,7 @@ def feed(session, table):
 def test_one_file_scores_raw_columns_as_predict_does(t2g, tmp_path, options, hashed):
     dataset = prepared(write_csv(tmp_path / "train.csv", awkward_table(2000, 0)), **options)
     assert {feature.notation for feature in dataset.schema.features} == {None, "epoch", "YYMMDDhh"}
-    run, table = untrained_run(dataset, tmp_path / "run", waves=0), awkward_table(1500, 1)
+    run, table = untrained_run(dataset, tmp_path / "run", frequencies=0), awkward_table(1500, 1)
     warnings = t2g("export", run, "--out", tmp_path / "export", "--json").json["warnings"]
     assert [warning["column"] for warning in warnings] == hashed
     assert t2g("predict", run, write_csv(tmp_path / "new.csv", table), "--out", tmp_path / "p.csv").status == 0

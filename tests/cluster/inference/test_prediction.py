@@ -1,6 +1,4 @@
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -36,15 +34,6 @@ def test_predict_needs_the_model_and_encoder_alone_and_agrees_with_training(t2g,
     lost = t2g("evaluate", run)
     assert lost.status == 2 and "no longer in" in lost.err
     assert t2g("evaluate", run, mixed_run / "dataset", "--json").json["rows"] == len(rows)
-
-
-def test_the_default_model_predicts_on_cpus_without_torch(mixed_run, mixed_csv, tmp_path):
-    program = "import sys; from cluster.cli import main; assert main(sys.argv[1:]) == 0 and 'torch' not in sys.modules"
-    run = without_last_pass(mixed_run, tmp_path / "run")
-    arguments = ["predict", run, mixed_csv, "--device", "cpu", "--out", tmp_path / "p.csv"]
-    subprocess.run([sys.executable, "-c", program, *arguments], check=True)
-    rows, saved = (floats(mixed_run / "test_predictions.csv", name) for name in ("row", "prediction"))
-    assert floats(tmp_path / "p.csv")[rows.astype(int)] == pytest.approx(saved, abs=1e-12)
 
 
 def test_columns_are_matched_by_name_and_neither_the_target_nor_extra_ones_matter(predict):

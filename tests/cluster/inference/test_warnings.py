@@ -198,7 +198,7 @@ def test_evaluate_says_when_the_rows_lack_the_weights(t2g, tmp_path):
     [
         ({"model": "table2graph", "loss": "focal", "lambda1": "1"}, ["--loss"]),
         ({"model": "deepfm", "lambda1": "1", "layers": "3", "width": "4"}, ["--lambda1", "--layers"]),
-        ({"model": "fism", "item_graph": "none", "links": "2", "pretraining": "1"}, ["--pretraining", "--edges"]),
+        ({"model": "fism", "item_graph": "none", "edges": "2", "pretraining": "1"}, ["--pretraining", "--edges"]),
     ],
 )
 def test_an_option_that_the_model_ignores_is_named(values, named):
@@ -223,7 +223,7 @@ def test_an_option_is_listed_as_ignored_exactly_if_it_leaves_the_network_as_it_i
         rows = mixed_dataset.map("valid", 0)
         return network.eval()(torch.tensor(rows.codes[:4]), torch.tensor(rows.numbers[:4]))
 
-    changes = {"layers": 3, "hidden": 8, "self_loops": False, "graph": "factorized", "width": 8, "waves": 4}
+    changes = {"layers": 3, "hidden": 8, "self_loops": False, "graph": "factorized", "width": 8, "frequencies": 4}
     assert changes.keys() <= {spec.name for spec in fields(ModelOptions)}
     usual = outputs()
     idle = {name for name, value in changes.items() if torch.equal(outputs(**{name: value}), usual)}

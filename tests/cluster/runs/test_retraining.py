@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from cluster.cli import main
+from cluster.cli.entry import main
 from cluster.core.checkpoints import checkpoint_steps, opened
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import FIRST_VALUE

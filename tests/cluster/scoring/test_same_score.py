@@ -101,7 +101,7 @@ def scoring(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scoring")
     every_kind(ROWS, 0).write_csv(folder / "train.csv")
     dataset = prepared(folder / "train.csv", target="y", categorical=("store",), max_vocabulary=25, hash_buckets=16)
-    return Scoring(untrained_run(dataset, folder / "run", waves=0), folder)
+    return Scoring(untrained_run(dataset, folder / "run", frequencies=0), folder)
 
 
 @pytest.mark.parametrize("seed", [1, 2])

@@ -24,7 +24,7 @@ class History(Callback):
 if __name__ == "__main__":
     dataset, out, rank, workers = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
     dist.init_process_group("gloo", init_method=(out / "store").as_uri(), rank=rank, world_size=workers)
-    for kernel, options in (("fused", {}), ("padded", {"waves": 4}), ("plain", {"waves": 4})):
+    for kernel, options in (("fused", {}), ("padded", {"frequencies": 4}), ("plain", {"frequencies": 4})):
         replicated.MOST_GATHERED *= kernel != "plain"  # so that its dense sums are all-reduced
         data, history = TableDataModule(dataset, batch_size=100), History()
         module = Table2GraphModule(data, ModelOptions(precision="32", **options))
@@ -38,4 +38,12 @@ if __name__ == "__main__":
         state = {name: weights.numpy() for name, weights in module.state_dict().items()}
         scores = {name: float(value) for name, value in trainer.callback_metrics.items()}
         np.savez(out / f"{kernel}-{rank}.npz", averages=history.averages, graphs=history.graphs, **state, **scores)
+
+    trainer.save_checkpoint(out / "last.ckpt")
+    loaded = Table2GraphModule.load_from_checkpoint(out / "last.ckpt")
+    assert all(np.array_equal(weights, state[name]) for name, weights in loaded.state_dict().items())
+    automatic = {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2, "limit_val_batches": 0}
+    trainer = Trainer(accelerator="cpu", devices=workers, strategy="ddp", max_steps=5, **automatic, **quiet)
+    trainer.fit(loaded, datamodule=data)
+    np.savez(out / f"loaded-{rank}.npz", **loaded.state_dict())
     dist.destroy_process_group()

@@ -55,7 +55,7 @@ def own_trainer(dataset, out, workers):
     return [
         {
             f"{kernel} {name}": x
-            for kernel in ("plain", "padded", "fused")
+            for kernel in ("plain", "padded", "fused", "loaded")
             for name, x in np.load(out / f"{kernel}-{rank}.npz").items()
         }
         for rank in range(workers)

@@ -117,7 +117,7 @@ def test_a_flag_overrides_the_inference(tmp_path, case, option, form):
 def test_the_kinds_do_not_depend_on_the_file_splits(tmp_path):
     table = {"tags": list(map("|".join, TAGS)), "note": SENTENCES, "ts": SECONDS, "y": Y}
     path = write_csv(tmp_path / "t.csv", table)
-    assert prepared(path, target="y", part_megabytes=0.002).fingerprint == prepared(path, target="y").fingerprint
+    assert prepared(path, target="y", split_megabytes=0.002).fingerprint == prepared(path, target="y").fingerprint
 
 
 @pytest.mark.filterwarnings("ignore:column 'c' has rows")

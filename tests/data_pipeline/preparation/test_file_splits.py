@@ -55,7 +55,7 @@ def count_encoding_tasks(source, out, options):
 def test_the_size_of_file_splits_does_not_change_the_dataset(tmp_path, name, options):
     source = SOURCES[name](tmp_path / name)
     tasks = count_encoding_tasks(
-        source, tmp_path / "cut", PrepareOptions(target="bought", part_megabytes=SMALL, **options)
+        source, tmp_path / "cut", PrepareOptions(target="bought", split_megabytes=SMALL, **options)
     )
     assert tasks == 1 if name == "quoted.csv" else tasks > 2
     assert Dataset(tmp_path / "cut").fingerprint == prepared(source, target="bought", **options).fingerprint
@@ -67,7 +67,7 @@ def test_the_steps_after_the_survey_share_out_a_compressed_file(tmp_path, monkey
     expected = prepared(plain, target="bought", split=split)
     (tmp_path / "table.csv.gz").write_bytes(gzip.compress(plain.read_bytes()))
     monkeypatch.setattr("data_pipeline.readers.text.BLOCK_CHARACTERS", 10_000)
-    options = PrepareOptions(target="bought", part_megabytes=0.005, split=split)
+    options = PrepareOptions(target="bought", split_megabytes=0.005, split=split)
     assert count_encoding_tasks(tmp_path / "table.csv.gz", tmp_path / "cut", options) > 2
     assert Dataset(tmp_path / "cut").fingerprint == expected.fingerprint
 
@@ -122,10 +122,10 @@ def test_an_ignored_parquet_column_is_not_decoded(tmp_path):
 def test_threads_give_the_same_dataset_and_the_first_error(tmp_path, monkeypatch, uncut):
     source = write_csv(tmp_path / "table.csv", TABLE)
     monkeypatch.setattr("pyarrow.cpu_count", lambda: 4)
-    assert prepared(source, target="bought", part_megabytes=SMALL).fingerprint == uncut.fingerprint
+    assert prepared(source, target="bought", split_megabytes=SMALL).fingerprint == uncut.fingerprint
     write_csv(source, TABLE | {"bought": [x if i not in (400, 800) else "" for i, x in enumerate(TABLE["bought"])]})
     with pytest.raises(InputError, match="line 402"):
-        prepare(source, tmp_path / "out", PrepareOptions(target="bought", part_megabytes=SMALL))
+        prepare(source, tmp_path / "out", PrepareOptions(target="bought", split_megabytes=SMALL))
     assert not (tmp_path / "out").exists()
 
 
@@ -135,7 +135,7 @@ def test_an_error_in_a_later_file_split_names_its_line_in_the_file(tmp_path):
     lines[776] = lines[776].rstrip() + ",1,2\n"
     source.write_text("".join(lines))
     with pytest.raises(InputError, match="line 777"):
-        prepared(source, target="bought", part_megabytes=SMALL)
+        prepared(source, target="bought", split_megabytes=SMALL)
     assert list(tmp_path.iterdir()) == [source]
 
 
@@ -153,7 +153,7 @@ class Interrupting:
 
 
 def test_a_preparation_interrupted_again_and_again_does_each_task_once(tmp_path):
-    source, options = write_csv(tmp_path / "table.csv", TABLE), PrepareOptions(target="bought", part_megabytes=SMALL)
+    source, options = write_csv(tmp_path / "table.csv", TABLE), PrepareOptions(target="bought", split_megabytes=SMALL)
     prepare(source, tmp_path / "whole", options, whole := Interrupting())
     for _ in range((whole.done - 1) // 4):
         with pytest.raises(KeyboardInterrupt):
@@ -170,7 +170,7 @@ def test_a_preparation_interrupted_again_and_again_does_each_task_once(tmp_path)
 
 
 def test_work_on_a_source_that_has_changed_since_is_not_used(tmp_path, notes):
-    source, options = write_csv(tmp_path / "table.csv", TABLE), PrepareOptions(target="bought", part_megabytes=SMALL)
+    source, options = write_csv(tmp_path / "table.csv", TABLE), PrepareOptions(target="bought", split_megabytes=SMALL)
     with pytest.raises(KeyboardInterrupt):
         prepare(source, tmp_path / "out", options, Interrupting(after=18))
     write_csv(source, mixed_table(900, seed=1))

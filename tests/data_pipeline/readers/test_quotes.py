@@ -43,7 +43,7 @@ def test_tab_separated_text_with_stray_quotes_keeps_every_row_and_is_named(tmp_p
 
 def test_stray_quotes_lose_no_row_of_a_source_that_is_prepared_in_file_splits(tmp_path, notes):
     titles = (['"Nova desk'] + ["lamp"] * 30 + ['monitor 27"'] + ["desk"] * 30) * 5
-    dataset = prepared(write(tmp_path / "t.tsv", titles, "\t"), target="y", part_megabytes=0.001)
+    dataset = prepared(write(tmp_path / "t.tsv", titles, "\t"), target="y", split_megabytes=0.001)
     assert sum(dataset.rows.values()) == len(titles) and "That is so in 5 row(s)" in notes()
 
 

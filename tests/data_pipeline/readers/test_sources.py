@@ -53,7 +53,7 @@ def test_a_delta_table_gives_its_live_rows_and_its_version(tmp_path, features):
     dataset = prepared(folder, target="y")
     assert sum(dataset.rows.values()) == 250 and set(kinds(dataset)) == {"region", "x", "later"}
     assert dataset.tables == [{"table": str(folder), "format": "Delta", "version": 2}]
-    assert prepared(folder, target="y", part_megabytes=0.001).fingerprint == dataset.fingerprint
+    assert prepared(folder, target="y", split_megabytes=0.001).fingerprint == dataset.fingerprint
     for part in (folder / "region=north", folder / "*" / "*.parquet"):
         with pytest.raises(InputError, match=r"part of the table .*a table"):
             cells(part)
@@ -72,7 +72,7 @@ def test_an_iceberg_table_gives_its_live_rows_under_their_present_names(tmp_path
     folder = tmp_path / "shop" / "events"
     assert rows_of(folder)[:250] == rows_of(lake.metadata_location.removeprefix("file://"))[:250]
     assert rows_of(folder)[:250] == expected_rows(table[50:])
-    dataset = prepared(folder, target="y", part_megabytes=0.001)
+    dataset = prepared(folder, target="y", split_megabytes=0.001)
     assert np.array_equal(all_rows(dataset).row, np.arange(550))
     assert dataset.tables[0]["version"] == lake.current_snapshot().snapshot_id
     with pytest.raises(InputError, match="part of the table"):
@@ -156,7 +156,7 @@ def test_json_lines_and_a_workbook_give_the_dataset_of_parquet(tmp_path, notes):
             sheet.write_row(3 + i, 0, row)
     expected = all_rows(prepared(tmp_path / "t.parquet", target="y"))
     for name in ("t.jsonl", "t.xlsx"):
-        found = all_rows(prepared(tmp_path / name, target="y", sheet="rows", part_megabytes=0.005))
+        found = all_rows(prepared(tmp_path / name, target="y", sheet="rows", split_megabytes=0.005))
         assert all(map(np.array_equal, found, expected)), name
     with pytest.raises(InputError, match="no column 'y'"):
         prepared(tmp_path / "t.xlsx", target="y")

@@ -13,12 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from t2g.backends.diagnosis import criteo_schema
-from t2g.backends.self_check import StandIn
-from t2g.backends.triton.backend import TritonBackend
-from t2g.backends.triton.launching import Launch
-from t2g.backends.triton.prediction import KernelPrediction
-from t2g.options import LARGE_ROWS, ModelOptions
+from t2g.backends.triton import adagrad, convolution
 
 
 class AbsentDevice:
@@ -37,33 +32,42 @@ class AbsentDevice:
         return 0
 
 
-def launches(capability, precision):
-    def make(learner, precision):
-        backend = TritonBackend(learner, precision)
-        backend.capability = capability
-        return backend
+def compiled_kernels(capability, precision):
+    """For 39 columns of width 16."""
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    nodes, graphs, layers = (
+        torch.zeros(shape, dtype=dtype) for shape in ((2, 39, 32, 16), (2, 39, 39), (2, 2, 16, 16))
+    )
+    sizes = convolution.constants(nodes, layers, capability)
+    rows, floats, sums = torch.zeros(64, dtype=torch.int32), torch.zeros(64), torch.zeros(64, dtype=torch.int64)
+    entries, block = (rows, 64, rows), (adagrad.VALUES_IN_A_BLOCK // 16, 16, 16)
+    return [
+        convolution.convolve_forward.warmup(nodes, graphs, layers, nodes, **sizes, grid=(1,)),
+        convolution.convolve_backward.warmup(nodes, graphs, layers, nodes, nodes, graphs, floats, **sizes, grid=(1,)),
+        adagrad.elect_leaders.warmup(*entries, block[0], grid=(1,)),
+        adagrad.add_to_leaders.warmup(*entries, floats, sums, *block, grid=(1,)),
+        adagrad.update_rows.warmup(*entries, floats, sums, floats, floats, 0.1, *block, grid=(1,)),
+    ]
 
-    schema = criteo_schema()
-    stand_in = StandIn(schema, ModelOptions().for_table(LARGE_ROWS, len(schema.features)), torch.device("cpu"), 64)
-    backend = stand_in.start(make, precision)
-    training = [*backend.step.before_exchange(), *backend.step.after_exchange()]
-    rows = stand_in.batches
-    prediction = KernelPrediction(backend.learner.network, capability)
-    predicting = prediction.launches(rows.codes, rows.numbers, torch.zeros(len(rows.codes), 1))
-    return [each for each in (*training, *predicting) if isinstance(each, Launch)]
 
-
-def needs(launch):
-    compiled = launch.compile()
+def needs(compiled):
     with NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return {"name": launch.name, "registers": registers, "spilled": stack, "shared": compiled.metadata.shared}
+    return {"name": compiled.name, "registers": registers, "spilled": stack, "shared": compiled.metadata.shared}
 
 
 if __name__ == "__main__":
     capability, precisions = int(sys.argv[1]), sys.argv[2:]
     triton.runtime.driver.set_active(AbsentDevice(capability))
-    print(json.dumps([needs(each) for precision in precisions for each in launches(capability, precision)]))
+    print(
+        json.dumps(
+            [
+                needs(each) | {"precision": precision}
+                for precision in precisions
+                for each in compiled_kernels(capability, precision)
+            ]
+        )
+    )

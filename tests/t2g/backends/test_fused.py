@@ -14,18 +14,19 @@ from data_pipeline.loading.loader import Batch, Batches, BatchLoader
 from t2g import ModelOptions, Table2GraphModule
 from t2g.backends.fused.adagrad import FusedAdagrad
 from t2g.backends.fused.backend import FusedBackend
-from t2g.backends.fused.from_torch import fused_outputs
 from t2g.backends.fused.gradients import FusedGradients
+from t2g.backends.fused.prediction import fused_outputs
 from t2g.backends.fused.rows import append_exactly
 from t2g.backends.fused.threads import KernelThreads
 from t2g.backends.reference import TorchBackend
 from t2g.backends.step_graph import AutogradGraph
 from t2g.nn.sparse import RowAdagrad, RowGradients
 from tests.kernels.problems import DEVICE, assert_close, problem
+from tests.runs import training_state
 from tests.tables import mixed_table, prepared, write_csv
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.pytorch.utilities.warnings.PossibleUserWarning")
-PLAIN = {"hidden": 0, "waves": 0, "crosses": 0}
+PLAIN = {"hidden": 0, "frequencies": 0, "crosses": 0}
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
 
 
@@ -150,7 +151,7 @@ def test_without_numba_the_module_says_why_it_takes_plain_pytorch(mixed_dataset,
     monkeypatch.setitem(sys.modules, "numba", None)
     module = Table2GraphModule(data := TableDataModule(mixed_dataset), ModelOptions(**PLAIN))
     Trainer(accelerator="cpu", max_steps=1, **QUIET).fit(module, data)
-    assert "needs Numba" in module.fallback_reason and module.obstacle == module.fallback_reason
+    assert "needs Numba" in module.fallback_reason
     assert module.kernel_in_use == "torch" and module.network.embedding.table.any()
 
 
@@ -186,8 +187,9 @@ def test_training_follows_plain_pytorch(mixed_dataset, options):
         module = Table2GraphModule(data, ModelOptions(**PLAIN, **options), kernel)
         Trainer(accelerator="cpu", max_steps=25, **QUIET).fit(module, data)
         assert module.kernel_in_use == {"auto": "fused", "torch": "torch"}[kernel]
-        states.append(module.training_state())
-    for name, values in states[0].items():
-        # Rounding may put a ReLU on its other side. Adagrad's sums are large, so that moves them by more than 1e-3.
-        assert torch.allclose(values, states[1][name], atol=1e-3, rtol=0.01 if "squares" in name else 1e-5), name
-        assert name.startswith("optimizer") or (values - states[1][name]).norm() <= 0.01 * values.norm(), name
+        states.append(training_state(module))
+    fused, plain = states
+    # Rounding may put a ReLU on its other side. Adagrad's sums are large, so that moves them by more than 1e-3.
+    torch.testing.assert_close(fused["optimizers"], plain["optimizers"], atol=1e-3, rtol=0.01)
+    torch.testing.assert_close(fused["weights"], plain["weights"], atol=1e-3, rtol=1e-5)
+    assert_close(fused["weights"], plain["weights"], 0.01)

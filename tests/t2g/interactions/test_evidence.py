@@ -11,7 +11,7 @@ from t2g.interactions.evidence.basis import steps
 from t2g.interactions.evidence.entities import Groups, find_entities
 from t2g.interactions.evidence.examination import PURE_MARGIN, Claim, Examination, Outputs
 from t2g.interactions.evidence.facets import DAY, Facet
-from t2g.interactions.evidence.regression import Regression, sums_by
+from t2g.interactions.evidence.regression import LeastSquares, sums_by
 from t2g.interactions.evidence.statistics import slope_by_groups, slope_by_rows
 from tests.t2g.interactions.formulas import TARGETS, labels_of, ranking_of, those
 
@@ -150,7 +150,7 @@ def test_the_regression_agrees_with_plain_least_squares():
     weights = random.uniform(0.1, 1, 300)
     levels = random.permutation(300) % 60
     hats = Facet("number", dense[:, 0]).hats(20)
-    regression = Regression(dense, weights, [hats], levels)
+    regression = LeastSquares(dense, weights, [hats], levels)
 
     design = np.column_stack([dense, hats.toarray(), np.eye(60)[levels]]) * np.sqrt(weights)[:, None]
     leaving = np.eye(300) - design @ np.linalg.pinv(design, rcond=1e-10)
@@ -161,7 +161,7 @@ def test_the_regression_agrees_with_plain_least_squares():
 def test_p_values_by_group_are_even_where_those_by_row_are_not():
     random = np.random.default_rng(0)
     groups = np.repeat(np.arange(30), random.integers(5, 30, 30))
-    regression = Regression(random.normal(size=(30, 8))[groups], np.ones(len(groups)))
+    regression = LeastSquares(random.normal(size=(30, 8))[groups], np.ones(len(groups)))
     by_rows, by_groups = [], []
     for _ in range(300):
         witness, noise = regression.residuals(sums_by(groups, np.ones(len(groups))).T @ random.normal(size=(30, 2))).T

@@ -11,11 +11,16 @@ from lightning.pytorch.loggers import CSVLogger
 from data_pipeline import TableDataModule
 from t2g import ModelOptions, Table2GraphModule
 from t2g.backends.support import is_interpreted
+from tests.runs import training_state
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.pytorch.utilities.warnings.PossibleUserWarning")
 BATCH_SIZE = 600
 """An epoch of the mixed dataset then has 4 steps."""
-FORMS = {"fused": {"hidden": 0, "waves": 0}, "torch": {"hidden": 8}, "triton": {"hidden": 0, "waves": 0, "graphs": 1}}
+FORMS = {
+    "fused": {"hidden": 0, "frequencies": 0},
+    "torch": {"hidden": 8},
+    "triton": {"hidden": 0, "frequencies": 0, "graphs": 1},
+}
 
 
 class Losses(Callback):
@@ -76,7 +81,7 @@ def test_a_run_resumed_from_ckpt_path_ends_with_the_bits_of_an_unbroken_one(
     for path in paths:
         resumed, later_losses = fit(mixed_dataset, kernel, ckpt_path=path, **settings)
         assert later_losses == {step: loss for step, loss in losses.items() if step > int(path.stem)}, path.name
-        torch.testing.assert_close(resumed.training_state(), unbroken.training_state(), rtol=0, atol=0)
+        torch.testing.assert_close(training_state(resumed), training_state(unbroken), rtol=0, atol=0)
 
 
 def test_the_loss_is_logged_as_often_as_the_trainer_asks(mixed_dataset, tmp_path):

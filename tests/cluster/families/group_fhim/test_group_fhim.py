@@ -5,7 +5,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.simulations import simulate
-from cluster.cli import main
+from cluster.cli.entry import main
 from cluster.scoring.score import Scorer
 from fhim.dataset.fitting import Fitting
 from fhim.dataset.streaming import Share

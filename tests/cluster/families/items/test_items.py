@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from cluster.cli import main
+from cluster.cli.entry import main
 from cluster.core.checkpoints import opened
 from data_pipeline.dataset.folder import Dataset
 from tests.browser import opened_page

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import t2g as library
-from cluster.cli import main
+from cluster.cli.entry import main
 from cluster.families.networks import discovery
 from tests.cluster.api import own_networks
 from tests.processes import record

@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from cluster.cli import main
+from cluster.cli.entry import main
 from data_pipeline.dataset.folder import Dataset
 from fhim import read_gmt
 from t2g.interactions.effects import pair_effect

@@ -6,10 +6,11 @@ from typing import Any
 
 from lightning.pytorch.utilities import move_data_to_device
 
-from cluster.worker.task import TrainingTask
+from data_pipeline.dataset.folder import Dataset
 from data_pipeline.loading.datamodule import TableDataModule
 from data_pipeline.loading.device_loader import DeviceLoader, stays_resident
 from data_pipeline.loading.loader import Batch, Batches, StepLoader
+from t2g.training.schedule import Schedule
 
 
 def next_multiple(step: int, interval: int) -> int:
@@ -45,34 +46,31 @@ class NextBatches:
 class StepDataModule(TableDataModule):
     """Each of Lightning's epochs is the range of steps up to the next validation, wherever it starts."""
 
-    def __init__(self, task: TrainingTask) -> None:
-        options = task.options
-        super().__init__(task.dataset, options.batch_size, task.model_options.seed)
-        self.rank = task.worker.rank
-        self.world_size = task.plan.world_size
-        self.interleave = options.interleave or 1
-        self.schedule = options
-        intervals = (options.validate_every, options.checkpoint_every, task.plan.pause_at)
+    def __init__(self, dataset: Dataset, schedule: Schedule, seed: int, intervals: Sequence[int | None] = ()) -> None:
+        """schedule: with its defaults decided."""
+        super().__init__(dataset, schedule.batch_size, seed)
+        self.schedule = schedule
+        intervals = (schedule.validate_every, *intervals)
         self.intervals = [interval for interval in intervals if interval]
         """The callbacks have to see every step that is a multiple of one of these."""
         self._stream: Generator[Batches] | None = None
         self._validation: list[Batch] | None = None
 
-    def start_fetching(self, step: int, steps: int) -> None:
+    def start_fetching(self, step: int) -> None:
         """Remote shards for this step and the first validation arrive while the job gets ready."""
-        self.steps = steps
         super().train_dataloader().read_ahead.before(step)
         if self.dataset.rows["valid"]:
             super().val_dataloader().read_ahead.before(0)
 
-    def rank_and_world_size(self) -> tuple[int, int]:
-        return self.rank, self.world_size
+    def setup(self, stage: str) -> None:
+        assert self.trainer is not None
+        self.steps = self.trainer.max_steps
 
     def train_dataloader(self) -> Any:
         assert self.trainer is not None
         module: Any = self.trainer.lightning_module
-        steps = range(module.step, min(self.schedule.next_validation(module.step), module.steps))
-        if module.steps_at_once == 1:
+        steps = range(module.step, min(self.schedule.next_validation(module.step), self.trainer.max_steps))
+        if module.steps_at_once == 1 or not steps:
             return StepLoader(super().train_dataloader(), steps)
         if self._stream is None:
             self._stream = self._open_stream(module)
@@ -82,7 +80,7 @@ class StepDataModule(TableDataModule):
     def _open_stream(self, module: Any) -> Generator[Batches]:
         """One stream serves the whole job, so that it keeps prefetching during a validation."""
         loader = super().train_dataloader()
-        remaining = range(module.step, module.steps)
+        remaining = range(module.step, module.trainer.max_steps)
         resident = stays_resident(loader, module.device, len(remaining))
         on_device = DeviceLoader(loader, module.device, resident)
         return on_device.batches(

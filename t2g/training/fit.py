@@ -1,0 +1,138 @@
+"""The one way in which the commands and the estimators train a module: to its schedule's end, or to an early stop."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+from data_pipeline.core.warning import warn
+from t2g.judging.scores import validation_scores
+from t2g.metrics import LOSS, merit
+from t2g.training.datamodule import StepDataModule
+from t2g.training.schedule import Schedule
+from t2g.training.stepping import SteppedModule
+from t2g.training.strategy import WorkerStrategy
+
+LEAST_STEPS = 200
+"""The loss often stands still for a while before an interaction is found, so no run stops sooner."""
+
+
+class KeepBest(Callback):
+    """Keeps the model with the best validation, and stops early. Every worker sees the same scores."""
+
+    state_key = "selection"
+
+    def __init__(self, steps: int, schedule: Schedule, keep: Callable[[SteppedModule], None]) -> None:
+        """keep: stores the module's model as the best one. Without validation rows, that is the last one."""
+        self.steps = steps
+        self.schedule = schedule
+        self.keep = keep
+        self.best_by = schedule.best_by
+        self.step: int | None = None
+        self.scores: dict[str, Any] | None = None
+        """The best model's step and validation scores."""
+        self.loss: float | None = None
+        """The best value of `best_by` so far, as a number of which less is better."""
+        self.waited = 0
+        self.ended = False
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in ("step", "loss", "scores", "waited", "ended")}
+        return state | {"plan": [self.steps, self.schedule.patience]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step = state["step"]
+        self.scores = state["scores"]
+        self.loss = state["loss"]
+        is_extended = state["ended"] and state["plan"] != [self.steps, self.schedule.patience]
+        self.waited = 0 if is_extended else state["waited"]
+        self.ended = state["ended"] and not is_extended
+
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        trainer.should_stop = self.ended
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        if module.step == self.steps and not trainer.enable_validation:
+            module.calibrate()
+            self.step = module.step
+            self.ended = True
+            self.keep(module)
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if self.improves(trainer.callback_metrics, module.step):
+            self.step = module.step
+            self.scores = validation_scores(trainer.callback_metrics, module.thresholds)
+            self.keep(module)
+        if module.provisional:
+            self.loss = None  # so that the next model replaces this one, better or not
+        trainer.should_stop = self.ended
+
+    def improves(self, logged: Mapping[str, Any], step: int) -> bool:
+        """Take in a validation's scores, as the module has logged them. `ended` then says whether training is over."""
+        if not isfinite(logged[f"valid_{LOSS}"]):
+            raise FloatingPointError(f"the validation loss is no longer finite at step {step:,}.")
+        if not isfinite(logged[f"valid_{self.best_by}"]):  # the labels decide that, so it holds for every validation
+            warn(f"{self.best_by} is not defined on the validation rows, so the loss picks the best model.")
+            self.best_by = LOSS
+        loss = -merit(float(logged[f"valid_{self.best_by}"]), self.best_by)
+        is_better = self.loss is None or loss < self.loss
+        if is_better:
+            self.loss = loss
+            self.waited = 0
+        elif step not in self.schedule.early_validations:
+            self.waited += 1
+        is_out_of_patience = 0 < self.schedule.patience <= self.waited and step >= LEAST_STEPS
+        self.ended = step == self.steps or is_out_of_patience
+        return is_better
+
+
+def fit(
+    module: SteppedModule,
+    data: StepDataModule,
+    strategy: WorkerStrategy,
+    best: KeepBest,
+    callbacks: Sequence[Callback] = (),
+    checkpoint: Path | None = None,
+) -> None:
+    """All workers call this together. checkpoint: one to resume from, for the strategy's `CheckpointIO`."""
+    device = strategy.root_device
+    with _quiet_lightning(), closing(data):
+        trainer = Trainer(
+            accelerator=device.type,
+            devices=[device.index] if device.type == "cuda" else 1,
+            strategy=strategy,
+            plugins=[LightningEnvironment()],
+            max_epochs=-1,
+            max_steps=best.steps,
+            reload_dataloaders_every_n_epochs=1,
+            num_sanity_val_steps=0,
+            limit_val_batches=None if data.dataset.rows["valid"] else 0,
+            use_distributed_sampler=False,
+            callbacks=[best, *callbacks],
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        # On SIGTERM, Lightning's handler starts a collective that hangs the workers which got no signal.
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    logger = logging.getLogger("lightning.pytorch")
+    level = logger.level
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"lightning\.")
+        logger.setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            logger.setLevel(level)
