@@ -1,6 +1,7 @@
 """`python -m cluster` is the `t2g` command."""
 
 import gc
+import os
 import sys
 
 
@@ -10,6 +11,9 @@ def run() -> int:
     from cluster.cli.entry import main
 
     status = main()
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_initialized():
+        os._exit(status)  # a failed job has left its process group, on which an orderly exit could wait for ever
     gc.freeze()  # or the exit would look through them all
     return status
 

@@ -1,4 +1,4 @@
-"""The process of each worker, which `cluster.launchers.fork_server` forks."""
+"""What each worker does, and the process around it where `cluster.launchers.fork_server` forks one."""
 
 import json
 import logging
@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from importlib import import_module
@@ -18,8 +19,9 @@ from cluster.core.heartbeats import start_heartbeat
 from cluster.core.outcomes import STOP_SIGNALS, JobStopped, Outcome, outcome_of
 from cluster.doctor.worker import examine
 from cluster.families.training import load_trainer, train_worker
-from cluster.launchers.node import HEARTBEAT
+from cluster.launchers.node import HEARTBEAT, name_process
 from cluster.launchers.plan import DoctorPlan, JobPlan, Plan, ScoringPlan, WorkerInfo, read_plan
+from cluster.machine.devices import threads
 from data_pipeline.core.progress import show_notes
 from data_pipeline.core.warning import collected_warnings
 
@@ -44,8 +46,7 @@ def run(job: Job, info: dict[str, Any], launcher: socket.socket) -> int:
     plan_text, scratch = job
     worker = WorkerInfo(**info)
     os.environ.update(RANK=str(worker.rank), LOCAL_RANK=str(worker.local_rank))
-    with suppress(OSError):  # Linux alone lets a process choose the name that `top` shows
-        Path("/proc/self/comm").write_text(f"t2g-rank-{worker.rank}")
+    name_process(worker.rank)
     outcome = _outcome(read_plan(plan_text), worker, Path(scratch), launcher)
     outcome = replace(outcome, message=outcome.message[-LONGEST_MESSAGE:])
     sys.stdout.flush()
@@ -62,17 +63,24 @@ def _outcome(plan: JobPlan, worker: WorkerInfo, scratch: Path, launcher: socket.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, _: signals.append(number))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    return work(plan, worker, scratch, signals, lambda: start_heartbeat(lambda: _beat(launcher), plan.wait_seconds))
+
+
+def work(
+    plan: JobPlan, worker: WorkerInfo, scratch: Path, signals: list[int], on_loaded: Callable[[], None] = lambda: None
+) -> Outcome:
+    """Do one worker's part. on_loaded: is called once the libraries are loaded, which holds up all threads."""
     with collected_warnings() as warnings:
         try:
             if isinstance(plan, Plan):
                 load_trainer(plan)
-                start_heartbeat(lambda: _beat(launcher), plan.wait_seconds)
+                on_loaded()
                 train_worker(plan, worker, scratch, signals)
             elif isinstance(plan, ScoringPlan):
-                os.environ.setdefault("POLARS_MAX_THREADS", os.environ["OMP_NUM_THREADS"])
+                os.environ.setdefault("POLARS_MAX_THREADS", str(threads()))
                 from cluster.inference.parts import score_parts
 
-                start_heartbeat(lambda: _beat(launcher), plan.wait_seconds)
+                on_loaded()
                 score_parts(plan, worker, signals)
             else:
                 assert isinstance(plan, DoctorPlan)

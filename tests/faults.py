@@ -37,9 +37,10 @@ def repair(fault, host):
 
 def seconds_until_named(host, fault, job, timeout, logged_before=0):
     struck = time.monotonic()
-    names = (
-        [f"on {host.name} is frozen"] if fault == "a frozen worker" else [f"on {host.name} is cut", f"node {host.name}"]
-    )
+    names = [
+        f"on {host.name} is cut",
+        f"on {host.name} is frozen" if fault == "a frozen worker" else f"node {host.name}",
+    ]
     wait_until(
         lambda: job.poll() is not None or any(name in job.log()[logged_before:] for name in names),
         timeout + SECONDS_TO_END,

@@ -63,7 +63,8 @@ def _finish(family: ModelFamily, task: TrainingTask) -> None:
     from t2g.devices.opening import open_device
 
     # The other workers have ended, so this one can use their cores too.
-    torch.set_num_threads(min(cores(), torch.get_num_threads() * task.plan.workers))
+    if task.plan.workers > 1:
+        torch.set_num_threads(min(cores(), torch.get_num_threads() * task.plan.workers))
     model = family.load(task.run, open_device(task.plan.device, task.worker.local_rank))
     for name in EXPLANATION_FILES:
         (task.run / name).unlink(missing_ok=True)  # they explain an earlier model, if the run was extended

@@ -31,6 +31,7 @@ from cluster.core.outcomes import (
     outcome_of,
 )
 from cluster.launchers.attempts import join_attempt
+from cluster.launchers.in_process import can_run_here, run_among_peers
 from cluster.launchers.local import Launcher
 from cluster.launchers.membership import Membership
 from cluster.launchers.node import run_workers
@@ -171,7 +172,10 @@ class JoinedLauncher(Launcher):
         with on_signals(signals.append):
             try:
                 plan.check_visible()
-                outcome = run_workers(plan, first, count, signals, self._is_abandoned)
+                if count == 1 and can_run_here(plan):
+                    outcome = run_among_peers(plan, first, signals, self._is_abandoned)
+                else:
+                    outcome = run_workers(plan, first, count, signals, self._is_abandoned)
             except Exception as error:
                 outcome = outcome_of(error)
             if outcome.secondary:

@@ -1,10 +1,12 @@
 """The launcher for this machine. The other launchers override `layout`, `spread` and `run`."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cluster.core.options import JobOptions
 from cluster.core.outcomes import Outcome, on_signals
+from cluster.launchers.in_process import can_run_here, run_alone
 from cluster.launchers.membership import is_restart
 from cluster.launchers.node import load_ahead, run_workers
 from cluster.launchers.options import LaunchOptions
@@ -22,6 +24,7 @@ class Launcher:
 
     def __init__(self, options: LaunchOptions) -> None:
         self.options = options
+        self.is_loading_ahead = False
         self.restarted = is_restart()
         """Whether the scheduler has started this same command line before."""
 
@@ -39,11 +42,15 @@ class Launcher:
 
     def get_ready(self, plan: JobPlan) -> None:
         """Let the workers' libraries load while the plan's dataset is still being prepared."""
-        if self.forks_here:
+        has_loaded = plan.world_size == 1 and "lightning" in sys.modules
+        if self.forks_here and not has_loaded:
+            self.is_loading_ahead = True
             load_ahead(plan, WorkerInfo())
 
     def run(self, plan: JobPlan) -> Outcome:
         """Run the plan's workers until they end, and pass stop signals on to them."""
+        if plan.world_size == 1 and can_run_here(plan) and not self.is_loading_ahead:
+            return run_alone(plan)
         signals: list[int] = []
         with on_signals(signals.append):
             return run_workers(plan, WorkerInfo(), plan.workers, signals)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from cluster.core import heartbeats
@@ -27,6 +28,11 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def name_process(rank: int) -> None:
+    with suppress(OSError):  # Linux alone lets a process choose the name that `top` shows
+        Path("/proc/self/comm").write_text(f"t2g-rank-{rank}")
 
 
 def worker_environment(workers: int, worker: WorkerInfo) -> dict[str, str]:

@@ -59,6 +59,7 @@ def replacing(path: Path) -> Iterator[Path]:
         with writing_in(path.parent):
             yield partial
             _sync(partial)
+        refuse_if_fenced(path)
         partial.replace(path)
         with suppress(OSError):  # some network filesystems cannot sync a folder
             _sync(path.parent)

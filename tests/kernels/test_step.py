@@ -85,7 +85,7 @@ class Operations(TorchDispatchMode):
         self.found = []
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        if "set_" not in str(operation):  # by which the interpreter copies a kernel's arguments
+        if "set_" not in str(operation) and "profiler" not in str(operation):  # the interpreter's and Adam's own
             self.found.append((operation, tree_map_only(torch.Tensor, lambda each: each.shape, (arguments, options))))
         return operation(*arguments, **options or {})
 

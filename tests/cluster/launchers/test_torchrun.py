@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import sys
 
 from tests.processes import COMMAND, alive, record, wait_until, workers_of
@@ -21,9 +22,10 @@ def test_a_job_on_two_nodes_stops_fails_and_finishes_as_one(mixed_csv, unbroken,
     with two_nodes("resume", run, processes=(1, 2)) as (first, second):
         first.reach(run, saved_step(run) + 1)
         workers = workers_of(first) + workers_of(second)
+        assert workers == first.children() + sorted(second.children(), key=lambda each: each.name())
         workers[2].kill()
         errors = [node.finish(60)[2] for node in (first, second)]
-    assert all("error: worker 2 died of SIGKILL" in text for text in errors) and not any(map(alive, workers))
+    assert all(re.search("error: process 2 on .* has gone", text) for text in errors) and not any(map(alive, workers))
     assert record(run)["state"] == "failed"
 
     with two_nodes("resume", run, "--workers", 1, "--json") as nodes:

@@ -11,7 +11,7 @@ import pytest
 from cluster.launchers.node import worker_environment
 from cluster.launchers.plan import WorkerInfo
 from tests.processes import alive, endless_job, record, wait_until, workers_of
-from tests.resumption import FLAGS, assert_same_run, started
+from tests.resumption import ENDLESS, FLAGS, assert_same_run, saved_step, started
 from tests.tables import floats, mixed_table, prepared, write_csv
 
 pytestmark = pytest.mark.usefixtures("one_worker_in_process")
@@ -101,9 +101,9 @@ def test_the_workers_of_a_machine_hold_one_table_between_them(mixed_dataset, tmp
     assert len(first) == 2 and first == second, "the inodes of the rows and of their sums of squares"
 
 
-def test_a_jobs_only_worker_is_named_if_it_freezes_and_its_run_resumes(t2g, mixed_dataset, unbroken, tmp_path):
+def test_a_worker_is_named_if_it_freezes_and_its_run_resumes(t2g, mixed_dataset, unbroken, tmp_path):
     run = tmp_path / "run"
-    with started("train", mixed_dataset.folder, "--out", run, "--heartbeat-timeout", 5, *FLAGS) as job:
+    with started("train", mixed_dataset.folder, "--out", run, "--workers", 2, "--heartbeat-timeout", 5, *FLAGS) as job:
         job.reach(run, 300)
         family = job.children(recursive=True)
         workers_of(job)[0].suspend()
@@ -112,3 +112,13 @@ def test_a_jobs_only_worker_is_named_if_it_freezes_and_its_run_resumes(t2g, mixe
     assert record(run)["state"] == "failed" and not any(map(alive, family))
     assert "resuming from step" in t2g("resume", run).err
     assert_same_run(run, unbroken, exact=False)
+
+
+def test_a_jobs_only_worker_is_the_calling_process_and_saves_on_a_signal(mixed_dataset, tmp_path):
+    run = tmp_path / "run"
+    with started("train", mixed_dataset.folder, "--out", run, *ENDLESS) as job:
+        job.reach(run, 1)
+        assert not job.children()
+        job.terminate()
+        assert job.finish()[0] == 143
+    assert (record(run)["state"], record(run)["step"]) == ("stopped", saved_step(run))
