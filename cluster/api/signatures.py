@@ -16,11 +16,11 @@ from cluster.core.options import (
     TrainOptions,
 )
 from cluster.core.settings import read_config
-from cluster.doctor.options import DoctorLaunchOptions, DoctorOptions
+from cluster.doctor.examination import DoctorLaunchOptions, DoctorOptions
 from cluster.families.registry import OPTION_GROUPS, ModelChoice
 from cluster.launchers.options import LaunchOptions
 from cluster.runs.tracking import TrackingOptions
-from cluster.sweeps.options import SweepOptions
+from cluster.sweeps.space import SweepOptions
 from data_pipeline.core.options import Options, PrepareOptions, ReadOptions
 from data_pipeline.storage.locations import location
 

@@ -110,10 +110,8 @@ def _sweep(values: Values) -> dict[str, Any] | None:
     from cluster.sweeps import allocation, driver
     from cluster.sweeps.definition import Definition
 
-    launching = build(LaunchOptions, values)
-    launching.warn_of_unused(besides=("cpus_per_worker", "max_restarts"))
-    launching.apply_gpus(values, sets_workers=False)
-    asked = out_of(values), Definition(sources_of(values), values), launching, build(TrackingOptions, values)
-    if launching.launcher == "slurm":
-        return allocation.submit_sweep(*asked)
-    return allocation.take_part(*asked) if allocation.in_allocation() else driver.sweep(*asked)
+    out = out_of(values)
+    definition = Definition(sources_of(values), values)
+    if definition.launching.launcher == "slurm":
+        return allocation.submit_sweep(out, definition)
+    return allocation.take_part(out, definition) if allocation.in_allocation() else driver.sweep(out, definition)

@@ -10,7 +10,7 @@ from cluster.api.signatures import option_names
 from cluster.api.training import launch_options
 from cluster.core.options import DemoOptions, GenerateOptions
 from cluster.core.settings import build, parse_value
-from cluster.doctor.options import DoctorLaunchOptions, DoctorOptions
+from cluster.doctor.examination import DoctorLaunchOptions, DoctorOptions
 from cluster.jobs import submission
 from cluster.launchers.choice import launched
 from cluster.launchers.local import Launcher

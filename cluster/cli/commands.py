@@ -7,10 +7,11 @@ from typing import Any
 from cluster.api import inference, training
 from cluster.api.signatures import SIGNATURES, Groups
 from cluster.cli import actions
-from cluster.doctor.report import describe_checks
+from cluster.doctor.examination import describe_checks
 from cluster.report import summaries
 from cluster.report.comparison import describe_comparison
-from cluster.runs.description import describe_demo, describe_explanation, describe_run
+from cluster.runs.description import describe_demo, describe_explanation
+from cluster.runs.status import describe_run
 from cluster.sweeps.table import describe_sweep
 from data_pipeline.synthetic import KINDS
 

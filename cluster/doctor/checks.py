@@ -12,17 +12,18 @@ import torch.distributed as dist
 
 from cluster.core.outcomes import JobFailed
 from cluster.core.versions import NOT_INSTALLED, installed_version
-from cluster.launchers.plan import DoctorPlan
+from cluster.launchers.plan import DoctorPlan, WorkerInfo
 from cluster.machine.devices import cores
 from cluster.machine.network import network_advice
-from cluster.worker.rendezvous import first_line
+from cluster.worker import rendezvous
 from data_pipeline.storage.locks import is_held
 from t2g.devices.choice import idle_gpus_fault
 from t2g.devices.nvidia import installed_gpus
+from t2g.devices.opening import open_device
 from t2g.devices.wheels import unusable
 
 PACKAGES = ("table2graph", "torch", "lightning", "numpy", "pyarrow", "triton", "numba")
-LEAST_VERSIONS = {"torch": (2, 11), "numpy": (2, 2)}
+MIN_VERSIONS = {"torch": (2, 11), "numpy": (2, 2)}
 """An older release of these imports, and goes wrong later. pip does not check a clone that was never installed."""
 GATHERED_BYTES = {"cpu": 8 << 20, "gpu": 256 << 20}
 """What each worker holds after an all-gather."""
@@ -34,7 +35,7 @@ def package_versions() -> dict[str, str]:
 
 
 def check_versions(versions: dict[str, str]) -> str:
-    for name, least in LEAST_VERSIONS.items():
+    for name, least in MIN_VERSIONS.items():
         release = tuple(map(int, re.findall(r"\d+", versions[name])[:2]))
         if release and release < least:
             wanted = ".".join(map(str, least))
@@ -46,10 +47,10 @@ def check_versions(versions: dict[str, str]) -> str:
     return ", ".join(f"{name} {version}" for name, version in versions.items() if version != NOT_INSTALLED)
 
 
-def check_device(device: torch.device, asked: str) -> str:
-    """device: one that has been opened, and so has computed."""
+def check_device(plan: DoctorPlan, worker: WorkerInfo) -> str:
+    device = open_device(plan.device, worker.local_rank)  # which computes on it
     if device.type == "cpu":
-        fault = idle_gpus_fault() if asked == "auto" else None
+        fault = idle_gpus_fault() if plan.asked_device == "auto" else None
         if fault:
             raise unusable(fault)
         return f"CPU, with {torch.get_num_threads()} thread(s) for each worker on {cores()} core(s)"
@@ -63,7 +64,7 @@ def check_device(device: torch.device, asked: str) -> str:
 
 
 def check_lock(folder: Path) -> str:
-    """folder: one that the command holds."""
+    """Check that the lock which the command holds on the folder shows on this node."""
     try:
         held = is_held(folder)
     except OSError:
@@ -76,20 +77,33 @@ def check_lock(folder: Path) -> str:
     return "the command's lock shows on every worker"
 
 
-def check_collective(plan: DoctorPlan, device: torch.device) -> str:
-    """An all-gather, as in a training step."""
+def check_collective(plan: DoctorPlan, worker: WorkerInfo, scratch: Path, is_fit: bool) -> str | None:
+    """Form the process group, and try it. The check is skipped unless every worker `is_fit` to join."""
+    store = rendezvous.open_store(plan, worker, scratch)
+    readiness = "ready" if is_fit else "unfit"
+    if "unfit" in rendezvous.all_gather_text(store, "doctor", readiness, worker.rank, plan.world_size):
+        return None
+    device = open_device(plan.device, worker.local_rank)
+    rendezvous.form_process_group(plan, worker, device, store)
+    message = _check_all_gather(plan, device)
+    dist.destroy_process_group()
+    return message
+
+
+def _check_all_gather(plan: DoctorPlan, device: torch.device) -> str:
     size = GATHERED_BYTES[plan.device] // 4 // plan.world_size
     own = torch.full((size,), dist.get_rank(), dtype=torch.int32, device=device)
     gathered = own.new_full((plan.world_size, size), -1)
     ranks = torch.arange(plan.world_size, dtype=torch.int32, device=device)
+    advice = network_advice(plan.device)
     try:
         _time_gathers(own, gathered, 1)  # the first one makes the connections
         seconds = _time_gathers(own, gathered, TIMED_GATHERS)
         intact = bool((gathered == ranks[:, None]).all())
     except RuntimeError as error:
-        raise JobFailed(f"an all-gather failed: {first_line(error)}. {network_advice(plan.device)}") from None
+        raise JobFailed(f"an all-gather failed: {rendezvous.first_line(error)}. {advice}") from None
     if not intact:
-        raise JobFailed(f"an all-gather delivered wrong values. {network_advice(plan.device)}")
+        raise JobFailed(f"an all-gather delivered wrong values. {advice}")
     backend = dist.get_backend()
     if plan.world_size == 1:
         return f"{backend} works with one worker; pass --workers or --nodes to measure its bandwidth"
@@ -100,7 +114,7 @@ def check_collective(plan: DoctorPlan, device: torch.device) -> str:
 
 
 def _time_gathers(own: torch.Tensor, gathered: torch.Tensor, count: int) -> float:
-    """Seconds for each, on the slowest worker."""
+    """The seconds that an all-gather takes on the slowest worker."""
     dist.barrier()
     started = time.perf_counter()
     for _ in range(count):
@@ -112,10 +126,10 @@ def _time_gathers(own: torch.Tensor, gathered: torch.Tensor, count: int) -> floa
     return float(seconds)
 
 
-def check_kernel(device: torch.device) -> str:
+def check_kernel(plan: DoctorPlan, worker: WorkerInfo) -> str:
     from t2g.backends.diagnosis import diagnose
 
-    ok, message = diagnose(device)
+    ok, message = diagnose(open_device(plan.device, worker.local_rank))
     if not ok:
         raise JobFailed(message)
     return message

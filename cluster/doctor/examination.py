@@ -1,97 +1,188 @@
-"""The doctor from outside: start its job under the launcher, and make one answer of what the workers found."""
+"""`t2g doctor` from outside: start its job under the launcher, and make one answer of what the workers found."""
 
 import json
 import os
+import shlex
+import textwrap
 import time
-from collections.abc import Sequence
-from dataclasses import asdict
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from math import ceil
 from pathlib import Path
 from secrets import token_hex
 from typing import Any, NoReturn
 
-from cluster.core.options import JobOptions
-from cluster.core.outcomes import FAILED, JobFailed, Outcome
-from cluster.doctor.batch import batch_script, examine_in_batch_job
-from cluster.doctor.findings import Findings, combined_checks, describe_workers, read_findings
-from cluster.doctor.folder import CheckFailed, failing_as, held_folder, nearest_existing
-from cluster.doctor.options import DoctorOptions
-from cluster.doctor.report import Check, describe_checks, describe_failure, result_of
+from cluster.core.options import DeviceOptions, JobOptions
+from cluster.core.outcomes import FAILED, JobFailed, Outcome, outcome_of
+from cluster.doctor.worker import Check, Findings, combined_checks, describe_workers, read_findings
+from cluster.launchers import slurm
 from cluster.launchers.choice import launched
 from cluster.launchers.local import Launcher
 from cluster.launchers.membership import membership
 from cluster.launchers.options import LaunchOptions
-from cluster.launchers.plan import SECONDS_TO_APPEAR, SHARING_ADVICE, DoctorPlan
+from cluster.launchers.plan import SECONDS_TO_APPEAR, SHARING_ADVICE, DoctorPlan, doctor_folder
 from cluster.machine.network import network_advice
 from data_pipeline.core.errors import InputError
-from data_pipeline.storage.locations import absolute
+from data_pipeline.core.options import option
+from data_pipeline.core.progress import log
+from data_pipeline.storage.atomic import make_folder, write_record
+from data_pipeline.storage.locations import absolute, is_url, names_in, remove
+from data_pipeline.storage.locks import holding
+from t2g.devices.wheels import require_gpu_build
 
 NODE_ADVICE = "Check that node's installation and driver."
 KERNEL_ADVICE = "A job with --kernel torch does without the kernel."
+ANSWER_FILE = "answer.json"
+LOG_FILE = "job.log"
+SPARE_MINUTES = 5
+SECONDS_TO_REPORT = 15
+SECONDS_BETWEEN_POLLS = 1
+LOG_LINES_SHOWN = 8
+TEXT_WIDTH = 120
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorOptions(DeviceOptions):
+    """The shape of the job to try."""
+
+    workers: int = option(1, "processes on each node, as for train", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorLaunchOptions(LaunchOptions):
+    """A job's launcher options, with shorter waits and no restarts."""
+
+    wait_minutes: float = option(0.9, "time for all checks, and as much again in SLURM's queue", least=0.01, most=1440)
+    max_restarts: int = option(0, "Ray: restarts after a worker or a node is lost", least=0, on="ray")
 
 
 class ChecksFailed(JobFailed):
     """Some check has failed. That is an error, so that every process of the job ends with status 1."""
 
-    def __init__(self, checks: Sequence[Check]) -> None:
-        self.result = result_of(checks)
-        super().__init__(describe_failure(self.result))
+    def __init__(self, *checks: Check) -> None:
+        failed = ", ".join(check.name for check in checks if not check.ok)
+        super().__init__(f"these checks failed: {failed}. Fix them, and run 't2g doctor' again.")
+        self.checks = list(checks)
+        self.result = _result_of(checks)
+
+
+@contextmanager
+def _failing_as(name: str, advice: str = "") -> Iterator[None]:
+    """An error in the block fails the check of this name, and the later checks are not made."""
+    try:
+        yield
+    except Exception as error:
+        raise ChecksFailed(Check(name, False, f"{outcome_of(error).message} {advice}".rstrip())) from None
 
 
 def doctor(out: Path, options: DoctorOptions, launching: LaunchOptions, as_json: bool) -> dict[str, Any] | None:
-    """None in a process that only follows another."""
+    """Return the checks if all pass, or None in a process that only follows another."""
     if launching.dry_run:
-        return {"script": batch_script(out, options, launching)}
+        return {"script": _batch_script(out, options, launching)}
     try:
         return _examine(out, options, launching, as_json)
     except ChecksFailed as failure:
         if not as_json:
-            print(describe_checks(failure.result or {}))
+            print(describe_checks(_result_of(failure.checks)))
         raise
 
 
 def _examine(out: Path, options: DoctorOptions, launching: LaunchOptions, as_json: bool) -> dict[str, Any] | None:
     deadline = time.time() + launching.wait_seconds
+    with _failing_as("folder"):
+        place = _nearest_existing(out)
 
     def work(launcher: Launcher) -> dict[str, Any]:
         return _verdict(_run_job(launcher, place, options, deadline))
 
+    def give_up(message: str) -> NoReturn:
+        result = _result_of([Check("launcher", False, message)])
+        os.write(1, f"{json.dumps(result) if as_json else describe_checks(result)}\n".encode())
+        os._exit(FAILED)
+
     try:
-        with failing_as("folder"):
-            place = nearest_existing(out)
         if launching.launcher == "slurm":
-            return _verdict(examine_in_batch_job(place, options, launching))
-        return launched(launching, place, options.workers, work, partial(_give_up, as_json))
-    except CheckFailed as failure:
-        raise ChecksFailed([failure.check]) from None
+            return _verdict(_run_batch_job(place, options, launching))
+        return launched(launching, place, options.workers, work, give_up)
     except ChecksFailed:
         raise
     except (InputError, JobFailed) as error:
         member = membership() if launching.launcher == "local" else None
         if member and member.rank:
             raise  # the first process answers for all
-        raise ChecksFailed([Check("launcher", False, str(error))]) from None
+        raise ChecksFailed(Check("launcher", False, str(error))) from None
 
 
 def _verdict(checks: Sequence[Check]) -> dict[str, Any]:
     if not all(check.ok for check in checks):
-        raise ChecksFailed(checks)
-    return result_of(checks)
+        raise ChecksFailed(*checks)
+    return _result_of(checks)
 
 
-def _give_up(as_json: bool, message: str) -> NoReturn:
-    result = result_of([Check("launcher", False, message)])
-    os.write(1, f"{json.dumps(result) if as_json else describe_checks(result)}\n".encode())
-    os._exit(FAILED)
+def _result_of(checks: Sequence[Check]) -> dict[str, Any]:
+    return {"ok": all(check.ok for check in checks), "checks": [asdict(check) for check in checks]}
+
+
+def describe_checks(result: dict[str, Any]) -> str:
+    lines = []
+    for check in result["checks"]:
+        label = f"{'ok' if check['ok'] else 'FAILED':8}{check['name']:12}"
+        margin = " " * len(label)
+        for paragraph in check["message"].splitlines():
+            lines += textwrap.wrap(
+                paragraph,
+                TEXT_WIDTH,
+                initial_indent=label,
+                subsequent_indent=margin,
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+            label = margin
+    if result["ok"]:
+        lines.append("A job with these flags would run.")
+    return "\n".join(lines)
+
+
+def _nearest_existing(folder: Path) -> Path:
+    """The nearest folder on the path that exists. A job would make the rest of the path there."""
+    if is_url(folder):
+        return folder
+    folder = folder.absolute()
+    return next(place for place in (folder, *folder.parents) if place.exists())
+
+
+@contextmanager
+def _held_folder(parent: Path, job: str) -> Iterator[Path]:
+    """The doctor's own folder, which is written and locked as a run folder is, and removed afterwards."""
+    folder = doctor_folder(parent, job)
+    with ExitStack() as stack:
+        with _failing_as("folder", "Name a folder that you can write to, with --out."):
+            make_folder(folder)
+            write_record(folder / "doctor.json", "doctor", 1, {"job": job})
+        stack.callback(remove, folder)
+        with _failing_as("lock", "Use a filesystem with flock, or a store with conditional writes."):
+            stack.enter_context(holding(folder))
+        yield folder
+
+
+def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    """Returns whether the condition was met in time."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(SECONDS_BETWEEN_POLLS)
+    return True
 
 
 def _run_job(launcher: Launcher, place: Path, options: DoctorOptions, deadline: float) -> list[Check]:
     job = token_hex(8)
     try:
-        with failing_as("resources"):
+        with _failing_as("resources"):
             layout = launcher.layout(JobOptions(device=options.device, workers=options.workers))
         shape = f"{layout.world_size} {layout.device.upper()} worker(s) on {layout.nodes} node(s)"
-        with held_folder(place, job) as folder:
+        with _held_folder(place, job) as folder:
             plan = DoctorPlan(
                 **asdict(layout),
                 run=absolute(place),
@@ -103,9 +194,11 @@ def _run_job(launcher: Launcher, place: Path, options: DoctorOptions, deadline: 
             outcome = launcher.run(plan)
             if not outcome.failed:
                 outcome.raise_for_status()  # a signal stops the command
-            by_worker = read_findings(folder) if outcome.failed else _await_findings(plan)
-    except CheckFailed as failure:
-        return [failure.check]
+                # A network filesystem may show the workers' last findings late.
+                _wait_until(lambda: _complete(plan, read_findings(folder)), SECONDS_TO_APPEAR)
+            by_worker = read_findings(folder)
+    except ChecksFailed as failure:
+        return failure.checks
     checks = {check.name: check for check in [Check("resources", True, shape), *combined_checks(by_worker)]}
     unrecorded = _unrecorded_failure(plan, outcome, by_worker)
     if unrecorded and (unrecorded.name not in checks or checks[unrecorded.name].ok):
@@ -113,18 +206,8 @@ def _run_job(launcher: Launcher, place: Path, options: DoctorOptions, deadline: 
     return list(checks.values())
 
 
-def _await_findings(plan: DoctorPlan) -> list[Findings]:
-    """All workers have ended well, but a network filesystem may show their last findings late."""
-    deadline = time.monotonic() + SECONDS_TO_APPEAR
-    while True:
-        by_worker = read_findings(plan.folder)
-        if _complete(plan, by_worker) or time.monotonic() > deadline:
-            return by_worker
-        time.sleep(0.5)
-
-
 def _complete(plan: DoctorPlan, by_worker: Sequence[Findings]) -> bool:
-    return len(by_worker) == plan.world_size and all(findings.done for findings in by_worker)
+    return len(by_worker) == plan.world_size and not any(findings.unfinished for findings in by_worker)
 
 
 def _unrecorded_failure(plan: DoctorPlan, outcome: Outcome, by_worker: Sequence[Findings]) -> Check | None:
@@ -145,3 +228,54 @@ def _unrecorded_failure(plan: DoctorPlan, outcome: Outcome, by_worker: Sequence[
     if time.time() < plan.deadline:
         return Check(name, False, f"{workers} did not finish: {outcome.message}\n{advice}")
     return Check(name, False, f"{workers} ran out of time. If it is only slow, raise --wait-minutes. {advice}")
+
+
+def _batch_script(out: Path, options: DoctorOptions, launching: LaunchOptions, *preamble: str) -> str:
+    arguments = ["doctor", f"--out={absolute(out)}", f"--device={options.device}", f"--workers={options.workers}"]
+    arguments += [f"--wait-minutes={launching.wait_minutes:g}", "--json"]
+    gpus = slurm.gpu_request(launching, options.workers, options.device)
+    return slurm.sbatch_script(arguments, launching, launching.nodes or 1, options.workers, gpus, *preamble)
+
+
+def _run_batch_job(place: Path, options: DoctorOptions, launching: LaunchOptions) -> list[Check]:
+    """Submit the script that a job would get, with the doctor as its command, and wait for its answer."""
+    with _failing_as("resources"):
+        if options.device == "gpu":
+            require_gpu_build()
+    slurm.check(_batch_script(place, options, launching))
+    # A batch script cannot write to S3. A real job's log goes to the working directory too.
+    with _held_folder(Path.cwd() if is_url(place) else place, token_hex(8)) as folder:
+        answer = shlex.quote(str(folder / ANSWER_FILE))
+        log_file = shlex.quote(str(folder / LOG_FILE))
+        # A short limit lets the job into gaps that the real one would not fit.
+        minutes = ceil(launching.wait_minutes) + SPARE_MINUTES
+        if launching.time and slurm.limit_seconds(launching.time):
+            minutes = min(minutes, ceil(slurm.limit_seconds(launching.time) / 60))
+        short = replace(launching, time=str(minutes), directive=(*launching.directive, "output=/dev/null"))
+        job = slurm.submit(_batch_script(place, options, short, f"exec >{answer} 2>{log_file}"))["slurm_job"]
+        log.info(f"waiting for SLURM job {job}.")
+        try:
+            _await_job(job, launching.wait_seconds)
+        finally:
+            slurm.cancel(job)
+        return [Check("launcher", True, f"SLURM ran job {job}"), *_read_answer(job, folder)]
+
+
+def _await_job(job: str, seconds: float) -> None:
+    if not _wait_until(lambda: slurm.queue_state(job) not in ("PENDING", "CONFIGURING"), seconds):
+        fault = f"SLURM accepts the job, but it was still queued after {seconds:.0f} s, so no node was checked."
+        raise ChecksFailed(Check("launcher", False, f"{fault} Raise --wait-minutes, or run 't2g doctor' under srun."))
+    _wait_until(lambda: not slurm.queue_state(job), seconds + SECONDS_TO_REPORT)
+
+
+def _read_answer(job: str, folder: Path) -> list[Check]:
+    if LOG_FILE not in names_in(folder):
+        fault = f"SLURM job {job} wrote nothing to {folder.parent}. Name a folder that all nodes share, with --out."
+        raise ChecksFailed(Check("folder", False, fault))
+    try:
+        checks = json.loads((folder / ANSWER_FILE).read_text())["checks"]
+    except ValueError:
+        last_lines = (folder / LOG_FILE).read_text(errors="replace").splitlines()[-LOG_LINES_SHOWN:]
+        fault = f"SLURM job {job} gave no answer. Install table2graph where the nodes see it, or raise --wait-minutes."
+        raise ChecksFailed(Check("launcher", False, "\n".join([fault, *last_lines]))) from None
+    return [Check(**check) for check in checks]

@@ -1,6 +1,6 @@
 """A training job from outside: prepare if need be, start the workers, and record how they ended."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -14,8 +14,10 @@ from cluster.launchers.plan import Layout, Plan
 from cluster.report.summaries import dataset_facts, describe_dataset
 from cluster.runs.configuration import Configuration
 from cluster.runs.opening import Run, new_run, old_run
+from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.progress import log
 from data_pipeline.dataset.folder import Dataset, is_dataset
+from data_pipeline.preparation.journal import Spread
 from data_pipeline.storage.locations import absolute
 
 
@@ -80,12 +82,19 @@ def _record_end(run: Run, outcome: Outcome) -> RunRecord:
     return record
 
 
-def _prepare(run: Run, layout: Layout, launcher: Launcher) -> Dataset:
+def prepare_once(sources: Sequence[str], folder: Path, options: PrepareOptions, spread: Spread) -> bool:
+    """Prepare a dataset, unless an earlier job has done so. Returns whether it is new."""
     from data_pipeline.preparation.pipeline import prepare
 
+    if is_dataset(folder):
+        return False
+    prepare(sources, folder, options, spread)
+    return True
+
+
+def _prepare(run: Run, layout: Layout, launcher: Launcher) -> Dataset:
     folder = run.folder / DATASET_FOLDER
-    if not is_dataset(folder):
-        prepare(run.config.sources, folder, run.config.preparing, launcher.spread)
+    prepare_once(run.config.sources, folder, run.config.preparing, launcher.spread)
     dataset = Dataset(folder, run.config.training)
     run.use(dataset, layout.gpus)
     run.save()

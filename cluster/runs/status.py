@@ -1,4 +1,4 @@
-"""`t2g status`: a run's record, set against whether its job is alive."""
+"""`t2g status`: a run's record, set against whether its job is alive, and that record as text for people."""
 
 from pathlib import Path
 from typing import Any
@@ -6,9 +6,11 @@ from typing import Any
 from cluster.core.checkpoints import checkpoint_steps
 from cluster.core.run_folder import SUBMISSION_FILE, RunRecord
 from cluster.launchers.slurm import queue_state
+from cluster.report.summaries import describe_scores
+from cluster.runs.configuration import Configuration
 from cluster.runs.sweep_record import SWEEP_FILE, SweepRecord
 from data_pipeline.storage.atomic import read_record
-from data_pipeline.storage.locations import absolute
+from data_pipeline.storage.locations import absolute, location
 from data_pipeline.storage.locks import is_held
 
 SUBMISSION_VERSION = 1
@@ -25,7 +27,7 @@ def submitted_job(run: Path) -> dict[str, Any] | None:
 
 
 def status(folder: Path) -> dict[str, Any]:
-    """Of a run, or of a sweep."""
+    """The record of a run or of a sweep, with whether its job is alive or queued."""
     record_type = SweepRecord if (folder / SWEEP_FILE).is_file() else RunRecord
     record_type.load(folder)  # which refuses a folder that holds neither
     job = submitted_job(folder)
@@ -65,3 +67,59 @@ def _cause_of_death(record: RunRecord | SweepRecord, job: dict[str, Any] | None)
     if job and not _was_opened(record):
         return f"SLURM job {job['slurm_job']} ended before it opened the run. Can its nodes see the folder?"
     return "the job was killed, or its machine was lost."
+
+
+def describe_run(run: dict[str, Any]) -> str:
+    if run["state"] != "finished":
+        return _describe_unfinished(run)
+    lines = [_describe_ending(run), f"validation: {describe_scores(run['valid'], run['split'], 'valid')}"]
+    if run["test"]:
+        lines.append(f"test:       {describe_scores(run['test'], run['split'])}")
+    if run["refit_rows"]:
+        lines.append(f"the model that predicts has since trained on the {run['refit_rows']:,} held-out rows too")
+    lines.append(f"model and metrics in {run['run']}")
+    return "\n".join(lines)
+
+
+def _describe_ending(run: dict[str, Any]) -> str:
+    if run["fit"]:
+        family = Configuration.load(location(run["run"])).family
+        return family.describe_fit(run["fit"])
+    return (
+        f"finished after {run['step']:,} steps at {run['rows_per_second']:,.0f} rows/s; "
+        f"the best model is that of step {run['best_step']:,}"
+    )
+
+
+def _describe_unfinished(run: dict[str, Any]) -> str:
+    lines = [_describe_progress(run)]
+    if run["loss"] is not None:
+        workers = f"{run['workers']} {run['device'].upper()} worker(s) on each of {run['nodes']} node(s)"
+        lines.append(f"{run['rows_per_second']:,.0f} rows/s with {workers}; training loss {run['loss']:.4f}")
+    if run["valid"]:
+        scores = describe_scores(run["valid"], run["split"], "valid")
+        lines.append(f"best validation, at step {run['best_step']:,}: {scores}")
+    lines += describe_job(run)
+    if run["state"] != "running":
+        lines.append("resume it with 't2g resume'")
+    return "\n".join(lines)
+
+
+def _describe_progress(run: dict[str, Any]) -> str:
+    state = "queued" if run.get("queued") else run["state"]
+    if run["fingerprint"] is None:
+        return f"{state}; the dataset is not prepared yet"
+    planned = f" of {run['steps']:,}" if run["steps"] else ""
+    saved = f"newest checkpoint at step {run['checkpoint_step']:,}" if run["checkpoint_step"] else "no checkpoint"
+    return f"{state} at step {run['step']:,}{planned}; {saved}"
+
+
+def describe_job(result: dict[str, Any]) -> list[str]:
+    """The lines on the SLURM job of a run or a sweep, and on the cause of its failure."""
+    lines = []
+    if "slurm_job" in result:
+        slurm_state = (result["slurm_state"] or "over").lower()
+        lines.append(f"SLURM job {result['slurm_job']} is {slurm_state}; its log is {result['log']}")
+    if result["error"]:
+        lines.append(f"cause: {result['error']}")
+    return lines

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from cluster.core.run_folder import CONFIG_FILE, METRICS_FILE, RunRecord, read_metrics
+from cluster.runs.sweep_record import Trial, trial_run
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import Options, option
 from data_pipeline.core.progress import log
@@ -82,19 +83,19 @@ class Tracker:
         self.name = "-".join(run.parts[len(sweep.parts) :]) if sweep else run.name
         self.experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME") or (sweep.name if sweep else "table2graph")
         self.loggers: list[Any] | None = None
-        """They are made with the first metrics, by when every option is decided."""
+        """The loggers are made with the first metrics, by when every option is decided."""
         self.sent_rows = 0
         self.has_failed = False
 
     def send(self) -> None:
-        """The rows that metrics.csv has gained. After a failure, which may take minutes, they wait for `finish`."""
+        """Send the new rows of metrics.csv. After a failure, which may take minutes, they wait for `finish`."""
         if self.has_failed:
             return
         with self._failing_softly():
             self._send_new_rows()
 
     def finish(self, status: str = "success") -> None:
-        """status: as Lightning's loggers take it. A run that failed before its first metrics is not logged."""
+        """Send the scores and close the loggers. A run that failed before its first metrics is not logged."""
         if self.loggers is None and status != "success":
             return
         with self._failing_softly():
@@ -169,3 +170,48 @@ def _job_of(run: Path) -> str | None:
 
 def _prefixed(prefix: str, scores: dict[str, Any] | None) -> dict[str, Any]:
     return {f"{prefix}_{name}": value for name, value in (scores or {}).items() if isinstance(value, int | float)}
+
+
+class SweepTracker:
+    """Keeps a `Tracker` for each run of a sweep's trials.
+
+    MLflow follows trials as they go. Another logger gets each at its end, since it may hold one run at a time.
+    """
+
+    def __init__(self, sweep: Path, options: TrackingOptions) -> None:
+        self.sweep = sweep
+        self.options = options
+        self.following: dict[int, list[Tracker]] = {}
+        """The trackers of each trial's folds, by the trial's number."""
+
+    def send(self, trials: list[Trial]) -> None:
+        if not self.options.wanted:
+            return
+        for trial in trials:
+            if trial.state == "running":
+                for tracker in self._followers(trial):
+                    tracker.send()
+            elif trial.state in ("finished", "pruned") and not trial.logged:
+                self._finish(trial)
+
+    def close(self, trials: list[Trial]) -> None:
+        """End the logging. A trial that is still followed has failed, or was stopped."""
+        self.send(trials)
+        for trackers in self.following.values():
+            for tracker in trackers:
+                tracker.finish("failed")
+        self.following.clear()
+
+    def _finish(self, trial: Trial) -> None:
+        for tracker in (*self._followers(trial), *self._trackers(trial, replace(self.options, mlflow=None))):
+            tracker.finish()
+        del self.following[trial.number]
+        trial.logged = True
+
+    def _followers(self, trial: Trial) -> list[Tracker]:
+        if trial.number not in self.following:
+            self.following[trial.number] = self._trackers(trial, TrackingOptions(mlflow=self.options.mlflow))
+        return self.following[trial.number]
+
+    def _trackers(self, trial: Trial, options: TrackingOptions) -> list[Tracker]:
+        return [Tracker(trial_run(self.sweep, trial, fold), options, self.sweep) for fold in range(len(trial.scores))]

@@ -13,10 +13,8 @@ from cluster.core.settings import write_config
 from cluster.jobs.submission import submit, write_script
 from cluster.launchers import slurm
 from cluster.launchers.membership import membership, node_addresses
-from cluster.launchers.options import LaunchOptions
 from cluster.launchers.ray.connection import Allocated, connected, joined
 from cluster.machine.network import is_loopback
-from cluster.runs.tracking import TrackingOptions
 from cluster.sweeps.definition import Definition
 from cluster.sweeps.driver import Driver, check
 from data_pipeline.core.errors import InputError
@@ -30,7 +28,8 @@ PREAMBLE = f"export {TOKEN}=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')"
 FORWARDED_OPTIONS = ("nodes", "cpus_per_worker", "wait_minutes", "heartbeat_timeout", "max_restarts")
 
 
-def _batch_script(folder: Path, definition: Definition, launching: LaunchOptions) -> str:
+def _batch_script(folder: Path, definition: Definition) -> str:
+    launching = definition.launching
     options = definition.options
     trial_nodes = launching.nodes or 1
     trial_world_size = definition.most_workers * trial_nodes
@@ -49,11 +48,9 @@ def _batch_script(folder: Path, definition: Definition, launching: LaunchOptions
     return slurm.sbatch_script(arguments, launching, nodes, workers_per_node, launching.gpus, PREAMBLE)
 
 
-def submit_sweep(
-    folder: Path, definition: Definition, launching: LaunchOptions, tracking: TrackingOptions
-) -> dict[str, Any]:
-    script = _batch_script(folder, definition, launching)
-    if launching.dry_run:
+def submit_sweep(folder: Path, definition: Definition) -> dict[str, Any]:
+    script = _batch_script(folder, definition)
+    if definition.launching.dry_run:
         return {"script": script}
     check(folder, definition)
     if any(config.training.device == "gpu" for config in definition.corners):
@@ -64,8 +61,9 @@ def submit_sweep(
         record.state = "running"
         record.error = None
         record.save(folder)
-        values = asdict(definition.preparing) | definition.base | asdict(definition.options) | asdict(tracking)
-        values |= {name: getattr(launching, name) for name in FORWARDED_OPTIONS}
+        values = asdict(definition.preparing) | definition.base | asdict(definition.options)
+        values |= asdict(definition.tracking)
+        values |= {name: getattr(definition.launching, name) for name in FORWARDED_OPTIONS}
         write_config(folder / CONFIG_FILE, {"source": definition.sources} | values)
         write_script(folder, script)
     return submit(folder, script)
@@ -75,9 +73,7 @@ def in_allocation() -> bool:
     return TOKEN in os.environ and "SLURM_JOB_ID" in os.environ
 
 
-def take_part(
-    folder: Path, definition: Definition, launching: LaunchOptions, tracking: TrackingOptions
-) -> dict[str, Any] | None:
+def take_part(folder: Path, definition: Definition) -> dict[str, Any] | None:
     """Run this node of the batch job. Only the first node has a result."""
     member = membership()
     env = os.environ
@@ -85,7 +81,7 @@ def take_part(
     one_machine = not member or all(map(is_loopback, node_addresses()))
     node = Allocated(env[TOKEN], int(env["SLURM_CPUS_PER_TASK"]), loopback=one_machine)
     address_file = folder / f".t2g-address_file-{env['SLURM_JOB_ID']}-{env.get('SLURM_RESTART_COUNT', 0)}"
-    deadline = time.monotonic() + launching.wait_seconds
+    deadline = time.monotonic() + definition.launching.wait_seconds
     if member and member.rank:
         while not address_file.exists():
             _wait(deadline, "the first node's Ray")
@@ -101,7 +97,7 @@ def take_part(
                 partial.write_text(ray.get_runtime_context().gcs_address)
             while member and len(ray.nodes()) < member.nodes:
                 _wait(deadline, "the other nodes")
-            return Driver(folder, definition, launching, tracking, private=True).run()
+            return Driver(folder, definition, private=True).run()
         finally:
             remove(address_file)
 

@@ -10,11 +10,12 @@ from cluster.core.options import JobOptions
 from cluster.core.run_folder import CONFIG_FILE
 from cluster.core.settings import build
 from cluster.families.registry import SCHEDULE_OPTIONS, check_data_kind, family_of, warn_of_ignored
+from cluster.launchers.options import LaunchOptions
 from cluster.runs.configuration import Configuration, unstored_options, with_absolute_paths
 from cluster.runs.opening import refuse_other_preparation
 from cluster.runs.sweep_record import SWEEP_FILE, SweepRecord, trial_run
-from cluster.sweeps.options import SweepOptions
-from cluster.sweeps.space import GROUPS, Params, Space, typed
+from cluster.runs.tracking import TrackingOptions
+from cluster.sweeps.space import GROUPS, Params, Space, SweepOptions, typed
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions, flag
 from data_pipeline.dataset.folder import Dataset
@@ -29,6 +30,11 @@ class Definition:
     """A sweep's sources and options. Making one raises for any setting that no trial could take."""
 
     def __init__(self, sources: Sequence[str], values: Mapping[str, Any]) -> None:
+        values = dict(values)
+        self.launching = build(LaunchOptions, values)
+        self.launching.warn_of_unused(besides=("cpus_per_worker", "max_restarts"))
+        self.launching.apply_gpus(values, sets_workers=False)
+        self.tracking = build(TrackingOptions, values)
         self.sources = [absolute(source) for source in sources]
         self.options = build(SweepOptions, values)
         self.base = {name: typed(name, value) for name, value in values.items() if name in GROUPS}

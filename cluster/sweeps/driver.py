@@ -2,47 +2,39 @@
 
 import time
 from contextlib import suppress
-from math import inf
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from cluster.core.outcomes import BAD_INPUT, JobFailed, JobStopped, Outcome, on_signals, outcome_of
+from cluster.core.outcomes import BAD_INPUT, JobFailed, JobStopped, Outcome, outcome_of
 from cluster.core.run_folder import DATASET_FOLDER, REPORT_FILE
-from cluster.launchers.options import LaunchOptions
+from cluster.jobs.training import prepare_once
 from cluster.launchers.ray.connection import connected
 from cluster.machine.devices import cores, device_for_workers
 from cluster.report.summaries import dataset_facts, describe_dataset
 from cluster.runs.opening import refuse_if_queued
-from cluster.runs.sweep_record import (
-    STOP_FILE,
-    SWEEP_FILE,
-    TRIALS_FILE,
-    SweepRecord,
-    Trial,
-    fold_dataset,
-)
-from cluster.runs.sweep_tracking import SweepTracker
-from cluster.runs.tracking import TrackingOptions
+from cluster.runs.sweep_record import STOP_FILE, SWEEP_FILE, TRIALS_FILE, SweepRecord, Trial, fold_dataset
+from cluster.runs.tracking import SweepTracker
 from cluster.sweeps.definition import Definition
-from cluster.sweeps.planner import Assignment, Planner
+from cluster.sweeps.planner import Planner
 from cluster.sweeps.table import LiveTable, describe_trial
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log
-from data_pipeline.dataset.folder import Dataset, is_dataset
+from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Target
 from data_pipeline.preparation.journal import Spread, in_threads
 from data_pipeline.readers.writing import write_tables
 from data_pipeline.storage.atomic import new_folder, remove_partials, replacing
-from data_pipeline.storage.locations import absolute, remove
+from data_pipeline.storage.locations import remove
 from t2g.metrics import LOSS, WEIGHTS, extras_of, metric_names, require_metric
 
 SECONDS_BETWEEN_RECORDS = 2
 
 
-def sweep(folder: Path, definition: Definition, launching: LaunchOptions, tracking: TrackingOptions) -> dict[str, Any]:
+def sweep(folder: Path, definition: Definition) -> dict[str, Any]:
     """Run the sweep on the user's Ray cluster, or on a private one."""
+    launching = definition.launching
     address = launching.ray_address() if launching.launcher == "ray" else None
     cpus = launching.cpus_per_worker or 1
     check(folder, definition)
@@ -55,43 +47,32 @@ def sweep(folder: Path, definition: Definition, launching: LaunchOptions, tracki
                 "Use --launcher ray with --address, or slurm."
             )
     with connected(address, workers * cpus):
-        return Driver(folder, definition, launching, tracking, private=not address).run()
+        return Driver(folder, definition, private=not address).run()
 
 
-def check(folder: Path, definition: Definition) -> SweepRecord:
+def check(folder: Path, definition: Definition) -> None:
     """Raise what can be known before anything starts."""
-    record = definition.record(folder)
-    if record.fingerprint is None:
+    if definition.record(folder).fingerprint is None:
         definition.check_sources(folder)
     refuse_if_queued(folder)
-    return record
 
 
 class Driver:
     """Runs one sweep on the Ray cluster to which this process is connected."""
 
-    def __init__(
-        self, folder: Path, definition: Definition, launching: LaunchOptions, tracking: TrackingOptions, private: bool
-    ) -> None:
+    def __init__(self, folder: Path, definition: Definition, private: bool) -> None:
         # Ray reads its variables on import, so nothing that imports it is loaded before the connection.
-        from cluster.launchers.ray.inventory import live_nodes
         from cluster.launchers.ray.launcher import RayLauncher
-        from cluster.sweeps.resources import Resources
+        from cluster.sweeps.tuning import Resources
 
+        launcher = RayLauncher(definition.launching, private)
         self.folder = folder
         self.definition = definition
-        self.launching = launching
-        self.tracker = SweepTracker(folder, tracking)
-        self.launcher = RayLauncher(launching, private)
-        self.spread: Spread = in_threads if private else self.launcher.spread
+        self.resources = Resources(launcher, definition)
+        self.spread: Spread = in_threads if private else launcher.spread
+        self.tracker = SweepTracker(folder, definition.tracking)
         self.table = LiveTable()
         self.next_save = 0.0
-
-        nodes = definition.options.allocation or launching.nodes or 1
-        self.resources = Resources(self.launcher, definition.options, one_node=private and nodes == 1)
-        distinct = {config.training: config for config in definition.corners}
-        self.slots = max(self.resources.slots(config) for config in distinct.values())
-        log.info(f"Ray has {len(live_nodes())} node(s), with room for {self.slots} trial(s).")
 
     def run(self) -> dict[str, Any]:
         with new_folder(self.folder, self.definition.record):
@@ -142,55 +123,25 @@ class Driver:
         self.record.metric = metric
 
     def _prepare_dataset(self) -> Dataset:
-        from data_pipeline.preparation.pipeline import prepare
-
         folder = fold_dataset(self.folder, None)
-        if not is_dataset(folder):
-            prepare(self.definition.sources, folder, self.definition.preparing, self.spread)
+        if prepare_once(self.definition.sources, folder, self.definition.preparing, self.spread):
             log.info(describe_dataset(dataset_facts(Dataset(folder))))
         return Dataset(folder)
 
     def _prepare_fold(self, fold: int, whole: Dataset) -> None:
-        from data_pipeline.preparation.pipeline import prepare
-
         folder = fold_dataset(self.folder, fold)
-        if not is_dataset(folder):
-            sources, options = self.definition.fold_source(fold, whole.split)
-            prepare(sources, folder, options, self.spread)
+        sources, options = self.definition.fold_source(fold, whole.split)
+        prepare_once(sources, folder, options, self.spread)
         rows = Dataset(folder).rows
         has_all_rows = whole.split["kind"] != "time" or fold + 1 == self.definition.options.folds
         if rows["test"] != whole.rows["test"] or (has_all_rows and sum(rows.values()) != sum(whole.rows.values())):
             raise InputError(f"the source files have changed since {whole.folder} was prepared from them.")
 
     def _tune(self) -> None:
-        from cluster.sweeps.trainable import Job
-        from cluster.sweeps.tuning import Tuning
+        from cluster.sweeps.tuning import run_trials
 
         planner = Planner(self.folder, self.definition, self.record, self._announce)
-
-        def make_job(assignment: Assignment) -> Job:
-            _, config = assignment.runs[0]
-            layout, bundles = self.resources.of(config)
-            return Job(
-                sweep=absolute(self.folder),
-                runs=assignment.runs,
-                layout=layout,
-                bundles=bundles,
-                launching=self.launching,
-                pauses=assignment.pauses,
-                scores_test=assignment.is_final,
-                deadline=inf if assignment.is_final else planner.deadline,
-            )
-
-        signals: list[int] = []
-        tuning = Tuning(planner, make_job, self.launching, signals)
-        with on_signals(signals.append):
-            try:
-                tuning.run(self.slots, self.launcher.environment, self._tick)
-            except Exception:
-                if signals:  # a scheduler signals Ray's own processes too
-                    raise JobStopped(signals[0]) from None
-                raise
+        run_trials(planner, self.resources, self._tick)
         if not self.record.best_done:
             raise JobFailed(_why_no_winner(self.record))
 

@@ -19,27 +19,27 @@ from cluster.runs.sweep_record import SweepRecord, trial_run
 from cluster.sweeps.table import in_order, score_text, setting, shown
 from t2g.metrics import higher_is_better, merit
 
-MOST_LISTED = 200
-MOST_CURVES = 20
+MAX_LISTED = 200
+MAX_CURVES = 20
 """Ten colours in two styles of line, so that the legend tells them all apart."""
-LONGEST_LEGEND = 70
-MOST_COMPARED = 8
+MAX_LEGEND_LENGTH = 70
+MAX_COMPARED = 8
 """The best trials whose top pairs are compared."""
 TOP_PAIRS = 10
-MOST_HEATMAPS = 10
-MOST_LEVELS = 12
+MAX_HEATMAPS = 10
+MAX_LEVELS = 12
 """An option with more distinct values is plotted in quartiles."""
 Trials = list[dict[str, Any]]
 Pair = tuple[str, str]
 
 
 def render(folder: Path, record: SweepRecord, result: dict[str, Any], names: list[str]) -> str:
-    """names: the options that the sweep varies."""
+    """The report as HTML. names: the options that the sweep varies."""
     trials = in_order(result)
     facts = {
         "name": folder.name,
         "result": result,
-        "trials": trials[:MOST_LISTED],
+        "trials": trials[:MAX_LISTED],
         "names": names,
         "winner": setting(record.ranked()[0].params),
         "shown": shown,
@@ -64,14 +64,14 @@ def _option_figures(trials: Trials, names: list[str], metric: str) -> dict[str, 
     pairs = [pair for pair in combinations(varied, 2) if _having(finished, *pair)]
     return {
         "sensitivities": [(name, sensitivity(_having(scored, name), name, metric)) for name in varied],
-        "heatmaps": [(pair, surface(_having(finished, *pair), pair, metric)) for pair in pairs[:MOST_HEATMAPS]],
+        "heatmaps": [(pair, surface(_having(finished, *pair), pair, metric)) for pair in pairs[:MAX_HEATMAPS]],
     }
 
 
 def _learning_figure(folder: Path, record: SweepRecord, metric: str) -> dict[str, Any]:
     trials = record.ranked() + [trial for trial in record.trials if trial.state == "pruned"]
     curves = {}
-    for trial in trials[:MOST_CURVES]:
+    for trial in trials[:MAX_CURVES]:
         points = _curve(trial_run(folder, trial), metric)
         if len(points):
             curves[f"trial {trial.number}: {setting(trial.params)}"] = points
@@ -80,7 +80,7 @@ def _learning_figure(folder: Path, record: SweepRecord, metric: str) -> dict[str
 
 def _stability_figure(folder: Path, record: SweepRecord) -> dict[str, Any]:
     ranked = record.ranked()
-    count = max(2, min(MOST_COMPARED, len(ranked) // 2))
+    count = max(2, min(MAX_COMPARED, len(ranked) // 2))
     pairs_by_trial = {}
     for trial in ranked[:count]:
         run = trial_run(folder, trial)
@@ -98,7 +98,7 @@ def _levels(trials: Trials, name: str) -> tuple[list[int], list[str]]:
     values = [trial["params"][name] for trial in trials]
     keys: list[Any] = [shown(value) if isinstance(value, list) else value for value in values]
     distinct = sorted(set(keys))
-    if len(distinct) <= MOST_LEVELS or isinstance(distinct[0], str):
+    if len(distinct) <= MAX_LEVELS or isinstance(distinct[0], str):
         return [distinct.index(key) for key in keys], [shown(key) for key in distinct]
     bounds = np.quantile(distinct, np.linspace(0, 1, 5))
     labels = [f"{low:.2g} to {high:.2g}" for low, high in pairwise(bounds)]
@@ -158,9 +158,9 @@ def learning(curves: dict[str, np.ndarray], metric: str) -> Axes:
     """The learning curves under their names, with the first drawn thicker and on top."""
     axes = canvas(10.4, 4.2)
     for rank, (name, points) in enumerate(curves.items()):
-        line = ".-" if rank < MOST_CURVES // 2 else ".--"
-        style: dict[str, Any] = {"linewidth": 0.9 if rank else 2.2, "markersize": 3, "zorder": MOST_CURVES - rank}
-        axes.plot(*points.T, line, label=label(name, LONGEST_LEGEND), **style)
+        line = ".-" if rank < MAX_CURVES // 2 else ".--"
+        style: dict[str, Any] = {"linewidth": 0.9 if rank else 2.2, "markersize": 3, "zorder": MAX_CURVES - rank}
+        axes.plot(*points.T, line, label=label(name, MAX_LEGEND_LENGTH), **style)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     axes.set(xlabel="step", ylabel=f"validation {metric}")
     return axes

@@ -9,6 +9,8 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import numpy as np
+
 from cluster.core.run_folder import RUN_FILE, RunRecord
 from cluster.families.family import WarmStart
 from cluster.runs.configuration import Configuration
@@ -22,10 +24,19 @@ from t2g.metrics import merit
 
 RUNGS = (12, 36)
 """Where ASHA may prune a trial, in percent of its planned steps."""
-
+REDUCTION_FACTOR = 3
+"""One trial in this many passes a rung."""
 
 RunResult = dict[str, Any]
 """A run's `state`, `step`, `valid` and `error`, as a job reports them."""
+
+
+def passes_rung(score: float, earlier_scores: list[float]) -> bool:
+    """ASHA's rule: a trial continues if its score is in the best third of those that reached the rung before it."""
+    if not earlier_scores:
+        return True
+    cutoff = np.nanpercentile(earlier_scores, (1 - 1 / REDUCTION_FACTOR) * 100)
+    return not score < cutoff
 
 
 @dataclass
@@ -119,7 +130,7 @@ class Planner:
         return replace(config, model=start.options) if start else config
 
     def next(self) -> Assignment | None:
-        """None if there is nothing to start now. `closing` then says whether there ever will be."""
+        """The next job, or None if there is nothing to start now. `closing` then says whether there ever will be."""
         within_budget = time.time() <= self.deadline and len(self.record.trials) < self.space.size
         if not self.queue and self.can_draw and within_budget:
             self._draw_trial()
@@ -176,8 +187,25 @@ class Planner:
             if trial.state == "waiting":
                 trial.state = "running"
 
-    def rung_score(self, results: list[RunResult]) -> float:
-        """The mean over a trial's folds, the higher the better. The loss stands in for a metric that is undefined."""
+    def prunes(self, job: Assignment, progress: int, results: list[RunResult]) -> bool:
+        """Record the score of a job that has paused at a rung, and end the job if ASHA prunes it there."""
+        if job.is_final:
+            return False
+        trial, _ = job.folds[0]
+        rung = len(trial.rungs)
+        if progress not in RUNGS[rung:]:  # the job has ended, or was restarted after it passed this rung
+            return False
+        earlier_scores = [other.rungs[rung] for other in self.record.trials if len(other.rungs) > rung]
+        score = self._rung_score(results)
+        trial.rungs.append(score)
+        pruned = not passes_rung(score, earlier_scores)
+        if pruned:
+            self.end(job, results, pruned=True)
+        self.record.save(self.folder)
+        return pruned
+
+    def _rung_score(self, results: list[RunResult]) -> float:
+        """A trial's mean score over its folds, the higher the better. The loss stands in for an undefined metric."""
         metric = str(self.record.metric)
         if any(result["valid"][metric] is None for result in results):
             metric = "loss"

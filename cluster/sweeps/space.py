@@ -1,18 +1,18 @@
-"""The settings that a sweep may try, and the next one to try."""
+"""The options of a sweep, the settings that it may try, and the next one to try."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 from cluster.core.options import TrainOptions
 from cluster.core.settings import build, split_commas
 from cluster.families.registry import FAMILIES, ModelChoice, family_of, ignored_by
-from cluster.sweeps.options import MOST_RUNS, SweepOptions
 from data_pipeline.core.errors import InputError, suggestion
-from data_pipeline.core.options import Options, PrepareOptions, field_name, flag
+from data_pipeline.core.options import Options, PrepareOptions, field_name, flag, option
 from data_pipeline.storage.locations import absolute
+from t2g.metrics import LOSS, METRICS
 
 Params = dict[str, Any]
 GROUPS: dict[str, type[Options]] = {
@@ -22,8 +22,52 @@ GROUPS: dict[str, type[Options]] = {
 }
 PATH_OPTIONS = {name for family in FAMILIES for name in family.path_options}
 DEFAULT_TRIALS = 20
-MOST_DRAWS = 100
+MAX_RUNS = 20_000
+MAX_DRAWS = 100
 """A search ends once this many draws in a row give settings that have been tried."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepOptions(Options):
+    """What a sweep tries, and how it picks the winner. See docs/sweeps.md."""
+
+    grid: tuple[str, ...] = option((), "values to try for a training option (repeatable)", whole="NAME=V1,V2")
+    range: tuple[str, ...] = option((), "a range to draw an option from (repeatable)", whole="NAME=LOW..HIGH")
+    search: Literal["auto", "grid", "random", "optuna"] = option("auto", "auto is optuna with --range, otherwise grid")
+    trials: int | None = option(None, "most trials (default: the whole grid, or 20)", least=1, most=MAX_RUNS)
+    minutes: float | None = option(None, "start no trial once the sweep has run this long", least=0)
+    asha: bool = option(False, "stop the poorer two thirds of the trials after 12%% of their steps, and again at 36%%")
+    metric: str = option(
+        "auto",
+        "the score that picks the winner; auto is that of --best-by, or else auc, accuracy, r2 or ndcg@10, "
+        "weighted if the rows are",
+        choices=("auto", *METRICS, LOSS),
+    )
+    folds: int | None = option(
+        None, "cross-validate on all but the test rows; on a log, as a backtest", least=2, most=100
+    )
+    repeats: int = option(1, "times that the folds are drawn", least=1, most=100)
+    concurrent: int | None = option(None, "most trials at once (default: as many as fit; SLURM: one a node)", least=1)
+    gpu_share: float = option(1.0, "the share of a GPU that a trial of one worker takes", least=0.01, most=1)
+    allocation: int | None = option(None, "SLURM: nodes for the whole sweep (default: --nodes)", least=1, most=10_000)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.repeats > 1 and not self.folds:
+            raise InputError("--repeats goes with --folds.")
+        if self.search == "grid" and self.range:
+            raise InputError("--range needs --search random or optuna.")
+
+    @property
+    def method(self) -> str:
+        if self.search != "auto":
+            return self.search
+        return "optuna" if self.range else "grid"
+
+    @property
+    def runs(self) -> int:
+        """The number of runs in each trial."""
+        return (self.folds or 1) * self.repeats
 
 
 def typed(name: str, value: Any) -> Any:
@@ -34,16 +78,16 @@ def typed(name: str, value: Any) -> Any:
     return absolute(parsed) if name in PATH_OPTIONS else parsed
 
 
-def _named(option: str, texts: Sequence[str], form: str) -> Iterator[tuple[str, str]]:
+def _named(flag_name: str, texts: Sequence[str], form: str) -> Iterator[tuple[str, str]]:
     for text in texts:
         name, _, values = text.partition("=")
         name = field_name(name)
         if name not in GROUPS and any(name == spec.name for spec in fields(PrepareOptions)):
-            raise InputError(f"{option} {name}: the data is prepared once for all trials, so that cannot vary.")
+            raise InputError(f"{flag_name} {name}: the data is prepared once for all trials, so that cannot vary.")
         if name not in GROUPS:
-            raise InputError(f"{option}: there is no training option {name!r}. {suggestion(name, GROUPS)}")
+            raise InputError(f"{flag_name}: there is no training option {name!r}. {suggestion(name, GROUPS)}")
         if not values.strip(" ,"):
-            raise InputError(f"{option} takes {form}, not {text!r}.")
+            raise InputError(f"{flag_name} takes {form}, not {text!r}.")
         yield name, values
 
 
@@ -51,7 +95,7 @@ class Space:
     """The grid and the ranges of a sweep."""
 
     def __init__(self, options: SweepOptions, base: Mapping[str, Any]) -> None:
-        """base: the options that all trials share."""
+        """Parse and check the grid and the ranges. base: the options that all trials share."""
         self.options = options
         self.grid = _grid(options.grid)
         self.ranges = {name: _range(name, text) for name, text in _named("--range", options.range, "NAME=LOW..HIGH")}
@@ -76,14 +120,14 @@ class Space:
         elif options.method == "grid":
             trials = grid_points
         elif options.minutes:
-            trials = MOST_RUNS // options.runs
+            trials = MAX_RUNS // options.runs
         else:
             trials = DEFAULT_TRIALS
         if not self.ranges:
             trials = min(trials, grid_points)
         runs = max(grid_points, trials * options.runs)
-        if runs > MOST_RUNS:
-            raise InputError(f"that is {runs:,} runs; a sweep takes {MOST_RUNS:,} at most.")
+        if runs > MAX_RUNS:
+            raise InputError(f"that is {runs:,} runs; a sweep takes {MAX_RUNS:,} at most.")
         return trials
 
     @property
@@ -111,7 +155,7 @@ class Space:
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         distributions = self._distributions()
-        for attempt in range(MOST_DRAWS):
+        for attempt in range(MAX_DRAWS):
             draw_seed = (seed + 1000 * len(tried) + attempt) % 2**32
             # TPE draws first. If it repeats a trial, random draws follow.
             sampler = (
@@ -127,7 +171,7 @@ class Space:
         return None
 
     def _distributions(self) -> dict[str, Any]:
-        """For Optuna, to which a grid's values are their positions."""
+        """The space as Optuna's distributions, in which a grid's values are their indices."""
         from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
         distributions: dict[str, Any] = {
@@ -152,7 +196,7 @@ class Space:
         return self._without_idle(params)
 
     def _rounded(self, name: str, value: Any) -> Any:
-        """To four digits, and still within the range."""
+        """Round a drawn value to four digits, and keep it within its range."""
         low, high = self.ranges[name]
         return value if isinstance(low, int) else min(high, max(low, float(f"{value:.4g}")))
 

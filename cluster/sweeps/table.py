@@ -9,11 +9,12 @@ from statistics import mean
 from typing import Any
 
 from cluster.report.summaries import describe_scores, printable
+from cluster.runs.status import describe_job
 from cluster.runs.sweep_record import Trial
 from t2g.metrics import merit, metric_label
 
 STATE_ORDER = ("running", "finished", "pruned", "failed", "waiting")
-MOST_LINES = 20
+MAX_LINES = 20
 SECONDS_BETWEEN_LOGS = 60
 
 
@@ -51,7 +52,7 @@ def in_order(sweep: dict[str, Any]) -> list[dict[str, Any]]:
     return sorted(sweep["trials"], key=key)
 
 
-def trial_table(sweep: dict[str, Any], most: int = MOST_LINES) -> list[str]:
+def trial_table(sweep: dict[str, Any], most: int = MAX_LINES) -> list[str]:
     names = list(dict.fromkeys(name for trial in sweep["trials"] for name in trial["params"]))
     rows = [["trial", *names, "state", "steps", f"validation {sweep['metric']}"]]
     for trial in in_order(sweep)[:most]:
@@ -66,11 +67,7 @@ def trial_table(sweep: dict[str, Any], most: int = MOST_LINES) -> list[str]:
 def describe_sweep(sweep: dict[str, Any]) -> str:
     state = "queued" if sweep.get("queued") else sweep["state"]
     lines = [*trial_table(sweep), f"the sweep {'is' if sweep['state'] == 'running' else 'has'} {state}"]
-    if "slurm_job" in sweep:
-        job_state = (sweep["slurm_state"] or "over").lower()
-        lines.append(f"SLURM job {sweep['slurm_job']} is {job_state}; its log is {sweep['log']}")
-    if sweep["error"]:
-        lines.append(f"cause: {sweep['error']}")
+    lines += describe_job(sweep)
     if sweep["state"] in ("stopped", "failed"):
         lines.append("the same command resumes it")
     if sweep["best"]:
@@ -94,7 +91,7 @@ class LiveTable:
         if not on_terminal and time.monotonic() < self.next_log:
             return
         width, height = shutil.get_terminal_size()
-        lines = trial_table(result(), max(1, min(MOST_LINES, height - 4)))
+        lines = trial_table(result(), max(1, min(MAX_LINES, height - 4)))
         self.clear()
         if on_terminal:
             lines = [line[: width - 1] for line in lines]

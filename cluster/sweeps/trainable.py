@@ -151,7 +151,7 @@ class TrialLauncher(Launcher):
         return validate_every * ceil(steps * self.pause_percent / 100 / validate_every)
 
     def _run_in_this_process(self, plan: Plan, worker: WorkerInfo) -> Outcome:
-        """A new process would take longer to load its libraries than many trials take."""
+        """Train without a new process, which would take longer to load its libraries than many trials take."""
         load_trainer(plan)
         import torch
         import torch.distributed as dist
@@ -169,7 +169,10 @@ class TrialLauncher(Launcher):
                 dist.destroy_process_group()
 
     def _run_on_all_bundles(self, plan: Plan, first: WorkerInfo) -> Outcome:
-        """The first bundle is this process's. Each other one gets a task."""
+        """Run the first bundle's workers here, and each other bundle's in a Ray task.
+
+        `RayLauncher` cannot do this: Ray Train reserves resources of its own, and Tune already holds the job's.
+        """
         first = replace(first, host=ray.util.get_node_ip_address(), port=free_port(), serves=True)
         calls = [self._start_bundle(index, plan, first) for index in range(1, len(self.job.bundles))]
 
@@ -212,7 +215,7 @@ class JobTrainable(tune.Trainable):
         return tune.PlacementGroupFactory(job.bundles, "STRICT_SPREAD" if job.layout.nodes > 1 else "PACK")
 
     def setup(self, config: dict[str, Any], environment: dict[str, str] | None = None) -> None:
-        """environment: it may hold keys, so it stays out of the config, which Tune writes down."""
+        """Set the process up. The environment may hold keys, so it stays out of the config, which Tune writes down."""
         self.reset_config(config)
         self.environment = environment or {}
         os.environ.update(self.environment)

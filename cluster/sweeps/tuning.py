@@ -4,163 +4,219 @@ import logging
 import time
 import warnings
 from collections.abc import Callable
+from math import inf
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
 from typing import Any
 
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
+from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from cluster.core.outcomes import JobFailed, JobStopped, interrupted_twice
-from cluster.launchers.options import LaunchOptions
+from cluster.core.outcomes import JobFailed, JobStopped, interrupted_twice, on_signals
+from cluster.launchers.plan import Layout
 from cluster.launchers.ray.connection import environment
+from cluster.launchers.ray.inventory import live_nodes, node_types
+from cluster.launchers.ray.launcher import RayLauncher
+from cluster.runs.configuration import Configuration
 from cluster.runs.sweep_record import STOP_FILE
-from cluster.sweeps.planner import RUNGS, Assignment, Planner
+from cluster.sweeps.definition import Definition
+from cluster.sweeps.planner import Assignment, Planner
 from cluster.sweeps.trainable import Job, JobTrainable, failed_run
+from data_pipeline.core.errors import InputError
+from data_pipeline.core.progress import log
+from data_pipeline.storage.locations import absolute
 
 DISABLED_FEATURES = ("AUTO_CALLBACK_LOGGERS", "SIGINT_HANDLER", "STRICT_METRIC_CHECKING")
 SECONDS_TO_STOP = 100
+MAX_SLOTS = 1000
+
+Bundle = dict[str, float]
+"""Resources that Ray sets aside on one node."""
 
 
-class Rungs(FIFOScheduler):
-    """ASHA, whose rungs are kept in the sweep's record and filled again from it."""
+class Resources:
+    """Turns a trial's options into bundles for Ray."""
 
-    def __init__(self, tuning: "Tuning") -> None:
-        super().__init__()
-        self.tuning = tuning
-        self.asha = ASHAScheduler(
-            "progress", "score", "max", max_t=100, grace_period=RUNGS[0], reduction_factor=RUNGS[1] / RUNGS[0]
-        )
-        for trial in tuning.planner.record.trials:
-            for rung, score in zip(RUNGS, trial.rungs, strict=False):
-                self._decide(trial.number, rung, score)
+    def __init__(self, launcher: RayLauncher, definition: Definition) -> None:
+        self.launcher = launcher
+        self.options = definition.options
+        self.nodes = launcher.options.nodes or 1
+        self.one_node = launcher.private and (self.options.allocation or self.nodes) == 1
+        """Whether the cluster will never have another node."""
+        self.node_types = node_types()
+        distinct = {config.training: config for config in definition.corners}
+        self.slots = max(map(self._slots, distinct.values()))
+        """The most trials that can run at once."""
+        log.info(f"Ray has {len(live_nodes())} node(s), with room for {self.slots} trial(s).")
 
-    def _decide(self, number: int, rung: int, score: float) -> str:
-        # ASHA reads only the id of a trial, and nothing of the controller.
-        stand_in: Any = SimpleNamespace(trial_id=number)
-        self.asha.on_trial_add(stand_in, stand_in)
-        return self.asha.on_trial_result(stand_in, stand_in, {"progress": rung, "score": score})
+    def of(self, config: Configuration) -> tuple[Layout, list[Bundle]]:
+        """A trial's layout and bundles: one for each of `--nodes`, or else for each worker, so it may span nodes."""
+        workers = config.training.workers
+        world_size = workers * self.nodes
+        device = self.launcher.device(config.training.device)
+        bundles = self.nodes if self.nodes > 1 or self.one_node else workers
+        bundle_workers = world_size // bundles
+        bundle: Bundle = {"CPU": self.launcher.cpus * bundle_workers}
+        if device == "gpu":
+            bundle["GPU"] = self.options.gpu_share if world_size == 1 else bundle_workers
+        return Layout(nodes=self.nodes, workers=workers, world_size=world_size, device=device), [bundle] * bundles
 
-    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        planner = self.tuning.planner
-        job = self.tuning.jobs[trial.trial_id]
-        recorded, _ = job.folds[0]
-        if result["progress"] not in RUNGS[len(recorded.rungs) :]:
-            return self.CONTINUE
-        score = planner.rung_score(result["outcomes"])
-        recorded.rungs.append(score)
-        decision = self._decide(recorded.number, result["progress"], score)
-        if decision == self.STOP:
-            del self.tuning.jobs[trial.trial_id]
-            planner.end(job, result["outcomes"], pruned=True)
-        planner.record.save(planner.folder)
-        return decision
+    def _slots(self, config: Configuration) -> int:
+        """How many such trials fit at once. Refuses one that never will."""
+        _, bundles = self.of(config)
+        capacity = self._capacity(bundles[0])
+        if capacity < len(bundles):
+            wanted = " and ".join(f"{count:g} {name}(s)" for name, count in bundles[0].items())
+            raise InputError(
+                f"a trial needs {len(bundles)} x {wanted}, and the Ray cluster can supply {capacity:.0f}. "
+                "Lower --workers, --nodes or --cpus-per-worker, or add nodes."
+            )
+        return int(min(capacity / len(bundles), self.options.concurrent or MAX_SLOTS))
+
+    def _capacity(self, bundle: Bundle) -> float:
+        """How many such bundles the cluster can hold."""
+        capacity = 0.0
+        for kind in self.node_types:
+            on_each_node = int(min(kind.resources.get(name, 0) / amount for name, amount in bundle.items()))
+            if self.nodes > 1:
+                on_each_node = min(on_each_node, 1)
+            if on_each_node:
+                capacity += on_each_node * kind.most
+        return capacity
 
 
 class PlannedSearcher(Searcher):
     """Gives Tune the planner's jobs as its trials, and the planner their results."""
 
-    def __init__(self, tuning: "Tuning") -> None:
+    def __init__(self, planner: Planner, resources: Resources, signals: list[int]) -> None:
         super().__init__()
-        self.tuning = tuning
+        self.planner = planner
+        self.resources = resources
+        self.signals = signals
+        self.jobs: dict[str, Assignment] = {}
+        """The jobs that have not ended, by Tune's id."""
 
     def suggest(self, trial_id: str) -> Any:
-        tuning = self.tuning
-        if tuning.signals:
+        if self.signals:
             return self.FINISHED
-        job = tuning.planner.next()
-        if job is None:
-            return self.FINISHED if tuning.planner.closing else None
-        tuning.jobs[trial_id] = job
-        return {"job": tuning.make_job(job)}
+        assignment = self.planner.next()
+        if assignment is None:
+            return self.FINISHED if self.planner.closing else None
+        self.jobs[trial_id] = assignment
+        _, config = assignment.runs[0]
+        layout, bundles = self.resources.of(config)
+        job = Job(
+            sweep=absolute(self.planner.folder),
+            runs=assignment.runs,
+            layout=layout,
+            bundles=bundles,
+            launching=self.planner.definition.launching,
+            pauses=assignment.pauses,
+            scores_test=assignment.is_final,
+            deadline=inf if assignment.is_final else self.planner.deadline,
+        )
+        return {"job": job}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        if not error and trial_id in self.tuning.jobs:
-            self.tuning.planner.end(self.tuning.jobs.pop(trial_id), result["outcomes"])
+        if not error and trial_id in self.jobs:
+            self.planner.end(self.jobs.pop(trial_id), result["outcomes"])
 
     def save(self, checkpoint_path: str) -> None:
         """The sweep's record holds all that there is."""
 
 
+class Pruner(FIFOScheduler):
+    """Stops the jobs that the planner prunes."""
+
+    def __init__(self, searcher: PlannedSearcher) -> None:
+        super().__init__()
+        self.planner = searcher.planner
+        self.jobs = searcher.jobs
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        if not self.planner.prunes(self.jobs[trial.trial_id], result["progress"], result["outcomes"]):
+            return self.CONTINUE
+        del self.jobs[trial.trial_id]
+        return self.STOP
+
+
 class Supervisor(tune.Callback):
     """Records starts and crashes, and ends Tune's loop on a signal or when no trial can start."""
 
-    def __init__(self, tuning: "Tuning", tick: Callable[[], None]) -> None:
-        self.tuning = tuning
+    def __init__(self, searcher: PlannedSearcher, tick: Callable[[], None]) -> None:
+        self.planner = searcher.planner
+        self.jobs = searcher.jobs
+        self.signals = searcher.signals
         self.tick = tick
         self.last_busy = time.monotonic()
         self.stop_deadline: float | None = None
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        self.tuning.planner.begin(self.tuning.jobs[trial.trial_id])
+        self.planner.begin(self.jobs[trial.trial_id])
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        if self.tuning.signals or trial.trial_id not in self.tuning.jobs:
+        if self.signals or trial.trial_id not in self.jobs:
             return
-        job = self.tuning.jobs.pop(trial.trial_id)
+        job = self.jobs.pop(trial.trial_id)
         cause = " ".join(str(trial.get_error() or "").split())[-300:]
         crash = failed_run(f"its process kept dying, perhaps for lack of memory: {cause}")
-        self.tuning.planner.end(job, [crash] * len(job.runs))
+        self.planner.end(job, [crash] * len(job.runs))
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         now = time.monotonic()
         running = any(trial.status == "RUNNING" for trial in trials)
         if running:
             self.last_busy = now
-        if self.tuning.signals:
+        if self.signals:
             self._stop(running, now)
-        elif now > self.last_busy + self.tuning.launching.wait_seconds:
+        elif now > self.last_busy + self.planner.definition.launching.wait_seconds:
             raise JobFailed("Ray had no room for the next trial within --wait-minutes.")
         self.tick()
 
     def _stop(self, running: bool, now: float) -> None:
         """Tell the trials to save, and raise once they have."""
-        signals = self.tuning.signals
         if self.stop_deadline is None:
-            (self.tuning.planner.folder / STOP_FILE).write_text("")
+            (self.planner.folder / STOP_FILE).write_text("")
             self.stop_deadline = now + SECONDS_TO_STOP
-        if not running or interrupted_twice(signals) or now > self.stop_deadline:
-            raise JobStopped(signals[0])
-
-
-class Tuning:
-    """One call of Tune, and the state that its searcher, scheduler and callback share."""
-
-    def __init__(
-        self, planner: Planner, make_job: Callable[[Assignment], Job], launching: LaunchOptions, signals: list[int]
-    ) -> None:
-        self.planner = planner
-        self.make_job = make_job
-        self.launching = launching
-        self.signals = signals
-        self.jobs: dict[str, Assignment] = {}
-        """Those that have not ended, by Tune's id."""
-
-    def run(self, slots: int, variables: dict[str, str], tick: Callable[[], None]) -> None:
-        """slots: the jobs that can run at once. tick: called several times a second."""
-        settings = {f"TUNE_DISABLE_{name}": "1" for name in DISABLED_FEATURES}
-        settings["TUNE_MAX_PENDING_TRIALS_PG"] = str(slots)
-        settings["TUNE_GLOBAL_CHECKPOINT_S"] = "1000000"
-        settings["RAY_AIR_NEW_OUTPUT"] = "0"
-        logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-        with TemporaryDirectory(prefix="t2g-") as scratch, environment(settings), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tune.run(
-                tune.with_parameters(JobTrainable, environment=variables),
-                name=f"t2g-{time.time_ns()}",
-                search_alg=PlannedSearcher(self),
-                scheduler=Rungs(self),
-                callbacks=[Supervisor(self, tick)],
-                num_samples=-1,
-                max_concurrent_trials=self.planner.options.concurrent,
-                max_failures=self.launching.max_restarts,
-                reuse_actors=True,
-                raise_on_failed_trial=False,
-                storage_path=scratch,
-                trial_dirname_creator=lambda trial: trial.trial_id,
-                trial_name_creator=lambda trial: trial.trial_id,
-                verbose=0,
-            )
-        if self.signals:
+        if not running or interrupted_twice(self.signals) or now > self.stop_deadline:
             raise JobStopped(self.signals[0])
+
+
+def run_trials(planner: Planner, resources: Resources, tick: Callable[[], None]) -> None:
+    """Run the planner's jobs under Tune, until they end or a signal comes. tick: called several times a second."""
+    signals: list[int] = []
+    with on_signals(signals.append):
+        try:
+            _run_tune(PlannedSearcher(planner, resources, signals), tick)
+        except Exception:
+            if not signals:  # a scheduler signals Ray's own processes too
+                raise
+    if signals:
+        raise JobStopped(signals[0])
+
+
+def _run_tune(searcher: PlannedSearcher, tick: Callable[[], None]) -> None:
+    launcher = searcher.resources.launcher
+    settings = {f"TUNE_DISABLE_{name}": "1" for name in DISABLED_FEATURES}
+    settings["TUNE_MAX_PENDING_TRIALS_PG"] = str(searcher.resources.slots)
+    settings["TUNE_GLOBAL_CHECKPOINT_S"] = "1000000"
+    settings["RAY_AIR_NEW_OUTPUT"] = "0"
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    with TemporaryDirectory(prefix="t2g-") as scratch, environment(settings), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tune.run(
+            tune.with_parameters(JobTrainable, environment=launcher.environment),
+            name=f"t2g-{time.time_ns()}",
+            search_alg=searcher,
+            scheduler=Pruner(searcher),
+            callbacks=[Supervisor(searcher, tick)],
+            num_samples=-1,
+            max_concurrent_trials=searcher.planner.options.concurrent,
+            max_failures=launcher.options.max_restarts,
+            reuse_actors=True,
+            raise_on_failed_trial=False,
+            storage_path=scratch,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+            trial_name_creator=lambda trial: trial.trial_id,
+            verbose=0,
+        )

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from cluster.core.outcomes import JobFailed
-from cluster.doctor.checks import LEAST_VERSIONS, check_lock, check_versions
-from cluster.doctor.findings import Findings, combined_checks
-from cluster.doctor.report import Check
+from cluster.doctor.checks import MIN_VERSIONS, check_lock, check_versions
+from cluster.doctor.worker import Check, Findings, combined_checks
 from data_pipeline.storage.locks import holding
 from tests.gpus import needs_cpu_build, put_on_path
 from tests.processes import wait_until, workers_of
@@ -115,7 +114,7 @@ def test_nodes_must_agree_on_torch_and_a_failure_names_its_workers():
 
 def test_an_old_numpy_fails_at_the_bound_that_pip_would_keep():
     project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
-    for name, least in LEAST_VERSIONS.items():
+    for name, least in MIN_VERSIONS.items():
         assert f"{name}>={least[0]}.{least[1]}" in project["dependencies"]
     with pytest.raises(JobFailed, match=r"pip install 'numpy>=2\.2'"):
         check_versions({"torch": "2.11.0+cu130", "numpy": "2.1.3"})

@@ -1,20 +1,16 @@
 """All of a sweep that needs no Ray."""
 
 import shutil
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 
 from cluster.runs.sweep_record import SweepRecord, Trial, trial_run
-from cluster.runs.sweep_tracking import SweepTracker
-from cluster.runs.tracking import TrackingOptions
+from cluster.runs.tracking import SweepTracker, TrackingOptions
 from cluster.sweeps.definition import Definition
-from cluster.sweeps.options import SweepOptions
-from cluster.sweeps.planner import Planner
-from cluster.sweeps.space import Space
-from cluster.sweeps.tuning import Rungs
+from cluster.sweeps.planner import RUNGS, Planner, passes_rung
+from cluster.sweeps.space import Space, SweepOptions
 from tests.tables import prepared, split_rows
 
 
@@ -80,14 +76,28 @@ def test_ashas_rungs_are_filled_again_from_the_record(mixed_dataset, tmp_path):
     trials = [Trial(i, {"seed": i}, [{"auc": x}], [9], "finished", [x, x]) for i, x in enumerate([0.7, 0.8, 0.9])]
     SweepRecord(fixed={}, grid={}, metric="auc", trials=trials).save(tmp_path)
     planner = Planner(tmp_path, Definition([mixed_dataset.folder], values), SweepRecord.load(tmp_path), bool)
-    rungs = Rungs(SimpleNamespace(planner=planner, jobs={name: planner.next() for name in "ab"}))
+    poor, good = planner.next(), planner.next()
 
-    def decision(name, auc):
-        outcome = {"state": "stopped", "step": 5, "valid": {"auc": auc}, "error": None}
-        return rungs.on_trial_result(None, SimpleNamespace(trial_id=name), {"progress": 12, "outcomes": [outcome]})
+    def prunes(job, progress, auc):
+        return planner.prunes(job, progress, [{"state": "stopped", "step": 5, "valid": {"auc": auc}, "error": None}])
 
-    assert [decision("a", 0.81), decision("b", 0.95)] == ["STOP", "CONTINUE"]
+    assert prunes(poor, 12, 0.81) and not prunes(good, 12, 0.95)
     assert [trial.state for trial in SweepRecord.load(tmp_path).trials[3:]] == ["pruned", "waiting"]
+    assert not prunes(good, 12, 0.1), "a restarted job is not judged again at a rung that it has passed"
+    assert prunes(good, 36, 0.83)
+    assert [trial.rungs for trial in SweepRecord.load(tmp_path).trials[3:]] == [[0.81], [0.95, 0.83]]
+
+
+def test_a_rung_is_passed_by_the_trials_that_rays_asha_lets_continue():
+    asha = pytest.importorskip("ray.tune.schedulers").ASHAScheduler(
+        "progress", "score", "max", max_t=100, grace_period=RUNGS[0], reduction_factor=3
+    )
+    scores = np.random.default_rng(0).integers(10, size=200).tolist()  # with many ties
+    for number, score in enumerate(scores):
+        trial = mock.Mock(trial_id=number)
+        asha.on_trial_add(None, trial)
+        decision = asha.on_trial_result(None, trial, {"progress": RUNGS[0], "score": score})
+        assert passes_rung(score, scores[:number]) == (decision == asha.CONTINUE)
 
 
 def test_a_run_is_logged_to_mlflow_and_to_another_logger(t2g, mixed_run, tmp_path, monkeypatch):
