@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from cluster.api.signatures import COMMANDS
 from cluster.cli.arguments import parse_arguments
-from cluster.cli.commands import COMMANDS
 from cluster.cli.reference import option_reference
 from cluster.core.settings import build
 from cluster.families.registry import OPTION_GROUPS, model_options
@@ -51,7 +51,8 @@ def test_the_examples_that_need_a_cluster_give_options_that_t2g_takes(tmp_path):
     calls = subprocess.check_output(shell, cwd=tmp_path, env={"PATH": ""}, text=True).splitlines()
     assert len(calls) >= 20
     for call in calls:
-        command, values = parse_arguments(call.rstrip("\t").split("\t"))
+        name, values = parse_arguments(call.rstrip("\t").split("\t"))
+        command = COMMANDS[name]
         if "model" in command.groups:
             model_options(values)
         for title in command.groups.keys() - OPTION_GROUPS.keys():

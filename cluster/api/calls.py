@@ -32,7 +32,7 @@ Source = Any
 Kind = TypeVar("Kind", bound=CommandResult)
 
 SOURCE_OPTIONS = ("source", "valid", "test", "negatives", "on", "names")
-"""Those that take a data frame."""
+"""The options that take a data frame."""
 
 
 def out_of(values: Values) -> Path:
@@ -63,7 +63,7 @@ class Call:
         """The columns to which those frames give a categorical type."""
 
     def take(self, arguments: Mapping[str, Any], keywords: Mapping[str, Any]) -> None:
-        """arguments: the function's named ones. None stands for the default, and both kinds win over `config`."""
+        """Take the function's named arguments and its keywords. Both win over `config`, and None is the default."""
         known = option_names(self.command)
         keywords = {field_name(name): value for name, value in keywords.items()}
         config = keywords.pop("config", None)
@@ -111,7 +111,7 @@ class Call:
 
     @contextmanager
     def frames_kept_in(self, out: Path) -> Iterator[None]:
-        """A run or a sweep reads its source again, perhaps on other nodes. So it keeps the frames that it was given."""
+        """Keep the data frames in `out`, since a run or a sweep reads its source again, perhaps on other nodes."""
         if not self.frames:
             yield
             return
@@ -134,7 +134,7 @@ class Call:
                         folder.rmdir()
 
     def _state_categorical(self) -> None:
-        """The options win over a frame's types."""
+        """Add the frames' categorical columns to the options, unless an option gives them a kind."""
         stated = {
             kind: _items(self.values.get(kind, [])) for kind in ("categorical", "numeric", "list", "text", "date")
         }

@@ -8,7 +8,7 @@ from data_pipeline.storage.cache import checksum
 
 
 def is_frame(value: Any) -> bool:
-    """Whether it is a table of pandas, Polars or PyArrow."""
+    """Whether the value is a table of pandas, Polars or PyArrow."""
     return hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns")
 
 

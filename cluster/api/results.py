@@ -8,7 +8,7 @@ from data_pipeline.core.warning import InputWarning
 
 
 class Result(dict[str, Any]):
-    """An attribute that its class declares is None where the JSON lacks that key."""
+    """A dictionary whose keys are attributes too. A declared attribute is None where the JSON lacks its key."""
 
     def __init__(self, facts: Mapping[str, Any] | None = None) -> None:
         hints = hints_of(type(self))
@@ -32,7 +32,7 @@ def _typed(value: Any, hint: Any) -> Any:
 
 
 class CommandResult(Result):
-    """It is empty in a process that only follows another, under torchrun or srun."""
+    """The result of a command. It is empty in a process that only follows another, under torchrun or srun."""
 
     warnings: list[InputWarning]
 
@@ -79,13 +79,13 @@ class Scores(Result):
 
 
 class Evaluation(Scores, CommandResult):
-    """Of `evaluate`."""
+    """The result of `evaluate`."""
 
     split: Split | None
 
 
 class Run(CommandResult):
-    """Of `train` and `resume`: the content of run.json."""
+    """The result of `train` and `resume`: the content of run.json."""
 
     run: str
     state: str
@@ -109,7 +109,7 @@ class Trial(Result):
 
 
 class Sweep(CommandResult):
-    """Of `sweep`. `best` is a run folder."""
+    """The result of `sweep`. `best` is a run folder."""
 
     sweep: str
     state: str
@@ -121,13 +121,13 @@ class Sweep(CommandResult):
 
 
 class Predictions(CommandResult):
-    """Of `predict`: either the file that was written, or the predictions themselves as a data frame."""
+    """The result of `predict`: either the file that was written, or the predictions themselves as a data frame."""
 
     rows: int
     out: str | None
     predictions: Any
     positive: str | int | None
-    """Of two classes, the one whose probability `prediction` is."""
+    """The class, of two, whose probability `prediction` is."""
 
 
 class Pair(Result):
@@ -155,7 +155,7 @@ class Triple(Result):
 
 
 class Explanation(CommandResult):
-    """Of `explain`. The strongest pair comes first."""
+    """The result of `explain`. The strongest pair comes first."""
 
     pairs: list[Pair]
     triples: list[Triple]
@@ -163,7 +163,7 @@ class Explanation(CommandResult):
 
 
 class Export(CommandResult):
-    """Of `export`."""
+    """The result of `export`."""
 
     out: str
     files: list[str]
@@ -180,7 +180,7 @@ class Difference(Result):
 
 
 class Comparison(CommandResult):
-    """Of `compare`. `scores`, and each list in `options`, have one item for each of `runs`."""
+    """The result of `compare`. `scores`, and each list in `options`, have one item for each of `runs`."""
 
     runs: list[str]
     rows: int

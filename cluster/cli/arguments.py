@@ -4,8 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from cluster.api.signatures import configured
-from cluster.cli.commands import COMMANDS, Command
+from cluster.api.signatures import COMMANDS, Command, configured
 from cluster.cli.flags import Once, flag_sections
 from cluster.core.settings import parse_flags
 from cluster.core.versions import installed_version
@@ -53,11 +52,12 @@ def _add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
             each.add_to(section)
 
 
-def parse_arguments(arguments: Sequence[str] | None) -> tuple[Command, dict[str, Any]]:
-    """The command, and all that its flags and its configuration file say."""
+def parse_arguments(arguments: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
+    """The command's name, and all that its flags and its configuration file say."""
     namespace, unknown = build_parser().parse_known_args(arguments)
     flags = vars(namespace)
-    command = COMMANDS[flags.pop("command")]
+    name = flags.pop("command")
+    command = COMMANDS[name]
     are_positional = not any(each.startswith("-") for each in unknown)  # argparse gives up on those after a flag
     if are_positional and flags.get("tables") == []:
         flags["tables"] = unknown
@@ -72,7 +72,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> tuple[Command, dict[str,
             values[key] = flags[key]
     for group in command.groups.values():
         values |= parse_flags(group, flags)
-    return command, values
+    return name, values
 
 
 def _unexpected(argument: str, known_flags: list[str]) -> InputError:

@@ -1,164 +1,97 @@
-"""The table of commands: what each takes, and how its result is put into words."""
+"""The commands that only the command line has. The others are the functions of `cluster.api`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from itertools import chain, count
+from pathlib import Path
 from typing import Any
 
-from cluster.api import inference, training
-from cluster.api.signatures import SIGNATURES, Groups
-from cluster.cli import actions
-from cluster.doctor.examination import describe_checks
-from cluster.report import summaries
-from cluster.report.comparison import describe_comparison
-from cluster.runs.description import describe_demo, describe_explanation
-from cluster.runs.status import describe_run
-from cluster.sweeps.table import describe_sweep
-from data_pipeline.synthetic import KINDS
+from cluster.api.calls import Values, out_of, sources_of
+from cluster.api.training import launch_options
+from cluster.core.options import DemoOptions, ExplainOptions, GenerateOptions, PredictOptions, TrainOptions
+from cluster.core.settings import build, parse_value
+from cluster.doctor import examination
+from cluster.jobs import submission
+from cluster.jobs import training as job
+from cluster.launchers.local import Launcher
+from cluster.launchers.options import LaunchOptions
+from cluster.machine.devices import count_gpus
+from cluster.runs import status as run_status
+from cluster.runs.configuration import Configuration
+from cluster.runs.inheritance import with_inherited
+from data_pipeline import synthetic
+from data_pipeline.core.errors import InputError, suggestion
+from data_pipeline.core.options import PrepareOptions, ReadOptions
+from data_pipeline.core.progress import log
+from data_pipeline.core.warning import warn
+from data_pipeline.storage.atomic import new_folder
+from data_pipeline.storage.locations import location
+from t2g.devices.choice import idle_gpus_fault
+from t2g.options import ModelOptions
+
+DEMO_WORKERS = 2
+DEMO_EPOCHS = 4
+DEMO_NEW_ROWS = 1000
 
 
-@dataclass(frozen=True)
-class Argument:
-    """A positional argument, or the value of --out."""
-
-    name: str
-    help: str
-    many: bool = False
-
-
-@dataclass(frozen=True)
-class Command:
-    """What a command takes, the function that does it, and the one that puts its result into words."""
-
-    help: str
-    run: actions.Action
-    describe: Callable[[dict[str, Any]], str]
-    groups: Groups
-    positionals: dict[str, Argument] = field(default_factory=dict)
-    out: Argument | None = None
-    examples: tuple[str, ...] = ()
-    main_options: tuple[str, ...] = ()
-    """The fields that `--help` lists first."""
-
-    def usage(self, name: str) -> str:
-        positionals = [argument.name + "..." * argument.many for argument in self.positionals.values()]
-        out = [f"--out {self.out.name}"] if self.out else []
-        return " ".join(["t2g", name, *positionals, *out, "[options]"])
+def generate(values: Values) -> dict[str, Any]:
+    name = values["kind"]
+    options = build(GenerateOptions, values)
+    out = out_of(values)
+    if name not in synthetic.KINDS:
+        raise InputError(f"there is no kind of table {name!r}. {suggestion(name, synthetic.KINDS)}")
+    kind = synthetic.KINDS[name]
+    synthetic.generate(name, options.rows, out, options.seed)
+    return {"out": str(out), "rows": options.rows, "target": kind.target, "pairs": kind.pairs}
 
 
-_RUN = Argument("RUN", "a run folder")
-_TABLES = "CSV, TSV, Parquet or Arrow files, folders or globs"
-COMMANDS = {
-    "demo": Command(
-        "generate click logs, train on them with 2 workers, predict new rows, and write the report",
-        actions.run_demo,
-        describe_demo,
-        SIGNATURES["demo"],
-        out=Argument("DIR", "a new folder (default: t2g-demo, numbered if that is taken)"),
-    ),
-    "generate": Command(
-        "write a table with known interactions",
-        actions.run_generate,
-        summaries.describe_generated,
-        SIGNATURES["generate"],
-        {"kind": Argument("KIND", ", ".join(KINDS))},
-        Argument("FILE", "a new .csv, .tsv, .parquet or .arrow file; clicks in a .txt file get Criteo's layout"),
-    ),
-    "prepare": Command(
-        "turn a table, or a log of users and items, into a dataset folder",
-        actions.run_prepare,
-        summaries.describe_dataset,
-        SIGNATURES["prepare"],
-        {"source": Argument("SOURCE", _TABLES, many=True)},
-        Argument("DATASET", "a new or empty folder, or one whose preparation was interrupted"),
-    ),
-    "train": Command(
-        "train a model, score it on the test rows, and keep it in a run folder",
-        actions.shell(training.train, "source", writes=True),
-        describe_run,
-        SIGNATURES["train"],
-        {"source": Argument("DATASET_OR_SOURCE", f"a dataset folder, or {_TABLES}", many=True)},
-        Argument("RUN", "a new or empty folder"),
-        examples=(
-            "t2g train clicks.csv --target clicked --out run",
-            "t2g train train.txt --format criteo --gpus 8 --out run",
-            "t2g train dataset/ --launcher slurm --nodes 4 --gpus 8 --out run",
-            "t2g train genes.csv --target sick --model group-fhim --groups sets.gmt --out run",
-            "t2g train ratings.csv --user user --item film --model fism --out run",
-        ),
-        main_options=(
-            *("target", "ignore", "categorical", "time_column", "model"),
-            *("workers", "gpus", "launcher", "nodes", "epochs", "batch_size", "seed"),
-        ),
-    ),
-    "resume": Command(
-        "resume a run from its newest checkpoint, or train a finished run further",
-        actions.shell(training.resume, "run"),
-        describe_run,
-        SIGNATURES["resume"],
-        {"run": _RUN},
-    ),
-    "status": Command(
-        "tell whether a run's or a sweep's job is alive, and how far it has come",
-        actions.run_status,
-        lambda result: describe_sweep(result) if "trials" in result else describe_run(result),
-        SIGNATURES["status"],
-        {"run": Argument("RUN", "a run folder, or a sweep folder")},
-    ),
-    "evaluate": Command(
-        "score a run on its test rows, or on other labelled rows",
-        actions.shell(inference.evaluate, "run", "tables"),
-        summaries.describe_evaluation,
-        SIGNATURES["evaluate"],
-        {
-            "run": _RUN,
-            "tables": Argument("SOURCE", f"{_TABLES}; or the run's moved dataset", many=True),
-        },
-    ),
-    "compare": Command(
-        "score runs on the same rows, and show how each differs from the first",
-        actions.run_compare,
-        describe_comparison,
-        SIGNATURES["compare"],
-        {"runs": Argument("RUN", "two run folders or more", many=True)},
-        examples=("t2g compare run wider-run", "t2g compare monday tuesday --on wednesday.csv --group-by user"),
-    ),
-    "predict": Command(
-        "write a prediction for each row of a table, or the best items for each user",
-        actions.shell(inference.predict, "run", "tables", writes=True),
-        summaries.describe_predictions,
-        SIGNATURES["predict"],
-        {"run": _RUN, "tables": Argument("SOURCE", f"{_TABLES}; --top needs none", many=True)},
-        Argument("FILE", "a new .csv or .parquet file"),
-    ),
-    "explain": Command(
-        "rank and test the pairs of columns that interact, and write RUN/report.html",
-        actions.run_explain,
-        describe_explanation,
-        SIGNATURES["explain"],
-        {"run": _RUN, "runs": Argument("OTHER_RUN", "runs of other seeds or folds, to tell what is stable", many=True)},
-        examples=("t2g explain run --group-by user", "t2g explain run run-seed-1 run-seed-2"),
-    ),
-    "sweep": Command(
-        "try many settings under Ray Tune, and keep the best run; the same command again resumes it",
-        actions.shell(training.sweep, "source", writes=True),
-        describe_sweep,
-        SIGNATURES["sweep"],
-        {"source": Argument("DATASET_OR_SOURCE", f"a dataset folder, or {_TABLES}", many=True)},
-        Argument("SWEEP", "a new or empty folder, or that of the sweep to resume"),
-    ),
-    "export": Command(
-        "write the model as ONNX, with its encoder and a script that scores raw rows",
-        actions.shell(inference.export, "run", writes=True),
-        lambda written: f"{', '.join(written['files'])} in {written['out']}",
-        SIGNATURES["export"],
-        {"run": _RUN},
-        Argument("DIR", "a new or empty folder"),
-    ),
-    "doctor": Command(
-        "tell within a minute whether a job with these flags would run, and what to mend if not",
-        actions.run_doctor,
-        describe_checks,
-        SIGNATURES["doctor"],
-        out=Argument("DIR", "where the runs will go, which all nodes must share (default: the working directory)"),
-    ),
-}
+def prepare(values: Values) -> dict[str, Any] | None:
+    sources = sources_of(values)
+    out = out_of(values)
+    preparing = build(PrepareOptions, with_inherited(values))
+    launching = launch_options(values)
+    if launching.gpu_count:
+        warn("--gpus has no effect on prepare.")
+    return submission.start_preparation(sources, out, preparing, launching)
+
+
+def status(values: Values) -> dict[str, Any]:
+    return run_status.status(location(values["run"]))
+
+
+def doctor(values: Values) -> dict[str, Any] | None:
+    launching = launch_options(values, examination.DoctorLaunchOptions)
+    folder = out_of(values) if "out" in values else Path()
+    as_json = parse_value("json", bool, values.get("json", False))
+    return examination.doctor(folder, build(examination.DoctorOptions, values), launching, as_json)
+
+
+def demo(values: Values) -> dict[str, Any]:
+    """Do the whole job, from training to the report, on generated click logs."""
+    from cluster.inference.explanation import explain
+    from cluster.inference.prediction import predict
+
+    out = out_of(values) if "out" in values else _unused_folder()
+    options = build(DemoOptions, values)
+    if fault := idle_gpus_fault():
+        log.warning(fault)
+    kind = synthetic.KINDS["clicks"]
+    seed = options.seed
+    clicks = out / "clicks.csv"
+    new = out / "new.csv"
+    run = out / "run"
+    predictions = out / "predictions.csv"
+    with new_folder(out):
+        synthetic.generate("clicks", options.rows, clicks, seed)
+        synthetic.generate("clicks", DEMO_NEW_ROWS, new, seed + 1)
+        has_gpus = count_gpus() >= DEMO_WORKERS
+        training = TrainOptions(workers=DEMO_WORKERS, epochs=DEMO_EPOCHS, device="gpu" if has_gpus else "cpu")
+        preparing = PrepareOptions(target=kind.target, seed=seed)
+        config = Configuration([str(clicks)], preparing, ModelOptions(seed=seed), training)
+        result = job.train(run, config, Launcher(LaunchOptions()))
+        predict(run, [str(new)], predictions, ReadOptions(), PredictOptions(keep=(kind.target,)))
+        explanation = explain(run, ExplainOptions(seed=seed))
+    return result | explanation | {"predictions": str(predictions), "planted": kind.pairs}
+
+
+def _unused_folder() -> Path:
+    names = chain(["t2g-demo"], (f"t2g-demo-{number}" for number in count(2)))
+    return next(path for path in map(Path, names) if not path.exists())

@@ -8,6 +8,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import cluster
+from cluster.api.calls import Values
+from cluster.api.signatures import COMMANDS, option_names
+from cluster.cli import commands
 from cluster.cli.arguments import parse_arguments
 from cluster.core.outcomes import SIGNALLED, JobFailed, JobStopped, on_signals, outcome_of
 from cluster.core.settings import parse_value
@@ -39,9 +43,9 @@ def _run(arguments: Sequence[str] | None) -> int:
     status = 0
     try:
         with on_signals(_stop), collected_warnings() as warnings:
-            command, values = parse_arguments(arguments)
+            name, values = parse_arguments(arguments)
             as_json = parse_value("json", bool, values.get("json", False))
-            result = command.run(values)
+            result = _call(name, values)
     except JobStopped as stop:
         log.info(f"stopped by {signal.Signals(stop.number).name}.{_how_to_resume(stop.result or {})}")
         status = outcome_of(stop).status
@@ -54,8 +58,21 @@ def _run(arguments: Sequence[str] | None) -> int:
     if result is not None and as_json:
         print(json.dumps(result | {"warnings": warnings}, allow_nan=False))
     elif result is not None and not status:
-        print(result["script"].rstrip() if "script" in result else command.describe(result))
+        print(result["script"].rstrip() if "script" in result else COMMANDS[name].describe(result))
     return status
+
+
+def _call(name: str, values: Values) -> dict[str, Any] | None:
+    """Call the function of the command's name. A process that only follows another has no result."""
+    if name not in cluster.__all__:
+        return getattr(commands, name)(values)
+    command = COMMANDS[name]
+    arguments = [values.get(key) for key in command.positionals if key != "runs"]
+    own = option_names(name)  # a configuration file may also hold the options of other commands
+    keywords = {key: value for key, value in values.items() if key in own}
+    if command.out:
+        keywords["out"] = values.get("out", "")
+    return getattr(cluster, name)(*arguments, *values.get("runs", []), **keywords) or None
 
 
 def _how_to_resume(result: dict[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """The option reference, made from the option dataclasses: `python -m cluster.cli.reference > docs/options.md`."""
 
-from cluster.cli.commands import COMMANDS
+from cluster.api.signatures import COMMANDS
 from cluster.cli.flags import Flag, flag_sections
 from data_pipeline.core.options import PLAIN_NAMES, flag
 

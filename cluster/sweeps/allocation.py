@@ -16,7 +16,7 @@ from cluster.launchers.membership import membership, node_addresses
 from cluster.launchers.ray.connection import Allocated, connected, joined
 from cluster.machine.network import is_loopback
 from cluster.sweeps.definition import Definition
-from cluster.sweeps.driver import Driver, check
+from cluster.sweeps.driver import Driver, check, sweep
 from data_pipeline.core.errors import InputError
 from data_pipeline.storage.atomic import new_folder, replacing
 from data_pipeline.storage.locations import absolute, remove
@@ -26,6 +26,15 @@ TOKEN = "T2G_SWEEP_TOKEN"
 """The batch script draws it, and srun hands it to every node. It is Ray's password, and is stored nowhere."""
 PREAMBLE = f"export {TOKEN}=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')"
 FORWARDED_OPTIONS = ("nodes", "cpus_per_worker", "wait_minutes", "heartbeat_timeout", "max_restarts")
+
+
+def start_sweep(folder: Path, definition: Definition) -> dict[str, Any] | None:
+    """Submit the sweep to SLURM, take part in its batch job, or run it from this process."""
+    if definition.launching.launcher == "slurm":
+        return _submit(folder, definition)
+    if TOKEN in os.environ and "SLURM_JOB_ID" in os.environ:
+        return _take_part(folder, definition)
+    return sweep(folder, definition)
 
 
 def _batch_script(folder: Path, definition: Definition) -> str:
@@ -48,7 +57,7 @@ def _batch_script(folder: Path, definition: Definition) -> str:
     return slurm.sbatch_script(arguments, launching, nodes, workers_per_node, launching.gpus, PREAMBLE)
 
 
-def submit_sweep(folder: Path, definition: Definition) -> dict[str, Any]:
+def _submit(folder: Path, definition: Definition) -> dict[str, Any]:
     script = _batch_script(folder, definition)
     if definition.launching.dry_run:
         return {"script": script}
@@ -69,11 +78,7 @@ def submit_sweep(folder: Path, definition: Definition) -> dict[str, Any]:
     return submit(folder, script)
 
 
-def in_allocation() -> bool:
-    return TOKEN in os.environ and "SLURM_JOB_ID" in os.environ
-
-
-def take_part(folder: Path, definition: Definition) -> dict[str, Any] | None:
+def _take_part(folder: Path, definition: Definition) -> dict[str, Any] | None:
     """Run this node of the batch job. Only the first node has a result."""
     member = membership()
     env = os.environ

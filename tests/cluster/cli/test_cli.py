@@ -6,8 +6,8 @@ import pytest
 import torch
 import yaml
 
+from cluster.api.signatures import COMMANDS
 from cluster.cli.arguments import parse_arguments
-from cluster.cli.commands import COMMANDS
 from data_pipeline.core.options import PLAIN_NAMES
 
 
