@@ -1,26 +1,18 @@
 """The files of an export: the model as ONNX with and without its encoder, that as JSON, and a script for raw rows."""
 
-import json
 import logging
-import re
 import shutil
 import warnings
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from data_pipeline.core.errors import InputError
-from data_pipeline.dataset.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT, Schema
+from data_pipeline.dataset.schema import Schema
 from t2g.tasks import predictions
 
-VERSION = 5
-"""Version 2 adds `constant`, `empty_is_value` and `flags` to each feature.
-Version 3 adds lists, text, vectors, and each feature's `unit`, `notation` and `zone`. Version 4 adds whole lists.
-Version 5 adds `is_local`, `is_trend` and `printed_missing`, the spellings of dates, and the classes that are named.
-"""
 LARGEST_INLINE_BYTES = 1.5e9
 """An ONNX file ends at 2 GB. Larger weights go into a file beside it, which a vocabulary cannot."""
 BYTES_OF_A_KEY = 24
@@ -41,7 +33,7 @@ class OnnxInputs(nn.Module):
 
 
 def write_export(run: Path, module: nn.Module, folder: Path) -> None:
-    from cluster.scoring.pipeline.assembly import write_pipeline
+    from cluster.scoring.onnx_pipeline import write_encoder
     from data_pipeline.encoding.encoder import Encoder  # it needs Polars, which training does not
 
     encoder = Encoder.load(run)
@@ -54,9 +46,7 @@ def write_export(run: Path, module: nn.Module, folder: Path) -> None:
         )
     _write_onnx(module, len(encoder.schema.feature_of), folder / "model.onnx", vocabulary_bytes)
     shutil.copyfile(str(files(__package__) / "score.py"), folder / "score.py")
-    description = _describe_encoder(encoder.schema, encoder.describe_features())
-    (folder / "encoder.json").write_text(json.dumps(description))
-    write_pipeline(folder / "model.onnx", encoder.schema, description, folder / "pipeline.onnx")
+    write_encoder(encoder, folder)
 
 
 def _write_onnx(module: nn.Module, entries: int, path: Path, vocabulary_bytes: int) -> None:
@@ -80,22 +70,3 @@ def _write_onnx(module: nn.Module, entries: int, path: Path, vocabulary_bytes: i
         node.metadata_props.clear()  # they hold stack traces, with this machine's paths
     weight_bytes = sum(weights.nbytes for weights in module.state_dict().values())
     program.save(path, external_data=weight_bytes + vocabulary_bytes > LARGEST_INLINE_BYTES)
-
-
-def _describe_encoder(schema: Schema, features: list[dict[str, Any]]) -> dict[str, Any]:
-    from data_pipeline.encoding.values.notations import AFTER_DATE, DATE_REWRITES, DATE_SHAPES
-
-    target = schema.target
-    return {
-        "format": "table2graph export",
-        "version": VERSION,
-        "target": {"name": target.name, "task": target.task, "classes": target.classes},
-        "named_classes": target.named_classes,
-        "date_rewrites": {pattern: re.sub(r"\$\{(.)\}", r"\\g<\1>", new) for pattern, new in DATE_REWRITES.items()},
-        "date_shapes": {shape + AFTER_DATE: formats for shape, formats in DATE_SHAPES.items()},
-        "positional": schema.positional,
-        "missing_text": [*MISSING_TEXT, *schema.missing],
-        "missing_numbers": [*MISSING_NUMBERS, *map(str.lower, schema.missing)],
-        "clip": LIMIT,
-        "features": features,
-    }

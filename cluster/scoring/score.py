@@ -5,7 +5,8 @@
 
 Numbers and dates are read as training reads them, with its decimal mark and its order of day and month.
 A list or a vector is a sequence or its text. A column such as device.os may be a field of a dict under "device".
-A cell gets the code that `t2g predict` gives it, also where another program has respelled it, as 117.0 for 117.
+A row gets the score that `t2g predict` gives it, also where another program has respelled a cell, as 117.0 for 117.
+This script only parses cells. The encoder and the model are in pipeline.onnx.
 """
 
 import csv
@@ -33,9 +34,10 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import onnxruntime
 
-MISSING = 0
-RARE = 1
-FIRST_VALUE = 2
+UNSEEN = " "
+"""Stands for a text that training did not have. Values are trimmed, so none is a space."""
+UNPACKED_SHIFT = 2.0**40
+"""An input of packed digits, such as YYYYMMDD, also takes seconds since 1970 minus this."""
 NUMBER = re.compile(r"(?:\+|(-))?0*([0-9]+)(?:\.0*|,00?|(\.[0-9]*[1-9])0*)?")
 MOMENT = re.compile(r"([0-9]{4}-[0-9]{2}-[0-9]{2})[T ]([0-9:]{8})(?:\.0*|(\.[0-9]*[1-9])0*)?")
 EXPONENT = re.compile(r"-?[0-9](?:(\.[0-9]+)[eE][-+]?|[eE][-+])[0-9]+")
@@ -67,7 +69,7 @@ def cell_of(row: dict[str, Any], column: str) -> Any:
 
 
 def as_text(cell: Any) -> str:
-    """Empty for None, NaN, NaT and pandas's NA."""
+    """The cell as trimmed text, which is empty for None, NaN, NaT and pandas's NA."""
     if isinstance(cell, SEQUENCES):
         return json.dumps([as_text(value) for value in cell], ensure_ascii=False, separators=(",", ":"))
     if isinstance(cell, bytes):
@@ -124,7 +126,7 @@ def read_number(text: str, spelling: str | None) -> float:
 
 
 def read_time(text: str, facts: dict[str, Any], encoder: dict[str, Any]) -> datetime:
-    """facts: those of the feature."""
+    """Read a time in the notation and the zone that its feature's facts name."""
     notation = facts.get("notation")
     if notation == "clock":
         text = f"1970-01-01 {text}"
@@ -137,7 +139,8 @@ def read_time(text: str, facts: dict[str, Any], encoder: dict[str, Any]) -> date
         text = f"{digits[:8]}T{digits[8:]:0<6}"
     moment = read_date(text, facts["spelling"], encoder)
     moment = moment.replace(microsecond=moment.microsecond // 1000 * 1000)
-    return moment if moment.tzinfo else moment.replace(tzinfo=clocks_of(facts.get("zone")))
+    clocks = UTC if text.endswith((" UTC", " GMT")) else clocks_of(facts.get("zone"))
+    return moment if moment.tzinfo else moment.replace(tzinfo=clocks)
 
 
 def clocks_of(zone: str | None) -> tzinfo | None:
@@ -200,7 +203,7 @@ def unquoted(item: str) -> str:
 
 
 def read_vector(cell: Any) -> list[Any]:
-    """From a sequence, its text, or the fields of one of Spark's vectors. A missing one is empty."""
+    """Read a sequence, its text, or the fields of one of Spark's vectors. A missing vector is empty."""
     if isinstance(cell, dict) and cell["type"] == 0:
         stored = dict(zip(cell["indices"], cell["values"], strict=True))
         return [stored.get(i, 0.0) for i in range(cell["size"])]
@@ -208,125 +211,21 @@ def read_vector(cell: Any) -> list[Any]:
     return list(cell) if isinstance(cell, SEQUENCES) else re.findall(r"""[^\s,\[\]{}"']+""", as_text(cell))
 
 
-class Feature:
-    """One of the features in encoder.json. It turns a cell into a value, and a value into a code and a number."""
+class Vocabulary:
+    """The values that training had of one feature."""
 
-    def __init__(self, facts: dict[str, Any], encoder: dict[str, Any]) -> None:
-        self.facts = facts
-        self.encoder = encoder
-        self.column = facts["column"]
-        self.form = facts["form"]
-        self.is_text = self.form in ("text", "list", "words", "whole")
-        self.siblings = sum(other["column"] == self.column for other in encoder["features"])
-        self.known = {value: FIRST_VALUE + i for i, value in enumerate(facts["values"])}
-        self.flags = facts.get("flags") or {}
-        self.missing_text = {*encoder["missing_text"], *facts.get("printed_missing", ())}
-        self.clocks = clocks_of(facts["zone"] if facts.get("is_local") else None)
-        self.numbers_for_missing = {
-            float(text) for text in encoder["missing_numbers"] if re.fullmatch(r"-?(\d+\.?\d*|inf)", text)
-        }
+    def __init__(self, facts: dict[str, Any]) -> None:
+        self.values = facts["values"]
+        self.known = set(self.values)
+        self.flags = facts["flags"]
+        self.is_of_lists = facts["form"] == "whole"
 
-    def value(self, cell: Any) -> Any:
-        """Text or a number; None if it is missing. A column that never varied in training keeps its one value."""
-        if self.form == "element":
-            cell = self._element(cell)
-        value = self._text(cell) if self.is_text else self._number(cell)
-        high = self.facts.get("high")
-        if self.facts.get("is_trend") and value is not None and high is not None and value > high:
-            value = high + (value - high) % 86_400 if self.form == "time" else high
-        constant = self.facts.get("constant")
-        missing_share = self.facts["missing_share"]
-        varied = constant is None and missing_share < 1
-        return value if varied or (value is None and missing_share) else constant
-
-    def _element(self, cell: Any) -> Any:
-        vector = [] if isinstance(cell, str) and cell in self.encoder["missing_text"] else read_vector(cell)
-        if len(vector) not in (0, self.siblings):
-            raise ValueError(f"column {self.column!r} holds {len(vector)} numbers where {self.siblings} are expected")
-        return vector[self.facts["position"]] if vector else None
-
-    def _text(self, cell: Any) -> str | None:
-        text = as_text(cell)
-        if has_lost_digits(text):
-            warnings.warn(f"column {self.column!r} holds floats that have lost digits of the ids", stacklevel=1)
-        is_missing = text in self.missing_text if text else not self.facts.get("empty_is_value")
-        if self.form == "whole" and not is_missing:
-            values = read_list(text, self.facts["spelling"])
-            return " | ".join(sorted(ZERO_FRACTION.sub(r"\1", value) for value in values)) or None
-        return None if is_missing else text
-
-    def _number(self, cell: Any) -> float | None:
-        text = as_text(cell)
-        spelling = self.facts["spelling"]
-        if text.lower() in self.encoder["missing_numbers"]:
-            return None
-        if self.form not in ("number", "bars", "element"):
-            moment = read_time(text, self.facts, self.encoder)
-            with suppress(OverflowError):  # at the ends of the calendar
-                moment = moment.astimezone(UTC).astimezone(self.clocks)
-            moment = moment.replace(tzinfo=UTC)
-            parts = {"time": moment.timestamp(), "weekday": moment.isoweekday()}
-            return parts[self.form] if self.form in parts else getattr(moment, self.form)
-        if isinstance(cell, float | np.floating | Decimal | bool | np.bool_):
-            number = float(cell)
-        elif text.lower() in self.flags:
-            number = self.flags[text.lower()]
-        else:
-            number = read_number(text, spelling)
-        if number in self.numbers_for_missing or math.isnan(number):
-            return None
-        if math.isinf(number):
-            warnings.warn(f"column {self.column!r} holds infinity, which is taken as its extreme", stacklevel=1)
-            if self.form != "bars":
-                return number
-            extreme = max if number > 0 else min
-            return extreme(self.known, default=number)
-        if self.form == "bars":
-            return math.floor(math.log(number) ** 2) if number > 2 else math.trunc(number)
-        return number
-
-    def list_codes(self, text: str | None) -> list[int]:
-        """The code of a list's length, and then one for each of its entries."""
-        most = self.facts["length"]
-        if self.form == "words":
-            values = list(dict.fromkeys(WORD.findall((text or "").lower())))
-        else:
-            values = read_list(text or "", self.facts["spelling"])
-        if len(values) > most:
-            warnings.warn(f"column {self.column!r} has rows of which only {most} values are used", stacklevel=1)
-        codes = [self.code(value) for value in values[:most]]
-        own = FIRST_VALUE + len(self.known) + self.facts["buckets"] + len(codes) - 1 if codes else MISSING
-        return [own, *codes, *[MISSING] * (most - len(codes))]
-
-    def code(self, value: Any) -> int:
-        if value is None:
-            return MISSING
-        code = self.known.get(value)
-        if code is None and self.is_text:
-            code = self._respelled(value)
-        if code is not None:
-            return code
-        if not self.facts["buckets"]:
-            return RARE
-        if not self.is_text:
-            return FIRST_VALUE + len(self.known) + bisect_right(self.facts["edges"], value)
-        text = value if self._has_zero_fractions else ZERO_FRACTION.sub(r"\1", value)
-        return FIRST_VALUE + len(self.known) + zlib.crc32(text.encode()) % self.facts["buckets"]
-
-    def number(self, value: Any) -> float:
-        scale = self.facts["scale"]
-        if value is None or not scale:
-            return 0.0
-        shifted = (value - scale["centre"]) / scale["width"]
-        squashed = math.asinh(shifted) if scale["heavy"] else shifted
-        standardised = (squashed - scale["mean"]) / scale["deviation"]
-        limit = self.encoder["clip"]
-        return max(-limit, min(limit, standardised))
-
-    def _respelled(self, text: str) -> int | None:
-        """The code of the one known value that the text can mean."""
+    def match(self, text: str) -> str | None:
+        """The one known value that the text can mean."""
+        if text in self.known:
+            return text
         if text.lower() in self.flags:
-            return FIRST_VALUE + self.flags[text.lower()]
+            return self.values[self.flags[text.lower()]]
         key = plain_spelling(text)
         if has_lost_digits(text):
             meanings = self._by_float.get(float(text), [])
@@ -334,10 +233,14 @@ class Feature:
             meanings = [key]
         else:
             meanings = self._by_spelling.get(self._folded(key), [])
-        return self.known[meanings[0]] if len(meanings) == 1 else None
+        return meanings[0] if len(meanings) == 1 else None
+
+    def checksum(self, text: str) -> int:
+        spelled = text if self._has_zero_fractions else ZERO_FRACTION.sub(r"\1", text)
+        return zlib.crc32(spelled.encode())
 
     def _folded(self, text: str) -> str:
-        return " | ".join(sorted(text.lower().split(" | "))) if self.form == "whole" else text.lower()
+        return " | ".join(sorted(text.lower().split(" | "))) if self.is_of_lists else text.lower()
 
     @cached_property
     def _by_spelling(self) -> dict[str, list[str]]:
@@ -358,38 +261,138 @@ class Feature:
         return any(map(ZERO_FRACTION.match, self.known))
 
 
+class Column:
+    """Parses the cells of one column into its inputs of pipeline.onnx."""
+
+    def __init__(self, name: str, encoder: dict[str, Any]) -> None:
+        self.name = name
+        self.encoder = encoder
+        self.features = [facts for facts in encoder["features"] if facts["column"] == name]
+        self.facts = self.features[0]
+        self.form = self.facts["form"]
+        self.vocabulary = Vocabulary(self.facts)
+        self.whole_lists = next((Vocabulary(facts) for facts in self.features if facts["form"] == "whole"), None)
+        self.missing_text = {*encoder["missing_text"], *self.facts["printed_missing"]}
+
+    def inputs(self, cells: list[Any]) -> dict[str, np.ndarray]:
+        name, *further = self.encoder["inputs"][self.name]
+        if self.form in ("number", "bars"):
+            return {name: self._doubles(map(self._number, cells))}
+        if self.form == "element":
+            return {name: self._doubles(map(self._vector, cells)).reshape(-1, len(self.features))}
+        if self.form in ("time", "month", "day", "weekday", "hour"):
+            return {name: self._doubles(map(self._time, cells))}
+        if self.form == "text":
+            texts = np.array([self._text(cell) for cell in cells], object)
+            spelled = np.array([self._category(text) for text in texts], object)
+        elif self.form in ("list", "words"):
+            lists = [self._list(cell) for cell in cells]
+            spelled = padded([self._spelled_list(values) for values in lists])
+            texts = padded(lists, spelled.shape[1])
+        else:
+            raise ValueError(f"column {self.name!r} is of a kind that this script cannot read")
+        checksums = np.vectorize(self.vocabulary.checksum, [np.int64])
+        return {name: spelled} | {checksum_name: checksums(texts) for checksum_name in further}
+
+    def _doubles(self, values: Iterator[Any]) -> np.ndarray:
+        doubles = np.array(list(values), float)
+        if np.isinf(doubles).any():
+            warnings.warn(f"column {self.name!r} holds infinity, which is taken as its extreme", stacklevel=1)
+        return doubles
+
+    def _number(self, cell: Any) -> float:
+        text = as_text(cell)
+        if text.lower() in self.encoder["missing_numbers"]:
+            return math.nan
+        if isinstance(cell, float | np.floating | Decimal | bool | np.bool_):
+            return float(cell)
+        if text.lower() in self.facts["flags"]:
+            return self.facts["flags"][text.lower()]
+        return read_number(text, self.facts["spelling"])
+
+    def _vector(self, cell: Any) -> list[float]:
+        vector = [] if isinstance(cell, str) and cell in self.missing_text else read_vector(cell)
+        length = len(self.features)
+        if len(vector) not in (0, length):
+            raise ValueError(f"column {self.name!r} holds {len(vector)} numbers where {length} are expected")
+        return list(map(self._element, vector)) or [math.nan] * length
+
+    def _element(self, cell: Any) -> float:
+        with suppress(ValueError):  # `--missing` names no number of a vector
+            return float(as_text(cell))
+        return self._number(cell)
+
+    def _time(self, cell: Any) -> float:
+        text = as_text(cell)
+        if text.lower() in self.encoder["missing_numbers"]:
+            return math.nan
+        seconds = read_time(text, self.facts, self.encoder).timestamp()
+        notation = self.facts["notation"] or ""
+        if notation == "epoch" and abs(seconds) >= 1e11:  # so many seconds would be taken for a smaller unit
+            return seconds * 1e9
+        is_packed = notation.startswith("YY") and self.facts["zone"] in (None, "UTC", "+00:00")
+        return seconds - UNPACKED_SHIFT if is_packed else seconds
+
+    def _text(self, cell: Any) -> str:
+        text = as_text(cell)
+        if has_lost_digits(text):
+            warnings.warn(f"column {self.name!r} holds floats that have lost digits of the ids", stacklevel=1)
+        return text
+
+    def _category(self, text: str) -> str:
+        if not text or text in self.missing_text:
+            return text
+        return self.vocabulary.match(text) or UNSEEN
+
+    def _list(self, cell: Any) -> list[str]:
+        text = self._text(cell)
+        if text in self.missing_text:
+            return []
+        if self.form == "words":
+            values = list(dict.fromkeys(WORD.findall(text.lower())))
+        else:
+            values = read_list(text, self.facts["spelling"])
+        most = self.facts["length"]
+        if len(values) > most:
+            warnings.warn(f"column {self.name!r} has rows of which only {most} values are used", stacklevel=1)
+        return values
+
+    def _spelled_list(self, values: list[str]) -> list[str]:
+        """The values as training spelled them. The pooled list reads the first few, and the whole list reads all."""
+        most = self.facts["length"]
+        spelled = [self.vocabulary.match(value) or UNSEEN for value in values[:most]]
+        if not (self.whole_lists and values):
+            return spelled
+        if self.whole_lists.match(" | ".join(sorted(ZERO_FRACTION.sub(r"\1", value) for value in values))):
+            return [self.vocabulary.match(value) or value for value in values]
+        return [*spelled, *[""] * (most - len(spelled)), UNSEEN]  # so that only the whole list is unseen
+
+
+def padded(lists: list[list[str]], width: int | None = None) -> np.ndarray:
+    """The lists as (rows, width) strings, with empty ones at the ends. By default the longest list fits."""
+    width = width or max([1, *map(len, lists)])
+    return np.array([[*values, *[""] * width][:width] for values in lists], object).reshape(-1, width)
+
+
 class Scorer:
-    """The model and the encoder of an export's folder."""
+    """Scores rows with the pipeline.onnx of an export's folder."""
 
     def __init__(self, folder: str | Path = Path(__file__).parent) -> None:
         self.encoder = json.loads((Path(folder) / "encoder.json").read_bytes())
-        self.session = onnxruntime.InferenceSession(Path(folder) / "model.onnx")
-        self.features = self.encoder["features"]
-        self.coders = [Feature(facts, self.encoder) for facts in self.features]
-
-    def encode(self, rows: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-        """The model's two inputs, both (rows, entries): one for each feature, and then the values of the lists."""
-        lengths = [facts.get("length", 0) for facts in self.features]
-        codes = np.zeros((len(rows), len(lengths) + sum(lengths)), np.int32)
-        numbers = np.zeros(codes.shape, np.float32)
-        for index, feature in enumerate(self.coders):
-            values = [feature.value(cell_of(row, feature.column)) for row in rows]
-            if lengths[index]:
-                first = len(lengths) + sum(lengths[:index])
-                entries = [index, *range(first, first + lengths[index])]
-                codes[:, entries] = np.reshape([feature.list_codes(value) for value in values], (-1, len(entries)))
-            else:
-                codes[:, index] = [feature.code(value) for value in values]
-                numbers[:, index] = [feature.number(value) for value in values]
-        return {"codes": codes, "numbers": numbers}
+        self.session = onnxruntime.InferenceSession(Path(folder) / "pipeline.onnx")
+        self.columns = [Column(name, self.encoder) for name in self.encoder["inputs"]]
 
     def predict(self, rows: list[dict[str, Any]]) -> np.ndarray:
         """The positive class's probability or the value, (rows,); or each class's probability, (rows, classes)."""
-        return self.session.run(None, self.encode(rows))[0]
+        inputs = {}
+        for column in self.columns:
+            cells = [cell_of(row, column.name) for row in rows]
+            inputs |= column.inputs(cells or [None])  # onnxruntime needs at least one row
+        return self.session.run(None, inputs)[0][: len(rows)]
 
 
 def read_rows(file: TextIO, positional: list[str], target: str) -> Iterator[dict[str, str]]:
-    """positional: the columns in order, if the training files had no header. A file may lack the target."""
+    """Read a delimited file. Without a header it has the positional columns, in order, with or without the target."""
     first_line = file.readline()
     separator = max(",;\t|\x01", key=first_line.count)
     reader = csv.reader(chain([first_line], file), delimiter=separator, skipinitialspace=True, strict=True)

@@ -1,17 +1,19 @@
 """A column of categories. A frequent value has its own code. Past the cap on the vocabulary, the others are hashed."""
 
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import polars as pl
 
 from data_pipeline.core.options import PrepareOptions
+from data_pipeline.core.warning import warn
 from data_pipeline.dataset.profiles import Profile
-from data_pipeline.dataset.schema import MISSING, PRINTED_MISSING, Feature
+from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, MISSING_TEXT, PRINTED_MISSING, RARE, Feature
 from data_pipeline.encoding.kinds.interface import (
     Coder,
     FeatureKind,
@@ -20,6 +22,7 @@ from data_pipeline.encoding.kinds.interface import (
     ReadContext,
     SurveyedColumn,
 )
+from data_pipeline.encoding.onnx_graph import INT64, STRING, Graph, OnnxFeature, Value
 from data_pipeline.encoding.values.lists import without_missing
 from data_pipeline.encoding.values.lookalikes import Lookalikes
 from data_pipeline.encoding.values.respelling import note_lost_digits, without_zero_fraction
@@ -27,6 +30,7 @@ from data_pipeline.encoding.values.vocabulary import Vocabulary, in_lower_case
 from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.record_batch import RecordBatch
 
+SHORT_INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,14})(\.0)?")
 AMBIGUOUS = "which could be another spelling of more than one value of training. Write it as training did."
 
 
@@ -58,6 +62,13 @@ class CategoryKind(FeatureKind):
     def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> Coder:
         return CategoryCoder(feature, profile, vocabulary)
 
+    def to_onnx(self, graph: Graph, coder: Coder) -> OnnxFeature:
+        missing = [*MISSING_TEXT, *graph.schema.missing, *coder.printed_missing]
+        if coder.profile.empty_code == MISSING:
+            missing.append("")
+        code = text_input(graph, coder, missing, coder.column, "a category; empty if missing")
+        return pinned_if_constant(code, coder)
+
 
 class CategoryCoder(Coder):
     """Matches text against the vocabulary, also in the spellings that other programs give it."""
@@ -71,7 +82,7 @@ class CategoryCoder(Coder):
 
     @cached_property
     def printed_missing(self) -> list[str]:
-        """Those that training did not have as values. Where it had no gaps either, another letter case counts too."""
+        """A printed gap is missing unless training had it as a value: in any letter case, if it had no gaps."""
         texts = pl.Series(PRINTED_MISSING)
         is_exact = self.feature.missing_share and self.feature.form != "words"
         positions = self.vocabulary.exact(texts) if is_exact else self.vocabulary.match(texts)[0]
@@ -100,9 +111,6 @@ class CategoryCoder(Coder):
         hashed = [zlib.crc32(value) % self.feature.buckets for value in spelled.cast(pl.Binary).to_list()]
         return values.replace_strict(distinct, pl.Series(hashed)).to_numpy()
 
-    def export(self) -> dict[str, Any]:
-        return super().export() | {"printed_missing": self.printed_missing}
-
     def flag_meanings(self) -> dict[str, int]:
         return self.vocabulary.flags
 
@@ -117,3 +125,38 @@ class CategoryCoder(Coder):
     def differs(self, values: pl.Series, pinned: pl.Series) -> np.ndarray:
         positions, _ = self.vocabulary.match(values)
         return super().differs(values, pinned) & (positions < 0)
+
+
+def text_input(graph: Graph, coder: Coder, missing: list[str], name: str, meaning: str, *width: str) -> Value:
+    """Add an input of strings to the graph, and give the code of each."""
+    column = coder.column
+    text = graph.input(column, STRING, f"{meaning}; trimmed, and in Unicode's form NFC", *width, name=name)
+    code = text.look_up_in_any_case(_codes_by_spelling(coder), RARE, dict.fromkeys(missing, MISSING))
+    if not coder.feature.buckets:
+        return code
+    checksum_name = graph.unused_name(f"{name}:crc32")
+    warn(
+        f"column {column!r} has hashed values, and ONNX cannot hash text. "
+        f"So pipeline.onnx also takes {checksum_name!r}: the CRC-32 of the text's UTF-8 bytes.",
+        column,
+    )
+    checksum = graph.input(column, INT64, "the unsigned CRC-32 of that input's UTF-8", *width, name=checksum_name)
+    return code.equals(RARE).choose(checksum.apply("Mod", coder.feature.buckets) + coder.first_bucket, code)
+
+
+def _codes_by_spelling(coder: Coder) -> dict[str, int]:
+    """The known values, and the spellings of flags and whole numbers that languages differ in."""
+    known = {value: FIRST_VALUE + position for position, value in enumerate(coder.known)}
+    respelled = {spelling: FIRST_VALUE + position for spelling, position in coder.flags.items()}
+    for value, code in known.items():
+        if integer := SHORT_INTEGER.fullmatch(value):
+            respelled[integer[1] if integer[2] else f"{value}.0"] = code
+    return respelled | known
+
+
+def pinned_if_constant(code: Value, coder: Coder) -> OnnxFeature:
+    """The ONNX form of `Coder.as_in_training`, for the code of a category."""
+    if coder.never_varied:
+        pinned = MISSING if coder.profile.constant is None else FIRST_VALUE
+        code = code.equals(MISSING).choose(MISSING if coder.feature.missing_share else pinned, pinned)
+    return OnnxFeature(code.as_column())

@@ -12,6 +12,7 @@ from data_pipeline.core.options import PrepareOptions, ReadOptions
 from data_pipeline.dataset.drift import LEAST_DIFFERENCE
 from data_pipeline.dataset.profiles import Profile
 from data_pipeline.dataset.schema import FIRST_VALUE, FLAGS, MISSING, RARE, Feature
+from data_pipeline.encoding.onnx_graph import Graph, OnnxFeature
 from data_pipeline.encoding.values.survey import ColumnSurvey
 from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.record_batch import RecordBatch
@@ -94,7 +95,7 @@ class FeatureKind(ABC):
 
     @abstractmethod
     def countable(self, values: pl.Series, counts: np.ndarray) -> tuple[pl.Series, np.ndarray]:
-        """Those values, as text, that may earn a code of their own, with their counts of training rows."""
+        """The values, as text, that may earn a code of their own, with their counts of training rows."""
 
     @abstractmethod
     def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> FittedFeature:
@@ -104,20 +105,52 @@ class FeatureKind(ABC):
     def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> "Coder":
         """What encodes and exports a fitted feature. vocabulary: its own values as text, in code order."""
 
+    def to_onnx(self, graph: Graph, coder: "Coder") -> OnnxFeature:
+        """Add the feature's input to pipeline.onnx, with the nodes that do there what `read` and the coder do.
+
+        A kind need not define this method. The caller of pipeline.onnx then encodes the column.
+        """
+        raise NotImplementedError
+
+    @property
+    def has_onnx_form(self) -> bool:
+        """An inherited `to_onnx` does not count, since a subclass reads its cells in another way."""
+        return "to_onnx" in vars(type(self))
+
 
 class Coder(ABC):
     """Gives codes to the values of one fitted feature, as `FeatureKind.read` gives them."""
 
     def __init__(self, feature: Feature, profile: Profile, known: pl.Series) -> None:
-        """known: the values that have codes of their own, in code order."""
+        """The known values are those that have codes of their own, in code order."""
         self.feature = feature
         self.column = feature.column
         self.profile = profile
         self.known = known
 
+    @property
+    def never_varied(self) -> bool:
+        return self.profile.constant is not None or self.feature.missing_share == 1
+
+    @property
+    def first_bucket(self) -> int:
+        """The code of the first hash bucket or bin."""
+        return FIRST_VALUE + self.feature.values
+
+    @property
+    def printed_missing(self) -> list[str]:
+        """The texts, such as 'nan', that count as a missing value of this feature alone."""
+        return []
+
+    @property
+    def flags(self) -> dict[str, int]:
+        """What each spelling of true and false stands for. See `flag_meanings`."""
+        meanings = self.flag_meanings()
+        return {spelling: meanings[flag] for spelling, flag in FLAGS.items() if flag in meanings}
+
     def as_in_training(self, batch: RecordBatch, values: pl.Series, warnings: CellWarnings) -> pl.Series:
         """A column that never varied keeps its one value, since the weights for any other are untrained."""
-        if self.profile.constant is None and self.feature.missing_share < 1:
+        if not self.never_varied:
             return values
         pinned = pl.repeat(self.profile.constant, len(values), dtype=values.dtype, eager=True)
         if self.feature.missing_share:
@@ -135,12 +168,12 @@ class Coder(ABC):
 
     def export(self) -> dict[str, Any]:
         """The feature's entry in an export's encoder.json."""
-        meanings = self.flag_meanings()
         return asdict(self.feature) | {
             "values": self.known.to_list(),
             "constant": self.profile.constant,
             "empty_is_value": self.profile.empty_code != MISSING,
-            "flags": {spelling: meanings[flag] for spelling, flag in FLAGS.items() if flag in meanings},
+            "flags": self.flags,
+            "printed_missing": self.printed_missing,
         }
 
     def flag_meanings(self) -> dict[str, int]:
@@ -159,11 +192,11 @@ class Coder(ABC):
         return values.ne_missing(pinned).to_numpy()
 
     def codes_at(self, values: pl.Series, positions: np.ndarray) -> np.ndarray:
-        """positions: of each value among the known ones, or negative for one that is not there."""
+        """The values' codes, from their positions among the known values. An unknown value's is negative."""
         codes = np.where(positions < 0, RARE, FIRST_VALUE + positions)
         codes[values.is_null().to_numpy()] = MISSING
         if self.feature.buckets:
             is_rare = codes == RARE
             if is_rare.any():
-                codes[is_rare] = FIRST_VALUE + self.feature.values + self.buckets(values.filter(pl.Series(is_rare)))
+                codes[is_rare] = self.first_bucket + self.buckets(values.filter(pl.Series(is_rare)))
         return codes

@@ -12,8 +12,9 @@ from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.profiles import Profile
 from data_pipeline.dataset.schema import MISSING, Feature
-from data_pipeline.encoding.kinds.category import CategoryCoder, CategoryKind
+from data_pipeline.encoding.kinds.category import CategoryCoder, CategoryKind, text_input
 from data_pipeline.encoding.kinds.interface import Coder, FeatureStatistics, FittedFeature, ReadContext, SurveyedColumn
+from data_pipeline.encoding.onnx_graph import INT64, Graph, OnnxFeature
 from data_pipeline.encoding.values.lists import flattened, split_values, without_missing
 from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.record_batch import RecordBatch
@@ -61,6 +62,9 @@ class ListKind(CategoryKind):
     def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> Coder:
         return ListCoder(feature, profile, vocabulary)
 
+    def to_onnx(self, graph: Graph, coder: Coder) -> OnnxFeature:
+        return _list_input(graph, coder, coder.column, "the values of a list")
+
 
 class ListCoder(CategoryCoder):
     """Gives a list the code of its length, and those of its first values."""
@@ -87,3 +91,17 @@ class ListCoder(CategoryCoder):
 
     def differs(self, values: pl.Series, pinned: pl.Series) -> np.ndarray:
         return values.is_not_null().to_numpy()  # only a list that was always missing is pinned
+
+
+def _list_input(graph: Graph, coder: Coder, name: str, meaning: str) -> OnnxFeature:
+    """Add an input of padded lists to the graph. Give the code of each one's length, and those of its first values."""
+    padding = ["", *coder.printed_missing]
+    meaning += ", then empty strings up to one width"
+    codes = text_input(graph, coder, padding, name, meaning, f"width of {name}")
+    if coder.never_varied:
+        codes = codes * MISSING
+    most = coder.feature.length
+    kept = codes.apply("Pad", [0, 0, 0, most], MISSING).apply("Slice", [0], [most], [1])
+    length = (kept > MISSING).cast(INT64).apply("ReduceSum", [1])
+    before_lengths = coder.feature.codes - most - 1
+    return OnnxFeature((length > 0).choose(length + before_lengths, MISSING).apply("Concat", kept, axis=1))

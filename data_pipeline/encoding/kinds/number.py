@@ -4,7 +4,9 @@ Under `--protocol bars` it gives only a code, for its bucket by the BARS benchma
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from math import inf, nan
 from typing import ClassVar
 
 import numpy as np
@@ -13,7 +15,7 @@ import polars as pl
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.profiles import Profile
-from data_pipeline.dataset.schema import LIMIT, Feature, Form
+from data_pipeline.dataset.schema import DAY, FIRST_VALUE, LIMIT, MISSING, RARE, Feature, Form, Scale
 from data_pipeline.encoding.kinds.interface import (
     Coder,
     FeatureKind,
@@ -22,6 +24,7 @@ from data_pipeline.encoding.kinds.interface import (
     ReadContext,
     SurveyedColumn,
 )
+from data_pipeline.encoding.onnx_graph import DOUBLE, INT64, Graph, OnnxFeature, Value
 from data_pipeline.encoding.values.amounts import WITH_DECIMAL_POINT
 from data_pipeline.encoding.values.lookup import Lookup
 from data_pipeline.encoding.values.notations import NUMBERS, read_values
@@ -100,6 +103,12 @@ class NumberKind(FeatureKind):
     def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> Coder:
         return NumberCoder(feature, profile, vocabulary.cast(pl.Float64))
 
+    def to_onnx(self, graph: Graph, coder: Coder) -> OnnxFeature:
+        is_bars = coder.feature.form == "bars"
+        is_percentage = coder.feature.unit == "%" and not is_bars
+        number = number_input(graph, coder.column, "a number, with 1 for 100%" if is_percentage else "a number")
+        return encode_numbers(_onnx_bars_bucket(number, coder.known.to_list()) if is_bars else number, coder)
+
 
 def _with_flags_as_digits(batch: RecordBatch, column: str, missing: tuple[str, ...]) -> RecordBatch:
     """For a column that held only 0 and 1 in training, which another program may spell as true and false."""
@@ -139,3 +148,60 @@ class NumberCoder(Coder):
 
     def flag_meanings(self) -> dict[str, int]:
         return {"0": 0, "1": 1} if self.feature.is_flag else {}
+
+
+def number_input(graph: Graph, column: str, meaning: str) -> Value:
+    """Add an input of numbers to the graph, and give them with NaN for each number that `--missing` names."""
+    number = graph.input(column, DOUBLE, f"{meaning}; NaN if missing")
+    for text in graph.schema.missing:
+        with suppress(ValueError):
+            if "nan" not in text.lower():
+                number = number.equals(float(text)).choose(nan, number)
+    return number
+
+
+def encode_numbers(value: Value, coder: Coder) -> OnnxFeature:
+    """The ONNX form of `NumberCoder`, and of the feature's scale."""
+    feature = coder.feature
+    if coder.never_varied:
+        pinned = nan if coder.profile.constant is None else float(coder.profile.constant)
+        value = value.apply("IsNaN").choose(nan if feature.missing_share else pinned, pinned)
+    if feature.is_trend and feature.high is not None:  # as `Feature.capped`
+        high = float(feature.high)
+        latest = (value - high) % DAY + high if feature.form == "time" else high
+        value = (value > high).choose(latest, value)
+    is_missing = value.apply("IsNaN")
+    code = is_missing.choose(MISSING, _onnx_code(value, coder)).as_column()
+    if not feature.scale:
+        return OnnxFeature(code)
+    return OnnxFeature(code, is_missing.choose(0.0, _onnx_standardised(value, feature.scale)))
+
+
+def _onnx_bars_bucket(number: Value, known: list[float]) -> Value:
+    logarithm = number.apply("Log")
+    whole_part = (number >= 0.0).choose(number // 1, number * -1.0 // 1 * -1.0)
+    bucket = (number > 2.0).choose(logarithm * logarithm // 1, whole_part)
+    for infinity, extreme in ((inf, max), (-inf, min)):
+        bucket = number.equals(infinity).choose(extreme(known, default=infinity), bucket)
+    return bucket
+
+
+def _onnx_code(value: Value, coder: Coder) -> Value:
+    if not coder.feature.buckets:
+        shared = value.graph.constant(RARE)
+    else:
+        shared = value.count_reached(coder.feature.edges) + coder.first_bucket
+    if not len(coder.known):
+        return shared
+    known = {int(number): FIRST_VALUE + position for position, number in enumerate(coder.known)}
+    whole = value.cast(INT64)
+    own = whole.cast(DOUBLE).equals(value).choose(whole.look_up(known, RARE), RARE)
+    return own.equals(RARE).choose(shared, own)
+
+
+def _onnx_standardised(value: Value, scale: Scale) -> Value:
+    shifted = (value - float(scale.centre)) / float(scale.width)
+    if scale.heavy:  # onnxruntime has Asinh only in single precision
+        size = shifted.apply("Abs").apply("Min", 1e150)
+        shifted = shifted.apply("Sign") * (size + (size * size + 1.0).apply("Sqrt")).apply("Log")
+    return ((shifted - float(scale.mean)) / float(scale.deviation)).apply("Clip", -LIMIT, LIMIT)

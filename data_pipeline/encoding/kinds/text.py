@@ -3,9 +3,11 @@
 import polars as pl
 
 from data_pipeline.core.options import PrepareOptions
+from data_pipeline.core.warning import warn
 from data_pipeline.dataset.schema import Feature
-from data_pipeline.encoding.kinds.interface import SurveyedColumn
-from data_pipeline.encoding.kinds.listing import ListKind
+from data_pipeline.encoding.kinds.interface import Coder, SurveyedColumn
+from data_pipeline.encoding.kinds.listing import ListKind, _list_input
+from data_pipeline.encoding.onnx_graph import Graph, OnnxFeature
 from data_pipeline.encoding.values.lists import split_words
 
 
@@ -24,3 +26,12 @@ class TextKind(ListKind):
 
     def split(self, text: pl.Series, feature: Feature) -> pl.Series:
         return split_words(text)
+
+    def to_onnx(self, graph: Graph, coder: Coder) -> OnnxFeature:
+        column = coder.column
+        name = graph.unused_name(f"{column}:words")
+        warn(
+            f"column {column!r} is text, and ONNX cannot split it into words. So pipeline.onnx takes {name!r}.", column
+        )
+        meaning = "the distinct words of a text in lower case, in the order in which they first come"
+        return _list_input(graph, coder, name, meaning)

@@ -8,8 +8,9 @@ import polars as pl
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.schema import LONGEST_VECTOR, Feature
-from data_pipeline.encoding.kinds.interface import ReadContext, SurveyedColumn
-from data_pipeline.encoding.kinds.number import NumberKind
+from data_pipeline.encoding.kinds.interface import Coder, ReadContext, SurveyedColumn
+from data_pipeline.encoding.kinds.number import NumberKind, encode_numbers
+from data_pipeline.encoding.onnx_graph import DOUBLE, Graph, OnnxFeature
 from data_pipeline.encoding.values.lists import split_vectors, without_missing
 from data_pipeline.readers.record_batch import RecordBatch
 
@@ -42,3 +43,8 @@ class VectorKind(NumberKind):
         vectors[:, lengths > 0] = elements.reshape(-1, len(features)).T
         for feature in features:
             yield pl.Series(vectors[feature.position], nan_to_null=True)
+
+    def to_onnx(self, graph: Graph, coder: Coder) -> OnnxFeature:
+        length = sum(feature.column == coder.column for feature in graph.schema.features)
+        vectors = graph.input(coder.column, DOUBLE, "a vector of numbers; NaN if missing", length)
+        return encode_numbers(vectors.apply("Gather", coder.feature.position, axis=1), coder)

@@ -1,16 +1,16 @@
 """Lists, text, vectors, times and amounts: when they are recognised, and that every spelling has one encoding."""
 
-import json
 from datetime import UTC, datetime, timedelta, timezone
 from zoneinfo import ZoneInfo
 
 import numpy as np
+import onnx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from cluster.scoring import score
-from cluster.scoring.onnx_export import _describe_encoder
+from cluster.scoring.onnx_pipeline import write_encoder
 from data_pipeline import InputError
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE
 from data_pipeline.encoding.encoder import Encoder
@@ -34,18 +34,35 @@ def fitted(tmp_path, name, values, **options):
     return prepared(path, target="y", **options)
 
 
+ECHO = onnx.parser.parse_model("""
+    <ir_version: 10, opset_import: ["": 18]>
+    echo (int32[rows, entries] codes, float[rows, entries] numbers) => (float[rows, both] prediction) {
+        floats = Cast<to = 1>(codes)
+        prediction = Concat<axis = 1>(floats, numbers)
+    }
+""")
+"""A model that gives back its inputs."""
+
+
 def encoded(dataset, cells):
     """Codes and numbers side by side, which the export's script has to give too."""
     encoder = Encoder.load(dataset.folder)
     codes, numbers = encode_columns(encoder, [pa.array(cells)])
-    scorer = score.Scorer.__new__(score.Scorer)
-    facts = json.loads(json.dumps(_describe_encoder(encoder.schema, encoder.describe_features())))
-    scorer.features = facts["features"]
-    scorer.coders = [score.Feature(each, facts) for each in scorer.features]
-    inputs = scorer.encode([{encoder.schema.columns[0]: cell} for cell in cells])
-    assert inputs["codes"].tolist() == codes.tolist()
-    assert inputs["numbers"][:, encoder.schema.numeric] == pytest.approx(numbers, abs=1e-6)
+    export = dataset.folder.with_name("export")
+    export.mkdir(exist_ok=True)
+    onnx.save(ECHO, export / "model.onnx")
+    write_encoder(encoder, export)
+    echoed = score.Scorer(export).predict([{encoder.schema.columns[0]: cell} for cell in cells])
+    exported_codes, exported_numbers = np.hsplit(echoed, 2)
+    assert exported_codes.tolist() == codes.tolist()
+    assert exported_numbers[:, encoder.schema.numeric] == pytest.approx(numbers, abs=1e-6)
     return np.hstack([codes, numbers])
+
+
+def test_the_script_scores_no_rows(tmp_path):
+    for name in ("bars", "vectors"):
+        encoded(fitted(tmp_path, *COLUMNS[name][:2]), COLUMNS[name][1][:1])
+        assert not len(score.Scorer(tmp_path / "export").predict([]))
 
 
 def written(pattern):
@@ -191,6 +208,25 @@ def test_times_in_digits_give_the_dataset_of_written_ones(tmp_path, values):
 def test_the_times_of_servers_logs_give_the_dataset_of_iso_ones(tmp_path, pattern):
     found, expected = (all_rows(fitted(tmp_path, "c", written(each))) for each in (pattern, "%F %T"))
     assert all(map(np.array_equal, found, expected))
+
+
+@pytest.mark.parametrize("pattern", ["%Y%m%d", "%y%m%d%H", "%s"])
+def test_a_column_of_times_in_digits_takes_any_written_time(tmp_path, pattern):
+    dataset = fitted(tmp_path, "ts", list(map(int, written(pattern))), date=("ts",))
+    encoded(dataset, [*written("%F %T"), "1969-12-31 23:00", "9999-12-31", ""])
+
+
+def test_the_export_takes_a_number_that_is_named_as_missing_as_the_encoder_does(tmp_path):
+    encoded(fitted(tmp_path, "c", written("%T"), missing=("60",)), ["00:01:00", "60"])
+    assert encoded(fitted(tmp_path, *COLUMNS["vectors"][:2], missing=("60",)), [[60.0] * 3]).any()
+
+
+@pytest.mark.parametrize("options", [{}, {"max_vocabulary": 4, "hash_buckets": 5}, {"max_list_length": 1}])
+def test_the_export_encodes_respelled_lists_as_the_encoder_does(tmp_path, options):
+    lists = ["007|008", "a|B", "B", "é|😀|c", "5.0|a"]
+    dataset = fitted(tmp_path, "c", random.choice(lists, ROWS), list=("c",), **options)
+    assert [feature.form for feature in dataset.schema.features] == ["list", "whole"]
+    encoded(dataset, [*lists, "7|8", "b|A", "É|c|😀", "a|5", "B|new", "B|nan", "nan", "?", "", "a|B|c|d|e|f"])
 
 
 def test_a_forced_time_in_another_unit_gets_a_warning(tmp_path, notes):

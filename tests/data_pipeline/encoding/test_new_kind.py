@@ -4,14 +4,17 @@ import subprocess
 import sys
 
 import numpy as np
+import onnxruntime
 import polars as pl
 
+from cluster.inference.export import export
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.schema import FIRST_VALUE, RARE, Feature
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.kinds import registry
 from data_pipeline.encoding.kinds.number import NumberKind
 from data_pipeline.encoding.stream import encode_source
+from tests.runs import untrained_run
 from tests.tables import all_rows, prepared, write_csv
 
 
@@ -39,6 +42,15 @@ def test_a_new_kind_needs_only_its_entry_in_the_registry(tmp_path, monkeypatch):
     (batch,) = encode_source(encoder, [new], ReadOptions(), "")
     assert batch.codes[:, 0].tolist() == [FIRST_VALUE + 1, RARE]
     assert encoder.describe_features()[0]["values"] == [2, 3]
+
+    export(untrained_run(dataset, tmp_path / "run"), tmp_path / "export")
+    session = onnxruntime.InferenceSession(tmp_path / "export/pipeline.onnx")
+    assert [each.name for each in session.get_inputs()] == ["note:length:codes", "x"]
+
+
+def test_the_kinds_load_without_onnx():
+    imports = "import data_pipeline.encoding.kinds.registry"
+    subprocess.run([sys.executable, "-c", f"import sys; sys.modules['onnx'] = None; {imports}"], check=True)
 
 
 def test_the_dataset_package_loads_without_polars():

@@ -1,52 +1,65 @@
-"""An ONNX graph that is written as arithmetic on its values."""
+"""An ONNX graph that is written as arithmetic on its values. It is a plain description, so it needs no onnx."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from numpy.typing import ArrayLike
 
+from data_pipeline.dataset.schema import Schema
+
+FLOAT, INT32, INT64, STRING, DOUBLE = 1, 6, 7, 8, 11
+"""The element types, as the ONNX standard numbers them."""
 ML_DOMAIN = "ai.onnx.ml"
-ML_OPSET = 2
-ROWS = "rows"
 UNLISTED = -1
+
+
+class Input(NamedTuple):
+    """An input of the graph, which the caller makes from one column."""
+
+    column: str
+    element_type: int
+    shape: list[int | str]
+    meaning: str
 
 
 class Graph:
     """Collects inputs, nodes and constants. Its own names start with `prefix`, and so are no column's."""
 
-    def __init__(self, columns: Collection[str]) -> None:
-        self.columns = columns
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
         self.prefix = "t2g/"
-        while any(column.startswith(self.prefix) for column in columns):
+        while any(column.startswith(self.prefix) for column in schema.columns):
             self.prefix += "_"
-        self.inputs: dict[str, ValueInfoProto] = {}
-        self.nodes: list[NodeProto] = []
-        self.constants: list[TensorProto] = []
+        self.inputs: dict[str, Input] = {}
+        self.constants: dict[str, np.ndarray] = {}
+        self.nodes: list[dict[str, Any]] = []
+        """The arguments of `onnx.helper.make_node` for each node."""
 
     def unused_name(self, name: str) -> str:
-        """For an input or an output that is no column."""
-        while name in self.columns or name in self.inputs:
+        """Make the name of a further input or of an output differ from every column's and input's."""
+        while name in self.schema.columns or name in self.inputs:
             name += "_"
         return name
 
-    def input(self, name: str, element_type: int, meaning: str, *width: int | str) -> "Value":
-        """A value for each row, or `width` of them."""
-        self.inputs[name] = helper.make_tensor_value_info(name, element_type, [ROWS, *width], meaning)
+    def input(self, column: str, element_type: int, meaning: str, *width: int | str, name: str = "") -> "Value":
+        """Add an input with a value for each row, or `width` of them. It has the column's name by default."""
+        name = name or column
+        self.inputs[name] = Input(column, element_type, ["rows", *width], meaning)
         return Value(self, name)
 
     def constant(self, values: Any) -> "Value":
         """A Python float is a double, and an int is an int64."""
         name = f"{self.prefix}constant{len(self.constants)}"
-        self.constants.append(numpy_helper.from_array(np.asarray(values), name))
+        self.constants[name] = np.asarray(values)
         return Value(self, name)
 
     def apply(self, operator: str, *arguments: Any, output: str | None = None, **attributes: Any) -> "Value":
-        values = [each if isinstance(each, Value) else self.constant(each) for each in arguments]
+        names = [(each if isinstance(each, Value) else self.constant(each)).name for each in arguments]
         output = output or f"{self.prefix}value{len(self.nodes)}"
-        self.nodes.append(helper.make_node(operator, [value.name for value in values], [output], **attributes))
+        self.nodes.append({"op_type": operator, "inputs": names, "outputs": [output], **attributes})
         return Value(self, output)
 
 
@@ -94,11 +107,16 @@ class Value:
         return self.apply("Cast", to=element_type)
 
     def as_column(self) -> "Value":
-        """(rows,) as (rows, 1)."""
+        """Reshape (rows,) to (rows, 1)."""
         return self.apply("Unsqueeze", [1])
 
+    def count_reached(self, edges: ArrayLike) -> "Value":
+        """For each of (rows,) doubles, how many of the edges are no larger."""
+        reached = self.as_column() >= np.asarray(edges, float)
+        return reached.cast(INT64).apply("ReduceSum", [1], keepdims=0)
+
     def look_up(self, codes: Mapping[str, int] | Mapping[int, int], default: int) -> "Value":
-        """codes: by text or by integer, with at least one key."""
+        """Map texts or integers to their codes. There must be at least one key."""
         keys = "keys_strings" if isinstance(next(iter(codes)), str) else "keys_int64s"
         table = {keys: list(codes), "values_int64s": list(codes.values()), "default_int64": default}
         return self.apply("LabelEncoder", domain=ML_DOMAIN, **table)
@@ -126,3 +144,12 @@ class Value:
         by_case = lowered.look_up(folded or {"": default}, default).apply("Reshape", self.apply("Shape"))
         as_given = self.look_up({**ambiguous, **exact} or {"": UNLISTED}, UNLISTED)
         return as_given.equals(UNLISTED).choose(by_case, as_given)
+
+
+class OnnxFeature(NamedTuple):
+    """One feature of some rows."""
+
+    codes: Value
+    """(rows, the feature's entries) int64."""
+    number: Value | None = None
+    """(rows,) double."""

@@ -1,0 +1,112 @@
+"""The encoder of an export: as nodes in front of the model in pipeline.onnx, and as a description in encoder.json."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import compose, helper, numpy_helper
+
+from data_pipeline.core.warning import warn
+from data_pipeline.dataset.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT, Feature
+from data_pipeline.encoding.encoder import Encoder
+from data_pipeline.encoding.kinds.registry import kind_of
+from data_pipeline.encoding.onnx_graph import DOUBLE, FLOAT, INT32, INT64, ML_DOMAIN, Graph, OnnxFeature
+from data_pipeline.encoding.values.notations import AFTER_DATE, DATE_REWRITES, DATE_SHAPES
+
+VERSION = 6
+"""Version 2 adds `constant`, `empty_is_value` and `flags` to each feature.
+Version 3 adds lists, text, vectors, and each feature's `unit`, `notation` and `zone`. Version 4 adds whole lists.
+Version 5 adds `is_local`, `is_trend` and `printed_missing`, the spellings of dates, and the classes that are named.
+Version 6 adds `inputs`: for each column, the names of its inputs in pipeline.onnx.
+"""
+ML_OPSET = 2
+
+
+def write_encoder(encoder: Encoder, folder: Path) -> None:
+    """Write pipeline.onnx and encoder.json beside model.onnx. Weights that lie in a further file are shared."""
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    graph = Graph(encoder.schema)
+    compose.add_prefix(model, f"{graph.prefix}model/", inplace=True)
+    codes, numbers = (each.name for each in model.graph.input)
+    _encode(graph, encoder, codes, numbers)
+
+    description = _describe_encoder(encoder, graph)
+    (folder / "encoder.json").write_text(json.dumps(description))
+    pipeline = _joined(graph, model)
+    meanings = {name: each.meaning for name, each in graph.inputs.items()}
+    helper.set_model_props(pipeline, {"inputs": json.dumps(meanings), "target": json.dumps(description["target"])})
+    onnx.save(pipeline, folder / "pipeline.onnx")
+
+
+def _encode(graph: Graph, encoder: Encoder, codes_name: str, numbers_name: str) -> None:
+    """Add the nodes that make the model's two inputs, both (rows, entries)."""
+    codes = []
+    numbers = []
+    for coder in encoder.coders:
+        kind = kind_of(coder.feature)
+        entries, number = kind.to_onnx(graph, coder) if kind.has_onnx_form else _encoded_by_caller(graph, coder.feature)
+        codes.append(entries)
+        numbers.append((entries * 0).cast(DOUBLE) if number is None else number.as_column())
+
+    # Each feature's entries are side by side here, while the model has the values of all lists at the end.
+    order = np.argsort(np.argsort(encoder.schema.feature_of, kind="stable"))
+    graph.apply("Concat", *codes, axis=1).cast(INT32).apply("Gather", order, axis=1, output=codes_name)
+    graph.apply("Concat", *numbers, axis=1).cast(FLOAT).apply("Gather", order, axis=1, output=numbers_name)
+
+
+def _encoded_by_caller(graph: Graph, feature: Feature) -> OnnxFeature:
+    name = graph.unused_name(f"{feature.name}:codes")
+    entries = 1 + feature.length
+    warn(
+        f"column {feature.column!r} is of a kind that ONNX cannot encode. "
+        f"So pipeline.onnx takes {name!r} instead: its {entries} code(s), as the run's encoder computes them.",
+        feature.column,
+    )
+    meaning = "that column's codes, as the run's encoder computes them"
+    return OnnxFeature(graph.input(feature.column, INT64, meaning, entries, name=name))
+
+
+def _joined(graph: Graph, model: onnx.ModelProto) -> onnx.ModelProto:
+    """One ONNX model, of the encoder's graph and the model that it feeds."""
+    (prediction,) = model.graph.output
+    output = graph.unused_name("prediction")
+    inputs = [
+        helper.make_tensor_value_info(name, each.element_type, each.shape, each.meaning)
+        for name, each in graph.inputs.items()
+    ]
+    outputs = [helper.make_value_info(output, prediction.type)]
+    nodes = [helper.make_node(**node) for node in graph.nodes]
+    nodes += [*model.graph.node, helper.make_node("Identity", [prediction.name], [output])]
+    constants = [numpy_helper.from_array(values, name) for name, values in graph.constants.items()]
+    return helper.make_model(
+        helper.make_graph(nodes, "pipeline", inputs, outputs, [*constants, *model.graph.initializer]),
+        ir_version=model.ir_version,
+        opset_imports=[*model.opset_import, helper.make_opsetid(ML_DOMAIN, ML_OPSET)],
+        functions=model.functions,
+        producer_name="table2graph",
+    )
+
+
+def _describe_encoder(encoder: Encoder, graph: Graph) -> dict[str, Any]:
+    schema = encoder.schema
+    target = schema.target
+    inputs: dict[str, list[str]] = {column: [] for column in schema.columns}
+    for name, each in graph.inputs.items():
+        inputs[each.column].append(name)
+    return {
+        "format": "table2graph export",
+        "version": VERSION,
+        "target": {"name": target.name, "task": target.task, "classes": target.classes},
+        "named_classes": target.named_classes,
+        "date_rewrites": {pattern: re.sub(r"\$\{(.)\}", r"\\g<\1>", new) for pattern, new in DATE_REWRITES.items()},
+        "date_shapes": {shape + AFTER_DATE: formats for shape, formats in DATE_SHAPES.items()},
+        "positional": schema.positional,
+        "missing_text": [*MISSING_TEXT, *schema.missing],
+        "missing_numbers": [*MISSING_NUMBERS, *map(str.lower, schema.missing)],
+        "clip": LIMIT,
+        "features": encoder.describe_features(),
+        "inputs": inputs,
+    }

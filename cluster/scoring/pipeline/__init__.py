@@ -1,1 +1,0 @@
-"""pipeline.onnx: the encoder and the model as one ONNX graph, which takes raw columns."""
