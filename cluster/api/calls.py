@@ -152,7 +152,7 @@ class Call:
             return
         import pyarrow.parquet as pq
 
-        from data_pipeline.preparation.ignoring import without_ignored
+        from data_pipeline.preparation.roles import without_ignored
 
         tables = without_ignored(list(map(pq.read_table, self.frames)), build(PrepareOptions, self.values))
         self._replace_frames([save_frame(table, self.scratch)[0] for table in tables])

@@ -20,7 +20,7 @@ from cluster.scoring.table_model import TableModel
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.core.progress import no_bars, progress_bar
-from data_pipeline.encoding.parts import SourcePart
+from data_pipeline.encoding.stream import SourcePart
 from data_pipeline.readers.table import FileSplit, Table
 from data_pipeline.readers.text import CutInQuotes
 from data_pipeline.storage.atomic import replacing

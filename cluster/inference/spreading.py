@@ -21,7 +21,7 @@ from data_pipeline.core.options import ReadOptions
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
 from data_pipeline.encoding.encoder import Encoder
-from data_pipeline.encoding.parts import SourcePart, cut_into_parts
+from data_pipeline.encoding.stream import SourcePart, cut_into_parts
 from data_pipeline.readers.table import FileSplit, Table
 from data_pipeline.storage.archives import stored_model_name
 from data_pipeline.storage.atomic import make_folder

@@ -88,8 +88,8 @@ def submit(run: Path, script: str) -> dict[str, Any]:
 def submit_preparation(
     sources: Sequence[str], out: Path, preparing: PrepareOptions, options: LaunchOptions
 ) -> dict[str, Any]:
+    from data_pipeline.preparation.journal import refuse_unless_unfinished
     from data_pipeline.preparation.pipeline import check_sources
-    from data_pipeline.preparation.workspace import refuse_unless_unfinished
 
     if (options.nodes or 1) > 1:
         raise InputError("under SLURM, prepare takes one node. To spread it over several, use --launcher ray.")

@@ -11,8 +11,7 @@ from cluster.scoring.rows import EncodedRows
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.folder import Dataset, Rows
-from data_pipeline.encoding.extras import encode_groups
-from data_pipeline.encoding.labels import encode_target, labelled, weightless
+from data_pipeline.encoding.labels import encode_groups, encode_target, labelled, weightless
 from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.table import Table
 

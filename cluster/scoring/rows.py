@@ -16,7 +16,7 @@ from data_pipeline.dataset.schema import Schema
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from data_pipeline.encoding.parts import SourcePart
+    from data_pipeline.encoding.stream import SourcePart
 
 Files: TypeAlias = "Sequence[str] | SourcePart"
 VALUES_AT_ONCE = 1 << 21
@@ -60,8 +60,7 @@ class EmptyRows:
 def new_rows(run: Path, sources: Files, reading: ReadOptions, keep: Sequence[str]) -> Iterator[EncodedRows]:
     """Every row of the files, with the columns in `keep`. A missing file or column is refused at once."""
     from data_pipeline.encoding.encoder import Encoder
-    from data_pipeline.encoding.parts import conclude
-    from data_pipeline.encoding.stream import encode_source
+    from data_pipeline.encoding.stream import conclude, encode_source
 
     batches = encode_source(Encoder.load(run), sources, reading, "predict", copy=keep)
 

@@ -48,11 +48,10 @@ def labelled_rows(
     folder: that of the model, within or of the run.
     """
     from data_pipeline.encoding.encoder import Encoder
-    from data_pipeline.encoding.extras import encode_groups, encode_weights
-    from data_pipeline.encoding.parts import conclude
+    from data_pipeline.encoding.labels import encode_groups, encode_weights
     from data_pipeline.encoding.seen_rows import Overlap
-    from data_pipeline.encoding.stream import encode_source
-    from data_pipeline.readers.cell_warnings import CellWarnings
+    from data_pipeline.encoding.stream import conclude, encode_source
+    from data_pipeline.readers.record_batch import CellWarnings
 
     encoder = Encoder.load(folder)
     weight = encoder.schema.target.weight

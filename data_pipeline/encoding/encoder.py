@@ -13,11 +13,10 @@ from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.folder import read_mapped
 from data_pipeline.dataset.profiles import Profile, profiles_of
 from data_pipeline.dataset.schema import ENCODER_FILE, Schema
-from data_pipeline.encoding.kinds.interface import Coder, ReadContext
-from data_pipeline.encoding.kinds.registry import kind_of, read_features
-from data_pipeline.readers.cell_warnings import CellWarnings
+from data_pipeline.encoding.kinds.feature_kind import Coder, ReadContext
+from data_pipeline.encoding.kinds.kind_registry import kind_of, read_features
 from data_pipeline.readers.layout import Expected
-from data_pipeline.readers.record_batch import RecordBatch
+from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 from data_pipeline.storage.atomic import replacing
 from data_pipeline.storage.cache import checksum
 
@@ -29,13 +28,13 @@ class Encoder:
     """A schema with its vocabularies."""
 
     def __init__(self, schema: Schema, vocabulary: pl.DataFrame) -> None:
-        """vocabulary: `value` and `count` of each feature's own values, feature after feature, in code order."""
+        """The vocabulary has `value` and `count` of each feature's own values, feature after feature, in code order."""
         self.schema = schema
         self.vocabulary = vocabulary
 
     @classmethod
     def load(cls, folder: Path) -> "Encoder":
-        """From a dataset folder or a run folder."""
+        """Load the encoder of a dataset folder or a run folder."""
         schema = Schema.load(folder)
         return cls(schema, pl.DataFrame(read_mapped(folder / ENCODER_FILE, schema.encoder_sha256)))
 
@@ -52,7 +51,7 @@ class Encoder:
 
     @cached_property
     def coders(self) -> list[Coder]:
-        """One for each feature."""
+        """The coder of each feature."""
         each = zip(self.schema.features, self.profiles, self.vocabularies(), strict=True)
         return [kind_of(feature).coder(feature, profile, own["value"]) for feature, profile, own in each]
 

@@ -1,8 +1,9 @@
-"""The target column: which rows have a label, which spellings are one label, and the labels as numbers."""
+"""What a row has besides its features: a label, which may be spelled in several ways, a weight and a group."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from hashlib import blake2b
 
 import numpy as np
 import polars as pl
@@ -10,12 +11,15 @@ import polars as pl
 from data_pipeline.core.errors import InputError, listing
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.core.progress import log
-from data_pipeline.dataset.schema import FLAGS, MISSING_LABELS, Target
+from data_pipeline.core.randomness import bits
+from data_pipeline.dataset.schema import FLAGS, MISSING_LABELS, MISSING_TEXT, Target
 from data_pipeline.encoding.values.notations import NUMBERS, Reading, read_values
-from data_pipeline.readers.record_batch import RecordBatch
+from data_pipeline.encoding.values.respelling import without_zero_fraction
+from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
 MOST_CLASSES = 1000
 MOST_INTEGER_CLASSES = 20
+NO_GROUP = "so that row belongs to no group. Fill it in if the row should count in group_auc."
 
 
 def label_key(label: str) -> str:
@@ -30,7 +34,7 @@ def label_key(label: str) -> str:
 
 
 def flag_key(label: str) -> str:
-    """As `label_key`, and shared by all the spellings of true, and by all those of false."""
+    """A `label_key` that all the spellings of true share, as do all those of false."""
     key = label_key(label)
     return FLAGS.get(key.lower(), key)
 
@@ -71,18 +75,30 @@ def labelled(
             batch = batch.filter(~is_weightless)
         labels = batch.text(target).str.to_lowercase()
         has_no_label = batch.by_row(target, (labels.is_null() | labels.is_in(spellings_of_missing)).to_numpy())
-        if has_no_label.any():
-            is_blank = batch.blank()
-            unlabelled = np.flatnonzero(has_no_label & ~is_blank)
-            if len(unlabelled) and not options.drop_unlabelled:
-                raise InputError(
-                    f"{batch.location(unlabelled[0])}: the label in column {target!r} is missing. "
-                    "Fill it in, or pass --drop-unlabelled to leave such rows out."
-                )
-            left_out.update({"empty row(s)": int(is_blank.sum()), "row(s) with no label": len(unlabelled)})
-            batch = batch.filter(~has_no_label)
+        lack = f"the label in column {target!r} is missing"
+        batch = without_incomplete_rows(batch, {lack: has_no_label}, "label", options, left_out)
         if len(batch):
             yield batch
+
+
+def without_incomplete_rows(
+    batch: RecordBatch, lacks: dict[str, np.ndarray], what: str, options: ReadOptions, left_out: Counter[str]
+) -> RecordBatch:
+    """Leave out the rows that lack `what`. One that is not empty is an error, unless the user drops those.
+
+    lacks: for each way in which a row can be incomplete, its description and a mask of those rows.
+    """
+    is_incomplete = np.logical_or.reduce(list(lacks.values()))
+    if not is_incomplete.any():
+        return batch
+    is_blank = batch.blank()
+    lacking = np.flatnonzero(is_incomplete & ~is_blank)
+    if len(lacking) and not options.drop_unlabelled:
+        lack = next(description for description, rows in lacks.items() if rows[lacking[0]])
+        advice = "Fill it in, or pass --drop-unlabelled to leave such rows out."
+        raise InputError(f"{batch.location(lacking[0])}: {lack}. {advice}")
+    left_out.update({"empty row(s)": int(is_blank.sum()), f"row(s) with no {what}": len(lacking)})
+    return batch.filter(~is_incomplete)
 
 
 def weightless(batch: RecordBatch, weight: str) -> np.ndarray:
@@ -113,3 +129,32 @@ def encode_target(batch: RecordBatch, target: Target, missing: tuple[str, ...], 
         cell = batch.describe_cell(target.name, indices.is_null())
         raise InputError(f"{cell}, but the classes are {listing(target.classes)}.{hint}")
     return batch.by_row(target.name, indices.to_numpy())
+
+
+def encode_weights(batch: RecordBatch, name: str, spelling: str | None, options: ReadOptions) -> np.ndarray:
+    """(rows,) float32. spelling: the column's decimal mark, if that is known."""
+    weights = read_values(batch, name, NUMBERS, spelling, options.missing, options)
+    is_unusable = ((weights < 0) | (weights > 1e30)).fill_null(True)
+    if is_unusable.any():
+        raise InputError(f"{batch.describe_cell(name, is_unusable)}, but a weight is a number from 0 to 1e30.")
+    return batch.by_row(name, weights.to_numpy()).astype(np.float32)
+
+
+def encode_groups(
+    batch: RecordBatch, name: str, missing: tuple[str, ...], warnings: CellWarnings | None = None
+) -> np.ndarray:
+    """(rows,) int64: a hash of each row's value, the same in every file. A row without a value is a group alone."""
+    text = without_zero_fraction(batch.text(name))
+    is_missing = text.is_in(["", *MISSING_TEXT, *missing]).fill_null(True).to_numpy()
+    if warnings is not None:
+        warnings.add(batch, name, is_missing, NO_GROUP)
+    text = text.fill_null("")
+    distinct = text.unique()
+    keys = text.replace_strict(distinct, pl.Series(text_keys(distinct.to_list()))).to_numpy()
+    alone = bits(batch.rows, "no group").view(np.int64)
+    return np.where(batch.by_row(name, is_missing), alone, batch.by_row(name, keys))
+
+
+def text_keys(texts: list[str]) -> np.ndarray:
+    """64-bit hashes, as int64. Polars's own hash changes between versions."""
+    return np.frombuffer(b"".join(blake2b(text.encode(), digest_size=8).digest() for text in texts), "<i8")

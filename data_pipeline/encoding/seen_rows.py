@@ -75,7 +75,7 @@ class SeenRows(NamedTuple):
         return SeenRows(*(values[index] for values in self))
 
     def after(self, run: Path) -> "SeenRows":
-        """With the rows that an earlier run has trained on, thinned so that a long chain does not grow."""
+        """Add the rows that an earlier run has trained on, thinned so that a long chain does not grow."""
         earlier, _ = trained_rows(run)
         if len(earlier.hashes) > MAX_ROWS:
             earlier = earlier.take(np.arange(0, len(earlier.hashes), 2))
@@ -85,7 +85,7 @@ class SeenRows(NamedTuple):
 
 
 def trained_rows(run: Path) -> tuple[SeenRows, np.ndarray]:
-    """Those of the model that a run ships, and for each held-out row whether a training row equals it."""
+    """The seen rows of the model that a run ships, and for each held-out row whether a training row equals it."""
     seen = SeenRows(np.empty(0, np.uint64), np.empty(0, np.uint8), np.empty(0, np.float32))
     splits = [TRAIN]
     if (run / SEEN_ROWS_FILE).exists():

@@ -1,9 +1,13 @@
-"""The one loop that reads and encodes new rows for a trained model: for `evaluate`, `predict` and the estimators."""
+"""Read and encode new rows for a trained model: for `evaluate`, `predict` and the estimators.
+
+Separate processes may each read a part of a source, with warnings that still speak of the whole.
+"""
 
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -13,13 +17,64 @@ from data_pipeline.core.prefetch import prefetched
 from data_pipeline.dataset.drift import Drift
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.labels import encode_target, labelled, report_left_out
-from data_pipeline.encoding.outliers import Extremes
-from data_pipeline.encoding.parts import SourcePart, conclude
-from data_pipeline.readers.cell_warnings import CellWarnings
+from data_pipeline.encoding.target_survey import Extremes
 from data_pipeline.readers.copying import copied, find_types
+from data_pipeline.readers.file_splits import cut_files, group_splits
 from data_pipeline.readers.formats.columnar import batches_in_memory
-from data_pipeline.readers.record_batch import RecordBatch
-from data_pipeline.readers.table import Table, match_name
+from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
+from data_pipeline.readers.table import FileSplit, Table, match_name, read_splits
+
+
+class Tally(Protocol):
+    """Counts what is doubtful in some rows, to warn of it once."""
+
+    def findings(self) -> Any:
+        """The tally's state, as plain JSON values."""
+
+    def merge(self, findings: Any) -> None:
+        """Take in the `findings` of the rows that come next."""
+
+    def report(self) -> None: ...
+
+
+@dataclass
+class SourcePart:
+    """Stands in for a source's paths. Reading it gives the rows of `splits`, and leaves its tallies here."""
+
+    table: Table
+    splits: Sequence[FileSplit] = ()
+    tallies: list[Tally] = field(default_factory=list)
+
+    def record_batches(self, names: Sequence[str]) -> Generator[RecordBatch, None, None]:
+        warnings = CellWarnings()
+        yield from read_splits(self.splits, names, lambda _: None, warnings)
+        self.tallies.append(warnings)
+
+
+def conclude(sources: object, *tallies: Tally) -> None:
+    """Report the tallies after the last row. A part of a source keeps them instead."""
+    if isinstance(sources, SourcePart):
+        sources.tallies += tallies
+        return
+    for tally in tallies:
+        tally.report()
+
+
+def cut_into_parts(table: Table, split_bytes: int, spread: Any) -> list[list[FileSplit]]:
+    """Cut a table into parts, in the order of its rows: each split of a large file, or several small files.
+
+    spread: runs tasks, as for `prepare`.
+    """
+    parts: list[list[FileSplit]] = []
+    small_files: list[FileSplit] = []
+    for splits in cut_files(table.files, split_bytes, lambda tasks: spread(tasks, lambda _: None)):
+        if len(splits) == 1:
+            small_files += splits
+        else:
+            parts += group_splits(small_files, split_bytes)
+            parts += [[split] for split in splits]
+            small_files = []
+    return parts + group_splits(small_files, split_bytes)
 
 
 class EncodedBatch(NamedTuple):

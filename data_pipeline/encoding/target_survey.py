@@ -1,8 +1,10 @@
-"""Decide from every label what the task is, which classes there are, and which of two is the positive one."""
+"""Examine every label: decide the task and the classes, and find the outliers that would decide the loss."""
 
 import re
+import shlex
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -13,7 +15,7 @@ from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.schema import MISSING_NUMBERS, Target, Task, larger_number
 from data_pipeline.encoding.labels import MOST_CLASSES, MOST_INTEGER_CLASSES, flag_key, label_key
-from data_pipeline.encoding.values.survey import ColumnSurvey
+from data_pipeline.encoding.values.column_survey import ColumnSurvey
 from data_pipeline.readers.record_batch import RecordBatch
 
 MOST_SPELLINGS = 4 * MOST_CLASSES
@@ -29,6 +31,13 @@ TRUE_WORDS = re.compile(r"true|yes|on|pos(itive)?|\+|ja|oui|s[iíì]|sim|da|tak|
 FALSE_WORDS = re.compile(r"false|no|off|neg(ative)?|ne[ei]?n?|nej|non|n[aã]o|nie|falsch|faux|falso|нет|否|いいえ")
 FLAG_LETTERS = re.compile(r"[1yjsot]n|[1tvw]f|[ty]0")
 """True and then false. Beside any other label, F may as well be fraud or female, and T a tumour."""
+KEPT_EXTREMES = 16
+"""Distinct values at each end."""
+OUTLIER_GAP = 10.0
+"""Outliers lie this many times as far from the centre as any other value."""
+MAX_OUTLIER_SHARE = 0.02
+"""Values in a larger share of the rows are no outliers."""
+MIN_ROWS_FOR_OUTLIERS = 20
 
 
 def usual_positive(first: str, second: str) -> str | None:
@@ -183,3 +192,67 @@ class TargetSurvey:
                 "too few to judge the model on. Add rows, or merge classes.",
                 self.name,
             )
+
+
+class Extreme(NamedTuple):
+    """One of the lowest or highest values."""
+
+    value: float
+    text: str
+    location: str
+    """The file and the line of its first row."""
+    rows: int
+
+
+class Extremes:
+    """The lowest and highest values of a target."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.rows = 0
+        self.kept: list[Extreme] = []
+
+    def add(self, batch: RecordBatch, targets: np.ndarray) -> None:
+        values, first_rows, counts = np.unique(targets, return_index=True, return_counts=True)
+        ends = [i for i in range(len(values)) if i < KEPT_EXTREMES or i >= len(values) - KEPT_EXTREMES]
+        texts = batch.row_text(self.name).gather(first_rows[ends])
+        found = [
+            Extreme(float(values[i]), text, batch.location(first_rows[i]), int(counts[i]))
+            for i, text in zip(ends, texts, strict=True)
+        ]
+        self.merge((len(batch), found))
+
+    def findings(self) -> tuple[int, list[Extreme]]:
+        """The state as plain JSON values."""
+        return self.rows, self.kept
+
+    def merge(self, findings: tuple[int, Iterable[tuple]]) -> None:
+        """Take in the `findings` of the rows that come next."""
+        rows, found = findings
+        self.rows += rows
+        by_value = {extreme.value: extreme for extreme in self.kept}
+        for fields in found:
+            extreme = Extreme(*fields)
+            first = by_value.get(extreme.value)
+            by_value[extreme.value] = first._replace(rows=first.rows + extreme.rows) if first else extreme
+        ordered = sorted(by_value.values())
+        self.kept = ordered[:KEPT_EXTREMES] + ordered[KEPT_EXTREMES:][-KEPT_EXTREMES:]
+
+    def report(self, centre: float) -> None:
+        """Warn of the values that lie far out from `centre`, a typical value of the target."""
+        farthest = sorted(self.kept, key=lambda extreme: -abs(extreme.value - centre))[:KEPT_EXTREMES]
+        distances = np.array([abs(extreme.value - centre) for extreme in farthest])
+        rows = np.cumsum([extreme.rows for extreme in farthest])
+        apart = (distances[:-1] > OUTLIER_GAP * distances[1:]) & (distances[1:] > 0)
+        gaps = np.flatnonzero(apart & (rows[:-1] <= max(1, MAX_OUTLIER_SHARE * self.rows)))
+        if self.rows < MIN_ROWS_FOR_OUTLIERS or not len(gaps):
+            return
+        outliers = farthest[: gaps[-1] + 1]
+        next_one = farthest[gaps[-1] + 1]
+        spellings = ",".join(f'"{x.text}"' if "," in x.text else x.text for x in outliers)
+        warn(
+            f"{outliers[0].location}: the target {self.name!r} holds {outliers[0].text}, an outlier: all but "
+            f"{rows[gaps[-1]]:,} row(s) lie no farther out than {next_one.text}. Those few will decide the squared "
+            f"error. Correct them, or leave them out with --missing={shlex.quote(spellings)} --drop-unlabelled.",
+            self.name,
+        )

@@ -22,7 +22,7 @@ class ValueCounter:
         self.entries = 0
 
     def add(self, feature: int, values: pl.Series, counts: np.ndarray) -> None:
-        """values: text, which may repeat."""
+        """Count some values of a feature. They are text, and may repeat."""
         self.held.append(
             pl.DataFrame({"feature": np.full(len(counts), feature, np.int32), "value": values, "count": counts})
         )
@@ -60,7 +60,7 @@ def total_partition(folder: Path, ranges: Iterable[ByteRange], least: int) -> pl
 
 
 def commonest(totals: Iterable[pl.DataFrame], most: int) -> pl.DataFrame:
-    """For each feature, its `most` commonest values, commonest first."""
+    """Keep each feature's `most` commonest values, commonest first."""
     kept = COLUMNS.to_frame()
     pruned = 0
     for frame in totals:

@@ -11,8 +11,8 @@ import polars as pl
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.schema import Feature
+from data_pipeline.encoding.values.column_survey import ColumnSurvey
 from data_pipeline.encoding.values.notations import NUMBERS, Notation, Reading
-from data_pipeline.encoding.values.survey import ColumnSurvey
 from data_pipeline.encoding.values.times import CLOCK, EARLIEST_YEAR, NOTATIONS, OTHER_WORDS, TIME_WORDS, YEAR, words_of
 from data_pipeline.preparation.splitters import cut_moments
 from data_pipeline.readers.record_batch import RecordBatch
@@ -113,7 +113,9 @@ def time_candidates(
 
 
 def event_time(sampled: Sequence[tuple[TimeColumn, np.ndarray]], shares: np.ndarray) -> TimeColumn | None:
-    """sampled: each candidate, with its values in some rows, in the table's order. shares: of the three splits.
+    """Choose the column that tells when each row happened, if one does.
+
+    sampled: each candidate, with its values in some rows, in the table's order. shares: of the three splits.
 
     A doubtful column is taken, since a split by time cannot flatter.
     """
@@ -159,7 +161,7 @@ def _is_time(column: TimeColumn, times: np.ndarray) -> bool:
 
 
 def _is_sorted(times: np.ndarray) -> bool:
-    """In either direction, and but for some rows."""
+    """Whether the times are sorted in either direction, but for some rows."""
     _, levels, counts = np.unique(times[~np.isnan(times)], return_inverse=True, return_counts=True)
     ranks = (counts.cumsum() - counts / 2)[levels]
     return bool(abs(np.corrcoef(ranks, np.arange(len(ranks)))[0, 1]) >= MIN_ORDER)

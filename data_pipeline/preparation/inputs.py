@@ -13,10 +13,10 @@ from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.progress import log
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.encoding.encoder import Encoder
-from data_pipeline.preparation.continuation import continued_roles, former_encoder, former_schema
 from data_pipeline.preparation.event_time import has_time_name
 from data_pipeline.preparation.roles import Roles, assign_roles
 from data_pipeline.preparation.splitters import TEST, TRAIN, VALID
+from data_pipeline.preparation.warm_start import continued_roles, former_encoder, former_schema
 from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.source_file import TableVersion
 from data_pipeline.readers.sources import refuse_repeats
@@ -40,7 +40,7 @@ class Inputs:
     identity: str
     """It differs between preparations whose results could differ."""
     former: Schema | None
-    """That of the run which `--init` names."""
+    """The schema of the run which `--init` names."""
 
     @property
     def main(self) -> Table:
@@ -70,7 +70,7 @@ class Job:
 
     @property
     def former(self) -> Encoder | None:
-        """That of the run which `--init` names."""
+        """The encoder of the run which `--init` names."""
         return former_encoder(self.options.init, self.identity) if self.options.init else None
 
 

@@ -1,8 +1,13 @@
-"""Run the tasks of a step and keep each one's result, so that an interrupted preparation resumes where it was."""
+"""A dataset folder while it is being prepared. It becomes a dataset when its manifest is written.
+
+Its journal keeps the result of each task, so that an interrupted preparation resumes where it was.
+"""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -10,10 +15,22 @@ from typing import Any
 
 import pyarrow as pa
 
+from data_pipeline.core.errors import InputError
 from data_pipeline.core.progress import log, progress_bar
-from data_pipeline.storage.atomic import replacing
-from data_pipeline.storage.locations import names_in
+from data_pipeline.dataset.folder import MANIFEST_FILE, REFIT_FOLDER, SEEN_ROWS_FILE
+from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE
+from data_pipeline.storage.atomic import (
+    PARTIAL,
+    SCRATCH,
+    make_folder,
+    new_folder,
+    refuse_used,
+    remove_partials,
+    replacing,
+)
+from data_pipeline.storage.locations import names_in, remove
 
+IDENTITY_FILE = "identity"
 Advance = Callable[[int], object]
 """Takes the bytes that a task has got through since its last call."""
 Task = Callable[[Advance], Any]
@@ -22,6 +39,61 @@ Spread = Callable[[Sequence[Task], Advance], Iterator[Any]]
 """Runs tasks, here or elsewhere, and gives their results in order."""
 MOST_THREADS = 4
 """Each holds a file split in memory."""
+
+
+def _is_own(name: str) -> bool:
+    shard = re.fullmatch(r"(train|valid|test)-\d{5,}\.arrow", name)
+    return bool(shard or PARTIAL.fullmatch(name)) or name in (
+        SCHEMA_FILE,
+        ENCODER_FILE,
+        SEEN_ROWS_FILE,
+        SCRATCH,
+        REFIT_FOLDER,
+    )
+
+
+def refuse_unless_unfinished(out: Path) -> None:
+    """Refuse a folder that holds anything but the work of an unfinished preparation."""
+    if SCRATCH in names_in(out):
+        refuse_used(out, _is_own)
+    else:
+        refuse_used(out)
+
+
+def discard(out: Path) -> None:
+    """Remove an unfinished preparation's work. The scratch folder goes last, since it marks the rest as such."""
+    remove(out / SCRATCH / IDENTITY_FILE)
+    for name in sorted(filter(_is_own, names_in(out)), key=lambda name: name == SCRATCH):
+        remove(out / name)
+
+
+def begin(out: Path, identity: str) -> Path:
+    """The scratch folder, with the finished work of an earlier attempt if that had the same identity."""
+    scratch = out / SCRATCH
+    marker = scratch / IDENTITY_FILE
+    if marker.exists() and marker.read_text() == identity:
+        remove_partials(out)
+        return scratch
+    if marker.exists():
+        log.warning(f"the sources or options have changed since {out} was begun, so its preparation starts afresh.")
+    discard(out)
+    make_folder(scratch)
+    with replacing(marker) as partial:
+        partial.write_text(identity)
+    return scratch
+
+
+@contextmanager
+def preparing_in(out: Path) -> Iterator[None]:
+    """Holds the folder. Bad input leaves nothing in it; any other ending leaves the work done so far."""
+    with new_folder(out, refuse_unless_unfinished):
+        try:
+            yield
+        except InputError:
+            discard(out)
+            raise
+        assert (out / MANIFEST_FILE).exists()
+        remove(out / SCRATCH)
 
 
 def in_turn(tasks: Sequence[Task], advance: Advance) -> Iterator[Any]:

@@ -8,10 +8,10 @@ import numpy as np
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.randomness import uniform
 from data_pipeline.dataset.split import SplitKind
-from data_pipeline.encoding.extras import encode_groups
+from data_pipeline.encoding.labels import encode_groups
 from data_pipeline.encoding.seen_rows import row_hashes
+from data_pipeline.encoding.values.column_survey import ColumnSurvey
 from data_pipeline.encoding.values.notations import read_times
-from data_pipeline.encoding.values.survey import ColumnSurvey
 from data_pipeline.preparation.event_time import PERIODS, TimeColumn
 from data_pipeline.preparation.splitters import (
     TEST,
@@ -112,7 +112,7 @@ class Cuts:
 
 
 def plan_cuts(ordering: Ordering, samples: list[np.ndarray], options: PrepareOptions) -> Cuts:
-    """samples: some moments of each stratum."""
+    """Plan the moments at which the rows are cut, from some sampled moments of each stratum."""
     shares = split_shares(options)
     samples = [sample[sample > BEFORE_ALL] for sample in samples]
     if options.fold and isinstance(ordering, ByTime):

@@ -13,19 +13,16 @@ from data_pipeline.dataset.folder import REFIT_FOLDER, is_dataset, write_manifes
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.dataset.split import refit_splits
 from data_pipeline.dataset.warning_file import write_warnings
-from data_pipeline.preparation.continuation import former_encoder
 from data_pipeline.preparation.inputs import Job, open_inputs
-from data_pipeline.preparation.journal import Journal, Spread, in_threads
+from data_pipeline.preparation.journal import Journal, Spread, begin, in_threads, preparing_in
 from data_pipeline.preparation.splitters import TEST, TRAIN, UNUSED, VALID
-from data_pipeline.preparation.steps.encode import encode_rows, load_encoder
-from data_pipeline.preparation.steps.fit import fit_encoder
-from data_pipeline.preparation.steps.review import review_dataset
-from data_pipeline.preparation.steps.shuffle import shuffle_into_shards
-from data_pipeline.preparation.steps.split import PlannedInput, plan_split
+from data_pipeline.preparation.steps.encode import encode_rows, load_encoder, review_dataset, shuffle_into_shards
+from data_pipeline.preparation.steps.fit_encoder import fit_encoder
+from data_pipeline.preparation.steps.split_plan import PlannedInput, plan_split
 from data_pipeline.preparation.steps.survey import Survey, survey_table
 from data_pipeline.preparation.user_item.events import open_log
-from data_pipeline.preparation.user_item.pipeline import prepare_log
-from data_pipeline.preparation.workspace import begin, preparing_in
+from data_pipeline.preparation.user_item.log_dataset import prepare_log
+from data_pipeline.preparation.warm_start import former_encoder
 from data_pipeline.readers.sources import as_sources
 from data_pipeline.storage.locations import absolute, location, remove
 

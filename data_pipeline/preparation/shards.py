@@ -37,7 +37,7 @@ class Scatterer:
     def __init__(
         self, writer: SpillWriter, totals: Sequence[int], rows_before: Sequence[int], schema: Schema, seed: int
     ) -> None:
-        """totals: the rows of each split. rows_before: how many of those precede the rows that this one gets."""
+        """`totals` are the rows of each split, and `rows_before` those of them that precede this scatterer's."""
         self.writer = writer
         self.totals = totals
         self.rows_before = list(rows_before)

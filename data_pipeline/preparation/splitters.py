@@ -31,7 +31,7 @@ class RandomSplitter:
         rows_before: Sequence[int],
         fold: Sequence[int] = (),
     ) -> None:
-        """rows_before: the rows of each stratum that precede those that this splitter gets. fold: as in `--fold`."""
+        """`rows_before` are each stratum's rows that precede this splitter's, and `fold` is as in `--fold`."""
         self.stratum_rows = stratum_rows
         self.seed = seed
         self.rows_before = list(rows_before)

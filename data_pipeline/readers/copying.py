@@ -8,8 +8,7 @@ import polars as pl
 import pyarrow as pa
 from pyarrow import types
 
-from data_pipeline.readers.cell_warnings import CellWarnings
-from data_pipeline.readers.record_batch import RecordBatch
+from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 from data_pipeline.readers.table import FileSplit, Table, read_splits
 
 NUMBERS = {pa.int64(): r"^(0|-?[1-9]\d{0,17})$", pa.float64(): r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d\d?)?$"}

@@ -1,8 +1,10 @@
 """Cut files into file splits, which can be read apart: runs of whole lines, of row groups or of Arrow batches."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from data_pipeline.readers.formats.columnar import count_row_groups, count_rows
 from data_pipeline.readers.source_file import COMPRESSIONS, OF_LINES, FileRange, SourceFile
@@ -13,6 +15,20 @@ from data_pipeline.storage.requests import ask_each
 
 LONGEST_LINE = 1 << 20
 """A boundary moves forward to the next line break. It is left out where none comes within this many bytes."""
+
+
+def cut_files(
+    files: Sequence[OpenFile], split_bytes: int, run: Callable[[list[Any]], Iterable[int]]
+) -> list[list[FileSplit]]:
+    """Each file's splits. Their lines are counted first, by tasks given to `run`, so that any split can name a line."""
+    boundaries = ask_each(lambda file: split_boundaries(file.source, file.encoding, split_bytes), files, files[-1].path)
+    tasks = [
+        partial(_count_lines, file.source, start, stop)
+        for file, own in zip(files, boundaries, strict=True)
+        for start, stop in pairwise(own)
+    ]
+    line_counts = iter(list(run(tasks)))
+    return [_cut_file(file, own, line_counts) for file, own in zip(files, boundaries, strict=True)]
 
 
 def split_boundaries(file: SourceFile, encoding: str, split_bytes: int) -> list[int]:
@@ -31,17 +47,12 @@ def split_boundaries(file: SourceFile, encoding: str, split_bytes: int) -> list[
     return sorted(boundaries) if len(boundaries) > 2 else []
 
 
-def boundaries_of(files: Sequence[OpenFile], split_bytes: int) -> list[list[int]]:
-    """The `split_boundaries` of each."""
-    return ask_each(lambda file: split_boundaries(file.source, file.encoding, split_bytes), files, files[-1].path)
-
-
 def _next_line_start(path: Path, position: int) -> int:
     distance = read_range(path, position, position + LONGEST_LINE).find(b"\n")
     return 0 if distance < 0 else position + distance + 1
 
 
-def count_lines(file: SourceFile, start: int, stop: int) -> int:
+def _count_lines(file: SourceFile, start: int, stop: int, advance: object) -> int:
     """Lines of a text file, which end as Python's universal newlines do, or rows of another kind."""
     if file.kind not in OF_LINES:
         return count_rows(file, start, stop)
@@ -55,18 +66,18 @@ def count_lines(file: SourceFile, start: int, stop: int) -> int:
     return lines
 
 
-def cut_file(file: OpenFile, boundaries: Sequence[int], line_counts: Sequence[int]) -> list[FileSplit]:
-    """boundaries: as `split_boundaries` gives them. line_counts: the `count_lines` of each split."""
+def _cut_file(file: OpenFile, boundaries: Sequence[int], line_counts: Iterator[int]) -> list[FileSplit]:
+    """Cut a file at its `split_boundaries`. It takes one of the line counts for each split."""
     if not boundaries:
         return [FileSplit.whole(file)]
     size = file.source.size
     end = boundaries[-1]
     splits = []
     first_line = 1
-    for (start, stop), lines in zip(pairwise(boundaries), line_counts, strict=True):
+    for start, stop in pairwise(boundaries):
         split_bytes = size * stop // end - size * start // end
         splits.append(FileSplit(file, FileRange(start, stop, first_line, is_last=stop == end), split_bytes))
-        first_line += lines
+        first_line += next(line_counts)
     return splits
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from data_pipeline.core.errors import InputError
-from data_pipeline.readers.cell_warnings import CellWarning, CellWarnings
 from data_pipeline.readers.layout import Layout
+from data_pipeline.readers.record_batch import CellWarning, CellWarnings
 
 SEPARATORS_BEYOND_CHANCE = 6
 """A quoted value that holds so many separators, each just where a row would have one, is no value."""
@@ -33,7 +33,7 @@ class Record(NamedTuple):
 
 
 def with_doubled_quotes(line: str) -> str:
-    """From Spark's way to write a quote within quotes, after a backslash, to the usual way."""
+    """Double each quote within quotes that Spark has written after a backslash."""
 
     def requoted(field: re.Match[str]) -> str:
         return '"' + re.sub(r'\\(["\\])', r"\1", field[1]).replace('"', '""') + '"'
@@ -47,7 +47,7 @@ class IrregularRows:
     def __init__(
         self, path: Path, block: str, first_line: int, layout: Layout, warnings: CellWarnings, is_last: bool
     ) -> None:
-        """is_last: no text follows the block."""
+        """`is_last` says that no text follows the block."""
         self.path = path
         self.lines = block.split("\n")[:-1]
         self.first_line = first_line

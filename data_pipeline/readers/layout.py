@@ -60,7 +60,7 @@ class _Record:
 
 
 def find_layout(path: Path, text: str, options: ReadOptions, expected: Expected) -> Layout:
-    """text: the first lines of the file."""
+    """Find a file's layout from the text of its first lines."""
     separator, records = _find_separator(path, text, options)
     if not records:
         raise InputError(f"{path} is empty.")
@@ -182,7 +182,10 @@ def _is_data(cells: list[str]) -> bool:
 
 
 def _looks_like_header(records: list[_Record], unsure: bool, bare: bool) -> bool:
-    """unsure: nothing says what columns a file without a header would have. bare: as in `Expected`."""
+    """Whether the first record names the columns.
+
+    unsure: nothing says what columns a file without a header would have. bare: as in `Expected`.
+    """
     top = records[0].cells
     rows = [record.cells for record in records[1:]]
     columns = [[row[i] for row in rows if len(row) == len(top)] for i in range(len(top))]

@@ -1,6 +1,6 @@
-"""A record batch: some consecutive rows of a table, as the readers give them."""
+"""A record batch, which is some consecutive rows as the readers give them, and the warnings about its cells."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from data_pipeline.core.warning import warn
 from data_pipeline.readers.source_file import OF_LINES, SourceFile
 
 SAMPLED_ROWS = 2048
@@ -71,7 +72,7 @@ class RecordBatch:
         return len(self.rows)
 
     def by_row(self, name: str, values: np.ndarray) -> np.ndarray:
-        """From one value for each of the column's entries to one for each row."""
+        """Turn one value for each of the column's entries into one for each row."""
         return values.take(self.indices[name]) if name in self.indices else values
 
     def counts(self, name: str, among: np.ndarray | None = None) -> np.ndarray:
@@ -87,12 +88,12 @@ class RecordBatch:
         return counts - np.bincount(indices.compress(~among), minlength=entries)
 
     def dictionary_decoded(self) -> "RecordBatch":
-        """With an entry for each row in every column."""
+        """The batch with an entry for each row in every column."""
         decoded = {name: self.columns[name].gather(indices) for name, indices in self.indices.items()}
         return replace(self, columns=self.columns | decoded, indices={})
 
     def dictionary_encoded(self) -> "RecordBatch":
-        """With dictionary encoding for each column whose values repeat."""
+        """The batch with dictionary encoding for each column whose values repeat."""
         columns = dict(self.columns)
         indices = dict(self.indices)
         most_distinct = 0.9 * SAMPLED_ROWS
@@ -136,7 +137,7 @@ class RecordBatch:
         return f"{file.path}, {unit} {self.lines[row]}"
 
     def first_row(self, name: str, where: pl.Series) -> int:
-        """where: true or false for each of the column's entries."""
+        """The first row whose entry of the column has true in `where`."""
         return int(self.by_row(name, where.fill_null(False).to_numpy()).argmax())
 
     def describe_cell(self, name: str, where: pl.Series) -> str:
@@ -156,6 +157,59 @@ class RecordBatch:
         return column.cast(pl.Float64).cast(pl.String).str.strip_suffix(".0")
 
     def row_text(self, name: str) -> pl.Series:
-        """As `text`, with a value for each row."""
+        """The column's `text`, with a value for each row."""
         text = self.text(name)
         return text.gather(self.indices[name]) if name in self.indices else text
+
+
+class CellWarning(NamedTuple):
+    """One kind of doubtful cell in one column."""
+
+    column: str | None
+    kind: str
+    message: str
+    """About the first such cell."""
+    rows: int
+    """How many rows hold such a cell, or 0 where they are not counted."""
+    least_share: float = 0.0
+    """It is not worth a warning in a smaller share of the rows."""
+
+
+class CellWarnings:
+    """The first cell of each kind in each column, and the number of rows that hold such a cell."""
+
+    def __init__(self) -> None:
+        self.found: dict[tuple[str | None, str], CellWarning] = {}
+        self.reported: set[tuple[str | None, str]] = set()
+        self.encoded_rows = 0
+
+    def add(self, batch: RecordBatch, column: str, where: np.ndarray, remark: str, least_share: float = 0.0) -> None:
+        """Count the column's entries for which `where` is true. The remark follows the cell in the message."""
+        if where.any():
+            message = f"{batch.describe_cell(column, pl.Series(where))}, {remark}"
+            rows = int(batch.counts(column)[where].sum())
+            self.note(CellWarning(column, remark, message, rows, least_share))
+
+    def note(self, warning: CellWarning) -> None:
+        key = warning.column, warning.kind
+        first = self.found.get(key)
+        self.found[key] = first._replace(rows=first.rows + warning.rows) if first else warning
+
+    def findings(self) -> tuple[int, list[CellWarning]]:
+        """The state as plain JSON values."""
+        return self.encoded_rows, list(self.found.values())
+
+    def merge(self, findings: tuple[int, Iterable[list]]) -> None:
+        """Take in the `findings` of the rows that come next."""
+        encoded_rows, warnings = findings
+        self.encoded_rows += encoded_rows
+        for fields in warnings:
+            self.note(CellWarning(*fields))
+
+    def report(self) -> None:
+        """Warn of those that are not yet reported."""
+        for key, warning in self.found.items():
+            if key not in self.reported and warning.rows >= warning.least_share * self.encoded_rows:
+                count = f" That is so in {warning.rows:,} row(s)." if warning.rows else ""
+                warn(warning.message + count, warning.column)
+        self.reported.update(self.found)

@@ -73,7 +73,7 @@ class FileRange(NamedTuple):
 
 
 def read_first_bytes(path: Path) -> bytes:
-    """After decompression. A file that has none is empty."""
+    """The first bytes of a file after decompression. A file that has none is empty."""
     start = read_range(path, 0, START_BYTES)
     compression = COMPRESSIONS.get(path.suffix.lower())
     if not compression or start.startswith(tuple(SIGNATURES)):
@@ -86,7 +86,7 @@ def read_first_bytes(path: Path) -> bytes:
 
 
 def kind_of_file(path: Path, start: bytes) -> str:
-    """start: its first bytes."""
+    """The kind of a file, given its first bytes."""
     for signature, kind in SIGNATURES.items():
         if start.startswith(signature):
             return kind

@@ -13,7 +13,14 @@ from urllib.parse import unquote
 from data_pipeline.core.errors import InputError, damage, listing
 from data_pipeline.core.progress import log
 from data_pipeline.dataset.schema import ENCODER_FILE
-from data_pipeline.readers.formats import delta, iceberg
+from data_pipeline.readers.formats.lake_tables import (
+    DELTA_LOG_FOLDER,
+    ICEBERG_METADATA_FILE,
+    ICEBERG_METADATA_FOLDER,
+    delta_files,
+    iceberg_files,
+    latest_metadata,
+)
 from data_pipeline.readers.source_file import COMPRESSIONS, SIGNATURES, SourceFile, kind_of_file, read_first_bytes
 from data_pipeline.storage.atomic import SCRATCH
 from data_pipeline.storage.locations import all_below, expand, is_url, literal_folder, location, names_in, read_range
@@ -112,7 +119,7 @@ def _has_suffix(path: Path, suffixes: set[str]) -> bool:
 
 
 def _is_table(path: Path) -> bool:
-    """By its name, or by its content: Hive and Athena give Parquet files no suffix."""
+    """Whether a file holds a table, by its name or its content: Hive and Athena give Parquet files no suffix."""
     if _has_suffix(path, TABLE_SUFFIXES):
         return True
     return path.is_file() and path.stat().st_size >= 4 and SIGNATURES.get(read_range(path, 0, 4)) == "parquet"
@@ -125,12 +132,12 @@ def _partition(folders: Sequence[str]) -> dict[str, str | None]:
 
 def _lake_table(folder: Path) -> list[SourceFile] | None:
     """The files of the table that the folder is, if it is one."""
-    if (folder / delta.LOG_FOLDER).is_dir():
-        return delta.delta_files(folder)
+    if (folder / DELTA_LOG_FOLDER).is_dir():
+        return delta_files(folder)
     if (folder / HUDI_FOLDER).is_dir():
         raise InputError(f"{folder} is a Hudi table, which is not read. Save its live rows as Parquet.")
-    metadata = iceberg.latest_metadata(folder)
-    return iceberg.iceberg_files(metadata) if metadata else None
+    metadata = latest_metadata(folder)
+    return iceberg_files(metadata) if metadata else None
 
 
 def _above_partitions(path: Path) -> Path:
@@ -138,7 +145,7 @@ def _above_partitions(path: Path) -> Path:
 
 
 def _committed(files: list[SourceFile]) -> list[SourceFile]:
-    """Without the parts that a Spark stream has written and not committed, whose rows it writes again."""
+    """Leave out the parts that a Spark stream has written and not committed, whose rows it writes again."""
     homes = [_above_partitions(file.path) for file in files]
     logs = {home: _committed_names(home / STREAM_LOG) for home in set(homes) if (home / STREAM_LOG).is_dir()}
     kept = [file for file, home in zip(files, homes, strict=True) if home not in logs or file.path.name in logs[home]]
@@ -167,8 +174,8 @@ def _refuse_parts_of_tables(files: Sequence[SourceFile]) -> None:
     # A table's files lie in its folder or in its data folder, or in the partitions below those.
     homes = set(map(_above_partitions, plain))
     for folder in sorted(homes | {home.parent for home in homes if home.name == "data" or len(home.name) == 2}):
-        has_log = any((folder / name).is_dir() for name in (delta.LOG_FOLDER, HUDI_FOLDER))
-        if has_log or (folder / "data" in homes and iceberg.latest_metadata(folder)):
+        has_log = any((folder / name).is_dir() for name in (DELTA_LOG_FOLDER, HUDI_FOLDER))
+        if has_log or (folder / "data" in homes and latest_metadata(folder)):
             raise InputError(
                 f"these files are part of the table {folder}, and some may hold rows that it has deleted. "
                 "Name that folder as the source."
@@ -183,9 +190,9 @@ def _walk(folder: Path, root: Path, may_be_empty: bool = False) -> list[SourceFi
     outputs = {path.parent for path in paths if path.name in (SCRATCH, ENCODER_FILE)}
     if folder in outputs:
         raise InputError(f"{folder} is a dataset or run folder, whole or not, where a table was expected.")
-    lakes = {path.parent for path in paths if path.name in (delta.LOG_FOLDER, HUDI_FOLDER)}
-    metadata = {path.parent for path in paths if iceberg.METADATA_FILE.fullmatch(path.name)}
-    lakes |= {each.parent for each in metadata - {folder} if each.name == iceberg.METADATA_FOLDER}
+    lakes = {path.parent for path in paths if path.name in (DELTA_LOG_FOLDER, HUDI_FOLDER)}
+    metadata = {path.parent for path in paths if ICEBERG_METADATA_FILE.fullmatch(path.name)}
+    lakes |= {each.parent for each in metadata - {folder} if each.name == ICEBERG_METADATA_FOLDER}
     apart = outputs | lakes
     visible = [
         path
@@ -210,7 +217,7 @@ def _describe(path: Path, root: Path) -> list[SourceFile]:
     if not path.is_file():
         raise InputError(f"{path} is not a regular file. A source is read more than once, so save it first.")
     if path.name.endswith(".metadata.json"):
-        return iceberg.iceberg_files(path)
+        return iceberg_files(path)
     facts = path.stat()
     start = read_first_bytes(path) if facts.st_size else b""
     if not start:

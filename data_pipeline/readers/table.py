@@ -17,14 +17,24 @@ from data_pipeline.core.errors import InputError, listing, suggestion, unreadabl
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.core.progress import log, progress_bar
 from data_pipeline.core.warning import warn
-from data_pipeline.readers.cell_warnings import CellWarnings
-from data_pipeline.readers.formats.registry import READERS
+from data_pipeline.readers.formats.columnar import OPENERS, ColumnarReader
+from data_pipeline.readers.formats.file_reader import FileReader
+from data_pipeline.readers.formats.json_lines import JsonLinesReader
+from data_pipeline.readers.formats.workbook import WorkbookReader
 from data_pipeline.readers.layout import Expected
-from data_pipeline.readers.record_batch import Block, RecordBatch
+from data_pipeline.readers.record_batch import Block, CellWarnings, RecordBatch
 from data_pipeline.readers.source_file import FileRange, SourceFile, TableVersion
 from data_pipeline.readers.sources import find_files
+from data_pipeline.readers.text import DelimitedReader
 from data_pipeline.storage.requests import ask_each
 
+READERS: dict[str, type[FileReader]] = {
+    "text": DelimitedReader,
+    "json lines": JsonLinesReader,
+    "workbook": WorkbookReader,
+    **dict.fromkeys(OPENERS, ColumnarReader),
+}
+"""By `SourceFile.kind`."""
 CRITEO_COLUMNS = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27)))
 TOTALS = re.compile(r"(?i)(grand |sub)?totals?:?")
 MOST_JOINED_CELLS = 1 << 21
@@ -87,7 +97,7 @@ class OpenFile:
 
     @property
     def form(self) -> Any:
-        """It is equal for small files that can be read as one, and None for any other."""
+        """A key that is equal for small files that can be read as one, and None for any other."""
         return self.reader.form and (self.reader.form, self.own_names, self.names, self.lacking, self.aliases)
 
     def read_joined(self, files: Sequence["OpenFile"], names: Sequence[str], first_row: int) -> RecordBatch | None:
@@ -97,7 +107,7 @@ class OpenFile:
         return block and self._select([file.source for file in files], block, first_row, places)
 
     def _places(self, names: Sequence[str]) -> dict[str, int | str | None]:
-        """For each column, its position in the file, or the key of its folder, or None if it is lacking."""
+        """Each column's position in the file, or the key of its folder, or None if it is lacking."""
         spellings = {name: None if name in self.lacking else self.find(name) for name in names}
         for spelling in self.reader.unreadable.keys() & spellings.values():
             raise unreadable(self.path, spelling, self.reader.unreadable[spelling])
@@ -190,7 +200,7 @@ class Table:
 
     @property
     def versions(self) -> list[TableVersion]:
-        """Of the lake tables among the sources."""
+        """The versions of the lake tables among the sources."""
         return list(dict.fromkeys(file.source.table for file in self.files if file.source.table))
 
     @cached_property
@@ -280,7 +290,7 @@ def read_splits(
 def read_joining(
     splits: Iterable[FileSplit], names: Sequence[str], advance: Callable[[int], object], warnings: CellWarnings
 ) -> Iterator[RecordBatch]:
-    """As `read_splits`, but small files share their record batches.
+    """Read file splits as `read_splits` does, but let small files share their record batches.
 
     It is not for prediction, where a file's other values can decide how a date is read, and other files' must not.
     """

@@ -11,6 +11,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -19,10 +20,10 @@ import pyarrow.compute as pc
 
 from data_pipeline.core.errors import InputError, damage
 from data_pipeline.core.prefetch import prefetched
-from data_pipeline.readers.cell_warnings import CellWarnings
+from data_pipeline.readers.formats.file_reader import BYTES_OF_A_CELL, FileReader
 from data_pipeline.readers.irregular_rows import IrregularRows
-from data_pipeline.readers.layout import LONGEST_ROW, Layout, as_csv
-from data_pipeline.readers.record_batch import Block
+from data_pipeline.readers.layout import LONGEST_ROW, Expected, Layout, as_csv, find_layout
+from data_pipeline.readers.record_batch import Block, CellWarnings
 from data_pipeline.readers.source_file import COMPRESSIONS, FileRange
 from data_pipeline.storage.locations import open_bytes, read_range
 
@@ -117,7 +118,7 @@ def read_joined(paths: Sequence[Path], layouts: Sequence[Layout], encoding: str)
 
 
 def _raw_blocks(path: Path, encoding: str, within: FileRange | None) -> Iterator[tuple[str | bytes, int]]:
-    """As `_decoded_blocks`. A range that decoding would not change stays bytes."""
+    """The blocks of `_decoded_blocks`, except that a range that decoding would not change stays bytes."""
     if within and codecs.lookup(encoding).name == "utf-8":
         data = read_range(path, within.start, within.stop)
         if data.isascii() and data.endswith(b"\n") and b"\r" not in data and b'"' not in data:
@@ -158,7 +159,7 @@ def _decoded_blocks(
 
 
 def _as_utf8(path: Path, text: str, first_line: int, encoding: str) -> bytes:
-    """With accents composed. Bytes that did not decode are reported here, where their lines are known."""
+    """The text as UTF-8, with accents composed. Bytes that did not decode are reported here, with their lines."""
     text = unicodedata.normalize("NFC", text)
     try:
         return text.encode()
@@ -249,3 +250,22 @@ def _parse_irregular(rows: IrregularRows, layout: Layout) -> Block:
             held = []
     frames.append(pl.DataFrame(held, schema=_schema(layout), orient="row"))
     return Block(pl.concat(frames).to_dict(), {}, np.array(lines, dtype=np.int64))
+
+
+class DelimitedReader(FileReader):
+    def find_columns(self, expected: Expected) -> None:
+        path = self.source.path
+        start = read_start(path, self.options.encoding)
+        self.layout = find_layout(path, start, self.options, expected)
+        self.names = self.layout.names
+        if len(start) < START_CHARACTERS and len(self.layout.separator) == 1:
+            self.form = (self.layout.separator, self.layout.has_header)
+            self.cells = max(start.count("\n") * len(self.names), len(start) // BYTES_OF_A_CELL)
+
+    def blocks(self, wanted: list[int], within: FileRange | None, warnings: CellWarnings) -> Iterator[Block]:
+        assert self.layout is not None
+        return read_text(self.source.path, self.layout, self.options.encoding, within, warnings)
+
+    def joined(self, readers: Sequence[Self], wanted: list[int]) -> Block | None:
+        layouts = [reader.layout for reader in readers if reader.layout]
+        return read_joined([reader.source.path for reader in readers], layouts, self.options.encoding)

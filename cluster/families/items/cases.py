@@ -10,9 +10,8 @@ from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.catalogue import Catalogue
 from data_pipeline.dataset.item_lists import Lists
 from data_pipeline.loading.user_loader import Users
-from data_pipeline.preparation.user_item.cases import coded, negatives_of, with_listed
-from data_pipeline.preparation.user_item.events import read_cases
-from data_pipeline.preparation.user_item.ids import Ids
+from data_pipeline.preparation.user_item.events import Ids, read_cases
+from data_pipeline.preparation.user_item.holdout import coded, negatives_of, with_listed
 
 
 class CaseReader:

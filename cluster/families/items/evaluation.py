@@ -114,7 +114,7 @@ def resample(
     options: EvaluateOptions,
 ) -> Resampled:
     """A user stays within one block. Codes differ between runs, so blocks and digest go by the ids themselves."""
-    from data_pipeline.encoding.extras import text_keys  # it needs Polars, which training does not
+    from data_pipeline.encoding.labels import text_keys  # it needs Polars, which training does not
 
     def keys(ids: pa.ChunkedArray) -> np.ndarray:
         """By code, with a last one for UNKNOWN."""

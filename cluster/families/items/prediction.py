@@ -17,8 +17,7 @@ from data_pipeline.core.warning import warn
 from data_pipeline.dataset.catalogue import Catalogue
 from data_pipeline.dataset.item_lists import UNKNOWN, Lists
 from data_pipeline.encoding.labels import report_left_out
-from data_pipeline.preparation.user_item.events import Log
-from data_pipeline.preparation.user_item.ids import Ids
+from data_pipeline.preparation.user_item.events import Ids, Log
 from data_pipeline.readers.copying import copied
 from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.readers.writing import write_tables

@@ -14,7 +14,7 @@ from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.profiles import Profile
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, MISSING_TEXT, PRINTED_MISSING, RARE, Feature
-from data_pipeline.encoding.kinds.interface import (
+from data_pipeline.encoding.kinds.feature_kind import (
     Coder,
     FeatureKind,
     FeatureStatistics,
@@ -24,11 +24,9 @@ from data_pipeline.encoding.kinds.interface import (
 )
 from data_pipeline.encoding.onnx_graph import INT64, STRING, Graph, OnnxFeature, Value
 from data_pipeline.encoding.values.lists import without_missing
-from data_pipeline.encoding.values.lookalikes import Lookalikes
 from data_pipeline.encoding.values.respelling import note_lost_digits, without_zero_fraction
-from data_pipeline.encoding.values.vocabulary import Vocabulary, in_lower_case
-from data_pipeline.readers.cell_warnings import CellWarnings
-from data_pipeline.readers.record_batch import RecordBatch
+from data_pipeline.encoding.values.vocabulary import Lookalikes, Vocabulary, in_lower_case
+from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
 SHORT_INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,14})(\.0)?")
 AMBIGUOUS = "which could be another spelling of more than one value of training. Write it as training did."

@@ -9,13 +9,22 @@ import polars as pl
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.schema import CALENDAR_FORMS, DAY, Feature
-from data_pipeline.encoding.kinds.interface import Coder, ReadContext, SurveyedColumn
+from data_pipeline.encoding.kinds.feature_kind import Coder, ReadContext, SurveyedColumn
 from data_pipeline.encoding.kinds.number import NumberKind, encode_numbers, number_input
 from data_pipeline.encoding.onnx_graph import Graph, OnnxFeature, Value
+from data_pipeline.encoding.values.column_survey import commonest
 from data_pipeline.encoding.values.notations import read_values
-from data_pipeline.encoding.values.survey import commonest
-from data_pipeline.encoding.values.times import CLOCK, EPOCH, LARGEST_SECONDS, NOTATIONS
-from data_pipeline.encoding.values.zones import UTC_NAMES, from_local, lacks_zone, offsets_of, to_local
+from data_pipeline.encoding.values.times import (
+    CLOCK,
+    EPOCH,
+    LARGEST_SECONDS,
+    NOTATIONS,
+    UTC_NAMES,
+    from_local,
+    lacks_zone,
+    offsets_of,
+    to_local,
+)
 from data_pipeline.readers.record_batch import RecordBatch
 
 DAYS_IN_400_YEARS = 146_097

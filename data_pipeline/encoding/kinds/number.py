@@ -1,5 +1,6 @@
-"""A column of numbers. It gives a standardised number and a code: a common whole number's own, or that of its bin.
+"""Columns of numbers, and of vectors of one length, whose elements are each a number.
 
+A number gives a standardised value and a code: a common whole number's own, or that of its bin.
 Under `--protocol bars` it gives only a code, for its bucket by the BARS benchmark's formula.
 """
 
@@ -15,8 +16,8 @@ import polars as pl
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.profiles import Profile
-from data_pipeline.dataset.schema import DAY, FIRST_VALUE, LIMIT, MISSING, RARE, Feature, Form, Scale
-from data_pipeline.encoding.kinds.interface import (
+from data_pipeline.dataset.schema import DAY, FIRST_VALUE, LIMIT, LONGEST_VECTOR, MISSING, RARE, Feature, Form, Scale
+from data_pipeline.encoding.kinds.feature_kind import (
     Coder,
     FeatureKind,
     FeatureStatistics,
@@ -25,14 +26,13 @@ from data_pipeline.encoding.kinds.interface import (
     SurveyedColumn,
 )
 from data_pipeline.encoding.onnx_graph import DOUBLE, INT64, Graph, OnnxFeature, Value
-from data_pipeline.encoding.values.amounts import WITH_DECIMAL_POINT
-from data_pipeline.encoding.values.lookup import Lookup
-from data_pipeline.encoding.values.notations import NUMBERS, read_values
-from data_pipeline.encoding.values.quantities import COMMON_COUNT, behaves_like_ids, fit_edges, fit_scale
+from data_pipeline.encoding.values.binning import COMMON_COUNT, behaves_like_ids, fit_edges, fit_scale
+from data_pipeline.encoding.values.column_survey import commonest
+from data_pipeline.encoding.values.lists import split_vectors, without_missing
+from data_pipeline.encoding.values.notations import NUMBERS, WITH_DECIMAL_POINT, read_values
 from data_pipeline.encoding.values.respelling import EXACT_BELOW, as_flags, note_lost_digits
-from data_pipeline.encoding.values.survey import commonest
-from data_pipeline.readers.cell_warnings import CellWarnings
-from data_pipeline.readers.record_batch import RecordBatch
+from data_pipeline.encoding.values.vocabulary import Lookup
+from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
 STRAY_SHARE = 0.001
 INFINITE = "an infinite value, which is taken as the column's extreme."
@@ -111,7 +111,7 @@ class NumberKind(FeatureKind):
 
 
 def _with_flags_as_digits(batch: RecordBatch, column: str, missing: tuple[str, ...]) -> RecordBatch:
-    """For a column that held only 0 and 1 in training, which another program may spell as true and false."""
+    """Read true and false as digits, in a column that held only 0 and 1 in training."""
     text = batch.columns[column]
     if text.dtype != pl.String or text.cast(pl.Float64, strict=False).null_count() == text.null_count():
         return batch
@@ -205,3 +205,38 @@ def _onnx_standardised(value: Value, scale: Scale) -> Value:
         size = shifted.apply("Abs").apply("Min", 1e150)
         shifted = shifted.apply("Sign") * (size + (size * size + 1.0).apply("Sqrt")).apply("Log")
     return ((shifted - float(scale.mean)) / float(scale.deviation)).apply("Clip", -LIMIT, LIMIT)
+
+
+class VectorKind(NumberKind):
+    """Takes lists of floats that all have one length. Lists of whole numbers are ids, unless `--numeric` says not."""
+
+    forms = ("element",)
+
+    def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
+        name = column.name
+        lists = column.survey.lists
+        length = lists.vector_length
+        if length is None or not (column.is_forced or lists.has_fractions):
+            return None
+        if length > LONGEST_VECTOR:
+            raise InputError(
+                f"column {name!r} holds vectors of {length:,} numbers; the limit is {LONGEST_VECTOR:,}. Use --ignore."
+            )
+        return [Feature(f"{name}[{position}]", name, "element", position=position) for position in range(length)]
+
+    def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
+        name = features[0].column
+        elements, lengths, is_other = split_vectors(without_missing(batch.text(name), context.missing))
+        is_wrong = is_other | ~np.isin(lengths, (0, len(features)))
+        if is_wrong.any():
+            cell = batch.describe_cell(name, pl.Series(is_wrong))
+            raise InputError(f"{cell}, which is not a vector of {len(features)} numbers, as those of training were.")
+        vectors = np.full((len(features), len(lengths)), np.nan)
+        vectors[:, lengths > 0] = elements.reshape(-1, len(features)).T
+        for feature in features:
+            yield pl.Series(vectors[feature.position], nan_to_null=True)
+
+    def to_onnx(self, graph: Graph, coder: Coder) -> OnnxFeature:
+        length = sum(feature.column == coder.column for feature in graph.schema.features)
+        vectors = graph.input(coder.column, DOUBLE, "a vector of numbers; NaN if missing", length)
+        return encode_numbers(vectors.apply("Gather", coder.feature.position, axis=1), coder)

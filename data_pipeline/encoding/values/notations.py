@@ -1,4 +1,4 @@
-"""Numbers and dates as people write them. Each has two conventions, and some values are valid in both."""
+"""Numbers, amounts and dates as people write them. Each has two conventions, and some values are valid in both."""
 
 import re
 from collections.abc import Callable
@@ -10,9 +10,35 @@ import polars as pl
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import ReadOptions, flag
 from data_pipeline.dataset.schema import MISSING_NUMBERS
-from data_pipeline.encoding.values.amounts import units_of, without_units
-from data_pipeline.readers.cell_warnings import CellWarnings
-from data_pipeline.readers.record_batch import RecordBatch
+from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
+
+CURRENCY = (
+    r"[A-Z]{0,2}\$|[€£¥¢₹₩₽₺₪₫₱₦₴฿]|kr\.?|Rs\.?|zł|Kč"
+    "|USD|EUR|GBP|JPY|CNY|INR|CHF|CAD|AUD|NZD|SGD|HKD|BRL|MXN|SEK|NOK|DKK|PLN|CZK|RUB|TRY|KRW|ZAR"
+)
+BEFORE = rf"^([-+(]?)({CURRENCY})\s*([-+(]?[0-9.,].*)$"
+AFTER = rf"^(.*[0-9.,])\s*({CURRENCY}|%)(\)?)$"
+"""The unit is the second group of both, and the other two groups are the number."""
+ACCOUNTING_ZERO = rf"^(?:(?:{CURRENCY})\s*-|-\s*(?:{CURRENCY}))$"
+"""Spreadsheets show an amount of nothing as a dash."""
+IN_BRACKETS = r"^\([0-9][0-9.,]*\)$"
+WITH_DECIMAL_POINT = ("$", "£", "¥", "₹", "Rs", "Rs.", "USD", "GBP", "JPY", "CNY", "INR")
+"""Beside these, 1,234 is more than a thousand."""
+
+
+def units_of(text: pl.Series) -> pl.Series:
+    """Each cell's currency or percent sign, or null."""
+    return text.str.extract(BEFORE, 2).fill_null(text.str.extract(AFTER, 2))
+
+
+def without_units(text: pl.Series) -> tuple[pl.Series, pl.Series | float]:
+    """The bare numbers, and what to divide each by. An amount in brackets is negative."""
+    has_unit = text.str.contains(f"{BEFORE}|{AFTER}|{ACCOUNTING_ZERO}|{IN_BRACKETS}").fill_null(False)
+    if not has_unit.any():
+        return text, 1.0
+    bare = text.str.replace(BEFORE, "${1}${3}").zip_with(text.str.contains(BEFORE), text.str.replace(AFTER, "${1}${3}"))
+    signed = bare.str.replace(r"^\((.*)\)$", "-${1}").str.replace(ACCOUNTING_ZERO, "0")
+    return signed.zip_with(has_unit, text), 1 + 99 * text.str.contains("%", literal=True).cast(pl.Float64)
 
 
 @dataclass(frozen=True)
@@ -50,7 +76,7 @@ def _parse_with_mark(text: pl.Series, decimal_mark: str, thousands_mark: str) ->
 
 
 def _parse_numbers(text: pl.Series) -> tuple[pl.Series, pl.Series]:
-    """With a decimal point, and with a decimal comma. Where the mark cannot matter, both are one object."""
+    """Read numbers with a decimal point and a decimal comma. Where the mark cannot matter, both are one object."""
     integers = text.cast(pl.Int64, strict=False)
     if integers.null_count() == text.null_count():
         plain = integers.cast(pl.Float64)

@@ -4,8 +4,7 @@ import numpy as np
 import polars as pl
 
 from data_pipeline.dataset.schema import FLAGS
-from data_pipeline.readers.cell_warnings import CellWarnings
-from data_pipeline.readers.record_batch import RecordBatch
+from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
 INTEGER = r"^-?[0-9]+$"
 ZERO_FRACTION = r"^(-?[0-9]+)\.0+$"
@@ -22,7 +21,7 @@ SPREADSHEET_ROUNDS_FROM = 1e11
 
 
 def mask(condition: pl.Series) -> np.ndarray:
-    """With false for null."""
+    """The condition as an array, with false for null."""
     return condition.fill_null(False).to_numpy()
 
 
@@ -59,6 +58,6 @@ def has_lost_digits(column: pl.Series) -> np.ndarray:
 
 
 def note_lost_digits(batch: RecordBatch, column: str, warnings: CellWarnings) -> None:
-    """For a column of ids."""
+    """Note the cells of a column of ids that a float has rounded."""
     remark = "a float that has lost digits of the id, so neighbouring ids are merged. Save ids as text or as integers."
     warnings.add(batch, column, has_lost_digits(batch.columns[column]), remark)

@@ -1,10 +1,15 @@
-"""Times that are not written as dates: counts since 1970, packed digits and times of day. And the zones of dates."""
+"""Times that are not written as dates (counts since 1970, packed digits, times of day), and time zones."""
 
 import re
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from datetime import datetime, tzinfo
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import polars as pl
@@ -12,6 +17,7 @@ import polars as pl
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.schema import DAY
 from data_pipeline.encoding.values.notations import DATES, Notation
+from data_pipeline.readers.record_batch import RecordBatch
 
 EPOCH = "epoch"
 CLOCK = "clock"
@@ -33,6 +39,10 @@ OTHER_WORDS = re.compile(
     r"|size|bytes|population|duration|elapsed"
 )
 """Words of a column's name that speak for a time, and against one."""
+OFFSET = r"(?::\d\d|[-T_ ]\d{6})(?:\.\d+)? ?(Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)(?:\[[\w/+-]+\]| UTC)?$"
+UTC_NAMES = (None, "UTC", "+00:00")
+TABLED_YEARS = (1900, 2200)
+"""Outside these years a zone keeps the offset that it has at their ends."""
 
 
 def _epoch_seconds(counts: pl.Series) -> pl.Series:
@@ -60,7 +70,7 @@ def _numbers_or_dates(to_seconds: Callable[[pl.Series], pl.Series], text: pl.Ser
 
 
 def _parse_clock(text: pl.Series) -> tuple[pl.Series, pl.Series]:
-    """As that time on the first day of 1970."""
+    """Read a time of day as that time on the first day of 1970."""
     is_clock = text.str.contains(r"^\d\d?:\d\d").fill_null(False)
     seconds, _ = DATES.parse(("1970-01-01 " + text).set(~is_clock, None))
     return seconds, seconds
@@ -96,7 +106,7 @@ class DigitSurvey:
         return self.largest >= 0
 
     def add(self, numbers: pl.Series) -> None:
-        """numbers: Float64, without nulls."""
+        """Take in some numbers, which are Float64 without nulls."""
         values = numbers.to_numpy()
         if not len(values):
             return
@@ -160,3 +170,60 @@ def _fits(pattern: str, numbers: pl.Series, low: float, high: float) -> bool:
 def words_of(name: str) -> list[str]:
     """The words of a column's name, in lower case."""
     return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+class Offsets(NamedTuple):
+    """A zone's offsets from UTC. Both arrays are in seconds."""
+
+    changes: np.ndarray
+    """The moments at which the clocks change, since 1970."""
+    offsets: np.ndarray
+    """Before the first change, and after each."""
+
+
+@cache
+def offsets_of(zone: str) -> Offsets:
+    """The offsets of a zone such as Europe/Paris or +05:30. Arrow's own tables end in 2037."""
+    clocks: tzinfo | None = datetime.strptime(zone, "%z").tzinfo if zone[0] in "+-" else ZoneInfo(zone)
+
+    def offset(moment: int) -> float:
+        ahead = datetime.fromtimestamp(moment, clocks).utcoffset()
+        return ahead.total_seconds() if ahead else 0.0
+
+    def first_change(start: int, stop: int) -> int:
+        return start + bisect_left(range(start, stop), True, key=lambda moment: offset(moment) != offset(start))
+
+    first, last = (int((year - 1970) * YEAR) for year in TABLED_YEARS)
+    weeks = pairwise(range(first, last, 7 * DAY))
+    changes = [first_change(start, stop) for start, stop in weeks if offset(start) != offset(stop)]
+    return Offsets(np.array(changes, float), np.array([offset(moment) for moment in (first, *changes)]))
+
+
+def to_local(seconds: pl.Series, zone: str) -> pl.Series:
+    """Seconds since 1970 on the clocks of a zone, from those of UTC."""
+    changes, offsets = offsets_of(zone)
+    return seconds + pl.Series(offsets[np.searchsorted(changes, seconds.to_numpy(), side="right")])
+
+
+def from_local(seconds: pl.Series, zone: str) -> pl.Series:
+    """The inverse of `to_local`. An hour that came twice, or never, is taken by the offset before the change."""
+    changes, offsets = offsets_of(zone)
+    local_changes = changes + np.maximum(offsets[:-1], offsets[1:])
+    return seconds - pl.Series(offsets[np.searchsorted(local_changes, seconds.to_numpy(), side="right")])
+
+
+def count_offsets(batch: RecordBatch, name: str) -> Counter[str]:
+    """The rows of a column of dates that have each offset, which is spelt as +05:30."""
+    offsets = pl.DataFrame({"offset": batch.columns[name].str.extract(OFFSET), "rows": batch.counts(name)})
+    rows = Counter[str]()
+    for offset, count in offsets.drop_nulls().group_by("offset").sum().iter_rows():
+        digits = offset.replace(":", "").ljust(5, "0") if offset[0] in "+-" else "+0000"
+        rows[f"{digits[:3]}:{digits[3:]}"] += count
+    return rows
+
+
+def lacks_zone(cells: pl.Series, notation: str | None) -> pl.Series:
+    """Whether each cell is a local time. A count since 1970 is the same moment everywhere."""
+    text = cells.cast(pl.String)
+    is_count = text.cast(pl.Float64, strict=False).is_not_null() & (notation == EPOCH)
+    return (~text.str.contains(OFFSET) & ~is_count).fill_null(False)

@@ -1,4 +1,4 @@
-"""Find values among those of training, also in a spelling that another program gave them."""
+"""Find values among those of training, also in a spelling that another program or a typist gave them."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from data_pipeline.core.warning import warn
-from data_pipeline.encoding.values.lookup import Lookup
+from data_pipeline.dataset.schema import FIRST_VALUE, MISSING
 from data_pipeline.encoding.values.respelling import (
     INTEGER,
     NUMBER_OR_MOMENT,
@@ -19,11 +19,60 @@ from data_pipeline.encoding.values.respelling import (
     plain_spelling,
     without_zero_fraction,
 )
+from data_pipeline.readers.record_batch import CellWarning, CellWarnings, RecordBatch
 
 UNKNOWN = -1
 SEVERAL = -2
 MOST_VALUES_OF_A_FLAG = 3
 """True, false and one more, such as 'unknown'."""
+KIND = "lookalike"
+MAX_COMPARED_VALUES = 1000
+"""A column with more holds ids, among which such pairs come by chance."""
+
+
+def _keys(values: pl.Series) -> np.ndarray:
+    return values.hash().to_numpy()
+
+
+class Lookup:
+    """A hash table that is searched for many values at once: the sorted hashes, with an index by their top bits."""
+
+    def __init__(self, known: pl.Series) -> None:
+        keys = _keys(known)
+        self.known = known
+        self.order = np.argsort(keys).astype(np.int32)
+        self.keys = np.append(keys[self.order], ~np.uint64(0))  # the largest key ends every search
+        self.shift = 63 - len(keys).bit_length()
+        sizes = np.bincount((keys >> self.shift).astype(np.intp), minlength=1 << (64 - self.shift))
+        self.starts = (sizes.cumsum() - sizes).astype(np.int32)
+        """Where the keys with each value of the top bits start."""
+
+    def _search(self, keys: np.ndarray) -> np.ndarray:
+        """Find each key's slot, faster than `searchsorted`, which takes a step for each bit of the size."""
+        slots = self.starts.take((keys >> self.shift).view(np.int64))
+        behind = np.flatnonzero(self.keys.take(slots) < keys)
+        while len(behind):
+            slots[behind] += 1
+            behind = behind[self.keys.take(slots[behind]) < keys[behind]]
+        return slots
+
+    def _holds(self, slots: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        return (self.keys.take(slots) == keys) & (slots < len(self.order))
+
+    def __call__(self, values: pl.Series) -> np.ndarray:
+        """Each value's position among the known ones, or -1."""
+        keys = _keys(values)
+        slots = self._search(keys)
+        positions = np.full(len(values), -1, np.int32)
+        pending = np.flatnonzero(self._holds(slots, keys))
+        while len(pending):  # again only for texts that share a hash
+            candidates = self.order.take(slots[pending])
+            is_same = self.known.gather(candidates).eq_missing(values.gather(pending)).to_numpy()
+            positions[pending] = np.where(is_same, candidates, -1)
+            pending = pending[~is_same]
+            slots[pending] += 1
+            pending = pending[self._holds(slots[pending], keys[pending])]
+        return positions
 
 
 def in_lower_case(text: pl.Series) -> pl.Series:
@@ -31,7 +80,7 @@ def in_lower_case(text: pl.Series) -> pl.Series:
 
 
 class _Index:
-    """From keys to positions. A key that several positions share gives SEVERAL."""
+    """Maps keys to positions. A key that several positions share gives SEVERAL."""
 
     def __init__(self, keys: pl.Series, positions: np.ndarray) -> None:
         first = keys.is_first_distinct()
@@ -49,7 +98,7 @@ class Vocabulary:
     """The known texts of one column. Another spelling matches only where it can mean no more than one of them."""
 
     def __init__(self, known: pl.Series, folded: Callable[[pl.Series], pl.Series] = in_lower_case) -> None:
-        """folded: gives what the spellings of one value in different letter cases share."""
+        """`folded` gives what the spellings of one value in different letter cases share."""
         self.known = known
         self.folded = folded
         self.exact = Lookup(known)
@@ -82,7 +131,7 @@ class Vocabulary:
 
     @cached_property
     def _other_cases(self) -> _Index:
-        """By their folded spellings, the known values that are not written so."""
+        """An index, by folded spelling, of the known values that are not written so."""
         keys = self.folded(self.known)
         differs = keys != self.known
         return _Index(keys.filter(differs), np.flatnonzero(differs))
@@ -102,7 +151,7 @@ class Vocabulary:
 
     @cached_property
     def flags(self) -> dict[str, int]:
-        """For a column of true and false, the positions of '1' and '0' as `as_flags` gives them. Otherwise empty."""
+        """The positions of '1' and '0', as `as_flags` gives them, if the column is of true and false."""
         if len(self.known) > MOST_VALUES_OF_A_FLAG:
             return {}
         flags = as_flags(self.known)
@@ -114,7 +163,7 @@ class Vocabulary:
 
     @cached_property
     def _other_spellings(self) -> _Index:
-        """By their plain spellings, the known values that are not written so."""
+        """An index, by plain spelling, of the known values that are not written so."""
         known = self.known
         positions = np.flatnonzero(mask(known.str.contains(NUMBER_OR_MOMENT) & ~known.str.contains(PLAIN_INTEGER)))
         keys = plain_spelling(known.gather(positions))
@@ -143,3 +192,40 @@ class Vocabulary:
                 "If they are one, spell them alike.",
                 column,
             )
+
+
+def _normalised(values: pl.Series) -> pl.Series:
+    return values.str.normalize("NFKC").str.to_lowercase().str.strip_chars_end(".")
+
+
+class Lookalikes:
+    """Notes the first value of a column that looks like another of its categories."""
+
+    def __init__(self, column: str, known: pl.Series) -> None:
+        """The known values are those that have codes of their own, commonest first."""
+        self.column = column
+        self.known = known
+
+    @cached_property
+    def _known_normalised(self) -> pl.Series:
+        return _normalised(self.known)
+
+    @cached_property
+    def _usual_codes(self) -> np.ndarray:
+        """The code for missing, and that of the commonest in each set of lookalikes."""
+        commonest = self._known_normalised.is_first_distinct().arg_true().to_numpy()
+        return np.r_[MISSING, FIRST_VALUE + commonest]
+
+    def note(self, batch: RecordBatch, values: pl.Series, codes: np.ndarray, warnings: CellWarnings) -> None:
+        if (self.column, KIND) in warnings.found or not 0 < len(self.known) <= MAX_COMPARED_VALUES:
+            return
+        is_usual = np.isin(codes, self._usual_codes, kind="table")
+        if is_usual.all():
+            return
+        others = values.filter(pl.Series(~is_usual)).unique(maintain_order=True)
+        alike = others.filter(_normalised(others).is_in(self._known_normalised.implode()))
+        if len(alike):
+            usual = self.known.filter(self._known_normalised == _normalised(alike)[0])[0]
+            cell = batch.describe_cell(self.column, values == alike[0])
+            message = f"{cell}, which counts as another category than {usual!r}. If they are one, spell them alike."
+            warnings.note(CellWarning(self.column, KIND, message, 0))

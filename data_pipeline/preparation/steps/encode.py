@@ -1,23 +1,24 @@
-"""Encode every row, and spill it under the key of the shard that it will end in."""
+"""Encode every row and spill it by its shard, shuffle and write each shard, and warn of what the dataset shows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from data_pipeline.core.randomness import uniform
-from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.folder import SPLITS, Dataset, Rows, Shard
 from data_pipeline.encoding.encoder import Encoder
-from data_pipeline.encoding.extras import encode_groups
-from data_pipeline.encoding.outliers import Extremes
+from data_pipeline.encoding.labels import encode_groups
 from data_pipeline.encoding.seen_rows import SeenRows, row_hashes, sample_size
+from data_pipeline.encoding.target_survey import Extremes
 from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal
-from data_pipeline.preparation.shards import Scatterer
-from data_pipeline.preparation.steps.split import PlannedInput
-from data_pipeline.readers.cell_warnings import CellWarnings
+from data_pipeline.preparation.leakage import warn_of_leaks
+from data_pipeline.preparation.shards import Scatterer, gather_shard, shard_of, write_shard
+from data_pipeline.preparation.steps.split_plan import PlannedInput
+from data_pipeline.readers.record_batch import CellWarnings
 from data_pipeline.storage.locations import location
 from data_pipeline.storage.spills import ByteRange, SpillWriter, by_key
 
@@ -34,7 +35,7 @@ class Encoded:
 
 
 def encode_rows(job: Job, journal: Journal, planned: list[PlannedInput], split_rows: np.ndarray) -> Encoded:
-    """split_rows: (tasks, splits), the rows that each task gives to each split."""
+    """Encode and spill every row. `split_rows`, (tasks, splits), are the rows that each task gives to each split."""
     totals = split_rows.sum(axis=0).tolist()
     rows_before = (split_rows.cumsum(axis=0) - split_rows).tolist()
     tasks = [partial(_encode_task, each, totals, before) for each, before in zip(planned, rows_before, strict=True)]
@@ -56,7 +57,7 @@ def encode_rows(job: Job, journal: Journal, planned: list[PlannedInput], split_r
 def _encode_task(
     planned: PlannedInput, totals: Sequence[int], rows_before: Sequence[int], advance: Advance
 ) -> dict[str, Any]:
-    """totals: the rows of each split. rows_before: how many of those precede this task's."""
+    """Encode one task's rows. `totals` are the rows of each split, and `rows_before` those that precede this task's."""
     job = planned.job
     encoder = load_encoder(str(job.out), job.identity)
     writer = SpillWriter(job.scratch, f"rows-{planned.kept.number}")
@@ -83,5 +84,31 @@ def _encode_task(
 
 @lru_cache(maxsize=1)
 def load_encoder(folder: str, identity: str) -> Encoder:
-    """Once for each process, however many tasks it gets. identity: keeps preparations in one folder apart."""
+    """Load the encoder once for each process. The identity keeps preparations in one folder apart."""
     return Encoder.load(location(folder))
+
+
+def shuffle_into_shards(job: Job, journal: Journal, spilled: dict[int, list[ByteRange]]) -> dict[str, list[Shard]]:
+    """Shuffle and write the rows that were spilled under each shard's key. Returns the shards of each split."""
+    tasks = [partial(_shard_task, job, key, ranges) for key, ranges in spilled.items()]
+    sizes = [sum(stop - start for _, start, stop in ranges) for ranges in spilled.values()]
+    shards: dict[str, list[Shard]] = {split: [] for split in SPLITS}
+    for key, result in zip(spilled, journal.run("shuffle", tasks, sizes), strict=True):
+        split, _ = shard_of(key)
+        shards[split].append(Shard(**result))
+    return shards
+
+
+def _shard_task(job: Job, key: int, ranges: Sequence[ByteRange], advance: Advance) -> dict[str, Any]:
+    split, number = shard_of(key)
+    return asdict(write_shard(job.out, split, number, gather_shard(job.scratch, ranges)))
+
+
+def review_dataset(job: Job, encoded: Encoded) -> None:
+    encoder = load_encoder(str(job.out), job.identity)
+    training = Dataset(job.out).map("train", 0)
+    encoded.warnings.report()
+    for coder in encoder.coders:
+        coder.review()
+    encoded.extremes.report(float(np.median(training.target)))
+    warn_of_leaks(encoder.schema, training)

@@ -1,36 +1,98 @@
-"""Read every row once: count the rows, and decide what each column holds. Later steps read the kept record batches."""
+"""Cut the files into file splits, and read every row once: count the rows, and decide what each column holds.
+
+The record batches are kept on disk for the later steps, so that a source is parsed once.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypedDict
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
 
 from data_pipeline.core.errors import InputError, UnreadableColumn
 from data_pipeline.core.prefetch import prefetched
 from data_pipeline.core.progress import log
 from data_pipeline.dataset.schema import CALENDAR_FORMS, HIVE_MISSING, Feature, Schema
-from data_pipeline.encoding.kinds.registry import infer_features, needs_survey
+from data_pipeline.encoding.kinds.kind_registry import infer_features, needs_survey
 from data_pipeline.encoding.labels import labelled, report_left_out
 from data_pipeline.encoding.target_survey import MOST_SPELLINGS, TargetSurvey
-from data_pipeline.encoding.values.survey import ColumnSurvey, conventions_of
-from data_pipeline.preparation.checks.file_styles import Difference, FileStyles
-from data_pipeline.preparation.continuation import continued_features, continued_target
+from data_pipeline.encoding.values.column_survey import ColumnSurvey, conventions_of
+from data_pipeline.preparation.file_styles import Difference, FileStyles
 from data_pipeline.preparation.inputs import Inputs, Job
 from data_pipeline.preparation.journal import Advance, Journal
-from data_pipeline.preparation.kept_batches import KeptBatch, KeptInput, keep_batch
 from data_pipeline.preparation.roles import MOST_COLUMNS
 from data_pipeline.preparation.splitters import TRAIN
-from data_pipeline.preparation.steps.scan import TaskInput, cut_into_tasks
-from data_pipeline.readers.cell_warnings import CellWarnings
-from data_pipeline.readers.record_batch import RecordBatch
-from data_pipeline.readers.table import read_joining
+from data_pipeline.preparation.warm_start import continued_features, continued_target
+from data_pipeline.readers.file_splits import cut_files, group_splits
+from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
+from data_pipeline.readers.source_file import SourceFile
+from data_pipeline.readers.table import FileSplit, read_joining
 from data_pipeline.readers.text import CutInQuotes
-from data_pipeline.storage.spills import SpillWriter
+from data_pipeline.storage.locations import remove
+from data_pipeline.storage.spills import ByteRange, SpillWriter, read_spilled
 
 LEAST_BYTES_OF_A_CELL = 4
 """A task that reads more cells than a file split of such ones holds, as of a compressed file, leaves several parts."""
+KeptBatch = tuple[int, ByteRange, ByteRange]
+"""The index of a batch's first file, where its entries lie, and where all lies that has a value for each row."""
+
+
+@dataclass(frozen=True)
+class TaskInput:
+    """What one task reads: a file split of a large file, or several small files."""
+
+    number: int
+    table: int
+    """Its table's key in `Inputs.tables`."""
+    file_splits: Sequence[FileSplit]
+
+    @property
+    def files(self) -> list[SourceFile]:
+        return [split.file.source for split in self.file_splits]
+
+    @property
+    def bytes(self) -> int:
+        return sum(split.bytes for split in self.file_splits)
+
+
+@dataclass(frozen=True)
+class KeptInput:
+    """The labelled rows that one task of the survey has read, or a part of them."""
+
+    folder: Path
+    number: int
+    table: int
+    """Its table's key in `Inputs.tables`."""
+    files: Sequence[SourceFile]
+    bytes: int
+    """In the source, for progress bars."""
+    first_row: int
+    """The number in its table of the first row that the task has read."""
+    first_position: int
+    """How many labelled rows of its table precede these."""
+    labelled_rows: int
+    batches: Sequence[KeptBatch]
+
+    def read(self, advance: Advance) -> Iterator[RecordBatch]:
+        for file_index, entries_range, by_row_range in self.batches:
+            entries, by_row = read_spilled(self.folder, [entries_range, by_row_range])
+            lists = zip(entries.column_names, entries.columns, strict=True)
+            columns = {name: pl.Series(column.chunk(0).values) for name, column in lists}
+            file_of_row, lines, rows, *index_arrays = map(np.asarray, by_row.columns)
+            indices = dict(zip(by_row.column_names[3:], index_arrays, strict=True))
+            files = self.files[file_index : file_index + int(file_of_row[-1]) + 1]
+            yield RecordBatch(files, columns, lines, rows + self.first_row, indices, file_of_row)
+            advance(self.bytes // len(self.batches))
+
+    def remove(self) -> None:
+        for _, (file_name, _, _), _ in self.batches:
+            remove(self.folder / file_name)
 
 
 @dataclass(frozen=True)
@@ -82,6 +144,21 @@ def survey_table(job: Job, journal: Journal, inputs: Inputs) -> Survey:
             read_whole.add(str(error))
 
 
+def cut_into_tasks(job: Job, journal: Journal, inputs: Inputs, read_whole: Collection[str]) -> list[TaskInput]:
+    """What each task reads, in the order of the rows. The files whose paths are in `read_whole` are not cut."""
+    split_bytes = int(job.options.part_megabytes * 1e6)
+    files = [(key, file) for key, table in inputs.tables.items() for file in table.files]
+    # These tasks do not depend on `read_whole`, so a second call finds their results in the journal.
+    cuts = cut_files([file for _, file in files], split_bytes, partial(journal.run, "scan"))
+
+    file_splits: dict[int, list[FileSplit]] = {key: [] for key in inputs.tables}
+    for (key, file), splits in zip(files, cuts, strict=True):
+        file_splits[key] += [FileSplit.whole(file)] if str(file.path) in read_whole else splits
+
+    groups = [(key, group) for key, splits in file_splits.items() for group in group_splits(splits, split_bytes)]
+    return [TaskInput(number, key, group) for number, (key, group) in enumerate(groups)]
+
+
 def _survey(job: Job, journal: Journal, activity: str, inputs: Inputs, task_inputs: list[TaskInput]) -> Survey:
     several_files = len(inputs.main.files) > 1
     reads_ahead = len(task_inputs) == 1  # otherwise the tasks themselves fill the cores
@@ -113,9 +190,8 @@ def _survey(job: Job, journal: Journal, activity: str, inputs: Inputs, task_inpu
             )
             labelled_rows[task_input.table] += part["labelled_rows"]
             label_counts.append(part["label_counts"])
-        table_rows[task_input.table] += sum(part["labelled_rows"] for part in parts) + sum(
-            findings["left_out"].values()
-        )
+        table_rows[task_input.table] += sum(part["labelled_rows"] for part in parts)
+        table_rows[task_input.table] += sum(findings["left_out"].values())
 
     for key, table in inputs.tables.items():
         if not labelled_rows[key]:
@@ -239,3 +315,16 @@ class _Observations:
     def differences(self) -> dict[str, Difference]:
         found = {name: styles.difference() for name, styles in self.styles.items()}
         return {name: difference for name, difference in found.items() if difference}
+
+
+def keep_batch(batch: RecordBatch, files: Sequence[SourceFile], writer: SpillWriter) -> KeptBatch:
+    # Columns differ in their number of entries, so each is stored as one list, in a table of one row.
+    arrays = [column.to_arrow(compat_level=pl.CompatLevel.oldest()) for column in batch.columns.values()]
+    lists = [pa.LargeListArray.from_arrays([0, len(array)], array) for array in arrays]
+    entries = pa.table(lists, names=list(batch.columns))
+    file_of_row = batch.file_indices().astype(np.min_scalar_type(len(batch.files)))
+    of_rows = [file_of_row, batch.lines, batch.rows, *batch.indices.values()]
+    by_row = pa.table(of_rows, names=["", "", "", *batch.indices])
+    writer.write(enumerate([entries, by_row]))
+    (_, entries_range), (_, by_row_range) = writer.written[-2:]
+    return files.index(batch.files[0]), entries_range, by_row_range

@@ -20,7 +20,7 @@ PAIRS_AT_ONCE = 1 << 23
 
 
 def nearest_items(shards: Iterable[Lists], items: int) -> tuple[Lists, Lists]:
-    """By n_ij / (sqrt(n_i n_j) + SHRINK), nearest first; and the shared users n_ij. shards: training histories."""
+    """Each item's nearest in the training shards by n_ij / (sqrt(n_i n_j) + SHRINK), and their shared users n_ij."""
     choices = _choice_matrix(shards, items)
     by_item = choices.T.tocsr()
     root_counts = np.sqrt(np.diff(by_item.indptr), dtype=np.float32)

@@ -1,21 +1,25 @@
-"""Read the users, items and times of a log, and files of held-out items and their negatives."""
+"""Read the users, items and times of a log, and give the users and items their codes."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions, ReadOptions
 from data_pipeline.core.progress import log
-from data_pipeline.encoding.labels import report_left_out
+from data_pipeline.core.randomness import permutation
+from data_pipeline.encoding.labels import report_left_out, without_incomplete_rows
+from data_pipeline.encoding.values.column_survey import ColumnSurvey, ParseTally
 from data_pipeline.encoding.values.respelling import note_lost_digits
-from data_pipeline.preparation.user_item.ids import Ids
+from data_pipeline.encoding.values.vocabulary import Vocabulary
+from data_pipeline.preparation.file_styles import FileStyles, unified
 from data_pipeline.readers.layout import MOVIELENS_SEPARATOR, Expected
 from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.readers.sources import find_files, refuse_repeats
@@ -28,6 +32,19 @@ TITLES = ("title", "name")
 CASE = r"^\(\s*([^,]+?)\s*,\s*(.+?)\s*\)$"
 """The first field of a line of listed negatives, as He et al. (2017) write them: (user,item)."""
 STARTS_WITH_CASE = re.compile(r"\s*\([^,()\n]+,[^()\n]+\)\s")
+MOST_IDS = {"users": 20_000_000, "items": 1_000_000}
+
+
+class Ids(Vocabulary):
+    """An id's code is its position among the known ones."""
+
+    def __init__(self, known: pa.ChunkedArray | pl.Series) -> None:
+        super().__init__(pl.Series(known).cast(pl.String))
+
+    def codes(self, ids: pl.Series) -> np.ndarray:
+        """UNKNOWN for an id that the log does not have."""
+        positions, _ = self.match(ids.cast(pl.String))
+        return positions.astype(np.int64)
 
 
 def _is_position(name: str) -> bool:
@@ -57,7 +74,7 @@ class Log:
     def __init__(
         self, sources: Sequence[str | Path], options: ReadOptions, names: Sequence[str], known: Sequence[str] = ()
     ) -> None:
-        """names: the columns of the user, the item and any time. known: as in `column_of`."""
+        """`names` are the columns of the user, the item and any time, and `known` is as in `column_of`."""
         self.options = options
         self.names = list(names)
         self.known = known
@@ -74,7 +91,7 @@ class Log:
         return False
 
     def record_batches(self, activity: str, more: Sequence[str] = ()) -> Iterator[RecordBatch]:
-        """With an entry for each row. more: columns to read besides the log's own."""
+        """Read the log's own columns and some `more`, with an entry for each row."""
         names = list(dict.fromkeys([*self.names, *more]))
         for file in self.table.files:
             file.aliases = {name: column_of(file, name, self.known) for name in names}
@@ -86,26 +103,17 @@ class Log:
     def events(
         self, activity: str, missing: Sequence[str], left_out: Counter[str], required: int = 2
     ) -> Iterator[RecordBatch]:
-        """Without empty rows. One that lacks a user or an item is an error, unless the user drops those.
+        """Read the rows that are not empty. One that lacks a user or an item is an error, unless the user drops those.
 
         required: 1 if only the user has to be there.
         """
         spellings_of_missing = [*missing, *self.options.missing]
         for batch in self.record_batches(activity):
-            ids = [batch.text(name) for name in self.names[:required]]
-            is_missing = np.array([(text.is_null() | text.is_in(spellings_of_missing)).to_numpy() for text in ids])
-            is_incomplete = is_missing.sum(axis=0) > 0
-            if is_incomplete.any():
-                is_blank = batch.blank()
-                lacking = np.flatnonzero(is_incomplete & ~is_blank)
-                if len(lacking) and not self.options.drop_unlabelled:
-                    column = self.names[is_missing[:, lacking[0]].argmax()]
-                    raise InputError(
-                        f"{batch.location(lacking[0])}: column {column!r} is empty. "
-                        "Fill it in, or pass --drop-unlabelled to leave such rows out."
-                    )
-                left_out.update({"empty row(s)": int(is_blank.sum()), "row(s) with no user or item": len(lacking)})
-                batch = batch.filter(~is_incomplete)
+            lacks = {
+                f"column {name!r} is empty": batch.text(name).is_in(spellings_of_missing).fill_null(True).to_numpy()
+                for name in self.names[:required]
+            }
+            batch = without_incomplete_rows(batch, lacks, "user or item", self.options, left_out)
             if len(batch):
                 yield batch
 
@@ -183,3 +191,73 @@ def read_titles(source: str, options: ReadOptions, item: str, ids: pl.Series) ->
     if titles.null_count():
         log.warning(f"{source} has no title for {titles.null_count():,} item(s).")
     return titles
+
+
+@dataclass(frozen=True)
+class LogSurvey:
+    """A log's ids in the order of their codes: the users at random, and the items commonest first."""
+
+    users: pa.ChunkedArray
+    items: pa.ChunkedArray
+    user_ids: Ids
+    item_ids: Ids
+    user_events: np.ndarray
+    """How many events each user has."""
+    times: ParseTally
+    """How the time column reads, if there is one."""
+
+
+def survey_log(events: Log, options: PrepareOptions) -> LogSurvey:
+    user_column, item_column = events.names[:2]
+    user_counter = _IdCounter(user_column, "users", events.table.name)
+    item_counter = _IdCounter(item_column, "items", events.table.name)
+    times = ColumnSurvey(events.time_column or "", options.missing)
+    left_out = Counter[str]()
+    for batch in events.events("survey", options.missing, left_out):
+        user_counter.add(batch)
+        item_counter.add(batch)
+        if events.time_column:
+            times.add(batch)
+    report_left_out(left_out)
+
+    item_counts = item_counter.totals().sort("count", "value", descending=[True, False])
+    if item_counts.height < 2:
+        raise InputError(f"{events.table.name} has fewer than two items, so there is nothing to rank.")
+    user_counts = user_counter.totals().sort("value")
+    user_counts = user_counts[permutation(user_counts.height, options.seed, "users")]
+
+    users = _as_arrow(user_counts["value"])
+    items = _as_arrow(item_counts["value"])
+    survey = LogSurvey(users, items, Ids(users), Ids(items), user_counts["count"].to_numpy(), times.as_times)
+    survey.user_ids.warn_of_double_spellings(user_column)
+    survey.item_ids.warn_of_double_spellings(item_column)
+    return survey
+
+
+def _as_arrow(ids: pl.Series) -> pa.ChunkedArray:
+    return pa.chunked_array([ids.to_arrow().cast(pa.large_string())])
+
+
+class _IdCounter:
+    """The events of each user, or of each item."""
+
+    def __init__(self, column: str, what: str, source: str) -> None:
+        self.column = column
+        self.what = what
+        self.source = source
+        self.styles = FileStyles(column)
+        self.counts = pl.Schema({"value": pl.String, "count": pl.Int64}).to_frame()
+
+    def add(self, batch: RecordBatch) -> None:
+        self.styles.add(batch)
+        counts = batch.text(self.column).alias("value").value_counts().cast({"count": pl.Int64})
+        self.counts = pl.concat([self.counts, counts]).group_by("value").sum()
+        most = MOST_IDS[self.what]
+        if self.counts.height > most:
+            raise InputError(f"{self.source} has more than {most:,} {self.what}, which is the limit.")
+
+    def totals(self) -> pl.DataFrame:
+        """`value` and `count`. An id that one file writes as 117 and another as 117.0 is one."""
+        if self.styles.difference() != "fraction":
+            return self.counts
+        return self.counts.with_columns(unified(self.counts["value"], "fraction")).group_by("value").sum()

@@ -11,14 +11,12 @@ import polars as pl
 import pyarrow as pa
 
 from data_pipeline.core.errors import UnreadableColumn, unreadable
-from data_pipeline.readers.cell_warnings import CellWarnings
-from data_pipeline.readers.formats.cells import Leaf, as_cells, leaves
-from data_pipeline.readers.formats.delta import open_delta
-from data_pipeline.readers.formats.iceberg import open_iceberg
-from data_pipeline.readers.formats.interface import BYTES_OF_A_CELL, FileReader
+from data_pipeline.readers.formats.arrow_cells import Leaf, as_cells, leaves
+from data_pipeline.readers.formats.file_reader import BYTES_OF_A_CELL, FileReader
+from data_pipeline.readers.formats.lake_tables import open_delta, open_iceberg
 from data_pipeline.readers.formats.row_groups import SMALL_BYTES, RowGroups, open_arrow, open_arrow_stream, open_parquet
 from data_pipeline.readers.layout import Expected
-from data_pipeline.readers.record_batch import Block, RecordBatch
+from data_pipeline.readers.record_batch import Block, CellWarnings, RecordBatch
 from data_pipeline.readers.source_file import FileRange, SourceFile
 
 BATCH_CELLS = 1 << 21
@@ -76,7 +74,7 @@ class ColumnarReader(FileReader):
         return Block.of_files(cells, [1] * len(tables), [table.num_rows for table in tables])
 
     def _wanted_cells(self, schema: pa.Schema, table: pa.Table, wanted: list[int]) -> dict[str, pl.Series]:
-        """table: with all columns of the schema, or the `_needed` ones."""
+        """The cells of the wanted columns, from a table with all columns of the schema or the `_needed` ones."""
         columns = leaves(schema)
         cells = {}
         for i in wanted:
@@ -110,7 +108,7 @@ def count_row_groups(file: SourceFile) -> int:
 
 
 def count_rows(file: SourceFile, start: int, stop: int) -> int:
-    """In the row groups from `start` up to `stop`."""
+    """Count the rows in the row groups from `start` up to `stop`."""
     with OPENERS[file.kind](file) as groups:
         assert groups.rows_in is not None
         return sum(map(groups.rows_in, range(start, stop)))

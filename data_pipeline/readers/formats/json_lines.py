@@ -9,11 +9,10 @@ import numpy as np
 import polars as pl
 
 from data_pipeline.core.errors import InputError
-from data_pipeline.readers.cell_warnings import CellWarnings
-from data_pipeline.readers.formats.cells import tidy_text
-from data_pipeline.readers.formats.interface import FileReader
+from data_pipeline.readers.formats.arrow_cells import tidy_text
+from data_pipeline.readers.formats.file_reader import FileReader
 from data_pipeline.readers.layout import Expected
-from data_pipeline.readers.record_batch import Block
+from data_pipeline.readers.record_batch import Block, CellWarnings
 from data_pipeline.readers.source_file import FileRange
 from data_pipeline.readers.text import read_lines
 

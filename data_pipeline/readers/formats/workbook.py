@@ -18,11 +18,10 @@ import polars as pl
 from data_pipeline.core.errors import InputError, listing, suggestion
 from data_pipeline.core.lazy import import_extra
 from data_pipeline.core.warning import warn
-from data_pipeline.readers.cell_warnings import CellWarnings
-from data_pipeline.readers.formats.cells import tidy_text
-from data_pipeline.readers.formats.interface import FileReader
+from data_pipeline.readers.formats.arrow_cells import tidy_text
+from data_pipeline.readers.formats.file_reader import FileReader
 from data_pipeline.readers.layout import SAMPLE_ROWS, Expected, find_layout
-from data_pipeline.readers.record_batch import Block
+from data_pipeline.readers.record_batch import Block, CellWarnings
 from data_pipeline.readers.source_file import FileRange
 
 BLOCK_CELLS = 1 << 19
@@ -101,7 +100,7 @@ def _rows(sheet: Any) -> Iterator[list[str]]:
 
 
 def _as_text(cell: Any) -> str:
-    """As a Parquet file's value of that type is read."""
+    """The cell's text, as a Parquet file's value of that type would give it."""
     if isinstance(cell, timedelta):
         cell = cell.total_seconds()
     if isinstance(cell, float):

@@ -14,7 +14,7 @@ import cluster
 from cluster.scoring.score import Scorer
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.stream import encode_columns
-from data_pipeline.encoding.values.zones import from_local, to_local
+from data_pipeline.encoding.values.times import from_local, to_local
 from tests.events import events, labelled, saved
 from tests.tables import prepared
 

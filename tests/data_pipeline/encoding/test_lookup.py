@@ -4,12 +4,13 @@ import numpy as np
 import polars as pl
 import pytest
 
-from data_pipeline.encoding.values.lookup import Lookup
+from data_pipeline.encoding.values.vocabulary import Lookup
 
 
 def test_a_lookup_tells_apart_texts_that_share_a_hash(monkeypatch):
     monkeypatch.setattr(
-        "data_pipeline.encoding.values.lookup._keys", lambda x: x.str.len_bytes().fill_null(1).to_numpy().astype("u8")
+        "data_pipeline.encoding.values.vocabulary._keys",
+        lambda x: x.str.len_bytes().fill_null(1).to_numpy().astype("u8"),
     )
     found = Lookup(pl.Series(["b", "a", "ccc", "c"]))(pl.Series(["c", None, "a", "d", "ccc", "dddd", "b", "c"]))
     assert found.tolist() == [3, -1, 1, -1, 2, -1, 0, 3]

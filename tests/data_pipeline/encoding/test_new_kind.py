@@ -11,7 +11,7 @@ from cluster.inference.export import export
 from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.schema import FIRST_VALUE, RARE, Feature
 from data_pipeline.encoding.encoder import Encoder
-from data_pipeline.encoding.kinds import registry
+from data_pipeline.encoding.kinds import kind_registry
 from data_pipeline.encoding.kinds.number import NumberKind
 from data_pipeline.encoding.stream import encode_source
 from tests.runs import untrained_run
@@ -31,7 +31,7 @@ class LengthKind(NumberKind):
 
 
 def test_a_new_kind_needs_only_its_entry_in_the_registry(tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "KINDS", [LengthKind(), *registry.KINDS])
+    monkeypatch.setattr(kind_registry, "KINDS", [LengthKind(), *kind_registry.KINDS])
     table = {"note": ["ab", "cd", "efg"] * 40, "x": np.arange(120) % 7, "y": [0, 1] * 60}
     dataset = prepared(write_csv(tmp_path / "t.csv", table), target="y")
     assert [feature.name for feature in dataset.schema.features] == ["note:length", "x"]
@@ -49,7 +49,7 @@ def test_a_new_kind_needs_only_its_entry_in_the_registry(tmp_path, monkeypatch):
 
 
 def test_the_kinds_load_without_onnx():
-    imports = "import data_pipeline.encoding.kinds.registry"
+    imports = "import data_pipeline.encoding.kinds.kind_registry"
     subprocess.run([sys.executable, "-c", f"import sys; sys.modules['onnx'] = None; {imports}"], check=True)
 
 

@@ -9,7 +9,7 @@ from data_pipeline.dataset.catalogue import Catalogue
 from data_pipeline.dataset.schema import FIRST_VALUE, LIMIT, MISSING
 from data_pipeline.encoding.values.respelling import has_lost_digits, plain_spelling
 from data_pipeline.encoding.values.vocabulary import Vocabulary
-from data_pipeline.preparation.user_item.ids import Ids
+from data_pipeline.preparation.user_item.events import Ids
 from tests.tables import all_rows, prepared, write_csv
 
 

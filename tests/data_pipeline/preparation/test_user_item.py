@@ -28,7 +28,7 @@ def clean(tmp_path_factory):
 
 @pytest.mark.parametrize("shard_events", [500, 1 << 21])
 def test_each_users_last_item_tests_and_the_one_before_validates(tmp_path, monkeypatch, shard_events):
-    monkeypatch.setattr("data_pipeline.preparation.user_item.pipeline.SHARD_EVENTS", shard_events)
+    monkeypatch.setattr("data_pipeline.preparation.user_item.log_dataset.SHARD_EVENTS", shard_events)
     chosen = defaultdict(list)
     for user, item, _ in sorted(ROWS, key=lambda row: row[2]):
         chosen[user].append(item)

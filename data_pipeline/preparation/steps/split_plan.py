@@ -12,18 +12,15 @@ from data_pipeline.core.progress import log
 from data_pipeline.core.randomness import uniform
 from data_pipeline.dataset.schema import CALENDAR_FORMS, Feature, Schema
 from data_pipeline.dataset.split import Split, SplitKind, new_split
-from data_pipeline.encoding.extras import encode_weights
-from data_pipeline.encoding.labels import class_counts, encode_target
+from data_pipeline.encoding.labels import class_counts, encode_target, encode_weights
 from data_pipeline.encoding.values.times import CLOCK
 from data_pipeline.preparation.event_time import event_time, time_candidates
 from data_pipeline.preparation.inputs import Inputs, Job
 from data_pipeline.preparation.journal import Advance, Journal
-from data_pipeline.preparation.kept_batches import KeptInput
 from data_pipeline.preparation.orderings import ByCopy, ByGroup, ByTime, Cuts, Ordering, plan_cuts
-from data_pipeline.preparation.repeats import has_unexplained_copies, recurrence
 from data_pipeline.preparation.splitters import TRAIN, UNUSED, RandomSplitter, split_shares
-from data_pipeline.preparation.steps.sample import RowSample, sample_rows
-from data_pipeline.preparation.steps.survey import Survey
+from data_pipeline.preparation.steps.row_sample import RowSample, has_unexplained_copies, recurrence, sample_rows
+from data_pipeline.preparation.steps.survey import KeptInput, Survey
 from data_pipeline.readers.record_batch import RecordBatch
 
 SAMPLED_MOMENTS = 200_000

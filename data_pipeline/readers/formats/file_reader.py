@@ -7,9 +7,8 @@ from typing import Any, Self
 import pyarrow as pa
 
 from data_pipeline.core.options import ReadOptions
-from data_pipeline.readers.cell_warnings import CellWarnings
 from data_pipeline.readers.layout import Expected, Layout
-from data_pipeline.readers.record_batch import Block
+from data_pipeline.readers.record_batch import Block, CellWarnings
 from data_pipeline.readers.source_file import FileRange, SourceFile
 
 BYTES_OF_A_CELL = 8

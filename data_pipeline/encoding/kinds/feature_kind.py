@@ -13,9 +13,8 @@ from data_pipeline.dataset.drift import LEAST_DIFFERENCE
 from data_pipeline.dataset.profiles import Profile
 from data_pipeline.dataset.schema import FIRST_VALUE, FLAGS, MISSING, RARE, Feature
 from data_pipeline.encoding.onnx_graph import Graph, OnnxFeature
-from data_pipeline.encoding.values.survey import ColumnSurvey
-from data_pipeline.readers.cell_warnings import CellWarnings
-from data_pipeline.readers.record_batch import RecordBatch
+from data_pipeline.encoding.values.column_survey import ColumnSurvey
+from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
 NEVER_VARIED = "but the column never varied in training, so this has no effect on a prediction."
 
@@ -91,7 +90,7 @@ class FeatureKind(ABC):
 
     @abstractmethod
     def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
-        """For each feature of one column, the value of each of the column's entries. A missing value is null."""
+        """Yield, for each feature of one column, the value of each of the column's entries. A missing one is null."""
 
     @abstractmethod
     def countable(self, values: pl.Series, counts: np.ndarray) -> tuple[pl.Series, np.ndarray]:
@@ -177,7 +176,7 @@ class Coder(ABC):
         }
 
     def flag_meanings(self) -> dict[str, int]:
-        """For a column of true and false, what '1' and '0' stand for: a position among its values, or a number."""
+        """What '1' and '0' stand for in a column of true and false: a position among its values, or a number."""
         return {}
 
     def in_known_spelling(self, values: pl.Series) -> pl.Series:

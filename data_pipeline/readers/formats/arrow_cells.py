@@ -93,7 +93,7 @@ def tidy_text(text: pl.Series) -> pl.Series:
 
 
 def as_cells(column: pa.ChunkedArray) -> pl.Series:
-    """Of a readable leaf. Floats stay floats, durations become seconds, lists become JSON, and the rest text."""
+    """The cells of a readable leaf: floats stay, durations become seconds, lists become JSON, and the rest text."""
     is_uuid = column.type == pa.uuid()
     column = _storage(column)
     kind = _storage_type(column.type)

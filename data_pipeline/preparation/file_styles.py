@@ -21,7 +21,7 @@ OTHER = "(not a flag)"
 
 
 class FileStyles:
-    """For one column, the kinds of value and the spellings of true and false that each file holds."""
+    """The kinds of value, and the spellings of true and false, that each file holds in one column."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -67,7 +67,7 @@ class FileStyles:
 
 
 def unified(text: pl.Series, difference: Difference | None) -> pl.Series:
-    """In one spelling, from which a `Vocabulary` matches the others."""
+    """The text in one spelling, from which a `Vocabulary` matches the others."""
     if difference == "flag":
         return as_flags(text).replace({"1": "true", "0": "false"})
     return without_zero_fraction(text) if difference else text

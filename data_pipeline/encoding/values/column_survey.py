@@ -13,8 +13,7 @@ from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
 from data_pipeline.encoding.values.lists import ListSurvey
 from data_pipeline.encoding.values.notations import DATES, NUMBERS, Notation, Reading
-from data_pipeline.encoding.values.times import CLOCK, NOTATIONS, DigitSurvey
-from data_pipeline.encoding.values.zones import count_offsets
+from data_pipeline.encoding.values.times import CLOCK, NOTATIONS, DigitSurvey, count_offsets
 from data_pipeline.readers.record_batch import RecordBatch
 
 IDENTIFIER = r"^[+-]?(0\d+|\d{16,})$"
@@ -215,7 +214,7 @@ class ColumnSurvey:
 
 
 def commonest(rows: Counter[str]) -> str | None:
-    """Of equally common ones, the first in the alphabet."""
+    """The text with the most rows. Of equally common ones, it is the first in the alphabet."""
     return max(sorted(rows), key=rows.__getitem__, default=None)
 
 

@@ -24,7 +24,7 @@ GIVES_VALUE_AWAY = 0.995
 
 
 def is_row_number(values: np.ndarray, rows: np.ndarray, total: int) -> bool:
-    """values: a sample of a column, in the order of its `rows`. total: the rows of the table."""
+    """Whether a column only numbers the table's `total` rows, judged by its values in the sampled `rows`."""
     if len(values) < FEWEST_ROWS or not (np.abs(values) < LARGEST_ROW_NUMBER).all() or (values % 1).any():
         return False
     steps = np.diff(values)
@@ -37,7 +37,7 @@ def is_row_number(values: np.ndarray, rows: np.ndarray, total: int) -> bool:
 
 
 def row_number_columns(schema: Schema, sample: pa.Table, total: int, besides: Collection[str | None]) -> list[str]:
-    """Those to leave out. sample: `row`, and the values of the numeric features under their positions."""
+    """The columns that only number the rows. The sample has `row`, and the numeric features under their positions."""
     rows = sample["row"].to_numpy()
     numbers = {each.column: sample[str(i)] for i, each in enumerate(schema.features) if each.form == "number"}
     found = [name for name in numbers if name not in besides and is_row_number(numbers[name].to_numpy(), rows, total)]
@@ -96,13 +96,13 @@ def value_skill(groups: np.ndarray, values: np.ndarray) -> float:
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    """From 0 to below 1. Equal values share their mean rank."""
+    """Each value's rank, from 0 to below 1. Equal values share their mean rank."""
     _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (counts.cumsum() - counts / 2)[which] / len(values)
 
 
 def warn_of_leaks(schema: Schema, training: Rows) -> None:
-    """training: rows in random order."""
+    """Warn of columns that give the target away, judged by training rows in random order."""
     count = min(len(training.row), SAMPLE_ROWS, SAMPLE_CELLS // len(schema.features))
     if count < FEWEST_ROWS:
         return

@@ -9,13 +9,10 @@ from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.schema import Feature
 from data_pipeline.encoding.kinds.category import CategoryKind
 from data_pipeline.encoding.kinds.date import DateKind
-from data_pipeline.encoding.kinds.interface import FeatureKind, ReadContext, SurveyedColumn
-from data_pipeline.encoding.kinds.listing import ListKind
-from data_pipeline.encoding.kinds.number import NumberKind
-from data_pipeline.encoding.kinds.text import TextKind
-from data_pipeline.encoding.kinds.vector import VectorKind
-from data_pipeline.encoding.kinds.whole_list import WholeListKind
-from data_pipeline.encoding.values.survey import ColumnSurvey
+from data_pipeline.encoding.kinds.feature_kind import FeatureKind, ReadContext, SurveyedColumn
+from data_pipeline.encoding.kinds.listing import ListKind, TextKind, WholeListKind
+from data_pipeline.encoding.kinds.number import NumberKind, VectorKind
+from data_pipeline.encoding.values.column_survey import ColumnSurvey
 from data_pipeline.readers.record_batch import RecordBatch
 
 KINDS: list[FeatureKind] = [
@@ -44,7 +41,7 @@ def _candidates(forced_by: str | None) -> list[FeatureKind]:
 
 
 def needs_survey(forced_by: str | None) -> bool:
-    """forced_by: the option that names the column, if one does."""
+    """Whether a column needs a survey, given the option that names it, if one does."""
     return any(kind.needs_survey for kind in _candidates(forced_by))
 
 
@@ -58,6 +55,6 @@ def infer_features(
 
 
 def read_features(batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
-    """For each feature in turn, the value of each entry of its column."""
+    """Yield, for each feature in turn, the value of each entry of its column."""
     for (kind, _), of_one_column in groupby(features, key=lambda feature: (kind_of(feature), feature.column)):
         yield from kind.read(batch, list(of_one_column), context)
