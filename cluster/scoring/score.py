@@ -384,7 +384,7 @@ class Scorer:
 
     def predict(self, rows: list[dict[str, Any]]) -> np.ndarray:
         """The positive class's probability or the value, (rows,); or each class's probability, (rows, classes)."""
-        inputs = {}
+        inputs: dict[str, np.ndarray] = {}
         for column in self.columns:
             cells = [cell_of(row, column.name) for row in rows]
             inputs |= column.inputs(cells or [None])  # onnxruntime needs at least one row
