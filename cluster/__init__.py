@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from data_pipeline.core.lazy import exports
 
 if TYPE_CHECKING:
-    from cluster.api.inference import compare, evaluate, explain, export, load, predict
+    from cluster.api.inference import compare, evaluate, explain, export, load, predict, save
     from cluster.api.training import resume, sweep, train
     from cluster.core.outcomes import JobFailed, JobStopped
 
@@ -19,6 +19,7 @@ __all__ = [
     "load",
     "predict",
     "resume",
+    "save",
     "sweep",
     "train",
 ]
@@ -26,5 +27,5 @@ __getattr__ = exports(
     __name__,
     **dict.fromkeys(("JobFailed", "JobStopped"), "core.outcomes"),
     **dict.fromkeys(("resume", "sweep", "train"), "api.training"),
-    **dict.fromkeys(("compare", "evaluate", "explain", "export", "load", "predict"), "api.inference"),
+    **dict.fromkeys(("compare", "evaluate", "explain", "export", "load", "predict", "save"), "api.inference"),
 )

@@ -1,7 +1,7 @@
 """scikit-learn estimators, and a finished run as one of them."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -174,6 +174,15 @@ class _Estimator(BaseEstimator):
             self.graph_ = np.zeros((len(is_used), len(is_used)))
             self.graph_[np.ix_(is_used, is_used)] = graph
         return self
+
+    def named_encoder(self, target: str | None = None) -> Encoder:
+        """The encoder, with the caller's own labels and without the columns that `fit` has added."""
+        schema = self.encoder_.schema
+        if schema.target.name != TARGET:
+            return self.encoder_
+        labels = map(str, self.classes_[self.class_places_]) if schema.target.classes else ()
+        named = replace(schema.target, name=target or "target", classes=tuple(labels), weight=None, mean_weight=1.0)
+        return Encoder(replace(schema, target=named), self.encoder_.vocabulary)
 
     def _check_columns(self, X: Any, table: pa.Table, reset: bool) -> None:
         """scikit-learn keeps the count, and names only if all are text."""

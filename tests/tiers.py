@@ -15,6 +15,7 @@ TIERS = {
     ],
     "slow": [
         "cluster/api/test_conventions.py",
+        "cluster/api/test_fitted.py",
         "cluster/api/test_functions.py",
         "cluster/api/test_judging.py",
         "cluster/cli/test_demo.py",

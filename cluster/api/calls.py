@@ -5,9 +5,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatchcase
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any, TypeVar
 
+from cluster.api.fitted import is_fitted_model, save_fitted
 from cluster.api.frames import is_frame, keep_frame, save_frame
 from cluster.api.results import CommandResult, Run
 from cluster.api.signatures import SIGNATURES, configured, option_names
@@ -89,6 +90,11 @@ class Call:
     def _item_as_text(self, name: str, value: Any) -> str:
         if isinstance(value, Run):
             return value.run
+        if name in ("run", "runs") and is_fitted_model(value):
+            # The report of `explain` has to outlast the call.
+            folder = Path(mkdtemp(prefix="t2g-", dir=None if self.command == "explain" else self.scratch))
+            save_fitted(value, folder)
+            return str(folder)
         if name in SOURCE_OPTIONS and is_frame(value):
             file, categorical = save_frame(value, self.scratch)
             self.frames.append(file)
@@ -152,7 +158,7 @@ class Call:
             return
         import pyarrow.parquet as pq
 
-        from data_pipeline.preparation.ignoring import without_ignored
+        from data_pipeline.preparation.roles import without_ignored
 
         tables = without_ignored(list(map(pq.read_table, self.frames)), build(PrepareOptions, self.values))
         self._replace_frames([save_frame(table, self.scratch)[0] for table in tables])

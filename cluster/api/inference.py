@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from cluster.api.calls import Place, RunFolder, Source, calling, out_of
+from cluster.api.fitted import save_fitted
 from cluster.api.frames import is_frame, read_frame
-from cluster.api.results import Comparison, Evaluation, Explanation, Export, Predictions
+from cluster.api.results import Comparison, Evaluation, Explanation, Export, Predictions, Run
 from cluster.api.scoring import submit_scoring, with_workers
 from cluster.api.training import launch_options
 from cluster.core.options import CompareOptions, EvaluateOptions, ExplainOptions, PredictOptions
@@ -112,3 +113,12 @@ def load(run: RunFolder, model: str | type | None = None) -> Any:
 
     with calling("load", {"model": model}, run=run) as call:
         return load_estimator(location(call.values["run"]))
+
+
+def save(model: Any, *, out: Place, target: str | None = None) -> Run:
+    """Write a fitted Table2Graph estimator or LightningModule into the new folder `out`, as a finished run.
+
+    target: for an estimator, the name of the target in the files that are to be evaluated.
+    """
+    folder = location(out)
+    return Run(save_fitted(model, folder, target).result(folder) | {"warnings": []})

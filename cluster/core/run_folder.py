@@ -26,6 +26,8 @@ TEST_PREDICTIONS_FILE = "test_predictions.csv"
 TENSORBOARD_FOLDER = "tensorboard"
 DATASET_FOLDER = "dataset"
 CHECKPOINT_FOLDER = "checkpoints"
+NO_DATASET = ""
+"""In place of a run's dataset, for a model that was fitted in memory."""
 SCRIPT_FILE = "job.sbatch"
 SUBMISSION_FILE = "submission.json"
 

@@ -76,8 +76,8 @@ def start_resumption(
 def start_preparation(
     sources: Sequence[str], out: Path, preparing: PrepareOptions, options: LaunchOptions
 ) -> dict[str, Any] | None:
+    from data_pipeline.preparation.journal import refuse_unless_unfinished
     from data_pipeline.preparation.pipeline import check_sources, prepare
-    from data_pipeline.preparation.workspace import refuse_unless_unfinished
 
     def work(launcher: Launcher) -> dict[str, Any]:
         prepare(sources, out, preparing, launcher.spread)

@@ -35,7 +35,7 @@ def python_environment() -> dict[str, str]:
 
 def probe_in_subprocess(seconds: float = SECONDS_TO_PROBE) -> Probe:
     """Ask another process, so that the one that waits for the workers holds neither torch nor a GPU."""
-    command = [sys.executable, "-P", "-m", "cluster.machine.probe"]
+    command = [sys.executable, "-P", "-m", "t2g.devices.opening"]
     try:
         answer = subprocess.run(command, capture_output=True, text=True, env=python_environment(), timeout=seconds)
     except subprocess.TimeoutExpired:

@@ -10,7 +10,7 @@ from typing import Any
 
 from cluster.core.checkpoints import newest_state
 from cluster.core.outcomes import BAD_INPUT, outcome_of
-from cluster.core.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, RUN_FILE, RunRecord
+from cluster.core.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, NO_DATASET, RUN_FILE, RunRecord
 from cluster.families.registry import check_data_kind, warn_of_ignored
 from cluster.runs.configuration import Configuration
 from cluster.runs.status import submitted_job
@@ -165,6 +165,8 @@ def find_dataset(run: Path, record: RunRecord, given: str | None, cache: CacheOp
 
     how: the way to name its place, for the message if it is not found.
     """
+    if record.dataset == NO_DATASET:
+        raise InputError("this model was saved without rows of its own. An estimator has `interactions(X, y)`.")
     candidates = [location(given)] if given else _recorded_locations(run, record)
     datasets = []
     for folder in filter(is_dataset, candidates):

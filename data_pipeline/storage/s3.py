@@ -11,18 +11,19 @@ from botocore.session import Session
 from upath import UPath
 
 from data_pipeline.core.errors import InputError
-from data_pipeline.storage.requests import PARALLEL_REQUESTS
 
 ATTEMPTS = 9
 """Of each request. With botocore's growing pauses, these outlast a fault of about half a minute."""
 FIRST_ATTEMPTS = 4
 """Of the first request, whose failure more likely means a wrong address."""
 
+MAX_CONNECTIONS = 32
+
 
 def _settings(attempts: int) -> dict[str, Any]:
     # Other processes write these folders too, so no listing may be remembered.
     retries = {"mode": "standard", "total_max_attempts": attempts}
-    client = {"retries": retries, "max_pool_connections": PARALLEL_REQUESTS}
+    client = {"retries": retries, "max_pool_connections": MAX_CONNECTIONS}
     return {"use_listings_cache": False, "default_block_size": 8 << 20, "config_kwargs": client}
 
 

@@ -50,17 +50,6 @@ def choose_device(asked: str, find_gpus: Callable[[], GpuSupply]) -> DeviceKind:
     return "gpu"
 
 
-def local_kind(asked: str) -> DeviceKind:
-    """For work within this process. `asked` is auto, cpu, or gpu (or cuda)."""
-
-    def probe() -> Probe:
-        from t2g.devices.opening import probe_gpus
-
-        return probe_gpus()
-
-    return choose_device("gpu" if asked == "cuda" else asked, lambda: machine_gpus(probe))
-
-
 def machine_gpus(probe_gpus: Callable[[], Probe]) -> GpuSupply:
     """This machine's supply. `probe_gpus` is called only for a GPU build of torch."""
     build = torch_build()

@@ -1,19 +1,21 @@
-"""Open a device in this process, and make sure that it computes."""
+"""Open a device in this process, and make sure that it computes. As a program, it prints a `Probe` as JSON."""
 
+import json
 import socket
 import warnings
+from dataclasses import asdict
 
 import torch
 
 from data_pipeline.core.errors import InputError
-from t2g.devices.choice import Probe, local_kind
+from t2g.devices.choice import Probe, choose_device, machine_gpus
 from t2g.devices.nvidia import installed_gpus
 from t2g.devices.wheels import advice_for, require_gpu_build, unusable
 
 
 def local_device(asked: str) -> torch.device:
     """Choose and open the device for work within this process. `asked` is auto, cpu, or gpu (or cuda)."""
-    return open_device(local_kind(asked))
+    return open_device(choose_device("gpu" if asked == "cuda" else asked, lambda: machine_gpus(probe_gpus)))
 
 
 def open_device(kind: str, local_rank: int = 0) -> torch.device:
@@ -67,3 +69,7 @@ def _remedy(cause: str) -> str:
     if any(sign in cause for sign in ("out of memory", "busy", "ALLOC_FAILED")):
         return "Another process holds it: see nvidia-smi, and choose a free GPU with CUDA_VISIBLE_DEVICES."
     return advice_for(installed_gpus())
+
+
+if __name__ == "__main__":
+    print(json.dumps(asdict(probe_gpus())))

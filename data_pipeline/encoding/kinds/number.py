@@ -1,10 +1,13 @@
-"""A column of numbers. It gives a standardised number and a code: a common whole number's own, or that of its bin.
+"""Columns of numbers, and of vectors of one length, whose elements are each a number.
 
+A number gives a standardised value and a code: a common whole number's own, or that of its bin.
 Under `--protocol bars` it gives only a code, for its bucket by the BARS benchmark's formula.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from math import inf, nan
 from typing import ClassVar
 
 import numpy as np
@@ -13,8 +16,8 @@ import polars as pl
 from data_pipeline.core.errors import InputError
 from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.profiles import Profile
-from data_pipeline.dataset.schema import LIMIT, Feature, Form
-from data_pipeline.encoding.kinds.interface import (
+from data_pipeline.dataset.schema import DAY, FIRST_VALUE, LIMIT, LONGEST_VECTOR, MISSING, RARE, Feature, Form, Scale
+from data_pipeline.encoding.kinds.feature_kind import (
     Coder,
     FeatureKind,
     FeatureStatistics,
@@ -22,14 +25,14 @@ from data_pipeline.encoding.kinds.interface import (
     ReadContext,
     SurveyedColumn,
 )
-from data_pipeline.encoding.values.amounts import WITH_DECIMAL_POINT
-from data_pipeline.encoding.values.lookup import Lookup
-from data_pipeline.encoding.values.notations import NUMBERS, read_values
-from data_pipeline.encoding.values.quantities import COMMON_COUNT, behaves_like_ids, fit_edges, fit_scale
+from data_pipeline.encoding.onnx_graph import DOUBLE, INT64, Graph, OnnxFeature, Value
+from data_pipeline.encoding.values.binning import COMMON_COUNT, behaves_like_ids, fit_edges, fit_scale
+from data_pipeline.encoding.values.column_survey import commonest
+from data_pipeline.encoding.values.lists import split_vectors, without_missing
+from data_pipeline.encoding.values.notations import NUMBERS, WITH_DECIMAL_POINT, read_values
 from data_pipeline.encoding.values.respelling import EXACT_BELOW, as_flags, note_lost_digits
-from data_pipeline.encoding.values.survey import commonest
-from data_pipeline.readers.cell_warnings import CellWarnings
-from data_pipeline.readers.record_batch import RecordBatch
+from data_pipeline.encoding.values.vocabulary import Lookup
+from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
 STRAY_SHARE = 0.001
 INFINITE = "an infinite value, which is taken as the column's extreme."
@@ -100,9 +103,15 @@ class NumberKind(FeatureKind):
     def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> Coder:
         return NumberCoder(feature, profile, vocabulary.cast(pl.Float64))
 
+    def to_onnx(self, graph: Graph, coder: Coder) -> OnnxFeature:
+        is_bars = coder.feature.form == "bars"
+        is_percentage = coder.feature.unit == "%" and not is_bars
+        number = number_input(graph, coder.column, "a number, with 1 for 100%" if is_percentage else "a number")
+        return encode_numbers(_onnx_bars_bucket(number, coder.known.to_list()) if is_bars else number, coder)
+
 
 def _with_flags_as_digits(batch: RecordBatch, column: str, missing: tuple[str, ...]) -> RecordBatch:
-    """For a column that held only 0 and 1 in training, which another program may spell as true and false."""
+    """Read true and false as digits, in a column that held only 0 and 1 in training."""
     text = batch.columns[column]
     if text.dtype != pl.String or text.cast(pl.Float64, strict=False).null_count() == text.null_count():
         return batch
@@ -139,3 +148,95 @@ class NumberCoder(Coder):
 
     def flag_meanings(self) -> dict[str, int]:
         return {"0": 0, "1": 1} if self.feature.is_flag else {}
+
+
+def number_input(graph: Graph, column: str, meaning: str) -> Value:
+    """Add an input of numbers to the graph, and give them with NaN for each number that `--missing` names."""
+    number = graph.input(column, DOUBLE, f"{meaning}; NaN if missing")
+    for text in graph.schema.missing:
+        with suppress(ValueError):
+            if "nan" not in text.lower():
+                number = number.equals(float(text)).choose(nan, number)
+    return number
+
+
+def encode_numbers(value: Value, coder: Coder) -> OnnxFeature:
+    """The ONNX form of `NumberCoder`, and of the feature's scale."""
+    feature = coder.feature
+    if coder.never_varied:
+        pinned = nan if coder.profile.constant is None else float(coder.profile.constant)
+        value = value.apply("IsNaN").choose(nan if feature.missing_share else pinned, pinned)
+    if feature.is_trend and feature.high is not None:  # as `Feature.capped`
+        high = float(feature.high)
+        latest = (value - high) % DAY + high if feature.form == "time" else high
+        value = (value > high).choose(latest, value)
+    is_missing = value.apply("IsNaN")
+    code = is_missing.choose(MISSING, _onnx_code(value, coder)).as_column()
+    if not feature.scale:
+        return OnnxFeature(code)
+    return OnnxFeature(code, is_missing.choose(0.0, _onnx_standardised(value, feature.scale)))
+
+
+def _onnx_bars_bucket(number: Value, known: list[float]) -> Value:
+    logarithm = number.apply("Log")
+    whole_part = (number >= 0.0).choose(number // 1, number * -1.0 // 1 * -1.0)
+    bucket = (number > 2.0).choose(logarithm * logarithm // 1, whole_part)
+    for infinity, extreme in ((inf, max), (-inf, min)):
+        bucket = number.equals(infinity).choose(extreme(known, default=infinity), bucket)
+    return bucket
+
+
+def _onnx_code(value: Value, coder: Coder) -> Value:
+    if not coder.feature.buckets:
+        shared = value.graph.constant(RARE)
+    else:
+        shared = value.count_reached(coder.feature.edges) + coder.first_bucket
+    if not len(coder.known):
+        return shared
+    known = {int(number): FIRST_VALUE + position for position, number in enumerate(coder.known)}
+    whole = value.cast(INT64)
+    own = whole.cast(DOUBLE).equals(value).choose(whole.look_up(known, RARE), RARE)
+    return own.equals(RARE).choose(shared, own)
+
+
+def _onnx_standardised(value: Value, scale: Scale) -> Value:
+    shifted = (value - float(scale.centre)) / float(scale.width)
+    if scale.heavy:  # onnxruntime has Asinh only in single precision
+        size = shifted.apply("Abs").apply("Min", 1e150)
+        shifted = shifted.apply("Sign") * (size + (size * size + 1.0).apply("Sqrt")).apply("Log")
+    return ((shifted - float(scale.mean)) / float(scale.deviation)).apply("Clip", -LIMIT, LIMIT)
+
+
+class VectorKind(NumberKind):
+    """Takes lists of floats that all have one length. Lists of whole numbers are ids, unless `--numeric` says not."""
+
+    forms = ("element",)
+
+    def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
+        name = column.name
+        lists = column.survey.lists
+        length = lists.vector_length
+        if length is None or not (column.is_forced or lists.has_fractions):
+            return None
+        if length > LONGEST_VECTOR:
+            raise InputError(
+                f"column {name!r} holds vectors of {length:,} numbers; the limit is {LONGEST_VECTOR:,}. Use --ignore."
+            )
+        return [Feature(f"{name}[{position}]", name, "element", position=position) for position in range(length)]
+
+    def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
+        name = features[0].column
+        elements, lengths, is_other = split_vectors(without_missing(batch.text(name), context.missing))
+        is_wrong = is_other | ~np.isin(lengths, (0, len(features)))
+        if is_wrong.any():
+            cell = batch.describe_cell(name, pl.Series(is_wrong))
+            raise InputError(f"{cell}, which is not a vector of {len(features)} numbers, as those of training were.")
+        vectors = np.full((len(features), len(lengths)), np.nan)
+        vectors[:, lengths > 0] = elements.reshape(-1, len(features)).T
+        for feature in features:
+            yield pl.Series(vectors[feature.position], nan_to_null=True)
+
+    def to_onnx(self, graph: Graph, coder: Coder) -> OnnxFeature:
+        length = sum(feature.column == coder.column for feature in graph.schema.features)
+        vectors = graph.input(coder.column, DOUBLE, "a vector of numbers; NaN if missing", length)
+        return encode_numbers(vectors.apply("Gather", coder.feature.position, axis=1), coder)
