@@ -26,7 +26,7 @@ from data_pipeline.core.progress import show_notes
 from data_pipeline.core.warning import collected_warnings
 
 LONGEST_MESSAGE = 5000
-MOST_WARNINGS = 20
+MAX_WARNINGS = 20
 
 Job = tuple[str, str]
 """The plan as JSON, and the node's scratch folder."""
@@ -85,7 +85,7 @@ def work(
             else:
                 assert isinstance(plan, DoctorPlan)
                 examine(plan, worker, scratch, signals)  # which keeps a deadline of its own
-            return Outcome(warnings=warnings[:MOST_WARNINGS])
+            return Outcome(warnings=warnings[:MAX_WARNINGS])
         except (Exception, JobStopped) as error:
             return outcome_of(error, f"worker {worker.rank}")
 

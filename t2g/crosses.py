@@ -10,7 +10,7 @@ import numpy as np
 
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature, Schema
 
-MOST_KEYS = 1 << 62
+MAX_KEYS = 1 << 62
 """A cell's key is an int64, so the levels of a cross's views may multiply to no more than this."""
 NO_KEY = -1
 GRID_UNIT = 2.0**-32

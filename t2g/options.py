@@ -26,7 +26,7 @@ MODELS = (
 BASELINES = MODELS[:-1]
 """These stay as their papers have them. Any other network gets the scan, the crosses and the blend."""
 NARROW_FEATURES = 64
-MOST_FREE_FEATURES = 500
+MAX_FREE_FEATURES = 500
 HUGE_ROWS = 1_000_000
 LARGE_ROWS = 200_000
 SMALL_ROWS = 25_000
@@ -62,7 +62,7 @@ class ModelOptions(SeedOptions):
     blend: bool = option(True, "blend a small table's predictions with those of an additive model")
     extrapolate: bool = option(False, "let numbers and predictions go beyond their range in the training rows")
     graph: Literal["auto", "free", "factorized"] = option(
-        "auto", f"factorized is the paper's equation 1; auto is free up to {MOST_FREE_FEATURES} columns"
+        "auto", f"factorized is the paper's equation 1; auto is free up to {MAX_FREE_FEATURES} columns"
     )
     self_loops: bool = option(True, "use A + I in equation 2; the paper uses A")
     reward: Literal["sampled", "paper"] = option("sampled", "paper: the reinforcement term as printed")
@@ -123,7 +123,7 @@ class ModelOptions(SeedOptions):
 
     def for_table(self, rows: int, features: int) -> "ModelOptions":
         """These options, with every default that follows the table decided."""
-        is_wide = features > MOST_FREE_FEATURES
+        is_wide = features > MAX_FREE_FEATURES
         is_small = not is_wide and rows < LARGE_ROWS
         # The evidence for an edge grows as the root of the rows, so what holds the graph back fades in step.
         fade = min(1.0, SMALL_ROWS / rows) ** 0.5

@@ -23,7 +23,7 @@ from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema, Target
 from data_pipeline.storage.atomic import FRAMES
 
-FEWEST_BLOCKS = 5
+MIN_BLOCKS = 5
 OTHER_ROWS = "Name labelled rows that none of the runs has trained on, with --on."
 
 
@@ -47,7 +47,7 @@ def compare(runs: Sequence[Path], reading: ReadOptions, options: CompareOptions)
         if resampled[-1].digest != resampled[0].digest:
             raise InputError(f"{run} and {runs[0]} are not tested on the same rows. {OTHER_ROWS}")
     first = resampled[0]
-    if len(first.without_block) < FEWEST_BLOCKS:
+    if len(first.without_block) < MIN_BLOCKS:
         warn("there are too few rows, or too few groups, for an interval.", options.group_by)
     return {
         "runs": list(map(str, runs)),
@@ -73,7 +73,7 @@ def difference(first: Resampled, other: Resampled, metric: str, confidence: floa
     estimate = change(first.scores, other.scores)
     changes = np.array([change(*pair) for pair in zip(first.without_block, other.without_block, strict=True)])
     margin = np.nan
-    if len(changes) >= FEWEST_BLOCKS:
+    if len(changes) >= MIN_BLOCKS:
         degrees = len(changes) - 1
         margin = student.ppf((1 + confidence) / 2, degrees) * np.sqrt(degrees * changes.var())
     values = {"difference": estimate, "low": estimate - margin, "high": estimate + margin}

@@ -11,7 +11,7 @@ from data_pipeline.core.errors import InputError
 from t2g.devices.choice import DeviceKind, Probe, choose_device, machine_gpus
 from t2g.devices.wheels import torch_build
 
-MOST_CPU_WORKERS = 16
+MAX_CPU_WORKERS = 16
 """Or one for each core, if that is more. Each holds the whole model."""
 SECONDS_TO_PROBE = 600
 
@@ -58,7 +58,7 @@ def device_for_workers(asked: str, workers: int, seconds: float = SECONDS_TO_PRO
     probe_once = cache(lambda: probe_in_subprocess(seconds))
     device = choose_device(asked, lambda: machine_gpus(probe_once))
     if device == "cpu":
-        limit = max(MOST_CPU_WORKERS, cores())
+        limit = max(MAX_CPU_WORKERS, cores())
         if workers > limit:
             raise InputError(f"--workers {workers} is past this machine's limit of {limit} CPU processes.")
     elif workers > probe_once().count:

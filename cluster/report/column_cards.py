@@ -13,7 +13,7 @@ from t2g.interactions.curves import Curve
 from t2g.interactions.effects import MISSING_LABEL, OTHER_LABEL
 
 LONGEST_LABEL = 16
-LEAST_SPAN = 0.1
+MIN_SPAN = 0.1
 """Of the widest effect. Each card has its own scale, but noise still looks flat."""
 
 
@@ -41,7 +41,7 @@ def column_cards(columns: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """What cards.html draws. columns: as `column_facts` gives them."""
     curves = [(column, curve) for column in columns for curve in column["curves"]]
     widest = max((np.ptp(curve["effects"]) for _, curve in curves), default=0) or 1
-    return [_card(column, curve, LEAST_SPAN * widest) for column, curve in curves]
+    return [_card(column, curve, MIN_SPAN * widest) for column, curve in curves]
 
 
 def _card(column: dict[str, Any], curve: dict[str, Any], least_span: float) -> dict[str, Any]:

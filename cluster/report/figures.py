@@ -21,7 +21,7 @@ LONGEST_TICK = 36
 """It holds a range of two times."""
 LABEL_INCHES = 0.17
 """The room that a line of text needs on an axis, with a margin for the browser's own font."""
-MOST_SLANTED_LABELS = 12
+MAX_SLANTED_LABELS = 12
 WIDEST_BESIDE_ANOTHER = 7
 """In inches. A wider figure gets a row of the page to itself, so that its text stays legible."""
 STYLE: Any = {
@@ -53,7 +53,7 @@ def heatmap(
 ) -> None:
     """The figure grows until each label has a line of its own."""
     mesh = axes.pcolormesh(values, **style)
-    angle = 45 if len(columns) <= MOST_SLANTED_LABELS else 90
+    angle = 45 if len(columns) <= MAX_SLANTED_LABELS else 90
     slant: dict[str, Any] = {"rotation": angle, "ha": "right", "va": "center", "rotation_mode": "anchor"}
     axes.set_xticks(np.arange(len(columns)) + 0.5, [label(text, LONGEST_TICK) for text in columns], **slant)
     axes.set_yticks(np.arange(len(rows)) + 0.5, [label(text, LONGEST_TICK) for text in rows])

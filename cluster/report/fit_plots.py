@@ -12,13 +12,13 @@ from sklearn.metrics import roc_curve
 from cluster.core.run_folder import RunRecord, read_metrics
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, label, svg
 
-MOST_POINTS = 400
+MAX_POINTS = 400
 CALIBRATION_BINS = 10
 
 
 def _thinned(points: np.ndarray) -> np.ndarray:
-    """At most MOST_POINTS of them, evenly spaced."""
-    indices = np.linspace(0, len(points) - 1, min(len(points), MOST_POINTS))
+    """At most MAX_POINTS of them, evenly spaced."""
+    indices = np.linspace(0, len(points) - 1, min(len(points), MAX_POINTS))
     return points[np.unique(indices.astype(int))]
 
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, heatmap, label, svg
 from t2g.interactions.effects import Effect
 
-MOST_LEVEL_LABELS = 14
+MAX_LEVEL_LABELS = 14
 """More names than this would meet at the top of the circle, so they point outward."""
 
 
@@ -48,7 +48,7 @@ def network(pairs: list[dict[str, Any]]) -> Axes:
     for name, (x, y) in positions.items():
         axes.plot(x, y, "o", color=BLUE, markersize=8)
         alignment = "left" if x > 0 else "right"
-        if len(names) > MOST_LEVEL_LABELS:
+        if len(names) > MAX_LEVEL_LABELS:
             along_radius = np.degrees(np.arctan2(y, x)) + (0 if x > 0 else 180)
             slant: Any = {"rotation": along_radius, "rotation_mode": "anchor"}
             axes.text(1.09 * x, 1.09 * y, label(name, 16), ha=alignment, va="center", **slant)

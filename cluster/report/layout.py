@@ -15,7 +15,7 @@ from data_pipeline.dataset.schema import Target
 from data_pipeline.dataset.warning_file import read_warnings
 from t2g.tasks import Classification, task_of
 
-MOST_CLASSES = 8
+MAX_CLASSES = 8
 
 
 class HeldOut(NamedTuple):
@@ -64,7 +64,7 @@ def _prediction_figures(outputs: np.ndarray, truth: np.ndarray, target: Target) 
         shown_classes = [1]
         calibration = fit_plots.calibration(probabilities[:, 1], truth == 1, target.classes[1])
     else:
-        shown_classes = sorted(np.argsort(target.counts)[-MOST_CLASSES:])
+        shown_classes = sorted(np.argsort(target.counts)[-MAX_CLASSES:])
         is_right = truth == probabilities.argmax(axis=1)
         calibration = fit_plots.calibration(probabilities.max(axis=1), is_right, "the likeliest class")
     curves = {target.classes[index]: (probabilities[:, index], truth == index) for index in shown_classes}

@@ -8,7 +8,7 @@ from cluster.report.summaries import printable
 
 Pair = Mapping[str, Any]
 PRINTED_PAIRS = 10
-MOST_REASONS = 3
+MAX_REASONS = 3
 
 
 def evidence(pair: Pair) -> str:
@@ -53,7 +53,7 @@ def remarks(explanation: Mapping[str, Any]) -> list[str]:
     sentences = []
     if explanation.get("group_by"):
         sentences.append(f"The evidence is counted by {explanation['group_by']!r}.")
-    for reason, count in Counter(pair["withheld"] for pair in pairs if pair.get("withheld")).most_common(MOST_REASONS):
+    for reason, count in Counter(pair["withheld"] for pair in pairs if pair.get("withheld")).most_common(MAX_REASONS):
         sentences.append(f"{count} pair(s) are withheld: {reason}.")
     if "runs" in explanation:
         stable = sum(pair["stable"] for pair in pairs)

@@ -7,7 +7,7 @@ from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.split import Split, describe_split
 from t2g.metrics import METRICS, metric_label
 
-MOST_LINES = 60
+MAX_LINES = 60
 
 READ_AS = {
     "text": ("category", "--list, --text"),
@@ -83,7 +83,7 @@ def _describe_splitting(split: Split) -> str:
 
 
 def _column_table(columns: list[dict[str, Any]]) -> list[str]:
-    shown = columns[:MOST_LINES]
+    shown = columns[:MAX_LINES]
     names = [printable(column["name"]) for column in shown]
     width = max(map(len, ["column", *names]))
     lines = [f"{'column':{width}}  kind         read as    override with          missing  vocabulary"]
@@ -91,8 +91,8 @@ def _column_table(columns: list[dict[str, Any]]) -> list[str]:
         kind = f"{column['kind']:11}  {column['read_as']:9}  {column['override']:21}"
         line = f"{name:{width}}  {kind}  {column['missing_share']:7.1%}  {column['vocabulary']:10,}"
         lines.append(f"{line}, the rest hashed" if column["hashed"] else line)
-    if len(columns) > MOST_LINES:
-        lines.append(f"and {len(columns) - MOST_LINES:,} more, which 'prepare --json' lists")
+    if len(columns) > MAX_LINES:
+        lines.append(f"and {len(columns) - MAX_LINES:,} more, which 'prepare --json' lists")
     return lines
 
 

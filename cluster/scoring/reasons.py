@@ -21,7 +21,7 @@ REFERENCE_FILE = "reference.npz"
 VERSION = 1
 REFERENCE_ROWS = 256
 SAMPLED_ROWS = 8192
-MOST_COLUMNS = 1000
+MAX_COLUMNS = 1000
 """The work for a row grows with the cube of the columns."""
 BASE_VALUE = "base_value"
 
@@ -35,7 +35,7 @@ def reference_of(dataset: Dataset) -> Inputs:
 
 def write_reference(run: Path, dataset: Dataset) -> None:
     """So that the run gives reasons without its dataset."""
-    if len(dataset.schema.columns) <= MOST_COLUMNS:
+    if len(dataset.schema.columns) <= MAX_COLUMNS:
         write_archive(run / REFERENCE_FILE, VERSION, {}, reference_of(dataset)._asdict())
 
 
@@ -50,8 +50,8 @@ def read_reference(run: Path) -> Inputs | None:
 def reason_names(schema: Schema, count: int) -> list[str]:
     """The output columns for so many reasons."""
     columns = len(schema.columns)
-    if columns > MOST_COLUMNS:
-        raise InputError(f"--reasons takes a model of {MOST_COLUMNS:,} columns at most, and this one has {columns:,}.")
+    if columns > MAX_COLUMNS:
+        raise InputError(f"--reasons takes a model of {MAX_COLUMNS:,} columns at most, and this one has {columns:,}.")
     if count > columns:
         warn(f"the model has {columns} column(s), so --reasons {count} gives {columns}.")
     ranks = range(1, min(count, columns) + 1)

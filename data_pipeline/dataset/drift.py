@@ -9,13 +9,13 @@ from data_pipeline.core.warning import warn
 from data_pipeline.dataset.profiles import Profile
 from data_pipeline.dataset.schema import FIRST_VALUE, LIMIT, MISSING, RARE, Feature, Schema
 
-LEAST_DIFFERENCE = 0.06
-LEAST_ODDS_RATIO = 3.0
+MIN_DIFFERENCE = 0.06
+MIN_ODDS_RATIO = 3.0
 FALSE_ALARMS = 0.001
 """About the most chance of any warning on rows that come from the training rows' source."""
-MOST_UNSEEN_OF_IDS = 0.05
+MAX_UNSEEN_OF_IDS = 0.05
 """A column of numbers is a column of ids if its values, but for this share, have codes of their own."""
-MOST_BEYOND_LIMIT = 1 / LIMIT**2
+MAX_BEYOND_LIMIT = 1 / LIMIT**2
 """By Chebyshev's inequality. It stands in under schema version 1, which does not store the share."""
 
 
@@ -27,7 +27,7 @@ def _divergence(share: float, other: float) -> float:
 def is_far(share: float, rows: int, trained_share: float, trained_rows: int, tests: int) -> bool:
     """Whether two shares differ by much, and by more than chance explains in so many tests (a G-test)."""
     low, high = sorted((share, trained_share))
-    if high - low < LEAST_DIFFERENCE or high * (1 - low) < LEAST_ODDS_RATIO * low * (1 - high):
+    if high - low < MIN_DIFFERENCE or high * (1 - low) < MIN_ODDS_RATIO * low * (1 - high):
         return False
     pooled = (share * rows + trained_share * trained_rows) / (rows + trained_rows)
     evidence = rows * _divergence(share, pooled) + trained_rows * _divergence(trained_share, pooled)
@@ -98,9 +98,9 @@ class Drift:
         shares = {"missing": (self.missing[i] / self.rows, profile.missing_share)}
         moves_on = feature.is_trend or feature.form == "time"
         if feature.has_number and not moves_on:
-            usual = MOST_BEYOND_LIMIT if feature.low is None else feature.clipped_share
+            usual = MAX_BEYOND_LIMIT if feature.low is None else feature.clipped_share
             shares["outside the training range"] = self.outside[i] / self.rows, usual
-        if not moves_on and (not feature.has_number or profile.unseen_share <= MOST_UNSEEN_OF_IDS):
+        if not moves_on and (not feature.has_number or profile.unseen_share <= MAX_UNSEEN_OF_IDS):
             known = max(0.0, 1 - profile.missing_share - profile.unseen_share)
             usual = profile.unseen_share + (1 - feature.recurrence) * known
             shares["unseen or rare"] = self.unseen[i] / max(1, self.values[i]), usual

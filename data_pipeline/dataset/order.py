@@ -18,12 +18,12 @@ LARGEST_BATCH = 1 << 20
 VALIDATION_ROWS = 1 << 18
 """Validation during training scores at most this many validation rows, a fixed random sample."""
 INTERLEAVE = 16
-FEWEST_INTERLEAVED_SHARDS = 4
+MIN_INTERLEAVED_SHARDS = 4
 
 
 def default_interleave(shards: int, remote: bool) -> int:
     """Only whole shards can be fetched from a store. On a disk, a worker reads its own pages of any shard."""
-    return INTERLEAVE if remote and shards >= FEWEST_INTERLEAVED_SHARDS else 1
+    return INTERLEAVE if remote and shards >= MIN_INTERLEAVED_SHARDS else 1
 
 
 def default_batch_size(rows: int, gpus: int = 0) -> int:

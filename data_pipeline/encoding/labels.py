@@ -17,8 +17,8 @@ from data_pipeline.encoding.values.notations import NUMBERS, Reading, read_value
 from data_pipeline.encoding.values.respelling import without_zero_fraction
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
-MOST_CLASSES = 1000
-MOST_INTEGER_CLASSES = 20
+MAX_CLASSES = 1000
+MAX_INTEGER_CLASSES = 20
 NO_GROUP = "so that row belongs to no group. Fill it in if the row should count in group_auc."
 
 

@@ -14,15 +14,15 @@ from data_pipeline.core.options import PrepareOptions
 from data_pipeline.core.progress import log
 from data_pipeline.core.warning import warn
 from data_pipeline.dataset.schema import MISSING_NUMBERS, Target, TaskKind, larger_number
-from data_pipeline.encoding.labels import MOST_CLASSES, MOST_INTEGER_CLASSES, flag_key, label_key
+from data_pipeline.encoding.labels import MAX_CLASSES, MAX_INTEGER_CLASSES, flag_key, label_key
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
 from data_pipeline.readers.record_batch import RecordBatch
 
-MOST_SPELLINGS = 4 * MOST_CLASSES
+MAX_SPELLINGS = 4 * MAX_CLASSES
 """With more, the target cannot be classes, so the rest need not be counted."""
-FEWEST_TO_JUDGE = 20
+MIN_TO_JUDGE = 20
 """A class with fewer rows has one or two among the test rows."""
-FEWEST_COUNTS = 5
+MIN_COUNTS = 5
 TAIL_SHARE = 0.005
 """Classes that are numbered by their size thin out too. But they are few, or the last is not as rare as this."""
 
@@ -61,7 +61,7 @@ def look_like_counts(rows: dict[int, int]) -> bool:
 def are_counts(rows: dict[int, int]) -> bool:
     """Whether whole numbers that look like counts also start at 0 or 1 and end in a thin tail."""
     peters_out = rows[max(rows)] <= max(1, TAIL_SHARE * sum(rows.values()))
-    return len(rows) >= FEWEST_COUNTS and min(rows) <= 1 and peters_out and look_like_counts(rows)
+    return len(rows) >= MIN_COUNTS and min(rows) <= 1 and peters_out and look_like_counts(rows)
 
 
 class _Labels:
@@ -96,7 +96,7 @@ class TargetSurvey:
 
     def add(self, batch: RecordBatch) -> None:
         self.column.add(batch)
-        if len(self.spellings) <= MOST_SPELLINGS:
+        if len(self.spellings) <= MAX_SPELLINGS:
             counts = pl.DataFrame({"label": batch.text(self.name), "rows": batch.counts(self.name)})
             self.spellings.update(dict(counts.group_by("label").sum().iter_rows()))
 
@@ -107,7 +107,7 @@ class TargetSurvey:
     def merge(self, findings: dict[str, Any]) -> None:
         """Take in the `findings` of the rows that come next."""
         self.column.merge(findings["column"])
-        if len(self.spellings) <= MOST_SPELLINGS:
+        if len(self.spellings) <= MAX_SPELLINGS:
             self.spellings.update(findings["spellings"])
 
     def decide(self, source: str, options: PrepareOptions, table_conventions: set[str], is_flag: bool) -> Target:
@@ -133,7 +133,7 @@ class TargetSurvey:
         if len(labels.rows) == 2:
             return "binary"
         numbers = self.column.numbers
-        are_few = len(labels.rows) <= MOST_INTEGER_CLASSES
+        are_few = len(labels.rows) <= MAX_INTEGER_CLASSES
         if are_few and labels.are_integers and are_counts(labels.by_number()):
             advice = "For classes, pass --task multiclass; --task regression ends this warning."
             warn(f"the target {self.name!r} looks like a count, so it is predicted as a number. {advice}", self.name)
@@ -143,7 +143,7 @@ class TargetSurvey:
         return "regression" if numbers.read > 4 * numbers.unread else "multiclass"
 
     def _class_target(self, source: str, task: TaskKind, labels: _Labels, options: PrepareOptions) -> Target:
-        most = 2 if task == "binary" else MOST_CLASSES
+        most = 2 if task == "binary" else MAX_CLASSES
         if len(labels.rows) > most:
             held = listing(list(labels.rows))
             raise InputError(f"{source}: the target {self.name!r} has more than {most:,} classes: {held}.")
@@ -185,10 +185,10 @@ class TargetSurvey:
         stray = [label for label in rows if rows[label] == 1 or label.lower() in MISSING_NUMBERS]
         if stray and task == "multiclass":
             warn(f"{source}: check the labels {listing(stray)} of {self.name!r}. Each is taken as a class.", self.name)
-        small = [label for label in rows if rows[label] < FEWEST_TO_JUDGE]
+        small = [label for label in rows if rows[label] < MIN_TO_JUDGE]
         if small:
             warn(
-                f"{source}: the class(es) {listing(small)} of {self.name!r} have fewer than {FEWEST_TO_JUDGE} rows, "
+                f"{source}: the class(es) {listing(small)} of {self.name!r} have fewer than {MIN_TO_JUDGE} rows, "
                 "too few to judge the model on. Add rows, or merge classes.",
                 self.name,
             )

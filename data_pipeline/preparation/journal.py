@@ -37,7 +37,7 @@ PreparationTask = Callable[[Advance], Any]
 """Gives plain JSON values. It may run twice, and in another process."""
 Spread = Callable[[Sequence[PreparationTask], Advance], Iterator[Any]]
 """Runs tasks, here or elsewhere, and gives their results in order."""
-MOST_THREADS = 4
+MAX_THREADS = 4
 """Each holds a file split in memory."""
 
 
@@ -112,7 +112,7 @@ def in_threads(tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[A
             raise CancelledError
         advance(count)
 
-    pool = ThreadPoolExecutor(min(pa.cpu_count() + 1, MOST_THREADS))  # one is mostly waiting for the disk
+    pool = ThreadPoolExecutor(min(pa.cpu_count() + 1, MAX_THREADS))  # one is mostly waiting for the disk
     try:
         yield from pool.map(lambda task: task(report), tasks)
     finally:

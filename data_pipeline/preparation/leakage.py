@@ -9,14 +9,14 @@ from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Rows
 from data_pipeline.dataset.schema import MISSING, Schema
 
-FEWEST_ROWS = 50
+MIN_ROWS = 50
 LARGEST_ROW_NUMBER = 1e9
 """Larger numbers that rise with the rows are times, in seconds since 1970."""
 MIN_EXPECTED_REPEATS = 10
 SAMPLE_ROWS = 20_000
 SAMPLE_CELLS = 4_000_000
 BINS = 64
-FEWEST_OF_A_CLASS = 20
+MIN_OF_A_CLASS = 20
 GIVES_CLASS_AWAY = 0.92
 """The recall averaged over the classes, with chance as 0."""
 GIVES_VALUE_AWAY = 0.995
@@ -25,7 +25,7 @@ GIVES_VALUE_AWAY = 0.995
 
 def is_row_number(values: np.ndarray, rows: np.ndarray, total: int) -> bool:
     """Whether a column only numbers the table's `total` rows, judged by its values in the sampled `rows`."""
-    if len(values) < FEWEST_ROWS or not (np.abs(values) < LARGEST_ROW_NUMBER).all() or (values % 1).any():
+    if len(values) < MIN_ROWS or not (np.abs(values) < LARGEST_ROW_NUMBER).all() or (values % 1).any():
         return False
     steps = np.diff(values)
     span = np.ptp(values)
@@ -54,7 +54,7 @@ def warn_of_rounded_ids(schema: Schema, sample: pa.Table) -> None:
         column = schema.features[i].column
         values = sample[str(i)].to_numpy()
         long = values[(np.abs(values) >= 2.0**53) & (np.abs(values) <= 2.0**64)]
-        if len(long) > max(FEWEST_ROWS, len(values) / 2, 2 * len(np.unique(long))):
+        if len(long) > max(MIN_ROWS, len(values) / 2, 2 * len(np.unique(long))):
             warn(
                 f"column {column!r} is read as numbers, but seems to hold long ids that have lost digits as floats. "
                 "Save ids as text or as integers.",
@@ -65,7 +65,7 @@ def warn_of_rounded_ids(schema: Schema, sample: pa.Table) -> None:
 def class_skill(groups: np.ndarray, labels: np.ndarray) -> float:
     """How well a row's group tells its class: 0 by chance, 1 without fail. Each half of the rows predicts the other."""
     classes, sizes = np.unique(labels, return_counts=True)
-    classes = classes[sizes >= FEWEST_OF_A_CLASS]
+    classes = classes[sizes >= MIN_OF_A_CLASS]
     if len(classes) < 2:
         return 0.0
     kept = np.isin(labels, classes)
@@ -104,7 +104,7 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 def warn_of_leaks(schema: Schema, training: Rows) -> None:
     """Warn of columns that give the target away, judged by training rows in random order."""
     count = min(len(training.row), SAMPLE_ROWS, SAMPLE_CELLS // len(schema.features))
-    if count < FEWEST_ROWS:
+    if count < MIN_ROWS:
         return
     rows = training.take(np.arange(count))
     target = schema.target

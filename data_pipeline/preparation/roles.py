@@ -26,7 +26,7 @@ BY_STAR = 0
 BY_PATTERN = 1
 BY_NAME = 2
 """How closely an option names a column. The closest wins, as in --categorical '*' --numeric age."""
-MOST_COLUMNS = 5000
+MAX_COLUMNS = 5000
 """The graph has an edge for every pair of columns."""
 PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__")
 """The names that pandas gives to a saved index when it reads the file again."""
@@ -86,8 +86,8 @@ def assign_roles(table: Table, options: PrepareOptions) -> Roles:
             features.append(name)
     if not features:
         raise InputError(f"{table.name} has no column to predict {target!r} from.")
-    if len(features) > MOST_COLUMNS:
-        raise InputError(f"{table.name} has {len(features):,} columns; the limit is {MOST_COLUMNS:,}. Use --ignore.")
+    if len(features) > MAX_COLUMNS:
+        raise InputError(f"{table.name} has {len(features):,} columns; the limit is {MAX_COLUMNS:,}. Use --ignore.")
 
     forced = _forced_kinds(table, options, selections)
     time = None if options.time_column is None else table.find(options.time_column)

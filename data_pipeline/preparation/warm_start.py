@@ -22,7 +22,7 @@ from data_pipeline.dataset.schema import CALENDAR_FORMS, MISSING, RARE, SCHEMA_F
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.kinds.feature_kind import Coder
 from data_pipeline.encoding.kinds.kind_registry import kind_of
-from data_pipeline.encoding.labels import MOST_CLASSES, class_indices, label_key
+from data_pipeline.encoding.labels import MAX_CLASSES, class_indices, label_key
 from data_pipeline.encoding.values.binning import fit_scale
 from data_pipeline.encoding.values.times import CLOCK
 from data_pipeline.preparation.counting import ValueCounter
@@ -120,8 +120,8 @@ def continued_target(former: Target, spellings: Counter[str]) -> Target:
     labels = [label for label, _ in spellings.most_common()]
     unknown = [label for label, index in zip(labels, class_indices(labels, former), strict=True) if index is None]
     new = sorted({label_key(label): label for label in reversed(unknown)}.values())
-    if len(former.classes) + len(new) > MOST_CLASSES:
-        raise InputError(f"with {listing(new)}, the target {former.name!r} has more than {MOST_CLASSES:,} classes.")
+    if len(former.classes) + len(new) > MAX_CLASSES:
+        raise InputError(f"with {listing(new)}, the target {former.name!r} has more than {MAX_CLASSES:,} classes.")
     if new:
         warn(f"the target {former.name!r} has the new class(es) {listing(new)}, which the model gains.", former.name)
     return replace(former, classes=(*former.classes, *new))

@@ -2,7 +2,7 @@
 
 Polars could read the same blocks, but this saves about a third of the CPU time of a whole `prepare`. On a million rows
 of `t2g generate criteo`, on two shared Zen 5 cores, the median was 6.8 CPU-seconds with it and 10.4 without (seven and
-six runs; the best were 4.8 and 7.3). To measure without it, raise `text.LEAST_SCANNED_BYTES` above the file's size.
+six runs; the best were 4.8 and 7.3). To measure without it, raise `text.MIN_SCANNED_BYTES` above the file's size.
 """
 
 from typing import Any

@@ -37,7 +37,7 @@ READERS: dict[str, type[FileReader]] = {
 """By `SourceFile.kind`."""
 CRITEO_COLUMNS = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27)))
 TOTALS = re.compile(r"(?i)(grand |sub)?totals?:?")
-MOST_JOINED_CELLS = 1 << 21
+MAX_JOINED_CELLS = 1 << 21
 """A record batch costs about a millisecond for each column, however short. So small files are joined up to this."""
 
 
@@ -313,7 +313,7 @@ def _small_and_alike(splits: Iterable[FileSplit]) -> list[list[FileSplit]]:
     for split in splits:
         form = None if split.within else split.file.form
         cells += split.file.reader.cells
-        if form is None or form != former_form or cells > MOST_JOINED_CELLS:
+        if form is None or form != former_form or cells > MAX_JOINED_CELLS:
             runs.append([])
             cells = split.file.reader.cells
         runs[-1].append(split)

@@ -30,9 +30,9 @@ from data_pipeline.storage.locations import open_bytes, read_range
 BLOCK_CHARACTERS = 1 << 24
 START_CHARACTERS = 1 << 20
 CHUNK_BYTES = 1 << 19
-LEAST_SCANNED_BYTES = 1 << 23
+MIN_SCANNED_BYTES = 1 << 23
 """A smaller block would not repay the loading of Numba."""
-MOST_PYTHON_CELLS = 1 << 19
+MAX_PYTHON_CELLS = 1 << 19
 """Python strings take ten times the memory of a frame, so only this many are held at a time."""
 NEWLINE = ord("\n")
 
@@ -192,7 +192,7 @@ def _stripped(columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
 
 def _parse_short(data: bytes, lines: np.ndarray, layout: Layout) -> Block | None:
     """A large block in which most columns have only short fields, or None for any other."""
-    if len(data) < LEAST_SCANNED_BYTES:
+    if len(data) < MIN_SCANNED_BYTES:
         return None
     from data_pipeline.readers.short_fields import short_columns
 
@@ -245,7 +245,7 @@ def _parse_irregular(rows: IrregularRows, layout: Layout) -> Block:
     for cells, line in rows:
         held.append([cell or None for cell in cells])
         lines.append(line)
-        if len(held) * len(cells) > MOST_PYTHON_CELLS:
+        if len(held) * len(cells) > MAX_PYTHON_CELLS:
             frames.append(pl.DataFrame(held, schema=_schema(layout), orient="row"))
             held = []
     frames.append(pl.DataFrame(held, schema=_schema(layout), orient="row"))

@@ -11,7 +11,7 @@ from fhim.model.coding import Matrix
 from fhim.model.penalty import Groups
 from fhim.model.problem import Labelled
 
-MOST_LIST_LEVELS = 256
+MAX_LIST_LEVELS = 256
 """Every row stores an indicator for each of them."""
 
 
@@ -30,7 +30,7 @@ class Columns:
         """The numeric features that have missing values."""
         self.categories = [i for i, feature in enumerate(features) if feature.kind == "categorical"]
         self.levels = np.array([FIRST_VALUE + min(levels, features[i].values) for i in self.categories], dtype=np.int32)
-        self.list_levels = {i: FIRST_VALUE + min(levels, MOST_LIST_LEVELS, features[i].values) for i in schema.lists}
+        self.list_levels = {i: FIRST_VALUE + min(levels, MAX_LIST_LEVELS, features[i].values) for i in schema.lists}
         indicators = [i for i, count in self.list_levels.items() for _ in range(RARE, count)]
         self.plain = len(schema.numeric) + len(self.gaps) + len(indicators)
         """The number of columns that come before the categories' levels."""

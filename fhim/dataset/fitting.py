@@ -19,7 +19,7 @@ from fhim.options import FhimOptions
 from fhim.solvers.greedy import NoiseLevel, Penalties
 from fhim.solvers.search import Fold, Search, Step, fold_of, usual_penalties
 
-FEWEST_TO_VALIDATE = 1000
+MIN_TO_VALIDATE = 1000
 """With fewer validation rows, the penalties are chosen by cross-validation."""
 FOLDS = 5
 
@@ -57,7 +57,7 @@ class Fitting:
         groups = self.columns.groups(named.values())
         self.problem = pose(sample, loss_for(options, dataset.schema), groups, coding, threads)
 
-        if options.fixes_penalties or dataset.rows["valid"] >= FEWEST_TO_VALIDATE:
+        if options.fixes_penalties or dataset.rows["valid"] >= MIN_TO_VALIDATE:
             validation = self.columns.labelled(dataset.sample("valid", sample_size // 2, options.seed))
             folds = [Fold(self.problem, validation)]
         else:

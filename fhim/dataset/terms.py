@@ -11,8 +11,8 @@ from fhim.model.fit import Fit
 from fhim.model.penalty import Groups
 from fhim.model.problem import Problem
 
-MOST_PAIRS = 1000
-MOST_ROWS = 4096
+MAX_PAIRS = 1000
+MAX_ROWS = 4096
 Pair = tuple[int, int]
 
 
@@ -27,7 +27,7 @@ def strength(term: np.ndarray) -> float:
     return float(term.std() if term.ndim == 1 else contrast_variances(term).max() ** 0.5)
 
 
-def chosen_pairs(problem: Problem | Model, fit: Fit, most: int = MOST_PAIRS) -> list[Pair]:
+def chosen_pairs(problem: Problem | Model, fit: Fit, most: int = MAX_PAIRS) -> list[Pair]:
     """The pairs of groups that share a factor, by the size of their block of equation 4.7's matrix."""
     groups = problem.groups
     factors = fit.factors * np.sqrt(problem.coding.variance[groups.members, None])
@@ -77,12 +77,12 @@ class Terms:
 
 
 def some_rows(problem: Problem) -> np.ndarray:
-    """Evenly spaced rows that have a weight, at most `MOST_ROWS`."""
+    """Evenly spaced rows that have a weight, at most `MAX_ROWS`."""
     rows = np.flatnonzero(problem.rows.weights)
-    return rows[:: ceil(len(rows) / MOST_ROWS)]
+    return rows[:: ceil(len(rows) / MAX_ROWS)]
 
 
-def pair_strengths(problem: Problem, fit: Fit, most: int = MOST_PAIRS) -> dict[Pair, float]:
+def pair_strengths(problem: Problem, fit: Fit, most: int = MAX_PAIRS) -> dict[Pair, float]:
     """The `strength` of each chosen pair's joint effect, strongest first."""
     terms = Terms(problem, fit, some_rows(problem))
     strengths = {pair: strength(terms.between(pair)) for pair in chosen_pairs(problem, fit, most)}

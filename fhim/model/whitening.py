@@ -16,7 +16,7 @@ RIDGE = 1.0
 """Directions with less variance than this are raised only in part."""
 ABOVE_CHANCE = 1.25
 """A group is whitened if its largest variance is this many times that of independent columns."""
-MOST_COLUMNS = 512
+MAX_COLUMNS = 512
 
 
 class Whitening(NamedTuple):
@@ -55,7 +55,7 @@ def whitening(
 ) -> Whitening:
     """shares: the rows' weights. wanted: a mask of the groups to look at. sizes: the roots of their dimensions."""
     dimensions = np.square(sizes)
-    candidates = np.flatnonzero(wanted & (groups.sizes <= MOST_COLUMNS))
+    candidates = np.flatnonzero(wanted & (groups.sizes <= MAX_COLUMNS))
     if len(candidates) and sparse.issparse(X):
         X = X.tocsc()
     spreads = np.ones(len(groups))

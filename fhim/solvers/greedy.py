@@ -16,7 +16,7 @@ from fhim.solvers.starts import best_start
 
 STRONGEST = 0.3
 """Reweighting multiplies the penalty of a part's strongest group by this, and of one half as strong by twice this."""
-LEAST_SCALE = 1e-3
+MIN_SCALE = 1e-3
 ALTERNATIONS = 50
 
 
@@ -34,7 +34,7 @@ class Penalties(NamedTuple):
 
     def limits(self, options: SolverOptions) -> Limits:
         least = self.linear if self.factors is None else min(self.linear, self.factors)
-        return Limits(options.tolerance * max(least, LEAST_SCALE), options.max_iterations, options.tolerance**2)
+        return Limits(options.tolerance * max(least, MIN_SCALE), options.max_iterations, options.tolerance**2)
 
 
 class NoiseLevel(NamedTuple):

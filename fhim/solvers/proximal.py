@@ -12,7 +12,7 @@ from fhim.model.problem import Objective, Problem
 
 MEMORY = 10
 """A step may raise the objective, though not above the highest of this many before it."""
-FEWEST_ADDED = 10
+MIN_ADDED = 10
 RESCALE_EVERY = 20
 SHORT_STEP_SHARE = 0.3
 """Of the two Barzilai-Borwein steps, the short one is taken when it is under this share of the long one."""
@@ -172,7 +172,7 @@ def _working_set(norms: np.ndarray, violations: np.ndarray, slack: float) -> np.
     """A mask (groups, parts): those in use, and as many again of those that violate optimality the most."""
     active = norms > 0
     for part, violation in enumerate((violations * ~active).T):
-        added = max(FEWEST_ADDED, active[:, part].sum())
+        added = max(MIN_ADDED, active[:, part].sum())
         worst = np.argsort(-violation, kind="stable")[:added]
         active[worst[violation[worst] > slack], part] = True
     if not active.any():

@@ -28,7 +28,7 @@ MARGIN = 2.0
 USUAL_LINEAR = 0.8
 USUAL_FACTORS = 0.5
 """The default penalties, as multiples of the gradient's noise."""
-LEAST_SHARE = 0.35
+MIN_SHARE = 0.35
 """Below this share of their usual penalty, factors fit the noise of two classes' labels."""
 
 Step = Callable[[str, Callable[[], list[Fit]]], list[Fit]]
@@ -196,7 +196,7 @@ class Search:
         """Lazy, since each point depends on the held-out losses before it."""
         penalties = (1.3 * start.survival * RATIO ** np.arange(POINTS)).tolist()
         if self.problem.loss is not LOSSES["squared"]:
-            least = LEAST_SHARE * (usual_penalties(self.problem, self.options).factors or 0)
+            least = MIN_SHARE * (usual_penalties(self.problem, self.options).factors or 0)
             penalties = [penalty for penalty in penalties if penalty >= least] or [least]
         for penalty in penalties:
             # What the factors explain is no longer noise, so the linear penalty falls with the held-out loss.

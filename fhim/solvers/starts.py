@@ -17,7 +17,7 @@ PAIRS = 8
 CHEAP_SCAN = 2e9
 CHANCE = 0.8
 """On d columns, noise alone gains up to sqrt(2 d) standard errors. A start has to reach this share of that."""
-LEAST_EIGENVALUE = 0.7
+MIN_EIGENVALUE = 0.7
 """A block's other sign is tried only if its eigenvalue reaches this share of the largest."""
 WIDTHS = (2, 3, 4, 6, 9, 14, 20, 32)
 """The numbers of groups that the truncated power steps keep."""
@@ -107,7 +107,7 @@ class _Residuals:
         block, sign = self._block(Strip.of(small.rows.X, small.coding, columns, np.float64), copies)
         values, vectors = _extreme_eigenvectors(block)
         for value, vector, side in zip(values, vectors.T, (-1.0, 1.0), strict=True):
-            if abs(value) >= LEAST_EIGENVALUE * np.abs(values).max():
+            if abs(value) >= MIN_EIGENVALUE * np.abs(values).max():
                 direction = np.zeros((len(groups.members), 1))
                 direction[copies, 0] = whitening.weights(vector, copies)
                 yield direction, side * sign

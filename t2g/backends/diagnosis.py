@@ -3,7 +3,7 @@
 import torch
 
 from data_pipeline.dataset.schema import Feature, Scale, Schema, Target
-from t2g.backends.self_check import MOST_ROWS, StandIn, Verdict, check_backend, check_triton
+from t2g.backends.self_check import MAX_ROWS, StandIn, Verdict, check_backend, check_triton
 from t2g.backends.support import fused_fallback_reason, triton_fallback_reason
 from t2g.models import build_network
 from t2g.optimization.precision import choose_precision
@@ -35,7 +35,7 @@ def diagnose(device: torch.device) -> tuple[bool, str]:
 def _check_gpu(schema: Schema, options: ModelOptions, device: torch.device) -> Verdict:
     if reason := triton_fallback_reason(build_network(schema, options), device):
         return Verdict(reason)
-    return check_triton(schema, options, choose_precision("auto", LARGE_ROWS, device), device, MOST_ROWS)
+    return check_triton(schema, options, choose_precision("auto", LARGE_ROWS, device), device, MAX_ROWS)
 
 
 def _check_cpu(schema: Schema, options: ModelOptions, device: torch.device) -> Verdict:

@@ -23,7 +23,7 @@ from t2g.own_models import naming
 
 STEPS = 4
 """One warms up, two are replayed from a CUDA graph, and the last is ragged."""
-MOST_ROWS = 8192
+MAX_ROWS = 8192
 VOCABULARIES = (1, 30, 1000)
 """The columns have these many values in turn, so that some ids are hot and some are rare."""
 FIRST_STEP = 100
@@ -52,7 +52,7 @@ def check_triton(schema: Schema, options: ModelOptions, precision: str, device: 
         return TritonBackend(learner, precision)
 
     with naming([options.model]):  # whose class has built the run's own network already
-        return check_backend(make, StandIn(schema, options, device, min(rows, MOST_ROWS)), precision)
+        return check_backend(make, StandIn(schema, options, device, min(rows, MAX_ROWS)), precision)
 
 
 def check_backend(make: MakeBackend, stand_in: "StandIn", precision: str) -> Verdict:

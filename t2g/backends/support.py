@@ -10,11 +10,11 @@ from t2g.nn.embedding import PeriodicEmbedding
 from t2g.nn.network import Network
 from t2g.optimization.precision import has_fast_bf16
 
-MOST_FUSED_COLUMNS = 2048
+MAX_FUSED_COLUMNS = 2048
 """Each thread has its own sums of the graph's gradient, which then take 67 MB."""
-MOST_TRITON_COLUMNS = 128
-MOST_TRITON_WIDTH = 64
-MOST_TRITON_LAYERS = 4
+MAX_TRITON_COLUMNS = 128
+MAX_TRITON_WIDTH = 64
+MAX_TRITON_LAYERS = 4
 """Past these a group of rows outgrows a multiprocessor's registers and shared memory."""
 LONGEST_CAUSE = 200
 
@@ -36,8 +36,8 @@ def fused_fallback_reason(network: Network, device_type: str) -> str | None:
         "for CPUs": device_type == "cpu",
         "for Table2Graph's trunk": network.has_trunk,
         "for --frequencies 0": not isinstance(network.embedding.curves, PeriodicEmbedding),
-        f"for a width that is a multiple of 16, and {MOST_FUSED_COLUMNS:,} columns at most": (
-            network.width % 16 == 0 and network.nodes <= MOST_FUSED_COLUMNS
+        f"for a width that is a multiple of 16, and {MAX_FUSED_COLUMNS:,} columns at most": (
+            network.width % 16 == 0 and network.nodes <= MAX_FUSED_COLUMNS
         ),
         "for --precision 32": network.options.precision != "bf16",
     }
@@ -50,9 +50,9 @@ def triton_fallback_reason(network: Network, device: torch.device) -> str | None
     limits = {
         "for GPUs": device.type == "cuda" or is_interpreted(),
         "for Table2Graph's trunk": network.has_trunk,
-        f"for {MOST_TRITON_COLUMNS} columns at most": network.nodes <= MOST_TRITON_COLUMNS,
-        f"for a --width of {MOST_TRITON_WIDTH} at most": network.width <= MOST_TRITON_WIDTH,
-        f"for {MOST_TRITON_LAYERS} --layers at most": network.options.layers <= MOST_TRITON_LAYERS,
+        f"for {MAX_TRITON_COLUMNS} columns at most": network.nodes <= MAX_TRITON_COLUMNS,
+        f"for a --width of {MAX_TRITON_WIDTH} at most": network.width <= MAX_TRITON_WIDTH,
+        f"for {MAX_TRITON_LAYERS} --layers at most": network.options.layers <= MAX_TRITON_LAYERS,
         "for --precision 32 on this device": network.options.precision != "bf16" or multiplies_bf16,
     }
     return _first_reason("the Triton kernel", limits, "Triton")

@@ -12,8 +12,8 @@ RESOLUTIONS = (3, 9)
 FIRST_PENALTY = 30.0
 PENALTY_RANGE = (0.3, 1e5)
 ROWS_FOR_A_TERM = 20
-MOST_SWEEPS = 12
-FEWEST_SWEEPS = 2
+MAX_SWEEPS = 12
+MIN_SWEEPS = 2
 SWEPT_CELLS = 24_000_000
 
 
@@ -103,7 +103,7 @@ class AdditiveModel:
         caution = 1 + max(0.0, np.log(ROWS_FOR_A_TERM * terms_per_row))
         for term in terms:
             term.penalty = max(term.penalty, len(terms) * (caution - 1))
-        for _ in range(int(np.clip(SWEPT_CELLS // cells, FEWEST_SWEEPS, MOST_SWEEPS))):
+        for _ in range(int(np.clip(SWEPT_CELLS // cells, MIN_SWEEPS, MAX_SWEEPS))):
             dispersion = self.fit.dispersion(rows)
             self.intercept.penalty = PENALTY_RANGE[0]
             self.intercept.step(self.fit, rows, dispersion)

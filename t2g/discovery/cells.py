@@ -10,8 +10,8 @@ from t2g.crosses import View, keys_of_cells
 
 COUNTED_ROWS = 4_000_000
 """Of a larger table, the first shards are counted. They are a random sample."""
-LEAST_COUNT = 2
-MOST_CELLS = 500_000
+MIN_COUNT = 2
+MAX_CELLS = 500_000
 
 
 def cell_keys(schema: Schema, views: Sequence[View], rows: Rows) -> np.ndarray:
@@ -24,8 +24,8 @@ def common_cells(dataset: Dataset, crosses: Sequence[Sequence[View]]) -> Iterato
     for views in crosses:
         keys = np.concatenate([cell_keys(dataset.schema, views, rows) for rows in _counted_shards(dataset)])
         cells, counts = np.unique(keys, return_counts=True)
-        common = np.flatnonzero(counts >= LEAST_COUNT)
-        kept = np.sort(common[np.argsort(-counts[common], kind="stable")[:MOST_CELLS]])
+        common = np.flatnonzero(counts >= MIN_COUNT)
+        kept = np.sort(common[np.argsort(-counts[common], kind="stable")[:MAX_CELLS]])
         yield cells[kept], (counts[kept] * dataset.rows["train"] / len(keys)).astype(np.float32)
 
 

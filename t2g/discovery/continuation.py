@@ -10,10 +10,10 @@ from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.lineage import Lineage
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Schema
 from t2g.crosses import NO_KEY, Cross, View, code_starts, key_count
-from t2g.discovery.cells import MOST_CELLS, code_counts, common_cells
+from t2g.discovery.cells import MAX_CELLS, code_counts, common_cells
 from t2g.discovery.discover import additive_effects, find_crosses, knots, output_range
 from t2g.discovery.findings import Effects, Findings
-from t2g.discovery.sample import MOST_OUTPUTS, Sample
+from t2g.discovery.sample import MAX_OUTPUTS, Sample
 from t2g.discovery.views import views_of
 from t2g.models import with_task
 from t2g.nn.network import Network
@@ -37,7 +37,7 @@ def continued_findings(
         findings = _with_cells(former, cell_counts, crosses, dataset, lineages)
         if options.blend and former.additive:
             effects = _carried_effects(former, schema, findings.crosses, lineages)
-            if all(schema.target.counts) and schema.target.outputs <= MOST_OUTPUTS:
+            if all(schema.target.counts) and schema.target.outputs <= MAX_OUTPUTS:
                 effects = additive_effects(sample, findings.crosses, effects)
             findings = replace(findings, additive=effects)
     if is_bounded and former.bounds:
@@ -61,7 +61,7 @@ def _with_cells(
             is_kept = old_cells != NO_KEY
             keys, which = np.unique(np.r_[cells, old_cells[is_kept]], return_inverse=True)
             totals = np.bincount(which, np.r_[counts, old_counts[FIRST_VALUE:][is_kept]], len(keys))
-            kept = np.sort(np.lexsort([-totals, ~np.isin(keys, cells)])[:MOST_CELLS])
+            kept = np.sort(np.lexsort([-totals, ~np.isin(keys, cells)])[:MAX_CELLS])
             cells, counts = keys[kept], totals[kept]
         filled.append(replace(cross, cells=cells))
         all_counts.append(counts)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from t2g.discovery.sample import MOST_OUTPUTS, Sample
+from t2g.discovery.sample import MAX_OUTPUTS, Sample
 from t2g.tasks import Regression, task_of
 
 LARGEST_STEP = 1.0
@@ -40,7 +40,7 @@ class Fit:
         self.other_odds = 1.0
         """The odds of the classes that have no fitted output."""
         if target.outputs > 1:
-            self.outputs = np.sort(np.argsort(target.counts, kind="stable")[-MOST_OUTPUTS:])
+            self.outputs = np.sort(np.argsort(target.counts, kind="stable")[-MAX_OUTPUTS:])
             self.labels = (rows.target == self.outputs[:, None]).astype(float)
             self.other_odds = np.exp(np.delete(prior, self.outputs)).sum()
         self.values = np.repeat(prior[self.outputs, None], sample.count, axis=1)

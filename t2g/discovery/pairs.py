@@ -24,8 +24,8 @@ SCANNED_CELLS = 400_000_000
 """Pairs times rows times outputs. Past this, a screen picks the pairs to scan."""
 PAIRS_AT_ONCE = 256
 MARGIN_SWEEPS = 2
-LEAST_SCORE = 3.0
-MOST_PRODUCTS = 16
+MIN_SCORE = 3.0
+MAX_PRODUCTS = 16
 LARGEST_FACTOR = 4.0
 SHRINKAGE = 4.0
 """A code's factor stays near that of its coarse level until its rows' curvature reaches this, over the size squared."""
@@ -108,13 +108,13 @@ class PairScan:
     def fit_products(self, scanned: ScannedPairs) -> list[Product]:
         """Add the best pairs' products to the fit, in turn. A pair that only repeats an earlier one is passed over."""
         products = []
-        for left, right in scanned.features[scanned.scores > LEAST_SCORE][: 2 * MOST_PRODUCTS].tolist():
+        for left, right in scanned.features[scanned.scores > MIN_SCORE][: 2 * MAX_PRODUCTS].tolist():
             tables, noise = self._exact_tables((left, right), np.square(self.fit.residuals))
             scores = _score(tables)
             output = int(scores.argmax())
-            if scores[output] > LEAST_SCORE:
+            if scores[output] > MIN_SCORE:
                 products.append(self._fit_product((left, right), tables[output], noise[output], output))
-            if len(products) == MOST_PRODUCTS:
+            if len(products) == MAX_PRODUCTS:
                 break
         return products
 

@@ -9,13 +9,13 @@ from data_pipeline.core.randomness import bits
 from data_pipeline.dataset.folder import Dataset, Rows
 from data_pipeline.dataset.schema import MISSING, Schema
 
-MOST_ROWS = 500_000
-FEWEST_ROWS = 4096
-MOST_CELLS = 10_000_000
-"""Rows times features times outputs, unless that leaves fewer than FEWEST_ROWS."""
-MOST_OUTPUTS = 10
+MAX_ROWS = 500_000
+MIN_ROWS = 4096
+MAX_CELLS = 10_000_000
+"""Rows times features times outputs, unless that leaves fewer than MIN_ROWS."""
+MAX_OUTPUTS = 10
 """Of more classes than this, only the commonest are fitted."""
-FEWEST_SCANNED_ROWS = 100
+MIN_SCANNED_ROWS = 100
 FITTED_SHARE = 0.6
 VALIDATION_ROWS = 20_000
 
@@ -53,8 +53,8 @@ class Sample:
         """schema: the dataset's, with the target as the network sees it."""
         self.schema = schema
         features = len(schema.features)
-        cells_per_row = features * min(schema.target.outputs, MOST_OUTPUTS)
-        rows = dataset.sample("train", min(MOST_ROWS, max(FEWEST_ROWS, MOST_CELLS // cells_per_row)), seed)
+        cells_per_row = features * min(schema.target.outputs, MAX_OUTPUTS)
+        rows = dataset.sample("train", min(MAX_ROWS, max(MIN_ROWS, MAX_CELLS // cells_per_row)), seed)
         self._validation = partial(dataset.sample, "valid", min(VALIDATION_ROWS, len(rows.row)), seed)
         times = _times(dataset, rows)
         self.is_in_time_order = times is not None
@@ -79,7 +79,7 @@ class Sample:
 
     @property
     def can_be_scanned(self) -> bool:
-        return self.count >= FEWEST_SCANNED_ROWS and len(self.codes) > 1
+        return self.count >= MIN_SCANNED_ROWS and len(self.codes) > 1
 
     def quantiles(self, feature: int, bins: int) -> Levels:
         """A numeric feature's codes in about so many groups, by their mean number. Missing values are one more."""

@@ -12,7 +12,7 @@ from t2g.discovery.newton import Fit
 from t2g.discovery.sample import Sample
 
 MULTIPLICATIONS = 1.2e11
-MOST_FUNCTIONS = 4
+MAX_FUNCTIONS = 4
 """For each feature."""
 FEATURES_AT_ONCE = 256
 
@@ -21,7 +21,7 @@ def screen_pairs(sample: Sample, fit: Fit, coarse: Sequence[np.ndarray], most: i
     """The `most` likeliest pairs of features, (most, 2). coarse: each feature's levels."""
     features = len(coarse)
     affordable = (MULTIPLICATIONS / fit.residuals.size) ** 0.5 / features
-    count = int(np.clip(affordable, 1, MOST_FUNCTIONS))
+    count = int(np.clip(affordable, 1, MAX_FUNCTIONS))
     outputs = max(1, min(len(fit.residuals), int(MULTIPLICATIONS / sample.count / (count * features) ** 2)))
     functions = np.concatenate([_functions(sample, i, levels, count) for i, levels in enumerate(coarse)])
 

@@ -10,28 +10,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from t2g.crosses import MOST_KEYS, View, key_count
+from t2g.crosses import MAX_KEYS, View, key_count
 from t2g.discovery.additive import NodeEffect
 from t2g.discovery.cells import cell_keys
 from t2g.discovery.newton import Fit
 from t2g.discovery.pairs import ScannedPairs
 from t2g.discovery.sample import Levels, Sample
-from t2g.discovery.views import MOST_VIEWS, view_order, views_of
+from t2g.discovery.views import MAX_VIEWS, view_order, views_of
 
 Candidate = tuple[View, ...]
 
 SCORED_CELLS = 250_000_000
 """Candidates times rows times outputs, for the whole search."""
-MOST_SCORED = 2000
-LEAST_GAIN = 0.002
+MAX_SCORED = 2000
+MIN_GAIN = 0.002
 """Of the held-out loss. A node costs time in every step, so it has to be worth that."""
-LEAST_DEVIATIONS = 4.5
+MIN_DEVIATIONS = 4.5
 """The gain must be no chance, among all candidates."""
 PENALTIES = (1.5, 12.0, 100.0)
 LARGEST_RATE = 1.5
-MOST_STEPS = 4
+MAX_STEPS = 4
 HASH_BITS = 21
-LEAST_RECURRENCE = 0.5
+MIN_RECURRENCE = 0.5
 """Validation rows must fall into known cells at least this often, as a share of how often held-out rows do."""
 
 
@@ -50,7 +50,7 @@ class CrossSearch:
         self.sample = sample
         self.effects = effects
         self.fit = fit
-        self.budget = min(MOST_SCORED, SCORED_CELLS // fit.residuals.size)
+        self.budget = min(MAX_SCORED, SCORED_CELLS // fit.residuals.size)
         """How many more candidates may be scored."""
         self.levels = cache(self._levels)
         self._take_stock()
@@ -69,9 +69,9 @@ class CrossSearch:
     def add(self, candidate: Candidate) -> None:
         """Let a cross join the fit, until it has little left to gain. Its near copies then have nothing either."""
         cells, size = self._cells(candidate)
-        for _ in range(MOST_STEPS):
+        for _ in range(MAX_STEPS):
             score = self._score(candidate)
-            if score.gain < LEAST_GAIN / 2:
+            if score.gain < MIN_GAIN / 2:
                 break
             residuals, curvatures = self.fit.sums(cells, size, self.sample.fitted)
             self.fit.add((score.rate * residuals / (curvatures + score.ridge)).take(cells, axis=1))
@@ -90,7 +90,7 @@ class CrossSearch:
         picked: dict[Candidate, float] = {}
         while gains and len(picked) < most:
             best = max(gains, key=gains.__getitem__)
-            if gains[best] < LEAST_GAIN:
+            if gains[best] < MIN_GAIN:
                 break
             if best not in fresh:
                 gains[best] = self._score(best).gain
@@ -144,7 +144,7 @@ class CrossSearch:
         for candidate in candidates:
             if len(gains) >= most:
                 break
-            if key_count(candidate) <= MOST_KEYS:
+            if key_count(candidate) <= MAX_KEYS:
                 gains[candidate] = self._score(candidate).gain
         return gains
 
@@ -176,7 +176,7 @@ class CrossSearch:
             steps = residuals / (curvatures + np.float32(ridge))
             agreements = steps * self.held_residuals
             slope = float(agreements.sum())
-            if slope <= LEAST_DEVIATIONS * float(agreements @ agreements) ** 0.5:
+            if slope <= MIN_DEVIATIONS * float(agreements @ agreements) ** 0.5:
                 continue
             curvature = float(np.square(steps) @ self.held_curvatures) + 1e-12
             rate = min(LARGEST_RATE, slope / curvature)
@@ -190,7 +190,7 @@ class CrossSearch:
         keys = cell_keys(sample.schema, candidate, sample.rows)
         known = keys[sample.fitted]
         later = np.isin(cell_keys(sample.schema, candidate, sample.validation), known).mean()
-        return bool(later >= LEAST_RECURRENCE * np.isin(keys[sample.held_out], known).mean())
+        return bool(later >= MIN_RECURRENCE * np.isin(keys[sample.held_out], known).mean())
 
 
 def _by_best_gain(gains: dict[Candidate, float]) -> list[View]:
@@ -200,7 +200,7 @@ def _by_best_gain(gains: dict[Candidate, float]) -> list[View]:
 
 def _extended(candidate: Candidate, views: Sequence[View]) -> Iterator[Candidate]:
     """With one more view, of another feature."""
-    if len(candidate) < MOST_VIEWS:
+    if len(candidate) < MAX_VIEWS:
         features = {view.feature for view in candidate}
         for view in views:
             if view.feature not in features:

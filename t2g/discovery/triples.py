@@ -6,32 +6,32 @@ from itertools import combinations
 import numpy as np
 
 from t2g.discovery.newton import Fit
-from t2g.discovery.pairs import LEAST_SCORE, Product, ScannedPairs
+from t2g.discovery.pairs import MIN_SCORE, Product, ScannedPairs
 from t2g.discovery.sample import Sample
 
-MOST_FEATURES = 64
+MAX_FEATURES = 64
 MULTIPLICATIONS = 2e9
 """Rows times the features cubed."""
-LEAST_DEVIATIONS = 8.0
-LEAST_CORRELATION = 0.1
+MIN_DEVIATIONS = 8.0
+MIN_CORRELATION = 0.1
 """With the residuals. A fainter product is not worth three heavy edges."""
-MOST_TRIPLES = 3
+MAX_TRIPLES = 3
 
 
 def hidden_triples(sample: Sample, fit: Fit, coarse: Sequence[np.ndarray], scanned: ScannedPairs) -> list[Product]:
     """For each triple that is found, its three pairs. coarse: each feature's levels."""
     features = len(coarse)
-    if not 3 <= features <= MOST_FEATURES:
+    if not 3 <= features <= MAX_FEATURES:
         return []
     rows = slice(int(MULTIPLICATIONS / features**3 / len(fit.residuals)))
     functions = np.stack([_function(sample, feature, levels) for feature, levels in enumerate(coarse)])
     is_free = np.triu(sample.schema.column_of[:, None] != sample.schema.column_of)
-    is_free[tuple(scanned.features[scanned.scores > LEAST_SCORE].T)] = False
+    is_free[tuple(scanned.features[scanned.scores > MIN_SCORE].T)] = False
 
     deviations = np.max([_deviations(functions[:, rows], each[rows]) for each in fit.residuals], axis=0)
     deviations *= is_free[:, :, None] & is_free[:, None, :] & is_free[None, :, :]
-    least = max(LEAST_DEVIATIONS, LEAST_CORRELATION * functions[:, rows].shape[1] ** 0.5)
-    best = np.argsort(-deviations, axis=None, kind="stable")[:MOST_TRIPLES]
+    least = max(MIN_DEVIATIONS, MIN_CORRELATION * functions[:, rows].shape[1] ** 0.5)
+    best = np.argsort(-deviations, axis=None, kind="stable")[:MAX_TRIPLES]
     triples = np.transpose(np.unravel_index(best[deviations.ravel()[best] > least], deviations.shape)).tolist()
     pairs = dict.fromkeys(pair for triple in triples for pair in combinations(triple, 2))
     by_code = {feature: sample.codes[feature].means(functions[feature]) for pair in pairs for feature in pair}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from data_pipeline.core.errors import InputError, listing
 from data_pipeline.dataset.schema import DAY, LIMIT, Schema
-from t2g.crosses import MOST_KEYS, View, key_count
+from t2g.crosses import MAX_KEYS, View, key_count
 
 HOUR = 3600
 SPANS = {"calendar_day": DAY, "calendar_week": 7 * DAY, "four_hours": 4 * HOUR, "calendar_hour": HOUR}
@@ -14,7 +14,7 @@ NUMBER_BINS = {"coarse": 1.5, "fine": 8.0}
 """Bins in each deviation of a number."""
 FEW_CODES = 12
 """A number with no more codes than this needs no bins."""
-MOST_VIEWS = 3
+MAX_VIEWS = 3
 
 
 def views_of(schema: Schema, place: int, recurring_only: bool = False) -> list[View]:
@@ -61,12 +61,12 @@ def named_views(schema: Schema, text: str) -> tuple[View, ...]:
     if views is None:
         columns = listing(schema.columns)
         raise InputError(f"--cross {text} names a column that the model does not have. Its columns are {columns}.")
-    if not 2 <= len(set(views)) == len(views) <= MOST_VIEWS:
+    if not 2 <= len(set(views)) == len(views) <= MAX_VIEWS:
         raise InputError(f"--cross takes two or three different columns, as in A:B, not {text!r}.")
     for view in views:
         if schema.features[view.feature].length:
             raise InputError(f"--cross {text}: {view.name!r} is a list or text, which has no one value to cross.")
-    if key_count(views) > MOST_KEYS:
+    if key_count(views) > MAX_KEYS:
         raise InputError(f"--cross {text} has too many possible cells. Lower --max-vocabulary, or cross two columns.")
     return tuple(sorted(views, key=view_order))
 

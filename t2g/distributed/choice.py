@@ -7,7 +7,7 @@ from t2g.distributed.store import EmbeddingStore, LocalStore
 from t2g.distributed.transports import Transport
 
 LARGEST_REPLICATED_BYTES = 1 << 30
-MOST_REPLICAS_OVER_A_NETWORK = 4
+MAX_REPLICAS_OVER_A_NETWORK = 4
 """With more, a replicated table moves more bytes in a step than a sharded one. See docs/benchmarks.md."""
 
 
@@ -21,7 +21,7 @@ def choose_embeddings(asked: str, rows: int, width: int, world_size: int, nodes:
         return asked, f"--embeddings says so, and {size}"
     if table_bytes > LARGEST_REPLICATED_BYTES:
         return "sharded", size
-    if nodes > 1 and world_size > MOST_REPLICAS_OVER_A_NETWORK:
+    if nodes > 1 and world_size > MAX_REPLICAS_OVER_A_NETWORK:
         return "sharded", f"{world_size} workers on {nodes} nodes then exchange less"
     return "replicated", f"{size}, and the workers are few or on one node"
 

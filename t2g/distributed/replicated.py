@@ -12,7 +12,7 @@ from t2g.distributed.store import EmbeddingStore, pack, unpack
 from t2g.distributed.transports import PipeBarrier, SharedMemoryTransport, Transport
 from t2g.nn.sparse import RowGradients
 
-MOST_GATHERED = 1 << 18
+MAX_GATHERED = 1 << 18
 """The totals travel with the rows while all workers' together are no more than this. Larger ones are all-reduced."""
 
 
@@ -57,7 +57,7 @@ class ReplicatedStore(EmbeddingStore):
         own_totals = pack([*totals, totals[0].new_full((), own_count)])
 
         received = None
-        if self.world_size * len(own_totals) <= MOST_GATHERED:
+        if self.world_size * len(own_totals) <= MAX_GATHERED:
             messages = self._all_gather(own_totals, gradients, capacity)
             all_totals = torch.stack([message.totals for message in messages])
             sums = all_totals.sum(dim=0)

@@ -12,9 +12,9 @@ from t2g.interactions.probe import Probe
 from t2g.interactions.terms import first_rows
 
 BINS = 16
-FEWEST_ANCHORS = 4
-MOST_ANCHORS = 512
-MOST_ROWS = 20_000
+MIN_ANCHORS = 4
+MAX_ANCHORS = 512
+MAX_ROWS = 20_000
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ def effect_curves(
     positions = {name: position for position, name in enumerate(probe.columns)}
     features = {name: probe.features_of(positions[name]) for name in columns}
     points = BINS * max(1, sum(map(len, features.values())))
-    anchors = first_rows(rows, int(np.clip(probe.affordable_rows // points, FEWEST_ANCHORS, MOST_ANCHORS)))
-    rows = first_rows(rows, MOST_ROWS)
+    anchors = first_rows(rows, int(np.clip(probe.affordable_rows // points, MIN_ANCHORS, MAX_ANCHORS)))
+    rows = first_rows(rows, MAX_ROWS)
     return {name: [_curve(probe, rows, anchors, i, vocabulary) for i in own] for name, own in features.items()}
 
 

@@ -14,11 +14,11 @@ from t2g.interactions.terms import first_rows, in_place_of_others
 
 ANCHORS = 12
 LIST_ANCHORS = 2
-FEWEST_ROWS = 300
-MOST_ROWS = 4000
+MIN_ROWS = 300
+MAX_ROWS = 4000
 BINS = 8
 CATEGORIES = 10
-MOST_DATE_PARTS = 31
+MAX_DATE_PARTS = 31
 MISSING_LABEL = "(missing)"
 OTHER_LABEL = "(other)"
 
@@ -57,7 +57,7 @@ def _number_axis(feature: Feature, numbers: np.ndarray, present: np.ndarray, mos
 def _category_axis(feature: Feature, codes: np.ndarray, vocabulary: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:
     in_vocabulary = (codes >= FIRST_VALUE) & (codes < FIRST_VALUE + feature.values)
     own, counts = np.unique(codes[in_vocabulary], return_counts=True)
-    most = CATEGORIES if feature.is_text else MOST_DATE_PARTS
+    most = CATEGORIES if feature.is_text else MAX_DATE_PARTS
     own = own[np.argsort(-counts, kind="stable")[:most]]
     labels = vocabulary.take(own - FIRST_VALUE).to_pylist()
     if not feature.is_text:
@@ -127,7 +127,7 @@ def _beyond_each_alone(left: Axis, right: Axis, values: np.ndarray) -> _Grid:
 
 def pair_effect(probe: Probe, rows: Rows, pair: Pair, vocabulary: pa.ChunkedArray) -> Effect:
     """What the two columns add together, beyond what each adds alone. Of a date's parts, the one that shows it best."""
-    count = int(np.clip(probe.affordable_rows // (20 * ANCHORS), FEWEST_ROWS, MOST_ROWS))
+    count = int(np.clip(probe.affordable_rows // (20 * ANCHORS), MIN_ROWS, MAX_ROWS))
     anchors = first_rows(rows, ANCHORS)
     rows = first_rows(rows, count)
     first, second = pair

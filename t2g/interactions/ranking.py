@@ -12,7 +12,7 @@ from t2g.interactions.evidence.entities import Groups
 from t2g.interactions.evidence.network import Triples, corrected_verdicts
 from t2g.interactions.evidence.wording import evidence_facts, warn_of_entities
 from t2g.interactions.probe import Pair, Probe
-from t2g.interactions.strength import MOST_PAIRS, measure, pairs_to_measure, triple_strength
+from t2g.interactions.strength import MAX_PAIRS, measure, pairs_to_measure, triple_strength
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def rank_pairs(
     graph = column_graph(probe)
     proposed = _crossed_pairs(probe)
     if graph is not None:
-        left, right, _ = heaviest_pairs(graph, MOST_PAIRS)
+        left, right, _ = heaviest_pairs(graph, MAX_PAIRS)
         proposed += zip(left.tolist(), right.tolist(), strict=True)
     importance, strengths = measure(probe, measuring, pairs_to_measure(probe, measuring, proposed))
     ranked = sorted(strengths, key=lambda pair: -strengths[pair])

@@ -12,12 +12,12 @@ from scipy.stats import rankdata
 from data_pipeline.dataset.folder import Rows
 from t2g.interactions.probe import Pair, Probe
 
-MOST_UNEXPLAINED = 0.1
+MAX_UNEXPLAINED = 0.1
 """Of the outputs' variance. Among noisier labels, the training rows show the model more than these rows can."""
-MOST_COLUMNS = 16
-FEWEST_ROWS = 200
-LEAST_DEVIATIONS = 2.5
-LEAST_DEVIATIONS_OF_MANY = 5.0
+MAX_COLUMNS = 16
+MIN_ROWS = 200
+MIN_DEVIATIONS = 2.5
+MIN_DEVIATIONS_OF_MANY = 5.0
 """For a product of the pair alone, and for one with further columns."""
 
 
@@ -30,10 +30,10 @@ class Remainder:
         self.residuals = -probe.task.derivatives(outputs, rows.target)[0][:, 0]
         self.distinct_rows = len(np.unique(rows.row))
         self.polynomials: dict[int, np.ndarray] = {}
-        is_close = not schema.target.classes and self.residuals.var() < MOST_UNEXPLAINED * outputs.var()
-        if is_close and self.distinct_rows >= FEWEST_ROWS:
+        is_close = not schema.target.classes and self.residuals.var() < MAX_UNEXPLAINED * outputs.var()
+        if is_close and self.distinct_rows >= MIN_ROWS:
             numbers = dict(zip(schema.column_of[schema.numeric].tolist(), rows.numbers.T, strict=True))
-            chosen = [column for column in columns if column in numbers][:MOST_COLUMNS]
+            chosen = [column for column in columns if column in numbers][:MAX_COLUMNS]
             self.polynomials = {column: _polynomials(numbers[column]) for column in chosen}
 
     def size(self, pair: Pair, difference: np.ndarray) -> float:
@@ -50,7 +50,7 @@ class Remainder:
         count = len(weighted)
         means = np.abs(weighted.T @ partners) / count
         errors = np.sqrt(np.square(weighted).T @ np.square(partners) / count / self.distinct_rows)
-        least = np.r_[LEAST_DEVIATIONS, np.full(partners.shape[1] - 1, LEAST_DEVIATIONS_OF_MANY)]
+        least = np.r_[MIN_DEVIATIONS, np.full(partners.shape[1] - 1, MIN_DEVIATIONS_OF_MANY)]
         # Among dependent columns a product can exceed the terms that it is taken from.
         largest = np.sqrt(np.square(difference).mean()) / 2 + self.residuals.std()
         return float(min(largest, (means * (means > least * errors)).max()))

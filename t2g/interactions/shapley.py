@@ -13,8 +13,8 @@ from data_pipeline.dataset.schema import Schema
 from t2g.scoring import RowModel, score_rows
 
 STEPS_FOR_A_ROW = 1024
-FEWEST_ANCHORS = 2
-MOST_ANCHORS = 32
+MIN_ANCHORS = 2
+MAX_ANCHORS = 32
 VALUES_AT_ONCE = 1 << 20
 
 
@@ -53,14 +53,14 @@ def _columns_of_inputs(schema: Schema) -> tuple[np.ndarray, np.ndarray]:
 def anchor_count(columns: int) -> int:
     """A power of two. Each anchor has two paths, with a step for each column."""
     affordable = max(1, STEPS_FOR_A_ROW // (2 * columns))
-    return int(np.clip(1 << (affordable.bit_length() - 1), FEWEST_ANCHORS, MOST_ANCHORS))
+    return int(np.clip(1 << (affordable.bit_length() - 1), MIN_ANCHORS, MAX_ANCHORS))
 
 
 class Shapley:
     """Explains outputs against those of some reference rows. All rows take the same paths, so none affects another."""
 
     def __init__(self, model: RowModel, schema: Schema, reference: Inputs) -> None:
-        """reference: a multiple of MOST_ANCHORS rows."""
+        """reference: a multiple of MAX_ANCHORS rows."""
         self.model = model
         self.columns = len(schema.columns)
         self.column_of_code, self.column_of_number = _columns_of_inputs(schema)

@@ -12,13 +12,13 @@ from t2g.graph import heaviest_pairs
 from t2g.interactions.probe import Columns, Pair, Probe, subsets
 from t2g.interactions.remainder import Remainder
 
-FEWEST_ROWS = 256
-MOST_ROWS = 4096
-FEWEST_PAIRS = 100
-MOST_PAIRS = 3000
+MIN_ROWS = 256
+MAX_ROWS = 4096
+MIN_PAIRS = 100
+MAX_PAIRS = 3000
 SCREENING_ROWS = 128
-FEWEST_SCREENED = 20
-MOST_SCREENED = 1000
+MIN_SCREENED = 20
+MAX_SCREENED = 1000
 DOUBT = 0.5
 """Before the labels are seen, the deviation of the share of a term that is real."""
 
@@ -34,7 +34,7 @@ def with_donors(rows: Rows, count: int) -> tuple[Rows, Rows]:
 def pairs_to_measure(probe: Probe, rows: Rows, proposed: Iterable[Pair]) -> list[Pair]:
     """All of them where that is affordable. Otherwise those that a screen picks, and some that the graph proposes."""
     columns = len(probe.columns)
-    most = int(np.clip(probe.affordable_rows // FEWEST_ROWS, FEWEST_PAIRS, MOST_PAIRS))
+    most = int(np.clip(probe.affordable_rows // MIN_ROWS, MIN_PAIRS, MAX_PAIRS))
     if columns * (columns - 1) // 2 <= most:
         return list(combinations(range(columns), 2))
     left, right, _ = heaviest_pairs(screen(probe, rows), most)
@@ -56,7 +56,7 @@ def screen(probe: Probe, rows: Rows) -> np.ndarray:
         changes = np.square((slopes * moves).sum(axis=2)).mean(axis=1)
         return np.bincount(probe.column_of, changes)
 
-    count = int(np.clip(2 * probe.affordable_rows // len(rows.row), FEWEST_SCREENED, MOST_SCREENED))
+    count = int(np.clip(2 * probe.affordable_rows // len(rows.row), MIN_SCREENED, MAX_SCREENED))
     scores = np.zeros((len(probe.columns),) * 2, dtype=np.float32)
     chosen = np.argsort(-by_column(gradient.cpu().numpy()), kind="stable")[:count]
     with progress_bar("screen", len(chosen), unit=" columns") as bar:
@@ -80,9 +80,9 @@ def measure(
     columns: those to measure, which include the pairs' own. By default all, unless there are too many.
     """
     if columns is None:
-        columns = range(len(probe.columns)) if len(probe.columns) <= MOST_SCREENED else sorted(set().union(*pairs))
+        columns = range(len(probe.columns)) if len(probe.columns) <= MAX_SCREENED else sorted(set().union(*pairs))
     passes = len(pairs) + len(columns)
-    rows, donors = with_donors(rows, int(np.clip(probe.affordable_rows // passes, FEWEST_ROWS, MOST_ROWS)))
+    rows, donors = with_donors(rows, int(np.clip(probe.affordable_rows // passes, MIN_ROWS, MAX_ROWS)))
     plain = probe.outputs(rows)
     residuals = -probe.task.derivatives(plain, rows.target)[0]
     single = {}
@@ -126,7 +126,7 @@ def _share_borne_out(difference: np.ndarray, residuals: np.ndarray, curvature: f
 
 def triple_strength(probe: Probe, rows: Rows, triple: Columns) -> float:
     """As a pair's, from the third difference."""
-    rows, donors = with_donors(rows, int(np.clip(probe.affordable_rows // FEWEST_PAIRS, FEWEST_ROWS, MOST_ROWS)))
+    rows, donors = with_donors(rows, int(np.clip(probe.affordable_rows // MIN_PAIRS, MIN_ROWS, MAX_ROWS)))
     plain = probe.outputs(rows)
     difference = plain + sum((-1) ** len(part) * probe.outputs(rows, donors, part) for part in subsets(triple))
     return probe.task.size(difference, plain) / 8**0.5

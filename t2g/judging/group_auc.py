@@ -13,7 +13,7 @@ from t2g.judging.bins import BINS, logit_bins
 
 CELL = np.dtype([("group", "<u8"), ("score", "<f8"), ("negatives", "<f8"), ("positives", "<f8")])
 """The weight of each class among the rows of one group that have one score."""
-MOST_CELLS = 2 * BINS
+MAX_CELLS = 2 * BINS
 PARTITION_BITS = 5
 BLOCKS = 20
 """Totals are kept apart for so many random blocks of groups, from which an interval can be had."""
@@ -25,7 +25,7 @@ def block_of(keys: np.ndarray) -> np.ndarray:
 
 
 class GroupAuc:
-    """Exact, except that a group with more than MOST_CELLS rows has its scores counted in bins."""
+    """Exact, except that a group with more than MAX_CELLS rows has its scores counted in bins."""
 
     def __init__(self, depth: int = 0) -> None:
         """depth: how many times these rows have been partitioned."""
@@ -57,7 +57,7 @@ class GroupAuc:
     def _hold(self, cells: np.ndarray) -> None:
         self.held.append(cells)
         self.held_cells += len(cells)
-        if self.held_cells > MOST_CELLS:
+        if self.held_cells > MAX_CELLS:
             self._spill()
 
     def _spill(self) -> None:
@@ -83,7 +83,7 @@ class GroupAuc:
 
 def _read(file: IO[bytes]) -> Iterator[np.ndarray]:
     file.seek(0)
-    while content := file.read(MOST_CELLS * CELL.itemsize):
+    while content := file.read(MAX_CELLS * CELL.itemsize):
         yield np.frombuffer(content, CELL).copy()
 
 
@@ -94,7 +94,7 @@ def _is_one_group(file: IO[bytes]) -> bool:
 
 def _one_group(file: IO[bytes]) -> np.ndarray:
     """Its merged cells."""
-    is_large = file.seek(0, SEEK_END) > MOST_CELLS * CELL.itemsize
+    is_large = file.seek(0, SEEK_END) > MAX_CELLS * CELL.itemsize
     merged = np.empty(0, CELL)
     for cells in _read(file):
         if is_large:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.schema import MISSING, RARE, Schema
-from t2g.nn.rules import MOST_TABLE_ROWS, RAMP_HEIGHT, SHORTEST_RAMP, curved_features, kept_codes
+from t2g.nn.rules import MAX_TABLE_ROWS, RAMP_HEIGHT, SHORTEST_RAMP, curved_features, kept_codes
 from t2g.nn.tiles import for_each_tile, tiled
 from t2g.nn.window import RowSource, Window
 
@@ -81,9 +81,9 @@ class ColumnEmbedding(nn.Module):
         """frequencies, intervals: of a periodic curve, or of a piecewise-linear one."""
         super().__init__()
         starts = np.cumsum([0, *(feature.codes for feature in schema.features)])
-        if starts[-1] > MOST_TABLE_ROWS:
+        if starts[-1] > MAX_TABLE_ROWS:
             raise InputError(
-                f"the embedding table would have {starts[-1]:,} rows, and {MOST_TABLE_ROWS:,} is the most. "
+                f"the embedding table would have {starts[-1]:,} rows, and {MAX_TABLE_ROWS:,} is the most. "
                 "Prepare the dataset with a lower --max-vocabulary or --hash-buckets."
             )
         self.table_starts = starts

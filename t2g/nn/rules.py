@@ -8,7 +8,7 @@ FEW_VALUES = 10
 """A number with no more values than this has a code for each, and needs no curve."""
 RAMP_HEIGHT = 0.5
 SHORTEST_RAMP = 1e-6
-MOST_TABLE_ROWS = 2**31 - 1
+MAX_TABLE_ROWS = 2**31 - 1
 TABLE = "embedding.table"
 """Its name among a network's weights."""
 
@@ -23,7 +23,7 @@ def curved_features(schema: Schema, has_curves: bool) -> list[int]:
 
 def kept_codes(schema: Schema, curved: list[int]) -> np.ndarray:
     """For each entry, the first code that counts as RARE. A curve does what a number's bins do, with less noise."""
-    limits = [FIRST_VALUE + schema.features[i].values if i in curved else MOST_TABLE_ROWS for i in schema.feature_of]
+    limits = [FIRST_VALUE + schema.features[i].values if i in curved else MAX_TABLE_ROWS for i in schema.feature_of]
     return np.array(limits, np.int32)
 
 

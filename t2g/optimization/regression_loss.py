@@ -8,7 +8,7 @@ from t2g.options import ModelOptions
 
 SKEWED_DEVIATION = 0.8
 """In means. An exponential distribution has 1, and a uniform one from 0 has 0.58."""
-MOST_DISPERSION = 10.0
+MAX_DISPERSION = 10.0
 """The variance over the mean, up to which whole numbers are counts. Poisson's distribution has 1."""
 FARTHEST_MEAN = 3.0
 """In deviations from 0. Counts with a larger mean are all but normal."""
@@ -28,7 +28,7 @@ def _fitting_loss(target: Target) -> str:
     if target.low is None or target.low < 0:
         return "squared"
     is_near_zero = target.low == 0 and target.mean <= FARTHEST_MEAN * target.deviation
-    if target.is_whole and is_near_zero and target.deviation**2 <= MOST_DISPERSION * target.mean:
+    if target.is_whole and is_near_zero and target.deviation**2 <= MAX_DISPERSION * target.mean:
         return "poisson"
     if target.deviation >= SKEWED_DEVIATION * target.mean:
         return "gamma" if target.low > 0 else "tweedie"

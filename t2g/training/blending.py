@@ -7,12 +7,12 @@ from data_pipeline.loading.transfer import send
 from t2g.nn.additive import SHARES
 from t2g.nn.network import Network
 
-MOST_ROWS = 4096
+MAX_ROWS = 4096
 
 
 def blending_rows(dataset: Dataset, seed: int) -> Rows:
     """Every worker scores all of these validation rows, so that all choose alike without a word between them."""
-    return dataset.sample("valid", MOST_ROWS, seed)
+    return dataset.sample("valid", MAX_ROWS, seed)
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ from t2g.training.schedule import Schedule
 from t2g.training.stepping import SteppedModule
 from t2g.training.strategy import WorkerStrategy
 
-LEAST_STEPS = 200
+MIN_STEPS = 200
 """The loss often stands still for a while before an interaction is found, so no run stops sooner."""
 
 
@@ -87,7 +87,7 @@ class KeepBest(Callback):
             self.waited = 0
         elif step not in self.schedule.early_validations:
             self.waited += 1
-        is_out_of_patience = 0 < self.schedule.patience <= self.waited and step >= LEAST_STEPS
+        is_out_of_patience = 0 < self.schedule.patience <= self.waited and step >= MIN_STEPS
         self.ended = step == self.steps or is_out_of_patience
         return is_better
 

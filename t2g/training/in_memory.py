@@ -32,7 +32,7 @@ from t2g.training.schedule import Schedule
 from t2g.training.strategy import WorkerGroup, WorkerStrategy
 from t2g.training.warm_start import WarmStart, refit_options
 
-FEWEST_TO_SPLIT = 100
+MIN_TO_SPLIT = 100
 
 
 class Fitted(NamedTuple):
@@ -107,7 +107,7 @@ def _prepare_table(table: pa.Table, valid: pa.Table | None, options: PrepareOpti
     source = scratch / "X"
     pq.write_table(table, source)
     options = replace(options, fractions=(9, 1, 0))
-    if valid is not None or len(table) < FEWEST_TO_SPLIT:
+    if valid is not None or len(table) < MIN_TO_SPLIT:
         pq.write_table(table if valid is None else valid, scratch / "eval_set")
         options = replace(options, valid=(str(scratch / "eval_set"),))
     try:

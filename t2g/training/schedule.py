@@ -10,13 +10,13 @@ from data_pipeline.core.options import Options, option
 from data_pipeline.dataset.order import LARGEST_BATCH, TILE, VALIDATION_ROWS, default_batch_size
 from t2g.metrics import LOSS, METRICS
 
-MOST_VALIDATIONS = 40
+MAX_VALIDATIONS = 40
 EARLIEST_VALIDATION = 16
 REFIT_STEPS = 100
 REFIT_ROWS = 50_000
 MAX_REFIT_EPOCHS = 10
 VALIDATIONS_OF_A_LOG = 10
-MOST_USERS = 4096
+MAX_USERS = 4096
 KEPT_STEPS = 2000
 """Accuracy follows the number of steps. Where the GPUs' larger batch would leave fewer, epochs are added."""
 
@@ -59,7 +59,7 @@ class Schedule(Length):
         decided = replace(self, batch_size=batch_size, epochs=epochs)
         # Scoring a row costs about a third of training on it, so validation takes at most about a tenth of the time.
         affordable = 3 * min(rows["valid"], VALIDATION_ROWS) // batch_size
-        interval = max(1, affordable, decided.steps(rows["train"]) // MOST_VALIDATIONS)
+        interval = max(1, affordable, decided.steps(rows["train"]) // MAX_VALIDATIONS)
         every = self.validate_every or min(steps_per_epoch, interval)
         first = every if self.validate_every else min(every, max(EARLIEST_VALIDATION, every // 8))
         return replace(decided, validate_every=every, first_validation=self.first_validation or first)
@@ -103,8 +103,8 @@ class Schedule(Length):
 
     def for_log(self, rows: dict[str, int]) -> Self:
         """The same, where a row is a user."""
-        if (self.batch_size or 0) > MOST_USERS:
-            raise InputError(f"--batch-size counts the users of a log, and takes {MOST_USERS:,} at most.")
+        if (self.batch_size or 0) > MAX_USERS:
+            raise InputError(f"--batch-size counts the users of a log, and takes {MAX_USERS:,} at most.")
         users = rows["train"]
         power_of_two = 1 << max(0, (users // 40).bit_length() - 1)
         batch_size = self.batch_size or min(512, max(32, power_of_two))

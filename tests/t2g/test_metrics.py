@@ -131,7 +131,7 @@ def test_weighted_regression_scores_agree_with_scikit_learn(target):
 
 @pytest.mark.parametrize("most_cells", [50, 400])
 def test_group_auc_is_the_same_when_its_rows_outgrow_memory(monkeypatch, most_cells):
-    monkeypatch.setattr("t2g.judging.group_auc.MOST_CELLS", most_cells)
+    monkeypatch.setattr("t2g.judging.group_auc.MAX_CELLS", most_cells)
     logits, labels, weights, groups = click_rows(3000, seed=most_cells)
     with closing(GroupAuc()) as totals:
         for rows in np.array_split(np.arange(3000), 30):

@@ -23,7 +23,7 @@ from fhim.solvers.greedy import reweight
 from fhim.solvers.search import fit_at
 from t2g.interactions.evidence.entities import Groups
 from t2g.interactions.evidence.examination import (
-    MOST_TESTED,
+    MAX_TESTED,
     PURE_MARGIN,
     Claim,
     Examination,
@@ -35,8 +35,8 @@ from t2g.interactions.evidence.examination import (
 from t2g.interactions.evidence.facets import levels_of
 
 TESTING_ROWS = 4000
-MOST_BASIS_FUNCTIONS = 300
-LEAST_BASIS_SHARE = 0.15
+MAX_BASIS_FUNCTIONS = 300
+MIN_BASIS_SHARE = 0.15
 ROWS_PER_TEST = 20
 
 
@@ -94,8 +94,8 @@ def _fit_and_test(
     other_half = halves[1 - turn % 2]
     places = other_half[most_informative(model.columns.schema, rows.take(other_half), TESTING_ROWS)]
     held_out = rows.take(places)._replace(row=places)
-    most_tests = min(MOST_TESTED, len(places) // ROWS_PER_TEST)
-    candidates = list(pair_strengths(problem, fit, 2 * MOST_TESTED))[:most_tests]
+    most_tests = min(MAX_TESTED, len(places) // ROWS_PER_TEST)
+    candidates = list(pair_strengths(problem, fit, 2 * MAX_TESTED))[:most_tests]
     tested = [pair for pair in candidates if pair in wanted]
     refitted = replace(model, fit=fit)
 
@@ -126,7 +126,7 @@ def _test(
     labels = rows.target if has_classes else problem.rows.targets
     if not tested:
         return {}
-    basis_size = min(MOST_BASIS_FUNCTIONS, affordable_functions(labels, has_classes))
+    basis_size = min(MAX_BASIS_FUNCTIONS, affordable_functions(labels, has_classes))
     if not basis_size:
         return {}
     form = model.form()
@@ -134,7 +134,7 @@ def _test(
     if has_classes:
         # Only rows that are in doubt carry evidence, and a large basis would fit those few by itself.
         doubt = logistic(scores, problem.rows.targets)[0].mean() / entropy([labels.mean(), 1 - labels.mean()])
-        basis_size = int(basis_size * np.clip(2 * doubt, LEAST_BASIS_SHARE, 1))
+        basis_size = int(basis_size * np.clip(2 * doubt, MIN_BASIS_SHARE, 1))
 
     members = list(model.named.values())
     columns = sorted({column for pair in candidates for group in pair for column in members[group]})

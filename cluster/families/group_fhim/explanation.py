@@ -23,7 +23,7 @@ from fhim.solvers.threads import own_threads
 from t2g.interactions.curves import effect_curves
 from t2g.interactions.evidence.wording import evidence_facts, warn_of_entities
 from t2g.interactions.probe import Probe
-from t2g.interactions.strength import MOST_SCREENED, measure
+from t2g.interactions.strength import MAX_SCREENED, measure
 from t2g.nn.network import Network
 
 COLUMN_PAIRS = 100
@@ -78,7 +78,7 @@ def explain(run: Path, model: Model, request: ExplainRequest) -> Explanation:
 
 def _columns(model: Model, groups: list[dict[str, Any]], rows: Rows, dataset: Dataset) -> list[dict[str, Any]]:
     """The importance and the effect of the chosen groups' columns. No other column has any."""
-    names = list(dict.fromkeys(name for group in groups for name in group["columns"]))[:MOST_SCREENED]
+    names = list(dict.fromkeys(name for group in groups for name in group["columns"]))[:MAX_SCREENED]
     if not names:
         return []
     probe = Probe(cast(Network, Scorer(model)), WORK_PER_ENTRY * model.columns.entries)

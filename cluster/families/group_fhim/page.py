@@ -21,7 +21,7 @@ from fhim.options import MODEL
 from t2g.tasks import task_of
 
 LISTED = 20
-MOST_GROUPS = 40
+MAX_GROUPS = 40
 NamedPair = tuple[str, str]
 
 
@@ -40,7 +40,7 @@ def render(
         "cards": column_cards(result["columns"]),
         "listing": listing,
         "listed": LISTED,
-        "most_groups": MOST_GROUPS,
+        "most_groups": MAX_GROUPS,
     }
     main_effects = {group["name"]: group["main_effect"] for group in groups[:LISTED] if group["main_effect"]}
     if main_effects:
@@ -77,7 +77,7 @@ def group_heatmap(groups: list[dict[str, Any]], pairs: list[dict[str, Any]], uni
     for (name, _), strength in strengths.items():
         totals[name] += strength
     factors = {group["name"]: group["factors"] for group in groups}
-    names = [name for name, _ in totals.most_common(MOST_GROUPS)]
+    names = [name for name, _ in totals.most_common(MAX_GROUPS)]
     names.sort(key=lambda name: factors[name])
     values = np.array([[strengths.get((row, column), 0) for column in names] for row in names])
     axes = canvas(5.6, 4.8)

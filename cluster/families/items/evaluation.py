@@ -26,9 +26,9 @@ from t2g.judging.scores import plain_scores
 from t2g.metrics import compute_metrics
 
 USERS_AT_ONCE = 4096
-MOST_ITEM_SCORES = 2e9
+MAX_ITEM_SCORES = 2e9
 """Ranking among all items stops after about this many scores."""
-MOST_ATTENDED_PAIRS = 1e9
+MAX_ATTENDED_PAIRS = 1e9
 """It also stops after about this many pairs of items under NAIS's attention."""
 
 
@@ -57,7 +57,7 @@ class RankTotals:
         """Only the first users may be ranked so. Users come in random order, so those are a fair sample."""
         assert users.item is not None
         for members, histories in self.ranker.groups(users.history):
-            if self.item_scores >= MOST_ITEM_SCORES or self.attended_pairs >= MOST_ATTENDED_PAIRS:
+            if self.item_scores >= MAX_ITEM_SCORES or self.attended_pairs >= MAX_ATTENDED_PAIRS:
                 return
             self.among_all.update(self.ranker.ranks_among_all(histories, users.item[members]))
             self.item_scores += len(members) * self.items

@@ -17,8 +17,8 @@ from data_pipeline.readers.writing import write_tables
 from t2g.items.network import ItemNetwork
 from t2g.items.ranking import Ranker
 
-MOST_ITEMS = 10_000
-MOST_PAIRS = 1000
+MAX_ITEMS = 10_000
+MAX_PAIRS = 1000
 """These two limit the JSON output. The file of neighbours has every item."""
 EDGES_AT_ONCE = 500_000
 
@@ -60,17 +60,17 @@ class _Neighbours:
 
     def strongest_pairs(self) -> list[dict[str, Any]]:
         """Each pair of items once, in the direction in which it is stronger."""
-        strongest = np.argsort(-self.strengths, kind="stable")[: 2 * MOST_PAIRS]
+        strongest = np.argsort(-self.strengths, kind="stable")[: 2 * MAX_PAIRS]
         undirected = np.sort([self.items[strongest], self.neighbours[strongest]], axis=0)
         _, first_of_each = np.unique(undirected, axis=1, return_index=True)
-        edges = strongest[np.sort(first_of_each)[:MOST_PAIRS]]
+        edges = strongest[np.sort(first_of_each)[:MAX_PAIRS]]
         names = {"item": "left", "neighbour": "right", "title": "left_title", "neighbour_title": "right_title"}
         pairs = self._frame(edges).drop("rank").rename(names, strict=False)
         return pairs.with_columns(confirmed=False).to_dicts()
 
     def by_item(self) -> list[dict[str, Any]]:
         """The most chosen items, which have the lowest codes, each with its list of neighbours."""
-        frame = self._frame(np.flatnonzero(self.items < MOST_ITEMS))
+        frame = self._frame(np.flatnonzero(self.items < MAX_ITEMS))
         item_columns = [name for name in ("item", "title") if name in frame]
         neighbours = frame.drop(*item_columns, "rank")
         neighbours = neighbours.rename({"neighbour": "item", "neighbour_title": "title"}, strict=False)

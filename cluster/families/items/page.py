@@ -14,7 +14,7 @@ from t2g.items.options import ItemOptions
 
 LISTED_ITEMS = 200
 DRAWN_ITEMS = 8
-MOST_RAYS = 10
+MAX_RAYS = 10
 
 
 def render(run: Path, options: ItemOptions, result: dict[str, Any]) -> str:
@@ -36,7 +36,7 @@ def render(run: Path, options: ItemOptions, result: dict[str, Any]) -> str:
 @svg
 def star(item: dict[str, Any]) -> Axes:
     """The item on the left, with a ray to each of its neighbours on the right."""
-    neighbours = item["neighbours"][:MOST_RAYS]
+    neighbours = item["neighbours"][:MAX_RAYS]
     strongest = max(abs(neighbour["strength"]) for neighbour in neighbours) or 1
     middle = (len(neighbours) - 1) / 2
     axes = canvas(5.2, 0.5 + 0.24 * len(neighbours))

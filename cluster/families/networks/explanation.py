@@ -23,7 +23,7 @@ from t2g.interactions.ranking import rank_pairs
 from t2g.nn.network import Network
 
 SAMPLE_CELLS = 8_000_000
-MOST_ROWS = 200_000
+MAX_ROWS = 200_000
 
 
 def explain(run: Path, network: Network, request: ExplainRequest) -> Explanation:
@@ -65,7 +65,7 @@ def _sample_rows(dataset: Dataset, options: ExplainOptions) -> tuple[Rows, Rows,
 
     Without a test split, half of the validation rows confirm.
     """
-    count = min(MOST_ROWS, SAMPLE_CELLS // len(dataset.schema.features))
+    count = min(MAX_ROWS, SAMPLE_CELLS // len(dataset.schema.features))
     split = "test" if dataset.rows["test"] else "valid"
     rows, groups = sample_with_groups(dataset, split, count, options.seed, options.group_by)
     if split == "test":

@@ -20,10 +20,10 @@ from t2g.tasks import task_of
 
 LISTED_PAIRS = 20
 DRAWN_PAIRS = 15
-LEAST_EFFECT_PLOTS = 2
-MOST_EFFECT_PLOTS = 6
-MOST_GRAPH_COLUMNS = 60
-MOST_BARS = 25
+MIN_EFFECT_PLOTS = 2
+MAX_EFFECT_PLOTS = 6
+MAX_GRAPH_COLUMNS = 60
+MAX_BARS = 25
 
 
 def render(
@@ -37,7 +37,7 @@ def render(
     facts["verdict"] = verdict(result)
     facts["crosses"] = result["crosses"]
     facts["triples"] = result["triples"]
-    most_important = dict(islice(ranking.importance.items(), MOST_BARS))
+    most_important = dict(islice(ranking.importance.items(), MAX_BARS))
     facts["importance"] = interaction_plots.importance(most_important, task_of(target).unit)
     facts["cards"] = column_cards(result["columns"])
     facts["without_card"] = len(probe.columns) - len(result["columns"])
@@ -51,7 +51,7 @@ def render(
 def _pair_facts(probe: Probe, pairs: list[dict[str, Any]], rows: Rows, vocabulary: pa.ChunkedArray) -> dict[str, Any]:
     confirmed_first = sorted(pairs, key=lambda pair: not pair["confirmed"])
     confirmed = sum(pair["confirmed"] for pair in pairs)
-    effect_plots = min(MOST_EFFECT_PLOTS, max(LEAST_EFFECT_PLOTS, confirmed))
+    effect_plots = min(MAX_EFFECT_PLOTS, max(MIN_EFFECT_PLOTS, confirmed))
     effects = []
     for pair in confirmed_first[:effect_plots]:
         indices = (probe.columns.index(pair["left"]), probe.columns.index(pair["right"]))
@@ -68,7 +68,7 @@ def _pair_facts(probe: Probe, pairs: list[dict[str, Any]], rows: Rows, vocabular
 def _graph_facts(probe: Probe, ranking: Ranking) -> dict[str, Any]:
     if ranking.graph is None:
         return {}
-    shown = sorted(probe.columns.index(name) for name in islice(ranking.importance, MOST_GRAPH_COLUMNS))
+    shown = sorted(probe.columns.index(name) for name in islice(ranking.importance, MAX_GRAPH_COLUMNS))
     names = [probe.columns[index] for index in shown]
     is_cut = len(shown) < len(probe.columns)
     return {

@@ -18,7 +18,7 @@ from t2g.graph import heaviest_pairs
 from t2g.nn.network import Network
 from t2g.weights import load_network
 
-MOST_EDGES = 100_000
+MAX_EDGES = 100_000
 """In graph.csv."""
 
 
@@ -38,7 +38,7 @@ class TrainedNetwork(TableModel):
         graph = self.module.feature_graph()
         if graph is None:
             return
-        left, right, weights = heaviest_pairs(graph.cpu().numpy(), MOST_EDGES)
+        left, right, weights = heaviest_pairs(graph.cpu().numpy(), MAX_EDGES)
         names = pa.array([feature.name for feature in self.schema.features])
         edges = pa.table({"left": names.take(left), "right": names.take(right), "weight": weights})
         write_tables(self.run / GRAPH_FILE, [edges], replace=True)

@@ -17,7 +17,7 @@ from cluster.launchers.node import free_port, run_workers
 from cluster.launchers.plan import JobPlan, WorkerInfo
 
 SECONDS_BETWEEN_REPORTS = 0.3
-MOST_LOG_BYTES = 1 << 20
+MAX_LOG_BYTES = 1 << 20
 """In one report."""
 
 
@@ -102,7 +102,7 @@ class _Reporter:
         self.last_report = 0.0
 
     def report(self, outcome: Outcome | None = None) -> None:
-        log = os.pread(self.log_file, MOST_LOG_BYTES, self.sent_bytes)
+        log = os.pread(self.log_file, MAX_LOG_BYTES, self.sent_bytes)
         # On a node that is cut off this raises, which ends its workers. The job goes on elsewhere.
         self.signals[:] = ray.get(self.relay.report.remote(self.node, log, outcome), timeout=self.timeout)
         self.sent_bytes += len(log)

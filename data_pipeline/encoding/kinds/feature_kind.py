@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from data_pipeline.core.options import PrepareOptions, ReadOptions
-from data_pipeline.dataset.drift import LEAST_DIFFERENCE
+from data_pipeline.dataset.drift import MIN_DIFFERENCE
 from data_pipeline.dataset.profiles import Profile
 from data_pipeline.dataset.schema import FIRST_VALUE, FLAGS, MISSING, RARE, Feature
 from data_pipeline.encoding.onnx_graph import Graph, OnnxFeature
@@ -154,7 +154,7 @@ class Coder(ABC):
         pinned = pl.repeat(self.profile.constant, len(values), dtype=values.dtype, eager=True)
         if self.feature.missing_share:
             pinned = values.zip_with(values.is_null(), pinned)
-        warnings.add(batch, self.column, self.differs(values, pinned), NEVER_VARIED, LEAST_DIFFERENCE)
+        warnings.add(batch, self.column, self.differs(values, pinned), NEVER_VARIED, MIN_DIFFERENCE)
         return pinned
 
     @abstractmethod

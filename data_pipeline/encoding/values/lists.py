@@ -27,16 +27,16 @@ WORD = f"[{IDEOGRAPHS}]|[^{PUNCTUATION}{IDEOGRAPHS}]+"
 
 SAMPLED_CELLS = 512
 SAMPLED_CHARACTERS = 1000
-LEAST_JOINED_SHARE = 0.1
-LEAST_MOVING_SHARE = 0.3
+MIN_JOINED_SHARE = 0.1
+MIN_MOVING_SHARE = 0.3
 """Of the values of a list, those that come at more than one position."""
-FEWEST_WORDS = 3
-MOST_CLAUSE_SHARE = 0.15
+MIN_WORDS = 3
+MAX_CLAUSE_SHARE = 0.15
 """Of the values of a list, those of several words that come only once."""
-FEWEST_SENTENCES = 20
-MOST_REPEATS = 2
+MIN_SENTENCES = 20
+MAX_REPEATS = 2
 """A sentence that more rows hold on average is a category."""
-LEAST_LIST_REPEATS = 10
+MIN_LIST_REPEATS = 10
 """If the median list is in so many rows, whole lists are worth codes of their own."""
 
 
@@ -92,10 +92,10 @@ def _are_clauses(values: list[str], separator: str) -> bool:
     """Whether they are the pieces of sentences or titles. A bar is no punctuation, so longer values may stand by it."""
     words = np.array([len(value.split()) for value in values])
     if separator == "|":
-        return bool(words.mean() >= FEWEST_WORDS and 2 * len(set(values)) > len(values))
+        return bool(words.mean() >= MIN_WORDS and 2 * len(set(values)) > len(values))
     rows = Counter(values)
-    is_clause = (words >= FEWEST_WORDS) & np.array([rows[value] == 1 for value in values])
-    return bool(words.mean() >= FEWEST_WORDS or is_clause.mean() > MOST_CLAUSE_SHARE)
+    is_clause = (words >= MIN_WORDS) & np.array([rows[value] == 1 for value in values])
+    return bool(words.mean() >= MIN_WORDS or is_clause.mean() > MAX_CLAUSE_SHARE)
 
 
 class ListSurvey:
@@ -186,7 +186,7 @@ class ListSurvey:
         if 2 * self.rows["bracketed"] > self.rows["present"]:
             return True
         separator = self.separator()
-        if separator not in CLEAR_SEPARATORS or self.rows[separator] < LEAST_JOINED_SHARE * self.rows["present"]:
+        if separator not in CLEAR_SEPARATORS or self.rows[separator] < MIN_JOINED_SHARE * self.rows["present"]:
             return False
         joined = self._sampled_cells().filter(self._sampled_cells().str.contains(separator, literal=True))
         if len(joined) < 3:
@@ -200,18 +200,18 @@ class ListSurvey:
             for position, value in enumerate(own_values):
                 positions[value].add(position)
         moving_share = np.mean([len(positions[value]) > 1 for value in values])
-        return bool(moving_share >= LEAST_MOVING_SHARE or lists.list.len().n_unique() > 2)
+        return bool(moving_share >= MIN_MOVING_SHARE or lists.list.len().n_unique() > 2)
 
     @property
     def holds_sentences(self) -> bool:
-        if len(self.sample) < FEWEST_SENTENCES or 2 * self.rows["spaced"] < self.rows["present"]:
+        if len(self.sample) < MIN_SENTENCES or 2 * self.rows["spaced"] < self.rows["present"]:
             return False
         words = split_words(self._sampled_cells()).list.len().to_numpy().mean()
-        return bool(self._median_repeats() < MOST_REPEATS and words >= FEWEST_WORDS)
+        return bool(self._median_repeats() < MAX_REPEATS and words >= MIN_WORDS)
 
     @property
     def repeats_whole(self) -> bool:
-        return len(self.sample) > 1 and self._median_repeats() >= LEAST_LIST_REPEATS
+        return len(self.sample) > 1 and self._median_repeats() >= MIN_LIST_REPEATS
 
     def _median_repeats(self) -> float:
         """The median, since one stock phrase such as 'no comment' may fill many rows."""

@@ -23,7 +23,7 @@ from data_pipeline.readers.record_batch import CellWarning, CellWarnings, Record
 
 UNKNOWN = -1
 SEVERAL = -2
-MOST_VALUES_OF_A_FLAG = 3
+MAX_VALUES_OF_A_FLAG = 3
 """True, false and one more, such as 'unknown'."""
 KIND = "lookalike"
 MAX_COMPARED_VALUES = 1000
@@ -152,7 +152,7 @@ class Vocabulary:
     @cached_property
     def flags(self) -> dict[str, int]:
         """The positions of '1' and '0', as `as_flags` gives them, if the column is of true and false."""
-        if len(self.known) > MOST_VALUES_OF_A_FLAG:
+        if len(self.known) > MAX_VALUES_OF_A_FLAG:
             return {}
         flags = as_flags(self.known)
         others = self.known.filter(flags.is_null())

@@ -21,12 +21,12 @@ from data_pipeline.core.progress import log
 from data_pipeline.dataset.schema import CALENDAR_FORMS, HIVE_MISSING, Feature, Schema
 from data_pipeline.encoding.kinds.kind_registry import infer_features, needs_survey
 from data_pipeline.encoding.labels import labelled, report_left_out
-from data_pipeline.encoding.target_survey import MOST_SPELLINGS, TargetSurvey
+from data_pipeline.encoding.target_survey import MAX_SPELLINGS, TargetSurvey
 from data_pipeline.encoding.values.column_survey import ColumnSurvey, conventions_of
 from data_pipeline.preparation.file_styles import Difference, FileStyles
 from data_pipeline.preparation.inputs import Inputs, Job
 from data_pipeline.preparation.journal import Advance, Journal
-from data_pipeline.preparation.roles import MOST_COLUMNS
+from data_pipeline.preparation.roles import MAX_COLUMNS
 from data_pipeline.preparation.splitters import TRAIN
 from data_pipeline.preparation.warm_start import continued_features, continued_target
 from data_pipeline.readers.file_splits import cut_files, group_splits
@@ -37,7 +37,7 @@ from data_pipeline.readers.text import CutInQuotes
 from data_pipeline.storage.locations import remove
 from data_pipeline.storage.spills import ByteRange, SpillWriter, read_spilled
 
-LEAST_BYTES_OF_A_CELL = 4
+MIN_BYTES_OF_A_CELL = 4
 """A task that reads more cells than a file split of such ones holds, as of a compressed file, leaves several parts."""
 KeptBatch = tuple[int, ByteRange, ByteRange]
 """The index of a batch's first file, where its entries lie, and where all lies that has a value for each row."""
@@ -228,8 +228,8 @@ def _draft_schema(
     else:
         features = [feature for name in job.roles.features for feature in inferred(name)]
         target = seen.target.decide(job.source_name, options, conventions, differences.get(job.roles.target) == "flag")
-    if sum(feature.form not in CALENDAR_FORMS for feature in features) > MOST_COLUMNS:
-        raise InputError(f"with its vectors, {job.source_name} has more than {MOST_COLUMNS:,} columns. Use --ignore.")
+    if sum(feature.form not in CALENDAR_FORMS for feature in features) > MAX_COLUMNS:
+        raise InputError(f"with its vectors, {job.source_name} has more than {MAX_COLUMNS:,} columns. Use --ignore.")
     target = replace(target, weight=job.roles.weight, group=job.roles.group)
     return Schema(tuple(features), target, inputs.positional or (former.positional if former else ()), missing)
 
@@ -239,7 +239,7 @@ def _survey_task(
 ) -> _TaskResult:
     seen = _Observations(job, several_files)
     writer = SpillWriter(job.scratch, f"batches-{task_input.number}")
-    most_rows = job.options.split_megabytes * 1e6 / LEAST_BYTES_OF_A_CELL / len(job.roles.columns)
+    most_rows = job.options.split_megabytes * 1e6 / MIN_BYTES_OF_A_CELL / len(job.roles.columns)
     parts = [_Part(labelled_rows=0, kept=[], label_counts={})]
     earlier_labels = Counter[str]()
     batches = _read(job, task_input, advance, seen)
@@ -250,7 +250,7 @@ def _survey_task(
         seen.add(batch, is_main=task_input.table == TRAIN)
         parts[-1]["labelled_rows"] += len(batch)
         parts[-1]["kept"].append(keep_batch(batch, task_input.files, writer))
-        if len(seen.target.spellings) <= MOST_SPELLINGS:
+        if len(seen.target.spellings) <= MAX_SPELLINGS:
             parts[-1]["label_counts"] = seen.target.spellings - earlier_labels
     return _TaskResult(parts=parts, findings=seen.findings())
 

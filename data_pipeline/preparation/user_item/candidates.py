@@ -11,8 +11,8 @@ from data_pipeline.dataset.item_lists import Lists
 
 SHRINK = 10
 """Added under the cosine, so that two rare items do not look alike for one shared user."""
-MOST_EVENTS = 20_000_000
-MOST_PAIRS = 2_000_000_000
+MAX_EVENTS = 20_000_000
+MAX_PAIRS = 2_000_000_000
 """Users come in random order, and count until one of these limits is reached."""
 LONGEST_HISTORY = 3000
 """A longer one says little about any pair, and is left out."""
@@ -57,7 +57,7 @@ def _choice_matrix(shards: Iterable[Lists], items: int) -> csr_array:
     pairs = 0
     for histories in shards:
         sizes = histories.sizes * (histories.sizes <= LONGEST_HISTORY)
-        within_limits = (events + sizes.cumsum() <= MOST_EVENTS) & (pairs + (sizes**2).cumsum() <= MOST_PAIRS)
+        within_limits = (events + sizes.cumsum() <= MAX_EVENTS) & (pairs + (sizes**2).cumsum() <= MAX_PAIRS)
         kept = histories.take(np.flatnonzero(within_limits & (sizes > 0)))
         ones = np.ones(len(kept.values), np.float32)
         shape = (len(kept.sizes), items)

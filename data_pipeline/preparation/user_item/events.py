@@ -32,7 +32,7 @@ TITLES = ("title", "name")
 CASE = r"^\(\s*([^,]+?)\s*,\s*(.+?)\s*\)$"
 """The first field of a line of listed negatives, as He et al. (2017) write them: (user,item)."""
 STARTS_WITH_CASE = re.compile(r"\s*\([^,()\n]+,[^()\n]+\)\s")
-MOST_IDS = {"users": 20_000_000, "items": 1_000_000}
+MAX_IDS = {"users": 20_000_000, "items": 1_000_000}
 
 
 class Ids(Vocabulary):
@@ -252,7 +252,7 @@ class _IdCounter:
         self.styles.add(batch)
         counts = batch.text(self.column).alias("value").value_counts().cast({"count": pl.Int64})
         self.counts = pl.concat([self.counts, counts]).group_by("value").sum()
-        most = MOST_IDS[self.what]
+        most = MAX_IDS[self.what]
         if self.counts.height > most:
             raise InputError(f"{self.source} has more than {most:,} {self.what}, which is the limit.")
 

@@ -19,7 +19,7 @@ from data_pipeline.readers.text import read_lines
 BLOCK_CHARACTERS = 1 << 21
 """Python's objects take ten times as much."""
 BLOCK_CELLS = 1 << 21
-MOST_KEYS = 20_000
+MAX_KEYS = 20_000
 
 # Polars and PyArrow both refuse a key whose type changes, and Polars also the NaN that Python writes.
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda word: None if word == "NaN" else word)
@@ -37,9 +37,9 @@ class JsonLinesReader(FileReader):
                     has_value[name] = has_value.get(name, False) or value is not None
                     if isinstance(value, list) and any(isinstance(each, list | dict) for each in value):
                         self.unreadable[name] = "lists of lists or of objects"
-            if len(has_value) > MOST_KEYS:
+            if len(has_value) > MAX_KEYS:
                 place = f"{self.source.path}, line {lines[-1]}"
-                raise InputError(f"{place}: more than {MOST_KEYS:,} different keys have come, which is the limit.")
+                raise InputError(f"{place}: more than {MAX_KEYS:,} different keys have come, which is the limit.")
         # An object that is null in some rows is not a column beside its own fields.
         prefixes = sorted(f"{name}." for name in has_value)
         objects = {prefix[:-1] for prefix, following in pairwise(prefixes) if following.startswith(prefix)}

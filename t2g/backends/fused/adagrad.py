@@ -13,7 +13,7 @@ from t2g.backends.fused.vectors import LANES, add_to, fma, load, on_grid, prefet
 from t2g.nn.sparse import RowAdagrad, RowGradients
 
 ENTRIES_FOR_A_THREAD = 8192
-MOST_THREADS = 8
+MAX_THREADS = 8
 """Every thread looks through all entries for its own rows."""
 AHEAD = 16
 """How many rows ahead memory is asked for."""
@@ -111,5 +111,5 @@ class FusedAdagrad(RowAdagrad):
                 _update_singles(flat_table, squares, own, values, groups.sums, rate)
             _update_repeated(flat_table, squares, groups, repeated_count, space.array("gradient", width), rate)
 
-        most_threads = min(MOST_THREADS, entry_count // (parts_in_all * ENTRIES_FOR_A_THREAD))
+        most_threads = min(MAX_THREADS, entry_count // (parts_in_all * ENTRIES_FOR_A_THREAD))
         self.threads.run("update", most_threads, update_own_rows)

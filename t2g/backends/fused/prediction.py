@@ -18,7 +18,7 @@ from t2g.nn.rules import TABLE, curved_features, kept_codes
 TILES_AT_ONCE = 32
 """What a thread predicts in one call of the kernel."""
 STRIP_ROWS = 8
-MOST_NODES_IN_STRIPS = 128
+MAX_NODES_IN_STRIPS = 128
 """A larger graph outgrows the cache itself, so it is read once for a whole tile."""
 NOTHING = np.empty(0, np.float32)
 NO_DROPOUT = (NOTHING, np.uint64(0), 0)
@@ -45,7 +45,7 @@ class FusedNetwork:
             vectors=tuple(range(0, network.width, LANES)),
             layers=options.layers,
             outputs=network.outputs if network.has_usual_head else 0,
-            rows=TILE if units or columns > MOST_NODES_IN_STRIPS else STRIP_ROWS,
+            rows=TILE if units or columns > MAX_NODES_IN_STRIPS else STRIP_ROWS,
             stride=(nodes + 1) * network.width,
             node_of=schema.feature_of,
             units=-(-units // UNIT_BLOCK) * UNIT_BLOCK,

@@ -7,13 +7,13 @@ from scipy.signal import find_peaks
 
 from t2g.interactions.evidence.facets import Facet
 
-MOST_KNOTS = 16
-MOST_LEVELS = 300
+MAX_KNOTS = 16
+MAX_LEVELS = 300
 FAVOUR = 4
 """A column of a tested pair gets so many times the functions of another."""
 NARROWEST_WINDOW = 4
-LEAST_WINDOW_WEIGHT = 2.0
-LEAST_JUMP = 4.0
+MIN_WINDOW_WEIGHT = 2.0
+MIN_JUMP = 4.0
 """In standard errors."""
 
 
@@ -36,7 +36,7 @@ def additive_basis(facets: Sequence[Sequence[Facet]], favoured: Collection[int],
 
 
 def _need(facet: Facet) -> int:
-    return MOST_KNOTS if facet.kind == "number" else min(MOST_LEVELS, len(facet.common))
+    return MAX_KNOTS if facet.kind == "number" else min(MAX_LEVELS, len(facet.common))
 
 
 def steps(
@@ -64,16 +64,16 @@ def _jumps(values: np.ndarray, residuals: np.ndarray, weights: np.ndarray) -> It
     dispersion = max(1e-12, np.square(np.diff(residuals * np.sqrt(weights))).mean() / 2)
     sums = np.r_[0, np.cumsum(residuals * weights)]
     totals = np.r_[0, np.cumsum(weights)]
-    least = max(LEAST_JUMP, np.sqrt(2 * np.log(count)))
+    least = max(MIN_JUMP, np.sqrt(2 * np.log(count)))
     is_taken = np.zeros(count, dtype=bool)
     width = NARROWEST_WINDOW
-    while width <= count // MOST_KNOTS:
+    while width <= count // MAX_KNOTS:
         cuts = np.arange(width, count - width + 1)
         left = np.maximum(totals[cuts] - totals[cuts - width], 1e-9)
         right = np.maximum(totals[cuts + width] - totals[cuts], 1e-9)
         difference = (sums[cuts + width] - sums[cuts]) / right - (sums[cuts] - sums[cuts - width]) / left
         sizes = np.abs(difference) / np.sqrt(dispersion * (1 / left + 1 / right))
-        sizes *= (values[cuts] > values[cuts - 1]) & (np.minimum(left, right) >= LEAST_WINDOW_WEIGHT)
+        sizes *= (values[cuts] > values[cuts - 1]) & (np.minimum(left, right) >= MIN_WINDOW_WEIGHT)
         for peak in find_peaks(sizes, height=least, distance=width)[0]:
             cut = cuts[peak]
             if not is_taken[cut - width : cut + width].any():

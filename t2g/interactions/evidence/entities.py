@@ -13,25 +13,25 @@ import numpy as np
 from t2g.interactions.evidence.facets import Facet, levels_of
 
 SEARCHED_ROWS = 6000
-MOST_LOOKED_AT = 300
-MOST_COLUMNS = 48
+MAX_LOOKED_AT = 300
+MAX_COLUMNS = 48
 """Those that are searched, among the columns in which any value repeats."""
-MOST_STARTS = 40
-LEAST_DEVIATIONS = 6.0
+MAX_STARTS = 40
+MIN_DEVIATIONS = 6.0
 """By which two columns must agree together more than by chance. A further column needs half as many."""
-LEAST_CONSTANCY = 0.6
+MIN_CONSTANCY = 0.6
 """Cohen's kappa of an attribute, between two rows of one entity."""
 DETERMINED = 0.8
 """The same between any two rows that agree in the other attributes."""
-LEAST_UNEXPLAINED = 0.2
-LEAST_RATIO = 1.15
-LEAST_RATIO_OF_TWO = 1.5
+MIN_UNEXPLAINED = 0.2
+MIN_RATIO = 1.15
+MIN_RATIO_OF_TWO = 1.5
 CLEAR_RATIO = 5.0
 """Of agreement to chance. Two columns may simply be correlated, so they need more, or must leave cells empty."""
-MOST_OCCUPIED = 0.85
+MAX_OCCUPIED = 0.85
 """The cells that hold rows, as a share of those that independent columns would fill."""
-FEWEST_REPEATED = 12
-LEAST_SEEN = 0.1
+MIN_REPEATED = 12
+MIN_SEEN = 0.1
 """An entity counts if training has probably seen that of this share of the rows."""
 
 
@@ -90,9 +90,9 @@ def find_entities(
     facets: Sequence[Sequence[Facet]], tested: Iterable[int], groups: Groups | None, training_rows: int
 ) -> list[Entity]:
     """The coarsest come first. facets: of each column. tested: the columns to search first, if there are too many."""
-    columns = [column for column in dict.fromkeys([*tested, *range(len(facets))]) if facets[column]][:MOST_LOOKED_AT]
+    columns = [column for column in dict.fromkeys([*tested, *range(len(facets))]) if facets[column]][:MAX_LOOKED_AT]
     values = ((column, _exact_levels(facets[column])) for column in columns)
-    levels = dict(islice(((column, own) for column, own in values if own.max() + 1 < len(own)), MOST_COLUMNS))
+    levels = dict(islice(((column, own) for column, own in values if own.max() + 1 < len(own)), MAX_COLUMNS))
     entities = []
     for attributes in _attribute_sets({column: own[:SEARCHED_ROWS] for column, own in levels.items()}):
         identity = levels_of(*(levels[column] for column in attributes))
@@ -102,7 +102,7 @@ def find_entities(
         named = Facet("level", levels_of(groups.keys))
         first, second = named.neighbours()
         if len(first):
-            constant = (column for column, own in levels.items() if _constancy(own, first, second) >= LEAST_CONSTANCY)
+            constant = (column for column, own in levels.items() if _constancy(own, first, second) >= MIN_CONSTANCY)
             entities.append(Entity(frozenset(constant), named, groups.name))
     return sorted(entities, key=lambda entity: entity.distinct)
 
@@ -119,8 +119,8 @@ def _attribute_sets(levels: dict[int, np.ndarray]) -> list[frozenset[int]]:
     agreements = {column: _Agreement.of(levels_of(own)) for column, own in levels.items()}
     agreements = {column: each for column, each in agreements.items() if each.chance < 1}
     deviations = {(i, j): agreements[i].joined(agreements[j])[1] for i, j in combinations(agreements, 2)}
-    starts = sorted((pair for pair in deviations if deviations[pair] >= LEAST_DEVIATIONS), key=deviations.__getitem__)
-    grown = (_grown(pair, agreements) for pair in reversed(starts[-MOST_STARTS:]))
+    starts = sorted((pair for pair in deviations if deviations[pair] >= MIN_DEVIATIONS), key=deviations.__getitem__)
+    grown = (_grown(pair, agreements) for pair in reversed(starts[-MAX_STARTS:]))
     return list(dict.fromkeys(attributes for attributes in grown if attributes))
 
 
@@ -135,11 +135,11 @@ def _grown(start: tuple[int, int], agreements: dict[int, _Agreement]) -> frozens
     for column in sorted(agreements.keys() - attributes, key=lambda column: agreements[column].chance):
         own = agreements[column]
         wider, deviations = joint.joined(own)
-        if deviations < LEAST_DEVIATIONS / 2:
+        if deviations < MIN_DEVIATIONS / 2:
             continue
         given_all = wider.chance / joint.chance
         given_entity = (wider.chance - chance * own.chance) / max(joint.chance - chance, 1e-300)
-        is_attribute = _kappa(given_entity, own.chance) >= LEAST_CONSTANCY
+        is_attribute = _kappa(given_entity, own.chance) >= MIN_CONSTANCY
         if is_attribute and (
             is_sparse_pair or is_of_three or _is_beyond_pairs(left, right, own, given_all, deviations)
         ):
@@ -151,7 +151,7 @@ def _grown(start: tuple[int, int], agreements: dict[int, _Agreement]) -> frozens
             continue
         attributes.add(column)
         joint = wider
-    is_entity = is_sparse_pair or (is_of_three and joint.chance >= LEAST_RATIO * chance)
+    is_entity = is_sparse_pair or (is_of_three and joint.chance >= MIN_RATIO * chance)
     return frozenset(attributes) if is_entity else None
 
 
@@ -162,8 +162,8 @@ def _kappa(agreement: float, chance: float) -> float:
 def _is_sparse(left: _Agreement, right: _Agreement, joint: _Agreement) -> bool:
     ratio = joint.chance / (left.chance * right.chance + 1e-300)
     unrelated = levels_of(left.levels, np.roll(right.levels, 1))
-    leaves_cells_empty = joint.levels.max() <= MOST_OCCUPIED * unrelated.max()
-    return ratio >= CLEAR_RATIO or (ratio >= LEAST_RATIO_OF_TWO and leaves_cells_empty)
+    leaves_cells_empty = joint.levels.max() <= MAX_OCCUPIED * unrelated.max()
+    return ratio >= CLEAR_RATIO or (ratio >= MIN_RATIO_OF_TWO and leaves_cells_empty)
 
 
 def _is_beyond_pairs(left: _Agreement, right: _Agreement, own: _Agreement, given_all: float, deviations: float) -> bool:
@@ -171,7 +171,7 @@ def _is_beyond_pairs(left: _Agreement, right: _Agreement, own: _Agreement, given
     given_left, given_right = (each.joined(own)[0].chance / each.chance for each in (left, right))
     explained = given_left * given_right / own.chance
     unexplained_share = (given_all - explained) / (given_all - own.chance)
-    return unexplained_share >= LEAST_UNEXPLAINED and unexplained_share * deviations >= LEAST_DEVIATIONS / 2
+    return unexplained_share >= MIN_UNEXPLAINED and unexplained_share * deviations >= MIN_DEVIATIONS / 2
 
 
 def _is_seen(identity: np.ndarray, training_rows: int) -> bool:
@@ -179,7 +179,7 @@ def _is_seen(identity: np.ndarray, training_rows: int) -> bool:
     counts = np.bincount(identity)
     rows = len(identity)
     seen = counts[counts > 1].sum() + 2 * (counts == 2).sum() * training_rows / rows
-    return (counts > 1).sum() >= FEWEST_REPEATED and seen >= LEAST_SEEN * rows
+    return (counts > 1).sum() >= MIN_REPEATED and seen >= MIN_SEEN * rows
 
 
 def _is_group(identity: np.ndarray, groups: Groups) -> bool:

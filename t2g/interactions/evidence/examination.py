@@ -23,16 +23,16 @@ from t2g.interactions.evidence.resolution import finely_fitted, telling
 from t2g.interactions.evidence.statistics import slope_by_groups, slope_by_rows
 from t2g.interactions.probe import Columns
 
-MOST_TESTED = 40
-MOST_FUNCTIONS = 800
-MOST_FUNCTIONS_FOR_CLASSES = 400
+MAX_TESTED = 40
+MAX_FUNCTIONS = 800
+MAX_FUNCTIONS_FOR_CLASSES = 400
 ROWS_PER_FUNCTION = 6
-LEAST_ROWS = 40
+MIN_ROWS = 40
 """In effect: of two classes, four times the rarer one's rows count at most."""
 STEP_ROUNDS = 2
-MOST_SEARCHED = 300
+MAX_SEARCHED = 300
 """Facets that are searched for steps, and for ties to a term."""
-MOST_OWN_FACETS = 16
+MAX_OWN_FACETS = 16
 PURE_MARGIN = 0.1
 TOTAL_MARGIN = 0.5
 """The slopes to exceed. They allow for what the regression cannot express, which is more for terms of higher order."""
@@ -88,9 +88,9 @@ class _Response(NamedTuple):
 def affordable_functions(labels: np.ndarray, classes: bool) -> int:
     """The functions that an additive basis may have on these rows: 0 if they are too few to test anything."""
     effective = int(4 * len(labels) * labels.var()) if classes and len(labels) else len(labels)
-    if effective < LEAST_ROWS:
+    if effective < MIN_ROWS:
         return 0
-    return min(MOST_FUNCTIONS_FOR_CLASSES if classes else MOST_FUNCTIONS, effective // ROWS_PER_FUNCTION)
+    return min(MAX_FUNCTIONS_FOR_CLASSES if classes else MAX_FUNCTIONS, effective // ROWS_PER_FUNCTION)
 
 
 def most_informative(schema: Schema, rows: Rows, count: int) -> np.ndarray:
@@ -121,7 +121,7 @@ class Examination:
         """Rows of one unit may be alike in any way, and the model cannot have learned how."""
 
         in_order = (self.facets[column] for column in dict.fromkeys([*self.tested, *range(len(self.facets))]))
-        self.searched = list(islice((f for f in chain.from_iterable(in_order) if f.kind != "list"), MOST_SEARCHED))
+        self.searched = list(islice((f for f in chain.from_iterable(in_order) if f.kind != "list"), MAX_SEARCHED))
         self.numbers = [facet for facet in self.searched if facet.kind == "number"]
 
         self._fit_additive([*outputs.effects.values(), *additive_basis(self.facets, self.tested, size)])
@@ -189,7 +189,7 @@ class Examination:
     def _fine_facets(self, claim: Claim, witness: np.ndarray, residuals: np.ndarray) -> list[Facet]:
         """Those of the claim's own columns, and any other column's or entity's that is tied to its term."""
         own = [facet for column in claim.columns for facet in self.facets[column]]
-        if len(own) > MOST_OWN_FACETS:
+        if len(own) > MAX_OWN_FACETS:
             own = []
         others = [*(entity.facet for entity in self.entities), *(facet for facet in self.searched if facet not in own)]
         return [*own, *claim.lower_order, *telling(others, witness, residuals, self.units)]

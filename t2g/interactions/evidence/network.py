@@ -13,8 +13,8 @@ from t2g.crosses import View
 from t2g.discovery.cells import cell_keys
 from t2g.interactions.evidence.entities import Groups
 from t2g.interactions.evidence.examination import (
-    LEAST_ROWS,
-    MOST_TESTED,
+    MIN_ROWS,
+    MAX_TESTED,
     PURE_MARGIN,
     TOTAL_MARGIN,
     Claim,
@@ -31,10 +31,10 @@ from t2g.interactions.terms import Terms, first_rows
 from t2g.tasks import Classification
 
 ANCHORS = 3
-FEWEST_TESTED = 15
-FEWEST_ROWS = 1500
-MOST_ROWS = 20_000
-MOST_CLASSES = 8
+MIN_TESTED = 15
+MIN_ROWS = 1500
+MAX_ROWS = 20_000
+MAX_CLASSES = 8
 Triples = dict[Columns, tuple[View, ...]]
 """The columns of some crosses, with their views."""
 Flat = Callable[[np.ndarray], np.ndarray]
@@ -47,11 +47,11 @@ def corrected_verdicts(
     """For the first of the ranked pairs, and the triples. The rows, in random order, had no part in choosing those."""
     passes_per_pair = 4 * ANCHORS
     budget = 2 * probe.affordable_rows
-    pair_count = int(np.clip(budget // (passes_per_pair * FEWEST_ROWS), FEWEST_TESTED, MOST_TESTED))
+    pair_count = int(np.clip(budget // (passes_per_pair * MIN_ROWS), MIN_TESTED, MAX_TESTED))
     pairs = ranked[: min(pair_count, len(rows.row) // 20)]
-    if not pairs or len(rows.row) < LEAST_ROWS:
+    if not pairs or len(rows.row) < MIN_ROWS:
         return {}
-    row_count = int(np.clip(budget // (passes_per_pair * len(pairs)), FEWEST_ROWS, MOST_ROWS))
+    row_count = int(np.clip(budget // (passes_per_pair * len(pairs)), MIN_ROWS, MAX_ROWS))
     chosen = most_informative(probe.schema, rows, row_count)
     rows = rows.take(chosen)
     claimed: list[Columns] = [*pairs, *triples]
@@ -98,7 +98,7 @@ def _log_odds(task: Classification, kept: np.ndarray, classes: tuple[int, int], 
 
 def classes_told_apart(counts: tuple[int, ...], chances: np.ndarray, term: np.ndarray) -> tuple[int, int]:
     """The two of the commonest classes that a term does most to tell apart. Both arrays are (rows, classes)."""
-    common = np.sort(np.argsort(counts)[-MOST_CLASSES:])
+    common = np.sort(np.argsort(counts)[-MAX_CLASSES:])
     first, second = (common[places] for places in np.triu_indices(len(common), 1))
     weights = chances[:, first] * chances[:, second] / (chances[:, first] + chances[:, second] + 1e-300)
     best = (weights * np.square(term[:, first] - term[:, second])).sum(axis=0).argmax()

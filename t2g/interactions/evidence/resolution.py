@@ -8,12 +8,12 @@ from t2g.interactions.evidence.facets import Facet, levels_of
 from t2g.interactions.evidence.regression import LeastSquares
 
 ROWS_PER_KNOT = 8
-MOST_FINE_KNOTS = 400
-MOST_FINE_LEVELS = 800
-FEWEST_ROWS = 20
-LEAST_TELLING = 3.5
+MAX_FINE_KNOTS = 400
+MAX_FINE_LEVELS = 800
+MIN_ROWS = 20
+MIN_TELLING = 3.5
 """In standard errors."""
-MOST_TELLING = 3
+MAX_TELLING = 3
 
 
 def finely_fitted(
@@ -28,18 +28,18 @@ def finely_fitted(
     absorbed = by_levels.pop() if by_levels else None
     is_kept = np.ones(len(weights), dtype=bool)
     for facet in by_levels:
-        is_kept &= np.isin(facet.values, facet.common[:MOST_FINE_LEVELS])
+        is_kept &= np.isin(facet.values, facet.common[:MAX_FINE_LEVELS])
     kept = np.flatnonzero(is_kept)
-    if len(kept) < FEWEST_ROWS:
+    if len(kept) < MIN_ROWS:
         return None
 
     lists = [facet for facet in facets if facet.kind == "list"]
-    blocks = [facet.indicators(MOST_FINE_LEVELS) for facet in (*by_levels, *lists)]
+    blocks = [facet.indicators(MAX_FINE_LEVELS) for facet in (*by_levels, *lists)]
     numbers = [facet for facet in facets if facet.kind == "number"]
     for facet in numbers:
         distinct = kept[np.unique(levels_of(units[kept], facet.values[kept]), return_index=True)[1]]
         rows_per_knot = ROWS_PER_KNOT * max(1, len(numbers) / 2)
-        blocks.append(facet.hats(int(np.clip(len(distinct) / rows_per_knot, 1, MOST_FINE_KNOTS)), distinct))
+        blocks.append(facet.hats(int(np.clip(len(distinct) / rows_per_knot, 1, MAX_FINE_KNOTS)), distinct))
     levels = levels_of(absorbed.values[kept]) if absorbed else None
     return LeastSquares(functions[kept], weights[kept], [block[kept] for block in blocks], levels), kept
 
@@ -58,5 +58,5 @@ def telling(facets: Sequence[Facet], witness: np.ndarray, residuals: np.ndarray,
         alike = witness[first] * witness[second]
         crossed = witness[first] * residuals[second] + witness[second] * residuals[first]
         scores[facet] = max(each.sum() / np.sqrt(each @ each + 1e-300) for each in (alike, crossed))
-    strongest = sorted(scores, key=lambda facet: -scores[facet])[:MOST_TELLING]
-    return [facet for facet in strongest if scores[facet] >= LEAST_TELLING]
+    strongest = sorted(scores, key=lambda facet: -scores[facet])[:MAX_TELLING]
+    return [facet for facet in strongest if scores[facet] >= MIN_TELLING]

@@ -6,8 +6,8 @@ from scipy.special import chdtrc, ndtr, stdtr
 from t2g.interactions.evidence.facets import levels_of
 from t2g.interactions.evidence.regression import LeastSquares, sums_by
 
-LEAST_FREEDOM = 0.05
-FEWEST_IN_CELL = 3
+MIN_FREEDOM = 0.05
+MIN_IN_CELL = 3
 INFLATION = 1.2
 """Of the variance between entities. It allows for an entity that is taken for two, since an attribute has changed."""
 
@@ -15,7 +15,7 @@ INFLATION = 1.2
 def slope_by_rows(regression: LeastSquares, witness: np.ndarray, excess: np.ndarray, classes: bool) -> float:
     """One-sided, that `excess` has no positive slope on the witness. Both are residuals of the regression."""
     rows = np.arange(len(witness))
-    freedom = regression.freedom(sums_by(rows, np.ones(len(rows)))).clip(LEAST_FREEDOM)
+    freedom = regression.freedom(sums_by(rows, np.ones(len(rows)))).clip(MIN_FREEDOM)
     observed = (np.square(witness * excess) / freedom).sum()
     binomial = witness @ witness if classes else 0.0
     return float(ndtr(-(witness @ excess) / np.sqrt(max(observed, binomial, 1e-300))))
@@ -30,7 +30,7 @@ def slope_by_groups(regression: LeastSquares, witness: np.ndarray, excess: np.nd
     degrees = 1 / (shares @ shares) - 1
     if degrees < 1:
         return 1.0
-    freedom = (regression.freedom(by_group) - shares).clip(LEAST_FREEDOM)
+    freedom = (regression.freedom(by_group) - shares).clip(MIN_FREEDOM)
     variance = (np.square(scores - shares * scores.sum()) / freedom).sum()
     return float(stdtr(degrees, -scores.sum() / np.sqrt(max(variance, 1e-300))))
 
@@ -47,8 +47,8 @@ def cells_by_entities(
     by_member = sums_by(members, factor)
     cell_of = cells[np.unique(members, return_index=True)[1]]
     scores = by_member @ residuals
-    variances = np.bincount(cell_of, np.square(scores) / regression.freedom(by_member).clip(LEAST_FREEDOM))
-    is_counted = np.bincount(cell_of) >= FEWEST_IN_CELL
+    variances = np.bincount(cell_of, np.square(scores) / regression.freedom(by_member).clip(MIN_FREEDOM))
+    is_counted = np.bincount(cell_of) >= MIN_IN_CELL
     statistic = (np.square(np.bincount(cell_of, scores)) / (variances + 1e-12))[is_counted].sum()
     degrees = regression.freedom(sums_by(cells, factor))[is_counted].sum()
     return float(chdtrc(max(1.0, degrees), statistic / INFLATION))

@@ -8,7 +8,7 @@ from data_pipeline.core.warning import warn
 from t2g.interactions.evidence.entities import Entity
 from t2g.interactions.evidence.examination import Verdict
 
-MOST_WARNINGS = 3
+MAX_WARNINGS = 3
 
 
 def evidence_facts(verdict: Verdict | None, error_rate: float, names: Sequence[str]) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def _attributes(entity: Entity, names: Sequence[str]) -> str:
 
 def warn_of_entities(verdicts: Iterable[Verdict], names: Sequence[str]) -> None:
     entities = {verdict.entity.columns: verdict.entity for verdict in verdicts if verdict.entity}
-    for entity in list(entities.values())[:MOST_WARNINGS]:
+    for entity in list(entities.values())[:MAX_WARNINGS]:
         kind = f"groups of {entity.name!r}" if entity.name else "entities"
         warn(
             f"rows are not independent: {_attributes(entity, names)} repeat together, as the attributes of a user do, "

@@ -25,7 +25,7 @@ if __name__ == "__main__":
     dataset, out, rank, workers = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
     dist.init_process_group("gloo", init_method=(out / "store").as_uri(), rank=rank, world_size=workers)
     for kernel, options in (("fused", {}), ("padded", {"frequencies": 4}), ("plain", {"frequencies": 4})):
-        replicated.MOST_GATHERED *= kernel != "plain"  # so that its dense sums are all-reduced
+        replicated.MAX_GATHERED *= kernel != "plain"  # so that its dense sums are all-reduced
         data, history = TableDataModule(dataset, batch_size=100), History()
         module = Table2GraphModule(data, ModelOptions(precision="32", **options))
         module.learner.asynchronous = kernel == "padded"

@@ -94,7 +94,7 @@ def test_small_files_share_record_batches_and_give_the_dataset_of_files_read_apa
 
     joined = prepared(folder, target="bought", ignore=("age",))
     assert {"flag": 2, "shop": 2}.items() <= {each.name: each.values for each in joined.schema.features}.items()
-    monkeypatch.setattr(reading, "MOST_JOINED_CELLS", 0)
+    monkeypatch.setattr(reading, "MAX_JOINED_CELLS", 0)
     assert joined.fingerprint == prepared(folder, target="bought", ignore=("age",)).fingerprint
 
 

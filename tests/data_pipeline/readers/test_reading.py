@@ -19,7 +19,7 @@ OPTIONS = {"target": "bought"}
 def clean(tmp_path, request, monkeypatch):
     """The second time it is read as a large file would be."""
     if request.param == "large":
-        monkeypatch.setattr(text, "LEAST_SCANNED_BYTES", 0)
+        monkeypatch.setattr(text, "MIN_SCANNED_BYTES", 0)
     return write_csv(tmp_path / "clean.csv", mixed_table(300))
 
 

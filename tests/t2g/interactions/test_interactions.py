@@ -87,7 +87,7 @@ def test_the_screen_finds_the_pair_where_few_can_be_measured(monkeypatch):
     X = np.random.default_rng(0).normal(size=(5000, 12))
     y = np.digitize(X[:, 3] * X[:, 9] + X[:, 0], [-0.6, 0.6])
     model = Table2GraphClassifier(model="dcn-v2", epochs=8).fit(X[:3500], y[:3500])
-    monkeypatch.setattr(strength, "FEWEST_PAIRS", 3)
+    monkeypatch.setattr(strength, "MIN_PAIRS", 3)
     monkeypatch.setattr(probing, "WORK", 1e5)
     first, *others = model.interactions(X[3500:], y[3500:])
     assert (first["left"], first["right"], first["confirmed"], len(others)) == ("x3", "x9", True, 2)
