@@ -25,7 +25,7 @@ __all__ = [
 ]
 __getattr__ = exports(
     __name__,
-    **dict.fromkeys(("JobFailed", "JobStopped"), "core.outcomes"),
+    **dict.fromkeys(("JobFailed", "JobStopped"), "outcomes"),
     **dict.fromkeys(("resume", "sweep", "train"), "api.training"),
-    **dict.fromkeys(("compare", "evaluate", "explain", "export", "load", "predict", "save"), "api.inference"),
+    **dict.fromkeys(("compare", "evaluate", "explain", "export", "load", "predict", "save"), "api.scoring"),
 )

@@ -11,4 +11,4 @@ if TYPE_CHECKING:
     from data_pipeline.preparation.pipeline import prepare
 
 __all__ = ["InputError", "PrepareOptions", "TableDataModule", "prepare"]
-__getattr__ = exports(__name__, TableDataModule="loading.datamodule", prepare="preparation.pipeline")
+__getattr__ = exports(__name__, TableDataModule="dataset.datamodule", prepare="preparation.pipeline")

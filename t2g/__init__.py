@@ -7,7 +7,7 @@ from t2g.options import ModelOptions
 
 if TYPE_CHECKING:
     from t2g.estimators import Table2GraphClassifier, Table2GraphRegressor, load
-    from t2g.models.table2graph import Model as Table2GraphNetwork
+    from t2g.models.table2graph import Table2GraphNetwork
     from t2g.nn.network import Network
     from t2g.training.module import Table2GraphModule
 
@@ -22,8 +22,8 @@ __all__ = [
 ]
 __getattr__ = exports(
     __name__,
-    Network="nn.network",
-    Table2GraphNetwork="models.table2graph:Model",
+    Network="model.network",
+    Table2GraphNetwork="model.table2graph",
     Table2GraphModule="training.module",
     Table2GraphClassifier="estimators",
     Table2GraphRegressor="estimators",

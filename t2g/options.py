@@ -22,7 +22,7 @@ MODELS = (
     "nfm",
     "table2graph",
 )
-"""Each has a file of its name in t2g/models."""
+"""Each has a class in `t2g.model.building.NETWORKS`."""
 BASELINES = MODELS[:-1]
 """These stay as their papers have them. Any other network gets the scan, the crosses and the blend."""
 NARROW_FEATURES = 64

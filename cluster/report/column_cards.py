@@ -12,7 +12,7 @@ from cluster.report.figures import label
 from t2g.interactions.curves import Curve
 from t2g.interactions.effects import MISSING_LABEL, OTHER_LABEL
 
-LONGEST_LABEL = 16
+LONGEST_TICK_LABEL = 16
 MIN_SPAN = 0.1
 """Of the widest effect. Each card has its own scale, but noise still looks flat."""
 
@@ -51,7 +51,7 @@ def _card(column: dict[str, Any], curve: dict[str, Any], least_span: float) -> d
     points = [
         Point(
             label=text,
-            short_label=label(text, LONGEST_LABEL),
+            short_label=label(text, LONGEST_TICK_LABEL),
             effect=effect,
             along=(index + 0.5) / count,
             height=(effect - low) / (high - low),
@@ -83,7 +83,7 @@ def _ticks(line: list[Point]) -> dict[str, tuple[float, str]]:
         ticks["end"] = (last.along, last.label.split(" to ")[-1])
     if len(line) > 4 and all(len(text) <= 9 for _, text in ticks.values()):
         ticks["middle"] = (middle.along, middle.label.split(" to ")[0])
-    return {anchor: (along, label(text, LONGEST_LABEL)) for anchor, (along, text) in ticks.items()}
+    return {anchor: (along, label(text, LONGEST_TICK_LABEL)) for anchor, (along, text) in ticks.items()}
 
 
 def _number(value: float) -> str:

@@ -11,13 +11,12 @@ from data_pipeline.core.errors import InputError
 
 
 def exports(package: str, **modules: str) -> Callable[[str], Any]:
-    """A module `__getattr__` that takes each name from the given `module` or `module:name` of `package`."""
+    """A module `__getattr__` that takes each name from the given module of `package`."""
 
     def load(name: str) -> Any:
         if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        module, _, own_name = modules[name].partition(":")
-        return getattr(import_module(f"{package}.{module}"), own_name or name)
+        return getattr(import_module(f"{package}.{modules[name]}"), name)
 
     return load
 

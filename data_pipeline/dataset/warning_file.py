@@ -6,14 +6,14 @@ from data_pipeline.core.warning import InputWarning
 from data_pipeline.storage.atomic import read_record, write_record
 
 WARNINGS_FILE = "warnings.json"
-VERSION = 1
+WARNINGS_VERSION = 1
 
 
 def write_warnings(folder: Path, warnings: list[InputWarning]) -> None:
-    write_record(folder / WARNINGS_FILE, "warnings", VERSION, {"warnings": warnings})
+    write_record(folder / WARNINGS_FILE, "warnings", WARNINGS_VERSION, {"warnings": warnings})
 
 
 def read_warnings(folder: Path) -> list[InputWarning] | None:
     """None if the release that prepared the data kept no record."""
     path = folder / WARNINGS_FILE
-    return read_record(path, "warnings", VERSION)["warnings"] if path.exists() else None
+    return read_record(path, "warnings", WARNINGS_VERSION)["warnings"] if path.exists() else None

@@ -11,7 +11,7 @@ from data_pipeline.dataset.schema import MISSING, Schema
 
 MAX_ROWS = 500_000
 MIN_ROWS = 4096
-MAX_CELLS = 10_000_000
+MAX_SAMPLED_CELLS = 10_000_000
 """Rows times features times outputs, unless that leaves fewer than MIN_ROWS."""
 MAX_OUTPUTS = 10
 """Of more classes than this, only the commonest are fitted."""
@@ -54,7 +54,7 @@ class Sample:
         self.schema = schema
         features = len(schema.features)
         cells_per_row = features * min(schema.target.outputs, MAX_OUTPUTS)
-        rows = dataset.sample("train", min(MAX_ROWS, max(MIN_ROWS, MAX_CELLS // cells_per_row)), seed)
+        rows = dataset.sample("train", min(MAX_ROWS, max(MIN_ROWS, MAX_SAMPLED_CELLS // cells_per_row)), seed)
         self._validation = partial(dataset.sample, "valid", min(VALIDATION_ROWS, len(rows.row)), seed)
         times = _times(dataset, rows)
         self.is_in_time_order = times is not None

@@ -10,7 +10,7 @@ from t2g.discovery.pairs import MIN_SCORE, Product, ScannedPairs
 from t2g.discovery.sample import Sample
 
 MAX_FEATURES = 64
-MULTIPLICATIONS = 2e9
+MULTIPLICATIONS_FOR_TRIPLES = 2e9
 """Rows times the features cubed."""
 MIN_DEVIATIONS = 8.0
 MIN_CORRELATION = 0.1
@@ -23,7 +23,7 @@ def hidden_triples(sample: Sample, fit: Fit, coarse: Sequence[np.ndarray], scann
     features = len(coarse)
     if not 3 <= features <= MAX_FEATURES:
         return []
-    rows = slice(int(MULTIPLICATIONS / features**3 / len(fit.residuals)))
+    rows = slice(int(MULTIPLICATIONS_FOR_TRIPLES / features**3 / len(fit.residuals)))
     functions = np.stack([_function(sample, feature, levels) for feature, levels in enumerate(coarse)])
     is_free = np.triu(sample.schema.column_of[:, None] != sample.schema.column_of)
     is_free[tuple(scanned.features[scanned.scores > MIN_SCORE].T)] = False

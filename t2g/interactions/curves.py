@@ -11,10 +11,10 @@ from t2g.interactions.effects import axis_of
 from t2g.interactions.probe import Probe
 from t2g.interactions.terms import first_rows
 
-BINS = 16
+CURVE_BINS = 16
 MIN_ANCHORS = 4
 MAX_ANCHORS = 512
-MAX_ROWS = 20_000
+MAX_CURVE_ROWS = 20_000
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,15 @@ def effect_curves(
     """For each column, a curve for each of its features. rows: in random order."""
     positions = {name: position for position, name in enumerate(probe.columns)}
     features = {name: probe.features_of(positions[name]) for name in columns}
-    points = BINS * max(1, sum(map(len, features.values())))
+    points = CURVE_BINS * max(1, sum(map(len, features.values())))
     anchors = first_rows(rows, int(np.clip(probe.affordable_rows // points, MIN_ANCHORS, MAX_ANCHORS)))
-    rows = first_rows(rows, MAX_ROWS)
+    rows = first_rows(rows, MAX_CURVE_ROWS)
     return {name: [_curve(probe, rows, anchors, i, vocabulary) for i in own] for name, own in features.items()}
 
 
 def _curve(probe: Probe, rows: Rows, anchors: Rows, feature: int, vocabulary: pa.ChunkedArray) -> Curve:
     """Each point is the mean output of the same anchors, when they take the column from rows that have that value."""
-    axis = axis_of(probe, rows, feature, vocabulary, BINS)
+    axis = axis_of(probe, rows, feature, vocabulary, CURVE_BINS)
     points = len(axis.labels)
     count = len(anchors.row)
     donors = np.concatenate([np.resize(np.flatnonzero(axis.cell == point), count) for point in range(points)])

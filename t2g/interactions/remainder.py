@@ -15,7 +15,7 @@ from t2g.interactions.probe import Pair, Probe
 MAX_UNEXPLAINED = 0.1
 """Of the outputs' variance. Among noisier labels, the training rows show the model more than these rows can."""
 MAX_COLUMNS = 16
-MIN_ROWS = 200
+MIN_RESIDUALS = 200
 MIN_DEVIATIONS = 2.5
 MIN_DEVIATIONS_OF_MANY = 5.0
 """For a product of the pair alone, and for one with further columns."""
@@ -31,7 +31,7 @@ class Remainder:
         self.distinct_rows = len(np.unique(rows.row))
         self.polynomials: dict[int, np.ndarray] = {}
         is_close = not schema.target.classes and self.residuals.var() < MAX_UNEXPLAINED * outputs.var()
-        if is_close and self.distinct_rows >= MIN_ROWS:
+        if is_close and self.distinct_rows >= MIN_RESIDUALS:
             numbers = dict(zip(schema.column_of[schema.numeric].tolist(), rows.numbers.T, strict=True))
             chosen = [column for column in columns if column in numbers][:MAX_COLUMNS]
             self.polynomials = {column: _polynomials(numbers[column]) for column in chosen}

@@ -2,20 +2,46 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib import import_module
 
 from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.schema import Schema
 from t2g.crosses import Cross
+from t2g.models.afm import AttentionalFM
+from t2g.models.cin import CompressedInteractions
+from t2g.models.dcn_v2 import DcnV2
+from t2g.models.deep_crossing import DeepCrossing
+from t2g.models.deepfm import DeepFM
+from t2g.models.fi_gnn import FiGnn
+from t2g.models.fixed_gnn import FixedGnn
+from t2g.models.fm import FactorizationMachine
+from t2g.models.lr import LinearModel
+from t2g.models.mlp import Perceptron
+from t2g.models.nfm import NeuralFM
+from t2g.models.table2graph import Table2GraphNetwork
 from t2g.nn.network import Network
 from t2g.options import MODELS, ModelOptions
 from t2g.own_models import import_class
+
+NETWORKS: dict[str, type[Network]] = {
+    "afm": AttentionalFM,
+    "cin": CompressedInteractions,
+    "dcn-v2": DcnV2,
+    "deep-crossing": DeepCrossing,
+    "deepfm": DeepFM,
+    "fi-gnn": FiGnn,
+    "fixed-gnn": FixedGnn,
+    "fm": FactorizationMachine,
+    "lr": LinearModel,
+    "mlp": Perceptron,
+    "nfm": NeuralFM,
+    "table2graph": Table2GraphNetwork,
+}
 
 
 def network_class(model: str) -> type[Network]:
     """model: as `--model`."""
     if model in MODELS:
-        return import_module(f"{__name__}.{model.replace('-', '_')}").Model
+        return NETWORKS[model]
     found = import_class(model)
     if not (isinstance(found, type) and issubclass(found, Network)):
         raise InputError(f"--model {model} is not a subclass of t2g.Network.")

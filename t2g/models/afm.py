@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from t2g.models import lr
+from t2g.models.lr import LinearModel
 from t2g.nn.layers import Linear, perceptron
 
 
-class Model(lr.Model):
-    """A linear part, and the pairs' products pooled by attention."""
+class AttentionalFM(LinearModel):
+    """An attentional factorization machine (Xiao et al. 2017): each row weighs its pairs' products by attention."""
 
     most_columns = 200
 

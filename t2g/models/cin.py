@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from t2g.models import lr
+from t2g.models.lr import LinearModel
 from t2g.nn.layers import Linear, head
 
 MAPS = 16
 
 
-class Model(lr.Model):
-    """A linear part, and the pooled feature maps of every layer."""
+class CompressedInteractions(LinearModel):
+    """The compressed interaction network of xDeepFM (Lian et al. 2018), beside a linear part."""
 
     most_columns = 200
 

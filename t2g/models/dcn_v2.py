@@ -2,14 +2,14 @@
 
 from torch import Tensor, nn
 
-from t2g.models import mlp
+from t2g.models.mlp import Perceptron
 from t2g.nn.layers import Linear, head, joined
 
 RANK = 32
 
 
-class Model(mlp.Model):
-    """Cross layers and a perceptron, side by side."""
+class DcnV2(Perceptron):
+    """DCN V2 (Wang et al. 2021) in its parallel, low-rank form: x_0 * (U V x + b) + x, beside a perceptron."""
 
     def build(self) -> None:
         super().build()

@@ -6,8 +6,8 @@ from t2g.nn.layers import HIDDEN, head, joined, perceptron
 from t2g.nn.network import Network
 
 
-class Model(Network):
-    """Residual units, and then a linear head."""
+class DeepCrossing(Network):
+    """Deep Crossing (Shan et al. 2016): residual units on the concatenated embeddings."""
 
     def build(self) -> None:
         size = self.nodes * self.width

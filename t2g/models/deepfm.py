@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from t2g.models import fm
+from t2g.models.fm import FactorizationMachine
 from t2g.nn.layers import HIDDEN, joined, perceptron
 
 
-class Model(fm.Model):
-    """The sum of `fm` and a perceptron."""
+class DeepFM(FactorizationMachine):
+    """DeepFM (Guo et al. 2017): a factorization machine and a perceptron on the same embeddings."""
 
     def build(self) -> None:
         super().build()

@@ -8,8 +8,11 @@ from t2g.nn.network import Network
 from t2g.nn.tiles import for_each_tile
 
 
-class Model(Network):
-    """It makes its graphs from the nodes, and so has none that all rows share."""
+class FiGnn(Network):
+    """Fi-GNN (Li et al. 2019).
+
+    It has a graph for each row by attention, gated updates, and attention over the nodes' scores.
+    """
 
     most_columns = 500
 

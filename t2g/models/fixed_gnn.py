@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from t2g.graph import log_adjacency
-from t2g.models import table2graph
+from t2g.models.table2graph import Table2GraphNetwork
 
 
-class Model(table2graph.Model):
-    """Table2Graph without edge scores."""
+class FixedGnn(Table2GraphNetwork):
+    """The paper's Fixed-GNN: Table2Graph's network on a graph that joins each column to all others alike."""
 
     def build_graph(self) -> None:
         return None

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from t2g.models import lr
+from t2g.models.lr import LinearModel
 from t2g.nn.layers import Linear, pair_products
 
 
-class Model(lr.Model):
-    """A linear part, and the summed products of all pairs."""
+class FactorizationMachine(LinearModel):
+    """A factorization machine (Rendle 2010), with a weight for each dimension of the products and each output."""
 
     def build(self) -> None:
         super().build()

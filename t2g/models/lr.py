@@ -6,8 +6,8 @@ from t2g.nn.layers import head, joined
 from t2g.nn.network import Network
 
 
-class Model(Network):
-    """A linear head on the nodes."""
+class LinearModel(Network):
+    """Logistic or linear regression on each column's codes and number. No two columns interact in it."""
 
     def build(self) -> None:
         self.linear = head(self.nodes * self.width, self.outputs)

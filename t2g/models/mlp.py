@@ -6,8 +6,8 @@ from t2g.nn.layers import HIDDEN, joined, perceptron
 from t2g.nn.network import Network
 
 
-class Model(Network):
-    """A perceptron on the nodes."""
+class Perceptron(Network):
+    """A perceptron with two hidden layers, on the concatenated embeddings."""
 
     def build(self) -> None:
         self.deep = perceptron(self.nodes * self.width, self.outputs, HIDDEN, HIDDEN)

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from t2g.models import lr
+from t2g.models.lr import LinearModel
 from t2g.nn.layers import HIDDEN, pair_products, perceptron
 
 
-class Model(lr.Model):
-    """A linear part, and a perceptron on the pairs' products."""
+class NeuralFM(LinearModel):
+    """A neural factorization machine (He and Chua 2017): a perceptron on the summed products of all pairs."""
 
     def build(self) -> None:
         super().build()

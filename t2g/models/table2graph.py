@@ -39,7 +39,7 @@ class Correction(nn.Module):
         return self.head(row)
 
 
-class Model(Network):
+class Table2GraphNetwork(Network):
     """The trunk is equation 2 on the learned graph. The head reads its nodes, with an optional `Correction` beside."""
 
     trunk_kernel: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
@@ -73,7 +73,7 @@ class Model(Network):
         return is_usual_task and self._inherits("build_head", "read_out", "row_losses")
 
     def _inherits(self, *methods: str) -> bool:
-        return all(getattr(type(self), name) is getattr(Model, name) for name in methods)
+        return all(getattr(type(self), name) is getattr(Table2GraphNetwork, name) for name in methods)
 
     def silence(self, nodes: Tensor) -> None:
         """Every node hears its neighbours, so it is the head and the edges that must pass over a new one."""

@@ -7,12 +7,12 @@ from data_pipeline.loading.transfer import send
 from t2g.nn.additive import SHARES
 from t2g.nn.network import Network
 
-MAX_ROWS = 4096
+BLENDING_ROWS = 4096
 
 
 def blending_rows(dataset: Dataset, seed: int) -> Rows:
     """Every worker scores all of these validation rows, so that all choose alike without a word between them."""
-    return dataset.sample("valid", MAX_ROWS, seed)
+    return dataset.sample("valid", BLENDING_ROWS, seed)
 
 
 @torch.no_grad()

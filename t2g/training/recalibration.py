@@ -16,7 +16,7 @@ from t2g.scoring import score_rows
 
 POSITIVE_ROWS = 5000
 """So many give the mean label to about 1%."""
-ROWS_AT_ONCE = 8192
+RECALIBRATED_AT_ONCE = 8192
 PRIOR_DEVIATION = 0.3
 """Of the shift, so that a handful of positive rows moves the model little."""
 LARGEST_SHIFT = 100
@@ -35,7 +35,7 @@ def calibration_rows(dataset: Dataset, seed: int) -> Rows:
 @torch.no_grad()
 def recalibrate(network: Network, rows: Rows) -> None:
     """Move the bias to where the rows' log loss is least."""
-    batches = (slice(start, start + ROWS_AT_ONCE) for start in range(0, len(rows.codes), ROWS_AT_ONCE))
+    batches = (slice(start, start + RECALIBRATED_AT_ONCE) for start in range(0, len(rows.codes), RECALIBRATED_AT_ONCE))
     outputs = torch.cat([score_rows(network, rows.codes[some], rows.numbers[some]) for some in batches])
     logits = outputs[:, 0].cpu().numpy()
     weights = rows.weight.prod(axis=1, dtype=np.float64)

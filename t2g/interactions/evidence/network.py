@@ -13,8 +13,8 @@ from t2g.crosses import View
 from t2g.discovery.cells import cell_keys
 from t2g.interactions.evidence.entities import Groups
 from t2g.interactions.evidence.examination import (
-    MIN_ROWS,
     MAX_TESTED,
+    MIN_ROWS,
     PURE_MARGIN,
     TOTAL_MARGIN,
     Claim,
@@ -32,7 +32,7 @@ from t2g.tasks import Classification
 
 ANCHORS = 3
 MIN_TESTED = 15
-MIN_ROWS = 1500
+MIN_SAMPLE = 1500
 MAX_ROWS = 20_000
 MAX_CLASSES = 8
 Triples = dict[Columns, tuple[View, ...]]
@@ -47,11 +47,11 @@ def corrected_verdicts(
     """For the first of the ranked pairs, and the triples. The rows, in random order, had no part in choosing those."""
     passes_per_pair = 4 * ANCHORS
     budget = 2 * probe.affordable_rows
-    pair_count = int(np.clip(budget // (passes_per_pair * MIN_ROWS), MIN_TESTED, MAX_TESTED))
+    pair_count = int(np.clip(budget // (passes_per_pair * MIN_SAMPLE), MIN_TESTED, MAX_TESTED))
     pairs = ranked[: min(pair_count, len(rows.row) // 20)]
     if not pairs or len(rows.row) < MIN_ROWS:
         return {}
-    row_count = int(np.clip(budget // (passes_per_pair * len(pairs)), MIN_ROWS, MAX_ROWS))
+    row_count = int(np.clip(budget // (passes_per_pair * len(pairs)), MIN_SAMPLE, MAX_ROWS))
     chosen = most_informative(probe.schema, rows, row_count)
     rows = rows.take(chosen)
     claimed: list[Columns] = [*pairs, *triples]
