@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.harness import command, header, row, scratch, t2g
-from cluster.core.checkpoints import checkpoint_path, checkpoint_steps
+from cluster.checkpoints import checkpoint_path, checkpoint_steps
 from data_pipeline.dataset.folder import Dataset
 
 

@@ -10,14 +10,14 @@ from scipy.stats import binomtest
 import cluster
 from benchmarks.harness import header, row, scratch
 from benchmarks.null_tables import KINDS, PLANTED, Table, null_table
-from data_pipeline.core.progress import log, no_bars
 from data_pipeline.dataset.folder import Rows
 from data_pipeline.encoding.frames import named_columns
 from data_pipeline.encoding.stream import encode_columns
+from data_pipeline.progress import log, no_bars
 from t2g import Table2GraphClassifier, Table2GraphRegressor
-from t2g.interactions.evidence.entities import Groups
-from t2g.interactions.probe import Probe
-from t2g.interactions.ranking import rank_pairs
+from t2g.explain.entities import Groups
+from t2g.explain.pair_ranking import rank_pairs
+from t2g.explain.probe import Probe
 
 ERROR_RATE = 0.01
 ROWS_SEEN = 45_000

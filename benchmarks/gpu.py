@@ -21,7 +21,7 @@ from benchmarks.harness import header, row, scratch, t2g
 from benchmarks.sparse_deepfm import rows_per_second, sparse_deepfm
 from cluster.runs.configuration import Configuration
 from data_pipeline.dataset.folder import Dataset
-from t2g.optimization.precision import has_fast_bf16
+from t2g.kernels.support import has_fast_bf16
 
 HELD_OUT_ROWS = 1 << 19
 LARGE_BATCH = 65_536

@@ -33,7 +33,7 @@ def cpu_seconds() -> float:
 
 
 def _is_fork_server(process: psutil.Process) -> bool:
-    return "cluster.launchers.fork_server" in process.cmdline() and not process.name().startswith("t2g-rank-")
+    return "cluster.launch.fork_server" in process.cmdline() and not process.name().startswith("t2g-rank-")
 
 
 def measure(*arguments: object, until: Callable[[], object] = bool) -> str:

@@ -11,9 +11,9 @@ import numpy as np
 import polars as pl
 
 from benchmarks.harness import header, measure, row, scratch, t2g
-from cluster.machine.devices import cores
+from cluster.launch.machine import cores
 from data_pipeline.dataset.folder import Dataset
-from data_pipeline.loading.user_loader import UserLoader
+from data_pipeline.dataset.loader import UserLoader
 
 GRAPHS = ("none", "fixed", "fi-gnn", "table2graph")
 

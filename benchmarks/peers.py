@@ -19,7 +19,7 @@ BATCH_SIZE = 4096
 def _batches(dataset: Dataset, steps: str) -> list[tuple[Any, Any]]:
     """Codes and labels for so many timed steps, after the untimed ones. A small dataset is gone through again."""
     from benchmarks.sparse_deepfm import WARM_UP_STEPS
-    from data_pipeline.loading.loader import BatchLoader
+    from data_pipeline.dataset.loader import BatchLoader
 
     batches = islice(cycle(BatchLoader(dataset, "train", BATCH_SIZE)), WARM_UP_STEPS + int(steps))
     return [(batch.codes.long(), batch.target.float()) for batch in batches]

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.harness import header, measure, row, scratch, t2g
-from cluster.core.checkpoints import checkpoint_steps
+from cluster.checkpoints import checkpoint_steps
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.synthetic import CRITEO_ROWS, click_odds
 

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.click_dataset import write_click_dataset
 from benchmarks.harness import command, header, row, scratch, t2g
-from cluster.core.checkpoints import checkpoint_steps
+from cluster.checkpoints import checkpoint_steps
 from data_pipeline.dataset.folder import Dataset
 
 STORES = ("replicated", "sharded")

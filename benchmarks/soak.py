@@ -16,10 +16,10 @@ from pathlib import Path
 import psutil
 
 from benchmarks.harness import header, row, scratch, t2g
-from cluster.core.checkpoints import checkpoint_steps
+from cluster.checkpoints import checkpoint_steps
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.storage.locations import names_in
-from t2g.weights import load_network
+from t2g.model_file import load_network
 from tests.resumption import last_state
 
 STEPS_BETWEEN_SAVES = 4

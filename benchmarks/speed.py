@@ -23,8 +23,8 @@ import polars as pl
 from benchmarks import preparing
 from benchmarks.harness import header, measure, row, scratch, t2g
 from benchmarks.scale import whole_job
-from cluster.launchers.node import MALLOC
-from cluster.machine.devices import cores
+from cluster.launch.machine import cores
+from cluster.launch.node import MALLOC
 from cluster.report.figures import BLUE, GREY, canvas, svg
 from data_pipeline.dataset.folder import Dataset
 from t2g.model_file import read_model_file

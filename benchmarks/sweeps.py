@@ -11,12 +11,11 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.harness import command, header, row, scratch, t2g
 from benchmarks.simulations import simulate
-from cluster.launchers.options import LaunchOptions
-from cluster.launchers.plan import Layout
+from cluster.launch.plan import LaunchOptions, Layout
 from cluster.runs.sweep_record import SweepRecord
 from cluster.sweeps.definition import Definition
 from cluster.sweeps.planner import Planner
-from data_pipeline.core.progress import no_bars
+from data_pipeline.progress import no_bars
 
 
 def timed(*arguments: object) -> tuple[dict, float]:
@@ -55,7 +54,7 @@ def frappe(options: argparse.Namespace) -> None:
 def plain_loop(dataset: Path, values: dict, folder: Path) -> float:
     """The same runs with the same warm starts, one after another on one thread, with the libraries loaded."""
     import cluster.families.group_fhim.training  # noqa: F401
-    from cluster.jobs import training as job
+    from cluster.runs import job
     from cluster.sweeps.trainable import Job, TrialLauncher
 
     planner = Planner(folder, Definition([dataset], values), SweepRecord(fixed={}, grid={}), bool)

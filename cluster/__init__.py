@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from data_pipeline.core.lazy import exports
+from data_pipeline.lazy import exports
 
 if TYPE_CHECKING:
-    from cluster.api.inference import compare, evaluate, explain, export, load, predict, save
+    from cluster.api.scoring import compare, evaluate, explain, export, load, predict, save
     from cluster.api.training import resume, sweep, train
-    from cluster.core.outcomes import JobFailed, JobStopped
+    from cluster.outcomes import JobFailed, JobStopped
 
 __all__ = [
     "JobFailed",

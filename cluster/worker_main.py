@@ -1,4 +1,4 @@
-"""What each worker does, and the process around it where `cluster.launchers.fork_server` forks one."""
+"""What each worker does, and the process around it where `cluster.launch.fork_server` forks one."""
 
 import json
 import logging
@@ -15,15 +15,14 @@ from pathlib import Path
 from threading import Thread
 from typing import Any
 
-from cluster.core.heartbeats import start_heartbeat
-from cluster.core.outcomes import STOP_SIGNALS, JobStopped, Outcome, outcome_of
 from cluster.doctor.worker import examine
-from cluster.families.training import load_trainer, train_worker
-from cluster.launchers.node import HEARTBEAT, name_process
-from cluster.launchers.plan import DoctorPlan, JobPlan, Plan, ScoringPlan, WorkerInfo, read_plan
-from cluster.machine.devices import threads
-from data_pipeline.core.progress import show_notes
-from data_pipeline.core.warning import collected_warnings
+from cluster.families.train_worker import load_trainer, train_worker
+from cluster.launch.heartbeats import start_heartbeat
+from cluster.launch.machine import threads
+from cluster.launch.node import HEARTBEAT, name_process
+from cluster.launch.plan import DoctorPlan, JobPlan, Plan, ScoringPlan, WorkerInfo, read_plan
+from cluster.outcomes import STOP_SIGNALS, JobStopped, Outcome, outcome_of
+from data_pipeline.progress import collected_warnings, show_notes
 
 LONGEST_MESSAGE = 5000
 MAX_WARNINGS = 20
@@ -78,7 +77,7 @@ def work(
                 train_worker(plan, worker, scratch, signals)
             elif isinstance(plan, ScoringPlan):
                 os.environ.setdefault("POLARS_MAX_THREADS", str(threads()))
-                from cluster.inference.parts import score_parts
+                from cluster.inference.distributed_predict import score_parts
 
                 on_loaded()
                 score_parts(plan, worker, signals)

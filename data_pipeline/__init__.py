@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.lazy import exports
-from data_pipeline.core.options import PrepareOptions
+from data_pipeline.errors import InputError
+from data_pipeline.lazy import exports
+from data_pipeline.options import PrepareOptions
 
 if TYPE_CHECKING:
-    from data_pipeline.loading.datamodule import TableDataModule
+    from data_pipeline.dataset.datamodule import TableDataModule
     from data_pipeline.preparation.pipeline import prepare
 
 __all__ = ["InputError", "PrepareOptions", "TableDataModule", "prepare"]

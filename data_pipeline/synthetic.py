@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from data_pipeline.core.progress import progress_bar
-from data_pipeline.core.randomness import bits, uniform
+from data_pipeline.progress import progress_bar
+from data_pipeline.randomness import bits, uniform
 from data_pipeline.readers.writing import text_suffix, write_tables
 
 CHUNK_ROWS = 1 << 16

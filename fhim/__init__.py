@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from data_pipeline.core.lazy import exports
-from fhim.groups.gmt import read_gmt
+from data_pipeline.lazy import exports
+from fhim.groups import read_gmt
 
 if TYPE_CHECKING:
     from fhim.estimators import GroupFHIMClassifier, GroupFHIMClassifierCV, GroupFHIMRegressor, GroupFHIMRegressorCV

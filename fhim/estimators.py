@@ -16,11 +16,10 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.eval_set import unpack_eval_set
-from data_pipeline.core.selection import column_labels
+from data_pipeline.conventions import column_labels, unpack_eval_set
+from data_pipeline.errors import InputError
 from fhim.dataset.terms import pair_strengths
-from fhim.groups.grouping import by_name_or_position
+from fhim.groups import by_name_or_position
 from fhim.model.coding import Coding, interaction_matrix
 from fhim.model.fit import Fit
 from fhim.model.losses import loss_of
@@ -28,8 +27,8 @@ from fhim.model.penalty import Groups
 from fhim.model.problem import Labelled, Problem, pose
 from fhim.options import SolverOptions
 from fhim.solvers.greedy import Penalties, reweight
+from fhim.solvers.proximal import own_threads
 from fhim.solvers.search import Fold, Search, fit_at, fold_of, usual_penalties
-from fhim.solvers.threads import own_threads
 
 ALWAYS_DENSE_CELLS = 20_000
 """A sparse matrix with no more cells than this is quicker as a dense one."""

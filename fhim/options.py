@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import Options, SeedOptions, option
+from data_pipeline.errors import InputError
+from data_pipeline.options import Options, SeedOptions, option
 
 MODEL = "group-fhim"
 

@@ -6,16 +6,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.folder import Rows, shipped
 from data_pipeline.dataset.schema import FIRST_VALUE, RARE
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.frames import named_columns
 from data_pipeline.encoding.stream import encode_columns
+from data_pipeline.errors import InputError
 from data_pipeline.storage.archives import MODEL_FILE, stored_model_name
 from data_pipeline.storage.locations import location
-from fhim.dataset.columns import Columns
-from fhim.dataset.model import Model
+from fhim.dataset.stored_model import Columns, Model
 from fhim.estimators import GroupFHIMClassifier, GroupFHIMRegressor, probabilities
 from fhim.model.coding import Form
 from fhim.options import MODEL, SolverOptions

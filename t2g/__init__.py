@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from data_pipeline.core.lazy import exports
+from data_pipeline.lazy import exports
 from t2g.options import ModelOptions
 
 if TYPE_CHECKING:
     from t2g.estimators import Table2GraphClassifier, Table2GraphRegressor, load
-    from t2g.models.table2graph import Table2GraphNetwork
-    from t2g.nn.network import Network
+    from t2g.model.network import Network
+    from t2g.model.table2graph import Table2GraphNetwork
     from t2g.training.module import Table2GraphModule
 
 __all__ = [

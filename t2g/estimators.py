@@ -13,28 +13,25 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from data_pipeline.core.errors import InputError, listing
-from data_pipeline.core.eval_set import unpack_eval_set
-from data_pipeline.core.options import PrepareOptions
-from data_pipeline.core.progress import no_bars
-from data_pipeline.core.selection import column_labels, selected
-from data_pipeline.core.warning import no_warnings_of
+from data_pipeline.conventions import column_labels, selected, unpack_eval_set
 from data_pipeline.dataset.folder import Rows, shipped
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.frames import as_column, as_table, named_columns
 from data_pipeline.encoding.stream import encode_columns
+from data_pipeline.errors import InputError, listing
+from data_pipeline.options import PrepareOptions
+from data_pipeline.progress import no_bars, no_warnings_of
 from data_pipeline.storage.archives import MODEL_FILE
 from data_pipeline.storage.locations import location
-from t2g.interactions.evidence.entities import Groups
-from t2g.interactions.probe import Probe
-from t2g.interactions.ranking import column_graph, rank_pairs
-from t2g.nn.network import Network
+from t2g.explain.entities import Groups
+from t2g.explain.pair_ranking import column_graph, rank_pairs
+from t2g.explain.probe import Probe
+from t2g.model.network import Network, score_rows
+from t2g.model_file import load_network
 from t2g.options import ModelOptions
 from t2g.own_models import model_name, naming
-from t2g.scoring import score_rows
 from t2g.tasks import Classification
 from t2g.training.schedule import Schedule
-from t2g.weights import load_network
 
 TARGET = "(target)"
 WEIGHT = "(weight)"
@@ -113,7 +110,7 @@ class _Estimator(BaseEstimator):
     def _fit(
         self, X: Any, y: np.ndarray, sample_weight: Any, eval_set: Any, task: Any, class_weight: tuple[str, ...] = ()
     ) -> Self:
-        from t2g.training.in_memory import fit_table  # prediction does without Lightning, which loads slowly
+        from t2g.training.in_memory import fit_table
 
         table = as_table(X)
         self._check_columns(X, table, reset=True)

@@ -1,4 +1,4 @@
-"""The contents of a network's model.npz. This module does not import torch."""
+"""A network's model.npz: its contents, and how a network is saved and loaded."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +7,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.storage.archives import read_archive, write_archive
-from data_pipeline.storage.table_files import STORED_TABLE
+from data_pipeline.dataset.schema import Schema
+from data_pipeline.errors import InputError
+from data_pipeline.storage.archives import STORED_TABLE, Misfit, read_archive, write_archive
 from t2g.crosses import Cross, crosses_as_arrays, take_crosses
+from t2g.embeddings.on_disk import MappedTable, StoredTable
 from t2g.migrations import network_options
+from t2g.model.building import network_class
+from t2g.model.layers import TABLE, assign_weights
+from t2g.model.network import Network
 from t2g.options import MODELS, ModelOptions
 from t2g.own_models import is_own_model
 from t2g.tasks import Shrinkage
@@ -23,6 +28,8 @@ Version 3 adds shrinkage.
 """
 CROSSES = "crossed_nodes"
 SHRINKAGE = "shrinkage"
+LARGEST_LOADED_BYTES = 1 << 28
+"""A larger table that has files of its own stays on disk."""
 
 
 class ModelFile(NamedTuple):
@@ -53,3 +60,34 @@ def read_model_file(path: Path) -> Iterator[ModelFile]:
         shrinkage = options.pop(SHRINKAGE, None)
         model_options = ModelOptions(**network_options(options))
         yield ModelFile(model_options, crosses, arrays, stored_table, shrinkage and Shrinkage(*shrinkage))
+
+
+def save_network(path: Path, network: Network, stored_table: dict[str, Any] | None = None) -> None:
+    """stored_table: the record of a sharded table's files, which lie in or under the folder of `path`."""
+    arrays = {
+        name: each.cpu().numpy() for name, each in network.state_dict().items() if name != TABLE or not stored_table
+    }
+    write_model_file(path, ModelFile(network.options, network.crossed, arrays, stored_table, network.shrinkage))
+
+
+def load_network(path: Path, schema: Schema, whole: bool = False) -> Network:
+    """A network on the CPU, for prediction. whole: with its table in memory, however large that is."""
+    with read_model_file(path) as model:
+        network = network_class(model.options.model)(schema, model.options, model.crosses)
+        weights = {name: torch.from_numpy(values) for name, values in model.arrays.items()}
+        if model.stored_table:
+            weights[TABLE] = _open_table(network, StoredTable(path.parent, model.stored_table), whole)
+        assign_weights(network, weights)
+        network.shrinkage = model.shrinkage
+    return network.requires_grad_(False).eval()
+
+
+def _open_table(network: Network, stored: StoredTable, whole: bool) -> torch.Tensor:
+    """What the network itself is to hold of it."""
+    if stored.shape != network.embedding.table.shape:
+        raise Misfit(f"its table has the shape {stored.shape}")
+    stored.open_and_verify()
+    if whole or stored.shape[0] * stored.row_bytes <= LARGEST_LOADED_BYTES:
+        return stored.whole()
+    MappedTable(network.embedding, stored)
+    return network.embedding.table.data

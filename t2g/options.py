@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import SeedOptions, option
 from data_pipeline.dataset.schema import Target
+from data_pipeline.errors import InputError
+from data_pipeline.options import SeedOptions, option
 from t2g.own_models import is_own_model
 
 MODELS = (

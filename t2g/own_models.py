@@ -14,7 +14,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from data_pipeline.core.errors import InputError
+from data_pipeline.errors import InputError
 
 ENTRY_POINT_GROUP = "table2graph.networks"
 CLASS_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")

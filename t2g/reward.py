@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from data_pipeline.dataset.loader import BatchPlace
 from data_pipeline.dataset.order import TILE
-from data_pipeline.loading.loader import BatchPlace
-from t2g.numerics.repeatable import take_rows
+from t2g.numerics import take_rows
 
 DECAY = 0.95
 TILES_PER_GRAPH = 2

@@ -10,7 +10,7 @@ import pytest
 from filelock import FileLock
 
 from cluster.cli.entry import main
-from cluster.machine.devices import python_environment
+from cluster.launch.machine import python_environment
 from tests.processes import record
 from tests.resumption import FLAGS
 from tests.tables import mixed_table, prepared, write_csv
@@ -42,7 +42,7 @@ def shared_fork_server():
     def environment():
         return {name: value for name, value in python_environment().items() if name != "PYTEST_CURRENT_TEST"}
 
-    with mock.patch("cluster.launchers.node.python_environment", environment):
+    with mock.patch("cluster.launch.node.python_environment", environment):
         yield
 
 
@@ -73,7 +73,7 @@ def t2g(capfd):
 @pytest.fixture
 def notes(capfd):
     """What the library has logged since the last call."""
-    from data_pipeline.core.progress import show_notes
+    from data_pipeline.progress import show_notes
 
     show_notes(1)
     return lambda: capfd.readouterr().err

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from t2g.devices.wheels import torch_build
+from t2g.devices import torch_build
 
 needs_cpu_build = pytest.mark.skipif(torch_build().has_gpu_support, reason="this is about the CPU build of torch")
 

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from cluster.core.checkpoints import checkpoint_steps, opened
+from cluster.checkpoints import checkpoint_steps, opened
 from tests.processes import COMMAND, wait_until
 from tests.tables import floats, read_csv
 

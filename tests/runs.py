@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from cluster.core.run_folder import RunRecord
+from cluster.run_folder import RunRecord
 from t2g import ModelOptions
-from t2g.models import build_network
-from t2g.weights import save_network
+from t2g.model.building import build_network
+from t2g.model_file import save_network
 
 
 def untrained_run(dataset, run, **options):

@@ -16,7 +16,7 @@ import yaml
 from cluster.api.signatures import COMMANDS
 from cluster.cli.arguments import parse_arguments
 from cluster.cli.reference import option_reference
-from cluster.core.settings import build
+from cluster.config import build
 from cluster.families.registry import OPTION_GROUPS, model_options
 
 ROOT = Path(__file__).parents[1]
@@ -27,7 +27,7 @@ EXAMPLE = re.compile(r"^```(console|python)\n(.*?)^```", re.DOTALL | re.MULTILIN
 @pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda x: x.name)
 def test_a_pages_examples_run_in_order(t2g, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("t2g.interactions.probe.WORK", 1e9)
+    monkeypatch.setattr("t2g.explain.probe.WORK", 1e9)
     for language, code in EXAMPLE.findall(page.read_text()):
         if language == "python":
             exec(code, {})

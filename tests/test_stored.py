@@ -146,7 +146,7 @@ def test_a_stored_sweep_opens_and_its_winner_scores_as_it_did(t2g, stored):
     assert_same_scores(evaluated(t2g("evaluate", sweep["best"], "--json")), sweep["test"], 1e-6)
 
 
-@each("[vg]*", "schema-*", "model-*")
+@each("[vg]*", "schema-*", "model-*", "export-*")
 def test_a_stored_export_scores_as_its_run_did(stored):
     script = [sys.executable, stored / "export/score.py", stored / "table.csv"]
     _, *scored = subprocess.run(script, capture_output=True, text=True, check=True).stdout.split()

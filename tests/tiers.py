@@ -3,11 +3,11 @@
 TIERS = {
     "servers": [
         "cluster/families/test_toy_sweep.py",
-        "cluster/launchers/ray/test_private_cluster.py",
-        "cluster/launchers/ray/test_two_nodes.py",
-        "cluster/launchers/test_hosts.py",
-        "cluster/launchers/test_s3.py",
-        "cluster/launchers/test_slurm.py",
+        "cluster/launch/ray/test_private_cluster.py",
+        "cluster/launch/ray/test_two_nodes.py",
+        "cluster/launch/test_hosts.py",
+        "cluster/launch/test_s3.py",
+        "cluster/launch/test_slurm.py",
         # These open their reports in a browser.
         "cluster/families/group_fhim/test_group_fhim.py",
         "cluster/families/items/test_items.py",
@@ -29,8 +29,8 @@ TIERS = {
         "cluster/inference/test_pipeline.py",
         "cluster/inference/test_spreading.py",
         "cluster/inference/test_warnings.py",
-        "cluster/launchers/test_fork_server.py",
-        "cluster/launchers/test_torchrun.py",
+        "cluster/launch/test_fork_server.py",
+        "cluster/launch/test_torchrun.py",
         "cluster/runs/test_growth.py",
         "cluster/runs/test_refit.py",
         "cluster/runs/test_resume.py",
@@ -43,8 +43,8 @@ TIERS = {
         "data_pipeline/preparation/test_file_splits.py",
         "kernels/test_job.py",
         "kernels/test_step.py",
-        "t2g/backends/test_triton_compilation.py",
-        "t2g/models/test_new_parts.py",
+        "t2g/kernels/test_triton_compilation.py",
+        "t2g/model/test_new_parts.py",
         "test_docs.py",
     ],
 }

@@ -1,4 +1,4 @@
-"""One call of a function: its arguments become the values that flags would give, and its warnings are collected."""
+"""One call of the Python interface: its arguments and data frames as options, and its result."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,18 +9,17 @@ from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any, TypeVar
 
 from cluster.api.fitted import is_fitted_model, save_fitted
-from cluster.api.frames import is_frame, keep_frame, save_frame
 from cluster.api.results import CommandResult, Run
 from cluster.api.signatures import SIGNATURES, configured, option_names
-from cluster.core.run_folder import RUN_FILE
-from cluster.core.settings import build, split_commas
+from cluster.config import build, split_commas
+from cluster.run_folder import RUN_FILE
 from cluster.runs.configuration import Configuration
 from cluster.runs.sweep_record import SWEEP_FILE
-from data_pipeline.core.errors import InputError, suggestion
-from data_pipeline.core.options import PrepareOptions, field_name
-from data_pipeline.core.progress import notes_unless_logged
-from data_pipeline.core.warning import InputWarning, collected_warnings, warn
-from data_pipeline.storage.atomic import FRAMES, refuse_used
+from data_pipeline.errors import InputError, suggestion
+from data_pipeline.options import PrepareOptions, field_name
+from data_pipeline.progress import InputWarning, collected_warnings, notes_unless_logged, warn
+from data_pipeline.storage.atomic import FRAMES, copy_file, make_folder, refuse_used
+from data_pipeline.storage.cache import checksum
 from data_pipeline.storage.locations import location, names_in, remove
 from t2g.own_models import model_name, naming
 
@@ -34,6 +33,49 @@ Kind = TypeVar("Kind", bound=CommandResult)
 
 SOURCE_OPTIONS = ("source", "valid", "test", "negatives", "on", "names")
 """The options that take a data frame."""
+
+
+def is_frame(value: Any) -> bool:
+    """Whether the value is a table of pandas, Polars or PyArrow."""
+    return hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns")
+
+
+def _library(frame: Any) -> str:
+    return "pandas" if hasattr(frame, "iloc") else type(frame).__module__.partition(".")[0]
+
+
+def save_frame(frame: Any, scratch: Path) -> tuple[Path, list[str]]:
+    """A file that is named after its content, and the columns of a categorical type, which Parquet may forget."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from data_pipeline.encoding.frames import as_table
+
+    table = as_table(frame)
+    unnamed = scratch / "frame.parquet"
+    pq.write_table(table, unnamed)
+    categorical = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
+    return unnamed.replace(scratch / f"{checksum(unnamed)[:16]}.parquet"), categorical
+
+
+def keep_frame(file: Path, folder: Path) -> bool:
+    """Copy a saved frame into a folder. Returns whether it is new there."""
+    if (folder / file.name).exists():
+        return False
+    make_folder(folder)
+    copy_file(file, folder / file.name)
+    return True
+
+
+def read_frame(path: Path, like: Any) -> Any:
+    """A Parquet file as a frame of the same library as `like`. That is Polars, if `like` is no frame."""
+    import polars as pl
+    import pyarrow.parquet as pq
+
+    table = pq.read_table(path)
+    if _library(like) == "pandas":
+        return table.to_pandas()
+    return table if _library(like) == "pyarrow" else pl.DataFrame(table)
 
 
 def out_of(values: Values) -> Path:

@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cluster.core.options import TrainOptions
-from cluster.core.run_folder import NO_DATASET, RunRecord
+from cluster.options import TrainOptions
+from cluster.run_folder import NO_DATASET, RunRecord
 from cluster.runs.configuration import Configuration
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import PrepareOptions
+from data_pipeline.errors import InputError
+from data_pipeline.options import PrepareOptions
 from data_pipeline.storage.archives import MODEL_FILE
 from data_pipeline.storage.atomic import new_folder
 from data_pipeline.storage.locations import absolute
@@ -21,7 +21,7 @@ def is_fitted_model(value: Any) -> bool:
 def save_fitted(model: Any, out: Path, target: str | None = None) -> RunRecord:
     """target: the name that labelled files have for it, which an estimator has not been told."""
     from cluster.scoring.reasons import write_reference
-    from t2g.weights import save_network
+    from t2g.model_file import save_network
 
     if not hasattr(model, "network_") and not hasattr(model, "write_description"):
         raise InputError(f"this {type(model).__name__} is not a fitted estimator or module of Table2Graph.")

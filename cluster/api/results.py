@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, get_args, get_origin
 
-from data_pipeline.core.options import hints_of
-from data_pipeline.core.warning import InputWarning
+from data_pipeline.options import hints_of
+from data_pipeline.progress import InputWarning
 
 
 class Result(dict[str, Any]):

@@ -1,26 +1,38 @@
-"""Where a call of `predict` or `evaluate` runs: in this process, on a launcher's workers, or in a batch job."""
+"""A trained run put to work, in this process, on a launcher's workers or in a batch job."""
 
 from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cluster.api.calls import Call
+from cluster.api.calls import Call, Place, RunFolder, Source, calling, is_frame, out_of, read_frame
+from cluster.api.fitted import save_fitted
+from cluster.api.results import Comparison, Evaluation, Explanation, Export, Predictions, Run
 from cluster.api.signatures import SIGNATURES
-from cluster.core.options import DeviceOptions, SpreadOptions
-from cluster.core.run_folder import RunRecord
-from cluster.core.settings import as_flags, build
-from cluster.launchers import slurm
-from cluster.launchers.choice import launched
-from cluster.launchers.local import Launcher
-from cluster.launchers.membership import membership
-from cluster.launchers.options import LaunchOptions
-from data_pipeline.core.errors import InputError
+from cluster.api.training import launch_options
+from cluster.config import as_flags, build
+from cluster.launch import slurm
+from cluster.launch.launched import launched
+from cluster.launch.launcher import Launcher
+from cluster.launch.membership import membership
+from cluster.launch.plan import LaunchOptions
+from cluster.options import (
+    CompareOptions,
+    DeviceOptions,
+    EvaluateOptions,
+    ExplainOptions,
+    PredictOptions,
+    SpreadOptions,
+)
+from cluster.run_folder import RunRecord
+from data_pipeline.dataset.schema import Schema
+from data_pipeline.errors import InputError
+from data_pipeline.options import ReadOptions
 from data_pipeline.storage.locations import absolute, expand, location
-from t2g.devices.wheels import require_gpu_build
+from t2g.devices import require_gpu_build
 
 if TYPE_CHECKING:
-    from cluster.inference.loading import Workers
+    from cluster.inference.scoring_runs import Workers
 
 Work = Callable[["Workers | None"], dict[str, Any]]
 
@@ -39,7 +51,7 @@ def with_workers(call: Call, launching: LaunchOptions, place: Path, work: Work) 
         raise InputError("other nodes cannot read a data frame. Save it where they all see it.")
 
     def lead(launcher: Launcher) -> dict[str, Any]:
-        from cluster.inference.loading import Workers
+        from cluster.inference.scoring_runs import Workers
 
         return work(Workers(launcher, count or 1, place))
 
@@ -78,3 +90,109 @@ def _arguments(call: Call, launching: LaunchOptions, workers: int) -> list[str]:
             given = {spec.name: values[spec.name] for spec in fields(group) if values[spec.name] != spec.default}
             arguments += as_flags(group, given)
     return [*arguments, f"--workers={workers}", *launching.timeout_flags()]
+
+
+def evaluate(run: RunFolder, source: Source = None, **options: Any) -> Evaluation:
+    """A run's scores on its test rows, or on other labelled rows."""
+    with calling("evaluate", options, run=run, source=source) as call:
+        launching = launch_options(call.values)
+        reading = build(ReadOptions, call.values)
+        scoring = build(EvaluateOptions, call.values)
+        folder = location(call.values["run"])
+        if launching.launcher == "slurm":
+            return call.result(Evaluation, submit_scoring(call, launching))
+
+        def work(workers: "Workers | None") -> dict[str, Any]:
+            from cluster.inference import scoring_runs
+
+            return scoring_runs.evaluate(folder, call.listed("source"), reading, scoring, workers)
+
+        return call.result(Evaluation, with_workers(call, launching, folder, work))
+
+
+def compare(*runs: RunFolder, **options: Any) -> Comparison:
+    """Runs side by side on the same rows: the options that differ, and each score's difference from the first run's."""
+    with calling("compare", options, runs=runs) as call:
+        reading = build(ReadOptions, call.values)
+        comparing = build(CompareOptions, call.values)
+        from cluster.inference import comparison
+
+        folders = list(map(location, call.listed("runs")))
+        return call.result(Comparison, comparison.compare(folders, reading, comparing))
+
+
+def predict(run: RunFolder, source: Source = None, *, out: Place | None = None, **options: Any) -> Predictions:
+    """Write a prediction for each row to the file `out`. Without `out`, the result's `predictions` holds them.
+
+    That is a data frame of the same library as `source`, with its index. For files it is one of Polars.
+    """
+    with calling("predict", options, run=run, source=source, out=out) as call:
+        is_written = "out" in call.values
+        file = out_of(call.values) if is_written else call.scratch / "predictions.parquet"
+        launching = launch_options(call.values)
+        reading = build(ReadOptions, call.values)
+        predicting = build(PredictOptions, call.values)
+        folder = location(call.values["run"])
+        if launching.launcher == "slurm":
+            return call.result(Predictions, {"out": str(out_of(call.values)), **submit_scoring(call, launching)})
+
+        def work(workers: "Workers | None") -> dict[str, Any]:
+            from cluster.inference import scoring_runs
+
+            rows = scoring_runs.predict(folder, call.listed("source"), file, reading, predicting, workers)
+            target = Schema.load(folder).target
+            positive = {"positive": target.labels[1]} if target.task == "binary" else {}
+            return {"out": str(file), "rows": rows, **positive}
+
+        written = with_workers(call, launching, file.parent if is_written else folder, work)
+        if is_written or written is None:
+            return call.result(Predictions, written)
+        frame = read_frame(file, like=source)
+        if is_frame(source) and hasattr(source, "iloc") and not predicting.top:
+            frame.index = source.index
+        del written["out"]
+        return call.result(Predictions, {"predictions": frame, **written})
+
+
+def explain(run: RunFolder, *others: RunFolder, **options: Any) -> Explanation:
+    """Rank and test the pairs of columns that interact, and write the run's report.html.
+
+    others: runs of other seeds or folds. Each pair then tells whether it is `stable` over all the runs.
+    """
+    with calling("explain", options, run=run, runs=others) as call:
+        reading = build(ReadOptions, call.values)
+        asked = build(ExplainOptions, call.values)
+        from cluster.inference import explaining
+
+        folder = location(call.values["run"])
+        other_folders = list(map(location, call.listed("runs")))
+        return call.result(Explanation, explaining.explain(folder, asked, reading, other_folders))
+
+
+def export(run: RunFolder, *, out: Place | None = None, **options: Any) -> Export:
+    """Write the model into the new folder `out`, in a form that scores rows without this package."""
+    with calling("export", options, run=run, out=out) as call:
+        folder = out_of(call.values)
+        from cluster.inference.scoring_runs import export
+
+        return call.result(Export, export(location(call.values["run"]), folder))
+
+
+def load(run: RunFolder, model: str | type | None = None) -> Any:
+    """A run's best model, to predict from data in memory: a fitted estimator, or an item model's recommender.
+
+    model: for a run of your own network, its class or that class's name, without which it is not imported.
+    """
+    from cluster.inference.scoring_runs import load_estimator
+
+    with calling("load", {"model": model}, run=run) as call:
+        return load_estimator(location(call.values["run"]))
+
+
+def save(model: Any, *, out: Place, target: str | None = None) -> Run:
+    """Write a fitted Table2Graph estimator or LightningModule into the new folder `out`, as a finished run.
+
+    target: for an estimator, the name of the target in the files that are to be evaluated.
+    """
+    folder = location(str(out))
+    return Run(save_fitted(model, folder, target).result(folder) | {"warnings": []})

@@ -4,7 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from cluster.core.options import (
+from cluster.config import read_config
+from cluster.doctor.examination import DoctorLaunchOptions, DoctorOptions, describe_checks
+from cluster.families.registry import OPTION_GROUPS, ModelChoice, family_of
+from cluster.launch.plan import LaunchOptions
+from cluster.options import (
     CompareOptions,
     DemoOptions,
     EvaluateOptions,
@@ -16,17 +20,13 @@ from cluster.core.options import (
     SpreadOptions,
     TrainOptions,
 )
-from cluster.core.settings import read_config
-from cluster.doctor.examination import DoctorLaunchOptions, DoctorOptions, describe_checks
-from cluster.families.registry import OPTION_GROUPS, ModelChoice, family_of
-from cluster.launchers.options import LaunchOptions
 from cluster.report import summaries
-from cluster.report.comparison import describe_comparison
+from cluster.report.summaries import describe_comparison
 from cluster.runs.status import describe_run
 from cluster.runs.tracking import TrackingOptions
 from cluster.sweeps.space import SweepOptions
 from cluster.sweeps.table import describe_sweep
-from data_pipeline.core.options import Options, PrepareOptions, ReadOptions
+from data_pipeline.options import Options, PrepareOptions, ReadOptions
 from data_pipeline.storage.locations import location
 from data_pipeline.synthetic import KINDS
 

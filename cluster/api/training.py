@@ -6,17 +6,17 @@ from typing import Any
 
 from cluster.api.calls import Call, Place, RunFolder, Source, Values, calling, out_of, sources_of
 from cluster.api.results import Run, Sweep
-from cluster.core.options import ResumeOptions
-from cluster.core.settings import build
+from cluster.config import build
 from cluster.families.registry import warn_of_ignored
-from cluster.jobs.submission import start_resumption, start_training
-from cluster.launchers.options import LaunchOptions
+from cluster.launch.plan import LaunchOptions
+from cluster.options import ResumeOptions
 from cluster.runs.configuration import Configuration
-from cluster.runs.inheritance import with_inherited
+from cluster.runs.init import with_inherited
+from cluster.runs.job import start_resumption, start_training
 from cluster.runs.tracking import TrackingOptions
-from data_pipeline.core.warning import warn
+from data_pipeline.progress import warn
 from data_pipeline.storage.locations import location
-from t2g.devices.wheels import require_gpu_build
+from t2g.devices import require_gpu_build
 
 
 def train(source: Source = None, *, out: Place | None = None, **options: Any) -> Run:
@@ -54,8 +54,8 @@ def sweep(source: Source = None, *, out: Place | None = None, **options: Any) ->
 
     >>> cluster.sweep(frame, target="clicked", grid={"lambda1": [0, 0.01]}, out="sweep").best
     """
-    from cluster.sweeps.allocation import start_sweep
     from cluster.sweeps.definition import Definition
+    from cluster.sweeps.driver import start_sweep
 
     with _training_call("sweep", source, out, options) as call:
         definition = Definition(sources_of(call.values), call.values)

@@ -6,25 +6,23 @@ from typing import Any
 
 from cluster.api.calls import Values, out_of, sources_of
 from cluster.api.training import launch_options
-from cluster.core.options import DemoOptions, ExplainOptions, GenerateOptions, PredictOptions, TrainOptions
-from cluster.core.settings import build, parse_value
+from cluster.config import build, parse_value
 from cluster.doctor import examination
-from cluster.jobs import submission
-from cluster.jobs import training as job
-from cluster.launchers.local import Launcher
-from cluster.launchers.options import LaunchOptions
-from cluster.machine.devices import count_gpus
+from cluster.launch.launcher import Launcher
+from cluster.launch.machine import count_gpus
+from cluster.launch.plan import LaunchOptions
+from cluster.options import DemoOptions, ExplainOptions, GenerateOptions, PredictOptions, TrainOptions
+from cluster.runs import job
 from cluster.runs import status as run_status
 from cluster.runs.configuration import Configuration
-from cluster.runs.inheritance import with_inherited
+from cluster.runs.init import with_inherited
 from data_pipeline import synthetic
-from data_pipeline.core.errors import InputError, suggestion
-from data_pipeline.core.options import PrepareOptions, ReadOptions
-from data_pipeline.core.progress import log
-from data_pipeline.core.warning import warn
+from data_pipeline.errors import InputError, suggestion
+from data_pipeline.options import PrepareOptions, ReadOptions
+from data_pipeline.progress import log, warn
 from data_pipeline.storage.atomic import new_folder
 from data_pipeline.storage.locations import location
-from t2g.devices.choice import idle_gpus_fault
+from t2g.devices import idle_gpus_fault
 from t2g.options import ModelOptions
 
 DEMO_WORKERS = 2
@@ -50,7 +48,7 @@ def prepare(values: Values) -> dict[str, Any] | None:
     launching = launch_options(values)
     if launching.gpu_count:
         warn("--gpus has no effect on prepare.")
-    return submission.start_preparation(sources, out, preparing, launching)
+    return job.start_preparation(sources, out, preparing, launching)
 
 
 def status(values: Values) -> dict[str, Any]:
@@ -66,8 +64,8 @@ def doctor(values: Values) -> dict[str, Any] | None:
 
 def demo(values: Values) -> dict[str, Any]:
     """Do the whole job, from training to the report, on generated click logs."""
-    from cluster.inference.explanation import explain
-    from cluster.inference.prediction import predict
+    from cluster.inference.explaining import explain
+    from cluster.inference.scoring_runs import predict
 
     out = out_of(values) if "out" in values else _unused_folder()
     options = build(DemoOptions, values)

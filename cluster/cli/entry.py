@@ -13,10 +13,9 @@ from cluster.api.calls import Values
 from cluster.api.signatures import COMMANDS, option_names
 from cluster.cli import commands
 from cluster.cli.arguments import parse_arguments
-from cluster.core.outcomes import SIGNALLED, JobFailed, JobStopped, on_signals, outcome_of
-from cluster.core.settings import parse_value
-from data_pipeline.core.progress import log, show_notes
-from data_pipeline.core.warning import collected_warnings
+from cluster.config import parse_value
+from cluster.outcomes import SIGNALLED, JobFailed, JobStopped, on_signals, outcome_of
+from data_pipeline.progress import collected_warnings, log, show_notes
 
 
 def _stop(number: int) -> NoReturn:

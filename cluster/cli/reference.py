@@ -1,7 +1,7 @@
 """The option reference, made from the option dataclasses: `python -m cluster.cli.reference > docs/options.md`."""
 
 from cluster.api.signatures import COMMANDS
-from cluster.cli.flags import Flag, flag_sections
+from cluster.cli.arguments import Flag, flag_sections
 
 INTRODUCTION = """# Options
 

@@ -10,17 +10,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from cluster.core.outcomes import JobFailed
-from cluster.core.versions import NOT_INSTALLED, installed_version
-from cluster.launchers.plan import DoctorPlan, WorkerInfo
-from cluster.machine.devices import cores
-from cluster.machine.network import network_advice
+from cluster.launch.machine import NOT_INSTALLED, cores, installed_version, network_advice
+from cluster.launch.plan import DoctorPlan, WorkerInfo
+from cluster.outcomes import JobFailed
 from cluster.worker import rendezvous
 from data_pipeline.storage.locks import is_held
-from t2g.devices.choice import idle_gpus_fault
-from t2g.devices.nvidia import installed_gpus
-from t2g.devices.opening import open_device
-from t2g.devices.wheels import unusable
+from t2g.devices import idle_gpus_fault, installed_gpus, unusable
+from t2g.torch_devices import open_device
 
 PACKAGES = ("table2graph", "torch", "lightning", "numpy", "pyarrow", "triton", "numba")
 MIN_VERSIONS = {"torch": (2, 11), "numpy": (2, 2)}
@@ -127,7 +123,7 @@ def _time_gathers(own: torch.Tensor, gathered: torch.Tensor, count: int) -> floa
 
 
 def check_kernel(plan: DoctorPlan, worker: WorkerInfo) -> str:
-    from t2g.backends.diagnosis import diagnose
+    from t2g.kernels.self_check import diagnose
 
     ok, message = diagnose(open_device(plan.device, worker.local_rank))
     if not ok:

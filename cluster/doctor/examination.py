@@ -13,23 +13,22 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any, NoReturn
 
-from cluster.core.options import DeviceOptions, JobOptions
-from cluster.core.outcomes import FAILED, JobFailed, Outcome, outcome_of
 from cluster.doctor.worker import Check, Findings, combined_checks, describe_workers, read_findings
-from cluster.launchers import slurm
-from cluster.launchers.choice import launched
-from cluster.launchers.local import Launcher
-from cluster.launchers.membership import membership
-from cluster.launchers.options import LaunchOptions
-from cluster.launchers.plan import SECONDS_TO_APPEAR, SHARING_ADVICE, DoctorPlan, doctor_folder
-from cluster.machine.network import network_advice
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import option
-from data_pipeline.core.progress import log
+from cluster.launch import slurm
+from cluster.launch.launched import launched
+from cluster.launch.launcher import Launcher
+from cluster.launch.machine import network_advice
+from cluster.launch.membership import membership
+from cluster.launch.plan import SECONDS_TO_APPEAR, SHARING_ADVICE, DoctorPlan, LaunchOptions, doctor_folder
+from cluster.options import DeviceOptions, JobOptions
+from cluster.outcomes import FAILED, JobFailed, Outcome, outcome_of
+from data_pipeline.errors import InputError
+from data_pipeline.options import option
+from data_pipeline.progress import log
 from data_pipeline.storage.atomic import make_folder, write_record
 from data_pipeline.storage.locations import absolute, is_url, names_in, remove
 from data_pipeline.storage.locks import holding
-from t2g.devices.wheels import require_gpu_build
+from t2g.devices import require_gpu_build
 
 NODE_ADVICE = "Check that node's installation and driver."
 KERNEL_ADVICE = "A job with --kernel torch does without the kernel."

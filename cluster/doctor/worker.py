@@ -12,9 +12,9 @@ from pathlib import Path
 from threading import Thread
 from typing import Any
 
-from cluster.core.outcomes import SIGNALLED, JobFailed
-from cluster.launchers.plan import SHARING_ADVICE, DoctorPlan, WorkerInfo
-from data_pipeline.core.errors import InputError
+from cluster.launch.plan import SHARING_ADVICE, DoctorPlan, WorkerInfo
+from cluster.outcomes import SIGNALLED, JobFailed
+from data_pipeline.errors import InputError
 from data_pipeline.storage.atomic import read_record, write_record
 from data_pipeline.storage.locations import names_in
 
@@ -71,7 +71,7 @@ def examine(plan: DoctorPlan, worker: WorkerInfo, scratch: Path, signals: list[i
 
     make("folder", lambda: f"{plan.folder.parent} can be read and written")
     findings.save(plan.folder, unfinished="versions")
-    from cluster.doctor import checks  # loading torch is a part of that check: it may be slow, or fail
+    from cluster.doctor import checks
 
     findings.versions = checks.package_versions()
     has_libraries = make("versions", checks.check_versions, findings.versions)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
-from cluster.core.options import TrainOptions
+from cluster.options import TrainOptions
 from cluster.scoring.trained import TrainedModel
 from cluster.worker.task import TrainingTask
-from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.folder import Dataset, shipped
+from data_pipeline.errors import InputError
 
 if TYPE_CHECKING:
     import torch

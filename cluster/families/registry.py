@@ -6,15 +6,14 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from cluster.core.settings import build
+from cluster.config import build
 from cluster.families.family import FamilyOptions, ModelFamily
 from cluster.families.group_fhim.family import GroupFhimFamily
 from cluster.families.items.family import ItemFamily
 from cluster.families.networks.family import NetworkFamily
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import Options, flag, option
-from data_pipeline.core.progress import log
-from data_pipeline.core.warning import warn
+from data_pipeline.errors import InputError
+from data_pipeline.options import Options, flag, option
+from data_pipeline.progress import log, warn
 from data_pipeline.storage.archives import MODEL_FILE, stored_model_name
 from t2g.own_models import is_own_model
 from t2g.training.schedule import Schedule

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from scipy.stats import t as student
 
-from cluster.core.options import CompareOptions
-from cluster.core.run_folder import RunRecord
 from cluster.families.registry import ignored_by
-from cluster.inference.loading import load_scored, load_shipped
+from cluster.inference.scoring_runs import load_scored, load_shipped
+from cluster.options import CompareOptions
+from cluster.run_folder import RunRecord
 from cluster.runs.configuration import Configuration
 from cluster.runs.opening import find_dataset
 from cluster.scoring.trained import Resampled
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import ReadOptions
-from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema, Target
+from data_pipeline.errors import InputError
+from data_pipeline.options import ReadOptions
+from data_pipeline.progress import warn
 from data_pipeline.storage.atomic import FRAMES
 
 MIN_BLOCKS = 5

@@ -1,16 +1,22 @@
-"""Matplotlib figures as inline SVG, in which the user's names and values stay plain text."""
+"""A report's figures as SVG: its graphs, its pairs' effects and a card for each column.
+
+A report can hold a thousand of them, so a template draws them: Matplotlib would take a minute.
+"""
 
 import io
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from functools import wraps
-from typing import Any, ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
 import matplotlib as mpl
 import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from t2g.explain.effects import MISSING_LABEL, OTHER_LABEL, Curve, Effect
 
 Arguments = ParamSpec("Arguments")
 BLUE = "#2166ac"
@@ -35,6 +41,11 @@ STYLE: Any = {
     "axes.spines.right": False,
     "legend.frameon": False,
 }
+MAX_LEVEL_LABELS = 14
+"""More names than this would meet at the top of the circle, so they point outward."""
+LONGEST_TICK_LABEL = 16
+MIN_SPAN = 0.1
+"""Of the widest effect. Each card has its own scale, but noise still looks flat."""
 
 
 def label(text: str, longest: int = LONGEST_LABEL) -> str:
@@ -86,3 +97,141 @@ def svg(draw: Callable[Arguments, Axes]) -> Callable[Arguments, Markup]:
         return Markup(start + text.partition("<svg")[2])
 
     return drawn
+
+
+@svg
+def adjacency(graph: np.ndarray, names: list[str]) -> Axes:
+    axes = canvas(5.6, 4.8)
+    off_diagonal = np.where(np.eye(len(names)), np.nan, graph)
+    heatmap(axes, off_diagonal, names, names, "weight of the edge", cmap="Blues", vmin=0)
+    axes.invert_yaxis()
+    return axes
+
+
+def _by_component(pairs: list[dict[str, Any]]) -> list[str]:
+    """The pairs' columns, with those of one connected component side by side."""
+    components: list[list[str]] = []
+    for pair in pairs:
+        ends = [pair["left"], pair["right"]]
+        touched = [component for component in components if set(ends) & set(component)]
+        members = [name for component in touched for name in component]
+        components = [component for component in components if component not in touched]
+        components.append(list(dict.fromkeys(members + ends)))
+    return [name for component in components for name in component]
+
+
+@svg
+def network(pairs: list[dict[str, Any]]) -> Axes:
+    """Columns on a circle, with an edge for each pair. The first pairs are drawn on top."""
+    names = _by_component(pairs)
+    angles = np.linspace(0, 2 * np.pi, len(names), endpoint=False)
+    positions = {name: (np.cos(angle), np.sin(angle)) for name, angle in zip(names, angles, strict=True)}
+    strongest = max(pair["strength"] for pair in pairs) or 1
+    axes = canvas(5.6, 4.8)
+    for pair in reversed(pairs):
+        style: Any = {"color": ORANGE} if pair["confirmed"] else {"color": GREY, "linestyle": ":"}
+        xs, ys = zip(positions[pair["left"]], positions[pair["right"]], strict=True)
+        axes.plot(xs, ys, linewidth=0.5 + 4 * pair["strength"] / strongest, **style)
+    for name, (x, y) in positions.items():
+        axes.plot(x, y, "o", color=BLUE, markersize=8)
+        alignment = "left" if x > 0 else "right"
+        if len(names) > MAX_LEVEL_LABELS:
+            along_radius = np.degrees(np.arctan2(y, x)) + (0 if x > 0 else 180)
+            slant: Any = {"rotation": along_radius, "rotation_mode": "anchor"}
+            axes.text(1.09 * x, 1.09 * y, label(name, 16), ha=alignment, va="center", **slant)
+        else:
+            axes.text(1.09 * x, 1.12 * y, label(name), ha=alignment if abs(x) > 0.1 else "center", va="center")
+    axes.set(xlim=(-1.5, 1.5), ylim=(-1.25, 1.25), aspect="equal")
+    axes.axis("off")
+    return axes
+
+
+@svg
+def joint_effect(effect: Effect) -> Axes:
+    axes = canvas(5.2, 4)
+    limit = np.nanquantile(np.abs(effect.values), 0.98) or 1
+    style = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit}
+    heatmap(axes, effect.values, effect.left.labels, effect.right.labels, effect.unit, **style)
+    axes.set(ylabel=label(effect.left.name), xlabel=label(effect.right.name), facecolor="#c9ced4")
+    return axes
+
+
+@svg
+def importance(columns: dict[str, float], unit: str) -> Axes:
+    axes = canvas(5.2, 0.8 + 0.19 * len(columns))
+    axes.barh(range(len(columns)), list(columns.values()), color=BLUE, tick_label=list(map(label, columns)))
+    axes.set(xlabel=f"importance, in {unit}", ylim=(len(columns) - 0.4, -0.6))
+    return axes
+
+
+class Point(NamedTuple):
+    """One value of a feature. Both coordinates run from 0 to 1."""
+
+    label: str
+    short_label: str
+    effect: float
+    along: float
+    height: float
+    is_apart: bool
+    """Whether it stands outside the order of the others, as the missing value does."""
+
+
+def column_facts(importance: dict[str, float], curves: dict[str, list[Curve]]) -> list[dict[str, Any]]:
+    """The `columns` of `explain --json`."""
+    return [
+        {"name": name, "importance": value, "curves": list(map(asdict, curves[name]))}
+        for name, value in importance.items()
+    ]
+
+
+def column_cards(columns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """What cards.html draws. columns: as `column_facts` gives them."""
+    curves = [(column, curve) for column in columns for curve in column["curves"]]
+    widest = max((np.ptp(curve["effects"]) for _, curve in curves), default=0) or 1
+    return [_card(column, curve, MIN_SPAN * widest) for column, curve in curves]
+
+
+def _card(column: dict[str, Any], curve: dict[str, Any], least_span: float) -> dict[str, Any]:
+    low = min(*curve["effects"], -least_span / 2)
+    high = max(*curve["effects"], least_span / 2)
+    count = len(curve["labels"])
+    points = [
+        Point(
+            label=text,
+            short_label=label(text, LONGEST_TICK_LABEL),
+            effect=effect,
+            along=(index + 0.5) / count,
+            height=(effect - low) / (high - low),
+            is_apart=text in (MISSING_LABEL, OTHER_LABEL),
+        )
+        for index, (text, effect) in enumerate(zip(curve["labels"], curve["effects"], strict=True))
+    ]
+    line = [point for point in points if curve["is_ordered"] and not point.is_apart]
+    return {
+        "name": curve["feature"],
+        "importance": column["importance"],
+        "unit": curve["unit"],
+        "points": points,
+        "line": line,
+        "ticks": _ticks(line),
+        "zero": -low / (high - low),
+        "low": _number(low),
+        "high": _number(high),
+    }
+
+
+def _ticks(line: list[Point]) -> dict[str, tuple[float, str]]:
+    """The lowest value, the highest, and a middle one if there is room, each under its alignment."""
+    if not line:
+        return {}
+    first, middle, last = line[0], line[len(line) // 2], line[-1]
+    ticks = {"start": (first.along, first.label.split(" to ")[0])}
+    if len(line) > 1:
+        ticks["end"] = (last.along, last.label.split(" to ")[-1])
+    if len(line) > 4 and all(len(text) <= 9 for _, text in ticks.values()):
+        ticks["middle"] = (middle.along, middle.label.split(" to ")[0])
+    return {anchor: (along, label(text, LONGEST_TICK_LABEL)) for anchor, (along, text) in ticks.items()}
+
+
+def _number(value: float) -> str:
+    return f"{float(f'{value:.2g}'):+g}"

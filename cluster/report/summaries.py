@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from data_pipeline.core.errors import listing
 from data_pipeline.dataset.folder import Dataset
-from data_pipeline.dataset.split import Split, describe_split
-from t2g.metrics import METRICS, metric_label
+from data_pipeline.dataset.schema import Split, describe_split
+from data_pipeline.errors import listing
+from data_pipeline.options import flag
+from t2g.metrics.definitions import METRICS, metric_label
 
 MAX_LINES = 60
 
@@ -151,3 +152,44 @@ def describe_predictions(written: dict[str, Any]) -> str:
         return f"SLURM job {written['slurm_job']} will write {written['out']}; its log is {written['log']}"
     of_class = f", each the probability of {written['positive']!r}" if "positive" in written else ""
     return f"{written['rows']:,} predictions in {written['out']}{of_class}"
+
+
+def describe_comparison(comparison: dict[str, Any]) -> str:
+    runs = comparison["runs"]
+    table = [["", *map(printable, runs)]]
+    for name, values in comparison["options"].items():
+        table.append([flag(name).removeprefix("--"), *map(_option, values)])
+    for name in filter(comparison["scores"][0].__contains__, METRICS):
+        changes = ["", *(_change(each) for each in comparison["differences"] if each["metric"] == name)]
+        scores = [_score(each[name]) + change for each, change in zip(comparison["scores"], changes, strict=True)]
+        table.append([METRICS[name].label, *scores])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    if not comparison["options"]:
+        lines.append("The runs have the same options.")
+    split = f", {describe_split(comparison['split'])}" if comparison["split"] else ""
+    lines.append(
+        f"On {comparison['rows']:,} rows{split}. Each difference from {runs[0]} has its "
+        f"{100 * comparison['confidence']:g}% interval, and a * if that leaves out 0."
+    )
+    return "\n".join(lines)
+
+
+def _option(value: Any) -> str:
+    if value is None or value == []:
+        return "-"
+    return printable(",".join(map(str, value)) if isinstance(value, list) else str(value))
+
+
+def _score(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:#.4g}"
+
+
+def _change(change: dict[str, Any]) -> str:
+    if change["difference"] is None:
+        return ""
+    text = f"  {change['difference']:+#.3g}"
+    if change["low"] is None:
+        return text
+    is_clear = change["low"] > 0 or change["high"] < 0
+    return f"{text} ({change['low']:+#.3g} to {change['high']:+#.3g}){' *' * is_clear}"

@@ -5,17 +5,17 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from cluster.core.options import JobOptions, TrainOptions
-from cluster.core.run_folder import CONFIG_FILE, RunRecord
-from cluster.core.settings import build, read_config, write_config
+from cluster.config import build, read_config, write_config
 from cluster.families.family import FamilyOptions, ModelFamily
 from cluster.families.registry import OPTION_GROUPS, check_data_kind, family_of, model_options, unused_by
 from cluster.migrations import run_options
-from data_pipeline.core.options import PrepareOptions
+from cluster.options import JobOptions, TrainOptions
+from cluster.run_folder import CONFIG_FILE, RunRecord
 from data_pipeline.dataset.folder import Dataset, is_dataset
 from data_pipeline.dataset.order import default_interleave
+from data_pipeline.options import PrepareOptions
 from data_pipeline.storage.locations import absolute, is_url, location
-from t2g.metrics import require_metric
+from t2g.metrics.definitions import require_metric
 
 ALTERNATIVES = (("epochs", "max_steps"), ("checkpoint_every", "checkpoint_minutes"))
 """When a run is resumed, a new value for one option of a pair replaces the old values of both."""

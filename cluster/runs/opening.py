@@ -8,19 +8,18 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from cluster.core.checkpoints import newest_state
-from cluster.core.outcomes import BAD_INPUT, outcome_of
-from cluster.core.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, NO_DATASET, RUN_FILE, RunRecord
+from cluster.checkpoints import newest_state
 from cluster.families.registry import check_data_kind, warn_of_ignored
+from cluster.outcomes import BAD_INPUT, outcome_of
+from cluster.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, NO_DATASET, RUN_FILE, RunRecord
 from cluster.runs.configuration import Configuration
 from cluster.runs.status import submitted_job
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import CacheOptions, PrepareOptions, flag
-from data_pipeline.core.progress import log
-from data_pipeline.dataset.folder import SEEN_ROWS_FILE, Dataset, is_dataset
+from data_pipeline.dataset.folder import SEEN_ROWS_FILE, WARNINGS_FILE, Dataset, is_dataset
 from data_pipeline.dataset.lineage import continued_folder
 from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE
-from data_pipeline.dataset.warning_file import WARNINGS_FILE
+from data_pipeline.errors import InputError
+from data_pipeline.options import CacheOptions, PrepareOptions, flag
+from data_pipeline.progress import log
 from data_pipeline.storage.atomic import copy_file, new_folder, refuse_used
 from data_pipeline.storage.locations import absolute, is_url, location, names_in
 from data_pipeline.storage.locks import holding, is_held

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from cluster.core.checkpoints import checkpoint_steps
-from cluster.core.run_folder import SUBMISSION_FILE, RunRecord
-from cluster.launchers.slurm import queue_state
+from cluster.checkpoints import checkpoint_steps
+from cluster.launch.slurm import queue_state
 from cluster.report.summaries import describe_scores
+from cluster.run_folder import SUBMISSION_FILE, RunRecord
 from cluster.runs.configuration import Configuration
 from cluster.runs.sweep_record import SWEEP_FILE, SweepRecord
 from data_pipeline.storage.atomic import read_record

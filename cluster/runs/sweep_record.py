@@ -6,11 +6,11 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any, Literal
 
-from cluster.core.run_folder import DATASET_FOLDER, RunRecord
 from cluster.migrations import sweep_record
-from data_pipeline.core.errors import InputError
+from cluster.run_folder import DATASET_FOLDER, RunRecord
+from data_pipeline.errors import InputError
 from data_pipeline.storage.atomic import read_record, write_record
-from t2g.metrics import merit
+from t2g.metrics.definitions import merit
 
 VERSION = 1
 SWEEP_FILE = "sweep.json"

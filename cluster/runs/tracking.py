@@ -13,11 +13,11 @@ from typing import Any
 
 import yaml
 
-from cluster.core.run_folder import CONFIG_FILE, METRICS_FILE, RunRecord, read_metrics
+from cluster.run_folder import CONFIG_FILE, METRICS_FILE, RunRecord, read_metrics
 from cluster.runs.sweep_record import Trial, trial_run
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import Options, option
-from data_pipeline.core.progress import log
+from data_pipeline.errors import InputError
+from data_pipeline.options import Options, option
+from data_pipeline.progress import log
 from data_pipeline.storage.locations import names_in
 
 SECONDS_BETWEEN_SENDS = 2

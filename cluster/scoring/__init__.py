@@ -1,1 +1,1 @@
-"""What the families score with: the interface of a trained model, the scoring loop, and the ONNX export."""
+"""What a trained model of any family does with rows: predictions, scores, reasons and the export."""

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset, Rows
-from t2g.interactions.evidence.entities import Groups
+from data_pipeline.errors import InputError
+from data_pipeline.progress import warn
+from t2g.explain.entities import Groups
 
 FEW_GROUPS = 10
 
@@ -25,7 +25,7 @@ def sample_with_groups(
         is_split_by_group = dataset.split["kind"] == "group" and split not in dataset.split["given"]
         groups = Groups(column, dataset.sample_groups(split, count, seed), are_unseen=is_split_by_group)
     else:
-        from cluster.scoring.regrouping import groups_from_source  # only reading files needs Polars
+        from cluster.scoring.regrouping import groups_from_source
 
         groups = Groups(column, groups_from_source(dataset, split, rows, column), are_unseen=False)
     if (distinct := len(np.unique(groups.keys))) < FEW_GROUPS:

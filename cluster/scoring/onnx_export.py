@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.schema import Schema
+from data_pipeline.errors import InputError
 from t2g.tasks import task_of
 
 LARGEST_INLINE_BYTES = 1.5e9
@@ -34,7 +34,7 @@ class OnnxInputs(nn.Module):
 
 def write_export(run: Path, module: nn.Module, folder: Path) -> None:
     from cluster.scoring.onnx_pipeline import write_encoder
-    from data_pipeline.encoding.encoder import Encoder  # it needs Polars, which training does not
+    from data_pipeline.encoding.encoder import Encoder
 
     encoder = Encoder.load(run)
     values = encoder.vocabulary["value"]

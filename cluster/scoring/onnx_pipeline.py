@@ -9,12 +9,12 @@ import numpy as np
 import onnx
 from onnx import compose, helper, numpy_helper
 
-from data_pipeline.core.warning import warn
 from data_pipeline.dataset.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT, Feature
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.kinds.kind_registry import kind_of
 from data_pipeline.encoding.onnx_graph import DOUBLE, FLOAT, INT32, INT64, ML_DOMAIN, Graph, OnnxFeature
 from data_pipeline.encoding.values.notations import AFTER_DATE, DATE_REWRITES, DATE_SHAPES
+from data_pipeline.progress import warn
 
 VERSION = 6
 """Version 2 adds `constant`, `empty_is_value` and `flags` to each feature.

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from cluster.scoring.rows import EncodedRows
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema
+from data_pipeline.errors import InputError
+from data_pipeline.progress import warn
 from data_pipeline.storage.archives import read_archive, write_archive
-from t2g.interactions.shapley import Inputs, Shapley, stratified_rows
-from t2g.scoring import RowModel
+from t2g.explain.shapley import Inputs, Shapley, stratified_rows
+from t2g.model.network import RowModel
 from t2g.tasks import task_of
 
 REFERENCE_FILE = "reference.npz"

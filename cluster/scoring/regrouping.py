@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from cluster.scoring.rows import EncodedRows
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.folder import Dataset, Rows
 from data_pipeline.encoding.labels import encode_groups, encode_target, labelled, weightless
+from data_pipeline.errors import InputError
+from data_pipeline.options import ReadOptions
 from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.table import Table
 

@@ -1,22 +1,30 @@
-"""Rows as a model takes them, and those of files that are to be predicted. This module does not import torch."""
+"""Rows as a model takes them, from a dataset or from files, and the loop that scores them."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from data_pipeline.core.options import ReadOptions
-from data_pipeline.core.progress import log
+from cluster.scoring.output_columns import label_column
+from data_pipeline.dataset.drift import Drift, profiles_of
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.loader import BatchLoader, send
+from data_pipeline.dataset.order import VALIDATION_ROWS
 from data_pipeline.dataset.schema import Schema
+from data_pipeline.options import ReadOptions
+from data_pipeline.progress import log, progress_bar
+from t2g.metrics.definitions import WEIGHTS, extras_of
+from t2g.model.network import RowModel, score_rows
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from data_pipeline.encoding.stream import SourcePart
+    from t2g.metrics.scores import Scores
 
 Files: TypeAlias = "Sequence[str] | SourcePart"
 VALUES_AT_ONCE = 1 << 21
@@ -72,3 +80,81 @@ def new_rows(run: Path, sources: Files, reading: ReadOptions, keep: Sequence[str
         conclude(sources, empty_rows)
 
     return rows()
+
+
+def validation_rows(dataset: Dataset) -> Iterator[EncodedRows]:
+    """The rows that training validates on, with their weights and groups."""
+    for batch in BatchLoader(dataset, "valid", batch_rows(dataset.schema), most_rows=VALIDATION_ROWS):
+        yield EncodedRows(batch.codes, batch.numbers, batch.target, batch.weight.prod(dim=1), batch.group)
+
+
+def test_rows(dataset: Dataset, *, warn_of_drift: bool = False) -> Iterator[EncodedRows]:
+    """The test split, with any weights and groups, and with the columns `row` and `target`."""
+    schema = dataset.schema
+    drift = Drift(schema, profiles_of(schema, dataset.vocabulary())) if warn_of_drift else None
+    with progress_bar("test", dataset.rows["test"], unit=" rows", unit_scale=True) as bar:
+        for batch in BatchLoader(dataset, "test", batch_rows(schema)):
+            if drift:
+                drift.add(batch.codes.numpy(), batch.numbers.numpy())
+            columns = {"row": batch.row.numpy(), "target": label_column(batch.target.numpy(), schema.target)}
+            weights = batch.weight.prod(dim=1) if WEIGHTS in extras_of(schema.target) else None
+            yield EncodedRows(batch.codes, batch.numbers, batch.target, weights, batch.group, columns)
+            bar.update(batch.size)
+    if drift:
+        drift.report()
+
+
+def labelled_rows(
+    folder: Path, run: Path, sources: Files, reading: ReadOptions, group_by: str | None = None
+) -> Iterator[EncodedRows]:
+    """The rows of files that hold the target. They have weights and groups if the files have training's columns.
+
+    folder: that of the model, within or of the run.
+    """
+    from data_pipeline.encoding.encoder import Encoder
+    from data_pipeline.encoding.labels import encode_groups, encode_weights
+    from data_pipeline.encoding.seen_rows import Overlap
+    from data_pipeline.encoding.stream import conclude, encode_source
+    from data_pipeline.readers.record_batch import CellWarnings
+
+    encoder = Encoder.load(folder)
+    weight = encoder.schema.target.weight
+    group = group_by or encoder.schema.target.group
+    missing = (*encoder.schema.missing, *reading.missing)
+    keep = [group_by] if group_by else []
+    optional = list(filter(None, [weight, group]))
+    warnings = CellWarnings()
+    overlap = Overlap(run, encoder.schema.columns)
+    for batch in encode_source(encoder, sources, reading, "evaluate", keep=keep, optional=optional, with_labels=True):
+        assert batch.target is not None
+        overlap.add(batch.cells, batch.target)
+        rows = EncodedRows(batch.codes, batch.numbers, torch.tensor(batch.target))
+        if weight and weight in batch.cells.columns:
+            rows = replace(rows, weights=torch.tensor(encode_weights(batch.cells, weight, None, reading)))
+        if group and group in batch.cells.columns:
+            rows = replace(rows, groups=torch.tensor(encode_groups(batch.cells, group, missing, warnings)))
+        yield rows
+    conclude(sources, warnings, overlap)
+
+
+class ScoredRows(NamedTuple):
+    """One batch of a model's outputs, with the `columns` of the same rows."""
+
+    outputs: Tensor
+    columns: dict[str, Any]
+
+
+def score_stream(
+    model: RowModel, stream: Iterable[EncodedRows], batch_size: int, metrics: "Scores | None" = None
+) -> Iterator[ScoredRows]:
+    """The model's outputs for all rows, in order and in batches. If `metrics` is given, each batch is added to it."""
+    for rows in stream:
+        for start in range(0, len(rows.codes), batch_size):
+            batch = slice(start, start + batch_size)
+            outputs = score_rows(model, rows.codes[batch], rows.numbers[batch])
+            if metrics is not None:
+                assert rows.labels is not None
+                device = outputs.device
+                extras = (None if each is None else send(each[batch], device) for each in (rows.weights, rows.groups))
+                metrics.update(outputs, send(rows.labels[batch], device), *extras)
+            yield ScoredRows(outputs, {name: values[batch] for name, values in rows.columns.items()})

@@ -10,27 +10,35 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from cluster.core.options import EvaluateOptions, PredictOptions
-from cluster.core.run_folder import TEST_PREDICTIONS_FILE, RunRecord
+from cluster.options import EvaluateOptions, PredictOptions
+from cluster.run_folder import TEST_PREDICTIONS_FILE, RunRecord
 from cluster.scoring import reasons
-from cluster.scoring.columns import kept_names, prediction_columns, prediction_names, refuse_log_options
-from cluster.scoring.loop import ScoredRows, score_stream
 from cluster.scoring.onnx_export import OnnxInputs, write_export
-from cluster.scoring.rows import EncodedRows, Files, batch_rows, new_rows
-from cluster.scoring.sources import labelled_rows, test_rows, validation_rows
+from cluster.scoring.output_columns import kept_names, prediction_columns, prediction_names, refuse_log_options
+from cluster.scoring.rows import (
+    EncodedRows,
+    Files,
+    ScoredRows,
+    batch_rows,
+    labelled_rows,
+    new_rows,
+    score_stream,
+    test_rows,
+    validation_rows,
+)
 from cluster.scoring.trained import Resampled, TrainedModel
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import ReadOptions
-from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset, as_array
 from data_pipeline.dataset.schema import Target
+from data_pipeline.errors import InputError
+from data_pipeline.options import ReadOptions
+from data_pipeline.progress import warn
 from data_pipeline.readers.writing import write_tables
-from t2g.metrics import GROUPS, METRICS, WEIGHTS
-from t2g.scoring import RowModel
+from t2g.metrics.definitions import GROUPS, METRICS, WEIGHTS
+from t2g.model.network import RowModel
 from t2g.tasks import RowLoss, task_of
 
 if TYPE_CHECKING:
-    from t2g.judging.scores import Scores
+    from t2g.metrics.scores import Scores
 
 
 class TableModel(TrainedModel):
@@ -89,7 +97,7 @@ class TableModel(TrainedModel):
     def resample(
         self, source: Dataset | Sequence[str], reading: ReadOptions, options: EvaluateOptions, weighted: bool
     ) -> Resampled:
-        from cluster.scoring.blocks import resample
+        from cluster.scoring.jackknife import resample
 
         rows, extras = self._labelled_rows(source, reading, options)
         wanted = {WEIGHTS: weighted, GROUPS: options.group_by}
@@ -135,7 +143,7 @@ class TableModel(TrainedModel):
         elif options.group_by in (None, target.group):
             rows = test_rows(source, warn_of_drift=True)
         else:
-            from cluster.scoring.regrouping import regrouped  # only reading files needs Polars
+            from cluster.scoring.regrouping import regrouped
 
             rows = regrouped(test_rows(source, warn_of_drift=True), source, str(options.group_by))
         first = next(rows, None)
@@ -166,7 +174,7 @@ class TableModel(TrainedModel):
             yield pa.table(scored.columns | prediction_columns(values, self.schema.target))
 
     def _new_metrics(self, **settings: Any) -> "Scores":
-        from t2g.judging.scores import Scores  # torchmetrics takes seconds to load, and `predict` does not need it
+        from t2g.metrics.scores import Scores
 
         return Scores(self.schema.target, loss=self.row_losses, sync_on_compute=False, **settings).to(self.device)
 
@@ -178,7 +186,7 @@ def _with_columns(rows: EncodedRows) -> EncodedRows:
 
 
 def _as_json(metrics: "Scores") -> dict[str, Any]:
-    from t2g.judging.scores import plain_scores
+    from t2g.metrics.scores import plain_scores
 
     scores = plain_scores(metrics.compute())
     metrics.reset()  # which removes any temporary files

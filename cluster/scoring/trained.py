@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cluster.core.options import EvaluateOptions, ExplainOptions, PredictOptions
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import ReadOptions, flag
-from data_pipeline.core.warning import warn
+from cluster.options import EvaluateOptions, ExplainOptions, PredictOptions
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema
+from data_pipeline.errors import InputError
+from data_pipeline.options import ReadOptions, flag
+from data_pipeline.progress import warn
 
 MODEL_SPECIFIC_OPTIONS = ("error_rate", "neighbours", "resamples", "group_by", "dataset", "names")
 """The options of `t2g explain` that only some models use."""

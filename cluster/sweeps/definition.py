@@ -6,21 +6,21 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from cluster.core.options import JobOptions
-from cluster.core.run_folder import CONFIG_FILE
-from cluster.core.settings import build
+from cluster.config import build
 from cluster.families.registry import SCHEDULE_OPTIONS, check_data_kind, family_of, warn_of_ignored
-from cluster.launchers.options import LaunchOptions
+from cluster.launch.plan import LaunchOptions
 from cluster.migrations import unstored_options
+from cluster.options import JobOptions
+from cluster.run_folder import CONFIG_FILE
 from cluster.runs.configuration import Configuration, stored_values, with_absolute_paths
 from cluster.runs.opening import refuse_other_preparation
 from cluster.runs.sweep_record import SWEEP_FILE, SweepRecord, trial_run
 from cluster.runs.tracking import TrackingOptions
 from cluster.sweeps.space import GROUPS, Params, Space, SweepOptions, typed
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import PrepareOptions, flag
 from data_pipeline.dataset.folder import Dataset
-from data_pipeline.dataset.split import Split
+from data_pipeline.dataset.schema import Split
+from data_pipeline.errors import InputError
+from data_pipeline.options import PrepareOptions, flag
 from data_pipeline.storage.atomic import refuse_used
 from data_pipeline.storage.locations import absolute, names_in
 

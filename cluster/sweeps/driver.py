@@ -1,35 +1,46 @@
 """A sweep from outside: open its folder, prepare its data, run its trials, and write its results."""
 
+import os
 import time
 from contextlib import suppress
+from dataclasses import asdict
+from math import ceil
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from cluster.core.outcomes import BAD_INPUT, JobFailed, JobStopped, Outcome, outcome_of
-from cluster.core.run_folder import DATASET_FOLDER, REPORT_FILE
-from cluster.jobs.training import prepare_once
-from cluster.launchers.ray.connection import connected
-from cluster.machine.devices import cores, device_for_workers
+from cluster.config import write_config
+from cluster.launch import slurm
+from cluster.launch.machine import cores, device_for_workers, is_loopback
+from cluster.launch.membership import membership, node_addresses
+from cluster.launch.ray.connection import Allocated, connected, joined
+from cluster.outcomes import BAD_INPUT, JobFailed, JobStopped, Outcome, ignoring_signals, outcome_of
 from cluster.report.summaries import dataset_facts, describe_dataset
+from cluster.run_folder import CONFIG_FILE, DATASET_FOLDER, REPORT_FILE
+from cluster.runs.job import prepare_once, submit, write_script
 from cluster.runs.opening import refuse_if_queued
 from cluster.runs.sweep_record import STOP_FILE, SWEEP_FILE, TRIALS_FILE, SweepRecord, Trial, fold_dataset
 from cluster.runs.tracking import SweepTracker
 from cluster.sweeps.definition import Definition
 from cluster.sweeps.planner import Planner
 from cluster.sweeps.table import LiveTable, describe_trial
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.progress import log
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Target
+from data_pipeline.errors import InputError
 from data_pipeline.preparation.journal import Spread, in_threads
+from data_pipeline.progress import log
 from data_pipeline.readers.writing import write_tables
 from data_pipeline.storage.atomic import new_folder, remove_partials, replacing
-from data_pipeline.storage.locations import remove
-from t2g.metrics import LOSS, WEIGHTS, extras_of, metric_names, require_metric
+from data_pipeline.storage.locations import absolute, remove
+from t2g.devices import require_gpu_build
+from t2g.metrics.definitions import LOSS, WEIGHTS, extras_of, metric_names, require_metric
 
 SECONDS_BETWEEN_RECORDS = 2
+TOKEN = "T2G_SWEEP_TOKEN"
+"""The batch script draws it, and srun hands it to every node. It is Ray's password, and is stored nowhere."""
+PREAMBLE = f"export {TOKEN}=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')"
+FORWARDED_OPTIONS = ("nodes", "cpus_per_worker", "wait_minutes", "heartbeat_timeout", "max_restarts")
 
 
 def sweep(folder: Path, definition: Definition) -> dict[str, Any]:
@@ -62,7 +73,7 @@ class Driver:
 
     def __init__(self, folder: Path, definition: Definition, private: bool) -> None:
         # Ray reads its variables on import, so nothing that imports it is loaded before the connection.
-        from cluster.launchers.ray.launcher import RayLauncher
+        from cluster.launch.ray.ray_launcher import RayLauncher
         from cluster.sweeps.tuning import Resources
 
         launcher = RayLauncher(definition.launching, private)
@@ -210,3 +221,88 @@ def _as_table(result: dict[str, Any], names: list[str]) -> pa.Table:
         for trial in result["trials"]
     ]
     return pa.Table.from_pylist(rows)
+
+
+def start_sweep(folder: Path, definition: Definition) -> dict[str, Any] | None:
+    """Submit the sweep to SLURM, take part in its batch job, or run it from this process."""
+    if definition.launching.launcher == "slurm":
+        return _submit(folder, definition)
+    if TOKEN in os.environ and "SLURM_JOB_ID" in os.environ:
+        return _take_part(folder, definition)
+    return sweep(folder, definition)
+
+
+def _batch_script(folder: Path, definition: Definition) -> str:
+    launching = definition.launching
+    options = definition.options
+    trial_nodes = launching.nodes or 1
+    trial_world_size = definition.most_workers * trial_nodes
+    nodes = options.allocation or trial_nodes
+    gpus = launching.gpu_count * nodes
+    if nodes < trial_nodes or 0 < gpus < trial_world_size:
+        raise InputError("a trial would not fit the allocation. Raise --allocation or --gpus.")
+    if options.concurrent:
+        concurrent = options.concurrent
+    elif gpus:
+        concurrent = int(gpus / options.gpu_share) // trial_world_size
+    else:
+        concurrent = max(1, nodes // trial_nodes)
+    workers_per_node = definition.most_workers * ceil(concurrent * trial_nodes / nodes)
+    arguments = ["sweep", f"--config={absolute(folder / CONFIG_FILE)}", f"--out={absolute(folder)}"]
+    return slurm.sbatch_script(arguments, launching, nodes, workers_per_node, launching.gpus, PREAMBLE)
+
+
+def _submit(folder: Path, definition: Definition) -> dict[str, Any]:
+    script = _batch_script(folder, definition)
+    if definition.launching.dry_run:
+        return {"script": script}
+    check(folder, definition)
+    if any(config.training.device == "gpu" for config in definition.corners):
+        require_gpu_build()
+    slurm.check(script)
+    with new_folder(folder, definition.record):
+        record = definition.record(folder)
+        record.state = "running"
+        record.error = None
+        record.save(folder)
+        values = asdict(definition.preparing) | definition.base | asdict(definition.options)
+        values |= asdict(definition.tracking)
+        values |= {name: getattr(definition.launching, name) for name in FORWARDED_OPTIONS}
+        write_config(folder / CONFIG_FILE, {"source": definition.sources} | values)
+        write_script(folder, script)
+    return submit(folder, script)
+
+
+def _take_part(folder: Path, definition: Definition) -> dict[str, Any] | None:
+    """Run this node of the batch job. Only the first node has a result."""
+    member = membership()
+    env = os.environ
+    # Every node's address counts, since the first node may resolve its own name to loopback.
+    one_machine = not member or all(map(is_loopback, node_addresses()))
+    node = Allocated(env[TOKEN], int(env["SLURM_CPUS_PER_TASK"]), loopback=one_machine)
+    address_file = folder / f".t2g-address_file-{env['SLURM_JOB_ID']}-{env.get('SLURM_RESTART_COUNT', 0)}"
+    deadline = time.monotonic() + definition.launching.wait_seconds
+    if member and member.rank:
+        while not address_file.exists():
+            _wait(deadline, "the first node's Ray")
+        with ignoring_signals(), joined(address_file.read_text(), node) as is_alive:
+            while address_file.exists() and is_alive():
+                time.sleep(1)
+        return None
+    with connected(None, 1, node):
+        import ray
+
+        try:
+            with replacing(address_file) as partial:
+                partial.write_text(ray.get_runtime_context().gcs_address)
+            while member and len(ray.nodes()) < member.nodes:
+                _wait(deadline, "the other nodes")
+            return Driver(folder, definition, private=True).run()
+        finally:
+            remove(address_file)
+
+
+def _wait(deadline: float, what: str) -> None:
+    if time.monotonic() > deadline:
+        raise JobFailed(f"{what} did not appear within --wait-minutes.")
+    time.sleep(0.5)

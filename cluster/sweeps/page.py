@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from cluster.core.run_folder import read_metrics
 from cluster.families.registry import family_of_run
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, heatmap, label, svg
-from cluster.report.layout import fill
+from cluster.report.run_page import fill
 from cluster.report.summaries import describe_scores
+from cluster.run_folder import read_metrics
 from cluster.runs.sweep_record import SweepRecord, trial_run
 from cluster.sweeps.table import in_order, score_text, setting, shown
-from t2g.metrics import higher_is_better, merit
+from t2g.metrics.definitions import higher_is_better, merit
 
 MAX_LISTED = 200
 MAX_CURVES = 20

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from cluster.core.run_folder import RUN_FILE, RunRecord
 from cluster.families.family import WarmStart
+from cluster.run_folder import RUN_FILE, RunRecord
 from cluster.runs.configuration import Configuration
 from cluster.runs.sweep_record import BEST_FOLDER, SweepRecord, Trial, fold_dataset, trial_run
 from cluster.sweeps.definition import Definition
 from cluster.sweeps.space import Params
-from data_pipeline.core.progress import log
+from data_pipeline.progress import log
 from data_pipeline.storage.atomic import copy_folder
 from data_pipeline.storage.locations import absolute, names_in, remove
-from t2g.metrics import merit
+from t2g.metrics.definitions import merit
 
 RUNGS = (12, 36)
 """Where ASHA may prune a trial, in percent of its planned steps."""

@@ -6,13 +6,13 @@ from itertools import product
 from math import prod
 from typing import Any, Literal
 
-from cluster.core.options import TrainOptions
-from cluster.core.settings import build, split_commas
+from cluster.config import build, split_commas
 from cluster.families.registry import FAMILIES, ModelChoice, family_of, ignored_by
-from data_pipeline.core.errors import InputError, suggestion
-from data_pipeline.core.options import Options, PrepareOptions, field_name, flag, option
+from cluster.options import TrainOptions
+from data_pipeline.errors import InputError, suggestion
+from data_pipeline.options import Options, PrepareOptions, field_name, flag, option
 from data_pipeline.storage.locations import absolute
-from t2g.metrics import LOSS, METRICS
+from t2g.metrics.definitions import LOSS, METRICS
 
 Params = dict[str, Any]
 GROUPS: dict[str, type[Options]] = {

@@ -11,7 +11,7 @@ from typing import Any
 from cluster.report.summaries import describe_scores, printable
 from cluster.runs.status import describe_job
 from cluster.runs.sweep_record import Trial
-from t2g.metrics import merit, metric_label
+from t2g.metrics.definitions import merit, metric_label
 
 STATE_ORDER = ("running", "finished", "pruned", "failed", "waiting")
 MAX_LINES = 20

@@ -18,21 +18,20 @@ from ray import tune
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from threadpoolctl import threadpool_limits
 
-from cluster.core.options import JobOptions
-from cluster.core.outcomes import JobFailed, JobStopped, Outcome, first_cause, outcome_of
-from cluster.core.run_folder import RUN_FILE, RunRecord
-from cluster.families.training import load_trainer, train_worker
-from cluster.jobs.training import resume, train
-from cluster.launchers.local import Launcher
-from cluster.launchers.node import MALLOC, free_port, run_workers
-from cluster.launchers.options import LaunchOptions
-from cluster.launchers.plan import JobPlan, Layout, Plan, WorkerInfo, not_shared
-from cluster.machine.network import ON_LOOPBACK
+from cluster.families.train_worker import load_trainer, train_worker
+from cluster.launch.launcher import Launcher
+from cluster.launch.machine import ON_LOOPBACK
+from cluster.launch.node import MALLOC, free_port, run_workers
+from cluster.launch.plan import JobPlan, LaunchOptions, Layout, Plan, WorkerInfo, not_shared
+from cluster.options import JobOptions
+from cluster.outcomes import JobFailed, JobStopped, Outcome, first_cause, outcome_of
+from cluster.run_folder import RUN_FILE, RunRecord
 from cluster.runs.configuration import Configuration
+from cluster.runs.job import resume, train
 from cluster.runs.sweep_record import SHARED_FOLDER, STOP_FILE, SWEEP_FILE
 from cluster.sweeps.planner import RunResult
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.progress import no_bars
+from data_pipeline.errors import InputError
+from data_pipeline.progress import no_bars
 from data_pipeline.storage.locations import location, remove
 from t2g.own_models import naming
 

@@ -12,18 +12,17 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from cluster.core.outcomes import JobFailed, JobStopped, interrupted_twice, on_signals
-from cluster.launchers.plan import Layout
-from cluster.launchers.ray.connection import environment
-from cluster.launchers.ray.inventory import live_nodes, node_types
-from cluster.launchers.ray.launcher import RayLauncher
+from cluster.launch.plan import Layout
+from cluster.launch.ray.connection import environment
+from cluster.launch.ray.ray_launcher import RayLauncher, live_nodes, node_types
+from cluster.outcomes import JobFailed, JobStopped, interrupted_twice, on_signals
 from cluster.runs.configuration import Configuration
 from cluster.runs.sweep_record import STOP_FILE
 from cluster.sweeps.definition import Definition
 from cluster.sweeps.planner import Assignment, Planner
 from cluster.sweeps.trainable import Job, JobTrainable, failed_run
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.progress import log
+from data_pipeline.errors import InputError
+from data_pipeline.progress import log
 from data_pipeline.storage.locations import absolute
 
 DISABLED_FEATURES = ("AUTO_CALLBACK_LOGGERS", "SIGINT_HANDLER", "STRICT_METRIC_CHECKING")

@@ -16,18 +16,15 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins import CheckpointIO
 
-from cluster.core.checkpoints import Checkpoint, checkpoint_path, write_checkpoint
-from cluster.core.outcomes import JobStopped
-from cluster.core.run_folder import CHECKPOINT_FOLDER
-from cluster.core.table_files import files_of_model, remove_unused_table_files
-from cluster.worker.cadence import Cadence
+from cluster.checkpoints import Checkpoint, checkpoint_path, files_of_model, remove_unused_table_files, write_checkpoint
+from cluster.outcomes import JobStopped
+from cluster.run_folder import CHECKPOINT_FOLDER
 from cluster.worker.monitor import Monitor
-from cluster.worker.task import TrainingTask
+from cluster.worker.task import Cadence, TrainingTask
 from data_pipeline.storage.archives import MODEL_FILE
 from t2g.training.fit import KeepBest
 from t2g.training.module import AVERAGES_TABLE
-from t2g.training.stepping import SteppedModule
-from t2g.training.strategy import WorkerGroup
+from t2g.training.stepping import SteppedModule, WorkerGroup
 
 RUN_STATE = "run"
 """The key of Lightning's checkpoint that holds what only a run's has."""

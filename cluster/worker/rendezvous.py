@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from cluster.core.outcomes import JobFailed
-from cluster.launchers.plan import JobPlan, WorkerInfo
-from cluster.machine.network import address_towards, default_interfaces, network_advice
-from data_pipeline.core.errors import InputError
-from t2g.devices.opening import open_device
+from cluster.launch.machine import address_towards, default_interfaces, network_advice
+from cluster.launch.plan import JobPlan, WorkerInfo
+from cluster.outcomes import JobFailed
+from data_pipeline.errors import InputError
+from t2g.torch_devices import open_device
 
 
 def join_process_group(plan: JobPlan, worker: WorkerInfo, scratch: Path) -> torch.device:

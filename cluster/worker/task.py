@@ -1,18 +1,26 @@
-"""What a model family is given to train with, on one worker."""
+"""What a model family is given to train with on one worker, and when a checkpoint is due."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
+from math import isfinite
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
-from cluster.core.options import TrainOptions
-from cluster.core.run_folder import RunRecord
-from cluster.launchers.plan import Plan, WorkerInfo
+from cluster.launch.plan import Plan, WorkerInfo
+from cluster.options import JobOptions, TrainOptions
+from cluster.run_folder import RunRecord
 from data_pipeline.dataset.folder import REFIT_FOLDER, Dataset
 from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE
 from data_pipeline.storage.archives import MODEL_FILE
 from data_pipeline.storage.atomic import copy_file, make_folder
 from data_pipeline.storage.locations import absolute, location, remove
+
+DEFAULT_SECONDS = 60
+TRAINING_PER_SAVE = 100
+"""By default, training continues for at least this many times as long as the last save took."""
 
 
 class TrainingTask:
@@ -73,3 +81,41 @@ class TrainingTask:
         if self.worker.rank == 0 and not self.is_refit:
             remove(self.run / REFIT_FOLDER / MODEL_FILE)
             remove(self.run / REFIT_FOLDER)
+
+
+class Cadence:
+    """Follows `--checkpoint-every` and `--checkpoint-minutes`, and records how long saving takes."""
+
+    def __init__(self, options: JobOptions) -> None:
+        self.options = options
+        self.saved_at = perf_counter()
+        self.save_seconds = 0.0
+
+    def due(self, step: int) -> bool:
+        every = self.options.checkpoint_every
+        if every and step % every == 0:
+            return True
+        return perf_counter() - self.saved_at >= self._seconds_between_saves()
+
+    @property
+    def follows_the_clock(self) -> bool:
+        """If so, workers would not agree by themselves on when a checkpoint is due."""
+        return isfinite(self._seconds_between_saves())
+
+    def _seconds_between_saves(self) -> float:
+        if self.options.checkpoint_minutes is not None:
+            return 60 * self.options.checkpoint_minutes
+        if self.options.checkpoint_every:
+            return float("inf")
+        return max(DEFAULT_SECONDS, TRAINING_PER_SAVE * self.save_seconds)
+
+    @contextmanager
+    def saving(self, run: Path, record: RunRecord) -> Iterator[None]:
+        """Write the checkpoint of `record.step` inside this block."""
+        started = perf_counter()
+        yield
+        self.saved_at = perf_counter()
+        self.save_seconds = self.saved_at - started
+        record.checkpoint_step = record.step
+        record.checkpoint_seconds += self.save_seconds
+        record.save(run)

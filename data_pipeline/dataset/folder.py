@@ -14,13 +14,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import CacheOptions
-from data_pipeline.core.randomness import permutation
 from data_pipeline.dataset.order import TILE
-from data_pipeline.dataset.schema import ENCODER_FILE, FIRST_VALUE, SCHEMA_FILE, Schema
-from data_pipeline.dataset.split import Split, refit_splits, split_of_options
+from data_pipeline.dataset.schema import (
+    ENCODER_FILE,
+    FIRST_VALUE,
+    SCHEMA_FILE,
+    Schema,
+    Split,
+    refit_splits,
+    split_of_options,
+)
+from data_pipeline.errors import InputError
 from data_pipeline.migrations import renamed
+from data_pipeline.options import CacheOptions
+from data_pipeline.progress import InputWarning
+from data_pipeline.randomness import permutation
 from data_pipeline.storage.archives import MODEL_FILE
 from data_pipeline.storage.atomic import read_record, write_record
 from data_pipeline.storage.cache import ShardCache
@@ -37,6 +45,8 @@ SEEN_ROWS_FILE = "seen_rows.npz"
 GROUP_COLUMN = "group"
 VERIFYING_THREADS = 4
 """Each has one shard mapped."""
+WARNINGS_FILE = "warnings.json"
+WARNINGS_VERSION = 1
 
 
 class Rows(NamedTuple):
@@ -269,3 +279,13 @@ def read_mapped(path: Path, sha256: str | None = None) -> pa.Table:
         return pa.ipc.open_file(content).read_all()
     except (FileNotFoundError, pa.ArrowException) as error:
         raise InputError(f"{path} is missing or damaged: {error}") from None
+
+
+def write_warnings(folder: Path, warnings: list[InputWarning]) -> None:
+    write_record(folder / WARNINGS_FILE, "warnings", WARNINGS_VERSION, {"warnings": warnings})
+
+
+def read_warnings(folder: Path) -> list[InputWarning] | None:
+    """None if the release that prepared the data kept no record."""
+    path = folder / WARNINGS_FILE
+    return read_record(path, "warnings", WARNINGS_VERSION)["warnings"] if path.exists() else None

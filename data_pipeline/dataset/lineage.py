@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.folder import Dataset, shipped
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature, Schema
+from data_pipeline.errors import InputError
 
 FORMER_CODE = "former_code"
 """A column of such a dataset's vocabulary: the code that the former encoder gave each value."""

@@ -5,9 +5,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.randomness import uniform
 from data_pipeline.dataset.folder import Dataset, Rows
+from data_pipeline.errors import InputError
+from data_pipeline.randomness import uniform
 
 NEGATIVE = 0
 REMEMBERED_SHARDS = 64

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from data_pipeline.core.randomness import permutation
+from data_pipeline.randomness import permutation
 
 TILE = 32
 """Workers share a batch in whole tiles of this many rows, so a tile's arithmetic is the same wherever it runs."""

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from data_pipeline.core.options import ReadOptions
+from data_pipeline.dataset.drift import Profile, profiles_of
 from data_pipeline.dataset.folder import read_mapped
-from data_pipeline.dataset.profiles import Profile, profiles_of
 from data_pipeline.dataset.schema import ENCODER_FILE, Schema
 from data_pipeline.encoding.kinds.feature_kind import Coder, ReadContext
 from data_pipeline.encoding.kinds.kind_registry import kind_of, read_features
+from data_pipeline.options import ReadOptions
 from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 from data_pipeline.storage.atomic import replacing

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_pipeline.core.errors import InputError, listing
-from data_pipeline.core.selection import column_labels
+from data_pipeline.conventions import column_labels
+from data_pipeline.errors import InputError, listing
 from data_pipeline.readers.formats.arrow_cells import leaves
 from data_pipeline.readers.table import match_name
 

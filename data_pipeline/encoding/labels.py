@@ -8,13 +8,13 @@ from hashlib import blake2b
 import numpy as np
 import polars as pl
 
-from data_pipeline.core.errors import InputError, listing
-from data_pipeline.core.options import ReadOptions
-from data_pipeline.core.progress import log
-from data_pipeline.core.randomness import bits
 from data_pipeline.dataset.schema import FLAGS, MISSING_LABELS, MISSING_TEXT, Target
 from data_pipeline.encoding.values.notations import NUMBERS, Reading, read_values
 from data_pipeline.encoding.values.respelling import without_zero_fraction
+from data_pipeline.errors import InputError, listing
+from data_pipeline.options import ReadOptions
+from data_pipeline.progress import log
+from data_pipeline.randomness import bits
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
 MAX_CLASSES = 1000

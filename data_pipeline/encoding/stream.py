@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
-from data_pipeline.core.options import ReadOptions
-from data_pipeline.core.prefetch import prefetched
 from data_pipeline.dataset.drift import Drift
+from data_pipeline.dataset.prefetch import prefetched
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.labels import encode_target, labelled, report_left_out
 from data_pipeline.encoding.target_survey import Extremes
+from data_pipeline.options import ReadOptions
 from data_pipeline.readers.copying import copied, find_types
 from data_pipeline.readers.file_splits import cut_files, group_splits
 from data_pipeline.readers.formats.columnar import batches_in_memory

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from data_pipeline.core.errors import InputError, listing
-from data_pipeline.core.options import PrepareOptions
-from data_pipeline.core.progress import log
-from data_pipeline.core.warning import warn
 from data_pipeline.dataset.schema import MISSING_NUMBERS, Target, TaskKind, larger_number
 from data_pipeline.encoding.labels import MAX_CLASSES, MAX_INTEGER_CLASSES, flag_key, label_key
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
+from data_pipeline.errors import InputError, listing
+from data_pipeline.options import PrepareOptions
+from data_pipeline.progress import log, warn
 from data_pipeline.readers.record_batch import RecordBatch
 
 MAX_SPELLINGS = 4 * MAX_CLASSES

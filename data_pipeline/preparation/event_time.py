@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.schema import Feature
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
 from data_pipeline.encoding.values.notations import NUMBERS, Notation, Reading
 from data_pipeline.encoding.values.times import CLOCK, EARLIEST_YEAR, NOTATIONS, OTHER_WORDS, TIME_WORDS, YEAR, words_of
+from data_pipeline.errors import InputError
+from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.splitters import cut_moments
 from data_pipeline.readers.record_batch import RecordBatch
 

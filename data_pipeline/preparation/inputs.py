@@ -8,15 +8,15 @@ from pathlib import Path
 
 import polars as pl
 
-from data_pipeline.core.errors import listing
-from data_pipeline.core.options import PrepareOptions
-from data_pipeline.core.progress import log
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.encoding.encoder import Encoder
+from data_pipeline.errors import listing
+from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.event_time import has_time_name
 from data_pipeline.preparation.roles import Roles, assign_roles
 from data_pipeline.preparation.splitters import TEST, TRAIN, VALID
 from data_pipeline.preparation.warm_start import continued_roles, former_encoder, former_schema
+from data_pipeline.progress import log
 from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.source_file import TableVersion
 from data_pipeline.readers.sources import refuse_repeats

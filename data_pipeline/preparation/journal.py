@@ -15,10 +15,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.progress import log, progress_bar
 from data_pipeline.dataset.folder import MANIFEST_FILE, REFIT_FOLDER, SEEN_ROWS_FILE
 from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE
+from data_pipeline.errors import InputError
+from data_pipeline.progress import log, progress_bar
 from data_pipeline.storage.atomic import (
     PARTIAL,
     SCRATCH,

@@ -5,9 +5,9 @@ from collections.abc import Collection
 import numpy as np
 import pyarrow as pa
 
-from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Rows
 from data_pipeline.dataset.schema import MISSING, Schema
+from data_pipeline.progress import warn
 
 MIN_ROWS = 50
 LARGEST_ROW_NUMBER = 1e9

@@ -5,13 +5,12 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from data_pipeline.core.options import PrepareOptions
-from data_pipeline.core.randomness import uniform
-from data_pipeline.dataset.split import SplitKind
+from data_pipeline.dataset.schema import SplitKind
 from data_pipeline.encoding.labels import encode_groups
 from data_pipeline.encoding.seen_rows import row_hashes
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
 from data_pipeline.encoding.values.notations import read_times
+from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.event_time import PERIODS, TimeColumn
 from data_pipeline.preparation.splitters import (
     TEST,
@@ -23,6 +22,7 @@ from data_pipeline.preparation.splitters import (
     cut_moments,
     split_shares,
 )
+from data_pipeline.randomness import uniform
 from data_pipeline.readers.record_batch import RecordBatch
 
 BEFORE_ALL = -1e300

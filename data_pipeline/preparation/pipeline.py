@@ -6,13 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from data_pipeline.core.options import PrepareOptions
-from data_pipeline.core.progress import no_bars
-from data_pipeline.core.warning import collected_warnings
-from data_pipeline.dataset.folder import REFIT_FOLDER, is_dataset, write_manifest
-from data_pipeline.dataset.schema import Schema
-from data_pipeline.dataset.split import refit_splits
-from data_pipeline.dataset.warning_file import write_warnings
+from data_pipeline.dataset.folder import REFIT_FOLDER, is_dataset, write_manifest, write_warnings
+from data_pipeline.dataset.schema import Schema, refit_splits
+from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.inputs import Job, open_inputs
 from data_pipeline.preparation.journal import Journal, Spread, begin, in_threads, preparing_in
 from data_pipeline.preparation.splitters import TEST, TRAIN, UNUSED, VALID
@@ -23,6 +19,7 @@ from data_pipeline.preparation.steps.survey import Survey, survey_table
 from data_pipeline.preparation.user_item.events import open_log
 from data_pipeline.preparation.user_item.log_dataset import prepare_log
 from data_pipeline.preparation.warm_start import former_encoder
+from data_pipeline.progress import collected_warnings, no_bars
 from data_pipeline.readers.sources import as_sources
 from data_pipeline.storage.locations import absolute, location, remove
 

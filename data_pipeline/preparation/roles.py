@@ -9,16 +9,16 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.core.errors import InputError, suggestion
-from data_pipeline.core.options import PrepareOptions, flag
-from data_pipeline.core.warning import warn
 from data_pipeline.encoding.kinds.kind_registry import forcing_options
 from data_pipeline.encoding.labels import text_keys
 from data_pipeline.encoding.values.lists import without_missing
 from data_pipeline.encoding.values.notations import DATES, Reading
 from data_pipeline.encoding.values.respelling import without_zero_fraction
 from data_pipeline.encoding.values.times import EARLIEST_YEAR
+from data_pipeline.errors import InputError, suggestion
+from data_pipeline.options import PrepareOptions, flag
 from data_pipeline.preparation.event_time import PERIODS, has_time_name
+from data_pipeline.progress import warn
 from data_pipeline.readers.formats.arrow_cells import as_cells, leaves
 from data_pipeline.readers.table import CRITEO_COLUMNS, Table, match_name
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from data_pipeline.core.randomness import permute
 from data_pipeline.dataset.folder import GROUP_COLUMN, SPLITS, Rows, Shard, as_array
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.preparation.splitters import TEST
+from data_pipeline.randomness import permute
 from data_pipeline.storage.atomic import replacing
 from data_pipeline.storage.cache import checksum
 from data_pipeline.storage.spills import ByteRange, SpillWriter, read_spilled

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from data_pipeline.core.options import PrepareOptions
-from data_pipeline.core.randomness import bits, permute
+from data_pipeline.options import PrepareOptions
+from data_pipeline.randomness import bits, permute
 
 TRAIN = 0
 VALID = 1

@@ -12,10 +12,6 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from data_pipeline.core.errors import InputError, listing
-from data_pipeline.core.options import PrepareOptions, flag
-from data_pipeline.core.progress import log
-from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import shipped
 from data_pipeline.dataset.lineage import FORMER_CODE
 from data_pipeline.dataset.schema import CALENDAR_FORMS, MISSING, RARE, SCHEMA_FILE, Feature, Schema, Target
@@ -25,8 +21,11 @@ from data_pipeline.encoding.kinds.kind_registry import kind_of
 from data_pipeline.encoding.labels import MAX_CLASSES, class_indices, label_key
 from data_pipeline.encoding.values.binning import fit_scale
 from data_pipeline.encoding.values.times import CLOCK
+from data_pipeline.errors import InputError, listing
+from data_pipeline.options import PrepareOptions, flag
 from data_pipeline.preparation.counting import ValueCounter
 from data_pipeline.preparation.roles import Roles, assign_roles, matching_columns
+from data_pipeline.progress import log, warn
 from data_pipeline.readers.table import Table, match_name
 from data_pipeline.storage.locations import location
 from data_pipeline.storage.spills import ByteRange

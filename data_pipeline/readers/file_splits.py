@@ -10,8 +10,7 @@ from data_pipeline.readers.formats.columnar import count_row_groups, count_rows
 from data_pipeline.readers.source_file import COMPRESSIONS, OF_LINES, FileRange, SourceFile
 from data_pipeline.readers.table import FileSplit, OpenFile
 from data_pipeline.readers.text import NEWLINE, count_byte
-from data_pipeline.storage.locations import is_url, read_range
-from data_pipeline.storage.requests import ask_each
+from data_pipeline.storage.locations import ask_each, is_url, read_range
 
 LONGEST_LINE = 1 << 20
 """A boundary moves forward to the next line break. It is left out where none comes within this many bytes."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from data_pipeline.core.errors import InputError
+from data_pipeline.errors import InputError
 from data_pipeline.readers.layout import Layout
 from data_pipeline.readers.record_batch import CellWarning, CellWarnings
 

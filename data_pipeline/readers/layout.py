@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.schema import MISSING_NUMBERS
+from data_pipeline.errors import InputError
+from data_pipeline.options import ReadOptions
 
 SAMPLE_ROWS = 200
 LONGEST_ROW = 1 << 25

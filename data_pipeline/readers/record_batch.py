@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.core.warning import warn
+from data_pipeline.progress import warn
 from data_pipeline.readers.source_file import OF_LINES, SourceFile
 
 SAMPLED_ROWS = 2048

@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from data_pipeline.core.kernel_cache import cached_kernel
+from data_pipeline.kernel_cache import cached_kernel
 
 MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], dtype=np.uint64)
 """For each size, the mask that keeps so many bytes of a word."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from data_pipeline.core.errors import InputError, damage
+from data_pipeline.errors import InputError, damage
 from data_pipeline.storage.locations import open_bytes, read_range
 
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from data_pipeline.core.errors import InputError, damage, listing
-from data_pipeline.core.progress import log
 from data_pipeline.dataset.schema import ENCODER_FILE
+from data_pipeline.errors import InputError, damage, listing
+from data_pipeline.progress import log
 from data_pipeline.readers.formats.lake_tables import (
     DELTA_LOG_FOLDER,
     ICEBERG_METADATA_FILE,
@@ -23,8 +23,16 @@ from data_pipeline.readers.formats.lake_tables import (
 )
 from data_pipeline.readers.source_file import COMPRESSIONS, SIGNATURES, SourceFile, kind_of_file, read_first_bytes
 from data_pipeline.storage.atomic import SCRATCH
-from data_pipeline.storage.locations import all_below, expand, is_url, literal_folder, location, names_in, read_range
-from data_pipeline.storage.requests import ask_each
+from data_pipeline.storage.locations import (
+    all_below,
+    ask_each,
+    expand,
+    is_url,
+    literal_folder,
+    location,
+    names_in,
+    read_range,
+)
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc"}
 TABLE_SUFFIXES |= {".jsonl", ".ndjson", *COMPRESSIONS}

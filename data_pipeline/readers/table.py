@@ -13,10 +13,9 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.core.errors import InputError, listing, suggestion, unreadable
-from data_pipeline.core.options import ReadOptions
-from data_pipeline.core.progress import log, progress_bar
-from data_pipeline.core.warning import warn
+from data_pipeline.errors import InputError, listing, suggestion, unreadable
+from data_pipeline.options import ReadOptions
+from data_pipeline.progress import log, progress_bar, warn
 from data_pipeline.readers.formats.columnar import OPENERS, ColumnarReader
 from data_pipeline.readers.formats.file_reader import FileReader
 from data_pipeline.readers.formats.json_lines import JsonLinesReader
@@ -26,7 +25,7 @@ from data_pipeline.readers.record_batch import Block, CellWarnings, RecordBatch
 from data_pipeline.readers.source_file import FileRange, SourceFile, TableVersion
 from data_pipeline.readers.sources import find_files
 from data_pipeline.readers.text import DelimitedReader
-from data_pipeline.storage.requests import ask_each
+from data_pipeline.storage.locations import ask_each
 
 READERS: dict[str, type[FileReader]] = {
     "text": DelimitedReader,

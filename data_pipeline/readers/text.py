@@ -18,8 +18,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_pipeline.core.errors import InputError, damage
-from data_pipeline.core.prefetch import prefetched
+from data_pipeline.dataset.prefetch import prefetched
+from data_pipeline.errors import InputError, damage
 from data_pipeline.readers.formats.file_reader import BYTES_OF_A_CELL, FileReader
 from data_pipeline.readers.irregular_rows import IrregularRows
 from data_pipeline.readers.layout import LONGEST_ROW, Expected, Layout, as_csv, find_layout

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.csv as pcsv
 import pyarrow.parquet as pq
 
-from data_pipeline.core.errors import InputError
+from data_pipeline.errors import InputError
 from data_pipeline.readers.source_file import COMPRESSIONS
 from data_pipeline.storage.atomic import new_file, replacing
 from data_pipeline.storage.formulas import guarded

@@ -1,18 +1,26 @@
-"""A trained model as one NumPy archive of arrays and options, which loads without running pickled code."""
+"""A trained model's files: one NumPy archive that loads without pickle, and the files of a sharded table."""
 
 import json
+import re
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 from zipfile import BadZipFile
 
 import numpy as np
 
-from data_pipeline.core.errors import InputError, newer_format
+from data_pipeline.errors import InputError, newer_format
 from data_pipeline.storage.atomic import replacing
 
 MODEL_FILE = "model.npz"
+TABLE_FOLDER = "table"
+SUFFIX = ".f32"
+TABLE_FILE = re.compile(rf"[0-9]{{4,}}-[0-9a-f]+\{SUFFIX}")
+STORED_TABLE = "stored_table"
+"""The key of that record among a model's options."""
+READ_BYTES = 1 << 24
 
 
 class Misfit(ValueError):
@@ -57,3 +65,26 @@ def read_archive(path: Path, version: int) -> Iterator[tuple[dict[str, Any], dic
         yield options, arrays
     except Misfit as error:
         raise InputError(f"{path} belongs to another run: {error}") from None
+
+
+class TableFile(TypedDict):
+    """A record's entry for one worker's file."""
+
+    file: str
+    """Its path within the run folder."""
+    bytes: int
+    crc32: int
+
+
+def verify_file(path: Path, entry: TableFile) -> str | None:
+    """What is wrong with a file, if anything is."""
+    checksum = 0
+    size = 0
+    try:
+        with path.open("rb") as file:
+            while content := file.read(READ_BYTES):
+                checksum = zlib.crc32(content, checksum)
+                size += len(content)
+    except FileNotFoundError:
+        return "is missing"
+    return None if (size, checksum) == (entry["bytes"], entry["crc32"]) else "is cut off or changed"

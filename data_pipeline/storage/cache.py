@@ -11,8 +11,8 @@ from tempfile import gettempdir
 
 from filelock import FileLock
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import CacheOptions
+from data_pipeline.errors import InputError
+from data_pipeline.options import CacheOptions
 from data_pipeline.storage.atomic import replacing
 from data_pipeline.storage.locations import download
 

@@ -1,16 +1,23 @@
-"""A place that the user names: a local path or an s3:// URL, both behind the interface of `Path`."""
+"""Local paths and S3 URLs, and small requests about many files at once."""
 
 import glob
 import re
 import shutil
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from data_pipeline.core.errors import InputError
+from data_pipeline.errors import InputError
 from data_pipeline.storage.fence import refuse_if_fenced
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+PARALLEL_REQUESTS = 32
 
 
 def is_url(place: object) -> bool:
@@ -114,3 +121,15 @@ def remove(path: Any) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+def ask_each(question: Callable[[Item], Answer], items: Iterable[Item], place: object) -> list[Answer]:
+    """The answers in order, or the first error in that order. place: where the files are. A disk needs no threads."""
+    if not is_url(place):
+        return list(map(question, items))
+    pool = ThreadPoolExecutor(PARALLEL_REQUESTS, "t2g-request")
+    try:
+        answers = [pool.submit(copy_context().run, question, item) for item in items]
+        return [answer.result() for answer in answers]
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.progress import log
+from data_pipeline.errors import InputError
+from data_pipeline.progress import log
 from data_pipeline.storage.fence import LeaseLost, put_up_fence, refuse_if_fenced, take_down_fence
 from data_pipeline.storage.locations import is_url, names_in
 

@@ -10,7 +10,7 @@ from botocore.exceptions import BotoCoreError, NoCredentialsError, PartialCreden
 from botocore.session import Session
 from upath import UPath
 
-from data_pipeline.core.errors import InputError
+from data_pipeline.errors import InputError
 
 ATTEMPTS = 9
 """Of each request. With botocore's growing pauses, these outlast a fault of about half a minute."""

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from data_pipeline.dataset.schema import MISSING, RARE
-from fhim.dataset.model import Model
+from fhim.dataset.stored_model import Model
 
 
 class Scorer(nn.Module):

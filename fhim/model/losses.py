@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_pipeline.core.errors import InputError
+from data_pipeline.errors import InputError
 
 CORNER = 0.5
 """The hinge is rounded over this width of margins, so it lies within half of that of equation 3.3."""

@@ -1,10 +1,13 @@
 """Minimise equation 4.5 at a fixed rank: proximal gradient steps, on a working set of groups."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from fhim.model.fit import Fit
 from fhim.model.penalty import EXCLUDED, group_penalty
@@ -189,3 +192,16 @@ def _descend_within(
     start = replace(fit, weights=fit.weights[copies])
     found, taken = descend(smaller, start, np.where(active, thresholds, EXCLUDED)[chosen], limits)
     return found.placed(copies, len(fit.weights)), taken
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def own_threads() -> Iterator[int]:
+    """Hold BLAS to one thread, and yield the number that it would have used."""
+    threads = max((library["num_threads"] for library in _blas().info()), default=1)
+    with _blas().limit(limits=1):
+        yield threads

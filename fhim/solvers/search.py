@@ -12,10 +12,18 @@ from fhim.model.losses import LOSSES
 from fhim.model.penalty import EXCLUDED
 from fhim.model.problem import Labelled, Problem
 from fhim.options import SolverOptions
-from fhim.solvers.greedy import NoiseLevel, Penalties, grow, reweight, reweightings
+from fhim.solvers.greedy import (
+    NoiseLevel,
+    Penalties,
+    chance_errors,
+    grow,
+    log_choices,
+    refit_on_support,
+    reweight,
+    reweightings,
+)
 from fhim.solvers.proximal import Limits, solve
 from fhim.solvers.starts import Start, scan, start_among
-from fhim.solvers.support import chance_errors, log_choices, refit_on_support
 
 POINTS = 16
 """The most penalties on one path."""
@@ -163,7 +171,7 @@ class Search:
         return min(near, key=lambda each: (np.count_nonzero(each.fit.factors), each.loss))
 
     def _on_fixed_groups(self, tried: list[Candidate], best_linear: Candidate) -> Candidate:
-        """Judge the path's factors again, with the folds held to their groups. See `fhim.solvers.support`."""
+        """Judge the path's factors again, with the folds held to their groups. See `fhim.solvers.greedy`."""
 
         def refits(candidate: Candidate) -> list[Fit]:
             settings = (candidate.fit, candidate.penalties, self.options, candidate.reweighted)

@@ -11,17 +11,13 @@ from threadpoolctl import threadpool_limits
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema
 from t2g.crosses import Cross, code_starts
-from t2g.discovery.additive import AdditiveModel, NodeEffect, Term
-from t2g.discovery.cells import cell_keys, code_counts, common_cells
+from t2g.discovery.additive import AdditiveModel, Fit, NodeEffect, Term
 from t2g.discovery.findings import Effects, Factors, Findings
-from t2g.discovery.newton import Fit
-from t2g.discovery.pairs import PairScan, Product
-from t2g.discovery.sample import Levels, Sample
+from t2g.discovery.products import PairScan, Product, hidden_triples
+from t2g.discovery.sample import Levels, Sample, cell_keys, code_counts, common_cells, named_views
 from t2g.discovery.search import Candidate, CrossSearch
-from t2g.discovery.triples import hidden_triples
-from t2g.discovery.views import named_views
-from t2g.models import with_task
-from t2g.nn.rules import has_many_values
+from t2g.model.building import with_task
+from t2g.model.layers import has_many_values
 from t2g.options import ModelOptions
 from t2g.tasks import Regression, task_of
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.core.randomness import uniform
+from data_pipeline.randomness import uniform
 from data_pipeline.storage.archives import read_archive, write_archive
 from t2g.crosses import Cross, crosses_as_arrays, take_crosses
-from t2g.nn.network import Network
+from t2g.model.network import Network
 
 VERSION = 1
 DISCOVERY_FILE = "discovery.npz"

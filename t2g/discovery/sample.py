@@ -1,13 +1,16 @@
-"""The training rows that discovery reads, in two parts: one to fit on, and one to score on."""
+"""The sample of rows that discovery works on, the views of its columns, and the cells that those form."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
 
-from data_pipeline.core.randomness import bits
 from data_pipeline.dataset.folder import Dataset, Rows
-from data_pipeline.dataset.schema import MISSING, Schema
+from data_pipeline.dataset.schema import DAY, FIRST_VALUE, LIMIT, MISSING, Schema
+from data_pipeline.errors import InputError, listing
+from data_pipeline.randomness import bits
+from t2g.crosses import MAX_KEYS, View, key_count, keys_of_cells
 
 MAX_ROWS = 500_000
 MIN_ROWS = 4096
@@ -18,6 +21,19 @@ MAX_OUTPUTS = 10
 MIN_SCANNED_ROWS = 100
 FITTED_SHARE = 0.6
 VALIDATION_ROWS = 20_000
+HOUR = 3600
+SPANS = {"calendar_day": DAY, "calendar_week": 7 * DAY, "four_hours": 4 * HOUR, "calendar_hour": HOUR}
+"""In seconds. None of these comes again."""
+TIME_OF_DAY = 600
+NUMBER_BINS = {"coarse": 1.5, "fine": 8.0}
+"""Bins in each deviation of a number."""
+FEW_CODES = 12
+"""A number with no more codes than this needs no bins."""
+MAX_VIEWS = 3
+COUNTED_ROWS = 4_000_000
+"""Of a larger table, the first shards are counted. They are a random sample."""
+MIN_COUNT = 2
+MAX_CELLS = 500_000
 
 
 @dataclass(frozen=True)
@@ -101,3 +117,107 @@ def _times(dataset: Dataset, training: Rows) -> np.ndarray | None:
         if feature.column == dataset.split["column"] and (is_by_time or feature.is_trend):
             return training.numbers[:, place]
     return training.row if is_by_time else None
+
+
+def views_of(schema: Schema, place: int, recurring_only: bool = False) -> list[View]:
+    """Those of one feature. The first is the one that its plain name stands for."""
+    feature = schema.features[place]
+    by_code = View(feature.name, place, feature.codes)
+    if feature.form == "time":
+        return list(_time_views(schema, place, recurring_only)) or [by_code]
+    if not feature.has_number or feature.codes <= FEW_CODES:
+        return [by_code]
+    binned = [
+        View(f"{feature.name}:{name}", place, int(2 * LIMIT * bins) + 3, bins) for name, bins in NUMBER_BINS.items()
+    ]
+    return [by_code, *binned]
+
+
+def _time_views(schema: Schema, place: int, recurring_only: bool) -> Iterator[View]:
+    feature = schema.features[place]
+    scale = feature.scale
+    if scale is None or scale.heavy:  # far outliers have bent the number, so its bins are not days
+        return
+    seconds_per_unit = scale.deviation * scale.width
+    # The number is a float32, so a moment on the very edge of a bin is moved inside by more than its rounding.
+    origin = scale.restore(0) + seconds_per_unit * 2.0**-21
+    has_hours = any(other.column == feature.column and other.form == "hour" for other in schema.features)
+
+    def view(name: str, seconds: int, bins: int) -> View:
+        return View(f"{feature.name}:{name}", place, bins + 1, seconds_per_unit / seconds, origin / seconds)
+
+    for name, seconds in SPANS.items():
+        if not recurring_only and (has_hours or seconds >= DAY):
+            yield view(name, seconds, int(2 * LIMIT * seconds_per_unit / seconds) + 2)
+    if has_hours:
+        yield view("time_of_day", TIME_OF_DAY, DAY // TIME_OF_DAY)
+
+
+def named_views(schema: Schema, text: str) -> tuple[View, ...]:
+    """The views of `--cross A:B`. A name may itself hold a colon, as date:hour does, and the longest names win."""
+    known: dict[str, View] = {}
+    for place, feature in enumerate(schema.features):
+        own = views_of(schema, place)
+        known |= {view.name: view for view in own} | {feature.name: own[0]}
+    views = _split(text.split(":"), known)
+    if views is None:
+        columns = listing(schema.columns)
+        raise InputError(f"--cross {text} names a column that the model does not have. Its columns are {columns}.")
+    if not 2 <= len(set(views)) == len(views) <= MAX_VIEWS:
+        raise InputError(f"--cross takes two or three different columns, as in A:B, not {text!r}.")
+    for view in views:
+        if schema.features[view.feature].length:
+            raise InputError(f"--cross {text}: {view.name!r} is a list or text, which has no one value to cross.")
+    if key_count(views) > MAX_KEYS:
+        raise InputError(f"--cross {text} has too many possible cells. Lower --max-vocabulary, or cross two columns.")
+    return tuple(sorted(views, key=view_order))
+
+
+def view_order(view: View) -> tuple[int, str]:
+    return view.feature, view.name
+
+
+def _split(words: Sequence[str], known: dict[str, View]) -> list[View] | None:
+    if not words:
+        return []
+    for count in range(len(words), 0, -1):
+        view = _find(":".join(words[:count]), known)
+        rest = _split(words[count:], known) if view else None
+        if view and rest is not None:
+            return [view, *rest]
+    return None
+
+
+def _find(name: str, known: dict[str, View]) -> View | None:
+    """In any letter case, if only one view has that name."""
+    alike = {view for other, view in known.items() if other.casefold() == name.strip().casefold()}
+    return known.get(name) or (alike.pop() if len(alike) == 1 else None)
+
+
+def cell_keys(schema: Schema, views: Sequence[View], rows: Rows) -> np.ndarray:
+    """(rows,) int64."""
+    return keys_of_cells(schema, views, rows.codes, rows.numbers)
+
+
+def common_cells(dataset: Dataset, crosses: Sequence[Sequence[View]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each cross, its cells' keys in ascending order, and how many training rows each one has."""
+    for views in crosses:
+        keys = np.concatenate([cell_keys(dataset.schema, views, rows) for rows in _counted_shards(dataset)])
+        cells, counts = np.unique(keys, return_counts=True)
+        common = np.flatnonzero(counts >= MIN_COUNT)
+        kept = np.sort(common[np.argsort(-counts[common], kind="stable")[:MAX_CELLS]])
+        yield cells[kept], (counts[kept] * dataset.rows["train"] / len(keys)).astype(np.float32)
+
+
+def code_counts(cell_counts: Sequence[np.ndarray]) -> np.ndarray:
+    """From each cross's counts, what `Dataset.code_counts` is for the features."""
+    padded = [np.pad(counts, (FIRST_VALUE, 0), constant_values=np.inf) for counts in cell_counts]
+    return np.concatenate([np.empty(0), *padded]).astype(np.float32)
+
+
+def _counted_shards(dataset: Dataset) -> Iterator[Rows]:
+    counted = 0
+    for index, shard in enumerate(dataset.shards["train"]):
+        if counted < COUNTED_ROWS:
+            yield dataset.map("train", index)
+        counted += shard.rows

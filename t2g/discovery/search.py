@@ -11,12 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from t2g.crosses import MAX_KEYS, View, key_count
-from t2g.discovery.additive import NodeEffect
-from t2g.discovery.cells import cell_keys
-from t2g.discovery.newton import Fit
-from t2g.discovery.pairs import ScannedPairs
-from t2g.discovery.sample import Levels, Sample
-from t2g.discovery.views import MAX_VIEWS, view_order, views_of
+from t2g.discovery.additive import Fit, NodeEffect
+from t2g.discovery.products import ScannedPairs
+from t2g.discovery.sample import MAX_VIEWS, Levels, Sample, cell_keys, view_order, views_of
 
 Candidate = tuple[View, ...]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from data_pipeline.core.options import SeedOptions, option
+from data_pipeline.options import SeedOptions, option
 
 ITEM_MODELS = ("fism", "nais")
 

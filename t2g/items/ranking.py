@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from data_pipeline.dataset.item_lists import UNKNOWN, Lists
-from data_pipeline.loading.user_loader import Users
-from t2g.items.network import DIRECT_GAIN, ItemNetwork, Targets
-from t2g.metrics import LOSS, compute_metrics
+from data_pipeline.dataset.catalogue import UNKNOWN, Lists
+from data_pipeline.dataset.loader import Users
+from t2g.items.item_network import DIRECT_GAIN, ItemNetwork, Targets
+from t2g.metrics.definitions import LOSS, compute_metrics
 
 CUTOFF = 10
 TARGETS_AT_ONCE = 4096
@@ -131,7 +131,7 @@ class Ranker:
 
 
 class RankScores(Metric):
-    """The totals from which `t2g.metrics` computes HR@10 and NDCG@10.
+    """The totals from which `t2g.metrics.definitions` computes HR@10 and NDCG@10.
 
     `loss` is the mean logarithm of the rank, which picks the best model with less noise.
     """

@@ -1,6 +1,6 @@
 """The reference step under Lightning's automatic optimisation, which clipping, accumulation and own optimisers need."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -8,10 +8,10 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from data_pipeline.loading.loader import Batch
-from t2g.backends.reference import TorchBackend
-from t2g.nn.sparse import RowGradients
-from t2g.optimization.averaging import averaging_weight
+from data_pipeline.dataset.loader import Batch
+from t2g.embeddings.row_optimizers import RowGradients
+from t2g.kernels.reference import TorchBackend
+from t2g.learner import averaging_weight
 
 OPTIMISATION_HOOKS = (
     "configure_optimizers",
@@ -60,7 +60,7 @@ class AutomaticSteps:
         self.rows += batch.size
         loss = results["loss"]
         for weights, earlier in zip(self.weights, accumulated, strict=True):
-            loss = loss + ((weights - weights.detach()) * weights.grad).sum()
+            loss = loss + ((weights - weights.detach()) * cast(Tensor, weights.grad)).sum()
             weights.grad = earlier
         self.learner.decay_rates(self.learner.dense_optimizer)
         return results | {"loss": loss}

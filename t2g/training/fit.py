@@ -11,13 +11,12 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from data_pipeline.core.warning import warn
-from t2g.judging.scores import validation_scores
-from t2g.metrics import LOSS, merit
-from t2g.training.datamodule import StepDataModule
+from data_pipeline.progress import warn
+from t2g.metrics.definitions import LOSS, merit
+from t2g.metrics.scores import validation_scores
+from t2g.training.feeding import StepDataModule
 from t2g.training.schedule import Schedule
-from t2g.training.stepping import SteppedModule
-from t2g.training.strategy import WorkerStrategy
+from t2g.training.stepping import SteppedModule, WorkerStrategy
 
 MIN_STEPS = 200
 """The loss often stands still for a while before an interaction is found, so no run stops sooner."""

@@ -9,27 +9,26 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import PrepareOptions
-from data_pipeline.core.progress import no_bars
+from data_pipeline.dataset.datamodule import TableDataModule
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.lineage import lineages
-from data_pipeline.dataset.split import Split
+from data_pipeline.dataset.schema import Split
 from data_pipeline.encoding.encoder import Encoder
-from data_pipeline.loading.datamodule import TableDataModule
+from data_pipeline.errors import InputError
+from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.pipeline import prepare
-from t2g.devices.opening import local_device
-from t2g.judging.scores import Scores, plain_scores
-from t2g.metrics import LOSS, require_metric
-from t2g.nn.network import Network
+from data_pipeline.progress import no_bars
+from t2g.metrics.definitions import LOSS, require_metric
+from t2g.metrics.scores import Scores, plain_scores
+from t2g.model.network import Network, score_rows
 from t2g.options import ModelOptions
-from t2g.scoring import score_rows
-from t2g.training.base_rate import needed_shrinkage
-from t2g.training.datamodule import StepDataModule
+from t2g.torch_devices import local_device
+from t2g.training.calibration import needed_shrinkage
+from t2g.training.feeding import StepDataModule
 from t2g.training.fit import KeepBest, fit
 from t2g.training.module import Table2GraphModule
 from t2g.training.schedule import Schedule
-from t2g.training.strategy import WorkerGroup, WorkerStrategy
+from t2g.training.stepping import WorkerGroup, WorkerStrategy
 from t2g.training.warm_start import WarmStart, refit_options
 
 MIN_TO_SPLIT = 100

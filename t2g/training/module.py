@@ -11,38 +11,36 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from data_pipeline.core.errors import InputError
+from data_pipeline.dataset.datamodule import TableDataModule, global_seed
 from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.loader import Batch, Batches
 from data_pipeline.dataset.negative_sample import with_sampled_negatives
 from data_pipeline.dataset.order import TILE
 from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE, Schema
-from data_pipeline.loading.datamodule import TableDataModule, global_seed
-from data_pipeline.loading.loader import Batch, Batches
+from data_pipeline.errors import InputError
+from data_pipeline.storage.archives import TABLE_FOLDER
 from data_pipeline.storage.atomic import copy_file
-from data_pipeline.storage.table_files import TABLE_FOLDER
-from t2g.backends.backend import StepBackend
-from t2g.backends.choice import choose_backend
-from t2g.backends.reference import TorchBackend
 from t2g.discovery.discover import discover
 from t2g.discovery.findings import DISCOVERY_FILE, Findings
-from t2g.distributed.residents import common_rows
-from t2g.distributed.sharded import ShardedStore
-from t2g.distributed.store import EmbeddingStore, LocalStore
-from t2g.judging.scores import Scores
-from t2g.models import build_network, network_class
-from t2g.nn.network import Network
-from t2g.nn.rules import TABLE
-from t2g.optimization.regression_loss import with_regression_loss
-from t2g.optimization.table_learner import TableLearner
+from t2g.embeddings.placement import common_rows
+from t2g.embeddings.sharded import ShardedStore
+from t2g.embeddings.store import EmbeddingStore, LocalStore
+from t2g.kernels.backend import StepBackend
+from t2g.kernels.backend_choice import choose_backend
+from t2g.kernels.reference import TorchBackend
+from t2g.learner import TableLearner
+from t2g.loss_options import with_regression_loss
+from t2g.metrics.scores import Scores
+from t2g.model.building import build_network, network_class
+from t2g.model.layers import TABLE
+from t2g.model.network import Network
+from t2g.model_file import save_network
 from t2g.options import ModelOptions
 from t2g.own_models import naming
 from t2g.training.automatic import AutomaticSteps, automatic_reason
-from t2g.training.blending import blending_rows, choose_share
-from t2g.training.recalibration import calibration_rows, recalibrate
-from t2g.training.stepping import SteppedModule
-from t2g.training.strategy import WorkerStrategy
+from t2g.training.calibration import blending_rows, calibration_rows, choose_share, recalibrate
+from t2g.training.stepping import SteppedModule, WorkerStrategy
 from t2g.training.warm_start import WarmStart
-from t2g.weights import save_network
 
 NETWORKS_TABLE = f"network.{TABLE}"
 AVERAGES_TABLE = f"average.{TABLE}"
@@ -93,7 +91,8 @@ class Table2GraphModule(SteppedModule):
         self._table_state: dict[int, dict[str, Tensor]] | None = None
         """Adagrad's, from a warm start or a checkpoint, until there is an optimiser to take it."""
         options = options or ModelOptions()
-        self.options = replace(options, **{"seed": options.seed or global_seed()} | settings)
+        settings.setdefault("seed", options.seed or global_seed())
+        self.options = replace(options, **settings)
         # A checkpoint's settings never import a class by themselves.
         is_imported = self.options.model.partition(":")[0] in sys.modules
         self._named = [self.options.model if is_imported else options.model]

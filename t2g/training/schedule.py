@@ -5,10 +5,10 @@ from typing import Self
 
 import numpy as np
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import Options, option
 from data_pipeline.dataset.order import LARGEST_BATCH, TILE, VALIDATION_ROWS, default_batch_size
-from t2g.metrics import LOSS, METRICS
+from data_pipeline.errors import InputError
+from data_pipeline.options import Options, option
+from t2g.metrics.definitions import LOSS, METRICS
 
 MAX_VALIDATIONS = 40
 EARLIEST_VALIDATION = 16

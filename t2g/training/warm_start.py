@@ -10,19 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.lineage import Lineage
-from data_pipeline.dataset.schema import RARE
-from data_pipeline.dataset.split import Split
-from t2g.discovery.continuation import continued_findings, inherited_codes
+from data_pipeline.dataset.schema import RARE, Split
+from data_pipeline.errors import InputError
 from t2g.discovery.findings import Findings
-from t2g.distributed.mapped import MappedTable
-from t2g.distributed.store import EmbeddingStore, ReadRows
-from t2g.nn.layers import Linear
-from t2g.nn.network import Network
-from t2g.nn.rules import TABLE
-from t2g.nn.sparse import PRIOR_SQUARES
+from t2g.discovery.warm_findings import continued_findings, inherited_codes
+from t2g.embeddings.on_disk import MappedTable
+from t2g.embeddings.row_optimizers import PRIOR_SQUARES
+from t2g.embeddings.store import EmbeddingStore, ReadRows
+from t2g.model.layers import TABLE, Linear
+from t2g.model.network import Network
 from t2g.options import RETRAINING_SLOWDOWN, ModelOptions
 
 RANDOM_REFIT_SLOWDOWN = 100

@@ -3,11 +3,11 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from cluster.core.outcomes import JobStopped, Outcome, outcome_of
-from cluster.families.training import train_worker
-from cluster.launchers.local import Launcher
-from cluster.launchers.plan import Plan, WorkerInfo
-from cluster.machine.network import ON_LOOPBACK
+from cluster.families.train_worker import train_worker
+from cluster.launch.launcher import Launcher
+from cluster.launch.machine import ON_LOOPBACK
+from cluster.launch.plan import Plan, WorkerInfo
+from cluster.outcomes import JobStopped, Outcome, outcome_of
 
 
 def _train_here(plan):

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from data_pipeline.dataset.schema import Feature, Scale, Schema, Target
-from t2g.backends.self_check import StandIn
+from t2g.kernels.self_check import StandIn
 from t2g.options import LARGE_ROWS, ModelOptions
 
 HAS_GPU = torch.cuda.is_available()

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from data_pipeline.loading.device_loader import DeviceLoader
-from data_pipeline.loading.loader import BatchLoader, StepLoader
-from t2g.training.datamodule import split_steps
+from data_pipeline.dataset.device_loader import DeviceLoader
+from data_pipeline.dataset.loader import BatchLoader, StepLoader
+from t2g.training.feeding import split_steps
 from tests.kernels.problems import DEVICE
 
 

@@ -6,9 +6,9 @@ import torch
 from lightning.pytorch import Trainer
 
 from data_pipeline import TableDataModule
-from data_pipeline.core.randomness import stream, uniform
+from data_pipeline.randomness import stream, uniform
 from t2g import ModelOptions, Table2GraphModule
-from t2g.numerics.draws import signed, uniform_on
+from t2g.numerics import signed, uniform_on
 from tests.kernels.problems import Waits, gpu
 from tests.runs import training_state
 

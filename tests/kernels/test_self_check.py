@@ -7,10 +7,9 @@ from lightning.pytorch import Trainer
 
 from data_pipeline import TableDataModule
 from t2g import ModelOptions, Table2GraphModule
-from t2g.backends.diagnosis import diagnose
-from t2g.backends.reference import TorchBackend
-from t2g.backends.self_check import check_backend
-from t2g.backends.triton.backend import TritonBackend
+from t2g.kernels.gpu.replayed_step import TritonBackend
+from t2g.kernels.reference import TorchBackend
+from t2g.kernels.self_check import check_backend, diagnose
 from tests.kernels.problems import DEVICE, gpu, problem
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.pytorch.utilities.warnings.PossibleUserWarning")

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from data_pipeline.dataset.schema import MISSING
-from t2g.backends.reference import TorchBackend
-from t2g.backends.self_check import TOLERANCE
-from t2g.backends.triton.backend import TritonBackend
+from t2g.kernels.gpu.replayed_step import TritonBackend
+from t2g.kernels.reference import TorchBackend
+from t2g.kernels.self_check import TOLERANCE
 from tests.kernels.problems import HAS_GPU, Waits, assert_close, gpu, problem
 
 CRITEO = {"numbers": 13, "categories": 26, "rows": 4096}

@@ -7,7 +7,7 @@ import subprocess
 from contextlib import contextmanager
 from functools import cache
 
-from cluster.launchers.fork_server import end_idle_server
+from cluster.launch.fork_server import end_idle_server
 
 CLONE_NEWNET, CLONE_NEWNS = 0x40000000, 0x20000
 libc = ctypes.CDLL(None)

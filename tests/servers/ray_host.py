@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from cluster.launchers.ray.connection import OBJECT_STORE_BYTES, private_environment
+from cluster.launch.ray.connection import OBJECT_STORE_BYTES, private_environment
 from tests.processes import wait_until
 from tests.resumption import started
 from tests.servers.ray_nodes import NORMAL_PRIORITY

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import psutil
 
-from cluster.launchers.ray.connection import private_environment
+from cluster.launch.ray.connection import private_environment
 from tests.servers.network import CLONE_NEWNS, libc
 
 NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from data_pipeline.loading.loader import BatchLoader
-from t2g.backends.gradients import accumulate_gradients
+from data_pipeline.dataset.loader import BatchLoader
 from t2g.graph import FactorizedGraph, log_adjacency
-from t2g.models import build_network
+from t2g.kernels.reference import accumulate_gradients
+from t2g.learner import TrainingLoss
+from t2g.model.building import build_network
 from t2g.objective import sparsity_loss
-from t2g.optimization.weighting import TrainingLoss
 from t2g.options import ModelOptions
 from t2g.reward import (
     SAMPLED_LOSS_WEIGHT,

@@ -7,11 +7,11 @@ import torch
 from scipy.special import expit
 from sklearn import metrics
 
-from data_pipeline.core.randomness import bits
 from data_pipeline.dataset.schema import Target
-from t2g.judging.group_auc import GroupAuc
-from t2g.judging.scores import Scores, plain_scores
-from t2g.metrics import METRICS, Metric, merit, metric_names
+from data_pipeline.randomness import bits
+from t2g.metrics.definitions import METRICS, Metric, merit, metric_names
+from t2g.metrics.group_auc import GroupAuc
+from t2g.metrics.scores import Scores, plain_scores
 from t2g.tasks import LogRegression
 
 BINARY = Target("y", "binary", ("0", "1"))
@@ -131,7 +131,7 @@ def test_weighted_regression_scores_agree_with_scikit_learn(target):
 
 @pytest.mark.parametrize("most_cells", [50, 400])
 def test_group_auc_is_the_same_when_its_rows_outgrow_memory(monkeypatch, most_cells):
-    monkeypatch.setattr("t2g.judging.group_auc.MAX_CELLS", most_cells)
+    monkeypatch.setattr("t2g.metrics.group_auc.MAX_CELLS", most_cells)
     logits, labels, weights, groups = click_rows(3000, seed=most_cells)
     with closing(GroupAuc()) as totals:
         for rows in np.array_split(np.arange(3000), 30):

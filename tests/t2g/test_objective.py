@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from data_pipeline.dataset.order import TILE
-from t2g.backends.fused.backend import FusedBackend
-from t2g.backends.reference import TorchBackend
-from t2g.backends.triton.backend import TritonBackend
+from t2g.kernels.cpu.fused_step import FusedBackend
+from t2g.kernels.gpu.replayed_step import TritonBackend
+from t2g.kernels.reference import TorchBackend
 from t2g.objective import USUAL_LOSS, objective, sparsity_loss
 from t2g.options import ModelOptions
 from t2g.reward import RunningReward, plan_probes, printed_reward, relative_rewards, sampled_adjacency

@@ -11,18 +11,18 @@ from functools import partial
 import numpy as np
 from scipy.stats import entropy
 
-from data_pipeline.core.progress import progress_bar
-from data_pipeline.core.randomness import permutation
 from data_pipeline.dataset.folder import Rows
-from fhim.dataset.contrasts import between, by_classes
+from data_pipeline.progress import progress_bar
+from data_pipeline.randomness import permutation
 from fhim.dataset.fitting import above_noise
-from fhim.dataset.model import Model
-from fhim.dataset.terms import Pair, Terms, chosen_pairs, pair_strengths
+from fhim.dataset.stored_model import Model
+from fhim.dataset.terms import Pair, Terms, between, by_classes, chosen_pairs, pair_strengths
 from fhim.model.losses import logistic
 from fhim.solvers.greedy import reweight
 from fhim.solvers.search import fit_at
-from t2g.interactions.evidence.entities import Groups
-from t2g.interactions.evidence.examination import (
+from t2g.explain.column_views import levels_of
+from t2g.explain.entities import Groups
+from t2g.explain.significance import (
     MAX_TESTED,
     PURE_MARGIN,
     Claim,
@@ -32,7 +32,6 @@ from t2g.interactions.evidence.examination import (
     affordable_functions,
     most_informative,
 )
-from t2g.interactions.evidence.facets import levels_of
 
 TESTING_ROWS = 4000
 MAX_BASIS_FUNCTIONS = 300

@@ -1,25 +1,58 @@
-"""Group FHIM as a `ModelFamily`."""
+"""Group FHIM as a `ModelFamily`, with its results in words."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cluster.core.options import TrainOptions
-from cluster.core.run_folder import write_groups
 from cluster.families.family import ModelFamily, WarmStart
-from cluster.families.group_fhim.description import describe_explanation, describe_fit
+from cluster.options import TrainOptions
+from cluster.report.pairs import describe_error_rate, pair_table, remarks
+from cluster.run_folder import write_groups
 from cluster.scoring.trained import TrainedModel
 from cluster.worker.task import TrainingTask
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema
+from data_pipeline.errors import listing
+from data_pipeline.options import flag
 from data_pipeline.storage.archives import MODEL_FILE
-from fhim.groups.grouping import by_options
+from fhim.groups import by_options
 from fhim.model.losses import loss_name
 from fhim.options import MODEL, FhimOptions
 
 if TYPE_CHECKING:
     import torch
+
+
+def describe_fit(fit: Mapping[str, Any]) -> str:
+    penalties = [name for name in ("lambda_linear", "lambda_factors") if fit[name] is not None]
+    flags = " ".join(f"{flag(name)} {fit[name]:.3g}" for name in penalties)
+    ending = "finished" if fit["converged"] else "did not converge, and ended"
+    return f"{ending} with {fit['groups']:,} group(s) and {fit['rank']} factor(s), at {flags}"
+
+
+def verdict(explanation: Mapping[str, Any]) -> str:
+    return " ".join([_of_pairs(explanation), *remarks(explanation)])
+
+
+def _of_pairs(explanation: Mapping[str, Any]) -> str:
+    pairs = len(explanation["pairs"])
+    confirmed = sum(pair["confirmed"] for pair in explanation["pairs"])
+    if not pairs:
+        return "No interaction between groups is confirmed: the model has none."
+    if not confirmed:
+        return f"No interaction is confirmed, among the model's {pairs:,} pair(s). A weak one may need more rows."
+    error_rate = describe_error_rate(explanation)
+    return f"Of the model's {pairs:,} pair(s) of groups, resampling confirms {confirmed}. {error_rate}"
+
+
+def describe_explanation(explanation: Mapping[str, Any]) -> str:
+    names = [group["name"] for group in explanation["groups"]]
+    lines = pair_table(explanation["pairs"])
+    lines.append(f"chosen groups: {listing(names) or 'none'}")
+    lines.append(verdict(explanation))
+    lines.append(f"report in {explanation['report']}")
+    return "\n".join(lines)
 
 
 class GroupFhimFamily(ModelFamily[FhimOptions]):
@@ -79,7 +112,7 @@ class GroupFhimFamily(ModelFamily[FhimOptions]):
         return WarmStart(path, -options.lambda_factors, replace(options, through=through))
 
     def top_pairs(self, run: Path, most: int) -> list[tuple[str, str]]:
-        from fhim.dataset.model import Model
+        from fhim.dataset.stored_model import Model
         from fhim.dataset.terms import chosen_pairs
 
         model = Model.load(run / MODEL_FILE, Schema.load(run))

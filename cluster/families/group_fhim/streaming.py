@@ -7,9 +7,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from cluster.core.outcomes import JobStopped
-from data_pipeline.dataset.split import refit_splits
-from fhim.dataset.streaming import Share
+from cluster.outcomes import JobStopped
+from data_pipeline.dataset.schema import refit_splits
+from fhim.dataset.fitting import Share
 from fhim.model.coding import Form
 
 

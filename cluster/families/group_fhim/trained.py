@@ -4,13 +4,13 @@ from pathlib import Path
 
 import torch
 
-from cluster.scoring.columns import refuse_log_options
+from cluster.scoring.output_columns import refuse_log_options
 from cluster.scoring.table_model import TableModel
 from cluster.scoring.trained import ExplainRequest, Explanation
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.storage.archives import MODEL_FILE
-from fhim.dataset.model import Model
 from fhim.dataset.scoring import Scorer
+from fhim.dataset.stored_model import Model
 
 
 class TrainedGroupFhim(TableModel):
@@ -21,7 +21,7 @@ class TrainedGroupFhim(TableModel):
         super().__init__(run, Scorer(self.model), device)
 
     def explain(self, request: ExplainRequest) -> Explanation:
-        from cluster.families.group_fhim.explanation import explain  # Matplotlib is slow to load
+        from cluster.families.group_fhim.explanation import explain
 
         refuse_log_options(request.options, "names")
         request.warn_of_all_but("error_rate", "resamples", "group_by", "dataset")

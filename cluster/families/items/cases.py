@@ -5,11 +5,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import polars as pl
 
-from cluster.core.options import EvaluateOptions
-from data_pipeline.core.options import ReadOptions
-from data_pipeline.dataset.catalogue import Catalogue
-from data_pipeline.dataset.item_lists import Lists
-from data_pipeline.loading.user_loader import Users
+from cluster.options import EvaluateOptions
+from data_pipeline.dataset.catalogue import Catalogue, Lists
+from data_pipeline.dataset.loader import Users
+from data_pipeline.options import ReadOptions
 from data_pipeline.preparation.user_item.events import Ids, read_cases
 from data_pipeline.preparation.user_item.holdout import coded, negatives_of, with_listed
 

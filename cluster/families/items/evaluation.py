@@ -7,23 +7,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cluster.core.options import EvaluateOptions
-from cluster.core.run_folder import TEST_PREDICTIONS_FILE
+from cluster.options import EvaluateOptions
+from cluster.run_folder import TEST_PREDICTIONS_FILE
 from cluster.scoring.trained import Resampled
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import ReadOptions
-from data_pipeline.core.progress import progress_bar
-from data_pipeline.core.randomness import bits
-from data_pipeline.dataset.catalogue import Catalogue
+from data_pipeline.dataset.catalogue import UNKNOWN, Catalogue
 from data_pipeline.dataset.folder import Dataset
-from data_pipeline.dataset.item_lists import UNKNOWN
-from data_pipeline.loading.user_loader import UserLoader, Users
+from data_pipeline.dataset.loader import UserLoader, Users
+from data_pipeline.errors import InputError
+from data_pipeline.options import ReadOptions
+from data_pipeline.progress import progress_bar
+from data_pipeline.randomness import bits
 from data_pipeline.readers.writing import write_tables
-from t2g.items.network import ItemNetwork
+from t2g.items.item_network import ItemNetwork
 from t2g.items.ranking import Ranker, RankScores
-from t2g.judging.group_auc import BLOCKS, block_of
-from t2g.judging.scores import plain_scores
-from t2g.metrics import compute_metrics
+from t2g.metrics.definitions import compute_metrics
+from t2g.metrics.group_auc import BLOCKS, block_of
+from t2g.metrics.scores import plain_scores
 
 USERS_AT_ONCE = 4096
 MAX_ITEM_SCORES = 2e9
@@ -114,7 +113,7 @@ def resample(
     options: EvaluateOptions,
 ) -> Resampled:
     """A user stays within one block. Codes differ between runs, so blocks and digest go by the ids themselves."""
-    from data_pipeline.encoding.labels import text_keys  # it needs Polars, which training does not
+    from data_pipeline.encoding.labels import text_keys
 
     def keys(ids: pa.ChunkedArray) -> np.ndarray:
         """By code, with a last one for UNKNOWN."""
@@ -156,7 +155,7 @@ def _cases(
     if isinstance(source, Dataset) and not options.negatives:
         return _test_users(source), source.rows["test"]
 
-    from cluster.families.items.cases import CaseReader  # only reading files needs Polars
+    from cluster.families.items.cases import CaseReader
 
     reader = CaseReader(catalogue, reading, options)
     if isinstance(source, Dataset):

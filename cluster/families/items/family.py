@@ -1,25 +1,43 @@
-"""FISM and NAIS as a `ModelFamily`."""
+"""FISM and NAIS as a `ModelFamily`, with their results in words."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cluster.core.options import TrainOptions
 from cluster.families.family import ModelFamily
-from cluster.families.items.description import describe_explanation
+from cluster.options import TrainOptions
+from cluster.report.summaries import printable
 from cluster.scoring.trained import TrainedModel
 from cluster.worker.task import TrainingTask
-from data_pipeline.core.options import flag
-from data_pipeline.core.warning import warn
 from data_pipeline.dataset.catalogue import copy_histories
 from data_pipeline.dataset.folder import Dataset
+from data_pipeline.options import flag
+from data_pipeline.progress import warn
 from t2g.items.options import ITEM_MODELS, ItemOptions
 
 if TYPE_CHECKING:
     import torch
 
+LISTED_ITEMS = 10
+LISTED_NEIGHBOURS = 3
+VERDICT = "These are the model's edges among items that share users. None is tested, and none shows a cause."
 GRAPH_LEARNING_OPTIONS = ("graphs", "lambda1", "lambda2", "lambda3", "edges")
 ATTENTION_OPTIONS = ("attention_targets", "pretraining")
+
+
+def item_name(item: Mapping[str, Any]) -> str:
+    return item.get("title") or item["item"]
+
+
+def describe_explanation(explanation: Mapping[str, Any]) -> str:
+    lines = []
+    for item in explanation["items"][:LISTED_ITEMS]:
+        neighbours = "; ".join(map(item_name, item["neighbours"][:LISTED_NEIGHBOURS]))
+        lines.append(printable(f"{item_name(item)}: {neighbours}"))
+    lines.append(VERDICT)
+    lines.append(f"every item's neighbours in {explanation['neighbours']}")
+    lines.append(f"report in {explanation['report']}")
+    return "\n".join(lines)
 
 
 class ItemFamily(ModelFamily[ItemOptions]):
@@ -59,7 +77,7 @@ class ItemFamily(ModelFamily[ItemOptions]):
         return TrainedItemModel(run, device)
 
     def load_estimator(self, run: Path) -> Any:
-        from cluster.families.items.recommender import Recommender
+        from cluster.families.items.prediction import Recommender
 
         return Recommender(run)
 

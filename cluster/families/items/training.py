@@ -1,8 +1,8 @@
 """One worker's part in training an item model."""
 
 from cluster.worker.task import TrainingTask
-from cluster.worker.training import process_group, train_module
-from t2g.items.module import ItemModule
+from cluster.worker.train_module import process_group, train_module
+from t2g.items.item_module import ItemModule
 
 
 def train(task: TrainingTask) -> None:

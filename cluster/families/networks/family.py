@@ -7,20 +7,18 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cluster.core.options import TrainOptions
-from cluster.core.run_folder import GRAPH_FILE
 from cluster.families.family import ModelFamily
-from cluster.families.networks.description import describe_explanation
+from cluster.options import TrainOptions
+from cluster.report.pairs import describe_error_rate, pair_table, remarks
+from cluster.run_folder import GRAPH_FILE
 from cluster.scoring.trained import TrainedModel
 from cluster.worker.task import TrainingTask
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.progress import log
-from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.negative_sample import with_sampled_negatives
-from t2g.discovery.views import named_views
-from t2g.optimization.class_weights import class_weights
-from t2g.optimization.regression_loss import with_regression_loss
+from data_pipeline.errors import InputError
+from data_pipeline.progress import log, warn
+from t2g.discovery.sample import named_views
+from t2g.loss_options import class_weights, with_regression_loss
 from t2g.options import MODELS, RETRAINING_SLOWDOWN, ModelOptions
 from t2g.own_models import installed_networks, is_own_model, require_named
 
@@ -36,6 +34,40 @@ USED_ONLY_BY: dict[str, tuple[str, ...]] = {
     "layers": ("table2graph", "fixed-gnn", "fi-gnn", "cin", "dcn-v2", "deep-crossing"),
 }
 """The options that only some of the networks use, each with those networks."""
+
+
+def verdict(explanation: Mapping[str, Any]) -> str:
+    return " ".join([_of_pairs(explanation), *remarks(explanation)])
+
+
+def _of_pairs(explanation: Mapping[str, Any]) -> str:
+    pairs = explanation["pairs"]
+    split = "test" if explanation["split"] == "test" else "validation"
+    tested = sum(pair["p_value"] is not None for pair in pairs)
+    confirmed = sum(pair["confirmed"] for pair in pairs)
+    if not pairs:
+        return "The table has one column to predict from, so nothing can interact."
+    if not tested:
+        return f"No interaction is confirmed: there are too few {split} rows to test any."
+    triples = sum(triple["confirmed"] for triple in explanation["triples"])
+    if not confirmed and not triples:
+        return (
+            f"No interaction is confirmed. On the {split} rows, none of the {tested} strongest pairs does more than "
+            "its columns do apart. A weak interaction may need more rows to show."
+        )
+    found = f"{confirmed}, and {triples} triple(s)" if triples else confirmed
+    return f"Of the {tested} strongest pairs, the {split} rows confirm {found}. {describe_error_rate(explanation)}"
+
+
+def describe_explanation(explanation: Mapping[str, Any]) -> str:
+    lines = pair_table(explanation["pairs"]) + pair_table(explanation["triples"], "triple")
+    lines.append(verdict(explanation))
+    if explanation.get("crosses"):
+        lines.append(f"crosses: {'; '.join(cross['name'] for cross in explanation['crosses'])}")
+    if "communities" in explanation:
+        lines.append(f"the graph's communities, for --groups, in {explanation['communities']}")
+    lines.append(f"report in {explanation['report']}")
+    return "\n".join(lines)
 
 
 class NetworkFamily(ModelFamily[ModelOptions]):
@@ -84,7 +116,7 @@ class NetworkFamily(ModelFamily[ModelOptions]):
             return
         if require_named(model).startswith("__main__:"):
             raise InputError(f"workers cannot import {model} from a script or a notebook. Put the class in a module.")
-        from t2g.models import network_class
+        from t2g.model.building import network_class
 
         network_class(model)
 

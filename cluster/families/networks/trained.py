@@ -6,17 +6,17 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from cluster.core.run_folder import GRAPH_FILE
-from cluster.scoring.columns import refuse_log_options
+from cluster.run_folder import GRAPH_FILE
+from cluster.scoring.output_columns import refuse_log_options
 from cluster.scoring.table_model import TableModel
 from cluster.scoring.trained import ExplainRequest, Explanation
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.readers.writing import write_tables
 from data_pipeline.storage.archives import MODEL_FILE
-from t2g.backends.support import with_kernels
 from t2g.graph import heaviest_pairs
-from t2g.nn.network import Network
-from t2g.weights import load_network
+from t2g.kernels.support import with_kernels
+from t2g.model.network import Network
+from t2g.model_file import load_network
 
 MAX_EDGES = 100_000
 """In graph.csv."""
@@ -44,7 +44,7 @@ class TrainedNetwork(TableModel):
         write_tables(self.run / GRAPH_FILE, [edges], replace=True)
 
     def explain(self, request: ExplainRequest) -> Explanation:
-        from cluster.families.networks.explanation import explain  # Matplotlib is slow to load
+        from cluster.families.networks.explanation import explain
 
         refuse_log_options(request.options, "names")
         request.warn_of_all_but("error_rate", "group_by", "dataset")

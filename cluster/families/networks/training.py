@@ -1,4 +1,4 @@
-"""One worker's part in training a network."""
+"""One worker's part in training a network: its findings, its steps and its last pass."""
 
 import gc
 from collections.abc import Callable
@@ -8,35 +8,69 @@ from pathlib import Path
 
 import torch
 
-from cluster.core.checkpoints import Damaged, checkpoint_steps, opened
-from cluster.families.networks.discovery import findings_of
+from cluster.checkpoints import Damaged, checkpoint_steps, opened
 from cluster.families.networks.trained import TrainedNetwork
 from cluster.scoring.reasons import write_reference
 from cluster.worker.task import TrainingTask
-from cluster.worker.training import process_group, train_module
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.progress import log
-from data_pipeline.core.warning import warn
+from cluster.worker.train_module import process_group, train_module
 from data_pipeline.dataset.lineage import continued_folder, lineages
 from data_pipeline.dataset.negative_sample import with_sampled_negatives
 from data_pipeline.dataset.order import default_interleave
 from data_pipeline.dataset.schema import Schema
+from data_pipeline.errors import InputError
+from data_pipeline.progress import log, warn
 from data_pipeline.storage.archives import MODEL_FILE, stored_options
+from data_pipeline.storage.atomic import make_folder
 from data_pipeline.storage.locations import is_url, location, names_in
 from t2g.crosses import code_starts
+from t2g.discovery.discover import discover, findings_key
 from t2g.discovery.findings import DISCOVERY_FILE, Findings
-from t2g.distributed.choice import choose_embeddings
-from t2g.distributed.store import ReadRows
-from t2g.metrics import LOSS
-from t2g.model_file import SHRINKAGE, read_model_file, write_model_file
+from t2g.embeddings.placement import choose_embeddings
+from t2g.embeddings.store import ReadRows
+from t2g.metrics.definitions import LOSS
+from t2g.model_file import SHRINKAGE, load_network, read_model_file, write_model_file
 from t2g.own_models import naming
 from t2g.tasks import Shrinkage
-from t2g.training.base_rate import needed_shrinkage
-from t2g.training.datamodule import StepDataModule
+from t2g.training.calibration import needed_shrinkage
+from t2g.training.feeding import StepDataModule
 from t2g.training.module import TABLE_SQUARES, Table2GraphModule
-from t2g.training.strategy import WorkerGroup
+from t2g.training.stepping import WorkerGroup
 from t2g.training.warm_start import WarmStart, refit_options
-from t2g.weights import load_network
+
+
+def findings_of(task: TrainingTask, group: WorkerGroup, start: WarmStart | None) -> Findings:
+    """All workers call this together. Rank 0 sends them, since another node may not see a new file at once."""
+    if not task.model_options.discovers(task.dataset.schema.target):
+        return Findings()
+    return group.broadcast(_stored_or_found(task, start) if group.rank == 0 else Findings())
+
+
+def _stored_or_found(task: TrainingTask, start: WarmStart | None) -> Findings:
+    path = task.run / DISCOVERY_FILE
+    if path.exists():
+        return Findings.load(path)
+    if checkpoint_steps(task.run):
+        raise InputError(f"{path} is gone, and the checkpoints need it. Copy the whole run folder.")
+    findings = start.findings(task.dataset, task.model_options) if start else _discover_once(task)
+    findings.save(path)
+    if findings.factors:
+        log.info(f"pairs that the scan found: {len(findings.factors.pairs)}")
+    if findings.crosses and not task.is_refit:
+        log.info(f"crosses: {'; '.join(cross.name for cross in findings.crosses)}")
+    return findings
+
+
+def _discover_once(task: TrainingTask) -> Findings:
+    """A sweep's trials share what the first of them finds."""
+    if task.plan.shared_folder is None:
+        return discover(task.dataset, task.model_options)
+    path = location(task.plan.shared_folder) / f"discovery-{findings_key(task.dataset, task.model_options)}.npz"
+    if path.exists():
+        return Findings.load(path)
+    findings = discover(task.dataset, task.model_options)
+    make_folder(path.parent)
+    findings.save(path)
+    return findings
 
 
 def train(task: TrainingTask) -> None:

@@ -10,9 +10,7 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
-from data_pipeline.core.options import PrepareOptions
-from data_pipeline.core.warning import warn
-from data_pipeline.dataset.profiles import Profile
+from data_pipeline.dataset.drift import Profile
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, MISSING_TEXT, PRINTED_MISSING, RARE, Feature
 from data_pipeline.encoding.kinds.feature_kind import (
     Coder,
@@ -26,6 +24,8 @@ from data_pipeline.encoding.onnx_graph import INT64, STRING, Graph, OnnxFeature,
 from data_pipeline.encoding.values.lists import without_missing
 from data_pipeline.encoding.values.respelling import note_lost_digits, without_zero_fraction
 from data_pipeline.encoding.values.vocabulary import Lookalikes, Vocabulary, in_lower_case
+from data_pipeline.options import PrepareOptions
+from data_pipeline.progress import warn
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
 SHORT_INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,14})(\.0)?")

@@ -6,8 +6,6 @@ from dataclasses import replace
 
 import polars as pl
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.schema import CALENDAR_FORMS, DAY, Feature
 from data_pipeline.encoding.kinds.feature_kind import Coder, ReadContext, SurveyedColumn
 from data_pipeline.encoding.kinds.number import NumberKind, encode_numbers, number_input
@@ -25,6 +23,8 @@ from data_pipeline.encoding.values.times import (
     offsets_of,
     to_local,
 )
+from data_pipeline.errors import InputError
+from data_pipeline.options import PrepareOptions
 from data_pipeline.readers.record_batch import RecordBatch
 
 DAYS_IN_400_YEARS = 146_097

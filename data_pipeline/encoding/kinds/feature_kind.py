@@ -8,12 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import polars as pl
 
-from data_pipeline.core.options import PrepareOptions, ReadOptions
-from data_pipeline.dataset.drift import MIN_DIFFERENCE
-from data_pipeline.dataset.profiles import Profile
+from data_pipeline.dataset.drift import MIN_DIFFERENCE, Profile
 from data_pipeline.dataset.schema import FIRST_VALUE, FLAGS, MISSING, RARE, Feature
 from data_pipeline.encoding.onnx_graph import Graph, OnnxFeature
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
+from data_pipeline.options import PrepareOptions, ReadOptions
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
 NEVER_VARIED = "but the column never varied in training, so this has no effect on a prediction."

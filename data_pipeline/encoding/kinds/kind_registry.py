@@ -5,7 +5,6 @@ from itertools import groupby
 
 import polars as pl
 
-from data_pipeline.core.options import PrepareOptions
 from data_pipeline.dataset.schema import Feature
 from data_pipeline.encoding.kinds.category import CategoryKind
 from data_pipeline.encoding.kinds.date import DateKind
@@ -13,6 +12,7 @@ from data_pipeline.encoding.kinds.feature_kind import FeatureKind, ReadContext, 
 from data_pipeline.encoding.kinds.listing import ListKind, TextKind, WholeListKind
 from data_pipeline.encoding.kinds.number import NumberKind, VectorKind
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
+from data_pipeline.options import PrepareOptions
 from data_pipeline.readers.record_batch import RecordBatch
 
 KINDS: list[FeatureKind] = [

@@ -9,9 +9,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.core.options import PrepareOptions
-from data_pipeline.core.warning import warn
-from data_pipeline.dataset.profiles import Profile
+from data_pipeline.dataset.drift import Profile
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature
 from data_pipeline.encoding.kinds.category import (
     SHORT_INTEGER,
@@ -30,6 +28,8 @@ from data_pipeline.encoding.kinds.feature_kind import (
 from data_pipeline.encoding.onnx_graph import INT64, Graph, OnnxFeature, Value
 from data_pipeline.encoding.values.lists import JOINT, flattened, split_values, split_words, without_missing
 from data_pipeline.encoding.values.respelling import ZERO_FRACTION
+from data_pipeline.options import PrepareOptions
+from data_pipeline.progress import warn
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
 HEADROOM = 1.25

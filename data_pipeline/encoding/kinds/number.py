@@ -13,9 +13,7 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import PrepareOptions
-from data_pipeline.dataset.profiles import Profile
+from data_pipeline.dataset.drift import Profile
 from data_pipeline.dataset.schema import DAY, FIRST_VALUE, LIMIT, LONGEST_VECTOR, MISSING, RARE, Feature, Form, Scale
 from data_pipeline.encoding.kinds.feature_kind import (
     Coder,
@@ -32,6 +30,8 @@ from data_pipeline.encoding.values.lists import split_vectors, without_missing
 from data_pipeline.encoding.values.notations import NUMBERS, WITH_DECIMAL_POINT, read_values
 from data_pipeline.encoding.values.respelling import EXACT_BELOW, as_flags, note_lost_digits
 from data_pipeline.encoding.values.vocabulary import Lookup
+from data_pipeline.errors import InputError
+from data_pipeline.options import PrepareOptions
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
 STRAY_SHARE = 0.001

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from data_pipeline.core.options import PrepareOptions
-from data_pipeline.core.progress import log
-from data_pipeline.core.warning import warn
 from data_pipeline.encoding.values.lists import ListSurvey
 from data_pipeline.encoding.values.notations import DATES, NUMBERS, Notation, Reading
 from data_pipeline.encoding.values.times import CLOCK, NOTATIONS, DigitSurvey, count_offsets
+from data_pipeline.options import PrepareOptions
+from data_pipeline.progress import log, warn
 from data_pipeline.readers.record_batch import RecordBatch
 
 IDENTIFIER = r"^[+-]?(0\d+|\d{16,})$"

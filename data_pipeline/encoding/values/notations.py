@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import ReadOptions, flag
 from data_pipeline.dataset.schema import MISSING_NUMBERS
+from data_pipeline.errors import InputError
+from data_pipeline.options import ReadOptions, flag
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
 CURRENCY = (

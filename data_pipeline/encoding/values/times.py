@@ -14,9 +14,9 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import polars as pl
 
-from data_pipeline.core.warning import warn
 from data_pipeline.dataset.schema import DAY
 from data_pipeline.encoding.values.notations import DATES, Notation
+from data_pipeline.progress import warn
 from data_pipeline.readers.record_batch import RecordBatch
 
 EPOCH = "epoch"

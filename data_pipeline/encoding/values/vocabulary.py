@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from data_pipeline.core.warning import warn
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING
 from data_pipeline.encoding.values.respelling import (
     INTEGER,
@@ -19,6 +18,7 @@ from data_pipeline.encoding.values.respelling import (
     plain_spelling,
     without_zero_fraction,
 )
+from data_pipeline.progress import warn
 from data_pipeline.readers.record_batch import CellWarning, CellWarnings, RecordBatch
 
 UNKNOWN = -1

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from data_pipeline.core.randomness import uniform
 from data_pipeline.dataset.folder import SPLITS, Dataset, Rows, Shard
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.labels import encode_groups
@@ -18,6 +17,7 @@ from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.leakage import warn_of_leaks
 from data_pipeline.preparation.shards import Scatterer, gather_shard, shard_of, write_shard
 from data_pipeline.preparation.steps.split_plan import PlannedInput
+from data_pipeline.randomness import uniform
 from data_pipeline.readers.record_batch import CellWarnings
 from data_pipeline.storage.locations import location
 from data_pipeline.storage.spills import ByteRange, SpillWriter, by_key

@@ -10,16 +10,13 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.core.errors import InputError, listing
-from data_pipeline.core.options import PrepareOptions
-from data_pipeline.core.progress import log
-from data_pipeline.core.randomness import uniform
-from data_pipeline.core.warning import warn
 from data_pipeline.dataset.folder import SPLITS
 from data_pipeline.dataset.schema import CALENDAR_FORMS, DAY, Feature, Schema, Target
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.kinds.feature_kind import FeatureStatistics, ReadContext
 from data_pipeline.encoding.kinds.kind_registry import kind_of, read_features
+from data_pipeline.errors import InputError, listing
+from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.counting import ValueCounter, commonest, total_partition
 from data_pipeline.preparation.file_styles import Difference, unified
 from data_pipeline.preparation.inputs import Job
@@ -29,6 +26,8 @@ from data_pipeline.preparation.splitters import TRAIN, split_shares
 from data_pipeline.preparation.steps.split_plan import PlannedInput
 from data_pipeline.preparation.steps.survey import Survey
 from data_pipeline.preparation.warm_start import continued_encoder, spill_known_values
+from data_pipeline.progress import log, warn
+from data_pipeline.randomness import uniform
 from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.storage.spills import ByteRange, SpillWriter, by_key, read_spilled
 

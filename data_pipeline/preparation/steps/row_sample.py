@@ -9,7 +9,6 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.core.randomness import uniform
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.encoding.labels import encode_target
 from data_pipeline.encoding.seen_rows import cell_hashes, sample_size
@@ -17,6 +16,7 @@ from data_pipeline.preparation.event_time import TimeColumn
 from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.steps.survey import KeptInput, Survey
+from data_pipeline.randomness import uniform
 from data_pipeline.storage.spills import SpillWriter, read_spilled
 
 FEW_ROWS = 2.0

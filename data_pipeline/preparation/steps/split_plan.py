@@ -7,13 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.progress import log
-from data_pipeline.core.randomness import uniform
-from data_pipeline.dataset.schema import CALENDAR_FORMS, Feature, Schema
-from data_pipeline.dataset.split import Split, SplitKind, new_split
+from data_pipeline.dataset.schema import CALENDAR_FORMS, Feature, Schema, Split, SplitKind, new_split
 from data_pipeline.encoding.labels import class_counts, encode_target, encode_weights
 from data_pipeline.encoding.values.times import CLOCK
+from data_pipeline.errors import InputError
 from data_pipeline.preparation.event_time import event_time, time_candidates
 from data_pipeline.preparation.inputs import Inputs, Job
 from data_pipeline.preparation.journal import Advance, Journal
@@ -21,6 +18,8 @@ from data_pipeline.preparation.orderings import ByCopy, ByGroup, ByTime, Cuts, O
 from data_pipeline.preparation.splitters import TRAIN, UNUSED, RandomSplitter, split_shares
 from data_pipeline.preparation.steps.row_sample import RowSample, has_unexplained_copies, recurrence, sample_rows
 from data_pipeline.preparation.steps.survey import KeptInput, Survey
+from data_pipeline.progress import log
+from data_pipeline.randomness import uniform
 from data_pipeline.readers.record_batch import RecordBatch
 
 SAMPLED_MOMENTS = 200_000

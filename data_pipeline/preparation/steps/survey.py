@@ -15,20 +15,20 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.core.errors import InputError, UnreadableColumn
-from data_pipeline.core.prefetch import prefetched
-from data_pipeline.core.progress import log
+from data_pipeline.dataset.prefetch import prefetched
 from data_pipeline.dataset.schema import CALENDAR_FORMS, HIVE_MISSING, Feature, Schema
 from data_pipeline.encoding.kinds.kind_registry import infer_features, needs_survey
 from data_pipeline.encoding.labels import labelled, report_left_out
 from data_pipeline.encoding.target_survey import MAX_SPELLINGS, TargetSurvey
 from data_pipeline.encoding.values.column_survey import ColumnSurvey, conventions_of
+from data_pipeline.errors import InputError, UnreadableColumn
 from data_pipeline.preparation.file_styles import Difference, FileStyles
 from data_pipeline.preparation.inputs import Inputs, Job
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.roles import MAX_COLUMNS
 from data_pipeline.preparation.splitters import TRAIN
 from data_pipeline.preparation.warm_start import continued_features, continued_target
+from data_pipeline.progress import log
 from data_pipeline.readers.file_splits import cut_files, group_splits
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 from data_pipeline.readers.source_file import SourceFile

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
-from data_pipeline.core.progress import progress_bar
-from data_pipeline.dataset.catalogue import EDGES_PER_ITEM
-from data_pipeline.dataset.item_lists import Lists
+from data_pipeline.dataset.catalogue import EDGES_PER_ITEM, Lists
+from data_pipeline.progress import progress_bar
 
 SHRINK = 10
 """Added under the cosine, so that two rare items do not look alike for one shared user."""

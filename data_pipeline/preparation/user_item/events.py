@@ -11,15 +11,15 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import PrepareOptions, ReadOptions
-from data_pipeline.core.progress import log
-from data_pipeline.core.randomness import permutation
 from data_pipeline.encoding.labels import report_left_out, without_incomplete_rows
 from data_pipeline.encoding.values.column_survey import ColumnSurvey, ParseTally
 from data_pipeline.encoding.values.respelling import note_lost_digits
 from data_pipeline.encoding.values.vocabulary import Vocabulary
+from data_pipeline.errors import InputError
+from data_pipeline.options import PrepareOptions, ReadOptions
 from data_pipeline.preparation.file_styles import FileStyles, unified
+from data_pipeline.progress import log
+from data_pipeline.randomness import permutation
 from data_pipeline.readers.layout import MOVIELENS_SEPARATOR, Expected
 from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.readers.sources import find_files, refuse_repeats

@@ -10,10 +10,10 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.progress import log
-from data_pipeline.dataset.item_lists import UNKNOWN, Lists, draw_negatives
+from data_pipeline.dataset.catalogue import UNKNOWN, Lists, draw_negatives
+from data_pipeline.errors import InputError
 from data_pipeline.preparation.user_item.events import Ids, LogSurvey
+from data_pipeline.progress import log
 
 PURPOSES = {"test": "testing", "valid": "validation"}
 """The held-out splits, in the order in which they take their items."""

@@ -10,19 +10,19 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.core.errors import InputError
-from data_pipeline.core.options import PrepareOptions
-from data_pipeline.core.progress import log, progress_bar
-from data_pipeline.core.randomness import uniform
+from data_pipeline.dataset.catalogue import NEGATIVES, Lists
 from data_pipeline.dataset.folder import SPLITS, VERSION, Shard, read_mapped, write_manifest
-from data_pipeline.dataset.item_lists import NEGATIVES, Lists
 from data_pipeline.dataset.schema import ENCODER_FILE, Feature, Schema, Target
 from data_pipeline.encoding.values.notations import read_times
+from data_pipeline.errors import InputError
+from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.journal import begin, preparing_in
 from data_pipeline.preparation.shards import write_shard
 from data_pipeline.preparation.user_item.candidates import nearest_items
 from data_pipeline.preparation.user_item.events import Log, LogSurvey, open_log, read_cases, survey_log
 from data_pipeline.preparation.user_item.holdout import HoldOut, coded
+from data_pipeline.progress import log, progress_bar
+from data_pipeline.randomness import uniform
 from data_pipeline.storage.atomic import replacing
 from data_pipeline.storage.cache import checksum
 from data_pipeline.storage.spills import ByteRange, SpillWriter, by_key, read_spilled

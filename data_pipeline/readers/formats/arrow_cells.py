@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from data_pipeline.core.errors import UnreadableColumn
 from data_pipeline.dataset.schema import LONGEST_VECTOR
+from data_pipeline.errors import UnreadableColumn
 
 SPARK_VECTOR = {"type", "size", "indices", "values"}
 """The fields of the struct in which Spark ML stores a vector. Its type is 0 for a sparse one."""

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.core.errors import UnreadableColumn, unreadable
+from data_pipeline.errors import UnreadableColumn, unreadable
 from data_pipeline.readers.formats.arrow_cells import Leaf, as_cells, leaves
 from data_pipeline.readers.formats.file_reader import BYTES_OF_A_CELL, FileReader
 from data_pipeline.readers.formats.lake_tables import open_delta, open_iceberg

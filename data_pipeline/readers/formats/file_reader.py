@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from data_pipeline.core.options import ReadOptions
+from data_pipeline.options import ReadOptions
 from data_pipeline.readers.layout import Expected, Layout
 from data_pipeline.readers.record_batch import Block, CellWarnings
 from data_pipeline.readers.source_file import FileRange, SourceFile

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from data_pipeline.core.errors import InputError
+from data_pipeline.errors import InputError
 from data_pipeline.readers.formats.arrow_cells import tidy_text
 from data_pipeline.readers.formats.file_reader import FileReader
 from data_pipeline.readers.layout import Expected

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from data_pipeline.core.errors import damage
+from data_pipeline.errors import damage
 from data_pipeline.readers.source_file import SourceFile
 from data_pipeline.storage.locations import open_bytes
 

@@ -9,8 +9,8 @@ from sklearn import metrics
 
 import cluster
 from cluster.inference.comparison import difference
-from cluster.scoring.blocks import resample
-from cluster.scoring.loop import ScoredRows
+from cluster.scoring.jackknife import resample
+from cluster.scoring.rows import ScoredRows
 from data_pipeline import InputError
 from data_pipeline.dataset.folder import SPLITS, Dataset
 from data_pipeline.dataset.schema import Target

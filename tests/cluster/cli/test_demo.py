@@ -2,7 +2,7 @@ from tests.tables import read_csv
 
 
 def test_the_demo_goes_from_nothing_to_a_report(t2g, tmp_path, monkeypatch):
-    monkeypatch.setattr("t2g.interactions.probe.WORK", 1e9)
+    monkeypatch.setattr("t2g.explain.probe.WORK", 1e9)
     demo = t2g("demo", "--rows", 20_000, "--out", tmp_path / "demo", "--json").json
     assert (demo["state"], demo["workers"]) == ("finished", 2) and demo["test"]["auc"] > 0.6
     assert len(read_csv(tmp_path / "demo" / "predictions.csv")["prediction"]) == 1000

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from cluster.core.outcomes import JobFailed
 from cluster.doctor.checks import MIN_VERSIONS, check_lock, check_versions
 from cluster.doctor.worker import Check, Findings, combined_checks
+from cluster.outcomes import JobFailed
 from data_pipeline.storage.locks import holding
 from tests.gpus import needs_cpu_build, put_on_path
 from tests.processes import wait_until, workers_of

@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from cluster.core.checkpoints import opened, resume_step, write_checkpoint
-from cluster.core.outcomes import JobStopped
-from cluster.core.run_folder import METRICS_FILE
+from cluster.checkpoints import opened, resume_step, write_checkpoint
 from cluster.families.family import ModelFamily
-from data_pipeline.core.options import SeedOptions, option
+from cluster.outcomes import JobStopped
+from cluster.run_folder import METRICS_FILE
+from data_pipeline.options import SeedOptions, option
 from data_pipeline.storage.archives import MODEL_FILE, read_archive, write_archive
 
 VERSION = 1

@@ -10,7 +10,7 @@ from scipy.special import logit
 import cluster
 from cluster.scoring.score import Scorer
 from data_pipeline.dataset.schema import Schema
-from t2g.weights import load_network, save_network
+from t2g.model_file import load_network, save_network
 
 pytestmark = pytest.mark.usefixtures("one_worker_in_process")
 

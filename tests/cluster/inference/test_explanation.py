@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cluster
-from data_pipeline.core.errors import InputError
+from data_pipeline.errors import InputError
 from tests.tables import read_csv, write_csv
 
 pytestmark = pytest.mark.usefixtures("one_worker_in_process")

@@ -129,6 +129,6 @@ def test_only_damage_is_called_that(t2g, mixed_run, mixed_csv, tmp_path, monkeyp
     run = shutil.copytree(mixed_run, tmp_path / "run")
     shutil.copy(Path(__file__).parents[2] / "stored/model-v2/run/model.npz", run / "refit")
     assert "belongs to another run" in t2g("predict", run, mixed_csv, "--out", tmp_path / "p.csv").err
-    monkeypatch.setattr("t2g.backends.fused.stored.StoredNetwork", mock.Mock(side_effect=RuntimeError("no cache")))
+    monkeypatch.setattr("t2g.model_file.assign_weights", mock.Mock(side_effect=RuntimeError("no cache")))
     outcome = t2g("predict", mixed_run, mixed_csv, "--device", "cpu", "--out", tmp_path / "p.csv")
     assert outcome.status == 1 and "no cache" in outcome.err and "damaged" not in outcome.err

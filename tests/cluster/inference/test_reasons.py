@@ -37,7 +37,7 @@ def test_a_rows_reasons_need_neither_the_dataset_nor_its_neighbours(t2g, mixed_r
     table = read_csv(new_rows)
     backwards = write_csv(tmp_path / "backwards.csv", {name: values[:99:-1] for name, values in table.items()})
     assert t2g("predict", run, new_rows, "--reasons", 1, "--out", tmp_path / "a.csv").status == 0
-    monkeypatch.setattr("t2g.interactions.shapley.VALUES_AT_ONCE", 3000)
+    monkeypatch.setattr("t2g.explain.shapley.VALUES_AT_ONCE", 3000)
     assert t2g("predict", run, backwards, "--reasons", 1, "--out", tmp_path / "b.csv").status == 0
     first = floats(tmp_path / "a.csv", "contribution_1")
     assert floats(tmp_path / "b.csv", "contribution_1") == pytest.approx(first[:99:-1], abs=1e-5)

@@ -10,7 +10,7 @@ from tests.tables import floats, mixed_table, read_csv, write_csv
 
 @pytest.fixture(autouse=True)
 def small_splits(monkeypatch):
-    monkeypatch.setattr("cluster.inference.spreading.SMALLEST_SPLIT_BYTES", 1000)
+    monkeypatch.setattr("cluster.inference.distributed_predict.SMALLEST_SPLIT_BYTES", 1000)
 
 
 @pytest.fixture(scope="module")

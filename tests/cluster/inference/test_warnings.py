@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from cluster.families.registry import ignored_by, warn_of_ignored
-from data_pipeline.core.warning import collected_warnings
+from data_pipeline.progress import collected_warnings
 from t2g import ModelOptions
-from t2g.models import build_network
+from t2g.model.building import build_network
 from t2g.options import MODELS
 from tests.processes import COMMAND
 from tests.runs import untrained_run
@@ -267,7 +267,7 @@ def test_explain_on_a_read_only_run_writes_elsewhere_and_says_where(t2g, run, tm
 
     monkeypatch.setattr("data_pipeline.storage.atomic.copy_file", copy_unless_into_the_run)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("t2g.interactions.probe.WORK", 1e7)
+    monkeypatch.setattr("t2g.explain.probe.WORK", 1e7)
     (run / "metrics.csv").write_text("step,loss,valid_loss\n")
     before, outcome = sorted(run.iterdir()), t2g("explain", run, "--json")
     (report,) = tmp_path.glob("*/report.html")

@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import cluster
 import t2g as library
-from cluster.core.checkpoints import checkpoint_path, checkpoint_steps
+from cluster.checkpoints import checkpoint_path, checkpoint_steps
 from cluster.scoring.score import Scorer
 from tests.events import events, labelled, saved
 from tests.processes import record

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from cluster.checkpoints import checkpoint_path, checkpoint_steps
 from cluster.cli.entry import main
-from cluster.core.checkpoints import checkpoint_path, checkpoint_steps
 from tests.processes import alive, record, wait_until, workers_of
 from tests.resumption import FLAGS, STEPS, assert_same_run, kill, saved_step, started
 from tests.tables import mixed_table, prepared, read_csv, write_csv

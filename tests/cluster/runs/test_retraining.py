@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from cluster.checkpoints import checkpoint_steps, opened
 from cluster.cli.entry import main
-from cluster.core.checkpoints import checkpoint_steps, opened
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import FIRST_VALUE
 from data_pipeline.encoding.encoder import Encoder
+from t2g.model_file import load_network
 from t2g.training.module import TABLE_SQUARES
-from t2g.weights import load_network
 from tests.tables import floats, mixed_table, write_csv
 
 pytestmark = pytest.mark.usefixtures("one_worker_in_process")

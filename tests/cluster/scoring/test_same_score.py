@@ -14,13 +14,12 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import get_scorer
 
-from cluster.core.options import PredictOptions
-from cluster.inference.export import export
-from cluster.inference.prediction import predict
+from cluster.inference.scoring_runs import export, predict
+from cluster.options import PredictOptions
 from cluster.scoring.score import Scorer, read_number, read_time
-from data_pipeline.core.options import ReadOptions
-from data_pipeline.core.warning import collected_warnings
 from data_pipeline.encoding.values.notations import DATES, NUMBERS, Reading
+from data_pipeline.options import ReadOptions
+from data_pipeline.progress import collected_warnings
 from data_pipeline.readers import text
 from data_pipeline.readers.formats import columnar
 from t2g import load

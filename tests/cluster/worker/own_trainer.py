@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, Trainer
 
 from data_pipeline import TableDataModule
 from t2g import ModelOptions, Table2GraphModule
-from t2g.distributed import replicated
+from t2g.embeddings import replicated
 
 
 class History(Callback):

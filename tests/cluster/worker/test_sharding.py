@@ -6,10 +6,10 @@ import shutil
 import numpy as np
 import pytest
 
-from cluster.core.checkpoints import checkpoint_path, checkpoint_steps, read_state
-from t2g import weights
-from t2g.distributed import mapped
-from t2g.distributed.choice import choose_embeddings
+from cluster.checkpoints import checkpoint_path, checkpoint_steps, read_state
+from t2g import model_file as weights
+from t2g.embeddings import on_disk as mapped
+from t2g.embeddings.placement import choose_embeddings
 from tests.processes import record
 from tests.resumption import last_state
 from tests.tables import floats, prepared, write_csv

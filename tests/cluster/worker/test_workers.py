@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cluster.launchers.node import worker_environment
-from cluster.launchers.plan import WorkerInfo
+from cluster.launch.node import worker_environment
+from cluster.launch.plan import WorkerInfo
 from tests.processes import alive, endless_job, record, wait_until, workers_of
 from tests.resumption import ENDLESS, FLAGS, assert_same_run, saved_step, started
 from tests.tables import floats, mixed_table, prepared, write_csv

@@ -8,7 +8,7 @@ import pytest
 from data_pipeline import InputError
 from data_pipeline.dataset.catalogue import Catalogue, copy_histories
 from data_pipeline.dataset.folder import Dataset
-from data_pipeline.loading.loader import BatchLoader
+from data_pipeline.dataset.loader import BatchLoader
 from tests.logs import events, write_log
 from tests.tables import prepared
 

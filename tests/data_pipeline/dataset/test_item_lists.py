@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from data_pipeline.dataset.item_lists import Lists, draw_negatives
+from data_pipeline.dataset.catalogue import Lists, draw_negatives
 
 
 @pytest.mark.parametrize("items", [5, 99, 104, 130])

@@ -3,8 +3,8 @@ import pytest
 
 from data_pipeline import InputError
 from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.loader import BatchLoader
 from data_pipeline.dataset.negative_sample import with_sampled_negatives
-from data_pipeline.loading.loader import BatchLoader
 from tests.tables import prepared, split_rows
 
 

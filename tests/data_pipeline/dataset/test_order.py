@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from data_pipeline.core.randomness import permutation
+from data_pipeline.dataset.loader import BatchLoader
 from data_pipeline.dataset.order import Lanes, RowOrder, worker_share
-from data_pipeline.loading.loader import BatchLoader
 from data_pipeline.preparation import shards
+from data_pipeline.randomness import permutation
 from tests.tables import all_rows, prepared, split_rows, write_csv
 
 

@@ -7,13 +7,13 @@ import numpy as np
 import onnxruntime
 import polars as pl
 
-from cluster.inference.export import export
-from data_pipeline.core.options import ReadOptions
+from cluster.inference.scoring_runs import export
 from data_pipeline.dataset.schema import FIRST_VALUE, RARE, Feature
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.kinds import kind_registry
 from data_pipeline.encoding.kinds.number import NumberKind
 from data_pipeline.encoding.stream import encode_source
+from data_pipeline.options import ReadOptions
 from tests.runs import untrained_run
 from tests.tables import all_rows, prepared, write_csv
 

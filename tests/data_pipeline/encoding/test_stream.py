@@ -5,9 +5,9 @@ import pyarrow.csv as pcsv
 import pytest
 
 from data_pipeline import InputError
-from data_pipeline.core.options import ReadOptions
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.stream import encode_columns, encode_source
+from data_pipeline.options import ReadOptions
 from tests.tables import all_rows
 
 

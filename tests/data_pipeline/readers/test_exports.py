@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from data_pipeline import InputError
-from data_pipeline.core.warning import collected_warnings
 from data_pipeline.dataset.schema import MISSING
+from data_pipeline.progress import collected_warnings
 from tests.data_pipeline.readers.test_sources import cells
 from tests.lakes import events, iceberg_table
 from tests.tables import all_rows, kinds, prepared

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from data_pipeline import InputError
-from data_pipeline.core.options import ReadOptions
-from data_pipeline.core.warning import collected_warnings
+from data_pipeline.options import ReadOptions
+from data_pipeline.progress import collected_warnings
 from data_pipeline.readers import text
 from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.table import Table

@@ -16,8 +16,8 @@ import xlsxwriter
 from deltalake import DeltaTable, write_deltalake
 
 from data_pipeline import InputError
-from data_pipeline.core.options import ReadOptions
 from data_pipeline.dataset.schema import MISSING
+from data_pipeline.options import ReadOptions
 from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.table import Table
 from tests.lakes import events, iceberg_table, write_partitioned

@@ -6,7 +6,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from cluster.core.outcomes import outcome_of
+from cluster.outcomes import outcome_of
 from data_pipeline import InputError
 from data_pipeline.readers.writing import write_tables
 from data_pipeline.storage.atomic import copy_all_or_none, new_folder, replacing

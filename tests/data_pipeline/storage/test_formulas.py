@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from data_pipeline.readers.writing import write_tables
-from fhim.groups.gmt import read_gmt, write_gmt
+from fhim.groups import read_gmt, write_gmt
 from tests.tables import read_csv
 
 

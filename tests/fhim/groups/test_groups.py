@@ -3,8 +3,7 @@ from sklearn.base import clone
 
 from data_pipeline import InputError
 from fhim import read_gmt
-from fhim.groups.gmt import write_gmt
-from fhim.groups.grouping import by_name_or_position, by_options
+from fhim.groups import by_name_or_position, by_options, write_gmt
 from fhim.options import FhimOptions
 
 CLEAN = "one\tna\tA\tB\ntwo\t\tB\tÇ\n"

@@ -3,7 +3,7 @@
 import numpy as np
 
 from t2g.discovery.discover import discover
-from t2g.optimization.regression_loss import with_regression_loss
+from t2g.loss_options import with_regression_loss
 from t2g.options import ModelOptions
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from data_pipeline.core.errors import InputError
 from data_pipeline.dataset.schema import FIRST_VALUE, RARE, Feature, Schema, Target
+from data_pipeline.errors import InputError
 from t2g.crosses import Cross, View
-from t2g.discovery.views import named_views
-from t2g.nn.crosses import CrossCodes
+from t2g.discovery.sample import named_views
+from t2g.model.cross_codes import CrossCodes
 from tests.t2g.discovery.tables import findings_of, named, storms
 from tests.tables import prepared, split_rows, write_csv
 

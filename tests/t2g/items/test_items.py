@@ -5,15 +5,14 @@ import pytest
 import torch
 from sklearn.metrics import ndcg_score
 
-from data_pipeline.dataset.catalogue import Catalogue
-from data_pipeline.dataset.item_lists import UNKNOWN, Lists
-from data_pipeline.loading.user_loader import UserLoader, Users
-from t2g.items import attention
-from t2g.items.network import DIRECT_GAIN, ItemNetwork
+from data_pipeline.dataset.catalogue import UNKNOWN, Catalogue, Lists
+from data_pipeline.dataset.loader import UserLoader, Users
+from t2g.embeddings.row_optimizers import RowAdamW, RowGradients
+from t2g.items import item_layers as attention
+from t2g.items.item_module import TargetSampler
+from t2g.items.item_network import DIRECT_GAIN, ItemNetwork
 from t2g.items.options import ItemOptions
 from t2g.items.ranking import Ranker, RankScores
-from t2g.items.sampling import TargetSampler
-from t2g.nn.sparse import RowAdamW, RowGradients
 from tests.logs import events, write_log
 from tests.tables import prepared
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from cluster.core.outcomes import on_signals
-from t2g.training.datamodule import StepDataModule
+from cluster.outcomes import on_signals
+from t2g.training.feeding import StepDataModule
 from t2g.training.fit import KeepBest, fit
 from t2g.training.module import Table2GraphModule
 from t2g.training.schedule import Schedule
-from t2g.training.strategy import WorkerGroup, WorkerStrategy
+from t2g.training.stepping import WorkerGroup, WorkerStrategy
 
 
 @pytest.mark.parametrize(("patience", "every", "last"), [(2, 100, 6), (3, 100, 7), (1, 25, 8), (0, 100, None)])

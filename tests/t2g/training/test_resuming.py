@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from data_pipeline import TableDataModule
 from t2g import ModelOptions, Table2GraphModule
-from t2g.backends.support import is_interpreted
+from t2g.kernels.support import is_interpreted
 from tests.runs import training_state
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.pytorch.utilities.warnings.PossibleUserWarning")

@@ -7,8 +7,7 @@ from sklearn.metrics import roc_auc_score
 from benchmarks.simulations import simulate
 from cluster.cli.entry import main
 from cluster.scoring.score import Scorer
-from fhim.dataset.fitting import Fitting
-from fhim.dataset.streaming import Share
+from fhim.dataset.fitting import Fitting, Share
 from fhim.options import FhimOptions
 from fhim.solvers.search import at_once
 from tests.browser import opened_page

@@ -9,8 +9,8 @@ from sklearn.metrics import log_loss
 import fhim
 from cluster.scoring.score import Scorer
 from data_pipeline.dataset.folder import Dataset
-from fhim.dataset.contrasts import between
-from fhim.dataset.model import Model
+from fhim.dataset.stored_model import Model
+from fhim.dataset.terms import between
 from tests.processes import record
 from tests.runs import evaluated
 from tests.tables import mixed_table, write_csv

@@ -1,6 +1,6 @@
 import pytest
 
-from cluster.families.group_fhim.steps import Steps
+from cluster.families.group_fhim.training import Steps
 from cluster.worker.task import TrainingTask
 
 pytestmark = pytest.mark.usefixtures("one_worker_in_process")
@@ -18,7 +18,7 @@ def test_a_fit_skips_the_path_that_the_run_before_it_took_and_ends_the_same(t2g,
     def train(name, warm_starts, *flags):
         computed.clear()
         monkeypatch.setattr(
-            "cluster.families.training.TrainingTask", lambda *arguments: TrainingTask(*arguments[:-1], warm_starts)
+            "cluster.families.train_worker.TrainingTask", lambda *arguments: TrainingTask(*arguments[:-1], warm_starts)
         )
         options = ["--model", "group-fhim", "--lambda-linear", 0.003, "--out", tmp_path / name]
         assert t2g("train", mixed_dataset.folder, *options, *flags).status == 0

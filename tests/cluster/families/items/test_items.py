@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from cluster.checkpoints import opened
 from cluster.cli.entry import main
-from cluster.core.checkpoints import opened
 from data_pipeline.dataset.folder import Dataset
 from tests.browser import opened_page
 from tests.logs import LOG_FLAGS, events, read_back, write_log

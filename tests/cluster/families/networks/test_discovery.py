@@ -11,7 +11,7 @@ import pytest
 
 import t2g as library
 from cluster.cli.entry import main
-from cluster.families.networks import discovery
+from cluster.families.networks import training as discovery
 from tests.cluster.api import own_networks
 from tests.processes import record
 from tests.t2g.discovery.tables import storms

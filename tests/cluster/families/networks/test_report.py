@@ -6,9 +6,9 @@ import pytest
 from cluster.cli.entry import main
 from data_pipeline.dataset.folder import Dataset
 from fhim import read_gmt
-from t2g.interactions.effects import pair_effect
-from t2g.interactions.probe import Probe
-from t2g.weights import load_network
+from t2g.explain.effects import pair_effect
+from t2g.explain.probe import Probe
+from t2g.model_file import load_network
 from tests.browser import opened_page
 from tests.tables import mixed_table, read_csv, write_csv
 
@@ -88,7 +88,7 @@ OVERLAPS = """texts => {
 
 
 def test_a_wide_report_has_the_warnings_a_card_for_each_column_and_legible_labels(t2g, tmp_path, monkeypatch):
-    monkeypatch.setattr("t2g.interactions.probe.WORK", 1e8)
+    monkeypatch.setattr("t2g.explain.probe.WORK", 1e8)
     values = np.random.default_rng(0).normal(size=(70, 400))
     table = {f"the long name of column {i}": own for i, own in enumerate(values)}
     source = write_csv(tmp_path / "t.csv", table | {NAME: np.arange(400), "y": values[0] > 0})

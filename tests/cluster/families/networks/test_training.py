@@ -6,7 +6,7 @@ import pytest
 import torch
 from sklearn.metrics import accuracy_score, log_loss, r2_score, roc_auc_score, root_mean_squared_error
 
-from cluster.core.options import TrainOptions
+from cluster.options import TrainOptions
 from tests.processes import COMMAND, record
 from tests.runs import evaluated
 from tests.tables import floats, mixed_table, read_csv, write_csv

@@ -1,1 +1,0 @@
-"""What every layer uses: options, how a job ends, and the run's record."""

@@ -1,0 +1,212 @@
+"""`predict` and `evaluate` on several workers: each scores parts of the source, which are then joined in order."""
+
+import hashlib
+import json
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import chain, groupby
+from pathlib import Path
+from secrets import token_hex
+from typing import Any
+
+import pyarrow as pa
+
+from cluster.families.registry import family_of
+from cluster.inference.scoring_runs import Workers
+from cluster.launch.launcher import Launcher
+from cluster.launch.plan import ScoringPlan, WorkerInfo, scoring_folder
+from cluster.options import EvaluateOptions, JobOptions, PredictOptions
+from cluster.outcomes import JobFailed, JobStopped
+from cluster.runs.opening import find_dataset_for_reasons
+from cluster.scoring.table_model import TableModel
+from data_pipeline.encoding.encoder import Encoder
+from data_pipeline.encoding.stream import SourcePart, cut_into_parts
+from data_pipeline.errors import InputError
+from data_pipeline.options import ReadOptions
+from data_pipeline.progress import log, no_bars, progress_bar, warn
+from data_pipeline.readers.table import FileSplit, Table
+from data_pipeline.readers.text import CutInQuotes
+from data_pipeline.storage.archives import MODEL_FILE, stored_model_name
+from data_pipeline.storage.atomic import make_folder, replacing
+from data_pipeline.storage.locations import absolute, ask_each, location, names_in, open_bytes, remove
+from t2g.own_models import naming
+from t2g.torch_devices import open_device
+
+WORK_FILE = "work"
+LARGEST_SPLIT_BYTES = 64_000_000
+SMALLEST_SPLIT_BYTES = 32_000
+PARTS_FOR_EACH_WORKER = 4
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What is to be done with each part of a source."""
+
+    run: Path
+    model: str
+    reading: ReadOptions
+    options: PredictOptions | EvaluateOptions
+    table: Table
+
+    def tables(self, model: TableModel, part: SourcePart) -> Iterator[pa.Table]:
+        if isinstance(self.options, PredictOptions):
+            return model.predictions(part, self.reading, self.options)
+        return model.labelled_outputs(part, self.reading, self.options)
+
+
+def write_work(folder: Path, scoring: Scoring, parts: Sequence[Sequence[FileSplit]]) -> str:
+    """Returns the file's checksum. Workers get that from their launcher, and unpickle no other content."""
+    content = pickle.dumps((scoring, parts))
+    with replacing(folder / WORK_FILE) as partial:
+        partial.write_bytes(content)
+    return hashlib.sha256(content).hexdigest()
+
+
+def _read_work(plan: ScoringPlan) -> tuple[Scoring, Sequence[Sequence[FileSplit]]]:
+    content = (plan.folder / WORK_FILE).read_bytes()
+    if hashlib.sha256(content).hexdigest() != plan.checksum:
+        raise JobFailed(f"{plan.folder / WORK_FILE} has changed since this job wrote it.")
+    return pickle.loads(content)
+
+
+def score_parts(plan: ScoringPlan, worker: WorkerInfo, signals: list[int]) -> None:
+    """Workers take the parts in turn. After a restart they pass over those that are done."""
+    scoring, parts = _read_work(plan)
+    done = set(names_in(plan.folder))
+    own = range(worker.rank, len(parts), plan.world_size)
+    with naming([scoring.model]), progress_bar("score", len(own), unit=" parts", disable=worker.rank > 0) as bar:
+        model = family_of(scoring.model).load_shipped(scoring.run, open_device(plan.device, worker.local_rank))
+        assert isinstance(model, TableModel)
+        options = scoring.options
+        if isinstance(options, PredictOptions) and options.reasons:
+            model.load_reference(lambda: find_dataset_for_reasons(scoring.run, options.dataset))
+        for number in own:
+            if f"{number}.json" not in done:
+                with no_bars():
+                    _score_part(scoring, model, parts[number], plan.folder, number, signals)
+            bar.update()
+
+
+def _score_part(
+    scoring: Scoring, model: TableModel, splits: Sequence[FileSplit], folder: Path, number: int, signals: list[int]
+) -> None:
+    part = SourcePart(scoring.table, splits)
+    result: dict[str, Any]
+    try:
+        has_rows = _write_rows(folder / f"{number}.arrow", scoring.tables(model, part), signals)
+        result = {"has_rows": has_rows, "findings": [tally.findings() for tally in part.tallies]}
+    except CutInQuotes:
+        result = {"cut_in_quotes": True}
+    except InputError as error:
+        within = splits[0].within
+        if not within or not within.start:
+            raise
+        result = {"error": str(error)}  # which is none, if the split before has ended inside a value
+    with replacing(folder / f"{number}.json") as partial:
+        partial.write_text(json.dumps(result))
+
+
+def _write_rows(path: Path, tables: Iterator[pa.Table], signals: list[int]) -> bool:
+    first = next(tables, None)
+    if first is None:
+        return False
+    with replacing(path) as partial, partial.open("wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
+        for table in chain([first], tables):
+            if signals:
+                raise JobStopped(signals[0])
+            writer.write_table(table)
+    return True
+
+
+def read_result(folder: Path, number: int) -> dict[str, Any]:
+    return json.loads((folder / f"{number}.json").read_bytes())
+
+
+def read_rows(folder: Path, number: int) -> Iterator[pa.Table]:
+    with open_bytes(folder / f"{number}.arrow") as file:
+        for batch in pa.ipc.open_stream(file):
+            yield pa.Table.from_batches([batch])
+
+
+class SpreadScoring:
+    """One pass over a source by a launcher's workers. This process only joins what they write."""
+
+    def __init__(
+        self, model: TableModel, sources: Sequence[str], reading: ReadOptions, options: PredictOptions | EvaluateOptions
+    ) -> None:
+        """It refuses here what the files' first lines show, before any worker starts."""
+        self.model = model
+        table = Table(list(map(absolute, sources)), reading, Encoder.load(model.run).expected)
+        name = stored_model_name(model.run / MODEL_FILE)
+        self.scoring = Scoring(location(absolute(model.home)), name, reading, options, table)
+        self.whole = SourcePart(table)
+        """It has no rows. Its tallies take in those of all parts."""
+        list(self.scoring.tables(model, self.whole))
+
+    def tables(self, workers: Workers) -> Iterator[pa.Table]:
+        """The scored rows, in order."""
+        launcher, count, place = workers
+        layout = launcher.layout(JobOptions(device=self.scoring.options.device, workers=count))
+        parts = self._cut(launcher, layout.world_size)
+        job = token_hex(8)
+        folder = scoring_folder(place, job)
+        make_folder(folder)
+        try:
+            plan = ScoringPlan(
+                **asdict(layout),
+                run=absolute(place),
+                job=job,
+                wait_seconds=launcher.options.wait_seconds,
+                heartbeat_timeout=launcher.options.heartbeat_timeout,
+                checksum=write_work(folder, self.scoring, parts),
+            )
+            log.info(f"scoring {len(parts):,} part(s) with {layout.world_size} {layout.device.upper()} worker(s).")
+            launcher.run(plan).raise_for_status()
+            has_rows = False
+            for table in self._joined(folder, parts):
+                has_rows = True
+                yield table
+        finally:
+            remove(folder)
+        if not has_rows:
+            lacking = "rows" if isinstance(self.scoring.options, PredictOptions) else "rows with a label"
+            raise InputError(f"{self.scoring.table.name} has no {lacking}.")
+        for tally in self.whole.tallies:
+            tally.report()
+
+    def _cut(self, launcher: Launcher, world_size: int) -> list[list[FileSplit]]:
+        table = self.scoring.table
+        even_bytes = sum(file.source.size for file in table.files) // (PARTS_FOR_EACH_WORKER * world_size)
+        split_bytes = min(LARGEST_SPLIT_BYTES, max(SMALLEST_SPLIT_BYTES, even_bytes))
+        parts = cut_into_parts(table, split_bytes, launcher.spread)
+        if len(parts) < world_size and even_bytes > SMALLEST_SPLIT_BYTES:
+            cause = "A compressed file and a row group are each read whole."
+            warn(f"{table.name} has {len(parts)} part(s), so some of the {world_size} workers are idle. {cause}")
+        return parts
+
+    def _joined(self, folder: Path, parts: list[list[FileSplit]]) -> Iterator[pa.Table]:
+        names_in(folder)  # a listing makes NFS look again
+        results = ask_each(lambda number: read_result(folder, number), range(len(parts)), folder)
+        for file, group in groupby(range(len(parts)), key=lambda number: parts[number][0].file):
+            numbers = list(group)
+            faults = [results[number] for number in numbers if "findings" not in results[number]]
+            if faults and "error" in faults[0]:
+                raise InputError(faults[0]["error"])
+            if faults:
+                warn(f"{file.path} has line breaks within quotes, so one process has to score it.")
+                yield from self._scored_here(FileSplit.whole(file))
+                continue
+            for number in numbers:
+                self._merge(results[number]["findings"])
+                if results[number]["has_rows"]:
+                    yield from read_rows(folder, number)
+
+    def _scored_here(self, split: FileSplit) -> Iterator[pa.Table]:
+        part = SourcePart(self.scoring.table, [split])
+        yield from self.scoring.tables(self.model, part)
+        self._merge([tally.findings() for tally in part.tallies])
+
+    def _merge(self, findings: list[Any]) -> None:
+        for tally, found in zip(self.whole.tallies, findings, strict=True):
+            tally.merge(found)

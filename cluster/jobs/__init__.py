@@ -1,1 +1,0 @@
-"""A job from outside: run now under a launcher, or submitted to SLURM."""

@@ -1,0 +1,1 @@
+"""How a job's workers start: on this machine, under torchrun or SLURM, or on Ray."""

@@ -1,0 +1,55 @@
+"""The launcher for this machine. The other launchers override `layout`, `spread` and `run`."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from cluster.launch.in_process import can_run_here, run_alone
+from cluster.launch.machine import device_for_workers
+from cluster.launch.membership import is_restart
+from cluster.launch.node import load_ahead, run_workers
+from cluster.launch.plan import JobPlan, LaunchOptions, Layout, WorkerInfo
+from cluster.options import JobOptions
+from cluster.outcomes import Outcome, on_signals
+from data_pipeline.errors import InputError
+from data_pipeline.preparation.journal import Advance, PreparationTask, in_threads
+
+
+class Launcher:
+    """Starts a job's workers on this machine."""
+
+    forks_here = True
+    """Whether `run` takes all of the workers from this process's own fork server."""
+
+    def __init__(self, options: LaunchOptions) -> None:
+        self.options = options
+        self.is_loading_ahead = False
+        self.restarted = is_restart()
+        """Whether the scheduler has started this same command line before."""
+
+    def layout(self, training: JobOptions) -> Layout:
+        """Decide the job's nodes, workers and device. Refuses what can never be had."""
+        if (self.options.nodes or 1) > 1:
+            raise InputError("--nodes needs --launcher ray or slurm, or a start under torchrun or srun.")
+        workers = training.workers
+        device = device_for_workers(training.device, workers, self.options.wait_seconds)
+        return Layout(workers=workers, world_size=workers, device=device)
+
+    def spread(self, tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
+        """Run the tasks of a preparation, and yield their results in order."""
+        return in_threads(tasks, advance)
+
+    def get_ready(self, plan: JobPlan) -> None:
+        """Let the workers' libraries load while the plan's dataset is still being prepared."""
+        has_loaded = plan.world_size == 1 and "lightning" in sys.modules
+        if self.forks_here and not has_loaded:
+            self.is_loading_ahead = True
+            load_ahead(plan, WorkerInfo())
+
+    def run(self, plan: JobPlan) -> Outcome:
+        """Run the plan's workers until they end, and pass stop signals on to them."""
+        if plan.world_size == 1 and can_run_here(plan) and not self.is_loading_ahead:
+            return run_alone(plan)
+        signals: list[int] = []
+        with on_signals(signals.append):
+            return run_workers(plan, WorkerInfo(), plan.workers, signals)

@@ -1,0 +1,146 @@
+"""What this machine has: its cores, GPUs, network interfaces and packages. Nothing here loads torch."""
+
+import fcntl
+import ipaddress
+import json
+import os
+import socket
+import struct
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+
+from cluster.outcomes import JobFailed
+from data_pipeline.errors import InputError
+from t2g.devices import DeviceKind, Probe, choose_device, machine_gpus, torch_build
+
+MAX_CPU_WORKERS = 16
+"""Or one for each core, if that is more. Each holds the whole model."""
+SECONDS_TO_PROBE = 600
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE, "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE}
+SIOCGIFADDR = 0x8915
+"""Linux's request for an interface's IPv4 address."""
+GLOO_ADVICE = "Set GLOO_SOCKET_IFNAME to an interface that joins all nodes, and open the firewall between them."
+NCCL_ADVICE = (
+    "NCCL_DEBUG=INFO shows the cause. Set NCCL_SOCKET_IFNAME to an interface that joins all nodes. Give a container "
+    "1 GB of /dev/shm or more. Under srun, ask for --gpus-per-node, so that a node's tasks see each other's GPUs."
+)
+NOT_INSTALLED = "not installed"
+
+
+def cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def threads() -> int:
+    """How many a process computes on: one for each core, unless OMP_NUM_THREADS says otherwise."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(asked)) if asked.isdecimal() else cores()
+
+
+def python_environment() -> dict[str, str]:
+    """The variables for a new interpreter that imports what this one does."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+
+
+def probe_in_subprocess(seconds: float = SECONDS_TO_PROBE) -> Probe:
+    """Ask another process, so that the one that waits for the workers holds neither torch nor a GPU."""
+    command = [sys.executable, "-P", "-m", "t2g.torch_devices"]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, env=python_environment(), timeout=seconds)
+    except subprocess.TimeoutExpired:
+        raise JobFailed(f"torch opened no GPU in {seconds:.0f} s. Check nvidia-smi, or raise --wait-minutes.") from None
+    if answer.returncode:
+        raise JobFailed(f"torch does not load. Install it again. It printed:\n{answer.stderr.strip()}")
+    return Probe(**json.loads(answer.stdout.splitlines()[-1]))
+
+
+def count_gpus() -> int:
+    """The number of GPUs that torch can use."""
+    if not torch_build().has_gpu_support:
+        return 0
+    probe = probe_in_subprocess()
+    return 0 if probe.fault else probe.count
+
+
+def device_for_workers(asked: str, workers: int, seconds: float = SECONDS_TO_PROBE) -> DeviceKind:
+    """Choose the device, and refuse more workers than this machine can hold."""
+    probe_once = cache(lambda: probe_in_subprocess(seconds))
+    device = choose_device(asked, lambda: machine_gpus(probe_once))
+    if device == "cpu":
+        limit = max(MAX_CPU_WORKERS, cores())
+        if workers > limit:
+            raise InputError(f"--workers {workers} is past this machine's limit of {limit} CPU processes.")
+    elif workers > probe_once().count:
+        raise InputError(
+            f"there are more workers ({workers}) than GPUs ({probe_once().count}), and each needs its own. "
+            "Lower --workers, or pass --device cpu."
+        )
+    return device
+
+
+def network_advice(device: str) -> str:
+    return NCCL_ADVICE if device == "gpu" else GLOO_ADVICE
+
+
+def is_loopback(host: str) -> bool:
+    """As this machine resolves it. Debian and Ubuntu resolve a machine's own name to 127.0.1.1."""
+    try:
+        *_, socket_address = socket.getaddrinfo(host, None)[0]
+    except OSError:
+        return False
+    return ipaddress.ip_address(socket_address[0]).is_loopback
+
+
+def address_towards(host: str) -> str | None:
+    """The address from which this machine reaches that one. Connecting a UDP socket sends nothing."""
+    with suppress(OSError):
+        for family, kind, _, _, target in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(target)
+                return probe.getsockname()[0]
+    return None
+
+
+def _interface_with(address: str | None) -> str | None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                answer = fcntl.ioctl(probe, SIOCGIFADDR, struct.pack("40s", name.encode()))
+                if socket.inet_ntoa(answer[20:24]) == address:
+                    return name
+    return None
+
+
+def _name_is_routable() -> bool:
+    name = socket.gethostname()
+    return not is_loopback(name) and address_towards(name) is not None
+
+
+def default_interfaces(addresses: Sequence[str]) -> dict[str, str]:
+    """The interface variables for a job whose ranks reach the rendezvous from these addresses.
+
+    NCCL skips loopback by itself. gloo listens on whatever the host name resolves to, which other machines
+    may not be able to reach.
+    """
+    routable = [address for address in addresses if not is_loopback(address)]
+    if not routable:
+        return ON_LOOPBACK
+    if _name_is_routable():
+        return {}
+    interface = _interface_with(address_towards(routable[0]))
+    return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
+
+
+def installed_version(package: str = "table2graph") -> str:
+    """table2graph itself need not be installed: `python -m cluster` runs from a clone."""
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return NOT_INSTALLED

@@ -1,0 +1,163 @@
+"""Start one node's workers, pass signals on to them, watch their heartbeats, and leave none behind."""
+
+import json
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from cluster.launch import heartbeats
+from cluster.launch.fork_server import ForkServer, fork_server
+from cluster.launch.machine import ON_LOOPBACK, cores, python_environment
+from cluster.launch.plan import JobPlan, WorkerInfo
+from cluster.outcomes import FAILED, SIGNALLED, STOP_SIGNALS, Outcome, first_cause, interrupted_twice
+
+MALLOC = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 256 << 20}
+"""With glibc's defaults every large tensor is mapped and unmapped, which costs more than the arithmetic on it."""
+HEARTBEAT = b"\n"
+SECONDS_TO_DIE = 30
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def name_process(rank: int) -> None:
+    with suppress(OSError):  # Linux alone lets a process choose the name that `top` shows
+        Path("/proc/self/comm").write_text(f"t2g-rank-{rank}")
+
+
+def worker_environment(workers: int, worker: WorkerInfo) -> dict[str, str]:
+    """The variables that a node's `workers` share."""
+    defaults = {name: str(size) for name, size in MALLOC.items()}
+    defaults["OMP_NUM_THREADS"] = str(max(1, cores() // workers))
+    fixed = {"OMP_NUM_THREADS": str(worker.threads)} if worker.threads else {}
+    if worker.host is None:
+        fixed |= ON_LOOPBACK  # a local run listens nowhere else
+    return defaults | python_environment() | fixed
+
+
+class _Worker:
+    """The launcher's end of a worker's socket. Signals go out, and heartbeats and one outcome come in."""
+
+    def __init__(self, rank: int, connection: socket.socket, plan: JobPlan) -> None:
+        self.rank = rank
+        self.connection = connection
+        self.connection.setblocking(False)
+        # Loading a library from a slow filesystem holds up all of a process's threads.
+        self.silence = heartbeats.Silence(plan.heartbeat_timeout, grace=plan.wait_seconds)
+        self.is_frozen = False
+        self.report = b""
+
+    def listen(self) -> None:
+        self._receive()
+        self.is_frozen = self.silence.is_too_long()
+
+    def _receive(self) -> None:
+        with suppress(OSError):
+            while received := self.connection.recv(1 << 16):
+                self.silence.end()
+                self.report += received.replace(HEARTBEAT, b"")
+
+    def send_signal(self, number: int) -> None:
+        with suppress(OSError):
+            self.connection.send(bytes([number]))
+
+    def close(self) -> None:
+        """Wait for the end of the socket, which comes once the worker has exited."""
+        self.connection.settimeout(SECONDS_TO_DIE)
+        self._receive()
+        self.connection.close()
+
+    def outcome(self, code: int | None) -> Outcome:
+        """The worker's own report, or else what its silence or its exit code tells."""
+        with suppress(ValueError):
+            return Outcome(**json.loads(self.report))
+        if code is not None:
+            return _outcome_of_exit(f"worker {self.rank}", code)
+        if self.is_frozen:
+            silence = f"it has sent no heartbeat for {self.silence.seconds:.0f} s"
+            name = f"worker {self.rank} on {socket.gethostname()}"
+            return Outcome(FAILED, f"{name} is frozen: {silence}. {heartbeats.ADVICE}")
+        return Outcome(FAILED, f"worker {self.rank} was ended, since another part of the job had gone.", secondary=True)
+
+
+def _preloads(plan: JobPlan) -> bool:
+    """Neither CUDA nor the frameworks of macOS survive a fork, so there each worker loads its own libraries."""
+    return plan.device == "cpu" and sys.platform == "linux"
+
+
+def load_ahead(plan: JobPlan, first: WorkerInfo) -> None:
+    """Start the fork server that `run_workers` will use, without waiting for it."""
+    if _preloads(plan):
+        with fork_server(worker_environment(plan.workers, first), True, STOP_SIGNALS) as server:
+            server.fork((plan.to_json(), ""), [], stderr=2)
+
+
+def run_workers(
+    plan: JobPlan,
+    first: WorkerInfo,
+    count: int,
+    signals: list[int],
+    is_abandoned: Callable[[], bool] = lambda: False,
+    stderr: int = 2,
+) -> Outcome:
+    """Run `count` workers, from the rank of `first` on, until all have ended, one has failed, or the job is abandoned.
+
+    signals: a list that grows. Each is passed on to the workers.
+    """
+    infos = [replace(first, rank=first.rank + i, local_rank=first.local_rank + i) for i in range(count)]
+    environment = worker_environment(plan.workers, first)
+    workers: list[_Worker] = []
+    with TemporaryDirectory(prefix="t2g-") as scratch:
+        try:
+            with fork_server(environment, _preloads(plan), STOP_SIGNALS) as server:
+                connections = server.fork((plan.to_json(), scratch), [asdict(info) for info in infos], stderr)
+                workers = [_Worker(info.rank, each, plan) for info, each in zip(infos, connections, strict=True)]
+                exit_codes, servers_code = _supervise(server, workers, signals, is_abandoned)
+        finally:
+            for worker in workers:
+                worker.close()
+    if interrupted_twice(signals) and None in exit_codes:
+        return Outcome(SIGNALLED + signal.SIGINT)
+    if servers_code is not None and None in exit_codes:
+        return _outcome_of_exit(f"the parent of the workers on {socket.gethostname()}", servers_code)
+    return first_cause(worker.outcome(code) for worker, code in zip(workers, exit_codes, strict=True))
+
+
+def _supervise(
+    server: ForkServer, workers: list[_Worker], signals: list[int], is_abandoned: Callable[[], bool]
+) -> tuple[list[int | None], int | None]:
+    """Returns the exit codes of the workers and that of the server, with None for a process that still runs."""
+    forwarded = 0
+    while True:
+        servers_code = server.poll()
+        exit_codes = list(server.exit_codes)
+        running = [worker for worker, code in zip(workers, exit_codes, strict=True) if code is None]
+        for worker in running:
+            worker.listen()
+        one_failed = servers_code is not None or any(code and code < SIGNALLED for code in exit_codes)
+        one_froze = any(worker.is_frozen for worker in running)
+        if not running or one_failed or one_froze or interrupted_twice(signals) or is_abandoned():
+            return exit_codes, servers_code
+        for number in signals[forwarded:]:
+            for worker in running:
+                worker.send_signal(number)
+            forwarded += 1
+        time.sleep(0.05)
+
+
+def _outcome_of_exit(name: str, code: int) -> Outcome:
+    if code - SIGNALLED in STOP_SIGNALS:
+        return Outcome(code)
+    if code < 0:
+        hint = " Did the machine run out of memory?" if code == -signal.SIGKILL else ""
+        return Outcome(FAILED, f"{name} died of {signal.Signals(-code).name}.{hint}")
+    return Outcome(FAILED, f"{name} ended with status {code}.")

@@ -1,0 +1,231 @@
+"""Where a job runs, and what a launcher tells each node and each worker. All of it travels as JSON."""
+
+import json
+import os
+import re
+import socket
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from cluster.run_folder import RUN_FILE, RunRecord
+from data_pipeline.dataset.folder import is_dataset
+from data_pipeline.errors import InputError
+from data_pipeline.options import Options, flag, option
+from data_pipeline.progress import log
+from data_pipeline.storage.locations import location, names_in
+
+SECONDS_TO_APPEAR = 15
+"""A network filesystem may show a new file late."""
+SHARING_ADVICE = "Use a filesystem that all nodes share, or an s3:// URL."
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchOptions(Options):
+    """See docs/clusters.md."""
+
+    launcher: Literal["local", "ray", "slurm"] = option("local", "under torchrun or srun, local joins that job")
+    nodes: int | None = option(None, "machines to train on (default: 1)", least=1, most=10_000)
+    cpus_per_worker: int | None = option(None, "Ray, SLURM: cores to ask for (default: 1)", least=1, on="ray slurm")
+    wait_minutes: float = option(10.0, "longest wait for a node or a worker", least=0.01, most=10**6)
+    heartbeat_timeout: float = option(
+        60.0, "seconds of silence after which a worker or a node counts as frozen", least=2, most=10**8
+    )
+    address: str | None = option(
+        None, "Ray: HOST:PORT or auto (default: RAY_ADDRESS, or else a private cluster on this machine)", on="ray"
+    )
+    max_restarts: int = option(10, "Ray: restarts after a worker or a node is lost", least=0, on="ray")
+    gpus: str | None = option(None, "GPUs on each node, as N, or TYPE:N for SLURM; sets --device and --workers")
+    partition: str | None = option(None, "SLURM: the partition", on="slurm")
+    time: str | None = option(None, "SLURM: the time limit of each job, as MINUTES, H:MM:SS or DAYS-H", on="slurm")
+    account: str | None = option(None, "SLURM: the account", on="slurm")
+    directive: tuple[str, ...] = option(
+        (), "SLURM: another sbatch option, such as mem=64G (repeatable)", whole="NAME=VALUE", on="slurm"
+    )
+    dry_run: bool = option(False, "SLURM: print the script, and write and submit nothing")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dry_run and self.launcher != "slurm":
+            raise InputError("--dry-run goes with --launcher slurm.")
+        if self.gpus is not None and not re.fullmatch(r"([\w.-]+:)?[0-9]+", self.gpus):
+            raise InputError(f"--gpus takes a number, or a type and a number such as a100:4, not {self.gpus!r}.")
+
+    @property
+    def gpu_count(self) -> int:
+        return int(self.gpus.rpartition(":")[2]) if self.gpus else 0
+
+    @property
+    def wait_seconds(self) -> float:
+        return 60 * self.wait_minutes
+
+    def timeout_flags(self) -> list[str]:
+        """For the command of a batch job."""
+        return [f"--wait-minutes={self.wait_minutes:g}", f"--heartbeat-timeout={self.heartbeat_timeout:g}"]
+
+    def ray_address(self) -> str | None:
+        """None for a private cluster."""
+        address = self.address or os.environ.get("RAY_ADDRESS")
+        return None if address == "local" else address
+
+    def warn_of_unused(self, besides: Collection[str] = ()) -> None:
+        for spec in fields(self):
+            is_given = getattr(self, spec.name) != spec.default
+            applies = self.launcher in spec.metadata.get("on", self.launcher)
+            if is_given and not applies and spec.name not in besides:
+                log.warning(f"{flag(spec.name)} has no effect with --launcher {self.launcher}.")
+        if self.gpus and ":" in self.gpus and self.launcher != "slurm":
+            log.warning(f"the type in --gpus has no effect with --launcher {self.launcher}.")
+
+    def apply_gpus(self, values: dict[str, Any], sets_workers: bool = True) -> None:
+        """Let --gpus decide those of a job's options that are not given."""
+        if not self.gpu_count:
+            return
+        if sets_workers:
+            values.setdefault("workers", self.gpu_count)
+        device = str(values.get("device", "auto")).lower()
+        if device == "auto":
+            values["device"] = "gpu"
+        elif device == "cpu":
+            log.warning("with --device cpu, the GPUs of --gpus stay idle.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How many workers a job has, and where."""
+
+    nodes: int = 1
+    workers: int
+    """The workers on each node."""
+    world_size: int
+    """The workers on all nodes."""
+    device: str
+
+    @property
+    def gpus(self) -> int:
+        return self.world_size if self.device == "gpu" else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobPlan(Layout, ABC):
+    """All that a launcher needs to know of a job, whatever its workers then do."""
+
+    run: str
+    """The folder that the job holds."""
+    job: str
+    wait_seconds: float
+    heartbeat_timeout: float = LaunchOptions.heartbeat_timeout
+    ends_with_rank_0: ClassVar[bool] = True
+    """Whether all of the work is done once rank 0 has done its own."""
+
+    @abstractmethod
+    def unseen(self) -> Path | None:
+        """A folder of this very job that this node does not see."""
+
+    def check_visible(self) -> None:
+        """Refuse to start on a node that does not see the job's folders."""
+        run = location(self.run)
+        deadline = time.monotonic() + SECONDS_TO_APPEAR
+        while True:
+            for folder in (run.parent, run):
+                names_in(folder)  # a listing makes NFS look again
+            unseen = self.unseen()
+            if unseen is None:
+                return
+            if time.monotonic() > deadline or not unseen.parent.exists():
+                raise not_shared(unseen)
+            time.sleep(0.5)
+
+    def to_json(self) -> str:
+        return json.dumps({"kind": type(self).__name__, **asdict(self)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(JobPlan):
+    """A job that trains."""
+
+    dataset: str
+    model: dict[str, Any]
+    training: dict[str, Any]
+    scores_test: bool = True
+    """A sweep's trials do not look at the test rows."""
+    shared_folder: str | None = None
+    """Where a sweep's trials keep what need be worked out only once for all of them."""
+    pause_at: int | None = None
+    """A step at which to save and stop, as on a signal numbered 0."""
+
+    def unseen(self) -> Path | None:
+        run = location(self.run)
+        if not (run / RUN_FILE).exists() or RunRecord.load(run).job != self.job:
+            return run
+        dataset = location(self.dataset)
+        return None if is_dataset(dataset) else dataset
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorPlan(JobPlan):
+    """A job of `t2g doctor`, whose workers check their nodes. Its own folder lies in `run`."""
+
+    asked_device: str
+    deadline: float
+    """By the clock of the command's machine."""
+
+    @property
+    def folder(self) -> Path:
+        return doctor_folder(location(self.run), self.job)
+
+    def unseen(self) -> Path | None:
+        return None if names_in(self.folder) else self.folder
+
+
+def doctor_folder(parent: Path, job: str) -> Path:
+    return parent / f".t2g-doctor-{job}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringPlan(JobPlan):
+    """A job of `predict` or `evaluate`. Its own folder lies in `run`, and holds the work to be done."""
+
+    checksum: str
+    """Of the file that describes the work."""
+    ends_with_rank_0 = False
+
+    @property
+    def folder(self) -> Path:
+        return scoring_folder(location(self.run), self.job)
+
+    def unseen(self) -> Path | None:
+        return None if names_in(self.folder) else self.folder
+
+
+def scoring_folder(parent: Path, job: str) -> Path:
+    return parent / f".t2g-scoring-{job}"
+
+
+def read_plan(text: str | bytes) -> JobPlan:
+    values = json.loads(text)
+    kinds = {kind.__name__: kind for kind in (Plan, DoctorPlan, ScoringPlan)}
+    return kinds[values.pop("kind")](**values)
+
+
+def not_shared(path: object) -> InputError:
+    return InputError(f"node {socket.gethostname()} cannot see {path}. {SHARING_ADVICE}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerInfo:
+    """One worker's rank, and the address of the rendezvous."""
+
+    rank: int = 0
+    local_rank: int = 0
+    """Which of the node's GPUs the worker takes."""
+    threads: int | None = None
+    """By default the node's cores are shared out."""
+    host: str | None = None
+    """The host of the rendezvous's store. Without one the workers are on one machine, and the store is a file."""
+    port: int = 0
+    serves: bool = False
+    """Rank 0 has to start that store."""

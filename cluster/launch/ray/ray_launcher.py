@@ -1,0 +1,288 @@
+"""The launcher for Ray: what a cluster has, the tasks of a preparation, and Ray Train as seen from outside."""
+
+import os
+import socket
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from cluster.launch.launcher import Launcher
+from cluster.launch.machine import NOT_INSTALLED, installed_version, probe_in_subprocess
+from cluster.launch.plan import JobPlan, LaunchOptions, Layout
+from cluster.launch.ray.internals import NodeType, autoscaler_node_types
+from cluster.launch.ray.remote import Relay, run_task
+from cluster.options import JobOptions
+from cluster.outcomes import FAILED, SIGNALLED, JobFailed, Outcome, first_cause, interrupted_twice, on_signals
+from data_pipeline.errors import InputError
+from data_pipeline.preparation.journal import Advance, PreparationTask
+from data_pipeline.progress import add_to_collected, log
+from t2g.devices import (
+    GpuSupply,
+    allocated_gpus,
+    choose_device,
+    cpu_build_fault,
+    installed_gpus,
+    machine_gpus,
+    torch_build,
+    unusable,
+)
+
+SECONDS_TO_ANSWER = 30
+SECONDS_BETWEEN_LISTINGS = 2
+S3_KEYS = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
+S3_SETTINGS = ("REGION", "DEFAULT_REGION", "ENDPOINT_URL", "ENDPOINT_URL_S3", "EC2_METADATA_DISABLED")
+COLLECTIVE_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_")
+TASKS_AHEAD = 1000
+SECONDS_TO_CANCEL = 30
+QUIET_SECONDS = 5
+"""Nodes that have not reported for this long are not running."""
+
+
+def live_nodes() -> list[NodeType]:
+    return [NodeType(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+
+
+def node_types() -> list[NodeType]:
+    """The nodes that the autoscaler may start, or without one the live nodes."""
+    return autoscaler_node_types() or live_nodes()
+
+
+def nodes_with(wanted: Mapping[str, int]) -> float:
+    """The most nodes that the cluster can ever have with these resources each."""
+
+    def count(types: list[NodeType]) -> float:
+        return sum(kind.most for kind in types if all(kind.resources.get(name, 0) >= wanted[name] for name in wanted))
+
+    return max(count(autoscaler_node_types()), count(live_nodes()))
+
+
+class LostNodes:
+    """Tells once of each node that Ray has declared dead."""
+
+    def __init__(self) -> None:
+        self.known: set[str] = set()
+        self.next_listing = 0.0
+
+    def among(self, node_ids: set[str]) -> list[str]:
+        """The host names of those that have died since the last listing."""
+        if time.monotonic() < self.next_listing:
+            return []
+        self.next_listing = time.monotonic() + SECONDS_BETWEEN_LISTINGS
+        watched = node_ids - self.known
+        lost = [node for node in ray.nodes() if node["NodeID"] in watched and not node["Alive"]]
+        self.known.update(node["NodeID"] for node in lost)
+        return [node["NodeManagerHostname"] for node in lost]
+
+
+def _ask_nodes(resource: str, question: Callable[[], Any]) -> dict[str, Any]:
+    """The answers, by host name, of the live nodes that have this resource and answer in time."""
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(resource)]
+    if not nodes:
+        return {}
+    task: Any = ray.remote(num_cpus=0)(question)
+    placements = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in nodes]
+    calls = [task.options(scheduling_strategy=placement).remote() for placement in placements]
+    ready, _ = ray.wait(calls, num_returns=len(calls), timeout=SECONDS_TO_ANSWER)
+    answered = [(node, call) for node, call in zip(nodes, calls, strict=True) if call in ready]
+    return {node["NodeManagerHostname"]: ray.get(call) for node, call in answered}
+
+
+def require_same_version() -> None:
+    """Refuse a cluster on which a node lacks this version of table2graph."""
+    absent = NOT_INSTALLED
+
+    def version() -> str | None:  # a local function is pickled whole, so it runs where the package is missing
+        from importlib import metadata, util
+
+        if util.find_spec("cluster") is None:
+            return None
+        return next((each.version for each in metadata.distributions(name="table2graph")), absent)
+
+    own = installed_version()
+    for host, found in _ask_nodes("CPU", version).items():
+        if found != own:
+            raise InputError(
+                f"table2graph is {found or absent} on node {host}, and {own} here. Install one version on every node."
+            )
+
+
+def cpu_build_on_gpu_node() -> str | None:
+    """The fault of a live GPU node whose torch is a CPU build. Other faults of GPUs are found by the workers."""
+
+    def fault() -> str | None:
+        build = torch_build()
+        if build.has_gpu_support:
+            return None
+        return str(unusable(cpu_build_fault(socket.gethostname(), build.version, installed_gpus())))
+
+    return next(filter(None, _ask_nodes("GPU", fault).values()), None)
+
+
+def forwarded_environment(private: bool) -> dict[str, str]:
+    """The command's variables that the nodes need. Ray's own workers inherit only those of their node's daemon."""
+    names = [f"AWS_{name}" for name in (*S3_KEYS, *S3_SETTINGS)]
+    names += [name for name in os.environ if name.startswith(COLLECTIVE_PREFIXES)]
+    if private:
+        names.append("HOME")
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+class RayLauncher(Launcher):
+    """Starts a job's workers on the Ray cluster to which this process is connected."""
+
+    forks_here = False
+
+    def __init__(self, options: LaunchOptions, private: bool) -> None:
+        """private: the command has started the cluster itself."""
+        super().__init__(options)
+        self.private = private
+        self.cpus = options.cpus_per_worker or 1
+        # These travel as arguments of tasks, which Ray does not write down as it does a runtime environment.
+        self.environment = forwarded_environment(private)
+        self._devices: dict[str, str] = {}
+        if not private:
+            require_same_version()
+
+    def device(self, asked: str) -> str:
+        """'cpu' or 'gpu'. A cluster that has GPUs trains on them, or says why it cannot."""
+        if asked not in self._devices:
+            self._devices[asked] = choose_device(asked, self._gpu_supply)
+        return self._devices[asked]
+
+    def _gpu_supply(self) -> GpuSupply:
+        has_gpus = nodes_with({"GPU": 1}) > 0
+        if not self.private:
+            return GpuSupply(expected=has_gpus, fault=cpu_build_on_gpu_node())
+        supply = machine_gpus(lambda: probe_in_subprocess(self.options.wait_seconds))
+        return replace(supply, expected=has_gpus or allocated_gpus())
+
+    def _node_resources(self, workers: int, device: str) -> dict[str, int]:
+        resources = {"CPU": workers * self.cpus}
+        if device == "gpu":
+            resources["GPU"] = workers
+        return resources
+
+    def layout(self, training: JobOptions) -> Layout:
+        nodes = self.options.nodes or 1
+        device = self.device(training.device)
+        wanted = self._node_resources(training.workers, device)
+        available = nodes_with(wanted)
+        if available < nodes:
+            each = " and ".join(f"{count} {name}(s)" for name, count in wanted.items())
+            raise InputError(
+                f"the job needs {nodes} node(s) with {each} each, and the Ray cluster can supply {available:.0f}. "
+                "Lower --nodes, --workers or --cpus-per-worker, or add nodes."
+            )
+        return Layout(nodes=nodes, workers=training.workers, world_size=nodes * training.workers, device=device)
+
+    def spread(self, tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
+        if not nodes_with({"CPU": self.cpus}):
+            raise InputError(f"no node of the Ray cluster can have {self.cpus} CPU(s).")
+        as_remote: Any = ray.remote(
+            num_cpus=self.cpus, max_retries=self.options.max_restarts, scheduling_strategy="SPREAD"
+        )
+        remote_task = as_remote(run_task)
+        environment = self.environment | {"POLARS_MAX_THREADS": str(self.cpus)}
+        calls = (remote_task.remote(environment, ray.cloudpickle.dumps(task)) for task in tasks)
+        pending = deque(islice(calls, TASKS_AHEAD))
+        while pending:
+            result, error = self._wait_for_task(pending.popleft())
+            if error:
+                _cancel(list(pending))
+                raise error
+            pending.extend(islice(calls, 1))
+            yield result
+
+    def _wait_for_task(self, call: Any) -> Any:
+        while not _is_ready(call, self.options.wait_seconds):
+            is_idle = ray.available_resources().get("CPU", 0) >= ray.cluster_resources().get("CPU", 0)
+            if is_idle:
+                raise JobFailed("Ray found no node to prepare on within --wait-minutes.")
+            log.info("still waiting for Ray, whose CPUs are busy.")
+        return ray.get(call)
+
+    def run(self, plan: JobPlan) -> Outcome:
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        relay: Any = ray.remote(Relay).options(num_cpus=0, max_concurrency=4, scheduling_strategy=here).remote()
+        threads = self.options.cpus_per_worker or (None if self.private else 1)
+        config = {"plan": plan, "relay": relay, "environment": self.environment, "threads": threads}
+        resources = self._node_resources(plan.workers, plan.device)
+        training = relay.fit.remote(config, resources, self.options.max_restarts)
+        log.info(f"asking Ray for {plan.nodes} node(s).")
+        signals: list[int] = []
+        with on_signals(signals.append):
+            try:
+                return self._watch(plan, relay, training, signals)
+            finally:
+                ray.kill(relay)
+
+    def _watch(self, plan: JobPlan, relay: Any, training: Any, signals: list[int]) -> Outcome:
+        """Pass on the nodes' logs and the command's signals until the job ends."""
+        started = time.monotonic()
+        failures: list[Outcome] = []
+        lost_nodes = LostNodes()
+        was_running = False
+        while True:
+            training_ended = _is_ready(training, seconds=0.2)
+            news = ray.get(relay.collect.remote(signals))
+            sys.stderr.write(news.log.decode(errors="replace"))
+            sys.stderr.flush()
+            add_to_collected(warning for outcome in news.outcomes for warning in outcome.warnings)
+
+            # A stop is reported only once its checkpoint is whole.
+            final = [outcome for outcome in news.outcomes if outcome.permanent or outcome.status > SIGNALLED]
+            if final:
+                return first_cause(final)
+            if training_ended:
+                return self._last_outcome(ray.get(training), [*failures[-plan.nodes :], *news.outcomes])
+            for outcome in news.outcomes:
+                if outcome.failed:
+                    failures.append(outcome)
+                    self._announce_restart(outcome)
+
+            for host in lost_nodes.among(news.nodes):
+                self._announce_restart(Outcome(FAILED, f"Ray has lost node {host}."))
+
+            running = news.quiet_seconds < QUIET_SECONDS
+            if was_running and not running:
+                log.info(f"waiting for Ray to supply {plan.nodes} node(s).")
+            was_running = running
+            if interrupted_twice(signals) or (signals and not running):
+                return Outcome(SIGNALLED + signals[0])
+            if min(news.quiet_seconds, time.monotonic() - started) > plan.wait_seconds:
+                advice = "See what holds them with 'ray status', or raise --wait-minutes."
+                return Outcome(FAILED, f"Ray did not supply {plan.nodes} free node(s) in time. {advice}")
+
+    def _announce_restart(self, failure: Outcome) -> None:
+        if self.options.max_restarts:
+            cause = "a worker lost the others." if failure.secondary else failure.message
+            log.warning(f"{cause} The job restarts from its last checkpoint.")
+
+    def _last_outcome(self, reason: str | None, latest: list[Outcome]) -> Outcome:
+        """reason: why Ray Train gave up, if it did. latest: what the nodes reported last."""
+        if not reason:
+            return Outcome()
+        cause = first_cause([*latest, Outcome(FAILED, reason, secondary=True)])
+        restarts = self.options.max_restarts
+        preface = f"Ray gave up after {restarts} restart(s): " if restarts else ""
+        return Outcome(FAILED, preface + cause.message)
+
+
+def _is_ready(call: Any, seconds: float) -> bool:
+    ready, _ = ray.wait([call], timeout=seconds)
+    return bool(ready)
+
+
+def _cancel(calls: list[Any]) -> None:
+    """No task may still write once the folder is cleared."""
+    for call in calls:
+        ray.cancel(call, force=True)
+    if calls:
+        ray.wait(calls, num_returns=len(calls), timeout=SECONDS_TO_CANCEL)

@@ -1,0 +1,150 @@
+"""An sbatch script that runs a command on each node and requeues itself, and the calls that submit and watch it."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from cluster.launch.plan import LaunchOptions
+from cluster.outcomes import JobFailed
+from data_pipeline.errors import InputError
+
+LOG_FILE = "t2g-%j.out"
+WARNING_SECONDS = 120
+SECONDS_TO_ANSWER = 60
+TIME_UNITS = {
+    r"(\d+)(?::(\d+))?": (60, 1),
+    r"(\d+):(\d+):(\d+)": (3600, 60, 1),
+    r"(\d+)-(\d+)(?::(\d+))?(?::(\d+))?": (86400, 3600, 60, 1),
+}
+FINAL_STATES = {
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+}
+BODY = """
+# The tasks get the signals themselves, and save before they end. This shell must wait for them.
+trap : TERM USR1
+srun --kill-on-bad-exit=0 --cpus-per-task="${{SLURM_CPUS_PER_TASK:-1}}" {command}
+status=$?
+
+# 138 follows the warning of the time limit. SLURM itself requeues a preempted job, unless it is set to cancel it.
+if [ "$status" = 138 ] || scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]'; then
+    [ "$status" = 0 ] || scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
+"""
+
+
+def limit_seconds(text: str) -> int:
+    for pattern, units in TIME_UNITS.items():
+        match = re.fullmatch(pattern, text, re.ASCII)
+        if match:
+            return sum(int(count or 0) * unit for count, unit in zip(match.groups(), units, strict=True))
+    raise InputError(f"--time takes MINUTES, H:MM:SS or DAYS-H, not {text!r}.")
+
+
+def _directive(name: str, value: object = None) -> str:
+    """sbatch reads these lines itself, and knows quotes but no other syntax of the shell."""
+    text = "" if value is None else str(value)
+    if not re.fullmatch(r"[a-z][a-z0-9-]+", name) or not text.isprintable() or {'"', "\\"} & set(text):
+        raise InputError(f"{name}={text} cannot stand in an sbatch script. Write NAME or NAME=VALUE, such as mem=64G.")
+    if "export".startswith(name) and "=" in text:
+        raise InputError("set variables in your shell, which passes them on, so that no value is stored in the script.")
+    if value is None:
+        return f"#SBATCH --{name}"
+    needs_quotes = not re.fullmatch(r"[\w%@:,./=+-]+", text)
+    return f'#SBATCH --{name}="{text}"' if needs_quotes else f"#SBATCH --{name}={text}"
+
+
+def gpu_request(options: LaunchOptions, workers: int, device: str) -> str | None:
+    """The GPUs to ask for on each node."""
+    if 0 < options.gpu_count < workers:
+        raise InputError(f"there are more workers ({workers}) than --gpus, and each needs its own.")
+    if options.gpu_count:
+        return options.gpus
+    return str(workers) if device == "gpu" else None
+
+
+def sbatch_script(
+    arguments: Sequence[str], options: LaunchOptions, nodes: int, workers: int, gpus: str | None, *preamble: str
+) -> str:
+    """arguments: those of `t2g`, which runs once on each node. preamble: lines of shell that come before it."""
+    limit = limit_seconds(options.time) if options.time is not None else 0
+    warning_seconds = min(WARNING_SECONDS, limit // 4 or WARNING_SECONDS)
+    settings = {
+        "job-name": "t2g",
+        "nodes": nodes,
+        "ntasks-per-node": 1,
+        "cpus-per-task": workers * (options.cpus_per_worker or 1),
+        "gres": gpus and f"gpu:{gpus}",
+        "partition": options.partition,
+        "time": options.time,
+        "account": options.account,
+        "signal": f"USR1@{warning_seconds}",
+        "output": LOG_FILE,
+        "open-mode": "append",
+    }
+    lines = [_directive(name, value) for name, value in settings.items() if value is not None]
+    lines.append(_directive("requeue"))
+    for text in options.directive:
+        name_and_value = re.split("[= ]", text.strip().lstrip("-"), maxsplit=1)
+        lines.append(_directive(*name_and_value))
+    command = shlex.join([sys.executable, "-P", "-m", "cluster", *arguments])
+    return "\n".join(["#!/bin/bash", *lines, *preamble, BODY.format(command=command)])
+
+
+def _call(*command: str, script: str | None = None) -> subprocess.CompletedProcess[str]:
+    if not shutil.which(command[0]):
+        raise InputError(f"{command[0]} is not on this machine's PATH. Submit from a login node, or use --dry-run.")
+    try:
+        return subprocess.run(
+            command, input=script, capture_output=True, errors="surrogateescape", timeout=SECONDS_TO_ANSWER, check=False
+        )
+    except subprocess.TimeoutExpired:
+        raise JobFailed(f"SLURM did not answer {command[0]} within {SECONDS_TO_ANSWER} s.") from None
+
+
+def sbatch(script: str, *flags: str) -> str:
+    done = _call("sbatch", *flags, script=script)
+    if done.returncode:
+        cause = " ".join(done.stderr.split()).rstrip(".")
+        raise InputError(f"SLURM refuses the job: {cause}. Compare the flags with what 'sinfo' lists.")
+    return done.stdout
+
+
+def check(script: str) -> None:
+    """SLURM may queue for ever a job that it can never run, but says so when asked."""
+    sbatch(script, "--test-only")
+
+
+def submit(script: str) -> dict[str, str]:
+    job = sbatch(script, "--parsable").strip().split(";")[0]
+    log_pattern = re.findall(r'^#SBATCH --output="?(.*?)"?$', script, re.MULTILINE)[-1]
+    return {"slurm_job": job, "log": str(Path(log_pattern.replace("%j", job)).absolute())}
+
+
+def cancel(job: str) -> None:
+    """A job that has ended is left as it is."""
+    _call("scancel", "--quiet", job)
+
+
+def queue_state(job: str) -> str | None:
+    """Such as PENDING or RUNNING; None once the job has ended; UNKNOWN where SLURM cannot be asked."""
+    try:
+        done = _call("squeue", "--noheader", "--format=%T", f"--jobs={job}")
+    except (InputError, JobFailed):
+        return "UNKNOWN"
+    if done.returncode:
+        return None if "Invalid job id" in done.stderr else "UNKNOWN"
+    state = done.stdout.strip()
+    return state if state and state not in FINAL_STATES else None

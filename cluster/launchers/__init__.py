@@ -1,1 +1,0 @@
-"""Where a job runs: on this machine, inside torchrun or srun, on Ray, or later under SLURM."""

@@ -1,1 +1,0 @@
-"""What a machine has: cores, devices for workers, and network interfaces."""

@@ -1,0 +1,175 @@
+"""What every run's report has: its page, its scores and the figures of its fit."""
+
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from jinja2 import ChoiceLoader, Environment, PackageLoader
+from matplotlib.axes import Axes
+from sklearn.exceptions import UndefinedMetricWarning
+from sklearn.metrics import roc_curve
+
+from cluster.report.figures import BLUE, GREY, ORANGE, canvas, label, svg
+from cluster.report.pairs import evidence, p_value, stability
+from cluster.report.summaries import describe_scores
+from cluster.run_folder import RunRecord, read_metrics
+from data_pipeline.dataset.folder import read_warnings
+from data_pipeline.dataset.schema import Target
+from t2g.tasks import Classification, task_of
+
+MAX_POINTS = 400
+CALIBRATION_BINS = 10
+MAX_CLASSES = 8
+
+
+def _thinned(points: np.ndarray) -> np.ndarray:
+    """At most MAX_POINTS of them, evenly spaced."""
+    indices = np.linspace(0, len(points) - 1, min(len(points), MAX_POINTS))
+    return points[np.unique(indices.astype(int))]
+
+
+@svg
+def curves(metrics: list[dict[str, str]], names: dict[str, str], unit: str, best_step: int | None) -> Axes:
+    """names: columns of metrics.csv, with their legends."""
+    axes = canvas(5.2, 3)
+    for (name, legend), colour in zip(names.items(), (GREY, BLUE), strict=True):
+        points = np.array([(row["step"], row[name]) for row in metrics if row.get(name)], dtype=float).reshape(-1, 2)
+        axes.plot(*_thinned(points).T, "." if len(points) == 1 else "-", color=colour, label=legend)
+    if best_step:
+        axes.axvline(best_step, color=ORANGE, linestyle=":", label="model kept")
+    axes.set(xlabel="step", ylabel=unit)
+    axes.legend()
+    return axes
+
+
+def learning(run: Path, names: dict[str, str], unit: str) -> dict[str, Any]:
+    """The figure `loss`, of those two columns, and `reward` if the run had one."""
+    metrics = read_metrics(run)
+    facts = {"loss": curves(metrics, names, unit, RunRecord.load(run).best_step)}
+    if any(row["reward"] for row in metrics):
+        facts["reward"] = curves(metrics, {"reward": "reward", "reward_average": "average"}, "reward", None)
+    return facts
+
+
+@svg
+def roc(classes: dict[str, tuple[np.ndarray, np.ndarray]]) -> Axes:
+    """classes: for each, its probabilities and whether each row has it."""
+    axes = canvas()
+    axes.plot([0, 1], [0, 1], color=GREY, linestyle=":")
+    lines = []
+    for probabilities, truth in classes.values():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UndefinedMetricWarning)  # a class that the rows lack gets no curve
+            false_rates, true_rates, _ = roc_curve(truth, probabilities, drop_intermediate=False)
+        lines += axes.plot(_thinned(false_rates), _thinned(true_rates))
+    # Matplotlib would leave out a label that starts with an underscore.
+    axes.legend(lines, [f" {label(name)}" for name in classes], loc="lower right")
+    axes.set(xlabel="false positive rate", ylabel="true positive rate")
+    return axes
+
+
+def calibration_points(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """(bins, 3): the mean probability, the share of positives, and its standard error.
+
+    Bins are even in the mean of their shares of the rows and of the expected positives, so that neither class is all
+    in one. scikit-learn's `calibration_curve` has only bins of equal width or of equal rows.
+    """
+    order = np.argsort(probabilities, kind="stable")
+    expected_positives = probabilities[order].cumsum()
+    progress = expected_positives + np.linspace(0, expected_positives[-1], len(order))
+    thresholds = progress[-1] * np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS
+    points = []
+    for rows in np.split(order, np.unique(np.searchsorted(progress, thresholds))):
+        if len(rows):
+            predicted = probabilities[rows].mean()
+            standard_error = (predicted * (1 - predicted) / len(rows)) ** 0.5
+            points.append((predicted, truth[rows].mean(), standard_error))
+    return np.array(points)
+
+
+@svg
+def calibration(probabilities: np.ndarray, truth: np.ndarray, what: str) -> Axes:
+    predicted, observed, standard_error = calibration_points(probabilities, truth).T
+    axes = canvas()
+    axes.plot([0, predicted.max()], [0, predicted.max()], color=GREY, linestyle=":")
+    axes.errorbar(predicted, observed, 2 * standard_error, fmt="o-", color=BLUE, markersize=4)
+    axes.set(xlabel=f"predicted probability of {label(what)}", ylabel="observed share")
+    return axes
+
+
+@svg
+def calibration_of_values(predicted: np.ndarray, truth: np.ndarray, name: str) -> Axes:
+    """The mean target in each tenth of the predictions."""
+    bins = np.array_split(np.argsort(predicted), min(CALIBRATION_BINS, len(predicted)))
+    means = [predicted[rows].mean() for rows in bins]
+    observed = [truth[rows].mean() for rows in bins]
+    errors = [2 * (truth[rows] - predicted[rows]).std() / len(rows) ** 0.5 for rows in bins]
+    axes = canvas()
+    axes.plot(means, means, color=GREY, linestyle=":")
+    axes.errorbar(means, observed, errors, fmt="o-", color=BLUE, markersize=4)
+    axes.set(xlabel=f"mean predicted {label(name)}", ylabel="observed mean")
+    return axes
+
+
+@svg
+def residuals(predicted: np.ndarray, truth: np.ndarray, name: str) -> Axes:
+    axes = canvas()
+    axes.hexbin(predicted, truth - predicted, gridsize=40, mincnt=1, cmap="Blues", bins="log", vmin=0.4, linewidths=0)
+    axes.axhline(0, color=ORANGE, linewidth=1)
+    axes.set(xlabel=f"predicted {label(name)}", ylabel="actual less predicted")
+    return axes
+
+
+class HeldOut(NamedTuple):
+    """A model's outputs for some rows of a split, and the targets of those rows."""
+
+    split: str
+    outputs: np.ndarray
+    truth: np.ndarray
+
+
+def fill(package: str, template: str, facts: dict[str, Any]) -> str:
+    """Render a template of `package`, which may extend frame.html or run.html of this one."""
+    loader = ChoiceLoader([PackageLoader(package, "."), PackageLoader(__package__, ".")])
+    pages = Environment(loader=loader, autoescape=True)
+    return pages.get_template(template).render(facts, evidence=evidence, p_value=p_value, stability=stability)
+
+
+def describe_test_scores(run: Path) -> str | None:
+    record = RunRecord.load(run)
+    return f"test {describe_scores(record.test, record.split)}" if record.test else None
+
+
+def run_facts(run: Path, target: Target, held_out: HeldOut) -> dict[str, Any]:
+    """What run.html needs, except for `model` and `verdict`."""
+    facts = {
+        "target": target.name,
+        "unit": task_of(target).unit,
+        "scores": describe_test_scores(run),
+        "warnings": read_warnings(run),
+        "rows": len(held_out.truth),
+        "split": "test" if held_out.split == "test" else "validation",
+    }
+    return facts | _prediction_figures(held_out.outputs, held_out.truth, target)
+
+
+def _prediction_figures(outputs: np.ndarray, truth: np.ndarray, target: Target) -> dict[str, Any]:
+    task = task_of(target)
+    if not isinstance(task, Classification):
+        predicted = task.predictions(torch.from_numpy(outputs)).numpy()
+        return {
+            "residuals": residuals(predicted, truth, target.name),
+            "calibration": calibration_of_values(predicted, truth, target.name),
+        }
+    probabilities = task.probabilities(outputs)
+    if task.outputs == 1:
+        shown_classes = [1]
+        reliability = calibration(probabilities[:, 1], truth == 1, target.classes[1])
+    else:
+        shown_classes = sorted(np.argsort(target.counts)[-MAX_CLASSES:])
+        is_right = truth == probabilities.argmax(axis=1)
+        reliability = calibration(probabilities.max(axis=1), is_right, "the likeliest class")
+    curves = {target.classes[index]: (probabilities[:, index], truth == index) for index in shown_classes}
+    return {"roc": roc(curves), "calibration": reliability}

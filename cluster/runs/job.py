@@ -1,0 +1,216 @@
+"""A training job from outside: prepare if need be, then start the workers or submit them to SLURM."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, fields
+from pathlib import Path
+from secrets import token_hex
+from typing import Any
+
+from cluster.config import as_flags
+from cluster.launch import slurm
+from cluster.launch.launched import launched
+from cluster.launch.launcher import Launcher
+from cluster.launch.plan import LaunchOptions, Layout, Plan
+from cluster.outcomes import JobFailed, JobStopped, Outcome, outcome_of
+from cluster.report.summaries import dataset_facts, describe_dataset
+from cluster.run_folder import DATASET_FOLDER, RUN_FILE, SCRIPT_FILE, SUBMISSION_FILE, RunRecord
+from cluster.runs.configuration import Configuration, with_absolute_paths
+from cluster.runs.opening import Run, new_run, old_run
+from cluster.runs.status import SUBMISSION_VERSION, status
+from cluster.runs.tracking import TrackingOptions, tracked
+from data_pipeline.dataset.folder import Dataset, is_dataset
+from data_pipeline.errors import InputError
+from data_pipeline.options import PrepareOptions
+from data_pipeline.preparation.journal import Spread
+from data_pipeline.progress import log
+from data_pipeline.storage.atomic import replacing, write_record
+from data_pipeline.storage.locations import absolute
+from t2g.own_models import is_own_model
+
+
+def train(out: Path, config: Configuration, launcher: Launcher) -> dict[str, Any]:
+    """Train on a dataset folder, or on sources that are first prepared inside the run folder. Returns its record."""
+    layout = launcher.layout(config.training)
+    with new_run(out, config, layout.gpus) as run:
+        return _run_job(run, layout, launcher)
+
+
+def resume(folder: Path, changes: Mapping[str, Any], launcher: Launcher) -> dict[str, Any]:
+    with old_run(folder, changes) as run:
+        if run.record.state == "finished":
+            return run.finished_already()
+        run.config.family.require_model(run.config.model.model)
+        return _run_job(run, launcher.layout(run.config.training), launcher)
+
+
+def _run_job(run: Run, layout: Layout, launcher: Launcher) -> dict[str, Any]:
+    job = token_hex(8)
+    run.record.state = "running"
+    run.record.error = None
+    run.record.job = job
+    run.record.nodes = layout.nodes
+    run.record.workers = layout.workers
+    run.record.device = layout.device
+    run.save()
+
+    def plan(dataset: Path) -> Plan:
+        return Plan(
+            **asdict(layout),
+            run=absolute(run.folder),
+            job=job,
+            wait_seconds=launcher.options.wait_seconds,
+            heartbeat_timeout=launcher.options.heartbeat_timeout,
+            dataset=absolute(dataset),
+            model=asdict(run.config.model),
+            training=asdict(run.config.training),
+        )
+
+    try:
+        if not run.dataset:
+            launcher.get_ready(plan(run.folder / DATASET_FOLDER))
+        dataset = run.dataset or _prepare(run, layout, launcher)
+        launcher.run(plan(dataset.folder)).raise_for_status()
+    except (Exception, JobStopped) as error:
+        record = _record_end(run, outcome_of(error))
+        if isinstance(error, JobFailed | JobStopped):
+            error.result = record.result(run.folder)
+        raise
+    return RunRecord.load(run.folder).result(run.folder)
+
+
+def _record_end(run: Run, outcome: Outcome) -> RunRecord:
+    """Mark the run as failed or stopped. The record is read again, since the workers have written to it."""
+    record = run.record
+    with suppress(OSError):  # a full disk must not hide the first error
+        record = RunRecord.load(run.folder)
+        record.state = "failed" if outcome.failed else "stopped"
+        record.error = outcome.message if outcome.failed else None
+        record.save(run.folder)
+    return record
+
+
+def prepare_once(sources: Sequence[str], folder: Path, options: PrepareOptions, spread: Spread) -> bool:
+    """Prepare a dataset, unless an earlier job has done so. Returns whether it is new."""
+    from data_pipeline.preparation.pipeline import prepare
+
+    if is_dataset(folder):
+        return False
+    prepare(sources, folder, options, spread)
+    return True
+
+
+def _prepare(run: Run, layout: Layout, launcher: Launcher) -> Dataset:
+    folder = run.folder / DATASET_FOLDER
+    prepare_once(run.config.sources, folder, run.config.preparing, launcher.spread)
+    dataset = Dataset(folder, run.config.training)
+    run.use(dataset, layout.gpus)
+    run.save()
+    log.info(describe_dataset(dataset_facts(dataset)))
+    return dataset
+
+
+def start_training(
+    out: Path, config: Configuration, options: LaunchOptions, tracking: TrackingOptions
+) -> dict[str, Any] | None:
+    def work(launcher: Launcher) -> dict[str, Any]:
+        again = launcher.restarted and (out / RUN_FILE).exists()
+        with tracked(out, tracking):
+            return resume(out, {}, launcher) if again else train(out, config, launcher)
+
+    if options.launcher != "slurm":
+        return launched(options, out, config.training.workers, work)
+    script = _script(out, config, options, tracking)
+    if options.dry_run:
+        return {"script": script}
+    if not config.names_a_dataset():
+        from data_pipeline.preparation.pipeline import check_sources
+
+        check_sources(config.sources, out, config.preparing)
+    slurm.check(script)
+    training = config.training
+    on_gpus = training.device != "cpu" and slurm.gpu_request(options, training.workers, training.device)
+    gpus = (options.nodes or 1) * training.workers if on_gpus else 0
+    with new_run(out, config, gpus) as run:
+        _queue(run, script, options)
+    return submit(out, script)
+
+
+def start_resumption(
+    folder: Path, changes: Mapping[str, Any], workers: int, options: LaunchOptions, tracking: TrackingOptions
+) -> dict[str, Any] | None:
+    """Resume a run with the options that `changes` gives. workers: those that a private Ray cluster has to hold."""
+
+    def work(launcher: Launcher) -> dict[str, Any]:
+        with tracked(folder, tracking):
+            return resume(folder, changes, launcher)
+
+    if options.launcher != "slurm":
+        return launched(options, folder, workers, work)
+    script = _script(folder, Configuration.load(folder).changed(changes), options, tracking)
+    if options.dry_run:
+        return {"script": script}
+    slurm.check(script)
+    with old_run(folder, changes) as run:
+        if run.record.state == "finished":
+            return run.finished_already()
+        _queue(run, script, options)
+    return submit(folder, script)
+
+
+def start_preparation(
+    sources: Sequence[str], out: Path, preparing: PrepareOptions, options: LaunchOptions
+) -> dict[str, Any] | None:
+    from data_pipeline.preparation.journal import refuse_unless_unfinished
+    from data_pipeline.preparation.pipeline import check_sources, prepare
+
+    def work(launcher: Launcher) -> dict[str, Any]:
+        prepare(sources, out, preparing, launcher.spread)
+        return dataset_facts(Dataset(out))
+
+    if options.launcher != "slurm":
+        return launched(options, out, 1, work)
+    if (options.nodes or 1) > 1:
+        raise InputError("under SLURM, prepare takes one node. To spread it over several, use --launcher ray.")
+    values = asdict(with_absolute_paths(preparing))
+    given = {spec.name: values[spec.name] for spec in fields(preparing) if values[spec.name] != spec.default}
+    arguments = ["prepare", *map(absolute, sources), f"--out={absolute(out)}", *as_flags(PrepareOptions, given)]
+    script = slurm.sbatch_script(arguments, options, nodes=1, workers=1, gpus=None)
+    if options.dry_run:
+        return {"script": script}
+    check_sources(sources, out, preparing)
+    refuse_unless_unfinished(out)
+    slurm.check(script)
+    return {"dataset": str(out), **slurm.submit(script)}
+
+
+def _script(run: Path, config: Configuration, options: LaunchOptions, tracking: TrackingOptions) -> str:
+    training = config.training
+    gpus = slurm.gpu_request(options, training.workers, training.device)
+    arguments = ["resume", absolute(run), *options.timeout_flags()]
+    if is_own_model(config.model.model):
+        arguments.append(f"--model={config.model.model}")
+    arguments += as_flags(TrackingOptions, {name: value for name, value in asdict(tracking).items() if value})
+    return slurm.sbatch_script(arguments, options, options.nodes or 1, training.workers, gpus)
+
+
+def _queue(run: Run, script: str, options: LaunchOptions) -> None:
+    run.record.state = "running"
+    run.record.error = None
+    run.record.job = None
+    run.record.nodes = options.nodes or 1
+    run.record.workers = run.config.training.workers
+    run.save()
+    write_script(run.folder, script)
+
+
+def write_script(folder: Path, script: str) -> None:
+    with replacing(folder / SCRIPT_FILE) as partial:
+        partial.write_text(script, errors="surrogateescape")
+
+
+def submit(run: Path, script: str) -> dict[str, Any]:
+    """Submit the script. Call this once the folder's lock is released, since the job may start at once."""
+    submission = slurm.submit(script) | {"run": absolute(run)}
+    write_record(run / SUBMISSION_FILE, "submission", SUBMISSION_VERSION, submission)
+    return status(run)

@@ -1,1 +1,0 @@
-"""What every layer uses: errors, warnings, options, progress and seeded randomness."""

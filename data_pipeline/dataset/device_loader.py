@@ -1,0 +1,148 @@
+"""The batches of many steps at a time, made ready on a device while it works on the steps before them."""
+
+from collections import defaultdict, deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_pipeline.dataset.loader import Batches, BatchLoader, BatchPlace, staging, upload
+from data_pipeline.dataset.prefetch import prefetched
+
+COPYING_THREADS = 6
+PREFETCHED_CALLS = 2
+RESIDENT_SHARE = 1 / 3
+"""Of a device's free memory, shards may take this much."""
+
+Columns = list[Tensor]
+"""The fields of `Rows`, on the device."""
+
+
+class Request(NamedTuple):
+    """The rows of several steps, on their way to the device."""
+
+    places: tuple[BatchPlace, ...]
+    by_shard: list[Future[Columns]]
+    order: Future[Tensor] | None
+    """Where each row lies once the shards' rows are joined. None if they are then in order already."""
+
+
+def stays_resident(loader: BatchLoader, device: torch.device, steps: int) -> bool:
+    """Whether to keep whole shards on the device. They have to fit, and cost no more copying than own rows would."""
+    if device.type != "cuda":
+        return False
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    shard_bytes = sum(shard.bytes for shard in loader.dataset.shards[loader.split])
+    epochs = -(-steps // len(loader))
+    return shard_bytes <= RESIDENT_SHARE * free_bytes and epochs >= loader.workers
+
+
+class DeviceLoader:
+    """Gives the rows that `loader` gives. Threads copy them on a side stream, so the host's own thread never waits."""
+
+    def __init__(self, loader: BatchLoader, device: torch.device, resident: bool) -> None:
+        """resident: a shard goes to the device once, whole, and batches are cut there."""
+        self.loader = loader
+        self.device = device
+        self.resident = resident
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._shards: dict[int, Future[Columns]] = {}
+        self._order = lru_cache(maxsize=1)(loader.order)
+
+    def batches(self, calls: Iterable[range]) -> Generator[Batches]:
+        """calls: the steps of each `Batches`, counted across epochs."""
+        for places, by_shard, order in prefetched(self._copied(calls)):
+            columns = [self._joined(parts) for parts in zip(*by_shard, strict=True)]
+            if order is not None:
+                columns = [values.index_select(0, self._adopt(order)) for values in columns]
+            codes, numbers, target, row, weight = columns
+            yield Batches(codes, numbers, target, row, weight, places)
+
+    def _joined(self, parts: Iterable[Tensor]) -> Tensor:
+        adopted = list(map(self._adopt, parts))
+        return adopted[0] if len(adopted) == 1 else torch.cat(adopted)
+
+    def _adopt(self, tensor: Tensor) -> Tensor:
+        if self.stream:
+            tensor.record_stream(torch.cuda.current_stream(self.device))  # the side stream allocated it
+        return tensor
+
+    def _copied(self, calls: Iterable[range]) -> Generator[tuple[tuple[BatchPlace, ...], list[Columns], Tensor | None]]:
+        pool = ThreadPoolExecutor(COPYING_THREADS, "t2g-loader")
+        requests = (self._request(pool, steps) for steps in calls)
+        waiting: deque[Request] = deque()
+        try:
+            while True:
+                waiting.extend(islice(requests, PREFETCHED_CALLS - len(waiting)))
+                if not waiting:
+                    return
+                places, by_shard, order = waiting.popleft()
+                yield places, [future.result() for future in by_shard], order.result() if order else None
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _request(self, pool: ThreadPoolExecutor, steps: range) -> Request:
+        """One copy for each shard, however often the steps come back to it."""
+        places = []
+        located: list[tuple[int, np.ndarray]] = []
+        for step in steps:
+            epoch, index = divmod(step, len(self.loader))
+            place, own_rows = self.loader.locate(self._order(epoch), index)
+            places.append(place)
+            located += own_rows
+        runs_of: dict[int, list[int]] = defaultdict(list)
+        for run, (shard, _) in enumerate(located):
+            runs_of[shard].append(run)
+        by_shard = []
+        for shard, runs in runs_of.items():
+            rows = np.concatenate([located[run][1] for run in runs])
+            if self.resident and shard not in self._shards:
+                self._shards[shard] = pool.submit(self._upload_shard, shard)
+            by_shard.append(pool.submit(self._cut_rows if self.resident else self._upload_rows, shard, rows))
+        copied_runs = [run for runs in runs_of.values() for run in runs]
+        if copied_runs == sorted(copied_runs):
+            return Request(tuple(places), by_shard, None)
+        lengths = [len(rows) for _, rows in located]
+        return Request(tuple(places), by_shard, pool.submit(self._upload_order, copied_runs, lengths))
+
+    def _upload_order(self, copied_runs: list[int], lengths: list[int]) -> Tensor:
+        copied_starts = np.empty(len(lengths), np.int64)
+        copied_starts[copied_runs] = np.cumsum([0, *(lengths[run] for run in copied_runs[:-1])])
+        shifts = copied_starts - np.cumsum([0, *lengths[:-1]])
+        with self._on_side_stream():
+            return upload(np.arange(sum(lengths)) + np.repeat(shifts, lengths), self.device)
+
+    @contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
+        """The work is done when the block ends."""
+        if self.stream is None:
+            yield
+            return
+        with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+            yield
+            self.stream.record_event().synchronize()
+
+    def _upload_shard(self, shard: int) -> Columns:
+        with self._on_side_stream():
+            return [upload(values, self.device) for values in self.loader.dataset.stored.map(self.loader.split, shard)]
+
+    def _cut_rows(self, shard: int, rows: np.ndarray) -> Columns:
+        columns = self._shards[shard].result()
+        with self._on_side_stream():
+            index = upload(rows, self.device)
+            return [values.index_select(0, index) for values in columns]
+
+    def _upload_rows(self, shard: int, rows: np.ndarray) -> Columns:
+        columns = []
+        with self._on_side_stream():
+            for values in self.loader.dataset.stored.map(self.loader.split, shard):
+                staged = staging((len(rows), *values.shape[1:]), values.dtype, self.device)
+                values.take(rows, axis=0, out=staged.numpy(), mode="clip")  # any other mode copies twice
+                columns.append(staged.to(self.device, non_blocking=True))
+        return columns

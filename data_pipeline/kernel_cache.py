@@ -1,0 +1,68 @@
+"""Numba's cache on disk, shared by processes that start together: one compiles a kernel, and the others load it.
+
+Numba reads a function's index, picks the next free file name, writes the index, and only then the code. Unlocked, two
+processes with different signatures or CPUs pick one name, and a reader can pair a new index with an old release's code.
+"""
+
+import fcntl
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import gettempdir
+from typing import Any
+
+from numba import config, njit
+from numba.core.compiler_lock import global_compiler_lock
+
+from data_pipeline.lazy import deferred
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        with suppress(OSError):  # a filesystem without locks still gets Numba's own behaviour
+            lock = stack.enter_context(path.open("ab"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _use_temporary_cache() -> bool:
+    """For a read-only install and home. Numba unpickles what it finds there, so no one else may own the folder."""
+    try:
+        folder = Path(gettempdir(), f"t2g-kernels-{os.getuid()}")
+        folder.mkdir(0o700, exist_ok=True)
+    except OSError:
+        return False
+    facts = folder.lstat()
+    if (facts.st_uid, facts.st_mode) != (os.getuid(), stat.S_IFDIR | 0o700):
+        return False
+    config.CACHE_DIR = str(folder)  # type: ignore[attr-defined]
+    return True
+
+
+def cached_kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """As `njit(cache=True, **options)`."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        kernel: Any = njit(**options)(function)
+        try:
+            kernel.enable_caching()
+        except RuntimeError:  # there is nowhere to write
+            if not _use_temporary_cache():
+                return kernel
+            kernel.enable_caching()
+        load_or_compile = kernel.compile
+
+        def under_lock(signature: Any) -> Any:
+            # Each kernel has its own lock, since compiling one compiles those that it calls.
+            lock = Path(kernel.stats.cache_path, f"{function.__module__}.{function.__name__}.lock")
+            # Numba imports all of scipy.linalg only to see that it can, which is a tenth of a short prediction.
+            with global_compiler_lock, _locked(lock), deferred("scipy.linalg.cython_blas"):
+                return load_or_compile(signature)
+
+        kernel.compile = under_lock
+        return kernel
+
+    return decorate

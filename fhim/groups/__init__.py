@@ -1,1 +1,0 @@
-"""Groups of columns, as the user names them."""

@@ -1,0 +1,152 @@
+"""The findings of a warm start. It keeps the former crosses and additive effects, renumbers them, and adds to them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.lineage import Lineage
+from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Schema
+from t2g.crosses import NO_KEY, Cross, View, code_starts, key_count
+from t2g.discovery.discover import additive_effects, find_crosses, knots, output_range
+from t2g.discovery.findings import Effects, Findings
+from t2g.discovery.sample import MAX_CELLS, MAX_OUTPUTS, Sample, code_counts, common_cells, views_of
+from t2g.model.building import with_task
+from t2g.model.network import Network
+from t2g.options import ModelOptions
+from t2g.tasks import Regression
+
+
+def continued_findings(
+    former: Network, cell_counts: np.ndarray, dataset: Dataset, lineages: Sequence[Lineage], options: ModelOptions
+) -> Findings:
+    """cell_counts: of the former findings. The search adds crosses up to `options.crosses`, if there is validation."""
+    schema = with_task(dataset.schema, options)
+    crosses = [replace(cross, views=_views_now(cross, schema)) for cross in former.crossed]
+    room = options.crosses - sum(cross.gain is not None for cross in crosses) if dataset.rows["valid"] else 0
+    is_bounded = former.bounds is not None and isinstance(schema.target, Regression)
+    if not (room > 0 or options.blend or options.knots or is_bounded):
+        return _with_cells(former, cell_counts, crosses, dataset, lineages)
+    with threadpool_limits(1, "blas"):
+        sample = Sample(dataset, schema, options.seed)
+        _, crosses = find_crosses(sample, replace(options, scan=False, crosses=max(0, room)), crosses)
+        findings = _with_cells(former, cell_counts, crosses, dataset, lineages)
+        if options.blend and former.additive:
+            effects = _carried_effects(former, schema, findings.crosses, lineages)
+            if all(schema.target.counts) and schema.target.outputs <= MAX_OUTPUTS:
+                effects = additive_effects(sample, findings.crosses, effects)
+            findings = replace(findings, additive=effects)
+    if is_bounded and former.bounds:
+        ends = np.r_[former.bounds.of_outputs.numpy(), output_range(sample)]
+        findings = replace(findings, output_range=np.array([ends.min(), ends.max()]))
+    return replace(findings, knots=knots(sample, options.knots) if options.knots else None)
+
+
+def _with_cells(
+    former: Network, cell_counts: np.ndarray, crosses: list[Cross], dataset: Dataset, lineages: Sequence[Lineage]
+) -> Findings:
+    """Cells that the new rows hold come first, and the former ones fill up."""
+    ends = np.cumsum([FIRST_VALUE + len(cross.cells) for cross in former.crossed])
+    known = {old.name: (old, own) for old, own in zip(former.crossed, np.split(cell_counts, ends), strict=False)}
+    filled = []
+    all_counts = []
+    for cross, (cells, counts) in zip(crosses, common_cells(dataset, [each.views for each in crosses]), strict=True):
+        if cross.name in known:
+            old, old_counts = known[cross.name]
+            old_cells = _keys_now(old, cross.views, lineages)
+            is_kept = old_cells != NO_KEY
+            keys, which = np.unique(np.r_[cells, old_cells[is_kept]], return_inverse=True)
+            totals = np.bincount(which, np.r_[counts, old_counts[FIRST_VALUE:][is_kept]], len(keys))
+            kept = np.sort(np.lexsort([-totals, ~np.isin(keys, cells)])[:MAX_CELLS])
+            cells, counts = keys[kept], totals[kept]
+        filled.append(replace(cross, cells=cells))
+        all_counts.append(counts)
+    return Findings(tuple(filled), code_counts(all_counts))
+
+
+def inherited_codes(
+    former: Network, schema: Schema, crosses: Sequence[Cross], lineages: Sequence[Lineage]
+) -> list[tuple[int, int, Lineage]]:
+    """For each feature or cross that the former network has: its position there, its position here, and its codes.
+
+    The crosses' positions follow the features'.
+    """
+    inherited = [(i, i, lineage) for i, lineage in enumerate(lineages)]
+    positions = {cross.name: i for i, cross in enumerate(former.crossed)}
+    for i, cross in enumerate(crosses):
+        if cross.name in positions:
+            old = positions[cross.name]
+            lineage = _cross_lineage(former.crossed[old], cross, lineages)
+            inherited.append((len(lineages) + old, len(schema.features) + i, lineage))
+    return inherited
+
+
+def _carried_effects(former: Network, schema: Schema, crosses: Sequence[Cross], lineages: Sequence[Lineage]) -> Effects:
+    """The former additive model in the new codes. A new class starts level with the least likely one."""
+    assert former.additive
+    new_outputs = (0, schema.target.outputs - former.outputs)
+    old_effects = np.pad(former.additive.effects.numpy(), ((0, 0), new_outputs))
+    old_slopes = dict(zip(former.schema.numeric, np.pad(former.additive.slopes, ((0, 0), new_outputs)), strict=True))
+    old_starts = code_starts(former.schema, former.crossed)
+    starts = code_starts(schema, crosses)
+    effects = np.zeros((starts[-1], schema.target.outputs), np.float32)
+    slopes = np.zeros((len(schema.numeric), schema.target.outputs), np.float32)
+    for old, new, lineage in inherited_codes(former, schema, crosses, lineages):
+        own = effects[starts[new] : starts[new + 1]]
+        own += old_effects[old_starts[old] + lineage.former]
+        if lineage.numbers is not None:
+            own += np.outer(lineage.numbers, old_slopes[old])
+        elif old in old_slopes and not schema.features[new].is_restarted:
+            slopes[schema.numeric.index(new)] = old_slopes[old]
+    return Effects(effects, slopes, np.pad(former.additive.intercept.numpy(), new_outputs, mode="minimum"))
+
+
+def _cross_lineage(former: Cross, cross: Cross, lineages: Sequence[Lineage]) -> Lineage:
+    """A new cell starts from the one that its rows fell into before, which is mostly that of the rare ones."""
+    maps = [
+        lineages[old.feature].former if not (old.scale or new.scale) else _same_levels(old, new, new.levels)
+        for old, new in zip(former.views, cross.views, strict=True)
+    ]
+    own = former.codes_of(_mapped_keys(cross.cells, cross.views, former.views, maps))
+    is_kept = np.isin(cross.cells, _keys_now(former, cross.views, lineages))
+    return Lineage(np.r_[MISSING, RARE, own], np.r_[True, True, is_kept])
+
+
+def _views_now(cross: Cross, schema: Schema) -> tuple[View, ...]:
+    """A vocabulary may have changed, and the bins of a number that is fitted anew."""
+
+    def now(view: View) -> View:
+        feature = schema.features[view.feature]
+        if view.scale and not feature.is_restarted:
+            return view
+        by_code = View(view.name, view.feature, feature.codes)
+        return next((new for new in views_of(schema, view.feature) if view.scale and new.name == view.name), by_code)
+
+    return tuple(map(now, cross.views))
+
+
+def _same_levels(old: View, new: View, count: int) -> np.ndarray:
+    """Each level of a binned view as itself, or -1 if its bins now lie elsewhere. A time of day never moves."""
+    return np.arange(count) if old == new or (old.name.endswith(":time_of_day") and new.scale) else np.full(count, -1)
+
+
+def _keys_now(former: Cross, views: Sequence[View], lineages: Sequence[Lineage]) -> np.ndarray:
+    """The former cells' keys under the new views. A cell with a forgotten value has NO_KEY."""
+    maps = [
+        lineages[old.feature].successors(old.levels) if not old.scale else _same_levels(old, new, old.levels)
+        for old, new in zip(former.views, views, strict=True)
+    ]
+    return _mapped_keys(former.cells, former.views, views, maps)
+
+
+def _mapped_keys(keys: np.ndarray, views: Sequence[View], others: Sequence[View], maps: list[np.ndarray]) -> np.ndarray:
+    """maps: for each of the views, the other's level for each of its own, or -1. A key with such a one is NO_KEY."""
+    mapped = np.zeros_like(keys)
+    is_lost = np.zeros(len(keys), bool)
+    for i, (view, other, levels) in enumerate(zip(views, others, maps, strict=True)):
+        own = levels[keys // key_count(views[i + 1 :]) % view.levels]
+        is_lost |= own < 0
+        mapped = mapped * other.levels + own
+    return np.where(is_lost, NO_KEY, mapped)

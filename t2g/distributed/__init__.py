@@ -1,1 +1,0 @@
-"""Who holds the embedding table's rows, and what workers exchange in a step."""

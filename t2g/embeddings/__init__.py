@@ -1,0 +1,1 @@
+"""Where the embedding table lives in training: in one process, replicated or sharded."""

@@ -1,0 +1,55 @@
+"""Which store holds a run's embedding table, and which hot rows of a sharded one every worker keeps."""
+
+import numpy as np
+from torch import Tensor
+
+from data_pipeline.dataset.schema import Schema
+from t2g.embeddings.replicated import ReplicatedStore
+from t2g.embeddings.store import EmbeddingStore, LocalStore
+from t2g.embeddings.transports import Transport
+
+LARGEST_REPLICATED_BYTES = 1 << 30
+MAX_REPLICAS_OVER_A_NETWORK = 4
+"""With more, a replicated table moves more bytes in a step than a sharded one. See docs/benchmarks.md."""
+SMALL_COLUMN = 64
+
+
+def choose_embeddings(asked: str, rows: int, width: int, world_size: int, nodes: int) -> tuple[str, str]:
+    """'replicated' or 'sharded', and why. asked: as `--embeddings`. rows, width: of the table."""
+    table_bytes = 4 * rows * (width + 2)
+    size = f"its {rows:,} rows take {table_bytes / 1e6:,.0f} MB"
+    if world_size == 1:
+        return "replicated", "there is one worker"
+    if asked != "auto":
+        return asked, f"--embeddings says so, and {size}"
+    if table_bytes > LARGEST_REPLICATED_BYTES:
+        return "sharded", size
+    if nodes > 1 and world_size > MAX_REPLICAS_OVER_A_NETWORK:
+        return "sharded", f"{world_size} workers on {nodes} nodes then exchange less"
+    return "replicated", f"{size}, and the workers are few or on one node"
+
+
+def store_of_whole_table(table: Tensor, world_size: int, transport: Transport) -> EmbeddingStore:
+    if world_size == 1:
+        return LocalStore(table)
+    return ReplicatedStore(table, world_size, transport)
+
+
+def common_rows(schema: Schema, counts: np.ndarray, rows: int, own_rows: int) -> np.ndarray:
+    """The small columns, and the rows that a worker expects in each step. For those an all-reduce moves fewer bytes.
+
+    schema: with the crosses. counts: as `Dataset.code_counts`, among so many training `rows`.
+    """
+    least = rows / own_rows
+    resident = []
+    start = 0
+    for feature in schema.features:
+        own_counts = counts[start : start + feature.codes]
+        is_common = (own_counts >= least) | (feature.codes <= SMALL_COLUMN)
+        # Codes that values share have no counts. Buckets are about equally common, so each of many is rare.
+        end = feature.codes - feature.length
+        if feature.buckets > max(SMALL_COLUMN, own_rows):
+            is_common[end - feature.buckets : end] = False
+        resident.append(start + np.flatnonzero(is_common))
+        start += feature.codes
+    return np.concatenate(resident)

@@ -1,0 +1,142 @@
+"""The interface of an embedding table in training, the table of one process, and who owns each row."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from t2g.embeddings.row_optimizers import RowGradients, RowOptimizer
+
+PARTITIONS = 1024
+"""Also the most workers that get a share."""
+ROWS_AT_ONCE = 1 << 18
+ReadRows = Callable[[Tensor], Tensor]
+"""Gives a value or a vector for each of some rows of the whole table."""
+
+
+@dataclass(frozen=True)
+class Ownership:
+    """Row r lies in partition r % 1024, and partitions are dealt to the workers in turn.
+
+    Neighbouring rows are about equally common, so all owners are about equally busy. An owner keeps each partition in
+    one run, also on disk, so that a job with other workers reads no more than it needs.
+    """
+
+    rows: int
+    workers: int
+
+    @property
+    def partition_rows(self) -> int:
+        """The last of them may lie past the table's end."""
+        return -(-self.rows // PARTITIONS)
+
+    def share(self, rank: int) -> int:
+        """How many rows that worker keeps."""
+        return len(range(rank, PARTITIONS, self.workers)) * self.partition_rows
+
+    def owners(self, rows: Tensor) -> Tensor:
+        return rows % PARTITIONS % self.workers
+
+    def places(self, rows: Tensor) -> Tensor:
+        """Within their owners' shares."""
+        return rows % PARTITIONS // self.workers * self.partition_rows + rows // PARTITIONS
+
+    def owned_by(self, rank: int) -> Iterator[Tensor]:
+        """The table's rows that a worker owns, some at a time, in the order in which it keeps them."""
+        share = self.share(rank)
+        for start in range(0, share, ROWS_AT_ONCE):
+            places = torch.arange(start, min(share, start + ROWS_AT_ONCE))
+            partitions = places // self.partition_rows * self.workers + rank
+            rows = places % self.partition_rows * PARTITIONS + partitions
+            yield rows[rows < self.rows]
+
+
+class EmbeddingStore(ABC):
+    """Holds a worker's rows of the table, exchanges their gradients with the other workers, and updates them.
+
+    All workers call each method together. Steps are first planned, and each then takes a `fetch`, an exchange and an
+    `update`. What is written here is for a store that holds every row.
+    """
+
+    world_size: int
+    is_sharded = False
+    optimizer: RowOptimizer
+    """Of `table`. The learner sets it when training starts."""
+
+    def __init__(self, table: Tensor) -> None:
+        self.table = table
+        """The rows that this worker holds."""
+        self.traffic = Counter[str]()
+        """The `steps` that exchanged anything, their `collectives`, the `bytes` that this worker received and `sent`,
+        and the rows' `gradients` that it applied."""
+
+    def fill(self, held: Tensor, read: ReadRows) -> None:
+        """Set `table`, or a tensor that has a value for each of its rows."""
+        for start in range(0, len(held), ROWS_AT_ONCE):
+            stop = min(len(held), start + ROWS_AT_ONCE)
+            held.data[start:stop] = read(torch.arange(start, stop))
+
+    def add(self, rows: Tensor, values: Tensor) -> None:
+        """To some distinct rows of the whole table."""
+        self.table.data[rows] += values
+
+    def hold_drop_chances(self, read: ReadRows) -> Tensor:
+        """Returns the chance that each row of the network's own table counts as unseen in a step."""
+        return read(torch.arange(len(self.table)))
+
+    def share_updates(self) -> tuple[int, int]:
+        """For an optimiser that can leave rows to other workers. Returns this worker's part, and the number of parts.
+
+        Call it once the table and the optimiser's state are in place, since both may move in memory.
+        """
+        return 0, 1
+
+    def plan(self, codes: Tensor, lengths: Sequence[int]) -> Tensor:
+        """The codes that the network takes, for the next steps. lengths: this worker's rows in each of them."""
+        return codes
+
+    def fetch(self) -> None:  # noqa: B027
+        """Get the rows that the next step reads."""
+
+    @abstractmethod
+    def exchange(
+        self, totals: list[Tensor], gradients: list[RowGradients], most_entries: int | None = None
+    ) -> list[RowGradients]:
+        """Returns all workers' gradients of the rows that this worker holds.
+
+        totals: losses and dense gradients, which are summed over the workers in place.
+        most_entries: a bound on any worker's number of gradients. With it the host never waits for the device, and the
+            result is padded with zeros.
+        """
+
+    def update(self, gradients: list[RowGradients]) -> None:
+        """Apply what `exchange` returned."""
+        self.traffic["gradients"] += sum(len(part.rows) for part in gradients)
+        self.optimizer.gradients = gradients
+        self.optimizer.step()
+
+
+class LocalStore(EmbeddingStore):
+    """One process holds the table, and exchanges nothing."""
+
+    world_size = 1
+
+    def exchange(
+        self, totals: list[Tensor], gradients: list[RowGradients], most_entries: int | None = None
+    ) -> list[RowGradients]:
+        return gradients
+
+
+def pack(totals: list[Tensor]) -> Tensor:
+    return torch.cat([total.flatten() for total in totals])
+
+
+def unpack(sums: Tensor, totals: list[Tensor]) -> None:
+    start = 0
+    for total in totals:
+        stop = start + total.numel()
+        total.copy_(sums[start:stop].view_as(total))
+        start = stop

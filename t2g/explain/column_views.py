@@ -1,0 +1,194 @@
+"""The views of a column that the test of a pair takes, and the additive basis that they span."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from scipy import sparse
+from scipy.signal import find_peaks
+
+from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Schema
+
+DAY = 24 * 3600
+FEW_VALUES = 16
+"""A number with no more values than this is taken by its levels alone."""
+MAX_KNOTS = 16
+MAX_LEVELS = 300
+FAVOUR = 4
+"""A column of a tested pair gets so many times the functions of another."""
+NARROWEST_WINDOW = 4
+MIN_WINDOW_WEIGHT = 2.0
+MIN_JUMP = 4.0
+"""In standard errors."""
+
+
+def levels_of(*keys: np.ndarray) -> np.ndarray:
+    """(rows,) from 0: equal for the rows that agree in all the keys."""
+    levels = np.unique(keys[0], return_inverse=True)[1]
+    for key in keys[1:]:
+        values, own = np.unique(key, return_inverse=True)
+        levels = np.unique(levels * len(values) + own, return_inverse=True)[1]
+    return levels
+
+
+@dataclass(frozen=True, eq=False)
+class Facet:
+    """One view of a column, or the identity of a group of rows."""
+
+    kind: Literal["number", "level", "list"]
+    values: np.ndarray
+    """(rows,), or a list's codes, (rows, entries). Levels are whole numbers from 0."""
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        return np.argsort(self.values, kind="stable")
+
+    @cached_property
+    def common(self) -> np.ndarray:
+        """The levels or the list's values that several rows hold, commonest first."""
+        values, counts = np.unique(self.values, return_counts=True)
+        is_kept = (counts > 1) & ((values != MISSING) | (self.kind != "list"))
+        return values[is_kept][np.argsort(-counts[is_kept], kind="stable")]
+
+    def neighbours(self) -> tuple[np.ndarray, np.ndarray]:
+        """Pairs of rows that this facet holds to be alike: those of one level, or with adjacent numbers."""
+        first, second = self.order[:-1], self.order[1:]
+        is_alike = (self.values[first] == self.values[second]) | (self.kind == "number")
+        return first[is_alike], second[is_alike]
+
+    def indicators(self, most: int) -> sparse.csr_array:
+        """(rows, up to most), for the commonest levels or values."""
+        chosen = self.common[:most]
+        places = np.full(self.values.max() + 1, -1)
+        places[chosen] = np.arange(len(chosen))
+        columns = places[self.values].reshape(len(self.values), -1)
+        rows, entries = np.nonzero(columns >= 0)
+        shape = (len(columns), len(chosen))
+        return sparse.csr_array((np.ones(len(rows)), (rows, columns[rows, entries])), shape=shape)
+
+    def hats(self, intervals: int, rows: np.ndarray | slice = slice(None)) -> sparse.csr_array:
+        """Piecewise-linear functions of a number, which sum to 1. The knots are at its quantiles among these rows."""
+        shares = np.linspace(0, 1, intervals + 1)
+        knots = np.unique(np.quantile(self.values[rows], shares, method="nearest"))
+        position = np.interp(self.values, knots, np.arange(len(knots)))
+        below = position.astype(int)
+        heights = np.column_stack([1 - (position - below), position - below])
+        columns = np.column_stack([below, np.minimum(below + 1, len(knots) - 1)])
+        starts = np.arange(0, heights.size + 1, 2)
+        return sparse.csr_array((heights.ravel(), columns.ravel(), starts), shape=(len(below), len(knots)))
+
+    def bins(self, count: int) -> np.ndarray:
+        """Each row's level, or its number's bin among `count` of about one size."""
+        if self.kind == "list":
+            return levels_of(*self.values.T)
+        if self.kind == "level":
+            return self.values
+        edges = np.quantile(self.values, np.arange(1, count) / count)
+        return np.searchsorted(edges, self.values)
+
+
+def facets_by_column(schema: Schema, rows: Rows) -> list[list[Facet]]:
+    """Those of each column, the most telling first. One that is the same in all rows is left out."""
+    numbers = dict(zip(schema.numeric, rows.numbers.T, strict=True))
+    features_by_column: list[list[int]] = [[] for _ in schema.columns]
+    for feature, column in enumerate(schema.column_of):
+        features_by_column[column].append(feature)
+    lists = schema.lists
+    facets = []
+    for features in features_by_column:
+        own = [Facet("list", rows.codes[:, lists[i]]) for i in features if i in lists]
+        for i in features:
+            own += _of_feature(schema, i, rows.codes[:, i], numbers.get(i))
+        own += _of_calendar(schema, rows, {schema.features[i].form: i for i in features}, numbers)
+        facets.append([facet for facet in own if (facet.values != facet.values[0]).any()])
+    return facets
+
+
+def _of_feature(schema: Schema, place: int, codes: np.ndarray, numbers: np.ndarray | None) -> Iterator[Facet]:
+    if numbers is None:
+        yield Facet("level", codes)
+    elif len(np.unique(numbers)) <= FEW_VALUES:
+        yield Facet("level", levels_of(numbers, codes == MISSING))
+    else:
+        yield Facet("number", numbers)
+        # A whole number that has a code of its own may be an id. Bins add nothing to the number itself.
+        yield Facet("level", np.where(codes < FIRST_VALUE + schema.features[place].values, codes, RARE))
+
+
+def _of_calendar(schema: Schema, rows: Rows, forms: dict[str, int], numbers: dict[int, np.ndarray]) -> Iterator[Facet]:
+    """What a time tells by itself, though no one of its features does: the hour of the week, and the time of day."""
+    if {"weekday", "hour"} <= forms.keys():
+        yield Facet("level", levels_of(rows.codes[:, forms["weekday"]], rows.codes[:, forms["hour"]]))
+    if {"time", "hour"} <= forms.keys():
+        scale = schema.features[forms["time"]].scale
+        if scale is not None and not scale.heavy:
+            seconds = scale.restore(0) + numbers[forms["time"]].astype(float) * scale.deviation * scale.width
+            yield Facet("number", seconds % DAY)
+
+
+def additive_basis(facets: Sequence[Sequence[Facet]], favoured: Collection[int], budget: int) -> list[np.ndarray]:
+    """Curves of the numbers, and indicators of the commonest levels: about `budget` functions, each (rows,).
+
+    facets: of each column.
+    """
+    every = [(facet, FAVOUR if column in favoured else 1) for column, own in enumerate(facets) for facet in own]
+    shares_left = sum(share for _, share in every)
+    functions: list[np.ndarray] = []
+    # The facets that need little come first, and leave the rest of their share to the others.
+    for facet, share in sorted(every, key=lambda each: _need(each[0]) / each[1]):
+        size = min(_need(facet), (budget - len(functions)) * share // shares_left)
+        shares_left -= share
+        if size > 0:
+            block = facet.hats(size)[:, 1:] if facet.kind == "number" else facet.indicators(size)
+            functions += list(block.T.toarray())
+    return functions
+
+
+def _need(facet: Facet) -> int:
+    return MAX_KNOTS if facet.kind == "number" else min(MAX_LEVELS, len(facet.common))
+
+
+def steps(
+    numbers: Sequence[Facet],
+    residuals: np.ndarray,
+    weights: np.ndarray,
+    most: int,
+    rows: np.ndarray | slice = slice(None),
+) -> list[np.ndarray]:
+    """Stumps, each (rows,), at the clearest jumps that the residuals of these rows make along any of the numbers."""
+    jumps = [
+        (size, facet, value)
+        for facet in numbers
+        for size, value in _jumps(facet.values[rows], residuals[rows], weights[rows])
+    ]
+    clearest = sorted(jumps, key=lambda jump: -jump[0])[:most]
+    return [(facet.values >= value).astype(float) for _, facet, value in clearest]
+
+
+def _jumps(values: np.ndarray, residuals: np.ndarray, weights: np.ndarray) -> Iterator[tuple[float, float]]:
+    """Where the windows on the two sides of a value differ, and by how many standard errors. Narrow windows lead."""
+    order = np.argsort(values, kind="stable")
+    values, residuals, weights = values[order], residuals[order], weights[order]
+    count = len(values)
+    dispersion = max(1e-12, np.square(np.diff(residuals * np.sqrt(weights))).mean() / 2)
+    sums = np.r_[0, np.cumsum(residuals * weights)]
+    totals = np.r_[0, np.cumsum(weights)]
+    least = max(MIN_JUMP, np.sqrt(2 * np.log(count)))
+    is_taken = np.zeros(count, dtype=bool)
+    width = NARROWEST_WINDOW
+    while width <= count // MAX_KNOTS:
+        cuts = np.arange(width, count - width + 1)
+        left = np.maximum(totals[cuts] - totals[cuts - width], 1e-9)
+        right = np.maximum(totals[cuts + width] - totals[cuts], 1e-9)
+        difference = (sums[cuts + width] - sums[cuts]) / right - (sums[cuts] - sums[cuts - width]) / left
+        sizes = np.abs(difference) / np.sqrt(dispersion * (1 / left + 1 / right))
+        sizes *= (values[cuts] > values[cuts - 1]) & (np.minimum(left, right) >= MIN_WINDOW_WEIGHT)
+        for peak in find_peaks(sizes, height=least, distance=width)[0]:
+            cut = cuts[peak]
+            if not is_taken[cut - width : cut + width].any():
+                is_taken[cut] = True
+                yield sizes[peak], values[cut]
+        width *= 2

@@ -1,0 +1,187 @@
+"""Rows that belong together: the groups that the user names, and the entities that repeat in the columns themselves.
+
+Two rows of one user agree in all of that user's attributes. So those columns agree together far more often than their
+own frequencies explain, and the pairs of rows that do so also agree in any further attribute. No label is looked at.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import combinations, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from t2g.explain.column_views import Facet, levels_of
+
+SEARCHED_ROWS = 6000
+MAX_LOOKED_AT = 300
+MAX_COLUMNS = 48
+"""Those that are searched, among the columns in which any value repeats."""
+MAX_STARTS = 40
+MIN_DEVIATIONS = 6.0
+"""By which two columns must agree together more than by chance. A further column needs half as many."""
+MIN_CONSTANCY = 0.6
+"""Cohen's kappa of an attribute, between two rows of one entity."""
+DETERMINED = 0.8
+"""The same between any two rows that agree in the other attributes."""
+MIN_UNEXPLAINED = 0.2
+MIN_RATIO = 1.15
+MIN_RATIO_OF_TWO = 1.5
+CLEAR_RATIO = 5.0
+"""Of agreement to chance. Two columns may simply be correlated, so they need more, or must leave cells empty."""
+MAX_OCCUPIED = 0.85
+"""The cells that hold rows, as a share of those that independent columns would fill."""
+MIN_REPEATED = 12
+MIN_SEEN = 0.1
+"""An entity counts if training has probably seen that of this share of the rows."""
+
+
+class Groups(NamedTuple):
+    """What `--group-by` tells of some rows."""
+
+    name: str
+    keys: np.ndarray
+    """(rows,): equal within a group."""
+    are_unseen: bool
+    """Whether it is certain that the model was fitted to other groups only."""
+
+    def take(self, index: np.ndarray) -> "Groups":
+        return self._replace(keys=self.keys[index])
+
+
+class Entity(NamedTuple):
+    """Something that many rows repeat, such as a user. The model may have learned each one's effect by heart."""
+
+    columns: frozenset[int]
+    """Its attributes, which are the same in all its rows."""
+    facet: Facet
+    name: str | None = None
+    """The column of `--group-by`, if that gave it."""
+
+    @property
+    def distinct(self) -> int:
+        return int(self.facet.values.max()) + 1
+
+
+class _Agreement(NamedTuple):
+    """How often two rows have one level."""
+
+    levels: np.ndarray
+    chance: float
+    spread: float
+    """The variance over the rows of their level's share."""
+
+    @classmethod
+    def of(cls, levels: np.ndarray) -> "_Agreement":
+        counts = np.bincount(levels)
+        rows = len(levels)
+        chance = float(counts @ (counts - 1)) / (rows * (rows - 1))
+        return cls(levels, chance, float(np.var(counts[levels] / rows)))
+
+    def joined(self, other: "_Agreement") -> tuple["_Agreement", float]:
+        """Agreement in both, and the standard deviations by which it exceeds that of independent columns."""
+        both = _Agreement.of(levels_of(self.levels * len(other.levels) + other.levels))
+        rows = len(self.levels)
+        expected = self.chance * other.chance
+        variance = 2 * expected / rows**2 + 4 * self.spread * other.spread / rows + 4 / rows**4
+        return both, (both.chance - expected) / variance**0.5
+
+
+def find_entities(
+    facets: Sequence[Sequence[Facet]], tested: Iterable[int], groups: Groups | None, training_rows: int
+) -> list[Entity]:
+    """The coarsest come first. facets: of each column. tested: the columns to search first, if there are too many."""
+    columns = [column for column in dict.fromkeys([*tested, *range(len(facets))]) if facets[column]][:MAX_LOOKED_AT]
+    values = ((column, _exact_levels(facets[column])) for column in columns)
+    levels = dict(islice(((column, own) for column, own in values if own.max() + 1 < len(own)), MAX_COLUMNS))
+    entities = []
+    for attributes in _attribute_sets({column: own[:SEARCHED_ROWS] for column, own in levels.items()}):
+        identity = levels_of(*(levels[column] for column in attributes))
+        if _is_seen(identity, training_rows) and not (groups and _is_group(identity, groups)):
+            entities.append(Entity(attributes, Facet("level", identity)))
+    if groups and not groups.are_unseen:
+        named = Facet("level", levels_of(groups.keys))
+        first, second = named.neighbours()
+        if len(first):
+            constant = (column for column, own in levels.items() if _constancy(own, first, second) >= MIN_CONSTANCY)
+            entities.append(Entity(frozenset(constant), named, groups.name))
+    return sorted(entities, key=lambda entity: entity.distinct)
+
+
+def _exact_levels(facets: Sequence[Facet]) -> np.ndarray:
+    return levels_of(*(facet.bins(0) if facet.kind == "list" else facet.values for facet in facets))
+
+
+def _constancy(levels: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
+    return _kappa((levels[first] == levels[second]).mean(), _Agreement.of(levels).chance)
+
+
+def _attribute_sets(levels: dict[int, np.ndarray]) -> list[frozenset[int]]:
+    agreements = {column: _Agreement.of(levels_of(own)) for column, own in levels.items()}
+    agreements = {column: each for column, each in agreements.items() if each.chance < 1}
+    deviations = {(i, j): agreements[i].joined(agreements[j])[1] for i, j in combinations(agreements, 2)}
+    starts = sorted((pair for pair in deviations if deviations[pair] >= MIN_DEVIATIONS), key=deviations.__getitem__)
+    grown = (_grown(pair, agreements) for pair in reversed(starts[-MAX_STARTS:]))
+    return list(dict.fromkeys(attributes for attributes in grown if attributes))
+
+
+def _grown(start: tuple[int, int], agreements: dict[int, _Agreement]) -> frozenset[int] | None:
+    """The two columns, and each other one that the rows of their entity share. None if they are merely correlated."""
+    attributes = set(start)
+    left, right = (agreements[column] for column in start)
+    joint, _ = left.joined(right)
+    chance = left.chance * right.chance
+    is_sparse_pair = _is_sparse(left, right, joint)
+    is_of_three = False
+    for column in sorted(agreements.keys() - attributes, key=lambda column: agreements[column].chance):
+        own = agreements[column]
+        wider, deviations = joint.joined(own)
+        if deviations < MIN_DEVIATIONS / 2:
+            continue
+        given_all = wider.chance / joint.chance
+        given_entity = (wider.chance - chance * own.chance) / max(joint.chance - chance, 1e-300)
+        is_attribute = _kappa(given_entity, own.chance) >= MIN_CONSTANCY
+        if is_attribute and (
+            is_sparse_pair or is_of_three or _is_beyond_pairs(left, right, own, given_all, deviations)
+        ):
+            is_of_three = True
+            chance *= own.chance
+        elif _kappa(given_all, own.chance) >= DETERMINED:
+            chance *= given_all
+        else:
+            continue
+        attributes.add(column)
+        joint = wider
+    is_entity = is_sparse_pair or (is_of_three and joint.chance >= MIN_RATIO * chance)
+    return frozenset(attributes) if is_entity else None
+
+
+def _kappa(agreement: float, chance: float) -> float:
+    return (agreement - chance) / (1 - chance)
+
+
+def _is_sparse(left: _Agreement, right: _Agreement, joint: _Agreement) -> bool:
+    ratio = joint.chance / (left.chance * right.chance + 1e-300)
+    unrelated = levels_of(left.levels, np.roll(right.levels, 1))
+    leaves_cells_empty = joint.levels.max() <= MAX_OCCUPIED * unrelated.max()
+    return ratio >= CLEAR_RATIO or (ratio >= MIN_RATIO_OF_TWO and leaves_cells_empty)
+
+
+def _is_beyond_pairs(left: _Agreement, right: _Agreement, own: _Agreement, given_all: float, deviations: float) -> bool:
+    """Whether a third column agrees with two more often than its ties to each of them explain."""
+    given_left, given_right = (each.joined(own)[0].chance / each.chance for each in (left, right))
+    explained = given_left * given_right / own.chance
+    unexplained_share = (given_all - explained) / (given_all - own.chance)
+    return unexplained_share >= MIN_UNEXPLAINED and unexplained_share * deviations >= MIN_DEVIATIONS / 2
+
+
+def _is_seen(identity: np.ndarray, training_rows: int) -> bool:
+    """The rows that come twice here tell how many of those that come once have a twin among the training rows."""
+    counts = np.bincount(identity)
+    rows = len(identity)
+    seen = counts[counts > 1].sum() + 2 * (counts == 2).sum() * training_rows / rows
+    return (counts > 1).sum() >= MIN_REPEATED and seen >= MIN_SEEN * rows
+
+
+def _is_group(identity: np.ndarray, groups: Groups) -> bool:
+    """Whether most of the rows that repeat it are of one group, which is allowed for already."""
+    return _Agreement.of(levels_of(identity, groups.keys)).chance >= _Agreement.of(identity).chance / 2

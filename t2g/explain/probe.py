@@ -1,0 +1,137 @@
+"""Ask a network for its terms, by swapping columns between rows, and for its graph's communities."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import networkx as nx
+import numpy as np
+import torch
+
+from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.loader import send
+from t2g.graph import heaviest_pairs
+from t2g.model.network import Network, score_rows
+from t2g.tasks import task_of
+
+WORK = 1e11
+"""Multiplications that one stage of an explanation may take: about 15 s on two cores."""
+Pair = tuple[int, int]
+Columns = tuple[int, ...]
+EDGES_PER_COLUMN = 10
+
+
+def subsets(columns: Columns) -> list[Columns]:
+    """All but the empty one, smallest first."""
+    return [part for size in range(1, len(columns) + 1) for part in combinations(columns, size)]
+
+
+class Probe:
+    """Asks a network what it would give if some columns came from other rows."""
+
+    def __init__(self, network: Network, work_per_row: int | None = None) -> None:
+        """work_per_row: for any other `RowModel` with a `schema`, the multiplications that it takes to score a row."""
+        self.network = network
+        self.schema = network.schema
+        self.task = task_of(self.schema.target)
+        self.columns = self.schema.columns
+        self.column_of = self.schema.column_of
+        self.feature_of = self.schema.feature_of
+        work_per_row = work_per_row or network.nodes * network.width * (network.width + network.nodes)
+        self.affordable_rows = int(WORK / work_per_row)
+
+    def features_of(self, column: int) -> list[int]:
+        return np.flatnonzero(self.column_of == column).tolist()
+
+    def swapped(self, rows: Rows, donors: Rows, columns: Sequence[int]) -> Rows:
+        """The rows, with these columns taken from the donors. Either may be a single row, which then serves all."""
+        taken = np.isin(self.column_of, columns)
+        numbers = np.where(taken[self.schema.numeric], donors.numbers, rows.numbers)
+        codes = np.where(taken[self.feature_of], donors.codes, rows.codes)
+        return rows._replace(codes=codes, numbers=numbers)
+
+    def outputs(self, rows: Rows, donors: Rows | None = None, columns: Sequence[int] = ()) -> np.ndarray:
+        """(rows, outputs): logits, or values in deviations of the target."""
+        if donors is not None:
+            rows = self.swapped(rows, donors, columns)
+        return score_rows(self.network, rows.codes, rows.numbers).cpu().numpy()
+
+    def slopes(self, rows: Rows, direction: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        """The features' nodes, and the gradient by them of the outputs along a direction. Both are (m, rows, d)."""
+        network = self.network
+        graph = network.graph()
+        device = network.bias.device
+        numbers = send(rows.numbers, device)
+        codes = network.node_codes(send(rows.codes, device), numbers)
+        vectors, numbers = network.embedding.tiled_vectors(codes, numbers)
+        with torch.enable_grad():
+            nodes = network.embedding(vectors, numbers).requires_grad_()
+            outputs = network.read(nodes, None if graph is None else graph.expand(len(nodes), -1, -1))
+            (gradient,) = torch.autograd.grad((outputs * outputs.new_tensor(direction)).sum(), nodes)
+        features = len(self.schema.features)
+        return _untiled(nodes, len(rows.codes))[:features], _untiled(gradient, len(rows.codes))[:features]
+
+
+def _untiled(values: torch.Tensor, rows: int) -> torch.Tensor:
+    """(tiles, m, 32, d) as (m, rows, d)."""
+    return values.detach().transpose(0, 1).flatten(1, 2)[:, :rows]
+
+
+def first_rows(rows: Rows, most: int) -> Rows:
+    return rows.take(np.arange(min(most, len(rows.row))))
+
+
+def _each_row(rows: Rows) -> list[Rows]:
+    return [rows.take(np.array([i])) for i in range(len(rows.row))]
+
+
+def in_place_of_others(probe: Probe, rows: Rows, anchors: Rows, columns: list[int]) -> np.ndarray:
+    """The mean output of the anchor rows when they take these columns from each row: a function of those alone."""
+    return np.mean([probe.outputs(anchor, rows, columns) for anchor in _each_row(anchors)], axis=0)
+
+
+def without(probe: Probe, rows: Rows, anchors: Rows, columns: list[int]) -> np.ndarray:
+    """The mean output of each row when it takes these columns from the anchors: a function of all other columns."""
+    return np.mean([probe.outputs(rows, anchor, columns) for anchor in _each_row(anchors)], axis=0)
+
+
+@dataclass
+class Terms:
+    """The output as a function of `only` some columns, and `lacking` them. Every array is (rows, outputs)."""
+
+    whole: np.ndarray
+    only: dict[Columns, np.ndarray]
+    lacking: dict[Columns, np.ndarray]
+
+    @classmethod
+    def of(cls, probe: Probe, rows: Rows, anchors: Rows, pairs: list[Pair], triples: list[Columns]) -> "Terms":
+        """Triples get a `pure` term alone."""
+        groups = dict.fromkeys(part for pair in pairs for part in subsets(pair))
+        with_triples = groups | dict.fromkeys(part for triple in triples for part in subsets(triple))
+        only = {each: in_place_of_others(probe, rows, anchors, list(each)).astype(np.float32) for each in with_triples}
+        lacking = {group: without(probe, rows, anchors, list(group)).astype(np.float32) for group in groups}
+        return cls(probe.outputs(rows), only, lacking)
+
+    def pure(self, columns: Columns) -> np.ndarray:
+        """The interaction of all these columns with the others held fixed, up to a constant."""
+        return np.sum([(-1) ** (len(columns) - len(part)) * self.only[part] for part in subsets(columns)], axis=0)
+
+    def total(self, pair: Columns) -> np.ndarray:
+        """All terms that hold both columns, those of higher order included."""
+        return self.whole - self.lacking[pair[:1]] - self.lacking[pair[1:]] + self.lacking[pair]
+
+    def apart(self, pair: Columns) -> list[np.ndarray]:
+        """The rest of the model, in three parts, none of which depends on both columns."""
+        return [self.lacking[group] for group in (pair[:1], pair[1:], pair)]
+
+
+def communities(graph: np.ndarray, seed: int) -> list[list[int]]:
+    """Louvain's method on what edges weigh beyond those of a uniform graph. Largest first; a column may be alone."""
+    left, right, weights = heaviest_pairs(graph, EDGES_PER_COLUMN * len(graph))
+    uniform_weight = graph.sum() / max(1, len(graph) * (len(graph) - 1))
+    heavy = nx.empty_graph(len(graph))
+    for i, j, excess in zip(left.tolist(), right.tolist(), weights - uniform_weight, strict=True):
+        if excess > 1e-9:
+            heavy.add_edge(i, j, weight=excess)
+    groups = [sorted(group) for group in nx.community.louvain_communities(heavy, seed=seed)]
+    return sorted(groups, key=lambda group: (-len(group), group))

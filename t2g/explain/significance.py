@@ -1,0 +1,289 @@
+"""The test that every model's claims get, on rows that it was not fitted to.
+
+The labels are regressed on the model's term, beside everything that could stand in for it: a function of each single
+column, the other pairs' terms, and the rest of the model. Where the columns do not interact, the term's slope is 0;
+where the model has it right, 1.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
+from math import comb
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.schema import Schema
+from data_pipeline.errors import listing
+from data_pipeline.progress import warn
+from t2g.explain.column_views import Facet, additive_basis, facets_by_column, levels_of, steps
+from t2g.explain.entities import Entity, Groups, find_entities
+from t2g.explain.probe import Columns
+from t2g.explain.statistics import (
+    LeastSquares,
+    between_entities,
+    finely_fitted,
+    linearised,
+    slope_by_groups,
+    slope_by_rows,
+    telling,
+)
+
+MAX_TESTED = 40
+MAX_FUNCTIONS = 800
+MAX_FUNCTIONS_FOR_CLASSES = 400
+ROWS_PER_FUNCTION = 6
+MIN_ROWS = 40
+"""In effect: of two classes, four times the rarer one's rows count at most."""
+STEP_ROUNDS = 2
+MAX_SEARCHED = 300
+"""Facets that are searched for steps, and for ties to a term."""
+MAX_OWN_FACETS = 16
+PURE_MARGIN = 0.1
+TOTAL_MARGIN = 0.5
+"""The slopes to exceed. They allow for what the regression cannot express, which is more for terms of higher order."""
+STEEP = 1.0
+"""A deviation in log-odds."""
+PROMISING = 0.05
+"""Only a term with a smaller p-value is worth a regression of its own, which cannot lower it."""
+CONCLUSIVE = 1e-15
+SEEMING = 0.01
+"""A claim about an entity's attributes is said to be withheld if its rows alone would give it this p-value."""
+MAX_WARNINGS = 3
+
+
+class Outputs(NamedTuple):
+    """A model's output on the rows, and its parts. Each array is (rows,)."""
+
+    whole: np.ndarray
+    effects: dict[int, np.ndarray]
+    """Of single columns."""
+    terms: list[tuple[Columns, np.ndarray]]
+    """Each tested pair's columns, and its own term."""
+
+
+class Claim(NamedTuple):
+    """That some columns interact."""
+
+    columns: Columns
+    place: int | None
+    """Among `Outputs.terms`, if it is there."""
+    terms: list[tuple[np.ndarray, float]]
+    """Each with its margin. Any of them may confirm the claim. The last is the most inclusive."""
+    apart: list[np.ndarray]
+    """The rest of the model."""
+    lower_order: Sequence[Facet] = ()
+    """For a triple, the cells of its pairs."""
+
+
+class Verdict(NamedTuple):
+    """What the rows say of a claim."""
+
+    p_value: float
+    entity: Entity | None = None
+    """One that has all the claim's columns as attributes, if the claim would seem to hold were rows independent."""
+
+
+class _Response(NamedTuple):
+    """The labels as least squares takes them, and their regression on the additive basis."""
+
+    values: np.ndarray
+    weights: np.ndarray
+    regression: LeastSquares
+
+
+def affordable_functions(labels: np.ndarray, classes: bool) -> int:
+    """The functions that an additive basis may have on these rows: 0 if they are too few to test anything."""
+    effective = int(4 * len(labels) * labels.var()) if classes and len(labels) else len(labels)
+    if effective < MIN_ROWS:
+        return 0
+    return min(MAX_FUNCTIONS_FOR_CLASSES if classes else MAX_FUNCTIONS, effective // ROWS_PER_FUNCTION)
+
+
+def most_informative(schema: Schema, rows: Rows, count: int) -> np.ndarray:
+    """The places of up to `count` rows. Those of a rare class come first, which only shifts the log-odds."""
+    place_in_class = np.arange(len(rows.row))
+    if schema.target.classes:
+        for label in np.unique(rows.target):
+            in_class = rows.target == label
+            place_in_class[in_class] = np.arange(in_class.sum())
+    return np.sort(np.argsort(place_in_class, kind="stable")[:count])
+
+
+class Examination:
+    """What the claims about one set of rows share: the columns' facets, the entities, and the additive fit."""
+
+    def __init__(self, schema: Schema, rows: Rows, groups: Groups | None, outputs: Outputs, size: int) -> None:
+        """rows: in random order. Their target is a number, or 0 and 1. size: the functions of the additive basis."""
+        self.labels = rows.target
+        self.classes = bool(schema.target.classes)
+        self.outputs = outputs
+        self.size = size
+        self.facets = facets_by_column(schema, rows)
+        self.tested = list(dict.fromkeys(chain.from_iterable(columns for columns, _ in outputs.terms)))
+        self.entities = find_entities(self.facets, self.tested, groups, schema.rows or len(self.labels))
+        self.groups = levels_of(groups.keys) if groups else None
+        each_row = np.arange(len(self.labels))
+        self.units = levels_of(groups.keys) if groups and groups.are_unseen else each_row
+        """Rows of one unit may be alike in any way, and the model cannot have learned how."""
+
+        in_order = (self.facets[column] for column in dict.fromkeys([*self.tested, *range(len(self.facets))]))
+        self.searched = list(islice((f for f in chain.from_iterable(in_order) if f.kind != "list"), MAX_SEARCHED))
+        self.numbers = [facet for facet in self.searched if facet.kind == "number"]
+
+        self._fit_additive([*outputs.effects.values(), *additive_basis(self.facets, self.tested, size)])
+        self.smooth_residuals = self._residuals(), self.response.weights
+        """With their weights, before there are any stumps."""
+        # As in boosting, stumps join the basis where the residuals jump.
+        for _ in range(STEP_ROUNDS):
+            stumps = steps(self.numbers, self._residuals(), self.response.weights, size // STEP_ROUNDS)
+            if not stumps:
+                break
+            self._fit_additive([self.basis[:, 1:], *stumps])
+
+    def _fit_additive(self, functions: list[np.ndarray]) -> None:
+        self.basis = np.column_stack([np.ones(len(self.labels)), *functions])
+        self.response = self._response([term for _, term in self.outputs.terms], self.outputs.whole)
+
+    def _residuals(self) -> np.ndarray:
+        values, _, regression = self.response
+        return _beyond(regression, values[:, None], 0)[0] / regression.root
+
+    def _response(self, terms: list[np.ndarray], model: np.ndarray) -> _Response:
+        values, weights = self.labels, np.ones(len(self.labels))
+        if self.classes:
+            values, weights = linearised(np.column_stack([self.basis, *terms]), model, self.labels)
+        return _Response(values, weights, LeastSquares(self.basis, weights))
+
+    def verdicts(self, claims: Sequence[Claim]) -> list[Verdict]:
+        """Their p-values are not yet corrected for one another."""
+        owners = [next((each for each in self.entities if each.columns >= set(c.columns)), None) for c in claims]
+        p_values = {i: self._by_slope(claim) for i, claim in enumerate(claims) if owners[i] is None}
+        for entity in self.entities:
+            own = [i for i, owner in enumerate(owners) if owner is entity and len(claims[i].columns) == 2]
+            if own:
+                p_values |= zip(own, self._between(entity, [claims[i] for i in own]), strict=True)
+        verdicts = []
+        for i, (claim, owner) in enumerate(zip(claims, owners, strict=True)):
+            matters = owner and self._by_slope(claim, refined=False) <= SEEMING
+            verdicts.append(Verdict(p_values.get(i, 1.0), owner if matters else None))
+        return verdicts
+
+    def _by_slope(self, claim: Claim, refined: bool = True) -> float:
+        """refined: whether a promising term must also hold at the finest resolution."""
+        others = [*(term for i, (_, term) in enumerate(self.outputs.terms) if i != claim.place), *claim.apart]
+        terms = np.column_stack([term - term.mean() for term, _ in claim.terms])
+        response = self.response
+        if self.classes and terms.std(axis=0).max() > STEEP:
+            # Such a term may separate the classes, and a fit that includes it then has nothing left to learn from.
+            response = self._response(others, self.outputs.whole - terms[:, -1])
+            terms /= np.maximum(terms.std(axis=0) / STEEP, 1)
+        columns = np.column_stack([response.values, terms, *others])
+        residuals, *witnesses = _beyond(response.regression, columns, len(others))
+
+        p_values = []
+        for term, witness, (_, margin) in zip(terms.T, witnesses, claim.terms, strict=True):
+            p_value = self._p_value(response.regression, slice(None), residuals, witness, margin)
+            if refined and p_value <= PROMISING:
+                facets = self._fine_facets(claim, witness, residuals)
+                own_columns = np.column_stack([response.values, term, *others])
+                p_value = max(p_value, self._at_finest(facets, response.weights, own_columns, margin))
+            p_values.append(p_value)
+            if p_value < CONCLUSIVE:
+                break
+        return min(1.0, len(claim.terms) * min(p_values))  # Bonferroni's correction
+
+    def _fine_facets(self, claim: Claim, witness: np.ndarray, residuals: np.ndarray) -> list[Facet]:
+        """Those of the claim's own columns, and any other column's or entity's that is tied to its term."""
+        own = [facet for column in claim.columns for facet in self.facets[column]]
+        if len(own) > MAX_OWN_FACETS:
+            own = []
+        others = [*(entity.facet for entity in self.entities), *(facet for facet in self.searched if facet not in own)]
+        return [*own, *claim.lower_order, *telling(others, witness, residuals, self.units)]
+
+    def _at_finest(self, facets: list[Facet], weights: np.ndarray, columns: np.ndarray, margin: float) -> float:
+        """columns: the response, the term, and the other terms."""
+        fitted = finely_fitted(np.column_stack([self.basis, columns[:, 2:]]), weights, facets, self.units)
+        if fitted is None:
+            return 1.0
+        regression, kept = fitted
+        residuals, witness = _beyond(regression, columns[kept, :2], 0)
+        return self._p_value(regression, kept, residuals, witness, margin)
+
+    def _p_value(
+        self,
+        regression: LeastSquares,
+        rows: np.ndarray | slice,
+        residuals: np.ndarray,
+        witness: np.ndarray,
+        margin: float,
+    ) -> float:
+        """That the slope of the residuals on the witness, which is the term's own residual, is within the margin."""
+        if np.square(witness).mean() < 1e-10:  # the rounding of float32
+            return 1.0
+        excess = residuals - margin * witness
+        p_value = slope_by_rows(regression, witness, excess, self.classes)
+        if self.groups is None:
+            return p_value
+        return max(p_value, slope_by_groups(regression, witness, excess, self.groups[rows]))
+
+    def _between(self, entity: Entity, claims: list[Claim]) -> list[float]:
+        """Whatever the model has learned of the entity's attributes may only recall each one, so none of it is used."""
+        outputs = self.outputs
+        size = min(self.size, entity.distinct // ROWS_PER_FUNCTION)
+        one_of_each = np.unique(entity.facet.values, return_index=True)[1]
+        functions = [
+            *steps(self.numbers, *self.smooth_residuals, size, one_of_each),
+            *additive_basis(self.facets, self.tested, size),
+            *(effect for column, effect in outputs.effects.items() if column not in entity.columns),
+            *(term for columns, term in outputs.terms if not entity.columns >= set(columns)),
+        ]
+        pairs = [(self.facets[claim.columns[0]], self.facets[claim.columns[1]]) for claim in claims]
+        p_values = between_entities(entity.facet.values, self.labels, self.classes, functions, pairs)
+        # The model chose these pairs among all of the entity's, by the same entities' labels.
+        tested = sum(entity.columns >= set(columns) for columns, _ in outputs.terms)
+        return [min(1.0, p_value * max(1, comb(len(entity.columns), 2) / tested)) for p_value in p_values]
+
+
+def _beyond(regression: LeastSquares, columns: np.ndarray, others: int) -> np.ndarray:
+    """The residuals (any, rows) of the columns, beside the regression's functions and the last `others` columns."""
+    residuals = regression.residuals(columns * regression.root[:, None])
+    own, rest = np.split(residuals, [columns.shape[1] - others], axis=1)
+    if others:
+        rest = rest[:, np.square(rest).mean(axis=0) > 1e-12]
+        own = own - rest @ np.linalg.lstsq(rest, own, rcond=1e-6)[0]
+    return own.T
+
+
+def evidence_facts(verdict: Verdict | None, error_rate: float, names: Sequence[str]) -> dict[str, Any]:
+    """verdict: None for a claim that was not tested. names: of the table's columns."""
+    if verdict is None:
+        return {"confirmed": False, "p_value": None, "withheld": None}
+    confirmed = verdict.p_value <= error_rate
+    withheld = None
+    if verdict.entity and not confirmed:
+        withheld = f"{_repetition(verdict.entity, names)}, and the effects of those could pass for an interaction"
+    return {"confirmed": confirmed, "p_value": verdict.p_value, "withheld": withheld}
+
+
+def _repetition(entity: Entity, names: Sequence[str]) -> str:
+    if entity.name:
+        return f"the columns are attributes of the groups of {entity.name!r}"
+    return f"rows repeat entities that {_attributes(entity, names)} identify"
+
+
+def _attributes(entity: Entity, names: Sequence[str]) -> str:
+    return listing([names[column] for column in sorted(entity.columns)])
+
+
+def warn_of_entities(verdicts: Iterable[Verdict], names: Sequence[str]) -> None:
+    entities = {verdict.entity.columns: verdict.entity for verdict in verdicts if verdict.entity}
+    for entity in list(entities.values())[:MAX_WARNINGS]:
+        kind = f"groups of {entity.name!r}" if entity.name else "entities"
+        warn(
+            f"rows are not independent: {_attributes(entity, names)} repeat together, as the attributes of a user do, "
+            "and the model may have learned the same ones by heart. "
+            f"So their pairs are tested between about {entity.distinct:,} {kind}, which takes a clearer effect. "
+            "To test on new ones, prepare the data with --group-by.",
+            entity.name,
+        )

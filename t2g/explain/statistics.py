@@ -1,0 +1,272 @@
+"""The least-squares fits and the test statistics behind a pair's evidence.
+
+It asks whether different entities that are alike in both columns stray from the additive fit in the same way.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import cho_factor, cho_solve
+from scipy.special import chdtrc, ndtr, stdtr
+from scipy.stats import rankdata
+
+from t2g.explain.column_views import Facet, levels_of
+
+RIDGE = 4.0
+NEWTON_STEPS = 12
+JITTER = 1e-9
+"""It lets functions repeat one another."""
+PROBES = 48
+MIN_FREEDOM = 0.05
+MIN_IN_CELL = 3
+INFLATION = 1.2
+"""Of the variance between entities. It allows for an entity that is taken for two, since an attribute has changed."""
+ROWS_PER_KNOT = 8
+MAX_FINE_KNOTS = 400
+MAX_FINE_LEVELS = 800
+MIN_ROWS = 20
+MIN_TELLING = 3.5
+"""In standard errors."""
+MAX_TELLING = 3
+COARSE = 4
+FINE = 12
+"""The bins of a number."""
+CLEAR = 1e-3
+"""A pair with a smaller p-value is allowed for in the tests of the less clear, which may be standing in for it."""
+FacetPair = tuple[Sequence[Facet], Sequence[Facet]]
+
+
+def sums_by(levels: np.ndarray, factors: np.ndarray) -> sparse.csr_array:
+    """The (levels, rows) matrix that sums rows by their level, each times its factor."""
+    return sparse.csr_array((factors, (levels, np.arange(len(levels)))))
+
+
+class LeastSquares:
+    """It takes and gives columns that are already multiplied by `root`, the square root of the rows' weights."""
+
+    def __init__(
+        self,
+        functions: np.ndarray,
+        weights: np.ndarray,
+        blocks: Sequence[sparse.csr_array] = (),
+        absorbed: np.ndarray | None = None,
+    ) -> None:
+        """functions, blocks: (rows, any), dense and sparse. absorbed: levels, however many, with an effect for each."""
+        self.root = np.sqrt(weights)
+        self.dense = functions * self.root[:, None]
+        stacked = sparse.hstack([sparse.csr_array((len(weights), 0)), *blocks], format="csr")
+        self.sparse = sparse.diags_array(self.root) @ stacked
+        levels = np.zeros(len(weights), dtype=int) if absorbed is None else absorbed
+        self.absorbed = sums_by(levels, self.root / np.sqrt(np.bincount(levels, weights)[levels]))
+        """Its rows are orthonormal. Without levels it is the intercept."""
+
+        gram = _gram(self.dense, self.sparse)
+        self.norms = np.sqrt(np.maximum(np.diag(gram), 1e-18))[:, None]
+        gram -= _gram(self.absorbed @ self.dense, self.absorbed @ self.sparse)
+        gram /= self.norms * self.norms.T
+        gram[np.diag_indices_from(gram)] += JITTER
+        self.factor = cho_factor(gram, overwrite_a=True, check_finite=False)
+
+    def _within_levels(self, columns: np.ndarray) -> np.ndarray:
+        return columns - self.absorbed.T @ (self.absorbed @ columns)
+
+    def residuals(self, columns: np.ndarray) -> np.ndarray:
+        """(rows, any)."""
+        columns = self._within_levels(columns)
+        products = np.vstack([self.dense.T @ columns, self.sparse.T @ columns])
+        slopes = cho_solve(self.factor, products / self.norms, check_finite=False) / self.norms
+        of_dense, of_sparse = np.split(slopes, [self.dense.shape[1]])
+        return columns - self._within_levels(self.dense @ of_dense + self.sparse @ of_sparse)
+
+    @cached_property
+    def _probes(self) -> tuple[np.ndarray, np.ndarray]:
+        noise = np.random.default_rng(0).choice([-1.0, 1.0], (len(self.root), PROBES))
+        left = self.residuals(noise)
+        return left, noise - left
+
+    def freedom(self, directions: sparse.csr_array) -> np.ndarray:
+        """For each of some directions (any, rows), the share of noise that the fit leaves there: 1 - its leverage.
+
+        It is estimated from random columns, since the exact figure takes the inverse of all the functions' products.
+        """
+        left, fitted = (np.square(directions @ each).sum(axis=1) for each in self._probes)
+        return left / np.maximum(left + fitted, 1e-300)
+
+
+def _gram(dense: np.ndarray, block: sparse.csr_array) -> np.ndarray:
+    between = block.T @ dense
+    return np.block([[dense.T @ dense, between.T], [between, (block.T @ block).toarray()]])
+
+
+def linearised(columns: np.ndarray, model: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A working response and weights, at a ridge logistic fit that is free to rescale the model's own log-odds."""
+    design = np.column_stack([model, np.ones(len(model)), columns])
+    # The model's own slope and the intercept are all but free.
+    penalty = np.r_[1e-2, 1e-6, np.full(design.shape[1] - 2, RIDGE)]
+    coefficients = np.zeros(design.shape[1])
+    for _ in range(NEWTON_STEPS):
+        odds = (design @ coefficients).clip(-12, 12)
+        chances = 1 / (1 + np.exp(-odds))
+        weights = chances * (1 - chances)
+        scaled = design * np.sqrt(weights)[:, None]
+        hessian = scaled.T @ scaled + np.diag(penalty)
+        gradient = design.T @ (labels - chances) - penalty * coefficients
+        step = np.linalg.solve(hessian, gradient)
+        if np.square(scaled @ step).sum() < 0.1:
+            break
+        coefficients += step
+    return odds + (labels - chances) / weights, weights
+
+
+def slope_by_rows(regression: LeastSquares, witness: np.ndarray, excess: np.ndarray, classes: bool) -> float:
+    """One-sided, that `excess` has no positive slope on the witness. Both are residuals of the regression."""
+    rows = np.arange(len(witness))
+    freedom = regression.freedom(sums_by(rows, np.ones(len(rows)))).clip(MIN_FREEDOM)
+    observed = (np.square(witness * excess) / freedom).sum()
+    binomial = witness @ witness if classes else 0.0
+    return float(ndtr(-(witness @ excess) / np.sqrt(max(observed, binomial, 1e-300))))
+
+
+def slope_by_groups(regression: LeastSquares, witness: np.ndarray, excess: np.ndarray, groups: np.ndarray) -> float:
+    """The same, where only groups are independent. Student's t has as many degrees as groups carry the witness."""
+    by_group = sums_by(groups, witness)
+    sizes = by_group @ witness
+    scores = by_group @ excess
+    shares = sizes / sizes.sum()
+    degrees = 1 / (shares @ shares) - 1
+    if degrees < 1:
+        return 1.0
+    freedom = (regression.freedom(by_group) - shares).clip(MIN_FREEDOM)
+    variance = (np.square(scores - shares * scores.sum()) / freedom).sum()
+    return float(stdtr(degrees, -scores.sum() / np.sqrt(max(variance, 1e-300))))
+
+
+def cells_by_entities(
+    regression: LeastSquares, residuals: np.ndarray, cells: np.ndarray, factor: np.ndarray, entities: np.ndarray
+) -> float:
+    """That the different entities in a cell have no residual in common, once each row's is multiplied by the factor.
+
+    Each cell adds a term to a chi-square, which is no larger than the number of its entities.
+    """
+    factor = factor * regression.root
+    members = levels_of(cells, entities)
+    by_member = sums_by(members, factor)
+    cell_of = cells[np.unique(members, return_index=True)[1]]
+    scores = by_member @ residuals
+    variances = np.bincount(cell_of, np.square(scores) / regression.freedom(by_member).clip(MIN_FREEDOM))
+    is_counted = np.bincount(cell_of) >= MIN_IN_CELL
+    statistic = (np.square(np.bincount(cell_of, scores)) / (variances + 1e-12))[is_counted].sum()
+    degrees = regression.freedom(sums_by(cells, factor))[is_counted].sum()
+    return float(chdtrc(max(1.0, degrees), statistic / INFLATION))
+
+
+def holm(p_values: dict[tuple[int, ...], float]) -> dict[tuple[int, ...], float]:
+    """Corrected so that the chance of any false one below a level is at most that level."""
+    ordered = sorted(p_values, key=p_values.__getitem__)
+    raised = [min(1.0, (len(ordered) - rank) * p_values[key]) for rank, key in enumerate(ordered)]
+    return dict(zip(ordered, np.maximum.accumulate(raised).tolist(), strict=True))
+
+
+def finely_fitted(
+    functions: np.ndarray, weights: np.ndarray, facets: Sequence[Facet], units: np.ndarray
+) -> tuple[LeastSquares, np.ndarray] | None:
+    """The regression, and the rows that it holds. None if they are too few.
+
+    A level too rare for an effect of its own could pass that effect off as an interaction, so its rows are left out.
+    units: equal for rows that are not independent. Such rows count once where knots are placed.
+    """
+    by_levels = sorted((facet for facet in facets if facet.kind == "level"), key=lambda facet: len(facet.common))
+    absorbed = by_levels.pop() if by_levels else None
+    is_kept = np.ones(len(weights), dtype=bool)
+    for facet in by_levels:
+        is_kept &= np.isin(facet.values, facet.common[:MAX_FINE_LEVELS])
+    kept = np.flatnonzero(is_kept)
+    if len(kept) < MIN_ROWS:
+        return None
+
+    lists = [facet for facet in facets if facet.kind == "list"]
+    blocks = [facet.indicators(MAX_FINE_LEVELS) for facet in (*by_levels, *lists)]
+    numbers = [facet for facet in facets if facet.kind == "number"]
+    for facet in numbers:
+        distinct = kept[np.unique(levels_of(units[kept], facet.values[kept]), return_index=True)[1]]
+        rows_per_knot = ROWS_PER_KNOT * max(1, len(numbers) / 2)
+        blocks.append(facet.hats(int(np.clip(len(distinct) / rows_per_knot, 1, MAX_FINE_KNOTS)), distinct))
+    levels = levels_of(absorbed.values[kept]) if absorbed else None
+    return LeastSquares(functions[kept], weights[kept], [block[kept] for block in blocks], levels), kept
+
+
+def telling(facets: Sequence[Facet], witness: np.ndarray, residuals: np.ndarray, units: np.ndarray) -> list[Facet]:
+    """The facets whose neighbouring rows foretell a row's witness, by their own witness or by their residual.
+
+    Only through such a facet can an effect that is finer than the basis be taken for the witness's.
+    units: equal for rows whose likeness is allowed for already.
+    """
+    scores = {}
+    for facet in facets:
+        first, second = facet.neighbours()
+        differ = units[first] != units[second]
+        first, second = first[differ], second[differ]
+        alike = witness[first] * witness[second]
+        crossed = witness[first] * residuals[second] + witness[second] * residuals[first]
+        scores[facet] = max(each.sum() / np.sqrt(each @ each + 1e-300) for each in (alike, crossed))
+    strongest = sorted(scores, key=lambda facet: -scores[facet])[:MAX_TELLING]
+    return [facet for facet in strongest if scores[facet] >= MIN_TELLING]
+
+
+def between_entities(
+    identity: np.ndarray, labels: np.ndarray, classes: bool, functions: list[np.ndarray], pairs: Sequence[FacetPair]
+) -> list[float]:
+    """A p-value for each pair of columns. identity: each row's entity. functions: the additive basis."""
+    basis = np.column_stack([np.ones(len(labels)), *functions])
+    response, weights = labels, np.ones(len(labels))
+    if classes:
+        response, weights = linearised(basis, np.zeros(len(labels)), labels)
+    weights = weights / (1 + np.bincount(identity, weights)[identity])  # an entity's further rows add little
+
+    def p_value(pair: FacetPair, clearer: list[FacetPair]) -> float:
+        margins = [Facet("level", own[0].bins(FINE)) for own in pair if own[0].kind == "number"]
+        cells = [Facet("level", _cells(other, FINE // 2)) for other in clearer]
+        products = [_trend(other[0][0])[1] * _trend(other[1][0])[1] for other in clearer]
+        facets = [*pair[0], *pair[1], *margins, *cells]
+        fitted = finely_fitted(np.column_stack([basis, *products]), weights, facets, identity)
+        if fitted is None:
+            return 1.0
+        regression, kept = fitted
+        residuals = regression.residuals((response[kept] * regression.root)[:, None])[:, 0]
+        p_values = [
+            cells_by_entities(regression, residuals, levels_of(cells[kept]), factor[kept], identity[kept])
+            for cells, factor in _patterns(pair)
+        ]
+        return min(1.0, len(p_values) * min(p_values))
+
+    p_values = [p_value(pair, []) for pair in pairs]
+    clearer: list[FacetPair] = []
+    for i in np.argsort(p_values):
+        if clearer and p_values[i] < 1:
+            p_values[i] = max(p_values[i], p_value(pairs[i], clearer))
+        if p_values[i] <= CLEAR:
+            clearer.append(pairs[i])
+    return p_values
+
+
+def _cells(pair: FacetPair, bins: int) -> np.ndarray:
+    return levels_of(*(own[0].bins(bins) for own in pair))
+
+
+def _trend(facet: Facet) -> tuple[np.ndarray, np.ndarray]:
+    """Levels and a factor: one level and a number's centred rank, or a category's levels and 1."""
+    count = len(facet.values)
+    if facet.kind == "number":
+        return np.zeros(count, dtype=int), rankdata(facet.values) / count - 0.5
+    return facet.bins(0), np.ones(count)
+
+
+def _patterns(pair: FacetPair) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The forms of interaction that are looked for, each as cells and a factor."""
+    (left_levels, left_factor), (right_levels, right_factor) = (_trend(own[0]) for own in pair)
+    yield levels_of(left_levels, right_levels), left_factor * right_factor
+    if any(own[0].kind == "number" for own in pair):
+        for bins in (COARSE, FINE):
+            yield _cells(pair, bins), np.ones(len(left_factor))

@@ -1,0 +1,190 @@
+"""How strongly each pair and triple of columns interacts in a model.
+
+A network learns the strong terms first, and may never reach a faint one of high order. Where the labels have little
+noise, such a term stands out in the residuals of the validation rows.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+
+import numpy as np
+from scipy.special import erfcx
+from scipy.stats import rankdata
+
+from data_pipeline.dataset.folder import Rows
+from data_pipeline.progress import progress_bar
+from t2g.explain.probe import Columns, Pair, Probe, subsets
+from t2g.graph import heaviest_pairs
+
+MAX_UNEXPLAINED = 0.1
+"""Of the outputs' variance. Among noisier labels, the training rows show the model more than these rows can."""
+MAX_COLUMNS = 16
+MIN_RESIDUALS = 200
+MIN_DEVIATIONS = 2.5
+MIN_DEVIATIONS_OF_MANY = 5.0
+"""For a product of the pair alone, and for one with further columns."""
+MIN_ROWS = 256
+MAX_ROWS = 4096
+MIN_PAIRS = 100
+MAX_PAIRS = 3000
+SCREENING_ROWS = 128
+MIN_SCREENED = 20
+MAX_SCREENED = 1000
+DOUBT = 0.5
+"""Before the labels are seen, the deviation of the share of a term that is real."""
+
+
+class Remainder:
+    """The residuals of a regression, and the first two Legendre polynomials in the rank of its foremost numbers."""
+
+    def __init__(self, probe: Probe, rows: Rows, outputs: np.ndarray, columns: list[int]) -> None:
+        """rows: they may repeat. columns: the most important first."""
+        schema = probe.schema
+        self.residuals = -probe.task.derivatives(outputs, rows.target)[0][:, 0]
+        self.distinct_rows = len(np.unique(rows.row))
+        self.polynomials: dict[int, np.ndarray] = {}
+        is_close = not schema.target.classes and self.residuals.var() < MAX_UNEXPLAINED * outputs.var()
+        if is_close and self.distinct_rows >= MIN_RESIDUALS:
+            numbers = dict(zip(schema.column_of[schema.numeric].tolist(), rows.numbers.T, strict=True))
+            chosen = [column for column in columns if column in numbers][:MAX_COLUMNS]
+            self.polynomials = {column: _polynomials(numbers[column]) for column in chosen}
+
+    def size(self, pair: Pair, difference: np.ndarray) -> float:
+        """The size of the clearest product that holds the pair, in the labels. 0 if none is beyond chance.
+
+        difference: (rows,), the model's second difference. With the residuals it makes up the pair's share of a label.
+        """
+        if not self.polynomials.keys() >= set(pair):
+            return 0.0
+        own = _products(*(self.polynomials[column] for column in pair))
+        others = [values for column, values in self.polynomials.items() if column not in pair]
+        partners = np.hstack([np.ones_like(own[:, :1]), *others, *(_products(*two) for two in combinations(others, 2))])
+        weighted = own * (difference + self.residuals)[:, None].astype(np.float32)
+        count = len(weighted)
+        means = np.abs(weighted.T @ partners) / count
+        errors = np.sqrt(np.square(weighted).T @ np.square(partners) / count / self.distinct_rows)
+        least = np.r_[MIN_DEVIATIONS, np.full(partners.shape[1] - 1, MIN_DEVIATIONS_OF_MANY)]
+        # Among dependent columns a product can exceed the terms that it is taken from.
+        largest = np.sqrt(np.square(difference).mean()) / 2 + self.residuals.std()
+        return float(min(largest, (means * (means > least * errors)).max()))
+
+
+def _polynomials(numbers: np.ndarray) -> np.ndarray:
+    """(rows, 2), each with mean 0 and deviation 1, or else 0."""
+    rank = rankdata(numbers) / len(numbers) - 0.5
+    values = np.column_stack([rank, np.square(rank - rank.mean())])
+    values -= values.mean(axis=0)
+    return (values / np.maximum(values.std(axis=0), 1e-6)).astype(np.float32)
+
+
+def _products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return (left[:, :, None] * right[:, None, :]).reshape(len(left), -1)
+
+
+def with_donors(rows: Rows, count: int) -> tuple[Rows, Rows]:
+    """Up to `count` distinct pairings of a row with another. The rows must be in random order."""
+    total = len(rows.row)
+    pairings = min(count, max(1, total * (total - 1)))
+    shift, index = np.divmod(np.arange(pairings), total)
+    return rows.take(index), rows.take((index + shift + 1) % total)
+
+
+def pairs_to_measure(probe: Probe, rows: Rows, proposed: Iterable[Pair]) -> list[Pair]:
+    """All of them where that is affordable. Otherwise those that a screen picks, and some that the graph proposes."""
+    columns = len(probe.columns)
+    most = int(np.clip(probe.affordable_rows // MIN_ROWS, MIN_PAIRS, MAX_PAIRS))
+    if columns * (columns - 1) // 2 <= most:
+        return list(combinations(range(columns), 2))
+    left, right, _ = heaviest_pairs(screen(probe, rows), most)
+    chosen = [*list(proposed)[: most // 4], *zip(left.tolist(), right.tolist(), strict=True)]
+    return list(dict.fromkeys(chosen))[:most]
+
+
+def screen(probe: Probe, rows: Rows) -> np.ndarray:
+    """Second differences (columns, columns), to first order in the second column. One pass gives a row of them."""
+    rows, donors = with_donors(rows, SCREENING_ROWS)
+    direction = np.random.default_rng(0).normal(size=probe.network.outputs)
+    if len(direction) > 1:
+        direction -= direction.mean()  # a shift of all logits changes nothing
+    nodes, gradient = probe.slopes(rows, direction)
+    donor_nodes, _ = probe.slopes(donors, direction)
+    moves = (donor_nodes - nodes).cpu().numpy()
+
+    def by_column(slopes: np.ndarray) -> np.ndarray:
+        changes = np.square((slopes * moves).sum(axis=2)).mean(axis=1)
+        return np.bincount(probe.column_of, changes)
+
+    count = int(np.clip(2 * probe.affordable_rows // len(rows.row), MIN_SCREENED, MAX_SCREENED))
+    scores = np.zeros((len(probe.columns),) * 2, dtype=np.float32)
+    chosen = np.argsort(-by_column(gradient.cpu().numpy()), kind="stable")[:count]
+    with progress_bar("screen", len(chosen), unit=" columns") as bar:
+        for column in chosen:
+            _, moved = probe.slopes(probe.swapped(rows, donors, [column]), direction)
+            scores[column] = by_column((moved - gradient).cpu().numpy())
+            bar.update()
+    return scores
+
+
+def measure(
+    probe: Probe, rows: Rows, pairs: list[Pair], columns: Sequence[int] | None = None
+) -> tuple[dict[int, float], dict[Pair, float]]:
+    """Each column's importance and each pair's strength, with x' another row:
+
+        importance = rms(f(x) - f(x with x_i from x')) / sqrt(2)
+        strength   = rms(f(x) - f(x with x_i from x') - f(x with x_j from x') + f(x with both from x')) / 2
+
+    For independent columns each is the deviation of all the terms of f that hold the column, or both columns.
+    A strength is then cut to the share that the rows' labels bear out, or raised to a term that they still show.
+    columns: those to measure, which include the pairs' own. By default all, unless there are too many.
+    """
+    if columns is None:
+        columns = range(len(probe.columns)) if len(probe.columns) <= MAX_SCREENED else sorted(set().union(*pairs))
+    passes = len(pairs) + len(columns)
+    rows, donors = with_donors(rows, int(np.clip(probe.affordable_rows // passes, MIN_ROWS, MAX_ROWS)))
+    plain = probe.outputs(rows)
+    residuals = -probe.task.derivatives(plain, rows.target)[0]
+    single = {}
+    strengths = {}
+    with progress_bar("measure", passes) as bar:
+        for column in columns:
+            single[column] = (probe.outputs(rows, donors, [column]) - plain).astype(np.float32)
+            bar.update()
+        importance = {column: probe.task.size(change, plain) / 2**0.5 for column, change in single.items()}
+        remainder = Remainder(probe, rows, plain, sorted(importance, key=lambda column: -importance[column]))
+        for i, j in pairs:
+            difference = probe.outputs(rows, donors, [i, j]) - plain - single[i] - single[j]
+            share = _share_borne_out(difference, residuals, probe.task.curvature(difference, plain))
+            strengths[i, j] = max(
+                share * probe.task.size(difference, plain) / 2, remainder.size((i, j), difference[:, 0])
+            )
+            bar.update()
+    return importance, strengths
+
+
+def _share_borne_out(difference: np.ndarray, residuals: np.ndarray, curvature: float) -> float:
+    """The slope of the labels on a pair's term, from 0 to 1, shrunk towards 1 as far as it is uncertain.
+
+    A term that is only the model's own error comes back in the residuals with the opposite sign. Without this, such
+    errors around the strong columns outrank the faint terms that are real.
+    """
+    products = (difference * residuals).sum(axis=1)
+    # The second difference is the term at the row itself, plus three more of its size at other points.
+    size = curvature / 4 + 1e-300
+    slope = 1 + products.mean() / size
+    error = products.std() / np.sqrt(len(products)) / size
+    if not np.isfinite(slope) or error > 1e6:
+        return 1.0
+    trust = DOUBT**2 / (DOUBT**2 + error**2)
+    mean = 1 + trust * (slope - 1)
+    deviation = max(1e-9, error * np.sqrt(trust))
+    # The mean of that normal belief above 0. It stays positive, so contradicted pairs keep an order.
+    above_zero = mean + deviation * np.sqrt(2 / np.pi) / erfcx(-mean / deviation / np.sqrt(2))
+    return float(np.clip(above_zero, 0, 1))
+
+
+def triple_strength(probe: Probe, rows: Rows, triple: Columns) -> float:
+    """As a pair's, from the third difference."""
+    rows, donors = with_donors(rows, int(np.clip(probe.affordable_rows // MIN_PAIRS, MIN_ROWS, MAX_ROWS)))
+    plain = probe.outputs(rows)
+    difference = plain + sum((-1) ** len(part) * probe.outputs(rows, donors, part) for part in subsets(triple))
+    return probe.task.size(difference, plain) / 8**0.5

@@ -1,1 +1,0 @@
-"""Which columns interact in a trained model, how strongly, and whether held-out labels bear that out."""

@@ -1,1 +1,0 @@
-"""Whether held-out labels bear an interaction out. See docs/interactions.md."""

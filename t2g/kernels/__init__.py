@@ -1,0 +1,1 @@
+"""The training step: its reference in plain PyTorch, and the kernels for CPUs and GPUs."""

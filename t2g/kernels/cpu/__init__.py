@@ -1,0 +1,1 @@
+"""The step on CPUs, in Numba."""

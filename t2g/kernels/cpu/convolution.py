@@ -1,0 +1,98 @@
+"""Equation 2 in the kernels, forward and backward, for the rows of one strip."""
+
+from typing import Any
+
+from t2g.kernels.cpu.buffers import Constants, Sizes, Weights, planes, subroutine, width
+from t2g.kernels.cpu.vectors import DOT_COLUMNS, DOT_ROWS, LANES, WIDE_BLOCK, Code, add_dots, product
+
+CACHED_NODES = 48
+"""The graph's gradient is taken for so many of its columns at a time, whose messages stay in the cache."""
+
+
+def _finish_layer(code: Code, mixed: Any, vector: Any, to_first: Any, to_outputs: Any) -> None:
+    """Keep A X W, and write X_0 + relu(A X W). The last arguments are distances from its plane to the others."""
+    code.store(mixed, vector)
+    first = code.load(code.place(mixed, to_first))
+    code.store(code.place(mixed, to_outputs), code.builder.fadd(first, code.where_positive(vector, vector)))
+
+
+def _finish_gradient(code: Code, total: Any, vector: Any, to_mixed: Any) -> None:
+    """The gradient of a layer's output goes to X_0, and through the ReLU to its A X W."""
+    code.add(total, vector)
+    mixed = code.place(total, to_mixed)
+    code.store(mixed, code.where_positive(code.load(mixed), vector))
+
+
+_set = product(Code.store)
+_add = product(Code.add)
+_pass_back = product(_finish_gradient)
+_mix = product(_finish_layer, WIDE_BLOCK)
+_mix_back = product(Code.store, WIDE_BLOCK)
+
+
+@subroutine
+def convolve(s: Sizes, w: Weights, graph: int, work: Any) -> None:
+    """From X_0 to the last X."""
+    p = planes(s)
+    m = s.columns
+    d = width(s)
+    adjacency = graph * s.nodes * s.nodes
+    for layer in range(s.layers):
+        inputs = p.nodes + layer * p.size
+        messages = p.messages + layer * p.size
+        mixed = p.mixed + layer * p.size
+        to_first = p.nodes - mixed
+        to_outputs = inputs + p.size - mixed
+        for row in range(0, p.size, s.stride):
+            for e in range(0, d, LANES):
+                _set(work, messages + row + e, d, work, inputs + row, d, 1, w.layers, layer * d * d + e, d, 0, m, d)
+        for row in range(0, p.size, WIDE_BLOCK * s.stride):
+            for at in range(row, row + d, LANES):
+                out = mixed + at
+                source = messages + at
+                _mix(
+                    work, out, d, w.graphs, adjacency, s.nodes, 1, work, source, d, s.stride, m, m, to_first, to_outputs
+                )
+
+
+@subroutine
+def convolve_backward(s: Sizes, constants: Constants, graph: int, work: Any, tile_sums: Weights) -> None:
+    """From the gradients of the last X and the last A X W to that of X_0, which every layer adds to its output."""
+    p = planes(s)
+    m = s.columns
+    d = width(s)
+    adjacency = graph * s.nodes * s.nodes
+    graphs = constants.transposed_graphs
+    layers = constants.transposed_layers
+    for layer in range(s.layers - 1, -1, -1):
+        inputs = p.nodes + layer * p.size
+        mixed = p.mixed + layer * p.size
+        to_mixed = mixed - p.size - p.node_gradient
+        for row in range(0, p.size, WIDE_BLOCK * s.stride):
+            for at in range(row, row + d, LANES):
+                _mix_back(
+                    work, p.message_gradient + at, d, graphs, adjacency, s.nodes, 1, work, mixed + at, d, s.stride, m, m
+                )
+        for row in range(0, p.size, s.stride):
+            gradient = p.message_gradient + row
+            for e in range(0, d, LANES):
+                weights = layer * d * d + e
+                out = p.node_gradient + row + e
+                _add(tile_sums.layers, weights, d, work, inputs + row, 1, d, work, gradient + e, d, 0, d, m)
+                if layer:
+                    _pass_back(work, out, d, work, gradient, d, 1, layers, weights, d, 0, m, d, to_mixed)
+                else:
+                    _add(work, out, d, work, gradient, d, 1, layers, weights, d, 0, m, d)
+
+
+@subroutine
+def add_graph_gradient(s: Sizes, work: Any, gradient: Any) -> None:
+    """After `convolve_backward`. gradient: (nodes, nodes), with room for a block of rows more."""
+    p = planes(s)
+    d = width(s)
+    for first in range(0, s.columns, CACHED_NODES):
+        for i in range(0, s.columns, DOT_ROWS):
+            for j in range(first, min(s.columns, first + CACHED_NODES), DOT_COLUMNS):
+                left = p.mixed + i * d
+                right = p.messages + j * d
+                add_dots(gradient, i * s.nodes + j, s.nodes, work, left, right, d, s.stride, s.layers * s.rows)

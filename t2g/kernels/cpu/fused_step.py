@@ -1,0 +1,214 @@
+"""The step on CPUs, with its parts in Numba's kernels, and a free graph's gradient in closed form."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_pipeline.dataset.loader import Batches, BatchPlace
+from data_pipeline.randomness import stream
+from t2g.embeddings.row_optimizers import RowAdagrad
+from t2g.graph import FreeGraph
+from t2g.kernels.backend import AutogradGraph, StepBackend, StepGraph
+from t2g.kernels.cpu.buffers import kernel
+from t2g.kernels.cpu.gradients import FusedGradients, StepRows
+from t2g.kernels.cpu.optimizers import FusedAdagrad, FusedAdam
+from t2g.kernels.cpu.touched_rows import KernelThreads, uniform
+from t2g.kernels.support import with_kernels
+from t2g.learner import TableLearner
+from t2g.objective import USUAL_LOSS
+from t2g.reward import DECAY, plan_probes
+
+
+@kernel
+def _adjacency(scores: Any, self_loops: bool, adjacency: Any, matrix: Any) -> None:
+    """Equation 1. matrix: gets what equation 2 multiplies by."""
+    nodes = len(scores)
+    for i in range(nodes):
+        largest = -np.inf
+        for j in range(nodes):
+            adjacency[i, j] = -np.inf if self_loops and i == j else (scores[i, j] + scores[j, i]) / 2
+            largest = max(largest, adjacency[i, j])
+        row_sum = 0.0
+        for j in range(nodes):
+            adjacency[i, j] = np.exp(adjacency[i, j] - largest)
+            row_sum += adjacency[i, j]
+        for j in range(nodes):
+            adjacency[i, j] /= row_sum
+            matrix[i, j] = adjacency[i, j] + (self_loops and i == j)
+
+
+@kernel
+def _sample_edges(adjacency: Any, key: Any, edges: Any) -> None:
+    """Equation 4, with the draws of `Learner.edge_draws`."""
+    graphs, nodes, edges_per_node = edges.shape
+    for i in range(nodes):
+        for graph in range(graphs):
+            for k in range(edges_per_node):
+                rest = uniform((i * graphs + graph) * edges_per_node + k, key)
+                neighbour = 0
+                while neighbour < nodes - 1 and adjacency[i, neighbour] <= rest:
+                    rest -= adjacency[i, neighbour]
+                    neighbour += 1
+                edges[graph, i, k] = neighbour
+
+
+@kernel
+def _take_rewards(losses: Any, state: Any, advantages: Any) -> float:
+    """As `relative_rewards` and `RunningReward.advantages`. Returns the mean reward."""
+    average, variance, updates = state
+    graphs = len(advantages)
+    mean = 0.0
+    for graph in range(graphs):
+        advantages[graph] = np.log((losses[0, graph] + 1e-12) / (losses[1, graph] + 1e-12))
+        mean += advantages[graph] / graphs
+    updates[0] += 1
+    mean_square = 0.0
+    for graph in range(graphs):
+        advantages[graph] -= mean if updates[0] == 1 else average[0]
+        mean_square += advantages[graph] ** 2 / graphs
+    weight = max(1 / updates[0], 1 - DECAY)
+    average[0] += weight * (mean - average[0])
+    variance[0] += weight * (mean_square - variance[0])
+    for graph in range(graphs):
+        advantages[graph] /= np.sqrt(variance[0]) + 1e-8
+    return mean
+
+
+@kernel
+def _score_gradient(adjacency: Any, self_loops: bool, edges: Any, advantages: Any, lambdas: Any, gradient: Any) -> None:
+    """That of equation 7, in place of the task's gradient by A. lambdas: with the objective's factor for each."""
+    lambda1, lambda2, lambda3 = lambdas
+    graphs, nodes, edges_per_node = edges.shape
+    for i in range(nodes):
+        # First by log A, and then back through the softmax.
+        for j in range(nodes):
+            weight = adjacency[i, j]
+            is_edge = i != j or not self_loops
+            gradient[i, j] = weight * gradient[i, j] + 2 * lambda3 * weight**2 - 2 * lambda2 * is_edge
+        for graph in range(graphs):
+            for k in range(edges_per_node):
+                gradient[i, edges[graph, i, k]] -= lambda1 / graphs * advantages[graph]
+        row_sum = 0.0
+        for j in range(nodes):
+            row_sum += gradient[i, j]
+        for j in range(nodes):
+            gradient[i, j] -= adjacency[i, j] * row_sum
+    for i in range(nodes):
+        for j in range(i):
+            gradient[i, j] = gradient[j, i] = (gradient[i, j] + gradient[j, i]) / 2
+
+
+class ClosedFormGraph:
+    """A `StepGraph` for a free graph of two or more nodes under the sampled reward."""
+
+    def __init__(self, learner: TableLearner, batch_size: int) -> None:
+        self.learner = learner
+        options = learner.options
+        self.probes = plan_probes(batch_size, options.graphs)
+        (self.scores,) = learner.graph_weights
+        scores = self.scores.detach().numpy()
+        self.adjacency = np.empty_like(scores)
+        matrix = np.empty_like(scores)
+        _adjacency(scores, options.self_loops, self.adjacency, matrix)
+        self.edge_array = np.empty((len(self.probes.rows), len(scores), options.edges), np.int64)
+        _sample_edges(self.adjacency, np.uint64(stream(options.seed, "links", learner.step)), self.edge_array)
+        self.matrix: Tensor | None = torch.from_numpy(matrix)
+        self.edges: Tensor | None = torch.from_numpy(self.edge_array)
+
+    def backward(self, loss: Tensor, probe_losses: Tensor) -> dict[str, Any]:
+        assert self.matrix is not None and self.matrix.grad is not None
+        options = self.learner.options
+        advantages = np.empty(len(self.edge_array))
+        results = {}
+        if len(advantages):
+            reward = self.learner.reward
+            state = tuple(each.numpy().reshape(1) for each in (reward.average, reward.variance, reward.updates))
+            results["reward"] = _take_rewards(probe_losses.numpy(), state, advantages)
+            results["reward_average"] = state[0][0]
+
+        factor = min(1, loss.item() / USUAL_LOSS) / len(self.adjacency)
+        lambdas = (factor * options.lambda1, factor * options.lambda2, factor * options.lambda3)
+        gradient = self.matrix.grad
+        _score_gradient(self.adjacency, options.self_loops, self.edge_array, advantages, lambdas, gradient.numpy())
+        self.scores.grad = gradient
+        return results
+
+
+class FusedBackend(StepBackend):
+    """For a model that `support.fused_fallback_reason` allows."""
+
+    name = "fused"
+    most_steps_at_once = 20
+    most_codes_at_once = 1 << 21
+
+    def __init__(self, learner: TableLearner) -> None:
+        super().__init__(learner, "32")
+        self.threads = KernelThreads(1)
+
+    def table_optimizer(self, table: Tensor, rate: float) -> RowAdagrad:
+        self.adagrad = FusedAdagrad(table, rate, self.threads)
+        return self.adagrad
+
+    def start(self, batch_size: int) -> None:
+        with_kernels(self.learner.average)
+        self.adagrad.part = self.learner.store.share_updates()
+        self.adam = FusedAdam(self.learner)
+        self.kernels = FusedGradients(self.learner, self.threads)
+        self._load_kernels()
+
+    def _load_kernels(self) -> None:
+        """On no rows, so that compiling them is part of the start and not of the first step."""
+        codes = np.empty((0, self.learner.network.entries), np.int32)
+        nothing = StepRows(codes, codes.astype(np.float32), np.empty(0), np.empty(0))
+        self.kernels.accumulate(nothing, BatchPlace(0, 0, 0), self.step_graph(0), step=0)
+
+    def train(self, batches: Batches) -> dict[str, Tensor]:
+        with self._in_place_of_torchs_threads():
+            steps = list(map(self._step, self.kernels.rows_by_step(batches), batches.places))
+            self.adam.end_call()
+        return {name: torch.tensor([float(step[name]) for step in steps], dtype=torch.float64) for name in steps[0]}
+
+    @contextmanager
+    def _in_place_of_torchs_threads(self) -> Iterator[None]:
+        """Keeps torch to one thread. Its others would spin on the kernels' cores after each small operation."""
+        self.threads.count = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(self.threads.count)
+
+    def _step(self, rows: StepRows, place: BatchPlace) -> dict[str, Any]:
+        learner = self.learner
+        kernels = self.kernels
+        learner.store.fetch()
+        graph = self.step_graph(place.size)
+        touched = kernels.accumulate(rows, place, graph, learner.step)
+        kernels.counters[1] = learner.wants_stop
+        touched = learner.store.exchange([kernels.totals], touched)
+
+        # From here on every worker holds the same numbers, and repeats the same arithmetic.
+        loss = torch.from_numpy(np.array(kernels.counters[0] / place.size))
+        learner.watch(kernels.totals.sum())
+        assert graph.matrix is not None
+        graph.matrix.grad = kernels.write_means(place.size, self.adam.gradient_of)
+        rewards = graph.backward(loss, torch.from_numpy(kernels.probe_losses(len(graph.probes.rows))))
+        for weights in learner.graph_weights:
+            self.adam.gradient_of[self.adam.name_of[weights]][:] = weights.grad
+            weights.grad = None
+        learner.update(touched, self.adam)
+        return {"loss": loss, "stop": kernels.counters[1]} | rewards
+
+    def step_graph(self, batch_size: int) -> StepGraph:
+        options = self.learner.options
+        if (
+            type(self.learner.network.links) is FreeGraph
+            and options.reward == "sampled"
+            and self.learner.network.nodes > 1
+        ):
+            return ClosedFormGraph(self.learner, batch_size)
+        return AutogradGraph(self.learner, batch_size)

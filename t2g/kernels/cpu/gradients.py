@@ -1,0 +1,237 @@
+"""One worker's forward and backward pass through the kernels, in place of `backends.gradients`."""
+
+from functools import lru_cache, partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_pipeline.dataset.loader import Batches, BatchPlace
+from data_pipeline.dataset.order import TILE
+from data_pipeline.randomness import stream
+from t2g.embeddings.row_optimizers import RowGradients
+from t2g.kernels.backend import StepGraph
+from t2g.kernels.cpu.buffers import NODE_BLOCK, Constants, Tiles, kernel
+from t2g.kernels.cpu.forward import NOTHING, FusedNetwork, row_arrays
+from t2g.kernels.cpu.tiles import BINARY, MULTICLASS, REGRESSION, Loss, train_tiles, trunk_tiles
+from t2g.kernels.cpu.touched_rows import KernelThreads, Workspace, aligned_zeros, lay_out
+from t2g.kernels.cpu.weights import CURVES, ramp_gradients
+from t2g.kernels.reference import graph_tile_weights
+from t2g.learner import TableLearner
+from t2g.model.layers import tiled
+from t2g.reward import plan_probes
+
+NODES_FOR_A_THREAD = 64
+"""Over all of its tiles. Fewer are not worth waking one."""
+
+
+class StepRows(NamedTuple):
+    """One worker's rows of a step, as the kernel takes them."""
+
+    codes: np.ndarray
+    numbers: np.ndarray
+    labels: np.ndarray
+    """Standardised, if the kernels compute the loss."""
+    weights: np.ndarray
+
+
+@kernel
+def _fill_graphs(dense: Any, edges: Any, self_loops: bool, graphs: Any, transposed: Any) -> None:
+    """The dense graph and then the sampled ones, (1 + g, nodes, nodes), as equation 2 multiplies by them."""
+    sampled, nodes, edges_per_node = edges.shape
+    for i in range(nodes):
+        for j in range(nodes):
+            graphs[0, i, j] = transposed[0, j, i] = dense[i, j]
+    for graph in range(1, 1 + sampled):
+        graphs[graph] = 0
+        transposed[graph] = 0
+        for i in range(nodes):
+            graphs[graph, i, i] = transposed[graph, i, i] = self_loops
+            for j in edges[graph - 1, i]:
+                graphs[graph, i, j] += 1 / edges_per_node
+                transposed[graph, j, i] += 1 / edges_per_node
+
+
+@lru_cache(maxsize=8)
+def _plan_tiles(place: BatchPlace, graphs: int, graph_interval: int) -> Tiles:
+    own_tiles = -(-place.rows // TILE)
+    probe_tiles, probe_graphs, probe_weights = plan_probes(place.size, graphs).within(place)
+    return Tiles(
+        source=np.concatenate([np.arange(own_tiles), probe_tiles]),
+        graph=np.concatenate([np.zeros(own_tiles, int), probe_graphs + 1]),
+        weight=np.concatenate([np.ones(own_tiles), probe_weights]),
+        graph_weight=np.concatenate([graph_tile_weights(place, graph_interval), np.zeros(len(probe_tiles))]),
+    )
+
+
+class _Sums:
+    """One thread's float64 sums of the dense gradients, and its float32 ones within a tile."""
+
+    def __init__(self, fused: FusedNetwork, counters: int, head_size: int) -> None:
+        """counters, head_size: how many numbers follow the kernels' gradients in `vector`."""
+        layout = fused.layout
+        nodes = fused.sizes.nodes
+        self.vector = aligned_zeros(layout.size + counters + head_size, np.float64)
+        self.of_head = self.vector[layout.size + counters :]
+        self.weights = layout.split(self.vector)
+        graphs = aligned_zeros((nodes + NODE_BLOCK) * nodes, np.float32)
+        self.of_tile = layout.split(aligned_zeros(layout.size, np.float32))._replace(graphs=graphs)
+
+
+class FusedGradients:
+    """Shares a batch's tiles among the threads, and adds up their gradients in `totals`."""
+
+    def __init__(self, learner: TableLearner, threads: KernelThreads) -> None:
+        self.network: Any = learner.network
+        self.options = learner.options
+        self.threads = threads
+        self.fused = fused = FusedNetwork(learner.network)
+        self.training_loss = loss = learner.loss
+        task = self.network.task
+        kind = MULTICLASS if task.outputs > 1 else BINARY if task.classes else REGRESSION
+        self.loss = Loss(kind, loss.shifts().numpy(), loss.weights.numpy(), getattr(task, "power", 0.0))
+        self.drop_chances = learner.dropout.chances.numpy() if learner.options.value_dropout else NOTHING
+        self._hold_weights()
+
+        self.head_weights = self._left_to_torch(learner)
+        head_size = sum(weights.numel() for weights in self.head_weights.values())
+        counters = 2 + 2 * self.options.graphs
+        self.sums = {0: _Sums(fused, counters, head_size)}
+        """By thread."""
+        self.totals = torch.from_numpy(self.sums[0].vector)
+        """All that is summed over the workers: the gradients, the loss, the votes to stop, and the probes' losses."""
+        self.counters = self.sums[0].vector[fused.layout.size :][:counters]
+        self.gradients = fused.layout.shaped(self.sums[0].weights)
+        self.gradient_views = fused.layout.views(self.sums[0].weights)
+
+    def _left_to_torch(self, learner: TableLearner) -> dict[str, Tensor]:
+        """The trained weights that the kernels do not know, which are those of an unusual head."""
+        known = {CURVES, *(view.name for view in self.fused.layout.views(self.weights.flat))}
+        trained = set(learner.network_weights)
+        return {name: each for name, each in self.network.named_parameters() if each in trained and name not in known}
+
+    def _hold_weights(self) -> None:
+        sizes = self.fused.sizes
+        self.weights = self.fused.kernel_weights()
+        shaped = self.weights.shaped
+        self.graphs = np.zeros((2, 1 + self.options.graphs, sizes.nodes, sizes.nodes), np.float32)
+        """And their transposes."""
+        self.flat_weights = self.weights.flat._replace(graphs=self.graphs[0].ravel())
+        originals = (shaped.layers.transpose(0, 2, 1), shaped.first_units.T, shaped.second_units.T)
+        self.transposes = [(each, aligned_zeros(each.size, np.float32).reshape(each.shape)) for each in originals]
+        layers, first, second = (copy.ravel() for _, copy in self.transposes)
+        masks = np.zeros((2, TILE, sizes.units), np.float32)
+        if sizes.units:
+            masks[..., : self.options.hidden] = self.network.correction.masks.numpy()
+        self.constants = Constants(layers, self.graphs[1].ravel(), first, second, masks.ravel())
+
+    def rows_by_step(self, batches: Batches) -> list[StepRows]:
+        target = self.network.schema.target
+        labels = batches.target.numpy()
+        labels = np.asarray(target.standardise(labels) if self.fused.sizes.outputs else labels, float)
+        weights = batches.weight.numpy().prod(axis=1).astype(float) / target.mean_weight
+        arrays = (*row_arrays(batches.codes.numpy(), batches.numbers.numpy()), labels, weights)
+        ends = np.cumsum([0, *(place.rows for place in batches.places)]).tolist()
+        return [StepRows(*(each[start:end] for each in arrays)) for start, end in pairwise(ends)]
+
+    def accumulate(self, rows: StepRows, place: BatchPlace, graph: StepGraph, step: int) -> list[RowGradients]:
+        """Fill in `totals`, with no vote to stop. Returns the gradients of the table's rows."""
+        assert graph.matrix is not None and graph.edges is not None
+        probed_graphs = len(graph.probes.rows)
+        self.weights.refresh()
+        for original, copy in self.transposes:
+            copy[:] = original
+        edges = np.ascontiguousarray(graph.edges.numpy()[:probed_graphs])
+        _fill_graphs(graph.matrix.detach().numpy(), edges, self.options.self_loops, *self.graphs)
+
+        tiles = _plan_tiles(place, probed_graphs, self.options.graph_interval)
+        losses = np.zeros(len(tiles.source))
+        dropout = (self.drop_chances, np.uint64(stream(self.options.seed, "dropout", step)), place.start)
+        most_threads = min(len(losses), len(losses) * self.network.nodes // NODES_FOR_A_THREAD)
+        touched = self.threads.run("train", most_threads, partial(self._train_share, rows, tiles, dropout, losses))
+        for thread in range(1, len(touched)):
+            self.sums[0].vector += self.sums[thread].vector
+
+        own_tiles = -(-place.rows // TILE)
+        self.counters[0] = losses[:own_tiles].sum()
+        probe_graphs = tiles.graph[own_tiles:] - 1
+        on_dense, on_sampled = self.probe_losses(probed_graphs)
+        on_dense[:] = np.bincount(probe_graphs, losses[tiles.source[own_tiles:]], probed_graphs)
+        on_sampled[:] = np.bincount(probe_graphs, losses[own_tiles:], probed_graphs)
+        return touched
+
+    def probe_losses(self, graphs: int) -> np.ndarray:
+        """As `WorkerSums.probe_losses`, within `totals`."""
+        return self.counters[2 : 2 + 2 * graphs].reshape(2, graphs)
+
+    def _train_share(
+        self,
+        rows: StepRows,
+        tiles: Tiles,
+        dropout: Any,
+        losses: np.ndarray,
+        space: Workspace,
+        thread: int,
+        threads: int,
+    ) -> RowGradients:
+        fused = self.fused
+        width = self.network.width
+        own = slice(len(losses) * thread // threads, len(losses) * (thread + 1) // threads)
+        if thread not in self.sums:
+            self.sums[thread] = _Sums(fused, len(self.counters), len(self.sums[0].of_head))
+        sums = self.sums[thread]
+        sums.vector.fill(0)
+        laid_out = fused.tile_arrays(space, own.stop - own.start)
+        groups = space.groups(len(laid_out[0]), width)
+        values = space.array("values", len(groups.singles) * width).reshape(-1, width)
+        own_tiles = Tiles(*(each[own] for each in tiles))
+        node_gradients = NOTHING
+        if not fused.sizes.outputs:
+            lay_out(rows.codes, rows.numbers, fused.entries, own_tiles.source, dropout, *laid_out[:2])
+            nodes = space.array("nodes", len(own_tiles.graph) * TILE * fused.sizes.columns * width)
+            trunk_tiles(fused.sizes, self.flat_weights, fused.table, own_tiles.graph, laid_out, nodes)
+            node_gradients = self._head_backward(nodes, rows, own_tiles, losses[own], sums.of_head)
+        count = train_tiles(
+            (fused.sizes, fused.entries, self.flat_weights, self.constants, fused.table, self.loss),
+            (*rows, dropout, node_gradients),
+            own_tiles,
+            (*laid_out, sums.of_tile),
+            (losses[own], sums.weights, groups, values),
+        )
+        return RowGradients(torch.from_numpy(groups.singles[:count]), torch.from_numpy(values[:count]))
+
+    def _head_backward(
+        self, nodes: np.ndarray, rows: StepRows, tiles: Tiles, losses: np.ndarray, head_sums: np.ndarray
+    ) -> np.ndarray:
+        """Take the head and the loss in torch. Fills in `losses` and `head_sums`, and returns the nodes' gradient."""
+        if not len(losses):
+            return NOTHING
+        inputs = torch.from_numpy(nodes).view(len(losses), TILE, -1).requires_grad_()
+        labels, weights = (tiled(torch.tensor(each))[tiles.source] for each in (rows.labels, rows.weights))
+        outputs = self.network.read_out(inputs).double() + self.network.bias
+        tile_losses = (self.training_loss(outputs, labels) * weights).masked_fill(weights == 0, 0).sum(dim=1)
+        leaves = [inputs, *self.head_weights.values()]
+        by_nodes, *by_head = torch.autograd.grad(
+            tile_losses, leaves, torch.from_numpy(tiles.weight), materialize_grads=True
+        )
+        losses[:] = tile_losses.detach()
+        head_sums[:] = torch.cat([each.flatten() for each in by_head])
+        return by_nodes.numpy().ravel()
+
+    def write_means(self, batch_size: int, gradient_of: dict[str, np.ndarray]) -> Tensor:
+        """From `totals` to the network's weights' mean gradients. Returns that of the dense graph.
+
+        A linear layer's scale rounds, and so is applied only here, after the sum over the workers.
+        """
+        for name, sums, scale in self.gradient_views:
+            np.multiply(sums, scale / batch_size, out=gradient_of[name])
+        of_head = torch.from_numpy(self.sums[0].of_head).split([each.numel() for each in self.head_weights.values()])
+        for name, own in zip(self.head_weights, of_head, strict=False):
+            gradient_of[name].flat[:] = own.numpy() / batch_size
+        heights = self.fused.layout.ramp_heights
+        if heights is not None:
+            np.divide(ramp_gradients(self.gradients.curves, heights), batch_size, out=gradient_of[CURVES])
+        nodes = self.network.nodes
+        return torch.from_numpy(self.gradients.graphs[:nodes, :nodes] / batch_size)

@@ -1,0 +1,1 @@
+"""The step on GPUs, in Triton and CUDA graphs."""

@@ -1,0 +1,206 @@
+"""Before the Triton kernels train on a GPU, they take a few steps beside plain PyTorch, and are timed against it.
+
+The steps are those of a stand-in: the run's own shapes and options, with small vocabularies and random weights and
+rows. So the verdict costs the same for any table, and is the same when the run resumes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from data_pipeline.dataset.loader import Batches, BatchPlace
+from data_pipeline.dataset.schema import MISSING, Feature, Scale, Schema, Target
+from t2g.kernels.backend import StepBackend
+from t2g.kernels.reference import TorchBackend
+from t2g.kernels.support import choose_precision, fused_fallback_reason, one_line, triton_fallback_reason
+from t2g.learner import TableLearner
+from t2g.model.building import build_network, with_task
+from t2g.options import LARGE_ROWS, ModelOptions
+from t2g.own_models import naming
+
+STEPS = 4
+"""One warms up, two are replayed from a CUDA graph, and the last is ragged."""
+MAX_ROWS = 8192
+VOCABULARIES = (1, 30, 1000)
+"""The columns have these many values in turn, so that some ids are hot and some are rare."""
+FIRST_STEP = 100
+TOLERANCE = {"32": 0.02, "bf16": 0.2}
+"""Of each tensor's change, in norm. Rounding flips a few ReLUs, and a wrong kernel is off by about 1."""
+
+MakeBackend = Callable[[TableLearner, str], StepBackend]
+CPU_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How a back end did against plain PyTorch."""
+
+    failure: str | None = None
+    difference: float = 0.0
+    """The largest of any tensor's, as a share of its change."""
+    speedup: float = 0.0
+
+
+def check_triton(schema: Schema, options: ModelOptions, precision: str, device: torch.device, rows: int) -> Verdict:
+    """rows: one worker's in a step."""
+
+    def make(learner: TableLearner, precision: str) -> StepBackend:
+        from t2g.kernels.gpu.replayed_step import TritonBackend
+
+        return TritonBackend(learner, precision)
+
+    with naming([options.model]):  # whose class has built the run's own network already
+        return check_backend(make, StandIn(schema, options, device, min(rows, MAX_ROWS)), precision)
+
+
+def check_backend(make: MakeBackend, stand_in: "StandIn", precision: str) -> Verdict:
+    expected = stand_in.changes(stand_in.start(TorchBackend, "32"))
+    try:
+        candidate = stand_in.start(make, precision)
+        found = stand_in.changes(candidate)
+    except Exception as error:  # a compiler or a driver can raise anything
+        return Verdict(f"the kernel does not build or run ({one_line(error)})")
+
+    differences = {name: _difference(found[name], expected[name]) for name in expected}
+    worst = max(differences, key=differences.__getitem__)
+    if differences[worst] > TOLERANCE[precision]:
+        return Verdict(f"the kernel differs from plain PyTorch by {differences[worst]:.0%} in {worst}")
+
+    speedup = stand_in.seconds(stand_in.start(TorchBackend, precision)) / stand_in.seconds(candidate)
+    failure = f"the kernel takes {1 / speedup:.1f} times as long as plain PyTorch" if speedup < 1 else None
+    return Verdict(failure, differences[worst], speedup)
+
+
+def _difference(found: Tensor, expected: Tensor) -> float:
+    share = (found - expected).norm() / (expected.norm() + 1e-9)
+    return float(share.nan_to_num(nan=torch.inf, posinf=torch.inf))
+
+
+class StandIn:
+    """A seeded problem of a run's shape, on which any back end can start from the same state."""
+
+    def __init__(self, schema: Schema, options: ModelOptions, device: torch.device, rows: int) -> None:
+        features = tuple(
+            replace(feature, values=VOCABULARIES[i % len(VOCABULARIES)], buckets=0)
+            for i, feature in enumerate(schema.features)
+        )
+        self.schema = with_task(replace(schema, features=features), options)
+        # With the run's own rates, a run that is set to diverge would fail the check.
+        self.options = replace(options, seed=0, learning_rate=1e-4, embedding_learning_rate=0.01)
+        self.device = device
+        self.rows = rows
+        self.batches = self._random_batches().to(device)
+
+    def _random_batches(self) -> Batches:
+        """The last batch is a row short, so that its last tile is ragged."""
+        random = torch.Generator().manual_seed(0)
+        sizes = [self.rows] * (STEPS - 1) + [max(1, self.rows - 1)]
+        rows = sum(sizes)
+        target = self.schema.target
+        features = self.schema.features
+        codes = [torch.randint(features[i].codes, (rows,), generator=random) for i in self.schema.feature_of]
+        if target.classes:
+            # Labels far from what the model predicts give gradients that do not cancel.
+            labels = (torch.rand(rows, generator=random) ** 4 * len(target.classes)).floor()
+        else:
+            labels = target.restore(1 + torch.randn(rows, generator=random).double())
+        return Batches(
+            codes=torch.stack(codes, dim=1).int(),
+            numbers=torch.randn(rows, len(self.schema.numeric), generator=random),
+            target=labels.double(),
+            row=torch.arange(rows),
+            weight=2 * target.mean_weight * torch.rand(rows, 1, generator=random),
+            places=tuple(BatchPlace(0, size, size) for size in sizes),
+        )
+
+    def start(self, make: MakeBackend, precision: str) -> StepBackend:
+        random = torch.Generator().manual_seed(0)
+        network = build_network(self.schema, self.options)
+        network.embedding.table.data.normal_(0, 0.3, generator=random)
+        for name, weights in network.named_parameters():
+            if name.startswith("links."):
+                weights.data.normal_(0, 1, generator=random)
+        counts = torch.randint(1, 100, (len(network.embedding.table),), generator=random).float()
+        counts[network.embedding.starts + MISSING] = torch.inf  # as in a dataset, so an unused entry stays unused
+        learner = TableLearner(network)
+        learner.count_codes(counts)
+        for module in (network, learner.average, learner.loss, learner.reward, learner.dropout):
+            module.to(self.device)
+        learner.asynchronous = True
+        learner.step = FIRST_STEP
+        learner.schedule_steps = 3 * FIRST_STEP
+
+        backend = make(learner, precision)
+        backend.most_steps_at_once = STEPS
+        learner.make_optimizers(backend.table_optimizer)
+        # From zero, Adam's first steps are the gradients' signs, which rounding flips. From here they are linear.
+        for trained in (*learner.network_weights, *learner.graph_weights):
+            learner.dense_optimizer.state[trained] = {
+                "step": torch.tensor(float(FIRST_STEP), device=self.device),
+                "exp_avg": torch.zeros_like(trained),
+                "exp_avg_sq": torch.full_like(trained, 1e-2),
+            }
+        backend.start(self.rows)
+        return backend
+
+    def changes(self, backend: StepBackend) -> dict[str, Tensor]:
+        """What the steps report, and how far they move each weight."""
+        learner = backend.learner
+        tensors = dict(learner.network.named_parameters(prefix="network"))
+        tensors |= dict(learner.average.named_parameters(prefix="average"))
+        tensors["the table's sums of squares"] = learner.table_optimizer.state[learner.network.embedding.table][
+            "squares"
+        ]
+        before = {name: values.detach().double().clone() for name, values in tensors.items()}
+        results = backend.train(self.batches)
+        changes = {name: values.detach().double() - before[name] for name, values in tensors.items()}
+        changes["the loss"] = results["loss"].double()
+        if "reward" in results:
+            changes["the reward"] = results["reward"].double().exp()
+        return changes
+
+    def seconds(self, backend: StepBackend) -> float:
+        """The best of three calls, since the first may still be loading kernels."""
+        times = []
+        for _ in range(3):
+            started = perf_counter()
+            backend.train(self.batches)["loss"].cpu()
+            times.append(perf_counter() - started)
+        return min(times)
+
+
+def criteo_schema() -> Schema:
+    """13 numbers and 26 categories: the shape that the defaults are made for."""
+    numbers = [Feature(f"I{i}", f"I{i}", "number", scale=Scale()) for i in range(1, 14)]
+    categories = [Feature(f"C{i}", f"C{i}", "text") for i in range(1, 27)]
+    return Schema((*numbers, *categories), Target("label", "binary", classes=("0", "1"), counts=(3, 1)))
+
+
+def diagnose(device: torch.device) -> tuple[bool, str]:
+    """Whether the device's kernels pass their self-check at the default shape, and a sentence on how they did."""
+    schema = criteo_schema()
+    options = ModelOptions().for_table(LARGE_ROWS, len(schema.features))
+    check = _check_gpu if device.type == "cuda" else _check_cpu
+    verdict = check(schema, options, device)
+    if verdict.failure:
+        remedy = "Reinstall PyTorch's CUDA build, and a C compiler" if device.type == "cuda" else "Reinstall Numba"
+        return False, f"{verdict.failure}. {remedy}, or train with --kernel torch."
+    agreement = f"the kernels match plain PyTorch within {verdict.difference:.1%}"
+    return True, f"{agreement}, at {verdict.speedup:.1f} times its speed."
+
+
+def _check_gpu(schema: Schema, options: ModelOptions, device: torch.device) -> Verdict:
+    if reason := triton_fallback_reason(build_network(schema, options), device):
+        return Verdict(reason)
+    return check_triton(schema, options, choose_precision("auto", LARGE_ROWS, device), device, MAX_ROWS)
+
+
+def _check_cpu(schema: Schema, options: ModelOptions, device: torch.device) -> Verdict:
+    if reason := fused_fallback_reason(build_network(schema, options), device.type):
+        return Verdict(reason)
+    from t2g.kernels.cpu.fused_step import FusedBackend
+
+    return check_backend(lambda learner, _: FusedBackend(learner), StandIn(schema, options, device, CPU_ROWS), "32")

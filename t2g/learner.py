@@ -1,0 +1,268 @@
+"""What a step reads and changes: the network, its average, its loss and its optimisers. It needs no Lightning."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import cached_property
+from math import cos, log, pi
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from data_pipeline.dataset.schema import Target
+from data_pipeline.randomness import stream, uniform
+from t2g.embeddings.row_optimizers import RowAdagrad, RowGradients, RowOptimizer
+from t2g.embeddings.store import EmbeddingStore, LocalStore
+from t2g.loss_options import class_weights
+from t2g.model.embedding import drop_chances
+from t2g.model.network import Network
+from t2g.numerics import signed, uniform_on
+from t2g.reward import RunningReward
+from t2g.tasks import RowLoss, task_of
+
+GRAPH_WEIGHTS = "links."
+"""The start of the names under which the graph's own weights are stored."""
+HORIZON = 100
+"""The steps that the average spans, once five times as many have been taken."""
+ABSENT = -100.0
+"""Added to the logit of a class that the rows lack, so that no row pushes it down."""
+CAUTIOUS_EPSILON = 0.01
+"""Adam's, where the rows lack a known class. Steps then shrink with the gradient. Otherwise the classes that are there
+would keep widening their margins, into the region of those that are not.
+"""
+
+
+class Learner:
+    """A network with its reward, its optimisers and its place in the schedule."""
+
+    dense_optimizer: torch.optim.Adam
+    schedule_steps: int
+
+    def __init__(self, network: Any, table: Tensor) -> None:
+        self.network = network
+        self.options = network.options
+        self.reward = RunningReward()
+        self.store: EmbeddingStore = LocalStore(table)
+        self.step = 0
+        """Steps taken."""
+        self.wants_stop = False
+        """Set on any one worker, this shows in the next step's `stop` on all of them."""
+        self.asynchronous = False
+        """No shape depends on the data, so that the host need not wait for the device."""
+        self.keys: dict[str, Tensor] = {}
+        """The keys of this step's random streams, where a CUDA graph has to read them from the device."""
+        self._unchecked: Tensor | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.bias.device
+
+    @property
+    def table_optimizer(self) -> RowOptimizer:
+        return self.store.optimizer
+
+    @cached_property
+    def graph_weights(self) -> list[Tensor]:
+        """The weights that make the graph."""
+        return [weights for name, weights in self._trained() if name.startswith(GRAPH_WEIGHTS)]
+
+    @cached_property
+    def network_weights(self) -> list[Tensor]:
+        """All other weights that take a gradient."""
+        return [weights for name, weights in self._trained() if not name.startswith(GRAPH_WEIGHTS)]
+
+    def _trained(self) -> list[tuple[str, Tensor]]:
+        return [(name, weights) for name, weights in self.network.named_parameters() if weights.requires_grad]
+
+    def use_optimizers(self, dense: torch.optim.Adam, table: RowOptimizer) -> None:
+        self.dense_optimizer = dense
+        self.store.optimizer = table
+        for group in (*dense.param_groups, *table.param_groups):
+            group["initial_lr"] = group["lr"]
+
+    def decay(self, step: int) -> float:
+        """That step's learning rates as a fraction of the initial ones."""
+        return (1 + cos(pi * min(1.0, step / self.schedule_steps))) / 2
+
+    def update(self, touched: list[RowGradients], dense_optimizer: Any = None) -> None:
+        """End the step: apply the dense weights' gradients, and those of the touched rows.
+
+        dense_optimizer: one that steps in place of the learner's own.
+        """
+        self.decay_rates(self.dense_optimizer)
+        (dense_optimizer or self.dense_optimizer).step()
+        self.update_table(touched)  # last, since a sharded table's gradients arrive meanwhile
+
+    def update_table(self, touched: list[RowGradients]) -> None:
+        """Apply the touched rows' gradients, and count the step."""
+        self.decay_rates(self.table_optimizer)
+        if touched:
+            self.store.update(touched)
+        self.step += 1
+
+    def decay_rates(self, optimizer: torch.optim.Optimizer) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * self.decay(self.step)
+
+    def watch(self, total: Tensor) -> None:
+        """Keep a sum of losses or gradients for `check_finite`."""
+        self._unchecked = total if self._unchecked is None else self._unchecked + total
+
+    def check_finite(self) -> None:
+        """This waits for the device."""
+        total = self._unchecked
+        self._unchecked = None
+        if total is not None and not total.isfinite():
+            raise FloatingPointError(f"the loss is no longer finite at step {self.step:,}.")
+
+    def draws(self, start: int, rows: int, each: int, purpose: str) -> Tensor:
+        """Uniform numbers (rows, each) that depend on the seed, the step and the row, and not on the worker."""
+        key = (self.options.seed, purpose, self.step)
+        first = start * each
+        end = first + rows * each
+        if self.asynchronous:
+            return uniform_on(self.device, first, end, self.keys.get(purpose, signed(stream(*key)))).view(rows, each)
+        return torch.from_numpy(uniform(np.arange(first, end), *key).reshape(rows, each)).to(self.device)
+
+    def edge_draws(self, nodes: int, graphs: int) -> Tensor:
+        """The uniform numbers (m, graphs * s) that decide this step's sampled graphs."""
+        return self.draws(0, nodes, graphs * self.options.edges, "links")
+
+    def sample_graphs(self, adjacency: Tensor, graphs: int) -> Tensor:
+        """Equation 4: the edges (graphs, m, s) of this step's sampled graphs."""
+        return self.network.links.sample(adjacency, self.edge_draws(len(adjacency), graphs), graphs)
+
+    def take_rewards(self, rewards: Tensor, standardise: bool) -> tuple[Tensor, dict[str, Tensor]]:
+        """The sampled graphs' advantages, and what the step reports of them."""
+        if not len(rewards):
+            return rewards, {}
+        advantages = self.reward.advantages(rewards, standardise)
+        return advantages, {"reward": rewards.mean(), "reward_average": self.reward.average.clone()}
+
+    def graph_backward(
+        self,
+        log_weights: Tensor,
+        task_gradient: Tensor,
+        edges: Tensor,
+        rewards: Tensor,
+        task_loss: Tensor,
+        as_printed: bool = False,
+    ) -> dict[str, Tensor]:
+        """Set the `grad` of the graph's own weights to that of equation 7. Returns what the step reports of the reward.
+
+        task_loss, task_gradient: the task's loss and its gradient by A, both already summed over the workers.
+        """
+        advantages, results = self.take_rewards(rewards[: len(edges)], standardise=not as_printed)
+        penalty = self.network.links.penalty(task_loss, log_weights, edges, advantages, self.options, as_printed)
+        # The task's loss is a plain number by now, so its gradient joins by the chain rule.
+        through_adjacency = (log_weights.exp() * task_gradient).sum()
+        (penalty + through_adjacency).backward()
+        return results
+
+
+def copy_sharing_table(network: Network) -> Network:
+    """A copy that shares the embedding table, since averaging that would touch all of its rows in each step."""
+    embedding = network.embedding
+    shared = (embedding.table, embedding.window, embedding.source, network.cross_codes, network.crossed)
+    return deepcopy(network, {id(each): each for each in shared if each is not None}).requires_grad_(False)
+
+
+def averaging_weight(step: int) -> float:
+    """What the weights after that step, from 0, weigh in the average."""
+    return max(1 / HORIZON, 5 / (step + 5))
+
+
+class Averaging:
+    """Moves the average's dense weights toward the network's."""
+
+    def __init__(self, average: Network, network: Network) -> None:
+        self.averaged: list[Tensor] = []
+        self.latest: list[Tensor] = []
+        for averaged, latest in zip(average.parameters(), network.parameters(), strict=True):
+            if averaged is not latest:
+                self.averaged.append(averaged.detach())
+                self.latest.append(latest.detach())
+
+    def follow(self, weight: float | Tensor) -> None:
+        """weight: the step's `averaging_weight`."""
+        for averaged, latest in zip(self.averaged, self.latest, strict=True):
+            averaged.lerp_(latest, weight)
+
+
+class TrainingLoss(nn.Module):
+    """Weights and sampling would multiply a class's odds. The loss sees them so, and the model stays calibrated."""
+
+    weights: Tensor
+    absences: Tensor
+
+    def __init__(
+        self,
+        target: Target,
+        given: tuple[str, ...] = (),
+        loss: RowLoss | None = None,
+        negative_rate: float | None = None,
+    ) -> None:
+        """loss: each row's, if not the task's own."""
+        super().__init__()
+        self.target = target
+        self.row_losses = loss or task_of(target).losses
+        self.sampling_shift = -log(negative_rate or 1)
+        self.by_class = bool(given or self.sampling_shift or target.absent)
+        self.register_buffer("weights", torch.from_numpy(class_weights(given, target)), persistent=False)
+        absences = torch.zeros_like(self.weights)
+        absences[list(target.absent)] = ABSENT
+        self.register_buffer("absences", absences, persistent=False)
+
+    def shifts(self) -> Tensor:
+        """What the weights and the sampling add to each output."""
+        shifts = self.weights.log()
+        if self.target.outputs == 1:
+            return shifts.diff() + self.sampling_shift
+        return shifts + self.absences
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """outputs: (..., outputs). labels: (...)."""
+        if not self.by_class:
+            return self.row_losses(outputs, labels)
+        return self.row_losses(outputs + self.shifts(), labels) * self.weights[labels.long()]
+
+
+class ValueDropout(nn.Module):
+    """For each row of the network's table, its `drop_chances`. A module, so that they follow the network's device."""
+
+    chances: Tensor
+
+    def __init__(self, chances: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("chances", chances, persistent=False)
+
+
+class TableLearner(Learner):
+    """What every `StepBackend` works on."""
+
+    network: Network
+
+    def __init__(self, network: Network, store: EmbeddingStore | None = None) -> None:
+        """store: one that is not to hold the whole table."""
+        super().__init__(network, network.embedding.table)
+        self.store = store or self.store
+        self.average = copy_sharing_table(network)
+        options = network.options
+        self.loss = TrainingLoss(network.schema.target, options.class_weight, network.row_losses, options.negative_rate)
+        self.dropout = ValueDropout(torch.empty(0))
+
+    def count_codes(self, counts: Tensor) -> None:
+        """Set the dropout from the training rows that hold each code of the whole table."""
+        strength = self.options.value_dropout
+        self.dropout.chances = self.store.hold_drop_chances(lambda rows: drop_chances(counts[rows], strength))
+
+    def make_optimizers(self, table_optimizer: Callable[[Tensor, float], RowAdagrad]) -> None:
+        options = self.options
+        groups = [{"params": self.network_weights, "lr": options.learning_rate}]
+        if self.network.links:
+            rate = options.learning_rate * self.network.links.learning_rate_factor
+            groups.append({"params": self.graph_weights, "lr": rate})
+        epsilon = CAUTIOUS_EPSILON if self.network.schema.target.absent else 1e-8
+        dense = torch.optim.Adam(groups, options.learning_rate, eps=epsilon, fused=True)
+        self.use_optimizers(dense, table_optimizer(self.store.table, options.embedding_learning_rate))

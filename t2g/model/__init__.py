@@ -1,0 +1,1 @@
+"""The networks: their embedding, trunk and head, and the baselines."""

@@ -1,0 +1,215 @@
+"""From a row's codes and numbers to the nodes of its graph."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from data_pipeline.dataset.schema import MISSING, RARE, Schema
+from data_pipeline.errors import InputError
+from t2g.model.layers import (
+    MAX_TABLE_ROWS,
+    RAMP_HEIGHT,
+    SHORTEST_RAMP,
+    curved_features,
+    for_each_tile,
+    kept_codes,
+    tiled,
+)
+from t2g.model.window import RowSource, Window
+
+LOWEST_FREQUENCY = 0.5
+HIGHEST_FREQUENCY = 16.0
+"""In radians for each deviation of the number."""
+
+
+class PeriodicEmbedding(nn.Module):
+    """For each of some columns, a smooth function from the number to a vector: a learned sum of fixed cosines."""
+
+    frequencies: Tensor
+    phases: Tensor
+
+    def __init__(self, columns: int, width: int, frequencies: int) -> None:
+        super().__init__()
+        spectrum = np.geomspace(LOWEST_FREQUENCY, HIGHEST_FREQUENCY, frequencies)
+        self.register_buffer("frequencies", torch.from_numpy(spectrum).float())
+        self.register_buffer("phases", 2 * torch.pi * torch.rand(columns, 1, frequencies))
+        self.weights = nn.Parameter(torch.zeros(columns, frequencies, width, dtype=torch.float64))
+
+    def forward(self, numbers: Tensor, dtype: torch.dtype) -> Tensor:
+        """numbers: (tiles, columns, rows, 1). Returns (tiles, columns, rows, d)."""
+        cosines = 0.3 * (numbers * self.frequencies + self.phases).cos()
+        return cosines.to(dtype) @ for_each_tile(self.weights, numbers.shape[0], dtype)
+
+
+class PiecewiseLinearEmbedding(nn.Module):
+    """For each of some columns, a function from the number to a vector: a learned sum of ramps between its quantiles.
+
+    A ramp's weights move all larger numbers alike, so neighbouring intervals learn together.
+    """
+
+    knots: Tensor
+    """(columns, intervals + 1), ascending. Two that are equal have no ramp between them."""
+
+    def __init__(self, columns: int, width: int, intervals: int) -> None:
+        super().__init__()
+        self.register_buffer("knots", torch.linspace(-3, 3, intervals + 1).repeat(columns, 1))
+        self.weights = nn.Parameter(torch.zeros(columns, intervals, width, dtype=torch.float64))
+
+    def forward(self, numbers: Tensor, dtype: torch.dtype) -> Tensor:
+        """numbers: (tiles, columns, rows, 1). Returns (tiles, columns, rows, d)."""
+        starts = self.knots[:, None, :-1]
+        lengths = self.knots[:, None, 1:] - starts
+        climbed = ((numbers - starts) / lengths.clamp(min=SHORTEST_RAMP)).clamp(0, 1)
+        ramps = RAMP_HEIGHT * (climbed - 0.5) * (lengths >= SHORTEST_RAMP)
+        return ramps.to(dtype) @ for_each_tile(self.weights, numbers.shape[0], dtype)
+
+
+class ColumnEmbedding(nn.Module):
+    """node = table[code] + number * slope + offset + curve(number). Each column has its own of the last three.
+
+    A list's node also gets the sum of its n values' rows, over the root of n. So a row of the data has e entries: one
+    for each of the m nodes, and then the values of the lists.
+
+    The table takes no dense gradient: training looks rows up, and updates only those. It takes no memory before
+    `hold_table` or `look_through_window`.
+    """
+
+    starts: Tensor
+    """Where each entry's column starts in `table`."""
+    numeric: Tensor
+    number_places: Tensor
+    curved: Tensor
+    kept_codes: Tensor
+    list_nodes: Tensor
+
+    def __init__(self, schema: Schema, width: int, frequencies: int, intervals: int = 0) -> None:
+        """frequencies, intervals: of a periodic curve, or of a piecewise-linear one."""
+        super().__init__()
+        starts = np.cumsum([0, *(feature.codes for feature in schema.features)])
+        if starts[-1] > MAX_TABLE_ROWS:
+            raise InputError(
+                f"the embedding table would have {starts[-1]:,} rows, and {MAX_TABLE_ROWS:,} is the most. "
+                "Prepare the dataset with a lower --max-vocabulary or --hash-buckets."
+            )
+        self.table_starts = starts
+        """Where each column starts in the whole table, and then its end."""
+        self.held_starts = starts
+        """The same in `table`, which may be a window."""
+        self.window: Window | None = None
+        self.source: RowSource | None = None
+        self.node_of = schema.feature_of
+        """Of each entry."""
+        self.lists = schema.lists
+        self.register_buffer("list_nodes", torch.tensor(list(self.lists), dtype=torch.int64), persistent=False)
+        self.register_buffer("starts", torch.tensor(starts[self.node_of], dtype=torch.int32), persistent=False)
+        self.register_buffer("numeric", torch.tensor(schema.numeric, dtype=torch.int64), persistent=False)
+        number_places = torch.full((len(schema.features),), len(schema.numeric))
+        number_places[self.numeric] = torch.arange(len(schema.numeric))
+        self.register_buffer("number_places", number_places, persistent=False)
+        self.table = nn.Parameter(torch.zeros(width).expand(int(starts[-1]), -1), requires_grad=False)
+        shape = (len(schema.features), 1, width)
+        self.slope = nn.Parameter(0.3 * torch.randn(shape).double())
+        self.offset = nn.Parameter(0.3 * torch.randn(shape).double())
+
+        curved = curved_features(schema, bool(frequencies or intervals))
+        self.curves: PeriodicEmbedding | PiecewiseLinearEmbedding | None = None
+        if curved:
+            curve = PeriodicEmbedding if frequencies else PiecewiseLinearEmbedding
+            self.curves = curve(len(curved), width, frequencies or intervals)
+        self.register_buffer("curved", torch.tensor(curved, dtype=torch.int64), persistent=False)
+        self.register_buffer("kept_codes", torch.from_numpy(kept_codes(schema, curved)), persistent=False)
+
+    def hold_table(self) -> None:
+        """A code starts as no different from its column, so one that training never met means nothing."""
+        self.table.data = torch.zeros(int(self.held_starts[-1]), self.table.shape[1])
+
+    def look_through_window(self, source: RowSource, resident: np.ndarray, capacity: int) -> Window:
+        """From now on `table` is a window with at least these resident rows, for so many rows of data at a time."""
+        curved = [np.arange(*self.table_starts[node : node + 2]) for node in self.curved.tolist()]
+        self.window = Window(self.table_starts, self.node_of, np.concatenate([resident, *curved]), capacity)
+        self.source = source
+        self.held_starts = self.window.starts
+        self.starts = torch.tensor(self.held_starts[self.node_of], dtype=torch.int32)
+        self.hold_table()
+        return self.window
+
+    def held_rows(self, codes: Tensor, numbers: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Consecutive ranges of these rows, with codes that index `table` until the next range is asked for."""
+        if self.source is None:
+            yield codes, numbers
+            return
+        lengths = self.source.row_ranges(len(codes))
+        for some in zip(self.source.plan(codes, lengths).split(lengths), numbers.split(lengths), strict=True):
+            self.source.fetch()
+            yield some
+
+    def tiled_vectors(self, codes: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        """What `forward` takes for these rows, in float32."""
+        vectors = [self.look_up(self.tiles(*some)[0], torch.float32) for some in self.held_rows(codes, numbers)]
+        return torch.cat(vectors), tiled(self.entry_numbers(codes, numbers))
+
+    def place_knots(self, quantiles: Tensor) -> None:
+        """quantiles: (numeric features, intervals + 1)."""
+        if isinstance(self.curves, PiecewiseLinearEmbedding):
+            self.curves.knots.copy_(quantiles[torch.isin(self.numeric, self.curved)])
+
+    def of_numbers(self, node: int, numbers: Tensor) -> Tensor:
+        """What each of some numbers (n,) adds to one node, (n, d)."""
+        vectors = numbers[:, None] * self.slope[node].float()
+        if self.curves is None or node not in self.curved:
+            return vectors
+        curves = self.curves(numbers.expand(1, len(self.curved), -1).unsqueeze(-1), torch.float32)
+        return vectors + curves[0, self.curved == node][0]
+
+    def used_codes(self, codes: Tensor) -> Tensor:
+        """codes: (rows, e)."""
+        return codes if self.curves is None else codes.masked_fill(codes >= self.kept_codes, RARE)
+
+    def table_rows(self, codes: Tensor) -> Tensor:
+        return self.starts + self.used_codes(codes)
+
+    def tiles(self, codes: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        """Rows of the table, and numbers, both (tiles, e, 32)."""
+        return tiled(self.table_rows(codes)), tiled(self.entry_numbers(codes, numbers))
+
+    def entry_numbers(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        """(rows, e): each node's number, with 0 for a category, and after them the weight of each value of a list."""
+        zeros = torch.zeros_like(codes[:, :1], dtype=numbers.dtype)
+        numbers = torch.cat([numbers, zeros], dim=1).index_select(1, self.number_places)
+        used = [(codes[:, entries] != MISSING).to(numbers.dtype) for entries in self.lists.values()]
+        weights = [each / each.sum(dim=1, keepdim=True).clamp(min=1).sqrt() for each in used]
+        return torch.cat([numbers, *weights], dim=1) if weights else numbers
+
+    def look_up(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        return nn.functional.embedding(rows, self.table).to(dtype)
+
+    def forward(self, vectors: Tensor, numbers: Tensor) -> Tensor:
+        """vectors: (tiles, e, 32, d), from `look_up`. numbers: (tiles, e, 32). Returns the nodes, (tiles, m, 32, d)."""
+        if self.lists:
+            vectors = self._pooled(vectors, numbers)
+            numbers = numbers[:, : len(self.slope)]
+        tiles = vectors.shape[0]
+        dtype = vectors.dtype
+        numbers = numbers.unsqueeze(-1)
+        slope = for_each_tile(self.slope, tiles, dtype)
+        offset = for_each_tile(self.offset, tiles, dtype)
+        nodes = torch.addcmul(vectors + offset, numbers.to(dtype), slope)
+        if self.curves is None:
+            return nodes
+        return nodes.index_add(1, self.curved, self.curves(numbers.index_select(1, self.curved), dtype))
+
+    def _pooled(self, vectors: Tensor, weights: Tensor) -> Tensor:
+        """One vector for each node: that of its own entry, plus the weighted ones of its values."""
+        weights = weights.unsqueeze(-1).to(vectors.dtype)
+        sums = [(vectors[:, entries] * weights[:, entries]).sum(dim=1) for entries in self.lists.values()]
+        return vectors[:, : len(self.slope)].index_add(1, self.list_nodes, torch.stack(sums, dim=1))
+
+
+def drop_chances(counts: Tensor, strength: float) -> Tensor:
+    """K / (K + n), for a code that n rows hold. With this chance, training replaces the code by RARE.
+
+    That trains RARE, and keeps rare values from being memorised.
+    """
+    return strength / (strength + counts) if strength else torch.zeros_like(counts)

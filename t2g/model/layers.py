@@ -1,0 +1,129 @@
+"""Layers that give the same result on any number of workers, and the tiles of 32 rows that they work on.
+
+Every product is taken tile by tile in one fixed shape, and sums over tiles are taken in float64. A step's result then
+does not depend on which worker had which tile.
+"""
+
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from data_pipeline.dataset.order import TILE
+from data_pipeline.dataset.schema import FIRST_VALUE, LIMIT, Feature, Schema
+from data_pipeline.storage.archives import Misfit
+
+FEW_VALUES = 10
+"""A number with no more values than this has a code for each, and needs no curve."""
+RAMP_HEIGHT = 0.5
+SHORTEST_RAMP = 1e-6
+MAX_TABLE_ROWS = 2**31 - 1
+TABLE = "embedding.table"
+"""Its name among a network's weights."""
+CHUNK_VALUES = {"cpu": 1 << 19, "cuda": 1 << 27}
+"""Values in one activation of the tiles that are computed together: on a CPU, few enough to stay in its cache."""
+HIDDEN = 128
+"""The units in a baseline's hidden layer."""
+
+
+def has_many_values(feature: Feature) -> bool:
+    return not feature.is_trend and (bool(feature.buckets) or feature.values > FEW_VALUES)
+
+
+def curved_features(schema: Schema, has_curves: bool) -> list[int]:
+    return [i for i in schema.numeric if has_curves and has_many_values(schema.features[i])]
+
+
+def kept_codes(schema: Schema, curved: list[int]) -> np.ndarray:
+    """For each entry, the first code that counts as RARE. A curve does what a number's bins do, with less noise."""
+    limits = [FIRST_VALUE + schema.features[i].values if i in curved else MAX_TABLE_ROWS for i in schema.feature_of]
+    return np.array(limits, np.int32)
+
+
+def layer_scale(inputs: int) -> float:
+    """Adam moves every weight alike, so without this factor a linear layer's steps would grow with its inputs."""
+    return min(1.0, 320 / inputs)
+
+
+def number_ranges(schema: Schema) -> np.ndarray:
+    """The lowest and the highest standardised numbers of the training rows, (2, numeric features)."""
+    ranges = np.array([_standardised_range(schema.features[i]) for i in schema.numeric], np.float32)
+    return ranges.reshape(-1, 2).T.copy()
+
+
+def _standardised_range(feature: Feature) -> tuple[float, float]:
+    """It holds 0, which stands for a missing number. A dataset of schema version 1 has no ranges."""
+    if feature.scale is None or feature.low is None or feature.high is None:
+        return -LIMIT, LIMIT
+    low, high = feature.scale.apply(np.array([feature.low, feature.high]))
+    return min(low, 0.0), max(high, 0.0)
+
+
+def tiled(values: Tensor) -> Tensor:
+    """(rows,) as (tiles, 32), or (rows, m) as (tiles, m, 32). The last tile is padded with zeros."""
+    padding = -len(values) % TILE
+    padded = pad(values, (0, 0) * (values.dim() - 1) + (0, padding)) if padding else values
+    return padded.reshape(len(padded) // TILE, TILE, *values.shape[1:]).transpose(1, -1).contiguous()
+
+
+def for_each_tile(weights: Tensor, tiles: int, dtype: torch.dtype) -> Tensor:
+    """Float64 weights, repeated along a new first axis. The cast comes last, so their gradients add up in float64."""
+    return weights.expand(tiles, *weights.shape).to(dtype)
+
+
+def chunks(tiles: int, values_in_tile: int, device: torch.device) -> list[slice]:
+    step = max(1, CHUNK_VALUES.get(device.type, CHUNK_VALUES["cpu"]) // values_in_tile)
+    return [slice(start, min(tiles, start + step)) for start in range(0, tiles, step)]
+
+
+def joined(nodes: Tensor) -> Tensor:
+    """Nodes (tiles, m, rows, d) as one vector for each row, (tiles, rows, m d)."""
+    return nodes.transpose(1, 2).flatten(2)
+
+
+def pair_products(nodes: Tensor) -> Tensor:
+    """sum_(i<j) x_i * x_j / m, in time linear in m. nodes: (tiles, m, rows, d). Returns (tiles, rows, d)."""
+    return (nodes.sum(dim=1).square() - nodes.square().sum(dim=1)) / (2 * nodes.shape[1])
+
+
+class Linear(nn.Module):
+    """Maps the last axis of (..., inputs). gain: the outputs' initial deviation, for inputs of deviation 1."""
+
+    def __init__(self, inputs: int, outputs: int, gain: float = 1.0, bias: bool = True) -> None:
+        super().__init__()
+        self.scale = layer_scale(inputs)
+        self.weight = nn.Parameter(torch.randn(inputs, outputs).double() * gain / inputs**0.5 / self.scale)
+        self.bias = nn.Parameter(torch.zeros(outputs, dtype=torch.float64)) if bias else None
+
+    def forward(self, values: Tensor) -> Tensor:
+        # A CPU trains in float64, so that the gradients do not depend on how the rows are shared out. Most GPUs would
+        # take 32 to 64 times as long for that.
+        exact = self.training and values.dtype == torch.float32 and values.is_cpu
+        dtype = torch.float64 if exact else values.dtype
+        outputs = values.to(dtype) @ self.weight.to(dtype)
+        if self.scale != 1:
+            outputs = outputs * self.scale
+        if self.bias is not None:
+            outputs = outputs + self.bias.to(dtype)
+        return outputs.to(values.dtype)
+
+
+def head(inputs: int, outputs: int) -> Linear:
+    """A last layer. It starts small, so that the first predictions are near the prior."""
+    return Linear(inputs, outputs, gain=0.3, bias=False)
+
+
+def perceptron(inputs: int, outputs: int, *hidden: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for size, next_size in pairwise([inputs, *hidden]):
+        layers += [Linear(size, next_size), nn.ReLU()]
+    return nn.Sequential(*layers, head(hidden[-1], outputs))
+
+
+def assign_weights(network: nn.Module, stored: dict[str, Tensor]) -> None:
+    try:
+        network.load_state_dict(stored, assign=True)
+    except RuntimeError as error:
+        raise Misfit(" ".join(str(error).split())) from None

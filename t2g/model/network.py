@@ -1,0 +1,252 @@
+"""What every network shares: embeddings, bounds, the additive blend, and scoring. It knows nothing of workers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from data_pipeline.dataset.loader import send
+from data_pipeline.dataset.order import TILE
+from data_pipeline.dataset.schema import Schema, Target
+from data_pipeline.errors import InputError
+from t2g.crosses import Cross, code_starts, with_crossed_features
+from t2g.graph import ColumnGraph, log_adjacency
+from t2g.model.cross_codes import CrossCodes
+from t2g.model.embedding import ColumnEmbedding
+from t2g.model.layers import chunks, number_ranges
+from t2g.options import ModelOptions
+from t2g.tasks import UNBOUNDED, Regression, Shrinkage, Task, task_of
+
+SHARES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+"""Validation chooses among these. The network always has a say, so that its graph means something."""
+
+
+class Bounds(nn.Module):
+    """A number past its training range counts as the end of that range, and so does a regression's output."""
+
+    of_numbers: Tensor
+    of_outputs: Tensor
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        self.register_buffer("of_numbers", torch.from_numpy(number_ranges(schema)), persistent=False)
+        self.register_buffer("of_outputs", torch.tensor([-UNBOUNDED, UNBOUNDED], dtype=torch.float64))
+
+    def numbers(self, numbers: Tensor) -> Tensor:
+        return numbers.clamp(self.of_numbers[0], self.of_numbers[1]) if self.of_numbers.numel() else numbers
+
+    def outputs(self, outputs: Tensor) -> Tensor:
+        return outputs.clamp(self.of_outputs[0], self.of_outputs[1])
+
+
+class AdditiveBlend(nn.Module):
+    """A fixed effect for each code of each feature and cross, and a slope for each number.
+
+    It is fitted in closed form before training, and takes no gradient. The network trains without it, so the two make
+    different errors, and their weighted mean is better than either.
+    """
+
+    starts: Tensor
+    effects: Tensor
+    slopes: Tensor
+    intercept: Tensor
+    share: Tensor
+
+    def __init__(self, schema: Schema, crosses: Sequence[Cross]) -> None:
+        super().__init__()
+        outputs = schema.target.outputs
+        starts = code_starts(schema, crosses)
+        self.features = len(schema.features)
+        self.cross_codes = CrossCodes(schema, crosses) if crosses else None
+        self.register_buffer("starts", torch.from_numpy(starts[:-1]), persistent=False)
+        self.register_buffer("effects", torch.zeros(starts[-1], outputs))
+        self.register_buffer("slopes", torch.zeros(len(schema.numeric), outputs))
+        self.register_buffer("intercept", torch.zeros(outputs))
+        self.register_buffer("share", torch.zeros((), dtype=torch.float64))
+
+    def forward(self, codes: Tensor, numbers: Tensor, bounded: Tensor) -> Tensor:
+        """codes, numbers: a dataset's. bounded: the numbers that the slopes take. Returns (rows, outputs)."""
+        dtype = self.share.dtype
+        own_codes = codes[:, : self.features]
+        if self.cross_codes:
+            own_codes = torch.cat([own_codes, self.cross_codes(codes, numbers).to(codes.dtype)], dim=1)
+        effects = nn.functional.embedding(self.starts + own_codes, self.effects)
+        outputs = effects.to(dtype).sum(dim=1) + self.intercept
+        return outputs + bounded.to(dtype) @ self.slopes.to(dtype) if len(self.slopes) else outputs
+
+
+class Network(nn.Module):
+    """A model subclasses this with `build` and `read`. Dense weights are held in float64, and cast for each tile."""
+
+    most_columns: int | None = None
+    """For a model whose memory for each row grows with the square of the columns."""
+    kernel_outputs: Callable[["Network", Tensor, Tensor], Tensor] | None = None
+    """A faster `reference_outputs`, which gives no gradients. See `with_kernels`."""
+    shrinkage: Shrinkage | None = None
+
+    def __init__(self, schema: Schema, options: ModelOptions, crosses: Sequence[Cross] = ()) -> None:
+        """options: as `ModelOptions.for_table` returns them."""
+        super().__init__()
+        assert options.width is not None
+        self.task = self.build_task(schema.target, options)
+        self.schema = replace(schema, target=self.task)
+        self.options = options
+        self.crossed = tuple(crosses)
+        with_nodes = [cross for cross in crosses if cross.has_node]
+        self.node_schema = with_crossed_features(self.schema, with_nodes)
+        """A feature for each node: those of the dataset, and then the crosses."""
+        self.nodes = len(self.node_schema.features)
+        self.entries = len(self.node_schema.feature_of)
+        """The table rows that a row of the data reads: one for each node, and the values of its lists."""
+        self.width = options.width
+        self.outputs = self.task.outputs
+        self.links: ColumnGraph | None = None
+        """The learned graph, under the name that saved models give it."""
+        if self.most_columns and self.nodes > self.most_columns:
+            raise InputError(f"--model {options.model} takes {self.most_columns} columns at most, not {self.nodes:,}.")
+        self.values_in_tile = max(
+            self.entries * TILE * self.width, self.nodes * max(self.nodes, self.width * self.outputs)
+        )
+        """The size of the largest activation, which decides how many tiles are computed together."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(options.seed)
+            self.embedding = ColumnEmbedding(self.node_schema, self.width, options.frequencies or 0, options.knots or 0)
+            self.build()
+        self.bias = nn.Parameter(self.task.prior())
+        self.cross_codes = CrossCodes(schema, with_nodes) if with_nodes else None
+        self.bounds = None if options.extrapolate else Bounds(schema)
+        self.additive = AdditiveBlend(schema, crosses) if options.blend else None
+
+    @classmethod
+    def build_task(cls, target: Target, options: ModelOptions) -> Task:
+        """Decide what the outputs mean, and what training minimises."""
+        return task_of(target, options.power)
+
+    def build(self) -> None:
+        """Make the model's own weights."""
+        raise NotImplementedError
+
+    def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
+        """nodes: (tiles, m, rows, d). graphs: (tiles, m, m), if the model has one. Returns (tiles, rows, outputs)."""
+        raise NotImplementedError
+
+    def row_losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """What training minimises for each row. outputs: (..., outputs). labels: (...), as values or class indices."""
+        return self.task.losses(outputs, labels)
+
+    @property
+    def has_trunk(self) -> bool:
+        """Whether `read` is equation 2 on the learned graph and then a head, so that kernels can take the former."""
+        return False
+
+    @property
+    def has_usual_head(self) -> bool:
+        """Whether the CPU kernels know the head and the loss too."""
+        return False
+
+    def log_adjacency(self) -> Tensor | None:
+        """log A, (m, m), for a model that learns one graph for all rows."""
+        return self.links.log_adjacency() if self.links else None
+
+    def silence(self, nodes: Tensor) -> None:
+        """Let these nodes, which a warm start has added, begin without an effect on the outputs."""
+        self.embedding.slope.data[nodes] = 0
+        self.embedding.offset.data[nodes] = 0
+        if self.links:
+            self.links.silence(nodes)
+
+    def feature_graph(self) -> Tensor | None:
+        """A among the dataset's features, without the crosses. Each row sums to 1."""
+        logarithms = self.log_adjacency()
+        features = len(self.schema.features)
+        if logarithms is None:
+            return None
+        if self.cross_codes:
+            logarithms = log_adjacency(logarithms[:features, :features].clamp(min=-1e30), self.options.self_loops)
+        return logarithms.detach().exp()
+
+    def with_loops(self, adjacency: Tensor) -> Tensor:
+        """What equation 2 multiplies by, for graphs (..., m, m)."""
+        if not self.options.self_loops:
+            return adjacency
+        return adjacency + torch.eye(adjacency.shape[-1], dtype=adjacency.dtype, device=adjacency.device)
+
+    def graph(self) -> Tensor | None:
+        """(m, m) in float32, as `read` takes it for prediction."""
+        logarithms = self.log_adjacency()
+        return None if logarithms is None else self.with_loops(logarithms.exp().float())
+
+    def tile_outputs(self, vectors: Tensor, numbers: Tensor, graphs: Tensor | None) -> Tensor:
+        """vectors: (tiles, e, 32, d). numbers: (tiles, e, 32). Returns (tiles, 32, outputs) in float64."""
+        return self.read(self.embedding(vectors, numbers), graphs).double() + self.bias
+
+    def node_codes(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        """A dataset's codes with those of the crosses, (rows, entries). The embedding and the kernels take these."""
+        if self.cross_codes is None:
+            return codes
+        features = len(self.schema.features)
+        crossed = self.cross_codes(codes, numbers).to(codes.dtype)
+        return torch.cat([codes[:, :features], crossed, codes[:, features:]], dim=1)
+
+    def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        """Logits, or standardised values, (rows, outputs) in float64, for a dataset's rows."""
+        return self.blended(*self.own_and_additive(codes, numbers, self.own_outputs))
+
+    def own_and_additive(
+        self, codes: Tensor, numbers: Tensor, own_outputs: Callable[[Tensor, Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor | None]:
+        """The two outputs that are blended. own_outputs: the method of that name, or another form of it."""
+        bounded = self.bounds.numbers(numbers) if self.bounds else numbers
+        own = own_outputs(self.node_codes(codes, numbers), bounded)
+        return own, self.additive(codes, numbers, bounded) if self.additive else None
+
+    def blended(self, own: Tensor, additive: Tensor | None) -> Tensor:
+        if self.additive and additive is not None:
+            own = own + self.additive.share * (additive - own)
+        if self.shrinkage:
+            own = self.shrinkage.trust * own + own.new_tensor(self.shrinkage.offsets)
+        if self.bounds and isinstance(self.task, Regression):
+            return self.bounds.outputs(own)
+        return own
+
+    def own_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        """Those of the trained weights alone, for `node_codes`. The arithmetic is float32."""
+        outputs = [self._held_outputs(*some) for some in self.embedding.held_rows(codes, numbers)]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _held_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        needs_gradients = torch.is_grad_enabled() and self.bias.requires_grad
+        if self.kernel_outputs and not needs_gradients:
+            return self.kernel_outputs(self, codes, numbers)
+        return self.reference_outputs(codes, numbers)
+
+    def reference_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        """`own_outputs` in plain PyTorch, for codes that index the embedding's own `table`."""
+        rows, spread = self.embedding.tiles(codes, numbers)
+        graph = self.graph()
+        outputs = self.bias.new_empty(len(rows), TILE, self.outputs)
+        for chunk in chunks(len(rows), self.values_in_tile, rows.device):
+            vectors = self.embedding.look_up(rows[chunk], torch.float32)
+            graphs = None if graph is None else graph.expand(len(vectors), -1, -1)
+            outputs[chunk] = self.tile_outputs(vectors, spread[chunk], graphs)
+        return outputs.flatten(0, 1)[: len(codes)]
+
+
+class RowModel(Protocol):
+    """A `Network`, or any other model of a table's rows."""
+
+    @property
+    def bias(self) -> Tensor:
+        """Its device is the model's."""
+
+    def __call__(self, codes: Tensor, numbers: Tensor) -> Tensor: ...
+
+
+@torch.no_grad()
+def score_rows(model: RowModel, codes: np.ndarray | Tensor, numbers: np.ndarray | Tensor) -> Tensor:
+    """Logits, or standardised values, (rows, outputs) on the model's device. The host does not wait for a GPU."""
+    device = model.bias.device
+    return model(send(codes, device), send(numbers, device))

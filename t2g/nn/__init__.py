@@ -1,1 +1,0 @@
-"""Embeddings, layers and the network that every model builds on."""

@@ -1,1 +1,0 @@
-"""Arithmetic that gives the same bits in every run."""

@@ -1,1 +1,0 @@
-"""What a step reads and changes: the learner, its losses and its optimisers."""

@@ -1,0 +1,117 @@
+"""What validation sets and no gradient trains: the blend's share, the intercept, and shrinkage toward the base rate.
+
+The loss's shift keeps the mean prediction right among the sampled rows. Among all rows that holds only for a model
+whose logits have the right spread, and one that has stopped early, or has overfitted, can be off by a third.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from scipy.optimize import brentq
+from scipy.special import expit
+from torch import Tensor
+
+from data_pipeline.dataset.folder import Dataset, Rows
+from data_pipeline.dataset.loader import Batch, BatchLoader, send
+from data_pipeline.dataset.order import VALIDATION_ROWS
+from data_pipeline.progress import warn
+from t2g.model.network import SHARES, Network, RowModel, score_rows
+from t2g.tasks import RowLoss, Shrinkage, Task
+
+BLENDING_ROWS = 4096
+POSITIVE_ROWS = 5000
+"""So many give the mean label to about 1%."""
+RECALIBRATED_AT_ONCE = 8192
+PRIOR_DEVIATION = 0.3
+"""Of the shift, so that a handful of positive rows moves the model little."""
+LARGEST_SHIFT = 100
+TRUSTS = (0.0, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
+BASE_RATE_SHARDS = 16
+ROWS_AT_ONCE = 4096
+
+
+def blending_rows(dataset: Dataset, seed: int) -> Rows:
+    """Every worker scores all of these validation rows, so that all choose alike without a word between them."""
+    return dataset.sample("valid", BLENDING_ROWS, seed)
+
+
+@torch.no_grad()
+def choose_share(network: Network, rows: Rows) -> None:
+    """Set the share that has the least loss on the rows."""
+    assert network.additive
+    device = network.bias.device
+    own, additive = network.own_and_additive(send(rows.codes, device), send(rows.numbers, device), network.own_outputs)
+    labels = send(rows.target, device)
+    weights = send(rows.weight, device).prod(dim=1)
+    losses = []
+    for share in SHARES:
+        network.additive.share.fill_(share)
+        losses.append((network.row_losses(network.blended(own, additive), labels) * weights).sum())
+    network.additive.share.fill_(SHARES[int(torch.stack(losses).argmin())])
+
+
+def calibration_rows(dataset: Dataset, seed: int) -> Rows:
+    """Every worker scores all of these validation rows, so that all shift alike without a word between them.
+
+    The last pass has none, and takes its own rows, most of which its sample has left out.
+    """
+    negatives, positives = dataset.schema.target.counts
+    count = min(VALIDATION_ROWS, POSITIVE_ROWS * (negatives + positives) // max(1, positives))
+    return dataset.sample("valid" if dataset.rows["valid"] else "train", count, seed)
+
+
+@torch.no_grad()
+def recalibrate(network: Network, rows: Rows) -> None:
+    """Move the bias to where the rows' log loss is least."""
+    batches = (slice(start, start + RECALIBRATED_AT_ONCE) for start in range(0, len(rows.codes), RECALIBRATED_AT_ONCE))
+    outputs = torch.cat([score_rows(network, rows.codes[some], rows.numbers[some]) for some in batches])
+    logits = outputs[:, 0].cpu().numpy()
+    weights = rows.weight.prod(axis=1, dtype=np.float64)
+    if not (weights.any() and np.isfinite(logits).all()):
+        return
+    weights /= weights.mean()
+
+    def slope(shift: float) -> float:
+        return (weights * (expit(logits + shift) - rows.target)).sum() + shift / PRIOR_DEVIATION**2
+
+    own_share = 1 - float(network.additive.share) if network.additive else 1
+    if slope(-LARGEST_SHIFT) < 0 < slope(LARGEST_SHIFT):
+        network.bias.add_(brentq(slope, -LARGEST_SHIFT, LARGEST_SHIFT) / own_share)
+
+
+def base_outputs(dataset: Dataset, target: Task) -> Tensor:
+    """The constant outputs that fit the training rows best, by their weights."""
+    shards = [dataset.map("train", i) for i in range(min(BASE_RATE_SHARDS, len(dataset.shards["train"])))]
+    labels = np.concatenate([rows.target for rows in shards])
+    weights = np.concatenate([rows.weight.prod(axis=1) for rows in shards]) / target.mean_weight
+    return target.best_constant(labels, weights)
+
+
+def needed_shrinkage(model: RowModel, target: Task, loss: RowLoss, dataset: Dataset, best: float) -> Shrinkage | None:
+    """None if the model, whose validation loss is `best`, is no worse than the base rate."""
+    base = base_outputs(dataset, target)
+
+    def batches() -> Iterator[Batch]:
+        return iter(BatchLoader(dataset, "valid", ROWS_AT_ONCE, most_rows=VALIDATION_ROWS))
+
+    def total(outputs: Tensor, batch: Batch) -> float:
+        """Rows of a class that never trained say nothing of the model."""
+        weights = batch.weight.prod(dim=1).double()
+        if target.classes:
+            weights *= torch.tensor(target.counts)[batch.target.long()] > 0
+        return float(loss(outputs.expand(batch.size, -1), batch.target) @ weights)
+
+    weight = sum(float(batch.weight.prod(dim=1).sum()) for batch in batches())
+    if best * weight <= sum(total(base, batch) for batch in batches()):
+        return None
+    losses = np.zeros(len(TRUSTS))
+    for batch in batches():
+        outputs = score_rows(model, batch.codes, batch.numbers).cpu()
+        losses += [total(base.lerp(outputs, trust), batch) for trust in TRUSTS]
+    if losses[-1] <= losses[0]:
+        return None
+    trust = TRUSTS[int(losses.argmin())]
+    outcome = f"its outputs are drawn {1 - trust:.0%} of the way to that" if trust else "it predicts that for every row"
+    warn(f"the model was worse on the validation rows than the base rate, so {outcome}.", target.name)
+    return Shrinkage(trust, ((1 - trust) * base).tolist())

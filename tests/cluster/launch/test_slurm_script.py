@@ -1,0 +1,38 @@
+"""The sbatch script. None of this needs SLURM."""
+
+import subprocess
+
+import pytest
+
+from cluster.launch.slurm import limit_seconds
+from tests.servers.slurm import AWKWARD
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_dry_run_prints_a_script_in_which_names_stay_text(t2g, mixed_dataset, tmp_path):
+    flags = ["--launcher", "slurm", "--dry-run", "--nodes", 4, "--gpus", "a100:8", "--time", "1-12", "--account", "lab"]
+    flags += ["--directive", "mem=64G", "--directive=--comment=a $b #c", "--directive", "exclusive"]
+    script = t2g("train", mixed_dataset.folder, "--out", AWKWARD, *flags).out
+    assert not list(tmp_path.iterdir())
+    wanted = "nodes=4 gres=gpu:a100:8 cpus-per-task=8 time=1-12 account=lab mem=64G exclusive requeue signal=USR1@120"
+    assert {f"#SBATCH --{each}" for each in [*wanted.split(), 'comment="a $b #c"']} <= set(script.splitlines())
+    shell = 'srun() { printf "%s\\0" "$@"; }; scontrol() { :; }\n' + script
+    words = subprocess.run(["bash"], input=shell, capture_output=True, text=True, check=True).stdout.split("\0")
+    assert words[words.index("resume") + 1] == str(tmp_path / AWKWARD) and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "flags", [["--partition", "a\nreboot"], ["--directive", "export=ALL,KEY=1"], ["--time", "soon"], ["--gpus", "a b"]]
+)
+def test_a_value_that_cannot_stand_in_a_script_is_refused(t2g, mixed_dataset, flags):
+    outcome = t2g("train", mixed_dataset.folder, "--out", "run", "--launcher", "slurm", "--dry-run", *flags)
+    assert (outcome.status, outcome.out) == (2, "")
+
+
+def test_time_limits_are_read_as_sbatch_reads_them():
+    texts = ["90", "2:30", "1:02:03", "2-3", "2-3:04", "2-3:04:05"]
+    assert list(map(limit_seconds, texts)) == [5400, 150, 3723, 183_600, 183_840, 183_845]

@@ -1,0 +1,74 @@
+"""Compile every kernel at the default shape for one kind of GPU, without one, and print what each needs as JSON.
+
+A process of its own, since Triton decides on import whether it compiles or interprets.
+"""
+
+import json
+import re
+import subprocess
+import sys
+from tempfile import NamedTemporaryFile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from t2g.kernels.gpu import adagrad
+from t2g.kernels.gpu import trunk as convolution
+
+
+class AbsentDevice:
+    """All that Triton asks of a driver until a kernel is launched."""
+
+    def __init__(self, capability):
+        self.target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compiled_kernels(capability, precision):
+    """For 39 columns of width 16."""
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    nodes, graphs, layers = (
+        torch.zeros(shape, dtype=dtype) for shape in ((2, 39, 32, 16), (2, 39, 39), (2, 2, 16, 16))
+    )
+    sizes = convolution.constants(nodes, layers, capability)
+    rows, floats, sums = torch.zeros(64, dtype=torch.int32), torch.zeros(64), torch.zeros(64, dtype=torch.int64)
+    entries, block = (rows, 64, rows), (adagrad.VALUES_IN_A_BLOCK // 16, 16, 16)
+    return [
+        convolution.convolve_forward.warmup(nodes, graphs, layers, nodes, **sizes, grid=(1,)),
+        convolution.convolve_backward.warmup(nodes, graphs, layers, nodes, nodes, graphs, floats, **sizes, grid=(1,)),
+        adagrad.elect_leaders.warmup(*entries, block[0], grid=(1,)),
+        adagrad.add_to_leaders.warmup(*entries, floats, sums, *block, grid=(1,)),
+        adagrad.update_rows.warmup(*entries, floats, sums, floats, floats, 0.1, *block, grid=(1,)),
+    ]
+
+
+def needs(compiled):
+    with NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {"name": compiled.name, "registers": registers, "spilled": stack, "shared": compiled.metadata.shared}
+
+
+if __name__ == "__main__":
+    capability, precisions = int(sys.argv[1]), sys.argv[2:]
+    triton.runtime.driver.set_active(AbsentDevice(capability))
+    print(
+        json.dumps(
+            [
+                needs(each) | {"precision": precision}
+                for precision in precisions
+                for each in compiled_kernels(capability, precision)
+            ]
+        )
+    )
