@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from data_pipeline.dataset.folder import SPLITS, Dataset, Rows, Shard, write_manifest
 from data_pipeline.dataset.schema import ENCODER_FILE, FIRST_VALUE, MISSING, RARE, Feature, Scale, Schema, Target
-from data_pipeline.preparation.shards import as_columns, write_shard
+from data_pipeline.preparation.splitters import as_columns, write_shard
 from data_pipeline.synthetic import VOCABULARIES, Drawn, draw_clicks, draw_labels
 
 SEED = 0

@@ -15,7 +15,7 @@ from data_pipeline.encoding.frames import named_columns
 from data_pipeline.encoding.stream import encode_columns
 from data_pipeline.progress import log, no_bars
 from t2g import Table2GraphClassifier, Table2GraphRegressor
-from t2g.explain.entities import Groups
+from t2g.explain.entities import EvidenceGroups
 from t2g.explain.pair_ranking import rank_pairs
 from t2g.explain.probe import Probe
 
@@ -41,7 +41,7 @@ def of_network(table: Table, seed: int) -> Findings:
     rows = Rows(codes, numbers, labels, np.arange(len(codes)), numbers[:, :0])
     held_out = np.random.default_rng(seed).permutation(rows.row[table.fitted :])
     measuring, confirming = np.split(held_out, [len(held_out) // 3])
-    groups = None if table.groups is None else Groups("user", table.groups[confirming], are_unseen=True)
+    groups = None if table.groups is None else EvidenceGroups("user", table.groups[confirming], are_unseen=True)
     ranking = rank_pairs(Probe(model.network_), rows.take(measuring), rows.take(confirming), ERROR_RATE, groups)
     return [*ranking.pairs, *ranking.triples]
 

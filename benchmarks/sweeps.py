@@ -55,10 +55,10 @@ def plain_loop(dataset: Path, values: dict, folder: Path) -> float:
     """The same runs with the same warm starts, one after another on one thread, with the libraries loaded."""
     import cluster.families.group_fhim.training  # noqa: F401
     from cluster.runs import job
-    from cluster.sweeps.trainable import Job, TrialLauncher
+    from cluster.sweeps.trainable import TrialJob, TrialLauncher
 
     planner = Planner(folder, Definition([dataset], values), SweepRecord(fixed={}, grid={}), bool)
-    own = Job(str(folder), [], Layout(workers=1, world_size=1, device="cpu"), [], LaunchOptions())
+    own = TrialJob(str(folder), [], Layout(workers=1, world_size=1, device="cpu"), [], LaunchOptions())
     warm_starts: dict = {}
     start = time.perf_counter()
     with threadpool_limits(1), no_bars():

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from data_pipeline.lazy import exports
+from data_pipeline.errors import exports
 
 if TYPE_CHECKING:
+    from cluster.api.jobs import resume, sweep, train
     from cluster.api.scoring import compare, evaluate, explain, export, load, predict, save
-    from cluster.api.training import resume, sweep, train
     from cluster.outcomes import JobFailed, JobStopped
 
 __all__ = [
@@ -26,6 +26,6 @@ __all__ = [
 __getattr__ = exports(
     __name__,
     **dict.fromkeys(("JobFailed", "JobStopped"), "outcomes"),
-    **dict.fromkeys(("resume", "sweep", "train"), "api.training"),
+    **dict.fromkeys(("resume", "sweep", "train"), "api.jobs"),
     **dict.fromkeys(("compare", "evaluate", "explain", "export", "load", "predict", "save"), "api.scoring"),
 )

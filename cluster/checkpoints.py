@@ -30,8 +30,7 @@ from data_pipeline.storage.archives import (
     verify_file,
 )
 from data_pipeline.storage.atomic import make_folder, remove_partials, replacing
-from data_pipeline.storage.fence import refuse_if_fenced
-from data_pipeline.storage.locations import download, is_url, names_in
+from data_pipeline.storage.locations import download, is_url, names_in, refuse_if_fenced
 
 VERSION = 2
 """In version 2 a sharded table lies in files of its own. The state lists those, and those of its best model."""

@@ -17,9 +17,8 @@ from typing import Any
 
 from cluster.doctor.worker import examine
 from cluster.families.train_worker import load_trainer, train_worker
-from cluster.launch.heartbeats import start_heartbeat
 from cluster.launch.machine import threads
-from cluster.launch.node import HEARTBEAT, name_process
+from cluster.launch.node import HEARTBEAT, name_process, start_heartbeat
 from cluster.launch.plan import DoctorPlan, JobPlan, Plan, ScoringPlan, WorkerInfo, read_plan
 from cluster.outcomes import STOP_SIGNALS, JobStopped, Outcome, outcome_of
 from data_pipeline.progress import collected_warnings, show_notes

@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from data_pipeline.errors import InputError
-from data_pipeline.lazy import exports
+from data_pipeline.errors import InputError, exports
 from data_pipeline.options import PrepareOptions
 
 if TYPE_CHECKING:

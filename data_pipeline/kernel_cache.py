@@ -16,7 +16,7 @@ from typing import Any
 from numba import config, njit
 from numba.core.compiler_lock import global_compiler_lock
 
-from data_pipeline.lazy import deferred
+from data_pipeline.errors import deferred
 
 
 @contextmanager

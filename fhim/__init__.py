@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from data_pipeline.lazy import exports
+from data_pipeline.errors import exports
 from fhim.groups import read_gmt
 
 if TYPE_CHECKING:

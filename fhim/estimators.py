@@ -20,10 +20,8 @@ from data_pipeline.conventions import column_labels, unpack_eval_set
 from data_pipeline.errors import InputError
 from fhim.dataset.terms import pair_strengths
 from fhim.groups import by_name_or_position
-from fhim.model.coding import Coding, interaction_matrix
-from fhim.model.fit import Fit
-from fhim.model.losses import loss_of
-from fhim.model.penalty import Groups
+from fhim.model.coding import Coding, Groups, interaction_matrix
+from fhim.model.fit import Fit, loss_of
 from fhim.model.problem import Labelled, Problem, pose
 from fhim.options import SolverOptions
 from fhim.solvers.greedy import Penalties, reweight

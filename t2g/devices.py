@@ -118,7 +118,7 @@ def require_gpu_build() -> None:
 
 
 @dataclass(frozen=True)
-class Probe:
+class GpuProbe:
     """The GPUs that torch sees, and why it cannot compute on the first, if it cannot."""
 
     count: int = 0
@@ -153,7 +153,7 @@ def choose_device(asked: str, find_gpus: Callable[[], GpuSupply]) -> DeviceKind:
     return "gpu"
 
 
-def machine_gpus(probe_gpus: Callable[[], Probe]) -> GpuSupply:
+def machine_gpus(probe_gpus: Callable[[], GpuProbe]) -> GpuSupply:
     """This machine's supply. `probe_gpus` is called only for a GPU build of torch."""
     build = torch_build()
     if build.has_gpu_support:
@@ -174,4 +174,4 @@ def allocated_gpus() -> bool:
 
 def idle_gpus_fault() -> str | None:
     """What to say where the machine has GPUs and torch is a CPU build."""
-    return machine_gpus(Probe).warning
+    return machine_gpus(GpuProbe).warning

@@ -23,7 +23,7 @@ from data_pipeline.options import PrepareOptions
 from data_pipeline.progress import no_bars, no_warnings_of
 from data_pipeline.storage.archives import MODEL_FILE
 from data_pipeline.storage.locations import location
-from t2g.explain.entities import Groups
+from t2g.explain.entities import EvidenceGroups
 from t2g.explain.pair_ranking import column_graph, rank_pairs
 from t2g.explain.probe import Probe
 from t2g.model.network import Network, score_rows
@@ -222,7 +222,7 @@ class _Estimator(BaseEstimator):
             keys = as_column(groups).dictionary_encode().indices.fill_null(-1).to_numpy()
             check_consistent_length(rows.row, keys)
             keys = np.where(keys < 0, -1 - rows.row, keys)  # a row without a value is a group alone
-            groups = Groups("groups", keys[confirming.row], are_unseen=False)
+            groups = EvidenceGroups("groups", keys[confirming.row], are_unseen=False)
         with no_bars():
             return rank_pairs(Probe(self.network_), measuring, confirming, error_rate, groups).pairs
 

@@ -1,4 +1,4 @@
-"""Open a device in this process, and make sure that it computes. As a program, it prints a `Probe` as JSON."""
+"""Open a device in this process, and make sure that it computes. As a program, it prints a `GpuProbe` as JSON."""
 
 import json
 import socket
@@ -8,7 +8,7 @@ from dataclasses import asdict
 import torch
 
 from data_pipeline.errors import InputError
-from t2g.devices import Probe, advice_for, choose_device, installed_gpus, machine_gpus, require_gpu_build, unusable
+from t2g.devices import GpuProbe, advice_for, choose_device, installed_gpus, machine_gpus, require_gpu_build, unusable
 
 
 def local_device(asked: str) -> torch.device:
@@ -21,14 +21,14 @@ def open_device(kind: str, local_rank: int = 0) -> torch.device:
     return open_gpu(local_rank) if kind == "gpu" else torch.device("cpu")
 
 
-def probe_gpus() -> Probe:
+def probe_gpus() -> GpuProbe:
     """Count the GPUs, and try the first."""
     count = torch.cuda.device_count()
     try:
         open_gpu(0)
     except InputError as error:
-        return Probe(count, fault=str(error))
-    return Probe(count)
+        return GpuProbe(count, fault=str(error))
+    return GpuProbe(count)
 
 
 def open_gpu(local_rank: int) -> torch.device:

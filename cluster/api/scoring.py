@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from cluster.api.calls import Call, Place, RunFolder, Source, calling, is_frame, out_of, read_frame
 from cluster.api.fitted import save_fitted
+from cluster.api.jobs import launch_options
 from cluster.api.results import Comparison, Evaluation, Explanation, Export, Predictions, Run
 from cluster.api.signatures import SIGNATURES
-from cluster.api.training import launch_options
 from cluster.config import as_flags, build
 from cluster.launch import slurm
 from cluster.launch.launched import launched

@@ -24,8 +24,8 @@ from cluster.report import summaries
 from cluster.report.summaries import describe_comparison
 from cluster.runs.status import describe_run
 from cluster.runs.tracking import TrackingOptions
+from cluster.sweeps.leaderboard import describe_sweep
 from cluster.sweeps.space import SweepOptions
-from cluster.sweeps.table import describe_sweep
 from data_pipeline.options import Options, PrepareOptions, ReadOptions
 from data_pipeline.storage.locations import location
 from data_pipeline.synthetic import KINDS

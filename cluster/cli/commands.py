@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.api.calls import Values, out_of, sources_of
-from cluster.api.training import launch_options
+from cluster.api.jobs import launch_options
 from cluster.config import build, parse_value
 from cluster.doctor import examination
 from cluster.launch.launcher import Launcher

@@ -13,7 +13,7 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any, NoReturn
 
-from cluster.doctor.worker import Check, Findings, combined_checks, describe_workers, read_findings
+from cluster.doctor.worker import Check, WorkerChecks, combined_checks, describe_workers, read_findings
 from cluster.launch import slurm
 from cluster.launch.launched import launched
 from cluster.launch.launcher import Launcher
@@ -205,11 +205,11 @@ def _run_job(launcher: Launcher, place: Path, options: DoctorOptions, deadline: 
     return list(checks.values())
 
 
-def _complete(plan: DoctorPlan, by_worker: Sequence[Findings]) -> bool:
+def _complete(plan: DoctorPlan, by_worker: Sequence[WorkerChecks]) -> bool:
     return len(by_worker) == plan.world_size and not any(findings.unfinished for findings in by_worker)
 
 
-def _unrecorded_failure(plan: DoctorPlan, outcome: Outcome, by_worker: Sequence[Findings]) -> Check | None:
+def _unrecorded_failure(plan: DoctorPlan, outcome: Outcome, by_worker: Sequence[WorkerChecks]) -> Check | None:
     """The failure that the workers could not record themselves, if there was one."""
     if not outcome.failed:
         lost = Check("folder", False, f"what a worker wrote does not show here. {SHARING_ADVICE}")

@@ -34,7 +34,7 @@ class Check:
 
 
 @dataclass
-class Findings:
+class WorkerChecks:
     """One worker's findings. They are saved before every check, so that a crash or a hang loses nothing."""
 
     rank: int
@@ -55,7 +55,7 @@ class Findings:
 def examine(plan: DoctorPlan, worker: WorkerInfo, scratch: Path, signals: list[int]) -> None:
     """Make the checks in the order in which a job would meet their faults."""
     _end_in_time(plan, signals)
-    findings = Findings(worker.rank, socket.gethostname())
+    findings = WorkerChecks(worker.rank, socket.gethostname())
 
     def make(name: str, check: Callable[..., str | None], *arguments: Any) -> bool:
         """A fault that names its remedy fails the check. Any other error ends the worker, and leaves it unfinished."""
@@ -97,19 +97,19 @@ def _exit_on_signal(signals: list[int]) -> None:
     os._exit(SIGNALLED + signals[0])
 
 
-def read_findings(folder: Path) -> list[Findings]:
+def read_findings(folder: Path) -> list[WorkerChecks]:
     by_worker = []
     for name in names_in(folder):
         if name.startswith("rank-"):
             record = read_record(folder / name, "findings", VERSION)
             record["checks"] = [Check(**check) for check in record["checks"]]
-            by_worker.append(Findings(**record))
+            by_worker.append(WorkerChecks(**record))
     return sorted(by_worker, key=lambda findings: findings.rank)
 
 
-def combined_checks(by_worker: Sequence[Findings]) -> list[Check]:
+def combined_checks(by_worker: Sequence[WorkerChecks]) -> list[Check]:
     """One check of each name, which passes if it passed on every worker that reached it."""
-    by_name = defaultdict[str, list[tuple[Findings, Check]]](list)
+    by_name = defaultdict[str, list[tuple[WorkerChecks, Check]]](list)
     for findings in by_worker:
         for check in findings.checks:
             by_name[check.name].append((findings, check))
@@ -120,9 +120,9 @@ def combined_checks(by_worker: Sequence[Findings]) -> list[Check]:
     return list(combined.values())
 
 
-def _combined(name: str, results: Sequence[tuple[Findings, Check]], world_size: int) -> Check:
+def _combined(name: str, results: Sequence[tuple[WorkerChecks, Check]], world_size: int) -> Check:
     ok = all(check.ok for _, check in results)
-    by_message = defaultdict[str, list[Findings]](list)
+    by_message = defaultdict[str, list[WorkerChecks]](list)
     for findings, check in results:
         if check.ok == ok:
             by_message[check.message].append(findings)
@@ -133,9 +133,9 @@ def _combined(name: str, results: Sequence[tuple[Findings, Check]], world_size: 
     return Check(name, ok, "\n".join(lines))
 
 
-def _disagreement(by_worker: Sequence[Findings]) -> str | None:
+def _disagreement(by_worker: Sequence[WorkerChecks]) -> str | None:
     for package in MUST_AGREE:
-        by_version = defaultdict[str, list[Findings]](list)
+        by_version = defaultdict[str, list[WorkerChecks]](list)
         for findings in by_worker:
             if package in findings.versions:
                 by_version[findings.versions[package]].append(findings)
@@ -145,7 +145,7 @@ def _disagreement(by_worker: Sequence[Findings]) -> str | None:
     return None
 
 
-def describe_workers(workers: Sequence[Findings]) -> str:
+def describe_workers(workers: Sequence[WorkerChecks]) -> str:
     ranks_by_host = defaultdict[str, list[str]](list)
     for findings in workers:
         ranks_by_host[findings.host].append(str(findings.rank))

@@ -27,7 +27,7 @@ class FamilyOptions(Protocol):
 OwnOptions = TypeVar("OwnOptions", bound=FamilyOptions)
 
 
-class WarmStart(NamedTuple):
+class PathPosition(NamedTuple):
     """A trial's place on a path of fits, each of which starts from the one before."""
 
     path: Hashable
@@ -124,7 +124,7 @@ class ModelFamily(ABC, Generic[OwnOptions]):
         """What `t2g sweep` tries when it is given neither `--grid` nor `--range`."""
         return {}
 
-    def warm_start(self, options: OwnOptions, grid: Mapping[str, Sequence[Any]]) -> WarmStart | None:
+    def warm_start(self, options: OwnOptions, grid: Mapping[str, Sequence[Any]]) -> PathPosition | None:
         """None if a trial with these options cannot start from another trial of the grid."""
         return None
 

@@ -13,7 +13,7 @@ from cluster.launch.plan import Plan, WorkerInfo
 from cluster.outcomes import JobStopped
 from cluster.run_folder import COMMUNITIES_FILE, INTERACTIONS_FILE, NEIGHBOURS_FILE, REPORT_FILE
 from cluster.worker.task import TrainingTask
-from data_pipeline.lazy import deferred
+from data_pipeline.errors import deferred
 from t2g.own_models import naming
 
 EXPLANATION_FILES = (REPORT_FILE, INTERACTIONS_FILE, COMMUNITIES_FILE, NEIGHBOURS_FILE)

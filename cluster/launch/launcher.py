@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from threading import current_thread, main_thread
 from typing import Any
 
-from cluster.launch.in_process import can_run_here, run_alone
 from cluster.launch.machine import device_for_workers
 from cluster.launch.membership import is_restart
-from cluster.launch.node import load_ahead, run_workers
+from cluster.launch.node import can_run_here, load_ahead, run_alone, run_workers
 from cluster.launch.plan import JobPlan, LaunchOptions, Layout, WorkerInfo
 from cluster.options import JobOptions
 from cluster.outcomes import Outcome, on_signals
@@ -39,16 +39,20 @@ class Launcher:
         """Run the tasks of a preparation, and yield their results in order."""
         return in_threads(tasks, advance)
 
+    def _works_alone(self, plan: JobPlan) -> bool:
+        """Whether this process can be the job's one worker. Jobs on several threads would share torch's settings."""
+        return plan.world_size == 1 and can_run_here(plan) and current_thread() is main_thread()
+
     def get_ready(self, plan: JobPlan) -> None:
         """Let the workers' libraries load while the plan's dataset is still being prepared."""
-        has_loaded = plan.world_size == 1 and "lightning" in sys.modules
+        has_loaded = self._works_alone(plan) and "lightning" in sys.modules
         if self.forks_here and not has_loaded:
             self.is_loading_ahead = True
             load_ahead(plan, WorkerInfo())
 
     def run(self, plan: JobPlan) -> Outcome:
         """Run the plan's workers until they end, and pass stop signals on to them."""
-        if plan.world_size == 1 and can_run_here(plan) and not self.is_loading_ahead:
+        if self._works_alone(plan) and not self.is_loading_ahead:
             return run_alone(plan)
         signals: list[int] = []
         with on_signals(signals.append):

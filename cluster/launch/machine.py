@@ -15,7 +15,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from cluster.outcomes import JobFailed
 from data_pipeline.errors import InputError
-from t2g.devices import DeviceKind, Probe, choose_device, machine_gpus, torch_build
+from t2g.devices import DeviceKind, GpuProbe, choose_device, machine_gpus, torch_build
 
 MAX_CPU_WORKERS = 16
 """Or one for each core, if that is more. Each holds the whole model."""
@@ -49,7 +49,7 @@ def python_environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
 
 
-def probe_in_subprocess(seconds: float = SECONDS_TO_PROBE) -> Probe:
+def probe_in_subprocess(seconds: float = SECONDS_TO_PROBE) -> GpuProbe:
     """Ask another process, so that the one that waits for the workers holds neither torch nor a GPU."""
     command = [sys.executable, "-P", "-m", "t2g.torch_devices"]
     try:
@@ -58,7 +58,7 @@ def probe_in_subprocess(seconds: float = SECONDS_TO_PROBE) -> Probe:
         raise JobFailed(f"torch opened no GPU in {seconds:.0f} s. Check nvidia-smi, or raise --wait-minutes.") from None
     if answer.returncode:
         raise JobFailed(f"torch does not load. Install it again. It printed:\n{answer.stderr.strip()}")
-    return Probe(**json.loads(answer.stdout.splitlines()[-1]))
+    return GpuProbe(**json.loads(answer.stdout.splitlines()[-1]))
 
 
 def count_gpus() -> int:

@@ -1,26 +1,103 @@
-"""Start one node's workers, pass signals on to them, watch their heartbeats, and leave none behind."""
+"""Run one node's workers, in this process or as children of a fork server, and watch their heartbeats."""
 
+import atexit
+import ctypes
 import json
+import os
 import signal
 import socket
+import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import Thread, main_thread
 
-from cluster.launch import heartbeats
-from cluster.launch.fork_server import ForkServer, fork_server
+from threadpoolctl import threadpool_limits
+
+from cluster.launch import watchdog
+from cluster.launch.fork_server import PROGRAM, ForkServer, fork_server
 from cluster.launch.machine import ON_LOOPBACK, cores, python_environment
-from cluster.launch.plan import JobPlan, WorkerInfo
-from cluster.outcomes import FAILED, SIGNALLED, STOP_SIGNALS, Outcome, first_cause, interrupted_twice
+from cluster.launch.plan import DoctorPlan, JobPlan, WorkerInfo
+from cluster.outcomes import (
+    FAILED,
+    SIGNALLED,
+    STOP_SIGNALS,
+    JobStopped,
+    Outcome,
+    first_cause,
+    interrupted_twice,
+    on_signals,
+    outcome_of,
+)
+from data_pipeline.storage.locations import fence_off
 
+SECONDS_BETWEEN_BEATS = 0.5
+LONGEST_TICK = 1.0
+ADVICE = "If it is only slow, raise --heartbeat-timeout."
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 256 << 20}
 """With glibc's defaults every large tensor is mapped and unmapped, which costs more than the arithmetic on it."""
 HEARTBEAT = b"\n"
 SECONDS_TO_DIE = 30
+MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
+"""glibc's number for each of the settings in `MALLOC`."""
+SECONDS_FOR_PEERS = 5
+"""The watchdog waits this much longer than the other processes do, so that they can first name this one."""
+
+
+class Silence:
+    """The time since the last heartbeat, as far as this process has been awake to hear one.
+
+    A job that is suspended as a whole, as by SLURM or a laptop's lid, is therefore not taken for frozen.
+    """
+
+    def __init__(self, timeout: float, grace: float = 0.0) -> None:
+        """grace: further seconds for the first heartbeat."""
+        self.timeout = timeout
+        self.seconds = 0.0
+        self._limit = timeout + grace
+        self._ticked_at = time.monotonic()
+
+    def end(self) -> None:
+        self.seconds = 0.0
+        self._limit = self.timeout
+
+    def is_too_long(self) -> bool:
+        """Call this at least once a second."""
+        now = time.monotonic()
+        self.seconds += min(now - self._ticked_at, LONGEST_TICK)
+        self._ticked_at = now
+        return self.seconds > self._limit
+
+
+def start_heartbeat(beat: Callable[[], object], longest_wait: float) -> None:
+    """Call `beat` on a thread, except while the main thread has been blocked for over `longest_wait` seconds."""
+
+    def keep_beating() -> None:
+        blocked = Silence(longest_wait)
+        used = _main_threads_seconds()
+        while True:
+            used_before, used = used, _main_threads_seconds()
+            if used > used_before:
+                blocked.end()
+            if not blocked.is_too_long():
+                beat()
+            time.sleep(SECONDS_BETWEEN_BEATS)
+
+    Thread(target=keep_beating, daemon=True).start()
+
+
+def _main_threads_seconds() -> float:
+    """Its CPU time. Only Linux tells that to another thread, so elsewhere it never seems blocked."""
+    if sys.platform != "linux":
+        return time.monotonic()
+    return time.clock_gettime(time.pthread_getcpuclockid(main_thread().ident or 0))
 
 
 def free_port() -> int:
@@ -52,7 +129,7 @@ class _Worker:
         self.connection = connection
         self.connection.setblocking(False)
         # Loading a library from a slow filesystem holds up all of a process's threads.
-        self.silence = heartbeats.Silence(plan.heartbeat_timeout, grace=plan.wait_seconds)
+        self.silence = Silence(plan.heartbeat_timeout, grace=plan.wait_seconds)
         self.is_frozen = False
         self.report = b""
 
@@ -85,7 +162,7 @@ class _Worker:
         if self.is_frozen:
             silence = f"it has sent no heartbeat for {self.silence.seconds:.0f} s"
             name = f"worker {self.rank} on {socket.gethostname()}"
-            return Outcome(FAILED, f"{name} is frozen: {silence}. {heartbeats.ADVICE}")
+            return Outcome(FAILED, f"{name} is frozen: {silence}. {ADVICE}")
         return Outcome(FAILED, f"worker {self.rank} was ended, since another part of the job had gone.", secondary=True)
 
 
@@ -161,3 +238,74 @@ def _outcome_of_exit(name: str, code: int) -> Outcome:
         hint = " Did the machine run out of memory?" if code == -signal.SIGKILL else ""
         return Outcome(FAILED, f"{name} died of {signal.Signals(-code).name}.{hint}")
     return Outcome(FAILED, f"{name} ended with status {code}.")
+
+
+def can_run_here(plan: JobPlan) -> bool:
+    """The doctor's workers end their own process, and a process can be in only one default process group."""
+    distributed = sys.modules.get("torch.distributed")
+    return not isinstance(plan, DoctorPlan) and not (distributed and distributed.is_initialized())
+
+
+def _work(plan: JobPlan, worker: WorkerInfo, signals: list[int]) -> Outcome:
+    with suppress(AttributeError):  # only glibc has it
+        for name, number in MALLOPT.items():
+            ctypes.CDLL(None).mallopt(number, int(os.environ.get(name, MALLOC[name])))
+    with TemporaryDirectory(prefix="t2g-") as scratch:
+        return import_module(PROGRAM).work(plan, worker, Path(scratch), signals)
+
+
+def run_alone(plan: JobPlan) -> Outcome:
+    """Be a job's only worker, on the caller's own thread."""
+    signals: list[int] = []
+
+    def hear(number: int) -> None:
+        signals.append(number)
+        if interrupted_twice(signals):
+            raise JobStopped(signal.SIGINT)
+
+    with on_signals(hear):
+        return _work(plan, WorkerInfo(), signals)
+
+
+def run_among_peers(plan: JobPlan, worker: WorkerInfo, signals: list[int], is_abandoned: Callable[[], bool]) -> Outcome:
+    """Be one of a job's workers. That takes a thread, since no collective can be called off when a peer is lost."""
+    import torch
+    import torch.distributed as dist
+
+    name_process(worker.rank)
+    threads = os.environ["OMP_NUM_THREADS"] = worker_environment(plan.workers, worker)["OMP_NUM_THREADS"]
+    result: Future[Outcome] = Future()
+
+    def work() -> None:
+        try:
+            torch.set_num_threads(int(threads))
+            with threadpool_limits(int(threads), "blas"):
+                outcome = _work(plan, worker, signals)
+            if not outcome.failed and dist.is_initialized():
+                dist.destroy_process_group()
+        except BaseException as error:
+            outcome = outcome_of(error)
+        result.set_result(outcome)
+
+    thread = Thread(target=work, daemon=True)
+    with _watched(plan.heartbeat_timeout + SECONDS_FOR_PEERS) as beat:
+        thread.start()
+        while not (wait([result], SECONDS_BETWEEN_BEATS).done or interrupted_twice(signals) or is_abandoned()):
+            beat()
+    if not result.done() or result.result().failed:
+        fence_off(thread)
+        atexit.register(os._exit, FAILED)  # an orderly exit could wait for ever on the connections to the others
+    if result.done():
+        return result.result()
+    if interrupted_twice(signals):
+        return Outcome(SIGNALLED + signal.SIGINT)
+    return Outcome(FAILED, f"worker {worker.rank} was ended, since another part of the job had gone.", secondary=True)
+
+
+@contextmanager
+def _watched(timeout: float) -> Iterator[Callable[[], object]]:
+    """Yields the function that sends the watchdog a heartbeat."""
+    command = [sys.executable, "-I", "-S", watchdog.__file__, str(timeout)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0) as process:
+        assert process.stdin
+        yield partial(process.stdin.write, HEARTBEAT)

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from cluster.launch.heartbeats import ADVICE, SECONDS_BETWEEN_BEATS, Silence
 from cluster.launch.membership import Membership, is_restart
+from cluster.launch.node import ADVICE, SECONDS_BETWEEN_BEATS, Silence
 from cluster.outcomes import JobFailed
 
 SECONDS_BETWEEN_POLLS = 0.05

@@ -16,7 +16,7 @@ from cluster.outcomes import JobFailed, JobStopped, Outcome, outcome_of
 from cluster.report.summaries import dataset_facts, describe_dataset
 from cluster.run_folder import DATASET_FOLDER, RUN_FILE, SCRIPT_FILE, SUBMISSION_FILE, RunRecord
 from cluster.runs.configuration import Configuration, with_absolute_paths
-from cluster.runs.opening import Run, new_run, old_run
+from cluster.runs.opening import HeldRun, new_run, old_run
 from cluster.runs.status import SUBMISSION_VERSION, status
 from cluster.runs.tracking import TrackingOptions, tracked
 from data_pipeline.dataset.folder import Dataset, is_dataset
@@ -44,7 +44,7 @@ def resume(folder: Path, changes: Mapping[str, Any], launcher: Launcher) -> dict
         return _run_job(run, launcher.layout(run.config.training), launcher)
 
 
-def _run_job(run: Run, layout: Layout, launcher: Launcher) -> dict[str, Any]:
+def _run_job(run: HeldRun, layout: Layout, launcher: Launcher) -> dict[str, Any]:
     job = token_hex(8)
     run.record.state = "running"
     run.record.error = None
@@ -79,7 +79,7 @@ def _run_job(run: Run, layout: Layout, launcher: Launcher) -> dict[str, Any]:
     return RunRecord.load(run.folder).result(run.folder)
 
 
-def _record_end(run: Run, outcome: Outcome) -> RunRecord:
+def _record_end(run: HeldRun, outcome: Outcome) -> RunRecord:
     """Mark the run as failed or stopped. The record is read again, since the workers have written to it."""
     record = run.record
     with suppress(OSError):  # a full disk must not hide the first error
@@ -100,7 +100,7 @@ def prepare_once(sources: Sequence[str], folder: Path, options: PrepareOptions, 
     return True
 
 
-def _prepare(run: Run, layout: Layout, launcher: Launcher) -> Dataset:
+def _prepare(run: HeldRun, layout: Layout, launcher: Launcher) -> Dataset:
     folder = run.folder / DATASET_FOLDER
     prepare_once(run.config.sources, folder, run.config.preparing, launcher.spread)
     dataset = Dataset(folder, run.config.training)
@@ -194,7 +194,7 @@ def _script(run: Path, config: Configuration, options: LaunchOptions, tracking: 
     return slurm.sbatch_script(arguments, options, options.nodes or 1, training.workers, gpus)
 
 
-def _queue(run: Run, script: str, options: LaunchOptions) -> None:
+def _queue(run: HeldRun, script: str, options: LaunchOptions) -> None:
     run.record.state = "running"
     run.record.error = None
     run.record.job = None

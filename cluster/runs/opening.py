@@ -26,7 +26,7 @@ from data_pipeline.storage.locks import holding, is_held
 
 
 @dataclass
-class Run:
+class HeldRun:
     """A run folder that this process holds, with what a job is about to write into it."""
 
     folder: Path
@@ -87,7 +87,7 @@ def refuse_if_queued(folder: Path) -> None:
 
 
 @contextmanager
-def new_run(folder: Path, config: Configuration, gpus: int) -> Iterator[Run]:
+def new_run(folder: Path, config: Configuration, gpus: int) -> Iterator[HeldRun]:
     """Input that is refused before there is a dataset leaves nothing behind."""
     dataset = Dataset(config.sources[0], config.training) if config.names_a_dataset() else None
     is_log = dataset.schema.is_log if dataset else bool(config.preparing.user)
@@ -100,7 +100,7 @@ def new_run(folder: Path, config: Configuration, gpus: int) -> Iterator[Run]:
         columns = check_sources(config.sources, folder, config.preparing)
         config.family.check_columns(config.model, columns)
     with new_folder(folder, _refuse_a_run):
-        run = Run(folder, RunRecord(dataset=DATASET_FOLDER), config)
+        run = HeldRun(folder, RunRecord(dataset=DATASET_FOLDER), config)
         if dataset:
             run.use(dataset, gpus)
         run.save()
@@ -114,14 +114,14 @@ def new_run(folder: Path, config: Configuration, gpus: int) -> Iterator[Run]:
 
 
 @contextmanager
-def old_run(folder: Path, changes: Mapping[str, Any]) -> Iterator[Run]:
+def old_run(folder: Path, changes: Mapping[str, Any]) -> Iterator[HeldRun]:
     """Its state is 'finished' if nothing is left to do. Otherwise nothing is written until the caller saves it."""
     RunRecord.load(folder)  # which refuses a folder that holds no run
     refuse_if_queued(folder)
     with holding(folder):
         before = Configuration.load(folder)
         warn_of_ignored([before.model.model], changes)
-        run = Run(folder, RunRecord.load(folder), before.changed(changes))
+        run = HeldRun(folder, RunRecord.load(folder), before.changed(changes))
         is_prepared = run.record.fingerprint is not None
         is_changed = _length(before) != _length(run.config) or "dataset" in changes
         if is_prepared and (run.record.state != "finished" or is_changed):
@@ -133,7 +133,7 @@ def _length(config: Configuration) -> tuple[int | None, int | None, int]:
     return config.training.epochs, config.training.max_steps, config.training.patience
 
 
-def _prepare_to_resume(run: Run, before: Configuration, given_dataset: str | None) -> None:
+def _prepare_to_resume(run: HeldRun, before: Configuration, given_dataset: str | None) -> None:
     """Find and verify the dataset, and decide whether any step is left to take."""
     record = run.record
     checkpoint = newest_state(run.folder)

@@ -22,7 +22,7 @@ STOP_FILE = ".t2g-stop"
 
 
 @dataclass
-class Trial:
+class TrialRecord:
     """One setting of the swept options. It has a run for each fold."""
 
     number: int
@@ -52,7 +52,7 @@ def fold_dataset(sweep: Path, fold: int | None) -> Path:
     return sweep / DATASET_FOLDER if fold is None else sweep / "folds" / str(fold)
 
 
-def trial_run(sweep: Path, trial: Trial, fold: int = 0) -> Path:
+def trial_run(sweep: Path, trial: TrialRecord, fold: int = 0) -> Path:
     folder = sweep / "trials" / f"{trial.number:04}"
     return folder / f"fold-{fold}" if len(trial.scores) > 1 else folder
 
@@ -69,15 +69,15 @@ class SweepRecord:
     state: Literal["running", "stopped", "failed", "finished"] = "running"
     error: str | None = None
     seconds: float = 0.0
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[TrialRecord] = field(default_factory=list)
     best_trial: int | None = None
     """The one that the folder `best` is made from. It is complete once `best_done` is set."""
     best_done: bool = False
 
-    def ranked(self) -> list[Trial]:
+    def ranked(self) -> list[TrialRecord]:
         """The finished trials, best first. The validation loss breaks ties."""
 
-        def key(trial: Trial) -> tuple[float, float]:
+        def key(trial: TrialRecord) -> tuple[float, float]:
             own = trial.merit(str(self.metric))
             return (float("inf") if own is None else -own), mean(trial.values("loss"))
 
@@ -91,7 +91,7 @@ class SweepRecord:
         stored = read_record(folder / SWEEP_FILE, "sweep", VERSION)
         try:
             stored = sweep_record(stored)
-            return cls(trials=[Trial(**each) for each in stored.pop("trials")], **stored)
+            return cls(trials=[TrialRecord(**each) for each in stored.pop("trials")], **stored)
         except (KeyError, TypeError) as error:
             raise InputError(f"{folder / SWEEP_FILE} is damaged: {error}") from None
 
@@ -112,7 +112,7 @@ class SweepRecord:
             "trials": [self._trial_result(folder, trial) for trial in self.trials],
         }
 
-    def _trial_result(self, folder: Path, trial: Trial) -> dict[str, Any]:
+    def _trial_result(self, folder: Path, trial: TrialRecord) -> dict[str, Any]:
         """A running trial shows how far its runs have come."""
         metric = str(self.metric)
         values = trial.values(metric)

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from cluster.run_folder import CONFIG_FILE, METRICS_FILE, RunRecord, read_metrics
-from cluster.runs.sweep_record import Trial, trial_run
+from cluster.runs.sweep_record import TrialRecord, trial_run
 from data_pipeline.errors import InputError
 from data_pipeline.options import Options, option
 from data_pipeline.progress import log
@@ -184,7 +184,7 @@ class SweepTracker:
         self.following: dict[int, list[Tracker]] = {}
         """The trackers of each trial's folds, by the trial's number."""
 
-    def send(self, trials: list[Trial]) -> None:
+    def send(self, trials: list[TrialRecord]) -> None:
         if not self.options.wanted:
             return
         for trial in trials:
@@ -194,7 +194,7 @@ class SweepTracker:
             elif trial.state in ("finished", "pruned") and not trial.logged:
                 self._finish(trial)
 
-    def close(self, trials: list[Trial]) -> None:
+    def close(self, trials: list[TrialRecord]) -> None:
         """End the logging. A trial that is still followed has failed, or was stopped."""
         self.send(trials)
         for trackers in self.following.values():
@@ -202,16 +202,16 @@ class SweepTracker:
                 tracker.finish("failed")
         self.following.clear()
 
-    def _finish(self, trial: Trial) -> None:
+    def _finish(self, trial: TrialRecord) -> None:
         for tracker in (*self._followers(trial), *self._trackers(trial, replace(self.options, mlflow=None))):
             tracker.finish()
         del self.following[trial.number]
         trial.logged = True
 
-    def _followers(self, trial: Trial) -> list[Tracker]:
+    def _followers(self, trial: TrialRecord) -> list[Tracker]:
         if trial.number not in self.following:
             self.following[trial.number] = self._trackers(trial, TrackingOptions(mlflow=self.options.mlflow))
         return self.following[trial.number]
 
-    def _trackers(self, trial: Trial, options: TrackingOptions) -> list[Tracker]:
+    def _trackers(self, trial: TrialRecord, options: TrackingOptions) -> list[Tracker]:
         return [Tracker(trial_run(self.sweep, trial, fold), options, self.sweep) for fold in range(len(trial.scores))]

@@ -5,14 +5,14 @@ import numpy as np
 from data_pipeline.dataset.folder import Dataset, Rows
 from data_pipeline.errors import InputError
 from data_pipeline.progress import warn
-from t2g.explain.entities import Groups
+from t2g.explain.entities import EvidenceGroups
 
 FEW_GROUPS = 10
 
 
 def sample_with_groups(
     dataset: Dataset, split: str, count: int, seed: int, group_by: str | None
-) -> tuple[Rows, Groups | None]:
+) -> tuple[Rows, EvidenceGroups | None]:
     """As `Dataset.sample`. group_by: by default the column that the dataset was prepared with."""
     target = dataset.schema.target
     rows = dataset.sample(split, count, seed)
@@ -23,11 +23,11 @@ def sample_with_groups(
         raise InputError(f"column {column!r} cannot be both the target and the group.")
     if column == target.group:
         is_split_by_group = dataset.split["kind"] == "group" and split not in dataset.split["given"]
-        groups = Groups(column, dataset.sample_groups(split, count, seed), are_unseen=is_split_by_group)
+        groups = EvidenceGroups(column, dataset.sample_groups(split, count, seed), are_unseen=is_split_by_group)
     else:
         from cluster.scoring.regrouping import groups_from_source
 
-        groups = Groups(column, groups_from_source(dataset, split, rows, column), are_unseen=False)
+        groups = EvidenceGroups(column, groups_from_source(dataset, split, rows, column), are_unseen=False)
     if (distinct := len(np.unique(groups.keys))) < FEW_GROUPS:
         warn(f"the rows that test the pairs have {distinct} group(s) of {column!r}, which is little evidence.", column)
     return rows, groups

@@ -12,7 +12,7 @@ from onnx import compose, helper, numpy_helper
 from data_pipeline.dataset.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT, Feature
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.kinds.kind_registry import kind_of
-from data_pipeline.encoding.onnx_graph import DOUBLE, FLOAT, INT32, INT64, ML_DOMAIN, Graph, OnnxFeature
+from data_pipeline.encoding.onnx_graph import DOUBLE, FLOAT, INT32, INT64, ML_DOMAIN, OnnxFeature, OnnxGraph
 from data_pipeline.encoding.values.notations import AFTER_DATE, DATE_REWRITES, DATE_SHAPES
 from data_pipeline.progress import warn
 
@@ -28,7 +28,7 @@ ML_OPSET = 2
 def write_encoder(encoder: Encoder, folder: Path) -> None:
     """Write pipeline.onnx and encoder.json beside model.onnx. Weights that lie in a further file are shared."""
     model = onnx.load(folder / "model.onnx", load_external_data=False)
-    graph = Graph(encoder.schema)
+    graph = OnnxGraph(encoder.schema)
     compose.add_prefix(model, f"{graph.prefix}model/", inplace=True)
     codes, numbers = (each.name for each in model.graph.input)
     _encode(graph, encoder, codes, numbers)
@@ -41,7 +41,7 @@ def write_encoder(encoder: Encoder, folder: Path) -> None:
     onnx.save(pipeline, folder / "pipeline.onnx")
 
 
-def _encode(graph: Graph, encoder: Encoder, codes_name: str, numbers_name: str) -> None:
+def _encode(graph: OnnxGraph, encoder: Encoder, codes_name: str, numbers_name: str) -> None:
     """Add the nodes that make the model's two inputs, both (rows, entries)."""
     codes = []
     numbers = []
@@ -57,7 +57,7 @@ def _encode(graph: Graph, encoder: Encoder, codes_name: str, numbers_name: str) 
     graph.apply("Concat", *numbers, axis=1).cast(FLOAT).apply("Gather", order, axis=1, output=numbers_name)
 
 
-def _encoded_by_caller(graph: Graph, feature: Feature) -> OnnxFeature:
+def _encoded_by_caller(graph: OnnxGraph, feature: Feature) -> OnnxFeature:
     name = graph.unused_name(f"{feature.name}:codes")
     entries = 1 + feature.length
     warn(
@@ -69,7 +69,7 @@ def _encoded_by_caller(graph: Graph, feature: Feature) -> OnnxFeature:
     return OnnxFeature(graph.input(feature.column, INT64, meaning, entries, name=name))
 
 
-def _joined(graph: Graph, model: onnx.ModelProto) -> onnx.ModelProto:
+def _joined(graph: OnnxGraph, model: onnx.ModelProto) -> onnx.ModelProto:
     """One ONNX model, of the encoder's graph and the model that it feeds."""
     (prediction,) = model.graph.output
     output = graph.unused_name("prediction")
@@ -90,7 +90,7 @@ def _joined(graph: Graph, model: onnx.ModelProto) -> onnx.ModelProto:
     )
 
 
-def _describe_encoder(encoder: Encoder, graph: Graph) -> dict[str, Any]:
+def _describe_encoder(encoder: Encoder, graph: OnnxGraph) -> dict[str, Any]:
     schema = encoder.schema
     target = schema.target
     inputs: dict[str, list[str]] = {column: [] for column in schema.columns}

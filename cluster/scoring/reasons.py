@@ -13,7 +13,7 @@ from data_pipeline.dataset.schema import Schema
 from data_pipeline.errors import InputError
 from data_pipeline.progress import warn
 from data_pipeline.storage.archives import read_archive, write_archive
-from t2g.explain.shapley import Inputs, Shapley, stratified_rows
+from t2g.explain.shapley import RowInputs, Shapley, stratified_rows
 from t2g.model.network import RowModel
 from t2g.tasks import task_of
 
@@ -26,10 +26,10 @@ MAX_COLUMNS = 1000
 BASE_VALUE = "base_value"
 
 
-def reference_of(dataset: Dataset) -> Inputs:
+def reference_of(dataset: Dataset) -> RowInputs:
     """Training rows are shuffled across the shards, so the first ones are a random sample."""
     shard = dataset.map("train", 0)
-    sample = Inputs(shard.codes[:SAMPLED_ROWS], shard.numbers[:SAMPLED_ROWS])
+    sample = RowInputs(shard.codes[:SAMPLED_ROWS], shard.numbers[:SAMPLED_ROWS])
     return stratified_rows(dataset.schema, sample, REFERENCE_ROWS)
 
 
@@ -39,12 +39,12 @@ def write_reference(run: Path, dataset: Dataset) -> None:
         write_archive(run / REFERENCE_FILE, VERSION, {}, reference_of(dataset)._asdict())
 
 
-def read_reference(run: Path) -> Inputs | None:
+def read_reference(run: Path) -> RowInputs | None:
     """None for a run that has not finished, or that an earlier release finished."""
     if not (run / REFERENCE_FILE).exists():
         return None
     with read_archive(run / REFERENCE_FILE, VERSION) as (_, arrays):
-        return Inputs(**arrays)
+        return RowInputs(**arrays)
 
 
 def reason_names(schema: Schema, count: int) -> list[str]:
@@ -61,7 +61,7 @@ def reason_names(schema: Schema, count: int) -> list[str]:
 class Reasons:
     """Turns a model's Shapley values into columns of the file of predictions."""
 
-    def __init__(self, model: RowModel, schema: Schema, reference: Inputs, names: list[str]) -> None:
+    def __init__(self, model: RowModel, schema: Schema, reference: RowInputs, names: list[str]) -> None:
         """names: from `reason_names`."""
         self.shapley = Shapley(model, schema, reference)
         self.task = task_of(schema.target)
@@ -73,11 +73,11 @@ class Reasons:
         for rows in stream:
             for start in range(0, len(rows.codes), self.shapley.rows_at_once):
                 some = slice(start, start + self.shapley.rows_at_once)
-                inputs = Inputs(np.asarray(rows.codes[some]), np.asarray(rows.numbers[some]))
+                inputs = RowInputs(np.asarray(rows.codes[some]), np.asarray(rows.numbers[some]))
                 kept = {name: values[some] for name, values in rows.columns.items()}
                 yield EncodedRows(*inputs, columns=kept | self._columns(inputs))
 
-    def _columns(self, rows: Inputs) -> dict[str, Any]:
+    def _columns(self, rows: RowInputs) -> dict[str, Any]:
         contributions, base = self.task.raw_scores(self.shapley.contributions(rows), self.shapley.base)
         order = np.argsort(-np.abs(contributions), axis=1, kind="stable")[:, : len(self.names) // 2]
         largest = np.take_along_axis(contributions, order, axis=1)

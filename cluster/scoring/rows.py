@@ -1,4 +1,4 @@
-"""Rows as a model takes them, from a dataset or from files, and the loop that scores them."""
+"""Rows as a model takes them, the loop that scores them, and the columns that their predictions become."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
-from cluster.scoring.output_columns import label_column
+from cluster.options import PredictOptions
 from data_pipeline.dataset.drift import Drift, profiles_of
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.loader import BatchLoader, send
 from data_pipeline.dataset.order import VALIDATION_ROWS
-from data_pipeline.dataset.schema import Schema
-from data_pipeline.options import ReadOptions
+from data_pipeline.dataset.schema import Schema, Target
+from data_pipeline.errors import InputError
+from data_pipeline.options import Options, ReadOptions, flag
 from data_pipeline.progress import log, progress_bar
 from t2g.metrics.definitions import WEIGHTS, extras_of
 from t2g.model.network import RowModel, score_rows
@@ -28,6 +30,43 @@ if TYPE_CHECKING:
 
 Files: TypeAlias = "Sequence[str] | SourcePart"
 VALUES_AT_ONCE = 1 << 21
+
+
+def label_column(values: np.ndarray, target: Target) -> pa.Array:
+    """Values of the target, or indices of classes as the user's labels. Labels that are plain integers stay so."""
+    if not target.classes:
+        return pa.array(values)
+    return pa.array(target.labels).take(values.astype(np.int64))
+
+
+def prediction_names(target: Target) -> list[str]:
+    return ["prediction", *(f"probability_{label}" for label in target.named_classes)]
+
+
+def refuse_log_options(options: Options, *names: str) -> None:
+    for name in names:
+        if getattr(options, name):
+            raise InputError(f"{flag(name)} is for a run of fism or nais, and this run is on a table.")
+
+
+def kept_names(options: PredictOptions, added: Sequence[str]) -> list[str]:
+    """The columns of the source that are written before those `added`."""
+    refuse_log_options(options, "top", "history")
+    taken = set(options.keep).intersection(added)
+    if taken:
+        raise InputError(f"--keep {min(taken)!r} is also the name of an output column. Rename it in the source.")
+    return list(dict.fromkeys(options.keep))
+
+
+def prediction_columns(values: np.ndarray, target: Target) -> dict[str, pa.Array | np.ndarray]:
+    """values: the task's `predictions`."""
+    columns = [values]
+    if values.ndim > 1:
+        likeliest = label_column(values.argmax(axis=1), target)
+        columns = [likeliest, *values.T]
+    elif target.named_classes:
+        columns = [values, 1 - values, values]
+    return dict(zip(prediction_names(target), columns, strict=True))
 
 
 @dataclass(frozen=True)

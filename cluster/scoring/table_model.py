@@ -1,11 +1,16 @@
-"""A trained model of a table, which gets evaluation, prediction and export from one torch module."""
+"""A trained model of a table, which gets evaluation, prediction, a jackknife and export from one torch module."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
+from functools import reduce
+from hashlib import sha256
 from itertools import chain
+from operator import add
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import nn
@@ -14,14 +19,17 @@ from cluster.options import EvaluateOptions, PredictOptions
 from cluster.run_folder import TEST_PREDICTIONS_FILE, RunRecord
 from cluster.scoring import reasons
 from cluster.scoring.onnx_export import OnnxInputs, write_export
-from cluster.scoring.output_columns import kept_names, prediction_columns, prediction_names, refuse_log_options
 from cluster.scoring.rows import (
     EncodedRows,
     Files,
     ScoredRows,
     batch_rows,
+    kept_names,
     labelled_rows,
     new_rows,
+    prediction_columns,
+    prediction_names,
+    refuse_log_options,
     score_stream,
     test_rows,
     validation_rows,
@@ -32,13 +40,51 @@ from data_pipeline.dataset.schema import Target
 from data_pipeline.errors import InputError
 from data_pipeline.options import ReadOptions
 from data_pipeline.progress import warn
+from data_pipeline.randomness import bits
 from data_pipeline.readers.writing import write_tables
-from t2g.metrics.definitions import GROUPS, METRICS, WEIGHTS
+from t2g.metrics.definitions import GROUPS, METRICS, WEIGHTS, compute_metrics
+from t2g.metrics.group_auc import BLOCKS, GroupAuc, block_of
+from t2g.metrics.scores import Scores, plain_scores
+from t2g.metrics.totals import Totals
 from t2g.model.network import RowModel
 from t2g.tasks import RowLoss, task_of
 
 if TYPE_CHECKING:
     from t2g.metrics.scores import Scores
+
+
+def resample(batches: Iterable[ScoredRows], target: Target, extras: Collection[str]) -> Resampled:
+    """batches: with the columns `label`, and any of `row`, `weight` and `group`. A group stays within one block."""
+    blocks = [Scores(target, extras=set(extras) - {GROUPS}, sync_on_compute=False) for _ in range(BLOCKS)]
+    digests = {"label": sha256(), "row": sha256()}
+    rows = 0
+    with closing(GroupAuc()) as group_auc:
+        for outputs, columns in batches:
+            outputs = outputs.cpu()
+            labels = columns["label"]
+            weights = columns["weight"].double() if WEIGHTS in extras else torch.ones_like(labels)
+            keys = columns["group"].numpy() if GROUPS in extras else bits(rows + np.arange(len(labels)), "block")
+            rows += len(labels)
+            for name in digests.keys() & columns.keys():
+                digests[name].update(np.asarray(columns[name]).tobytes())
+            if GROUPS in extras:
+                group_auc.add(keys, outputs[:, 0].numpy(), labels.numpy(), weights.numpy())
+            row_blocks = torch.from_numpy(block_of(keys))
+            for number, block in enumerate(blocks):
+                is_own = row_blocks == number
+                block.update(outputs[is_own], labels[is_own], weights[is_own])
+        of_groups = torch.from_numpy(group_auc.totals())
+
+    totals = [block.totals(own) for block, own in zip(blocks, of_groups, strict=True) if block.rows]
+    once, weighted = (reduce(add, each) for each in zip(*totals, strict=True))
+
+    def scores(once: Totals, weighted: Totals) -> dict[str, float | None]:
+        return plain_scores(compute_metrics(target.task, once, weighted, extras))
+
+    without_block = [scores(once - own_once, weighted - own_weighted) for own_once, own_weighted in totals]
+    return Resampled(
+        scores(once, weighted), without_block, rows, "".join(each.hexdigest() for each in digests.values())
+    )
 
 
 class TableModel(TrainedModel):
@@ -97,7 +143,6 @@ class TableModel(TrainedModel):
     def resample(
         self, source: Dataset | Sequence[str], reading: ReadOptions, options: EvaluateOptions, weighted: bool
     ) -> Resampled:
-        from cluster.scoring.jackknife import resample
 
         rows, extras = self._labelled_rows(source, reading, options)
         wanted = {WEIGHTS: weighted, GROUPS: options.group_by}

@@ -37,7 +37,7 @@ class ExplainRequest:
                 warn(f"{flag(name)} has no effect on this run's model.")
 
 
-class Explanation(NamedTuple):
+class ModelExplanation(NamedTuple):
     """What a model answers to `t2g explain`."""
 
     result: dict[str, Any]
@@ -96,7 +96,7 @@ class TrainedModel(ABC):
         """It is called before a `predict` that asks for reasons."""
         raise InputError(f"--reasons is for a run on a table, and {self.run} has no columns to give as reasons.")
 
-    def explain(self, request: ExplainRequest) -> Explanation:
+    def explain(self, request: ExplainRequest) -> ModelExplanation:
         raise InputError(f"the model of {self.run} has no explanation.")
 
     def export(self, folder: Path) -> None:

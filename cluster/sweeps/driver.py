@@ -20,11 +20,11 @@ from cluster.report.summaries import dataset_facts, describe_dataset
 from cluster.run_folder import CONFIG_FILE, DATASET_FOLDER, REPORT_FILE
 from cluster.runs.job import prepare_once, submit, write_script
 from cluster.runs.opening import refuse_if_queued
-from cluster.runs.sweep_record import STOP_FILE, SWEEP_FILE, TRIALS_FILE, SweepRecord, Trial, fold_dataset
+from cluster.runs.sweep_record import STOP_FILE, SWEEP_FILE, TRIALS_FILE, SweepRecord, TrialRecord, fold_dataset
 from cluster.runs.tracking import SweepTracker
 from cluster.sweeps.definition import Definition
+from cluster.sweeps.leaderboard import LiveTable, describe_trial
 from cluster.sweeps.planner import Planner
-from cluster.sweeps.table import LiveTable, describe_trial
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Target
 from data_pipeline.errors import InputError
@@ -156,7 +156,7 @@ class Driver:
         if not self.record.best_done:
             raise JobFailed(_why_no_winner(self.record))
 
-    def _announce(self, trial: Trial) -> None:
+    def _announce(self, trial: TrialRecord) -> None:
         self.table.clear()
         log.info(describe_trial(trial, str(self.record.metric)))
 

@@ -16,7 +16,7 @@ from cluster.report.run_page import fill
 from cluster.report.summaries import describe_scores
 from cluster.run_folder import read_metrics
 from cluster.runs.sweep_record import SweepRecord, trial_run
-from cluster.sweeps.table import in_order, score_text, setting, shown
+from cluster.sweeps.leaderboard import in_order, score_text, setting, shown
 from t2g.metrics.definitions import higher_is_better, merit
 
 MAX_LISTED = 200

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from cluster.families.family import WarmStart
+from cluster.families.family import PathPosition
 from cluster.run_folder import RUN_FILE, RunRecord
 from cluster.runs.configuration import Configuration
-from cluster.runs.sweep_record import BEST_FOLDER, SweepRecord, Trial, fold_dataset, trial_run
+from cluster.runs.sweep_record import BEST_FOLDER, SweepRecord, TrialRecord, fold_dataset, trial_run
 from cluster.sweeps.definition import Definition
 from cluster.sweeps.space import Params
 from data_pipeline.progress import log
@@ -43,7 +43,7 @@ def passes_rung(score: float, earlier_scores: list[float]) -> bool:
 class Assignment:
     """The runs that one job takes, one after another."""
 
-    folds: list[tuple[Trial, int]]
+    folds: list[tuple[TrialRecord, int]]
     """Each run's trial and fold."""
     runs: list[tuple[str, Configuration]]
     """Each run's folder and configuration."""
@@ -60,7 +60,7 @@ class Planner:
     """Hands out a sweep's jobs, and keeps their results in its record. It knows nothing of Ray."""
 
     def __init__(
-        self, folder: Path, definition: Definition, record: SweepRecord, on_trial_end: Callable[[Trial], None]
+        self, folder: Path, definition: Definition, record: SweepRecord, on_trial_end: Callable[[TrialRecord], None]
     ) -> None:
         self.folder = folder
         self.definition = definition
@@ -90,13 +90,13 @@ class Planner:
             if len(self.record.trials) < self.space.size and repr(sorted(params.items())) not in known:
                 self._new_trial(params)
 
-    def _new_trial(self, params: Params) -> Trial:
+    def _new_trial(self, params: Params) -> TrialRecord:
         runs = self.options.runs
-        trial = Trial(len(self.record.trials), params, scores=[None] * runs, steps=[0] * runs)
+        trial = TrialRecord(len(self.record.trials), params, scores=[None] * runs, steps=[0] * runs)
         self.record.trials.append(trial)
         return trial
 
-    def _assignments(self, trials: list[Trial]) -> list[Assignment]:
+    def _assignments(self, trials: list[TrialRecord]) -> list[Assignment]:
         """A path of warm starts is one job, as are the folds of a trial that may be pruned."""
         configs = {trial.number: self.definition.configuration(trial.params, self.dataset) for trial in trials}
         starts = {number: self._warm_start(config) for number, config in configs.items()}
@@ -116,11 +116,11 @@ class Planner:
                 job.pauses = RUNGS[len(trial.rungs) :] if may_be_pruned else ()
         return list(jobs.values())
 
-    def _run_of(self, trial: Trial, fold: int, config: Configuration) -> tuple[str, Configuration]:
+    def _run_of(self, trial: TrialRecord, fold: int, config: Configuration) -> tuple[str, Configuration]:
         dataset = fold_dataset(self.folder, fold) if self.options.folds else self.dataset
         return absolute(trial_run(self.folder, trial, fold)), replace(config, sources=[absolute(dataset)])
 
-    def _warm_start(self, config: Configuration) -> WarmStart | None:
+    def _warm_start(self, config: Configuration) -> PathPosition | None:
         grid = self.space.grid if self.options.method == "grid" else {}
         return config.family.warm_start(config.model, grid)
 
@@ -165,7 +165,7 @@ class Planner:
         config = self._on_its_path(self.definition.configuration(winner.params, self.dataset))
         return Assignment([], [(absolute(best), config)])
 
-    def _set_up_best(self, winner: Trial, best: Path) -> None:
+    def _set_up_best(self, winner: TrialRecord, best: Path) -> None:
         record = self.record
         if record.best_done and names_in(best):
             earlier = self.folder / f"earlier-best-{record.best_trial}"

@@ -42,7 +42,7 @@ MALLOPT_PARAMETERS = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3
 
 
 @dataclass(frozen=True)
-class Job:
+class TrialJob:
     """An `Assignment` as it travels to the cluster."""
 
     sweep: str
@@ -87,7 +87,7 @@ def _stop_signals(sweep: str) -> Iterator[list[int]]:
 
 
 def _run_bundle(
-    job: Job,
+    job: TrialJob,
     environment: dict[str, str],
     plan: Plan,
     first: WorkerInfo,
@@ -114,7 +114,7 @@ class TrialLauncher(Launcher):
 
     def __init__(
         self,
-        job: Job,
+        job: TrialJob,
         signals: list[int],
         pause_percent: int | None,
         environment: dict[str, str],
@@ -210,7 +210,7 @@ class JobTrainable(tune.Trainable):
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> Any:
-        job: Job = config["job"]
+        job: TrialJob = config["job"]
         return tune.PlacementGroupFactory(job.bundles, "STRICT_SPREAD" if job.layout.nodes > 1 else "PACK")
 
     def setup(self, config: dict[str, Any], environment: dict[str, str] | None = None) -> None:
@@ -223,7 +223,7 @@ class JobTrainable(tune.Trainable):
                 ctypes.CDLL(None).mallopt(MALLOPT_PARAMETERS[name], size)
 
     def reset_config(self, config: dict[str, Any]) -> bool:
-        self.job: Job = config["job"]
+        self.job: TrialJob = config["job"]
         self.pauses = list(self.job.pauses)
         self.warm_starts: dict[Any, Any] = {}
         return True

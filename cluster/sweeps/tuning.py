@@ -20,7 +20,7 @@ from cluster.runs.configuration import Configuration
 from cluster.runs.sweep_record import STOP_FILE
 from cluster.sweeps.definition import Definition
 from cluster.sweeps.planner import Assignment, Planner
-from cluster.sweeps.trainable import Job, JobTrainable, failed_run
+from cluster.sweeps.trainable import JobTrainable, TrialJob, failed_run
 from data_pipeline.errors import InputError
 from data_pipeline.progress import log
 from data_pipeline.storage.locations import absolute
@@ -104,7 +104,7 @@ class PlannedSearcher(Searcher):
         self.jobs[trial_id] = assignment
         _, config = assignment.runs[0]
         layout, bundles = self.resources.of(config)
-        job = Job(
+        job = TrialJob(
             sweep=absolute(self.planner.folder),
             runs=assignment.runs,
             layout=layout,

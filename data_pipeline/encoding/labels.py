@@ -10,7 +10,7 @@ import polars as pl
 
 from data_pipeline.dataset.schema import FLAGS, MISSING_LABELS, MISSING_TEXT, Target
 from data_pipeline.encoding.values.notations import NUMBERS, Reading, read_values
-from data_pipeline.encoding.values.respelling import without_zero_fraction
+from data_pipeline.encoding.values.vocabulary import without_zero_fraction
 from data_pipeline.errors import InputError, listing
 from data_pipeline.options import ReadOptions
 from data_pipeline.progress import log

@@ -25,7 +25,7 @@ class Input(NamedTuple):
     meaning: str
 
 
-class Graph:
+class OnnxGraph:
     """Collects inputs, nodes and constants. Its own names start with `prefix`, and so are no column's."""
 
     def __init__(self, schema: Schema) -> None:
@@ -65,9 +65,9 @@ class Graph:
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor of a `Graph`. The other operand of an operator has the same type, or is a constant of it."""
+    """A tensor of a `OnnxGraph`. The other operand of an operator has the same type, or is a constant of it."""
 
-    graph: Graph
+    graph: OnnxGraph
     name: str
 
     def apply(self, operator: str, *others: Any, **attributes: Any) -> "Value":

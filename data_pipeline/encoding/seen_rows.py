@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 
 from data_pipeline.dataset.folder import SEEN_ROWS_FILE, SPLITS, shipped
-from data_pipeline.encoding.values.respelling import MOMENT
+from data_pipeline.encoding.values.vocabulary import MOMENT
 from data_pipeline.progress import warn
 from data_pipeline.randomness import bits
 from data_pipeline.readers.record_batch import RecordBatch

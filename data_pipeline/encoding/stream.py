@@ -18,8 +18,7 @@ from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.labels import encode_target, labelled, report_left_out
 from data_pipeline.encoding.target_survey import Extremes
 from data_pipeline.options import ReadOptions
-from data_pipeline.readers.copying import copied, find_types
-from data_pipeline.readers.file_splits import cut_files, group_splits
+from data_pipeline.readers.file_splits import copied, cut_files, find_types, group_splits
 from data_pipeline.readers.formats.columnar import batches_in_memory
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 from data_pipeline.readers.table import FileSplit, Table, match_name, read_splits

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from data_pipeline.dataset.schema import FLAGS
-from data_pipeline.encoding.values.respelling import INTEGER, ZERO_FRACTION, as_flags, mask, without_zero_fraction
+from data_pipeline.encoding.values.vocabulary import INTEGER, ZERO_FRACTION, as_flags, mask, without_zero_fraction
 from data_pipeline.readers.record_batch import RecordBatch
 
 Difference = Literal["fraction", "flag"]

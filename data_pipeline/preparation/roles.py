@@ -13,8 +13,8 @@ from data_pipeline.encoding.kinds.kind_registry import forcing_options
 from data_pipeline.encoding.labels import text_keys
 from data_pipeline.encoding.values.lists import without_missing
 from data_pipeline.encoding.values.notations import DATES, Reading
-from data_pipeline.encoding.values.respelling import without_zero_fraction
 from data_pipeline.encoding.values.times import EARLIEST_YEAR
+from data_pipeline.encoding.values.vocabulary import without_zero_fraction
 from data_pipeline.errors import InputError, suggestion
 from data_pipeline.options import PrepareOptions, flag
 from data_pipeline.preparation.event_time import PERIODS, has_time_name

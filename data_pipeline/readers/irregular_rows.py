@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from data_pipeline.errors import InputError
-from data_pipeline.readers.layout import Layout
+from data_pipeline.readers.layout import FileLayout
 from data_pipeline.readers.record_batch import CellWarning, CellWarnings
 
 SEPARATORS_BEYOND_CHANCE = 6
@@ -45,7 +45,7 @@ class IrregularRows:
     """The rows of a block of whole lines, each with the number of its first line."""
 
     def __init__(
-        self, path: Path, block: str, first_line: int, layout: Layout, warnings: CellWarnings, is_last: bool
+        self, path: Path, block: str, first_line: int, layout: FileLayout, warnings: CellWarnings, is_last: bool
     ) -> None:
         """`is_last` says that no text follows the block."""
         self.path = path

@@ -39,7 +39,7 @@ class Expected:
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     """How a text file is written."""
 
     separator: str
@@ -59,7 +59,7 @@ class _Record:
     cells: list[str]
 
 
-def find_layout(path: Path, text: str, options: ReadOptions, expected: Expected) -> Layout:
+def find_layout(path: Path, text: str, options: ReadOptions, expected: Expected) -> FileLayout:
     """Find a file's layout from the text of its first lines."""
     separator, records = _find_separator(path, text, options)
     if not records:
@@ -69,11 +69,11 @@ def find_layout(path: Path, text: str, options: ReadOptions, expected: Expected)
     top = records[start]
     title_lines = records[start - 1].last_line if start else 0
     if not has_header:
-        return Layout(separator, _positional_names(path, top, width, expected), False, title_lines, top.first_line)
+        return FileLayout(separator, _positional_names(path, top, width, expected), False, title_lines, top.first_line)
     names = top.cells
     if len(names) == width - 1 and not any(any(record.cells[width - 1 :]) for record in records[start:]):
         names = [*names, ""]  # the rows end in a separator, and the header does not
-    return Layout(separator, names, True, title_lines, top.last_line + 1)
+    return FileLayout(separator, names, True, title_lines, top.last_line + 1)
 
 
 def _find_separator(path: Path, text: str, options: ReadOptions) -> tuple[str, list[_Record]]:

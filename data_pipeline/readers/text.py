@@ -22,7 +22,7 @@ from data_pipeline.dataset.prefetch import prefetched
 from data_pipeline.errors import InputError, damage
 from data_pipeline.readers.formats.file_reader import BYTES_OF_A_CELL, FileReader
 from data_pipeline.readers.irregular_rows import IrregularRows
-from data_pipeline.readers.layout import LONGEST_ROW, Expected, Layout, as_csv, find_layout
+from data_pipeline.readers.layout import LONGEST_ROW, Expected, FileLayout, as_csv, find_layout
 from data_pipeline.readers.record_batch import Block, CellWarnings
 from data_pipeline.readers.source_file import COMPRESSIONS, FileRange
 from data_pipeline.storage.locations import open_bytes, read_range
@@ -64,7 +64,7 @@ def read_lines(path: Path, encoding: str, within: FileRange | None, characters: 
 
 
 def read_text(
-    path: Path, layout: Layout, encoding: str, within: FileRange | None, warnings: CellWarnings
+    path: Path, layout: FileLayout, encoding: str, within: FileRange | None, warnings: CellWarnings
 ) -> Iterator[Block]:
     """All columns of the file, or of a range of it."""
     separator = layout.separator
@@ -100,7 +100,7 @@ def read_text(
         yield block._replace(columns=_stripped(block.columns), bytes_read=bytes_read)
 
 
-def read_joined(paths: Sequence[Path], layouts: Sequence[Layout], encoding: str) -> Block | None:
+def read_joined(paths: Sequence[Path], layouts: Sequence[FileLayout], encoding: str) -> Block | None:
     """Small files that differ only above their rows. None unless every line is a row."""
     bodies = []
     for path, layout in zip(paths, layouts, strict=True):
@@ -170,11 +170,11 @@ def _as_utf8(path: Path, text: str, first_line: int, encoding: str) -> bytes:
         ) from None
 
 
-def _schema(layout: Layout) -> dict[str, pl.DataType]:
+def _schema(layout: FileLayout) -> dict[str, pl.DataType]:
     return {str(i): pl.String() for i in range(len(layout.names))}
 
 
-def _may_have_padding(data: bytes, layout: Layout) -> bool:
+def _may_have_padding(data: bytes, layout: FileLayout) -> bool:
     """Whether some field may have white space at an end, or be empty within quotes."""
     return b" " in data or b'"' in data or not data.isascii() or (b"\t" in data and layout.separator != "\t")
 
@@ -190,7 +190,7 @@ def _stripped(columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
     return stripped
 
 
-def _parse_short(data: bytes, lines: np.ndarray, layout: Layout) -> Block | None:
+def _parse_short(data: bytes, lines: np.ndarray, layout: FileLayout) -> Block | None:
     """A large block in which most columns have only short fields, or None for any other."""
     if len(data) < MIN_SCANNED_BYTES:
         return None
@@ -219,7 +219,7 @@ def _is_well_quoted(data: bytes, separator: str) -> bool:
     return pc.match_substring_regex(block, f"^(?:{field}[{separator}\n])*$")[0].as_py()
 
 
-def _parse_regular(data: bytes, lines: np.ndarray, layout: Layout) -> Block | None:
+def _parse_regular(data: bytes, lines: np.ndarray, layout: FileLayout) -> Block | None:
     """Polars's reading of a block in which every line is one full row, or None for any other block."""
     separator = layout.separator
     has_quotes = b'"' in data
@@ -238,7 +238,7 @@ def _parse_regular(data: bytes, lines: np.ndarray, layout: Layout) -> Block | No
     return Block(frame.to_dict(), {}, lines)
 
 
-def _parse_irregular(rows: IrregularRows, layout: Layout) -> Block:
+def _parse_irregular(rows: IrregularRows, layout: FileLayout) -> Block:
     frames = []
     held = []
     lines = []

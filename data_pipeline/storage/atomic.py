@@ -12,8 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from data_pipeline.errors import InputError, newer_format
-from data_pipeline.storage.fence import refuse_if_fenced
-from data_pipeline.storage.locations import download, is_url, names_in
+from data_pipeline.storage.locations import download, is_url, names_in, refuse_if_fenced
 from data_pipeline.storage.locks import LOCK, holding
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

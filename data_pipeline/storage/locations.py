@@ -1,5 +1,6 @@
-"""Local paths and S3 URLs, and small requests about many files at once."""
+"""Local paths and S3 URLs, the fence around a folder that is lost, and small requests about many files at once."""
 
+import errno
 import glob
 import re
 import shutil
@@ -8,16 +9,47 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from pathlib import Path
+from threading import Thread, current_thread
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from data_pipeline.errors import InputError
-from data_pipeline.storage.fence import refuse_if_fenced
 
+_lost: set[str] = set()
+_abandoned: set[Thread] = set()
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 PARALLEL_REQUESTS = 32
+
+
+class LeaseLost(OSError):
+    """Another job holds the folder now, since this one did not renew its lease in time."""
+
+    @classmethod
+    def of(cls, folder: Path | str) -> "LeaseLost":
+        return cls(errno.EBUSY, "another job has taken over this folder, so this one ends", str(folder))
+
+
+def put_up_fence(folder: Path) -> None:
+    _lost.add(str(folder).rstrip("/"))
+
+
+def take_down_fence(folder: Path) -> None:
+    _lost.discard(str(folder).rstrip("/"))
+
+
+def fence_off(thread: Thread) -> None:
+    """From now on this thread writes nothing, since its job has ended without it."""
+    _abandoned.add(thread)
+
+
+def refuse_if_fenced(path: Path) -> None:
+    if current_thread() in _abandoned:
+        raise LeaseLost.of(path)
+    for folder in tuple(_lost):  # a copy, since another thread may add to it
+        if f"{path}/".startswith(f"{folder}/"):
+            raise LeaseLost.of(folder)
 
 
 def is_url(place: object) -> bool:

@@ -14,8 +14,7 @@ from filelock import FileLock, Timeout
 
 from data_pipeline.errors import InputError
 from data_pipeline.progress import log
-from data_pipeline.storage.fence import LeaseLost, put_up_fence, refuse_if_fenced, take_down_fence
-from data_pipeline.storage.locations import is_url, names_in
+from data_pipeline.storage.locations import LeaseLost, is_url, names_in, put_up_fence, refuse_if_fenced, take_down_fence
 
 LOCK = ".t2g-lock"
 RENEWAL_SECONDS = 3

@@ -14,9 +14,8 @@ from scipy.optimize import minimize
 from data_pipeline.dataset.folder import Dataset, Rows
 from fhim.dataset.stored_model import Columns, Model, loss_for
 from fhim.model.coding import Coding, Form, Sums
-from fhim.model.fit import Fit
-from fhim.model.losses import Loss, logistic, loss_name, multinomial
-from fhim.model.problem import Block, Objective, Problem, Whitening, pose
+from fhim.model.fit import Fit, Loss, logistic, loss_name, multinomial
+from fhim.model.problem import Objective, Problem, RowBlock, Whitening, pose
 from fhim.options import FhimOptions, SolverOptions
 from fhim.solvers.greedy import NoiseLevel, Penalties, gated_thresholds, reweighted_thresholds, reweightings
 from fhim.solvers.proximal import descend
@@ -65,7 +64,7 @@ class Share:
     def _sums_of_range(self, form: Form, row_range: tuple[int, slice]) -> np.ndarray:
         shard, positions = row_range
         rows = Rows(*(values[positions] for values in self.dataset.map("train", shard)))
-        sums = Block(self.columns.labelled(rows)).sums(form, self.loss)
+        sums = RowBlock(self.columns.labelled(rows)).sums(form, self.loss)
         flat = np.concatenate([np.ravel(part) for part in sums])
         return np.rint(flat / (self.dataset.rows["train"] * GRID)) * GRID
 

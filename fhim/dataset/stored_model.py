@@ -13,10 +13,8 @@ from scipy import sparse
 from data_pipeline.dataset.folder import Rows
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Schema
 from data_pipeline.storage.archives import Misfit, read_archive, write_archive
-from fhim.model.coding import Coding, Form, Matrix
-from fhim.model.fit import Fit
-from fhim.model.losses import Loss, loss_of
-from fhim.model.penalty import Groups
+from fhim.model.coding import Coding, Form, Groups, Matrix
+from fhim.model.fit import Fit, Loss, loss_of
 from fhim.model.problem import Labelled, Problem, pose
 from fhim.options import FhimOptions
 from fhim.solvers.greedy import Penalties

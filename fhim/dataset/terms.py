@@ -13,8 +13,8 @@ from scipy import sparse
 
 from data_pipeline.dataset.folder import Rows
 from fhim.dataset.stored_model import Columns, Model
+from fhim.model.coding import Groups
 from fhim.model.fit import Fit
-from fhim.model.penalty import Groups
 from fhim.model.problem import Problem
 
 MAX_PAIRS = 1000
@@ -50,7 +50,7 @@ def chosen_pairs(problem: Problem | Model, fit: Fit, most: int = MAX_PAIRS) -> l
     return list(zip(used[left[order]].tolist(), used[right[order]].tolist(), strict=True))
 
 
-class Terms:
+class GroupTerms:
     """The terms of a fit's score. Each has a value, or one for each class, for each of the given rows."""
 
     def __init__(self, problem: Problem, fit: Fit, rows: np.ndarray) -> None:
@@ -91,7 +91,7 @@ def some_rows(problem: Problem) -> np.ndarray:
 
 def pair_strengths(problem: Problem, fit: Fit, most: int = MAX_PAIRS) -> dict[Pair, float]:
     """The `strength` of each chosen pair's joint effect, strongest first."""
-    terms = Terms(problem, fit, some_rows(problem))
+    terms = GroupTerms(problem, fit, some_rows(problem))
     strengths = {pair: strength(terms.between(pair)) for pair in chosen_pairs(problem, fit, most)}
     return dict(sorted(strengths.items(), key=lambda item: -item[1]))
 
@@ -107,7 +107,7 @@ def by_classes(problem: Problem, fit: Fit, pairs: Iterable[Pair]) -> dict[Classe
     rows = problem.rows
     shares = np.bincount(rows.targets.astype(np.intp), rows.weights, fit.outputs)
     effective_rows = np.outer(shares, shares) / (np.add.outer(shares, shares) + 1e-300)
-    terms = Terms(problem, fit, some_rows(problem))
+    terms = GroupTerms(problem, fit, some_rows(problem))
     first, second = np.triu_indices(fit.outputs, 1)
     found = defaultdict(list)
     for pair in pairs:

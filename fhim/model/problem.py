@@ -12,10 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from fhim.model.coding import Coding, Form, Matrix, Sums
-from fhim.model.fit import Fit, flipped, mixed
-from fhim.model.losses import Loss
-from fhim.model.penalty import Groups
+from fhim.model.coding import Coding, Form, Groups, Matrix, Sums
+from fhim.model.fit import Fit, Loss, flipped, mixed
 
 RIDGE = 1.0
 """Directions with less variance than this are raised only in part."""
@@ -113,7 +111,7 @@ class Labelled(NamedTuple):
     weights: np.ndarray
 
 
-class Block:
+class RowBlock:
     """Rows in memory, with the columns where factors may lie cut out and squared once for many gradients."""
 
     def __init__(self, rows: Labelled, crossed: np.ndarray | slice = ALL_COLUMNS, everywhere: bool = False) -> None:
@@ -229,7 +227,7 @@ class Problem(Objective):
     threads: int = 1
     tally: Counter[str] = field(default_factory=Counter)
     """Counts the rows that have been processed. Problems made from this one share it."""
-    block: Block | None = None
+    block: RowBlock | None = None
     cache: dict[Any, Any] = field(default_factory=dict)
     """Of what depends on the columns alone, and not on the rows' weights."""
 
@@ -240,7 +238,7 @@ class Problem(Objective):
 
     def sums(self, form: Form) -> Sums:
         self.tally["rows"] += len(self.rows.targets)
-        block = self.block or Block(self.rows, np.flatnonzero(form.factors.any(axis=1)), everywhere=True)
+        block = self.block or RowBlock(self.rows, np.flatnonzero(form.factors.any(axis=1)), everywhere=True)
         return block.sums(form, self.loss)
 
     def slopes(self, fit: Fit) -> np.ndarray:
@@ -252,7 +250,7 @@ class Problem(Objective):
         """The problem on the chosen groups alone. crossed: a mask of those among them on which factors may lie."""
         groups, columns = self.groups.take(chosen)
         rows = self.rows._replace(X=self.rows.X[:, columns])
-        block = Block(rows, np.unique(groups.members[groups.each_copy(crossed)]))
+        block = RowBlock(rows, np.unique(groups.members[groups.each_copy(crossed)]))
         return replace(self, coding=self.coding.take(columns), groups=groups, rows=rows, block=block, cache={})
 
     def reweighed(self, counts: np.ndarray) -> "Problem":

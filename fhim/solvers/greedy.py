@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
+from fhim.model.coding import EXCLUDED
 from fhim.model.fit import Fit
-from fhim.model.penalty import EXCLUDED
 from fhim.model.problem import Objective, Problem, Whitening
 from fhim.options import SolverOptions
 from fhim.solvers.proximal import Limits, descend, solve, step_scales

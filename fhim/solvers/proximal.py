@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from fhim.model.coding import EXCLUDED, group_penalty
 from fhim.model.fit import Fit
-from fhim.model.penalty import EXCLUDED, group_penalty
 from fhim.model.problem import Objective, Problem
 
 MEMORY = 10

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fhim.model.fit import Fit
-from fhim.model.losses import LOSSES
-from fhim.model.penalty import EXCLUDED
+from fhim.model.coding import EXCLUDED
+from fhim.model.fit import LOSSES, Fit
 from fhim.model.problem import Labelled, Problem
 from fhim.options import SolverOptions
 from fhim.solvers.greedy import (

@@ -30,7 +30,7 @@ class LevelSums(NamedTuple):
     curvatures: np.ndarray
 
 
-class Fit:
+class NewtonFit:
     """The outputs on the sample's rows, with the first two derivatives of each row's weighted loss."""
 
     residuals: np.ndarray
@@ -121,7 +121,7 @@ class Term:
     effects: np.ndarray = field(default_factory=lambda: np.zeros((1, 1)))
     """(k, levels), once it has been stepped."""
 
-    def step(self, fit: Fit, rows: slice, dispersion: float, caution: float = 1.0) -> None:
+    def step(self, fit: NewtonFit, rows: slice, dispersion: float, caution: float = 1.0) -> None:
         """One Newton step on these rows, and a new penalty. Effects that are under `caution` times noise fade out."""
         residuals, curvatures = fit.sums(self.levels.of_row, len(self.levels), rows, self.factor)
         ridge = self.penalty * dispersion
@@ -180,7 +180,7 @@ class NodeEffect:
 class AdditiveModel:
     """Fitted by backfitting: each term in turn takes a step on what the others have left."""
 
-    def __init__(self, sample: Sample, fit: Fit) -> None:
+    def __init__(self, sample: Sample, fit: NewtonFit) -> None:
         self.sample = sample
         self.fit = fit
         self.intercept = Term(sample.one_level)

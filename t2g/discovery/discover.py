@@ -11,11 +11,11 @@ from threadpoolctl import threadpool_limits
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema
 from t2g.crosses import Cross, code_starts
-from t2g.discovery.additive import AdditiveModel, Fit, NodeEffect, Term
+from t2g.discovery.additive import AdditiveModel, NewtonFit, NodeEffect, Term
+from t2g.discovery.cross_search import Candidate, CrossSearch
 from t2g.discovery.findings import Effects, Factors, Findings
 from t2g.discovery.products import PairScan, Product, hidden_triples
 from t2g.discovery.sample import Levels, Sample, cell_keys, code_counts, common_cells, named_views
-from t2g.discovery.search import Candidate, CrossSearch
 from t2g.model.building import with_task
 from t2g.model.layers import has_many_values
 from t2g.options import ModelOptions
@@ -70,7 +70,7 @@ def _find_interactions(
     """The pair scan's products, and the picked crosses with their gains."""
     if not (options.scan or options.crosses) or not sample.can_be_scanned:
         return [], {}
-    fit = Fit(sample)
+    fit = NewtonFit(sample)
     additive = AdditiveModel(sample, fit)
     additive.sweep(sample.fitted)
     scan = PairScan(sample, fit, additive.nodes)
@@ -115,7 +115,7 @@ def additive_effects(sample: Sample, crosses: Sequence[Cross], former: Effects |
     """Of the features and the crosses together, fitted to all rows of the sample. former: effects to start from."""
     schema = sample.schema
     starts = code_starts(schema, crosses)
-    fit = Fit(sample)
+    fit = NewtonFit(sample)
     model = AdditiveModel(sample, fit)
     model.nodes += [NodeEffect(Term(_cross_codes(sample, cross))) for cross in crosses]
     effects = np.zeros((starts[-1], schema.target.outputs), np.float32)

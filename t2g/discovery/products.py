@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from data_pipeline.dataset.schema import Schema
-from t2g.discovery.additive import Fit, NodeEffect, Term
+from t2g.discovery.additive import NewtonFit, NodeEffect, Term
 from t2g.discovery.sample import Levels, Sample
 
 MULTIPLICATIONS = 1.2e11
@@ -43,7 +43,7 @@ MIN_CORRELATION = 0.1
 MAX_TRIPLES = 3
 
 
-def screen_pairs(sample: Sample, fit: Fit, coarse: Sequence[np.ndarray], most: int) -> np.ndarray:
+def screen_pairs(sample: Sample, fit: NewtonFit, coarse: Sequence[np.ndarray], most: int) -> np.ndarray:
     """The `most` likeliest pairs of features, (most, 2). coarse: each feature's levels."""
     features = len(coarse)
     affordable = (MULTIPLICATIONS / fit.residuals.size) ** 0.5 / features
@@ -101,7 +101,7 @@ class Product:
 class PairScan:
     """Scans the residuals that `fit` holds at the time of each call."""
 
-    def __init__(self, sample: Sample, fit: Fit, effects: Sequence[NodeEffect]) -> None:
+    def __init__(self, sample: Sample, fit: NewtonFit, effects: Sequence[NodeEffect]) -> None:
         self.sample = sample
         self.fit = fit
         self.coarse = [_coarse_levels(sample, feature, effect) for feature, effect in enumerate(effects)]
@@ -261,7 +261,9 @@ def _excess(tables: np.ndarray) -> np.ndarray:
     return (np.square(tables).sum(axis=(-1, -2)) - freedom) / np.sqrt(2 * freedom)
 
 
-def hidden_triples(sample: Sample, fit: Fit, coarse: Sequence[np.ndarray], scanned: ScannedPairs) -> list[Product]:
+def hidden_triples(
+    sample: Sample, fit: NewtonFit, coarse: Sequence[np.ndarray], scanned: ScannedPairs
+) -> list[Product]:
     """For each triple that is found, its three pairs. coarse: each feature's levels."""
     features = len(coarse)
     if not 3 <= features <= MAX_FEATURES:

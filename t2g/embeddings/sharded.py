@@ -14,8 +14,7 @@ from torch.nn.functional import pad
 from t2g.embeddings.on_disk import table_record, write_share
 from t2g.embeddings.row_optimizers import RowGradients
 from t2g.embeddings.store import EmbeddingStore, Ownership, ReadRows, pack, unpack
-from t2g.model.embedding import ColumnEmbedding
-from t2g.model.window import Located
+from t2g.model.embedding import ColumnEmbedding, Located
 from t2g.numerics import on_grid
 
 

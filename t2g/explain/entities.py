@@ -35,7 +35,7 @@ MIN_SEEN = 0.1
 """An entity counts if training has probably seen that of this share of the rows."""
 
 
-class Groups(NamedTuple):
+class EvidenceGroups(NamedTuple):
     """What `--group-by` tells of some rows."""
 
     name: str
@@ -44,7 +44,7 @@ class Groups(NamedTuple):
     are_unseen: bool
     """Whether it is certain that the model was fitted to other groups only."""
 
-    def take(self, index: np.ndarray) -> "Groups":
+    def take(self, index: np.ndarray) -> "EvidenceGroups":
         return self._replace(keys=self.keys[index])
 
 
@@ -87,7 +87,7 @@ class _Agreement(NamedTuple):
 
 
 def find_entities(
-    facets: Sequence[Sequence[Facet]], tested: Iterable[int], groups: Groups | None, training_rows: int
+    facets: Sequence[Sequence[Facet]], tested: Iterable[int], groups: EvidenceGroups | None, training_rows: int
 ) -> list[Entity]:
     """The coarsest come first. facets: of each column. tested: the columns to search first, if there are too many."""
     columns = [column for column in dict.fromkeys([*tested, *range(len(facets))]) if facets[column]][:MAX_LOOKED_AT]
@@ -182,6 +182,6 @@ def _is_seen(identity: np.ndarray, training_rows: int) -> bool:
     return (counts > 1).sum() >= MIN_REPEATED and seen >= MIN_SEEN * rows
 
 
-def _is_group(identity: np.ndarray, groups: Groups) -> bool:
+def _is_group(identity: np.ndarray, groups: EvidenceGroups) -> bool:
     """Whether most of the rows that repeat it are of one group, which is allowed for already."""
     return _Agreement.of(levels_of(identity, groups.keys)).chance >= _Agreement.of(identity).chance / 2

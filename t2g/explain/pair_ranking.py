@@ -1,18 +1,146 @@
-"""From a model and held-out rows to ranked, tested pairs of columns."""
+"""Rank a network's pairs of columns, and test the strongest on held-out rows."""
 
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from data_pipeline.dataset.folder import Rows
-from t2g.explain.claims import Triples, corrected_verdicts
-from t2g.explain.entities import Groups
-from t2g.explain.probe import Pair, Probe
-from t2g.explain.significance import evidence_facts, warn_of_entities
+from data_pipeline.progress import progress_bar
+from t2g.crosses import View
+from t2g.discovery.sample import cell_keys
+from t2g.explain.column_views import Facet, levels_of
+from t2g.explain.entities import EvidenceGroups
+from t2g.explain.probe import Columns, Pair, Probe, Terms, first_rows
+from t2g.explain.significance import (
+    MAX_TESTED,
+    MIN_ROWS,
+    PURE_MARGIN,
+    TOTAL_MARGIN,
+    Claim,
+    Examination,
+    Outputs,
+    Verdict,
+    affordable_functions,
+    evidence_facts,
+    most_informative,
+    warn_of_entities,
+)
+from t2g.explain.statistics import holm
 from t2g.explain.strength import MAX_PAIRS, measure, pairs_to_measure, triple_strength
 from t2g.graph import heaviest_pairs
+from t2g.tasks import Classification
+
+ANCHORS = 3
+MIN_TESTED = 15
+MIN_SAMPLE = 1500
+MAX_ROWS = 20_000
+MAX_CLASSES = 8
+Triples = dict[Columns, tuple[View, ...]]
+"""The columns of some crosses, with their views."""
+Flat = Callable[[np.ndarray], np.ndarray]
+"""Turns a term into one number for each of the rows that are tested."""
+
+
+def corrected_verdicts(
+    probe: Probe, rows: Rows, groups: EvidenceGroups | None, anchors: Rows, ranked: list[Pair], triples: Triples
+) -> dict[Columns, Verdict]:
+    """For the first of the ranked pairs, and the triples. The rows, in random order, had no part in choosing those."""
+    passes_per_pair = 4 * ANCHORS
+    budget = 2 * probe.affordable_rows
+    pair_count = int(np.clip(budget // (passes_per_pair * MIN_SAMPLE), MIN_TESTED, MAX_TESTED))
+    pairs = ranked[: min(pair_count, len(rows.row) // 20)]
+    if not pairs or len(rows.row) < MIN_ROWS:
+        return {}
+    row_count = int(np.clip(budget // (passes_per_pair * len(pairs)), MIN_SAMPLE, MAX_ROWS))
+    chosen = most_informative(probe.schema, rows, row_count)
+    rows = rows.take(chosen)
+    claimed: list[Columns] = [*pairs, *triples]
+    verdicts: dict[Columns, Verdict] = {}
+    with progress_bar("confirm", 1 + len(claimed)) as bar:
+        terms = Terms.of(probe, rows, first_rows(anchors, ANCHORS), pairs, list(triples))
+        bar.update()
+        for kept, labels, flat, own in _responses(probe, rows, terms, claimed):
+            own_groups = groups.take(chosen[kept]) if groups else None
+            own_rows = rows.take(kept)._replace(target=labels)
+            verdicts |= _test(
+                probe, own_rows, own_groups, terms, flat, pairs, {each: triples.get(each) for each in own}
+            )
+            bar.update(len(own))
+    corrected = holm({columns: verdict.p_value for columns, verdict in verdicts.items()})
+    return {columns: verdict._replace(p_value=corrected[columns]) for columns, verdict in verdicts.items()}
+
+
+def _responses(
+    probe: Probe, rows: Rows, terms: Terms, claimed: list[Columns]
+) -> Iterator[tuple[np.ndarray, np.ndarray, Flat, list[Columns]]]:
+    """Rows, their labels as a number or as 0 and 1, the output that goes with those, and the claims to test there."""
+    task = probe.task
+    if not isinstance(task, Classification):
+        # The response is where Newton's step would take each row's output. For least squares that is its label.
+        slopes, curvatures = task.derivatives(terms.whole, rows.target)
+        responses = terms.whole - slopes / curvatures
+        yield np.arange(len(responses)), responses[:, 0], lambda values: values[:, 0], claimed
+        return
+    chances = task.probabilities(terms.whole)
+    by_classes = defaultdict(list)
+    for columns in claimed:
+        term = terms.total(columns) if len(columns) == 2 else terms.pure(columns)
+        by_classes[classes_told_apart(task.counts, chances, task.logits(term))].append(columns)
+    for classes, own in by_classes.items():
+        kept = np.flatnonzero(np.isin(rows.target, classes))
+        yield kept, (rows.target[kept] == classes[1]).astype(float), partial(_log_odds, task, kept, classes), own
+
+
+def _log_odds(task: Classification, kept: np.ndarray, classes: tuple[int, int], values: np.ndarray) -> np.ndarray:
+    logits = task.logits(values[kept])
+    return logits[:, classes[1]] - logits[:, classes[0]]
+
+
+def classes_told_apart(counts: tuple[int, ...], chances: np.ndarray, term: np.ndarray) -> tuple[int, int]:
+    """The two of the commonest classes that a term does most to tell apart. Both arrays are (rows, classes)."""
+    common = np.sort(np.argsort(counts)[-MAX_CLASSES:])
+    first, second = (common[places] for places in np.triu_indices(len(common), 1))
+    weights = chances[:, first] * chances[:, second] / (chances[:, first] + chances[:, second] + 1e-300)
+    best = (weights * np.square(term[:, first] - term[:, second])).sum(axis=0).argmax()
+    return int(first[best]), int(second[best])
+
+
+def _test(
+    probe: Probe,
+    rows: Rows,
+    groups: EvidenceGroups | None,
+    terms: Terms,
+    flat: Flat,
+    pairs: list[Pair],
+    own: dict[Columns, tuple[View, ...] | None],
+) -> dict[Columns, Verdict]:
+    """own: some of the `pairs`, and triples with their views."""
+    size = affordable_functions(rows.target, bool(probe.schema.target.classes))
+    if not size:
+        return {}
+    effects = {group[0]: flat(term) for group, term in terms.only.items() if len(group) == 1}
+    outputs = Outputs(flat(terms.whole), effects, [(pair, flat(terms.pure(pair))) for pair in pairs])
+
+    def of_pair(pair: Columns) -> Claim:
+        tested = [(flat(terms.pure(pair)), PURE_MARGIN), (flat(terms.total(pair)), TOTAL_MARGIN)]
+        return Claim(pair, pairs.index((pair[0], pair[1])), tested, list(map(flat, terms.apart(pair))))
+
+    def of_triple(triple: Columns, views: tuple[View, ...]) -> Claim:
+        """Its term is averaged in the cross's cells, so that the cells of its pairs hold all that those can explain."""
+        keys = [cell_keys(probe.schema, (view,), rows) for view in views]
+        cells = levels_of(*keys)
+        term = (np.bincount(cells, flat(terms.pure(triple))) / np.bincount(cells))[cells]
+        apart = [flat(terms.pure(pair)) for pair in combinations(triple, 2)]
+        lower_order = [Facet("level", levels_of(*two)) for two in combinations(keys, 2)]
+        return Claim(triple, None, [(term, PURE_MARGIN)], apart, lower_order)
+
+    claims = [of_triple(columns, views) if views else of_pair(columns) for columns, views in own.items()]
+    return dict(zip(own, Examination(probe.schema, rows, groups, outputs, size).verdicts(claims), strict=True))
 
 
 @dataclass(frozen=True)
@@ -60,7 +188,7 @@ def _crossed_triples(probe: Probe) -> Triples:
 
 
 def rank_pairs(
-    probe: Probe, measuring: Rows, confirming: Rows, error_rate: float, groups: Groups | None = None
+    probe: Probe, measuring: Rows, confirming: Rows, error_rate: float, groups: EvidenceGroups | None = None
 ) -> Ranking:
     """Both sets of rows are held out, apart from each other, and in random order. groups: of the confirming rows."""
     graph = column_graph(probe)

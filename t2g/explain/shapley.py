@@ -18,17 +18,17 @@ MAX_ANCHORS = 32
 VALUES_AT_ONCE = 1 << 20
 
 
-class Inputs(NamedTuple):
+class RowInputs(NamedTuple):
     """Some rows, as a model takes them."""
 
     codes: np.ndarray
     numbers: np.ndarray
 
-    def take(self, index: np.ndarray) -> "Inputs":
-        return Inputs(self.codes[index], self.numbers[index])
+    def take(self, index: np.ndarray) -> "RowInputs":
+        return RowInputs(self.codes[index], self.numbers[index])
 
 
-def stratified_rows(schema: Schema, rows: Inputs, count: int) -> Inputs:
+def stratified_rows(schema: Schema, rows: RowInputs, count: int) -> RowInputs:
     """A Latin hypercube: rows in which each column has evenly spaced quantiles of its values, in an order of its own.
 
     Few such rows stand for a column's whole range, and none of them is a row of the table.
@@ -42,7 +42,7 @@ def stratified_rows(schema: Schema, rows: Inputs, count: int) -> Inputs:
         donors.append(np.lexsort(keys)[quantiles][permutation(count, "strata", column)])
     donor_of = np.column_stack(donors)
     codes = np.take_along_axis(rows.codes, donor_of[:, column_of_code], axis=0)
-    return Inputs(codes, np.take_along_axis(rows.numbers, donor_of[:, column_of_number], axis=0))
+    return RowInputs(codes, np.take_along_axis(rows.numbers, donor_of[:, column_of_number], axis=0))
 
 
 def _columns_of_inputs(schema: Schema) -> tuple[np.ndarray, np.ndarray]:
@@ -59,7 +59,7 @@ def anchor_count(columns: int) -> int:
 class Shapley:
     """Explains outputs against those of some reference rows. All rows take the same paths, so none affects another."""
 
-    def __init__(self, model: RowModel, schema: Schema, reference: Inputs) -> None:
+    def __init__(self, model: RowModel, schema: Schema, reference: RowInputs) -> None:
         """reference: a multiple of MAX_ANCHORS rows."""
         self.model = model
         self.columns = len(schema.columns)
@@ -75,20 +75,20 @@ class Shapley:
         # So few anchors would leave each column with a bias. The reference rows' mean credit is that bias.
         self.bias = self._credits(reference, np.arange(len(reference.codes)) % count).mean(axis=0)
 
-    def contributions(self, rows: Inputs) -> np.ndarray:
+    def contributions(self, rows: RowInputs) -> np.ndarray:
         """(rows, columns, outputs). Over the columns they add up to the row's outputs less `base`."""
         count = len(self.turns)
         row, anchor = np.divmod(np.arange(len(rows.codes) * count), count)
         credits = self._credits(rows.take(row), anchor)
         return credits.reshape(len(rows.codes), count, self.columns, -1).mean(axis=1) - self.bias
 
-    def _credits(self, rows: Inputs, anchor: np.ndarray) -> np.ndarray:
+    def _credits(self, rows: RowInputs, anchor: np.ndarray) -> np.ndarray:
         """The mean of a path and its reverse, which shares the joint effect of any two columns exactly in half."""
         starts = self.anchors.take(anchor)
         turns = self.turns[anchor]
         return (self._walk(starts, rows, turns) + self._walk(starts, rows, self.columns - 1 - turns)) / 2
 
-    def _walk(self, starts: Inputs, ends: Inputs, turns: np.ndarray) -> np.ndarray:
+    def _walk(self, starts: RowInputs, ends: RowInputs, turns: np.ndarray) -> np.ndarray:
         """What each column's step changes on each path, (paths, columns, outputs). turns: (paths, columns)."""
         code_turns = turns[:, self.column_of_code]
         number_turns = turns[:, self.column_of_number]
@@ -96,9 +96,9 @@ class Shapley:
         for steps in range(self.columns + 1):
             codes = np.where(code_turns < steps, ends.codes, starts.codes)
             numbers = np.where(number_turns < steps, ends.numbers, starts.numbers)
-            outputs.append(self._outputs(Inputs(codes, numbers)))
+            outputs.append(self._outputs(RowInputs(codes, numbers)))
         changes = np.diff(np.stack(outputs, axis=1), axis=1)
         return np.take_along_axis(changes, turns[:, :, None], axis=1)
 
-    def _outputs(self, rows: Inputs) -> np.ndarray:
+    def _outputs(self, rows: RowInputs) -> np.ndarray:
         return score_rows(self.model, rows.codes, rows.numbers).cpu().numpy()

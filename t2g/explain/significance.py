@@ -17,7 +17,7 @@ from data_pipeline.dataset.schema import Schema
 from data_pipeline.errors import listing
 from data_pipeline.progress import warn
 from t2g.explain.column_views import Facet, additive_basis, facets_by_column, levels_of, steps
-from t2g.explain.entities import Entity, Groups, find_entities
+from t2g.explain.entities import Entity, EvidenceGroups, find_entities
 from t2g.explain.probe import Columns
 from t2g.explain.statistics import (
     LeastSquares,
@@ -113,7 +113,7 @@ def most_informative(schema: Schema, rows: Rows, count: int) -> np.ndarray:
 class Examination:
     """What the claims about one set of rows share: the columns' facets, the entities, and the additive fit."""
 
-    def __init__(self, schema: Schema, rows: Rows, groups: Groups | None, outputs: Outputs, size: int) -> None:
+    def __init__(self, schema: Schema, rows: Rows, groups: EvidenceGroups | None, outputs: Outputs, size: int) -> None:
         """rows: in random order. Their target is a number, or 0 and 1. size: the functions of the additive basis."""
         self.labels = rows.target
         self.classes = bool(schema.target.classes)

@@ -15,7 +15,7 @@ from data_pipeline.dataset.order import TILE
 from data_pipeline.randomness import permutation, uniform
 from t2g.embeddings.row_optimizers import RowAdamW, RowGradients
 from t2g.items.item_network import ItemNetwork, Nodes, Targets
-from t2g.items.options import ItemOptions
+from t2g.items.item_options import ItemOptions
 from t2g.items.ranking import Ranker, RankScores
 from t2g.learner import Learner
 from t2g.reward import SAMPLED_LOSS_WEIGHT, Probes, plan_probes, relative_rewards

@@ -19,7 +19,7 @@ from t2g.items.item_layers import (
     GatedUpdate,
     UniformEdgeScores,
 )
-from t2g.items.options import ItemOptions
+from t2g.items.item_options import ItemOptions
 from t2g.migrations import item_options
 from t2g.model.layers import assign_weights
 from t2g.numerics import take_rows

@@ -35,7 +35,7 @@ CPU_ROWS = 512
 
 
 @dataclass(frozen=True)
-class Verdict:
+class KernelVerdict:
     """How a back end did against plain PyTorch."""
 
     failure: str | None = None
@@ -44,7 +44,9 @@ class Verdict:
     speedup: float = 0.0
 
 
-def check_triton(schema: Schema, options: ModelOptions, precision: str, device: torch.device, rows: int) -> Verdict:
+def check_triton(
+    schema: Schema, options: ModelOptions, precision: str, device: torch.device, rows: int
+) -> KernelVerdict:
     """rows: one worker's in a step."""
 
     def make(learner: TableLearner, precision: str) -> StepBackend:
@@ -56,22 +58,22 @@ def check_triton(schema: Schema, options: ModelOptions, precision: str, device: 
         return check_backend(make, StandIn(schema, options, device, min(rows, MAX_ROWS)), precision)
 
 
-def check_backend(make: MakeBackend, stand_in: "StandIn", precision: str) -> Verdict:
+def check_backend(make: MakeBackend, stand_in: "StandIn", precision: str) -> KernelVerdict:
     expected = stand_in.changes(stand_in.start(TorchBackend, "32"))
     try:
         candidate = stand_in.start(make, precision)
         found = stand_in.changes(candidate)
     except Exception as error:  # a compiler or a driver can raise anything
-        return Verdict(f"the kernel does not build or run ({one_line(error)})")
+        return KernelVerdict(f"the kernel does not build or run ({one_line(error)})")
 
     differences = {name: _difference(found[name], expected[name]) for name in expected}
     worst = max(differences, key=differences.__getitem__)
     if differences[worst] > TOLERANCE[precision]:
-        return Verdict(f"the kernel differs from plain PyTorch by {differences[worst]:.0%} in {worst}")
+        return KernelVerdict(f"the kernel differs from plain PyTorch by {differences[worst]:.0%} in {worst}")
 
     speedup = stand_in.seconds(stand_in.start(TorchBackend, precision)) / stand_in.seconds(candidate)
     failure = f"the kernel takes {1 / speedup:.1f} times as long as plain PyTorch" if speedup < 1 else None
-    return Verdict(failure, differences[worst], speedup)
+    return KernelVerdict(failure, differences[worst], speedup)
 
 
 def _difference(found: Tensor, expected: Tensor) -> float:
@@ -192,15 +194,15 @@ def diagnose(device: torch.device) -> tuple[bool, str]:
     return True, f"{agreement}, at {verdict.speedup:.1f} times its speed."
 
 
-def _check_gpu(schema: Schema, options: ModelOptions, device: torch.device) -> Verdict:
+def _check_gpu(schema: Schema, options: ModelOptions, device: torch.device) -> KernelVerdict:
     if reason := triton_fallback_reason(build_network(schema, options), device):
-        return Verdict(reason)
+        return KernelVerdict(reason)
     return check_triton(schema, options, choose_precision("auto", LARGE_ROWS, device), device, MAX_ROWS)
 
 
-def _check_cpu(schema: Schema, options: ModelOptions, device: torch.device) -> Verdict:
+def _check_cpu(schema: Schema, options: ModelOptions, device: torch.device) -> KernelVerdict:
     if reason := fused_fallback_reason(build_network(schema, options), device.type):
-        return Verdict(reason)
+        return KernelVerdict(reason)
     from t2g.kernels.cpu.fused_step import FusedBackend
 
     return check_backend(lambda learner, _: FusedBackend(learner), StandIn(schema, options, device, CPU_ROWS), "32")

@@ -1,6 +1,6 @@
 """The one table of metrics. Validation, sweeps, summaries and reports all read it.
 
-It imports no torch, since `t2g --help` lists the names. `t2g.judging` adds up the totals.
+It imports no torch, since `t2g --help` lists the names.
 """
 
 from collections.abc import Callable, Collection

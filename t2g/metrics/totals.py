@@ -29,7 +29,7 @@ def lowest_logits(bins: Tensor) -> Tensor:
     return torch.sinh((bins.double() / (BINS / 2) - 1) * BIN_LIMIT)
 
 
-class Curve(NamedTuple):
+class PrecisionCurve(NamedTuple):
     """What flagging the rows from each occupied bin upwards gives, from the highest bin down. All are (bins,)."""
 
     bins: Tensor
@@ -81,12 +81,12 @@ class Totals:
         return (positives * negatives.cumsum(0)).sum() - self.tied_pairs / 2
 
     @cached_property
-    def curve(self) -> Curve:
+    def curve(self) -> PrecisionCurve:
         negatives, positives = self.histogram
         bins = (negatives + positives).nonzero()[:, 0].flip(0)
         found = positives[bins].cumsum(0)
         flagged = found + negatives[bins].cumsum(0)
-        return Curve(bins, found / flagged, found / found[-1:], flagged / flagged[-1:])
+        return PrecisionCurve(bins, found / flagged, found / found[-1:], flagged / flagged[-1:])
 
     @property
     def average_precision(self) -> Tensor:
@@ -131,7 +131,7 @@ def has_rare_class(target: Target) -> bool:
     return target.task == "binary" and bool(target.counts) and target.counts[1] < RARE_SHARE * sum(target.counts)
 
 
-def choose_thresholds(curve: Curve) -> list[Threshold]:
+def choose_thresholds(curve: PrecisionCurve) -> list[Threshold]:
     """From the highest down. Rows that lack the positive class give none."""
     if not curve.recall.isfinite().any():
         return []

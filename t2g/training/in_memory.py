@@ -24,12 +24,11 @@ from t2g.model.network import Network, score_rows
 from t2g.options import ModelOptions
 from t2g.torch_devices import local_device
 from t2g.training.calibration import needed_shrinkage
-from t2g.training.feeding import StepDataModule
-from t2g.training.fit import KeepBest, fit
+from t2g.training.carry_over import WarmStart, refit_options
+from t2g.training.fit import KeepBest, StepDataModule, fit
 from t2g.training.module import Table2GraphModule
 from t2g.training.schedule import Schedule
 from t2g.training.stepping import WorkerGroup, WorkerStrategy
-from t2g.training.warm_start import WarmStart, refit_options
 
 MIN_TO_SPLIT = 100
 

@@ -39,8 +39,8 @@ from t2g.options import ModelOptions
 from t2g.own_models import naming
 from t2g.training.automatic import AutomaticSteps, automatic_reason
 from t2g.training.calibration import blending_rows, calibration_rows, choose_share, recalibrate
+from t2g.training.carry_over import WarmStart
 from t2g.training.stepping import SteppedModule, WorkerStrategy
-from t2g.training.warm_start import WarmStart
 
 NETWORKS_TABLE = f"network.{TABLE}"
 AVERAGES_TABLE = f"average.{TABLE}"

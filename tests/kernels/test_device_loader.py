@@ -5,7 +5,7 @@ import torch
 
 from data_pipeline.dataset.device_loader import DeviceLoader
 from data_pipeline.dataset.loader import BatchLoader, StepLoader
-from t2g.training.feeding import split_steps
+from t2g.training.fit import split_steps
 from tests.kernels.problems import DEVICE
 
 

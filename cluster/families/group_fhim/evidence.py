@@ -16,12 +16,12 @@ from data_pipeline.progress import progress_bar
 from data_pipeline.randomness import permutation
 from fhim.dataset.fitting import above_noise
 from fhim.dataset.stored_model import Model
-from fhim.dataset.terms import Pair, Terms, between, by_classes, chosen_pairs, pair_strengths
-from fhim.model.losses import logistic
+from fhim.dataset.terms import GroupTerms, Pair, between, by_classes, chosen_pairs, pair_strengths
+from fhim.model.fit import logistic
 from fhim.solvers.greedy import reweight
 from fhim.solvers.search import fit_at
 from t2g.explain.column_views import levels_of
-from t2g.explain.entities import Groups
+from t2g.explain.entities import EvidenceGroups
 from t2g.explain.significance import (
     MAX_TESTED,
     PURE_MARGIN,
@@ -40,7 +40,7 @@ ROWS_PER_TEST = 20
 
 
 def resample(
-    model: Model, rows: Rows, groups: Groups | None, pairs: list[Pair], times: int, seed: int, threads: int
+    model: Model, rows: Rows, groups: EvidenceGroups | None, pairs: list[Pair], times: int, seed: int, threads: int
 ) -> tuple[dict[Pair, float], dict[Pair, Verdict]]:
     """The share of the halves in which each pair was chosen, and the verdicts on those of `pairs` that were tested.
 
@@ -65,7 +65,7 @@ def resample(
     return shares, verdicts
 
 
-def _halves(count: int, groups: Groups | None, seed: int, draw: int) -> list[np.ndarray]:
+def _halves(count: int, groups: EvidenceGroups | None, seed: int, draw: int) -> list[np.ndarray]:
     """Each in random order. A group's rows stay in one half."""
     order = permutation(count, seed, "halves", draw)
     if groups is None:
@@ -76,7 +76,7 @@ def _halves(count: int, groups: Groups | None, seed: int, draw: int) -> list[np.
 
 
 def _fit_and_test(
-    model: Model, rows: Rows, groups: Groups | None, wanted: set[Pair], seed: int, turn: int
+    model: Model, rows: Rows, groups: EvidenceGroups | None, wanted: set[Pair], seed: int, turn: int
 ) -> tuple[list[Pair], dict[Pair, Verdict]]:
     """The pairs that a fit on one half chooses, and the corrected verdicts on the wanted ones from the other half.
 
@@ -116,7 +116,7 @@ def _fit_and_test(
 
 
 def _test(
-    model: Model, rows: Rows, groups: Groups | None, candidates: list[Pair], tested: list[Pair]
+    model: Model, rows: Rows, groups: EvidenceGroups | None, candidates: list[Pair], tested: list[Pair]
 ) -> dict[Pair, Verdict]:
     """Whether each tested pair's term adds to the other candidates' terms and to curves of single columns."""
     schema = model.columns.schema
@@ -141,7 +141,7 @@ def _test(
         column: problem.rows.X @ (form.linear * (model.columns.sources == column))
         for column in columns[: basis_size // 2]
     }
-    terms = Terms(problem, model.fit, np.arange(len(labels)))
+    terms = GroupTerms(problem, model.fit, np.arange(len(labels)))
     joint = [
         (tuple(dict.fromkeys(members[pair[0]] + members[pair[1]])), model.calibration[0] * terms.between(pair))
         for pair in candidates

@@ -16,14 +16,14 @@ from cluster.report.pairs import first_and_confirmed, with_stability
 from cluster.report.run_page import HeldOut, fill, run_facts
 from cluster.run_folder import RunRecord, read_groups, read_metrics
 from cluster.scoring.evidence_rows import sample_with_groups
-from cluster.scoring.trained import ExplainRequest, Explanation
+from cluster.scoring.trained import ExplainRequest, ModelExplanation
 from data_pipeline.dataset.folder import Dataset, Rows
 from data_pipeline.dataset.schema import Target
 from data_pipeline.errors import listing
 from fhim.dataset.fitting import search_rows
 from fhim.dataset.scoring import Scorer
 from fhim.dataset.stored_model import Model
-from fhim.dataset.terms import Terms, pair_strengths, regrouped, some_rows, strength
+from fhim.dataset.terms import GroupTerms, pair_strengths, regrouped, some_rows, strength
 from fhim.model.problem import Problem
 from fhim.options import MODEL
 from fhim.solvers.proximal import own_threads
@@ -148,7 +148,7 @@ def penalty_path(rows: list[dict[str, str]], penalty: str, size: str) -> Axes:
     return axes
 
 
-def explain(run: Path, model: Model, request: ExplainRequest) -> Explanation:
+def explain(run: Path, model: Model, request: ExplainRequest) -> ModelExplanation:
     options = request.options
     dataset = request.find_dataset()
     measured_rows = MEASURED_CELLS // model.columns.entries
@@ -188,7 +188,7 @@ def explain(run: Path, model: Model, request: ExplainRequest) -> Explanation:
     result = with_stability(result, request.others)
     frequencies = {(names[left], names[right]): share for (left, right), share in shares.items()}
     held_out = _held_out(model, dataset, measured_rows, options.seed)
-    return Explanation(result, render(run, dataset.schema.target, result, frequencies, held_out))
+    return ModelExplanation(result, render(run, dataset.schema.target, result, frequencies, held_out))
 
 
 def _columns(model: Model, groups: list[dict[str, Any]], rows: Rows, dataset: Dataset) -> list[dict[str, Any]]:
@@ -218,7 +218,7 @@ def _column_pairs(model: Model, problem: Problem) -> list[dict[str, Any]]:
 
 def _chosen_groups(model: Model, problem: Problem) -> list[dict[str, Any]]:
     """Those in the model, each with the deviation of its main effect and of the products of its own columns."""
-    terms = Terms(problem, model.fit, some_rows(problem))
+    terms = GroupTerms(problem, model.fit, some_rows(problem))
     slope = model.calibration[0]
     columns = model.columns.schema.columns
     norms = model.groups.norms(model.fit.weights)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cluster.families.family import ModelFamily, WarmStart
+from cluster.families.family import ModelFamily, PathPosition
 from cluster.options import TrainOptions
 from cluster.report.pairs import describe_error_rate, pair_table, remarks
 from cluster.run_folder import write_groups
@@ -17,7 +17,7 @@ from data_pipeline.errors import listing
 from data_pipeline.options import flag
 from data_pipeline.storage.archives import MODEL_FILE
 from fhim.groups import by_options
-from fhim.model.losses import loss_name
+from fhim.model.fit import loss_name
 from fhim.options import MODEL, FhimOptions
 
 if TYPE_CHECKING:
@@ -102,14 +102,14 @@ class GroupFhimFamily(ModelFamily[FhimOptions]):
     def default_grid(self, model: str) -> dict[str, list[Any]]:
         return {"lambda_linear": [0.03, 0.01, 0.003, 0.001], "lambda_factors": [0.1, 0.03, 0.01, 0.003, 0.001]}
 
-    def warm_start(self, options: FhimOptions, grid: Mapping[str, Sequence[Any]]) -> WarmStart | None:
+    def warm_start(self, options: FhimOptions, grid: Mapping[str, Sequence[Any]]) -> PathPosition | None:
         """A path comes down through the grid's penalties on the factors. `--through` records those before a fit."""
         if options.lambda_linear is None or options.lambda_factors is None:
             return None
         larger = [penalty for penalty in grid.get("lambda_factors", []) if penalty > options.lambda_factors]
         through = options.through or tuple(sorted(larger, reverse=True))
         path = replace(options, lambda_factors=None)
-        return WarmStart(path, -options.lambda_factors, replace(options, through=through))
+        return PathPosition(path, -options.lambda_factors, replace(options, through=through))
 
     def top_pairs(self, run: Path, most: int) -> list[tuple[str, str]]:
         from fhim.dataset.stored_model import Model

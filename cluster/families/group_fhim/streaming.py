@@ -13,7 +13,7 @@ from fhim.dataset.fitting import Share
 from fhim.model.coding import Form
 
 
-class Command(IntEnum):
+class Request(IntEnum):
     """What rank 0 broadcasts to the others, together with one number."""
 
     REPORT_SIGNALS = 0
@@ -33,7 +33,7 @@ class StreamingWorkers:
 
     def stop_if_signalled(self) -> None:
         """Raise `JobStopped` if any worker has been told to stop."""
-        self._send(Command.REPORT_SIGNALS)
+        self._send(Request.REPORT_SIGNALS)
         number = self._any_signal()
         if number:
             raise JobStopped(number)
@@ -42,13 +42,13 @@ class StreamingWorkers:
         """The sums of `Share.sums` over all workers."""
         self.stop_if_signalled()
         factors = len(form.signs)
-        self._send(Command.SUM_ROWS, factors)
+        self._send(Request.SUM_ROWS, factors)
         packed = np.r_[form.constant, form.signs.ravel(), form.linear.ravel(), form.factors.ravel()]
         return self._sum_rows(packed, factors)
 
     def take_held_out(self) -> None:
         """From now on the sums are over the held-out rows too."""
-        self._send(Command.TAKE_HELD_OUT)
+        self._send(Request.TAKE_HELD_OUT)
         self._widen_share()
 
     def _widen_share(self) -> None:
@@ -56,26 +56,26 @@ class StreamingWorkers:
         self.share = replace(self.share, dataset=dataset.training_on("train", *refit_splits(dataset.options)))
 
     def end(self, signal: int = 0) -> None:
-        self._send(Command.END, signal)
+        self._send(Request.END, signal)
 
     def follow(self) -> None:
         """Carry out the commands of rank 0 until it ends the job."""
         while True:
             command, number = self._broadcast(np.zeros(2, dtype=np.int64)).tolist()
-            if command == Command.REPORT_SIGNALS:
+            if command == Request.REPORT_SIGNALS:
                 self._any_signal()
-            elif command == Command.SUM_ROWS:
+            elif command == Request.SUM_ROWS:
                 packed_size = (self.share.loss.outputs + number) * len(self.share.columns.fields)
                 packed_size += self.share.loss.outputs * (1 + number)
                 self._sum_rows(np.empty(packed_size), number)
-            elif command == Command.TAKE_HELD_OUT:
+            elif command == Request.TAKE_HELD_OUT:
                 self._widen_share()
             elif number:
                 raise JobStopped(number)
             else:
                 return
 
-    def _send(self, command: Command, number: int = 0) -> None:
+    def _send(self, command: Request, number: int = 0) -> None:
         self._broadcast(np.array([command, number], dtype=np.int64))
 
     def _any_signal(self) -> int:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from cluster.scoring.output_columns import refuse_log_options
+from cluster.scoring.rows import refuse_log_options
 from cluster.scoring.table_model import TableModel
-from cluster.scoring.trained import ExplainRequest, Explanation
+from cluster.scoring.trained import ExplainRequest, ModelExplanation
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.storage.archives import MODEL_FILE
 from fhim.dataset.scoring import Scorer
@@ -20,7 +20,7 @@ class TrainedGroupFhim(TableModel):
         self.model = Model.load(run / MODEL_FILE, Schema.load(run))
         super().__init__(run, Scorer(self.model), device)
 
-    def explain(self, request: ExplainRequest) -> Explanation:
+    def explain(self, request: ExplainRequest) -> ModelExplanation:
         from cluster.families.group_fhim.explanation import explain
 
         refuse_log_options(request.options, "names")

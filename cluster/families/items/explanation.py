@@ -13,13 +13,13 @@ from cluster.families.items.family import VERDICT, item_name
 from cluster.report.figures import BLUE, ORANGE, canvas, label, svg
 from cluster.report.run_page import describe_test_scores, fill, learning
 from cluster.run_folder import NEIGHBOURS_FILE
-from cluster.scoring.trained import ExplainRequest, Explanation
+from cluster.scoring.trained import ExplainRequest, ModelExplanation
 from data_pipeline.dataset.catalogue import Catalogue
 from data_pipeline.dataset.folder import read_warnings
 from data_pipeline.preparation.user_item.events import read_titles
 from data_pipeline.readers.writing import write_tables
 from t2g.items.item_network import ItemNetwork
-from t2g.items.options import ItemOptions
+from t2g.items.item_options import ItemOptions
 from t2g.items.ranking import Ranker
 
 LISTED_ITEMS = 200
@@ -66,11 +66,11 @@ def star(item: dict[str, Any]) -> Axes:
     return axes
 
 
-def explain(run: Path, catalogue: Catalogue, network: ItemNetwork, request: ExplainRequest) -> Explanation:
+def explain(run: Path, catalogue: Catalogue, network: ItemNetwork, request: ExplainRequest) -> ModelExplanation:
     neighbours = _Neighbours(catalogue, network, request)
     write_tables(request.staging / NEIGHBOURS_FILE, neighbours.tables())
     result = {"pairs": neighbours.strongest_pairs(), "items": neighbours.by_item()}
-    return Explanation(result, render(run, network.options, result))
+    return ModelExplanation(result, render(run, network.options, result))
 
 
 class _Neighbours:

@@ -13,7 +13,7 @@ from data_pipeline.dataset.catalogue import copy_histories
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.options import flag
 from data_pipeline.progress import warn
-from t2g.items.options import ITEM_MODELS, ItemOptions
+from t2g.items.item_options import ITEM_MODELS, ItemOptions
 
 if TYPE_CHECKING:
     import torch

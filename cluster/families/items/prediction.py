@@ -18,7 +18,7 @@ from data_pipeline.errors import InputError, listing
 from data_pipeline.options import ReadOptions
 from data_pipeline.preparation.user_item.events import Ids, Log
 from data_pipeline.progress import log, progress_bar, warn
-from data_pipeline.readers.copying import copied
+from data_pipeline.readers.file_splits import copied
 from data_pipeline.readers.formats.columnar import batches_in_memory
 from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.readers.writing import write_tables

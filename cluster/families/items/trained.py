@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from cluster.options import EvaluateOptions, PredictOptions
-from cluster.scoring.trained import ExplainRequest, Explanation, Resampled, TrainedModel
+from cluster.scoring.trained import ExplainRequest, ModelExplanation, Resampled, TrainedModel
 from data_pipeline.dataset.catalogue import UNKNOWN, Catalogue, Lists
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.options import ReadOptions
@@ -130,7 +130,7 @@ class TrainedItemModel(TrainedModel):
 
         return predict(self.catalogue, self.network, sources, out, reading, options)
 
-    def explain(self, request: ExplainRequest) -> Explanation:
+    def explain(self, request: ExplainRequest) -> ModelExplanation:
         from cluster.families.items.explanation import explain
 
         request.warn_of_all_but("names", "neighbours")

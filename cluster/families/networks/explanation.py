@@ -15,12 +15,12 @@ from cluster.report.pairs import first_and_confirmed, with_stability
 from cluster.report.run_page import HeldOut, fill, run_facts
 from cluster.run_folder import COMMUNITIES_FILE
 from cluster.scoring.evidence_rows import sample_with_groups
-from cluster.scoring.trained import ExplainRequest, Explanation
+from cluster.scoring.trained import ExplainRequest, ModelExplanation
 from data_pipeline.dataset.folder import Dataset, Rows
 from fhim.groups import write_gmt
 from t2g.crosses import Cross
 from t2g.explain.effects import effect_curves, pair_effect
-from t2g.explain.entities import Groups
+from t2g.explain.entities import EvidenceGroups
 from t2g.explain.pair_ranking import Ranking, rank_pairs
 from t2g.explain.probe import Probe, communities
 from t2g.model.network import Network
@@ -87,7 +87,7 @@ def _graph_facts(probe: Probe, ranking: Ranking) -> dict[str, Any]:
     }
 
 
-def explain(run: Path, network: Network, request: ExplainRequest) -> Explanation:
+def explain(run: Path, network: Network, request: ExplainRequest) -> ModelExplanation:
     options = request.options
     dataset = request.find_dataset()
     probe = Probe(network)
@@ -108,7 +108,7 @@ def explain(run: Path, network: Network, request: ExplainRequest) -> Explanation
     if ranking.graph is not None:
         _write_communities(request.staging / COMMUNITIES_FILE, ranking.graph, probe.columns, options.seed)
     page = render(run, probe, ranking, result, confirming, vocabulary)
-    return Explanation(result, page)
+    return ModelExplanation(result, page)
 
 
 def _cross_facts(cross: Cross, network: Network) -> dict[str, Any]:
@@ -121,7 +121,7 @@ def _cross_facts(cross: Cross, network: Network) -> dict[str, Any]:
     }
 
 
-def _sample_rows(dataset: Dataset, options: ExplainOptions) -> tuple[Rows, Rows, Groups | None]:
+def _sample_rows(dataset: Dataset, options: ExplainOptions) -> tuple[Rows, Rows, EvidenceGroups | None]:
     """Validation rows that measure the pairs, and test rows that confirm them, with their groups.
 
     Without a test split, half of the validation rows confirm.

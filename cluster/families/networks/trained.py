@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from cluster.run_folder import GRAPH_FILE
-from cluster.scoring.output_columns import refuse_log_options
+from cluster.scoring.rows import refuse_log_options
 from cluster.scoring.table_model import TableModel
-from cluster.scoring.trained import ExplainRequest, Explanation
+from cluster.scoring.trained import ExplainRequest, ModelExplanation
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.readers.writing import write_tables
 from data_pipeline.storage.archives import MODEL_FILE
@@ -43,7 +43,7 @@ class TrainedNetwork(TableModel):
         edges = pa.table({"left": names.take(left), "right": names.take(right), "weight": weights})
         write_tables(self.run / GRAPH_FILE, [edges], replace=True)
 
-    def explain(self, request: ExplainRequest) -> Explanation:
+    def explain(self, request: ExplainRequest) -> ModelExplanation:
         from cluster.families.networks.explanation import explain
 
         refuse_log_options(request.options, "names")

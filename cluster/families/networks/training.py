@@ -32,10 +32,10 @@ from t2g.model_file import SHRINKAGE, load_network, read_model_file, write_model
 from t2g.own_models import naming
 from t2g.tasks import Shrinkage
 from t2g.training.calibration import needed_shrinkage
-from t2g.training.feeding import StepDataModule
+from t2g.training.carry_over import WarmStart, refit_options
+from t2g.training.fit import StepDataModule
 from t2g.training.module import TABLE_SQUARES, Table2GraphModule
 from t2g.training.stepping import WorkerGroup
-from t2g.training.warm_start import WarmStart, refit_options
 
 
 def findings_of(task: TrainingTask, group: WorkerGroup, start: WarmStart | None) -> Findings:

@@ -20,10 +20,15 @@ from data_pipeline.encoding.kinds.feature_kind import (
     ReadContext,
     SurveyedColumn,
 )
-from data_pipeline.encoding.onnx_graph import INT64, STRING, Graph, OnnxFeature, Value
+from data_pipeline.encoding.onnx_graph import INT64, STRING, OnnxFeature, OnnxGraph, Value
 from data_pipeline.encoding.values.lists import without_missing
-from data_pipeline.encoding.values.respelling import note_lost_digits, without_zero_fraction
-from data_pipeline.encoding.values.vocabulary import Lookalikes, Vocabulary, in_lower_case
+from data_pipeline.encoding.values.vocabulary import (
+    Lookalikes,
+    Vocabulary,
+    in_lower_case,
+    note_lost_digits,
+    without_zero_fraction,
+)
 from data_pipeline.options import PrepareOptions
 from data_pipeline.progress import warn
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
@@ -60,7 +65,7 @@ class CategoryKind(FeatureKind):
     def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> Coder:
         return CategoryCoder(feature, profile, vocabulary)
 
-    def to_onnx(self, graph: Graph, coder: Coder) -> OnnxFeature:
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
         missing = [*MISSING_TEXT, *graph.schema.missing, *coder.printed_missing]
         if coder.profile.empty_code == MISSING:
             missing.append("")
@@ -125,7 +130,7 @@ class CategoryCoder(Coder):
         return super().differs(values, pinned) & (positions < 0)
 
 
-def text_input(graph: Graph, coder: Coder, missing: list[str], name: str, meaning: str, *width: str) -> Value:
+def text_input(graph: OnnxGraph, coder: Coder, missing: list[str], name: str, meaning: str, *width: str) -> Value:
     """Add an input of strings to the graph, and give the code of each."""
     column = coder.column
     text = graph.input(column, STRING, f"{meaning}; trimmed, and in Unicode's form NFC", *width, name=name)

@@ -9,7 +9,7 @@ import polars as pl
 from data_pipeline.dataset.schema import CALENDAR_FORMS, DAY, Feature
 from data_pipeline.encoding.kinds.feature_kind import Coder, ReadContext, SurveyedColumn
 from data_pipeline.encoding.kinds.number import NumberKind, encode_numbers, number_input
-from data_pipeline.encoding.onnx_graph import Graph, OnnxFeature, Value
+from data_pipeline.encoding.onnx_graph import OnnxFeature, OnnxGraph, Value
 from data_pipeline.encoding.values.column_survey import commonest
 from data_pipeline.encoding.values.notations import read_values
 from data_pipeline.encoding.values.times import (
@@ -67,7 +67,7 @@ class DateKind(NumberKind):
             else:
                 yield seconds
 
-    def to_onnx(self, graph: Graph, coder: Coder) -> OnnxFeature:
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
         feature = coder.feature
         seconds = _seconds_input(graph, feature)
         if feature.is_local and feature.zone not in UTC_NAMES:
@@ -105,7 +105,7 @@ def _read_seconds(batch: RecordBatch, feature: Feature, context: ReadContext) ->
     return to_local(in_utc, zone) if feature.is_local else in_utc
 
 
-def _seconds_input(graph: Graph, feature: Feature) -> Value:
+def _seconds_input(graph: OnnxGraph, feature: Feature) -> Value:
     """Add an input of times to the graph, and give their seconds. A time that training had as a number is one here."""
     notation = feature.notation
     if notation == EPOCH:

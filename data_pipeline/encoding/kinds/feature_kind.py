@@ -10,7 +10,7 @@ import polars as pl
 
 from data_pipeline.dataset.drift import MIN_DIFFERENCE, Profile
 from data_pipeline.dataset.schema import FIRST_VALUE, FLAGS, MISSING, RARE, Feature
-from data_pipeline.encoding.onnx_graph import Graph, OnnxFeature
+from data_pipeline.encoding.onnx_graph import OnnxFeature, OnnxGraph
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
 from data_pipeline.options import PrepareOptions, ReadOptions
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
@@ -103,7 +103,7 @@ class FeatureKind(ABC):
     def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> "Coder":
         """What encodes and exports a fitted feature. vocabulary: its own values as text, in code order."""
 
-    def to_onnx(self, graph: Graph, coder: "Coder") -> OnnxFeature:
+    def to_onnx(self, graph: OnnxGraph, coder: "Coder") -> OnnxFeature:
         """Add the feature's input to pipeline.onnx, with the nodes that do there what `read` and the coder do.
 
         A kind need not define this method. The caller of pipeline.onnx then encodes the column.

@@ -25,9 +25,9 @@ from data_pipeline.encoding.kinds.feature_kind import (
     ReadContext,
     SurveyedColumn,
 )
-from data_pipeline.encoding.onnx_graph import INT64, Graph, OnnxFeature, Value
+from data_pipeline.encoding.onnx_graph import INT64, OnnxFeature, OnnxGraph, Value
 from data_pipeline.encoding.values.lists import JOINT, flattened, split_values, split_words, without_missing
-from data_pipeline.encoding.values.respelling import ZERO_FRACTION
+from data_pipeline.encoding.values.vocabulary import ZERO_FRACTION
 from data_pipeline.options import PrepareOptions
 from data_pipeline.progress import warn
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
@@ -75,7 +75,7 @@ class ListKind(CategoryKind):
     def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> Coder:
         return ListCoder(feature, profile, vocabulary)
 
-    def to_onnx(self, graph: Graph, coder: Coder) -> OnnxFeature:
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
         return _list_input(graph, coder, coder.column, "the values of a list")
 
 
@@ -106,7 +106,7 @@ class ListCoder(CategoryCoder):
         return values.is_not_null().to_numpy()  # only a list that was always missing is pinned
 
 
-def _list_input(graph: Graph, coder: Coder, name: str, meaning: str) -> OnnxFeature:
+def _list_input(graph: OnnxGraph, coder: Coder, name: str, meaning: str) -> OnnxFeature:
     """Add an input of padded lists to the graph. Give the code of each one's length, and those of its first values."""
     padding = ["", *coder.printed_missing]
     meaning += ", then empty strings up to one width"
@@ -136,7 +136,7 @@ class TextKind(ListKind):
     def split(self, text: pl.Series, feature: Feature) -> pl.Series:
         return split_words(text)
 
-    def to_onnx(self, graph: Graph, coder: Coder) -> OnnxFeature:
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
         column = coder.column
         name = graph.unused_name(f"{column}:words")
         warn(
@@ -172,7 +172,7 @@ class WholeListKind(CategoryKind):
     def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> Coder:
         return WholeListCoder(feature, profile, vocabulary)
 
-    def to_onnx(self, graph: Graph, coder: Coder) -> OnnxFeature:
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
         """ONNX cannot sort or join strings. So a list is known by the sum of a random number for each of its values."""
         lists = [whole.split(JOINT) for whole in coder.known]
         numbers = {value: _random_number(value) for values in lists for value in values}

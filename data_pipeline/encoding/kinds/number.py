@@ -1,4 +1,4 @@
-"""Columns of numbers, and of vectors of one length, whose elements are each a number.
+"""Columns of numbers and of vectors, with their bins and their scale.
 
 A number gives a standardised value and a code: a common whole number's own, or that of its bin.
 Under `--protocol bars` it gives only a code, for its bucket by the BARS benchmark's formula.
@@ -23,19 +23,73 @@ from data_pipeline.encoding.kinds.feature_kind import (
     ReadContext,
     SurveyedColumn,
 )
-from data_pipeline.encoding.onnx_graph import DOUBLE, INT64, Graph, OnnxFeature, Value
-from data_pipeline.encoding.values.binning import COMMON_COUNT, behaves_like_ids, fit_edges, fit_scale
+from data_pipeline.encoding.onnx_graph import DOUBLE, INT64, OnnxFeature, OnnxGraph, Value
 from data_pipeline.encoding.values.column_survey import commonest
 from data_pipeline.encoding.values.lists import split_vectors, without_missing
 from data_pipeline.encoding.values.notations import NUMBERS, WITH_DECIMAL_POINT, read_values
-from data_pipeline.encoding.values.respelling import EXACT_BELOW, as_flags, note_lost_digits
-from data_pipeline.encoding.values.vocabulary import Lookup
+from data_pipeline.encoding.values.vocabulary import EXACT_BELOW, Lookup, as_flags, note_lost_digits
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
+BINS = 32
+FLOAT32_ROUNDING = 2.0**-23
+ROWS_PER_BIN = 200
+COMMON_COUNT = 100
+"""A value of a quantity needs this many rows for a code of its own. A rarer one does better in its bin."""
 STRAY_SHARE = 0.001
 INFINITE = "an infinite value, which is taken as the column's extreme."
+
+
+def fit_scale(sample: np.ndarray) -> Scale:
+    """Standardise, through asinh if some value lies more than 8 typical distances from the median."""
+    sample = sample[np.isfinite(sample)]
+    if not len(sample):
+        return Scale()
+    sample = np.clip(sample, -1e300, 1e300)
+    centre = float(np.median(sample))
+    distances = np.abs(sample - centre)
+    if not distances.any():
+        return Scale(centre)
+    width = float(np.median(distances[distances > 0]))
+    scale = Scale(centre, width, heavy=bool(distances.max() > 8 * width))
+    squashed = scale.squash(sample)
+    return replace(scale, mean=float(squashed.mean()), deviation=float(squashed.std()))
+
+
+def fit_edges(sample: np.ndarray) -> tuple[float, ...]:
+    """The inner edges of bins that hold about equally many values."""
+    bins = min(BINS, len(sample) // ROWS_PER_BIN)
+    if bins < 2:
+        return ()
+    edges = np.unique(np.quantile(sample, np.arange(1, bins) / bins, method="lower"))
+    values = np.unique(sample)
+    # An edge lies just below its value, which then keeps its bin when a program has saved it with fewer digits.
+    below = np.r_[-np.inf, values][np.searchsorted(values, edges)]
+    lowered = np.maximum(edges - np.abs(edges) * FLOAT32_ROUNDING, np.nextafter(below / 2 + edges / 2, np.inf))
+    return tuple(np.where(edges == np.floor(edges), edges, lowered).tolist())
+
+
+def behaves_like_ids(sample: np.ndarray, outcomes: np.ndarray) -> bool:
+    """Whether the less common whole numbers of a column are unlike their neighbours, as ids are and quantities are not.
+
+    Two neighbours are unlike if their counts, or their rows' mean outcomes, differ by 2.5 standard errors.
+    Chance does that to about 2% of them; ids take 15%, counted by rows.
+    """
+    if (sample != np.floor(sample)).any():
+        return False
+    values, which, counts = np.unique(sample, return_inverse=True, return_counts=True)
+    left = counts[:-1]
+    right = counts[1:]
+    weights = (left + right) * (np.minimum(left, right) < COMMON_COUNT)
+    if not weights.any():
+        return False
+    steps = np.diff(np.bincount(which, outcomes) / counts)
+    # Measurements on a grid, such as distances, have uneven counts too. Ids fill their range, or next to none of it.
+    on_a_grid = 0.01 < len(values) / (values[-1] - values[0] + 1) < 0.5
+    by_count = ((left - right) ** 2 > 2.5**2 * (left + right)) & (not on_a_grid)
+    by_outcome = steps**2 > 2.5**2 * outcomes.var() * (1 / left + 1 / right)
+    return bool(np.average(by_count | by_outcome, weights=weights) > 0.15)
 
 
 def bars_bucket(values: np.ndarray) -> np.ndarray:
@@ -103,7 +157,7 @@ class NumberKind(FeatureKind):
     def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> Coder:
         return NumberCoder(feature, profile, vocabulary.cast(pl.Float64))
 
-    def to_onnx(self, graph: Graph, coder: Coder) -> OnnxFeature:
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
         is_bars = coder.feature.form == "bars"
         is_percentage = coder.feature.unit == "%" and not is_bars
         number = number_input(graph, coder.column, "a number, with 1 for 100%" if is_percentage else "a number")
@@ -150,7 +204,7 @@ class NumberCoder(Coder):
         return {"0": 0, "1": 1} if self.feature.is_flag else {}
 
 
-def number_input(graph: Graph, column: str, meaning: str) -> Value:
+def number_input(graph: OnnxGraph, column: str, meaning: str) -> Value:
     """Add an input of numbers to the graph, and give them with NaN for each number that `--missing` names."""
     number = graph.input(column, DOUBLE, f"{meaning}; NaN if missing")
     for text in graph.schema.missing:
@@ -236,7 +290,7 @@ class VectorKind(NumberKind):
         for feature in features:
             yield pl.Series(vectors[feature.position], nan_to_null=True)
 
-    def to_onnx(self, graph: Graph, coder: Coder) -> OnnxFeature:
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
         length = sum(feature.column == coder.column for feature in graph.schema.features)
         vectors = graph.input(coder.column, DOUBLE, "a vector of numbers; NaN if missing", length)
         return encode_numbers(vectors.apply("Gather", coder.feature.position, axis=1), coder)

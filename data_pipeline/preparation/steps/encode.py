@@ -15,7 +15,7 @@ from data_pipeline.encoding.target_survey import Extremes
 from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.leakage import warn_of_leaks
-from data_pipeline.preparation.shards import Scatterer, gather_shard, shard_of, write_shard
+from data_pipeline.preparation.splitters import Scatterer, gather_shard, shard_of, write_shard
 from data_pipeline.preparation.steps.split_plan import PlannedInput
 from data_pipeline.randomness import uniform
 from data_pipeline.readers.record_batch import CellWarnings

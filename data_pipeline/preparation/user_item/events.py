@@ -13,8 +13,7 @@ import pyarrow as pa
 
 from data_pipeline.encoding.labels import report_left_out, without_incomplete_rows
 from data_pipeline.encoding.values.column_survey import ColumnSurvey, ParseTally
-from data_pipeline.encoding.values.respelling import note_lost_digits
-from data_pipeline.encoding.values.vocabulary import Vocabulary
+from data_pipeline.encoding.values.vocabulary import Vocabulary, note_lost_digits
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions, ReadOptions
 from data_pipeline.preparation.file_styles import FileStyles, unified

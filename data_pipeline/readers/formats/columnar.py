@@ -12,9 +12,16 @@ import pyarrow as pa
 
 from data_pipeline.errors import UnreadableColumn, unreadable
 from data_pipeline.readers.formats.arrow_cells import Leaf, as_cells, leaves
-from data_pipeline.readers.formats.file_reader import BYTES_OF_A_CELL, FileReader
+from data_pipeline.readers.formats.file_reader import (
+    BYTES_OF_A_CELL,
+    SMALL_BYTES,
+    FileReader,
+    RowGroups,
+    open_arrow,
+    open_arrow_stream,
+    open_parquet,
+)
 from data_pipeline.readers.formats.lake_tables import open_delta, open_iceberg
-from data_pipeline.readers.formats.row_groups import SMALL_BYTES, RowGroups, open_arrow, open_arrow_stream, open_parquet
 from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.record_batch import Block, CellWarnings, RecordBatch
 from data_pipeline.readers.source_file import FileRange, SourceFile

@@ -13,10 +13,9 @@ from urllib.parse import unquote
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.errors import InputError, damage
-from data_pipeline.lazy import import_extra
+from data_pipeline.errors import InputError, damage, import_extra
 from data_pipeline.readers.formats.arrow_cells import as_cells
-from data_pipeline.readers.formats.row_groups import RowGroups
+from data_pipeline.readers.formats.file_reader import RowGroups
 from data_pipeline.readers.source_file import SourceFile, TableVersion
 from data_pipeline.storage.locations import absolute, is_url, location, names_in
 

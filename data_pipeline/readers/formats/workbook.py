@@ -15,8 +15,7 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 import polars as pl
 
-from data_pipeline.errors import InputError, listing, suggestion
-from data_pipeline.lazy import import_extra
+from data_pipeline.errors import InputError, import_extra, listing, suggestion
 from data_pipeline.progress import warn
 from data_pipeline.readers.formats.arrow_cells import tidy_text
 from data_pipeline.readers.formats.file_reader import FileReader

@@ -15,7 +15,7 @@ from t2g.embeddings.row_optimizers import RowGradients
 from t2g.kernels.backend import StepGraph
 from t2g.kernels.cpu.buffers import NODE_BLOCK, Constants, Tiles, kernel
 from t2g.kernels.cpu.forward import NOTHING, FusedNetwork, row_arrays
-from t2g.kernels.cpu.tiles import BINARY, MULTICLASS, REGRESSION, Loss, train_tiles, trunk_tiles
+from t2g.kernels.cpu.tiles import BINARY, MULTICLASS, REGRESSION, KernelLoss, train_tiles, trunk_tiles
 from t2g.kernels.cpu.touched_rows import KernelThreads, Workspace, aligned_zeros, lay_out
 from t2g.kernels.cpu.weights import CURVES, ramp_gradients
 from t2g.kernels.reference import graph_tile_weights
@@ -91,7 +91,7 @@ class FusedGradients:
         self.training_loss = loss = learner.loss
         task = self.network.task
         kind = MULTICLASS if task.outputs > 1 else BINARY if task.classes else REGRESSION
-        self.loss = Loss(kind, loss.shifts().numpy(), loss.weights.numpy(), getattr(task, "power", 0.0))
+        self.loss = KernelLoss(kind, loss.shifts().numpy(), loss.weights.numpy(), getattr(task, "power", 0.0))
         self.drop_chances = learner.dropout.chances.numpy() if learner.options.value_dropout else NOTHING
         self._hold_weights()
 

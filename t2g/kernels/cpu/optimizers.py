@@ -10,7 +10,7 @@ from torch import Tensor
 
 from t2g.embeddings.row_optimizers import RowAdagrad, RowGradients
 from t2g.kernels.cpu.buffers import ZERO, kernel, subroutine
-from t2g.kernels.cpu.touched_rows import Groups, KernelThreads, Workspace, group
+from t2g.kernels.cpu.touched_rows import KernelThreads, TouchedRows, Workspace, group
 from t2g.kernels.cpu.vectors import LANES, add_to, fma, load, on_grid, prefetch, splat, store, total
 from t2g.learner import TableLearner, averaging_weight
 
@@ -66,7 +66,7 @@ def _update_singles(table: Any, squares: Any, own: Any, values: Any, sums: Any, 
 
 
 @kernel
-def _update_repeated(table: Any, squares: Any, groups: Groups, count: int, gradient: Any, rate: float) -> None:
+def _update_repeated(table: Any, squares: Any, groups: TouchedRows, count: int, gradient: Any, rate: float) -> None:
     """gradient: room for one."""
     width = len(gradient)
     for i in range(count):

@@ -27,7 +27,7 @@ ROWS_AHEAD = 4
 """Memory is asked for so many rows before it is needed."""
 
 
-class Loss(NamedTuple):
+class KernelLoss(NamedTuple):
     """A `TrainingLoss`."""
 
     task: int
@@ -47,7 +47,7 @@ def _power_integral(exponent: float, log_start: float, log_end: float) -> float:
 
 
 @subroutine
-def row_loss(loss: Loss, out: Any, at: int, label: float, weight: float) -> float:
+def row_loss(loss: KernelLoss, out: Any, at: int, label: float, weight: float) -> float:
     """The row's loss, by equation 3. Its outputs are replaced by their gradients, times `weight`."""
     if loss.power:
         log_mean = out[at]

@@ -33,7 +33,7 @@ class Entries(NamedTuple):
     nodes: int
 
 
-class Groups(NamedTuple):
+class TouchedRows(NamedTuple):
     """Some entries' rows of the table, sorted into those that come once and those that are repeated."""
 
     hash_table: Any
@@ -113,7 +113,7 @@ def lay_out(codes: Any, given: Any, entries: Entries, tiles: Any, dropout: Any, 
 
 
 @kernel
-def group(rows: Any, groups: Groups, width: int) -> tuple[int, int]:
+def group(rows: Any, groups: TouchedRows, width: int) -> tuple[int, int]:
     """Fill in the groups, with zeros for the sums. Returns the numbers of single and of repeated rows."""
     hash_table, slots, singles, repeated, sums = groups
     hash_table[:] = -1
@@ -185,9 +185,9 @@ class Workspace:
             self.arrays[name] = aligned_zeros(size + size // 8, dtype)
         return self.arrays[name][:size]
 
-    def groups(self, entries: int, width: int) -> Groups:
+    def groups(self, entries: int, width: int) -> TouchedRows:
         """With room for the worst case, of which little is ever touched."""
-        return Groups(
+        return TouchedRows(
             hash_table=self.array("hash_table", 1 << (3 * entries // 2).bit_length(), np.int32),
             slots=self.array("slots", entries, np.int32),
             singles=self.array("singles", 3 * entries // 2 + 1, np.int32),

@@ -76,7 +76,7 @@ def curves_backward(s: Sizes, numbers: Any, first_row: int, work: Any, sums: Wei
                 add_to(sums.curves, (knot + 1) * d + e, fma(splat(share), gradient, splat(ZERO)))
 
 
-class View(NamedTuple):
+class WeightView(NamedTuple):
     """Where one weight, or its gradient, lies in such arrays."""
 
     name: str
@@ -118,27 +118,27 @@ class WeightLayout:
         """Views of the same arrays."""
         return Weights(*(values[: prod(shape)].reshape(shape) for values, shape in zip(flat, self.shapes, strict=True)))
 
-    def views(self, flat: Weights) -> list[View]:
+    def views(self, flat: Weights) -> list[WeightView]:
         """Of all weights but those of the graph and the curves, which the kernels take in another form."""
         shaped = self.shaped(flat)
         views = [
-            View("embedding.slope", shaped.slope),
-            View("embedding.offset", shaped.offset),
-            View("layers", shaped.layers),
+            WeightView("embedding.slope", shaped.slope),
+            WeightView("embedding.offset", shaped.offset),
+            WeightView("layers", shaped.layers),
         ]
         if shaped.head.size:
-            views += [View("bias", shaped.bias), self._of_linear_layer("head", shaped.head.T)]
+            views += [WeightView("bias", shaped.bias), self._of_linear_layer("head", shaped.head.T)]
         if not shaped.unit_head.size:
             return views
         for layer, matrix in enumerate((shaped.first_units, shaped.second_units)):
             name = f"correction.hidden.{layer}"
             bias = shaped.unit_biases[layer, : len(self.arrays[f"{name}.bias"])]
-            views += [self._of_linear_layer(name, matrix), View(f"{name}.bias", bias)]
+            views += [self._of_linear_layer(name, matrix), WeightView(f"{name}.bias", bias)]
         return [*views, self._of_linear_layer("correction.head", shaped.unit_head.T)]
 
-    def _of_linear_layer(self, layer: str, padded: np.ndarray) -> View:
+    def _of_linear_layer(self, layer: str, padded: np.ndarray) -> WeightView:
         inputs, outputs = self.arrays[f"{layer}.weight"].shape
-        return View(f"{layer}.weight", padded[:inputs, :outputs], layer_scale(inputs))
+        return WeightView(f"{layer}.weight", padded[:inputs, :outputs], layer_scale(inputs))
 
 
 class KernelWeights:

@@ -17,7 +17,7 @@ from data_pipeline.dataset.loader import Batch, Batches, upload
 from data_pipeline.randomness import stream
 from t2g.embeddings.row_optimizers import RowAdagrad
 from t2g.kernels.gpu.adagrad import KernelAdagrad
-from t2g.kernels.gpu.trunk import Convolution
+from t2g.kernels.gpu.trunk import TritonTrunk
 from t2g.kernels.reference import OwnGradients, TorchBackend, tile_plan
 from t2g.learner import TableLearner, averaging_weight
 from t2g.numerics import signed
@@ -101,7 +101,7 @@ class TritonBackend(TorchBackend):
     def _kernels(self) -> Iterator[None]:
         """Within the block the network convolves in Triton, on the stream on which its graphs are captured."""
         network: Any = self.learner.network
-        network.trunk_kernel = Convolution.apply
+        network.trunk_kernel = TritonTrunk.apply
         self.learner.keys = dict(zip(RANDOM_STREAMS, self.keys, strict=True))
         if self.stream:
             self.stream.wait_stream(torch.cuda.current_stream())

@@ -196,7 +196,7 @@ def _capability(device: torch.device) -> int | None:
     return 10 * major + minor
 
 
-class Convolution(torch.autograd.Function):
+class TritonTrunk(torch.autograd.Function):
     """`graph.propagate` through the kernels."""
 
     @staticmethod

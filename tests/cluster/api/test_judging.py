@@ -9,8 +9,8 @@ from sklearn import metrics
 
 import cluster
 from cluster.inference.comparison import difference
-from cluster.scoring.jackknife import resample
 from cluster.scoring.rows import ScoredRows
+from cluster.scoring.table_model import resample
 from data_pipeline import InputError
 from data_pipeline.dataset.folder import SPLITS, Dataset
 from data_pipeline.dataset.schema import Target

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from cluster.doctor.checks import MIN_VERSIONS, check_lock, check_versions
-from cluster.doctor.worker import Check, Findings, combined_checks
+from cluster.doctor.worker import Check, WorkerChecks, combined_checks
 from cluster.outcomes import JobFailed
 from data_pipeline.storage.locks import holding
 from tests.gpus import needs_cpu_build, put_on_path
@@ -104,7 +104,7 @@ def test_a_lock_that_does_not_show_fails(tmp_path):
 def test_nodes_must_agree_on_torch_and_a_failure_names_its_workers():
     def findings(rank, host, torch, locked):
         checks = [Check("versions", True, f"torch {torch}"), Check("lock", locked, "seen" if locked else "unseen")]
-        return Findings(rank, host, checks, {"torch": torch})
+        return WorkerChecks(rank, host, checks, {"torch": torch})
 
     everyone = [findings(0, "a", "2.11", True), findings(1, "b", "2.13", False), findings(2, "b", "2.13", False)]
     versions, lock = combined_checks(everyone)

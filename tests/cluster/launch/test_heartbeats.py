@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from cluster.launch.heartbeats import Silence
+from cluster.launch.node import Silence
 
 BLOCKED = """
 import os, time
@@ -23,7 +23,7 @@ os._exit(0)
 
 def test_time_for_which_the_listener_itself_was_suspended_is_no_silence(monkeypatch):
     clock = [0]
-    monkeypatch.setattr("cluster.launch.heartbeats.time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    monkeypatch.setattr("cluster.launch.node.time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     silence = Silence(timeout=3, grace=2)
 
     def after(*pauses):

@@ -10,7 +10,7 @@ from data_pipeline import InputError
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.loader import BatchLoader
 from data_pipeline.options import CacheOptions, ReadOptions
-from data_pipeline.preparation import shards
+from data_pipeline.preparation import splitters as shards
 from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.table import Table
 from data_pipeline.storage import locks

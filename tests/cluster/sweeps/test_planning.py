@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from cluster.runs.sweep_record import SweepRecord, Trial, trial_run
+from cluster.runs.sweep_record import SweepRecord, TrialRecord, trial_run
 from cluster.runs.tracking import SweepTracker, TrackingOptions
 from cluster.sweeps.definition import Definition
 from cluster.sweeps.planner import RUNGS, Planner, passes_rung
@@ -73,7 +73,7 @@ def test_folds_divide_all_but_the_test_rows_and_each_has_its_own_encoder(mixed_c
 
 def test_ashas_rungs_are_filled_again_from_the_record(mixed_dataset, tmp_path):
     values = {"grid": ["seed=0,1,2,3,4"], "asha": True}
-    trials = [Trial(i, {"seed": i}, [{"auc": x}], [9], "finished", [x, x]) for i, x in enumerate([0.7, 0.8, 0.9])]
+    trials = [TrialRecord(i, {"seed": i}, [{"auc": x}], [9], "finished", [x, x]) for i, x in enumerate([0.7, 0.8, 0.9])]
     SweepRecord(fixed={}, grid={}, metric="auc", trials=trials).save(tmp_path)
     planner = Planner(tmp_path, Definition([mixed_dataset.folder], values), SweepRecord.load(tmp_path), bool)
     poor, good = planner.next(), planner.next()
@@ -122,7 +122,7 @@ def test_mlflow_follows_a_running_trial_and_closes_it_as_the_trial_ends(mixed_ru
         return loggers[-1:]
 
     monkeypatch.setattr("cluster.runs.tracking._loggers", open_loggers)
-    trials = [Trial(number, {}, [None], [0], "running") for number in range(2)]
+    trials = [TrialRecord(number, {}, [None], [0], "running") for number in range(2)]
     runs = [shutil.copytree(mixed_run, trial_run(tmp_path, trial)) for trial in trials]
     whole = (mixed_run / "metrics.csv").read_text()
     lines = whole.splitlines(keepends=True)
@@ -140,6 +140,8 @@ def test_mlflow_follows_a_running_trial_and_closes_it_as_the_trial_ends(mixed_ru
 
 def test_trials_are_ranked_by_calibration_nearest_to_one():
     values = (0.8, 1.3, 1.05)
-    trials = [Trial(i, {}, [{"calibration": value, "loss": 1}], [1], "finished") for i, value in enumerate(values)]
+    trials = [
+        TrialRecord(i, {}, [{"calibration": value, "loss": 1}], [1], "finished") for i, value in enumerate(values)
+    ]
     ranked = SweepRecord(fixed={}, grid={}, metric="calibration", trials=trials).ranked()
     assert [trial.number for trial in ranked] == [2, 0, 1]

@@ -10,7 +10,7 @@ from tests.tables import prepared, split_rows
 
 @pytest.fixture
 def sharded(mixed_csv, monkeypatch):
-    monkeypatch.setattr("data_pipeline.preparation.shards.SHARD_BYTES", 40_000)
+    monkeypatch.setattr("data_pipeline.preparation.splitters.SHARD_BYTES", 40_000)
     dataset = prepared(mixed_csv, target="bought", ignore=("spend", "tier"))
     assert len(dataset.shards["train"]) == 3
     return dataset

@@ -3,7 +3,7 @@ import pytest
 
 from data_pipeline.dataset.loader import BatchLoader
 from data_pipeline.dataset.order import Lanes, RowOrder, worker_share
-from data_pipeline.preparation import shards
+from data_pipeline.preparation import splitters as shards
 from data_pipeline.randomness import permutation
 from tests.tables import all_rows, prepared, split_rows, write_csv
 

@@ -11,9 +11,8 @@ import pytest
 from data_pipeline import InputError
 from data_pipeline.dataset.schema import FIRST_VALUE, LIMIT, MISSING, RARE
 from data_pipeline.encoding.encoder import Encoder
-from data_pipeline.encoding.kinds.number import bars_bucket
+from data_pipeline.encoding.kinds.number import bars_bucket, behaves_like_ids
 from data_pipeline.encoding.stream import encode_source
-from data_pipeline.encoding.values.binning import behaves_like_ids
 from data_pipeline.options import ReadOptions
 from data_pipeline.readers import text
 from tests.tables import all_rows, kinds, prepared, split_rows, write_csv

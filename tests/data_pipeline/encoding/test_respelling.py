@@ -7,8 +7,7 @@ import pytest
 from cluster.scoring import score
 from data_pipeline.dataset.catalogue import Catalogue
 from data_pipeline.dataset.schema import FIRST_VALUE, LIMIT, MISSING
-from data_pipeline.encoding.values.respelling import has_lost_digits, plain_spelling
-from data_pipeline.encoding.values.vocabulary import Vocabulary
+from data_pipeline.encoding.values.vocabulary import Vocabulary, has_lost_digits, plain_spelling
 from data_pipeline.preparation.user_item.events import Ids
 from tests.tables import all_rows, prepared, write_csv
 

@@ -9,7 +9,7 @@ import pytest
 from data_pipeline import InputError
 from data_pipeline.dataset.catalogue import EDGES_PER_ITEM, Catalogue
 from data_pipeline.dataset.folder import SPLITS
-from data_pipeline.preparation.user_item.candidates import SHRINK
+from data_pipeline.preparation.user_item.log_dataset import SHRINK
 from tests.logs import events, read_back, write_log
 from tests.tables import prepared
 

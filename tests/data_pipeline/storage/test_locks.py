@@ -8,8 +8,7 @@ import pytest
 
 from data_pipeline.storage import locks
 from data_pipeline.storage.atomic import replacing
-from data_pipeline.storage.fence import LeaseLost
-from data_pipeline.storage.locations import names_in, remove
+from data_pipeline.storage.locations import LeaseLost, names_in, remove
 
 
 @pytest.fixture

@@ -9,11 +9,9 @@ from scipy import sparse
 from torch.nn.functional import cross_entropy, normalize
 
 from fhim import GroupFHIMClassifier, GroupFHIMRegressor
-from fhim.dataset.terms import Terms, chosen_pairs
-from fhim.model.coding import Coding, interaction_matrix
-from fhim.model.fit import Fit
-from fhim.model.losses import CORNER, LOSSES, loss_of
-from fhim.model.penalty import Groups
+from fhim.dataset.terms import GroupTerms, chosen_pairs
+from fhim.model.coding import Coding, Groups, interaction_matrix
+from fhim.model.fit import CORNER, LOSSES, Fit, loss_of
 from fhim.model.problem import Labelled, pose
 from fhim.solvers import scan
 
@@ -102,7 +100,7 @@ def test_an_asymmetric_factor_has_no_products_within_a_half():
 
 def test_the_terms_of_groups_add_up_to_the_score():
     problem, fit, _ = example(0, sparse.csr_array)
-    terms = Terms(problem, fit, np.arange(60))
+    terms = GroupTerms(problem, fit, np.arange(60))
     alone = sum(terms.main(i) + terms.within(i) for i in range(4))
     joint = sum(terms.between((i, j)) for j in range(4) for i in range(j))
     assert 0.3 + alone + joint == pytest.approx(problem.form(fit).scores(problem.rows.X))

@@ -8,7 +8,7 @@ from data_pipeline.errors import InputError
 from t2g.embeddings import on_disk as stored
 from t2g.embeddings.on_disk import StoredTable, table_record, write_share
 from t2g.embeddings.store import Ownership
-from t2g.model.window import Window
+from t2g.model.embedding import Window
 from t2g.numerics import on_grid
 
 

@@ -8,7 +8,7 @@ from data_pipeline.dataset.folder import Rows
 from data_pipeline.dataset.schema import FIRST_VALUE, Feature, Scale, Schema
 from t2g.crosses import Cross, View
 from t2g.explain.column_views import DAY, Facet, steps
-from t2g.explain.entities import Groups, find_entities
+from t2g.explain.entities import EvidenceGroups, find_entities
 from t2g.explain.significance import PURE_MARGIN, Claim, Examination, Outputs
 from t2g.explain.statistics import LeastSquares, slope_by_groups, slope_by_rows, sums_by
 from tests.t2g.explain.formulas import TARGETS, labels_of, ranking_of, those
@@ -79,7 +79,7 @@ def test_attributes_that_only_identify_a_user_are_withheld_and_a_real_pair_is_no
     random = np.random.default_rng(0)
     user, x = users(200, random)
     own = random.normal(size=200)[user]
-    groups = Groups("user", user, are_unseen=False) if is_named else None
+    groups = EvidenceGroups("user", user, are_unseen=False) if is_named else None
     ranking = ranking_of(recalling(x, own), x, labels_of(own + x[3] * x[4], task, 0.5, random), task, groups)
     assert those(ranking) == {"de"} and those(ranking, "withheld") == {"ab"}
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from data_pipeline.dataset.schema import Feature, Schema, Target
-from t2g.explain.shapley import Inputs, Shapley, stratified_rows
+from t2g.explain.shapley import RowInputs, Shapley, stratified_rows
 
 SCHEMA = Schema(tuple(Feature(name, name, "number") for name in "abcd"), Target("y", "regression"))
 
@@ -22,7 +22,7 @@ class Formula:
 
 def some_rows(count, seed):
     numbers = np.random.default_rng(seed).normal(size=(count, 4)).astype(np.float32)
-    return Inputs(np.ones((count, 4), np.int32), numbers)
+    return RowInputs(np.ones((count, 4), np.int32), numbers)
 
 
 def brute_force(function, row, reference):

@@ -11,7 +11,7 @@ from t2g.embeddings.row_optimizers import RowAdamW, RowGradients
 from t2g.items import item_layers as attention
 from t2g.items.item_module import TargetSampler
 from t2g.items.item_network import DIRECT_GAIN, ItemNetwork
-from t2g.items.options import ItemOptions
+from t2g.items.item_options import ItemOptions
 from t2g.items.ranking import Ranker, RankScores
 from tests.logs import events, write_log
 from tests.tables import prepared

@@ -6,8 +6,7 @@ import torch
 from lightning.pytorch import Callback
 
 from cluster.outcomes import on_signals
-from t2g.training.feeding import StepDataModule
-from t2g.training.fit import KeepBest, fit
+from t2g.training.fit import KeepBest, StepDataModule, fit
 from t2g.training.module import Table2GraphModule
 from t2g.training.schedule import Schedule
 from t2g.training.stepping import WorkerGroup, WorkerStrategy

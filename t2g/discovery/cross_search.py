@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from t2g.crosses import MAX_KEYS, View, key_count
-from t2g.discovery.additive import Fit, NodeEffect
+from t2g.discovery.additive import NewtonFit, NodeEffect
 from t2g.discovery.products import ScannedPairs
 from t2g.discovery.sample import MAX_VIEWS, Levels, Sample, cell_keys, view_order, views_of
 
@@ -43,7 +43,7 @@ class Score(NamedTuple):
 class CrossSearch:
     """Greedy and lazy: a candidate's gain rarely grows, so only the leaders are scored again after each pick."""
 
-    def __init__(self, sample: Sample, fit: Fit, effects: Sequence[NodeEffect]) -> None:
+    def __init__(self, sample: Sample, fit: NewtonFit, effects: Sequence[NodeEffect]) -> None:
         self.sample = sample
         self.effects = effects
         self.fit = fit

@@ -10,7 +10,7 @@ from typing import Any
 
 from cluster.report.summaries import describe_scores, printable
 from cluster.runs.status import describe_job
-from cluster.runs.sweep_record import Trial
+from cluster.runs.sweep_record import TrialRecord
 from t2g.metrics.definitions import merit, metric_label
 
 STATE_ORDER = ("running", "finished", "pruned", "failed", "waiting")
@@ -31,7 +31,7 @@ def setting(params: dict[str, Any]) -> str:
     return " ".join(f"{name}={shown(value)}" for name, value in params.items())
 
 
-def describe_trial(trial: Trial, metric: str) -> str:
+def describe_trial(trial: TrialRecord, metric: str) -> str:
     values = trial.values(metric)
     outcome = trial.error or (f"{metric_label(metric)} {mean(values):.4f}" if values else "no score")
     return f"trial {trial.number} ({setting(trial.params)}) {trial.state}: {outcome}"
