@@ -27,7 +27,7 @@ STEPS_FOR_EACH_KILL = 12
 VICTIMS = ("worker 0", "worker 1", "both workers", "the command", "all")
 LAUNCHER = """
 import json, sys
-from cluster.cli import main
+from cluster.cli.entry import main
 for line in sys.stdin:
     print(main(json.loads(line)), flush=True)
 """

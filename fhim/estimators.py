@@ -43,10 +43,6 @@ class _Model(BaseEstimator):
     With more than two classes, `intercept_`, `coef_`, `main_effects_` and W have a first axis of classes.
     """
 
-    # Estimators that were pickled before there were asymmetric factors have neither.
-    asymmetric = False
-    _sides: np.ndarray | None = None
-
     def __init__(
         self,
         groups: Any = None,

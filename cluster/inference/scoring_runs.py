@@ -50,8 +50,6 @@ def load_shipped(run: Path, device: str) -> TrainedModel:
 def load_for(run: Path, device: str, workers: Workers | None) -> tuple[TrainedModel, Workers | None]:
     """The shipped model, and the workers if they can score with it. Then this process leaves the GPUs to them."""
     if workers:
-        from cluster.scoring.table_model import TableModel
-
         model = load_shipped(run, "cpu")
         if isinstance(model, TableModel):
             return model, workers
@@ -134,7 +132,6 @@ def predict(
     if not workers:
         return model.predict(sources, out, reading, options)
     from cluster.inference.distributed_predict import SpreadScoring
-    from cluster.scoring.table_model import TableModel
 
     assert isinstance(model, TableModel)
     return write_tables(out, SpreadScoring(model, sources, reading, options).tables(workers))

@@ -23,8 +23,6 @@ from t2g.metrics.definitions import WEIGHTS, extras_of
 from t2g.model.network import RowModel, score_rows
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from data_pipeline.encoding.stream import SourcePart
     from t2g.metrics.scores import Scores
 

@@ -12,7 +12,7 @@ from cluster.migrations import RENAMED_OPTIONS
 
 
 def test_status_loads_neither_torch_nor_ray(mixed_run):
-    code = "import sys; from cluster.cli import main; assert not main(['status', sys.argv[1]]); "
+    code = "import sys; from cluster.cli.entry import main; assert not main(['status', sys.argv[1]]); "
     subprocess.run(
         [sys.executable, "-c", code + "assert not {'torch', 'ray'} & set(sys.modules)", mixed_run], check=True
     )
@@ -20,7 +20,7 @@ def test_status_loads_neither_torch_nor_ray(mixed_run):
 
 def test_help_loads_neither_torch_nor_polars():
     script = (
-        "import sys, contextlib\nfrom cluster.cli import main\n"
+        "import sys, contextlib\nfrom cluster.cli.entry import main\n"
         "with contextlib.suppress(SystemExit): main(['train', '--help'])\n"
         "assert not {'torch', 'polars', 'lightning', 'ray'} & set(sys.modules)"
     )
