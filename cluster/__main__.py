@@ -6,7 +6,7 @@ import sys
 
 
 def run() -> int:
-    """`main`, in a process of its own. Its libraries make a million objects that stay, and are never garbage."""
+    """Run `main` as the whole process. Its libraries make a million objects that stay, and are never garbage."""
     gc.set_threshold(50_000)
     from cluster.cli.entry import main
 

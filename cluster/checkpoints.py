@@ -33,7 +33,7 @@ from data_pipeline.storage.atomic import make_folder, remove_partials, replacing
 from data_pipeline.storage.locations import download, is_url, names_in, refuse_if_fenced
 
 VERSION = 2
-"""In version 2 a sharded table lies in files of its own. The state lists those, and those of its best model."""
+"""The checkpoint format. In version 2 a sharded table has its own files. The state lists them, and its best model's."""
 STATE_MEMBER = "state.json"
 
 
@@ -41,12 +41,12 @@ class Checkpoint(NamedTuple):
     """An open checkpoint. Its state has at least `step`, and its arrays are read on demand."""
 
     file: Path
-    """On this machine."""
+    """The archive's path on this machine."""
     state: dict[str, Any]
     run: Path
 
     def tensors(self, *names: str) -> dict[str, Any]:
-        """All, or those that are named. One that was sharded is a `StoredTable`, and has not been read."""
+        """The named tensors, or all by default. A sharded one is a `StoredTable`, and has not been read."""
         import torch
 
         from t2g.embeddings.on_disk import StoredTable
@@ -55,13 +55,13 @@ class Checkpoint(NamedTuple):
         return tensors | {name: StoredTable(self.run, record) for name, record in self.state.get("sharded", {}).items()}
 
     def arrays(self, *names: str) -> dict[str, np.ndarray]:
-        """Those in the archive itself: all, or those that are named."""
+        """The named arrays of the archive itself, or all of them by default."""
         with np.load(self.file, allow_pickle=False) as archive:
             held = [name for name in archive.files if name not in (STATE_MEMBER, MODEL_FILE)]
             return {name: archive[name] for name in held if name in names or not names}
 
     def refuse_other_run(self, run: Path, fingerprint: str | None, fixed: Mapping[str, Any]) -> None:
-        """fixed: the options that cannot change within a run."""
+        """Refuse a checkpoint of another dataset or other options. fixed: those that cannot change within a run."""
         if self.state["fingerprint"] != fingerprint:
             raise InputError(f"{self.file.name} in {run} belongs to a run on another dataset.")
         fixed = json.loads(json.dumps(fixed))  # as the state holds them, with lists for tuples
@@ -87,7 +87,7 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 
 def checkpoint_steps(run: Path) -> list[int]:
-    """Newest first."""
+    """The steps of a run's checkpoints, newest first."""
     matches = [re.fullmatch(r"step-([0-9]{9,})\.npz", name) for name in names_in(run / CHECKPOINT_FOLDER)]
     return sorted((int(match[1]) for match in matches if match), reverse=True)
 
@@ -95,7 +95,7 @@ def checkpoint_steps(run: Path) -> list[int]:
 def write_checkpoint(
     run: Path, state: dict[str, Any], arrays: Mapping[str, Any], model: Path | None, keep: int
 ) -> None:
-    """Older ones are removed only once this one is complete. model: the best model's file, to be kept inside."""
+    """Write a checkpoint, and only then remove older ones. model: the best model's file, to be kept inside."""
     make_folder(run / CHECKPOINT_FOLDER)
     with replacing(checkpoint_path(run, state["step"])) as partial:
         np.savez(partial, allow_pickle=False, **arrays)
@@ -135,7 +135,7 @@ def _verify(archive: ZipFile, members: list[str]) -> None:
 
 
 def read_state(path: Path) -> dict[str, Any]:
-    """A quick look, which reads no weights."""
+    """Read a checkpoint's state, without its weights."""
     return _read_state(path, path, verify=False)
 
 
@@ -148,7 +148,7 @@ def newest_state(run: Path) -> dict[str, Any] | None:
 
 @contextmanager
 def opened(run: Path, step: int, check: bool = False) -> Iterator[Checkpoint]:
-    """check: raise `Damaged` unless every checksum is right."""
+    """Open the checkpoint of a step. check: raise `Damaged` unless every checksum is right."""
     path = checkpoint_path(run, step)
     with TemporaryDirectory(prefix="t2g-") as folder:
         local_file = path
@@ -196,7 +196,7 @@ def files_of_model(path: Path) -> list[TableFile]:
 
 
 def remove_unused_table_files(run: Path) -> None:
-    """Those that neither the model nor a checkpoint names. No worker may be writing new ones meanwhile."""
+    """Delete the table files that neither the model nor a checkpoint names. No worker may be writing any meanwhile."""
     present = {
         f"{folder}/{name}"
         for folder in (TABLE_FOLDER, CHECKPOINT_FOLDER)

@@ -30,7 +30,7 @@ class _TextLoader(yaml.SafeLoader):
     }
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        """PyYAML would keep the last of a repeated key."""
+        """Refuse a repeated key, of which PyYAML would keep the last."""
         names = [field_name(str(key.value)) for key, _ in node.value]
         for (key, _), name in zip(node.value, names, strict=True):
             if names.count(name) > 1:

@@ -1,4 +1,4 @@
-"""What brings a run, a checkpoint or a sweep of an earlier format up to date as it is read."""
+"""Migrations, which bring a run, a checkpoint or a sweep of an earlier format up to date as it is read."""
 
 from collections.abc import Mapping
 from typing import Any

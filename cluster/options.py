@@ -9,8 +9,6 @@ from t2g.training.schedule import Length, Schedule
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceOptions(Options):
-    """Where a command computes."""
-
     device: Literal["auto", "cpu", "gpu"] = option("auto", "auto takes GPUs where there are any")
 
 
@@ -59,30 +57,24 @@ class TrainOptions(Schedule, JobOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateOptions(SeedOptions):
-    """The options of `t2g generate`."""
-
     rows: int = option(30_000, "rows to write", least=1, most=10**11)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(CacheOptions, DeviceOptions, SeedOptions):
-    """The options of `t2g evaluate`."""
-
     group_by: str | None = option(None, "a column, such as the user, within whose values group_auc is computed")
     negatives: tuple[str, ...] = option((), "fism, nais: the items to rank each test item among", whole="SOURCE")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompareOptions(EvaluateOptions):
-    """The options of `t2g compare`."""
-
     on: tuple[str, ...] = option((), "labelled rows to compare on (repeatable; default: the test rows)", whole="SOURCE")
     confidence: float = option(0.95, "the level of the intervals", least=0.5, most=0.9999)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpreadOptions(Options):
-    """For a command that can score a source on several workers."""
+    """The options of a command that can score a source on several workers."""
 
     workers: int | None = option(
         None, "processes on each node that share the source; under torchrun or srun, this joins that job", least=1
@@ -91,7 +83,7 @@ class SpreadOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class OwnModelOptions(Options):
-    """For a command that opens a run."""
+    """The options of a command that opens a run."""
 
     model: tuple[str, ...] = option(
         (), "the class that the run was trained with, which it may then import", whole="MODULE:CLASS"
@@ -100,8 +92,6 @@ class OwnModelOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ExplainOptions(CacheOptions, DeviceOptions, SeedOptions):
-    """The options of `t2g explain`."""
-
     error_rate: float = option(0.01, "the highest chance that any confirmed pair is false", least=1e-12, most=0.5)
     group_by: str | None = option(None, "a column, such as the user, by whose values the evidence is counted")
     resamples: int = option(20, "group-fhim: fits on random halves of the rows; 0 confirms nothing", least=0, most=1000)
@@ -112,8 +102,6 @@ class ExplainOptions(CacheOptions, DeviceOptions, SeedOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(DeviceOptions):
-    """The options of `t2g predict`."""
-
     keep: tuple[str, ...] = option((), "input columns to copy beside the prediction")
     reasons: int | None = option(None, "add this many columns that moved each row's score most", least=1)
     dataset: str | None = option(None, "with --reasons, for a run of an earlier release: the new path of its dataset")
@@ -123,6 +111,4 @@ class PredictOptions(DeviceOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class DemoOptions(SeedOptions):
-    """The options of `t2g demo`."""
-
     rows: int = option(300_000, "rows of the click log", least=1000, most=10**9)

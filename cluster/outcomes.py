@@ -20,7 +20,7 @@ BAD_INPUT = 2
 SIGNALLED = 128
 """A stopped command's exit status is this plus the signal's number."""
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-"""The last is the one that SLURM is asked to send before a time limit."""
+"""The signals that stop a job. SLURM is asked to send the last one before a time limit."""
 USER_ERRORS = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EROFS, errno.ELOOP)
 
 
@@ -50,9 +50,9 @@ class Outcome:
     """The command's exit status."""
     message: str = ""
     secondary: bool = False
-    """It may be no more than the echo of a failure elsewhere, such as a broken connection."""
+    """Whether the failure may only echo one elsewhere, as a broken connection does."""
     permanent: bool = False
-    """A restart would end the same way."""
+    """Whether a restart would end the same way."""
     moment: float = field(default_factory=time.time)
     warnings: list[InputWarning] = field(default_factory=list)
     """The warnings that the process has printed."""
@@ -123,7 +123,7 @@ def first_cause(outcomes: Iterable[Outcome]) -> Outcome:
 
 @contextmanager
 def on_signals(handler: Callable[[int], object]) -> Iterator[None]:
-    """Within the block, call `handler` with the number of each stop signal. Only the main thread is sent any."""
+    """Call `handler` with the number of each stop signal within the block. Only the main thread is sent any."""
     if current_thread() is not main_thread():
         yield
         return
@@ -136,10 +136,10 @@ def on_signals(handler: Callable[[int], object]) -> Iterator[None]:
 
 
 def ignoring_signals() -> AbstractContextManager[None]:
-    """Unlike SIG_IGN, this is not inherited by child processes."""
+    """Ignore the stop signals within the block. Unlike SIG_IGN, this is not inherited by child processes."""
     return on_signals(lambda number: None)
 
 
 def interrupted_twice(signals: list[int]) -> bool:
-    """A second Ctrl-C gives up the checkpoint. Schedulers repeat their signals, and do not mean that."""
+    """Whether Ctrl-C came twice, which gives up the checkpoint. Schedulers repeat signals without meaning that."""
     return signals.count(signal.SIGINT) > 1

@@ -11,7 +11,7 @@ from data_pipeline.storage.archives import MODEL_FILE as MODEL_FILE
 from data_pipeline.storage.atomic import read_record, write_record
 
 VERSION = 3
-"""Version 2 adds `kernel` and `embeddings`, and version 3 `split` and `refit_rows`."""
+"""The format of run.json. Version 2 adds `kernel` and `embeddings`, and version 3 `split` and `refit_rows`."""
 GROUPS_VERSION = 1
 RUN_FILE = "run.json"
 CONFIG_FILE = "config.yaml"
@@ -27,7 +27,7 @@ TENSORBOARD_FOLDER = "tensorboard"
 DATASET_FOLDER = "dataset"
 CHECKPOINT_FOLDER = "checkpoints"
 NO_DATASET = ""
-"""In place of a run's dataset, for a model that was fitted in memory."""
+"""The `dataset` of a run whose model was fitted in memory."""
 SCRIPT_FILE = "job.sbatch"
 SUBMISSION_FILE = "submission.json"
 
@@ -39,12 +39,12 @@ class RunRecord:
     dataset: str
     """An absolute path, or one within the run folder."""
     dataset_nearby: str | None = None
-    """The same path, relative to the run folder, for when both have been moved together."""
+    """The dataset's path relative to the run folder, for when both have been moved together."""
     fingerprint: str | None = None
-    """None until the dataset is prepared."""
+    """The dataset's fingerprint, or None until it is prepared."""
     split: Split | None = None
     job: str | None = None
-    """Drawn afresh by each job, so that its nodes can tell this folder from another of the same name."""
+    """An id that each job draws afresh, so that its nodes can tell this folder from another of the same name."""
     state: Literal["running", "stopped", "failed", "finished"] = "running"
     step: int = 0
     steps: int | None = None
@@ -65,9 +65,9 @@ class RunRecord:
     kernel: str | None = None
     """What took the latest job's steps: torch, compiled, fused or triton."""
     embeddings: str | None = None
-    """Where the latest job held the table: replicated or sharded."""
+    """How the latest job held the embedding table: replicated or sharded."""
     traffic: dict[str, float] | None = None
-    """For the latest job on several workers: rank 0's `EmbeddingStore.traffic` in a mean step."""
+    """Rank 0's `EmbeddingStore.traffic` in a mean step of the latest job on several workers."""
     loss: float | None = None
     """The mean training loss of the latest steps."""
     valid: dict[str, Any] | None = None
@@ -77,7 +77,7 @@ class RunRecord:
     """The held-out rows that the shipped model has trained on since it was scored."""
     error: str | None = None
     fit: dict[str, Any] | None = None
-    """For Group FHIM: the penalties, the numbers of factors and groups, and whether it converged."""
+    """Group FHIM's penalties, its numbers of factors and groups, and whether it converged."""
 
     def save(self, folder: Path) -> None:
         write_record(folder / RUN_FILE, "run", VERSION, asdict(self))
@@ -98,13 +98,13 @@ class RunRecord:
 
 
 def read_metrics(run: Path) -> list[dict[str, str]]:
-    """Its whole rows. A running job may be in the middle of the last."""
+    """The complete rows of metrics.csv. A running job may be in the middle of the last."""
     whole_lines, _, _ = (run / METRICS_FILE).read_text().rpartition("\n")
     return list(csv.DictReader(whole_lines.splitlines()))
 
 
 def write_groups(run: Path, groups: dict[str, list[int]], lacking: list[str]) -> None:
-    """groups: positions among the schema's columns. lacking: the names in the user's file that are not columns."""
+    """Store a run's groups, as positions among the schema's columns. lacking: the user's names that are not columns."""
     write_record(run / GROUPS_FILE, "groups", GROUPS_VERSION, {"groups": groups, "lacking": lacking})
 
 

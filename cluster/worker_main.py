@@ -94,7 +94,7 @@ def _beat(launcher: socket.socket) -> None:
 
 
 def _watch_launcher(launcher: socket.socket, signals: list[int], scratch: Path) -> None:
-    """Each byte is the number of a signal. The end of the socket says that the launcher is gone."""
+    """Receive the launcher's signals, a byte each. Exit when the socket ends, since the launcher is then gone."""
     with suppress(ConnectionError):
         while received := launcher.recv(1):
             signals.extend(received)

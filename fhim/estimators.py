@@ -97,7 +97,7 @@ class _Model(BaseEstimator):
         return penalties, reweight(problem, fit, penalties, options)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
-        """eval_set: (X, y) or (X, y, sample_weight). Its rows choose the open penalties, in place of any `cv`."""
+        """Fit the model. eval_set: (X, y) or (X, y, sample_weight), which chooses open penalties in place of `cv`."""
         options = SolverOptions(**{spec.name: getattr(self, spec.name) for spec in fields(SolverOptions)})
         has_classes = is_classifier(self)
         labels = column_labels(X)
@@ -144,7 +144,7 @@ class _Model(BaseEstimator):
         return self
 
     def _held_rows(self, eval_set: Any, is_sparse: bool, shift: float, scale: float) -> Labelled:
-        """In the form that the training rows have."""
+        """The rows of `eval_set`, in the form that the training rows have."""
         X, y, sample_weight = unpack_eval_set(eval_set)
         X, y = validate_data(self, _as_numbers(X), y, reset=False, accept_sparse="csr", dtype=np.float64)
         if is_sparse:
@@ -160,7 +160,7 @@ class _Model(BaseEstimator):
         return np.subtract(X, self._coding.mean, order="F"), replace(self._coding, mean=np.zeros(X.shape[1]))
 
     def _set_fitted_attributes(self, problem: Problem, fit: Fit, shift: float, scale: float) -> None:
-        """shift, scale: what the target was standardised by."""
+        """Set `coef_` and the other results. shift, scale: what the target was standardised by."""
         symmetric = fit.symmetric()
         weights = problem.groups.by_column(symmetric.weights) * np.repeat([scale, scale**0.5], [fit.outputs, fit.rank])
         self._standard = (fit.intercept * scale + shift, weights, symmetric.signs)
@@ -194,12 +194,12 @@ class _Model(BaseEstimator):
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
-    """(rows, classes), from the log-odds of the second of two classes, or from a logit for each of many."""
+    """The probabilities (rows, classes), from the log-odds of the second of two classes, or from a logit for each."""
     return softmax(logits, axis=1) if logits.ndim > 1 else expit(np.outer(logits, [-1, 1]))
 
 
 def _as_numbers(X: Any) -> Any:
-    """scikit-learn would take the values that lie under a mask. As NaN they are refused."""
+    """Turn masked values into NaN, so that they are refused. scikit-learn would take the values under the mask."""
     return X.astype(float).filled(np.nan) if np.ma.is_masked(X) else X
 
 

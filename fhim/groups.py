@@ -1,4 +1,4 @@
-"""Groups of columns, as a GMT file or Python gives them."""
+"""Groups of columns, as a GMT file, `--group` or Python gives them."""
 
 import csv
 import re
@@ -32,7 +32,7 @@ class Members(list[str]):
 
 
 def read_gmt(path: str | Path) -> dict[str, list[str]]:
-    """Each group's column names, by its name. Empty lines, and lines that start with #, are skipped."""
+    """Read a GMT file as column names by group name. Empty lines, and lines that start with #, are skipped."""
     try:
         text = location(path).read_bytes().decode("utf-8-sig")
         # Line by line, so that a stray quote cannot swallow the groups after it.
@@ -145,7 +145,7 @@ def _as_members(given: Any, labels: list[Any]) -> dict[Any, Any]:
 
 
 def _group_of_each_column(items: list[Any], labels: list[Any]) -> list[Any] | None:
-    """If there is a number or a name for each column, also as a (columns, 1) array. Those of columns are members."""
+    """Each column's group, if `items` is a number or name for each, also as (columns, 1). Column names are members."""
     if len(items) != len(labels) or any(np.size(item) != 1 or isinstance(item, set) for item in items):
         return None
     groups = [np.asarray(item).item() for item in items]

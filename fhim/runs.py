@@ -23,7 +23,7 @@ ROWS_AT_ONCE = 8192
 
 
 class _Loaded:
-    """`coef_`, `factors_` and `interaction_matrix()` are over the columns of the design matrix, named by `terms_`."""
+    """A loaded run. `coef_`, `factors_` and `interaction_matrix()` are over the design matrix's columns, `terms_`."""
 
     _sides: np.ndarray | None
 
@@ -31,7 +31,7 @@ class _Loaded:
         raise InputError("a loaded run cannot be fitted again. Use cluster.train, or a new estimator.")
 
     def _take(self, model: Model, encoder: Encoder, form: Form) -> None:
-        """form: whose scores are this estimator's."""
+        """Set the fitted attributes from a run's model. form: gives this estimator's scores."""
         columns = encoder.schema.columns
         self._columns = model.columns
         self._form = form
@@ -52,7 +52,7 @@ class _Loaded:
         self.chosen_groups_ = [name for name, chosen in zip(model.named, is_chosen, strict=True) if chosen]
 
     def design_matrix(self, X: Any) -> Any:
-        """(rows, terms), dense or sparse: the standardised numbers, and indicators of missing values and of levels."""
+        """The dense or sparse (rows, terms): standardised numbers, and indicators of missing values and of levels."""
         return self._columns.matrix(self._rows(X))
 
     def _rows(self, X: Any) -> Rows:
@@ -66,14 +66,14 @@ class _Loaded:
 
 
 class LoadedClassifier(_Loaded, GroupFHIMClassifier):
-    """Its scores are the log-odds of `classes_[1]`, or a logit for each of many. A run calibrates any other loss."""
+    """A run's classifier. Its scores, calibrated if need be, are the log-odds of `classes_[1]`, or a logit a class."""
 
     def predict_proba(self, X: Any) -> np.ndarray:
         return probabilities(self._scores(X))
 
 
 class LoadedRegressor(_Loaded, GroupFHIMRegressor):
-    """Its scores are in the target's own units."""
+    """A run's regressor, whose scores are in the target's own units."""
 
 
 def load(run: str | Path) -> LoadedClassifier | LoadedRegressor:

@@ -97,7 +97,6 @@ class Call:
     def __init__(self, command: str, scratch: Path, warnings: list[InputWarning]) -> None:
         self.command = command
         self.scratch = scratch
-        """A temporary folder."""
         self.warnings = warnings
         self.values: Values = {}
         self.frames: list[Path] = []
@@ -232,7 +231,7 @@ def _joined(value: Any, separator: str) -> str:
 
 @contextmanager
 def calling(command: str, keywords: Mapping[str, Any], **arguments: Any) -> Iterator[Call]:
-    """Within the block, the classes that the caller has named as models may be imported."""
+    """Yield the `Call` of a command. Within the block, the classes that the caller names as models may be imported."""
     with ExitStack() as stack:
         stack.enter_context(notes_unless_logged())
         warnings = stack.enter_context(collected_warnings())
@@ -258,7 +257,7 @@ def _named_models(call: Call) -> list[str]:
 
 
 def _warn_of_other_models(call: Call) -> None:
-    """For a command that opens a run, `--model` only allows an import."""
+    """Warn of a `--model` that is not a run's own. For a command that opens a run, the flag only allows an import."""
     runs = [*call.listed("run"), *call.listed("runs")]
     named = _named_models(call)
     if not runs or not named:

@@ -19,7 +19,7 @@ def is_fitted_model(value: Any) -> bool:
 
 
 def save_fitted(model: Any, out: Path, target: str | None = None) -> RunRecord:
-    """target: the name that labelled files have for it, which an estimator has not been told."""
+    """Write a fitted model as a run. target: its column in labelled files, whose name an estimator was not told."""
     from cluster.scoring.reasons import write_reference
     from t2g.model_file import save_network
 

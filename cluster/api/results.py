@@ -79,8 +79,6 @@ class Scores(Result):
 
 
 class Evaluation(Scores, CommandResult):
-    """The result of `evaluate`."""
-
     split: Split | None
 
 
@@ -163,8 +161,6 @@ class Explanation(CommandResult):
 
 
 class Export(CommandResult):
-    """The result of `export`."""
-
     out: str
     files: list[str]
 

@@ -1,4 +1,4 @@
-"""A trained run put to work, in this process, on a launcher's workers or in a batch job."""
+"""The functions that use a trained run, in this process, on a launcher's workers or in a batch job."""
 
 from collections.abc import Callable
 from dataclasses import asdict, fields, replace
@@ -111,7 +111,7 @@ def evaluate(run: RunFolder, source: Source = None, **options: Any) -> Evaluatio
 
 
 def compare(*runs: RunFolder, **options: Any) -> Comparison:
-    """Runs side by side on the same rows: the options that differ, and each score's difference from the first run's."""
+    """Compare runs on the same rows: the options that differ, and each score's difference from the first run's."""
     with calling("compare", options, runs=runs) as call:
         reading = build(ReadOptions, call.values)
         comparing = build(CompareOptions, call.values)

@@ -63,7 +63,7 @@ class Flag:
         return f"{text} (default: {default})"
 
     def add_to(self, section: Any) -> None:
-        """section: one of a parser's argument groups."""
+        """Add the flag to `section`, one of a parser's argument groups."""
         settings: dict[str, Any] = {"dest": self.spec.name}
         if self.hint is bool:
             settings["action"] = argparse.BooleanOptionalAction

@@ -22,7 +22,7 @@ def _table(flags: list[Flag]) -> list[str]:
 
 
 def option_reference() -> str:
-    """A section that an earlier command has in full is only named."""
+    """The reference as Markdown. A section that an earlier command has in full is only named."""
     lines = [INTRODUCTION]
     first_commands: dict[tuple[str, ...], str] = {}
     for name, command in COMMANDS.items():

@@ -20,7 +20,7 @@ from t2g.torch_devices import open_device
 
 PACKAGES = ("table2graph", "torch", "lightning", "numpy", "pyarrow", "triton", "numba")
 MIN_VERSIONS = {"torch": (2, 11), "numpy": (2, 2)}
-"""An older release of these imports, and goes wrong later. pip does not check a clone that was never installed."""
+"""The oldest usable releases. Older ones import, then go wrong. pip does not check a clone that is not installed."""
 GATHERED_BYTES = {"cpu": 8 << 20, "gpu": 256 << 20}
 """What each worker holds after an all-gather."""
 TIMED_GATHERS = 3

@@ -76,7 +76,7 @@ def _failing_as(name: str, advice: str = "") -> Iterator[None]:
 
 
 def doctor(out: Path, options: DoctorOptions, launching: LaunchOptions, as_json: bool) -> dict[str, Any] | None:
-    """Return the checks if all pass, or None in a process that only follows another."""
+    """Run the doctor's job. Return the checks if all pass, or None in a process that only follows another."""
     if launching.dry_run:
         return {"script": _batch_script(out, options, launching)}
     try:
@@ -166,7 +166,7 @@ def _held_folder(parent: Path, job: str) -> Iterator[Path]:
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
-    """Returns whether the condition was met in time."""
+    """Wait for the condition, and return whether it was met in time."""
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:

@@ -108,7 +108,7 @@ def read_findings(folder: Path) -> list[WorkerChecks]:
 
 
 def combined_checks(by_worker: Sequence[WorkerChecks]) -> list[Check]:
-    """One check of each name, which passes if it passed on every worker that reached it."""
+    """Merge the workers' checks by name. A check passes if it passed on every worker that reached it."""
     by_name = defaultdict[str, list[tuple[WorkerChecks, Check]]](list)
     for findings in by_worker:
         for check in findings.checks:

@@ -31,7 +31,7 @@ class PathPosition(NamedTuple):
     """A trial's place on a path of fits, each of which starts from the one before."""
 
     path: Hashable
-    """Equal for the trials of one path."""
+    """The path's key, which is equal for all its trials."""
     position: float
     """The trials of a path run from the lowest position to the highest."""
     options: FamilyOptions
@@ -65,7 +65,7 @@ class ModelFamily(ABC, Generic[OwnOptions]):
         return model in self.models
 
     def require_model(self, model: str) -> None:
-        """Before any worker starts, refuse a model whose code may not be imported, or cannot be."""
+        """Refuse a model whose code may not be imported, or cannot be, before any worker starts."""
 
     retunable_options: tuple[str, ...] = ()
     """The options that may differ from those of the run that `--init` names. With none, the family has no `--init`."""
@@ -117,7 +117,7 @@ class ModelFamily(ABC, Generic[OwnOptions]):
         return model
 
     def load_estimator(self, run: Path) -> Any:
-        """The same model as an object that predicts from data in memory, for `cluster.load`."""
+        """The run's model as an object that predicts from data in memory, for `cluster.load`."""
         raise InputError(f"the model of {run} has no form as a Python object. Use cluster.predict.")
 
     def default_grid(self, model: str) -> dict[str, list[Any]]:
@@ -125,7 +125,7 @@ class ModelFamily(ABC, Generic[OwnOptions]):
         return {}
 
     def warm_start(self, options: OwnOptions, grid: Mapping[str, Sequence[Any]]) -> PathPosition | None:
-        """None if a trial with these options cannot start from another trial of the grid."""
+        """A trial's position on a path of warm starts, or None if it cannot start from another trial of the grid."""
         return None
 
     def top_pairs(self, run: Path, most: int) -> list[tuple[str, str]]:

@@ -74,7 +74,6 @@ def family_of(model: str) -> ModelFamily:
 
 
 def family_of_run(run: Path) -> ModelFamily:
-    """The family of the model that a run folder holds."""
     return family_of(stored_model_name(run / MODEL_FILE))
 
 

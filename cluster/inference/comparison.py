@@ -28,7 +28,7 @@ OTHER_ROWS = "Name labelled rows that none of the runs has trained on, with --on
 
 
 def compare(runs: Sequence[Path], reading: ReadOptions, options: CompareOptions) -> dict[str, Any]:
-    """Each later run is set against the first. One run at a time is in memory."""
+    """Compare each later run with the first. One run at a time is in memory."""
     if len(runs) < 2:
         raise InputError("name two runs or more, each as an argument of its own. The others are set against the first.")
     records = [RunRecord.load(run) for run in runs]
@@ -65,7 +65,7 @@ def compare(runs: Sequence[Path], reading: ReadOptions, options: CompareOptions)
 
 
 def difference(first: Resampled, other: Resampled, metric: str, confidence: float) -> dict[str, float | None]:
-    """With the interval of a delete-a-group jackknife. Both runs leave out the same blocks, so it is a paired one."""
+    """A metric's difference, with a paired delete-a-group jackknife interval: both runs leave out the same blocks."""
 
     def change(before: dict[str, Any], after: dict[str, Any]) -> float:
         return np.nan if None in (before[metric], after[metric]) else after[metric] - before[metric]
@@ -123,7 +123,7 @@ def _settings(run: Path, record: RunRecord, options: CompareOptions) -> dict[str
 
 
 def _source_name(source: str) -> str:
-    """Each run has its own copy of a data frame, which is named after its content."""
+    """A source's name. A data frame goes by its content's name, since each run has its own copy."""
     path = PurePath(source)
     return f"data frame {path.stem}" if path.parent.name == FRAMES else source
 

@@ -56,7 +56,7 @@ class Scoring:
 
 
 def write_work(folder: Path, scoring: Scoring, parts: Sequence[Sequence[FileSplit]]) -> str:
-    """Returns the file's checksum. Workers get that from their launcher, and unpickle no other content."""
+    """Write the work file and return its checksum. Workers get that from their launcher, and unpickle nothing else."""
     content = pickle.dumps((scoring, parts))
     with replacing(folder / WORK_FILE) as partial:
         partial.write_bytes(content)
@@ -135,13 +135,13 @@ class SpreadScoring:
     def __init__(
         self, model: TableModel, sources: Sequence[str], reading: ReadOptions, options: PredictOptions | EvaluateOptions
     ) -> None:
-        """It refuses here what the files' first lines show, before any worker starts."""
+        """Refuse the faults that the files' first lines show, before any worker starts."""
         self.model = model
         table = Table(list(map(absolute, sources)), reading, Encoder.load(model.run).expected)
         name = stored_model_name(model.run / MODEL_FILE)
         self.scoring = Scoring(location(absolute(model.home)), name, reading, options, table)
         self.whole = SourcePart(table)
-        """It has no rows. Its tallies take in those of all parts."""
+        """A part without rows, whose tallies add up those of all parts."""
         list(self.scoring.tables(model, self.whole))
 
     def tables(self, workers: Workers) -> Iterator[pa.Table]:

@@ -31,7 +31,7 @@ FILE_KEYS = {REPORT_FILE: "report", COMMUNITIES_FILE: "communities", NEIGHBOURS_
 def explain(
     run: Path, options: ExplainOptions, reading: ReadOptions | None = None, others: Sequence[Path] = ()
 ) -> dict[str, Any]:
-    """The files reach the run folder together at the end, so a failure leaves none. The others' folders get none."""
+    """Explain a run. Its files arrive together at the end, so a failure leaves none. The others' folders get none."""
     reading = reading or ReadOptions()
     model = load_scored(run, options.device)
     _require_alike(run, others)
@@ -77,7 +77,7 @@ def _require_alike(run: Path, others: Sequence[Path]) -> None:
 
 
 def _publish(files: list[Path], run: Path) -> Path:
-    """Returns the folder that took the files: the run's, or a new one if that is read-only."""
+    """Copy the files into the run folder, or into a new one if that is read-only, and return the folder."""
     try:
         copy_all_or_none(files, run)
         return run

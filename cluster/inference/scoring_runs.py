@@ -29,7 +29,7 @@ from t2g.torch_devices import local_device
 
 
 class Workers(NamedTuple):
-    """Those over which a source is spread."""
+    """The workers over which a source is spread."""
 
     launcher: Launcher
     on_each_node: int
@@ -77,7 +77,7 @@ def _family_with_model(run: Path) -> ModelFamily:
 def evaluate(
     run: Path, sources: Sequence[str], reading: ReadOptions, options: EvaluateOptions, workers: Workers | None = None
 ) -> dict[str, Any]:
-    """sources: labelled files, or the new place of the run's dataset, or nothing."""
+    """Score a run. sources: labelled files, or the new location of the run's dataset, or nothing."""
     names_a_dataset = len(sources) == 1 and is_dataset(location(sources[0]))
     if names_a_dataset or not sources:
         if workers:
@@ -127,7 +127,7 @@ def predict(
     options: PredictOptions,
     workers: Workers | None = None,
 ) -> int:
-    """Returns the number of rows written."""
+    """Write a run's predictions to `out`, and return the number of rows written."""
     model, workers = load_for(run, options.device, workers)
     if options.reasons:
         model.load_reference(partial(find_dataset_for_reasons, run, options.dataset))

@@ -29,7 +29,7 @@ class ForkServer:
     """The launcher's end of a server, which runs one job at a time. It shares a process group with its children."""
 
     def __init__(self, environment: dict[str, str], preloads: bool, signals: Collection[int]) -> None:
-        """signals: those that the server passes on. They wait until a child has its handlers."""
+        """Start the server. signals: those that it passes on, which wait until a child has its handlers."""
         self.connection, servers_end = Pipe()
         self.exit_codes: list[int | None] = []
         descriptor = servers_end.fileno()
@@ -145,7 +145,7 @@ def _run_child(job: Any, child: Any, descriptor: int) -> NoReturn:
 
 
 def _report_exits(launcher: Connection, running: dict[int, int], signals: list[int]) -> None:
-    """running: each child's index, by its process id. Once none is left, a signal ends the server itself."""
+    """Report the children's exits. running: their indices by process id. With none left, a signal ends the server."""
 
     def pass_on(number: int, _: object) -> None:
         for pid in list(running):

@@ -16,7 +16,7 @@ Work = Callable[[Launcher], dict[str, Any]]
 def launched(
     options: LaunchOptions, folder: Path, workers: int, work: Work, give_up: GiveUp = exit_at_once
 ) -> dict[str, Any] | None:
-    """Return the result of `work`, or None in a process that only follows another.
+    """Run `work` under a launcher. Return its result, or None in a process that only follows another.
 
     workers: the most that a private Ray cluster has to hold.
     """

@@ -18,7 +18,7 @@ from data_pipeline.errors import InputError
 from t2g.devices import DeviceKind, GpuProbe, choose_device, machine_gpus, torch_build
 
 MAX_CPU_WORKERS = 16
-"""Or one for each core, if that is more. Each holds the whole model."""
+"""The most CPU workers on a machine, or one for each core if that is more. Each holds the whole model."""
 SECONDS_TO_PROBE = 600
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE, "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE}
@@ -39,7 +39,7 @@ def cores() -> int:
 
 
 def threads() -> int:
-    """How many a process computes on: one for each core, unless OMP_NUM_THREADS says otherwise."""
+    """The number of threads to compute on: one for each core, unless OMP_NUM_THREADS says otherwise."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, int(asked)) if asked.isdecimal() else cores()
 
@@ -90,7 +90,7 @@ def network_advice(device: str) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    """As this machine resolves it. Debian and Ubuntu resolve a machine's own name to 127.0.1.1."""
+    """Whether this machine resolves the host to loopback. Debian and Ubuntu resolve its own name to 127.0.1.1."""
     try:
         *_, socket_address = socket.getaddrinfo(host, None)[0]
     except OSError:
@@ -139,7 +139,7 @@ def default_interfaces(addresses: Sequence[str]) -> dict[str, str]:
 
 
 def installed_version(package: str = "table2graph") -> str:
-    """table2graph itself need not be installed: `python -m cluster` runs from a clone."""
+    """A package's version, or NOT_INSTALLED, as for table2graph itself when `python -m cluster` runs from a clone."""
     try:
         return version(package)
     except PackageNotFoundError:

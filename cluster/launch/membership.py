@@ -15,12 +15,12 @@ class Membership:
     rank: int
     local_rank: int
     processes: int
-    """In the whole job. It is the world size, unless each starts several workers."""
+    """The number of processes in the whole job. It is the world size, unless each starts several workers."""
     nodes: int
     host: str
     port: int
     hosted: bool = False
-    """torchrun's agent already serves a store at that address."""
+    """Whether torchrun's agent already serves a store at `host` and `port`."""
 
 
 def is_restart() -> bool:
@@ -29,7 +29,7 @@ def is_restart() -> bool:
 
 
 def membership() -> Membership | None:
-    """None for a process that is on its own, as in an interactive shell under srun."""
+    """This process's membership of a job, or None if it is on its own, as in an interactive shell under srun."""
     env = os.environ
     if "TORCHELASTIC_RUN_ID" in env and int(env["WORLD_SIZE"]) > 1:
         return Membership(

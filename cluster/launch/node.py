@@ -42,7 +42,7 @@ SECONDS_BETWEEN_BEATS = 0.5
 LONGEST_TICK = 1.0
 ADVICE = "If it is only slow, raise --heartbeat-timeout."
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 256 << 20}
-"""With glibc's defaults every large tensor is mapped and unmapped, which costs more than the arithmetic on it."""
+"""Settings for glibc, whose defaults map and unmap every large tensor. That costs more than the arithmetic on it."""
 HEARTBEAT = b"\n"
 SECONDS_TO_DIE = 30
 MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
@@ -58,7 +58,7 @@ class Silence:
     """
 
     def __init__(self, timeout: float, grace: float = 0.0) -> None:
-        """grace: further seconds for the first heartbeat."""
+        """Start counting. grace: further seconds for the first heartbeat."""
         self.timeout = timeout
         self.seconds = 0.0
         self._limit = timeout + grace
@@ -69,7 +69,7 @@ class Silence:
         self._limit = self.timeout
 
     def is_too_long(self) -> bool:
-        """Call this at least once a second."""
+        """Whether the silence has passed its limit. Call this at least once a second."""
         now = time.monotonic()
         self.seconds += min(now - self._ticked_at, LONGEST_TICK)
         self._ticked_at = now
@@ -94,7 +94,7 @@ def start_heartbeat(beat: Callable[[], object], longest_wait: float) -> None:
 
 
 def _main_threads_seconds() -> float:
-    """Its CPU time. Only Linux tells that to another thread, so elsewhere it never seems blocked."""
+    """The main thread's CPU time. Only Linux tells that to another thread, so elsewhere it never seems blocked."""
     if sys.platform != "linux":
         return time.monotonic()
     return time.clock_gettime(time.pthread_getcpuclockid(main_thread().ident or 0))
@@ -167,7 +167,7 @@ class _Worker:
 
 
 def _preloads(plan: JobPlan) -> bool:
-    """Neither CUDA nor the frameworks of macOS survive a fork, so there each worker loads its own libraries."""
+    """Whether the fork server loads the libraries. Neither CUDA nor the frameworks of macOS survive a fork."""
     return plan.device == "cpu" and sys.platform == "linux"
 
 
@@ -212,7 +212,7 @@ def run_workers(
 def _supervise(
     server: ForkServer, workers: list[_Worker], signals: list[int], is_abandoned: Callable[[], bool]
 ) -> tuple[list[int | None], int | None]:
-    """Returns the exit codes of the workers and that of the server, with None for a process that still runs."""
+    """Watch the workers, and return their exit codes and the server's, with None for a process that still runs."""
     forwarded = 0
     while True:
         servers_code = server.poll()
@@ -241,7 +241,7 @@ def _outcome_of_exit(name: str, code: int) -> Outcome:
 
 
 def can_run_here(plan: JobPlan) -> bool:
-    """The doctor's workers end their own process, and a process can be in only one default process group."""
+    """Whether the job can run in this process. A doctor's worker would end it, and it can have one default group."""
     distributed = sys.modules.get("torch.distributed")
     return not isinstance(plan, DoctorPlan) and not (distributed and distributed.is_initialized())
 
@@ -304,7 +304,7 @@ def run_among_peers(plan: JobPlan, worker: WorkerInfo, signals: list[int], is_ab
 
 @contextmanager
 def _watched(timeout: float) -> Iterator[Callable[[], object]]:
-    """Yields the function that sends the watchdog a heartbeat."""
+    """Start the watchdog, and yield the function that sends it a heartbeat."""
     command = [sys.executable, "-I", "-S", watchdog.__file__, str(timeout)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0) as process:
         assert process.stdin

@@ -28,12 +28,12 @@ class Attempt:
     """One start of the command on all nodes."""
 
     store: dist.Store
-    """It holds no key of an earlier attempt."""
+    """The attempt's own store, which holds no key of an earlier attempt."""
     restarted: bool
 
 
 def join_attempt(shared: dist.Store, member: Membership, folder: str, seconds: float) -> Attempt:
-    """Each other rank sets a fresh token, and rank 0 answers it with the attempt's name."""
+    """Agree on the attempt: each other rank sets a fresh token, and rank 0 answers it with the attempt's name."""
     rendezvous = dist.PrefixStore("t2g", shared)
     deadline = time.monotonic() + seconds
     try:
@@ -120,7 +120,7 @@ class TimedStore:
 
 
 class Peers:
-    """Each process counts heartbeats into the store, and watches those of the next rank, in a ring."""
+    """A ring of heartbeats: each process counts its own into the store, and watches those of the next rank."""
 
     def __init__(self, store: TimedStore, member: Membership) -> None:
         self.store = store

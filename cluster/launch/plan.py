@@ -25,7 +25,7 @@ SHARING_ADVICE = "Use a filesystem that all nodes share, or an s3:// URL."
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchOptions(Options):
-    """See docs/clusters.md."""
+    """The options of a job's launcher. See docs/clusters.md."""
 
     launcher: Literal["local", "ray", "slurm"] = option("local", "under torchrun or srun, local joins that job")
     nodes: int | None = option(None, "machines to train on (default: 1)", least=1, most=10_000)
@@ -63,11 +63,11 @@ class LaunchOptions(Options):
         return 60 * self.wait_minutes
 
     def timeout_flags(self) -> list[str]:
-        """For the command of a batch job."""
+        """The flags that pass the timeouts on to the command of a batch job."""
         return [f"--wait-minutes={self.wait_minutes:g}", f"--heartbeat-timeout={self.heartbeat_timeout:g}"]
 
     def ray_address(self) -> str | None:
-        """None for a private cluster."""
+        """The Ray cluster's address, or None for a private cluster."""
         address = self.address or os.environ.get("RAY_ADDRESS")
         return None if address == "local" else address
 
@@ -153,7 +153,7 @@ class Plan(JobPlan):
     scores_test: bool = True
     """A sweep's trials do not look at the test rows."""
     shared_folder: str | None = None
-    """Where a sweep's trials keep what need be worked out only once for all of them."""
+    """The folder where a sweep's trials keep what need be worked out only once for all of them."""
     pause_at: int | None = None
     """A step at which to save and stop, as on a signal numbered 0."""
 
@@ -171,7 +171,7 @@ class DoctorPlan(JobPlan):
 
     asked_device: str
     deadline: float
-    """By the clock of the command's machine."""
+    """The time at which the checks must end, by the clock of the command's machine."""
 
     @property
     def folder(self) -> Path:
@@ -190,7 +190,7 @@ class ScoringPlan(JobPlan):
     """A job of `predict` or `evaluate`. Its own folder lies in `run`, and holds the work to be done."""
 
     checksum: str
-    """Of the file that describes the work."""
+    """The checksum of the file that describes the work."""
     ends_with_rank_0 = False
 
     @property
@@ -221,11 +221,11 @@ class WorkerInfo:
 
     rank: int = 0
     local_rank: int = 0
-    """Which of the node's GPUs the worker takes."""
+    """The index of the node's GPU that the worker takes."""
     threads: int | None = None
-    """By default the node's cores are shared out."""
+    """The worker's thread count. By default the node's cores are shared out."""
     host: str | None = None
     """The host of the rendezvous's store. Without one the workers are on one machine, and the store is a file."""
     port: int = 0
     serves: bool = False
-    """Rank 0 has to start that store."""
+    """Whether rank 0 has to start the rendezvous's store."""

@@ -54,7 +54,7 @@ def limit_seconds(text: str) -> int:
 
 
 def _directive(name: str, value: object = None) -> str:
-    """sbatch reads these lines itself, and knows quotes but no other syntax of the shell."""
+    """An #SBATCH line. sbatch reads these itself, and knows quotes but no other syntax of the shell."""
     text = "" if value is None else str(value)
     if not re.fullmatch(r"[a-z][a-z0-9-]+", name) or not text.isprintable() or {'"', "\\"} & set(text):
         raise InputError(f"{name}={text} cannot stand in an sbatch script. Write NAME or NAME=VALUE, such as mem=64G.")
@@ -78,7 +78,7 @@ def gpu_request(options: LaunchOptions, workers: int, device: str) -> str | None
 def sbatch_script(
     arguments: Sequence[str], options: LaunchOptions, nodes: int, workers: int, gpus: str | None, *preamble: str
 ) -> str:
-    """arguments: those of `t2g`, which runs once on each node. preamble: lines of shell that come before it."""
+    """The batch script, which runs the shell lines of `preamble`, then `t2g` with `arguments` once on each node."""
     limit = limit_seconds(options.time) if options.time is not None else 0
     warning_seconds = min(WARNING_SECONDS, limit // 4 or WARNING_SECONDS)
     settings = {
@@ -123,7 +123,7 @@ def sbatch(script: str, *flags: str) -> str:
 
 
 def check(script: str) -> None:
-    """SLURM may queue for ever a job that it can never run, but says so when asked."""
+    """Ask SLURM whether it can ever run the job, which it might otherwise queue for ever."""
     sbatch(script, "--test-only")
 
 
@@ -134,12 +134,12 @@ def submit(script: str) -> dict[str, str]:
 
 
 def cancel(job: str) -> None:
-    """A job that has ended is left as it is."""
+    """Cancel a SLURM job, unless it has ended."""
     _call("scancel", "--quiet", job)
 
 
 def queue_state(job: str) -> str | None:
-    """Such as PENDING or RUNNING; None once the job has ended; UNKNOWN where SLURM cannot be asked."""
+    """A job's state, such as PENDING or RUNNING; None once it has ended; UNKNOWN where SLURM cannot be asked."""
     try:
         done = _call("squeue", "--noheader", "--format=%T", f"--jobs={job}")
     except (InputError, JobFailed):

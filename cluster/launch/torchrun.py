@@ -41,7 +41,7 @@ from data_pipeline.progress import log, show_notes
 from data_pipeline.storage.locations import absolute
 
 SECONDS_TO_REPORT = 5
-"""Once the job is over, no process waits longer than this for another, which may be dead."""
+"""The longest wait for another process once the job is over, since that one may be dead."""
 
 
 class JoinedLauncher(Launcher):
@@ -50,7 +50,7 @@ class JoinedLauncher(Launcher):
     forks_here = False
 
     def __init__(self, options: LaunchOptions, member: Membership, folder: Path) -> None:
-        """folder: what the job writes, as this process names it."""
+        """Join the job. folder: what the job writes, as this process names it."""
         super().__init__(options)
         self.member = member
         self.folder = folder
@@ -112,7 +112,7 @@ class JoinedLauncher(Launcher):
         return first_cause(outcomes)
 
     def _wait_for_followers(self) -> None:
-        """Until the workers of all have ended, or any process has failed or fallen silent."""
+        """Wait until all followers' workers have ended, or any process has failed or fallen silent."""
         try:
             while not self._is_abandoned() and not self.store.check(self._followers_keys("outcome")):
                 time.sleep(0.05)
@@ -206,7 +206,7 @@ class JoinedLauncher(Launcher):
         return Outcome(**json.loads(self.store.get(key)))
 
     def _wait_for(self, keys: list[str], seconds: float) -> bool:
-        """Whether all keys were set in time."""
+        """Wait for the keys, and return whether all were set in time."""
         deadline = time.monotonic() + seconds
         while not self.store.check(keys):
             if time.monotonic() >= deadline:
@@ -227,7 +227,7 @@ def _open_store(member: Membership, seconds: float) -> dist.Store:
 
 
 def _wait_until_reachable(member: Membership, seconds: float) -> None:
-    """torch would wait too, but its wait cannot be interrupted."""
+    """Wait until the rendezvous takes connections. torch would wait too, but its wait cannot be interrupted."""
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -243,7 +243,7 @@ def _wait_until_reachable(member: Membership, seconds: float) -> None:
 
 
 def _threads_under_srun(workers: int) -> int | None:
-    """srun gives a task its own cores, which that task's workers share."""
+    """Each worker's threads under srun, which gives a task its own cores for that task's workers to share."""
     cpus = os.environ.get("SLURM_CPUS_PER_TASK")
     if not cpus or "TORCHELASTIC_RUN_ID" in os.environ:
         return None

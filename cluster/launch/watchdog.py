@@ -12,7 +12,7 @@ SECONDS_PER_TICK = 1
 
 
 def watch(timeout: float) -> None:
-    """It counts ticks and not the clock's time, so that a job which is suspended as a whole is not taken for frozen."""
+    """End the parent if it falls silent. Ticks count, not clock time, so a suspended job is not taken for frozen."""
     parent = os.getppid()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)

@@ -24,12 +24,12 @@ ORANGE = "#d9641e"
 GREY = "#9aa3ad"
 LONGEST_LABEL = 28
 LONGEST_TICK = 36
-"""It holds a range of two times."""
+"""The length of a heatmap's longest label, which holds a range of two times."""
 LABEL_INCHES = 0.17
 """The room that a line of text needs on an axis, with a margin for the browser's own font."""
 MAX_SLANTED_LABELS = 12
 WIDEST_BESIDE_ANOTHER = 7
-"""In inches. A wider figure gets a row of the page to itself, so that its text stays legible."""
+"""The widest figure, in inches, that shares a row of the page. A wider one's text would not stay legible."""
 STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "table2graph",
@@ -45,11 +45,11 @@ MAX_LEVEL_LABELS = 14
 """More names than this would meet at the top of the circle, so they point outward."""
 LONGEST_TICK_LABEL = 16
 MIN_SPAN = 0.1
-"""Of the widest effect. Each card has its own scale, but noise still looks flat."""
+"""A card's least span, as a share of the widest effect. Each card has its own scale, but noise still looks flat."""
 
 
 def label(text: str, longest: int = LONGEST_LABEL) -> str:
-    """Short, on one line, and valid in XML."""
+    """The text as a label: short, on one line, and valid in XML."""
     text = "".join(character if character.isprintable() else " " for character in text)
     end = longest // 3
     return text if len(text) <= longest else f"{text[: longest - end - 1]}…{text[-end:]}"
@@ -62,7 +62,7 @@ def canvas(width: float = 5.2, height: float = 3.6) -> Axes:
 def heatmap(
     axes: Axes, values: np.ndarray, rows: Sequence[str], columns: Sequence[str], unit: str, **style: Any
 ) -> None:
-    """The figure grows until each label has a line of its own."""
+    """Draw a heatmap, whose figure grows until each label has a line of its own."""
     mesh = axes.pcolormesh(values, **style)
     angle = 45 if len(columns) <= MAX_SLANTED_LABELS else 90
     slant: dict[str, Any] = {"rotation": angle, "ha": "right", "va": "center", "rotation_mode": "anchor"}

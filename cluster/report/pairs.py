@@ -12,7 +12,7 @@ MAX_REASONS = 3
 
 
 def evidence(pair: Pair) -> str:
-    """Of a pair or a triple."""
+    """The verdict on a pair or a triple, in words."""
     if pair["confirmed"]:
         return "confirmed"
     if pair.get("withheld"):

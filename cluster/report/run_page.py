@@ -25,14 +25,14 @@ MAX_CLASSES = 8
 
 
 def _thinned(points: np.ndarray) -> np.ndarray:
-    """At most MAX_POINTS of them, evenly spaced."""
+    """At most MAX_POINTS of the points, evenly spaced."""
     indices = np.linspace(0, len(points) - 1, min(len(points), MAX_POINTS))
     return points[np.unique(indices.astype(int))]
 
 
 @svg
 def curves(metrics: list[dict[str, str]], names: dict[str, str], unit: str, best_step: int | None) -> Axes:
-    """names: columns of metrics.csv, with their legends."""
+    """Plot metrics over the steps. names: columns of metrics.csv, with their legends."""
     axes = canvas(5.2, 3)
     for (name, legend), colour in zip(names.items(), (GREY, BLUE), strict=True):
         points = np.array([(row["step"], row[name]) for row in metrics if row.get(name)], dtype=float).reshape(-1, 2)
@@ -55,7 +55,7 @@ def learning(run: Path, names: dict[str, str], unit: str) -> dict[str, Any]:
 
 @svg
 def roc(classes: dict[str, tuple[np.ndarray, np.ndarray]]) -> Axes:
-    """classes: for each, its probabilities and whether each row has it."""
+    """Plot ROC curves. classes: for each, its probabilities and whether each row has it."""
     axes = canvas()
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":")
     lines = []
@@ -71,7 +71,7 @@ def roc(classes: dict[str, tuple[np.ndarray, np.ndarray]]) -> Axes:
 
 
 def calibration_points(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """(bins, 3): the mean probability, the share of positives, and its standard error.
+    """The calibration curve, (bins, 3): the mean probability, the share of positives, and its standard error.
 
     Bins are even in the mean of their shares of the rows and of the expected positives, so that neither class is all
     in one. scikit-learn's `calibration_curve` has only bins of equal width or of equal rows.

@@ -1,4 +1,4 @@
-"""Datasets, scores and written files, as text for people. `--json` prints the same facts."""
+"""Datasets, scores, comparisons and written files, as text for people. `--json` prints the same facts."""
 
 from typing import Any
 
@@ -108,7 +108,7 @@ def _describe_target(target: dict[str, Any], training_rows: int) -> str:
 
 
 def describe_scores(scores: dict[str, Any], split: Split | None = None, rows: str = "test") -> str:
-    """split: that of the dataset, if the scores are of its 'valid' or 'test' `rows`."""
+    """The scores in one line. split: the dataset's, if the scores are of its 'valid' or 'test' `rows`."""
     parts = []
     for name in METRICS:
         if name in scores:
@@ -123,7 +123,7 @@ def describe_scores(scores: dict[str, Any], split: Split | None = None, rows: st
 
 
 def describe_evaluation(scores: dict[str, Any]) -> str:
-    """With a table of any thresholds."""
+    """The result of `evaluate` as text, with a table of any thresholds."""
     if "slurm_job" in scores:
         return f"SLURM job {scores['slurm_job']} will print the scores in its log, {scores['log']}"
     if "source" in scores:

@@ -18,7 +18,7 @@ from data_pipeline.storage.locations import absolute, is_url, location
 from t2g.metrics.definitions import require_metric
 
 ALTERNATIVES = (("epochs", "max_steps"), ("checkpoint_every", "checkpoint_minutes"))
-"""When a run is resumed, a new value for one option of a pair replaces the old values of both."""
+"""Pairs of options. When a run is resumed, a new value for one of a pair replaces the old values of both."""
 
 
 def with_absolute_paths(options: PrepareOptions) -> PrepareOptions:
@@ -45,7 +45,7 @@ class Configuration:
 
     @classmethod
     def of(cls, sources: Sequence[str], values: Mapping[str, Any]) -> "Configuration":
-        """From flags or a file. Options that only other models take are skipped."""
+        """Build a configuration from flags or a file. Options that only other models take are skipped."""
         model = model_options(values)
         family = family_of(model.model)
         paths: dict[str, Any] = {
@@ -68,7 +68,7 @@ class Configuration:
         return tuple(getattr(self.model, name) for name in self.family.column_options)
 
     def for_table(self, dataset: Dataset, gpus: int = 0) -> "Configuration":
-        """With every default decided. gpus: of the run's first job, over all nodes."""
+        """This configuration with every default decided. gpus: of the run's first job, over all nodes."""
         check_data_kind(self.model.model, dataset.schema.is_log)
         require_metric("--best-by", self.training.best_by, dataset.schema.target)
         model, training = self.family.resolve_defaults(self.model, self.training, dataset, gpus)
@@ -76,7 +76,7 @@ class Configuration:
         return replace(self, model=model, training=replace(training, interleave=interleave))
 
     def changed(self, values: Mapping[str, Any]) -> "Configuration":
-        """With those of a job's options that `values` gives."""
+        """This configuration, updated with the job options that `values` gives."""
         fixed = unused_by(self.model.model)
         if not self.family.uses_gpus:
             fixed.add("device")

@@ -19,9 +19,9 @@ from data_pipeline.storage.locations import absolute, location
 
 Values = dict[str, Any]
 NOT_INHERITED = ("init", "seed", "valid", "test", "fold", "target")
-"""They belong to one run's own files and draws. The target is the encoder's."""
+"""The options that belong to one run's own files and draws. The target is the encoder's."""
 SPLIT_OPTIONS = ("split", "time_column")
-"""One that is given replaces both."""
+"""The options of the split. Giving either one replaces both inherited values."""
 
 
 def with_inherited(values: Mapping[str, Any]) -> Values:
@@ -71,7 +71,7 @@ def _names_a_dataset(values: Mapping[str, Any]) -> bool:
 
 
 def _preparation_of(run: Path, former: Configuration) -> Values:
-    """A run that was given a dataset folder leaves these options to that folder's manifest."""
+    """A run's preparation options. A run that was given a dataset folder leaves them to that folder's manifest."""
     record = RunRecord.load(run)
     options = asdict(former.preparing)
     if record.dataset_nearby or location(record.dataset).is_absolute():
@@ -83,7 +83,7 @@ def _preparation_of(run: Path, former: Configuration) -> Values:
 
 
 def _as_text(value: Any) -> str | list[str]:
-    """As a configuration file gives it."""
+    """A value as a configuration file gives it."""
     return list(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 

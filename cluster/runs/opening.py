@@ -33,7 +33,7 @@ class HeldRun:
     record: RunRecord
     config: Configuration
     dataset: Dataset | None = None
-    """None until it is prepared."""
+    """The run's dataset, or None until it is prepared."""
 
     def use(self, dataset: Dataset, gpus: int = 0) -> None:
         """Tie the run to its dataset. gpus: of the job. They shape only the defaults that are still open."""
@@ -88,7 +88,7 @@ def refuse_if_queued(folder: Path) -> None:
 
 @contextmanager
 def new_run(folder: Path, config: Configuration, gpus: int) -> Iterator[HeldRun]:
-    """Input that is refused before there is a dataset leaves nothing behind."""
+    """Hold the folder of a new run. Input that is refused before there is a dataset leaves nothing behind."""
     dataset = Dataset(config.sources[0], config.training) if config.names_a_dataset() else None
     is_log = dataset.schema.is_log if dataset else bool(config.preparing.user)
     check_data_kind(config.model.model, is_log)
@@ -115,7 +115,7 @@ def new_run(folder: Path, config: Configuration, gpus: int) -> Iterator[HeldRun]
 
 @contextmanager
 def old_run(folder: Path, changes: Mapping[str, Any]) -> Iterator[HeldRun]:
-    """Its state is 'finished' if nothing is left to do. Otherwise nothing is written until the caller saves it."""
+    """Hold a run to resume. It is 'finished' if nothing is left to do, or else not written until the caller saves."""
     RunRecord.load(folder)  # which refuses a folder that holds no run
     refuse_if_queued(folder)
     with holding(folder):

@@ -18,7 +18,7 @@ TRIALS_FILE = "trials.csv"
 BEST_FOLDER = "best"
 SHARED_FOLDER = "shared"
 STOP_FILE = ".t2g-stop"
-"""While it exists, running trials save and stop."""
+"""The file that tells running trials to save and stop, for as long as it exists."""
 
 
 @dataclass
@@ -28,11 +28,11 @@ class TrialRecord:
     number: int
     params: dict[str, Any]
     scores: list[dict[str, Any] | None]
-    """For each fold, its validation scores once it has ended."""
+    """Each fold's validation scores, once it has ended."""
     steps: list[int]
     state: Literal["waiting", "running", "finished", "pruned", "failed"] = "waiting"
     rungs: list[float] = field(default_factory=list)
-    """What early stopping has seen of it."""
+    """The trial's scores at the rungs that it has reached."""
     error: str | None = None
     logged: bool = False
 
@@ -43,7 +43,7 @@ class TrialRecord:
         return [scores[name] for scores in self.scores if scores and scores[name] is not None]
 
     def merit(self, metric: str) -> float | None:
-        """The higher the better."""
+        """The trial's mean score over its folds, signed so that higher is better."""
         values = self.values(metric)
         return mean(merit(value, metric) for value in values) if values else None
 
@@ -71,7 +71,7 @@ class SweepRecord:
     seconds: float = 0.0
     trials: list[TrialRecord] = field(default_factory=list)
     best_trial: int | None = None
-    """The one that the folder `best` is made from. It is complete once `best_done` is set."""
+    """The trial that the folder `best` is made from. That folder is complete once `best_done` is set."""
     best_done: bool = False
 
     def ranked(self) -> list[TrialRecord]:

@@ -13,7 +13,7 @@ FEW_GROUPS = 10
 def sample_with_groups(
     dataset: Dataset, split: str, count: int, seed: int, group_by: str | None
 ) -> tuple[Rows, EvidenceGroups | None]:
-    """As `Dataset.sample`. group_by: by default the column that the dataset was prepared with."""
+    """`Dataset.sample`, with the rows' groups. group_by: by default the column that the dataset was prepared with."""
     target = dataset.schema.target
     rows = dataset.sample(split, count, seed)
     column = group_by or target.group

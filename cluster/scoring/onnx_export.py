@@ -16,7 +16,7 @@ from t2g.tasks import task_of
 LARGEST_INLINE_BYTES = 1.5e9
 """An ONNX file ends at 2 GB. Larger weights go into a file beside it, which a vocabulary cannot."""
 BYTES_OF_A_KEY = 24
-"""In a table of ONNX, besides its text: its code, their tags, and the spelling 117.0 of a whole number."""
+"""A key's size in an ONNX table, besides its text: its code, their tags, and the spelling 117.0 of a whole number."""
 
 
 class OnnxInputs(nn.Module):
@@ -50,7 +50,7 @@ def write_export(run: Path, module: nn.Module, folder: Path) -> None:
 
 
 def _write_onnx(module: nn.Module, entries: int, path: Path, vocabulary_bytes: int) -> None:
-    """vocabulary_bytes: what pipeline.onnx will hold besides this model."""
+    """Export the module to ONNX. vocabulary_bytes: what pipeline.onnx will hold besides this model."""
     example = (torch.zeros((3, entries), dtype=torch.int32), torch.zeros((3, entries)))
     rows = torch.export.Dim("rows")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

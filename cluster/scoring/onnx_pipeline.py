@@ -17,7 +17,7 @@ from data_pipeline.encoding.values.notations import AFTER_DATE, DATE_REWRITES, D
 from data_pipeline.progress import warn
 
 VERSION = 6
-"""Version 2 adds `constant`, `empty_is_value` and `flags` to each feature.
+"""The format of encoder.json. Version 2 adds `constant`, `empty_is_value` and `flags` to each feature.
 Version 3 adds lists, text, vectors, and each feature's `unit`, `notation` and `zone`. Version 4 adds whole lists.
 Version 5 adds `is_local`, `is_trend` and `printed_missing`, the spellings of dates, and the classes that are named.
 Version 6 adds `inputs`: for each column, the names of its inputs in pipeline.onnx.
@@ -70,7 +70,7 @@ def _encoded_by_caller(graph: OnnxGraph, feature: Feature) -> OnnxFeature:
 
 
 def _joined(graph: OnnxGraph, model: onnx.ModelProto) -> onnx.ModelProto:
-    """One ONNX model, of the encoder's graph and the model that it feeds."""
+    """Join the encoder's graph and the model that it feeds into one ONNX model."""
     (prediction,) = model.graph.output
     output = graph.unused_name("prediction")
     inputs = [

@@ -22,25 +22,25 @@ VERSION = 1
 REFERENCE_ROWS = 256
 SAMPLED_ROWS = 8192
 MAX_COLUMNS = 1000
-"""The work for a row grows with the cube of the columns."""
+"""The most columns that reasons are given for. The work for a row grows with the cube of the columns."""
 BASE_VALUE = "base_value"
 
 
 def reference_of(dataset: Dataset) -> RowInputs:
-    """Training rows are shuffled across the shards, so the first ones are a random sample."""
+    """The reference rows, stratified from the first training rows. Those are random, since shards are shuffled."""
     shard = dataset.map("train", 0)
     sample = RowInputs(shard.codes[:SAMPLED_ROWS], shard.numbers[:SAMPLED_ROWS])
     return stratified_rows(dataset.schema, sample, REFERENCE_ROWS)
 
 
 def write_reference(run: Path, dataset: Dataset) -> None:
-    """So that the run gives reasons without its dataset."""
+    """Store the reference rows in the run folder, so that the run gives reasons without its dataset."""
     if len(dataset.schema.columns) <= MAX_COLUMNS:
         write_archive(run / REFERENCE_FILE, VERSION, {}, reference_of(dataset)._asdict())
 
 
 def read_reference(run: Path) -> RowInputs | None:
-    """None for a run that has not finished, or that an earlier release finished."""
+    """The stored reference rows, or None for a run that has not finished, or that an earlier release finished."""
     if not (run / REFERENCE_FILE).exists():
         return None
     with read_archive(run / REFERENCE_FILE, VERSION) as (_, arrays):
@@ -62,14 +62,14 @@ class Reasons:
     """Turns a model's Shapley values into columns of the file of predictions."""
 
     def __init__(self, model: RowModel, schema: Schema, reference: RowInputs, names: list[str]) -> None:
-        """names: from `reason_names`."""
+        """Set up the Shapley values. names: the output columns, from `reason_names`."""
         self.shapley = Shapley(model, schema, reference)
         self.task = task_of(schema.target)
         self.column_names = pa.array(schema.columns)
         self.names = names
 
     def add(self, stream: Iterable[EncodedRows]) -> Iterator[EncodedRows]:
-        """The same rows, a few at a time, with their reasons among their `columns`."""
+        """Yield the rows a few at a time, with their reasons added to their `columns`."""
         for rows in stream:
             for start in range(0, len(rows.codes), self.shapley.rows_at_once):
                 some = slice(start, start + self.shapley.rows_at_once)

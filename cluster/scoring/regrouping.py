@@ -20,7 +20,7 @@ ADVICE = "Name a labelled file, or prepare the data with --group-by."
 
 
 def regrouped(batches: Iterable[EncodedRows], dataset: Dataset, column: str) -> Iterator[EncodedRows]:
-    """batches: of the test split, which keeps the order of its source. So one pass over both is enough."""
+    """Add groups to batches of the test split. That keeps the order of its source, so one pass over both is enough."""
     source = _source_rows(dataset, "test", column, ADVICE)
     changed = InputError(f"the source of {dataset.folder} has changed, so it cannot give the groups. {ADVICE}")
     ahead = np.empty(0, SOURCE_ROW)

@@ -59,7 +59,7 @@ def kept_names(options: PredictOptions, added: Sequence[str]) -> list[str]:
 
 
 def prediction_columns(values: np.ndarray, target: Target) -> dict[str, pa.Array | np.ndarray]:
-    """values: the task's `predictions`."""
+    """The output columns for `values`, which are the task's `predictions`."""
     columns = [values]
     if values.ndim > 1:
         likeliest = label_column(values.argmax(axis=1), target)

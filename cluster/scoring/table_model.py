@@ -54,7 +54,7 @@ if TYPE_CHECKING:
 
 
 def resample(batches: Iterable[ScoredRows], target: Target, extras: Collection[str]) -> Resampled:
-    """batches: with the columns `label`, and any of `row`, `weight` and `group`. A group stays within one block."""
+    """Jackknife batches with the column `label`, and any of `row`, `weight` and `group`. A group is in one block."""
     blocks = [Scores(target, extras=set(extras) - {GROUPS}, sync_on_compute=False) for _ in range(BLOCKS)]
     digests = {"label": sha256(), "row": sha256()}
     rows = 0
@@ -127,7 +127,7 @@ class TableModel(TrainedModel):
             yield pa.table({name: values.numpy() for name, values in columns.items()} | {"outputs": by_row})
 
     def evaluate_outputs(self, tables: Iterable[pa.Table], options: EvaluateOptions) -> dict[str, Any]:
-        """The second half. There is at least one table."""
+        """The second half of `evaluate`, which scores the outputs. There is at least one table."""
         metrics = None
         for batch in chain.from_iterable(table.to_batches() for table in tables):
             columns = {name: torch.tensor(as_array(batch[name]), device=self.device) for name in batch.schema.names}
@@ -205,7 +205,7 @@ class TableModel(TrainedModel):
             raise InputError(f"--group-by gives an AUC, which needs two classes. {target.name!r} is {target.task}.")
 
     def _thresholds(self) -> list[Any]:
-        """Those that the best model's validation has chosen for a rare class."""
+        """The thresholds that the best model's validation has chosen for a rare class."""
         return (RunRecord.load(self.home).valid or {}).get("thresholds", [])
 
     def _measure(self, rows: Iterable[EncodedRows], metrics: "Scores") -> dict[str, Any]:
@@ -225,7 +225,7 @@ class TableModel(TrainedModel):
 
 
 def _with_columns(rows: EncodedRows) -> EncodedRows:
-    """The same rows, with all that judges them among the columns that come out beside their outputs."""
+    """Move the rows' numbers, labels, weights and groups into the columns that come out beside their outputs."""
     columns = {"row": rows.columns.get("row"), "label": rows.labels, "weight": rows.weights, "group": rows.groups}
     return replace(rows, columns={name: values for name, values in columns.items() if values is not None})
 

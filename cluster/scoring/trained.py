@@ -26,7 +26,7 @@ class ExplainRequest:
     staging: Path
     """A folder for any further files. They reach the run folder together with the report."""
     find_dataset: Callable[[], Dataset]
-    """Returns the run's dataset, or refuses if that is gone."""
+    """A function that returns the run's dataset, or refuses if that is gone."""
     others: Sequence[Mapping[str, Any]] = ()
     """The results for other runs on the same table, by which a pair's stability is judged."""
 
@@ -53,7 +53,7 @@ class Resampled(NamedTuple):
     without_block: list[dict[str, Any]]
     rows: int
     digest: str
-    """It is equal for the same rows."""
+    """A hash of the rows, which is equal for the same rows."""
 
 
 class TrainedModel(ABC):
@@ -93,7 +93,7 @@ class TrainedModel(ABC):
         """Keep in the run folder whatever reasons need of the dataset."""
 
     def load_reference(self, find_dataset: Callable[[], Dataset]) -> None:
-        """It is called before a `predict` that asks for reasons."""
+        """Load the reference rows, before a `predict` that asks for reasons."""
         raise InputError(f"--reasons is for a run on a table, and {self.run} has no columns to give as reasons.")
 
     def explain(self, request: ExplainRequest) -> ModelExplanation:

@@ -74,7 +74,7 @@ class Definition:
         return Configuration.of([absolute(dataset)], self.earlier_defaults | self.base | params)
 
     def fold_source(self, fold: int, split: Split | None = None) -> tuple[list[str], PrepareOptions]:
-        """Each fold is prepared from the source files, so that its encoder has seen its own training rows alone.
+        """A fold's source files and options. Preparing from those lets its encoder see its own training rows alone.
 
         split: that of the whole dataset, whose test rows each fold has to have.
         """

@@ -38,7 +38,7 @@ from t2g.metrics.definitions import LOSS, WEIGHTS, extras_of, metric_names, requ
 
 SECONDS_BETWEEN_RECORDS = 2
 TOKEN = "T2G_SWEEP_TOKEN"
-"""The batch script draws it, and srun hands it to every node. It is Ray's password, and is stored nowhere."""
+"""The variable with Ray's password. The batch script draws it, srun hands it to every node, and it is never stored."""
 PREAMBLE = f"export {TOKEN}=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')"
 FORWARDED_OPTIONS = ("nodes", "cpus_per_worker", "wait_minutes", "heartbeat_timeout", "max_restarts")
 
@@ -69,7 +69,7 @@ def check(folder: Path, definition: Definition) -> None:
 
 
 class Driver:
-    """Runs one sweep on the Ray cluster to which this process is connected."""
+    """The driver of one sweep, on the Ray cluster to which this process is connected."""
 
     def __init__(self, folder: Path, definition: Definition, private: bool) -> None:
         # Ray reads its variables on import, so nothing that imports it is loaded before the connection.

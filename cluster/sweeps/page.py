@@ -147,7 +147,7 @@ def surface(trials: Trials, pair: Pair, metric: str) -> Axes:
 
 
 def _curve(run: Path, metric: str) -> np.ndarray:
-    """(validations, 2): the step and the score."""
+    """A run's learning curve, (validations, 2): the step and the score."""
     column = f"valid_{metric}"
     points = [(row["step"], row[column]) for row in read_metrics(run) if "step" in row and row[column]]
     return np.array(points, dtype=float)

@@ -23,7 +23,7 @@ from data_pipeline.storage.locations import absolute, names_in, remove
 from t2g.metrics.definitions import merit
 
 RUNGS = (12, 36)
-"""Where ASHA may prune a trial, in percent of its planned steps."""
+"""The points at which ASHA may prune a trial, in percent of its planned steps."""
 REDUCTION_FACTOR = 3
 """One trial in this many passes a rung."""
 

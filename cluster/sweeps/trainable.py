@@ -55,7 +55,7 @@ class TrialJob:
     """The percentages of their steps at which the runs stop and report."""
     scores_test: bool = False
     deadline: float = float("inf")
-    """No run is begun after this time."""
+    """The time after which no run is begun."""
 
 
 def failed_run(error: str) -> RunResult:
@@ -64,7 +64,7 @@ def failed_run(error: str) -> RunResult:
 
 @contextmanager
 def _stop_signals(sweep: str) -> Iterator[list[int]]:
-    """Yields a list that receives SIGTERM when the sweep's stop file appears."""
+    """Yield a list that receives SIGTERM when the sweep's stop file appears."""
     stop_file = location(sweep) / STOP_FILE
     signals: list[int] = []
     ended = Event()
@@ -206,7 +206,7 @@ class TrialLauncher(Launcher):
 
 
 class JobTrainable(tune.Trainable):
-    """Each of Tune's steps takes the job's runs to the next pause, or to their end."""
+    """A job as Tune's trainable. Each of Tune's steps takes its runs to the next pause, or to their end."""
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> Any:

@@ -85,7 +85,7 @@ class Resources:
 
 
 class PlannedSearcher(Searcher):
-    """Gives Tune the planner's jobs as its trials, and the planner their results."""
+    """A searcher that gives Tune the planner's jobs as its trials, and the planner their results."""
 
     def __init__(self, planner: Planner, resources: Resources, signals: list[int]) -> None:
         super().__init__()
@@ -121,7 +121,7 @@ class PlannedSearcher(Searcher):
             self.planner.end(self.jobs.pop(trial_id), result["outcomes"])
 
     def save(self, checkpoint_path: str) -> None:
-        """The sweep's record holds all that there is."""
+        """Save nothing, since the sweep's record holds all the state."""
 
 
 class Pruner(FIFOScheduler):

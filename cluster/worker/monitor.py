@@ -33,10 +33,10 @@ KERNELS = {
 
 
 class MetricsLog:
-    """Starts from a checkpoint's rows, so that a step that is taken twice is logged once."""
+    """The writer of metrics.csv. It starts from a checkpoint's rows, so a step that is taken twice is logged once."""
 
     def __init__(self, run: Path, scratch: Path, names: list[str], rows: list[dict[str, Any]], step: int) -> None:
-        """rows: those up to `step`. Each new row is appended to this list."""
+        """Start the file with `rows`, those up to `step`. Each new row is appended to that list."""
         self.run = run
         self.rows = rows
         self.folder = scratch if is_url(run) else run  # an object in S3 cannot be appended to
@@ -75,7 +75,7 @@ class MetricsLog:
 
 
 def _open_tensorboard(folder: Path, step: int) -> TensorBoardLogger | None:
-    """TensorBoard hides what an earlier job logged after `step`."""
+    """Open TensorBoard's writer, which hides what an earlier job logged after `step`."""
     try:
         board = TensorBoardLogger(
             folder, name=TENSORBOARD_FOLDER, version="", default_hp_metric=False, purge_step=step + 1
@@ -167,7 +167,7 @@ class Monitor(Callback):
         self._write_pending_row()
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        """One call may have taken several steps. Each of `outputs` then has a value for each step."""
+        """Record a step, or several if one call took them. Each of `outputs` then has a value for each step."""
         now = perf_counter()
         batch_sizes = [place.size for place in batch.places] if isinstance(batch, Batches) else [batch.size]
         self.training_seconds += now - self.timed_until

@@ -79,14 +79,14 @@ def first_line(error: Exception) -> str:
 
 
 def _choose_interfaces(store: dist.Store, host: str, rank: int, world_size: int) -> None:
-    """No rank can tell alone whether the job spans machines. The user's own variables always stand."""
+    """Set the network interfaces, unless the user has. No rank can tell alone whether the job spans machines."""
     addresses = all_gather_text(store, "address", address_towards(host) or host, rank, world_size)
     for name, interface in default_interfaces(addresses).items():
         os.environ.setdefault(name, interface)
 
 
 def _refuse_shared_gpus(store: dist.Store, device: torch.device, rank: int, world_size: int) -> None:
-    """An index does not tell: where each task is bound to a GPU of its own, all call theirs 0."""
+    """Refuse ranks that share a GPU. An index does not tell: tasks bound to a GPU each all call theirs 0."""
     own = f"GPU {torch.cuda.get_device_properties(device).uuid} of {socket.gethostname()}"
     gpus = all_gather_text(store, "gpu", own, rank, world_size)
     sharing = [str(each) for each, gpu in enumerate(gpus) if gpu == own]

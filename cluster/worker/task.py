@@ -58,7 +58,7 @@ class TrainingTask:
 
     @property
     def refits(self) -> bool:
-        """A sweep leaves the last pass to its winner."""
+        """Whether the run has a last pass. A sweep leaves that to its winner."""
         return self.options.refit and self.plan.scores_test
 
     def for_refit(self, dataset: Dataset) -> "TrainingTask":
@@ -77,7 +77,7 @@ class TrainingTask:
         return task
 
     def discard_refit(self) -> None:
-        """Call this before the scored model changes. The model file goes first, since it marks the rest as whole."""
+        """Delete the last pass, before the scored model changes. The model file marks it as whole, so it goes first."""
         if self.worker.rank == 0 and not self.is_refit:
             remove(self.run / REFIT_FOLDER / MODEL_FILE)
             remove(self.run / REFIT_FOLDER)
@@ -99,7 +99,7 @@ class Cadence:
 
     @property
     def follows_the_clock(self) -> bool:
-        """If so, workers would not agree by themselves on when a checkpoint is due."""
+        """Whether checkpoints are timed, so that workers would not agree by themselves on when one is due."""
         return isfinite(self._seconds_between_saves())
 
     def _seconds_between_saves(self) -> float:

@@ -47,7 +47,7 @@ class RunCheckpointIO(CheckpointIO):
     """Turns Lightning's checkpoint into the flat arrays and the JSON of `write_checkpoint`, and back."""
 
     def __init__(self, run: Path, keep: int, resumed: Checkpoint | None) -> None:
-        """resumed: the checkpoint that is to be loaded, which is open and on this machine."""
+        """Save into `run`. resumed: the checkpoint that is to be loaded, which is open and on this machine."""
         super().__init__()
         self.run = run
         self.keep = keep
@@ -106,7 +106,7 @@ class Checkpointing(Callback):
         monitor: Monitor | None,
         resumed: Checkpoint | None,
     ) -> None:
-        """monitor: that of rank 0. The other ranks have none."""
+        """Set up the callback. monitor: rank 0's. The other ranks have none."""
         self.task = task
         self.group = group
         self.best = best
@@ -139,7 +139,7 @@ class Checkpointing(Callback):
         self.cadence = Cadence(self.task.options)
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
-        """Here the last step is complete, with its validation if it had one."""
+        """Save or stop if that is due. The last step is complete here, with its validation if it had one."""
         signals = self.task.signals
         pause_at = self.task.plan.pause_at
         module.learner.wants_stop = bool(signals)
@@ -177,7 +177,7 @@ class Checkpointing(Callback):
 
 @contextmanager
 def process_group(task: TrainingTask) -> Iterator[WorkerGroup]:
-    """After a failure the group is left as it is, since another worker may be waiting in it."""
+    """Join the process group. After a failure it is left as it is, since another worker may be waiting in it."""
     plan = task.plan
     if plan.world_size == 1:
         yield WorkerGroup(open_device(plan.device, task.worker.local_rank))

@@ -26,7 +26,7 @@ GRID = 2.0**-42
 """A row range's sums are rounded to multiples of this. They then add up exactly, in any order and on any workers."""
 ITERATIONS_IN_A_STEP = 20
 MIN_TO_VALIDATE = 1000
-"""With fewer validation rows, the penalties are chosen by cross-validation."""
+"""The fewest validation rows that choose the penalties. With fewer, cross-validation does."""
 FOLDS = 5
 
 
@@ -50,7 +50,7 @@ class Share:
         return total
 
     def _row_ranges(self) -> list[tuple[int, slice]]:
-        """This worker's, each as a shard's number and rows of it."""
+        """This worker's row ranges, each as a shard's number and a slice of its rows."""
         length = max(1, BLOCK_CELLS // self.columns.entries)
         ranges = [
             (number, slice(start, start + length))
@@ -74,7 +74,7 @@ class Stream(Objective):
     """An objective whose rows are read from the shards for each gradient."""
 
     total: Callable[[Form], np.ndarray]
-    """Gives the sum of every worker's `Share.sums`."""
+    """A function that gives the sum of every worker's `Share.sums`."""
 
     def sums(self, form: Form) -> Sums:
         shapes = Sums.shapes(form)
@@ -175,7 +175,7 @@ class Fitting:
         return model
 
     def on_all_rows(self, model: Model, total: Callable[[Form], np.ndarray], rows: int, stage: str = "") -> Model:
-        """model: the one to start from. total: gives the sum of every worker's `Share.sums`, over so many rows.
+        """Refit `model` on all rows. total: gives the sum of every worker's `Share.sums`, over so many rows.
 
         stage: it tells the steps of one such fit from those of another.
         """

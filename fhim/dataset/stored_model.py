@@ -20,9 +20,9 @@ from fhim.options import FhimOptions
 from fhim.solvers.greedy import Penalties
 
 MAX_LIST_LEVELS = 256
-"""Every row stores an indicator for each of them."""
+"""The most levels of a list. Every row stores an indicator for each of them."""
 VERSION = 2
-"""Version 2 has many classes and asymmetric factors."""
+"""The stored model's format. Version 2 has many classes and asymmetric factors."""
 
 
 class Columns:
@@ -32,7 +32,7 @@ class Columns:
     """
 
     def __init__(self, schema: Schema, levels: int) -> None:
-        """levels: a category's values past this many share the level of the rare ones."""
+        """Lay out the columns. levels: a category's values past this many share the level of the rare ones."""
         features = schema.features
         self.schema = schema
         self.latest_numbers = schema.latest_numbers
@@ -75,7 +75,7 @@ class Columns:
         return sparse.csr_array((values.ravel(), indices.ravel(), row_starts), shape)
 
     def _list_indicators(self, rows: Rows) -> Iterator[np.ndarray]:
-        """For each list, whether a row holds each of its levels, from RARE on."""
+        """Yield each list's indicators: whether a row holds each of its levels, from RARE on."""
         for i, entries in self.schema.lists.items():
             codes = rows.codes[:, entries]
             holds = np.zeros((len(codes), self.list_levels[i]), bool)
@@ -83,7 +83,7 @@ class Columns:
             yield holds[:, RARE:]
 
     def labelled(self, rows: Rows) -> Labelled:
-        """Targets are -1 and 1 for two classes, and standardised for a number. A training row weighs 1 on average."""
+        """The rows to fit. Targets are -1 and 1 for two classes, or standardised. Training weights average 1."""
         target = self.schema.target
         targets = 2 * rows.target - 1 if target.task == "binary" else target.standardise(rows.target)
         weights = rows.weight.prod(axis=1, dtype=np.float64) / target.mean_weight
@@ -119,7 +119,7 @@ class Model:
         return self.columns.groups(self.named.values())
 
     def form(self) -> Form:
-        """Its scores are log-odds, or standardised values of the target."""
+        """The calibrated model as a `Form`, whose scores are log-odds or standardised values of the target."""
         fit = self.fit.symmetric()
         form = self.coding.form(fit.intercept, self.groups.by_column(fit.weights), fit.signs)
         slope, offset = self.calibration

@@ -1,4 +1,4 @@
-"""A fitted model's terms, and the contrasts between the values of a category.
+"""A fitted model's terms, and the contrasts between the classes of its target.
 
 Among the rows of two classes, a multinomial model is a logistic one, whose score is the difference of theirs.
 """
@@ -24,7 +24,7 @@ Classes = tuple[int, int]
 
 
 def contrast_variances(term: np.ndarray) -> np.ndarray:
-    """(classes, classes): the variance of what a term (rows, classes) adds to the log-odds between each two."""
+    """The variance of what a term (rows, classes) adds to the log-odds between each two classes: (classes, classes)."""
     covariance = np.cov(term, rowvar=False, ddof=0)
     return np.add.outer(covariance.diagonal(), covariance.diagonal()) - 2 * covariance
 
@@ -97,7 +97,7 @@ def pair_strengths(problem: Problem, fit: Fit, most: int = MAX_PAIRS) -> dict[Pa
 
 
 def regrouped(problem: Problem, fit: Fit, groups: Groups) -> tuple[Problem, Fit]:
-    """The same model, seen through other groups, which hold each column once."""
+    """Express a problem and its fit in other groups, which hold each column once."""
     weights = groups.by_copy(problem.groups.by_column(fit.weights))
     return replace(problem, groups=groups), replace(fit, weights=weights)
 

@@ -44,7 +44,7 @@ def interaction_matrix(factors: np.ndarray, signs: np.ndarray, sides: np.ndarray
 
 
 def _by_factor(values: np.ndarray, signs: np.ndarray) -> np.ndarray:
-    """From a value for each output, (n, outputs), to its product with each factor's sign, (n, rank)."""
+    """Multiply a value for each output, (n, outputs), by each factor's sign, to give (n, rank)."""
     return values * signs if signs.ndim == 1 else values @ signs.T
 
 
@@ -54,7 +54,7 @@ class Form(NamedTuple):
     constant: Any
     linear: np.ndarray
     factors: np.ndarray
-    """t, (columns, rank)."""
+    """The factors t, (columns, rank)."""
     signs: np.ndarray
 
     def linear_scores(self, X: Matrix) -> np.ndarray:
@@ -79,15 +79,15 @@ class Sums(NamedTuple):
 
     loss: float
     slope: np.ndarray
-    """(outputs,): sum(r)."""
+    """The sum of r, (outputs,)."""
     linear: np.ndarray
-    """(columns, outputs): X'r."""
+    """The product X'r, (columns, outputs)."""
     squares: np.ndarray
-    """(columns, outputs): (X^2)'r."""
+    """The product (X^2)'r, (columns, outputs)."""
     products: np.ndarray
-    """(columns, rank): X'(r s_k * X t_k)."""
+    """The products X'(r s_k * X t_k), (columns, rank)."""
     projections: np.ndarray
-    """(rank, outputs): ((X t_k)^2)'r."""
+    """The products ((X t_k)^2)'r, (rank, outputs)."""
 
     @staticmethod
     def shapes(form: Form) -> list[tuple[int, ...]]:
@@ -148,12 +148,12 @@ class Coding:
         return sparse.csr_array((np.ones(len(field_of)), (field_of, columns))), field_of
 
     def _other_fields(self, values: np.ndarray) -> np.ndarray:
-        """For each column, the sum of values (columns, rank) over all fields but its own."""
+        """Sum `values` (columns, rank), for each column, over all fields but its own."""
         membership, field_of = self._membership
         return values.sum(axis=0) - (membership @ values)[field_of]
 
     def _centring(self, factors: np.ndarray) -> np.ndarray:
-        """(columns, rank): centring the columns takes twice this, times X, from each factor's products."""
+        """The centring term, (columns, rank): centring takes twice this, times X, from each factor's products."""
         return factors * self._other_fields(factors * self.mean[:, None])
 
     def form(self, intercept: Any, weights: np.ndarray, signs: np.ndarray) -> Form:
@@ -208,7 +208,7 @@ class Groups:
     """
 
     def __init__(self, members: np.ndarray, sizes: np.ndarray, columns: int) -> None:
-        """members: the column of each copy. sizes: the number of copies in each group, at least one."""
+        """Index the groups. members: the column of each copy. sizes: the number of copies in each group, at least 1."""
         self.members = members
         self.sizes = sizes
         self.columns = columns
@@ -231,7 +231,7 @@ class Groups:
         return np.arange(sizes.sum()) + np.repeat(self.starts[chosen] - new_starts, sizes)
 
     def take(self, chosen: np.ndarray) -> tuple["Groups", np.ndarray]:
-        """These groups over their own columns alone, and which columns those are."""
+        """The chosen groups over their own columns alone, and which columns those are."""
         members = self.members[self.copies(chosen)]
         columns, positions = np.unique(members, return_inverse=True)
         if len(columns) == len(members):
@@ -272,7 +272,7 @@ class Groups:
         return weights * self.each_copy(new_norms / (norms + 1e-300)), new_norms
 
     def violations(self, weights: np.ndarray, gradient: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-        """(groups, parts): the distance from the negative gradient to the penalty's subgradients. 0 at an optimum."""
+        """The distance from the negative gradient to the penalty's subgradients, (groups, parts). 0 at an optimum."""
         norms = self.norms(weights)
         is_zero = norms == 0
         penalty_gradient = weights * self.each_copy(thresholds / (norms + is_zero))

@@ -28,11 +28,11 @@ class Loss(NamedTuple):
     """A loss of one row's score, with its derivatives."""
 
     terms: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
-    """From scores and targets, each row's loss and its derivative by the score."""
+    """A function from scores and targets to each row's loss and its derivative by the score."""
     curvature: Callable[[np.ndarray], np.ndarray]
-    """From those derivatives, about the second derivative of each row's loss."""
+    """A function from those derivatives to roughly the second derivative of each row's loss."""
     shape: tuple[int, ...] = ()
-    """That of a row's score: (classes,) for many classes."""
+    """The shape of a row's score: (classes,) for many classes."""
 
     @property
     def outputs(self) -> int:
@@ -99,7 +99,7 @@ def loss_name(asked: str, classes: bool) -> str:
 
 
 def loss_of(asked: str, classes: int) -> Loss:
-    """classes: 0 for a numeric target."""
+    """The loss of this name, for so many classes. classes: 0 for a numeric target."""
     name = loss_name(asked, bool(classes))
     loss = LOSSES[name]
     if classes <= 2:
@@ -124,18 +124,18 @@ class Fit:
     """The unknowns, and what a solver needs to continue from them."""
 
     intercept: Any
-    """A number, or (classes,)."""
+    """The intercept: a number, or (classes,)."""
     weights: np.ndarray
-    """(copies, outputs + rank), on standardised columns: each output's beta, then each factor a_k."""
+    """The weights on standardised columns, (copies, outputs + rank): each output's beta, then each factor a_k."""
     signs: np.ndarray
-    """(rank,), or (rank, classes)."""
+    """The factors' signs, (rank,) or (rank, classes)."""
     converged: bool = True
     sides: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=np.intp))
-    """(rank,): how far off each factor's other half is, which is 0 for a symmetric one. By default all are."""
+    """The offset of each factor's other half, (rank,). It is 0 for a symmetric factor, as all are by default."""
     promising: np.ndarray = field(default_factory=lambda: np.empty((0, 2), dtype=np.intp))
     """Pairs of groups from which the next factor may start."""
     scanned: int = -1
-    """The rank at which those were picked."""
+    """The rank at which the `promising` pairs were picked."""
 
     def __post_init__(self) -> None:
         if not len(self.sides):
@@ -159,7 +159,7 @@ class Fit:
 
     @property
     def partners(self) -> np.ndarray:
-        """For each factor, the one that it is multiplied by: itself, or its other half."""
+        """The index of the factor that each one is multiplied by: itself, or its other half."""
         return np.arange(self.rank) + self.sides
 
     @property
@@ -177,14 +177,14 @@ class Fit:
         return replace(self, intercept=unpenalised[: self.outputs], weights=weights, signs=unit_signs)
 
     def symmetric(self) -> "Fit":
-        """The same scores from symmetric factors alone."""
+        """A fit that gives the same scores from symmetric factors alone."""
         if not self.sides.any():
             return self
         weights = np.hstack([self.weights[:, : self.outputs], mixed(self.factors, self.sides)])
         return replace(self, weights=weights, signs=flipped(self.signs, self.sides), sides=0 * self.sides)
 
     def with_factor(self, factor: np.ndarray, sign: Any) -> "Fit":
-        """factor: (copies, 1), or (copies, 2) for the halves of an asymmetric one."""
+        """This fit with one more factor: (copies, 1), or (copies, 2) for the halves of an asymmetric one."""
         sides = SYMMETRIC if factor.shape[1] == 1 else ASYMMETRIC
         return replace(
             self,
@@ -200,14 +200,14 @@ class Fit:
         return replace(self, weights=weights)
 
     def pruned(self) -> "Fit":
-        """The same fit without the factors that are zero, or that have a half which is."""
+        """This fit without the factors that are zero, or that have a half which is."""
         nonzero = np.asarray(self.factors.any(axis=0))
         kept = nonzero & nonzero[self.partners]
         weights = np.hstack([self.weights[:, : self.outputs], self.factors[:, kept]])
         return replace(self, weights=weights, signs=self.signs[kept], sides=self.sides[kept])
 
     def facts(self) -> dict[str, Any]:
-        """All but the weights, for JSON."""
+        """The fit's fields except the weights, for JSON."""
         arrays = {
             name: np.asarray(getattr(self, name)).tolist() for name in ("intercept", "signs", "sides", "promising")
         }

@@ -29,16 +29,16 @@ class Whitening(NamedTuple):
     """A change of basis within each group, under which its columns are nearer to independent."""
 
     matrix: sparse.csr_array | None
-    """(copies, copies): symmetric, with a block for each group. None if no group needs it."""
+    """The change of basis, (copies, copies): symmetric, with a block for each group. None if no group needs it."""
     dimensions: np.ndarray
-    """(groups,): the number of independent columns whose noise each group's then resembles."""
+    """The number of independent columns whose noise each whitened group's resembles, (groups,)."""
     spreads: np.ndarray
-    """(groups,): the deviation along each group's strongest direction, before the change."""
+    """The deviation along each group's strongest direction before the change, (groups,)."""
     covariance: sparse.csr_array | None = None
-    """(copies, copies): that within the groups, before the change."""
+    """The covariance within the groups before the change, (copies, copies)."""
 
     def deviations(self, factors: np.ndarray) -> np.ndarray:
-        """(rank,): those of the factors' sums of columns, as if the groups were independent of each other."""
+        """The deviation of each factor's sum of columns, (rank,), as if the groups were independent of each other."""
         times_covariance = factors if self.covariance is None else self.covariance @ factors
         return np.sqrt(np.abs((factors * times_covariance).sum(axis=0)))
 
@@ -59,7 +59,7 @@ class Whitening(NamedTuple):
 def whitening(
     X: Matrix, shares: np.ndarray, count: float, coding: Coding, groups: Groups, wanted: np.ndarray, sizes: np.ndarray
 ) -> Whitening:
-    """shares: the rows' weights. wanted: a mask of the groups to look at. sizes: the roots of their dimensions."""
+    """Whiten the groups in the mask `wanted`. shares: the rows' weights. sizes: the roots of the groups' dimensions."""
     dimensions = np.square(sizes)
     candidates = np.flatnonzero(wanted & (groups.sizes <= MAX_COLUMNS))
     if len(candidates) and sparse.issparse(X):
@@ -87,7 +87,7 @@ def whitening(
 
 
 def _block_diagonal(blocks: dict[int, np.ndarray], groups: Groups) -> sparse.csr_array:
-    """With the identity for the groups that have no block."""
+    """The block-diagonal matrix of `blocks`, with the identity for the groups that have none."""
     has_block = np.isin(np.arange(len(groups)), list(blocks))
     copies = np.flatnonzero(groups.each_copy(has_block))
     given = sparse.block_diag(list(blocks.values()), format="coo")
@@ -96,7 +96,7 @@ def _block_diagonal(blocks: dict[int, np.ndarray], groups: Groups) -> sparse.csr
 
 
 def _covariance(X: Matrix, shares: np.ndarray, coding: Coding) -> np.ndarray:
-    """That of the standardised columns."""
+    """The covariance of the standardised columns."""
     moments = (X.T * shares) @ X
     mean = shares @ X
     covariance = (moments.toarray() if sparse.issparse(moments) else moments) - np.outer(mean, mean)
@@ -104,8 +104,6 @@ def _covariance(X: Matrix, shares: np.ndarray, coding: Coding) -> np.ndarray:
 
 
 class Labelled(NamedTuple):
-    """Rows with a target and a weight each."""
-
     X: Matrix
     targets: np.ndarray
     weights: np.ndarray
@@ -115,7 +113,7 @@ class RowBlock:
     """Rows in memory, with the columns where factors may lie cut out and squared once for many gradients."""
 
     def __init__(self, rows: Labelled, crossed: np.ndarray | slice = ALL_COLUMNS, everywhere: bool = False) -> None:
-        """crossed: those columns. everywhere: take the factors' gradient on the other columns too."""
+        """Cut out the `crossed` columns. everywhere: take the factors' gradient on the other columns too."""
         if isinstance(crossed, np.ndarray) and len(crossed) == rows.X.shape[1]:
             crossed = ALL_COLUMNS
         self.rows = rows
@@ -129,7 +127,7 @@ class RowBlock:
             self.squares = narrow * narrow
 
     def sums(self, form: Form, loss: Loss) -> Sums:
-        """Values for each row are held as (few, rows), in which layout NumPy is several times as quick."""
+        """The block's `Sums`. Per-row values are held as (few, rows), in which NumPy is several times as quick."""
         X, targets, weights = self.rows
         rank = len(form.signs)
         outputs = loss.outputs
@@ -163,7 +161,7 @@ class RowBlock:
 
 
 def _inner_products(X: Matrix, vectors: np.ndarray) -> np.ndarray:
-    """(columns, vectors): X times each of (vectors, rows).
+    """The inner products (columns, vectors) of X's columns with each of (vectors, rows).
 
     BLAS copies a large matrix before it multiplies it, which for so few vectors takes most of the time.
     """
@@ -221,7 +219,7 @@ class Problem(Objective):
     """An objective whose rows are in memory."""
 
     rows: Labelled
-    """Their weights sum to 1."""
+    """The rows, whose weights sum to 1."""
     count: float
     """How many rows those weights stand for."""
     threads: int = 1
@@ -229,7 +227,7 @@ class Problem(Objective):
     """Counts the rows that have been processed. Problems made from this one share it."""
     block: RowBlock | None = None
     cache: dict[Any, Any] = field(default_factory=dict)
-    """Of what depends on the columns alone, and not on the rows' weights."""
+    """Results that depend on the columns alone, and not on the rows' weights."""
 
     @cached_property
     def whitening(self) -> Whitening:
@@ -254,7 +252,7 @@ class Problem(Objective):
         return replace(self, coding=self.coding.take(columns), groups=groups, rows=rows, block=block, cache={})
 
     def reweighed(self, counts: np.ndarray) -> "Problem":
-        """The same rows with other weights, such as a fold's. The matrix is not copied."""
+        """This problem with other row weights, such as a fold's. The matrix is not copied."""
         return replace(self, rows=self.rows._replace(weights=counts / counts.sum()), count=float(counts.sum()))
 
     def empty(self) -> Fit:

@@ -1,4 +1,4 @@
-"""Solve equation 4.5 at given penalties: factors are added one at a time, and the penalties are then reweighted.
+"""Solve equation 4.5 at given penalties: add factors one at a time, reweight, and refit folds on a model's groups.
 
 With few rows, a fold may miss the groups that all rows find, and be confidently wrong about others. Its held-out loss
 then says nothing of the model in question. So the folds refit that model's own groups. As the held-out rows helped to
@@ -30,10 +30,10 @@ class Penalties(NamedTuple):
 
     linear: float
     factors: float | None = None
-    """None for a model without factors."""
+    """The penalty on the factors, or None for a model without any."""
 
     def thresholds(self, objective: Objective, rank: int) -> np.ndarray:
-        """(groups, parts): what multiplies each norm in equation 4.6. A larger group has a larger one."""
+        """The multiplier of each norm in equation 4.6, (groups, parts). A larger group has a larger one."""
         by_part = [self.linear] * objective.loss.outputs + [self.factors or 0] * rank
         return np.outer(objective.sizes, by_part)
 
@@ -46,13 +46,13 @@ class NoiseLevel(NamedTuple):
     """What a fit's residuals say of a standardised column."""
 
     covariance: np.ndarray
-    """(outputs, outputs): that which chance gives its gradients."""
+    """The covariance that chance gives the column's gradients, (outputs, outputs)."""
     curvature: np.ndarray
-    """(outputs,): the loss's second derivatives along it."""
+    """The loss's second derivatives along the column, (outputs,)."""
 
     @classmethod
     def of(cls, problem: Problem, fit: Fit, rows: float | None = None) -> "NoiseLevel":
-        """rows: if the problem is a sample, the number of rows that it stands for."""
+        """Measure a fit's noise. rows: if the problem is a sample, the number of rows that it stands for."""
         weights = problem.rows.weights
         slopes = problem.slopes(fit)
         covariance = (slopes.T * weights) @ slopes / (rows or problem.count)
@@ -60,7 +60,7 @@ class NoiseLevel(NamedTuple):
 
     @property
     def deviation(self) -> float:
-        """The standard deviation of its gradient, for an average output."""
+        """The standard deviation of the column's gradient, for an average output."""
         return float(self.covariance.diagonal().mean() ** 0.5)
 
     def by_part(self, fit: Fit) -> tuple[np.ndarray, np.ndarray]:

@@ -18,14 +18,14 @@ MEMORY = 10
 MIN_ADDED = 10
 RESCALE_EVERY = 20
 SHORT_STEP_SHARE = 0.3
-"""Of the two Barzilai-Borwein steps, the short one is taken when it is under this share of the long one."""
+"""The short Barzilai-Borwein step is taken when it is under this share of the long one."""
 SMALLEST_STEP = 1e-14
 LARGEST_STEP = 1e6
 SUFFICIENT_DECREASE = 1e-4
 
 
 class Limits(NamedTuple):
-    """When a solve ends."""
+    """The stopping criteria of a solve."""
 
     slack: float
     """The largest violation of the optimality conditions, for each unit of a group's size."""
@@ -49,7 +49,7 @@ class _Point(NamedTuple):
 
 
 def step_scales(objective: Objective, fit: Fit) -> np.ndarray:
-    """(groups, parts): each one's step size, for a step size of 1 in the linear part.
+    """The step sizes (groups, parts), for a step size of 1 in the linear part.
 
     The loss's curvature along a factor's weight is as large as the rest of that factor, or of its other half.
     """

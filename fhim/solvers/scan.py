@@ -1,4 +1,4 @@
-"""Which pairs of groups the residuals depend on: S = -Z' diag(r) Z, a tile at a time and never whole."""
+"""The scan for pairs of groups that the residuals depend on: S = -Z' diag(r) Z, a tile at a time and never whole."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
@@ -34,7 +34,7 @@ class Strip(NamedTuple):
         return cls(scaled, (coding.mean * coding.unit).astype(dtype), coding.fields)
 
     def by_rows(self) -> "Strip":
-        """Laid out so that rows are quick to take."""
+        """This strip, laid out so that rows are quick to take."""
         return self if sparse.issparse(self.X) else self._replace(X=np.ascontiguousarray(self.X))
 
     def take(self, rows: np.ndarray) -> "Strip":
@@ -79,7 +79,7 @@ def scan_cost(problem: Problem) -> float:
 
 
 def _strips(problem: Problem) -> tuple[list[np.ndarray], list[Strip]]:
-    """Runs of groups, and their columns. They are made once for all the folds of a problem."""
+    """Cut the groups into runs, each with its columns. That is done once for all the folds of a problem."""
     key = ("strips", TILE_COLUMNS, problem.groups)
     if key not in problem.cache:
         groups = problem.groups
@@ -100,7 +100,7 @@ def _rows_in_doubt(slopes: np.ndarray) -> np.ndarray:
 
 
 def promising_pairs(problem: Problem, slopes: np.ndarray, count: int) -> np.ndarray:
-    """(up to count, 2): the pairs whose block of S lies furthest above chance. A group may pair with itself.
+    """The pairs (up to count, 2) whose block of S lies furthest above chance. A group may pair with itself.
 
     slopes: r, (rows, outputs). Each output has an S, and their blocks count together.
     """

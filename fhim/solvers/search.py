@@ -55,7 +55,7 @@ class Fold(NamedTuple):
 
 
 def fold_of(problem: Problem, training: np.ndarray, held: np.ndarray) -> Fold:
-    """Both arrays give each row's weight on that side of the fold, as a count."""
+    """Make a fold. `training` and `held` give each row's weight on that side of it, as a count."""
     rows = np.flatnonzero(held)
     return Fold(problem.reweighed(training), Labelled(problem.rows.X[rows], problem.rows.targets[rows], held[rows]))
 
@@ -67,9 +67,9 @@ class Candidate:
     penalties: Penalties
     reweighted: bool
     fits: Sequence[Fit]
-    """One for each of the search's `problems`."""
+    """A fit for each of the search's `problems`."""
     plain: Fit
-    """The first of them before any reweighting."""
+    """The first of `fits`, before any reweighting."""
     loss: float
     scores: np.ndarray
     """The scores of the held-out rows."""
@@ -124,7 +124,7 @@ class Search:
         """A row for each candidate, in the order in which they were tried."""
 
     def run(self, through: Sequence[float] = ()) -> Candidate:
-        """through: where both penalties are given, larger penalties on the factors to warm-start from."""
+        """Run the search. through: where both penalties are given, larger ones on the factors to warm-start from."""
         best = self._choose(through)
         if self.problems[0] is self.problem:
             return best
@@ -200,7 +200,7 @@ class Search:
         return (largest * RATIO ** np.arange(POINTS)).tolist()
 
     def _factor_path(self, start: Start, linear: float, linear_loss: float) -> Iterator[Penalties]:
-        """Lazy, since each point depends on the held-out losses before it."""
+        """Yield the penalties of the factors' path lazily, since each depends on the held-out losses before it."""
         penalties = (1.3 * start.survival * RATIO ** np.arange(POINTS)).tolist()
         if self.problem.loss is not LOSSES["squared"]:
             least = MIN_SHARE * (usual_penalties(self.problem, self.options).factors or 0)
@@ -254,7 +254,7 @@ class Search:
         return min(row["valid_loss"] for row in self.path)
 
     def _separates(self, loss: float) -> bool:
-        """Classes that a model tells apart without fault would only drive its weights up."""
+        """Whether a model tells the classes apart without fault. Going on would only drive its weights up."""
         share = 1e-6 if self.problem.loss is LOSSES["squared"] else 0.05
         return loss < share * self.path[0]["valid_loss"]
 

@@ -16,7 +16,7 @@ from fhim.solvers.scan import Strip, products, promising_pairs, scan_cost
 PAIRS = 8
 CHEAP_SCAN = 2e9
 CHANCE = 0.8
-"""On d columns, noise alone gains up to sqrt(2 d) standard errors. A start has to reach this share of that."""
+"""The share of sqrt(2 d) standard errors, the most that noise alone gains on d columns, that a start has to reach."""
 MIN_EIGENVALUE = 0.7
 """A block's other sign is tried only if its eigenvalue reaches this share of the largest."""
 WIDTHS = (2, 3, 4, 6, 9, 14, 20, 32)
@@ -29,7 +29,7 @@ class Start(NamedTuple):
     survival: float
     """The largest penalty under which the factor is expected to stay."""
     factor: np.ndarray
-    """(copies, 1), or (copies, 2) for the halves of an asymmetric one."""
+    """The factor's weights: (copies, 1), or (copies, 2) for the halves of an asymmetric one."""
     sign: Any
 
 
@@ -45,7 +45,10 @@ class _Residuals:
         self.curvatures = problem.loss.curvature(self.unweighted) * weights
 
     def start_along(self, direction: np.ndarray, sign: Any, problem: Problem, dimensions: np.ndarray) -> Start:
-        """At t times a unit direction the loss is about -gain t^2 + curvature t^4 / 2, and the penalty is linear."""
+        """The start along a unit direction. At length t the loss is about -gain t^2 + curvature t^4 / 2.
+
+        The penalty is linear in t.
+        """
         alone = Fit(0.0, np.zeros((len(direction), 1)), np.zeros(0)).with_factor(direction, 1.0)
         effect = problem.form(alone).scores(problem.rows.X)
         squares = np.square(effect)
@@ -167,7 +170,7 @@ class _Residuals:
         return kept_copies * groups.by_copy(product / np.maximum(groups.by_column(kept_copies), 1))
 
     def _times(self, factor: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        """-S a, as half the gradient of sum(r * effect of the factor a). factor: a, (columns,)."""
+        """The product -S a, as half the gradient of sum(r * effect of the factor a). factor: a, (columns,)."""
         X = self.problem.rows.X
         coding = self.problem.coding
         scaled = factor * coding.unit
@@ -201,7 +204,7 @@ def _extreme_eigenvectors(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def scan(problem: Problem, fit: Fit) -> Fit:
-    """`fit`, with the pairs of groups on which its residuals depend the most."""
+    """Return `fit` with the pairs of groups on which its residuals depend the most."""
     return _Residuals(problem, fit).scanned()
 
 

@@ -66,7 +66,7 @@ def resample(
 
 
 def _halves(count: int, groups: EvidenceGroups | None, seed: int, draw: int) -> list[np.ndarray]:
-    """Each in random order. A group's rows stay in one half."""
+    """Split the rows into two random halves, each in random order. A group's rows stay in one half."""
     order = permutation(count, seed, "halves", draw)
     if groups is None:
         return np.array_split(order, 2)

@@ -47,7 +47,7 @@ WORK_PER_ENTRY = 500
 def render(
     run: Path, target: Target, result: dict[str, Any], frequencies: dict[NamedPair, float], held_out: HeldOut
 ) -> str:
-    """result: what `explain --json` prints. frequencies: of every pair that any resample chose."""
+    """The report as HTML. result: what `explain --json` prints. frequencies: of every pair that any resample chose."""
     pairs = result["pairs"]
     groups = result["groups"]
     facts = run_facts(run, target, held_out) | {
@@ -73,7 +73,7 @@ def render(
 
 
 def _path_figures(points: list[dict[str, str]]) -> dict[str, Any]:
-    """One figure for the models without factors, and one for those that may have some."""
+    """The penalty paths: one figure for the models without factors, and one for those that may have some."""
     figures = {}
     linear = [point for point in points if not point["lambda_factors"]]
     if linear:
@@ -107,7 +107,7 @@ def group_heatmap(groups: list[dict[str, Any]], pairs: list[dict[str, Any]], uni
 
 @svg
 def frequency_bars(frequencies: dict[NamedPair, float], confirmed: dict[NamedPair, bool]) -> Axes:
-    """confirmed: has a key for each pair that is in the model."""
+    """Bars of the most often chosen pairs. confirmed: has a key for each pair that is in the model."""
 
     def colour(pair: NamedPair) -> str:
         if pair not in confirmed:
@@ -217,7 +217,7 @@ def _column_pairs(model: Model, problem: Problem) -> list[dict[str, Any]]:
 
 
 def _chosen_groups(model: Model, problem: Problem) -> list[dict[str, Any]]:
-    """Those in the model, each with the deviation of its main effect and of the products of its own columns."""
+    """The model's groups, each with the deviation of its main effect and of the products of its own columns."""
     terms = GroupTerms(problem, model.fit, some_rows(problem))
     slope = model.calibration[0]
     columns = model.columns.schema.columns

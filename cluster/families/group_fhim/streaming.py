@@ -18,9 +18,9 @@ class Request(IntEnum):
 
     REPORT_SIGNALS = 0
     SUM_ROWS = 1
-    """The number is that of the model's factors."""
+    """A request whose number is that of the model's factors."""
     END = 2
-    """The number is that of the signal that stopped the job, or 0."""
+    """A request whose number is that of the signal that stopped the job, or 0."""
     TAKE_HELD_OUT = 3
 
 
@@ -47,7 +47,7 @@ class StreamingWorkers:
         return self._sum_rows(packed, factors)
 
     def take_held_out(self) -> None:
-        """From now on the sums are over the held-out rows too."""
+        """Tell every worker to include the held-out rows in its sums from now on."""
         self._send(Request.TAKE_HELD_OUT)
         self._widen_share()
 
@@ -85,7 +85,7 @@ class StreamingWorkers:
         return int(number[0])
 
     def _sum_rows(self, packed: np.ndarray, factors: int) -> np.ndarray:
-        """packed: on rank 0 the model's numbers, and on the others an array that receives them."""
+        """Sum over all workers' rows. packed: the model's numbers on rank 0, and a buffer for them on the others."""
         self._broadcast(packed)
         columns = len(self.share.columns.fields)
         shape = self.share.loss.shape

@@ -37,7 +37,7 @@ BAR = "{desc}: step {n:,}{postfix}, {elapsed}"
 
 
 class Steps:
-    """Runs each named step of a search once, and saves the results as they come."""
+    """A runner that takes each named step of a search once, and saves the results as they come."""
 
     def __init__(self, task: TrainingTask, after_step: Callable[[], None]) -> None:
         self.run = task.run
@@ -218,7 +218,7 @@ class _Leader:
         return TableModel(self.task.run, Scorer(model), torch.device("cpu")).validation_scores(self.task.dataset)
 
     def _save_model(self, model: Model) -> Shrinkage | None:
-        """Returns what it has needed, to be no worse than the base rate."""
+        """Save the model, and return the shrinkage that it needed to be no worse than the base rate."""
         run = self.task.run
         target = task_of(self.task.dataset.schema.target)
         scores = self._validate(model)
@@ -238,7 +238,7 @@ class _Leader:
         return shrinkage
 
     def _path_table(self) -> pa.Table:
-        """Each point that the search has tried, and whether it is the chosen one."""
+        """A table of the points that the search has tried, with the chosen one marked."""
         best = self.fitting.best
         chosen = (*best.penalties, best.reweighted)
         rows = []

@@ -28,7 +28,7 @@ USERS_AT_ONCE = 4096
 MAX_ITEM_SCORES = 2e9
 """Ranking among all items stops after about this many scores."""
 MAX_ATTENDED_PAIRS = 1e9
-"""It also stops after about this many pairs of items under NAIS's attention."""
+"""Ranking among all items also stops after about this many pairs of items under NAIS's attention."""
 
 
 class RankTotals:
@@ -43,7 +43,7 @@ class RankTotals:
         self.attended_pairs = 0
 
     def rank(self, batches: Iterable[Users], rows: int) -> Iterator[tuple[Users, np.ndarray]]:
-        """Each batch, with its test items' ranks among their negatives. rows: in all batches."""
+        """Yield each batch with its test items' ranks among their negatives. rows: the total of all batches."""
         with progress_bar("test", rows, unit=" rows", unit_scale=True) as bar:
             for users in batches:
                 ranks = self.ranker.ranks(users)
@@ -53,7 +53,7 @@ class RankTotals:
                 bar.update(len(users.user))
 
     def _rank_among_all(self, users: Users) -> None:
-        """Only the first users may be ranked so. Users come in random order, so those are a fair sample."""
+        """Rank among all items, until a limit is hit. Users come in random order, so the first are a fair sample."""
         assert users.item is not None
         for members, histories in self.ranker.groups(users.history):
             if self.item_scores >= MAX_ITEM_SCORES or self.attended_pairs >= MAX_ATTENDED_PAIRS:
@@ -116,7 +116,7 @@ def resample(
     from data_pipeline.encoding.labels import text_keys
 
     def keys(ids: pa.ChunkedArray) -> np.ndarray:
-        """By code, with a last one for UNKNOWN."""
+        """The ids' keys, indexed by code, with a last one for UNKNOWN."""
         return text_keys([*ids.to_pylist(), ""])
 
     user_keys = keys(catalogue.users)

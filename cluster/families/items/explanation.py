@@ -27,12 +27,12 @@ DRAWN_ITEMS = 8
 MAX_RAYS = 10
 MAX_ITEMS = 10_000
 MAX_PAIRS = 1000
-"""These two limit the JSON output. The file of neighbours has every item."""
+"""MAX_ITEMS and MAX_PAIRS limit the JSON output. The file of neighbours has every item."""
 EDGES_AT_ONCE = 500_000
 
 
 def render(run: Path, options: ItemOptions, result: dict[str, Any]) -> str:
-    """result: what `explain --json` prints."""
+    """The report as HTML. result: what `explain --json` prints."""
     items = result["items"]
     facts = {
         "options": options,
@@ -102,7 +102,7 @@ class _Neighbours:
             yield self._frame(edges).to_arrow(compat_level=pl.CompatLevel.oldest())
 
     def strongest_pairs(self) -> list[dict[str, Any]]:
-        """Each pair of items once, in the direction in which it is stronger."""
+        """The strongest pairs of items, each listed once, in its stronger direction."""
         strongest = np.argsort(-self.strengths, kind="stable")[: 2 * MAX_PAIRS]
         undirected = np.sort([self.items[strongest], self.neighbours[strongest]], axis=0)
         _, first_of_each = np.unique(undirected, axis=1, return_index=True)

@@ -41,7 +41,7 @@ def predict(
     reading: ReadOptions,
     options: PredictOptions,
 ) -> int:
-    """Returns the number of rows written."""
+    """Write the scores or the recommendations to `out`, and return the number of rows written."""
     _check_request(catalogue.schema.columns, sources, options)
     predictor = Predictor(catalogue, Ranker(network), reading)
     if options.top:

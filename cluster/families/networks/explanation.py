@@ -39,7 +39,7 @@ MAX_ROWS = 200_000
 def render(
     run: Path, probe: Probe, ranking: Ranking, result: dict[str, Any], rows: Rows, vocabulary: pa.ChunkedArray
 ) -> str:
-    """result: what `explain --json` prints. rows: held-out ones, in random order."""
+    """The report as HTML. result: what `explain --json` prints. rows: held-out rows, in random order."""
     target = probe.schema.target
     held_out = HeldOut(result["split"], probe.outputs(rows), rows.target)
     facts = run_facts(run, target, held_out)

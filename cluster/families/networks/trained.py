@@ -19,7 +19,7 @@ from t2g.model.network import Network
 from t2g.model_file import load_network
 
 MAX_EDGES = 100_000
-"""In graph.csv."""
+"""The most edges that graph.csv lists."""
 
 
 class TrainedNetwork(TableModel):
@@ -34,7 +34,7 @@ class TrainedNetwork(TableModel):
         self.row_losses = network.row_losses
 
     def write_extra_files(self) -> None:
-        """If the network learns a graph, write its pairs of columns by (A_ij + A_ji) / 2, heaviest first."""
+        """Write the learned graph, if there is one: its pairs of columns by (A_ij + A_ji) / 2, heaviest first."""
         graph = self.module.feature_graph()
         if graph is None:
             return
@@ -65,7 +65,7 @@ class _OneTile(nn.Module):
         self.network = network.float()
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        """numbers: (rows, features), with 0 for a category."""
+        """The task's predictions. numbers: (rows, features), with 0 for a category."""
         network = self.network
         numbers = numbers.index_select(1, network.embedding.numeric)
         outputs = network.blended(*network.own_and_additive(codes, numbers, self._own_outputs))

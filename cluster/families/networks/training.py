@@ -39,7 +39,7 @@ from t2g.training.stepping import WorkerGroup
 
 
 def findings_of(task: TrainingTask, group: WorkerGroup, start: WarmStart | None) -> Findings:
-    """All workers call this together. Rank 0 sends them, since another node may not see a new file at once."""
+    """Rank 0's findings, on all workers, which call this together. Another node may not see a new file at once."""
     if not task.model_options.discovers(task.dataset.schema.target):
         return Findings()
     return group.broadcast(_stored_or_found(task, start) if group.rank == 0 else Findings())
@@ -86,7 +86,7 @@ def train(task: TrainingTask) -> None:
 def _train(
     task: TrainingTask, group: WorkerGroup, former: Callable[[], Path | None], shrinkage: Shrinkage | None = None
 ) -> None:
-    """former: gives the folder of a model to start from. That is only read, and only until there is a checkpoint."""
+    """Train a network. former: gives a warm start's folder, which is only read, and only until the first checkpoint."""
 
     def build_module(data: StepDataModule) -> Table2GraphModule:
         options = task.model_options

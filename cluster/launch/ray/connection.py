@@ -23,22 +23,24 @@ from data_pipeline.progress import log
 
 SECONDS_TO_CONNECT = 45
 OBJECT_STORE_BYTES = 200 << 20
-"""Rows never pass through the object store."""
+"""The size of Ray's object store, which is small since rows never pass through it."""
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-"""Without it Ray asks a public address for its own, and listens there. Ray reads it on import."""
+"""The variable that keeps Ray on loopback. Ray reads it on import.
+Without it Ray asks a public address for its own, and listens there.
+"""
 GiveUp = Callable[[str], NoReturn]
 """Reports that a cluster does not answer, and ends the process. It is called from another thread."""
 
 
 @cache
 def _own_token() -> str:
-    """One for all the clusters that this process starts, since Ray keeps the first that it has read."""
+    """The token of all the clusters that this process starts, since Ray keeps the first that it has read."""
     return token_hex(32)
 
 
 def private_environment(home: Path) -> dict[str, str]:
-    """For Ray's daemons. They probe the clouds' metadata services unless their home holds this file."""
+    """The variables for Ray's daemons. They probe the clouds' metadata services unless their home holds this file."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     # Python looks under the home for what `pip install --user` has installed, which may be Ray itself.
     folders = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
@@ -88,7 +90,7 @@ class Allocated(NamedTuple):
     token: str
     cpus: int
     loopback: bool
-    """The job's nodes are all on this machine."""
+    """Whether the job's nodes are all on this machine."""
 
 
 def _daemon_environment(home: Path, node: Allocated | None) -> dict[str, str]:
@@ -171,7 +173,7 @@ def _refuse_the_programs_own_ray(is_private: bool) -> None:
 
 
 def _init(address: str | None, cpus: int, give_up: GiveUp) -> None:
-    """`ray.init`, with a deadline, with short errors, and without its handlers of SIGTERM and exceptions."""
+    """Call `ray.init` with a deadline, with short errors, and without its handlers of SIGTERM and exceptions."""
     import ray
 
     settings: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}

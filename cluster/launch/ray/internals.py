@@ -1,4 +1,4 @@
-"""Every use of Ray's private API. tests/cluster/launchers/ray/test_internals.py fails when that API changes.
+"""Every use of Ray's private API. tests/cluster/launch/ray/test_internals.py fails when that API changes.
 
 Ray has no public call for these needs:
 - The autoscaler's limits tell a job that can never be supplied from one whose nodes have yet to start.
@@ -12,7 +12,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 NODE_PORTS: dict[str, Any] = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
-"""With 0 the system chooses, so two nodes can share a machine."""
+"""A node's ports. With 0 the system chooses, so two nodes can share a machine."""
 
 
 class NodeType(NamedTuple):
@@ -23,7 +23,7 @@ class NodeType(NamedTuple):
 
 
 def autoscaler_node_types() -> list[NodeType]:
-    """Empty for a cluster without an autoscaler."""
+    """The kinds of node that the autoscaler may start. There are none for a cluster without an autoscaler."""
     from ray._private.state import state
 
     config = state.get_cluster_config()

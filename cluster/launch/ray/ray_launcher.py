@@ -140,7 +140,7 @@ class RayLauncher(Launcher):
     forks_here = False
 
     def __init__(self, options: LaunchOptions, private: bool) -> None:
-        """private: the command has started the cluster itself."""
+        """Use the connected cluster. private: whether the command has started it itself."""
         super().__init__(options)
         self.private = private
         self.cpus = options.cpus_per_worker or 1
@@ -151,7 +151,7 @@ class RayLauncher(Launcher):
             require_same_version()
 
     def device(self, asked: str) -> str:
-        """'cpu' or 'gpu'. A cluster that has GPUs trains on them, or says why it cannot."""
+        """Choose 'cpu' or 'gpu'. A cluster that has GPUs trains on them, or says why it cannot."""
         if asked not in self._devices:
             self._devices[asked] = choose_device(asked, self._gpu_supply)
         return self._devices[asked]
@@ -266,7 +266,7 @@ class RayLauncher(Launcher):
             log.warning(f"{cause} The job restarts from its last checkpoint.")
 
     def _last_outcome(self, reason: str | None, latest: list[Outcome]) -> Outcome:
-        """reason: why Ray Train gave up, if it did. latest: what the nodes reported last."""
+        """The job's outcome. reason: why Ray Train gave up, if it did. latest: what the nodes reported last."""
         if not reason:
             return Outcome()
         cause = first_cause([*latest, Outcome(FAILED, reason, secondary=True)])
@@ -281,7 +281,7 @@ def _is_ready(call: Any, seconds: float) -> bool:
 
 
 def _cancel(calls: list[Any]) -> None:
-    """No task may still write once the folder is cleared."""
+    """Cancel the tasks and wait for them, since none may still write once the folder is cleared."""
     for call in calls:
         ray.cancel(call, force=True)
     if calls:

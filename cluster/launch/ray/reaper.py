@@ -21,7 +21,7 @@ SECONDS_TO_DIE = 10
 
 
 def marks(home: Path) -> dict[str, str]:
-    """Without SPT_NOENV, an agent writes its title over the environment that it started with."""
+    """The variables that mark Ray's daemons. Without SPT_NOENV, an agent writes its title over its environment."""
     return {MARK: str(home), "SPT_NOENV": "1"}
 
 

@@ -19,7 +19,7 @@ from data_pipeline.preparation.journal import PreparationTask
 
 SECONDS_BETWEEN_REPORTS = 0.3
 MAX_LOG_BYTES = 1 << 20
-"""In one report."""
+"""The most bytes of log in one report."""
 
 
 class News(NamedTuple):
@@ -28,7 +28,7 @@ class News(NamedTuple):
     log: bytes
     outcomes: list[Outcome]
     quiet_seconds: float
-    """Since any node last reported."""
+    """The time since any node last reported."""
     nodes: set[str]
     """Ray's ids of all nodes that have ever reported."""
 
@@ -70,7 +70,7 @@ class Relay:
         return None
 
     def report(self, node: str, log: bytes, outcome: Outcome | None = None) -> list[int]:
-        """Called by a node. Returns the signals that the command has had."""
+        """Take a node's log and outcome, and return the signals that the command has had."""
         with self.lock:
             self.last_report = time.monotonic()
             self.nodes.add(node)
@@ -80,7 +80,7 @@ class Relay:
             return self.signals
 
     def collect(self, signals: list[int]) -> News:
-        """Called by the command, with the signals that it has had."""
+        """Give the command the nodes' news, and take the signals that it has had."""
         with self.lock:
             quiet_seconds = time.monotonic() - self.last_report
             news = News(b"".join(self.log), self.outcomes, quiet_seconds, set(self.nodes))
@@ -145,7 +145,7 @@ def run_node(config: dict[str, Any]) -> None:
 
 
 def run_task(environment: dict[str, str], pickled: bytes) -> tuple[Any, BaseException | None]:
-    """Return its result or its error. It is unpickled here, once its S3 paths can find their keys."""
+    """Run a task, and return its result or its error. It is unpickled here, once its S3 paths can find their keys."""
     os.environ.update(environment)
     try:
         task: PreparationTask = ray.cloudpickle.loads(pickled)
