@@ -17,7 +17,7 @@ def column_labels(table: Any) -> list[Any] | None:
 
 
 def selected(given: Any, labels: Sequence[Any], what: str) -> list[str | int]:
-    """Each name as it is, and all else as a position. labels: those of X's columns. what: the argument's name."""
+    """The chosen columns, as names or else positions. labels: those of X's columns. what: the argument's name."""
     if given is None:
         return []
     if isinstance(given, Mapping):

@@ -29,7 +29,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _use_temporary_cache() -> bool:
-    """For a read-only install and home. Numba unpickles what it finds there, so no one else may own the folder."""
+    """Cache in the temporary folder, for a read-only install and home. Numba unpickles, so no one else may own it."""
     try:
         folder = Path(gettempdir(), f"t2g-kernels-{os.getuid()}")
         folder.mkdir(0o700, exist_ok=True)
@@ -43,7 +43,7 @@ def _use_temporary_cache() -> bool:
 
 
 def cached_kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """As `njit(cache=True, **options)`."""
+    """A decorator like `njit(cache=True, **options)`, whose cache processes can share."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         kernel: Any = njit(**options)(function)

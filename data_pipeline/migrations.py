@@ -23,7 +23,7 @@ def rows_of_schema_1(schema: Any, vocabularies: Sequence[Any]) -> tuple[int, boo
 
 
 def constant_of_schema_1(feature: Any, vocabulary: Any, rows: int) -> float | None:
-    """It stores no range. A constant leaves a bare centre, and a whole one has a code of its own."""
+    """A constant's value. Version 1 has no range, but a constant leaves a bare centre, and a whole one its own code."""
     scale = feature.scale
     if scale is None or scale != type(scale)(scale.centre) or feature.missing_share == 1:
         return None

@@ -68,14 +68,12 @@ def _validate_field(spec: Field, hint: Any, value: Any) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class SeedOptions(Options):
-    """For anything that draws at random."""
-
     seed: int = option(0, "seed of every random choice", least=0, most=2**32 - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CacheOptions(Options):
-    """For a dataset in S3."""
+    """Options of the local cache of a dataset in S3."""
 
     cache_folder: str | None = option(None, "where each node keeps shards from S3 (default: its temporary folder)")
     cache_gigabytes: float = option(20.0, "most that each node keeps there", least=0)

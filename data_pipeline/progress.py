@@ -135,7 +135,7 @@ def collected_warnings() -> Iterator[list[InputWarning]]:
 
 
 def add_to_collected(warnings: Iterable[InputWarning]) -> None:
-    """For warnings that another process has already printed."""
+    """Collect warnings that another process has already printed."""
     collectors = [handler for handler in log.handlers if isinstance(handler, _Collector)]
     for warning in warnings:
         record = logging.makeLogRecord({"levelno": logging.WARNING, "msg": warning["message"]})

@@ -31,7 +31,7 @@ VOCABULARIES = (
 )
 CRITEO_ROWS = 45_840_617
 REPEATING = 90_000
-"""With a long tail, only this many of a large column's ids come more than once."""
+"""Only this many of a large column's ids come more than once, under a long tail."""
 EMPTY_SHARES = {"I1": 0.45, "I3": 0.2, "I4": 0.2, "I6": 0.2, "I10": 0.45, "I12": 0.75, "I13": 0.2, "C3": 0.03}
 EMPTY_SHARES |= {"C12": 0.03, "C19": 0.45, "C20": 0.45, "C22": 0.75, "C25": 0.45, "C26": 0.45}
 PLANTED = (("C6", "C14"), ("C9", "C17"), ("C2", "C23"), ("C5", "C8"), ("I2", "C1"), ("I5", "I8"))
@@ -91,7 +91,7 @@ def _draw_counts(name: str, rows: np.ndarray, seed: int) -> tuple[np.ndarray, np
 def _draw_categories(
     name: str, rows: np.ndarray, seed: int, long_tail: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """As `_draw_counts`, for ranks that follow Zipf's law: their logarithm is uniform."""
+    """Draw categories as `_draw_counts` does counts. Their ranks follow Zipf's law: their logarithm is uniform."""
     size = VOCABULARIES[int(name[1:]) - 1]
     has_tail = long_tail and size > 1e6
     largest_rank = REPEATING if has_tail else size
@@ -113,7 +113,7 @@ def _spelled(name: str, column: Drawn) -> pa.Array:
 
 
 def click_odds(rows: np.ndarray, seed: int, long_tail: bool = False) -> tuple[dict[str, pa.Array], np.ndarray]:
-    """As `draw_clicks`, with the values that a log would hold."""
+    """The columns and log-odds of `draw_clicks`, with the values that a log would hold."""
     columns, odds = draw_clicks(rows, seed, long_tail)
     return {name: _spelled(name, column) for name, column in columns.items()}, odds
 
@@ -129,8 +129,6 @@ def clicks(rows: np.ndarray, seed: int, long_tail: bool = False) -> pa.Table:
 
 @dataclass(frozen=True)
 class Kind:
-    """One kind of generated table."""
-
     make: Callable[[np.ndarray, int], pa.Table]
     target: str
     pairs: tuple[tuple[str, str], ...]

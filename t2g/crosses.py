@@ -26,13 +26,13 @@ class View:
     levels: int
     """Level 0 is a missing value. Bins wrap around the others, which is how a time gives its time of day."""
     scale: float = 0.0
-    """0 takes the code."""
+    """A scale of 0 takes the code."""
     shift: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
 class Cross:
-    """Some views together, as one category. A cell that has no code is RARE."""
+    """A combination of views, as one category. A cell that has no code is RARE."""
 
     views: tuple[View, ...]
     cells: np.ndarray
@@ -40,7 +40,7 @@ class Cross:
     gain: float | None = None
     """The share of the held-out loss that it removed in the search. None for a cross that was asked for."""
     has_node: bool = True
-    """Without one, only the additive blend has it. Those that have nodes are listed first."""
+    """A cross without a node is only in the additive blend. Crosses that have nodes are listed first."""
 
     @property
     def name(self) -> str:
@@ -92,7 +92,7 @@ def code_starts(schema: Schema, crosses: Sequence[Cross]) -> np.ndarray:
 
 
 def crosses_as_arrays(crosses: Sequence[Cross]) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
-    """For an archive: what JSON can hold, and the arrays."""
+    """Split the crosses into JSON records and arrays, for an archive."""
     records = [
         {"views": list(map(asdict, cross.views)), "gain": cross.gain, "has_node": cross.has_node} for cross in crosses
     ]

@@ -37,7 +37,7 @@ def gpus_are_hidden() -> bool:
 
 
 def installed_gpus() -> list[Gpu]:
-    """Empty where there is no driver, or one too old to answer."""
+    """The GPUs that the driver lists: none if there is no driver, or one too old to answer."""
     try:
         answer = subprocess.run(QUERY, capture_output=True, text=True, timeout=SECONDS_TO_ANSWER, check=True)
         rows = [line.rsplit(", ", 2) for line in answer.stdout.strip().splitlines()]
@@ -130,7 +130,7 @@ class GpuSupply:
     """What a machine or a cluster has to offer."""
 
     expected: bool
-    """It has GPUs, or a scheduler has allocated some."""
+    """Whether the machine has GPUs, or a scheduler has allocated some."""
     fault: str | None = None
     """Why GPUs cannot be used, with the remedy."""
     warning: str | None = None
@@ -138,7 +138,7 @@ class GpuSupply:
 
 
 def choose_device(asked: str, find_gpus: Callable[[], GpuSupply]) -> DeviceKind:
-    """GPUs that were asked for, of us or of a scheduler, are never replaced by CPUs."""
+    """Choose the device. GPUs that were asked for, of us or of a scheduler, are never replaced by CPUs."""
     if asked not in ("auto", "cpu", "gpu"):
         raise InputError(f"the device is 'auto', 'cpu' or 'gpu', not {asked!r}.")
     if asked == "cpu":

@@ -152,7 +152,7 @@ class _Estimator(BaseEstimator):
         return _labelled(columns, self.columns_, targets, _checked_weights(sample_weight, targets, len(columns[0])))
 
     def _targets(self, y: Any) -> np.ndarray:
-        """As the table to train on holds them."""
+        """The targets in the form that the training table holds."""
         return self._labels(y)
 
     def _seed(self) -> int:
@@ -182,12 +182,12 @@ class _Estimator(BaseEstimator):
         return Encoder(replace(schema, target=named), self.encoder_.vocabulary)
 
     def _check_columns(self, X: Any, table: pa.Table, reset: bool) -> None:
-        """scikit-learn keeps the count, and names only if all are text."""
+        """Set or validate the columns through scikit-learn, which keeps their count, and names only if all are text."""
         has_names = all(isinstance(label, str) for label in column_labels(X) or [0])
         validate_data(self, X if has_names else np.empty((0, table.num_columns)), reset=reset, skip_check_array=True)
 
     def _fitted_columns(self, X: Any, names: list[str]) -> list[Any]:
-        """Those of a data frame are matched by name, if the model was fitted on one."""
+        """The named columns of X. A data frame's are matched by name, if the model was fitted on one."""
         if not self._by_name or column_labels(X) is None:
             table = as_table(X)
             self._check_columns(X, table, reset=False)
@@ -232,7 +232,6 @@ def _labelled(columns: list[Any], names: list[str], y: np.ndarray, weights: np.n
 
 
 def _fields_of(options: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """Those of the values that are fields of a dataclass."""
     return {spec.name: values[spec.name] for spec in fields(options) if spec.name in values}
 
 
@@ -270,7 +269,7 @@ class Table2GraphRegressor(RegressorMixin, _Estimator):
     __doc__ = _Estimator.__doc__
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
-        """eval_set: (X, y) or (X, y, sample_weight), the rows to validate on in place of a tenth of X."""
+        """Fit the model. eval_set: (X, y) or (X, y, sample_weight), to validate on in place of a tenth of X."""
         _require_target(y)
         return self._fit(X, self._labels(y), sample_weight, eval_set, "regression")
 
@@ -283,7 +282,7 @@ class Table2GraphClassifier(ClassifierMixin, _Estimator):
     __doc__ = _Estimator.__doc__
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, class_weight: Any = None, eval_set: Any = None) -> Self:
-        """class_weight: 'balanced' or a dict. It shifts the model's attention; probabilities stay calibrated.
+        """Fit the model. class_weight: 'balanced' or a dict. It shifts attention; probabilities stay calibrated.
 
         eval_set: (X, y) or (X, y, sample_weight), the rows to validate on in place of a tenth of X.
         """

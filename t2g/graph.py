@@ -69,7 +69,7 @@ class FactorizedGraph(ColumnGraph):
         return (self.columns @ self.left).relu() @ (self.columns @ self.right).relu().T
 
     def favour(self, pairs: Sequence[Sequence[int]]) -> None:
-        """Each pair's two columns share one coordinate, which no other column has much of."""
+        """Give each pair's two columns one shared coordinate, which no other column has much of."""
         nodes, width = self.columns.shape
         self.left.data = torch.eye(width).to(self.left)
         self.right.data = torch.eye(width).to(self.right)
@@ -78,7 +78,7 @@ class FactorizedGraph(ColumnGraph):
             self.columns.data[list(pair), place] = _favoured_score(nodes) ** 0.5
 
     def silence(self, nodes: Tensor) -> None:
-        """No score lies below 0, so these columns keep a small share of each row."""
+        """Scale these columns down. No score lies below 0, so they keep a small share of each row."""
         self.columns.data[nodes] *= 0.01
 
 

@@ -26,7 +26,7 @@ GRAPH_WEIGHTS = "links."
 HORIZON = 100
 """The steps that the average spans, once five times as many have been taken."""
 ABSENT = -100.0
-"""Added to the logit of a class that the rows lack, so that no row pushes it down."""
+"""This is added to the logit of a class that the rows lack, so that no row pushes it down."""
 CAUTIOUS_EPSILON = 0.01
 """Adam's, where the rows lack a known class. Steps then shrink with the gradient. Otherwise the classes that are there
 would keep widening their margins, into the region of those that are not.
@@ -47,9 +47,9 @@ class Learner:
         self.step = 0
         """Steps taken."""
         self.wants_stop = False
-        """Set on any one worker, this shows in the next step's `stop` on all of them."""
+        """A vote to stop. Set on any one worker, it shows in the next step's `stop` on all of them."""
         self.asynchronous = False
-        """No shape depends on the data, so that the host need not wait for the device."""
+        """Whether no shape depends on the data, so that the host need not wait for the device."""
         self.keys: dict[str, Tensor] = {}
         """The keys of this step's random streams, where a CUDA graph has to read them from the device."""
         self._unchecked: Tensor | None = None
@@ -64,12 +64,11 @@ class Learner:
 
     @cached_property
     def graph_weights(self) -> list[Tensor]:
-        """The weights that make the graph."""
         return [weights for name, weights in self._trained() if name.startswith(GRAPH_WEIGHTS)]
 
     @cached_property
     def network_weights(self) -> list[Tensor]:
-        """All other weights that take a gradient."""
+        """The weights that take a gradient, apart from the graph's."""
         return [weights for name, weights in self._trained() if not name.startswith(GRAPH_WEIGHTS)]
 
     def _trained(self) -> list[tuple[str, Tensor]]:
@@ -82,7 +81,7 @@ class Learner:
             group["initial_lr"] = group["lr"]
 
     def decay(self, step: int) -> float:
-        """That step's learning rates as a fraction of the initial ones."""
+        """A step's learning rates as a fraction of the initial ones."""
         return (1 + cos(pi * min(1.0, step / self.schedule_steps))) / 2
 
     def update(self, touched: list[RowGradients], dense_optimizer: Any = None) -> None:
@@ -110,7 +109,7 @@ class Learner:
         self._unchecked = total if self._unchecked is None else self._unchecked + total
 
     def check_finite(self) -> None:
-        """This waits for the device."""
+        """Raise an error if the loss is no longer finite. This waits for the device."""
         total = self._unchecked
         self._unchecked = None
         if total is not None and not total.isfinite():
@@ -185,13 +184,13 @@ class Averaging:
                 self.latest.append(latest.detach())
 
     def follow(self, weight: float | Tensor) -> None:
-        """weight: the step's `averaging_weight`."""
+        """Move the average toward the latest weights by the step's `averaging_weight`."""
         for averaged, latest in zip(self.averaged, self.latest, strict=True):
             averaged.lerp_(latest, weight)
 
 
 class TrainingLoss(nn.Module):
-    """Weights and sampling would multiply a class's odds. The loss sees them so, and the model stays calibrated."""
+    """The task's loss under the odds that weights and sampling give each class, so that the model stays calibrated."""
 
     weights: Tensor
     absences: Tensor
@@ -222,14 +221,14 @@ class TrainingLoss(nn.Module):
         return shifts + self.absences
 
     def forward(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """outputs: (..., outputs). labels: (...)."""
+        """Each row's loss. outputs: (..., outputs). labels: (...)."""
         if not self.by_class:
             return self.row_losses(outputs, labels)
         return self.row_losses(outputs + self.shifts(), labels) * self.weights[labels.long()]
 
 
 class ValueDropout(nn.Module):
-    """For each row of the network's table, its `drop_chances`. A module, so that they follow the network's device."""
+    """The `drop_chances` of each row of the network's table. A module, so that they follow the network's device."""
 
     chances: Tensor
 

@@ -10,11 +10,11 @@ from data_pipeline.errors import InputError, listing
 from t2g.options import ModelOptions
 
 SKEWED_DEVIATION = 0.8
-"""In means. An exponential distribution has 1, and a uniform one from 0 has 0.58."""
+"""A skewed target's least deviation, in means. An exponential distribution has 1, and a uniform one from 0 has 0.58."""
 MAX_DISPERSION = 10.0
 """The variance over the mean, up to which whole numbers are counts. Poisson's distribution has 1."""
 FARTHEST_MEAN = 3.0
-"""In deviations from 0. Counts with a larger mean are all but normal."""
+"""The largest mean of counts, in deviations from 0. Counts with a larger mean are all but normal."""
 
 
 def with_regression_loss(options: ModelOptions, target: Target) -> ModelOptions:

@@ -51,7 +51,7 @@ def write_model_file(path: Path, model: ModelFile) -> None:
 
 @contextmanager
 def read_model_file(path: Path) -> Iterator[ModelFile]:
-    """If the contents do not fit what the block builds from them, the file counts as damaged."""
+    """Open a model file. It counts as damaged if its contents do not fit what the block builds from them."""
     with read_archive(path, VERSION) as (options, arrays):
         if options["model"] not in MODELS and not is_own_model(options["model"]):
             raise InputError(f"{path} holds a {options['model']} model, which is not a network. Use cluster.load.")
@@ -63,7 +63,7 @@ def read_model_file(path: Path) -> Iterator[ModelFile]:
 
 
 def save_network(path: Path, network: Network, stored_table: dict[str, Any] | None = None) -> None:
-    """stored_table: the record of a sharded table's files, which lie in or under the folder of `path`."""
+    """Save a network. stored_table: the record of a sharded table's files, in or under the folder of `path`."""
     arrays = {
         name: each.cpu().numpy() for name, each in network.state_dict().items() if name != TABLE or not stored_table
     }

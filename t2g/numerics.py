@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 ONE = 2.0**32
-"""So a sum resolves 2e-10, and reaches 2e9."""
+"""The unit of fixed point, with which a sum resolves 2e-10, and reaches 2e9."""
 
 
 def on_grid(values: Tensor) -> Tensor:
@@ -32,12 +32,12 @@ def signed(number: int) -> int:
 
 
 def _shifted(values: Tensor, by: int) -> Tensor:
-    """torch has no unsigned shift."""
+    """An unsigned right shift, which torch lacks."""
     return (values >> by) & ((1 << 64 - by) - 1)
 
 
 def uniform_on(device: torch.device, start: int, stop: int, key: int | Tensor) -> Tensor:
-    """key: the stream's, as `signed` gives it."""
+    """The uniform draws from `start` to `stop` of a stream, on a device. key: the stream's, as `signed` gives it."""
     values = torch.arange(start, stop, device=device) * signed(0x9E3779B97F4A7C15) + key
     values = (values ^ _shifted(values, 30)) * signed(0xBF58476D1CE4E5B9)
     values = (values ^ _shifted(values, 27)) * signed(0x94D049BB133111EB)

@@ -22,21 +22,21 @@ MODELS = (
     "nfm",
     "table2graph",
 )
-"""Each has a class in `t2g.model.building.NETWORKS`."""
+"""Each model has a class in `t2g.model.building.NETWORKS`."""
 BASELINES = MODELS[:-1]
-"""These stay as their papers have them. Any other network gets the scan, the crosses and the blend."""
+"""The baselines stay as their papers have them. Any other network gets the scan, the crosses and the blend."""
 NARROW_FEATURES = 64
 MAX_FREE_FEATURES = 500
 HUGE_ROWS = 1_000_000
 LARGE_ROWS = 200_000
 SMALL_ROWS = 25_000
 RETRAINING_SLOWDOWN = 10
-"""Of Adam in a warm start. The table needs none, since Adagrad's sums already slow the rows that are well known."""
+"""A warm start slows Adam by this factor. The table needs none: Adagrad's sums already slow the well-known rows."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(SeedOptions):
-    """See docs/model.md."""
+    """Options of a network and its optimisation. See docs/model.md."""
 
     model: str = option("table2graph", "the model to train", choices=MODELS, also=is_own_model)
     width: int | None = option(None, "numbers in a node (default: 16; 8 for a wide table)", least=1, most=1024)
@@ -118,7 +118,7 @@ class ModelOptions(SeedOptions):
 
     @property
     def power(self) -> float:
-        """That of the mean, with which the regression loss takes a label's variance to grow."""
+        """The power of the mean with which the regression loss takes a label's variance to grow."""
         return {"poisson": 1.0, "tweedie": self.tweedie_power, "gamma": 2.0}.get(self.regression_loss, 0.0)
 
     def for_table(self, rows: int, features: int) -> "ModelOptions":

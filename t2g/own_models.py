@@ -29,7 +29,7 @@ def installed_networks() -> dict[str, str]:
 
 
 def model_name(model: Any) -> str:
-    """model: a name, or a class."""
+    """The name of a model that is given by name or as a class."""
     return f"{model.__module__}:{model.__qualname__}" if isinstance(model, type) else str(model)
 
 
@@ -39,7 +39,7 @@ def is_own_model(name: str) -> bool:
 
 @contextmanager
 def naming(names: Iterable[str]) -> Iterator[None]:
-    """Within the block these classes may be imported, from the working directory too."""
+    """Allow these classes to be imported within the block, from the working directory too."""
     classes = set(filter(CLASS_NAME.fullmatch, names))
     here = str(Path.cwd()) if classes else None
     if here and here not in sys.path:

@@ -57,7 +57,7 @@ class Probes(NamedTuple):
 
 @lru_cache(maxsize=8)
 def plan_probes(batch_rows: int, graphs: int) -> Probes:
-    """Probes are spread evenly over the batch, and so over the workers. A batch of few tiles scores fewer graphs."""
+    """Spread probes evenly over the batch, and so over the workers. A batch of few tiles scores fewer graphs."""
     tiles = -(-batch_rows // TILE)
     count = min(tiles, graphs * TILES_PER_GRAPH)
     tile = np.arange(count) * tiles // max(1, count)

@@ -24,9 +24,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from data_pipeline.dataset.schema import Target
 
 RowLoss = Callable[[Tensor, Tensor], Tensor]
-"""From outputs and labels to each row's loss."""
+"""A function from outputs and labels to each row's loss."""
 SMALLEST_LABEL = 1e-30
-"""Stands for 0 under a logarithm."""
+"""This stands for 0 under a logarithm."""
 RANGE_MARGIN = 0.05
 """How far past the training labels a prediction may go, as a share of their range."""
 UNBOUNDED = 1e30
@@ -92,7 +92,7 @@ class Task(Target, ABC):
         return effects
 
     def raw_scores(self, contributions: np.ndarray, base: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From the columns' contributions (rows, columns, outputs) and the base outputs to those of a row's score."""
+        """Convert the contributions, (rows, columns, outputs), and the base outputs to those of a row's score."""
         return contributions[..., 0], base.repeat(len(contributions))
 
 

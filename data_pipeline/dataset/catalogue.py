@@ -21,7 +21,7 @@ EDGES_PER_ITEM = 16
 HISTORIES_FILE = "histories.arrow"
 CHECKSUM_VERSION = 1
 CHECKSUM_FILE = "histories.json"
-"""Holds the checksum of the histories. A run from before schema version 2 lacks it."""
+"""The file of the histories' checksum. A run from before schema version 2 lacks it."""
 
 
 class Lists(NamedTuple):
@@ -33,7 +33,7 @@ class Lists(NamedTuple):
     offsets: np.ndarray
     """(lists + 1,) int64, from 0."""
     values: np.ndarray
-    """int64."""
+    """The lists' codes, int64."""
 
     @classmethod
     def of(cls, column: pa.Array | pa.ChunkedArray) -> "Lists":
@@ -46,7 +46,7 @@ class Lists(NamedTuple):
 
     @classmethod
     def of_pairs(cls, owners: np.ndarray, values: np.ndarray, lists: int) -> "Lists":
-        """Each list ascends, and has no repeats and no UNKNOWN."""
+        """Group values by their owners. Each list ascends, and has no repeats and no UNKNOWN."""
         keys = np.sort((owners.astype(np.int64) << 32 | values)[values != UNKNOWN])
         keys = keys[np.diff(keys, prepend=-1) > 0]  # np.unique would hash them, which takes 30 times as long
         return cls.of_sizes(np.bincount(keys >> 32, minlength=lists), keys & 0xFFFFFFFF)
@@ -69,7 +69,7 @@ class Lists(NamedTuple):
         return Lists.of_pairs(np.r_[self.owners, other.owners], np.r_[self.values, other.values], len(self.sizes))
 
     def without(self, other: "Lists") -> "Lists":
-        """other: its lists ascend."""
+        """These lists without the values of `other`, whose lists ascend."""
         own = self.owners << 32 | self.values
         others = np.r_[other.owners << 32 | other.values, 1 << 62]  # the last key ends every search
         kept = others[np.searchsorted(others, own)] != own
@@ -80,7 +80,7 @@ class Lists(NamedTuple):
 
 
 def draw_negatives(seen: Lists, items: int, keys: np.ndarray, *key: int | str) -> Lists:
-    """For each ascending list, 99 distinct items that it lacks, or all of those if they are fewer. keys: one a list."""
+    """Draw 99 distinct items that each ascending list lacks, or all of those if they are fewer. keys: one a list."""
     unseen = items - seen.sizes
     ranks = np.full((len(unseen), NEGATIVES), -1)
     for turn in range(NEGATIVES):  # Floyd's sampling, for all lists at once
@@ -115,7 +115,7 @@ class Catalogue:
         return Lists.of(self._items["links"])
 
     def shared_users(self) -> Lists:
-        """For each of the `edges`, how many users chose both items."""
+        """The number of users who chose both items of each of the `edges`."""
         return Lists.of(self._items["shared"])
 
     @cached_property
@@ -125,7 +125,7 @@ class Catalogue:
         return read_mapped(self.folder / HISTORIES_FILE, sha256)["history"]
 
     def histories(self, users: np.ndarray) -> Lists:
-        """Only a run folder has them. An UNKNOWN user's is empty."""
+        """The users' histories, which only a run folder has. An UNKNOWN user's is empty."""
         chunks = self._histories.chunks
         owners = [np.arange(0)]
         values = [np.arange(0)]
@@ -140,7 +140,7 @@ class Catalogue:
 
 
 def copy_histories(dataset: Dataset, run: Path) -> None:
-    """So that the run can predict without its dataset."""
+    """Copy the users' histories into the run, so that it can predict without its dataset."""
     schema = pa.schema({"history": pa.list_(pa.int32())})
     with replacing(run / HISTORIES_FILE) as partial:
         with partial.open("wb") as file, pa.ipc.new_file(file, schema) as writer:

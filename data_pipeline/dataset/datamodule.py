@@ -34,9 +34,9 @@ class TableDataModule(LightningDataModule):
         self.batch_size = batch_size or default_batch_size(self.dataset.rows["train"])
         self.seed = global_seed() if seed is None else seed
         self.interleave = 1
-        """As `--interleave`. On several nodes that read from S3, set it to a multiple of their number."""
+        """The value of `--interleave`. On several nodes that read from S3, set it to a multiple of their number."""
         self.steps: int | None = None
-        """All that training takes, if that is known. Shards are then fetched ahead across epochs too."""
+        """The steps that training takes, if known. Shards are then fetched ahead across epochs too."""
 
     def train_dataloader(self) -> BatchLoader:
         return self._loader("train", self.batch_size, seed=self.seed, interleave=self.interleave, steps=self.steps)
@@ -52,7 +52,7 @@ class TableDataModule(LightningDataModule):
         return self.test_dataloader()
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        """From pinned memory a batch travels while a GPU still works on the steps before it."""
+        """Pin the batch's memory, so that it travels while a GPU still works on the steps before it."""
         if not self._on_gpu() or isinstance(batch, Batches):
             return batch
         return type(batch)(*(each.pin_memory() if isinstance(each, Tensor) and each.is_cpu else each for each in batch))

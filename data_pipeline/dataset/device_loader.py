@@ -18,7 +18,7 @@ from data_pipeline.dataset.prefetch import prefetched
 COPYING_THREADS = 6
 PREFETCHED_CALLS = 2
 RESIDENT_SHARE = 1 / 3
-"""Of a device's free memory, shards may take this much."""
+"""Shards may take this share of a device's free memory."""
 
 Columns = list[Tensor]
 """The fields of `Rows`, on the device."""
@@ -56,7 +56,7 @@ class DeviceLoader:
         self._order = lru_cache(maxsize=1)(loader.order)
 
     def batches(self, calls: Iterable[range]) -> Generator[Batches]:
-        """calls: the steps of each `Batches`, counted across epochs."""
+        """Yield the `Batches` of each call on the device. calls: the steps of each, counted across epochs."""
         for places, by_shard, order in prefetched(self._copied(calls)):
             columns = [self._joined(parts) for parts in zip(*by_shard, strict=True)]
             if order is not None:

@@ -22,7 +22,7 @@ FALSE_ALARMS = 0.001
 MAX_UNSEEN_OF_IDS = 0.05
 """A column of numbers is a column of ids if its values, but for this share, have codes of their own."""
 MAX_BEYOND_LIMIT = 1 / LIMIT**2
-"""By Chebyshev's inequality. It stands in under schema version 1, which does not store the share."""
+"""Chebyshev's bound on the share beyond the limit. It stands in under schema version 1, which does not store that."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def profiles_of(schema: Schema, vocabulary: pa.Table) -> list[Profile]:
 
 
 def _profile(feature: Feature, own: pa.Table, rows: int, exact: bool, large: bool) -> Profile:
-    """own: the feature's rows of the vocabulary. exact: whether `rows` is."""
+    """A feature's profile in training. own: its rows of the vocabulary. exact: whether `rows` is exact."""
     counts = own["count"].to_numpy()
     missing_share = feature.missing_share
     empty_code = MISSING
@@ -85,7 +85,7 @@ def _constant_number(feature: Feature, own: pa.Table, rows: int) -> float | None
 
 
 def _divergence(share: float, other: float) -> float:
-    """Kullback and Leibler's, between two coins."""
+    """The Kullback-Leibler divergence between two coins."""
     return sum(p * log(p / q) for p, q in ((share, other), (1 - share, 1 - other)) if p > 0)
 
 
@@ -125,7 +125,7 @@ class Drift:
         self.outside = np.zeros(len(profiles), np.int64)
 
     def add(self, codes: np.ndarray, numbers: np.ndarray) -> None:
-        """As `Encoder.encode` gives them."""
+        """Count some rows, as `Encoder.encode` gives them."""
         self.rows += len(codes)
         own = codes[:, : len(self.profiles)]
         is_missing = (own == MISSING) | (own == self.empty_codes)

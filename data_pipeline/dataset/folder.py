@@ -40,11 +40,11 @@ VERSION = 2
 """Version 2 is that of a log, whose rows are users' histories."""
 SPLITS = ("train", "valid", "test")
 REFIT_FOLDER = "refit"
-"""Within a dataset, another that trains on its held-out rows. Within a run, the run on that."""
+"""The subfolder of a dataset that trains on its held-out rows, and that of a run which holds the run on those."""
 SEEN_ROWS_FILE = "seen_rows.npz"
 GROUP_COLUMN = "group"
 VERIFYING_THREADS = 4
-"""Each has one shard mapped."""
+"""Each thread has one shard mapped."""
 WARNINGS_FILE = "warnings.json"
 WARNINGS_VERSION = 1
 
@@ -108,7 +108,7 @@ def write_manifest(
     tables: Sequence[dict[str, Any]] = (),
     split: Split | None = None,
 ) -> None:
-    """tables: the Delta and Iceberg tables among the sources, each with the version that was read."""
+    """Write the manifest. tables: the Delta and Iceberg tables among the sources, each with the version read."""
     listed = {name: [asdict(shard) for shard in shards[name]] for name in SPLITS}
     content = {"fingerprint": _fingerprint(folder, shards), "options": options, "tables": tables, "shards": listed}
     write_record(folder / MANIFEST_FILE, "dataset", version, content | {"split": split})
@@ -286,6 +286,6 @@ def write_warnings(folder: Path, warnings: list[InputWarning]) -> None:
 
 
 def read_warnings(folder: Path) -> list[InputWarning] | None:
-    """None if the release that prepared the data kept no record."""
+    """The preparation's warnings, or None if the release that prepared the data kept no record."""
     path = folder / WARNINGS_FILE
     return read_record(path, "warnings", WARNINGS_VERSION)["warnings"] if path.exists() else None

@@ -22,10 +22,10 @@ class Lineage(NamedTuple):
     is_kept: np.ndarray
     """Whether it stands for what that code stood for."""
     numbers: np.ndarray | None = None
-    """For a number that is fitted anew, the former standardised number of each code's typical value."""
+    """The former standardised number of each code's typical value, for a number that is fitted anew."""
 
     def successors(self, former_codes: int) -> np.ndarray:
-        """For each former code, the one that has taken its place, or -1 if it was forgotten."""
+        """The code that has taken the place of each former code, or -1 if that was forgotten."""
         successors = np.full(former_codes, -1)
         successors[self.former[self.is_kept]] = np.flatnonzero(self.is_kept)
         return successors
@@ -55,7 +55,7 @@ def lineages(dataset: Dataset, former: Schema) -> list[Lineage]:
 
 
 def _lineage(feature: Feature, former: Feature, vocabulary: pa.Table) -> Lineage:
-    """vocabulary: the feature's own rows of it."""
+    """One feature's lineage. vocabulary: the feature's own rows of it."""
     if feature.is_restarted:
         return _restarted_lineage(feature, former, vocabulary)
     own = vocabulary[FORMER_CODE].to_numpy()
@@ -73,7 +73,7 @@ def _lineage(feature: Feature, former: Feature, vocabulary: pa.Table) -> Lineage
 
 
 def _restarted_lineage(feature: Feature, former: Feature, vocabulary: pa.Table) -> Lineage:
-    """Each code stands for its typical value, as the former encoder took that."""
+    """A restarted feature's lineage: each code stands for its typical value, as the former encoder took that."""
     codes = np.full(feature.codes, RARE if feature.pinned_code is None else feature.pinned_code)
     numbers = None
     if former.scale and feature.scale and feature.low is not None and former.low is not None:

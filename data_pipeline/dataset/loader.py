@@ -107,7 +107,7 @@ class Batches:
 
 
 class BatchLoader:
-    """Every worker gets the same number of batches, and every row goes to exactly one worker."""
+    """A loader in which every worker gets the same number of batches, and every row goes to exactly one worker."""
 
     batch_sampler = None
     """Lightning reads this of any loader that has a `sampler`."""
@@ -235,7 +235,7 @@ class Users(NamedTuple):
     user: np.ndarray
     history: Lists
     item: np.ndarray | None = None
-    """The held-out one."""
+    """The held-out item."""
     negatives: Lists | None = None
     start: int = 0
     size: int = 0

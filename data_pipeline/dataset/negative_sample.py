@@ -11,7 +11,7 @@ from data_pipeline.randomness import uniform
 
 NEGATIVE = 0
 REMEMBERED_SHARDS = 64
-"""More than a loader reads side by side."""
+"""More shards are remembered than a loader reads side by side."""
 
 
 def with_sampled_negatives(dataset: Dataset, rate: float | None, seed: int) -> Dataset:
@@ -68,5 +68,5 @@ class NegativeSample(Dataset):
         return np.sort(np.argpartition(draws, size - 1)[:size])
 
     def code_counts(self) -> np.ndarray:
-        """As expected in the sample."""
+        """The counts that are expected in the sample."""
         return super().code_counts() * np.float32(self.share)

@@ -13,7 +13,7 @@ LONGEST_BLOCK = 256
 MIDDLING_ROWS = 1 << 15
 CPU_BATCH = 4096
 GPU_BATCH = 8192
-"""For each GPU: 256 tiles, about two for each multiprocessor of an H100."""
+"""A GPU's batch is 256 tiles, about two for each multiprocessor of an H100."""
 LARGEST_BATCH = 1 << 20
 VALIDATION_ROWS = 1 << 18
 """Validation during training scores at most this many validation rows, a fixed random sample."""
@@ -22,7 +22,7 @@ MIN_INTERLEAVED_SHARDS = 4
 
 
 def default_interleave(shards: int, remote: bool) -> int:
-    """Only whole shards can be fetched from a store. On a disk, a worker reads its own pages of any shard."""
+    """Interleave only remote shards, which are fetched whole. On a disk, a worker reads its own pages of any shard."""
     return INTERLEAVE if remote and shards >= MIN_INTERLEAVED_SHARDS else 1
 
 

@@ -16,7 +16,7 @@ LOOKS_FOR_EACH_SHARD = 4
 
 
 def prefetched(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
-    """The same items, of which none may be None."""
+    """Yield the items while a thread fetches the next one. No item may be None."""
     with closing(items), ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, items, None)
         while (item := coming.result()) is not None:
@@ -50,7 +50,7 @@ class ReadAhead:
         """The steps before which no new look is due."""
 
     def before(self, step: int) -> None:
-        """step: counted across epochs."""
+        """Prefetch the shards of this step and the coming ones. step: counted across epochs."""
         if self.is_on and step not in self.covered:
             self.covered = range(step, step + 1 + self.steps_ahead // LOOKS_FOR_EACH_SHARD)
             self.dataset.prefetch(self.split, self._shards(step, step + 1))  # which goes first in the queue

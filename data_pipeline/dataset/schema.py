@@ -36,7 +36,7 @@ its values are further entries of the row. See `Schema.lists`.
 MISSING_TEXT = ("?",)
 MISSING_LABELS = ("", "?", "na", "n/a", "nan", "null", "<na>", "#n/a", r"\n", ".")
 MISSING_NUMBERS = (*MISSING_LABELS, "none", "nat", "-", "--", "-nan", "#div/0!", "#value!", "#ref!", "#num!")
-"""In lower case. A category keeps these as text, since 'NA' may be Namibia."""
+"""The spellings of a missing number, in lower case. A category keeps these as text, since 'NA' may be Namibia."""
 FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), "1"),
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), "0"),
@@ -49,17 +49,17 @@ HIVE_MISSING = r"\N"
 Form = Literal["text", "number", "bars", "time", "month", "day", "weekday", "hour", "list", "words", "whole", "element"]
 """What a feature takes from its column. Each form belongs to one kind in `data_pipeline.encoding.kinds`."""
 TEXT_FORMS = ("text", "list", "words", "whole")
-"""Their values are text. Those of the others are floats."""
+"""The forms whose values are text. Those of the others are floats."""
 NUMBER_FORMS = ("number", "time", "element")
-"""They give the model a number besides a code."""
+"""The forms that give the model a number besides a code."""
 LIST_FORMS = {"list": "list", "words": "text"}
-"""They have several values in a row. With each stands the name of its kind."""
+"""The forms that have several values in a row, each with the name of its kind."""
 
 CALENDAR_FORMS: tuple[Form, ...] = ("month", "day", "weekday", "hour")
 """The fields of a time. Each is also the name of the Polars method that gives it."""
 DAY = 86_400
 LONGEST_VECTOR = 1024
-"""Each element is a node."""
+"""A vector's length is limited because each element is a node."""
 
 WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
@@ -116,17 +116,17 @@ class Feature:
     high: float | None = None
     """The range of a number in the training rows."""
     clipped_share: float = 0.0
-    """Of the training rows, those whose number is at the limit."""
+    """The share of the training rows whose number is at the limit."""
     length: int = 0
-    """For a list, the most values that a row keeps."""
+    """The most values of a list that a row keeps."""
     mean_length: float = 0.0
-    """For a list, the distinct values in an average training row."""
+    """The distinct values of a list in an average training row."""
     position: int = 0
-    """For an element of a vector, its place there."""
+    """The index of an element within its vector."""
     unit: str | None = None
     """The currency or the percent sign that the training files wrote beside a number."""
     notation: str | None = None
-    """For a time that is no written date: 'epoch', 'clock', or the pattern of its digits, such as 'YYYYMMDD'."""
+    """The notation of a time that is no written date: 'epoch', 'clock', or a pattern of digits such as 'YYYYMMDD'."""
     zone: str | None = None
     """The name or the offset of a time's zone in the training files. A time without one is taken in it."""
     is_local: bool = False
@@ -141,7 +141,7 @@ class Feature:
     is_restarted: bool = False
     """Whether `--init` has fitted it anew, because the former scale or kind could not hold the new rows."""
     pinned_code: int | None = None
-    """For a restarted feature that had never varied, the former code of all its values."""
+    """The former code of all values of a restarted feature that had never varied."""
 
     @property
     def is_list(self) -> bool:
@@ -181,7 +181,7 @@ class Feature:
         return FIRST_VALUE + self.values + self.buckets + self.length
 
     def unfitted(self) -> "Feature":
-        """With all that says how its column is read, and nothing that was learned from the rows."""
+        """The feature with all that says how its column is read, and nothing that was learned from the rows."""
         reading = {name: getattr(self, name) for name in ("position", "unit", "notation", "zone", "is_local")}
         return Feature(self.name, self.column, self.form, self.spelling, **reading)
 
@@ -218,7 +218,7 @@ class Target:
     deviation: float = 1.0
     spelling: str | None = None
     mean_weight: float = 1.0
-    """Of the training rows."""
+    """The mean weight of the training rows."""
     weight: str | None = None
     """The column of the rows' weights."""
     group: str | None = None
@@ -237,7 +237,7 @@ class Target:
 
     @property
     def named_classes(self) -> tuple[str, ...]:
-        """Those whose probabilities are written under their names: all, unless it is plain which of two is positive."""
+        """The classes whose probabilities are written by name: all, unless it is plain which of two is positive."""
         if self.task != "binary":
             return self.classes
         is_flag = [FLAGS.get(label.lower()) for label in self.classes] == ["0", "1"]
@@ -248,7 +248,7 @@ class Target:
         return (values - self.mean) / self.deviation
 
     def restore(self, standard: Any) -> Any:
-        """From a model's output to the target's own units."""
+        """Convert a model's output to the target's own units."""
         return standard * self.deviation + self.mean
 
     @property
@@ -257,7 +257,7 @@ class Target:
 
 
 def larger_number(labels: Collection[str]) -> str | None:
-    """None unless all the labels are numbers."""
+    """The label that is the largest number, or None unless all the labels are numbers."""
     try:
         return max(labels, key=lambda label: float(label.replace(",", ".")))
     except ValueError:
@@ -289,14 +289,14 @@ class Schema:
     missing: tuple[str, ...] = ()
     """The user's own spellings of a missing value."""
     rows: int | None = None
-    """Of a table's training split. Under `--init` they include those of the runs before, as the counts of values do."""
+    """The rows of a table's training split. Under `--init` they include earlier runs', as the counts of values do."""
     encoder_sha256: str | None = None
     former: str | None = None
     """Under `--init`, the digest of the schema that this one continues."""
 
     @property
     def digest(self) -> str:
-        """It tells one fitted encoder from another."""
+        """A checksum that tells one fitted encoder from another."""
         scales = [feature.scale and asdict(feature.scale) for feature in self.features]
         return _checksum({"vocabulary": self.encoder_sha256, "scales": scales, "counts": self.target.counts})
 
@@ -338,7 +338,7 @@ class Schema:
 
     @property
     def lists(self) -> dict[int, slice]:
-        """For each list's position, the entries that hold its values. Those that a row does not use are MISSING."""
+        """The entries that hold each list's values, by its position. Those that a row does not use are MISSING."""
         ends = len(self.features) + np.cumsum([feature.length for feature in self.features])
         return {
             i: slice(end - feature.length, end)
@@ -373,9 +373,9 @@ class Split(TypedDict):
     """A split as plain JSON values."""
 
     kind: SplitKind
-    """It is 'given' if both the validation rows and the test rows are files of their own."""
+    """The kind is 'given' if both the validation rows and the test rows are files of their own."""
     column: str | None
-    """That of the times or of the groups."""
+    """The column of the times or of the groups."""
     given: list[str]
     """Which of 'valid' and 'test' are files of their own."""
     keeps_copies: bool
@@ -383,13 +383,13 @@ class Split(TypedDict):
 
 
 def new_split(kind: SplitKind, column: str | None, options: Mapping[str, Any], keeps_copies: bool = False) -> Split:
-    """options: those of the preparation."""
+    """The record of a split, given the preparation's options."""
     given = [name for name in ("valid", "test") if options.get(name)]
     return Split(kind="given" if len(given) == 2 else kind, column=column, given=given, keeps_copies=keeps_copies)
 
 
 def split_of_options(options: Mapping[str, Any]) -> Split:
-    """For a manifest that names no split, in which the options decide it alone."""
+    """The split of a manifest that names none, in which the options decide it alone."""
     if options.get("time_column"):
         return new_split("time", options["time_column"], options)
     if options.get("group_by"):

@@ -51,12 +51,10 @@ class Encoder:
 
     @cached_property
     def coders(self) -> list[Coder]:
-        """The coder of each feature."""
         each = zip(self.schema.features, self.profiles, self.vocabularies(), strict=True)
         return [kind_of(feature).coder(feature, profile, own["value"]) for feature, profile, own in each]
 
     def vocabularies(self) -> list[pl.DataFrame]:
-        """Each feature's rows of the vocabulary."""
         sizes = [feature.values for feature in self.schema.features]
         return list(map(self.vocabulary.slice, accumulate(sizes, initial=0), sizes))
 

@@ -111,7 +111,7 @@ class Value:
         return self.apply("Unsqueeze", [1])
 
     def count_reached(self, edges: ArrayLike) -> "Value":
-        """For each of (rows,) doubles, how many of the edges are no larger."""
+        """Count the edges that are no larger than each of (rows,) doubles."""
         reached = self.as_column() >= np.asarray(edges, float)
         return reached.cast(INT64).apply("ReduceSum", [1], keepdims=0)
 

@@ -18,11 +18,11 @@ from data_pipeline.storage.archives import read_archive, write_archive
 VERSION = 1
 MAX_ROWS = 200_000
 MAX_CELLS = 4_000_000
-"""Of a larger table, a sample of the rows is hashed."""
+"""A larger table has only a sample of its rows hashed."""
 CHECK_INTERVAL = 64
 """Past that size, one in so many of a file's rows is looked up."""
 HASHED_BYTES = 256
-"""Of a longer text, the start and the length count."""
+"""A longer text is hashed by its start and its length."""
 BYTE_WEIGHTS = bits(np.arange(HASHED_BYTES), "text")
 TRAIN = SPLITS.index("train")
 

@@ -18,7 +18,7 @@ from data_pipeline.progress import log, warn
 from data_pipeline.readers.record_batch import RecordBatch
 
 MAX_SPELLINGS = 4 * MAX_CLASSES
-"""With more, the target cannot be classes, so the rest need not be counted."""
+"""A target with more spellings cannot be classes, so the rest need not be counted."""
 MIN_TO_JUDGE = 20
 """A class with fewer rows has one or two among the test rows."""
 MIN_COUNTS = 5

@@ -38,7 +38,7 @@ class Inputs:
     positional: tuple[str, ...]
     """The order of the columns, if the first file has no header."""
     identity: str
-    """It differs between preparations whose results could differ."""
+    """A key that differs between preparations whose results could differ."""
     former: Schema | None
     """The schema of the run which `--init` names."""
 

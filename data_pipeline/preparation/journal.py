@@ -32,13 +32,13 @@ from data_pipeline.storage.locations import names_in, remove
 
 IDENTITY_FILE = "identity"
 Advance = Callable[[int], object]
-"""Takes the bytes that a task has got through since its last call."""
+"""A callback that takes the bytes that a task has got through since its last call."""
 PreparationTask = Callable[[Advance], Any]
-"""Gives plain JSON values. It may run twice, and in another process."""
+"""A task returns plain JSON values. It may run twice, and in another process."""
 Spread = Callable[[Sequence[PreparationTask], Advance], Iterator[Any]]
-"""Runs tasks, here or elsewhere, and gives their results in order."""
+"""A function that runs tasks, here or elsewhere, and gives their results in order."""
 MAX_THREADS = 4
-"""Each holds a file split in memory."""
+"""Each thread holds a file split in memory."""
 
 
 def _is_own(name: str) -> bool:
@@ -101,7 +101,7 @@ def in_turn(tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]
 
 
 def in_threads(tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
-    """When one fails or the caller gives up, the others end at their next report, and before this does."""
+    """Run tasks in threads. If one fails or the caller gives up, the rest end at their next report, and then this."""
     if min(len(tasks), pa.cpu_count()) < 2:
         yield from in_turn(tasks, advance)
         return

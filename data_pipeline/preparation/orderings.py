@@ -95,7 +95,7 @@ class Cuts:
 
     ordering: Ordering
     of_strata: list[list[float]]
-    """For each stratum, where the validation, the unused and the test rows start."""
+    """Where the validation, the unused and the test rows of each stratum start."""
 
     def splits(self, batch: RecordBatch, strata: np.ndarray, options: PrepareOptions) -> np.ndarray:
         moments = self.ordering.moments(batch, options)

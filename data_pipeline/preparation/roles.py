@@ -31,7 +31,7 @@ MAX_COLUMNS = 5000
 PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__")
 """The names that pandas gives to a saved index when it reads the file again."""
 FIRST_MOMENT = 1_600_000_000
-"""In seconds. The moments that stand for an ignored time follow this one."""
+"""The moments that stand for an ignored time follow this one, in seconds."""
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,13 @@ class Roles:
     group: str | None
     features: list[str]
     forced: dict[str, str]
-    """For a feature whose kind is not inferred, the option that names it, such as 'numeric'."""
+    """The option, such as 'numeric', that names each feature whose kind is not inferred."""
     clocks: tuple[str, ...] = ()
     """The columns that are named as times, ignored ones too. The split may go by one of them."""
 
     @property
     def columns(self) -> list[str]:
-        """All that have to be read."""
+        """The columns that have to be read."""
         extras = filter(None, [self.time, self.weight, self.group, *self.clocks])
         return list(dict.fromkeys([*self.features, self.target, *extras]))
 

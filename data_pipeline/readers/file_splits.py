@@ -120,7 +120,7 @@ def find_types(table: Table, names: Sequence[str]) -> None:
 
 
 def _stored_type(table: Table, name: str) -> pa.DataType | None:
-    """The one that the files agree on. Text stands for any that its cells cannot give back."""
+    """The type of a column that the files agree on. Text stands for any that its cells cannot give back."""
     kinds: list[Any] = [file.reader.types.get(file.find(name)) for file in table.files if name not in file.lacking]
     if kinds and None not in kinds:
         with suppress(pa.ArrowException):

@@ -15,7 +15,7 @@ from data_pipeline.options import ReadOptions
 
 SAMPLE_ROWS = 200
 LONGEST_ROW = 1 << 25
-"""In characters. The csv module's own limit would refuse cells that Polars reads."""
+"""A row's limit in characters. The csv module's own limit would refuse cells that Polars reads."""
 csv.field_size_limit(max(csv.field_size_limit(), 4 * LONGEST_ROW))
 MOVIELENS_SEPARATOR = "::"
 STAND_IN = "\x1f"
@@ -33,7 +33,7 @@ class Expected:
     positional: tuple[str, ...] = ()
     """The columns of a file without a header, in order."""
     optional: str | None = None
-    """The one among them that such a file may lack."""
+    """The positional column that a file without a header may lack."""
     bare: bool = False
     """A first row with none of the names is data, unless it plainly is a header."""
 

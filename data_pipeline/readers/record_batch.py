@@ -33,11 +33,11 @@ class Block(NamedTuple):
     columns: dict[str, pl.Series]
     indices: dict[str, np.ndarray]
     lines: np.ndarray
-    """These three are as in `RecordBatch`."""
+    """The columns, indices and lines are as in `RecordBatch`."""
     bytes_read: int = 0
     """About how far the reader has come in the file."""
     file_of_row: np.ndarray | None = None
-    """For a block of several files."""
+    """Each row's file, in a block of several files."""
 
     @classmethod
     def of_files(cls, columns: dict[str, pl.Series], first_lines: Sequence[int], rows: Sequence[int]) -> "Block":
@@ -64,7 +64,7 @@ class RecordBatch:
     rows: np.ndarray
     """Each row's number in the whole table, from 0."""
     indices: dict[str, np.ndarray] = field(default_factory=dict)
-    """For the dictionary-encoded columns, the entry that each row holds. Some row holds every entry."""
+    """The entry that each row holds, for the dictionary-encoded columns. Some row holds every entry."""
     file_of_row: np.ndarray | None = None
     """Each row's index into `files`, if there are several."""
 
@@ -168,11 +168,11 @@ class CellWarning(NamedTuple):
     column: str | None
     kind: str
     message: str
-    """About the first such cell."""
+    """The message about the first such cell."""
     rows: int
     """How many rows hold such a cell, or 0 where they are not counted."""
     least_share: float = 0.0
-    """It is not worth a warning in a smaller share of the rows."""
+    """A smaller share of the rows is not worth a warning."""
 
 
 class CellWarnings:

@@ -15,7 +15,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from data_pipeline.kernel_cache import cached_kernel
 
 MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], dtype=np.uint64)
-"""For each size, the mask that keeps so many bytes of a word."""
+"""MASKS[n] keeps n bytes of a word."""
 NEWLINE = np.uint64(ord("\n"))
 ONES = np.uint64(0x0101010101010101)
 SIGNS = np.uint64(0x8080808080808080)

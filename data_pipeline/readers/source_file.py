@@ -52,13 +52,13 @@ class SourceFile:
 
     path: Path
     kind: str
-    """A key of `formats.registry.READERS`."""
+    """A key of `table.READERS`."""
     size: int
     modified: float
     partition: dict[str, str | None]
     """Columns that the path holds, from folders named `key=value`."""
     outer_keys: frozenset[str] = frozenset()
-    """Those of them whose folders the user has spelt out. They may have nothing to do with the table."""
+    """The partition keys whose folders the user has spelt out. They may have nothing to do with the table."""
     table: TableVersion | None = None
 
 
@@ -86,7 +86,6 @@ def read_first_bytes(path: Path) -> bytes:
 
 
 def kind_of_file(path: Path, start: bytes) -> str:
-    """The kind of a file, given its first bytes."""
     for signature, kind in SIGNATURES.items():
         if start.startswith(signature):
             return kind

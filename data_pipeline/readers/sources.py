@@ -221,7 +221,7 @@ def _walk(folder: Path, root: Path, may_be_empty: bool = False) -> list[SourceFi
 
 
 def _describe(path: Path, root: Path) -> list[SourceFile]:
-    """Nothing for an empty file. root: the innermost of its folders that the user has spelt out."""
+    """Describe a file, unless it is empty. root: the innermost of its folders that the user has spelt out."""
     if not path.is_file():
         raise InputError(f"{path} is not a regular file. A source is read more than once, so save it first.")
     if path.name.endswith(".metadata.json"):

@@ -33,7 +33,7 @@ READERS: dict[str, type[FileReader]] = {
     "workbook": WorkbookReader,
     **dict.fromkeys(OPENERS, ColumnarReader),
 }
-"""By `SourceFile.kind`."""
+"""The reader for each `SourceFile.kind`."""
 CRITEO_COLUMNS = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27)))
 TOTALS = re.compile(r"(?i)(grand |sub)?totals?:?")
 MAX_JOINED_CELLS = 1 << 21
@@ -169,7 +169,7 @@ class FileSplit(NamedTuple):
 
     file: OpenFile
     within: FileRange | None
-    """None for the whole file."""
+    """The split's range, or None for the whole file."""
     bytes: int
 
     @classmethod
@@ -193,9 +193,9 @@ class Table:
         for version in self.versions:
             log.info(f"{version.table}: reading version {version.version} of this {version.format} table.")
         self.warnings = CellWarnings()
-        """They are reported when the last record batch has been read."""
+        """The warnings are reported when the last record batch has been read."""
         self.copied_types: dict[str, pa.DataType] = {}
-        """Of the columns that are copied beside predictions, once they are known. See `copying`."""
+        """The types of the columns that are copied beside predictions, once `file_splits.find_types` has run."""
 
     @property
     def versions(self) -> list[TableVersion]:

@@ -66,7 +66,7 @@ def read_lines(path: Path, encoding: str, within: FileRange | None, characters: 
 def read_text(
     path: Path, layout: FileLayout, encoding: str, within: FileRange | None, warnings: CellWarnings
 ) -> Iterator[Block]:
-    """All columns of the file, or of a range of it."""
+    """Yield blocks with all columns of the file, or of a range of it."""
     separator = layout.separator
     line = within.first_line if within else 1
     unfinished = ""  # the lines of a row that the next block continues
@@ -180,7 +180,7 @@ def _may_have_padding(data: bytes, layout: FileLayout) -> bool:
 
 
 def _stripped(columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
-    """All in one call, since a call takes longer than a short column does."""
+    """Strip all columns in one call, since a call takes longer than a short column does."""
     text = pl.concat(columns.values()).str.strip_chars().replace("", None)
     stripped = {}
     start = 0

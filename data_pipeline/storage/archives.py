@@ -71,7 +71,7 @@ class TableFile(TypedDict):
     """A record's entry for one worker's file."""
 
     file: str
-    """Its path within the run folder."""
+    """The file's path within the run folder."""
     bytes: int
     crc32: int
 

@@ -91,7 +91,7 @@ def copy_folder(source: Path, target: Path) -> None:
 
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """As `replacing`, for an output that must not exist yet."""
+    """Yield a temporary path as `replacing` does, for an output that must not exist yet."""
 
     def refuse_if_taken() -> None:
         if path.exists() or path.is_symlink():
@@ -114,7 +114,7 @@ def make_folder(folder: Path) -> None:
 
 
 def refuse_used(folder: Path, own: Callable[[str], object] = PARTIAL.fullmatch) -> None:
-    """own: whether a name is that of something that an interrupted job left."""
+    """Refuse a folder that is not empty. own: whether a name is that of something that an interrupted job left."""
     if any(not (name.startswith(LOCK) or name == FRAMES or own(name)) for name in names_in(folder)):
         raise InputError(f"{folder} is in use: it is not empty. Choose another --out, or remove it.")
 

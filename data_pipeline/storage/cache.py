@@ -18,7 +18,7 @@ from data_pipeline.storage.locations import download
 
 SUFFIX = ".t2g-shard"
 PARALLEL_DOWNLOADS = 8
-"""For each process."""
+"""The limit is for each process."""
 
 
 def checksum(path: Path) -> str:

@@ -5,11 +5,11 @@ import pyarrow.compute as pc
 
 FORMULA = r"(?s)^\s*(=|[-+@].)"
 NUMBER = r"^[-+][\d.,]+([eE][-+]?\d+)?$"
-"""It starts as a formula does, and a spreadsheet reads it as the number that it is."""
+"""A signed number starts as a formula does, but a spreadsheet reads it as the number that it is."""
 
 
 def guarded(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """With an apostrophe before each text that a spreadsheet would run."""
+    """The cells, with an apostrophe before each text that a spreadsheet would run."""
     if pa.types.is_dictionary(cells.type):
         cells = cells.cast(cells.type.value_type)
     if cells.type not in (pa.string(), pa.large_string(), pa.string_view()):

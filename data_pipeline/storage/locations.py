@@ -40,7 +40,7 @@ def take_down_fence(folder: Path) -> None:
 
 
 def fence_off(thread: Thread) -> None:
-    """From now on this thread writes nothing, since its job has ended without it."""
+    """Stop a thread from writing anything more, since its job has ended without it."""
     _abandoned.add(thread)
 
 
@@ -106,7 +106,7 @@ def all_below(folder: Any) -> list[Path]:
 
 
 def names_in(folder: Path) -> list[str]:
-    """Empty for a folder that does not exist."""
+    """The sorted names in a folder, or none if it does not exist."""
     try:
         return sorted(entry.name for entry in folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):

@@ -20,7 +20,7 @@ LOCK = ".t2g-lock"
 RENEWAL_SECONDS = 3
 LEASE_SECONDS = 30
 INTERRUPT = signal.SIGUSR2
-"""Wakes the holder of a lost lease. The signals that stop a job would make it save a checkpoint first."""
+"""The signal that wakes the holder of a lost lease. Those that stop a job would make it save a checkpoint first."""
 
 
 def holding(folder: Path) -> AbstractContextManager[None]:
@@ -86,7 +86,7 @@ def _newest_lease(folder: Path) -> _StoredLease | None:
 
 @contextmanager
 def _lease(folder: Path) -> Iterator[None]:
-    """If another job takes the folder over, the block ends with `LeaseLost`."""
+    """Hold a lease on the folder. If another job takes it over, the block ends with `LeaseLost`."""
     number = _acquire_lease(folder)
     renewer = _Renewer(folder, number)
     try:

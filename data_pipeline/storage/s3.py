@@ -13,9 +13,9 @@ from upath import UPath
 from data_pipeline.errors import InputError
 
 ATTEMPTS = 9
-"""Of each request. With botocore's growing pauses, these outlast a fault of about half a minute."""
+"""The attempts at each request. With botocore's growing pauses, these outlast a fault of about half a minute."""
 FIRST_ATTEMPTS = 4
-"""Of the first request, whose failure more likely means a wrong address."""
+"""The attempts at the first request, whose failure more likely means a wrong address."""
 
 MAX_CONNECTIONS = 32
 
@@ -28,7 +28,7 @@ def _settings(attempts: int) -> dict[str, Any]:
 
 
 def s3_path(name: str) -> Path:
-    """name: bucket/key."""
+    """The path of `bucket/key`, once the bucket has been reached."""
     if re.match(r"[^/]*[:@]", name):
         raise InputError("an s3:// URL holds a bucket and a path alone. Put keys and the endpoint in AWS_* variables.")
     _reach(name.split("/")[0])
@@ -36,7 +36,7 @@ def s3_path(name: str) -> Path:
 
 
 def object_store_options(path: Any) -> dict[str, str]:
-    """The same keys and endpoint, for a library with an S3 client of its own, which would not read a profile."""
+    """The path's keys and endpoint, for a library with an S3 client of its own, which would not read a profile."""
     client = path.fs.s3.meta
     keys = Session().get_credentials().get_frozen_credentials()
     configured_region = None if client.region_name == "aws-global" else client.region_name
@@ -53,7 +53,7 @@ def object_store_options(path: Any) -> dict[str, str]:
 
 @cache
 def _reach(bucket: str) -> str | None:
-    """Returns the bucket's region, if the store tells it."""
+    """Make sure that the bucket answers, and return its region if the store tells it."""
     try:
         answer = s3fs.S3FileSystem(**_settings(FIRST_ATTEMPTS)).call_s3("head_bucket", Bucket=bucket)
     except (NoCredentialsError, PartialCredentialsError):

@@ -10,9 +10,9 @@ from t2g.discovery.sample import MAX_OUTPUTS, Levels, Sample
 from t2g.tasks import Regression, task_of
 
 LARGEST_STEP = 1.0
-"""In log-odds, or deviations of the target. A Newton step for a rare class would otherwise overshoot far."""
+"""The limit on a Newton step, in log-odds or deviations of the target. A rare class's would otherwise overshoot far."""
 LINEAR_RANGE = 0.3
-"""While the outputs have moved by less than this, in root mean square, the residuals follow them to first order."""
+"""The residuals follow the outputs to first order until those have moved by this much, in root mean square."""
 RESOLUTIONS = (3, 9)
 """A number's curve is a line, plus steps at each of these resolutions, plus an effect for each code."""
 FIRST_PENALTY = 30.0
@@ -36,7 +36,7 @@ class NewtonFit:
     residuals: np.ndarray
     """(k, n): minus the first derivative."""
     curvatures: np.ndarray
-    """(k, n): the second."""
+    """(k, n): the second derivative."""
 
     def __init__(self, sample: Sample) -> None:
         self.task = target = task_of(sample.schema.target)
@@ -88,7 +88,7 @@ class NewtonFit:
         return max(1e-6, float(variance / max(self.curvatures[:, rows].sum(), 1e-300)))
 
     def sums(self, levels: np.ndarray, size: int, rows: slice, factor: np.ndarray | None = None) -> LevelSums:
-        """For a table of `size` effects, which add effect[levels] * factor to the outputs. Both arrays are (n,)."""
+        """The level sums for `size` effects, which add effect[levels] * factor to the outputs. Both are (n,)."""
         levels = levels[rows].astype(np.intp, copy=False)
         residuals = self.residuals[:, rows]
         curvatures = self.curvatures[:, rows]
@@ -101,7 +101,7 @@ class NewtonFit:
         )
 
     def add(self, change: np.ndarray) -> None:
-        """change: (k, n)."""
+        """Add a change, (k, n), to the outputs, and update the residuals."""
         self.values += change
         self.moved += np.linalg.norm(change) / change.shape[1] ** 0.5
         if self.moved > LINEAR_RANGE or len(change) > 1:
@@ -112,7 +112,7 @@ class NewtonFit:
 
 @dataclass
 class Term:
-    """effects[:, level] * factor, under a ridge penalty of its own."""
+    """One additive term, effects[:, level] * factor, under a ridge penalty of its own."""
 
     levels: Levels
     factor: np.ndarray | None = None
@@ -139,13 +139,13 @@ class Term:
         return values if self.factor is None else values * self.factor
 
     def on_rows(self) -> np.ndarray:
-        """(k, n)."""
+        """The term's value on each row, (k, n)."""
         return self._on_rows(self.effects)
 
 
 @dataclass
 class NodeEffect:
-    """All that one node adds by itself."""
+    """The terms that one node adds by itself."""
 
     by_code: Term
     steps: list[Term] = field(default_factory=list)
@@ -161,11 +161,11 @@ class NodeEffect:
 
     @property
     def terms(self) -> list[Term]:
-        """Coarsest first."""
+        """The node's terms, coarsest first."""
         return [*([self.line] if self.line else []), *self.steps, self.by_code]
 
     def code_effects(self) -> np.ndarray:
-        """(k, levels of the codes): all but the line."""
+        """The node's effect without its line, (k, levels of the codes)."""
         codes = self.by_code.levels
         some_row = np.empty(len(codes), np.intp)
         some_row[codes.of_row] = np.arange(len(codes.of_row))
@@ -178,7 +178,7 @@ class NodeEffect:
 
 
 class AdditiveModel:
-    """Fitted by backfitting: each term in turn takes a step on what the others have left."""
+    """An additive model, fitted by backfitting: each term in turn takes a step on what the others have left."""
 
     def __init__(self, sample: Sample, fit: NewtonFit) -> None:
         self.sample = sample

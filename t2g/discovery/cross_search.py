@@ -21,7 +21,7 @@ SCORED_CELLS = 250_000_000
 """Candidates times rows times outputs, for the whole search."""
 MAX_SCORED = 2000
 MIN_GAIN = 0.002
-"""Of the held-out loss. A node costs time in every step, so it has to be worth that."""
+"""The least share of the held-out loss that a cross must remove, since a node costs time in every step."""
 MIN_DEVIATIONS = 4.5
 """The gain must be no chance, among all candidates."""
 PENALTIES = (1.5, 12.0, 100.0)
@@ -41,7 +41,7 @@ class Score(NamedTuple):
 
 
 class CrossSearch:
-    """Greedy and lazy: a candidate's gain rarely grows, so only the leaders are scored again after each pick."""
+    """A lazy greedy search: a candidate's gain rarely grows, so only the leaders are scored again after each pick."""
 
     def __init__(self, sample: Sample, fit: NewtonFit, effects: Sequence[NodeEffect]) -> None:
         self.sample = sample
@@ -106,7 +106,7 @@ class CrossSearch:
         return picked
 
     def _offered_views(self) -> dict[int, list[View]]:
-        """For each feature. A list has no one value to cross."""
+        """The views that each feature offers to crosses. A list has no one value to cross."""
         schema = self.sample.schema
         offered = {}
         for place, feature in enumerate(schema.features):
@@ -196,7 +196,7 @@ def _by_best_gain(gains: dict[Candidate, float]) -> list[View]:
 
 
 def _extended(candidate: Candidate, views: Sequence[View]) -> Iterator[Candidate]:
-    """With one more view, of another feature."""
+    """Yield the candidate with each further view that is of another feature."""
     if len(candidate) < MAX_VIEWS:
         features = {view.feature for view in candidate}
         for view in views:

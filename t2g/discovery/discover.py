@@ -26,13 +26,13 @@ NO_CELLS = np.empty(0, np.int64)
 
 
 def findings_key(dataset: Dataset, options: ModelOptions) -> str:
-    """Equal for any two runs whose findings are."""
+    """A key that is equal for any two runs whose findings are equal."""
     values = [dataset.fingerprint, *(getattr(options, name) for name in DECIDING_OPTIONS)]
     return sha256(json.dumps(values).encode()).hexdigest()[:16]
 
 
 def discover(dataset: Dataset, options: ModelOptions) -> Findings:
-    """options: with every default decided."""
+    """Find a dataset's additive effects, interacting pairs and crosses. options: with every default decided."""
     schema = with_task(dataset.schema, options)
     given = list(dict.fromkeys(named_views(schema, text) for text in options.cross))
     if not options.discovers(schema.target):
@@ -112,7 +112,7 @@ def _factors(sample: Sample, products: Sequence[Product]) -> Factors:
 
 
 def additive_effects(sample: Sample, crosses: Sequence[Cross], former: Effects | None = None) -> Effects:
-    """Of the features and the crosses together, fitted to all rows of the sample. former: effects to start from."""
+    """Fit the features' and the crosses' effects together, to all rows of the sample. former: where to start."""
     schema = sample.schema
     starts = code_starts(schema, crosses)
     fit = NewtonFit(sample)

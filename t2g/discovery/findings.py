@@ -19,7 +19,7 @@ DISCOVERY_FILE = "discovery.npz"
 FACTOR_SIZE = 0.7
 """The length of a product's factor in its node, for each deviation of the factor."""
 AddToRows = Callable[[Tensor, Tensor], None]
-"""As `EmbeddingStore.add`."""
+"""A function that adds to rows of the embedding table, as `EmbeddingStore.add` does."""
 
 
 class Factors(NamedTuple):
@@ -30,7 +30,7 @@ class Factors(NamedTuple):
     slopes: np.ndarray
     """(factors,)."""
     owners: np.ndarray
-    """For each of the values, its factor."""
+    """The factor that each of the values belongs to."""
     codes: np.ndarray
     values: np.ndarray
 
@@ -45,11 +45,11 @@ class Effects(NamedTuple):
 
 @dataclass(frozen=True)
 class Findings:
-    """It depends on the dataset, the seed and the options of discovery alone."""
+    """The result of discovery, which depends on the dataset, the seed and the options of discovery alone."""
 
     crosses: tuple[Cross, ...] = ()
     cell_counts: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
-    """For the crosses' codes, what `Dataset.code_counts` is for the features'."""
+    """The counts of the crosses' codes, as `Dataset.code_counts` has those of the features'."""
     factors: Factors | None = None
     additive: Effects | None = None
     knots: np.ndarray | None = None

@@ -20,10 +20,9 @@ from t2g.discovery.sample import Levels, Sample
 
 MULTIPLICATIONS = 1.2e11
 MAX_FUNCTIONS = 4
-"""For each feature."""
 FEATURES_AT_ONCE = 256
 LEVELS = 32
-"""Of a category: its commonest codes, and one level for the rest."""
+"""A category's levels are its commonest codes, and one level for the rest."""
 QUANTILES = 8
 SCANNED_CELLS = 400_000_000
 """Pairs times rows times outputs. Past this, a screen picks the pairs to scan."""
@@ -39,7 +38,7 @@ MULTIPLICATIONS_FOR_TRIPLES = 2e9
 """Rows times the features cubed."""
 MIN_DEVIATIONS = 8.0
 MIN_CORRELATION = 0.1
-"""With the residuals. A fainter product is not worth three heavy edges."""
+"""A product that correlates less with the residuals is not worth three heavy edges."""
 MAX_TRIPLES = 3
 
 
@@ -78,14 +77,14 @@ def _functions(sample: Sample, feature: int, levels: np.ndarray, count: int) -> 
 
 
 class ScannedPairs(NamedTuple):
-    """Best first."""
+    """The pairs that were scanned, best first."""
 
     features: np.ndarray
     """(pairs, 2)."""
     scores: np.ndarray
-    """In standard deviations."""
+    """Each pair's score, in standard deviations."""
     excess: np.ndarray
-    """The same for the table's sum of squares, which also sees patterns of high rank."""
+    """A like score for the table's sum of squares, which also sees patterns of high rank."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ class Product:
 
     features: tuple[int, int]
     factors: tuple[np.ndarray, np.ndarray]
-    """For each level of the features' codes."""
+    """Each factor's value for each level of its feature's codes."""
     size: float
 
 
@@ -105,7 +104,7 @@ class PairScan:
         self.sample = sample
         self.fit = fit
         self.coarse = [_coarse_levels(sample, feature, effect) for feature, effect in enumerate(effects)]
-        """For each feature, (rows,) uint16 below LEVELS."""
+        """Each feature's coarse levels, (rows,) uint16 below LEVELS."""
 
     def rank(self) -> ScannedPairs:
         pairs = self._pairs_to_scan()
@@ -140,7 +139,7 @@ class PairScan:
         return _between_columns(schema, pairs)
 
     def _cell_sums(self, pair: Sequence[int], values: np.ndarray) -> np.ndarray:
-        """values: (k, n). Returns (k, LEVELS, LEVELS)."""
+        """Sum the values, (k, n), in each cell of a pair. Returns (k, LEVELS, LEVELS)."""
         cells = (self.coarse[pair[0]] * np.uint16(LEVELS) + self.coarse[pair[1]]).astype(np.intp)
         return np.stack([np.bincount(cells, each, LEVELS**2) for each in values]).reshape(-1, LEVELS, LEVELS)
 
@@ -223,7 +222,7 @@ def _if_independent(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def _without_margins(sums: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """Less whatever either feature explains by itself, which an additive fit may have left."""
+    """The cell sums less whatever either feature explains by itself, which an additive fit may have left."""
     for axis in (-1, -2) * MARGIN_SWEEPS:
         totals = np.maximum(noise.sum(axis=axis, keepdims=True), 1e-300)
         sums = sums - noise / totals * sums.sum(axis=axis, keepdims=True)
@@ -244,7 +243,7 @@ def _used_levels(tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _score(tables: np.ndarray) -> np.ndarray:
-    """tables: (..., LEVELS, LEVELS)."""
+    """How far the largest singular value of each table, (..., LEVELS, LEVELS), lies above that of noise."""
     rows, columns = _used_levels(tables)
     used = tables[..., : _last_used(tables, -1), : _last_used(tables, -2)]
     return np.linalg.svd(used, compute_uv=False)[..., 0] - np.sqrt(rows) - np.sqrt(columns)
@@ -264,7 +263,7 @@ def _excess(tables: np.ndarray) -> np.ndarray:
 def hidden_triples(
     sample: Sample, fit: NewtonFit, coarse: Sequence[np.ndarray], scanned: ScannedPairs
 ) -> list[Product]:
-    """For each triple that is found, its three pairs. coarse: each feature's levels."""
+    """Scan for products of three features, and return the three pairs of each. coarse: each feature's levels."""
     features = len(coarse)
     if not 3 <= features <= MAX_FEATURES:
         return []
@@ -284,7 +283,7 @@ def hidden_triples(
 
 
 def _function(sample: Sample, feature: int, levels: np.ndarray) -> np.ndarray:
-    """Standardised: a number, or whether a category has its commonest value."""
+    """A feature's one standardised function: its number, or whether a category has its commonest value."""
     values = sample.numbers[feature] if feature in sample.numbers else (levels == 0).astype(np.float32)
     return (values - values.mean()) / max(values.std(), 1e-6)
 

@@ -17,13 +17,13 @@ MIN_ROWS = 4096
 MAX_SAMPLED_CELLS = 10_000_000
 """Rows times features times outputs, unless that leaves fewer than MIN_ROWS."""
 MAX_OUTPUTS = 10
-"""Of more classes than this, only the commonest are fitted."""
+"""A target with more classes than this has only its commonest ones fitted."""
 MIN_SCANNED_ROWS = 100
 FITTED_SHARE = 0.6
 VALIDATION_ROWS = 20_000
 HOUR = 3600
 SPANS = {"calendar_day": DAY, "calendar_week": 7 * DAY, "four_hours": 4 * HOUR, "calendar_hour": HOUR}
-"""In seconds. None of these comes again."""
+"""The lengths, in seconds, of the periods of time that never recur."""
 TIME_OF_DAY = 600
 NUMBER_BINS = {"coarse": 1.5, "fine": 8.0}
 """Bins in each deviation of a number."""
@@ -31,7 +31,7 @@ FEW_CODES = 12
 """A number with no more codes than this needs no bins."""
 MAX_VIEWS = 3
 COUNTED_ROWS = 4_000_000
-"""Of a larger table, the first shards are counted. They are a random sample."""
+"""A larger table has only its first shards counted, which are a random sample."""
 MIN_COUNT = 2
 MAX_CELLS = 500_000
 
@@ -47,7 +47,7 @@ class Levels:
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Levels":
-        """values: integers from 0. Only those that occur get a level."""
+        """Number the distinct values, which are integers from 0. Only those that occur get a level."""
         if values.max() > 8 * len(values):
             present, levels = np.unique(values, return_inverse=True)
             return cls(levels.astype(np.int32), present)
@@ -58,12 +58,12 @@ class Levels:
         return len(self.values)
 
     def means(self, values: np.ndarray) -> np.ndarray:
-        """Of one value for each row, within each level."""
+        """The mean within each level, given one value for each row."""
         return np.bincount(self.of_row, values) / np.bincount(self.of_row)
 
 
 class Sample:
-    """Under a time split the fitted rows are the earlier ones, so that only what lasts scores well."""
+    """The rows that discovery uses. A time split fits the earlier ones, so that only what lasts scores well."""
 
     def __init__(self, dataset: Dataset, schema: Schema, seed: int) -> None:
         """schema: the dataset's, with the target as the network sees it."""
@@ -90,7 +90,7 @@ class Sample:
 
     @cached_property
     def validation(self) -> Rows:
-        """Only their inputs are read, to see what comes again."""
+        """A sample of the validation rows. Only their inputs are read, to see what recurs."""
         return self._validation()
 
     @property
@@ -120,7 +120,7 @@ def _times(dataset: Dataset, training: Rows) -> np.ndarray | None:
 
 
 def views_of(schema: Schema, place: int, recurring_only: bool = False) -> list[View]:
-    """Those of one feature. The first is the one that its plain name stands for."""
+    """The views of one feature. The first is the one that its plain name stands for."""
     feature = schema.features[place]
     by_code = View(feature.name, place, feature.codes)
     if feature.form == "time":
@@ -189,18 +189,18 @@ def _split(words: Sequence[str], known: dict[str, View]) -> list[View] | None:
 
 
 def _find(name: str, known: dict[str, View]) -> View | None:
-    """In any letter case, if only one view has that name."""
+    """The view with this name, or the only one that has it in another letter case."""
     alike = {view for other, view in known.items() if other.casefold() == name.strip().casefold()}
     return known.get(name) or (alike.pop() if len(alike) == 1 else None)
 
 
 def cell_keys(schema: Schema, views: Sequence[View], rows: Rows) -> np.ndarray:
-    """(rows,) int64."""
+    """The key of each row's cell, (rows,) int64."""
     return keys_of_cells(schema, views, rows.codes, rows.numbers)
 
 
 def common_cells(dataset: Dataset, crosses: Sequence[Sequence[View]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each cross, its cells' keys in ascending order, and how many training rows each one has."""
+    """Yield each cross's common cells: their keys in ascending order, and how many training rows each one has."""
     for views in crosses:
         keys = np.concatenate([cell_keys(dataset.schema, views, rows) for rows in _counted_shards(dataset)])
         cells, counts = np.unique(keys, return_counts=True)
@@ -210,7 +210,7 @@ def common_cells(dataset: Dataset, crosses: Sequence[Sequence[View]]) -> Iterato
 
 
 def code_counts(cell_counts: Sequence[np.ndarray]) -> np.ndarray:
-    """From each cross's counts, what `Dataset.code_counts` is for the features."""
+    """Join the crosses' cell counts into counts by code, as `Dataset.code_counts` has for the features."""
     padded = [np.pad(counts, (FIRST_VALUE, 0), constant_values=np.inf) for counts in cell_counts]
     return np.concatenate([np.empty(0), *padded]).astype(np.float32)
 

@@ -22,7 +22,10 @@ from t2g.tasks import Regression
 def continued_findings(
     former: Network, cell_counts: np.ndarray, dataset: Dataset, lineages: Sequence[Lineage], options: ModelOptions
 ) -> Findings:
-    """cell_counts: of the former findings. The search adds crosses up to `options.crosses`, if there is validation."""
+    """Carry the former findings over to a new dataset.
+
+    The search adds crosses up to `options.crosses`, if there is validation. cell_counts: of the former findings.
+    """
     schema = with_task(dataset.schema, options)
     crosses = [replace(cross, views=_views_now(cross, schema)) for cross in former.crossed]
     room = options.crosses - sum(cross.gain is not None for cross in crosses) if dataset.rows["valid"] else 0
@@ -69,7 +72,7 @@ def _with_cells(
 def inherited_codes(
     former: Network, schema: Schema, crosses: Sequence[Cross], lineages: Sequence[Lineage]
 ) -> list[tuple[int, int, Lineage]]:
-    """For each feature or cross that the former network has: its position there, its position here, and its codes.
+    """The former position, the new position and the codes of each feature or cross that the former network has.
 
     The crosses' positions follow the features'.
     """
@@ -142,7 +145,7 @@ def _keys_now(former: Cross, views: Sequence[View], lineages: Sequence[Lineage])
 
 
 def _mapped_keys(keys: np.ndarray, views: Sequence[View], others: Sequence[View], maps: list[np.ndarray]) -> np.ndarray:
-    """maps: for each of the views, the other's level for each of its own, or -1. A key with such a one is NO_KEY."""
+    """Translate cell keys to the other views. maps: each level's counterpart, or -1, which makes the key NO_KEY."""
     mapped = np.zeros_like(keys)
     is_lost = np.zeros(len(keys), bool)
     for i, (view, other, levels) in enumerate(zip(views, others, maps, strict=True)):

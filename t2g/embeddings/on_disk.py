@@ -43,7 +43,7 @@ def write_share(run: Path, folder: str, rank: int, values: Tensor) -> TableFile:
 
 
 def table_record(shape: Iterable[int], files: list[TableFile]) -> dict[str, Any]:
-    """shape: of the whole table. files: what `write_share` returned, by rank."""
+    """The record of a sharded table. shape: of the whole table. files: what `write_share` returned, by rank."""
     return {"shape": list(shape), "files": files}
 
 
@@ -82,7 +82,7 @@ class StoredTable:
         return table
 
     def _stretches(self, rows: Tensor, places: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """For each stretch of a file that holds any of the rows: its rank, and their positions among `rows`."""
+        """Yield the rank of each stretch of a file that holds any of the rows, and their positions among `rows`."""
         workers = len(self.files)
         keys = places // (MAPPED_BYTES // self.row_bytes) * workers + self.ownership.owners(rows).numpy()
         order = np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")

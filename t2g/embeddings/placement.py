@@ -10,12 +10,12 @@ from t2g.embeddings.transports import Transport
 
 LARGEST_REPLICATED_BYTES = 1 << 30
 MAX_REPLICAS_OVER_A_NETWORK = 4
-"""With more, a replicated table moves more bytes in a step than a sharded one. See docs/benchmarks.md."""
+"""More replicas than this move more bytes in a step than a sharded table does. See docs/benchmarks.md."""
 SMALL_COLUMN = 64
 
 
 def choose_embeddings(asked: str, rows: int, width: int, world_size: int, nodes: int) -> tuple[str, str]:
-    """'replicated' or 'sharded', and why. asked: as `--embeddings`. rows, width: of the table."""
+    """Choose 'replicated' or 'sharded', and say why. asked: as `--embeddings`. rows, width: of the table."""
     table_bytes = 4 * rows * (width + 2)
     size = f"its {rows:,} rows take {table_bytes / 1e6:,.0f} MB"
     if world_size == 1:

@@ -33,7 +33,7 @@ class MessageLayout:
         self.width = like.shape[1]
         self.sections = [2 * totals, self.capacity, self.capacity * self.width * like.element_size() // 4]
         self.size = sum(self.sections)
-        """In int32 words."""
+        """The message's length in int32 words."""
 
     def read(self, buffer: Tensor) -> Message:
         totals, rows, values = buffer.split(self.sections)
@@ -55,7 +55,7 @@ class MessageLayout:
 
 
 class ReplicatedStore(EmbeddingStore):
-    """Workers gather each other's gradients of the touched rows, and all apply the same update.
+    """A table that every worker holds whole. Workers gather the touched rows' gradients, and apply the same update.
 
     That takes one all-gather as a rule, which also carries the totals. Its messages must have one size before anyone
     knows the others' counts, so their capacity follows the last step's, and a step that outgrows it is sent again.
@@ -136,5 +136,5 @@ class ReplicatedStore(EmbeddingStore):
         return sums, sums[-self.world_size :]
 
     def _adapt_capacity(self, largest_count: int) -> None:
-        """It grows at once, with 3% to spare, and shrinks slowly."""
+        """Grow the capacity at once, with 3% to spare, or shrink it slowly."""
         self.capacity = max(largest_count * 33 // 32 + 16, self.capacity * 63 // 64)

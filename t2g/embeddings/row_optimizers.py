@@ -11,7 +11,7 @@ from t2g.numerics import from_fixed, to_fixed
 PRIOR_SQUARES = 1.0
 """Where Adagrad's sums start. A row's steps stay small until its gradients, summed over table rows, reach this."""
 CPU_ROWS_AT_ONCE = 512
-"""Few enough to stay in a CPU's cache. A GPU takes all of a step's rows at once."""
+"""So many rows stay in a CPU's cache. A GPU takes all of a step's rows at once."""
 
 
 class RowGradients(NamedTuple):
@@ -29,7 +29,7 @@ class RowGradients(NamedTuple):
         return cls(torch.cat([part.rows for part in parts]), torch.cat([part.values for part in parts]))
 
     def summed_and_padded(self, table_rows: int) -> "RowGradients":
-        """As `summed`, padded to the old length with zeros for any rows, so that no shape depends on the data."""
+        """The `summed` gradient, padded to its former length with zeros, so that no shape depends on the data."""
         ordered, order = self.rows.sort(stable=True)
         bags = (ordered.diff(prepend=ordered[:1]) != 0).cumsum(0)
         # Integer atomics repeat exactly, and spread a hot id over the device. One thread would sum a whole bag.
@@ -39,7 +39,7 @@ class RowGradients(NamedTuple):
         return RowGradients(padding.index_put_((bags,), ordered), from_fixed(sums))
 
     def summed(self) -> "RowGradients":
-        """The same gradient with each row once, in ascending order."""
+        """The gradient with each row once, in ascending order."""
         if not len(self.rows):
             return self
         if self.values.is_cpu and self.values.dtype == torch.float64:
@@ -112,7 +112,7 @@ class RowAdamW(RowOptimizer):
                 tensor.index_copy_(0, rows, updated)
 
     def _update_rows(self, selected: list[Tensor], gradients: Tensor, rate: float) -> None:
-        """In place, with betas of 0.9 and 0.999."""
+        """Take an AdamW step on the selected rows in place, with betas of 0.9 and 0.999."""
         weights, means, squares, touches = selected
         touches += 1
         means.lerp_(gradients, 0.1)

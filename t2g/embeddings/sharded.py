@@ -30,7 +30,7 @@ class Route(NamedTuple):
 
 
 def all_to_all(received: Tensor, sent: Tensor, counts: tuple[list[int], list[int]], traffic: Counter[str]) -> Any:
-    """Start it, and return what to `wait` for. counts: of the rows that come from each worker, and that go to each."""
+    """Start an all-to-all, and return what to `wait` for. counts: of the rows from each worker, and to each."""
     rank = dist.get_rank()
     row_bytes = sent.element_size() * sent.shape[1:].numel()
     arriving, leaving = (row_bytes * (sum(each) - each[rank]) for each in counts)
@@ -76,7 +76,7 @@ def plan_routes(
 
 
 def _request_keys(wanted: Tensor, lengths: Sequence[int], ownership: Ownership) -> Tensor:
-    """They order the entries by owner, step and row. Resident ones come last."""
+    """Sort keys that order the entries by owner, step and row. Resident entries come last."""
     steps = len(lengths)
     step_of_row = torch.cat(
         [torch.full((length, 1), step, device=wanted.device) for step, length in enumerate(lengths)]
@@ -86,7 +86,7 @@ def _request_keys(wanted: Tensor, lengths: Sequence[int], ownership: Ownership) 
 
 
 def _by_step(values: Tensor, counts: Tensor, counts_on_host: Tensor) -> Sequence[Tensor]:
-    """From the order of workers and then steps to that of steps and then workers. counts: (workers, steps)."""
+    """Regroup values from worker-then-step order to step-then-worker order. counts: (workers, steps)."""
     workers, steps = counts.shape
     if steps == 1:
         return [values]
@@ -96,7 +96,7 @@ def _by_step(values: Tensor, counts: Tensor, counts_on_host: Tensor) -> Sequence
 
 
 class ShardedStore(EmbeddingStore):
-    """Each row has one owner. The commonest rows are also resident on every worker, so that no owner is swamped.
+    """A table in which each row has one owner. Hot rows are also resident on every worker, so no owner is swamped.
 
     The network reads a `Window`. Before a step, its slots are filled from their owners by all-to-all, and the slots'
     gradients return the same way. The resident rows' gradients are all-reduced, and every worker updates its own copy.
@@ -123,13 +123,13 @@ class ShardedStore(EmbeddingStore):
         """The positions of the resident rows that this worker owns."""
         self.own_resident_places = self._places(self.window.resident[is_own])
         self.sum_of_place = torch.zeros(len(embedding.table), dtype=torch.int64, device=device)
-        """For each row of the window, where this step's gradient of it is summed."""
+        """The place at which this step's gradient of each row of the window is summed."""
         self.sum_of_place[self.window.resident_places] = torch.arange(self.resident_count, device=device)
         self.routes = deque[Route]()
         self.in_flight: list[Any] = []
 
     def _places(self, rows: Tensor) -> Tensor:
-        """In `table`, of rows that this worker owns."""
+        """The positions in `table` of rows that this worker owns."""
         return self.resident_count + self.ownership.places(rows)
 
     def fill(self, held: Tensor, read: ReadRows) -> None:
@@ -161,7 +161,7 @@ class ShardedStore(EmbeddingStore):
         return table_record((self.ownership.rows, *held.shape[1:]), files)
 
     def row_ranges(self, rows: int) -> list[int]:
-        """All workers get the same number of them."""
+        """Split a number of rows into ranges that fit the window. All workers get the same number of ranges."""
         ranges = torch.tensor(len(self.window.split(rows)), device=self.table.device)
         dist.all_reduce(ranges, dist.ReduceOp.MAX)
         return self.window.split(rows, int(ranges))
@@ -189,7 +189,7 @@ class ShardedStore(EmbeddingStore):
     def exchange(
         self, totals: list[Tensor], gradients: list[RowGradients], most_entries: int | None = None
     ) -> list[RowGradients]:
-        """gradients: of the window's rows. Those that it returns are still on their way, and only `update` waits."""
+        """Send the window's gradients to their owners. The result is still on its way, and only `update` waits."""
         self.traffic["steps"] += 1
         self.is_padded = most_entries is not None
         packed = pack(totals)

@@ -11,7 +11,7 @@ from torch import Tensor
 from t2g.embeddings.row_optimizers import RowGradients, RowOptimizer
 
 PARTITIONS = 1024
-"""Also the most workers that get a share."""
+"""The number of partitions is also the most workers that get a share."""
 ROWS_AT_ONCE = 1 << 18
 ReadRows = Callable[[Tensor], Tensor]
 """Gives a value or a vector for each of some rows of the whole table."""
@@ -41,7 +41,7 @@ class Ownership:
         return rows % PARTITIONS % self.workers
 
     def places(self, rows: Tensor) -> Tensor:
-        """Within their owners' shares."""
+        """The rows' positions within their owners' shares."""
         return rows % PARTITIONS // self.workers * self.partition_rows + rows // PARTITIONS
 
     def owned_by(self, rank: int) -> Iterator[Tensor]:
@@ -64,7 +64,7 @@ class EmbeddingStore(ABC):
     world_size: int
     is_sharded = False
     optimizer: RowOptimizer
-    """Of `table`. The learner sets it when training starts."""
+    """The optimiser of `table`. The learner sets it when training starts."""
 
     def __init__(self, table: Tensor) -> None:
         self.table = table
@@ -80,15 +80,15 @@ class EmbeddingStore(ABC):
             held.data[start:stop] = read(torch.arange(start, stop))
 
     def add(self, rows: Tensor, values: Tensor) -> None:
-        """To some distinct rows of the whole table."""
+        """Add values to some distinct rows of the whole table."""
         self.table.data[rows] += values
 
     def hold_drop_chances(self, read: ReadRows) -> Tensor:
-        """Returns the chance that each row of the network's own table counts as unseen in a step."""
+        """The probability that each row of the network's own table counts as unseen in a step."""
         return read(torch.arange(len(self.table)))
 
     def share_updates(self) -> tuple[int, int]:
-        """For an optimiser that can leave rows to other workers. Returns this worker's part, and the number of parts.
+        """This worker's part of the updates and the number of parts, if the optimiser can leave rows to others.
 
         Call it once the table and the optimiser's state are in place, since both may move in memory.
         """
@@ -105,7 +105,7 @@ class EmbeddingStore(ABC):
     def exchange(
         self, totals: list[Tensor], gradients: list[RowGradients], most_entries: int | None = None
     ) -> list[RowGradients]:
-        """Returns all workers' gradients of the rows that this worker holds.
+        """Exchange a step's gradients, and return all workers' gradients of the rows that this worker holds.
 
         totals: losses and dense gradients, which are summed over the workers in place.
         most_entries: a bound on any worker's number of gradients. With it the host never waits for the device, and the

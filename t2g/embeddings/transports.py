@@ -16,7 +16,7 @@ LONGEST_POLL_MILLISECONDS = 2**31 - 1
 
 
 def shared_copy(values: Tensor) -> Tensor | None:
-    """Rank 0's values, or None on every worker if the system does not allow that for any one of them.
+    """Rank 0's values in shared memory, or None on every worker if the system does not allow that for any one.
 
     The memory is an anonymous file of Linux, which is never written to a disk, is not limited by the size of /dev/shm,
     and goes with the last process, however that ends.
@@ -89,7 +89,7 @@ class PipeBarrier:
 
 
 class SharedMemoryTransport:
-    """For CPU workers on one machine: each reads the others' mapped files, and copies nothing.
+    """A transport for CPU workers on one machine: each reads the others' mapped files, and copies nothing.
 
     Against gloo, this saves two workers 32% of a step's time at 8 columns and 1,024 rows, and 13% at 39 and 4,096.
     Calls take turns between two buffers and two barriers, since a worker can be one call ahead of another but not two.
@@ -102,11 +102,11 @@ class SharedMemoryTransport:
         self.world_size = dist.get_world_size()
         self.gather_barriers = [PipeBarrier(folder / f"barrier-{turn}", wait_seconds) for turn in (0, 1)]
         self.barrier = PipeBarrier(folder / "barrier", wait_seconds)
-        """For the caller, between any two calls of `all_gather`."""
+        """A barrier for the caller to use between any two calls of `all_gather`."""
         self.turn = 0
         self.capacity = 0
         self.mapped: dict[int, Tensor] = {}
-        """For each rank, its two buffers, (2, capacity)."""
+        """Each rank's two buffers, (2, capacity)."""
 
     def all_gather(self, size: int, device: torch.device, write: Write) -> list[Tensor]:
         if size > self.capacity or not self.capacity:

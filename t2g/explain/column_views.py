@@ -22,11 +22,11 @@ FAVOUR = 4
 NARROWEST_WINDOW = 4
 MIN_WINDOW_WEIGHT = 2.0
 MIN_JUMP = 4.0
-"""In standard errors."""
+"""The least size of a jump, in standard errors."""
 
 
 def levels_of(*keys: np.ndarray) -> np.ndarray:
-    """(rows,) from 0: equal for the rows that agree in all the keys."""
+    """A level for each row, (rows,) from 0, which is equal for the rows that agree in all the keys."""
     levels = np.unique(keys[0], return_inverse=True)[1]
     for key in keys[1:]:
         values, own = np.unique(key, return_inverse=True)
@@ -60,7 +60,7 @@ class Facet:
         return first[is_alike], second[is_alike]
 
     def indicators(self, most: int) -> sparse.csr_array:
-        """(rows, up to most), for the commonest levels or values."""
+        """Indicator columns of the commonest levels or values, (rows, up to most)."""
         chosen = self.common[:most]
         places = np.full(self.values.max() + 1, -1)
         places[chosen] = np.arange(len(chosen))
@@ -91,7 +91,7 @@ class Facet:
 
 
 def facets_by_column(schema: Schema, rows: Rows) -> list[list[Facet]]:
-    """Those of each column, the most telling first. One that is the same in all rows is left out."""
+    """Each column's facets, the most telling first. A facet that is the same in all rows is left out."""
     numbers = dict(zip(schema.numeric, rows.numbers.T, strict=True))
     features_by_column: list[list[int]] = [[] for _ in schema.columns]
     for feature, column in enumerate(schema.column_of):
@@ -169,7 +169,7 @@ def steps(
 
 
 def _jumps(values: np.ndarray, residuals: np.ndarray, weights: np.ndarray) -> Iterator[tuple[float, float]]:
-    """Where the windows on the two sides of a value differ, and by how many standard errors. Narrow windows lead."""
+    """Yield each jump in the residuals: its size in standard errors, and its value. Narrow windows go first."""
     order = np.argsort(values, kind="stable")
     values, residuals, weights = values[order], residuals[order], weights[order]
     count = len(values)

@@ -88,7 +88,7 @@ def _list_axis(probe: Probe, rows: Rows, index: int, vocabulary: pa.ChunkedArray
 
 
 def axis_of(probe: Probe, rows: Rows, index: int, vocabulary: pa.ChunkedArray, bins: int = BINS) -> Axis:
-    """vocabulary: the encoder's values, feature after feature. bins: for a number that has many values."""
+    """A feature's axis. vocabulary: the encoder's values, feature after feature. bins: for a many-valued number."""
     schema = probe.schema
     feature = schema.features[index]
     codes = rows.codes[:, index]
@@ -162,7 +162,7 @@ class Curve:
 def effect_curves(
     probe: Probe, rows: Rows, columns: Iterable[str], vocabulary: pa.ChunkedArray
 ) -> dict[str, list[Curve]]:
-    """For each column, a curve for each of its features. rows: in random order."""
+    """Each column's effect curves, one for each of its features. rows: in random order."""
     positions = {name: position for position, name in enumerate(probe.columns)}
     features = {name: probe.features_of(positions[name]) for name in columns}
     points = CURVE_BINS * max(1, sum(map(len, features.values())))

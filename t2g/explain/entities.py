@@ -15,19 +15,19 @@ from t2g.explain.column_views import Facet, levels_of
 SEARCHED_ROWS = 6000
 MAX_LOOKED_AT = 300
 MAX_COLUMNS = 48
-"""Those that are searched, among the columns in which any value repeats."""
+"""The most columns that are searched, among those in which any value repeats."""
 MAX_STARTS = 40
 MIN_DEVIATIONS = 6.0
-"""By which two columns must agree together more than by chance. A further column needs half as many."""
+"""Two columns must agree together by so many deviations more than by chance. A further column needs half as many."""
 MIN_CONSTANCY = 0.6
 """Cohen's kappa of an attribute, between two rows of one entity."""
 DETERMINED = 0.8
-"""The same between any two rows that agree in the other attributes."""
+"""Cohen's kappa of an attribute, between any two rows that agree in the other attributes."""
 MIN_UNEXPLAINED = 0.2
 MIN_RATIO = 1.15
 MIN_RATIO_OF_TWO = 1.5
 CLEAR_RATIO = 5.0
-"""Of agreement to chance. Two columns may simply be correlated, so they need more, or must leave cells empty."""
+"""Ratios of agreement to chance. Two columns may simply be correlated, so they need more, or must leave cells empty."""
 MAX_OCCUPIED = 0.85
 """The cells that hold rows, as a share of those that independent columns would fill."""
 MIN_REPEATED = 12
@@ -52,7 +52,7 @@ class Entity(NamedTuple):
     """Something that many rows repeat, such as a user. The model may have learned each one's effect by heart."""
 
     columns: frozenset[int]
-    """Its attributes, which are the same in all its rows."""
+    """The entity's attributes, which are the same in all its rows."""
     facet: Facet
     name: str | None = None
     """The column of `--group-by`, if that gave it."""

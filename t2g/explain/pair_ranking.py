@@ -49,7 +49,7 @@ Flat = Callable[[np.ndarray], np.ndarray]
 def corrected_verdicts(
     probe: Probe, rows: Rows, groups: EvidenceGroups | None, anchors: Rows, ranked: list[Pair], triples: Triples
 ) -> dict[Columns, Verdict]:
-    """For the first of the ranked pairs, and the triples. The rows, in random order, had no part in choosing those."""
+    """Test the first ranked pairs, and the triples. The rows, in random order, had no part in choosing those."""
     passes_per_pair = 4 * ANCHORS
     budget = 2 * probe.affordable_rows
     pair_count = int(np.clip(budget // (passes_per_pair * MIN_SAMPLE), MIN_TESTED, MAX_TESTED))
@@ -119,7 +119,7 @@ def _test(
     pairs: list[Pair],
     own: dict[Columns, tuple[View, ...] | None],
 ) -> dict[Columns, Verdict]:
-    """own: some of the `pairs`, and triples with their views."""
+    """Test the claims in `own`, which has some of the `pairs`, and triples with their views."""
     size = affordable_functions(rows.target, bool(probe.schema.target.classes))
     if not size:
         return {}
@@ -131,7 +131,7 @@ def _test(
         return Claim(pair, pairs.index((pair[0], pair[1])), tested, list(map(flat, terms.apart(pair))))
 
     def of_triple(triple: Columns, views: tuple[View, ...]) -> Claim:
-        """Its term is averaged in the cross's cells, so that the cells of its pairs hold all that those can explain."""
+        """A triple's claim. Its term is averaged in the cross's cells, so its pairs' cells hold all they explain."""
         keys = [cell_keys(probe.schema, (view,), rows) for view in views]
         cells = levels_of(*keys)
         term = (np.bincount(cells, flat(terms.pure(triple))) / np.bincount(cells))[cells]
@@ -148,17 +148,17 @@ class Ranking:
     """What `t2g explain` tells of a model's columns."""
 
     pairs: list[dict[str, Any]]
-    """Strongest first. `p_value` is corrected for all the pairs tested, and None for a pair that was not tested."""
+    """The pairs, strongest first. `p_value` is corrected for all that were tested, and None for one that was not."""
     triples: list[dict[str, Any]]
-    """The same, for the model's crosses of three columns."""
+    """The model's crosses of three columns, listed as the pairs are."""
     importance: dict[str, float]
-    """Largest first."""
+    """Each column's importance, largest first."""
     graph: np.ndarray | None
     """(columns, columns), for a model that learns one."""
 
 
 def column_graph(probe: Probe) -> np.ndarray | None:
-    """(A_ij + A_ji) / 2. Between columns of several features, the heaviest of their edges."""
+    """The graph by column: (A_ij + A_ji) / 2, or the heaviest such edge between columns of several features."""
     graph = probe.network.feature_graph()
     if graph is None:
         return None
@@ -178,7 +178,7 @@ def _crossed_pairs(probe: Probe) -> list[Pair]:
 
 
 def _crossed_triples(probe: Probe) -> Triples:
-    """Of several crosses of the same three columns, the first."""
+    """The triples of columns that the model crosses, each with the views of its first cross."""
     triples: Triples = {}
     for cross in probe.network.crossed:
         columns = tuple(sorted(map(probe.columns.index, cross.columns(probe.schema))))
@@ -190,7 +190,10 @@ def _crossed_triples(probe: Probe) -> Triples:
 def rank_pairs(
     probe: Probe, measuring: Rows, confirming: Rows, error_rate: float, groups: EvidenceGroups | None = None
 ) -> Ranking:
-    """Both sets of rows are held out, apart from each other, and in random order. groups: of the confirming rows."""
+    """Rank the pairs of columns on the measuring rows, and test the strongest on the confirming rows.
+
+    Both sets of rows are held out, apart from each other, and in random order. groups: of the confirming rows.
+    """
     graph = column_graph(probe)
     proposed = _crossed_pairs(probe)
     if graph is not None:

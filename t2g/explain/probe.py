@@ -22,7 +22,7 @@ EDGES_PER_COLUMN = 10
 
 
 def subsets(columns: Columns) -> list[Columns]:
-    """All but the empty one, smallest first."""
+    """The non-empty subsets of the columns, smallest first."""
     return [part for size in range(1, len(columns) + 1) for part in combinations(columns, size)]
 
 
@@ -51,7 +51,7 @@ class Probe:
         return rows._replace(codes=codes, numbers=numbers)
 
     def outputs(self, rows: Rows, donors: Rows | None = None, columns: Sequence[int] = ()) -> np.ndarray:
-        """(rows, outputs): logits, or values in deviations of the target."""
+        """The network's outputs, (rows, outputs): logits, or values in deviations of the target."""
         if donors is not None:
             rows = self.swapped(rows, donors, columns)
         return score_rows(self.network, rows.codes, rows.numbers).cpu().numpy()
@@ -73,7 +73,7 @@ class Probe:
 
 
 def _untiled(values: torch.Tensor, rows: int) -> torch.Tensor:
-    """(tiles, m, 32, d) as (m, rows, d)."""
+    """Reshape (tiles, m, 32, d) to (m, rows, d)."""
     return values.detach().transpose(0, 1).flatten(1, 2)[:, :rows]
 
 
@@ -117,7 +117,7 @@ class Terms:
         return np.sum([(-1) ** (len(columns) - len(part)) * self.only[part] for part in subsets(columns)], axis=0)
 
     def total(self, pair: Columns) -> np.ndarray:
-        """All terms that hold both columns, those of higher order included."""
+        """The sum of all terms that hold both columns, those of higher order included."""
         return self.whole - self.lacking[pair[:1]] - self.lacking[pair[1:]] + self.lacking[pair]
 
     def apart(self, pair: Columns) -> list[np.ndarray]:

@@ -19,8 +19,6 @@ VALUES_AT_ONCE = 1 << 20
 
 
 class RowInputs(NamedTuple):
-    """Some rows, as a model takes them."""
-
     codes: np.ndarray
     numbers: np.ndarray
 
@@ -76,7 +74,7 @@ class Shapley:
         self.bias = self._credits(reference, np.arange(len(reference.codes)) % count).mean(axis=0)
 
     def contributions(self, rows: RowInputs) -> np.ndarray:
-        """(rows, columns, outputs). Over the columns they add up to the row's outputs less `base`."""
+        """The contributions, (rows, columns, outputs). Over the columns they sum to a row's outputs less `base`."""
         count = len(self.turns)
         row, anchor = np.divmod(np.arange(len(rows.codes) * count), count)
         credits = self._credits(rows.take(row), anchor)

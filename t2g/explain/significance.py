@@ -34,7 +34,7 @@ MAX_FUNCTIONS = 800
 MAX_FUNCTIONS_FOR_CLASSES = 400
 ROWS_PER_FUNCTION = 6
 MIN_ROWS = 40
-"""In effect: of two classes, four times the rarer one's rows count at most."""
+"""The fewest effective rows. Two classes count for at most four times the rarer one's rows."""
 STEP_ROUNDS = 2
 MAX_SEARCHED = 300
 """Facets that are searched for steps, and for ties to a term."""
@@ -57,23 +57,23 @@ class Outputs(NamedTuple):
 
     whole: np.ndarray
     effects: dict[int, np.ndarray]
-    """Of single columns."""
+    """The effects of single columns."""
     terms: list[tuple[Columns, np.ndarray]]
     """Each tested pair's columns, and its own term."""
 
 
 class Claim(NamedTuple):
-    """That some columns interact."""
+    """A claim that some columns interact."""
 
     columns: Columns
     place: int | None
-    """Among `Outputs.terms`, if it is there."""
+    """The claim's index in `Outputs.terms`, if it is there."""
     terms: list[tuple[np.ndarray, float]]
-    """Each with its margin. Any of them may confirm the claim. The last is the most inclusive."""
+    """Terms with their margins. Any of them may confirm the claim. The last is the most inclusive."""
     apart: list[np.ndarray]
     """The rest of the model."""
     lower_order: Sequence[Facet] = ()
-    """For a triple, the cells of its pairs."""
+    """The cells of a triple's pairs."""
 
 
 class Verdict(NamedTuple):
@@ -133,7 +133,7 @@ class Examination:
 
         self._fit_additive([*outputs.effects.values(), *additive_basis(self.facets, self.tested, size)])
         self.smooth_residuals = self._residuals(), self.response.weights
-        """With their weights, before there are any stumps."""
+        """The residuals and their weights, before there are any stumps."""
         # As in boosting, stumps join the basis where the residuals jump.
         for _ in range(STEP_ROUNDS):
             stumps = steps(self.numbers, self._residuals(), self.response.weights, size // STEP_ROUNDS)
@@ -156,7 +156,7 @@ class Examination:
         return _Response(values, weights, LeastSquares(self.basis, weights))
 
     def verdicts(self, claims: Sequence[Claim]) -> list[Verdict]:
-        """Their p-values are not yet corrected for one another."""
+        """A verdict on each claim. The p-values are not yet corrected for one another."""
         owners = [next((each for each in self.entities if each.columns >= set(c.columns)), None) for c in claims]
         p_values = {i: self._by_slope(claim) for i, claim in enumerate(claims) if owners[i] is None}
         for entity in self.entities:
@@ -170,7 +170,7 @@ class Examination:
         return verdicts
 
     def _by_slope(self, claim: Claim, refined: bool = True) -> float:
-        """refined: whether a promising term must also hold at the finest resolution."""
+        """The p-value of a claim's slope. refined: a promising term must also hold at the finest resolution."""
         others = [*(term for i, (_, term) in enumerate(self.outputs.terms) if i != claim.place), *claim.apart]
         terms = np.column_stack([term - term.mean() for term, _ in claim.terms])
         response = self.response
@@ -194,7 +194,7 @@ class Examination:
         return min(1.0, len(claim.terms) * min(p_values))  # Bonferroni's correction
 
     def _fine_facets(self, claim: Claim, witness: np.ndarray, residuals: np.ndarray) -> list[Facet]:
-        """Those of the claim's own columns, and any other column's or entity's that is tied to its term."""
+        """The facets of the claim's own columns, and any other column's or entity's that is tied to its term."""
         own = [facet for column in claim.columns for facet in self.facets[column]]
         if len(own) > MAX_OWN_FACETS:
             own = []
@@ -202,7 +202,7 @@ class Examination:
         return [*own, *claim.lower_order, *telling(others, witness, residuals, self.units)]
 
     def _at_finest(self, facets: list[Facet], weights: np.ndarray, columns: np.ndarray, margin: float) -> float:
-        """columns: the response, the term, and the other terms."""
+        """The p-value at the finest resolution. columns: the response, the term, and the other terms."""
         fitted = finely_fitted(np.column_stack([self.basis, columns[:, 2:]]), weights, facets, self.units)
         if fitted is None:
             return 1.0
@@ -218,7 +218,7 @@ class Examination:
         witness: np.ndarray,
         margin: float,
     ) -> float:
-        """That the slope of the residuals on the witness, which is the term's own residual, is within the margin."""
+        """Test that the residuals' slope on the witness, which is the term's own residual, is within the margin."""
         if np.square(witness).mean() < 1e-10:  # the rounding of float32
             return 1.0
         excess = residuals - margin * witness
@@ -228,7 +228,7 @@ class Examination:
         return max(p_value, slope_by_groups(regression, witness, excess, self.groups[rows]))
 
     def _between(self, entity: Entity, claims: list[Claim]) -> list[float]:
-        """Whatever the model has learned of the entity's attributes may only recall each one, so none of it is used."""
+        """Test between entities. What the model learned of their attributes may only recall each, so it is not used."""
         outputs = self.outputs
         size = min(self.size, entity.distinct // ROWS_PER_FUNCTION)
         one_of_each = np.unique(entity.facet.values, return_index=True)[1]
@@ -256,7 +256,7 @@ def _beyond(regression: LeastSquares, columns: np.ndarray, others: int) -> np.nd
 
 
 def evidence_facts(verdict: Verdict | None, error_rate: float, names: Sequence[str]) -> dict[str, Any]:
-    """verdict: None for a claim that was not tested. names: of the table's columns."""
+    """A verdict as JSON fields. verdict: None for a claim that was not tested. names: of the table's columns."""
     if verdict is None:
         return {"confirmed": False, "p_value": None, "withheld": None}
     confirmed = verdict.p_value <= error_rate

@@ -17,18 +17,18 @@ from t2g.explain.column_views import Facet, levels_of
 RIDGE = 4.0
 NEWTON_STEPS = 12
 JITTER = 1e-9
-"""It lets functions repeat one another."""
+"""The jitter lets functions repeat one another."""
 PROBES = 48
 MIN_FREEDOM = 0.05
 MIN_IN_CELL = 3
 INFLATION = 1.2
-"""Of the variance between entities. It allows for an entity that is taken for two, since an attribute has changed."""
+"""A factor on the variance between entities. It allows for an entity that is taken for two, as an attribute changed."""
 ROWS_PER_KNOT = 8
 MAX_FINE_KNOTS = 400
 MAX_FINE_LEVELS = 800
 MIN_ROWS = 20
 MIN_TELLING = 3.5
-"""In standard errors."""
+"""The threshold of `telling`, in standard errors."""
 MAX_TELLING = 3
 COARSE = 4
 FINE = 12
@@ -44,7 +44,7 @@ def sums_by(levels: np.ndarray, factors: np.ndarray) -> sparse.csr_array:
 
 
 class LeastSquares:
-    """It takes and gives columns that are already multiplied by `root`, the square root of the rows' weights."""
+    """Weighted least squares. Columns go in and come out multiplied by `root`, the square root of the rows' weights."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class LeastSquares:
         self.sparse = sparse.diags_array(self.root) @ stacked
         levels = np.zeros(len(weights), dtype=int) if absorbed is None else absorbed
         self.absorbed = sums_by(levels, self.root / np.sqrt(np.bincount(levels, weights)[levels]))
-        """Its rows are orthonormal. Without levels it is the intercept."""
+        """The absorbed levels as orthonormal rows. Without levels this is the intercept."""
 
         gram = _gram(self.dense, self.sparse)
         self.norms = np.sqrt(np.maximum(np.diag(gram), 1e-18))[:, None]
@@ -73,7 +73,7 @@ class LeastSquares:
         return columns - self.absorbed.T @ (self.absorbed @ columns)
 
     def residuals(self, columns: np.ndarray) -> np.ndarray:
-        """(rows, any)."""
+        """The residuals of some columns, (rows, any)."""
         columns = self._within_levels(columns)
         products = np.vstack([self.dense.T @ columns, self.sparse.T @ columns])
         slopes = cho_solve(self.factor, products / self.norms, check_finite=False) / self.norms
@@ -87,7 +87,7 @@ class LeastSquares:
         return left, noise - left
 
     def freedom(self, directions: sparse.csr_array) -> np.ndarray:
-        """For each of some directions (any, rows), the share of noise that the fit leaves there: 1 - its leverage.
+        """The share of noise that the fit leaves in each of some directions, (any, rows): 1 - its leverage.
 
         It is estimated from random columns, since the exact figure takes the inverse of all the functions' products.
         """
@@ -121,7 +121,7 @@ def linearised(columns: np.ndarray, model: np.ndarray, labels: np.ndarray) -> tu
 
 
 def slope_by_rows(regression: LeastSquares, witness: np.ndarray, excess: np.ndarray, classes: bool) -> float:
-    """One-sided, that `excess` has no positive slope on the witness. Both are residuals of the regression."""
+    """The one-sided p-value that `excess` has no positive slope on the witness. Both are the regression's residuals."""
     rows = np.arange(len(witness))
     freedom = regression.freedom(sums_by(rows, np.ones(len(rows)))).clip(MIN_FREEDOM)
     observed = (np.square(witness * excess) / freedom).sum()
@@ -130,7 +130,7 @@ def slope_by_rows(regression: LeastSquares, witness: np.ndarray, excess: np.ndar
 
 
 def slope_by_groups(regression: LeastSquares, witness: np.ndarray, excess: np.ndarray, groups: np.ndarray) -> float:
-    """The same, where only groups are independent. Student's t has as many degrees as groups carry the witness."""
+    """`slope_by_rows` for independent groups. Student's t has as many degrees as groups carry the witness."""
     by_group = sums_by(groups, witness)
     sizes = by_group @ witness
     scores = by_group @ excess
@@ -146,7 +146,7 @@ def slope_by_groups(regression: LeastSquares, witness: np.ndarray, excess: np.nd
 def cells_by_entities(
     regression: LeastSquares, residuals: np.ndarray, cells: np.ndarray, factor: np.ndarray, entities: np.ndarray
 ) -> float:
-    """That the different entities in a cell have no residual in common, once each row's is multiplied by the factor.
+    """Test that the entities in a cell have no residual in common, once each row's is multiplied by the factor.
 
     Each cell adds a term to a chi-square, which is no larger than the number of its entities.
     """
@@ -163,7 +163,7 @@ def cells_by_entities(
 
 
 def holm(p_values: dict[tuple[int, ...], float]) -> dict[tuple[int, ...], float]:
-    """Corrected so that the chance of any false one below a level is at most that level."""
+    """Holm's corrected p-values: the probability of any false one below a level is at most that level."""
     ordered = sorted(p_values, key=p_values.__getitem__)
     raised = [min(1.0, (len(ordered) - rank) * p_values[key]) for rank, key in enumerate(ordered)]
     return dict(zip(ordered, np.maximum.accumulate(raised).tolist(), strict=True))

@@ -17,12 +17,12 @@ from t2g.explain.probe import Columns, Pair, Probe, subsets
 from t2g.graph import heaviest_pairs
 
 MAX_UNEXPLAINED = 0.1
-"""Of the outputs' variance. Among noisier labels, the training rows show the model more than these rows can."""
+"""A share of the outputs' variance. Among noisier labels, the training rows show the model more than these rows can."""
 MAX_COLUMNS = 16
 MIN_RESIDUALS = 200
 MIN_DEVIATIONS = 2.5
 MIN_DEVIATIONS_OF_MANY = 5.0
-"""For a product of the pair alone, and for one with further columns."""
+"""The thresholds for a product of the pair alone, and for one with further columns."""
 MIN_ROWS = 256
 MAX_ROWS = 4096
 MIN_PAIRS = 100
@@ -31,7 +31,7 @@ SCREENING_ROWS = 128
 MIN_SCREENED = 20
 MAX_SCREENED = 1000
 DOUBT = 0.5
-"""Before the labels are seen, the deviation of the share of a term that is real."""
+"""The prior deviation of the share of a term that is real."""
 
 
 class Remainder:
@@ -70,7 +70,7 @@ class Remainder:
 
 
 def _polynomials(numbers: np.ndarray) -> np.ndarray:
-    """(rows, 2), each with mean 0 and deviation 1, or else 0."""
+    """Two polynomials in the numbers' rank, (rows, 2), each with mean 0 and deviation 1, or else 0."""
     rank = rankdata(numbers) / len(numbers) - 0.5
     values = np.column_stack([rank, np.square(rank - rank.mean())])
     values -= values.mean(axis=0)
@@ -90,7 +90,7 @@ def with_donors(rows: Rows, count: int) -> tuple[Rows, Rows]:
 
 
 def pairs_to_measure(probe: Probe, rows: Rows, proposed: Iterable[Pair]) -> list[Pair]:
-    """All of them where that is affordable. Otherwise those that a screen picks, and some that the graph proposes."""
+    """All pairs if that is affordable. Otherwise those that a screen picks, and some that the graph proposes."""
     columns = len(probe.columns)
     most = int(np.clip(probe.affordable_rows // MIN_ROWS, MIN_PAIRS, MAX_PAIRS))
     if columns * (columns - 1) // 2 <= most:
@@ -183,7 +183,7 @@ def _share_borne_out(difference: np.ndarray, residuals: np.ndarray, curvature: f
 
 
 def triple_strength(probe: Probe, rows: Rows, triple: Columns) -> float:
-    """As a pair's, from the third difference."""
+    """A triple's strength, measured as a pair's is, from the third difference."""
     rows, donors = with_donors(rows, int(np.clip(probe.affordable_rows // MIN_PAIRS, MIN_ROWS, MAX_ROWS)))
     plain = probe.outputs(rows)
     difference = plain + sum((-1) ** len(part) * probe.outputs(rows, donors, part) for part in subsets(triple))

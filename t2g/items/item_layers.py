@@ -13,7 +13,7 @@ from t2g.numerics import take_rows
 UNITS = 8
 """The attention's hidden units."""
 READ = 16
-"""It reads this many numbers from the start of a vector."""
+"""The attention reads this many numbers from the start of a vector."""
 GAIN = 30.0
 """Products of two vectors' numbers are small."""
 PAIRS_AT_ONCE = 1 << 17
@@ -34,7 +34,7 @@ class Attention(nn.Module):
         self.weights = nn.Parameter(torch.randn(UNITS, 1, read) / read**0.5)
         self.bias = nn.Parameter(torch.zeros(UNITS, 1, 1))
         self.head = nn.Parameter(torch.zeros(UNITS))
-        """At 0 every item counts alike, and the model is FISM."""
+        """While the head is 0, every item counts alike, and the model is FISM."""
 
     def forward(
         self, chosen: Tensor, targets: Tensor, other: Tensor, history: tuple[Tensor, Tensor], power: float
@@ -115,7 +115,7 @@ class Convolution(nn.Module):
 
 
 class GatedUpdate(nn.Module):
-    """Fi-GNN's: a GRU takes in the message, and the first vector is added back."""
+    """Fi-GNN's update: a GRU takes in the message, and the first vector is added back."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -25,7 +25,7 @@ FEW_ITEMS = 2048
 
 
 class TargetSampler:
-    """All items if they are few enough. Otherwise each with a chance that grows as the root of its count."""
+    """Draws a step's targets: all items if they are few, else each with a probability that grows as sqrt(count)."""
 
     def __init__(self, counts: np.ndarray, size: int, seed: int) -> None:
         self.size = min(size, len(counts))
@@ -52,16 +52,15 @@ class _Step(NamedTuple):
     """What is the same for all users of a step, on all workers."""
 
     nodes: Nodes
-    """The target items."""
     target_weights: Tensor
-    """They make a sum over the targets stand for the sum over all items."""
+    """Weights that make a sum over the targets stand for the sum over all items."""
     attends: bool
     log_weights: Tensor | None
     """log A, (t, K), if there is a graph."""
     graph: Tensor | None
     """A, as a leaf that takes the task loss's gradient."""
     edges: Tensor | None
-    """(g, t, s), of the sampled graphs."""
+    """The edges of the sampled graphs, (g, t, s)."""
     probes: Probes
 
 

@@ -29,21 +29,21 @@ DIRECT_GAIN = 10.0
 
 
 class Nodes(NamedTuple):
-    """Some items, with all that the graph needs of them and their neighbours."""
+    """A block of items, with all that the graph needs of them and their neighbours."""
 
     items: Tensor
     neighbours: Tensor
     """(t, K) codes, padded with UNKNOWN."""
     rows: Tensor
-    """(n, d) of the table."""
+    """Rows of the embedding table, (n, d)."""
     own: Tensor
     """(t,): the items' places in `rows`."""
     others: Tensor
-    """(t, K): the neighbours'."""
+    """(t, K): the neighbours' places in `rows`."""
 
 
 class Targets(NamedTuple):
-    """Some items after the graph."""
+    """A block of target items, after the graph."""
 
     items: Tensor
     vectors: Tensor
@@ -100,7 +100,7 @@ class ItemNetwork(nn.Module):
         return torch.tensor(values, device=self.bias.device)
 
     def nodes(self, items: Tensor) -> Nodes:
-        """items: (t,), each once."""
+        """Look up distinct items, (t,), and their neighbours."""
         neighbours = self.neighbours[items].long()
         # An absent neighbour reads the item's own row, and later gets no weight.
         read = neighbours.where(neighbours >= 0, items[:, None])
@@ -117,7 +117,7 @@ class ItemNetwork(nn.Module):
         return scores.masked_fill(absent, -torch.inf).log_softmax(dim=1)
 
     def targets(self, nodes: Nodes, weights: Tensor | None, edges: Tensor | None = None) -> Targets:
-        """weights: A, (t, K); or (t, s), of the sampled `edges` (t, s)."""
+        """Pass the nodes through the graph. weights: A, (t, K); or (t, s), of the sampled `edges` (t, s)."""
         own = take_rows(nodes.rows, nodes.own)
         neighbours = nodes.neighbours
         others = nodes.others

@@ -10,7 +10,7 @@ ITEM_MODELS = ("fism", "nais")
 
 @dataclass(frozen=True, kw_only=True)
 class ItemOptions(SeedOptions):
-    """See docs/items.md."""
+    """Options of FISM, NAIS and their item graph. See docs/items.md."""
 
     model: str = option("fism", "the model to train", choices=ITEM_MODELS)
     item_graph: Literal["none", "fixed", "fi-gnn", "table2graph"] = option("table2graph", "the graph over the items")

@@ -58,7 +58,7 @@ class Ranker:
 
     @torch.no_grad()
     def edge_effects(self, edges: Lists) -> tuple[np.ndarray, np.ndarray | None]:
-        """For each edge, what the neighbour alone adds to the item's score; and A_ij, if there is a graph."""
+        """What each edge's neighbour alone adds to the item's score; and the edge's A_ij, if there is a graph."""
         network = self.network
         targets = self._all_targets
         items = network.tensor(edges.owners).split(EDGES_AT_ONCE)
@@ -98,7 +98,7 @@ class Ranker:
         return scores
 
     def ranks(self, users: Users) -> np.ndarray:
-        """From 1, among the negatives. A tie counts against the model, and an unknown item has no rank."""
+        """Each held-out item's rank among the negatives, from 1. A tie loses, and an unknown item has no rank."""
         assert users.item is not None and users.negatives is not None
         negatives = users.negatives
         # Each user's candidates are the held-out item, and then the negatives.
@@ -111,7 +111,7 @@ class Ranker:
         return np.where(users.item == UNKNOWN, np.inf, ranks)
 
     def ranks_among_all(self, histories: Lists, items: np.ndarray) -> np.ndarray:
-        """The same, among all items that are not in the history. histories: one of `groups`."""
+        """Each held-out item's rank among all items that are not in the history. histories: one of `groups`."""
         scores, seen = self.block(histories, np.arange(self.network.items))
         held_out = torch.from_numpy(items.clip(0)[:, None])
         is_behind = scores < scores.gather(1, held_out)
@@ -150,7 +150,7 @@ class RankScores(Metric):
             self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
 
     def update(self, ranks: np.ndarray) -> None:
-        """ranks: from 1, and infinite for an unknown item."""
+        """Count some ranks, which start at 1 and are infinite for an unknown item."""
         hits = ranks[ranks <= CUTOFF]
         known = ranks[np.isfinite(ranks)]
         self.rows += len(ranks)

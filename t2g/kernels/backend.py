@@ -18,7 +18,7 @@ class StepBackend(ABC):
     name: ClassVar[str]
     most_steps_at_once = 1
     most_codes_at_once = 1 << 26
-    """Of one worker in one call. It bounds the input buffers, and how long a signal waits for the call to end."""
+    """One worker's limit for one call. It bounds the input buffers, and how long a signal waits for the call to end."""
     fallback_reason: str | None = None
     """Why no faster back end was chosen."""
 
@@ -49,7 +49,7 @@ class StepBackend(ABC):
 
 
 class StepGraph(Protocol):
-    """`matrix` and `edges` are None for a model that learns no graph."""
+    """The learned graph within one step. `matrix` and `edges` are None for a model that learns no graph."""
 
     matrix: Tensor | None
     """(m, m) float64: what equation 2 multiplies by. It is a leaf, which takes the task loss's gradient."""

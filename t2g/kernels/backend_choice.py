@@ -16,7 +16,7 @@ KERNELS = ("auto", "torch", "compiled", "triton")
 def choose_backend(
     learner: TableLearner, kernel: str, rows: int, batch_size: int, forgone: str | None = None
 ) -> StepBackend:
-    """All workers call this together, and choose alike.
+    """Choose the back end that takes the steps. All workers call this together, and choose alike.
 
     kernel: as `--kernel`. rows: the table's training rows. forgone: the caller's reason for plain PyTorch.
     """

@@ -25,7 +25,7 @@ class WorkerSums(NamedTuple):
     """Sums over one worker's rows. Over all workers they add up to those of the global batch."""
 
     loss: Tensor
-    """(), on the dense graph."""
+    """The loss on the dense graph, a scalar."""
     probe_losses: Tensor
     """(2, g): on each sampled graph's rows, the loss of the dense graph and that of the sampled one."""
     touched: list[RowGradients]
@@ -35,15 +35,15 @@ class _Tiles(NamedTuple):
     """What a step computes: the worker's own tiles, and then its probes, which are copies of some of them."""
 
     rows: Tensor
-    """(tiles, entries, 32), of the table."""
+    """Rows of the embedding table, (tiles, entries, 32)."""
     numbers: Tensor
     labels: Tensor
     row_weights: Tensor
     """(tiles, 32), with 0 for the padding."""
     weights: Tensor
-    """(tiles,), in the objective."""
+    """Each tile's weight in the objective, (tiles,)."""
     graph_weights: Tensor
-    """(own tiles,), in the graph's gradient."""
+    """Each tile's weight in the graph's gradient, (own tiles,)."""
     own: int
     """How many are not probes."""
     probe_sources: Tensor
@@ -90,7 +90,7 @@ def accumulate_gradients(
 
 
 def graph_tile_weights(place: BatchPlace, interval: int | None) -> np.ndarray:
-    """For each of a worker's tiles. Every so many tiles of the global batch, one stands for all of them."""
+    """The weights of a worker's tiles in the graph's gradient. One in `interval` of the global batch stands for all."""
     interval = interval or 1
     tiles = place.start // TILE + np.arange(-(-place.rows // TILE))
     return np.where(tiles % interval, 0.0, interval)
@@ -197,7 +197,7 @@ class TorchBackend(StepBackend):
         return stop, self.learner.store.exchange(totals, own.sums.touched, self._most_entries(batch, own.graph))
 
     def finish_gradients(self, summed: OwnGradients, batch_size: int) -> dict[str, Tensor]:
-        """Every worker holds the same numbers by now, and repeats the same arithmetic. `total` is finite if all are."""
+        """Finish the gradients, by the same arithmetic on every worker. `total` is finite if all numbers are."""
         loss = summed.sums.loss
         means = [loss, *summed.dense]
         torch._foreach_div_(means, batch_size)
@@ -207,7 +207,7 @@ class TorchBackend(StepBackend):
         return {"loss": loss, "total": total} | summed.graph.backward(loss, summed.sums.probe_losses)
 
     def accumulate_gradients(self, batch: Batch, graph: StepGraph) -> WorkerSums:
-        """This worker's sums. It sets the `grad` of the network's weights and of `graph.matrix`."""
+        """Set the `grad` of the network's weights and of `graph.matrix`, and return this worker's sums."""
         learner = self.learner
         for leaf in self._leaves(graph):
             leaf.grad = torch.zeros_like(leaf)
@@ -244,7 +244,7 @@ class TorchBackend(StepBackend):
 
 
 class CompiledBackend(TorchBackend):
-    """The same, with the network under `torch.compile`."""
+    """The reference step, with the network under `torch.compile`."""
 
     name = "compiled"
 

@@ -28,7 +28,7 @@ VOCABULARIES = (1, 30, 1000)
 """The columns have these many values in turn, so that some ids are hot and some are rare."""
 FIRST_STEP = 100
 TOLERANCE = {"32": 0.02, "bf16": 0.2}
-"""Of each tensor's change, in norm. Rounding flips a few ReLUs, and a wrong kernel is off by about 1."""
+"""The error allowed in each tensor's change, in norm. Rounding flips a few ReLUs; a wrong kernel is off by about 1."""
 
 MakeBackend = Callable[[TableLearner, str], StepBackend]
 CPU_ROWS = 512
@@ -47,7 +47,7 @@ class KernelVerdict:
 def check_triton(
     schema: Schema, options: ModelOptions, precision: str, device: torch.device, rows: int
 ) -> KernelVerdict:
-    """rows: one worker's in a step."""
+    """Compare the Triton kernels with plain PyTorch. rows: one worker's in a step."""
 
     def make(learner: TableLearner, precision: str) -> StepBackend:
         from t2g.kernels.gpu.replayed_step import TritonBackend
@@ -175,7 +175,7 @@ class StandIn:
 
 
 def criteo_schema() -> Schema:
-    """13 numbers and 26 categories: the shape that the defaults are made for."""
+    """A schema of 13 numbers and 26 categories: the shape that the defaults are made for."""
     numbers = [Feature(f"I{i}", f"I{i}", "number", scale=Scale()) for i in range(1, 14)]
     categories = [Feature(f"C{i}", f"C{i}", "text") for i in range(1, 27)]
     return Schema((*numbers, *categories), Target("label", "binary", classes=("0", "1"), counts=(3, 1)))

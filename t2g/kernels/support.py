@@ -11,11 +11,11 @@ from t2g.model.network import Network
 from t2g.options import LARGE_ROWS
 
 MAX_FUSED_COLUMNS = 2048
-"""Each thread has its own sums of the graph's gradient, which then take 67 MB."""
+"""Each thread has its own sums of the graph's gradient, which take 67 MB at this many columns."""
 MAX_TRITON_COLUMNS = 128
 MAX_TRITON_WIDTH = 64
 MAX_TRITON_LAYERS = 4
-"""Past these a group of rows outgrows a multiprocessor's registers and shared memory."""
+"""Past these limits a group of rows outgrows a multiprocessor's registers and shared memory."""
 LONGEST_CAUSE = 200
 
 
@@ -27,7 +27,7 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def choose_precision(asked: str, rows: int, device: torch.device) -> str:
-    """'32' or 'bf16'. A small table's steps are too short for bfloat16 to gain anything."""
+    """Choose '32' or 'bf16'. A small table's steps are too short for bfloat16 to gain anything."""
     if asked != "auto":
         return asked
     return "bf16" if rows >= LARGE_ROWS and has_fast_bf16(device) else "32"
@@ -73,7 +73,7 @@ def triton_fallback_reason(network: Network, device: torch.device) -> str | None
 
 
 def with_kernels(network: Network) -> Network:
-    """The same network, which from now on predicts through the fused kernels where it can."""
+    """Make the network predict through the fused kernels where it can, and return it."""
     network.kernel_outputs = _kernel_outputs
     return network
 

@@ -22,15 +22,15 @@ class Metric:
     """A score of a model on held-out rows."""
 
     name: str
-    """Its key in JSON and in metrics.csv, and its value for `--best-by` and `--metric`."""
+    """The metric's key in JSON and in metrics.csv, and its value for `--best-by` and `--metric`."""
     label: str
     """What summaries and reports call it."""
     tasks: tuple[str, ...]
     higher_is_better: bool = False
     ideal: float | None = None
-    """If it has one, the nearer value is the better one."""
+    """The best possible value, for a metric that is better the nearer it is to one value."""
     compute: Callable[[Any], Any]
-    """From the task's totals, a `Totals` or a `RankScores`, to a tensor of one number. NaN stands for undefined."""
+    """Maps the task's totals, a `Totals` or a `RankScores`, to a tensor of one number. NaN stands for undefined."""
     is_default: bool = False
     """Each task has one default, which the progress bar shows and by which a sweep picks its winner."""
     is_weighted: bool = False
@@ -147,11 +147,11 @@ _OF_RANKINGS = (
     ),
 )
 METRICS = {metric.name: metric for metric in (*_UNWEIGHTED, *_WEIGHTED, *_OF_RANKINGS)}
-"""By name, in the order in which a summary lists them."""
+"""The metrics by name, in the order in which a summary lists them."""
 
 
 def extras_of(target: Target) -> set[str]:
-    """Those of a dataset's rows. Schema version 1 does not name the weight column, but the mean weight shows it."""
+    """The extras of a dataset's rows. Schema version 1 names no weight column, but the mean weight shows one."""
     has = {WEIGHTS: target.weight or target.mean_weight != 1, GROUPS: target.group}
     return {extra for extra, present in has.items() if present}
 
@@ -167,7 +167,7 @@ def metric_names(task: str, extras: Collection[str] = ()) -> tuple[str, ...]:
 
 
 def compute_metrics(task: str, totals: Any, weighted: Any = None, extras: Collection[str] = ()) -> dict[str, Any]:
-    """totals: with each row counted once. weighted: with each row counted by its weight."""
+    """Compute a task's metrics. totals: with each row counted once. weighted: with each counted by its weight."""
     return {each.name: each.compute(weighted if each.is_weighted else totals) for each in _applicable(task, extras)}
 
 
@@ -192,10 +192,8 @@ def merit(value: float, name: str) -> float:
 
 
 def higher_is_better(name: str) -> bool:
-    """name: of a metric, or LOSS."""
     return name != LOSS and METRICS[name].higher_is_better
 
 
 def metric_label(name: str) -> str:
-    """name: of a metric, or LOSS."""
     return LOSS if name == LOSS else METRICS[name].label

@@ -20,12 +20,12 @@ BLOCKS = 20
 
 
 def block_of(keys: np.ndarray) -> np.ndarray:
-    """keys: 64-bit hashes."""
+    """The block of each 64-bit hash."""
     return (keys.view(np.uint64) % BLOCKS).astype(np.intp)
 
 
 class GroupAuc:
-    """Exact, except that a group with more than MAX_CELLS rows has its scores counted in bins."""
+    """The AUC within groups. It is exact, except that a group with more than MAX_CELLS rows has its scores binned."""
 
     def __init__(self, depth: int = 0) -> None:
         """depth: how many times these rows have been partitioned."""
@@ -35,7 +35,7 @@ class GroupAuc:
         self.partitions: list[IO[bytes]] = []
 
     def add(self, groups: np.ndarray, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
-        """All are (rows,). groups: 64-bit hashes."""
+        """Add some rows. All arguments are (rows,), and groups are 64-bit hashes."""
         cells = np.empty(len(groups), CELL)
         cells["group"] = groups.view(np.uint64)
         cells["score"] = logits
@@ -44,7 +44,7 @@ class GroupAuc:
         self._hold(cells)
 
     def totals(self) -> np.ndarray:
-        """For each block, what `Totals.of_groups` holds: (BLOCKS, 3)."""
+        """What `Totals.of_groups` holds, for each block: (BLOCKS, 3)."""
         if not self.partitions:
             return _totals(_merged(self.held))
         self._spill()
@@ -61,7 +61,7 @@ class GroupAuc:
             self._spill()
 
     def _spill(self) -> None:
-        """All the cells of a group go to one partition, by the next few bits of its hash."""
+        """Write the held cells to disk. All of a group's go to one partition, by the next few bits of its hash."""
         if not self.partitions:
             self.partitions = [TemporaryFile() for _ in range(1 << PARTITION_BITS)]  # noqa: SIM115
         cells = np.concatenate(self.held)
@@ -93,7 +93,7 @@ def _is_one_group(file: IO[bytes]) -> bool:
 
 
 def _one_group(file: IO[bytes]) -> np.ndarray:
-    """Its merged cells."""
+    """The merged cells of a file that holds one group."""
     is_large = file.seek(0, SEEK_END) > MAX_CELLS * CELL.itemsize
     merged = np.empty(0, CELL)
     for cells in _read(file):
@@ -122,7 +122,7 @@ def _changes(values: np.ndarray) -> np.ndarray:
 
 
 def _totals(cells: np.ndarray) -> np.ndarray:
-    """cells: merged, with all those of each of their groups."""
+    """The totals of each block. cells: merged, with all those of each of their groups."""
     is_start = _changes(cells["group"])
     starts = np.flatnonzero(is_start)
     negatives_before = cells["negatives"].cumsum() - cells["negatives"]

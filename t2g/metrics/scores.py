@@ -31,7 +31,7 @@ def plain_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def validation_scores(logged: Mapping[str, Any], thresholds: list[Threshold] | None = None) -> dict[str, Any]:
-    """Those of the latest validation, from all that a module has logged, and the thresholds that it has chosen."""
+    """The latest validation's scores, from all that a module has logged, and the thresholds that it has chosen."""
     scores = plain_scores({key.removeprefix("valid_"): logged[key] for key in logged if key.startswith("valid_")})
     return scores if thresholds is None else scores | {THRESHOLDS: thresholds}
 
@@ -57,7 +57,7 @@ class Scores(Metric):
     """The sums of the loss, of the weighted loss and of the weights."""
     sums: Tensor
     histograms: Tensor
-    """These two are those of `Totals`, stacked: with each row counted once, and then by any weights."""
+    """The sums and histograms of `Totals`, stacked: with each row counted once, and then by any weights."""
     flagged: Tensor
     """The negative and the positive rows at or above each threshold, (2, thresholds)."""
 
@@ -92,7 +92,7 @@ class Scores(Metric):
     def update(
         self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None, groups: Tensor | None = None
     ) -> None:
-        """outputs: (rows, outputs), float64. The others are (rows,), and groups are 64-bit hashes.
+        """Add some rows. outputs: (rows, outputs), float64. The others are (rows,), and groups are 64-bit hashes.
 
         With groups, all workers call this together, even one that has no rows.
         """
@@ -118,7 +118,7 @@ class Scores(Metric):
         self.flagged.index_add_(0, labels.long(), (probabilities[:, None] >= limits) * weights[:, None])
 
     def _add_groups(self, groups: Tensor, values: Tensor) -> None:
-        """Each group goes to one worker, whichever have scored its rows. values: logits, labels and weights."""
+        """Give each group to one worker, whichever have scored its rows. values: logits, labels and weights."""
         if self._is_shared:
             groups, values = (torch.cat(gather_all_tensors(each)) for each in (groups, values))
             is_own = (groups >> 32) % dist.get_world_size() == dist.get_rank()
@@ -135,7 +135,7 @@ class Scores(Metric):
         self.group_auc = GroupAuc()
 
     def totals(self, of_groups: Tensor) -> tuple[Totals, Totals]:
-        """With each row counted once, and by its weight."""
+        """The totals with each row counted once, and those with each counted by its weight."""
         once, weighted = (Totals(self.target, self.sums[i], self.histograms[i], of_groups) for i in (0, -1))
         return once, weighted
 

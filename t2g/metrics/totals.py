@@ -25,7 +25,6 @@ def logit_bins(logits: Tensor) -> Tensor:
 
 
 def lowest_logits(bins: Tensor) -> Tensor:
-    """Where each of these bins begins."""
     return torch.sinh((bins.double() / (BINS / 2) - 1) * BIN_LIMIT)
 
 
@@ -41,15 +40,15 @@ class PrecisionCurve(NamedTuple):
 
 @dataclass(frozen=True)
 class Totals:
-    """All that a table's metrics are computed from. Either each row counts once, or each counts by its weight."""
+    """The sums that a table's metrics are computed from. Either each row counts once, or each counts by its weight."""
 
     target: Task
     sums: Tensor
     """The rows' weight, and then the sums of the task's `terms`."""
     histogram: Tensor
-    """For two classes: the negative and the positive rows in each bin of logits, (2, BINS)."""
+    """The negative and the positive rows in each bin of logits, (2, BINS), for two classes."""
     of_groups: Tensor
-    """Over the groups that have both classes: their number, their weight, and the sum of weight times AUC."""
+    """The number, the weight, and the sum of weight times AUC of the groups that have both classes."""
 
     def __add__(self, other: "Totals") -> "Totals":
         histogram = self.histogram + other.histogram
@@ -70,13 +69,13 @@ class Totals:
 
     @property
     def tied_pairs(self) -> Tensor:
-        """Those whose rows fall in one bin."""
+        """The pairs whose rows fall in one bin."""
         negatives, positives = self.histogram
         return (negatives * positives).sum()
 
     @property
     def ordered_pairs(self) -> Tensor:
-        """Those whose positive row has the higher logit. A tie counts as half."""
+        """The pairs whose positive row has the higher logit. A tie counts as half."""
         negatives, positives = self.histogram
         return (positives * negatives.cumsum(0)).sum() - self.tied_pairs / 2
 
@@ -108,7 +107,7 @@ class Totals:
 
     @property
     def label_variance(self) -> Tensor:
-        """Of the standardised labels, or NaN if they are all alike."""
+        """The variance of the standardised labels, or NaN if they are all alike."""
         mean_square = self.mean("squared_label")
         variance = mean_square - self.mean("label") ** 2
         return torch.where(variance > 1e-12 * mean_square, variance, torch.nan)
@@ -132,7 +131,7 @@ def has_rare_class(target: Target) -> bool:
 
 
 def choose_thresholds(curve: PrecisionCurve) -> list[Threshold]:
-    """From the highest down. Rows that lack the positive class give none."""
+    """Choose decision thresholds, from the highest down. Rows that lack the positive class give none."""
     if not curve.recall.isfinite().any():
         return []
     f1 = (2 * curve.precision * curve.recall / (curve.precision + curve.recall)).nan_to_num()
@@ -155,7 +154,7 @@ def choose_thresholds(curve: PrecisionCurve) -> list[Threshold]:
 
 
 def tried_thresholds(chosen: Sequence[Threshold], flagged: Tensor, by_class: Tensor) -> list[Threshold]:
-    """flagged: the negative and the positive rows at or above each threshold, (2, thresholds). by_class: all, (2,)."""
+    """Score the thresholds. flagged: negatives and positives at or above each, (2, thresholds). by_class: all, (2,)."""
     negatives, positives = by_class.tolist()
     return [
         Threshold(

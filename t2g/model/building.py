@@ -181,7 +181,7 @@ class FiGnn(Network):
         return (weights * self.score(state)).sum(dim=1)
 
     def _row_graphs(self, nodes: Tensor) -> Tensor:
-        """(tiles, rows, m, m), with no edge from a node to itself."""
+        """Each row's attention graph, (tiles, rows, m, m), with no edge from a node to itself."""
         own, other = self.attention(nodes).transpose(1, 2).unbind(-1)
         scores = nn.functional.leaky_relu(own.unsqueeze(-1) + other.unsqueeze(-2))
         diagonal = torch.eye(self.nodes, dtype=nodes.dtype, device=nodes.device)
@@ -224,7 +224,6 @@ NETWORKS: dict[str, type[Network]] = {
 
 
 def network_class(model: str) -> type[Network]:
-    """model: as `--model`."""
     if model in MODELS:
         return NETWORKS[model]
     found = import_class(model)
@@ -237,7 +236,7 @@ def network_class(model: str) -> type[Network]:
 
 
 def build_network(schema: Schema, options: ModelOptions, crosses: Sequence[Cross] = ()) -> Network:
-    """With its whole table in memory."""
+    """Build a network with its whole embedding table in memory."""
     network = network_class(options.model)(schema, options, crosses)
     network.embedding.hold_table()
     return network

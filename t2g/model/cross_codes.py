@@ -53,7 +53,7 @@ class CellKeys(nn.Module):
             self.register_buffer(name, torch.tensor(values, dtype=torch.int64), persistent=False)
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        """codes, numbers: as a dataset holds them. Returns (crosses, rows) int64."""
+        """Each row's cell keys, (crosses, rows) int64. codes, numbers: as a dataset holds them."""
         levels = codes.T.index_select(0, self.features).long()
         if self.binned:
             values = numbers.T.index_select(0, self.number_places).double()
@@ -94,7 +94,7 @@ class CrossCodes(nn.Module):
             self.register_buffer(name, torch.from_numpy(np.ascontiguousarray(values)), persistent=False)
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        """Returns (rows, crosses) int32."""
+        """Each row's codes, (rows, crosses) int32."""
         keys = self.keys(codes, numbers)
         first = (self.starts[0] + keys % self.sizes[0]).flatten()
         second = (self.starts[1] + keys % self.sizes[1]).flatten()

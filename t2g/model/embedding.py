@@ -21,7 +21,7 @@ from t2g.model.layers import (
 
 LOWEST_FREQUENCY = 0.5
 HIGHEST_FREQUENCY = 16.0
-"""In radians for each deviation of the number."""
+"""Frequencies are in radians for each deviation of the number."""
 
 
 class RowSource(Protocol):
@@ -38,16 +38,16 @@ class RowSource(Protocol):
 
 
 class Located(NamedTuple):
-    """Some rows of data, as a window holds them."""
+    """Rows of data, as a window holds them."""
 
     wanted: Tensor
     """(rows, entries with slots): rows of the table. -1 stands for a resident one."""
     places: Tensor
-    """The same shape: where in the window each row is, or the slot for it."""
+    """The place of each wanted row in the window, or that of the slot for it."""
 
 
 class Window(nn.Module):
-    """Each column has its resident rows, and then a slot for each of its entries in `capacity` rows of data.
+    """A working part of the table: each column's resident rows, then a slot for each entry in `capacity` rows of data.
 
     A column's resident rows keep their order, and begin with MISSING and RARE. A wholly resident column has no slots.
     """
@@ -70,7 +70,7 @@ class Window(nn.Module):
         resident_counts = np.diff(resident_starts)
         has_slots = resident_counts < np.diff(table_starts)
         self.starts = np.cumsum([0, *(resident_counts + has_slots * np.bincount(node_of) * capacity)])
-        """Of each column within the window, and then its end."""
+        """Where each column starts within the window, and then the window's end."""
 
         slotted = np.flatnonzero(has_slots[node_of])
         nodes = node_of[slotted]
@@ -102,7 +102,7 @@ class Window(nn.Module):
         return self.resident[positions] == rows, positions
 
     def locate(self, codes: Tensor, lengths: Sequence[int]) -> Located:
-        """codes: (rows, entries), in consecutive ranges of these lengths. Each range has the slots to itself."""
+        """Locate codes, (rows, entries), in consecutive ranges of these lengths. Each has the slots to itself."""
         if max(lengths) > self.capacity:
             raise ValueError(f"{max(lengths):,} rows do not fit a window of {self.capacity:,}.")
         within = torch.cat([torch.arange(length, dtype=torch.int32, device=codes.device) for length in lengths])
@@ -118,7 +118,7 @@ class Window(nn.Module):
 
 
 class PeriodicEmbedding(nn.Module):
-    """For each of some columns, a smooth function from the number to a vector: a learned sum of fixed cosines."""
+    """A smooth function from a column's number to a vector: a learned sum of fixed cosines for each column."""
 
     frequencies: Tensor
     phases: Tensor
@@ -131,13 +131,13 @@ class PeriodicEmbedding(nn.Module):
         self.weights = nn.Parameter(torch.zeros(columns, frequencies, width, dtype=torch.float64))
 
     def forward(self, numbers: Tensor, dtype: torch.dtype) -> Tensor:
-        """numbers: (tiles, columns, rows, 1). Returns (tiles, columns, rows, d)."""
+        """Embed numbers, (tiles, columns, rows, 1), as (tiles, columns, rows, d)."""
         cosines = 0.3 * (numbers * self.frequencies + self.phases).cos()
         return cosines.to(dtype) @ for_each_tile(self.weights, numbers.shape[0], dtype)
 
 
 class PiecewiseLinearEmbedding(nn.Module):
-    """For each of some columns, a function from the number to a vector: a learned sum of ramps between its quantiles.
+    """A function from a column's number to a vector: a learned sum of ramps between the column's quantiles.
 
     A ramp's weights move all larger numbers alike, so neighbouring intervals learn together.
     """
@@ -151,7 +151,7 @@ class PiecewiseLinearEmbedding(nn.Module):
         self.weights = nn.Parameter(torch.zeros(columns, intervals, width, dtype=torch.float64))
 
     def forward(self, numbers: Tensor, dtype: torch.dtype) -> Tensor:
-        """numbers: (tiles, columns, rows, 1). Returns (tiles, columns, rows, d)."""
+        """Embed numbers, (tiles, columns, rows, 1), as (tiles, columns, rows, d)."""
         starts = self.knots[:, None, :-1]
         lengths = self.knots[:, None, 1:] - starts
         climbed = ((numbers - starts) / lengths.clamp(min=SHORTEST_RAMP)).clamp(0, 1)
@@ -189,11 +189,10 @@ class ColumnEmbedding(nn.Module):
         self.table_starts = starts
         """Where each column starts in the whole table, and then its end."""
         self.held_starts = starts
-        """The same in `table`, which may be a window."""
+        """Where each column starts in `table`, which may be a window, and then its end."""
         self.window: Window | None = None
         self.source: RowSource | None = None
         self.node_of = schema.feature_of
-        """Of each entry."""
         self.lists = schema.lists
         self.register_buffer("list_nodes", torch.tensor(list(self.lists), dtype=torch.int64), persistent=False)
         self.register_buffer("starts", torch.tensor(starts[self.node_of], dtype=torch.int32), persistent=False)
@@ -219,7 +218,7 @@ class ColumnEmbedding(nn.Module):
         self.table.data = torch.zeros(int(self.held_starts[-1]), self.table.shape[1])
 
     def look_through_window(self, source: RowSource, resident: np.ndarray, capacity: int) -> Window:
-        """From now on `table` is a window with at least these resident rows, for so many rows of data at a time."""
+        """Make `table` a window with at least these resident rows, for `capacity` rows of data at a time."""
         curved = [np.arange(*self.table_starts[node : node + 2]) for node in self.curved.tolist()]
         self.window = Window(self.table_starts, self.node_of, np.concatenate([resident, *curved]), capacity)
         self.source = source
@@ -244,7 +243,7 @@ class ColumnEmbedding(nn.Module):
         return torch.cat(vectors), tiled(self.entry_numbers(codes, numbers))
 
     def place_knots(self, quantiles: Tensor) -> None:
-        """quantiles: (numeric features, intervals + 1)."""
+        """Put the piecewise-linear curves' knots at the quantiles, (numeric features, intervals + 1)."""
         if isinstance(self.curves, PiecewiseLinearEmbedding):
             self.curves.knots.copy_(quantiles[torch.isin(self.numeric, self.curved)])
 
@@ -257,7 +256,7 @@ class ColumnEmbedding(nn.Module):
         return vectors + curves[0, self.curved == node][0]
 
     def used_codes(self, codes: Tensor) -> Tensor:
-        """codes: (rows, e)."""
+        """The codes, (rows, e), with RARE in place of the bins that a curve replaces."""
         return codes if self.curves is None else codes.masked_fill(codes >= self.kept_codes, RARE)
 
     def table_rows(self, codes: Tensor) -> Tensor:
@@ -279,7 +278,7 @@ class ColumnEmbedding(nn.Module):
         return nn.functional.embedding(rows, self.table).to(dtype)
 
     def forward(self, vectors: Tensor, numbers: Tensor) -> Tensor:
-        """vectors: (tiles, e, 32, d), from `look_up`. numbers: (tiles, e, 32). Returns the nodes, (tiles, m, 32, d)."""
+        """The nodes, (tiles, m, 32, d). vectors: (tiles, e, 32, d), from `look_up`. numbers: (tiles, e, 32)."""
         if self.lists:
             vectors = self._pooled(vectors, numbers)
             numbers = numbers[:, : len(self.slope)]

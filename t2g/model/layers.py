@@ -21,7 +21,7 @@ RAMP_HEIGHT = 0.5
 SHORTEST_RAMP = 1e-6
 MAX_TABLE_ROWS = 2**31 - 1
 TABLE = "embedding.table"
-"""Its name among a network's weights."""
+"""The embedding table's name among a network's weights."""
 CHUNK_VALUES = {"cpu": 1 << 19, "cuda": 1 << 27}
 """Values in one activation of the tiles that are computed together: on a CPU, few enough to stay in its cache."""
 HIDDEN = 128
@@ -37,13 +37,13 @@ def curved_features(schema: Schema, has_curves: bool) -> list[int]:
 
 
 def kept_codes(schema: Schema, curved: list[int]) -> np.ndarray:
-    """For each entry, the first code that counts as RARE. A curve does what a number's bins do, with less noise."""
+    """The first code of each entry that counts as RARE. A curve does what a number's bins do, with less noise."""
     limits = [FIRST_VALUE + schema.features[i].values if i in curved else MAX_TABLE_ROWS for i in schema.feature_of]
     return np.array(limits, np.int32)
 
 
 def layer_scale(inputs: int) -> float:
-    """Adam moves every weight alike, so without this factor a linear layer's steps would grow with its inputs."""
+    """A linear layer's factor. Adam moves every weight alike, so its steps would otherwise grow with the inputs."""
     return min(1.0, 320 / inputs)
 
 
@@ -54,7 +54,7 @@ def number_ranges(schema: Schema) -> np.ndarray:
 
 
 def _standardised_range(feature: Feature) -> tuple[float, float]:
-    """It holds 0, which stands for a missing number. A dataset of schema version 1 has no ranges."""
+    """A number's standardised range, widened to hold 0, which stands for missing. Schema version 1 has no ranges."""
     if feature.scale is None or feature.low is None or feature.high is None:
         return -LIMIT, LIMIT
     low, high = feature.scale.apply(np.array([feature.low, feature.high]))
@@ -62,7 +62,7 @@ def _standardised_range(feature: Feature) -> tuple[float, float]:
 
 
 def tiled(values: Tensor) -> Tensor:
-    """(rows,) as (tiles, 32), or (rows, m) as (tiles, m, 32). The last tile is padded with zeros."""
+    """Reshape (rows,) to (tiles, 32), or (rows, m) to (tiles, m, 32). The last tile is padded with zeros."""
     padding = -len(values) % TILE
     padded = pad(values, (0, 0) * (values.dim() - 1) + (0, padding)) if padding else values
     return padded.reshape(len(padded) // TILE, TILE, *values.shape[1:]).transpose(1, -1).contiguous()

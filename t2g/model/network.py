@@ -21,7 +21,7 @@ from t2g.options import ModelOptions
 from t2g.tasks import UNBOUNDED, Regression, Shrinkage, Task, task_of
 
 SHARES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
-"""Validation chooses among these. The network always has a say, so that its graph means something."""
+"""Validation chooses among these shares. The network always has a say, so that its graph means something."""
 
 
 class Bounds(nn.Module):
@@ -68,7 +68,7 @@ class AdditiveBlend(nn.Module):
         self.register_buffer("share", torch.zeros((), dtype=torch.float64))
 
     def forward(self, codes: Tensor, numbers: Tensor, bounded: Tensor) -> Tensor:
-        """codes, numbers: a dataset's. bounded: the numbers that the slopes take. Returns (rows, outputs)."""
+        """The additive outputs, (rows, outputs). codes, numbers: a dataset's. bounded: what the slopes take."""
         dtype = self.share.dtype
         own_codes = codes[:, : self.features]
         if self.cross_codes:
@@ -82,7 +82,7 @@ class Network(nn.Module):
     """A model subclasses this with `build` and `read`. Dense weights are held in float64, and cast for each tile."""
 
     most_columns: int | None = None
-    """For a model whose memory for each row grows with the square of the columns."""
+    """A limit for a model whose memory for each row grows with the square of the columns."""
     kernel_outputs: Callable[["Network", Tensor, Tensor], Tensor] | None = None
     """A faster `reference_outputs`, which gives no gradients. See `with_kernels`."""
     shrinkage: Shrinkage | None = None
@@ -130,7 +130,7 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
-        """nodes: (tiles, m, rows, d). graphs: (tiles, m, m), if the model has one. Returns (tiles, rows, outputs)."""
+        """Map nodes, (tiles, m, rows, d), and any graphs, (tiles, m, m), to outputs, (tiles, rows, outputs)."""
         raise NotImplementedError
 
     def row_losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -175,12 +175,12 @@ class Network(nn.Module):
         return adjacency + torch.eye(adjacency.shape[-1], dtype=adjacency.dtype, device=adjacency.device)
 
     def graph(self) -> Tensor | None:
-        """(m, m) in float32, as `read` takes it for prediction."""
+        """The graph, (m, m) in float32, as `read` takes it for prediction."""
         logarithms = self.log_adjacency()
         return None if logarithms is None else self.with_loops(logarithms.exp().float())
 
     def tile_outputs(self, vectors: Tensor, numbers: Tensor, graphs: Tensor | None) -> Tensor:
-        """vectors: (tiles, e, 32, d). numbers: (tiles, e, 32). Returns (tiles, 32, outputs) in float64."""
+        """The outputs, (tiles, 32, outputs) in float64. vectors: (tiles, e, 32, d). numbers: (tiles, e, 32)."""
         return self.read(self.embedding(vectors, numbers), graphs).double() + self.bias
 
     def node_codes(self, codes: Tensor, numbers: Tensor) -> Tensor:
@@ -213,7 +213,7 @@ class Network(nn.Module):
         return own
 
     def own_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        """Those of the trained weights alone, for `node_codes`. The arithmetic is float32."""
+        """The outputs of the trained weights alone, for `node_codes`. The arithmetic is float32."""
         outputs = [self._held_outputs(*some) for some in self.embedding.held_rows(codes, numbers)]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
@@ -240,7 +240,7 @@ class RowModel(Protocol):
 
     @property
     def bias(self) -> Tensor:
-        """Its device is the model's."""
+        """A tensor on the model's device."""
 
     def __call__(self, codes: Tensor, numbers: Tensor) -> Tensor: ...
 

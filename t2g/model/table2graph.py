@@ -13,7 +13,7 @@ from t2g.tasks import Binary, LogRegression, Multiclass, Regression
 
 DROPOUT = 0.05
 ROWS_WITHOUT_CORRECTION = 8
-"""Of each tile's rows, so many train without the hidden layers. The graph then has to predict by itself too."""
+"""So many of each tile's rows train without the hidden layers. The graph then has to predict by itself too."""
 
 
 class Correction(nn.Module):
@@ -58,7 +58,7 @@ class Table2GraphNetwork(Network):
         return FactorizedGraph(self.nodes, self.width, self.options.self_loops).double()
 
     def build_head(self, inputs: int) -> nn.Module:
-        """Any module from a row's concatenated nodes, (..., inputs), to (..., outputs)."""
+        """Build the head: any module from a row's concatenated nodes, (..., inputs), to (..., outputs)."""
         return head(inputs, self.outputs)
 
     @property
@@ -92,6 +92,6 @@ class Table2GraphNetwork(Network):
         return (self.trunk_kernel or own)(nodes, graphs, layers)
 
     def read_out(self, rows: Tensor) -> Tensor:
-        """rows: (tiles, 32, m d). Returns (tiles, 32, outputs)."""
+        """Map the concatenated nodes, (tiles, 32, m d), to outputs, (tiles, 32, outputs)."""
         outputs = self.head(rows)
         return outputs if self.correction is None else outputs + self.correction(rows)

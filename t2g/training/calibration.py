@@ -21,10 +21,10 @@ from t2g.tasks import RowLoss, Shrinkage, Task
 
 BLENDING_ROWS = 4096
 POSITIVE_ROWS = 5000
-"""So many give the mean label to about 1%."""
+"""So many positive rows give the mean label to about 1%."""
 RECALIBRATED_AT_ONCE = 8192
 PRIOR_DEVIATION = 0.3
-"""Of the shift, so that a handful of positive rows moves the model little."""
+"""The prior deviation of the shift, so that a handful of positive rows moves the model little."""
 LARGEST_SHIFT = 100
 TRUSTS = (0.0, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 BASE_RATE_SHARDS = 16
@@ -32,7 +32,7 @@ ROWS_AT_ONCE = 4096
 
 
 def blending_rows(dataset: Dataset, seed: int) -> Rows:
-    """Every worker scores all of these validation rows, so that all choose alike without a word between them."""
+    """The validation rows that set the blend. Every worker scores all of them, so all choose alike with no exchange."""
     return dataset.sample("valid", BLENDING_ROWS, seed)
 
 
@@ -52,7 +52,7 @@ def choose_share(network: Network, rows: Rows) -> None:
 
 
 def calibration_rows(dataset: Dataset, seed: int) -> Rows:
-    """Every worker scores all of these validation rows, so that all shift alike without a word between them.
+    """The validation rows that set the bias. Every worker scores all of them, so all shift alike with no exchange.
 
     The last pass has none, and takes its own rows, most of which its sample has left out.
     """
@@ -89,14 +89,14 @@ def base_outputs(dataset: Dataset, target: Task) -> Tensor:
 
 
 def needed_shrinkage(model: RowModel, target: Task, loss: RowLoss, dataset: Dataset, best: float) -> Shrinkage | None:
-    """None if the model, whose validation loss is `best`, is no worse than the base rate."""
+    """The shrinkage toward the base rate, or None if the model's validation loss, `best`, is no worse than that."""
     base = base_outputs(dataset, target)
 
     def batches() -> Iterator[Batch]:
         return iter(BatchLoader(dataset, "valid", ROWS_AT_ONCE, most_rows=VALIDATION_ROWS))
 
     def total(outputs: Tensor, batch: Batch) -> float:
-        """Rows of a class that never trained say nothing of the model."""
+        """Sum the loss without the rows of a class that never trained, which say nothing of the model."""
         weights = batch.weight.prod(dim=1).double()
         if target.classes:
             weights *= torch.tensor(target.counts)[batch.target.long()] > 0

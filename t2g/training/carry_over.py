@@ -26,11 +26,11 @@ from t2g.options import RETRAINING_SLOWDOWN, ModelOptions
 RANDOM_REFIT_SLOWDOWN = 100
 FROM_FINDINGS = ("additive.effects", "additive.slopes", "additive.intercept", "bounds.of_outputs")
 CURVES = ("embedding.curves.weights", "embedding.curves.phases", "embedding.curves.knots")
-"""They have a row for each number with many values. Which numbers those are can change with the vocabulary."""
+"""These weights have a row for each number with many values. Which numbers those are can change with the vocabulary."""
 
 
 def refit_options(options: ModelOptions, split: Split) -> ModelOptions:
-    """Those of the last pass, which is a warm start on the held-out rows.
+    """The options of the last pass, which is a warm start on the held-out rows.
 
     Only later rows have much to teach the dense weights. Random ones mostly bring more rows of rare values.
     """
@@ -44,9 +44,9 @@ class WarmStart:
 
     network: Network
     lineages: Sequence[Lineage]
-    """One for each of its features."""
+    """One lineage for each of the network's features."""
     cell_counts: np.ndarray
-    """Of its findings."""
+    """The `cell_counts` of the network's findings."""
     squares: ReadRows | None
     """Adagrad's sum for each row of its table."""
 
@@ -71,7 +71,7 @@ class WarmStart:
         return squares
 
     def _carry_dense_weights(self, network: Network, places: Tensor) -> None:
-        """places: where each former node now is."""
+        """Copy the former dense weights into the network. places: where each former node now is."""
         former = self.network.state_dict()
         for name, values in network.state_dict().items():
             if name in former and name not in (TABLE, *CURVES, *FROM_FINDINGS):
@@ -119,7 +119,7 @@ class WarmStart:
 
 
 def _fill(grown: Tensor, former: Tensor, places: Tensor, nodes: int) -> None:
-    """Along an axis with some values for each node, those go to their nodes' places. Any other may have grown."""
+    """Copy former weights into grown ones. Values by node go to their nodes' places; any other axis may have grown."""
     axes = []
     for former_size, size in zip(former.shape, grown.shape, strict=True):
         for_each, rest = divmod(former_size, len(places))

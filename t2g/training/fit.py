@@ -58,7 +58,7 @@ class NextBatches:
 
 
 class StepDataModule(TableDataModule):
-    """Each of Lightning's epochs is the range of steps up to the next validation, wherever it starts."""
+    """A DataModule in which a Lightning epoch is the range of steps up to the next validation, wherever it starts."""
 
     def __init__(self, dataset: Dataset, schedule: Schedule, seed: int, intervals: Sequence[int | None] = ()) -> None:
         """schedule: with its defaults decided."""
@@ -193,7 +193,7 @@ def fit(
     callbacks: Sequence[Callback] = (),
     checkpoint: Path | None = None,
 ) -> None:
-    """All workers call this together. checkpoint: one to resume from, for the strategy's `CheckpointIO`."""
+    """Train a module. All workers call this together. checkpoint: to resume from, for the strategy's `CheckpointIO`."""
     device = strategy.root_device
     with _quiet_lightning(), closing(data):
         trainer = Trainer(

@@ -68,7 +68,7 @@ def fit_table(
 def _train(
     dataset: Dataset, options: ModelOptions, schedule: Schedule, group: WorkerGroup, start: WarmStart | None = None
 ) -> tuple[Table2GraphModule, Network, dict[str, Any]]:
-    """Returns the trained module, its best network on the CPU, and that network's validation scores."""
+    """Train, and return the module, its best network on the CPU, and that network's validation scores."""
     data = StepDataModule(dataset, schedule, options.seed)
     module = Table2GraphModule(data, options, start=start, seed=options.seed)
     kept: dict[str, Network] = {}
@@ -78,7 +78,7 @@ def _train(
 
 
 def _hold_to_base_rate(network: Network, dataset: Dataset, scores: dict[str, Any]) -> dict[str, Any]:
-    """Returns the validation scores, which are others if the network had to be shrunk."""
+    """Shrink a network that is worse than the base rate, and return its validation scores after that."""
     network.shrinkage = needed_shrinkage(network, network.task, network.row_losses, dataset, scores[LOSS])
     if not network.shrinkage:
         return scores
@@ -101,7 +101,7 @@ def _refit(
 
 
 def _prepare_table(table: pa.Table, valid: pa.Table | None, options: PrepareOptions, scratch: Path) -> Dataset:
-    """Without `valid`, a tenth of the rows decide when to stop. A tiny table validates on all of its rows."""
+    """Prepare a dataset. Without `valid`, a tenth of the rows validate, or all the rows of a tiny table."""
     source = scratch / "X"
     pq.write_table(table, source)
     options = replace(options, fractions=(9, 1, 0))

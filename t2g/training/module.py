@@ -65,7 +65,7 @@ class Table2GraphModule(SteppedModule):
     network: Network
     learner: TableLearner
     backend: StepBackend
-    """Chosen when training starts."""
+    """The back end is chosen when training starts."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Table2GraphModule(SteppedModule):
         self.dataset: Dataset | None = None
         self._files: dict[str, Tensor] = {}
         self._table_state: dict[int, dict[str, Tensor]] | None = None
-        """Adagrad's, from a warm start or a checkpoint, until there is an optimiser to take it."""
+        """Adagrad's state, from a warm start or a checkpoint, until there is an optimiser to take it."""
         options = options or ModelOptions()
         settings.setdefault("seed", options.seed or global_seed())
         self.options = replace(options, **settings)
@@ -154,7 +154,7 @@ class Table2GraphModule(SteppedModule):
 
     @property
     def precision_in_use(self) -> str:
-        """'32' or 'bf16'."""
+        """The precision of the steps: '32' or 'bf16'."""
         return self._backend().precision
 
     @property
@@ -294,7 +294,7 @@ class Table2GraphModule(SteppedModule):
             self.automatic.clip(gradient_clip_val, gradient_clip_algorithm)
 
     def training_step(self, batch: Batch | Batches, batch_index: int) -> dict[str, Tensor]:
-        """Returns the global batch's `loss`, `reward` and `reward_average`, and whether any worker said `stop`.
+        """Take a step. Returns the global batch's `loss`, `reward`, `reward_average`, and any worker's `stop`.
 
         Given `Batches`, it takes a step for each, waits for the device once, and returns a value for each step.
         """

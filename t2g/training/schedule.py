@@ -23,7 +23,7 @@ KEPT_STEPS = 2000
 
 @dataclass(frozen=True, kw_only=True)
 class Length(Options):
-    """When training ends."""
+    """The options that decide when training ends."""
 
     epochs: int | None = option(None, "most passes over the rows (default: 40 to 1, by the table's size)", least=1)
     max_steps: int | None = option(None, "most steps", least=1)
@@ -86,7 +86,7 @@ class Schedule(Length):
         )
 
     def for_part(self, rows: int, all_rows: int, gpus: int = 0) -> Self:
-        """For the newest rows or a sample: they get the epochs and the batches of a run on all the rows."""
+        """The schedule of the newest rows or a sample: the epochs and the batches of a run on all the rows."""
         whole = self.for_table({"train": all_rows, "valid": 0}, gpus)
         # A default batch leaves 400 steps to an epoch, so this one leaves 100.
         batch_size = self.batch_size or default_batch_size(min(all_rows, 4 * rows), gpus)
@@ -102,7 +102,7 @@ class Schedule(Length):
         return max(epochs, round(min(steps_on_cpus, KEPT_STEPS) / steps_per_epoch))
 
     def for_log(self, rows: dict[str, int]) -> Self:
-        """The same, where a row is a user."""
+        """These options, with the defaults decided for a log, where a row is a user."""
         if (self.batch_size or 0) > MAX_USERS:
             raise InputError(f"--batch-size counts the users of a log, and takes {MAX_USERS:,} at most.")
         users = rows["train"]

@@ -50,7 +50,7 @@ class WorkerGroup:
 
 
 class WorkerStrategy(SingleDeviceStrategy):
-    """Unlike DDP it wraps nothing, since DDP can neither exchange a table's touched rows nor sum exactly."""
+    """A strategy that wraps nothing, since DDP can neither exchange a table's touched rows nor sum exactly."""
 
     def __init__(self, group: WorkerGroup, checkpoint_io: CheckpointIO | None = None) -> None:
         super().__init__(group.device, checkpoint_io=checkpoint_io)
@@ -92,7 +92,7 @@ class SteppedModule(LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.thresholds: list[Threshold] | None = None
-        """For a rare class, those that the latest validation has chosen."""
+        """The thresholds for a rare class that the latest validation has chosen."""
 
     def use(self, learner: Learner) -> None:
         self.learner = learner
@@ -111,7 +111,7 @@ class SteppedModule(LightningModule):
 
     @property
     def steps_at_once(self) -> int:
-        """If more than 1, `training_step` is fastest on `Batches` of so many steps. Known once `fit` has begun."""
+        """The steps in the `Batches` on which `training_step` is fastest, or 1. Known once `fit` has begun."""
         return 1
 
     @property

@@ -1,1 +1,1 @@
-"""The kinds of column, one module each. `interface` says what a kind does, and `registry` lists them."""
+"""The kinds of column, one module each. `feature_kind` says what a kind does, and `kind_registry` lists them."""

@@ -35,7 +35,7 @@ UNPACKED_SHIFT = 2.0**40
 
 
 class DateKind(NumberKind):
-    """Once they are read, a date's values are counted, fitted and encoded as numbers are."""
+    """The kind of dates and times. Once read, their values are counted, fitted and encoded as numbers are."""
 
     forms = ("time", *CALENDAR_FORMS)
     forced_by = ("numeric", "date")

@@ -24,7 +24,7 @@ class SurveyedColumn:
 
     name: str
     survey: ColumnSurvey
-    """It is empty if the user has asked for a kind that needs no survey."""
+    """The survey is empty if the user has asked for a kind that needs none."""
     forced_by: str | None
     """The option with which the user has said what the column holds."""
     table_conventions: set[str]
@@ -52,7 +52,7 @@ class FeatureStatistics:
     frequent: pl.DataFrame
     """`value` and `count` of its commonest values. One more than the cap on a vocabulary shows that it passes that."""
     sample: np.ndarray | None
-    """Its values in a sample of the rows, if the feature has a number."""
+    """The feature's values in a sample of the rows, if it has a number."""
     outcomes: np.ndarray
     """The sampled rows' targets. For classes, whether the row is of the commonest."""
     low: float

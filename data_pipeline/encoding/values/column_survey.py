@@ -108,7 +108,7 @@ class ColumnSurvey:
         self.missing = missing
         self.numbers = ParseTally(NUMBERS)
         self.dates = ParseTally(DATES)
-        """Of the cells that are not plain numbers."""
+        """The tally of dates among the cells that are not plain numbers."""
         self.clocks = ParseTally(NOTATIONS[CLOCK])
         self.digits = DigitSurvey()
         self.offsets = Counter[str]()
@@ -119,7 +119,7 @@ class ColumnSurvey:
         self.first_identifier = ""
         """A description of the first cell with digits that a float would change."""
         self.first_with_unit = ""
-        """The same for a number with a unit, if the column is full of those."""
+        """A description of the first number with a unit, if the column is full of those."""
         self._has_looked_for_units = False
 
     @property

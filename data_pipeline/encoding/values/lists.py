@@ -19,7 +19,7 @@ CLEAR_SEPARATORS = ("|", ";", ",", "\x02")
 OTHER_SEPARATORS = ("^", " ")
 """These separate values only in a column that `--list` names."""
 JOINT = " | "
-"""Between the values of a list that is taken whole."""
+"""The text between the values of a list that is taken whole."""
 IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
 PUNCTUATION = "\\x00-/:-@\\[-`{-\u00bf\u2000-\u206f\u3000-\u303f\uff00-\uff0f\uff1a-\uff20"
 WORD = f"[{IDEOGRAPHS}]|[^{PUNCTUATION}{IDEOGRAPHS}]+"
@@ -29,10 +29,10 @@ SAMPLED_CELLS = 512
 SAMPLED_CHARACTERS = 1000
 MIN_JOINED_SHARE = 0.1
 MIN_MOVING_SHARE = 0.3
-"""Of the values of a list, those that come at more than one position."""
+"""A share of a list's values: those that come at more than one position."""
 MIN_WORDS = 3
 MAX_CLAUSE_SHARE = 0.15
-"""Of the values of a list, those of several words that come only once."""
+"""A share of a list's values: those of several words that come only once."""
 MIN_SENTENCES = 20
 MAX_REPEATS = 2
 """A sentence that more rows hold on average is a category."""
@@ -103,9 +103,9 @@ class ListSurvey:
 
     def __init__(self) -> None:
         self.rows = Counter[str]()
-        """Those that are 'present', 'bracketed', 'spaced', 'fractional' or 'no vector', or hold each separator."""
+        """The rows that are 'present', 'bracketed', 'spaced', 'fractional' or 'no vector', or hold each separator."""
         self.lengths: set[int] = set()
-        """Of the vectors, until two differ."""
+        """The vectors' lengths, until two differ."""
         self.sample: dict[int, tuple[str, int]] = {}
         """The distinct cells of several parts that have the lowest hashes, each with its rows. No split changes it."""
 
@@ -171,7 +171,7 @@ class ListSurvey:
         return min(self.lengths) if self.holds_numbers and len(self.lengths) == 1 else None
 
     def separator(self) -> str:
-        """The one that the most cells hold. Those of a list in brackets do not count."""
+        """The separator that the most cells hold. Those of a list in brackets do not count."""
         for candidates in (CLEAR_SEPARATORS, OTHER_SEPARATORS):
             commonest = max(candidates, key=lambda separator: self.rows[separator] - self.rows["bracketed"])
             if self.rows[commonest] > self.rows["bracketed"]:

@@ -22,7 +22,7 @@ from data_pipeline.readers.record_batch import RecordBatch
 EPOCH = "epoch"
 CLOCK = "clock"
 PACKED = ("YYYYMMDD", "YYYYMMDDhh", "YYYYMMDDhhmm", "YYYYMMDDhhmmss", "YYMMDDhh", "YYMMDD")
-"""Of those that fit a column, the first is taken."""
+"""The patterns of packed digits. The first that fits a column is taken."""
 LARGEST_SECONDS = 1e11
 """The year 5138. A larger count is of milliseconds, microseconds or nanoseconds."""
 SENTINELS = (0, -1)
@@ -86,7 +86,7 @@ NOTATIONS: dict[str | None, Notation] = {
     EPOCH: _of_digits("a count of seconds since 1970", _epoch_seconds),
     **{pattern: _of_digits(f"a time written as {pattern}", partial(_packed_seconds, pattern)) for pattern in PACKED},
 }
-"""By `Feature.notation`."""
+"""The notations of times, by `Feature.notation`."""
 
 
 class DigitSurvey:
@@ -94,12 +94,12 @@ class DigitSurvey:
 
     def __init__(self) -> None:
         self.patterns = list(PACKED)
-        """Those that every number fits."""
+        """The patterns that every number fits."""
         self.low = np.inf
         self.high = -np.inf
         """The range of the numbers as seconds since 1970, without the sentinels."""
         self.largest = -1.0
-        """Of the numbers' sizes as they are written. It is negative until there is a number."""
+        """The largest size of a number as it is written. It is negative until there is a number."""
 
     @property
     def has_numbers(self) -> bool:
@@ -178,7 +178,7 @@ class Offsets(NamedTuple):
     changes: np.ndarray
     """The moments at which the clocks change, since 1970."""
     offsets: np.ndarray
-    """Before the first change, and after each."""
+    """The offset before the first change, and after each."""
 
 
 @cache

@@ -17,7 +17,7 @@ NUMBER_OR_MOMENT = r"^[-+]?[0-9][-+0-9.,:eET ]*$"
 NUMBER = r"^(?:\+|(-))?0*([0-9]+)(?:\.0*|,00?|(\.[0-9]*[1-9])0*)?$"
 MOMENT = r"^([0-9]{4}-[0-9]{2}-[0-9]{2})[T ]([0-9:]{8})(?:\.0*|(\.[0-9]*[1-9])0*)?$"
 EXPONENT = r"^-?[0-9](?:(\.[0-9]+)[eE][-+]?|[eE][-+])[0-9]+$"
-"""With a point or a sign, since 5e100000 is more likely a hexadecimal id."""
+"""A number with an exponent. It needs a point or a sign, since 5e100000 is more likely a hexadecimal id."""
 LONG_FLOAT = r"^-?[0-9]{16,}\.0$"
 EXACT_BELOW = {pl.Float32: 2.0**24, pl.Float64: 2.0**53}
 """Every whole number below this has a float of its own."""
@@ -225,7 +225,7 @@ class Vocabulary:
         return self.known.filter(self.known.str.contains(ZERO_FRACTION))
 
     def warn_of_double_spellings(self, column: str) -> None:
-        """Such as '117' beside '117.0'."""
+        """Warn of values that are spelt in two ways, such as '117' beside '117.0'."""
         whole = without_zero_fraction(self.with_zero_fraction)
         doubles = np.flatnonzero(self.exact(whole) >= 0)
         if len(doubles):

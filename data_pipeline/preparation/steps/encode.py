@@ -28,7 +28,7 @@ class Encoded:
     """Where the encoded rows lie, and what there is to warn of."""
 
     spilled: dict[int, list[ByteRange]]
-    """By the key of the shard."""
+    """The byte ranges of each shard's rows, by its key."""
     warnings: CellWarnings
     extremes: Extremes
     seen: SeenRows

@@ -302,7 +302,7 @@ class _FeatureTally:
         self.highs = [-LARGEST] * len(self.features)
 
     def add(self, batch: RecordBatch, is_training: np.ndarray, sampled: np.ndarray) -> dict[str, np.ndarray]:
-        """Returns the numbers in the sampled rows, under the positions of their features."""
+        """Count a batch, and return the numbers in its sampled rows, under the positions of their features."""
         sample = {}
         for i, values in enumerate(read_features(batch, self.features, self.context)):
             feature = self.features[i]

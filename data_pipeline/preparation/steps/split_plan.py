@@ -46,7 +46,7 @@ class PlannedInput:
     rows_before: Sequence[int]
     """How many rows of each stratum precede these."""
     cuts: Cuts | None
-    """None if each row is split by itself, at random."""
+    """The moments that cut the rows, or None if each row is split by itself, at random."""
     weight_spelling: str | None
     becomes: tuple[int, ...] = (0, 1, 2, UNUSED)
     """What each split is in the dataset that is being written."""

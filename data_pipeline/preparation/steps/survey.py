@@ -49,7 +49,7 @@ class TaskInput:
 
     number: int
     table: int
-    """Its table's key in `Inputs.tables`."""
+    """The table's key in `Inputs.tables`."""
     file_splits: Sequence[FileSplit]
 
     @property
@@ -68,10 +68,10 @@ class KeptInput:
     folder: Path
     number: int
     table: int
-    """Its table's key in `Inputs.tables`."""
+    """The table's key in `Inputs.tables`."""
     files: Sequence[SourceFile]
     bytes: int
-    """In the source, for progress bars."""
+    """The bytes in the source, for progress bars."""
     first_row: int
     """The number in its table of the first row that the task has read."""
     first_position: int
@@ -132,7 +132,7 @@ class _TaskResult(TypedDict):
 
 
 def survey_table(job: Job, journal: Journal, inputs: Inputs) -> Survey:
-    """If a file turns out to be cut inside a quoted value, the survey starts again with that file whole."""
+    """Survey every row. If a file turns out to be cut inside a quoted value, start again with that file whole."""
     read_whole: set[str] = set()
     while True:
         task_inputs = cut_into_tasks(job, journal, inputs, read_whole)

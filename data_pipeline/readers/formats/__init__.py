@@ -1,1 +1,1 @@
-"""A reader for each format of file. `interface` says what a reader does, and `registry` chooses one."""
+"""A reader for each format of file. `file_reader` says what a reader does, and `table.READERS` lists them."""

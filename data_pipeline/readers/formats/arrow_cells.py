@@ -17,7 +17,7 @@ SPARK_VECTOR = {"type", "size", "indices", "values"}
 UUID_GROUPS = r"^(.{8})(.{4})(.{4})(.{4})"
 FIRST_SECOND = -62_135_596_800
 LAST_SECOND = 253_402_300_799
-"""Of the years 1 to 9999."""
+"""The first and the last second of the years 1 to 9999."""
 DAY = 86_400
 TICKS_IN_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6}
 
@@ -26,7 +26,7 @@ class Leaf(NamedTuple):
     """A column of a table, or a field of one of its structs."""
 
     name: str
-    """Such as 'device.os'."""
+    """A dotted name, such as 'device.os'."""
     path: tuple[int, ...]
     """The column's position, and then that of the field in each struct."""
     type: pa.DataType

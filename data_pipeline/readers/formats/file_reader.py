@@ -32,7 +32,7 @@ class RowGroups:
     rows_in: Callable[[int], int] | None = None
     """The rows in a group, where they can be counted without reading them."""
     values_in_row: int = 0
-    """On average, with each of a list's values, if that is known."""
+    """The values in an average row, with each of a list's, if that is known."""
     bytes_read: Callable[[], int] = int
 
 
@@ -94,15 +94,15 @@ class FileReader(ABC):
         self.names: list[str] = []
         """The columns in order. One without a name is ''."""
         self.layout: FileLayout | None = None
-        """For a format whose header has to be found."""
+        """The layout, in a format whose header has to be found."""
         self.unreadable: dict[str, str] = {}
         """The columns that cannot be read, each with its type."""
         self.types: dict[str, pa.DataType] = {}
-        """Those of the columns, in a format that has types."""
+        """The columns' types, in a format that has types."""
         self.is_empty = False
         """Whether the file is known to have no rows."""
         self.form: Any = None
-        """It is equal for files that `joined` can read together, and None for one that it cannot take."""
+        """A key that is equal for files that `joined` can read together, and None for one that it cannot take."""
         self.cells = 0
         """About how many a file with a form holds. A long text counts as one for each BYTES_OF_A_CELL."""
         self.find_columns(expected)

@@ -17,7 +17,7 @@ from data_pipeline.readers.source_file import FileRange
 from data_pipeline.readers.text import read_lines
 
 BLOCK_CHARACTERS = 1 << 21
-"""Python's objects take ten times as much."""
+"""Python's objects take ten times the memory of their text."""
 BLOCK_CELLS = 1 << 21
 MAX_KEYS = 20_000
 
@@ -27,7 +27,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
 class JsonLinesReader(FileReader):
-    """Any line may bring a new key, so finding the columns takes a pass over the file."""
+    """A reader of JSON Lines. Any line may bring a new key, so finding the columns takes a pass over the file."""
 
     def find_columns(self, expected: Expected) -> None:
         has_value: dict[str, bool] = {}

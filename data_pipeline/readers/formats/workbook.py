@@ -69,7 +69,7 @@ class WorkbookReader(FileReader):
 
 
 def _without_strays(content: io.BytesIO) -> tuple[io.BytesIO, list[str]]:
-    """calamine would hold every cell up to the farthest, in gigabytes. So the far ones are cut from the sheets' XML."""
+    """Cut far cells from the sheets' XML, since calamine would hold every cell up to the farthest, in gigabytes."""
     if not content.getvalue().startswith(b"PK"):
         return content, []
     with ZipFile(content) as archive:

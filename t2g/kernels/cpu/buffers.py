@@ -13,12 +13,10 @@ NODE_BLOCK = 4
 
 kernel: Any = cached_kernel(nogil=True, error_model="numpy")
 subroutine: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)  # type: ignore[call-overload]
-"""For what only kernels call."""
+"""The decorator for functions that only kernels call."""
 
 
 class Sizes(NamedTuple):
-    """The shape of a network."""
-
     columns: int
     nodes: int
     """The columns, padded to a multiple of NODE_BLOCK."""
@@ -27,13 +25,13 @@ class Sizes(NamedTuple):
     layers: int
     outputs: int
     rows: int
-    """Of a strip: the rows of a tile that go through the network together."""
+    """The rows of a strip: those of a tile that go through the network together."""
     stride: int
     """Floats from one row to the next. It is no power of two, or all rows would fall on the same cache lines."""
     node_of: Any
-    """For each entry of a row: first the columns themselves, and then the column of each value of a list."""
+    """The node of each entry of a row: first the columns themselves, and then the column of each value of a list."""
     units: int
-    """In each hidden layer, padded. 0 if there are none."""
+    """The units in each hidden layer, padded. 0 if there are none."""
     curved: Any
     """The columns that have a piecewise-linear embedding."""
     intervals: int
@@ -60,10 +58,9 @@ class Planes(NamedTuple):
     """A X W, which the backward pass replaces by its gradient."""
     message_gradient: int
     node_gradient: int
-    """That of the last X, and in the end that of the first."""
+    """The gradient of the last X, and in the end that of the first."""
     end: int
     size: int
-    """Of one plane."""
 
 
 @subroutine
@@ -86,7 +83,7 @@ class Weights(NamedTuple):
     graphs: Any
     """(graphs, nodes, nodes): the dense one, and then those that were sampled."""
     bias: Any
-    """Always float64."""
+    """The bias is always float64."""
     curves: Any
     """(curved, intervals + 1, width): the embedding at each knot."""
     first_units: Any
@@ -117,6 +114,6 @@ class Tiles(NamedTuple):
     graph: Any
     """0 for the dense graph, and from 1 for the sampled ones."""
     weight: Any
-    """In the objective."""
+    """The tile's weight in the objective."""
     graph_weight: Any
-    """In the gradient of the dense graph."""
+    """The tile's weight in the gradient of the dense graph."""

@@ -32,7 +32,7 @@ _mix_back = product(Code.store, WIDE_BLOCK)
 
 @subroutine
 def convolve(s: Sizes, w: Weights, graph: int, work: Any) -> None:
-    """From X_0 to the last X."""
+    """Run all layers, from X_0 to the last X."""
     p = planes(s)
     m = s.columns
     d = width(s)
@@ -57,7 +57,7 @@ def convolve(s: Sizes, w: Weights, graph: int, work: Any) -> None:
 
 @subroutine
 def convolve_backward(s: Sizes, constants: Constants, graph: int, work: Any, tile_sums: Weights) -> None:
-    """From the gradients of the last X and the last A X W to that of X_0, which every layer adds to its output."""
+    """Backpropagate from the last X and the last A X W to X_0, which every layer adds to its output."""
     p = planes(s)
     m = s.columns
     d = width(s)
@@ -87,7 +87,7 @@ def convolve_backward(s: Sizes, constants: Constants, graph: int, work: Any, til
 
 @subroutine
 def add_graph_gradient(s: Sizes, work: Any, gradient: Any) -> None:
-    """After `convolve_backward`. gradient: (nodes, nodes), with room for a block of rows more."""
+    """Add to A's gradient, (nodes, nodes) with room for a block of rows more. Call it after `convolve_backward`."""
     p = planes(s)
     d = width(s)
     for first in range(0, s.columns, CACHED_NODES):

@@ -37,7 +37,7 @@ def correction_floats(s: Sizes) -> int:
 
 @subroutine
 def _multiply(work: Any, out: Any, source: Any, weights: Any) -> None:
-    """(32, inputs) times (inputs, outputs). out, source: each a start, a row step and a number of columns."""
+    """Multiply (32, inputs) by (inputs, outputs). out, source: each a start, a row step and a number of columns."""
     out_at, out_row, outputs = out
     at, row, inputs = source
     for column in range(0, outputs, BLOCK_COLUMNS):
@@ -46,7 +46,7 @@ def _multiply(work: Any, out: Any, source: Any, weights: Any) -> None:
 
 @subroutine
 def _add_weight_gradient(s: Sizes, work: Any, source: Any, gradient: int, sums: Any) -> None:
-    """source: a layer's inputs, as for `_multiply`. gradient: holds that of its outputs."""
+    """Add up a layer's weight gradient. source: its inputs, as for `_multiply`. gradient: where its outputs' lies."""
     at, row, inputs = source
     for column in range(0, s.units, BLOCK_COLUMNS):
         _add_exactly(sums, column, s.units, work, at, 1, row, work, gradient + column, s.units, LANES, inputs, TILE)
@@ -80,7 +80,7 @@ def _activate_backward(s: Sizes, masks: Any, layer: int, work: Any, values: int,
 
 @subroutine
 def add_correction(s: Sizes, w: Weights, masks: Any, work: Any, out: Any) -> None:
-    """To out, (32, outputs)."""
+    """Add the hidden layers' outputs to `out`, (32, outputs)."""
     p = planes(s)
     joined = (p.nodes + s.layers * p.size, s.stride, s.nodes * width(s))
     first = p.end
@@ -100,7 +100,7 @@ def add_correction(s: Sizes, w: Weights, masks: Any, work: Any, out: Any) -> Non
 
 @subroutine
 def correction_backward(s: Sizes, w: Weights, constants: Constants, work: Any, out: Any, sums: Weights) -> None:
-    """From the outputs' gradients in `out` to the hidden layers' part in that of the last X."""
+    """Backpropagate the outputs' gradients in `out` through the hidden layers, to their part in that of the last X."""
     p = planes(s)
     joined = (p.nodes + s.layers * p.size, s.stride, s.nodes * width(s))
     joined_gradient = (p.node_gradient, s.stride, s.nodes * width(s))

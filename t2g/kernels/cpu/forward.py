@@ -27,7 +27,7 @@ class FusedNetwork:
     """A Table2Graph that `support.fused_fallback_reason` allows."""
 
     def __init__(self, network: Network) -> None:
-        """It shares the network's memory. Under an unusual head the kernels end with the trunk, and have 0 outputs."""
+        """Share the network's memory. Under an unusual head the kernels end with the trunk, and have 0 outputs."""
         schema = network.node_schema
         options = network.options
         starts = network.embedding.held_starts
@@ -72,7 +72,7 @@ class FusedNetwork:
         return space.array("rows", size, np.int32), space.array("numbers", size), activations
 
     def outputs(self, codes: np.ndarray, numbers: np.ndarray, threads: KernelThreads) -> np.ndarray:
-        """As `Network.own_outputs`."""
+        """Compute `Network.own_outputs` through the kernels."""
         held = self.kernel_weights()
         held.refresh()
         held.shaped.graphs[: self.sizes.columns, : self.sizes.columns] = self.network.graph()
@@ -100,5 +100,5 @@ def fused_outputs(network: Network, codes: Tensor, numbers: Tensor) -> Tensor:
 
 
 def row_arrays(codes: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """In the one form for which the kernels are compiled."""
+    """The codes and numbers in the one layout for which the kernels are compiled."""
     return np.require(codes, np.int32, ["C", "W"]), np.require(numbers, np.float32, ["C", "W"])

@@ -58,7 +58,7 @@ def _sample_edges(adjacency: Any, key: Any, edges: Any) -> None:
 
 @kernel
 def _take_rewards(losses: Any, state: Any, advantages: Any) -> float:
-    """As `relative_rewards` and `RunningReward.advantages`. Returns the mean reward."""
+    """Compute `relative_rewards` and `RunningReward.advantages`, and return the mean reward."""
     average, variance, updates = state
     graphs = len(advantages)
     mean = 0.0
@@ -80,7 +80,7 @@ def _take_rewards(losses: Any, state: Any, advantages: Any) -> float:
 
 @kernel
 def _score_gradient(adjacency: Any, self_loops: bool, edges: Any, advantages: Any, lambdas: Any, gradient: Any) -> None:
-    """That of equation 7, in place of the task's gradient by A. lambdas: with the objective's factor for each."""
+    """Overwrite the task's gradient by A with equation 7's. lambdas: with the objective's factor for each."""
     lambda1, lambda2, lambda3 = lambdas
     graphs, nodes, edges_per_node = edges.shape
     for i in range(nodes):
@@ -139,7 +139,7 @@ class ClosedFormGraph:
 
 
 class FusedBackend(StepBackend):
-    """For a model that `support.fused_fallback_reason` allows."""
+    """The step through Numba's kernels, for a model that `support.fused_fallback_reason` allows."""
 
     name = "fused"
     most_steps_at_once = 20
@@ -161,7 +161,7 @@ class FusedBackend(StepBackend):
         self._load_kernels()
 
     def _load_kernels(self) -> None:
-        """On no rows, so that compiling them is part of the start and not of the first step."""
+        """Run the kernels on no rows, so that compiling them is part of the start and not of the first step."""
         codes = np.empty((0, self.learner.network.entries), np.int32)
         nothing = StepRows(codes, codes.astype(np.float32), np.empty(0), np.empty(0))
         self.kernels.accumulate(nothing, BatchPlace(0, 0, 0), self.step_graph(0), step=0)

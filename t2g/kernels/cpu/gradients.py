@@ -1,4 +1,4 @@
-"""One worker's forward and backward pass through the kernels, in place of `backends.gradients`."""
+"""One worker's forward and backward pass through the kernels, in place of `reference.accumulate_gradients`."""
 
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -24,7 +24,7 @@ from t2g.model.layers import tiled
 from t2g.reward import plan_probes
 
 NODES_FOR_A_THREAD = 64
-"""Over all of its tiles. Fewer are not worth waking one."""
+"""Fewer nodes than this, over all of a thread's tiles, are not worth waking it."""
 
 
 class StepRows(NamedTuple):
@@ -33,7 +33,7 @@ class StepRows(NamedTuple):
     codes: np.ndarray
     numbers: np.ndarray
     labels: np.ndarray
-    """Standardised, if the kernels compute the loss."""
+    """The labels are standardised if the kernels compute the loss."""
     weights: np.ndarray
 
 
@@ -99,7 +99,7 @@ class FusedGradients:
         head_size = sum(weights.numel() for weights in self.head_weights.values())
         counters = 2 + 2 * self.options.graphs
         self.sums = {0: _Sums(fused, counters, head_size)}
-        """By thread."""
+        """Each thread's sums."""
         self.totals = torch.from_numpy(self.sums[0].vector)
         """All that is summed over the workers: the gradients, the loss, the votes to stop, and the probes' losses."""
         self.counters = self.sums[0].vector[fused.layout.size :][:counters]
@@ -117,7 +117,7 @@ class FusedGradients:
         self.weights = self.fused.kernel_weights()
         shaped = self.weights.shaped
         self.graphs = np.zeros((2, 1 + self.options.graphs, sizes.nodes, sizes.nodes), np.float32)
-        """And their transposes."""
+        """The dense graph and the sampled ones, and their transposes."""
         self.flat_weights = self.weights.flat._replace(graphs=self.graphs[0].ravel())
         originals = (shaped.layers.transpose(0, 2, 1), shaped.first_units.T, shaped.second_units.T)
         self.transposes = [(each, aligned_zeros(each.size, np.float32).reshape(each.shape)) for each in originals]
@@ -163,7 +163,7 @@ class FusedGradients:
         return touched
 
     def probe_losses(self, graphs: int) -> np.ndarray:
-        """As `WorkerSums.probe_losses`, within `totals`."""
+        """The view of `totals` that holds `WorkerSums.probe_losses`."""
         return self.counters[2 : 2 + 2 * graphs].reshape(2, graphs)
 
     def _train_share(
@@ -221,7 +221,7 @@ class FusedGradients:
         return by_nodes.numpy().ravel()
 
     def write_means(self, batch_size: int, gradient_of: dict[str, np.ndarray]) -> Tensor:
-        """From `totals` to the network's weights' mean gradients. Returns that of the dense graph.
+        """Write the mean gradients of the network's weights from `totals`, and return that of the dense graph.
 
         A linear layer's scale rounds, and so is applied only here, after the sum over the workers.
         """

@@ -67,7 +67,7 @@ def _update_singles(table: Any, squares: Any, own: Any, values: Any, sums: Any, 
 
 @kernel
 def _update_repeated(table: Any, squares: Any, groups: TouchedRows, count: int, gradient: Any, rate: float) -> None:
-    """gradient: room for one."""
+    """Update the rows that come more than once. gradient: room for one row's."""
     width = len(gradient)
     for i in range(count):
         ahead = np.intp(groups.repeated[min(i + AHEAD, count - 1)])
@@ -79,13 +79,13 @@ def _update_repeated(table: Any, squares: Any, groups: TouchedRows, count: int, 
 
 
 class FusedAdagrad(RowAdagrad):
-    """Each thread updates its own share of the table's rows. Any row may come more than once."""
+    """Row-wise Adagrad in which each thread updates its own share of the rows. Any row may come more than once."""
 
     def __init__(self, table: Tensor, lr: float, threads: KernelThreads) -> None:
         super().__init__(table, lr)
         self.threads = threads
         self.part = (0, 1)
-        """Of the rows, as `EmbeddingStore.share_updates` gives it."""
+        """This worker's part of the rows, as `EmbeddingStore.share_updates` gives it."""
         # An update of no rows loads the kernels.
         nothing = RowGradients(torch.empty(0, dtype=torch.int32), table[:0].detach())
         self.update(table.detach(), self.state[table], [nothing], lr)
@@ -121,7 +121,7 @@ class FusedAdagrad(RowAdagrad):
 def _update(
     vectors: Any, gradients: Any, rate: float, betas: Any, correction: float, epsilon: float, share: float
 ) -> None:
-    """rate: with the first moment's correction. correction: the second's. share: the new weights' in the average."""
+    """Adam's step. rate: with the first moment's correction. correction: the second's. share: the averaging weight."""
     weights, averaged, first, second = vectors
     first_rest = 1 - betas[0]
     second_rest = 1 - betas[1]

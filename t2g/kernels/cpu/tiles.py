@@ -3,7 +3,7 @@
 A tile goes in strips of a few rows, whose activations stay in the core's own cache. An integer such as `at` is a place
 in a flat array, and `e` is a place within a node's vector.
 
-A tile's arithmetic is float32. The sums over tiles are exact, in float64 on the grid of `fixed_point`, so that they
+A tile's arithmetic is float32. The sums over tiles are exact, in float64 on the grid of `numerics`, so that they
 do not depend on which thread or worker had which tile.
 """
 
@@ -28,19 +28,19 @@ ROWS_AHEAD = 4
 
 
 class KernelLoss(NamedTuple):
-    """A `TrainingLoss`."""
+    """A `TrainingLoss` in the form that the kernels take."""
 
     task: int
     shift: Any
-    """Added to each output."""
+    """The shift that is added to each output."""
     class_weights: Any
     power: float
-    """Tweedie's, or 0."""
+    """Tweedie's power, or 0."""
 
 
 @subroutine
 def _power_integral(exponent: float, log_start: float, log_end: float) -> float:
-    """As in `tasks.tweedie_deviance`."""
+    """The integral of t^(exponent - 1), as in `tasks.tweedie_deviance`."""
     if exponent == 0:
         return log_end - log_start
     return (np.exp(exponent * log_end) - np.exp(exponent * log_start)) / exponent
@@ -89,7 +89,7 @@ def activation_floats(s: Sizes) -> int:
 
 @subroutine
 def _embed(s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, first_row: int, work: Any) -> None:
-    """X_0. rows, numbers: (rows, entries)."""
+    """Write X_0. rows, numbers: (rows, entries)."""
     d = width(s)
     entries = len(s.node_of)
     for r in range(s.rows):
@@ -112,7 +112,7 @@ def _embed(s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, first_row:
 
 @subroutine
 def _head(s: Sizes, w: Weights, work: Any, out: Any) -> None:
-    """out: (rows, outputs). Four rows at a time share each load of the head."""
+    """Apply the head, into `out`, (rows, outputs). Four rows at a time share each load of the head."""
     inputs = s.columns * width(s)
     for o in range(s.outputs):
         for r in range(0, s.rows, 4):
@@ -146,7 +146,7 @@ def _on_grid(value: float) -> float:
 
 @subroutine
 def _head_backward(s: Sizes, w: Weights, work: Any, out: Any, tile_sums: Weights) -> None:
-    """From the outputs' gradients in `out` to those of the last X and the last A X W.
+    """Backpropagate the outputs' gradients in `out` to the last X and the last A X W.
 
     The hidden layers, if there are any, have already written their part of the first.
     """
@@ -170,7 +170,7 @@ def _head_backward(s: Sizes, w: Weights, work: Any, out: Any, tile_sums: Weights
 
 @subroutine
 def _take_gradient(s: Sizes, given: Any, first_row: int, work: Any) -> None:
-    """In place of `_head_backward`, from the gradient of what `trunk_tiles` wrote."""
+    """Start the backward pass from the gradient of what `trunk_tiles` wrote, in place of `_head_backward`."""
     p = planes(s)
     inputs = s.columns * width(s)
     for r in range(s.rows):
@@ -226,7 +226,7 @@ def _move_into(sums: Any, tile_sums: Any, weight: Any) -> None:
 
 @kernel
 def predict_tiles(s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, work: Any, out: Any) -> None:
-    """rows, numbers: (tiles, 32, entries). out: (tiles, 32, outputs)."""
+    """Run the forward pass. rows, numbers: (tiles, 32, entries). out: (tiles, 32, outputs)."""
     no_masks = w.slope[:0]
     for first_row in range(0, len(rows) // len(s.node_of), s.rows):
         _forward(s, w, table, rows, numbers, first_row, np.intp(0), work, out[first_row * s.outputs :])

@@ -24,9 +24,8 @@ class Entries(NamedTuple):
 
     starts: Any
     sizes: Any
-    """Of each one's column in the table."""
+    """The size of each entry's column in the embedding table."""
     kept_codes: Any
-    """As the embedding's."""
     numeric: Any
     """The entry of each number."""
     node_of: Any
@@ -34,22 +33,22 @@ class Entries(NamedTuple):
 
 
 class TouchedRows(NamedTuple):
-    """Some entries' rows of the table, sorted into those that come once and those that are repeated."""
+    """The embedding rows of some entries, sorted into those that come once and those that are repeated."""
 
     hash_table: Any
-    """Its size is a power of two above the entries'."""
+    """The hash table's size is a power of two above the number of entries."""
     slots: Any
-    """For each entry: its row's place in `repeated`, or the complement of its place in `singles`."""
+    """The place of each entry's row in `repeated`, or the complement of its place in `singles`."""
     singles: Any
-    """With room for what `append_exactly` adds."""
+    """The rows that come once, with room for what `append_exactly` adds."""
     repeated: Any
     sums: Any
-    """Float64, for the gradients of the repeated rows."""
+    """The float64 sums of the repeated rows' gradients."""
 
 
 @subroutine
 def uniform(index: int, key: Any) -> float:
-    """As `data_pipeline.randomness.uniform`."""
+    """One draw of `data_pipeline.randomness.uniform`, for the kernels."""
     value = np.uint64(index) * np.uint64(0x9E3779B97F4A7C15) + key
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -168,7 +167,7 @@ def append_exactly(repeated: Any, sums: Any, rows: Any, values: Any, count: int)
 
 
 def aligned_zeros(size: int, dtype: Any) -> np.ndarray:
-    """They start on a cache line."""
+    """Zeros that start on a cache line."""
     unaligned = np.zeros(size + CACHE_LINE, dtype)
     return unaligned[-unaligned.ctypes.data % CACHE_LINE // unaligned.itemsize :][:size]
 
@@ -180,13 +179,13 @@ class Workspace:
         self.arrays: dict[str, np.ndarray] = {}
 
     def array(self, name: str, size: int, dtype: Any = np.float32) -> np.ndarray:
-        """It starts on a cache line, and holds zeros when it is first made."""
+        """A reusable array that starts on a cache line, and holds zeros when it is first made."""
         if name not in self.arrays or len(self.arrays[name]) < size:
             self.arrays[name] = aligned_zeros(size + size // 8, dtype)
         return self.arrays[name][:size]
 
     def groups(self, entries: int, width: int) -> TouchedRows:
-        """With room for the worst case, of which little is ever touched."""
+        """Arrays for grouping the entries, with room for the worst case, of which little is ever touched."""
         return TouchedRows(
             hash_table=self.array("hash_table", 1 << (3 * entries // 2).bit_length(), np.int32),
             slots=self.array("slots", entries, np.int32),
@@ -202,14 +201,12 @@ def _pool() -> ThreadPoolExecutor:
 
 
 class KernelThreads:
-    """Runs a job on several threads."""
-
     def __init__(self, count: int) -> None:
         self.workspaces = defaultdict[str, list[Workspace]](list)
         self.count = count
 
     def run(self, job: str, most_threads: int, work: Callable[[Workspace, int, int], Result]) -> list[Result]:
-        """work: takes its workspace, its thread's number and the count of threads. The caller is thread 0."""
+        """Call `work(workspace, thread, count of threads)` on each thread. The caller is thread 0."""
         threads = max(1, min(self.count, most_threads))
         spaces = self.workspaces[job]
         while len(spaces) < threads:

@@ -17,7 +17,7 @@ from t2g.numerics import ONE
 
 LANES = 16
 HAS_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
-"""With 32 registers of 16 floats, blocks can be larger."""
+"""AVX-512 has 32 registers of 16 floats, so blocks can be larger."""
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INDEX = ir.IntType(32)
 
@@ -68,7 +68,7 @@ class Code:
         return self.builder.call(function, three)
 
     def on_grid(self, floats: Any) -> Any:
-        """As `fixed_point.on_grid`."""
+        """Emit the code of `numerics.on_grid` for a vector."""
         kind = floats.type
         name = f"llvm.trunc.v{kind.count}f32"
         truncate = cgutils.get_or_insert_function(self.builder.module, ir.FunctionType(kind, [kind]), name)
@@ -79,7 +79,7 @@ class Code:
         self.store(pointer, self.builder.fadd(self.load(pointer, floats.type.count), floats))
 
     def add_to(self, pointer: Any, floats: Any) -> None:
-        """pointer: to as many float64. Their sums are exact, and so the same in any order."""
+        """Add the floats to as many float64 at `pointer`. The sums are exact, and so the same in any order."""
         floats = self.on_grid(floats)
         doubles = ir.VectorType(ir.DoubleType(), floats.type.count)
         place = self.builder.bitcast(pointer, doubles.as_pointer())
@@ -206,7 +206,7 @@ def product(finish: Finish, vectors: int = 1) -> Any:
 
 
 def _rows_in_tall_blocks(builder: Any, height: Any) -> Any:
-    """They leave 0, 4 or 8 of the padded rows. Of 2 rows the result is 0 too."""
+    """The rows that tall blocks cover. They leave 0, 4 or 8 of the padded rows. Of 2 rows the result is 0 too."""
     number = cgutils.intp_t
     pairs = builder.udiv(builder.add(height, number(1)), number(2))
     short_blocks = builder.urem(builder.mul(pairs, number(2)), number(3))

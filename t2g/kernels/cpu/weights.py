@@ -20,19 +20,19 @@ KNOTS = "embedding.curves.knots"
 
 
 def ramp_heights(knots: np.ndarray) -> np.ndarray:
-    """knots: (columns, intervals + 1). Returns (columns, intervals, 1)."""
+    """Each ramp's height, (columns, intervals, 1). knots: (columns, intervals + 1)."""
     return RAMP_HEIGHT * (np.diff(knots) >= SHORTEST_RAMP)[..., None]
 
 
 def values_at_knots(weights: np.ndarray, heights: np.ndarray) -> np.ndarray:
-    """(columns, intervals + 1, d)."""
+    """The curves' vectors at their knots, (columns, intervals + 1, d)."""
     climbed = np.cumsum(weights * heights, axis=1)
     at_first = -climbed[:, -1:] / 2
     return np.concatenate([at_first, at_first + climbed], axis=1)
 
 
 def ramp_gradients(at_knots: np.ndarray, heights: np.ndarray) -> np.ndarray:
-    """From the gradient of `values_at_knots` to that of the ramps' weights."""
+    """The gradient of the ramps' weights, given that of `values_at_knots`."""
     up_to = np.cumsum(at_knots, axis=1)
     return (up_to[:, -1:] / 2 - up_to[:, :-1]) * heights
 
@@ -50,7 +50,7 @@ def _interval(s: Sizes, curve: int, number: float) -> tuple[int, Any]:
 
 @subroutine
 def add_curves(s: Sizes, w: Weights, numbers: Any, first_row: int, work: Any) -> None:
-    """To X_0. numbers: (rows, entries)."""
+    """Add the piecewise-linear embeddings to X_0. numbers: (rows, entries)."""
     d = width(s)
     for curve in range(len(s.curved)):
         node = s.curved[curve]
@@ -77,13 +77,13 @@ def curves_backward(s: Sizes, numbers: Any, first_row: int, work: Any, sums: Wei
 
 
 class WeightView(NamedTuple):
-    """Where one weight, or its gradient, lies in such arrays."""
+    """A view of one weight, or of its gradient, in the kernels' flat arrays."""
 
     name: str
     values: np.ndarray
-    """In the weight's own shape."""
+    """The values in the weight's own shape."""
     scale: float = 1.0
-    """That of a linear layer, which the kernels' form includes."""
+    """A linear layer's scale, which the kernels' form includes."""
 
 
 class WeightLayout:
@@ -119,7 +119,7 @@ class WeightLayout:
         return Weights(*(values[: prod(shape)].reshape(shape) for values, shape in zip(flat, self.shapes, strict=True)))
 
     def views(self, flat: Weights) -> list[WeightView]:
-        """Of all weights but those of the graph and the curves, which the kernels take in another form."""
+        """Views of all weights but those of the graph and the curves, which the kernels take in another form."""
         shaped = self.shaped(flat)
         views = [
             WeightView("embedding.slope", shaped.slope),
@@ -145,14 +145,14 @@ class KernelWeights:
     """A float32 copy of the weights. They have to stay where they are in memory for as long as it is used."""
 
     def __init__(self, layout: WeightLayout, vector: np.ndarray) -> None:
-        """vector: zeros for all of them."""
+        """vector: zeros, with room for all the weights."""
         self.layout = layout
         self.flat = layout.split(vector)._replace(bias=np.zeros(layout.shapes.bias))
         self.shaped = layout.shaped(self.flat)
         self.copies = [(layout.arrays[view.name], view.scale, view.values) for view in layout.views(self.flat)]
 
     def refresh(self) -> None:
-        """All but the graph."""
+        """Copy all weights but the graph from the network again."""
         for weights, scale, copy in self.copies:
             np.multiply(weights, scale, out=copy, casting="same_kind")
         if self.layout.ramp_heights is not None:

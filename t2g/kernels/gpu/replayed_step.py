@@ -58,7 +58,7 @@ class Replay(Generic[Result]):
 
 
 class TritonBackend(TorchBackend):
-    """For a model that `support.triton_fallback_reason` allows."""
+    """The step through Triton's kernels, for a model that `support.triton_fallback_reason` allows."""
 
     name = "triton"
 
@@ -99,7 +99,7 @@ class TritonBackend(TorchBackend):
 
     @contextmanager
     def _kernels(self) -> Iterator[None]:
-        """Within the block the network convolves in Triton, on the stream on which its graphs are captured."""
+        """Make the network convolve in Triton within the block, on the stream on which its graphs are captured."""
         network: Any = self.learner.network
         network.trunk_kernel = TritonTrunk.apply
         self.learner.keys = dict(zip(RANDOM_STREAMS, self.keys, strict=True))

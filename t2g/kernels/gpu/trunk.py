@@ -16,7 +16,7 @@ from data_pipeline.dataset import order
 
 TILE = tl.constexpr(order.TILE)
 SMALLEST_PRODUCT = 16
-"""No side of a matrix product is shorter."""
+"""No side of a matrix product is shorter than this."""
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def _node_cells(
 
 @triton.jit
 def _layer_cells(WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
-    """For a matrix (lanes, lanes): each cell's place in W, and whether it lies in a block of the diagonal."""
+    """Each cell's place in W, and whether it lies in a block of the diagonal, for a matrix (lanes, lanes)."""
     lane = tl.arange(0, LANES)
     feature = lane % PADDED_WIDTH
     same_row = (lane // PADDED_WIDTH)[:, None] == (lane // PADDED_WIDTH)[None, :]
@@ -129,7 +129,7 @@ def convolve_backward(
     LAYERS: tl.constexpr,
     ROW_GROUP: tl.constexpr,
 ) -> None:
-    """It computes the layers again, which costs less than reading them. layer_gradients: (tiles, ROW_GROUP, ...)."""
+    """Backpropagate, recomputing the layers: that costs less than reading. layer_gradients: (tiles, ROW_GROUP, ...)."""
     LANES: tl.constexpr = ROW_GROUP * PADDED_WIDTH
     tile = tl.program_id(0).to(tl.int64)
     graph_cell, is_edge = _graph_cells(NODES, PADDED_NODES)
