@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from data_pipeline.dataset.schema import Split
 from data_pipeline.errors import InputError
-from data_pipeline.storage.archives import MODEL_FILE as MODEL_FILE
 from data_pipeline.storage.atomic import read_record, write_record
 
 VERSION = 3

@@ -15,9 +15,9 @@ from data_pipeline.storage.archives import STORED_TABLE, Misfit, read_archive, w
 from t2g.crosses import Cross, crosses_as_arrays, take_crosses
 from t2g.embeddings.on_disk import MappedTable, StoredTable
 from t2g.migrations import network_options
-from t2g.model.building import network_class
 from t2g.model.layers import TABLE, assign_weights
 from t2g.model.network import Network
+from t2g.model.zoo import network_class
 from t2g.options import MODELS, ModelOptions
 from t2g.own_models import is_own_model
 from t2g.tasks import Shrinkage

@@ -22,7 +22,7 @@ MODELS = (
     "nfm",
     "table2graph",
 )
-"""Each model has a class in `t2g.model.building.NETWORKS`."""
+"""Each model has a class in `t2g.model.zoo.NETWORKS`."""
 BASELINES = MODELS[:-1]
 """The baselines stay as their papers have them. Any other network gets the scan, the crosses and the blend."""
 NARROW_FEATURES = 64

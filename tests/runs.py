@@ -7,7 +7,7 @@ import numpy as np
 
 from cluster.run_folder import RunRecord
 from t2g import ModelOptions
-from t2g.model.building import build_network
+from t2g.model.zoo import build_network
 from t2g.model_file import save_network
 
 

@@ -246,10 +246,15 @@ def can_run_here(plan: JobPlan) -> bool:
     return not isinstance(plan, DoctorPlan) and not (distributed and distributed.is_initialized())
 
 
-def _work(plan: JobPlan, worker: WorkerInfo, signals: list[int]) -> Outcome:
+def tune_malloc() -> None:
+    """Give this process the settings that a new worker gets as variables."""
     with suppress(AttributeError):  # only glibc has it
         for name, number in MALLOPT.items():
             ctypes.CDLL(None).mallopt(number, int(os.environ.get(name, MALLOC[name])))
+
+
+def _work(plan: JobPlan, worker: WorkerInfo, signals: list[int]) -> Outcome:
+    tune_malloc()
     with TemporaryDirectory(prefix="t2g-") as scratch:
         return import_module(PROGRAM).work(plan, worker, Path(scratch), signals)
 

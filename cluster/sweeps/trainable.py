@@ -1,6 +1,5 @@
 """What runs on the cluster: a job of one or more runs, from one pause to the next, in a process that is reused."""
 
-import ctypes
 import os
 import signal
 import time
@@ -20,8 +19,7 @@ from threadpoolctl import threadpool_limits
 
 from cluster.families.train_worker import load_trainer, train_worker
 from cluster.launch.launcher import Launcher
-from cluster.launch.machine import ON_LOOPBACK
-from cluster.launch.node import MALLOC, free_port, run_workers
+from cluster.launch.node import free_port, run_workers, tune_malloc
 from cluster.launch.plan import JobPlan, LaunchOptions, Layout, Plan, WorkerInfo, not_shared
 from cluster.options import JobOptions
 from cluster.outcomes import JobFailed, JobStopped, Outcome, first_cause, outcome_of
@@ -37,8 +35,6 @@ from t2g.own_models import naming
 
 SECONDS_BETWEEN_POLLS = 1
 SECONDS_TO_REPORT = 20
-MALLOPT_PARAMETERS = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
-"""glibc's numbers for the settings that a new worker gets as variables."""
 
 
 @dataclass(frozen=True)
@@ -153,9 +149,7 @@ class TrialLauncher(Launcher):
         """Train without a new process, which would take longer to load its libraries than many trials take."""
         load_trainer(plan)
         import torch
-        import torch.distributed as dist
 
-        os.environ.update(ON_LOOPBACK)
         torch.set_num_threads(worker.threads or 1)
         try:
             with TemporaryDirectory(prefix="t2g-") as scratch, threadpool_limits(worker.threads), no_bars():
@@ -163,9 +157,6 @@ class TrialLauncher(Launcher):
             return Outcome()
         except (Exception, JobStopped) as error:
             return outcome_of(error, "the trial")
-        finally:
-            if dist.is_initialized():
-                dist.destroy_process_group()
 
     def _run_on_all_bundles(self, plan: Plan, first: WorkerInfo) -> Outcome:
         """Run the first bundle's workers here, and each other bundle's in a Ray task.
@@ -218,9 +209,7 @@ class JobTrainable(tune.Trainable):
         self.reset_config(config)
         self.environment = environment or {}
         os.environ.update(self.environment)
-        with suppress(AttributeError):  # not glibc
-            for name, size in MALLOC.items():
-                ctypes.CDLL(None).mallopt(MALLOPT_PARAMETERS[name], size)
+        tune_malloc()
 
     def reset_config(self, config: dict[str, Any]) -> bool:
         self.job: TrialJob = config["job"]

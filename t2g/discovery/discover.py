@@ -16,8 +16,8 @@ from t2g.discovery.cross_search import Candidate, CrossSearch
 from t2g.discovery.findings import Effects, Factors, Findings
 from t2g.discovery.products import PairScan, Product, hidden_triples
 from t2g.discovery.sample import Levels, Sample, cell_keys, code_counts, common_cells, named_views
-from t2g.model.building import with_task
 from t2g.model.layers import has_many_values
+from t2g.model.zoo import with_task
 from t2g.options import ModelOptions
 from t2g.tasks import Regression, task_of
 

@@ -13,8 +13,8 @@ from t2g.crosses import NO_KEY, Cross, View, code_starts, key_count
 from t2g.discovery.discover import additive_effects, find_crosses, knots, output_range
 from t2g.discovery.findings import Effects, Findings
 from t2g.discovery.sample import MAX_CELLS, MAX_OUTPUTS, Sample, code_counts, common_cells, views_of
-from t2g.model.building import with_task
 from t2g.model.network import Network
+from t2g.model.zoo import with_task
 from t2g.options import ModelOptions
 from t2g.tasks import Regression
 

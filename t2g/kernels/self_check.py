@@ -17,7 +17,7 @@ from t2g.kernels.backend import StepBackend
 from t2g.kernels.reference import TorchBackend
 from t2g.kernels.support import choose_precision, fused_fallback_reason, one_line, triton_fallback_reason
 from t2g.learner import TableLearner
-from t2g.model.building import build_network, with_task
+from t2g.model.zoo import build_network, with_task
 from t2g.options import LARGE_ROWS, ModelOptions
 from t2g.own_models import naming
 

@@ -31,9 +31,9 @@ from t2g.kernels.reference import TorchBackend
 from t2g.learner import TableLearner
 from t2g.loss_options import with_regression_loss
 from t2g.metrics.scores import Scores
-from t2g.model.building import build_network, network_class
 from t2g.model.layers import TABLE
 from t2g.model.network import Network
+from t2g.model.zoo import build_network, network_class
 from t2g.model_file import save_network
 from t2g.options import ModelOptions
 from t2g.own_models import naming

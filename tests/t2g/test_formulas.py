@@ -7,7 +7,7 @@ from data_pipeline.dataset.loader import BatchLoader
 from t2g.graph import FactorizedGraph, log_adjacency
 from t2g.kernels.reference import accumulate_gradients
 from t2g.learner import TrainingLoss
-from t2g.model.building import build_network
+from t2g.model.zoo import build_network
 from t2g.objective import sparsity_loss
 from t2g.options import ModelOptions
 from t2g.reward import (

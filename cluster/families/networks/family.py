@@ -116,7 +116,7 @@ class NetworkFamily(ModelFamily[ModelOptions]):
             return
         if require_named(model).startswith("__main__:"):
             raise InputError(f"workers cannot import {model} from a script or a notebook. Put the class in a module.")
-        from t2g.model.building import network_class
+        from t2g.model.zoo import network_class
 
         network_class(model)
 

@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from t2g import numerics as fixed_point
+from t2g import numerics
 from t2g.embeddings.row_optimizers import RowAdagrad, RowGradients
 
-ONE = tl.constexpr(fixed_point.ONE)
+ONE = tl.constexpr(numerics.ONE)
 NO_ROW = tl.constexpr(-1)
 VALUES_IN_A_BLOCK = 2048
 INTERPRETED_ENTRIES = 4096

@@ -14,7 +14,7 @@ import torch
 from cluster.families.registry import ignored_by, warn_of_ignored
 from data_pipeline.progress import collected_warnings
 from t2g import ModelOptions
-from t2g.model.building import build_network
+from t2g.model.zoo import build_network
 from t2g.options import MODELS
 from tests.processes import COMMAND
 from tests.runs import untrained_run

@@ -9,9 +9,9 @@ from data_pipeline.dataset.loader import BatchLoader
 from t2g import ModelOptions, Table2GraphClassifier
 from t2g.kernels.reference import accumulate_gradients
 from t2g.learner import TrainingLoss
-from t2g.model import building as models
-from t2g.model.building import build_network
+from t2g.model import zoo as models
 from t2g.model.layers import pair_products
+from t2g.model.zoo import build_network
 from t2g.model_file import load_network, save_network
 from t2g.options import MODELS
 from t2g.reward import plan_probes
