@@ -30,6 +30,7 @@ def run_options(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def sweep_record(stored: dict[str, Any]) -> dict[str, Any]:
     fixed = current_names(stored["fixed"])
-    fixed["range"] = current_names(fixed["range"])
+    if "range" in fixed:
+        fixed["range"] = current_names(fixed["range"])
     trials = [trial | {"params": current_names(trial["params"])} for trial in stored["trials"]]
     return stored | {"fixed": fixed, "grid": current_names(stored["grid"]), "trials": trials}

@@ -160,7 +160,7 @@ class _Model(BaseEstimator):
         symmetric = fit.symmetric()
         weights = problem.groups.by_column(symmetric.weights) * np.repeat([scale, scale**0.5], [fit.outputs, fit.rank])
         self._standard = (fit.intercept * scale + shift, weights, symmetric.signs)
-        self._sides = fit.sides
+        self._sides: np.ndarray | None = fit.sides
         form = self._coding.form(*self._standard)
         self.intercept_ = form.constant
         self.coef_ = form.linear.T

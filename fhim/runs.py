@@ -25,8 +25,6 @@ ROWS_AT_ONCE = 8192
 class _Loaded:
     """A loaded run. `coef_`, `factors_` and `interaction_matrix()` are over the design matrix's columns, `terms_`."""
 
-    _sides: np.ndarray | None
-
     def fit(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise InputError("a loaded run cannot be fitted again. Use cluster.train, or a new estimator.")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.options import TrainOptions
-from cluster.run_folder import NO_DATASET, RunRecord
+from cluster.run_folder import METRICS_FILE, NO_DATASET, RunRecord
 from cluster.runs.configuration import Configuration
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
@@ -36,6 +36,7 @@ def save_fitted(model: Any, out: Path, target: str | None = None) -> RunRecord:
             record = RunRecord(dataset=NO_DATASET, step=model.step)
         if dataset := getattr(model, "dataset", None):
             write_reference(out, dataset)
+            (out / METRICS_FILE).write_text("step\n")  # its own Trainer has logged those
             found = {"fingerprint": dataset.fingerprint, "split": dataset.split}
             record = replace(record, dataset=absolute(dataset.folder), **found)
         save_network(out / MODEL_FILE, network)

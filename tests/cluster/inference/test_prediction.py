@@ -121,6 +121,9 @@ def test_a_category_typed_another_way_is_pointed_out_in_training_and_in_predicti
     source = write_csv(tmp_path / "t.csv", table | {"city": ["elsewhere", *[typed] * 9, *table["city"][10:]]})
     for command in (["prepare", source, "--target", "bought"], ["predict", mixed_run, source]):
         err = t2g(*command, "--out", tmp_path / f"{command[0]}.csv").err
+        if (command[0], typed) == ("predict", "North"):  # which can mean only one value of training
+            assert "warning" not in err
+            continue
         assert f"line 3: column 'city' holds {typed!r}, which counts as another category than 'north'" in err
         assert err.count("warning") == 1
 

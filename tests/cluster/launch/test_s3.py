@@ -150,14 +150,15 @@ def test_many_files_are_asked_about_together_and_keep_their_order(s3, source, mo
     assert s3.most_held >= 4
 
 
-def test_a_job_whose_lease_is_taken_over_ends_with_its_workers_and_writes_no_more(s3, mixed_dataset):
-    run = location("s3://bucket/runs/taken")
-    with started("train", mixed_dataset.folder, "--out", run, *ENDLESS) as job:
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_job_whose_lease_is_taken_over_ends_with_its_workers_and_writes_no_more(s3, mixed_dataset, count):
+    run = location(f"s3://bucket/runs/taken-{count}")
+    with started("train", mixed_dataset.folder, "--out", run, "--workers", count, *ENDLESS) as job:
         job.reach(run, 1)
         workers = job.children(recursive=True)
         (run / f"{locks.LOCK}-2").write_bytes(b"of the other job")
         status, _, err = job.finish(60)
-        assert workers and not any(map(alive, workers))
+        assert bool(workers) == (count > 1) and not any(map(alive, workers))
     assert status == 1 and "taken over" in err and "Traceback" not in err, err
     assert json.loads((run / "run.json").read_bytes())["state"] == "running"
     assert (run / f"{locks.LOCK}-2").exists()

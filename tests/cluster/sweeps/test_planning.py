@@ -1,6 +1,8 @@
 """All of a sweep that needs no Ray."""
 
+import json
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -145,3 +147,14 @@ def test_trials_are_ranked_by_calibration_nearest_to_one():
     ]
     ranked = SweepRecord(fixed={}, grid={}, metric="calibration", trials=trials).ranked()
     assert [trial.number for trial in ranked] == [2, 0, 1]
+
+
+def test_a_stored_sweep_over_an_option_under_its_former_name_opens_under_the_present_one(tmp_path):
+    stored = json.loads((Path(__file__).parents[2] / "stored/sweep-v1/sweep.json").read_text())
+    stored["grid"] = {"links": [2]}
+    stored["fixed"] |= {"waves": 4, "range": {"links": [1, 5]}}
+    stored["trials"][0]["params"] = {"links": 2}
+    (tmp_path / "sweep.json").write_text(json.dumps(stored))
+    record = SweepRecord.load(tmp_path)
+    assert (record.grid, record.trials[0].params) == ({"edges": [2]}, {"edges": 2})
+    assert (record.fixed["frequencies"], record.fixed["range"]) == (4, {"edges": [1, 5]})

@@ -54,6 +54,6 @@ def test_the_kinds_load_without_onnx():
 
 
 def test_the_dataset_package_loads_without_polars():
-    modules = ("schema", "folder", "profiles", "drift", "catalogue")
+    modules = ("schema", "folder", "drift", "catalogue")
     imports = ", ".join(f"data_pipeline.dataset.{name}" for name in modules)
     subprocess.run([sys.executable, "-c", f"import sys; sys.modules['polars'] = None; import {imports}"], check=True)

@@ -1,5 +1,4 @@
 from itertools import combinations
-from pkgutil import iter_modules
 
 import numpy as np
 import pytest
@@ -9,9 +8,8 @@ from data_pipeline.dataset.loader import BatchLoader
 from t2g import ModelOptions, Table2GraphClassifier
 from t2g.kernels.reference import accumulate_gradients
 from t2g.learner import TrainingLoss
-from t2g.model import zoo as models
 from t2g.model.layers import pair_products
-from t2g.model.zoo import build_network
+from t2g.model.zoo import NETWORKS, build_network
 from t2g.model_file import load_network, save_network
 from t2g.options import MODELS
 from t2g.reward import plan_probes
@@ -65,8 +63,8 @@ def test_every_model_but_the_linear_one_learns_a_pure_product(model):
     assert accuracy < 0.6 if model == "lr" else accuracy > 0.85
 
 
-def test_every_file_of_a_model_is_among_the_options():
-    assert sorted(file.name.replace("_", "-") for file in iter_modules(models.__path__)) == sorted(MODELS)
+def test_every_network_is_among_the_options():
+    assert sorted(NETWORKS) == sorted(MODELS)
 
 
 def test_pair_products_are_the_explicit_sum():
