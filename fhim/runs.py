@@ -41,7 +41,7 @@ class _Loaded:
         self.coef_ = form.linear.T
         self.factors_ = form.factors.T
         self.signs_ = form.signs
-        self._sides = model.fit.sides
+        self._sides: np.ndarray | None = model.fit.sides
         self.rank_ = model.fit.rank
         self.converged_ = model.fit.converged
         self.lambda_linear_, self.lambda_factors_ = model.penalties

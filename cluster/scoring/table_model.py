@@ -44,7 +44,6 @@ from data_pipeline.randomness import bits
 from data_pipeline.readers.writing import write_tables
 from t2g.metrics.definitions import GROUPS, METRICS, WEIGHTS, compute_metrics
 from t2g.metrics.group_auc import BLOCKS, GroupAuc, block_of
-from t2g.metrics.scores import Scores, plain_scores
 from t2g.metrics.totals import Totals
 from t2g.model.network import RowModel
 from t2g.tasks import RowLoss, task_of
@@ -55,6 +54,8 @@ if TYPE_CHECKING:
 
 def resample(batches: Iterable[ScoredRows], target: Target, extras: Collection[str]) -> Resampled:
     """Jackknife batches with the column `label`, and any of `row`, `weight` and `group`. A group is in one block."""
+    from t2g.metrics.scores import Scores, plain_scores
+
     blocks = [Scores(target, extras=set(extras) - {GROUPS}, sync_on_compute=False) for _ in range(BLOCKS)]
     digests = {"label": sha256(), "row": sha256()}
     rows = 0

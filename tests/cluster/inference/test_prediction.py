@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -135,3 +137,9 @@ def test_only_damage_is_called_that(t2g, mixed_run, mixed_csv, tmp_path, monkeyp
     monkeypatch.setattr("t2g.model_file.assign_weights", mock.Mock(side_effect=RuntimeError("no cache")))
     outcome = t2g("predict", mixed_run, mixed_csv, "--device", "cpu", "--out", tmp_path / "p.csv")
     assert outcome.status == 1 and "no cache" in outcome.err and "damaged" not in outcome.err
+
+
+def test_predict_loads_none_of_the_libraries_that_only_training_and_scoring_need(mixed_run, mixed_csv, tmp_path):
+    code = "import sys, cluster; cluster.predict(*sys.argv[1:3], out=sys.argv[3]); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code, mixed_run, mixed_csv, tmp_path / "p.csv"], text=True)
+    assert not {"lightning", "torchmetrics", "matplotlib", "sklearn", "ray"} & set(loaded.split())

@@ -92,7 +92,7 @@ def test_a_wide_report_has_the_warnings_a_card_for_each_column_and_legible_label
     values = np.random.default_rng(0).normal(size=(70, 400))
     table = {f"the long name of column {i}": own for i, own in enumerate(values)}
     source = write_csv(
-        tmp_path / "t.csv", table | {NAME: [f"k{7919 * i % 10007:x}" for i in range(400)], "y": values[0] > 0}
+        tmp_path / "t.csv", table | {NAME: 2.0**60 * (1 + np.arange(400) % 20 / 100), "y": values[0] > 0}
     )
     flags = ["--target", "y", "--max-steps", 2, "--device", "cpu", "--json"]
     warnings = t2g("train", source, *flags, "--out", tmp_path / "run").json["warnings"]
