@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from math import isclose
 from pathlib import Path
@@ -93,6 +93,22 @@ class Scale:
         """The value that a standardised number stands for."""
         shifted = number * self.deviation + self.mean
         return float(np.sinh(shifted) if self.heavy else shifted) * self.width + self.centre
+
+
+def fit_scale(sample: np.ndarray) -> Scale:
+    """Standardise, through asinh if some value lies more than 8 typical distances from the median."""
+    sample = sample[np.isfinite(sample)]
+    if not len(sample):
+        return Scale()
+    sample = np.clip(sample, -1e300, 1e300)
+    centre = float(np.median(sample))
+    distances = np.abs(sample - centre)
+    if not distances.any():
+        return Scale(centre)
+    width = float(np.median(distances[distances > 0]))
+    scale = Scale(centre, width, heavy=bool(distances.max() > 8 * width))
+    squashed = scale.squash(sample)
+    return replace(scale, mean=float(squashed.mean()), deviation=float(squashed.std()))
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,10 @@ import polars as pl
 
 from data_pipeline.dataset.folder import shipped
 from data_pipeline.dataset.lineage import FORMER_CODE
-from data_pipeline.dataset.schema import CALENDAR_FORMS, MISSING, RARE, SCHEMA_FILE, Feature, Schema, Target
+from data_pipeline.dataset.schema import CALENDAR_FORMS, MISSING, RARE, SCHEMA_FILE, Feature, Schema, Target, fit_scale
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.kinds.feature_kind import Coder
 from data_pipeline.encoding.kinds.kind_registry import kind_of
-from data_pipeline.encoding.kinds.number import fit_scale
 from data_pipeline.encoding.labels import MAX_CLASSES, class_indices, label_key
 from data_pipeline.encoding.values.times import CLOCK
 from data_pipeline.errors import InputError, listing

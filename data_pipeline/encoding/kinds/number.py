@@ -14,7 +14,18 @@ import numpy as np
 import polars as pl
 
 from data_pipeline.dataset.drift import Profile
-from data_pipeline.dataset.schema import DAY, FIRST_VALUE, LIMIT, LONGEST_VECTOR, MISSING, RARE, Feature, Form, Scale
+from data_pipeline.dataset.schema import (
+    DAY,
+    FIRST_VALUE,
+    LIMIT,
+    LONGEST_VECTOR,
+    MISSING,
+    RARE,
+    Feature,
+    Form,
+    Scale,
+    fit_scale,
+)
 from data_pipeline.encoding.kinds.feature_kind import (
     Coder,
     FeatureKind,
@@ -39,22 +50,6 @@ COMMON_COUNT = 100
 """A value of a quantity needs this many rows for a code of its own. A rarer one does better in its bin."""
 STRAY_SHARE = 0.001
 INFINITE = "an infinite value, which is taken as the column's extreme."
-
-
-def fit_scale(sample: np.ndarray) -> Scale:
-    """Standardise, through asinh if some value lies more than 8 typical distances from the median."""
-    sample = sample[np.isfinite(sample)]
-    if not len(sample):
-        return Scale()
-    sample = np.clip(sample, -1e300, 1e300)
-    centre = float(np.median(sample))
-    distances = np.abs(sample - centre)
-    if not distances.any():
-        return Scale(centre)
-    width = float(np.median(distances[distances > 0]))
-    scale = Scale(centre, width, heavy=bool(distances.max() > 8 * width))
-    squashed = scale.squash(sample)
-    return replace(scale, mean=float(squashed.mean()), deviation=float(squashed.std()))
 
 
 def fit_edges(sample: np.ndarray) -> tuple[float, ...]:
