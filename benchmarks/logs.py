@@ -2,7 +2,8 @@
 
 import argparse
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
@@ -15,6 +16,15 @@ from benchmarks import tables
 from benchmarks.harness import header, row, scratch, spread, t2g
 
 PAST_SHARE = 0.85
+LIGHTGBM = {
+    "learning_rate": 0.05,
+    "num_leaves": 127,
+    "min_child_samples": 50,
+    "colsample_bytree": 0.6,
+    "cat_smooth": 50,
+    "reg_lambda": 5,
+    "verbose": -1,
+}
 SMALL_TABLES = ("Avazu", "Frappe", "Bank", "Covertype", "Housing", "IEDB A*02:06", "IEDB A*24:02")
 
 
@@ -58,6 +68,68 @@ def written(folder: Path, **frames: pd.DataFrame) -> Iterator[Path]:
     for name, frame in frames.items():
         frame.to_parquet(folder / f"{name}.parquet", index=False)
         yield folder / f"{name}.parquet"
+
+
+def tree_inputs(frames: Sequence[pd.DataFrame], table: Table, with_moment: bool) -> list[pd.DataFrame]:
+    """Text as categories, which are those of the first frame, and a time's weekday and hour."""
+    inputs = [frame.drop(columns=table.target) for frame in frames]
+    for rows in inputs:
+        if table.time:
+            times = pd.to_datetime(rows.pop(table.time))
+            rows[["weekday", "hour"]] = np.column_stack([times.dt.day_of_week, times.dt.hour])
+            if with_moment:
+                rows["moment"] = times.astype("int64")
+    for name in inputs[0].select_dtypes(exclude=["number", "bool"]):
+        known = pd.Index(inputs[0][name].dropna().unique())
+        for rows in inputs:
+            rows[name] = pd.Categorical.from_codes(known.get_indexer(rows[name]), known)
+    return inputs
+
+
+def lightgbm(past: pd.DataFrame, labels: pd.Series, later: pd.DataFrame, seed: int) -> np.ndarray:
+    """It stops early on the last tenth of the rows, and is then refitted on all of them."""
+    import lightgbm as lgb
+
+    cut = int(0.9 * len(past))
+    stopped = lgb.LGBMClassifier(n_estimators=5000, random_state=seed, **LIGHTGBM)
+    stop = lgb.early_stopping(40, verbose=False)
+    stopped.fit(past[:cut], labels[:cut], eval_X=past[cut:], eval_y=labels[cut:], callbacks=[stop])
+    refitted = lgb.LGBMClassifier(n_estimators=stopped.best_iteration_, random_state=seed, **LIGHTGBM)
+    return refitted.fit(past, labels).predict_proba(later)[:, 1]
+
+
+def catboost(past: pd.DataFrame, labels: pd.Series, later: pd.DataFrame, seed: int) -> np.ndarray:
+    """Up to 400 trees, stopped on the last tenth of the rows, and not refitted."""
+    from catboost import CatBoostClassifier
+
+    names = list(past.select_dtypes("category"))
+    past, later = (rows.assign(**{name: rows[name].cat.codes for name in names}) for rows in (past, later))
+    cut = int(0.9 * len(past))
+    model = CatBoostClassifier(400, cat_features=names, random_seed=seed, verbose=0, allow_writing_files=False)
+    model.fit(past[:cut], labels[:cut], eval_set=(past[cut:], labels[cut:]), early_stopping_rounds=40)
+    return model.predict_proba(later)[:, 1]
+
+
+def peers(options: argparse.Namespace, flags: list[str]) -> None:
+    """Trees on the same rows. On a log they run with the time's moment and without it."""
+    header("Table", "Peer", "Moment", "Future AUC", "Its log loss", "Seconds")
+    for name in options.tables:
+        table = TABLES[name]
+        past, later = past_and_future(options.data, name)
+        for peer, with_moment in product(options.peers, (False, True) if table.time else (False,)):
+            inputs = tree_inputs([past, later], table, with_moment)
+            measured = defaultdict(list)
+            for seed in options.seeds:
+                started = perf_counter()
+                predictions = PEERS[peer](inputs[0], past[table.target], inputs[1], seed)
+                measured["seconds"].append(perf_counter() - started)
+                for metric, value in scores(later[table.target], predictions).items():
+                    measured[metric].append(value)
+            cells = [spread(measured[column]) for column in ("auc", "logloss")]
+            row(name, peer, with_moment, *cells, spread(measured["seconds"], 0))
+
+
+PEERS = {"lightgbm": lightgbm, "catboost": catboost}
 
 
 def future(options: argparse.Namespace, flags: list[str]) -> None:
@@ -130,12 +202,13 @@ def refit(options: argparse.Namespace, flags: list[str]) -> None:
 
 
 def main() -> None:
-    parts = {"future": future, "chain": chain, "refit": refit}
+    parts = {"future": future, "peers": peers, "chain": chain, "refit": refit}
     parser = argparse.ArgumentParser(description=f"{__doc__} Any other flags go to 't2g train'.")
     parser.add_argument("part", choices=parts)
     parser.add_argument("data", type=Path, help="the folder of the tables")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--shuffled", action="store_true", help="train on the rows in random order")
     options, flags = parser.parse_known_args()
     parts[options.part](options, flags)

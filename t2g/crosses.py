@@ -15,6 +15,11 @@ MAX_KEYS = 1 << 62
 NO_KEY = -1
 GRID_UNIT = 2.0**-32
 """A view's scale and shift are rounded to multiples of this."""
+RATE_LEVELS = 31
+COUNT_LEVELS = 8
+"""An aggregate has a code for each level of a cell's past label rate, at each level of its count."""
+DECAYS = {"past": 0.97, "recent": 0.7}
+"""A key has these two aggregates. Each keeps this share of its sums from one block of rows to the next."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +47,25 @@ class Cross:
     has_node: bool = True
     """A cross without a node is only in the additive blend. Crosses that have nodes are listed first."""
 
+    memory: str | None = None
+    """For an aggregate, a key of DECAYS. Its node is given the code of what a cell has done lately, not the cell's."""
+    states: np.ndarray | None = None
+    """An aggregate's code for each cell, at the end of the training rows."""
+
     @property
     def name(self) -> str:
-        return " x ".join(view.name for view in self.views)
+        name = " x ".join(view.name for view in self.views)
+        return f"{name} ({self.memory})" if self.memory else name
+
+    @property
+    def values(self) -> int:
+        """How many codes it has, besides MISSING and RARE."""
+        return RATE_LEVELS * COUNT_LEVELS if self.memory else len(self.cells)
+
+    @property
+    def cell_codes(self) -> np.ndarray:
+        """The code of each cell."""
+        return FIRST_VALUE + np.arange(len(self.cells)) if self.states is None else self.states
 
     def codes_of(self, keys: np.ndarray) -> np.ndarray:
         """What `CrossCodes` gives for these keys, by a plain search."""
@@ -55,7 +76,7 @@ class Cross:
     @cached_property
     def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
         order = np.argsort(self.cells, kind="stable")
-        return np.append(self.cells[order], NO_KEY), FIRST_VALUE + np.append(order, 0)
+        return np.append(self.cells[order], NO_KEY), np.append(self.cell_codes[order], RARE)
 
     def columns(self, schema: Schema) -> list[str]:
         """The user's own columns."""
@@ -82,7 +103,7 @@ def keys_of_cells(schema: Schema, views: Sequence[View], codes: np.ndarray, numb
 
 def with_crossed_features(schema: Schema, crosses: Sequence[Cross]) -> Schema:
     """The schema in which each cross is one more category."""
-    crossed = (Feature(cross.name, cross.name, "text", values=len(cross.cells)) for cross in crosses)
+    crossed = (Feature(cross.name, cross.name, "text", values=cross.values) for cross in crosses)
     return replace(schema, features=(*schema.features, *crossed))
 
 
@@ -93,17 +114,22 @@ def code_starts(schema: Schema, crosses: Sequence[Cross]) -> np.ndarray:
 
 def crosses_as_arrays(crosses: Sequence[Cross]) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
     """Split the crosses into JSON records and arrays, for an archive."""
-    records = [
-        {"views": list(map(asdict, cross.views)), "gain": cross.gain, "has_node": cross.has_node} for cross in crosses
-    ]
-    return records, {f"cells{i}": cross.cells for i, cross in enumerate(crosses)}
+    records = []
+    arrays = {}
+    for i, cross in enumerate(crosses):
+        views = list(map(asdict, cross.views))
+        records.append({"views": views, "gain": cross.gain, "has_node": cross.has_node, "memory": cross.memory})
+        arrays[f"cells{i}"] = cross.cells
+        if cross.states is not None:
+            arrays[f"states{i}"] = cross.states
+    return records, arrays
 
 
 def take_crosses(records: Sequence[Mapping[str, Any]], arrays: dict[str, np.ndarray]) -> tuple[Cross, ...]:
     """The inverse of `crosses_as_arrays`. It removes the crosses' arrays from the others."""
-    return tuple(
-        Cross(
-            tuple(View(**view) for view in record["views"]), arrays.pop(f"cells{i}"), record["gain"], record["has_node"]
-        )
-        for i, record in enumerate(records)
-    )
+    crosses = []
+    for i, record in enumerate(records):
+        views = tuple(View(**view) for view in record["views"])
+        stored = {"views": views, "cells": arrays.pop(f"cells{i}"), "states": arrays.pop(f"states{i}", None)}
+        crosses.append(Cross(**{**record, **stored}))
+    return tuple(crosses)

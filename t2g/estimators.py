@@ -58,9 +58,11 @@ class _Estimator(BaseEstimator):
         scan: bool = True,
         crosses: int = 10,
         cross: Sequence[str] = (),
+        aggregates: int = 10,
+        aggregate: Sequence[str] = (),
         blend: bool = True,
         extrapolate: bool = False,
-        learning_rate: float = 0.01,
+        learning_rate: float | None = None,
         batch_size: int | None = None,
         epochs: int | None = None,
         patience: int = 8,
@@ -85,6 +87,8 @@ class _Estimator(BaseEstimator):
         self.scan = scan
         self.crosses = crosses
         self.cross = cross
+        self.aggregates = aggregates
+        self.aggregate = aggregate
         self.blend = blend
         self.extrapolate = extrapolate
         self.learning_rate = learning_rate

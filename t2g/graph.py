@@ -37,12 +37,36 @@ class ColumnGraph(Graph, ABC):
     learning_rate_factor = 1.0
     """How many times as fast as the other weights it learns."""
 
+    kept: Tensor | None
+    """(m, m), symmetric: the edges that a graph which is to be sparse still has."""
+    is_settled: Tensor | None
+
     def __init__(self, self_loops: bool) -> None:
         super().__init__()
         self.self_loops = self_loops
+        self.register_buffer("kept", None)
+        self.register_buffer("is_settled", None)
 
     def log_adjacency(self) -> Tensor:
-        return log_adjacency(self(), without_diagonal=self.self_loops)
+        scores = self() if self.kept is None else self().masked_fill(~self.kept, -torch.inf)
+        return log_adjacency(scores, without_diagonal=self.self_loops)
+
+    def allow_settling(self, nodes: int) -> None:
+        self.kept = torch.ones(nodes, nodes, dtype=torch.bool)
+        self.is_settled = torch.tensor(False)
+
+    def heaviest_edges(self, edges: int) -> Tensor:
+        """(m, m) bool: each column's loop and its heaviest few edges, in both directions."""
+        log_weights = self.log_adjacency().detach()
+        heaviest = log_weights.argsort(dim=1, descending=True, stable=True)[:, :edges]
+        kept = torch.eye(len(heaviest), dtype=torch.bool, device=heaviest.device).scatter_(1, heaviest, True)
+        return kept | kept.T
+
+    def settle(self, kept: Tensor) -> None:
+        """Drop all other edges. The tensors stay in place, for the kernels and CUDA graphs that read them."""
+        assert self.kept is not None and self.is_settled is not None
+        self.kept.logical_and_(kept)
+        self.is_settled.fill_(True)
 
     def propagate(self, first: Tensor, adjacency: Tensor, layers: Tensor) -> Tensor:
         return propagate(first, adjacency, layers)

@@ -250,6 +250,29 @@ class TableLearner(Learner):
         options = network.options
         self.loss = TrainingLoss(network.schema.target, options.class_weight, network.row_losses, options.negative_rate)
         self.dropout = ValueDropout(torch.empty(0))
+        self._is_settled: bool | None = None
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the graph is sparse by now. Only the first call waits for the device."""
+        if self._is_settled is None:
+            self._is_settled = bool(self.network.links and self.network.links.is_settled)
+        return self._is_settled
+
+    @property
+    def sampled_graphs(self) -> int:
+        """How many graphs a step samples. The reward's work is done once the graph has settled."""
+        return 0 if self.is_settled else self.options.graphs
+
+    def begin_step(self) -> None:
+        """Fetch the step's rows of the table, and settle the graph if that is due."""
+        self.store.fetch()
+        graph = self.network.links
+        if graph and self.average.links and 0 < self.options.settle_steps <= self.step and not self.is_settled:
+            kept = graph.heaviest_edges(self.options.edges)
+            graph.settle(kept)
+            self.average.links.settle(kept)
+            self._is_settled = True
 
     def count_codes(self, counts: Tensor) -> None:
         """Set the dropout from the training rows that hold each code of the whole table."""

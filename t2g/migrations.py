@@ -10,9 +10,11 @@ EARLIER_DEFAULTS: dict[str, Any] = {
     "knots": 0,
     "scan": False,
     "crosses": 0,
+    "aggregates": 0,
     "blend": False,
     "extrapolate": True,
     "graph_interval": 1,
+    "settle_steps": 0,
 }
 """What a network was trained with, if it was stored without these options."""
 

@@ -22,9 +22,9 @@ from t2g.options import MODELS, ModelOptions
 from t2g.own_models import is_own_model
 from t2g.tasks import Shrinkage
 
-VERSION = 3
+VERSION = 4
 """Version 2 adds crosses, the additive blend, bounds, piecewise-linear embeddings, and a table in files of its own.
-Version 3 adds shrinkage.
+Version 3 adds shrinkage. Version 4 adds aggregates and the sparse graph.
 """
 CROSSES = "crossed_nodes"
 SHRINKAGE = "shrinkage"

@@ -27,7 +27,12 @@ BASELINES = MODELS[:-1]
 """The baselines stay as their papers have them. Any other network gets the scan, the crosses and the blend."""
 NARROW_FEATURES = 64
 MAX_FREE_FEATURES = 500
+MAX_FUSED_FEATURES = 2000
+SETTLING_COLUMN_STEPS = 12_800
+"""A dense step costs the square of the columns, so a wider table settles sooner."""
 HUGE_ROWS = 1_000_000
+FULL_RATE_ROWS = 1_600_000
+"""From here on the default batch is the largest."""
 LARGE_ROWS = 200_000
 SMALL_ROWS = 25_000
 RETRAINING_SLOWDOWN = 10
@@ -39,10 +44,10 @@ class ModelOptions(SeedOptions):
     """Options of a network and its optimisation. See docs/model.md."""
 
     model: str = option("table2graph", "the model to train", choices=MODELS, also=is_own_model)
-    width: int | None = option(None, "numbers in a node (default: 16; 8 for a wide table)", least=1, most=1024)
+    width: int | None = option(None, "numbers in a node (default: 16; 8 past 2,000 columns)", least=1, most=1024)
     layers: int = option(2, "graph convolutions, or a baseline's crossing layers", least=1, most=16)
     hidden: int | None = option(
-        None, "units in two hidden layers beside the head (default: 128; none for a large table)", least=0, most=4096
+        None, "units in two hidden layers beside the head (default: 128 to 32, by the table's size)", least=0, most=4096
     )
     frequencies: int | None = option(
         None,
@@ -52,13 +57,17 @@ class ModelOptions(SeedOptions):
     )
     knots: int | None = option(
         None,
-        "intervals in each number's piecewise-linear embedding (default: 64 or 32; a large table uses bins)",
+        "intervals in each number's piecewise-linear embedding (default: 64 to 16, by the table's size)",
         least=0,
         most=256,
     )
     scan: bool = option(True, "start the graph and the embeddings from a scan of all pairs of columns")
     crosses: int = option(10, "most crosses that are searched for; 0 turns the search off", least=0, most=64)
     cross: tuple[str, ...] = option((), "a node for the cells of two or three columns (repeatable)", whole="A:B")
+    aggregates: int = option(10, "most keys of past aggregates that are searched for in a log", least=0, most=32)
+    aggregate: tuple[str, ...] = option(
+        (), "nodes for the past count and label rate of one to three columns of a log (repeatable)", whole="A[:B]"
+    )
     blend: bool = option(True, "blend a small table's predictions with those of an additive model")
     extrapolate: bool = option(False, "let numbers and predictions go beyond their range in the training rows")
     graph: Literal["auto", "free", "factorized"] = option(
@@ -76,14 +85,25 @@ class ModelOptions(SeedOptions):
         None, "weight of the graph's squared norm (default: 0.001, less for a large table)", least=0
     )
     graphs: int = option(4, "graphs sampled in each step; 0 turns sampling and the reward off", least=0, most=64)
-    edges: int = option(3, "edges sampled for each column", least=1, most=1000)
+    edges: int = option(
+        3, "edges that are sampled for each column, and that it keeps when the graph settles", least=1, most=1000
+    )
+    settle_steps: int | None = option(
+        None,
+        "steps until the graph is sparse; 0 keeps it dense (default: 100 at most; 0 for a small, narrow table)",
+        least=0,
+    )
     graph_interval: int | None = option(
         None,
         "the graph's gradient is taken from every Nth tile of 32 rows (default: 4 from a million rows, else 1)",
         least=1,
         most=64,
     )
-    learning_rate: float = option(0.01, "Adam's initial learning rate, which then decays along a cosine", least=0)
+    learning_rate: float | None = option(
+        None,
+        "Adam's initial learning rate, which decays along a cosine (default: 0.01; less for a large log)",
+        least=0,
+    )
     embedding_learning_rate: float | None = option(
         None,
         "Adagrad's initial learning rate, for the embedding table (default: 0.05 to 0.2, by the table's size)",
@@ -107,24 +127,43 @@ class ModelOptions(SeedOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "class_weight", tuple(self.class_weight))  # JSON gives a list
-        object.__setattr__(self, "cross", (self.cross,) if isinstance(self.cross, str) else tuple(self.cross))
+        for name in ("cross", "aggregate"):
+            given = getattr(self, name)
+            object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given))
         if self.frequencies and self.knots:
             raise InputError("--frequencies and --knots are two ways to embed a number. Give one of them.")
 
     def discovers(self, target: Target) -> bool:
         """Whether anything is worked out from a sample of the rows before the first step."""
         bounds_outputs = target.task == "regression" and not self.extrapolate
-        return bool(self.scan or self.crosses or self.cross or self.blend or self.knots or bounds_outputs)
+        return bool(
+            self.scan
+            or self.crosses
+            or self.cross
+            or self.aggregates
+            or self.aggregate
+            or self.blend
+            or self.knots
+            or bounds_outputs
+        )
 
     @property
     def power(self) -> float:
         """The power of the mean with which the regression loss takes a label's variance to grow."""
         return {"poisson": 1.0, "tweedie": self.tweedie_power, "gamma": 2.0}.get(self.regression_loss, 0.0)
 
-    def for_table(self, rows: int, features: int) -> "ModelOptions":
-        """These options, with every default that follows the table decided."""
+    def slowed(self, factor: float) -> "ModelOptions":
+        assert self.learning_rate is not None
+        return replace(self, learning_rate=self.learning_rate / factor)
+
+    def for_table(self, rows: int, features: int, is_large_log: bool = False) -> "ModelOptions":
+        """These options, with every default that follows the table decided.
+
+        is_large_log: whether it also has a time and ids. A network then soon memorises what does not last.
+        """
         is_wide = features > MAX_FREE_FEATURES
-        is_small = not is_wide and rows < LARGE_ROWS
+        is_narrow = features <= NARROW_FEATURES
+        is_large = rows >= LARGE_ROWS
         # The evidence for an edge grows as the root of the rows, so what holds the graph back fades in step.
         fade = min(1.0, SMALL_ROWS / rows) ** 0.5
         defaults: dict[str, Any] = {
@@ -133,18 +172,20 @@ class ModelOptions(SeedOptions):
             "lambda3": _two_digits(0.001 * fade),
             "embedding_learning_rate": _two_digits(min(0.2, 0.05 / fade)),
             "graph_interval": 4 if rows >= HUGE_ROWS else 1,
-            "width": 8 if is_wide else 16,
-            "hidden": 128 if is_small else 0,
-            "frequencies": 16 if is_small and self.knots == 0 else 0,
-            "knots": (64 if features <= NARROW_FEATURES else 32) if is_small and self.frequencies is None else 0,
+            "learning_rate": _two_digits(0.01 * min(1.0, rows / FULL_RATE_ROWS) ** 0.5) if is_large_log else 0.01,
+            "settle_steps": 0 if is_narrow and not is_large else min(100, max(20, SETTLING_COLUMN_STEPS // features)),
+            "width": 16 if features <= MAX_FUSED_FEATURES else 8,
+            "hidden": 0 if is_wide else 32 if rows >= HUGE_ROWS else 64 if is_large else 128,
+            "frequencies": 16 if self.knots == 0 and not (is_wide or is_large) else 0,
+            "knots": 0 if is_wide or self.frequencies is not None else 16 if is_large else 64 if is_narrow else 32,
         }
         decided = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         if self.graph == "auto":
             decided["graph"] = "factorized" if is_wide else "free"
-        if rows >= LARGE_ROWS:
+        if is_large:
             decided["blend"] = False
         if self.model in BASELINES:
-            decided |= {"scan": False, "crosses": 0, "blend": False}
+            decided |= {"scan": False, "crosses": 0, "aggregates": 0, "blend": False}
         return replace(self, **decided)
 
 

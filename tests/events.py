@@ -31,3 +31,15 @@ def saved(frame, path):
 
 def rows_of(dataset, frame, split):
     return frame.iloc[split_rows(dataset, split).row]
+
+
+def payments(rows=12_000, first_day=0, days=120, seed=0):
+    """A card is misused in one shop for a month at a time, so only what the pair has done lately tells the label."""
+    frame = events(rows, first_day, days, seed)
+    random = np.random.default_rng(seed + 2000)
+    card, shop = random.integers(80, size=rows), random.integers(3, size=rows)
+    spells = np.random.default_rng(7)
+    month = ((frame["time"] - START).dt.days.to_numpy() + spells.integers(45, size=(80, 3))[card, shop]) // 45
+    is_misused = spells.random((80, 3, 12))[card, shop, month % 12] < 0.3
+    frame = frame.assign(card=[f"c{i}" for i in card], shop=[f"s{i}" for i in shop])
+    return labelled(frame, 5 * is_misused - 3 + 0.3 * frame["score"], seed)

@@ -231,7 +231,7 @@ class Monitor(Callback):
             "rows_per_second": round(record.rows_per_second),
             "loss": record.loss,
         }
-        if "reward" in window[0]:
+        if "reward" in window[-1]:
             row["reward"] = sum(step["reward"] for step in window) / len(window)
             row["reward_average"] = window[-1]["reward_average"]
         return row

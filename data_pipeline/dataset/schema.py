@@ -148,7 +148,7 @@ class Feature:
     is_local: bool = False
     """Whether a time and its calendar fields are those on the clocks of `zone`. Otherwise they are UTC's."""
     is_trend: bool = False
-    """Whether it is a time that later rows will have left behind. It gives its number alone, capped at `high`."""
+    """Whether it is a time that later rows will have left behind. It gives a number, which models cap at `high`."""
     recurrence: float = 1.0
     """How often later rows hold a value of the training rows, as a share of how often other training rows do.
 
@@ -201,13 +201,20 @@ class Feature:
         reading = {name: getattr(self, name) for name in ("position", "unit", "notation", "zone", "is_local")}
         return Feature(self.name, self.column, self.form, self.spelling, **reading)
 
+    @property
+    def horizon(self) -> float | None:
+        """The end of what a trend's standardised number can hold. Up to there, later rows keep their order."""
+        if not self.is_trend or self.high is None or self.scale is None:
+            return None
+        return max(self.high, self.scale.restore(LIMIT) - 2 * DAY * (self.form == "time"))
+
     def capped(self, values: np.ndarray) -> np.ndarray:
-        """A trend's later values count as its latest. A time keeps its time of day, for the crosses that take that."""
-        if not self.is_trend or self.high is None:
+        """A trend's values end at its horizon. A time keeps its time of day, for the crosses that take that."""
+        if self.horizon is None:
             return values
         with np.errstate(invalid="ignore"):
-            beyond = (values - self.high) % DAY if self.form == "time" else 0
-        return np.where(values > self.high, self.high + beyond, values)
+            beyond = (values - self.horizon) % DAY if self.form == "time" else 0
+        return np.where(values > self.horizon, self.horizon + beyond, values)
 
     @property
     def is_flag(self) -> bool:

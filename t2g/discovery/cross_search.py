@@ -12,8 +12,7 @@ import numpy as np
 
 from t2g.crosses import MAX_KEYS, View, key_count
 from t2g.discovery.additive import NewtonFit, NodeEffect
-from t2g.discovery.products import ScannedPairs
-from t2g.discovery.sample import MAX_VIEWS, Levels, Sample, cell_keys, view_order, views_of
+from t2g.discovery.sample import MAX_VIEWS, NUMBER_BINS, Levels, Sample, cell_keys, possible_ids, view_order, views_of
 
 Candidate = tuple[View, ...]
 
@@ -75,12 +74,12 @@ class CrossSearch:
             self.fit.refresh()
             self._take_stock()
 
-    def pick(self, scanned: ScannedPairs, given: Sequence[Candidate], most: int) -> dict[Candidate, float]:
-        """The crosses to add to the given ones, with their gains."""
+    def pick(self, pairs: Sequence[Sequence[int]], given: Sequence[Candidate], most: int) -> dict[Candidate, float]:
+        """The crosses to add to the given ones, with their gains. pairs: of features, the likeliest first."""
         for candidate in given:
             self.add(candidate)
         views = self._offered_views()
-        gains = self._gains(self._first_candidates(views, scanned), self.budget // 2)
+        gains = self._gains(self._first_candidates(views, pairs), self.budget // 2)
         views_by_worth = _by_best_gain(gains)
         tried = {*gains, *given}
         fresh = set(gains)
@@ -116,14 +115,16 @@ class CrossSearch:
             is_id = feature.form == "number" and not feature.buckets and self.effects[place].acts_as_category()
             if feature.is_trend:  # of which nothing but the time of day comes again
                 views = [view for view in views if view.scale and feature.form == "time"]
-            offered[place] = views[:1] if is_id else views
+            offered[place] = views[:1] if is_id else [view for view in views if self._takes(view)]
         return offered
 
-    def _first_candidates(self, views: dict[int, list[View]], scanned: ScannedPairs) -> Iterator[Candidate]:
+    def _takes(self, view: View) -> bool:
+        return view.scale != NUMBER_BINS["exact"]
+
+    def _first_candidates(self, views: dict[int, list[View]], pairs: Sequence[Sequence[int]]) -> Iterator[Candidate]:
         """The likeliest first. The scan has not seen a time at these resolutions, so times lead."""
         schema = self.sample.schema
         column_of = schema.column_of
-        pairs = scanned.features[np.argsort(-scanned.excess, kind="stable")].tolist()
         times = [place for place in views if schema.features[place].form == "time"]
         for time in times:
             yield from ((view,) for view in views[time] if view.scale)
@@ -141,7 +142,7 @@ class CrossSearch:
         for candidate in candidates:
             if len(gains) >= most:
                 break
-            if key_count(candidate) <= MAX_KEYS:
+            if candidate not in gains and key_count(candidate) <= MAX_KEYS:
                 gains[candidate] = self._score(candidate).gain
         return gains
 
@@ -188,6 +189,41 @@ class CrossSearch:
         known = keys[sample.fitted]
         later = np.isin(cell_keys(sample.schema, candidate, sample.validation), known).mean()
         return bool(later >= MIN_RECURRENCE * np.isin(keys[sample.held_out], known).mean())
+
+
+class KeySearch(CrossSearch):
+    """The search for the keys of past aggregates: an id, alone or with one or two other columns."""
+
+    def __init__(self, sample: Sample, fit: NewtonFit, effects: Sequence[NodeEffect]) -> None:
+        super().__init__(sample, fit, effects)
+        self.budget //= 2
+        gains = {place: self._own_gain(place) for place in possible_ids(sample.schema) if self._is_id(place)}
+        self.ids = dict(sorted(gains.items(), key=lambda each: -each[1]))
+        """The features that are ids, each with the gain of its own effect, the largest first."""
+
+    def _is_id(self, place: int) -> bool:
+        return self.sample.schema.features[place].is_text or self.effects[place].acts_as_category()
+
+    def _own_gain(self, place: int) -> float:
+        """What the held-out rows gain by the best multiple of the effects that the earlier rows gave its values."""
+        effects = self.effects[place].by_code.on_rows()[:, self.sample.held_out].ravel()
+        curvature = float(np.square(effects) @ self.held_curvatures) + 1e-12
+        return max(0.0, float(effects @ self.held_residuals) + curvature) ** 2 / (2 * curvature * self.loss)
+
+    def keys(self, given: Sequence[Candidate], most: int) -> dict[Candidate, float]:
+        """The keys to add to the given ones, with their gains. Single ids take up to a third of the places."""
+        single = {(views_of(self.sample.schema, place)[0],): gain for place, gain in self.ids.items()}
+        worthy = [key for key, gain in single.items() if gain >= MIN_GAIN / 2 and key not in given]
+        picked = {key: single[key] for key in worthy[: -(-most // 3)]}
+        return picked | self.pick([], given, most - len(picked))
+
+    def _takes(self, view: View) -> bool:
+        return view.scale in (0, NUMBER_BINS["exact"])
+
+    def _first_candidates(self, views: dict[int, list[View]], pairs: Sequence[Sequence[int]]) -> Iterator[Candidate]:
+        for place in (place for place in self.ids if place in views):
+            for other in (view for feature, own in views.items() if feature != place for view in own):
+                yield tuple(sorted((views[place][0], other), key=view_order))
 
 
 def _by_best_gain(gains: dict[Candidate, float]) -> list[View]:

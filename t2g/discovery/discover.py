@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from hashlib import sha256
 
@@ -12,17 +13,42 @@ from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema
 from t2g.crosses import Cross, code_starts
 from t2g.discovery.additive import AdditiveModel, NewtonFit, NodeEffect, Term
-from t2g.discovery.cross_search import Candidate, CrossSearch
+from t2g.discovery.aggregates import Past, follow
+from t2g.discovery.cross_search import Candidate, CrossSearch, KeySearch
 from t2g.discovery.findings import Effects, Factors, Findings
 from t2g.discovery.products import PairScan, Product, hidden_triples
-from t2g.discovery.sample import Levels, Sample, cell_keys, code_counts, common_cells, named_views
+from t2g.discovery.sample import (
+    Levels,
+    Sample,
+    cell_keys,
+    code_counts,
+    common_cells,
+    named_keys,
+    named_views,
+    possible_ids,
+    time_feature,
+    with_cells,
+)
 from t2g.model.layers import has_many_values
 from t2g.model.zoo import with_task
 from t2g.options import ModelOptions
 from t2g.tasks import Regression, task_of
 
-DECIDING_OPTIONS = ("seed", "scan", "crosses", "cross", "blend", "knots", "extrapolate", "power")
+DECIDING_OPTIONS = (
+    "seed",
+    "scan",
+    "crosses",
+    "cross",
+    "aggregates",
+    "aggregate",
+    "blend",
+    "knots",
+    "extrapolate",
+    "power",
+)
 NO_CELLS = np.empty(0, np.int64)
+KEY_SEARCH_CELLS = 25_000_000
+"""The search for keys takes a larger sample, since a pair shows only where its cells recur."""
 
 
 def findings_key(dataset: Dataset, options: ModelOptions) -> str:
@@ -32,26 +58,45 @@ def findings_key(dataset: Dataset, options: ModelOptions) -> str:
 
 
 def discover(dataset: Dataset, options: ModelOptions) -> Findings:
-    """Find a dataset's additive effects, interacting pairs and crosses. options: with every default decided."""
+    """Find a dataset's additive effects, interacting pairs, crosses and aggregates. options: with defaults decided."""
     schema = with_task(dataset.schema, options)
     given = list(dict.fromkeys(named_views(schema, text) for text in options.cross))
     if not options.discovers(schema.target):
         return Findings()
 
     # A sum by several threads would depend on their number.
-    with threadpool_limits(1, "blas"):
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(1) as pool:
+        aggregating = pool.submit(_find_aggregates, dataset, schema, options)
         sample = Sample(dataset, schema, options.seed)
         products, crosses = find_crosses(sample, options, [Cross(views, NO_CELLS) for views in given])
         counted = list(common_cells(dataset, [cross.views for cross in crosses]))
         crosses = [replace(cross, cells=cells) for cross, (cells, _) in zip(crosses, counted, strict=True)]
+        aggregates, past = aggregating.result()
         return Findings(
-            tuple(crosses),
-            code_counts([counts for _, counts in counted]),
+            (*aggregates, *crosses),
+            code_counts(aggregates, [counts for _, counts in counted]),
             factors=_factors(sample, products) if products else None,
-            additive=additive_effects(sample, crosses) if options.blend else None,
+            additive=additive_effects(sample, [*aggregates, *crosses]) if options.blend else None,
             knots=knots(sample, options.knots) if options.knots else None,
             output_range=None if options.extrapolate else output_range(sample),
+            past=past,
         )
+
+
+def _find_aggregates(dataset: Dataset, schema: Schema, options: ModelOptions) -> tuple[list[Cross], Past | None]:
+    given = named_keys(dataset, options.aggregate)
+    gains: dict[Candidate, float | None] = dict.fromkeys(given)
+    time = time_feature(dataset)
+    if time is None:
+        return [], None
+    if options.aggregates and possible_ids(schema):
+        sample = Sample(dataset, schema, options.seed, KEY_SEARCH_CELLS)
+        fit = NewtonFit(sample)
+        additive = AdditiveModel(sample, fit)
+        additive.sweep(sample.fitted)
+        gains |= KeySearch(sample, fit, additive.nodes).keys(given, options.aggregates)
+    keys = [Cross(views, NO_CELLS, gain) for views, gain in gains.items()]
+    return follow(dataset, with_cells(dataset, keys), time) if keys else ([], None)
 
 
 def find_crosses(sample: Sample, options: ModelOptions, given: list[Cross]) -> tuple[list[Product], list[Cross]]:
@@ -80,7 +125,8 @@ def _find_interactions(
         products = scan.fit_products(scanned) + hidden_triples(sample, fit, scan.coarse, scanned)
     if not options.crosses:
         return products, {}
-    return products, CrossSearch(sample, fit, additive.nodes).pick(scanned, given, options.crosses)
+    pairs = scanned.features[np.argsort(-scanned.excess, kind="stable")].tolist()
+    return products, CrossSearch(sample, fit, additive.nodes).pick(pairs, given, options.crosses)
 
 
 def _needs_node(schema: Schema, views: Candidate) -> bool:
@@ -139,6 +185,8 @@ def additive_effects(sample: Sample, crosses: Sequence[Cross], former: Effects |
 
 
 def _cross_codes(sample: Sample, cross: Cross) -> Levels:
+    if cross.memory:  # whose last states know the sample's own labels
+        return sample.one_level
     return Levels.of(cross.codes_of(cell_keys(sample.schema, cross.views, sample.rows)))
 
 

@@ -3,21 +3,25 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from data_pipeline.dataset.schema import FIRST_VALUE
 from data_pipeline.randomness import uniform
 from data_pipeline.storage.archives import read_archive, write_archive
 from t2g.crosses import Cross, crosses_as_arrays, take_crosses
+from t2g.discovery.aggregates import Past, state_values
 from t2g.model.network import Network
 
-VERSION = 1
+VERSION = 2
+"""Version 2 adds aggregates."""
 DISCOVERY_FILE = "discovery.npz"
 FACTOR_SIZE = 0.7
 """The length of a product's factor in its node, for each deviation of the factor."""
+STATE_SIZE = 0.5
 AddToRows = Callable[[Tensor, Tensor], None]
 """A function that adds to rows of the embedding table, as `EmbeddingStore.add` does."""
 
@@ -56,12 +60,16 @@ class Findings:
     """(numeric features, knots): the quantiles of each number."""
     output_range: np.ndarray | None = None
     """The least and the largest output that a regression's training labels call for."""
+    past: Past | None = None
 
     @torch.no_grad()
     def start(self, network: Network, add_to_rows: AddToRows) -> None:
         """Set the first weights of a network that was built with these crosses."""
         if self.factors:
             _start_products(network, self.factors, add_to_rows)
+        for node, cross in enumerate(self.crosses, len(network.schema.features)):
+            if cross.memory:
+                _start_states(network, node, add_to_rows)
         if self.additive and network.additive:
             for name, values in self.additive._asdict().items():
                 getattr(network.additive, name).copy_(torch.from_numpy(values))
@@ -72,7 +80,7 @@ class Findings:
 
     def save(self, path: Path) -> None:
         records, arrays = crosses_as_arrays(self.crosses)
-        for part in (self.factors, self.additive):
+        for part in (self.factors, self.additive, self.past):
             if part:
                 arrays |= {f"{type(part).__name__}.{name}": values for name, values in part._asdict().items()}
         plain = {"cell_counts": self.cell_counts, "knots": self.knots, "output_range": self.output_range}
@@ -85,15 +93,17 @@ class Findings:
             crosses = take_crosses(header["crosses"], arrays)
             factors = _take(arrays, "Factors", Factors._fields)
             additive = _take(arrays, "Effects", Effects._fields)
+            past = _take(arrays, "Past", Past._fields)
             return cls(
                 crosses,
                 factors=Factors(*factors) if factors else None,
                 additive=Effects(*additive) if additive else None,
+                past=Past(*past) if past else None,
                 **arrays,
             )
 
 
-def _take(arrays: dict[str, np.ndarray], part: str, names: tuple[str, ...]) -> list[np.ndarray]:
+def _take(arrays: dict[str, np.ndarray], part: str, names: tuple[str, ...]) -> list[Any]:
     return [arrays.pop(f"{part}.{name}") for name in names if f"{part}.{name}" in arrays]
 
 
@@ -109,3 +119,11 @@ def _start_products(network: Network, factors: Factors, add_to_rows: AddToRows) 
         embedding.slope[feature] += float(factors.slopes[factor]) * direction
     if network.links:
         network.links.favour(factors.pairs.tolist())
+
+
+def _start_states(network: Network, node: int, add_to_rows: AddToRows) -> None:
+    """An aggregate's codes start on a plane, by their rate and their count, so that rare codes are in order too."""
+    draws = uniform(np.arange(2 * network.width), network.options.seed, "states", node).reshape(2, -1)
+    vectors = state_values() @ np.sign(draws - 0.5) * STATE_SIZE
+    rows = network.embedding.table_starts[node] + FIRST_VALUE + np.arange(len(vectors))
+    add_to_rows(torch.from_numpy(rows), torch.from_numpy(vectors).float())

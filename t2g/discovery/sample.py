@@ -1,16 +1,17 @@
 """The sample of rows that discovery works on, the views of its columns, and the cells that those form."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
 from data_pipeline.dataset.folder import Dataset, Rows
-from data_pipeline.dataset.schema import DAY, FIRST_VALUE, LIMIT, MISSING, Schema
+from data_pipeline.dataset.schema import DAY, FIRST_VALUE, LIMIT, MISSING, RARE, Schema
 from data_pipeline.errors import InputError, listing
 from data_pipeline.randomness import bits
-from t2g.crosses import MAX_KEYS, View, key_count, keys_of_cells
+from t2g.crosses import MAX_KEYS, NO_KEY, Cross, View, key_count, keys_of_cells
+from t2g.options import LARGE_ROWS
 
 MAX_ROWS = 500_000
 MIN_ROWS = 4096
@@ -25,15 +26,17 @@ HOUR = 3600
 SPANS = {"calendar_day": DAY, "calendar_week": 7 * DAY, "four_hours": 4 * HOUR, "calendar_hour": HOUR}
 """The lengths, in seconds, of the periods of time that never recur."""
 TIME_OF_DAY = 600
-NUMBER_BINS = {"coarse": 1.5, "fine": 8.0}
-"""Bins in each deviation of a number."""
+NUMBER_BINS = {"coarse": 1.5, "fine": 8.0, "exact": 1000.0}
+"""Bins in each deviation of a number. The last tell one price from another, and serve only aggregates."""
 FEW_CODES = 12
 """A number with no more codes than this needs no bins."""
 MAX_VIEWS = 3
+MIN_IDS = 60
 COUNTED_ROWS = 4_000_000
 """A larger table has only its first shards counted, which are a random sample."""
 MIN_COUNT = 2
 MAX_CELLS = 500_000
+MAX_AGGREGATED_CELLS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -65,12 +68,12 @@ class Levels:
 class Sample:
     """The rows that discovery uses. A time split fits the earlier ones, so that only what lasts scores well."""
 
-    def __init__(self, dataset: Dataset, schema: Schema, seed: int) -> None:
+    def __init__(self, dataset: Dataset, schema: Schema, seed: int, cells: int = MAX_SAMPLED_CELLS) -> None:
         """schema: the dataset's, with the target as the network sees it."""
         self.schema = schema
         features = len(schema.features)
         cells_per_row = features * min(schema.target.outputs, MAX_OUTPUTS)
-        rows = dataset.sample("train", min(MAX_ROWS, max(MIN_ROWS, MAX_SAMPLED_CELLS // cells_per_row)), seed)
+        rows = dataset.sample("train", min(MAX_ROWS, max(MIN_ROWS, cells // cells_per_row)), seed)
         self._validation = partial(dataset.sample, "valid", min(VALIDATION_ROWS, len(rows.row)), seed)
         times = _times(dataset, rows)
         self.is_in_time_order = times is not None
@@ -81,7 +84,7 @@ class Sample:
         self.fitted = slice(0, round(FITTED_SHARE * self.count))
         self.held_out = slice(self.fitted.stop, self.count)
         self.whole = slice(0, self.count)
-        self.one_level = Levels(np.zeros(self.count, np.int32), np.zeros(1))
+        self.one_level = Levels(np.zeros(self.count, np.int32), np.zeros(1, np.int64))
 
         by_feature = np.ascontiguousarray(self.rows.codes[:, :features].T)
         self.codes = [Levels.of(codes) for codes in by_feature]
@@ -107,6 +110,28 @@ class Sample:
         groups[codes.values == MISSING] = bins
         present, levels = np.unique(groups, return_inverse=True)
         return Levels(levels.astype(np.int32)[codes.of_row], present)
+
+
+def time_feature(dataset: Dataset) -> int | None:
+    """The feature by whose order the table is split, if it is a log."""
+    features = enumerate(dataset.schema.features)
+    return next((i for i, feature in features if feature.is_trend and feature.column == dataset.split["column"]), None)
+
+
+def possible_ids(schema: Schema) -> list[int]:
+    """The features with so many values that they may be ids. Many a quantity has some dozens of common ones."""
+    return [
+        place
+        for place, feature in enumerate(schema.features)
+        if feature.values > (MIN_IDS if feature.is_text else 4 * MIN_IDS) and not feature.length
+    ]
+
+
+def is_large_log(dataset: Dataset) -> bool:
+    """Whether it has many rows, a time and ids, which some defaults follow."""
+    return (
+        dataset.rows["train"] >= LARGE_ROWS and time_feature(dataset) is not None and bool(possible_ids(dataset.schema))
+    )
 
 
 def _times(dataset: Dataset, training: Rows) -> np.ndarray | None:
@@ -153,7 +178,7 @@ def _time_views(schema: Schema, place: int, recurring_only: bool) -> Iterator[Vi
         yield view("time_of_day", TIME_OF_DAY, DAY // TIME_OF_DAY)
 
 
-def named_views(schema: Schema, text: str) -> tuple[View, ...]:
+def named_views(schema: Schema, text: str, flag: str = "--cross") -> tuple[View, ...]:
     """The views of `--cross A:B`. A name may itself hold a colon, as date:hour does, and the longest names win."""
     known: dict[str, View] = {}
     for place, feature in enumerate(schema.features):
@@ -162,15 +187,23 @@ def named_views(schema: Schema, text: str) -> tuple[View, ...]:
     views = _split(text.split(":"), known)
     if views is None:
         columns = listing(schema.columns)
-        raise InputError(f"--cross {text} names a column that the model does not have. Its columns are {columns}.")
-    if not 2 <= len(set(views)) == len(views) <= MAX_VIEWS:
-        raise InputError(f"--cross takes two or three different columns, as in A:B, not {text!r}.")
+        raise InputError(f"{flag} {text} names a column that the model does not have. Its columns are {columns}.")
+    least, words = (2, "two or three") if flag == "--cross" else (1, "one to three")
+    if not least <= len(set(views)) == len(views) <= MAX_VIEWS:
+        raise InputError(f"{flag} takes {words} different columns, as in A:B, not {text!r}.")
     for view in views:
         if schema.features[view.feature].length:
-            raise InputError(f"--cross {text}: {view.name!r} is a list or text, which has no one value to cross.")
+            raise InputError(f"{flag} {text}: {view.name!r} is a list or text, which has no one value to cross.")
     if key_count(views) > MAX_KEYS:
-        raise InputError(f"--cross {text} has too many possible cells. Lower --max-vocabulary, or cross two columns.")
+        raise InputError(f"{flag} {text} has too many possible cells. Lower --max-vocabulary, or cross two columns.")
     return tuple(sorted(views, key=view_order))
+
+
+def named_keys(dataset: Dataset, texts: Sequence[str]) -> list[tuple[View, ...]]:
+    """The views of each `--aggregate`."""
+    if texts and time_feature(dataset) is None:
+        raise InputError("--aggregate needs a table that is split by a time among its columns. Pass --time-column.")
+    return list(dict.fromkeys(named_views(dataset.schema, text, "--aggregate") for text in texts))
 
 
 def view_order(view: View) -> tuple[int, str]:
@@ -202,15 +235,40 @@ def cell_keys(schema: Schema, views: Sequence[View], rows: Rows) -> np.ndarray:
 def common_cells(dataset: Dataset, crosses: Sequence[Sequence[View]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield each cross's common cells: their keys in ascending order, and how many training rows each one has."""
     for views in crosses:
-        keys = np.concatenate([cell_keys(dataset.schema, views, rows) for rows in _counted_shards(dataset)])
-        cells, counts = np.unique(keys, return_counts=True)
+        cells, counts, scale = _counted_cells(dataset, views)
         common = np.flatnonzero(counts >= MIN_COUNT)
         kept = np.sort(common[np.argsort(-counts[common], kind="stable")[:MAX_CELLS]])
-        yield cells[kept], (counts[kept] * dataset.rows["train"] / len(keys)).astype(np.float32)
+        yield cells[kept], (counts[kept] * scale).astype(np.float32)
 
 
-def code_counts(cell_counts: Sequence[np.ndarray]) -> np.ndarray:
+def _counted_cells(dataset: Dataset, views: Sequence[View]) -> tuple[np.ndarray, np.ndarray, float]:
+    """The keys of all cells, ascending; how many counted rows each has; and the training rows for a counted one."""
+    keys = np.concatenate([cell_keys(dataset.schema, views, rows) for rows in _counted_shards(dataset)])
+    cells, counts = np.unique(keys, return_counts=True)
+    return cells, counts, dataset.rows["train"] / len(keys)
+
+
+def with_cells(dataset: Dataset, keys: Sequence[Cross], former_counts: Sequence[np.ndarray] = ()) -> list[Cross]:
+    """The aggregates' keys, with the commonest cells among them all. former_counts: of the cells that they have now.
+
+    A rare value has no cell, since later rows give its code to every new value.
+    """
+    counted = []
+    for key, former in zip(keys, former_counts or [np.empty(0)] * len(keys), strict=True):
+        cells, counts, scale = _counted_cells(dataset, key.views)
+        cells, which = np.unique(np.r_[cells, key.cells], return_inverse=True)
+        counts = np.bincount(which, np.r_[counts * scale, former]) * (cells != NO_KEY)
+        for i, view in enumerate(key.views):
+            counts[(cells // key_count(key.views[i + 1 :]) % view.levels == RARE) & (not view.scale)] = 0
+        counted.append((cells, counts))
+    descending = -np.sort(-np.concatenate([counts for _, counts in counted]))
+    least = descending[MAX_AGGREGATED_CELLS:].max(initial=0)
+    return [replace(key, cells=cells[counts > least]) for key, (cells, counts) in zip(keys, counted, strict=True)]
+
+
+def code_counts(aggregates: Sequence[Cross], cell_counts: Sequence[np.ndarray]) -> np.ndarray:
     """Join the crosses' cell counts into counts by code, as `Dataset.code_counts` has for the features."""
+    cell_counts = [*(np.full(each.values, np.inf) for each in aggregates), *cell_counts]
     padded = [np.pad(counts, (FIRST_VALUE, 0), constant_values=np.inf) for counts in cell_counts]
     return np.concatenate([np.empty(0), *padded]).astype(np.float32)
 

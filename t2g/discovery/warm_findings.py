@@ -10,9 +10,18 @@ from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.lineage import Lineage
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Schema
 from t2g.crosses import NO_KEY, Cross, View, code_starts, key_count
+from t2g.discovery.aggregates import Past, cell_starts, follow, keys_of
 from t2g.discovery.discover import additive_effects, find_crosses, knots, output_range
 from t2g.discovery.findings import Effects, Findings
-from t2g.discovery.sample import MAX_CELLS, MAX_OUTPUTS, Sample, code_counts, common_cells, views_of
+from t2g.discovery.sample import (
+    MAX_CELLS,
+    MAX_OUTPUTS,
+    Sample,
+    code_counts,
+    common_cells,
+    views_of,
+    with_cells,
+)
 from t2g.model.network import Network
 from t2g.model.zoo import with_task
 from t2g.options import ModelOptions
@@ -20,22 +29,22 @@ from t2g.tasks import Regression
 
 
 def continued_findings(
-    former: Network, cell_counts: np.ndarray, dataset: Dataset, lineages: Sequence[Lineage], options: ModelOptions
+    former: Network, found: Findings, dataset: Dataset, lineages: Sequence[Lineage], options: ModelOptions
 ) -> Findings:
     """Carry the former findings over to a new dataset.
 
-    The search adds crosses up to `options.crosses`, if there is validation. cell_counts: of the former findings.
+    The search adds crosses up to `options.crosses`, if there is validation. found: the former findings.
     """
     schema = with_task(dataset.schema, options)
-    crosses = [replace(cross, views=_views_now(cross, schema)) for cross in former.crossed]
+    crosses = [replace(cross, views=_views_now(cross, schema)) for cross in former.crossed if not cross.memory]
     room = options.crosses - sum(cross.gain is not None for cross in crosses) if dataset.rows["valid"] else 0
     is_bounded = former.bounds is not None and isinstance(schema.target, Regression)
     if not (room > 0 or options.blend or options.knots or is_bounded):
-        return _with_cells(former, cell_counts, crosses, dataset, lineages)
+        return _filled(former, found, crosses, dataset, lineages)
     with threadpool_limits(1, "blas"):
         sample = Sample(dataset, schema, options.seed)
         _, crosses = find_crosses(sample, replace(options, scan=False, crosses=max(0, room)), crosses)
-        findings = _with_cells(former, cell_counts, crosses, dataset, lineages)
+        findings = _filled(former, found, crosses, dataset, lineages)
         if options.blend and former.additive:
             effects = _carried_effects(former, schema, findings.crosses, lineages)
             if all(schema.target.counts) and schema.target.outputs <= MAX_OUTPUTS:
@@ -47,12 +56,12 @@ def continued_findings(
     return replace(findings, knots=knots(sample, options.knots) if options.knots else None)
 
 
-def _with_cells(
-    former: Network, cell_counts: np.ndarray, crosses: list[Cross], dataset: Dataset, lineages: Sequence[Lineage]
+def _filled(
+    former: Network, found: Findings, crosses: list[Cross], dataset: Dataset, lineages: Sequence[Lineage]
 ) -> Findings:
     """Cells that the new rows hold come first, and the former ones fill up."""
-    ends = np.cumsum([FIRST_VALUE + len(cross.cells) for cross in former.crossed])
-    known = {old.name: (old, own) for old, own in zip(former.crossed, np.split(cell_counts, ends), strict=False)}
+    ends = np.cumsum([FIRST_VALUE + cross.values for cross in former.crossed])
+    known = {old.name: (old, own) for old, own in zip(former.crossed, np.split(found.cell_counts, ends), strict=False)}
     filled = []
     all_counts = []
     for cross, (cells, counts) in zip(crosses, common_cells(dataset, [each.views for each in crosses]), strict=True):
@@ -66,7 +75,28 @@ def _with_cells(
             cells, counts = keys[kept], totals[kept]
         filled.append(replace(cross, cells=cells))
         all_counts.append(counts)
-    return Findings(tuple(filled), code_counts(all_counts))
+    aggregates, past = _continued_aggregates(former, found.past, dataset, lineages) if found.past else ([], None)
+    return Findings((*aggregates, *filled), code_counts(aggregates, all_counts), past=past)
+
+
+def _continued_aggregates(
+    former: Network, past: Past, dataset: Dataset, lineages: Sequence[Lineage]
+) -> tuple[list[Cross], Past]:
+    """Renumber the former keys' cells, and take their sums on through the new rows."""
+    former_keys = keys_of(former.crossed)
+    former_sums = np.split(past.sums, cell_starts(former_keys)[1:-1], axis=1)
+    renumbered = []
+    for key in former_keys:
+        views = _views_now(key, dataset.schema)
+        renumbered.append(replace(key, views=views, cells=_keys_now(key, views, lineages)))
+    keys = with_cells(dataset, renumbered, [sums[0, FIRST_VALUE:, 0] for sums in former_sums])
+
+    starts = cell_starts(keys)
+    carried = np.zeros((2, starts[-1], past.sums.shape[2]), np.float32)
+    for start, key, old, sums in zip(starts, keys, renumbered, former_sums, strict=False):
+        positions = start + np.r_[MISSING, RARE, key.codes_of(old.cells)]
+        np.add.at(carried.swapaxes(0, 1), positions, sums.swapaxes(0, 1))
+    return follow(dataset, keys, int(past.feature), past._replace(sums=carried))
 
 
 def inherited_codes(
@@ -108,6 +138,9 @@ def _carried_effects(former: Network, schema: Schema, crosses: Sequence[Cross], 
 
 def _cross_lineage(former: Cross, cross: Cross, lineages: Sequence[Lineage]) -> Lineage:
     """A new cell starts from the one that its rows fell into before, which is mostly that of the rare ones."""
+    if cross.memory:
+        codes = np.arange(FIRST_VALUE + cross.values)
+        return Lineage(codes, np.ones(len(codes), bool))
     maps = [
         lineages[old.feature].former if not (old.scale or new.scale) else _same_levels(old, new, new.levels)
         for old, new in zip(former.views, cross.views, strict=True)

@@ -182,7 +182,7 @@ def _crossed_triples(probe: Probe) -> Triples:
     triples: Triples = {}
     for cross in probe.network.crossed:
         columns = tuple(sorted(map(probe.columns.index, cross.columns(probe.schema))))
-        if len(columns) == 3:
+        if len(columns) == 3 and not cross.memory:
             triples.setdefault(columns, cross.views)
     return triples
 

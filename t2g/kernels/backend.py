@@ -71,11 +71,11 @@ class AutogradGraph:
         self.matrix: Tensor | None = None
         self.edges: Tensor | None = None
         probed = not self.as_printed and self.log_weights is not None
-        self.probes = plan_probes(batch_size, learner.options.graphs if probed else 0)
+        self.probes = plan_probes(batch_size, learner.sampled_graphs if probed else 0)
         if self.log_weights is not None:
             adjacency = self.log_weights.detach().exp()
             self.matrix = learner.network.with_loops(adjacency).requires_grad_()
-            graphs = min(1, learner.options.graphs) if self.as_printed else len(self.probes.rows)
+            graphs = min(1, learner.sampled_graphs) if self.as_printed else len(self.probes.rows)
             self.edges = learner.sample_graphs(adjacency, graphs)
 
     def backward(self, loss: Tensor, probe_losses: Tensor) -> dict[str, Tensor]:

@@ -167,7 +167,7 @@ class TorchBackend(StepBackend):
 
     def train(self, batches: Batches) -> dict[str, Tensor]:
         steps = [self._step(batch) for batch in batches]
-        return {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
+        return {name: torch.stack([step[name] for step in steps]) for name in steps[-1]}
 
     def _step(self, batch: Batch) -> dict[str, Tensor]:
         results, touched = self.backward(batch)
@@ -178,7 +178,7 @@ class TorchBackend(StepBackend):
 
     def backward(self, batch: Batch) -> tuple[dict[str, Tensor], list[RowGradients]]:
         """Set the dense weights' `grad` to the global batch's mean. Returns the results and the rows' gradients."""
-        self.learner.store.fetch()
+        self.learner.begin_step()
         own = self.own_gradients(batch)
         stop, touched = self.exchange(own, batch)
         results = self.finish_gradients(own, batch.size)

@@ -54,6 +54,7 @@ def check_triton(
 
         return TritonBackend(learner, precision)
 
+    options = replace(options, settle_steps=0)  # rounding could make the two keep other edges
     with naming([options.model]):  # whose class has built the run's own network already
         return check_backend(make, StandIn(schema, options, device, min(rows, MAX_ROWS)), precision)
 

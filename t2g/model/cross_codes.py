@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Schema
+from data_pipeline.dataset.schema import MISSING, RARE, Schema
 from t2g.crosses import GRID_UNIT, NO_KEY, Cross, View, key_count
 
 PLACING_ROUNDS = 200
@@ -82,13 +82,14 @@ class CrossCodes(nn.Module):
         self.keys = CellKeys(schema, [cross.views for cross in crosses])
         sizes, owners = zip(*(_place(cross.cells) for cross in crosses), strict=True)
         keys = [np.append(cross.cells, NO_KEY)[owner] for cross, owner in zip(crosses, owners, strict=True)]
+        codes = [np.append(cross.cell_codes, RARE)[owner] for cross, owner in zip(crosses, owners, strict=True)]
         all_sizes = np.array(sizes)
         starts = np.cumsum(all_sizes).reshape(all_sizes.shape) - all_sizes
         buffers = {
             "sizes": all_sizes.T[..., None],
             "starts": starts.T[..., None],
             "slot_keys": np.concatenate(keys),
-            "slot_codes": FIRST_VALUE + np.concatenate(owners).astype(np.int32),
+            "slot_codes": np.concatenate(codes).astype(np.int32),
         }
         for name, values in buffers.items():
             self.register_buffer(name, torch.from_numpy(np.ascontiguousarray(values)), persistent=False)

@@ -48,6 +48,8 @@ class Table2GraphNetwork(Network):
         size = self.nodes * self.width
         units = self.options.hidden
         self.links = self.build_graph()
+        if self.links and self.options.settle_steps:
+            self.links.allow_settling(self.nodes)
         self.layers = nn.Parameter(torch.randn(self.options.layers, self.width, self.width).double() / self.width**0.5)
         self.head = self.build_head(size)
         self.correction = Correction(size, units, self.outputs) if units else None
@@ -81,6 +83,8 @@ class Table2GraphNetwork(Network):
                 layer.weight.data.view(self.nodes, -1)[nodes] = 0
         if self.links:
             self.links.silence(nodes)
+        if self.links and self.links.is_settled is not None:
+            self.links.is_settled.fill_(False)
 
     def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
         assert graphs is not None

@@ -4,7 +4,7 @@ The new network may have more codes, nodes and classes. It begins with the forme
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -35,7 +35,7 @@ def refit_options(options: ModelOptions, split: Split) -> ModelOptions:
     Only later rows have much to teach the dense weights. Random ones mostly bring more rows of rare values.
     """
     slowdown = RETRAINING_SLOWDOWN if split["kind"] == "time" else RANDOM_REFIT_SLOWDOWN
-    return replace(options, learning_rate=options.learning_rate / slowdown)
+    return options.slowed(slowdown)
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,13 @@ class WarmStart:
     network: Network
     lineages: Sequence[Lineage]
     """One lineage for each of the network's features."""
-    cell_counts: np.ndarray
-    """The `cell_counts` of the network's findings."""
+    found: Findings
+    """The findings that the network was trained with."""
     squares: ReadRows | None
     """Adagrad's sum for each row of its table."""
 
     def findings(self, dataset: Dataset, options: ModelOptions) -> Findings:
-        return continued_findings(self.network, self.cell_counts, dataset, self.lineages, options)
+        return continued_findings(self.network, self.found, dataset, self.lineages, options)
 
     @torch.no_grad()
     def carry_over(self, network: Network, store: EmbeddingStore) -> Tensor:

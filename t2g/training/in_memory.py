@@ -18,6 +18,7 @@ from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.pipeline import prepare
 from data_pipeline.progress import no_bars
+from t2g.discovery.sample import is_large_log
 from t2g.metrics.definitions import LOSS, require_metric
 from t2g.metrics.scores import Scores, plain_scores
 from t2g.model.network import Network, score_rows
@@ -56,7 +57,7 @@ def fit_table(
         dataset = _prepare_table(table, valid, preparing, Path(scratch))
         require_metric("best_by", schedule.best_by, dataset.schema.target)
         group = WorkerGroup(local_device(device))
-        schedule = schedule.for_table(dataset.rows, gpus=int(group.device.type == "cuda"))
+        schedule = schedule.for_table(dataset.rows, int(group.device.type == "cuda"), is_large_log(dataset))
         module, network, scores = _train(dataset, model, schedule, group)
         scores = _hold_to_base_rate(network, dataset, scores)
         if refit and not dataset.split["given"]:
@@ -93,7 +94,7 @@ def _refit(
 ) -> Network:
     held_out = dataset.held_out()
     squares = trained.learner.table_optimizer.state[trained.learner.store.table]["squares"].cpu()
-    start = WarmStart(best, lineages(held_out, dataset.schema), trained.findings.cell_counts, squares.__getitem__)
+    start = WarmStart(best, lineages(held_out, dataset.schema), trained.findings, squares.__getitem__)
     options = refit_options(best.options, dataset.split)
     _, network, _ = _train(held_out, options, schedule.for_refit(held_out.rows["train"]), group, start)
     network.shrinkage = best.shrinkage

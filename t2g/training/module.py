@@ -13,15 +13,17 @@ from torch import Tensor
 
 from data_pipeline.dataset.datamodule import TableDataModule, global_seed
 from data_pipeline.dataset.folder import Dataset
-from data_pipeline.dataset.loader import Batch, Batches
+from data_pipeline.dataset.loader import Batch, Batches, send
 from data_pipeline.dataset.negative_sample import with_sampled_negatives
 from data_pipeline.dataset.order import TILE
 from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE, Schema
 from data_pipeline.errors import InputError
 from data_pipeline.storage.archives import TABLE_FOLDER
 from data_pipeline.storage.atomic import copy_file
+from t2g.discovery.aggregates import PastCodes, aggregated_nodes, keys_of
 from t2g.discovery.discover import discover
 from t2g.discovery.findings import DISCOVERY_FILE, Findings
+from t2g.discovery.sample import is_large_log
 from t2g.embeddings.placement import common_rows
 from t2g.embeddings.sharded import ShardedStore
 from t2g.embeddings.store import EmbeddingStore, LocalStore
@@ -50,6 +52,8 @@ TABLE_SQUARES = "optimizer1/0/squares"
 """Where a run's checkpoint has the table, and Adagrad's sum for each of its rows."""
 FILES = "table2graph_files"
 """The key under which a checkpoint of your own Trainer has what `load_from_checkpoint` builds the network from."""
+AGGREGATED_DROPOUT = 20
+"""Where an aggregate tells what a value did, its own row would only memorise labels, so its K is this much larger."""
 STEPS_BETWEEN_WAITS = 20
 """A GPU that is given one batch at a time is asked this rarely whether its loss is still finite."""
 
@@ -108,7 +112,7 @@ class Table2GraphModule(SteppedModule):
         dataset = data.dataset
         if dataset.schema.is_log:
             raise InputError(f"{dataset.folder} holds a log of users and items, not a table.")
-        options = self.options.for_table(dataset.rows["train"], len(dataset.schema.features))
+        options = self.options.for_table(dataset.rows["train"], len(dataset.schema.features), is_large_log(dataset))
         self.options = options = with_regression_loss(options, dataset.schema.target)
         whole = with_sampled_negatives(dataset, None, options.seed)
         self.findings = findings or (start.findings(whole, options) if start else discover(whole, options))
@@ -131,10 +135,17 @@ class Table2GraphModule(SteppedModule):
         self.batch_size = data.batch_size
         chooses_share = network.additive and sampled.rows["valid"]
         self.blending_rows = blending_rows(sampled, options.seed) if chooses_share else None
-        self.calibration_rows = calibration_rows(whole, options.seed) if sampled is not whole else None
+        # The last pass would calibrate on its own rows, whose labels the aggregates' last states know.
+        calibrates = sampled is not whole and (whole.rows["valid"] or not self.findings.past)
+        self.calibration_rows = calibration_rows(whole, options.seed) if calibrates else None
         self.is_past_a_trend = not sampled.rows["valid"] and any(each.is_trend for each in sampled.schema.features)
+        past = self.findings.past
+        self.past_codes = PastCodes(whole.schema, keys_of(network.crossed), past) if past else None
         cell_counts = self.findings.cell_counts * np.float32(self.rows / whole.rows["train"])
-        return np.concatenate([sampled.code_counts(), cell_counts])[: network.embedding.table_starts[-1]]
+        counts = np.concatenate([sampled.code_counts(), cell_counts])[: network.embedding.table_starts[-1]]
+        for node in aggregated_nodes(whole.schema, network.crossed):
+            counts[slice(*network.embedding.table_starts[node : node + 2])] /= AGGREGATED_DROPOUT
+        return counts
 
     def _hold(self, network: Network, store: EmbeddingStore | None = None) -> None:
         self.use(TableLearner(network, store))
@@ -151,6 +162,10 @@ class Table2GraphModule(SteppedModule):
     def _automatic_reason(self) -> str | None:
         is_users = self._trainer and not isinstance(self.trainer.strategy, WorkerStrategy)
         return automatic_reason(self, Table2GraphModule, self.trainer) if is_users else None
+
+    @property
+    def provisional(self) -> bool:
+        return 0 < (self.options.settle_steps or 0) < self.learner.schedule_steps and not self.learner.is_settled
 
     @property
     def precision_in_use(self) -> str:
@@ -315,6 +330,10 @@ class Table2GraphModule(SteppedModule):
     def _planned(self, batches: Batches) -> Batches:
         """Add the crosses' codes to the batches, and map every code to this worker's embedding rows."""
         codes = self.network.node_codes(batches.codes, batches.numbers)
+        if self.past_codes:
+            steps = np.repeat(self.step + np.arange(len(batches.places)), [place.rows for place in batches.places])
+            past = self.past_codes(batches.codes, batches.numbers, batches.row + send(steps, self.device))
+            codes[:, len(self.network.schema.features) :][:, : past.shape[1]] = past
         planned = replace(batches, codes=self.learner.store.plan(codes, [place.rows for place in batches.places]))
         if self.network.bounds and self.is_past_a_trend:
             return replace(planned, numbers=self.network.bounds.numbers(batches.numbers))

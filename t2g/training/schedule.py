@@ -10,6 +10,8 @@ from data_pipeline.errors import InputError
 from data_pipeline.options import Options, option
 from t2g.metrics.definitions import LOSS, METRICS
 
+MAX_EPOCHS = 40
+LARGE_LOG_EPOCHS = 2
 MAX_VALIDATIONS = 40
 EARLIEST_VALIDATION = 16
 REFIT_STEPS = 100
@@ -51,11 +53,11 @@ class Schedule(Length):
         LOSS, "the validation score that picks the best model and stops training early", choices=(LOSS, *METRICS)
     )
 
-    def for_table(self, rows: dict[str, int], gpus: int = 0) -> Self:
+    def for_table(self, rows: dict[str, int], gpus: int = 0, is_large_log: bool = False) -> Self:
         """These options, with the batch size, the epochs and the validation interval decided."""
         batch_size = self.batch_size or default_batch_size(rows["train"], gpus)
         steps_per_epoch = -(-rows["train"] // batch_size)
-        epochs = self.epochs or self._default_epochs(rows["train"], steps_per_epoch)
+        epochs = self.epochs or self._default_epochs(rows["train"], steps_per_epoch, is_large_log)
         decided = replace(self, batch_size=batch_size, epochs=epochs)
         # Scoring a row costs about a third of training on it, so validation takes at most about a tenth of the time.
         affordable = 3 * min(rows["valid"], VALIDATION_ROWS) // batch_size
@@ -85,17 +87,17 @@ class Schedule(Length):
             self, batch_size=batch_size, epochs=epochs, max_steps=None, validate_every=steps, first_validation=steps
         )
 
-    def for_part(self, rows: int, all_rows: int, gpus: int = 0) -> Self:
+    def for_part(self, rows: int, all_rows: int, gpus: int = 0, is_large_log: bool = False) -> Self:
         """The schedule of the newest rows or a sample: the epochs and the batches of a run on all the rows."""
-        whole = self.for_table({"train": all_rows, "valid": 0}, gpus)
+        whole = self.for_table({"train": all_rows, "valid": 0}, gpus, is_large_log)
         # A default batch leaves 400 steps to an epoch, so this one leaves 100.
         batch_size = self.batch_size or default_batch_size(min(all_rows, 4 * rows), gpus)
         return replace(self, batch_size=batch_size, epochs=self.epochs if self.max_steps else whole.epochs)
 
-    def _default_epochs(self, rows: int, steps_per_epoch: int) -> int:
+    def _default_epochs(self, rows: int, steps_per_epoch: int, is_large_log: bool) -> int:
         if self.max_steps:
             return -(-self.max_steps // steps_per_epoch)
-        epochs = min(40, max(1, round((1e7 / rows) ** 0.5)))
+        epochs = min(LARGE_LOG_EPOCHS if is_large_log else MAX_EPOCHS, max(1, round((1e7 / rows) ** 0.5)))
         if self.batch_size:
             return epochs
         steps_on_cpus = epochs * rows / default_batch_size(rows)

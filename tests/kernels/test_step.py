@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from data_pipeline.dataset.schema import MISSING
 from t2g.kernels.gpu.replayed_step import TritonBackend
 from t2g.kernels.reference import TorchBackend
-from t2g.kernels.self_check import TOLERANCE
+from t2g.kernels.self_check import FIRST_STEP, TOLERANCE
 from tests.kernels.problems import HAS_GPU, Waits, assert_close, gpu, problem
 
 CRITEO = {"numbers": 13, "categories": 26, "rows": 4096}
@@ -40,6 +40,7 @@ def first_gradients(backend, batches):
         {"task": "regression", "regression_loss": "poisson", "layers": 1, "rows": 20, "graphs": 0},
         {"task": "binary", "lists": (3, 2), "rows": 40, "graphs": 1},
         {"task": "binary", "hidden": 24, "knots": 4, "graph": "factorized", "rows": 40, "graphs": 1},
+        {"task": "binary", "categories": 6, "rows": 40, "graphs": 1, "edges": 1, "settle_steps": FIRST_STEP + 2},
         pytest.param({"task": "binary", **CRITEO}, marks=gpu),
         pytest.param({"task": "regression", "numbers": 0, "categories": 1}, marks=gpu),
         pytest.param({"task": "multiclass", "numbers": 50, "categories": 50, "rows": 500}, marks=gpu),

@@ -19,6 +19,7 @@ from cluster.scoring.trained import ExplainRequest, ModelExplanation
 from data_pipeline.dataset.folder import Dataset, Rows
 from fhim.groups import write_gmt
 from t2g.crosses import Cross
+from t2g.discovery.aggregates import keys_of
 from t2g.explain.effects import effect_curves, pair_effect
 from t2g.explain.entities import EvidenceGroups
 from t2g.explain.pair_ranking import Ranking, rank_pairs
@@ -46,6 +47,7 @@ def render(
     facts["model"] = probe.network.options.model
     facts["verdict"] = verdict(result)
     facts["crosses"] = result["crosses"]
+    facts["aggregates"] = result["aggregates"]
     facts["triples"] = result["triples"]
     most_important = dict(islice(ranking.importance.items(), MAX_BARS))
     facts["importance"] = figures.importance(most_important, task_of(target).unit)
@@ -102,7 +104,8 @@ def explain(run: Path, network: Network, request: ExplainRequest) -> ModelExplan
         "error_rate": options.error_rate,
         "split": "test" if dataset.rows["test"] else "valid",
         "columns": column_facts(ranking.importance, curves),
-        "crosses": [_cross_facts(cross, network) for cross in network.crossed],
+        "crosses": [_cross_facts(cross, network) for cross in network.crossed if not cross.memory],
+        "aggregates": [_cross_facts(key, network) for key in keys_of(network.crossed)],
     }
     result = with_stability(result, request.others)
     if ranking.graph is not None:

@@ -2,7 +2,6 @@
 
 import csv
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +16,7 @@ from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.negative_sample import with_sampled_negatives
 from data_pipeline.errors import InputError
 from data_pipeline.progress import log, warn
-from t2g.discovery.sample import named_views
+from t2g.discovery.sample import is_large_log, named_keys, named_views
 from t2g.loss_options import class_weights, with_regression_loss
 from t2g.options import MODELS, RETRAINING_SLOWDOWN, ModelOptions
 from t2g.own_models import installed_networks, is_own_model, require_named
@@ -27,9 +26,10 @@ if TYPE_CHECKING:
 
 USED_ONLY_BY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(
-        ("lambda1", "lambda2", "lambda3", "graph", "graph_interval", "reward", "graphs", "edges"), ("table2graph",)
+        ("lambda1", "lambda2", "lambda3", "graph", "graph_interval", "reward", "graphs", "edges", "settle_steps"),
+        ("table2graph",),
     ),
-    **dict.fromkeys(("scan", "crosses", "blend"), ("table2graph",)),
+    **dict.fromkeys(("scan", "crosses", "aggregates", "blend"), ("table2graph",)),
     **dict.fromkeys(("hidden", "self_loops"), ("table2graph", "fixed-gnn")),
     "layers": ("table2graph", "fixed-gnn", "fi-gnn", "cin", "dcn-v2", "deep-crossing"),
 }
@@ -62,8 +62,9 @@ def _of_pairs(explanation: Mapping[str, Any]) -> str:
 def describe_explanation(explanation: Mapping[str, Any]) -> str:
     lines = pair_table(explanation["pairs"]) + pair_table(explanation["triples"], "triple")
     lines.append(verdict(explanation))
-    if explanation.get("crosses"):
-        lines.append(f"crosses: {'; '.join(cross['name'] for cross in explanation['crosses'])}")
+    for kind in ("crosses", "aggregates"):
+        if explanation.get(kind):
+            lines.append(f"{kind}: {'; '.join(cross['name'] for cross in explanation[kind])}")
     if "communities" in explanation:
         lines.append(f"the graph's communities, for --groups, in {explanation['communities']}")
     lines.append(f"report in {explanation['report']}")
@@ -82,7 +83,7 @@ class NetworkFamily(ModelFamily[ModelOptions]):
     )
 
     def for_retraining(self, options: ModelOptions) -> ModelOptions:
-        return replace(options, learning_rate=options.learning_rate / RETRAINING_SLOWDOWN)
+        return options.slowed(RETRAINING_SLOWDOWN)
 
     def training_rows(self, options: ModelOptions, dataset: Dataset) -> int:
         return with_sampled_negatives(dataset, options.negative_rate, options.seed).rows["train"]
@@ -93,13 +94,15 @@ class NetworkFamily(ModelFamily[ModelOptions]):
         class_weights(options.class_weight, dataset.schema.target)  # which refuses a label that the target lacks
         for text in options.cross:
             named_views(dataset.schema, text)  # which refuses a column that the table lacks
+        if not training.init:
+            named_keys(dataset, options.aggregate)
         options = with_regression_loss(options, dataset.schema.target)
-        options = options.for_table(dataset.rows["train"], len(dataset.schema.features))
+        options = options.for_table(dataset.rows["train"], len(dataset.schema.features), is_large_log(dataset))
         rows = self.training_rows(options, dataset)
         all_rows = (training.init and dataset.schema.rows) or dataset.rows["train"]
         if rows < all_rows:
-            training = training.for_part(rows, all_rows, gpus)
-        return options, training.for_table(dataset.rows | {"train": rows}, gpus)
+            training = training.for_part(rows, all_rows, gpus, is_large_log(dataset))
+        return options, training.for_table(dataset.rows | {"train": rows}, gpus, is_large_log(dataset))
 
     def idle_options(self, model: str) -> set[str]:
         return {name for name, models in USED_ONLY_BY.items() if model in MODELS and model not in models}

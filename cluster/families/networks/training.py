@@ -23,6 +23,7 @@ from data_pipeline.storage.archives import MODEL_FILE, stored_options
 from data_pipeline.storage.atomic import make_folder
 from data_pipeline.storage.locations import is_url, location, names_in
 from t2g.crosses import code_starts
+from t2g.discovery.aggregates import keys_of
 from t2g.discovery.discover import discover, findings_key
 from t2g.discovery.findings import DISCOVERY_FILE, Findings
 from t2g.embeddings.placement import choose_embeddings
@@ -55,8 +56,10 @@ def _stored_or_found(task: TrainingTask, start: WarmStart | None) -> Findings:
     findings.save(path)
     if findings.factors:
         log.info(f"pairs that the scan found: {len(findings.factors.pairs)}")
-    if findings.crosses and not task.is_refit:
-        log.info(f"crosses: {'; '.join(cross.name for cross in findings.crosses)}")
+    crosses = [cross for cross in findings.crosses if not cross.memory]
+    for title, found in {"crosses": crosses, "past aggregates": keys_of(findings.crosses)}.items():
+        if found and not task.is_refit:
+            log.info(f"{title}: {'; '.join(cross.name for cross in found)}")
     return findings
 
 
@@ -159,7 +162,7 @@ def _warm_start(task: TrainingTask, folder: Path) -> WarmStart:
     if squares is None and task.worker.rank == 0:
         warn(f"{folder} has no intact checkpoint, so its weights are kept, but not its optimiser's state.")
     findings = Findings.load(folder / DISCOVERY_FILE) if network.crossed else Findings()
-    return WarmStart(network, lineages(task.dataset, schema), findings.cell_counts, squares)
+    return WarmStart(network, lineages(task.dataset, schema), findings, squares)
 
 
 def _table_squares(run: Path) -> ReadRows | None:

@@ -215,10 +215,10 @@ def encode_numbers(value: Value, coder: Coder) -> OnnxFeature:
     if coder.never_varied:
         pinned = nan if coder.profile.constant is None else float(coder.profile.constant)
         value = value.apply("IsNaN").choose(nan if feature.missing_share else pinned, pinned)
-    if feature.is_trend and feature.high is not None:  # as `Feature.capped`
-        high = float(feature.high)
-        latest = (value - high) % DAY + high if feature.form == "time" else high
-        value = (value > high).choose(latest, value)
+    if feature.horizon is not None:  # as `Feature.capped`
+        horizon = float(feature.horizon)
+        latest = (value - horizon) % DAY + horizon if feature.form == "time" else horizon
+        value = (value > horizon).choose(latest, value)
     is_missing = value.apply("IsNaN")
     code = is_missing.choose(MISSING, _onnx_code(value, coder)).as_column()
     if not feature.scale:

@@ -37,6 +37,9 @@ class Sizes(NamedTuple):
     intervals: int
     knots: Any
     """(curved, intervals + 1), flat."""
+    edge_starts: Any
+    """Where each column's `neighbours` start in a settled graph, and then their end. Empty for a dense graph."""
+    neighbours: Any
 
 
 @subroutine

@@ -2,8 +2,26 @@
 
 from typing import Any
 
-from t2g.kernels.cpu.buffers import Constants, Sizes, Weights, planes, subroutine, width
-from t2g.kernels.cpu.vectors import DOT_COLUMNS, DOT_ROWS, LANES, WIDE_BLOCK, Code, add_dots, product
+import numpy as np
+
+from t2g.kernels.cpu.buffers import ZERO, Constants, Sizes, Weights, planes, subroutine, width
+from t2g.kernels.cpu.vectors import (
+    DOT_COLUMNS,
+    DOT_ROWS,
+    LANES,
+    WIDE_BLOCK,
+    Code,
+    add_dots,
+    fma,
+    load,
+    product,
+    read,
+    splat,
+    store,
+    total,
+    where_positive,
+)
+from t2g.numerics import ONE
 
 CACHED_NODES = 48
 """The graph's gradient is taken for so many of its columns at a time, whose messages stay in the cache."""
@@ -31,6 +49,37 @@ _mix_back = product(Code.store, WIDE_BLOCK)
 
 
 @subroutine
+def _keep(work: Any, at: int, vector: Any, to_first: int, to_outputs: int) -> None:
+    """Store a vector. Unless the distances are 0, finish the layer with it, as `_finish_layer` does."""
+    store(work, at, vector)
+    if to_outputs:
+        store(work, at + to_outputs, load(work, at + to_first) + where_positive(vector, vector))
+
+
+@subroutine
+def _mix_sparse(s: Sizes, graph: Any, work: Any, out: int, source: int, to_first: int, to_outputs: int) -> None:
+    """Multiply a plane by a settled graph, or by its transpose, which has the same edges. Four rows share each edge."""
+    d = width(s)
+    for row in range(0, s.rows * s.stride, 4 * s.stride):
+        for e in range(row, row + d, LANES):
+            for i in range(s.columns):
+                first = second = third = fourth = splat(ZERO)
+                for edge in range(read(s.edge_starts, i), read(s.edge_starts, i + 1)):
+                    j = read(s.neighbours, edge)
+                    weight = splat(read(graph, i * s.nodes + j))
+                    at = source + j * d + e
+                    first = fma(weight, load(work, at), first)
+                    second = fma(weight, load(work, at + s.stride), second)
+                    third = fma(weight, load(work, at + 2 * s.stride), third)
+                    fourth = fma(weight, load(work, at + 3 * s.stride), fourth)
+                at = out + i * d + e
+                _keep(work, at, first, to_first, to_outputs)
+                _keep(work, at + s.stride, second, to_first, to_outputs)
+                _keep(work, at + 2 * s.stride, third, to_first, to_outputs)
+                _keep(work, at + 3 * s.stride, fourth, to_first, to_outputs)
+
+
+@subroutine
 def convolve(s: Sizes, w: Weights, graph: int, work: Any) -> None:
     """Run all layers, from X_0 to the last X."""
     p = planes(s)
@@ -46,6 +95,9 @@ def convolve(s: Sizes, w: Weights, graph: int, work: Any) -> None:
         for row in range(0, p.size, s.stride):
             for e in range(0, d, LANES):
                 _set(work, messages + row + e, d, work, inputs + row, d, 1, w.layers, layer * d * d + e, d, 0, m, d)
+        if len(s.neighbours):
+            _mix_sparse(s, w.graphs[adjacency:], work, mixed, messages, to_first, to_outputs)
+            continue
         for row in range(0, p.size, WIDE_BLOCK * s.stride):
             for at in range(row, row + d, LANES):
                 out = mixed + at
@@ -68,7 +120,9 @@ def convolve_backward(s: Sizes, constants: Constants, graph: int, work: Any, til
         inputs = p.nodes + layer * p.size
         mixed = p.mixed + layer * p.size
         to_mixed = mixed - p.size - p.node_gradient
-        for row in range(0, p.size, WIDE_BLOCK * s.stride):
+        if len(s.neighbours):
+            _mix_sparse(s, graphs[adjacency:], work, p.message_gradient, mixed, np.intp(0), np.intp(0))
+        for row in range(0, 0 if len(s.neighbours) else p.size, WIDE_BLOCK * s.stride):
             for at in range(row, row + d, LANES):
                 _mix_back(
                     work, p.message_gradient + at, d, graphs, adjacency, s.nodes, 1, work, mixed + at, d, s.stride, m, m
@@ -96,3 +150,17 @@ def add_graph_gradient(s: Sizes, work: Any, gradient: Any) -> None:
                 left = p.mixed + i * d
                 right = p.messages + j * d
                 add_dots(gradient, i * s.nodes + j, s.nodes, work, left, right, d, s.stride, s.layers * s.rows)
+
+
+@subroutine
+def add_edge_gradients(s: Sizes, work: Any, sums: Any, weight: float) -> None:
+    """Do as `add_graph_gradient` for the edges of a settled graph, straight into the float64 sums."""
+    p = planes(s)
+    d = width(s)
+    for i in range(s.columns):
+        for j in s.neighbours[s.edge_starts[i] : s.edge_starts[i + 1]]:
+            products = splat(ZERO)
+            for row in range(0, s.layers * p.size, s.stride):
+                for e in range(row, row + d, LANES):
+                    products = fma(load(work, p.mixed + i * d + e), load(work, p.messages + j * d + e), products)
+            sums[i * s.nodes + j] += np.trunc(weight * total(products) * ONE) / ONE

@@ -25,9 +25,11 @@ from t2g.kernels.cpu.vectors import (
 )
 
 BLOCK_COLUMNS = WIDE_BLOCK * LANES
-UNIT_BLOCK = 64
 """The units are padded to a multiple of this."""
+CACHED_INPUTS = 192
+"""A wide table's inputs are taken so many at a time, whose weights stay in the cache for all rows."""
 _set = product(Code.store, WIDE_BLOCK)
+_add = product(Code.add, WIDE_BLOCK)
 _add_exactly = product(Code.add_to, WIDE_BLOCK)
 
 
@@ -40,16 +42,41 @@ def _multiply(work: Any, out: Any, source: Any, weights: Any) -> None:
     """Multiply (32, inputs) by (inputs, outputs). out, source: each a start, a row step and a number of columns."""
     out_at, out_row, outputs = out
     at, row, inputs = source
-    for column in range(0, outputs, BLOCK_COLUMNS):
-        _set(work, out_at + column, out_row, work, at, row, 1, weights, column, outputs, LANES, TILE, inputs)
+    for first in range(0, inputs, CACHED_INPUTS):
+        depth = min(CACHED_INPUTS, inputs - first)
+        for column in range(0, outputs, BLOCK_COLUMNS):
+            of_weights = first * outputs + column
+            if first:
+                _add(
+                    work,
+                    out_at + column,
+                    out_row,
+                    work,
+                    at + first,
+                    row,
+                    1,
+                    weights,
+                    of_weights,
+                    outputs,
+                    LANES,
+                    TILE,
+                    depth,
+                )
+            else:
+                _set(work, out_at + column, out_row, work, at, row, 1, weights, of_weights, outputs, LANES, TILE, depth)
 
 
 @subroutine
 def _add_weight_gradient(s: Sizes, work: Any, source: Any, gradient: int, sums: Any) -> None:
     """Add up a layer's weight gradient. source: its inputs, as for `_multiply`. gradient: where its outputs' lies."""
     at, row, inputs = source
-    for column in range(0, s.units, BLOCK_COLUMNS):
-        _add_exactly(sums, column, s.units, work, at, 1, row, work, gradient + column, s.units, LANES, inputs, TILE)
+    for first in range(0, inputs, CACHED_INPUTS):
+        height = min(CACHED_INPUTS, inputs - first)
+        for column in range(0, s.units, BLOCK_COLUMNS):
+            of_sums = first * s.units + column
+            _add_exactly(
+                sums, of_sums, s.units, work, at + first, 1, row, work, gradient + column, s.units, LANES, height, TILE
+            )
 
 
 @subroutine

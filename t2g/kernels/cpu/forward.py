@@ -6,7 +6,7 @@ from torch import Tensor
 
 from data_pipeline.dataset.order import TILE
 from t2g.kernels.cpu.buffers import NODE_BLOCK, Sizes
-from t2g.kernels.cpu.correction import UNIT_BLOCK
+from t2g.kernels.cpu.correction import BLOCK_COLUMNS
 from t2g.kernels.cpu.tiles import activation_floats, predict_tiles
 from t2g.kernels.cpu.touched_rows import Entries, KernelThreads, Workspace, aligned_zeros, lay_out
 from t2g.kernels.cpu.vectors import LANES
@@ -47,11 +47,14 @@ class FusedNetwork:
             rows=TILE if units or columns > MAX_NODES_IN_STRIPS else STRIP_ROWS,
             stride=(nodes + 1) * network.width,
             node_of=schema.feature_of,
-            units=-(-units // UNIT_BLOCK) * UNIT_BLOCK,
+            units=-(-units // BLOCK_COLUMNS) * BLOCK_COLUMNS,
             curved=np.array(curved, np.int64),
             intervals=options.knots or 0,
             knots=np.asarray(arrays[KNOTS], np.float32).ravel() if curved else NOTHING,
+            edge_starts=np.empty(0, np.int64),
+            neighbours=np.empty(0, np.int64),
         )
+        self.follow_graph()
         self.entries = Entries(
             starts=starts[schema.feature_of].astype(np.int32),
             sizes=np.diff(starts)[schema.feature_of].astype(np.int32),
@@ -61,6 +64,14 @@ class FusedNetwork:
             nodes=columns,
         )
         self.layout = WeightLayout(arrays, self.sizes)
+
+    def follow_graph(self) -> None:
+        """List the graph's edges, if it has settled."""
+        graph = self.network.links
+        if graph and graph.kept is not None and graph.is_settled and not len(self.sizes.neighbours):
+            columns, neighbours = graph.kept.numpy().nonzero()
+            edge_starts = np.searchsorted(columns, np.arange(self.sizes.columns + 1))
+            self.sizes = self.sizes._replace(edge_starts=edge_starts, neighbours=neighbours.copy())
 
     def kernel_weights(self) -> KernelWeights:
         return KernelWeights(self.layout, aligned_zeros(self.layout.size, np.float32))

@@ -24,17 +24,18 @@ from t2g.reward import DECAY, plan_probes
 
 
 @kernel
-def _adjacency(scores: Any, self_loops: bool, adjacency: Any, matrix: Any) -> None:
-    """Equation 1. matrix: gets what equation 2 multiplies by."""
+def _adjacency(scores: Any, kept: Any, self_loops: bool, adjacency: Any, matrix: Any) -> None:
+    """Equation 1. kept: a sparse graph's edges, or empty. matrix: gets what equation 2 multiplies by."""
     nodes = len(scores)
     for i in range(nodes):
         largest = -np.inf
         for j in range(nodes):
-            adjacency[i, j] = -np.inf if self_loops and i == j else (scores[i, j] + scores[j, i]) / 2
+            is_edge = (i != j or not self_loops) and (not len(kept) or kept[i, j])
+            adjacency[i, j] = (scores[i, j] + scores[j, i]) / 2 if is_edge else -np.inf
             largest = max(largest, adjacency[i, j])
         row_sum = 0.0
         for j in range(nodes):
-            adjacency[i, j] = np.exp(adjacency[i, j] - largest)
+            adjacency[i, j] = np.exp(adjacency[i, j] - largest) if adjacency[i, j] > -np.inf else 0
             row_sum += adjacency[i, j]
         for j in range(nodes):
             adjacency[i, j] /= row_sum
@@ -79,7 +80,7 @@ def _take_rewards(losses: Any, state: Any, advantages: Any) -> float:
 
 
 @kernel
-def _score_gradient(adjacency: Any, self_loops: bool, edges: Any, advantages: Any, lambdas: Any, gradient: Any) -> None:
+def _score_gradient(adjacency: Any, edges: Any, advantages: Any, lambdas: Any, gradient: Any) -> None:
     """Overwrite the task's gradient by A with equation 7's. lambdas: with the objective's factor for each."""
     lambda1, lambda2, lambda3 = lambdas
     graphs, nodes, edges_per_node = edges.shape
@@ -87,8 +88,7 @@ def _score_gradient(adjacency: Any, self_loops: bool, edges: Any, advantages: An
         # First by log A, and then back through the softmax.
         for j in range(nodes):
             weight = adjacency[i, j]
-            is_edge = i != j or not self_loops
-            gradient[i, j] = weight * gradient[i, j] + 2 * lambda3 * weight**2 - 2 * lambda2 * is_edge
+            gradient[i, j] = weight * gradient[i, j] + 2 * lambda3 * weight**2 - 2 * lambda2 * (weight > 0)
         for graph in range(graphs):
             for k in range(edges_per_node):
                 gradient[i, edges[graph, i, k]] -= lambda1 / graphs * advantages[graph]
@@ -108,12 +108,14 @@ class ClosedFormGraph:
     def __init__(self, learner: TableLearner, batch_size: int) -> None:
         self.learner = learner
         options = learner.options
-        self.probes = plan_probes(batch_size, options.graphs)
+        self.probes = plan_probes(batch_size, learner.sampled_graphs)
         (self.scores,) = learner.graph_weights
         scores = self.scores.detach().numpy()
         self.adjacency = np.empty_like(scores)
         matrix = np.empty_like(scores)
-        _adjacency(scores, options.self_loops, self.adjacency, matrix)
+        graph: Any = learner.network.links
+        kept = graph.kept.numpy() if learner.is_settled else np.empty((0, 0), bool)
+        _adjacency(scores, kept, options.self_loops, self.adjacency, matrix)
         self.edge_array = np.empty((len(self.probes.rows), len(scores), options.edges), np.int64)
         _sample_edges(self.adjacency, np.uint64(stream(options.seed, "links", learner.step)), self.edge_array)
         self.matrix: Tensor | None = torch.from_numpy(matrix)
@@ -133,7 +135,7 @@ class ClosedFormGraph:
         factor = min(1, loss.item() / USUAL_LOSS) / len(self.adjacency)
         lambdas = (factor * options.lambda1, factor * options.lambda2, factor * options.lambda3)
         gradient = self.matrix.grad
-        _score_gradient(self.adjacency, options.self_loops, self.edge_array, advantages, lambdas, gradient.numpy())
+        _score_gradient(self.adjacency, self.edge_array, advantages, lambdas, gradient.numpy())
         self.scores.grad = gradient
         return results
 
@@ -170,7 +172,7 @@ class FusedBackend(StepBackend):
         with self._in_place_of_torchs_threads():
             steps = list(map(self._step, self.kernels.rows_by_step(batches), batches.places))
             self.adam.end_call()
-        return {name: torch.tensor([float(step[name]) for step in steps], dtype=torch.float64) for name in steps[0]}
+        return {name: torch.tensor([float(step[name]) for step in steps], dtype=torch.float64) for name in steps[-1]}
 
     @contextmanager
     def _in_place_of_torchs_threads(self) -> Iterator[None]:
@@ -185,7 +187,7 @@ class FusedBackend(StepBackend):
     def _step(self, rows: StepRows, place: BatchPlace) -> dict[str, Any]:
         learner = self.learner
         kernels = self.kernels
-        learner.store.fetch()
+        learner.begin_step()
         graph = self.step_graph(place.size)
         touched = kernels.accumulate(rows, place, graph, learner.step)
         kernels.counters[1] = learner.wants_stop

@@ -140,6 +140,7 @@ class FusedGradients:
         """Fill in `totals`, with no vote to stop. Returns the gradients of the table's rows."""
         assert graph.matrix is not None and graph.edges is not None
         probed_graphs = len(graph.probes.rows)
+        self.fused.follow_graph()
         self.weights.refresh()
         for original, copy in self.transposes:
             copy[:] = original

@@ -13,7 +13,7 @@ import numpy as np
 
 from data_pipeline.dataset.order import TILE
 from t2g.kernels.cpu.buffers import ZERO, Sizes, Tiles, Weights, kernel, planes, subroutine, width
-from t2g.kernels.cpu.convolution import add_graph_gradient, convolve, convolve_backward
+from t2g.kernels.cpu.convolution import add_edge_gradients, add_graph_gradient, convolve, convolve_backward
 from t2g.kernels.cpu.correction import add_correction, correction_backward, correction_floats
 from t2g.kernels.cpu.touched_rows import append_exactly, group, lay_out
 from t2g.kernels.cpu.vectors import LANES, add_to, fma, load, prefetch, read, splat, store, total, where_positive
@@ -286,7 +286,9 @@ def train_tiles(model: Any, batch: Any, tiles: Tiles, space: Any, results: Any) 
             else:
                 _take_gradient(s, node_gradients, first_row, work)
             convolve_backward(s, constants, graph, work, tile_sums)
-            if tiles.graph_weight[tile]:
+            if tiles.graph_weight[tile] and len(s.neighbours):
+                add_edge_gradients(s, work, sums.graphs, tiles.graph_weight[tile])
+            elif tiles.graph_weight[tile]:
                 add_graph_gradient(s, work, tile_sums.graphs)
             _embed_backward(s, numbers, first_row, work, tile_sums, touched)
             curves_backward(s, numbers, first_row, work, sums)
@@ -295,6 +297,6 @@ def train_tiles(model: Any, batch: Any, tiles: Tiles, space: Any, results: Any) 
         _move_into(sums.offset, tile_sums.offset, WHOLE)
         _move_into(sums.layers, tile_sums.layers, WHOLE)
         _move_into(sums.head, tile_sums.head, WHOLE)
-        if tiles.graph_weight[tile]:
+        if tiles.graph_weight[tile] and not len(s.neighbours):
             _move_into(sums.graphs, tile_sums.graphs, np.float32(tiles.graph_weight[tile]))
     return append_exactly(groups.repeated[:repeated_count], groups.sums, groups.singles, values, single_count)

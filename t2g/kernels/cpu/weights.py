@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from t2g.kernels.cpu.buffers import ZERO, Sizes, Weights, planes, subroutine, width
-from t2g.kernels.cpu.vectors import LANES, add_to, fma, load, splat, store
+from t2g.kernels.cpu.vectors import LANES, add_to, fma, load, read, splat, store
 from t2g.model.layers import RAMP_HEIGHT, SHORTEST_RAMP, layer_scale
 
 Arrays = Mapping[str, np.ndarray]
@@ -40,12 +40,15 @@ def ramp_gradients(at_knots: np.ndarray, heights: np.ndarray) -> np.ndarray:
 @subroutine
 def _interval(s: Sizes, curve: int, number: float) -> tuple[int, Any]:
     """The knot at or before the number, among those of all curves, and how far the number is toward the next."""
-    first = curve * (s.intervals + 1)
-    knot = first
-    for inner in range(first + 1, first + s.intervals):
-        knot += s.knots[inner] <= number
-    length = max(s.knots[knot + 1] - s.knots[knot], np.float32(SHORTEST_RAMP))
-    return knot, min(max((number - s.knots[knot]) / length, ZERO), np.float32(1))
+    knot = curve * (s.intervals + 1)
+    left = s.intervals
+    while left > 1:  # a binary search without branches
+        half = left // 2
+        knot += half * (read(s.knots, knot + half) <= number)
+        left -= half
+    start = read(s.knots, knot)
+    length = max(read(s.knots, knot + 1) - start, np.float32(SHORTEST_RAMP))
+    return knot, min(max((number - start) / length, ZERO), np.float32(1))
 
 
 @subroutine
@@ -55,7 +58,7 @@ def add_curves(s: Sizes, w: Weights, numbers: Any, first_row: int, work: Any) ->
     for curve in range(len(s.curved)):
         node = s.curved[curve]
         for r in range(s.rows):
-            knot, share = _interval(s, curve, numbers[(first_row + r) * len(s.node_of) + node])
+            knot, share = _interval(s, curve, read(numbers, (first_row + r) * len(s.node_of) + node))
             for e in range(0, d, LANES):
                 at = r * s.stride + node * d + e
                 vector = fma(splat(np.float32(1) - share), load(w.curves, knot * d + e), load(work, at))
@@ -69,7 +72,7 @@ def curves_backward(s: Sizes, numbers: Any, first_row: int, work: Any, sums: Wei
     for curve in range(len(s.curved)):
         node = s.curved[curve]
         for r in range(s.rows):
-            knot, share = _interval(s, curve, numbers[(first_row + r) * len(s.node_of) + node])
+            knot, share = _interval(s, curve, read(numbers, (first_row + r) * len(s.node_of) + node))
             for e in range(0, d, LANES):
                 gradient = load(work, gradients + r * s.stride + node * d + e)
                 add_to(sums.curves, knot * d + e, fma(splat(np.float32(1) - share), gradient, splat(ZERO)))

@@ -77,8 +77,7 @@ class TritonBackend(TorchBackend):
         self.batch_size = batch_size
         self.fixed: Batch | None = None
         """The tensors from which the graphs read a full batch."""
-        self.replay_gradients = Replay(self._fixed_gradients, self.stream)
-        self.replay_update = Replay(lambda: self._update_dense(self.summed, batch_size), self.stream)
+        self._capture_anew()
 
         # What changes from step to step lies on the device, since a graph would keep a number of the host's.
         groups = learner.dense_optimizer.param_groups
@@ -88,12 +87,17 @@ class TritonBackend(TorchBackend):
         for group, rate in zip(groups, self.rates, strict=False):
             group.update(lr=rate, capturable=bool(self.stream))
 
+    def _capture_anew(self) -> None:
+        self.captured_graphs = self.learner.sampled_graphs
+        self.replay_gradients = Replay(self._fixed_gradients, self.stream)
+        self.replay_update = Replay(lambda: self._update_dense(self.summed, self.batch_size), self.stream)
+
     def train(self, batches: Batches) -> dict[str, Tensor]:
         """A caller that gives one batch at a time may have autograd hooks, such as DDP's, which no graph can hold."""
         replays = len(batches.places) > 1
         with self._kernels():
             steps = [self._planned_step(*each, replays) for each in zip(batches, *self._plans(batches), strict=True)]
-            results = {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
+            results = {name: torch.stack([step[name] for step in steps]) for name in steps[-1]}
             self.learner.watch(results.pop("total").sum())
         return results
 
@@ -126,7 +130,9 @@ class TritonBackend(TorchBackend):
     def _planned_step(self, batch: Batch, keys: Tensor, rates: Tensor, replays: bool) -> dict[str, Tensor]:
         self.keys.copy_(keys)
         self.rates.copy_(rates)
-        self.learner.store.fetch()
+        self.learner.begin_step()
+        if self.captured_graphs != self.learner.sampled_graphs:
+            self._capture_anew()
         replays = replays and batch.size == self.batch_size
         if replays:
             self._fix(batch)

@@ -20,6 +20,7 @@ from t2g.kernels.cpu.gradients import FusedGradients
 from t2g.kernels.cpu.optimizers import FusedAdagrad
 from t2g.kernels.cpu.touched_rows import KernelThreads, append_exactly
 from t2g.kernels.reference import TorchBackend
+from t2g.kernels.self_check import FIRST_STEP
 from tests.kernels.problems import DEVICE, assert_close, problem
 from tests.runs import training_state
 from tests.tables import mixed_table, prepared, write_csv
@@ -115,6 +116,29 @@ def test_any_number_of_columns_trains_as_in_plain_pytorch(columns):
     stand_in = problem(numbers=columns // 2, categories=columns - columns // 2, width=16, graph_interval=2)
     plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(lambda learner, _: FusedBackend(learner), "32")
     assert_close(stand_in.changes(fused), stand_in.changes(plain), 2e-3)
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="the problem is on a GPU")
+@pytest.mark.parametrize(
+    ("columns", "options"),
+    [
+        (1, {}),
+        (2, {}),
+        (7, {"self_loops": False, "edges": 1}),
+        (13, {"hidden": 64, "knots": 4, "width": 32, "layers": 3}),
+        (50, {"graph": "factorized", "graph_interval": 2}),
+        (131, {}),
+    ],
+)
+def test_a_graph_settles_and_then_trains_and_predicts_as_in_plain_pytorch(columns, options):
+    stand_in = problem(numbers=columns // 2, categories=columns - columns // 2, settle_steps=FIRST_STEP + 1, **options)
+    plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(lambda learner, _: FusedBackend(learner), "32")
+    assert_close(stand_in.changes(fused), stand_in.changes(plain), 2e-3)
+    network, rows = fused.learner.average.eval(), (stand_in.batches.codes, stand_in.batches.numbers)
+    assert torch.allclose(fused_outputs(network, *rows), network.reference_outputs(*rows), atol=1e-5)
+    graph = network.log_adjacency().exp()
+    assert graph.sum(dim=1) == pytest.approx(np.ones(columns))
+    assert graph.count_nonzero() <= (2 * network.options.edges + 1) * columns
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="the problem is on a GPU")

@@ -1,0 +1,191 @@
+"""Past aggregates: how often each id, or pair such as a card at an address, has come lately, and with what labels.
+
+The training period is cut into blocks of equally many rows. Each cell of a key has a decayed count and a decayed sum of
+labels, which together give it a code. A training row gets its cell's code of some blocks before its own, since later
+rows will find it as stale. Those get the last code, which makes an aggregate a lookup table like any other cross.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.special import logit
+from torch import Tensor, nn
+
+from data_pipeline.dataset.folder import Dataset, Rows
+from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature, Schema, Target
+from t2g.crosses import COUNT_LEVELS, DECAYS, RATE_LEVELS, Cross
+from t2g.discovery.sample import possible_ids
+from t2g.model.cross_codes import CrossCodes
+
+BLOCKS = 48
+MAX_STALENESS = 6
+"""A training row sees the sums as they stood from 1 to this many blocks before its own."""
+PRIOR_ROWS = 2.0
+"""A cell's rate is taken as if it had this many more rows, with the mean label."""
+COUNT_EDGES = (0.02, 0.5, 1.2, 3, 8, 25, 80, 300)
+"""Where each level of the count starts. Below the first, a cell counts as unseen."""
+LARGEST_LABEL = 3.0
+"""A regression's labels are clipped to this many deviations."""
+TIMED_ROWS = 100_000
+MAX_OVERLAP = 0.1
+"""A warm start forgets the former sums if those already cover the time of a larger share of its rows."""
+ROUNDING = 1e-6
+
+
+class Past(NamedTuple):
+    """The aggregates' course through the training period. The cells of all keys stand side by side.
+
+    Block 0 sees nothing. It takes the rows that have no time, and under a warm start those that precede the former end.
+    """
+
+    edges: np.ndarray
+    """The standardised time at which each block from 1 starts."""
+    codes: np.ndarray
+    """(blocks, cells, decays) uint8: each cell's codes at the start of each block."""
+    sums: np.ndarray
+    """(2, cells, decays): each cell's count and sum of labels after the last block."""
+    feature: int
+    """The feature that is the time."""
+    until: float
+    """The time of the latest row, in the column's own units."""
+    block_rows: float
+
+
+def keys_of(crosses: Sequence[Cross]) -> list[Cross]:
+    """The aggregates' keys, as plain crosses."""
+    return [replace(each, memory=None, states=None) for each in crosses if each.memory][:: len(DECAYS)]
+
+
+def aggregated_nodes(schema: Schema, crosses: Sequence[Cross]) -> list[int]:
+    """The nodes of the ids that are part of a key, and of the crosses that have a key's own features."""
+    keys = [{view.feature for view in key.views} for key in keys_of(crosses)]
+    nodes = [feature for feature in possible_ids(schema) if any(feature in key for key in keys)]
+    for node, cross in enumerate(crosses, len(schema.features)):
+        if cross.has_node and not cross.memory and {view.feature for view in cross.views} in keys:
+            nodes.append(node)
+    return nodes
+
+
+def cell_starts(keys: Sequence[Cross]) -> np.ndarray:
+    """Where each key starts in a `Past`, and then the end. Its rows without a cell are counted under RARE."""
+    return np.cumsum([0, *(FIRST_VALUE + len(key.cells) for key in keys)])
+
+
+class PastCodes(nn.Module):
+    """The codes that training rows get in the aggregates' nodes. None sees a label of its own block or a later one."""
+
+    starts: Tensor
+    edges: Tensor
+    codes: Tensor
+
+    def __init__(self, schema: Schema, keys: Sequence[Cross], past: Past) -> None:
+        super().__init__()
+        self.feature = int(past.feature)
+        self.time = schema.numeric.index(self.feature)
+        self.cells = CrossCodes(schema, keys)
+        for name, values in {"starts": cell_starts(keys)[:-1], "edges": past.edges, "codes": past.codes}.items():
+            self.register_buffer(name, torch.from_numpy(values), persistent=False)
+
+    def forward(self, codes: Tensor, numbers: Tensor, draws: Tensor) -> Tensor:
+        """(rows, aggregates). draws: any whole number for each row, which decides how stale its codes are."""
+        blocks = torch.bucketize(numbers[:, self.time].contiguous(), self.edges, right=True)
+        sees_nothing = (blocks == 0) | (codes[:, self.feature] == MISSING)
+        seen = (blocks - draws % MAX_STALENESS).clamp(min=1).masked_fill(sees_nothing, 0)
+        return self.codes[seen[:, None], self.starts + self.cells(codes, numbers)].flatten(1)
+
+
+def follow(
+    dataset: Dataset, keys: Sequence[Cross], feature: int, former: Past | None = None
+) -> tuple[list[Cross], Past]:
+    """Take the keys through all training rows, in one pass. Returns their aggregates, with the last states.
+
+    former: with its sums renumbered for these keys.
+    """
+    time = dataset.schema.features[feature]
+    assert time.scale
+    times = dataset.sample("train", TIMED_ROWS, seed=0).numbers[:, dataset.schema.numeric.index(feature)]
+    start = time.scale.apply(np.array(former.until)) + ROUNDING if former else -np.inf
+    if np.mean(times < start) > MAX_OVERLAP:
+        return follow(dataset, keys, feature)
+    block_rows = float(former.block_rows) if former else dataset.rows["train"] / BLOCKS
+    edges = _block_edges(time, times, start, round(dataset.rows["train"] / block_rows))
+    by_block, rows_in_block, latest = _sum_by_block(dataset, keys, feature, edges)
+
+    starts = cell_starts(keys)
+    decays = np.array(list(DECAYS.values()), np.float32)
+    sums = former.sums if former else np.zeros((2, starts[-1], len(decays)), np.float32)
+    codes = np.full((len(by_block) + 1, *sums.shape[1:]), RARE, np.uint8)
+    for block, rows in enumerate(rows_in_block):
+        sums = sums * decays ** np.float32(rows / block_rows) + by_block[block, ..., None]
+        for cells, decay in product(map(slice, starts, starts[1:]), range(len(decays))):
+            codes[block + 1, cells, decay] = _state_codes(dataset.schema.target, *sums[:, cells, decay])
+    aggregates = [
+        replace(key, memory=memory, states=states.copy())
+        for key, own in zip(keys, np.split(codes[-1], starts[1:-1]), strict=True)
+        for memory, states in zip(DECAYS, own[FIRST_VALUE:].T, strict=True)
+    ]
+    return aggregates, Past(edges, codes[:-1], sums, feature, time.scale.restore(max(latest, start)), block_rows)
+
+
+def _block_edges(time: Feature, times: np.ndarray, start: float, blocks: int) -> np.ndarray:
+    """Rows of one moment share a block, and so do all past the horizon, where their order is lost."""
+    assert time.scale
+    blocks = int(np.clip(blocks, MAX_STALENESS, BLOCKS))
+    edges = np.unique(np.quantile(times, np.arange(1, blocks) / blocks, method="higher"))
+    horizon = time.scale.apply(np.array(time.horizon))
+    return np.r_[start, edges[(edges > start) & (edges <= horizon)]].astype(np.float32)
+
+
+def _sum_by_block(
+    dataset: Dataset, keys: Sequence[Cross], feature: int, edges: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """The counts and sums of labels, (blocks, 2, cells); each block's rows; and the latest time."""
+    schema = dataset.schema
+    find_cells = CrossCodes(schema, keys)
+    starts = cell_starts(keys)
+    by_block = np.zeros((len(edges) + 1, 2, starts[-1]), np.float32)
+    rows_in_block = np.zeros(len(by_block))
+    latest = -np.inf
+    for shard in range(len(dataset.shards["train"])):
+        rows = dataset.map("train", shard)
+        times = rows.numbers[:, schema.numeric.index(feature)]
+        has_time = rows.codes[:, feature] != MISSING
+        blocks = np.where(has_time, np.searchsorted(edges, times, side="right"), len(edges))
+        cells = starts[:-1] + find_cells(torch.tensor(rows.codes), torch.tensor(rows.numbers)).numpy()
+        weights = rows.weight.prod(axis=1) / np.float32(schema.target.mean_weight)
+        for part, values in enumerate((weights, weights * _labels(schema.target, rows))):
+            indices = (2 * blocks[:, None] + part) * starts[-1] + cells
+            np.add.at(by_block.ravel(), indices.ravel(), values.repeat(len(keys)))
+        rows_in_block += np.bincount(blocks, minlength=len(by_block))
+        latest = max(latest, float(times.max(where=has_time, initial=-np.inf)))
+    return by_block, rows_in_block, latest
+
+
+def _labels(target: Target, rows: Rows) -> np.ndarray:
+    """The number that is averaged. Of more than two classes, it tells the first from the others."""
+    if target.classes:
+        return (rows.target != 0).astype(np.float32)
+    return target.standardise(rows.target).clip(-LARGEST_LABEL, LARGEST_LABEL).astype(np.float32)
+
+
+def _state_codes(target: Target, counts: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """One key's codes, from each cell's count, and from how far its rate lies from that of all rows so far."""
+    mean = (labels.sum() + 0.5 * bool(target.classes)) / (counts.sum() + 1)
+    seen = FIRST_VALUE + np.flatnonzero(counts[FIRST_VALUE:] >= COUNT_EDGES[0])
+    rates = (labels[seen] + PRIOR_ROWS * mean) / (counts[seen] + PRIOR_ROWS)
+    excess = logit(rates.clip(max=1)) - logit(min(mean, 1 - ROUNDING)) if target.classes else 2 * (rates - mean)
+    middle = RATE_LEVELS // 2
+    rate_levels = middle + np.rint(4.5 * np.arcsinh(2 * excess)).clip(-middle, middle)
+    codes = np.full(len(counts), RARE, np.uint8)
+    codes[seen] = FIRST_VALUE + rate_levels * COUNT_LEVELS + np.searchsorted(COUNT_EDGES[1:], counts[seen])
+    return codes
+
+
+def state_values() -> np.ndarray:
+    """What each of an aggregate's codes stands for, (codes, 2): the level of its rate, and that of its count."""
+    rates, counts = np.divmod(np.arange(RATE_LEVELS * COUNT_LEVELS), COUNT_LEVELS)
+    return np.column_stack([rates / (RATE_LEVELS // 2) - 1, (counts + 1) / COUNT_LEVELS])
