@@ -32,8 +32,8 @@ def cpu_seconds() -> float:
     return sum(os.times()[:4])
 
 
-def _is_fork_server(process: psutil.Process) -> bool:
-    return "cluster.launch.fork_server" in process.cmdline() and not process.name().startswith("t2g-rank-")
+def _is_agent(process: psutil.Process) -> bool:
+    return "cluster.launch.agent" in process.cmdline() and not process.name().startswith("t2g-rank-")
 
 
 def measure(*arguments: object, until: Callable[[], object] = bool) -> str:
@@ -47,8 +47,8 @@ def measure(*arguments: object, until: Callable[[], object] = bool) -> str:
     with TemporaryFile("w+") as log, psutil.Popen(command(*arguments), stdout=subprocess.DEVNULL, stderr=log) as job:
         while job.poll() is None:
             with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
-                # The workers' marks include the pages that they share with the server that forked them.
-                counted = [each for each in (job, *job.children(recursive=True)) if not _is_fork_server(each)]
+                # The workers' marks include the pages that they share with the agent that forked them.
+                counted = [each for each in (job, *job.children(recursive=True)) if not _is_agent(each)]
                 states = (Path(f"/proc/{each.pid}/status").read_text() for each in counted)
                 peak = max(peak, sum(map(int, re.findall(r"VmHWM:\s*(\d+) kB", "".join(states)))))
             if killed := until():

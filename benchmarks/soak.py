@@ -64,11 +64,11 @@ def kill_once(launcher: Launcher, run: Path, moment: str, who: str, chance: rand
     saved = checkpoint_steps(run)[:1]
     stale = partials(run)
     job = launcher.process
-    while len(job.children(recursive=True)) < 3:
+    while not any(len(agent.children()) == 2 for agent in job.children()):
         if launcher.has_ended(0.05):
             sys.exit("the job did not start")
-    (server,) = job.children()
-    workers = sorted(server.children(), key=lambda worker: (worker.create_time(), worker.pid))
+    (agent,) = job.children()
+    workers = sorted(agent.children(), key=lambda worker: (worker.create_time(), worker.pid))
     if moment == "at start-up":
         time.sleep(chance.uniform(0, 0.5))
     else:
@@ -79,7 +79,7 @@ def kill_once(launcher: Launcher, run: Path, moment: str, who: str, chance: rand
         else:
             time.sleep(chance.uniform(0, 0.1))
 
-    victims = {"all": [*workers, server, job], "worker 0": workers[:1], "worker 1": workers[1:], "the command": [job]}
+    victims = {"all": [*workers, agent, job], "worker 0": workers[:1], "worker 1": workers[1:], "the command": [job]}
     victims["both workers"] = workers
     for process in victims[who]:
         with suppress(psutil.NoSuchProcess):

@@ -58,7 +58,7 @@ def plain_loop(dataset: Path, values: dict, folder: Path) -> float:
     from cluster.sweeps.trainable import TrialJob, TrialLauncher
 
     planner = Planner(folder, Definition([dataset], values), SweepRecord(fixed={}, grid={}), bool)
-    own = TrialJob(str(folder), [], Layout(workers=1, world_size=1, device="cpu"), [], LaunchOptions())
+    own = TrialJob(str(folder), [], Layout(workers=1, world_size=1, device="cpu"), {}, LaunchOptions())
     warm_starts: dict = {}
     start = time.perf_counter()
     with threadpool_limits(1), no_bars():

@@ -36,13 +36,13 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def shared_fork_server():
-    """Jobs share a fork server only while the environment stays the same, and pytest names each test there."""
+def shared_agent():
+    """Jobs share an agent only while the environment stays the same, and pytest names each test there."""
 
     def environment():
         return {name: value for name, value in python_environment().items() if name != "PYTEST_CURRENT_TEST"}
 
-    with mock.patch("cluster.launch.node.python_environment", environment):
+    with mock.patch("cluster.launch.agent.python_environment", environment):
         yield
 
 

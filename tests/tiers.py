@@ -29,7 +29,7 @@ TIERS = {
         "cluster/inference/test_pipeline.py",
         "cluster/inference/test_spreading.py",
         "cluster/inference/test_warnings.py",
-        "cluster/launch/test_fork_server.py",
+        "cluster/launch/test_agent.py",
         "cluster/launch/test_torchrun.py",
         "cluster/runs/test_growth.py",
         "cluster/runs/test_refit.py",

@@ -24,7 +24,7 @@ def launched(
         address = options.ray_address()
         if not address and (options.nodes or 1) > 1:
             raise InputError("a private Ray cluster has one node. Name a larger one with --address.")
-        with connected(address, workers * (options.cpus_per_worker or 1), give_up=give_up):
+        with connected(address, workers * options.cpus, give_up=give_up):
             from cluster.launch.ray.ray_launcher import RayLauncher
 
             return work(RayLauncher(options, private=not address))

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from threading import current_thread, main_thread
 from typing import Any
 
+from cluster.launch.agent import load_ahead, run_workers
 from cluster.launch.machine import device_for_workers
 from cluster.launch.membership import is_restart
-from cluster.launch.node import can_run_here, load_ahead, run_alone, run_workers
+from cluster.launch.node import can_run_here, run_alone
 from cluster.launch.plan import JobPlan, LaunchOptions, Layout, WorkerInfo
 from cluster.options import JobOptions
 from cluster.outcomes import Outcome, on_signals
@@ -19,7 +20,7 @@ class Launcher:
     """Starts a job's workers on this machine."""
 
     forks_here = True
-    """Whether `run` takes all of the workers from this process's own fork server."""
+    """Whether `run` takes all of the workers from this process's own agent."""
 
     def __init__(self, options: LaunchOptions) -> None:
         self.options = options
@@ -48,7 +49,7 @@ class Launcher:
         has_loaded = self._works_alone(plan) and "lightning" in sys.modules
         if self.forks_here and not has_loaded:
             self.is_loading_ahead = True
-            load_ahead(plan, WorkerInfo())
+            load_ahead(plan)
 
     def run(self, plan: JobPlan) -> Outcome:
         """Run the plan's workers until they end, and pass stop signals on to them."""

@@ -38,10 +38,10 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-def threads() -> int:
-    """The number of threads to compute on: one for each core, unless OMP_NUM_THREADS says otherwise."""
+def threads(workers: int = 1) -> int:
+    """The threads of each of this machine's workers: their share of the cores, unless OMP_NUM_THREADS is set."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, int(asked)) if asked.isdecimal() else cores()
+    return max(1, int(asked) if asked.isdecimal() else cores() // workers)
 
 
 def python_environment() -> dict[str, str]:

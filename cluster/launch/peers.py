@@ -17,7 +17,8 @@ from typing import Any
 import torch.distributed as dist
 
 from cluster.launch.membership import Membership, is_restart
-from cluster.launch.node import ADVICE, SECONDS_BETWEEN_BEATS, Silence
+from cluster.launch.node import SECONDS_BETWEEN_BEATS
+from cluster.launch.watchdog import ADVICE, Silence
 from cluster.outcomes import JobFailed
 
 SECONDS_BETWEEN_POLLS = 0.05

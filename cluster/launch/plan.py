@@ -59,6 +59,11 @@ class LaunchOptions(Options):
         return int(self.gpus.rpartition(":")[2]) if self.gpus else 0
 
     @property
+    def cpus(self) -> int:
+        """The cores that Ray or SLURM sets aside for each worker."""
+        return self.cpus_per_worker or 1
+
+    @property
     def wait_seconds(self) -> float:
         return 60 * self.wait_minutes
 

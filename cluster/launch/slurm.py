@@ -85,7 +85,7 @@ def sbatch_script(
         "job-name": "t2g",
         "nodes": nodes,
         "ntasks-per-node": 1,
-        "cpus-per-task": workers * (options.cpus_per_worker or 1),
+        "cpus-per-task": workers * options.cpus,
         "gres": gpus and f"gpu:{gpus}",
         "partition": options.partition,
         "time": options.time,

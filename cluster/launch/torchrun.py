@@ -19,10 +19,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from cluster.launch.agent import run_workers
 from cluster.launch.launcher import Launcher
 from cluster.launch.machine import device_for_workers
 from cluster.launch.membership import Membership
-from cluster.launch.node import can_run_here, run_among_peers, run_workers
+from cluster.launch.node import can_run_here, run_among_peers
 from cluster.launch.peers import Peers, TimedStore, join_attempt
 from cluster.launch.plan import JobPlan, LaunchOptions, Layout, WorkerInfo, read_plan
 from cluster.options import JobOptions

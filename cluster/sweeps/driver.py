@@ -47,7 +47,7 @@ def sweep(folder: Path, definition: Definition) -> dict[str, Any]:
     """Run the sweep on the user's Ray cluster, or on a private one."""
     launching = definition.launching
     address = launching.ray_address() if launching.launcher == "ray" else None
-    cpus = launching.cpus_per_worker or 1
+    cpus = launching.cpus
     check(folder, definition)
     workers = definition.most_workers
     if not address:

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from math import ceil
@@ -12,17 +12,17 @@ from tempfile import TemporaryDirectory
 from threading import Event, Thread
 from typing import Any
 
-import ray
 from ray import tune
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from threadpoolctl import threadpool_limits
 
 from cluster.families.train_worker import load_trainer, train_worker
 from cluster.launch.launcher import Launcher
-from cluster.launch.node import free_port, run_workers, tune_malloc
+from cluster.launch.node import tune_malloc
 from cluster.launch.plan import JobPlan, LaunchOptions, Layout, Plan, WorkerInfo, not_shared
+from cluster.launch.ray.ray_launcher import placement_of
+from cluster.launch.ray.remote import RayJob
 from cluster.options import JobOptions
-from cluster.outcomes import JobFailed, JobStopped, Outcome, first_cause, outcome_of
+from cluster.outcomes import JobFailed, JobStopped, Outcome, outcome_of
 from cluster.run_folder import RUN_FILE, RunRecord
 from cluster.runs.configuration import Configuration
 from cluster.runs.job import resume, train
@@ -34,7 +34,6 @@ from data_pipeline.storage.locations import location, remove
 from t2g.own_models import naming
 
 SECONDS_BETWEEN_POLLS = 1
-SECONDS_TO_REPORT = 20
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,8 @@ class TrialJob:
     sweep: str
     runs: list[tuple[str, Configuration]]
     layout: Layout
-    bundles: list[dict[str, float]]
-    """What Ray sets aside. Each holds an equal share of the workers."""
+    resources: dict[str, float]
+    """What Tune sets aside for the trial's own process."""
     launching: LaunchOptions
     pauses: tuple[int, ...] = ()
     """The percentages of their steps at which the runs stop and report."""
@@ -82,29 +81,8 @@ def _stop_signals(sweep: str) -> Iterator[list[int]]:
         ended.set()
 
 
-def _run_bundle(
-    job: TrialJob,
-    environment: dict[str, str],
-    plan: Plan,
-    first: WorkerInfo,
-    is_abandoned: Callable[[], bool] = lambda: False,
-) -> Outcome:
-    """Run one bundle's share of the workers, on this node."""
-    os.environ.update(environment)
-    with _stop_signals(job.sweep) as signals:
-        try:
-            plan.check_visible()
-            return run_workers(plan, first, plan.world_size // len(job.bundles), signals, is_abandoned)
-        except Exception as error:
-            return outcome_of(error)
-
-
-class NodeLost(BaseException):
-    """A node has gone. This passes the handler that would mark the run as failed, so Tune can restart the job."""
-
-
 class TrialLauncher(Launcher):
-    """Starts a run's workers within the bundles that Tune has set aside for its job."""
+    """Trains a run of one worker in the trial's own process, and a run of several under `TorchTrainer`."""
 
     forks_here = False
 
@@ -130,12 +108,9 @@ class TrialLauncher(Launcher):
         assert isinstance(plan, Plan)
         plan = replace(plan, scores_test=self.job.scores_test, pause_at=self._pause_step(plan))
         plan = replace(plan, shared_folder=str(location(self.job.sweep) / SHARED_FOLDER))
-        first = WorkerInfo(threads=self.options.cpus_per_worker or 1)
         if plan.world_size == 1:
-            return self._run_in_this_process(plan, first)
-        if len(self.job.bundles) == 1:
-            return _run_bundle(self.job, {}, plan, first)
-        return self._run_on_all_bundles(plan, first)
+            return self._run_in_this_process(plan, WorkerInfo(threads=self.options.cpus))
+        return RayJob(plan, self.options, placement_of(plan), self.options.cpus, self.environment).run(self.signals)
 
     def _pause_step(self, plan: Plan) -> int | None:
         """The first validation at or after the percentage of the planned steps."""
@@ -158,51 +133,13 @@ class TrialLauncher(Launcher):
         except (Exception, JobStopped) as error:
             return outcome_of(error, "the trial")
 
-    def _run_on_all_bundles(self, plan: Plan, first: WorkerInfo) -> Outcome:
-        """Run the first bundle's workers here, and each other bundle's in a Ray task.
-
-        `RayLauncher` cannot do this: Ray Train reserves resources of its own, and Tune already holds the job's.
-        """
-        first = replace(first, host=ray.util.get_node_ip_address(), port=free_port(), serves=True)
-        calls = [self._start_bundle(index, plan, first) for index in range(1, len(self.job.bundles))]
-
-        def other_outcomes(seconds: float) -> list[Outcome]:
-            ready, _ = ray.wait(calls, num_returns=len(calls), timeout=seconds)
-            return ray.get(ready)
-
-        def another_failed() -> bool:
-            return any(outcome.failed for outcome in other_outcomes(0))
-
-        try:
-            outcome = _run_bundle(self.job, {}, plan, first, another_failed)
-            return first_cause([outcome, *other_outcomes(SECONDS_TO_REPORT)])
-        except ray.exceptions.RayError as error:
-            raise NodeLost(str(error)) from None
-        finally:
-            for call in calls:
-                ray.cancel(call, force=True)
-
-    def _start_bundle(self, index: int, plan: Plan, first: WorkerInfo) -> Any:
-        bundle = self.job.bundles[index]
-        group = ray.util.get_current_placement_group()
-        assert group
-        as_remote: Any = ray.remote(
-            num_cpus=bundle["CPU"],
-            num_gpus=bundle.get("GPU", 0),
-            max_retries=0,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-        )
-        rank = index * (plan.world_size // len(self.job.bundles))
-        return as_remote(_run_bundle).remote(self.job, self.environment, plan, replace(first, rank=rank))
-
 
 class JobTrainable(tune.Trainable):
     """A job as Tune's trainable. Each of Tune's steps takes its runs to the next pause, or to their end."""
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> Any:
-        job: TrialJob = config["job"]
-        return tune.PlacementGroupFactory(job.bundles, "STRICT_SPREAD" if job.layout.nodes > 1 else "PACK")
+        return tune.PlacementGroupFactory([config["job"].resources])
 
     def setup(self, config: dict[str, Any], environment: dict[str, str] | None = None) -> None:
         """Set the process up. The environment may hold keys, so it stays out of the config, which Tune writes down."""
@@ -242,8 +179,6 @@ class JobTrainable(tune.Trainable):
             else:
                 remove(run)
                 result = train(run, config, launcher)
-        except NodeLost as error:
-            raise RuntimeError(f"a node was lost: {error}") from None
         except (JobStopped, JobFailed) as error:
             result = error.result or {}
         except (InputError, OSError) as error:

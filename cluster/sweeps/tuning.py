@@ -31,46 +31,48 @@ MAX_SLOTS = 1000
 
 Bundle = dict[str, float]
 """Resources that Ray sets aside on one node."""
+ONLY_WAITS: Bundle = {"memory": 1 << 20}
+"""The bundle of a trial that waits for Ray Train, which reserves the workers' own. Tune takes no empty bundle."""
 
 
 class Resources:
-    """Turns a trial's options into bundles for Ray."""
+    """What each trial asks of Ray, and how many fit at once."""
 
     def __init__(self, launcher: RayLauncher, definition: Definition) -> None:
         self.launcher = launcher
         self.options = definition.options
         self.nodes = launcher.options.nodes or 1
-        self.one_node = launcher.private and (self.options.allocation or self.nodes) == 1
-        """Whether the cluster will never have another node."""
         self.node_types = node_types()
         distinct = {config.training: config for config in definition.corners}
-        self.slots = max(map(self._slots, distinct.values()))
+        self.slots = int(min(max(map(self.room_for, distinct.values())), self.options.concurrent or MAX_SLOTS))
         """The most trials that can run at once."""
         log.info(f"Ray has {len(live_nodes())} node(s), with room for {self.slots} trial(s).")
 
-    def of(self, config: Configuration) -> tuple[Layout, list[Bundle]]:
-        """A trial's layout and bundles: one for each of `--nodes`, or else for each worker, so it may span nodes."""
+    def layout(self, config: Configuration) -> Layout:
         workers = config.training.workers
-        world_size = workers * self.nodes
         device = self.launcher.device(config.training.device)
-        bundles = self.nodes if self.nodes > 1 or self.one_node else workers
-        bundle_workers = world_size // bundles
-        bundle: Bundle = {"CPU": self.launcher.cpus * bundle_workers}
-        if device == "gpu":
-            bundle["GPU"] = self.options.gpu_share if world_size == 1 else bundle_workers
-        return Layout(nodes=self.nodes, workers=workers, world_size=world_size, device=device), [bundle] * bundles
+        return Layout(nodes=self.nodes, workers=workers, world_size=workers * self.nodes, device=device)
 
-    def _slots(self, config: Configuration) -> int:
-        """How many such trials fit at once. Refuses one that never will."""
-        _, bundles = self.of(config)
-        capacity = self._capacity(bundles[0])
-        if capacity < len(bundles):
-            wanted = " and ".join(f"{count:g} {name}(s)" for name, count in bundles[0].items())
+    def bundle(self, layout: Layout, workers: int = 1) -> Bundle:
+        """The resources of this many of a trial's workers."""
+        bundle: Bundle = {"CPU": self.launcher.options.cpus * workers}
+        if layout.device == "gpu":
+            bundle["GPU"] = self.options.gpu_share if layout.world_size == 1 else workers
+        return bundle
+
+    def room_for(self, config: Configuration) -> float:
+        """How many such trials the cluster can hold. Refuses one that will never fit."""
+        layout = self.layout(config)
+        bundles = self.nodes if self.nodes > 1 else layout.workers  # without --nodes, the workers may be anywhere
+        bundle = self.bundle(layout, layout.world_size // bundles)
+        capacity = self._capacity(bundle)
+        if capacity < bundles:
+            wanted = " and ".join(f"{count:g} {name}(s)" for name, count in bundle.items())
             raise InputError(
-                f"a trial needs {len(bundles)} x {wanted}, and the Ray cluster can supply {capacity:.0f}. "
+                f"a trial needs {bundles} x {wanted}, and the Ray cluster can supply {capacity:.0f}. "
                 "Lower --workers, --nodes or --cpus-per-worker, or add nodes."
             )
-        return int(min(capacity / len(bundles), self.options.concurrent or MAX_SLOTS))
+        return capacity / bundles
 
     def _capacity(self, bundle: Bundle) -> float:
         """How many such bundles the cluster can hold."""
@@ -94,21 +96,31 @@ class PlannedSearcher(Searcher):
         self.signals = signals
         self.jobs: dict[str, Assignment] = {}
         """The jobs that have not ended, by Tune's id."""
+        self.upcoming: Assignment | None = None
+
+    def _has_room(self, assignment: Assignment) -> bool:
+        """Whether a job fits beside the others. Tune cannot tell where Ray Train reserves the workers."""
+        configs = [job.runs[0][1] for job in (*self.jobs.values(), assignment)]
+        if all(self.resources.layout(config).world_size == 1 for config in configs):
+            return True
+        return round(sum(1 / self.resources.room_for(config) for config in configs), 6) <= 1
 
     def suggest(self, trial_id: str) -> Any:
         if self.signals:
             return self.FINISHED
-        assignment = self.planner.next()
+        assignment = self.upcoming = self.upcoming or self.planner.next()
         if assignment is None:
             return self.FINISHED if self.planner.closing else None
+        if not self._has_room(assignment):
+            return None
+        self.upcoming = None
         self.jobs[trial_id] = assignment
-        _, config = assignment.runs[0]
-        layout, bundles = self.resources.of(config)
+        layout = self.resources.layout(assignment.runs[0][1])
         job = TrialJob(
             sweep=absolute(self.planner.folder),
             runs=assignment.runs,
             layout=layout,
-            bundles=bundles,
+            resources=self.resources.bundle(layout) if layout.world_size == 1 else ONLY_WAITS,
             launching=self.planner.definition.launching,
             pauses=assignment.pauses,
             scores_test=assignment.is_final,

@@ -7,7 +7,7 @@ import subprocess
 from contextlib import contextmanager
 from functools import cache
 
-from cluster.launch.fork_server import end_idle_server
+from cluster.launch.agent import end_kept_agent
 
 CLONE_NEWNET, CLONE_NEWNS = 0x40000000, 0x20000
 libc = ctypes.CDLL(None)
@@ -41,12 +41,12 @@ def closed_network():
     if not (namespaces := _namespaces()):
         yield False
         return
-    end_idle_server()  # which would fork workers in the network that it was started in
+    end_kept_agent()  # which would fork workers in the network that it was started in
     libc.setns(namespaces[1], CLONE_NEWNET)
     try:
         yield True
     finally:
-        end_idle_server()
+        end_kept_agent()
         libc.setns(namespaces[0], CLONE_NEWNET)
 
 

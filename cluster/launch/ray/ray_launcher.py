@@ -1,9 +1,7 @@
-"""The launcher for Ray: what a cluster has, the tasks of a preparation, and Ray Train as seen from outside."""
+"""The launcher for Ray: what a cluster has, the tasks of a preparation, and the layout of a job."""
 
 import os
 import socket
-import sys
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,15 +12,15 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.launch.launcher import Launcher
-from cluster.launch.machine import NOT_INSTALLED, installed_version, probe_in_subprocess
+from cluster.launch.machine import NOT_INSTALLED, installed_version, probe_in_subprocess, threads
 from cluster.launch.plan import JobPlan, LaunchOptions, Layout
 from cluster.launch.ray.internals import NodeType, autoscaler_node_types
-from cluster.launch.ray.remote import Relay, run_task
+from cluster.launch.ray.remote import RayJob, is_ready, run_task
 from cluster.options import JobOptions
-from cluster.outcomes import FAILED, SIGNALLED, JobFailed, Outcome, first_cause, interrupted_twice, on_signals
+from cluster.outcomes import JobFailed, Outcome, on_signals
 from data_pipeline.errors import InputError
 from data_pipeline.preparation.journal import Advance, PreparationTask
-from data_pipeline.progress import add_to_collected, log
+from data_pipeline.progress import log
 from t2g.devices import (
     GpuSupply,
     allocated_gpus,
@@ -35,14 +33,11 @@ from t2g.devices import (
 )
 
 SECONDS_TO_ANSWER = 30
-SECONDS_BETWEEN_LISTINGS = 2
 S3_KEYS = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
 S3_SETTINGS = ("REGION", "DEFAULT_REGION", "ENDPOINT_URL", "ENDPOINT_URL_S3", "EC2_METADATA_DISABLED")
 COLLECTIVE_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_")
 TASKS_AHEAD = 1000
 SECONDS_TO_CANCEL = 30
-QUIET_SECONDS = 5
-"""Nodes that have not reported for this long are not running."""
 
 
 def live_nodes() -> list[NodeType]:
@@ -61,24 +56,6 @@ def nodes_with(wanted: Mapping[str, int]) -> float:
         return sum(kind.most for kind in types if all(kind.resources.get(name, 0) >= wanted[name] for name in wanted))
 
     return max(count(autoscaler_node_types()), count(live_nodes()))
-
-
-class LostNodes:
-    """Tells once of each node that Ray has declared dead."""
-
-    def __init__(self) -> None:
-        self.known: set[str] = set()
-        self.next_listing = 0.0
-
-    def among(self, node_ids: set[str]) -> list[str]:
-        """The host names of those that have died since the last listing."""
-        if time.monotonic() < self.next_listing:
-            return []
-        self.next_listing = time.monotonic() + SECONDS_BETWEEN_LISTINGS
-        watched = node_ids - self.known
-        lost = [node for node in ray.nodes() if node["NodeID"] in watched and not node["Alive"]]
-        self.known.update(node["NodeID"] for node in lost)
-        return [node["NodeManagerHostname"] for node in lost]
 
 
 def _ask_nodes(resource: str, question: Callable[[], Any]) -> dict[str, Any]:
@@ -143,8 +120,6 @@ class RayLauncher(Launcher):
         """Use the connected cluster. private: whether the command has started it itself."""
         super().__init__(options)
         self.private = private
-        self.cpus = options.cpus_per_worker or 1
-        # These travel as arguments of tasks, which Ray does not write down as it does a runtime environment.
         self.environment = forwarded_environment(private)
         self._devices: dict[str, str] = {}
         if not private:
@@ -164,7 +139,7 @@ class RayLauncher(Launcher):
         return replace(supply, expected=has_gpus or allocated_gpus())
 
     def _node_resources(self, workers: int, device: str) -> dict[str, int]:
-        resources = {"CPU": workers * self.cpus}
+        resources = {"CPU": workers * self.options.cpus}
         if device == "gpu":
             resources["GPU"] = workers
         return resources
@@ -183,13 +158,13 @@ class RayLauncher(Launcher):
         return Layout(nodes=nodes, workers=training.workers, world_size=nodes * training.workers, device=device)
 
     def spread(self, tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
-        if not nodes_with({"CPU": self.cpus}):
-            raise InputError(f"no node of the Ray cluster can have {self.cpus} CPU(s).")
+        if not nodes_with({"CPU": self.options.cpus}):
+            raise InputError(f"no node of the Ray cluster can have {self.options.cpus} CPU(s).")
         as_remote: Any = ray.remote(
-            num_cpus=self.cpus, max_retries=self.options.max_restarts, scheduling_strategy="SPREAD"
+            num_cpus=self.options.cpus, max_retries=self.options.max_restarts, scheduling_strategy="SPREAD"
         )
         remote_task = as_remote(run_task)
-        environment = self.environment | {"POLARS_MAX_THREADS": str(self.cpus)}
+        environment = self.environment | {"POLARS_MAX_THREADS": str(self.options.cpus)}
         calls = (remote_task.remote(environment, ray.cloudpickle.dumps(task)) for task in tasks)
         pending = deque(islice(calls, TASKS_AHEAD))
         while pending:
@@ -201,7 +176,7 @@ class RayLauncher(Launcher):
             yield result
 
     def _wait_for_task(self, call: Any) -> Any:
-        while not _is_ready(call, self.options.wait_seconds):
+        while not is_ready(call, self.options.wait_seconds):
             is_idle = ray.available_resources().get("CPU", 0) >= ray.cluster_resources().get("CPU", 0)
             if is_idle:
                 raise JobFailed("Ray found no node to prepare on within --wait-minutes.")
@@ -209,75 +184,16 @@ class RayLauncher(Launcher):
         return ray.get(call)
 
     def run(self, plan: JobPlan) -> Outcome:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        relay: Any = ray.remote(Relay).options(num_cpus=0, max_concurrency=4, scheduling_strategy=here).remote()
-        threads = self.options.cpus_per_worker or (None if self.private else 1)
-        config = {"plan": plan, "relay": relay, "environment": self.environment, "threads": threads}
-        resources = self._node_resources(plan.workers, plan.device)
-        training = relay.fit.remote(config, resources, self.options.max_restarts)
-        log.info(f"asking Ray for {plan.nodes} node(s).")
+        own_threads = self.options.cpus_per_worker or (threads(plan.workers) if self.private else 1)
+        placement = placement_of(plan) if plan.nodes > 1 else "STRICT_PACK"
         signals: list[int] = []
         with on_signals(signals.append):
-            try:
-                return self._watch(plan, relay, training, signals)
-            finally:
-                ray.kill(relay)
-
-    def _watch(self, plan: JobPlan, relay: Any, training: Any, signals: list[int]) -> Outcome:
-        """Pass on the nodes' logs and the command's signals until the job ends."""
-        started = time.monotonic()
-        failures: list[Outcome] = []
-        lost_nodes = LostNodes()
-        was_running = False
-        while True:
-            training_ended = _is_ready(training, seconds=0.2)
-            news = ray.get(relay.collect.remote(signals))
-            sys.stderr.write(news.log.decode(errors="replace"))
-            sys.stderr.flush()
-            add_to_collected(warning for outcome in news.outcomes for warning in outcome.warnings)
-
-            # A stop is reported only once its checkpoint is whole.
-            final = [outcome for outcome in news.outcomes if outcome.permanent or outcome.status > SIGNALLED]
-            if final:
-                return first_cause(final)
-            if training_ended:
-                return self._last_outcome(ray.get(training), [*failures[-plan.nodes :], *news.outcomes])
-            for outcome in news.outcomes:
-                if outcome.failed:
-                    failures.append(outcome)
-                    self._announce_restart(outcome)
-
-            for host in lost_nodes.among(news.nodes):
-                self._announce_restart(Outcome(FAILED, f"Ray has lost node {host}."))
-
-            running = news.quiet_seconds < QUIET_SECONDS
-            if was_running and not running:
-                log.info(f"waiting for Ray to supply {plan.nodes} node(s).")
-            was_running = running
-            if interrupted_twice(signals) or (signals and not running):
-                return Outcome(SIGNALLED + signals[0])
-            if min(news.quiet_seconds, time.monotonic() - started) > plan.wait_seconds:
-                advice = "See what holds them with 'ray status', or raise --wait-minutes."
-                return Outcome(FAILED, f"Ray did not supply {plan.nodes} free node(s) in time. {advice}")
-
-    def _announce_restart(self, failure: Outcome) -> None:
-        if self.options.max_restarts:
-            cause = "a worker lost the others." if failure.secondary else failure.message
-            log.warning(f"{cause} The job restarts from its last checkpoint.")
-
-    def _last_outcome(self, reason: str | None, latest: list[Outcome]) -> Outcome:
-        """The job's outcome. reason: why Ray Train gave up, if it did. latest: what the nodes reported last."""
-        if not reason:
-            return Outcome()
-        cause = first_cause([*latest, Outcome(FAILED, reason, secondary=True)])
-        restarts = self.options.max_restarts
-        preface = f"Ray gave up after {restarts} restart(s): " if restarts else ""
-        return Outcome(FAILED, preface + cause.message)
+            return RayJob(plan, self.options, placement, own_threads, self.environment).run(signals)
 
 
-def _is_ready(call: Any, seconds: float) -> bool:
-    ready, _ = ray.wait([call], timeout=seconds)
-    return bool(ready)
+def placement_of(layout: Layout) -> str:
+    """Ray's strategy for workers that may span nodes. Ray has none for a given number of workers on each node."""
+    return "STRICT_SPREAD" if layout.workers == 1 else "PACK"
 
 
 def _cancel(calls: list[Any]) -> None:

@@ -1,40 +1,115 @@
-"""What runs on a Ray cluster: Ray Train, one of its workers on each node to start ours, and a relay between them.
+"""A job on a Ray cluster, and the relay between its workers and the command.
 
-The command imports this file too, and has no use for Ray Train, which takes a second to load.
+The command imports this file, and has no use for Ray Train or torch, which take seconds to load.
 """
 
 import os
+import sys
 import time
+from dataclasses import dataclass
 from math import inf
-from tempfile import TemporaryDirectory, TemporaryFile
 from threading import Lock
 from typing import Any, NamedTuple
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from cluster.launch.node import free_port, run_workers
-from cluster.launch.plan import JobPlan, WorkerInfo, not_shared
-from cluster.outcomes import Outcome, outcome_of
+from cluster.launch.plan import JobPlan, LaunchOptions, not_shared
+from cluster.launch.watchdog import ADVICE
+from cluster.outcomes import FAILED, SIGNALLED, Outcome, first_cause, interrupted_twice
 from data_pipeline.preparation.journal import PreparationTask
+from data_pipeline.progress import add_to_collected, log
 
 SECONDS_BETWEEN_REPORTS = 0.3
-MAX_LOG_BYTES = 1 << 20
-"""The most bytes of log in one report."""
+QUIET_SECONDS = 5
+"""Workers that have not reported for this long are not running."""
+
+
+@dataclass(frozen=True)
+class RayJob:
+    """A plan, with what Ray has to know to place its workers."""
+
+    plan: JobPlan
+    options: LaunchOptions
+    placement: str
+    """The strategy of the workers' placement group."""
+    threads: int
+    environment: dict[str, str]
+    """The command's variables. They travel as an argument, which Ray does not write down as a runtime environment."""
+
+    def run(self, signals: list[int]) -> Outcome:
+        """Run the job under `TorchTrainer`, and pass on its logs and the growing list of signals until it ends."""
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        relay: Any = ray.remote(Relay).options(num_cpus=0, max_concurrency=4, scheduling_strategy=here).remote()
+        training = relay.fit.remote(self, relay)
+        try:
+            return self._watch(relay, training, signals)
+        finally:
+            has_ended = is_ready(training, 0)
+            ray.kill(relay)
+            time.sleep(0 if has_ended else 3 * SECONDS_BETWEEN_REPORTS)  # each worker exits at its next report
+
+    def _watch(self, relay: Any, training: Any, signals: list[int]) -> Outcome:
+        wanted = f"{self.plan.world_size} worker(s)"
+        log.info(f"asking Ray for {wanted}.")
+        started = time.monotonic()
+        outcomes: list[Outcome] = []
+        was_running = False
+        while True:
+            has_ended = is_ready(training, seconds=0.2)
+            news = ray.get(relay.collect.remote(signals))
+            sys.stderr.write(news.log.decode(errors="replace"))
+            sys.stderr.flush()
+            add_to_collected(warning for outcome in news.outcomes for warning in outcome.warnings)
+            outcomes += news.outcomes
+            if any(outcome.permanent for outcome in outcomes):
+                return first_cause(outcome for outcome in outcomes if outcome.permanent)
+
+            running = news.quiet_seconds < QUIET_SECONDS
+            failures = [outcome for outcome in outcomes if outcome.failed]
+            if interrupted_twice(signals) or (signals and not has_ended and not running):
+                return Outcome(SIGNALLED + signals[0])
+            if has_ended:
+                reason = ray.get(training)
+                if reason and signals:
+                    return Outcome(SIGNALLED + signals[0])
+                return self._failure(reason, failures) if reason else first_cause(outcomes[-self.plan.world_size :])
+            if self.options.max_restarts:
+                for outcome in news.outcomes:
+                    if outcome.failed:
+                        cause = "a worker lost the others." if outcome.secondary else outcome.message
+                        log.warning(f"{cause} The job restarts from its last checkpoint.")
+            if was_running and not running:
+                log.info(f"waiting for Ray to supply {wanted}.")
+            was_running = running
+            if min(news.quiet_seconds, time.monotonic() - started) > self.plan.wait_seconds:
+                advice = "See what holds its nodes with 'ray status', or raise --wait-minutes."
+                return Outcome(FAILED, f"Ray did not supply {wanted} in time. {advice}")
+
+    def _failure(self, reason: str, failures: list[Outcome]) -> Outcome:
+        """The outcome of a job that Ray Train gave up for this reason, after the workers had reported `failures`."""
+        cause = first_cause([*failures[-self.plan.world_size :], Outcome(FAILED, reason, secondary=True)])
+        restarts = self.options.max_restarts
+        preface = f"Ray gave up after {restarts} restart(s): " if restarts else ""
+        return Outcome(FAILED, preface + cause.message)
+
+
+def is_ready(call: Any, seconds: float) -> bool:
+    ready, _ = ray.wait([call], timeout=seconds)
+    return bool(ready)
 
 
 class News(NamedTuple):
-    """What the nodes have reported since the command last asked."""
+    """What the workers have reported since the command last asked."""
 
     log: bytes
     outcomes: list[Outcome]
     quiet_seconds: float
-    """The time since any node last reported."""
-    nodes: set[str]
-    """Ray's ids of all nodes that have ever reported."""
+    """The time since any worker last reported."""
 
 
 class Relay:
-    """An actor that carries logs and outcomes to the command, and signals to the nodes. Ray Train ends with it."""
+    """An actor that carries logs and outcomes to the command, and signals to the workers. Ray Train ends with it."""
 
     def __init__(self) -> None:
         self.lock = Lock()
@@ -42,106 +117,41 @@ class Relay:
         self.log: list[bytes] = []
         self.outcomes: list[Outcome] = []
         self.signals: list[int] = []
-        self.nodes: set[str] = set()
+        self.hosts: dict[int, str] = {}
 
-    def fit(self, config: dict[str, Any], resources: dict[str, int], restarts: int) -> str | None:
-        """Run the job under Ray Train. Returns why that gave up, if it did."""
-        import ray.train
-        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+    def fit(self, job: RayJob, own_handle: Any) -> str | None:
+        from cluster.launch.ray.trainer import fit
 
-        plan: JobPlan = config["plan"]
-        # The watcher is a process of its own, and its news never reaches our workers.
-        os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
-        os.environ.setdefault("RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S", str(plan.heartbeat_timeout))
-        scaling = ray.train.ScalingConfig(
-            num_workers=plan.nodes,
-            use_gpu="GPU" in resources,
-            resources_per_worker=dict(resources),
-            placement_strategy="STRICT_SPREAD",
-        )
-        # Ray Train stores nothing of ours. A new folder keeps it from resuming an old run of its own.
-        with TemporaryDirectory(prefix="t2g-") as folder:
-            failures = ray.train.FailureConfig(max_failures=restarts)
-            run = ray.train.RunConfig(name=f"t2g-{plan.job}", storage_path=folder, failure_config=failures)
-            try:
-                DataParallelTrainer(run_node, train_loop_config=config, scaling_config=scaling, run_config=run).fit()
-            except ray.train.TrainingFailedError as error:
-                return str(error).strip().splitlines()[-1]
-        return None
+        return fit(job, own_handle)
 
-    def report(self, node: str, log: bytes, outcome: Outcome | None = None) -> list[int]:
-        """Take a node's log and outcome, and return the signals that the command has had."""
+    def report(self, rank: int, host: str, log: bytes, outcome: Outcome | None) -> list[int]:
+        """Take a worker's log and outcome, and return the signals that the command has had."""
         with self.lock:
             self.last_report = time.monotonic()
-            self.nodes.add(node)
+            self.hosts[rank] = host
             self.log.append(log)
             if outcome:
                 self.outcomes.append(outcome)
             return self.signals
 
-    def collect(self, signals: list[int]) -> News:
-        """Give the command the nodes' news, and take the signals that it has had."""
+    def lose(self, rank: int, is_silent: bool) -> None:
+        """Record a worker that has ended without an outcome."""
+        host = self.hosts.get(rank, "unknown")
+        if is_silent:
+            fault = f"worker {rank} on {host} is cut off or frozen. {ADVICE}"
+        else:
+            fault = f"worker {rank} has died. Did node {host} run out of memory, or was it lost?"
         with self.lock:
-            quiet_seconds = time.monotonic() - self.last_report
-            news = News(b"".join(self.log), self.outcomes, quiet_seconds, set(self.nodes))
+            self.outcomes.append(Outcome(FAILED, fault))
+
+    def collect(self, signals: list[int]) -> News:
+        """Give the command the workers' news, and take the signals that it has had."""
+        with self.lock:
+            news = News(b"".join(self.log), self.outcomes, time.monotonic() - self.last_report)
             self.log = []
             self.outcomes = []
             self.signals = signals
             return news
-
-
-class _Reporter:
-    """A node's end of the relay. It sends what the workers have written to `log_file`, and receives signals."""
-
-    def __init__(self, relay: Any, log_file: int, timeout: float) -> None:
-        self.relay = relay
-        self.timeout = timeout
-        self.node = ray.get_runtime_context().get_node_id()
-        self.log_file = log_file
-        self.signals: list[int] = []
-        self.sent_bytes = 0
-        self.last_report = 0.0
-
-    def report(self, outcome: Outcome | None = None) -> None:
-        log = os.pread(self.log_file, MAX_LOG_BYTES, self.sent_bytes)
-        # On a node that is cut off this raises, which ends its workers. The job goes on elsewhere.
-        self.signals[:] = ray.get(self.relay.report.remote(self.node, log, outcome), timeout=self.timeout)
-        self.sent_bytes += len(log)
-        self.last_report = time.monotonic()
-
-    def poll(self) -> bool:
-        """Report if that is due. Never abandons the workers, since Ray Train itself ends them when a node fails."""
-        if time.monotonic() > self.last_report + SECONDS_BETWEEN_REPORTS:
-            self.report()
-        return False
-
-
-def run_node(config: dict[str, Any]) -> None:
-    """Ray Train calls this again on every node after a failure, and the workers resume from the newest checkpoint."""
-    import ray.train
-    from ray.train.collective import broadcast_from_rank_zero
-
-    plan: JobPlan = config["plan"]
-    os.environ.update(config["environment"])
-    node_rank = ray.train.get_context().get_world_rank()
-    host, port = broadcast_from_rank_zero((ray.util.get_node_ip_address(), free_port()))
-    first = WorkerInfo(
-        rank=node_rank * plan.workers,
-        threads=config["threads"],
-        host=host if plan.nodes > 1 else None,
-        port=port,
-        serves=True,
-    )
-    with TemporaryFile() as log:
-        reporter = _Reporter(config["relay"], log.fileno(), plan.heartbeat_timeout)
-        try:
-            plan.check_visible()
-            outcome = run_workers(plan, first, plan.workers, reporter.signals, reporter.poll, stderr=log.fileno())
-        except Exception as error:
-            outcome = outcome_of(error)
-        reporter.report(outcome)
-    if outcome.failed and not outcome.permanent:
-        raise RuntimeError(outcome.message)  # so that Ray Train restarts the job
 
 
 def run_task(environment: dict[str, str], pickled: bytes) -> tuple[Any, BaseException | None]:

@@ -81,10 +81,17 @@ def test_gpus_that_torch_cannot_use_fail_with_the_wheels_name(t2g, monkeypatch, 
     assert outcome.status == 1 and "FAILED  resources" in outcome.out and "cu130" in outcome.out
 
 
-def test_a_check_that_hangs_ends_at_the_deadline(t2g, monkeypatch, tmp_path):
+def test_a_torch_that_hangs_as_it_loads_ends_at_the_deadline(t2g, monkeypatch, tmp_path):
     (tmp_path / "torch.py").write_text("import time; time.sleep(600)")
     monkeypatch.syspath_prepend(tmp_path)
     outcome = t2g("doctor", "--device", "cpu", "--out", tmp_path, "--wait-minutes", 0.01, "--json")
+    assert outcome.status == 1 and "libraries did not load" in failures(outcome.out)["launcher"]
+
+
+def test_a_check_that_hangs_ends_at_the_deadline(t2g, monkeypatch, tmp_path):
+    (tmp_path / "lightning.py").write_text("import time; time.sleep(600)")
+    monkeypatch.syspath_prepend(tmp_path)
+    outcome = t2g("doctor", "--device", "cpu", "--out", tmp_path, "--wait-minutes", 0.4, "--json")
     assert outcome.status == 1 and "ran out of time" in failures(outcome.out)["versions"]
 
 

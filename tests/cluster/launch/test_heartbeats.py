@@ -1,29 +1,30 @@
+import signal
 import subprocess
 import sys
 
 import pytest
 
-from cluster.launch.node import Silence
+from cluster.launch.watchdog import Silence
 
 BLOCKED = """
-import os, time
-from cluster.launch import heartbeats
+import time
+from types import SimpleNamespace
+from cluster.launch import node
 
-heartbeats.SECONDS_BETWEEN_BEATS = 0.02
-beats = []
-heartbeats.start_heartbeat(lambda: beats.append(time.monotonic()), longest_wait=0.2)
-time.sleep(1.5)
-woke = time.monotonic()
-while not beats or beats[-1] < woke:
-    pass
-print(woke - max([beat for beat in beats if beat < woke], default=0))
-os._exit(0)
+plan = SimpleNamespace(heartbeat_timeout=2, wait_seconds=1)
+with node._watchdog(plan, node.WorkerInfo(rank=3), 1) as start_beating:
+    start_beating()
+    busy_until = time.monotonic() + 4
+    while time.monotonic() < busy_until:
+        pass
+    print("still alive", flush=True)
+    time.sleep(60)
 """
 
 
 def test_time_for_which_the_listener_itself_was_suspended_is_no_silence(monkeypatch):
     clock = [0]
-    monkeypatch.setattr("cluster.launch.node.time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    monkeypatch.setattr("cluster.launch.watchdog.time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     silence = Silence(timeout=3, grace=2)
 
     def after(*pauses):
@@ -38,5 +39,6 @@ def test_time_for_which_the_listener_itself_was_suspended_is_no_silence(monkeypa
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a thread's CPU time")
-def test_heartbeats_stop_while_the_main_thread_is_blocked():
-    assert float(subprocess.check_output([sys.executable, "-u", "-c", BLOCKED], timeout=60)) > 0.5
+def test_the_watchdog_spares_a_busy_worker_and_kills_a_blocked_one():
+    done = subprocess.run([sys.executable, "-c", BLOCKED], capture_output=True, text=True, timeout=50)
+    assert done.returncode == -signal.SIGKILL and done.stdout.startswith("still alive\nworker 3 on "), done

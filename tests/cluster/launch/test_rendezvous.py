@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from cluster.launch.membership import Membership
-from cluster.launch.node import worker_environment
+from cluster.launch.node import worker_variables
 from cluster.launch.peers import join_attempt
 from cluster.launch.plan import Plan, WorkerInfo
 from cluster.outcomes import JobFailed
@@ -78,6 +78,6 @@ def test_a_node_whose_name_is_loopback_takes_the_interface_to_its_peers(interfac
     store = dist.HashStore()
     store.set("address/1", other)
     with mock.patch.dict(os.environ, given, clear=True):
-        os.environ.update(worker_environment(1, worker))
+        os.environ.update(worker_variables(1, worker))
         rendezvous.form_process_group(plan, worker, torch.device("cpu"), store)
         assert {name: value for name, value in os.environ.items() if "IFNAME" in name} == expected

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cluster.launch.node import worker_environment
+from cluster.launch.machine import python_environment
+from cluster.launch.node import worker_variables
 from cluster.launch.plan import WorkerInfo
 from tests.processes import alive, endless_job, record, wait_until, workers_of
 from tests.resumption import ENDLESS, FLAGS, assert_same_run, saved_step, started
@@ -42,7 +43,7 @@ def test_one_two_and_three_workers_give_the_same_predictions_and_scores(t2g, awk
 def own_trainer(dataset, out, workers):
     out.mkdir()
     script = [sys.executable, Path(__file__).with_name("own_trainer.py"), dataset.folder, out]
-    shared = worker_environment(workers, WorkerInfo())
+    shared = python_environment() | worker_variables(workers, WorkerInfo())
     processes = [
         subprocess.Popen([*script, str(rank), str(workers)], env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
         for rank in range(workers)

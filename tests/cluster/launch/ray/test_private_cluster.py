@@ -32,7 +32,8 @@ def test_a_private_cluster_restarts_a_killed_worker_stops_on_a_signal_and_ends(t
         processes = job.children(recursive=True)
         workers = workers_of(job)
         raylet = next(process for process in processes if process.name() == "raylet").environ()
-        assert raylet["HOME"] != workers[0].environ()["HOME"] == user["HOME"]
+        assert raylet["HOME"] != user["HOME"]
+        assert [worker.parent().name() for worker in workers] == ["raylet"] * 2, "Ray's own processes are the workers"
         assert raylet["RAY_USAGE_STATS_ENABLED"] == raylet["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
         for process in (job, *processes):
             with suppress(psutil.NoSuchProcess):
@@ -44,7 +45,7 @@ def test_a_private_cluster_restarts_a_killed_worker_stops_on_a_signal_and_ends(t
         job.send_signal(signal.SIGTERM)
         status, out, err = job.finish()
         wait_until(lambda: not any(map(alive, processes)), 30)
-    assert status == 143 and "worker 1 died of SIGKILL" in err and "resuming from step" in err, err
+    assert status == 143 and "worker 1 has died" in err and "resuming from step" in err, err
     assert json.loads(out)["step"] == saved_step(run)
     assert t2g("resume", run).status == 0
     assert_same_run(run, unbroken)

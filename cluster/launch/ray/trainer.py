@@ -1,0 +1,174 @@
+"""A job as Ray Train's `TorchTrainer`, each of whose processes is one worker. Only the cluster imports this file."""
+
+import logging
+import os
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from tempfile import TemporaryDirectory, TemporaryFile
+from threading import Lock, Thread
+from typing import Any
+
+import ray
+import ray.train
+from ray.train.backend import Backend
+from ray.train.collective import barrier, broadcast_from_rank_zero
+from ray.train.torch import TorchConfig, TorchTrainer, get_device
+
+from cluster.launch.node import run_watched
+from cluster.launch.plan import WorkerInfo
+from cluster.launch.ray.remote import SECONDS_BETWEEN_REPORTS, RayJob
+from cluster.outcomes import FAILED, STOP_SIGNALS, Outcome, outcome_of
+from data_pipeline.progress import show_notes
+
+SECONDS_FOR_CAUSE = 5
+"""A worker that has only lost the others waits this long, so that Ray Train first finds the one that has gone."""
+MAX_LOG_BYTES = 1 << 20
+"""The most bytes of log in one report."""
+_signals: list[int] = []
+"""The stop signals that this worker has had, itself or from the command."""
+
+
+class _Backend(Backend):
+    share_cuda_visible_devices = True
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        worker_group.execute(_hear_signals)
+
+
+def _hear_signals() -> None:
+    """Set the handlers. This runs on a worker's main thread, which the training function does not."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: _signals.append(number))
+
+
+@dataclass
+class OwnRendezvous(TorchConfig):
+    """Leaves the process group to the workers. Ray would form it over a TCP store, which listens on every interface."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _Backend
+
+
+class _LostWorkers(ray.train.UserCallback):
+    """Tells the relay of each worker that Ray Train has lost, since that one cannot report itself."""
+
+    def __init__(self, relay: Any) -> None:
+        self.relay = relay
+
+    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
+        for rank, error in worker_exceptions.items():
+            kind = type(error).__name__
+            if kind.startswith("WorkerHealthCheck"):
+                ray.get(self.relay.lose.remote(rank, is_silent="Timeout" in kind))
+
+
+def fit(job: RayJob, relay: Any) -> str | None:
+    """Run the job under Ray Train. Returns why that gave up, if it did."""
+    plan = job.plan
+    # The watcher is a process of its own, and its news never reaches our workers.
+    os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
+    os.environ.setdefault("RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S", str(plan.heartbeat_timeout))
+    scaling = ray.train.ScalingConfig(
+        num_workers=plan.world_size,
+        use_gpu=plan.device == "gpu",
+        resources_per_worker={"CPU": job.options.cpus},
+        placement_strategy=job.placement,
+    )
+    # Ray Train stores nothing of ours. A new folder keeps it from resuming an old run of its own.
+    with TemporaryDirectory(prefix="t2g-") as folder:
+        run = ray.train.RunConfig(
+            name=f"t2g-{plan.job}",
+            storage_path=folder,
+            failure_config=ray.train.FailureConfig(max_failures=job.options.max_restarts),
+            callbacks=[_LostWorkers(relay)],
+        )
+        trainer = TorchTrainer(
+            lambda: _work(job, relay), torch_config=OwnRendezvous(), scaling_config=scaling, run_config=run
+        )
+        try:
+            trainer.fit()
+        except ray.train.TrainingFailedError as error:
+            return str(error).strip().splitlines()[-1]
+    return None
+
+
+def _work(job: RayJob, relay: Any) -> None:
+    """Be one worker. After a failure Ray Train calls this again, and the workers resume from the newest checkpoint."""
+    os.environ.update(job.environment)
+    rank = ray.train.get_context().get_world_rank()
+    show_notes(logging.ERROR if rank else logging.INFO)
+    reporter = _Reporter(relay, rank, job.plan.heartbeat_timeout)
+    with _rendezvous(job) as (worker, scratch):
+        try:
+            job.plan.check_visible()
+            outcome = run_watched(job.plan, worker, scratch, _signals)
+        except Exception as error:
+            outcome = outcome_of(error)
+        reporter.report(outcome)
+        if outcome.failed:
+            time.sleep(SECONDS_FOR_CAUSE if outcome.secondary or outcome.permanent else 0)
+            raise RuntimeError(outcome.message)  # so that Ray Train restarts the job
+        barrier()
+
+
+@contextmanager
+def _rendezvous(job: RayJob) -> Iterator[tuple[WorkerInfo, str]]:
+    """Yield this worker's place and scratch folder. On one node the workers share rank 0's, and meet in a file."""
+    context = ray.train.get_context()
+    on_one_node = context.get_local_world_size() == context.get_world_size()
+    with TemporaryDirectory(prefix="t2g-") as own_scratch:
+        host, port, first_scratch = broadcast_from_rank_zero(
+            (ray.util.get_node_ip_address(), _free_port(), own_scratch)
+        )
+        worker = WorkerInfo(
+            rank=context.get_world_rank(),
+            local_rank=get_device().index or 0,
+            threads=job.threads,
+            host=None if on_one_node else host,
+            port=port,
+            serves=True,
+        )
+        yield worker, first_scratch if on_one_node else own_scratch
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class _Reporter:
+    """A worker's end of the relay. From now on it sends all that this process prints, and receives signals."""
+
+    def __init__(self, relay: Any, rank: int, timeout: float) -> None:
+        self.relay = relay
+        self.rank = rank
+        self.timeout = timeout
+        self.lock = Lock()
+        self.sent_bytes = 0
+        with TemporaryFile() as log:
+            for stream in (1, 2):
+                os.dup2(log.fileno(), stream)
+        Thread(target=self._keep_reporting, daemon=True).start()
+
+    def report(self, outcome: Outcome | None = None) -> None:
+        with self.lock:
+            log = os.pread(2, MAX_LOG_BYTES, self.sent_bytes)
+            self.sent_bytes += len(log)
+            call = self.relay.report.remote(self.rank, socket.gethostname(), log, outcome)
+            signals = ray.get(call, timeout=self.timeout)
+        if not _signals:
+            _signals.extend(signals)
+
+    def _keep_reporting(self) -> None:
+        try:
+            while True:
+                self.report()
+                time.sleep(SECONDS_BETWEEN_REPORTS)
+        finally:
+            os._exit(FAILED)  # the job is over, or this node is cut off and the job goes on elsewhere
