@@ -93,14 +93,14 @@ def parse_flags(group: type[Options], flags: Mapping[str, Any]) -> dict[str, Any
     return given
 
 
-def as_flags(group: type[Options], values: Mapping[str, Any]) -> list[str]:
-    """The arguments that give these values."""
+def as_flags(options: Options) -> list[str]:
+    """The arguments that give those of the options that are not at their defaults."""
     flags = []
-    for spec in fields(group):
-        if spec.name not in values:
-            continue
+    for spec in fields(options):
         name = flag(spec.name)
-        value = values[spec.name]
+        value = getattr(options, spec.name)
+        if value == spec.default:
+            continue
         if isinstance(value, bool):
             flags.append(name if value else f"--no-{name[2:]}")
         elif isinstance(value, tuple) and not spec.metadata.get("whole"):

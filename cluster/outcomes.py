@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
+from math import inf
 from tempfile import gettempdir
 from threading import current_thread, main_thread
 from typing import Any
@@ -133,6 +134,16 @@ def on_signals(handler: Callable[[int], object]) -> Iterator[None]:
     finally:
         for number, earlier in previous.items():
             signal.signal(number, earlier)
+
+
+def wait_until(condition: Callable[[], object], seconds: float = inf, pause: float = 0.05) -> bool:
+    """Try the condition until it holds, and return whether it did so in time."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+    return True
 
 
 def ignoring_signals() -> AbstractContextManager[None]:

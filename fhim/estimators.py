@@ -1,7 +1,7 @@
 """Group FHIM as scikit-learn estimators, on dense or sparse numbers."""
 
 import warnings
-from dataclasses import fields, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -32,6 +32,7 @@ ALWAYS_DENSE_CELLS = 20_000
 """A sparse matrix with no more cells than this is quicker as a dense one."""
 
 
+@dataclass(eq=False, repr=False)
 class _Model(BaseEstimator):
     """score = intercept_ + X coef_ + x' W x, where W = `interaction_matrix()` has a low rank and lies on few groups.
 
@@ -43,30 +44,17 @@ class _Model(BaseEstimator):
     With more than two classes, `intercept_`, `coef_`, `main_effects_` and W have a first axis of classes.
     """
 
-    def __init__(
-        self,
-        groups: Any = None,
-        *,
-        loss: str = "auto",
-        lambda_linear: float | None = None,
-        lambda_factors: float | None = None,
-        max_rank: int = 10,
-        asymmetric: bool = False,
-        reweights: int = 2,
-        solver: str = "joint",
-        tolerance: float = 0.01,
-        max_iterations: int = 2000,
-    ) -> None:
-        self.groups = groups
-        self.loss = loss
-        self.lambda_linear = lambda_linear
-        self.lambda_factors = lambda_factors
-        self.max_rank = max_rank
-        self.asymmetric = asymmetric
-        self.reweights = reweights
-        self.solver = solver
-        self.tolerance = tolerance
-        self.max_iterations = max_iterations
+    groups: Any = None
+    _: KW_ONLY
+    loss: str = "auto"
+    lambda_linear: float | None = None
+    lambda_factors: float | None = None
+    max_rank: int = 10
+    asymmetric: bool = False
+    reweights: int = 2
+    solver: str = "joint"
+    tolerance: float = 0.01
+    max_iterations: int = 2000
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -225,42 +213,15 @@ def _quickest_form(X: Any) -> Any:
     return X
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class _Searching(_Model):
     """Chooses each penalty that is not given by cross-validation. `path_` lists what was tried.
 
     cv: a number of folds, which `random_state` shuffles; or a splitter, or a list of splits.
     """
 
-    def __init__(
-        self,
-        groups: Any = None,
-        *,
-        loss: str = "auto",
-        lambda_linear: float | None = None,
-        lambda_factors: float | None = None,
-        max_rank: int = 10,
-        asymmetric: bool = False,
-        reweights: int = 2,
-        solver: str = "joint",
-        tolerance: float = 0.01,
-        max_iterations: int = 2000,
-        cv: Any = 5,
-        random_state: Any = 0,
-    ) -> None:
-        super().__init__(
-            groups,
-            loss=loss,
-            lambda_linear=lambda_linear,
-            lambda_factors=lambda_factors,
-            max_rank=max_rank,
-            asymmetric=asymmetric,
-            reweights=reweights,
-            solver=solver,
-            tolerance=tolerance,
-            max_iterations=max_iterations,
-        )
-        self.cv = cv
-        self.random_state = random_state
+    cv: Any = 5
+    random_state: Any = 0
 
     def _splits(self, X: Any, y: np.ndarray) -> list[Any]:
         splitter = self.cv

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -34,8 +35,11 @@ def workers_of(process):
     by_rank = {}
     for child in process.children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            if (name := child.name()).startswith("t2g-rank-"):
-                by_rank[int(name.removeprefix("t2g-rank-"))] = child
+            for thread in child.threads():
+                with suppress(OSError):
+                    name = Path(f"/proc/{child.pid}/task/{thread.id}/comm").read_text()
+                    if name.startswith("t2g-rank-"):
+                        by_rank[int(name.removeprefix("t2g-rank-"))] = child
     return [by_rank[rank] for rank in sorted(by_rank)]
 
 

@@ -9,14 +9,12 @@ from cluster.api.results import Run, Sweep
 from cluster.config import build
 from cluster.families.registry import warn_of_ignored
 from cluster.launch.plan import LaunchOptions
-from cluster.options import ResumeOptions
-from cluster.runs.configuration import Configuration
+from cluster.options import DeviceOptions
+from cluster.runs.configuration import Changes, Configuration
 from cluster.runs.init import with_inherited
-from cluster.runs.job import start_resumption, start_training
+from cluster.runs.job import check_job, start_resumption, start_training
 from cluster.runs.tracking import TrackingOptions
-from data_pipeline.progress import warn
 from data_pipeline.storage.locations import location
-from t2g.devices import require_gpu_build
 
 
 def train(source: Source = None, *, out: Place | None = None, **options: Any) -> Run:
@@ -29,24 +27,17 @@ def train(source: Source = None, *, out: Place | None = None, **options: Any) ->
         config = Configuration.of(sources_of(call.values), call.values)
         tracking = build(TrackingOptions, call.values)
         warn_of_ignored([config.model.model], call.values)
-        _check_job(config, call.values, launching)
+        check_job(config, build(DeviceOptions, call.values).device, launching)
         return call.result(Run, start_training(out_of(call.values), config, launching, tracking))
 
 
 def resume(run: RunFolder, **options: Any) -> Run:
     """Resume a run from its newest checkpoint, or train a finished run further."""
     with calling("resume", options, run=run) as call:
-        changes = call.values
-        folder = location(changes.pop("run"))
-        changes.pop("model", None)  # it allows an import, and changes nothing of the run
-        launching = launch_options(changes)
-        workers = build(ResumeOptions, changes).workers
-        tracking = build(TrackingOptions, changes)
-        if launching.launcher != "local":
-            config = Configuration.load(folder).changed(changes)
-            workers = config.training.workers
-            _check_job(config, changes, launching)
-        return call.result(Run, start_resumption(folder, changes, workers, launching, tracking))
+        launching = launch_options(call.values)
+        changes = Changes.of(call.values)
+        tracking = build(TrackingOptions, call.values)
+        return call.result(Run, start_resumption(location(call.values["run"]), changes, launching, tracking))
 
 
 def sweep(source: Source = None, *, out: Place | None = None, **options: Any) -> Sweep:
@@ -77,12 +68,3 @@ def launch_options(values: Values, kind: type[LaunchOptions] = LaunchOptions) ->
     options.warn_of_unused()
     options.apply_gpus(values)
     return options
-
-
-def _check_job(config: Configuration, values: Values, launching: LaunchOptions) -> None:
-    """Check the GPUs and the model. A batch job runs this very Python, perhaps after hours in the queue."""
-    if not config.family.uses_gpus and values.get("device") == "gpu":
-        warn(f"--model {config.model.model} trains on CPUs, so the GPUs stay idle.")
-    if config.training.device == "gpu" and launching.launcher == "slurm" and not launching.dry_run:
-        require_gpu_build()
-    config.family.require_model(config.model.model)

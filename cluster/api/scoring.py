@@ -1,7 +1,7 @@
 """The functions that use a trained run, in this process, on a launcher's workers or in a batch job."""
 
 from collections.abc import Callable
-from dataclasses import asdict, fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +12,7 @@ from cluster.api.results import Comparison, Evaluation, Explanation, Export, Pre
 from cluster.api.signatures import SIGNATURES
 from cluster.config import as_flags, build
 from cluster.launch import slurm
-from cluster.launch.launched import launched
-from cluster.launch.launcher import Launcher
+from cluster.launch.launcher import Launcher, launched
 from cluster.launch.membership import membership
 from cluster.launch.plan import LaunchOptions
 from cluster.options import (
@@ -86,9 +85,7 @@ def _arguments(call: Call, launching: LaunchOptions, workers: int) -> list[str]:
         arguments.append(f"--out={absolute(call.values['out'])}")
     for group in SIGNATURES[call.command].values():
         if group not in (LaunchOptions, SpreadOptions):
-            values = asdict(build(group, call.values))
-            given = {spec.name: values[spec.name] for spec in fields(group) if values[spec.name] != spec.default}
-            arguments += as_flags(group, given)
+            arguments += as_flags(build(group, call.values))
     return [*arguments, f"--workers={workers}", *launching.timeout_flags()]
 
 

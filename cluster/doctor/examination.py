@@ -5,7 +5,7 @@ import os
 import shlex
 import textwrap
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from math import ceil
@@ -15,13 +15,12 @@ from typing import Any, NoReturn
 
 from cluster.doctor.worker import Check, WorkerChecks, combined_checks, describe_workers, read_findings
 from cluster.launch import slurm
-from cluster.launch.launched import launched
-from cluster.launch.launcher import Launcher
+from cluster.launch.launcher import Launcher, launched
 from cluster.launch.machine import network_advice
 from cluster.launch.membership import membership
-from cluster.launch.plan import SECONDS_TO_APPEAR, SHARING_ADVICE, DoctorPlan, LaunchOptions, doctor_folder
+from cluster.launch.plan import SECONDS_TO_APPEAR, SHARING_ADVICE, DoctorPlan, LaunchOptions, job_folder
 from cluster.options import DeviceOptions, JobOptions
-from cluster.outcomes import FAILED, JobFailed, Outcome, outcome_of
+from cluster.outcomes import FAILED, JobFailed, Outcome, outcome_of, wait_until
 from data_pipeline.errors import InputError
 from data_pipeline.options import option
 from data_pipeline.progress import log
@@ -154,7 +153,7 @@ def _nearest_existing(folder: Path) -> Path:
 @contextmanager
 def _held_folder(parent: Path, job: str) -> Iterator[Path]:
     """The doctor's own folder, which is written and locked as a run folder is, and removed afterwards."""
-    folder = doctor_folder(parent, job)
+    folder = job_folder(parent, job)
     with ExitStack() as stack:
         with _failing_as("folder", "Name a folder that you can write to, with --out."):
             make_folder(folder)
@@ -163,16 +162,6 @@ def _held_folder(parent: Path, job: str) -> Iterator[Path]:
         with _failing_as("lock", "Use a filesystem with flock, or a store with conditional writes."):
             stack.enter_context(holding(folder))
         yield folder
-
-
-def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
-    """Wait for the condition, and return whether it was met in time."""
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(SECONDS_BETWEEN_POLLS)
-    return True
 
 
 def _run_job(launcher: Launcher, place: Path, options: DoctorOptions, deadline: float) -> list[Check]:
@@ -194,7 +183,7 @@ def _run_job(launcher: Launcher, place: Path, options: DoctorOptions, deadline: 
             if not outcome.failed:
                 outcome.raise_for_status()  # a signal stops the command
                 # A network filesystem may show the workers' last findings late.
-                _wait_until(lambda: _complete(plan, read_findings(folder)), SECONDS_TO_APPEAR)
+                wait_until(lambda: _complete(plan, read_findings(folder)), SECONDS_TO_APPEAR, SECONDS_BETWEEN_POLLS)
             by_worker = read_findings(folder)
     except ChecksFailed as failure:
         return failure.checks
@@ -261,10 +250,10 @@ def _run_batch_job(place: Path, options: DoctorOptions, launching: LaunchOptions
 
 
 def _await_job(job: str, seconds: float) -> None:
-    if not _wait_until(lambda: slurm.queue_state(job) not in ("PENDING", "CONFIGURING"), seconds):
+    if not wait_until(lambda: slurm.queue_state(job) not in ("PENDING", "CONFIGURING"), seconds, SECONDS_BETWEEN_POLLS):
         fault = f"SLURM accepts the job, but it was still queued after {seconds:.0f} s, so no node was checked."
         raise ChecksFailed(Check("launcher", False, f"{fault} Raise --wait-minutes, or run 't2g doctor' under srun."))
-    _wait_until(lambda: not slurm.queue_state(job), seconds + SECONDS_TO_REPORT)
+    wait_until(lambda: not slurm.queue_state(job), seconds + SECONDS_TO_REPORT, SECONDS_BETWEEN_POLLS)
 
 
 def _read_answer(job: str, folder: Path) -> list[Check]:

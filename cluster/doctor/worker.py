@@ -13,7 +13,7 @@ from threading import Thread
 from typing import Any
 
 from cluster.launch.plan import SHARING_ADVICE, DoctorPlan, WorkerInfo
-from cluster.outcomes import SIGNALLED, JobFailed
+from cluster.outcomes import SIGNALLED, JobFailed, wait_until
 from data_pipeline.errors import InputError
 from data_pipeline.storage.atomic import read_record, write_record
 from data_pipeline.storage.locations import names_in
@@ -92,8 +92,7 @@ def _end_in_time(plan: DoctorPlan, signals: list[int]) -> None:
 
 def _exit_on_signal(signals: list[int]) -> None:
     """End at once on a stop signal, since there is nothing to save."""
-    while not signals:
-        time.sleep(0.1)
+    wait_until(lambda: signals)
     os._exit(SIGNALLED + signals[0])
 
 

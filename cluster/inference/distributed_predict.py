@@ -15,7 +15,7 @@ import pyarrow as pa
 from cluster.families.registry import family_of
 from cluster.inference.scoring_runs import Workers
 from cluster.launch.launcher import Launcher
-from cluster.launch.plan import ScoringPlan, WorkerInfo, scoring_folder
+from cluster.launch.plan import ScoringPlan, WorkerInfo, job_folder
 from cluster.options import EvaluateOptions, JobOptions, PredictOptions
 from cluster.outcomes import JobFailed, JobStopped
 from cluster.runs.opening import find_dataset_for_reasons
@@ -150,7 +150,7 @@ class SpreadScoring:
         layout = launcher.layout(JobOptions(device=self.scoring.options.device, workers=count))
         parts = self._cut(launcher, layout.world_size)
         job = token_hex(8)
-        folder = scoring_folder(place, job)
+        folder = job_folder(place, job)
         make_folder(folder)
         try:
             plan = ScoringPlan(

@@ -1,15 +1,17 @@
-"""The launcher for this machine. The other launchers override `layout`, `spread` and `run`."""
+"""The launcher for this machine, and the choice of one. The others override `layout`, `spread` and `run`."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Any
 
 from cluster.launch.agent import load_ahead, run_workers
 from cluster.launch.machine import device_for_workers
-from cluster.launch.membership import is_restart
+from cluster.launch.membership import is_restart, membership
 from cluster.launch.node import can_run_here, run_alone
 from cluster.launch.plan import JobPlan, LaunchOptions, Layout, WorkerInfo
+from cluster.launch.ray.connection import GiveUp, connected, exit_at_once
 from cluster.options import JobOptions
 from cluster.outcomes import Outcome, on_signals
 from data_pipeline.errors import InputError
@@ -58,3 +60,30 @@ class Launcher:
         signals: list[int] = []
         with on_signals(signals.append):
             return run_workers(plan, WorkerInfo(), plan.workers, signals)
+
+
+def launched(
+    options: LaunchOptions,
+    folder: Path,
+    workers: int,
+    work: Callable[[Launcher], dict[str, Any]],
+    give_up: GiveUp = exit_at_once,
+) -> dict[str, Any] | None:
+    """Run `work` under a launcher. Return its result, or None in a process that only follows another.
+
+    workers: the most that a private Ray cluster has to hold.
+    """
+    if options.launcher == "ray":
+        address = options.ray_address()
+        if not address and (options.nodes or 1) > 1:
+            raise InputError("a private Ray cluster has one node. Name a larger one with --address.")
+        with connected(address, workers * options.cpus, give_up=give_up):
+            from cluster.launch.ray.ray_launcher import RayLauncher
+
+            return work(RayLauncher(options, private=not address))
+    member = membership()
+    if member:
+        from cluster.launch.torchrun import JoinedLauncher
+
+        return JoinedLauncher(options, member, folder).take_part(work)
+    return work(Launcher(options))

@@ -73,7 +73,8 @@ def run_watched(plan: JobPlan, worker: WorkerInfo, scratch: str, signals: list[i
     import torch.distributed as dist
 
     with suppress(OSError):  # Linux alone lets a process choose the name that `top` shows
-        Path("/proc/self/comm").write_text(f"t2g-rank-{worker.rank}")
+        for named in ("self", "thread-self"):  # Ray names its processes anew, but not their threads
+            Path("/proc", named, "comm").write_text(f"t2g-rank-{worker.rank}")
     os.environ.update(worker_variables(plan.workers, worker))
     tune_malloc()
     torch.set_num_threads(threads())

@@ -5,7 +5,6 @@ restarts because another node has failed, or has joined, stays at its old number
 """
 
 import socket
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -19,9 +18,9 @@ import torch.distributed as dist
 from cluster.launch.membership import Membership, is_restart
 from cluster.launch.node import SECONDS_BETWEEN_BEATS
 from cluster.launch.watchdog import ADVICE, Silence
-from cluster.outcomes import JobFailed
+from cluster.outcomes import JobFailed, wait_until
 
-SECONDS_BETWEEN_POLLS = 0.05
+TOO_LATE = "did not reach the rendezvous in time. Check the nodes, or raise --wait-minutes."
 
 
 @dataclass(frozen=True)
@@ -36,48 +35,45 @@ class Attempt:
 def join_attempt(shared: dist.Store, member: Membership, folder: str, seconds: float) -> Attempt:
     """Agree on the attempt: each other rank sets a fresh token, and rank 0 answers it with the attempt's name."""
     rendezvous = dist.PrefixStore("t2g", shared)
-    deadline = time.monotonic() + seconds
     try:
         if member.rank:
-            return _follow(rendezvous, member.rank, deadline)
-        return _lead(rendezvous, member.processes, folder, deadline)
+            return _follow(rendezvous, member.rank, seconds)
+        return _lead(rendezvous, member.processes, folder, seconds)
     except dist.DistError:
         raise JobFailed("the job's first node has gone. Its own log says why.") from None
 
 
-def _lead(rendezvous: dist.Store, processes: int, folder: str, deadline: float) -> Attempt:
+def _lead(rendezvous: dist.Store, processes: int, folder: str, seconds: float) -> Attempt:
     name = token_hex(8)
     store = dist.PrefixStore(name, rendezvous)
     absent = list(range(1, processes))
-    while absent:
+
+    def all_have_joined() -> bool:
+        absent[:] = [rank for rank in absent if not store.check([f"joined/{rank}"])]
         for rank in absent:
             # A token may be a dead process's. Its successor replaces it, and is answered in a later round.
             if rendezvous.check([f"token/{rank}"]):
                 token = rendezvous.get(f"token/{rank}").decode()
                 rendezvous.set(f"answer/{token}", name)
-        _pause(deadline, f"process(es) {', '.join(map(str, absent))} of the job")
-        absent = [rank for rank in absent if not store.check([f"joined/{rank}"])]
+        return not absent
+
+    if not wait_until(all_have_joined, seconds):
+        raise JobFailed(f"process(es) {', '.join(map(str, absent))} of the job {TOO_LATE}")
     attempts = rendezvous.add(f"attempts/{folder}", 1)
     restarted = attempts > 1 or is_restart() or store.check(["restarted"])
     return Attempt(store, restarted)
 
 
-def _follow(rendezvous: dist.Store, rank: int, deadline: float) -> Attempt:
+def _follow(rendezvous: dist.Store, rank: int, seconds: float) -> Attempt:
     token = token_hex(8)
     rendezvous.set(f"token/{rank}", token)
-    while not rendezvous.check([f"answer/{token}"]):
-        _pause(deadline, "the job's first process")
+    if not wait_until(lambda: rendezvous.check([f"answer/{token}"]), seconds):
+        raise JobFailed(f"the job's first process {TOO_LATE}")
     store = dist.PrefixStore(rendezvous.get(f"answer/{token}").decode(), rendezvous)
     if is_restart():
         store.set("restarted", "")
     store.set(f"joined/{rank}", "")
     return Attempt(store, restarted=is_restart())
-
-
-def _pause(deadline: float, awaited: str) -> None:
-    if time.monotonic() > deadline:
-        raise JobFailed(f"{awaited} did not reach the rendezvous in time. Check the nodes, or raise --wait-minutes.")
-    time.sleep(SECONDS_BETWEEN_POLLS)
 
 
 class TimedStore:

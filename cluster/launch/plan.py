@@ -5,7 +5,6 @@ import os
 import re
 import socket
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -115,20 +114,24 @@ class Layout:
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobPlan(Layout, ABC):
+class JobPlan(Layout):
     """All that a launcher needs to know of a job, whatever its workers then do."""
 
     run: str
-    """The folder that the job holds."""
+    """The run folder of a job that trains. Any other job has its `folder` in this one."""
     job: str
     wait_seconds: float
     heartbeat_timeout: float = LaunchOptions.heartbeat_timeout
     ends_with_rank_0: ClassVar[bool] = True
     """Whether all of the work is done once rank 0 has done its own."""
 
-    @abstractmethod
+    @property
+    def folder(self) -> Path:
+        return job_folder(location(self.run), self.job)
+
     def unseen(self) -> Path | None:
         """A folder of this very job that this node does not see."""
+        return None if names_in(self.folder) else self.folder
 
     def check_visible(self) -> None:
         """Refuse to start on a node that does not see the job's folders."""
@@ -170,44 +173,27 @@ class Plan(JobPlan):
         return None if is_dataset(dataset) else dataset
 
 
+def job_folder(parent: Path, job: str) -> Path:
+    """The temporary folder of a job that has no run folder."""
+    return parent / f".t2g-job-{job}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class DoctorPlan(JobPlan):
-    """A job of `t2g doctor`, whose workers check their nodes. Its own folder lies in `run`."""
+    """A job of `t2g doctor`, whose workers check their nodes."""
 
     asked_device: str
     deadline: float
     """The time at which the checks must end, by the clock of the command's machine."""
 
-    @property
-    def folder(self) -> Path:
-        return doctor_folder(location(self.run), self.job)
-
-    def unseen(self) -> Path | None:
-        return None if names_in(self.folder) else self.folder
-
-
-def doctor_folder(parent: Path, job: str) -> Path:
-    return parent / f".t2g-doctor-{job}"
-
 
 @dataclass(frozen=True, kw_only=True)
 class ScoringPlan(JobPlan):
-    """A job of `predict` or `evaluate`. Its own folder lies in `run`, and holds the work to be done."""
+    """A job of `predict` or `evaluate`, whose folder holds the work to be done."""
 
     checksum: str
     """The checksum of the file that describes the work."""
     ends_with_rank_0 = False
-
-    @property
-    def folder(self) -> Path:
-        return scoring_folder(location(self.run), self.job)
-
-    def unseen(self) -> Path | None:
-        return None if names_in(self.folder) else self.folder
-
-
-def scoring_folder(parent: Path, job: str) -> Path:
-    return parent / f".t2g-scoring-{job}"
 
 
 def read_plan(text: str | bytes) -> JobPlan:

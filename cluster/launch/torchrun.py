@@ -36,6 +36,7 @@ from cluster.outcomes import (
     ignoring_signals,
     on_signals,
     outcome_of,
+    wait_until,
 )
 from data_pipeline.errors import InputError
 from data_pipeline.progress import log, show_notes
@@ -115,8 +116,7 @@ class JoinedLauncher(Launcher):
     def _wait_for_followers(self) -> None:
         """Wait until all followers' workers have ended, or any process has failed or fallen silent."""
         try:
-            while not self._is_abandoned() and not self.store.check(self._followers_keys("outcome")):
-                time.sleep(0.05)
+            wait_until(lambda: self._is_abandoned() or self.store.check(self._followers_keys("outcome")))
         except JobStopped:
             self.store.set("abandoned", "")
             raise
@@ -153,8 +153,7 @@ class JoinedLauncher(Launcher):
 
     def _wait_for_leader(self, *keys: str) -> None:
         """Wait until one of the keys is set, for as long as all processes are alive."""
-        while not self.peers.fault and not any(self.store.check([key]) for key in keys):
-            time.sleep(0.1)
+        wait_until(lambda: self.peers.fault or any(self.store.check([key]) for key in keys), pause=0.1)
 
     def _run_own_workers(self, plan: JobPlan) -> Outcome:
         member = self.member
@@ -208,12 +207,7 @@ class JoinedLauncher(Launcher):
 
     def _wait_for(self, keys: list[str], seconds: float) -> bool:
         """Wait for the keys, and return whether all were set in time."""
-        deadline = time.monotonic() + seconds
-        while not self.store.check(keys):
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.05)
-        return True
+        return wait_until(lambda: self.store.check(keys), seconds)
 
 
 def _open_store(member: Membership, seconds: float) -> dist.Store:

@@ -11,6 +11,7 @@ from functools import wraps
 from typing import Any, NamedTuple, ParamSpec
 
 import matplotlib as mpl
+import networkx as nx
 import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
@@ -108,22 +109,11 @@ def adjacency(graph: np.ndarray, names: list[str]) -> Axes:
     return axes
 
 
-def _by_component(pairs: list[dict[str, Any]]) -> list[str]:
-    """The pairs' columns, with those of one connected component side by side."""
-    components: list[list[str]] = []
-    for pair in pairs:
-        ends = [pair["left"], pair["right"]]
-        touched = [component for component in components if set(ends) & set(component)]
-        members = [name for component in touched for name in component]
-        components = [component for component in components if component not in touched]
-        components.append(list(dict.fromkeys(members + ends)))
-    return [name for component in components for name in component]
-
-
 @svg
 def network(pairs: list[dict[str, Any]]) -> Axes:
     """Columns on a circle, with an edge for each pair. The first pairs are drawn on top."""
-    names = _by_component(pairs)
+    graph = nx.Graph((pair["left"], pair["right"]) for pair in pairs)
+    names = list(nx.dfs_preorder_nodes(graph))  # which keeps each connected component together
     angles = np.linspace(0, 2 * np.pi, len(names), endpoint=False)
     positions = {name: (np.cos(angle), np.sin(angle)) for name, angle in zip(names, angles, strict=True)}
     strongest = max(pair["strength"] for pair in pairs) or 1

@@ -9,7 +9,7 @@ from cluster.config import build, read_config, write_config
 from cluster.families.family import FamilyOptions, ModelFamily
 from cluster.families.registry import OPTION_GROUPS, check_data_kind, family_of, model_options, unused_by
 from cluster.migrations import run_options
-from cluster.options import JobOptions, TrainOptions
+from cluster.options import ResumeOptions, TrainOptions
 from cluster.run_folder import CONFIG_FILE, RunRecord
 from data_pipeline.dataset.folder import Dataset, is_dataset
 from data_pipeline.dataset.order import default_interleave
@@ -32,6 +32,23 @@ def with_absolute_paths(options: PrepareOptions) -> PrepareOptions:
 
 def _without(values: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name not in names}
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What a job changes of the run that it resumes."""
+
+    options: ResumeOptions
+    given: frozenset[str]
+    """The names of the options that were given. The others keep the run's values."""
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Changes":
+        options = build(ResumeOptions, values)
+        return cls(options, frozenset(values).intersection(asdict(options)))
+
+    def by_name(self) -> dict[str, Any]:
+        return {name: getattr(self.options, name) for name in self.given}
 
 
 @dataclass(frozen=True)
@@ -75,18 +92,16 @@ class Configuration:
         interleave = training.interleave or default_interleave(len(dataset.shards["train"]), is_url(dataset.folder))
         return replace(self, model=model, training=replace(training, interleave=interleave))
 
-    def changed(self, values: Mapping[str, Any]) -> "Configuration":
-        """This configuration, updated with the job options that `values` gives."""
-        fixed = unused_by(self.model.model)
+    def changed(self, changes: Changes) -> "Configuration":
+        """This configuration, with the changes that apply to its model."""
+        fixed = unused_by(self.model.model) | {"dataset"}
         if not self.family.uses_gpus:
             fixed.add("device")
-        values = _without(values, fixed)
-        parsed = build(JobOptions, values)
-        changes = {spec.name: getattr(parsed, spec.name) for spec in fields(JobOptions) if spec.name in values}
+        values = _without(changes.by_name(), fixed)
         for pair in ALTERNATIVES:
-            if changes.keys() & set(pair):
-                changes = dict.fromkeys(pair) | changes
-        return replace(self, training=replace(self.training, **changes))
+            if values.keys() & set(pair):
+                values = dict.fromkeys(pair) | values
+        return replace(self, training=replace(self.training, **values))
 
     def save(self, run: Path) -> None:
         values = {"source": list(map(absolute, self.sources))}

@@ -1,21 +1,20 @@
 """A training job from outside: prepare if need be, then start the workers or submit them to SLURM."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
 from cluster.config import as_flags
 from cluster.launch import slurm
-from cluster.launch.launched import launched
-from cluster.launch.launcher import Launcher
+from cluster.launch.launcher import Launcher, launched
 from cluster.launch.plan import LaunchOptions, Layout, Plan
 from cluster.outcomes import JobFailed, JobStopped, Outcome, outcome_of
 from cluster.report.summaries import dataset_facts, describe_dataset
 from cluster.run_folder import DATASET_FOLDER, RUN_FILE, SCRIPT_FILE, SUBMISSION_FILE, RunRecord
-from cluster.runs.configuration import Configuration, with_absolute_paths
+from cluster.runs.configuration import Changes, Configuration, with_absolute_paths
 from cluster.runs.opening import HeldRun, new_run, old_run
 from cluster.runs.status import SUBMISSION_VERSION, status
 from cluster.runs.tracking import TrackingOptions, tracked
@@ -26,6 +25,7 @@ from data_pipeline.preparation.journal import Spread
 from data_pipeline.progress import log
 from data_pipeline.storage.atomic import replacing, write_record
 from data_pipeline.storage.locations import absolute
+from t2g.devices import require_gpu_build
 from t2g.own_models import is_own_model
 
 
@@ -36,7 +36,7 @@ def train(out: Path, config: Configuration, launcher: Launcher) -> dict[str, Any
         return _run_job(run, layout, launcher)
 
 
-def resume(folder: Path, changes: Mapping[str, Any], launcher: Launcher) -> dict[str, Any]:
+def resume(folder: Path, changes: Changes, launcher: Launcher) -> dict[str, Any]:
     with old_run(folder, changes) as run:
         if run.record.state == "finished":
             return run.finished_already()
@@ -110,13 +110,22 @@ def _prepare(run: HeldRun, layout: Layout, launcher: Launcher) -> Dataset:
     return dataset
 
 
+def check_job(config: Configuration, asked_device: str, options: LaunchOptions) -> None:
+    """Check the GPUs and the model. A batch job runs this very Python, perhaps after hours in the queue."""
+    if not config.family.uses_gpus and asked_device == "gpu":
+        log.warning(f"--model {config.model.model} trains on CPUs, so the GPUs stay idle.")
+    if config.training.device == "gpu" and options.launcher == "slurm" and not options.dry_run:
+        require_gpu_build()
+    config.family.require_model(config.model.model)
+
+
 def start_training(
     out: Path, config: Configuration, options: LaunchOptions, tracking: TrackingOptions
 ) -> dict[str, Any] | None:
     def work(launcher: Launcher) -> dict[str, Any]:
         again = launcher.restarted and (out / RUN_FILE).exists()
         with tracked(out, tracking):
-            return resume(out, {}, launcher) if again else train(out, config, launcher)
+            return resume(out, Changes.of({}), launcher) if again else train(out, config, launcher)
 
     if options.launcher != "slurm":
         return launched(options, out, config.training.workers, work)
@@ -137,17 +146,19 @@ def start_training(
 
 
 def start_resumption(
-    folder: Path, changes: Mapping[str, Any], workers: int, options: LaunchOptions, tracking: TrackingOptions
+    folder: Path, changes: Changes, options: LaunchOptions, tracking: TrackingOptions
 ) -> dict[str, Any] | None:
-    """Resume a run with the options that `changes` gives. workers: those that a private Ray cluster has to hold."""
-
     def work(launcher: Launcher) -> dict[str, Any]:
         with tracked(folder, tracking):
             return resume(folder, changes, launcher)
 
-    if options.launcher != "slurm":
-        return launched(options, folder, workers, work)
-    script = _script(folder, Configuration.load(folder).changed(changes), options, tracking)
+    if options.launcher == "local":  # under torchrun or srun, only the first process may see the folder
+        return launched(options, folder, 1, work)
+    config = Configuration.load(folder).changed(changes)
+    check_job(config, changes.options.device, options)
+    if options.launcher == "ray":
+        return launched(options, folder, config.training.workers, work)
+    script = _script(folder, config, options, tracking)
     if options.dry_run:
         return {"script": script}
     slurm.check(script)
@@ -172,9 +183,12 @@ def start_preparation(
         return launched(options, out, 1, work)
     if (options.nodes or 1) > 1:
         raise InputError("under SLURM, prepare takes one node. To spread it over several, use --launcher ray.")
-    values = asdict(with_absolute_paths(preparing))
-    given = {spec.name: values[spec.name] for spec in fields(preparing) if values[spec.name] != spec.default}
-    arguments = ["prepare", *map(absolute, sources), f"--out={absolute(out)}", *as_flags(PrepareOptions, given)]
+    arguments = [
+        "prepare",
+        *map(absolute, sources),
+        f"--out={absolute(out)}",
+        *as_flags(with_absolute_paths(preparing)),
+    ]
     script = slurm.sbatch_script(arguments, options, nodes=1, workers=1, gpus=None)
     if options.dry_run:
         return {"script": script}
@@ -190,7 +204,7 @@ def _script(run: Path, config: Configuration, options: LaunchOptions, tracking: 
     arguments = ["resume", absolute(run), *options.timeout_flags()]
     if is_own_model(config.model.model):
         arguments.append(f"--model={config.model.model}")
-    arguments += as_flags(TrackingOptions, {name: value for name, value in asdict(tracking).items() if value})
+    arguments += as_flags(tracking)
     return slurm.sbatch_script(arguments, options, options.nodes or 1, training.workers, gpus)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -12,7 +12,7 @@ from cluster.checkpoints import newest_state
 from cluster.families.registry import check_data_kind, warn_of_ignored
 from cluster.outcomes import BAD_INPUT, outcome_of
 from cluster.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, NO_DATASET, RUN_FILE, RunRecord
-from cluster.runs.configuration import Configuration
+from cluster.runs.configuration import Changes, Configuration
 from cluster.runs.status import submitted_job
 from data_pipeline.dataset.folder import SEEN_ROWS_FILE, WARNINGS_FILE, Dataset, is_dataset
 from data_pipeline.dataset.lineage import continued_folder
@@ -114,18 +114,18 @@ def new_run(folder: Path, config: Configuration, gpus: int) -> Iterator[HeldRun]
 
 
 @contextmanager
-def old_run(folder: Path, changes: Mapping[str, Any]) -> Iterator[HeldRun]:
+def old_run(folder: Path, changes: Changes) -> Iterator[HeldRun]:
     """Hold a run to resume. It is 'finished' if nothing is left to do, or else not written until the caller saves."""
     RunRecord.load(folder)  # which refuses a folder that holds no run
     refuse_if_queued(folder)
     with holding(folder):
         before = Configuration.load(folder)
-        warn_of_ignored([before.model.model], changes)
+        warn_of_ignored([before.model.model], changes.by_name())
         run = HeldRun(folder, RunRecord.load(folder), before.changed(changes))
         is_prepared = run.record.fingerprint is not None
-        is_changed = _length(before) != _length(run.config) or "dataset" in changes
+        is_changed = _length(before) != _length(run.config) or changes.options.dataset
         if is_prepared and (run.record.state != "finished" or is_changed):
-            _prepare_to_resume(run, before, changes.get("dataset"))
+            _prepare_to_resume(run, before, changes.options.dataset)
         yield run
 
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from math import ceil
@@ -15,7 +16,7 @@ from cluster.launch import slurm
 from cluster.launch.machine import cores, device_for_workers, is_loopback
 from cluster.launch.membership import membership, node_addresses
 from cluster.launch.ray.connection import Allocated, connected, joined
-from cluster.outcomes import BAD_INPUT, JobFailed, JobStopped, Outcome, ignoring_signals, outcome_of
+from cluster.outcomes import BAD_INPUT, JobFailed, JobStopped, Outcome, ignoring_signals, outcome_of, wait_until
 from cluster.report.summaries import dataset_facts, describe_dataset
 from cluster.run_folder import CONFIG_FILE, DATASET_FOLDER, REPORT_FILE
 from cluster.runs.job import prepare_once, submit, write_script
@@ -281,13 +282,11 @@ def _take_part(folder: Path, definition: Definition) -> dict[str, Any] | None:
     one_machine = not member or all(map(is_loopback, node_addresses()))
     node = Allocated(env[TOKEN], int(env["SLURM_CPUS_PER_TASK"]), loopback=one_machine)
     address_file = folder / f".t2g-address_file-{env['SLURM_JOB_ID']}-{env.get('SLURM_RESTART_COUNT', 0)}"
-    deadline = time.monotonic() + definition.launching.wait_seconds
+    seconds = definition.launching.wait_seconds
     if member and member.rank:
-        while not address_file.exists():
-            _wait(deadline, "the first node's Ray")
+        _await("the first node's Ray", address_file.exists, seconds)
         with ignoring_signals(), joined(address_file.read_text(), node) as is_alive:
-            while address_file.exists() and is_alive():
-                time.sleep(1)
+            wait_until(lambda: not (address_file.exists() and is_alive()), pause=1)
         return None
     with connected(None, 1, node):
         import ray
@@ -295,14 +294,12 @@ def _take_part(folder: Path, definition: Definition) -> dict[str, Any] | None:
         try:
             with replacing(address_file) as partial:
                 partial.write_text(ray.get_runtime_context().gcs_address)
-            while member and len(ray.nodes()) < member.nodes:
-                _wait(deadline, "the other nodes")
+            _await("the other nodes", lambda: not member or len(ray.nodes()) >= member.nodes, seconds)
             return Driver(folder, definition, private=True).run()
         finally:
             remove(address_file)
 
 
-def _wait(deadline: float, what: str) -> None:
-    if time.monotonic() > deadline:
+def _await(what: str, has_appeared: Callable[[], bool], seconds: float) -> None:
+    if not wait_until(has_appeared, seconds, pause=0.5):
         raise JobFailed(f"{what} did not appear within --wait-minutes.")
-    time.sleep(0.5)

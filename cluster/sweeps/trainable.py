@@ -24,7 +24,7 @@ from cluster.launch.ray.remote import RayJob
 from cluster.options import JobOptions
 from cluster.outcomes import JobFailed, JobStopped, Outcome, outcome_of
 from cluster.run_folder import RUN_FILE, RunRecord
-from cluster.runs.configuration import Configuration
+from cluster.runs.configuration import Changes, Configuration
 from cluster.runs.job import resume, train
 from cluster.runs.sweep_record import SHARED_FOLDER, STOP_FILE, SWEEP_FILE
 from cluster.sweeps.planner import RunResult
@@ -174,8 +174,9 @@ class JobTrainable(tune.Trainable):
             return {"state": "waiting", "step": 0, "valid": None, "error": None}
         try:
             if begun:
+                changes = Changes.of({"workers": config.training.workers, "dataset": config.sources[0]})
                 with naming([config.model.model]):
-                    result = resume(run, {"workers": config.training.workers, "dataset": config.sources[0]}, launcher)
+                    result = resume(run, changes, launcher)
             else:
                 remove(run)
                 result = train(run, config, launcher)

@@ -24,13 +24,6 @@ if TYPE_CHECKING:
     import torch
 
 
-def describe_fit(fit: Mapping[str, Any]) -> str:
-    penalties = [name for name in ("lambda_linear", "lambda_factors") if fit[name] is not None]
-    flags = " ".join(f"{flag(name)} {fit[name]:.3g}" for name in penalties)
-    ending = "finished" if fit["converged"] else "did not converge, and ended"
-    return f"{ending} with {fit['groups']:,} group(s) and {fit['rank']} factor(s), at {flags}"
-
-
 def verdict(explanation: Mapping[str, Any]) -> str:
     return " ".join([_of_pairs(explanation), *remarks(explanation)])
 
@@ -44,15 +37,6 @@ def _of_pairs(explanation: Mapping[str, Any]) -> str:
         return f"No interaction is confirmed, among the model's {pairs:,} pair(s). A weak one may need more rows."
     error_rate = describe_error_rate(explanation)
     return f"Of the model's {pairs:,} pair(s) of groups, resampling confirms {confirmed}. {error_rate}"
-
-
-def describe_explanation(explanation: Mapping[str, Any]) -> str:
-    names = [group["name"] for group in explanation["groups"]]
-    lines = pair_table(explanation["pairs"])
-    lines.append(f"chosen groups: {listing(names) or 'none'}")
-    lines.append(verdict(explanation))
-    lines.append(f"report in {explanation['report']}")
-    return "\n".join(lines)
 
 
 class GroupFhimFamily(ModelFamily[FhimOptions]):
@@ -120,7 +104,15 @@ class GroupFhimFamily(ModelFamily[FhimOptions]):
         return [(names[left], names[right]) for left, right in chosen_pairs(model, model.fit, most)]
 
     def describe_fit(self, fit: Mapping[str, Any]) -> str:
-        return describe_fit(fit)
+        penalties = [name for name in ("lambda_linear", "lambda_factors") if fit[name] is not None]
+        flags = " ".join(f"{flag(name)} {fit[name]:.3g}" for name in penalties)
+        ending = "finished" if fit["converged"] else "did not converge, and ended"
+        return f"{ending} with {fit['groups']:,} group(s) and {fit['rank']} factor(s), at {flags}"
 
     def describe_explanation(self, explanation: Mapping[str, Any]) -> str:
-        return describe_explanation(explanation)
+        names = [group["name"] for group in explanation["groups"]]
+        lines = pair_table(explanation["pairs"])
+        lines.append(f"chosen groups: {listing(names) or 'none'}")
+        lines.append(verdict(explanation))
+        lines.append(f"report in {explanation['report']}")
+        return "\n".join(lines)

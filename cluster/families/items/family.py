@@ -29,17 +29,6 @@ def item_name(item: Mapping[str, Any]) -> str:
     return item.get("title") or item["item"]
 
 
-def describe_explanation(explanation: Mapping[str, Any]) -> str:
-    lines = []
-    for item in explanation["items"][:LISTED_ITEMS]:
-        neighbours = "; ".join(map(item_name, item["neighbours"][:LISTED_NEIGHBOURS]))
-        lines.append(printable(f"{item_name(item)}: {neighbours}"))
-    lines.append(VERDICT)
-    lines.append(f"every item's neighbours in {explanation['neighbours']}")
-    lines.append(f"report in {explanation['report']}")
-    return "\n".join(lines)
-
-
 class ItemFamily(ModelFamily[ItemOptions]):
     """Models that rank the items of a log for each user, by the items that the user has chosen."""
 
@@ -85,4 +74,11 @@ class ItemFamily(ModelFamily[ItemOptions]):
         return {"weight_decay": [0.1, 0.3, 1.0], "embedding_learning_rate": [0.003, 0.01]}
 
     def describe_explanation(self, explanation: Mapping[str, Any]) -> str:
-        return describe_explanation(explanation)
+        lines = []
+        for item in explanation["items"][:LISTED_ITEMS]:
+            neighbours = "; ".join(map(item_name, item["neighbours"][:LISTED_NEIGHBOURS]))
+            lines.append(printable(f"{item_name(item)}: {neighbours}"))
+        lines.append(VERDICT)
+        lines.append(f"every item's neighbours in {explanation['neighbours']}")
+        lines.append(f"report in {explanation['report']}")
+        return "\n".join(lines)

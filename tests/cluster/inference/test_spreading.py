@@ -49,7 +49,7 @@ def test_the_scores_are_those_of_one_process(t2g, mixed_run, sources):
     assert messages(spread) == messages(alone) and spread["group_auc"] > 0.5
     numbers = {name: x for name, x in alone.items() if isinstance(x, int | float)}
     assert {name: spread[name] for name in numbers} == pytest.approx(numbers, abs=1e-12)
-    assert not list(mixed_run.glob(".t2g-scoring*"))
+    assert not list(mixed_run.glob(".t2g-job*"))
 
 
 def test_a_bad_row_in_a_later_split_is_named_by_its_line_and_nothing_is_left(t2g, mixed_run, tmp_path):
