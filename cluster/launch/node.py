@@ -75,7 +75,7 @@ def run_watched(plan: JobPlan, worker: WorkerInfo, scratch: str, signals: list[i
     with suppress(OSError):  # Linux alone lets a process choose the name that `top` shows
         for named in ("self", "thread-self"):  # Ray names its processes anew, but not their threads
             Path("/proc", named, "comm").write_text(f"t2g-rank-{worker.rank}")
-    os.environ.update(worker_variables(plan.workers, worker))
+    os.environ.update(worker_variables(plan.workers, worker), RANK=str(worker.rank), LOCAL_RANK=str(worker.local_rank))
     tune_malloc()
     torch.set_num_threads(threads())
     with _watchdog(plan, worker, verdict) as start_beating, threadpool_limits(threads(), "blas"):

@@ -30,17 +30,21 @@ MAX_LOG_BYTES = 1 << 20
 """The most bytes of log in one report."""
 _signals: list[int] = []
 """The stop signals that this worker has had, itself or from the command."""
+_nodes: set[str] = set()
+"""The ids of the job's nodes. Ray Train's local ranks go by address, which nodes with separate disks may share."""
 
 
 class _Backend(Backend):
     share_cuda_visible_devices = True
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        worker_group.execute(_hear_signals)
+        nodes = worker_group.execute(lambda: ray.get_runtime_context().get_node_id())
+        worker_group.execute(_set_up, nodes)
 
 
-def _hear_signals() -> None:
-    """Set the handlers. This runs on a worker's main thread, which the training function does not."""
+def _set_up(nodes: list[str]) -> None:
+    """Prepare a worker. This runs on its main thread, which alone can set signal handlers."""
+    _nodes.update(nodes)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, _: _signals.append(number))
 
@@ -85,7 +89,7 @@ def fit(job: RayJob, relay: Any) -> str | None:
             name=f"t2g-{plan.job}",
             storage_path=folder,
             failure_config=ray.train.FailureConfig(max_failures=job.options.max_restarts),
-            callbacks=[_LostWorkers(relay)],
+            callbacks=[_LostWorkers(relay)],  # type: ignore[list-item]  # mypy sees the RunConfig of Train V1
         )
         trainer = TorchTrainer(
             lambda: _work(job, relay), torch_config=OwnRendezvous(), scaling_config=scaling, run_config=run
@@ -119,14 +123,12 @@ def _work(job: RayJob, relay: Any) -> None:
 @contextmanager
 def _rendezvous(job: RayJob) -> Iterator[tuple[WorkerInfo, str]]:
     """Yield this worker's place and scratch folder. On one node the workers share rank 0's, and meet in a file."""
-    context = ray.train.get_context()
-    on_one_node = context.get_local_world_size() == context.get_world_size()
+    on_one_node = len(_nodes) == 1
     with TemporaryDirectory(prefix="t2g-") as own_scratch:
-        host, port, first_scratch = broadcast_from_rank_zero(
-            (ray.util.get_node_ip_address(), _free_port(), own_scratch)
-        )
+        own = (ray.util.get_node_ip_address(), _free_port(), own_scratch)
+        host, port, first_scratch = broadcast_from_rank_zero(own)
         worker = WorkerInfo(
-            rank=context.get_world_rank(),
+            rank=ray.train.get_context().get_world_rank(),
             local_rank=get_device().index or 0,
             threads=job.threads,
             host=None if on_one_node else host,

@@ -22,6 +22,13 @@ from tests.tables import read_csv, split_rows
 pytest.importorskip("ray")
 
 
+def assert_on_loopback(job):
+    for process in (job, *job.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            for address in (ipaddress.ip_address(each.laddr.ip) for each in process.net_connections()):
+                assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, process.cmdline()
+
+
 def test_a_private_cluster_restarts_a_killed_worker_stops_on_a_signal_and_ends(t2g, mixed_dataset, unbroken, tmp_path):
     run = tmp_path / "run"
     user = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | NORMAL_PRIORITY
@@ -35,10 +42,7 @@ def test_a_private_cluster_restarts_a_killed_worker_stops_on_a_signal_and_ends(t
         assert raylet["HOME"] != user["HOME"]
         assert [worker.parent().name() for worker in workers] == ["raylet"] * 2, "Ray's own processes are the workers"
         assert raylet["RAY_USAGE_STATS_ENABLED"] == raylet["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
-        for process in (job, *processes):
-            with suppress(psutil.NoSuchProcess):
-                for address in (ipaddress.ip_address(each.laddr.ip) for each in process.net_connections()):
-                    assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, process.cmdline()
+        assert_on_loopback(job)
         workers[1].kill()
         job.reach(run, saved_step(run) + 90)
         processes += job.children(recursive=True)
@@ -85,6 +89,24 @@ def test_a_killed_sweep_leaves_no_process_and_resumes_and_a_diverging_trial_spoi
         assert page.locator("#curves > svg, #option-learning_rate > svg").count() == 2
     for change, message in (("--seed=1", "begun with --seed"), ("--grid=width=4", "sweeps a grid over")):
         assert message in t2g(*command, change).err
+
+
+def test_trials_of_one_and_two_workers_take_turns_on_loopback_and_save_on_a_signal(mixed_dataset, tmp_path):
+    sweep = tmp_path / "sweep"
+    command = ["sweep", mixed_dataset.folder, *FLAGS, "--grid", "workers=1,2", "--wait-minutes", 3, "--out", sweep]
+    with started(*command) as job:
+        job.reach(sweep / "trials/0001", 1)
+        assert len(workers_of(job)) == 2
+        assert_on_loopback(job)
+        job.terminate()
+        assert job.finish()[0] == 143
+    stopped = record(sweep / "trials/0001")
+    assert stopped["step"] == saved_step(sweep / "trials/0001") and stopped["state"] in ("stopped", "finished")
+    with started(*command) as job:
+        status, out, err = job.finish()
+    assert status == 0, err
+    one, two = json.loads(out)["trials"]
+    assert one["state"] == two["state"] == "finished" and one["metric"] == pytest.approx(two["metric"])
 
 
 def test_a_sweep_of_a_log_is_a_backtest_ranked_by_weight_and_only_its_winner_takes_the_last_pass(tmp_path):
