@@ -54,7 +54,7 @@ def test_auto_warns_of_gpus_that_stay_idle_unless_they_are_hidden(v100, notes, m
 
 
 def test_each_worker_needs_a_gpu_of_its_own(monkeypatch):
-    monkeypatch.setattr(devices, "probe_in_subprocess", lambda seconds: choice.Probe(count=2))
+    monkeypatch.setattr(devices, "probe_in_subprocess", lambda seconds: choice.GpuProbe(count=2))
     monkeypatch.setattr(choice, "torch_build", lambda: TorchBuild("2.13.0", has_gpu_support=True))
     assert devices.device_for_workers("auto", 2) == "gpu"
     with pytest.raises(InputError, match=r"more workers \(3\) than GPUs \(2\)"):
