@@ -19,10 +19,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from cluster.launch.agent import run_workers
 from cluster.launch.launcher import Launcher
 from cluster.launch.machine import device_for_workers
 from cluster.launch.membership import Membership
-from cluster.launch.node import can_run_here, run_among_peers, run_workers
+from cluster.launch.node import can_run_here, run_among_peers
 from cluster.launch.peers import Peers, TimedStore, join_attempt
 from cluster.launch.plan import JobPlan, LaunchOptions, Layout, WorkerInfo, read_plan
 from cluster.options import JobOptions
@@ -35,6 +36,7 @@ from cluster.outcomes import (
     ignoring_signals,
     on_signals,
     outcome_of,
+    wait_until,
 )
 from data_pipeline.errors import InputError
 from data_pipeline.progress import log, show_notes
@@ -114,8 +116,7 @@ class JoinedLauncher(Launcher):
     def _wait_for_followers(self) -> None:
         """Wait until all followers' workers have ended, or any process has failed or fallen silent."""
         try:
-            while not self._is_abandoned() and not self.store.check(self._followers_keys("outcome")):
-                time.sleep(0.05)
+            wait_until(lambda: self._is_abandoned() or self.store.check(self._followers_keys("outcome")))
         except JobStopped:
             self.store.set("abandoned", "")
             raise
@@ -152,8 +153,7 @@ class JoinedLauncher(Launcher):
 
     def _wait_for_leader(self, *keys: str) -> None:
         """Wait until one of the keys is set, for as long as all processes are alive."""
-        while not self.peers.fault and not any(self.store.check([key]) for key in keys):
-            time.sleep(0.1)
+        wait_until(lambda: self.peers.fault or any(self.store.check([key]) for key in keys), pause=0.1)
 
     def _run_own_workers(self, plan: JobPlan) -> Outcome:
         member = self.member
@@ -207,12 +207,7 @@ class JoinedLauncher(Launcher):
 
     def _wait_for(self, keys: list[str], seconds: float) -> bool:
         """Wait for the keys, and return whether all were set in time."""
-        deadline = time.monotonic() + seconds
-        while not self.store.check(keys):
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.05)
-        return True
+        return wait_until(lambda: self.store.check(keys), seconds)
 
 
 def _open_store(member: Membership, seconds: float) -> dist.Store:
