@@ -27,11 +27,11 @@ from cluster.launch.machine import cores
 from cluster.launch.node import MALLOC
 from cluster.report.figures import BLUE, GREY, canvas, svg
 from data_pipeline.dataset.folder import Dataset
-from t2g.model_file import read_model_file
 
 OURS = "Table2Graph"
 LARGE_BATCH = 32_768
-WIDE_TABLES = (256, 500, 1000, 5000)
+WIDE_TABLES = (40, 400, 1000)
+WIDE_ROWS = 210_000
 
 
 def peer(*arguments: object):
@@ -121,20 +121,8 @@ def peers(source: Path, data: Path, options: argparse.Namespace) -> None:
     ratio = median(found[OURS]) / median(found[fastest])
     print(f"{OURS} trains {ratio:.2f} times as fast as the fastest peer, {fastest}.\n")
     speeds = compare("Rows/s", {name: found[name] for name in (fastest, OURS, *slower)})
-    peak = peer("peak")
-    flop = flop_in_a_row(short_run(data))
-    print(f"The GNN's products make {speeds[OURS] * flop / 1e9 / peak:.0%} of {peak:.0f} GFLOP/s.\n")
     if options.chart:
         options.chart.write_text(chart({name.split(" (`")[0]: speed for name, speed in speeds.items()}))
-
-
-def flop_in_a_row(run: Path) -> float:
-    """Each layer's X W is computed three times, and its A X twice and then for the graph's gradient on some tiles."""
-    with read_model_file(run / "model.npz") as model:
-        options = model.options
-        nodes = len(model.arrays["embedding.slope"])
-    products = 3 * options.width + (2 + 1 / options.graph_interval) * nodes
-    return 2 * options.layers * nodes * options.width * products
 
 
 def validation_aucs(run: Path) -> list[float]:
@@ -213,17 +201,19 @@ def tiny(source: Path, data: Path, options: argparse.Namespace) -> None:
 
 
 def wide(source: Path, data: Path, options: argparse.Namespace) -> None:
-    """A graph has an edge for each pair of columns, so the last figure stays level where there is no cliff."""
-    header("Columns", "Kernel", "Rows/s", "Millions of edges a second")
+    """One epoch of a large table with half numbers and half categories. Its first steps are on the dense graph."""
+    header("Columns", "Kernel", "Rows/s", "Microseconds for each row and column")
     for columns in WIDE_TABLES:
         with scratch() as folder:
-            numbers = np.random.default_rng(0).normal(size=(4000, columns)).astype(np.float32)
-            table = pl.DataFrame(numbers).with_columns(y=numbers[:, 0] * numbers[:, 1] > 0)
+            random = np.random.default_rng(0)
+            numbers = random.standard_normal((WIDE_ROWS, columns // 2), np.float32)
+            categories = {f"c{i}": random.integers(30, size=WIDE_ROWS, dtype=np.int8) for i in range(columns // 2)}
+            table = pl.DataFrame(numbers).with_columns(**categories, y=numbers[:, 0] * numbers[:, 1] > 0)
             table.write_parquet(folder / "wide.parquet")
-            flags = "--target", "y", "--fractions", "100,1,0", "--hidden", 0, "--max-steps", max(2, 10_000 // columns)
+            flags = "--target", "y", "--categorical", "c[0-9]*", "--fractions", "100,1,0", "--no-refit", "--epochs", 1
             result = train(folder / "wide.parquet", *flags, "--device", "cpu")
         speed = result["rows_per_second"]
-        row(columns, result["kernel"], f"{speed:,.0f}", f"{speed * columns**2 / 1e6:.0f}")
+        row(columns, result["kernel"], f"{speed:,.0f}", f"{1e6 / speed / columns:.3f}")
     print()
 
 

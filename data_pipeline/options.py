@@ -72,6 +72,18 @@ class SeedOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AggregateOptions(Options):
+    """Options of a log's past aggregates. See docs/model.md."""
+
+    aggregates: int | None = option(
+        None, "most keys of past aggregates that are searched for in a log (default: 10)", least=0, most=32
+    )
+    aggregate: tuple[str, ...] = option(
+        (), "nodes for the past count and label rate of one to three columns of a log (repeatable)", whole="A[:B]"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class CacheOptions(Options):
     """Options of the local cache of a dataset in S3."""
 
@@ -179,3 +191,8 @@ class PrepareOptions(ReadOptions, SeedOptions):
             raise InputError("--fold takes three numbers such as 0,10,0: the fold, the number of folds, and the draw.")
         if self.fold and self.valid:
             raise InputError("each fold has its own validation rows, so folds do not go with --valid.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetOptions(PrepareOptions, AggregateOptions):
+    """The options of `t2g prepare`. The dataset keeps those of the aggregates, for the runs that train on it."""

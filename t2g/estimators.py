@@ -58,7 +58,7 @@ class _Estimator(BaseEstimator):
         scan: bool = True,
         crosses: int = 10,
         cross: Sequence[str] = (),
-        aggregates: int = 10,
+        aggregates: int | None = None,
         aggregate: Sequence[str] = (),
         blend: bool = True,
         extrapolate: bool = False,

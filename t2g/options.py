@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from data_pipeline.dataset.schema import Target
 from data_pipeline.errors import InputError
-from data_pipeline.options import SeedOptions, option
+from data_pipeline.options import AggregateOptions, SeedOptions, option
 from t2g.own_models import is_own_model
 
 MODELS = (
@@ -40,7 +40,7 @@ RETRAINING_SLOWDOWN = 10
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions(SeedOptions):
+class ModelOptions(AggregateOptions, SeedOptions):
     """Options of a network and its optimisation. See docs/model.md."""
 
     model: str = option("table2graph", "the model to train", choices=MODELS, also=is_own_model)
@@ -64,10 +64,6 @@ class ModelOptions(SeedOptions):
     scan: bool = option(True, "start the graph and the embeddings from a scan of all pairs of columns")
     crosses: int = option(10, "most crosses that are searched for; 0 turns the search off", least=0, most=64)
     cross: tuple[str, ...] = option((), "a node for the cells of two or three columns (repeatable)", whole="A:B")
-    aggregates: int = option(10, "most keys of past aggregates that are searched for in a log", least=0, most=32)
-    aggregate: tuple[str, ...] = option(
-        (), "nodes for the past count and label rate of one to three columns of a log (repeatable)", whole="A[:B]"
-    )
     blend: bool = option(True, "blend a small table's predictions with those of an additive model")
     extrapolate: bool = option(False, "let numbers and predictions go beyond their range in the training rows")
     graph: Literal["auto", "free", "factorized"] = option(
@@ -174,6 +170,7 @@ class ModelOptions(SeedOptions):
             "graph_interval": 4 if rows >= HUGE_ROWS else 1,
             "learning_rate": _two_digits(0.01 * min(1.0, rows / FULL_RATE_ROWS) ** 0.5) if is_large_log else 0.01,
             "settle_steps": 0 if is_narrow and not is_large else min(100, max(20, SETTLING_COLUMN_STEPS // features)),
+            "aggregates": 0 if self.model in BASELINES else 10,
             "width": 16 if features <= MAX_FUSED_FEATURES else 8,
             "hidden": 0 if is_wide else 32 if rows >= HUGE_ROWS else 64 if is_large else 128,
             "frequencies": 16 if self.knots == 0 and not (is_wide or is_large) else 0,

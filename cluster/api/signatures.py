@@ -26,7 +26,7 @@ from cluster.runs.status import describe_run
 from cluster.runs.tracking import TrackingOptions
 from cluster.sweeps.leaderboard import describe_sweep
 from cluster.sweeps.space import SweepOptions
-from data_pipeline.options import Options, PrepareOptions, ReadOptions
+from data_pipeline.options import DatasetOptions, Options, PrepareOptions, ReadOptions
 from data_pipeline.storage.locations import location
 from data_pipeline.synthetic import KINDS
 
@@ -108,7 +108,7 @@ COMMANDS = {
     "prepare": Command(
         "turn a table, or a log of users and items, into a dataset folder",
         summaries.describe_dataset,
-        {"reading": ReadOptions, "preparing": PrepareOptions, "launching": LaunchOptions},
+        {"reading": ReadOptions, "preparing": DatasetOptions, "launching": LaunchOptions},
         {"source": Argument("SOURCE", _TABLES, many=True)},
         Argument("DATASET", "a new or empty folder, or one whose preparation was interrupted"),
     ),

@@ -18,7 +18,7 @@ from cluster.runs.configuration import Configuration
 from cluster.runs.init import with_inherited
 from data_pipeline import synthetic
 from data_pipeline.errors import InputError, suggestion
-from data_pipeline.options import PrepareOptions, ReadOptions
+from data_pipeline.options import DatasetOptions, PrepareOptions, ReadOptions
 from data_pipeline.progress import log, warn
 from data_pipeline.storage.atomic import new_folder
 from data_pipeline.storage.locations import location
@@ -44,7 +44,7 @@ def generate(values: Values) -> dict[str, Any]:
 def prepare(values: Values) -> dict[str, Any] | None:
     sources = sources_of(values)
     out = out_of(values)
-    preparing = build(PrepareOptions, with_inherited(values))
+    preparing = build(DatasetOptions, with_inherited(values))
     launching = launch_options(values)
     if launching.gpu_count:
         warn("--gpus has no effect on prepare.")

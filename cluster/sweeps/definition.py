@@ -20,7 +20,7 @@ from cluster.sweeps.space import GROUPS, Params, Space, SweepOptions, typed
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Split
 from data_pipeline.errors import InputError
-from data_pipeline.options import PrepareOptions, flag
+from data_pipeline.options import DatasetOptions, PrepareOptions, flag
 from data_pipeline.storage.atomic import refuse_used
 from data_pipeline.storage.locations import absolute, names_in
 
@@ -87,7 +87,7 @@ class Definition:
             options["split"] = split["kind"]
         assert self.options.folds
         repeat, index = divmod(fold, self.options.folds)
-        return sources, replace(PrepareOptions(**options), fold=(index, self.options.folds, repeat))
+        return sources, replace(DatasetOptions(**options), fold=(index, self.options.folds, repeat))
 
     def check_sources(self, folder: Path) -> None:
         """Raise what the first lines of the source files show."""

@@ -11,7 +11,8 @@ from data_pipeline.dataset.schema import DAY, FIRST_VALUE, LIMIT, MISSING, RARE,
 from data_pipeline.errors import InputError, listing
 from data_pipeline.randomness import bits
 from t2g.crosses import MAX_KEYS, NO_KEY, Cross, View, key_count, keys_of_cells
-from t2g.options import LARGE_ROWS
+from t2g.loss_options import with_regression_loss
+from t2g.options import LARGE_ROWS, ModelOptions
 
 MAX_ROWS = 500_000
 MIN_ROWS = 4096
@@ -132,6 +133,15 @@ def is_large_log(dataset: Dataset) -> bool:
     return (
         dataset.rows["train"] >= LARGE_ROWS and time_feature(dataset) is not None and bool(possible_ids(dataset.schema))
     )
+
+
+def options_for(dataset: Dataset, options: ModelOptions) -> ModelOptions:
+    """The options with every default decided. The aggregates that `prepare` was given join the run's own."""
+    if options.aggregates is None:
+        options = replace(options, aggregates=dataset.options.get("aggregates"))
+    named = dict.fromkeys([*dataset.options.get("aggregate", ()), *options.aggregate])
+    options = with_regression_loss(replace(options, aggregate=tuple(named)), dataset.schema.target)
+    return options.for_table(dataset.rows["train"], len(dataset.schema.features), is_large_log(dataset))
 
 
 def _times(dataset: Dataset, training: Rows) -> np.ndarray | None:

@@ -23,7 +23,7 @@ from data_pipeline.storage.atomic import copy_file
 from t2g.discovery.aggregates import PastCodes, aggregated_nodes, keys_of
 from t2g.discovery.discover import discover
 from t2g.discovery.findings import DISCOVERY_FILE, Findings
-from t2g.discovery.sample import is_large_log
+from t2g.discovery.sample import options_for
 from t2g.embeddings.placement import common_rows
 from t2g.embeddings.sharded import ShardedStore
 from t2g.embeddings.store import EmbeddingStore, LocalStore
@@ -31,7 +31,6 @@ from t2g.kernels.backend import StepBackend
 from t2g.kernels.backend_choice import choose_backend
 from t2g.kernels.reference import TorchBackend
 from t2g.learner import TableLearner
-from t2g.loss_options import with_regression_loss
 from t2g.metrics.scores import Scores
 from t2g.model.layers import TABLE
 from t2g.model.network import Network
@@ -112,8 +111,7 @@ class Table2GraphModule(SteppedModule):
         dataset = data.dataset
         if dataset.schema.is_log:
             raise InputError(f"{dataset.folder} holds a log of users and items, not a table.")
-        options = self.options.for_table(dataset.rows["train"], len(dataset.schema.features), is_large_log(dataset))
-        self.options = options = with_regression_loss(options, dataset.schema.target)
+        self.options = options = options_for(dataset, self.options)
         whole = with_sampled_negatives(dataset, None, options.seed)
         self.findings = findings or (start.findings(whole, options) if start else discover(whole, options))
         schema = with_sampled_negatives(dataset, options.negative_rate, options.seed).schema

@@ -16,8 +16,8 @@ from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.negative_sample import with_sampled_negatives
 from data_pipeline.errors import InputError
 from data_pipeline.progress import log, warn
-from t2g.discovery.sample import is_large_log, named_keys, named_views
-from t2g.loss_options import class_weights, with_regression_loss
+from t2g.discovery.sample import is_large_log, named_keys, named_views, options_for
+from t2g.loss_options import class_weights
 from t2g.options import MODELS, RETRAINING_SLOWDOWN, ModelOptions
 from t2g.own_models import installed_networks, is_own_model, require_named
 
@@ -94,10 +94,9 @@ class NetworkFamily(ModelFamily[ModelOptions]):
         class_weights(options.class_weight, dataset.schema.target)  # which refuses a label that the target lacks
         for text in options.cross:
             named_views(dataset.schema, text)  # which refuses a column that the table lacks
+        options = options_for(dataset, options)
         if not training.init:
             named_keys(dataset, options.aggregate)
-        options = with_regression_loss(options, dataset.schema.target)
-        options = options.for_table(dataset.rows["train"], len(dataset.schema.features), is_large_log(dataset))
         rows = self.training_rows(options, dataset)
         all_rows = (training.init and dataset.schema.rows) or dataset.rows["train"]
         if rows < all_rows:

@@ -62,6 +62,13 @@ def test_explanations_speak_of_the_users_own_columns(folder):
     assert {"card"} <= set(reasons["reason_1"].to_numpy()) <= {"time", "score", "shop", "card"}
 
 
+def test_a_dataset_keeps_the_keys_that_it_was_prepared_with(t2g, folder):
+    flags = ["--target", "y", "--aggregates", 0, "--aggregate", "shop"]
+    assert t2g("prepare", folder / "log.parquet", *flags, "--out", folder / "dataset").status == 0
+    outcome = t2g("train", folder / "dataset", "--aggregate", "card", "--max-steps", 2, "--out", folder / "keys")
+    assert "past aggregates: shop; card\n" in outcome.err
+
+
 def test_an_estimator_takes_a_key_by_hand():
     frame, soon = payments(), payments(2000, first_day=120, days=7, seed=1)
     estimator = Table2GraphClassifier(aggregates=0, aggregate=["card:shop"], crosses=0, epochs=4)
