@@ -126,17 +126,5 @@ def parse(source: str) -> float:
     return min(once() for _ in range(3))
 
 
-def peak() -> float:
-    """GFLOP/s of the best of NumPy's and PyTorch's products of large float32 matrices."""
-    import torch
-
-    def once(matrix) -> float:
-        start = perf_counter()
-        matrix @ matrix
-        return 2 * len(matrix) ** 3 / (perf_counter() - start) / 1e9
-
-    return max(once(matrix) for matrix in (np.ones((2048, 2048), np.float32), torch.ones(2048, 2048)) for _ in range(6))
-
-
 if __name__ == "__main__":
     print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:]), separators=(",", ":")))
