@@ -47,10 +47,13 @@ def cell_hashes(batch: RecordBatch, name: str) -> np.ndarray:
     numbers = column.cast(pl.Float64, strict=False).to_numpy()
     with np.errstate(over="ignore"):
         hashes = np.where(numbers == np.floor(numbers), numbers, numbers.astype(np.float32)).view(np.uint64)
-    is_text = ~(np.abs(numbers) < 2.0**53)
-    text = column.filter(pl.Series(is_text)).cast(pl.String).fill_null("")
-    text = text.str.replace(MOMENT, "${1} ${2}${3}").str.strip_suffix(" 00:00:00")
-    hashes[is_text] = _text_hashes(text.replace({"True": "true", "False": "false"}))
+    is_null = column.is_null().to_numpy()
+    hashes[is_null] = 0  # as the empty text
+    is_text = ~((np.abs(numbers) < 2.0**53) | is_null)
+    if is_text.any():
+        text = column.filter(pl.Series(is_text)).cast(pl.String)
+        text = text.str.replace(MOMENT, "${1} ${2}${3}").str.strip_suffix(" 00:00:00")
+        hashes[is_text] = _text_hashes(text.replace({"True": "true", "False": "false"}))
     return batch.by_row(name, bits(hashes, name))
 
 
