@@ -57,7 +57,7 @@ class ModelOptions(AggregateOptions, SeedOptions):
     )
     knots: int | None = option(
         None,
-        "intervals in each number's piecewise-linear embedding (default: 64 to 16, by the table's size)",
+        "intervals in each number's piecewise-linear embedding (default: 64 or 32; none past 500 columns)",
         least=0,
         most=256,
     )
@@ -97,7 +97,7 @@ class ModelOptions(AggregateOptions, SeedOptions):
     )
     learning_rate: float | None = option(
         None,
-        "Adam's initial learning rate, which decays along a cosine (default: 0.01; less for a large log)",
+        "Adam's initial learning rate, which decays along a cosine (default: 0.01; less for a large table)",
         least=0,
     )
     embedding_learning_rate: float | None = option(
@@ -152,11 +152,8 @@ class ModelOptions(AggregateOptions, SeedOptions):
         assert self.learning_rate is not None
         return replace(self, learning_rate=self.learning_rate / factor)
 
-    def for_table(self, rows: int, features: int, is_large_log: bool = False) -> "ModelOptions":
-        """These options, with every default that follows the table decided.
-
-        is_large_log: whether it also has a time and ids. A network then soon memorises what does not last.
-        """
+    def for_table(self, rows: int, features: int) -> "ModelOptions":
+        """These options, with every default that follows the table decided."""
         is_wide = features > MAX_FREE_FEATURES
         is_narrow = features <= NARROW_FEATURES
         is_large = rows >= LARGE_ROWS
@@ -168,13 +165,13 @@ class ModelOptions(AggregateOptions, SeedOptions):
             "lambda3": _two_digits(0.001 * fade),
             "embedding_learning_rate": _two_digits(min(0.2, 0.05 / fade)),
             "graph_interval": 4 if rows >= HUGE_ROWS else 1,
-            "learning_rate": _two_digits(0.01 * min(1.0, rows / FULL_RATE_ROWS) ** 0.5) if is_large_log else 0.01,
+            "learning_rate": _two_digits(0.01 * min(1.0, rows / FULL_RATE_ROWS) ** 0.5) if is_large else 0.01,
             "settle_steps": 0 if is_narrow and not is_large else min(100, max(20, SETTLING_COLUMN_STEPS // features)),
             "aggregates": 0 if self.model in BASELINES else 10,
             "width": 16 if features <= MAX_FUSED_FEATURES else 8,
             "hidden": 0 if is_wide else 32 if rows >= HUGE_ROWS else 64 if is_large else 128,
             "frequencies": 16 if self.knots == 0 and not (is_wide or is_large) else 0,
-            "knots": 0 if is_wide or self.frequencies is not None else 16 if is_large else 64 if is_narrow else 32,
+            "knots": 0 if is_wide or self.frequencies is not None else 64 if is_narrow else 32,
         }
         decided = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         if self.graph == "auto":

@@ -129,7 +129,7 @@ def possible_ids(schema: Schema) -> list[int]:
 
 
 def is_large_log(dataset: Dataset) -> bool:
-    """Whether it has many rows, a time and ids, which some defaults follow."""
+    """Whether it has many rows, a time and ids, and so is soon memorised."""
     return (
         dataset.rows["train"] >= LARGE_ROWS and time_feature(dataset) is not None and bool(possible_ids(dataset.schema))
     )
@@ -141,7 +141,7 @@ def options_for(dataset: Dataset, options: ModelOptions) -> ModelOptions:
         options = replace(options, aggregates=dataset.options.get("aggregates"))
     named = dict.fromkeys([*dataset.options.get("aggregate", ()), *options.aggregate])
     options = with_regression_loss(replace(options, aggregate=tuple(named)), dataset.schema.target)
-    return options.for_table(dataset.rows["train"], len(dataset.schema.features), is_large_log(dataset))
+    return options.for_table(dataset.rows["train"], len(dataset.schema.features))
 
 
 def _times(dataset: Dataset, training: Rows) -> np.ndarray | None:
