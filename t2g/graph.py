@@ -38,7 +38,7 @@ class ColumnGraph(Graph, ABC):
     """How many times as fast as the other weights it learns."""
 
     kept: Tensor | None
-    """(m, m), symmetric: the edges that a graph which is to be sparse still has."""
+    """(m, m), symmetric: the edges of a sparse graph. It has all until it settles, and all of a node added later."""
     is_settled: Tensor | None
 
     def __init__(self, self_loops: bool) -> None:
@@ -47,9 +47,11 @@ class ColumnGraph(Graph, ABC):
         self.register_buffer("kept", None)
         self.register_buffer("is_settled", None)
 
+    def kept_scores(self) -> Tensor:
+        return self() if self.kept is None else self().masked_fill(~self.kept, -torch.inf)
+
     def log_adjacency(self) -> Tensor:
-        scores = self() if self.kept is None else self().masked_fill(~self.kept, -torch.inf)
-        return log_adjacency(scores, without_diagonal=self.self_loops)
+        return log_adjacency(self.kept_scores(), without_diagonal=self.self_loops)
 
     def allow_settling(self, nodes: int) -> None:
         self.kept = torch.ones(nodes, nodes, dtype=torch.bool)
@@ -125,7 +127,7 @@ class FreeGraph(ColumnGraph):
     def silence(self, nodes: Tensor) -> None:
         """The edges to these columns get SILENT_SHARE of any other's row at most."""
         is_kept = torch.ones(len(self.scores), dtype=torch.bool).index_fill(0, nodes, False)
-        kept = self().detach()[is_kept][:, is_kept].fill_diagonal_(-torch.inf)
+        kept = self.kept_scores().detach()[is_kept][:, is_kept].fill_diagonal_(-torch.inf)
         score = kept.logsumexp(dim=1).min().nan_to_num(neginf=0) + log(SILENT_SHARE / len(nodes))
         self.scores.data[nodes] = self.scores.data[:, nodes] = score
 

@@ -250,6 +250,8 @@ class TableLearner(Learner):
         options = network.options
         self.loss = TrainingLoss(network.schema.target, options.class_weight, network.row_losses, options.negative_rate)
         self.dropout = ValueDropout(torch.empty(0))
+        self.settle_step = options.settle_steps or 0
+        """The step before which the graph settles, or 0."""
         self._is_settled: bool | None = None
 
     @property
@@ -268,7 +270,7 @@ class TableLearner(Learner):
         """Fetch the step's rows of the table, and settle the graph if that is due."""
         self.store.fetch()
         graph = self.network.links
-        if graph and self.average.links and 0 < self.options.settle_steps <= self.step and not self.is_settled:
+        if graph and self.average.links and 0 < self.settle_step <= self.step and not self.is_settled:
             kept = graph.heaviest_edges(self.options.edges)
             graph.settle(kept)
             self.average.links.settle(kept)

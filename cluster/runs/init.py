@@ -89,6 +89,6 @@ def _as_text(value: Any) -> str | list[str]:
 
 def _refuse_another_network(run: Path, former: Configuration, new: Configuration) -> None:
     free = {*former.family.retunable_options, *ignored_by(former.model.model)}
-    for name, value in asdict(former.model).items():
+    for name, value in ({"model": former.model.model} | asdict(former.model)).items():
         if name not in free and getattr(new.model, name, None) != value:
             raise InputError(f"{run} has {flag(name)} {value}, and --init keeps its network. Leave {flag(name)} out.")

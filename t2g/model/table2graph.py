@@ -83,8 +83,6 @@ class Table2GraphNetwork(Network):
                 layer.weight.data.view(self.nodes, -1)[nodes] = 0
         if self.links:
             self.links.silence(nodes)
-        if self.links and self.links.is_settled is not None:
-            self.links.is_settled.fill_(False)
 
     def read(self, nodes: Tensor, graphs: Tensor | None) -> Tensor:
         assert graphs is not None

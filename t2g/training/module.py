@@ -163,7 +163,7 @@ class Table2GraphModule(SteppedModule):
 
     @property
     def provisional(self) -> bool:
-        return 0 < (self.options.settle_steps or 0) < self.learner.schedule_steps and not self.learner.is_settled
+        return bool(self.network.links and self.learner.settle_step) and not self.learner.is_settled
 
     @property
     def precision_in_use(self) -> str:
@@ -287,6 +287,10 @@ class Table2GraphModule(SteppedModule):
         if not self.has_optimizers:
             self._make_optimizers()
         super().on_train_start()
+        # The network needs steps to adapt to a sparse graph, and the last pass learns too slowly for that.
+        is_last_pass = self.dataset is not None and not self.dataset.rows["valid"]
+        if is_last_pass or self.learner.schedule_steps < 2 * self.learner.settle_step:
+            self.learner.settle_step = 0
         if self._table_state:
             optimizer = self.learner.table_optimizer
             optimizer.load_state_dict(optimizer.state_dict() | {"state": self._table_state})

@@ -1,5 +1,6 @@
 """The parent of a node's workers."""
 
+import os
 import signal
 from itertools import count
 
@@ -25,8 +26,7 @@ def test_jobs_share_a_parent_until_it_dies_or_the_environment_changes(t2g, mixed
     first = parent_of_a_job()
     assert parent_of_a_job() == first
     first.kill()
-    while alive(first):
-        pass
+    os.waitid(os.P_PID, first.pid, os.WEXITED | os.WNOWAIT)
     second = parent_of_a_job()
     monkeypatch.setenv("ANYTHING", "else")
     assert len({first, second, parent_of_a_job()}) == 3

@@ -69,6 +69,21 @@ def test_a_dataset_keeps_the_keys_that_it_was_prepared_with(t2g, folder):
     assert "past aggregates: shop; card\n" in outcome.err
 
 
+def test_a_run_too_short_to_settle_keeps_its_dense_graph_through_the_last_pass(folder):
+    cluster.train(folder / "log.parquet", out=folder / "short", target="y", max_steps=50, settle_steps=30)
+    for run, is_sparse in (("short", False), ("short/refit", False), ("run", True), ("run/refit", True)):
+        with np.load(folder / run / "model.npz") as model:
+            assert model["links.is_settled"] == is_sparse != model["links.kept"].all()
+
+
+def test_a_column_joins_a_sparse_graph_without_moving_the_predictions(folder):
+    frame = payments(3000, first_day=120, days=20, seed=3).assign(extra=np.random.default_rng(0).normal(size=3000))
+    still = {"learning_rate": 0, "embedding_learning_rate": 0, "max_steps": 1, "refit": False}
+    cluster.train(frame, init=folder / "run", out=folder / "wider", **still)
+    cluster.train(frame.drop(columns="extra"), init=folder / "run", out=folder / "same", **still)
+    assert predicted(folder / "wider", frame) == pytest.approx(predicted(folder / "same", frame), abs=0.01)
+
+
 def test_an_estimator_takes_a_key_by_hand():
     frame, soon = payments(), payments(2000, first_day=120, days=7, seed=1)
     estimator = Table2GraphClassifier(aggregates=0, aggregate=["card:shop"], crosses=0, epochs=4)
