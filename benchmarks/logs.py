@@ -14,6 +14,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from benchmarks import tables
 from benchmarks.harness import header, row, scratch, spread, t2g
+from benchmarks.tree_aggregates import chosen_keys, with_aggregates
 
 PAST_SHARE = 0.85
 LIGHTGBM = {
@@ -116,8 +117,12 @@ def peers(options: argparse.Namespace, flags: list[str]) -> None:
     for name in options.tables:
         table = TABLES[name]
         past, later = past_and_future(options.data, name)
+        with scratch() as folder:
+            keys = chosen_keys(*written(folder, past=past), table.target, folder / "run") if options.our_keys else []
         for peer, with_moment in product(options.peers, (False, True) if table.time else (False,)):
             inputs = tree_inputs([past, later], table, with_moment)
+            if keys:
+                inputs = with_aggregates(*inputs, past[table.time], past[table.target], keys)
             measured = defaultdict(list)
             for seed in options.seeds:
                 started = perf_counter()
@@ -209,6 +214,7 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--our-keys", action="store_true", help="give the peers our aggregates")
     parser.add_argument("--shuffled", action="store_true", help="train on the rows in random order")
     options, flags = parser.parse_known_args()
     parts[options.part](options, flags)

@@ -5,10 +5,10 @@ labels, which together give it a code. A training row gets its cell's code of so
 rows will find it as stale. Those get the last code, which makes an aggregate a lookup table like any other cross.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import product
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +34,8 @@ TIMED_ROWS = 100_000
 MAX_OVERLAP = 0.1
 """A warm start forgets the former sums if those already cover the time of a larger share of its rows."""
 ROUNDING = 1e-6
+Spread = Callable[[Callable[[Sequence[Any]], list[Any]], Sequence[Any]], list[Any]]
+"""Calls a function that gives a result for each of some items, as `WorkerGroup.spread` does."""
 
 
 class Past(NamedTuple):
@@ -45,7 +47,7 @@ class Past(NamedTuple):
     edges: np.ndarray
     """The standardised time at which each block from 1 starts."""
     codes: np.ndarray
-    """(blocks, cells, decays) uint8: each cell's codes at the start of each block."""
+    """(blocks, cells, decays) uint8: each cell's codes at the start of each block. It is empty before `follow`."""
     sums: np.ndarray
     """(2, cells, decays): each cell's count and sum of labels after the last block."""
     feature: int
@@ -98,37 +100,52 @@ class PastCodes(nn.Module):
         return self.codes[seen[:, None], self.starts + self.cells(codes, numbers)].flatten(1)
 
 
-def follow(
+def unfollowed(
     dataset: Dataset, keys: Sequence[Cross], feature: int, former: Past | None = None
 ) -> tuple[list[Cross], Past]:
-    """Take the keys through all training rows, in one pass. Returns their aggregates, with the last states.
-
-    former: with its sums renumbered for these keys.
-    """
+    """The keys' aggregates, and their past before the first block. former: with its sums renumbered for these keys."""
     time = dataset.schema.features[feature]
     assert time.scale
     times = dataset.sample("train", TIMED_ROWS, seed=0).numbers[:, dataset.schema.numeric.index(feature)]
     start = time.scale.apply(np.array(former.until)) + ROUNDING if former else -np.inf
     if np.mean(times < start) > MAX_OVERLAP:
-        return follow(dataset, keys, feature)
+        return unfollowed(dataset, keys, feature)
     block_rows = float(former.block_rows) if former else dataset.rows["train"] / BLOCKS
     edges = _block_edges(time, times, start, round(dataset.rows["train"] / block_rows))
-    by_block, rows_in_block, latest = _sum_by_block(dataset, keys, feature, edges)
+    sums = former.sums if former else np.zeros((2, cell_starts(keys)[-1], len(DECAYS)), np.float32)
+    past = Past(edges, np.empty(0, np.uint8), sums, feature, former.until if former else -np.inf, block_rows)
+    return [replace(key, memory=memory) for key in keys for memory in DECAYS], past
 
-    starts = cell_starts(keys)
+
+def follow(dataset: Dataset, crosses: Sequence[Cross], past: Past, spread: Spread) -> tuple[list[Cross], Past]:
+    """Take the aggregates through all training rows. Returns the crosses with their last states, and the whole past."""
+    keys = keys_of(crosses)
+    starting = list(zip(keys, np.split(past.sums, cell_starts(keys)[1:-1], axis=1), strict=True))
+    codes, sums, ends = zip(*spread(partial(_courses, dataset, past), starting), strict=True)
+    states = (last.copy() for own in codes for last in own[-1, FIRST_VALUE:].T)
+    crosses = [replace(cross, states=next(states)) if cross.memory else cross for cross in crosses]
+    until = max(past.until, *ends)
+    return crosses, past._replace(codes=np.concatenate(codes, axis=1)[:-1], sums=np.hstack(sums), until=until)
+
+
+def _courses(
+    dataset: Dataset, past: Past, starting: Sequence[tuple[Cross, np.ndarray]]
+) -> list[tuple[np.ndarray, np.ndarray, float]]:
+    """For each key and its first sums: its codes at every edge and at the end, its last sums, and the latest time."""
+    keys = [key for key, _ in starting]
+    time = dataset.schema.features[past.feature]
+    assert time.scale
+    by_block, rows_in_block, latest = _sum_by_block(dataset, keys, past.feature, past.edges)
     decays = np.array(list(DECAYS.values()), np.float32)
-    sums = former.sums if former else np.zeros((2, starts[-1], len(decays)), np.float32)
-    codes = np.full((len(by_block) + 1, *sums.shape[1:]), RARE, np.uint8)
-    for block, rows in enumerate(rows_in_block):
-        sums = sums * decays ** np.float32(rows / block_rows) + by_block[block, ..., None]
-        for cells, decay in product(map(slice, starts, starts[1:]), range(len(decays))):
-            codes[block + 1, cells, decay] = _state_codes(dataset.schema.target, *sums[:, cells, decay])
-    aggregates = [
-        replace(key, memory=memory, states=states.copy())
-        for key, own in zip(keys, np.split(codes[-1], starts[1:-1]), strict=True)
-        for memory, states in zip(DECAYS, own[FIRST_VALUE:].T, strict=True)
-    ]
-    return aggregates, Past(edges, codes[:-1], sums, feature, time.scale.restore(max(latest, start)), block_rows)
+    courses = []
+    for (_, sums), own in zip(starting, np.split(by_block, cell_starts(keys)[1:-1], axis=2), strict=True):
+        codes = np.full((len(own) + 1, *sums.shape[1:]), RARE, np.uint8)
+        for block, rows in enumerate(rows_in_block):
+            sums = sums * decays ** np.float32(rows / past.block_rows) + own[block, ..., None]
+            for decay in range(len(decays)):
+                codes[block + 1, :, decay] = _state_codes(dataset.schema.target, *sums[..., decay])
+        courses.append((codes, sums, time.scale.restore(latest)))
+    return courses
 
 
 def _block_edges(time: Feature, times: np.ndarray, start: float, blocks: int) -> np.ndarray:

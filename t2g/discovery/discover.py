@@ -13,7 +13,7 @@ from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema
 from t2g.crosses import Cross, code_starts
 from t2g.discovery.additive import AdditiveModel, NewtonFit, NodeEffect, Term
-from t2g.discovery.aggregates import Past, follow
+from t2g.discovery.aggregates import Past, unfollowed
 from t2g.discovery.cross_search import Candidate, CrossSearch, KeySearch
 from t2g.discovery.findings import Effects, Factors, Findings
 from t2g.discovery.products import PairScan, Product, hidden_triples
@@ -96,7 +96,7 @@ def _find_aggregates(dataset: Dataset, schema: Schema, options: ModelOptions) ->
         additive.sweep(sample.fitted)
         gains |= KeySearch(sample, fit, additive.nodes).keys(given, options.aggregates)
     keys = [Cross(views, NO_CELLS, gain) for views, gain in gains.items()]
-    return follow(dataset, with_cells(dataset, keys), time) if keys else ([], None)
+    return unfollowed(dataset, with_cells(dataset, keys), time) if keys else ([], None)
 
 
 def find_crosses(sample: Sample, options: ModelOptions, given: list[Cross]) -> tuple[list[Product], list[Cross]]:

@@ -1,7 +1,8 @@
 """What discovery found in a dataset, how that starts a network, and its file."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import call
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import FIRST_VALUE
 from data_pipeline.randomness import uniform
 from data_pipeline.storage.archives import read_archive, write_archive
 from t2g.crosses import Cross, crosses_as_arrays, take_crosses
-from t2g.discovery.aggregates import Past, state_values
+from t2g.discovery.aggregates import Past, Spread, follow, state_values
 from t2g.model.network import Network
 
 VERSION = 2
@@ -61,6 +63,13 @@ class Findings:
     output_range: np.ndarray | None = None
     """The least and the largest output that a regression's training labels call for."""
     past: Past | None = None
+
+    def followed(self, dataset: Dataset, spread: Spread = call) -> "Findings":
+        """These findings, once their aggregates have been through all rows. Discovery itself reads only samples."""
+        if self.past is None or self.past.codes.size:
+            return self
+        crosses, past = follow(dataset, self.crosses, self.past, spread)
+        return replace(self, crosses=tuple(crosses), past=past)
 
     @torch.no_grad()
     def start(self, network: Network, add_to_rows: AddToRows) -> None:

@@ -10,7 +10,7 @@ from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.lineage import Lineage
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Schema
 from t2g.crosses import NO_KEY, Cross, View, code_starts, key_count
-from t2g.discovery.aggregates import Past, cell_starts, follow, keys_of
+from t2g.discovery.aggregates import Past, cell_starts, keys_of, unfollowed
 from t2g.discovery.discover import additive_effects, find_crosses, knots, output_range
 from t2g.discovery.findings import Effects, Findings
 from t2g.discovery.sample import (
@@ -82,7 +82,7 @@ def _filled(
 def _continued_aggregates(
     former: Network, past: Past, dataset: Dataset, lineages: Sequence[Lineage]
 ) -> tuple[list[Cross], Past]:
-    """Renumber the former keys' cells, and take their sums on through the new rows."""
+    """Renumber the former keys' cells, and keep their sums."""
     former_keys = keys_of(former.crossed)
     former_sums = np.split(past.sums, cell_starts(former_keys)[1:-1], axis=1)
     renumbered = []
@@ -96,7 +96,7 @@ def _continued_aggregates(
     for start, key, old, sums in zip(starts, keys, renumbered, former_sums, strict=False):
         positions = start + np.r_[MISSING, RARE, key.codes_of(old.cells)]
         np.add.at(carried.swapaxes(0, 1), positions, sums.swapaxes(0, 1))
-    return follow(dataset, keys, int(past.feature), past._replace(sums=carried))
+    return unfollowed(dataset, keys, int(past.feature), past._replace(sums=carried))
 
 
 def inherited_codes(

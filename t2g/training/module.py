@@ -113,7 +113,8 @@ class Table2GraphModule(SteppedModule):
             raise InputError(f"{dataset.folder} holds a log of users and items, not a table.")
         self.options = options = options_for(dataset, self.options)
         whole = with_sampled_negatives(dataset, None, options.seed)
-        self.findings = findings or (start.findings(whole, options) if start else discover(whole, options))
+        findings = findings or (start.findings(whole, options) if start else discover(whole, options))
+        self.findings = findings.followed(whole)
         schema = with_sampled_negatives(dataset, options.negative_rate, options.seed).schema
         network = network_class(options.model)(schema, options, self.findings.crosses)
         code_counts = self._read(data, network)

@@ -1,6 +1,6 @@
 """What the LightningModules of tables and of logs share, and the strategy that knows their workers' ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,6 +41,13 @@ class WorkerGroup:
         if self.world_size > 1:
             dist.broadcast_object_list(message, source)
         return message[0]
+
+    def spread(self, function: Callable[[Sequence[Any]], list[Value]], items: Sequence[Any]) -> list[Value]:
+        """Each worker calls the function on its share of the items, and all get every item's result."""
+        own = items[self.rank :: self.world_size]
+        results = function(own) if own else []
+        shares = [self.broadcast(results, rank) for rank in range(min(len(items), self.world_size))]
+        return [shares[i % self.world_size][i // self.world_size] for i in range(len(items))]
 
     def reduce(self, values: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
         reduced = values.to(self.device, copy=True)

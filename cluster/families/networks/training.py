@@ -40,40 +40,39 @@ from t2g.training.stepping import WorkerGroup
 
 
 def findings_of(task: TrainingTask, group: WorkerGroup, start: WarmStart | None) -> Findings:
-    """Rank 0's findings, on all workers, which call this together. Another node may not see a new file at once."""
+    """The same findings on all workers, which call this together. Another node may not see a new file at once."""
     if not task.model_options.discovers(task.dataset.schema.target):
         return Findings()
-    return group.broadcast(_stored_or_found(task, start) if group.rank == 0 else Findings())
+    paths = [task.run / DISCOVERY_FILE]
+    if task.plan.shared_folder and not start:  # a sweep's trials share what the first of them finds
+        key = findings_key(task.dataset, task.model_options)
+        paths.append(location(task.plan.shared_folder) / f"discovery-{key}.npz")
+    findings = group.broadcast(_stored_or_found(task, start, paths) if group.rank == 0 else Findings())
+    findings = findings.followed(task.dataset, group.spread)
+    if group.rank == 0 and not paths[0].exists():
+        for path in [path for path in paths if not path.exists()]:
+            make_folder(path.parent)
+            findings.save(path)
+        _tell(findings, task.is_refit)
+    return findings
 
 
-def _stored_or_found(task: TrainingTask, start: WarmStart | None) -> Findings:
-    path = task.run / DISCOVERY_FILE
-    if path.exists():
-        return Findings.load(path)
-    if checkpoint_steps(task.run):
-        raise InputError(f"{path} is gone, and the checkpoints need it. Copy the whole run folder.")
-    findings = start.findings(task.dataset, task.model_options) if start else _discover_once(task)
-    findings.save(path)
+def _stored_or_found(task: TrainingTask, start: WarmStart | None, paths: list[Path]) -> Findings:
+    if checkpoint_steps(task.run) and not paths[0].exists():
+        raise InputError(f"{paths[0]} is gone, and the checkpoints need it. Copy the whole run folder.")
+    for path in paths:
+        if path.exists():
+            return Findings.load(path)
+    return (start.findings if start else discover)(task.dataset, task.model_options)
+
+
+def _tell(findings: Findings, is_refit: bool) -> None:
     if findings.factors:
         log.info(f"pairs that the scan found: {len(findings.factors.pairs)}")
     crosses = [cross for cross in findings.crosses if not cross.memory]
     for title, found in {"crosses": crosses, "past aggregates": keys_of(findings.crosses)}.items():
-        if found and not task.is_refit:
+        if found and not is_refit:
             log.info(f"{title}: {'; '.join(cross.name for cross in found)}")
-    return findings
-
-
-def _discover_once(task: TrainingTask) -> Findings:
-    """A sweep's trials share what the first of them finds."""
-    if task.plan.shared_folder is None:
-        return discover(task.dataset, task.model_options)
-    path = location(task.plan.shared_folder) / f"discovery-{findings_key(task.dataset, task.model_options)}.npz"
-    if path.exists():
-        return Findings.load(path)
-    findings = discover(task.dataset, task.model_options)
-    make_folder(path.parent)
-    findings.save(path)
-    return findings
 
 
 def train(task: TrainingTask) -> None:

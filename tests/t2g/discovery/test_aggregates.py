@@ -102,7 +102,7 @@ def test_the_last_pass_continues_the_sums_and_sees_none_of_its_own_labels(tmp_pa
         module = Table2GraphModule(TableDataModule(dataset), ModelOptions(**ONLY_GIVEN))
         held_out = dataset.held_out()
         start = WarmStart(module.network, lineages(held_out, dataset.schema), module.findings, None)
-        findings = start.findings(held_out, module.options)
+        findings = start.findings(held_out, module.options).followed(held_out)
         found.append(training_codes(held_out, findings))
     differs = (found[0] != found[1]).any(axis=1)
     assert differs.any() and differs.idxmax() > 3600
@@ -114,7 +114,7 @@ def test_a_warm_start_on_the_same_period_does_not_see_its_labels(tmp_path):
     dataset = dataset_of(payments(4000), tmp_path)
     module = Table2GraphModule(TableDataModule(dataset), ModelOptions(**ONLY_GIVEN))
     start = WarmStart(module.network, lineages(dataset, dataset.schema), module.findings, None)
-    again = start.findings(dataset, replace(module.options, knots=0))
+    again = start.findings(dataset, replace(module.options, knots=0)).followed(dataset)
     assert training_codes(dataset, again).equals(training_codes(dataset, module.findings))
 
 
