@@ -46,6 +46,8 @@ PRINTED_MISSING = ("nan", "NaN", "None", "<NA>", "NaT", "null")
 """What pandas and others make of a missing value that is turned into text. It is missing unless training had it."""
 HIVE_MISSING = r"\N"
 
+MIN_IDS = 60
+"""A category with more values than this may be an id."""
 Form = Literal["text", "number", "bars", "time", "month", "day", "weekday", "hour", "list", "words", "whole", "element"]
 """What a feature takes from its column. Each form belongs to one kind in `data_pipeline.encoding.kinds`."""
 TEXT_FORMS = ("text", "list", "words", "whole")

@@ -3,9 +3,11 @@
 The training period is cut into blocks of equally many rows. Each cell of a key has a decayed count and a decayed sum of
 labels, which together give it a code. A training row gets its cell's code of some blocks before its own, since later
 rows will find it as stale. Those get the last code, which makes an aggregate a lookup table like any other cross.
+
+A table without a time has folds in place of blocks, and a training row gets its cell's code over the other folds.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,12 +20,15 @@ from torch import Tensor, nn
 from data_pipeline.dataset.folder import Dataset, Rows
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature, Schema, Target
 from t2g.crosses import COUNT_LEVELS, DECAYS, RATE_LEVELS, Cross
-from t2g.discovery.sample import possible_ids
+from t2g.discovery.sample import NO_TIME, possible_ids
 from t2g.model.cross_codes import CrossCodes
 
 BLOCKS = 48
 MAX_STALENESS = 6
 """A training row sees the sums as they stood from 1 to this many blocks before its own."""
+FOLDS = 13
+"""A prime, so that no usual pattern in the rows' order repeats with them."""
+LONG_MEMORY = next(iter(DECAYS))
 PRIOR_ROWS = 2.0
 """A cell's rate is taken as if it had this many more rows, with the mean label."""
 COUNT_EDGES = (0.02, 0.5, 1.2, 3, 8, 25, 80, 300)
@@ -51,15 +56,16 @@ class Past(NamedTuple):
     sums: np.ndarray
     """(2, cells, decays): each cell's count and sum of labels after the last block."""
     feature: int
-    """The feature that is the time."""
+    """The feature that is the time, or NO_TIME."""
     until: float
     """The time of the latest row, in the column's own units."""
     block_rows: float
+    """The rows in a block, or in all folds."""
 
 
 def keys_of(crosses: Sequence[Cross]) -> list[Cross]:
     """The aggregates' keys, as plain crosses."""
-    return [replace(each, memory=None, states=None) for each in crosses if each.memory][:: len(DECAYS)]
+    return [replace(each, memory=None, states=None) for each in crosses if each.memory == LONG_MEMORY]
 
 
 def aggregated_nodes(schema: Schema, crosses: Sequence[Cross]) -> list[int]:
@@ -84,19 +90,27 @@ class PastCodes(nn.Module):
     edges: Tensor
     codes: Tensor
 
-    def __init__(self, schema: Schema, keys: Sequence[Cross], past: Past) -> None:
+    def __init__(self, dataset: Dataset, keys: Sequence[Cross], past: Past) -> None:
         super().__init__()
         self.feature = int(past.feature)
-        self.time = schema.numeric.index(self.feature)
-        self.cells = CrossCodes(schema, keys)
+        self.time = None if self.feature == NO_TIME else dataset.schema.numeric.index(self.feature)
+        self.keeps_copies = dataset.split["keeps_copies"]
+        self.cells = CrossCodes(dataset.schema, keys)
         for name, values in {"starts": cell_starts(keys)[:-1], "edges": past.edges, "codes": past.codes}.items():
             self.register_buffer(name, torch.from_numpy(values), persistent=False)
 
-    def forward(self, codes: Tensor, numbers: Tensor, draws: Tensor) -> Tensor:
-        """(rows, aggregates). draws: any whole number for each row, which decides how stale its codes are."""
+    def blocks(self, codes: Tensor, numbers: Tensor, rows: Tensor) -> Tensor:
+        """Each row's block or fold. Copies of a row share a fold wherever they share a split."""
+        if self.time is None:
+            return (codes.sum(dim=1) if self.keeps_copies else rows) % FOLDS
         blocks = torch.bucketize(numbers[:, self.time].contiguous(), self.edges, right=True)
-        sees_nothing = (blocks == 0) | (codes[:, self.feature] == MISSING)
-        seen = (blocks - draws % MAX_STALENESS).clamp(min=1).masked_fill(sees_nothing, 0)
+        return blocks.masked_fill(codes[:, self.feature] == MISSING, 0)
+
+    def forward(self, codes: Tensor, numbers: Tensor, rows: Tensor, steps: Tensor) -> Tensor:
+        """(rows, aggregates). Each row's number in the source and its step decide how stale its codes are."""
+        seen = self.blocks(codes, numbers, rows)
+        if self.time is not None:
+            seen = (seen - (rows + steps) % MAX_STALENESS).clamp(min=1).masked_fill(seen == 0, 0)
         return self.codes[seen[:, None], self.starts + self.cells(codes, numbers)].flatten(1)
 
 
@@ -104,6 +118,8 @@ def unfollowed(
     dataset: Dataset, keys: Sequence[Cross], feature: int, former: Past | None = None
 ) -> tuple[list[Cross], Past]:
     """The keys' aggregates, and their past before the first block. former: with its sums renumbered for these keys."""
+    if feature == NO_TIME:
+        return [replace(key, memory=LONG_MEMORY) for key in keys], _before_folds(dataset, keys, former)
     time = dataset.schema.features[feature]
     assert time.scale
     times = dataset.sample("train", TIMED_ROWS, seed=0).numbers[:, dataset.schema.numeric.index(feature)]
@@ -115,6 +131,16 @@ def unfollowed(
     sums = former.sums if former else np.zeros((2, cell_starts(keys)[-1], len(DECAYS)), np.float32)
     past = Past(edges, np.empty(0, np.uint8), sums, feature, former.until if former else -np.inf, block_rows)
     return [replace(key, memory=memory) for key in keys for memory in DECAYS], past
+
+
+def _before_folds(dataset: Dataset, keys: Sequence[Cross], former: Past | None) -> Past:
+    """Rows that are at least half as many as the former ones may well include them, so their sums start anew."""
+    rows = float(dataset.rows["train"])
+    sums = np.zeros((2, cell_starts(keys)[-1], 1), np.float32)
+    if former and rows < former.block_rows / 2:
+        sums = former.sums
+        rows += float(former.block_rows)
+    return Past(np.empty(0, np.float32), np.empty(0, np.uint8), sums, NO_TIME, -np.inf, rows)
 
 
 def follow(dataset: Dataset, crosses: Sequence[Cross], past: Past, spread: Spread) -> tuple[list[Cross], Past]:
@@ -131,21 +157,31 @@ def follow(dataset: Dataset, crosses: Sequence[Cross], past: Past, spread: Sprea
 def _courses(
     dataset: Dataset, past: Past, starting: Sequence[tuple[Cross, np.ndarray]]
 ) -> list[tuple[np.ndarray, np.ndarray, float]]:
-    """For each key and its first sums: its codes at every edge and at the end, its last sums, and the latest time."""
+    """For each key and its first sums: its codes for each block and at the end, its last sums, and the latest time."""
     keys = [key for key, _ in starting]
-    time = dataset.schema.features[past.feature]
-    assert time.scale
-    by_block, rows_in_block, latest = _sum_by_block(dataset, keys, past.feature, past.edges)
-    decays = np.array(list(DECAYS.values()), np.float32)
+    by_block, rows_in_block, latest = _sum_by_block(dataset, keys, past)
     courses = []
-    for (_, sums), own in zip(starting, np.split(by_block, cell_starts(keys)[1:-1], axis=2), strict=True):
-        codes = np.full((len(own) + 1, *sums.shape[1:]), RARE, np.uint8)
-        for block, rows in enumerate(rows_in_block):
-            sums = sums * decays ** np.float32(rows / past.block_rows) + own[block, ..., None]
-            for decay in range(len(decays)):
-                codes[block + 1, :, decay] = _state_codes(dataset.schema.target, *sums[..., decay])
-        courses.append((codes, sums, time.scale.restore(latest)))
+    for (_, first), own in zip(starting, np.split(by_block[..., None], cell_starts(keys)[1:-1], axis=2), strict=True):
+        codes = []
+        for sums in _seen_sums(first, own, rows_in_block / past.block_rows, past.feature):
+            codes.append(np.column_stack([_state_codes(dataset.schema.target, *each.T) for each in sums.T]))
+        courses.append((np.stack(codes), sums, latest))
     return courses
+
+
+def _seen_sums(first: np.ndarray, by_block: np.ndarray, lengths: np.ndarray, feature: int) -> Iterator[np.ndarray]:
+    """Yield the sums that each block's rows see, and then the last ones. lengths: of the blocks, in usual ones."""
+    if feature == NO_TIME:  # where nothing tells whether the first sums hold a row's own label
+        total = by_block.sum(axis=0)
+        yield from total - by_block
+        yield first + total
+        return
+    yield np.zeros_like(first)
+    decays = np.array(list(DECAYS.values()), np.float32)
+    sums = first
+    for own, length in zip(by_block, lengths, strict=True):
+        sums = sums * decays ** np.float32(length) + own
+        yield sums
 
 
 def _block_edges(time: Feature, times: np.ndarray, start: float, blocks: int) -> np.ndarray:
@@ -157,28 +193,28 @@ def _block_edges(time: Feature, times: np.ndarray, start: float, blocks: int) ->
     return np.r_[start, edges[(edges > start) & (edges <= horizon)]].astype(np.float32)
 
 
-def _sum_by_block(
-    dataset: Dataset, keys: Sequence[Cross], feature: int, edges: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """The counts and sums of labels, (blocks, 2, cells); each block's rows; and the latest time."""
+def _sum_by_block(dataset: Dataset, keys: Sequence[Cross], past: Past) -> tuple[np.ndarray, np.ndarray, float]:
+    """The counts and sums of labels, (blocks, 2, cells); each block's rows; and the latest time, in its own units."""
     schema = dataset.schema
-    find_cells = CrossCodes(schema, keys)
+    finder = PastCodes(dataset, keys, past)
     starts = cell_starts(keys)
-    by_block = np.zeros((len(edges) + 1, 2, starts[-1]), np.float32)
+    by_block = np.zeros((FOLDS if finder.time is None else len(past.edges) + 1, 2, starts[-1]), np.float32)
     rows_in_block = np.zeros(len(by_block))
     latest = -np.inf
     for shard in range(len(dataset.shards["train"])):
         rows = dataset.map("train", shard)
-        times = rows.numbers[:, schema.numeric.index(feature)]
-        has_time = rows.codes[:, feature] != MISSING
-        blocks = np.where(has_time, np.searchsorted(edges, times, side="right"), len(edges))
-        cells = starts[:-1] + find_cells(torch.tensor(rows.codes), torch.tensor(rows.numbers)).numpy()
+        codes, numbers, sources = map(torch.tensor, (rows.codes, rows.numbers, rows.row))
+        blocks = finder.blocks(codes, numbers, sources).numpy()
+        if finder.time is not None and (scale := schema.features[past.feature].scale):
+            has_time = rows.codes[:, past.feature] != MISSING
+            blocks[~has_time] = len(past.edges)  # such a row sees nothing, and only the last state holds it
+            latest = max(latest, scale.restore(float(rows.numbers[has_time, finder.time].max(initial=-np.inf))))
+        cells = starts[:-1] + finder.cells(codes, numbers).numpy()
         weights = rows.weight.prod(axis=1) / np.float32(schema.target.mean_weight)
         for part, values in enumerate((weights, weights * _labels(schema.target, rows))):
             indices = (2 * blocks[:, None] + part) * starts[-1] + cells
             np.add.at(by_block.ravel(), indices.ravel(), values.repeat(len(keys)))
         rows_in_block += np.bincount(blocks, minlength=len(by_block))
-        latest = max(latest, float(times.max(where=has_time, initial=-np.inf)))
     return by_block, rows_in_block, latest
 
 
@@ -194,7 +230,7 @@ def _state_codes(target: Target, counts: np.ndarray, labels: np.ndarray) -> np.n
     mean = (labels.sum() + 0.5 * bool(target.classes)) / (counts.sum() + 1)
     seen = FIRST_VALUE + np.flatnonzero(counts[FIRST_VALUE:] >= COUNT_EDGES[0])
     rates = (labels[seen] + PRIOR_ROWS * mean) / (counts[seen] + PRIOR_ROWS)
-    excess = logit(rates.clip(max=1)) - logit(min(mean, 1 - ROUNDING)) if target.classes else 2 * (rates - mean)
+    excess = logit(rates.clip(0, 1)) - logit(min(mean, 1 - ROUNDING)) if target.classes else 2 * (rates - mean)
     middle = RATE_LEVELS // 2
     rate_levels = middle + np.rint(4.5 * np.arcsinh(2 * excess)).clip(-middle, middle)
     codes = np.full(len(counts), RARE, np.uint8)

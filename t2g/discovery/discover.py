@@ -25,7 +25,7 @@ from t2g.discovery.sample import (
     common_cells,
     named_keys,
     named_views,
-    possible_ids,
+    searches_keys,
     time_feature,
     with_cells,
 )
@@ -86,17 +86,14 @@ def discover(dataset: Dataset, options: ModelOptions) -> Findings:
 def _find_aggregates(dataset: Dataset, schema: Schema, options: ModelOptions) -> tuple[list[Cross], Past | None]:
     given = named_keys(dataset, options.aggregate)
     gains: dict[Candidate, float | None] = dict.fromkeys(given)
-    time = time_feature(dataset)
-    if time is None:
-        return [], None
-    if options.aggregates and possible_ids(schema):
+    if options.aggregates and searches_keys(dataset):
         sample = Sample(dataset, schema, options.seed, KEY_SEARCH_CELLS)
         fit = NewtonFit(sample)
         additive = AdditiveModel(sample, fit)
         additive.sweep(sample.fitted)
         gains |= KeySearch(sample, fit, additive.nodes).keys(given, options.aggregates)
     keys = [Cross(views, NO_CELLS, gain) for views, gain in gains.items()]
-    return unfollowed(dataset, with_cells(dataset, keys), time) if keys else ([], None)
+    return unfollowed(dataset, with_cells(dataset, keys), time_feature(dataset)) if keys else ([], None)
 
 
 def find_crosses(sample: Sample, options: ModelOptions, given: list[Cross]) -> tuple[list[Product], list[Cross]]:

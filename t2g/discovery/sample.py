@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from data_pipeline.dataset.folder import Dataset, Rows
-from data_pipeline.dataset.schema import DAY, FIRST_VALUE, LIMIT, MISSING, RARE, Schema
+from data_pipeline.dataset.schema import DAY, FIRST_VALUE, LIMIT, MIN_IDS, MISSING, RARE, Schema
 from data_pipeline.errors import InputError, listing
 from data_pipeline.randomness import bits
 from t2g.crosses import MAX_KEYS, NO_KEY, Cross, View, key_count, keys_of_cells
@@ -32,7 +32,7 @@ NUMBER_BINS = {"coarse": 1.5, "fine": 8.0, "exact": 1000.0}
 FEW_CODES = 12
 """A number with no more codes than this needs no bins."""
 MAX_VIEWS = 3
-MIN_IDS = 60
+NO_TIME = -1
 COUNTED_ROWS = 4_000_000
 """A larger table has only its first shards counted, which are a random sample."""
 MIN_COUNT = 2
@@ -113,10 +113,16 @@ class Sample:
         return Levels(levels.astype(np.int32)[codes.of_row], present)
 
 
-def time_feature(dataset: Dataset) -> int | None:
-    """The feature by whose order the table is split, if it is a log."""
-    features = enumerate(dataset.schema.features)
-    return next((i for i, feature in features if feature.is_trend and feature.column == dataset.split["column"]), None)
+def time_feature(dataset: Dataset) -> int:
+    """The feature by whose order the table is split, if it is a log, or else NO_TIME."""
+    trends = {feature.column: i for i, feature in enumerate(dataset.schema.features) if feature.is_trend}
+    return trends.get(dataset.split["column"] or "", NO_TIME)
+
+
+def searches_keys(dataset: Dataset) -> bool:
+    """Without a time, aggregates pay only where ids have too few rows to learn from, and test rows share their ids."""
+    is_small_and_random = dataset.split["kind"] in ("random", "stratified") and dataset.rows["train"] < LARGE_ROWS
+    return bool(possible_ids(dataset.schema)) and (is_small_and_random or time_feature(dataset) != NO_TIME)
 
 
 def possible_ids(schema: Schema) -> list[int]:
@@ -130,9 +136,7 @@ def possible_ids(schema: Schema) -> list[int]:
 
 def is_large_log(dataset: Dataset) -> bool:
     """Whether it has many rows, a time and ids, and so is soon memorised."""
-    return (
-        dataset.rows["train"] >= LARGE_ROWS and time_feature(dataset) is not None and bool(possible_ids(dataset.schema))
-    )
+    return dataset.rows["train"] >= LARGE_ROWS and searches_keys(dataset)
 
 
 def options_for(dataset: Dataset, options: ModelOptions) -> ModelOptions:
@@ -211,8 +215,8 @@ def named_views(schema: Schema, text: str, flag: str = "--cross") -> tuple[View,
 
 def named_keys(dataset: Dataset, texts: Sequence[str]) -> list[tuple[View, ...]]:
     """The views of each `--aggregate`."""
-    if texts and time_feature(dataset) is None:
-        raise InputError("--aggregate needs a table that is split by a time among its columns. Pass --time-column.")
+    if texts and dataset.split["kind"] == "time" and time_feature(dataset) == NO_TIME:
+        raise InputError("under a split by time, --aggregate needs that time among the columns. Pass --time-column.")
     return list(dict.fromkeys(named_views(dataset.schema, text, "--aggregate") for text in texts))
 
 

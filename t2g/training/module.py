@@ -139,7 +139,7 @@ class Table2GraphModule(SteppedModule):
         self.calibration_rows = calibration_rows(whole, options.seed) if calibrates else None
         self.is_past_a_trend = not sampled.rows["valid"] and any(each.is_trend for each in sampled.schema.features)
         past = self.findings.past
-        self.past_codes = PastCodes(whole.schema, keys_of(network.crossed), past) if past else None
+        self.past_codes = PastCodes(whole, keys_of(network.crossed), past) if past else None
         cell_counts = self.findings.cell_counts * np.float32(self.rows / whole.rows["train"])
         counts = np.concatenate([sampled.code_counts(), cell_counts])[: network.embedding.table_starts[-1]]
         for node in aggregated_nodes(whole.schema, network.crossed):
@@ -335,7 +335,7 @@ class Table2GraphModule(SteppedModule):
         codes = self.network.node_codes(batches.codes, batches.numbers)
         if self.past_codes:
             steps = np.repeat(self.step + np.arange(len(batches.places)), [place.rows for place in batches.places])
-            past = self.past_codes(batches.codes, batches.numbers, batches.row + send(steps, self.device))
+            past = self.past_codes(batches.codes, batches.numbers, batches.row, send(steps, self.device))
             codes[:, len(self.network.schema.features) :][:, : past.shape[1]] = past
         planned = replace(batches, codes=self.learner.store.plan(codes, [place.rows for place in batches.places]))
         if self.network.bounds and self.is_past_a_trend:

@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow as pa
 
 from data_pipeline.dataset.folder import SPLITS
-from data_pipeline.dataset.schema import CALENDAR_FORMS, DAY, Feature, Schema, Target
+from data_pipeline.dataset.schema import CALENDAR_FORMS, DAY, MIN_IDS, Feature, Schema, Target
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.kinds.feature_kind import FeatureStatistics, ReadContext
 from data_pipeline.encoding.kinds.kind_registry import kind_of, read_features
@@ -79,7 +79,12 @@ def fit_encoder(job: Job, journal: Journal, survey: Survey, planned: list[Planne
     draft = replace(draft, target=_fit_target(job, draft.target, gathered, training_rows), rows=training_rows)
     if not job.is_refit:
         _review_target(job, draft.target, planned[0])
-    frequent = _frequent_values(job, journal, gathered, min_count(job.options, training_rows))
+    least = min_count(job.options, training_rows)
+    all_rows = training_rows + (job.former.profiles[0].rows if job.former else 0)
+    keeps_single_ids = not job.options.min_count and min_count(job.options, all_rows) == 2
+    frequent = _frequent_values(job, journal, gathered, 1 if keeps_single_ids else least)
+    if keeps_single_ids:
+        frequent = _without_single_values(frequent, draft, job.options.max_vocabulary)
     sample = pa.concat_tables(read_spilled(job.scratch, [where for each in gathered for where in each["sample"]]))
     encoder = _fit_features(draft, gathered, frequent, sample, training_rows, job.options)
     if job.former:
@@ -165,6 +170,14 @@ def _frequent_values(job: Job, journal: Journal, gathered: list[Statistics], lea
     tasks = [partial(_total_counts, job, number, partitions[number::count], least) for number in range(count)]
     totals = read_spilled(job.scratch, (where for result in journal.run("total", tasks) for where in result))
     return commonest(map(pl.DataFrame, totals), job.options.max_vocabulary + 1)
+
+
+def _without_single_values(frequent: pl.DataFrame, draft: Schema, most: int) -> pl.DataFrame:
+    """Only an id keeps the values that occur once, so that an aggregate can hold their labels."""
+    is_repeated = pl.col("count") > 1
+    is_category = pl.col("feature").is_in([i for i, feature in enumerate(draft.features) if feature.form == "text"])
+    is_id = ((is_repeated.sum() > MIN_IDS) & (pl.len() <= most)).over("feature")
+    return frequent.filter(is_repeated | (is_category & is_id))
 
 
 def _total_counts(

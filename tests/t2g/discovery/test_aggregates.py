@@ -11,7 +11,7 @@ from data_pipeline import TableDataModule
 from data_pipeline.dataset.lineage import lineages
 from data_pipeline.dataset.schema import FIRST_VALUE, RARE
 from data_pipeline.errors import InputError
-from t2g import ModelOptions, Table2GraphModule
+from t2g import ModelOptions, Table2GraphClassifier, Table2GraphModule
 from t2g.crosses import DECAYS
 from t2g.discovery import sample
 from t2g.discovery.aggregates import MAX_STALENESS, PastCodes, keys_of, state_values
@@ -30,8 +30,8 @@ def dataset_of(frame, path, **options):
 def training_codes(dataset, findings, staleness=0):
     """Each training row's codes in the aggregates, by its number in the source."""
     rows = split_rows(dataset, "train")
-    past_codes = PastCodes(dataset.schema, keys_of(findings.crosses), findings.past)
-    codes = past_codes(torch.tensor(rows.codes), torch.tensor(rows.numbers), torch.tensor(staleness))
+    past_codes = PastCodes(dataset, keys_of(findings.crosses), findings.past)
+    codes = past_codes(*map(torch.tensor, (rows.codes, rows.numbers, rows.row, staleness - rows.row)))
     return pd.DataFrame(codes.numpy(), index=rows.row).sort_index()
 
 
@@ -121,7 +121,6 @@ def test_a_warm_start_on_the_same_period_does_not_see_its_labels(tmp_path):
 @pytest.mark.parametrize(
     ("options", "key", "message"),
     [
-        ({"split": "random"}, "card", "--aggregate needs a table that is split by a time"),
         ({}, "cart", "--aggregate cart names a column that the model does not have"),
         ({}, "card:card", "one to three different columns"),
     ],
@@ -129,3 +128,44 @@ def test_a_warm_start_on_the_same_period_does_not_see_its_labels(tmp_path):
 def test_a_key_that_cannot_be_aggregated_is_refused(tmp_path, options, key, message):
     with pytest.raises(InputError, match=message):
         findings_of(dataset_of(payments(1000), tmp_path, **options), aggregate=(key,))
+
+
+def untimed(rows=4000):
+    random = np.random.default_rng(0)
+    ids = {name: np.char.add(name, random.integers(50, size=rows).astype(str)) for name in ("card", "shop")}
+    return pd.DataFrame(ids | {"x": random.normal(size=rows), "y": random.integers(2, size=rows)})
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_without_a_time_no_training_row_sees_its_own_label_or_that_of_its_copy(tmp_path, copies):
+    frame = pd.concat([untimed()] * copies, ignore_index=True)
+    dataset = dataset_of(frame, tmp_path)
+    assert dataset.split["keeps_copies"] == (copies > 1)
+    findings = findings_of(dataset, **ONLY_GIVEN)
+    assert [cross.name for cross in findings.crosses] == ["card x shop (past)"]
+    codes = training_codes(dataset, findings)[0]
+    rows = frame.loc[codes.index]
+    is_alone = rows.groupby(["card", "shop"])["y"].transform("size") == copies
+    assert is_alone.sum() > 20 and (codes[is_alone] == RARE).all() and (codes[~is_alone] != RARE).mean() > 0.9
+
+    pairs = rows[(rows.groupby(["card", "shop"])["y"].transform("size") == 2 * copies) & (codes != RARE)]
+    other_label = (pairs.groupby(["card", "shop"])["y"].transform("sum") - copies * pairs["y"]) > 0
+    assert codes[pairs.index][other_label].min() > codes[pairs.index][~other_label].max()
+
+
+def test_without_a_time_the_last_pass_adds_its_rows_and_the_same_table_starts_anew(tmp_path):
+    dataset = dataset_of(untimed(), tmp_path)
+    module = Table2GraphModule(TableDataModule(dataset), ModelOptions(**ONLY_GIVEN))
+    for rows, counted in ((dataset.held_out(), 4000), (dataset, 3200)):
+        start = WarmStart(module.network, lineages(rows, dataset.schema), module.findings, None)
+        findings = start.findings(rows, replace(module.options, knots=0)).followed(rows)
+        assert findings.past.sums[0].sum() == pytest.approx(counted, abs=2)
+
+
+def test_an_id_that_training_holds_once_tells_the_label_of_its_other_rows(tmp_path):
+    random = np.random.default_rng(0)
+    ids = random.integers(3000, size=6000)
+    frame = pd.DataFrame({"id": np.char.add("p", ids.astype(str)), "x": random.normal(size=6000), "y": ids % 2})
+    model = Table2GraphClassifier(epochs=5).fit(frame[["id", "x"]][:4500], frame["y"][:4500])
+    later = frame[4500:][frame["id"][4500:].map(frame["id"][:4500].value_counts()) == 1]
+    assert model.score(later[["id", "x"]], later["y"]) > 0.9
