@@ -28,18 +28,15 @@ def _locked(path: Path) -> Iterator[None]:
         yield
 
 
-def _use_temporary_cache() -> bool:
-    """Cache in the temporary folder, for a read-only install and home. Numba unpickles, so no one else may own it."""
+def node_cache() -> Path | None:
+    """A folder for compiled code in this machine's temporary folder. That code gets run, so no one else may own it."""
     try:
         folder = Path(gettempdir(), f"t2g-kernels-{os.getuid()}")
         folder.mkdir(0o700, exist_ok=True)
     except OSError:
-        return False
+        return None
     facts = folder.lstat()
-    if (facts.st_uid, facts.st_mode) != (os.getuid(), stat.S_IFDIR | 0o700):
-        return False
-    config.CACHE_DIR = str(folder)  # type: ignore[attr-defined]
-    return True
+    return folder if (facts.st_uid, facts.st_mode) == (os.getuid(), stat.S_IFDIR | 0o700) else None
 
 
 def cached_kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -50,8 +47,9 @@ def cached_kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
         try:
             kernel.enable_caching()
         except RuntimeError:  # there is nowhere to write
-            if not _use_temporary_cache():
+            if not (folder := node_cache()):
                 return kernel
+            config.CACHE_DIR = str(folder)  # type: ignore[attr-defined]
             kernel.enable_caching()
         load_or_compile = kernel.compile
 

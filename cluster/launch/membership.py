@@ -3,7 +3,9 @@
 import os
 import re
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from data_pipeline.errors import InputError
 
@@ -41,7 +43,7 @@ def membership() -> Membership | None:
             port=int(env["MASTER_PORT"]),
             hosted=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
         )
-    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in env:
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not _inherits_step():
         # Below the ports that Linux hands out by itself, and apart for the steps and jobs that share a node.
         step_number = int(env["SLURM_JOB_ID"]) * 17 + int(env["SLURM_STEP_ID"])
         port = 20_000 + step_number % 10_000
@@ -54,6 +56,22 @@ def membership() -> Membership | None:
             port=int(env.get("MASTER_PORT", port)),
         )
     return None
+
+
+def _inherits_step() -> bool:
+    """Whether the step's variables are those of an interactive shell, which passes them on to all that it starts.
+
+    The tasks of a step have no terminal, and a batch script is in no step.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    with suppress(OSError), Path(os.ctermid()).open("rb"):
+        return True
+    step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+    with suppress(OSError):
+        listed = subprocess.run(["squeue", "--noheader", f"--steps={step}"], capture_output=True, check=False)
+        return listed.returncode == 0 and not listed.stdout.strip()
+    return False
 
 
 def node_addresses() -> list[str]:

@@ -28,7 +28,9 @@ class LaunchOptions(Options):
 
     launcher: Literal["local", "ray", "slurm"] = option("local", "under torchrun or srun, local joins that job")
     nodes: int | None = option(None, "machines to train on (default: 1)", least=1, most=10_000)
-    cpus_per_worker: int | None = option(None, "Ray, SLURM: cores to ask for (default: 1)", least=1, on="ray slurm")
+    cpus_per_worker: int | None = option(
+        None, "Ray, SLURM: cores to ask for (default: 1, or under SLURM 4 for each GPU)", least=1, on="ray slurm"
+    )
     wait_minutes: float = option(10.0, "longest wait for a node or a worker", least=0.01, most=10**6)
     heartbeat_timeout: float = option(
         60.0, "seconds of silence after which a worker or a node counts as frozen", least=2, most=10**8

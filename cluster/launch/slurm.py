@@ -1,11 +1,13 @@
 """An sbatch script that runs a command on each node and requeues itself, and the calls that submit and watch it."""
 
+import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from cluster.launch.plan import LaunchOptions
@@ -15,6 +17,11 @@ from data_pipeline.errors import InputError
 LOG_FILE = "t2g-%j.out"
 WARNING_SECONDS = 120
 SECONDS_TO_ANSWER = 60
+CORES_FOR_A_GPU = 4
+"""They serve a GPU's loader threads, its checksums and NCCL."""
+GIGABYTES_FOR_A_GPU = 8
+OF_A_STEP = re.compile(r"SLURM_(PTY_|STEP_|CPU_BIND|MEM_PER_|CPUS_PER_|TRES_PER_|GPUS|NTASKS|NPROCS)")
+"""The variables that an interactive job would pass on to one that it submits, whose srun would take them as options."""
 TIME_UNITS = {
     r"(\d+)(?::(\d+))?": (60, 1),
     r"(\d+):(\d+):(\d+)": (3600, 60, 1),
@@ -81,11 +88,16 @@ def sbatch_script(
     """The batch script, which runs the shell lines of `preamble`, then `t2g` with `arguments` once on each node."""
     limit = limit_seconds(options.time) if options.time is not None else 0
     warning_seconds = min(WARNING_SECONDS, limit // 4 or WARNING_SECONDS)
+    gpu_count = int(gpus.rpartition(":")[2]) if gpus else 0
+    cores = workers * options.cpus
+    directives = [re.split("[= ]", text.strip().lstrip("-"), maxsplit=1) for text in options.directive]
+    has_memory = any(name in ("mem", "mem-per-cpu", "mem-per-gpu") for name, *_ in directives)
     settings = {
         "job-name": "t2g",
         "nodes": nodes,
         "ntasks-per-node": 1,
-        "cpus-per-task": workers * options.cpus,
+        "cpus-per-task": cores if options.cpus_per_worker else max(cores, CORES_FOR_A_GPU * gpu_count),
+        "mem": f"{GIGABYTES_FOR_A_GPU * gpu_count}G" if gpu_count and not has_memory else None,
         "gres": gpus and f"gpu:{gpus}",
         "partition": options.partition,
         "time": options.time,
@@ -96,9 +108,7 @@ def sbatch_script(
     }
     lines = [_directive(name, value) for name, value in settings.items() if value is not None]
     lines.append(_directive("requeue"))
-    for text in options.directive:
-        name_and_value = re.split("[= ]", text.strip().lstrip("-"), maxsplit=1)
-        lines.append(_directive(*name_and_value))
+    lines += [_directive(*name_and_value) for name_and_value in directives]
     command = shlex.join([sys.executable, "-P", "-m", "cluster", *arguments])
     return "\n".join(["#!/bin/bash", *lines, *preamble, BODY.format(command=command)])
 
@@ -106,10 +116,10 @@ def sbatch_script(
 def _call(*command: str, script: str | None = None) -> subprocess.CompletedProcess[str]:
     if not shutil.which(command[0]):
         raise InputError(f"{command[0]} is not on this machine's PATH. Submit from a login node, or use --dry-run.")
+    environment = {name: value for name, value in os.environ.items() if not OF_A_STEP.match(name)}
+    run = partial(subprocess.run, capture_output=True, errors="surrogateescape", check=False)
     try:
-        return subprocess.run(
-            command, input=script, capture_output=True, errors="surrogateescape", timeout=SECONDS_TO_ANSWER, check=False
-        )
+        return run(command, input=script, env=environment, timeout=SECONDS_TO_ANSWER)
     except subprocess.TimeoutExpired:
         raise JobFailed(f"SLURM did not answer {command[0]} within {SECONDS_TO_ANSWER} s.") from None
 

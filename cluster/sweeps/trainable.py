@@ -125,6 +125,9 @@ class TrialLauncher(Launcher):
         load_trainer(plan)
         import torch
 
+        from data_pipeline.dataset.device_loader import GPU_SHARE
+
+        os.environ[GPU_SHARE] = str(self.job.resources.get("GPU", 1))
         torch.set_num_threads(worker.threads or 1)
         try:
             with TemporaryDirectory(prefix="t2g-") as scratch, threadpool_limits(worker.threads), no_bars():

@@ -1,5 +1,6 @@
 """The batches of many steps at a time, made ready on a device while it works on the steps before them."""
 
+import os
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +20,8 @@ COPYING_THREADS = 6
 PREFETCHED_CALLS = 2
 RESIDENT_SHARE = 1 / 3
 """Shards may take this share of a device's free memory."""
+GPU_SHARE = "T2G_GPU_SHARE"
+"""The variable by which a trial knows how much of its GPU is its own."""
 
 Columns = list[Tensor]
 """The fields of `Rows`, on the device."""
@@ -37,7 +40,8 @@ def stays_resident(loader: BatchLoader, device: torch.device, steps: int) -> boo
     """Whether to keep whole shards on the device. They have to fit, and cost no more copying than own rows would."""
     if device.type != "cuda":
         return False
-    free_bytes, _ = torch.cuda.mem_get_info(device)
+    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    free_bytes = min(free_bytes, int(total_bytes * float(os.environ.get(GPU_SHARE, 1))))
     shard_bytes = sum(shard.bytes for shard in loader.dataset.shards[loader.split])
     epochs = -(-steps // len(loader))
     return shard_bytes <= RESIDENT_SHARE * free_bytes and epochs >= loader.workers

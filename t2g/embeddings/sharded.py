@@ -49,7 +49,7 @@ def plan_routes(
     steps = len(lengths)
     keys, order = _request_keys(located.wanted, lengths, ownership).sort(stable=True)
     is_first = keys.diff(prepend=keys[:1] - 1) != 0
-    first_entries = (is_first * torch.arange(len(keys), device=keys.device)).cummax(0).values
+    first_entries = torch.searchsorted(keys, keys)
     sorted_places = located.places.flatten()[order]
     shared_places = torch.empty_like(sorted_places).index_copy_(0, order, sorted_places[first_entries])
     places = torch.where(located.wanted < 0, located.places, shared_places.view_as(located.places))

@@ -1,5 +1,7 @@
 """Which back end takes a run's steps."""
 
+import os
+
 import torch.distributed as dist
 
 from data_pipeline.dataset.order import worker_share
@@ -52,6 +54,8 @@ def _triton(learner: TableLearner, precision: str, batch_size: int, asked: bool)
     precision = precision if on_gpu else "32"
     reason = triton_fallback_reason(learner.network, learner.device)
     worth_a_warning = asked or not reason
+    if not reason:
+        _cache_on_this_node()
     if on_gpu and not reason:
         from t2g.kernels.self_check import check_triton
 
@@ -66,6 +70,14 @@ def _triton(learner: TableLearner, precision: str, batch_size: int, asked: bool)
     from t2g.kernels.gpu.replayed_step import TritonBackend
 
     return TritonBackend(learner, precision)
+
+
+def _cache_on_this_node() -> None:
+    """Ranks that compile into one cache on a network filesystem can lose each other's files (triton #11512)."""
+    from data_pipeline.kernel_cache import node_cache
+
+    if folder := node_cache():
+        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
 
 
 def _any_workers_reason(reason: str | None, workers: int) -> str | None:

@@ -1,4 +1,6 @@
 import json
+import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -142,3 +144,28 @@ def test_an_optuna_search_under_slurm_starts_ray_on_two_nodes(t2g, slurm, mixed_
     log = (tmp_path / job["log"]).read_text()
     assert result["state"] == "finished" and len(result["trials"]) == 6 and result["test"]["auc"] > 0.9, log
     assert "2 node(s)" in log and "ExitCode=0:0" in ask("scontrol", "show", "job", job["slurm_job"])
+
+
+def interactively(*command, tasks=1):
+    """The output of a command that is typed into `srun --pty bash`."""
+    shell = f'[ "$SLURM_PROCID" != 0 ] || {shlex.join(map(str, command))}'
+    step = ["srun", f"--nodes={tasks}", "--pty", "bash", "-c", shell]
+    terminal = [sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])", *step]
+    return subprocess.run(terminal, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stdout
+
+
+def test_a_job_on_two_nodes_starts_from_an_interactive_step(slurm, mixed_dataset, tmp_path):
+    flags = ["--launcher", "slurm", "--nodes", 2, "--model", "lr", "--max-steps", 2, "--no-refit"]
+    interactively(*COMMAND, "train", mixed_dataset.folder, "--out", "run", *flags)
+    wait_until(lambda: not ask("squeue", "-h"), 240)
+    assert (record(tmp_path / "run")["state"], record(tmp_path / "run")["nodes"]) == ("finished", 2)
+
+
+def test_only_the_tasks_of_a_step_join_it_from_an_interactive_one(slurm, tmp_path):
+    code = "from cluster.launch.membership import membership as m; print('rank', m() and m().rank)"
+    rank = [sys.executable, "-c", code]
+    assert "rank None" in interactively(*rank, tasks=2)
+    assert {"0", "1"} <= set(interactively("srun", "--overlap", "--nodes=2", *rank, tasks=2).split())
+    interactively("sbatch", "--nodes=1", "--ntasks=1", "--output=batch.out", f"--wrap={shlex.join(rank)}", tasks=2)
+    wait_until(lambda: not ask("squeue", "-h"))
+    assert (tmp_path / "batch.out").read_text().split() == ["rank", "None"]
