@@ -73,13 +73,13 @@ class SeedOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class AggregateOptions(Options):
-    """Options of a log's past aggregates. See docs/model.md."""
+    """Options of the past aggregates. See docs/model.md."""
 
     aggregates: int | None = option(
-        None, "most keys of past aggregates that are searched for in a log (default: 10)", least=0, most=32
+        None, "most keys of past aggregates that are searched for (default: 10)", least=0, most=32
     )
     aggregate: tuple[str, ...] = option(
-        (), "nodes for the past count and label rate of one to three columns of a log (repeatable)", whole="A[:B]"
+        (), "nodes for the past count and label rate of one to three columns (repeatable)", whole="A[:B]"
     )
 
 

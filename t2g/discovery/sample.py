@@ -20,6 +20,8 @@ MAX_SAMPLED_CELLS = 10_000_000
 """Rows times features times outputs, unless that leaves fewer than MIN_ROWS."""
 MAX_OUTPUTS = 10
 """A target with more classes than this has only its commonest ones fitted."""
+MAX_BLENDED_OUTPUTS = 30
+"""With more classes, most of an additive model would be a table of zeros."""
 MIN_SCANNED_ROWS = 100
 FITTED_SHARE = 0.6
 VALIDATION_ROWS = 20_000
@@ -145,6 +147,8 @@ def options_for(dataset: Dataset, options: ModelOptions) -> ModelOptions:
         options = replace(options, aggregates=dataset.options.get("aggregates"))
     named = dict.fromkeys([*dataset.options.get("aggregate", ()), *options.aggregate])
     options = with_regression_loss(replace(options, aggregate=tuple(named)), dataset.schema.target)
+    if dataset.schema.target.outputs > MAX_BLENDED_OUTPUTS:
+        options = replace(options, blend=False)
     return options.for_table(dataset.rows["train"], len(dataset.schema.features))
 
 

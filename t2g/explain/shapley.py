@@ -16,6 +16,8 @@ STEPS_FOR_A_ROW = 1024
 MIN_ANCHORS = 2
 MAX_ANCHORS = 32
 VALUES_AT_ONCE = 1 << 20
+REFERENCE_STEPS = 1 << 15
+"""Every call walks the reference rows' paths first, so a table of over 128 columns takes fewer of those rows."""
 
 
 class RowInputs(NamedTuple):
@@ -68,6 +70,9 @@ class Shapley:
         """(anchors, columns): the step at which each column takes the row's value."""
         self.rows_at_once = max(1, VALUES_AT_ONCE // (count * reference.codes.shape[1] * schema.target.outputs))
 
+        affordable = MAX_ANCHORS * max(1, REFERENCE_STEPS // (MAX_ANCHORS * self.columns))
+        if affordable < len(reference.codes):
+            reference = stratified_rows(schema, reference, affordable)
         self.base = self._outputs(reference).mean(axis=0)
         """(outputs,): what the contributions are added to."""
         # So few anchors would leave each column with a bias. The reference rows' mean credit is that bias.
@@ -90,12 +95,15 @@ class Shapley:
         """What each column's step changes on each path, (paths, columns, outputs). turns: (paths, columns)."""
         code_turns = turns[:, self.column_of_code]
         number_turns = turns[:, self.column_of_number]
+        steps_at_once = max(1, VALUES_AT_ONCE // ends.codes.size)
+        all_steps = np.arange(self.columns + 1)[:, None, None]
         outputs = []
-        for steps in range(self.columns + 1):
+        for steps in np.split(all_steps, range(steps_at_once, len(all_steps), steps_at_once)):
             codes = np.where(code_turns < steps, ends.codes, starts.codes)
             numbers = np.where(number_turns < steps, ends.numbers, starts.numbers)
-            outputs.append(self._outputs(RowInputs(codes, numbers)))
-        changes = np.diff(np.stack(outputs, axis=1), axis=1)
+            outputs.append(self._outputs(RowInputs(np.concatenate(codes), np.concatenate(numbers))))
+        by_step = np.concatenate(outputs).reshape(len(all_steps), len(turns), -1)
+        changes = np.diff(by_step, axis=0).swapaxes(0, 1)
         return np.take_along_axis(changes, turns[:, :, None], axis=1)
 
     def _outputs(self, rows: RowInputs) -> np.ndarray:

@@ -58,3 +58,16 @@ def test_the_reference_has_each_columns_quantiles_and_no_row_of_the_table():
     quantiles = np.quantile(rows.numbers, (np.arange(256) + 0.5) / 256, axis=0)
     assert np.sort(reference, axis=0)[5:-5] == pytest.approx(quantiles[5:-5], abs=0.02)
     assert not set(map(tuple, reference)) & set(map(tuple, rows.numbers))
+
+
+def test_a_wide_table_takes_few_calls_and_its_contributions_still_add_up():
+    schema = Schema(tuple(Feature(f"x{i}", f"x{i}", "number") for i in range(500)), Target("y", "regression"))
+    numbers = np.random.default_rng(0).normal(size=(256, 500)).astype(np.float32)
+    rows = RowInputs(np.ones((256, 500), np.int32), numbers)
+    calls = []
+    shapley = Shapley(Formula(lambda *x: calls.append(len(x[0])) or 3 * x[7] + x[1] * x[2]), schema, rows)
+    found = shapley.contributions(rows.take([0]))[0, :, 0]
+    assert len(calls) < 50 and sum(calls) < 70_000
+    assert found.sum() + shapley.base == pytest.approx(3 * numbers[0, 7] + numbers[0, 1] * numbers[0, 2], abs=1e-6)
+    assert found[7] == pytest.approx(3 * (numbers[0, 7] - numbers[:, 7].mean()), abs=0.1)
+    assert set(np.flatnonzero(found)) == {1, 2, 7}

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
-from t2g import Table2GraphRegressor
+from t2g import Table2GraphClassifier, Table2GraphRegressor
 from t2g.model.embedding import PiecewiseLinearEmbedding
 from t2g.model.layers import RAMP_HEIGHT
 
@@ -37,3 +37,8 @@ def test_an_outsized_row_is_predicted_within_the_training_labels_unless_extrapol
 def test_validation_leans_on_the_additive_model_where_the_network_has_learned_nothing(houses):
     blended, alone = (Table2GraphRegressor(epochs=1, learning_rate=0, blend=x).fit(*houses) for x in (True, False))
     assert blended.network_.additive.share == 0.9 and blended.score(*houses) > 0.95 > 0.3 > alone.score(*houses)
+
+
+def test_many_classes_get_no_blend(houses):
+    X, y = houses
+    assert Table2GraphClassifier(epochs=1).fit(X, pd.qcut(y, 40, labels=False)).network_.additive is None
