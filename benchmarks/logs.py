@@ -3,7 +3,7 @@
 import argparse
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
@@ -58,10 +58,11 @@ def scores(labels: pd.Series, predictions: np.ndarray) -> dict[str, float]:
     return {"auc": roc_auc_score(labels, predictions), "logloss": log_loss(labels, predictions)}
 
 
-def future_scores(run: Path, future: Path, target: str) -> dict[str, float]:
-    """By `t2g predict` and scikit-learn."""
+def future_scores(run: Path, future: Path, target: str, flags: Sequence[str] = ()) -> dict[str, float]:
+    """By `t2g predict` and scikit-learn. flags: those of training, of which a model's class has to be named again."""
     predictions = run.with_suffix(".parquet")
-    t2g("predict", run, future, "--out", predictions)
+    own_model = [f"--model={value}" for name, value in pairwise(flags) if name == "--model" and ":" in value]
+    t2g("predict", run, future, *own_model, "--out", predictions)
     return scores(pd.read_parquet(future)[target], pd.read_parquet(predictions)["prediction"].to_numpy())
 
 
@@ -152,7 +153,7 @@ def future(options: argparse.Namespace, flags: list[str]) -> None:
                 result = t2g("train", source, "--target", target, "--seed", seed, *flags, "--out", folder / "run")
                 measured["seconds"].append(perf_counter() - started)
                 measured["printed"].append(result["test"]["auc"])
-                for metric, value in future_scores(folder / "run", new, target).items():
+                for metric, value in future_scores(folder / "run", new, target, flags).items():
                     measured[metric].append(value)
         cells = [spread(measured[column]) for column in ("printed", "auc", "logloss")]
         row(name, result.get("split", {}).get("kind"), *cells, f"{base:.4f}", spread(measured["seconds"], 0))
