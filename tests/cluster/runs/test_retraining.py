@@ -34,8 +34,8 @@ def day(folder, number, rows=2000, days_apart=30):
 def first(tmp_path_factory):
     folder = tmp_path_factory.mktemp("retraining")
     flags = ["--target", "bought", "--ignore", "spend,tier", "--width", "8", "--max-vocabulary", "115", *QUICK]
-    # A retrained run has ranges and a blend of its own, which would move the scores that are compared below.
-    flags += ["--split", "random", "--no-refit"]
+    # A retrained run has ranges, aggregates and a blend of its own, which would move the scores compared below.
+    flags += ["--split", "random", "--no-refit", "--aggregates", "0"]
     flags += ["--extrapolate", "--no-blend", "--crosses", "0", "--cross", "shop:city", "--cross", "when:city"]
     assert main(["train", str(day(folder, 0)), *flags, "--out", str(folder / "first")]) == 0
     return folder / "first"
