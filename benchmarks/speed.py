@@ -20,7 +20,6 @@ from time import perf_counter, sleep
 import numpy as np
 import polars as pl
 
-from benchmarks import preparing
 from benchmarks.harness import header, measure, row, scratch, t2g
 from benchmarks.scale import whole_job
 from cluster.launch.machine import cores
@@ -192,14 +191,6 @@ def reading(source: Path, data: Path, options: argparse.Namespace) -> None:
     print()
 
 
-def tiny(source: Path, data: Path, options: argparse.Namespace) -> None:
-    header("Source", "Seconds of CPU", "Seconds")
-    with scratch() as folder:
-        t2g("generate", "clicks", "--rows", 100_000, "--out", folder / "clicks.txt")
-        preparing.tiny(folder / "clicks.txt", options.rounds)
-    print()
-
-
 def wide(source: Path, data: Path, options: argparse.Namespace) -> None:
     """One epoch of a large table with half numbers and half categories. Its first steps are on the dense graph."""
     header("Columns", "Kernel", "Rows/s", "Microseconds for each row and column")
@@ -218,7 +209,7 @@ def wide(source: Path, data: Path, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (peers, workers, reading, defaults, tiny, wide)}
+    parts = {part.__name__: part for part in (peers, workers, reading, defaults, wide)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default, all")
     parser.add_argument("--rows", type=int, default=3_000_000)
