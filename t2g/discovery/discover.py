@@ -88,10 +88,7 @@ def _find_aggregates(dataset: Dataset, schema: Schema, options: ModelOptions) ->
     gains: dict[Candidate, float | None] = dict.fromkeys(given)
     if options.aggregates and searches_keys(dataset):
         sample = Sample(dataset, schema, options.seed, KEY_SEARCH_CELLS)
-        fit = NewtonFit(sample)
-        additive = AdditiveModel(sample, fit)
-        additive.sweep(sample.fitted)
-        gains |= KeySearch(sample, fit, additive.nodes).keys(given, options.aggregates)
+        gains |= KeySearch(sample, *_main_effects(sample)).keys(given, options.aggregates)
     keys = [Cross(views, NO_CELLS, gain) for views, gain in gains.items()]
     return unfollowed(dataset, with_cells(dataset, keys), time_feature(dataset)) if keys else ([], None)
 
@@ -112,10 +109,8 @@ def _find_interactions(
     """The pair scan's products, and the picked crosses with their gains."""
     if not (options.scan or options.crosses) or not sample.can_be_scanned:
         return [], {}
-    fit = NewtonFit(sample)
-    additive = AdditiveModel(sample, fit)
-    additive.sweep(sample.fitted)
-    scan = PairScan(sample, fit, additive.nodes)
+    fit, effects = _main_effects(sample)
+    scan = PairScan(sample, fit, effects)
     scanned = scan.rank()
     products = []
     if options.scan:
@@ -123,7 +118,15 @@ def _find_interactions(
     if not options.crosses:
         return products, {}
     pairs = scanned.features[np.argsort(-scanned.excess, kind="stable")].tolist()
-    return products, CrossSearch(sample, fit, additive.nodes).pick(pairs, given, options.crosses)
+    return products, CrossSearch(sample, fit, effects).pick(pairs, given, options.crosses)
+
+
+def _main_effects(sample: Sample) -> tuple[NewtonFit, list[NodeEffect]]:
+    """The additive fit to the fitted rows, on whose residuals a search works, and each feature's effect."""
+    fit = NewtonFit(sample)
+    additive = AdditiveModel(sample, fit)
+    additive.sweep(sample.fitted)
+    return fit, additive.nodes
 
 
 def _needs_node(schema: Schema, views: Candidate) -> bool:

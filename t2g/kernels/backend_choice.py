@@ -54,9 +54,8 @@ def _triton(learner: TableLearner, precision: str, batch_size: int, asked: bool)
     precision = precision if on_gpu else "32"
     reason = triton_fallback_reason(learner.network, learner.device)
     worth_a_warning = asked or not reason
-    if not reason:
-        _cache_on_this_node()
     if on_gpu and not reason:
+        _cache_on_this_node()
         from t2g.kernels.self_check import check_triton
 
         _, own_rows = worker_share(batch_size, 0, learner.store.world_size)
