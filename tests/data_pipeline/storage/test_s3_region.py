@@ -1,13 +1,18 @@
 """A bucket's region, from a server of the test's own that answers as AWS does."""
 
+import subprocess
+import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 
 import pytest
-from s3fs import S3FileSystem
 
+CLIENT = """
 from data_pipeline.storage.locations import location
 from data_pipeline.storage.s3 import object_store_options
+print(object_store_options(location("s3://elsewhere/orders"))["aws_region"])
+"""
+"""A process of its own, since fsspec's one thread stays in the network of the first test that has used it."""
 
 
 @pytest.mark.parametrize("status", [200, 403])
@@ -26,9 +31,7 @@ def test_a_client_that_follows_no_redirect_is_given_the_buckets_own_region(monke
         for name, value in (variables | {"EC2_METADATA_DISABLED": "true"}).items():
             monkeypatch.setenv(f"AWS_{name}", value)
         monkeypatch.delenv("AWS_PROFILE", raising=False)
-        S3FileSystem.clear_instance_cache()
         try:
-            assert object_store_options(location(f"s3://elsewhere-{status}/orders"))["aws_region"] == "eu-north-1"
+            assert subprocess.check_output([sys.executable, "-c", CLIENT], text=True).strip() == "eu-north-1"
         finally:
-            S3FileSystem.clear_instance_cache()
             server.shutdown()
