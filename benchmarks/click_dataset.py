@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from data_pipeline.dataset.folder import SPLITS, Dataset, Rows, Shard, write_manifest
+from data_pipeline.dataset.folder import SPLITS, Dataset, Shard, write_manifest
+from data_pipeline.dataset.records import Rows, as_table, packed, record_type
 from data_pipeline.dataset.schema import ENCODER_FILE, FIRST_VALUE, MISSING, RARE, Feature, Scale, Schema, Target
-from data_pipeline.preparation.splitters import as_columns, write_shard
+from data_pipeline.preparation.splitters import write_shard
 from data_pipeline.synthetic import VOCABULARIES, Drawn, draw_clicks, draw_labels
 
 SEED = 0
@@ -60,11 +61,12 @@ def write_click_dataset(folder: Path, training_rows: int, held_out_rows: int, sh
     folder.mkdir(parents=True)
     features = _features(training_rows)
     starts = np.cumsum([0, *(feature.codes for feature in features)])
+    narrow = record_type(Schema(features, Target("label", "binary", classes=("0", "1"))))
 
     def write(split: str, number: int, numbers: range) -> tuple[Shard, np.ndarray, int]:
         rows = _rows(features, numbers)
         counts = np.bincount((rows.codes + starts[:-1]).ravel(), minlength=starts[-1]).astype(np.int32)
-        return write_shard(folder, split, number, pa.table(as_columns(rows))), counts, int(rows.target.sum())
+        return write_shard(folder, split, number, as_table(packed(rows).astype(narrow))), counts, int(rows.target.sum())
 
     shards: dict[str, list[Shard]] = {split: [] for split in SPLITS}
     code_counts = np.zeros(starts[-1], np.int64)

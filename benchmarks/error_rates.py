@@ -10,7 +10,7 @@ from scipy.stats import binomtest
 import cluster
 from benchmarks.harness import header, row, scratch
 from benchmarks.null_tables import KINDS, PLANTED, Table, null_table
-from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.records import Rows
 from data_pipeline.encoding.frames import named_columns
 from data_pipeline.encoding.stream import encode_columns
 from data_pipeline.progress import log, no_bars

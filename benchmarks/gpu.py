@@ -89,7 +89,7 @@ def compare(dataset: Dataset, folder: Path, workers: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, default=20_000_000, help="training rows, of 224 bytes each on the disk")
+    parser.add_argument("--rows", type=int, default=20_000_000, help="training rows, of 140 bytes each on the disk")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--no-tests", action="store_true")
     arguments = parser.parse_args()

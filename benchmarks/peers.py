@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from data_pipeline.dataset.folder import Dataset, Rows
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.records import Rows
 
 BATCH_SIZE = 4096
 
@@ -112,6 +113,15 @@ def lightgbm(folder: str) -> list[float]:
         if (found := roc_auc_score(valid.target, scores)) <= best[0]:
             return best
         best = [found, seconds]
+
+
+def vowpal_wabbit(examples: str) -> float:
+    """Seconds for one pass of its linear model."""
+    from vowpalwabbit import Workspace
+
+    start = perf_counter()
+    Workspace(arg_list=["--data", examples, "--loss_function", "logistic", "--bit_precision", "22", "--quiet"]).finish()
+    return perf_counter() - start
 
 
 def parse(source: str) -> float:

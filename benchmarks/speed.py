@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from math import inf
 from pathlib import Path
 from statistics import median
@@ -20,7 +19,7 @@ from time import perf_counter, sleep
 import numpy as np
 import polars as pl
 
-from benchmarks.harness import header, measure, row, scratch, t2g
+from benchmarks.harness import header, row, scratch, t2g
 from benchmarks.scale import whole_job
 from cluster.launch.machine import cores
 from cluster.launch.node import MALLOC
@@ -58,13 +57,6 @@ def rate(dataset: Path, steps: int, *flags: object, core: int | None = None) -> 
     return train(dataset, "--max-steps", steps, "--device", "cpu", *flags, core=core)["rows_per_second"]
 
 
-def seconds(*arguments: object) -> float:
-    with scratch() as folder:
-        start = perf_counter()
-        t2g(*arguments, "--out", folder / "out.parquet")
-        return perf_counter() - start
-
-
 def take_turns(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, tuple[float, ...]]:
     found = zip(*([run() for run in contenders.values()] for _ in range(rounds)), strict=True)
     return dict(zip(contenders, found, strict=True))
@@ -96,13 +88,6 @@ def chart(speeds: dict[str, float]):
 def prepared(source: Path, name: str, *flags: object) -> Path:
     t2g("prepare", source, "--format", "criteo", "--min-count", 2, *flags, "--out", source.with_name(name))
     return source.with_name(name)
-
-
-def short_run(data: Path) -> Path:
-    run = data.with_name("run")
-    if not run.exists():
-        t2g("train", data, "--max-steps", 20, "--device", "cpu", "--out", run)
-    return run
 
 
 def peers(source: Path, data: Path, options: argparse.Namespace) -> None:
@@ -174,23 +159,6 @@ def workers(source: Path, data: Path, options: argparse.Namespace) -> None:
         compare(f"Rows/s at batch {size:,}", take_turns(contenders, options.rounds))
 
 
-def reading(source: Path, data: Path, options: argparse.Namespace) -> None:
-    run = short_run(data)
-    with source.open() as text:
-        (short := source.with_name("short.txt")).write_text("".join(islice(text, 100)))
-    contenders = {
-        "Polars only parsing": lambda: peer("parse", source),
-        "`prepare`": lambda: seconds("prepare", source, "--format", "criteo"),
-        "`predict`": lambda: seconds("predict", run, source, "--device", "cpu"),
-        "`predict`, 100 rows": lambda: seconds("predict", run, short, "--device", "cpu"),
-    }
-    compare("Seconds", take_turns(contenders, options.rounds))
-    for name, arguments in (("prepare", (source, "--format", "criteo")), ("predict", (run, source))):
-        with scratch() as folder:
-            print(f"The peak memory of `{name}`:", measure(name, *arguments, "--out", folder / "out.parquet"))
-    print()
-
-
 def wide(source: Path, data: Path, options: argparse.Namespace) -> None:
     """One epoch of a large table with half numbers and half categories. Its first steps are on the dense graph."""
     header("Columns", "Kernel", "Rows/s", "Microseconds for each row and column")
@@ -209,7 +177,7 @@ def wide(source: Path, data: Path, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (peers, workers, reading, defaults, wide)}
+    parts = {part.__name__: part for part in (peers, workers, defaults, wide)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default, all")
     parser.add_argument("--rows", type=int, default=3_000_000)

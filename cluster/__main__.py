@@ -8,6 +8,8 @@ import sys
 def run() -> int:
     """Run `main` as the whole process. Its libraries make a million objects that stay, and are never garbage."""
     gc.set_threshold(50_000)
+    # After each small operation, torch's threads would spin for milliseconds on the cores that the kernels need.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     from cluster.cli.entry import main
 
     status = main()

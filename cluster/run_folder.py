@@ -1,16 +1,19 @@
 """A run folder: the names of its files, and the record of how the run stands."""
 
 import csv
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from time import perf_counter
 from typing import Any, Literal
 
 from data_pipeline.dataset.schema import Split
 from data_pipeline.errors import InputError
 from data_pipeline.storage.atomic import read_record, write_record
 
-VERSION = 3
-"""The format of run.json. Version 2 adds `kernel` and `embeddings`, and version 3 `split` and `refit_rows`."""
+VERSION = 4
+"""The format of run.json. Version 2 adds `kernel` and `embeddings`, 3 `split` and `refit_rows`, and 4 `stages`."""
 GROUPS_VERSION = 1
 RUN_FILE = "run.json"
 CONFIG_FILE = "config.yaml"
@@ -56,6 +59,8 @@ class RunRecord:
     """The rate of training steps over all workers, loading included. Start-up and validation are left out."""
     seconds: float = 0.0
     """The time since the first step, validation included."""
+    stages: dict[str, float] = field(default_factory=dict)
+    """The seconds that the latest job has spent in each stage."""
     workers: int = 1
     """The workers on each node."""
     nodes: int = 1
@@ -77,6 +82,15 @@ class RunRecord:
     error: str | None = None
     fit: dict[str, Any] | None = None
     """Group FHIM's penalties, its numbers of factors and groups, and whether it converged."""
+
+    def add_time(self, stage: str, seconds: float) -> None:
+        self.stages[stage] = round(self.stages.get(stage, 0) + seconds, 3)
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        started = perf_counter()
+        yield
+        self.add_time(stage, perf_counter() - started)
 
     def save(self, folder: Path) -> None:
         write_record(folder / RUN_FILE, "run", VERSION, asdict(self))

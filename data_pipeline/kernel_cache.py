@@ -9,6 +9,8 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from hashlib import sha256
 from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
@@ -39,10 +41,17 @@ def node_cache() -> Path | None:
     return folder if (facts.st_uid, facts.st_mode) == (os.getuid(), stat.S_IFDIR | 0o700) else None
 
 
+@cache
+def _digest(folder: Path) -> str:
+    return sha256(b"".join(file.read_bytes() for file in sorted(folder.glob("*.py")))).hexdigest()[:8]
+
+
 def cached_kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """A decorator like `njit(cache=True, **options)`, whose cache processes can share."""
 
     def decorate(function: Callable[..., Any]) -> Any:
+        # Numba looks for changes in a kernel's own file alone, and would keep the old code of what it calls.
+        function.__qualname__ += f"_{_digest(Path(function.__code__.co_filename).parent)}"
         kernel: Any = njit(**options)(function)
         try:
             kernel.enable_caching()

@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from data_pipeline.dataset.folder import Rows, shipped
+from data_pipeline.dataset.folder import shipped
+from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import FIRST_VALUE, RARE
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.frames import named_columns

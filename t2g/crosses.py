@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature, Schema
+from data_pipeline.dataset.schema import FIRST_VALUE, RARE, Feature, Schema
 
 MAX_KEYS = 1 << 62
 """A cell's key is an int64, so the levels of a cross's views may multiply to no more than this."""
@@ -85,20 +85,6 @@ class Cross:
 
 def key_count(views: Sequence[View]) -> int:
     return prod(view.levels for view in views)
-
-
-def keys_of_cells(schema: Schema, views: Sequence[View], codes: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """What `CellKeys` gives for a dataset's rows, (rows,) int64."""
-    keys = np.zeros(len(codes), np.int64)
-    for view in views:
-        levels = codes[:, view.feature]
-        if view.scale:
-            values = numbers[:, list(schema.numeric).index(view.feature)].astype(np.float64)
-            positions = (values * round(view.scale / GRID_UNIT) + round(view.shift / GRID_UNIT)) * GRID_UNIT
-            levels = (1 + np.floor(positions).astype(np.int64) % (view.levels - 1)) * (levels != MISSING)
-        keys *= view.levels
-        keys += levels
-    return keys
 
 
 def with_crossed_features(schema: Schema, crosses: Sequence[Cross]) -> Schema:

@@ -14,7 +14,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from data_pipeline.conventions import column_labels, selected, unpack_eval_set
-from data_pipeline.dataset.folder import Rows, shipped
+from data_pipeline.dataset.folder import shipped
+from data_pipeline.dataset.records import Rows
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.frames import as_column, as_table, named_columns
 from data_pipeline.encoding.stream import encode_columns

@@ -6,7 +6,8 @@ from itertools import count
 import numpy as np
 
 import data_pipeline
-from data_pipeline.dataset.folder import SPLITS, Dataset, Rows
+from data_pipeline.dataset.folder import SPLITS, Dataset
+from data_pipeline.dataset.records import Rows
 
 
 def mixed_table(rows, seed=0):

@@ -71,6 +71,7 @@ def _finish(family: ModelFamily, task: TrainingTask) -> None:
     model.write_extra_files()
     model.write_reference(task.dataset)
     has_test = task.plan.scores_test and task.dataset.rows["test"]
-    task.record.test = model.write_test_predictions(task.dataset) if has_test else None
+    with task.record.timing("test"):
+        task.record.test = model.write_test_predictions(task.dataset) if has_test else None
     task.record.state = "finished"
     task.record.save(task.run)

@@ -1,7 +1,7 @@
 """The launcher for this machine, and the choice of one. The others override `layout`, `spread` and `run`."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Any
@@ -15,7 +15,7 @@ from cluster.launch.ray.connection import GiveUp, connected, exit_at_once
 from cluster.options import JobOptions
 from cluster.outcomes import Outcome, on_signals
 from data_pipeline.errors import InputError
-from data_pipeline.preparation.journal import Advance, PreparationTask, in_threads
+from data_pipeline.preparation.journal import Spread, in_threads
 
 
 class Launcher:
@@ -38,9 +38,10 @@ class Launcher:
         device = device_for_workers(training.device, workers, self.options.wait_seconds)
         return Layout(workers=workers, world_size=workers, device=device)
 
-    def spread(self, tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
-        """Run the tasks of a preparation, and yield their results in order."""
-        return in_threads(tasks, advance)
+    @property
+    def spread(self) -> Spread:
+        """What runs the tasks of a preparation."""
+        return in_threads
 
     def _works_alone(self, plan: JobPlan) -> bool:
         """Whether this process can be the job's one worker. Jobs on several threads would share torch's settings."""

@@ -137,8 +137,8 @@ def check(script: str) -> None:
     sbatch(script, "--test-only")
 
 
-def submit(script: str) -> dict[str, str]:
-    job = sbatch(script, "--parsable").strip().split(";")[0]
+def submit(script: str, *flags: str) -> dict[str, str]:
+    job = sbatch(script, "--parsable", *flags).strip().split(";")[0]
     log_pattern = re.findall(r'^#SBATCH --output="?(.*?)"?$', script, re.MULTILINE)[-1]
     return {"slurm_job": job, "log": str(Path(log_pattern.replace("%j", job)).absolute())}
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from secrets import token_hex
+from time import perf_counter
 from typing import Any
 
 from cluster.config import as_flags
@@ -45,7 +46,9 @@ def resume(folder: Path, changes: Changes, launcher: Launcher) -> dict[str, Any]
 
 
 def _run_job(run: HeldRun, layout: Layout, launcher: Launcher) -> dict[str, Any]:
+    started = perf_counter()
     job = token_hex(8)
+    run.record.stages = {}
     run.record.state = "running"
     run.record.error = None
     run.record.job = job
@@ -76,7 +79,10 @@ def _run_job(run: HeldRun, layout: Layout, launcher: Launcher) -> dict[str, Any]
         if isinstance(error, JobFailed | JobStopped):
             error.result = record.result(run.folder)
         raise
-    return RunRecord.load(run.folder).result(run.folder)
+    record = RunRecord.load(run.folder)
+    record.add_time("other", max(0, perf_counter() - started - sum(record.stages.values())))
+    record.save(run.folder)
+    return record.result(run.folder)
 
 
 def _record_end(run: HeldRun, outcome: Outcome) -> RunRecord:
@@ -102,7 +108,8 @@ def prepare_once(sources: Sequence[str], folder: Path, options: PrepareOptions, 
 
 def _prepare(run: HeldRun, layout: Layout, launcher: Launcher) -> Dataset:
     folder = run.folder / DATASET_FOLDER
-    prepare_once(run.config.sources, folder, run.config.preparing, launcher.spread)
+    with run.record.timing("prepare"):
+        prepare_once(run.config.sources, folder, run.config.preparing, launcher.spread)
     dataset = Dataset(folder, run.config.training)
     run.use(dataset, layout.gpus)
     run.save()
@@ -142,7 +149,22 @@ def start_training(
     gpus = (options.nodes or 1) * training.workers if on_gpus else 0
     with new_run(out, config, gpus) as run:
         _queue(run, script, options)
-    return submit(out, script)
+    waits_for = _submit_preparation(out, config, options) if gpus and not config.names_a_dataset() else []
+    return submit(out, script, *waits_for)
+
+
+def _submit_preparation(run: Path, config: Configuration, options: LaunchOptions) -> list[str]:
+    """Prepare in a job without GPUs. Returns the flags of sbatch by which the training job waits for that.
+
+    Where SLURM refuses such a job, or it fails, the training job prepares the dataset itself, and reports any error.
+    """
+    cores = slurm.CORES_FOR_A_GPU * config.training.workers
+    options = replace(options, nodes=1, cpus_per_worker=options.cpus_per_worker or cores)
+    with suppress(InputError):
+        if job := start_preparation(config.sources, run / DATASET_FOLDER, config.preparing, options):
+            log.info(f"SLURM job {job['slurm_job']} prepares the dataset first, without GPUs.")
+            return [f"--dependency=afterany:{job['slurm_job']}"]
+    return []
 
 
 def start_resumption(
@@ -223,8 +245,8 @@ def write_script(folder: Path, script: str) -> None:
         partial.write_text(script, errors="surrogateescape")
 
 
-def submit(run: Path, script: str) -> dict[str, Any]:
+def submit(run: Path, script: str, *flags: str) -> dict[str, Any]:
     """Submit the script. Call this once the folder's lock is released, since the job may start at once."""
-    submission = slurm.submit(script) | {"run": absolute(run)}
+    submission = slurm.submit(script, *flags) | {"run": absolute(run)}
     write_record(run / SUBMISSION_FILE, "submission", SUBMISSION_VERSION, submission)
     return status(run)

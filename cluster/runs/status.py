@@ -77,8 +77,16 @@ def describe_run(run: dict[str, Any]) -> str:
         lines.append(f"test:       {describe_scores(run['test'], run['split'])}")
     if run["refit_rows"]:
         lines.append(f"the model that predicts has since trained on the {run['refit_rows']:,} held-out rows too")
+    if "steps" in run["stages"]:
+        lines.append(_describe_stages(run["stages"]))
     lines.append(f"model and metrics in {run['run']}")
     return "\n".join(lines)
+
+
+def _describe_stages(stages: dict[str, float]) -> str:
+    busy = sum(stages.get(name, 0) for name in ("steps", "validation", "last pass")) / sum(stages.values())
+    seconds = ", ".join(f"{name} {value:,.1f}" for name, value in stages.items())
+    return f"seconds:    {seconds}; the devices had work for at most {busy:.0%} of that"
 
 
 def _describe_ending(run: dict[str, Any]) -> str:

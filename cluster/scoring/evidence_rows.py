@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from data_pipeline.dataset.folder import Dataset, Rows
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.records import Rows
 from data_pipeline.errors import InputError
 from data_pipeline.progress import warn
 from t2g.explain.entities import EvidenceGroups

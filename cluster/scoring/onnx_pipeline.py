@@ -13,6 +13,7 @@ from data_pipeline.dataset.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT, F
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.kinds.kind_registry import kind_of
 from data_pipeline.encoding.onnx_graph import DOUBLE, FLOAT, INT32, INT64, ML_DOMAIN, OnnxFeature, OnnxGraph
+from data_pipeline.encoding.onnx_numbers import encode_numbers
 from data_pipeline.encoding.values.notations import AFTER_DATE, DATE_REWRITES, DATE_SHAPES
 from data_pipeline.progress import warn
 
@@ -43,18 +44,26 @@ def write_encoder(encoder: Encoder, folder: Path) -> None:
 
 def _encode(graph: OnnxGraph, encoder: Encoder, codes_name: str, numbers_name: str) -> None:
     """Add the nodes that make the model's two inputs, both (rows, entries)."""
-    codes = []
-    numbers = []
-    for coder in encoder.coders:
-        kind = kind_of(coder.feature)
-        entries, number = kind.to_onnx(graph, coder) if kind.has_onnx_form else _encoded_by_caller(graph, coder.feature)
-        codes.append(entries)
-        numbers.append((entries * 0).cast(DOUBLE) if number is None else number.as_column())
+    coders = encoder.coders
+    kinds = [kind_of(coder.feature) for coder in coders]
+    features = [
+        kind.to_onnx(graph, coder) if kind.has_onnx_form else _encoded_by_caller(graph, coder.feature)
+        for kind, coder in zip(kinds, coders, strict=True)
+    ]
+    numeric = [i for i, feature in enumerate(features) if feature.are_numbers]
+    codes = [feature.values for feature in features if not feature.are_numbers]
+    numbers = codes[0].cast(DOUBLE) if codes else None
+    if numeric:
+        own_codes, numbers = encode_numbers([features[i].values for i in numeric], [coders[i] for i in numeric])
+        codes.append(own_codes)
+    assert numbers
 
-    # Each feature's entries are side by side here, while the model has the values of all lists at the end.
-    order = np.argsort(np.argsort(encoder.schema.feature_of, kind="stable"))
+    # Here each feature's entries are side by side, and numbers come last. The model has the lists' values last.
+    feature_of = encoder.schema.feature_of
+    order = np.argsort(np.lexsort([feature_of, np.isin(feature_of, numeric)]))
     graph.apply("Concat", *codes, axis=1).cast(INT32).apply("Gather", order, axis=1, output=codes_name)
-    graph.apply("Concat", *numbers, axis=1).cast(FLOAT).apply("Gather", order, axis=1, output=numbers_name)
+    after_a_zero = [numeric.index(i) + 1 if i in numeric else 0 for i in feature_of]
+    numbers.apply("Pad", [0, 1, 0, 0]).cast(FLOAT).apply("Gather", after_a_zero, axis=1, output=numbers_name)
 
 
 def _encoded_by_caller(graph: OnnxGraph, feature: Feature) -> OnnxFeature:

@@ -28,9 +28,8 @@ BASE_VALUE = "base_value"
 
 def reference_of(dataset: Dataset) -> RowInputs:
     """The reference rows, stratified from the first training rows. Those are random, since shards are shuffled."""
-    shard = dataset.map("train", 0)
-    sample = RowInputs(shard.codes[:SAMPLED_ROWS], shard.numbers[:SAMPLED_ROWS])
-    return stratified_rows(dataset.schema, sample, REFERENCE_ROWS)
+    sample = dataset.map("train", 0, slice(SAMPLED_ROWS))
+    return stratified_rows(dataset.schema, RowInputs(sample.codes, sample.numbers), REFERENCE_ROWS)
 
 
 def write_reference(run: Path, dataset: Dataset) -> None:

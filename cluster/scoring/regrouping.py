@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from cluster.scoring.rows import EncodedRows
-from data_pipeline.dataset.folder import Dataset, Rows
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.records import Rows
 from data_pipeline.encoding.labels import encode_groups, encode_target, labelled, weightless
 from data_pipeline.errors import InputError
 from data_pipeline.options import ReadOptions

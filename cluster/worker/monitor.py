@@ -107,6 +107,7 @@ class Monitor(Callback):
         # The speed is that of this job alone, which may have other workers than the one before.
         self.rows = 0
         self.training_seconds = 0.0
+        self.earlier_saving_seconds = self.record.checkpoint_seconds
         self.has_started = False
         self.next_record_at = 0.0
 
@@ -171,6 +172,9 @@ class Monitor(Callback):
         now = perf_counter()
         batch_sizes = [place.size for place in batch.places] if isinstance(batch, Batches) else [batch.size]
         self.training_seconds += now - self.timed_until
+        saving_seconds = self.record.checkpoint_seconds - self.earlier_saving_seconds
+        self.earlier_saving_seconds += saving_seconds
+        self.record.add_time("steps", now - self.timed_until - saving_seconds)
         self.timed_until = now
         self.record.seconds = now - self.started_at
         self.record.rows_per_second = (self.rows + sum(batch_sizes)) / self.training_seconds
@@ -204,6 +208,7 @@ class Monitor(Callback):
         row = self.pending_row or self._summarise_window()
         self.pending_row = None
         self.metrics.write(row | {f"valid_{name}": scores[name] for name in ("loss", *self.score_names)})
+        self.record.add_time("validation", perf_counter() - self.timed_until)
         self.timed_until = perf_counter()  # validation does not count as training time
         self.record.seconds = self.timed_until - self.started_at
 

@@ -69,7 +69,7 @@ class TrainingTask:
         task.run = self.run / REFIT_FOLDER
         task.scratch = self.scratch / REFIT_FOLDER
         task.scratch.mkdir(exist_ok=True)
-        task.record = replace(self.record, dataset=absolute(dataset.folder), fingerprint=dataset.fingerprint)
+        task.record = replace(self.record, dataset=absolute(dataset.folder), fingerprint=dataset.fingerprint, stages={})
         if self.worker.rank == 0:
             make_folder(task.run)
             for name in (SCHEMA_FILE, ENCODER_FILE):
@@ -118,4 +118,5 @@ class Cadence:
         self.save_seconds = self.saved_at - started
         record.checkpoint_step = record.step
         record.checkpoint_seconds += self.save_seconds
+        record.add_time("checkpoints", self.save_seconds)
         record.save(run)

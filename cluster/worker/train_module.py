@@ -40,6 +40,7 @@ from t2g.training.stepping import SteppedModule, WorkerGroup, WorkerStrategy
 
 RUN_STATE = "run"
 """The key of Lightning's checkpoint that holds what only a run's has."""
+LARGEST_HELD_BYTES = 1 << 29
 FIXED_TRAINING_OPTIONS = ("batch_size", "validate_every", "first_validation", "best_by", "interleave")
 
 
@@ -91,6 +92,32 @@ class RunCheckpointIO(CheckpointIO):
         Path(path).unlink(missing_ok=True)
 
 
+class BestModel:
+    """The best model waits on its device until the next checkpoint, so that no validation makes the workers wait."""
+
+    def __init__(self, task: TrainingTask) -> None:
+        self.task = task
+        self.writer: Callable[[Path], None] | None = None
+
+    def hold(self, module: SteppedModule) -> None:
+        store = module.learner.store
+        if self.task.worker.rank and not store.is_sharded:
+            return
+        has_room = store.largest_share_bytes <= LARGEST_HELD_BYTES
+        self.writer = None  # so that two copies are never held
+        self.writer = module.model_writer(copied=has_room)
+        if not has_room:
+            self.write()
+
+    def write(self) -> None:
+        """With a sharded table, all workers call this together."""
+        if self.writer:
+            self.writer(self.task.run / MODEL_FILE)
+            self.writer = None
+            if self.task.worker.rank == 0:
+                remove_unused_table_files(self.task.run)
+
+
 class Checkpointing(Callback):
     """Saves when that is due, and stops on a signal to any one worker, after the same step on all of them.
 
@@ -103,6 +130,7 @@ class Checkpointing(Callback):
         task: TrainingTask,
         group: WorkerGroup,
         best: KeepBest,
+        best_model: BestModel,
         monitor: Monitor | None,
         resumed: Checkpoint | None,
     ) -> None:
@@ -110,6 +138,7 @@ class Checkpointing(Callback):
         self.task = task
         self.group = group
         self.best = best
+        self.best_model = best_model
         self.monitor = monitor
         self.resumed = resumed
         self.saved_step = resumed.state["step"] if resumed else 0
@@ -129,6 +158,7 @@ class Checkpointing(Callback):
         self.task.record.valid = self.best.scores
         if self.best.step == module.step:
             self.best.keep(module)
+            self.best_model.write()
         elif self.resumed and self.best.step and self.monitor:
             self.resumed.extract_model(self.task.run / MODEL_FILE)
         if not self.best.ended and module.step < self.best.steps:
@@ -162,6 +192,7 @@ class Checkpointing(Callback):
         if module.step == self.saved_step:
             return
         with self.cadence.saving(self.task.run, self.task.record) if self.monitor else nullcontext():
+            self.best_model.write()
             trainer.save_checkpoint(str(checkpoint_path(self.task.run, module.step)), weights_only=False)
         self.saved_step = module.step
 
@@ -201,11 +232,10 @@ def train_module(
         task.dataset.share_verification(group.rank, group.world_size, data.batch_size)
     module = build_module(data)
 
+    best_model = BestModel(task)
+
     def keep(module: SteppedModule) -> None:
-        if group.rank == 0 or module.is_sharded:
-            module.save_model(task.run / MODEL_FILE)
-        if group.rank == 0:
-            remove_unused_table_files(task.run)
+        best_model.hold(module)
         task.record.best_step = best.step
         task.record.valid = best.scores
 
@@ -215,11 +245,13 @@ def train_module(
     try:
         with opened(task.run, step) if step else nullcontext() as resumed:
             strategy = WorkerStrategy(group, RunCheckpointIO(task.run, options.keep_checkpoints, resumed))
-            callbacks = [*filter(None, [monitor]), Checkpointing(task, group, best, monitor, resumed)]
+            callbacks = [*filter(None, [monitor]), Checkpointing(task, group, best, best_model, monitor, resumed)]
             fit(module, data, strategy, best, callbacks, resumed.file if resumed else None)
     except BaseException as error:
         if isinstance(error, JobStopped):
             task.record.state = "stopped"
+        if isinstance(error, FloatingPointError):  # which all workers raise in the same step
+            best_model.write()
         if monitor:
             with suppress(OSError):
                 monitor.close()

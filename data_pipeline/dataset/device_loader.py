@@ -2,19 +2,20 @@
 
 import os
 from collections import defaultdict, deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.dataset.loader import Batches, BatchLoader, BatchPlace, staging, upload
+from data_pipeline.dataset.loader import Batches, BatchLoader, BatchPlace, upload
 from data_pipeline.dataset.prefetch import prefetched
+from data_pipeline.dataset.records import code_fields, taken, unpacked
 
 COPYING_THREADS = 6
 PREFETCHED_CALLS = 2
@@ -56,7 +57,7 @@ class DeviceLoader:
         self.device = device
         self.resident = resident
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._shards: dict[int, Future[Columns]] = {}
+        self._shards: dict[int, Future[tuple[Tensor, np.dtype]]] = {}
         self._order = lru_cache(maxsize=1)(loader.order)
 
     def batches(self, calls: Iterable[range]) -> Generator[Batches]:
@@ -132,21 +133,52 @@ class DeviceLoader:
             yield
             self.stream.record_event().synchronize()
 
-    def _upload_shard(self, shard: int) -> Columns:
+    def _records(self, shard: int) -> np.ndarray:
+        return self.loader.dataset.stored.records(self.loader.split, shard)
+
+    def _upload_shard(self, shard: int) -> tuple[Tensor, np.dtype]:
+        records = self._records(shard)
         with self._on_side_stream():
-            return [upload(values, self.device) for values in self.loader.dataset.stored.map(self.loader.split, shard)]
+            return self._upload(records), records.dtype
 
     def _cut_rows(self, shard: int, rows: np.ndarray) -> Columns:
-        columns = self._shards[shard].result()
+        records, kind = self._shards[shard].result()
         with self._on_side_stream():
-            index = upload(rows, self.device)
-            return [values.index_select(0, index) for values in columns]
+            return unpacked_on_device(records.index_select(0, upload(rows, self.device)), kind)
 
     def _upload_rows(self, shard: int, rows: np.ndarray) -> Columns:
-        columns = []
+        records = taken(self._records(shard), rows)
+        if self.stream is None:
+            return list(map(torch.from_numpy, unpacked(records)))
         with self._on_side_stream():
-            for values in self.loader.dataset.stored.map(self.loader.split, shard):
-                staged = staging((len(rows), *values.shape[1:]), values.dtype, self.device)
-                values.take(rows, axis=0, out=staged.numpy(), mode="clip")  # any other mode copies twice
-                columns.append(staged.to(self.device, non_blocking=True))
-        return columns
+            return unpacked_on_device(self._upload(records), records.dtype)
+
+    def _upload(self, records: np.ndarray) -> Tensor:
+        return upload(records.view(np.uint8).reshape(len(records), records.itemsize), self.device)
+
+
+def unpacked_on_device(records: Tensor, kind: np.dtype) -> Columns:
+    """Do as `records.unpacked`, for their bytes, (rows, bytes). Only the narrow form has to cross to a GPU."""
+    fields: Any = kind.fields
+
+    def widened(names: Sequence[str]) -> Tensor:
+        """Each unsigned integer is read with the bytes that follow it, which are then masked off."""
+        places = np.array([fields[name][1] for name in names])[:, None] + np.arange(4)
+        masks = np.array([256 ** kind[name].itemsize - 1 for name in names], np.uint32).view(np.int32)
+        words = records.index_select(1, upload(places.ravel(), records.device)).view(torch.int32)
+        return words & upload(masks, records.device)
+
+    def copied(name: str, dtype: torch.dtype) -> Tensor:
+        values = records.new_empty(len(records), *kind[name].shape, dtype=dtype)
+        values.view(-1).view(torch.uint8)[:] = records.narrow(1, fields[name][1], kind[name].itemsize).flatten()
+        return values
+
+    target = widened(["target"])[:, 0].double() if kind["target"].kind == "u" else copied("target", torch.float64)
+    codes = widened(code_fields(kind).names or ())
+    return [
+        codes,
+        copied("numbers", torch.float32),
+        target,
+        copied("row", torch.int64),
+        copied("weight", torch.float32),
+    ]

@@ -9,12 +9,13 @@ from dataclasses import asdict, dataclass
 from itertools import chain
 from math import ceil
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from data_pipeline.dataset.order import TILE
+from data_pipeline.dataset.records import GROUP, RECORDS, Rows, of_batch, packed, taken, unpacked
 from data_pipeline.dataset.schema import (
     ENCODER_FILE,
     FIRST_VALUE,
@@ -35,40 +36,17 @@ from data_pipeline.storage.cache import ShardCache
 from data_pipeline.storage.locations import is_url, location, open_bytes, sizes_in
 
 MANIFEST_FILE = "manifest.json"
-TABLE_VERSION = 1
-VERSION = 2
-"""Version 2 is that of a log, whose rows are users' histories."""
+LOG_VERSION = 2
+VERSION = 3
+"""Version 2 is that of a log, whose rows are users' histories. In version 3 a table's shards hold packed records."""
 SPLITS = ("train", "valid", "test")
 REFIT_FOLDER = "refit"
 """The subfolder of a dataset that trains on its held-out rows, and that of a run which holds the run on those."""
 SEEN_ROWS_FILE = "seen_rows.npz"
-GROUP_COLUMN = "group"
 VERIFYING_THREADS = 4
 """Each thread has one shard mapped."""
 WARNINGS_FILE = "warnings.json"
 WARNINGS_VERSION = 1
-
-
-class Rows(NamedTuple):
-    """Encoded rows of a table."""
-
-    codes: np.ndarray
-    """(rows, entries) int32: a code for each feature, and then the values of the lists. See `Schema.feature_of`."""
-    numbers: np.ndarray
-    """(rows, numeric features) float32."""
-    target: np.ndarray
-    """(rows,) float64: the value, or the index of the class."""
-    row: np.ndarray
-    """(rows,) int64: the row's number in its source, from 0."""
-    weight: np.ndarray
-    """(rows, 1) float32, or (rows, 0) without weights. Either way a row weighs the product of its own."""
-
-    def take(self, index: np.ndarray) -> "Rows":
-        return Rows(*(values.take(index, axis=0) for values in self))
-
-    @classmethod
-    def joined(cls, several: Iterable["Rows"]) -> "Rows":
-        return cls(*map(np.concatenate, zip(*several, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -104,7 +82,7 @@ def write_manifest(
     folder: Path,
     shards: dict[str, list[Shard]],
     options: dict[str, Any],
-    version: int = TABLE_VERSION,
+    version: int = VERSION,
     tables: Sequence[dict[str, Any]] = (),
     split: Split | None = None,
 ) -> None:
@@ -202,11 +180,19 @@ class Dataset:
                 shard = self.shards[split][index]
                 self.cache.prefetch(self.folder / shard.file, shard.sha256, shard.bytes)
 
-    def map(self, split: str, index: int) -> Rows:
-        """A table's shard as arrays."""
+    def records(self, split: str, index: int) -> np.ndarray:
+        """A table's shard as packed records."""
         batch = self.read(split, index)
-        absent = np.empty((batch.num_rows, 0), dtype=np.float32)
-        return Rows(*(as_array(batch[name]) if name in batch.schema.names else absent for name in Rows._fields))
+        if RECORDS in batch.schema.names:
+            return of_batch(batch)
+        columns = {name: as_array(batch[name]) for name in batch.schema.names}  # as version 1 has them
+        absent = np.empty((batch.num_rows, 0), np.float32)
+        return packed(Rows(*(columns.get(name, absent) for name in Rows._fields)), columns.get(GROUP))
+
+    def map(self, split: str, index: int, rows: slice | np.ndarray = slice(None)) -> Rows:
+        """A table's shard, or some of its rows, as arrays."""
+        records = self.records(split, index)
+        return unpacked(records[rows] if isinstance(rows, slice) else taken(records, rows))
 
     @property
     def stored(self) -> "Dataset":
@@ -217,18 +203,14 @@ class Dataset:
         """Where these rows of a shard lie in the `stored` one."""
         return rows
 
-    def groups(self, split: str, index: int) -> np.ndarray:
-        """The hash of the group of each of a shard's rows, as int64, if the target has a `group`."""
-        return as_array(self.read(split, index)[GROUP_COLUMN])
-
     def sample(self, split: str, count: int, seed: int) -> Rows:
         """About `count` rows at most, in random order, from shards that span the split: 16, or as many as it takes."""
-        whole = Rows.joined(self.map(split, i).take(rows) for i, rows in self._sampled(split, count, seed))
+        whole = Rows.joined(self.map(split, i, rows) for i, rows in self._sampled(split, count, seed))
         return whole.take(permutation(len(whole.row), seed, "sample"))
 
     def sample_groups(self, split: str, count: int, seed: int) -> np.ndarray:
-        """The `groups` of the rows of that `sample`."""
-        whole = np.concatenate([self.groups(split, i)[rows] for i, rows in self._sampled(split, count, seed)])
+        """The hash of the group of each row of that `sample`, as int64, if the target has a `group`."""
+        whole = np.concatenate([self.records(split, i)[GROUP][rows] for i, rows in self._sampled(split, count, seed)])
         return whole[permutation(len(whole), seed, "sample")]
 
     def _sampled(self, split: str, count: int, seed: int) -> Iterator[tuple[int, np.ndarray]]:

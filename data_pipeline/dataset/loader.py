@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
@@ -12,17 +12,12 @@ import torch
 from torch import Tensor
 
 from data_pipeline.dataset.catalogue import Lists
-from data_pipeline.dataset.folder import Dataset, Rows
+from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.order import Lanes, RowOrder, worker_share
 from data_pipeline.dataset.prefetch import ReadAhead
+from data_pipeline.dataset.records import GROUP, as_bytes, unpacked
 
 ROWS_BETWEEN_UNMAPPINGS = 1 << 16
-
-
-def staging(shape: tuple[int, ...], dtype: np.dtype, device: torch.device) -> Tensor:
-    """An empty tensor on the host. For a GPU it is pinned, since a copy from other memory waits for the device."""
-    kind = torch.from_numpy(np.empty(0, dtype)).dtype
-    return torch.empty(shape, dtype=kind, pin_memory=device.type == "cuda")
 
 
 def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
@@ -32,8 +27,9 @@ def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 
 def upload(values: np.ndarray, device: torch.device) -> Tensor:
-    """A copy on the device."""
-    staged = staging(values.shape, values.dtype, device)
+    """A copy on the device. For a GPU it passes through pinned memory, since any other copy waits for the device."""
+    kind = torch.from_numpy(np.empty(0, values.dtype)).dtype
+    staged = torch.empty(values.shape, dtype=kind, pin_memory=device.type == "cuda")
     np.copyto(staged.numpy(), values)
     return staged.to(device, non_blocking=True)
 
@@ -175,17 +171,11 @@ class BatchLoader:
         # Mapped pages count as the process's memory, so only the shard in use in each lane stays mapped.
         mapped = lru_cache(maxsize=2 * self.interleave - 1)(self._map)
         steps_between_unmappings = 1 + ROWS_BETWEEN_UNMAPPINGS * self.workers // self.batch_size
-        groups = lru_cache(maxsize=1)(partial(self.dataset.groups, self.split))
-        has_groups = self.split != "train" and self.dataset.schema.target.group is not None
         for index in range(skipped, len(self)):
             if self.interleave > 1 and index % steps_between_unmappings == 0:
                 mapped.cache_clear()  # or all lanes together would come to hold many whole shards
             place, own_rows = self.locate(order, index)
-            batch = self._batch([mapped(shard).take(rows) for shard, rows in own_rows], place.start, place.size)
-            if has_groups:
-                keys = np.concatenate([groups(shard)[rows] for shard, rows in own_rows])
-                batch = batch._replace(group=torch.from_numpy(keys))
-            yield batch
+            yield self._batch([(mapped(shard), rows) for shard, rows in own_rows], place.start, place.size)
 
     def order(self, epoch: int) -> RowOrder:
         return RowOrder([shard.rows for shard in self.dataset.shards[self.split]], self.seed, epoch, self.interleave)
@@ -205,12 +195,16 @@ class BatchLoader:
         return BatchPlace(start, stop - start, size), own_rows
 
     def _map(self, shard: int) -> Any:
-        return self.dataset.stored.map(self.split, shard)
+        return self.dataset.stored.records(self.split, shard)
 
     def _batch(self, by_shard: list[Any], start: int, size: int) -> Any:
-        rows = by_shard[0] if len(by_shard) == 1 else Rows.joined(by_shard)
-        codes, numbers, target, row, weight = map(torch.from_numpy, rows)
-        return Batch(codes, numbers, target, row, weight, start, size)
+        """by_shard: what `_map` gives for each shard, and the rows to take of it."""
+        parts = [as_bytes(records).take(rows) for records, rows in by_shard]
+        records = np.concatenate(parts).view(by_shard[0][0].dtype)
+        codes, numbers, target, row, weight = map(torch.from_numpy, unpacked(records))
+        has_groups = self.split != "train" and self.dataset.schema.target.group is not None
+        groups = torch.from_numpy(records[GROUP].copy()) if has_groups else None
+        return Batch(codes, numbers, target, row, weight, start, size, groups)
 
 
 class StepLoader:
@@ -248,7 +242,7 @@ class UserLoader(BatchLoader):
         return self.dataset.read(self.split, shard)
 
     def _batch(self, by_shard: list[Any], start: int, size: int) -> Any:
-        rows = pa.Table.from_batches(by_shard)
+        rows = pa.Table.from_batches([batch.take(rows) for batch, rows in by_shard])
         users = Users(rows["user"].to_numpy(), Lists.of(rows["history"]), start=start, size=size)
         if "item" not in rows.column_names:
             return users

@@ -5,7 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from data_pipeline.dataset.folder import Dataset, Rows
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.records import taken
 from data_pipeline.errors import InputError
 from data_pipeline.randomness import uniform
 
@@ -54,17 +55,17 @@ class NegativeSample(Dataset):
     def stored_rows(self, split: str, index: int, rows: np.ndarray) -> np.ndarray:
         return self._kept_rows(index)[rows] if split == "train" else rows
 
-    def map(self, split: str, index: int) -> Rows:
-        rows = self.stored.map(split, index)
-        return rows.take(self._kept_rows(index)) if split == "train" else rows
+    def records(self, split: str, index: int) -> np.ndarray:
+        records = self.stored.records(split, index)
+        return taken(records, self._kept_rows(index)) if split == "train" else records
 
     def _draw_rows(self, index: int) -> np.ndarray:
-        rows = self.stored.map("train", index)
+        records = self.stored.records("train", index)
         size = self.shards["train"][index].rows
-        is_negative = rows.target == NEGATIVE
+        is_negative = records["target"] == NEGATIVE
         if (~is_negative).sum() > size:
             raise InputError(f"--negative-rate {self.rate:g} leaves a shard with no negative row. Raise the rate.")
-        draws = np.where(is_negative, uniform(rows.row, self.seed, "negatives"), -1)
+        draws = np.where(is_negative, uniform(records["row"], self.seed, "negatives"), -1)
         return np.sort(np.argpartition(draws, size - 1)[:size])
 
     def code_counts(self) -> np.ndarray:

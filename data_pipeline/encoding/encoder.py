@@ -11,6 +11,7 @@ import polars as pl
 
 from data_pipeline.dataset.drift import Profile, profiles_of
 from data_pipeline.dataset.folder import read_mapped
+from data_pipeline.dataset.records import record_type
 from data_pipeline.dataset.schema import ENCODER_FILE, Schema
 from data_pipeline.encoding.kinds.feature_kind import Coder, ReadContext
 from data_pipeline.encoding.kinds.kind_registry import kind_of, read_features
@@ -20,8 +21,9 @@ from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 from data_pipeline.storage.atomic import replacing
 from data_pipeline.storage.cache import checksum
 
-TRANSPOSED_ROWS = 10_000
-"""Columns are turned into rows in blocks of this many, which the processor's cache holds."""
+BLOCK_BYTES = 1 << 20
+MIN_BLOCK_ROWS = 2048
+"""Columns are turned into rows in blocks of about that size, which the processor's cache holds."""
 
 
 class Encoder:
@@ -70,6 +72,22 @@ class Encoder:
 
     def encode(self, batch: RecordBatch, options: ReadOptions, warnings: CellWarnings) -> tuple[np.ndarray, np.ndarray]:
         """Codes (rows, entries) as int32, and numbers (rows, numeric features) as float32."""
+        matrices = []
+        for columns, dtype in zip(self._columns(batch, options, warnings), (np.int32, np.float32), strict=True):
+            matrices.append(np.empty((len(batch), len(columns)), dtype))
+            _fill(list(matrices[-1].T), columns)
+        return matrices[0], matrices[1]
+
+    def records(self, batch: RecordBatch, options: ReadOptions, warnings: CellWarnings) -> np.ndarray:
+        """The same, in records whose other fields are left to the caller."""
+        codes, numbers = self._columns(batch, options, warnings)
+        records = np.empty(len(batch), record_type(self.schema))
+        _fill([*(records[str(i)] for i in range(len(codes))), *records["numbers"].T], codes + numbers)
+        return records
+
+    def _columns(
+        self, batch: RecordBatch, options: ReadOptions, warnings: CellWarnings
+    ) -> tuple[list["_Column"], list["_Column"]]:
         context = ReadContext((*self.schema.missing, *options.missing), options, warnings)
         codes = []
         list_values = []
@@ -82,9 +100,9 @@ class Encoder:
             list_values += [_Column(entry, indices) for entry in of_values]
             if coder.feature.scale:
                 standardised = coder.feature.scale.apply(values.to_numpy())
-                numbers.append(_Column(standardised.astype(np.float32), indices))
+                numbers.append(_Column(standardised, indices))
         warnings.encoded_rows += len(batch)
-        return _as_matrix(codes + list_values, len(batch), np.int32), _as_matrix(numbers, len(batch), np.float32)
+        return codes + list_values, numbers
 
 
 class _Column(NamedTuple):
@@ -93,17 +111,16 @@ class _Column(NamedTuple):
     entries: np.ndarray
     indices: np.ndarray | None
 
-    def take(self, rows: slice) -> np.ndarray:
-        return self.entries[rows] if self.indices is None else self.entries.take(self.indices[rows])
 
-
-def _as_matrix(columns: list[_Column], rows: int, dtype: Any) -> np.ndarray:
-    matrix = np.empty((rows, len(columns)), dtype)
-    block = np.empty((len(columns), min(rows, TRANSPOSED_ROWS)), dtype)
-    for start in range(0, rows, TRANSPOSED_ROWS):
-        size = min(TRANSPOSED_ROWS, rows - start)
-        row_range = slice(start, start + size)
-        for i, column in enumerate(columns):
-            block[i, :size] = column.take(row_range)
-        matrix[row_range] = block[:, :size].T
-    return matrix
+def _fill(fields: list[np.ndarray], columns: list[_Column]) -> None:
+    """Write each column into its field. The fields are views of the same rows."""
+    if not fields:
+        return
+    typed = [
+        _Column(entries.astype(field.dtype), indices) for field, (entries, indices) in zip(fields, columns, strict=True)
+    ]
+    block_rows = max(MIN_BLOCK_ROWS, BLOCK_BYTES // max(1, fields[0].strides[0]))
+    for start in range(0, len(fields[0]), block_rows):
+        rows = slice(start, start + block_rows)
+        for field, (entries, indices) in zip(fields, typed, strict=True):
+            field[rows] = entries[rows] if indices is None else entries.take(indices[rows], mode="wrap")

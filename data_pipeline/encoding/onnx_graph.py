@@ -111,9 +111,9 @@ class Value:
         return self.apply("Unsqueeze", [1])
 
     def count_reached(self, edges: ArrayLike) -> "Value":
-        """Count the edges that are no larger than each of (rows,) doubles."""
-        reached = self.as_column() >= np.asarray(edges, float)
-        return reached.cast(INT64).apply("ReduceSum", [1], keepdims=0)
+        """Count the edges that are no larger than each double. edges: (any,), or (features, any) for each feature."""
+        reached = self.apply("Unsqueeze", [-1]) >= np.asarray(edges, float)
+        return reached.cast(INT64).apply("ReduceSum", [-1], keepdims=0)
 
     def look_up(self, codes: Mapping[str, int] | Mapping[int, int], default: int) -> "Value":
         """Map texts or integers to their codes. There must be at least one key."""
@@ -140,8 +140,11 @@ class Value:
             for spelling in (key, key.lower(), key.upper(), key.title()):
                 if spelling.lower() == key.lower():
                     folded[spelling.encode().lower().decode()] = code
-        lowered = self.apply("Reshape", [-1]).apply("StringNormalizer", case_change_action="LOWER", locale="C")
-        by_case = lowered.look_up(folded or {"": default}, default).apply("Reshape", self.apply("Shape"))
+        is_flat = len(self.graph.inputs[self.name].shape) == 1
+        flat = self if is_flat else self.apply("Reshape", [-1])
+        lowered = flat.apply("StringNormalizer", case_change_action="LOWER", locale="C")
+        by_case = lowered.look_up(folded or {"": default}, default)
+        by_case = by_case if is_flat else by_case.apply("Reshape", self.apply("Shape"))
         as_given = self.look_up({**ambiguous, **exact} or {"": UNLISTED}, UNLISTED)
         return as_given.equals(UNLISTED).choose(by_case, as_given)
 
@@ -149,7 +152,7 @@ class Value:
 class OnnxFeature(NamedTuple):
     """One feature of some rows."""
 
-    codes: Value
-    """(rows, the feature's entries) int64."""
-    number: Value | None = None
-    """(rows,) double."""
+    values: Value
+    """The codes, (rows, the feature's entries) int64; or the numbers as they are read, (rows,) double."""
+    are_numbers: bool = False
+    """Numbers are coded and standardised for all features at once, since each node costs time."""

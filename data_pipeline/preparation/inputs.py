@@ -18,13 +18,13 @@ from data_pipeline.preparation.splitters import TEST, TRAIN, VALID
 from data_pipeline.preparation.warm_start import continued_roles, former_encoder, former_schema
 from data_pipeline.progress import log
 from data_pipeline.readers.layout import Expected
-from data_pipeline.readers.source_file import TableVersion
+from data_pipeline.readers.source_file import COMPRESSIONS, OF_LINES, TableVersion
 from data_pipeline.readers.sources import refuse_repeats
 from data_pipeline.readers.table import Table, match_name
 from data_pipeline.storage.atomic import SCRATCH
 from data_pipeline.storage.locations import absolute
 
-SCRATCH_VERSION = 7
+SCRATCH_VERSION = 8
 """Unfinished work in another form is begun afresh."""
 
 
@@ -45,6 +45,13 @@ class Inputs:
     @property
     def main(self) -> Table:
         return self.tables[TRAIN]
+
+    @property
+    def cells(self) -> float:
+        """A rough count, from the files' sizes."""
+        sources = [file.source for file in self.main.files]
+        is_plain = [each.kind in OF_LINES and each.path.suffix.lower() not in COMPRESSIONS for each in sources]
+        return sum(each.size / (6 if plain else 0.6) for each, plain in zip(sources, is_plain, strict=True))
 
     @property
     def versions(self) -> list[TableVersion]:

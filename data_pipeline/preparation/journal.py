@@ -3,12 +3,17 @@
 Its journal keeps the result of each task, so that an interrupted preparation resumes where it was.
 """
 
+import gc
 import json
 import re
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
+from itertools import repeat
+from operator import call
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -38,7 +43,11 @@ PreparationTask = Callable[[Advance], Any]
 Spread = Callable[[Sequence[PreparationTask], Advance], Iterator[Any]]
 """A function that runs tasks, here or elsewhere, and gives their results in order."""
 MAX_THREADS = 4
-"""Each thread holds a file split in memory."""
+"""More threads would only wait for Python's lock."""
+MAX_PROCESSES = 32
+"""Each process holds a file split and the vocabularies in memory, which takes about 0.6 GB."""
+IDLE_SECONDS = 60
+"""A process that has had no task for so long ends, as it must if the command was killed."""
 
 
 def _is_own(name: str) -> bool:
@@ -112,12 +121,37 @@ def in_threads(tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[A
             raise CancelledError
         advance(count)
 
-    pool = ThreadPoolExecutor(min(pa.cpu_count() + 1, MAX_THREADS))  # one is mostly waiting for the disk
+    pool = ThreadPoolExecutor(min(pa.cpu_count(), MAX_THREADS))
     try:
         yield from pool.map(lambda task: task(report), tasks)
     finally:
         ended.set()
         pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def in_processes() -> Iterator[Spread]:
+    """Yield a `Spread` with a process for each core. Loky starts them without running the user's script again."""
+    from joblib.externals.loky import ProcessPoolExecutor
+
+    one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
+    count = min(pa.cpu_count(), MAX_PROCESSES)
+    pool = ProcessPoolExecutor(count, timeout=IDLE_SECONDS, initializer=_become_worker, env=one_thread)
+
+    def spread(tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
+        return pool.map(call, tasks, repeat(abs)) if len(tasks) > 1 else in_turn(tasks, advance)
+
+    try:
+        pool.submit(int)  # which starts the processes, so that they load their libraries meanwhile
+        yield spread
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _become_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the command ends them
+    gc.set_threshold(50_000)
+    import_module("data_pipeline.preparation.pipeline")
 
 
 def _run_and_keep(task: PreparationTask, path: Path, advance: Advance) -> Any:

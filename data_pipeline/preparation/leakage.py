@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 import pyarrow as pa
 
-from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import MISSING, Schema
 from data_pipeline.progress import warn
 

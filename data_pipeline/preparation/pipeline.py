@@ -1,16 +1,18 @@
 """From source files to a dataset folder. Each step takes what the steps before it have found."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from data_pipeline.dataset.folder import REFIT_FOLDER, is_dataset, write_manifest, write_warnings
 from data_pipeline.dataset.schema import Schema, refit_splits
 from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.inputs import Job, open_inputs
-from data_pipeline.preparation.journal import Journal, Spread, begin, in_threads, preparing_in
+from data_pipeline.preparation.journal import Journal, Spread, begin, in_processes, in_threads, preparing_in
 from data_pipeline.preparation.splitters import TEST, TRAIN, UNUSED, VALID
 from data_pipeline.preparation.steps.encode import encode_rows, load_encoder, review_dataset, shuffle_into_shards
 from data_pipeline.preparation.steps.fit_encoder import fit_encoder
@@ -22,6 +24,9 @@ from data_pipeline.preparation.warm_start import former_encoder
 from data_pipeline.progress import collected_warnings, no_bars
 from data_pipeline.readers.sources import as_sources
 from data_pipeline.storage.locations import absolute, location, remove
+
+MIN_CELLS_FOR_PROCESSES = 30_000_000
+"""A smaller table would not repay their start."""
 
 
 def prepare(
@@ -42,7 +47,8 @@ def prepare(
 def prepare_table(sources: Sequence[str | Path], out: Path, options: PrepareOptions, spread: Spread) -> None:
     inputs = open_inputs(sources, options)
     job = Job(options, inputs.roles, inputs.main.name, location(absolute(out)), inputs.identity)
-    with preparing_in(out):
+    needs_processes = spread is in_threads and pa.cpu_count() > 1 and inputs.cells >= MIN_CELLS_FOR_PROCESSES
+    with preparing_in(out), in_processes() if needs_processes else nullcontext(spread) as spread:
         journal = Journal(begin(job.out, job.identity), spread)
         survey = survey_table(job, journal, inputs)
         split, planned = plan_split(job, journal, survey, inputs)

@@ -1,13 +1,16 @@
 """Deal rows to the splits, and write each split's shards."""
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import starmap
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from data_pipeline.dataset.folder import GROUP_COLUMN, SPLITS, Rows, Shard, as_array
+from data_pipeline.dataset.folder import SPLITS, Shard
+from data_pipeline.dataset.records import RECORDS, as_bytes, as_column, of_column, taken
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.options import PrepareOptions
 from data_pipeline.randomness import bits, permute
@@ -139,32 +142,33 @@ class Scatterer:
         self.rows_before = list(rows_before)
         self.schema = schema
         self.seed = seed
-        self.held: defaultdict[int, list[pa.Table]] = defaultdict(list)
+        self.held: defaultdict[int, list[tuple[np.ndarray, np.ndarray, np.ndarray]]] = defaultdict(list)
+        """For each key: some records, which of them have that key, and those ones' positions."""
         self.held_bytes = 0
 
-    def add(self, splits: np.ndarray, rows: Rows, groups: np.ndarray | None = None) -> None:
+    def add(self, splits: np.ndarray, records: np.ndarray) -> None:
         keys, positions = self._destinations(splits)
         order = np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")  # small types sort by radix
-        table = pa.table(as_columns(rows.take(order)) | {"position": positions[order].astype(np.int32)})
-        if groups is not None:
-            table = table.append_column(GROUP_COLUMN, pa.array(groups[order]))
-        counts = np.bincount(keys)
-        starts = counts.cumsum() - counts
-        for key in np.flatnonzero(counts).tolist():
-            self.held[key].append(table.slice(starts[key], counts[key]))
-        self.held_bytes += table.nbytes
+        for key, rows in enumerate(np.split(order, np.bincount(keys).cumsum()[:-1])):
+            if len(rows):
+                self.held[key].append((records, rows, positions[rows]))
+        self.held_bytes += records.nbytes
         if self.held_bytes > SHARD_BYTES // 2:
             self.spill()
 
     def spill(self) -> None:
-        self.writer.write((key, pa.concat_tables(tables)) for key, tables in self.held.items())
+        def table(records: np.ndarray, rows: np.ndarray, positions: np.ndarray) -> pa.Table:
+            return pa.table({RECORDS: as_column(taken(records, rows)), "position": positions})
+
+        if self.held:
+            self.writer.write((key, pa.concat_tables(starmap(table, parts))) for key, parts in self.held.items())
         self.held.clear()
         self.held_bytes = 0
 
     def _destinations(self, splits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The key of each row's shard, and its position there. Test rows keep the order of the source."""
         keys = np.empty(len(splits), np.int64)
-        positions = np.empty(len(splits), np.int64)
+        positions = np.empty(len(splits), np.int32)
         for split in np.flatnonzero(np.bincount(splits)).tolist():
             rows = np.flatnonzero(splits == split)
             in_split = self.rows_before[split] + np.arange(len(rows))
@@ -176,32 +180,18 @@ class Scatterer:
         return keys, positions
 
 
-def as_columns(rows: Rows) -> dict[str, pa.Array]:
-    """The columns of a shard."""
-    return {name: _as_column(values) for name, values in rows._asdict().items() if values.size}
-
-
-def _as_column(values: np.ndarray) -> pa.Array:
-    return pa.array(values) if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
-
-
-def gather_shard(scratch: Path, ranges: Sequence[ByteRange]) -> pa.Table:
-    """The rows that were spilled under one key, each at its position."""
+def gather_shard(scratch: Path, ranges: Sequence[ByteRange], kind: np.dtype) -> np.ndarray:
+    """The records that were spilled under one key, each at its position."""
     table = pa.concat_tables(read_spilled(scratch, ranges))
-    positions = [chunk.to_numpy().astype(np.intp) for chunk in table["position"].chunks]
-    columns = {}
-    for name in table.drop_columns("position").column_names:
-        chunks = list(map(as_array, table[name].chunks))
-        whole = np.empty((table.num_rows, *chunks[0].shape[1:]), chunks[0].dtype)
-        for chunk_positions, chunk in zip(positions, chunks, strict=True):
-            whole[chunk_positions] = chunk
-        columns[name] = _as_column(whole)
-    return pa.table(columns)
+    whole = as_bytes(np.empty(table.num_rows, kind))
+    for batch in table.to_batches():
+        whole[batch["position"].to_numpy()] = of_column(batch[RECORDS], whole.dtype)
+    return whole.view(kind)
 
 
 def write_shard(out: Path, split: str, number: int, table: pa.Table) -> Shard:
     name = f"{split}-{number:05}.arrow"
     with replacing(out / name) as partial:
-        with partial.open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
+        with pa.OSFile(os.fsencode(partial), "wb") as file, pa.ipc.new_file(file, table.schema) as writer:
             writer.write_table(table)
         return Shard(name, table.num_rows, partial.stat().st_size, checksum(partial))

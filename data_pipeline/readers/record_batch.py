@@ -107,19 +107,24 @@ class RecordBatch:
 
     def filter(self, keep: np.ndarray) -> "RecordBatch":
         """The rows at which `keep` is true."""
-        mask = pl.Series(keep)
+        rows = np.flatnonzero(keep)
+        positions = pl.Series(rows.astype(np.uint32))
         columns = {}
         indices = {}
         for name, column in self.columns.items():
-            if name in self.indices:
-                still_used = self.counts(name, keep) > 0
-                renumbered = (still_used.cumsum() - 1).astype(np.uint32)
-                columns[name] = column.filter(pl.Series(still_used))
-                indices[name] = renumbered[self.indices[name][keep]]
-            else:
-                columns[name] = column.filter(mask)
-        file_of_row = None if self.file_of_row is None else self.file_of_row[keep]
-        return RecordBatch(self.files, columns, self.lines[keep], self.rows[keep], indices, file_of_row)
+            if name not in self.indices:
+                columns[name] = column.gather(positions)
+                continue
+            kept = self.indices[name].take(rows)
+            is_used = np.zeros(len(column), bool)
+            is_used[kept] = True
+            used = np.flatnonzero(is_used)
+            renumbered = np.empty(len(column), kept.dtype)
+            renumbered[used] = np.arange(len(used))
+            columns[name] = column if len(used) == len(column) else column.filter(pl.Series(is_used))
+            indices[name] = renumbered.take(kept)
+        file_of_row = None if self.file_of_row is None else self.file_of_row[rows]
+        return RecordBatch(self.files, columns, self.lines[rows], self.rows[rows], indices, file_of_row)
 
     def blank(self) -> np.ndarray:
         """Whether each row has nothing in it."""

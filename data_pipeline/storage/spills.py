@@ -27,7 +27,7 @@ class SpillWriter:
 
     def write(self, tables: Iterable[tuple[int, pa.Table]]) -> None:
         name = f"{self.name}-{self.files}.spill"
-        with replacing(self.folder / name) as partial, partial.open("wb") as file:
+        with replacing(self.folder / name) as partial, pa.OSFile(os.fsencode(partial), "wb") as file:
             for key, table in tables:
                 start = file.tell()
                 with pa.ipc.new_stream(file, table.schema, options=self.options) as writer:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize
 
-from data_pipeline.dataset.folder import Dataset, Rows
+from data_pipeline.dataset.folder import Dataset
 from fhim.dataset.stored_model import Columns, Model, loss_for
 from fhim.model.coding import Coding, Form, Sums
 from fhim.model.fit import Fit, Loss, logistic, loss_name, multinomial
@@ -63,7 +63,7 @@ class Share:
 
     def _sums_of_range(self, form: Form, row_range: tuple[int, slice]) -> np.ndarray:
         shard, positions = row_range
-        rows = Rows(*(values[positions] for values in self.dataset.map("train", shard)))
+        rows = self.dataset.map("train", shard, positions)
         sums = RowBlock(self.columns.labelled(rows)).sums(form, self.loss)
         flat = np.concatenate([np.ravel(part) for part in sums])
         return np.rint(flat / (self.dataset.rows["train"] * GRID)) * GRID

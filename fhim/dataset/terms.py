@@ -11,7 +11,7 @@ from math import ceil
 import numpy as np
 from scipy import sparse
 
-from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.records import Rows
 from fhim.dataset.stored_model import Columns, Model
 from fhim.model.coding import Groups
 from fhim.model.fit import Fit

@@ -17,7 +17,8 @@ import torch
 from scipy.special import logit
 from torch import Tensor, nn
 
-from data_pipeline.dataset.folder import Dataset, Rows
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature, Schema, Target
 from t2g.crosses import COUNT_LEVELS, DECAYS, RATE_LEVELS, Cross
 from t2g.discovery.sample import NO_TIME, possible_ids

@@ -6,11 +6,12 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from data_pipeline.dataset.folder import Dataset, Rows
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import DAY, FIRST_VALUE, LIMIT, MIN_IDS, MISSING, RARE, Schema
 from data_pipeline.errors import InputError, listing
 from data_pipeline.randomness import bits
-from t2g.crosses import MAX_KEYS, NO_KEY, Cross, View, key_count, keys_of_cells
+from t2g.crosses import GRID_UNIT, MAX_KEYS, NO_KEY, Cross, View, key_count
 from t2g.loss_options import with_regression_loss
 from t2g.options import LARGE_ROWS, ModelOptions
 
@@ -245,9 +246,19 @@ def _find(name: str, known: dict[str, View]) -> View | None:
     return known.get(name) or (alike.pop() if len(alike) == 1 else None)
 
 
-def cell_keys(schema: Schema, views: Sequence[View], rows: Rows) -> np.ndarray:
-    """The key of each row's cell, (rows,) int64."""
-    return keys_of_cells(schema, views, rows.codes, rows.numbers)
+def cell_keys(schema: Schema, views: Sequence[View], rows: Rows | np.ndarray) -> np.ndarray:
+    """What `CellKeys` gives for a dataset's rows or for their packed records, (rows,) int64."""
+    numbers = rows.numbers if isinstance(rows, Rows) else rows["numbers"]
+    keys = np.zeros(len(numbers), np.int64)
+    for view in views:
+        levels = rows.codes[:, view.feature] if isinstance(rows, Rows) else rows[str(view.feature)]
+        if view.scale:
+            values = numbers[:, schema.numeric.index(view.feature)].astype(np.float64)
+            positions = (values * round(view.scale / GRID_UNIT) + round(view.shift / GRID_UNIT)) * GRID_UNIT
+            levels = (1 + np.floor(positions).astype(np.int64) % (view.levels - 1)) * (levels != MISSING)
+        keys *= view.levels
+        keys += levels
+    return keys
 
 
 def common_cells(dataset: Dataset, crosses: Sequence[Sequence[View]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -291,9 +302,9 @@ def code_counts(aggregates: Sequence[Cross], cell_counts: Sequence[np.ndarray]) 
     return np.concatenate([np.empty(0), *padded]).astype(np.float32)
 
 
-def _counted_shards(dataset: Dataset) -> Iterator[Rows]:
+def _counted_shards(dataset: Dataset) -> Iterator[np.ndarray]:
     counted = 0
     for index, shard in enumerate(dataset.shards["train"]):
         if counted < COUNTED_ROWS:
-            yield dataset.map("train", index)
+            yield dataset.records("train", index)
         counted += shard.rows

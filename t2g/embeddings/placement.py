@@ -9,13 +9,16 @@ from t2g.embeddings.store import EmbeddingStore, LocalStore
 from t2g.embeddings.transports import Transport
 
 LARGEST_REPLICATED_BYTES = 1 << 30
-MAX_REPLICAS_OVER_A_NETWORK = 4
+MAX_REPLICAS = 4
 """More replicas than this move more bytes in a step than a sharded table does. See docs/benchmarks.md."""
 SMALL_COLUMN = 64
 
 
-def choose_embeddings(asked: str, rows: int, width: int, world_size: int, nodes: int) -> tuple[str, str]:
-    """Choose 'replicated' or 'sharded', and say why. asked: as `--embeddings`. rows, width: of the table."""
+def choose_embeddings(asked: str, rows: int, width: int, world_size: int, shares_memory: bool) -> tuple[str, str]:
+    """Choose 'replicated' or 'sharded', and say why. asked: as `--embeddings`. rows, width: of the table.
+
+    shares_memory: whether the workers are CPU processes of one machine, which read each other's messages in place.
+    """
     table_bytes = 4 * rows * (width + 2)
     size = f"its {rows:,} rows take {table_bytes / 1e6:,.0f} MB"
     if world_size == 1:
@@ -24,9 +27,9 @@ def choose_embeddings(asked: str, rows: int, width: int, world_size: int, nodes:
         return asked, f"--embeddings says so, and {size}"
     if table_bytes > LARGEST_REPLICATED_BYTES:
         return "sharded", size
-    if nodes > 1 and world_size > MAX_REPLICAS_OVER_A_NETWORK:
-        return "sharded", f"{world_size} workers on {nodes} nodes then exchange less"
-    return "replicated", f"{size}, and the workers are few or on one node"
+    if world_size > MAX_REPLICAS and not shares_memory:
+        return "sharded", f"{world_size} workers then exchange less"
+    return "replicated", f"{size}, and the workers are few or share their memory"
 
 
 def store_of_whole_table(table: Tensor, world_size: int, transport: Transport) -> EmbeddingStore:

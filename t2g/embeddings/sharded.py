@@ -128,6 +128,10 @@ class ShardedStore(EmbeddingStore):
         self.routes = deque[Route]()
         self.in_flight: list[Any] = []
 
+    @property
+    def largest_share_bytes(self) -> int:
+        return self.ownership.share(0) * self.table[0].nbytes
+
     def _places(self, rows: Tensor) -> Tensor:
         """The positions in `table` of rows that this worker owns."""
         return self.resident_count + self.ownership.places(rows)

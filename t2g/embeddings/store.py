@@ -73,6 +73,11 @@ class EmbeddingStore(ABC):
         """The `steps` that exchanged anything, their `collectives`, the `bytes` that this worker received and `sent`,
         and the rows' `gradients` that it applied."""
 
+    @property
+    def largest_share_bytes(self) -> int:
+        """The size of the table, or of rank 0's share. It is the same on all workers."""
+        return self.table.nbytes
+
     def fill(self, held: Tensor, read: ReadRows) -> None:
         """Set `table`, or a tensor that has a value for each of its rows."""
         for start in range(0, len(held), ROWS_AT_ONCE):

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.signal import find_peaks
 
-from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Schema
 
 DAY = 24 * 3600

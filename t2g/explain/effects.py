@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, Feature
 from t2g.explain.probe import Pair, Probe, first_rows, in_place_of_others
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.records import Rows
 from data_pipeline.progress import progress_bar
 from t2g.crosses import View
 from t2g.discovery.sample import cell_keys

@@ -8,8 +8,8 @@ import networkx as nx
 import numpy as np
 import torch
 
-from data_pipeline.dataset.folder import Rows
 from data_pipeline.dataset.loader import send
+from data_pipeline.dataset.records import Rows
 from t2g.graph import heaviest_pairs
 from t2g.model.network import Network, score_rows
 from t2g.tasks import task_of

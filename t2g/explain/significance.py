@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.errors import listing
 from data_pipeline.progress import warn

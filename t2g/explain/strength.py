@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import erfcx
 from scipy.stats import rankdata
 
-from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.records import Rows
 from data_pipeline.progress import progress_bar
 from t2g.explain.probe import Columns, Pair, Probe, subsets
 from t2g.graph import heaviest_pairs

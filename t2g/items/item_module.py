@@ -1,5 +1,7 @@
 """FISM and NAIS as a LightningModule, and the sample of target items that each step takes."""
 
+from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -89,8 +91,8 @@ class ItemModule(SteppedModule):
     def provisional(self) -> bool:
         return self.network.attention is not None and not self.network.attends
 
-    def save_model(self, path: Path) -> None:
-        self.network.save(path)
+    def model_writer(self, copied: bool) -> Callable[[Path], None]:
+        return (deepcopy(self.network) if copied else self.network).save
 
     def configure_optimizers(self) -> Any:
         self.open_store()

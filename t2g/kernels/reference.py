@@ -130,7 +130,12 @@ def _plan_tiles(network: Network, batch: Batch, probes: Probes) -> _Tiles:
 def _tile_graphs(
     network: Network, tiles: _Tiles, chunk: slice, graph: Tensor, edges: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """The graph of each tile in the chunk, (tiles, m, m): the dense one, or a probe's sampled one."""
+    """The graph of each tile in the chunk, (tiles, m, m): the dense one, or a probe's sampled one.
+
+    An edge list takes the weights of its edges alone.
+    """
+    if network.edge_list:
+        graph = graph.flatten().index_select(0, network.edge_list.cells)[None]
     own_in_chunk = max(0, min(tiles.own, chunk.stop) - chunk.start)
     dense = for_each_tile(graph, own_in_chunk, dtype)
     if network.options.graph_interval != 1:

@@ -54,7 +54,8 @@ def check_triton(
 
         return TritonBackend(learner, precision)
 
-    options = replace(options, settle_steps=0)  # rounding could make the two keep other edges
+    # Both settle before their first step, while they have the same weights and so keep the same edges.
+    options = replace(options, settle_steps=min(FIRST_STEP, options.settle_steps or 0))
     with naming([options.model]):  # whose class has built the run's own network already
         return check_backend(make, StandIn(schema, options, device, min(rows, MAX_ROWS)), precision)
 

@@ -1,7 +1,10 @@
 """Which models, devices and precisions the kernels take. Numba and Triton load only for a model that fits."""
 
 import os
+from collections.abc import Callable
+from functools import cache, partial
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +15,8 @@ from t2g.options import LARGE_ROWS
 
 MAX_FUSED_COLUMNS = 2048
 """Each thread has its own sums of the graph's gradient, which take 67 MB at this many columns."""
-MAX_TRITON_COLUMNS = 128
 MAX_TRITON_WIDTH = 64
-MAX_TRITON_LAYERS = 4
-"""Past these limits a group of rows outgrows a multiprocessor's registers and shared memory."""
+"""Past this a node's lines outgrow a multiprocessor's registers."""
 LONGEST_CAUSE = 200
 
 
@@ -64,26 +65,28 @@ def triton_fallback_reason(network: Network, device: torch.device) -> str | None
     limits = {
         "for GPUs": device.type == "cuda" or is_interpreted(),
         "for Table2Graph's trunk": network.has_trunk,
-        f"for {MAX_TRITON_COLUMNS} columns at most": network.nodes <= MAX_TRITON_COLUMNS,
         f"for a --width of {MAX_TRITON_WIDTH} at most": network.width <= MAX_TRITON_WIDTH,
-        f"for {MAX_TRITON_LAYERS} --layers at most": network.options.layers <= MAX_TRITON_LAYERS,
         "for --precision 32 on this device": network.options.precision != "bf16" or multiplies_bf16,
     }
     return _first_reason("the Triton kernel", limits, "Triton")
 
 
-def with_kernels(network: Network) -> Network:
-    """Make the network predict through the fused kernels where it can, and return it."""
-    network.kernel_outputs = _kernel_outputs
+def with_kernels(network: Network, is_final: bool = False) -> Network:
+    """Make the network predict through the fused kernels where it can. is_final: its weights will never change."""
+    network.kernel_outputs = partial(_kernel_outputs, cache(_fused) if is_final else _fused)
     return network
 
 
-def _kernel_outputs(network: Network, codes: Tensor, numbers: Tensor) -> Tensor:
-    if not network.has_usual_head or fused_fallback_reason(network, codes.device.type):
-        return network.reference_outputs(codes, numbers)
-    from t2g.kernels.cpu.forward import fused_outputs
+def _kernel_outputs(fused: Callable[..., Any], network: Network, codes: Tensor, numbers: Tensor) -> Tensor:
+    return (fused(network, codes.device.type) or network.reference_outputs)(codes, numbers)
 
-    return fused_outputs(network, codes, numbers)
+
+def _fused(network: Network, device_type: str) -> Callable[[Tensor, Tensor], Tensor] | None:
+    if not network.has_usual_head or fused_fallback_reason(network, device_type):
+        return None
+    from t2g.kernels.cpu.forward import FusedNetwork
+
+    return FusedNetwork(network).outputs
 
 
 def _first_reason(kernel: str, limits: dict[str, bool], library: str) -> str | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -85,6 +85,8 @@ class Network(nn.Module):
     """A limit for a model whose memory for each row grows with the square of the columns."""
     kernel_outputs: Callable[["Network", Tensor, Tensor], Tensor] | None = None
     """A faster `reference_outputs`, which gives no gradients. See `with_kernels`."""
+    edge_list: Any = None
+    """The GPU kernels' form of a settled graph, while they take a step."""
     shrinkage: Shrinkage | None = None
 
     def __init__(self, schema: Schema, options: ModelOptions, crosses: Sequence[Cross] = ()) -> None:

@@ -1,7 +1,5 @@
 """Table2Graph: equation 2 on one learned graph, and a head on the concatenated nodes."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
@@ -40,9 +38,6 @@ class Correction(nn.Module):
 
 class Table2GraphNetwork(Network):
     """The trunk is equation 2 on the learned graph. The head reads its nodes, with an optional `Correction` beside."""
-
-    trunk_kernel: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
-    """A faster `ColumnGraph.propagate`."""
 
     def build(self) -> None:
         size = self.nodes * self.width
@@ -90,8 +85,8 @@ class Table2GraphNetwork(Network):
 
     def trunk(self, nodes: Tensor, graphs: Tensor) -> Tensor:
         layers = for_each_tile(self.layers, nodes.shape[0], nodes.dtype)
-        own = self.links.propagate if self.links else propagate
-        return (self.trunk_kernel or own)(nodes, graphs, layers)
+        graph = self.edge_list or self.links
+        return (graph.propagate if graph else propagate)(nodes, graphs, layers)
 
     def read_out(self, rows: Tensor) -> Tensor:
         """Map the concatenated nodes, (tiles, 32, m d), to outputs, (tiles, 32, outputs)."""

@@ -12,9 +12,10 @@ from scipy.optimize import brentq
 from scipy.special import expit
 from torch import Tensor
 
-from data_pipeline.dataset.folder import Dataset, Rows
+from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.loader import Batch, BatchLoader, send
 from data_pipeline.dataset.order import VALIDATION_ROWS
+from data_pipeline.dataset.records import Rows
 from data_pipeline.progress import warn
 from t2g.model.network import SHARES, Network, RowModel, score_rows
 from t2g.tasks import RowLoss, Shrinkage, Task
@@ -82,9 +83,9 @@ def recalibrate(network: Network, rows: Rows) -> None:
 
 def base_outputs(dataset: Dataset, target: Task) -> Tensor:
     """The constant outputs that fit the training rows best, by their weights."""
-    shards = [dataset.map("train", i) for i in range(min(BASE_RATE_SHARDS, len(dataset.shards["train"])))]
-    labels = np.concatenate([rows.target for rows in shards])
-    weights = np.concatenate([rows.weight.prod(axis=1) for rows in shards]) / target.mean_weight
+    shards = [dataset.records("train", i) for i in range(min(BASE_RATE_SHARDS, len(dataset.shards["train"])))]
+    labels = np.concatenate([records["target"] for records in shards], dtype=np.float64)
+    weights = np.concatenate([records["weight"].prod(axis=1) for records in shards]) / target.mean_weight
     return target.best_constant(labels, weights)
 
 

@@ -1,7 +1,9 @@
 """Table2Graph as a LightningModule, on any number of workers. A `StepBackend` takes the steps."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast
@@ -9,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from data_pipeline.dataset.datamodule import TableDataModule, global_seed
 from data_pipeline.dataset.folder import Dataset
@@ -30,7 +32,7 @@ from t2g.embeddings.store import EmbeddingStore, LocalStore
 from t2g.kernels.backend import StepBackend
 from t2g.kernels.backend_choice import choose_backend
 from t2g.kernels.reference import TorchBackend
-from t2g.learner import TableLearner
+from t2g.learner import TableLearner, copy_sharing_table
 from t2g.metrics.scores import Scores
 from t2g.model.layers import TABLE
 from t2g.model.network import Network
@@ -194,14 +196,20 @@ class Table2GraphModule(SteppedModule):
             raise InputError(f"the model {self.options.model!r} learns no graph.")
         return graph
 
-    def save_model(self, path: Path) -> None:
+    def model_writer(self, copied: bool) -> Callable[[Path], None]:
         store = self.learner.store
+        network = copy_sharing_table(self.average)
+        table = store.table.detach().clone() if copied else store.table.detach()
         if not isinstance(store, ShardedStore):
-            save_network(path, self.average)
-            return
-        record = store.write(store.table, path.parent, TABLE_FOLDER)
-        if store.rank == 0:
-            save_network(path, self.average, record)
+            network.embedding.table = nn.Parameter(table, requires_grad=False)
+            return partial(save_network, network=network)
+
+        def write_shares(path: Path) -> None:
+            record = store.write(table, path.parent, TABLE_FOLDER)
+            if store.rank == 0:
+                save_network(path, network, record)
+
+        return write_shares
 
     def write_description(self, folder: Path) -> None:
         """Write the files that, with the weights, make up the model: the schema, the encoder and the findings."""

@@ -138,8 +138,8 @@ class SteppedModule(LightningModule):
     def calibrate(self) -> None:
         """Set what no gradient trains, before the model is validated or kept."""
 
-    def save_model(self, path: Path) -> None:
-        """The model to use, without what only training needs."""
+    def model_writer(self, copied: bool) -> Callable[[Path], None]:
+        """A function that saves the model to use. copied: the model as it is now, from a copy on its device."""
         raise NotImplementedError
 
     def setup(self, stage: str) -> None:

@@ -25,7 +25,7 @@ def problem(task="binary", numbers=2, categories=3, rows=70, lists=(), **options
     features += [Feature(f"c{i}", f"c{i}", "text") for i in range(categories)]
     for i, length in enumerate(lists):
         features.insert(2 * i, Feature(f"l{i}", f"l{i}", "list", length=length))
-    decided = ModelOptions(**{"hidden": 0, "knots": 0, "frequencies": 0, "settle_steps": 0} | options).for_table(
+    decided = ModelOptions(**{"hidden": 0, "knots": 0, "frequencies": 0, "settle_steps": 1} | options).for_table(
         LARGE_ROWS, len(features)
     )
     return StandIn(Schema(tuple(features), TARGETS[task]), decided, DEVICE, rows)

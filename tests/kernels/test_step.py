@@ -34,7 +34,8 @@ def first_gradients(backend, batches):
 @pytest.mark.parametrize(
     "options",
     [
-        {"task": "binary", "class_weight": ("yes=3",), "lambda1": 1, "lambda3": 0.1, "graph_interval": 2},
+        {"task": "binary", "class_weight": ("yes=3",), "lambda1": 1, "lambda3": 0.1, "settle_steps": 0},
+        {"task": "binary", "categories": 40, "graph_interval": 2},
         {"task": "multiclass", "class_weight": ("balanced",), "layers": 3, "width": 6, "self_loops": False},
         {"task": "regression", "layers": 1, "width": 20, "graphs": 0, "value_dropout": 0},
         {"task": "regression", "regression_loss": "poisson", "layers": 1, "rows": 20, "graphs": 0},
@@ -104,6 +105,7 @@ def test_what_a_cuda_graph_would_capture_is_the_same_in_every_step_and_never_wai
         captured[name].append(operations.found)
         return result
 
+    backend.train(next(stand_in.batches.split(1)))  # which settles the graph
     for name in ("replay_gradients", "replay_update"):
         replay = getattr(backend, name)
         replay.work = partial(watched, name, replay.work)

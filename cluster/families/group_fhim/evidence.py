@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 from scipy.stats import entropy
 
-from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.records import Rows
 from data_pipeline.progress import progress_bar
 from data_pipeline.randomness import permutation
 from fhim.dataset.fitting import above_noise

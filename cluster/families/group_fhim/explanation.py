@@ -17,7 +17,8 @@ from cluster.report.run_page import HeldOut, fill, run_facts
 from cluster.run_folder import RunRecord, read_groups, read_metrics
 from cluster.scoring.evidence_rows import sample_with_groups
 from cluster.scoring.trained import ExplainRequest, ModelExplanation
-from data_pipeline.dataset.folder import Dataset, Rows
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import Target
 from data_pipeline.errors import listing
 from fhim.dataset.fitting import search_rows

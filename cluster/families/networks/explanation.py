@@ -16,7 +16,8 @@ from cluster.report.run_page import HeldOut, fill, run_facts
 from cluster.run_folder import COMMUNITIES_FILE
 from cluster.scoring.evidence_rows import sample_with_groups
 from cluster.scoring.trained import ExplainRequest, ModelExplanation
-from data_pipeline.dataset.folder import Dataset, Rows
+from data_pipeline.dataset.folder import Dataset
+from data_pipeline.dataset.records import Rows
 from fhim.groups import write_gmt
 from t2g.crosses import Cross
 from t2g.discovery.aggregates import keys_of

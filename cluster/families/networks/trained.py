@@ -29,7 +29,7 @@ class TrainedNetwork(TableModel):
 
     def __init__(self, run: Path, device: torch.device) -> None:
         network = load_network(run / MODEL_FILE, Schema.load(run))
-        super().__init__(run, with_kernels(network), device)
+        super().__init__(run, with_kernels(network, is_final=True), device)
         self.schema = network.schema  # whose target tells what the outputs mean
         self.row_losses = network.row_losses
 

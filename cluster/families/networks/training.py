@@ -82,7 +82,8 @@ def train(task: TrainingTask) -> None:
         if task.worker.rank == 0:
             _hold_to_base_rate(task, group.device)
         if task.refits:
-            _refit(task, group)
+            with task.record.timing("last pass"):
+                _refit(task, group)
 
 
 def _train(
@@ -94,7 +95,8 @@ def _train(
         options = task.model_options
         folder = None if checkpoint_steps(task.run) else former()
         start = _warm_start(task, folder) if folder else None
-        findings = findings_of(task, group, start)
+        with task.record.timing("discovery"):
+            findings = findings_of(task, group, start)
         shard_on = group.device if _shards(task, findings) else None
         module = Table2GraphModule(
             data, options, task.options.kernel, start=start, findings=findings, shard_on=shard_on, seed=options.seed
@@ -141,7 +143,8 @@ def _shards(task: TrainingTask, findings: Findings) -> bool:
     plan = task.plan
     asked = task.options.embeddings
     rows = code_starts(task.dataset.schema, [cross for cross in findings.crosses if cross.has_node])[-1]
-    chosen, reason = choose_embeddings(asked, int(rows), task.model_options.width, plan.world_size, plan.nodes)
+    shares_memory = plan.nodes == 1 and plan.device == "cpu"
+    chosen, reason = choose_embeddings(asked, int(rows), task.model_options.width, plan.world_size, shares_memory)
     if task.worker.rank == 0 and not task.is_refit and (plan.world_size > 1 or asked == "sharded"):
         log.info(f"the embedding table is {chosen}: {reason}.")
     return chosen == "sharded"

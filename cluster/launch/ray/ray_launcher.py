@@ -19,7 +19,7 @@ from cluster.launch.ray.remote import RayJob, is_ready, run_task
 from cluster.options import JobOptions
 from cluster.outcomes import JobFailed, Outcome, on_signals
 from data_pipeline.errors import InputError
-from data_pipeline.preparation.journal import Advance, PreparationTask
+from data_pipeline.preparation.journal import Advance, PreparationTask, Spread
 from data_pipeline.progress import log
 from t2g.devices import (
     GpuSupply,
@@ -157,7 +157,11 @@ class RayLauncher(Launcher):
             )
         return Layout(nodes=nodes, workers=training.workers, world_size=nodes * training.workers, device=device)
 
-    def spread(self, tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
+    @property
+    def spread(self) -> Spread:
+        return self._spread
+
+    def _spread(self, tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
         if not nodes_with({"CPU": self.options.cpus}):
             raise InputError(f"no node of the Ray cluster can have {self.options.cpus} CPU(s).")
         as_remote: Any = ray.remote(

@@ -8,7 +8,7 @@ import polars as pl
 
 from data_pipeline.dataset.schema import CALENDAR_FORMS, DAY, Feature
 from data_pipeline.encoding.kinds.feature_kind import Coder, ReadContext, SurveyedColumn
-from data_pipeline.encoding.kinds.number import NumberKind, encode_numbers, number_input
+from data_pipeline.encoding.kinds.number import NumberKind, number_input
 from data_pipeline.encoding.onnx_graph import OnnxFeature, OnnxGraph, Value
 from data_pipeline.encoding.values.column_survey import commonest
 from data_pipeline.encoding.values.notations import read_values
@@ -72,7 +72,7 @@ class DateKind(NumberKind):
         seconds = _seconds_input(graph, feature)
         if feature.is_local and feature.zone not in UTC_NAMES:
             seconds = _onnx_local_seconds(seconds, str(feature.zone))
-        return encode_numbers(_onnx_date_part(seconds, feature.form), coder)
+        return OnnxFeature(_onnx_date_part(seconds, feature.form), are_numbers=True)
 
 
 def _notation(column: SurveyedColumn, options: PrepareOptions) -> str | None:

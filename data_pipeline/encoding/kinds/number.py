@@ -15,15 +15,10 @@ import polars as pl
 
 from data_pipeline.dataset.drift import Profile
 from data_pipeline.dataset.schema import (
-    DAY,
-    FIRST_VALUE,
     LIMIT,
     LONGEST_VECTOR,
-    MISSING,
-    RARE,
     Feature,
     Form,
-    Scale,
     fit_scale,
 )
 from data_pipeline.encoding.kinds.feature_kind import (
@@ -34,11 +29,11 @@ from data_pipeline.encoding.kinds.feature_kind import (
     ReadContext,
     SurveyedColumn,
 )
-from data_pipeline.encoding.onnx_graph import DOUBLE, INT64, OnnxFeature, OnnxGraph, Value
+from data_pipeline.encoding.onnx_graph import DOUBLE, OnnxFeature, OnnxGraph, Value
 from data_pipeline.encoding.values.column_survey import commonest
 from data_pipeline.encoding.values.lists import split_vectors, without_missing
 from data_pipeline.encoding.values.notations import NUMBERS, WITH_DECIMAL_POINT, read_values
-from data_pipeline.encoding.values.vocabulary import EXACT_BELOW, Lookup, as_flags, note_lost_digits
+from data_pipeline.encoding.values.vocabulary import EXACT_BELOW, as_flags, note_lost_digits
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
@@ -156,7 +151,7 @@ class NumberKind(FeatureKind):
         is_bars = coder.feature.form == "bars"
         is_percentage = coder.feature.unit == "%" and not is_bars
         number = number_input(graph, coder.column, "a number, with 1 for 100%" if is_percentage else "a number")
-        return encode_numbers(_onnx_bars_bucket(number, coder.known.to_list()) if is_bars else number, coder)
+        return OnnxFeature(_onnx_bars_bucket(number, coder.known.to_list()) if is_bars else number, are_numbers=True)
 
 
 def _with_flags_as_digits(batch: RecordBatch, column: str, missing: tuple[str, ...]) -> RecordBatch:
@@ -174,7 +169,8 @@ class NumberCoder(Coder):
 
     def __init__(self, feature: Feature, profile: Profile, known: pl.Series) -> None:
         super().__init__(feature, profile, known)
-        self.lookup = Lookup(known)
+        self.order = np.append(known.arg_sort().to_numpy().astype(np.int32), -1)
+        self.ascending = np.append(known.sort().to_numpy(), np.nan)
         self.has_long_ids = bool((known.abs() >= EXACT_BELOW[pl.Float32]).any())
 
     def as_in_training(self, batch: RecordBatch, values: pl.Series, warnings: CellWarnings) -> pl.Series:
@@ -190,7 +186,9 @@ class NumberCoder(Coder):
     def codes(self, batch: RecordBatch, values: pl.Series, warnings: CellWarnings) -> np.ndarray:
         if self.has_long_ids and batch.columns[self.column].dtype == pl.Float32:
             note_lost_digits(batch, self.column, warnings)
-        return self.codes_at(values, self.lookup(values))
+        numbers = values.to_numpy()
+        slots = np.searchsorted(self.ascending, numbers)
+        return self.codes_at(values, np.where(self.ascending[slots] == numbers, self.order[slots], -1))
 
     def buckets(self, values: pl.Series) -> np.ndarray:
         return np.searchsorted(self.feature.edges, values.to_numpy(), side="right")
@@ -209,23 +207,6 @@ def number_input(graph: OnnxGraph, column: str, meaning: str) -> Value:
     return number
 
 
-def encode_numbers(value: Value, coder: Coder) -> OnnxFeature:
-    """The ONNX form of `NumberCoder`, and of the feature's scale."""
-    feature = coder.feature
-    if coder.never_varied:
-        pinned = nan if coder.profile.constant is None else float(coder.profile.constant)
-        value = value.apply("IsNaN").choose(nan if feature.missing_share else pinned, pinned)
-    if feature.horizon is not None:  # as `Feature.capped`
-        horizon = float(feature.horizon)
-        latest = (value - horizon) % DAY + horizon if feature.form == "time" else horizon
-        value = (value > horizon).choose(latest, value)
-    is_missing = value.apply("IsNaN")
-    code = is_missing.choose(MISSING, _onnx_code(value, coder)).as_column()
-    if not feature.scale:
-        return OnnxFeature(code)
-    return OnnxFeature(code, is_missing.choose(0.0, _onnx_standardised(value, feature.scale)))
-
-
 def _onnx_bars_bucket(number: Value, known: list[float]) -> Value:
     logarithm = number.apply("Log")
     whole_part = (number >= 0.0).choose(number // 1, number * -1.0 // 1 * -1.0)
@@ -233,27 +214,6 @@ def _onnx_bars_bucket(number: Value, known: list[float]) -> Value:
     for infinity, extreme in ((inf, max), (-inf, min)):
         bucket = number.equals(infinity).choose(extreme(known, default=infinity), bucket)
     return bucket
-
-
-def _onnx_code(value: Value, coder: Coder) -> Value:
-    if not coder.feature.buckets:
-        shared = value.graph.constant(RARE)
-    else:
-        shared = value.count_reached(coder.feature.edges) + coder.first_bucket
-    if not len(coder.known):
-        return shared
-    known = {int(number): FIRST_VALUE + position for position, number in enumerate(coder.known)}
-    whole = value.cast(INT64)
-    own = whole.cast(DOUBLE).equals(value).choose(whole.look_up(known, RARE), RARE)
-    return own.equals(RARE).choose(shared, own)
-
-
-def _onnx_standardised(value: Value, scale: Scale) -> Value:
-    shifted = (value - float(scale.centre)) / float(scale.width)
-    if scale.heavy:  # onnxruntime has Asinh only in single precision
-        size = shifted.apply("Abs").apply("Min", 1e150)
-        shifted = shifted.apply("Sign") * (size + (size * size + 1.0).apply("Sqrt")).apply("Log")
-    return ((shifted - float(scale.mean)) / float(scale.deviation)).apply("Clip", -LIMIT, LIMIT)
 
 
 class VectorKind(NumberKind):
@@ -288,4 +248,4 @@ class VectorKind(NumberKind):
     def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
         length = sum(feature.column == coder.column for feature in graph.schema.features)
         vectors = graph.input(coder.column, DOUBLE, "a vector of numbers; NaN if missing", length)
-        return encode_numbers(vectors.apply("Gather", coder.feature.position, axis=1), coder)
+        return OnnxFeature(vectors.apply("Gather", coder.feature.position, axis=1), are_numbers=True)

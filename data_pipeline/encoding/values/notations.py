@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import polars as pl
@@ -160,6 +161,11 @@ NUMBERS = Notation("a number", "decimal", ("point", "comma"), _parse_numbers)
 DATES = Notation("a date", "date_order", ("day-first", "month-first"), _parse_dates)
 
 
+@cache
+def _numbers_among(texts: tuple[str, ...]) -> list[float]:
+    return pl.Series(texts, dtype=pl.String).cast(pl.Float64, strict=False).drop_nulls().unique().to_list()
+
+
 class Reading:
     """One column of a record batch, read under the `first` and the `second` convention of a notation."""
 
@@ -177,11 +183,9 @@ class Reading:
             self.unread = column.is_not_null() & self.first.is_null() & self.second.is_null()
         if self.unread.any():
             self.unread &= ~column.str.to_lowercase().is_in([*MISSING_NUMBERS, *map(str.lower, missing)])
-        if missing:
-            missing_numbers = pl.Series(missing).cast(pl.Float64, strict=False).drop_nulls().unique().to_list()
-            if missing_numbers:
-                self.first = self.first.replace(missing_numbers, None)
-                self.second = self.second.replace(missing_numbers, None)
+        if missing_numbers := _numbers_among(missing):
+            self.first = self.first.replace(missing_numbers, None)
+            self.second = self.second.replace(missing_numbers, None)
         if self.first is not self.second:
             self.ambiguous = (self.first != self.second).fill_null(False)
 

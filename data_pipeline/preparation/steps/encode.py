@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from data_pipeline.dataset.folder import SPLITS, Dataset, Rows, Shard
+from data_pipeline.dataset.folder import SPLITS, Dataset, Shard
+from data_pipeline.dataset.records import GROUP, as_table, record_type
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.labels import encode_groups
 from data_pipeline.encoding.seen_rows import SeenRows, row_hashes, sample_size
 from data_pipeline.encoding.target_survey import Extremes
 from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal
-from data_pipeline.preparation.leakage import warn_of_leaks
+from data_pipeline.preparation.leakage import SAMPLE_ROWS, warn_of_leaks
 from data_pipeline.preparation.splitters import Scatterer, gather_shard, shard_of, write_shard
 from data_pipeline.preparation.steps.split_plan import PlannedInput
 from data_pipeline.randomness import uniform
@@ -72,10 +73,13 @@ def _encode_task(
         if is_seen.any():
             hashes = row_hashes(batch.filter(is_seen), columns, targets[is_seen])
             seen += zip(hashes.tolist(), splits[is_seen].tolist(), strict=True)
-        codes, numbers = encoder.encode(batch, job.options, warnings)
-        group = job.roles.group
-        groups = None if group is None else encode_groups(batch, group, encoder.schema.missing, warnings)
-        scatterer.add(splits, Rows(codes, numbers, targets, batch.rows, planned.weights(batch)), groups)
+        records = encoder.records(batch, job.options, warnings)
+        records["target"] = targets
+        records["row"] = batch.rows
+        records["weight"] = planned.weights(batch)
+        if job.roles.group is not None:
+            records[GROUP] = encode_groups(batch, job.roles.group, encoder.schema.missing, warnings)
+        scatterer.add(splits, records)
         if not encoder.schema.target.classes:
             extremes.add(batch, targets)
     scatterer.spill()
@@ -101,12 +105,13 @@ def shuffle_into_shards(job: Job, journal: Journal, spilled: dict[int, list[Byte
 
 def _shard_task(job: Job, key: int, ranges: Sequence[ByteRange], advance: Advance) -> dict[str, Any]:
     split, number = shard_of(key)
-    return asdict(write_shard(job.out, split, number, gather_shard(job.scratch, ranges)))
+    records = gather_shard(job.scratch, ranges, record_type(load_encoder(str(job.out), job.identity).schema))
+    return asdict(write_shard(job.out, split, number, as_table(records)))
 
 
 def review_dataset(job: Job, encoded: Encoded) -> None:
     encoder = load_encoder(str(job.out), job.identity)
-    training = Dataset(job.out).map("train", 0)
+    training = Dataset(job.out).map("train", 0, slice(SAMPLE_ROWS))
     encoded.warnings.report()
     for coder in encoder.coders:
         coder.review()

@@ -12,7 +12,7 @@ import pyarrow as pa
 from scipy.sparse import csr_array, vstack
 
 from data_pipeline.dataset.catalogue import EDGES_PER_ITEM, NEGATIVES, Lists
-from data_pipeline.dataset.folder import SPLITS, VERSION, Shard, read_mapped, write_manifest
+from data_pipeline.dataset.folder import LOG_VERSION, SPLITS, Shard, read_mapped, write_manifest
 from data_pipeline.dataset.schema import ENCODER_FILE, Feature, Schema, Target
 from data_pipeline.encoding.values.notations import read_times
 from data_pipeline.errors import InputError
@@ -104,7 +104,7 @@ def prepare_log(sources: Sequence[str | Path], out: Path, options: PrepareOption
             )
         _write_encoder(events, survey, hold_out, shards["train"], out)
         tables = [each._asdict() for each in events.table.versions]
-        write_manifest(out, shards, {"source": list(map(str, sources)), **asdict(options)}, VERSION, tables)
+        write_manifest(out, shards, {"source": list(map(str, sources)), **asdict(options)}, LOG_VERSION, tables)
 
 
 def _warn_of_unused_times(events: Log) -> None:

@@ -26,7 +26,7 @@ from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.record_batch import Block, CellWarnings, RecordBatch
 from data_pipeline.readers.source_file import FileRange, SourceFile
 
-BATCH_CELLS = 1 << 21
+BATCH_CELLS = 1 << 23
 VALUES_OF_A_LIST = 64
 """What a list counts as in a batch's cells, where the source does not say."""
 IN_MEMORY = SourceFile(Path("X"), "arrow", 0, 0.0, {})

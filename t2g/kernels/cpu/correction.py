@@ -24,13 +24,14 @@ from t2g.kernels.cpu.vectors import (
     where_positive,
 )
 
-BLOCK_COLUMNS = WIDE_BLOCK * LANES
+BLOCK_VECTORS = min(2, WIDE_BLOCK)
+BLOCK_COLUMNS = BLOCK_VECTORS * LANES
 """The units are padded to a multiple of this."""
 CACHED_INPUTS = 192
 """A wide table's inputs are taken so many at a time, whose weights stay in the cache for all rows."""
-_set = product(Code.store, WIDE_BLOCK)
-_add = product(Code.add, WIDE_BLOCK)
-_add_exactly = product(Code.add_to, WIDE_BLOCK)
+_set = product(Code.store, BLOCK_VECTORS)
+_add = product(Code.add, BLOCK_VECTORS)
+_add_exactly = product(Code.add_to, BLOCK_VECTORS)
 
 
 def correction_floats(s: Sizes) -> int:
@@ -45,25 +46,12 @@ def _multiply(work: Any, out: Any, source: Any, weights: Any) -> None:
     for first in range(0, inputs, CACHED_INPUTS):
         depth = min(CACHED_INPUTS, inputs - first)
         for column in range(0, outputs, BLOCK_COLUMNS):
-            of_weights = first * outputs + column
+            own = first * outputs + column
+            result = out_at + column
             if first:
-                _add(
-                    work,
-                    out_at + column,
-                    out_row,
-                    work,
-                    at + first,
-                    row,
-                    1,
-                    weights,
-                    of_weights,
-                    outputs,
-                    LANES,
-                    TILE,
-                    depth,
-                )
+                _add(work, result, out_row, work, at + first, row, 1, weights, own, outputs, LANES, TILE, depth)
             else:
-                _set(work, out_at + column, out_row, work, at, row, 1, weights, of_weights, outputs, LANES, TILE, depth)
+                _set(work, result, out_row, work, at, row, 1, weights, own, outputs, LANES, TILE, depth)
 
 
 @subroutine

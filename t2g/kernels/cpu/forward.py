@@ -1,20 +1,22 @@
 """A network in the form that the kernels take, and its forward pass through them."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from data_pipeline.dataset.order import TILE
-from t2g.kernels.cpu.buffers import NODE_BLOCK, Sizes
+from t2g.kernels.cpu.buffers import NODE_BLOCK, Sizes, Weights
 from t2g.kernels.cpu.correction import BLOCK_COLUMNS
 from t2g.kernels.cpu.tiles import activation_floats, predict_tiles
 from t2g.kernels.cpu.touched_rows import Entries, KernelThreads, Workspace, aligned_zeros, lay_out
 from t2g.kernels.cpu.vectors import LANES
-from t2g.kernels.cpu.weights import KNOTS, KernelWeights, WeightLayout
+from t2g.kernels.cpu.weights import KNOTS, KernelWeights, WeightLayout, padded_knots
 from t2g.model.layers import TABLE, curved_features, kept_codes
 from t2g.model.network import Network
 
-TILES_AT_ONCE = 32
+TILES_AT_ONCE = 16
 """What a thread predicts in one call of the kernel."""
 STRIP_ROWS = 8
 MAX_NODES_IN_STRIPS = 128
@@ -34,6 +36,7 @@ class FusedNetwork:
         arrays = {name: values.numpy() for name, values in network.state_dict().items()}
         units = (options.hidden or 0) if network.has_usual_head else 0
         self.network = network
+        self.threads = KernelThreads(1)
         self.table = np.ascontiguousarray(arrays[TABLE], np.float32).ravel()
         columns = len(schema.features)
         nodes = -(-columns // NODE_BLOCK) * NODE_BLOCK
@@ -50,7 +53,7 @@ class FusedNetwork:
             units=-(-units // BLOCK_COLUMNS) * BLOCK_COLUMNS,
             curved=np.array(curved, np.int64),
             intervals=options.knots or 0,
-            knots=np.asarray(arrays[KNOTS], np.float32).ravel() if curved else NOTHING,
+            knots=padded_knots(arrays[KNOTS]) if curved else NOTHING,
             edge_starts=np.empty(0, np.int64),
             neighbours=np.empty(0, np.int64),
         )
@@ -82,13 +85,19 @@ class FusedNetwork:
         activations = space.array("activations", activation_floats(self.sizes))
         return space.array("rows", size, np.int32), space.array("numbers", size), activations
 
-    def outputs(self, codes: np.ndarray, numbers: np.ndarray, threads: KernelThreads) -> np.ndarray:
-        """Compute `Network.own_outputs` through the kernels."""
+    @cached_property
+    def _weights(self) -> Weights:
         held = self.kernel_weights()
         held.refresh()
         held.shaped.graphs[: self.sizes.columns, : self.sizes.columns] = self.network.graph()
-        weights = held.flat
-        given = row_arrays(codes, numbers)
+        return held.flat
+
+    @torch.no_grad()
+    def outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        """Compute `Network.own_outputs` through the kernels, with the dense weights as they were at the first call."""
+        weights = self._weights
+        self.threads.count = torch.get_num_threads()
+        given = row_arrays(codes.numpy(), numbers.detach().numpy())
         tile_count = -(-len(codes) // TILE)
         outputs = np.empty((tile_count, TILE * self.sizes.outputs))
         first_tiles = iter(range(0, tile_count, TILES_AT_ONCE))
@@ -100,14 +109,8 @@ class FusedNetwork:
                 lay_out(*given, self.entries, tiles, NO_DROPOUT, rows, tiled_numbers)
                 predict_tiles(self.sizes, weights, self.table, rows, tiled_numbers, work, outputs[first:].ravel())
 
-        threads.run("predict", tile_count // TILES_AT_ONCE, predict)
-        return outputs.reshape(-1, self.sizes.outputs)[: len(codes)]
-
-
-@torch.no_grad()
-def fused_outputs(network: Network, codes: Tensor, numbers: Tensor) -> Tensor:
-    threads = KernelThreads(torch.get_num_threads())
-    return torch.from_numpy(FusedNetwork(network).outputs(codes.numpy(), numbers.detach().numpy(), threads))
+        self.threads.run("predict", tile_count // TILES_AT_ONCE, predict)
+        return torch.from_numpy(outputs.reshape(-1, self.sizes.outputs)[: len(codes)])
 
 
 def row_arrays(codes: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,13 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from t2g.kernels.cpu.buffers import ZERO, Sizes, Weights, planes, subroutine, width
-from t2g.kernels.cpu.vectors import LANES, add_to, fma, load, read, splat, store
+from t2g.kernels.cpu.vectors import LANES, add_to, fma, load, read, splat, store, total, where_positive
 from t2g.model.layers import RAMP_HEIGHT, SHORTEST_RAMP, layer_scale
 
 Arrays = Mapping[str, np.ndarray]
 """A network's weights and buffers, under the names that its file gives them."""
 CURVES = "embedding.curves.weights"
 KNOTS = "embedding.curves.knots"
+
+
+def padded_knots(knots: np.ndarray) -> np.ndarray:
+    """The knots as the kernels search them: each curve's fill whole vectors."""
+    return np.pad(knots.astype(np.float32), ((0, 0), (0, -knots.shape[1] % LANES)), constant_values=np.inf).ravel()
 
 
 def ramp_heights(knots: np.ndarray) -> np.ndarray:
@@ -40,15 +45,14 @@ def ramp_gradients(at_knots: np.ndarray, heights: np.ndarray) -> np.ndarray:
 @subroutine
 def _interval(s: Sizes, curve: int, number: float) -> tuple[int, Any]:
     """The knot at or before the number, among those of all curves, and how far the number is toward the next."""
-    knot = curve * (s.intervals + 1)
-    left = s.intervals
-    while left > 1:  # a binary search without branches
-        half = left // 2
-        knot += half * (read(s.knots, knot + half) <= number)
-        left -= half
-    start = read(s.knots, knot)
-    length = max(read(s.knots, knot + 1) - start, np.float32(SHORTEST_RAMP))
-    return knot, min(max((number - start) / length, ZERO), np.float32(1))
+    count = (s.intervals // LANES + 1) * LANES
+    above = splat(ZERO)
+    for at in range(curve * count, (curve + 1) * count, LANES):  # a binary search would mispredict its branches
+        above = above + where_positive(load(s.knots, at) + splat(-number), splat(np.float32(1)))
+    knot = min(max(count - np.intp(total(above)) - 1, 0), s.intervals - 1)
+    start = read(s.knots, curve * count + knot)
+    length = max(read(s.knots, curve * count + knot + 1) - start, np.float32(SHORTEST_RAMP))
+    return curve * (s.intervals + 1) + knot, min(max((number - start) / length, ZERO), np.float32(1))
 
 
 @subroutine

@@ -1,4 +1,4 @@
-"""The reference step with Triton's convolution and row update, replayed from two CUDA graphs.
+"""The reference step with Triton's sparse convolution and row update, replayed from two CUDA graphs.
 
 The head, the loss, the reward and Adam are the reference's own, so a new head or task needs no kernel. The exchange
 stays between the two graphs, where it needs nothing of NCCL that an ordinary job does not.
@@ -17,7 +17,7 @@ from data_pipeline.dataset.loader import Batch, Batches, upload
 from data_pipeline.randomness import stream
 from t2g.embeddings.row_optimizers import RowAdagrad
 from t2g.kernels.gpu.adagrad import KernelAdagrad
-from t2g.kernels.gpu.trunk import TritonTrunk
+from t2g.kernels.gpu.trunk import EdgeList
 from t2g.kernels.reference import OwnGradients, TorchBackend, tile_plan
 from t2g.learner import TableLearner, averaging_weight
 from t2g.numerics import signed
@@ -88,7 +88,8 @@ class TritonBackend(TorchBackend):
             group.update(lr=rate, capturable=bool(self.stream))
 
     def _capture_anew(self) -> None:
-        self.captured_graphs = self.learner.sampled_graphs
+        learner: Any = self.learner
+        self.edge_list = EdgeList.of(learner.network.links.kept) if learner.is_settled else None
         self.replay_gradients = Replay(self._fixed_gradients, self.stream)
         self.replay_update = Replay(lambda: self._update_dense(self.summed, self.batch_size), self.stream)
 
@@ -103,9 +104,7 @@ class TritonBackend(TorchBackend):
 
     @contextmanager
     def _kernels(self) -> Iterator[None]:
-        """Make the network convolve in Triton within the block, on the stream on which its graphs are captured."""
-        network: Any = self.learner.network
-        network.trunk_kernel = TritonTrunk.apply
+        """Within the block, work on the stream on which the graphs are captured."""
         self.learner.keys = dict(zip(RANDOM_STREAMS, self.keys, strict=True))
         if self.stream:
             self.stream.wait_stream(torch.cuda.current_stream())
@@ -113,7 +112,7 @@ class TritonBackend(TorchBackend):
             with torch.cuda.stream(self.stream):
                 yield
         finally:
-            network.trunk_kernel = None
+            self.learner.network.edge_list = None
             self.learner.keys = {}
             if self.stream:
                 torch.cuda.current_stream().wait_stream(self.stream)
@@ -131,8 +130,9 @@ class TritonBackend(TorchBackend):
         self.keys.copy_(keys)
         self.rates.copy_(rates)
         self.learner.begin_step()
-        if self.captured_graphs != self.learner.sampled_graphs:
+        if self.learner.is_settled and not self.edge_list:
             self._capture_anew()
+        self.learner.network.edge_list = self.edge_list
         replays = replays and batch.size == self.batch_size
         if replays:
             self._fix(batch)

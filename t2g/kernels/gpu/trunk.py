@@ -1,11 +1,10 @@
-"""Equation 2 for all layers in Triton, forward and backward. A program takes one tile, and keeps it on the chip.
+"""Equation 2 on a settled graph in Triton, forward and backward. A dense graph is left to torch's matrix products.
 
-It works on ROW_GROUP rows at a time, side by side in one matrix (PADDED_NODES, lanes), where a lane is one feature of
-one row. A X is then a single product, and so is X W, with W repeated along a diagonal. A PADDED size is the power of
-two that a block needs.
+A program takes a few nodes of one tile, as a block of lines: each line is one row's vector of one node. It walks those
+nodes' edges, so its registers do not depend on the number of columns. PADDED is the width as a power of two.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,205 +16,192 @@ from data_pipeline.dataset import order
 TILE = tl.constexpr(order.TILE)
 SMALLEST_PRODUCT = 16
 """No side of a matrix product is shorter than this."""
+VALUES_IN_A_BLOCK = 1024
+
+
+class EdgeList(NamedTuple):
+    """The edges of a symmetric graph, node after node."""
+
+    cells: Tensor
+    """Where each edge lies in the flattened matrix."""
+    neighbours: Tensor
+    starts: Tensor
+    """Where each node's edges start, and then their end."""
+    mirrors: Tensor
+    """The index of each edge's opposite."""
+
+    @classmethod
+    def of(cls, kept: Tensor) -> "EdgeList":
+        nodes, neighbours = kept.nonzero().T.contiguous()
+        starts = torch.searchsorted(nodes, torch.arange(len(kept) + 1, device=kept.device))
+        return cls(nodes * len(kept) + neighbours, neighbours, starts, (neighbours * len(kept) + nodes).argsort())
+
+    def propagate(self, first: Tensor, weights: Tensor, layers: Tensor) -> Tensor:
+        """Do as `graph.propagate`, given the edges' weights, (tiles, 1, edges), in place of the matrix."""
+        nodes = first
+        for layer in layers.unbind(1):
+            nodes = _Convolution.apply(first, nodes, weights, layer, self)
+        return nodes
 
 
 @triton.jit
-def _product(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + left @ right, summed in float32. total may be None."""
-    return tl.dot(left, right, total, input_precision="ieee")
+def _own_nodes(LINES: tl.constexpr) -> tl.tensor:
+    """The node of each of this program's lines."""
+    return (tl.program_id(1) * LINES + tl.arange(0, LINES)) // TILE
 
 
 @triton.jit
-def _graph_cells(NODES: tl.constexpr, PADDED_NODES: tl.constexpr) -> tl.tuple:
-    """Where each cell of a graph lies within its tile, and whether it exists."""
-    node = tl.arange(0, PADDED_NODES)
-    return node[:, None] * NODES + node[None, :], (node < NODES)[:, None] & (node < NODES)[None, :]
+def _cells(node: tl.tensor, wanted: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> tl.tuple:
+    """Where some nodes' lines lie in a tensor (tiles, count, 32, WIDTH), and their mask."""
+    row = tl.arange(0, node.shape[0]) % TILE
+    line = (tl.program_id(0).to(tl.int64) * count + node) * TILE + row
+    feature = tl.arange(0, PADDED)[None, :]
+    return line[:, None] * WIDTH + feature, wanted[:, None] & (feature < WIDTH)
 
 
 @triton.jit
-def _node_cells(
-    NODES: tl.constexpr,
-    PADDED_NODES: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED_WIDTH: tl.constexpr,
-    LANES: tl.constexpr,
-) -> tl.tuple:
-    """Where each cell of the first group of rows lies within its tile, and whether it exists."""
-    node = tl.arange(0, PADDED_NODES)[:, None]
-    lane = tl.arange(0, LANES)[None, :]
-    if WIDTH == PADDED_WIDTH:  # a simpler form takes fewer registers
-        return node * TILE * WIDTH + lane, node < NODES
-    else:
-        feature = lane % PADDED_WIDTH
-        return (node * TILE + lane // PADDED_WIDTH) * WIDTH + feature, (node < NODES) & (feature < WIDTH)
+def _layer_cells(index: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> tl.tuple:
+    """Where one matrix lies in a tensor (any, WIDTH, WIDTH), and its mask."""
+    feature = tl.arange(0, PADDED)
+    cells = (index.to(tl.int64) * WIDTH + feature[:, None]) * WIDTH + feature[None, :]
+    return cells, (feature < WIDTH)[:, None] & (feature < WIDTH)[None, :]
 
 
 @triton.jit
-def _layer_cells(WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
-    """Each cell's place in W, and whether it lies in a block of the diagonal, for a matrix (lanes, lanes)."""
-    lane = tl.arange(0, LANES)
-    feature = lane % PADDED_WIDTH
-    same_row = (lane // PADDED_WIDTH)[:, None] == (lane // PADDED_WIDTH)[None, :]
-    in_width = (feature < WIDTH)[:, None] & (feature < WIDTH)[None, :]
-    return feature[:, None] * WIDTH + feature[None, :], same_row & in_width
-
-
-@triton.jit
-def _load_layers(
-    layers: tl.tensor, LAYERS: tl.constexpr, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, LANES: tl.constexpr
-) -> tl.tuple:
-    cell, on_diagonal = _layer_cells(WIDTH, PADDED_WIDTH, LANES)
-    loaded = ()
-    for layer in tl.static_range(LAYERS):
-        loaded += (tl.load(layers + layer * WIDTH * WIDTH + cell, mask=on_diagonal, other=0.0),)
-    return loaded
-
-
-@triton.jit
-def _convolve(first: tl.tensor, graph: tl.tensor, weights: tl.tuple) -> tl.tuple:
-    """X_k = X_0 + relu(A X_(k-1) W_k). Returns the last X, and for each layer X, X W and where the ReLU is open."""
-    nodes = first
-    inputs = ()
-    messages = ()
-    open_gates = ()
-    for layer in tl.static_range(len(weights)):
-        inputs += (nodes.to(graph.dtype),)
-        messages += (_product(inputs[layer], weights[layer], None).to(graph.dtype),)
-        mixed = _product(graph, messages[layer], None)
-        open_gates += (mixed > 0,)
-        nodes = first + tl.maximum(mixed, 0.0)
-    return nodes, inputs, messages, open_gates
+def _edge_range(starts: tl.tensor, node: tl.tensor, count: tl.tensor) -> tl.tuple:
+    return tl.load(starts + node, mask=node < count, other=0), tl.load(starts + node + 1, mask=node < count, other=0)
 
 
 @triton.jit
 def convolve_forward(
-    first_nodes: tl.tensor,
-    graphs: tl.tensor,
+    first: tl.tensor,
+    nodes: tl.tensor,
+    weights: tl.tensor,
     layers: tl.tensor,
-    last_nodes: tl.tensor,
-    NODES: tl.constexpr,
-    PADDED_NODES: tl.constexpr,
+    gathered: tl.tensor,
+    outputs: tl.tensor,
+    starts: tl.tensor,
+    neighbours: tl.tensor,
+    count: tl.tensor,
+    edges: tl.tensor,
+    LINES: tl.constexpr,
     WIDTH: tl.constexpr,
-    PADDED_WIDTH: tl.constexpr,
-    LAYERS: tl.constexpr,
-    ROW_GROUP: tl.constexpr,
+    PADDED: tl.constexpr,
 ) -> None:
-    LANES: tl.constexpr = ROW_GROUP * PADDED_WIDTH
-    tile = tl.program_id(0).to(tl.int64)
-    graph_cell, is_edge = _graph_cells(NODES, PADDED_NODES)
-    graph = tl.load(graphs + tile * NODES * NODES + graph_cell, mask=is_edge, other=0.0)
-    weights = _load_layers(layers + tile * LAYERS * WIDTH * WIDTH, LAYERS, WIDTH, PADDED_WIDTH, LANES)
-    cell, exists = _node_cells(NODES, PADDED_NODES, WIDTH, PADDED_WIDTH, LANES)
-    for first_row in range(0, TILE, ROW_GROUP):
-        start = (tile * NODES * TILE + first_row) * WIDTH
-        first = tl.load(first_nodes + start + cell, mask=exists, other=0.0).to(tl.float32)
-        last, _inputs, _messages, _open_gates = _convolve(first, graph, weights)
-        tl.store(last_nodes + start + cell, last, mask=exists)
+    """Write A X to `gathered`, and X_0 + relu(A X W) to `outputs`."""
+    tile = tl.program_id(0)
+    node = _own_nodes(LINES)
+    edge, end = _edge_range(starts, node, count)
+    total = tl.zeros((LINES, PADDED), tl.float32)
+    while tl.max(end - edge) > 0:
+        neighbour = tl.load(neighbours + edge, mask=edge < end, other=0)
+        weight = tl.load(weights + tile * edges + edge, mask=edge < end, other=0.0).to(tl.float32)
+        theirs, is_edge = _cells(neighbour, edge < end, count, WIDTH, PADDED)
+        total += weight[:, None] * tl.load(nodes + theirs, mask=is_edge, other=0.0).to(tl.float32)
+        edge += 1
+
+    layer_cells, in_layer = _layer_cells(tile, WIDTH, PADDED)
+    layer = tl.load(layers + layer_cells, mask=in_layer, other=0.0)
+    mixed = tl.dot(total.to(layer.dtype), layer, input_precision="ieee")
+    own, exists = _cells(node, node < count, count, WIDTH, PADDED)
+    tl.store(gathered + own, total, mask=exists)
+    tl.store(outputs + own, tl.load(first + own, mask=exists, other=0.0) + tl.maximum(mixed, 0.0), mask=exists)
 
 
 @triton.jit
-def convolve_backward(
-    first_nodes: tl.tensor,
-    graphs: tl.tensor,
+def layer_backward(
+    gathered: tl.tensor,
     layers: tl.tensor,
-    last_gradients: tl.tensor,
-    first_gradients: tl.tensor,
-    graph_gradients: tl.tensor,
-    layer_gradients: tl.tensor,
-    NODES: tl.constexpr,
-    PADDED_NODES: tl.constexpr,
+    by_outputs: tl.tensor,
+    by_gathered: tl.tensor,
+    by_layers: tl.tensor,
+    count: tl.tensor,
+    LINES: tl.constexpr,
     WIDTH: tl.constexpr,
-    PADDED_WIDTH: tl.constexpr,
-    LAYERS: tl.constexpr,
-    ROW_GROUP: tl.constexpr,
+    PADDED: tl.constexpr,
 ) -> None:
-    """Backpropagate, recomputing the layers: that costs less than reading. layer_gradients: (tiles, ROW_GROUP, ...)."""
-    LANES: tl.constexpr = ROW_GROUP * PADDED_WIDTH
-    tile = tl.program_id(0).to(tl.int64)
-    graph_cell, is_edge = _graph_cells(NODES, PADDED_NODES)
-    graph = tl.load(graphs + tile * NODES * NODES + graph_cell, mask=is_edge, other=0.0)
-    by_graph = tl.zeros((PADDED_NODES, PADDED_NODES), tl.float32)
-    by_layers = ()
-    for _layer in tl.static_range(LAYERS):
-        by_layers += (tl.zeros((LANES, LANES), tl.float32),)
-
-    # Whatever is hoisted out of this loop holds registers throughout, and there are none to spare.
-    for first_row in tl.range(0, TILE, ROW_GROUP, disable_licm=True):
-        weights = _load_layers(layers + tile * LAYERS * WIDTH * WIDTH, LAYERS, WIDTH, PADDED_WIDTH, LANES)
-        cell, exists = _node_cells(NODES, PADDED_NODES, WIDTH, PADDED_WIDTH, LANES)
-        start = (tile * NODES * TILE + first_row) * WIDTH
-        first = tl.load(first_nodes + start + cell, mask=exists, other=0.0).to(tl.float32)
-        _last, inputs, messages, open_gates = _convolve(first, graph, weights)
-
-        by_nodes = tl.load(last_gradients + start + cell, mask=exists, other=0.0).to(tl.float32)
-        by_first = by_nodes
-        updated = ()
-        for layer in tl.static_range(LAYERS - 1, -1, -1):
-            by_mixed = tl.where(open_gates[layer], by_nodes, 0.0).to(graph.dtype)
-            by_graph = _product(by_mixed, tl.trans(messages[layer]), by_graph)
-            by_messages = _product(tl.trans(graph), by_mixed, None).to(graph.dtype)
-            updated = (_product(tl.trans(inputs[layer]), by_messages, by_layers[layer]),) + updated
-            by_nodes = _product(by_messages, tl.trans(weights[layer]), None)
-            by_first += by_nodes
-        by_layers = updated
-        tl.store(first_gradients + start + cell, by_first, mask=exists)
-
-    graph_cell, is_edge = _graph_cells(NODES, PADDED_NODES)
-    tl.store(graph_gradients + tile * NODES * NODES + graph_cell, by_graph, mask=is_edge)
-    layer_cell, on_diagonal = _layer_cells(WIDTH, PADDED_WIDTH, LANES)
-    block = tile * ROW_GROUP + (tl.arange(0, LANES) // PADDED_WIDTH)[:, None]
-    for layer in tl.static_range(LAYERS):
-        cells = layer_gradients + (block * LAYERS + layer) * WIDTH * WIDTH + layer_cell
-        tl.store(cells, by_layers[layer], mask=on_diagonal)
+    """Backpropagate through the ReLU and W. by_layers: gets each program's own part."""
+    node = _own_nodes(LINES)
+    own, exists = _cells(node, node < count, count, WIDTH, PADDED)
+    layer_cells, in_layer = _layer_cells(tl.program_id(0), WIDTH, PADDED)
+    layer = tl.load(layers + layer_cells, mask=in_layer, other=0.0)
+    inputs = tl.load(gathered + own, mask=exists, other=0.0)
+    is_open = tl.dot(inputs, layer, input_precision="ieee") > 0
+    by_mixed = tl.load(by_outputs + own, mask=exists & is_open, other=0.0)
+    tl.store(by_gathered + own, tl.dot(by_mixed, tl.trans(layer), input_precision="ieee"), mask=exists)
+    part_cells, _ = _layer_cells(tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), WIDTH, PADDED)
+    tl.store(by_layers + part_cells, tl.dot(tl.trans(inputs), by_mixed, input_precision="ieee"), mask=in_layer)
 
 
-def constants(nodes: Tensor, layers: Tensor, capability: int | None) -> dict[str, int]:
-    """What the kernels are compiled for. capability: such as 90 for an H100, or None under the interpreter."""
-    _, count, _, width = nodes.shape
-    padded_nodes, padded_width = (max(SMALLEST_PRODUCT, triton.next_power_of_2(size)) for size in (count, width))
-    is_bf16 = nodes.dtype == torch.bfloat16
-    # From sm_90 on, products read their operands from shared memory, which leaves registers for a second row.
-    lanes = 32 if is_bf16 and (capability or 0) >= 90 else 16
-    return {
-        "NODES": count,
-        "PADDED_NODES": padded_nodes,
-        "WIDTH": width,
-        "PADDED_WIDTH": padded_width,
-        "LAYERS": layers.shape[1],
-        # The interpreter pays for each operation, whatever its size.
-        "ROW_GROUP": max(1, lanes // padded_width) if capability else order.TILE // 2,
-        "num_warps": 4 if is_bf16 and padded_nodes <= 64 else 8,
-        "num_stages": 1,
-    }
+@triton.jit
+def edges_backward(
+    nodes: tl.tensor,
+    weights: tl.tensor,
+    by_gathered: tl.tensor,
+    by_nodes: tl.tensor,
+    by_weights: tl.tensor,
+    starts: tl.tensor,
+    neighbours: tl.tensor,
+    mirrors: tl.tensor,
+    count: tl.tensor,
+    edges: tl.tensor,
+    LINES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    """Backpropagate through A, along the edges that arrive at each node. by_weights: (tiles, edges, 32)."""
+    node = _own_nodes(LINES)
+    own, exists = _cells(node, node < count, count, WIDTH, PADDED)
+    inputs = tl.load(nodes + own, mask=exists, other=0.0).to(tl.float32)
+    edge, end = _edge_range(starts, node, count)
+    total = tl.zeros((LINES, PADDED), tl.float32)
+    while tl.max(end - edge) > 0:
+        neighbour = tl.load(neighbours + edge, mask=edge < end, other=0)
+        arriving = tl.program_id(0) * edges + tl.load(mirrors + edge, mask=edge < end, other=0)
+        weight = tl.load(weights + arriving, mask=edge < end, other=0.0).to(tl.float32)
+        theirs, is_edge = _cells(neighbour, edge < end, count, WIDTH, PADDED)
+        gradient = tl.load(by_gathered + theirs, mask=is_edge, other=0.0).to(tl.float32)
+        total += weight[:, None] * gradient
+        row = tl.arange(0, LINES) % TILE
+        tl.store(by_weights + arriving * TILE + row, tl.sum(gradient * inputs, axis=1), mask=edge < end)
+        edge += 1
+    tl.store(by_nodes + own, total, mask=exists)
 
 
-def _capability(device: torch.device) -> int | None:
-    if device.type != "cuda":
-        return None
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
+def block_sizes(width: int, nodes_at_once: int = 0) -> dict[str, int]:
+    """What the kernels are compiled for."""
+    padded = max(SMALLEST_PRODUCT, triton.next_power_of_2(width))
+    lines = order.TILE * triton.next_power_of_2(nodes_at_once) if nodes_at_once else VALUES_IN_A_BLOCK // padded
+    return {"LINES": max(order.TILE, lines), "WIDTH": width, "PADDED": padded, "num_warps": 4 if padded < 64 else 8}
 
 
-class TritonTrunk(torch.autograd.Function):
-    """`graph.propagate` through the kernels."""
+class _Convolution(torch.autograd.Function):
+    """`graph.convolve` through the kernels."""
 
     @staticmethod
-    def forward(context: Any, first: Tensor, graphs: Tensor, layers: Tensor) -> Tensor:
-        inputs = [each.contiguous() for each in (first, graphs, layers)]
-        context.save_for_backward(*inputs)
-        context.constants = constants(first, layers, _capability(first.device))
-        last = torch.empty_like(inputs[0])
-        convolve_forward[(len(first),)](*inputs, last, **context.constants)
-        return last
+    def forward(context: Any, first: Tensor, nodes: Tensor, weights: Tensor, layer: Tensor, edges: EdgeList) -> Tensor:
+        first, nodes, weights, layer = (each.contiguous() for each in (first, nodes, weights, layer))
+        tiles, count, _, width = nodes.shape
+        sizes = block_sizes(width, 0 if nodes.is_cuda else count)  # the interpreter pays for each program
+        grid = (tiles, triton.cdiv(count * order.TILE, sizes["LINES"]))
+        gathered = torch.empty_like(nodes)
+        outputs = torch.empty_like(nodes)
+        graph = (edges.starts, edges.neighbours, count, len(edges.cells))
+        convolve_forward[grid](first, nodes, weights, layer, gathered, outputs, *graph, **sizes)
+        context.save_for_backward(nodes, weights, layer, gathered)
+        context.launch = (grid, sizes, edges)
+        return outputs
 
     @staticmethod
-    def backward(context: Any, by_last: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        first, graphs, layers = inputs = context.saved_tensors
-        by_first = torch.empty_like(first)
-        by_graphs = torch.empty_like(graphs)
-        by_layers = layers.new_empty(
-            len(layers), context.constants["ROW_GROUP"], *layers.shape[1:], dtype=torch.float32
-        )
-        gradients = (by_last.contiguous(), by_first, by_graphs, by_layers)
-        convolve_backward[(len(first),)](*inputs, *gradients, **context.constants)
-        return by_first, by_graphs, by_layers.sum(dim=1).to(layers.dtype)
+    def backward(context: Any, by_outputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, None]:
+        nodes, weights, layer, gathered = context.saved_tensors
+        grid, sizes, edges = context.launch
+        tiles, count, _, width = nodes.shape
+        by_gathered = torch.empty_like(nodes)
+        by_layer = nodes.new_empty(*grid, width, width, dtype=torch.float32)
+        layer_backward[grid](gathered, layer, by_outputs.contiguous(), by_gathered, by_layer, count, **sizes)
+        by_nodes = torch.empty_like(nodes)
+        by_weights = nodes.new_empty(tiles, 1, len(edges.cells), order.TILE, dtype=torch.float32)
+        graph = (edges.starts, edges.neighbours, edges.mirrors, count, len(edges.cells))
+        edges_backward[grid](nodes, weights, by_gathered, by_nodes, by_weights, *graph, **sizes)
+        return by_outputs, by_nodes, by_weights.sum(dim=3).to(nodes.dtype), by_layer.sum(dim=1).to(nodes.dtype), None

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import cluster
 from data_pipeline.dataset.folder import Dataset
 from tests.gpus import needs_cpu_build
 from tests.processes import COMMAND, record, wait_until
@@ -169,3 +170,15 @@ def test_only_the_tasks_of_a_step_join_it_from_an_interactive_one(slurm, tmp_pat
     interactively("sbatch", "--nodes=1", "--ntasks=1", "--output=batch.out", f"--wrap={shlex.join(rank)}", tasks=2)
     wait_until(lambda: not ask("squeue", "-h"))
     assert (tmp_path / "batch.out").read_text().split() == ["rank", "None"]
+
+
+def test_a_job_holds_no_gpu_while_its_source_is_prepared(slurm, mixed_csv, tmp_path, monkeypatch):
+    monkeypatch.setattr("cluster.runs.job.require_gpu_build", lambda: None)
+    monkeypatch.chdir(tmp_path)
+    run = cluster.train(mixed_csv, target="bought", out="run", launcher="slurm", gpus=1, cpus_per_worker=1)
+    waiting = subprocess.check_output(["scontrol", "show", "job", run.slurm_job], text=True)
+    first = int(run.slurm_job) - 1
+    assert f"Dependency=afterany:{first}" in waiting and "gres:gpu" in waiting
+    assert "gpu" not in subprocess.check_output(["squeue", "--format=%b", f"--jobs={first}"], text=True)
+    subprocess.run(["scancel", run.slurm_job], check=True)
+    wait_until((tmp_path / "run/dataset/manifest.json").exists, 120)

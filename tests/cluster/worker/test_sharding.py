@@ -154,8 +154,14 @@ def test_the_other_back_ends_give_the_same_model_under_either_store(t2g, dataset
 
 
 @pytest.mark.parametrize(
-    ("rows", "world_size", "nodes", "chosen"),
-    [(10**8, 1, 1, "replicated"), (10**6, 8, 1, "replicated"), (10**8, 2, 1, "sharded"), (10**6, 16, 2, "sharded")],
+    ("rows", "world_size", "shares_memory", "chosen"),
+    [
+        (10**8, 1, True, "replicated"),
+        (10**6, 8, True, "replicated"),
+        (10**6, 4, False, "replicated"),
+        (10**8, 2, True, "sharded"),
+        (10**6, 8, False, "sharded"),
+    ],
 )
-def test_auto_shards_a_large_table_or_a_wide_job(rows, world_size, nodes, chosen):
-    assert choose_embeddings("auto", rows, 16, world_size, nodes)[0] == chosen
+def test_auto_shards_a_large_table_or_a_wide_job(rows, world_size, shares_memory, chosen):
+    assert choose_embeddings("auto", rows, 16, world_size, shares_memory)[0] == chosen

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import RARE, Feature, Scale, Schema, Target
 from t2g.explain.pair_ranking import rank_pairs
 from t2g.explain.probe import Probe

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from data_pipeline.dataset.folder import Rows
+from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import FIRST_VALUE, Feature, Scale, Schema
 from t2g.crosses import Cross, View
 from t2g.explain.column_views import DAY, Facet, steps

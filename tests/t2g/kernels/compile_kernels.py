@@ -1,4 +1,4 @@
-"""Compile every kernel at the default shape for one kind of GPU, without one, and print what each needs as JSON.
+"""Compile every kernel for one kind of GPU, without one, and print what each needs as JSON.
 
 A process of its own, since Triton decides on import whether it compiles or interprets.
 """
@@ -33,18 +33,15 @@ class AbsentDevice:
         return 0
 
 
-def compiled_kernels(capability, precision):
-    """For 39 columns of width 16."""
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    nodes, graphs, layers = (
-        torch.zeros(shape, dtype=dtype) for shape in ((2, 39, 32, 16), (2, 39, 39), (2, 2, 16, 16))
-    )
-    sizes = convolution.constants(nodes, layers, capability)
+def compiled_kernels(count, width, precision):
+    nodes = torch.zeros(64, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
+    sizes = convolution.block_sizes(width) | {"grid": (1,)}
     rows, floats, sums = torch.zeros(64, dtype=torch.int32), torch.zeros(64), torch.zeros(64, dtype=torch.int64)
-    entries, block = (rows, 64, rows), (adagrad.VALUES_IN_A_BLOCK // 16, 16, 16)
+    entries, block = (rows, 64, rows), (adagrad.VALUES_IN_A_BLOCK // width, width, width)
     return [
-        convolution.convolve_forward.warmup(nodes, graphs, layers, nodes, **sizes, grid=(1,)),
-        convolution.convolve_backward.warmup(nodes, graphs, layers, nodes, nodes, graphs, floats, **sizes, grid=(1,)),
+        convolution.convolve_forward.warmup(*[nodes] * 6, sums, sums, count, 7 * count, **sizes),
+        convolution.layer_backward.warmup(*[nodes] * 4, floats, count, **sizes),
+        convolution.edges_backward.warmup(*[nodes] * 4, floats, sums, sums, sums, count, 7 * count, **sizes),
         adagrad.elect_leaders.warmup(*entries, block[0], grid=(1,)),
         adagrad.add_to_leaders.warmup(*entries, floats, sums, *block, grid=(1,)),
         adagrad.update_rows.warmup(*entries, floats, sums, floats, floats, 0.1, *block, grid=(1,)),
@@ -68,7 +65,8 @@ if __name__ == "__main__":
             [
                 needs(each) | {"precision": precision}
                 for precision in precisions
-                for each in compiled_kernels(capability, precision)
+                for count, width in ((40, 16), (128, 16), (512, 16), (40, 64))
+                for each in compiled_kernels(count, width, precision)
             ]
         )
     )

@@ -1,7 +1,6 @@
 """The fused kernels against plain PyTorch."""
 
 import sys
-from functools import partial
 from math import fsum
 
 import numpy as np
@@ -14,7 +13,7 @@ from data_pipeline.dataset.loader import Batch, Batches, BatchLoader
 from t2g import ModelOptions, Table2GraphModule
 from t2g.embeddings.row_optimizers import RowAdagrad, RowGradients
 from t2g.kernels.backend import AutogradGraph
-from t2g.kernels.cpu.forward import fused_outputs
+from t2g.kernels.cpu.forward import FusedNetwork
 from t2g.kernels.cpu.fused_step import FusedBackend
 from t2g.kernels.cpu.gradients import FusedGradients
 from t2g.kernels.cpu.optimizers import FusedAdagrad
@@ -87,7 +86,7 @@ def test_outputs_losses_and_gradients_are_those_of_plain_pytorch(tmp_path, threa
     found = []
     for gradients, predict in (
         (plain_gradients, network.reference_outputs),
-        (fused_gradients, partial(fused_outputs, network)),
+        (fused_gradients, FusedNetwork(network).outputs),
     ):
         touched, *sums = gradients(learner, batch, AutogradGraph(learner, batch.size))
         rows = RowGradients.joined(touched)
@@ -105,7 +104,7 @@ def test_lists_are_pooled_and_trained_as_in_plain_pytorch():
     stand_in = problem(lists=(5, 1, 3), width=32)
     plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(lambda learner, _: FusedBackend(learner), "32")
     network, rows = plain.learner.network, (stand_in.batches.codes, stand_in.batches.numbers)
-    assert torch.allclose(fused_outputs(network, *rows), network.reference_outputs(*rows), atol=1e-5)
+    assert torch.allclose(FusedNetwork(network).outputs(*rows), network.reference_outputs(*rows), atol=1e-5)
     assert_close(stand_in.changes(fused), stand_in.changes(plain), 1e-4)
 
 
@@ -135,7 +134,7 @@ def test_a_graph_settles_and_then_trains_and_predicts_as_in_plain_pytorch(column
     plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(lambda learner, _: FusedBackend(learner), "32")
     assert_close(stand_in.changes(fused), stand_in.changes(plain), 2e-3)
     network, rows = fused.learner.average.eval(), (stand_in.batches.codes, stand_in.batches.numbers)
-    assert torch.allclose(fused_outputs(network, *rows), network.reference_outputs(*rows), atol=1e-5)
+    assert torch.allclose(FusedNetwork(network).outputs(*rows), network.reference_outputs(*rows), atol=1e-5)
     graph = network.log_adjacency().exp()
     assert graph.sum(dim=1) == pytest.approx(np.ones(columns))
     assert graph.count_nonzero() <= (2 * network.options.edges + 1) * columns
@@ -167,7 +166,7 @@ def test_codes_that_the_table_lacks_are_refused_and_never_read(mixed_dataset):
     network = Table2GraphModule(TableDataModule(mixed_dataset), ModelOptions(**PLAIN)).network
     for codes in (torch.full((3, 4), 10**6), torch.full((3, 4), -1), torch.zeros(3, 5)):
         with pytest.raises((IndexError, ValueError), match="column"):
-            fused_outputs(network, codes, torch.zeros(3, 2))
+            FusedNetwork(network).outputs(codes, torch.zeros(3, 2))
 
 
 def test_without_numba_the_module_says_why_it_takes_plain_pytorch(mixed_dataset, monkeypatch):

@@ -1,0 +1,113 @@
+"""Encoded rows, and the packed records in which shards hold them: each field of a record is as narrow as it can be."""
+
+import json
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from data_pipeline.dataset.schema import Schema
+
+RECORDS = "records"
+"""The one column of a table's shard. The file's metadata lists the fields under the same name."""
+GROUP = "group"
+
+
+class Rows(NamedTuple):
+    """Encoded rows of a table."""
+
+    codes: np.ndarray
+    """(rows, entries) int32: a code for each feature, and then the values of the lists. See `Schema.feature_of`."""
+    numbers: np.ndarray
+    """(rows, numeric features) float32."""
+    target: np.ndarray
+    """(rows,) float64: the value, or the index of the class."""
+    row: np.ndarray
+    """(rows,) int64: the row's number in its source, from 0."""
+    weight: np.ndarray
+    """(rows, 1) float32, or (rows, 0) without weights. Either way a row weighs the product of its own."""
+
+    def take(self, index: np.ndarray) -> "Rows":
+        return Rows(*(values.take(index, axis=0) for values in self))
+
+    @classmethod
+    def joined(cls, several: Iterable["Rows"]) -> "Rows":
+        return cls(*map(np.concatenate, zip(*several, strict=True)))
+
+
+def record_type(schema: Schema) -> np.dtype:
+    """A field for each entry's code, named by its position, and then the other fields of `Rows`, and any group."""
+    target = schema.target
+    sizes = [schema.features[i].codes for i in schema.feature_of]
+    fields: list[Any] = [(str(i), np.min_scalar_type(size - 1).str) for i, size in enumerate(sizes)]
+    fields += [
+        ("numbers", "<f4", (len(schema.numeric),)),
+        ("target", np.min_scalar_type(len(target.classes)).str if target.classes else "<f8"),
+        ("row", "<i8"),
+        ("weight", "<f4", (int(bool(target.weight)),)),
+    ]
+    return np.dtype([*fields, (GROUP, "<i8")] if target.group else fields)
+
+
+@lru_cache(maxsize=8)
+def code_fields(kind: np.dtype) -> np.dtype:
+    """A view of a record that shows its codes alone."""
+    return kind[[name for name in kind.names or () if name.isdigit()]]
+
+
+@lru_cache(maxsize=8)
+def _wide_codes(entries: int) -> np.dtype:
+    return np.dtype([(str(i), np.int32) for i in range(entries)])
+
+
+def unpacked(records: np.ndarray) -> Rows:
+    narrow = code_fields(records.dtype)
+    codes = records.view(narrow).astype(_wide_codes(len(narrow))).view(np.int32).reshape(len(records), len(narrow))
+    numbers, row, weight = (records[name].copy() for name in ("numbers", "row", "weight"))
+    return Rows(codes, numbers, records["target"].astype(np.float64), row, weight)
+
+
+def packed(rows: Rows, groups: np.ndarray | None = None) -> np.ndarray:
+    """Rows as records whose fields are as wide as the rows' own arrays."""
+    others = rows._asdict() | ({} if groups is None else {GROUP: groups})
+    codes = np.ascontiguousarray(others.pop("codes"), np.int32)
+    wide = _wide_codes(codes.shape[1])
+    records = np.empty(len(codes), [*wide.descr, *((name, x.dtype, x.shape[1:]) for name, x in others.items())])
+    records.view(code_fields(records.dtype))[:] = codes.view(wide)[:, 0]
+    for name, values in others.items():
+        records[name] = values
+    return records
+
+
+def as_bytes(records: np.ndarray) -> np.ndarray:
+    """A view without fields, which NumPy copies several times as fast."""
+    return records.view((np.void, records.itemsize))
+
+
+def taken(records: np.ndarray, index: np.ndarray) -> np.ndarray:
+    return as_bytes(records).take(index).view(records.dtype)
+
+
+def as_column(records: np.ndarray) -> pa.Array:
+    return pa.Array.from_buffers(pa.binary(records.itemsize), len(records), [None, pa.py_buffer(as_bytes(records))])
+
+
+def as_table(records: np.ndarray) -> pa.Table:
+    return pa.table({RECORDS: as_column(records)}, metadata={RECORDS: json.dumps(records.dtype.descr)})
+
+
+def of_column(column: pa.Array, kind: Any) -> np.ndarray:
+    return np.frombuffer(column.buffers()[1], kind, len(column))
+
+
+def of_batch(batch: pa.RecordBatch) -> np.ndarray:
+    """The inverse of `as_table`. It copies nothing."""
+    return of_column(batch[RECORDS], _stored_type(batch.schema.metadata[RECORDS.encode()]))
+
+
+@lru_cache(maxsize=8)
+def _stored_type(description: bytes) -> np.dtype:
+    fields: list[Sequence[Any]] = json.loads(description)
+    return np.dtype([(name, kind, *map(tuple, shape)) for name, kind, *shape in fields])
