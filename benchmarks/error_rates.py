@@ -37,7 +37,7 @@ def of_network(table: Table, seed: int) -> Findings:
     codes, numbers = encode_columns(model.encoder_, named_columns(table.X, model.encoder_.schema.columns))
     labels = table.y.astype(float)
     if table.y.dtype == bool:
-        labels = np.argsort(model.class_places_)[table.y.astype(int)].astype(float)
+        labels = model._labels(table.y)
     rows = Rows(codes, numbers, labels, np.arange(len(codes)), numbers[:, :0])
     held_out = np.random.default_rng(seed).permutation(rows.row[table.fitted :])
     measuring, confirming = np.split(held_out, [len(held_out) // 3])

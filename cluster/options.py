@@ -94,6 +94,7 @@ class OwnModelOptions(Options):
 class ExplainOptions(CacheOptions, DeviceOptions, SeedOptions):
     error_rate: float = option(0.01, "the highest chance that any confirmed pair is false", least=1e-12, most=0.5)
     group_by: str | None = option(None, "a column, such as the user, by whose values the evidence is counted")
+    of_target: str | None = option(None, "which of several targets to explain (default: the first)")
     resamples: int = option(20, "group-fhim: fits on random halves of the rows; 0 confirms nothing", least=0, most=1000)
     names: str | None = option(None, "fism, nais: a file of items and their titles")
     neighbours: int = option(10, "fism, nais: how many to list for each item", least=1, most=16)
@@ -104,6 +105,7 @@ class ExplainOptions(CacheOptions, DeviceOptions, SeedOptions):
 class PredictOptions(DeviceOptions):
     keep: tuple[str, ...] = option((), "input columns to copy beside the prediction")
     reasons: int | None = option(None, "add this many columns that moved each row's score most", least=1)
+    of_target: str | None = option(None, "which of several targets the reasons are for (default: the first)")
     dataset: str | None = option(None, "with --reasons, for a run of an earlier release: the new path of its dataset")
     top: int | None = option(None, "fism, nais: write this many unseen items for each user", least=1, most=10_000)
     history: tuple[str, ...] = option((), "with --top: the items that one new user has chosen")

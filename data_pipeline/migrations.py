@@ -11,6 +11,12 @@ def renamed(options: Mapping[str, Any], names: Mapping[str, str] = RENAMED_OPTIO
     return {names.get(name, name): value for name, value in options.items()}
 
 
+def dataset_options(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A manifest's options. Before version 3 they had one target, as text."""
+    target = stored.get("target")
+    return renamed(stored) | ({"target": [target]} if isinstance(target, str) else {})
+
+
 def rows_of_schema_1(schema: Any, vocabularies: Sequence[Any]) -> tuple[int, bool]:
     """A lower bound of the training rows, which it does not store, and whether two columns confirm that number."""
     bounds = [

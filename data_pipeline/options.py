@@ -17,6 +17,11 @@ def option(default: Any, help: str, *, least: float | None = None, most: float |
     return field(default=default, metadata={"help": help, "least": least, "most": most, **extra})
 
 
+def as_tuple(given: Any) -> tuple[Any, ...]:
+    """The values of a repeatable option, for which Python and stored records may also give one text, or None."""
+    return (given,) if isinstance(given, str) else tuple(() if given is None else given)
+
+
 def flag(name: str) -> str:
     """A field's flag, as help and messages show it."""
     return "--" + name.replace("_", "-")
@@ -109,7 +114,7 @@ class ReadOptions(Options):
 
 TABLE_ONLY = (
     *("target", "task", "positive", "weight", "group_by", "numeric", "list", "text", "date"),
-    *("fractions", "fold", "protocol", "min_count", "max_list_length", "format"),
+    *("fractions", "fold", "protocol", "min_count", "max_list_length", "format", "exposure", "offset", "sequence"),
 )
 
 
@@ -117,7 +122,7 @@ TABLE_ONLY = (
 class PrepareOptions(ReadOptions, SeedOptions):
     """How a table becomes a dataset. See docs/data.md."""
 
-    target: str | None = option(None, "the column to predict: its name, or 'last'")
+    target: tuple[str, ...] = option((), "the column to predict: its name, or 'last' (repeatable)", whole="COLUMN")
     user: str | None = option(None, "for a log of who chose what: the column of the users")
     item: str | None = option(None, "for such a log: the column of the items")
     negatives: tuple[str, ...] = option((), "for such a log: the items to rank each test item among", whole="SOURCE")
@@ -126,6 +131,11 @@ class PrepareOptions(ReadOptions, SeedOptions):
         None, "the positive class (default: true, or the larger number, or else the rarer one)"
     )
     weight: str | None = option(None, "a column of weights for the rows, which is not used to predict")
+    exposure: str | None = option(None, "a column, such as years of cover, that multiplies the predicted mean")
+    offset: str | None = option(None, "a column that is added to the model's raw output")
+    sequence: tuple[str, ...] = option(
+        (), "a list of earlier values of another column, oldest first (repeatable)", whole="HISTORY:ITEM"
+    )
     group_by: str | None = option(None, "a column whose rows of one value stay in one split; it gives group_auc")
     categorical: tuple[str, ...] = option((), "columns to read as categories; shell-style patterns work")
     numeric: tuple[str, ...] = option((), "columns to read as numbers; shell-style patterns work")
@@ -165,10 +175,17 @@ class PrepareOptions(ReadOptions, SeedOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in ("target", "sequence"):
+            object.__setattr__(self, name, as_tuple(getattr(self, name)))
         self._validate_log()
         self._validate_split()
         if self.forget_after and not self.init:
             raise InputError("--forget-after goes with --init.")
+
+    def patterns(self, option: str) -> tuple[str, ...]:
+        """The columns that an option forces to its kind."""
+        given = as_tuple(getattr(self, option))
+        return tuple(text.rpartition(":")[0] for text in given) if option == "sequence" else given
 
     def _validate_log(self) -> None:
         if (self.user is None) != (self.item is None) or (self.negatives and self.user is None):
@@ -189,6 +206,10 @@ class PrepareOptions(ReadOptions, SeedOptions):
             raise InputError("--group-by keeps each group whole, so it does not go with --split stratified.")
         if self.fold and not (len(self.fold) == 3 and self.fold[1] > 1 and 0 <= self.fold[0] < self.fold[1]):
             raise InputError("--fold takes three numbers such as 0,10,0: the fold, the number of folds, and the draw.")
+        if len(self.target) > 1 and self.split == "stratified":
+            raise InputError("--split stratified takes one target.")
+        if not all(self.patterns("sequence")):
+            raise InputError("--sequence takes two columns, as in HISTORY:ITEM.")
         if self.fold and self.valid:
             raise InputError("each fold has its own validation rows, so folds do not go with --valid.")
 

@@ -99,9 +99,9 @@ def warn(message: str, column: str | None = None) -> None:
 
 
 @contextmanager
-def no_warnings_of(column: str) -> Iterator[None]:
+def no_warnings_of(*columns: str) -> Iterator[None]:
     def is_about_another(record: logging.LogRecord) -> bool:
-        return getattr(record, "column", None) != column
+        return getattr(record, "column", None) not in columns
 
     log.addFilter(is_about_another)
     try:

@@ -158,6 +158,10 @@ class _Model(BaseEstimator):
         self.converged_ = fit.converged
         self.main_effects_ = weights[:, : fit.outputs].T.reshape(self.coef_.shape) * self._coding.unit
         """The slopes at the columns' means. These are sparse; `coef_` holds the slopes at zero."""
+        slopes, factors = np.split(np.square(weights), [fit.outputs], axis=1)
+        squares = slopes.sum(axis=1) + (factors * (factors.sum(axis=0) - factors)).sum(axis=1)
+        self.feature_importances_ = squares / (squares.sum() or 1.0)
+        """Each standardised column's share of the squared slopes and of each factor's squared pair weights."""
         names = list(self.groups_)
         self.chosen_groups_ = [names[i] for i in np.flatnonzero(problem.groups.norms(fit.weights).any(axis=1))]
         self.pairs_ = [

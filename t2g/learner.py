@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property
 from math import cos, log, pi
 from typing import Any
@@ -248,7 +249,8 @@ class TableLearner(Learner):
         self.store = store or self.store
         self.average = copy_sharing_table(network)
         options = network.options
-        self.loss = TrainingLoss(network.schema.target, options.class_weight, network.row_losses, options.negative_rate)
+        target = replace(network.task, absent=()) if network.schema.further else network.task
+        self.loss = TrainingLoss(target, options.class_weight, network.row_losses, options.negative_rate)
         self.dropout = ValueDropout(torch.empty(0))
         self.settle_step = options.settle_steps or 0
         """The step before which the graph settles, or 0."""

@@ -5,7 +5,7 @@ from math import isfinite
 
 import numpy as np
 
-from data_pipeline.dataset.schema import Target
+from data_pipeline.dataset.schema import Schema, Target
 from data_pipeline.errors import InputError, listing
 from t2g.options import ModelOptions
 
@@ -17,17 +17,42 @@ FARTHEST_MEAN = 3.0
 """The largest mean of counts, in deviations from 0. Counts with a larger mean are all but normal."""
 
 
-def with_regression_loss(options: ModelOptions, target: Target) -> ModelOptions:
-    """The options with `auto` decided. A loss that the target's training values do not allow is refused."""
+def with_regression_loss(options: ModelOptions, schema: Schema) -> ModelOptions:
+    """The options with `auto` decided, if there is one target. Options that the targets do not allow are refused."""
+    regressions = [target for target in schema.targets if target.task == "regression"]
+    has_exposure = any(feature.form == "exposure" for feature in schema.features)
     name = options.regression_loss
-    if name == "auto":
-        name = _fitting_loss(target)
-    elif name != "squared":
+    if name == "auto" and not schema.further:
+        name = _loss_under_exposure(schema.target) if has_exposure else fitting_loss(schema.target)
+    elif name == "auto" and has_exposure:
+        name = "poisson" if all(target.is_whole for target in regressions) else "tweedie"
+    if name == "squared" and has_exposure:
+        raise InputError("--exposure multiplies a mean, so it takes --regression-loss poisson, tweedie or gamma.")
+    for target in (regressions or [schema.target]) if name not in ("auto", "squared") else ():
         _refuse_unless_allowed(name, target)
-    return replace(options, regression_loss=name) if target.task == "regression" else options
+    decided = replace(options, regression_loss=name) if regressions else options
+    _refuse_other_heads(decided, schema)
+    return decided
 
 
-def _fitting_loss(target: Target) -> str:
+def _refuse_other_heads(options: ModelOptions, schema: Schema) -> None:
+    tasks = {target.task for target in schema.targets}
+    if schema.further and (options.class_weight or options.negative_rate):
+        raise InputError("--class-weight and --negative-rate take one target.")
+    if options.monotone_features(schema) and "multiclass" in tasks:
+        raise InputError("a prediction of more than two classes has no direction, so it cannot be monotone.")
+    if options.quantiles and "regression" not in tasks:
+        raise InputError("--quantiles is for a regression. If the target is a number, pass --task regression.")
+    if options.quantiles and schema.offset_factors.any() and options.regression_loss != "squared":
+        raise InputError("with --exposure or --offset, --quantiles takes --regression-loss squared.")
+
+
+def _loss_under_exposure(target: Target) -> str:
+    name = fitting_loss(target)
+    return name if name != "squared" else "poisson" if target.is_whole else "tweedie"
+
+
+def fitting_loss(target: Target) -> str:
     if target.low is None or target.low < 0:
         return "squared"
     is_near_zero = target.low == 0 and target.mean <= FARTHEST_MEAN * target.deviation

@@ -22,9 +22,10 @@ from t2g.options import MODELS, ModelOptions
 from t2g.own_models import is_own_model
 from t2g.tasks import Shrinkage
 
-VERSION = 4
+VERSION = 5
 """Version 2 adds crosses, the additive blend, bounds, piecewise-linear embeddings, and a table in files of its own.
-Version 3 adds shrinkage. Version 4 adds aggregates and the sparse graph.
+Version 3 adds shrinkage. Version 4 adds aggregates and the sparse graph. Version 5 adds further heads, monotone curves
+and histories.
 """
 CROSSES = "crossed_nodes"
 SHRINKAGE = "shrinkage"

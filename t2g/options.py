@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from data_pipeline.dataset.schema import Target
+from data_pipeline.dataset.schema import OFFSET_FORMS, Schema, Target
 from data_pipeline.errors import InputError
-from data_pipeline.options import AggregateOptions, SeedOptions, option
+from data_pipeline.options import AggregateOptions, SeedOptions, as_tuple, flag, option
 from t2g.own_models import is_own_model
 
 MODELS = (
@@ -118,14 +118,18 @@ class ModelOptions(AggregateOptions, SeedOptions):
         choices=("auto", "squared", "poisson", "tweedie", "gamma"),
     )
     tweedie_power: float = option(1.5, "for tweedie: from Poisson's 1 to gamma's 2", least=1.01, most=1.99)
+    increasing: tuple[str, ...] = option((), "numeric columns with which the prediction never falls")
+    decreasing: tuple[str, ...] = option((), "numeric columns with which the prediction never rises")
+    quantiles: tuple[float, ...] = option((), "for a regression, also predict these quantiles, such as 0.1,0.9")
     precision: Literal["auto", "32", "bf16"] = option("auto", "auto takes bf16 for large tables where it is faster")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "class_weight", tuple(self.class_weight))  # JSON gives a list
-        for name in ("cross", "aggregate"):
-            given = getattr(self, name)
-            object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given))
+        for name in ("class_weight", "cross", "aggregate", "increasing", "decreasing"):
+            object.__setattr__(self, name, as_tuple(getattr(self, name)))
+        object.__setattr__(self, "quantiles", tuple(sorted(set(map(float, as_tuple(self.quantiles))))))
+        if not all(0 < level < 1 for level in self.quantiles):
+            raise InputError("--quantiles takes numbers between 0 and 1, such as 0.1,0.9.")
         if self.frequencies and self.knots:
             raise InputError("--frequencies and --knots are two ways to embed a number. Give one of them.")
 
@@ -142,6 +146,21 @@ class ModelOptions(AggregateOptions, SeedOptions):
             or self.knots
             or bounds_outputs
         )
+
+    def monotone_features(self, schema: Schema) -> dict[int, int]:
+        """The position of each monotone feature, with 1 if the prediction rises with it and -1 if it falls."""
+        signs: dict[int, int] = {}
+        for name, sign in (("increasing", 1), ("decreasing", -1)):
+            for column in getattr(self, name):
+                position = schema.numeric_column(column, flag(name))
+                if signs.setdefault(position, sign) != sign:
+                    raise InputError(f"column {column!r} cannot be both --increasing and --decreasing.")
+        return dict(sorted(signs.items()))
+
+    def direct_features(self, schema: Schema) -> list[int]:
+        """The features that only their own term of the output may see: monotone ones, and offsets."""
+        offsets = [i for i, feature in enumerate(schema.features) if feature.form in OFFSET_FORMS]
+        return [*self.monotone_features(schema), *offsets]
 
     @property
     def power(self) -> float:

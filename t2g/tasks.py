@@ -6,6 +6,7 @@
 | `Multiclass`    | a class's logit                 | the cross-entropy               |
 | `Regression`    | (prediction - mean) / deviation | the squared error in deviations |
 | `LogRegression` | log(prediction / mean)          | Tweedie's deviance              |
+| `Quantiles`     | a quantile, as in `Regression`  | the sum of the pinball losses   |
 
 Outputs are (..., outputs). Labels are (...), as values in the target's own units or as indices of classes.
 """
@@ -49,7 +50,12 @@ class Task(Target, ABC):
 
     @classmethod
     def of(cls, target: Target, **settings: Any) -> Self:
-        return cls(**{spec.name: getattr(target, spec.name) for spec in fields(Target)}, **settings)
+        return cls(**{spec.name: getattr(target, spec.name) for spec in fields(Target)} | settings)
+
+    @property
+    def output_unit(self) -> float:
+        """What an output of 1 is in the raw score, to which an offset is added."""
+        return 1.0
 
     @abstractmethod
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -187,8 +193,12 @@ class Multiclass(Classification):
 class Regression(Task):
     """A task whose one output `restore` turns into the target's units."""
 
-    terms = ("squared_error", "absolute_error", "label", "squared_label")
+    terms: ClassVar[tuple[str, ...]] = ("squared_error", "absolute_error", "label", "squared_label")
     unit = "deviations of the target"
+
+    @property
+    def output_unit(self) -> float:
+        return self.deviation
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return (outputs[..., 0] - self.standardise(labels)).square()
@@ -235,9 +245,18 @@ class Regression(Task):
 class LogRegression(Regression):
     """The task of a count or a skewed amount. Its predictions are positive."""
 
+    terms = (*Regression.terms, "deviance", "actual", "expected")
     unit = "logarithms of the target"
     power: float
     """The variance grows as this power of the mean: 1 is Poisson's loss, 2 the gamma loss, and between is Tweedie's."""
+
+    @property
+    def output_unit(self) -> float:
+        return 1.0
+
+    def row_terms(self, outputs: Tensor, labels: Tensor) -> list[Tensor]:
+        deviances = LogRegression.losses(self, outputs, labels) * self.mean ** (2 - self.power)
+        return [*super().row_terms(outputs, labels), deviances, labels, self.predictions(outputs)]
 
     def standardise(self, values: Any) -> Any:
         """The deviance has no value for a negative label, which new rows may hold."""
@@ -266,6 +285,37 @@ class LogRegression(Regression):
         return Task.raw_scores(self, contributions, np.log(self.restore(base)))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Quantiles(Regression):
+    """Some quantiles of a regression's target. They are sorted, so they never cross."""
+
+    terms = ("covered", "width")
+    levels: tuple[float, ...]
+
+    @property
+    def outputs(self) -> int:
+        return len(self.levels)
+
+    def prior(self) -> Tensor:
+        return torch.special.ndtri(torch.tensor(self.levels, dtype=torch.float64))
+
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        errors = self.standardise(labels)[..., None] - outputs
+        parts = zip(self.levels, errors.unbind(-1), strict=True)
+        return torch.stack([level * error - error.clamp(max=0) for level, error in parts]).sum(dim=0)
+
+    def predictions(self, outputs: Tensor) -> Tensor:
+        """(rows, levels). A target that was never negative has no negative quantile."""
+        quantiles = self.restore(outputs.sort(dim=1).values)
+        return quantiles.clamp(min=0) if self.low is not None and self.low >= 0 else quantiles
+
+    def row_terms(self, outputs: Tensor, labels: Tensor) -> list[Tensor]:
+        """A lone quantile covers the labels below it, and has no width."""
+        quantiles = self.predictions(outputs)
+        low = quantiles[:, 0] if self.outputs > 1 else -torch.inf
+        return [((low <= labels) & (labels <= quantiles[:, -1])).double(), quantiles[:, -1] - low]
+
+
 def tweedie_deviance(log_means: Tensor, labels: Tensor, power: float) -> Tensor:
     """2 * the integral from the mean to the label of (label - t) / t^power dt. It is 0 where they are equal."""
     log_labels = labels.clamp(min=SMALLEST_LABEL).log()
@@ -283,7 +333,7 @@ def task_of(target: Target, power: float = 0.0) -> Task:
     """The usual task of a target, unless it is a task already. power: Tweedie's, or 0."""
     if isinstance(target, Task):
         return target
-    if power:
+    if power and target.task == "regression":
         return LogRegression.of(target, power=power)
     kinds: dict[str, type[Task]] = {"binary": Binary, "multiclass": Multiclass, "regression": Regression}
     return kinds[target.task].of(target)

@@ -20,7 +20,7 @@ def is_fitted_model(value: Any) -> bool:
 
 def save_fitted(model: Any, out: Path, target: str | None = None) -> RunRecord:
     """Write a fitted model as a run. target: its column in labelled files, whose name an estimator was not told."""
-    from cluster.scoring.reasons import write_reference
+    from t2g.explain.reference import write_reference
     from t2g.model_file import save_network
 
     if not hasattr(model, "network_") and not hasattr(model, "write_description"):

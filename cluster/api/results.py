@@ -70,6 +70,12 @@ class Scores(Result):
     rmse: float | None
     r2: float | None
     mae: float | None
+    deviance: float | None
+    gini: float | None
+    actual_over_expected: float | None
+    coverage: float | None
+    interval_width: float | None
+    targets: dict[str, dict[str, Any]]
     weighted_auc: float | None
     weighted_logloss: float | None
     weighted_accuracy: float | None
@@ -91,6 +97,7 @@ class Run(CommandResult):
     checkpoint_step: int | None
     best_step: int | None
     rows_per_second: float
+    stages: dict[str, float]
     split: Split | None
     valid: Scores | None
     test: Scores | None

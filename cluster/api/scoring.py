@@ -137,8 +137,8 @@ def predict(run: RunFolder, source: Source = None, *, out: Place | None = None, 
             from cluster.inference import scoring_runs
 
             rows = scoring_runs.predict(folder, call.listed("source"), file, reading, predicting, workers)
-            target = Schema.load(folder).target
-            positive = {"positive": target.labels[1]} if target.task == "binary" else {}
+            target, *further = Schema.load(folder).targets
+            positive = {"positive": target.labels[1]} if target.task == "binary" and not further else {}
             return {"out": str(file), "rows": rows, **positive}
 
         written = with_workers(call, launching, file.parent if is_written else folder, work)

@@ -82,7 +82,7 @@ def demo(values: Values) -> dict[str, Any]:
         synthetic.generate("clicks", DEMO_NEW_ROWS, new, seed + 1)
         has_gpus = count_gpus() >= DEMO_WORKERS
         training = TrainOptions(workers=DEMO_WORKERS, epochs=DEMO_EPOCHS, device="gpu" if has_gpus else "cpu")
-        preparing = PrepareOptions(target=kind.target, seed=seed)
+        preparing = PrepareOptions(target=(kind.target,), seed=seed)
         config = Configuration([str(clicks)], preparing, ModelOptions(seed=seed), training)
         result = job.train(run, config, Launcher(LaunchOptions()))
         predict(run, [str(new)], predictions, ReadOptions(), PredictOptions(keep=(kind.target,)))

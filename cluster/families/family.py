@@ -52,6 +52,8 @@ class ModelFamily(ABC, Generic[OwnOptions]):
 
     trains_on_logs = False
     """Whether it takes a log of users and items instead of a table."""
+    takes_further_roles = False
+    """Whether it takes several targets, an exposure, an offset and sequences."""
     uses_gpus = True
     has_schedule = True
     """Whether it takes a planned number of steps. Only then do `--epochs` and the like apply, and can ASHA pause it."""

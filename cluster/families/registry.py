@@ -93,6 +93,14 @@ def check_data_kind(model: str, is_log: bool) -> None:
     raise InputError(f"--model {model} is for a table, but this is a log of users and items. Pass --model {fitting}.")
 
 
+def refuse_further_roles(model: str, preparing: Mapping[str, Any]) -> None:
+    """Refuse the options of a preparation that this model cannot honour."""
+    given = [flag(name) for name in ("exposure", "offset", "sequence") if preparing.get(name)]
+    given += ["more than one --target"] * (len(preparing.get("target") or ()) > 1)
+    if given and not family_of(model).takes_further_roles:
+        raise InputError(f"--model {model} does not take {given[0]}. Train the default model.")
+
+
 def unused_by(model: str) -> set[str]:
     """The options that only other families take."""
     family = family_of(model)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from data_pipeline.dataset.folder import Dataset
-from data_pipeline.dataset.schema import Split, describe_split
+from data_pipeline.dataset.schema import Split, Target, describe_split
 from data_pipeline.errors import listing
 from data_pipeline.options import flag
 from t2g.metrics.definitions import METRICS, metric_label
@@ -14,9 +14,11 @@ READ_AS = {
     "text": ("category", "--list, --text"),
     **dict.fromkeys(("number", "bars"), ("number", "--categorical, --date")),
     **dict.fromkeys(("time", "month", "day", "weekday", "hour"), ("time", "--numeric")),
-    **dict.fromkeys(("list", "whole"), ("list", "--categorical")),
+    **dict.fromkeys(("list", "whole", "sequence"), ("list", "--categorical")),
     "words": ("words", "--categorical"),
     "element": ("vector", "--list"),
+    "exposure": ("exposure", ""),
+    "offset": ("offset", ""),
 }
 """For each form of feature: how its column was read, and the flags that most likely put a wrong guess right."""
 
@@ -29,13 +31,8 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
         "dataset": str(dataset.folder),
         "rows": dataset.rows,
         "split": dataset.split,
-        "target": {
-            "name": target.name,
-            "task": target.task,
-            "classes": target.classes,
-            "counts": target.counts,
-            "positive": target.classes[1] if target.task == "binary" else None,
-        },
+        "target": _target_facts(target),
+        "targets": list(map(_target_facts, schema.targets)),
         "tables": dataset.tables,
         "columns": [
             {
@@ -58,6 +55,11 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
     return facts
 
 
+def _target_facts(target: Target) -> dict[str, Any]:
+    facts = {"name": target.name, "task": target.task, "classes": target.classes, "counts": target.counts}
+    return facts | {"positive": target.classes[1] if target.task == "binary" else None}
+
+
 def printable(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
@@ -70,7 +72,7 @@ def describe_dataset(facts: dict[str, Any]) -> str:
     if "users" in facts:
         return f"{facts['users']:,} users and {facts['items']:,} items\n{sizes} events in {facts['dataset']}"
     lines = _column_table(facts["columns"])
-    lines.append(_describe_target(facts["target"], rows["train"]))
+    lines += map(_describe_target, facts["targets"])
     lines.append(f"{sizes} rows in {facts['dataset']}")
     lines.append(_describe_splitting(facts["split"]))
     return "\n".join(lines)
@@ -97,10 +99,10 @@ def _column_table(columns: list[dict[str, Any]]) -> list[str]:
     return lines
 
 
-def _describe_target(target: dict[str, Any], training_rows: int) -> str:
+def _describe_target(target: dict[str, Any]) -> str:
     text = f"target {target['name']!r}: {target['task']}"
     if target["positive"] is not None:
-        share = target["counts"][1] / training_rows
+        share = target["counts"][1] / sum(target["counts"])
         return f"{text}, positive class {target['positive']!r} ({share:.1%} of training rows)"
     if target["classes"]:
         return f"{text}, classes {listing(target['classes'])}"
@@ -109,6 +111,8 @@ def _describe_target(target: dict[str, Any], training_rows: int) -> str:
 
 def describe_scores(scores: dict[str, Any], split: Split | None = None, rows: str = "test") -> str:
     """The scores in one line. split: the dataset's, if the scores are of its 'valid' or 'test' `rows`."""
+    if "targets" in scores:
+        return "; ".join(f"{name}: {describe_scores(own, split, rows)}" for name, own in scores["targets"].items())
     parts = []
     for name in METRICS:
         if name in scores:

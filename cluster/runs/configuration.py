@@ -7,7 +7,14 @@ from typing import Any
 
 from cluster.config import build, read_config, write_config
 from cluster.families.family import FamilyOptions, ModelFamily
-from cluster.families.registry import OPTION_GROUPS, check_data_kind, family_of, model_options, unused_by
+from cluster.families.registry import (
+    OPTION_GROUPS,
+    check_data_kind,
+    family_of,
+    model_options,
+    refuse_further_roles,
+    unused_by,
+)
 from cluster.migrations import run_options
 from cluster.options import ResumeOptions, TrainOptions
 from cluster.run_folder import CONFIG_FILE, RunRecord
@@ -71,7 +78,9 @@ class Configuration:
         training = build(TrainOptions, _without(values, unused_by(model.model)))
         if not family.uses_gpus:
             training = replace(training, device="cpu")
-        return cls(sources, build(PrepareOptions, values), replace(model, **paths), training)
+        preparing = build(PrepareOptions, values)
+        refuse_further_roles(model.model, asdict(preparing))
+        return cls(sources, preparing, replace(model, **paths), training)
 
     @property
     def family(self) -> ModelFamily:
@@ -87,6 +96,7 @@ class Configuration:
     def for_table(self, dataset: Dataset, gpus: int = 0) -> "Configuration":
         """This configuration with every default decided. gpus: of the run's first job, over all nodes."""
         check_data_kind(self.model.model, dataset.schema.is_log)
+        refuse_further_roles(self.model.model, dataset.options)
         require_metric("--best-by", self.training.best_by, dataset.schema.target)
         model, training = self.family.resolve_defaults(self.model, self.training, dataset, gpus)
         interleave = training.interleave or default_interleave(len(dataset.shards["train"]), is_url(dataset.folder))

@@ -5,6 +5,7 @@ import shutil
 import warnings
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +33,8 @@ class OnnxInputs(nn.Module):
         return self.task.predictions(self.scorer(codes, numbers[:, self.numeric]))
 
 
-def write_export(run: Path, module: nn.Module, folder: Path) -> None:
+def write_export(run: Path, module: nn.Module, folder: Path, facts: dict[str, Any]) -> None:
+    """facts: what the description and the metadata hold besides the encoder."""
     from cluster.scoring.onnx_pipeline import write_encoder
     from data_pipeline.encoding.encoder import Encoder
 
@@ -46,7 +48,7 @@ def write_export(run: Path, module: nn.Module, folder: Path) -> None:
         )
     _write_onnx(module, len(encoder.schema.feature_of), folder / "model.onnx", vocabulary_bytes)
     shutil.copyfile(str(files(__package__) / "score.py"), folder / "score.py")
-    write_encoder(encoder, folder)
+    write_encoder(encoder, folder, facts)
 
 
 def _write_onnx(module: nn.Module, entries: int, path: Path, vocabulary_bytes: int) -> None:

@@ -17,16 +17,17 @@ from data_pipeline.encoding.onnx_numbers import encode_numbers
 from data_pipeline.encoding.values.notations import AFTER_DATE, DATE_REWRITES, DATE_SHAPES
 from data_pipeline.progress import warn
 
-VERSION = 6
+VERSION = 7
 """The format of encoder.json. Version 2 adds `constant`, `empty_is_value` and `flags` to each feature.
 Version 3 adds lists, text, vectors, and each feature's `unit`, `notation` and `zone`. Version 4 adds whole lists.
 Version 5 adds `is_local`, `is_trend` and `printed_missing`, the spellings of dates, and the classes that are named.
 Version 6 adds `inputs`: for each column, the names of its inputs in pipeline.onnx.
+Version 7 adds `outputs` and `thresholds`, exposures, offsets and sequences.
 """
 ML_OPSET = 2
 
 
-def write_encoder(encoder: Encoder, folder: Path) -> None:
+def write_encoder(encoder: Encoder, folder: Path, facts: dict[str, Any]) -> None:
     """Write pipeline.onnx and encoder.json beside model.onnx. Weights that lie in a further file are shared."""
     model = onnx.load(folder / "model.onnx", load_external_data=False)
     graph = OnnxGraph(encoder.schema)
@@ -34,11 +35,12 @@ def write_encoder(encoder: Encoder, folder: Path) -> None:
     codes, numbers = (each.name for each in model.graph.input)
     _encode(graph, encoder, codes, numbers)
 
-    description = _describe_encoder(encoder, graph)
+    description = _describe_encoder(encoder, graph) | facts
     (folder / "encoder.json").write_text(json.dumps(description))
     pipeline = _joined(graph, model)
     meanings = {name: each.meaning for name, each in graph.inputs.items()}
-    helper.set_model_props(pipeline, {"inputs": json.dumps(meanings), "target": json.dumps(description["target"])})
+    metadata = {"inputs": meanings, "target": description["target"], **facts}
+    helper.set_model_props(pipeline, {name: json.dumps(value) for name, value in metadata.items()})
     onnx.save(pipeline, folder / "pipeline.onnx")
 
 

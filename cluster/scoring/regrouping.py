@@ -22,6 +22,8 @@ ADVICE = "Name a labelled file, or prepare the data with --group-by."
 
 def regrouped(batches: Iterable[EncodedRows], dataset: Dataset, column: str) -> Iterator[EncodedRows]:
     """Add groups to batches of the test split. That keeps the order of its source, so one pass over both is enough."""
+    if dataset.schema.further:
+        raise InputError(f"the test rows of several targets cannot be grouped anew. {ADVICE}")
     source = _source_rows(dataset, "test", column, ADVICE)
     changed = InputError(f"the source of {dataset.folder} has changed, so it cannot give the groups. {ADVICE}")
     ahead = np.empty(0, SOURCE_ROW)
@@ -69,7 +71,9 @@ def _source_rows(dataset: Dataset, split: str, column: str, advice: str) -> Iter
     table.require(names)
     # Rows without a label are not in the dataset, and here a row that is empty in two columns may be any of those.
     lenient = replace(reading, drop_unlabelled=True)
-    for batch in labelled(table.record_batches(names, "groups"), target.name, None, schema.missing, lenient, Counter()):
+    for batch in labelled(
+        table.record_batches(names, "groups"), [target.name], None, schema.missing, lenient, Counter()
+    ):
         rows = np.empty(len(batch), SOURCE_ROW)
         rows["row"] = batch.rows
         rows["label"] = np.nan  # for a row of weight 0, whose label may be anything, and which a dataset may hold

@@ -19,12 +19,13 @@ from data_pipeline.dataset.schema import Schema, Target
 from data_pipeline.errors import InputError
 from data_pipeline.options import Options, ReadOptions, flag
 from data_pipeline.progress import log, progress_bar
+from t2g.heads import Heads
 from t2g.metrics.definitions import WEIGHTS, extras_of
 from t2g.model.network import RowModel, score_rows
 
 if TYPE_CHECKING:
     from data_pipeline.encoding.stream import SourcePart
-    from t2g.metrics.scores import Scores
+    from t2g.metrics.scores import HeadScores
 
 Files: TypeAlias = "Sequence[str] | SourcePart"
 VALUES_AT_ONCE = 1 << 21
@@ -32,13 +33,8 @@ VALUES_AT_ONCE = 1 << 21
 
 def label_column(values: np.ndarray, target: Target) -> pa.Array:
     """Values of the target, or indices of classes as the user's labels. Labels that are plain integers stay so."""
-    if not target.classes:
-        return pa.array(values)
-    return pa.array(target.labels).take(values.astype(np.int64))
-
-
-def prediction_names(target: Target) -> list[str]:
-    return ["prediction", *(f"probability_{label}" for label in target.named_classes)]
+    column = pa.array(values, from_pandas=True)
+    return pa.array(target.labels).take(column.cast(pa.int64())) if target.classes else column
 
 
 def refuse_log_options(options: Options, *names: str) -> None:
@@ -56,15 +52,18 @@ def kept_names(options: PredictOptions, added: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(options.keep))
 
 
-def prediction_columns(values: np.ndarray, target: Target) -> dict[str, pa.Array | np.ndarray]:
-    """The output columns for `values`, which are the task's `predictions`."""
-    columns = [values]
-    if values.ndim > 1:
-        likeliest = label_column(values.argmax(axis=1), target)
-        columns = [likeliest, *values.T]
-    elif target.named_classes:
-        columns = [values, 1 - values, values]
-    return dict(zip(prediction_names(target), columns, strict=True))
+def prediction_columns(outputs: Tensor, heads: Heads) -> dict[str, Any]:
+    columns: dict[str, Any] = {}
+    for head in heads:
+        task = head.task
+        values = task.predictions(outputs[:, head.columns]).cpu().numpy()
+        if task.task == "multiclass":
+            columns[heads.name(head, "prediction")] = label_column(values.argmax(axis=1), task)
+        columns |= zip(heads.names(head), values.reshape(len(values), task.outputs).T, strict=True)
+        if task.task == "binary" and task.named_classes:
+            names = (heads.name(head, "probability", label) for label in task.classes)
+            columns |= zip(names, (1 - values, values), strict=True)
+    return columns
 
 
 @dataclass(frozen=True)
@@ -78,6 +77,8 @@ class EncodedRows:
     groups: Tensor | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
     """Arrays with a value for each row, to be written beside the predictions."""
+    cells: Any = None
+    """The `RecordBatch` that new rows were read from."""
 
 
 def batch_rows(schema: Schema) -> int:
@@ -113,7 +114,7 @@ def new_rows(run: Path, sources: Files, reading: ReadOptions, keep: Sequence[str
         empty_rows = EmptyRows()
         for batch in batches:
             empty_rows.count += int(batch.cells.blank().sum())
-            yield EncodedRows(batch.codes, batch.numbers, columns=batch.copies)
+            yield EncodedRows(batch.codes, batch.numbers, columns=batch.copies, cells=batch.cells)
         conclude(sources, empty_rows)
 
     return rows()
@@ -133,7 +134,9 @@ def test_rows(dataset: Dataset, *, warn_of_drift: bool = False) -> Iterator[Enco
         for batch in BatchLoader(dataset, "test", batch_rows(schema)):
             if drift:
                 drift.add(batch.codes.numpy(), batch.numbers.numpy())
-            columns = {"row": batch.row.numpy(), "target": label_column(batch.target.numpy(), schema.target)}
+            columns: dict[str, Any] = {"row": batch.row.numpy()}
+            for target, labels in zip(schema.targets, batch.target.view(batch.size, -1).numpy().T, strict=True):
+                columns[f"target_{target.name}" if schema.further else "target"] = label_column(labels, target)
             weights = batch.weight.prod(dim=1) if WEIGHTS in extras_of(schema.target) else None
             yield EncodedRows(batch.codes, batch.numbers, batch.target, weights, batch.group, columns)
             bar.update(batch.size)
@@ -182,7 +185,7 @@ class ScoredRows(NamedTuple):
 
 
 def score_stream(
-    model: RowModel, stream: Iterable[EncodedRows], batch_size: int, metrics: "Scores | None" = None
+    model: RowModel, stream: Iterable[EncodedRows], batch_size: int, metrics: "HeadScores | None" = None
 ) -> Iterator[ScoredRows]:
     """The model's outputs for all rows, in order and in batches. If `metrics` is given, each batch is added to it."""
     for rows in stream:

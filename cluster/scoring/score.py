@@ -276,8 +276,12 @@ class Column:
 
     def inputs(self, cells: list[Any]) -> dict[str, np.ndarray]:
         name, *further = self.encoder["inputs"][self.name]
-        if self.form in ("number", "bars"):
-            return {name: self._doubles(map(self._number, cells))}
+        if self.form in ("number", "bars", "exposure", "offset"):
+            numbers = self._doubles(map(self._number, cells))
+            lowest = {"exposure": 0, "offset": -math.inf}.get(self.form)
+            if lowest is not None and cells != [None] and not (numbers > lowest).all():
+                raise ValueError(f"column {self.name!r} lacks an {self.form}, or has an exposure that is not above 0")
+            return {name: numbers}
         if self.form == "element":
             return {name: self._doubles(map(self._vector, cells)).reshape(-1, len(self.features))}
         if self.form in ("time", "month", "day", "weekday", "hour"):
@@ -285,7 +289,7 @@ class Column:
         if self.form == "text":
             texts = np.array([self._text(cell) for cell in cells], object)
             spelled = np.array([self._category(text) for text in texts], object)
-        elif self.form in ("list", "words"):
+        elif self.form in ("list", "words", "sequence"):
             lists = [self._list(cell) for cell in cells]
             spelled = padded([self._spelled_list(values) for values in lists])
             texts = padded(lists, spelled.shape[1])
@@ -353,6 +357,8 @@ class Column:
         else:
             values = read_list(text, self.facts["spelling"])
         most = self.facts["length"]
+        if self.form == "sequence":
+            return values[-most:]
         if len(values) > most:
             warnings.warn(f"column {self.name!r} has rows of which only {most} values are used", stacklevel=1)
         return values
@@ -383,7 +389,7 @@ class Scorer:
         self.columns = [Column(name, self.encoder) for name in self.encoder["inputs"]]
 
     def predict(self, rows: list[dict[str, Any]]) -> np.ndarray:
-        """The positive class's probability or the value, (rows,); or each class's probability, (rows, classes)."""
+        """The positive class's probability or the value, (rows,); or a column for each of the encoder's `outputs`."""
         inputs: dict[str, np.ndarray] = {}
         for column in self.columns:
             cells = [cell_of(row, column.name) for row in rows]
@@ -419,14 +425,15 @@ def main(source: str) -> None:
     scorer = Scorer()
     writer = csv.writer(sys.stdout, lineterminator="\n")
     target = scorer.encoder["target"]
-    named = [f"probability_{label}" for label in scorer.encoder["named_classes"]]
-    writer.writerow(named if target["task"] == "multiclass" else ["prediction", *named])
+    outputs = scorer.encoder["outputs"]
+    named = [f"probability_{label}" for label in scorer.encoder["named_classes"] if len(outputs) == 1]
+    writer.writerow([*outputs, *named])
     open_file: Any = gzip.open if source.lower().endswith(".gz") else open
     with open_file(source, "rt", encoding="utf-8-sig") as file:
         rows = read_rows(file, scorer.encoder["positional"], target["name"])
         while batch := list(islice(rows, 4096)):
             scores = scorer.predict(batch).reshape(len(batch), -1)
-            if named and target["task"] == "binary":
+            if named:
                 scores = np.hstack([scores, 1 - scores, scores])
             writer.writerows(scores.tolist())
 

@@ -28,7 +28,6 @@ from cluster.scoring.rows import (
     labelled_rows,
     new_rows,
     prediction_columns,
-    prediction_names,
     refuse_log_options,
     score_stream,
     test_rows,
@@ -36,20 +35,22 @@ from cluster.scoring.rows import (
 )
 from cluster.scoring.trained import Resampled, TrainedModel
 from data_pipeline.dataset.folder import Dataset, as_array
-from data_pipeline.dataset.schema import Target
+from data_pipeline.dataset.schema import Schema, Target
 from data_pipeline.errors import InputError
 from data_pipeline.options import ReadOptions
 from data_pipeline.progress import warn
 from data_pipeline.randomness import bits
 from data_pipeline.readers.writing import write_tables
+from t2g.explain.reference import read_reference, reference_of, write_reference
+from t2g.heads import Heads
 from t2g.metrics.definitions import GROUPS, METRICS, WEIGHTS, compute_metrics
 from t2g.metrics.group_auc import BLOCKS, GroupAuc, block_of
 from t2g.metrics.totals import Totals
 from t2g.model.network import RowModel
-from t2g.tasks import RowLoss, task_of
+from t2g.tasks import RowLoss
 
 if TYPE_CHECKING:
-    from t2g.metrics.scores import Scores
+    from t2g.metrics.scores import HeadScores
 
 
 def resample(batches: Iterable[ScoredRows], target: Target, extras: Collection[str]) -> Resampled:
@@ -99,6 +100,7 @@ class TableModel(TrainedModel):
         super().__init__(run)
         self.module = module.to(device)
         self.device = device
+        self.heads = Heads(self.schema)
         self.row_losses: RowLoss | None = None
         """The loss that the model was trained on, if it is not the task's own."""
 
@@ -106,7 +108,7 @@ class TableModel(TrainedModel):
         return self._measure(validation_rows(dataset), self._new_metrics())
 
     def write_test_predictions(self, dataset: Dataset) -> dict[str, Any]:
-        metrics = self._new_metrics(thresholds=self._thresholds())
+        metrics = self._new_metrics(validation=self._validation())
         tables = self._prediction_tables(test_rows(dataset), metrics)
         write_tables(self.run / TEST_PREDICTIONS_FILE, tables, replace=True)
         return _as_json(metrics)
@@ -115,7 +117,7 @@ class TableModel(TrainedModel):
         self, source: Dataset | Sequence[str], reading: ReadOptions, options: EvaluateOptions
     ) -> dict[str, Any]:
         rows, extras = self._labelled_rows(source, reading, options)
-        scores = self._measure(rows, self._new_metrics(extras=extras, thresholds=self._thresholds()))
+        scores = self._measure(rows, self._new_metrics(extras=extras, validation=self._validation()))
         _warn_of_undefined(scores, self.schema.target, options.group_by)
         return scores
 
@@ -124,8 +126,7 @@ class TableModel(TrainedModel):
         self._check_evaluation(options)
         rows = map(_with_columns, labelled_rows(self.run, self.home, sources, reading, options.group_by))
         for outputs, columns in self._score(rows, None):
-            by_row = pa.FixedSizeListArray.from_arrays(outputs.cpu().numpy().ravel(), outputs.shape[1])
-            yield pa.table({name: values.numpy() for name, values in columns.items()} | {"outputs": by_row})
+            yield pa.table({name: _as_column(values) for name, values in (columns | {"outputs": outputs}).items()})
 
     def evaluate_outputs(self, tables: Iterable[pa.Table], options: EvaluateOptions) -> dict[str, Any]:
         """The second half of `evaluate`, which scores the outputs. There is at least one table."""
@@ -134,7 +135,7 @@ class TableModel(TrainedModel):
             columns = {name: torch.tensor(as_array(batch[name]), device=self.device) for name in batch.schema.names}
             if metrics is None:
                 extras = {extra for extra, name in ((WEIGHTS, "weight"), (GROUPS, "group")) if name in columns}
-                metrics = self._new_metrics(extras=extras, thresholds=self._thresholds())
+                metrics = self._new_metrics(extras=extras, validation=self._validation())
             metrics.update(columns["outputs"], columns["label"], columns.get("weight"), columns.get("group"))
         assert metrics is not None
         scores = _as_json(metrics)
@@ -148,34 +149,43 @@ class TableModel(TrainedModel):
         rows, extras = self._labelled_rows(source, reading, options)
         wanted = {WEIGHTS: weighted, GROUPS: options.group_by}
         extras = {extra for extra in extras if wanted[extra]}
-        return resample(self._score(map(_with_columns, rows), None), self.schema.target, extras)
+        scored = (_of_first_target(each, self.heads) for each in self._score(map(_with_columns, rows), None))
+        return resample(scored, self.schema.target, extras)
 
     def predict(self, sources: Sequence[str], out: Path, reading: ReadOptions, options: PredictOptions) -> int:
         return write_tables(out, self.predictions(sources, reading, options))
 
     def predictions(self, sources: Files, reading: ReadOptions, options: PredictOptions) -> Iterator[pa.Table]:
         reason_columns = reasons.reason_names(self.schema, options.reasons) if options.reasons else []
-        added = [*prediction_names(self.schema.target), *reason_columns]
+        added = [*prediction_columns(torch.zeros(0, self.heads.outputs), self.heads), *reason_columns]
         keep = kept_names(options, added)
         rows = new_rows(self.run, sources, reading, keep)
         if reason_columns:
-            rows = reasons.Reasons(cast(RowModel, self.module), self.schema, self.reference, reason_columns).add(rows)
+            model, schema = self.of_target(self.schema.target_position(options.of_target))
+            rows = reasons.Reasons(model, schema, self.reference, reason_columns).add(rows)
         return (table.select([*keep, *added]) for table in self._prediction_tables(rows))
 
     def write_reference(self, dataset: Dataset) -> None:
-        reasons.write_reference(self.run, dataset)
+        write_reference(self.run, dataset)
 
     def load_reference(self, find_dataset: Callable[[], Dataset]) -> None:
-        self.reference = reasons.read_reference(self.run) or reasons.reference_of(find_dataset())
+        self.reference = read_reference(self.run) or reference_of(find_dataset())
 
     def export(self, folder: Path) -> None:
-        write_export(self.run, self.onnx_module(), folder)
+        write_export(self.run, self.onnx_module(), folder, self._decision_facts())
+
+    def _decision_facts(self) -> dict[str, Any]:
+        """The columns of the ONNX file's output, and the thresholds for each target that has some."""
+        validation = self._validation()
+        by_target = validation.get("targets") or {self.schema.target.name: validation}
+        thresholds = {name: own["thresholds"] for name, own in by_target.items() if own.get("thresholds")}
+        return {"outputs": [name for head in self.heads for name in self.heads.names(head)], "thresholds": thresholds}
 
     def onnx_module(self) -> nn.Module:
         """The module that becomes model.onnx. It has the inputs and the output that `OnnxInputs` describes."""
         return OnnxInputs(self.module, self.schema)
 
-    def _score(self, rows: Iterable[EncodedRows], metrics: "Scores | None") -> Iterator[ScoredRows]:
+    def _score(self, rows: Iterable[EncodedRows], metrics: "HeadScores | None") -> Iterator[ScoredRows]:
         return score_stream(cast(RowModel, self.module), rows, batch_rows(self.schema), metrics)
 
     def _labelled_rows(
@@ -205,24 +215,42 @@ class TableModel(TrainedModel):
         if options.group_by and target.task != "binary":
             raise InputError(f"--group-by gives an AUC, which needs two classes. {target.name!r} is {target.task}.")
 
-    def _thresholds(self) -> list[Any]:
-        """The thresholds that the best model's validation has chosen for a rare class."""
-        return (RunRecord.load(self.home).valid or {}).get("thresholds", [])
+    def _validation(self) -> dict[str, Any]:
+        """The best model's validation scores, with the thresholds that were chosen for a rare class."""
+        return RunRecord.load(self.home).valid or {}
 
-    def _measure(self, rows: Iterable[EncodedRows], metrics: "Scores") -> dict[str, Any]:
+    def of_target(self, position: int) -> tuple[RowModel, Schema]:
+        """The model and the schema of one target alone."""
+        return cast(RowModel, self.module), self.schema
+
+    def _measure(self, rows: Iterable[EncodedRows], metrics: "HeadScores") -> dict[str, Any]:
         for _ in self._score(rows, metrics):
             pass
         return _as_json(metrics)
 
-    def _prediction_tables(self, rows: Iterable[EncodedRows], metrics: "Scores | None" = None) -> Iterator[pa.Table]:
+    def _prediction_tables(
+        self, rows: Iterable[EncodedRows], metrics: "HeadScores | None" = None
+    ) -> Iterator[pa.Table]:
         for scored in self._score(rows, metrics):
-            values = task_of(self.schema.target).predictions(scored.outputs).cpu().numpy()
-            yield pa.table(scored.columns | prediction_columns(values, self.schema.target))
+            yield pa.table(scored.columns | prediction_columns(scored.outputs, self.heads))
 
-    def _new_metrics(self, **settings: Any) -> "Scores":
-        from t2g.metrics.scores import Scores
+    def _new_metrics(self, **settings: Any) -> "HeadScores":
+        from t2g.metrics.scores import HeadScores
 
-        return Scores(self.schema.target, loss=self.row_losses, sync_on_compute=False, **settings).to(self.device)
+        return HeadScores(self.heads, loss=self.row_losses, sync_on_compute=False, **settings).to(self.device)
+
+
+def _as_column(values: torch.Tensor) -> pa.Array:
+    flat = pa.array(values.cpu().numpy().ravel())
+    return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
+
+
+def _of_first_target(scored: ScoredRows, heads: Heads) -> ScoredRows:
+    first = heads.all[0]
+    columns = scored.columns | {"label": first.labels(scored.columns["label"], heads.has_several_targets)}
+    has_label = ~columns["label"].isnan().numpy()
+    own = {name: values[has_label] for name, values in columns.items()}
+    return ScoredRows(scored.outputs[:, first.columns].cpu()[has_label], own)
 
 
 def _with_columns(rows: EncodedRows) -> EncodedRows:
@@ -231,7 +259,7 @@ def _with_columns(rows: EncodedRows) -> EncodedRows:
     return replace(rows, columns={name: values for name, values in columns.items() if values is not None})
 
 
-def _as_json(metrics: "Scores") -> dict[str, Any]:
+def _as_json(metrics: "HeadScores") -> dict[str, Any]:
     from t2g.metrics.scores import plain_scores
 
     scores = plain_scores(metrics.compute())

@@ -13,7 +13,7 @@ from data_pipeline.errors import InputError
 from data_pipeline.options import ReadOptions, flag
 from data_pipeline.progress import warn
 
-MODEL_SPECIFIC_OPTIONS = ("error_rate", "neighbours", "resamples", "group_by", "dataset", "names")
+MODEL_SPECIFIC_OPTIONS = ("error_rate", "neighbours", "resamples", "group_by", "dataset", "names", "of_target")
 """The options of `t2g explain` that only some models use."""
 
 

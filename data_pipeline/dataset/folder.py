@@ -26,7 +26,7 @@ from data_pipeline.dataset.schema import (
     split_of_options,
 )
 from data_pipeline.errors import InputError
-from data_pipeline.migrations import renamed
+from data_pipeline.migrations import dataset_options
 from data_pipeline.options import CacheOptions
 from data_pipeline.progress import InputWarning
 from data_pipeline.randomness import permutation
@@ -101,7 +101,7 @@ class Dataset:
         manifest = read_record(self.folder / MANIFEST_FILE, "dataset", VERSION)
         try:
             self.fingerprint: str = manifest["fingerprint"]
-            self.options: dict[str, Any] = renamed(manifest["options"])
+            self.options: dict[str, Any] = dataset_options(manifest["options"])
             self.tables: list[dict[str, Any]] = manifest.get("tables", [])
             self.split: Split = manifest.get("split") or split_of_options(self.options)
             self.shards = {split: [Shard(**shard) for shard in manifest["shards"][split]] for split in SPLITS}
@@ -109,6 +109,8 @@ class Dataset:
             raise InputError(f"{self.folder / MANIFEST_FILE} is damaged: {error!r}") from None
         self.rows = {split: sum(shard.rows for shard in shards) for split, shards in self.shards.items()}
         self.schema = Schema.load(self.folder)
+        self.label = 0
+        """The target whose rows `map` and `sample` give."""
         self._claimed: set[str] = set()
         """The shards that are verified, or that another thread or worker verifies."""
         self._refuse_unless_whole()
@@ -129,6 +131,12 @@ class Dataset:
         view = copy(self)
         view.shards = {"train": [shard for split in splits for shard in self.shards[split]], "valid": [], "test": []}
         view.rows = {"train": sum(self.rows[split] for split in splits), "valid": 0, "test": 0}
+        return view
+
+    def for_target(self, position: int) -> "Dataset":
+        view = copy(self)
+        view.label = position
+        view.schema = self.schema.with_targets([self.schema.targets[position]])
         return view
 
     def held_out(self, cache: CacheOptions | None = None) -> "Dataset":
@@ -190,9 +198,15 @@ class Dataset:
         return packed(Rows(*(columns.get(name, absent) for name in Rows._fields)), columns.get(GROUP))
 
     def map(self, split: str, index: int, rows: slice | np.ndarray = slice(None)) -> Rows:
-        """A table's shard, or some of its rows, as arrays."""
+        """A table's shard, or some of its rows, as arrays. Of several targets they have one, and no row lacks it."""
+        found = unpacked(self._labelled(split, index, rows))
+        return found._replace(target=found.target[:, self.label]) if found.target.ndim > 1 else found
+
+    def _labelled(self, split: str, index: int, rows: slice | np.ndarray) -> np.ndarray:
         records = self.records(split, index)
-        return unpacked(records[rows] if isinstance(rows, slice) else taken(records, rows))
+        records = records[rows] if isinstance(rows, slice) else taken(records, rows)
+        labels = records["target"]
+        return taken(records, np.flatnonzero(~np.isnan(labels[:, self.label]))) if labels.ndim > 1 else records
 
     @property
     def stored(self) -> "Dataset":
@@ -210,7 +224,7 @@ class Dataset:
 
     def sample_groups(self, split: str, count: int, seed: int) -> np.ndarray:
         """The hash of the group of each row of that `sample`, as int64, if the target has a `group`."""
-        whole = np.concatenate([self.records(split, i)[GROUP][rows] for i, rows in self._sampled(split, count, seed)])
+        whole = np.concatenate([self._labelled(split, i, rows)[GROUP] for i, rows in self._sampled(split, count, seed)])
         return whole[permutation(len(whole), seed, "sample")]
 
     def _sampled(self, split: str, count: int, seed: int) -> Iterator[tuple[int, np.ndarray]]:

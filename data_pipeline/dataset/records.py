@@ -23,7 +23,7 @@ class Rows(NamedTuple):
     numbers: np.ndarray
     """(rows, numeric features) float32."""
     target: np.ndarray
-    """(rows,) float64: the value, or the index of the class."""
+    """(rows,) float64: the value, or the index of the class. A batch of several targets has (rows, targets)."""
     row: np.ndarray
     """(rows,) int64: the row's number in its source, from 0."""
     weight: np.ndarray
@@ -40,11 +40,12 @@ class Rows(NamedTuple):
 def record_type(schema: Schema) -> np.dtype:
     """A field for each entry's code, named by its position, and then the other fields of `Rows`, and any group."""
     target = schema.target
+    label = np.min_scalar_type(len(target.classes)).str if target.classes else "<f8"
     sizes = [schema.features[i].codes for i in schema.feature_of]
     fields: list[Any] = [(str(i), np.min_scalar_type(size - 1).str) for i, size in enumerate(sizes)]
     fields += [
         ("numbers", "<f4", (len(schema.numeric),)),
-        ("target", np.min_scalar_type(len(target.classes)).str if target.classes else "<f8"),
+        ("target", "<f8", (len(schema.targets),)) if schema.further else ("target", label),
         ("row", "<i8"),
         ("weight", "<f4", (int(bool(target.weight)),)),
     ]
@@ -64,7 +65,8 @@ def _wide_codes(entries: int) -> np.dtype:
 
 def unpacked(records: np.ndarray) -> Rows:
     narrow = code_fields(records.dtype)
-    codes = records.view(narrow).astype(_wide_codes(len(narrow))).view(np.int32).reshape(len(records), len(narrow))
+    entries = len(narrow.names or ())
+    codes = records.view(narrow).astype(_wide_codes(entries)).view(np.int32).reshape(len(records), entries)
     numbers, row, weight = (records[name].copy() for name in ("numbers", "row", "weight"))
     return Rows(codes, numbers, records["target"].astype(np.float64), row, weight)
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from math import isclose
@@ -12,16 +12,17 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, listing, suggestion
 from data_pipeline.storage.atomic import read_record, write_record
 
 SCHEMA_FILE = "schema.json"
 ENCODER_FILE = "encoder.arrow"
-VERSION = 5
+VERSION = 6
 """Version 2 adds checksums, the ranges of numbers, the number of training rows and the weight column's name.
 Version 3 adds lists, text, vectors, the units of amounts, the notations and zones of times, the group column's name,
 and a numeric target's lowest value and wholeness. Version 4 adds whole lists. Version 5 adds local times, trends,
-the recurrence of values, and the features that a warm start fits anew.
+the recurrence of values, and the features that a warm start fits anew. Version 6 adds further targets, exposures,
+offsets and sequences.
 """
 
 MISSING = 0
@@ -48,13 +49,30 @@ HIVE_MISSING = r"\N"
 
 MIN_IDS = 60
 """A category with more values than this may be an id."""
-Form = Literal["text", "number", "bars", "time", "month", "day", "weekday", "hour", "list", "words", "whole", "element"]
+Form = Literal[
+    "text",
+    "number",
+    "bars",
+    "time",
+    "month",
+    "day",
+    "weekday",
+    "hour",
+    "list",
+    "words",
+    "whole",
+    "element",
+    "sequence",
+    "exposure",
+    "offset",
+]
 """What a feature takes from its column. Each form belongs to one kind in `data_pipeline.encoding.kinds`."""
-TEXT_FORMS = ("text", "list", "words", "whole")
+TEXT_FORMS = ("text", "list", "words", "whole", "sequence")
 """The forms whose values are text. Those of the others are floats."""
-NUMBER_FORMS = ("number", "time", "element")
+OFFSET_FORMS = ("exposure", "offset")
+NUMBER_FORMS = ("number", "time", "element", *OFFSET_FORMS)
 """The forms that give the model a number besides a code."""
-LIST_FORMS = {"list": "list", "words": "text"}
+LIST_FORMS = {"list": "list", "words": "text", "sequence": "list"}
 """The forms that have several values in a row, each with the name of its kind."""
 
 CALENDAR_FORMS: tuple[Form, ...] = ("month", "day", "weekday", "hour")
@@ -65,7 +83,7 @@ LONGEST_VECTOR = 1024
 
 WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
-TaskKind = Literal["binary", "multiclass", "regression", "ranking"]
+TaskKind = Literal["binary", "multiclass", "regression", "ranking", "quantiles"]
 LIMIT = 6.0
 """Standardised numbers are clipped to this many deviations."""
 SplitKind = Literal["time", "group", "stratified", "random", "given"]
@@ -160,6 +178,8 @@ class Feature:
     """Whether `--init` has fitted it anew, because the former scale or kind could not hold the new rows."""
     pinned_code: int | None = None
     """The former code of all values of a restarted feature that had never varied."""
+    item: str | None = None
+    """For a sequence, the column whose values it holds. The two have one vocabulary, and share their embeddings."""
 
     @property
     def is_list(self) -> bool:
@@ -182,6 +202,8 @@ class Feature:
         """A standardised number in the user's own units."""
         assert self.scale is not None
         value = self.scale.restore(float(number))
+        if self.form in OFFSET_FORMS:
+            return f"{np.exp(value) if self.form == 'exposure' else value:,.3g}"
         if self.form == "time":
             return datetime.fromtimestamp(value, UTC).strftime(
                 "%H:%M" if self.notation == "clock" else "%Y-%m-%d %H:%M"
@@ -200,7 +222,7 @@ class Feature:
 
     def unfitted(self) -> "Feature":
         """The feature with all that says how its column is read, and nothing that was learned from the rows."""
-        reading = {name: getattr(self, name) for name in ("position", "unit", "notation", "zone", "is_local")}
+        reading = {name: getattr(self, name) for name in ("position", "unit", "notation", "zone", "is_local", "item")}
         return Feature(self.name, self.column, self.form, self.spelling, **reading)
 
     @property
@@ -318,6 +340,55 @@ class Schema:
     encoder_sha256: str | None = None
     former: str | None = None
     """Under `--init`, the digest of the schema that this one continues."""
+    further: tuple[Target, ...] = ()
+    """The targets after the first. With any, a row has a label for each target, which is NaN where it is missing."""
+
+    @property
+    def targets(self) -> tuple[Target, ...]:
+        return (self.target, *self.further)
+
+    def with_targets(self, targets: Iterable[Target]) -> "Schema":
+        first, *further = targets
+        return replace(self, target=first, further=tuple(further))
+
+    def target_position(self, name: str | None) -> int:
+        """The position of the target with that name, in any letter case, or by default of the first."""
+        names = [target.name for target in self.targets]
+        for spelled in (str, str.casefold):
+            if name is None or spelled(name) in map(spelled, names):
+                return list(map(spelled, names)).index(spelled(name or names[0]))
+        raise InputError(f"the model has no target {name!r}. It predicts {listing(names)}.")
+
+    def numeric_column(self, name: str, option: str) -> int:
+        """The position of the feature of a column of plain numbers. option: the flag that names it."""
+        exact = [i for i, feature in enumerate(self.features) if feature.column == name]
+        found = exact or [i for i, feature in enumerate(self.features) if feature.column.casefold() == name.casefold()]
+        if not found:
+            raise InputError(f"{option} {name!r} is no column of the model. {suggestion(name, self.columns)}")
+        if self.features[found[0]].form != "number":
+            raise InputError(f"{option} takes columns of numbers, and {name!r} is none. If it is, pass --numeric.")
+        return found[0]
+
+    def item_of(self, sequence: Feature) -> int:
+        """The position of the feature whose values a sequence holds."""
+        return [feature.column for feature in self.features].index(str(sequence.item))
+
+    @property
+    def vocabulary_of(self) -> list[int]:
+        """For each feature, the feature whose vocabulary codes its values: its own, or a sequence's item."""
+        return [self.item_of(feature) if feature.item else i for i, feature in enumerate(self.features)]
+
+    @property
+    def embedded_as(self) -> np.ndarray:
+        """Do as `feature_of`, but give a sequence's values to its item."""
+        features = len(self.features)
+        return np.r_[np.arange(features), np.array(self.vocabulary_of)[self.feature_of[features:]]]
+
+    @property
+    def offset_factors(self) -> np.ndarray:
+        """(numeric features,): a row's numbers times these are its offset, less the usual one."""
+        numeric = (self.features[i] for i in self.numeric)
+        return np.array([each.scale.width if each.scale and each.form in OFFSET_FORMS else 0.0 for each in numeric])
 
     @property
     def digest(self) -> str:
@@ -389,6 +460,7 @@ class Schema:
                 rows=record.get("rows"),
                 encoder_sha256=record.get("encoder_sha256"),
                 former=record.get("former"),
+                further=tuple(map(_target_from_record, record.get("further", ()))),
             )
         except (KeyError, TypeError) as error:
             raise InputError(f"{folder / SCHEMA_FILE} is damaged: {error!r}") from None

@@ -64,7 +64,8 @@ class Encoder:
     def expected(self) -> Expected:
         """The columns that a new file should have."""
         schema = self.schema
-        return Expected((*schema.columns, schema.target.name), schema.positional, optional=schema.target.name)
+        targets = [target.name for target in schema.targets]
+        return Expected((*schema.columns, *targets), schema.positional, optional=schema.target.name)
 
     def describe_features(self) -> list[dict[str, Any]]:
         """Each feature's entry in an export's encoder.json."""

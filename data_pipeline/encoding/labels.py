@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from hashlib import blake2b
 
 import numpy as np
 import polars as pl
 
-from data_pipeline.dataset.schema import FLAGS, MISSING_LABELS, MISSING_TEXT, Target
+from data_pipeline.dataset.schema import FLAGS, MISSING_LABELS, MISSING_TEXT, Schema, Target
 from data_pipeline.encoding.values.notations import NUMBERS, Reading, read_values
 from data_pipeline.encoding.values.vocabulary import without_zero_fraction
 from data_pipeline.errors import InputError, listing
@@ -57,7 +58,7 @@ def class_counts(spellings: dict[str, int], target: Target) -> list[int]:
 
 def labelled(
     batches: Iterable[RecordBatch],
-    target: str,
+    targets: Sequence[str],
     weight: str | None,
     missing: Sequence[str],
     options: ReadOptions,
@@ -65,20 +66,32 @@ def labelled(
 ) -> Iterator[RecordBatch]:
     """The batches without their empty rows, and without those of weight 0, which count nowhere.
 
-    A row that lacks only its label is an error, unless the user drops those.
+    A row that lacks only its labels is an error, unless the user drops those.
     left_out: counts those rows, for `report_left_out`.
     """
-    spellings_of_missing = [*MISSING_LABELS, *map(str.lower, missing)]
     for batch in batches:
         if weight and weight in batch.columns and (is_weightless := weightless(batch, weight)).any():
             left_out["row(s) of weight 0"] += int(is_weightless.sum())
             batch = batch.filter(~is_weightless)
-        labels = batch.text(target).str.to_lowercase()
-        has_no_label = batch.by_row(target, (labels.is_null() | labels.is_in(spellings_of_missing)).to_numpy())
-        lack = f"the label in column {target!r} is missing"
+        has_no_label = np.logical_and.reduce([lacks_label(batch, target, missing) for target in targets])
+        lack = f"the label in column {' and in '.join(map(repr, targets))} is missing"
         batch = without_incomplete_rows(batch, {lack: has_no_label}, "label", options, left_out)
         if len(batch):
             yield batch
+
+
+def lacks_label(batch: RecordBatch, target: str, missing: Sequence[str]) -> np.ndarray:
+    labels = batch.text(target).str.to_lowercase()
+    spellings = [*MISSING_LABELS, *map(str.lower, missing)]
+    return batch.by_row(target, (labels.is_null() | labels.is_in(spellings)).to_numpy())
+
+
+def with_label(batch: RecordBatch, target: str, missing: Sequence[str]) -> tuple[RecordBatch, np.ndarray]:
+    """One target's column in the rows that have its label, and a mask of those rows."""
+    has_label = ~lacks_label(batch, target, missing)
+    indices = {target: batch.indices[target]} if target in batch.indices else {}
+    alone = replace(batch, columns={target: batch.columns[target]}, indices=indices)
+    return alone if has_label.all() else alone.filter(has_label), has_label
 
 
 def without_incomplete_rows(
@@ -109,6 +122,25 @@ def report_left_out(left_out: Counter[str]) -> None:
     for what, count in left_out.items():
         if count:
             log.warning(f"left out {count:,} {what}.")
+
+
+def encode_labels(batch: RecordBatch, schema: Schema, missing: tuple[str, ...], options: ReadOptions) -> np.ndarray:
+    """The one target's `encode_target`, or that of several, (rows, targets), with NaN for a missing label."""
+    if not schema.further:
+        return encode_target(batch, schema.target, missing, options)
+    labels = np.full((len(batch), len(schema.targets)), np.nan)
+    for own, target in zip(labels.T, schema.targets, strict=True):
+        some, has_label = with_label(batch, target.name, missing)
+        if len(some):
+            own[has_label] = encode_target(some, target, missing, options)
+    return labels
+
+
+def as_one_label(labels: np.ndarray) -> np.ndarray:
+    """A number for each row, which is equal where all labels are."""
+    if labels.ndim == 1:
+        return labels
+    return (np.nan_to_num(labels, nan=-1) * np.pi ** np.arange(labels.shape[1])).sum(axis=1)
 
 
 def encode_target(batch: RecordBatch, target: Target, missing: tuple[str, ...], options: ReadOptions) -> np.ndarray:

@@ -18,9 +18,8 @@ def encode_numbers(columns: Sequence[Value], coders: Sequence[Coder]) -> tuple[V
     is_missing = values.apply("IsNaN")
     has_scale = np.array([coder.feature.scale is not None for coder in coders])
     standardised = _standardised(values, [coder.feature.scale or Scale() for coder in coders])
-    return is_missing.choose(MISSING, _codes(values, coders)), is_missing.apply("Or", ~has_scale).choose(
-        0.0, standardised
-    )
+    numbers = is_missing.apply("Or", ~has_scale).choose(0.0, standardised)
+    return is_missing.choose(MISSING, _codes(values, coders)), numbers
 
 
 def _as_in_training(values: Value, coders: Sequence[Coder]) -> Value:
@@ -60,10 +59,9 @@ def _codes(values: Value, coders: Sequence[Coder]) -> Value:
         for position, number in enumerate(coder.known)
     }
     whole = values.cast(INT64)
-    own = (whole.cast(DOUBLE).equals(values).choose(whole.look_up(keys, 0), 0) + np.arange(len(coders))).look_up(
-        codes, UNLISTED
-    )
-    return own.equals(UNLISTED).choose(shared, own)
+    key = whole.cast(DOUBLE).equals(values).choose(whole.look_up(keys, 0), 0)
+    listed = (key + np.arange(len(coders))).look_up(codes, UNLISTED)
+    return listed.equals(UNLISTED).choose(shared, listed)
 
 
 def _standardised(values: Value, scales: Sequence[Scale]) -> Value:

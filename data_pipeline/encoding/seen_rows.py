@@ -9,6 +9,7 @@ import polars as pl
 import pyarrow as pa
 
 from data_pipeline.dataset.folder import SEEN_ROWS_FILE, SPLITS, shipped
+from data_pipeline.encoding.labels import as_one_label
 from data_pipeline.encoding.values.vocabulary import MOMENT
 from data_pipeline.progress import warn
 from data_pipeline.randomness import bits
@@ -58,7 +59,9 @@ def cell_hashes(batch: RecordBatch, name: str) -> np.ndarray:
 
 
 def row_hashes(batch: RecordBatch, names: Sequence[str], targets: np.ndarray | None = None) -> np.ndarray:
-    start = np.zeros(len(batch), np.uint64) if targets is None else bits(targets.astype(np.float32).view(np.uint32))
+    start = np.zeros(len(batch), np.uint64)
+    if targets is not None:
+        start = bits(as_one_label(targets).astype(np.float32).view(np.uint32))
     return sum((cell_hashes(batch, name) for name in names), start)
 
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 from data_pipeline.dataset.drift import Drift
 from data_pipeline.dataset.prefetch import prefetched
 from data_pipeline.encoding.encoder import Encoder
-from data_pipeline.encoding.labels import encode_target, labelled, report_left_out
+from data_pipeline.encoding.labels import encode_labels, labelled, report_left_out
 from data_pipeline.encoding.target_survey import Extremes
 from data_pipeline.options import ReadOptions
 from data_pipeline.readers.file_splits import copied, cut_files, find_types, group_splits
@@ -109,14 +109,15 @@ def encode_source(
     with_labels: also encode the target. Rows without a label are then an error, or left out if the options say so.
     """
     names = [*encoder.schema.columns, *keep, *copy]
+    targets = [target.name for target in encoder.schema.targets]
     if with_labels:
-        names.append(encoder.schema.target.name)
+        names += targets
     part = sources if isinstance(sources, SourcePart) else None
     table = sources.table if isinstance(sources, SourcePart) else Table(sources, options, encoder.expected)
     names += [name for name in optional if all(match_name(name, file.names) for file in table.files)]
     names = list(dict.fromkeys(names))
     if not (part and part.splits):  # a source is checked once, before it is cut into parts
-        table.require(names, in_every_file=[encoder.schema.target.name])
+        table.require(names, in_every_file=targets)
         find_types(table, copy)
     batches = part.record_batches(names) if part else table.record_batches(names, activity)
     encoded = _Encoding(encoder, options, with_labels).run(prefetched(batches), part)
@@ -149,7 +150,8 @@ class _Encoding:
     def run(self, batches: Iterator[RecordBatch], part: SourcePart | None = None) -> Iterator[EncodedBatch]:
         """The next batch is encoded while the caller scores the last. The warnings follow the last batch."""
         if self.with_labels:
-            batches = labelled(batches, self.target.name, self.target.weight, self.missing, self.options, self.left_out)
+            names = [target.name for target in self.encoder.schema.targets]
+            batches = labelled(batches, names, self.target.weight, self.missing, self.options, self.left_out)
         yield from prefetched(self._encode(batches))
         conclude(part, self)
 
@@ -177,7 +179,7 @@ class _Encoding:
             yield EncodedBatch(batch, codes, numbers, target)
 
     def _encode_target(self, batch: RecordBatch) -> np.ndarray:
-        values = encode_target(batch, self.target, self.missing, self.options)
-        if not self.target.classes:
+        values = encode_labels(batch, self.encoder.schema, self.missing, self.options)
+        if values.ndim == 1 and not self.target.classes:
             self.extremes.add(batch, values)
         return values

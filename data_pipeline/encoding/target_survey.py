@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from data_pipeline.dataset.schema import MISSING_NUMBERS, Target, TaskKind, larger_number
-from data_pipeline.encoding.labels import MAX_CLASSES, MAX_INTEGER_CLASSES, flag_key, label_key
+from data_pipeline.encoding.labels import MAX_CLASSES, MAX_INTEGER_CLASSES, flag_key, label_key, with_label
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
 from data_pipeline.errors import InputError, listing
 from data_pipeline.options import PrepareOptions
@@ -94,6 +94,9 @@ class TargetSurvey:
         self.spellings: Counter[str] = Counter()
 
     def add(self, batch: RecordBatch) -> None:
+        batch, has_label = with_label(batch, self.name, self.column.missing)
+        if not has_label.any():
+            return
         self.column.add(batch)
         if len(self.spellings) <= MAX_SPELLINGS:
             counts = pl.DataFrame({"label": batch.text(self.name), "rows": batch.counts(self.name)})
@@ -118,7 +121,13 @@ class TargetSurvey:
         if len(labels.rows) < 2:
             held = listing(list(labels.rows))
             raise InputError(f"{source}: the target {self.name!r} is constant: it only holds {held}.")
-        task = self._infer_task(labels) if options.task == "auto" else options.task
+        task: TaskKind = "regression" if options.task == "auto" else options.task
+        if options.task == "auto" and (self.column.numbers.unread or not options.exposure):
+            task = self._infer_task(labels)
+        if options.exposure and task != "regression":
+            raise InputError(f"--exposure multiplies a count or an amount, but {self.name!r} holds classes.")
+        if options.offset and task == "multiclass":
+            raise InputError(f"--offset is one number for a row, but {self.name!r} has more than two classes.")
         if task != "binary" and options.positive is not None:
             raise InputError(f"--positive needs two classes, but {self.name!r} is a {task} target.")
         if task != "regression":

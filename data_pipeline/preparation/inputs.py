@@ -83,9 +83,9 @@ class Job:
 
 def open_inputs(sources: Sequence[str | Path], options: PrepareOptions) -> Inputs:
     former = former_schema(options)
-    expected = Expected((options.target,) if options.target else ())
+    expected = Expected(options.target)
     if former:
-        expected = Expected((*former.columns, former.target.name), former.positional)
+        expected = Expected((*former.columns, *(target.name for target in former.targets)), former.positional)
     main = Table(sources, options, expected)
     first = main.files[0]
     roles = continued_roles(main, options, former) if former else assign_roles(main, options)
@@ -100,12 +100,12 @@ def open_inputs(sources: Sequence[str | Path], options: PrepareOptions) -> Input
     refuse_repeats([file.source for file in files])
     if options.split in ("auto", "time") and not roles.time:
         named = [name for name in dict.fromkeys([*roles.features, *main.names]) if has_time_name(name)]
-        usable = [name for name in named if name != roles.target and name not in main.unreadable]
+        usable = [name for name in named if name not in roles.targets and name not in main.unreadable]
         # A feature may be spelled as an earlier run did, and must not be read twice.
         own = [name for name in usable if name in roles.features or not match_name(name, roles.features)]
         roles = replace(roles, clocks=tuple(name for name in own if all(match_name(name, x.names) for x in files)))
     for table in tables.values():
-        table.require(roles.columns, in_every_file=[roles.target, *filter(None, [roles.time, roles.weight])])
+        table.require(roles.columns, in_every_file=[*roles.targets, *filter(None, [roles.time, roles.weight])])
         extra = [name for name in table.names if match_name(name, main.names) is None and name not in table.incidental]
         if extra:
             log.warning(f"{table.name}: left out {listing(extra)}, which {main.name} lacks.")

@@ -2,20 +2,21 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from data_pipeline.dataset.schema import OFFSET_FORMS
 from data_pipeline.encoding.kinds.kind_registry import forcing_options
 from data_pipeline.encoding.labels import text_keys
 from data_pipeline.encoding.values.lists import without_missing
 from data_pipeline.encoding.values.notations import DATES, Reading
 from data_pipeline.encoding.values.times import EARLIEST_YEAR
 from data_pipeline.encoding.values.vocabulary import without_zero_fraction
-from data_pipeline.errors import InputError, suggestion
+from data_pipeline.errors import InputError, listing, suggestion
 from data_pipeline.options import PrepareOptions, flag
 from data_pipeline.preparation.event_time import PERIODS, has_time_name
 from data_pipeline.progress import warn
@@ -38,7 +39,7 @@ FIRST_MOMENT = 1_600_000_000
 class Roles:
     """What each column is used for, by the first file's spelling of its name."""
 
-    target: str
+    targets: tuple[str, ...]
     time: str | None
     weight: str | None
     group: str | None
@@ -47,31 +48,33 @@ class Roles:
     """The option, such as 'numeric', that names each feature whose kind is not inferred."""
     clocks: tuple[str, ...] = ()
     """The columns that are named as times, ignored ones too. The split may go by one of them."""
+    items: dict[str, str] = field(default_factory=dict)
+    """The column whose values each sequence holds."""
 
     @property
     def columns(self) -> list[str]:
         """The columns that have to be read."""
         extras = filter(None, [self.time, self.weight, self.group, *self.clocks])
-        return list(dict.fromkeys([*self.features, self.target, *extras]))
+        return list(dict.fromkeys([*self.features, *self.targets, *extras]))
 
 
 def assign_roles(table: Table, options: PrepareOptions) -> Roles:
-    target = _find_target(table, options)
+    targets = tuple(dict.fromkeys(_find_target(table, name, options) for name in options.target or [None]))
     first = table.files[0]
     if "" in first.own_names:
         position = first.own_names.index("") + 1
         warn(f"{first.path}: left out column {position}, and any other that has no name, such as a saved pandas index.")
     ignored = _select(table, "ignore", options.ignore)
     weight = None if options.weight is None else table.find(options.weight)
-    if weight == target:
-        raise InputError(f"column {target!r} cannot be both the target and the weight.")
-    selections = {option: _select(table, option, getattr(options, option)) for option in forcing_options()}
+    if weight in targets:
+        raise InputError(f"column {weight!r} cannot be both the target and the weight.")
+    selections = {option: _select(table, option, options.patterns(option)) for option in forcing_options()}
 
     unreadable = table.unreadable
     incidental = table.incidental
     features = []
     for name in table.names:
-        if name in (target, weight) or name in ignored:
+        if name in (*targets, weight) or name in ignored:
             continue
         is_named = any(selection.get(name) == BY_NAME for selection in selections.values())
         if name in incidental and not is_named:
@@ -85,20 +88,29 @@ def assign_roles(table: Table, options: PrepareOptions) -> Roles:
         else:
             features.append(name)
     if not features:
-        raise InputError(f"{table.name} has no column to predict {target!r} from.")
+        raise InputError(f"{table.name} has no column to predict {listing(targets)} from.")
     if len(features) > MAX_COLUMNS:
         raise InputError(f"{table.name} has {len(features):,} columns; the limit is {MAX_COLUMNS:,}. Use --ignore.")
 
     forced = _forced_kinds(table, options, selections)
     time = None if options.time_column is None else table.find(options.time_column)
     group = None if options.group_by is None else table.find(options.group_by)
-    if group == target:
-        raise InputError(f"column {target!r} cannot be both the target and the group.")
-    return Roles(target, time, weight, group, features, forced)
+    if group in targets:
+        raise InputError(f"column {group!r} cannot be both the target and the group.")
+    items = {
+        table.find(history): table.find(item) for history, _, item in (x.rpartition(":") for x in options.sequence)
+    }
+    for item in items.values():
+        if forced.setdefault(item, "categorical") != "categorical":
+            raise InputError(f"column {item!r} is the item of a --sequence, so it cannot be {flag(forced[item])}.")
+    for name in [*items, *items.values(), *(name for name, option in forced.items() if option in OFFSET_FORMS)]:
+        if name not in features:
+            raise InputError(f"column {name!r} is a target, the weight or ignored, so it can have no other role.")
+    return Roles(targets, time, weight, group, features, forced, items=items)
 
 
-def _find_target(table: Table, options: PrepareOptions) -> str:
-    name = options.target or ("label" if options.format == "criteo" else None)
+def _find_target(table: Table, name: str | None, options: PrepareOptions) -> str:
+    name = name or ("label" if options.format == "criteo" else None)
     if name is None:
         raise InputError(
             f"name the column to predict with --target, or a log's --user and --item. {suggestion('', table.names)}"
@@ -155,7 +167,7 @@ def without_ignored(tables: Sequence[pa.Table], options: PrepareOptions) -> list
         return {match_name(name, names) for name in given if name}
 
     ignored = {name for pattern in options.ignore for name in matching_columns(pattern, names)}
-    used = named(options.target, options.weight) | ({names[-1]} if options.target == "last" else set())
+    used = named(*options.target, options.weight) | ({names[-1]} if "last" in options.target else set())
     if options.user or not ignored - used:
         return list(tables)
     for name in ignored - used:

@@ -59,11 +59,12 @@ def former_encoder(run: str, identity: str) -> Encoder:
 
 def continued_roles(table: Table, options: PrepareOptions, former: Schema) -> Roles:
     """The former columns under their former names, and then the new ones. No option may contradict the former run."""
-    target = former.target.name
+    targets = tuple(target.name for target in former.targets)
     still_there = tuple(pattern for pattern in options.ignore if matching_columns(pattern, table.names))
-    roles = assign_roles(table, replace(options, target=options.target or target, ignore=still_there))
-    if roles.target != match_name(target, table.names):
-        raise InputError(f"{options.init} predicts {target!r}, so a run that starts from it cannot predict another.")
+    roles = assign_roles(table, replace(options, target=options.target or targets, ignore=still_there))
+    if set(roles.targets) != {match_name(target, table.names) for target in targets}:
+        predicted = listing(targets)
+        raise InputError(f"{options.init} predicts {predicted}, so a run that starts from it cannot predict another.")
     _refuse_other_target(options, former.target)
 
     features = {table.find(feature.column): feature for feature in reversed(former.features)}
@@ -79,7 +80,7 @@ def continued_roles(table: Table, options: PrepareOptions, former: Schema) -> Ro
         if forced:
             kinds[feature.column] = forced
     new = [name for name in roles.features if name not in features]
-    return replace(roles, target=target, features=[*former.columns, *new], forced=kinds)
+    return replace(roles, targets=targets, features=[*former.columns, *new], forced=kinds)
 
 
 def _was_empty(feature: Feature) -> bool:
@@ -160,10 +161,10 @@ def continued_encoder(former: Encoder, fitted: Encoder, forget_after: int | None
         new_values = int((fitted.vocabulary["count"] < HEAD_START).sum())
         kept = vocabulary.height - new_values
         log.info(f"{kept:,} values are kept, {new_values:,} are new, {forgotten:,} are forgotten.")
-    target = _continued_target(former.schema.target, fitted.schema.target)
+    targets = map(_continued_target, former.schema.targets, fitted.schema.targets)
     rows = former_rows + new_rows
-    schema = replace(fitted.schema, features=tuple(features), target=target, rows=rows, former=former.schema.digest)
-    return Encoder(schema, vocabulary)
+    schema = replace(fitted.schema, features=tuple(features), rows=rows, former=former.schema.digest)
+    return Encoder(schema.with_targets(targets), vocabulary)
 
 
 def _continued_vocabulary(coder: Coder, known: pl.DataFrame, counted: pl.DataFrame) -> pl.DataFrame:

@@ -52,7 +52,8 @@ class NewtonFit:
             self.outputs = np.sort(np.argsort(target.counts, kind="stable")[-MAX_OUTPUTS:])
             self.labels = (rows.target == self.outputs[:, None]).astype(float)
             self.other_odds = np.exp(np.delete(prior, self.outputs)).sum()
-        self.values = np.repeat(prior[self.outputs, None], sample.count, axis=1)
+        self.offsets = rows.numbers @ sample.schema.offset_factors / target.output_unit
+        self.values = prior[self.outputs, None] + self.offsets
         self.refresh()
 
     def refresh(self) -> None:

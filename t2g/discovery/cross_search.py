@@ -109,7 +109,11 @@ class CrossSearch:
         schema = self.sample.schema
         offered = {}
         for place, feature in enumerate(schema.features):
-            if feature.length or (len(self.sample.codes[place]) < 2 and feature.form != "time"):
+            if (
+                feature.length
+                or place in self.sample.direct
+                or (len(self.sample.codes[place]) < 2 and feature.form != "time")
+            ):
                 continue
             views = views_of(schema, place, recurring_only=self.sample.is_in_time_order)
             is_id = feature.form == "number" and not feature.buckets and self.effects[place].acts_as_category()
@@ -202,7 +206,8 @@ class KeySearch(CrossSearch):
         """The features that are ids, each with the gain of its own effect, the largest first."""
 
     def _is_id(self, place: int) -> bool:
-        return self.sample.schema.features[place].is_text or self.effects[place].acts_as_category()
+        is_category = self.sample.schema.features[place].is_text or self.effects[place].acts_as_category()
+        return is_category and place not in self.sample.direct
 
     def _own_gain(self, place: int) -> float:
         """What the held-out rows gain by the best multiple of the effects that the earlier rows gave its values."""

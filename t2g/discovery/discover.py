@@ -10,7 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from data_pipeline.dataset.folder import Dataset
-from data_pipeline.dataset.schema import Schema
+from data_pipeline.dataset.schema import RARE, Schema
 from t2g.crosses import Cross, code_starts
 from t2g.discovery.additive import AdditiveModel, NewtonFit, NodeEffect, Term
 from t2g.discovery.aggregates import Past, unfollowed
@@ -45,6 +45,8 @@ DECIDING_OPTIONS = (
     "knots",
     "extrapolate",
     "power",
+    "increasing",
+    "decreasing",
 )
 NO_CELLS = np.empty(0, np.int64)
 KEY_SEARCH_CELLS = 25_000_000
@@ -67,7 +69,7 @@ def discover(dataset: Dataset, options: ModelOptions) -> Findings:
     # A sum by several threads would depend on their number.
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(1) as pool:
         aggregating = pool.submit(_find_aggregates, dataset, schema, options)
-        sample = Sample(dataset, schema, options.seed)
+        sample = Sample(dataset, schema, options)
         products, crosses = find_crosses(sample, options, [Cross(views, NO_CELLS) for views in given])
         counted = list(common_cells(dataset, [cross.views for cross in crosses]))
         crosses = [replace(cross, cells=cells) for cross, (cells, _) in zip(crosses, counted, strict=True)]
@@ -87,7 +89,7 @@ def _find_aggregates(dataset: Dataset, schema: Schema, options: ModelOptions) ->
     given = named_keys(dataset, options.aggregate)
     gains: dict[Candidate, float | None] = dict.fromkeys(given)
     if options.aggregates and searches_keys(dataset):
-        sample = Sample(dataset, schema, options.seed, KEY_SEARCH_CELLS)
+        sample = Sample(dataset, schema, options, KEY_SEARCH_CELLS)
         gains |= KeySearch(sample, *_main_effects(sample)).keys(given, options.aggregates)
     keys = [Cross(views, NO_CELLS, gain) for views, gain in gains.items()]
     return unfollowed(dataset, with_cells(dataset, keys), time_feature(dataset)) if keys else ([], None)
@@ -171,7 +173,7 @@ def additive_effects(sample: Sample, crosses: Sequence[Cross], former: Effects |
         effects, slopes, intercept = (each.copy() for each in former)
         levels = [node.by_code.levels for node in model.nodes]
         of_codes = sum(effects[start + own.values[own.of_row]] for start, own in zip(starts, levels, strict=False))
-        fit.values = (intercept + sample.numbers_by_row @ slopes + of_codes).T.astype(np.float64)
+        fit.values = (intercept + sample.numbers_by_row @ slopes + of_codes).T + fit.offsets
         fit.refresh()
     model.sweep(sample.whole)
 
@@ -180,6 +182,9 @@ def additive_effects(sample: Sample, crosses: Sequence[Cross], former: Effects |
     for place, feature in enumerate(schema.numeric):
         if line := model.nodes[feature].line:
             slopes[place, fit.outputs] += line.effects[:, 0]
+    for feature in sample.direct:  # whose own terms follow the blend
+        effects[starts[feature] + RARE : starts[feature + 1]] = 0
+        slopes[schema.numeric.index(feature)] = 0
     intercept[fit.outputs] += model.intercept.effects[:, 0]
     return Effects(effects, slopes, intercept.astype(np.float32))
 
@@ -198,4 +203,6 @@ def knots(sample: Sample, intervals: int) -> np.ndarray:
 
 def output_range(sample: Sample) -> np.ndarray | None:
     task = sample.schema.target
-    return task.output_range(sample.rows.target) if isinstance(task, Regression) else None
+    if isinstance(task, Regression) and not sample.schema.offset_factors.any():
+        return task.output_range(sample.rows.target)
+    return None

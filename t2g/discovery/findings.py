@@ -84,6 +84,8 @@ class Findings:
                 getattr(network.additive, name).copy_(torch.from_numpy(values))
         if self.knots is not None:
             network.embedding.place_knots(torch.from_numpy(self.knots))
+            if network.monotone:
+                network.monotone.knots.copy_(torch.from_numpy(self.knots)[network.monotone.places])
         if self.output_range is not None and network.bounds:
             network.bounds.of_outputs.copy_(torch.from_numpy(self.output_range))
 

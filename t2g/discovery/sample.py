@@ -72,9 +72,11 @@ class Levels:
 class Sample:
     """The rows that discovery uses. A time split fits the earlier ones, so that only what lasts scores well."""
 
-    def __init__(self, dataset: Dataset, schema: Schema, seed: int, cells: int = MAX_SAMPLED_CELLS) -> None:
+    def __init__(self, dataset: Dataset, schema: Schema, options: ModelOptions, cells: int = MAX_SAMPLED_CELLS) -> None:
         """schema: the dataset's, with the target as the network sees it."""
         self.schema = schema
+        self.direct = options.direct_features(schema)
+        seed = options.seed
         features = len(schema.features)
         cells_per_row = features * min(schema.target.outputs, MAX_OUTPUTS)
         rows = dataset.sample("train", min(MAX_ROWS, max(MIN_ROWS, cells // cells_per_row)), seed)
@@ -94,6 +96,8 @@ class Sample:
         self.codes = [Levels.of(codes) for codes in by_feature]
         self.numbers_by_row = np.minimum(self.rows.numbers, schema.latest_numbers)
         self.numbers = dict(zip(schema.numeric, np.ascontiguousarray(self.numbers_by_row.T), strict=True))
+        for feature in set(self.direct).difference(options.monotone_features(schema)):
+            self.numbers[feature] = np.zeros(self.count, np.float32)
 
     @cached_property
     def validation(self) -> Rows:
@@ -147,7 +151,12 @@ def options_for(dataset: Dataset, options: ModelOptions) -> ModelOptions:
     if options.aggregates is None:
         options = replace(options, aggregates=dataset.options.get("aggregates"))
     named = dict.fromkeys([*dataset.options.get("aggregate", ()), *options.aggregate])
-    options = with_regression_loss(replace(options, aggregate=tuple(named)), dataset.schema.target)
+    options = with_regression_loss(replace(options, aggregate=tuple(named)), dataset.schema)
+    direct = options.direct_features(dataset.schema)
+    for flag, texts in {"--cross": options.cross, "--aggregate": options.aggregate}.items() if direct else ():
+        for view in (view for text in texts for view in named_views(dataset.schema, text, flag)):
+            if view.feature in direct:
+                raise InputError(f"{flag} cannot take {view.name!r}, which is monotone, an exposure or an offset.")
     if dataset.schema.target.outputs > MAX_BLENDED_OUTPUTS:
         options = replace(options, blend=False)
     return options.for_table(dataset.rows["train"], len(dataset.schema.features))

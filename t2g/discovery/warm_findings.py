@@ -39,10 +39,11 @@ def continued_findings(
     crosses = [replace(cross, views=_views_now(cross, schema)) for cross in former.crossed if not cross.memory]
     room = options.crosses - sum(cross.gain is not None for cross in crosses) if dataset.rows["valid"] else 0
     is_bounded = former.bounds is not None and isinstance(schema.target, Regression)
+    is_bounded &= not schema.offset_factors.any()
     if not (room > 0 or options.blend or options.knots or is_bounded):
         return _filled(former, found, crosses, dataset, lineages)
     with threadpool_limits(1, "blas"):
-        sample = Sample(dataset, schema, options.seed)
+        sample = Sample(dataset, schema, options)
         _, crosses = find_crosses(sample, replace(options, scan=False, crosses=max(0, room)), crosses)
         findings = _filled(former, found, crosses, dataset, lineages)
         if options.blend and former.additive:

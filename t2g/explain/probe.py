@@ -67,7 +67,8 @@ class Probe:
         with torch.enable_grad():
             nodes = network.embedding(vectors, numbers).requires_grad_()
             outputs = network.read(nodes, None if graph is None else graph.expand(len(nodes), -1, -1))
-            (gradient,) = torch.autograd.grad((outputs * outputs.new_tensor(direction)).sum(), nodes)
+            own = outputs[..., network.shown][..., : len(direction)]
+            (gradient,) = torch.autograd.grad((own * own.new_tensor(direction)).sum(), nodes)
         features = len(self.schema.features)
         return _untiled(nodes, len(rows.codes))[:features], _untiled(gradient, len(rows.codes))[:features]
 

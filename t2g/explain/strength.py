@@ -103,7 +103,7 @@ def pairs_to_measure(probe: Probe, rows: Rows, proposed: Iterable[Pair]) -> list
 def screen(probe: Probe, rows: Rows) -> np.ndarray:
     """Second differences (columns, columns), to first order in the second column. One pass gives a row of them."""
     rows, donors = with_donors(rows, SCREENING_ROWS)
-    direction = np.random.default_rng(0).normal(size=probe.network.outputs)
+    direction = np.random.default_rng(0).normal(size=probe.task.outputs)
     if len(direction) > 1:
         direction -= direction.mean()  # a shift of all logits changes nothing
     nodes, gradient = probe.slopes(rows, direction)

@@ -13,7 +13,7 @@ from data_pipeline.dataset.schema import RARE
 from t2g.embeddings.row_optimizers import RowGradients
 from t2g.kernels.backend import AutogradGraph, StepBackend, StepGraph
 from t2g.learner import Averaging, TableLearner, TrainingLoss, averaging_weight
-from t2g.model.layers import chunks, for_each_tile, tiled
+from t2g.model.layers import chunks, for_each_tile, tiled, tiled_rows
 from t2g.model.network import Network
 from t2g.numerics import on_grid
 from t2g.reward import Probes, plan_probes, sampled_adjacency
@@ -37,6 +37,8 @@ class _Tiles(NamedTuple):
     rows: Tensor
     """Rows of the embedding table, (tiles, entries, 32)."""
     numbers: Tensor
+    given: Tensor | None
+    """The dataset's own numbers, (tiles, 32, numeric features), if the network has direct features."""
     labels: Tensor
     row_weights: Tensor
     """(tiles, 32), with 0 for the padding."""
@@ -75,6 +77,8 @@ def accumulate_gradients(
         graphs = None if graph is None else _tile_graphs(network, tiles, chunk, graph, edges, dtype)
         vectors = network.embedding.look_up(tiles.rows[chunk], dtype).requires_grad_()
         outputs = network.tile_outputs(vectors, tiles.numbers[chunk], graphs)
+        if tiles.given is not None:
+            outputs = network.finished(outputs, tiles.given[chunk])
         row_weights = tiles.row_weights[chunk]
         row_losses = loss(outputs, tiles.labels[chunk]) * row_weights
         tile_losses = row_losses.masked_fill(row_weights == 0, 0).sum(dim=1)
@@ -117,7 +121,8 @@ def _plan_tiles(network: Network, batch: Batch, probes: Probes) -> _Tiles:
     return _Tiles(
         rows=with_probes(rows),
         numbers=with_probes(numbers),
-        labels=with_probes(tiled(batch.target)),
+        given=with_probes(tiled_rows(batch.numbers)) if network.direct else None,
+        labels=with_probes(tiled_rows(batch.target)),
         row_weights=with_probes(tiled(row_weights)),
         weights=weights,
         graph_weights=graph_weights,

@@ -83,6 +83,13 @@ def _difference(found: Tensor, expected: Tensor) -> float:
     return float(share.nan_to_num(nan=torch.inf, posinf=torch.inf))
 
 
+def _random_labels(target: Target, rows: int, random: torch.Generator) -> Tensor:
+    """Labels far from what the model predicts give gradients that do not cancel."""
+    if target.classes:
+        return (torch.rand(rows, generator=random) ** 4 * len(target.classes)).floor().double()
+    return target.restore(1 + torch.randn(rows, generator=random).double())
+
+
 class StandIn:
     """A seeded problem of a run's shape, on which any back end can start from the same state."""
 
@@ -105,16 +112,12 @@ class StandIn:
         rows = sum(sizes)
         target = self.schema.target
         features = self.schema.features
-        codes = [torch.randint(features[i].codes, (rows,), generator=random) for i in self.schema.feature_of]
-        if target.classes:
-            # Labels far from what the model predicts give gradients that do not cancel.
-            labels = (torch.rand(rows, generator=random) ** 4 * len(target.classes)).floor()
-        else:
-            labels = target.restore(1 + torch.randn(rows, generator=random).double())
+        codes = [torch.randint(features[i].codes, (rows,), generator=random) for i in self.schema.embedded_as]
+        labels = torch.stack([_random_labels(each, rows, random) for each in self.schema.targets], dim=1).squeeze(1)
         return Batches(
             codes=torch.stack(codes, dim=1).int(),
             numbers=torch.randn(rows, len(self.schema.numeric), generator=random),
-            target=labels.double(),
+            target=labels,
             row=torch.arange(rows),
             weight=2 * target.mean_weight * torch.rand(rows, 1, generator=random),
             places=tuple(BatchPlace(0, size, size) for size in sizes),

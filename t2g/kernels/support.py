@@ -50,6 +50,7 @@ def fused_fallback_reason(network: Network, device_type: str) -> str | None:
     limits = {
         "for CPUs": device_type == "cpu",
         "for Table2Graph's trunk": network.has_trunk,
+        "for a table without a --sequence": not network.embedding.histories,
         "for --frequencies 0": not isinstance(network.embedding.curves, PeriodicEmbedding),
         f"for a width that is a multiple of 16, and {MAX_FUSED_COLUMNS:,} columns at most": (
             network.width % 16 == 0 and network.nodes <= MAX_FUSED_COLUMNS

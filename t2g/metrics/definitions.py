@@ -15,6 +15,8 @@ LOSS = "loss"
 WEIGHTS = "--weight"
 GROUPS = "--group-by"
 """The extras: what rows may have besides a label. Each is named by the flag of `prepare` that gives it."""
+AMOUNTS = "--regression-loss poisson, tweedie or gamma"
+"""The extra of a task that predicts a count or an amount."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +119,34 @@ _WEIGHTED = (
         compute=lambda totals: totals.mean("absolute_error") * totals.target.deviation,
         is_weighted=True,
     ),
+    Metric(
+        name="deviance",
+        label="deviance",
+        tasks=("regression",),
+        compute=lambda totals: totals.mean("deviance"),
+        is_weighted=True,
+        needs=AMOUNTS,
+    ),
+    Metric(
+        name="gini",
+        label="Gini",
+        tasks=("regression",),
+        higher_is_better=True,
+        compute=lambda totals: 2 * totals.ordered_pairs / totals.pairs - 1,
+        is_weighted=True,
+        needs=AMOUNTS,
+    ),
+    Metric(
+        name="actual_over_expected",
+        label="actual over expected",
+        tasks=("regression",),
+        ideal=1.0,
+        compute=lambda totals: totals.mean("actual") / totals.mean("expected"),
+        is_weighted=True,
+        needs=AMOUNTS,
+    ),
+    Metric(name="coverage", label="coverage", tasks=("quantiles",), compute=lambda totals: totals.mean("covered")),
+    Metric(name="interval_width", label="width", tasks=("quantiles",), compute=lambda totals: totals.mean("width")),
     *(
         replace(
             metric,
@@ -176,7 +206,7 @@ def require_metric(option: str, name: str, target: Target) -> None:
     names = (*metric_names(target.task, extras_of(target)), LOSS)
     if name in names:
         return
-    if target.task in METRICS[name].tasks:
+    if target.task in METRICS[name].tasks and METRICS[name].needs != AMOUNTS:
         raise InputError(f"{option} {name} needs data that was prepared with {METRICS[name].needs}.")
     raise InputError(f"{option} takes {', '.join(names)} for a {target.task} target, not {name}.")
 

@@ -10,19 +10,22 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from data_pipeline.dataset.schema import Target
-from t2g.metrics.definitions import GROUPS, LOSS, WEIGHTS, compute_metrics, extras_of
+from t2g.heads import Heads
+from t2g.metrics.definitions import AMOUNTS, GROUPS, LOSS, WEIGHTS, compute_metrics, extras_of
 from t2g.metrics.group_auc import GroupAuc
 from t2g.metrics.totals import BINS, Threshold, Totals, choose_thresholds, has_rare_class, logit_bins, tried_thresholds
-from t2g.tasks import Binary, RowLoss, task_of
+from t2g.tasks import Binary, LogRegression, RowLoss, task_of
 
 COUNTS = ("rows", "groups")
 THRESHOLDS = "thresholds"
-"""The one key of the scores that holds no number, but a list of `Threshold`."""
+TARGETS = "targets"
+DETAILS = (THRESHOLDS, TARGETS)
+"""The keys of the scores that hold no number, but a list of `Threshold`, and each of several targets' own scores."""
 
 
 def plain_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,14 +33,13 @@ def plain_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _plain(name, value) for name, value in scores.items()}
 
 
-def validation_scores(logged: Mapping[str, Any], thresholds: list[Threshold] | None = None) -> dict[str, Any]:
-    """The latest validation's scores, from all that a module has logged, and the thresholds that it has chosen."""
-    scores = plain_scores({key.removeprefix("valid_"): logged[key] for key in logged if key.startswith("valid_")})
-    return scores if thresholds is None else scores | {THRESHOLDS: thresholds}
+def validation_scores(logged: Mapping[str, Any]) -> dict[str, Any]:
+    """The latest validation's scores, from all that a module has logged."""
+    return plain_scores({key.removeprefix("valid_"): logged[key] for key in logged if key.startswith("valid_")})
 
 
 def _plain(name: str, value: Any) -> Any:
-    if name == THRESHOLDS:
+    if name in DETAILS:
         return value
     if name in COUNTS:
         return int(value)
@@ -74,7 +76,8 @@ class Scores(Metric):
         super().__init__(**settings)
         self.target = task_of(target)
         self.ranks_rows = isinstance(self.target, Binary)
-        self.extras = extras_of(target) if extras is None else extras
+        self.is_of_amounts = isinstance(self.target, LogRegression)
+        self.extras = {*(extras_of(target) if extras is None else extras), *[AMOUNTS] * self.is_of_amounts}
         self.has_groups = GROUPS in self.extras and self.ranks_rows
         self.thresholds = thresholds
         self.row_losses = loss or self.target.losses
@@ -83,7 +86,7 @@ class Scores(Metric):
         self._add_total("rows")
         self._add_total("losses", 3)
         self._add_total("sums", weightings, 1 + len(self.target.terms))
-        self._add_total("histograms", weightings, 2, BINS if self.ranks_rows else 1)
+        self._add_total("histograms", weightings, 2, BINS if self.ranks_rows or self.is_of_amounts else 1)
         self._add_total("flagged", 2, len(thresholds) if thresholds else 1)
 
     def _add_total(self, name: str, *shape: int) -> None:
@@ -107,6 +110,8 @@ class Scores(Metric):
         if self.ranks_rows:
             cells = labels.long() * BINS + logit_bins(outputs[:, 0])
             self.histograms.view(len(weightings), -1).index_add_(1, cells, weightings)
+        if self.is_of_amounts:
+            self.histograms.index_add_(2, logit_bins(outputs[:, 0]), torch.stack([weightings, weightings * labels], 1))
         if self.thresholds:
             self._add_flagged(self.target.predictions(outputs), labels, weightings[-1])
         if self.has_groups:
@@ -165,3 +170,45 @@ class Scores(Metric):
         if self.thresholds is None and has_rare_class(self.target):
             return {THRESHOLDS: choose_thresholds(totals.curve)}
         return {}
+
+
+class HeadScores(nn.Module):
+    """`Scores` for each of a model's heads. The result is the first target's, with the loss of all heads."""
+
+    def __init__(
+        self, heads: Heads, validation: Mapping[str, Any] | None = None, loss: RowLoss | None = None, **settings: Any
+    ) -> None:
+        """validation: the best model's scores, whose thresholds are to be tried. loss: that of a lone head."""
+        super().__init__()
+        self.heads = heads
+        self.parts: Any = nn.ModuleList()
+        for head in heads:
+            chosen = validation and validation.get(TARGETS, {}).get(head.task.name, validation)
+            thresholds = None if chosen is None else chosen.get(THRESHOLDS, [])
+            self.parts.append(
+                Scores(head.task, thresholds=thresholds, loss=loss if len(heads) == 1 else None, **settings)
+            )
+
+    def update(self, outputs: Tensor, labels: Tensor, *extras: Tensor | None) -> None:
+        """Do as `Scores.update`."""
+        for head, scores in zip(self.heads, self.parts, strict=True):
+            own = head.labels(labels, self.heads.has_several_targets)
+            rows = ~own.isnan() if self.heads.has_several_targets else slice(None)
+            scores.update(outputs[rows, head.columns], own[rows], *(x if x is None else x[rows] for x in extras))
+
+    def compute(self) -> dict[str, Any]:
+        results = [scores.compute() for scores in self.parts]
+        by_target: dict[str, dict[str, Any]] = {}
+        for head, result in zip(self.heads, results, strict=True):
+            by_target[head.task.name] = result | by_target.get(head.task.name, {})
+        first = next(iter(by_target.values()))
+        if len(results) > 1:
+            total = sum((each[LOSS] * each["rows"]).nan_to_num() for each in results)
+            first = first | {LOSS: total / max(each["rows"] for each in results)}
+        if len(by_target) > 1:
+            first = first | {TARGETS: {name: plain_scores(own) for name, own in by_target.items()}}
+        return first
+
+    def reset(self) -> None:
+        for scores in self.parts:
+            scores.reset()

@@ -46,7 +46,7 @@ class Totals:
     sums: Tensor
     """The rows' weight, and then the sums of the task's `terms`."""
     histogram: Tensor
-    """The negative and the positive rows in each bin of logits, (2, BINS), for two classes."""
+    """The negative and the positive rows in each bin of logits, (2, BINS). For an amount: the rows, and their sum."""
     of_groups: Tensor
     """The number, the weight, and the sum of weight times AUC of the groups that have both classes."""
 

@@ -1,7 +1,7 @@
 """From a row's codes and numbers to the nodes of its graph, through the whole embedding table or a window on it."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from data_pipeline.dataset.schema import MISSING, RARE, Schema
 from data_pipeline.errors import InputError
+from t2g.model.history import History
 from t2g.model.layers import (
     MAX_TABLE_ROWS,
     RAMP_HEIGHT,
@@ -176,9 +177,12 @@ class ColumnEmbedding(nn.Module):
     curved: Tensor
     kept_codes: Tensor
     list_nodes: Tensor
+    largest_codes: Tensor | None
 
-    def __init__(self, schema: Schema, width: int, frequencies: int, intervals: int = 0) -> None:
-        """frequencies, intervals: of a periodic curve, or of a piecewise-linear one."""
+    def __init__(
+        self, schema: Schema, width: int, frequencies: int, intervals: int = 0, direct: Sequence[int] = ()
+    ) -> None:
+        """frequencies, intervals: of a periodic curve, or of a piecewise-linear one. direct: features to pass over."""
         super().__init__()
         starts = np.cumsum([0, *(feature.codes for feature in schema.features)])
         if starts[-1] > MAX_TABLE_ROWS:
@@ -192,18 +196,23 @@ class ColumnEmbedding(nn.Module):
         """Where each column starts in `table`, which may be a window, and then its end."""
         self.window: Window | None = None
         self.source: RowSource | None = None
-        self.node_of = schema.feature_of
+        self.node_of = schema.embedded_as
         self.lists = schema.lists
         self.register_buffer("list_nodes", torch.tensor(list(self.lists), dtype=torch.int64), persistent=False)
         self.register_buffer("starts", torch.tensor(starts[self.node_of], dtype=torch.int32), persistent=False)
         self.register_buffer("numeric", torch.tensor(schema.numeric, dtype=torch.int64), persistent=False)
         number_places = torch.full((len(schema.features),), len(schema.numeric))
         number_places[self.numeric] = torch.arange(len(schema.numeric))
+        number_places[list(direct)] = len(schema.numeric)
+        largest_codes = np.where(np.isin(schema.feature_of, direct), RARE, MAX_TABLE_ROWS).astype(np.int32)
+        self.register_buffer("largest_codes", torch.from_numpy(largest_codes) if direct else None, persistent=False)
         self.register_buffer("number_places", number_places, persistent=False)
         self.table = nn.Parameter(torch.zeros(width).expand(int(starts[-1]), -1), requires_grad=False)
         shape = (len(schema.features), 1, width)
         self.slope = nn.Parameter(0.3 * torch.randn(shape).double())
         self.offset = nn.Parameter(0.3 * torch.randn(shape).double())
+        sequences = [node for node in self.lists if schema.features[node].item]
+        self.histories: Any = nn.ModuleDict({str(node): History(schema, node, width) for node in sequences})
 
         curved = curved_features(schema, bool(frequencies or intervals))
         self.curves: PeriodicEmbedding | PiecewiseLinearEmbedding | None = None
@@ -255,6 +264,13 @@ class ColumnEmbedding(nn.Module):
         curves = self.curves(numbers.expand(1, len(self.curved), -1).unsqueeze(-1), torch.float32)
         return vectors + curves[0, self.curved == node][0]
 
+    def own_codes(self, codes: Tensor) -> Tensor:
+        """The codes, (rows, e), of which a direct feature tells only whether it is missing, and a history its match."""
+        for history in self.histories.values():
+            own = history.own_codes(codes)[:, None]
+            codes = torch.cat([codes[:, : history.node], own, codes[:, history.node + 1 :]], dim=1)
+        return codes if self.largest_codes is None else codes.minimum(self.largest_codes)
+
     def used_codes(self, codes: Tensor) -> Tensor:
         """The codes, (rows, e), with RARE in place of the bins that a curve replaces."""
         return codes if self.curves is None else codes.masked_fill(codes >= self.kept_codes, RARE)
@@ -295,7 +311,12 @@ class ColumnEmbedding(nn.Module):
     def _pooled(self, vectors: Tensor, weights: Tensor) -> Tensor:
         """One vector for each node: that of its own entry, plus the weighted ones of its values."""
         weights = weights.unsqueeze(-1).to(vectors.dtype)
-        sums = [(vectors[:, entries] * weights[:, entries]).sum(dim=1) for entries in self.lists.values()]
+        sums = []
+        for node, entries in self.lists.items():
+            if str(node) in self.histories:
+                sums.append(self.histories[str(node)](vectors, weights))
+            else:
+                sums.append((vectors[:, entries] * weights[:, entries]).sum(dim=1))
         return vectors[:, : len(self.slope)].index_add(1, self.list_nodes, torch.stack(sums, dim=1))
 
 

@@ -61,11 +61,16 @@ def _standardised_range(feature: Feature) -> tuple[float, float]:
     return min(low, 0.0), max(high, 0.0)
 
 
-def tiled(values: Tensor) -> Tensor:
-    """Reshape (rows,) to (tiles, 32), or (rows, m) to (tiles, m, 32). The last tile is padded with zeros."""
+def tiled_rows(values: Tensor) -> Tensor:
+    """Reshape (rows, ...) to (tiles, 32, ...). The last tile is padded with zeros."""
     padding = -len(values) % TILE
     padded = pad(values, (0, 0) * (values.dim() - 1) + (0, padding)) if padding else values
-    return padded.reshape(len(padded) // TILE, TILE, *values.shape[1:]).transpose(1, -1).contiguous()
+    return padded.reshape(len(padded) // TILE, TILE, *values.shape[1:])
+
+
+def tiled(values: Tensor) -> Tensor:
+    """Do as `tiled_rows`, but reshape (rows, m) to (tiles, m, 32)."""
+    return tiled_rows(values).transpose(1, -1).contiguous()
 
 
 def for_each_tile(weights: Tensor, tiles: int, dtype: torch.dtype) -> Tensor:

@@ -1,12 +1,14 @@
 """What every network shares: embeddings, bounds, the additive blend, and scoring. It knows nothing of workers."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from data_pipeline.dataset.loader import send
 from data_pipeline.dataset.order import TILE
@@ -14,11 +16,14 @@ from data_pipeline.dataset.schema import Schema, Target
 from data_pipeline.errors import InputError
 from t2g.crosses import Cross, code_starts, with_crossed_features
 from t2g.graph import ColumnGraph, log_adjacency
+from t2g.heads import Heads
+from t2g.loss_options import fitting_loss
 from t2g.model.cross_codes import CrossCodes
+from t2g.model.direct import MonotoneCurves, Offsets
 from t2g.model.embedding import ColumnEmbedding
 from t2g.model.layers import chunks, number_ranges
 from t2g.options import ModelOptions
-from t2g.tasks import UNBOUNDED, Regression, Shrinkage, Task, task_of
+from t2g.tasks import UNBOUNDED, Binary, LogRegression, Multiclass, Regression, Shrinkage, Task, task_of
 
 SHARES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 """Validation chooses among these shares. The network always has a say, so that its graph means something."""
@@ -88,13 +93,21 @@ class Network(nn.Module):
     edge_list: Any = None
     """The GPU kernels' form of a settled graph, while they take a step."""
     shrinkage: Shrinkage | None = None
+    shifts: Tensor | None
+    """What validation adds to each output that is a quantile."""
+    shown: slice = slice(None)
+    """The outputs that it gives. See `for_target`."""
 
     def __init__(self, schema: Schema, options: ModelOptions, crosses: Sequence[Cross] = ()) -> None:
         """options: as `ModelOptions.for_table` returns them."""
         super().__init__()
         assert options.width is not None
-        self.task = self.build_task(schema.target, options)
-        self.schema = replace(schema, target=self.task)
+        self.schema = self.with_tasks(schema, options)
+        self.task = task_of(self.schema.target)
+        self.heads = Heads(self.schema, options.quantiles)
+        self.direct = options.direct_features(schema)
+        self.monotone = MonotoneCurves(schema, options, self.heads) if options.monotone_features(schema) else None
+        self.offsets = Offsets(schema, self.heads) if schema.offset_factors.any() else None
         self.options = options
         self.crossed = tuple(crosses)
         with_nodes = [cross for cross in crosses if cross.has_node]
@@ -104,7 +117,9 @@ class Network(nn.Module):
         self.entries = len(self.node_schema.feature_of)
         """The table rows that a row of the data reads: one for each node, and the values of its lists."""
         self.width = options.width
-        self.outputs = self.task.outputs
+        gates = self.monotone.gates if self.monotone else 0
+        self.outputs = self.heads.outputs + gates
+        """What `read` gives for a row: the heads' outputs, and then the gates of any monotone curves."""
         self.links: ColumnGraph | None = None
         """The learned graph, under the name that saved models give it."""
         if self.most_columns and self.nodes > self.most_columns:
@@ -115,9 +130,12 @@ class Network(nn.Module):
         """The size of the largest activation, which decides how many tiles are computed together."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(options.seed)
-            self.embedding = ColumnEmbedding(self.node_schema, self.width, options.frequencies or 0, options.knots or 0)
+            self.embedding = ColumnEmbedding(
+                self.node_schema, self.width, options.frequencies or 0, options.knots or 0, self.direct
+            )
             self.build()
-        self.bias = nn.Parameter(self.task.prior())
+        self.bias = nn.Parameter(pad(self.heads.prior(), (0, gates)))
+        self.register_buffer("shifts", torch.zeros(self.heads.outputs).double() if options.quantiles else None)
         self.cross_codes = CrossCodes(schema, with_nodes) if with_nodes else None
         self.bounds = None if options.extrapolate else Bounds(schema)
         self.additive = AdditiveBlend(schema, crosses) if options.blend else None
@@ -126,6 +144,23 @@ class Network(nn.Module):
     def build_task(cls, target: Target, options: ModelOptions) -> Task:
         """Decide what the outputs mean, and what training minimises."""
         return task_of(target, options.power)
+
+    @classmethod
+    def with_tasks(cls, schema: Schema, options: ModelOptions) -> Schema:
+        def own_options(target: Target) -> ModelOptions:
+            is_open = schema.further and options.regression_loss == "auto"
+            return replace(options, regression_loss=fitting_loss(target)) if is_open else options
+
+        return schema.with_targets(cls.build_task(target, own_options(target)) for target in schema.targets)
+
+    def for_target(self, position: int = 0) -> "Network":
+        """A view that gives one target's outputs alone, without its quantiles."""
+        if len(self.heads) == 1:
+            return self
+        view = copy(self)
+        view.task, _, view.shown = self.heads.all[position]
+        view.schema = self.schema.with_targets([view.task])
+        return view
 
     def build(self) -> None:
         """Make the model's own weights."""
@@ -137,7 +172,7 @@ class Network(nn.Module):
 
     def row_losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """What training minimises for each row. outputs: (..., outputs). labels: (...), as values or class indices."""
-        return self.task.losses(outputs, labels)
+        return self.heads.losses(outputs, labels)
 
     @property
     def has_trunk(self) -> bool:
@@ -146,8 +181,15 @@ class Network(nn.Module):
 
     @property
     def has_usual_head(self) -> bool:
-        """Whether the CPU kernels know the head and the loss too."""
+        """Whether the CPU kernels know the head too."""
         return False
+
+    @property
+    def has_usual_loss(self) -> bool:
+        """Whether they also know what follows the head."""
+        is_usual_task = type(self.task) in (Binary, Multiclass, Regression, LogRegression)
+        is_plain = len(self.heads) == 1 and not self.direct and type(self).row_losses is Network.row_losses
+        return self.has_usual_head and is_usual_task and is_plain
 
     def log_adjacency(self) -> Tensor | None:
         """log A, (m, m), for a model that learns one graph for all rows."""
@@ -187,15 +229,26 @@ class Network(nn.Module):
 
     def node_codes(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """A dataset's codes with those of the crosses, (rows, entries). The embedding and the kernels take these."""
-        if self.cross_codes is None:
-            return codes
-        features = len(self.schema.features)
-        crossed = self.cross_codes(codes, numbers).to(codes.dtype)
-        return torch.cat([codes[:, :features], crossed, codes[:, features:]], dim=1)
+        if self.cross_codes is not None:
+            features = len(self.schema.features)
+            crossed = self.cross_codes(codes, numbers).to(codes.dtype)
+            codes = torch.cat([codes[:, :features], crossed, codes[:, features:]], dim=1)
+        return self.embedding.own_codes(codes)
+
+    def finished(self, outputs: Tensor, numbers: Tensor) -> Tensor:
+        """The outputs that training's loss takes, from those of `tile_outputs`. numbers: (..., numeric features)."""
+        outputs = self._with_curves(outputs, numbers)
+        return self.offsets(outputs, numbers) if self.offsets else outputs
+
+    def _with_curves(self, outputs: Tensor, numbers: Tensor) -> Tensor:
+        if self.monotone is None:
+            return outputs
+        own, gates = outputs.split([self.heads.outputs, self.monotone.gates], dim=-1)
+        return own + self.monotone(gates, numbers)
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """Logits, or standardised values, (rows, outputs) in float64, for a dataset's rows."""
-        return self.blended(*self.own_and_additive(codes, numbers, self.own_outputs))
+        return self.blended(*self.own_and_additive(codes, numbers, self.own_outputs), numbers)
 
     def own_and_additive(
         self, codes: Tensor, numbers: Tensor, own_outputs: Callable[[Tensor, Tensor], Tensor]
@@ -205,14 +258,19 @@ class Network(nn.Module):
         own = own_outputs(self.node_codes(codes, numbers), bounded)
         return own, self.additive(codes, numbers, bounded) if self.additive else None
 
-    def blended(self, own: Tensor, additive: Tensor | None) -> Tensor:
+    def blended(self, own: Tensor, additive: Tensor | None, numbers: Tensor) -> Tensor:
+        """The last outputs. The blend, the shrinkage and the bounds are the first target's."""
+        count = self.heads.all[0].task.outputs
         if self.additive and additive is not None:
-            own = own + self.additive.share * (additive - own)
+            own = _with_first(own, own[:, :count] + self.additive.share * (additive - own[:, :count]))
+        own = self._with_curves(own, numbers)
         if self.shrinkage:
-            own = self.shrinkage.trust * own + own.new_tensor(self.shrinkage.offsets)
-        if self.bounds and isinstance(self.task, Regression):
-            return self.bounds.outputs(own)
-        return own
+            own = _with_first(own, self.shrinkage.trust * own[:, :count] + own.new_tensor(self.shrinkage.offsets))
+        if self.bounds and isinstance(self.heads.all[0].task, Regression):
+            own = _with_first(own, self.bounds.outputs(own[:, :count]))
+        if self.shifts is not None:
+            own = own + self.shifts
+        return (self.offsets(own, numbers) if self.offsets else own)[:, self.shown]
 
     def own_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """The outputs of the trained weights alone, for `node_codes`. The arithmetic is float32."""
@@ -235,6 +293,11 @@ class Network(nn.Module):
             graphs = None if graph is None else graph.expand(len(vectors), -1, -1)
             outputs[chunk] = self.tile_outputs(vectors, spread[chunk], graphs)
         return outputs.flatten(0, 1)[: len(codes)]
+
+
+def _with_first(outputs: Tensor, first: Tensor) -> Tensor:
+    """The outputs with these as their first columns."""
+    return first if first.shape[1] == outputs.shape[1] else torch.cat([first, outputs[:, first.shape[1] :]], dim=1)
 
 
 class RowModel(Protocol):

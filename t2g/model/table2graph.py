@@ -7,7 +7,6 @@ from data_pipeline.dataset.order import TILE
 from t2g.graph import ColumnGraph, FactorizedGraph, FreeGraph, propagate
 from t2g.model.layers import Linear, for_each_tile, head, joined
 from t2g.model.network import Network
-from t2g.tasks import Binary, LogRegression, Multiclass, Regression
 
 DROPOUT = 0.05
 ROWS_WITHOUT_CORRECTION = 8
@@ -65,8 +64,7 @@ class Table2GraphNetwork(Network):
 
     @property
     def has_usual_head(self) -> bool:
-        is_usual_task = type(self.task) in (Binary, Multiclass, Regression, LogRegression)
-        return is_usual_task and self._inherits("build_head", "read_out", "row_losses")
+        return self._inherits("build_head", "read_out")
 
     def _inherits(self, *methods: str) -> bool:
         return all(getattr(type(self), name) is getattr(Table2GraphNetwork, name) for name in methods)

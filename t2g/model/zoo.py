@@ -1,7 +1,6 @@
 """The networks that the paper compares Table2Graph with, and the network that `--model` names."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -244,4 +243,4 @@ def build_network(schema: Schema, options: ModelOptions, crosses: Sequence[Cross
 
 def with_task(schema: Schema, options: ModelOptions) -> Schema:
     """A dataset's schema, whose target is the task of a network with these options."""
-    return replace(schema, target=network_class(options.model).build_task(schema.target, options))
+    return network_class(options.model).with_tasks(schema, options)

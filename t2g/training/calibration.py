@@ -17,10 +17,12 @@ from data_pipeline.dataset.loader import Batch, BatchLoader, send
 from data_pipeline.dataset.order import VALIDATION_ROWS
 from data_pipeline.dataset.records import Rows
 from data_pipeline.progress import warn
+from t2g.heads import Head
 from t2g.model.network import SHARES, Network, RowModel, score_rows
-from t2g.tasks import RowLoss, Shrinkage, Task
+from t2g.tasks import Quantiles, RowLoss, Shrinkage, Task
 
 BLENDING_ROWS = 4096
+QUANTILE_ROWS = 20_000
 POSITIVE_ROWS = 5000
 """So many positive rows give the mean label to about 1%."""
 RECALIBRATED_AT_ONCE = 8192
@@ -42,13 +44,16 @@ def choose_share(network: Network, rows: Rows) -> None:
     """Set the share that has the least loss on the rows."""
     assert network.additive
     device = network.bias.device
-    own, additive = network.own_and_additive(send(rows.codes, device), send(rows.numbers, device), network.own_outputs)
+    numbers = send(rows.numbers, device)
+    own, additive = network.own_and_additive(send(rows.codes, device), numbers, network.own_outputs)
+    first = network.for_target()
+    row_losses = network.row_losses if first is network else first.task.losses
     labels = send(rows.target, device)
     weights = send(rows.weight, device).prod(dim=1)
     losses = []
     for share in SHARES:
         network.additive.share.fill_(share)
-        losses.append((network.row_losses(network.blended(own, additive), labels) * weights).sum())
+        losses.append((row_losses(first.blended(own, additive, numbers), labels) * weights).sum())
     network.additive.share.fill_(SHARES[int(torch.stack(losses).argmin())])
 
 
@@ -81,12 +86,40 @@ def recalibrate(network: Network, rows: Rows) -> None:
         network.bias.add_(brentq(slope, -LARGEST_SHIFT, LARGEST_SHIFT) / own_share)
 
 
+def quantile_rows(dataset: Dataset, seed: int) -> Rows:
+    return dataset.sample("valid", QUANTILE_ROWS, seed)
+
+
+@torch.no_grad()
+def shift_quantiles(network: Network, head: Head, rows: Rows) -> None:
+    """Shift each quantile until its share of the rows' labels lies below it, as in split conformal prediction."""
+    assert network.shifts is not None and isinstance(head.task, Quantiles)
+    network.shifts[head.columns] = 0
+    outputs = score_rows(network, rows.codes, rows.numbers)[:, head.columns].cpu().numpy()
+    errors = head.task.standardise(rows.target)[:, None] - outputs
+    if len(errors):
+        shifts = [
+            np.quantile(own, level, method="weibull") for own, level in zip(errors.T, head.task.levels, strict=True)
+        ]
+        network.shifts[head.columns] = network.shifts.new_tensor(shifts)
+
+
 def base_outputs(dataset: Dataset, target: Task) -> Tensor:
     """The constant outputs that fit the training rows best, by their weights."""
     shards = [dataset.records("train", i) for i in range(min(BASE_RATE_SHARDS, len(dataset.shards["train"])))]
     labels = np.concatenate([records["target"] for records in shards], dtype=np.float64)
     weights = np.concatenate([records["weight"].prod(axis=1) for records in shards]) / target.mean_weight
     return target.best_constant(labels, weights)
+
+
+def shrinkage_of(network: Network, dataset: Dataset, best: float) -> Shrinkage | None:
+    """A network's `needed_shrinkage`. The base rate knows nothing of offsets or of further targets."""
+    if network.offsets or network.schema.further:
+        return None
+    first = network.for_target()
+    return needed_shrinkage(
+        first, first.task, network.row_losses if first is network else first.task.losses, dataset, best
+    )
 
 
 def needed_shrinkage(model: RowModel, target: Task, loss: RowLoss, dataset: Dataset, best: float) -> Shrinkage | None:

@@ -160,7 +160,7 @@ class KeepBest(Callback):
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if self.improves(trainer.callback_metrics, module.step):
             self.step = module.step
-            self.scores = validation_scores(trainer.callback_metrics, module.thresholds)
+            self.scores = validation_scores(trainer.callback_metrics) | module.details
             self.keep(module)
         if module.provisional:
             self.loss = None  # so that the next model replaces this one, better or not

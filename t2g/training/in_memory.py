@@ -19,12 +19,14 @@ from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.pipeline import prepare
 from data_pipeline.progress import no_bars
 from t2g.discovery.sample import is_large_log
+from t2g.explain.reference import reference_of
+from t2g.explain.shapley import RowInputs
 from t2g.metrics.definitions import LOSS, require_metric
-from t2g.metrics.scores import Scores, plain_scores
+from t2g.metrics.scores import HeadScores, plain_scores
 from t2g.model.network import Network, score_rows
 from t2g.options import ModelOptions
 from t2g.torch_devices import local_device
-from t2g.training.calibration import needed_shrinkage
+from t2g.training.calibration import shrinkage_of
 from t2g.training.carry_over import WarmStart, refit_options
 from t2g.training.fit import KeepBest, StepDataModule, fit
 from t2g.training.module import Table2GraphModule
@@ -41,6 +43,7 @@ class Fitted(NamedTuple):
     network: Network
     scores: dict[str, Any]
     split: Split
+    reference: RowInputs
 
 
 def fit_table(
@@ -60,10 +63,11 @@ def fit_table(
         schedule = schedule.for_table(dataset.rows, int(group.device.type == "cuda"), is_large_log(dataset))
         module, network, scores = _train(dataset, model, schedule, group)
         scores = _hold_to_base_rate(network, dataset, scores)
+        coded = dataset
         if refit and not dataset.split["given"]:
             network = _refit(module, network, dataset, schedule, group)
-            return Fitted(Encoder.load(dataset.held_out().folder), network, scores, dataset.split)
-        return Fitted(Encoder.load(dataset.folder), network, scores, dataset.split)
+            coded = dataset.held_out()
+        return Fitted(Encoder.load(coded.folder), network, scores, dataset.split, reference_of(coded))
 
 
 def _train(
@@ -80,10 +84,10 @@ def _train(
 
 def _hold_to_base_rate(network: Network, dataset: Dataset, scores: dict[str, Any]) -> dict[str, Any]:
     """Shrink a network that is worse than the base rate, and return its validation scores after that."""
-    network.shrinkage = needed_shrinkage(network, network.task, network.row_losses, dataset, scores[LOSS])
+    network.shrinkage = shrinkage_of(network, dataset, scores[LOSS])
     if not network.shrinkage:
         return scores
-    totals = Scores(network.task, loss=network.row_losses, sync_on_compute=False)
+    totals = HeadScores(network.heads, loss=network.row_losses, sync_on_compute=False)
     for batch in TableDataModule(dataset).val_dataloader():
         totals.update(score_rows(network, batch.codes, batch.numbers), batch.target, batch.weight.prod(dim=1))
     return plain_scores(totals.compute())

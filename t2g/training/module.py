@@ -33,15 +33,23 @@ from t2g.kernels.backend import StepBackend
 from t2g.kernels.backend_choice import choose_backend
 from t2g.kernels.reference import TorchBackend
 from t2g.learner import TableLearner, copy_sharing_table
-from t2g.metrics.scores import Scores
+from t2g.metrics.scores import HeadScores
 from t2g.model.layers import TABLE
 from t2g.model.network import Network
 from t2g.model.zoo import build_network, network_class
 from t2g.model_file import save_network
 from t2g.options import ModelOptions
 from t2g.own_models import naming
+from t2g.tasks import Quantiles
 from t2g.training.automatic import AutomaticSteps, automatic_reason
-from t2g.training.calibration import blending_rows, calibration_rows, choose_share, recalibrate
+from t2g.training.calibration import (
+    blending_rows,
+    calibration_rows,
+    choose_share,
+    quantile_rows,
+    recalibrate,
+    shift_quantiles,
+)
 from t2g.training.carry_over import WarmStart
 from t2g.training.stepping import SteppedModule, WorkerStrategy
 
@@ -136,6 +144,8 @@ class Table2GraphModule(SteppedModule):
         self.batch_size = data.batch_size
         chooses_share = network.additive and sampled.rows["valid"]
         self.blending_rows = blending_rows(sampled, options.seed) if chooses_share else None
+        quantiles = [head for head in network.heads if isinstance(head.task, Quantiles) and whole.rows["valid"]]
+        self.quantile_rows = [(head, quantile_rows(whole.for_target(head.target), options.seed)) for head in quantiles]
         # The last pass would calibrate on its own rows, whose labels the aggregates' last states know.
         calibrates = sampled is not whole and (whole.rows["valid"] or not self.findings.past)
         self.calibration_rows = calibration_rows(whole, options.seed) if calibrates else None
@@ -154,7 +164,7 @@ class Table2GraphModule(SteppedModule):
         """The model to use: it validates, tests and predicts."""
         self.loss = self.learner.loss
         self.dropout = self.learner.dropout
-        self.scores = Scores(network.task, loss=self.average.row_losses)
+        self.scores = HeadScores(network.heads, loss=self.average.row_losses)
 
     @property  # type: ignore[misc]
     def automatic_optimization(self) -> bool:
@@ -367,6 +377,8 @@ class Table2GraphModule(SteppedModule):
             choose_share(average, self.blending_rows)
         if self.calibration_rows:
             recalibrate(average, self.calibration_rows)
+        for head, rows in self.quantile_rows:
+            shift_quantiles(average, head, rows)
 
     def validation_step(self, batch: Batch, batch_index: int) -> None:
         self.scores.update(self(batch.codes, batch.numbers), batch.target, batch.weight.prod(dim=1), batch.group)
@@ -375,7 +387,7 @@ class Table2GraphModule(SteppedModule):
         self.validation_step(batch, batch_index)
 
     def predict_step(self, batch: Batch, batch_index: int) -> Tensor:
-        return self.network.task.predictions(self(batch.codes, batch.numbers))
+        return self.network.heads.predictions(self(batch.codes, batch.numbers))
 
 
 def _open_table(

@@ -16,8 +16,7 @@ from data_pipeline.errors import InputError
 from t2g.embeddings.placement import store_of_whole_table
 from t2g.embeddings.transports import ProcessGroupTransport, Transport
 from t2g.learner import Learner
-from t2g.metrics.scores import THRESHOLDS
-from t2g.metrics.totals import Threshold
+from t2g.metrics.scores import DETAILS
 
 Value = TypeVar("Value")
 
@@ -98,8 +97,8 @@ class SteppedModule(LightningModule):
 
     def __init__(self) -> None:
         super().__init__()
-        self.thresholds: list[Threshold] | None = None
-        """The thresholds for a rare class that the latest validation has chosen."""
+        self.details: dict[str, Any] = {}
+        """The latest validation's scores that are no numbers, and so are not logged."""
 
     def use(self, learner: Learner) -> None:
         self.learner = learner
@@ -198,7 +197,7 @@ class SteppedModule(LightningModule):
     def _log_scores(self, split: str) -> None:
         scores = self.scores.compute()
         self.scores.reset()
-        thresholds = scores.pop(THRESHOLDS, None)
+        details = {name: scores.pop(name) for name in DETAILS if name in scores}
         if split == "valid":
-            self.thresholds = thresholds
+            self.details = details
         self.log_dict({f"{split}_{name}": value for name, value in scores.items()}, sync_dist=True, reduce_fx="max")

@@ -14,7 +14,6 @@ from cluster.checkpoints import Checkpoint, opened, resume_step, write_checkpoin
 from cluster.families.group_fhim.streaming import StreamingWorkers
 from cluster.outcomes import JobStopped
 from cluster.run_folder import METRICS_FILE, read_groups
-from cluster.scoring.reasons import write_reference
 from cluster.scoring.table_model import TableModel
 from cluster.worker.rendezvous import join_process_group
 from cluster.worker.task import Cadence, TrainingTask
@@ -28,6 +27,7 @@ from fhim.model.coding import Form
 from fhim.model.fit import Fit
 from fhim.options import FhimOptions
 from fhim.solvers.proximal import own_threads
+from t2g.explain.reference import write_reference
 from t2g.metrics.definitions import LOSS
 from t2g.tasks import Shrinkage, task_of
 from t2g.training.calibration import needed_shrinkage

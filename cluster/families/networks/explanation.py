@@ -92,13 +92,15 @@ def _graph_facts(probe: Probe, ranking: Ranking) -> dict[str, Any]:
 
 def explain(run: Path, network: Network, request: ExplainRequest) -> ModelExplanation:
     options = request.options
-    dataset = request.find_dataset()
-    probe = Probe(network)
+    target = network.schema.target_position(options.of_target)
+    dataset = request.find_dataset().for_target(target)
+    probe = Probe(network.for_target(target))
     measuring, confirming, groups = _sample_rows(dataset, options)
     ranking = rank_pairs(probe, measuring, confirming, options.error_rate, groups)
     vocabulary = dataset.vocabulary()["value"]
     curves = effect_curves(probe, measuring, ranking.importance, vocabulary)
     result: dict[str, Any] = {
+        "target": probe.task.name,
         "pairs": ranking.pairs,
         "triples": ranking.triples,
         "group_by": groups.name if groups else None,

@@ -14,7 +14,7 @@ from cluster.scoring.trained import TrainedModel
 from cluster.worker.task import TrainingTask
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.negative_sample import with_sampled_negatives
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, suggestion
 from data_pipeline.progress import log, warn
 from t2g.discovery.sample import is_large_log, named_keys, named_views, options_for
 from t2g.loss_options import class_weights
@@ -77,6 +77,8 @@ class NetworkFamily(ModelFamily[ModelOptions]):
     title = "table2graph and its baselines"
     models = tuple(dict.fromkeys([*MODELS, *installed_networks()]))
     options = ModelOptions
+    column_options = ("increasing", "decreasing")
+    takes_further_roles = True
     retunable_options = (
         *("learning_rate", "embedding_learning_rate", "value_dropout", "class_weight", "negative_rate"),
         *("lambda1", "lambda2", "lambda3", "reward", "graphs", "edges", "precision", "seed"),
@@ -102,6 +104,11 @@ class NetworkFamily(ModelFamily[ModelOptions]):
         if rows < all_rows:
             training = training.for_part(rows, all_rows, gpus, is_large_log(dataset))
         return options, training.for_table(dataset.rows | {"train": rows}, gpus, is_large_log(dataset))
+
+    def check_columns(self, options: ModelOptions, columns: list[str]) -> None:
+        for name in (*options.increasing, *options.decreasing):
+            if name.casefold() not in map(str.casefold, columns):
+                raise InputError(f"the table has no column {name!r} to be monotone in. {suggestion(name, columns)}")
 
     def idle_options(self, model: str) -> set[str]:
         return {name for name, models in USED_ONLY_BY.items() if model in MODELS and model not in models}

@@ -31,7 +31,12 @@ class TrainedNetwork(TableModel):
         network = load_network(run / MODEL_FILE, Schema.load(run))
         super().__init__(run, with_kernels(network, is_final=True), device)
         self.schema = network.schema  # whose target tells what the outputs mean
+        self.heads = network.heads
         self.row_losses = network.row_losses
+
+    def of_target(self, position: int) -> tuple[Network, Schema]:
+        view = self.module.for_target(position)
+        return view, view.schema
 
     def write_extra_files(self) -> None:
         """Write the learned graph, if there is one: its pairs of columns by (A_ij + A_ji) / 2, heaviest first."""
@@ -47,7 +52,7 @@ class TrainedNetwork(TableModel):
         from cluster.families.networks.explanation import explain
 
         refuse_log_options(request.options, "names")
-        request.warn_of_all_but("error_rate", "group_by", "dataset")
+        request.warn_of_all_but("error_rate", "group_by", "dataset", "of_target")
         return explain(self.run, self.module, request)
 
     def onnx_module(self) -> nn.Module:
@@ -68,8 +73,8 @@ class _OneTile(nn.Module):
         """The task's predictions. numbers: (rows, features), with 0 for a category."""
         network = self.network
         numbers = numbers.index_select(1, network.embedding.numeric)
-        outputs = network.blended(*network.own_and_additive(codes, numbers, self._own_outputs))
-        return network.task.predictions(outputs)
+        outputs = network.blended(*network.own_and_additive(codes, numbers, self._own_outputs), numbers)
+        return network.heads.predictions(outputs)
 
     def _own_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
         embedding = self.network.embedding

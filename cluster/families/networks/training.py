@@ -10,7 +10,6 @@ import torch
 
 from cluster.checkpoints import Damaged, checkpoint_steps, opened
 from cluster.families.networks.trained import TrainedNetwork
-from cluster.scoring.reasons import write_reference
 from cluster.worker.task import TrainingTask
 from cluster.worker.train_module import process_group, train_module
 from data_pipeline.dataset.lineage import continued_folder, lineages
@@ -28,11 +27,12 @@ from t2g.discovery.discover import discover, findings_key
 from t2g.discovery.findings import DISCOVERY_FILE, Findings
 from t2g.embeddings.placement import choose_embeddings
 from t2g.embeddings.store import ReadRows
+from t2g.explain.reference import write_reference
 from t2g.metrics.definitions import LOSS
 from t2g.model_file import SHRINKAGE, load_network, read_model_file, write_model_file
 from t2g.own_models import naming
 from t2g.tasks import Shrinkage
-from t2g.training.calibration import needed_shrinkage
+from t2g.training.calibration import shrinkage_of
 from t2g.training.carry_over import WarmStart, refit_options
 from t2g.training.fit import StepDataModule
 from t2g.training.module import TABLE_SQUARES, Table2GraphModule
@@ -114,7 +114,7 @@ def _hold_to_base_rate(task: TrainingTask, device: torch.device) -> None:
     model = TrainedNetwork(task.run, device)
     network = model.module
     loss = task.record.valid[LOSS]
-    network.shrinkage = needed_shrinkage(network, network.task, network.row_losses, task.dataset, loss)
+    network.shrinkage = shrinkage_of(network, task.dataset, loss)
     if network.shrinkage:
         with read_model_file(path) as stored:
             write_model_file(path, stored._replace(shrinkage=network.shrinkage))

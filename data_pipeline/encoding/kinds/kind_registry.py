@@ -9,13 +9,16 @@ from data_pipeline.dataset.schema import Feature
 from data_pipeline.encoding.kinds.category import CategoryKind
 from data_pipeline.encoding.kinds.date import DateKind
 from data_pipeline.encoding.kinds.feature_kind import FeatureKind, ReadContext, SurveyedColumn
-from data_pipeline.encoding.kinds.listing import ListKind, TextKind, WholeListKind
+from data_pipeline.encoding.kinds.listing import ListKind, SequenceKind, TextKind, WholeListKind
 from data_pipeline.encoding.kinds.number import NumberKind, VectorKind
+from data_pipeline.encoding.kinds.offset import OffsetKind
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
 from data_pipeline.options import PrepareOptions
 from data_pipeline.readers.record_batch import RecordBatch
 
 KINDS: list[FeatureKind] = [
+    OffsetKind(),
+    SequenceKind(),
     DateKind(),
     VectorKind(),
     NumberKind(),

@@ -28,6 +28,7 @@ from data_pipeline.encoding.kinds.feature_kind import (
 from data_pipeline.encoding.onnx_graph import INT64, OnnxFeature, OnnxGraph, Value
 from data_pipeline.encoding.values.lists import JOINT, flattened, split_values, split_words, without_missing
 from data_pipeline.encoding.values.vocabulary import ZERO_FRACTION
+from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
 from data_pipeline.progress import warn
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
@@ -87,7 +88,7 @@ class ListCoder(CategoryCoder):
         lengths = values.list.len().fill_null(0).to_numpy().astype(np.int64)
         what = "words" if self.feature.form == "words" else "values"
         remark = f"of which only the first {most} {what} are used. See --max-list-length."
-        warnings.add(batch, self.column, lengths > most, remark)
+        warnings.add(batch, self.column, (lengths > most) & (self.feature.item is None), remark)
         lengths = lengths.clip(max=most)
 
         kept = flattened(values.list.head(most))
@@ -114,10 +115,36 @@ def _list_input(graph: OnnxGraph, coder: Coder, name: str, meaning: str) -> Onnx
     if coder.never_varied:
         codes = codes * MISSING
     most = coder.feature.length
-    kept = codes.apply("Pad", [0, 0, 0, most], MISSING).apply("Slice", [0], [most], [1])
+    padded = codes.apply("Pad", [0, 0, 0, most], MISSING)
+    kept = padded.apply("Slice", [0], [most], [1])
+    if coder.feature.item:  # a negative place lies in the padding
+        kept = padded.apply(
+            "GatherElements", (codes > MISSING).cast(INT64).apply("ReduceSum", [1]) - np.arange(1, most + 1), axis=1
+        )
     length = (kept > MISSING).cast(INT64).apply("ReduceSum", [1])
     before_lengths = coder.feature.codes - most - 1
     return OnnxFeature((length > 0).choose(length + before_lengths, MISSING).apply("Concat", kept, axis=1))
+
+
+class SequenceKind(ListKind):
+    """A history of another column's values. It is read latest first, so a long one keeps its latest values."""
+
+    forms = ("sequence",)
+    forced_by = ("sequence",)
+
+    def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
+        if not column.is_forced:
+            return None
+        lists = column.survey.lists
+        if not lists.sample or column.survey.holds_dates or column.survey.holds_numbers:
+            raise InputError(f"--sequence takes a list, such as a|b|c, but no cell of column {column.name!r} is one.")
+        return [Feature(column.name, column.name, "sequence", lists.separator())]
+
+    def split(self, text: pl.Series, feature: Feature) -> pl.Series:
+        return super().split(text, feature).list.reverse()
+
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
+        return _list_input(graph, coder, coder.column, "the values of a history, oldest first")
 
 
 class TextKind(ListKind):

@@ -42,7 +42,7 @@ def encode_rows(job: Job, journal: Journal, planned: list[PlannedInput], split_r
     tasks = [partial(_encode_task, each, totals, before) for each, before in zip(planned, rows_before, strict=True)]
 
     warnings = CellWarnings()
-    extremes = Extremes(job.roles.target)
+    extremes = Extremes(job.roles.targets[0])
     spilled = []
     seen: list[tuple[int, int]] = []
     for result in journal.run("encode", tasks, [each.kept.bytes for each in planned]):
@@ -64,7 +64,7 @@ def _encode_task(
     writer = SpillWriter(job.scratch, f"rows-{planned.kept.number}")
     scatterer = Scatterer(writer, totals, rows_before, encoder.schema, job.options.seed)
     warnings = CellWarnings()
-    extremes = Extremes(job.roles.target)
+    extremes = Extremes(job.roles.targets[0])
     columns = encoder.schema.columns
     seen_share = 0 if job.is_refit else sample_size(len(columns)) / sum(totals)
     seen: list[tuple[int, int]] = []
@@ -80,7 +80,7 @@ def _encode_task(
         if job.roles.group is not None:
             records[GROUP] = encode_groups(batch, job.roles.group, encoder.schema.missing, warnings)
         scatterer.add(splits, records)
-        if not encoder.schema.target.classes:
+        if targets.ndim == 1 and not encoder.schema.target.classes:
             extremes.add(batch, targets)
     scatterer.spill()
     return {"spilled": writer.written, "warnings": warnings.findings(), "extremes": extremes.findings(), "seen": seen}
@@ -111,9 +111,11 @@ def _shard_task(job: Job, key: int, ranges: Sequence[ByteRange], advance: Advanc
 
 def review_dataset(job: Job, encoded: Encoded) -> None:
     encoder = load_encoder(str(job.out), job.identity)
-    training = Dataset(job.out).map("train", 0, slice(SAMPLE_ROWS))
     encoded.warnings.report()
     for coder in encoder.coders:
         coder.review()
-    encoded.extremes.report(float(np.median(training.target)))
-    warn_of_leaks(encoder.schema, training)
+    for dataset in map(Dataset(job.out).for_target, range(len(job.roles.targets))):
+        training = dataset.map("train", 0, slice(SAMPLE_ROWS))
+        if len(job.roles.targets) == 1:
+            encoded.extremes.report(float(np.median(training.target)))
+        warn_of_leaks(dataset.schema, training)

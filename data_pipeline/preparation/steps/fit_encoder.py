@@ -46,11 +46,8 @@ class Statistics(TypedDict):
     split_rows: list[int]
     """How many of all its rows go to each split."""
     total_weight: float
-    class_rows: list[int]
-    moments: list[tuple[int, float, float]]
-    """The rows, mean and variance of a regression target in each record batch."""
-    lowest_target: float
-    has_whole_targets: bool
+    labels: list[list[list[float]]]
+    """For each record batch and target, its `_label_statistics`."""
     missing_rows: list[int]
     counted: list[int]
     lows: list[float]
@@ -76,9 +73,12 @@ def fit_encoder(job: Job, journal: Journal, survey: Survey, planned: list[Planne
     training_rows = int(split_rows[:, TRAIN].sum())
     if not job.is_refit:
         _refuse_empty_splits(job, split_rows.sum(axis=0), planned[0], main_rows)
-    draft = replace(draft, target=_fit_target(job, draft.target, gathered, training_rows), rows=training_rows)
-    if not job.is_refit:
-        _review_target(job, draft.target, planned[0])
+    mean_weight = float(f"{sum(each['total_weight'] for each in gathered) / training_rows:.6g}")
+    by_target = zip(*(labels for each in gathered for labels in each["labels"]), strict=True)
+    targets = [replace(each, mean_weight=mean_weight) for each in map(_fit_target, draft.targets, by_target)]
+    draft = replace(draft, rows=training_rows).with_targets(targets)
+    for target in () if job.is_refit else targets:
+        _review_target(job, target, planned[0])
     least = min_count(job.options, training_rows)
     all_rows = training_rows + (job.former.profiles[0].rows if job.former else 0)
     keeps_single_ids = not job.options.min_count and min_count(job.options, all_rows) == 2
@@ -129,17 +129,27 @@ def _refuse_empty_splits(job: Job, totals: np.ndarray, planned: PlannedInput, ma
         raise InputError(f"{job.source_name} has too few {what} to split into training, validation and test rows.")
 
 
-def _fit_target(job: Job, target: Target, gathered: list[Statistics], training_rows: int) -> Target:
-    mean_weight = sum(each["total_weight"] for each in gathered) / training_rows
-    target = replace(target, mean_weight=float(f"{mean_weight:.6g}"))
+def _label_statistics(target: Target, labels: np.ndarray) -> list[float]:
+    """The rows of each class. Of a regression: the rows, their mean, variance and minimum, and the fractional ones."""
+    labels = labels[~np.isnan(labels)]
     if target.classes:
-        return replace(target, counts=tuple(np.sum([each["class_rows"] for each in gathered], axis=0).tolist()))
-    sizes, means, variances = np.array([moments for each in gathered for moments in each["moments"]]).T
+        return np.bincount(labels.astype(np.int64), minlength=len(target.classes)).tolist()
+    if not len(labels):
+        return [0, 0, 0, LARGEST, 0]
+    return [len(labels), labels.mean(), labels.var(), labels.min(), int(np.count_nonzero(labels % 1))]
+
+
+def _fit_target(target: Target, statistics: Sequence[list[float]]) -> Target:
+    if target.classes:
+        return replace(target, counts=tuple(np.sum(statistics, axis=0).tolist()))
+    sizes, means, variances, lows, fractions = np.array(statistics).T
+    if not sizes.any():
+        return replace(target, deviation=0.0)
     mean = np.average(means, weights=sizes)
     deviation = np.sqrt(np.average(variances + (means - mean) ** 2, weights=sizes))
-    low = min(each["lowest_target"] for each in gathered)
-    is_whole = all(each["has_whole_targets"] for each in gathered)
-    return replace(target, mean=float(mean), deviation=float(deviation), low=low, is_whole=is_whole)
+    return replace(
+        target, mean=float(mean), deviation=float(deviation), low=float(lows.min()), is_whole=not fractions.any()
+    )
 
 
 def _review_target(job: Job, target: Target, planned: PlannedInput) -> None:
@@ -209,9 +219,9 @@ def _fit_features(
 
     features = []
     vocabularies = []
-    for i, feature in enumerate(draft.features):
+    for i, (feature, owner) in enumerate(zip(draft.features, draft.vocabulary_of, strict=True)):
         statistics = FeatureStatistics(
-            frequent=frequent_by_feature.get((i,), no_values),
+            frequent=frequent_by_feature.get((owner,), no_values),
             sample=sample[str(i)].to_numpy() if feature.has_number else None,
             outcomes=outcomes,
             low=lows[i],
@@ -256,10 +266,7 @@ def gather_statistics(
     job = planned.job
     features = _FeatureTally(planned, differences)
     split_rows = np.zeros(len(SPLITS), np.int64)
-    class_rows = np.zeros(len(planned.draft.target.classes), np.int64)
-    moments = []
-    lowest_target = LARGEST
-    has_whole_targets = True
+    labels = []
     weights = []
     samples = []
     for batch, targets, splits, positions in planned.batches(advance):
@@ -271,25 +278,18 @@ def gather_statistics(
 
         sampled = np.flatnonzero(is_training & (uniform(positions, job.options.seed, "sample") < sampled_share))
         numbers = features.add(batch, is_training, sampled)
-        samples.append(pa.table({"target": targets[sampled], "row": batch.rows[sampled], **numbers}))
-
-        training_targets = targets[is_training]
-        if planned.draft.target.classes:
-            class_rows += np.bincount(training_targets.astype(np.int64), minlength=len(class_rows))
-        else:
-            moments.append((len(training_targets), training_targets.mean(), training_targets.var()))
-            lowest_target = min(lowest_target, float(training_targets.min()))
-            has_whole_targets &= not (training_targets % 1).any()
+        by_target = targets.reshape(len(batch), -1).T
+        samples.append(
+            pa.table({"target": np.nan_to_num(by_target[0, sampled]), "row": batch.rows[sampled], **numbers})
+        )
+        labels.append(list(map(_label_statistics, planned.draft.targets, by_target[:, is_training])))
 
     writer = SpillWriter(job.scratch, f"sample-{planned.kept.number}")
     writer.write((0, sample) for sample in samples)
     return Statistics(
         split_rows=split_rows.tolist(),
         total_weight=fsum(weights),
-        class_rows=class_rows.tolist(),
-        moments=moments,
-        lowest_target=lowest_target,
-        has_whole_targets=has_whole_targets,
+        labels=labels,
         missing_rows=features.missing_rows,
         counted=features.counted,
         lows=features.lows,
@@ -304,6 +304,7 @@ class _FeatureTally:
 
     def __init__(self, planned: PlannedInput, differences: Mapping[str, Difference]) -> None:
         self.features = planned.draft.features
+        self.vocabulary_of = planned.draft.vocabulary_of
         self.context = ReadContext(planned.draft.missing, planned.job.options)
         self.differences = differences
         former = planned.job.former
@@ -330,7 +331,7 @@ class _FeatureTally:
                 values = known.in_known_spelling(values)
             countable, their_counts = kind_of(feature).countable(values, counts)
             if feature.recurrence:
-                self.counter.add(i, countable, their_counts)
+                self.counter.add(self.vocabulary_of[i], countable, their_counts)
             self.counted[i] += int(their_counts.sum())
             if feature.has_number:
                 numbers = values.to_numpy()

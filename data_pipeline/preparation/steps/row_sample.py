@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from data_pipeline.dataset.schema import Schema
-from data_pipeline.encoding.labels import encode_target
+from data_pipeline.encoding.labels import as_one_label, encode_labels
 from data_pipeline.encoding.seen_rows import cell_hashes, sample_size
 from data_pipeline.preparation.event_time import TimeColumn
 from data_pipeline.preparation.inputs import Job
@@ -69,7 +69,7 @@ def _sample_task(
         if not is_sampled.any():
             continue
         batch = whole.filter(is_sampled)
-        columns = [encode_target(batch, draft.target, draft.missing, job.options)]
+        columns = [as_one_label(encode_labels(batch, draft, draft.missing, job.options))]
         columns += [cell_hashes(batch, name) for name in draft.columns]
         columns += [time.read(batch, job.options) for time in times]
         tables.append(pa.table(columns, names=list(map(str, range(len(columns))))))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from data_pipeline.dataset.schema import CALENDAR_FORMS, Feature, Schema, Split, SplitKind, new_split
-from data_pipeline.encoding.labels import class_counts, encode_target, encode_weights
+from data_pipeline.encoding.labels import class_counts, encode_labels, encode_weights
 from data_pipeline.encoding.values.times import CLOCK
 from data_pipeline.errors import InputError
 from data_pipeline.preparation.event_time import event_time, time_candidates
@@ -62,7 +62,7 @@ class PlannedInput:
         at_random = RandomSplitter(self.stratum_rows, shares, options.seed, self.rows_before, options.fold)
         first_position = self.kept.first_position
         for batch in self.kept.read(advance):
-            targets = encode_target(batch, self.draft.target, self.draft.missing, options)
+            targets = encode_labels(batch, self.draft, self.draft.missing, options)
             strata = _strata(targets, len(self.stratum_rows) > 1)
             positions = first_position + np.arange(len(batch))
             first_position += len(batch)
@@ -96,12 +96,16 @@ def _strata(targets: np.ndarray, is_stratified: bool) -> np.ndarray:
     return targets.astype(np.int64) if is_stratified else np.zeros(len(targets), np.int64)
 
 
+def _has_strata(draft: Schema) -> bool:
+    return bool(draft.target.classes) and not draft.further
+
+
 def plan_split(job: Job, journal: Journal, survey: Survey, inputs: Inputs) -> SplitPlan:
     options = job.options
     draft = survey.draft
     sample, ordering = _choose_ordering(job, journal, survey, inputs)
     is_random = ordering is None or isinstance(ordering, ByCopy)
-    wants_strata = options.split == "stratified" or (options.split == "auto" and bool(draft.target.classes))
+    wants_strata = options.split == "stratified" or (options.split == "auto" and _has_strata(draft))
     counts = _count_strata(survey, is_stratified=is_random and wants_strata)
     stratum_rows = counts.sum(axis=0).tolist()
     rows_before = (counts.cumsum(axis=0) - counts).tolist()
@@ -156,7 +160,7 @@ def _by_copy(sample: RowSample, draft: Schema) -> ByCopy | None:
     if not names:
         return None
     cells = np.stack([sample.cells[name] for name in names])
-    classes = _strata(sample.targets, bool(draft.target.classes))
+    classes = _strata(sample.targets, _has_strata(draft))
     return ByCopy(tuple(names)) if has_unexplained_copies(cells, sample.targets.view(np.uint64), classes) else None
 
 
@@ -188,7 +192,7 @@ def _sample_moments(
     sampled_moments = []
     sampled_strata = []
     for batch in kept.read(advance):
-        strata = _strata(encode_target(batch, draft.target, draft.missing, job.options), len(shares) > 1)
+        strata = _strata(encode_labels(batch, draft, draft.missing, job.options), len(shares) > 1)
         is_sampled = uniform(batch.rows, job.options.seed, "time") < np.take(shares, strata)
         sampled_moments += ordering.moments(batch, job.options)[is_sampled].tolist()
         sampled_strata += strata[is_sampled].tolist()

@@ -200,7 +200,7 @@ def _survey(job: Job, journal: Journal, activity: str, inputs: Inputs, task_inpu
     report_left_out(seen.left_out)
     seen.warnings.report()
 
-    conventions = conventions_of([*seen.columns.values(), seen.target.column])
+    conventions = conventions_of([*seen.columns.values(), *(target.column for target in seen.targets)])
     differences = seen.differences()
     draft = _draft_schema(job, inputs, seen, conventions, differences)
     return Survey(draft, kept, label_counts, seen.columns, conventions, differences)
@@ -218,20 +218,26 @@ def _draft_schema(
     def inferred(name: str) -> list[Feature]:
         survey = seen.columns.get(name) or ColumnSurvey(name, options.missing)
         survey.zone = zones.get(name)
-        return infer_features(survey, job.roles.forced.get(name), conventions, options)
+        features = infer_features(survey, job.roles.forced.get(name), conventions, options)
+        return [replace(feature, item=job.roles.items.get(name)) for feature in features]
 
     former = inputs.former
     if former:
         features = continued_features(former, job.roles, inferred)
-        target = continued_target(former.target, seen.target.spellings)
+        # A new class would move the outputs of the targets after it.
+        targets = list(former.targets) if former.further else [continued_target(former.target, seen.target.spellings)]
         missing = tuple(dict.fromkeys([*former.missing, *missing]))
     else:
         features = [feature for name in job.roles.features for feature in inferred(name)]
-        target = seen.target.decide(job.source_name, options, conventions, differences.get(job.roles.target) == "flag")
+        targets = []
+        for each in seen.targets:
+            own_options = replace(options, positive=None) if targets else options
+            targets.append(each.decide(job.source_name, own_options, conventions, differences.get(each.name) == "flag"))
     if sum(feature.form not in CALENDAR_FORMS for feature in features) > MAX_COLUMNS:
         raise InputError(f"with its vectors, {job.source_name} has more than {MAX_COLUMNS:,} columns. Use --ignore.")
-    target = replace(target, weight=job.roles.weight, group=job.roles.group)
-    return Schema(tuple(features), target, inputs.positional or (former.positional if former else ()), missing)
+    target, *further = (replace(each, weight=job.roles.weight, group=job.roles.group) for each in targets)
+    positional = inputs.positional or (former.positional if former else ())
+    return Schema(tuple(features), target, positional, missing, further=tuple(further))
 
 
 def _survey_task(
@@ -262,7 +268,7 @@ def _read(
     roles = job.roles
     batches = read_joining(task_input.file_splits, roles.columns, advance, seen.warnings)
     try:
-        for batch in labelled(batches, roles.target, roles.weight, job.options.missing, job.options, seen.left_out):
+        for batch in labelled(batches, roles.targets, roles.weight, job.options.missing, job.options, seen.left_out):
             yield batch.dictionary_encoded()
     except UnreadableColumn as error:
         raise InputError(f"{error} Or leave it out with --ignore.") from None
@@ -278,8 +284,9 @@ class _Observations:
         self.columns = {
             name: ColumnSurvey(name, missing) for name in [*inferred, *roles.clocks, roles.time, roles.weight] if name
         }
-        self.target = TargetSurvey(roles.target, missing)
-        compared = [*roles.features, roles.target] if several_files else []
+        self.targets = [TargetSurvey(name, missing) for name in roles.targets]
+        self.target = self.targets[0]
+        compared = [*roles.features, *roles.targets] if several_files else []
         self.styles = {name: FileStyles(name) for name in compared}
         self.warnings = CellWarnings()
         self.left_out = Counter[str]()
@@ -288,7 +295,8 @@ class _Observations:
         for survey in self.columns.values():
             survey.add(batch)
         if is_main:
-            self.target.add(batch)
+            for target in self.targets:
+                target.add(batch)
             for styles in self.styles.values():
                 styles.add(batch)
 
@@ -296,7 +304,7 @@ class _Observations:
         """The state as plain JSON values."""
         return {
             "columns": {name: survey.findings() for name, survey in self.columns.items()},
-            "target": self.target.findings(),
+            "targets": [target.findings() for target in self.targets],
             "styles": {name: styles.findings() for name, styles in self.styles.items()},
             "warnings": self.warnings.findings(),
             "left_out": self.left_out,
@@ -306,7 +314,8 @@ class _Observations:
         """Take in the `findings` of the rows that come next."""
         for name, survey in self.columns.items():
             survey.merge(findings["columns"][name])
-        self.target.merge(findings["target"])
+        for target, own in zip(self.targets, findings["targets"], strict=True):
+            target.merge(own)
         for name, styles in self.styles.items():
             styles.merge(findings["styles"][name])
         self.warnings.merge(findings["warnings"])

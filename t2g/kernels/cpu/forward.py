@@ -62,7 +62,7 @@ class FusedNetwork:
             starts=starts[schema.feature_of].astype(np.int32),
             sizes=np.diff(starts)[schema.feature_of].astype(np.int32),
             kept_codes=kept_codes(schema, curved),
-            numeric=np.array(schema.numeric, np.int64),
+            numeric=np.array([-1 if i in network.direct else i for i in schema.numeric], np.int64),
             node_of=schema.feature_of,
             nodes=columns,
         )

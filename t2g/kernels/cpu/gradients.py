@@ -15,12 +15,12 @@ from t2g.embeddings.row_optimizers import RowGradients
 from t2g.kernels.backend import StepGraph
 from t2g.kernels.cpu.buffers import NODE_BLOCK, Constants, Tiles, kernel
 from t2g.kernels.cpu.forward import NOTHING, FusedNetwork, row_arrays
-from t2g.kernels.cpu.tiles import BINARY, MULTICLASS, REGRESSION, KernelLoss, train_tiles, trunk_tiles
+from t2g.kernels.cpu.tiles import BINARY, MULTICLASS, REGRESSION, KernelLoss, hand_over_tiles, train_tiles
 from t2g.kernels.cpu.touched_rows import KernelThreads, Workspace, aligned_zeros, lay_out
 from t2g.kernels.cpu.weights import CURVES, ramp_gradients
 from t2g.kernels.reference import graph_tile_weights
 from t2g.learner import TableLearner
-from t2g.model.layers import tiled
+from t2g.model.layers import tiled_rows
 from t2g.reward import plan_probes
 
 NODES_FOR_A_THREAD = 64
@@ -88,6 +88,7 @@ class FusedGradients:
         self.options = learner.options
         self.threads = threads
         self.fused = fused = FusedNetwork(learner.network)
+        self.has_usual_loss = learner.network.has_usual_loss
         self.training_loss = loss = learner.loss
         task = self.network.task
         kind = MULTICLASS if task.outputs > 1 else BINARY if task.classes else REGRESSION
@@ -107,7 +108,7 @@ class FusedGradients:
         self.gradient_views = fused.layout.views(self.sums[0].weights)
 
     def _left_to_torch(self, learner: TableLearner) -> dict[str, Tensor]:
-        """The trained weights that the kernels do not know, which are those of an unusual head."""
+        """The trained weights that the kernels do not know, those of an unusual head, and the monotone curves."""
         known = {CURVES, *(view.name for view in self.fused.layout.views(self.weights.flat))}
         trained = set(learner.network_weights)
         return {name: each for name, each in self.network.named_parameters() if each in trained and name not in known}
@@ -130,7 +131,7 @@ class FusedGradients:
     def rows_by_step(self, batches: Batches) -> list[StepRows]:
         target = self.network.schema.target
         labels = batches.target.numpy()
-        labels = np.asarray(target.standardise(labels) if self.fused.sizes.outputs else labels, float)
+        labels = np.asarray(target.standardise(labels) if self.has_usual_loss else labels, float)
         weights = batches.weight.numpy().prod(axis=1).astype(float) / target.mean_weight
         arrays = (*row_arrays(batches.codes.numpy(), batches.numbers.numpy()), labels, weights)
         ends = np.cumsum([0, *(place.rows for place in batches.places)]).tolist()
@@ -188,38 +189,44 @@ class FusedGradients:
         groups = space.groups(len(laid_out[0]), width)
         values = space.array("values", len(groups.singles) * width).reshape(-1, width)
         own_tiles = Tiles(*(each[own] for each in tiles))
-        node_gradients = NOTHING
-        if not fused.sizes.outputs:
+        gradients = NOTHING
+        if not self.has_usual_loss:
             lay_out(rows.codes, rows.numbers, fused.entries, own_tiles.source, dropout, *laid_out[:2])
-            nodes = space.array("nodes", len(own_tiles.graph) * TILE * fused.sizes.columns * width)
-            trunk_tiles(fused.sizes, self.flat_weights, fused.table, own_tiles.graph, laid_out, nodes)
-            node_gradients = self._head_backward(nodes, rows, own_tiles, losses[own], sums.of_head)
+            values_in_row = fused.sizes.outputs or fused.sizes.columns * width
+            results = space.array("results", len(own_tiles.graph) * TILE * values_in_row)
+            model = (fused.sizes, self.flat_weights, self.constants.masks, fused.table)
+            hand_over_tiles(*model, own_tiles.graph, laid_out, results)
+            gradients = self._backward_in_torch(results, rows, own_tiles, losses[own], sums.of_head)
+            rows = rows._replace(labels=rows.weights)  # which the kernel does not read
         count = train_tiles(
             (fused.sizes, fused.entries, self.flat_weights, self.constants, fused.table, self.loss),
-            (*rows, dropout, node_gradients),
+            (*rows, dropout, gradients),
             own_tiles,
             (*laid_out, sums.of_tile),
             (losses[own], sums.weights, groups, values),
         )
         return RowGradients(torch.from_numpy(groups.singles[:count]), torch.from_numpy(values[:count]))
 
-    def _head_backward(
-        self, nodes: np.ndarray, rows: StepRows, tiles: Tiles, losses: np.ndarray, head_sums: np.ndarray
+    def _backward_in_torch(
+        self, results: np.ndarray, rows: StepRows, tiles: Tiles, losses: np.ndarray, head_sums: np.ndarray
     ) -> np.ndarray:
-        """Take the head and the loss in torch. Fills in `losses` and `head_sums`, and returns the nodes' gradient."""
+        """Take what the kernels do not know. Fills in `losses` and `head_sums`, and returns the results' gradient."""
         if not len(losses):
             return NOTHING
-        inputs = torch.from_numpy(nodes).view(len(losses), TILE, -1).requires_grad_()
-        labels, weights = (tiled(torch.tensor(each))[tiles.source] for each in (rows.labels, rows.weights))
-        outputs = self.network.read_out(inputs).double() + self.network.bias
-        tile_losses = (self.training_loss(outputs, labels) * weights).masked_fill(weights == 0, 0).sum(dim=1)
+        network = self.network
+        inputs = torch.from_numpy(results).view(len(losses), TILE, -1).requires_grad_()
+        numbers, labels, weights = (tiled_rows(torch.tensor(each))[tiles.source] for each in rows[1:])
+        outputs = inputs.double() if self.fused.sizes.outputs else network.read_out(inputs).double() + network.bias
+        row_losses = self.training_loss(network.finished(outputs, numbers), labels)
+        tile_losses = (row_losses * weights).masked_fill(weights == 0, 0).sum(dim=1)
         leaves = [inputs, *self.head_weights.values()]
-        by_nodes, *by_head = torch.autograd.grad(
+        by_inputs, *by_head = torch.autograd.grad(
             tile_losses, leaves, torch.from_numpy(tiles.weight), materialize_grads=True
         )
         losses[:] = tile_losses.detach()
-        head_sums[:] = torch.cat([each.flatten() for each in by_head])
-        return by_nodes.numpy().ravel()
+        if by_head:
+            head_sums[:] = torch.cat([each.flatten() for each in by_head])
+        return by_inputs.numpy().ravel()
 
     def write_means(self, batch_size: int, gradient_of: dict[str, np.ndarray]) -> Tensor:
         """Write the mean gradients of the network's weights from `totals`, and return that of the dense graph.

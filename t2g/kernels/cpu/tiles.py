@@ -170,7 +170,7 @@ def _head_backward(s: Sizes, w: Weights, work: Any, out: Any, tile_sums: Weights
 
 @subroutine
 def _take_gradient(s: Sizes, given: Any, first_row: int, work: Any) -> None:
-    """Start the backward pass from the gradient of what `trunk_tiles` wrote, in place of `_head_backward`."""
+    """Start the backward pass from the gradient of the last X, in place of `_head_backward`."""
     p = planes(s)
     inputs = s.columns * width(s)
     for r in range(s.rows):
@@ -235,29 +235,36 @@ def predict_tiles(s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, wor
 
 
 @kernel
-def trunk_tiles(s: Sizes, w: Weights, table: Any, graphs: Any, space: Any, nodes: Any) -> None:
-    """Write the last X to `nodes`, (tiles, 32, m d). space: what `lay_out` has filled, and the activations."""
+def hand_over_tiles(s: Sizes, w: Weights, masks: Any, table: Any, graphs: Any, space: Any, results: Any) -> None:
+    """Run training's forward pass up to where torch takes over. space: what `lay_out` has filled, and the activations.
+
+    results: gets the outputs, (tiles, 32, outputs), or with 0 outputs the last X, (tiles, 32, m d).
+    """
     rows, numbers, work = space
     inputs = s.columns * width(s)
+    out = work[len(work) - 2 * s.rows * s.outputs :].view(np.float64)
     for first_row in range(0, len(graphs) * TILE, s.rows):
-        _embed(s, w, table, rows, numbers, first_row, work)
-        convolve(s, w, graphs[first_row // TILE], work)
-        for r in range(s.rows):
+        _forward(s, w, table, rows, numbers, first_row, graphs[first_row // TILE], work, out)
+        if s.units:
+            add_correction(s, w, masks, work, out)
+        for at in range(len(out)):
+            results[first_row * s.outputs + at] = out[at]
+        for r in range(0 if s.outputs else s.rows):
             for at in range(0, inputs, LANES):
-                store(nodes, (first_row + r) * inputs + at, load(work, (s.layers * s.rows + r) * s.stride + at))
+                store(results, (first_row + r) * inputs + at, load(work, (s.layers * s.rows + r) * s.stride + at))
 
 
 @kernel
 def train_tiles(model: Any, batch: Any, tiles: Tiles, space: Any, results: Any) -> int:
     """One thread's whole share of a step. Returns the number of the table's gradients.
 
-    batch: the worker's `StepRows`, the dropout that `lay_out` takes, and with 0 outputs the last X's gradient.
+    batch: the worker's `StepRows`, the dropout that `lay_out` takes, and any gradient of what `hand_over_tiles` wrote.
     space: what `lay_out` fills, the activations, and float32 zeros for a tile's sums, which are left so.
     results: zeros for each tile's loss and for the dense gradients; the groups, whose `singles` end as the rows of
     the table's gradients; and those gradients' values.
     """
     s, entries, w, constants, table, loss = model
-    codes, given_numbers, labels, row_weights, dropout, node_gradients = batch
+    codes, given_numbers, labels, row_weights, dropout, handed_back = batch
     rows, numbers, work, tile_sums = space
     losses, sums, groups, values = results
     lay_out(codes, given_numbers, entries, tiles.source, dropout, rows, numbers)
@@ -271,20 +278,22 @@ def train_tiles(model: Any, batch: Any, tiles: Tiles, space: Any, results: Any) 
             if s.units:
                 add_correction(s, w, constants.masks, work, out)
 
-            for r in range(s.rows if s.outputs else 0):
+            for r in range(0 if len(handed_back) else s.rows):
                 row = tiles.source[tile] * TILE + first_row % TILE + r
                 label, weight = (labels[row], row_weights[row]) if row < len(labels) else (0.0, 0.0)
                 value = row_loss(loss, out, r * s.outputs, label, weight * tiles.weight[tile])
                 losses[tile] += _on_grid(weight * value)
-                for o in range(s.outputs):
-                    sums.bias[o] += _on_grid(out[r * s.outputs + o])
+            for at in range(len(out)):
+                if len(handed_back):
+                    out[at] = handed_back[first_row * s.outputs + at]
+                sums.bias[at % s.outputs] += _on_grid(out[at])
 
             if s.units:
                 correction_backward(s, w, constants, work, out, sums)
             if s.outputs:
                 _head_backward(s, w, work, out, tile_sums)
             else:
-                _take_gradient(s, node_gradients, first_row, work)
+                _take_gradient(s, handed_back, first_row, work)
             convolve_backward(s, constants, graph, work, tile_sums)
             if tiles.graph_weight[tile] and len(s.neighbours):
                 add_edge_gradients(s, work, sums.graphs, tiles.graph_weight[tile])

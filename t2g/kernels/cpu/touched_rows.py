@@ -27,7 +27,7 @@ class Entries(NamedTuple):
     """The size of each entry's column in the embedding table."""
     kept_codes: Any
     numeric: Any
-    """The entry of each number."""
+    """The entry of each number, or -1 for one that the nodes do not take."""
     node_of: Any
     nodes: int
 
@@ -99,7 +99,8 @@ def lay_out(codes: Any, given: Any, entries: Entries, tiles: Any, dropout: Any, 
             if is_outside:
                 raise IndexError("a code lies outside its column's vocabulary.")
             for place in range(len(numeric)):
-                numbers[(t * TILE + r) * e + numeric[place]] = given[row, place]
+                if numeric[place] >= 0:
+                    numbers[(t * TILE + r) * e + numeric[place]] = given[row, place]
             for i in range(e if len(chances) else 0):
                 prefetch(chances, own_rows[i])
         for r in range(TILE):

@@ -49,7 +49,7 @@ def _interval(s: Sizes, curve: int, number: float) -> tuple[int, Any]:
     above = splat(ZERO)
     for at in range(curve * count, (curve + 1) * count, LANES):  # a binary search would mispredict its branches
         above = above + where_positive(load(s.knots, at) + splat(-number), splat(np.float32(1)))
-    knot = min(max(count - np.intp(total(above)) - 1, 0), s.intervals - 1)
+    knot: Any = min(max(count - np.intp(total(above)) - 1, 0), s.intervals - 1)
     start = read(s.knots, curve * count + knot)
     length = max(read(s.knots, curve * count + knot + 1) - start, np.float32(SHORTEST_RAMP))
     return curve * (s.intervals + 1) + knot, min(max((number - start) / length, ZERO), np.float32(1))
