@@ -20,10 +20,11 @@ from cluster.runs.opening import HeldRun, new_run, old_run
 from cluster.runs.status import SUBMISSION_VERSION, status
 from cluster.runs.tracking import TrackingOptions, tracked
 from data_pipeline.dataset.folder import Dataset, is_dataset
+from data_pipeline.dataset.order import GPU_BATCH
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.journal import Spread
-from data_pipeline.progress import log
+from data_pipeline.progress import log, warn
 from data_pipeline.storage.atomic import replacing, write_record
 from data_pipeline.storage.locations import absolute
 from t2g.devices import require_gpu_build
@@ -73,6 +74,7 @@ def _run_job(run: HeldRun, layout: Layout, launcher: Launcher) -> dict[str, Any]
         if not run.dataset:
             launcher.get_ready(plan(run.folder / DATASET_FOLDER))
         dataset = run.dataset or _prepare(run, layout, launcher)
+        _warn_of_idle_gpus(run.config, layout.gpus)
         launcher.run(plan(dataset.folder)).raise_for_status()
     except (Exception, JobStopped) as error:
         record = _record_end(run, outcome_of(error))
@@ -83,6 +85,16 @@ def _run_job(run: HeldRun, layout: Layout, launcher: Launcher) -> dict[str, Any]
     record.add_time("other", max(0, perf_counter() - started - sum(record.stages.values())))
     record.save(run.folder)
     return record.result(run.folder)
+
+
+def _warn_of_idle_gpus(config: Configuration, gpus: int) -> None:
+    """A GPU with far fewer rows than GPU_BATCH takes as long for its step."""
+    batch_size = config.training.batch_size
+    if batch_size and 2 * (enough := -(-batch_size // GPU_BATCH)) <= gpus:
+        warn(
+            f"a step has {batch_size:,} rows, so {enough} GPU(s) would finish about as soon as {gpus}. "
+            "A larger --batch-size would cost accuracy on a table of this size. Give the others a sweep."
+        )
 
 
 def _record_end(run: HeldRun, outcome: Outcome) -> RunRecord:

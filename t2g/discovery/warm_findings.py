@@ -120,7 +120,7 @@ def inherited_codes(
 def _carried_effects(former: Network, schema: Schema, crosses: Sequence[Cross], lineages: Sequence[Lineage]) -> Effects:
     """The former additive model in the new codes. A new class starts level with the least likely one."""
     assert former.additive
-    new_outputs = (0, schema.target.outputs - former.outputs)
+    new_outputs = (0, schema.target.outputs - former.task.outputs)
     old_effects = np.pad(former.additive.effects.numpy(), ((0, 0), new_outputs))
     old_slopes = dict(zip(former.schema.numeric, np.pad(former.additive.slopes, ((0, 0), new_outputs)), strict=True))
     old_starts = code_starts(former.schema, former.crossed)

@@ -19,8 +19,6 @@ REFIT_ROWS = 50_000
 MAX_REFIT_EPOCHS = 10
 VALIDATIONS_OF_A_LOG = 10
 MAX_USERS = 4096
-KEPT_STEPS = 2000
-"""Accuracy follows the number of steps. Where the GPUs' larger batch would leave fewer, epochs are added."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,11 +95,7 @@ class Schedule(Length):
     def _default_epochs(self, rows: int, steps_per_epoch: int, is_large_log: bool) -> int:
         if self.max_steps:
             return -(-self.max_steps // steps_per_epoch)
-        epochs = min(LARGE_LOG_EPOCHS if is_large_log else MAX_EPOCHS, max(1, round((1e7 / rows) ** 0.5)))
-        if self.batch_size:
-            return epochs
-        steps_on_cpus = epochs * rows / default_batch_size(rows)
-        return max(epochs, round(min(steps_on_cpus, KEPT_STEPS) / steps_per_epoch))
+        return min(LARGE_LOG_EPOCHS if is_large_log else MAX_EPOCHS, max(1, round((1e7 / rows) ** 0.5)))
 
     def for_log(self, rows: dict[str, int]) -> Self:
         """These options, with the defaults decided for a log, where a row is a user."""

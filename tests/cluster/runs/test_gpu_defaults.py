@@ -22,13 +22,13 @@ def decided(rows, gpus, **given):
         (36_000_000, 0, (4096, 1)),
         (36_000_000, 1, (8192, 1)),
         (36_000_000, 2, (16_384, 1)),
-        (36_000_000, 8, (65_536, 4)),
+        (36_000_000, 8, (65_536, 1)),
         (4_000_000_000, 64, (524_288, 1)),
         (2_400_000, 8, (4096, 2)),
         (4000, 8, (256, 40)),
     ],
 )
-def test_the_batch_grows_with_the_gpus_and_epochs_make_up_for_the_steps(rows, gpus, expected):
+def test_the_batch_grows_with_the_gpus_and_the_epochs_never_do(rows, gpus, expected):
     assert decided(rows, gpus) == expected
 
 
@@ -57,3 +57,10 @@ def test_the_batch_is_stored_and_holds_on_other_gpus(mixed_csv, mixed_dataset, t
     assert launcher.batch_size == Configuration.load(tmp_path / "run").training.batch_size == 96
     job.resume(tmp_path / "run", Changes.of({"workers": 1}), launcher)
     assert launcher.batch_size == 96
+
+
+def test_a_job_that_is_too_small_for_its_gpus_says_so(mixed_dataset, tmp_path, notes):
+    for workers in (1, 8):
+        config = Configuration.of([str(mixed_dataset.folder)], {"workers": workers})
+        job.train(tmp_path / str(workers), config, IdleGpus(LaunchOptions()))
+        assert ("1 GPU(s) would finish about as soon as 8" in notes()) == (workers == 8)
