@@ -62,12 +62,12 @@ def _is_planted(finding: dict[str, Any]) -> bool:
     return {finding.get("left"), finding.get("right")} == set(PLANTED)
 
 
-def _share(outcomes: list[bool]) -> str:
+def share(count: int, total: int) -> str:
     """With the exact 95% interval."""
-    if not outcomes:
+    if not total:
         return ""
-    interval = binomtest(sum(outcomes), len(outcomes)).proportion_ci()
-    return f"{sum(outcomes)} of {len(outcomes)} ({interval.low:.1%} to {interval.high:.1%})"
+    interval = binomtest(count, total).proportion_ci()
+    return f"{count} of {total} ({interval.low:.1%} to {interval.high:.1%})"
 
 
 def measure(explained: Callable[[Table, int], Findings], kinds: list[str], nulls: range, planted: range) -> None:
@@ -81,9 +81,9 @@ def measure(explained: Callable[[Table, int], Findings], kinds: list[str], nulls
             [any(each["confirmed"] and _is_planted(each) for each in found) for found in with_pair],
             [any(each["confirmed"] and not _is_planted(each) for each in found) for found in with_pair],
         ]
-        row(kind, *map(_share, outcomes))
+        row(kind, *(share(sum(each), len(each)) for each in outcomes))
         totals = [total + own for total, own in zip(totals, outcomes, strict=True)]
-    row("All", *map(_share, totals))
+    row("All", *(share(sum(each), len(each)) for each in totals))
 
 
 def main() -> None:

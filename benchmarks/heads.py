@@ -65,7 +65,11 @@ def targets(data: Path, seed: int) -> Figures:
 
 
 def histories(data: Path, seed: int) -> Figures:
-    """A row's history holds the films that its user liked at earlier moments."""
+    """A row's history holds the films that its user liked at earlier moments.
+
+    The label is whether a film was rated 4 or more; or whether it was liked next, and is not one that someone liked
+    shortly before; or it is planted, and likelier for a film among the latest five.
+    """
     ratings = pd.read_csv(data / "movie_ratings" / "ratings.csv.gz").sort_values("timestamp", kind="stable")
     ratings = ratings.assign(liked=ratings.pop("rating") >= 4, movieId="m" + ratings.movieId.astype(str))
     liked = defaultdict(list)
@@ -85,7 +89,12 @@ def histories(data: Path, seed: int) -> Figures:
     planted = ratings[["userId", "timestamp"]].assign(movieId=films, seen=list(map("|".join, seen)))
     planted["liked"] = random.random(len(odds)) < odds
 
-    for title, frame in (("Real", real), ("Planted", planted)):
+    chosen = real[real.liked][["userId", "timestamp", "movieId", "seen", "liked"]]
+    nearby = (np.arange(len(chosen)) - random.integers(1, 5000, len(chosen))) % len(chosen)
+    others = chosen.assign(movieId=chosen.movieId.to_numpy()[nearby], liked=False)
+    choices = pd.concat([chosen, others]).sort_values("timestamp", kind="stable")
+
+    for title, frame in (("Rated", real), ("Next-film", choices), ("Planted", planted)):
         past, later = split(frame, None)
         for model, flags in (("attention", "--sequence seen:movieId"), ("pooled list", "--list seen")):
             yield f"{title} labels: AUC of {model}", ours(past, later, seed, f"--target liked {flags}")["auc"]

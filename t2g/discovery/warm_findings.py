@@ -48,7 +48,8 @@ def continued_findings(
         findings = _filled(former, found, crosses, dataset, lineages)
         if options.blend and former.additive:
             effects = _carried_effects(former, schema, findings.crosses, lineages)
-            if all(schema.target.counts) and schema.target.outputs <= MAX_OUTPUTS:
+            # The effects lack those of monotone columns, which a further sweep would give to other columns.
+            if all(schema.target.counts) and schema.target.outputs <= MAX_OUTPUTS and not former.monotone:
                 effects = additive_effects(sample, findings.crosses, effects)
             findings = replace(findings, additive=effects)
     if is_bounded and former.bounds:

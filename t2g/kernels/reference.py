@@ -38,7 +38,7 @@ class _Tiles(NamedTuple):
     """Rows of the embedding table, (tiles, entries, 32)."""
     numbers: Tensor
     given: Tensor | None
-    """The dataset's own numbers, (tiles, 32, numeric features), if the network has direct features."""
+    """The dataset's own numbers, (tiles, 32, numeric features), if `Network.finished` has work to do."""
     labels: Tensor
     row_weights: Tensor
     """(tiles, 32), with 0 for the padding."""
@@ -121,7 +121,7 @@ def _plan_tiles(network: Network, batch: Batch, probes: Probes) -> _Tiles:
     return _Tiles(
         rows=with_probes(rows),
         numbers=with_probes(numbers),
-        given=with_probes(tiled_rows(batch.numbers)) if network.direct else None,
+        given=with_probes(tiled_rows(batch.numbers)) if network.direct or network.shifts is not None else None,
         labels=with_probes(tiled_rows(batch.target)),
         row_weights=with_probes(tiled(row_weights)),
         weights=weights,

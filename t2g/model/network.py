@@ -94,7 +94,7 @@ class Network(nn.Module):
     """The GPU kernels' form of a settled graph, while they take a step."""
     shrinkage: Shrinkage | None = None
     shifts: Tensor | None
-    """What validation adds to each output that is a quantile."""
+    """What validation adds to each output that is a quantile. A last pass trains with it, and so keeps it true."""
     shown: slice = slice(None)
     """The outputs that it gives. See `for_target`."""
 
@@ -187,9 +187,8 @@ class Network(nn.Module):
     @property
     def has_usual_loss(self) -> bool:
         """Whether they also know what follows the head."""
-        is_usual_task = type(self.task) in (Binary, Multiclass, Regression, LogRegression)
-        is_plain = len(self.heads) == 1 and not self.direct and type(self).row_losses is Network.row_losses
-        return self.has_usual_head and is_usual_task and is_plain
+        are_usual = all(type(head.task) in (Binary, Multiclass, Regression, LogRegression) for head in self.heads)
+        return self.has_usual_head and are_usual and not self.direct and type(self).row_losses is Network.row_losses
 
     def log_adjacency(self) -> Tensor | None:
         """log A, (m, m), for a model that learns one graph for all rows."""
@@ -237,7 +236,11 @@ class Network(nn.Module):
 
     def finished(self, outputs: Tensor, numbers: Tensor) -> Tensor:
         """The outputs that training's loss takes, from those of `tile_outputs`. numbers: (..., numeric features)."""
-        outputs = self._with_curves(outputs, numbers)
+        return self._shifted(self._with_curves(outputs, numbers), numbers)
+
+    def _shifted(self, outputs: Tensor, numbers: Tensor) -> Tensor:
+        if self.shifts is not None:
+            outputs = outputs + self.shifts
         return self.offsets(outputs, numbers) if self.offsets else outputs
 
     def _with_curves(self, outputs: Tensor, numbers: Tensor) -> Tensor:
@@ -268,9 +271,7 @@ class Network(nn.Module):
             own = _with_first(own, self.shrinkage.trust * own[:, :count] + own.new_tensor(self.shrinkage.offsets))
         if self.bounds and isinstance(self.heads.all[0].task, Regression):
             own = _with_first(own, self.bounds.outputs(own[:, :count]))
-        if self.shifts is not None:
-            own = own + self.shifts
-        return (self.offsets(own, numbers) if self.offsets else own)[:, self.shown]
+        return self._shifted(own, numbers)[:, self.shown]
 
     def own_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """The outputs of the trained weights alone, for `node_codes`. The arithmetic is float32."""

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from scipy.optimize import brentq
-from scipy.special import expit
 from torch import Tensor
 
 from data_pipeline.dataset.folder import Dataset
@@ -62,28 +61,28 @@ def calibration_rows(dataset: Dataset, seed: int) -> Rows:
 
     The last pass has none, and takes its own rows, most of which its sample has left out.
     """
-    negatives, positives = dataset.schema.target.counts
+    negatives, positives = dataset.schema.target.counts or (VALIDATION_ROWS, 0)
     count = min(VALIDATION_ROWS, POSITIVE_ROWS * (negatives + positives) // max(1, positives))
     return dataset.sample("valid" if dataset.rows["valid"] else "train", count, seed)
 
 
 @torch.no_grad()
 def recalibrate(network: Network, rows: Rows) -> None:
-    """Move the bias to where the rows' log loss is least."""
+    """Move the bias to where the rows' loss is least."""
     batches = (slice(start, start + RECALIBRATED_AT_ONCE) for start in range(0, len(rows.codes), RECALIBRATED_AT_ONCE))
     outputs = torch.cat([score_rows(network, rows.codes[some], rows.numbers[some]) for some in batches])
-    logits = outputs[:, 0].cpu().numpy()
+    logits = outputs[:, :1].cpu().numpy()
     weights = rows.weight.prod(axis=1, dtype=np.float64)
     if not (weights.any() and np.isfinite(logits).all()):
         return
     weights /= weights.mean()
 
     def slope(shift: float) -> float:
-        return (weights * (expit(logits + shift) - rows.target)).sum() + shift / PRIOR_DEVIATION**2
+        return weights @ network.task.derivatives(logits + shift, rows.target)[0][:, 0] + shift / PRIOR_DEVIATION**2
 
     own_share = 1 - float(network.additive.share) if network.additive else 1
     if slope(-LARGEST_SHIFT) < 0 < slope(LARGEST_SHIFT):
-        network.bias.add_(brentq(slope, -LARGEST_SHIFT, LARGEST_SHIFT) / own_share)
+        network.bias[0] += brentq(slope, -LARGEST_SHIFT, LARGEST_SHIFT) / own_share
 
 
 def quantile_rows(dataset: Dataset, seed: int) -> Rows:

@@ -40,7 +40,7 @@ from t2g.model.zoo import build_network, network_class
 from t2g.model_file import save_network
 from t2g.options import ModelOptions
 from t2g.own_models import naming
-from t2g.tasks import Quantiles
+from t2g.tasks import LogRegression, Quantiles
 from t2g.training.automatic import AutomaticSteps, automatic_reason
 from t2g.training.calibration import (
     blending_rows,
@@ -147,7 +147,10 @@ class Table2GraphModule(SteppedModule):
         quantiles = [head for head in network.heads if isinstance(head.task, Quantiles) and whole.rows["valid"]]
         self.quantile_rows = [(head, quantile_rows(whole.for_target(head.target), options.seed)) for head in quantiles]
         # The last pass would calibrate on its own rows, whose labels the aggregates' last states know.
-        calibrates = sampled is not whole and (whole.rows["valid"] or not self.findings.past)
+        is_last_pass_of_amounts = isinstance(network.task, LogRegression) and not whole.rows["valid"]
+        calibrates = (sampled is not whole or is_last_pass_of_amounts) and (
+            whole.rows["valid"] or not self.findings.past
+        )
         self.calibration_rows = calibration_rows(whole, options.seed) if calibrates else None
         self.is_past_a_trend = not sampled.rows["valid"] and any(each.is_trend for each in sampled.schema.features)
         past = self.findings.past

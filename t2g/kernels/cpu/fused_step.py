@@ -165,7 +165,7 @@ class FusedBackend(StepBackend):
     def _load_kernels(self) -> None:
         """Run the kernels on no rows, so that compiling them is part of the start and not of the first step."""
         codes = np.empty((0, self.learner.network.entries), np.int32)
-        nothing = StepRows(codes, codes.astype(np.float32), np.empty(0), np.empty(0))
+        nothing = StepRows(codes, codes.astype(np.float32), np.empty((0, 1)), np.empty(0))
         self.kernels.accumulate(nothing, BatchPlace(0, 0, 0), self.step_graph(0), step=0)
 
     def train(self, batches: Batches) -> dict[str, Tensor]:

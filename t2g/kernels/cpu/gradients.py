@@ -80,6 +80,16 @@ class _Sums:
         self.of_tile = layout.split(aligned_zeros(layout.size, np.float32))._replace(graphs=graphs)
 
 
+def _kernel_loss(learner: TableLearner) -> KernelLoss:
+    tasks = [head.task for head in learner.network.heads]
+    kinds = [MULTICLASS if task.outputs > 1 else BINARY if task.classes else REGRESSION for task in tasks]
+    starts = np.cumsum([0, *(task.outputs for task in tasks)])
+    powers = np.array([getattr(task, "power", 0.0) for task in tasks], float)
+    if len(tasks) > 1:
+        return KernelLoss(np.array(kinds), starts, powers, np.zeros(starts[-1]), np.ones(starts[-1]))
+    return KernelLoss(np.array(kinds), starts, powers, learner.loss.shifts().numpy(), learner.loss.weights.numpy())
+
+
 class FusedGradients:
     """Shares a batch's tiles among the threads, and adds up their gradients in `totals`."""
 
@@ -89,10 +99,8 @@ class FusedGradients:
         self.threads = threads
         self.fused = fused = FusedNetwork(learner.network)
         self.has_usual_loss = learner.network.has_usual_loss
-        self.training_loss = loss = learner.loss
-        task = self.network.task
-        kind = MULTICLASS if task.outputs > 1 else BINARY if task.classes else REGRESSION
-        self.loss = KernelLoss(kind, loss.shifts().numpy(), loss.weights.numpy(), getattr(task, "power", 0.0))
+        self.training_loss = learner.loss
+        self.loss = _kernel_loss(learner)
         self.drop_chances = learner.dropout.chances.numpy() if learner.options.value_dropout else NOTHING
         self._hold_weights()
 
@@ -130,10 +138,12 @@ class FusedGradients:
 
     def rows_by_step(self, batches: Batches) -> list[StepRows]:
         target = self.network.schema.target
-        labels = batches.target.numpy()
-        labels = np.asarray(target.standardise(labels) if self.has_usual_loss else labels, float)
+        labels = batches.target.numpy().reshape(-1, len(self.network.schema.targets))
+        if self.has_usual_loss:
+            targets = zip(self.network.schema.targets, labels.T, strict=True)
+            labels = np.column_stack([task.standardise(own) for task, own in targets])
         weights = batches.weight.numpy().prod(axis=1).astype(float) / target.mean_weight
-        arrays = (*row_arrays(batches.codes.numpy(), batches.numbers.numpy()), labels, weights)
+        arrays = (*row_arrays(batches.codes.numpy(), batches.numbers.numpy()), np.ascontiguousarray(labels, float), weights)
         ends = np.cumsum([0, *(place.rows for place in batches.places)]).tolist()
         return [StepRows(*(each[start:end] for each in arrays)) for start, end in pairwise(ends)]
 
@@ -197,7 +207,6 @@ class FusedGradients:
             model = (fused.sizes, self.flat_weights, self.constants.masks, fused.table)
             hand_over_tiles(*model, own_tiles.graph, laid_out, results)
             gradients = self._backward_in_torch(results, rows, own_tiles, losses[own], sums.of_head)
-            rows = rows._replace(labels=rows.weights)  # which the kernel does not read
         count = train_tiles(
             (fused.sizes, fused.entries, self.flat_weights, self.constants, fused.table, self.loss),
             (*rows, dropout, gradients),
@@ -217,7 +226,7 @@ class FusedGradients:
         inputs = torch.from_numpy(results).view(len(losses), TILE, -1).requires_grad_()
         numbers, labels, weights = (tiled_rows(torch.tensor(each))[tiles.source] for each in rows[1:])
         outputs = inputs.double() if self.fused.sizes.outputs else network.read_out(inputs).double() + network.bias
-        row_losses = self.training_loss(network.finished(outputs, numbers), labels)
+        row_losses = self.training_loss(network.finished(outputs, numbers), labels.squeeze(-1))
         tile_losses = (row_losses * weights).masked_fill(weights == 0, 0).sum(dim=1)
         leaves = [inputs, *self.head_weights.values()]
         by_inputs, *by_head = torch.autograd.grad(

@@ -30,12 +30,14 @@ ROWS_AHEAD = 4
 class KernelLoss(NamedTuple):
     """A `TrainingLoss` in the form that the kernels take."""
 
-    task: int
+    tasks: Any
+    starts: Any
+    """Each target's first output, and then their end."""
+    powers: Any
+    """Each target's Tweedie power, or 0."""
     shift: Any
-    """The shift that is added to each output."""
+    """The shift that is added to each of a target's outputs."""
     class_weights: Any
-    power: float
-    """Tweedie's power, or 0."""
 
 
 @subroutine
@@ -47,21 +49,27 @@ def _power_integral(exponent: float, log_start: float, log_end: float) -> float:
 
 
 @subroutine
-def row_loss(loss: KernelLoss, out: Any, at: int, label: float, weight: float) -> float:
-    """The row's loss, by equation 3. Its outputs are replaced by their gradients, times `weight`."""
-    if loss.power:
+def row_loss(loss: KernelLoss, target: int, out: Any, first: int, label: float, weight: float) -> float:
+    """One target's loss, by equation 3. Its outputs are replaced by their gradients, times `weight`."""
+    at = first + loss.starts[target]
+    outputs = loss.starts[target + 1] - loss.starts[target]
+    power = loss.powers[target]
+    if np.isnan(label):
+        out[at : at + outputs] = 0
+        return 0.0
+    if power:
         log_mean = out[at]
         log_label = np.log(max(label, SMALLEST_LABEL))
-        out[at] = 2 * (np.exp((2 - loss.power) * log_mean) - label * np.exp((1 - loss.power) * log_mean)) * weight
-        first = _power_integral(1 - loss.power, log_mean, log_label)
-        return 2 * (label * first - _power_integral(2 - loss.power, log_mean, log_label))
-    if loss.task == REGRESSION:
+        out[at] = 2 * (np.exp((2 - power) * log_mean) - label * np.exp((1 - power) * log_mean)) * weight
+        lower = _power_integral(1 - power, log_mean, log_label)
+        return 2 * (label * lower - _power_integral(2 - power, log_mean, log_label))
+    if loss.tasks[target] == REGRESSION:
         error = out[at] - label
         out[at] = 2 * error * weight
         return error * error
 
     class_weight = loss.class_weights[int(label)]
-    if loss.task == BINARY:
+    if loss.tasks[target] == BINARY:
         logit = out[at] + loss.shift[0]
         small = np.exp(-abs(logit))
         probability = (1 if logit > 0 else small) / (1 + small)
@@ -69,14 +77,14 @@ def row_loss(loss: KernelLoss, out: Any, at: int, label: float, weight: float) -
         return (max(logit, 0) - logit * label + np.log1p(small)) * class_weight
 
     largest = -np.inf
-    for o in range(len(loss.shift)):
+    for o in range(outputs):
         out[at + o] += loss.shift[o]
         largest = max(largest, out[at + o])
     normaliser = 0.0
-    for o in range(len(loss.shift)):
+    for o in range(outputs):
         normaliser += np.exp(out[at + o] - largest)
     value = largest + np.log(normaliser) - out[at + int(label)]
-    for o in range(len(loss.shift)):
+    for o in range(outputs):
         probability = np.exp(out[at + o] - largest) / normaliser
         out[at + o] = (probability - (o == label)) * class_weight * weight
     return value * class_weight
@@ -280,9 +288,11 @@ def train_tiles(model: Any, batch: Any, tiles: Tiles, space: Any, results: Any) 
 
             for r in range(0 if len(handed_back) else s.rows):
                 row = tiles.source[tile] * TILE + first_row % TILE + r
-                label, weight = (labels[row], row_weights[row]) if row < len(labels) else (0.0, 0.0)
-                value = row_loss(loss, out, r * s.outputs, label, weight * tiles.weight[tile])
-                losses[tile] += _on_grid(weight * value)
+                weight = row_weights[row] if row < len(labels) else 0.0
+                for target in range(labels.shape[1]):
+                    label = labels[row, target] if row < len(labels) else 0.0
+                    value = row_loss(loss, target, out, r * s.outputs, label, weight * tiles.weight[tile])
+                    losses[tile] += _on_grid(weight * value)
             for at in range(len(out)):
                 if len(handed_back):
                     out[at] = handed_back[first_row * s.outputs + at]
