@@ -75,6 +75,8 @@ class Scores(Result):
     actual_over_expected: float | None
     coverage: float | None
     interval_width: float | None
+    intervals: dict[str, list[float]]
+    """Each test score's 95% interval."""
     targets: dict[str, dict[str, Any]]
     weighted_auc: float | None
     weighted_logloss: float | None
@@ -123,6 +125,8 @@ class Sweep(CommandResult):
     split: Split | None
     test: Scores | None
     trials: list[Trial]
+    tied: list[int]
+    at_edge: list[str]
 
 
 class Predictions(CommandResult):
@@ -143,6 +147,9 @@ class Pair(Result):
     strength: float
     confirmed: bool
     p_value: float | None
+    strength_low: float | None
+    strength_high: float | None
+    ruled_out: bool | None
     graph_weight: float | None
     withheld: str | None
     stable: bool | None

@@ -130,6 +130,10 @@ class ModelFamily(ABC, Generic[OwnOptions]):
         """A trial's position on a path of warm starts, or None if it cannot start from another trial of the grid."""
         return None
 
+    def kept(self, run: Path) -> dict[str, Any] | None:
+        """For a model that selects: its `groups` and `pairs`, and the numbers of its `factors` and `candidates`."""
+        return None
+
     def top_pairs(self, run: Path, most: int) -> list[tuple[str, str]]:
         """The pairs that a finished run relies on most, which a sweep's report compares between trials."""
         return []

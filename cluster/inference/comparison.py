@@ -7,7 +7,6 @@ from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
-from scipy.stats import t as student
 
 from cluster.families.registry import ignored_by
 from cluster.inference.scoring_runs import load_scored, load_shipped
@@ -22,8 +21,8 @@ from data_pipeline.errors import InputError
 from data_pipeline.options import ReadOptions
 from data_pipeline.progress import warn
 from data_pipeline.storage.atomic import FRAMES
+from t2g.metrics.intervals import MIN_BLOCKS, margin
 
-MIN_BLOCKS = 5
 OTHER_ROWS = "Name labelled rows that none of the runs has trained on, with --on."
 
 
@@ -72,11 +71,8 @@ def difference(first: Resampled, other: Resampled, metric: str, confidence: floa
 
     estimate = change(first.scores, other.scores)
     changes = np.array([change(*pair) for pair in zip(first.without_block, other.without_block, strict=True)])
-    margin = np.nan
-    if len(changes) >= MIN_BLOCKS:
-        degrees = len(changes) - 1
-        margin = student.ppf((1 + confidence) / 2, degrees) * np.sqrt(degrees * changes.var())
-    values = {"difference": estimate, "low": estimate - margin, "high": estimate + margin}
+    half = margin(changes, confidence)
+    values = {"difference": estimate, "low": estimate - half, "high": estimate + half}
     return {name: float(value) if np.isfinite(value) else None for name, value in values.items()}
 
 

@@ -8,7 +8,7 @@ from cluster.report.summaries import printable
 
 Pair = Mapping[str, Any]
 PRINTED_PAIRS = 10
-MAX_REASONS = 3
+NAMED_PAIRS = 6
 
 
 def evidence(pair: Pair) -> str:
@@ -17,7 +17,20 @@ def evidence(pair: Pair) -> str:
         return "confirmed"
     if pair.get("withheld"):
         return "withheld"
-    return "not tested" if pair["p_value"] is None else "not confirmed"
+    if pair["p_value"] is None:
+        return "not tested"
+    return "ruled out" if pair["ruled_out"] else "too few rows"
+
+
+def name_confirmed(pairs: Sequence[Pair]) -> str:
+    """A sentence that names the strongest confirmed pairs or triples."""
+    names = [" and ".join(pair.get("columns") or (pair["left"], pair["right"])) for pair in pairs if pair["confirmed"]]
+    more = f"; and {len(names) - NAMED_PAIRS} more" * (len(names) > NAMED_PAIRS)
+    return f"These interact: {printable('; '.join(names[:NAMED_PAIRS]))}{more}."
+
+
+def interval(pair: Pair) -> str:
+    return "" if pair["strength_low"] is None else f"{pair['strength_low']:.3f} to {pair['strength_high']:.3f}"
 
 
 def with_stability(result: Mapping[str, Any], others: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -53,8 +66,10 @@ def remarks(explanation: Mapping[str, Any]) -> list[str]:
     sentences = []
     if explanation.get("group_by"):
         sentences.append(f"The evidence is counted by {explanation['group_by']!r}.")
-    for reason, count in Counter(pair["withheld"] for pair in pairs if pair.get("withheld")).most_common(MAX_REASONS):
-        sentences.append(f"{count} pair(s) are withheld: {reason}.")
+    if withheld := sum(bool(pair.get("withheld")) for pair in pairs):
+        sentences.append(
+            f"{withheld} pair(s) are withheld, since the rows repeat entities that those columns describe."
+        )
     if "runs" in explanation:
         stable = sum(pair["stable"] for pair in pairs)
         sentences.append(f"{stable} pair(s) are stable: all {explanation['runs']} runs confirm them.")
@@ -86,10 +101,9 @@ def pair_table(pairs: Sequence[Pair], heading: str = "pair") -> list[str]:
     width = max(map(len, [heading, *names]))
     has_graph = any("graph_weight" in pair for pair in shown)
     weight_heading = "graph weight  " if has_graph else ""
-    lines = [f"{heading:{width}}  strength  {weight_heading}evidence"]
+    lines = [f"{heading:{width}}  strength  95% interval    {weight_heading}evidence"]
     for name, pair in zip(names, shown, strict=True):
         weight = f"{pair['graph_weight']:12.3f}  " if has_graph else ""
-        lines.append(
-            f"{name:{width}}  {pair['strength']:8.3f}  {weight}{evidence(pair):13}  {stability(pair)}".rstrip()
-        )
+        sizes = f"{pair['strength']:8.3f}  {interval(pair):14}  {weight}"
+        lines.append(f"{name:{width}}  {sizes}{evidence(pair):13}  {stability(pair)}".rstrip())
     return lines

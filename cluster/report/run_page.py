@@ -12,7 +12,7 @@ from sklearn.exceptions import UndefinedMetricWarning
 from sklearn.metrics import roc_curve
 
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, label, svg
-from cluster.report.pairs import evidence, p_value, stability
+from cluster.report.pairs import evidence, interval, p_value, stability
 from cluster.report.summaries import describe_scores
 from cluster.run_folder import RunRecord, read_metrics
 from data_pipeline.dataset.folder import read_warnings
@@ -94,7 +94,8 @@ def calibration(probabilities: np.ndarray, truth: np.ndarray, what: str) -> Axes
     predicted, observed, standard_error = calibration_points(probabilities, truth).T
     axes = canvas()
     axes.plot([0, predicted.max()], [0, predicted.max()], color=GREY, linestyle=":")
-    axes.errorbar(predicted, observed, 2 * standard_error, fmt="o-", color=BLUE, markersize=4)
+    bars = np.minimum(2 * standard_error, [observed, 1 - observed])
+    axes.errorbar(predicted, observed, bars, fmt="o-", color=BLUE, markersize=4)
     axes.set(xlabel=f"predicted probability of {label(what)}", ylabel="observed share")
     return axes
 
@@ -134,7 +135,8 @@ def fill(package: str, template: str, facts: dict[str, Any]) -> str:
     """Render a template of `package`, which may extend frame.html or run.html of this one."""
     loader = ChoiceLoader([PackageLoader(package, "."), PackageLoader(__package__, ".")])
     pages = Environment(loader=loader, autoescape=True)
-    return pages.get_template(template).render(facts, evidence=evidence, p_value=p_value, stability=stability)
+    wordings = {each.__name__: each for each in (evidence, interval, p_value, stability)}
+    return pages.get_template(template).render(facts, **wordings)
 
 
 def describe_test_scores(run: Path) -> str | None:

@@ -1,5 +1,6 @@
 """Datasets, scores, comparisons and written files, as text for people. `--json` prints the same facts."""
 
+from textwrap import wrap
 from typing import Any
 
 from data_pipeline.dataset.folder import Dataset
@@ -10,6 +11,7 @@ from t2g.metrics.definitions import METRICS, metric_label
 
 MAX_LINES = 60
 
+LINE_WIDTH = 100
 READ_AS = {
     "text": ("category", "--list, --text"),
     **dict.fromkeys(("number", "bars"), ("number", "--categorical, --date")),
@@ -117,7 +119,8 @@ def describe_scores(scores: dict[str, Any], split: Split | None = None, rows: st
     for name in METRICS:
         if name in scores:
             value = "undefined" if scores[name] is None else f"{scores[name]:#.4g}"
-            parts.append(f"{metric_label(name)} {value}")
+            ends = scores.get("intervals", {}).get(name)
+            parts.append(f"{metric_label(name)} {value}" + (" ({:#.3g} to {:#.3g})".format(*ends) if ends else ""))
     text = f"{', '.join(parts)} on {scores['rows']:,} rows"
     if split:
         text += f", {describe_split(split, rows)}"
@@ -160,20 +163,22 @@ def describe_predictions(written: dict[str, Any]) -> str:
 
 def describe_comparison(comparison: dict[str, Any]) -> str:
     runs = comparison["runs"]
-    table = [["", *map(printable, runs)]]
-    for name, values in comparison["options"].items():
-        table.append([flag(name).removeprefix("--"), *map(_option, values)])
-    for name in filter(comparison["scores"][0].__contains__, METRICS):
-        changes = ["", *(_change(each) for each in comparison["differences"] if each["metric"] == name)]
-        scores = [_score(each[name]) + change for each, change in zip(comparison["scores"], changes, strict=True)]
-        table.append([METRICS[name].label, *scores])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    lines = []
+    for position, (run, scores) in enumerate(zip(runs, comparison["scores"], strict=True)):
+        options = (f"{flag(name)} {_option(values[position])}" for name, values in comparison["options"].items())
+        lines += wrap(
+            " ".join([printable(run), *options]), LINE_WIDTH, subsequent_indent="    ", break_on_hyphens=False
+        )
+        changes = {
+            each["metric"]: _change(each) for each in comparison["differences"] if position and each["run"] == run
+        }
+        for name in filter(scores.__contains__, METRICS):
+            lines.append(f"  {METRICS[name].label:20}{_score(scores[name]):>10}{changes.get(name, '')}")
     if not comparison["options"]:
         lines.append("The runs have the same options.")
     split = f", {describe_split(comparison['split'])}" if comparison["split"] else ""
     lines.append(
-        f"On {comparison['rows']:,} rows{split}. Each difference from {runs[0]} has its "
+        f"On {comparison['rows']:,} rows{split}.\nEach difference from {runs[0]} has its "
         f"{100 * comparison['confidence']:g}% interval, and a * if that leaves out 0."
     )
     return "\n".join(lines)

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import reduce
 from hashlib import sha256
 from itertools import chain
-from operator import add
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -39,13 +37,11 @@ from data_pipeline.dataset.schema import Schema, Target
 from data_pipeline.errors import InputError
 from data_pipeline.options import ReadOptions
 from data_pipeline.progress import warn
-from data_pipeline.randomness import bits
 from data_pipeline.readers.writing import write_tables
 from t2g.explain.reference import read_reference, reference_of, write_reference
 from t2g.heads import Heads
-from t2g.metrics.definitions import GROUPS, METRICS, WEIGHTS, compute_metrics
-from t2g.metrics.group_auc import BLOCKS, GroupAuc, block_of
-from t2g.metrics.totals import Totals
+from t2g.metrics.definitions import GROUPS, METRICS, WEIGHTS
+from t2g.metrics.group_auc import GroupAuc
 from t2g.model.network import RowModel
 from t2g.tasks import RowLoss
 
@@ -55,38 +51,22 @@ if TYPE_CHECKING:
 
 def resample(batches: Iterable[ScoredRows], target: Target, extras: Collection[str]) -> Resampled:
     """Jackknife batches with the column `label`, and any of `row`, `weight` and `group`. A group is in one block."""
-    from t2g.metrics.scores import Scores, plain_scores
+    from t2g.metrics.scores import BlockScores
 
-    blocks = [Scores(target, extras=set(extras) - {GROUPS}, sync_on_compute=False) for _ in range(BLOCKS)]
+    blocks = BlockScores(target, extras)
     digests = {"label": sha256(), "row": sha256()}
-    rows = 0
     with closing(GroupAuc()) as group_auc:
         for outputs, columns in batches:
-            outputs = outputs.cpu()
             labels = columns["label"]
             weights = columns["weight"].double() if WEIGHTS in extras else torch.ones_like(labels)
-            keys = columns["group"].numpy() if GROUPS in extras else bits(rows + np.arange(len(labels)), "block")
-            rows += len(labels)
+            groups = columns["group"] if GROUPS in extras else None
             for name in digests.keys() & columns.keys():
                 digests[name].update(np.asarray(columns[name]).tobytes())
-            if GROUPS in extras:
-                group_auc.add(keys, outputs[:, 0].numpy(), labels.numpy(), weights.numpy())
-            row_blocks = torch.from_numpy(block_of(keys))
-            for number, block in enumerate(blocks):
-                is_own = row_blocks == number
-                block.update(outputs[is_own], labels[is_own], weights[is_own])
-        of_groups = torch.from_numpy(group_auc.totals())
-
-    totals = [block.totals(own) for block, own in zip(blocks, of_groups, strict=True) if block.rows]
-    once, weighted = (reduce(add, each) for each in zip(*totals, strict=True))
-
-    def scores(once: Totals, weighted: Totals) -> dict[str, float | None]:
-        return plain_scores(compute_metrics(target.task, once, weighted, extras))
-
-    without_block = [scores(once - own_once, weighted - own_weighted) for own_once, own_weighted in totals]
-    return Resampled(
-        scores(once, weighted), without_block, rows, "".join(each.hexdigest() for each in digests.values())
-    )
+            if groups is not None:
+                group_auc.add(groups.numpy(), outputs[:, 0].cpu().numpy(), labels.numpy(), weights.numpy())
+            blocks.update(outputs, labels, weights, groups)
+        scores, *without_block = blocks.jackknife(group_auc)
+    return Resampled(scores, without_block, blocks.rows, "".join(each.hexdigest() for each in digests.values()))
 
 
 class TableModel(TrainedModel):

@@ -24,6 +24,7 @@ from cluster.runs.opening import refuse_if_queued
 from cluster.runs.sweep_record import STOP_FILE, SWEEP_FILE, TRIALS_FILE, SweepRecord, TrialRecord, fold_dataset
 from cluster.runs.tracking import SweepTracker
 from cluster.sweeps.definition import Definition
+from cluster.sweeps.judgement import judged
 from cluster.sweeps.leaderboard import LiveTable, describe_trial
 from cluster.sweeps.planner import Planner
 from data_pipeline.dataset.folder import Dataset
@@ -188,6 +189,7 @@ class Driver:
         if record.trials:
             write_tables(self.folder / TRIALS_FILE, [_as_table(result, names)], replace=True)
         if record.state == "finished":
+            result = judged(result, record, self.definition.options.folds)
             with replacing(self.folder / REPORT_FILE) as partial:
                 partial.write_text(render(self.folder, record, result, names), encoding="utf-8")
             result["report"] = str(self.folder / REPORT_FILE)

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from statistics import mean
 from typing import Any
 
+from cluster.report.selection import describe_selection
 from cluster.report.summaries import describe_scores, printable
 from cluster.runs.status import describe_job
 from cluster.runs.sweep_record import TrialRecord
+from data_pipeline.errors import listing
 from t2g.metrics.definitions import merit, metric_label
 
 STATE_ORDER = ("running", "finished", "pruned", "failed", "waiting")
@@ -64,6 +66,17 @@ def trial_table(sweep: dict[str, Any], most: int = MAX_LINES) -> list[str]:
     return [*lines, ", ".join(f"{count:,} {state}" for state, count in counts.items())] if counts else []
 
 
+def cautions(sweep: dict[str, Any]) -> list[str]:
+    """Sentences on how far the winner can be trusted."""
+    sentences = []
+    if sweep.get("tied"):
+        error = f"within one standard error ({sweep['standard_error']:.2g})"
+        sentences.append(f"It is tied with trial(s) {listing(sweep['tied'])}, which are {error}.")
+    if sweep.get("at_edge"):
+        sentences.append(f"It lies at the edge of the grid in {', '.join(sweep['at_edge'])}, so try values beyond.")
+    return sentences + describe_selection(sweep.get("selection"))
+
+
 def describe_sweep(sweep: dict[str, Any]) -> str:
     state = "queued" if sweep.get("queued") else sweep["state"]
     lines = [*trial_table(sweep), f"the sweep {'is' if sweep['state'] == 'running' else 'has'} {state}"]
@@ -72,6 +85,7 @@ def describe_sweep(sweep: dict[str, Any]) -> str:
         lines.append("the same command resumes it")
     if sweep["best"]:
         lines.append(f"the winner, trial {sweep['best_trial']}, is in {sweep['best']}")
+    lines += cautions(sweep)
     if sweep["test"]:
         lines.append(f"test: {describe_scores(sweep['test'], sweep['split'])}")
     if "report" in sweep:

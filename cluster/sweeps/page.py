@@ -16,7 +16,8 @@ from cluster.report.run_page import fill
 from cluster.report.summaries import describe_scores
 from cluster.run_folder import read_metrics
 from cluster.runs.sweep_record import SweepRecord, trial_run
-from cluster.sweeps.leaderboard import in_order, score_text, setting, shown
+from cluster.sweeps.leaderboard import cautions, in_order, score_text, setting, shown
+from data_pipeline.errors import listing
 from t2g.metrics.definitions import higher_is_better, merit
 
 MAX_LISTED = 200
@@ -29,6 +30,7 @@ TOP_PAIRS = 10
 MAX_HEATMAPS = 10
 MAX_LEVELS = 12
 """An option with more distinct values is plotted in quartiles."""
+LEAST_REACH = 3
 Trials = list[dict[str, Any]]
 Pair = tuple[str, str]
 
@@ -42,11 +44,13 @@ def render(folder: Path, record: SweepRecord, result: dict[str, Any], names: lis
         "trials": trials[:MAX_LISTED],
         "names": names,
         "winner": setting(record.ranked()[0].params),
+        "cautions": cautions(result),
+        "listing": listing,
         "shown": shown,
         "score_text": score_text,
         "describe_scores": describe_scores,
     }
-    facts |= _option_figures(trials, names, result["metric"])
+    facts |= _option_figures(trials, names, result["metric"], result["standard_error"] or 0)
     facts |= _learning_figure(folder, record, result["metric"])
     facts |= _stability_figure(folder, record)
     return fill(__package__, "sweep.html", facts)
@@ -57,14 +61,14 @@ def _having(trials: Trials, *names: str) -> Trials:
     return [trial for trial in trials if set(names) <= trial["params"].keys()]
 
 
-def _option_figures(trials: Trials, names: list[str], metric: str) -> dict[str, Any]:
+def _option_figures(trials: Trials, names: list[str], metric: str, error: float) -> dict[str, Any]:
     scored = [trial for trial in trials if trial["metric"] is not None]
     finished = [trial for trial in scored if trial["state"] == "finished"]
     varied = [name for name in names if len({shown(trial["params"][name]) for trial in _having(scored, name)}) > 1]
     pairs = [pair for pair in combinations(varied, 2) if _having(finished, *pair)]
     return {
         "sensitivities": [(name, sensitivity(_having(scored, name), name, metric)) for name in varied],
-        "heatmaps": [(pair, surface(_having(finished, *pair), pair, metric)) for pair in pairs[:MAX_HEATMAPS]],
+        "heatmaps": [(pair, surface(_having(finished, *pair), pair, metric, error)) for pair in pairs[:MAX_HEATMAPS]],
     }
 
 
@@ -130,8 +134,8 @@ def sensitivity(trials: Trials, name: str, metric: str) -> Axes:
 
 
 @svg
-def surface(trials: Trials, pair: Pair, metric: str) -> Axes:
-    """The mean score against two options."""
+def surface(trials: Trials, pair: Pair, metric: str, error: float) -> Axes:
+    """The mean score against two options. The colours span enough standard errors for noise to look flat."""
     rows, row_labels = _levels(trials, pair[0])
     columns, column_labels = _levels(trials, pair[1])
     totals = np.zeros((len(row_labels), len(column_labels)))
@@ -139,9 +143,23 @@ def surface(trials: Trials, pair: Pair, metric: str) -> Axes:
     np.add.at(totals, (rows, columns), [trial["metric"] for trial in trials])
     np.add.at(counts, (rows, columns), 1)
     means = totals / np.where(counts, counts, np.nan)
+    middle = (np.nanmax(means) + np.nanmin(means)) / 2
+    reach = max(np.nanmax(means) - middle, LEAST_REACH * error)
     axes = canvas()
     colours = "viridis" if higher_is_better(metric) else "viridis_r"
-    heatmap(axes, means, row_labels, column_labels, f"validation {metric}", cmap=colours)
+    heatmap(
+        axes,
+        means,
+        row_labels,
+        column_labels,
+        f"validation {metric}",
+        cmap=colours,
+        vmin=middle - reach,
+        vmax=middle + reach,
+    )
+    for row, column in np.argwhere(counts):
+        style: Any = {"ha": "center", "va": "center", "size": 7, "bbox": {"color": "white", "alpha": 0.7, "pad": 1}}
+        axes.text(column + 0.5, row + 0.5, f"{means[row, column]:#.4g}", **style)
     axes.set(ylabel=pair[0], xlabel=pair[1])
     return axes
 

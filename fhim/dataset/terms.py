@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from math import ceil
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -32,6 +33,17 @@ def contrast_variances(term: np.ndarray) -> np.ndarray:
 def strength(term: np.ndarray) -> float:
     """A term's standard deviation. For many classes, that between the two which it does most to tell apart."""
     return float(term.std() if term.ndim == 1 else contrast_variances(term).max() ** 0.5)
+
+
+def chosen_by_name(model: Model) -> dict[str, Any]:
+    """The groups and the pairs of groups that a model has kept, and the number of its factors."""
+    names = list(model.named)
+    return {
+        "groups": [names[i] for i in np.flatnonzero(model.groups.norms(model.fit.weights).any(axis=1))],
+        "pairs": [(names[left], names[right]) for left, right in chosen_pairs(model, model.fit)],
+        "factors": model.fit.rank,
+        "candidates": len(names),
+    }
 
 
 def chosen_pairs(problem: Problem | Model, fit: Fit, most: int = MAX_PAIRS) -> list[Pair]:

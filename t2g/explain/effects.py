@@ -129,8 +129,18 @@ def _beyond_each_alone(left: Axis, right: Axis, values: np.ndarray) -> _Grid:
     return _Grid(left, right, means.reshape(height, width, -1), np.square(means[cell]).mean(axis=0))
 
 
+def _drawn_axes(probe: Probe, rows: Rows, column: int, pair: Pair, vocabulary: pa.ChunkedArray) -> list[Axis]:
+    """The parts of a date that the model crosses with the other column, or else all of a column's features."""
+    schema = probe.schema
+    crosses = [each for each in probe.network.crossed if set(each.columns(schema)) >= {probe.columns[i] for i in pair}]
+    crossed = {view.feature for cross in crosses for view in cross.views if not view.name.endswith(":time_of_day")}
+    features = [i for i in probe.features_of(column) if i in crossed] or probe.features_of(column)
+    bins = {i: MAX_DATE_PARTS if i in crossed and schema.features[i].form == "time" else BINS for i in features}
+    return [axis_of(probe, rows, i, vocabulary, bins[i]) for i in features]
+
+
 def pair_effect(probe: Probe, rows: Rows, pair: Pair, vocabulary: pa.ChunkedArray) -> Effect:
-    """What the two columns add together, beyond what each adds alone. Of a date's parts, the one that shows it best."""
+    """What the two columns add together, beyond what each adds alone."""
     count = int(np.clip(probe.affordable_rows // (20 * ANCHORS), MIN_ROWS, MAX_ROWS))
     anchors = first_rows(rows, ANCHORS)
     rows = first_rows(rows, count)
@@ -141,8 +151,7 @@ def pair_effect(probe: Probe, rows: Rows, pair: Pair, vocabulary: pa.ChunkedArra
         - in_place_of_others(probe, rows, anchors, [second])
     )
     values = probe.task.centred(values)
-    lefts = [axis_of(probe, rows, i, vocabulary) for i in probe.features_of(first)]
-    rights = [axis_of(probe, rows, i, vocabulary) for i in probe.features_of(second)]
+    lefts, rights = (_drawn_axes(probe, rows, column, pair, vocabulary) for column in pair)
     grids = [_beyond_each_alone(left, right, values) for left, right in product(lefts, rights)]
     best = max(grids, key=lambda grid: grid.sizes.max())
     return Effect(best.left, best.right, *probe.task.reported(best.means, int(best.sizes.argmax())))

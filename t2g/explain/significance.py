@@ -42,6 +42,7 @@ MAX_OWN_FACETS = 16
 PURE_MARGIN = 0.1
 TOTAL_MARGIN = 0.5
 """The slopes to exceed. They allow for what the regression cannot express, which is more for terms of higher order."""
+NORMAL_ENDS = np.array([-1.96, 1.96])
 STEEP = 1.0
 """A deviation in log-odds."""
 PROMISING = 0.05
@@ -82,6 +83,10 @@ class Verdict(NamedTuple):
     p_value: float
     entity: Entity | None = None
     """One that has all the claim's columns as attributes, if the claim would seem to hold were rows independent."""
+    interval: tuple[float, float] | None = None
+    """That of the deviation which the labels give the claim's term."""
+    is_ruled_out: bool = False
+    """Whether the labels leave room for less than half of the model's term."""
 
 
 class _Response(NamedTuple):
@@ -166,8 +171,23 @@ class Examination:
         verdicts = []
         for i, (claim, owner) in enumerate(zip(claims, owners, strict=True)):
             matters = owner and self._by_slope(claim, refined=False) <= SEEMING
-            verdicts.append(Verdict(p_values.get(i, 1.0), owner if matters else None))
+            verdicts.append(Verdict(p_values.get(i, 1.0), owner if matters else None, *self._extent(claim)))
         return verdicts
+
+    def _extent(self, claim: Claim) -> tuple[tuple[float, float] | None, bool]:
+        """The `interval` and `is_ruled_out` of a verdict. The term's slope is taken beside the additive basis alone."""
+        values, weights, regression = self.response
+        residuals, witness = _beyond(regression, np.column_stack([values, claim.terms[0][0]]), 0)
+        size = witness @ witness
+        if size < 1e-10 * len(witness):
+            return None, False
+        slope = witness @ residuals / size
+        scores = np.bincount(
+            self.units if self.groups is None else self.groups, witness * (residuals - slope * witness)
+        )
+        slopes = slope + NORMAL_ENDS * np.linalg.norm(scores) / size
+        low, high = (slopes.clip(min=0) * np.sqrt(size / weights.sum())).tolist()
+        return (low, high), bool(slopes[1] < 0.5)
 
     def _by_slope(self, claim: Claim, refined: bool = True) -> float:
         """The p-value of a claim's slope. refined: a promising term must also hold at the finest resolution."""
@@ -257,13 +277,16 @@ def _beyond(regression: LeastSquares, columns: np.ndarray, others: int) -> np.nd
 
 def evidence_facts(verdict: Verdict | None, error_rate: float, names: Sequence[str]) -> dict[str, Any]:
     """A verdict as JSON fields. verdict: None for a claim that was not tested. names: of the table's columns."""
+    low, high = (verdict and verdict.interval) or (None, None)
+    facts = {"strength_low": low, "strength_high": high, "confirmed": False, "p_value": None}
     if verdict is None:
-        return {"confirmed": False, "p_value": None, "withheld": None}
+        return facts | {"ruled_out": None, "withheld": None}
     confirmed = verdict.p_value <= error_rate
     withheld = None
     if verdict.entity and not confirmed:
         withheld = f"{_repetition(verdict.entity, names)}, and the effects of those could pass for an interaction"
-    return {"confirmed": confirmed, "p_value": verdict.p_value, "withheld": withheld}
+    ruled_out = verdict.is_ruled_out and not confirmed
+    return facts | {"confirmed": confirmed, "p_value": verdict.p_value, "ruled_out": ruled_out, "withheld": withheld}
 
 
 def _repetition(entity: Entity, names: Sequence[str]) -> str:

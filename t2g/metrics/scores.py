@@ -5,9 +5,13 @@ probabilities, which cannot tell the scores of a rare class apart.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
+from itertools import chain
 from math import isfinite
+from operator import add
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -15,17 +19,22 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from data_pipeline.dataset.schema import Target
+from data_pipeline.randomness import bits
 from t2g.heads import Heads
 from t2g.metrics.definitions import AMOUNTS, GROUPS, LOSS, WEIGHTS, compute_metrics, extras_of
-from t2g.metrics.group_auc import GroupAuc
+from t2g.metrics.group_auc import BLOCKS, GroupAuc, block_of
+from t2g.metrics.intervals import score_intervals
 from t2g.metrics.totals import BINS, Threshold, Totals, choose_thresholds, has_rare_class, logit_bins, tried_thresholds
 from t2g.tasks import Binary, LogRegression, RowLoss, task_of
 
 COUNTS = ("rows", "groups")
 THRESHOLDS = "thresholds"
 TARGETS = "targets"
-DETAILS = (THRESHOLDS, TARGETS)
-"""The keys of the scores that hold no number, but a list of `Threshold`, and each of several targets' own scores."""
+INTERVALS = "intervals"
+DETAILS = (THRESHOLDS, TARGETS, INTERVALS)
+"""The keys of the scores that hold no number."""
+BINS_IN_A_BLOCK = 1 << 14
+"""An interval needs no finer bins, and each block has its own."""
 
 
 def plain_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,6 +79,7 @@ class Scores(Metric):
         extras: Collection[str] | None = None,
         thresholds: Sequence[Threshold] | None = None,
         loss: RowLoss | None = None,
+        bins: int = BINS,
         **settings: Any,
     ) -> None:
         """extras: of the rows, if not those of the target's dataset. loss: each row's, if not the task's own."""
@@ -86,7 +96,7 @@ class Scores(Metric):
         self._add_total("rows")
         self._add_total("losses", 3)
         self._add_total("sums", weightings, 1 + len(self.target.terms))
-        self._add_total("histograms", weightings, 2, BINS if self.ranks_rows or self.is_of_amounts else 1)
+        self._add_total("histograms", weightings, 2, bins if self.ranks_rows or self.is_of_amounts else 1)
         self._add_total("flagged", 2, len(thresholds) if thresholds else 1)
 
     def _add_total(self, name: str, *shape: int) -> None:
@@ -107,11 +117,13 @@ class Scores(Metric):
 
         weightings = torch.stack([once, weights])[: len(self.sums)]
         self.sums += weightings @ torch.stack([once, *self.target.row_terms(outputs, labels)], dim=1)
+        count = self.histograms.shape[2]
+        bins = logit_bins(outputs[:, 0]) // (BINS // count)
         if self.ranks_rows:
-            cells = labels.long() * BINS + logit_bins(outputs[:, 0])
+            cells = labels.long() * count + bins
             self.histograms.view(len(weightings), -1).index_add_(1, cells, weightings)
         if self.is_of_amounts:
-            self.histograms.index_add_(2, logit_bins(outputs[:, 0]), torch.stack([weightings, weightings * labels], 1))
+            self.histograms.index_add_(2, bins, torch.stack([weightings, weightings * labels], 1))
         if self.thresholds:
             self._add_flagged(self.target.predictions(outputs), labels, weightings[-1])
         if self.has_groups:
@@ -172,13 +184,48 @@ class Scores(Metric):
         return {}
 
 
+class BlockScores:
+    """Scores on the CPU for each of some random blocks of rows. A group's rows are in one block."""
+
+    def __init__(self, target: Target, extras: Collection[str], bins: int = BINS) -> None:
+        self.task = target.task
+        self.extras = extras
+        own_extras = set(extras) - {GROUPS}
+        self.blocks = [Scores(target, extras=own_extras, bins=bins, sync_on_compute=False) for _ in range(BLOCKS)]
+        self.rows = 0
+
+    def update(
+        self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None, groups: Tensor | None = None
+    ) -> None:
+        keys = bits(self.rows + np.arange(len(labels)), "block") if groups is None else groups.cpu().numpy()
+        self.rows += len(labels)
+        columns = [each.cpu() for each in (outputs, labels, weights) if each is not None]
+        row_blocks = block_of(keys)
+        for number, block in enumerate(self.blocks):
+            own = torch.from_numpy(np.flatnonzero(row_blocks == number))
+            block.update(*(each[own] for each in columns))
+
+    def jackknife(self, group_auc: GroupAuc) -> list[dict[str, Any]]:
+        """The scores of all rows, and then those without each block."""
+        of_groups = torch.from_numpy(group_auc.totals())
+        totals = [block.totals(own) for block, own in zip(self.blocks, of_groups, strict=True) if block.rows]
+        if not totals:
+            return [{}]
+        once, weighted = (reduce(add, each) for each in zip(*totals, strict=True))
+        kept = chain([(once, weighted)], ((once - own, weighted - own_weighted) for own, own_weighted in totals))
+        return [plain_scores(compute_metrics(self.task, *each, self.extras)) for each in kept]
+
+
 class HeadScores(nn.Module):
     """`Scores` for each of a model's heads. The result is the first target's, with the loss of all heads."""
 
     def __init__(
         self, heads: Heads, validation: Mapping[str, Any] | None = None, loss: RowLoss | None = None, **settings: Any
     ) -> None:
-        """validation: the best model's scores, whose thresholds are to be tried. loss: that of a lone head."""
+        """validation: the best model's scores, if this is a test. That tries their thresholds, and gives intervals.
+
+        loss: that of a lone head.
+        """
         super().__init__()
         self.heads = heads
         self.parts: Any = nn.ModuleList()
@@ -188,19 +235,27 @@ class HeadScores(nn.Module):
             self.parts.append(
                 Scores(head.task, thresholds=thresholds, loss=loss if len(heads) == 1 else None, **settings)
             )
+        tested = () if validation is None else self.parts
+        self.blocks = [BlockScores(each.target, each.extras, BINS_IN_A_BLOCK) for each in tested]
 
     def update(self, outputs: Tensor, labels: Tensor, *extras: Tensor | None) -> None:
         """Do as `Scores.update`."""
-        for head, scores in zip(self.heads, self.parts, strict=True):
+        for i, head in enumerate(self.heads):
             own = head.labels(labels, self.heads.has_several_targets)
             rows = ~own.isnan() if self.heads.has_several_targets else slice(None)
-            scores.update(outputs[rows, head.columns], own[rows], *(x if x is None else x[rows] for x in extras))
+            for totals in (self.parts[i], *self.blocks[i : i + 1]):
+                totals.update(outputs[rows, head.columns], own[rows], *(x if x is None else x[rows] for x in extras))
 
     def compute(self) -> dict[str, Any]:
         results = [scores.compute() for scores in self.parts]
         by_target: dict[str, dict[str, Any]] = {}
         for head, result in zip(self.heads, results, strict=True):
             by_target[head.task.name] = result | by_target.get(head.task.name, {})
+        for blocks, scores in zip(self.blocks, self.parts, strict=False):
+            own = by_target[scores.target.name]
+            own.setdefault(INTERVALS, {}).update(
+                score_intervals(plain_scores(own), blocks.jackknife(scores.group_auc)[1:])
+            )
         first = next(iter(by_target.values()))
         if len(results) > 1:
             total = sum((each[LOSS] * each["rows"]).nan_to_num() for each in results)

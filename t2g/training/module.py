@@ -147,10 +147,10 @@ class Table2GraphModule(SteppedModule):
         quantiles = [head for head in network.heads if isinstance(head.task, Quantiles) and whole.rows["valid"]]
         self.quantile_rows = [(head, quantile_rows(whole.for_target(head.target), options.seed)) for head in quantiles]
         # The last pass would calibrate on its own rows, whose labels the aggregates' last states know.
-        is_last_pass_of_amounts = isinstance(network.task, LogRegression) and not whole.rows["valid"]
-        calibrates = (sampled is not whole or is_last_pass_of_amounts) and (
-            whole.rows["valid"] or not self.findings.past
-        )
+        calibrates = sampled is not whole and (whole.rows["valid"] or not self.findings.past)
+        # But that hardly moves the mean of amounts, which the states' larger counts do.
+        if isinstance(network.task, LogRegression) and not whole.rows["valid"]:
+            calibrates = whole.split["kind"] != "time"
         self.calibration_rows = calibration_rows(whole, options.seed) if calibrates else None
         self.is_past_a_trend = not sampled.rows["valid"] and any(each.is_trend for each in sampled.schema.features)
         past = self.findings.past

@@ -3,10 +3,10 @@
 Twice the median of a pair's corrected p-values is again one (Meinshausen, Meier and Buhlmann 2009).
 """
 
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.stats import entropy
@@ -16,7 +16,7 @@ from data_pipeline.progress import progress_bar
 from data_pipeline.randomness import permutation
 from fhim.dataset.fitting import above_noise
 from fhim.dataset.stored_model import Model
-from fhim.dataset.terms import GroupTerms, Pair, between, by_classes, chosen_pairs, pair_strengths
+from fhim.dataset.terms import GroupTerms, Pair, between, by_classes, chosen_by_name, pair_strengths
 from fhim.model.fit import logistic
 from fhim.solvers.greedy import reweight
 from fhim.solvers.search import fit_at
@@ -41,17 +41,17 @@ ROWS_PER_TEST = 20
 
 def resample(
     model: Model, rows: Rows, groups: EvidenceGroups | None, pairs: list[Pair], times: int, seed: int, threads: int
-) -> tuple[dict[Pair, float], dict[Pair, Verdict]]:
-    """The share of the halves in which each pair was chosen, and the verdicts on those of `pairs` that were tested.
+) -> tuple[list[dict[str, Any]], dict[Pair, Verdict]]:
+    """What the fit on each half has chosen, and the verdicts on those of `pairs` that were tested.
 
     groups: of the rows, as `--group-by` gives them.
     """
-    times_chosen = Counter[Pair]()
+    fits = []
     verdicts_by_half = []
     fit_and_test = partial(_fit_and_test, model, rows, groups, set(pairs), seed)
     with ThreadPoolExecutor(threads) as pool, progress_bar("resample", times) as bar:
         for chosen, half_verdicts in pool.map(fit_and_test, range(times)):
-            times_chosen.update(chosen)
+            fits.append(chosen)
             verdicts_by_half.append(half_verdicts)
             bar.update()
     verdicts = {}
@@ -60,9 +60,9 @@ def resample(
         if tested:
             p_values = sorted([verdict.p_value for verdict in tested] + [1.0] * (times - len(tested)))
             entity = next((verdict.entity for verdict in tested if verdict.entity), None)
-            verdicts[pair] = Verdict(min(1.0, 2 * p_values[times // 2]), entity)
-    shares = {pair: count / times for pair, count in times_chosen.items()}
-    return shares, verdicts
+            typical = sorted(tested, key=lambda verdict: verdict.p_value)[len(tested) // 2]
+            verdicts[pair] = typical._replace(p_value=min(1.0, 2 * p_values[times // 2]), entity=entity)
+    return fits, verdicts
 
 
 def _halves(count: int, groups: EvidenceGroups | None, seed: int, draw: int) -> list[np.ndarray]:
@@ -77,14 +77,14 @@ def _halves(count: int, groups: EvidenceGroups | None, seed: int, draw: int) -> 
 
 def _fit_and_test(
     model: Model, rows: Rows, groups: EvidenceGroups | None, wanted: set[Pair], seed: int, turn: int
-) -> tuple[list[Pair], dict[Pair, Verdict]]:
-    """The pairs that a fit on one half chooses, and the corrected verdicts on the wanted ones from the other half.
+) -> tuple[dict[str, Any], dict[Pair, Verdict]]:
+    """What a fit on one half chooses, and the corrected verdicts on the wanted pairs from the other half.
 
     Turns 2n and 2n + 1 use the same halves, each the other way round.
     """
     halves = _halves(len(rows.row), groups, seed, turn // 2)
     if not all(map(len, halves)):
-        return [], {}
+        return {"groups": [], "pairs": []}, {}
     problem = model.problem(rows.take(halves[turn % 2]))
     penalties = above_noise(problem, model.penalties)
     fit = fit_at(problem, penalties, model.options)
@@ -112,7 +112,7 @@ def _fit_and_test(
         pair: verdict._replace(p_value=min(1.0, len(candidates) * verdict.p_value))
         for pair, verdict in verdicts.items()
     }
-    return chosen_pairs(problem, fit), corrected
+    return chosen_by_name(refitted), corrected
 
 
 def _test(

@@ -14,6 +14,7 @@ from cluster.report import figures
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, column_cards, column_facts, heatmap, label, svg
 from cluster.report.pairs import first_and_confirmed, with_stability
 from cluster.report.run_page import HeldOut, fill, run_facts
+from cluster.report.selection import stability_selection
 from cluster.run_folder import RunRecord, read_groups, read_metrics
 from cluster.scoring.evidence_rows import sample_with_groups
 from cluster.scoring.trained import ExplainRequest, ModelExplanation
@@ -45,10 +46,8 @@ WORK_PER_ENTRY = 500
 """Moving a cell through memory takes as long as so many of a network's multiplications."""
 
 
-def render(
-    run: Path, target: Target, result: dict[str, Any], frequencies: dict[NamedPair, float], held_out: HeldOut
-) -> str:
-    """The report as HTML. result: what `explain --json` prints. frequencies: of every pair that any resample chose."""
+def render(run: Path, target: Target, result: dict[str, Any], held_out: HeldOut) -> str:
+    """The report as HTML. result: what `explain --json` prints."""
     pairs = result["pairs"]
     groups = result["groups"]
     facts = run_facts(run, target, held_out) | {
@@ -67,7 +66,7 @@ def render(
         facts["mains"] = figures.importance(main_effects, task_of(target).unit)
     if any(group["factors"] for group in groups):
         facts["heatmap"] = group_heatmap(groups, pairs, task_of(target).unit)
-    if frequencies:
+    if frequencies := _frequencies(result["selection"], "pairs"):
         confirmed = {(pair["left"], pair["right"]): pair["confirmed"] for pair in pairs}
         facts["frequencies"] = frequency_bars(frequencies, confirmed)
     return fill(__package__, "groups.html", facts | _path_figures(read_metrics(run)))
@@ -153,32 +152,37 @@ def explain(run: Path, model: Model, request: ExplainRequest) -> ModelExplanatio
     options = request.options
     dataset = request.find_dataset()
     measured_rows = MEASURED_CELLS // model.columns.entries
-    resamples = options.resamples if model.fit.rank else 0
+    resamples = options.resamples if model.fit.weights.any() else 0
     count = search_rows(model.options, model.columns)
     rows, row_groups = sample_with_groups(dataset, "train", count, options.seed, options.group_by)
     with own_threads() as threads:
         problem = model.problem(rows.take(np.arange(min(len(rows.row), measured_rows))))
         strengths = pair_strengths(problem, model.fit)
-        shares, verdicts = resample(model, rows, row_groups, list(strengths), resamples, options.seed, threads)
+        fits, verdicts = resample(model, rows, row_groups, list(strengths), resamples, options.seed, threads)
         column_pairs = _column_pairs(model, problem)
 
     warn_of_entities(verdicts.values(), dataset.schema.columns)
     names = list(model.named)
     slope = model.calibration[0]
+    selection = stability_selection(fits, len(names)) if fits else None
+    of_groups, of_pairs = (_frequencies(selection, kind) for kind in ("groups", "pairs"))
     pairs = [
         {
             "left": names[pair[0]],
             "right": names[pair[1]],
             "strength": slope * size,
             **evidence_facts(verdicts.get(pair), options.error_rate, dataset.schema.columns),
-            "frequency": shares.get(pair, 0.0) if resamples else None,
+            "frequency": of_pairs.get((names[pair[0]], names[pair[1]]), 0.0) if resamples else None,
         }
         for pair, size in strengths.items()
     ]
     groups = _chosen_groups(model, problem)
+    for group in groups:
+        group["frequency"] = of_groups.get(group["name"], 0.0) if resamples else None
     result = {
         "error_rate": options.error_rate,
         "resamples": resamples,
+        "selection": selection,
         "group_by": row_groups.name if row_groups else None,
         "groups": groups,
         "columns": _columns(model, groups, rows, dataset),
@@ -187,9 +191,12 @@ def explain(run: Path, model: Model, request: ExplainRequest) -> ModelExplanatio
         "lacking": read_groups(run)["lacking"],
     }
     result = with_stability(result, request.others)
-    frequencies = {(names[left], names[right]): share for (left, right), share in shares.items()}
     held_out = _held_out(model, dataset, measured_rows, options.seed)
-    return ModelExplanation(result, render(run, dataset.schema.target, result, frequencies, held_out))
+    return ModelExplanation(result, render(run, dataset.schema.target, result, held_out))
+
+
+def _frequencies(selection: dict[str, Any] | None, kind: str) -> dict[Any, float]:
+    return {each["name"]: each["frequency"] for each in selection[kind]["frequencies"]} if selection else {}
 
 
 def _columns(model: Model, groups: list[dict[str, Any]], rows: Rows, dataset: Dataset) -> list[dict[str, Any]]:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from cluster.families.family import ModelFamily, PathPosition
 from cluster.options import TrainOptions
-from cluster.report.pairs import describe_error_rate, pair_table, remarks
+from cluster.report.pairs import describe_error_rate, name_confirmed, pair_table, remarks
+from cluster.report.selection import describe_selection
 from cluster.run_folder import write_groups
 from cluster.scoring.trained import TrainedModel
 from cluster.worker.task import TrainingTask
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def verdict(explanation: Mapping[str, Any]) -> str:
-    return " ".join([_of_pairs(explanation), *remarks(explanation)])
+    return " ".join([_of_pairs(explanation), *describe_selection(explanation["selection"]), *remarks(explanation)])
 
 
 def _of_pairs(explanation: Mapping[str, Any]) -> str:
@@ -36,7 +37,8 @@ def _of_pairs(explanation: Mapping[str, Any]) -> str:
     if not confirmed:
         return f"No interaction is confirmed, among the model's {pairs:,} pair(s). A weak one may need more rows."
     error_rate = describe_error_rate(explanation)
-    return f"Of the model's {pairs:,} pair(s) of groups, resampling confirms {confirmed}. {error_rate}"
+    counted = f"Of the model's {pairs:,} pair(s) of groups, resampling confirms {confirmed}."
+    return f"{name_confirmed(explanation['pairs'])} {counted} {error_rate}"
 
 
 class GroupFhimFamily(ModelFamily[FhimOptions]):
@@ -95,13 +97,14 @@ class GroupFhimFamily(ModelFamily[FhimOptions]):
         path = replace(options, lambda_factors=None)
         return PathPosition(path, -options.lambda_factors, replace(options, through=through))
 
-    def top_pairs(self, run: Path, most: int) -> list[tuple[str, str]]:
+    def kept(self, run: Path) -> dict[str, Any]:
         from fhim.dataset.stored_model import Model
-        from fhim.dataset.terms import chosen_pairs
+        from fhim.dataset.terms import chosen_by_name
 
-        model = Model.load(run / MODEL_FILE, Schema.load(run))
-        names = list(model.named)
-        return [(names[left], names[right]) for left, right in chosen_pairs(model, model.fit, most)]
+        return chosen_by_name(Model.load(run / MODEL_FILE, Schema.load(run)))
+
+    def top_pairs(self, run: Path, most: int) -> list[tuple[str, str]]:
+        return self.kept(run)["pairs"][:most]
 
     def describe_fit(self, fit: Mapping[str, Any]) -> str:
         penalties = [name for name in ("lambda_linear", "lambda_factors") if fit[name] is not None]

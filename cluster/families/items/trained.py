@@ -28,6 +28,7 @@ from t2g.items.item_network import DIRECT_GAIN, ItemNetwork
 from t2g.items.ranking import Ranker, RankScores
 from t2g.metrics.definitions import compute_metrics
 from t2g.metrics.group_auc import BLOCKS, block_of
+from t2g.metrics.intervals import score_intervals
 from t2g.metrics.scores import plain_scores
 
 VERSION = 1
@@ -39,6 +40,29 @@ MAX_ATTENDED_PAIRS = 1e9
 """Ranking among all items also stops after about this many pairs of items under NAIS's attention."""
 
 
+class RankBlocks:
+    """The scores of each of some random blocks of users."""
+
+    def __init__(self) -> None:
+        self.blocks = [RankScores(sync_on_compute=False) for _ in range(BLOCKS)]
+
+    def update(self, ranks: np.ndarray, user_keys: np.ndarray) -> None:
+        for number, block in enumerate(self.blocks):
+            block.update(ranks[block_of(user_keys) == number])
+
+    def total(self, without: RankScores | None = None) -> RankScores:
+        total = RankScores(sync_on_compute=False)
+        for block in self.blocks:
+            if block is not without:
+                total.merge_state(block)
+        return total
+
+    def jackknife(self) -> list[dict[str, Any]]:
+        """The scores of all users, and then those without each block."""
+        left_out = [None, *(block for block in self.blocks if block.rows)]
+        return [plain_scores(compute_metrics("ranking", self.total(block))) for block in left_out]
+
+
 class RankTotals:
     """Ranks the test items of batches of users, and adds up the scores."""
 
@@ -46,6 +70,7 @@ class RankTotals:
         self.ranker = Ranker(network)
         self.items = network.items
         self.among_negatives = RankScores(sync_on_compute=False)
+        self.blocks = RankBlocks()
         self.among_all = RankScores(sync_on_compute=False)
         self.item_scores = 0
         self.attended_pairs = 0
@@ -56,6 +81,7 @@ class RankTotals:
             for users in batches:
                 ranks = self.ranker.ranks(users)
                 self.among_negatives.update(ranks)
+                self.blocks.update(ranks, bits(users.user, "block"))
                 self._rank_among_all(users)
                 yield users, ranks
                 bar.update(len(users.user))
@@ -74,7 +100,8 @@ class RankTotals:
     def scores(self) -> dict[str, Any]:
         among_all = plain_scores(self.among_all.compute())
         del among_all["loss"]
-        return plain_scores(self.among_negatives.compute()) | {"all_items": among_all}
+        scores = plain_scores(self.among_negatives.compute())
+        return scores | {"all_items": among_all, "intervals": score_intervals(scores, self.blocks.jackknife()[1:])}
 
 
 def _batches(count: int) -> Iterator[np.ndarray]:
@@ -193,7 +220,7 @@ class TrainedItemModel(TrainedModel):
         item_keys = keys(self.catalogue.items)
         batches, rows = self._cases(source, reading, options)
         ranker = Ranker(self.network)
-        blocks = [RankScores(sync_on_compute=False) for _ in range(BLOCKS)]
+        blocks = RankBlocks()
         digest = 0
         for users in batches:
             assert users.item is not None and users.negatives is not None
@@ -203,19 +230,9 @@ class TrainedItemModel(TrainedModel):
             digest += int(
                 bits(own_keys.repeat(users.negatives.sizes) * item_keys[users.negatives.values], "other").sum()
             )
-            ranks = ranker.ranks(users)
-            for number, block in enumerate(blocks):
-                block.update(ranks[block_of(own_keys) == number])
-
-        def scores(kept: list[RankScores]) -> dict[str, Any]:
-            total = RankScores(sync_on_compute=False)
-            for block in kept:
-                total.merge_state(block)
-            return plain_scores(compute_metrics("ranking", total))
-
-        used = [block for block in blocks if block.rows]
-        without_block = [scores(used[:i] + used[i + 1 :]) for i in range(len(used))]
-        return Resampled(scores(used), without_block, rows, f"{digest % 2**64:x}")
+            blocks.update(ranker.ranks(users), own_keys)
+        scores, *without_block = blocks.jackknife()
+        return Resampled(scores, without_block, rows, f"{digest % 2**64:x}")
 
     def _cases(
         self, source: Dataset | Sequence[str], reading: ReadOptions, options: EvaluateOptions

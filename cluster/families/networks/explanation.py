@@ -106,6 +106,7 @@ def explain(run: Path, network: Network, request: ExplainRequest) -> ModelExplan
         "group_by": groups.name if groups else None,
         "error_rate": options.error_rate,
         "split": "test" if dataset.rows["test"] else "valid",
+        "on_later_rows": dataset.split["kind"] == "time" and not dataset.split["given"],
         "columns": column_facts(ranking.importance, curves),
         "crosses": [_cross_facts(cross, network) for cross in network.crossed if not cross.memory],
         "aggregates": [_cross_facts(key, network) for key in keys_of(network.crossed)],

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from cluster.families.family import ModelFamily
 from cluster.options import TrainOptions
-from cluster.report.pairs import describe_error_rate, pair_table, remarks
+from cluster.report.pairs import describe_error_rate, name_confirmed, pair_table, remarks
 from cluster.run_folder import GRAPH_FILE
 from cluster.scoring.trained import TrainedModel
 from cluster.worker.task import TrainingTask
@@ -56,7 +56,10 @@ def _of_pairs(explanation: Mapping[str, Any]) -> str:
             "its columns do apart. A weak interaction may need more rows to show."
         )
     found = f"{confirmed}, and {triples} triple(s)" if triples else confirmed
-    return f"Of the {tested} strongest pairs, the {split} rows confirm {found}. {describe_error_rate(explanation)}"
+    counted = f"Of the {tested} strongest pairs, the {split} rows confirm {found}."
+    if explanation["on_later_rows"]:
+        counted += " Those rows are later than all that the model trained on, so these hold on later rows."
+    return f"{name_confirmed([*pairs, *explanation['triples']])} {counted} {describe_error_rate(explanation)}"
 
 
 def describe_explanation(explanation: Mapping[str, Any]) -> str:
