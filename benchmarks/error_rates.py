@@ -39,8 +39,13 @@ def of_network(table: Table, seed: int) -> Findings:
     if table.y.dtype == bool:
         labels = model._labels(table.y)
     rows = Rows(codes, numbers, labels, np.arange(len(codes)), numbers[:, :0])
-    held_out = np.random.default_rng(seed).permutation(rows.row[table.fitted :])
-    measuring, confirming = np.split(held_out, [len(held_out) // 3])
+    random = np.random.default_rng(seed)
+    held_out = rows.row[table.fitted :]
+    if table.groups is None:
+        held_out = random.permutation(held_out)
+    # As in a dataset that is split by group, no group has both validation rows and test rows.
+    keys = np.arange(len(held_out)) if table.groups is None else table.groups[held_out]
+    measuring, confirming = map(random.permutation, np.split(held_out, [np.searchsorted(keys, keys[len(keys) // 3])]))
     groups = None if table.groups is None else EvidenceGroups("user", table.groups[confirming], are_unseen=True)
     ranking = rank_pairs(Probe(model.network_), rows.take(measuring), rows.take(confirming), ERROR_RATE, groups)
     return [*ranking.pairs, *ranking.triples]

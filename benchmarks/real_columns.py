@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.random import Generator
 from scipy.special import expit
-from scipy.stats import chi2
+from scipy.stats import chi2, entropy
+from sklearn.metrics import mutual_info_score
 
 import cluster
 from benchmarks.error_rates import ERROR_RATE, share
@@ -87,6 +88,17 @@ def labelled(data: Path, name: str, rows: int, seed: int, planted: int) -> tuple
     return frame.assign(y=(random.random(len(frame)) < expit(odds)).astype(int)), pairs
 
 
+def has_near_copy(frame: pd.DataFrame, pair: Pair) -> bool:
+    """Whether another column tells half of all that one of the pair's columns does, so that it could stand in."""
+    levels = {name: _levels(column) for name, column in _peer_columns(frame[::10]).items()}
+    return any(
+        mutual_info_score(levels[name], other) > entropy(np.bincount(levels[name])) / 2
+        for name in pair
+        for other_name, other in levels.items()
+        if other_name != name
+    )
+
+
 def ours(frame: pd.DataFrame, seed: int) -> list[tuple[Pair, bool]]:
     with scratch() as folder:
         run = cluster.train(frame, target="y", seed=seed, refit=False, out=folder / "run")
@@ -153,17 +165,26 @@ def main() -> None:
     counts = {name: Counter[str]() for name in options.methods}
     for table, seed in product(options.tables, range(options.first_seed, options.first_seed + options.draws)):
         frame, planted = labelled(options.data, table, options.rows, seed, 0 if options.null else PLANTED)
+        distinct = {pair for pair in planted if not has_near_copy(frame, pair)}
         for name, count in counts.items():
             with no_bars():
                 ranked = methods[name](frame, seed)
             confirmed = {pair for pair, is_confirmed in ranked if is_confirmed}
             first = {pair for pair, _ in ranked[: len(planted)]}
             count.update(tables=1, planted=len(planted), first=len(first & planted), found=len(confirmed & planted))
-            count.update(other=bool(confirmed - planted))
-    header("Method", "Planted pairs ranked first", "Confirmed", "Tables with another pair confirmed")
+            count.update(
+                distinct=len(distinct), distinct_found=len(confirmed & distinct), other=bool(confirmed - planted)
+            )
+    header(
+        "Method",
+        "Planted pairs ranked first",
+        "Confirmed",
+        "Of those with no near copy",
+        "Tables with another pair confirmed",
+    )
     for name, count in counts.items():
         cells = [share(count[part], count["planted"]) for part in ("first", "found")]
-        row(name, *cells, share(count["other"], count["tables"]))
+        row(name, *cells, share(count["distinct_found"], count["distinct"]), share(count["other"], count["tables"]))
 
 
 if __name__ == "__main__":

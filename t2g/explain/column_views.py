@@ -81,13 +81,16 @@ class Facet:
         return sparse.csr_array((heights.ravel(), columns.ravel(), starts), shape=(len(below), len(knots)))
 
     def bins(self, count: int) -> np.ndarray:
-        """Each row's level, or its number's bin among `count` of about one size."""
+        """Each row's level, or its number's bin among `count` of about one size. A very common number is apart."""
         if self.kind == "list":
             return levels_of(*self.values.T)
         if self.kind == "level":
             return self.values
-        edges = np.quantile(self.values, np.arange(1, count) / count)
-        return np.searchsorted(edges, self.values)
+        values, counts = np.unique(self.values, return_counts=True)
+        is_commonest = self.values == values[counts.argmax()]
+        edges = np.quantile(self.values[~is_commonest], np.arange(1, count) / count)
+        is_apart = is_commonest & (counts.max() > len(self.values) / count)
+        return np.where(is_apart, count, np.searchsorted(edges, self.values))
 
 
 def facets_by_column(schema: Schema, rows: Rows) -> list[list[Facet]]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
@@ -14,6 +15,7 @@ from data_pipeline.progress import progress_bar
 from t2g.crosses import View
 from t2g.discovery.sample import cell_keys
 from t2g.explain.column_views import Facet, levels_of
+from t2g.explain.corrections import fit_corrections
 from t2g.explain.entities import EvidenceGroups
 from t2g.explain.probe import Columns, Pair, Probe, Terms, first_rows
 from t2g.explain.significance import (
@@ -35,8 +37,9 @@ from t2g.explain.strength import MAX_PAIRS, measure, pairs_to_measure, triple_st
 from t2g.graph import heaviest_pairs
 from t2g.tasks import Classification
 
-ANCHORS = 3
-MIN_TESTED = 15
+ANCHORS = 2
+PASSES_FOR_A_PAIR = 4 * ANCHORS
+MIN_TESTED = 12
 MIN_SAMPLE = 1500
 MAX_ROWS = 20_000
 MAX_CLASSES = 8
@@ -50,13 +53,11 @@ def corrected_verdicts(
     probe: Probe, rows: Rows, groups: EvidenceGroups | None, anchors: Rows, ranked: list[Pair], triples: Triples
 ) -> dict[Columns, Verdict]:
     """Test the first ranked pairs, and the triples. The rows, in random order, had no part in choosing those."""
-    passes_per_pair = 4 * ANCHORS
-    budget = 2 * probe.affordable_rows
-    pair_count = int(np.clip(budget // (passes_per_pair * MIN_SAMPLE), MIN_TESTED, MAX_TESTED))
-    pairs = ranked[: min(pair_count, len(rows.row) // 20)]
+    row_count = int(np.clip(4 * probe.affordable_rows // (PASSES_FOR_A_PAIR * MIN_TESTED), MIN_SAMPLE, MAX_ROWS))
+    affordable = probe.affordable_rows // (PASSES_FOR_A_PAIR * min(row_count, len(rows.row)))
+    pairs = ranked[: min(int(np.clip(affordable, MIN_TESTED, MAX_TESTED)), len(rows.row) // 20)]
     if not pairs or len(rows.row) < MIN_ROWS:
         return {}
-    row_count = int(np.clip(budget // (passes_per_pair * len(pairs)), MIN_SAMPLE, MAX_ROWS))
     chosen = most_informative(probe.schema, rows, row_count)
     rows = rows.take(chosen)
     claimed: list[Columns] = [*pairs, *triples]
@@ -128,7 +129,7 @@ def _test(
 
     def of_pair(pair: Columns) -> Claim:
         tested = [(flat(terms.pure(pair)), PURE_MARGIN), (flat(terms.total(pair)), TOTAL_MARGIN)]
-        return Claim(pair, pairs.index((pair[0], pair[1])), tested, list(map(flat, terms.apart(pair))))
+        return Claim(pair, tested, list(map(flat, terms.apart(pair))))
 
     def of_triple(triple: Columns, views: tuple[View, ...]) -> Claim:
         """A triple's claim. Its term is averaged in the cross's cells, so its pairs' cells hold all they explain."""
@@ -137,7 +138,7 @@ def _test(
         term = (np.bincount(cells, flat(terms.pure(triple))) / np.bincount(cells))[cells]
         apart = [flat(terms.pure(pair)) for pair in combinations(triple, 2)]
         lower_order = [Facet("level", levels_of(*two)) for two in combinations(keys, 2)]
-        return Claim(triple, None, [(term, PURE_MARGIN)], apart, lower_order)
+        return Claim(triple, [(term, PURE_MARGIN)], apart, lower_order)
 
     claims = [of_triple(columns, views) if views else of_pair(columns) for columns, views in own.items()]
     return dict(zip(own, Examination(probe.schema, rows, groups, outputs, size).verdicts(claims), strict=True))
@@ -155,6 +156,8 @@ class Ranking:
     """Each column's importance, largest first."""
     graph: np.ndarray | None
     """(columns, columns), for a model that learns one."""
+    probe: Probe
+    """The model with its corrections."""
 
 
 def column_graph(probe: Probe) -> np.ndarray | None:
@@ -195,7 +198,9 @@ def rank_pairs(
     Both sets of rows are held out, apart from each other, and in random order. groups: of the confirming rows.
     """
     graph = column_graph(probe)
-    proposed = _crossed_pairs(probe)
+    probe = copy(probe)
+    probe.corrections = fit_corrections(probe, measuring)
+    proposed = [*(correction.columns for correction in probe.corrections), *_crossed_pairs(probe)]
     if graph is not None:
         left, right, _ = heaviest_pairs(graph, MAX_PAIRS)
         proposed += zip(left.tolist(), right.tolist(), strict=True)
@@ -220,4 +225,4 @@ def rank_pairs(
     ]
     triples.sort(key=lambda triple: -triple["strength"])
     by_importance = sorted(importance, key=lambda column: -importance[column])
-    return Ranking(pairs, triples, {names[column]: importance[column] for column in by_importance}, graph)
+    return Ranking(pairs, triples, {names[column]: importance[column] for column in by_importance}, graph, probe)

@@ -1,8 +1,10 @@
 """Ask a network for its terms, by swapping columns between rows, and for its graph's communities."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
+from math import isqrt
+from typing import NamedTuple
 
 import networkx as nx
 import numpy as np
@@ -15,7 +17,9 @@ from t2g.model.network import Network, score_rows
 from t2g.tasks import task_of
 
 WORK = 1e11
-"""Multiplications that one stage of an explanation may take: about 15 s on two cores."""
+"""Multiplications that one stage of an explanation may take: about 3 s on two cores."""
+WORK_PER_VALUE = 100
+"""What each value of a node costs a network, besides a dense graph."""
 Pair = tuple[int, int]
 Columns = tuple[int, ...]
 EDGES_PER_COLUMN = 10
@@ -24,6 +28,24 @@ EDGES_PER_COLUMN = 10
 def subsets(columns: Columns) -> list[Columns]:
     """The non-empty subsets of the columns, smallest first."""
     return [part for size in range(1, len(columns) + 1) for part in combinations(columns, size)]
+
+
+def _work_per_row(network: Network) -> int:
+    partners = network.nodes if not network.options.settle_steps else 0
+    return network.nodes * network.width * (WORK_PER_VALUE + partners)
+
+
+class Correction(NamedTuple):
+    """An effect for each cell of two features, which `t2g.explain.corrections` adds to a model's one output."""
+
+    columns: Pair
+    left: Callable[[Rows], np.ndarray]
+    right: Callable[[Rows], np.ndarray]
+    """Each feature's levels."""
+    effects: np.ndarray
+
+    def of(self, rows: Rows) -> np.ndarray:
+        return self.effects[isqrt(len(self.effects)) * self.left(rows) + self.right(rows)]
 
 
 class Probe:
@@ -37,8 +59,9 @@ class Probe:
         self.columns = self.schema.columns
         self.column_of = self.schema.column_of
         self.feature_of = self.schema.feature_of
-        work_per_row = work_per_row or network.nodes * network.width * (network.width + network.nodes)
+        work_per_row = work_per_row or _work_per_row(network)
         self.affordable_rows = int(WORK / work_per_row)
+        self.corrections: Sequence[Correction] = ()
 
     def features_of(self, column: int) -> list[int]:
         return np.flatnonzero(self.column_of == column).tolist()
@@ -54,7 +77,8 @@ class Probe:
         """The network's outputs, (rows, outputs): logits, or values in deviations of the target."""
         if donors is not None:
             rows = self.swapped(rows, donors, columns)
-        return score_rows(self.network, rows.codes, rows.numbers).cpu().numpy()
+        outputs = score_rows(self.network, rows.codes, rows.numbers).cpu().numpy()
+        return sum((correction.of(rows)[:, None] for correction in self.corrections), outputs)
 
     def slopes(self, rows: Rows, direction: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         """The features' nodes, and the gradient by them of the outputs along a direction. Both are (m, rows, d)."""

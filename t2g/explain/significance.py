@@ -20,8 +20,11 @@ from t2g.explain.column_views import Facet, additive_basis, facets_by_column, le
 from t2g.explain.entities import Entity, EvidenceGroups, find_entities
 from t2g.explain.probe import Columns
 from t2g.explain.statistics import (
+    CLEAR,
+    FINE,
     LeastSquares,
     between_entities,
+    cells_of,
     finely_fitted,
     linearised,
     slope_by_groups,
@@ -50,6 +53,7 @@ PROMISING = 0.05
 CONCLUSIVE = 1e-15
 SEEMING = 0.01
 """A claim about an entity's attributes is said to be withheld if its rows alone would give it this p-value."""
+MAX_CLEARER = 6
 MAX_WARNINGS = 3
 
 
@@ -67,8 +71,6 @@ class Claim(NamedTuple):
     """A claim that some columns interact."""
 
     columns: Columns
-    place: int | None
-    """The claim's index in `Outputs.terms`, if it is there."""
     terms: list[tuple[np.ndarray, float]]
     """Terms with their margins. Any of them may confirm the claim. The last is the most inclusive."""
     apart: list[np.ndarray]
@@ -163,15 +165,22 @@ class Examination:
     def verdicts(self, claims: Sequence[Claim]) -> list[Verdict]:
         """A verdict on each claim. The p-values are not yet corrected for one another."""
         owners = [next((each for each in self.entities if each.columns >= set(c.columns)), None) for c in claims]
-        p_values = {i: self._by_slope(claim) for i, claim in enumerate(claims) if owners[i] is None}
+        plain = [self._by_slope(claim, []) for claim in claims]
+        p_values = {i: plain[i] if owner is None else 1.0 for i, owner in enumerate(owners)}
+        clearer: list[Claim] = []
+        for i in sorted(p_values, key=plain.__getitem__):
+            if p_values[i] <= PROMISING:
+                p_values[i] = self._by_slope(claims[i], clearer, refined=True)
+            if (plain[i] if owners[i] else p_values[i]) <= CLEAR:
+                clearer.append(claims[i])
         for entity in self.entities:
             own = [i for i, owner in enumerate(owners) if owner is entity and len(claims[i].columns) == 2]
-            if own:
-                p_values |= zip(own, self._between(entity, [claims[i] for i in own]), strict=True)
+            if own and min(plain[i] for i in own) <= PROMISING:
+                p_values |= zip(own, self._between(entity, [claims[i] for i in own], clearer), strict=True)
         verdicts = []
         for i, (claim, owner) in enumerate(zip(claims, owners, strict=True)):
-            matters = owner and self._by_slope(claim, refined=False) <= SEEMING
-            verdicts.append(Verdict(p_values.get(i, 1.0), owner if matters else None, *self._extent(claim)))
+            matters = owner and plain[i] <= SEEMING
+            verdicts.append(Verdict(p_values[i], owner if matters else None, *self._extent(claim)))
         return verdicts
 
     def _extent(self, claim: Claim) -> tuple[tuple[float, float] | None, bool]:
@@ -189,9 +198,14 @@ class Examination:
         low, high = (slopes.clip(min=0) * np.sqrt(size / weights.sum())).tolist()
         return (low, high), bool(slopes[1] < 0.5)
 
-    def _by_slope(self, claim: Claim, refined: bool = True) -> float:
-        """The p-value of a claim's slope. refined: a promising term must also hold at the finest resolution."""
-        others = [*(term for i, (_, term) in enumerate(self.outputs.terms) if i != claim.place), *claim.apart]
+    def _by_slope(self, claim: Claim, clearer: list[Claim], refined: bool = False) -> float:
+        """The p-value of a claim's slope. refined: a promising term must also hold at the finest resolution.
+
+        clearer: the claims that hold already. This one may only stand in for them, so their cells are allowed for.
+        """
+        others = [*(each.terms[0][0] for each in clearer), *claim.apart]
+        pairs = [each.columns for each in clearer if len(each.columns) == 2][:MAX_CLEARER]
+        cells = [Facet("level", cells_of((self.facets[i], self.facets[j]), FINE)) for i, j in pairs]
         terms = np.column_stack([term - term.mean() for term, _ in claim.terms])
         response = self.response
         if self.classes and terms.std(axis=0).max() > STEEP:
@@ -205,7 +219,7 @@ class Examination:
         for term, witness, (_, margin) in zip(terms.T, witnesses, claim.terms, strict=True):
             p_value = self._p_value(response.regression, slice(None), residuals, witness, margin)
             if refined and p_value <= PROMISING:
-                facets = self._fine_facets(claim, witness, residuals)
+                facets = [*self._fine_facets(claim, witness, residuals), *cells]
                 own_columns = np.column_stack([response.values, term, *others])
                 p_value = max(p_value, self._at_finest(facets, response.weights, own_columns, margin))
             p_values.append(p_value)
@@ -218,8 +232,9 @@ class Examination:
         own = [facet for column in claim.columns for facet in self.facets[column]]
         if len(own) > MAX_OWN_FACETS:
             own = []
-        others = [*(entity.facet for entity in self.entities), *(facet for facet in self.searched if facet not in own)]
-        return [*own, *claim.lower_order, *telling(others, witness, residuals, self.units)]
+        columns = telling([facet for facet in self.searched if facet not in own], witness, residuals, self.units)
+        entities = telling([entity.facet for entity in self.entities], witness, residuals, self.units)
+        return [*own, *claim.lower_order, *columns, *entities[:1]]
 
     def _at_finest(self, facets: list[Facet], weights: np.ndarray, columns: np.ndarray, margin: float) -> float:
         """The p-value at the finest resolution. columns: the response, the term, and the other terms."""
@@ -247,7 +262,7 @@ class Examination:
             return p_value
         return max(p_value, slope_by_groups(regression, witness, excess, self.groups[rows]))
 
-    def _between(self, entity: Entity, claims: list[Claim]) -> list[float]:
+    def _between(self, entity: Entity, claims: list[Claim], clearer: list[Claim]) -> list[float]:
         """Test between entities. What the model learned of their attributes may only recall each, so it is not used."""
         outputs = self.outputs
         size = min(self.size, entity.distinct // ROWS_PER_FUNCTION)
@@ -256,7 +271,7 @@ class Examination:
             *steps(self.numbers, *self.smooth_residuals, size, one_of_each),
             *additive_basis(self.facets, self.tested, size),
             *(effect for column, effect in outputs.effects.items() if column not in entity.columns),
-            *(term for columns, term in outputs.terms if not entity.columns >= set(columns)),
+            *(claim.terms[0][0] for claim in clearer if not entity.columns >= set(claim.columns)),
         ]
         pairs = [(self.facets[claim.columns[0]], self.facets[claim.columns[1]]) for claim in claims]
         p_values = between_entities(entity.facet.values, self.labels, self.classes, functions, pairs)

@@ -105,16 +105,17 @@ def linearised(columns: np.ndarray, model: np.ndarray, labels: np.ndarray) -> tu
     design = np.column_stack([model, np.ones(len(model)), columns])
     # The model's own slope and the intercept are all but free.
     penalty = np.r_[1e-2, 1e-6, np.full(design.shape[1] - 2, RIDGE)]
+    single = design.astype(np.float32)  # which is enough for the Hessian
     coefficients = np.zeros(design.shape[1])
     for _ in range(NEWTON_STEPS):
         odds = (design @ coefficients).clip(-12, 12)
         chances = 1 / (1 + np.exp(-odds))
         weights = chances * (1 - chances)
-        scaled = design * np.sqrt(weights)[:, None]
+        scaled = single * np.sqrt(weights, dtype=np.float32)[:, None]
         hessian = scaled.T @ scaled + np.diag(penalty)
         gradient = design.T @ (labels - chances) - penalty * coefficients
         step = np.linalg.solve(hessian, gradient)
-        if np.square(scaled @ step).sum() < 0.1:
+        if step @ gradient < 0.1:
             break
         coefficients += step
     return odds + (labels - chances) / weights, weights
@@ -227,7 +228,7 @@ def between_entities(
 
     def p_value(pair: FacetPair, clearer: list[FacetPair]) -> float:
         margins = [Facet("level", own[0].bins(FINE)) for own in pair if own[0].kind == "number"]
-        cells = [Facet("level", _cells(other, FINE // 2)) for other in clearer]
+        cells = [Facet("level", cells_of(other, FINE // 2)) for other in clearer]
         products = [_trend(other[0][0])[1] * _trend(other[1][0])[1] for other in clearer]
         facets = [*pair[0], *pair[1], *margins, *cells]
         fitted = finely_fitted(np.column_stack([basis, *products]), weights, facets, identity)
@@ -251,7 +252,7 @@ def between_entities(
     return p_values
 
 
-def _cells(pair: FacetPair, bins: int) -> np.ndarray:
+def cells_of(pair: FacetPair, bins: int) -> np.ndarray:
     return levels_of(*(own[0].bins(bins) for own in pair))
 
 
@@ -269,4 +270,4 @@ def _patterns(pair: FacetPair) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     yield levels_of(left_levels, right_levels), left_factor * right_factor
     if any(own[0].kind == "number" for own in pair):
         for bins in (COARSE, FINE):
-            yield _cells(pair, bins), np.ones(len(left_factor))
+            yield cells_of(pair, bins), np.ones(len(left_factor))

@@ -1,28 +1,16 @@
-"""How strongly each pair and triple of columns interacts in a model.
-
-A network learns the strong terms first, and may never reach a faint one of high order. Where the labels have little
-noise, such a term stands out in the residuals of the validation rows.
-"""
+"""How strongly each pair and triple of columns interacts in a model."""
 
 from collections.abc import Iterable, Sequence
 from itertools import combinations
 
 import numpy as np
 from scipy.special import erfcx
-from scipy.stats import rankdata
 
 from data_pipeline.dataset.records import Rows
 from data_pipeline.progress import progress_bar
 from t2g.explain.probe import Columns, Pair, Probe, subsets
 from t2g.graph import heaviest_pairs
 
-MAX_UNEXPLAINED = 0.1
-"""A share of the outputs' variance. Among noisier labels, the training rows show the model more than these rows can."""
-MAX_COLUMNS = 16
-MIN_RESIDUALS = 200
-MIN_DEVIATIONS = 2.5
-MIN_DEVIATIONS_OF_MANY = 5.0
-"""The thresholds for a product of the pair alone, and for one with further columns."""
 MIN_ROWS = 256
 MAX_ROWS = 4096
 MIN_PAIRS = 100
@@ -32,53 +20,6 @@ MIN_SCREENED = 20
 MAX_SCREENED = 1000
 DOUBT = 0.5
 """The prior deviation of the share of a term that is real."""
-
-
-class Remainder:
-    """The residuals of a regression, and the first two Legendre polynomials in the rank of its foremost numbers."""
-
-    def __init__(self, probe: Probe, rows: Rows, outputs: np.ndarray, columns: list[int]) -> None:
-        """rows: they may repeat. columns: the most important first."""
-        schema = probe.schema
-        self.residuals = -probe.task.derivatives(outputs, rows.target)[0][:, 0]
-        self.distinct_rows = len(np.unique(rows.row))
-        self.polynomials: dict[int, np.ndarray] = {}
-        is_close = not schema.target.classes and self.residuals.var() < MAX_UNEXPLAINED * outputs.var()
-        if is_close and self.distinct_rows >= MIN_RESIDUALS:
-            numbers = dict(zip(schema.column_of[schema.numeric].tolist(), rows.numbers.T, strict=True))
-            chosen = [column for column in columns if column in numbers][:MAX_COLUMNS]
-            self.polynomials = {column: _polynomials(numbers[column]) for column in chosen}
-
-    def size(self, pair: Pair, difference: np.ndarray) -> float:
-        """The size of the clearest product that holds the pair, in the labels. 0 if none is beyond chance.
-
-        difference: (rows,), the model's second difference. With the residuals it makes up the pair's share of a label.
-        """
-        if not self.polynomials.keys() >= set(pair):
-            return 0.0
-        own = _products(*(self.polynomials[column] for column in pair))
-        others = [values for column, values in self.polynomials.items() if column not in pair]
-        partners = np.hstack([np.ones_like(own[:, :1]), *others, *(_products(*two) for two in combinations(others, 2))])
-        weighted = own * (difference + self.residuals)[:, None].astype(np.float32)
-        count = len(weighted)
-        means = np.abs(weighted.T @ partners) / count
-        errors = np.sqrt(np.square(weighted).T @ np.square(partners) / count / self.distinct_rows)
-        least = np.r_[MIN_DEVIATIONS, np.full(partners.shape[1] - 1, MIN_DEVIATIONS_OF_MANY)]
-        # Among dependent columns a product can exceed the terms that it is taken from.
-        largest = np.sqrt(np.square(difference).mean()) / 2 + self.residuals.std()
-        return float(min(largest, (means * (means > least * errors)).max()))
-
-
-def _polynomials(numbers: np.ndarray) -> np.ndarray:
-    """Two polynomials in the numbers' rank, (rows, 2), each with mean 0 and deviation 1, or else 0."""
-    rank = rankdata(numbers) / len(numbers) - 0.5
-    values = np.column_stack([rank, np.square(rank - rank.mean())])
-    values -= values.mean(axis=0)
-    return (values / np.maximum(values.std(axis=0), 1e-6)).astype(np.float32)
-
-
-def _products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return (left[:, :, None] * right[:, None, :]).reshape(len(left), -1)
 
 
 def with_donors(rows: Rows, count: int) -> tuple[Rows, Rows]:
@@ -134,7 +75,7 @@ def measure(
         strength   = rms(f(x) - f(x with x_i from x') - f(x with x_j from x') + f(x with both from x')) / 2
 
     For independent columns each is the deviation of all the terms of f that hold the column, or both columns.
-    A strength is then cut to the share that the rows' labels bear out, or raised to a term that they still show.
+    A strength is then cut to the share that the rows' labels bear out.
     columns: those to measure, which include the pairs' own. By default all, unless there are too many.
     """
     if columns is None:
@@ -150,13 +91,10 @@ def measure(
             single[column] = (probe.outputs(rows, donors, [column]) - plain).astype(np.float32)
             bar.update()
         importance = {column: probe.task.size(change, plain) / 2**0.5 for column, change in single.items()}
-        remainder = Remainder(probe, rows, plain, sorted(importance, key=lambda column: -importance[column]))
         for i, j in pairs:
             difference = probe.outputs(rows, donors, [i, j]) - plain - single[i] - single[j]
             share = _share_borne_out(difference, residuals, probe.task.curvature(difference, plain))
-            strengths[i, j] = max(
-                share * probe.task.size(difference, plain) / 2, remainder.size((i, j), difference[:, 0])
-            )
+            strengths[i, j] = share * probe.task.size(difference, plain) / 2
             bar.update()
     return importance, strengths
 

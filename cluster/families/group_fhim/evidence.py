@@ -153,7 +153,7 @@ def _test(
         apart = [scores - term]
         for group in pair:
             apart += [terms.main(group), terms.within(group)]
-        return Claim(pair_columns, index, [(term, PURE_MARGIN)], apart)
+        return Claim(pair_columns, [(term, PURE_MARGIN)], apart)
 
     outputs = Outputs(scores, linear_effects, joint)
     examination = Examination(schema, rows._replace(target=labels), groups, outputs, basis_size)

@@ -53,7 +53,7 @@ def test_the_hour_of_the_week_belongs_to_its_own_column():
     term = 1.0 * ((hour[0] > 8) & (weekday[1] < 5))
     outputs = Outputs(term, {}, [((0, 1), term)])
     examination = Examination(Schema(tuple(features), TARGETS["regression"]), rows, None, outputs, 100)
-    assert examination.verdicts([Claim((0, 1), 0, [(term, PURE_MARGIN)], [])])[0].p_value > 0.05
+    assert examination.verdicts([Claim((0, 1), [(term, PURE_MARGIN)], [])])[0].p_value > 0.05
 
 
 def users(count, random, rows=ROWS):
