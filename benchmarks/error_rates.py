@@ -45,7 +45,9 @@ def of_network(table: Table, seed: int) -> Findings:
         held_out = random.permutation(held_out)
     # As in a dataset that is split by group, no group has both validation rows and test rows.
     keys = np.arange(len(held_out)) if table.groups is None else table.groups[held_out]
-    measuring, confirming = map(random.permutation, np.split(held_out, [np.searchsorted(keys, keys[len(keys) // 3])]))
+    measuring, confirming = map(
+        random.permutation, np.split(held_out, [np.searchsorted(keys, keys[len(keys) // 3], "right")])
+    )
     groups = None if table.groups is None else EvidenceGroups("user", table.groups[confirming], are_unseen=True)
     ranking = rank_pairs(Probe(model.network_), rows.take(measuring), rows.take(confirming), ERROR_RATE, groups)
     return [*ranking.pairs, *ranking.triples]

@@ -22,6 +22,7 @@ TIERS = {
         "cluster/doctor/test_doctor.py",
         "cluster/families/group_fhim/test_many_classes.py",
         "cluster/families/networks/test_discovery.py",
+        "cluster/families/test_further_heads.py",
         "cluster/inference/test_blended_model.py",
         "cluster/inference/test_column_kinds.py",
         "cluster/inference/test_explanation.py",

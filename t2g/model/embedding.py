@@ -160,6 +160,11 @@ class PiecewiseLinearEmbedding(nn.Module):
         return ramps.to(dtype) @ for_each_tile(self.weights, numbers.shape[0], dtype)
 
 
+def _added_at(nodes: Tensor, places: Tensor, terms: Tensor) -> Tensor:
+    """ONNX Script's optimiser takes an `index_add` at every place for a replacement, so that is a plain sum here."""
+    return nodes + terms if len(places) == nodes.shape[1] else nodes.index_add(1, places, terms)
+
+
 class ColumnEmbedding(nn.Module):
     """node = table[code] + number * slope + offset + curve(number). Each column has its own of the last three.
 
@@ -306,7 +311,7 @@ class ColumnEmbedding(nn.Module):
         nodes = torch.addcmul(vectors + offset, numbers.to(dtype), slope)
         if self.curves is None:
             return nodes
-        return nodes.index_add(1, self.curved, self.curves(numbers.index_select(1, self.curved), dtype))
+        return _added_at(nodes, self.curved, self.curves(numbers.index_select(1, self.curved), dtype))
 
     def _pooled(self, vectors: Tensor, weights: Tensor) -> Tensor:
         """One vector for each node: that of its own entry, plus the weighted ones of its values."""
@@ -317,7 +322,7 @@ class ColumnEmbedding(nn.Module):
                 sums.append(self.histories[str(node)](vectors, weights))
             else:
                 sums.append((vectors[:, entries] * weights[:, entries]).sum(dim=1))
-        return vectors[:, : len(self.slope)].index_add(1, self.list_nodes, torch.stack(sums, dim=1))
+        return _added_at(vectors[:, : len(self.slope)], self.list_nodes, torch.stack(sums, dim=1))
 
 
 def drop_chances(counts: Tensor, strength: float) -> Tensor:

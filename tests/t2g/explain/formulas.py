@@ -33,6 +33,7 @@ def ranking_of(model, x, y, task="regression", groups=None, crossed=()):
         bias=torch.zeros(1),
         nodes=len(x),
         width=8,
+        options=SimpleNamespace(settle_steps=0),
         crossed=crossed,
         feature_graph=lambda: None,
     )
