@@ -38,3 +38,9 @@ def training_state(module):
     """All that a checkpoint keeps of a module: its weights and its optimisers' state."""
     optimizers = (module.learner.dense_optimizer, module.learner.table_optimizer)
     return {"weights": module.state_dict(), "optimizers": [each.state_dict()["state"] for each in optimizers]}
+
+
+def flat(scores):
+    """Scores as one level of numbers, which `pytest.approx` takes."""
+    ends = {(name, i): end for name, both in scores.get("intervals", {}).items() for i, end in enumerate(both)}
+    return {name: value for name, value in scores.items() if name != "intervals"} | ends

@@ -24,7 +24,11 @@ def each(*patterns):
 
 def assert_same_scores(found, stored, tolerance):
     """Later releases have more metrics."""
-    assert {name: found[name] for name in stored} == pytest.approx(stored, abs=tolerance)
+    for name, value in stored.items():
+        if isinstance(value, dict):
+            assert_same_scores(found[name], value, tolerance)
+        else:
+            assert found[name] == pytest.approx(value, abs=tolerance), name
 
 
 @each("[vg]*", "schema-*", "model-*")
@@ -130,7 +134,7 @@ def test_a_stored_item_model_recommends_as_it_did_and_resumes_to_the_stored_end(
     (run / "run.json").write_text(json.dumps(record(run) | {"state": "stopped"}))
     assert "resuming from step 5" in t2g("resume", run, "--device", "cpu").err
     assert floats(run / "metrics.csv", "loss") == pytest.approx(floats(stored / "run/metrics.csv", "loss"), abs=1e-4)
-    assert evaluated(t2g("evaluate", run, "--json")) == record(stored / "run")["test"]
+    assert_same_scores(evaluated(t2g("evaluate", run, "--json")), record(stored / "run")["test"], 0)
 
 
 @each("histories-*")

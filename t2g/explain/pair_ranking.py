@@ -37,7 +37,7 @@ from t2g.explain.strength import MAX_PAIRS, measure, pairs_to_measure, triple_st
 from t2g.graph import heaviest_pairs
 from t2g.tasks import Classification
 
-ANCHORS = 2
+ANCHORS = 3
 PASSES_FOR_A_PAIR = 4 * ANCHORS
 MIN_TESTED = 12
 MIN_SAMPLE = 1500
@@ -53,7 +53,7 @@ def corrected_verdicts(
     probe: Probe, rows: Rows, groups: EvidenceGroups | None, anchors: Rows, ranked: list[Pair], triples: Triples
 ) -> dict[Columns, Verdict]:
     """Test the first ranked pairs, and the triples. The rows, in random order, had no part in choosing those."""
-    row_count = int(np.clip(4 * probe.affordable_rows // (PASSES_FOR_A_PAIR * MIN_TESTED), MIN_SAMPLE, MAX_ROWS))
+    row_count = int(np.clip(5 * probe.affordable_rows // (PASSES_FOR_A_PAIR * MIN_TESTED), MIN_SAMPLE, MAX_ROWS))
     affordable = probe.affordable_rows // (PASSES_FOR_A_PAIR * min(row_count, len(rows.row)))
     pairs = ranked[: min(int(np.clip(affordable, MIN_TESTED, MAX_TESTED)), len(rows.row) // 20)]
     if not pairs or len(rows.row) < MIN_ROWS:

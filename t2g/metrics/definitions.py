@@ -145,7 +145,13 @@ _WEIGHTED = (
         is_weighted=True,
         needs=AMOUNTS,
     ),
-    Metric(name="coverage", label="coverage", tasks=("quantiles",), compute=lambda totals: totals.mean("covered")),
+    Metric(
+        name="coverage",
+        label="coverage",
+        tasks=("quantiles",),
+        higher_is_better=True,
+        compute=lambda totals: totals.mean("covered"),
+    ),
     Metric(name="interval_width", label="width", tasks=("quantiles",), compute=lambda totals: totals.mean("width")),
     *(
         replace(

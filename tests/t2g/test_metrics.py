@@ -47,7 +47,7 @@ def test_each_task_has_one_default_metric_which_comes_first():
         assert names[0] == default
         assert [name for name in names if METRICS[name].is_default] == [default]
     falling = {name.removeprefix("weighted_") for name in (*METRICS, "loss") if merit(0.6, name) < merit(0.5, name)}
-    assert falling == {"logloss", "normalized_entropy", "rmse", "mae", "loss"}
+    assert falling == {"logloss", "normalized_entropy", "rmse", "mae", "loss", "deviance", "interval_width"}
 
 
 def test_an_entry_in_the_table_is_all_that_a_new_metric_needs(monkeypatch):

@@ -19,7 +19,7 @@ BACKENDS = {
     "fused": lambda learner, precision: FusedBackend(learner),
     "triton": TritonBackend,
 }
-OPTIONS = {"lambda1": 0.5, "lambda2": 0.02, "lambda3": 0.3, "graphs": 2, "value_dropout": 0}
+OPTIONS = {"lambda1": 0.5, "lambda2": 0.02, "lambda3": 0.3, "graphs": 2, "value_dropout": 0, "settle_steps": 0}
 TOLERANCE = 5e-3 if HAS_GPU else 1e-4
 
 

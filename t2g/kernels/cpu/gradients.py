@@ -143,7 +143,8 @@ class FusedGradients:
             targets = zip(self.network.schema.targets, labels.T, strict=True)
             labels = np.column_stack([task.standardise(own) for task, own in targets])
         weights = batches.weight.numpy().prod(axis=1).astype(float) / target.mean_weight
-        arrays = (*row_arrays(batches.codes.numpy(), batches.numbers.numpy()), np.ascontiguousarray(labels, float), weights)
+        inputs = row_arrays(batches.codes.numpy(), batches.numbers.numpy())
+        arrays = (*inputs, np.ascontiguousarray(labels, float), weights)
         ends = np.cumsum([0, *(place.rows for place in batches.places)]).tolist()
         return [StepRows(*(each[start:end] for each in arrays)) for start, end in pairwise(ends)]
 

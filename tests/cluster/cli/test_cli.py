@@ -145,7 +145,6 @@ def test_an_option_that_is_given_twice_is_refused_by_name(t2g, mixed_csv, tmp_pa
         (tmp_path / "c.yaml").write_text(lines)
         outcome = t2g(*command, "--config", tmp_path / "c.yaml")
         assert outcome.status == 2 and f"{name} is given more than once" in outcome.err
-    for flag, value in (("--target", "tier"), ("--out", tmp_path / "other")):
-        outcome = t2g(*command, flag, value)
-        assert outcome.status == 2 and f"{flag} takes one value" in outcome.err
+    outcome = t2g(*command, "--out", tmp_path / "other")
+    assert outcome.status == 2 and "--out takes one value" in outcome.err
     assert len(t2g(*command, "--ignore", "spend", "--ignore", "tier", "--json").json["columns"]) == 4

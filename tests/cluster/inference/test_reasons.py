@@ -24,7 +24,7 @@ def test_all_contributions_add_up_to_the_raw_score_less_the_base_value(t2g, mixe
     run, out = untrained_run(dataset, tmp_path / "run"), tmp_path / "p.csv"
     assert "gives 4" in t2g("predict", run, new_rows, "--reasons", 9, "--keep", "city", "--out", out).err
     table = read_csv(out)
-    assert [*list(table)[:2], *list(table)[-3:]] == ["city", "prediction", "reason_4", "contribution_4", "base_value"]
+    assert [*list(table)[:2], *list(table)[-3:]] == ["city", "prediction", "contribution_4", "value_4", "base_value"]
     contributions = np.array([floats(out, f"contribution_{rank}") for rank in range(1, 5)])
     assert contributions.sum(axis=0) == pytest.approx(raw_score(out, target) - floats(out, "base_value"), abs=1e-4)
     assert (np.diff(np.abs(contributions), axis=0) <= 0).all()

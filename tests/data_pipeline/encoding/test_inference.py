@@ -51,7 +51,7 @@ def encoded(dataset, cells):
     export = dataset.folder.with_name("export")
     export.mkdir(exist_ok=True)
     onnx.save(ECHO, export / "model.onnx")
-    write_encoder(encoder, export)
+    write_encoder(encoder, export, {})
     echoed = score.Scorer(export).predict([{encoder.schema.columns[0]: cell} for cell in cells])
     exported_codes, exported_numbers = np.hsplit(echoed, 2)
     assert exported_codes.tolist() == codes.tolist()

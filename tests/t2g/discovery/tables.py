@@ -9,7 +9,7 @@ from t2g.options import ModelOptions
 
 def findings_of(dataset, **options):
     decided = ModelOptions(**options).for_table(dataset.rows["train"], len(dataset.schema.features))
-    return discover(dataset, with_regression_loss(decided, dataset.schema.target)).followed(dataset)
+    return discover(dataset, with_regression_loss(decided, dataset.schema)).followed(dataset)
 
 
 def named(prefix, values):

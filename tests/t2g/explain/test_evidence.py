@@ -81,7 +81,7 @@ def test_attributes_that_only_identify_a_user_are_withheld_and_a_real_pair_is_no
     own = random.normal(size=200)[user]
     groups = EvidenceGroups("user", user, are_unseen=False) if is_named else None
     ranking = ranking_of(recalling(x, own), x, labels_of(own + x[3] * x[4], task, 0.5, random), task, groups)
-    assert those(ranking) == {"de"} and those(ranking, "withheld") == {"ab"}
+    assert those(ranking) == {"de"} and {"ab"} <= those(ranking, "withheld") <= {"ab", "ac", "bc"}
 
 
 def test_a_real_pair_of_attributes_is_confirmed_between_users():

@@ -41,10 +41,18 @@ def test_a_faint_real_pair_outranks_a_larger_error_of_the_model():
     assert list(pairs)[:2] == ["ab", "cd"] and pairs["cd"]["strength"] == pytest.approx(0.01, rel=0.3)
 
 
-def test_a_faint_product_that_the_model_lacks_is_ranked_from_its_residuals():
-    pairs, _ = explained(lambda x: 2 * x[0] * x[1], lambda x: 2 * x[0] * x[1] + 0.05 * x[2:].prod(axis=0), noise=0.02)
-    assert set(list(pairs)[:4]) == {"ab", "cd", "ce", "de"}
-    assert pairs["cd"]["strength"] == pytest.approx(0.05, rel=0.2) and not pairs["cd"]["confirmed"]
+@pytest.mark.parametrize("task", TARGETS)
+def test_a_pair_that_the_model_lacks_is_found_in_its_residuals(task):
+    pairs, _ = explained(lambda x: x[0] * x[1], lambda x: x[0] * x[1] + np.sign(x[2] * x[3]), task)
+    assert set(list(pairs)[:2]) == {"ab", "cd"} == {name for name, pair in pairs.items() if pair["confirmed"]}
+    assert pairs["cd"]["strength"] == pytest.approx(1, abs=0.35)
+
+
+def test_a_pair_that_is_not_confirmed_is_ruled_out_or_has_too_few_rows():
+    pairs, _ = explained(lambda x: x[0] * x[1] + x[2] * x[3] + x[0] * x[4] / 200, lambda x: x[0] * x[1], noise=1)
+    assert pairs["ab"]["strength_low"] < 1 < pairs["ab"]["strength_high"] < 1.2
+    assert pairs["cd"]["ruled_out"] and pairs["cd"]["strength_high"] < 0.1
+    assert pairs["ae"]["ruled_out"] is False and not pairs["ae"]["confirmed"]
 
 
 @pytest.mark.parametrize("task", TARGETS)

@@ -18,7 +18,7 @@ def test_a_run_stops_after_its_patience_since_the_best_validation_and_not_before
     stops = []
     for validation, loss in enumerate([5, 4, 4.5, 3, 3, 3.5, 4, 4, 4], start=1):
         trainer = SimpleNamespace(callback_metrics={"valid_loss": torch.tensor(loss), "valid_rows": torch.tensor(1)})
-        module = SimpleNamespace(step=validation * every, provisional=False, is_sharded=False, thresholds=None)
+        module = SimpleNamespace(step=validation * every, provisional=False, is_sharded=False, details={})
         callback.on_validation_end(trainer, module)
         if trainer.should_stop:
             stops.append(validation)

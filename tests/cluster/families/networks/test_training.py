@@ -8,7 +8,7 @@ from sklearn.metrics import accuracy_score, log_loss, r2_score, roc_auc_score, r
 
 from cluster.options import TrainOptions
 from tests.processes import COMMAND, record
-from tests.runs import evaluated
+from tests.runs import evaluated, flat
 from tests.tables import floats, mixed_table, read_csv, write_csv
 
 pytestmark = pytest.mark.usefixtures("one_worker_in_process")
@@ -22,7 +22,7 @@ def test_a_run_reports_the_scores_of_its_test_predictions(t2g, mixed_run, mixed_
     chances = np.array(saved["prediction"], float)
     assert run["test"]["auc"] == pytest.approx(roc_auc_score(labels, chances), abs=1e-4) and run["test"]["auc"] > 0.9
     assert run["test"]["logloss"] == pytest.approx(log_loss(labels, chances), abs=1e-6)
-    assert evaluated(t2g("evaluate", mixed_run, "--json")) == pytest.approx(run["test"])
+    assert flat(evaluated(t2g("evaluate", mixed_run, "--json"))) == pytest.approx(flat(run["test"]))
 
 
 def test_a_run_logs_to_csv_and_tensorboard_and_finds_the_interacting_pair(mixed_run):
