@@ -13,6 +13,15 @@ class Simulation(NamedTuple):
     """The true W, in the columns' order and before any rescaling."""
 
 
+def true_weights(groups, columns, rank, random) -> np.ndarray:
+    """The linear part, and then each factor. They are a plain simulation's first draws."""
+    weights = np.zeros((1 + rank, columns))
+    for part in weights:
+        for group in random.choice(len(groups), 2, replace=False):
+            part[groups[group]] = random.normal(size=len(groups[group]))
+    return weights
+
+
 def simulate(rows, columns=100, rank=3, seed=0, *, overlap=False, awkward=False) -> Simulation:
     """The linear part and each factor lie on two random groups, with N(0, 1) weights; y = sign(f + 0.01 noise).
 
@@ -26,10 +35,7 @@ def simulate(rows, columns=100, rank=3, seed=0, *, overlap=False, awkward=False)
         groups = [np.arange(group[0], min(columns, group[-1] + 1 + 2 * overlap)) for group in groups]
     else:
         groups = [np.arange(i, min(columns, i + (6 if overlap else 4))) for i in range(0, columns - 2 * overlap, 4)]
-    weights = np.zeros((1 + rank, columns))
-    for part in weights:
-        for group in random.choice(len(groups), 2, replace=False):
-            part[groups[group]] = random.normal(size=len(groups[group]))
+    weights = true_weights(groups, columns, rank, random)
     signs = np.where(np.arange(rank) == 0, -1 if awkward else 1, 1)
     X = random.normal(size=(rows, columns))
     factors = weights[1:]

@@ -155,3 +155,17 @@ def test_a_stored_export_scores_as_its_run_did(stored):
     script = [sys.executable, stored / "export/score.py", stored / "table.csv"]
     _, *scored = subprocess.run(script, capture_output=True, text=True, check=True).stdout.split()
     assert list(map(float, scored)) == pytest.approx(floats(stored / "predictions.csv"), abs=1e-5)
+
+
+@each("heads-*")
+def test_a_stored_run_of_several_heads_predicts_as_it_did_and_resumes_to_the_stored_end(t2g, stored, tmp_path):
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    expected = pl.read_csv(stored / "predictions.csv")
+    assert t2g("predict", run, stored / "table.csv", "--out", tmp_path / "p.csv").status == 0
+    assert_frame_equal(pl.read_csv(tmp_path / "p.csv", columns=expected.columns), expected, abs_tol=1e-4)
+    script = [sys.executable, stored / "export/score.py", stored / "table.csv"]
+    assert_frame_equal(pl.read_csv(subprocess.check_output(script)).select(expected.columns), expected, abs_tol=1e-4)
+    max((run / "checkpoints").iterdir()).unlink()
+    (run / "run.json").write_text(json.dumps(record(run) | {"state": "stopped"}))
+    assert "resuming from step 14" in t2g("resume", run, "--device", "cpu").err
+    assert_same_scores(record(run)["test"], record(stored / "run")["test"], 1e-3)

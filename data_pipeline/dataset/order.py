@@ -14,6 +14,8 @@ MIDDLING_ROWS = 1 << 15
 CPU_BATCH = 4096
 GPU_BATCH = 8192
 """A GPU's batch is 256 tiles, about two for each multiprocessor of an H100."""
+STEPS_OF_MANY_GPUS = 1000
+"""Accuracy follows the number of steps, so a batch grows past one GPU's only while an epoch keeps so many."""
 LARGEST_BATCH = 1 << 20
 VALIDATION_ROWS = 1 << 18
 """Validation during training scores at most this many validation rows, a fixed random sample."""
@@ -31,9 +33,13 @@ def default_batch_size(rows: int, gpus: int = 0) -> int:
 
     A middling table takes 512, which is as accurate there and a third faster.
     """
-    largest = min(LARGEST_BATCH, GPU_BATCH * gpus) if gpus else CPU_BATCH
-    fitting = 1 << max(0, (rows // 400).bit_length() - 1)
-    return min(largest, max(512 if rows >= MIDDLING_ROWS else 256, fitting))
+    affordable = max(GPU_BATCH, _power_of_two(rows // STEPS_OF_MANY_GPUS))
+    largest = min(LARGEST_BATCH, GPU_BATCH * gpus, affordable) if gpus else CPU_BATCH
+    return min(largest, max(512 if rows >= MIDDLING_ROWS else 256, _power_of_two(rows // 400)))
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << max(0, most.bit_length() - 1)
 
 
 def worker_share(batch_rows: int, rank: int, workers: int) -> tuple[int, int]:

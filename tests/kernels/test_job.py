@@ -1,8 +1,11 @@
 """`t2g train` in the Triton kernel, from end to end."""
 
+import gzip
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -61,3 +64,22 @@ def test_an_item_model_repeats_to_the_bit(t2g, tmp_path, graph):
         assert t2g("train", STORED / "items-v1/run/dataset", *flags, "--out", tmp_path / name).status == 0
     with np.load(tmp_path / "first/model.npz") as first, np.load(tmp_path / "second/model.npz") as second:
         assert all(np.array_equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.parametrize(("table", "store"), [("fraud", "replicated"), ("fraud", "sharded"), ("criteo", "sharded")])
+def test_the_default_model_follows_plain_pytorch_on_real_rows(t2g, real_data, tmp_path, table, store):
+    pytest.importorskip("polars")
+    if table == "fraud":
+        source = [tmp_path / "rows.parquet", "--target", "isFraud", "--aggregate", "card1"]
+        pq.write_table(pq.read_table(real_data / "large/ieee_fraud.parquet")[:400], source[0])
+    else:
+        source = [tmp_path / "rows.txt", "--format", "criteo"]
+        with gzip.open(real_data / "criteo/train.txt.gz") as file:
+            source[0].write_bytes(b"".join(islice(file, 400)))
+    flags = [*source, "--settle-steps", 1, "--batch-size", 64, "--max-steps", 2, "--no-refit", "--json"]
+    workers = min(2, torch.cuda.device_count()) if HAS_GPU else 2
+    triton = ["--kernel", "triton", "--workers", workers, "--embeddings", store]
+    assert t2g("train", *flags, *triton, "--out", tmp_path / "triton").json["kernel"] == "triton"
+    assert t2g("train", *flags, "--kernel", "torch", "--out", tmp_path / "torch").status == 0
+    ours, plain = (floats(tmp_path / run / "test_predictions.csv") for run in ("triton", "torch"))
+    assert ours == pytest.approx(plain, abs=1e-3)

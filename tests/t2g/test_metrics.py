@@ -7,6 +7,7 @@ import torch
 from scipy.special import expit
 from sklearn import metrics
 
+from benchmarks import certainty
 from data_pipeline.dataset.schema import Target
 from data_pipeline.randomness import bits
 from t2g.metrics.definitions import METRICS, Metric, merit, metric_names
@@ -186,3 +187,10 @@ def test_tweedies_loss_is_scikit_learns_deviance_and_its_derivatives_are_autogra
     at_means = target.losses(outputs, torch.tensor(means)).sum()
     (first,) = torch.autograd.grad(at_means, outputs, create_graph=True)
     assert 2 * curvatures == pytest.approx(torch.autograd.grad(first.sum(), outputs)[0][:, 0].numpy())
+
+
+@pytest.mark.parametrize(("task", "has_groups"), [("binary", False), ("regression", True)])
+def test_the_intervals_of_scores_cover_the_truth_about_as_often_as_they_say(task, has_groups, monkeypatch):
+    monkeypatch.setattr(certainty, "TRUE_ROWS", 400_000)
+    shares = certainty.coverage(task, 1000, has_groups, tables=60)
+    assert len(shares) >= 3 and 0.87 < np.mean(list(shares.values())) < 0.995

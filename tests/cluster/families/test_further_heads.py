@@ -1,6 +1,7 @@
 """Several targets, histories, exposures, monotone columns and quantiles, through the commands and the export."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ from sklearn.metrics import mean_poisson_deviance, roc_auc_score
 import cluster
 import t2g as library
 from data_pipeline.errors import InputError
+from tests.processes import record
 
 
 def shop(rows, seed):
@@ -243,3 +245,28 @@ def test_the_estimators_take_several_targets():
     assert np.nanmean(np.abs(regressor.predict(X) - y)) < 1
     low, high = regressor.predict_quantiles(X)[1].T
     assert ((low < -table.spend) & (-table.spend < high)).mean() == pytest.approx(0.8, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("table", "flags"),
+    [
+        (shop(600, 0)[0], "--target click --target bought --target spend --ignore seen"),
+        (policies(600, 0), "--target claims --exposure years --increasing bm"),
+        (noisy(600, 0), "--target y --quantiles 0.1,0.9"),
+    ],
+    ids=["targets", "exposure", "quantiles"],
+)
+def test_the_kernels_follow_plain_pytorch_and_a_run_resumes_on_other_workers(t2g, table, flags, tmp_path):
+    table.to_csv(tmp_path / "table.csv", index=False)
+    command = ["train", tmp_path / "table.csv", *flags.split(), "--batch-size", 64, "--max-steps", 12, "--no-refit"]
+    command += ["--checkpoint-every", 7, "--device", "cpu", "--json"]
+    fused = t2g(*command, "--out", tmp_path / "fused").json
+    plain = t2g(*command, "--kernel", "torch", "--out", tmp_path / "plain").json
+    assert (fused["kernel"], plain["kernel"]) == ("fused", "torch")
+    assert fused["valid"]["loss"] == pytest.approx(plain["valid"]["loss"], rel=0.02)
+
+    run = shutil.copytree(tmp_path / "fused", tmp_path / "resumed")
+    max((run / "checkpoints").iterdir()).unlink()
+    (run / "run.json").write_text(json.dumps(record(run) | {"state": "stopped"}))
+    assert "resuming from step 7" in t2g("resume", run, "--workers", 2).err
+    assert record(run)["valid"]["loss"] == pytest.approx(fused["valid"]["loss"], rel=1e-5)

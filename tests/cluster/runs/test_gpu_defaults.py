@@ -22,7 +22,8 @@ def decided(rows, gpus, **given):
         (36_000_000, 0, (4096, 1)),
         (36_000_000, 1, (8192, 1)),
         (36_000_000, 2, (16_384, 1)),
-        (36_000_000, 8, (65_536, 1)),
+        (36_000_000, 8, (32_768, 1)),
+        (8_000_000, 64, (8192, 1)),
         (4_000_000_000, 64, (524_288, 1)),
         (2_400_000, 8, (4096, 2)),
         (4000, 8, (256, 40)),
@@ -34,7 +35,7 @@ def test_the_batch_grows_with_the_gpus_and_the_epochs_never_do(rows, gpus, expec
 
 def test_what_the_user_gives_is_kept():
     assert decided(36_000_000, 8, batch_size=65_536) == (65_536, 1)
-    assert decided(36_000_000, 8, epochs=1) == (65_536, 1)
+    assert decided(36_000_000, 8, epochs=2) == (32_768, 2)
 
 
 class IdleGpus(Launcher):
@@ -51,6 +52,7 @@ class IdleGpus(Launcher):
 @pytest.mark.parametrize("prepared", [True, False])
 def test_the_batch_is_stored_and_holds_on_other_gpus(mixed_csv, mixed_dataset, tmp_path, monkeypatch, prepared):
     monkeypatch.setattr(order, "GPU_BATCH", 32)  # so that a small table can outgrow it
+    monkeypatch.setattr(order, "STEPS_OF_MANY_GPUS", 10)
     source, values = (mixed_dataset.folder, {}) if prepared else (mixed_csv, {"target": "bought"})
     launcher = IdleGpus(LaunchOptions())
     job.train(tmp_path / "run", Configuration.of([str(source)], values | {"workers": 3}), launcher)

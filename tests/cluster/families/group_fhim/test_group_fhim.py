@@ -150,3 +150,19 @@ def test_bad_groups_are_refused_before_anything_is_written(t2g, mixed_csv, tmp_p
 def test_the_papers_solver_refuses_many_classes(t2g, mixed_csv, tmp_path):
     outcome = t2g("train", mixed_csv, "--target", "tier", *FHIM, "--solver", "paper", "--out", tmp_path / "run")
     assert outcome.status == 2 and "not 3 classes" in outcome.err
+
+
+def test_a_sweep_on_halves_selects_the_true_pair_and_shows_what_each_trial_kept(t2g, grouped_run, tmp_path):
+    groups = [f"--group=g{i}=" + ",".join(f"x{j}" for j in range(4 * i, 4 * i + 4)) for i in range(10)]
+    flags = ["--target", "y", *FHIM, *groups, "--lambda-linear", 0.02, "--grid", "lambda_factors=0.03,10"]
+    source = grouped_run.parent / "t.csv"
+    result = t2g("sweep", source, *flags, "--folds", 2, "--repeats", 2, "--out", tmp_path / "sweep", "--json").json
+    _, _, members, truth = simulate(1500, 40, rank=1, seed=1)
+    pair = [f"g{i}" for i, group in enumerate(members) if truth[group].any()]
+    assert result["selection"]["pairs"]["selected"] == [pair] and result["selection"]["fits"] == 4
+    assert {trial["kept"]["factors"] for trial in result["trials"]} == {0, 1}
+    assert (result["tied"], result["at_edge"]) == ([], ["lambda_factors"])
+    with opened_page(tmp_path / "sweep/report.html") as page:
+        assert "edge of the grid" in page.locator("#verdict").inner_text()
+        assert " x ".join(pair) in page.locator("#selection td").all_inner_texts()
+        assert pair[0] in page.locator("#trials tr").nth(1).inner_text()
