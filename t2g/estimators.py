@@ -28,7 +28,7 @@ from t2g.explain.entities import EvidenceGroups
 from t2g.explain.pair_ranking import column_graph, rank_pairs
 from t2g.explain.probe import Probe
 from t2g.explain.reference import read_reference
-from t2g.explain.shapley import Shapley
+from t2g.explain.shapley import RowInputs, Shapley
 from t2g.model.network import Network, score_rows
 from t2g.model_file import load_network
 from t2g.options import ModelOptions
@@ -50,6 +50,8 @@ class _Estimator(BaseEstimator):
 
     With a column of y for each of several targets, a label may be missing, and each method gives a result for each.
     """
+
+    _reference: RowInputs | None
 
     def __init__(
         self,

@@ -26,7 +26,8 @@ def judged(result: dict[str, Any], record: SweepRecord, folds: int | None) -> di
             for each in finished
             if each is not winner and merit(each["metric"], result["metric"]) >= lowest
         ]
-    further = {"standard_error": error, "tied": tied, "at_edge": _at_edge(winner["params"], record.grid)}
+    at_edge = _at_edge(winner["params"], record.grid)
+    further: dict[str, Any] = {"standard_error": error, "tied": tied, "at_edge": at_edge}
     if folds == 2 and "kept" in winner:
         fits = [family_of_run(Path(run)).kept(Path(run)) or {} for run in winner["runs"]]
         further["selection"] = stability_selection(fits, winner["kept"]["candidates"])

@@ -235,7 +235,7 @@ class HeadScores(nn.Module):
             self.parts.append(
                 Scores(head.task, thresholds=thresholds, loss=loss if len(heads) == 1 else None, **settings)
             )
-        tested = () if validation is None else self.parts
+        tested: Any = () if validation is None else self.parts
         self.blocks = [BlockScores(each.target, each.extras, BINS_IN_A_BLOCK) for each in tested]
 
     def update(self, outputs: Tensor, labels: Tensor, *extras: Tensor | None) -> None:

@@ -36,7 +36,7 @@ class Schedule(Length):
 
     batch_size: int | None = option(
         None,
-        "rows in a step over all workers (default: by the table's size, from 256 to 4,096, or up to 8,192 for each GPU)",
+        "rows in a step over all workers (default: 256 to 4,096 by the table's size, or up to 8,192 for each GPU)",
         least=1,
         most=LARGEST_BATCH,
     )
