@@ -142,8 +142,10 @@ def test_compare_shows_the_options_that_differ_and_finds_the_worse_run(t2g, run,
         lost = differences[worse.run, metric]
         assert lost.low < lost.difference == pytest.approx(worse.test[metric] - run.test[metric]) and lost.high < 0
         assert differences[run.run, metric].low == differences[run.run, metric].high == 0
-    lines = t2g("compare", run.run, worse.run).out.splitlines()
-    assert lines[2].split() == ["ignore", "user", "user,x"] and lines[4].startswith("AUC") and lines[4].endswith("*")
+    printed = t2g("compare", run.run, worse.run).out
+    first, second = (line for line in printed.splitlines() if line.startswith("  AUC"))
+    assert second.endswith("*") and not first.endswith("*")
+    assert "--ignore user,x" in " ".join(printed.split())
 
 
 def test_runs_with_other_test_rows_compare_only_on_named_rows(run, train_on_clicks, clicks_frame):

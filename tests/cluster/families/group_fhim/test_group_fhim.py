@@ -1,4 +1,6 @@
+import os
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +16,8 @@ from tests.browser import opened_page
 from tests.processes import workers_of
 from tests.resumption import kill, started
 from tests.runs import evaluated
+from tests.servers.network import closed_network
+from tests.servers.ray_nodes import NORMAL_PRIORITY
 from tests.tables import floats, mixed_table, prepared, read_csv, write_csv
 
 pytestmark = pytest.mark.usefixtures("one_worker_in_process")
@@ -156,7 +160,9 @@ def test_a_sweep_on_halves_selects_the_true_pair_and_shows_what_each_trial_kept(
     groups = [f"--group=g{i}=" + ",".join(f"x{j}" for j in range(4 * i, 4 * i + 4)) for i in range(10)]
     flags = ["--target", "y", *FHIM, *groups, "--lambda-linear", 0.02, "--grid", "lambda_factors=0.03,10"]
     source = grouped_run.parent / "t.csv"
-    result = t2g("sweep", source, *flags, "--folds", 2, "--repeats", 2, "--out", tmp_path / "sweep", "--json").json
+    pytest.importorskip("ray")
+    with closed_network(), mock.patch.dict(os.environ, NORMAL_PRIORITY):
+        result = t2g("sweep", source, *flags, "--folds", 2, "--repeats", 2, "--out", tmp_path / "sweep", "--json").json
     _, _, members, truth = simulate(1500, 40, rank=1, seed=1)
     pair = [f"g{i}" for i, group in enumerate(members) if truth[group].any()]
     assert result["selection"]["pairs"]["selected"] == [pair] and result["selection"]["fits"] == 4
