@@ -191,9 +191,9 @@ class Examination:
         if size < 1e-10 * len(witness):
             return None, False
         slope = witness @ residuals / size
-        scores = np.bincount(
-            self.units if self.groups is None else self.groups, witness * (residuals - slope * witness)
-        )
+        # Other rows would give the term another slope, and another size.
+        sways = witness * (residuals - slope * witness) + slope * (witness**2 - size * weights / weights.sum()) / 2
+        scores = np.bincount(self.units if self.groups is None else self.groups, sways)
         slopes = slope + NORMAL_ENDS * np.linalg.norm(scores) / size
         low, high = (slopes.clip(min=0) * np.sqrt(size / weights.sum())).tolist()
         return (low, high), bool(slopes[1] < 0.5)
@@ -219,7 +219,7 @@ class Examination:
         for term, witness, (_, margin) in zip(terms.T, witnesses, claim.terms, strict=True):
             p_value = self._p_value(response.regression, slice(None), residuals, witness, margin)
             if refined and p_value <= PROMISING:
-                facets = [*self._fine_facets(claim, witness, residuals), *cells]
+                facets = self._fine_facets(claim, cells, witness, residuals)
                 own_columns = np.column_stack([response.values, term, *others])
                 p_value = max(p_value, self._at_finest(facets, response.weights, own_columns, margin))
             p_values.append(p_value)
@@ -227,14 +227,14 @@ class Examination:
                 break
         return min(1.0, len(claim.terms) * min(p_values))  # Bonferroni's correction
 
-    def _fine_facets(self, claim: Claim, witness: np.ndarray, residuals: np.ndarray) -> list[Facet]:
-        """The facets of the claim's own columns, and any other column's or entity's that is tied to its term."""
+    def _fine_facets(self, claim: Claim, cells: list[Facet], witness: np.ndarray, residuals: np.ndarray) -> list[Facet]:
+        """The facets of the claim's own columns, and any other column's, entity's or pair's tied to its term."""
         own = [facet for column in claim.columns for facet in self.facets[column]]
         if len(own) > MAX_OWN_FACETS:
             own = []
         columns = telling([facet for facet in self.searched if facet not in own], witness, residuals, self.units)
         entities = telling([entity.facet for entity in self.entities], witness, residuals, self.units)
-        return [*own, *claim.lower_order, *columns, *entities[:1]]
+        return [*own, *claim.lower_order, *columns, *entities[:1], *telling(cells, witness, residuals, self.units)]
 
     def _at_finest(self, facets: list[Facet], weights: np.ndarray, columns: np.ndarray, margin: float) -> float:
         """The p-value at the finest resolution. columns: the response, the term, and the other terms."""
