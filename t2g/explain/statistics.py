@@ -145,11 +145,17 @@ def slope_by_groups(regression: LeastSquares, witness: np.ndarray, excess: np.nd
 
 
 def cells_by_entities(
-    regression: LeastSquares, residuals: np.ndarray, cells: np.ndarray, factor: np.ndarray, entities: np.ndarray
+    regression: LeastSquares,
+    residuals: np.ndarray,
+    noise: np.ndarray,
+    cells: np.ndarray,
+    factor: np.ndarray,
+    entities: np.ndarray,
 ) -> float:
     """Test that the entities in a cell have no residual in common, once each row's is multiplied by the factor.
 
     Each cell adds a term to a chi-square, which is no larger than the number of its entities.
+    noise: each residual's usual variance. A few skewed labels, such as three zeros, would understate their own.
     """
     factor = factor * regression.root
     members = levels_of(cells, entities)
@@ -157,6 +163,7 @@ def cells_by_entities(
     cell_of = cells[np.unique(members, return_index=True)[1]]
     scores = by_member @ residuals
     variances = np.bincount(cell_of, np.square(scores) / regression.freedom(by_member).clip(MIN_FREEDOM))
+    variances = np.maximum(variances, np.bincount(cells, np.square(factor) * noise))
     is_counted = np.bincount(cell_of) >= MIN_IN_CELL
     statistic = (np.square(np.bincount(cell_of, scores)) / (variances + 1e-12))[is_counted].sum()
     degrees = regression.freedom(sums_by(cells, factor))[is_counted].sum()
@@ -224,20 +231,21 @@ def between_entities(
     response, weights = labels, np.ones(len(labels))
     if classes:
         response, weights = linearised(basis, np.zeros(len(labels)), labels)
-    weights = weights / (1 + np.bincount(identity, weights)[identity])  # an entity's further rows add little
+    shares = 1 / (1 + np.bincount(identity, weights)[identity])  # an entity's further rows add little
 
     def p_value(pair: FacetPair, clearer: list[FacetPair]) -> float:
         margins = [Facet("level", own[0].bins(FINE)) for own in pair if own[0].kind == "number"]
         cells = [Facet("level", cells_of(other, FINE // 2)) for other in clearer]
         products = [_trend(other[0][0])[1] * _trend(other[1][0])[1] for other in clearer]
         facets = [*pair[0], *pair[1], *margins, *cells]
-        fitted = finely_fitted(np.column_stack([basis, *products]), weights, facets, identity)
+        fitted = finely_fitted(np.column_stack([basis, *products]), shares * weights, facets, identity)
         if fitted is None:
             return 1.0
         regression, kept = fitted
         residuals = regression.residuals((response[kept] * regression.root)[:, None])[:, 0]
+        noise = shares[kept] * (residuals @ residuals) / shares[kept].sum()
         p_values = [
-            cells_by_entities(regression, residuals, levels_of(cells[kept]), factor[kept], identity[kept])
+            cells_by_entities(regression, residuals, noise, levels_of(cells[kept]), factor[kept], identity[kept])
             for cells, factor in _patterns(pair)
         ]
         return min(1.0, len(p_values) * min(p_values))

@@ -10,7 +10,7 @@ from t2g.crosses import Cross, View
 from t2g.explain.column_views import DAY, Facet, steps
 from t2g.explain.entities import EvidenceGroups, find_entities
 from t2g.explain.significance import PURE_MARGIN, Claim, Examination, Outputs
-from t2g.explain.statistics import LeastSquares, slope_by_groups, slope_by_rows, sums_by
+from t2g.explain.statistics import LeastSquares, between_entities, slope_by_groups, slope_by_rows, sums_by
 from tests.t2g.explain.formulas import TARGETS, labels_of, ranking_of, those
 
 ROWS = 4000
@@ -166,3 +166,12 @@ def test_p_values_by_group_are_even_where_those_by_row_are_not():
         by_rows.append(slope_by_rows(regression, witness, noise, classes=False))
         by_groups.append(slope_by_groups(regression, witness, noise, groups))
     assert 0.01 < np.mean(np.array(by_groups) < 0.05) < 0.08 and np.mean(np.array(by_rows) < 0.05) > 0.2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_class_in_many_small_cells_is_no_evidence_between_entities(seed):
+    random = np.random.default_rng(seed)
+    count = 12_000
+    pair = [Facet("level", random.integers(250, size=count))], [Facet("number", random.normal(size=count))]
+    labels = (random.random(count) < 0.15).astype(float)
+    assert between_entities(np.arange(count), labels, True, [], [pair])[0] > 0.01
