@@ -87,7 +87,7 @@ def demo(values: Values) -> dict[str, Any]:
         result = job.train(run, config, Launcher(LaunchOptions()))
         predict(run, [str(new)], predictions, ReadOptions(), PredictOptions(keep=(kind.target,)))
         explanation = explain(run, ExplainOptions(seed=seed))
-    return result | explanation | {"predictions": str(predictions), "planted": kind.pairs}
+    return result | explanation | {"split": result["split"], "predictions": str(predictions), "planted": kind.pairs}
 
 
 def _unused_folder() -> Path:

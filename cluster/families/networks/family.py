@@ -42,7 +42,7 @@ def verdict(explanation: Mapping[str, Any]) -> str:
 
 def _of_pairs(explanation: Mapping[str, Any]) -> str:
     pairs = explanation["pairs"]
-    split = "test" if explanation["split"] == "test" else "validation"
+    split = "validation" if explanation["split"] == "valid" else "test"
     tested = sum(pair["p_value"] is not None for pair in pairs)
     confirmed = sum(pair["confirmed"] for pair in pairs)
     if not pairs:
