@@ -1,6 +1,6 @@
+import json
 import os
 import signal
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -156,13 +156,16 @@ def test_the_papers_solver_refuses_many_classes(t2g, mixed_csv, tmp_path):
     assert outcome.status == 2 and "not 3 classes" in outcome.err
 
 
-def test_a_sweep_on_halves_selects_the_true_pair_and_shows_what_each_trial_kept(t2g, grouped_run, tmp_path):
+def test_a_sweep_on_halves_selects_the_true_pair_and_shows_what_each_trial_kept(grouped_run, tmp_path):
     groups = [f"--group=g{i}=" + ",".join(f"x{j}" for j in range(4 * i, 4 * i + 4)) for i in range(10)]
     flags = ["--target", "y", *FHIM, *groups, "--lambda-linear", 0.02, "--grid", "lambda_factors=0.03,10"]
     source = grouped_run.parent / "t.csv"
     pytest.importorskip("ray")
-    with closed_network(), mock.patch.dict(os.environ, NORMAL_PRIORITY):
-        result = t2g("sweep", source, *flags, "--folds", 2, "--repeats", 2, "--out", tmp_path / "sweep", "--json").json
+    flags += ["--folds", 2, "--repeats", 2, "--out", tmp_path / "sweep", "--json"]
+    with closed_network(), started("sweep", source, *flags, env=os.environ | NORMAL_PRIORITY) as process:
+        status, out, err = process.finish()
+    assert status == 0, err
+    result = json.loads(out)
     _, _, members, truth = simulate(1500, 40, rank=1, seed=1)
     pair = [f"g{i}" for i, group in enumerate(members) if truth[group].any()]
     assert result["selection"]["pairs"]["selected"] == [pair] and result["selection"]["fits"] == 4
