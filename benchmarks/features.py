@@ -14,6 +14,7 @@ import pandas as pd
 
 import cluster
 from benchmarks.harness import header, row, scratch, t2g
+from data_pipeline import PrepareOptions, prepare
 from t2g import Table2GraphClassifier
 
 ROWS = {"fraud": 50_000, "wide": 2000, "classes": 5000, "lists": 5000}
@@ -60,7 +61,10 @@ def by_command(name: str, arguments: list[Path], options: dict[str, object]) -> 
 
 
 def by_function(name: str, arguments: list[Path], options: dict[str, object]) -> None:
-    getattr(cluster, name)(*arguments, **options)
+    if name == "prepare":
+        prepare(arguments, str(options["out"]), PrepareOptions(target="y"))
+    else:
+        getattr(cluster, name)(*arguments, **options)
 
 
 def onnx_milliseconds(export: Path, frame: pd.DataFrame) -> float:

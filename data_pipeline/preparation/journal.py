@@ -5,6 +5,7 @@ Its journal keeps the result of each task, so that an interrupted preparation re
 
 import gc
 import json
+import math
 import re
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -151,6 +152,8 @@ def in_processes() -> Iterator[Spread]:
 def _become_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the command ends them
     gc.set_threshold(50_000)
+    # Loky would take the vocabularies for a leak, replace the process, and warn the user.
+    vars(import_module("joblib.externals.loky.process_executor"))["_MAX_MEMORY_LEAK_SIZE"] = math.inf
     import_module("data_pipeline.preparation.pipeline")
 
 

@@ -1,14 +1,17 @@
 """How a source is cut into file splits, and when the work on them is interrupted, never shows in the dataset."""
 
 import gzip
+import os
+import time
 from functools import partial
 
+import numpy as np
 import polars as pl
 import pytest
 
 from data_pipeline import InputError, PrepareOptions, prepare
 from data_pipeline.dataset.folder import Dataset
-from data_pipeline.preparation.journal import in_turn
+from data_pipeline.preparation.journal import in_processes, in_turn
 from data_pipeline.readers import table as reading
 from tests.tables import mixed_table, prepared, write_csv
 
@@ -70,6 +73,24 @@ def test_the_steps_after_the_survey_share_out_a_compressed_file(tmp_path, monkey
     options = PrepareOptions(target="bought", split_megabytes=0.005, split=split)
     assert count_encoding_tasks(tmp_path / "table.csv.gz", tmp_path / "cut", options) > 2
     assert Dataset(tmp_path / "cut").fingerprint == expected.fingerprint
+
+
+def test_processes_give_the_dataset_of_threads(tmp_path, monkeypatch, uncut):
+    monkeypatch.setattr("data_pipeline.preparation.pipeline.MIN_CELLS_FOR_PROCESSES", 0)
+    source = write_csv(tmp_path / "table.csv", TABLE)
+    assert prepared(source, target="bought", split_megabytes=SMALL).fingerprint == uncut.fingerprint
+
+
+def test_a_process_that_holds_large_vocabularies_is_not_replaced(monkeypatch):
+    def hold(size, advance):
+        vars(np).setdefault("held", []).append(np.ones(size, np.uint8))
+        time.sleep(1.1 if size else 0)  # Loky looks at the memory once a second
+        return os.getpid()
+
+    monkeypatch.setattr("pyarrow.cpu_count", lambda: 1)
+    with in_processes() as spread:
+        (process,) = set(spread([partial(hold, size) for size in (0, 400_000_000, 0)], abs))
+    assert process != os.getpid()
 
 
 def small_files(folder, suffix):
