@@ -184,18 +184,24 @@ class Examination:
         return verdicts
 
     def _extent(self, claim: Claim) -> tuple[tuple[float, float] | None, bool]:
-        """The `interval` and `is_ruled_out` of a verdict. The term's slope is taken beside the additive basis alone."""
+        """The `interval` and `is_ruled_out` of a verdict.
+
+        The term's slope is taken beside the rest of the model: under the weights of classes, any two terms correlate.
+        """
         values, weights, regression = self.response
-        residuals, witness = _beyond(regression, np.column_stack([values, claim.terms[0][0]]), 0)
-        size = witness @ witness
-        if size < 1e-10 * len(witness):
+        term, _ = claim.terms[0]
+        residuals, witness = _beyond(regression, np.column_stack([values, term, *claim.apart]), len(claim.apart))
+        information = witness @ witness
+        if information < 1e-10 * len(witness):
             return None, False
-        slope = witness @ residuals / size
+        slope = witness @ residuals / information
+        squares = np.square(_beyond(regression, term[:, None], 0)[0])
         # Other rows would give the term another slope, and another size.
-        sways = witness * (residuals - slope * witness) + slope * (witness**2 - size * weights / weights.sum()) / 2
+        sways = witness * (residuals - slope * witness) / information
+        sways += slope * (squares / squares.sum() - weights / weights.sum()) / 2
         scores = np.bincount(self.units if self.groups is None else self.groups, sways)
-        slopes = slope + NORMAL_ENDS * np.linalg.norm(scores) / size
-        low, high = (slopes.clip(min=0) * np.sqrt(size / weights.sum())).tolist()
+        slopes = slope + NORMAL_ENDS * np.linalg.norm(scores)
+        low, high = (slopes.clip(min=0) * np.sqrt(squares.sum() / weights.sum())).tolist()
         return (low, high), bool(slopes[1] < 0.5)
 
     def _by_slope(self, claim: Claim, clearer: list[Claim], refined: bool = False) -> float:

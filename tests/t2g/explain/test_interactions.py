@@ -48,6 +48,16 @@ def test_a_pair_that_the_model_lacks_is_found_in_its_residuals(task):
     assert pairs["cd"]["strength"] == pytest.approx(1, abs=0.35)
 
 
+@pytest.mark.parametrize("task", ["regression", "binary"])
+def test_the_interval_of_a_pair_covers_its_true_strength_beside_another_strong_pair(task):
+    def function(x):
+        return 0.8 * np.sign(x[0] * x[1]) + 1.5 * np.sign(x[2] * x[3])
+
+    found = [explained(function, function, task, seed=seed)[0]["ab"] for seed in range(10)]
+    assert sum(pair["strength_low"] < 0.8 < pair["strength_high"] for pair in found) >= 8
+    assert all(pair["strength_high"] - pair["strength_low"] < 0.4 for pair in found)
+
+
 def test_a_pair_that_is_not_confirmed_is_ruled_out_or_has_too_few_rows():
     pairs, _ = explained(lambda x: x[0] * x[1] + x[2] * x[3] + x[0] * x[4] / 200, lambda x: x[0] * x[1], noise=1)
     assert pairs["ab"]["strength_low"] < 1 < pairs["ab"]["strength_high"] < 1.2
