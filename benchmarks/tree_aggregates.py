@@ -7,6 +7,7 @@ import pandas as pd
 
 from benchmarks.harness import t2g
 from data_pipeline.dataset.schema import Schema
+from data_pipeline.randomness import uniform
 from t2g.crosses import DECAYS
 from t2g.discovery.aggregates import BLOCKS, MAX_STALENESS, PRIOR_ROWS, keys_of
 from t2g.discovery.findings import DISCOVERY_FILE, Findings
@@ -26,7 +27,8 @@ def with_aggregates(
     """Both frames, with a count and a mean of the centred label for each key and decay."""
     rows = pd.concat([past, later], ignore_index=True)
     blocks = ((times.rank(method="min") - 1) * BLOCKS // len(past)).to_numpy(int)
-    stale = blocks - np.random.default_rng(0).integers(MAX_STALENESS, size=len(past))
+    # A stream of its own, since NumPy's for seed 0 follows the labels of the tennis table.
+    stale = blocks - (MAX_STALENESS * uniform(np.arange(len(past)), "staleness")).astype(int)
     seen = np.r_[stale.clip(0), np.full(len(later), BLOCKS)]
     added = {}
     for number, key in enumerate(keys):
