@@ -62,7 +62,7 @@ def by_command(name: str, arguments: list[Path], options: dict[str, object]) -> 
 
 def by_function(name: str, arguments: list[Path], options: dict[str, object]) -> None:
     if name == "prepare":
-        prepare(arguments, str(options["out"]), PrepareOptions(target="y"))
+        prepare(arguments, str(options["out"]), PrepareOptions(target=options["target"]))
     else:
         getattr(cluster, name)(*arguments, **options)
 

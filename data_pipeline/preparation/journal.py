@@ -150,10 +150,12 @@ def in_processes() -> Iterator[Spread]:
 
 
 def _become_worker() -> None:
+    from joblib.externals.loky import process_executor
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the command ends them
     gc.set_threshold(50_000)
     # Loky would take the vocabularies for a leak, replace the process, and warn the user.
-    vars(import_module("joblib.externals.loky.process_executor"))["_MAX_MEMORY_LEAK_SIZE"] = math.inf
+    process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
     import_module("data_pipeline.preparation.pipeline")
 
 
