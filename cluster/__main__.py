@@ -1,5 +1,6 @@
 """`python -m cluster` is the `t2g` command."""
 
+import atexit
 import gc
 import os
 import sys
@@ -10,13 +11,15 @@ def run() -> int:
     gc.set_threshold(50_000)
     # After each small operation, torch's threads would spin for milliseconds on the cores that the kernels need.
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    status = None
+    # This runs after all later handlers, and spares the exit from looking through those objects.
+    atexit.register(lambda: status is None or os._exit(status))
     from cluster.cli.entry import main
 
     status = main()
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_initialized():
         os._exit(status)  # a failed job has left its process group, on which an orderly exit could wait for ever
-    gc.freeze()  # or the exit would look through them all
     return status
 
 

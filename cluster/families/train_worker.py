@@ -1,5 +1,6 @@
 """One worker's part in a training job, for a model of any family."""
 
+import atexit
 import gc
 from collections.abc import Callable
 from functools import cache
@@ -34,6 +35,7 @@ def _load_trainer(family: ModelFamily) -> Callable[[TrainingTask], None]:
             return family.load_trainer()
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or the caller's objects are never finalised, and Triton reports leaks
         gc.enable()
 
 

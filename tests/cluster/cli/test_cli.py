@@ -148,3 +148,17 @@ def test_an_option_that_is_given_twice_is_refused_by_name(t2g, mixed_csv, tmp_pa
     outcome = t2g(*command, "--out", tmp_path / "other")
     assert outcome.status == 2 and "--out takes one value" in outcome.err
     assert len(t2g(*command, "--ignore", "spend", "--ignore", "tier", "--json").json["columns"]) == 4
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "import sys, triton, cluster.__main__ as t2g; sys.argv[1:] = ['status', 'nowhere']; sys.exit(t2g.run())",
+        "import triton, cluster.families.train_worker as worker; worker._load_trainer(worker.family_of('lr'))",
+    ],
+)
+def test_a_process_that_has_loaded_triton_ends_without_a_list_of_leaks(program):
+    pytest.importorskip("triton")
+    done = subprocess.run([sys.executable, "-E", "-c", program], capture_output=True, text=True)  # without startup/
+    assert done.returncode == (2 if "status" in program else 0)
+    assert "leaked" not in done.stderr
