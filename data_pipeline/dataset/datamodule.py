@@ -13,6 +13,7 @@ from data_pipeline.dataset.order import VALIDATION_ROWS, default_batch_size
 
 VALIDATION_USERS = 8192
 SCORED_ROWS = 4096
+SCORED_VALUES = 1 << 20
 GPU_SCORED_VALUES = 1 << 23
 
 
@@ -65,12 +66,13 @@ class TableDataModule(LightningDataModule):
         return self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
 
     def _scoring_batch_size(self) -> int:
-        """A GPU scores rows faster than the host can hand them over one small batch at a time."""
+        """The kernels score rows faster than Python can hand them over one small batch at a time."""
         schema = self.dataset.schema
-        if schema.is_log or not self._on_gpu():
+        if schema.is_log:
             return max(self.batch_size, SCORED_ROWS)
         _, workers = self.rank_and_world_size()
-        return max(self.batch_size, workers * GPU_SCORED_VALUES // max(len(schema.feature_of), schema.target.outputs))
+        values = GPU_SCORED_VALUES if self._on_gpu() else SCORED_VALUES
+        return max(self.batch_size, workers * values // max(len(schema.feature_of), schema.target.outputs))
 
     def _loader(self, split: str, size: int, **settings: Any) -> BatchLoader:
         rank, world_size = self.rank_and_world_size()

@@ -142,13 +142,15 @@ class CrossSearch:
                     yield first, second
 
     def _gains(self, candidates: Iterable[Candidate], most: int) -> dict[Candidate, float]:
-        gains: dict[Candidate, float] = {}
+        chosen: dict[Candidate, None] = {}
         for candidate in candidates:
-            if len(gains) >= most:
+            if len(chosen) >= most:
                 break
-            if candidate not in gains and key_count(candidate) <= MAX_KEYS:
-                gains[candidate] = self._score(candidate).gain
-        return gains
+            if key_count(candidate) <= MAX_KEYS:
+                chosen[candidate] = None
+        self.budget -= len(chosen)
+        scores = self.sample.map(self._best_step, chosen)
+        return {candidate: score.gain for candidate, score in zip(chosen, scores, strict=True)}
 
     def _cells(self, candidate: Candidate) -> tuple[np.ndarray, int]:
         """Each row's cell, hashed if there could be too many, and the number of cells."""
@@ -168,6 +170,9 @@ class CrossSearch:
 
     def _score(self, candidate: Candidate) -> Score:
         self.budget -= 1
+        return self._best_step(candidate)
+
+    def _best_step(self, candidate: Candidate) -> Score:
         cells, size = self._cells(candidate)
         sums = self.fit.sums(cells, size, self.sample.fitted)
         held_cells = cells[self.sample.held_out]

@@ -114,7 +114,7 @@ class PairScan:
         excess = np.zeros(len(pairs))
         for start in range(0, len(pairs), PAIRS_AT_ONCE):
             chunk = slice(start, start + PAIRS_AT_ONCE)
-            sums = np.stack([self._cell_sums(pair, self.fit.residuals) for pair in pairs[chunk]])
+            sums = np.stack(self.sample.map(lambda pair: self._cell_sums(pair, self.fit.residuals), pairs[chunk]))
             noise = _if_independent(*margins[pairs[chunk].T])
             tables = _in_deviations(_without_margins(sums, noise), noise)
             scores[chunk] = _score(tables).max(axis=1)

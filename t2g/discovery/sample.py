@@ -1,10 +1,13 @@
 """The sample of rows that discovery works on, the views of its columns, and the cells that those form."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.records import Rows
@@ -41,6 +44,9 @@ COUNTED_ROWS = 4_000_000
 MIN_COUNT = 2
 MAX_CELLS = 500_000
 MAX_AGGREGATED_CELLS = 1_000_000
+MAX_THREADS = 8
+THREADED_ROWS = 20_000
+"""On fewer rows, threads would only wait for Python's lock."""
 
 
 @dataclass(frozen=True)
@@ -93,11 +99,17 @@ class Sample:
         self.one_level = Levels(np.zeros(self.count, np.int32), np.zeros(1, np.int64))
 
         by_feature = np.ascontiguousarray(self.rows.codes[:, :features].T)
-        self.codes = [Levels.of(codes) for codes in by_feature]
+        self.codes = self.map(Levels.of, by_feature)
         self.numbers_by_row = np.minimum(self.rows.numbers, schema.latest_numbers)
         self.numbers = dict(zip(schema.numeric, np.ascontiguousarray(self.numbers_by_row.T), strict=True))
         for feature in set(self.direct).difference(options.monotone_features(schema)):
             self.numbers[feature] = np.zeros(self.count, np.float32)
+
+    def map(self, work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        """Do some work on all rows for each item, on this worker's threads."""
+        threads = min(MAX_THREADS, pa.cpu_count()) if self.count >= THREADED_ROWS else 1
+        with ThreadPoolExecutor(threads) as pool:
+            return list((pool.map if threads > 1 else map)(work, items))
 
     @cached_property
     def validation(self) -> Rows:
