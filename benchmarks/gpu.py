@@ -46,7 +46,8 @@ def train_table2graph(dataset: Dataset, run: Path, kernel: str, precision: str, 
     name = "Table2Graph, Triton" if kernel == "triton" else "Table2Graph, plain PyTorch"
     speed = f"{result['rows_per_second']:,.0f}"
     auc = f"{result['test']['auc']:.4f}"
-    row(name, precision, f"{batch_size:,}", speed, auc, f"{perf_counter() - started:.0f} s")
+    stages = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in result["stages"].items())
+    row(name, precision, f"{batch_size:,}", speed, auc, f"{perf_counter() - started:.1f} s", stages)
     return batch_size
 
 
@@ -70,13 +71,13 @@ def train_deepfm(dataset: Dataset, precision: str, batch_size: int) -> None:
     with torch.no_grad():
         scores = torch.cat([model(some) for some in codes.split(batch_size)])
     auc = roc_auc_score(labels.cpu(), scores.float().cpu())
-    row("DeepFM, sparse updates, one GPU", precision, f"{batch_size:,}", f"{speed:,.0f}", f"{auc:.4f}", "")
+    row("DeepFM, sparse updates, one GPU", precision, f"{batch_size:,}", f"{speed:,.0f}", f"{auc:.4f}", "", "")
 
 
 def compare(dataset: Dataset, folder: Path, workers: int) -> None:
     fastest = "bf16" if has_fast_bf16(DEVICE) else "32"
     print(f"\n{workers} x {torch.cuda.get_device_name()}, torch {torch.__version__}, {dataset.rows['train']:,} rows\n")
-    header("Model", "Precision", "Batch", "Rows/s", "Test AUC", "Whole command")
+    header("Model", "Precision", "Batch", "Rows/s", "Test AUC", "Whole command", "Its stages, in seconds")
     team = ("--workers", workers)
     batch_size = train_table2graph(dataset, folder / "default", "triton", fastest, *team)
     if fastest != "32":

@@ -186,8 +186,9 @@ class Averaging:
 
     def follow(self, weight: float | Tensor) -> None:
         """Move the average toward the latest weights by the step's `averaging_weight`."""
-        for averaged, latest in zip(self.averaged, self.latest, strict=True):
-            averaged.lerp_(latest, weight)
+        moves = torch._foreach_sub(self.latest, self.averaged)
+        torch._foreach_mul_(moves, weight)
+        torch._foreach_add_(self.averaged, moves)
 
 
 class TrainingLoss(nn.Module):

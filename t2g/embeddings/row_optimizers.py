@@ -49,7 +49,7 @@ class RowGradients(NamedTuple):
             return RowGradients(rows, sums.index_add_(0, which, self.values))
         ordered, order = self.rows.sort(stable=True)
         rows, counts = ordered.unique_consecutive(return_counts=True)
-        sums = torch.nn.functional.embedding_bag(order, self.values, counts.cumsum(0) - counts, mode="sum")
+        sums = torch.nn.functional.embedding_bag(order, self.values.float(), counts.cumsum(0) - counts, mode="sum")
         return RowGradients(rows, sums)
 
 

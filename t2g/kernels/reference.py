@@ -70,7 +70,7 @@ def accumulate_gradients(
     tiles = _plan_tiles(network, batch, probes)
     table = network.embedding.table
     losses = torch.zeros_like(tiles.weights)
-    gradient_type = torch.float64 if dtype == torch.float32 and table.is_cpu else torch.float32
+    gradient_type = torch.float64 if dtype == torch.float32 and table.is_cpu else dtype
     gradients = table.new_empty(*tiles.rows.shape, table.shape[1], dtype=gradient_type)
 
     for chunk in chunks(len(tiles.rows), network.values_in_tile, table.device):
@@ -85,7 +85,7 @@ def accumulate_gradients(
         tile_losses.backward(tiles.weights[chunk])
         assert vectors.grad is not None
         losses[chunk] = tile_losses.detach()
-        gradients[chunk] = on_grid(vectors.grad)
+        gradients[chunk] = on_grid(vectors.grad) if table.is_cpu else vectors.grad  # a GPU's sums truncate them anyway
 
     on_dense_and_sampled = torch.stack([losses[tiles.probe_sources], losses[tiles.own :]])
     probe_losses = losses.new_zeros(2, len(probes.rows)).index_add_(1, tiles.probe_graphs, on_dense_and_sampled)
@@ -220,12 +220,16 @@ class TorchBackend(StepBackend):
         """Set the `grad` of the network's weights and of `graph.matrix`, and return this worker's sums."""
         learner = self.learner
         for leaf in self._leaves(graph):
-            leaf.grad = torch.zeros_like(leaf)
+            leaf.grad = None
         dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
-        batch = self._with_dropout(batch)
+        if learner.options.value_dropout:
+            batch = batch._replace(codes=self.dropped(batch))
         sums = accumulate_gradients(
             learner.network, learner.loss, batch, graph.matrix, graph.edges, graph.probes, dtype
         )
+        for leaf in self._leaves(graph):
+            if leaf.grad is None:  # as on a worker that has no rows
+                leaf.grad = torch.zeros_like(leaf)
         if learner.asynchronous:
             return sums
         return sums._replace(touched=[sums.touched[0].summed()])
@@ -242,15 +246,14 @@ class TorchBackend(StepBackend):
         _, rows = worker_share(batch.size, 0, self.learner.store.world_size)
         return (rows + TILE * (1 + len(graph.probes.tile))) * self.learner.network.entries
 
-    def _with_dropout(self, batch: Batch) -> Batch:
+    def dropped(self, batch: Batch) -> Tensor:
+        """The batch's codes, with RARE in place of those that this step drops."""
         learner = self.learner
-        if not learner.options.value_dropout:
-            return batch
         rows, entries = batch.codes.shape
         table_rows = batch.codes + learner.network.embedding.starts
         chances = learner.dropout.chances.index_select(0, table_rows.flatten()).view(rows, entries)
         draws = learner.draws(batch.start, rows, entries, "dropout")
-        return batch._replace(codes=batch.codes.masked_fill(draws < chances, RARE))
+        return batch.codes.masked_fill(draws < chances, RARE)
 
 
 class CompiledBackend(TorchBackend):

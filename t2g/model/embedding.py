@@ -183,6 +183,8 @@ class ColumnEmbedding(nn.Module):
     kept_codes: Tensor
     list_nodes: Tensor
     largest_codes: Tensor | None
+    kernel: Any = None
+    """The GPU kernels' `with_numbers`, while they take a step."""
 
     def __init__(
         self, schema: Schema, width: int, frequencies: int, intervals: int = 0, direct: Sequence[int] = ()
@@ -303,6 +305,10 @@ class ColumnEmbedding(nn.Module):
         if self.lists:
             vectors = self._pooled(vectors, numbers)
             numbers = numbers[:, : len(self.slope)]
+        return (self.kernel or self.with_numbers)(vectors, numbers)
+
+    def with_numbers(self, vectors: Tensor, numbers: Tensor) -> Tensor:
+        """Add each node's offset, and its number's slope and curve."""
         tiles = vectors.shape[0]
         dtype = vectors.dtype
         numbers = numbers.unsqueeze(-1)

@@ -17,9 +17,11 @@ from data_pipeline.dataset.loader import Batch, Batches, upload
 from data_pipeline.randomness import stream
 from t2g.embeddings.row_optimizers import RowAdagrad
 from t2g.kernels.gpu.adagrad import KernelAdagrad
+from t2g.kernels.gpu.nodes import NumberEmbedding, with_dropout
 from t2g.kernels.gpu.trunk import EdgeList
 from t2g.kernels.reference import OwnGradients, TorchBackend, tile_plan
 from t2g.learner import TableLearner, averaging_weight
+from t2g.model.embedding import PeriodicEmbedding
 from t2g.numerics import signed
 
 MAX_STEPS_AT_ONCE = 256
@@ -77,6 +79,8 @@ class TritonBackend(TorchBackend):
         self.batch_size = batch_size
         self.fixed: Batch | None = None
         """The tensors from which the graphs read a full batch."""
+        embedding = learner.network.embedding
+        self.embed = None if isinstance(embedding.curves, PeriodicEmbedding) else NumberEmbedding(embedding)
         self._capture_anew()
 
         # What changes from step to step lies on the device, since a graph would keep a number of the host's.
@@ -106,6 +110,7 @@ class TritonBackend(TorchBackend):
     def _kernels(self) -> Iterator[None]:
         """Within the block, work on the stream on which the graphs are captured."""
         self.learner.keys = dict(zip(RANDOM_STREAMS, self.keys, strict=True))
+        self.learner.network.embedding.kernel = self.embed
         if self.stream:
             self.stream.wait_stream(torch.cuda.current_stream())
         try:
@@ -113,6 +118,7 @@ class TritonBackend(TorchBackend):
                 yield
         finally:
             self.learner.network.edge_list = None
+            self.learner.network.embedding.kernel = None
             self.learner.keys = {}
             if self.stream:
                 torch.cuda.current_stream().wait_stream(self.stream)
@@ -143,6 +149,11 @@ class TritonBackend(TorchBackend):
         copies = torch.stack(list(results.values()))  # the next replay overwrites its results
         return dict(zip(results, copies, strict=True)) | {"stop": stop}
 
+    def dropped(self, batch: Batch) -> Tensor:
+        learner = self.learner
+        starts = learner.network.embedding.starts
+        return with_dropout(batch.codes, starts, learner.dropout.chances, learner.keys["dropout"], batch.start)
+
     def _fix(self, batch: Batch) -> None:
         names = ("codes", "numbers", "target", "weight")
         self.fixed = self.fixed or batch._replace(**{name: getattr(batch, name).clone() for name in names})
@@ -159,5 +170,5 @@ class TritonBackend(TorchBackend):
     def _update_dense(self, summed: OwnGradients, batch_size: int) -> dict[str, Tensor]:
         results = self.finish_gradients(summed, batch_size)
         self.learner.dense_optimizer.step()
-        self.averaging.follow(self.rates[-1])
+        self.averaging.follow(self.rates[-1].double())
         return results

@@ -14,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from t2g.kernels.gpu import adagrad
+from t2g.kernels.gpu import nodes as embedding
 from t2g.kernels.gpu import trunk as convolution
 
 
@@ -38,13 +39,19 @@ def compiled_kernels(count, width, precision):
     sizes = convolution.block_sizes(width) | {"grid": (1,)}
     rows, floats, sums = torch.zeros(64, dtype=torch.int32), torch.zeros(64), torch.zeros(64, dtype=torch.int64)
     entries, block = (rows, 64, rows), (adagrad.VALUES_IN_A_BLOCK // width, width, width)
+    doubles, numbers = torch.zeros(64, dtype=torch.float64), (floats, sums, floats, 8192, 64)
     return [
+        embedding.drop_values.warmup(
+            rows, rows, floats, sums, rows, 0, 64, count, embedding.CODES_IN_A_BLOCK, grid=(1,)
+        ),
+        embedding.embed_forward.warmup(nodes, *[doubles] * 3, nodes, *numbers, **sizes),
+        embedding.embed_backward.warmup(nodes, floats, floats, *numbers, **sizes),
         convolution.convolve_forward.warmup(*[nodes] * 6, sums, sums, count, 7 * count, **sizes),
         convolution.layer_backward.warmup(*[nodes] * 4, floats, count, **sizes),
         convolution.edges_backward.warmup(*[nodes] * 4, floats, sums, sums, sums, count, 7 * count, **sizes),
         adagrad.elect_leaders.warmup(*entries, block[0], grid=(1,)),
-        adagrad.add_to_leaders.warmup(*entries, floats, sums, *block, grid=(1,)),
-        adagrad.update_rows.warmup(*entries, floats, sums, floats, floats, 0.1, *block, grid=(1,)),
+        adagrad.add_to_leaders.warmup(*entries, nodes, sums, *block, grid=(1,)),
+        adagrad.update_rows.warmup(*entries, nodes, sums, floats, floats, 0.1, *block, grid=(1,)),
     ]
 
 

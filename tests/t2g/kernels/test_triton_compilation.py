@@ -11,6 +11,7 @@ import pytest
 SHARED_KILOBYTES = {75: 64, 80: 163, 90: 227, 100: 227}
 """The most that a block may ask for, by the CUDA programming guide."""
 KERNELS = {"convolve_forward", "layer_backward", "edges_backward", "elect_leaders", "add_to_leaders", "update_rows"}
+KERNELS |= {"drop_values", "embed_forward", "embed_backward"}
 
 
 @pytest.mark.parametrize(
