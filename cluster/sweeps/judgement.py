@@ -1,11 +1,11 @@
 """What a finished sweep's winner is worth: its ties, the edges of the grid, and what selecting models kept."""
 
-from pathlib import Path
 from typing import Any
 
 from cluster.families.registry import family_of_run
 from cluster.report.selection import stability_selection
 from cluster.runs.sweep_record import SweepRecord
+from data_pipeline.storage.locations import location
 from t2g.metrics.definitions import merit
 
 ERRORS_IN_AN_INTERVAL = 4.2
@@ -29,14 +29,14 @@ def judged(result: dict[str, Any], record: SweepRecord, folds: int | None) -> di
     at_edge = _at_edge(winner["params"], record.grid)
     further: dict[str, Any] = {"standard_error": error, "tied": tied, "at_edge": at_edge}
     if folds == 2 and "kept" in winner:
-        fits = [family_of_run(Path(run)).kept(Path(run)) or {} for run in winner["runs"]]
+        fits = [family_of_run(run).kept(run) or {} for run in map(location, winner["runs"])]
         further["selection"] = stability_selection(fits, winner["kept"]["candidates"])
     return result | {"trials": trials} | further
 
 
 def _kept(trial: dict[str, Any]) -> dict[str, Any]:
     """What the trial's first fold has kept."""
-    run = Path(trial["runs"][0])
+    run = location(trial["runs"][0])
     kept = trial["state"] == "finished" and family_of_run(run).kept(run)
     return {"kept": kept} if kept else {}
 

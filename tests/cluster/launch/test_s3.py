@@ -215,3 +215,12 @@ def test_a_lakes_table_trains_from_s3(t2g, s3, tmp_path, kind):
     flags = ["--target", "y", "--ignore", "id", "--device", "cpu", "--epochs", 4, "--json"]
     run = t2g("train", source, *flags, "--out", tmp_path / "run").json
     assert run["test"]["rows"] == 90 and run["test"]["auc"] > 0.85
+
+
+def test_a_sweep_in_s3_names_its_winner_and_writes_its_report(s3, mixed_dataset):
+    sweep = location("s3://bucket/sweeps/first")
+    flags = ["--model", "lr", "--max-steps", 20, "--device", "cpu", "--grid", "learning_rate=0.01,0.1", "--json"]
+    with started("sweep", mixed_dataset.folder, *flags, "--out", sweep) as job:
+        status, out, err = job.finish()
+    assert status == 0, err
+    assert json.loads(out)["best"] == str(sweep / "best") and (sweep / "report.html").exists()
