@@ -72,7 +72,9 @@ def _cause_of_death(record: RunRecord | SweepRecord, job: dict[str, Any] | None)
 def describe_run(run: dict[str, Any]) -> str:
     if run["state"] != "finished":
         return _describe_unfinished(run)
-    lines = [_describe_ending(run), f"validation: {describe_scores(run['valid'], run['split'], 'valid')}"]
+    lines = [_describe_ending(run)]
+    if run["valid"]:
+        lines.append(f"validation: {describe_scores(run['valid'], run['split'], 'valid')}")
     if run["test"]:
         lines.append(f"test:       {describe_scores(run['test'], run['split'])}")
     if run["refit_rows"]:
@@ -93,6 +95,8 @@ def _describe_ending(run: dict[str, Any]) -> str:
     if run["fit"]:
         family = Configuration.load(location(run["run"])).family
         return family.describe_fit(run["fit"])
+    if run["best_step"] is None:
+        return "saved from a fitted model"
     return (
         f"finished after {run['step']:,} steps at {run['rows_per_second']:,.0f} rows/s; "
         f"the best model is that of step {run['best_step']:,}"
