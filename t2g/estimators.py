@@ -1,7 +1,7 @@
 """scikit-learn estimators, and a finished run as one of them."""
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -40,6 +40,7 @@ TARGET = "(target)"
 WEIGHT = "(weight)"
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class _Estimator(BaseEstimator):
     """Parameters are the command's options of the same names. None stands for a default that follows the table.
 
@@ -51,80 +52,40 @@ class _Estimator(BaseEstimator):
     With a column of y for each of several targets, a label may be missing, and each method gives a result for each.
     """
 
-    _reference: RowInputs | None
-
-    def __init__(
-        self,
-        *,
-        model: str | type[Network] = "table2graph",
-        width: int | None = None,
-        layers: int = 2,
-        hidden: int | None = None,
-        lambda1: float | None = None,
-        lambda2: float | None = None,
-        lambda3: float | None = None,
-        scan: bool = True,
-        crosses: int = 10,
-        cross: Sequence[str] = (),
-        aggregates: int | None = None,
-        aggregate: Sequence[str] = (),
-        blend: bool = True,
-        extrapolate: bool = False,
-        learning_rate: float | None = None,
-        batch_size: int | None = None,
-        epochs: int | None = None,
-        patience: int = 8,
-        best_by: str = "loss",
-        regression_loss: str = "auto",
-        tweedie_power: float = 1.5,
-        increasing: Any = (),
-        decreasing: Any = (),
-        quantiles: Sequence[float] = (),
-        exposure: str | int | None = None,
-        offset: str | int | None = None,
-        sequence: Sequence[str] = (),
-        categorical: Any = (),
-        numeric: Any = (),
-        split: str = "auto",
-        time_column: str | int | None = None,
-        refit: bool = True,
-        device: str = "auto",
-        random_state: Any = 0,
-    ) -> None:
-        self.model = model
-        self.width = width
-        self.layers = layers
-        self.hidden = hidden
-        self.lambda1 = lambda1
-        self.lambda2 = lambda2
-        self.lambda3 = lambda3
-        self.scan = scan
-        self.crosses = crosses
-        self.cross = cross
-        self.aggregates = aggregates
-        self.aggregate = aggregate
-        self.blend = blend
-        self.extrapolate = extrapolate
-        self.learning_rate = learning_rate
-        self.batch_size = batch_size
-        self.epochs = epochs
-        self.patience = patience
-        self.best_by = best_by
-        self.regression_loss = regression_loss
-        self.tweedie_power = tweedie_power
-        self.increasing = increasing
-        self.decreasing = decreasing
-        self.quantiles = quantiles
-        self.exposure = exposure
-        self.offset = offset
-        self.sequence = sequence
-        self.categorical = categorical
-        self.numeric = numeric
-        self.split = split
-        self.time_column = time_column
-        self.refit = refit
-        self.device = device
-        self.random_state = random_state
+    model: str | type[Network] = "table2graph"
+    width: int | None = None
+    layers: int = 2
+    hidden: int | None = None
+    lambda1: float | None = None
+    lambda2: float | None = None
+    lambda3: float | None = None
+    scan: bool = True
+    crosses: int = 10
+    cross: Sequence[str] = ()
+    aggregates: int | None = None
+    aggregate: Sequence[str] = ()
+    blend: bool = True
+    extrapolate: bool = False
+    learning_rate: float | None = None
+    batch_size: int | None = None
+    epochs: int | None = None
+    patience: int = 8
+    best_by: str = "loss"
+    regression_loss: str = "auto"
+    tweedie_power: float = 1.5
+    increasing: Any = ()
+    decreasing: Any = ()
+    quantiles: Sequence[float] = ()
+    exposure: str | int | None = None
+    offset: str | int | None = None
+    sequence: Sequence[str] = ()
+    categorical: Any = ()
+    numeric: Any = ()
+    split: str = "auto"
+    time_column: str | int | None = None
+    refit: bool = True
+    device: str = "auto"
+    random_state: Any = 0
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -171,7 +132,8 @@ class _Estimator(BaseEstimator):
         model = ModelOptions(**_fields_of(ModelOptions, parameters))
         schedule = Schedule(**_fields_of(Schedule, parameters))
         fitted = fit_table(table, valid, preparing, model, schedule, self.device, self.refit)
-        encoder, network, self.validation_scores_, self.split_, self._reference = fitted
+        encoder, network, self.validation_scores_, self.split_, reference = fitted
+        self._reference: RowInputs | None = reference
         self._shown = list(range(y.shape[1]))
         return self._set_fitted(encoder, network)
 
