@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import KW_ONLY, dataclass, fields, replace
+from itertools import compress
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -20,7 +21,7 @@ from data_pipeline.conventions import column_labels, unpack_eval_set
 from data_pipeline.errors import InputError
 from fhim.dataset.terms import pair_strengths
 from fhim.groups import by_name_or_position
-from fhim.model.coding import Coding, Groups, interaction_matrix
+from fhim.model.coding import Coding, Form, Groups, interaction_matrix
 from fhim.model.fit import Fit, loss_of
 from fhim.model.problem import Labelled, Problem, pose
 from fhim.options import SolverOptions
@@ -148,14 +149,7 @@ class _Model(BaseEstimator):
         symmetric = fit.symmetric()
         weights = problem.groups.by_column(symmetric.weights) * np.repeat([scale, scale**0.5], [fit.outputs, fit.rank])
         self._standard = (fit.intercept * scale + shift, weights, symmetric.signs)
-        self._sides: np.ndarray | None = fit.sides
-        form = self._coding.form(*self._standard)
-        self.intercept_ = form.constant
-        self.coef_ = form.linear.T
-        self.factors_ = form.factors.T
-        self.signs_ = form.signs
-        self.rank_ = fit.rank
-        self.converged_ = fit.converged
+        self._set_coefficients(self._coding.form(*self._standard), fit, problem.groups)
         self.main_effects_ = weights[:, : fit.outputs].T.reshape(self.coef_.shape) * self._coding.unit
         """The slopes at the columns' means. These are sparse; `coef_` holds the slopes at zero."""
         slopes, factors = np.split(np.square(weights), [fit.outputs], axis=1)
@@ -163,11 +157,21 @@ class _Model(BaseEstimator):
         self.feature_importances_ = squares / (squares.sum() or 1.0)
         """Each standardised column's share of the squared slopes and of each factor's squared pair weights."""
         names = list(self.groups_)
-        self.chosen_groups_ = [names[i] for i in np.flatnonzero(problem.groups.norms(fit.weights).any(axis=1))]
         self.pairs_ = [
             {"left": names[i], "right": names[j], "strength": strength}
             for (i, j), strength in pair_strengths(problem, fit).items()
         ]
+
+    def _set_coefficients(self, form: Form, fit: Fit, groups: Groups) -> None:
+        """Set the attributes that a loaded run has too. form: gives the estimator's scores."""
+        self.intercept_ = form.constant
+        self.coef_ = form.linear.T
+        self.factors_ = form.factors.T
+        self.signs_ = form.signs
+        self._sides = fit.sides
+        self.rank_ = fit.rank
+        self.converged_ = fit.converged
+        self.chosen_groups_ = list(compress(self.groups_, np.any(groups.norms(fit.weights), axis=1)))
 
     def interaction_matrix(self) -> np.ndarray:
         """The W_OD of the paper's equation 4.7, (p, p): symmetric, with a zero diagonal, in the columns' own units."""

@@ -38,17 +38,8 @@ class _Loaded:
         self.feature_names_in_ = np.array(columns, dtype=object)
         self.n_features_in_ = len(columns)
         self.terms_ = _term_names(model.columns, encoder)
-        self.intercept_ = form.constant
-        self.coef_ = form.linear.T
-        self.factors_ = form.factors.T
-        self.signs_ = form.signs
-        self._sides: np.ndarray | None = model.fit.sides
-        self.rank_ = model.fit.rank
-        self.converged_ = model.fit.converged
         self.lambda_linear_, self.lambda_factors_ = model.penalties
         self.groups_ = model.named
-        is_chosen = np.any(model.groups.norms(model.fit.weights), axis=1)
-        self.chosen_groups_ = [name for name, chosen in zip(model.named, is_chosen, strict=True) if chosen]
 
     def design_matrix(self, X: Any) -> Any:
         """The dense or sparse (rows, terms): standardised numbers, and indicators of missing values and of levels."""
@@ -95,7 +86,9 @@ def load(run: str | Path) -> LoadedClassifier | LoadedRegressor:
     else:
         estimator = LoadedRegressor(model.named, **parameters)
         slope = target.deviation
-    estimator._take(model, encoder, Form(slope * constant + target.mean, slope * linear, factors, slope * signs))
+    form = Form(slope * constant + target.mean, slope * linear, factors, slope * signs)
+    estimator._take(model, encoder, form)
+    estimator._set_coefficients(form, model.fit, model.groups)
     return estimator
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 from math import prod
 from typing import Any
 
@@ -15,8 +14,8 @@ from data_pipeline.dataset.folder import Dataset
 from fhim.dataset.stored_model import Columns, Model, loss_for
 from fhim.model.coding import Coding, Form, Sums
 from fhim.model.fit import Fit, Loss, logistic, loss_name, multinomial
-from fhim.model.problem import Objective, Problem, RowBlock, Whitening, pose
-from fhim.options import FhimOptions, SolverOptions
+from fhim.model.problem import Objective, Problem, RowBlock, pose
+from fhim.options import FhimOptions
 from fhim.solvers.greedy import NoiseLevel, Penalties, gated_thresholds, reweighted_thresholds, reweightings
 from fhim.solvers.proximal import descend
 from fhim.solvers.search import Fold, Search, Step, fold_of, usual_penalties
@@ -83,41 +82,6 @@ class Stream(Objective):
         return Sums(float(loss), *arrays)
 
 
-def refit(
-    stream: Stream,
-    fit: Fit,
-    penalties: Penalties,
-    noise: NoiseLevel,
-    whitening: Whitening,
-    options: SolverOptions,
-    reweighted: bool,
-    step: Step,
-) -> Fit:
-    """Minimise equation 4.5 on all rows, from a fit on a sample. Any group may come or go, but no factor is added."""
-    limits = penalties.limits(options)
-    stages = 1 + (reweightings(options) if reweighted else 0)
-
-    def work(fit: Fit, thresholds: np.ndarray, iterations: int) -> list[Fit]:
-        return [descend(stream, fit, thresholds, limits._replace(iterations=iterations))[0]]
-
-    converged = True
-    for stage in range(stages):
-        if stage == 0:
-            thresholds = penalties.thresholds(stream, fit.rank)
-        else:
-            thresholds = reweighted_thresholds(stream, fit, penalties, noise)
-        for taken in count(0, ITERATIONS_IN_A_STEP):
-            if stage == 0 and reweightings(options):
-                thresholds = gated_thresholds(stream, fit, penalties, noise, whitening)
-            iterations = min(ITERATIONS_IN_A_STEP, limits.iterations - taken)
-            (fit,) = step(f"stream{stage}.{taken}", partial(work, fit, thresholds, iterations))
-            if fit.converged or taken + iterations == limits.iterations:
-                break
-        converged = converged and fit.converged
-        fit = fit.pruned()
-    return replace(fit, converged=converged)
-
-
 def search_rows(options: FhimOptions, columns: Columns) -> int:
     """The rows to hold in memory. A sparse cell costs about three times the memory and the time of a dense one."""
     if options.search_rows:
@@ -175,20 +139,38 @@ class Fitting:
         return model
 
     def on_all_rows(self, model: Model, total: Callable[[Form], np.ndarray], rows: int, stage: str = "") -> Model:
-        """Refit `model` on all rows. total: gives the sum of every worker's `Share.sums`, over so many rows.
+        """Minimise equation 4.5 on all rows, from `model`. Any group may come or go, but no factor is added.
 
+        total: gives the sum of every worker's `Share.sums`, over so many rows.
         stage: it tells the steps of one such fit from those of another.
         """
         problem = self.problem
         stream = Stream(problem.loss, problem.coding, problem.groups, total)
         penalties = self._penalties_for(rows, self.best.penalties)
+        limits = penalties.limits(self.options)
         noise = NoiseLevel.of(problem, model.fit, rows)
+        reweights = reweightings(self.options)
 
-        def step(name: str, work: Callable[[], list[Fit]]) -> list[Fit]:
-            return self.step(stage + name, work)
+        def work(fit: Fit, thresholds: np.ndarray, iterations: int) -> list[Fit]:
+            return [descend(stream, fit, thresholds, limits._replace(iterations=iterations))[0]]
 
-        fit = refit(stream, model.fit, penalties, noise, problem.whitening, self.options, self.best.reweighted, step)
-        return replace(model, penalties=penalties, fit=fit)
+        fit = model.fit
+        converged = True
+        for reweighting in range(1 + reweights if self.best.reweighted else 1):
+            if reweighting:
+                thresholds = reweighted_thresholds(stream, fit, penalties, noise)
+            else:
+                thresholds = penalties.thresholds(stream, fit.rank)
+            for taken in range(0, limits.iterations, ITERATIONS_IN_A_STEP):
+                if reweights and not reweighting:
+                    thresholds = gated_thresholds(stream, fit, penalties, noise, problem.whitening)
+                iterations = min(ITERATIONS_IN_A_STEP, limits.iterations - taken)
+                (fit,) = self.step(f"{stage}stream{reweighting}.{taken}", partial(work, fit, thresholds, iterations))
+                if fit.converged:
+                    break
+            converged = converged and fit.converged
+            fit = fit.pruned()
+        return replace(model, penalties=penalties, fit=replace(fit, converged=converged))
 
     def _penalties_for(self, rows: int, chosen: Penalties) -> Penalties:
         """A chosen penalty falls with the noise, as the root of the number of rows. A given one stays."""

@@ -22,7 +22,7 @@ from fhim.solvers.greedy import (
     reweightings,
 )
 from fhim.solvers.proximal import Limits, solve
-from fhim.solvers.starts import Start, scan, start_among
+from fhim.solvers.starts import Residuals, Start
 
 POINTS = 16
 """The most penalties on one path."""
@@ -157,8 +157,8 @@ class Search:
     def _add_factors(self, unweighted: Candidate, best_linear: Candidate) -> Candidate:
         """Walk the factors' path, and take the sparsest model that is about as good as the best."""
         problem = self.problems[0]
-        (scanned,) = self.step("scan", lambda: [scan(problem, unweighted.fit)])
-        start = start_among(problem, scanned, self.options)
+        (scanned,) = self.step("scan", lambda: [Residuals(problem, unweighted.fit).scanned()])
+        start = Residuals(problem, scanned).among(scanned.promising, self.options)
         if start is None:
             return best_linear
         path = self._factor_path(start, unweighted.penalties.linear, best_linear.loss)

@@ -33,7 +33,7 @@ class Start(NamedTuple):
     sign: Any
 
 
-class _Residuals:
+class Residuals:
     """What a fit leaves unexplained, and the factors that would explain some of it."""
 
     def __init__(self, problem: Problem, fit: Fit) -> None:
@@ -68,6 +68,7 @@ class _Residuals:
         return Start(survival, (gain / curvature) ** 0.5 * direction, sign)
 
     def scanned(self) -> Fit:
+        """The fit, with the pairs of groups on which its residuals depend the most."""
         pairs = promising_pairs(self.problem, self.slopes, PAIRS)
         return replace(self.fit, promising=pairs, scanned=self.fit.rank)
 
@@ -203,22 +204,12 @@ def _extreme_eigenvectors(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return eigsh(block, 2, which="BE", v0=start, tol=1e-3)
 
 
-def scan(problem: Problem, fit: Fit) -> Fit:
-    """Return `fit` with the pairs of groups on which its residuals depend the most."""
-    return _Residuals(problem, fit).scanned()
-
-
-def start_among(problem: Problem, fit: Fit, options: SolverOptions) -> Start | None:
-    """The start of the next factor, from the pairs of the last scan."""
-    return _Residuals(problem, fit).among(fit.promising, options)
-
-
 def best_start(problem: Problem, fit: Fit, enough: float, options: SolverOptions) -> tuple[Fit, Start | None]:
     """Return `fit` with the pairs that were looked at, and the start of the next factor.
 
     A costly scan is repeated only once the rank has changed, and its pairs give no survival of `enough`.
     """
-    residuals = _Residuals(problem, fit)
+    residuals = Residuals(problem, fit)
     if fit.scanned >= 0 and scan_cost(problem) > CHEAP_SCAN:
         start = residuals.among(fit.promising, options)
         if fit.scanned == fit.rank or (start and start.survival >= enough):
