@@ -109,7 +109,9 @@ def write_checkpoint(
         checkpoint_path(run, step).unlink(missing_ok=True)
 
 
-def _read_state(file: Path, shown_as: Path, verify: bool) -> dict[str, Any]:
+def read_state(file: Path, verify: bool = False, copy_of: Path | None = None) -> dict[str, Any]:
+    """Read a checkpoint's state, without its weights. copy_of: the path that messages name, if it is another."""
+    shown_as = copy_of or file
     with file.open("rb") as stream:
         try:
             archive = ZipFile(stream)
@@ -134,11 +136,6 @@ def _verify(archive: ZipFile, members: list[str]) -> None:
         raise BadZipFile(f"the checksum of {wrong_member} is wrong")
 
 
-def read_state(path: Path) -> dict[str, Any]:
-    """Read a checkpoint's state, without its weights."""
-    return _read_state(path, path, verify=False)
-
-
 def newest_state(run: Path) -> dict[str, Any] | None:
     for step in checkpoint_steps(run):
         with suppress(Damaged):
@@ -155,7 +152,7 @@ def opened(run: Path, step: int, check: bool = False) -> Iterator[Checkpoint]:
         if is_url(path):
             local_file = Path(folder) / path.name
             download(path, local_file)
-        state = _read_state(local_file, path, check)
+        state = read_state(local_file, check, copy_of=path)
         for entry in state.get("files", []) if check else []:
             if fault := verify_file(run / entry["file"], entry):
                 raise Damaged(f"{path} is damaged ({entry['file']} {fault})")

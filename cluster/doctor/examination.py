@@ -61,8 +61,7 @@ class ChecksFailed(JobFailed):
     def __init__(self, *checks: Check) -> None:
         failed = ", ".join(check.name for check in checks if not check.ok)
         super().__init__(f"these checks failed: {failed}. Fix them, and run 't2g doctor' again.")
-        self.checks = list(checks)
-        self.result = _result_of(checks)
+        self.result: dict[str, Any] = _result_of(checks)
 
 
 @contextmanager
@@ -82,7 +81,7 @@ def doctor(out: Path, options: DoctorOptions, launching: LaunchOptions, as_json:
         return _examine(out, options, launching, as_json)
     except ChecksFailed as failure:
         if not as_json:
-            print(describe_checks(_result_of(failure.checks)))
+            print(describe_checks(failure.result))
         raise
 
 
@@ -166,27 +165,24 @@ def _held_folder(parent: Path, job: str) -> Iterator[Path]:
 
 def _run_job(launcher: Launcher, place: Path, options: DoctorOptions, deadline: float) -> list[Check]:
     job = token_hex(8)
-    try:
-        with _failing_as("resources"):
-            layout = launcher.layout(JobOptions(device=options.device, workers=options.workers))
-        shape = f"{layout.world_size} {layout.device.upper()} worker(s) on {layout.nodes} node(s)"
-        with _held_folder(place, job) as folder:
-            plan = DoctorPlan(
-                **asdict(layout),
-                run=absolute(place),
-                job=job,
-                wait_seconds=max(1, deadline - time.time()),
-                asked_device=options.device,
-                deadline=deadline,
-            )
-            outcome = launcher.run(plan)
-            if not outcome.failed:
-                outcome.raise_for_status()  # a signal stops the command
-                # A network filesystem may show the workers' last findings late.
-                wait_until(lambda: _complete(plan, read_findings(folder)), SECONDS_TO_APPEAR, SECONDS_BETWEEN_POLLS)
-            by_worker = read_findings(folder)
-    except ChecksFailed as failure:
-        return failure.checks
+    with _failing_as("resources"):
+        layout = launcher.layout(JobOptions(device=options.device, workers=options.workers))
+    shape = f"{layout.world_size} {layout.device.upper()} worker(s) on {layout.nodes} node(s)"
+    with _held_folder(place, job) as folder:
+        plan = DoctorPlan(
+            **asdict(layout),
+            run=absolute(place),
+            job=job,
+            wait_seconds=max(1, deadline - time.time()),
+            asked_device=options.device,
+            deadline=deadline,
+        )
+        outcome = launcher.run(plan)
+        if not outcome.failed:
+            outcome.raise_for_status()  # a signal stops the command
+            # A network filesystem may show the workers' last findings late.
+            wait_until(lambda: _complete(plan, read_findings(folder)), SECONDS_TO_APPEAR, SECONDS_BETWEEN_POLLS)
+        by_worker = read_findings(folder)
     checks = {check.name: check for check in [Check("resources", True, shape), *combined_checks(by_worker)]}
     unrecorded = _unrecorded_failure(plan, outcome, by_worker)
     if unrecorded and (unrecorded.name not in checks or checks[unrecorded.name].ok):

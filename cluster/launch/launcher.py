@@ -26,6 +26,8 @@ class Launcher:
 
     def __init__(self, options: LaunchOptions) -> None:
         self.options = options
+        self.spread: Spread = in_threads
+        """What runs the tasks of a preparation."""
         self.is_loading_ahead = False
         self.restarted = is_restart()
         """Whether the scheduler has started this same command line before."""
@@ -37,11 +39,6 @@ class Launcher:
         workers = training.workers
         device = device_for_workers(training.device, workers, self.options.wait_seconds)
         return Layout(workers=workers, world_size=workers, device=device)
-
-    @property
-    def spread(self) -> Spread:
-        """What runs the tasks of a preparation."""
-        return in_threads
 
     def _works_alone(self, plan: JobPlan) -> bool:
         """Whether this process can be the job's one worker. Jobs on several threads would share torch's settings."""

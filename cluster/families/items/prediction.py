@@ -33,27 +33,6 @@ UNKNOWN_IN_HISTORY = "unknown item(s) in the histories were passed over"
 NO_HISTORY = "user(s) have no history, and get the items that suit most"
 
 
-def predict(
-    catalogue: Catalogue,
-    network: ItemNetwork,
-    sources: Sequence[str],
-    out: Path,
-    reading: ReadOptions,
-    options: PredictOptions,
-) -> int:
-    """Write the scores or the recommendations to `out`, and return the number of rows written."""
-    _check_request(catalogue.schema.columns, sources, options)
-    predictor = Predictor(catalogue, Ranker(network), reading)
-    if options.top:
-        user_ids, added_histories = predictor.users_to_serve(sources, options.history)
-        tables = predictor.recommend(user_ids, added_histories, options.top)
-    else:
-        tables = predictor.score_pairs(sources, list(dict.fromkeys(options.keep)))
-    rows = write_tables(out, tables)
-    predictor.warn_of_unknown()
-    return rows
-
-
 def _check_request(id_columns: list[str], sources: Sequence[str], options: PredictOptions) -> None:
     copied = id_columns if options.top else options.keep
     added = {"prediction", "rank"} if options.top else {"prediction"}
@@ -73,9 +52,9 @@ def _user_batches(count: int) -> list[np.ndarray]:
 class Predictor:
     """Scores users and items by their ids, and counts those that training did not see."""
 
-    def __init__(self, catalogue: Catalogue, ranker: Ranker, reading: ReadOptions) -> None:
+    def __init__(self, catalogue: Catalogue, network: ItemNetwork, reading: ReadOptions) -> None:
         self.catalogue = catalogue
-        self.ranker = ranker
+        self.ranker = Ranker(network)
         self.reading = reading
         self.schema = catalogue.schema
         self.user_column, self.item_column = self.schema.columns
@@ -84,6 +63,18 @@ class Predictor:
         self.unknown = Counter[tuple[str, str]]()
         """The count for each warning, by its column and its text."""
 
+    def write(self, sources: Sequence[str], out: Path, options: PredictOptions) -> int:
+        """Write the scores or the recommendations to `out`, and return the number of rows written."""
+        _check_request(self.schema.columns, sources, options)
+        if options.top:
+            user_ids, added_histories = self.users_to_serve(sources, options.history)
+            tables = self.recommend(user_ids, added_histories, options.top)
+        else:
+            tables = self.score_pairs(sources, list(dict.fromkeys(options.keep)))
+        rows = write_tables(out, tables)
+        self.warn_of_unknown()
+        return rows
+
     def score_pairs(self, sources: Sequence[str], keep: list[str]) -> Iterator[pa.Table]:
         """A score for each row of a user and an item."""
         source = self._open(sources)
@@ -91,21 +82,19 @@ class Predictor:
             yield pa.table(copied(batch, source.table, keep) | {"prediction": self.score_batch(batch)})
 
     def score_batch(self, batch: RecordBatch) -> np.ndarray:
+        """The rows are grouped by user, so that each history is read once."""
         users = self.users.codes(batch.text(self.user_column))
         items = self.items.codes(batch.text(self.item_column))
         self._count(self.user_column, UNKNOWN_USER, users == UNKNOWN)
         self._count(self.item_column, UNKNOWN_ITEM, items == UNKNOWN)
-        return self._score(users, items, self.ranker.lowest_bias())
-
-    def _score(self, users: np.ndarray, items: np.ndarray, unknown_item_score: float) -> np.ndarray:
-        """The rows are grouped by user, so that each history is read once."""
+        unknown_item_score = self.ranker.lowest_bias()
         distinct_users, counts = np.unique(users, return_counts=True)
         order = np.argsort(users, kind="stable")
         candidates = Lists.of_sizes(counts, items[order])
         scores = []
-        for batch in _user_batches(len(distinct_users)):
-            histories = self.catalogue.histories(distinct_users[batch])
-            scores.append(self.ranker.listed(histories, candidates.take(batch), unknown_item_score))
+        for some in _user_batches(len(distinct_users)):
+            histories = self.catalogue.histories(distinct_users[some])
+            scores.append(self.ranker.listed(histories, candidates.take(some), unknown_item_score))
         return np.concatenate(scores)[np.argsort(order)]
 
     def users_to_serve(self, sources: Sequence[str], history: Sequence[str]) -> tuple[pa.ChunkedArray, Lists | None]:
@@ -183,7 +172,7 @@ class Recommender:
     def __init__(self, run: Path) -> None:
         catalogue = Catalogue(run)
         self.network_ = ItemNetwork.load(run / MODEL_FILE, catalogue)
-        self._predictor = Predictor(catalogue, Ranker(self.network_), ReadOptions())
+        self._predictor = Predictor(catalogue, self.network_, ReadOptions())
 
     @property
     def users_(self) -> list[str]:

@@ -251,9 +251,9 @@ class TrainedItemModel(TrainedModel):
         return reader.read(source, USERS_AT_ONCE)
 
     def predict(self, sources: Sequence[str], out: Path, reading: ReadOptions, options: PredictOptions) -> int:
-        from cluster.families.items.prediction import predict
+        from cluster.families.items.prediction import Predictor
 
-        return predict(self.catalogue, self.network, sources, out, reading, options)
+        return Predictor(self.catalogue, self.network, reading).write(sources, out, options)
 
     def explain(self, request: ExplainRequest) -> ModelExplanation:
         from cluster.families.items.explanation import explain

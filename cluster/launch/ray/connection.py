@@ -8,7 +8,6 @@ import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
-from functools import cache
 from pathlib import Path
 from secrets import token_hex
 from threading import Timer
@@ -31,12 +30,8 @@ Without it Ray asks a public address for its own, and listens there.
 """
 GiveUp = Callable[[str], NoReturn]
 """Reports that a cluster does not answer, and ends the process. It is called from another thread."""
-
-
-@cache
-def _own_token() -> str:
-    """The token of all the clusters that this process starts, since Ray keeps the first that it has read."""
-    return token_hex(32)
+OWN_TOKEN = token_hex(32)
+"""The token of all the clusters that this process starts, since Ray keeps the first that it has read."""
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -44,7 +39,7 @@ def private_environment(home: Path) -> dict[str, str]:
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     # Python looks under the home for what `pip install --user` has installed, which may be Ray itself.
     folders = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
-    password = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _own_token()}
+    password = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": OWN_TOKEN}
     return NO_REPORTS | LOOPBACK | folders | password
 
 

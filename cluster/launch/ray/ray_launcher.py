@@ -19,7 +19,7 @@ from cluster.launch.ray.remote import RayJob, is_ready, run_task
 from cluster.options import JobOptions
 from cluster.outcomes import JobFailed, Outcome, on_signals
 from data_pipeline.errors import InputError
-from data_pipeline.preparation.journal import Advance, PreparationTask, Spread
+from data_pipeline.preparation.journal import Advance, PreparationTask
 from data_pipeline.progress import log
 from t2g.devices import (
     GpuSupply,
@@ -119,6 +119,7 @@ class RayLauncher(Launcher):
     def __init__(self, options: LaunchOptions, private: bool) -> None:
         """Use the connected cluster. private: whether the command has started it itself."""
         super().__init__(options)
+        self.spread = self._spread
         self.private = private
         self.environment = forwarded_environment(private)
         self._devices: dict[str, str] = {}
@@ -156,10 +157,6 @@ class RayLauncher(Launcher):
                 "Lower --nodes, --workers or --cpus-per-worker, or add nodes."
             )
         return Layout(nodes=nodes, workers=training.workers, world_size=nodes * training.workers, device=device)
-
-    @property
-    def spread(self) -> Spread:
-        return self._spread
 
     def _spread(self, tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
         if not nodes_with({"CPU": self.options.cpus}):
