@@ -15,7 +15,7 @@ from cluster.launch.ray.connection import GiveUp, connected, exit_at_once
 from cluster.options import JobOptions
 from cluster.outcomes import Outcome, on_signals
 from data_pipeline.errors import InputError
-from data_pipeline.preparation.journal import Spread, in_threads
+from data_pipeline.preparation.journal import Share, Spread, in_threads
 
 
 class Launcher:
@@ -23,6 +23,8 @@ class Launcher:
 
     forks_here = True
     """Whether `run` takes all of the workers from this process's own agent."""
+    share: Share | None = None
+    """What lets a job's other processes take part in a preparation."""
 
     def __init__(self, options: LaunchOptions) -> None:
         self.options = options

@@ -26,6 +26,7 @@ from cluster.launch.membership import Membership
 from cluster.launch.node import can_run_here, run_among_peers
 from cluster.launch.peers import Peers, TimedStore, join_attempt
 from cluster.launch.plan import JobPlan, LaunchOptions, Layout, WorkerInfo, read_plan
+from cluster.launch.shared_preparation import SharedPreparation
 from cluster.options import JobOptions
 from cluster.outcomes import (
     FAILED,
@@ -63,6 +64,8 @@ class JoinedLauncher(Launcher):
         self.store = TimedStore(attempt.store, options.heartbeat_timeout)
         self.peers = Peers(self.store, member)
         self.restarted = attempt.restarted
+        self.preparation = SharedPreparation(self.store, member, self._is_abandoned)
+        self.share = self.preparation.share
 
     def take_part(self, lead: Callable[[Launcher], dict[str, Any]]) -> dict[str, Any] | None:
         """Lead or follow. Every process ends with the leader's exit status, and only the leader has a result."""
@@ -136,7 +139,7 @@ class JoinedLauncher(Launcher):
                     plan = replace(read_plan(self.store.get("plan")), run=absolute(self.folder))
                     outcome = self._run_own_workers(plan)
                     if not outcome.status:
-                        self._wait_for_leader("outcome")  # whose worker still scores the test rows
+                        wait_until(lambda: self._has_heard("outcome"), pause=0.1)  # rank 0 still scores the test rows
                 if self._wait_for(["outcome"], 2 * SECONDS_TO_REPORT):
                     outcome = self._get("outcome")
                 elif outcome and not outcome.status:
@@ -146,14 +149,14 @@ class JoinedLauncher(Launcher):
 
     def _wait_for_plan(self) -> None:
         try:
-            self._wait_for_leader("plan", "outcome")
+            self.preparation.follow(lambda: self._has_heard("plan", "outcome"))
         except JobStopped as stop:
             self._report(outcome_of(stop))
             raise
 
-    def _wait_for_leader(self, *keys: str) -> None:
-        """Wait until one of the keys is set, for as long as all processes are alive."""
-        wait_until(lambda: self.peers.fault or any(self.store.check([key]) for key in keys), pause=0.1)
+    def _has_heard(self, *keys: str) -> bool:
+        """Whether the leader has set one of the keys, or any process has fallen silent."""
+        return bool(self.peers.fault) or any(self.store.check([key]) for key in keys)
 
     def _run_own_workers(self, plan: JobPlan) -> Outcome:
         member = self.member

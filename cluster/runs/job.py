@@ -23,7 +23,7 @@ from data_pipeline.dataset.folder import Dataset, is_dataset
 from data_pipeline.dataset.order import GPU_BATCH
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
-from data_pipeline.preparation.journal import Spread
+from data_pipeline.preparation.journal import Share, Spread
 from data_pipeline.progress import log, warn
 from data_pipeline.storage.atomic import replacing, write_record
 from data_pipeline.storage.locations import absolute
@@ -108,20 +108,22 @@ def _record_end(run: HeldRun, outcome: Outcome) -> RunRecord:
     return record
 
 
-def prepare_once(sources: Sequence[str], folder: Path, options: PrepareOptions, spread: Spread) -> bool:
+def prepare_once(
+    sources: Sequence[str], folder: Path, options: PrepareOptions, spread: Spread, share: Share | None = None
+) -> bool:
     """Prepare a dataset, unless an earlier job has done so. Returns whether it is new."""
     from data_pipeline.preparation.pipeline import prepare
 
     if is_dataset(folder):
         return False
-    prepare(sources, folder, options, spread)
+    prepare(sources, folder, options, spread, share)
     return True
 
 
 def _prepare(run: HeldRun, layout: Layout, launcher: Launcher) -> Dataset:
     folder = run.folder / DATASET_FOLDER
     with run.record.timing("prepare"):
-        prepare_once(run.config.sources, folder, run.config.preparing, launcher.spread)
+        prepare_once(run.config.sources, folder, run.config.preparing, launcher.spread, launcher.share)
     dataset = Dataset(folder, run.config.training)
     run.use(dataset, layout.gpus)
     run.save()
@@ -210,7 +212,7 @@ def start_preparation(
     from data_pipeline.preparation.pipeline import check_sources, prepare
 
     def work(launcher: Launcher) -> dict[str, Any]:
-        prepare(sources, out, preparing, launcher.spread)
+        prepare(sources, out, preparing, launcher.spread, launcher.share)
         return dataset_facts(Dataset(out))
 
     if options.launcher != "slurm":

@@ -10,7 +10,7 @@ import re
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from importlib import import_module
 from itertools import repeat
@@ -43,6 +43,10 @@ PreparationTask = Callable[[Advance], Any]
 """A task returns plain JSON values. It may run twice, and in another process."""
 Spread = Callable[[Sequence[PreparationTask], Advance], Iterator[Any]]
 """A function that runs tasks, here or elsewhere, and gives their results in order."""
+Joining = Callable[[], AbstractContextManager[Spread]]
+"""What another process calls to take part. It fails there if that one does not see the same sources."""
+Share = Callable[[Spread, Joining], Spread]
+"""A function that makes other processes take part, beside this one's own `Spread`."""
 MAX_THREADS = 4
 """More threads would only wait for Python's lock."""
 MAX_PROCESSES = 32
@@ -161,10 +165,11 @@ def _become_worker() -> None:
 
 def _run_and_keep(task: PreparationTask, path: Path, advance: Advance) -> Any:
     """The result goes through JSON at once, so that a resumed preparation sees the same values."""
-    text = json.dumps(task(advance))
-    with replacing(path) as file:
-        file.write_text(text)
-    return json.loads(text)
+    if not path.exists():  # another process may have run it meanwhile
+        text = json.dumps(task(advance))
+        with replacing(path) as file:
+            file.write_text(text)
+    return json.loads(path.read_bytes())
 
 
 class Journal:

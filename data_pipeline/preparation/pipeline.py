@@ -1,8 +1,9 @@
 """From source files to a dataset folder. Each step takes what the steps before it have found."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,10 @@ import pyarrow as pa
 
 from data_pipeline.dataset.folder import REFIT_FOLDER, is_dataset, write_manifest, write_warnings
 from data_pipeline.dataset.schema import Schema, refit_splits
+from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.inputs import Job, open_inputs
-from data_pipeline.preparation.journal import Journal, Spread, begin, in_processes, in_threads, preparing_in
+from data_pipeline.preparation.journal import Journal, Share, Spread, begin, in_processes, in_threads, preparing_in
 from data_pipeline.preparation.splitters import TEST, TRAIN, UNUSED, VALID
 from data_pipeline.preparation.steps.encode import encode_rows, load_encoder, review_dataset, shuffle_into_shards
 from data_pipeline.preparation.steps.fit_encoder import fit_encoder
@@ -30,7 +32,11 @@ MIN_CELLS_FOR_PROCESSES = 30_000_000
 
 
 def prepare(
-    sources: str | Path | Sequence[str | Path], out: str | Path, options: PrepareOptions, spread: Spread = in_threads
+    sources: str | Path | Sequence[str | Path],
+    out: str | Path,
+    options: PrepareOptions,
+    spread: Spread = in_threads,
+    share: Share | None = None,
 ) -> None:
     """Write the dataset folder `out` from files, folders or globs. After an interruption, the same call resumes.
 
@@ -40,15 +46,19 @@ def prepare(
         if options.user:
             prepare_log(as_sources(sources), location(out), options)
         else:
-            prepare_table(as_sources(sources), location(out), options, spread)
+            prepare_table(as_sources(sources), location(out), options, spread, share)
     write_warnings(location(out), warnings)
 
 
-def prepare_table(sources: Sequence[str | Path], out: Path, options: PrepareOptions, spread: Spread) -> None:
+def prepare_table(
+    sources: Sequence[str | Path], out: Path, options: PrepareOptions, spread: Spread, share: Share | None
+) -> None:
     inputs = open_inputs(sources, options)
     job = Job(options, inputs.roles, inputs.main.name, location(absolute(out)), inputs.identity)
-    needs_processes = spread is in_threads and pa.cpu_count() > 1 and inputs.cells >= MIN_CELLS_FOR_PROCESSES
-    with preparing_in(out), in_processes() if needs_processes else nullcontext(spread) as spread:
+    is_large = inputs.cells >= MIN_CELLS_FOR_PROCESSES
+    with preparing_in(out), _on_all_cores() if is_large and spread is in_threads else nullcontext(spread) as spread:
+        if share and is_large:
+            spread = share(spread, partial(_joining, sources, options, job.identity))
         journal = Journal(begin(job.out, job.identity), spread)
         survey = survey_table(job, journal, inputs)
         split, planned = plan_split(job, journal, survey, inputs)
@@ -67,6 +77,16 @@ def prepare_table(sources: Sequence[str | Path], out: Path, options: PrepareOpti
         review_dataset(job, encoded)
     load_encoder.cache_clear()
     former_encoder.cache_clear()
+
+
+def _on_all_cores() -> AbstractContextManager[Spread]:
+    return in_processes() if pa.cpu_count() > 1 else nullcontext(in_threads)
+
+
+def _joining(sources: Sequence[str | Path], options: PrepareOptions, identity: str) -> AbstractContextManager[Spread]:
+    if open_inputs(sources, options).identity != identity:
+        raise InputError("this node sees other files under the sources' names.")
+    return _on_all_cores()
 
 
 def _prepare_refit(

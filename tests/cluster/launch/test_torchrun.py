@@ -2,7 +2,12 @@ import gzip
 import json
 import re
 import sys
+import time
+from contextlib import suppress
 
+import psutil
+
+from data_pipeline.dataset.folder import Dataset
 from tests.processes import COMMAND, alive, record, wait_until, workers_of
 from tests.resumption import FLAGS, assert_same_run, saved_step, started
 from tests.servers.network import free_ports
@@ -75,3 +80,29 @@ def test_bad_input_on_the_first_node_ends_the_other(mixed_csv, tmp_path):
     with two_nodes("train", mixed_csv, "--target", "bougt", "--out", tmp_path / "run", *FLAGS) as nodes:
         assert all("Did you mean 'bought'?" in node.finish(90)[2] for node in nodes)
     assert not list(tmp_path.iterdir())
+
+
+def test_all_nodes_that_see_a_large_source_prepare_it(t2g, tmp_path):
+    """A node that has other rows under the same name takes no part."""
+    folders = [tmp_path / name for name in ("first", "second")]
+    for seed, folder in enumerate(folders):
+        folder.mkdir()
+        assert t2g("generate", "criteo", "--rows", 800_000, "--seed", seed, "--out", folder / "rows.txt").status == 0
+    assert t2g("prepare", folders[0] / "rows.txt", "--format", "criteo", "--out", tmp_path / "alone").status == 0
+
+    def shares(name, folders):
+        flags = ["rows.txt", "--format", "criteo", "--out", tmp_path / name]
+        with two_nodes("prepare", *flags, folders=folders) as nodes:
+            written = [0, 0]
+            while any(node.poll() is None for node in nodes):
+                for rank, node in enumerate(nodes):
+                    with suppress(psutil.Error):
+                        counts = [each.io_counters().write_chars for each in node.children(recursive=True)]
+                        written[rank] = max(written[rank], sum(counts))
+                time.sleep(0.1)
+            assert [node.finish()[0] for node in nodes] == [0, 0]
+        assert Dataset(tmp_path / name).shards == Dataset(tmp_path / "alone").shards
+        return written[1] / sum(written)
+
+    assert shares("together", [folders[0]] * 2) > 0.2
+    assert shares("apart", folders) < 0.05
