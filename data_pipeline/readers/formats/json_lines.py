@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from data_pipeline.readers.record_batch import Block, CellWarnings
 from data_pipeline.readers.source_file import FileRange
 from data_pipeline.readers.text import read_lines
 
-BLOCK_CHARACTERS = 1 << 21
+BLOCK_CHARACTERS = 1 << 23
 """Python's objects take ten times the memory of their text."""
 BLOCK_CELLS = 1 << 21
 MAX_KEYS = 20_000
@@ -32,11 +33,10 @@ class JsonLinesReader(FileReader):
     def find_columns(self, expected: Expected) -> None:
         has_value: dict[str, bool] = {}
         for rows, lines, _ in self._rows(None):
-            for row in rows:
-                for name, value in row.items():
-                    has_value[name] = has_value.get(name, False) or value is not None
-                    if isinstance(value, list) and any(isinstance(each, list | dict) for each in value):
-                        self.unreadable[name] = "lists of lists or of objects"
+            for name, kind in _fields(rows):
+                has_value[name] = has_value.get(name, False) or kind is not NoneType
+                if kind is list and any(_is_nested(row.get(name)) for row in rows):
+                    self.unreadable[name] = "lists of lists or of objects"
             if len(has_value) > MAX_KEYS:
                 place = f"{self.source.path}, line {lines[-1]}"
                 raise InputError(f"{place}: more than {MAX_KEYS:,} different keys have come, which is the limit.")
@@ -59,20 +59,32 @@ class JsonLinesReader(FileReader):
         for texts, bytes_read in read_lines(self.source.path, self.options.encoding, within, BLOCK_CHARACTERS):
             numbered = {line: text for line, text in enumerate(texts, first_line) if text.strip()}
             first_line += len(texts)
-            yield [self._parse(text, line) for line, text in numbered.items()], list(numbered), bytes_read
+            rows = [self._parse(text, line) for line, text in numbered.items()]
+            has_tidy_keys = all(name == name.strip() for name in set(chain.from_iterable(rows)))
+            yield rows if has_tidy_keys else [_flattened(row, "") for row in rows], list(numbered), bytes_read
 
     def _parse(self, text: str, line: int) -> dict[str, Any]:
         try:
             row = _DECODER.decode(text)
             if not isinstance(row, dict):
                 raise ValueError("it is a bare value")
-            return _flattened(row, "")
+            return _flattened(row, "") if "{" in text[1:] else row
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", error)
             raise InputError(
                 f"{self.source.path}, line {line}: this is not a whole JSON object ({cause}). "
                 "JSON Lines has one on each line."
             ) from None
+
+
+def _fields(rows: list[dict[str, Any]]) -> dict[tuple[str, type], None]:
+    """The keys in order, each with the types of its values. No line of Python runs for a cell."""
+    values = chain.from_iterable(map(dict.values, rows))
+    return dict.fromkeys(zip(chain.from_iterable(rows), map(type, values), strict=True))
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(each, list | dict) for each in value)
 
 
 def _flattened(row: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -86,8 +98,9 @@ def _flattened(row: dict[str, Any], prefix: str) -> dict[str, Any]:
 
 
 def _column(rows: list[dict[str, Any]], name: str) -> pl.Series:
-    values = (row.get(name) for row in rows)
-    cells = [value if value is None or isinstance(value, str) else _ENCODER.encode(value) for value in values]
+    cells = [row.get(name) for row in rows]
+    if not set(map(type, cells)) <= {str, NoneType}:
+        cells = [value if value is None or isinstance(value, str) else _ENCODER.encode(value) for value in cells]
     try:
         return tidy_text(pl.Series(cells, dtype=pl.String))
     except UnicodeEncodeError:  # half of an emoji, where a program has cut a text short
