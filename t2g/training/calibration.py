@@ -105,10 +105,11 @@ def shift_quantiles(network: Network, head: Head, rows: Rows) -> None:
 
 def base_outputs(dataset: Dataset, target: Task) -> Tensor:
     """The constant outputs that fit the training rows best, by their weights."""
-    shards = [dataset.records("train", i) for i in range(min(BASE_RATE_SHARDS, len(dataset.shards["train"])))]
-    labels = np.concatenate([records["target"] for records in shards], dtype=np.float64)
-    weights = np.concatenate([records["weight"].prod(axis=1) for records in shards]) / target.mean_weight
-    return target.best_constant(labels, weights)
+    # Mapped pages count as the process's memory, so one shard is open at a time.
+    shards = (dataset.records("train", i) for i in range(min(BASE_RATE_SHARDS, len(dataset.shards["train"]))))
+    copies = [(records["target"].astype(np.float64), records["weight"].prod(axis=1)) for records in shards]
+    labels, weights = map(np.concatenate, zip(*copies, strict=True))
+    return target.best_constant(labels, weights / target.mean_weight)
 
 
 def shrinkage_of(network: Network, dataset: Dataset, best: float) -> Shrinkage | None:
