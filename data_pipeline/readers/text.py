@@ -1,6 +1,6 @@
 """Read delimited text in blocks, as columns of strings, with the line of every row.
 
-A block goes to the fastest of three parsers that can take it: `short_fields`, Polars, or `irregular_rows`.
+A block goes to the fastest of three parsers that can take it: `plain_fields`, Polars, or `irregular_rows`.
 """
 
 import codecs
@@ -27,7 +27,7 @@ from data_pipeline.readers.record_batch import Block, CellWarnings
 from data_pipeline.readers.source_file import COMPRESSIONS, FileRange
 from data_pipeline.storage.locations import open_bytes, read_range
 
-BLOCK_CHARACTERS = 1 << 24
+BLOCK_CHARACTERS = 1 << 25
 START_CHARACTERS = 1 << 20
 CHUNK_BYTES = 1 << 19
 MIN_SCANNED_BYTES = 1 << 23
@@ -50,17 +50,14 @@ def count_byte(data: bytes, byte: int) -> int:
 def read_start(path: Path, encoding: str) -> str:
     """The first lines of a file."""
     with closing(_decoded_blocks(path, encoding, None, START_CHARACTERS)) as blocks:
-        text, _ = next(blocks, ("", 0))
-    return _as_utf8(path, text, 1, encoding).decode()
+        data, _ = next(blocks, (b"", 0))
+    return data.decode()
 
 
 def read_lines(path: Path, encoding: str, within: FileRange | None, characters: int) -> Iterator[tuple[list[str], int]]:
     """The lines of the file or of a range of it, about so many characters at a time, and the bytes read so far."""
-    line = within.first_line if within else 1
-    for text, bytes_read in _decoded_blocks(path, encoding, within, characters):
-        lines = _as_utf8(path, text, line, encoding).decode().split("\n")[:-1]
-        line += len(lines)
-        yield lines, bytes_read
+    for data, bytes_read in _decoded_blocks(path, encoding, within, characters):
+        yield data.decode().split("\n")[:-1], bytes_read
 
 
 def read_text(
@@ -70,19 +67,17 @@ def read_text(
     separator = layout.separator
     line = within.first_line if within else 1
     unfinished = ""  # the lines of a row that the next block continues
-    for raw, bytes_read in _raw_blocks(path, encoding, within):
-        if isinstance(raw, bytes) and line >= layout.first_line and len(separator) == 1:
-            data = raw
-        else:
-            text = raw.decode() if isinstance(raw, bytes) else raw
-            *header_lines, text = text.split("\n", max(0, layout.first_line - line))
-            line += len(header_lines)
-            text, csv_separator = as_csv(text, separator)
+    for data, bytes_read in _raw_blocks(path, encoding, within):
+        *header_lines, data = data.split(b"\n", max(0, layout.first_line - line))
+        line += len(header_lines)
+        if len(separator) > 1:
+            text, csv_separator = as_csv(data.decode(), separator)
             layout = replace(layout, separator=csv_separator)
-            data = _as_utf8(path, unfinished + text, line, encoding)
+            data = text.encode()
+        data = unfinished.encode() + data
         line_count = count_byte(data, NEWLINE)
         lines = np.arange(line, line + line_count)
-        block = _parse_short(data, lines, layout) or _parse_regular(data, lines, layout)
+        block = _parse_regular(data, lines, layout)
         unfinished = ""
         if block is None:
             rows = IrregularRows(path, data.decode(), line, layout, warnings, is_last=False)
@@ -104,21 +99,21 @@ def read_joined(paths: Sequence[Path], layouts: Sequence[FileLayout], encoding: 
     """Small files that differ only above their rows. None unless every line is a row."""
     bodies = []
     for path, layout in zip(paths, layouts, strict=True):
-        text = "".join(block for block, _ in _decoded_blocks(path, encoding, None, START_CHARACTERS))
-        *_, body = _as_utf8(path, text, 1, encoding).split(b"\n", layout.first_line - 1)
+        data = b"".join(block for block, _ in _decoded_blocks(path, encoding, None, START_CHARACTERS))
+        *_, body = data.split(b"\n", layout.first_line - 1)
         bodies.append(body)
     rows = [body.count(b"\n") for body in bodies]
     data = b"".join(bodies)
     block = Block.of_files({}, [layout.first_line for layout in layouts], rows)
-    parsed = _parse_short(data, block.lines, layouts[0]) or _parse_regular(data, block.lines, layouts[0])
+    parsed = _parse_regular(data, block.lines, layouts[0])
     if parsed is None:
         return None
     columns = _stripped(parsed.columns) if _may_have_padding(data, layouts[0]) else parsed.columns
     return block._replace(columns=columns, indices=parsed.indices)
 
 
-def _raw_blocks(path: Path, encoding: str, within: FileRange | None) -> Iterator[tuple[str | bytes, int]]:
-    """The blocks of `_decoded_blocks`, except that a range that decoding would not change stays bytes."""
+def _raw_blocks(path: Path, encoding: str, within: FileRange | None) -> Iterator[tuple[bytes, int]]:
+    """The blocks of `_decoded_blocks`, except that a range that decoding would not change is one block."""
     if within and codecs.lookup(encoding).name == "utf-8":
         data = read_range(path, within.start, within.stop)
         if data.isascii() and data.endswith(b"\n") and b"\r" not in data and b'"' not in data:
@@ -129,8 +124,8 @@ def _raw_blocks(path: Path, encoding: str, within: FileRange | None) -> Iterator
 
 def _decoded_blocks(
     path: Path, encoding: str, within: FileRange | None, characters: int
-) -> Generator[tuple[str, int], None, None]:
-    """Blocks of whole lines, of about so many characters, with how many of the file's bytes have been read."""
+) -> Generator[tuple[bytes, int], None, None]:
+    """Blocks of whole lines in UTF-8, of about so many characters, with how many of the file's bytes have been read."""
     with pa.BufferReader(read_range(path, within.start, within.stop)) if within else open_bytes(path) as raw:
         stream = pa.input_stream(raw, compression=COMPRESSIONS.get(path.suffix.lower()))
         try:
@@ -143,16 +138,17 @@ def _decoded_blocks(
                 block = block.removeprefix("\ufeff")
             line = within.first_line if within else 1
             while block:
-                line += block.count("\n")
                 rest_of_line = text.readline(LONGEST_ROW)
                 if len(rest_of_line) == LONGEST_ROW and not rest_of_line.endswith("\n"):
+                    line += block.count("\n")
                     raise InputError(
                         f"{path}, line {line}: this line is longer than the limit of {LONGEST_ROW:,} characters. "
                         "Is the file a table with a row on each line?"
                     )
-                line += rest_of_line.endswith("\n")
                 block += rest_of_line
-                yield block if block.endswith("\n") else block + "\n", raw.tell()
+                data = _as_utf8(path, block if block.endswith("\n") else block + "\n", line, encoding)
+                line += count_byte(data, NEWLINE)
+                yield data, raw.tell()
                 block = text.read(characters)
         except (OSError, UnicodeError) as error:
             raise damage(path, error) from None
@@ -190,24 +186,6 @@ def _stripped(columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
     return stripped
 
 
-def _parse_short(data: bytes, lines: np.ndarray, layout: FileLayout) -> Block | None:
-    """A large block in which most columns have only short fields, or None for any other."""
-    if len(data) < MIN_SCANNED_BYTES:
-        return None
-    from data_pipeline.readers.short_fields import short_columns
-
-    short = short_columns(data, layout.separator, len(lines), len(layout.names))
-    if not short:
-        return None
-    columns = {str(i): entries for i, (entries, _) in short.items()}
-    indices = {str(i): own_indices for i, (_, own_indices) in short.items()}
-    long = [i for i in range(len(layout.names)) if i not in short]
-    if long:
-        frame = pl.read_csv(data, has_header=False, separator=layout.separator, schema=_schema(layout), columns=long)
-        columns |= frame.to_dict()
-    return Block(columns, indices, lines)
-
-
 def _is_well_quoted(data: bytes, separator: str) -> bool:
     """Whether each field that starts with a quote ends with it. Polars would drop the quotes of `"a" b "c"`."""
     has_padded_quote = b' "' in data and (f'{separator} "'.encode() in data or b'  "' in data)
@@ -220,8 +198,13 @@ def _is_well_quoted(data: bytes, separator: str) -> bool:
 
 
 def _parse_regular(data: bytes, lines: np.ndarray, layout: FileLayout) -> Block | None:
-    """Polars's reading of a block in which every line is one full row, or None for any other block."""
+    """A block in which every line is one full row, or None for any other block."""
     separator = layout.separator
+    if len(data) >= MIN_SCANNED_BYTES:
+        from data_pipeline.readers.plain_fields import parse_plain
+
+        if block := parse_plain(data, separator, lines, len(layout.names)):
+            return block
     has_quotes = b'"' in data
     if not data or (has_quotes and not _is_well_quoted(data, separator)):
         return None
