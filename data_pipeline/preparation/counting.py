@@ -1,23 +1,28 @@
 """Exact counts of values, in memory that does not grow with the rows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
+from data_pipeline.readers.record_batch import narrow_arrow
 from data_pipeline.storage.spills import ByteRange, SpillWriter, read_spilled
 
 HELD_ENTRIES = 1 << 21
-PARTITIONS = 64
+MAX_PARTITIONS = 64
 COLUMNS = pl.Schema({"feature": pl.Int32, "value": pl.String, "count": pl.Int64})
 
 
 class ValueCounter:
     """Spills counts to disk by the hash of the value, so that each partition can be totalled alone."""
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self.writer = SpillWriter(folder, name, "lz4")
+    def __init__(self, folder: Path, name: str, tasks: int) -> None:
+        """With a partition for each of the `tasks` that count, a partition is about as large as one task's counts."""
+        self.writer = SpillWriter(folder, name)
+        self.partitions = min(tasks, MAX_PARTITIONS)
         self.held = [COLUMNS.to_frame()]
         self.entries = 0
 
@@ -36,27 +41,37 @@ class ValueCounter:
         return self.writer.written
 
     def _spill(self) -> None:
-        keyed = pl.concat(self.held).with_columns(partition=pl.col("value").hash() % PARTITIONS)
-        partitions = keyed.partition_by("partition", as_dict=True, include_key=False)
-        # As views, each partition's strings would carry the buffers of all.
-        self.writer.write(
-            (key, frame.to_arrow(compat_level=pl.CompatLevel.oldest())) for (key,), frame in partitions.items()
-        )
+        held = pl.concat(self.held, rechunk=True)
+        keys = (held["value"].hash().to_numpy() % self.partitions).astype(np.uint8)  # which sorts by radix
+        table = as_spilled(held[np.argsort(keys, kind="stable")])
+        sizes = np.bincount(keys, minlength=self.partitions).tolist()
+        self.writer.write(enumerate(map(table.slice, accumulate(sizes, initial=0), sizes)))
         self.held = [COLUMNS.to_frame()]
         self.entries = 0
+
+
+def as_spilled(counts: pl.DataFrame) -> pa.Table:
+    """Counts in the narrowest types that hold them."""
+    narrow = {name: counts[name].shrink_dtype().to_arrow() for name in ("feature", "count")}
+    return pa.table({**narrow, "value": narrow_arrow(counts["value"])})
+
+
+def read_counts(folder: Path, ranges: Iterable[ByteRange]) -> Iterator[pl.DataFrame]:
+    for table in read_spilled(folder, ranges):
+        yield pl.DataFrame([pl.Series(name, table[name]).cast(kind) for name, kind in COLUMNS.items()])
 
 
 def total_partition(folder: Path, ranges: Iterable[ByteRange], least: int) -> pl.DataFrame:
     """The values of one partition that were seen `least` times."""
     frames = [COLUMNS.to_frame()]
     entries = 0
-    for table in read_spilled(folder, ranges):
-        frames.append(pl.DataFrame(table))
-        entries += table.num_rows
+    for frame in read_counts(folder, ranges):
+        frames.append(frame)
+        entries += frame.height
         if entries > HELD_ENTRIES:
-            frames = [_total(frames)]
+            frames = [_total(pl.concat(frames), 1)]
             entries = 0
-    return _total(frames).filter(pl.col("count") >= least)
+    return _total(pl.concat(frames, rechunk=True), least)
 
 
 def commonest(totals: Iterable[pl.DataFrame], most: int) -> pl.DataFrame:
@@ -71,8 +86,12 @@ def commonest(totals: Iterable[pl.DataFrame], most: int) -> pl.DataFrame:
     return _pruned(kept, most)
 
 
-def _total(frames: list[pl.DataFrame]) -> pl.DataFrame:
-    return pl.concat(frames).group_by("feature", "value").agg(pl.col("count").sum())
+def _total(counts: pl.DataFrame, least: int) -> pl.DataFrame:
+    """Most values are rare. A sum by hash is never too low, so it rules those out before the slower exact sum."""
+    slots = (counts["value"].hash(1).to_numpy() >> (64 - counts.height.bit_length())).view(np.int64)
+    may_pass = np.bincount(slots, counts["count"].to_numpy()).take(slots) >= least
+    totals = counts.filter(may_pass).lazy().group_by("feature", "value").sum()
+    return totals.filter(pl.col("count") >= least).collect(engine="streaming")
 
 
 def _pruned(counts: pl.DataFrame, most: int) -> pl.DataFrame:

@@ -24,7 +24,7 @@ from data_pipeline.readers.table import Table, match_name
 from data_pipeline.storage.atomic import SCRATCH
 from data_pipeline.storage.locations import absolute
 
-SCRATCH_VERSION = 8
+SCRATCH_VERSION = 9
 """Unfinished work in another form is begun afresh."""
 
 

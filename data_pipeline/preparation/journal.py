@@ -51,6 +51,13 @@ MAX_THREADS = 4
 """More threads would only wait for Python's lock."""
 MAX_PROCESSES = 32
 """Each process holds a file split and the vocabularies in memory, which takes about 0.6 GB."""
+ALLOCATORS = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "_RJEM_MALLOC_CONF": "dirty_decay_ms:-1,muzzy_decay_ms:-1",
+}
+"""A process keeps the memory of one task for the next. Faulting it in again would take a tenth of the time."""
 IDLE_SECONDS = 60
 """A process that has had no task for so long ends, as it must if the command was killed."""
 
@@ -141,7 +148,7 @@ def in_processes() -> Iterator[Spread]:
 
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
     count = min(pa.cpu_count(), MAX_PROCESSES)
-    pool = ProcessPoolExecutor(count, timeout=IDLE_SECONDS, initializer=_become_worker, env=one_thread)
+    pool = ProcessPoolExecutor(count, timeout=IDLE_SECONDS, initializer=_become_worker, env=one_thread | ALLOCATORS)
 
     def spread(tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
         return pool.map(call, tasks, repeat(abs)) if len(tasks) > 1 else in_turn(tasks, advance)

@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
 from data_pipeline.dataset.folder import REFIT_FOLDER, is_dataset, write_manifest, write_warnings
@@ -15,7 +14,7 @@ from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.inputs import Job, open_inputs
 from data_pipeline.preparation.journal import Journal, Share, Spread, begin, in_processes, in_threads, preparing_in
-from data_pipeline.preparation.splitters import TEST, TRAIN, UNUSED, VALID
+from data_pipeline.preparation.splitters import TEST, VALID
 from data_pipeline.preparation.steps.encode import encode_rows, load_encoder, review_dataset, shuffle_into_shards
 from data_pipeline.preparation.steps.fit_encoder import fit_encoder
 from data_pipeline.preparation.steps.split_plan import PlannedInput, plan_split
@@ -62,10 +61,10 @@ def prepare_table(
         journal = Journal(begin(job.out, job.identity), spread)
         survey = survey_table(job, journal, inputs)
         split, planned = plan_split(job, journal, survey, inputs)
-        split_rows = fit_encoder(job, journal, survey, planned)
-        encoded = encode_rows(job, journal, planned, split_rows)
+        fit_encoder(job, journal, survey, planned)
+        encoded = encode_rows(job, journal, planned)
         if not options.fold and not is_dataset(job.out / REFIT_FOLDER):
-            _prepare_refit(job, spread, survey, planned, split_rows)
+            _prepare_refit(job, spread, survey, planned)
         for kept in survey.kept:
             kept.remove()
         shards = shuffle_into_shards(job, journal, encoded.spilled)
@@ -89,23 +88,21 @@ def _joining(sources: Sequence[str | Path], options: PrepareOptions, identity: s
     return _on_all_cores()
 
 
-def _prepare_refit(
-    main: Job, spread: Spread, survey: Survey, planned: list[PlannedInput], split_rows: np.ndarray
-) -> None:
+def _prepare_refit(main: Job, spread: Spread, survey: Survey, planned: list[PlannedInput]) -> None:
     """The dataset of the last pass. It continues the main one's encoder, and trains on that one's held-out rows."""
     options = replace(main.options, init=str(main.out), forget_after=None)
     job = replace(main, options=options, out=main.out / REFIT_FOLDER, is_refit=True)
-    becomes = (UNUSED, TRAIN, UNUSED if options.test else TRAIN, UNUSED)
+    splits = (VALID,) if options.test else (VALID, TEST)
     draft = Schema.load(main.out)
     held_out = [
-        replace(each, job=job, draft=draft, becomes=becomes)
-        for each, rows in zip(planned, split_rows, strict=True)
-        if rows[VALID] or (rows[TEST] and not options.test)
+        replace(each, job=job, draft=draft, last_pass_on=splits, split_rows=(rows, 0, 0))
+        for each in planned
+        if (rows := sum(each.split_rows[split] for split in splits))
     ]
     journal = Journal(begin(job.out, job.identity), spread)
     with no_bars():
-        split_rows = fit_encoder(job, journal, survey, held_out)
-        encoded = encode_rows(job, journal, held_out, split_rows)
+        fit_encoder(job, journal, survey, held_out)
+        encoded = encode_rows(job, journal, held_out)
         write_manifest(job.out, shuffle_into_shards(job, journal, encoded.spilled), {})
     remove(job.scratch)
 

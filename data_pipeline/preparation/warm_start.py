@@ -126,9 +126,9 @@ def continued_target(former: Target, spellings: Counter[str]) -> Target:
     return replace(former, classes=(*former.classes, *new))
 
 
-def spill_known_values(former: Encoder, scratch: Path) -> list[tuple[int, ByteRange]]:
+def spill_known_values(former: Encoder, scratch: Path, tasks: int) -> list[tuple[int, ByteRange]]:
     """Spill the former values as counts of HEAD_START each, to be totalled with those of the new rows."""
-    counter = ValueCounter(scratch, "counts-former")
+    counter = ValueCounter(scratch, "counts-former", tasks)
     for feature, known in enumerate(former.vocabularies()):
         counter.add(feature, known["value"], np.full(known.height, HEAD_START))
     return counter.finish()

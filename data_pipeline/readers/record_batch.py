@@ -27,6 +27,12 @@ def dictionary_encode(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
     return entries, indices.astype(np.min_scalar_type(len(entries)))
 
 
+def narrow_arrow(column: pl.Series) -> pa.Array:
+    """A column for a spill. As views, some strings would carry the buffers of all."""
+    array = column.to_arrow(compat_level=pl.CompatLevel.oldest())
+    return array.cast(pa.string()) if column.dtype == pl.String and array.nbytes < 1 << 31 else array
+
+
 class Block(NamedTuple):
     """What a parser gives, before columns are matched by name. They are called '0', '1' and so on."""
 
@@ -77,15 +83,12 @@ class RecordBatch:
 
     def counts(self, name: str, among: np.ndarray | None = None) -> np.ndarray:
         """How many rows hold each entry. among: a mask of the rows that count."""
+        weights = 1 if among is None else among.astype(np.int64)
+        counts = np.zeros(len(self.columns[name]), np.int64)
         if name not in self.indices:
-            return np.ones(len(self), np.int64) if among is None else among.astype(np.int64)
-        indices = self.indices[name]
-        entries = len(self.columns[name])
-        counts = np.bincount(indices, minlength=entries)
-        if among is None:
-            return counts
-        # Most rows count, so it is quicker to subtract the others.
-        return counts - np.bincount(indices.compress(~among), minlength=entries)
+            return counts + weights
+        np.add.at(counts, self.indices[name], weights)
+        return counts
 
     def dictionary_decoded(self) -> "RecordBatch":
         """The batch with an entry for each row in every column."""

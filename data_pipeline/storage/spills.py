@@ -17,10 +17,9 @@ ByteRange = tuple[str, int, int]
 class SpillWriter:
     """Writes one new file for each call, and remembers where each table lies."""
 
-    def __init__(self, folder: Path, name: str, compression: str | None = None) -> None:
+    def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
         self.name = name
-        self.options = pa.ipc.IpcWriteOptions(compression=compression)
         self.files = 0
         self.written: list[tuple[int, ByteRange]] = []
         """Each table's key and its bytes."""
@@ -30,10 +29,17 @@ class SpillWriter:
         with replacing(self.folder / name) as partial, pa.OSFile(os.fsencode(partial), "wb") as file:
             for key, table in tables:
                 start = file.tell()
-                with pa.ipc.new_stream(file, table.schema, options=self.options) as writer:
+                with pa.ipc.new_stream(file, table.schema) as writer:
                     writer.write_table(table)
                 self.written.append((key, (name, start, file.tell())))
         self.files += 1
+
+
+def spill(folder: Path, name: str, tables: Iterable[pa.Table]) -> list[ByteRange]:
+    """Write tables that need no keys into one file."""
+    writer = SpillWriter(folder, name)
+    writer.write(enumerate(tables))
+    return [where for _, where in writer.written]
 
 
 def by_key(written: Iterable[tuple[int, ByteRange]]) -> dict[int, list[ByteRange]]:

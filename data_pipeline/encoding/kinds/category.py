@@ -21,7 +21,7 @@ from data_pipeline.encoding.kinds.feature_kind import (
     SurveyedColumn,
 )
 from data_pipeline.encoding.onnx_graph import INT64, STRING, OnnxFeature, OnnxGraph, Value
-from data_pipeline.encoding.values.lists import is_among, without_missing
+from data_pipeline.encoding.values.lists import without_missing
 from data_pipeline.encoding.values.vocabulary import (
     Lookalikes,
     Vocabulary,
@@ -93,7 +93,7 @@ class CategoryCoder(Coder):
 
     def as_in_training(self, batch: RecordBatch, values: pl.Series, warnings: CellWarnings) -> pl.Series:
         cells = batch.columns[self.column]
-        if cells.dtype == pl.String and (is_missing := is_among(cells, self.printed_missing)).any():
+        if cells.dtype == pl.String and (is_missing := cells.is_in(self.printed_missing)).any():
             values = pl.select(pl.when(~is_missing).then(values)).to_series()
         if self.profile.empty_code != MISSING:
             values = values.set(batch.columns[self.column].is_null(), "")

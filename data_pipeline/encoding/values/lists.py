@@ -1,9 +1,6 @@
 """Cells that hold several values: lists, sentences and vectors. How they are split, and how they are recognised."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from functools import reduce
-from operator import or_
 from typing import Any
 
 import numpy as np
@@ -86,13 +83,8 @@ def flattened(lists: pl.Series) -> pl.Series:
     return lists.filter(lists.list.len().fill_null(0) > 0).explode()
 
 
-def is_among(text: pl.Series, few: Sequence[str]) -> pl.Series:
-    """Do as `Series.is_in`, which is slower, since it hashes every value."""
-    return reduce(or_, (text == each for each in few), text.is_null() & False)
-
-
 def without_missing(text: pl.Series, missing: tuple[str, ...]) -> pl.Series:
-    is_missing = is_among(text, [*MISSING_TEXT, *missing])
+    is_missing = text.is_in([*MISSING_TEXT, *missing])
     return text.set(is_missing, None) if is_missing.any() else text
 
 

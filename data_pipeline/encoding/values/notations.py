@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from data_pipeline.dataset.schema import MISSING_NUMBERS
 from data_pipeline.errors import InputError
@@ -121,15 +123,18 @@ DATE_SHAPES = {
 }
 
 
+TYPED_TIME = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}([ T][0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,9})?)?$"
+MICROSECONDS_END = len("2000-01-01 00:00:00.000000")
 AFTER_DATE = r"(?:(?:T|,? +)(.+?)(?: UTC| GMT|\[[\w/+-]+\])?)?"
 
 
 def _parse_dates(text: pl.Series) -> tuple[pl.Series, pl.Series]:
     """Seconds since 1970, in UTC where the text has an offset."""
-    plain = text.str.to_datetime("%Y-%m-%d %H:%M:%S%.f", strict=False)
-    if plain.null_count() == text.null_count() and text.str.contains(r"^\d{4}-").all():  # as a typed time is written
-        seconds = plain.dt.epoch("ms") / 1000
-        return seconds, seconds
+    if text.str.contains(TYPED_TIME).all():
+        with suppress(pa.ArrowInvalid):  # Arrow parses these several times as fast
+            moments = text.str.head(MICROSECONDS_END).to_arrow().cast(pa.timestamp("us"))
+            seconds = pl.Series(moments).dt.epoch("ms") / 1000
+            return seconds, seconds
     readings = [pl.repeat(None, len(text), dtype=pl.Float64, eager=True)] * 2
     if text.str.contains("|".join(DATE_REWRITES)).any():
         for pattern, replacement in DATE_REWRITES.items():

@@ -35,8 +35,9 @@ class Encoded:
     seen: SeenRows
 
 
-def encode_rows(job: Job, journal: Journal, planned: list[PlannedInput], split_rows: np.ndarray) -> Encoded:
-    """Encode and spill every row. `split_rows`, (tasks, splits), are the rows that each task gives to each split."""
+def encode_rows(job: Job, journal: Journal, planned: list[PlannedInput]) -> Encoded:
+    """Encode and spill every row."""
+    split_rows = np.array([each.split_rows for each in planned])
     totals = split_rows.sum(axis=0).tolist()
     rows_before = (split_rows.cumsum(axis=0) - split_rows).tolist()
     tasks = [partial(_encode_task, each, totals, before) for each, before in zip(planned, rows_before, strict=True)]

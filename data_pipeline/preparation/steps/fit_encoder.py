@@ -10,17 +10,16 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.dataset.folder import SPLITS
 from data_pipeline.dataset.schema import CALENDAR_FORMS, DAY, MIN_IDS, Feature, Schema, Target
 from data_pipeline.encoding.encoder import Encoder
-from data_pipeline.encoding.kinds.feature_kind import FeatureStatistics, ReadContext
+from data_pipeline.encoding.kinds.feature_kind import FeatureStatistics, FittedFeature, ReadContext
 from data_pipeline.encoding.kinds.kind_registry import kind_of, read_features
 from data_pipeline.errors import InputError, listing
 from data_pipeline.options import PrepareOptions
-from data_pipeline.preparation.counting import ValueCounter, commonest, total_partition
+from data_pipeline.preparation.counting import ValueCounter, as_spilled, commonest, read_counts, total_partition
 from data_pipeline.preparation.file_styles import Difference, unified
 from data_pipeline.preparation.inputs import Job
-from data_pipeline.preparation.journal import Advance, Journal
+from data_pipeline.preparation.journal import Advance, Journal, in_threads
 from data_pipeline.preparation.leakage import row_number_columns, warn_of_rounded_ids
 from data_pipeline.preparation.splitters import TRAIN, split_shares
 from data_pipeline.preparation.steps.split_plan import PlannedInput
@@ -29,7 +28,7 @@ from data_pipeline.preparation.warm_start import continued_encoder, spill_known_
 from data_pipeline.progress import log, warn
 from data_pipeline.randomness import uniform
 from data_pipeline.readers.record_batch import RecordBatch
-from data_pipeline.storage.spills import ByteRange, SpillWriter, by_key, read_spilled
+from data_pipeline.storage.spills import ByteRange, by_key, read_spilled, spill
 
 SAMPLE_ROWS = 200_000
 SAMPLE_CELLS = 10_000_000
@@ -43,8 +42,6 @@ LARGEST = 1e300
 class Statistics(TypedDict):
     """The statistics of one task's training rows, as plain JSON values."""
 
-    split_rows: list[int]
-    """How many of all its rows go to each split."""
     total_weight: float
     labels: list[list[list[float]]]
     """For each record batch and target, its `_label_statistics`."""
@@ -59,20 +56,19 @@ class Statistics(TypedDict):
     """Where the sampled rows are spilled: `target`, `row`, and the numeric features under their positions."""
 
 
-def fit_encoder(job: Job, journal: Journal, survey: Survey, planned: list[PlannedInput]) -> np.ndarray:
-    """Store the encoder. Returns (tasks, splits): the rows that each task gives to each split."""
+def fit_encoder(job: Job, journal: Journal, survey: Survey, planned: list[PlannedInput]) -> None:
     draft = planned[0].draft
-    main = [each for each in planned if each.becomes[each.kept.table] == TRAIN or each.kept.table == TRAIN]
+    main = [each for each in planned if job.is_refit or each.kept.table == TRAIN]
     main_rows = sum(each.kept.labelled_rows for each in main)
     training_share = split_shares(job.options)[TRAIN]
     share = _sampled_share(draft, main_rows * (max(0.1, 1 - training_share) if job.is_refit else training_share))
-    tasks = [partial(gather_statistics, each, survey.differences, share) for each in main]
+    totals = np.sum([each.split_rows for each in planned], axis=0)
+    training_rows = int(totals[TRAIN])
+    if not job.is_refit:
+        _refuse_empty_splits(job, totals, planned[0], main_rows)
+    tasks = [partial(gather_statistics, each, survey.differences, share, len(main)) for each in main]
     gathered: list[Statistics] = list(journal.run("fit", tasks, [each.kept.bytes for each in main]))
 
-    split_rows = _count_split_rows(planned, gathered)
-    training_rows = int(split_rows[:, TRAIN].sum())
-    if not job.is_refit:
-        _refuse_empty_splits(job, split_rows.sum(axis=0), planned[0], main_rows)
     mean_weight = float(f"{sum(each['total_weight'] for each in gathered) / training_rows:.6g}")
     by_target = zip(*(labels for each in gathered for labels in each["labels"]), strict=True)
     targets = [replace(each, mean_weight=mean_weight) for each in map(_fit_target, draft.targets, by_target)]
@@ -97,7 +93,6 @@ def fit_encoder(job: Job, journal: Journal, survey: Survey, planned: list[Planne
         log.info(f"the model gains the column(s) {listing(new)}. --ignore leaves one out.")
     if not job.is_refit:
         warn_of_rounded_ids(draft, sample)
-    return split_rows
 
 
 def min_count(options: PrepareOptions, rows: int) -> int:
@@ -111,15 +106,6 @@ def min_count(options: PrepareOptions, rows: int) -> int:
 
 def _sampled_share(draft: Schema, training_rows: float) -> float:
     return min(SAMPLE_ROWS, SAMPLE_CELLS // max(1, len(draft.numeric))) / training_rows
-
-
-def _count_split_rows(planned: list[PlannedInput], gathered: list[Statistics]) -> np.ndarray:
-    """The tasks that have gathered statistics come first."""
-    split_rows = np.zeros((len(planned), len(SPLITS)), np.int64)
-    split_rows[: len(gathered)] = [each["split_rows"] for each in gathered]
-    for i, each in enumerate(planned[len(gathered) :], len(gathered)):
-        split_rows[i, each.kept.table] = each.kept.labelled_rows
-    return split_rows
 
 
 def _refuse_empty_splits(job: Job, totals: np.ndarray, planned: PlannedInput, main_rows: int) -> None:
@@ -174,12 +160,9 @@ def _frequent_values(job: Job, journal: Journal, gathered: list[Statistics], lea
     """`feature`, `value` and `count` of each feature's commonest values, up to one more than the cap."""
     counts = [spilled for each in gathered for spilled in each["counts"]]
     if job.former:
-        counts += spill_known_values(job.former, job.scratch)
-    partitions = list(by_key(counts).values())
-    count = min(len(gathered), len(partitions))
-    tasks = [partial(_total_counts, job, number, partitions[number::count], least) for number in range(count)]
-    totals = read_spilled(job.scratch, (where for result in journal.run("total", tasks) for where in result))
-    return commonest(map(pl.DataFrame, totals), job.options.max_vocabulary + 1)
+        counts += spill_known_values(job.former, job.scratch, len(gathered))
+    tasks = [partial(_total_counts, job, number, ranges, least) for number, ranges in by_key(counts).items()]
+    return commonest(read_counts(job.scratch, journal.run("total", tasks)), job.options.max_vocabulary + 1)
 
 
 def _without_single_values(frequent: pl.DataFrame, draft: Schema, most: int) -> pl.DataFrame:
@@ -190,13 +173,9 @@ def _without_single_values(frequent: pl.DataFrame, draft: Schema, most: int) -> 
     return frequent.filter(is_repeated | (is_category & is_id))
 
 
-def _total_counts(
-    job: Job, number: int, partitions: Sequence[Sequence[ByteRange]], least: int, advance: Advance
-) -> list[ByteRange]:
-    writer = SpillWriter(job.scratch, f"total-{number}", "lz4")
-    totals = (total_partition(job.scratch, partition, least) for partition in partitions)
-    writer.write((0, frame.to_arrow(compat_level=pl.CompatLevel.oldest())) for frame in totals)
-    return [where for _, where in writer.written]
+def _total_counts(job: Job, number: int, ranges: Sequence[ByteRange], least: int, advance: Advance) -> ByteRange:
+    (where,) = spill(job.scratch, f"total-{number}", [as_spilled(total_partition(job.scratch, ranges, least))])
+    return where
 
 
 def _fit_features(
@@ -217,9 +196,8 @@ def _fit_features(
     if draft.target.classes:
         outcomes = (outcomes == np.argmax(draft.target.counts)).astype(np.float64)
 
-    features = []
-    vocabularies = []
-    for i, (feature, owner) in enumerate(zip(draft.features, draft.vocabulary_of, strict=True)):
+    def fit(i: int, owner: int, advance: Advance) -> FittedFeature:
+        feature = draft.features[i]
         statistics = FeatureStatistics(
             frequent=frequent_by_feature.get((owner,), no_values),
             sample=sample[str(i)].to_numpy() if feature.has_number else None,
@@ -229,10 +207,11 @@ def _fit_features(
             counted=counted[i] / training_rows,
         )
         feature = replace(feature, missing_share=missing_rows[i] / training_rows)
-        fitted = kind_of(feature).fit(feature, statistics, options)
-        features.append(replace(fitted.feature, values=fitted.vocabulary.height))
-        vocabularies.append(fitted.vocabulary)
-    return Encoder(replace(draft, features=tuple(features)), pl.concat(vocabularies))
+        return kind_of(feature).fit(feature, statistics, options)
+
+    fitted = list(in_threads([partial(fit, *each) for each in enumerate(draft.vocabulary_of)], abs))
+    features = tuple(replace(feature, values=vocabulary.height) for feature, vocabulary in fitted)
+    return Encoder(replace(draft, features=features), pl.concat(vocabulary for _, vocabulary in fitted))
 
 
 def _without_idle_features(encoder: Encoder, former: Schema | None, row_numbers: list[str]) -> Encoder:
@@ -260,17 +239,15 @@ def _without_idle_features(encoder: Encoder, former: Schema | None, row_numbers:
 
 
 def gather_statistics(
-    planned: PlannedInput, differences: Mapping[str, Difference], sampled_share: float, advance: Advance
+    planned: PlannedInput, differences: Mapping[str, Difference], sampled_share: float, tasks: int, advance: Advance
 ) -> Statistics:
-    """Gather one task's statistics. `differences` has the columns that the files spell in different ways."""
+    """The statistics of one of so many `tasks`. `differences` has the columns that files spell in different ways."""
     job = planned.job
-    features = _FeatureTally(planned, differences)
-    split_rows = np.zeros(len(SPLITS), np.int64)
+    features = _FeatureTally(planned, differences, tasks)
     labels = []
     weights = []
     samples = []
     for batch, targets, splits, positions in planned.batches(advance):
-        split_rows += np.bincount(splits, minlength=len(SPLITS))
         is_training = splits == TRAIN
         if not is_training.any():
             continue
@@ -284,10 +261,7 @@ def gather_statistics(
         )
         labels.append(list(map(_label_statistics, planned.draft.targets, by_target[:, is_training])))
 
-    writer = SpillWriter(job.scratch, f"sample-{planned.kept.number}")
-    writer.write((0, sample) for sample in samples)
     return Statistics(
-        split_rows=split_rows.tolist(),
         total_weight=fsum(weights),
         labels=labels,
         missing_rows=features.missing_rows,
@@ -295,21 +269,21 @@ def gather_statistics(
         lows=features.lows,
         highs=features.highs,
         counts=features.counter.finish(),
-        sample=[where for _, where in writer.written],
+        sample=spill(job.scratch, f"sample-{planned.kept.number}", samples),
     )
 
 
 class _FeatureTally:
     """Each feature's counts of values, its missing rows and its range."""
 
-    def __init__(self, planned: PlannedInput, differences: Mapping[str, Difference]) -> None:
+    def __init__(self, planned: PlannedInput, differences: Mapping[str, Difference], tasks: int) -> None:
         self.features = planned.draft.features
         self.vocabulary_of = planned.draft.vocabulary_of
         self.context = ReadContext(planned.draft.missing, planned.job.options)
         self.differences = differences
         former = planned.job.former
         self.former_coders = {(each.feature.name, each.feature.form): each for each in former.coders} if former else {}
-        self.counter = ValueCounter(planned.job.scratch, f"counts-{planned.kept.number}")
+        self.counter = ValueCounter(planned.job.scratch, f"counts-{planned.kept.number}", tasks)
         self.missing_rows = [0] * len(self.features)
         self.counted = [0] * len(self.features)
         self.lows = [LARGEST] * len(self.features)

@@ -17,7 +17,7 @@ from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.steps.survey import KeptInput, Survey
 from data_pipeline.randomness import uniform
-from data_pipeline.storage.spills import SpillWriter, read_spilled
+from data_pipeline.storage.spills import read_spilled, spill
 
 FEW_ROWS = 2.0
 """A table has few distinct rows if their number is under so many roots of the number of rows."""
@@ -47,7 +47,7 @@ def sample_rows(job: Job, journal: Journal, survey: Survey, times: Sequence[Time
     share = sample_size(len(columns)) / sum(kept.labelled_rows for kept in survey.main)
     tasks = [partial(_sample_task, job, kept, survey.draft, times, share) for kept in survey.main]
     results = list(journal.run("sample", tasks))
-    table = pa.concat_tables(read_spilled(job.scratch, (where for each in results for _, where in each["spilled"])))
+    table = pa.concat_tables(read_spilled(job.scratch, (where for each in results for where in each["spilled"])))
     targets, *others = (column.to_numpy() for column in table.columns)
     return RowSample(
         targets,
@@ -75,9 +75,7 @@ def _sample_task(
         tables.append(pa.table(columns, names=list(map(str, range(len(columns))))))
         starts = {name: batch.columns[name].head(100).cast(pl.String) for name in draft.columns}
         measured |= {name for name, text in starts.items() if text.str.contains(r"^-?\d*[.,]\d*[1-9]").any()}
-    writer = SpillWriter(job.scratch, f"rows-to-split-{kept.number}")
-    writer.write(enumerate(tables))
-    return {"spilled": writer.written, "measured": sorted(measured)}
+    return {"spilled": spill(job.scratch, f"rows-to-split-{kept.number}", tables), "measured": sorted(measured)}
 
 
 def _others_alike(keys: np.ndarray) -> np.ndarray:

@@ -6,7 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from data_pipeline.dataset.folder import SPLITS
 from data_pipeline.dataset.schema import CALENDAR_FORMS, Feature, Schema, Split, SplitKind, new_split
 from data_pipeline.encoding.labels import class_counts, encode_labels, encode_weights
 from data_pipeline.encoding.values.times import CLOCK
@@ -21,6 +23,7 @@ from data_pipeline.preparation.steps.survey import KeptInput, Survey
 from data_pipeline.progress import log
 from data_pipeline.randomness import uniform
 from data_pipeline.readers.record_batch import RecordBatch
+from data_pipeline.storage.spills import ByteRange, read_spilled, spill
 
 SAMPLED_MOMENTS = 200_000
 
@@ -41,37 +44,26 @@ class PlannedInput:
     job: Job
     kept: KeptInput
     draft: Schema
-    stratum_rows: Sequence[int]
-    """The labelled rows of the main source: of each class for a stratified split, and otherwise of all."""
-    rows_before: Sequence[int]
-    """How many rows of each stratum precede these."""
-    cuts: Cuts | None
-    """The moments that cut the rows, or None if each row is split by itself, at random."""
+    spilled_splits: Sequence[ByteRange]
+    """Where the split of each row lies, for each record batch."""
+    split_rows: Sequence[int]
+    """How many rows go to each split."""
+    split_column: str | None
     weight_spelling: str | None
-    becomes: tuple[int, ...] = (0, 1, 2, UNUSED)
-    """What each split is in the dataset that is being written."""
-
-    @property
-    def split_column(self) -> str | None:
-        ordering = self.cuts and self.cuts.ordering
-        return ordering.name if isinstance(ordering, ByTime | ByGroup) else None
+    last_pass_on: tuple[int, ...] = ()
+    """In the dataset of the last pass, the splits that become its training rows. It has no others."""
 
     def batches(self, advance: Advance) -> Iterator[SplitBatch]:
-        options = self.job.options
-        shares = split_shares(options)
-        at_random = RandomSplitter(self.stratum_rows, shares, options.seed, self.rows_before, options.fold)
         first_position = self.kept.first_position
-        for batch in self.kept.read(advance):
-            targets = encode_labels(batch, self.draft, self.draft.missing, options)
-            strata = _strata(targets, len(self.stratum_rows) > 1)
+        spilled = read_spilled(self.kept.folder, self.spilled_splits)
+        for batch, table in zip(self.kept.read(advance), spilled, strict=True):
+            targets = encode_labels(batch, self.draft, self.draft.missing, self.job.options)
+            splits = table["split"].to_numpy()
             positions = first_position + np.arange(len(batch))
             first_position += len(batch)
-            if self.kept.table != TRAIN:
-                splits = np.full(len(batch), self.kept.table)
-            else:
-                splits = self.cuts.splits(batch, strata, options) if self.cuts else at_random(strata)
-            splits = np.take(self.becomes, splits)
-            is_used = splits != UNUSED
+            is_used = np.isin(splits, self.last_pass_on, kind="sort") if self.last_pass_on else splits != UNUSED
+            if self.last_pass_on:
+                splits = np.full_like(splits, TRAIN)
             if is_used.all():
                 yield SplitBatch(batch, targets, splits, positions)
             elif is_used.any():
@@ -108,7 +100,6 @@ def plan_split(job: Job, journal: Journal, survey: Survey, inputs: Inputs) -> Sp
     wants_strata = options.split == "stratified" or (options.split == "auto" and _has_strata(draft))
     counts = _count_strata(survey, is_stratified=is_random and wants_strata)
     stratum_rows = counts.sum(axis=0).tolist()
-    rows_before = (counts.cumsum(axis=0) - counts).tolist()
 
     cuts = None if ordering is None else _plan_cuts(job, journal, survey, ordering, stratum_rows)
     if cuts and isinstance(ordering, ByTime):
@@ -116,14 +107,44 @@ def plan_split(job: Job, journal: Journal, survey: Survey, inputs: Inputs) -> Sp
     weight_spelling = None
     if job.roles.weight is not None:
         weight_spelling = survey.columns[job.roles.weight].numbers.convention(options, survey.conventions)
-    planned = [
-        PlannedInput(job, kept, draft, stratum_rows, before, cuts, weight_spelling)
+    rows_before = (counts.cumsum(axis=0) - counts).tolist()
+    tasks = [
+        partial(_split_task, job, kept, draft, cuts, stratum_rows, before)
         for kept, before in zip(survey.kept, rows_before, strict=True)
     ]
+    column = ordering.name if isinstance(ordering, ByTime | ByGroup) else None
+    planned = [
+        PlannedInput(job, kept, draft, spilled, split_rows, column, weight_spelling)
+        for kept, (spilled, split_rows) in zip(survey.kept, journal.run("split", tasks), strict=True)
+    ]
     if isinstance(ordering, ByTime | ByGroup):
-        return SplitPlan(new_split(ordering.kind, ordering.name, asdict(options)), planned)
+        return SplitPlan(new_split(ordering.kind, column, asdict(options)), planned)
     kind: SplitKind = "stratified" if wants_strata else "random"
     return SplitPlan(new_split(kind, None, asdict(options), keeps_copies=ordering is not None), planned)
+
+
+def _split_task(
+    job: Job,
+    kept: KeptInput,
+    draft: Schema,
+    cuts: Cuts | None,
+    stratum_rows: Sequence[int],
+    rows_before: Sequence[int],
+    advance: Advance,
+) -> tuple[list[ByteRange], list[int]]:
+    """Spill each row's split, and count the rows of each split. Without cuts, each row is split at random."""
+    options = job.options
+    at_random = RandomSplitter(stratum_rows, split_shares(options), options.seed, rows_before, options.fold)
+    splits = []
+    for batch in kept.read(advance):
+        strata = _strata(encode_labels(batch, draft, draft.missing, options), len(stratum_rows) > 1)
+        if kept.table != TRAIN:
+            splits.append(np.full(len(batch), kept.table))
+        else:
+            splits.append(cuts.splits(batch, strata, options) if cuts else at_random(strata))
+    split_rows = [sum(int(np.count_nonzero(own == split)) for own in splits) for split in range(len(SPLITS))]
+    tables = (pa.table({"split": own.astype(np.uint8)}) for own in splits)
+    return spill(job.scratch, f"splits-{kept.number}", tables), split_rows
 
 
 def _choose_ordering(job: Job, journal: Journal, survey: Survey, inputs: Inputs) -> tuple[RowSample, Ordering | None]:

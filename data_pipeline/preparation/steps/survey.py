@@ -30,12 +30,12 @@ from data_pipeline.preparation.splitters import TRAIN
 from data_pipeline.preparation.warm_start import continued_features, continued_target
 from data_pipeline.progress import log
 from data_pipeline.readers.file_splits import cut_files, group_splits
-from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
+from data_pipeline.readers.record_batch import CellWarnings, RecordBatch, narrow_arrow
 from data_pipeline.readers.source_file import SourceFile
 from data_pipeline.readers.table import FileSplit, read_joining
 from data_pipeline.readers.text import CutInQuotes
 from data_pipeline.storage.locations import remove
-from data_pipeline.storage.spills import ByteRange, SpillWriter, read_spilled
+from data_pipeline.storage.spills import ByteRange, read_spilled, spill
 
 MIN_BYTES_OF_A_CELL = 4
 """A task that reads more cells than a file split of such ones holds, as of a compressed file, leaves several parts."""
@@ -87,7 +87,7 @@ class KeptInput:
             file_of_row, lines, rows, *index_arrays = map(np.asarray, by_row.columns)
             indices = dict(zip(by_row.column_names[3:], index_arrays, strict=True))
             files = self.files[file_index : file_index + int(file_of_row[-1]) + 1]
-            yield RecordBatch(files, columns, lines, rows + self.first_row, indices, file_of_row)
+            yield RecordBatch(files, columns, lines, rows.astype(np.int64) + self.first_row, indices, file_of_row)
             advance(self.bytes // len(self.batches))
 
     def remove(self) -> None:
@@ -244,18 +244,18 @@ def _survey_task(
     job: Job, task_input: TaskInput, several_files: bool, reads_ahead: bool, advance: Advance
 ) -> _TaskResult:
     seen = _Observations(job, several_files)
-    writer = SpillWriter(job.scratch, f"batches-{task_input.number}")
     most_rows = job.options.split_megabytes * 1e6 / MIN_BYTES_OF_A_CELL / len(job.roles.columns)
     parts = [_Part(labelled_rows=0, kept=[], label_counts={})]
     earlier_labels = Counter[str]()
     batches = _read(job, task_input, advance, seen)
-    for batch in prefetched(batches) if reads_ahead else batches:
+    for number, batch in enumerate(prefetched(batches) if reads_ahead else batches):
         if parts[-1]["labelled_rows"] > most_rows:
             parts.append(_Part(labelled_rows=0, kept=[], label_counts={}))
             earlier_labels = seen.target.spellings.copy()
         seen.add(batch, is_main=task_input.table == TRAIN)
         parts[-1]["labelled_rows"] += len(batch)
-        parts[-1]["kept"].append(keep_batch(batch, task_input.files, writer))
+        entries, by_row = spill(job.scratch, f"batch-{task_input.number}-{number}", _as_tables(batch))
+        parts[-1]["kept"].append((task_input.files.index(batch.files[0]), entries, by_row))
         if len(seen.target.spellings) <= MAX_SPELLINGS:
             parts[-1]["label_counts"] = seen.target.spellings - earlier_labels
     return _TaskResult(parts=parts, findings=seen.findings())
@@ -326,14 +326,11 @@ class _Observations:
         return {name: difference for name, difference in found.items() if difference}
 
 
-def keep_batch(batch: RecordBatch, files: Sequence[SourceFile], writer: SpillWriter) -> KeptBatch:
+def _as_tables(batch: RecordBatch) -> tuple[pa.Table, pa.Table]:
     # Columns differ in their number of entries, so each is stored as one list, in a table of one row.
-    arrays = [column.to_arrow(compat_level=pl.CompatLevel.oldest()) for column in batch.columns.values()]
+    arrays = [narrow_arrow(column) for column in batch.columns.values()]
     lists = [pa.LargeListArray.from_arrays([0, len(array)], array) for array in arrays]
     entries = pa.table(lists, names=list(batch.columns))
-    file_of_row = batch.file_indices().astype(np.min_scalar_type(len(batch.files)))
-    of_rows = [file_of_row, batch.lines, batch.rows, *batch.indices.values()]
-    by_row = pa.table(of_rows, names=["", "", "", *batch.indices])
-    writer.write(enumerate([entries, by_row]))
-    (_, entries_range), (_, by_row_range) = writer.written[-2:]
-    return files.index(batch.files[0]), entries_range, by_row_range
+    of_rows = [batch.file_indices(), batch.lines, batch.rows]
+    of_rows = [*(each.astype(np.min_scalar_type(each.max())) for each in of_rows), *batch.indices.values()]
+    return entries, pa.table(of_rows, names=["", "", "", *batch.indices])
