@@ -53,8 +53,10 @@ def cell_hashes(batch: RecordBatch, name: str) -> np.ndarray:
     is_text = ~((np.abs(numbers) < 2.0**53) | is_null)
     if is_text.any():
         text = column.filter(pl.Series(is_text)).cast(pl.String)
-        text = text.str.replace(MOMENT, "${1} ${2}${3}").str.strip_suffix(" 00:00:00")
-        hashes[is_text] = _text_hashes(text.replace({"True": "true", "False": "false"}))
+        if text.str.contains(":|True|False").any():
+            text = text.str.replace(MOMENT, "${1} ${2}${3}").str.strip_suffix(" 00:00:00")
+            text = text.replace({"True": "true", "False": "false"})
+        hashes[is_text] = _text_hashes(text)
     return batch.by_row(name, bits(hashes, name))
 
 

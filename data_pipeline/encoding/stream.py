@@ -3,9 +3,11 @@
 Separate processes may each read a part of a source, with warnings that still speak of the whole.
 """
 
-from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -22,6 +24,9 @@ from data_pipeline.readers.file_splits import copied, cut_files, find_types, gro
 from data_pipeline.readers.formats.columnar import batches_in_memory
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 from data_pipeline.readers.table import FileSplit, Table, match_name, read_splits
+
+MAX_ENCODING_THREADS = 4
+"""More would wait for the one thread that parses."""
 
 
 class Tally(Protocol):
@@ -171,12 +176,23 @@ class _Encoding:
         self.drift.report()
         self.extremes.report(self.target.mean)
 
-    def _encode(self, batches: Iterable[RecordBatch]) -> Generator[EncodedBatch, None, None]:
-        for batch in batches:
-            codes, numbers = self.encoder.encode(batch.dictionary_encoded(), self.options, self.cell_warnings)
-            self.drift.add(codes, numbers)
-            target = self._encode_target(batch) if self.with_labels else None
-            yield EncodedBatch(batch, codes, numbers, target)
+    def _encode(self, batches: Iterator[RecordBatch]) -> Generator[EncodedBatch, None, None]:
+        """Several batches are encoded at once, and then tallied in order."""
+        threads = min(-(-pa.cpu_count() // 4), MAX_ENCODING_THREADS)  # the model takes most of the time
+        with ThreadPoolExecutor(threads) as pool:
+            futures = (pool.submit(self._encode_batch, batch) for batch in batches)
+            ahead = deque(islice(futures, threads))
+            while ahead:
+                encoded, warnings = ahead.popleft().result()
+                self.cell_warnings.merge(warnings.findings())
+                self.drift.add(encoded.codes, encoded.numbers)
+                yield encoded._replace(target=self._encode_target(encoded.cells) if self.with_labels else None)
+                ahead.extend(islice(futures, 1))
+
+    def _encode_batch(self, batch: RecordBatch) -> tuple[EncodedBatch, CellWarnings]:
+        warnings = CellWarnings()
+        codes, numbers = self.encoder.encode(batch.dictionary_encoded(), self.options, warnings)
+        return EncodedBatch(batch, codes, numbers, None), warnings
 
     def _encode_target(self, batch: RecordBatch) -> np.ndarray:
         values = encode_labels(batch, self.encoder.schema, self.missing, self.options)

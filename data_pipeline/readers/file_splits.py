@@ -20,6 +20,8 @@ from data_pipeline.storage.locations import ask_each, is_url, read_range
 
 LONGEST_LINE = 1 << 20
 """A boundary moves forward to the next line break. It is left out where none comes within this many bytes."""
+PARQUET_RATIO = 8
+"""About how much larger the rows of a Parquet file would be as text."""
 NUMBERS = {pa.int64(): r"^(0|-?[1-9]\d{0,17})$", pa.float64(): r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d\d?)?$"}
 """The text that each type holds without a loss. A leading zero, or too many digits, makes an id."""
 
@@ -40,7 +42,7 @@ def cut_files(
 
 def split_boundaries(file: SourceFile, encoding: str, split_bytes: int) -> list[int]:
     """Where a file's splits start, and where the last one ends. Empty for a file that is read whole."""
-    count = -(-file.size // split_bytes)
+    count = -(-file.size * (1 if file.kind in (*OF_LINES, "arrow") else PARQUET_RATIO) // split_bytes)
     if count < 2 or file.kind == "workbook":
         return []
     if file.kind not in OF_LINES:
@@ -93,7 +95,7 @@ def group_splits(splits: Iterable[FileSplit], split_bytes: int) -> list[list[Fil
     groups: list[list[FileSplit]] = []
     group_bytes = 0
     for split in splits:
-        if not groups or group_bytes + split.bytes > split_bytes:
+        if not groups or split.within or group_bytes + split.bytes > split_bytes:
             groups.append([])
             group_bytes = 0
         groups[-1].append(split)

@@ -91,32 +91,20 @@ def _split_fields(text: Any, words: Any, separator: Any, keys: Any, is_long: Any
 def _dictionary_encode(keys: Any, indices: Any) -> Any:
     """Fill in each row's index. The distinct keys are moved to the front, and their number is returned.
 
-    It uses a hash table with linear probing, which is built again at four times the size when it is a quarter full.
+    It uses a hash table with linear probing, which is at most half full.
     """
+    table = np.full(2 * len(keys), EMPTY)
+    size = np.uint64(len(table))
     count = np.uint32(0)
-    row = 0
-    bits = 12
-    while row < len(keys):
-        bits += 2
-        table = np.full(1 << bits, EMPTY)
-        mask = np.uint64(len(table) - 1)
-        shift = np.uint64(64 - bits)
-        for entry in range(count):
-            slot = keys[entry] * HASH_MULTIPLIER >> shift
-            while table[slot] != EMPTY:
-                slot = (slot + np.uint64(1)) & mask
-            table[slot] = entry
-        while row < len(keys) and 4 * count < len(table):
-            key = keys[np.uintp(row)]
-            slot = key * HASH_MULTIPLIER >> shift
-            while table[slot] != EMPTY and keys[table[slot]] != key:
-                slot = (slot + np.uint64(1)) & mask
-            if table[slot] == EMPTY:
-                table[slot] = count
-                keys[count] = key
-                count += np.uint32(1)
-            indices[np.uintp(row)] = table[slot]
-            row += 1
+    for row, key in enumerate(keys):
+        slot = (key * HASH_MULTIPLIER >> np.uint64(32)) * size >> np.uint64(32)
+        while table[slot] != EMPTY and keys[table[slot]] != key:
+            slot = (slot + np.uint64(1)) % size
+        if table[slot] == EMPTY:
+            table[slot] = count
+            keys[count] = key
+            count += np.uint32(1)
+        indices[row] = table[slot]
     return count
 
 

@@ -12,16 +12,21 @@ from data_pipeline.progress import warn
 from data_pipeline.readers.source_file import OF_LINES, SourceFile
 
 SAMPLED_ROWS = 2048
-"""A column whose first so many values nearly all differ gains nothing from dictionary encoding."""
+MAX_DISTINCT = 0.9 * SAMPLED_ROWS
 LONGEST_SHOWN = 80
 """Characters of a cell in a message."""
+
+
+def repeats(values: pa.Array | pa.ChunkedArray) -> bool:
+    """Whether dictionary encoding would gain anything, to judge by a column's first values."""
+    return len(values) > MAX_DISTINCT > len(values[:SAMPLED_ROWS].unique())
 
 
 def dictionary_encode(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
     """The distinct values in the order in which they first come, then any null, and each row's index into those."""
     encoded = values.dictionary_encode()  # asked to encode a null among string views, PyArrow gives ""
     entries = encoded.dictionary
-    indices = encoded.indices.fill_null(len(entries)).to_numpy()
+    indices = pl.Series(encoded.indices).fill_null(len(entries)).to_numpy()
     if values.null_count:
         entries = pa.concat_arrays([entries, pa.nulls(1, entries.type)])
     return entries, indices.astype(np.min_scalar_type(len(entries)))
@@ -99,12 +104,9 @@ class RecordBatch:
         """The batch with dictionary encoding for each column whose values repeat."""
         columns = dict(self.columns)
         indices = dict(self.indices)
-        most_distinct = 0.9 * SAMPLED_ROWS
         for name, column in self.columns.items():
-            if name in indices or len(column) <= most_distinct:
-                continue
-            if column.head(SAMPLED_ROWS).n_unique() < most_distinct:
-                entries, indices[name] = dictionary_encode(column.to_arrow(compat_level=pl.CompatLevel.newest()))
+            if name not in indices and repeats(values := column.to_arrow(compat_level=pl.CompatLevel.newest())):
+                entries, indices[name] = dictionary_encode(values)
                 columns[name] = pl.Series(entries)
         return replace(self, columns=columns, indices=indices)
 
@@ -207,7 +209,7 @@ class CellWarnings:
         """The state as plain JSON values."""
         return self.encoded_rows, list(self.found.values())
 
-    def merge(self, findings: tuple[int, Iterable[list]]) -> None:
+    def merge(self, findings: tuple[int, Iterable[Sequence]]) -> None:
         """Take in the `findings` of the rows that come next."""
         encoded_rows, warnings = findings
         self.encoded_rows += encoded_rows

@@ -27,7 +27,8 @@ from data_pipeline.readers.record_batch import Block, CellWarnings
 from data_pipeline.readers.source_file import COMPRESSIONS, FileRange
 from data_pipeline.storage.locations import open_bytes, read_range
 
-BLOCK_CHARACTERS = 1 << 25
+BLOCK_CHARACTERS = 30_000_000
+"""Below 32 MiB, glibc keeps the memory of one block for the next."""
 START_CHARACTERS = 1 << 20
 CHUNK_BYTES = 1 << 19
 MIN_SCANNED_BYTES = 1 << 23
@@ -49,15 +50,9 @@ def count_byte(data: bytes, byte: int) -> int:
 
 def read_start(path: Path, encoding: str) -> str:
     """The first lines of a file."""
-    with closing(_decoded_blocks(path, encoding, None, START_CHARACTERS)) as blocks:
+    with closing(decoded_blocks(path, encoding, None, START_CHARACTERS)) as blocks:
         data, _ = next(blocks, (b"", 0))
     return data.decode()
-
-
-def read_lines(path: Path, encoding: str, within: FileRange | None, characters: int) -> Iterator[tuple[list[str], int]]:
-    """The lines of the file or of a range of it, about so many characters at a time, and the bytes read so far."""
-    for data, bytes_read in _decoded_blocks(path, encoding, within, characters):
-        yield data.decode().split("\n")[:-1], bytes_read
 
 
 def read_text(
@@ -99,7 +94,7 @@ def read_joined(paths: Sequence[Path], layouts: Sequence[FileLayout], encoding: 
     """Small files that differ only above their rows. None unless every line is a row."""
     bodies = []
     for path, layout in zip(paths, layouts, strict=True):
-        data = b"".join(block for block, _ in _decoded_blocks(path, encoding, None, START_CHARACTERS))
+        data = b"".join(block for block, _ in decoded_blocks(path, encoding, None, START_CHARACTERS))
         *_, body = data.split(b"\n", layout.first_line - 1)
         bodies.append(body)
     rows = [body.count(b"\n") for body in bodies]
@@ -113,16 +108,15 @@ def read_joined(paths: Sequence[Path], layouts: Sequence[FileLayout], encoding: 
 
 
 def _raw_blocks(path: Path, encoding: str, within: FileRange | None) -> Iterator[tuple[bytes, int]]:
-    """The blocks of `_decoded_blocks`, except that a range that decoding would not change is one block."""
+    """The blocks of `decoded_blocks`, except that a range that decoding would not change is one block."""
     if within and codecs.lookup(encoding).name == "utf-8":
         data = read_range(path, within.start, within.stop)
         if data.isascii() and data.endswith(b"\n") and b"\r" not in data and b'"' not in data:
             return iter([(data, len(data))])
-    blocks = _decoded_blocks(path, encoding, within, BLOCK_CHARACTERS)
-    return prefetched(blocks) if path.suffix.lower() in COMPRESSIONS else blocks
+    return prefetched(decoded_blocks(path, encoding, within, BLOCK_CHARACTERS))
 
 
-def _decoded_blocks(
+def decoded_blocks(
     path: Path, encoding: str, within: FileRange | None, characters: int
 ) -> Generator[tuple[bytes, int], None, None]:
     """Blocks of whole lines in UTF-8, of about so many characters, with how many of the file's bytes have been read."""

@@ -68,13 +68,13 @@ def behaves_like_ids(sample: np.ndarray, outcomes: np.ndarray) -> bool:
     """
     if (sample != np.floor(sample)).any():
         return False
-    values, which, counts = np.unique(sample, return_inverse=True, return_counts=True)
+    values, counts = np.unique(sample, return_counts=True)
     left = counts[:-1]
     right = counts[1:]
     weights = (left + right) * (np.minimum(left, right) < COMMON_COUNT)
     if not weights.any():
         return False
-    steps = np.diff(np.bincount(which, outcomes) / counts)
+    steps = np.diff(np.bincount(np.searchsorted(values, sample), outcomes) / counts)
     # Measurements on a grid, such as distances, have uneven counts too. Ids fill their range, or next to none of it.
     on_a_grid = 0.01 < len(values) / (values[-1] - values[0] + 1) < 0.5
     by_count = ((left - right) ** 2 > 2.5**2 * (left + right)) & (not on_a_grid)
@@ -139,7 +139,7 @@ class NumberKind(FeatureKind):
         if not behaves_like_ids(sample, statistics.outcomes[is_finite]):
             common_values = int((vocabulary["count"].to_numpy() >= COMMON_COUNT).sum())
             vocabulary = vocabulary.head(common_values)
-        has_own_code = np.isin(sample, vocabulary["value"].cast(pl.Float64).to_numpy())
+        has_own_code = pl.Series(sample).is_in(vocabulary["value"].cast(pl.Float64).implode()).to_numpy()
         edges = fit_edges(sample[~has_own_code])
         bins = len(edges) + 1 if edges else 0
         return FittedFeature(replace(feature, edges=edges, buckets=bins), vocabulary)

@@ -86,8 +86,11 @@ def _parse_numbers(text: pl.Series) -> tuple[pl.Series, pl.Series]:
         return plain, plain
     plain = text.cast(pl.Float64, strict=False).fill_nan(None)
     if plain.null_count() == text.null_count():
-        if not text.str.contains(".", literal=True).any():
+        has_point = text.str.contains(".", literal=True)
+        if not has_point.any():
             return plain, plain
+        if not text.str.contains(r"\.[0-9]{3}($|[eE])").any():  # so no point could separate thousands
+            return plain, plain.zip_with(~has_point, plain.clear(1))
         with_point = plain
         divisors: pl.Series | float = 1.0
     else:

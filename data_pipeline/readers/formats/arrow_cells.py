@@ -38,6 +38,12 @@ class Leaf(NamedTuple):
         return column
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it holds text, whole numbers or times, which Arrow can dictionary-encode as they are."""
+        is_text = self.type in (pa.string(), pa.large_string(), pa.string_view())
+        return is_text or types.is_integer(self.type) or types.is_timestamp(self.type) or types.is_date(self.type)
+
+    @property
     def is_readable(self) -> bool:
         kind = _storage_type(self.type)
         if types.is_map(kind):

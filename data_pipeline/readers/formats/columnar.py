@@ -23,9 +23,11 @@ from data_pipeline.readers.formats.file_reader import (
 )
 from data_pipeline.readers.formats.lake_tables import open_delta, open_iceberg
 from data_pipeline.readers.layout import Expected
-from data_pipeline.readers.record_batch import Block, CellWarnings, RecordBatch
+from data_pipeline.readers.record_batch import Block, CellWarnings, RecordBatch, dictionary_encode, repeats
 from data_pipeline.readers.source_file import FileRange, SourceFile
 
+Cells = tuple[dict[str, pl.Series], dict[str, np.ndarray]]
+"""The `columns` and the `indices` of a record batch."""
 BATCH_CELLS = 1 << 23
 VALUES_OF_A_LIST = 64
 """What a list counts as in a batch's cells, where the source does not say."""
@@ -60,9 +62,9 @@ class ColumnarReader(FileReader):
             chosen = range(within.start, within.stop) if within else range(groups.count)
             needed = _needed(groups.schema, [columns[i] for i in wanted])
             for table in _regroup(groups.read(chosen, batch_rows, needed), batch_rows):
-                cells = self._wanted_cells(groups.schema, table, wanted)
+                cells, indices = self._wanted_cells(groups.schema, table, wanted)
                 lines = np.arange(first_line, first_line + table.num_rows)
-                yield Block(cells, {}, lines, bytes_read=0 if within else groups.bytes_read())
+                yield Block(cells, indices, lines, bytes_read=0 if within else groups.bytes_read())
                 first_line += table.num_rows
 
     def joined(self, readers: Sequence[Self], wanted: list[int]) -> Block | None:
@@ -75,21 +77,21 @@ class ColumnarReader(FileReader):
             with OPENERS[reader.source.kind](reader.source) as groups:
                 tables.append(pa.Table.from_batches(groups.read(range(groups.count), BATCH_CELLS, needed)))
         try:
-            cells = self._wanted_cells(schema, pa.concat_tables(tables).combine_chunks(), wanted)
+            cells, indices = self._wanted_cells(schema, pa.concat_tables(tables).combine_chunks(), wanted)
         except (UnreadableColumn, pa.ArrowException):  # read alone, a file at fault is named
             return None
-        return Block.of_files(cells, [1] * len(tables), [table.num_rows for table in tables])
+        return Block.of_files(cells, [1] * len(tables), [table.num_rows for table in tables])._replace(indices=indices)
 
-    def _wanted_cells(self, schema: pa.Schema, table: pa.Table, wanted: list[int]) -> dict[str, pl.Series]:
+    def _wanted_cells(self, schema: pa.Schema, table: pa.Table, wanted: list[int]) -> Cells:
         """The cells of the wanted columns, from a table with all columns of the schema or the `_needed` ones."""
         columns = leaves(schema)
-        cells = {}
+        found = {}
         for i in wanted:
             position, *fields = columns[i].path
             if table.num_columns < len(schema):
                 position = table.schema.get_field_index(schema.field(position).name)
-            cells[str(i)] = _cells(self.source, columns[i]._replace(path=(position, *fields)), table)
-        return cells
+            found[str(i)] = columns[i]._replace(path=(position, *fields))
+        return _cells(self.source, found, table)
 
 
 @lru_cache(maxsize=16)
@@ -129,8 +131,8 @@ def batches_in_memory(arrays: Sequence[pa.Array | pa.ChunkedArray], names: Seque
     for start in range(0, table.num_rows, batch_rows):
         some = table.slice(start, batch_rows)
         rows = np.arange(start, start + some.num_rows)
-        cells = {leaf.name: _cells(IN_MEMORY, leaf, some) for leaf in columns}
-        yield RecordBatch([IN_MEMORY], cells, lines=rows + 1, rows=rows)
+        cells, indices = _cells(IN_MEMORY, {leaf.name: leaf for leaf in columns}, some)
+        yield RecordBatch([IN_MEMORY], cells, rows + 1, rows, indices)
 
 
 def _batch_rows(columns: list[Leaf], values_in_row: int = 0) -> int:
@@ -138,15 +140,24 @@ def _batch_rows(columns: list[Leaf], values_in_row: int = 0) -> int:
     return max(1, BATCH_CELLS // max(1, values_in_row or sum(sizes)))
 
 
-def _cells(file: SourceFile, column: Leaf, table: pa.Table) -> pl.Series:
-    try:
-        if not column.is_readable:
-            raise UnreadableColumn(str(column.type))
-        return as_cells(column.of(table)).rechunk()
-    except UnreadableColumn as error:
-        raise unreadable(file.path, column.name, str(error)) from None
-    except pl.exceptions.PolarsError as error:
-        raise unreadable(file.path, column.name, f"{column.type} ({str(error).splitlines()[0]})") from None
+def _cells(file: SourceFile, columns: dict[str, Leaf], table: pa.Table) -> Cells:
+    """A column whose values repeat is dictionary-encoded first, so that each becomes text only once."""
+    cells = {}
+    indices = {}
+    for key, column in columns.items():
+        try:
+            if not column.is_readable:
+                raise UnreadableColumn(str(column.type))
+            values = column.of(table)
+            if column.is_plain and repeats(values):
+                entries, indices[key] = dictionary_encode(values.combine_chunks())
+                values = pa.chunked_array([entries])
+            cells[key] = as_cells(values).rechunk()
+        except UnreadableColumn as error:
+            raise unreadable(file.path, column.name, str(error)) from None
+        except pl.exceptions.PolarsError as error:
+            raise unreadable(file.path, column.name, f"{column.type} ({str(error).splitlines()[0]})") from None
+    return cells, indices
 
 
 def _regroup(batches: Iterator[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:

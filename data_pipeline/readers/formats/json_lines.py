@@ -15,7 +15,7 @@ from data_pipeline.readers.formats.file_reader import FileReader
 from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.record_batch import Block, CellWarnings
 from data_pipeline.readers.source_file import FileRange
-from data_pipeline.readers.text import read_lines
+from data_pipeline.readers.text import decoded_blocks
 
 BLOCK_CHARACTERS = 1 << 23
 """Python's objects take ten times the memory of their text."""
@@ -56,7 +56,8 @@ class JsonLinesReader(FileReader):
     def _rows(self, within: FileRange | None) -> Iterator[tuple[list[dict[str, Any]], list[int], int]]:
         """Some flattened objects, their lines, and the bytes read so far. A blank line is no row."""
         first_line = within.first_line if within else 1
-        for texts, bytes_read in read_lines(self.source.path, self.options.encoding, within, BLOCK_CHARACTERS):
+        for data, bytes_read in decoded_blocks(self.source.path, self.options.encoding, within, BLOCK_CHARACTERS):
+            texts = data.decode().split("\n")[:-1]
             numbered = {line: text for line, text in enumerate(texts, first_line) if text.strip()}
             first_line += len(texts)
             rows = [self._parse(text, line) for line, text in numbered.items()]

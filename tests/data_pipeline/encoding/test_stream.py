@@ -30,3 +30,14 @@ def test_a_file_and_columns_in_memory_are_encoded_as_the_dataset_was(mixed_csv, 
 def test_a_missing_column_is_an_error_before_any_row_is_asked_for(mixed_csv, encoder):
     with pytest.raises(InputError, match="no column 'tire'"):
         encode_source(encoder, [mixed_csv], ReadOptions(), "", keep=["tire"])
+
+
+@pytest.mark.parametrize("cores", [1, 16])
+def test_batches_that_are_encoded_at_once_keep_their_order(mixed_csv, mixed_dataset, encoder, monkeypatch, cores):
+    monkeypatch.setattr("pyarrow.cpu_count", lambda: cores)
+    monkeypatch.setattr("data_pipeline.readers.text.BLOCK_CHARACTERS", 2000)
+    batches = list(encode_source(encoder, [mixed_csv], ReadOptions(), "", with_labels=True))
+    expected = all_rows(mixed_dataset)
+    assert len(batches) > 8
+    for name in ("codes", "numbers", "target"):
+        np.testing.assert_array_equal(np.concatenate([getattr(x, name) for x in batches]), getattr(expected, name))
