@@ -48,14 +48,6 @@ def class_indices(labels: Sequence[str], target: Target) -> list[int | None]:
     return [indices.get(key_of(label)) for label in labels]
 
 
-def class_counts(spellings: dict[str, int], target: Target) -> list[int]:
-    """The rows of each class, given those of each spelling of a label."""
-    counts: Counter[int | None] = Counter()
-    for index, count in zip(class_indices(list(spellings), target), spellings.values(), strict=True):
-        counts[index] += count
-    return [counts[index] for index in range(len(target.classes))]
-
-
 def labelled(
     batches: Iterable[RecordBatch],
     targets: Sequence[str],

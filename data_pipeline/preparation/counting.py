@@ -52,13 +52,13 @@ class ValueCounter:
 
 def as_spilled(counts: pl.DataFrame) -> pa.Table:
     """Counts in the narrowest types that hold them."""
-    narrow = {name: counts[name].shrink_dtype().to_arrow() for name in ("feature", "count")}
-    return pa.table({**narrow, "value": narrow_arrow(counts["value"])})
+    narrow = [narrow_arrow(column.shrink_dtype()) for column in counts]
+    return pa.table(narrow, counts.columns)
 
 
 def read_counts(folder: Path, ranges: Iterable[ByteRange]) -> Iterator[pl.DataFrame]:
     for table in read_spilled(folder, ranges):
-        yield pl.DataFrame([pl.Series(name, table[name]).cast(kind) for name, kind in COLUMNS.items()])
+        yield pl.DataFrame({name: pl.Series(table[name]).cast(kind) for name, kind in COLUMNS.items()})
 
 
 def total_partition(folder: Path, ranges: Iterable[ByteRange], least: int) -> pl.DataFrame:

@@ -8,13 +8,12 @@ import json
 import math
 import re
 import signal
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from importlib import import_module
-from itertools import repeat
-from operator import call
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -50,7 +49,7 @@ Share = Callable[[Spread, Joining], Spread]
 MAX_THREADS = 4
 """More threads would only wait for Python's lock."""
 MAX_PROCESSES = 32
-"""Each process holds a file split and the vocabularies in memory, which takes about 0.6 GB."""
+"""Each process holds a file split and the vocabularies in memory, which takes about 0.7 GB."""
 ALLOCATORS = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     "MALLOC_MMAP_MAX_": "0",
@@ -151,7 +150,11 @@ def in_processes() -> Iterator[Spread]:
     pool = ProcessPoolExecutor(count, timeout=IDLE_SECONDS, initializer=_become_worker, env=one_thread | ALLOCATORS)
 
     def spread(tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
-        return pool.map(call, tasks, repeat(abs)) if len(tasks) > 1 else in_turn(tasks, advance)
+        if len(tasks) < 2:
+            return in_turn(tasks, advance)
+        # After an error `pool.map` would cancel the rest, and Loky would then fail to end its processes.
+        futures = deque(pool.submit(task, abs) for task in tasks)
+        return (futures.popleft().result() for _ in tasks)
 
     try:
         pool.submit(int)  # which starts the processes, so that they load their libraries meanwhile

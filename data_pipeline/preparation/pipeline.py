@@ -14,13 +14,12 @@ from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.inputs import Job, open_inputs
 from data_pipeline.preparation.journal import Journal, Share, Spread, begin, in_processes, in_threads, preparing_in
-from data_pipeline.preparation.splitters import TEST, VALID
+from data_pipeline.preparation.splitters import TEST, TRAIN, UNUSED, VALID
 from data_pipeline.preparation.steps.encode import encode_rows, load_encoder, review_dataset, shuffle_into_shards
 from data_pipeline.preparation.steps.fit_encoder import fit_encoder
 from data_pipeline.preparation.steps.split_plan import PlannedInput, plan_split
 from data_pipeline.preparation.steps.survey import Survey, survey_table
 from data_pipeline.preparation.user_item.events import open_log
-from data_pipeline.preparation.user_item.log_dataset import prepare_log
 from data_pipeline.preparation.warm_start import former_encoder
 from data_pipeline.progress import collected_warnings, no_bars
 from data_pipeline.readers.sources import as_sources
@@ -43,6 +42,8 @@ def prepare(
     """
     with collected_warnings() as warnings:
         if options.user:
+            from data_pipeline.preparation.user_item.log_dataset import prepare_log  # which loads SciPy
+
             prepare_log(as_sources(sources), location(out), options)
         else:
             prepare_table(as_sources(sources), location(out), options, spread, share)
@@ -62,11 +63,9 @@ def prepare_table(
         survey = survey_table(job, journal, inputs)
         split, planned = plan_split(job, journal, survey, inputs)
         fit_encoder(job, journal, survey, planned)
-        encoded = encode_rows(job, journal, planned)
         if not options.fold and not is_dataset(job.out / REFIT_FOLDER):
             _prepare_refit(job, spread, survey, planned)
-        for kept in survey.kept:
-            kept.remove()
+        encoded = encode_rows(job, journal, planned)
         shards = shuffle_into_shards(job, journal, encoded.spilled)
         stored_options = {"source": list(map(absolute, sources)), **asdict(options)}
         seen = encoded.seen.after(location(options.init)) if options.init else encoded.seen
@@ -92,12 +91,12 @@ def _prepare_refit(main: Job, spread: Spread, survey: Survey, planned: list[Plan
     """The dataset of the last pass. It continues the main one's encoder, and trains on that one's held-out rows."""
     options = replace(main.options, init=str(main.out), forget_after=None)
     job = replace(main, options=options, out=main.out / REFIT_FOLDER, is_refit=True)
-    splits = (VALID,) if options.test else (VALID, TEST)
+    becomes = (UNUSED, TRAIN, UNUSED if options.test else TRAIN, UNUSED)
     draft = Schema.load(main.out)
     held_out = [
-        replace(each, job=job, draft=draft, last_pass_on=splits, split_rows=(rows, 0, 0))
+        replace(each, job=job, draft=draft, becomes=becomes, split_rows=(rows, 0, 0))
         for each in planned
-        if (rows := sum(each.split_rows[split] for split in splits))
+        if (rows := each.split_rows[VALID] + (0 if options.test else each.split_rows[TEST]))
     ]
     journal = Journal(begin(job.out, job.identity), spread)
     with no_bars():

@@ -36,7 +36,7 @@ class Encoded:
 
 
 def encode_rows(job: Job, journal: Journal, planned: list[PlannedInput]) -> Encoded:
-    """Encode and spill every row."""
+    """Encode and spill every row. The main dataset comes last, and removes the record batches as it goes."""
     split_rows = np.array([each.split_rows for each in planned])
     totals = split_rows.sum(axis=0).tolist()
     rows_before = (split_rows.cumsum(axis=0) - split_rows).tolist()
@@ -46,7 +46,9 @@ def encode_rows(job: Job, journal: Journal, planned: list[PlannedInput]) -> Enco
     extremes = Extremes(job.roles.targets[0])
     spilled = []
     seen: list[tuple[int, int]] = []
-    for result in journal.run("encode", tasks, [each.kept.bytes for each in planned]):
+    for result, each in zip(journal.run("encode", tasks, [each.kept.bytes for each in planned]), planned, strict=True):
+        if not job.is_refit:
+            each.kept.remove()
         warnings.merge(result["warnings"])
         extremes.merge(result["extremes"])
         spilled += result["spilled"]

@@ -61,7 +61,8 @@ def fit_encoder(job: Job, journal: Journal, survey: Survey, planned: list[Planne
     main = [each for each in planned if job.is_refit or each.kept.table == TRAIN]
     main_rows = sum(each.kept.labelled_rows for each in main)
     training_share = split_shares(job.options)[TRAIN]
-    share = _sampled_share(draft, main_rows * (max(0.1, 1 - training_share) if job.is_refit else training_share))
+    expected_rows = main_rows * (max(0.1, 1 - training_share) if job.is_refit else training_share)
+    share = min(SAMPLE_ROWS, SAMPLE_CELLS // max(1, len(draft.numeric))) / expected_rows
     totals = np.sum([each.split_rows for each in planned], axis=0)
     training_rows = int(totals[TRAIN])
     if not job.is_refit:
@@ -102,10 +103,6 @@ def min_count(options: PrepareOptions, rows: int) -> int:
     if options.protocol == "bars" or rows >= 500_000:
         return 10
     return 5 if rows >= 100_000 else 2
-
-
-def _sampled_share(draft: Schema, training_rows: float) -> float:
-    return min(SAMPLE_ROWS, SAMPLE_CELLS // max(1, len(draft.numeric))) / training_rows
 
 
 def _refuse_empty_splits(job: Job, totals: np.ndarray, planned: PlannedInput, main_rows: int) -> None:

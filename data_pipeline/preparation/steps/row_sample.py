@@ -40,6 +40,16 @@ class RowSample:
     times: list[tuple[TimeColumn, np.ndarray]]
     measured: set[str]
     """The columns that hold fractions, and so are no ids."""
+    stratum_rows: np.ndarray
+    """(tasks, strata): all rows of the main source, sampled or not."""
+
+
+def has_strata(draft: Schema) -> bool:
+    return bool(draft.target.classes) and not draft.further
+
+
+def strata_of(targets: np.ndarray, is_stratified: bool) -> np.ndarray:
+    return targets.astype(np.int64) if is_stratified else np.zeros(len(targets), np.int64)
 
 
 def sample_rows(job: Job, journal: Journal, survey: Survey, times: Sequence[TimeColumn]) -> RowSample:
@@ -54,6 +64,7 @@ def sample_rows(job: Job, journal: Journal, survey: Survey, times: Sequence[Time
         cells=dict(zip(columns, others, strict=False)),
         times=list(zip(times, others[len(columns) :], strict=True)),
         measured={name for each in results for name in each["measured"]},
+        stratum_rows=np.array([each["stratum_rows"] for each in results]),
     )
 
 
@@ -62,26 +73,29 @@ def _sample_task(
 ) -> dict[str, Any]:
     tables = []
     measured = set()
+    stratum_rows = np.zeros(len(draft.target.classes) if has_strata(draft) else 1, np.int64)
     position = kept.first_position
     for whole in kept.read(advance):
+        targets = encode_labels(whole, draft, draft.missing, job.options)
+        np.add.at(stratum_rows, strata_of(targets, has_strata(draft)), 1)
         is_sampled = uniform(position + np.arange(len(whole)), job.options.seed, "rows") < share
         position += len(whole)
         if not is_sampled.any():
             continue
         batch = whole.filter(is_sampled)
-        columns = [as_one_label(encode_labels(batch, draft, draft.missing, job.options))]
+        columns = [as_one_label(targets[is_sampled])]
         columns += [cell_hashes(batch, name) for name in draft.columns]
         columns += [time.read(batch, job.options) for time in times]
         tables.append(pa.table(columns, names=list(map(str, range(len(columns))))))
         starts = {name: batch.columns[name].head(100).cast(pl.String) for name in draft.columns}
         measured |= {name for name, text in starts.items() if text.str.contains(r"^-?\d*[.,]\d*[1-9]").any()}
-    return {"spilled": spill(job.scratch, f"rows-to-split-{kept.number}", tables), "measured": sorted(measured)}
+    spilled = spill(job.scratch, f"rows-to-split-{kept.number}", tables)
+    return {"spilled": spilled, "measured": sorted(measured), "stratum_rows": stratum_rows.tolist()}
 
 
 def _others_alike(keys: np.ndarray) -> np.ndarray:
     """Count, for each key, the others that equal it."""
-    _, which, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    return counts[which] - 1
+    return pl.DataFrame({"key": keys}).select(pl.len().over("key").cast(pl.Int64) - 1).to_series().to_numpy()
 
 
 def has_unexplained_copies(cells: np.ndarray, labels: np.ndarray, classes: np.ndarray) -> bool:
@@ -122,5 +136,5 @@ def recurrence(earlier: np.ndarray, later: np.ndarray) -> float:
     is_repeated = _others_alike(earlier) > 0
     if is_repeated.mean() * len(later) < MIN_REPEATS:
         return 1.0
-    share = np.isin(later, earlier).mean() / is_repeated.mean()
+    share = pl.Series(later).is_in(pl.Series(earlier).implode()).to_numpy().mean() / is_repeated.mean()
     return 0.0 if share < MIN_RECURRENCE else round(min(1.0, float(share)), 2)

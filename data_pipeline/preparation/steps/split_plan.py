@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 
 from data_pipeline.dataset.folder import SPLITS
 from data_pipeline.dataset.schema import CALENDAR_FORMS, Feature, Schema, Split, SplitKind, new_split
-from data_pipeline.encoding.labels import class_counts, encode_labels, encode_weights
+from data_pipeline.encoding.labels import encode_labels, encode_weights
 from data_pipeline.encoding.values.times import CLOCK
 from data_pipeline.errors import InputError
 from data_pipeline.preparation.event_time import event_time, time_candidates
@@ -18,7 +20,14 @@ from data_pipeline.preparation.inputs import Inputs, Job
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.orderings import ByCopy, ByGroup, ByTime, Cuts, Ordering, plan_cuts
 from data_pipeline.preparation.splitters import TRAIN, UNUSED, RandomSplitter, split_shares
-from data_pipeline.preparation.steps.row_sample import RowSample, has_unexplained_copies, recurrence, sample_rows
+from data_pipeline.preparation.steps.row_sample import (
+    RowSample,
+    has_strata,
+    has_unexplained_copies,
+    recurrence,
+    sample_rows,
+    strata_of,
+)
 from data_pipeline.preparation.steps.survey import KeptInput, Survey
 from data_pipeline.progress import log
 from data_pipeline.randomness import uniform
@@ -50,20 +59,18 @@ class PlannedInput:
     """How many rows go to each split."""
     split_column: str | None
     weight_spelling: str | None
-    last_pass_on: tuple[int, ...] = ()
-    """In the dataset of the last pass, the splits that become its training rows. It has no others."""
+    becomes: tuple[int, ...] = (0, 1, 2, UNUSED)
+    """What each split is in the dataset that is being written."""
 
     def batches(self, advance: Advance) -> Iterator[SplitBatch]:
         first_position = self.kept.first_position
         spilled = read_spilled(self.kept.folder, self.spilled_splits)
         for batch, table in zip(self.kept.read(advance), spilled, strict=True):
             targets = encode_labels(batch, self.draft, self.draft.missing, self.job.options)
-            splits = table["split"].to_numpy()
             positions = first_position + np.arange(len(batch))
             first_position += len(batch)
-            is_used = np.isin(splits, self.last_pass_on, kind="sort") if self.last_pass_on else splits != UNUSED
-            if self.last_pass_on:
-                splits = np.full_like(splits, TRAIN)
+            splits = np.take(self.becomes, table["split"].to_numpy())
+            is_used = splits != UNUSED
             if is_used.all():
                 yield SplitBatch(batch, targets, splits, positions)
             elif is_used.any():
@@ -77,28 +84,16 @@ class PlannedInput:
         return encode_weights(batch, name, self.weight_spelling, self.job.options)[:, None]
 
 
-class SplitPlan(NamedTuple):
+def plan_split(job: Job, journal: Journal, survey: Survey, inputs: Inputs) -> tuple[Split, list[PlannedInput]]:
     """The split, and each task's part in it."""
-
-    split: Split
-    inputs: list[PlannedInput]
-
-
-def _strata(targets: np.ndarray, is_stratified: bool) -> np.ndarray:
-    return targets.astype(np.int64) if is_stratified else np.zeros(len(targets), np.int64)
-
-
-def _has_strata(draft: Schema) -> bool:
-    return bool(draft.target.classes) and not draft.further
-
-
-def plan_split(job: Job, journal: Journal, survey: Survey, inputs: Inputs) -> SplitPlan:
     options = job.options
     draft = survey.draft
     sample, ordering = _choose_ordering(job, journal, survey, inputs)
     is_random = ordering is None or isinstance(ordering, ByCopy)
-    wants_strata = options.split == "stratified" or (options.split == "auto" and _has_strata(draft))
-    counts = _count_strata(survey, is_stratified=is_random and wants_strata)
+    wants_strata = options.split == "stratified" or (options.split == "auto" and has_strata(draft))
+    if is_random and wants_strata and not draft.target.classes:
+        raise InputError(f"--split stratified needs classes, but {draft.target.name!r} is a regression target.")
+    counts = sample.stratum_rows if is_random and wants_strata else sample.stratum_rows.sum(axis=1, keepdims=True)
     stratum_rows = counts.sum(axis=0).tolist()
 
     cuts = None if ordering is None else _plan_cuts(job, journal, survey, ordering, stratum_rows)
@@ -107,10 +102,10 @@ def plan_split(job: Job, journal: Journal, survey: Survey, inputs: Inputs) -> Sp
     weight_spelling = None
     if job.roles.weight is not None:
         weight_spelling = survey.columns[job.roles.weight].numbers.convention(options, survey.conventions)
-    rows_before = (counts.cumsum(axis=0) - counts).tolist()
+    rows_before = (counts.cumsum(axis=0) - counts).tolist()  # the main source's tasks come first
     tasks = [
         partial(_split_task, job, kept, draft, cuts, stratum_rows, before)
-        for kept, before in zip(survey.kept, rows_before, strict=True)
+        for kept, before in zip_longest(survey.kept, rows_before, fillvalue=stratum_rows)
     ]
     column = ordering.name if isinstance(ordering, ByTime | ByGroup) else None
     planned = [
@@ -118,9 +113,9 @@ def plan_split(job: Job, journal: Journal, survey: Survey, inputs: Inputs) -> Sp
         for kept, (spilled, split_rows) in zip(survey.kept, journal.run("split", tasks), strict=True)
     ]
     if isinstance(ordering, ByTime | ByGroup):
-        return SplitPlan(new_split(ordering.kind, column, asdict(options)), planned)
+        return new_split(ordering.kind, column, asdict(options)), planned
     kind: SplitKind = "stratified" if wants_strata else "random"
-    return SplitPlan(new_split(kind, None, asdict(options), keeps_copies=ordering is not None), planned)
+    return new_split(kind, None, asdict(options), keeps_copies=ordering is not None), planned
 
 
 def _split_task(
@@ -137,7 +132,7 @@ def _split_task(
     at_random = RandomSplitter(stratum_rows, split_shares(options), options.seed, rows_before, options.fold)
     splits = []
     for batch in kept.read(advance):
-        strata = _strata(encode_labels(batch, draft, draft.missing, options), len(stratum_rows) > 1)
+        strata = strata_of(encode_labels(batch, draft, draft.missing, options), len(stratum_rows) > 1)
         if kept.table != TRAIN:
             splits.append(np.full(len(batch), kept.table))
         else:
@@ -177,25 +172,14 @@ def _choose_ordering(job: Job, journal: Journal, survey: Survey, inputs: Inputs)
 def _by_copy(sample: RowSample, draft: Schema) -> ByCopy | None:
     """A copy may have been given an id of its own, so a column whose values all differ is not compared."""
     rows = len(sample.targets)
-    names = [name for name, cells in sample.cells.items() if name in sample.measured or len(np.unique(cells)) < rows]
+    names = [
+        name for name, cells in sample.cells.items() if name in sample.measured or pl.Series(cells).n_unique() < rows
+    ]
     if not names:
         return None
     cells = np.stack([sample.cells[name] for name in names])
-    classes = _strata(sample.targets, _has_strata(draft))
+    classes = strata_of(sample.targets, has_strata(draft))
     return ByCopy(tuple(names)) if has_unexplained_copies(cells, sample.targets.view(np.uint64), classes) else None
-
-
-def _count_strata(survey: Survey, is_stratified: bool) -> np.ndarray:
-    """(tasks, strata): the rows that each task gives to the split. Those of a separate source do not count."""
-    target = survey.draft.target
-    if not is_stratified:
-        counts = np.array([[kept.labelled_rows] for kept in survey.kept])
-    elif target.classes:
-        counts = np.array([class_counts(spellings, target) for spellings in survey.label_counts])
-    else:
-        raise InputError(f"--split stratified needs classes, but {target.name!r} is a regression target.")
-    counts[[kept.table != TRAIN for kept in survey.kept]] = 0
-    return counts
 
 
 def _plan_cuts(job: Job, journal: Journal, survey: Survey, ordering: Ordering, stratum_rows: list[int]) -> Cuts:
@@ -213,7 +197,7 @@ def _sample_moments(
     sampled_moments = []
     sampled_strata = []
     for batch in kept.read(advance):
-        strata = _strata(encode_labels(batch, draft, draft.missing, job.options), len(shares) > 1)
+        strata = strata_of(encode_labels(batch, draft, draft.missing, job.options), len(shares) > 1)
         is_sampled = uniform(batch.rows, job.options.seed, "time") < np.take(shares, strata)
         sampled_moments += ordering.moments(batch, job.options)[is_sampled].tolist()
         sampled_strata += strata[is_sampled].tolist()

@@ -9,7 +9,7 @@ from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -19,7 +19,7 @@ from data_pipeline.dataset.prefetch import prefetched
 from data_pipeline.dataset.schema import CALENDAR_FORMS, HIVE_MISSING, Feature, Schema
 from data_pipeline.encoding.kinds.kind_registry import infer_features, needs_survey
 from data_pipeline.encoding.labels import labelled, report_left_out
-from data_pipeline.encoding.target_survey import MAX_SPELLINGS, TargetSurvey
+from data_pipeline.encoding.target_survey import TargetSurvey
 from data_pipeline.encoding.values.column_survey import ColumnSurvey, conventions_of
 from data_pipeline.errors import InputError, UnreadableColumn
 from data_pipeline.preparation.file_styles import Difference, FileStyles
@@ -39,8 +39,8 @@ from data_pipeline.storage.spills import ByteRange, read_spilled, spill
 
 MIN_BYTES_OF_A_CELL = 4
 """A task that reads more cells than a file split of such ones holds, as of a compressed file, leaves several parts."""
-KeptBatch = tuple[int, ByteRange, ByteRange]
-"""The index of a batch's first file, where its entries lie, and where all lies that has a value for each row."""
+KeptBatch = tuple[int, int, ByteRange, ByteRange]
+"""A batch's rows, the index of its first file, where its entries lie, and where its values for each row lie."""
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,14 @@ class KeptInput:
     """The number in its table of the first row that the task has read."""
     first_position: int
     """How many labelled rows of its table precede these."""
-    labelled_rows: int
     batches: Sequence[KeptBatch]
 
+    @property
+    def labelled_rows(self) -> int:
+        return sum(rows for rows, *_ in self.batches)
+
     def read(self, advance: Advance) -> Iterator[RecordBatch]:
-        for file_index, entries_range, by_row_range in self.batches:
+        for _, file_index, entries_range, by_row_range in self.batches:
             entries, by_row = read_spilled(self.folder, [entries_range, by_row_range])
             lists = zip(entries.column_names, entries.columns, strict=True)
             columns = {name: pl.Series(column.chunk(0).values) for name, column in lists}
@@ -91,7 +94,7 @@ class KeptInput:
             advance(self.bytes // len(self.batches))
 
     def remove(self) -> None:
-        for _, (file_name, _, _), _ in self.batches:
+        for *_, (file_name, _, _) in self.batches:
             remove(self.folder / file_name)
 
 
@@ -102,8 +105,6 @@ class Survey:
     draft: Schema
     """The features and the target, without statistics."""
     kept: list[KeptInput]
-    label_counts: list[dict[str, int]]
-    """The rows of each spelling of a label in each of `kept`, as far as they may be classes."""
     columns: dict[str, ColumnSurvey]
     conventions: set[str]
     """The decimal marks and date orders that the columns are known to use."""
@@ -114,21 +115,6 @@ class Survey:
     def main(self) -> list[KeptInput]:
         """The rows that are to be split."""
         return [kept for kept in self.kept if kept.table == TRAIN]
-
-
-class _Part(TypedDict):
-    """Record batches that one task of each later step takes."""
-
-    labelled_rows: int
-    kept: list[KeptBatch]
-    label_counts: dict[str, int]
-
-
-class _TaskResult(TypedDict):
-    """What one task has read."""
-
-    parts: list[_Part]
-    findings: dict[str, Any]
 
 
 def survey_table(job: Job, journal: Journal, inputs: Inputs) -> Survey:
@@ -167,31 +153,19 @@ def _survey(job: Job, journal: Journal, activity: str, inputs: Inputs, task_inpu
 
     seen = _Observations(job, several_files)
     kept: list[KeptInput] = []
-    label_counts = []
     table_rows = Counter[int]()
     labelled_rows = Counter[int]()
-    for task_input, result in zip(task_inputs, results, strict=True):
-        findings = result["findings"]
+    for task_input, (parts, findings) in zip(task_inputs, results, strict=True):
         seen.merge(findings)
-        parts = result["parts"]
-        for part in parts:
-            kept.append(
-                KeptInput(
-                    folder=job.scratch,
-                    number=len(kept),
-                    table=task_input.table,
-                    files=task_input.files,
-                    bytes=task_input.bytes // len(parts),
-                    first_row=table_rows[task_input.table],
-                    first_position=labelled_rows[task_input.table],
-                    labelled_rows=part["labelled_rows"],
-                    batches=part["kept"],
-                )
-            )
-            labelled_rows[task_input.table] += part["labelled_rows"]
-            label_counts.append(part["label_counts"])
-        table_rows[task_input.table] += sum(part["labelled_rows"] for part in parts)
-        table_rows[task_input.table] += sum(findings["left_out"].values())
+        key = task_input.table
+        first_row = table_rows[key]
+        for batches in parts:
+            size = task_input.bytes // len(parts)
+            own = KeptInput(job.scratch, len(kept), key, task_input.files, size, first_row, labelled_rows[key], batches)
+            kept.append(own)
+            labelled_rows[key] += own.labelled_rows
+            table_rows[key] += own.labelled_rows
+        table_rows[key] += sum(findings["left_out"].values())
 
     for key, table in inputs.tables.items():
         if not labelled_rows[key]:
@@ -203,7 +177,7 @@ def _survey(job: Job, journal: Journal, activity: str, inputs: Inputs, task_inpu
     conventions = conventions_of([*seen.columns.values(), *(target.column for target in seen.targets)])
     differences = seen.differences()
     draft = _draft_schema(job, inputs, seen, conventions, differences)
-    return Survey(draft, kept, label_counts, seen.columns, conventions, differences)
+    return Survey(draft, kept, seen.columns, conventions, differences)
 
 
 def _draft_schema(
@@ -224,8 +198,9 @@ def _draft_schema(
     former = inputs.former
     if former:
         features = continued_features(former, job.roles, inferred)
+        spellings = seen.targets[0].spellings
         # A new class would move the outputs of the targets after it.
-        targets = list(former.targets) if former.further else [continued_target(former.target, seen.target.spellings)]
+        targets = list(former.targets) if former.further else [continued_target(former.target, spellings)]
         missing = tuple(dict.fromkeys([*former.missing, *missing]))
     else:
         features = [feature for name in job.roles.features for feature in inferred(name)]
@@ -242,23 +217,19 @@ def _draft_schema(
 
 def _survey_task(
     job: Job, task_input: TaskInput, several_files: bool, reads_ahead: bool, advance: Advance
-) -> _TaskResult:
+) -> tuple[list[list[KeptBatch]], dict[str, Any]]:
+    """The record batches in parts, and the findings. Each later step has a task for each part."""
     seen = _Observations(job, several_files)
     most_rows = job.options.split_megabytes * 1e6 / MIN_BYTES_OF_A_CELL / len(job.roles.columns)
-    parts = [_Part(labelled_rows=0, kept=[], label_counts={})]
-    earlier_labels = Counter[str]()
+    parts: list[list[KeptBatch]] = [[]]
     batches = _read(job, task_input, advance, seen)
     for number, batch in enumerate(prefetched(batches) if reads_ahead else batches):
-        if parts[-1]["labelled_rows"] > most_rows:
-            parts.append(_Part(labelled_rows=0, kept=[], label_counts={}))
-            earlier_labels = seen.target.spellings.copy()
+        if sum(rows for rows, *_ in parts[-1]) > most_rows:
+            parts.append([])
         seen.add(batch, is_main=task_input.table == TRAIN)
-        parts[-1]["labelled_rows"] += len(batch)
         entries, by_row = spill(job.scratch, f"batch-{task_input.number}-{number}", _as_tables(batch))
-        parts[-1]["kept"].append((task_input.files.index(batch.files[0]), entries, by_row))
-        if len(seen.target.spellings) <= MAX_SPELLINGS:
-            parts[-1]["label_counts"] = seen.target.spellings - earlier_labels
-    return _TaskResult(parts=parts, findings=seen.findings())
+        parts[-1].append((len(batch), task_input.files.index(batch.files[0]), entries, by_row))
+    return parts, seen.findings()
 
 
 def _read(
@@ -285,7 +256,6 @@ class _Observations:
             name: ColumnSurvey(name, missing) for name in [*inferred, *roles.clocks, roles.time, roles.weight] if name
         }
         self.targets = [TargetSurvey(name, missing) for name in roles.targets]
-        self.target = self.targets[0]
         compared = [*roles.features, *roles.targets] if several_files else []
         self.styles = {name: FileStyles(name) for name in compared}
         self.warnings = CellWarnings()
@@ -331,6 +301,5 @@ def _as_tables(batch: RecordBatch) -> tuple[pa.Table, pa.Table]:
     arrays = [narrow_arrow(column) for column in batch.columns.values()]
     lists = [pa.LargeListArray.from_arrays([0, len(array)], array) for array in arrays]
     entries = pa.table(lists, names=list(batch.columns))
-    of_rows = [batch.file_indices(), batch.lines, batch.rows]
-    of_rows = [*(each.astype(np.min_scalar_type(each.max())) for each in of_rows), *batch.indices.values()]
-    return entries, pa.table(of_rows, names=["", "", "", *batch.indices])
+    origins = [each.astype(np.min_scalar_type(each.max())) for each in (batch.file_indices(), batch.lines, batch.rows)]
+    return entries, pa.table([*origins, *batch.indices.values()], names=["", "", "", *batch.indices])

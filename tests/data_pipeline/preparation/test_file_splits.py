@@ -93,6 +93,22 @@ def test_a_process_that_holds_large_vocabularies_is_not_replaced(monkeypatch):
     assert process != os.getpid()
 
 
+def test_the_processes_end_at_once_when_a_task_fails(monkeypatch):
+    def work(number, advance):
+        if number == 1:
+            raise InputError("bad row")
+        time.sleep(600 * number)
+        return os.getpid()
+
+    monkeypatch.setattr("pyarrow.cpu_count", lambda: 1)
+    with pytest.raises(InputError, match="bad row"), in_processes() as spread:
+        results = spread([partial(work, number) for number in range(20)], abs)
+        process = next(results)
+        next(results)
+    with pytest.raises(ProcessLookupError):
+        os.kill(process, 0)
+
+
 def small_files(folder, suffix):
     """Nine parts in three folders. They differ in how they spell flags and ids, and one in the order of its columns."""
     rows = pl.read_csv(write_csv(folder.with_name("all.csv"), TABLE))[:180]
