@@ -52,8 +52,7 @@ class ValueCounter:
 
 def as_spilled(counts: pl.DataFrame) -> pa.Table:
     """Counts in the narrowest types that hold them."""
-    narrow = [narrow_arrow(column.shrink_dtype()) for column in counts]
-    return pa.table(narrow, counts.columns)
+    return pa.table({column.name: narrow_arrow(column.shrink_dtype()) for column in counts})
 
 
 def read_counts(folder: Path, ranges: Iterable[ByteRange]) -> Iterator[pl.DataFrame]:

@@ -14,6 +14,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -149,12 +150,16 @@ def in_processes() -> Iterator[Spread]:
     count = min(pa.cpu_count(), MAX_PROCESSES)
     pool = ProcessPoolExecutor(count, timeout=IDLE_SECONDS, initializer=_become_worker, env=one_thread | ALLOCATORS)
 
+    def in_order(tasks: Sequence[PreparationTask]) -> Iterator[Any]:
+        """Few tasks wait in the pool. It cannot cancel them after an error, or Loky would fail to end its processes."""
+        futures = (pool.submit(task, abs) for task in tasks)
+        waiting = deque(islice(futures, 4 * count))
+        while waiting:
+            yield waiting.popleft().result()
+            waiting.extend(islice(futures, 1))
+
     def spread(tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
-        if len(tasks) < 2:
-            return in_turn(tasks, advance)
-        # After an error `pool.map` would cancel the rest, and Loky would then fail to end its processes.
-        futures = deque(pool.submit(task, abs) for task in tasks)
-        return (futures.popleft().result() for _ in tasks)
+        return in_order(tasks) if len(tasks) > 1 else in_turn(tasks, advance)
 
     try:
         pool.submit(int)  # which starts the processes, so that they load their libraries meanwhile

@@ -187,8 +187,7 @@ def _fit_features(
     highs = np.max([each["highs"] for each in gathered], axis=0).tolist()
     missing_rows = np.sum([each["missing_rows"] for each in gathered], axis=0).tolist()
     counted = np.sum([each["counted"] for each in gathered], axis=0).tolist()
-    frequent_by_feature = frequent.partition_by("feature", as_dict=True, include_key=False)
-    no_values = frequent.drop("feature").clear()
+    starts = np.searchsorted(frequent["feature"].to_numpy(), np.arange(len(draft.features) + 1)).tolist()
     outcomes = sample["target"].to_numpy()
     if draft.target.classes:
         outcomes = (outcomes == np.argmax(draft.target.counts)).astype(np.float64)
@@ -196,7 +195,7 @@ def _fit_features(
     def fit(i: int, owner: int, advance: Advance) -> FittedFeature:
         feature = draft.features[i]
         statistics = FeatureStatistics(
-            frequent=frequent_by_feature.get((owner,), no_values),
+            frequent=frequent[starts[owner] : starts[owner + 1]].drop("feature"),
             sample=sample[str(i)].to_numpy() if feature.has_number else None,
             outcomes=outcomes,
             low=lows[i],

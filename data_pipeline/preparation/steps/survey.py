@@ -9,6 +9,7 @@ from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,6 @@ KeptBatch = tuple[int, int, ByteRange, ByteRange]
 class TaskInput:
     """What one task reads: a file split of a large file, or several small files."""
 
-    number: int
     table: int
     """The table's key in `Inputs.tables`."""
     file_splits: Sequence[FileSplit]
@@ -141,8 +141,7 @@ def cut_into_tasks(job: Job, journal: Journal, inputs: Inputs, read_whole: Colle
     for (key, file), splits in zip(files, cuts, strict=True):
         file_splits[key] += [FileSplit.whole(file)] if str(file.path) in read_whole else splits
 
-    groups = [(key, group) for key, splits in file_splits.items() for group in group_splits(splits, split_bytes)]
-    return [TaskInput(number, key, group) for number, (key, group) in enumerate(groups)]
+    return [TaskInput(key, group) for key, own in file_splits.items() for group in group_splits(own, split_bytes)]
 
 
 def _survey(job: Job, journal: Journal, activity: str, inputs: Inputs, task_inputs: list[TaskInput]) -> Survey:
@@ -223,11 +222,12 @@ def _survey_task(
     most_rows = job.options.split_megabytes * 1e6 / MIN_BYTES_OF_A_CELL / len(job.roles.columns)
     parts: list[list[KeptBatch]] = [[]]
     batches = _read(job, task_input, advance, seen)
-    for number, batch in enumerate(prefetched(batches) if reads_ahead else batches):
+    for batch in prefetched(batches) if reads_ahead else batches:
         if sum(rows for rows, *_ in parts[-1]) > most_rows:
             parts.append([])
         seen.add(batch, is_main=task_input.table == TRAIN)
-        entries, by_row = spill(job.scratch, f"batch-{task_input.number}-{number}", _as_tables(batch))
+        # A task of a survey that was given up may still be running, so no name is used twice.
+        entries, by_row = spill(job.scratch, f"batch-{token_hex(8)}", _as_tables(batch))
         parts[-1].append((len(batch), task_input.files.index(batch.files[0]), entries, by_row))
     return parts, seen.findings()
 
