@@ -59,7 +59,7 @@ class Statistics(TypedDict):
 def fit_encoder(job: Job, journal: Journal, survey: Survey, planned: list[PlannedInput]) -> None:
     draft = planned[0].draft
     main = [each for each in planned if job.is_refit or each.kept.table == TRAIN]
-    main_rows = sum(each.kept.labelled_rows for each in main)
+    main_rows = sum(kept.labelled_rows for kept in (survey.kept if job.is_refit else survey.main))
     training_share = split_shares(job.options)[TRAIN]
     expected_rows = main_rows * (max(0.1, 1 - training_share) if job.is_refit else training_share)
     share = min(SAMPLE_ROWS, SAMPLE_CELLS // max(1, len(draft.numeric))) / expected_rows

@@ -64,6 +64,20 @@ def test_the_size_of_file_splits_does_not_change_the_dataset(tmp_path, name, opt
     assert Dataset(tmp_path / "cut").fingerprint == prepared(source, target="bought", **options).fingerprint
 
 
+def test_nor_does_it_change_the_sample_of_a_logs_last_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr("data_pipeline.preparation.steps.fit_encoder.SAMPLE_ROWS", 200)
+    random = np.random.default_rng(0)
+    moments = np.arange(4000)
+    amounts = np.round(random.normal(moments / 400), 1)
+    source = write_csv(tmp_path / "log.csv", {"at": moments, "amount": amounts, "y": random.integers(2, size=4000)})
+    fingerprints = set()
+    for megabytes in (0.005, 64):
+        options = PrepareOptions(target="y", time_column="at", split_megabytes=megabytes)
+        count_encoding_tasks(source, tmp_path / str(megabytes), options)
+        fingerprints.add(Dataset(tmp_path / str(megabytes) / "refit").fingerprint)
+    assert len(fingerprints) == 1
+
+
 @pytest.mark.parametrize("split", ["random", "stratified"])
 def test_the_steps_after_the_survey_share_out_a_compressed_file(tmp_path, monkeypatch, split):
     plain = write_csv(tmp_path / "table.csv", TABLE)
