@@ -61,6 +61,11 @@ class Entity(NamedTuple):
     def distinct(self) -> int:
         return int(self.facet.values.max()) + 1
 
+    def fixes(self, term: np.ndarray) -> bool:
+        """Whether a term, (rows,), is as constant in an entity's rows as an attribute must be."""
+        first, second = self.facet.neighbours()
+        return np.square(term[first] - term[second]).mean() / 2 < (1 - MIN_CONSTANCY) * term.var()
+
 
 class _Agreement(NamedTuple):
     """How often two rows have one level."""

@@ -84,11 +84,18 @@ class Verdict(NamedTuple):
 
     p_value: float
     entity: Entity | None = None
-    """One that has all the claim's columns as attributes, if the claim would seem to hold were rows independent."""
+    """One that the claim's term may only recall, if the claim would seem to hold were rows independent."""
     interval: tuple[float, float] | None = None
     """That of the deviation which the labels give the claim's term."""
     is_ruled_out: bool = False
     """Whether the labels leave room for less than half of the model's term."""
+
+
+class _Slope(NamedTuple):
+    """The p-value of a claim's slope, and the index of the term that gave it."""
+
+    p_value: float
+    best_term: int
 
 
 class _Response(NamedTuple):
@@ -108,13 +115,13 @@ def affordable_functions(labels: np.ndarray, classes: bool) -> int:
 
 
 def most_informative(schema: Schema, rows: Rows, count: int) -> np.ndarray:
-    """The places of up to `count` rows. Those of a rare class come first, which only shifts the log-odds."""
+    """The indices of up to `count` rows, shuffled. A rare class is preferred, which only shifts the log-odds."""
     place_in_class = np.arange(len(rows.row))
     if schema.target.classes:
         for label in np.unique(rows.target):
             in_class = rows.target == label
             place_in_class[in_class] = np.arange(in_class.sum())
-    return np.sort(np.argsort(place_in_class, kind="stable")[:count])
+    return np.random.default_rng(0).permutation(np.argsort(place_in_class, kind="stable")[:count])
 
 
 class Examination:
@@ -164,38 +171,47 @@ class Examination:
 
     def verdicts(self, claims: Sequence[Claim]) -> list[Verdict]:
         """A verdict on each claim. The p-values are not yet corrected for one another."""
-        owners = [next((each for each in self.entities if each.columns >= set(c.columns)), None) for c in claims]
+        owners = list(map(self._owner, claims))
         plain = [self._by_slope(claim, []) for claim in claims]
-        p_values = {i: plain[i] if owner is None else 1.0 for i, owner in enumerate(owners)}
+        promising = [i for i in sorted(range(len(claims)), key=plain.__getitem__) if plain[i].p_value <= PROMISING]
+        slopes = plain.copy()
         clearer: list[Claim] = []
-        for i in sorted(p_values, key=plain.__getitem__):
-            if p_values[i] <= PROMISING:
-                p_values[i] = self._by_slope(claims[i], clearer, refined=True)
-            if (plain[i] if owners[i] else p_values[i]) <= CLEAR:
+        for i in promising:
+            if not owners[i]:
+                slopes[i] = self._by_slope(claims[i], clearer, refined=True)
+            if slopes[i].p_value <= CLEAR:
                 clearer.append(claims[i])
+        between = {i: 1.0 for i, owner in enumerate(owners) if owner}
         for entity in self.entities:
-            own = [i for i, owner in enumerate(owners) if owner is entity and len(claims[i].columns) == 2]
-            if own and min(plain[i] for i in own) <= PROMISING:
-                p_values |= zip(own, self._between(entity, [claims[i] for i in own], clearer), strict=True)
+            if own := [i for i in promising if owners[i] is entity and len(claims[i].columns) == 2]:
+                between |= zip(own, self._between(entity, [claims[i] for i in own], clearer), strict=True)
         verdicts = []
-        for i, (claim, owner) in enumerate(zip(claims, owners, strict=True)):
-            matters = owner and plain[i] <= SEEMING
-            verdicts.append(Verdict(p_values[i], owner if matters else None, *self._extent(claim)))
+        for i, (p_value, best_term) in enumerate(slopes):
+            extent = self._extent(claims[i], best_term if p_value <= PROMISING else 0)
+            owner = owners[i] if p_value <= SEEMING else None
+            verdicts.append(Verdict(max(p_value, between.get(i, 0)), owner, *extent))
         return verdicts
 
-    def _extent(self, claim: Claim) -> tuple[tuple[float, float] | None, bool]:
-        """The `interval` and `is_ruled_out` of a verdict.
+    def _owner(self, claim: Claim) -> Entity | None:
+        """The coarsest entity that has the claim's columns as attributes, or else that all but fixes its term."""
+        by_columns = (entity for entity in self.entities if entity.columns >= set(claim.columns))
+        by_term = (entity for entity in self.entities if entity.fixes(claim.terms[0][0]))
+        return next(chain(by_columns, by_term), None)
+
+    def _extent(self, claim: Claim, index: int) -> tuple[tuple[float, float] | None, bool]:
+        """The `interval` and `is_ruled_out` of a verdict, from one of the claim's terms.
 
         The term's slope is taken beside the rest of the model: under the weights of classes, any two terms correlate.
         """
         values, weights, regression = self.response
-        term, _ = claim.terms[0]
+        term, _ = claim.terms[index]
         residuals, witness = _beyond(regression, np.column_stack([values, term, *claim.apart]), len(claim.apart))
         information = witness @ witness
         if information < 1e-10 * len(witness):
             return None, False
         slope = witness @ residuals / information
-        squares = np.square(_beyond(regression, term[:, None], 0)[0])
+        # An inclusive term also holds some of the rest of the model, which is no part of its size.
+        squares = np.square(witness if index else _beyond(regression, term[:, None], 0)[0])
         # Other rows would give the term another slope, and another size.
         sways = witness * (residuals - slope * witness) / information
         sways += slope * (squares / squares.sum() - weights / weights.sum()) / 2
@@ -204,8 +220,8 @@ class Examination:
         low, high = (slopes.clip(min=0) * np.sqrt(squares.sum() / weights.sum())).tolist()
         return (low, high), bool(slopes[1] < 0.5)
 
-    def _by_slope(self, claim: Claim, clearer: list[Claim], refined: bool = False) -> float:
-        """The p-value of a claim's slope. refined: a promising term must also hold at the finest resolution.
+    def _by_slope(self, claim: Claim, clearer: list[Claim], refined: bool = False) -> _Slope:
+        """Test a claim's slope. refined: a promising term must also hold at the finest resolution.
 
         clearer: the claims that hold already. This one may only stand in for them, so their cells are allowed for.
         """
@@ -231,7 +247,7 @@ class Examination:
             p_values.append(p_value)
             if p_value < CONCLUSIVE:
                 break
-        return min(1.0, len(claim.terms) * min(p_values))  # Bonferroni's correction
+        return _Slope(min(1.0, len(claim.terms) * min(p_values)), int(np.argmin(p_values)))  # Bonferroni's correction
 
     def _fine_facets(self, claim: Claim, cells: list[Facet], witness: np.ndarray, residuals: np.ndarray) -> list[Facet]:
         """The facets of the claim's own columns, and any other column's, entity's or pair's tied to its term."""
@@ -277,13 +293,14 @@ class Examination:
             *steps(self.numbers, *self.smooth_residuals, size, one_of_each),
             *additive_basis(self.facets, self.tested, size),
             *(effect for column, effect in outputs.effects.items() if column not in entity.columns),
-            *(claim.terms[0][0] for claim in clearer if not entity.columns >= set(claim.columns)),
+            *(claim.terms[0][0] for claim in clearer if not entity.fixes(claim.terms[0][0])),
         ]
         pairs = [(self.facets[claim.columns[0]], self.facets[claim.columns[1]]) for claim in claims]
         p_values = between_entities(entity.facet.values, self.labels, self.classes, functions, pairs)
         # The model chose these pairs among all of the entity's, by the same entities' labels.
-        tested = sum(entity.columns >= set(columns) for columns, _ in outputs.terms)
-        return [min(1.0, p_value * max(1, comb(len(entity.columns), 2) / tested)) for p_value in p_values]
+        attributes = entity.columns.union(*(claim.columns for claim in claims))
+        tested = sum(attributes >= set(columns) for columns, _ in outputs.terms)
+        return [min(1.0, p_value * max(1, comb(len(attributes), 2) / tested)) for p_value in p_values]
 
 
 def _beyond(regression: LeastSquares, columns: np.ndarray, others: int) -> np.ndarray:

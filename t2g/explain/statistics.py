@@ -1,7 +1,4 @@
-"""The least-squares fits and the test statistics behind a pair's evidence.
-
-It asks whether different entities that are alike in both columns stray from the additive fit in the same way.
-"""
+"""The least-squares fits and the test statistics behind a pair's evidence."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -67,7 +64,7 @@ class LeastSquares:
         gram -= _gram(self.absorbed @ self.dense, self.absorbed @ self.sparse)
         gram /= self.norms * self.norms.T
         gram[np.diag_indices_from(gram)] += JITTER
-        self.factor = cho_factor(gram, overwrite_a=True, check_finite=False)
+        self.factor = cho_factor(gram.T, overwrite_a=True, check_finite=False)
 
     def _within_levels(self, columns: np.ndarray) -> np.ndarray:
         return columns - self.absorbed.T @ (self.absorbed @ columns)
@@ -97,7 +94,7 @@ class LeastSquares:
 
 def _gram(dense: np.ndarray, block: sparse.csr_array) -> np.ndarray:
     between = block.T @ dense
-    return np.block([[dense.T @ dense, between.T], [between, (block.T @ block).toarray()]])
+    return np.block([[dense.T @ dense, between.T], [between, (block.T @ block).toarray("C")]])
 
 
 def linearised(columns: np.ndarray, model: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -226,7 +223,10 @@ def telling(facets: Sequence[Facet], witness: np.ndarray, residuals: np.ndarray,
 def between_entities(
     identity: np.ndarray, labels: np.ndarray, classes: bool, functions: list[np.ndarray], pairs: Sequence[FacetPair]
 ) -> list[float]:
-    """A p-value for each pair of columns. identity: each row's entity. functions: the additive basis."""
+    """For each pair, test whether entities that are alike in both columns stray from the additive fit in the same way.
+
+    identity: each row's entity. functions: the additive basis. pairs: the clearest first.
+    """
     basis = np.column_stack([np.ones(len(labels)), *functions])
     response, weights = labels, np.ones(len(labels))
     if classes:
@@ -250,13 +250,12 @@ def between_entities(
         ]
         return min(1.0, len(p_values) * min(p_values))
 
-    p_values = [p_value(pair, []) for pair in pairs]
+    p_values = []
     clearer: list[FacetPair] = []
-    for i in np.argsort(p_values):
-        if clearer and p_values[i] < 1:
-            p_values[i] = max(p_values[i], p_value(pairs[i], clearer))
-        if p_values[i] <= CLEAR:
-            clearer.append(pairs[i])
+    for pair in pairs:
+        p_values.append(p_value(pair, clearer))
+        if p_values[-1] <= CLEAR:
+            clearer.append(pair)
     return p_values
 
 

@@ -9,7 +9,7 @@ from data_pipeline.dataset.schema import FIRST_VALUE, Feature, Scale, Schema
 from t2g.crosses import Cross, View
 from t2g.explain.column_views import DAY, Facet, steps
 from t2g.explain.entities import EvidenceGroups, find_entities
-from t2g.explain.significance import PURE_MARGIN, Claim, Examination, Outputs
+from t2g.explain.significance import PURE_MARGIN, Claim, Examination, Outputs, most_informative
 from t2g.explain.statistics import LeastSquares, between_entities, slope_by_groups, slope_by_rows, sums_by
 from tests.t2g.explain.formulas import TARGETS, labels_of, ranking_of, those
 
@@ -90,6 +90,42 @@ def test_a_real_pair_of_attributes_is_confirmed_between_users():
     signal = random.normal(size=300)[user] + (x[0] / 25 - 1) * np.where(x[1] % 2, 2, -2)
     ranking = ranking_of(recalling(x, signal), x, labels_of(signal + x[3] * x[4], "regression", 0.5, random))
     assert those(ranking) == {"ab", "de"}
+
+
+@pytest.mark.parametrize("interacts", [False, True])
+def test_a_pair_with_a_number_that_hardly_moves_within_a_user_is_tested_between_users(interacts):
+    random = np.random.default_rng(0)
+    user, x = users(300, random)
+    level = random.integers(8, size=300)[user]
+    x[3] = level + random.uniform(0, 0.1, ROWS)
+    signal = random.normal(size=300)[user] + interacts * (x[0] / 25 - 1) * (level - 3.5)
+    by_age_and_level = recalling(x[[0, 3]], signal)
+
+    def model(x):
+        return by_age_and_level([x[0], x[3], 0, 0, 0])
+
+    ranking = ranking_of(model, x, labels_of(signal, "regression", 0.5, random))
+    assert those(ranking, "confirmed" if interacts else "withheld") == {"ad"} >= those(ranking)
+
+
+def test_an_attribute_is_not_confirmed_in_place_of_the_one_that_the_model_uses():
+    random = np.random.default_rng(0)
+    user, x = users(300, random)
+    x[4] = x[1] // 4
+    x[3] = random.integers(40, size=300)[user]
+
+    def function(x):
+        return (x[0] / 25 - 1) * np.where(x[1] // 4, 2, -2)
+
+    y = labels_of(function(x) + random.normal(size=300)[user], "regression", 0.5, random)
+    assert those(ranking_of(function, x, y)) == {"ab"}
+
+
+def test_a_sample_that_prefers_a_rare_class_has_it_evenly_throughout():
+    labels = (np.random.default_rng(0).random(20_000) < 0.1).astype(float)
+    rows = Rows(labels, labels, labels, np.arange(len(labels)), labels)
+    chosen = labels[most_informative(Schema((), TARGETS["binary"]), rows, 8000)]
+    assert chosen.sum() == labels.sum() and chosen.reshape(4, -1).mean(axis=1) == pytest.approx([0.25] * 4, abs=0.04)
 
 
 def test_copies_of_a_row_are_not_further_evidence():
