@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
@@ -15,7 +14,6 @@ from data_pipeline.progress import progress_bar
 from t2g.crosses import View
 from t2g.discovery.sample import cell_keys
 from t2g.explain.column_views import Facet, levels_of
-from t2g.explain.corrections import fit_corrections
 from t2g.explain.entities import EvidenceGroups
 from t2g.explain.probe import Columns, Pair, Probe, Terms, first_rows
 from t2g.explain.significance import (
@@ -156,8 +154,6 @@ class Ranking:
     """Each column's importance, largest first."""
     graph: np.ndarray | None
     """(columns, columns), for a model that learns one."""
-    probe: Probe
-    """The model with its corrections."""
 
 
 def column_graph(probe: Probe) -> np.ndarray | None:
@@ -198,9 +194,7 @@ def rank_pairs(
     Both sets of rows are held out, apart from each other, and in random order. groups: of the confirming rows.
     """
     graph = column_graph(probe)
-    probe = copy(probe)
-    probe.corrections = fit_corrections(probe, measuring)
-    proposed = [*(correction.columns for correction in probe.corrections), *_crossed_pairs(probe)]
+    proposed = _crossed_pairs(probe)
     if graph is not None:
         left, right, _ = heaviest_pairs(graph, MAX_PAIRS)
         proposed += zip(left.tolist(), right.tolist(), strict=True)
@@ -225,4 +219,4 @@ def rank_pairs(
     ]
     triples.sort(key=lambda triple: -triple["strength"])
     by_importance = sorted(importance, key=lambda column: -importance[column])
-    return Ranking(pairs, triples, {names[column]: importance[column] for column in by_importance}, graph, probe)
+    return Ranking(pairs, triples, {names[column]: importance[column] for column in by_importance}, graph)

@@ -1,10 +1,9 @@
 """Ask a network for its terms, by swapping columns between rows, and for its graph's communities."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
-from math import isqrt
-from typing import NamedTuple
 
 import networkx as nx
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 
 from data_pipeline.dataset.loader import send
 from data_pipeline.dataset.records import Rows
+from t2g.explain.column_views import levels_of
 from t2g.graph import heaviest_pairs
 from t2g.model.network import Network, score_rows
 from t2g.tasks import task_of
@@ -23,6 +23,8 @@ WORK_PER_VALUE = 100
 Pair = tuple[int, int]
 Columns = tuple[int, ...]
 EDGES_PER_COLUMN = 10
+MAX_SPARSE_SHARE = 0.05
+CELLS_AT_ONCE = 1_000_000
 
 
 def subsets(columns: Columns) -> list[Columns]:
@@ -35,19 +37,6 @@ def _work_per_row(network: Network) -> int:
     return network.nodes * network.width * (WORK_PER_VALUE + partners)
 
 
-class Correction(NamedTuple):
-    """An effect for each cell of two features, which `t2g.explain.corrections` adds to a model's one output."""
-
-    columns: Pair
-    left: Callable[[Rows], np.ndarray]
-    right: Callable[[Rows], np.ndarray]
-    """Each feature's levels."""
-    effects: np.ndarray
-
-    def of(self, rows: Rows) -> np.ndarray:
-        return self.effects[isqrt(len(self.effects)) * self.left(rows) + self.right(rows)]
-
-
 class Probe:
     """Asks a network what it would give if some columns came from other rows."""
 
@@ -58,39 +47,51 @@ class Probe:
         self.task = task_of(self.schema.target)
         self.columns = self.schema.columns
         self.column_of = self.schema.column_of
-        self.feature_of = self.schema.feature_of
+        self.column_of_code = self.column_of[self.schema.feature_of]
+        self.column_of_number = self.column_of[self.schema.numeric]
         work_per_row = work_per_row or _work_per_row(network)
         self.affordable_rows = int(WORK / work_per_row)
-        self.corrections: Sequence[Correction] = ()
 
     def features_of(self, column: int) -> list[int]:
         return np.flatnonzero(self.column_of == column).tolist()
 
     def swapped(self, rows: Rows, donors: Rows, columns: Sequence[int]) -> Rows:
         """The rows, with these columns taken from the donors. Either may be a single row, which then serves all."""
-        taken = np.isin(self.column_of, columns)
-        numbers = np.where(taken[self.schema.numeric], donors.numbers, rows.numbers)
-        codes = np.where(taken[self.feature_of], donors.codes, rows.codes)
+        numbers = np.where(np.isin(self.column_of_number, columns), donors.numbers, rows.numbers)
+        codes = np.where(np.isin(self.column_of_code, columns), donors.codes, rows.codes)
         return rows._replace(codes=codes, numbers=numbers)
 
     def outputs(self, rows: Rows, donors: Rows | None = None, columns: Sequence[int] = ()) -> np.ndarray:
         """The network's outputs, (rows, outputs): logits, or values in deviations of the target."""
         if donors is not None:
             rows = self.swapped(rows, donors, columns)
-        outputs = score_rows(self.network, rows.codes, rows.numbers).cpu().numpy()
-        return sum((correction.of(rows)[:, None] for correction in self.corrections), outputs)
+        return score_rows(self.network, rows.codes, rows.numbers).cpu().numpy()
+
+    def each_swap(self, rows: Rows, donors: Rows, groups: Sequence[Columns]) -> Iterator[np.ndarray]:
+        """The `outputs` for each group of columns in turn. Groups are scored in batches that fill all threads."""
+        count = max(1, CELLS_AT_ONCE // rows.codes.size)
+        for start in range(0, len(groups), count):
+            batch = [self.swapped(rows, donors, columns) for columns in groups[start : start + count]]
+            yield from np.split(self.outputs(Rows.joined(batch)), len(batch))
+
+    @cached_property
+    def _graph(self) -> torch.Tensor | None:
+        """The network's graph. One with few edges is a sparse tensor, which the usual trunk multiplies by faster."""
+        graph = self.network.graph()
+        if graph is None or not (self.network.has_trunk and graph.is_cpu):
+            return graph
+        return graph.detach().to_sparse() if graph.count_nonzero() < MAX_SPARSE_SHARE * graph.numel() else graph
 
     def slopes(self, rows: Rows, direction: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         """The features' nodes, and the gradient by them of the outputs along a direction. Both are (m, rows, d)."""
         network = self.network
-        graph = network.graph()
         device = network.bias.device
         numbers = send(rows.numbers, device)
         codes = network.node_codes(send(rows.codes, device), numbers)
         vectors, numbers = network.embedding.tiled_vectors(codes, numbers)
         with torch.enable_grad():
             nodes = network.embedding(vectors, numbers).requires_grad_()
-            outputs = network.read(nodes, None if graph is None else graph.expand(len(nodes), -1, -1))
+            outputs = network.read(nodes, None if self._graph is None else torch.stack([self._graph] * len(nodes)))
             own = outputs[..., network.shown][..., : len(direction)]
             (gradient,) = torch.autograd.grad((own * own.new_tensor(direction)).sum(), nodes)
         features = len(self.schema.features)
@@ -112,7 +113,11 @@ def _each_row(rows: Rows) -> list[Rows]:
 
 def in_place_of_others(probe: Probe, rows: Rows, anchors: Rows, columns: list[int]) -> np.ndarray:
     """The mean output of the anchor rows when they take these columns from each row: a function of those alone."""
-    return np.mean([probe.outputs(anchor, rows, columns) for anchor in _each_row(anchors)], axis=0)
+    codes = rows.codes[:, np.isin(probe.column_of_code, columns)]
+    numbers = rows.numbers[:, np.isin(probe.column_of_number, columns)]
+    levels = levels_of(*codes.T, *numbers.T)
+    distinct = rows.take(np.unique(levels, return_index=True)[1])
+    return np.mean([probe.outputs(anchor, distinct, columns) for anchor in _each_row(anchors)], axis=0)[levels]
 
 
 def without(probe: Probe, rows: Rows, anchors: Rows, columns: list[int]) -> np.ndarray:

@@ -84,15 +84,13 @@ def measure(
     rows, donors = with_donors(rows, int(np.clip(probe.affordable_rows // passes, MIN_ROWS, MAX_ROWS)))
     plain = probe.outputs(rows)
     residuals = -probe.task.derivatives(plain, rows.target)[0]
-    single = {}
+    singles = probe.each_swap(rows, donors, [(column,) for column in columns])
+    single = {column: (own - plain).astype(np.float32) for column, own in zip(columns, singles, strict=True)}
+    importance = {column: probe.task.size(change, plain) / 2**0.5 for column, change in single.items()}
     strengths = {}
-    with progress_bar("measure", passes) as bar:
-        for column in columns:
-            single[column] = (probe.outputs(rows, donors, [column]) - plain).astype(np.float32)
-            bar.update()
-        importance = {column: probe.task.size(change, plain) / 2**0.5 for column, change in single.items()}
-        for i, j in pairs:
-            difference = probe.outputs(rows, donors, [i, j]) - plain - single[i] - single[j]
+    with progress_bar("measure", len(pairs)) as bar:
+        for (i, j), both in zip(pairs, probe.each_swap(rows, donors, pairs), strict=True):
+            difference = both - plain - single[i] - single[j]
             share = _share_borne_out(difference, residuals, probe.task.curvature(difference, plain))
             strengths[i, j] = share * probe.task.size(difference, plain) / 2
             bar.update()

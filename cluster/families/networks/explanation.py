@@ -56,7 +56,7 @@ def render(
     facts["without_card"] = len(probe.columns) - len(result["columns"])
     facts |= run_page.learning(run, {"loss": "training", "valid_loss": "validation"}, "loss")
     if ranking.pairs:
-        facts |= _pair_facts(ranking.probe, result["pairs"], rows, vocabulary)
+        facts |= _pair_facts(probe, result["pairs"], rows, vocabulary)
         facts |= _graph_facts(probe, ranking)
     return fill(__package__, "columns.html", facts)
 

@@ -41,13 +41,6 @@ def test_a_faint_real_pair_outranks_a_larger_error_of_the_model():
     assert list(pairs)[:2] == ["ab", "cd"] and pairs["cd"]["strength"] == pytest.approx(0.01, rel=0.3)
 
 
-@pytest.mark.parametrize("task", TARGETS)
-def test_a_pair_that_the_model_lacks_is_found_in_its_residuals(task):
-    pairs, _ = explained(lambda x: x[0] * x[1], lambda x: x[0] * x[1] + np.sign(x[2] * x[3]), task)
-    assert set(list(pairs)[:2]) == {"ab", "cd"} == {name for name, pair in pairs.items() if pair["confirmed"]}
-    assert pairs["cd"]["strength"] == pytest.approx(1, abs=0.35)
-
-
 @pytest.mark.parametrize("task", ["regression", "binary"])
 def test_the_interval_of_a_pair_covers_its_true_strength_beside_another_strong_pair(task):
     def function(x):
@@ -88,6 +81,11 @@ def test_the_pairs_within_a_product_of_three_are_confirmed(task):
     assert confirmed(*[lambda x: x[0] * x[1] * x[2] + x[3]] * 2, task) == {"ab", "ac", "bc"}
 
 
+def test_a_pair_that_acts_only_with_a_third_column_has_the_interval_of_that_term():
+    pairs, _ = explained(*[lambda x: x[0] * x[1] * x[2]] * 2)
+    assert pairs["ab"]["confirmed"] and 0.8 < pairs["ab"]["strength_low"] < pairs["ab"]["strength_high"] < 1.3
+
+
 def test_holms_correction():
     assert holm({"a": 0.01, "b": 0.04, "c": 0.03, "d": 0.9}) == pytest.approx(
         {"a": 0.04, "b": 0.09, "c": 0.09, "d": 0.9}
@@ -99,6 +97,18 @@ def test_a_model_trained_on_an_additive_table_has_no_confirmed_pair():
     model = Table2GraphClassifier(epochs=12).fit(X[:2500], y[:2500])
     pairs = model.interactions(X[2500:], y[2500:], groups=X["c8"][2500:])
     assert pairs[0]["p_value"] is not None and not any(pair["confirmed"] for pair in pairs)
+
+
+def test_the_screen_is_the_same_with_a_sparse_graph_as_with_the_dense_one(monkeypatch):
+    X = np.random.default_rng(0).normal(size=(300, 12))
+    model = Table2GraphClassifier(epochs=2).fit(X, X[:, 3] * X[:, 9] > 0)
+    scores = []
+    for share, is_sparse in ((0, False), (2, True)):
+        monkeypatch.setattr(probing, "MAX_SPARSE_SHARE", share)
+        probe = probing.Probe(model.network_)
+        scores.append(strength.screen(probe, model._rows(X)))
+        assert probe._graph.is_sparse == is_sparse
+    assert np.abs(scores[1] - scores[0]).max() < 1e-3 * scores[0].max()
 
 
 def test_the_screen_finds_the_pair_where_few_can_be_measured(monkeypatch):
