@@ -45,6 +45,8 @@ STYLE: Any = {
 MAX_LEVEL_LABELS = 14
 """More names than this would meet at the top of the circle, so they point outward."""
 LONGEST_TICK_LABEL = 16
+MIN_SCALING_ROWS = 10
+"""A cell with fewer rows has too noisy a mean to set a heatmap's range of colours."""
 MIN_SPAN = 0.1
 """A card's least span, as a share of the widest effect. Each card has its own scale, but noise still looks flat."""
 
@@ -139,7 +141,9 @@ def network(pairs: list[dict[str, Any]]) -> Axes:
 @svg
 def joint_effect(effect: Effect) -> Axes:
     axes = canvas(5.2, 4)
-    limit = np.nanquantile(np.abs(effect.values), 0.98) or 1
+    counts = np.zeros(effect.values.shape)
+    np.add.at(counts, (effect.left.cell, effect.right.cell), 1)
+    limit = np.abs(effect.values[counts >= min(MIN_SCALING_ROWS, counts.max())]).max() or 1
     style = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit}
     heatmap(axes, effect.values, effect.left.labels, effect.right.labels, effect.unit, **style)
     axes.set(ylabel=label(effect.left.name), xlabel=label(effect.right.name), facecolor="#c9ced4")

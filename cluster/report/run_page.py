@@ -1,6 +1,5 @@
 """What every run's report has: its page, its scores and the figures of its fit."""
 
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,8 +7,6 @@ import numpy as np
 import torch
 from jinja2 import ChoiceLoader, Environment, PackageLoader
 from matplotlib.axes import Axes
-from sklearn.exceptions import UndefinedMetricWarning
-from sklearn.metrics import roc_curve
 
 from cluster.report.figures import BLUE, GREY, ORANGE, canvas, label, svg
 from cluster.report.pairs import evidence, interval, p_value, stability
@@ -60,10 +57,9 @@ def roc(classes: dict[str, tuple[np.ndarray, np.ndarray]]) -> Axes:
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":")
     lines = []
     for probabilities, truth in classes.values():
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UndefinedMetricWarning)  # a class that the rows lack gets no curve
-            false_rates, true_rates, _ = roc_curve(truth, probabilities, drop_intermediate=False)
-        lines += axes.plot(_thinned(false_rates), _thinned(true_rates))
+        in_order = truth[np.argsort(-probabilities, kind="stable")]
+        counts = np.vstack([[0, 0], np.column_stack([~in_order, in_order]).cumsum(axis=0)])
+        lines += axes.plot(*_thinned(counts / counts[-1].clip(min=1)).T)
     # Matplotlib would leave out a label that starts with an underscore.
     axes.legend(lines, [f" {label(name)}" for name in classes], loc="lower right")
     axes.set(xlabel="false positive rate", ylabel="true positive rate")
@@ -166,12 +162,13 @@ def _prediction_figures(outputs: np.ndarray, truth: np.ndarray, target: Target) 
             "calibration": calibration_of_values(predicted, truth, target.name),
         }
     probabilities = task.probabilities(outputs)
+    names = [f"{target.name} = {each}" for each in target.classes]
     if task.outputs == 1:
         shown_classes = [1]
-        reliability = calibration(probabilities[:, 1], truth == 1, target.classes[1])
+        reliability = calibration(probabilities[:, 1], truth == 1, names[1])
     else:
         shown_classes = sorted(np.argsort(target.counts)[-MAX_CLASSES:])
         is_right = truth == probabilities.argmax(axis=1)
         reliability = calibration(probabilities.max(axis=1), is_right, "the likeliest class")
-    curves = {target.classes[index]: (probabilities[:, index], truth == index) for index in shown_classes}
+    curves = {names[index]: (probabilities[:, index], truth == index) for index in shown_classes}
     return {"roc": roc(curves), "calibration": reliability}

@@ -6,6 +6,8 @@ from itertools import chain
 from math import comb
 from typing import Any
 
+from data_pipeline.errors import listing
+
 THRESHOLD = 0.9
 """The share of the fits that must choose a group or a pair."""
 
@@ -32,9 +34,12 @@ def _among(chosen: Sequence[Collection[Hashable]], candidates: int) -> dict[str,
 def describe_selection(selection: Mapping[str, Any] | None) -> list[str]:
     if not selection:
         return []
-    groups, pairs = selection["groups"], selection["pairs"]
-    return [
-        f"At least {selection['threshold']:.0%} of {selection['fits']} fits on halves of the rows choose "
-        f"{len(groups['selected'])} group(s) and {len(pairs['selected'])} pair(s). Of those, at most "
-        f"{groups['false_at_most']:.2g} and {pairs['false_at_most']:.2g} are expected to be false."
-    ]
+    chosen = " and ".join(_describe_selected(selection[kind], kind) for kind in ("groups", "pairs"))
+    return [f"At least {selection['threshold']:.0%} of {selection['fits']} fits on halves of the rows choose {chosen}."]
+
+
+def _describe_selected(among: Mapping[str, Any], kind: str) -> str:
+    names = [name if isinstance(name, str) else " x ".join(name) for name in among["selected"]]
+    if not names:
+        return f"no {kind}"
+    return f"the {kind} {listing(names)} (expected to be false: at most {among['false_at_most']:.2g})"

@@ -56,6 +56,7 @@ def render(run: Path, target: Target, result: dict[str, Any], held_out: HeldOut)
         "fit": RunRecord.load(run).fit,
         "result": result,
         "pairs": first_and_confirmed(pairs, LISTED),
+        "measured": len(pairs),
         "cards": column_cards(result["columns"]),
         "listing": listing,
         "listed": LISTED,

@@ -56,6 +56,8 @@ def test_the_report_confirms_the_true_pair_and_names_stay_text(t2g, grouped_run)
     assert (pair["left"], pair["right"], pair["frequency"]) == (NAME, "=other()", 1) and result["lacking"] == ["absent"]
     with opened_page(grouped_run / "report.html") as page:
         assert page.locator("#pairs .confirmed td").all_inner_texts()[1:3] == [NAME, "=other()"]
+        assert f"the pairs '{NAME} x =other()' (expected to be false" in page.inner_text("#verdict")
+        assert page.locator("#pairs .confirmed td").last.inner_text() == "100%"
         assert NAME in page.locator("#heatmap text").all_text_contents()
         assert page.locator("#column-pairs td").nth(1).inner_text() == result["column_pairs"][0]["left"]
         for name in ("heatmap", "frequencies", "importance", "linear-path", "factor-path", "roc"):

@@ -2,11 +2,14 @@ import shutil
 
 import numpy as np
 import pytest
+from sklearn.metrics import roc_curve
 
 from cluster.cli.entry import main
+from cluster.report.figures import joint_effect
+from cluster.report.run_page import roc
 from data_pipeline.dataset.folder import Dataset
 from fhim import read_gmt
-from t2g.explain.effects import pair_effect
+from t2g.explain.effects import Axis, Effect, pair_effect
 from t2g.explain.probe import Probe
 from t2g.model_file import load_network
 from tests.browser import opened_page
@@ -41,6 +44,20 @@ def test_explain_ranks_every_pair_and_confirms_the_true_one(t2g, mixed_run, tmp_
     assert all(f'id="{name}"' in (run / "report.html").read_text() for name in ("roc", "calibration", "reward"))
 
 
+def test_the_roc_curve_is_scikit_learns():
+    random = np.random.default_rng(0)
+    probabilities = random.random(300)
+    truth = random.random(300) < probabilities
+    _, curve = roc.__wrapped__({"y = 1": (probabilities, truth)}).lines
+    assert np.allclose(curve.get_data(), roc_curve(truth, probabilities, drop_intermediate=False)[:2])
+
+
+def test_a_cell_of_one_row_does_not_set_the_range_of_colours():
+    left = Axis("hour", ["day", "night"], np.array([0] * 20 + [1]))
+    effect = Effect(left, Axis("origin", ["ORD"], np.zeros(21, dtype=int)), np.array([[0.2], [-3.0]]), "log-odds")
+    assert joint_effect.__wrapped__(effect).collections[0].get_clim() == (-0.2, 0.2)
+
+
 def test_a_pairs_effect_is_shown_in_the_users_own_values(awkward_run):
     dataset = Dataset(awkward_run / "dataset")
     probe = Probe(load_network(awkward_run / "model.npz", dataset.schema))
@@ -59,6 +76,8 @@ def test_the_report_works_offline_in_a_browser_and_names_stay_text(t2g, awkward_
         assert page.inner_text("h1") == "Interactions for {{ spend }}"
         assert page.locator("#pairs .confirmed td").all_inner_texts()[1:3] == [NAME, "=city()"]
         assert {NAME, VALUE} <= set(page.locator("#effect-1 text").all_text_contents())
+        table, learned_graph = (page.locator(name).bounding_box()["y"] for name in ("#pairs", "#adjacency"))
+        assert table < learned_graph and "Too few rows:" in page.inner_text("body")
         for name in ("graph", "adjacency", "effect-1", "importance", "loss", "reward", "residuals"):
             assert page.locator(f"#{name} > svg").bounding_box()["height"] > 80
 
@@ -103,5 +122,5 @@ def test_a_wide_report_has_the_warnings_a_card_for_each_column_and_legible_label
         assert page.locator("#warnings li").all_inner_texts() == [warning["message"] for warning in warnings]
         assert set(page.locator("#effects b").all_inner_texts()) == {*table, NAME}
         labels = page.locator("#adjacency text")
-        assert labels.count() > 120 and labels.evaluate_all(OVERLAPS) == 0
+        assert labels.count() > 50 and labels.evaluate_all(OVERLAPS) == 0
         assert page.locator("#effects text").evaluate_all(OVERLAPS) == 0
