@@ -52,7 +52,7 @@ PROMISING = 0.05
 """Only a term with a smaller p-value is worth a regression of its own, which cannot lower it."""
 CONCLUSIVE = 1e-15
 SEEMING = 0.01
-"""A claim about an entity's attributes is said to be withheld if its rows alone would give it this p-value."""
+"""A slope with this p-value seems real: its term gives the interval, and if an entity owns it, it may be withheld."""
 MAX_CLEARER = 6
 MAX_WARNINGS = 3
 
@@ -187,7 +187,7 @@ class Examination:
                 between |= zip(own, self._between(entity, [claims[i] for i in own], clearer), strict=True)
         verdicts = []
         for i, (p_value, best_term) in enumerate(slopes):
-            extent = self._extent(claims[i], best_term if p_value <= PROMISING else 0)
+            extent = self._extent(claims[i], best_term if p_value <= SEEMING else 0)
             owner = owners[i] if p_value <= SEEMING else None
             verdicts.append(Verdict(max(p_value, between.get(i, 0)), owner, *extent))
         return verdicts
