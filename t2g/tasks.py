@@ -144,7 +144,7 @@ class Classification(Task):
         return float(np.sqrt(2 * self.curvature(change, outputs) / uncertainty))
 
     def reported(self, effects: np.ndarray, output: int) -> tuple[np.ndarray, str]:
-        return effects[..., output], f"log-odds of {self.classes[output - self.outputs]}"
+        return effects[..., output], f"log-odds of {self.name} = {self.classes[output - self.outputs]}"
 
 
 class Binary(Classification):

@@ -52,8 +52,8 @@ def _of_pairs(explanation: Mapping[str, Any]) -> str:
     triples = sum(triple["confirmed"] for triple in explanation["triples"])
     if not confirmed and not triples:
         return (
-            f"No interaction is confirmed. On the {split} rows, none of the {tested} strongest pairs does more than "
-            "its columns do apart. A weak interaction may need more rows to show."
+            f"No interaction is confirmed. On the {split} rows, none of the {tested} strongest pairs is shown to do "
+            "more than its columns do apart. A weak interaction may need more rows to show."
         )
     found = f"{confirmed}, and {triples} triple(s)" if triples else confirmed
     counted = f"Of the {tested} strongest pairs, the {split} rows confirm {found}."
