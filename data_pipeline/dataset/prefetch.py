@@ -1,8 +1,10 @@
 """Work that is done ahead of its use: the next item of a stream, and the next shards from S3."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from itertools import islice
 from typing import TypeVar
 
 from data_pipeline.dataset.folder import Dataset
@@ -22,6 +24,14 @@ def prefetched(items: Generator[Item, None, None]) -> Generator[Item, None, None
         while (item := coming.result()) is not None:
             coming = pool.submit(next, items, None)
             yield item
+
+
+def results_in_order(futures: Iterator[Future[Item]], ahead: int) -> Iterator[Item]:
+    """Yield each result. Taking a future from the iterator submits it, and at most `ahead` are waiting."""
+    waiting = deque(islice(futures, ahead))
+    while waiting:
+        yield waiting.popleft().result()
+        waiting.extend(islice(futures, 1))
 
 
 class ReadAhead:

@@ -3,11 +3,10 @@
 Separate processes may each read a part of a source, with warnings that still speak of the whole.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -15,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_pipeline.dataset.drift import Drift
-from data_pipeline.dataset.prefetch import prefetched
+from data_pipeline.dataset.prefetch import prefetched, results_in_order
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.labels import encode_labels, labelled, report_left_out
 from data_pipeline.encoding.target_survey import Extremes
@@ -181,13 +180,10 @@ class _Encoding:
         threads = min(-(-pa.cpu_count() // 4), MAX_ENCODING_THREADS)  # the model takes most of the time
         with ThreadPoolExecutor(threads) as pool:
             futures = (pool.submit(self._encode_batch, batch) for batch in batches)
-            ahead = deque(islice(futures, threads))
-            while ahead:
-                encoded, warnings = ahead.popleft().result()
+            for encoded, warnings in results_in_order(futures, threads):
                 self.cell_warnings.merge(warnings.findings())
                 self.drift.add(encoded.codes, encoded.numbers)
                 yield encoded._replace(target=self._encode_target(encoded.cells) if self.with_labels else None)
-                ahead.extend(islice(futures, 1))
 
     def _encode_batch(self, batch: RecordBatch) -> tuple[EncodedBatch, CellWarnings]:
         warnings = CellWarnings()

@@ -8,13 +8,11 @@ import json
 import math
 import re
 import signal
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from importlib import import_module
-from itertools import islice
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -22,6 +20,7 @@ from typing import Any
 import pyarrow as pa
 
 from data_pipeline.dataset.folder import MANIFEST_FILE, REFIT_FOLDER, SEEN_ROWS_FILE
+from data_pipeline.dataset.prefetch import results_in_order
 from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE
 from data_pipeline.errors import InputError
 from data_pipeline.progress import log, progress_bar
@@ -150,16 +149,10 @@ def in_processes() -> Iterator[Spread]:
     count = min(pa.cpu_count(), MAX_PROCESSES)
     pool = ProcessPoolExecutor(count, timeout=IDLE_SECONDS, initializer=_become_worker, env=one_thread | ALLOCATORS)
 
-    def in_order(tasks: Sequence[PreparationTask]) -> Iterator[Any]:
+    def spread(tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
         """Few tasks wait in the pool. It cannot cancel them after an error, or Loky would fail to end its processes."""
         futures = (pool.submit(task, abs) for task in tasks)
-        waiting = deque(islice(futures, 4 * count))
-        while waiting:
-            yield waiting.popleft().result()
-            waiting.extend(islice(futures, 1))
-
-    def spread(tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
-        return in_order(tasks) if len(tasks) > 1 else in_turn(tasks, advance)
+        return results_in_order(futures, 4 * count) if len(tasks) > 1 else in_turn(tasks, advance)
 
     try:
         pool.submit(int)  # which starts the processes, so that they load their libraries meanwhile

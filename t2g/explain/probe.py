@@ -12,6 +12,7 @@ import torch
 from data_pipeline.dataset.loader import send
 from data_pipeline.dataset.records import Rows
 from t2g.explain.column_views import levels_of
+from t2g.explain.shapley import columns_of_inputs
 from t2g.graph import heaviest_pairs
 from t2g.model.network import Network, score_rows
 from t2g.tasks import task_of
@@ -47,8 +48,7 @@ class Probe:
         self.task = task_of(self.schema.target)
         self.columns = self.schema.columns
         self.column_of = self.schema.column_of
-        self.column_of_code = self.column_of[self.schema.feature_of]
-        self.column_of_number = self.column_of[self.schema.numeric]
+        self.column_of_code, self.column_of_number = columns_of_inputs(self.schema)
         work_per_row = work_per_row or _work_per_row(network)
         self.affordable_rows = int(WORK / work_per_row)
 

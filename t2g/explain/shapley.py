@@ -34,7 +34,7 @@ def stratified_rows(schema: Schema, rows: RowInputs, count: int) -> RowInputs:
     Few such rows stand for a column's whole range, and none of them is a row of the table.
     """
     quantiles = ((np.arange(count) + 0.5) / count * len(rows.codes)).astype(int)
-    column_of_code, column_of_number = _columns_of_inputs(schema)
+    column_of_code, column_of_number = columns_of_inputs(schema)
     donors = []
     for column in range(len(schema.columns)):
         # Numbers decide the order before codes do.
@@ -45,7 +45,7 @@ def stratified_rows(schema: Schema, rows: RowInputs, count: int) -> RowInputs:
     return RowInputs(codes, np.take_along_axis(rows.numbers, donor_of[:, column_of_number], axis=0))
 
 
-def _columns_of_inputs(schema: Schema) -> tuple[np.ndarray, np.ndarray]:
+def columns_of_inputs(schema: Schema) -> tuple[np.ndarray, np.ndarray]:
     """The column that each of a row's codes comes from, and each of its numbers."""
     return schema.column_of[schema.feature_of], schema.column_of[schema.numeric]
 
@@ -63,7 +63,7 @@ class Shapley:
         """reference: a multiple of MAX_ANCHORS rows."""
         self.model = model
         self.columns = len(schema.columns)
-        self.column_of_code, self.column_of_number = _columns_of_inputs(schema)
+        self.column_of_code, self.column_of_number = columns_of_inputs(schema)
         count = anchor_count(self.columns)
         self.anchors = stratified_rows(schema, reference, count)
         self.turns = np.stack([permutation(self.columns, "path", anchor) for anchor in range(count)])
