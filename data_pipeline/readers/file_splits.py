@@ -11,10 +11,11 @@ import polars as pl
 import pyarrow as pa
 from pyarrow import types
 
-from data_pipeline.readers.formats.columnar import count_row_groups, count_rows
+from data_pipeline.readers.formats.columnar import row_groups
+from data_pipeline.readers.formats.file_reader import FileReader
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 from data_pipeline.readers.source_file import COMPRESSIONS, OF_LINES, FileRange, SourceFile
-from data_pipeline.readers.table import FileSplit, OpenFile, Table, read_splits
+from data_pipeline.readers.table import FileSplit, Table, read_splits
 from data_pipeline.readers.text import NEWLINE, count_byte
 from data_pipeline.storage.locations import ask_each, is_url, read_range
 
@@ -27,10 +28,10 @@ NUMBERS = {pa.int64(): r"^(0|-?[1-9]\d{0,17})$", pa.float64(): r"^-?(0|[1-9]\d{0
 
 
 def cut_files(
-    files: Sequence[OpenFile], split_bytes: int, run: Callable[[list[Any]], Iterable[int]]
+    files: Sequence[FileReader], split_bytes: int, run: Callable[[list[Any]], Iterable[int]]
 ) -> list[list[FileSplit]]:
     """Each file's splits. Their lines are counted first, by tasks given to `run`, so that any split can name a line."""
-    boundaries = ask_each(lambda file: split_boundaries(file.source, file.encoding, split_bytes), files, files[-1].path)
+    boundaries = ask_each(lambda file: _boundaries(file, split_bytes), files, files[-1].path)
     tasks = [
         partial(_count_lines, file.source, start, stop)
         for file, own in zip(files, boundaries, strict=True)
@@ -40,15 +41,16 @@ def cut_files(
     return [_cut_file(file, own, line_counts) for file, own in zip(files, boundaries, strict=True)]
 
 
-def split_boundaries(file: SourceFile, encoding: str, split_bytes: int) -> list[int]:
+def _boundaries(reader: FileReader, split_bytes: int) -> list[int]:
     """Where a file's splits start, and where the last one ends. Empty for a file that is read whole."""
+    file = reader.source
     count = -(-file.size * (1 if file.kind in (*OF_LINES, "arrow") else PARQUET_RATIO) // split_bytes)
     if count < 2 or file.kind == "workbook":
         return []
     if file.kind not in OF_LINES:
-        groups = count_row_groups(file)
-        boundaries = {groups * i // count for i in range(count + 1)}
-    elif file.path.suffix.lower() in COMPRESSIONS or "\n".encode(encoding) != b"\n":
+        with row_groups(file) as groups:
+            boundaries = {groups.count * i // count for i in range(count + 1)}
+    elif file.path.suffix.lower() in COMPRESSIONS or "\n".encode(reader.options.encoding) != b"\n":
         return []
     else:
         inner = ask_each(lambda i: _next_line_start(file.path, file.size * i // count), range(1, count), file.path)
@@ -64,7 +66,9 @@ def _next_line_start(path: Path, position: int) -> int:
 def _count_lines(file: SourceFile, start: int, stop: int, advance: object) -> int:
     """Lines of a text file, which end as Python's universal newlines do, or rows of another kind."""
     if file.kind not in OF_LINES:
-        return count_rows(file, start, stop)
+        with row_groups(file) as groups:
+            assert groups.rows_in is not None
+            return sum(map(groups.rows_in, range(start, stop)))
     lines = 0
     step = stop - start if is_url(file.path) else LONGEST_LINE
     for first in range(start, stop, step):
@@ -75,8 +79,8 @@ def _count_lines(file: SourceFile, start: int, stop: int, advance: object) -> in
     return lines
 
 
-def _cut_file(file: OpenFile, boundaries: Sequence[int], line_counts: Iterator[int]) -> list[FileSplit]:
-    """Cut a file at its `split_boundaries`. It takes one of the line counts for each split."""
+def _cut_file(file: FileReader, boundaries: Sequence[int], line_counts: Iterator[int]) -> list[FileSplit]:
+    """Cut a file at its `_boundaries`. It takes one of the line counts for each split."""
     if not boundaries:
         return [FileSplit.whole(file)]
     size = file.source.size
@@ -123,7 +127,7 @@ def find_types(table: Table, names: Sequence[str]) -> None:
 
 def _stored_type(table: Table, name: str) -> pa.DataType | None:
     """The type of a column that the files agree on. Text stands for any that its cells cannot give back."""
-    kinds: list[Any] = [file.reader.types.get(file.find(name)) for file in table.files if name not in file.lacking]
+    kinds: list[Any] = [file.types.get(file.find(name)) for file in table.files if name not in file.lacking]
     if kinds and None not in kinds:
         with suppress(pa.ArrowException):
             schemas = [pa.schema({name: kind.value_type if types.is_dictionary(kind) else kind}) for kind in kinds]

@@ -121,12 +121,9 @@ class RecordBatch:
                 columns[name] = column.gather(positions)
                 continue
             kept = self.indices[name].take(rows)
-            is_used = np.zeros(len(column), bool)
-            is_used[kept] = True
-            used = np.flatnonzero(is_used)
-            renumbered = np.empty(len(column), kept.dtype)
-            renumbered[used] = np.arange(len(used))
-            columns[name] = column if len(used) == len(column) else column.filter(pl.Series(is_used))
+            is_used = np.bincount(kept, minlength=len(column)) > 0
+            renumbered = (is_used.cumsum() - 1).astype(kept.dtype)
+            columns[name] = column if is_used.all() else column.filter(pl.Series(is_used))
             indices[name] = renumbered.take(kept)
         file_of_row = None if self.file_of_row is None else self.file_of_row[rows]
         return RecordBatch(self.files, columns, self.lines[rows], self.rows[rows], indices, file_of_row)

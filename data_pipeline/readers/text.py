@@ -55,56 +55,58 @@ def read_start(path: Path, encoding: str) -> str:
     return data.decode()
 
 
-def read_text(
-    path: Path, layout: FileLayout, encoding: str, within: FileRange | None, warnings: CellWarnings
-) -> Iterator[Block]:
-    """Yield blocks with all columns of the file, or of a range of it."""
-    separator = layout.separator
-    line = within.first_line if within else 1
-    unfinished = ""  # the lines of a row that the next block continues
-    for data, bytes_read in _raw_blocks(path, encoding, within):
-        *header_lines, data = data.split(b"\n", max(0, layout.first_line - line))
-        line += len(header_lines)
-        if len(separator) > 1:
-            text, csv_separator = as_csv(data.decode(), separator)
-            layout = replace(layout, separator=csv_separator)
-            data = text.encode()
-        data = unfinished.encode() + data
-        line_count = count_byte(data, NEWLINE)
-        lines = np.arange(line, line + line_count)
-        block = _parse_regular(data, lines, layout)
-        unfinished = ""
-        if block is None:
-            rows = IrregularRows(path, data.decode(), line, layout, warnings, is_last=False)
-            block = _parse_irregular(rows, layout)
-            unfinished = rows.unfinished
-        columns = _stripped(block.columns) if _may_have_padding(data, layout) else block.columns
-        line += line_count - unfinished.count("\n")
-        yield block._replace(columns=columns, bytes_read=bytes_read)
-        if len(unfinished) > LONGEST_ROW:
-            raise InputError(f"{path}, line {line}: a quote is not closed within {LONGEST_ROW:,} characters.")
-    if unfinished and within and not within.is_last:
-        raise CutInQuotes(str(path))
-    if unfinished:
-        block = _parse_irregular(IrregularRows(path, unfinished, line, layout, warnings, is_last=True), layout)
-        yield block._replace(columns=_stripped(block.columns), bytes_read=bytes_read)
+class DelimitedReader(FileReader):
+    layout: FileLayout
 
+    def find_columns(self, expected: Expected) -> list[str]:
+        start = read_start(self.path, self.options.encoding)
+        self.layout = find_layout(self.path, start, self.options, expected)
+        if len(start) < START_CHARACTERS and len(self.layout.separator) == 1:
+            self.form = (self.layout.separator, self.layout.has_header)
+            self.cells = max(start.count("\n") * len(self.layout.names), len(start) // BYTES_OF_A_CELL)
+        return self.layout.names
 
-def read_joined(paths: Sequence[Path], layouts: Sequence[FileLayout], encoding: str) -> Block | None:
-    """Small files that differ only above their rows. None unless every line is a row."""
-    bodies = []
-    for path, layout in zip(paths, layouts, strict=True):
-        data = b"".join(block for block, _ in decoded_blocks(path, encoding, None, START_CHARACTERS))
-        *_, body = data.split(b"\n", layout.first_line - 1)
-        bodies.append(body)
-    rows = [body.count(b"\n") for body in bodies]
-    data = b"".join(bodies)
-    block = Block.of_files({}, [layout.first_line for layout in layouts], rows)
-    parsed = _parse_regular(data, block.lines, layouts[0])
-    if parsed is None:
-        return None
-    columns = _stripped(parsed.columns) if _may_have_padding(data, layouts[0]) else parsed.columns
-    return block._replace(columns=columns, indices=parsed.indices)
+    def blocks(self, wanted: list[int], within: FileRange | None, warnings: CellWarnings) -> Iterator[Block]:
+        path = self.path
+        layout = self.layout
+        line = within.first_line if within else 1
+        unfinished = ""  # the lines of a row that the next block continues
+        for data, bytes_read in _raw_blocks(path, self.options.encoding, within):
+            *header_lines, data = data.split(b"\n", max(0, layout.first_line - line))
+            line += len(header_lines)
+            if len(self.layout.separator) > 1:
+                text, separator = as_csv(data.decode(), self.layout.separator)
+                layout = replace(layout, separator=separator)
+                data = text.encode()
+            data = unfinished.encode() + data
+            line_count = count_byte(data, NEWLINE)
+            block = _parse_regular(data, np.arange(line, line + line_count), layout)
+            unfinished = ""
+            if block is None:
+                rows = IrregularRows(path, data.decode(), line, layout, warnings, is_last=False)
+                block = _parse_irregular(rows, layout)
+                unfinished = rows.unfinished
+            line += line_count - unfinished.count("\n")
+            yield block._replace(columns=_stripped(block.columns, data, layout), bytes_read=bytes_read)
+            if len(unfinished) > LONGEST_ROW:
+                raise InputError(f"{path}, line {line}: a quote is not closed within {LONGEST_ROW:,} characters.")
+        if unfinished and within and not within.is_last:
+            raise CutInQuotes(str(path))
+        if unfinished:
+            block = _parse_irregular(IrregularRows(path, unfinished, line, layout, warnings, is_last=True), layout)
+            yield block._replace(columns=_stripped(block.columns, data, layout), bytes_read=bytes_read)
+
+    def joined(self, files: Sequence[Self], wanted: list[int]) -> Block | None:
+        """Small files that differ only above their rows. None unless every line is a row."""
+        bodies = []
+        for file in files:
+            blocks = decoded_blocks(file.path, self.options.encoding, None, START_CHARACTERS)
+            *_, body = b"".join(block for block, _ in blocks).split(b"\n", file.layout.first_line - 1)
+            bodies.append(body)
+        data = b"".join(bodies)
+        block = Block.of_files({}, [file.layout.first_line for file in files], [body.count(b"\n") for body in bodies])
+        parsed = _parse_regular(data, block.lines, self.layout)
+        return parsed and block._replace(columns=_stripped(parsed.columns, data, self.layout), indices=parsed.indices)
 
 
 def _raw_blocks(path: Path, encoding: str, within: FileRange | None) -> Iterator[tuple[bytes, int]]:
@@ -164,13 +166,10 @@ def _schema(layout: FileLayout) -> dict[str, pl.DataType]:
     return {str(i): pl.String() for i in range(len(layout.names))}
 
 
-def _may_have_padding(data: bytes, layout: FileLayout) -> bool:
-    """Whether some field may have white space at an end, or be empty within quotes."""
-    return b" " in data or b'"' in data or not data.isascii() or (b"\t" in data and layout.separator != "\t")
-
-
-def _stripped(columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
-    """Strip all columns in one call, since a call takes longer than a short column does."""
+def _stripped(columns: dict[str, pl.Series], data: bytes, layout: FileLayout) -> dict[str, pl.Series]:
+    """Strip the columns that were parsed from `data`, all in one call, which takes longer than a short column does."""
+    if data.isascii() and b" " not in data and b'"' not in data and (layout.separator == "\t" or b"\t" not in data):
+        return columns
     text = pl.concat(columns.values()).str.strip_chars().replace("", None)
     stripped = {}
     start = 0
@@ -227,22 +226,3 @@ def _parse_irregular(rows: IrregularRows, layout: FileLayout) -> Block:
             held = []
     frames.append(pl.DataFrame(held, schema=_schema(layout), orient="row"))
     return Block(pl.concat(frames).to_dict(), {}, np.array(lines, dtype=np.int64))
-
-
-class DelimitedReader(FileReader):
-    def find_columns(self, expected: Expected) -> None:
-        path = self.source.path
-        start = read_start(path, self.options.encoding)
-        self.layout = find_layout(path, start, self.options, expected)
-        self.names = self.layout.names
-        if len(start) < START_CHARACTERS and len(self.layout.separator) == 1:
-            self.form = (self.layout.separator, self.layout.has_header)
-            self.cells = max(start.count("\n") * len(self.names), len(start) // BYTES_OF_A_CELL)
-
-    def blocks(self, wanted: list[int], within: FileRange | None, warnings: CellWarnings) -> Iterator[Block]:
-        assert self.layout is not None
-        return read_text(self.source.path, self.layout, self.options.encoding, within, warnings)
-
-    def joined(self, readers: Sequence[Self], wanted: list[int]) -> Block | None:
-        layouts = [reader.layout for reader in readers if reader.layout]
-        return read_joined([reader.source.path for reader in readers], layouts, self.options.encoding)

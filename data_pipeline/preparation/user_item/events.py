@@ -19,10 +19,11 @@ from data_pipeline.options import PrepareOptions, ReadOptions
 from data_pipeline.preparation.file_styles import FileStyles, unified
 from data_pipeline.progress import log
 from data_pipeline.randomness import permutation
+from data_pipeline.readers.formats.file_reader import FileReader
 from data_pipeline.readers.layout import MOVIELENS_SEPARATOR, Expected
 from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.readers.sources import find_files, refuse_repeats
-from data_pipeline.readers.table import OpenFile, Table, match_name
+from data_pipeline.readers.table import Table, match_name
 from data_pipeline.readers.text import read_start
 
 MOVIELENS_NAMES = (("user", "userId"), ("item", "itemId", "movie", "movieId"), ("rating",), ("timestamp", "time"))
@@ -51,7 +52,7 @@ def _is_position(name: str) -> bool:
     return bool(re.fullmatch(r"(column_)?[1-9][0-9]*", name))
 
 
-def column_of(file: OpenFile, name: str, known: Sequence[str] = ()) -> str:
+def column_of(file: FileReader, name: str, known: Sequence[str] = ()) -> str:
     """The file's own name for a column. known: the log's columns in order, by which a headerless file is read."""
     if match_name(name, file.names) or (file.has_header and not _is_position(name)):
         return file.find(name)

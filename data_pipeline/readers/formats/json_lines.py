@@ -30,7 +30,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 class JsonLinesReader(FileReader):
     """A reader of JSON Lines. Any line may bring a new key, so finding the columns takes a pass over the file."""
 
-    def find_columns(self, expected: Expected) -> None:
+    def find_columns(self, expected: Expected) -> list[str]:
         has_value: dict[str, bool] = {}
         for rows, lines, _ in self._rows(None):
             for name, kind in _fields(rows):
@@ -38,25 +38,25 @@ class JsonLinesReader(FileReader):
                 if kind is list and any(_is_nested(row.get(name)) for row in rows):
                     self.unreadable[name] = "lists of lists or of objects"
             if len(has_value) > MAX_KEYS:
-                place = f"{self.source.path}, line {lines[-1]}"
+                place = f"{self.path}, line {lines[-1]}"
                 raise InputError(f"{place}: more than {MAX_KEYS:,} different keys have come, which is the limit.")
         # An object that is null in some rows is not a column beside its own fields.
         prefixes = sorted(f"{name}." for name in has_value)
         objects = {prefix[:-1] for prefix, following in pairwise(prefixes) if following.startswith(prefix)}
-        self.names = [name for name in has_value if has_value[name] or name not in objects]
+        return [name for name in has_value if has_value[name] or name not in objects]
 
     def blocks(self, wanted: list[int], within: FileRange | None, warnings: CellWarnings) -> Iterator[Block]:
         step = max(1, BLOCK_CELLS // max(1, len(wanted)))
         for rows, lines, bytes_read in self._rows(within):
             for start in range(0, len(rows), step):
                 some = slice(start, start + step)
-                columns = {str(i): _column(rows[some], self.names[i]) for i in wanted}
+                columns = {str(i): _column(rows[some], self.own_names[i]) for i in wanted}
                 yield Block(columns, {}, np.array(lines[some]), bytes_read)
 
     def _rows(self, within: FileRange | None) -> Iterator[tuple[list[dict[str, Any]], list[int], int]]:
         """Some flattened objects, their lines, and the bytes read so far. A blank line is no row."""
         first_line = within.first_line if within else 1
-        for data, bytes_read in decoded_blocks(self.source.path, self.options.encoding, within, BLOCK_CHARACTERS):
+        for data, bytes_read in decoded_blocks(self.path, self.options.encoding, within, BLOCK_CHARACTERS):
             texts = data.decode().split("\n")[:-1]
             numbered = {line: text for line, text in enumerate(texts, first_line) if text.strip()}
             first_line += len(texts)
@@ -73,8 +73,7 @@ class JsonLinesReader(FileReader):
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", error)
             raise InputError(
-                f"{self.source.path}, line {line}: this is not a whole JSON object ({cause}). "
-                "JSON Lines has one on each line."
+                f"{self.path}, line {line}: this is not a whole JSON object ({cause}). JSON Lines has one on each line."
             ) from None
 
 

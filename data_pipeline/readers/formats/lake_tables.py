@@ -15,7 +15,6 @@ import pyarrow as pa
 
 from data_pipeline.errors import InputError, damage, import_extra
 from data_pipeline.readers.formats.arrow_cells import as_cells
-from data_pipeline.readers.formats.file_reader import RowGroups
 from data_pipeline.readers.source_file import SourceFile, TableVersion
 from data_pipeline.storage.locations import absolute, is_url, location, names_in
 
@@ -28,7 +27,7 @@ HINT_FILE = "version-hint.text"
 
 
 @contextmanager
-def _opened_delta(folder: Path, version: int | None) -> Iterator[Any]:
+def opened_delta(folder: Path, version: int | None) -> Iterator[Any]:
     deltalake = import_extra("deltalake", "delta", f"{folder} is a Delta table")
     options = None
     if is_url(folder):
@@ -44,7 +43,7 @@ def _opened_delta(folder: Path, version: int | None) -> Iterator[Any]:
 
 def delta_files(folder: Path) -> list[SourceFile]:
     """The live files of the latest version, which tasks can share. A table that has more to it is one source file."""
-    with _opened_delta(folder, None) as table:
+    with opened_delta(folder, None) as table:
         version = TableVersion(absolute(folder), "Delta", table.version())
         actions = pa.table(table.get_add_actions(flatten=True))
         protocol = table.protocol()
@@ -66,19 +65,6 @@ def delta_files(folder: Path) -> list[SourceFile]:
     # In the order in which they were written, which a checkpoint of the log does not keep.
     written = actions["modification_time"].to_pylist()
     return [files[i] for i in sorted(range(len(files)), key=lambda i: (written[i], str(files[i].path)))]
-
-
-@contextmanager
-def open_delta(file: SourceFile) -> Iterator[RowGroups]:
-    """The library's own scan, which applies deletion vectors and renamed columns."""
-    assert file.table is not None
-    with _opened_delta(file.path, file.table.version) as table:
-        from deltalake import QueryBuilder
-
-        # With several partitions, the order of the rows would differ from one reading to the next.
-        query = QueryBuilder({"datafusion.execution.target_partitions": "1"}).register("source", table)
-        reader = pa.RecordBatchReader.from_stream(query.execute("select * from source"))
-        yield RowGroups(reader.schema, lambda *_: iter(reader))
 
 
 def latest_metadata(folder: Path) -> Path | None:
@@ -112,7 +98,7 @@ def _table_uuid(metadata: Path) -> str | None:
 
 
 @contextmanager
-def _opened_iceberg(metadata: Path) -> Iterator[tuple[Any, list[Any]]]:
+def opened_iceberg(metadata: Path) -> Iterator[tuple[Any, list[Any]]]:
     """A scan of the current snapshot, and its tasks, each of which reads a data file, in an order that repeats."""
     import_extra("pyiceberg", "iceberg", f"{metadata} is of an Iceberg table")
     from pyiceberg.io.fsspec import FsspecFileIO
@@ -135,25 +121,9 @@ def _opened_iceberg(metadata: Path) -> Iterator[tuple[Any, list[Any]]]:
 
 def iceberg_files(metadata: Path) -> list[SourceFile]:
     """The table as one source file, whose row groups are its data files."""
-    with _opened_iceberg(metadata) as (scan, tasks):
+    with opened_iceberg(metadata) as (scan, tasks):
         if not tasks:
             raise InputError(f"{metadata} has no rows.")
         version = TableVersion(absolute(metadata), "Iceberg", scan.snapshot().snapshot_id)
     size = sum(task.file.file_size_in_bytes for task in tasks)
     return [SourceFile(metadata, "iceberg", size, 0.0, {}, table=version)]
-
-
-@contextmanager
-def open_iceberg(file: SourceFile) -> Iterator[RowGroups]:
-    with _opened_iceberg(file.path) as (scan, tasks):
-        from pyiceberg.io.pyarrow import ArrowScan, schema_to_pyarrow
-
-        schema = schema_to_pyarrow(scan.projection())
-        reader = ArrowScan(scan.table_metadata, scan.io, scan.projection(), scan.row_filter)
-
-        def read(groups: range, rows: int, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
-            for group in groups:  # one at a time, since the library holds all the files that it is given
-                for batch in reader.to_record_batches([tasks[group]]):
-                    yield batch.cast(schema)
-
-        yield RowGroups(schema, read, len(tasks), rows_in=lambda group: tasks[group].file.record_count)

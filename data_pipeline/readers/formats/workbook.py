@@ -19,7 +19,7 @@ from data_pipeline.errors import InputError, import_extra, listing, suggestion
 from data_pipeline.progress import warn
 from data_pipeline.readers.formats.arrow_cells import tidy_text
 from data_pipeline.readers.formats.file_reader import FileReader
-from data_pipeline.readers.layout import SAMPLE_ROWS, Expected, find_layout
+from data_pipeline.readers.layout import SAMPLE_ROWS, Expected, FileLayout, find_layout
 from data_pipeline.readers.record_batch import Block, CellWarnings
 from data_pipeline.readers.source_file import FileRange
 
@@ -31,31 +31,32 @@ MAX_EMPTY_COLUMNS = 100
 class WorkbookReader(FileReader):
     """The sheet is held in memory whole. The format allows it 1,048,576 rows."""
 
-    def find_columns(self, expected: Expected) -> None:
+    layout: FileLayout
+
+    def find_columns(self, expected: Expected) -> list[str]:
         sheet, others, strays = self._open()
         if strays:
-            warn(f"{self.source.path}: left out the cell(s) {listing(strays)}, which lie far to the right of a table.")
+            warn(f"{self.path}: left out the cell(s) {listing(strays)}, which lie far to the right of a table.")
         if others and not self.options.sheet:
-            warn(f"{self.source.path}: read the sheet {sheet.name!r}, and not {listing(others)}. See --sheet.")
+            warn(f"{self.path}: read the sheet {sheet.name!r}, and not {listing(others)}. See --sheet.")
         start = io.StringIO()
         rows = islice(_rows(sheet), SAMPLE_ROWS)
         csv.writer(start).writerows([" ".join(cell.splitlines()) for cell in row] for row in rows)
-        self.layout = find_layout(self.source.path, start.getvalue(), replace(self.options, separator=","), expected)
-        self.names = self.layout.names
+        self.layout = find_layout(self.path, start.getvalue(), replace(self.options, separator=","), expected)
+        return self.layout.names
 
     def blocks(self, wanted: list[int], within: FileRange | None, warnings: CellWarnings) -> Iterator[Block]:
-        assert self.layout is not None
         sheet, *_ = self._open()
         line = self.layout.first_line
         rows = islice(_rows(sheet), line - 1, None)
-        while some := list(islice(rows, max(1, BLOCK_CELLS // len(self.names)))):
+        while some := list(islice(rows, max(1, BLOCK_CELLS // len(self.own_names)))):
             columns = {str(i): tidy_text(pl.Series(cells)) for i, cells in enumerate(zip(*some, strict=True))}
             yield Block(columns, {}, np.arange(line, line + len(some)))
             line += len(some)
 
     def _open(self) -> tuple[Any, list[str], list[str]]:
         """The sheet that the user names or else the first, the names of the others, and the cells left out."""
-        path = self.source.path
+        path = self.path
         calamine = import_extra("python_calamine", "excel", f"{path} is a workbook")
         try:
             content, strays = _without_strays(io.BytesIO(path.read_bytes()))
