@@ -12,6 +12,7 @@ from pathlib import Path
 from data_pipeline.dataset.schema import MISSING_NUMBERS
 from data_pipeline.errors import InputError
 from data_pipeline.options import ReadOptions
+from data_pipeline.progress import log
 
 SAMPLE_ROWS = 200
 LONGEST_ROW = 1 << 25
@@ -45,7 +46,6 @@ class FileLayout:
     separator: str
     names: list[str]
     has_header: bool
-    title_lines: int
     first_line: int
     """The line on which the data begins, counted from 1."""
 
@@ -67,13 +67,14 @@ def find_layout(path: Path, text: str, options: ReadOptions, expected: Expected)
     width = _usual_width(records)
     start, has_header = _find_top(records, width, separator, options, expected)
     top = records[start]
-    title_lines = records[start - 1].last_line if start else 0
+    if start:
+        log.warning(f"{path}: took the first {records[start - 1].last_line} line(s) for a title.")
     if not has_header:
-        return FileLayout(separator, _positional_names(path, top, width, expected), False, title_lines, top.first_line)
+        return FileLayout(separator, _positional_names(path, top, width, expected), False, top.first_line)
     names = top.cells
     if len(names) == width - 1 and not any(any(record.cells[width - 1 :]) for record in records[start:]):
         names = [*names, ""]  # the rows end in a separator, and the header does not
-    return FileLayout(separator, names, True, title_lines, top.last_line + 1)
+    return FileLayout(separator, names, True, top.last_line + 1)
 
 
 def _find_separator(path: Path, text: str, options: ReadOptions) -> tuple[str, list[_Record]]:

@@ -14,7 +14,6 @@ import pyarrow as pa
 
 from data_pipeline.errors import InputError, listing, suggestion, unreadable
 from data_pipeline.options import ReadOptions
-from data_pipeline.progress import log
 from data_pipeline.readers.layout import Expected, FileLayout
 from data_pipeline.readers.record_batch import Block, CellWarnings, RecordBatch
 from data_pipeline.readers.source_file import FileRange, SourceFile
@@ -61,8 +60,6 @@ class FileReader(ABC):
         self.names = [name for name in self.own_names if name] + from_path
         """The columns that can be asked for."""
         self.has_header = self.layout is None or self.layout.has_header
-        if self.layout and self.layout.title_lines:
-            log.warning(f"{self.path}: took the first {self.layout.title_lines} line(s) for a title.")
         repeated = [name for name, count in Counter(self.names).items() if count > 1]
         if repeated:
             line = f", line {self.layout.first_line - 1}" if self.layout else ""

@@ -228,3 +228,10 @@ def test_every_ordinary_type_is_read_and_the_others_are_left_out_by_name(tmp_pat
     warnings = notes()
     assert "left out column 's.c'" in warnings and "left out column 'deep'" in warnings
     assert "s.a.b" not in kinds(prepared(path, target="y", ignore=("s",)))
+
+
+def test_parquet_columns_that_share_a_name_are_read_if_their_leaves_do_not(tmp_path):
+    columns = [[1], [{"a": 2}], [3], [{"b": 4}], [5]]
+    pq.write_table(pa.table(columns, names=["", "s", "", "s", "y"]), tmp_path / "t.parquet")
+    assert cells(tmp_path / "t.parquet") == {"s.a": ["2"], "s.b": ["4"], "y": ["5"]}
+    assert cells(tmp_path / "t.parquet", ["s.b"]) == {"s.b": ["4"]}
