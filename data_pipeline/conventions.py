@@ -24,18 +24,14 @@ def selected(given: Any, labels: Sequence[Any], what: str) -> list[str | int]:
         raise InputError(f"{what} takes names, positions or a mask of columns, and not a dict.")
     items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if items and all(isinstance(item, bool | np.bool_) for item in items):
-        return _masked(given, items, labels, what)
+        if len(items) != len(labels):
+            raise InputError(f"{what} is a mask of {len(items)} value(s), but X has {len(labels)} columns.")
+        return [position for position, is_chosen in enumerate(in_column_order(given, labels)) if is_chosen]
     chosen = [item if isinstance(item, str) else _position(item, labels, what) for item in items]
     positions = [item for item in chosen if isinstance(item, int)]
     if len(set(positions)) < len(positions):
         raise InputError(f"{what} holds a position more than once. A mask has to be of True and False.")
     return chosen
-
-
-def _masked(given: Any, mask: list[Any], labels: Sequence[Any], what: str) -> list[str | int]:
-    if len(mask) != len(labels):
-        raise InputError(f"{what} is a mask of {len(mask)} value(s), but X has {len(labels)} columns.")
-    return [position for position, is_chosen in enumerate(in_column_order(given, labels)) if is_chosen]
 
 
 def in_column_order(values: Any, labels: Sequence[Any]) -> list[Any]:

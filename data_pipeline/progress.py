@@ -138,7 +138,6 @@ def add_to_collected(warnings: Iterable[InputWarning]) -> None:
     """Collect warnings that another process has already printed."""
     collectors = [handler for handler in log.handlers if isinstance(handler, _Collector)]
     for warning in warnings:
-        record = logging.makeLogRecord({"levelno": logging.WARNING, "msg": warning["message"]})
-        record.column = warning["column"]
         for collector in collectors:
-            collector.handle(record)
+            if warning not in collector.warnings:
+                collector.warnings.append(warning)

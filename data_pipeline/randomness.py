@@ -1,6 +1,5 @@
 """Random numbers as pure functions of integers: the same on any worker, in any order, with any NumPy."""
 
-from functools import lru_cache
 from hashlib import blake2b
 
 import numpy as np
@@ -34,7 +33,8 @@ def permute(index: np.ndarray, size: int, *key: int | str) -> np.ndarray:
     A Feistel network permutes the enclosing power of four; what lands outside `size` goes through it again.
     """
     half = max(2, ((size - 1).bit_length() + 1) // 2)
-    rounds = _round_functions(half, key)
+    # Each round's random function of `half` bits, as a table.
+    rounds = [(bits(np.arange(1 << half), *key, turn) % (1 << half)).astype(np.int64) for turn in range(6)]
     positions = index.astype(np.int64)
     pending = np.arange(len(positions))
     while len(pending):
@@ -45,12 +45,6 @@ def permute(index: np.ndarray, size: int, *key: int | str) -> np.ndarray:
         positions[pending] = permuted = (left << half) | right
         pending = pending[permuted >= size]
     return positions
-
-
-@lru_cache(maxsize=64)
-def _round_functions(half: int, key: tuple[int | str, ...]) -> list[np.ndarray]:
-    """Each round's random function of `half` bits, as a table."""
-    return [(bits(np.arange(1 << half), *key, turn) % (1 << half)).astype(np.int64) for turn in range(6)]
 
 
 def permutation(size: int, *key: int | str) -> np.ndarray:

@@ -1,12 +1,11 @@
 """The batches of many steps at a time, made ready on a device while it works on the steps before them."""
 
 import os
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from data_pipeline.dataset.loader import Batches, BatchLoader, BatchPlace, upload
-from data_pipeline.dataset.prefetch import prefetched
+from data_pipeline.dataset.prefetch import results_in_order
 from data_pipeline.dataset.records import code_fields, taken, unpacked
 
 COPYING_THREADS = 6
@@ -33,7 +32,7 @@ class Request(NamedTuple):
 
     places: tuple[BatchPlace, ...]
     by_shard: list[Future[Columns]]
-    order: Future[Tensor] | None
+    order: Tensor | None
     """Where each row lies once the shards' rows are joined. None if they are then in order already."""
 
 
@@ -62,12 +61,15 @@ class DeviceLoader:
 
     def batches(self, calls: Iterable[range]) -> Generator[Batches]:
         """Yield the `Batches` of each call on the device. calls: the steps of each, counted across epochs."""
-        for places, by_shard, order in prefetched(self._copied(calls)):
-            columns = [self._joined(parts) for parts in zip(*by_shard, strict=True)]
-            if order is not None:
-                columns = [values.index_select(0, self._adopt(order)) for values in columns]
-            codes, numbers, target, row, weight = columns
-            yield Batches(codes, numbers, target, row, weight, places)
+        with ThreadPoolExecutor(COPYING_THREADS, "t2g-loader") as pool, ThreadPoolExecutor(1) as planner:
+            requests = (planner.submit(self._request, pool, steps) for steps in calls)
+            for places, copies, order in results_in_order(requests, 1 + PREFETCHED_CALLS):
+                by_shard = [copy.result() for copy in copies]
+                columns = [self._joined(parts) for parts in zip(*by_shard, strict=True)]
+                if order is not None:
+                    columns = [values.index_select(0, self._adopt(order)) for values in columns]
+                codes, numbers, target, row, weight = columns
+                yield Batches(codes, numbers, target, row, weight, places)
 
     def _joined(self, parts: Iterable[Tensor]) -> Tensor:
         adopted = list(map(self._adopt, parts))
@@ -77,20 +79,6 @@ class DeviceLoader:
         if self.stream:
             tensor.record_stream(torch.cuda.current_stream(self.device))  # the side stream allocated it
         return tensor
-
-    def _copied(self, calls: Iterable[range]) -> Generator[tuple[tuple[BatchPlace, ...], list[Columns], Tensor | None]]:
-        pool = ThreadPoolExecutor(COPYING_THREADS, "t2g-loader")
-        requests = (self._request(pool, steps) for steps in calls)
-        waiting: deque[Request] = deque()
-        try:
-            while True:
-                waiting.extend(islice(requests, PREFETCHED_CALLS - len(waiting)))
-                if not waiting:
-                    return
-                places, by_shard, order = waiting.popleft()
-                yield places, [future.result() for future in by_shard], order.result() if order else None
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def _request(self, pool: ThreadPoolExecutor, steps: range) -> Request:
         """One copy for each shard, however often the steps come back to it."""
@@ -111,12 +99,12 @@ class DeviceLoader:
                 self._shards[shard] = pool.submit(self._upload_shard, shard)
             by_shard.append(pool.submit(self._cut_rows if self.resident else self._upload_rows, shard, rows))
         copied_runs = [run for runs in runs_of.values() for run in runs]
-        if copied_runs == sorted(copied_runs):
-            return Request(tuple(places), by_shard, None)
-        lengths = [len(rows) for _, rows in located]
-        return Request(tuple(places), by_shard, pool.submit(self._upload_order, copied_runs, lengths))
+        order = self._upload_order(copied_runs, [len(rows) for _, rows in located])
+        return Request(tuple(places), by_shard, order)
 
-    def _upload_order(self, copied_runs: list[int], lengths: list[int]) -> Tensor:
+    def _upload_order(self, copied_runs: list[int], lengths: list[int]) -> Tensor | None:
+        if copied_runs == sorted(copied_runs):
+            return None
         copied_starts = np.empty(len(lengths), np.int64)
         copied_starts[copied_runs] = np.cumsum([0, *(lengths[run] for run in copied_runs[:-1])])
         shifts = copied_starts - np.cumsum([0, *lengths[:-1]])

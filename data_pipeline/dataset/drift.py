@@ -44,8 +44,7 @@ class Profile:
 
 
 def profiles_of(schema: Schema, vocabulary: pa.Table) -> list[Profile]:
-    starts = np.cumsum([0, *(feature.values for feature in schema.features)])
-    owned = [vocabulary.slice(start, feature.values) for start, feature in zip(starts, schema.features, strict=False)]
+    owned = schema.by_feature(vocabulary)
     rows = schema.rows or sum(schema.target.counts)
     rows, exact = (rows, True) if rows else rows_of_schema_1(schema, owned)
     large = rows * len(schema.features) >= CELLS_OF_A_LARGE_TABLE
@@ -68,20 +67,15 @@ def _profile(feature: Feature, own: pa.Table, rows: int, exact: bool, large: boo
         empty_share = counts[empty_position] / rows
         empty_code = MISSING if large and missing_share > empty_share else FIRST_VALUE + empty_position
         missing_share += empty_share
-    if feature.has_number:
-        constant: str | float | None = _constant_number(feature, own, rows)
+    constant: str | float | None = None
+    if feature.has_number and feature.low is None:
+        constant = constant_of_schema_1(feature, own, rows)
+    elif feature.has_number:
+        constant = feature.low if feature.low == feature.high else None
     elif exact and counts.tolist() == [rows]:
         value = own["value"][0].as_py()
         constant = value if feature.is_text else float(value)
-    else:
-        constant = None
     return Profile(rows, min(1.0, missing_share), unseen_share, empty_code, constant)
-
-
-def _constant_number(feature: Feature, own: pa.Table, rows: int) -> float | None:
-    if feature.low is not None:
-        return feature.low if feature.low == feature.high else None
-    return constant_of_schema_1(feature, own, rows)
 
 
 def _divergence(share: float, other: float) -> float:
@@ -118,41 +112,32 @@ class Drift:
         ranges = np.array([_range(schema.features[i]) for i in schema.numeric], np.float32)
         self.lows, self.highs = ranges.reshape(-1, 2).T
         self.rows = 0
-        self.missing = np.zeros(len(profiles), np.int64)
-        self.unseen = np.zeros(len(profiles), np.int64)
-        self.values = np.zeros(len(profiles), np.int64)
-        """One for each row, or all those of a list."""
-        self.outside = np.zeros(len(profiles), np.int64)
+        self.counts = np.zeros((4, len(profiles)), np.int64)
+        """For each feature: the missing values, the unseen ones, those out of range, and all, with each of a list's."""
 
     def add(self, codes: np.ndarray, numbers: np.ndarray) -> None:
         """Count some rows, as `Encoder.encode` gives them."""
         self.rows += len(codes)
         own = codes[:, : len(self.profiles)]
-        is_missing = (own == MISSING) | (own == self.empty_codes)
+        missing = ((own == MISSING) | (own == self.empty_codes)).sum(axis=0, dtype=np.int32)
         unseen = ((own == RARE) | (own >= self.first_shared)).sum(axis=0, dtype=np.int32)
         values = np.full(len(self.profiles), len(codes))
         for i, entries in self.schema.lists.items():
             listed = codes[:, entries]
             unseen[i] = np.count_nonzero((listed == RARE) | (listed >= self.first_shared[i]))
             values[i] = np.count_nonzero(listed != MISSING)
-        is_outside = (numbers < self.lows) | (numbers > self.highs)
-        self.missing += is_missing.sum(axis=0, dtype=np.int32)
-        self.unseen += unseen
-        self.values += values
-        self.outside[self.schema.numeric] += is_outside.sum(axis=0, dtype=np.int32)
+        outside = np.zeros_like(values)
+        outside[self.schema.numeric] = ((numbers < self.lows) | (numbers > self.highs)).sum(axis=0, dtype=np.int32)
+        self.counts += [missing, unseen, outside, values]
 
     def findings(self) -> tuple[int, list[list[int]]]:
         """The state as plain JSON values."""
-        return self.rows, [counts.tolist() for counts in self._counts()]
+        return self.rows, self.counts.tolist()
 
     def merge(self, findings: tuple[int, list[list[int]]]) -> None:
-        rows, others = findings
+        rows, counts = findings
         self.rows += rows
-        for counts, other in zip(self._counts(), others, strict=True):
-            counts += other
-
-    def _counts(self) -> list[np.ndarray]:
-        return [self.missing, self.unseen, self.values, self.outside]
+        self.counts += counts
 
     def report(self) -> None:
         for i, feature in enumerate(self.schema.features):
@@ -160,15 +145,16 @@ class Drift:
                 self._report(i, feature, self.profiles[i])
 
     def _report(self, i: int, feature: Feature, profile: Profile) -> None:
-        shares = {"missing": (self.missing[i] / self.rows, profile.missing_share)}
+        missing, unseen, outside, values = self.counts[:, i]
+        shares = {"missing": (missing / self.rows, profile.missing_share)}
         moves_on = feature.is_trend or feature.form == "time"
         if feature.has_number and not moves_on:
             usual = MAX_BEYOND_LIMIT if feature.low is None else feature.clipped_share
-            shares["outside the training range"] = self.outside[i] / self.rows, usual
+            shares["outside the training range"] = outside / self.rows, usual
         if not moves_on and (not feature.has_number or profile.unseen_share <= MAX_UNSEEN_OF_IDS):
             known = max(0.0, 1 - profile.missing_share - profile.unseen_share)
             usual = profile.unseen_share + (1 - feature.recurrence) * known
-            shares["unseen or rare"] = self.unseen[i] / max(1, self.values[i]), usual
+            shares["unseen or rare"] = unseen / max(1, values), usual
         for what, (share, usual) in shares.items():
             worse = share > usual or what == "missing"
             if worse and is_far(share, self.rows, usual, profile.rows, len(self.profiles)):

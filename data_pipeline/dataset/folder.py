@@ -244,18 +244,11 @@ class Dataset:
 
     def code_counts(self) -> np.ndarray:
         """How many training rows hold each code, feature after feature. Infinite for a code that values share."""
-        features = self.schema.features
-        value_counts = read_mapped(self.folder / ENCODER_FILE)["count"]  # the fingerprint has vouched for the file
-        counts = np.full(sum(feature.codes for feature in features), np.inf, np.float32)
-        first_value = 0
-        first_code = FIRST_VALUE
-        for feature in features:
-            counts[first_code : first_code + feature.values] = value_counts.slice(
-                first_value, feature.values
-            ).to_numpy()
-            first_value += feature.values
-            first_code += feature.codes
-        return counts
+        vocabulary = read_mapped(self.folder / ENCODER_FILE)  # the fingerprint has vouched for the file
+        counts = [np.full(feature.codes, np.inf, np.float32) for feature in self.schema.features]
+        for of_codes, own in zip(counts, self.schema.by_feature(vocabulary), strict=True):
+            of_codes[FIRST_VALUE:][: own.num_rows] = own["count"].to_numpy()
+        return np.concatenate(counts)
 
 
 def as_array(column: pa.Array) -> np.ndarray:

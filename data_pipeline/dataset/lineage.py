@@ -48,10 +48,7 @@ def lineages(dataset: Dataset, former: Schema) -> list[Lineage]:
     features = dataset.schema.features
     if former == dataset.schema:
         return [Lineage(np.arange(feature.codes), np.ones(feature.codes, bool)) for feature in features]
-    vocabulary = dataset.vocabulary()
-    starts = np.cumsum([0, *(feature.values for feature in features)])
-    owned = [vocabulary.slice(start, feature.values) for start, feature in zip(starts, features, strict=False)]
-    return list(map(_lineage, features, former.features, owned))
+    return list(map(_lineage, features, former.features, dataset.schema.by_feature(dataset.vocabulary())))
 
 
 def _lineage(feature: Feature, former: Feature, vocabulary: pa.Table) -> Lineage:

@@ -14,10 +14,13 @@ from torch import Tensor
 from data_pipeline.dataset.catalogue import Lists
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.order import Lanes, RowOrder, worker_share
-from data_pipeline.dataset.prefetch import ReadAhead
 from data_pipeline.dataset.records import GROUP, as_bytes, unpacked
+from data_pipeline.errors import InputError
 
 ROWS_BETWEEN_UNMAPPINGS = 1 << 16
+SHARDS_FOR_EACH_LANE = 3
+"""The cache holds the one in use, the one before and the next."""
+LOOKS_FOR_EACH_SHARD = 4
 
 
 def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
@@ -131,8 +134,7 @@ class BatchLoader:
         self.rows = min(dataset.rows[split], most_rows or dataset.rows[split])
         self.interleave = interleave
         self.lanes = Lanes(self.rows, batch_size, interleave)
-        own_lanes = self.lanes.overlapping(*worker_share(batch_size, rank, workers))
-        self.read_ahead = ReadAhead(dataset, split, self.lanes, own_lanes, self.order, steps or len(self))
+        self.read_ahead = ReadAhead(self, steps or len(self))
         self.epoch = 0
         self._served = {"epoch": 0, "batches": 0}
         self._resume_at: dict[str, int] | None = None
@@ -205,6 +207,50 @@ class BatchLoader:
         has_groups = self.split != "train" and self.dataset.schema.target.group is not None
         groups = torch.from_numpy(records[GROUP].copy()) if has_groups else None
         return Batch(codes, numbers, target, row, weight, start, size, groups)
+
+
+class ReadAhead:
+    """Keeps the downloads one shard ahead in each of a worker's lanes. For a local dataset it does nothing."""
+
+    def __init__(self, loader: BatchLoader, steps: int) -> None:
+        self.loader = loader
+        self.steps = steps
+        lanes = len(loader.lanes.overlapping(0, loader.batch_size))
+        self.is_on = _has_room(loader.dataset, loader.split, lanes)
+        longest_shard = max((shard.rows for shard in loader.dataset.shards[loader.split]), default=0)
+        self.steps_ahead = 1 + longest_shard * lanes // loader.batch_size
+        self.covered = range(0)
+        """The steps before which no new look is due."""
+
+    def before(self, step: int) -> None:
+        """Prefetch the shards of this step, and then those of the coming ones. step: counted across epochs."""
+        if self.is_on and step not in self.covered:
+            self.covered = range(step, step + 1 + self.steps_ahead // LOOKS_FOR_EACH_SHARD)
+            for end_step in (step + 1, min(step + self.steps_ahead, self.steps)):
+                self.loader.dataset.prefetch(self.loader.split, self._shards(step, end_step))
+
+    def _shards(self, first_step: int, end_step: int) -> Iterator[int]:
+        loader = self.loader
+        for epoch in range(first_step // len(loader), -(-end_step // len(loader))):
+            order = loader.order(epoch)
+            first = max(0, first_step - epoch * len(loader))
+            end = min(len(loader), end_step - epoch * len(loader))
+            for lane in loader.lanes.overlapping(*worker_share(loader.batch_size, loader.rank, loader.workers)):
+                yield from order.shards_within(loader.lanes.position(lane, first), loader.lanes.position(lane, end))
+
+
+def _has_room(dataset: Dataset, split: str, lanes: int) -> bool:
+    """One lane can do without room to read ahead. Several would evict each other's shards at every step."""
+    if not dataset.cache:
+        return False
+    largest_first = sorted((shard.bytes for shard in dataset.shards[split]), reverse=True)
+    needed = sum(largest_first[: SHARDS_FOR_EACH_LANE * lanes])
+    if needed > dataset.cache.limit and lanes > 1:
+        raise InputError(
+            f"with --interleave {lanes}, --cache-gigabytes must be at least {needed / 1e9 * 1.05:.2g}. "
+            "Raise it, or begin a run with a lower --interleave."
+        )
+    return needed <= dataset.cache.limit
 
 
 class StepLoader:

@@ -1,7 +1,7 @@
 """Encoded rows, and the packed records in which shards hold them: each field of a record is as narrow as it can be."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -106,10 +106,5 @@ def of_column(column: pa.Array, kind: Any) -> np.ndarray:
 
 def of_batch(batch: pa.RecordBatch) -> np.ndarray:
     """The inverse of `as_table`. It copies nothing."""
-    return of_column(batch[RECORDS], _stored_type(batch.schema.metadata[RECORDS.encode()]))
-
-
-@lru_cache(maxsize=8)
-def _stored_type(description: bytes) -> np.dtype:
-    fields: list[Sequence[Any]] = json.loads(description)
-    return np.dtype([(name, kind, *map(tuple, shape)) for name, kind, *shape in fields])
+    fields = json.loads(batch.schema.metadata[RECORDS.encode()])
+    return of_column(batch[RECORDS], np.dtype([(name, kind, *map(tuple, shape)) for name, kind, *shape in fields]))

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
+from itertools import pairwise
 from math import isclose
 from pathlib import Path
 from typing import Any, Literal, TypedDict
@@ -311,14 +312,12 @@ def larger_number(labels: Collection[str]) -> str | None:
         return None
 
 
+def _with_tuples(record: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
+
+
 def _feature_from_record(record: dict[str, Any]) -> Feature:
-    scale = record["scale"] and Scale(**record["scale"])
-    return Feature(**{**record, "edges": tuple(record["edges"]), "scale": scale})
-
-
-def _target_from_record(record: dict[str, Any]) -> Target:
-    lists: dict[str, Any] = {name: tuple(value) for name, value in record.items() if isinstance(value, list)}
-    return Target(**record | lists)
+    return replace(Feature(**_with_tuples(record)), scale=record["scale"] and Scale(**record["scale"]))
 
 
 def _checksum(content: dict[str, Any]) -> str:
@@ -442,6 +441,11 @@ class Schema:
             if feature.length
         }
 
+    def by_feature(self, vocabulary: Any) -> list[Any]:
+        """Each feature's own rows of the encoder's table."""
+        starts = np.cumsum([0, *(feature.values for feature in self.features)])
+        return [vocabulary.slice(start, stop - start) for start, stop in pairwise(starts)]
+
     def save(self, folder: Path) -> None:
         content = asdict(self)
         write_record(folder / SCHEMA_FILE, "schema", VERSION, content | {"sha256": _checksum(content)})
@@ -452,16 +456,10 @@ class Schema:
         if record.pop("sha256", None) not in (None, _checksum(record)):
             raise InputError(f"{folder / SCHEMA_FILE} has changed since it was prepared. Restore it from a copy.")
         try:
-            return cls(
-                features=tuple(map(_feature_from_record, record["features"])),
-                target=_target_from_record(record["target"]),
-                positional=tuple(record["positional"]),
-                missing=tuple(record["missing"]),
-                rows=record.get("rows"),
-                encoder_sha256=record.get("encoder_sha256"),
-                former=record.get("former"),
-                further=tuple(map(_target_from_record, record.get("further", ()))),
-            )
+            features = tuple(map(_feature_from_record, record.pop("features")))
+            target = Target(**_with_tuples(record.pop("target")))
+            further = tuple(Target(**_with_tuples(each)) for each in record.pop("further", ()))
+            return cls(features, target, further=further, **_with_tuples(record))
         except (KeyError, TypeError) as error:
             raise InputError(f"{folder / SCHEMA_FILE} is damaged: {error!r}") from None
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache
 from hashlib import file_digest
 from pathlib import Path
 from tempfile import gettempdir
@@ -17,18 +16,15 @@ from data_pipeline.storage.atomic import replacing
 from data_pipeline.storage.locations import download
 
 SUFFIX = ".t2g-shard"
+EVICTION_LOCK = "lock"
 PARALLEL_DOWNLOADS = 8
 """The limit is for each process."""
+_downloaders = ThreadPoolExecutor(PARALLEL_DOWNLOADS, "t2g-download")  # which starts no thread until it is used
 
 
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return file_digest(file, "sha256").hexdigest()
-
-
-@cache
-def _downloaders() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(PARALLEL_DOWNLOADS, "t2g-download")
 
 
 class ShardCache:
@@ -46,7 +42,7 @@ class ShardCache:
         path = self._path(sha256)
         while True:
             self._fetch(remote, sha256, size)
-            with self._eviction_lock():
+            with FileLock(self.folder / EVICTION_LOCK):
                 if path.exists():  # unless another process has evicted it meanwhile
                     with suppress(OSError):
                         path.touch()
@@ -57,14 +53,11 @@ class ShardCache:
         """Start the download on another thread. If that fails, `fetched` tries again, and raises the error."""
         if sha256 not in self._queued and not self._path(sha256).exists():
             self._queued.add(sha256)
-            downloading = _downloaders().submit(self._fetch, remote, sha256, size)
+            downloading = _downloaders.submit(self._fetch, remote, sha256, size)
             downloading.add_done_callback(lambda _: self._queued.discard(sha256))
 
     def _path(self, sha256: str) -> Path:
         return self.folder / f"{sha256}{SUFFIX}"
-
-    def _eviction_lock(self) -> FileLock:
-        return FileLock(self.folder / "lock")
 
     def _fetch(self, remote: Path, sha256: str, size: int) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -86,7 +79,7 @@ class ShardCache:
                 download(remote, partial)
                 if checksum(partial) != sha256:
                     raise InputError(f"{remote} has changed since it was prepared. Copy or prepare it again.")
-        with self._eviction_lock():
+        with FileLock(self.folder / EVICTION_LOCK):
             self._evict()
 
     def _evict(self) -> None:

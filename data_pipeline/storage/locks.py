@@ -88,13 +88,13 @@ def _newest_lease(folder: Path) -> _StoredLease | None:
 def _lease(folder: Path) -> Iterator[None]:
     """Hold a lease on the folder. If another job takes it over, the block ends with `LeaseLost`."""
     number = _acquire_lease(folder)
-    renewer = _Renewer(folder, number)
+    lost = threading.Event()
     try:
-        with renewer.running():
+        with _renewing(folder, number, lost):
             yield
         refuse_if_fenced(folder)
     finally:
-        if renewer.has_lost:
+        if lost.is_set():
             take_down_fence(folder)  # the leases there are now the other job's to remove
         else:
             for held in _lease_numbers(folder):
@@ -131,54 +131,43 @@ def _wait_until_expired(folder: Path, found: _StoredLease) -> None:
         time.sleep(1)
 
 
-class _Renewer:
-    """Renews a lease on a thread, and stops the holder if the lease is lost.
+@contextmanager
+def _renewing(folder: Path, number: int, lost: threading.Event) -> Iterator[None]:
+    """Renew a lease on a thread, and stop the holder if the lease is lost.
 
     It stops it in two ways. A fence makes every later write of this process to the folder fail. And a holder on the
     main thread is interrupted, since it may only be waiting for workers that write: as it unwinds, it ends them.
     """
+    ended = threading.Event()
+    can_interrupt = threading.current_thread() is threading.main_thread()
+    earlier_handler = signal.getsignal(INTERRUPT)
 
-    def __init__(self, folder: Path, number: int) -> None:
-        self.folder = folder
-        self.number = number
-        self.has_lost = False
-        self._ended = threading.Event()
-        self._can_interrupt = threading.current_thread() is threading.main_thread()
-        self._earlier_handler: Any = None
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        if self._can_interrupt:
-            self._earlier_handler = signal.signal(INTERRUPT, self._on_interrupt)
-        thread = threading.Thread(target=self._run, args=[threading.get_ident()], daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            self._ended.set()
-            thread.join()
-            if self._can_interrupt:
-                signal.signal(INTERRUPT, self._earlier_handler or signal.SIG_DFL)
-
-    def _run(self, holder: int) -> None:
-        while not self.has_lost:
-            if self._ended.wait(RENEWAL_SECONDS):
-                return
-            self._renew()
-        while self._can_interrupt and not self._ended.is_set():
+    def renew(holder: int) -> None:
+        while not (lost.is_set() or ended.wait(RENEWAL_SECONDS)):
+            with suppress(Exception):  # a fault of the store may pass, and a lasting one also stops the job's writes
+                if max(_lease_numbers(folder), default=0) == number:
+                    _lease_path(folder, number).write_bytes(b"held")
+                else:
+                    put_up_fence(folder)
+                    lost.set()
+        while can_interrupt and not ended.is_set():
             signal.pthread_kill(holder, INTERRUPT)
-            self._ended.wait(LEASE_SECONDS)  # and again, in case the error was caught and dropped
+            ended.wait(LEASE_SECONDS)  # and again, in case the error was caught and dropped
 
-    def _renew(self) -> None:
-        with suppress(Exception):  # a fault of the store may pass, and a lasting one also stops the job's own writes
-            if max(_lease_numbers(self.folder), default=0) == self.number:
-                _lease_path(self.folder, self.number).write_bytes(b"held")
-            else:
-                put_up_fence(self.folder)
-                self.has_lost = True
+    def on_interrupt(signal_number: int, frame: FrameType | None) -> None:
+        if lost.is_set() and not ended.is_set():
+            raise LeaseLost.of(folder)
+        if callable(earlier_handler):  # such as that of a lease on an enclosing folder
+            earlier_handler(signal_number, frame)
 
-    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
-        if self.has_lost and not self._ended.is_set():
-            raise LeaseLost.of(self.folder)
-        if callable(self._earlier_handler):  # such as that of a lease on an enclosing folder
-            self._earlier_handler(number, frame)
+    if can_interrupt:
+        signal.signal(INTERRUPT, on_interrupt)
+    thread = threading.Thread(target=renew, args=[threading.get_ident()], daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        if can_interrupt:
+            signal.signal(INTERRUPT, earlier_handler or signal.SIG_DFL)
