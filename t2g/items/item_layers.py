@@ -1,5 +1,6 @@
 """An item model's attention over a history, and the three ways to weigh an item's K candidate edges."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -101,6 +102,13 @@ class AttentionEdgeScores(Graph):
     def forward(self, vectors: Tensor, items: Tensor, neighbours: Tensor) -> Tensor:
         own, other = (vectors @ self.attention).unbind(1)
         return leaky_relu(take_rows(own, items).unsqueeze(1) + take_rows(other, neighbours))
+
+
+EDGE_SCORES: dict[str, Callable[[int], Graph]] = {
+    "fixed": lambda width: UniformEdgeScores(),
+    "fi-gnn": AttentionEdgeScores,
+    "table2graph": FactorizedEdgeScores,
+}
 
 
 class Convolution(nn.Module):

@@ -125,12 +125,16 @@ class ItemModule(SteppedModule):
         # From here on every worker holds the same numbers, and repeats the same arithmetic.
         learner.watch(loss_sum + sum(part.values.sum() for part in touched))
         for leaf, gradient in zip(leaves, gradients, strict=True):
-            is_idle = self._is_attention(leaf) and not step.attends
-            leaf.grad = None if is_idle else gradient.to(leaf.dtype)
+            leaf.grad = gradient.to(leaf.dtype)
+        if self.network.attention is not None and not step.attends:
+            self.network.attention.zero_grad()  # so that Adam passes over it
         loss = loss_sum / batch.size
         rewards = {}
-        if step.log_weights is not None and step.log_weights.requires_grad:
-            rewards = self._graph_backward(step.log_weights, gradients[-1], step.edges, probe_losses, loss)
+        if step.log_weights is not None and step.edges is not None:  # Table2Graph's graph learns by equation 7
+            relative = relative_rewards(*probe_losses)
+            rewards = learner.graph_backward(step.log_weights, gradients[-1], step.edges, relative, loss)
+        elif step.log_weights is not None and step.log_weights.requires_grad:  # and Fi-GNN's by the task's loss alone
+            (step.log_weights.exp() * gradients[-1]).sum().backward()
         learner.update(touched)
         learner.check_finite()
         self.end_steps(loss)
@@ -187,19 +191,6 @@ class ItemModule(SteppedModule):
         weights = (seen * (1 - unseen_weight)).add_(unseen_weight).mul_(step.target_weights)
         losses = binary_cross_entropy_with_logits(scores, seen, weights, reduction="none").sum(dim=1)
         return losses.double() / (sizes.double().clamp(min=1) * self.mean_size).sqrt()
-
-    def _graph_backward(
-        self, log_weights: Tensor, task_gradient: Tensor, edges: Tensor | None, probe_losses: Tensor, loss: Tensor
-    ) -> dict[str, Tensor]:
-        """Table2Graph's graph learns by equation 7, and Fi-GNN's by the task's loss alone."""
-        if edges is not None:
-            return self.learner.graph_backward(log_weights, task_gradient, edges, relative_rewards(*probe_losses), loss)
-        (log_weights.exp() * task_gradient).sum().backward()
-        return {}
-
-    def _is_attention(self, weights: Tensor) -> bool:
-        attention = self.network.attention
-        return attention is not None and any(weights is own for own in attention.parameters())
 
     def _touched(self) -> RowGradients:
         table = self.network.table

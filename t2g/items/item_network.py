@@ -11,14 +11,7 @@ from torch.nn.functional import embedding, embedding_bag
 
 from data_pipeline.dataset.catalogue import EDGES_PER_ITEM, UNKNOWN, Catalogue, Lists
 from data_pipeline.storage.archives import read_archive, write_archive
-from t2g.items.item_layers import (
-    Attention,
-    AttentionEdgeScores,
-    Convolution,
-    FactorizedEdgeScores,
-    GatedUpdate,
-    UniformEdgeScores,
-)
+from t2g.items.item_layers import EDGE_SCORES, Attention, Convolution, GatedUpdate
 from t2g.items.item_options import ItemOptions
 from t2g.migrations import item_options
 from t2g.model.layers import assign_weights
@@ -77,20 +70,10 @@ class ItemNetwork(nn.Module):
             self.table = nn.Parameter(torch.randn(2 * self.items, options.width).mul_(0.01))
             self.attention = Attention(options.width) if options.model == "nais" else None
             if has_graph:
-                self._build_graph(options.item_graph, options.width)
-
-    def _build_graph(self, kind: str, width: int) -> None:
-        edge_scores: nn.Module
-        if kind == "fixed":
-            edge_scores = UniformEdgeScores()
-        elif kind == "fi-gnn":
-            edge_scores = AttentionEdgeScores(width)
-        else:
-            edge_scores = FactorizedEdgeScores(width)
-        self.links = edge_scores
-        """The edges' scores, under the name that saved models give them."""
-        self.update = GatedUpdate(width) if kind == "fi-gnn" else Convolution(width)
-        self.direct = nn.Parameter(torch.zeros(()))
+                self.links = EDGE_SCORES[options.item_graph](options.width)
+                """The edges' scores, under the name that saved models give them."""
+                self.update = (GatedUpdate if options.item_graph == "fi-gnn" else Convolution)(options.width)
+                self.direct = nn.Parameter(torch.zeros(()))
 
     @property
     def attends(self) -> bool:

@@ -1,12 +1,10 @@
 """`t2g explain` for an item model, and its report."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 from matplotlib.axes import Axes
 
 from cluster.families.items.family import VERDICT, item_name
@@ -29,6 +27,7 @@ MAX_ITEMS = 10_000
 MAX_PAIRS = 1000
 """MAX_ITEMS and MAX_PAIRS limit the JSON output. The file of neighbours has every item."""
 EDGES_AT_ONCE = 500_000
+PAIR_COLUMNS = {"item": "left", "neighbour": "right", "title": "left_title", "neighbour_title": "right_title"}
 
 
 def render(run: Path, options: ItemOptions, result: dict[str, Any]) -> str:
@@ -67,68 +66,57 @@ def star(item: dict[str, Any]) -> Axes:
 
 
 def explain(run: Path, catalogue: Catalogue, network: ItemNetwork, request: ExplainRequest) -> ModelExplanation:
-    neighbours = _Neighbours(catalogue, network, request)
-    write_tables(request.staging / NEIGHBOURS_FILE, neighbours.tables())
-    result = {"pairs": neighbours.strongest_pairs(), "items": neighbours.by_item()}
+    options = request.options
+    ids = pl.Series(catalogue.items)
+    titles = read_titles(options.names, request.reading, catalogue.schema.columns[1], ids) if options.names else None
+
+    def named(edges: pl.DataFrame) -> pl.DataFrame:
+        """The edges with ids in place of their codes, and any titles."""
+        items, ranks, neighbours, *measures = edges.get_columns()
+        columns = {"item": ids[items], "rank": ranks, "neighbour": ids[neighbours]}
+        if titles is not None:
+            columns |= {"title": titles[items], "neighbour_title": titles[neighbours]}
+        return pl.DataFrame(columns).hstack(measures)
+
+    edges = _ranked_edges(catalogue, network).filter(pl.col("rank") <= options.neighbours)
+    slices = (edges.slice(start, EDGES_AT_ONCE) for start in range(0, edges.height + 1, EDGES_AT_ONCE))
+    tables = (named(some).to_arrow(compat_level=pl.CompatLevel.oldest()) for some in slices)
+    write_tables(request.staging / NEIGHBOURS_FILE, tables)
+
+    pairs = named(_strongest_pairs(edges)).drop("rank").rename(PAIR_COLUMNS, strict=False)
+    most_chosen = named(edges.filter(pl.col("item") < MAX_ITEMS))  # these have the lowest codes
+    result = {"pairs": pairs.with_columns(confirmed=False).to_dicts(), "items": _by_item(most_chosen)}
     return ModelExplanation(result, render(run, network.options, result))
 
 
-class _Neighbours:
-    """The strongest edges of each item. The arrays have a value for each edge, ordered by item and then by rank."""
+def _ranked_edges(catalogue: Catalogue, network: ItemNetwork) -> pl.DataFrame:
+    """A row for each edge, with the codes of its items, ordered by item and then by falling strength."""
+    edges = catalogue.edges()
+    strengths, graph_weights = Ranker(network).edge_effects(edges)
+    order = np.lexsort((-strengths, edges.owners))
+    columns = {
+        "item": edges.owners,
+        "rank": np.arange(len(order)) - edges.offsets[edges.owners] + 1,
+        "neighbour": edges.values[order],
+        "strength": strengths[order],
+        "shared_users": catalogue.shared_users().values[order],
+    }
+    if graph_weights is not None:
+        columns["graph_weight"] = graph_weights[order]
+    return pl.DataFrame(columns)
 
-    def __init__(self, catalogue: Catalogue, network: ItemNetwork, request: ExplainRequest) -> None:
-        self.ids = pl.Series(catalogue.items)
-        self.titles = None
-        if request.options.names:
-            self.titles = read_titles(request.options.names, request.reading, catalogue.schema.columns[1], self.ids)
 
-        edges = catalogue.edges()
-        strengths, graph_weights = Ranker(network).edge_effects(edges)
-        order = np.lexsort((-strengths, edges.owners))
-        ranks = np.arange(len(order)) - edges.offsets[edges.owners] + 1
-        is_kept = ranks <= request.options.neighbours
-        kept = order[is_kept]
-        self.ranks = ranks[is_kept]
-        self.items = edges.owners[kept]
-        self.neighbours = edges.values[kept]
-        self.strengths = strengths[kept]
-        self.shared_users = catalogue.shared_users().values[kept]
-        self.graph_weights = None if graph_weights is None else graph_weights[kept]
+def _strongest_pairs(edges: pl.DataFrame) -> pl.DataFrame:
+    """The strongest pairs of items, each listed once, in its stronger direction."""
+    strongest = edges.sort("strength", descending=True, maintain_order=True).head(2 * MAX_PAIRS)
+    undirected = pl.concat_list("item", "neighbour").list.sort()
+    return strongest.filter(undirected.is_first_distinct()).head(MAX_PAIRS)
 
-    def tables(self) -> Iterator[pa.Table]:
-        """The content of neighbours.csv."""
-        count = len(self.items)
-        for edges in np.array_split(np.arange(count), 1 + count // EDGES_AT_ONCE):
-            yield self._frame(edges).to_arrow(compat_level=pl.CompatLevel.oldest())
 
-    def strongest_pairs(self) -> list[dict[str, Any]]:
-        """The strongest pairs of items, each listed once, in its stronger direction."""
-        strongest = np.argsort(-self.strengths, kind="stable")[: 2 * MAX_PAIRS]
-        undirected = np.sort([self.items[strongest], self.neighbours[strongest]], axis=0)
-        _, first_of_each = np.unique(undirected, axis=1, return_index=True)
-        edges = strongest[np.sort(first_of_each)[:MAX_PAIRS]]
-        names = {"item": "left", "neighbour": "right", "title": "left_title", "neighbour_title": "right_title"}
-        pairs = self._frame(edges).drop("rank").rename(names, strict=False)
-        return pairs.with_columns(confirmed=False).to_dicts()
-
-    def by_item(self) -> list[dict[str, Any]]:
-        """The most chosen items, which have the lowest codes, each with its list of neighbours."""
-        frame = self._frame(np.flatnonzero(self.items < MAX_ITEMS))
-        item_columns = [name for name in ("item", "title") if name in frame]
-        neighbours = frame.drop(*item_columns, "rank")
-        neighbours = neighbours.rename({"neighbour": "item", "neighbour_title": "title"}, strict=False)
-        nested = frame.select(*item_columns, neighbours=pl.struct(neighbours.get_columns()))
-        return nested.group_by(item_columns, maintain_order=True).agg("neighbours").to_dicts()
-
-    def _frame(self, edges: np.ndarray) -> pl.DataFrame:
-        items = self.items[edges]
-        neighbours = self.neighbours[edges]
-        columns = {"item": self.ids[items], "rank": self.ranks[edges], "neighbour": self.ids[neighbours]}
-        if self.titles is not None:
-            columns["title"] = self.titles[items]
-            columns["neighbour_title"] = self.titles[neighbours]
-        columns["strength"] = self.strengths[edges]
-        columns["shared_users"] = self.shared_users[edges]
-        if self.graph_weights is not None:
-            columns["graph_weight"] = self.graph_weights[edges]
-        return pl.DataFrame(columns)
+def _by_item(edges: pl.DataFrame) -> list[dict[str, Any]]:
+    """Each item with its list of neighbours."""
+    item_columns = [name for name in ("item", "title") if name in edges]
+    neighbours = edges.drop(*item_columns, "rank")
+    neighbours = neighbours.rename({"neighbour": "item", "neighbour_title": "title"}, strict=False)
+    nested = edges.select(*item_columns, neighbours=pl.struct(neighbours.get_columns()))
+    return nested.group_by(item_columns, maintain_order=True).agg("neighbours").to_dicts()

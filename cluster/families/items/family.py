@@ -56,7 +56,12 @@ class ItemFamily(ModelFamily[ItemOptions]):
         copy_histories(dataset, run)
 
     def load_trainer(self) -> Callable[[TrainingTask], None]:
-        from cluster.families.items.training import train
+        from cluster.worker.train_module import process_group, train_module
+        from t2g.items.item_module import ItemModule
+
+        def train(task: TrainingTask) -> None:
+            with process_group(task) as group:
+                train_module(task, group, lambda data: ItemModule(data, task.model_options))
 
         return train
 

@@ -1,4 +1,4 @@
-"""`t2g predict` for an item model: a score for each row of a user and an item, or each user's best unseen items."""
+"""An item model on ids from files and frames: their scores, each user's best unseen items, and test cases to rank."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,13 +10,14 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from cluster.options import PredictOptions
+from cluster.options import EvaluateOptions, PredictOptions
 from data_pipeline.dataset.catalogue import UNKNOWN, Catalogue, Lists
+from data_pipeline.dataset.loader import Users
 from data_pipeline.encoding.frames import as_column, named_columns
-from data_pipeline.encoding.labels import report_left_out
 from data_pipeline.errors import InputError, listing
 from data_pipeline.options import ReadOptions
-from data_pipeline.preparation.user_item.events import Ids, Log
+from data_pipeline.preparation.user_item.events import Ids, Log, read_cases
+from data_pipeline.preparation.user_item.holdout import coded, negatives_of, with_listed
 from data_pipeline.progress import log, progress_bar, warn
 from data_pipeline.readers.file_splits import copied
 from data_pipeline.readers.formats.columnar import batches_in_memory
@@ -66,18 +67,21 @@ class Predictor:
     def write(self, sources: Sequence[str], out: Path, options: PredictOptions) -> int:
         """Write the scores or the recommendations to `out`, and return the number of rows written."""
         _check_request(self.schema.columns, sources, options)
-        if options.top:
-            user_ids, added_histories = self.users_to_serve(sources, options.history)
-            tables = self.recommend(user_ids, added_histories, options.top)
+        if not options.top:
+            tables = self._score_files(sources, list(dict.fromkeys(options.keep)))
+        elif options.history:
+            tables = self.recommend_for_history(options.history, options.top)
+        elif sources:
+            tables = self._recommend_for_files(sources, options.top)
         else:
-            tables = self.score_pairs(sources, list(dict.fromkeys(options.keep)))
+            tables = self.recommend(pl.Series(self.catalogue.users.sort()), None, options.top)
         rows = write_tables(out, tables)
         self.warn_of_unknown()
         return rows
 
-    def score_pairs(self, sources: Sequence[str], keep: list[str]) -> Iterator[pa.Table]:
+    def _score_files(self, sources: Sequence[str], keep: list[str]) -> Iterator[pa.Table]:
         """A score for each row of a user and an item."""
-        source = self._open(sources)
+        source = Log(sources, self.reading, self.schema.columns, self.schema.positional)
         for batch in source.record_batches("predict", keep):
             yield pa.table(copied(batch, source.table, keep) | {"prediction": self.score_batch(batch)})
 
@@ -97,46 +101,31 @@ class Predictor:
             scores.append(self.ranker.listed(histories, candidates.take(some), unknown_item_score))
         return np.concatenate(scores)[np.argsort(order)]
 
-    def users_to_serve(self, sources: Sequence[str], history: Sequence[str]) -> tuple[pa.ChunkedArray, Lists | None]:
-        """The ids of the users that `--top` is for, and any items to add to their histories."""
-        if history:
-            return self.one_new_user(history)
-        if sources:
-            return self._users_in_files(sources)
-        return self.catalogue.users.sort(), None
-
-    def one_new_user(self, history: Sequence[str]) -> tuple[pa.ChunkedArray, Lists]:
+    def recommend_for_history(self, history: Sequence[str], count: int) -> Iterator[pa.Table]:
+        """The best items for one new user, who has no id."""
         items = self.items.codes(pl.Series([name.strip() for name in history]))
         lacking = [name for name, code in zip(history, items, strict=True) if code == UNKNOWN]
         if lacking:
             log.warning(f"--history: passed over {listing(lacking)}, which the log does not have.")
-        no_id = pa.chunked_array([pa.nulls(1, pa.string())])
-        return no_id, Lists.of_pairs(np.zeros_like(items), items, 1)
+        return self.recommend(pl.Series([None], dtype=pl.String), Lists.of_pairs(np.zeros_like(items), items, 1), count)
 
-    def _users_in_files(self, sources: Sequence[str]) -> tuple[pa.ChunkedArray, Lists | None]:
-        source = self._open(sources)
-        has_items = source.has(self.item_column)
-        source.names = self.schema.columns if has_items else [self.user_column]
-        left_out = Counter[str]()
-        batches = source.events("read", self.schema.missing, left_out, required=1)
-        frames = [pl.DataFrame({name: batch.text(name) for name in source.names}) for batch in batches]
-        report_left_out(left_out)
-        if not frames:
-            raise InputError(f"{source.table.name} names no user.")
-        events = pl.concat(frames)
-        user_ids = pa.chunked_array([events[self.user_column].unique(maintain_order=True).to_arrow()])
-        if not has_items:
-            return user_ids, None
-        items = self.items.codes(events[self.item_column])
-        names_an_item = events[self.item_column].is_not_null().to_numpy()
-        self._count(self.item_column, UNKNOWN_IN_HISTORY, names_an_item & (items == UNKNOWN))
-        users = Ids(user_ids).codes(events[self.user_column])
-        return user_ids, Lists.of_pairs(users, items, len(user_ids))
+    def _recommend_for_files(self, sources: Sequence[str], count: int) -> Iterator[pa.Table]:
+        """The best items for the files' users. Any items in the files join their histories."""
+        source = Log(sources, self.reading, self.schema.columns, self.schema.positional)
+        if not source.has(self.item_column):
+            source.names = [self.user_column]
+        events = source.read_whole(self.schema.missing, required=1)
+        user_ids = events["user"].unique(maintain_order=True)
+        if "item" not in events:
+            return self.recommend(user_ids, None, count)
+        items = self.items.codes(events["item"])
+        self._count(self.item_column, UNKNOWN_IN_HISTORY, events["item"].is_not_null().to_numpy() & (items == UNKNOWN))
+        users = Ids(user_ids).codes(events["user"])
+        return self.recommend(user_ids, Lists.of_pairs(users, items, len(user_ids)), count)
 
-    def recommend(self, user_ids: pa.ChunkedArray, added_histories: Lists | None, count: int) -> Iterator[pa.Table]:
+    def recommend(self, ids: pl.Series, added_histories: Lists | None, count: int) -> Iterator[pa.Table]:
         """The best `count` unseen items of each user."""
-        users = self.users.codes(pl.Series(user_ids))
-        ids = user_ids.combine_chunks()
+        users = self.users.codes(ids)
         with progress_bar("recommend", len(ids), unit=" users", unit_scale=True) as bar:
             for batch in _user_batches(len(ids)):
                 histories = self.catalogue.histories(users[batch])
@@ -145,7 +134,7 @@ class Predictor:
                 self._count(self.user_column, NO_HISTORY, histories.sizes == 0)
                 for members, ranks, items, scores in self.ranker.best(histories, count):
                     columns = {
-                        self.user_column: ids.take(batch[members]).cast(pa.string()),
+                        self.user_column: ids.gather(batch[members]).to_arrow().cast(pa.string()),
                         self.item_column: self.catalogue.items.take(items).cast(pa.string()),
                         "rank": ranks,
                         "prediction": scores,
@@ -153,14 +142,39 @@ class Predictor:
                     yield pa.table(columns)
                 bar.update(len(batch))
 
+    def with_negatives(self, batches: Iterable[Users], sources: Sequence[str]) -> Iterator[Users]:
+        """Batches of the test split, with the negatives of `--negatives` in place of their own."""
+        listed = self._read_cases(sources)
+        for users in batches:
+            cases = pl.DataFrame({"user": users.user.astype(np.int64), "item": users.item})
+            yield users._replace(negatives=Lists.of(with_listed(cases, listed, self.users)["negatives"].to_arrow()))
+
+    def cases_in(self, sources: Sequence[str], options: EvaluateOptions, size: int) -> tuple[Iterable[Users], int]:
+        """The files' test cases in batches of that size, and their number. One that lists no negatives gets a draw."""
+        cases = self._read_cases(sources)
+        if options.negatives:
+            cases = with_listed(cases, self._read_cases(options.negatives), self.users)
+        cases = cases.sort("user", maintain_order=True)
+        test_items = Lists.of_pairs(cases["user"].to_numpy(), cases["item"].to_numpy(), len(self.users))
+
+        def batch(rows: pl.DataFrame) -> Users:
+            users = rows["user"].to_numpy()
+            histories = self.catalogue.histories(users)
+            chosen = histories.union(test_items.take(users))
+            negatives = negatives_of(rows, chosen, len(self.items), options.seed, "test")
+            return Users(users, histories, rows["item"].to_numpy(), negatives)
+
+        return map(batch, cases.iter_slices(size)), cases.height
+
+    def _read_cases(self, sources: Sequence[str]) -> pl.DataFrame:
+        cases = read_cases(sources, self.reading, self.schema.columns, self.schema.positional, self.schema.missing)
+        return coded(cases, self.users, self.items, sources)
+
     def warn_of_unknown(self) -> None:
         for (column, text), count in self.unknown.items():
             if count:
                 warn(f"{count:,} {text}.", column)
         self.unknown.clear()
-
-    def _open(self, sources: Sequence[str]) -> Log:
-        return Log(sources, self.reading, self.schema.columns, self.schema.positional)
 
     def _count(self, column: str, text: str, where: np.ndarray) -> None:
         self.unknown[column, text] += int(where.sum())
@@ -199,10 +213,10 @@ class Recommender:
         PredictOptions(top=top)  # which checks its bounds
         predictor = self._predictor
         if history is None:
-            ids, added_histories = pa.chunked_array([_as_text(users).unique(maintain_order=True).to_arrow()]), None
+            tables = predictor.recommend(_as_text(users).unique(maintain_order=True), None, top)
         else:
-            ids, added_histories = predictor.one_new_user(_as_text(history).to_list())
-        table = pa.concat_tables(predictor.recommend(ids, added_histories, top))
+            tables = predictor.recommend_for_history(_as_text(history).to_list(), top)
+        table = pa.concat_tables(tables)
         predictor.warn_of_unknown()
         return pl.DataFrame(table)
 

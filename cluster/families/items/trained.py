@@ -243,12 +243,12 @@ class TrainedItemModel(TrainedModel):
         if isinstance(source, Dataset) and not options.negatives:
             return _test_users(source), source.rows["test"]
 
-        from cluster.families.items.cases import CaseReader
+        from cluster.families.items.prediction import Predictor
 
-        reader = CaseReader(self.catalogue, reading, options)
+        predictor = Predictor(self.catalogue, self.network, reading)
         if isinstance(source, Dataset):
-            return map(reader.with_given_negatives, _test_users(source)), source.rows["test"]
-        return reader.read(source, USERS_AT_ONCE)
+            return predictor.with_negatives(_test_users(source), options.negatives), source.rows["test"]
+        return predictor.cases_in(source, options, USERS_AT_ONCE)
 
     def predict(self, sources: Sequence[str], out: Path, reading: ReadOptions, options: PredictOptions) -> int:
         from cluster.families.items.prediction import Predictor

@@ -41,6 +41,9 @@ class Ids(Vocabulary):
     def __init__(self, known: pa.ChunkedArray | pl.Series) -> None:
         super().__init__(pl.Series(known).cast(pl.String))
 
+    def __len__(self) -> int:
+        return len(self.known)
+
     def codes(self, ids: pl.Series) -> np.ndarray:
         """UNKNOWN for an id that the log does not have."""
         positions, _ = self.match(ids.cast(pl.String))
@@ -117,6 +120,17 @@ class Log:
             if len(batch):
                 yield batch
 
+    def read_whole(self, missing: Sequence[str], required: int = 2) -> pl.DataFrame:
+        """The `user` of all `events`, and their `item` if that is among the names."""
+        left_out = Counter[str]()
+        columns = list(zip(("user", "item"), self.names, strict=False))
+        batches = self.events("read", missing, left_out, required)
+        frames = [pl.DataFrame({role: batch.text(name) for role, name in columns}) for batch in batches]
+        report_left_out(left_out)
+        if not frames:
+            raise InputError(f"{self.table.name} has no rows with a user{' and an item' if required == 2 else ''}.")
+        return pl.concat(frames)
+
 
 def open_log(sources: Sequence[str | Path], options: PrepareOptions) -> Log:
     """The log to prepare. Its `names` are as the first file spells them, if that has them."""
@@ -148,13 +162,7 @@ def read_cases(
     first = find_files(sources)[0]
     if first.kind == "text" and STARTS_WITH_CASE.match(read_start(first.path, options.encoding)):
         return _read_listed(Table(sources, replace(options, columns=(), header="no", separator="tab"), Expected()))
-    left_out = Counter[str]()
-    events = Log(sources, options, names, known).events("read", missing, left_out)
-    frames = [pl.DataFrame({"user": batch.text(names[0]), "item": batch.text(names[1])}) for batch in events]
-    report_left_out(left_out)
-    if not frames:
-        raise InputError(f"{first.path} has no rows with a user and an item.")
-    return pl.concat(frames)
+    return Log(sources, options, names, known).read_whole(missing)
 
 
 def _read_listed(table: Table) -> pl.DataFrame:
@@ -197,10 +205,8 @@ def read_titles(source: str, options: ReadOptions, item: str, ids: pl.Series) ->
 class LogSurvey:
     """A log's ids in the order of their codes: the users at random, and the items commonest first."""
 
-    users: pa.ChunkedArray
-    items: pa.ChunkedArray
-    user_ids: Ids
-    item_ids: Ids
+    users: Ids
+    items: Ids
     user_events: np.ndarray
     """How many events each user has."""
     times: ParseTally
@@ -226,16 +232,11 @@ def survey_log(events: Log, options: PrepareOptions) -> LogSurvey:
     user_counts = user_counter.totals().sort("value")
     user_counts = user_counts[permutation(user_counts.height, options.seed, "users")]
 
-    users = _as_arrow(user_counts["value"])
-    items = _as_arrow(item_counts["value"])
-    survey = LogSurvey(users, items, Ids(users), Ids(items), user_counts["count"].to_numpy(), times.as_times)
-    survey.user_ids.warn_of_double_spellings(user_column)
-    survey.item_ids.warn_of_double_spellings(item_column)
-    return survey
-
-
-def _as_arrow(ids: pl.Series) -> pa.ChunkedArray:
-    return pa.chunked_array([ids.to_arrow().cast(pa.large_string())])
+    users = Ids(user_counts["value"])
+    items = Ids(item_counts["value"])
+    users.warn_of_double_spellings(user_column)
+    items.warn_of_double_spellings(item_column)
+    return LogSurvey(users, items, user_counts["count"].to_numpy(), times.as_times)
 
 
 class _IdCounter:

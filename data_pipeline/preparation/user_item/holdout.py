@@ -40,7 +40,7 @@ def coded(cases: pl.DataFrame, users: Ids, items: Ids, sources: Sequence[str]) -
     return known.filter(~two_spellings)
 
 
-def with_listed(held: pl.DataFrame, listed: pl.DataFrame, users: pa.ChunkedArray) -> pl.DataFrame:
+def with_listed(held: pl.DataFrame, listed: pl.DataFrame, users: Ids) -> pl.DataFrame:
     """Give each held-out `user` and `item` its negatives, from cases that have them or rows of a user and one each."""
     if "negatives" in listed:
         joined = held.select("user", "item").join(listed, ["user", "item"], "left", maintain_order="left")
@@ -50,7 +50,7 @@ def with_listed(held: pl.DataFrame, listed: pl.DataFrame, users: pa.ChunkedArray
     lacking = joined.filter(pl.col("negatives").is_null())
     if lacking.height:
         raise InputError(
-            f"--negatives lists none for the test item of user {users[lacking['user'][0]].as_py()!r}. "
+            f"--negatives lists none for the test item of user {users.known[lacking['user'][0]]!r}. "
             "If that file names the test items too, give it as the test file."
         )
     return joined

@@ -23,7 +23,7 @@ from data_pipeline.preparation.user_item.events import Log, LogSurvey, open_log,
 from data_pipeline.preparation.user_item.holdout import HoldOut, coded
 from data_pipeline.progress import log, progress_bar
 from data_pipeline.randomness import uniform
-from data_pipeline.storage.atomic import replacing
+from data_pipeline.readers.writing import write_tables
 from data_pipeline.storage.cache import checksum
 from data_pipeline.storage.spills import ByteRange, SpillWriter, by_key, read_spilled
 
@@ -121,7 +121,7 @@ def _read_separate_files(events: Log, survey: LogSurvey, options: PrepareOptions
     for name, sources in (("valid", options.valid), ("test", options.test), ("negatives", options.negatives)):
         if sources:
             cases = read_cases(sources, reading, events.names[:2], events.known, options.missing)
-            separate[name] = coded(cases, survey.user_ids, survey.item_ids, sources)
+            separate[name] = coded(cases, survey.users, survey.items, sources)
     return separate
 
 
@@ -138,8 +138,8 @@ def _scatter_events(
     writer = SpillWriter(scratch, "events")
     user_column, item_column = events.names[:2]
     for batch in events.events("encode", options.missing, Counter()):
-        users = survey.user_ids.codes(batch.text(user_column))
-        items = survey.item_ids.codes(batch.text(item_column))
+        users = survey.users.codes(batch.text(user_column))
+        items = survey.items.codes(batch.text(item_column))
         if min(users.min(), items.min()) < 0:
             raise InputError(f"{events.table.name} changed while it was being read. Prepare it once it is complete.")
         if events.time_column:
@@ -172,15 +172,13 @@ def _write_encoder(events: Log, survey: LogSurvey, hold_out: HoldOut, training: 
     """The ids with their training counts, each item's candidate edges, and the schema."""
     histories = (Lists.of(read_mapped(out / shard.file)["history"]) for shard in training)
     edges, shared_users = nearest_items(histories, len(survey.items))
-    users = pa.table({"value": survey.users, "count": np.concatenate(hold_out.user_counts)})
+    user_ids, item_ids = (ids.known.to_arrow().cast(pa.large_string()) for ids in (survey.users, survey.items))
+    users = pa.table({"value": user_ids, "count": np.concatenate(hold_out.user_counts)})
     items = pa.table(
-        {"value": survey.items, "count": hold_out.item_counts, "links": edges.arrow(), "shared": shared_users.arrow()}
+        {"value": item_ids, "count": hold_out.item_counts, "links": edges.arrow(), "shared": shared_users.arrow()}
     )
-    table = pa.concat_tables([users, items], promote_options="default")
-    with replacing(out / ENCODER_FILE) as partial:
-        with partial.open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
-            writer.write_table(table)
-        sha256 = checksum(partial)
+    write_tables(out / ENCODER_FILE, [pa.concat_tables([users, items], promote_options="default")], replace=True)
+    sha256 = checksum(out / ENCODER_FILE)
 
     user_column, item_column = events.names[:2]
     features = (
