@@ -2,6 +2,9 @@
 
 import json
 import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from math import inf, nan
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +12,12 @@ import numpy as np
 import onnx
 from onnx import compose, helper, numpy_helper
 
-from data_pipeline.dataset.schema import LIMIT, MISSING_NUMBERS, MISSING_TEXT, Feature
+from data_pipeline.dataset.schema import DAY, FIRST_VALUE, LIMIT, MISSING, MISSING_NUMBERS, MISSING_TEXT, RARE, Scale
 from data_pipeline.encoding.encoder import Encoder
+from data_pipeline.encoding.kinds.feature_kind import Coder
 from data_pipeline.encoding.kinds.kind_registry import kind_of
-from data_pipeline.encoding.onnx_graph import DOUBLE, FLOAT, INT32, INT64, ML_DOMAIN, OnnxFeature, OnnxGraph
-from data_pipeline.encoding.onnx_numbers import encode_numbers
+from data_pipeline.encoding.onnx_graph import DOUBLE, FLOAT, INT32, INT64, ML_DOMAIN, UNLISTED, OnnxGraph, Value
 from data_pipeline.encoding.values.notations import AFTER_DATE, DATE_REWRITES, DATE_SHAPES
-from data_pipeline.progress import warn
 
 VERSION = 7
 """The format of encoder.json. Version 2 adds `constant`, `empty_is_value` and `flags` to each feature.
@@ -47,16 +49,12 @@ def write_encoder(encoder: Encoder, folder: Path, facts: dict[str, Any]) -> None
 def _encode(graph: OnnxGraph, encoder: Encoder, codes_name: str, numbers_name: str) -> None:
     """Add the nodes that make the model's two inputs, both (rows, entries)."""
     coders = encoder.coders
-    kinds = [kind_of(coder.feature) for coder in coders]
-    features = [
-        kind.to_onnx(graph, coder) if kind.has_onnx_form else _encoded_by_caller(graph, coder.feature)
-        for kind, coder in zip(kinds, coders, strict=True)
-    ]
-    numeric = [i for i, feature in enumerate(features) if feature.are_numbers]
-    codes = [feature.values for feature in features if not feature.are_numbers]
+    features = [kind_of(coder.feature).to_onnx(graph, coder) for coder in coders]
+    numeric = [i for i, coder in enumerate(coders) if not coder.feature.is_text]
+    codes = [feature for i, feature in enumerate(features) if i not in numeric]
     numbers = codes[0].cast(DOUBLE) if codes else None
     if numeric:
-        own_codes, numbers = encode_numbers([features[i].values for i in numeric], [coders[i] for i in numeric])
+        own_codes, numbers = _encode_numbers([features[i] for i in numeric], [coders[i] for i in numeric])
         codes.append(own_codes)
     assert numbers
 
@@ -68,16 +66,70 @@ def _encode(graph: OnnxGraph, encoder: Encoder, codes_name: str, numbers_name: s
     numbers.apply("Pad", [0, 1, 0, 0]).cast(FLOAT).apply("Gather", after_a_zero, axis=1, output=numbers_name)
 
 
-def _encoded_by_caller(graph: OnnxGraph, feature: Feature) -> OnnxFeature:
-    name = graph.unused_name(f"{feature.name}:codes")
-    entries = 1 + feature.length
-    warn(
-        f"column {feature.column!r} is of a kind that ONNX cannot encode. "
-        f"So pipeline.onnx takes {name!r} instead: its {entries} code(s), as the run's encoder computes them.",
-        feature.column,
-    )
-    meaning = "that column's codes, as the run's encoder computes them"
-    return OnnxFeature(graph.input(feature.column, INT64, meaning, entries, name=name))
+def _encode_numbers(columns: Sequence[Value], coders: Sequence[Coder]) -> tuple[Value, Value]:
+    """The ONNX form of `NumberCoder` and of `Scale`: the codes and the standardised numbers, both (rows, features).
+
+    columns: each (rows,). A feature without a scale has the number 0.
+    """
+    graph = columns[0].graph
+    values = graph.apply("Concat", *columns, axis=0).apply("Reshape", [len(columns), -1]).apply("Transpose")
+    values = _capped(_as_in_training(values, coders), coders)
+    is_missing = values.apply("IsNaN")
+    has_scale = np.array([coder.feature.scale is not None for coder in coders])
+    standardised = _standardised(values, [coder.feature.scale or Scale() for coder in coders])
+    numbers = is_missing.apply("Or", ~has_scale).choose(0.0, standardised)
+    return is_missing.choose(MISSING, _codes(values, coders)), numbers
+
+
+def _as_in_training(values: Value, coders: Sequence[Coder]) -> Value:
+    never_varied = np.array([coder.never_varied for coder in coders])
+    if not never_varied.any():
+        return values
+    constants = [
+        nan if coder.profile.constant is None or not coder.never_varied else coder.profile.constant for coder in coders
+    ]
+    if_missing = np.where([coder.feature.missing_share > 0 for coder in coders], nan, constants)
+    pinned = values.apply("IsNaN").choose(if_missing, np.array(constants, float))
+    return values.graph.constant(never_varied).choose(pinned, values)
+
+
+def _capped(values: Value, coders: Sequence[Coder]) -> Value:
+    """The ONNX form of `Feature.capped`."""
+    horizons = np.array([inf if coder.feature.horizon is None else coder.feature.horizon for coder in coders])
+    if np.isinf(horizons).all():
+        return values
+    is_time = values.graph.constant([coder.feature.form == "time" for coder in coders])
+    return (values > horizons).choose(is_time.choose((values - horizons) % DAY, 0.0) + horizons, values)
+
+
+def _codes(values: Value, coders: Sequence[Coder]) -> Value:
+    edges = np.full((len(coders), 1 + max(len(coder.feature.edges) for coder in coders)), nan)
+    for own, coder in zip(edges, coders, strict=True):
+        own[: len(coder.feature.edges)] = coder.feature.edges
+    shared = values.count_reached(edges) + [coder.first_bucket if coder.feature.buckets else RARE for coder in coders]
+    known = sorted({int(number) for coder in coders for number in coder.known})
+    if not known:
+        return shared
+    # A whole number is first given a small index, which then has room for the feature beside it.
+    keys = {number: len(coders) * i for i, number in enumerate(known, 1)}
+    codes = {
+        keys[int(number)] + feature: FIRST_VALUE + position
+        for feature, coder in enumerate(coders)
+        for position, number in enumerate(coder.known)
+    }
+    whole = values.cast(INT64)
+    key = whole.cast(DOUBLE).equals(values).choose(whole.look_up(keys, 0), 0)
+    listed = (key + np.arange(len(coders))).look_up(codes, UNLISTED)
+    return listed.equals(UNLISTED).choose(shared, listed)
+
+
+def _standardised(values: Value, scales: Sequence[Scale]) -> Value:
+    centre, width, mean, deviation = np.array([(x.centre, x.width, x.mean, x.deviation) for x in scales], float).T
+    shifted = (values - centre) / width
+    size = shifted.apply("Abs").apply("Min", 1e150)  # onnxruntime has Asinh only in single precision
+    squashed = shifted.apply("Sign") * (size + (size * size + 1.0).apply("Sqrt")).apply("Log")
+    shifted = values.graph.constant([scale.heavy for scale in scales]).choose(squashed, shifted)
+    return ((shifted - mean) / deviation).apply("Clip", -LIMIT, LIMIT)
 
 
 def _joined(graph: OnnxGraph, model: onnx.ModelProto) -> onnx.ModelProto:
@@ -118,6 +170,16 @@ def _describe_encoder(encoder: Encoder, graph: OnnxGraph) -> dict[str, Any]:
         "missing_text": [*MISSING_TEXT, *schema.missing],
         "missing_numbers": [*MISSING_NUMBERS, *map(str.lower, schema.missing)],
         "clip": LIMIT,
-        "features": encoder.describe_features(),
+        "features": list(map(_describe_feature, encoder.coders)),
         "inputs": inputs,
+    }
+
+
+def _describe_feature(coder: Coder) -> dict[str, Any]:
+    return asdict(coder.feature) | {
+        "values": coder.known.to_list(),
+        "constant": coder.profile.constant,
+        "empty_is_value": coder.profile.empty_code != MISSING,
+        "flags": coder.flags,
+        "printed_missing": coder.printed_missing,
     }

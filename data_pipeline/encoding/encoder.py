@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -13,8 +12,9 @@ from data_pipeline.dataset.drift import Profile, profiles_of
 from data_pipeline.dataset.folder import read_mapped
 from data_pipeline.dataset.records import record_type
 from data_pipeline.dataset.schema import ENCODER_FILE, Schema
-from data_pipeline.encoding.kinds.feature_kind import Coder, ReadContext
+from data_pipeline.encoding.kinds.feature_kind import Coder
 from data_pipeline.encoding.kinds.kind_registry import kind_of, read_features
+from data_pipeline.encoding.values.notations import ReadContext
 from data_pipeline.options import ReadOptions
 from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
@@ -24,6 +24,8 @@ from data_pipeline.storage.cache import checksum
 BLOCK_BYTES = 1 << 20
 MIN_BLOCK_ROWS = 2048
 """Columns are turned into rows in blocks of about that size, which the processor's cache holds."""
+Column = tuple[np.ndarray, np.ndarray | None]
+"""An encoded column's entries, and each row's index into them if it is dictionary-encoded."""
 
 
 class Encoder:
@@ -67,28 +69,22 @@ class Encoder:
         targets = [target.name for target in schema.targets]
         return Expected((*schema.columns, *targets), schema.positional, optional=schema.target.name)
 
-    def describe_features(self) -> list[dict[str, Any]]:
-        """Each feature's entry in an export's encoder.json."""
-        return [coder.export() for coder in self.coders]
-
     def encode(self, batch: RecordBatch, options: ReadOptions, warnings: CellWarnings) -> tuple[np.ndarray, np.ndarray]:
         """Codes (rows, entries) as int32, and numbers (rows, numeric features) as float32."""
-        matrices = []
-        for columns, dtype in zip(self._columns(batch, options, warnings), (np.int32, np.float32), strict=True):
-            matrices.append(np.empty((len(batch), len(columns)), dtype))
-            _fill(list(matrices[-1].T), columns)
-        return matrices[0], matrices[1]
+        codes = np.empty((len(batch), len(self.schema.feature_of)), np.int32)
+        numbers = np.empty((len(batch), len(self.schema.numeric)), np.float32)
+        _fill([*codes.T, *numbers.T], self._columns(batch, options, warnings))
+        return codes, numbers
 
     def records(self, batch: RecordBatch, options: ReadOptions, warnings: CellWarnings) -> np.ndarray:
-        """The same, in records whose other fields are left to the caller."""
-        codes, numbers = self._columns(batch, options, warnings)
+        """The codes and numbers, in records whose other fields are left to the caller."""
         records = np.empty(len(batch), record_type(self.schema))
-        _fill([*(records[str(i)] for i in range(len(codes))), *records["numbers"].T], codes + numbers)
+        codes = [records[str(i)] for i in range(len(self.schema.feature_of))]
+        _fill([*codes, *records["numbers"].T], self._columns(batch, options, warnings))
         return records
 
-    def _columns(
-        self, batch: RecordBatch, options: ReadOptions, warnings: CellWarnings
-    ) -> tuple[list["_Column"], list["_Column"]]:
+    def _columns(self, batch: RecordBatch, options: ReadOptions, warnings: CellWarnings) -> list[Column]:
+        """The features' codes, then those of the lists' values, and then the numbers."""
         context = ReadContext((*self.schema.missing, *options.missing), options, warnings)
         codes = []
         list_values = []
@@ -97,31 +93,19 @@ class Encoder:
             values = coder.as_in_training(batch, values, warnings)
             indices = batch.indices.get(coder.column)
             own, *of_values = np.atleast_2d(coder.codes(batch, values, warnings).T)
-            codes.append(_Column(own, indices))
-            list_values += [_Column(entry, indices) for entry in of_values]
+            codes.append((own, indices))
+            list_values += [(entry, indices) for entry in of_values]
             if coder.feature.scale:
-                standardised = coder.feature.scale.apply(values.to_numpy())
-                numbers.append(_Column(standardised, indices))
+                numbers.append((coder.feature.scale.apply(values.to_numpy()), indices))
         warnings.encoded_rows += len(batch)
-        return codes + list_values, numbers
+        return codes + list_values + numbers
 
 
-class _Column(NamedTuple):
-    """An encoded column, which is dictionary-encoded if it has indices."""
-
-    entries: np.ndarray
-    indices: np.ndarray | None
-
-
-def _fill(fields: list[np.ndarray], columns: list[_Column]) -> None:
+def _fill(fields: list[np.ndarray], columns: list[Column]) -> None:
     """Write each column into its field. The fields are views of the same rows."""
-    if not fields:
-        return
-    typed = [
-        _Column(entries.astype(field.dtype), indices) for field, (entries, indices) in zip(fields, columns, strict=True)
-    ]
+    typed = [(field, entries.astype(field.dtype), at) for field, (entries, at) in zip(fields, columns, strict=True)]
     block_rows = max(MIN_BLOCK_ROWS, BLOCK_BYTES // max(1, fields[0].strides[0]))
     for start in range(0, len(fields[0]), block_rows):
         rows = slice(start, start + block_rows)
-        for field, (entries, indices) in zip(fields, typed, strict=True):
+        for field, entries, indices in typed:
             field[rows] = entries[rows] if indices is None else entries.take(indices[rows], mode="wrap")

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from data_pipeline.dataset.schema import FLAGS, MISSING_LABELS, MISSING_TEXT, Schema, Target
-from data_pipeline.encoding.values.notations import NUMBERS, Reading, read_values
+from data_pipeline.encoding.values.notations import NUMBERS, ReadContext, Reading, read_values
 from data_pipeline.encoding.values.vocabulary import without_zero_fraction
 from data_pipeline.errors import InputError, listing
 from data_pipeline.options import ReadOptions
@@ -138,7 +138,7 @@ def as_one_label(labels: np.ndarray) -> np.ndarray:
 def encode_target(batch: RecordBatch, target: Target, missing: tuple[str, ...], options: ReadOptions) -> np.ndarray:
     """Each row's value, or the index of its class, as float64."""
     if target.task == "regression":
-        values = read_values(batch, target.name, NUMBERS, target.spelling, missing, options)
+        values = read_values(batch, target.name, NUMBERS, target.spelling, ReadContext(missing, options))
         is_unusable = (values.abs() > 1e100).fill_null(True)
         if is_unusable.any():
             cell = batch.describe_cell(target.name, is_unusable)
@@ -157,7 +157,7 @@ def encode_target(batch: RecordBatch, target: Target, missing: tuple[str, ...], 
 
 def encode_weights(batch: RecordBatch, name: str, spelling: str | None, options: ReadOptions) -> np.ndarray:
     """(rows,) float32. spelling: the column's decimal mark, if that is known."""
-    weights = read_values(batch, name, NUMBERS, spelling, options.missing, options)
+    weights = read_values(batch, name, NUMBERS, spelling, ReadContext(options.missing, options))
     is_unusable = ((weights < 0) | (weights > 1e30)).fill_null(True)
     if is_unusable.any():
         raise InputError(f"{batch.describe_cell(name, is_unusable)}, but a weight is a number from 0 to 1e30.")

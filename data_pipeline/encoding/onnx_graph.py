@@ -106,10 +106,6 @@ class Value:
     def cast(self, element_type: int) -> "Value":
         return self.apply("Cast", to=element_type)
 
-    def as_column(self) -> "Value":
-        """Reshape (rows,) to (rows, 1)."""
-        return self.apply("Unsqueeze", [1])
-
     def count_reached(self, edges: ArrayLike) -> "Value":
         """Count the edges that are no larger than each double. edges: (any,), or (features, any) for each feature."""
         reached = self.apply("Unsqueeze", [-1]) >= np.asarray(edges, float)
@@ -147,12 +143,3 @@ class Value:
         by_case = by_case if is_flat else by_case.apply("Reshape", self.apply("Shape"))
         as_given = self.look_up({**ambiguous, **exact} or {"": UNLISTED}, UNLISTED)
         return as_given.equals(UNLISTED).choose(by_case, as_given)
-
-
-class OnnxFeature(NamedTuple):
-    """One feature of some rows."""
-
-    values: Value
-    """The codes, (rows, the feature's entries) int64; or the numbers as they are read, (rows,) double."""
-    are_numbers: bool = False
-    """Numbers are coded and standardised for all features at once, since each node costs time."""

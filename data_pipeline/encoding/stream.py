@@ -18,6 +18,7 @@ from data_pipeline.dataset.prefetch import prefetched, results_in_order
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.labels import encode_labels, labelled, report_left_out
 from data_pipeline.encoding.target_survey import Extremes
+from data_pipeline.encoding.values.observations import Observations
 from data_pipeline.options import ReadOptions
 from data_pipeline.readers.file_splits import copied, cut_files, find_types, group_splits
 from data_pipeline.readers.formats.columnar import batches_in_memory
@@ -124,74 +125,62 @@ def encode_source(
         table.require(names, in_every_file=targets)
         find_types(table, copy)
     batches = part.record_batches(names) if part else table.record_batches(names, activity)
-    encoded = _Encoding(encoder, options, with_labels).run(prefetched(batches), part)
+    encoded = _encode(encoder, prefetched(batches), options, with_labels, part)
     return (batch._replace(copies=copied(batch.cells, table, copy)) for batch in encoded)
 
 
 def encode_columns(encoder: Encoder, columns: Sequence[pa.Array | pa.ChunkedArray]) -> tuple[np.ndarray, np.ndarray]:
     """The codes and the numbers of a table in memory, whose columns are in the order of `schema.columns`."""
     batches = batches_in_memory(columns, encoder.schema.columns)
-    encoded = list(_Encoding(encoder, ReadOptions(), with_labels=False).run(batches))
+    encoded = list(_encode(encoder, batches, ReadOptions(), with_labels=False, part=None))
     codes = np.concatenate([batch.codes for batch in encoded])
     numbers = np.concatenate([batch.numbers for batch in encoded])
     return codes, numbers
 
 
-class _Encoding:
-    """One pass over new rows, with all that it gathers for its warnings."""
+class _Doubts(Observations):
+    """All that one pass over new rows gathers for its warnings."""
 
-    def __init__(self, encoder: Encoder, options: ReadOptions, with_labels: bool) -> None:
-        self.encoder = encoder
-        self.options = options
-        self.with_labels = with_labels
+    def __init__(self, encoder: Encoder) -> None:
         self.target = encoder.schema.target
-        self.missing = (*encoder.schema.missing, *options.missing)
         self.left_out = Counter[str]()
-        self.cell_warnings = CellWarnings()
+        self.cells = CellWarnings()
         self.drift = Drift(encoder.schema, encoder.profiles)
         self.extremes = Extremes(self.target.name)
 
-    def run(self, batches: Iterator[RecordBatch], part: SourcePart | None = None) -> Iterator[EncodedBatch]:
-        """The next batch is encoded while the caller scores the last. The warnings follow the last batch."""
-        if self.with_labels:
-            names = [target.name for target in self.encoder.schema.targets]
-            batches = labelled(batches, names, self.target.weight, self.missing, self.options, self.left_out)
-        yield from prefetched(self._encode(batches))
-        conclude(part, self)
-
-    def findings(self) -> list[Any]:
-        return [self.left_out, self.cell_warnings.findings(), self.drift.findings(), self.extremes.findings()]
-
-    def merge(self, findings: list[Any]) -> None:
-        left_out, of_cells, drift, extremes = findings
-        self.left_out.update(left_out)
-        self.cell_warnings.merge(of_cells)
-        self.drift.merge(drift)
-        self.extremes.merge(extremes)
-
     def report(self) -> None:
         report_left_out(self.left_out)
-        self.cell_warnings.report()
+        self.cells.report()
         self.drift.report()
         self.extremes.report(self.target.mean)
 
-    def _encode(self, batches: Iterator[RecordBatch]) -> Generator[EncodedBatch, None, None]:
-        """Several batches are encoded at once, and then tallied in order."""
+
+def _encode(
+    encoder: Encoder, batches: Iterator[RecordBatch], options: ReadOptions, with_labels: bool, part: SourcePart | None
+) -> Iterator[EncodedBatch]:
+    """Several batches are encoded at once, while the caller scores the last. The warnings follow the last batch."""
+    schema = encoder.schema
+    missing = (*schema.missing, *options.missing)
+    doubts = _Doubts(encoder)
+    if with_labels:
+        names = [target.name for target in schema.targets]
+        batches = labelled(batches, names, schema.target.weight, missing, options, doubts.left_out)
+
+    def encode(batch: RecordBatch) -> tuple[EncodedBatch, CellWarnings]:
+        warnings = CellWarnings()
+        codes, numbers = encoder.encode(batch.dictionary_encoded(), options, warnings)
+        labels = encode_labels(batch, schema, missing, options) if with_labels else None
+        return EncodedBatch(batch, codes, numbers, labels), warnings
+
+    def tallied() -> Generator[EncodedBatch, None, None]:
         threads = min(-(-pa.cpu_count() // 4), MAX_ENCODING_THREADS)  # the model takes most of the time
         with ThreadPoolExecutor(threads) as pool:
-            futures = (pool.submit(self._encode_batch, batch) for batch in batches)
-            for encoded, warnings in results_in_order(futures, threads):
-                self.cell_warnings.merge(warnings.findings())
-                self.drift.add(encoded.codes, encoded.numbers)
-                yield encoded._replace(target=self._encode_target(encoded.cells) if self.with_labels else None)
+            for encoded, warnings in results_in_order((pool.submit(encode, batch) for batch in batches), threads):
+                doubts.cells.merge(warnings.findings())
+                doubts.drift.add(encoded.codes, encoded.numbers)
+                if encoded.target is not None and not (schema.further or schema.target.classes):
+                    doubts.extremes.add(encoded.cells, encoded.target)
+                yield encoded
 
-    def _encode_batch(self, batch: RecordBatch) -> tuple[EncodedBatch, CellWarnings]:
-        warnings = CellWarnings()
-        codes, numbers = self.encoder.encode(batch.dictionary_encoded(), self.options, warnings)
-        return EncodedBatch(batch, codes, numbers, None), warnings
-
-    def _encode_target(self, batch: RecordBatch) -> np.ndarray:
-        values = encode_labels(batch, self.encoder.schema, self.missing, self.options)
-        if values.ndim == 1 and not self.target.classes:
-            self.extremes.add(batch, values)
-        return values
+    yield from prefetched(tallied())
+    conclude(part, doubts)

@@ -12,6 +12,7 @@ import polars as pl
 from data_pipeline.dataset.schema import MISSING_NUMBERS, Target, TaskKind, larger_number
 from data_pipeline.encoding.labels import MAX_CLASSES, MAX_INTEGER_CLASSES, flag_key, label_key, with_label
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
+from data_pipeline.encoding.values.observations import Observations
 from data_pipeline.errors import InputError, listing
 from data_pipeline.options import PrepareOptions
 from data_pipeline.progress import log, warn
@@ -85,7 +86,7 @@ class _Labels:
         return sorted(self.rows)
 
 
-class TargetSurvey:
+class TargetSurvey(Observations):
     """What the target column has held so far."""
 
     def __init__(self, name: str, missing: tuple[str, ...]) -> None:
@@ -102,17 +103,10 @@ class TargetSurvey:
             counts = pl.DataFrame({"label": batch.text(self.name), "rows": batch.counts(self.name)})
             self.spellings.update(dict(counts.group_by("label").sum().iter_rows()))
 
-    def findings(self) -> dict[str, Any]:
-        """The state as plain JSON values."""
-        return {"column": self.column.findings(), "spellings": self.spellings}
-
     def merge(self, findings: dict[str, Any]) -> None:
-        """Take in the `findings` of the rows that come next."""
-        self.column.merge(findings["column"])
-        if len(self.spellings) <= MAX_SPELLINGS:
-            self.spellings.update(findings["spellings"])
+        super().merge(findings if len(self.spellings) <= MAX_SPELLINGS else findings | {"spellings": {}})
 
-    def decide(self, source: str, options: PrepareOptions, table_conventions: set[str], is_flag: bool) -> Target:
+    def decide(self, source: str, options: PrepareOptions, is_flag: bool) -> Target:
         """The target, with the class counts of all surveyed rows.
 
         is_flag: the files spell true and false in different ways.
@@ -135,7 +129,7 @@ class TargetSurvey:
         numbers = self.column.numbers
         if numbers.unread:
             raise InputError(f"{numbers.first_unread}, which is not a number. For classes, pass --task multiclass.")
-        return Target(self.name, task, spelling=numbers.convention(options, table_conventions))
+        return Target(self.name, task, spelling=numbers.convention(options, self.column.table_conventions))
 
     def _infer_task(self, labels: _Labels) -> TaskKind:
         if len(labels.rows) == 2:
@@ -231,11 +225,9 @@ class Extremes:
         self.merge((len(batch), found))
 
     def findings(self) -> tuple[int, list[Extreme]]:
-        """The state as plain JSON values."""
         return self.rows, self.kept
 
     def merge(self, findings: tuple[int, Iterable[tuple]]) -> None:
-        """Take in the `findings` of the rows that come next."""
         rows, found = findings
         self.rows += rows
         by_value = {extreme.value: extreme for extreme in self.kept}

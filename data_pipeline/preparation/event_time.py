@@ -10,10 +10,11 @@ import polars as pl
 
 from data_pipeline.dataset.schema import Feature
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
-from data_pipeline.encoding.values.notations import NUMBERS, Notation, Reading
+from data_pipeline.encoding.values.notations import NUMBERS, Notation, Reading, read_times
 from data_pipeline.encoding.values.times import CLOCK, EARLIEST_YEAR, NOTATIONS, OTHER_WORDS, TIME_WORDS, YEAR, words_of
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
+from data_pipeline.preparation.leakage import mean_ranks
 from data_pipeline.preparation.splitters import cut_moments
 from data_pipeline.readers.record_batch import RecordBatch
 
@@ -38,6 +39,8 @@ MAX_CYCLE = 31
 """A number with no more values than this may be an hour, a day of the month or the like."""
 MIN_TRAINING_SHARE = 0.25
 MIN_HELD_OUT_SHARE = 0.02
+BEFORE_ALL = -1e300
+"""The moment of a row that has no time, which therefore trains."""
 
 
 def _parse_periods(text: pl.Series) -> tuple[pl.Series, pl.Series]:
@@ -60,6 +63,8 @@ class TimeColumn:
     is_date: bool = False
     """Whether its values are seconds since 1970."""
     is_partition: bool = False
+    is_named: bool = False
+    """Whether the user has named the column. Every row then needs a time."""
 
     @property
     def name(self) -> str:
@@ -72,6 +77,18 @@ class TimeColumn:
             values = Reading(batch.columns[name], self.notation, options.missing).under(self.convention)
             times = 100 * times + batch.by_row(name, values.to_numpy())
         return np.where(np.isfinite(times), times, np.nan)
+
+    def moments(self, batch: RecordBatch, options: PrepareOptions) -> np.ndarray:
+        """Each row's time, by which it is split."""
+        if self.is_named:
+            return read_times(batch, self.name, self.notation, self.convention, options)
+        return np.nan_to_num(self.read(batch, options), nan=BEFORE_ALL)
+
+
+def named_time(survey: ColumnSurvey, options: PrepareOptions) -> TimeColumn:
+    tally = survey.as_times
+    convention = tally.convention(options, survey.table_conventions)
+    return TimeColumn((survey.name,), tally.notation if tally.read else PERIODS, convention, is_named=True)
 
 
 def has_time_name(name: str) -> bool:
@@ -87,11 +104,7 @@ def _has(words: re.Pattern[str], name: str) -> bool:
 
 
 def time_candidates(
-    surveys: Sequence[ColumnSurvey],
-    features: Sequence[Feature],
-    partitions: set[str],
-    conventions: set[str],
-    options: PrepareOptions,
+    surveys: Sequence[ColumnSurvey], features: Sequence[Feature], partitions: set[str], options: PrepareOptions
 ) -> Iterator[TimeColumn]:
     """The columns of dates, and the other ones that are named as times. partitions: the keys of `key=value` folders."""
     dates = {feature.column: feature for feature in features if feature.form == "time"}
@@ -104,7 +117,8 @@ def time_candidates(
             digits = survey.digits.notation(name, beside_dates=False)
             with suppress(InputError):  # dates that can be read in two ways
                 if digits or survey.dates.nearly_fits:
-                    yield TimeColumn((name,), NOTATIONS[digits], survey.dates.convention(options, conventions), True)
+                    convention = survey.dates.convention(options, survey.table_conventions)
+                    yield TimeColumn((name,), NOTATIONS[digits], convention, is_date=True)
                 else:
                     yield TimeColumn((name,), PERIODS, is_partition=name in partitions)
     numbers = {survey.name.casefold(): survey.name for survey in surveys if survey.numbers.fits}
@@ -162,6 +176,5 @@ def _is_time(column: TimeColumn, times: np.ndarray) -> bool:
 
 def _is_sorted(times: np.ndarray) -> bool:
     """Whether the times are sorted in either direction, but for some rows."""
-    _, levels, counts = np.unique(times[~np.isnan(times)], return_inverse=True, return_counts=True)
-    ranks = (counts.cumsum() - counts / 2)[levels]
+    ranks = mean_ranks(times[~np.isnan(times)])
     return bool(abs(np.corrcoef(ranks, np.arange(len(ranks)))[0, 1]) >= MIN_ORDER)

@@ -10,17 +10,18 @@ import numpy as np
 import polars as pl
 
 from data_pipeline.dataset.schema import FLAGS
+from data_pipeline.encoding.values.observations import Observations
 from data_pipeline.encoding.values.vocabulary import INTEGER, ZERO_FRACTION, as_flags, mask, without_zero_fraction
 from data_pipeline.readers.record_batch import RecordBatch
 
-Difference = Literal["fraction", "flag"]
+Difference = Literal["fraction", "flag"] | None
 WHOLE = "(117)"
 FRACTION = "(117.0)"
 OTHER = "(not a flag)"
 """These three mark kinds of value among a file's styles. Its other styles are spellings of true and false."""
 
 
-class FileStyles:
+class FileStyles(Observations):
     """The kinds of value, and the spellings of true and false, that each file holds in one column."""
 
     def __init__(self, name: str) -> None:
@@ -46,14 +47,7 @@ class FileStyles:
         for spelling in text.drop_nulls().unique():
             note(spelling, text == spelling)
 
-    def findings(self) -> dict[str, list[str]]:
-        return {file: sorted(styles) for file, styles in self.files.items()}
-
-    def merge(self, findings: dict[str, list[str]]) -> None:
-        for file, styles in findings.items():
-            self.files[file].update(styles)
-
-    def difference(self) -> Difference | None:
+    def difference(self) -> Difference:
         """What differs between the files, and within none."""
         everywhere = set().union(*self.files.values())
         if OTHER not in everywhere and len(everywhere - {WHOLE, FRACTION}) > 2:
@@ -66,7 +60,7 @@ class FileStyles:
         return None
 
 
-def unified(text: pl.Series, difference: Difference | None) -> pl.Series:
+def unified(text: pl.Series, difference: Difference) -> pl.Series:
     """The text in one spelling, from which a `Vocabulary` matches the others."""
     if difference == "flag":
         return as_flags(text).replace({"1": "true", "0": "false"})

@@ -3,11 +3,13 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
 
 import polars as pl
 
+from data_pipeline.dataset.folder import shipped
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.errors import listing
@@ -15,47 +17,18 @@ from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.event_time import has_time_name
 from data_pipeline.preparation.roles import Roles, assign_roles
 from data_pipeline.preparation.splitters import TEST, TRAIN, VALID
-from data_pipeline.preparation.warm_start import continued_roles, former_encoder, former_schema
+from data_pipeline.preparation.warm_start import continued_roles, former_schema
 from data_pipeline.progress import log
 from data_pipeline.readers.layout import Expected
-from data_pipeline.readers.source_file import COMPRESSIONS, OF_LINES, TableVersion
 from data_pipeline.readers.sources import refuse_repeats
 from data_pipeline.readers.table import Table, match_name
 from data_pipeline.storage.atomic import SCRATCH
-from data_pipeline.storage.locations import absolute
+from data_pipeline.storage.locations import absolute, location
 
-SCRATCH_VERSION = 9
+SCRATCH_VERSION = 10
 """Unfinished work in another form is begun afresh."""
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """The open sources of a preparation."""
-
-    tables: dict[int, Table]
-    """Under TRAIN the main source, which is split. Under VALID and TEST any sources that go there whole."""
-    roles: Roles
-    positional: tuple[str, ...]
-    """The order of the columns, if the first file has no header."""
-    identity: str
-    """A key that differs between preparations whose results could differ."""
-    former: Schema | None
-    """The schema of the run which `--init` names."""
-
-    @property
-    def main(self) -> Table:
-        return self.tables[TRAIN]
-
-    @property
-    def cells(self) -> float:
-        """A rough count, from the files' sizes."""
-        sources = [file.source for file in self.main.files]
-        is_plain = [each.kind in OF_LINES and each.path.suffix.lower() not in COMPRESSIONS for each in sources]
-        return sum(each.size / (6 if plain else 0.6) for each, plain in zip(sources, is_plain, strict=True))
-
-    @property
-    def versions(self) -> list[TableVersion]:
-        return [version for table in self.tables.values() for version in table.versions]
+Tables = dict[int, Table]
+"""Under TRAIN the main source, which is split. Under VALID and TEST any sources that go there whole."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +41,7 @@ class Job:
     """What messages call the main source."""
     out: Path
     identity: str
+    """A key that differs between preparations whose results could differ."""
     is_refit: bool = False
     """Whether it writes the dataset of the last pass, which continues the encoder in `options.init`."""
 
@@ -78,23 +52,32 @@ class Job:
     @property
     def former(self) -> Encoder | None:
         """The encoder of the run which `--init` names."""
-        return former_encoder(self.options.init, self.identity) if self.options.init else None
+        return load_encoder(self.options.init, self.identity) if self.options.init else None
+
+    @property
+    def encoder(self) -> Encoder:
+        """The dataset's own encoder, once it is fitted."""
+        return load_encoder(str(self.out), self.identity)
 
 
-def open_inputs(sources: Sequence[str | Path], options: PrepareOptions) -> Inputs:
+@lru_cache(maxsize=2)
+def load_encoder(folder: str, identity: str) -> Encoder:
+    """Load an encoder once for each process. The identity keeps preparations in one folder apart."""
+    return Encoder.load(shipped(location(folder)))
+
+
+def open_inputs(sources: Sequence[str | Path], out: Path, options: PrepareOptions) -> tuple[Job, Tables]:
     former = former_schema(options)
     expected = Expected(options.target)
     if former:
         expected = Expected((*former.columns, *(target.name for target in former.targets)), former.positional)
     main = Table(sources, options, expected)
-    first = main.files[0]
     roles = continued_roles(main, options, former) if former else assign_roles(main, options)
-    positional = () if first.has_header else tuple(first.own_names)
 
     tables = {TRAIN: main}
     for split, separate in ((VALID, options.valid), (TEST, options.test)):
         if separate:
-            tables[split] = Table(separate, options, Expected(tuple(main.names), positional))
+            tables[split] = Table(separate, options, Expected(tuple(main.names), positional_names(main)))
 
     files = [file for table in tables.values() for file in table.files]
     refuse_repeats([file.source for file in files])
@@ -109,10 +92,15 @@ def open_inputs(sources: Sequence[str | Path], options: PrepareOptions) -> Input
         extra = [name for name in table.names if match_name(name, main.names) is None and name not in table.incidental]
         if extra:
             log.warning(f"{table.name}: left out {listing(extra)}, which {main.name} lacks.")
-    return Inputs(tables, roles, positional, _identity(tables, options, former), former)
+    return Job(options, roles, main.name, location(absolute(out)), _identity(tables, options, former)), tables
 
 
-def _identity(tables: dict[int, Table], options: PrepareOptions, former: Schema | None) -> str:
+def positional_names(table: Table) -> tuple[str, ...]:
+    """The order of the columns, if the first file has no header."""
+    return () if table.files[0].has_header else tuple(table.files[0].own_names)
+
+
+def _identity(tables: Tables, options: PrepareOptions, former: Schema | None) -> str:
     files = [
         (split, absolute(file.path), file.source.size, file.source.modified, file.source.partition, file.source.table)
         for split, table in tables.items()

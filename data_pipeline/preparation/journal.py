@@ -63,13 +63,8 @@ IDLE_SECONDS = 60
 
 def _is_own(name: str) -> bool:
     shard = re.fullmatch(r"(train|valid|test)-\d{5,}\.arrow", name)
-    return bool(shard or PARTIAL.fullmatch(name)) or name in (
-        SCHEMA_FILE,
-        ENCODER_FILE,
-        SEEN_ROWS_FILE,
-        SCRATCH,
-        REFIT_FOLDER,
-    )
+    is_named = name in (SCHEMA_FILE, ENCODER_FILE, SEEN_ROWS_FILE, SCRATCH, REFIT_FOLDER)
+    return bool(shard or is_named or PARTIAL.fullmatch(name))
 
 
 def refuse_unless_unfinished(out: Path) -> None:

@@ -95,7 +95,7 @@ def value_skill(groups: np.ndarray, values: np.ndarray) -> float:
     return float(1 - np.square(values - expected).sum() / np.square(values).sum()) if values.any() else 0.0
 
 
-def _ranks(values: np.ndarray) -> np.ndarray:
+def mean_ranks(values: np.ndarray) -> np.ndarray:
     """Each value's rank, from 0 to below 1. Equal values share their mean rank."""
     _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (counts.cumsum() - counts / 2)[which] / len(values)
@@ -110,11 +110,11 @@ def warn_of_leaks(schema: Schema, training: Rows) -> None:
     target = schema.target
     warned = set()
     numbers = dict(zip(schema.numeric, rows.numbers.T, strict=True))
-    target_ranks = _ranks(rows.target)  # so that a few large values do not decide
+    target_ranks = mean_ranks(rows.target)  # so that a few large values do not decide
     for i, feature in enumerate(schema.features):
         groups = rows.codes[:, i].astype(np.int64)
         if i in numbers:
-            bins = (_ranks(numbers[i]) * min(BINS, count // 10)).astype(np.int64)
+            bins = (mean_ranks(numbers[i]) * min(BINS, count // 10)).astype(np.int64)
             groups = np.where(groups == MISSING, 0, 1 + bins)
         if target.classes:
             leaks = class_skill(groups, rows.target) >= GIVES_CLASS_AWAY

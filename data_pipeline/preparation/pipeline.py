@@ -12,16 +12,16 @@ from data_pipeline.dataset.folder import REFIT_FOLDER, is_dataset, write_manifes
 from data_pipeline.dataset.schema import Schema, refit_splits
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
-from data_pipeline.preparation.inputs import Job, open_inputs
+from data_pipeline.preparation.inputs import Job, load_encoder, open_inputs
 from data_pipeline.preparation.journal import Journal, Share, Spread, begin, in_processes, in_threads, preparing_in
 from data_pipeline.preparation.splitters import TEST, TRAIN, UNUSED, VALID
-from data_pipeline.preparation.steps.encode import encode_rows, load_encoder, review_dataset, shuffle_into_shards
+from data_pipeline.preparation.steps.encode import review_dataset, write_shards
 from data_pipeline.preparation.steps.fit_encoder import fit_encoder
 from data_pipeline.preparation.steps.split_plan import PlannedInput, plan_split
 from data_pipeline.preparation.steps.survey import Survey, survey_table
 from data_pipeline.preparation.user_item.events import open_log
-from data_pipeline.preparation.warm_start import former_encoder
 from data_pipeline.progress import collected_warnings, no_bars
+from data_pipeline.readers.source_file import COMPRESSIONS, OF_LINES, SourceFile
 from data_pipeline.readers.sources import as_sources
 from data_pipeline.storage.locations import absolute, location, remove
 
@@ -53,36 +53,38 @@ def prepare(
 def prepare_table(
     sources: Sequence[str | Path], out: Path, options: PrepareOptions, spread: Spread, share: Share | None
 ) -> None:
-    inputs = open_inputs(sources, options)
-    job = Job(options, inputs.roles, inputs.main.name, location(absolute(out)), inputs.identity)
-    is_large = inputs.cells >= MIN_CELLS_FOR_PROCESSES
+    job, tables = open_inputs(sources, out, options)
+    is_large = sum(_rough_cells(file.source) for file in tables[TRAIN].files) >= MIN_CELLS_FOR_PROCESSES
     with preparing_in(out), _on_all_cores() if is_large and spread is in_threads else nullcontext(spread) as spread:
         if share and is_large:
-            spread = share(spread, partial(_joining, sources, options, job.identity))
+            spread = share(spread, partial(_joining, sources, job))
         journal = Journal(begin(job.out, job.identity), spread)
-        survey = survey_table(job, journal, inputs)
-        split, planned = plan_split(job, journal, survey, inputs)
+        survey = survey_table(job, journal, tables)
+        split, planned = plan_split(job, journal, survey, tables[TRAIN])
         fit_encoder(job, journal, survey, planned)
         if not options.fold and not is_dataset(job.out / REFIT_FOLDER):
             _prepare_refit(job, spread, survey, planned)
-        encoded = encode_rows(job, journal, planned)
-        shards = shuffle_into_shards(job, journal, encoded.spilled)
+        shards, encoded = write_shards(job, journal, planned)
         stored_options = {"source": list(map(absolute, sources)), **asdict(options)}
-        seen = encoded.seen.after(location(options.init)) if options.init else encoded.seen
-        seen.save(job.out, refit_splits(stored_options))
-        tables = [each._asdict() for each in inputs.versions]
-        write_manifest(job.out, shards, stored_options, tables=tables, split=split)
+        encoded.seen_rows(job).save(job.out, refit_splits(stored_options))
+        versions = [version._asdict() for table in tables.values() for version in table.versions]
+        write_manifest(job.out, shards, stored_options, tables=versions, split=split)
         review_dataset(job, encoded)
     load_encoder.cache_clear()
-    former_encoder.cache_clear()
+
+
+def _rough_cells(file: SourceFile) -> float:
+    is_plain = file.kind in OF_LINES and file.path.suffix.lower() not in COMPRESSIONS
+    return file.size / (6 if is_plain else 0.6)
 
 
 def _on_all_cores() -> AbstractContextManager[Spread]:
     return in_processes() if pa.cpu_count() > 1 else nullcontext(in_threads)
 
 
-def _joining(sources: Sequence[str | Path], options: PrepareOptions, identity: str) -> AbstractContextManager[Spread]:
-    if open_inputs(sources, options).identity != identity:
+def _joining(sources: Sequence[str | Path], job: Job) -> AbstractContextManager[Spread]:
+    seen_here, _ = open_inputs(sources, job.out, job.options)
+    if seen_here.identity != job.identity:
         raise InputError("this node sees other files under the sources' names.")
     return _on_all_cores()
 
@@ -101,8 +103,8 @@ def _prepare_refit(main: Job, spread: Spread, survey: Survey, planned: list[Plan
     journal = Journal(begin(job.out, job.identity), spread)
     with no_bars():
         fit_encoder(job, journal, survey, held_out)
-        encoded = encode_rows(job, journal, held_out)
-        write_manifest(job.out, shuffle_into_shards(job, journal, encoded.spilled), {})
+        shards, _ = write_shards(job, journal, held_out)
+    write_manifest(job.out, shards, {})
     remove(job.scratch)
 
 
@@ -110,4 +112,5 @@ def check_sources(sources: Sequence[str], out: Path, options: PrepareOptions) ->
     """Raise those errors of `prepare` that the files' first lines show. Returns the columns to predict from."""
     if options.user:
         return open_log(sources, options).names
-    return open_inputs(sources, options).roles.features
+    job, _ = open_inputs(sources, out, options)
+    return job.roles.features

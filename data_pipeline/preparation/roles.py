@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from data_pipeline.dataset.schema import OFFSET_FORMS
-from data_pipeline.encoding.kinds.kind_registry import forcing_options
+from data_pipeline.encoding.kinds.kind_registry import FORCING_OPTIONS
 from data_pipeline.encoding.labels import text_keys
 from data_pipeline.encoding.values.lists import without_missing
 from data_pipeline.encoding.values.notations import DATES, Reading
@@ -68,7 +68,7 @@ def assign_roles(table: Table, options: PrepareOptions) -> Roles:
     weight = None if options.weight is None else table.find(options.weight)
     if weight in targets:
         raise InputError(f"column {weight!r} cannot be both the target and the weight.")
-    selections = {option: _select(table, option, options.patterns(option)) for option in forcing_options()}
+    selections = {option: _select(table, option, options.patterns(option)) for option in FORCING_OPTIONS}
 
     unreadable = table.unreadable
     incidental = table.incidental

@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from data_pipeline.dataset.folder import SPLITS, Shard
-from data_pipeline.dataset.records import RECORDS, as_bytes, as_column, of_column, taken
+from data_pipeline.dataset.records import RECORDS, as_column, taken
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.options import PrepareOptions
-from data_pipeline.randomness import bits, permute
+from data_pipeline.randomness import permute
 from data_pipeline.storage.atomic import replacing
 from data_pipeline.storage.cache import checksum
-from data_pipeline.storage.spills import ByteRange, SpillWriter, read_spilled
+from data_pipeline.storage.spills import SpillWriter
 
 TRAIN = 0
 VALID = 1
@@ -35,19 +35,13 @@ def split_shares(options: PrepareOptions) -> np.ndarray:
 class RandomSplitter:
     """Cuts a seeded permutation of each stratum at the shares, so sizes are exact. A plain split is one stratum."""
 
-    def __init__(
-        self,
-        stratum_rows: Sequence[int],
-        shares: np.ndarray,
-        seed: int,
-        rows_before: Sequence[int],
-        fold: Sequence[int] = (),
-    ) -> None:
-        """`rows_before` are each stratum's rows that precede this splitter's, and `fold` is as in `--fold`."""
+    def __init__(self, stratum_rows: Sequence[int], rows_before: Sequence[int], options: PrepareOptions) -> None:
+        """`rows_before` are each stratum's rows that precede this splitter's."""
         self.stratum_rows = stratum_rows
-        self.seed = seed
         self.rows_before = list(rows_before)
-        self.fold = fold
+        self.seed = options.seed
+        self.fold = options.fold
+        shares = split_shares(options)
         held_out = np.floor(np.outer(stratum_rows, shares[VALID:]) + 0.5)
         # A split that rounding has left empty gets one row of the largest stratum.
         held_out[np.argmax(stratum_rows)] += (held_out.sum(axis=0) == 0) & (shares[VALID:] > 0)
@@ -76,15 +70,6 @@ class RandomSplitter:
         dealt_before = int(self.cuts[:stratum, 1].sum())
         turns = permute(positions, int(self.cuts[stratum, 1]), self.seed, "fold", draw, stratum)
         return np.where((dealt_before + turns) % folds == own_fold, VALID, TRAIN)
-
-
-def by_group_fold(splits: np.ndarray, groups: np.ndarray, seed: int, fold: Sequence[int]) -> np.ndarray:
-    """Each group but those of the test rows falls to a random fold. fold: as in `--fold`."""
-    if not fold:
-        return splits
-    own_fold, folds, draw = fold
-    is_own = bits(groups, seed, "fold", draw) % folds == own_fold
-    return np.where(splits == TEST, TEST, np.where(is_own, VALID, TRAIN))
 
 
 def cut_moments(sample: np.ndarray, shares: np.ndarray) -> list[float]:
@@ -122,12 +107,6 @@ def shard_rows(rows: int, schema: Schema) -> int:
     row_bytes = 24 + 8 * bool(schema.target.group) + 4 * (len(schema.feature_of) + len(schema.numeric))
     shards = max(1, -(-rows * row_bytes // SHARD_BYTES))
     return -(-rows // shards)
-
-
-def shard_of(key: int) -> tuple[str, int]:
-    """The split and the number of the shard that a key of `Scatterer` stands for."""
-    number, split = divmod(key, len(SPLITS))
-    return SPLITS[split], number
 
 
 class Scatterer:
@@ -178,15 +157,6 @@ class Scatterer:
             shards, positions[rows] = np.divmod(in_split, shard_rows(self.totals[split], self.schema))
             keys[rows] = shards * len(SPLITS) + split
         return keys, positions
-
-
-def gather_shard(scratch: Path, ranges: Sequence[ByteRange], kind: np.dtype) -> np.ndarray:
-    """The records that were spilled under one key, each at its position."""
-    table = pa.concat_tables(read_spilled(scratch, ranges))
-    whole = as_bytes(np.empty(table.num_rows, kind))
-    for batch in table.to_batches():
-        whole[batch["position"].to_numpy()] = of_column(batch[RECORDS], whole.dtype)
-    return whole.view(kind)
 
 
 def write_shard(out: Path, split: str, number: int, table: pa.Table) -> Shard:

@@ -6,7 +6,6 @@ The encoder grows with them: it keeps all that decides a known value's code and 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -49,12 +48,6 @@ def former_schema(options: PrepareOptions) -> Schema | None:
     if schema.is_log:
         raise InputError(f"--init takes a run on a table, and {run} is on a log of users and items.")
     return schema
-
-
-@lru_cache(maxsize=1)
-def former_encoder(run: str, identity: str) -> Encoder:
-    """Load a run's encoder once for each process. The preparation's identity covers the run's schema."""
-    return Encoder.load(shipped(location(run)))
 
 
 def continued_roles(table: Table, options: PrepareOptions, former: Schema) -> Roles:

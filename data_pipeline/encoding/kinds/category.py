@@ -11,77 +11,32 @@ import numpy as np
 import polars as pl
 
 from data_pipeline.dataset.drift import Profile
-from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, MISSING_TEXT, PRINTED_MISSING, RARE, Feature
-from data_pipeline.encoding.kinds.feature_kind import (
-    Coder,
-    FeatureKind,
-    FeatureStatistics,
-    FittedFeature,
-    ReadContext,
-    SurveyedColumn,
-)
-from data_pipeline.encoding.onnx_graph import INT64, STRING, OnnxFeature, OnnxGraph, Value
+from data_pipeline.dataset.schema import FIRST_VALUE, FLAGS, MISSING, MISSING_TEXT, PRINTED_MISSING, RARE, Feature
+from data_pipeline.encoding.kinds.feature_kind import Coder, FeatureKind, FeatureStatistics
+from data_pipeline.encoding.onnx_graph import INT64, STRING, OnnxGraph, Value
+from data_pipeline.encoding.values.column_survey import ColumnSurvey
 from data_pipeline.encoding.values.lists import without_missing
-from data_pipeline.encoding.values.vocabulary import (
-    Lookalikes,
-    Vocabulary,
-    in_lower_case,
-    note_lost_digits,
-    without_zero_fraction,
-)
+from data_pipeline.encoding.values.notations import ReadContext
+from data_pipeline.encoding.values.vocabulary import Vocabulary, note_lost_digits, without_zero_fraction
 from data_pipeline.options import PrepareOptions
 from data_pipeline.progress import warn
-from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
+from data_pipeline.readers.record_batch import CellWarning, CellWarnings, RecordBatch
 
 SHORT_INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,14})(\.0)?")
 AMBIGUOUS = "which could be another spelling of more than one value of training. Write it as training did."
-
-
-class CategoryKind(FeatureKind):
-    """Takes any column, so it is tried last."""
-
-    forms: ClassVar[tuple[str, ...]] = ("text",)
-    forced_by: ClassVar[tuple[str, ...]] = ("categorical",)
-    needs_survey: ClassVar[bool] = False
-
-    def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
-        if not column.is_forced:
-            column.survey.explain_text()
-        return [Feature(column.name, column.name, "text")]
-
-    def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
-        for feature in features:
-            yield without_missing(batch.text(feature.column), context.missing)
-
-    def countable(self, values: pl.Series, counts: np.ndarray) -> tuple[pl.Series, np.ndarray]:
-        kept = (counts > 0) & values.is_not_null().to_numpy()
-        return values.filter(pl.Series(kept)), counts[kept]
-
-    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> FittedFeature:
-        if statistics.frequent.height > options.max_vocabulary:
-            feature = replace(feature, buckets=options.hash_buckets)
-        return FittedFeature(feature, statistics.frequent.head(options.max_vocabulary))
-
-    def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> Coder:
-        return CategoryCoder(feature, profile, vocabulary)
-
-    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
-        missing = [*MISSING_TEXT, *graph.schema.missing, *coder.printed_missing]
-        if coder.profile.empty_code == MISSING:
-            missing.append("")
-        code = text_input(graph, coder, missing, coder.column, "a category; empty if missing")
-        return pinned_if_constant(code, coder)
+LOOKALIKE = "lookalike"
+MAX_COMPARED_VALUES = 1000
+"""A column with more holds ids, among which lookalikes come by chance."""
 
 
 class CategoryCoder(Coder):
     """Matches text against the vocabulary, also in the spellings that other programs give it."""
 
-    folded = staticmethod(in_lower_case)
-
     def __init__(self, feature: Feature, profile: Profile, known: pl.Series) -> None:
         super().__init__(feature, profile, known)
-        self.vocabulary = Vocabulary(known, self.folded)
-        self.lookalikes = Lookalikes(feature.column, known)
+        self.vocabulary = Vocabulary(known, of_whole_lists=feature.form == "whole")
+        positions = self.vocabulary.flags
+        self.flags = {spelling: positions[flag] for spelling, flag in FLAGS.items() if flag in positions}
 
     @cached_property
     def printed_missing(self) -> list[str]:
@@ -104,8 +59,32 @@ class CategoryCoder(Coder):
         codes = self.codes_at(values, positions)
         warnings.add(batch, self.column, is_ambiguous, AMBIGUOUS)
         note_lost_digits(batch, self.column, warnings)
-        self.lookalikes.note(batch, values, codes, warnings)
+        if (self.column, LOOKALIKE) not in warnings.found and 0 < len(self.known) <= MAX_COMPARED_VALUES:
+            self._note_lookalike(batch, values, codes, warnings)
         return codes
+
+    @cached_property
+    def _known_normalised(self) -> pl.Series:
+        return _normalised(self.known)
+
+    @cached_property
+    def _usual_codes(self) -> np.ndarray:
+        """The code for missing, and that of the commonest in each set of lookalikes."""
+        commonest = self._known_normalised.is_first_distinct().arg_true().to_numpy()
+        return np.r_[MISSING, FIRST_VALUE + commonest]
+
+    def _note_lookalike(self, batch: RecordBatch, values: pl.Series, codes: np.ndarray, warnings: CellWarnings) -> None:
+        """Note the first value that looks like another of the categories."""
+        is_usual = np.isin(codes, self._usual_codes, kind="table")
+        if is_usual.all():
+            return
+        others = values.filter(pl.Series(~is_usual)).unique(maintain_order=True)
+        alike = others.filter(_normalised(others).is_in(self._known_normalised.implode()))
+        if len(alike):
+            usual = self.known.filter(self._known_normalised == _normalised(alike)[0])[0]
+            cell = batch.describe_cell(self.column, values == alike[0])
+            message = f"{cell}, which counts as another category than {usual!r}. If they are one, spell them alike."
+            warnings.note(CellWarning(self.column, LOOKALIKE, message, 0))
 
     def buckets(self, values: pl.Series) -> np.ndarray:
         distinct = values.unique()
@@ -113,9 +92,6 @@ class CategoryCoder(Coder):
         # CRC-32, because Polars's own hash changes between versions.
         hashed = [zlib.crc32(value) % self.feature.buckets for value in spelled.cast(pl.Binary).to_list()]
         return values.replace_strict(distinct, pl.Series(hashed)).to_numpy()
-
-    def flag_meanings(self) -> dict[str, int]:
-        return self.vocabulary.flags
 
     def in_known_spelling(self, values: pl.Series) -> pl.Series:
         positions, _ = self.vocabulary.match(values)
@@ -128,6 +104,44 @@ class CategoryCoder(Coder):
     def differs(self, values: pl.Series, pinned: pl.Series) -> np.ndarray:
         positions, _ = self.vocabulary.match(values)
         return super().differs(values, pinned) & (positions < 0)
+
+
+def _normalised(values: pl.Series) -> pl.Series:
+    return values.str.normalize("NFKC").str.to_lowercase().str.strip_chars_end(".")
+
+
+class CategoryKind(FeatureKind):
+    """Takes any column, so it is tried last."""
+
+    forms: ClassVar[tuple[str, ...]] = ("text",)
+    forced_by: ClassVar[tuple[str, ...]] = ("categorical",)
+    needs_survey: ClassVar[bool] = False
+    coder: ClassVar[type[Coder]] = CategoryCoder
+
+    def infer(self, column: ColumnSurvey, options: PrepareOptions) -> list[Feature] | None:
+        if not column.forced_by:
+            column.explain_text()
+        return [Feature(column.name, column.name, "text")]
+
+    def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
+        for feature in features:
+            yield without_missing(batch.text(feature.column), context.missing)
+
+    def countable(self, values: pl.Series, counts: np.ndarray) -> tuple[pl.Series, np.ndarray]:
+        kept = (counts > 0) & values.is_not_null().to_numpy()
+        return values.filter(pl.Series(kept)), counts[kept]
+
+    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> Feature:
+        if statistics.frequent.height > options.max_vocabulary:
+            return replace(feature, values=options.max_vocabulary, buckets=options.hash_buckets)
+        return replace(feature, values=statistics.frequent.height)
+
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> Value:
+        missing = [*MISSING_TEXT, *graph.schema.missing, *coder.printed_missing]
+        if coder.profile.empty_code == MISSING:
+            missing.append("")
+        code = text_input(graph, coder, missing, coder.column, "a category; empty if missing")
+        return pinned_if_constant(code, coder)
 
 
 def text_input(graph: OnnxGraph, coder: Coder, missing: list[str], name: str, meaning: str, *width: str) -> Value:
@@ -157,9 +171,9 @@ def _codes_by_spelling(coder: Coder) -> dict[str, int]:
     return respelled | known
 
 
-def pinned_if_constant(code: Value, coder: Coder) -> OnnxFeature:
+def pinned_if_constant(code: Value, coder: Coder) -> Value:
     """The ONNX form of `Coder.as_in_training`, for the code of a category."""
     if coder.never_varied:
         pinned = MISSING if coder.profile.constant is None else FIRST_VALUE
         code = code.equals(MISSING).choose(MISSING if coder.feature.missing_share else pinned, pinned)
-    return OnnxFeature(code.as_column())
+    return code.apply("Unsqueeze", [1])

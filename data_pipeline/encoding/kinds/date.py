@@ -1,28 +1,24 @@
 """A column of dates or times. It gives the moment as a number, and its month, day, weekday and hour as categories."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from datetime import datetime, tzinfo
+from functools import cache
+from itertools import pairwise
+from zoneinfo import ZoneInfo
 
+import numpy as np
 import polars as pl
 
 from data_pipeline.dataset.schema import CALENDAR_FORMS, DAY, Feature
-from data_pipeline.encoding.kinds.feature_kind import Coder, ReadContext, SurveyedColumn
+from data_pipeline.encoding.kinds.feature_kind import Coder
 from data_pipeline.encoding.kinds.number import NumberKind, number_input
-from data_pipeline.encoding.onnx_graph import OnnxFeature, OnnxGraph, Value
-from data_pipeline.encoding.values.column_survey import commonest
-from data_pipeline.encoding.values.notations import read_values
-from data_pipeline.encoding.values.times import (
-    CLOCK,
-    EPOCH,
-    LARGEST_SECONDS,
-    NOTATIONS,
-    UTC_NAMES,
-    from_local,
-    lacks_zone,
-    offsets_of,
-    to_local,
-)
+from data_pipeline.encoding.onnx_graph import OnnxGraph, Value
+from data_pipeline.encoding.values.column_survey import ColumnSurvey, commonest
+from data_pipeline.encoding.values.notations import ReadContext, read_values
+from data_pipeline.encoding.values.times import CLOCK, EPOCH, LARGEST_SECONDS, NOTATIONS, OFFSET, YEAR
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
 from data_pipeline.readers.record_batch import RecordBatch
@@ -32,6 +28,9 @@ DAYS_FROM_MARCH_OF_YEAR_0_TO_1970 = 719_468
 SECONDS_IN = {"hh": 3600.0, "mm": 60.0, "ss": 1.0}
 UNPACKED_SHIFT = 2.0**40
 """An input of packed digits also takes seconds since 1970 minus this, so that score.py can pass any time."""
+UTC_NAMES = (None, "UTC", "+00:00")
+TABLED_YEARS = (1900, 2200)
+"""Outside these years a zone keeps the offset that it has at their ends."""
 
 
 class DateKind(NumberKind):
@@ -40,16 +39,15 @@ class DateKind(NumberKind):
     forms = ("time", *CALENDAR_FORMS)
     forced_by = ("numeric", "date")
 
-    def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
-        survey = column.survey
+    def infer(self, column: ColumnSurvey, options: PrepareOptions) -> list[Feature] | None:
         notation = _notation(column, options)
-        if not (notation or survey.holds_dates):
+        if not (notation or column.holds_dates):
             if column.forced_by == "date":
-                cell = survey.dates.first_unread or f"column {column.name!r} holds nothing"
+                cell = column.dates.first_unread or f"column {column.name!r} holds nothing"
                 raise InputError(f"{cell}, which is not a time. Correct it, or pass it to --missing.")
             return None
-        spelling = survey.dates.convention(options, column.table_conventions)
-        zone = survey.zone or commonest(survey.offsets)
+        spelling = column.dates.convention(options, column.table_conventions)
+        zone = column.zone or commonest(column.offsets)
         moment = Feature(column.name, column.name, "time", spelling, notation=notation, zone=zone, is_local=True)
         return [moment, *self.companions(moment, column.forced_by)]
 
@@ -67,42 +65,76 @@ class DateKind(NumberKind):
             else:
                 yield seconds
 
-    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> Value:
         feature = coder.feature
         seconds = _seconds_input(graph, feature)
         if feature.is_local and feature.zone not in UTC_NAMES:
             seconds = _onnx_local_seconds(seconds, str(feature.zone))
-        return OnnxFeature(_onnx_date_part(seconds, feature.form), are_numbers=True)
+        return _onnx_date_part(seconds, feature.form)
 
 
-def _notation(column: SurveyedColumn, options: PrepareOptions) -> str | None:
+def _notation(column: ColumnSurvey, options: PrepareOptions) -> str | None:
     """The `Feature.notation` of a column of times that are not all written as dates."""
-    survey = column.survey
-    if survey.clocks.fits and not survey.digits.has_numbers:
+    if column.clocks.fits and not column.digits.has_numbers:
         return CLOCK
-    if survey.dates.unread or not survey.digits.has_numbers:
+    if column.dates.unread or not column.digits.has_numbers:
         return None
     if column.forced_by == "date":
-        return survey.digits.forced_notation(column.name)
-    if column.is_forced or options.protocol == "bars":
+        return column.digits.forced_notation(column.name)
+    if column.forced_by or options.protocol == "bars":
         return None
-    return survey.digits.notation(column.name, beside_dates=survey.dates.read > 0)
+    return column.digits.notation(column.name, beside_dates=column.dates.read > 0)
 
 
 def _read_seconds(batch: RecordBatch, feature: Feature, context: ReadContext) -> pl.Series:
     """Read a column as seconds since 1970, on the clocks of the column's zone or of UTC."""
     name = feature.column
-    notation = NOTATIONS[feature.notation]
-    seconds = read_values(batch, name, notation, feature.spelling, context.missing, context.options, context.warnings)
+    seconds = read_values(batch, name, NOTATIONS[feature.notation], feature.spelling, context)
     if feature.zone in UTC_NAMES:
         return seconds
-    is_local = lacks_zone(batch.columns[name], feature.notation) & seconds.is_not_null()
+    text = batch.columns[name].cast(pl.String)
+    is_count = text.cast(pl.Float64, strict=False).is_not_null() & (feature.notation == EPOCH)  # the same everywhere
+    is_local = seconds.is_not_null() & ~text.str.contains(OFFSET) & ~is_count
     if context.warnings:
         remark = f"which has no zone, so it is taken in that of training, {feature.zone}."
         context.warnings.add(batch, name, is_local.to_numpy(), remark)
     zone = str(feature.zone)
     in_utc = from_local(seconds, zone).zip_with(is_local, seconds) if is_local.any() else seconds
     return to_local(in_utc, zone) if feature.is_local else in_utc
+
+
+@cache
+def offsets_of(zone: str) -> tuple[np.ndarray, np.ndarray]:
+    """When a zone's clocks change, and its offset from UTC before the first change and after each, all in seconds.
+
+    zone: such as Europe/Paris or +05:30. Arrow's own tables end in 2037.
+    """
+    clocks: tzinfo | None = datetime.strptime(zone, "%z").tzinfo if zone[0] in "+-" else ZoneInfo(zone)
+
+    def offset(moment: int) -> float:
+        ahead = datetime.fromtimestamp(moment, clocks).utcoffset()
+        return ahead.total_seconds() if ahead else 0.0
+
+    def first_change(start: int, stop: int) -> int:
+        return start + bisect_left(range(start, stop), True, key=lambda moment: offset(moment) != offset(start))
+
+    first, last = (int((year - 1970) * YEAR) for year in TABLED_YEARS)
+    weeks = pairwise(range(first, last, 7 * DAY))
+    changes = [first_change(start, stop) for start, stop in weeks if offset(start) != offset(stop)]
+    return np.array(changes, float), np.array([offset(moment) for moment in (first, *changes)])
+
+
+def to_local(seconds: pl.Series, zone: str) -> pl.Series:
+    """Seconds since 1970 on the clocks of a zone, from those of UTC."""
+    changes, offsets = offsets_of(zone)
+    return seconds + pl.Series(offsets[np.searchsorted(changes, seconds.to_numpy(), side="right")])
+
+
+def from_local(seconds: pl.Series, zone: str) -> pl.Series:
+    """The inverse of `to_local`. An hour that came twice, or never, is taken by the offset before the change."""
+    changes, offsets = offsets_of(zone)
+    local_changes = changes + np.maximum(offsets[:-1], offsets[1:])
+    return seconds - pl.Series(offsets[np.searchsorted(local_changes, seconds.to_numpy(), side="right")])
 
 
 def _seconds_input(graph: OnnxGraph, feature: Feature) -> Value:

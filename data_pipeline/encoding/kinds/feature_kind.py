@@ -2,47 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import polars as pl
 
 from data_pipeline.dataset.drift import MIN_DIFFERENCE, Profile
-from data_pipeline.dataset.schema import FIRST_VALUE, FLAGS, MISSING, RARE, Feature
-from data_pipeline.encoding.onnx_graph import OnnxFeature, OnnxGraph
+from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature
+from data_pipeline.encoding.onnx_graph import OnnxGraph, Value
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
-from data_pipeline.options import PrepareOptions, ReadOptions
+from data_pipeline.encoding.values.notations import ReadContext
+from data_pipeline.options import PrepareOptions
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
 NEVER_VARIED = "but the column never varied in training, so this has no effect on a prediction."
-
-
-@dataclass(frozen=True)
-class SurveyedColumn:
-    """What is known of a column when its kind is chosen."""
-
-    name: str
-    survey: ColumnSurvey
-    """The survey is empty if the user has asked for a kind that needs none."""
-    forced_by: str | None
-    """The option with which the user has said what the column holds."""
-    table_conventions: set[str]
-    """The decimal marks and date orders that the table's columns are known to use."""
-
-    @property
-    def is_forced(self) -> bool:
-        return self.forced_by is not None
-
-
-@dataclass(frozen=True)
-class ReadContext:
-    """What is needed to read cells as values, besides the features."""
-
-    missing: tuple[str, ...]
-    """The user's own spellings of a missing value."""
-    options: ReadOptions
-    warnings: CellWarnings | None = None
 
 
 @dataclass(frozen=True)
@@ -62,13 +36,6 @@ class FeatureStatistics:
     """The countable values in an average row."""
 
 
-class FittedFeature(NamedTuple):
-    """A feature with its statistics, and the `value` and `count` of the values that have codes of their own."""
-
-    feature: Feature
-    vocabulary: pl.DataFrame
-
-
 class FeatureKind(ABC):
     """One kind of column. The methods are in the order in which a preparation calls them."""
 
@@ -77,10 +44,12 @@ class FeatureKind(ABC):
     forced_by: ClassVar[tuple[str, ...]]
     """The options with which a user may ask for it."""
     needs_survey: ClassVar[bool] = True
-    """Whether `infer` needs the survey of a column that the user has forced to this kind."""
+    """Whether `infer` needs the survey of a column that the user has forced to this kind. If not, it is empty."""
+    coder: ClassVar[type["Coder"]]
+    """The class that encodes a fitted feature."""
 
     @abstractmethod
-    def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
+    def infer(self, column: ColumnSurvey, options: PrepareOptions) -> list[Feature] | None:
         """The features that the column gives, without statistics, or None if it is of another kind."""
 
     def companions(self, feature: Feature, forced_by: str | None) -> list[Feature]:
@@ -96,24 +65,16 @@ class FeatureKind(ABC):
         """The values, as text, that may earn a code of their own, with their counts of training rows."""
 
     @abstractmethod
-    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> FittedFeature:
-        """The feature as it is stored."""
+    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> Feature:
+        """The feature as it is stored. Its vocabulary is the first `values` of the frequent ones."""
 
     @abstractmethod
-    def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> "Coder":
-        """What encodes and exports a fitted feature. vocabulary: its own values as text, in code order."""
-
-    def to_onnx(self, graph: OnnxGraph, coder: "Coder") -> OnnxFeature:
+    def to_onnx(self, graph: OnnxGraph, coder: "Coder") -> Value:
         """Add the feature's input to pipeline.onnx, with the nodes that do there what `read` and the coder do.
 
-        A kind need not define this method. The caller of pipeline.onnx then encodes the column.
+        Text gives its codes, (rows, the feature's entries) int64. Numbers are only read, as (rows,) doubles: they are
+        coded for all features at once, since each node costs time.
         """
-        raise NotImplementedError
-
-    @property
-    def has_onnx_form(self) -> bool:
-        """An inherited `to_onnx` does not count, since a subclass reads its cells in another way."""
-        return "to_onnx" in vars(type(self))
 
 
 class Coder(ABC):
@@ -124,7 +85,9 @@ class Coder(ABC):
         self.feature = feature
         self.column = feature.column
         self.profile = profile
-        self.known = known
+        self.known = known if feature.is_text else known.cast(pl.Float64)
+        self.flags: dict[str, int] = {}
+        """What each spelling of true and false stands for: a position among the known values, or a number."""
 
     @property
     def never_varied(self) -> bool:
@@ -139,12 +102,6 @@ class Coder(ABC):
     def printed_missing(self) -> list[str]:
         """The texts, such as 'nan', that count as a missing value of this feature alone."""
         return []
-
-    @property
-    def flags(self) -> dict[str, int]:
-        """What each spelling of true and false stands for. See `flag_meanings`."""
-        meanings = self.flag_meanings()
-        return {spelling: meanings[flag] for spelling, flag in FLAGS.items() if flag in meanings}
 
     def as_in_training(self, batch: RecordBatch, values: pl.Series, warnings: CellWarnings) -> pl.Series:
         """A column that never varied keeps its one value, since the weights for any other are untrained."""
@@ -163,20 +120,6 @@ class Coder(ABC):
     @abstractmethod
     def buckets(self, values: pl.Series) -> np.ndarray:
         """The hash bucket or the bin, from 0, of each of some values that have no code of their own."""
-
-    def export(self) -> dict[str, Any]:
-        """The feature's entry in an export's encoder.json."""
-        return asdict(self.feature) | {
-            "values": self.known.to_list(),
-            "constant": self.profile.constant,
-            "empty_is_value": self.profile.empty_code != MISSING,
-            "flags": self.flags,
-            "printed_missing": self.printed_missing,
-        }
-
-    def flag_meanings(self) -> dict[str, int]:
-        """What '1' and '0' stand for in a column of true and false: a position among its values, or a number."""
-        return {}
 
     def in_known_spelling(self, values: pl.Series) -> pl.Series:
         """The values, with each that stands for a known one written as that is."""

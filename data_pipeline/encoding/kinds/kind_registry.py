@@ -8,11 +8,11 @@ import polars as pl
 from data_pipeline.dataset.schema import Feature
 from data_pipeline.encoding.kinds.category import CategoryKind
 from data_pipeline.encoding.kinds.date import DateKind
-from data_pipeline.encoding.kinds.feature_kind import FeatureKind, ReadContext, SurveyedColumn
+from data_pipeline.encoding.kinds.feature_kind import FeatureKind
 from data_pipeline.encoding.kinds.listing import ListKind, SequenceKind, TextKind, WholeListKind
-from data_pipeline.encoding.kinds.number import NumberKind, VectorKind
-from data_pipeline.encoding.kinds.offset import OffsetKind
+from data_pipeline.encoding.kinds.number import NumberKind, OffsetKind, VectorKind
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
+from data_pipeline.encoding.values.notations import ReadContext
 from data_pipeline.options import PrepareOptions
 from data_pipeline.readers.record_batch import RecordBatch
 
@@ -28,15 +28,12 @@ KINDS: list[FeatureKind] = [
     CategoryKind(),
 ]
 """A column is of the first kind that takes it."""
+FORCING_OPTIONS = tuple(dict.fromkeys(option for kind in KINDS for option in kind.forced_by))
+"""The fields of `PrepareOptions` that force columns to a kind."""
 
 
 def kind_of(feature: Feature) -> FeatureKind:
     return next(kind for kind in KINDS if feature.form in kind.forms)
-
-
-def forcing_options() -> list[str]:
-    """The fields of `PrepareOptions` that force columns to a kind."""
-    return list(dict.fromkeys(option for kind in KINDS for option in kind.forced_by))
 
 
 def _candidates(forced_by: str | None) -> list[FeatureKind]:
@@ -48,12 +45,9 @@ def needs_survey(forced_by: str | None) -> bool:
     return any(kind.needs_survey for kind in _candidates(forced_by))
 
 
-def infer_features(
-    survey: ColumnSurvey, forced_by: str | None, table_conventions: set[str], options: PrepareOptions
-) -> list[Feature]:
+def infer_features(column: ColumnSurvey, options: PrepareOptions) -> list[Feature]:
     """The features of one column, without statistics."""
-    column = SurveyedColumn(survey.name, survey, forced_by, table_conventions)
-    offers = (kind.infer(column, options) for kind in _candidates(forced_by))
+    offers = (kind.infer(column, options) for kind in _candidates(column.forced_by))
     return next(features for features in offers if features is not None)
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.dataset.drift import Profile
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature
 from data_pipeline.encoding.kinds.category import (
     SHORT_INTEGER,
@@ -18,15 +17,11 @@ from data_pipeline.encoding.kinds.category import (
     pinned_if_constant,
     text_input,
 )
-from data_pipeline.encoding.kinds.feature_kind import (
-    Coder,
-    FeatureStatistics,
-    FittedFeature,
-    ReadContext,
-    SurveyedColumn,
-)
-from data_pipeline.encoding.onnx_graph import INT64, OnnxFeature, OnnxGraph, Value
+from data_pipeline.encoding.kinds.feature_kind import Coder, FeatureStatistics
+from data_pipeline.encoding.onnx_graph import INT64, OnnxGraph, Value
+from data_pipeline.encoding.values.column_survey import ColumnSurvey
 from data_pipeline.encoding.values.lists import JOINT, flattened, split_values, split_words, without_missing
+from data_pipeline.encoding.values.notations import ReadContext
 from data_pipeline.encoding.values.vocabulary import ZERO_FRACTION
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
@@ -35,49 +30,6 @@ from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
 HEADROOM = 1.25
 """A new row may be this many times as long as the longest of training, within `--max-list-length`."""
-
-
-class ListKind(CategoryKind):
-    """Takes lists in brackets, which is how the readers give typed ones, and values that are clearly joined."""
-
-    forms: ClassVar[tuple[str, ...]] = ("list",)
-    forced_by: ClassVar[tuple[str, ...]] = ("list",)
-    needs_survey = True
-
-    def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
-        lists = column.survey.lists
-        if not column.is_forced and (column.survey.is_nearly_plain or not lists.holds_lists):
-            return None
-        if lists.has_fractions and not column.is_forced:
-            message = "holds lists of numbers that differ in length, so each number is read as a category."
-            warn(f"column {column.name!r} {message} Lists of one length would be read as numbers.", column.name)
-        pooled = Feature(column.name, column.name, "list", lists.separator())
-        whole = replace(pooled, name=f"{column.name}:whole", form="whole")
-        return [pooled, whole] if lists.repeats_whole else [pooled]
-
-    def split(self, text: pl.Series, feature: Feature) -> pl.Series:
-        return split_values(text, str(feature.spelling))
-
-    def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
-        """A list without values is missing."""
-        for feature in features:
-            lists = self.split(without_missing(batch.text(feature.column), context.missing), feature)
-            yield pl.select(pl.when(lists.list.len() > 0).then(lists)).to_series()
-
-    def countable(self, values: pl.Series, counts: np.ndarray) -> tuple[pl.Series, np.ndarray]:
-        """A value counts once in a row."""
-        distinct = values.list.unique(maintain_order=True)
-        return super().countable(flattened(distinct), counts.repeat(distinct.list.len().fill_null(0).to_numpy()))
-
-    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> FittedFeature:
-        length = min(options.max_list_length, int(HEADROOM * max(0, statistics.high)) + 1)
-        return super().fit(replace(feature, length=length, mean_length=statistics.counted), statistics, options)
-
-    def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> Coder:
-        return ListCoder(feature, profile, vocabulary)
-
-    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
-        return _list_input(graph, coder, coder.column, "the values of a list")
 
 
 class ListCoder(CategoryCoder):
@@ -107,7 +59,48 @@ class ListCoder(CategoryCoder):
         return values.is_not_null().to_numpy()  # only a list that was always missing is pinned
 
 
-def _list_input(graph: OnnxGraph, coder: Coder, name: str, meaning: str) -> OnnxFeature:
+class ListKind(CategoryKind):
+    """Takes lists in brackets, which is how the readers give typed ones, and values that are clearly joined."""
+
+    forms: ClassVar[tuple[str, ...]] = ("list",)
+    forced_by: ClassVar[tuple[str, ...]] = ("list",)
+    needs_survey = True
+    coder = ListCoder
+
+    def infer(self, column: ColumnSurvey, options: PrepareOptions) -> list[Feature] | None:
+        lists = column.lists
+        if not column.forced_by and (column.is_nearly_plain or not lists.holds_lists):
+            return None
+        if lists.has_fractions and not column.forced_by:
+            message = "holds lists of numbers that differ in length, so each number is read as a category."
+            warn(f"column {column.name!r} {message} Lists of one length would be read as numbers.", column.name)
+        pooled = Feature(column.name, column.name, "list", lists.separator())
+        whole = replace(pooled, name=f"{column.name}:whole", form="whole")
+        return [pooled, whole] if lists.repeats_whole else [pooled]
+
+    def split(self, text: pl.Series, feature: Feature) -> pl.Series:
+        return split_values(text, str(feature.spelling))
+
+    def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
+        """A list without values is missing."""
+        for feature in features:
+            lists = self.split(without_missing(batch.text(feature.column), context.missing), feature)
+            yield pl.select(pl.when(lists.list.len() > 0).then(lists)).to_series()
+
+    def countable(self, values: pl.Series, counts: np.ndarray) -> tuple[pl.Series, np.ndarray]:
+        """A value counts once in a row."""
+        distinct = values.list.unique(maintain_order=True)
+        return super().countable(flattened(distinct), counts.repeat(distinct.list.len().fill_null(0).to_numpy()))
+
+    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> Feature:
+        length = min(options.max_list_length, int(HEADROOM * max(0, statistics.high)) + 1)
+        return super().fit(replace(feature, length=length, mean_length=statistics.counted), statistics, options)
+
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> Value:
+        return _list_input(graph, coder, coder.column, "the values of a list")
+
+
+def _list_input(graph: OnnxGraph, coder: Coder, name: str, meaning: str) -> Value:
     """Add an input of padded lists to the graph. Give the code of each one's length, and those of its first values."""
     padding = ["", *coder.printed_missing]
     meaning += ", then empty strings up to one width"
@@ -117,13 +110,12 @@ def _list_input(graph: OnnxGraph, coder: Coder, name: str, meaning: str) -> Onnx
     most = coder.feature.length
     padded = codes.apply("Pad", [0, 0, 0, most], MISSING)
     kept = padded.apply("Slice", [0], [most], [1])
-    if coder.feature.item:  # a negative place lies in the padding
-        kept = padded.apply(
-            "GatherElements", (codes > MISSING).cast(INT64).apply("ReduceSum", [1]) - np.arange(1, most + 1), axis=1
-        )
+    if coder.feature.item:  # a negative index lies in the padding
+        given = (codes > MISSING).cast(INT64).apply("ReduceSum", [1])
+        kept = padded.apply("GatherElements", given - np.arange(1, most + 1), axis=1)
     length = (kept > MISSING).cast(INT64).apply("ReduceSum", [1])
     before_lengths = coder.feature.codes - most - 1
-    return OnnxFeature((length > 0).choose(length + before_lengths, MISSING).apply("Concat", kept, axis=1))
+    return (length > 0).choose(length + before_lengths, MISSING).apply("Concat", kept, axis=1)
 
 
 class SequenceKind(ListKind):
@@ -132,18 +124,18 @@ class SequenceKind(ListKind):
     forms = ("sequence",)
     forced_by = ("sequence",)
 
-    def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
-        if not column.is_forced:
+    def infer(self, column: ColumnSurvey, options: PrepareOptions) -> list[Feature] | None:
+        if not column.forced_by:
             return None
-        lists = column.survey.lists
-        if not lists.sample or column.survey.holds_dates or column.survey.holds_numbers:
+        lists = column.lists
+        if lists.sample.is_empty() or column.holds_dates or column.holds_numbers:
             raise InputError(f"--sequence takes a list, such as a|b|c, but no cell of column {column.name!r} is one.")
         return [Feature(column.name, column.name, "sequence", lists.separator())]
 
     def split(self, text: pl.Series, feature: Feature) -> pl.Series:
         return super().split(text, feature).list.reverse()
 
-    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> Value:
         return _list_input(graph, coder, coder.column, "the values of a history, oldest first")
 
 
@@ -154,21 +146,18 @@ class TextKind(ListKind):
     forced_by = ("text",)
     needs_survey = False
 
-    def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
-        survey = column.survey
-        if column.is_forced or (survey.lists.holds_sentences and not survey.is_nearly_plain):
+    def infer(self, column: ColumnSurvey, options: PrepareOptions) -> list[Feature] | None:
+        if column.forced_by or (column.lists.holds_sentences and not column.is_nearly_plain):
             return [Feature(column.name, column.name, "words")]
         return None
 
     def split(self, text: pl.Series, feature: Feature) -> pl.Series:
         return split_words(text)
 
-    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
-        column = coder.column
-        name = graph.unused_name(f"{column}:words")
-        warn(
-            f"column {column!r} is text, and ONNX cannot split it into words. So pipeline.onnx takes {name!r}.", column
-        )
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> Value:
+        name = graph.unused_name(f"{coder.column}:words")
+        cause = f"column {coder.column!r} is text, and ONNX cannot split it into words."
+        warn(f"{cause} So pipeline.onnx takes {name!r}.", coder.column)
         meaning = "the distinct words of a text in lower case, in the order in which they first come"
         return _list_input(graph, coder, name, meaning)
 
@@ -182,7 +171,7 @@ class WholeListKind(CategoryKind):
     forms = ("whole",)
     forced_by = ()
 
-    def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
+    def infer(self, column: ColumnSurvey, options: PrepareOptions) -> list[Feature] | None:
         return None
 
     def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
@@ -192,14 +181,11 @@ class WholeListKind(CategoryKind):
             plain = pl.element().str.replace(ZERO_FRACTION, "${1}")
             yield lists.list.eval(plain).list.sort().list.join(JOINT).replace("", None)
 
-    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> FittedFeature:
+    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> Feature:
         """Rare ones are not hashed, since the pooled list stands for them."""
-        return FittedFeature(feature, statistics.frequent.head(options.max_vocabulary))
+        return replace(super().fit(feature, statistics, options), buckets=feature.buckets)
 
-    def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> Coder:
-        return WholeListCoder(feature, profile, vocabulary)
-
-    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> Value:
         """ONNX cannot sort or join strings. So a list is known by the sum of a random number for each of its values."""
         lists = [whole.split(JOINT) for whole in coder.known]
         numbers = {value: _random_number(value) for values in lists for value in values}
@@ -210,13 +196,6 @@ class WholeListKind(CategoryKind):
         drawn = values.look_up_in_any_case(numbers, _random_number(""), padding)
         sums = drawn.apply("ReduceSum", [1], keepdims=0)
         return pinned_if_constant(sums.look_up(codes | {0: MISSING}, RARE), coder)
-
-
-class WholeListCoder(CategoryCoder):
-    @staticmethod
-    def folded(text: pl.Series) -> pl.Series:
-        """Another letter case may give the values another order."""
-        return text.str.to_lowercase().str.split(JOINT).list.sort().list.join(JOINT)
 
 
 def _random_number(value: str) -> int:

@@ -1,4 +1,4 @@
-"""Columns of numbers and of vectors, with their bins and their scale.
+"""Columns of numbers, vectors, exposures and offsets, with their bins and their scale.
 
 A number gives a standardised value and a code: a common whole number's own, or that of its bin.
 Under `--protocol bars` it gives only a code, for its bucket by the BARS benchmark's formula.
@@ -14,25 +14,12 @@ import numpy as np
 import polars as pl
 
 from data_pipeline.dataset.drift import Profile
-from data_pipeline.dataset.schema import (
-    LIMIT,
-    LONGEST_VECTOR,
-    Feature,
-    Form,
-    fit_scale,
-)
-from data_pipeline.encoding.kinds.feature_kind import (
-    Coder,
-    FeatureKind,
-    FeatureStatistics,
-    FittedFeature,
-    ReadContext,
-    SurveyedColumn,
-)
-from data_pipeline.encoding.onnx_graph import DOUBLE, OnnxFeature, OnnxGraph, Value
-from data_pipeline.encoding.values.column_survey import commonest
+from data_pipeline.dataset.schema import FLAGS, LIMIT, LONGEST_VECTOR, OFFSET_FORMS, Feature, Form, Scale, fit_scale
+from data_pipeline.encoding.kinds.feature_kind import Coder, FeatureKind, FeatureStatistics
+from data_pipeline.encoding.onnx_graph import DOUBLE, OnnxGraph, Value
+from data_pipeline.encoding.values.column_survey import ColumnSurvey, commonest
 from data_pipeline.encoding.values.lists import split_vectors, without_missing
-from data_pipeline.encoding.values.notations import NUMBERS, WITH_DECIMAL_POINT, read_values
+from data_pipeline.encoding.values.notations import NUMBERS, WITH_DECIMAL_POINT, ReadContext, read_values
 from data_pipeline.encoding.values.vocabulary import EXACT_BELOW, as_flags, note_lost_digits
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
@@ -45,6 +32,8 @@ COMMON_COUNT = 100
 """A value of a quantity needs this many rows for a code of its own. A rarer one does better in its bin."""
 STRAY_SHARE = 0.001
 INFINITE = "an infinite value, which is taken as the column's extreme."
+OFFSET_HEADROOM = 16
+"""An offset's scale is this much wider than the training rows' range, so that no new row is clipped."""
 
 
 def fit_edges(sample: np.ndarray) -> tuple[float, ...]:
@@ -87,91 +76,16 @@ def bars_bucket(values: np.ndarray) -> np.ndarray:
     return np.where(values > 2, np.floor(np.log(np.maximum(values, 2)) ** 2), np.trunc(values))
 
 
-class NumberKind(FeatureKind):
-    """Takes a column in which every value is a number or missing, unless the numbers are written as ids are."""
-
-    forms: ClassVar[tuple[str, ...]] = ("number", "bars")
-    forced_by: ClassVar[tuple[str, ...]] = ("numeric",)
-
-    def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
-        numbers = column.survey.numbers
-        if column.is_forced and numbers.unread:
-            raise InputError(f"{numbers.first_unread}, which is not a number. Correct it, or pass it to --missing.")
-        if not (column.is_forced or column.survey.holds_numbers):
-            return None
-        unit = commonest(numbers.units)
-        spelling = numbers.convention(options, {"point"} if unit in WITH_DECIMAL_POINT else column.table_conventions)
-        form: Form = "bars" if options.protocol == "bars" else "number"
-        return [Feature(column.name, column.name, form, spelling, unit=unit)]
-
-    def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
-        for feature in features:
-            cells = _with_flags_as_digits(batch, feature.column, context.missing) if feature.is_flag else batch
-            reading = (context.missing, context.options, context.warnings)
-            values = read_values(cells, feature.column, NUMBERS, feature.spelling, *reading, unit=feature.unit)
-            if feature.form == "bars":
-                values = pl.Series(bars_bucket(values.to_numpy()), nan_to_null=True)
-            yield values
-
-    def countable(self, values: pl.Series, counts: np.ndarray) -> tuple[pl.Series, np.ndarray]:
-        """The whole numbers, since those are so often ids or levels."""
-        numbers = values.to_numpy()
-        kept = (counts > 0) & (numbers == np.floor(numbers)) & (np.abs(numbers) < 2**53)
-        return pl.Series(numbers[kept].astype(np.int64)).cast(pl.String), counts[kept]
-
-    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> FittedFeature:
-        vocabulary = statistics.frequent.head(options.max_vocabulary)
-        sample = statistics.sample
-        if sample is None:
-            return FittedFeature(feature, vocabulary)
-
-        scale = fit_scale(sample)
-        clipped_share = float(np.mean(np.abs(scale.apply(sample)) >= LIMIT)) if len(sample) else 0.0
-        feature = replace(feature, scale=scale, clipped_share=clipped_share)
-        if statistics.low <= statistics.high:
-            feature = replace(feature, low=statistics.low, high=statistics.high)
-
-        is_finite = np.isfinite(sample)
-        sample = sample[is_finite]
-        if feature.is_trend:  # each bin would be a period that never returns, and a stray early time is no period
-            low = float(np.quantile(sample, STRAY_SHARE, method="lower")) if len(sample) else feature.low
-            return FittedFeature(replace(feature, low=low, edges=(), buckets=0), vocabulary)
-        if not behaves_like_ids(sample, statistics.outcomes[is_finite]):
-            common_values = int((vocabulary["count"].to_numpy() >= COMMON_COUNT).sum())
-            vocabulary = vocabulary.head(common_values)
-        has_own_code = pl.Series(sample).is_in(vocabulary["value"].cast(pl.Float64).implode()).to_numpy()
-        edges = fit_edges(sample[~has_own_code])
-        bins = len(edges) + 1 if edges else 0
-        return FittedFeature(replace(feature, edges=edges, buckets=bins), vocabulary)
-
-    def coder(self, feature: Feature, profile: Profile, vocabulary: pl.Series) -> Coder:
-        return NumberCoder(feature, profile, vocabulary.cast(pl.Float64))
-
-    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
-        is_bars = coder.feature.form == "bars"
-        is_percentage = coder.feature.unit == "%" and not is_bars
-        number = number_input(graph, coder.column, "a number, with 1 for 100%" if is_percentage else "a number")
-        return OnnxFeature(_onnx_bars_bucket(number, coder.known.to_list()) if is_bars else number, are_numbers=True)
-
-
-def _with_flags_as_digits(batch: RecordBatch, column: str, missing: tuple[str, ...]) -> RecordBatch:
-    """Read true and false as digits, in a column that held only 0 and 1 in training."""
-    text = batch.columns[column]
-    if text.dtype != pl.String or text.cast(pl.Float64, strict=False).null_count() == text.null_count():
-        return batch
-    is_missing = text.str.to_lowercase().is_in(list(map(str.lower, missing))).fill_null(False)
-    digits = as_flags(text).fill_null(text)
-    return replace(batch, columns={column: text.zip_with(is_missing, digits)})
-
-
 class NumberCoder(Coder):
     """Looks a number up among those that have codes of their own, and otherwise finds its bin."""
 
     def __init__(self, feature: Feature, profile: Profile, known: pl.Series) -> None:
         super().__init__(feature, profile, known)
-        self.order = np.append(known.arg_sort().to_numpy().astype(np.int32), -1)
-        self.ascending = np.append(known.sort().to_numpy(), np.nan)
-        self.has_long_ids = bool((known.abs() >= EXACT_BELOW[pl.Float32]).any())
+        self.order = np.append(self.known.arg_sort().to_numpy().astype(np.int32), -1)
+        self.ascending = np.append(self.known.sort().to_numpy(), np.nan)
+        self.has_long_ids = bool((self.known.abs() >= EXACT_BELOW[pl.Float32]).any())
+        if feature.is_flag:
+            self.flags = {spelling: int(digit) for spelling, digit in FLAGS.items()}
 
     def as_in_training(self, batch: RecordBatch, values: pl.Series, warnings: CellWarnings) -> pl.Series:
         is_infinite = np.isinf(values.to_numpy())
@@ -193,8 +107,79 @@ class NumberCoder(Coder):
     def buckets(self, values: pl.Series) -> np.ndarray:
         return np.searchsorted(self.feature.edges, values.to_numpy(), side="right")
 
-    def flag_meanings(self) -> dict[str, int]:
-        return {"0": 0, "1": 1} if self.feature.is_flag else {}
+
+class NumberKind(FeatureKind):
+    """Takes a column in which every value is a number or missing, unless the numbers are written as ids are."""
+
+    forms: ClassVar[tuple[str, ...]] = ("number", "bars")
+    forced_by: ClassVar[tuple[str, ...]] = ("numeric",)
+    coder = NumberCoder
+
+    def infer(self, column: ColumnSurvey, options: PrepareOptions) -> list[Feature] | None:
+        numbers = column.numbers
+        if column.forced_by and numbers.unread:
+            raise InputError(f"{numbers.first_unread}, which is not a number. Correct it, or pass it to --missing.")
+        if not (column.forced_by or column.holds_numbers):
+            return None
+        unit = commonest(numbers.units)
+        spelling = numbers.convention(options, {"point"} if unit in WITH_DECIMAL_POINT else column.table_conventions)
+        form: Form = "bars" if options.protocol == "bars" else "number"
+        return [Feature(column.name, column.name, form, spelling, unit=unit)]
+
+    def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
+        for feature in features:
+            cells = _with_flags_as_digits(batch, feature.column, context.missing) if feature.is_flag else batch
+            values = read_values(cells, feature.column, NUMBERS, feature.spelling, context, feature.unit)
+            if feature.form == "bars":
+                values = pl.Series(bars_bucket(values.to_numpy()), nan_to_null=True)
+            yield values
+
+    def countable(self, values: pl.Series, counts: np.ndarray) -> tuple[pl.Series, np.ndarray]:
+        """The whole numbers, since those are so often ids or levels."""
+        numbers = values.to_numpy()
+        kept = (counts > 0) & (numbers == np.floor(numbers)) & (np.abs(numbers) < 2**53)
+        return pl.Series(numbers[kept].astype(np.int64)).cast(pl.String), counts[kept]
+
+    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> Feature:
+        vocabulary = statistics.frequent.head(options.max_vocabulary)
+        sample = statistics.sample
+        if sample is None:
+            return replace(feature, values=vocabulary.height)
+
+        scale = fit_scale(sample)
+        clipped_share = float(np.mean(np.abs(scale.apply(sample)) >= LIMIT)) if len(sample) else 0.0
+        feature = replace(feature, scale=scale, clipped_share=clipped_share)
+        if statistics.low <= statistics.high:
+            feature = replace(feature, low=statistics.low, high=statistics.high)
+
+        is_finite = np.isfinite(sample)
+        sample = sample[is_finite]
+        if feature.is_trend:  # each bin would be a period that never returns, and a stray early time is no period
+            low = float(np.quantile(sample, STRAY_SHARE, method="lower")) if len(sample) else feature.low
+            return replace(feature, values=vocabulary.height, low=low, edges=(), buckets=0)
+        if not behaves_like_ids(sample, statistics.outcomes[is_finite]):
+            common_values = int((vocabulary["count"].to_numpy() >= COMMON_COUNT).sum())
+            vocabulary = vocabulary.head(common_values)
+        has_own_code = pl.Series(sample).is_in(vocabulary["value"].cast(pl.Float64).implode()).to_numpy()
+        edges = fit_edges(sample[~has_own_code])
+        bins = len(edges) + 1 if edges else 0
+        return replace(feature, values=vocabulary.height, edges=edges, buckets=bins)
+
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> Value:
+        is_bars = coder.feature.form == "bars"
+        is_percentage = coder.feature.unit == "%" and not is_bars
+        number = number_input(graph, coder.column, "a number, with 1 for 100%" if is_percentage else "a number")
+        return _onnx_bars_bucket(number, coder.known.to_list()) if is_bars else number
+
+
+def _with_flags_as_digits(batch: RecordBatch, column: str, missing: tuple[str, ...]) -> RecordBatch:
+    """Read true and false as digits, in a column that held only 0 and 1 in training."""
+    text = batch.columns[column]
+    if text.dtype != pl.String or text.cast(pl.Float64, strict=False).null_count() == text.null_count():
+        return batch
+    is_missing = text.str.to_lowercase().is_in(list(map(str.lower, missing))).fill_null(False)
+    digits = as_flags(text).fill_null(text)
+    return replace(batch, columns={column: text.zip_with(is_missing, digits)})
 
 
 def number_input(graph: OnnxGraph, column: str, meaning: str) -> Value:
@@ -221,11 +206,11 @@ class VectorKind(NumberKind):
 
     forms = ("element",)
 
-    def infer(self, column: SurveyedColumn, options: PrepareOptions) -> list[Feature] | None:
+    def infer(self, column: ColumnSurvey, options: PrepareOptions) -> list[Feature] | None:
         name = column.name
-        lists = column.survey.lists
+        lists = column.lists
         length = lists.vector_length
-        if length is None or not (column.is_forced or lists.has_fractions):
+        if length is None or not (column.forced_by or lists.has_fractions):
             return None
         if length > LONGEST_VECTOR:
             raise InputError(
@@ -245,7 +230,44 @@ class VectorKind(NumberKind):
         for feature in features:
             yield pl.Series(vectors[feature.position], nan_to_null=True)
 
-    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> OnnxFeature:
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> Value:
         length = sum(feature.column == coder.column for feature in graph.schema.features)
         vectors = graph.input(coder.column, DOUBLE, "a vector of numbers; NaN if missing", length)
-        return OnnxFeature(vectors.apply("Gather", coder.feature.position, axis=1), are_numbers=True)
+        return vectors.apply("Gather", coder.feature.position, axis=1)
+
+
+class OffsetKind(NumberKind):
+    """A term that a model adds to its output as it is, and learns nothing from. An exposure's is its logarithm."""
+
+    forms: ClassVar[tuple[str, ...]] = OFFSET_FORMS
+    forced_by: ClassVar[tuple[str, ...]] = OFFSET_FORMS
+
+    def infer(self, column: ColumnSurvey, options: PrepareOptions) -> list[Feature] | None:
+        form: Form = "exposure" if column.forced_by == "exposure" else "offset"
+        numbers = super().infer(column, options) if column.forced_by else None
+        return numbers and [replace(numbers[0], form=form)]
+
+    def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
+        (feature,) = features
+        (values,) = super().read(batch, features, context)
+        is_exposure = feature.form == "exposure"
+        terms = values.log() if is_exposure else values
+        is_unusable = ~terms.is_finite().fill_null(False)
+        if is_unusable.any():
+            rule = "an exposure is a number above 0" if is_exposure else "an offset is a finite number"
+            raise InputError(f"{batch.describe_cell(feature.column, is_unusable)}, but {rule}.")
+        yield terms
+
+    def countable(self, values: pl.Series, counts: np.ndarray) -> tuple[pl.Series, np.ndarray]:
+        return pl.Series([], dtype=pl.String), counts[:0]
+
+    def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> Feature:
+        """The terms are centred, so a model's first outputs are near the mean label."""
+        assert statistics.sample is not None
+        centre = float(statistics.sample.mean()) if len(statistics.sample) else 0.0
+        width = OFFSET_HEADROOM * max(1.0, statistics.high - statistics.low)
+        return replace(feature, scale=Scale(centre, width), values=statistics.frequent.height)
+
+    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> Value:
+        number = number_input(graph, coder.column, f"the row's {coder.feature.form}")
+        return number.apply("Log") if coder.feature.form == "exposure" else number

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import polars as pl
 
 from data_pipeline.encoding.values.lists import ListSurvey
-from data_pipeline.encoding.values.notations import DATES, NUMBERS, Notation, Reading
+from data_pipeline.encoding.values.notations import DATES, NUMBERS, Notation, Reading, numbers_among
+from data_pipeline.encoding.values.observations import Observations
 from data_pipeline.encoding.values.times import CLOCK, NOTATIONS, DigitSurvey, count_offsets
 from data_pipeline.options import PrepareOptions
 from data_pipeline.progress import log, warn
@@ -17,10 +17,9 @@ from data_pipeline.readers.record_batch import RecordBatch
 
 IDENTIFIER = r"^[+-]?(0\d+|\d{16,})$"
 """Digits that a float would change: a leading zero, or more than it holds."""
-WITH_UNIT = r"^[-+]?[\d.,]+( ?°| ?[a-zµ]{1,3}| [A-Za-z]{1,5})$"
 
 
-class ParseTally:
+class ParseTally(Observations):
     """How well one notation has read a column so far."""
 
     def __init__(self, notation: Notation) -> None:
@@ -32,7 +31,7 @@ class ParseTally:
         """The conventions that some value could only be read by."""
         self.first_unread = ""
         self.first_ambiguous = ""
-        self.has_default = True
+        self.lacks_default = False
         self.units = Counter[str]()
         """The rows that have each currency or a percent sign."""
 
@@ -64,30 +63,7 @@ class ParseTally:
             self.first_unread = self.first_unread or batch.describe_cell(name, reading.unread)
         if reading.ambiguous.any():
             self.first_ambiguous = self.first_ambiguous or batch.describe_cell(name, reading.ambiguous)
-            self.has_default &= reading.has_default(batch.columns[name])
-
-    def findings(self) -> list[Any]:
-        """The state as plain JSON values."""
-        return [
-            self.read,
-            self.unread,
-            sorted(self.evidence),
-            self.first_unread,
-            self.first_ambiguous,
-            self.has_default,
-            self.units,
-        ]
-
-    def merge(self, findings: list[Any]) -> None:
-        """Take in the `findings` of the rows that come next."""
-        read, unread, evidence, first_unread, first_ambiguous, has_default, units = findings
-        self.read += read
-        self.unread += unread
-        self.evidence.update(evidence)
-        self.first_unread = self.first_unread or first_unread
-        self.first_ambiguous = self.first_ambiguous or first_ambiguous
-        self.has_default &= has_default
-        self.units.update(units)
+            self.lacks_default |= not reading.has_default
 
     def convention(self, options: PrepareOptions, elsewhere: set[str]) -> str | None:
         """The user's choice, else the column's own evidence, else that of the table's other columns."""
@@ -95,12 +71,12 @@ class ParseTally:
         convention = self.notation.chosen(options)
         if convention is None and len(evidence) == 1:
             (convention,) = evidence
-        if convention is None and self.first_ambiguous and (self.evidence or not self.has_default):
+        if convention is None and self.first_ambiguous and (self.evidence or self.lacks_default):
             raise self.notation.ambiguity(self.first_ambiguous)
         return convention
 
 
-class ColumnSurvey:
+class ColumnSurvey(Observations):
     """What one column has held so far. The kinds of column infer from it."""
 
     def __init__(self, name: str, missing: tuple[str, ...]) -> None:
@@ -118,9 +94,10 @@ class ColumnSurvey:
         self.lists = ListSurvey()
         self.first_identifier = ""
         """A description of the first cell with digits that a float would change."""
-        self.first_with_unit = ""
-        """A description of the first number with a unit, if the column is full of those."""
-        self._has_looked_for_units = False
+        self.forced_by: str | None = None
+        """The option with which the user has said what the column holds."""
+        self.table_conventions: set[str] = set()
+        """The decimal marks and date orders that the table's columns are known to use."""
 
     @property
     def holds_dates(self) -> bool:
@@ -150,7 +127,6 @@ class ColumnSurvey:
         self.lists.add(batch, self.name, self.missing)
         if self.numbers.unread:
             self.clocks.add(batch, self.name, self.missing)
-            self._look_for_units(batch)
         elif not self.first_identifier:
             is_identifier = column.str.contains(IDENTIFIER)
             if is_identifier.any():
@@ -159,37 +135,13 @@ class ColumnSurvey:
     def _look_for_times(self, batch: RecordBatch) -> None:
         column = batch.columns[self.name]
         numbers = column.cast(pl.Float64, strict=False)
-        for_missing = pl.Series(self.missing, dtype=pl.String).cast(pl.Float64, strict=False).to_numpy()
-        self.digits.add(numbers.filter(~np.isin(numbers.to_numpy(), for_missing)).drop_nulls().drop_nans())
+        is_missing = np.isin(numbers.to_numpy(), numbers_among(self.missing))
+        self.digits.add(numbers.filter(~is_missing).drop_nulls().drop_nans())
         if numbers.null_count() > column.null_count():
             others = replace(batch, columns={self.name: column.set(numbers.is_not_null(), None)})
             self.dates.add(others, self.name, self.missing)
             if self.dates.read:
                 self.offsets += count_offsets(others, self.name)
-
-    def _look_for_units(self, batch: RecordBatch) -> None:
-        if self._has_looked_for_units:
-            return
-        self._has_looked_for_units = True
-        sample = batch.row_text(self.name).drop_nulls().head(1000)
-        if sample.n_unique() > 20 and sample.str.contains(WITH_UNIT).sum() > 0.9 * len(sample):
-            self.first_with_unit = batch.describe_cell(self.name, batch.columns[self.name].str.contains(WITH_UNIT))
-
-    def findings(self) -> list[Any]:
-        """The state as plain JSON values."""
-        return [[part.findings() for part in self._parts()], self.offsets, self.first_identifier, self.first_with_unit]
-
-    def _parts(self) -> list[ParseTally | DigitSurvey | ListSurvey]:
-        return [self.numbers, self.dates, self.clocks, self.digits, self.lists]
-
-    def merge(self, findings: list[Any]) -> None:
-        """Take in the `findings` of the rows that come next."""
-        parts, offsets, first_identifier, first_with_unit = findings
-        for part, own_findings in zip(self._parts(), parts, strict=True):
-            part.merge(own_findings)
-        self.offsets.update(offsets)
-        self.first_identifier = self.first_identifier or first_identifier
-        self.first_with_unit = self.first_with_unit or first_with_unit
 
     def explain_text(self) -> None:
         """Say why a column that nearly holds numbers or dates is read as categories."""
@@ -203,11 +155,6 @@ class ColumnSurvey:
                 return
         if self.dates.fits:
             warn(f"{self.numbers.first_unread}, among numbers, so the column is read as categories.", self.name)
-        elif self.first_with_unit:
-            warn(
-                f"{self.first_with_unit}, which is read as a category. To use it as a number, remove the unit.",
-                self.name,
-            )
         elif self.first_identifier and not self.numbers.unread:
             log.info(f"{self.first_identifier}, so it is read as ids. --numeric reads it as numbers.")
 
@@ -217,12 +164,12 @@ def commonest(rows: Counter[str]) -> str | None:
     return max(sorted(rows), key=rows.__getitem__, default=None)
 
 
-def conventions_of(surveys: Iterable[ColumnSurvey]) -> set[str]:
-    """The conventions that the table's columns of numbers and dates are known to use."""
+def share_conventions(surveys: Iterable[ColumnSurvey]) -> None:
+    """Give all the columns of a table one set of `table_conventions`."""
     conventions: set[str] = set()
     for survey in surveys:
+        survey.table_conventions = conventions
         if survey.holds_dates:
             conventions |= survey.dates.evidence
         elif survey.holds_numbers:
             conventions |= survey.numbers.evidence
-    return conventions

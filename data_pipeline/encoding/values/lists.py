@@ -27,6 +27,7 @@ WORD = f"[{IDEOGRAPHS}]|[^{PUNCTUATION}{IDEOGRAPHS}]+"
 
 SAMPLED_CELLS = 512
 SAMPLED_CHARACTERS = 1000
+NO_CELLS = pl.DataFrame(schema={"hash": pl.UInt64, "cell": pl.String, "rows": pl.Int64})
 MIN_JOINED_SHARE = 0.1
 MIN_MOVING_SHARE = 0.3
 """A share of a list's values: those that come at more than one position."""
@@ -106,7 +107,7 @@ class ListSurvey:
         """The rows that are 'present', 'bracketed', 'spaced', 'fractional' or 'no vector', or hold each separator."""
         self.lengths: set[int] = set()
         """The vectors' lengths, until two differ."""
-        self.sample: dict[int, tuple[str, int]] = {}
+        self.sample = NO_CELLS
         """The distinct cells of several parts that have the lowest hashes, each with its rows. No split changes it."""
 
     def add(self, batch: RecordBatch, name: str, missing: tuple[str, ...]) -> None:
@@ -124,34 +125,27 @@ class ListSurvey:
         patterns |= {"bracketed": BRACKETED, "spaced": rf"[\s{IDEOGRAPHS}]"}
         for key, pattern in patterns.items():
             self.rows[key] += int(counts[text.str.contains(pattern).to_numpy()].sum())
-        self._add_to_sample(text, counts)
+        self._add_to_sample(pl.DataFrame({"hash": text.hash(), "cell": text, "rows": counts}))
         if self.is_bracketed and not self.rows["no vector"]:
             _, lengths, is_other = split_vectors(text)
             self.rows["no vector"] += int(is_other.sum())
             self.rows["fractional"] += int(text.str.contains(".", literal=True).sum())
             self.lengths.update(np.unique(lengths[lengths > 0])[:2].tolist())
 
-    def _add_to_sample(self, text: pl.Series, counts: np.ndarray) -> None:
-        cells = pl.DataFrame({"hash": text.hash(), "cell": text, "rows": counts})
-        distinct = cells.group_by("hash").agg(pl.col("cell").first(), pl.col("rows").sum())
+    def _add_to_sample(self, cells: pl.DataFrame) -> None:
+        distinct = pl.concat([self.sample, cells]).group_by("hash").agg(pl.col("cell").first(), pl.col("rows").sum())
         lowest = distinct.bottom_k(SAMPLED_CELLS, by="hash")
-        self._merge_sample(lowest.with_columns(pl.col("cell").str.head(SAMPLED_CHARACTERS)).rows())
-
-    def _merge_sample(self, cells: list[Any]) -> None:
-        for key, cell, rows in cells:
-            _, rows_before = self.sample.get(key, (cell, 0))
-            self.sample[key] = cell, rows_before + rows
-        self.sample = dict(sorted(self.sample.items())[:SAMPLED_CELLS])
+        self.sample = lowest.with_columns(pl.col("cell").str.head(SAMPLED_CHARACTERS))
 
     def findings(self) -> list[Any]:
-        """The state as plain JSON values."""
-        return [self.rows, sorted(self.lengths), [(key, *sampled) for key, sampled in self.sample.items()]]
+        return [self.rows, sorted(self.lengths), self.sample.rows()]
 
     def merge(self, findings: list[Any]) -> None:
         rows, lengths, cells = findings
         self.rows.update(rows)
         self.lengths.update(lengths)
-        self._merge_sample(cells)
+        if cells:
+            self._add_to_sample(pl.DataFrame(cells, NO_CELLS.schema, orient="row"))
 
     @property
     def is_bracketed(self) -> bool:
@@ -188,7 +182,7 @@ class ListSurvey:
         separator = self.separator()
         if separator not in CLEAR_SEPARATORS or self.rows[separator] < MIN_JOINED_SHARE * self.rows["present"]:
             return False
-        joined = self._sampled_cells().filter(self._sampled_cells().str.contains(separator, literal=True))
+        joined = self.sample["cell"].filter(self.sample["cell"].str.contains(separator, literal=True))
         if len(joined) < 3:
             return False
         lists = split_values(joined, separator)
@@ -206,7 +200,7 @@ class ListSurvey:
     def holds_sentences(self) -> bool:
         if len(self.sample) < MIN_SENTENCES or 2 * self.rows["spaced"] < self.rows["present"]:
             return False
-        words = split_words(self._sampled_cells()).list.len().to_numpy().mean()
+        words = split_words(self.sample["cell"]).list.len().to_numpy().mean()
         return bool(self._median_repeats() < MAX_REPEATS and words >= MIN_WORDS)
 
     @property
@@ -215,7 +209,4 @@ class ListSurvey:
 
     def _median_repeats(self) -> float:
         """The median, since one stock phrase such as 'no comment' may fill many rows."""
-        return float(np.median([rows for _, rows in self.sample.values()]))
-
-    def _sampled_cells(self) -> pl.Series:
-        return pl.Series([cell for cell, _ in self.sample.values()], dtype=pl.String)
+        return float(np.median(self.sample["rows"].to_numpy()))

@@ -29,9 +29,8 @@ WITH_DECIMAL_POINT = ("$", "£", "¥", "₹", "Rs", "Rs.", "USD", "GBP", "JPY", 
 """Beside these, 1,234 is more than a thousand."""
 
 
-def units_of(text: pl.Series) -> pl.Series:
-    """Each cell's currency or percent sign, or null."""
-    return text.str.extract(BEFORE, 2).fill_null(text.str.extract(AFTER, 2))
+def _in_plain_signs(text: pl.Series) -> pl.Series:
+    return text.str.normalize("NFKC").str.replace("\u2212", "-")
 
 
 def without_units(text: pl.Series) -> tuple[pl.Series, pl.Series | float]:
@@ -94,7 +93,7 @@ def _parse_numbers(text: pl.Series) -> tuple[pl.Series, pl.Series]:
         with_point = plain
         divisors: pl.Series | float = 1.0
     else:
-        text, divisors = without_units(text.str.normalize("NFKC").str.replace("\u2212", "-"))
+        text, divisors = without_units(_in_plain_signs(text))
         with_point = plain.fill_null(_parse_with_mark(text, ".", ",") / divisors)
     with_comma = _parse_with_mark(text, ",", ".") / divisors
     is_infinite = plain.is_infinite().fill_null(False)
@@ -170,7 +169,7 @@ DATES = Notation("a date", "date_order", ("day-first", "month-first"), _parse_da
 
 
 @cache
-def _numbers_among(texts: tuple[str, ...]) -> list[float]:
+def numbers_among(texts: tuple[str, ...]) -> list[float]:
     return pl.Series(texts, dtype=pl.String).cast(pl.Float64, strict=False).drop_nulls().unique().to_list()
 
 
@@ -180,7 +179,7 @@ class Reading:
     def __init__(self, column: pl.Series, notation: Notation, missing: tuple[str, ...]) -> None:
         self.notation = notation
         self.column = column
-        if column.dtype != pl.String and notation is NUMBERS:
+        if column.dtype != pl.String and notation == NUMBERS:
             self.first = self.second = column.cast(pl.Float64)
         else:
             column = column.cast(pl.String)
@@ -191,7 +190,7 @@ class Reading:
             self.unread = column.is_not_null() & self.first.is_null() & self.second.is_null()
         if self.unread.any():
             self.unread &= ~column.str.to_lowercase().is_in([*MISSING_NUMBERS, *map(str.lower, missing)])
-        if missing_numbers := _numbers_among(missing):
+        if missing_numbers := numbers_among(missing):
             self.first = self.first.replace(missing_numbers, None)
             self.second = self.second.replace(missing_numbers, None)
         if self.first is not self.second:
@@ -206,15 +205,17 @@ class Reading:
 
     def units(self) -> pl.Series | None:
         """Each number's currency or percent sign, if any has one."""
-        if self.notation is not NUMBERS or self.first is self.second:
+        if self.notation != NUMBERS or self.first is self.second:
             return None
         if self.column.cast(pl.Float64, strict=False).null_count() == self.column.null_count():
             return None
-        return units_of(self.column.str.normalize("NFKC").str.replace("\u2212", "-"))
+        text = _in_plain_signs(self.column)
+        return text.str.extract(BEFORE, 2).fill_null(text.str.extract(AFTER, 2))
 
-    def has_default(self, column: pl.Series) -> bool:
+    @property
+    def has_default(self) -> bool:
         """Whether the ambiguous values are all plain decimals such as 1.234, which need no asking about."""
-        return self.notation is NUMBERS and not column.filter(self.ambiguous).str.contains(",", literal=True).any()
+        return self.notation == NUMBERS and not self.column.filter(self.ambiguous).str.contains(",").any()
 
     def under(self, convention: str | None) -> pl.Series:
         """The values by that convention. A value that only the other one can read is read by the other."""
@@ -225,38 +226,41 @@ class Reading:
         return self.first.fill_null(self.second)
 
 
+@dataclass(frozen=True)
+class ReadContext:
+    """What is needed to read cells as values, besides the features."""
+
+    missing: tuple[str, ...]
+    """The user's own spellings of a missing value."""
+    options: ReadOptions
+    warnings: CellWarnings | None = None
+
+
 def read_values(
-    batch: RecordBatch,
-    name: str,
-    notation: Notation,
-    trained: str | None,
-    missing: tuple[str, ...],
-    options: ReadOptions,
-    warnings: CellWarnings | None = None,
-    unit: str | None = None,
+    batch: RecordBatch, name: str, notation: Notation, usual: str | None, context: ReadContext, unit: str | None = None
 ) -> pl.Series:
-    """A column as Float64 values or nulls. unit: the one that training had. Any other gets a warning.
+    """A column as Float64 values or nulls. usual, unit: the convention and the unit of training. Others get a warning.
 
     Ambiguous values follow the user's option, else the other values of this record batch, else the training files.
     """
-    column = batch.columns[name]
-    reading = Reading(column, notation, missing)
+    warnings = context.warnings
+    reading = Reading(batch.columns[name], notation, context.missing)
     if reading.unread.any():
         raise InputError(
             f"{batch.describe_cell(name, reading.unread)}, which is not {notation.noun}. "
             "Correct it, or pass it to --missing if it means that."
         )
     if warnings and (units := reading.units()) is not None:
-        usual = f"most numbers of training had {unit!r}" if unit else "the numbers of training had no unit"
-        remark = f"but {usual}. Currencies are not converted, and 1% is 0.01."
+        of_training = f"most numbers of training had {unit!r}" if unit else "the numbers of training had no unit"
+        remark = f"but {of_training}. Currencies are not converted, and 1% is 0.01."
         warnings.add(batch, name, (units.is_not_null() & units.ne_missing(unit)).to_numpy(), remark)
-    convention = notation.chosen(options)
+    convention = notation.chosen(context.options)
     if convention is None and reading.ambiguous.any():
         evidence = reading.evidence()
-        convention = evidence.pop() if len(evidence) == 1 else trained
-        if convention is None and not reading.has_default(column):
+        convention = evidence.pop() if len(evidence) == 1 else usual
+        if convention is None and not reading.has_default:
             raise notation.ambiguity(batch.describe_cell(name, reading.ambiguous))
-        if warnings and trained != convention and (trained or convention == "comma"):
+        if warnings and usual != convention and (usual or convention == "comma"):
             remark = (
                 f"which is read as {flag(notation.option)} {convention} would, since other values of the file are "
                 "written so. Training had another convention: pass that option, so that every row is read alike."
@@ -269,7 +273,7 @@ def read_times(
     batch: RecordBatch, name: str, notation: Notation, trained: str | None, options: ReadOptions
 ) -> np.ndarray:
     """Each row's value in the column that orders the rows."""
-    times = read_values(batch, name, notation, trained, options.missing, options)
+    times = read_values(batch, name, notation, trained, ReadContext(options.missing, options))
     is_unusable = times.is_infinite().fill_null(True)
     if is_unusable.any():
         cause = "missing" if times.filter(is_unusable).is_null()[0] else "infinite"

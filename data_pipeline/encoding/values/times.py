@@ -1,15 +1,11 @@
-"""Times that are not written as dates (counts since 1970, packed digits, times of day), and time zones."""
+"""Times that are not written as dates (counts since 1970, packed digits, times of day), and offsets from UTC."""
 
 import re
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from datetime import datetime, tzinfo
-from functools import cache, partial
-from itertools import pairwise
-from typing import Any, NamedTuple
-from zoneinfo import ZoneInfo
+from functools import partial
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -40,9 +36,6 @@ OTHER_WORDS = re.compile(
 )
 """Words of a column's name that speak for a time, and against one."""
 OFFSET = r"(?::\d\d|[-T_ ]\d{6})(?:\.\d+)? ?(Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)(?:\[[\w/+-]+\]| UTC)?$"
-UTC_NAMES = (None, "UTC", "+00:00")
-TABLED_YEARS = (1900, 2200)
-"""Outside these years a zone keeps the offset that it has at their ends."""
 
 
 def _epoch_seconds(counts: pl.Series) -> pl.Series:
@@ -111,7 +104,7 @@ class DigitSurvey:
         if not len(values):
             return
         low, high = values.min(), values.max()
-        self.largest = max(self.largest, min(1e300, float(max(-low, high))))
+        self.largest = max(self.largest, float(max(-low, high)))
         self.patterns = [pattern for pattern in self.patterns if _fits(pattern, numbers, low, high)]
         if self.patterns or self.low >= (EARLIEST_YEAR - 1970) * YEAR:  # otherwise they are plainly no times
             seconds = _epoch_seconds(numbers.filter(~np.isin(values, SENTINELS))).fill_null(0).to_numpy()
@@ -119,8 +112,7 @@ class DigitSurvey:
             self.high = float(seconds.max(initial=self.high))
 
     def findings(self) -> list[Any]:
-        """The state as plain JSON values."""
-        return [self.patterns, min(self.low, 1e300), max(self.high, -1e300), self.largest]
+        return [self.patterns, self.low, self.high, self.largest]
 
     def merge(self, findings: list[Any]) -> None:
         patterns, low, high, largest = findings
@@ -172,46 +164,6 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-class Offsets(NamedTuple):
-    """A zone's offsets from UTC. Both arrays are in seconds."""
-
-    changes: np.ndarray
-    """The moments at which the clocks change, since 1970."""
-    offsets: np.ndarray
-    """The offset before the first change, and after each."""
-
-
-@cache
-def offsets_of(zone: str) -> Offsets:
-    """The offsets of a zone such as Europe/Paris or +05:30. Arrow's own tables end in 2037."""
-    clocks: tzinfo | None = datetime.strptime(zone, "%z").tzinfo if zone[0] in "+-" else ZoneInfo(zone)
-
-    def offset(moment: int) -> float:
-        ahead = datetime.fromtimestamp(moment, clocks).utcoffset()
-        return ahead.total_seconds() if ahead else 0.0
-
-    def first_change(start: int, stop: int) -> int:
-        return start + bisect_left(range(start, stop), True, key=lambda moment: offset(moment) != offset(start))
-
-    first, last = (int((year - 1970) * YEAR) for year in TABLED_YEARS)
-    weeks = pairwise(range(first, last, 7 * DAY))
-    changes = [first_change(start, stop) for start, stop in weeks if offset(start) != offset(stop)]
-    return Offsets(np.array(changes, float), np.array([offset(moment) for moment in (first, *changes)]))
-
-
-def to_local(seconds: pl.Series, zone: str) -> pl.Series:
-    """Seconds since 1970 on the clocks of a zone, from those of UTC."""
-    changes, offsets = offsets_of(zone)
-    return seconds + pl.Series(offsets[np.searchsorted(changes, seconds.to_numpy(), side="right")])
-
-
-def from_local(seconds: pl.Series, zone: str) -> pl.Series:
-    """The inverse of `to_local`. An hour that came twice, or never, is taken by the offset before the change."""
-    changes, offsets = offsets_of(zone)
-    local_changes = changes + np.maximum(offsets[:-1], offsets[1:])
-    return seconds - pl.Series(offsets[np.searchsorted(local_changes, seconds.to_numpy(), side="right")])
-
-
 def count_offsets(batch: RecordBatch, name: str) -> Counter[str]:
     """The rows of a column of dates that have each offset, which is spelt as +05:30."""
     offsets = pl.DataFrame({"offset": batch.columns[name].str.extract(OFFSET), "rows": batch.counts(name)})
@@ -220,10 +172,3 @@ def count_offsets(batch: RecordBatch, name: str) -> Counter[str]:
         digits = offset.replace(":", "").ljust(5, "0") if offset[0] in "+-" else "+0000"
         rows[f"{digits[:3]}:{digits[3:]}"] += count
     return rows
-
-
-def lacks_zone(cells: pl.Series, notation: str | None) -> pl.Series:
-    """Whether each cell is a local time. A count since 1970 is the same moment everywhere."""
-    text = cells.cast(pl.String)
-    is_count = text.cast(pl.Float64, strict=False).is_not_null() & (notation == EPOCH)
-    return (~text.str.contains(OFFSET) & ~is_count).fill_null(False)

@@ -1,14 +1,14 @@
 """A column's vocabulary, and the other spellings under which its values are recognised."""
 
-from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
 import polars as pl
 
-from data_pipeline.dataset.schema import FIRST_VALUE, FLAGS, MISSING
+from data_pipeline.dataset.schema import FLAGS
+from data_pipeline.encoding.values.lists import JOINT
 from data_pipeline.progress import warn
-from data_pipeline.readers.record_batch import CellWarning, CellWarnings, RecordBatch
+from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
 INTEGER = r"^-?[0-9]+$"
 ZERO_FRACTION = r"^(-?[0-9]+)\.0+$"
@@ -26,9 +26,6 @@ UNKNOWN = -1
 SEVERAL = -2
 MAX_VALUES_OF_A_FLAG = 3
 """True, false and one more, such as 'unknown'."""
-KIND = "lookalike"
-MAX_COMPARED_VALUES = 1000
-"""A column with more holds ids, among which such pairs come by chance."""
 
 
 def mask(condition: pl.Series) -> np.ndarray:
@@ -64,11 +61,9 @@ def has_lost_digits(column: pl.Series) -> np.ndarray:
     """Whether each value is a float, or the text of one, that several whole numbers round to."""
     if column.dtype.is_float():
         return mask(column.is_finite() & (column.abs() >= EXACT_BELOW[column.dtype.base_type()]))  # type: ignore[index]
-    lost = (
-        mask(column.str.contains(f"{EXPONENT}|{LONG_FLOAT}")).copy()
-        if _has_signs(column)
-        else np.zeros(len(column), bool)
-    )
+    if not _has_signs(column):
+        return np.zeros(len(column), bool)
+    lost = mask(column.str.contains(f"{EXPONENT}|{LONG_FLOAT}")).copy()
     if lost.any():
         text = column.filter(pl.Series(lost))
         size = text.cast(pl.Float64, strict=False).abs()
@@ -119,10 +114,6 @@ class Lookup:
         return positions
 
 
-def in_lower_case(text: pl.Series) -> pl.Series:
-    return text.str.to_lowercase()
-
-
 class _Index:
     """Maps keys to positions. A key that several positions share gives SEVERAL."""
 
@@ -130,9 +121,7 @@ class _Index:
         first = keys.is_first_distinct()
         self.lookup = Lookup(keys.filter(first))
         positions = np.where(keys.is_duplicated(), SEVERAL, positions)
-        self.positions = np.append(
-            positions[first.to_numpy()], UNKNOWN
-        )  # a failed lookup gives -1, which takes the last
+        self.positions = np.append(positions[first.to_numpy()], UNKNOWN)  # which a failed lookup's -1 takes
 
     def __call__(self, keys: pl.Series) -> np.ndarray:
         return self.positions[self.lookup(keys)]
@@ -141,10 +130,9 @@ class _Index:
 class Vocabulary:
     """The known texts of one column. Another spelling matches only where it can mean no more than one of them."""
 
-    def __init__(self, known: pl.Series, folded: Callable[[pl.Series], pl.Series] = in_lower_case) -> None:
-        """`folded` gives what the spellings of one value in different letter cases share."""
+    def __init__(self, known: pl.Series, of_whole_lists: bool = False) -> None:
         self.known = known
-        self.folded = folded
+        self.of_whole_lists = of_whole_lists
         self.exact = Lookup(known)
 
     def match(self, values: pl.Series) -> tuple[np.ndarray, np.ndarray]:
@@ -165,8 +153,13 @@ class Vocabulary:
         positions[unseen] = self._match_cases(values.gather(unseen))
         return positions, ambiguous
 
+    def _folded(self, text: pl.Series) -> pl.Series:
+        """What the spellings of one value in different letter cases share. Those may order a list differently."""
+        lower = text.str.to_lowercase()
+        return lower.str.split(JOINT).list.sort().list.join(JOINT) if self.of_whole_lists else lower
+
     def _match_cases(self, text: pl.Series) -> np.ndarray:
-        keys = self.folded(text)
+        keys = self._folded(text)
         if len(self._other_cases.positions) == 1 and (keys == text).all():  # as ids mostly are
             return np.full(len(text), UNKNOWN)
         plain = self.exact(keys)
@@ -176,7 +169,7 @@ class Vocabulary:
     @cached_property
     def _other_cases(self) -> _Index:
         """An index, by folded spelling, of the known values that are not written so."""
-        keys = self.folded(self.known)
+        keys = self._folded(self.known)
         differs = keys != self.known
         return _Index(keys.filter(differs), np.flatnonzero(differs))
 
@@ -236,40 +229,3 @@ class Vocabulary:
                 "If they are one, spell them alike.",
                 column,
             )
-
-
-def _normalised(values: pl.Series) -> pl.Series:
-    return values.str.normalize("NFKC").str.to_lowercase().str.strip_chars_end(".")
-
-
-class Lookalikes:
-    """Notes the first value of a column that looks like another of its categories."""
-
-    def __init__(self, column: str, known: pl.Series) -> None:
-        """The known values are those that have codes of their own, commonest first."""
-        self.column = column
-        self.known = known
-
-    @cached_property
-    def _known_normalised(self) -> pl.Series:
-        return _normalised(self.known)
-
-    @cached_property
-    def _usual_codes(self) -> np.ndarray:
-        """The code for missing, and that of the commonest in each set of lookalikes."""
-        commonest = self._known_normalised.is_first_distinct().arg_true().to_numpy()
-        return np.r_[MISSING, FIRST_VALUE + commonest]
-
-    def note(self, batch: RecordBatch, values: pl.Series, codes: np.ndarray, warnings: CellWarnings) -> None:
-        if (self.column, KIND) in warnings.found or not 0 < len(self.known) <= MAX_COMPARED_VALUES:
-            return
-        is_usual = np.isin(codes, self._usual_codes, kind="table")
-        if is_usual.all():
-            return
-        others = values.filter(pl.Series(~is_usual)).unique(maintain_order=True)
-        alike = others.filter(_normalised(others).is_in(self._known_normalised.implode()))
-        if len(alike):
-            usual = self.known.filter(self._known_normalised == _normalised(alike)[0])[0]
-            cell = batch.describe_cell(self.column, values == alike[0])
-            message = f"{cell}, which counts as another category than {usual!r}. If they are one, spell them alike."
-            warnings.note(CellWarning(self.column, KIND, message, 0))

@@ -1,10 +1,11 @@
 """Learn the encoder from the training rows, and store it: vocabularies, scales, bins and the target's statistics."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import fsum
-from typing import TypedDict
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -12,8 +13,10 @@ import pyarrow as pa
 
 from data_pipeline.dataset.schema import CALENDAR_FORMS, DAY, MIN_IDS, Feature, Schema, Target
 from data_pipeline.encoding.encoder import Encoder
-from data_pipeline.encoding.kinds.feature_kind import FeatureStatistics, FittedFeature, ReadContext
+from data_pipeline.encoding.kinds.feature_kind import FeatureStatistics
 from data_pipeline.encoding.kinds.kind_registry import kind_of, read_features
+from data_pipeline.encoding.values.notations import ReadContext
+from data_pipeline.encoding.values.observations import Observations
 from data_pipeline.errors import InputError, listing
 from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.counting import ValueCounter, as_spilled, commonest, read_counts, total_partition
@@ -27,7 +30,6 @@ from data_pipeline.preparation.steps.survey import Survey
 from data_pipeline.preparation.warm_start import continued_encoder, spill_known_values
 from data_pipeline.progress import log, warn
 from data_pipeline.randomness import uniform
-from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.storage.spills import ByteRange, by_key, read_spilled, spill
 
 SAMPLE_ROWS = 200_000
@@ -36,24 +38,29 @@ SAMPLE_CELLS = 10_000_000
 MIN_DAYS = {"month": 2 * 365 - 31, "day": 365, "weekday": 6, "hour": 0}
 """The training period that each field needs in a log. In a shorter one it would only tell that period's days apart."""
 LARGEST = 1e300
-"""Stands for infinity in a range, which JSON has to hold."""
+"""Stands for infinity in a stored range."""
 
 
-class Statistics(TypedDict):
-    """The statistics of one task's training rows, as plain JSON values."""
+class Statistics(Observations):
+    """What the training rows hold. A feature's key is its position, as text."""
 
-    total_weight: float
-    labels: list[list[list[float]]]
-    """For each record batch and target, its `_label_statistics`."""
-    missing_rows: list[int]
-    counted: list[int]
-    lows: list[float]
-    highs: list[float]
-    """These four have an item for each feature."""
-    counts: list[tuple[int, ByteRange]]
-    """Where the counts of values are spilled, by partition."""
-    sample: list[ByteRange]
-    """Where the sampled rows are spilled: `target`, `row`, and the numeric features under their positions."""
+    def __init__(self) -> None:
+        self.weights: list[float] = []
+        """The total weight of each record batch."""
+        self.labels: list[list[list[float]]] = []
+        """For each record batch and target, its `_label_statistics`."""
+        self.missing_rows = Counter[str]()
+        self.counted = Counter[str]()
+        self.ends = defaultdict[str, list[float]](list)
+        """Each task's lowest and highest number of a feature, or length of a list."""
+        self.counts: list[tuple[int, ByteRange]] = []
+        """Where the counts of values are spilled, by partition."""
+        self.sample: list[ByteRange] = []
+        """Where the sampled rows are spilled: `target`, `row`, and the numeric features under their keys."""
+
+    def widen(self, key: str, numbers: np.ndarray) -> None:
+        known = np.append(self.ends[key], numbers[~np.isnan(numbers)]).clip(-LARGEST, LARGEST)
+        self.ends[key] = [known.min(), known.max()] if len(known) else []
 
 
 def fit_encoder(job: Job, journal: Journal, survey: Survey, planned: list[PlannedInput]) -> None:
@@ -63,15 +70,14 @@ def fit_encoder(job: Job, journal: Journal, survey: Survey, planned: list[Planne
     training_share = split_shares(job.options)[TRAIN]
     expected_rows = main_rows * (max(0.1, 1 - training_share) if job.is_refit else training_share)
     share = min(SAMPLE_ROWS, SAMPLE_CELLS // max(1, len(draft.numeric))) / expected_rows
-    totals = np.sum([each.split_rows for each in planned], axis=0)
-    training_rows = int(totals[TRAIN])
-    if not job.is_refit:
-        _refuse_empty_splits(job, totals, planned[0], main_rows)
-    tasks = [partial(gather_statistics, each, survey.differences, share, len(main)) for each in main]
-    gathered: list[Statistics] = list(journal.run("fit", tasks, [each.kept.bytes for each in main]))
+    training_rows = sum(each.split_rows[TRAIN] for each in planned)
+    tasks = [partial(_statistics_task, each, survey.differences, share, len(main)) for each in main]
+    gathered = Statistics()
+    for findings in journal.run("fit", tasks, [each.kept.bytes for each in main]):
+        gathered.merge(findings)
 
-    mean_weight = float(f"{sum(each['total_weight'] for each in gathered) / training_rows:.6g}")
-    by_target = zip(*(labels for each in gathered for labels in each["labels"]), strict=True)
+    mean_weight = float(f"{fsum(gathered.weights) / training_rows:.6g}")
+    by_target = zip(*gathered.labels, strict=True)
     targets = [replace(each, mean_weight=mean_weight) for each in map(_fit_target, draft.targets, by_target)]
     draft = replace(draft, rows=training_rows).with_targets(targets)
     for target in () if job.is_refit else targets:
@@ -79,11 +85,11 @@ def fit_encoder(job: Job, journal: Journal, survey: Survey, planned: list[Planne
     least = min_count(job.options, training_rows)
     all_rows = training_rows + (job.former.profiles[0].rows if job.former else 0)
     keeps_single_ids = not job.options.min_count and min_count(job.options, all_rows) == 2
-    frequent = _frequent_values(job, journal, gathered, 1 if keeps_single_ids else least)
+    frequent = _frequent_values(job, journal, gathered.counts, len(main), 1 if keeps_single_ids else least)
     if keeps_single_ids:
         frequent = _without_single_values(frequent, draft, job.options.max_vocabulary)
-    sample = pa.concat_tables(read_spilled(job.scratch, [where for each in gathered for where in each["sample"]]))
-    encoder = _fit_features(draft, gathered, frequent, sample, training_rows, job.options)
+    sample = pa.concat_tables(read_spilled(job.scratch, gathered.sample))
+    encoder = _fit_features(draft, gathered, frequent, sample, job.options)
     if job.former:
         encoder = continued_encoder(job.former, encoder, job.options.forget_after, job.is_refit)
     known = job.former.schema.columns if job.former else []
@@ -103,13 +109,6 @@ def min_count(options: PrepareOptions, rows: int) -> int:
     if options.protocol == "bars" or rows >= 500_000:
         return 10
     return 5 if rows >= 100_000 else 2
-
-
-def _refuse_empty_splits(job: Job, totals: np.ndarray, planned: PlannedInput, main_rows: int) -> None:
-    is_wanted = split_shares(job.options) > 0
-    if (totals[is_wanted] == 0).any() or totals[TRAIN] < 2:
-        what = f"distinct values of {planned.split_column!r}" if planned.split_column else f"rows ({main_rows})"
-        raise InputError(f"{job.source_name} has too few {what} to split into training, validation and test rows.")
 
 
 def _label_statistics(target: Target, labels: np.ndarray) -> list[float]:
@@ -153,11 +152,10 @@ def _review_target(job: Job, target: Target, planned: PlannedInput) -> None:
         warn(f"the class(es) {listing(absent)} of {target.name!r} have no training rows. {outcome}", target.name)
 
 
-def _frequent_values(job: Job, journal: Journal, gathered: list[Statistics], least: int) -> pl.DataFrame:
+def _frequent_values(job: Job, journal: Journal, counts: list[Any], counters: int, least: int) -> pl.DataFrame:
     """`feature`, `value` and `count` of each feature's commonest values, up to one more than the cap."""
-    counts = [spilled for each in gathered for spilled in each["counts"]]
     if job.former:
-        counts += spill_known_values(job.former, job.scratch, len(gathered))
+        counts += spill_known_values(job.former, job.scratch, counters)
     tasks = [partial(_total_counts, job, number, ranges, least) for number, ranges in by_key(counts).items()]
     return commonest(read_counts(job.scratch, journal.run("total", tasks)), job.options.max_vocabulary + 1)
 
@@ -176,38 +174,32 @@ def _total_counts(job: Job, number: int, ranges: Sequence[ByteRange], least: int
 
 
 def _fit_features(
-    draft: Schema,
-    gathered: list[Statistics],
-    frequent: pl.DataFrame,
-    sample: pa.Table,
-    training_rows: int,
-    options: PrepareOptions,
+    draft: Schema, gathered: Statistics, frequent: pl.DataFrame, sample: pa.Table, options: PrepareOptions
 ) -> Encoder:
-    lows = np.min([each["lows"] for each in gathered], axis=0).tolist()
-    highs = np.max([each["highs"] for each in gathered], axis=0).tolist()
-    missing_rows = np.sum([each["missing_rows"] for each in gathered], axis=0).tolist()
-    counted = np.sum([each["counted"] for each in gathered], axis=0).tolist()
+    assert draft.rows
+    training_rows = draft.rows
     starts = np.searchsorted(frequent["feature"].to_numpy(), np.arange(len(draft.features) + 1)).tolist()
     outcomes = sample["target"].to_numpy()
     if draft.target.classes:
         outcomes = (outcomes == np.argmax(draft.target.counts)).astype(np.float64)
+    owned = [frequent[starts[owner] : starts[owner + 1]].drop("feature") for owner in draft.vocabulary_of]
 
-    def fit(i: int, owner: int, advance: Advance) -> FittedFeature:
-        feature = draft.features[i]
+    def fit(i: int, advance: Advance) -> Feature:
+        key = str(i)
+        feature = replace(draft.features[i], missing_share=gathered.missing_rows[key] / training_rows)
         statistics = FeatureStatistics(
-            frequent=frequent[starts[owner] : starts[owner + 1]].drop("feature"),
-            sample=sample[str(i)].to_numpy() if feature.has_number else None,
+            frequent=owned[i],
+            sample=sample[key].to_numpy() if feature.has_number else None,
             outcomes=outcomes,
-            low=lows[i],
-            high=highs[i],
-            counted=counted[i] / training_rows,
+            low=min(gathered.ends[key], default=LARGEST),
+            high=max(gathered.ends[key], default=-LARGEST),
+            counted=gathered.counted[key] / training_rows,
         )
-        feature = replace(feature, missing_share=missing_rows[i] / training_rows)
         return kind_of(feature).fit(feature, statistics, options)
 
-    fitted = list(in_threads([partial(fit, *each) for each in enumerate(draft.vocabulary_of)], abs))
-    features = tuple(replace(feature, values=vocabulary.height) for feature, vocabulary in fitted)
-    return Encoder(replace(draft, features=features), pl.concat(vocabulary for _, vocabulary in fitted))
+    features = tuple(in_threads([partial(fit, i) for i in range(len(owned))], abs))
+    vocabulary = pl.concat(own.head(feature.values) for own, feature in zip(owned, features, strict=True))
+    return Encoder(replace(draft, features=features), vocabulary)
 
 
 def _without_idle_features(encoder: Encoder, former: Schema | None, row_numbers: list[str]) -> Encoder:
@@ -234,83 +226,49 @@ def _without_idle_features(encoder: Encoder, former: Schema | None, row_numbers:
     return Encoder(replace(encoder.schema, features=kept_features), pl.concat(vocabularies))
 
 
-def gather_statistics(
+def _statistics_task(
     planned: PlannedInput, differences: Mapping[str, Difference], sampled_share: float, tasks: int, advance: Advance
-) -> Statistics:
-    """The statistics of one of so many `tasks`. `differences` has the columns that files spell in different ways."""
+) -> dict[str, Any]:
+    """The statistics of one of so many `tasks`. `differences` is the survey's."""
     job = planned.job
-    features = _FeatureTally(planned, differences, tasks)
-    labels = []
-    weights = []
+    draft = planned.draft
+    vocabulary_of = draft.vocabulary_of
+    former_coders = {(each.feature.name, each.feature.form): each for each in job.former.coders} if job.former else {}
+    counter = ValueCounter(job.scratch, f"counts-{planned.kept.number}", tasks)
+    gathered = Statistics()
     samples = []
     for batch, targets, splits, positions in planned.batches(advance):
         is_training = splits == TRAIN
         if not is_training.any():
             continue
-        weights.append(float(planned.weights(batch)[is_training].prod(axis=1).sum(dtype=np.float64)))
-
-        sampled = np.flatnonzero(is_training & (uniform(positions, job.options.seed, "sample") < sampled_share))
-        numbers = features.add(batch, is_training, sampled)
         by_target = targets.reshape(len(batch), -1).T
-        samples.append(
-            pa.table({"target": np.nan_to_num(by_target[0, sampled]), "row": batch.rows[sampled], **numbers})
-        )
-        labels.append(list(map(_label_statistics, planned.draft.targets, by_target[:, is_training])))
+        gathered.labels.append(list(map(_label_statistics, draft.targets, by_target[:, is_training])))
+        gathered.weights.append(float(planned.weights(batch)[is_training].prod(axis=1).sum(dtype=np.float64)))
+        sampled = np.flatnonzero(is_training & (uniform(positions, job.options.seed, "sample") < sampled_share))
+        sample = {"target": np.nan_to_num(by_target[0, sampled]), "row": batch.rows[sampled]}
 
-    return Statistics(
-        total_weight=fsum(weights),
-        labels=labels,
-        missing_rows=features.missing_rows,
-        counted=features.counted,
-        lows=features.lows,
-        highs=features.highs,
-        counts=features.counter.finish(),
-        sample=spill(job.scratch, f"sample-{planned.kept.number}", samples),
-    )
-
-
-class _FeatureTally:
-    """Each feature's counts of values, its missing rows and its range."""
-
-    def __init__(self, planned: PlannedInput, differences: Mapping[str, Difference], tasks: int) -> None:
-        self.features = planned.draft.features
-        self.vocabulary_of = planned.draft.vocabulary_of
-        self.context = ReadContext(planned.draft.missing, planned.job.options)
-        self.differences = differences
-        former = planned.job.former
-        self.former_coders = {(each.feature.name, each.feature.form): each for each in former.coders} if former else {}
-        self.counter = ValueCounter(planned.job.scratch, f"counts-{planned.kept.number}", tasks)
-        self.missing_rows = [0] * len(self.features)
-        self.counted = [0] * len(self.features)
-        self.lows = [LARGEST] * len(self.features)
-        self.highs = [-LARGEST] * len(self.features)
-
-    def add(self, batch: RecordBatch, is_training: np.ndarray, sampled: np.ndarray) -> dict[str, np.ndarray]:
-        """Count a batch, and return the numbers in its sampled rows, under the positions of their features."""
-        sample = {}
-        for i, values in enumerate(read_features(batch, self.features, self.context)):
-            feature = self.features[i]
+        for i, values in enumerate(read_features(batch, draft.features, ReadContext(draft.missing, job.options))):
+            feature = draft.features[i]
             counts = batch.counts(feature.column, among=is_training)
             if values.null_count():
-                self.missing_rows[i] += int(counts[values.is_null().to_numpy()].sum())
+                gathered.missing_rows[str(i)] += int(counts[values.is_null().to_numpy()].sum())
             if feature.is_list:
-                self._widen_range(i, values.list.len().cast(float).to_numpy()[counts > 0])
+                gathered.widen(str(i), values.list.len().cast(float).to_numpy()[counts > 0])
             elif feature.is_text:
-                values = unified(values, self.differences.get(feature.column))
-            if known := self.former_coders.get((feature.name, feature.form)):
+                values = unified(values, differences.get(feature.column))
+            elif feature.has_number:
+                numbers = values.to_numpy()
+                gathered.widen(str(i), numbers[counts > 0])
+                indices = batch.indices.get(feature.column)
+                sample[str(i)] = numbers[sampled if indices is None else indices[sampled]]
+            if known := former_coders.get((feature.name, feature.form)):
                 values = known.in_known_spelling(values)
             countable, their_counts = kind_of(feature).countable(values, counts)
             if feature.recurrence:
-                self.counter.add(self.vocabulary_of[i], countable, their_counts)
-            self.counted[i] += int(their_counts.sum())
-            if feature.has_number:
-                numbers = values.to_numpy()
-                self._widen_range(i, numbers[counts > 0])
-                indices = batch.indices.get(feature.column)
-                sample[str(i)] = numbers[sampled if indices is None else indices[sampled]]
-        return sample
+                counter.add(vocabulary_of[i], countable, their_counts)
+            gathered.counted[str(i)] += int(their_counts.sum())
+        samples.append(pa.table(sample))
 
-    def _widen_range(self, i: int, numbers: np.ndarray) -> None:
-        numbers = numbers.clip(-LARGEST, LARGEST)
-        self.lows[i] = float(np.fmin.reduce(numbers, initial=self.lows[i]))
-        self.highs[i] = float(np.fmax.reduce(numbers, initial=self.highs[i]))
+    gathered.counts = counter.finish()
+    gathered.sample = spill(job.scratch, f"sample-{planned.kept.number}", samples)
+    return gathered.findings()

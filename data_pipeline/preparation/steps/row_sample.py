@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from data_pipeline.dataset.schema import Schema
-from data_pipeline.encoding.labels import as_one_label, encode_labels
+from data_pipeline.encoding.labels import as_one_label
 from data_pipeline.encoding.seen_rows import cell_hashes, sample_size
 from data_pipeline.preparation.event_time import TimeColumn
 from data_pipeline.preparation.inputs import Job
@@ -74,12 +74,9 @@ def _sample_task(
     tables = []
     measured = set()
     stratum_rows = np.zeros(len(draft.target.classes) if has_strata(draft) else 1, np.int64)
-    position = kept.first_position
-    for whole in kept.read(advance):
-        targets = encode_labels(whole, draft, draft.missing, job.options)
+    for whole, targets, positions in kept.read(draft, job.options, advance):
         np.add.at(stratum_rows, strata_of(targets, has_strata(draft)), 1)
-        is_sampled = uniform(position + np.arange(len(whole)), job.options.seed, "rows") < share
-        position += len(whole)
+        is_sampled = uniform(positions, job.options.seed, "rows") < share
         if not is_sampled.any():
             continue
         batch = whole.filter(is_sampled)
@@ -98,7 +95,18 @@ def _others_alike(keys: np.ndarray) -> np.ndarray:
     return pl.DataFrame({"key": keys}).select(pl.len().over("key").cast(pl.Int64) - 1).to_series().to_numpy()
 
 
-def has_unexplained_copies(cells: np.ndarray, labels: np.ndarray, classes: np.ndarray) -> bool:
+def copied_columns(sample: RowSample, draft: Schema) -> list[str]:
+    """The columns in which copies agree, if there are copies. A copy may have been given an id of its own."""
+    rows = len(sample.targets)
+    names = [name for name, own in sample.cells.items() if name in sample.measured or pl.Series(own).n_unique() < rows]
+    if not names:
+        return []
+    cells = np.stack([sample.cells[name] for name in names])
+    classes = strata_of(sample.targets, has_strata(draft))
+    return names if _has_unexplained_copies(cells, sample.targets.view(np.uint64), classes) else []
+
+
+def _has_unexplained_copies(cells: np.ndarray, labels: np.ndarray, classes: np.ndarray) -> bool:
     """Whether more rows are copies than chance explains.
 
     cells: (columns, rows). labels: each row's hash. classes: each row's, or 0 for all.

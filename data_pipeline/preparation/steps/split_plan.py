@@ -1,49 +1,49 @@
 """Choose and plan the split into training, validation and test rows, so that each task can tell where its rows go."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import zip_longest
-from typing import NamedTuple
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 
 from data_pipeline.dataset.folder import SPLITS
 from data_pipeline.dataset.schema import CALENDAR_FORMS, Feature, Schema, Split, SplitKind, new_split
-from data_pipeline.encoding.labels import encode_labels, encode_weights
+from data_pipeline.encoding.labels import encode_groups, encode_weights
+from data_pipeline.encoding.seen_rows import row_hashes
 from data_pipeline.encoding.values.times import CLOCK
 from data_pipeline.errors import InputError
-from data_pipeline.preparation.event_time import event_time, time_candidates
-from data_pipeline.preparation.inputs import Inputs, Job
+from data_pipeline.options import PrepareOptions
+from data_pipeline.preparation.event_time import BEFORE_ALL, TimeColumn, event_time, named_time, time_candidates
+from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal
-from data_pipeline.preparation.orderings import ByCopy, ByGroup, ByTime, Cuts, Ordering, plan_cuts
-from data_pipeline.preparation.splitters import TRAIN, UNUSED, RandomSplitter, split_shares
+from data_pipeline.preparation.splitters import (
+    TEST,
+    TRAIN,
+    UNUSED,
+    VALID,
+    RandomSplitter,
+    backtest_cuts,
+    cut_moments,
+    split_shares,
+)
 from data_pipeline.preparation.steps.row_sample import (
     RowSample,
+    copied_columns,
     has_strata,
-    has_unexplained_copies,
     recurrence,
     sample_rows,
     strata_of,
 )
 from data_pipeline.preparation.steps.survey import KeptInput, Survey
 from data_pipeline.progress import log
-from data_pipeline.randomness import uniform
+from data_pipeline.randomness import bits, uniform
 from data_pipeline.readers.record_batch import RecordBatch
+from data_pipeline.readers.table import Table
 from data_pipeline.storage.spills import ByteRange, read_spilled, spill
 
 SAMPLED_MOMENTS = 200_000
-
-
-class SplitBatch(NamedTuple):
-    """A record batch, with each row's target, its split (TRAIN, VALID or TEST), and its position in the table."""
-
-    batch: RecordBatch
-    targets: np.ndarray
-    splits: np.ndarray
-    positions: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -62,19 +62,17 @@ class PlannedInput:
     becomes: tuple[int, ...] = (0, 1, 2, UNUSED)
     """What each split is in the dataset that is being written."""
 
-    def batches(self, advance: Advance) -> Iterator[SplitBatch]:
-        first_position = self.kept.first_position
+    def batches(self, advance: Advance) -> Iterator[tuple[RecordBatch, np.ndarray, np.ndarray, np.ndarray]]:
+        """Each record batch, with its rows' targets, their splits, and their positions in the table."""
+        batches = self.kept.read(self.draft, self.job.options, advance)
         spilled = read_spilled(self.kept.folder, self.spilled_splits)
-        for batch, table in zip(self.kept.read(advance), spilled, strict=True):
-            targets = encode_labels(batch, self.draft, self.draft.missing, self.job.options)
-            positions = first_position + np.arange(len(batch))
-            first_position += len(batch)
+        for (batch, targets, positions), table in zip(batches, spilled, strict=True):
             splits = np.take(self.becomes, table["split"].to_numpy())
             is_used = splits != UNUSED
             if is_used.all():
-                yield SplitBatch(batch, targets, splits, positions)
+                yield batch, targets, splits, positions
             elif is_used.any():
-                yield SplitBatch(batch.filter(is_used), targets[is_used], splits[is_used], positions[is_used])
+                yield batch.filter(is_used), targets[is_used], splits[is_used], positions[is_used]
 
     def weights(self, batch: RecordBatch) -> np.ndarray:
         """(rows, 1), or (rows, 0) without a weight column, as `Rows` holds them."""
@@ -84,137 +82,168 @@ class PlannedInput:
         return encode_weights(batch, name, self.weight_spelling, self.job.options)[:, None]
 
 
-def plan_split(job: Job, journal: Journal, survey: Survey, inputs: Inputs) -> tuple[Split, list[PlannedInput]]:
+@dataclass(frozen=True)
+class SplitRule:
+    """How the rows of the main source are split: each one at random, or by cutting them at moments."""
+
+    kind: SplitKind
+    column: str | None
+    stratum_rows: list[int]
+    keys: Callable[[RecordBatch], np.ndarray] | None
+    """Gives each row's time, which is its moment. Or else a key, of a group or of copies, that draws a random one."""
+    cuts: Sequence[list[float]] = ()
+    """The moments at which the validation, the unused and the test rows of each stratum start."""
+
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        return strata_of(targets, len(self.stratum_rows) > 1)
+
+    def moments(self, keys: np.ndarray, options: PrepareOptions) -> np.ndarray:
+        return keys if self.kind == "time" else uniform(keys, options.seed, "split")
+
+    def cut(self, batch: RecordBatch, keys: np.ndarray, targets: np.ndarray, options: PrepareOptions) -> np.ndarray:
+        """The split of each row."""
+        is_past = self.moments(keys, options)[:, None] >= np.array(self.cuts)[self.strata(targets)]
+        splits = np.take([TRAIN, VALID, UNUSED, TEST], is_past.sum(axis=1))
+        if options.fold and self.kind != "time":  # each key but those of the test rows falls to a random fold
+            own_fold, folds, draw = options.fold
+            is_own = bits(keys, options.seed, "fold", draw) % folds == own_fold
+            return np.where(splits == TEST, TEST, np.where(is_own, VALID, TRAIN))
+        valid_start, _, test_start = self.cuts[0]
+        if self.kind == "time" and valid_start == test_start and not options.fold:
+            _, valid_share, test_share = split_shares(options)  # a log of two moments validates and tests on the later
+            validates = uniform(batch.rows, options.seed, "split") * (valid_share + test_share) < valid_share
+            return np.where((splits == TEST) & validates, VALID, splits)
+        return splits
+
+
+def plan_split(job: Job, journal: Journal, survey: Survey, main: Table) -> tuple[Split, list[PlannedInput]]:
     """The split, and each task's part in it."""
     options = job.options
     draft = survey.draft
-    sample, ordering = _choose_ordering(job, journal, survey, inputs)
-    is_random = ordering is None or isinstance(ordering, ByCopy)
-    wants_strata = options.split == "stratified" or (options.split == "auto" and has_strata(draft))
-    if is_random and wants_strata and not draft.target.classes:
-        raise InputError(f"--split stratified needs classes, but {draft.target.name!r} is a regression target.")
-    counts = sample.stratum_rows if is_random and wants_strata else sample.stratum_rows.sum(axis=1, keepdims=True)
-    stratum_rows = counts.sum(axis=0).tolist()
+    sample, time = _choose_time(job, journal, survey, main)
+    rule = _choose_rule(job, draft, sample, time)
+    if rule.keys:
+        rule = replace(rule, cuts=_plan_cuts(job, journal, survey, rule))
+    if time:
+        draft = _for_later_rows(draft, sample, time, rule.cuts[0])
+    weight = survey.columns[job.roles.weight] if job.roles.weight else None
+    weight_spelling = weight.numbers.convention(options, weight.table_conventions) if weight else None
 
-    cuts = None if ordering is None else _plan_cuts(job, journal, survey, ordering, stratum_rows)
-    if cuts and isinstance(ordering, ByTime):
-        draft = _for_later_rows(draft, sample, ordering, cuts)
-    weight_spelling = None
-    if job.roles.weight is not None:
-        weight_spelling = survey.columns[job.roles.weight].numbers.convention(options, survey.conventions)
+    counts = sample.stratum_rows if rule.kind == "stratified" else sample.stratum_rows.sum(axis=1, keepdims=True)
     rows_before = (counts.cumsum(axis=0) - counts).tolist()  # the main source's tasks come first
     tasks = [
-        partial(_split_task, job, kept, draft, cuts, stratum_rows, before)
-        for kept, before in zip_longest(survey.kept, rows_before, fillvalue=stratum_rows)
+        partial(_split_task, job, kept, draft, rule, before)
+        for kept, before in zip_longest(survey.kept, rows_before, fillvalue=rule.stratum_rows)
     ]
-    column = ordering.name if isinstance(ordering, ByTime | ByGroup) else None
     planned = [
-        PlannedInput(job, kept, draft, spilled, split_rows, column, weight_spelling)
+        PlannedInput(job, kept, draft, spilled, split_rows, rule.column, weight_spelling)
         for kept, (spilled, split_rows) in zip(survey.kept, journal.run("split", tasks), strict=True)
     ]
-    if isinstance(ordering, ByTime | ByGroup):
-        return new_split(ordering.kind, column, asdict(options)), planned
-    kind: SplitKind = "stratified" if wants_strata else "random"
-    return new_split(kind, None, asdict(options), keeps_copies=ordering is not None), planned
+    totals = np.sum([each.split_rows for each in planned], axis=0)
+    if (totals[split_shares(options) > 0] == 0).any() or totals[TRAIN] < 2:
+        what = f"distinct values of {rule.column!r}" if rule.column else f"rows ({counts.sum()})"
+        raise InputError(f"{job.source_name} has too few {what} to split into training, validation and test rows.")
+    return new_split(rule.kind, rule.column, asdict(options), keeps_copies=bool(rule.keys and not rule.column)), planned
 
 
 def _split_task(
-    job: Job,
-    kept: KeptInput,
-    draft: Schema,
-    cuts: Cuts | None,
-    stratum_rows: Sequence[int],
-    rows_before: Sequence[int],
-    advance: Advance,
+    job: Job, kept: KeptInput, draft: Schema, rule: SplitRule, rows_before: Sequence[int], advance: Advance
 ) -> tuple[list[ByteRange], list[int]]:
-    """Spill each row's split, and count the rows of each split. Without cuts, each row is split at random."""
-    options = job.options
-    at_random = RandomSplitter(stratum_rows, split_shares(options), options.seed, rows_before, options.fold)
+    """Spill each row's split, and count the rows of each split."""
+    at_random = RandomSplitter(rule.stratum_rows, rows_before, job.options)
     splits = []
-    for batch in kept.read(advance):
-        strata = strata_of(encode_labels(batch, draft, draft.missing, options), len(stratum_rows) > 1)
+    for batch, targets, _ in kept.read(draft, job.options, advance):
         if kept.table != TRAIN:
             splits.append(np.full(len(batch), kept.table))
+        elif rule.keys:
+            splits.append(rule.cut(batch, rule.keys(batch), targets, job.options))
         else:
-            splits.append(cuts.splits(batch, strata, options) if cuts else at_random(strata))
+            splits.append(at_random(rule.strata(targets)))
     split_rows = [sum(int(np.count_nonzero(own == split)) for own in splits) for split in range(len(SPLITS))]
     tables = (pa.table({"split": own.astype(np.uint8)}) for own in splits)
     return spill(job.scratch, f"splits-{kept.number}", tables), split_rows
 
 
-def _choose_ordering(job: Job, journal: Journal, survey: Survey, inputs: Inputs) -> tuple[RowSample, Ordering | None]:
-    """The user's time; else the user's groups; else a time that is found; else any copies."""
+def _choose_time(job: Job, journal: Journal, survey: Survey, main: Table) -> tuple[RowSample, TimeColumn | None]:
+    """Sample the rows, and choose the time that splits them: the user's, or one that is found unless groups decide."""
     options = job.options
     roles = job.roles
-    named = None if roles.time is None else ByTime.named(survey.columns[roles.time], survey.conventions, options)
-    candidates = [named.column] if named else []
+    named = None if roles.time is None else named_time(survey.columns[roles.time], options)
+    candidates = [named] if named else []
     if not named and options.split in ("auto", "time"):
         surveys = [each for name, each in survey.columns.items() if name != roles.weight]
-        partitions = set(inputs.main.files[0].source.partition)
-        candidates += time_candidates(surveys, survey.draft.features, partitions, survey.conventions, options)
+        candidates += time_candidates(surveys, survey.draft.features, set(main.files[0].source.partition), options)
     sample = sample_rows(job, journal, survey, candidates)
-    found = None if named else event_time(sample.times, split_shares(options))
+    time = named or event_time(sample.times, split_shares(options))
 
-    if options.split == "time" and not (named or found):
+    if options.split == "time" and not time:
         raise InputError(f"{job.source_name} has no column that looks like the time of each row. Pass --time-column.")
-    if roles.group is not None and not named and options.split != "time":
-        if found:
-            log.info(f"--group-by decides the split. To test on the latest rows by {found.name!r}, pass --split time.")
-        return sample, ByGroup(roles.group, survey.draft.missing)
-    by_time = ByTime(found) if found else named
-    if by_time and roles.group is not None:
-        log.info(f"the rows are split by {by_time.name!r}, so a group of {roles.group!r} may span splits.")
-    if by_time and options.fold and options.fold[2]:
+    if time and roles.group is not None:
+        if not named and options.split != "time":
+            log.info(f"--group-by decides the split. To test on the latest rows by {time.name!r}, pass --split time.")
+            return sample, None
+        log.info(f"the rows are split by {time.name!r}, so a group of {roles.group!r} may span splits.")
+    if time and options.fold and options.fold[2]:
         raise InputError("the folds of a log are periods of time, which cannot be drawn again. Leave --repeats out.")
-    return sample, by_time or _by_copy(sample, survey.draft)
+    return sample, time
 
 
-def _by_copy(sample: RowSample, draft: Schema) -> ByCopy | None:
-    """A copy may have been given an id of its own, so a column whose values all differ is not compared."""
-    rows = len(sample.targets)
-    names = [
-        name for name, cells in sample.cells.items() if name in sample.measured or pl.Series(cells).n_unique() < rows
-    ]
-    if not names:
-        return None
-    cells = np.stack([sample.cells[name] for name in names])
-    classes = strata_of(sample.targets, has_strata(draft))
-    return ByCopy(tuple(names)) if has_unexplained_copies(cells, sample.targets.view(np.uint64), classes) else None
+def _choose_rule(job: Job, draft: Schema, sample: RowSample, time: TimeColumn | None) -> SplitRule:
+    """By time; else by the user's groups; else at random, keeping any copies together."""
+    options = job.options
+    group = job.roles.group
+    stratum_rows = sample.stratum_rows.sum(axis=0).tolist()
+    as_one = [sum(stratum_rows)]
+    if time:
+        return SplitRule("time", time.name, as_one, partial(time.moments, options=options))
+    if group:
+        return SplitRule("group", group, as_one, partial(encode_groups, name=group, missing=draft.missing))
+    if options.split == "stratified" and not draft.target.classes:
+        raise InputError(f"--split stratified needs classes, but {draft.target.name!r} is a regression target.")
+    names = copied_columns(sample, draft)
+    copies = partial(row_hashes, names=names) if names else None
+    if options.split == "stratified" or (options.split == "auto" and has_strata(draft)):
+        return SplitRule("stratified", None, stratum_rows, copies)
+    return SplitRule("random", None, as_one, copies)
 
 
-def _plan_cuts(job: Job, journal: Journal, survey: Survey, ordering: Ordering, stratum_rows: list[int]) -> Cuts:
+def _plan_cuts(job: Job, journal: Journal, survey: Survey, rule: SplitRule) -> list[list[float]]:
     """The moments at which to cut are found from a sample of each stratum."""
-    shares = (SAMPLED_MOMENTS / len(stratum_rows) / np.maximum(stratum_rows, 1)).tolist()
-    tasks = [partial(_sample_moments, job, kept, survey.draft, ordering, shares) for kept in survey.main]
+    tasks = [partial(_sample_moments, job, kept, survey.draft, rule) for kept in survey.main]
     results = list(journal.run("order", tasks, [kept.bytes for kept in survey.main]))
     moments, strata = (np.concatenate(each) for each in zip(*results, strict=True))
-    return plan_cuts(ordering, [moments[strata == stratum] for stratum in range(len(stratum_rows))], job.options)
+    samples = [moments[(strata == stratum) & (moments > BEFORE_ALL)] for stratum in range(len(rule.stratum_rows))]
+    shares = split_shares(job.options)
+    if job.options.fold and rule.kind == "time":
+        return [backtest_cuts(samples[0], shares, job.options.fold)]
+    starts = [cut_moments(sample, shares) for sample in samples]
+    return [[valid_start, test_start, test_start] for valid_start, test_start in starts]
 
 
-def _sample_moments(
-    job: Job, kept: KeptInput, draft: Schema, ordering: Ordering, shares: list[float], advance: Advance
-) -> tuple[list[float], list[int]]:
+def _sample_moments(job: Job, kept: KeptInput, draft: Schema, rule: SplitRule, advance: Advance) -> list[list[float]]:
+    assert rule.keys
+    shares = SAMPLED_MOMENTS / len(rule.stratum_rows) / np.maximum(rule.stratum_rows, 1)
     sampled_moments = []
     sampled_strata = []
-    for batch in kept.read(advance):
-        strata = strata_of(encode_labels(batch, draft, draft.missing, job.options), len(shares) > 1)
-        is_sampled = uniform(batch.rows, job.options.seed, "time") < np.take(shares, strata)
-        sampled_moments += ordering.moments(batch, job.options)[is_sampled].tolist()
+    for batch, targets, _ in kept.read(draft, job.options, advance):
+        strata = rule.strata(targets)
+        is_sampled = uniform(batch.rows, job.options.seed, "time") < shares[strata]
+        sampled_moments += rule.moments(rule.keys(batch), job.options)[is_sampled].tolist()
         sampled_strata += strata[is_sampled].tolist()
-    return sampled_moments, sampled_strata
+    return [sampled_moments, sampled_strata]
 
 
-def _for_later_rows(draft: Schema, sample: RowSample, ordering: ByTime, cuts: Cuts) -> Schema:
+def _for_later_rows(draft: Schema, sample: RowSample, time: TimeColumn, cuts: list[float]) -> Schema:
     """Mark what will not come again. The later half of the validation period shows that, without its labels."""
-    times = dict(sample.times)[ordering.column]
-    valid_start, valid_stop, *_ = cuts.of_strata[0]
+    times = dict(sample.times)[time]
+    valid_start, valid_stop, _ = cuts
     is_earlier = times < valid_start
     is_later = (times >= valid_start) & ((times < valid_stop) | (valid_start == valid_stop))
     if is_later.any():
         is_later &= times >= np.median(times[is_later])
 
     def marked(feature: Feature) -> Feature:
-        is_ordering = ordering.column.names == (feature.column,) and feature.form == "number"
+        is_ordering = time.names == (feature.column,) and feature.form == "number"
         if is_ordering or (feature.form == "time" and feature.notation != CLOCK):
             return replace(feature, is_trend=True, recurrence=0.0)
         if feature.form in CALENDAR_FORMS or feature.is_list or not (is_later.any() and is_earlier.any()):

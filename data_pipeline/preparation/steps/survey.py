@@ -5,7 +5,7 @@ The record batches are kept on disk for the later steps, so that a source is par
 
 import re
 from collections import Counter
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,12 +19,14 @@ import pyarrow as pa
 from data_pipeline.dataset.prefetch import prefetched
 from data_pipeline.dataset.schema import CALENDAR_FORMS, HIVE_MISSING, Feature, Schema
 from data_pipeline.encoding.kinds.kind_registry import infer_features, needs_survey
-from data_pipeline.encoding.labels import labelled, report_left_out
+from data_pipeline.encoding.labels import encode_labels, labelled, report_left_out
 from data_pipeline.encoding.target_survey import TargetSurvey
-from data_pipeline.encoding.values.column_survey import ColumnSurvey, conventions_of
+from data_pipeline.encoding.values.column_survey import ColumnSurvey, share_conventions
+from data_pipeline.encoding.values.observations import Observations
 from data_pipeline.errors import InputError, UnreadableColumn
+from data_pipeline.options import ReadOptions
 from data_pipeline.preparation.file_styles import Difference, FileStyles
-from data_pipeline.preparation.inputs import Inputs, Job
+from data_pipeline.preparation.inputs import Job, Tables, positional_names
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.roles import MAX_COLUMNS
 from data_pipeline.preparation.splitters import TRAIN
@@ -33,7 +35,7 @@ from data_pipeline.progress import log
 from data_pipeline.readers.file_splits import cut_files, group_splits
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch, narrow_arrow
 from data_pipeline.readers.source_file import SourceFile
-from data_pipeline.readers.table import FileSplit, read_joining
+from data_pipeline.readers.table import FileSplit, Table, read_joining
 from data_pipeline.readers.text import CutInQuotes
 from data_pipeline.storage.locations import remove
 from data_pipeline.storage.spills import ByteRange, read_spilled, spill
@@ -42,23 +44,8 @@ MIN_BYTES_OF_A_CELL = 4
 """A task that reads more cells than a file split of such ones holds, as of a compressed file, leaves several parts."""
 KeptBatch = tuple[int, int, ByteRange, ByteRange]
 """A batch's rows, the index of its first file, where its entries lie, and where its values for each row lie."""
-
-
-@dataclass(frozen=True)
-class TaskInput:
-    """What one task reads: a file split of a large file, or several small files."""
-
-    table: int
-    """The table's key in `Inputs.tables`."""
-    file_splits: Sequence[FileSplit]
-
-    @property
-    def files(self) -> list[SourceFile]:
-        return [split.file.source for split in self.file_splits]
-
-    @property
-    def bytes(self) -> int:
-        return sum(split.bytes for split in self.file_splits)
+TaskInput = tuple[int, list[FileSplit]]
+"""What one task reads: its table's key, and a file split of a large file or several small files."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +55,7 @@ class KeptInput:
     folder: Path
     number: int
     table: int
-    """The table's key in `Inputs.tables`."""
+    """The table's key in `Tables`."""
     files: Sequence[SourceFile]
     bytes: int
     """The bytes in the source, for progress bars."""
@@ -82,7 +69,11 @@ class KeptInput:
     def labelled_rows(self) -> int:
         return sum(rows for rows, *_ in self.batches)
 
-    def read(self, advance: Advance) -> Iterator[RecordBatch]:
+    def read(
+        self, draft: Schema, options: ReadOptions, advance: Advance
+    ) -> Iterator[tuple[RecordBatch, np.ndarray, np.ndarray]]:
+        """Each record batch, with its rows' targets and their positions among the table's labelled rows."""
+        position = self.first_position
         for _, file_index, entries_range, by_row_range in self.batches:
             entries, by_row = read_spilled(self.folder, [entries_range, by_row_range])
             lists = zip(entries.column_names, entries.columns, strict=True)
@@ -90,7 +81,9 @@ class KeptInput:
             file_of_row, lines, rows, *index_arrays = map(np.asarray, by_row.columns)
             indices = dict(zip(by_row.column_names[3:], index_arrays, strict=True))
             files = self.files[file_index : file_index + int(file_of_row[-1]) + 1]
-            yield RecordBatch(files, columns, lines, rows.astype(np.int64) + self.first_row, indices, file_of_row)
+            batch = RecordBatch(files, columns, lines, rows.astype(np.int64) + self.first_row, indices, file_of_row)
+            yield batch, encode_labels(batch, draft, draft.missing, options), position + np.arange(len(batch))
+            position += len(batch)
             advance(self.bytes // len(self.batches))
 
     def remove(self) -> None:
@@ -106,10 +99,8 @@ class Survey:
     """The features and the target, without statistics."""
     kept: list[KeptInput]
     columns: dict[str, ColumnSurvey]
-    conventions: set[str]
-    """The decimal marks and date orders that the columns are known to use."""
     differences: dict[str, Difference]
-    """The columns that the files of the main source spell in different ways."""
+    """How the files of the main source differ in their spelling of each column."""
 
     @property
     def main(self) -> list[KeptInput]:
@@ -117,100 +108,99 @@ class Survey:
         return [kept for kept in self.kept if kept.table == TRAIN]
 
 
-def survey_table(job: Job, journal: Journal, inputs: Inputs) -> Survey:
+def survey_table(job: Job, journal: Journal, tables: Tables) -> Survey:
     """Survey every row. If a file turns out to be cut inside a quoted value, start again with that file whole."""
     read_whole: set[str] = set()
     while True:
-        task_inputs = cut_into_tasks(job, journal, inputs, read_whole)
+        task_inputs = cut_into_tasks(job, journal, tables, read_whole)
         activity = f"survey {len(read_whole) + 1}" if read_whole else "survey"
         try:
-            return _survey(job, journal, activity, inputs, task_inputs)
+            return _survey(job, journal, activity, tables, task_inputs)
         except CutInQuotes as error:
             log.info(f"{error} has values that span lines, so it is read as one file split.")
             read_whole.add(str(error))
+        except UnreadableColumn as error:
+            raise InputError(f"{error} Or leave it out with --ignore.") from None
 
 
-def cut_into_tasks(job: Job, journal: Journal, inputs: Inputs, read_whole: Collection[str]) -> list[TaskInput]:
+def cut_into_tasks(job: Job, journal: Journal, tables: Tables, read_whole: Collection[str]) -> list[TaskInput]:
     """What each task reads, in the order of the rows. The files whose paths are in `read_whole` are not cut."""
     split_bytes = int(job.options.split_megabytes * 1e6)
-    files = [(key, file) for key, table in inputs.tables.items() for file in table.files]
+    files = [(key, file) for key, table in tables.items() for file in table.files]
     # These tasks do not depend on `read_whole`, so a second call finds their results in the journal.
     cuts = cut_files([file for _, file in files], split_bytes, partial(journal.run, "scan"))
 
-    file_splits: dict[int, list[FileSplit]] = {key: [] for key in inputs.tables}
+    file_splits: dict[int, list[FileSplit]] = {key: [] for key in tables}
     for (key, file), splits in zip(files, cuts, strict=True):
         file_splits[key] += [FileSplit.whole(file)] if str(file.path) in read_whole else splits
 
-    return [TaskInput(key, group) for key, own in file_splits.items() for group in group_splits(own, split_bytes)]
+    return [(key, group) for key, own in file_splits.items() for group in group_splits(own, split_bytes)]
 
 
-def _survey(job: Job, journal: Journal, activity: str, inputs: Inputs, task_inputs: list[TaskInput]) -> Survey:
-    several_files = len(inputs.main.files) > 1
+def _survey(job: Job, journal: Journal, activity: str, tables: Tables, task_inputs: list[TaskInput]) -> Survey:
+    several_files = len(tables[TRAIN].files) > 1
     reads_ahead = len(task_inputs) == 1  # otherwise the tasks themselves fill the cores
     tasks = [partial(_survey_task, job, task_input, several_files, reads_ahead) for task_input in task_inputs]
-    results = journal.run(activity, tasks, [task_input.bytes for task_input in task_inputs])
+    sizes = [sum(split.bytes for split in splits) for _, splits in task_inputs]
+    results = journal.run(activity, tasks, sizes)
 
-    seen = _Observations(job, several_files)
+    seen = _TableSurvey(job, several_files)
     kept: list[KeptInput] = []
     table_rows = Counter[int]()
     labelled_rows = Counter[int]()
-    for task_input, (parts, findings) in zip(task_inputs, results, strict=True):
+    for (key, splits), size, (parts, findings) in zip(task_inputs, sizes, results, strict=True):
         seen.merge(findings)
-        key = task_input.table
+        files = [split.file.source for split in splits]
         first_row = table_rows[key]
-        for batches in parts:
-            size = task_input.bytes // len(parts)
-            own = KeptInput(job.scratch, len(kept), key, task_input.files, size, first_row, labelled_rows[key], batches)
+        for part in parts:
+            own = KeptInput(job.scratch, len(kept), key, files, size // len(parts), first_row, labelled_rows[key], part)
             kept.append(own)
             labelled_rows[key] += own.labelled_rows
             table_rows[key] += own.labelled_rows
         table_rows[key] += sum(findings["left_out"].values())
 
-    for key, table in inputs.tables.items():
+    for key, table in tables.items():
         if not labelled_rows[key]:
             wanted = " with a label and a weight above 0" if job.roles.weight else " with a label"
             raise InputError(f"{table.name} has no rows{wanted if table_rows[key] else ''}.")
     report_left_out(seen.left_out)
     seen.warnings.report()
 
-    conventions = conventions_of([*seen.columns.values(), *(target.column for target in seen.targets)])
-    differences = seen.differences()
-    draft = _draft_schema(job, inputs, seen, conventions, differences)
-    return Survey(draft, kept, seen.columns, conventions, differences)
+    share_conventions([*seen.columns.values(), *(target.column for target in seen.targets.values())])
+    differences = {name: styles.difference() for name, styles in seen.styles.items()}
+    return Survey(_draft_schema(job, tables[TRAIN], seen, differences), kept, seen.columns, differences)
 
 
-def _draft_schema(
-    job: Job, inputs: Inputs, seen: "_Observations", conventions: set[str], differences: dict[str, Difference]
-) -> Schema:
+def _draft_schema(job: Job, main: Table, seen: "_TableSurvey", differences: dict[str, Difference]) -> Schema:
     options = job.options
     # Another program may write the -1 that stands for missing as -1.0.
     as_floats = [f"{text}.0" for text in options.missing if re.fullmatch(r"-?\d+", text)]
     missing = (*options.missing, *as_floats, HIVE_MISSING)
-    zones = inputs.main.zones
+    zones = main.zones
 
     def inferred(name: str) -> list[Feature]:
         survey = seen.columns.get(name) or ColumnSurvey(name, options.missing)
         survey.zone = zones.get(name)
-        features = infer_features(survey, job.roles.forced.get(name), conventions, options)
-        return [replace(feature, item=job.roles.items.get(name)) for feature in features]
+        survey.forced_by = job.roles.forced.get(name)
+        return [replace(feature, item=job.roles.items.get(name)) for feature in infer_features(survey, options)]
 
-    former = inputs.former
+    former = job.former.schema if job.former else None
     if former:
         features = continued_features(former, job.roles, inferred)
-        spellings = seen.targets[0].spellings
+        spellings = seen.targets[former.target.name].spellings
         # A new class would move the outputs of the targets after it.
         targets = list(former.targets) if former.further else [continued_target(former.target, spellings)]
         missing = tuple(dict.fromkeys([*former.missing, *missing]))
     else:
         features = [feature for name in job.roles.features for feature in inferred(name)]
         targets = []
-        for each in seen.targets:
+        for each in seen.targets.values():
             own_options = replace(options, positive=None) if targets else options
-            targets.append(each.decide(job.source_name, own_options, conventions, differences.get(each.name) == "flag"))
+            targets.append(each.decide(job.source_name, own_options, differences.get(each.name) == "flag"))
     if sum(feature.form not in CALENDAR_FORMS for feature in features) > MAX_COLUMNS:
         raise InputError(f"with its vectors, {job.source_name} has more than {MAX_COLUMNS:,} columns. Use --ignore.")
     target, *further = (replace(each, weight=job.roles.weight, group=job.roles.group) for each in targets)
-    positional = inputs.positional or (former.positional if former else ())
+    positional = positional_names(main) or (former.positional if former else ())
     return Schema(tuple(features), target, positional, missing, further=tuple(further))
 
 
@@ -218,34 +208,26 @@ def _survey_task(
     job: Job, task_input: TaskInput, several_files: bool, reads_ahead: bool, advance: Advance
 ) -> tuple[list[list[KeptBatch]], dict[str, Any]]:
     """The record batches in parts, and the findings. Each later step has a task for each part."""
-    seen = _Observations(job, several_files)
-    most_rows = job.options.split_megabytes * 1e6 / MIN_BYTES_OF_A_CELL / len(job.roles.columns)
+    key, splits = task_input
+    files = [split.file.source for split in splits]
+    roles = job.roles
+    seen = _TableSurvey(job, several_files)
+    rows_read = read_joining(splits, roles.columns, advance, seen.warnings)
+    with_labels = labelled(rows_read, roles.targets, roles.weight, job.options.missing, job.options, seen.left_out)
+    batches = (batch.dictionary_encoded() for batch in with_labels)
+    most_rows = job.options.split_megabytes * 1e6 / MIN_BYTES_OF_A_CELL / len(roles.columns)
     parts: list[list[KeptBatch]] = [[]]
-    batches = _read(job, task_input, advance, seen)
     for batch in prefetched(batches) if reads_ahead else batches:
         if sum(rows for rows, *_ in parts[-1]) > most_rows:
             parts.append([])
-        seen.add(batch, is_main=task_input.table == TRAIN)
+        seen.add(batch, is_main=key == TRAIN)
         # A task of a survey that was given up may still be running, so no name is used twice.
         entries, by_row = spill(job.scratch, f"batch-{token_hex(8)}", _as_tables(batch))
-        parts[-1].append((len(batch), task_input.files.index(batch.files[0]), entries, by_row))
+        parts[-1].append((len(batch), files.index(batch.files[0]), entries, by_row))
     return parts, seen.findings()
 
 
-def _read(
-    job: Job, task_input: TaskInput, advance: Advance, seen: "_Observations"
-) -> Generator[RecordBatch, None, None]:
-    """The labelled rows."""
-    roles = job.roles
-    batches = read_joining(task_input.file_splits, roles.columns, advance, seen.warnings)
-    try:
-        for batch in labelled(batches, roles.targets, roles.weight, job.options.missing, job.options, seen.left_out):
-            yield batch.dictionary_encoded()
-    except UnreadableColumn as error:
-        raise InputError(f"{error} Or leave it out with --ignore.") from None
-
-
-class _Observations:
+class _TableSurvey(Observations):
     """All that is noted of the rows. Each task fills one, and the results are merged into another."""
 
     def __init__(self, job: Job, several_files: bool) -> None:
@@ -255,7 +237,7 @@ class _Observations:
         self.columns = {
             name: ColumnSurvey(name, missing) for name in [*inferred, *roles.clocks, roles.time, roles.weight] if name
         }
-        self.targets = [TargetSurvey(name, missing) for name in roles.targets]
+        self.targets = {name: TargetSurvey(name, missing) for name in roles.targets}
         compared = [*roles.features, *roles.targets] if several_files else []
         self.styles = {name: FileStyles(name) for name in compared}
         self.warnings = CellWarnings()
@@ -265,35 +247,8 @@ class _Observations:
         for survey in self.columns.values():
             survey.add(batch)
         if is_main:
-            for target in self.targets:
-                target.add(batch)
-            for styles in self.styles.values():
-                styles.add(batch)
-
-    def findings(self) -> dict[str, Any]:
-        """The state as plain JSON values."""
-        return {
-            "columns": {name: survey.findings() for name, survey in self.columns.items()},
-            "targets": [target.findings() for target in self.targets],
-            "styles": {name: styles.findings() for name, styles in self.styles.items()},
-            "warnings": self.warnings.findings(),
-            "left_out": self.left_out,
-        }
-
-    def merge(self, findings: dict[str, Any]) -> None:
-        """Take in the `findings` of the rows that come next."""
-        for name, survey in self.columns.items():
-            survey.merge(findings["columns"][name])
-        for target, own in zip(self.targets, findings["targets"], strict=True):
-            target.merge(own)
-        for name, styles in self.styles.items():
-            styles.merge(findings["styles"][name])
-        self.warnings.merge(findings["warnings"])
-        self.left_out.update(findings["left_out"])
-
-    def differences(self) -> dict[str, Difference]:
-        found = {name: styles.difference() for name, styles in self.styles.items()}
-        return {name: difference for name, difference in found.items() if difference}
+            for each in (*self.targets.values(), *self.styles.values()):
+                each.add(batch)
 
 
 def _as_tables(batch: RecordBatch) -> tuple[pa.Table, pa.Table]:

@@ -13,8 +13,8 @@ import pytest
 import cluster
 from cluster.scoring.score import Scorer
 from data_pipeline.encoding.encoder import Encoder
+from data_pipeline.encoding.kinds.date import from_local, to_local
 from data_pipeline.encoding.stream import encode_columns
-from data_pipeline.encoding.values.times import from_local, to_local
 from tests.events import events, labelled, saved
 from tests.tables import prepared
 

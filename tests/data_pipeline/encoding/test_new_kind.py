@@ -1,5 +1,6 @@
 """A kind of column that is defined in one place is inferred, fitted, encoded and exported."""
 
+import json
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from cluster.inference.scoring_runs import export
 from data_pipeline.dataset.schema import FIRST_VALUE, RARE, Feature
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.kinds import kind_registry
-from data_pipeline.encoding.kinds.number import NumberKind
+from data_pipeline.encoding.kinds.number import NumberKind, number_input
 from data_pipeline.encoding.stream import encode_source
 from data_pipeline.options import ReadOptions
 from tests.runs import untrained_run
@@ -29,6 +30,9 @@ class LengthKind(NumberKind):
     def read(self, batch, features, context):
         yield batch.text("note").str.len_chars().cast(pl.Float64)
 
+    def to_onnx(self, graph, coder):
+        return number_input(graph, "note", "the length of the text")
+
 
 def test_a_new_kind_needs_only_its_entry_in_the_registry(tmp_path, monkeypatch):
     monkeypatch.setattr(kind_registry, "KINDS", [LengthKind(), *kind_registry.KINDS])
@@ -41,11 +45,11 @@ def test_a_new_kind_needs_only_its_entry_in_the_registry(tmp_path, monkeypatch):
     new = write_csv(tmp_path / "new.csv", {"note": ["xyz", "longer"], "x": [1, 2]})
     (batch,) = encode_source(encoder, [new], ReadOptions(), "")
     assert batch.codes[:, 0].tolist() == [FIRST_VALUE + 1, RARE]
-    assert encoder.describe_features()[0]["values"] == [2, 3]
 
     export(untrained_run(dataset, tmp_path / "run"), tmp_path / "export")
     session = onnxruntime.InferenceSession(tmp_path / "export/pipeline.onnx")
-    assert [each.name for each in session.get_inputs()] == ["note:length:codes", "x"]
+    assert [(each.name, each.type) for each in session.get_inputs()] == [(x, "tensor(double)") for x in ("note", "x")]
+    assert json.loads((tmp_path / "export/encoder.json").read_text())["features"][0]["values"] == [2, 3]
 
 
 def test_the_kinds_load_without_onnx():

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import pickle
 import time
 from functools import partial
 
@@ -93,6 +94,15 @@ def test_processes_give_the_dataset_of_threads(tmp_path, monkeypatch, uncut):
     monkeypatch.setattr("data_pipeline.preparation.pipeline.MIN_CELLS_FOR_PROCESSES", 0)
     source = write_csv(tmp_path / "table.csv", TABLE)
     assert prepared(source, target="bought", split_megabytes=SMALL).fingerprint == uncut.fingerprint
+
+
+def test_a_task_that_is_sent_to_another_process_reads_a_time_of_plain_decimals(tmp_path):
+    def sending(tasks, advance):
+        return in_turn(pickle.loads(pickle.dumps(tasks)), advance)
+
+    source = write_csv(tmp_path / "table.csv", TABLE | {"at": [f"1.{n:03}" for n in range(900)]})
+    prepare(source, tmp_path / "sent", PrepareOptions(target="bought", time_column="at"), sending)
+    assert Dataset(tmp_path / "sent").fingerprint == prepared(source, target="bought", time_column="at").fingerprint
 
 
 def test_a_process_that_holds_large_vocabularies_is_not_replaced(monkeypatch):
