@@ -46,13 +46,8 @@ def write_export(run: Path, module: nn.Module, folder: Path, facts: dict[str, An
             f"the vocabularies of {run} take {vocabulary_bytes / 1e9:.1f} GB, and an ONNX file has room for "
             f"{LARGEST_INLINE_BYTES / 1e9:g}. Train with a lower --max-vocabulary."
         )
-    _write_onnx(module, len(encoder.schema.feature_of), folder / "model.onnx", vocabulary_bytes)
-    shutil.copyfile(str(files(__package__) / "score.py"), folder / "score.py")
-    write_encoder(encoder, folder, facts)
 
-
-def _write_onnx(module: nn.Module, entries: int, path: Path, vocabulary_bytes: int) -> None:
-    """Export the module to ONNX. vocabulary_bytes: what pipeline.onnx will hold besides this model."""
+    entries = len(encoder.schema.feature_of)
     example = (torch.zeros((3, entries), dtype=torch.int32), torch.zeros((3, entries)))
     rows = torch.export.Dim("rows")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -71,4 +66,6 @@ def _write_onnx(module: nn.Module, entries: int, path: Path, vocabulary_bytes: i
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # they hold stack traces, with this machine's paths
     weight_bytes = sum(weights.nbytes for weights in module.state_dict().values())
-    program.save(path, external_data=weight_bytes + vocabulary_bytes > LARGEST_INLINE_BYTES)
+    program.save(folder / "model.onnx", external_data=weight_bytes + vocabulary_bytes > LARGEST_INLINE_BYTES)
+    shutil.copyfile(str(files(__package__) / "score.py"), folder / "score.py")
+    write_encoder(encoder, folder, facts)

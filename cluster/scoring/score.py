@@ -23,7 +23,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import cached_property
 from itertools import chain, islice
@@ -139,13 +139,9 @@ def read_time(text: str, facts: dict[str, Any], encoder: dict[str, Any]) -> date
         text = f"{digits[:8]}T{digits[8:]:0<6}"
     moment = read_date(text, facts["spelling"], encoder)
     moment = moment.replace(microsecond=moment.microsecond // 1000 * 1000)
-    clocks = UTC if text.endswith((" UTC", " GMT")) else clocks_of(facts.get("zone"))
+    zone = "+00:00" if text.endswith((" UTC", " GMT")) else facts.get("zone") or "+00:00"
+    clocks = datetime.strptime(zone, "%z").tzinfo if zone[0] in "+-" else ZoneInfo(zone)
     return moment if moment.tzinfo else moment.replace(tzinfo=clocks)
-
-
-def clocks_of(zone: str | None) -> tzinfo | None:
-    zone = zone or "+00:00"
-    return datetime.strptime(zone, "%z").tzinfo if zone[0] in "+-" else ZoneInfo(zone)
 
 
 def read_date(text: str, spelling: str | None, encoder: dict[str, Any]) -> datetime:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partialmethod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,32 +74,19 @@ class Value:
     def apply(self, operator: str, *others: Any, **attributes: Any) -> "Value":
         return self.graph.apply(operator, self, *others, **attributes)
 
-    def __add__(self, other: Any) -> "Value":
-        return self.apply("Add", other)
-
-    def __sub__(self, other: Any) -> "Value":
-        return self.apply("Sub", other)
-
-    def __mul__(self, other: Any) -> "Value":
-        return self.apply("Mul", other)
-
-    def __truediv__(self, other: Any) -> "Value":
-        return self.apply("Div", other)
+    __add__ = partialmethod(apply, "Add")
+    __sub__ = partialmethod(apply, "Sub")
+    __mul__ = partialmethod(apply, "Mul")
+    __truediv__ = partialmethod(apply, "Div")
+    __gt__ = partialmethod(apply, "Greater")
+    __ge__ = partialmethod(apply, "GreaterOrEqual")
+    equals = partialmethod(apply, "Equal")
 
     def __floordiv__(self, other: float) -> "Value":
         return (self / float(other)).apply("Floor")
 
     def __mod__(self, other: float) -> "Value":
         return self - self // other * float(other)
-
-    def __gt__(self, other: Any) -> "Value":
-        return self.apply("Greater", other)
-
-    def __ge__(self, other: Any) -> "Value":
-        return self.apply("GreaterOrEqual", other)
-
-    def equals(self, other: Any) -> "Value":
-        return self.apply("Equal", other)
 
     def choose(self, if_true: Any, if_false: Any) -> "Value":
         return self.apply("Where", if_true, if_false)

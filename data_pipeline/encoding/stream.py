@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -30,13 +31,11 @@ MAX_ENCODING_THREADS = 4
 
 
 class Tally(Protocol):
-    """Counts what is doubtful in some rows, to warn of it once."""
+    """Counts what is doubtful in some rows, to warn of it once. It is merged as `Observations` are."""
 
-    def findings(self) -> Any:
-        """The tally's state, as plain JSON values."""
+    def findings(self) -> Any: ...
 
-    def merge(self, findings: Any) -> None:
-        """Take in the `findings` of the rows that come next."""
+    def merge(self, findings: Any) -> None: ...
 
     def report(self) -> None: ...
 
@@ -69,16 +68,9 @@ def cut_into_parts(table: Table, split_bytes: int, spread: Any) -> list[list[Fil
 
     spread: runs tasks, as for `prepare`.
     """
-    parts: list[list[FileSplit]] = []
-    small_files: list[FileSplit] = []
-    for splits in cut_files(table.files, split_bytes, lambda tasks: spread(tasks, lambda _: None)):
-        if len(splits) == 1:
-            small_files += splits
-        else:
-            parts += group_splits(small_files, split_bytes)
-            parts += [[split] for split in splits]
-            small_files = []
-    return parts + group_splits(small_files, split_bytes)
+    cuts = cut_files(table.files, split_bytes, lambda tasks: spread(tasks, lambda _: None))
+    whole_or_cut = groupby(chain.from_iterable(cuts), key=lambda split: split.within is None)
+    return [part for _, splits in whole_or_cut for part in group_splits(splits, split_bytes)]
 
 
 class EncodedBatch(NamedTuple):

@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,11 +79,6 @@ class _Labels:
         """The rows of each label, if they are integers."""
         return {int(self.key_of(label)): rows for label, rows in self.rows.items()}
 
-    def in_order(self) -> list[str]:
-        if self.are_integers:
-            return sorted(self.rows, key=lambda label: (int(self.key_of(label)), label))
-        return sorted(self.rows)
-
 
 class TargetSurvey(Observations):
     """What the target column has held so far."""
@@ -153,7 +147,9 @@ class TargetSurvey(Observations):
         if infinite and self.column.numbers.fits:
             raise InputError(f"{source}: the target {self.name!r} holds {infinite[0]!r}, an infinite value.")
 
-        classes = labels.in_order()
+        classes = sorted(labels.rows)
+        if labels.are_integers:
+            classes.sort(key=lambda label: int(labels.key_of(label)))
         if task == "binary":
             positive = self._positive(labels, options.positive)
             classes.sort(key=lambda label: label == positive)
@@ -206,7 +202,7 @@ class Extreme(NamedTuple):
     rows: int
 
 
-class Extremes:
+class Extremes(Observations):
     """The lowest and highest values of a target."""
 
     def __init__(self, name: str) -> None:
@@ -222,17 +218,12 @@ class Extremes:
             Extreme(float(values[i]), text, batch.location(first_rows[i]), int(counts[i]))
             for i, text in zip(ends, texts, strict=True)
         ]
-        self.merge((len(batch), found))
+        self.merge({"rows": len(batch), "kept": found})
 
-    def findings(self) -> tuple[int, list[Extreme]]:
-        return self.rows, self.kept
-
-    def merge(self, findings: tuple[int, Iterable[tuple]]) -> None:
-        rows, found = findings
-        self.rows += rows
-        by_value = {extreme.value: extreme for extreme in self.kept}
-        for fields in found:
-            extreme = Extreme(*fields)
+    def merge(self, findings: dict[str, Any]) -> None:
+        super().merge(findings)
+        by_value: dict[float, Extreme] = {}
+        for extreme in map(Extreme._make, self.kept):
             first = by_value.get(extreme.value)
             by_value[extreme.value] = first._replace(rows=first.rows + extreme.rows) if first else extreme
         ordered = sorted(by_value.values())

@@ -1,6 +1,6 @@
 """Exact counts of values, in memory that does not grow with the rows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from pathlib import Path
 
@@ -62,27 +62,24 @@ def read_counts(folder: Path, ranges: Iterable[ByteRange]) -> Iterator[pl.DataFr
 
 def total_partition(folder: Path, ranges: Iterable[ByteRange], least: int) -> pl.DataFrame:
     """The values of one partition that were seen `least` times."""
-    frames = [COLUMNS.to_frame()]
-    entries = 0
-    for frame in read_counts(folder, ranges):
-        frames.append(frame)
-        entries += frame.height
-        if entries > HELD_ENTRIES:
-            frames = [_total(pl.concat(frames), 1)]
-            entries = 0
-    return _total(pl.concat(frames, rechunk=True), least)
+    return _total(_gathered(read_counts(folder, ranges), lambda counts: _total(counts, 1)), least)
 
 
 def commonest(totals: Iterable[pl.DataFrame], most: int) -> pl.DataFrame:
     """Keep each feature's `most` commonest values, commonest first."""
-    kept = COLUMNS.to_frame()
-    pruned = 0
-    for frame in totals:
-        kept = pl.concat([kept, frame])
-        if kept.height > pruned + HELD_ENTRIES:
-            kept = _pruned(kept, most)
-            pruned = kept.height
-    return _pruned(kept, most)
+    return _pruned(_gathered(totals, lambda counts: _pruned(counts, most)), most)
+
+
+def _gathered(frames: Iterable[pl.DataFrame], shrink: Callable[[pl.DataFrame], pl.DataFrame]) -> pl.DataFrame:
+    """Join the frames, and shrink them whenever they have grown by HELD_ENTRIES."""
+    held = COLUMNS.to_frame()
+    shrunk_height = 0
+    for frame in frames:
+        held = held.vstack(frame)
+        if held.height > shrunk_height + HELD_ENTRIES:
+            held = shrink(held)
+            shrunk_height = held.height
+    return held.rechunk()
 
 
 def _total(counts: pl.DataFrame, least: int) -> pl.DataFrame:

@@ -173,19 +173,15 @@ def without_ignored(tables: Sequence[pa.Table], options: PrepareOptions) -> list
     for name in ignored - used:
         holders = [own for own in columns if name in own]
         parts = [own[name] for own in holders]
-        if name in named(options.time_column) or (has_time_name(name) and name not in named(options.group_by)):
-            whole = _order_of(_text(parts), options)
-        elif name in named(options.group_by):
-            whole = _hashes_of(_text(parts), options)
-        else:
-            whole = pa.nulls(sum(map(len, parts)), pa.string())
+        is_group = name in named(options.group_by)
+        is_time = name in named(options.time_column) or (has_time_name(name) and not is_group)
+        whole = pa.nulls(sum(map(len, parts)), pa.string())
+        if is_time or is_group:
+            text = pl.concat([as_cells(part).cast(pl.String) for part in parts])
+            whole = _order_of(text, options) if is_time else _hashes_of(text, options)
         for own, end in zip(holders, np.cumsum(list(map(len, parts))), strict=True):
             own[name] = whole[end - len(own[name]) : end]
     return list(map(pa.table, columns))
-
-
-def _text(parts: list[pa.ChunkedArray]) -> pl.Series:
-    return pl.concat([as_cells(part).cast(pl.String) for part in parts])
 
 
 def _order_of(text: pl.Series, options: PrepareOptions) -> pa.Array:

@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import starmap
 from pathlib import Path
 
 import numpy as np
@@ -91,26 +90,11 @@ def cut_moments(sample: np.ndarray, shares: np.ndarray) -> list[float]:
     return cuts
 
 
-def backtest_cuts(sample: np.ndarray, shares: np.ndarray, fold: Sequence[int]) -> list[float]:
-    """Where the validation, the unused and the test rows start. fold: as in `--fold`.
-
-    The rows before the test rows are cut into K + 1 periods. Fold I validates on the one after the first I + 1.
-    """
-    own_fold, folds, _ = fold
-    _, test_start = cut_moments(sample, shares)
-    periods = [*cut_moments(sample[sample < test_start], np.full(folds + 1, 1 / (folds + 1))), np.inf]
-    return np.minimum([periods[own_fold], periods[own_fold + 1], np.inf], test_start).tolist()
-
-
-def shard_rows(rows: int, schema: Schema) -> int:
-    """The rows in each shard of a split, but for the last."""
-    row_bytes = 24 + 8 * bool(schema.target.group) + 4 * (len(schema.feature_of) + len(schema.numeric))
-    shards = max(1, -(-rows * row_bytes // SHARD_BYTES))
-    return -(-rows // shards)
-
-
 class Scatterer:
-    """Spills rows under the keys of their shards. A row's position in its shard is known at once, and goes with it."""
+    """Spills rows under the keys of their shards. A row's position in its shard is known at once, and goes with it.
+
+    A key is the shard's number times the number of splits, plus its split.
+    """
 
     def __init__(
         self, writer: SpillWriter, totals: Sequence[int], rows_before: Sequence[int], schema: Schema, seed: int
@@ -119,10 +103,9 @@ class Scatterer:
         self.writer = writer
         self.totals = totals
         self.rows_before = list(rows_before)
-        self.schema = schema
+        self.row_bytes = 24 + 8 * bool(schema.target.group) + 4 * (len(schema.feature_of) + len(schema.numeric))
         self.seed = seed
-        self.held: defaultdict[int, list[tuple[np.ndarray, np.ndarray, np.ndarray]]] = defaultdict(list)
-        """For each key: some records, which of them have that key, and those ones' positions."""
+        self.held: defaultdict[int, list[pa.Table]] = defaultdict(list)
         self.held_bytes = 0
 
     def add(self, splits: np.ndarray, records: np.ndarray) -> None:
@@ -130,17 +113,14 @@ class Scatterer:
         order = np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")  # small types sort by radix
         for key, rows in enumerate(np.split(order, np.bincount(keys).cumsum()[:-1])):
             if len(rows):
-                self.held[key].append((records, rows, positions[rows]))
+                self.held[key].append(pa.table({RECORDS: as_column(taken(records, rows)), "position": positions[rows]}))
         self.held_bytes += records.nbytes
         if self.held_bytes > SHARD_BYTES // 2:
             self.spill()
 
     def spill(self) -> None:
-        def table(records: np.ndarray, rows: np.ndarray, positions: np.ndarray) -> pa.Table:
-            return pa.table({RECORDS: as_column(taken(records, rows)), "position": positions})
-
         if self.held:
-            self.writer.write((key, pa.concat_tables(starmap(table, parts))) for key, parts in self.held.items())
+            self.writer.write((key, pa.concat_tables(parts)) for key, parts in self.held.items())
         self.held.clear()
         self.held_bytes = 0
 
@@ -154,7 +134,9 @@ class Scatterer:
             self.rows_before[split] += len(rows)
             if split != TEST:
                 in_split = permute(in_split, self.totals[split], self.seed, "shuffle", SPLITS[split])
-            shards, positions[rows] = np.divmod(in_split, shard_rows(self.totals[split], self.schema))
+            shard_count = -(-self.totals[split] * self.row_bytes // SHARD_BYTES)
+            shard_rows = -(-self.totals[split] // shard_count)
+            shards, positions[rows] = np.divmod(in_split, shard_rows)
             keys[rows] = shards * len(SPLITS) + split
         return keys, positions
 

@@ -6,7 +6,6 @@ The encoder grows with them: it keeps all that decides a known value's code and 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -21,12 +20,10 @@ from data_pipeline.encoding.labels import MAX_CLASSES, class_indices, label_key
 from data_pipeline.encoding.values.times import CLOCK
 from data_pipeline.errors import InputError, listing
 from data_pipeline.options import PrepareOptions, flag
-from data_pipeline.preparation.counting import ValueCounter
 from data_pipeline.preparation.roles import Roles, assign_roles, matching_columns
 from data_pipeline.progress import log, warn
 from data_pipeline.readers.table import Table, match_name
 from data_pipeline.storage.locations import location
-from data_pipeline.storage.spills import ByteRange
 
 HEAD_START = 1 << 48
 """Known values are counted from this, so that they pass every least count and come first under the cap."""
@@ -58,7 +55,11 @@ def continued_roles(table: Table, options: PrepareOptions, former: Schema) -> Ro
     if set(roles.targets) != {match_name(target, table.names) for target in targets}:
         predicted = listing(targets)
         raise InputError(f"{options.init} predicts {predicted}, so a run that starts from it cannot predict another.")
-    _refuse_other_target(options, former.target)
+    target = former.target
+    if options.task not in ("auto", target.task):
+        raise InputError(f"{options.init} has a {target.task} target, so --init cannot take --task {options.task}.")
+    if options.positive is not None and class_indices([options.positive], target) != [1]:
+        raise InputError(f"the positive class of {options.init} is not {options.positive!r}, and --init keeps it.")
 
     features = {table.find(feature.column): feature for feature in reversed(former.features)}
     kinds = {name: kind for name, kind in roles.forced.items() if name not in features}
@@ -79,13 +80,6 @@ def continued_roles(table: Table, options: PrepareOptions, former: Schema) -> Ro
 def _was_empty(feature: Feature) -> bool:
     """Whether its column has never held a value that could show its kind."""
     return feature.form == "text" and feature.missing_share == 1
-
-
-def _refuse_other_target(options: PrepareOptions, target: Target) -> None:
-    if options.task not in ("auto", target.task):
-        raise InputError(f"{options.init} has a {target.task} target, so --init cannot take --task {options.task}.")
-    if options.positive is not None and class_indices([options.positive], target) != [1]:
-        raise InputError(f"the positive class of {options.init} is not {options.positive!r}, and --init keeps it.")
 
 
 def continued_features(former: Schema, roles: Roles, inferred: Callable[[str], list[Feature]]) -> list[Feature]:
@@ -117,14 +111,6 @@ def continued_target(former: Target, spellings: Counter[str]) -> Target:
     if new:
         warn(f"the target {former.name!r} has the new class(es) {listing(new)}, which the model gains.", former.name)
     return replace(former, classes=(*former.classes, *new))
-
-
-def spill_known_values(former: Encoder, scratch: Path, tasks: int) -> list[tuple[int, ByteRange]]:
-    """Spill the former values as counts of HEAD_START each, to be totalled with those of the new rows."""
-    counter = ValueCounter(scratch, "counts-former", tasks)
-    for feature, known in enumerate(former.vocabularies()):
-        counter.add(feature, known["value"], np.full(known.height, HEAD_START))
-    return counter.finish()
 
 
 def continued_encoder(former: Encoder, fitted: Encoder, forget_after: int | None, is_refit: bool) -> Encoder:

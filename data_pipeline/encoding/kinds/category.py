@@ -1,6 +1,5 @@
 """A column of categories. A frequent value has its own code. Past the cap on the vocabulary, the others are hashed."""
 
-import re
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,12 +16,11 @@ from data_pipeline.encoding.onnx_graph import INT64, STRING, OnnxGraph, Value
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
 from data_pipeline.encoding.values.lists import without_missing
 from data_pipeline.encoding.values.notations import ReadContext
-from data_pipeline.encoding.values.vocabulary import Vocabulary, note_lost_digits, without_zero_fraction
+from data_pipeline.encoding.values.vocabulary import SHORT_INTEGER, Vocabulary, note_lost_digits, without_zero_fraction
 from data_pipeline.options import PrepareOptions
 from data_pipeline.progress import warn
 from data_pipeline.readers.record_batch import CellWarning, CellWarnings, RecordBatch
 
-SHORT_INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,14})(\.0)?")
 AMBIGUOUS = "which could be another spelling of more than one value of training. Write it as training did."
 LOOKALIKE = "lookalike"
 MAX_COMPARED_VALUES = 1000
@@ -111,7 +109,7 @@ def _normalised(values: pl.Series) -> pl.Series:
 
 
 class CategoryKind(FeatureKind):
-    """Takes any column, so it is tried last."""
+    """Takes any column that the other kinds have left."""
 
     forms: ClassVar[tuple[str, ...]] = ("text",)
     forced_by: ClassVar[tuple[str, ...]] = ("categorical",)

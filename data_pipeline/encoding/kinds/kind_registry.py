@@ -24,8 +24,8 @@ KINDS: list[FeatureKind] = [
     NumberKind(),
     ListKind(),
     TextKind(),
-    WholeListKind(),
     CategoryKind(),
+    WholeListKind(),
 ]
 """A column is of the first kind that takes it."""
 FORCING_OPTIONS = tuple(dict.fromkeys(option for kind in KINDS for option in kind.forced_by))

@@ -10,19 +10,13 @@ import polars as pl
 import pyarrow as pa
 
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature
-from data_pipeline.encoding.kinds.category import (
-    SHORT_INTEGER,
-    CategoryCoder,
-    CategoryKind,
-    pinned_if_constant,
-    text_input,
-)
+from data_pipeline.encoding.kinds.category import CategoryCoder, CategoryKind, pinned_if_constant, text_input
 from data_pipeline.encoding.kinds.feature_kind import Coder, FeatureStatistics
 from data_pipeline.encoding.onnx_graph import INT64, OnnxGraph, Value
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
 from data_pipeline.encoding.values.lists import JOINT, flattened, split_values, split_words, without_missing
 from data_pipeline.encoding.values.notations import ReadContext
-from data_pipeline.encoding.values.vocabulary import ZERO_FRACTION
+from data_pipeline.encoding.values.vocabulary import SHORT_INTEGER, ZERO_FRACTION
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
 from data_pipeline.progress import warn
@@ -165,14 +159,11 @@ class TextKind(ListKind):
 class WholeListKind(CategoryKind):
     """A list's values together, as one category. Unlike a pooled list, that has one code, so it can be crossed.
 
-    This kind takes no column itself: `ListKind` adds its feature where whole lists repeat, as a film's genres do.
+    It comes last, and so takes no column: `ListKind` adds its feature where whole lists repeat, as a film's genres do.
     """
 
     forms = ("whole",)
     forced_by = ()
-
-    def infer(self, column: ColumnSurvey, options: PrepareOptions) -> list[Feature] | None:
-        return None
 
     def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
         """The values in sorted order, so that neither their order nor the list's spelling counts."""

@@ -258,15 +258,12 @@ class OffsetKind(NumberKind):
             raise InputError(f"{batch.describe_cell(feature.column, is_unusable)}, but {rule}.")
         yield terms
 
-    def countable(self, values: pl.Series, counts: np.ndarray) -> tuple[pl.Series, np.ndarray]:
-        return pl.Series([], dtype=pl.String), counts[:0]
-
     def fit(self, feature: Feature, statistics: FeatureStatistics, options: PrepareOptions) -> Feature:
-        """The terms are centred, so a model's first outputs are near the mean label."""
+        """The terms are centred, so a model's first outputs are near the mean label. No value has a code of its own."""
         assert statistics.sample is not None
         centre = float(statistics.sample.mean()) if len(statistics.sample) else 0.0
         width = OFFSET_HEADROOM * max(1.0, statistics.high - statistics.low)
-        return replace(feature, scale=Scale(centre, width), values=statistics.frequent.height)
+        return replace(feature, scale=Scale(centre, width))
 
     def to_onnx(self, graph: OnnxGraph, coder: Coder) -> Value:
         number = number_input(graph, coder.column, f"the row's {coder.feature.form}")

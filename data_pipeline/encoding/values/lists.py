@@ -126,7 +126,7 @@ class ListSurvey:
         for key, pattern in patterns.items():
             self.rows[key] += int(counts[text.str.contains(pattern).to_numpy()].sum())
         self._add_to_sample(pl.DataFrame({"hash": text.hash(), "cell": text, "rows": counts}))
-        if self.is_bracketed and not self.rows["no vector"]:
+        if self.holds_numbers:
             _, lengths, is_other = split_vectors(text)
             self.rows["no vector"] += int(is_other.sum())
             self.rows["fractional"] += int(text.str.contains(".", literal=True).sum())
@@ -148,13 +148,9 @@ class ListSurvey:
             self._add_to_sample(pl.DataFrame(cells, NO_CELLS.schema, orient="row"))
 
     @property
-    def is_bracketed(self) -> bool:
-        return 0 < self.rows["present"] == self.rows["bracketed"]
-
-    @property
     def holds_numbers(self) -> bool:
-        """Whether every cell is some numbers in brackets."""
-        return self.is_bracketed and not self.rows["no vector"]
+        """Whether every cell so far is some numbers in brackets."""
+        return 0 < self.rows["present"] == self.rows["bracketed"] and not self.rows["no vector"]
 
     @property
     def has_fractions(self) -> bool:

@@ -63,17 +63,13 @@ class Notation:
         return InputError(f"{cell}, which can be read in two ways. Pass {first} or {second}.")
 
 
-def _only_where(text: pl.Series, condition: pl.Series) -> pl.Series:
-    return text.to_frame("text").select(pl.when(condition).then("text")).to_series()
-
-
 def _parse_with_mark(text: pl.Series, decimal_mark: str, thousands_mark: str) -> pl.Series:
     """Digits may be grouped in threes, or in the Indian way."""
     group = f"[{thousands_mark} '\u2019]"
     point = re.escape(decimal_mark)
     whole = rf"\d*|[1-9]\d{{0,2}}({group}\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}}"
     is_valid = text.str.contains(rf"^[+-]?({whole})({point}\d*)?([eE][+-]?\d+)?$")
-    ungrouped = _only_where(text, is_valid).str.replace_all(group, "")
+    ungrouped = text.zip_with(is_valid, text.clear(1)).str.replace_all(group, "")
     return ungrouped.str.replace(decimal_mark, ".", literal=True).cast(pl.Float64, strict=False)
 
 
@@ -147,7 +143,7 @@ def _parse_dates(text: pl.Series) -> tuple[pl.Series, pl.Series]:
         if not matches.any():
             continue
         tidy = text.str.replace(pattern, "${1}-${2}-${3} ${4}").str.strip_chars_end()
-        tidy = _only_where(tidy, matches)
+        tidy = tidy.zip_with(matches, tidy.clear(1))
         parsed = {day: _parse_clocks(tidy, day) for day in set(formats)}
         readings = [reading.fill_null(parsed[day]) for reading, day in zip(readings, formats, strict=True)]
         if readings[0].null_count() == text.null_count():

@@ -1,5 +1,6 @@
 """A column's vocabulary, and the other spellings under which its values are recognised."""
 
+import re
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +14,7 @@ from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 INTEGER = r"^-?[0-9]+$"
 ZERO_FRACTION = r"^(-?[0-9]+)\.0+$"
 PLAIN_INTEGER = r"^(0|-?[1-9][0-9]*)$"
+SHORT_INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,14})(\.0)?")
 NUMBER_OR_MOMENT = r"^[-+]?[0-9][-+0-9.,:eET ]*$"
 NUMBER = r"^(?:\+|(-))?0*([0-9]+)(?:\.0*|,00?|(\.[0-9]*[1-9])0*)?$"
 MOMENT = r"^([0-9]{4}-[0-9]{2}-[0-9]{2})[T ]([0-9:]{8})(?:\.0*|(\.[0-9]*[1-9])0*)?$"
@@ -51,17 +53,12 @@ def plain_spelling(text: pl.Series) -> pl.Series:
     return numbers.str.replace(MOMENT, "${1} ${2}${3}").str.strip_suffix(" 00:00:00")
 
 
-def _has_signs(text: pl.Series) -> bool:
-    """Whether any of the text has a point or a sign. One search of all is ten times as fast as one of each value."""
-    joined = text.str.join().item()
-    return any(sign in joined for sign in ".-+")
-
-
 def has_lost_digits(column: pl.Series) -> np.ndarray:
     """Whether each value is a float, or the text of one, that several whole numbers round to."""
     if column.dtype.is_float():
         return mask(column.is_finite() & (column.abs() >= EXACT_BELOW[column.dtype.base_type()]))  # type: ignore[index]
-    if not _has_signs(column):
+    joined = column.str.join().item()  # one search of all is ten times as fast as one of each value
+    if not any(sign in joined for sign in ".-+"):
         return np.zeros(len(column), bool)
     lost = mask(column.str.contains(f"{EXPONENT}|{LONG_FLOAT}")).copy()
     if lost.any():
@@ -86,22 +83,22 @@ def _hashes(values: pl.Series) -> tuple[np.ndarray, np.ndarray]:
 class Lookup:
     """A table of 127-bit hashes that is searched for many values at once: sorted, with an index by their top bits."""
 
-    def __init__(self, known: pl.Series) -> None:
+    def __init__(self, known: pl.Series, positions: np.ndarray | None = None) -> None:
         keys, checks = _hashes(known)
         order = np.argsort(keys)
         self.keys = np.append(keys[order], ~np.uint64(0))  # which is larger than any key, and so ends every search
         self.checks = np.append(checks[order], np.uint64(0))
-        self.positions = order.astype(np.int32)
+        self.positions = (order if positions is None else positions[order]).astype(np.int32)
         self.shift = 62 - len(keys).bit_length()
         sizes = np.bincount((keys >> self.shift).astype(np.intp), minlength=1 << (63 - self.shift))
         self.starts = (sizes.cumsum() - sizes).astype(np.int32)
         """Where the keys with each value of the top bits start."""
 
     def __call__(self, values: pl.Series) -> np.ndarray:
-        """Each value's position among the known ones, or -1."""
+        """Each value's position, which by default is that among the known ones, or UNKNOWN."""
         keys, checks = _hashes(values)
         slots = self.starts.take((keys >> self.shift).view(np.int64))
-        positions = np.full(len(values), -1, np.int32)
+        positions = np.full(len(values), UNKNOWN, np.int32)
         pending = np.arange(len(values))
         while len(pending):
             held = self.keys.take(slots)
@@ -114,17 +111,10 @@ class Lookup:
         return positions
 
 
-class _Index:
-    """Maps keys to positions. A key that several positions share gives SEVERAL."""
-
-    def __init__(self, keys: pl.Series, positions: np.ndarray) -> None:
-        first = keys.is_first_distinct()
-        self.lookup = Lookup(keys.filter(first))
-        positions = np.where(keys.is_duplicated(), SEVERAL, positions)
-        self.positions = np.append(positions[first.to_numpy()], UNKNOWN)  # which a failed lookup's -1 takes
-
-    def __call__(self, keys: pl.Series) -> np.ndarray:
-        return self.positions[self.lookup(keys)]
+def _index(keys: pl.Series, positions: np.ndarray) -> Lookup:
+    """Map keys to positions. A key that several positions share gives SEVERAL."""
+    is_first = keys.is_first_distinct()
+    return Lookup(keys.filter(is_first), np.where(keys.is_duplicated(), SEVERAL, positions)[is_first.to_numpy()])
 
 
 class Vocabulary:
@@ -160,18 +150,18 @@ class Vocabulary:
 
     def _match_cases(self, text: pl.Series) -> np.ndarray:
         keys = self._folded(text)
-        if len(self._other_cases.positions) == 1 and (keys == text).all():  # as ids mostly are
+        if not len(self._other_cases.positions) and (keys == text).all():  # as ids mostly are
             return np.full(len(text), UNKNOWN)
         plain = self.exact(keys)
         other = self._other_cases(keys)
         return np.where(other == UNKNOWN, plain, np.where(plain == UNKNOWN, np.maximum(other, UNKNOWN), UNKNOWN))
 
     @cached_property
-    def _other_cases(self) -> _Index:
+    def _other_cases(self) -> Lookup:
         """An index, by folded spelling, of the known values that are not written so."""
         keys = self._folded(self.known)
         differs = keys != self.known
-        return _Index(keys.filter(differs), np.flatnonzero(differs))
+        return _index(keys.filter(differs), np.flatnonzero(differs))
 
     def _match_numbers(self, text: pl.Series) -> tuple[np.ndarray, np.ndarray]:
         keys = plain_spelling(text)
@@ -199,18 +189,18 @@ class Vocabulary:
         return {flag: position for position, flag in enumerate(flags) if flag}
 
     @cached_property
-    def _other_spellings(self) -> _Index:
+    def _other_spellings(self) -> Lookup:
         """An index, by plain spelling, of the known values that are not written so."""
         known = self.known
         positions = np.flatnonzero(mask(known.str.contains(NUMBER_OR_MOMENT) & ~known.str.contains(PLAIN_INTEGER)))
         keys = plain_spelling(known.gather(positions))
         differs = keys != known.gather(positions)
-        return _Index(keys.filter(differs), positions[differs.to_numpy()])
+        return _index(keys.filter(differs), positions[differs.to_numpy()])
 
     @cached_property
-    def _as_floats(self) -> _Index:
+    def _as_floats(self) -> Lookup:
         positions = np.flatnonzero(mask(self.known.str.contains(INTEGER)))
-        return _Index(self.known.gather(positions).cast(pl.Float64), positions)
+        return _index(self.known.gather(positions).cast(pl.Float64), positions)
 
     @cached_property
     def with_zero_fraction(self) -> pl.Series:

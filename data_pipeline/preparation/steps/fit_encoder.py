@@ -27,7 +27,7 @@ from data_pipeline.preparation.leakage import row_number_columns, warn_of_rounde
 from data_pipeline.preparation.splitters import TRAIN, split_shares
 from data_pipeline.preparation.steps.split_plan import PlannedInput
 from data_pipeline.preparation.steps.survey import Survey
-from data_pipeline.preparation.warm_start import continued_encoder, spill_known_values
+from data_pipeline.preparation.warm_start import HEAD_START, continued_encoder
 from data_pipeline.progress import log, warn
 from data_pipeline.randomness import uniform
 from data_pipeline.storage.spills import ByteRange, by_key, read_spilled, spill
@@ -155,7 +155,10 @@ def _review_target(job: Job, target: Target, planned: PlannedInput) -> None:
 def _frequent_values(job: Job, journal: Journal, counts: list[Any], counters: int, least: int) -> pl.DataFrame:
     """`feature`, `value` and `count` of each feature's commonest values, up to one more than the cap."""
     if job.former:
-        counts += spill_known_values(job.former, job.scratch, counters)
+        counter = ValueCounter(job.scratch, "counts-former", counters)
+        for feature, known in enumerate(job.former.vocabularies()):
+            counter.add(feature, known["value"], np.full(known.height, HEAD_START))
+        counts = counts + counter.finish()
     tasks = [partial(_total_counts, job, number, ranges, least) for number, ranges in by_key(counts).items()]
     return commonest(read_counts(job.scratch, journal.run("total", tasks)), job.options.max_vocabulary + 1)
 

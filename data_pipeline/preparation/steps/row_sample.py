@@ -1,7 +1,7 @@
 """Draw the sample of rows by which the split is chosen, and find what repeats in it: whole rows, and values."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,10 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.dataset.schema import Schema
+from data_pipeline.dataset.schema import CALENDAR_FORMS, Feature, Schema
 from data_pipeline.encoding.labels import as_one_label
 from data_pipeline.encoding.seen_rows import cell_hashes, sample_size
+from data_pipeline.encoding.values.times import CLOCK
 from data_pipeline.preparation.event_time import TimeColumn
 from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal
@@ -42,6 +43,36 @@ class RowSample:
     """The columns that hold fractions, and so are no ids."""
     stratum_rows: np.ndarray
     """(tasks, strata): all rows of the main source, sampled or not."""
+
+    def copied_columns(self, draft: Schema) -> list[str]:
+        """The columns in which copies agree, if there are copies. A copy may have been given an id of its own."""
+        rows = len(self.targets)
+        names = [name for name, own in self.cells.items() if name in self.measured or pl.Series(own).n_unique() < rows]
+        if not names:
+            return []
+        cells = np.stack([self.cells[name] for name in names])
+        classes = strata_of(self.targets, has_strata(draft))
+        return names if _has_unexplained_copies(cells, self.targets.view(np.uint64), classes) else []
+
+    def for_later_rows(self, draft: Schema, time: TimeColumn, cuts: list[float]) -> Schema:
+        """Mark what will not come again. The later half of the validation period shows that, without its labels."""
+        times = dict(self.times)[time]
+        valid_start, valid_stop, _ = cuts
+        is_earlier = times < valid_start
+        is_later = (times >= valid_start) & ((times < valid_stop) | (valid_start == valid_stop))
+        if is_later.any():
+            is_later &= times >= np.median(times[is_later])
+
+        def marked(feature: Feature) -> Feature:
+            is_ordering = time.names == (feature.column,) and feature.form == "number"
+            if is_ordering or (feature.form == "time" and feature.notation != CLOCK):
+                return replace(feature, is_trend=True, recurrence=0.0)
+            if feature.form in CALENDAR_FORMS or feature.is_list or not (is_later.any() and is_earlier.any()):
+                return feature
+            cells = self.cells[feature.column]
+            return replace(feature, recurrence=_recurrence(cells[is_earlier], cells[is_later]))
+
+        return replace(draft, features=tuple(map(marked, draft.features)))
 
 
 def has_strata(draft: Schema) -> bool:
@@ -95,17 +126,6 @@ def _others_alike(keys: np.ndarray) -> np.ndarray:
     return pl.DataFrame({"key": keys}).select(pl.len().over("key").cast(pl.Int64) - 1).to_series().to_numpy()
 
 
-def copied_columns(sample: RowSample, draft: Schema) -> list[str]:
-    """The columns in which copies agree, if there are copies. A copy may have been given an id of its own."""
-    rows = len(sample.targets)
-    names = [name for name, own in sample.cells.items() if name in sample.measured or pl.Series(own).n_unique() < rows]
-    if not names:
-        return []
-    cells = np.stack([sample.cells[name] for name in names])
-    classes = strata_of(sample.targets, has_strata(draft))
-    return names if _has_unexplained_copies(cells, sample.targets.view(np.uint64), classes) else []
-
-
 def _has_unexplained_copies(cells: np.ndarray, labels: np.ndarray, classes: np.ndarray) -> bool:
     """Whether more rows are copies than chance explains.
 
@@ -139,7 +159,7 @@ def _has_unexplained_copies(cells: np.ndarray, labels: np.ndarray, classes: np.n
     return any(is_unexplained(classes[distinct] == each) for each in np.unique(classes))
 
 
-def recurrence(earlier: np.ndarray, later: np.ndarray) -> float:
+def _recurrence(earlier: np.ndarray, later: np.ndarray) -> float:
     """`Feature.recurrence`, from one column's cells in training rows and in later ones."""
     is_repeated = _others_alike(earlier) > 0
     if is_repeated.mean() * len(later) < MIN_REPEATS:

@@ -3,39 +3,21 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import zip_longest
 
 import numpy as np
 import pyarrow as pa
 
 from data_pipeline.dataset.folder import SPLITS
-from data_pipeline.dataset.schema import CALENDAR_FORMS, Feature, Schema, Split, SplitKind, new_split
+from data_pipeline.dataset.schema import Schema, Split, SplitKind, new_split
 from data_pipeline.encoding.labels import encode_groups, encode_weights
 from data_pipeline.encoding.seen_rows import row_hashes
-from data_pipeline.encoding.values.times import CLOCK
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.event_time import BEFORE_ALL, TimeColumn, event_time, named_time, time_candidates
 from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal
-from data_pipeline.preparation.splitters import (
-    TEST,
-    TRAIN,
-    UNUSED,
-    VALID,
-    RandomSplitter,
-    backtest_cuts,
-    cut_moments,
-    split_shares,
-)
-from data_pipeline.preparation.steps.row_sample import (
-    RowSample,
-    copied_columns,
-    has_strata,
-    recurrence,
-    sample_rows,
-    strata_of,
-)
+from data_pipeline.preparation.splitters import TEST, TRAIN, UNUSED, VALID, RandomSplitter, cut_moments, split_shares
+from data_pipeline.preparation.steps.row_sample import RowSample, has_strata, sample_rows, strata_of
 from data_pipeline.preparation.steps.survey import KeptInput, Survey
 from data_pipeline.progress import log
 from data_pipeline.randomness import bits, uniform
@@ -125,16 +107,15 @@ def plan_split(job: Job, journal: Journal, survey: Survey, main: Table) -> tuple
     if rule.keys:
         rule = replace(rule, cuts=_plan_cuts(job, journal, survey, rule))
     if time:
-        draft = _for_later_rows(draft, sample, time, rule.cuts[0])
+        draft = sample.for_later_rows(draft, time, rule.cuts[0])
     weight = survey.columns[job.roles.weight] if job.roles.weight else None
     weight_spelling = weight.numbers.convention(options, weight.table_conventions) if weight else None
 
     counts = sample.stratum_rows if rule.kind == "stratified" else sample.stratum_rows.sum(axis=1, keepdims=True)
-    rows_before = (counts.cumsum(axis=0) - counts).tolist()  # the main source's tasks come first
-    tasks = [
-        partial(_split_task, job, kept, draft, rule, before)
-        for kept, before in zip_longest(survey.kept, rows_before, fillvalue=rule.stratum_rows)
-    ]
+    rows_before = (counts.cumsum(axis=0) - counts).tolist()
+    rows_before += [rule.stratum_rows] * (len(survey.kept) - len(counts))  # the main source's tasks come first
+    of_tasks = zip(survey.kept, rows_before, strict=True)
+    tasks = [partial(_split_task, job, kept, draft, rule, before) for kept, before in of_tasks]
     planned = [
         PlannedInput(job, kept, draft, spilled, split_rows, rule.column, weight_spelling)
         for kept, (spilled, split_rows) in zip(survey.kept, journal.run("split", tasks), strict=True)
@@ -200,7 +181,7 @@ def _choose_rule(job: Job, draft: Schema, sample: RowSample, time: TimeColumn | 
         return SplitRule("group", group, as_one, partial(encode_groups, name=group, missing=draft.missing))
     if options.split == "stratified" and not draft.target.classes:
         raise InputError(f"--split stratified needs classes, but {draft.target.name!r} is a regression target.")
-    names = copied_columns(sample, draft)
+    names = sample.copied_columns(draft)
     copies = partial(row_hashes, names=names) if names else None
     if options.split == "stratified" or (options.split == "auto" and has_strata(draft)):
         return SplitRule("stratified", None, stratum_rows, copies)
@@ -214,10 +195,15 @@ def _plan_cuts(job: Job, journal: Journal, survey: Survey, rule: SplitRule) -> l
     moments, strata = (np.concatenate(each) for each in zip(*results, strict=True))
     samples = [moments[(strata == stratum) & (moments > BEFORE_ALL)] for stratum in range(len(rule.stratum_rows))]
     shares = split_shares(job.options)
-    if job.options.fold and rule.kind == "time":
-        return [backtest_cuts(samples[0], shares, job.options.fold)]
     starts = [cut_moments(sample, shares) for sample in samples]
-    return [[valid_start, test_start, test_start] for valid_start, test_start in starts]
+    if not (job.options.fold and rule.kind == "time"):
+        return [[valid_start, test_start, test_start] for valid_start, test_start in starts]
+
+    # A backtest has K + 1 periods before the test rows. Fold I validates on the one after the first I + 1.
+    own_fold, folds, _ = job.options.fold
+    _, test_start = starts[0]
+    periods = [*cut_moments(samples[0][samples[0] < test_start], np.full(folds + 1, 1 / (folds + 1))), np.inf]
+    return [np.minimum([periods[own_fold], periods[own_fold + 1], np.inf], test_start).tolist()]
 
 
 def _sample_moments(job: Job, kept: KeptInput, draft: Schema, rule: SplitRule, advance: Advance) -> list[list[float]]:
@@ -231,24 +217,3 @@ def _sample_moments(job: Job, kept: KeptInput, draft: Schema, rule: SplitRule, a
         sampled_moments += rule.moments(rule.keys(batch), job.options)[is_sampled].tolist()
         sampled_strata += strata[is_sampled].tolist()
     return [sampled_moments, sampled_strata]
-
-
-def _for_later_rows(draft: Schema, sample: RowSample, time: TimeColumn, cuts: list[float]) -> Schema:
-    """Mark what will not come again. The later half of the validation period shows that, without its labels."""
-    times = dict(sample.times)[time]
-    valid_start, valid_stop, _ = cuts
-    is_earlier = times < valid_start
-    is_later = (times >= valid_start) & ((times < valid_stop) | (valid_start == valid_stop))
-    if is_later.any():
-        is_later &= times >= np.median(times[is_later])
-
-    def marked(feature: Feature) -> Feature:
-        is_ordering = time.names == (feature.column,) and feature.form == "number"
-        if is_ordering or (feature.form == "time" and feature.notation != CLOCK):
-            return replace(feature, is_trend=True, recurrence=0.0)
-        if feature.form in CALENDAR_FORMS or feature.is_list or not (is_later.any() and is_earlier.any()):
-            return feature
-        cells = sample.cells[feature.column]
-        return replace(feature, recurrence=recurrence(cells[is_earlier], cells[is_later]))
-
-    return replace(draft, features=tuple(map(marked, draft.features)))

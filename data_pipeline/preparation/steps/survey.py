@@ -5,7 +5,7 @@ The record batches are kept on disk for the later steps, so that a source is par
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -112,7 +112,7 @@ def survey_table(job: Job, journal: Journal, tables: Tables) -> Survey:
     """Survey every row. If a file turns out to be cut inside a quoted value, start again with that file whole."""
     read_whole: set[str] = set()
     while True:
-        task_inputs = cut_into_tasks(job, journal, tables, read_whole)
+        task_inputs = [each for key in tables for each in _cut_into_tasks(job, journal, key, tables[key], read_whole)]
         activity = f"survey {len(read_whole) + 1}" if read_whole else "survey"
         try:
             return _survey(job, journal, activity, tables, task_inputs)
@@ -123,18 +123,15 @@ def survey_table(job: Job, journal: Journal, tables: Tables) -> Survey:
             raise InputError(f"{error} Or leave it out with --ignore.") from None
 
 
-def cut_into_tasks(job: Job, journal: Journal, tables: Tables, read_whole: Collection[str]) -> list[TaskInput]:
+def _cut_into_tasks(job: Job, journal: Journal, key: int, table: Table, read_whole: set[str]) -> list[TaskInput]:
     """What each task reads, in the order of the rows. The files whose paths are in `read_whole` are not cut."""
     split_bytes = int(job.options.split_megabytes * 1e6)
-    files = [(key, file) for key, table in tables.items() for file in table.files]
     # These tasks do not depend on `read_whole`, so a second call finds their results in the journal.
-    cuts = cut_files([file for _, file in files], split_bytes, partial(journal.run, "scan"))
-
-    file_splits: dict[int, list[FileSplit]] = {key: [] for key in tables}
-    for (key, file), splits in zip(files, cuts, strict=True):
-        file_splits[key] += [FileSplit.whole(file)] if str(file.path) in read_whole else splits
-
-    return [(key, group) for key, own in file_splits.items() for group in group_splits(own, split_bytes)]
+    cuts = cut_files(table.files, split_bytes, partial(journal.run, f"scan-{key}"))
+    file_splits = []
+    for file, splits in zip(table.files, cuts, strict=True):
+        file_splits += [FileSplit.whole(file)] if str(file.path) in read_whole else splits
+    return [(key, group) for group in group_splits(file_splits, split_bytes)]
 
 
 def _survey(job: Job, journal: Journal, activity: str, tables: Tables, task_inputs: list[TaskInput]) -> Survey:
@@ -146,23 +143,22 @@ def _survey(job: Job, journal: Journal, activity: str, tables: Tables, task_inpu
 
     seen = _TableSurvey(job, several_files)
     kept: list[KeptInput] = []
-    table_rows = Counter[int]()
+    left_out = Counter[int]()
     labelled_rows = Counter[int]()
     for (key, splits), size, (parts, findings) in zip(task_inputs, sizes, results, strict=True):
         seen.merge(findings)
         files = [split.file.source for split in splits]
-        first_row = table_rows[key]
+        first_row = labelled_rows[key] + left_out[key]
         for part in parts:
             own = KeptInput(job.scratch, len(kept), key, files, size // len(parts), first_row, labelled_rows[key], part)
             kept.append(own)
             labelled_rows[key] += own.labelled_rows
-            table_rows[key] += own.labelled_rows
-        table_rows[key] += sum(findings["left_out"].values())
+        left_out[key] += sum(findings["left_out"].values())
 
     for key, table in tables.items():
         if not labelled_rows[key]:
             wanted = " with a label and a weight above 0" if job.roles.weight else " with a label"
-            raise InputError(f"{table.name} has no rows{wanted if table_rows[key] else ''}.")
+            raise InputError(f"{table.name} has no rows{wanted if left_out[key] else ''}.")
     report_left_out(seen.left_out)
     seen.warnings.report()
 
@@ -247,8 +243,10 @@ class _TableSurvey(Observations):
         for survey in self.columns.values():
             survey.add(batch)
         if is_main:
-            for each in (*self.targets.values(), *self.styles.values()):
-                each.add(batch)
+            for target in self.targets.values():
+                target.add(batch)
+            for styles in self.styles.values():
+                styles.add(batch)
 
 
 def _as_tables(batch: RecordBatch) -> tuple[pa.Table, pa.Table]:
