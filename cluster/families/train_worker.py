@@ -70,8 +70,7 @@ def _finish(family: ModelFamily, task: TrainingTask) -> None:
     model = family.load(task.run, open_device(task.plan.device, task.worker.local_rank))
     for name in EXPLANATION_FILES:
         (task.run / name).unlink(missing_ok=True)  # they explain an earlier model, if the run was extended
-    model.write_extra_files()
-    model.write_reference(task.dataset)
+    model.write_extra_files(task.dataset)
     has_test = task.plan.scores_test and task.dataset.rows["test"]
     with task.record.timing("test"):
         task.record.test = model.write_test_predictions(task.dataset) if has_test else None

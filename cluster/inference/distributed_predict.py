@@ -11,6 +11,7 @@ from secrets import token_hex
 from typing import Any
 
 import pyarrow as pa
+import torch
 
 from cluster.families.registry import family_of
 from cluster.inference.scoring_runs import Workers
@@ -19,7 +20,8 @@ from cluster.launch.plan import ScoringPlan, WorkerInfo, job_folder
 from cluster.options import EvaluateOptions, JobOptions, PredictOptions
 from cluster.outcomes import JobFailed, JobStopped
 from cluster.runs.opening import find_dataset_for_reasons
-from cluster.scoring.table_model import TableModel
+from cluster.scoring.table_model import Scored, TableModel
+from data_pipeline.dataset.folder import as_array
 from data_pipeline.encoding.encoder import Encoder
 from data_pipeline.encoding.stream import SourcePart, cut_into_parts
 from data_pipeline.errors import InputError
@@ -52,27 +54,24 @@ class Scoring:
     def tables(self, model: TableModel, part: SourcePart) -> Iterator[pa.Table]:
         if isinstance(self.options, PredictOptions):
             return model.predictions(part, self.reading, self.options)
-        return model.labelled_outputs(part, self.reading, self.options)
+        batches = model.labelled_outputs(part, self.reading, self.options)
+        return (_as_table({**columns, "outputs": outputs}) for outputs, columns in batches)
 
 
-def write_work(folder: Path, scoring: Scoring, parts: Sequence[Sequence[FileSplit]]) -> str:
-    """Write the work file and return its checksum. Workers get that from their launcher, and unpickle nothing else."""
-    content = pickle.dumps((scoring, parts))
-    with replacing(folder / WORK_FILE) as partial:
-        partial.write_bytes(content)
-    return hashlib.sha256(content).hexdigest()
-
-
-def _read_work(plan: ScoringPlan) -> tuple[Scoring, Sequence[Sequence[FileSplit]]]:
-    content = (plan.folder / WORK_FILE).read_bytes()
-    if hashlib.sha256(content).hexdigest() != plan.checksum:
-        raise JobFailed(f"{plan.folder / WORK_FILE} has changed since this job wrote it.")
-    return pickle.loads(content)
+def _as_table(tensors: dict[str, torch.Tensor]) -> pa.Table:
+    columns = {}
+    for name, values in tensors.items():
+        flat = pa.array(values.cpu().numpy().ravel())
+        columns[name] = flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
+    return pa.table(columns)
 
 
 def score_parts(plan: ScoringPlan, worker: WorkerInfo, signals: list[int]) -> None:
     """Workers take the parts in turn. After a restart they pass over those that are done."""
-    scoring, parts = _read_work(plan)
+    work = (plan.folder / WORK_FILE).read_bytes()
+    if hashlib.sha256(work).hexdigest() != plan.checksum:  # which came from the launcher: nothing else is unpickled
+        raise JobFailed(f"{plan.folder / WORK_FILE} has changed since this job wrote it.")
+    scoring, parts = pickle.loads(work)
     done = set(names_in(plan.folder))
     own = range(worker.rank, len(parts), plan.world_size)
     with naming([scoring.model]), progress_bar("score", len(own), unit=" parts", disable=worker.rank > 0) as bar:
@@ -119,16 +118,6 @@ def _write_rows(path: Path, tables: Iterator[pa.Table], signals: list[int]) -> b
     return True
 
 
-def read_result(folder: Path, number: int) -> dict[str, Any]:
-    return json.loads((folder / f"{number}.json").read_bytes())
-
-
-def read_rows(folder: Path, number: int) -> Iterator[pa.Table]:
-    with open_bytes(folder / f"{number}.arrow") as file:
-        for batch in pa.ipc.open_stream(file):
-            yield pa.Table.from_batches([batch])
-
-
 class SpreadScoring:
     """One pass over a source by a launcher's workers. This process only joins what they write."""
 
@@ -144,6 +133,13 @@ class SpreadScoring:
         """A part without rows, whose tallies add up those of all parts."""
         list(self.scoring.tables(model, self.whole))
 
+    def outputs(self, workers: Workers) -> Iterator[Scored]:
+        """The scored rows of `evaluate`, in order."""
+        for table in self.tables(workers):
+            for batch in table.to_batches():
+                columns = {name: torch.tensor(as_array(batch[name])) for name in batch.schema.names}
+                yield columns["outputs"], columns
+
     def tables(self, workers: Workers) -> Iterator[pa.Table]:
         """The scored rows, in order."""
         launcher, count, place = workers
@@ -153,13 +149,16 @@ class SpreadScoring:
         folder = job_folder(place, job)
         make_folder(folder)
         try:
+            work = pickle.dumps((self.scoring, parts))
+            with replacing(folder / WORK_FILE) as partial:
+                partial.write_bytes(work)
             plan = ScoringPlan(
                 **asdict(layout),
                 run=absolute(place),
                 job=job,
                 wait_seconds=launcher.options.wait_seconds,
                 heartbeat_timeout=launcher.options.heartbeat_timeout,
-                checksum=write_work(folder, self.scoring, parts),
+                checksum=hashlib.sha256(work).hexdigest(),
             )
             log.info(f"scoring {len(parts):,} part(s) with {layout.world_size} {layout.device.upper()} worker(s).")
             launcher.run(plan).raise_for_status()
@@ -187,7 +186,7 @@ class SpreadScoring:
 
     def _joined(self, folder: Path, parts: list[list[FileSplit]]) -> Iterator[pa.Table]:
         names_in(folder)  # a listing makes NFS look again
-        results = ask_each(lambda number: read_result(folder, number), range(len(parts)), folder)
+        results = ask_each(lambda i: json.loads((folder / f"{i}.json").read_bytes()), range(len(parts)), folder)
         for file, group in groupby(range(len(parts)), key=lambda number: parts[number][0].file):
             numbers = list(group)
             faults = [results[number] for number in numbers if "findings" not in results[number]]
@@ -195,17 +194,15 @@ class SpreadScoring:
                 raise InputError(faults[0]["error"])
             if faults:
                 warn(f"{file.path} has line breaks within quotes, so one process has to score it.")
-                yield from self._scored_here(FileSplit.whole(file))
+                part = SourcePart(self.scoring.table, [FileSplit.whole(file)])
+                yield from self.scoring.tables(self.model, part)
+                self._merge([tally.findings() for tally in part.tallies])
                 continue
             for number in numbers:
                 self._merge(results[number]["findings"])
                 if results[number]["has_rows"]:
-                    yield from read_rows(folder, number)
-
-    def _scored_here(self, split: FileSplit) -> Iterator[pa.Table]:
-        part = SourcePart(self.scoring.table, [split])
-        yield from self.scoring.tables(self.model, part)
-        self._merge([tally.findings() for tally in part.tallies])
+                    with open_bytes(folder / f"{number}.arrow") as stream:
+                        yield from (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(stream))
 
     def _merge(self, findings: list[Any]) -> None:
         for tally, found in zip(self.whole.tallies, findings, strict=True):

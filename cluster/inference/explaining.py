@@ -1,7 +1,7 @@
 """`t2g explain`: ask a run's model what interacts, and write the report."""
 
 import errno
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
@@ -14,8 +14,7 @@ from cluster.inference.scoring_runs import load_scored
 from cluster.options import ExplainOptions
 from cluster.run_folder import COMMUNITIES_FILE, INTERACTIONS_FILE, NEIGHBOURS_FILE, REPORT_FILE, RunRecord
 from cluster.runs.opening import find_dataset
-from cluster.scoring.trained import ExplainRequest
-from data_pipeline.dataset.folder import Dataset
+from cluster.scoring.trained import ExplainRequest, ModelExplanation, TrainedModel
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.errors import InputError
 from data_pipeline.options import ReadOptions
@@ -32,14 +31,17 @@ def explain(
     run: Path, options: ExplainOptions, reading: ReadOptions | None = None, others: Sequence[Path] = ()
 ) -> dict[str, Any]:
     """Explain a run. Its files arrive together at the end, so a failure leaves none. The others' folders get none."""
-    reading = reading or ReadOptions()
+
+    def ask(model: TrainedModel, staging: Path, results: Sequence[dict[str, Any]] = ()) -> ModelExplanation:
+        finder = partial(find_dataset, model.run, RunRecord.load(model.run), options.dataset, options, "with --dataset")
+        return model.explain(ExplainRequest(options, reading or ReadOptions(), staging, finder, results))
+
     model = load_scored(run, options.device)
     _require_alike(run, others)
-    other_results = [_result_of(other, options, reading) for other in others]
-    with TemporaryDirectory(prefix="t2g-") as temporary:
+    with TemporaryDirectory(prefix="t2g-") as temporary, TemporaryDirectory(prefix="t2g-") as discarded:
+        other_results = [ask(load_scored(other, options.device), Path(discarded)).result for other in others]
         staging = Path(temporary)
-        request = ExplainRequest(options, reading, staging, _dataset_finder(run, options), other_results)
-        result, page = model.explain(request)
+        result, page = ask(model, staging, other_results)
         (staging / REPORT_FILE).write_text(page, encoding="utf-8")
         if result["pairs"]:
             write_tables(staging / INTERACTIONS_FILE, [pa.Table.from_pylist(result["pairs"])])
@@ -47,16 +49,6 @@ def explain(
         folder = _publish(files, run)
     paths = {FILE_KEYS[file.name]: str(folder / file.name) for file in files if file.name in FILE_KEYS}
     return result | paths | {"model": stored_model_name(run / MODEL_FILE)}
-
-
-def _dataset_finder(run: Path, options: ExplainOptions) -> Callable[[], Dataset]:
-    return partial(find_dataset, run, RunRecord.load(run), options.dataset, options, "with --dataset")
-
-
-def _result_of(run: Path, options: ExplainOptions, reading: ReadOptions) -> dict[str, Any]:
-    model = load_scored(run, options.device)
-    with TemporaryDirectory(prefix="t2g-") as staging:
-        return model.explain(ExplainRequest(options, reading, Path(staging), _dataset_finder(run, options))).result
 
 
 def _require_alike(run: Path, others: Sequence[Path]) -> None:

@@ -15,7 +15,7 @@ from cluster.runs.configuration import Configuration
 from cluster.runs.opening import find_dataset, find_dataset_for_reasons
 from cluster.scoring.table_model import TableModel
 from cluster.scoring.trained import TrainedModel
-from data_pipeline.dataset.folder import REFIT_FOLDER, Dataset, is_dataset, shipped
+from data_pipeline.dataset.folder import REFIT_FOLDER, is_dataset, shipped
 from data_pipeline.dataset.schema import Target
 from data_pipeline.errors import InputError
 from data_pipeline.options import ReadOptions
@@ -47,14 +47,14 @@ def load_shipped(run: Path, device: str) -> TrainedModel:
     return _family_with_model(run).load_shipped(run, local_device(device))
 
 
-def load_for(run: Path, device: str, workers: Workers | None) -> tuple[TrainedModel, Workers | None]:
-    """The shipped model, and the workers if they can score with it. Then this process leaves the GPUs to them."""
+def _load_for(run: Path, device: str, workers: Workers | None) -> TrainedModel:
+    """The shipped model. If the workers can score with it, this process leaves the GPUs to them."""
     if workers:
         model = load_shipped(run, "cpu")
         if isinstance(model, TableModel):
-            return model, workers
+            return model
         warn("this run's model is scored in one process, so the workers are not used.")
-    return load_shipped(run, device), None
+    return load_shipped(run, device)
 
 
 def load_estimator(run: Path) -> Any:
@@ -81,14 +81,15 @@ def evaluate(
         if workers:
             warn("only files are spread over workers, so one process scores the dataset's test rows.")
         model = load_scored(run, options.device)
-        dataset = _dataset_with_test_rows(run, sources, options)
+        dataset = find_dataset(run, RunRecord.load(run), sources[0] if sources else None, options, "or a labelled file")
+        if not dataset.rows["test"]:
+            raise InputError(f"{dataset.folder} has no test rows. Name a labelled file.")
         return model.evaluate(dataset, reading, options) | {"split": dataset.split}
-    model, workers = load_for(run, options.device, workers)
-    if workers:
+    model = _load_for(run, options.device, workers)
+    if workers and isinstance(model, TableModel):
         from cluster.inference.distributed_predict import SpreadScoring
 
-        assert isinstance(model, TableModel)
-        scores = model.evaluate_outputs(SpreadScoring(model, sources, reading, options).tables(workers), options)
+        scores = model.evaluate_outputs(SpreadScoring(model, sources, reading, options).outputs(workers), options)
     else:
         scores = model.evaluate(sources, reading, options)
     target = model.schema.target
@@ -97,14 +98,6 @@ def evaluate(
     if target.group and target.task == "binary" and "group_auc" not in scores:
         warn(f"these rows lack the column {target.group!r}, so they have no group_auc.", target.group)
     return scores | {"split": RunRecord.load(run).split, "source": list(sources)}
-
-
-def _dataset_with_test_rows(run: Path, sources: Sequence[str], options: EvaluateOptions) -> Dataset:
-    given = sources[0] if sources else None
-    dataset = find_dataset(run, RunRecord.load(run), given, options, "or a labelled file")
-    if not dataset.rows["test"]:
-        raise InputError(f"{dataset.folder} has no test rows. Name a labelled file.")
-    return dataset
 
 
 def _warn_of_weights(run: Path, target: Target) -> None:
@@ -126,15 +119,14 @@ def predict(
     workers: Workers | None = None,
 ) -> int:
     """Write a run's predictions to `out`, and return the number of rows written."""
-    model, workers = load_for(run, options.device, workers)
+    model = _load_for(run, options.device, workers)
     if options.reasons:
         model.load_reference(partial(find_dataset_for_reasons, run, options.dataset))
-    if not workers:
-        return model.predict(sources, out, reading, options)
-    from cluster.inference.distributed_predict import SpreadScoring
+    if workers and isinstance(model, TableModel):
+        from cluster.inference.distributed_predict import SpreadScoring
 
-    assert isinstance(model, TableModel)
-    return write_tables(out, SpreadScoring(model, sources, reading, options).tables(workers))
+        return write_tables(out, SpreadScoring(model, sources, reading, options).tables(workers))
+    return model.predict(sources, out, reading, options)
 
 
 def export(run: Path, out: Path) -> dict[str, Any]:

@@ -25,20 +25,17 @@ def regrouped(batches: Iterable[EncodedRows], dataset: Dataset, column: str) -> 
     if dataset.schema.further:
         raise InputError(f"the test rows of several targets cannot be grouped anew. {ADVICE}")
     source = _source_rows(dataset, "test", column, ADVICE)
-    changed = InputError(f"the source of {dataset.folder} has changed, so it cannot give the groups. {ADVICE}")
     ahead = np.empty(0, SOURCE_ROW)
     for batch in batches:
-        rows = batch.columns["row"]
+        rows = batch.columns["row"].numpy()
         found = [ahead[np.isin(ahead["row"], rows)]]
         while not len(ahead) or ahead["row"][-1] < rows[-1]:
             ahead = next(source, ahead[:0])
             if not len(ahead):
-                raise changed
+                break
             found.append(ahead[np.isin(ahead["row"], rows)])
-        matched = np.concatenate(found)
-        if not _agree(matched["label"], np.asarray(batch.labels)):
-            raise changed
-        yield replace(batch, groups=torch.tensor(matched["group"].copy()))
+        groups = _groups(found, rows, batch.columns["label"].numpy(), dataset, ADVICE)
+        yield batch._replace(columns={**batch.columns, "group": torch.from_numpy(groups)})
     for _ in source:  # the warnings follow the last record batch
         pass
 
@@ -46,16 +43,17 @@ def regrouped(batches: Iterable[EncodedRows], dataset: Dataset, column: str) -> 
 def groups_from_source(dataset: Dataset, split: str, rows: Rows, column: str) -> np.ndarray:
     """The groups of some rows of a split, in any order."""
     advice = "Prepare the data with --group-by."
-    found = np.concatenate([own[np.isin(own["row"], rows.row)] for own in _source_rows(dataset, split, column, advice)])
-    found = found[np.argsort(found["row"])]
-    order = np.argsort(rows.row)
-    if not _agree(found["label"], rows.target[order]):
+    found = [own[np.isin(own["row"], rows.row)] for own in _source_rows(dataset, split, column, advice)]
+    return _groups(found, rows.row, rows.target, dataset, advice)
+
+
+def _groups(found: list[np.ndarray], rows: np.ndarray, labels: np.ndarray, dataset: Dataset, advice: str) -> np.ndarray:
+    """The groups of some stored rows. found: the same rows of the source, in its order."""
+    read = np.concatenate(found)
+    order = np.argsort(rows)
+    if len(read) != len(rows) or not (np.isnan(read["label"]) | (read["label"] == labels[order])).all():
         raise InputError(f"the source of {dataset.folder} has changed, so it cannot give the groups. {advice}")
-    return found["group"][np.argsort(order)]
-
-
-def _agree(read: np.ndarray, stored: np.ndarray) -> bool:
-    return len(read) == len(stored) and bool((np.isnan(read) | (read == stored)).all())
+    return read["group"][np.argsort(order)]
 
 
 def _source_rows(dataset: Dataset, split: str, column: str, advice: str) -> Iterator[np.ndarray]:
@@ -71,9 +69,8 @@ def _source_rows(dataset: Dataset, split: str, column: str, advice: str) -> Iter
     table.require(names)
     # Rows without a label are not in the dataset, and here a row that is empty in two columns may be any of those.
     lenient = replace(reading, drop_unlabelled=True)
-    for batch in labelled(
-        table.record_batches(names, "groups"), [target.name], None, schema.missing, lenient, Counter()
-    ):
+    batches = table.record_batches(names, "groups")
+    for batch in labelled(batches, [target.name], None, schema.missing, lenient, Counter()):
         rows = np.empty(len(batch), SOURCE_ROW)
         rows["row"] = batch.rows
         rows["label"] = np.nan  # for a row of weight 0, whose label may be anything, and which a dataset may hold

@@ -1,84 +1,51 @@
-"""Rows as a model takes them, the loop that scores them, and the columns that their predictions become."""
+"""Rows as a model takes them, and the columns that their predictions and reasons become."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from cluster.options import PredictOptions
 from data_pipeline.dataset.drift import Drift, profiles_of
 from data_pipeline.dataset.folder import Dataset
-from data_pipeline.dataset.loader import BatchLoader, send
+from data_pipeline.dataset.loader import Batch, BatchLoader
 from data_pipeline.dataset.order import VALIDATION_ROWS
 from data_pipeline.dataset.schema import Schema, Target
 from data_pipeline.errors import InputError
-from data_pipeline.options import Options, ReadOptions, flag
-from data_pipeline.progress import log, progress_bar
+from data_pipeline.options import ReadOptions
+from data_pipeline.progress import log, progress_bar, warn
+from t2g.explain.reference import MAX_COLUMNS
+from t2g.explain.shapley import RowInputs, Shapley
 from t2g.heads import Heads
 from t2g.metrics.definitions import WEIGHTS, extras_of
-from t2g.model.network import RowModel, score_rows
+from t2g.tasks import task_of
 
 if TYPE_CHECKING:
     from data_pipeline.encoding.stream import SourcePart
-    from t2g.metrics.scores import HeadScores
 
 Files: TypeAlias = "Sequence[str] | SourcePart"
 VALUES_AT_ONCE = 1 << 21
 
 
-def label_column(values: np.ndarray, target: Target) -> pa.Array:
-    """Values of the target, or indices of classes as the user's labels. Labels that are plain integers stay so."""
-    column = pa.array(values, from_pandas=True)
-    return pa.array(target.labels).take(column.cast(pa.int64())) if target.classes else column
-
-
-def refuse_log_options(options: Options, *names: str) -> None:
-    for name in names:
-        if getattr(options, name):
-            raise InputError(f"{flag(name)} is for a run of fism or nais, and this run is on a table.")
-
-
-def kept_names(options: PredictOptions, added: Sequence[str]) -> list[str]:
-    """The columns of the source that are written before those `added`."""
-    refuse_log_options(options, "top", "history")
-    taken = set(options.keep).intersection(added)
-    if taken:
-        raise InputError(f"--keep {min(taken)!r} is also the name of an output column. Rename it in the source.")
-    return list(dict.fromkeys(options.keep))
-
-
-def prediction_columns(outputs: Tensor, heads: Heads) -> dict[str, Any]:
-    columns: dict[str, Any] = {}
-    for head in heads:
-        task = head.task
-        values = task.predictions(outputs[:, head.columns]).cpu().numpy()
-        if task.task == "multiclass":
-            columns[heads.name(head, "prediction")] = label_column(values.argmax(axis=1), task)
-        columns |= zip(heads.names(head), values.reshape(len(values), task.outputs).T, strict=True)
-        if task.task == "binary" and task.named_classes:
-            names = (heads.name(head, "probability", label) for label in task.classes)
-            columns |= zip(names, (1 - values, values), strict=True)
-    return columns
-
-
-@dataclass(frozen=True)
-class EncodedRows:
+class EncodedRows(NamedTuple):
     """Any number of rows, as a model takes them."""
 
     codes: np.ndarray | Tensor
     numbers: np.ndarray | Tensor
-    labels: Tensor | None = None
-    weights: Tensor | None = None
-    groups: Tensor | None = None
-    columns: Mapping[str, Any] = field(default_factory=dict)
-    """Arrays with a value for each row, to be written beside the predictions."""
+    columns: Mapping[str, Any]
+    """Arrays with a value for each row. Labelled rows have the tensor `label`, and any of `row`, `weight`, `group`."""
     cells: Any = None
     """The `RecordBatch` that new rows were read from."""
+
+    def batches(self, size: int) -> Iterator["EncodedRows"]:
+        for start in range(0, len(self.codes), size):
+            some = slice(start, start + size)
+            columns = {name: values[some] for name, values in self.columns.items()}
+            yield EncodedRows(self.codes[some], self.numbers[some], columns)
 
 
 def batch_rows(schema: Schema) -> int:
@@ -114,38 +81,42 @@ def new_rows(run: Path, sources: Files, reading: ReadOptions, keep: Sequence[str
         empty_rows = EmptyRows()
         for batch in batches:
             empty_rows.count += int(batch.cells.blank().sum())
-            yield EncodedRows(batch.codes, batch.numbers, columns=batch.copies, cells=batch.cells)
+            yield EncodedRows(batch.codes, batch.numbers, batch.copies, batch.cells)
         conclude(sources, empty_rows)
 
     return rows()
 
 
+def _stored_rows(batch: Batch, schema: Schema) -> EncodedRows:
+    columns = {"row": batch.row, "label": batch.target}
+    if WEIGHTS in extras_of(schema.target):
+        columns["weight"] = batch.weight.prod(dim=1)
+    if batch.group is not None:
+        columns["group"] = batch.group
+    return EncodedRows(batch.codes, batch.numbers, columns)
+
+
 def validation_rows(dataset: Dataset) -> Iterator[EncodedRows]:
-    """The rows that training validates on, with their weights and groups."""
+    """The rows that training validates on."""
     for batch in BatchLoader(dataset, "valid", batch_rows(dataset.schema), most_rows=VALIDATION_ROWS):
-        yield EncodedRows(batch.codes, batch.numbers, batch.target, batch.weight.prod(dim=1), batch.group)
+        yield _stored_rows(batch, dataset.schema)
 
 
 def test_rows(dataset: Dataset, *, warn_of_drift: bool = False) -> Iterator[EncodedRows]:
-    """The test split, with any weights and groups, and with the columns `row` and `target`."""
     schema = dataset.schema
     drift = Drift(schema, profiles_of(schema, dataset.vocabulary())) if warn_of_drift else None
     with progress_bar("test", dataset.rows["test"], unit=" rows", unit_scale=True) as bar:
         for batch in BatchLoader(dataset, "test", batch_rows(schema)):
             if drift:
                 drift.add(batch.codes.numpy(), batch.numbers.numpy())
-            columns: dict[str, Any] = {"row": batch.row.numpy()}
-            for target, labels in zip(schema.targets, batch.target.view(batch.size, -1).numpy().T, strict=True):
-                columns[f"target_{target.name}" if schema.further else "target"] = label_column(labels, target)
-            weights = batch.weight.prod(dim=1) if WEIGHTS in extras_of(schema.target) else None
-            yield EncodedRows(batch.codes, batch.numbers, batch.target, weights, batch.group, columns)
+            yield _stored_rows(batch, schema)
             bar.update(batch.size)
     if drift:
         drift.report()
 
 
 def labelled_rows(
-    folder: Path, run: Path, sources: Files, reading: ReadOptions, group_by: str | None = None
+    folder: Path, run: Path, sources: Files, reading: ReadOptions, group_by: str | None
 ) -> Iterator[EncodedRows]:
     """The rows of files that hold the target. They have weights and groups if the files have training's columns.
 
@@ -165,36 +136,67 @@ def labelled_rows(
     optional = list(filter(None, [weight, group]))
     warnings = CellWarnings()
     overlap = Overlap(run, encoder.schema.columns)
+    batch = None
     for batch in encode_source(encoder, sources, reading, "evaluate", keep=keep, optional=optional, with_labels=True):
         assert batch.target is not None
         overlap.add(batch.cells, batch.target)
-        rows = EncodedRows(batch.codes, batch.numbers, torch.tensor(batch.target))
+        columns = {"label": torch.tensor(batch.target)}
         if weight and weight in batch.cells.columns:
-            rows = replace(rows, weights=torch.tensor(encode_weights(batch.cells, weight, None, reading)))
+            columns["weight"] = torch.tensor(encode_weights(batch.cells, weight, None, reading))
         if group and group in batch.cells.columns:
-            rows = replace(rows, groups=torch.tensor(encode_groups(batch.cells, group, missing, warnings)))
-        yield rows
+            columns["group"] = torch.tensor(encode_groups(batch.cells, group, missing, warnings))
+        yield EncodedRows(batch.codes, batch.numbers, columns)
     conclude(sources, warnings, overlap)
+    if batch is None and isinstance(sources, Sequence):
+        raise InputError(f"{' '.join(sources)} has no rows with a label.")
 
 
-class ScoredRows(NamedTuple):
-    """One batch of a model's outputs, with the `columns` of the same rows."""
+def label_column(values: np.ndarray, target: Target) -> pa.Array:
+    """Values of the target, or indices of classes as the user's labels. Labels that are plain integers stay so."""
+    column = pa.array(values, from_pandas=True)
+    return pa.array(target.labels).take(column.cast(pa.int64())) if target.classes else column
 
-    outputs: Tensor
-    columns: dict[str, Any]
+
+def prediction_columns(outputs: Tensor, heads: Heads) -> dict[str, Any]:
+    columns: dict[str, Any] = {}
+    for head in heads:
+        task = head.task
+        values = task.predictions(outputs[:, head.columns]).cpu().numpy()
+        if task.task == "multiclass":
+            columns[heads.name(head, "prediction")] = label_column(values.argmax(axis=1), task)
+        columns |= zip(heads.names(head), values.reshape(len(values), task.outputs).T, strict=True)
+        if task.task == "binary" and task.named_classes:
+            names = (heads.name(head, "probability", label) for label in task.classes)
+            columns |= zip(names, (1 - values, values), strict=True)
+    return columns
 
 
-def score_stream(
-    model: RowModel, stream: Iterable[EncodedRows], batch_size: int, metrics: "HeadScores | None" = None
-) -> Iterator[ScoredRows]:
-    """The model's outputs for all rows, in order and in batches. If `metrics` is given, each batch is added to it."""
+def reason_names(schema: Schema, count: int) -> list[str]:
+    """The output columns for so many reasons."""
+    columns = len(schema.columns)
+    if columns > MAX_COLUMNS:
+        raise InputError(f"--reasons takes a model of {MAX_COLUMNS:,} columns at most, and this one has {columns:,}.")
+    if count > columns:
+        warn(f"the model has {columns} column(s), so --reasons {count} gives {columns}.")
+    ranks = range(1, min(count, columns) + 1)
+    return [*(f"{name}_{rank}" for rank in ranks for name in ("reason", "contribution", "value")), "base_value"]
+
+
+def with_reasons(
+    stream: Iterable[EncodedRows], shapley: Shapley, schema: Schema, names: list[str]
+) -> Iterator[EncodedRows]:
+    """Yield the rows a few at a time, with the columns that moved each score most. names: from `reason_names`."""
+    task = task_of(schema.target)
+    column_names = pa.array(schema.columns)
     for rows in stream:
-        for start in range(0, len(rows.codes), batch_size):
-            batch = slice(start, start + batch_size)
-            outputs = score_rows(model, rows.codes[batch], rows.numbers[batch])
-            if metrics is not None:
-                assert rows.labels is not None
-                device = outputs.device
-                extras = (None if each is None else send(each[batch], device) for each in (rows.weights, rows.groups))
-                metrics.update(outputs, send(rows.labels[batch], device), *extras)
-            yield ScoredRows(outputs, {name: values[batch] for name, values in rows.columns.items()})
+        cells = pa.table([rows.cells.row_text(name).to_arrow() for name in schema.columns], schema.columns)
+        for batch in rows.batches(shapley.rows_at_once):
+            inputs = RowInputs(np.asarray(batch.codes), np.asarray(batch.numbers))
+            contributions, base = task.raw_scores(shapley.contributions(inputs), shapley.base)
+            order = np.argsort(-np.abs(contributions), axis=1, kind="stable")[:, : len(names) // 3]
+            largest = np.take_along_axis(contributions, order, axis=1)
+            reasons = []
+            for positions, values in zip(order.T, largest.T, strict=True):
+                reasons += [column_names.take(positions), values, pc.choose(positions, *cells[: len(order)].columns)]
+            yield batch._replace(columns={**batch.columns, **dict(zip(names, [*reasons, base], strict=True))})
+            cells = cells[len(order) :]

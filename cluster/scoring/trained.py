@@ -10,11 +10,17 @@ from cluster.options import EvaluateOptions, ExplainOptions, PredictOptions
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.errors import InputError
-from data_pipeline.options import ReadOptions, flag
+from data_pipeline.options import Options, ReadOptions, flag
 from data_pipeline.progress import warn
 
 MODEL_SPECIFIC_OPTIONS = ("error_rate", "neighbours", "resamples", "group_by", "dataset", "names", "of_target")
 """The options of `t2g explain` that only some models use."""
+
+
+def refuse_log_options(options: Options, *names: str) -> None:
+    for name in names:
+        if getattr(options, name):
+            raise InputError(f"{flag(name)} is for a run of fism or nais, and this run is on a table.")
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,7 @@ class TrainedModel(ABC):
     def write_test_predictions(self, dataset: Dataset) -> dict[str, Any]:
         """Write test_predictions.csv into the run folder, and return the test scores."""
 
-    def write_extra_files(self) -> None:  # noqa: B027 (most models have none)
+    def write_extra_files(self, dataset: Dataset) -> None:  # noqa: B027 (a model may have none)
         """Write any other file that a finished run has beside its model."""
 
     @abstractmethod
@@ -88,9 +94,6 @@ class TrainedModel(ABC):
     ) -> Resampled:
         """What `t2g compare` needs of the rows that `evaluate` scores. weighted: whether any weights count."""
         raise InputError(f"the model of {self.run} cannot be compared.")
-
-    def write_reference(self, dataset: Dataset) -> None:  # noqa: B027
-        """Keep in the run folder whatever reasons need of the dataset."""
 
     def load_reference(self, find_dataset: Callable[[], Dataset]) -> None:
         """Load the reference rows, before a `predict` that asks for reasons."""

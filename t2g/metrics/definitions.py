@@ -1,10 +1,11 @@
-"""The one table of metrics. Validation, sweeps, summaries and reports all read it.
+"""The metrics, each with its formula. Validation, sweeps, summaries and reports all read their table, `METRICS`.
 
-It imports no torch, since `t2g --help` lists the names.
+This module imports no torch, since `t2g --help` lists the names.
 """
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from math import nan
 from typing import Any
 
 from data_pipeline.dataset.schema import Target
@@ -41,149 +42,118 @@ class Metric:
     """The extra without which it is left out."""
 
 
-_UNWEIGHTED = (
-    Metric(
-        name="auc",
-        label="AUC",
-        tasks=("binary",),
-        higher_is_better=True,
-        compute=lambda totals: totals.ordered_pairs / totals.pairs,
-        is_default=True,
-    ),
-    Metric(
-        name="accuracy",
-        label="accuracy",
-        tasks=("multiclass",),
-        higher_is_better=True,
-        compute=lambda totals: totals.mean("correct"),
-        is_default=True,
-    ),
-    Metric(
-        name="logloss",
-        label="log loss",
-        tasks=("binary", "multiclass"),
-        compute=lambda totals: totals.mean("logloss"),
-    ),
-    Metric(
-        name="rmse",
-        label="RMSE",
-        tasks=("regression",),
-        compute=lambda totals: totals.mean("squared_error").sqrt() * totals.target.deviation,
-    ),
-    Metric(
-        name="r2",
-        label="R2",
-        tasks=("regression",),
-        higher_is_better=True,
-        compute=lambda totals: 1 - totals.mean("squared_error") / totals.label_variance,
-        is_default=True,
-    ),
-)
-_WEIGHTED = (
-    Metric(
-        name="pr_auc",
-        label="PR AUC",
-        tasks=("binary",),
-        higher_is_better=True,
-        compute=lambda totals: totals.average_precision,
-        is_weighted=True,
-    ),
-    Metric(
-        name="normalized_entropy",
-        label="normalised entropy",
-        tasks=("binary",),
-        compute=lambda totals: totals.mean("logloss") / totals.label_entropy,
-        is_weighted=True,
-    ),
-    Metric(
-        name="calibration",
-        label="calibration",
-        tasks=("binary",),
-        ideal=1.0,
-        compute=lambda totals: totals.mean("prediction") / totals.mean("label"),
-        is_weighted=True,
-    ),
-    Metric(
-        name="group_auc",
-        label="group AUC",
-        tasks=("binary",),
-        higher_is_better=True,
-        compute=lambda totals: totals.mean_auc_of_groups,
-        is_weighted=True,
-        needs=GROUPS,
-    ),
-    Metric(
-        name="mae",
-        label="MAE",
-        tasks=("regression",),
-        compute=lambda totals: totals.mean("absolute_error") * totals.target.deviation,
-        is_weighted=True,
-    ),
-    Metric(
-        name="deviance",
-        label="deviance",
-        tasks=("regression",),
-        compute=lambda totals: totals.mean("deviance"),
-        is_weighted=True,
-        needs=AMOUNTS,
-    ),
-    Metric(
-        name="gini",
-        label="Gini",
-        tasks=("regression",),
-        higher_is_better=True,
-        compute=lambda totals: 2 * totals.ordered_pairs / totals.pairs - 1,
-        is_weighted=True,
-        needs=AMOUNTS,
-    ),
-    Metric(
-        name="actual_over_expected",
-        label="actual over expected",
-        tasks=("regression",),
-        ideal=1.0,
-        compute=lambda totals: totals.mean("actual") / totals.mean("expected"),
-        is_weighted=True,
-        needs=AMOUNTS,
-    ),
-    Metric(
-        name="coverage",
-        label="coverage",
-        tasks=("quantiles",),
-        higher_is_better=True,
-        compute=lambda totals: totals.mean("covered"),
-    ),
-    Metric(name="interval_width", label="width", tasks=("quantiles",), compute=lambda totals: totals.mean("width")),
-    *(
-        replace(
-            metric,
-            name=f"weighted_{metric.name}",
-            label=f"weighted {metric.label}",
-            is_default=False,
-            is_weighted=True,
-            needs=WEIGHTS,
-        )
-        for metric in _UNWEIGHTED
-    ),
-)
-_OF_RANKINGS = (
-    Metric(
-        name="hr@10",
-        label="HR@10",
-        tasks=("ranking",),
-        higher_is_better=True,
-        compute=lambda totals: totals.hits / totals.rows,
-    ),
-    Metric(
-        name="ndcg@10",
-        label="NDCG@10",
-        tasks=("ranking",),
-        higher_is_better=True,
-        compute=lambda totals: totals.discounted_gain / totals.rows,
-        is_default=True,
-    ),
-)
-METRICS = {metric.name: metric for metric in (*_UNWEIGHTED, *_WEIGHTED, *_OF_RANKINGS)}
+METRICS: dict[str, Metric] = {}
 """The metrics by name, in the order in which a summary lists them."""
+
+
+def _metric(name: str, label: str, *tasks: str, **traits: Any) -> Callable[[Callable[[Any], Any]], Metric]:
+    """A decorator that enters a formula into `METRICS`."""
+
+    def enter(compute: Callable[[Any], Any]) -> Metric:
+        METRICS[name] = Metric(name=name, label=label, tasks=tasks, compute=compute, **traits)
+        return METRICS[name]
+
+    return enter
+
+
+@_metric("auc", "AUC", "binary", higher_is_better=True, is_default=True)
+def auc(totals: Any) -> Any:
+    return totals.ordered_pairs / totals.pairs
+
+
+@_metric("accuracy", "accuracy", "multiclass", higher_is_better=True, is_default=True)
+def accuracy(totals: Any) -> Any:
+    return totals.mean("correct")
+
+
+@_metric("logloss", "log loss", "binary", "multiclass")
+def logloss(totals: Any) -> Any:
+    return totals.mean("logloss")
+
+
+@_metric("rmse", "RMSE", "regression")
+def rmse(totals: Any) -> Any:
+    return totals.mean("squared_error").sqrt() * totals.target.deviation
+
+
+@_metric("r2", "R2", "regression", higher_is_better=True, is_default=True)
+def r2(totals: Any) -> Any:
+    """The share of the labels' variance that is explained, or NaN if they are all alike."""
+    mean_square = totals.mean("squared_label")
+    variance = mean_square - totals.mean("label") ** 2
+    return 1 - totals.mean("squared_error") / variance.where(variance > 1e-12 * mean_square, nan)
+
+
+@_metric("pr_auc", "PR AUC", "binary", higher_is_better=True, is_weighted=True)
+def average_precision(totals: Any) -> Any:
+    """The mean, over the positive rows, of the precision of flagging that row and all above it."""
+    bins, (false, found) = totals.flagged_from_top()
+    positives = totals.histogram[1, bins]
+    return (found / (found + false) * positives).sum() / positives.sum()
+
+
+@_metric("normalized_entropy", "normalised entropy", "binary", is_weighted=True)
+def normalized_entropy(totals: Any) -> Any:
+    """The log loss over that of predicting these rows' own share of positives, or NaN if they are of one class."""
+    by_class = totals.histogram.sum(dim=1)
+    shares = by_class / by_class.sum()
+    return totals.mean("logloss") / -(shares * shares.log()).sum()
+
+
+@_metric("calibration", "calibration", "binary", ideal=1.0, is_weighted=True)
+def calibration(totals: Any) -> Any:
+    return totals.mean("prediction") / totals.mean("label")
+
+
+@_metric("group_auc", "group AUC", "binary", higher_is_better=True, is_weighted=True, needs=GROUPS)
+def group_auc(totals: Any) -> Any:
+    _, weight, weighted_auc = totals.of_groups
+    return weighted_auc / weight
+
+
+@_metric("mae", "MAE", "regression", is_weighted=True)
+def mae(totals: Any) -> Any:
+    return totals.mean("absolute_error") * totals.target.deviation
+
+
+@_metric("deviance", "deviance", "regression", is_weighted=True, needs=AMOUNTS)
+def deviance(totals: Any) -> Any:
+    return totals.mean("deviance")
+
+
+@_metric("gini", "Gini", "regression", higher_is_better=True, is_weighted=True, needs=AMOUNTS)
+def gini(totals: Any) -> Any:
+    return 2 * totals.ordered_pairs / totals.pairs - 1
+
+
+@_metric("actual_over_expected", "actual over expected", "regression", ideal=1.0, is_weighted=True, needs=AMOUNTS)
+def actual_over_expected(totals: Any) -> Any:
+    return totals.mean("actual") / totals.mean("expected")
+
+
+@_metric("coverage", "coverage", "quantiles", higher_is_better=True)
+def coverage(totals: Any) -> Any:
+    return totals.mean("covered")
+
+
+@_metric("interval_width", "width", "quantiles")
+def interval_width(totals: Any) -> Any:
+    return totals.mean("width")
+
+
+for plain in (auc, accuracy, logloss, rmse, r2):
+    twin = replace(plain, name=f"weighted_{plain.name}", label=f"weighted {plain.label}", is_default=False)
+    METRICS[twin.name] = replace(twin, is_weighted=True, needs=WEIGHTS)
+
+
+@_metric("hr@10", "HR@10", "ranking", higher_is_better=True)
+def hit_rate(totals: Any) -> Any:
+    return totals.hits / totals.rows
+
+
+@_metric("ndcg@10", "NDCG@10", "ranking", higher_is_better=True, is_default=True)
+def ndcg(totals: Any) -> Any:
+    return totals.discounted_gain / totals.rows
 
 
 def extras_of(target: Target) -> set[str]:

@@ -5,10 +5,8 @@ probabilities, which cannot tell the scores of a rare class apart.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import reduce
 from itertools import chain
 from math import isfinite
-from operator import add
 from typing import Any
 
 import numpy as np
@@ -24,7 +22,7 @@ from t2g.heads import Heads
 from t2g.metrics.definitions import AMOUNTS, GROUPS, LOSS, WEIGHTS, compute_metrics, extras_of
 from t2g.metrics.group_auc import BLOCKS, GroupAuc, block_of
 from t2g.metrics.intervals import score_intervals
-from t2g.metrics.totals import BINS, Threshold, Totals, choose_thresholds, has_rare_class, logit_bins, tried_thresholds
+from t2g.metrics.totals import BINS, Threshold, Totals, choose_thresholds, logit_bins, score_threshold
 from t2g.tasks import Binary, LogRegression, RowLoss, task_of
 
 COUNTS = ("rows", "groups")
@@ -33,6 +31,8 @@ TARGETS = "targets"
 INTERVALS = "intervals"
 DETAILS = (THRESHOLDS, TARGETS, INTERVALS)
 """The keys of the scores that hold no number."""
+RARE_SHARE = 0.2
+"""Thresholds are chosen for a positive class that has less than this share of the training rows."""
 BINS_IN_A_BLOCK = 1 << 14
 """An interval needs no finer bins, and each block has its own."""
 
@@ -125,14 +125,12 @@ class Scores(Metric):
         if self.is_of_amounts:
             self.histograms.index_add_(2, bins, torch.stack([weightings, weightings * labels], 1))
         if self.thresholds:
-            self._add_flagged(self.target.predictions(outputs), labels, weightings[-1])
+            limits = outputs.new_tensor([each["threshold"] for each in self.thresholds])
+            is_flagged = self.target.predictions(outputs)[:, None] >= limits
+            self.flagged.index_add_(0, labels.long(), is_flagged * weightings[-1][:, None])
         if self.has_groups:
             assert groups is not None
             self._add_groups(groups, torch.stack([outputs[:, 0], labels, weightings[-1]], dim=1))
-
-    def _add_flagged(self, probabilities: Tensor, labels: Tensor, weights: Tensor) -> None:
-        limits = probabilities.new_tensor([each["threshold"] for each in self.thresholds or ()])
-        self.flagged.index_add_(0, labels.long(), (probabilities[:, None] >= limits) * weights[:, None])
 
     def _add_groups(self, groups: Tensor, values: Tensor) -> None:
         """Give each group to one worker, whichever have scored its rows. values: logits, labels and weights."""
@@ -151,17 +149,16 @@ class Scores(Metric):
         self.group_auc.close()
         self.group_auc = GroupAuc()
 
-    def totals(self, of_groups: Tensor) -> tuple[Totals, Totals]:
+    def _totals(self, sums: Tensor, histograms: Tensor, of_groups: Tensor) -> list[Totals]:
         """The totals with each row counted once, and those with each counted by its weight."""
-        once, weighted = (Totals(self.target, self.sums[i], self.histograms[i], of_groups) for i in (0, -1))
-        return once, weighted
+        return [Totals(self.target, sums[i], histograms[i], of_groups) for i in (0, -1)]
 
     def compute(self) -> dict[str, Any]:
         """The rows, the loss that training minimises, the task's metrics, and any thresholds."""
         of_groups = self.rows.new_tensor(self.group_auc.totals().sum(axis=0))
         if self.has_groups and self._is_shared:
             dist.all_reduce(of_groups)
-        once, weighted = self.totals(of_groups)
+        once, weighted = self._totals(self.sums, self.histograms, of_groups)
         scores = {"rows": self.rows.clone(), LOSS: self._loss()}
         scores |= compute_metrics(self.target.task, once, weighted, self.extras)
         if self.ranks_rows:
@@ -178,42 +175,47 @@ class Scores(Metric):
 
     def _thresholds(self, totals: Totals) -> dict[str, Any]:
         if self.thresholds:
-            return {THRESHOLDS: tried_thresholds(self.thresholds, self.flagged, totals.histogram.sum(dim=1))}
-        if self.thresholds is None and has_rare_class(self.target):
-            return {THRESHOLDS: choose_thresholds(totals.curve)}
+            by_class = totals.histogram.sum(dim=1)
+            tried = zip(self.thresholds, self.flagged.T, strict=True)
+            return {THRESHOLDS: [score_threshold(own["rule"], own["threshold"], rows, by_class) for own, rows in tried]}
+        counts = self.target.counts
+        if self.thresholds is None and self.ranks_rows and counts and counts[1] < RARE_SHARE * sum(counts):
+            return {THRESHOLDS: choose_thresholds(totals)}
         return {}
 
 
-class BlockScores:
-    """Scores on the CPU for each of some random blocks of rows. A group's rows are in one block."""
+class BlockScores(Scores):
+    """`Scores` with intervals, from totals on the CPU for some random blocks of rows. A group is in one block."""
 
-    def __init__(self, target: Target, extras: Collection[str], bins: int = BINS) -> None:
-        self.task = target.task
-        self.extras = extras
-        own_extras = set(extras) - {GROUPS}
-        self.blocks = [Scores(target, extras=own_extras, bins=bins, sync_on_compute=False) for _ in range(BLOCKS)]
-        self.rows = 0
+    def __init__(self, target: Target, *, block_bins: int = BINS_IN_A_BLOCK, **settings: Any) -> None:
+        super().__init__(target, **settings)
+        self.blocks = [Scores(target, extras=self.extras - {GROUPS}, bins=block_bins) for _ in range(BLOCKS)]
 
     def update(
         self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None, groups: Tensor | None = None
     ) -> None:
-        keys = bits(self.rows + np.arange(len(labels)), "block") if groups is None else groups.cpu().numpy()
-        self.rows += len(labels)
+        keys = bits(int(self.rows) + np.arange(len(labels)), "block") if groups is None else groups.cpu().numpy()
+        super().update(outputs, labels, weights, groups)
         columns = [each.cpu() for each in (outputs, labels, weights) if each is not None]
         row_blocks = block_of(keys)
         for number, block in enumerate(self.blocks):
             own = torch.from_numpy(np.flatnonzero(row_blocks == number))
             block.update(*(each[own] for each in columns))
 
-    def jackknife(self, group_auc: GroupAuc) -> list[dict[str, Any]]:
-        """The scores of all rows, and then those without each block."""
-        of_groups = torch.from_numpy(group_auc.totals())
-        totals = [block.totals(own) for block, own in zip(self.blocks, of_groups, strict=True) if block.rows]
-        if not totals:
+    def jackknife(self, extras: Collection[str]) -> list[dict[str, Any]]:
+        """The metrics of all rows, and then those without each block."""
+        by_block = zip(self.blocks, torch.from_numpy(self.group_auc.totals()), strict=True)
+        states = [(block.sums, block.histograms, of_groups) for block, of_groups in by_block if block.rows]
+        if not states:
             return [{}]
-        once, weighted = (reduce(add, each) for each in zip(*totals, strict=True))
-        kept = chain([(once, weighted)], ((once - own, weighted - own_weighted) for own, own_weighted in totals))
-        return [plain_scores(compute_metrics(self.task, *each, self.extras)) for each in kept]
+        whole: list[Any] = [sum(each) for each in zip(*states, strict=True)]
+        kept = chain([whole], (map(torch.sub, whole, own) for own in states))
+        totals = (self._totals(*state) for state in kept)
+        return [plain_scores(compute_metrics(self.target.task, once, weighted, extras)) for once, weighted in totals]
+
+    def compute(self) -> dict[str, Any]:
+        scores = super().compute()
+        return scores | {INTERVALS: score_intervals(plain_scores(scores), self.jackknife(self.extras)[1:])}
 
 
 class HeadScores(nn.Module):
@@ -229,33 +231,28 @@ class HeadScores(nn.Module):
         super().__init__()
         self.heads = heads
         self.parts: Any = nn.ModuleList()
+        loss = loss if len(heads) == 1 else None
+        kind = Scores if validation is None else BlockScores
         for head in heads:
             chosen = validation and validation.get(TARGETS, {}).get(head.task.name, validation)
             thresholds = None if chosen is None else chosen.get(THRESHOLDS, [])
-            self.parts.append(
-                Scores(head.task, thresholds=thresholds, loss=loss if len(heads) == 1 else None, **settings)
-            )
-        tested: Any = () if validation is None else self.parts
-        self.blocks = [BlockScores(each.target, each.extras, BINS_IN_A_BLOCK) for each in tested]
+            self.parts.append(kind(head.task, thresholds=thresholds, loss=loss, **settings))
 
     def update(self, outputs: Tensor, labels: Tensor, *extras: Tensor | None) -> None:
         """Do as `Scores.update`."""
-        for i, head in enumerate(self.heads):
+        for head, scores in zip(self.heads, self.parts, strict=True):
             own = head.labels(labels, self.heads.has_several_targets)
             rows = ~own.isnan() if self.heads.has_several_targets else slice(None)
-            for totals in (self.parts[i], *self.blocks[i : i + 1]):
-                totals.update(outputs[rows, head.columns], own[rows], *(x if x is None else x[rows] for x in extras))
+            scores.update(outputs[rows, head.columns], own[rows], *(x if x is None else x[rows] for x in extras))
 
     def compute(self) -> dict[str, Any]:
         results = [scores.compute() for scores in self.parts]
         by_target: dict[str, dict[str, Any]] = {}
         for head, result in zip(self.heads, results, strict=True):
-            by_target[head.task.name] = result | by_target.get(head.task.name, {})
-        for blocks, scores in zip(self.blocks, self.parts, strict=False):
-            own = by_target[scores.target.name]
-            own.setdefault(INTERVALS, {}).update(
-                score_intervals(plain_scores(own), blocks.jackknife(scores.group_auc)[1:])
-            )
+            earlier = by_target.get(head.task.name, {})  # a regression's quantiles are a head of their own
+            by_target[head.task.name] = result | earlier
+            if INTERVALS in earlier:
+                earlier[INTERVALS].update(result[INTERVALS])
         first = next(iter(by_target.values()))
         if len(results) > 1:
             total = sum((each[LOSS] * each["rows"]).nan_to_num() for each in results)

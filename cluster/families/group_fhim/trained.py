@@ -4,9 +4,8 @@ from pathlib import Path
 
 import torch
 
-from cluster.scoring.rows import refuse_log_options
 from cluster.scoring.table_model import TableModel
-from cluster.scoring.trained import ExplainRequest, ModelExplanation
+from cluster.scoring.trained import ExplainRequest, ModelExplanation, refuse_log_options
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.storage.archives import MODEL_FILE
 from fhim.dataset.scoring import Scorer

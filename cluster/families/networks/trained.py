@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from cluster.run_folder import GRAPH_FILE
-from cluster.scoring.rows import refuse_log_options
 from cluster.scoring.table_model import TableModel
-from cluster.scoring.trained import ExplainRequest, ModelExplanation
+from cluster.scoring.trained import ExplainRequest, ModelExplanation, refuse_log_options
+from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.readers.writing import write_tables
 from data_pipeline.storage.archives import MODEL_FILE
@@ -38,8 +38,9 @@ class TrainedNetwork(TableModel):
         view = self.module.for_target(position)
         return view, view.schema
 
-    def write_extra_files(self) -> None:
-        """Write the learned graph, if there is one: its pairs of columns by (A_ij + A_ji) / 2, heaviest first."""
+    def write_extra_files(self, dataset: Dataset) -> None:
+        """Also write the learned graph, if any: its pairs of columns by (A_ij + A_ji) / 2, heaviest first."""
+        super().write_extra_files(dataset)
         graph = self.module.feature_graph()
         if graph is None:
             return

@@ -9,7 +9,6 @@ from sklearn import metrics
 
 import cluster
 from cluster.inference.comparison import difference
-from cluster.scoring.rows import ScoredRows
 from cluster.scoring.table_model import resample
 from data_pipeline import InputError
 from data_pipeline.dataset.folder import SPLITS, Dataset
@@ -166,6 +165,6 @@ def test_the_interval_of_a_difference_covers_the_truth_as_often_as_it_says():
     for _ in range(60):
         labels = {"label": torch.tensor(random.normal(size=400))}
         outputs = (torch.zeros(400, 1).double(), torch.tensor(0.5 * random.normal(size=(400, 1))))
-        change = difference(*(resample([ScoredRows(each, labels)], target, ()) for each in outputs), "mae", 0.8)
+        change = difference(*(resample([(each, labels)], target, ()) for each in outputs), "mae", 0.8)
         covered.append(change["low"] < truth < change["high"])
     assert 0.67 < np.mean(covered) < 0.93
