@@ -53,15 +53,17 @@ def learning(run: Path, names: dict[str, str], unit: str) -> dict[str, Any]:
 @svg
 def roc(classes: dict[str, tuple[np.ndarray, np.ndarray]]) -> Axes:
     """Plot ROC curves. classes: for each, its probabilities and whether each row has it."""
+    from sklearn.metrics import roc_curve
+
     axes = canvas()
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":")
-    lines = []
-    for probabilities, truth in classes.values():
-        in_order = truth[np.argsort(-probabilities, kind="stable")]
-        counts = np.vstack([[0, 0], np.column_stack([~in_order, in_order]).cumsum(axis=0)])
-        lines += axes.plot(*_thinned(counts / counts[-1].clip(min=1)).T)
+    lines = {}
+    for name, (probabilities, truth) in classes.items():
+        if truth.any() and not truth.all():  # or else the curve is not defined
+            false_rates, true_rates, _ = roc_curve(truth, probabilities, drop_intermediate=False)
+            (lines[name],) = axes.plot(*_thinned(np.column_stack([false_rates, true_rates])).T)
     # Matplotlib would leave out a label that starts with an underscore.
-    axes.legend(lines, [f" {label(name)}" for name in classes], loc="lower right")
+    axes.legend(lines.values(), [f" {label(name)}" for name in lines], loc="lower right")
     axes.set(xlabel="false positive rate", ylabel="true positive rate")
     return axes
 

@@ -52,6 +52,15 @@ def test_the_roc_curve_is_scikit_learns():
     assert np.allclose(curve.get_data(), roc_curve(truth, probabilities, drop_intermediate=False)[:2])
 
 
+def test_tied_scores_give_a_straight_roc_curve_and_an_absent_class_gives_none():
+    probabilities = np.array([0.8, 0.8, 0.8, 0.2, 0.2, 0.2])
+    truth = np.array([True, True, False, True, False, False])
+    axes = roc.__wrapped__({"absent": (probabilities, np.zeros(6, bool)), "present": (probabilities, truth)})
+    _, curve = axes.lines
+    assert np.allclose(curve.get_data(), [[0, 1 / 3, 1], [0, 2 / 3, 1]])
+    assert [text.get_text() for text in axes.get_legend().get_texts()] == [" present"]
+
+
 def test_a_cell_of_one_row_does_not_set_the_range_of_colours():
     left = Axis("hour", ["day", "night"], np.array([0] * 20 + [1]))
     effect = Effect(left, Axis("origin", ["ORD"], np.zeros(21, dtype=int)), np.array([[0.2], [-3.0]]), "log-odds")
