@@ -70,14 +70,6 @@ def _folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).split()).casefold()
 
 
-def _positions_by_name(columns: Sequence[str]) -> tuple[dict[str, int], dict[str, int]]:
-    """The columns' positions by exact name, and by name in any letter case where that is unambiguous."""
-    exact = {name: i for i, name in enumerate(columns)}
-    counts = Counter(map(_folded, columns))
-    loose = {_folded(name): i for i, name in enumerate(columns) if counts[_folded(name)] == 1}
-    return exact, loose
-
-
 def _with_lone_columns(groups: Named, names: Sequence[str]) -> Named:
     grouped = set().union(*groups.values())
     complete = dict(groups)
@@ -90,9 +82,13 @@ def _with_lone_columns(groups: Named, names: Sequence[str]) -> Named:
     return complete
 
 
-def match(groups: Mapping[Any, Sequence[str | int]], columns: Sequence[str], source: str) -> tuple[Named, list[str]]:
+def _match(
+    groups: Mapping[Any, Sequence[str | int]], columns: Sequence[str], source: str, quiet: bool = False
+) -> tuple[Named, list[str]]:
     """The groups that have any of these columns, and the names that the table lacks."""
-    exact, loose = _positions_by_name(columns)
+    exact = {name: i for i, name in enumerate(columns)}
+    counts = Counter(map(_folded, columns))
+    loose = {_folded(name): i for i, name in enumerate(columns) if counts[_folded(name)] == 1}  # in any letter case
     found: Named = {}
     lacking: list[str] = []
     for group, members in groups.items():
@@ -110,6 +106,10 @@ def match(groups: Mapping[Any, Sequence[str | int]], columns: Sequence[str], sou
         raise InputError(
             f"{source} names no column of the table. It has {listing(lacking, 3)}, and the table {listing(columns, 3)}."
         )
+    if lacking and not quiet:
+        emptied = len(groups) - len(found)
+        rest = f" That leaves {emptied:,} group(s) empty, which are left out." if emptied else ""
+        log.warning(f"{source}: {len(lacking):,} name(s) are not columns to predict from: {listing(lacking, 5)}.{rest}")
     return found, lacking
 
 
@@ -118,12 +118,6 @@ def _with_first_members(groups: Mapping[Any, Any], columns: Sequence[str]) -> di
     folded = set(map(_folded, columns))
     first = {group: each.description for group, each in groups.items() if isinstance(each, Members)}
     return {**groups} | {group: [name, *groups[group]] for group, name in first.items() if _folded(name) in folded}
-
-
-def _warn_of_lacking(source: str, lacking: list[str], emptied: int) -> None:
-    if lacking:
-        rest = f" That leaves {emptied:,} group(s) empty, which are left out." if emptied else ""
-        log.warning(f"{source}: {len(lacking):,} name(s) are not columns to predict from: {listing(lacking, 5)}.{rest}")
 
 
 def _as_members(given: Any, labels: list[Any]) -> dict[Any, Any]:
@@ -169,8 +163,7 @@ def by_name_or_position(given: Any, count: int, labels: list[Any] | None) -> Nam
             raise InputError(f"group {group!r} is empty.")
         if labels is None and (names := [member for member in listed[group] if isinstance(member, str)]):
             raise InputError(f"group {group!r} names the column {names[0]!r}, but X has no column names.")
-    found, lacking = match(listed, columns, "groups")
-    _warn_of_lacking("groups", lacking, len(listed) - len(found))
+    found, _ = _match(listed, columns, "groups")
     return _with_lone_columns(found, columns)
 
 
@@ -198,9 +191,7 @@ def _parse_group(text: str, columns: Sequence[str]) -> tuple[str, list[int]]:
 def by_options(options: FhimOptions, columns: Sequence[str], quiet: bool = False) -> tuple[Named, list[str]]:
     """The groups of `--groups` and `--group`, and the names in the file that the table lacks."""
     listed = _with_first_members(read_gmt(options.groups), columns) if options.groups else {}
-    found, lacking = match(listed, columns, str(options.groups))
-    if not quiet:
-        _warn_of_lacking(str(options.groups), lacking, len(listed) - len(found))
+    found, lacking = _match(listed, columns, str(options.groups), quiet)
     for text in options.group:
         name, positions = _parse_group(text, columns)
         if found.setdefault(name, positions) != positions:

@@ -37,6 +37,10 @@ class SolverOptions(Options):
         """Whether no penalty is left to choose."""
         return self.lambda_linear is not None and (self.lambda_factors is not None or not self.max_rank)
 
+    @property
+    def reweightings(self) -> int:
+        return 0 if self.solver == "paper" else self.reweights
+
     def check_classes(self, classes: int) -> None:
         if self.solver == "paper" and classes > 2:
             raise InputError(f"the paper's solver takes two classes or a number, not {classes} classes. Use 'joint'.")

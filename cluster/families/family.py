@@ -136,7 +136,8 @@ class ModelFamily(ABC, Generic[OwnOptions]):
 
     def top_pairs(self, run: Path, most: int) -> list[tuple[str, str]]:
         """The pairs that a finished run relies on most, which a sweep's report compares between trials."""
-        return []
+        kept = self.kept(run)
+        return kept["pairs"][:most] if kept else []
 
     def describe_fit(self, fit: Mapping[str, Any]) -> str:
         """A line for people about `RunRecord.fit`, if the family sets that."""

@@ -37,7 +37,9 @@ def compare(runs: Sequence[Path], reading: ReadOptions, options: CompareOptions)
     groups = {target.group for target in targets}
     if not (options.group_by or options.on) and len(groups) == 1 and targets[0].task == "binary":
         options = replace(options, group_by=groups.pop())
-    is_weighted = _share_weights(targets)
+    is_weighted = len({target.weight for target in targets}) == 1
+    if not is_weighted:
+        warn("the runs do not share a --weight column, so each row counts once in every score.")
 
     load = load_shipped if options.on else load_scored
     resampled: list[Resampled] = []
@@ -89,13 +91,6 @@ def _refuse_other_targets(runs: Sequence[Path], targets: list[Target]) -> None:
             )
 
 
-def _share_weights(targets: list[Target]) -> bool:
-    is_shared = len({target.weight for target in targets}) == 1
-    if not is_shared:
-        warn("the runs do not share a --weight column, so each row counts once in every score.")
-    return is_shared
-
-
 def _dataset(run: Path, record: RunRecord, options: CompareOptions) -> Dataset:
     dataset = find_dataset(run, record, None, options, "with 't2g resume --dataset', or name labelled rows with --on")
     if not dataset.rows["test"]:
@@ -115,17 +110,13 @@ def _settings(run: Path, record: RunRecord, options: CompareOptions) -> dict[str
     preparing["split_seed"] = preparing.pop("seed")
     ignored = ignored_by(config.model.model)
     values = preparing | asdict(config.model) | asdict(config.training)
-    return {name: _plain(value) for name, value in values.items() if name not in ignored}
+    return {name: list(own) if isinstance(own, tuple) else own for name, own in values.items() if name not in ignored}
 
 
 def _source_name(source: str) -> str:
     """A source's name. A data frame goes by its content's name, since each run has its own copy."""
     path = PurePath(source)
     return f"data frame {path.stem}" if path.parent.name == FRAMES else source
-
-
-def _plain(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value
 
 
 def _differing(settings: list[dict[str, Any]]) -> dict[str, list[Any]]:

@@ -69,7 +69,8 @@ def _as_table(tensors: dict[str, torch.Tensor]) -> pa.Table:
 def score_parts(plan: ScoringPlan, worker: WorkerInfo, signals: list[int]) -> None:
     """Workers take the parts in turn. After a restart they pass over those that are done."""
     work = (plan.folder / WORK_FILE).read_bytes()
-    if hashlib.sha256(work).hexdigest() != plan.checksum:  # which came from the launcher: nothing else is unpickled
+    # The checksum comes from the launcher, so a worker unpickles nothing but what its own job wrote.
+    if hashlib.sha256(work).hexdigest() != plan.checksum:
         raise JobFailed(f"{plan.folder / WORK_FILE} has changed since this job wrote it.")
     scoring, parts = pickle.loads(work)
     done = set(names_in(plan.folder))

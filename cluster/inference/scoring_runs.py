@@ -10,13 +10,11 @@ from cluster.families.family import ModelFamily
 from cluster.families.registry import family_of_run
 from cluster.launch.launcher import Launcher
 from cluster.options import EvaluateOptions, PredictOptions
-from cluster.run_folder import CONFIG_FILE, RunRecord
-from cluster.runs.configuration import Configuration
+from cluster.run_folder import RunRecord
 from cluster.runs.opening import find_dataset, find_dataset_for_reasons
 from cluster.scoring.table_model import TableModel
 from cluster.scoring.trained import TrainedModel
 from data_pipeline.dataset.folder import REFIT_FOLDER, is_dataset, shipped
-from data_pipeline.dataset.schema import Target
 from data_pipeline.errors import InputError
 from data_pipeline.options import ReadOptions
 from data_pipeline.progress import log, warn
@@ -24,7 +22,7 @@ from data_pipeline.readers.writing import write_tables
 from data_pipeline.storage.archives import MODEL_FILE
 from data_pipeline.storage.atomic import copy_all_or_none, new_folder
 from data_pipeline.storage.locations import location
-from t2g.metrics.definitions import METRICS, WEIGHTS
+from t2g.metrics.definitions import METRICS, WEIGHTS, extras_of
 from t2g.torch_devices import local_device
 
 
@@ -93,21 +91,13 @@ def evaluate(
     else:
         scores = model.evaluate(sources, reading, options)
     target = model.schema.target
-    if not any(METRICS[name].needs == WEIGHTS for name in scores.keys() & METRICS.keys()):
-        _warn_of_weights(run, target)
+    is_weighted = any(METRICS[name].needs == WEIGHTS for name in scores.keys() & METRICS.keys())
+    if WEIGHTS in extras_of(target) and not is_weighted:
+        weights = f"the weight column {target.weight!r}" if target.weight else "the weight column"
+        warn(f"{weights} counted in training, but was not found in these rows: each row counts once.", target.weight)
     if target.group and target.task == "binary" and "group_auc" not in scores:
         warn(f"these rows lack the column {target.group!r}, so they have no group_auc.", target.group)
     return scores | {"split": RunRecord.load(run).split, "source": list(sources)}
-
-
-def _warn_of_weights(run: Path, target: Target) -> None:
-    """Schema version 1 does not name the weight column. The run's configuration may, or the mean weight shows it."""
-    column = target.weight
-    if column is None and (run / CONFIG_FILE).exists():
-        column = Configuration.load(run).preparing.weight
-    if column or target.mean_weight != 1:
-        weights = f"the weight column {column!r}" if column else "the weight column"
-        warn(f"{weights} counted in training, but was not found in these rows: each row counts once.", column)
 
 
 def predict(

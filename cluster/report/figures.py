@@ -1,6 +1,6 @@
 """A report's figures as SVG: its graphs, its pairs' effects and a card for each column.
 
-A report can hold a thousand of them, so a template draws them: Matplotlib would take a minute.
+A report can hold a thousand cards, so a template draws them: Matplotlib would take a minute.
 """
 
 import io
@@ -103,12 +103,15 @@ def svg(draw: Callable[Arguments, Axes]) -> Callable[Arguments, Markup]:
 
 
 @svg
-def adjacency(graph: np.ndarray, names: list[str]) -> Axes:
+def square_heatmap(values: np.ndarray, names: list[str], unit: str) -> Axes:
     axes = canvas(5.6, 4.8)
-    off_diagonal = np.where(np.eye(len(names)), np.nan, graph)
-    heatmap(axes, off_diagonal, names, names, "weight of the edge", cmap="Blues", vmin=0)
+    heatmap(axes, values, names, names, unit, cmap="Blues", vmin=0)
     axes.invert_yaxis()
     return axes
+
+
+def adjacency(graph: np.ndarray, names: list[str]) -> Markup:
+    return square_heatmap(np.where(np.eye(len(names)), np.nan, graph), names, "weight of the edge")
 
 
 @svg

@@ -22,11 +22,17 @@ def evidence(pair: Pair) -> str:
     return "ruled out" if pair["ruled_out"] else "too few rows"
 
 
-def name_confirmed(pairs: Sequence[Pair]) -> str:
-    """A sentence that names the strongest confirmed pairs or triples."""
-    names = [" and ".join(pair.get("columns") or (pair["left"], pair["right"])) for pair in pairs if pair["confirmed"]]
+def _members(pair: Pair) -> Sequence[str]:
+    return pair.get("columns") or (pair["left"], pair["right"])
+
+
+def describe_confirmed(explanation: Mapping[str, Any], counted: str) -> str:
+    """Name the strongest confirmed pairs and triples, and give their error rate. counted: sentences in between."""
+    judged = [*explanation["pairs"], *explanation.get("triples", ())]
+    names = [" and ".join(_members(each)) for each in judged if each["confirmed"]]
     more = f"; and {len(names) - NAMED_PAIRS} more" * (len(names) > NAMED_PAIRS)
-    return f"These interact: {printable('; '.join(names[:NAMED_PAIRS]))}{more}."
+    error_rate = f"The chance that any of those is false is held to {100 * explanation['error_rate']:g}%."
+    return f"These interact: {printable('; '.join(names[:NAMED_PAIRS]))}{more}. {counted} {error_rate}"
 
 
 def interval(pair: Pair) -> str:
@@ -40,16 +46,10 @@ def with_stability(result: Mapping[str, Any], others: Sequence[Mapping[str, Any]
     results = [result, *others]
     judged: dict[str, Any] = {"runs": len(results)}
     for key in result.keys() & {"pairs", "triples"}:
-        counts = Counter(_members(each) for own in results for each in own[key] if each["confirmed"])
-        judged[key] = [
-            {**each, "confirmed_in": counts[_members(each)], "stable": counts[_members(each)] == len(results)}
-            for each in result[key]
-        ]
+        counts = Counter(frozenset(_members(each)) for own in results for each in own[key] if each["confirmed"])
+        runs = [(each, counts[frozenset(_members(each))]) for each in result[key]]
+        judged[key] = [{**each, "confirmed_in": count, "stable": count == len(results)} for each, count in runs]
     return {**result, **judged}
-
-
-def _members(pair: Pair) -> frozenset[str]:
-    return frozenset(pair.get("columns") or (pair["left"], pair["right"]))
 
 
 def stability(pair: Pair) -> str:
@@ -81,10 +81,6 @@ def p_value(pair: Pair) -> str:
     return "< 1e-9" if value < 1e-9 else f"{value:.2g}"
 
 
-def describe_error_rate(explanation: Mapping[str, Any]) -> str:
-    return f"The chance that any of those is false is held to {100 * explanation['error_rate']:g}%."
-
-
 def first_and_confirmed(pairs: Sequence[Pair], count: int) -> list[Pair]:
     """The first `count` pairs, and every later one that is confirmed in any run."""
     return [pair for index, pair in enumerate(pairs) if index < count or pair["confirmed"] or pair.get("confirmed_in")]
@@ -95,7 +91,7 @@ def pair_table(pairs: Sequence[Pair], heading: str = "pair") -> list[str]:
     shown = first_and_confirmed(pairs, PRINTED_PAIRS)
     if not shown:
         return []
-    names = [" x ".join(map(printable, pair.get("columns") or (pair["left"], pair["right"]))) for pair in shown]
+    names = [" x ".join(map(printable, _members(pair))) for pair in shown]
     width = max(map(len, [heading, *names]))
     has_graph = any("graph_weight" in pair for pair in shown)
     weight_heading = "graph weight  " if has_graph else ""

@@ -141,7 +141,8 @@ class TableModel(TrainedModel):
         reasons = rows.reason_names(self.schema, options.reasons) if options.reasons else []
         added = [*rows.prediction_columns(torch.zeros(0, self.heads.outputs), self.heads), *reasons]
         keep = list(dict.fromkeys(options.keep))
-        if taken := set(keep).intersection(added):
+        taken = set(keep).intersection(added)
+        if taken:
             raise InputError(f"--keep {min(taken)!r} is also the name of an output column. Rename it in the source.")
         stream = rows.new_rows(self.run, sources, reading, keep)
         if reasons:

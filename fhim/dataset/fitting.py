@@ -13,10 +13,10 @@ from scipy.optimize import minimize
 from data_pipeline.dataset.folder import Dataset
 from fhim.dataset.stored_model import Columns, Model, loss_for
 from fhim.model.coding import Coding, Form, Sums
-from fhim.model.fit import Fit, Loss, logistic, loss_name, multinomial
+from fhim.model.fit import Fit, Loss, logistic, multinomial
 from fhim.model.problem import Objective, Problem, RowBlock, pose
 from fhim.options import FhimOptions
-from fhim.solvers.greedy import NoiseLevel, Penalties, gated_thresholds, reweighted_thresholds, reweightings
+from fhim.solvers.greedy import NoiseLevel, Penalties, gated_thresholds, reweighted_thresholds
 from fhim.solvers.proximal import descend
 from fhim.solvers.search import Fold, Search, Step, fold_of, usual_penalties
 
@@ -133,8 +133,7 @@ class Fitting:
     def on_sample(self) -> Model:
         self.best = self.search.run(self.options.through)
         model = Model(self.options, self.columns, self.named, self.problem.coding, self.best.penalties, self.best.fit)
-        has_classes = bool(self.columns.schema.target.classes)
-        if has_classes and loss_name(self.options.loss, has_classes) != "logistic":
+        if self.columns.schema.target.classes and self.options.loss not in ("auto", "logistic"):
             return replace(model, calibration=calibration(self.best.scores, self.search.targets, self.search.weights))
         return model
 
@@ -149,7 +148,7 @@ class Fitting:
         penalties = self._penalties_for(rows, self.best.penalties)
         limits = penalties.limits(self.options)
         noise = NoiseLevel.of(problem, model.fit, rows)
-        reweights = reweightings(self.options)
+        reweights = self.options.reweightings
 
         def work(fit: Fit, thresholds: np.ndarray, iterations: int) -> list[Fit]:
             return [descend(stream, fit, thresholds, limits._replace(iterations=iterations))[0]]

@@ -14,7 +14,6 @@ from scipy import sparse
 
 from data_pipeline.dataset.records import Rows
 from fhim.dataset.stored_model import Columns, Model
-from fhim.model.coding import Groups
 from fhim.model.fit import Fit
 from fhim.model.problem import Problem
 
@@ -65,7 +64,11 @@ def chosen_pairs(problem: Problem | Model, fit: Fit, most: int = MAX_PAIRS) -> l
 class GroupTerms:
     """The terms of a fit's score. Each has a value, or one for each class, for each of the given rows."""
 
-    def __init__(self, problem: Problem, fit: Fit, rows: np.ndarray) -> None:
+    def __init__(self, problem: Problem, fit: Fit, rows: np.ndarray | None = None) -> None:
+        """rows: by default evenly spaced ones that have a weight, at most `MAX_ROWS`."""
+        if rows is None:
+            weighted = np.flatnonzero(problem.rows.weights)
+            rows = weighted[:: ceil(len(weighted) / MAX_ROWS)]
         self.problem = problem
         self.fit = fit.symmetric()
         X = problem.rows.X[rows]
@@ -95,23 +98,11 @@ class GroupTerms:
         return self._scores(list(pair), linear=False) - self.within(pair[0]) - self.within(pair[1])
 
 
-def some_rows(problem: Problem) -> np.ndarray:
-    """Evenly spaced rows that have a weight, at most `MAX_ROWS`."""
-    rows = np.flatnonzero(problem.rows.weights)
-    return rows[:: ceil(len(rows) / MAX_ROWS)]
-
-
 def pair_strengths(problem: Problem, fit: Fit, most: int = MAX_PAIRS) -> dict[Pair, float]:
     """The `strength` of each chosen pair's joint effect, strongest first."""
-    terms = GroupTerms(problem, fit, some_rows(problem))
+    terms = GroupTerms(problem, fit)
     strengths = {pair: strength(terms.between(pair)) for pair in chosen_pairs(problem, fit, most)}
     return dict(sorted(strengths.items(), key=lambda item: -item[1]))
-
-
-def regrouped(problem: Problem, fit: Fit, groups: Groups) -> tuple[Problem, Fit]:
-    """Express a problem and its fit in other groups, which hold each column once."""
-    weights = groups.by_copy(problem.groups.by_column(fit.weights))
-    return replace(problem, groups=groups), replace(fit, weights=weights)
 
 
 def by_classes(problem: Problem, fit: Fit, pairs: Iterable[Pair]) -> dict[Classes, list[Pair]]:
@@ -119,7 +110,7 @@ def by_classes(problem: Problem, fit: Fit, pairs: Iterable[Pair]) -> dict[Classe
     rows = problem.rows
     shares = np.bincount(rows.targets.astype(np.intp), rows.weights, fit.outputs)
     effective_rows = np.outer(shares, shares) / (np.add.outer(shares, shares) + 1e-300)
-    terms = GroupTerms(problem, fit, some_rows(problem))
+    terms = GroupTerms(problem, fit)
     first, second = np.triu_indices(fit.outputs, 1)
     found = defaultdict(list)
     for pair in pairs:

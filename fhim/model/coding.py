@@ -25,19 +25,16 @@ EXCLUDED = 1e30
 """A threshold that keeps a group at zero."""
 
 
-def interaction_matrix(factors: np.ndarray, signs: np.ndarray, sides: np.ndarray | None = None) -> np.ndarray:
+def interaction_matrix(factors: np.ndarray, signs: np.ndarray, sides: np.ndarray) -> np.ndarray:
     """Equation 4.7, with a sign for each factor: W_OD = sum_k s_k a_k a_k', with its diagonal set to zero.
 
     factors: (columns, rank), symmetric and already summed over the groups. signs: (rank,), or (rank, classes).
     sides: those of the fit that they came from. Products that cancel between its halves are then exactly zero.
     Returns (columns, columns), or (classes, columns, columns).
     """
-    others = factors
-    if sides is not None:
-        factors = mixed(factors, sides)
-        signs = flipped(signs, sides)
-        others = factors[:, np.arange(len(sides)) + sides]
-    matrix = (factors * signs.T[..., None, :]) @ others.T
+    halves = mixed(factors, sides)
+    partners = halves[:, np.arange(len(sides)) + sides]
+    matrix = (halves * flipped(signs, sides).T[..., None, :]) @ partners.T
     diagonal = np.arange(len(factors))
     matrix[..., diagonal, diagonal] = 0
     return matrix

@@ -90,17 +90,12 @@ LOSSES = {
 }
 
 
-def loss_name(asked: str, classes: bool) -> str:
-    if asked == "auto":
-        return "logistic" if classes else "squared"
-    if asked != "squared" and not classes:
-        raise InputError(f"the {asked} loss needs two classes or more. A numeric target takes the squared loss.")
-    return asked
-
-
 def loss_of(asked: str, classes: int) -> Loss:
     """The loss of this name, for so many classes. classes: 0 for a numeric target."""
-    name = loss_name(asked, bool(classes))
+    if asked not in ("auto", "squared") and not classes:
+        raise InputError(f"the {asked} loss needs two classes or more. A numeric target takes the squared loss.")
+    default = "logistic" if classes else "squared"
+    name = default if asked == "auto" else asked
     loss = LOSSES[name]
     if classes <= 2:
         return loss
@@ -207,11 +202,9 @@ class Fit:
         return replace(self, weights=weights, signs=self.signs[kept], sides=self.sides[kept])
 
     def facts(self) -> dict[str, Any]:
-        """The fit's fields except the weights, for JSON."""
-        arrays = {
-            name: np.asarray(getattr(self, name)).tolist() for name in ("intercept", "signs", "sides", "promising")
-        }
-        return arrays | {"converged": self.converged, "scanned": self.scanned}
+        """The fit's fields for JSON, with only the shape of the weights."""
+        names = ("intercept", "signs", "sides", "promising", "converged", "scanned")
+        return {name: np.asarray(getattr(self, name)).tolist() for name in names} | {"shape": self.weights.shape}
 
     @classmethod
     def from_facts(cls, facts: dict[str, Any], weights: np.ndarray) -> "Fit":

@@ -56,12 +56,12 @@ class Whitening(NamedTuple):
         return weights / np.linalg.norm(weights)
 
 
-def whitening(
-    X: Matrix, shares: np.ndarray, count: float, coding: Coding, groups: Groups, wanted: np.ndarray, sizes: np.ndarray
-) -> Whitening:
-    """Whiten the groups in the mask `wanted`. shares: the rows' weights. sizes: the roots of the groups' dimensions."""
-    dimensions = np.square(sizes)
-    candidates = np.flatnonzero(wanted & (groups.sizes <= MAX_COLUMNS))
+def _whitening(problem: "Problem") -> Whitening:
+    """Whiten the groups of several fields whose columns are correlated beyond chance."""
+    X, _, shares = problem.rows
+    groups = problem.groups
+    dimensions = np.square(problem.sizes)
+    candidates = np.flatnonzero((problem.field_counts > 1.5) & (groups.sizes <= MAX_COLUMNS))
     if len(candidates) and sparse.issparse(X):
         X = X.tocsc()
     spreads = np.ones(len(groups))
@@ -69,9 +69,9 @@ def whitening(
     covariances = {}
     for group in candidates.tolist():
         columns = groups.members[groups.starts[group] :][: groups.sizes[group]]
-        covariance = _covariance(X[:, columns], shares, coding.take(columns))
+        covariance = _covariance(X[:, columns], shares, problem.coding.take(columns))
         variances, directions = np.linalg.eigh(covariance)
-        by_chance = (1 + (len(columns) / count) ** 0.5) ** 2
+        by_chance = (1 + (len(columns) / problem.count) ** 0.5) ** 2
         if variances[-1] < ABOVE_CHANCE * by_chance:
             continue
         # The scale gives the sum of squared noise the mean and the variance of a chi-squared (Satterthwaite).
@@ -229,10 +229,7 @@ class Problem(Objective):
     cache: dict[Any, Any] = field(default_factory=dict)
     """Results that depend on the columns alone, and not on the rows' weights."""
 
-    @cached_property
-    def whitening(self) -> Whitening:
-        X, _, shares = self.rows
-        return whitening(X, shares, self.count, self.coding, self.groups, self.field_counts > 1.5, self.sizes)
+    whitening = cached_property(_whitening)
 
     def sums(self, form: Form) -> Sums:
         self.tally["rows"] += len(self.rows.targets)
@@ -250,6 +247,13 @@ class Problem(Objective):
         rows = self.rows._replace(X=self.rows.X[:, columns])
         block = RowBlock(rows, np.unique(groups.members[groups.each_copy(crossed)]))
         return replace(self, coding=self.coding.take(columns), groups=groups, rows=rows, block=block, cache={})
+
+    def narrowed(self, fit: Fit, active: np.ndarray) -> tuple["Problem", Fit, np.ndarray]:
+        """The problem and the fit on the groups that have an `active` part, (groups, parts), and their copies."""
+        chosen = np.flatnonzero(active.any(axis=1))
+        copies = self.groups.copies(chosen)
+        smaller = self.within(chosen, crossed=active[chosen, fit.outputs :].sum(axis=1) > 0)
+        return smaller, replace(fit, weights=fit.weights[copies]), copies
 
     def reweighed(self, counts: np.ndarray) -> "Problem":
         """This problem with other row weights, such as a fold's. The matrix is not copied."""

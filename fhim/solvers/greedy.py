@@ -1,16 +1,10 @@
-"""Solve equation 4.5 at given penalties: add factors one at a time, reweight, and refit folds on a model's groups.
-
-With few rows, a fold may miss the groups that all rows find, and be confidently wrong about others. Its held-out loss
-then says nothing of the model in question. So the folds refit that model's own groups. As the held-out rows helped to
-choose those, the gain has to exceed what the best of all possible choices would show by chance.
-"""
+"""Solve equation 4.5 at given penalties: add factors one at a time, reweight, and refit folds on a model's groups."""
 
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import gammaln
 
 from fhim.model.coding import EXCLUDED
 from fhim.model.fit import Fit
@@ -142,21 +136,14 @@ def grow(problem: Problem, fit: Fit, penalties: Penalties, options: SolverOption
 
 def reweight(problem: Problem, fit: Fit, penalties: Penalties, options: SolverOptions) -> Fit:
     """Refit under reweighted thresholds, as often as the options say. Groups at zero stay there, and are not read."""
-    norms = problem.groups.norms(fit.weights)
-    chosen = np.flatnonzero(norms.any(axis=1))
-    if not (len(chosen) and reweightings(options)):
+    in_use = problem.groups.norms(fit.weights) > 0
+    if not (in_use.any() and options.reweightings):
         return fit
-    copies = problem.groups.copies(chosen)
-    smaller = problem.within(chosen, crossed=norms[chosen, fit.outputs :].sum(axis=1) > 0)
-    found = replace(fit, weights=fit.weights[copies])
-    for _ in range(reweightings(options)):
+    smaller, found, copies = problem.narrowed(fit, in_use)
+    for _ in range(options.reweightings):
         thresholds = reweighted_thresholds(smaller, found, penalties, NoiseLevel.of(smaller, found))
         found = descend(smaller, found, thresholds, penalties.limits(options))[0].pruned()
     return replace(found.placed(copies, len(fit.weights)), converged=fit.converged and found.converged)
-
-
-def reweightings(options: SolverOptions) -> int:
-    return 0 if options.solver == "paper" else options.reweights
 
 
 def alternate(problem: Problem, penalties: Penalties, options: SolverOptions) -> Fit:
@@ -178,19 +165,6 @@ def alternate(problem: Problem, penalties: Penalties, options: SolverOptions) ->
         if not fit.weights[:, -1].any():
             return fit.pruned()
     return fit
-
-
-def log_choices(problem: Problem, fit: Fit) -> float:
-    """The logarithm of the number of ways to choose as many groups for each factor, and its sign."""
-    groups = len(problem.groups)
-    used = np.count_nonzero(problem.groups.norms(fit.factors), axis=0)
-    ways = gammaln(groups + 1) - gammaln(used + 1) - gammaln(groups - used + 1)
-    return float(ways.sum() + fit.rank * np.log(2))
-
-
-def chance_errors(log_count: float) -> float:
-    """The standard errors that the best of so many worthless models gains, at most."""
-    return (2 * max(log_count, 0)) ** 0.5
 
 
 def refit_on_support(fold: Problem, fit: Fit, penalties: Penalties, options: SolverOptions, reweighted: bool) -> Fit:

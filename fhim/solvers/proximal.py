@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -166,7 +165,10 @@ def solve(
             return replace(fit, converged=converged), loss + group_penalty(thresholds, norms)
 
         active = _working_set(norms, violations, limits.slack)
-        fit, taken = _descend_within(problem, fit, active, thresholds, limits._replace(iterations=iterations_left))
+        smaller, start, copies = problem.narrowed(fit, active)
+        own_thresholds = np.where(active, thresholds, EXCLUDED)[active.any(axis=1)]
+        found, taken = descend(smaller, start, own_thresholds, limits._replace(iterations=iterations_left))
+        fit = found.placed(copies, len(fit.weights))
         converged_under = thresholds if fit.converged else None
         iterations_left = iterations_left - taken if taken else 0
 
@@ -183,25 +185,10 @@ def _working_set(norms: np.ndarray, violations: np.ndarray, slack: float) -> np.
     return active
 
 
-def _descend_within(
-    problem: Problem, fit: Fit, active: np.ndarray, thresholds: np.ndarray, limits: Limits
-) -> tuple[Fit, int]:
-    chosen = np.flatnonzero(active.any(axis=1))
-    copies = problem.groups.copies(chosen)
-    smaller = problem.within(chosen, crossed=active[chosen, fit.outputs :].sum(axis=1) > 0)
-    start = replace(fit, weights=fit.weights[copies])
-    found, taken = descend(smaller, start, np.where(active, thresholds, EXCLUDED)[chosen], limits)
-    return found.placed(copies, len(fit.weights)), taken
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
 @contextmanager
 def own_threads() -> Iterator[int]:
     """Hold BLAS to one thread, and yield the number that it would have used."""
-    threads = max((library["num_threads"] for library in _blas().info()), default=1)
-    with _blas().limit(limits=1):
+    blas = ThreadpoolController().select(user_api="blas")
+    threads = max((library["num_threads"] for library in blas.info()), default=1)
+    with blas.limit(limits=1):
         yield threads

@@ -33,10 +33,6 @@ class Strip(NamedTuple):
             scaled = (X[:, columns] * coding.unit).astype(dtype, copy=False)
         return cls(scaled, (coding.mean * coding.unit).astype(dtype), coding.fields)
 
-    def by_rows(self) -> "Strip":
-        """This strip, laid out so that rows are quick to take."""
-        return self if sparse.issparse(self.X) else self._replace(X=np.ascontiguousarray(self.X))
-
     def take(self, rows: np.ndarray) -> "Strip":
         return self._replace(X=self.X[rows])
 
@@ -86,7 +82,9 @@ def _strips(problem: Problem) -> tuple[list[np.ndarray], list[Strip]]:
         X = problem.rows.X.tocsc() if sparse.issparse(problem.rows.X) else problem.rows.X
         chunk_starts = np.flatnonzero(np.diff(groups.starts // TILE_COLUMNS)) + 1
         chunks = np.split(np.arange(len(groups)), chunk_starts)
-        strips = [Strip.of(X, problem.coding, groups.members[groups.copies(chunk)]).by_rows() for chunk in chunks]
+        strips = [Strip.of(X, problem.coding, groups.members[groups.copies(chunk)]) for chunk in chunks]
+        if not sparse.issparse(X):  # in this layout, rows are quick to take
+            strips = [strip._replace(X=np.ascontiguousarray(strip.X)) for strip in strips]
         problem.cache[key] = chunks, strips
     return problem.cache[key]
 
@@ -134,13 +132,8 @@ def promising_pairs(problem: Problem, slopes: np.ndarray, count: int) -> np.ndar
         best = np.argpartition(-surprise, min(count, len(surprise)) - 1)[:count]
         return surprise[best], np.column_stack([left[best // len(right)], right[best % len(right)]])
 
-    tiles = list(combinations_with_replacement(range(len(chunks)), 2))
-    if len(tiles) == 1:
-        found = [best_of_tile(tiles[0])]
-    else:
-        with ThreadPoolExecutor(problem.threads) as pool:
-            found = list(pool.map(best_of_tile, tiles))
-    surprises = np.concatenate([surprise for surprise, _ in found])
-    pairs = np.concatenate([pairs for _, pairs in found])
+    with ThreadPoolExecutor(problem.threads) as pool:
+        found = pool.map(best_of_tile, combinations_with_replacement(range(len(chunks)), 2))
+        surprises, pairs = map(np.concatenate, zip(*found, strict=True))
     order = np.argsort(-surprises, kind="stable")[:count]
     return pairs[order[np.isfinite(surprises[order])]]

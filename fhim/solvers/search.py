@@ -6,21 +6,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import gammaln
 
 from fhim.model.coding import EXCLUDED
 from fhim.model.fit import LOSSES, Fit
 from fhim.model.problem import Labelled, Problem
 from fhim.options import SolverOptions
-from fhim.solvers.greedy import (
-    NoiseLevel,
-    Penalties,
-    chance_errors,
-    grow,
-    log_choices,
-    refit_on_support,
-    reweight,
-    reweightings,
-)
+from fhim.solvers.greedy import NoiseLevel, Penalties, grow, refit_on_support, reweight
 from fhim.solvers.proximal import Limits, solve
 from fhim.solvers.starts import Residuals, Start
 
@@ -73,6 +65,8 @@ class Candidate:
     loss: float
     scores: np.ndarray
     """The scores of the held-out rows."""
+    point: dict[str, Any]
+    """Its row of the search's `path`."""
 
     @property
     def fit(self) -> Fit:
@@ -92,10 +86,10 @@ def usual_penalties(problem: Problem, options: SolverOptions) -> Penalties:
     return Penalties(linear, factors if options.max_rank else None)
 
 
-def fit_at(problem: Problem, penalties: Penalties, options: SolverOptions) -> Fit:
-    """The fit before any reweighting. It starts at larger penalties, under which the clearest factors are found."""
-    multiples = (4, 2, 1) if options.solver == "joint" and penalties.factors else (1,)
-    fit = problem.empty()
+def fit_at(problem: Problem, penalties: Penalties, options: SolverOptions, start: Fit | None = None) -> Fit:
+    """The fit before any reweighting. A cold start begins at larger penalties, which find the clearest factors."""
+    multiples = (4, 2, 1) if options.solver == "joint" and penalties.factors and not start else (1,)
+    fit = start or problem.empty()
     for times in multiples:
         larger = Penalties(times * penalties.linear, penalties.factors and times * penalties.factors)
         fit = grow(problem, fit, larger, options)
@@ -170,22 +164,27 @@ class Search:
         return min(near, key=lambda each: (np.count_nonzero(each.fit.factors), each.loss))
 
     def _on_fixed_groups(self, tried: list[Candidate], best_linear: Candidate) -> Candidate:
-        """Judge the path's factors again, with the folds held to their groups. See `fhim.solvers.greedy`."""
+        """Judge the path's factors again, with the folds held to their groups.
+
+        With few rows, a fold may miss the groups that all rows find, and be confidently wrong about others. Its held-
+        out loss then says nothing of the model in question. So the folds refit that model's own groups. As the held-out
+        rows helped to choose those, the gain has to exceed what the best of all possible choices would show by chance.
+        """
 
         def refits(candidate: Candidate) -> list[Fit]:
             settings = (candidate.fit, candidate.penalties, self.options, candidate.reweighted)
             return [refit_on_support(fold.problem, *settings) for fold in self.folds]
 
         best = best_linear
-        rows = self.path[-len(tried) :]
-        choices = [log_choices(self.problem, each.fit) for each in tried]
+        choices = [_log_choices(self.problem, each.fit) for each in tried]
         for i in np.argsort(choices, kind="stable"):
             if not tried[i].fit.rank:
                 continue
             scores, loss = self._held_out(self.step(f"fixed{i}", partial(refits, tried[i])))
-            rows[i]["fixed_groups_loss"] = loss
+            tried[i].point["fixed_groups_loss"] = loss
             candidate = replace(tried[i], scores=scores, loss=loss)
-            errors = chance_errors(choices[i] - log_choices(self.problem, best.fit))
+            # The best of n worthless models gains at most sqrt(2 log n) standard errors.
+            errors = (2 * max(choices[i] - _log_choices(self.problem, best.fit), 0)) ** 0.5
             if self._better(candidate, best, max(errors, MARGIN) if best is best_linear else errors):
                 best = candidate
         return best
@@ -219,14 +218,9 @@ class Search:
         def work() -> list[Fit]:
             start = self._warm_start(penalties, through[:-1])
             larger = Penalties(penalties.linear, max(through[-1], penalties.factors or 0))
-            return [self._grow(self.problems[0], start, larger)]
+            return [fit_at(self.problems[0], larger, self.options, start)]
 
         return self.step(f"through{len(through)}", work)[0]
-
-    def _grow(self, problem: Problem, start: Fit | None, penalties: Penalties) -> Fit:
-        if start is None:
-            return fit_at(problem, penalties, self.options)
-        return grow(problem, start, penalties, self.options)
 
     def _walk(self, name: str, path: Iterable[Penalties], starts: Sequence[Fit | None]) -> list[Candidate]:
         """Follow a path until the held-out loss has stood still or risen for a while, or next to none is left."""
@@ -262,8 +256,8 @@ class Search:
         """Fit every problem at these penalties. Returns the plain candidate, then the reweighted one if any."""
 
         def work(problem: Problem, start: Fit | None) -> list[Fit]:
-            fit = self._grow(problem, start, penalties)
-            if not reweightings(self.options):
+            fit = fit_at(problem, penalties, self.options, start)
+            if not self.options.reweightings:
                 return [fit]
             return [fit, reweight(problem, fit, penalties, self.options)]
 
@@ -283,19 +277,18 @@ class Search:
     def _validate(self, penalties: Penalties, fits: Sequence[Fit], plain: Fit, reweighted: bool) -> Candidate:
         scores, loss = self._held_out(fits[-len(self.folds) :])
         fit = fits[0]
-        self.path.append(
-            {
-                "lambda_linear": penalties.linear,
-                "lambda_factors": penalties.factors,
-                "reweighted": reweighted,
-                "rank": fit.rank,
-                "groups": int(self.problem.groups.norms(fit.weights).any(axis=1).sum()),
-                "converged": fit.converged,
-                "valid_loss": loss,
-                "fixed_groups_loss": None,
-            }
-        )
-        return Candidate(penalties, reweighted, fits, plain, loss, scores)
+        point = {
+            "lambda_linear": penalties.linear,
+            "lambda_factors": penalties.factors,
+            "reweighted": reweighted,
+            "rank": fit.rank,
+            "groups": int(self.problem.groups.norms(fit.weights).any(axis=1).sum()),
+            "converged": fit.converged,
+            "valid_loss": loss,
+            "fixed_groups_loss": None,
+        }
+        self.path.append(point)
+        return Candidate(penalties, reweighted, fits, plain, loss, scores, point)
 
     def _losses(self, scores: np.ndarray) -> np.ndarray:
         return self.problem.loss.terms(scores, self.targets)[0]
@@ -306,6 +299,14 @@ class Search:
         mean_gain = gains @ self.weights
         standard_error = np.linalg.norm((gains - mean_gain) * self.weights)
         return bool(mean_gain > errors * standard_error)
+
+
+def _log_choices(problem: Problem, fit: Fit) -> float:
+    """The logarithm of the number of ways to choose as many groups for each factor, and its sign."""
+    groups = len(problem.groups)
+    used = np.count_nonzero(problem.groups.norms(fit.factors), axis=0)
+    ways = gammaln(groups + 1) - gammaln(used + 1) - gammaln(groups - used + 1)
+    return float(ways.sum() + fit.rank * np.log(2))
 
 
 def _lowest(candidates: list[Candidate]) -> Candidate:

@@ -202,6 +202,11 @@ class BlockScores(Scores):
             own = torch.from_numpy(np.flatnonzero(row_blocks == number))
             block.update(*(each[own] for each in columns))
 
+    def reset(self) -> None:
+        super().reset()
+        for block in self.blocks:
+            block.reset()
+
     def jackknife(self, extras: Collection[str]) -> list[dict[str, Any]]:
         """The metrics of all rows, and then those without each block."""
         by_block = zip(self.blocks, torch.from_numpy(self.group_auc.totals()), strict=True)

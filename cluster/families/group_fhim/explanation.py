@@ -1,6 +1,7 @@
 """`t2g explain` for Group FHIM, and its report."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,8 +11,9 @@ from matplotlib.ticker import LogLocator
 
 from cluster.families.group_fhim.evidence import resample
 from cluster.families.group_fhim.family import verdict
+from cluster.families.group_fhim.trained import Scorer
 from cluster.report import figures
-from cluster.report.figures import BLUE, GREY, ORANGE, canvas, column_cards, column_facts, heatmap, label, svg
+from cluster.report.figures import BLUE, GREY, ORANGE, canvas, column_cards, column_facts, label, svg
 from cluster.report.pairs import first_and_confirmed, with_stability
 from cluster.report.run_page import HeldOut, fill, run_facts
 from cluster.report.selection import stability_selection
@@ -23,9 +25,8 @@ from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import Target
 from data_pipeline.errors import listing
 from fhim.dataset.fitting import search_rows
-from fhim.dataset.scoring import Scorer
 from fhim.dataset.stored_model import Model
-from fhim.dataset.terms import GroupTerms, pair_strengths, regrouped, some_rows, strength
+from fhim.dataset.terms import GroupTerms, pair_strengths, strength
 from fhim.model.problem import Problem
 from fhim.options import MODEL
 from fhim.solvers.proximal import own_threads
@@ -70,24 +71,19 @@ def render(run: Path, target: Target, result: dict[str, Any], held_out: HeldOut)
     if frequencies := _frequencies(result["selection"], "pairs"):
         confirmed = {(pair["left"], pair["right"]): pair["confirmed"] for pair in pairs}
         facts["frequencies"] = frequency_bars(frequencies, confirmed)
-    return fill(__package__, "groups.html", facts | _path_figures(read_metrics(run)))
 
-
-def _path_figures(points: list[dict[str, str]]) -> dict[str, Any]:
-    """The penalty paths: one figure for the models without factors, and one for those that may have some."""
-    figures = {}
+    points = read_metrics(run)
     linear = [point for point in points if not point["lambda_factors"]]
     if linear:
-        figures["lambda_linear"] = penalty_path(linear, "lambda_linear", "groups")
+        facts["lambda_linear"] = penalty_path(linear, "lambda_linear", "groups")
     with_factors = [point for point in points if point["lambda_factors"]]
     if with_factors:
         varies = len({point["lambda_factors"] for point in with_factors}) > 1
-        figures["lambda_factors"] = penalty_path(with_factors, "lambda_factors" if varies else "lambda_linear", "rank")
-    return figures
+        facts["lambda_factors"] = penalty_path(with_factors, "lambda_factors" if varies else "lambda_linear", "rank")
+    return fill(__package__, "groups.html", facts)
 
 
-@svg
-def group_heatmap(groups: list[dict[str, Any]], pairs: list[dict[str, Any]], unit: str) -> Axes:
+def group_heatmap(groups: list[dict[str, Any]], pairs: list[dict[str, Any]], unit: str) -> str:
     """The groups with the most joint effect, ordered so that those of one factor stand together."""
     strengths = {(group["name"], group["name"]): group["within"] for group in groups if group["factors"]}
     for pair in pairs:
@@ -100,26 +96,20 @@ def group_heatmap(groups: list[dict[str, Any]], pairs: list[dict[str, Any]], uni
     names = [name for name, _ in totals.most_common(MAX_GROUPS)]
     names.sort(key=lambda name: factors[name])
     values = np.array([[strengths.get((row, column), 0) for column in names] for row in names])
-    axes = canvas(5.6, 4.8)
-    heatmap(axes, values, names, names, unit, cmap="Blues", vmin=0)
-    axes.invert_yaxis()
-    return axes
+    return figures.square_heatmap(values, names, unit)
 
 
 @svg
 def frequency_bars(frequencies: dict[NamedPair, float], confirmed: dict[NamedPair, bool]) -> Axes:
     """Bars of the most often chosen pairs. confirmed: has a key for each pair that is in the model."""
 
-    def colour(pair: NamedPair) -> str:
-        if pair not in confirmed:
-            return GREY
-        return ORANGE if confirmed[pair] else BLUE
-
     shown = sorted(frequencies, key=lambda pair: -frequencies[pair])[:LISTED]
     names = [f"{label(left)} x {label(right)}" for left, right in shown]
     lengths = [frequencies[pair] for pair in shown]
+    in_model = {pair: ORANGE if is_confirmed else BLUE for pair, is_confirmed in confirmed.items()}
+    colours = [in_model.get(pair, GREY) for pair in shown]
     axes = canvas(5.6, 1 + 0.19 * len(shown))
-    axes.barh(range(len(shown)), lengths, color=list(map(colour, shown)), tick_label=names)
+    axes.barh(range(len(shown)), lengths, color=colours, tick_label=names)
     axes.set(xlabel="share of resamples", xlim=(0, 1), ylim=(len(shown) - 0.4, -0.6))
     return axes
 
@@ -192,7 +182,11 @@ def explain(run: Path, model: Model, request: ExplainRequest) -> ModelExplanatio
         "lacking": read_groups(run)["lacking"],
     }
     result = with_stability(result, request.others)
-    held_out = _held_out(model, dataset, measured_rows, options.seed)
+
+    split = "test" if dataset.rows["test"] else "valid"
+    unseen = dataset.sample(split, measured_rows, options.seed)
+    outputs = model.form().scores(model.columns.matrix(unseen))
+    held_out = HeldOut(split, outputs.reshape(len(outputs), -1), unseen.target)
     return ModelExplanation(result, render(run, dataset.schema.target, result, held_out))
 
 
@@ -217,8 +211,8 @@ def _column_pairs(model: Model, problem: Problem) -> list[dict[str, Any]]:
     columns = model.columns.schema.columns
     slope = model.calibration[0]
     singletons = model.columns.groups([index] for index in range(len(columns)))
-    column_problem, column_fit = regrouped(problem, model.fit, singletons)
-    strengths = pair_strengths(column_problem, column_fit, COLUMN_PAIRS)
+    weights = singletons.by_copy(model.groups.by_column(model.fit.weights))
+    strengths = pair_strengths(replace(problem, groups=singletons), replace(model.fit, weights=weights), COLUMN_PAIRS)
     return [
         {"left": columns[left], "right": columns[right], "strength": slope * size}
         for (left, right), size in strengths.items()
@@ -227,7 +221,7 @@ def _column_pairs(model: Model, problem: Problem) -> list[dict[str, Any]]:
 
 def _chosen_groups(model: Model, problem: Problem) -> list[dict[str, Any]]:
     """The model's groups, each with the deviation of its main effect and of the products of its own columns."""
-    terms = GroupTerms(problem, model.fit, some_rows(problem))
+    terms = GroupTerms(problem, model.fit)
     slope = model.calibration[0]
     columns = model.columns.schema.columns
     norms = model.groups.norms(model.fit.weights)
@@ -243,10 +237,3 @@ def _chosen_groups(model: Model, problem: Problem) -> list[dict[str, Any]]:
         if norms[group].any()
     ]
     return sorted(groups, key=lambda group: -group["main_effect"])
-
-
-def _held_out(model: Model, dataset: Dataset, count: int, seed: int) -> HeldOut:
-    split = "test" if dataset.rows["test"] else "valid"
-    rows = dataset.sample(split, count, seed)
-    outputs = model.form().scores(model.columns.matrix(rows))
-    return HeldOut(split, outputs.reshape(len(outputs), -1), rows.target)

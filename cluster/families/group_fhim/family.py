@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from cluster.families.family import ModelFamily, PathPosition
 from cluster.options import TrainOptions
-from cluster.report.pairs import describe_error_rate, name_confirmed, pair_table, remarks
+from cluster.report.pairs import describe_confirmed, pair_table, remarks
 from cluster.report.selection import describe_selection
 from cluster.run_folder import write_groups
 from cluster.scoring.trained import TrainedModel
@@ -18,7 +18,7 @@ from data_pipeline.errors import listing
 from data_pipeline.options import flag
 from data_pipeline.storage.archives import MODEL_FILE
 from fhim.groups import by_options
-from fhim.model.fit import loss_name
+from fhim.model.fit import loss_of
 from fhim.options import MODEL, FhimOptions
 
 if TYPE_CHECKING:
@@ -36,9 +36,8 @@ def _of_pairs(explanation: Mapping[str, Any]) -> str:
         return "No interaction between groups is confirmed: the model has none."
     if not confirmed:
         return f"No interaction is confirmed, among the model's {pairs:,} pair(s). A weak one may need more rows."
-    error_rate = describe_error_rate(explanation)
     counted = f"Of the model's {pairs:,} pair(s) of groups, resampling confirms {confirmed}."
-    return f"{name_confirmed(explanation['pairs'])} {counted} {error_rate}"
+    return describe_confirmed(explanation, counted)
 
 
 class GroupFhimFamily(ModelFamily[FhimOptions]):
@@ -57,7 +56,7 @@ class GroupFhimFamily(ModelFamily[FhimOptions]):
     ) -> tuple[FhimOptions, TrainOptions]:
         classes = len(dataset.schema.target.classes)
         options.check_classes(classes)
-        loss_name(options.loss, bool(classes))  # which refuses a loss that does not fit the target
+        loss_of(options.loss, classes)  # which refuses a loss that does not fit the target
         return options, training
 
     def idle_options(self, model: str) -> set[str]:
@@ -102,9 +101,6 @@ class GroupFhimFamily(ModelFamily[FhimOptions]):
         from fhim.dataset.terms import chosen_by_name
 
         return chosen_by_name(Model.load(run / MODEL_FILE, Schema.load(run)))
-
-    def top_pairs(self, run: Path, most: int) -> list[tuple[str, str]]:
-        return self.kept(run)["pairs"][:most]
 
     def describe_fit(self, fit: Mapping[str, Any]) -> str:
         penalties = [name for name in ("lambda_linear", "lambda_factors") if fit[name] is not None]

@@ -1,4 +1,7 @@
-"""One worker's part in fitting Group FHIM, with the checkpoints between its steps."""
+"""One worker's part in fitting Group FHIM, with the checkpoints between its steps.
+
+Rank 0 decides everything, and the other workers add their rows to each gradient.
+"""
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -9,19 +12,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+import torch.distributed as dist
 
 from cluster.checkpoints import Checkpoint, opened, resume_step, write_checkpoint
-from cluster.families.group_fhim.streaming import StreamingWorkers
+from cluster.families.group_fhim.trained import Scorer
 from cluster.outcomes import JobStopped
 from cluster.run_folder import METRICS_FILE, read_groups
 from cluster.scoring.table_model import TableModel
 from cluster.worker.rendezvous import join_process_group
 from cluster.worker.task import Cadence, TrainingTask
+from data_pipeline.dataset.schema import refit_splits
 from data_pipeline.progress import log, progress_bar
 from data_pipeline.readers.writing import write_tables
 from data_pipeline.storage.archives import MODEL_FILE
 from fhim.dataset.fitting import Fitting, Share
-from fhim.dataset.scoring import Scorer
 from fhim.dataset.stored_model import Columns, Model, loss_for
 from fhim.model.coding import Form
 from fhim.model.fit import Fit
@@ -40,15 +44,18 @@ class Steps:
     """A runner that takes each named step of a search once, and saves the results as they come."""
 
     def __init__(self, task: TrainingTask, after_step: Callable[[], None]) -> None:
-        self.run = task.run
+        """Start from the run's newest checkpoint, if it has one."""
+        self.task = task
         self.record = task.record
-        self.keep_checkpoints = task.options.keep_checkpoints
-        self.fixed_options = asdict(task.model_options)
         self.after_step = after_step
         self.done: dict[str, list[Fit]] = {}
         self.cadence = Cadence(task.options)
         self.started_at = perf_counter()
         self.recorded_at = 0.0
+        if resume_step(task.run, self.record):
+            log.info(f"resuming from step {self.record.step:,}.")
+            with opened(task.run, self.record.step) as checkpoint:
+                self._restore(checkpoint)
 
     def __call__(self, name: str, work: Callable[[], list[Fit]]) -> list[Fit]:
         if name in self.done:
@@ -60,7 +67,7 @@ class Steps:
             self.save()
         elif perf_counter() > self.recorded_at + SECONDS_BETWEEN_RECORDS:
             self.recorded_at = perf_counter()
-            self.record.save(self.run)
+            self.record.save(self.task.run)
         self.after_step()
         return self.done[name]
 
@@ -69,37 +76,74 @@ class Steps:
         record = self.record
         if record.step == (record.checkpoint_step or 0):
             return
-        with self.cadence.saving(self.run, record):
+        with self.cadence.saving(self.task.run, record):
             state = {
                 "step": record.step,
                 "fingerprint": record.fingerprint,
-                "options": self.fixed_options,
-                "fits": {name: [_stored(fit) for fit in fits] for name, fits in self.done.items()},
+                "options": asdict(self.task.model_options),
+                "fits": {name: [fit.facts() for fit in fits] for name, fits in self.done.items()},
                 "seconds": record.seconds,
             }
             weights = np.concatenate([fit.weights.ravel() for fits in self.done.values() for fit in fits])
             nonzero = np.flatnonzero(weights)
             arrays = {"places": nonzero, "weights": weights[nonzero]}
-            write_checkpoint(self.run, state, arrays, None, self.keep_checkpoints)
+            write_checkpoint(self.task.run, state, arrays, None, self.task.options.keep_checkpoints)
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        checkpoint.refuse_other_run(self.run, self.record.fingerprint, self.fixed_options)
-        stored_fits = checkpoint.state["fits"]
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        checkpoint.refuse_other_run(self.task.run, self.record.fingerprint, asdict(self.task.model_options))
+        stored = [(name, facts) for name, fits in checkpoint.state["fits"].items() for facts in fits]
+        ends = np.cumsum([prod(facts["shape"]) for _, facts in stored])
         arrays = checkpoint.arrays()
-        weights = np.zeros(sum(prod(fit["shape"]) for fits in stored_fits.values() for fit in fits))
+        weights = np.zeros(ends[-1])
         weights[arrays["places"]] = arrays["weights"]
-        start = 0
-        for name, fits in stored_fits.items():
-            self.done[name] = []
-            for stored in fits:
-                stop = start + prod(stored["shape"])
-                self.done[name].append(Fit.from_facts(stored, weights[start:stop].reshape(stored["shape"])))
-                start = stop
+        for (name, facts), own in zip(stored, np.split(weights, ends[:-1]), strict=True):
+            self.done.setdefault(name, []).append(Fit.from_facts(facts, own.reshape(facts["shape"])))
         self.started_at -= checkpoint.state["seconds"]
 
 
-def _stored(fit: Fit) -> dict[str, object]:
-    return fit.facts() | {"shape": fit.weights.shape}
+class StreamingWorkers:
+    """One worker's end of the process group. Rank 0 makes the requests, and every other rank calls `follow`."""
+
+    def __init__(self, share: Share, signals: list[int]) -> None:
+        self.share = share
+        self.signals = signals
+
+    def request(self, form: Form | None = None, splits: tuple[str, ...] = ()) -> np.ndarray:
+        """Raise `JobStopped` if any worker has been told to stop, or else return all workers' sums over the splits."""
+        # The layout of an array decides how its products round, so every worker gets the same.
+        contiguous = form and Form(*(np.array(part, order="C") for part in form))
+        signal, sums = self._answer(*self.broadcast((contiguous, splits)))
+        if signal:
+            raise JobStopped(signal)
+        return sums
+
+    def follow(self) -> None:
+        """Answer requests until rank 0 broadcasts a number: that of the signal that stopped the job, or else 0."""
+        message = self.broadcast(None)
+        while isinstance(message, tuple):
+            self._answer(*message)
+            message = self.broadcast(None)
+        if message:
+            raise JobStopped(message)
+
+    def broadcast(self, message: Any) -> Any:
+        """Rank 0's message, on every rank."""
+        messages = [message]
+        if self.share.workers > 1:
+            dist.broadcast_object_list(messages)
+        return messages[0]
+
+    def _answer(self, form: Form | None, splits: tuple[str, ...]) -> tuple[int, np.ndarray]:
+        signal = self._reduced(np.array([self.signals[0] if self.signals else 0]), dist.ReduceOp.MAX).item()
+        if signal or not form:
+            return signal, np.empty(0)
+        share = replace(self.share, dataset=self.share.dataset.training_on(*splits))
+        return 0, self._reduced(share.sums(form), dist.ReduceOp.SUM)
+
+    def _reduced(self, values: np.ndarray, operation: Any) -> np.ndarray:
+        if self.share.workers > 1:
+            dist.all_reduce(torch.from_numpy(values), operation)
+        return values
 
 
 def train(task: TrainingTask) -> None:
@@ -135,8 +179,10 @@ class _Leader:
         self.workers = workers
         self.groups = read_groups(task.run)["groups"]
         self.steps = Steps(task, self._after_step)
-        self._resume()
-        self._take_warm_start()
+        through = self.options.through
+        fit = task.warm_starts.get(self._warm_start_key(through))
+        if fit:  # the run before this one ended exactly there, so the path of --through is skipped
+            self.steps.done.setdefault(f"through{len(through)}", [fit])
         self.fitting = Fitting(task.dataset, self.options, self.groups, self.steps, workers.share.threads)
         self.started_at = perf_counter()
         self.bar = progress_bar("fit", 0, initial=self.record.step, bar_format=BAR)
@@ -149,38 +195,24 @@ class _Leader:
                 model = self.fitting.on_sample()
                 shrinkage = self._save_model(model)
                 if self.fitting.streams:
-                    model = self.fitting.on_all_rows(model, self._sum_all_rows, self.task.dataset.rows["train"])
+                    model = self._stream(model, ("train",))
                     shrinkage = self._save_model(model)
                 if self.task.refits:
                     self._refit(model, shrinkage)
         except JobStopped as stop:
             self.steps.save()
-            self.workers.end(stop.number)
+            self.workers.broadcast(stop.number)
             raise
         self.steps.save()
-        self.workers.end()
+        self.workers.broadcast(0)
         self._leave_warm_start()
         if not model.fit.converged:
             log.warning("the fit did not converge. Raise --max-iterations, or the penalties.")
-
-    def _resume(self) -> None:
-        step = resume_step(self.task.run, self.record)
-        if step:
-            log.info(f"resuming from step {step:,}.")
-            with opened(self.task.run, step) as checkpoint:
-                self.steps.restore(checkpoint)
 
     def _warm_start_key(self, penalties: tuple[float | None, ...]) -> str:
         """Names the fit at the end of a path through these penalties on the factors."""
         other_options = replace(self.options, lambda_factors=None, through=())
         return repr((self.task.dataset.fingerprint, self.groups, other_options, penalties))
-
-    def _take_warm_start(self) -> None:
-        """Skip the path of `--through`, if the run before this one ended exactly there."""
-        through = self.options.through
-        fit = self.task.warm_starts.get(self._warm_start_key(through))
-        if fit:
-            self.steps.done.setdefault(f"through{len(through)}", [fit])
 
     def _leave_warm_start(self) -> None:
         self.task.warm_starts.clear()
@@ -189,12 +221,18 @@ class _Leader:
             key = self._warm_start_key((*self.options.through, self.options.lambda_factors))
             self.task.warm_starts[key] = fits[0]
 
-    def _sum_all_rows(self, form: Form) -> np.ndarray:
-        total = self.workers.total(form)
-        self.fitting.problem.tally["rows"] += self.workers.share.dataset.rows["train"]
-        self.bar.set_postfix_str(f"streaming, training loss {total[0]:.6f}", refresh=False)
-        self.bar.update(0)
-        return total
+    def _stream(self, model: Model, splits: tuple[str, ...], stage: str = "") -> Model:
+        """Continue a fit on all rows of these splits."""
+        rows = sum(self.task.dataset.rows[split] for split in splits)
+
+        def total(form: Form) -> np.ndarray:
+            sums = self.workers.request(form, splits)
+            self.fitting.problem.tally["rows"] += rows
+            self.bar.set_postfix_str(f"streaming, training loss {sums[0]:.6f}", refresh=False)
+            self.bar.update(0)
+            return sums
+
+        return self.fitting.on_all_rows(model, total, rows, stage)
 
     def _after_step(self) -> None:
         self.record.rows_per_second = self.fitting.problem.tally["rows"] / (perf_counter() - self.started_at)
@@ -202,13 +240,13 @@ class _Leader:
         if losses:
             self.bar.set_postfix_str(f"best held-out loss {min(losses):.4f}", refresh=False)
         self.bar.update()
-        self.workers.stop_if_signalled()
+        self.workers.request()
 
     def _refit(self, model: Model, shrinkage: Shrinkage | None) -> None:
         """The chosen fit, continued on the training rows and the held-out ones together."""
-        self.workers.take_held_out()
-        dataset = self.workers.share.dataset
-        model = self.fitting.on_all_rows(model, self._sum_all_rows, dataset.rows["train"], stage="refit ")
+        splits = ("train", *refit_splits(self.task.dataset.options))
+        model = self._stream(model, splits, stage="refit ")
+        dataset = self.task.dataset.training_on(*splits)
         folder = self.task.for_refit(dataset).run
         write_reference(folder, dataset)
         _shrunk(model, shrinkage).save(folder / MODEL_FILE)
@@ -224,7 +262,8 @@ class _Leader:
         scores = self._validate(model)
         shrinkage = needed_shrinkage(Scorer(model), target, target.losses, self.task.dataset, scores[LOSS])
         _shrunk(model, shrinkage).save(run / MODEL_FILE)
-        write_tables(run / METRICS_FILE, [self._path_table()], replace=True)
+        path = [point | {"chosen": point is self.fitting.best.point} for point in self.fitting.search.path]
+        write_tables(run / METRICS_FILE, [pa.Table.from_pylist(path)], replace=True)
         self.record.best_step = self.record.step
         self.record.valid = self._validate(_shrunk(model, shrinkage)) if shrinkage else scores
         self.record.fit = {
@@ -236,13 +275,3 @@ class _Leader:
         }
         self.record.save(run)
         return shrinkage
-
-    def _path_table(self) -> pa.Table:
-        """A table of the points that the search has tried, with the chosen one marked."""
-        best = self.fitting.best
-        chosen = (*best.penalties, best.reweighted)
-        rows = []
-        for point in self.fitting.search.path:
-            setting = (point["lambda_linear"], point["lambda_factors"], point["reweighted"])
-            rows.append(point | {"chosen": setting == chosen})
-        return pa.Table.from_pylist(rows)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from cluster.families.family import ModelFamily
 from cluster.options import TrainOptions
-from cluster.report.pairs import describe_error_rate, name_confirmed, pair_table, remarks
+from cluster.report.pairs import describe_confirmed, pair_table, remarks
 from cluster.run_folder import GRAPH_FILE
 from cluster.scoring.trained import TrainedModel
 from cluster.worker.task import TrainingTask
@@ -59,19 +59,7 @@ def _of_pairs(explanation: Mapping[str, Any]) -> str:
     counted = f"Of the {tested} strongest pairs, the {split} rows confirm {found}."
     if explanation["on_later_rows"]:
         counted += " Those rows are later than all that the model trained on, so these hold on later rows."
-    return f"{name_confirmed([*pairs, *explanation['triples']])} {counted} {describe_error_rate(explanation)}"
-
-
-def describe_explanation(explanation: Mapping[str, Any]) -> str:
-    lines = pair_table(explanation["pairs"]) + pair_table(explanation["triples"], "triple")
-    lines.append(verdict(explanation))
-    for kind in ("crosses", "aggregates"):
-        if explanation.get(kind):
-            lines.append(f"{kind}: {'; '.join(cross['name'] for cross in explanation[kind])}")
-    if "communities" in explanation:
-        lines.append(f"the graph's communities, for --groups, in {explanation['communities']}")
-    lines.append(f"report in {explanation['report']}")
-    return "\n".join(lines)
+    return describe_confirmed(explanation, counted)
 
 
 class NetworkFamily(ModelFamily[ModelOptions]):
@@ -166,4 +154,12 @@ class NetworkFamily(ModelFamily[ModelOptions]):
         return edges[: max(1, len(edges) // 3)]
 
     def describe_explanation(self, explanation: Mapping[str, Any]) -> str:
-        return describe_explanation(explanation)
+        lines = pair_table(explanation["pairs"]) + pair_table(explanation["triples"], "triple")
+        lines.append(verdict(explanation))
+        for kind in ("crosses", "aggregates"):
+            if explanation.get(kind):
+                lines.append(f"{kind}: {'; '.join(cross['name'] for cross in explanation[kind])}")
+        if "communities" in explanation:
+            lines.append(f"the graph's communities, for --groups, in {explanation['communities']}")
+        lines.append(f"report in {explanation['report']}")
+        return "\n".join(lines)

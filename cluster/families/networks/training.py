@@ -1,7 +1,6 @@
 """One worker's part in training a network: its findings, its steps and its last pass."""
 
 import gc
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -76,9 +75,8 @@ def _tell(findings: Findings, is_refit: bool) -> None:
 
 
 def train(task: TrainingTask) -> None:
-    init = task.options.init
     with process_group(task) as group:
-        _train(task, group, lambda: _start_of_init(task, location(init)) if init else None)
+        _train(task, group)
         if task.worker.rank == 0:
             _hold_to_base_rate(task, group.device)
         if task.refits:
@@ -86,15 +84,10 @@ def train(task: TrainingTask) -> None:
                 _refit(task, group)
 
 
-def _train(
-    task: TrainingTask, group: WorkerGroup, former: Callable[[], Path | None], shrinkage: Shrinkage | None = None
-) -> None:
-    """Train a network. former: gives a warm start's folder, which is only read, and only until the first checkpoint."""
-
+def _train(task: TrainingTask, group: WorkerGroup, shrinkage: Shrinkage | None = None) -> None:
     def build_module(data: StepDataModule) -> Table2GraphModule:
         options = task.model_options
-        folder = None if checkpoint_steps(task.run) else former()
-        start = _warm_start(task, folder) if folder else None
+        start = _warm_start(task)
         with task.record.timing("discovery"):
             findings = findings_of(task, group, start)
         shard_on = group.device if _shards(task, findings) else None
@@ -135,7 +128,7 @@ def _refit(main: TrainingTask, group: WorkerGroup) -> None:
     group.barrier()
     names_in(main.run)  # a listing makes NFS look again
     shrinkage = stored_options(main.run / MODEL_FILE).get(SHRINKAGE)
-    _train(task, group, lambda: main.run, shrinkage and Shrinkage(*shrinkage))
+    _train(task, group, shrinkage and Shrinkage(*shrinkage))
     main.record.refit_rows = task.dataset.rows["train"]
 
 
@@ -150,13 +143,16 @@ def _shards(task: TrainingTask, findings: Findings) -> bool:
     return chosen == "sharded"
 
 
-def _start_of_init(task: TrainingTask, run: Path) -> Path:
-    if not (run / MODEL_FILE).exists():
-        raise InputError(f"this run starts from {run}, which no longer holds a model.")
-    return continued_folder(task.dataset, run)
-
-
-def _warm_start(task: TrainingTask, folder: Path) -> WarmStart:
+def _warm_start(task: TrainingTask) -> WarmStart | None:
+    """The start of a last pass or of `--init`. Its folder is only read, and only until the first checkpoint."""
+    if checkpoint_steps(task.run) or not (task.is_refit or task.options.init):
+        return None
+    folder = task.run.parent
+    if not task.is_refit:
+        run = location(str(task.options.init))
+        if not (run / MODEL_FILE).exists():
+            raise InputError(f"this run starts from {run}, which no longer holds a model.")
+        folder = continued_folder(task.dataset, run)
     schema = Schema.load(folder)
     with naming([task.model_options.model]):
         network = load_network(folder / MODEL_FILE, schema)
