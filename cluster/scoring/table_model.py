@@ -65,7 +65,7 @@ class TableModel(TrainedModel):
     def __init__(self, run: Path, module: nn.Module, device: torch.device) -> None:
         super().__init__(run)
         self.module = module.to(device)
-        self.device = device
+        self.device = torch.device(device)
         self.heads = Heads(self.schema)
         self.row_losses: RowLoss | None = None
         """The loss that the model was trained on, if it is not the task's own."""
