@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -69,14 +68,11 @@ class Cross:
 
     def codes_of(self, keys: np.ndarray) -> np.ndarray:
         """What `CrossCodes` gives for these keys, by a plain search."""
-        cells, codes = self._sorted
+        order = np.argsort(self.cells, kind="stable")
+        cells = np.append(self.cells[order], NO_KEY)
+        codes = np.append(self.cell_codes[order], RARE)
         places = np.searchsorted(cells[:-1], keys)
         return np.where((cells[places] == keys) & (keys != NO_KEY), codes[places], RARE)
-
-    @cached_property
-    def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
-        order = np.argsort(self.cells, kind="stable")
-        return np.append(self.cells[order], NO_KEY), np.append(self.cell_codes[order], RARE)
 
     def columns(self, schema: Schema) -> list[str]:
         """The user's own columns."""

@@ -26,10 +26,6 @@ class Gpu:
     capability: float
     driver: str
 
-    @property
-    def driver_branch(self) -> int:
-        return int(self.driver.partition(".")[0])
-
 
 def gpus_are_hidden() -> bool:
     """Whether the user has told CUDA to show no device."""
@@ -95,8 +91,9 @@ def advice_for(gpus: Sequence[Gpu]) -> str:
     machine = f"{', '.join(sorted({gpu.name for gpu in gpus}))} with driver {gpus[0].driver}"
     if not fitting:
         return f"No wheel of torch supports {machine}. Choose other GPUs with CUDA_VISIBLE_DEVICES."
+    driver_branch = int(gpus[0].driver.partition(".")[0])
     for wheel in fitting:
-        if gpus[0].driver_branch >= wheel.least_driver:
+        if driver_branch >= wheel.least_driver:
             return f"For {machine}, install {_installation(wheel)}."
     wheel = fitting[-1]
     return f"For {machine}, update the driver to {wheel.least_driver} or later, and install {_installation(wheel)}."

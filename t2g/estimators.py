@@ -124,7 +124,9 @@ class _Estimator(BaseEstimator):
             sequence=as_tuple(self.sequence),
             seed=seed,
         )
-        weights = _row_weights(sample_weight, y, len(table))
+        weights = _checked_weights(sample_weight, y, len(table))
+        if len(np.unique(y[weights > 0])) < 2:
+            raise ValueError(f"y holds one class or value, in {len(y)} sample(s), so there is nothing to learn.")
         table = _labelled(table.columns, self.columns_, y, weights)
         valid = None if eval_set is None else self._validation_table(eval_set)
         parameters = self.get_params() | {"model": model_name(self.model), "seed": seed, "class_weight": class_weight}
@@ -268,14 +270,6 @@ def _checked_weights(sample_weight: Any, y: np.ndarray, rows: int) -> np.ndarray
     check_consistent_length(np.empty(rows), y, weights)
     if weights.ndim != 1 or weights.min() < 0 or not weights.any():
         raise ValueError("sample_weight takes one weight for each row, none negative and not all zero.")
-    return weights
-
-
-def _row_weights(sample_weight: Any, y: np.ndarray, rows: int) -> np.ndarray:
-    """One for each row. They have to leave something to learn."""
-    weights = _checked_weights(sample_weight, y, rows)
-    if len(np.unique(y[weights > 0])) < 2:
-        raise ValueError(f"y holds one class or value, in {len(y)} sample(s), so there is nothing to learn.")
     return weights
 
 

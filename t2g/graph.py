@@ -145,20 +145,15 @@ def log_adjacency(scores: Tensor, without_diagonal: bool) -> Tensor:
     return scores.log_softmax(dim=1)
 
 
-def convolve(first: Tensor, last: Tensor, adjacency: Tensor, weights: Tensor) -> Tensor:
-    """Equation 2: X_0 + relu(A X W), for every row of every tile.
-
-    first (X_0), last (X): (tiles, m, rows, d). adjacency: (tiles, m, m). weights: (tiles, d, d).
-    """
-    messages = torch.bmm(last.flatten(1, 2), weights).view_as(last)
-    return first + torch.bmm(adjacency, messages.flatten(2)).relu_().view_as(first)
-
-
 def propagate(first: Tensor, adjacency: Tensor, layers: Tensor) -> Tensor:
-    """Equation 2 for each layer in turn, from X_0 to the last X. layers: (tiles, layers, d, d)."""
+    """Equation 2, X = X_0 + relu(A X W), for each layer in turn and every row of every tile. Returns the last X.
+
+    first (X_0): (tiles, m, rows, d). adjacency: (tiles, m, m). layers: (tiles, layers, d, d).
+    """
     nodes = first
     for weights in layers.unbind(1):
-        nodes = convolve(first, nodes, adjacency, weights)
+        messages = torch.bmm(nodes.flatten(1, 2), weights).view_as(nodes)
+        nodes = first + torch.bmm(adjacency, messages.flatten(2)).relu_().view_as(first)
     return nodes
 
 

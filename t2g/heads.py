@@ -58,11 +58,9 @@ class Heads:
     def predictions(self, outputs: Tensor) -> Tensor:
         """A lone task's `predictions`, or those of all heads side by side, (rows, outputs)."""
         parts = [head.task.predictions(outputs[:, head.columns]) for head in self]
-        return (
-            parts[0]
-            if len(parts) == 1
-            else torch.cat([part if part.ndim > 1 else part[:, None] for part in parts], dim=1)
-        )
+        if len(parts) == 1:
+            return parts[0]
+        return torch.cat([part if part.ndim > 1 else part[:, None] for part in parts], dim=1)
 
     def name(self, head: Head, word: str, detail: object = None) -> str:
         """An output column's name, which has that of the target if there are several."""

@@ -7,20 +7,18 @@ from functools import cached_property
 from math import cos, log, pi
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data_pipeline.dataset.schema import Target
-from data_pipeline.randomness import stream, uniform
+from data_pipeline.randomness import stream
 from t2g.embeddings.row_optimizers import RowAdagrad, RowGradients, RowOptimizer
-from t2g.embeddings.store import EmbeddingStore, LocalStore
+from t2g.embeddings.store import EmbeddingStore
 from t2g.loss_options import class_weights
 from t2g.model.embedding import drop_chances
+from t2g.model.layers import constant
 from t2g.model.network import Network
 from t2g.numerics import signed, uniform_on
 from t2g.reward import RunningReward
-from t2g.tasks import RowLoss, task_of
 
 GRAPH_WEIGHTS = "links."
 """The start of the names under which the graph's own weights are stored."""
@@ -44,7 +42,7 @@ class Learner:
         self.network = network
         self.options = network.options
         self.reward = RunningReward()
-        self.store: EmbeddingStore = LocalStore(table)
+        self.store = EmbeddingStore(table)
         self.step = 0
         """Steps taken."""
         self.wants_stop = False
@@ -118,27 +116,13 @@ class Learner:
 
     def draws(self, start: int, rows: int, each: int, purpose: str) -> Tensor:
         """Uniform numbers (rows, each) that depend on the seed, the step and the row, and not on the worker."""
-        key = (self.options.seed, purpose, self.step)
-        first = start * each
-        end = first + rows * each
-        if self.asynchronous:
-            return uniform_on(self.device, first, end, self.keys.get(purpose, signed(stream(*key)))).view(rows, each)
-        return torch.from_numpy(uniform(np.arange(first, end), *key).reshape(rows, each)).to(self.device)
-
-    def edge_draws(self, nodes: int, graphs: int) -> Tensor:
-        """The uniform numbers (m, graphs * s) that decide this step's sampled graphs."""
-        return self.draws(0, nodes, graphs * self.options.edges, "links")
+        key = self.keys.get(purpose, signed(stream(self.options.seed, purpose, self.step)))
+        return uniform_on(self.device, start * each, (start + rows) * each, key).view(rows, each)
 
     def sample_graphs(self, adjacency: Tensor, graphs: int) -> Tensor:
         """Equation 4: the edges (graphs, m, s) of this step's sampled graphs."""
-        return self.network.links.sample(adjacency, self.edge_draws(len(adjacency), graphs), graphs)
-
-    def take_rewards(self, rewards: Tensor, standardise: bool) -> tuple[Tensor, dict[str, Tensor]]:
-        """The sampled graphs' advantages, and what the step reports of them."""
-        if not len(rewards):
-            return rewards, {}
-        advantages = self.reward.advantages(rewards, standardise)
-        return advantages, {"reward": rewards.mean(), "reward_average": self.reward.average.clone()}
+        draws = self.draws(0, len(adjacency), graphs * self.options.edges, "links")
+        return self.network.links.sample(adjacency, draws, graphs)
 
     def graph_backward(
         self,
@@ -153,12 +137,12 @@ class Learner:
 
         task_loss, task_gradient: the task's loss and its gradient by A, both already summed over the workers.
         """
-        advantages, results = self.take_rewards(rewards[: len(edges)], standardise=not as_printed)
+        advantages = self.reward.advantages(rewards, standardise=not as_printed) if len(edges) else rewards
         penalty = self.network.links.penalty(task_loss, log_weights, edges, advantages, self.options, as_printed)
         # The task's loss is a plain number by now, so its gradient joins by the chain rule.
         through_adjacency = (log_weights.exp() * task_gradient).sum()
         (penalty + through_adjacency).backward()
-        return results
+        return {"reward": rewards.mean(), "reward_average": self.reward.average.clone()} if len(edges) else {}
 
 
 def copy_sharing_table(network: Network) -> Network:
@@ -173,47 +157,19 @@ def averaging_weight(step: int) -> float:
     return max(1 / HORIZON, 5 / (step + 5))
 
 
-class Averaging:
-    """Moves the average's dense weights toward the network's."""
-
-    def __init__(self, average: Network, network: Network) -> None:
-        self.averaged: list[Tensor] = []
-        self.latest: list[Tensor] = []
-        for averaged, latest in zip(average.parameters(), network.parameters(), strict=True):
-            if averaged is not latest:
-                self.averaged.append(averaged.detach())
-                self.latest.append(latest.detach())
-
-    def follow(self, weight: float | Tensor) -> None:
-        """Move the average toward the latest weights by the step's `averaging_weight`."""
-        moves = torch._foreach_sub(self.latest, self.averaged)
-        torch._foreach_mul_(moves, weight)
-        torch._foreach_add_(self.averaged, moves)
-
-
 class TrainingLoss(nn.Module):
     """The task's loss under the odds that weights and sampling give each class, so that the model stays calibrated."""
 
-    weights: Tensor
-    absences: Tensor
-
-    def __init__(
-        self,
-        target: Target,
-        given: tuple[str, ...] = (),
-        loss: RowLoss | None = None,
-        negative_rate: float | None = None,
-    ) -> None:
-        """loss: each row's, if not the task's own."""
+    def __init__(self, network: Network) -> None:
         super().__init__()
-        self.target = target
-        self.row_losses = loss or task_of(target).losses
-        self.sampling_shift = -log(negative_rate or 1)
-        self.by_class = bool(given or self.sampling_shift or target.absent)
-        self.register_buffer("weights", torch.from_numpy(class_weights(given, target)), persistent=False)
-        absences = torch.zeros_like(self.weights)
-        absences[list(target.absent)] = ABSENT
-        self.register_buffer("absences", absences, persistent=False)
+        options = network.options
+        self.target = target = replace(network.task, absent=()) if network.schema.further else network.task
+        self.row_losses = network.row_losses
+        self.sampling_shift = -log(options.negative_rate or 1)
+        self.by_class = bool(options.class_weight or self.sampling_shift or target.absent)
+        self.weights = constant(class_weights(options.class_weight, target))
+        self.absences = constant(torch.zeros_like(self.weights))
+        self.absences[list(target.absent)] = ABSENT
 
     def shifts(self) -> Tensor:
         """What the weights and the sampling add to each output."""
@@ -228,15 +184,9 @@ class TrainingLoss(nn.Module):
             return self.row_losses(outputs, labels)
         return self.row_losses(outputs + self.shifts(), labels) * self.weights[labels.long()]
 
-
-class ValueDropout(nn.Module):
-    """The `drop_chances` of each row of the network's table. A module, so that they follow the network's device."""
-
-    chances: Tensor
-
-    def __init__(self, chances: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("chances", chances, persistent=False)
+    def of_tiles(self, outputs: Tensor, labels: Tensor, row_weights: Tensor) -> Tensor:
+        """Each tile's weighted sum of losses. row_weights: (tiles, 32), with 0 for the padding."""
+        return (self(outputs, labels) * row_weights).masked_fill(row_weights == 0, 0).sum(dim=1)
 
 
 class TableLearner(Learner):
@@ -249,11 +199,8 @@ class TableLearner(Learner):
         super().__init__(network, network.embedding.table)
         self.store = store or self.store
         self.average = copy_sharing_table(network)
-        options = network.options
-        target = replace(network.task, absent=()) if network.schema.further else network.task
-        self.loss = TrainingLoss(target, options.class_weight, network.row_losses, options.negative_rate)
-        self.dropout = ValueDropout(torch.empty(0))
-        self.settle_step = options.settle_steps or 0
+        self.loss = TrainingLoss(network)
+        self.settle_step = network.options.settle_steps or 0
         """The step before which the graph settles, or 0."""
         self._is_settled: bool | None = None
 
@@ -279,10 +226,20 @@ class TableLearner(Learner):
             self.average.links.settle(kept)
             self._is_settled = True
 
+    @torch.no_grad()
+    def update_average(self, weight: float | Tensor) -> None:
+        """Move the average's dense weights toward the network's, by the step's `averaging_weight`."""
+        table = self.network.embedding.table
+        averaged: list[Tensor] = [each for each in self.average.parameters() if each is not table]
+        latest: list[Tensor] = [each for each in self.network.parameters() if each is not table]
+        moves = torch._foreach_sub(latest, averaged)
+        torch._foreach_mul_(moves, weight)
+        torch._foreach_add_(averaged, moves)
+
     def count_codes(self, counts: Tensor) -> None:
         """Set the dropout from the training rows that hold each code of the whole table."""
-        strength = self.options.value_dropout
-        self.dropout.chances = self.store.hold_drop_chances(lambda rows: drop_chances(counts[rows], strength))
+        chances = self.store.hold_drop_chances(lambda rows: drop_chances(counts[rows], self.options.value_dropout))
+        self.network.embedding.drop_chances = chances
 
     def make_optimizers(self, table_optimizer: Callable[[Tensor, float], RowAdagrad]) -> None:
         options = self.options

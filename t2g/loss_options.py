@@ -23,8 +23,8 @@ def with_regression_loss(options: ModelOptions, schema: Schema) -> ModelOptions:
     has_exposure = any(feature.form == "exposure" for feature in schema.features)
     name = options.regression_loss
     if name == "auto" and not schema.further:
-        name = _loss_under_exposure(schema.target) if has_exposure else fitting_loss(schema.target)
-    elif name == "auto" and has_exposure:
+        name = fitting_loss(schema.target)
+    if has_exposure and options.regression_loss == "auto" and name in ("auto", "squared"):
         name = "poisson" if all(target.is_whole for target in regressions) else "tweedie"
     if name == "squared" and has_exposure:
         raise InputError("--exposure multiplies a mean, so it takes --regression-loss poisson, tweedie or gamma.")
@@ -45,11 +45,6 @@ def _refuse_other_heads(options: ModelOptions, schema: Schema) -> None:
         raise InputError("--quantiles is for a regression. If the target is a number, pass --task regression.")
     if options.quantiles and schema.offset_factors.any() and options.regression_loss != "squared":
         raise InputError("with --exposure or --offset, --quantiles takes --regression-loss squared.")
-
-
-def _loss_under_exposure(target: Target) -> str:
-    name = fitting_loss(target)
-    return name if name != "squared" else "poisson" if target.is_whole else "tweedie"
 
 
 def fitting_loss(target: Target) -> str:

@@ -1,13 +1,8 @@
 """Arithmetic that gives the same bits in every run: sums in fixed point, random draws and indexing."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 ONE = 2.0**32
 """The unit of fixed point, with which a sum resolves 2e-10, and reaches 2e9."""
@@ -16,14 +11,6 @@ ONE = 2.0**32
 def on_grid(values: Tensor) -> Tensor:
     """Floats as fixed point holds them. Float64 sums of these are exact up to 2^21, and so the same in any order."""
     return (values * ONE).trunc_().div_(ONE)
-
-
-def to_fixed(values: Tensor) -> Tensor:
-    return (values * ONE).long()
-
-
-def from_fixed(sums: Tensor) -> Tensor:
-    return sums.float() / ONE
 
 
 def signed(number: int) -> int:

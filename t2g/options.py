@@ -8,23 +8,10 @@ from data_pipeline.errors import InputError
 from data_pipeline.options import AggregateOptions, SeedOptions, as_tuple, flag, option
 from t2g.own_models import is_own_model
 
-MODELS = (
-    "afm",
-    "cin",
-    "dcn-v2",
-    "deep-crossing",
-    "deepfm",
-    "fi-gnn",
-    "fixed-gnn",
-    "fm",
-    "lr",
-    "mlp",
-    "nfm",
-    "table2graph",
-)
-"""Each model has a class in `t2g.model.zoo.NETWORKS`."""
-BASELINES = MODELS[:-1]
+BASELINES = ("afm", "cin", "dcn-v2", "deep-crossing", "deepfm", "fi-gnn", "fixed-gnn", "fm", "lr", "mlp", "nfm")
 """The baselines stay as their papers have them. Any other network gets the scan, the crosses and the blend."""
+MODELS = (*BASELINES, "table2graph")
+"""Each model has a class in `t2g.model.zoo.NETWORKS`."""
 NARROW_FEATURES = 64
 MAX_FREE_FEATURES = 500
 MAX_FUSED_FEATURES = 2000
@@ -136,16 +123,8 @@ class ModelOptions(AggregateOptions, SeedOptions):
     def discovers(self, target: Target) -> bool:
         """Whether anything is worked out from a sample of the rows before the first step."""
         bounds_outputs = target.task == "regression" and not self.extrapolate
-        return bool(
-            self.scan
-            or self.crosses
-            or self.cross
-            or self.aggregates
-            or self.aggregate
-            or self.blend
-            or self.knots
-            or bounds_outputs
-        )
+        adds_nodes = self.crosses or self.cross or self.aggregates or self.aggregate
+        return bool(self.scan or adds_nodes or self.blend or self.knots or bounds_outputs)
 
     def monotone_features(self, schema: Schema) -> dict[int, int]:
         """The position of each monotone feature, with 1 if the prediction rises with it and -1 if it falls."""

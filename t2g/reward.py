@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data_pipeline.dataset.loader import BatchPlace
 from data_pipeline.dataset.order import TILE
 from t2g.numerics import take_rows
 
@@ -46,14 +45,6 @@ class Probes(NamedTuple):
     rows: np.ndarray
     """The rows that each sampled graph has in all, (g,)."""
 
-    def within(self, place: BatchPlace) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """One worker's probes: their places among its own tiles, their graphs, and their weights in the loss."""
-        own_tiles = self.tile - place.start // TILE
-        is_own = (own_tiles >= 0) & (own_tiles * TILE < place.rows)
-        graphs = self.graph[is_own]
-        weights = SAMPLED_LOSS_WEIGHT * place.size / (len(self.rows) * self.rows[graphs])
-        return own_tiles[is_own], graphs, weights
-
 
 @lru_cache(maxsize=8)
 def plan_probes(batch_rows: int, graphs: int) -> Probes:
@@ -79,18 +70,15 @@ def relative_rewards(dense_losses: Tensor, sampled_losses: Tensor) -> Tensor:
 class RunningReward(nn.Module):
     """R_avg of equation 5, with the rewards' variance. Workers feed it the same rewards, and so hold the same state."""
 
-    average: Tensor
-    variance: Tensor
-    updates: Tensor
-
     def __init__(self) -> None:
         super().__init__()
-        for name in ("average", "variance", "updates"):
-            self.register_buffer(name, torch.zeros((), dtype=torch.float64))
+        self.average = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.variance = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.updates = nn.Buffer(torch.zeros((), dtype=torch.float64))
 
     def advantages(self, rewards: Tensor, standardise: bool) -> Tensor:
         """R - R_avg for rewards (g,), in running deviations if asked. The rewards then join the average."""
-        self.updates += 1
+        self.updates.add_(1)
         # Until 1 / (1 - DECAY) steps have passed these are plain means, so that no start value biases them.
         weight = (1 / self.updates).clamp(min=1 - DECAY)
         advantages = rewards - torch.where(self.updates == 1, rewards.mean(), self.average)

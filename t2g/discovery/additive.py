@@ -1,7 +1,7 @@
 """An additive model of lookup tables, fitted to a sample by shrunken Newton steps: k outputs for n rows."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Self
 
 import numpy as np
 import torch
@@ -21,13 +21,6 @@ ROWS_FOR_A_TERM = 20
 MAX_SWEEPS = 12
 MIN_SWEEPS = 2
 SWEPT_CELLS = 24_000_000
-
-
-class LevelSums(NamedTuple):
-    """Sums over each level's rows, both (k, levels)."""
-
-    residuals: np.ndarray
-    curvatures: np.ndarray
 
 
 class NewtonFit:
@@ -62,15 +55,12 @@ class NewtonFit:
         if isinstance(self.task, Regression):
             slopes, curvatures = (each.T for each in self.task.derivatives(self.values.T, self.labels[0]))
         else:
-            chances = self._chances()
+            odds = np.exp(self.values.clip(-30, 30))
+            chances = odds / (self.other_odds + odds.sum(axis=0))
             slopes = chances - self.labels
             curvatures = chances * (1 - chances)
         self.residuals = -self.weights * slopes
         self.curvatures = self.weights * curvatures
-
-    def _chances(self) -> np.ndarray:
-        odds = np.exp(self.values.clip(-30, 30))
-        return odds / (self.other_odds + odds.sum(axis=0))
 
     def loss(self, rows: slice) -> float:
         """The sum over these rows, of which `residuals` is the derivative."""
@@ -88,18 +78,15 @@ class NewtonFit:
         variance = np.square(self.residuals[:, rows]).sum()
         return max(1e-6, float(variance / max(self.curvatures[:, rows].sum(), 1e-300)))
 
-    def sums(self, levels: np.ndarray, size: int, rows: slice, factor: np.ndarray | None = None) -> LevelSums:
-        """The level sums for `size` effects, which add effect[levels] * factor to the outputs. Both are (n,)."""
+    def sums(self, levels: np.ndarray, size: int, rows: slice, factor: np.ndarray | None = None) -> list[np.ndarray]:
+        """Each level's residuals and curvatures, both (k, size), for effects that add effect[levels] * factor."""
         levels = levels[rows].astype(np.intp, copy=False)
         residuals = self.residuals[:, rows]
         curvatures = self.curvatures[:, rows]
         if factor is not None:
             residuals = residuals * factor[rows]
             curvatures = curvatures * np.square(factor[rows])
-        return LevelSums(
-            np.stack([np.bincount(levels, each, size) for each in residuals]),
-            np.stack([np.bincount(levels, each, size) for each in curvatures]),
-        )
+        return [np.stack([np.bincount(levels, each, size) for each in values]) for values in (residuals, curvatures)]
 
     def add(self, change: np.ndarray) -> None:
         """Add a change, (k, n), to the outputs, and update the residuals."""
@@ -130,18 +117,15 @@ class Term:
         largest = LARGEST_STEP if self.factor is None else LARGEST_STEP / 2
         change = change.clip(-largest, largest)
         self.effects = self.effects + change
-        fit.add(self._on_rows(change))
+        fit.add(self.on_rows(change))
 
         determined = (curvatures / (curvatures + ridge)).sum()
         self.penalty = float(np.clip(caution * determined / (np.square(self.effects).sum() + 1e-12), *PENALTY_RANGE))
 
-    def _on_rows(self, effects: np.ndarray) -> np.ndarray:
-        values = effects.take(self.levels.of_row, axis=1)
+    def on_rows(self, effects: np.ndarray | None = None) -> np.ndarray:
+        """The term's value on each row, (k, n), under its own effects or the given ones."""
+        values = (self.effects if effects is None else effects).take(self.levels.of_row, axis=1)
         return values if self.factor is None else values * self.factor
-
-    def on_rows(self) -> np.ndarray:
-        """The term's value on each row, (k, n)."""
-        return self._on_rows(self.effects)
 
 
 @dataclass
@@ -181,13 +165,13 @@ class NodeEffect:
 class AdditiveModel:
     """An additive model, fitted by backfitting: each term in turn takes a step on what the others have left."""
 
-    def __init__(self, sample: Sample, fit: NewtonFit) -> None:
+    def __init__(self, sample: Sample) -> None:
         self.sample = sample
-        self.fit = fit
+        self.fit = NewtonFit(sample)
         self.intercept = Term(sample.one_level)
         self.nodes = [NodeEffect.of_feature(sample, feature) for feature in range(len(sample.codes))]
 
-    def sweep(self, rows: slice) -> None:
+    def sweep(self, rows: slice) -> Self:
         """Improve the fit on these rows, in as many sweeps as are affordable."""
         # Features with few levels come first, so that ids take only what those cannot explain.
         terms = sorted((term for node in self.nodes for term in node.terms), key=lambda term: len(term.levels))
@@ -204,3 +188,4 @@ class AdditiveModel:
             for term in terms:
                 term.step(self.fit, rows, dispersion, caution)
             self.fit.refresh()
+        return self

@@ -23,6 +23,7 @@ from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature, Sc
 from t2g.crosses import COUNT_LEVELS, DECAYS, RATE_LEVELS, Cross
 from t2g.discovery.sample import NO_TIME, possible_ids
 from t2g.model.cross_codes import CrossCodes
+from t2g.model.layers import constant
 
 BLOCKS = 48
 MAX_STALENESS = 6
@@ -87,18 +88,15 @@ def cell_starts(keys: Sequence[Cross]) -> np.ndarray:
 class PastCodes(nn.Module):
     """The codes that training rows get in the aggregates' nodes. None sees a label of its own block or a later one."""
 
-    starts: Tensor
-    edges: Tensor
-    codes: Tensor
-
     def __init__(self, dataset: Dataset, keys: Sequence[Cross], past: Past) -> None:
         super().__init__()
         self.feature = int(past.feature)
         self.time = None if self.feature == NO_TIME else dataset.schema.numeric.index(self.feature)
         self.keeps_copies = dataset.split["keeps_copies"]
         self.cells = CrossCodes(dataset.schema, keys)
-        for name, values in {"starts": cell_starts(keys)[:-1], "edges": past.edges, "codes": past.codes}.items():
-            self.register_buffer(name, torch.from_numpy(values), persistent=False)
+        self.starts = constant(cell_starts(keys)[:-1])
+        self.edges = constant(past.edges)
+        self.codes = constant(past.codes)
 
     def blocks(self, codes: Tensor, numbers: Tensor, rows: Tensor) -> Tensor:
         """Each row's block or fold. Copies of a row share a fold wherever they share a split."""

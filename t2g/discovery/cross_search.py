@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from t2g.crosses import MAX_KEYS, View, key_count
-from t2g.discovery.additive import NewtonFit, NodeEffect
-from t2g.discovery.sample import MAX_VIEWS, NUMBER_BINS, Levels, Sample, cell_keys, possible_ids, view_order, views_of
+from t2g.discovery.additive import AdditiveModel
+from t2g.discovery.sample import MAX_VIEWS, NUMBER_BINS, Levels, cell_keys, possible_ids, view_order, views_of
 
 Candidate = tuple[View, ...]
 
@@ -42,11 +42,12 @@ class Score(NamedTuple):
 class CrossSearch:
     """A lazy greedy search: a candidate's gain rarely grows, so only the leaders are scored again after each pick."""
 
-    def __init__(self, sample: Sample, fit: NewtonFit, effects: Sequence[NodeEffect]) -> None:
-        self.sample = sample
-        self.effects = effects
-        self.fit = fit
-        self.budget = min(MAX_SCORED, SCORED_CELLS // fit.residuals.size)
+    def __init__(self, model: AdditiveModel) -> None:
+        """model: fitted to the sample's fitted rows. The search works on its residuals."""
+        self.sample = model.sample
+        self.effects = model.nodes
+        self.fit = model.fit
+        self.budget = min(MAX_SCORED, SCORED_CELLS // self.fit.residuals.size)
         """How many more candidates may be scored."""
         self.levels = cache(self._levels)
         self._take_stock()
@@ -80,7 +81,8 @@ class CrossSearch:
             self.add(candidate)
         views = self._offered_views()
         gains = self._gains(self._first_candidates(views, pairs), self.budget // 2)
-        views_by_worth = _by_best_gain(gains)
+        ranked = sorted(gains, key=lambda candidate: -gains[candidate])
+        views_by_worth = list(dict.fromkeys(view for candidate in ranked for view in candidate))
         tried = {*gains, *given}
         fresh = set(gains)
         picked: dict[Candidate, float] = {}
@@ -109,11 +111,8 @@ class CrossSearch:
         schema = self.sample.schema
         offered = {}
         for place, feature in enumerate(schema.features):
-            if (
-                feature.length
-                or place in self.sample.direct
-                or (len(self.sample.codes[place]) < 2 and feature.form != "time")
-            ):
+            is_constant = len(self.sample.codes[place]) < 2 and feature.form != "time"
+            if feature.length or place in self.sample.direct or is_constant:
                 continue
             views = views_of(schema, place, recurring_only=self.sample.is_in_time_order)
             is_id = feature.form == "number" and not feature.buckets and self.effects[place].acts_as_category()
@@ -196,17 +195,17 @@ class CrossSearch:
             return True
         keys = cell_keys(sample.schema, candidate, sample.rows)
         known = keys[sample.fitted]
-        later = np.isin(cell_keys(sample.schema, candidate, sample.validation), known).mean()
+        later = np.isin(cell_keys(sample.schema, candidate, sample.validation()), known).mean()
         return bool(later >= MIN_RECURRENCE * np.isin(keys[sample.held_out], known).mean())
 
 
 class KeySearch(CrossSearch):
     """The search for the keys of past aggregates: an id, alone or with one or two other columns."""
 
-    def __init__(self, sample: Sample, fit: NewtonFit, effects: Sequence[NodeEffect]) -> None:
-        super().__init__(sample, fit, effects)
+    def __init__(self, model: AdditiveModel) -> None:
+        super().__init__(model)
         self.budget //= 2
-        gains = {place: self._own_gain(place) for place in possible_ids(sample.schema) if self._is_id(place)}
+        gains = {place: self._own_gain(place) for place in possible_ids(self.sample.schema) if self._is_id(place)}
         self.ids = dict(sorted(gains.items(), key=lambda each: -each[1]))
         """The features that are ids, each with the gain of its own effect, the largest first."""
 
@@ -234,11 +233,6 @@ class KeySearch(CrossSearch):
         for place in (place for place in self.ids if place in views):
             for other in (view for feature, own in views.items() if feature != place for view in own):
                 yield tuple(sorted((views[place][0], other), key=view_order))
-
-
-def _by_best_gain(gains: dict[Candidate, float]) -> list[View]:
-    ranked = sorted(gains, key=lambda candidate: -gains[candidate])
-    return list(dict.fromkeys(view for candidate in ranked for view in candidate))
 
 
 def _extended(candidate: Candidate, views: Sequence[View]) -> Iterator[Candidate]:

@@ -12,50 +12,29 @@ from threadpoolctl import threadpool_limits
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import RARE, Schema
 from t2g.crosses import Cross, code_starts
-from t2g.discovery.additive import AdditiveModel, NewtonFit, NodeEffect, Term
+from t2g.discovery.additive import AdditiveModel, NodeEffect, Term
 from t2g.discovery.aggregates import Past, unfollowed
 from t2g.discovery.cross_search import Candidate, CrossSearch, KeySearch
-from t2g.discovery.findings import Effects, Factors, Findings
+from t2g.discovery.findings import Effects, Factors, Findings, code_counts
 from t2g.discovery.products import PairScan, Product, hidden_triples
-from t2g.discovery.sample import (
-    Levels,
-    Sample,
-    cell_keys,
-    code_counts,
-    common_cells,
-    named_keys,
-    named_views,
-    searches_keys,
-    time_feature,
-    with_cells,
-)
+from t2g.discovery.sample import Sample, common_cells, named_keys, named_views, searches_keys, time_feature, with_cells
 from t2g.model.layers import has_many_values
 from t2g.model.zoo import with_task
 from t2g.options import ModelOptions
 from t2g.tasks import Regression, task_of
 
-DECIDING_OPTIONS = (
-    "seed",
-    "scan",
-    "crosses",
-    "cross",
-    "aggregates",
-    "aggregate",
-    "blend",
-    "knots",
-    "extrapolate",
-    "power",
-    "increasing",
-    "decreasing",
-)
+SEARCH_OPTIONS = ("seed", "scan", "crosses", "cross", "aggregates", "aggregate")
+FIT_OPTIONS = ("blend", "knots", "extrapolate", "power", "increasing", "decreasing")
+"""These and the search's options are all that the findings depend on."""
 NO_CELLS = np.empty(0, np.int64)
+MIN_SCANNED_ROWS = 100
 KEY_SEARCH_CELLS = 25_000_000
 """The search for keys takes a larger sample, since a pair shows only where its cells recur."""
 
 
 def findings_key(dataset: Dataset, options: ModelOptions) -> str:
     """A key that is equal for any two runs whose findings are equal."""
-    values = [dataset.fingerprint, *(getattr(options, name) for name in DECIDING_OPTIONS)]
+    values = [dataset.fingerprint, *(getattr(options, name) for name in SEARCH_OPTIONS + FIT_OPTIONS)]
     return sha256(json.dumps(values).encode()).hexdigest()[:16]
 
 
@@ -71,7 +50,7 @@ def discover(dataset: Dataset, options: ModelOptions) -> Findings:
         aggregating = pool.submit(_find_aggregates, dataset, schema, options)
         sample = Sample(dataset, schema, options)
         products, crosses = find_crosses(sample, options, [Cross(views, NO_CELLS) for views in given])
-        counted = list(common_cells(dataset, [cross.views for cross in crosses]))
+        counted = [common_cells(dataset, cross.views) for cross in crosses]
         crosses = [replace(cross, cells=cells) for cross, (cells, _) in zip(crosses, counted, strict=True)]
         aggregates, past = aggregating.result()
         return Findings(
@@ -90,45 +69,28 @@ def _find_aggregates(dataset: Dataset, schema: Schema, options: ModelOptions) ->
     gains: dict[Candidate, float | None] = dict.fromkeys(given)
     if options.aggregates and searches_keys(dataset):
         sample = Sample(dataset, schema, options, KEY_SEARCH_CELLS)
-        gains |= KeySearch(sample, *_main_effects(sample)).keys(given, options.aggregates)
+        gains |= KeySearch(AdditiveModel(sample).sweep(sample.fitted)).keys(given, options.aggregates)
     keys = [Cross(views, NO_CELLS, gain) for views, gain in gains.items()]
     return unfollowed(dataset, with_cells(dataset, keys), time_feature(dataset)) if keys else ([], None)
 
 
 def find_crosses(sample: Sample, options: ModelOptions, given: list[Cross]) -> tuple[list[Product], list[Cross]]:
     """The pair scan's products, and the given crosses with those that are found. Those have no cells yet."""
-    products, gains = _find_interactions(sample, options, [cross.views for cross in given])
+    if not (options.scan or options.crosses) or sample.count < MIN_SCANNED_ROWS or len(sample.codes) < 2:
+        return [], given
+    model = AdditiveModel(sample).sweep(sample.fitted)
+    scan = PairScan(model)
+    scanned = scan.rank()
+    products = scan.fit_products(scanned) + hidden_triples(scan, scanned) if options.scan else []
+    if not options.crosses:
+        return products, given
+    pairs = scanned.features[np.argsort(-scanned.excess, kind="stable")].tolist()
+    gains = CrossSearch(model).pick(pairs, [cross.views for cross in given], options.crosses)
     found = [
         Cross(views, NO_CELLS, gain, has_node=not options.blend or _needs_node(sample.schema, views))
         for views, gain in gains.items()
     ]
     return products, sorted([*given, *found], key=lambda cross: not cross.has_node)
-
-
-def _find_interactions(
-    sample: Sample, options: ModelOptions, given: Sequence[Candidate]
-) -> tuple[list[Product], dict[Candidate, float]]:
-    """The pair scan's products, and the picked crosses with their gains."""
-    if not (options.scan or options.crosses) or not sample.can_be_scanned:
-        return [], {}
-    fit, effects = _main_effects(sample)
-    scan = PairScan(sample, fit, effects)
-    scanned = scan.rank()
-    products = []
-    if options.scan:
-        products = scan.fit_products(scanned) + hidden_triples(sample, fit, scan.coarse, scanned)
-    if not options.crosses:
-        return products, {}
-    pairs = scanned.features[np.argsort(-scanned.excess, kind="stable")].tolist()
-    return products, CrossSearch(sample, fit, effects).pick(pairs, given, options.crosses)
-
-
-def _main_effects(sample: Sample) -> tuple[NewtonFit, list[NodeEffect]]:
-    """The additive fit to the fitted rows, on whose residuals a search works, and each feature's effect."""
-    fit = NewtonFit(sample)
-    additive = AdditiveModel(sample, fit)
-    additive.sweep(sample.fitted)
-    return fit, additive.nodes
 
 
 def _needs_node(schema: Schema, views: Candidate) -> bool:
@@ -163,9 +125,9 @@ def additive_effects(sample: Sample, crosses: Sequence[Cross], former: Effects |
     """Fit the features' and the crosses' effects together, to all rows of the sample. former: where to start."""
     schema = sample.schema
     starts = code_starts(schema, crosses)
-    fit = NewtonFit(sample)
-    model = AdditiveModel(sample, fit)
-    model.nodes += [NodeEffect(Term(_cross_codes(sample, cross))) for cross in crosses]
+    model = AdditiveModel(sample)
+    fit = model.fit
+    model.nodes += [NodeEffect(Term(sample.cross_codes(cross))) for cross in crosses]
     effects = np.zeros((starts[-1], schema.target.outputs), np.float32)
     slopes = np.zeros((len(schema.numeric), schema.target.outputs), np.float32)
     intercept = task_of(schema.target).prior().numpy()
@@ -187,12 +149,6 @@ def additive_effects(sample: Sample, crosses: Sequence[Cross], former: Effects |
         slopes[schema.numeric.index(feature)] = 0
     intercept[fit.outputs] += model.intercept.effects[:, 0]
     return Effects(effects, slopes, intercept.astype(np.float32))
-
-
-def _cross_codes(sample: Sample, cross: Cross) -> Levels:
-    if cross.memory:  # whose last states know the sample's own labels
-        return sample.one_level
-    return Levels.of(cross.codes_of(cell_keys(sample.schema, cross.views, sample.rows)))
 
 
 def knots(sample: Sample, intervals: int) -> np.ndarray:

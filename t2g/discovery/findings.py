@@ -1,6 +1,6 @@
 """What discovery found in a dataset, how that starts a network, and its file."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from operator import call
 from pathlib import Path
@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import FIRST_VALUE
@@ -16,6 +15,7 @@ from data_pipeline.randomness import uniform
 from data_pipeline.storage.archives import read_archive, write_archive
 from t2g.crosses import Cross, crosses_as_arrays, take_crosses
 from t2g.discovery.aggregates import Past, Spread, follow, state_values
+from t2g.embeddings.store import EmbeddingStore
 from t2g.model.network import Network
 
 VERSION = 2
@@ -24,8 +24,6 @@ DISCOVERY_FILE = "discovery.npz"
 FACTOR_SIZE = 0.7
 """The length of a product's factor in its node, for each deviation of the factor."""
 STATE_SIZE = 0.5
-AddToRows = Callable[[Tensor, Tensor], None]
-"""A function that adds to rows of the embedding table, as `EmbeddingStore.add` does."""
 
 
 class Factors(NamedTuple):
@@ -72,13 +70,13 @@ class Findings:
         return replace(self, crosses=tuple(crosses), past=past)
 
     @torch.no_grad()
-    def start(self, network: Network, add_to_rows: AddToRows) -> None:
+    def start(self, network: Network, store: EmbeddingStore) -> None:
         """Set the first weights of a network that was built with these crosses."""
         if self.factors:
-            _start_products(network, self.factors, add_to_rows)
+            _start_products(network, self.factors, store)
         for node, cross in enumerate(self.crosses, len(network.schema.features)):
             if cross.memory:
-                _start_states(network, node, add_to_rows)
+                _start_states(network, node, store)
         if self.additive and network.additive:
             for name, values in self.additive._asdict().items():
                 getattr(network.additive, name).copy_(torch.from_numpy(values))
@@ -102,23 +100,24 @@ class Findings:
     def load(cls, path: Path) -> "Findings":
         with read_archive(path, VERSION) as (header, arrays):
             crosses = take_crosses(header["crosses"], arrays)
-            factors = _take(arrays, "Factors", Factors._fields)
-            additive = _take(arrays, "Effects", Effects._fields)
-            past = _take(arrays, "Past", Past._fields)
-            return cls(
-                crosses,
-                factors=Factors(*factors) if factors else None,
-                additive=Effects(*additive) if additive else None,
-                past=Past(*past) if past else None,
-                **arrays,
-            )
+            factors, additive, past = (_take(arrays, kind) for kind in (Factors, Effects, Past))
+            return cls(crosses, factors=factors, additive=additive, past=past, **arrays)
 
 
-def _take(arrays: dict[str, np.ndarray], part: str, names: tuple[str, ...]) -> list[Any]:
-    return [arrays.pop(f"{part}.{name}") for name in names if f"{part}.{name}" in arrays]
+def _take(arrays: dict[str, np.ndarray], kind: Any) -> Any:
+    """Remove a part's arrays from the others, and return that part, if it is there."""
+    names = [f"{kind.__name__}.{name}" for name in kind._fields]
+    return kind(*map(arrays.pop, names)) if names[0] in arrays else None
 
 
-def _start_products(network: Network, factors: Factors, add_to_rows: AddToRows) -> None:
+def code_counts(aggregates: Sequence[Cross], cell_counts: Sequence[np.ndarray]) -> np.ndarray:
+    """Join the crosses' cell counts into counts by code, as `Dataset.code_counts` has for the features."""
+    cell_counts = [*(np.full(each.values, np.inf) for each in aggregates), *cell_counts]
+    padded = [np.pad(counts, (FIRST_VALUE, 0), constant_values=np.inf) for counts in cell_counts]
+    return np.concatenate([np.empty(0), *padded]).astype(np.float32)
+
+
+def _start_products(network: Network, factors: Factors, store: EmbeddingStore) -> None:
     """Each product's two factors go into their nodes along one random direction, and their edge starts heavy."""
     embedding = network.embedding
     for factor, feature in enumerate(factors.pairs.ravel().tolist()):
@@ -126,15 +125,15 @@ def _start_products(network: Network, factors: Factors, add_to_rows: AddToRows) 
         direction = torch.from_numpy(np.sign(draws - 0.5) * FACTOR_SIZE / network.width**0.5)
         is_own = factors.owners == factor
         rows = torch.from_numpy(embedding.table_starts[feature] + factors.codes[is_own])
-        add_to_rows(rows, torch.from_numpy(factors.values[is_own]).outer(direction.float()))
+        store.add(rows, torch.from_numpy(factors.values[is_own]).outer(direction.float()))
         embedding.slope[feature] += float(factors.slopes[factor]) * direction
     if network.links:
         network.links.favour(factors.pairs.tolist())
 
 
-def _start_states(network: Network, node: int, add_to_rows: AddToRows) -> None:
+def _start_states(network: Network, node: int, store: EmbeddingStore) -> None:
     """An aggregate's codes start on a plane, by their rate and their count, so that rare codes are in order too."""
     draws = uniform(np.arange(2 * network.width), network.options.seed, "states", node).reshape(2, -1)
     vectors = state_values() @ np.sign(draws - 0.5) * STATE_SIZE
     rows = network.embedding.table_starts[node] + FIRST_VALUE + np.arange(len(vectors))
-    add_to_rows(torch.from_numpy(rows), torch.from_numpy(vectors).float())
+    store.add(torch.from_numpy(rows), torch.from_numpy(vectors).float())

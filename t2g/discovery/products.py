@@ -8,15 +8,13 @@ singular value is about sqrt(its rows) + sqrt(its columns). A pair's score is ho
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
-from data_pipeline.dataset.schema import Schema
-from t2g.discovery.additive import NewtonFit, NodeEffect, Term
-from t2g.discovery.sample import Levels, Sample
+from t2g.discovery.additive import AdditiveModel, NewtonFit, NodeEffect, Term
+from t2g.discovery.sample import Sample
 
 MULTIPLICATIONS = 1.2e11
 MAX_FUNCTIONS = 4
@@ -87,23 +85,21 @@ class ScannedPairs(NamedTuple):
     """A like score for the table's sum of squares, which also sees patterns of high rank."""
 
 
-@dataclass(frozen=True)
-class Product:
-    """An interaction of rank one: size * left factor * right factor. Both factors have deviation 1 over the rows."""
+class Product(NamedTuple):
+    """An interaction of rank one: a multiple of left factor * right factor. Both have deviation 1 over the rows."""
 
     features: tuple[int, int]
     factors: tuple[np.ndarray, np.ndarray]
     """Each factor's value for each level of its feature's codes."""
-    size: float
 
 
 class PairScan:
-    """Scans the residuals that `fit` holds at the time of each call."""
+    """Scans the residuals that an additive model leaves at the time of each call."""
 
-    def __init__(self, sample: Sample, fit: NewtonFit, effects: Sequence[NodeEffect]) -> None:
-        self.sample = sample
-        self.fit = fit
-        self.coarse = [_coarse_levels(sample, feature, effect) for feature, effect in enumerate(effects)]
+    def __init__(self, model: AdditiveModel) -> None:
+        self.sample = model.sample
+        self.fit = model.fit
+        self.coarse = [_coarse_levels(model.sample, feature, effect) for feature, effect in enumerate(model.nodes)]
         """Each feature's coarse levels, (rows,) uint16 below LEVELS."""
 
     def rank(self) -> ScannedPairs:
@@ -129,14 +125,15 @@ class PairScan:
         return ScannedPairs(pairs[order], scores[order], excess[order])
 
     def _pairs_to_scan(self) -> np.ndarray:
-        schema = self.sample.schema
+        """The features of one date do not count as a pair."""
         features = len(self.coarse)
         most = SCANNED_CELLS // max(self.fit.residuals.size, 100_000)
         if features * (features - 1) // 2 <= most:
             pairs = np.array(list(combinations(range(features), 2)), np.intp).reshape(-1, 2)
         else:
             pairs = screen_pairs(self.sample, self.fit, self.coarse, most)
-        return _between_columns(schema, pairs)
+        left, right = self.sample.schema.column_of[pairs.T]
+        return pairs[left != right]
 
     def _cell_sums(self, pair: Sequence[int], values: np.ndarray) -> np.ndarray:
         """Sum the values, (k, n), in each cell of a pair. Returns (k, LEVELS, LEVELS)."""
@@ -191,7 +188,7 @@ class PairScan:
         product = on_rows[0] * on_rows[1]
         Term(self.sample.one_level, product, penalty=1.0).step(fit, self.sample.fitted, 1.0)
         fit.refresh()
-        return Product(pair, (factors[0], factors[1]), abs(size))
+        return Product(pair, (factors[0], factors[1]))
 
 
 def _coarse_levels(sample: Sample, feature: int, effect: NodeEffect) -> np.ndarray:
@@ -200,19 +197,9 @@ def _coarse_levels(sample: Sample, feature: int, effect: NodeEffect) -> np.ndarr
         has_bins = sample.schema.features[feature].buckets > 0
         if has_bins or not effect.acts_as_category():
             return sample.quantiles(feature, QUANTILES).of_row.astype(np.uint16)
-    return _commonest(codes)
-
-
-def _commonest(codes: Levels) -> np.ndarray:
     ranks = np.empty(len(codes), np.intp)
     ranks[np.argsort(-np.bincount(codes.of_row), kind="stable")] = np.arange(len(codes))
     return np.minimum(ranks, LEVELS - 1).astype(np.uint16)[codes.of_row]
-
-
-def _between_columns(schema: Schema, pairs: np.ndarray) -> np.ndarray:
-    """The features of one date do not count as a pair."""
-    left, right = schema.column_of[pairs.T]
-    return pairs[left != right]
 
 
 def _if_independent(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -260,26 +247,25 @@ def _excess(tables: np.ndarray) -> np.ndarray:
     return (np.square(tables).sum(axis=(-1, -2)) - freedom) / np.sqrt(2 * freedom)
 
 
-def hidden_triples(
-    sample: Sample, fit: NewtonFit, coarse: Sequence[np.ndarray], scanned: ScannedPairs
-) -> list[Product]:
-    """Scan for products of three features, and return the three pairs of each. coarse: each feature's levels."""
-    features = len(coarse)
+def hidden_triples(scan: PairScan, scanned: ScannedPairs) -> list[Product]:
+    """Scan for products of three features, and return the three pairs of each."""
+    sample = scan.sample
+    features = len(scan.coarse)
     if not 3 <= features <= MAX_FEATURES:
         return []
-    rows = slice(int(MULTIPLICATIONS_FOR_TRIPLES / features**3 / len(fit.residuals)))
-    functions = np.stack([_function(sample, feature, levels) for feature, levels in enumerate(coarse)])
+    rows = slice(int(MULTIPLICATIONS_FOR_TRIPLES / features**3 / len(scan.fit.residuals)))
+    functions = np.stack([_function(sample, feature, levels) for feature, levels in enumerate(scan.coarse)])
     is_free = np.triu(sample.schema.column_of[:, None] != sample.schema.column_of)
     is_free[tuple(scanned.features[scanned.scores > MIN_SCORE].T)] = False
 
-    deviations = np.max([_deviations(functions[:, rows], each[rows]) for each in fit.residuals], axis=0)
+    deviations = np.max([_deviations(functions[:, rows], each[rows]) for each in scan.fit.residuals], axis=0)
     deviations *= is_free[:, :, None] & is_free[:, None, :] & is_free[None, :, :]
     least = max(MIN_DEVIATIONS, MIN_CORRELATION * functions[:, rows].shape[1] ** 0.5)
     best = np.argsort(-deviations, axis=None, kind="stable")[:MAX_TRIPLES]
     triples = np.transpose(np.unravel_index(best[deviations.ravel()[best] > least], deviations.shape)).tolist()
     pairs = dict.fromkeys(pair for triple in triples for pair in combinations(triple, 2))
     by_code = {feature: sample.codes[feature].means(functions[feature]) for pair in pairs for feature in pair}
-    return [Product((left, right), (by_code[left], by_code[right]), 0.0) for left, right in pairs]
+    return [Product((left, right), (by_code[left], by_code[right])) for left, right in pairs]
 
 
 def _function(sample: Sample, feature: int, levels: np.ndarray) -> np.ndarray:

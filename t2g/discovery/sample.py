@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.records import Rows
-from data_pipeline.dataset.schema import DAY, FIRST_VALUE, LIMIT, MIN_IDS, MISSING, RARE, Schema
+from data_pipeline.dataset.schema import DAY, LIMIT, MIN_IDS, MISSING, RARE, Schema
 from data_pipeline.errors import InputError, listing
 from data_pipeline.randomness import bits
 from t2g.crosses import GRID_UNIT, MAX_KEYS, NO_KEY, Cross, View, key_count
@@ -26,7 +26,6 @@ MAX_OUTPUTS = 10
 """A target with more classes than this has only its commonest ones fitted."""
 MAX_BLENDED_OUTPUTS = 30
 """With more classes, most of an additive model would be a table of zeros."""
-MIN_SCANNED_ROWS = 100
 FITTED_SHARE = 0.6
 VALIDATION_ROWS = 20_000
 HOUR = 3600
@@ -86,7 +85,8 @@ class Sample:
         features = len(schema.features)
         cells_per_row = features * min(schema.target.outputs, MAX_OUTPUTS)
         rows = dataset.sample("train", min(MAX_ROWS, max(MIN_ROWS, cells // cells_per_row)), seed)
-        self._validation = partial(dataset.sample, "valid", min(VALIDATION_ROWS, len(rows.row)), seed)
+        self.validation = cache(partial(dataset.sample, "valid", min(VALIDATION_ROWS, len(rows.row)), seed))
+        """Gives a sample of the validation rows. Only their inputs are read, to see what recurs."""
         times = _times(dataset, rows)
         self.is_in_time_order = times is not None
         if dataset.split["keeps_copies"]:  # which must not be both fitted and held out either
@@ -111,14 +111,10 @@ class Sample:
         with ThreadPoolExecutor(threads) as pool:
             return list((pool.map if threads > 1 else map)(work, items))
 
-    @cached_property
-    def validation(self) -> Rows:
-        """A sample of the validation rows. Only their inputs are read, to see what recurs."""
-        return self._validation()
-
-    @property
-    def can_be_scanned(self) -> bool:
-        return self.count >= MIN_SCANNED_ROWS and len(self.codes) > 1
+    def cross_codes(self, cross: Cross) -> Levels:
+        if cross.memory:  # whose last states know the sample's own labels
+            return self.one_level
+        return Levels.of(cross.codes_of(cell_keys(self.schema, cross.views, self.rows)))
 
     def quantiles(self, feature: int, bins: int) -> Levels:
         """A numeric feature's codes in about so many groups, by their mean number. Missing values are one more."""
@@ -282,18 +278,19 @@ def cell_keys(schema: Schema, views: Sequence[View], rows: Rows | np.ndarray) ->
     return keys
 
 
-def common_cells(dataset: Dataset, crosses: Sequence[Sequence[View]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield each cross's common cells: their keys in ascending order, and how many training rows each one has."""
-    for views in crosses:
-        cells, counts, scale = _counted_cells(dataset, views)
-        common = np.flatnonzero(counts >= MIN_COUNT)
-        kept = np.sort(common[np.argsort(-counts[common], kind="stable")[:MAX_CELLS]])
-        yield cells[kept], (counts[kept] * scale).astype(np.float32)
+def common_cells(dataset: Dataset, views: Sequence[View]) -> tuple[np.ndarray, np.ndarray]:
+    """A cross's common cells: their keys in ascending order, and how many training rows each one has."""
+    cells, counts, scale = _counted_cells(dataset, views)
+    common = np.flatnonzero(counts >= MIN_COUNT)
+    kept = np.sort(common[np.argsort(-counts[common], kind="stable")[:MAX_CELLS]])
+    return cells[kept], (counts[kept] * scale).astype(np.float32)
 
 
 def _counted_cells(dataset: Dataset, views: Sequence[View]) -> tuple[np.ndarray, np.ndarray, float]:
     """The keys of all cells, ascending; how many counted rows each has; and the training rows for a counted one."""
-    keys = np.concatenate([cell_keys(dataset.schema, views, rows) for rows in _counted_shards(dataset)])
+    starts = np.cumsum([0, *(shard.rows for shard in dataset.shards["train"][:-1])])
+    shards = (dataset.records("train", index) for index in range(np.searchsorted(starts, COUNTED_ROWS)))
+    keys = np.concatenate([cell_keys(dataset.schema, views, rows) for rows in shards])
     cells, counts = np.unique(keys, return_counts=True)
     return cells, counts, dataset.rows["train"] / len(keys)
 
@@ -314,18 +311,3 @@ def with_cells(dataset: Dataset, keys: Sequence[Cross], former_counts: Sequence[
     descending = -np.sort(-np.concatenate([counts for _, counts in counted]))
     least = descending[MAX_AGGREGATED_CELLS:].max(initial=0)
     return [replace(key, cells=cells[counts > least]) for key, (cells, counts) in zip(keys, counted, strict=True)]
-
-
-def code_counts(aggregates: Sequence[Cross], cell_counts: Sequence[np.ndarray]) -> np.ndarray:
-    """Join the crosses' cell counts into counts by code, as `Dataset.code_counts` has for the features."""
-    cell_counts = [*(np.full(each.values, np.inf) for each in aggregates), *cell_counts]
-    padded = [np.pad(counts, (FIRST_VALUE, 0), constant_values=np.inf) for counts in cell_counts]
-    return np.concatenate([np.empty(0), *padded]).astype(np.float32)
-
-
-def _counted_shards(dataset: Dataset) -> Iterator[np.ndarray]:
-    counted = 0
-    for index, shard in enumerate(dataset.shards["train"]):
-        if counted < COUNTED_ROWS:
-            yield dataset.records("train", index)
-        counted += shard.rows

@@ -12,20 +12,11 @@ from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Schema
 from t2g.crosses import NO_KEY, Cross, View, code_starts, key_count
 from t2g.discovery.aggregates import Past, cell_starts, keys_of, unfollowed
 from t2g.discovery.discover import additive_effects, find_crosses, knots, output_range
-from t2g.discovery.findings import Effects, Findings
-from t2g.discovery.sample import (
-    MAX_CELLS,
-    MAX_OUTPUTS,
-    Sample,
-    code_counts,
-    common_cells,
-    views_of,
-    with_cells,
-)
+from t2g.discovery.findings import Effects, Findings, code_counts
+from t2g.discovery.sample import MAX_CELLS, MAX_OUTPUTS, Sample, common_cells, views_of, with_cells
 from t2g.model.network import Network
 from t2g.model.zoo import with_task
 from t2g.options import ModelOptions
-from t2g.tasks import Regression
 
 
 def continued_findings(
@@ -38,10 +29,6 @@ def continued_findings(
     schema = with_task(dataset.schema, options)
     crosses = [replace(cross, views=_views_now(cross, schema)) for cross in former.crossed if not cross.memory]
     room = options.crosses - sum(cross.gain is not None for cross in crosses) if dataset.rows["valid"] else 0
-    is_bounded = former.bounds is not None and isinstance(schema.target, Regression)
-    is_bounded &= not schema.offset_factors.any()
-    if not (room > 0 or options.blend or options.knots or is_bounded):
-        return _filled(former, found, crosses, dataset, lineages)
     with threadpool_limits(1, "blas"):
         sample = Sample(dataset, schema, options)
         _, crosses = find_crosses(sample, replace(options, scan=False, crosses=max(0, room)), crosses)
@@ -52,8 +39,9 @@ def continued_findings(
             if all(schema.target.counts) and schema.target.outputs <= MAX_OUTPUTS and not former.monotone:
                 effects = additive_effects(sample, findings.crosses, effects)
             findings = replace(findings, additive=effects)
-    if is_bounded and former.bounds:
-        ends = np.r_[former.bounds.of_outputs.numpy(), output_range(sample)]
+    own_range = output_range(sample)
+    if former.bounds and own_range is not None:
+        ends = np.r_[former.bounds.of_outputs.numpy(), own_range]
         findings = replace(findings, output_range=np.array([ends.min(), ends.max()]))
     return replace(findings, knots=knots(sample, options.knots) if options.knots else None)
 
@@ -66,7 +54,8 @@ def _filled(
     known = {old.name: (old, own) for old, own in zip(former.crossed, np.split(found.cell_counts, ends), strict=False)}
     filled = []
     all_counts = []
-    for cross, (cells, counts) in zip(crosses, common_cells(dataset, [each.views for each in crosses]), strict=True):
+    for cross in crosses:
+        cells, counts = common_cells(dataset, cross.views)
         if cross.name in known:
             old, old_counts = known[cross.name]
             old_cells = _keys_now(old, cross.views, lineages)

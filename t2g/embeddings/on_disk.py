@@ -3,7 +3,7 @@
 import mmap
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from math import prod
 from pathlib import Path
@@ -42,15 +42,11 @@ def write_share(run: Path, folder: str, rank: int, values: Tensor) -> TableFile:
     return {"file": name, "bytes": values.nbytes, "crc32": checksum}
 
 
-def table_record(shape: Iterable[int], files: list[TableFile]) -> dict[str, Any]:
-    """The record of a sharded table. shape: of the whole table. files: what `write_share` returned, by rank."""
-    return {"shape": list(shape), "files": files}
-
-
 class StoredTable:
     """Reads any rows of a stored table. A file in S3 is downloaded when its first row is read."""
 
     def __init__(self, run: Path, record: dict[str, Any]) -> None:
+        """record: the whole table's `shape`, and by rank the `files` that `write_share` has returned."""
         self.run = run
         self.shape: tuple[int, ...] = tuple(record["shape"])
         self.files: list[TableFile] = record["files"]

@@ -1,12 +1,8 @@
 """Which store holds a run's embedding table, and which hot rows of a sharded one every worker keeps."""
 
 import numpy as np
-from torch import Tensor
 
 from data_pipeline.dataset.schema import Schema
-from t2g.embeddings.replicated import ReplicatedStore
-from t2g.embeddings.store import EmbeddingStore, LocalStore
-from t2g.embeddings.transports import Transport
 
 LARGEST_REPLICATED_BYTES = 1 << 30
 MAX_REPLICAS = 4
@@ -30,12 +26,6 @@ def choose_embeddings(asked: str, rows: int, width: int, world_size: int, shares
     if world_size > MAX_REPLICAS and not shares_memory:
         return "sharded", f"{world_size} workers then exchange less"
     return "replicated", f"{size}, and the workers are few or share their memory"
-
-
-def store_of_whole_table(table: Tensor, world_size: int, transport: Transport) -> EmbeddingStore:
-    if world_size == 1:
-        return LocalStore(table)
-    return ReplicatedStore(table, world_size, transport)
 
 
 def common_rows(schema: Schema, counts: np.ndarray, rows: int, own_rows: int) -> np.ndarray:

@@ -1,10 +1,9 @@
 """An embedding table that every worker holds whole, and the messages that keep the copies alike."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from t2g.embeddings.row_optimizers import RowGradients
@@ -13,13 +12,8 @@ from t2g.embeddings.transports import PipeBarrier, SharedMemoryTransport, Transp
 
 MAX_GATHERED = 1 << 18
 """The totals travel with the rows while all workers' together are no more than this. Larger ones are all-reduced."""
-
-
-class Message(NamedTuple):
-    """Views of one int32 buffer."""
-
-    totals: Tensor
-    gradients: RowGradients
+Message = tuple[Tensor, RowGradients]
+"""The totals and the gradients, as views of one int32 buffer."""
 
 
 class MessageLayout:
@@ -37,17 +31,15 @@ class MessageLayout:
 
     def read(self, buffer: Tensor) -> Message:
         totals, rows, values = buffer.split(self.sections)
-        values = values.view(self.dtype).view(self.capacity, self.width)
-        return Message(totals.view(torch.float64), RowGradients(rows, values))
+        return totals.view(torch.float64), RowGradients(rows, values.view(self.dtype).view(self.capacity, self.width))
 
     def write(self, totals: Tensor, gradients: list[RowGradients], buffer: Tensor) -> None:
         """The gradients are padded with zeros, or left out if they do not fit."""
-        message = self.read(buffer)
-        message.totals.copy_(totals)
+        sent_totals, (rows, values) = self.read(buffer)
+        sent_totals.copy_(totals)
         count = sum(len(each.rows) for each in gradients)
         if count > self.capacity:
             return
-        rows, values = message.gradients
         torch.cat([each.rows for each in gradients], out=rows[:count])
         torch.cat([each.values for each in gradients], out=values[:count])
         rows[count:].zero_()
@@ -61,8 +53,9 @@ class ReplicatedStore(EmbeddingStore):
     knows the others' counts, so their capacity follows the last step's, and a step that outgrows it is sent again.
     """
 
-    def __init__(self, table: Tensor, world_size: int, transport: Transport) -> None:
+    def __init__(self, table: Tensor, rank: int, world_size: int, transport: Transport) -> None:
         super().__init__(table)
+        self.rank = rank
         self.world_size = world_size
         self.transport = transport
         self.capacity = 2
@@ -72,14 +65,14 @@ class ReplicatedStore(EmbeddingStore):
         """Workers that share their messages' memory then share one table too, and each updates its own rows."""
         if not isinstance(self.transport, SharedMemoryTransport):
             return 0, 1
-        held = [self.table, *self.optimizer.state[self.table].values()]
-        copies = [shared_copy(each.detach()) for each in held]
+        held = [self.table, self.squares]
+        copies: list[Any] = [shared_copy(each.detach()) for each in held]
         if any(each is None for each in copies):
             return 0, 1
         for tensor, copy in zip(held, copies, strict=True):
             tensor.data = copy
         self.after_update = self.transport.barrier
-        return dist.get_rank(), self.world_size
+        return self.rank, self.world_size
 
     def update(self, gradients: list[RowGradients]) -> None:
         super().update(gradients)
@@ -90,51 +83,33 @@ class ReplicatedStore(EmbeddingStore):
         self, totals: list[Tensor], gradients: list[RowGradients], most_entries: int | None = None
     ) -> list[RowGradients]:
         self.traffic["steps"] += 1
-        capacity = self.capacity if most_entries is None else most_entries
-        own_count = sum(len(each.rows) for each in gradients)
-        own_totals = pack([*totals, totals[0].new_full((), own_count)])
+        capacity = most_entries or self.capacity
+        # Each worker's count of gradients survives the sum by having a place of its own.
+        counts = totals[0].new_zeros(self.world_size)
+        counts[self.rank].fill_(sum(len(each.rows) for each in gradients))
+        sums = pack([*totals, counts])
 
-        received = None
-        if self.world_size * len(own_totals) <= MAX_GATHERED:
-            messages = self._all_gather(own_totals, gradients, capacity)
-            all_totals = torch.stack([message.totals for message in messages])
-            sums = all_totals.sum(dim=0)
-            counts = all_totals[:, -1]
-            received = [message.gradients for message in messages]
+        messages = []
+        if self.world_size * len(sums) <= MAX_GATHERED:
+            messages = self._all_gather(sums, gradients, capacity)
+            sums = torch.stack([own_totals for own_totals, _ in messages]).sum(dim=0)
         else:
-            sums, counts = self._all_reduce(own_totals)
-        unpack(sums, totals)
+            self.all_reduce(sums).wait()
+        unpack(sums, [*totals, counts])
 
-        if most_entries is not None:
-            return received or self._gather_gradients(gradients, most_entries)
-
-        sizes = counts.long().tolist()
-        if received is None or max(sizes) > capacity:
-            received = self._gather_gradients(gradients, max(sizes))
-        self._adapt_capacity(max(sizes))
+        sizes = [most_entries] if most_entries else counts.long().tolist()
+        if not messages or max(sizes) > capacity:
+            messages = self._all_gather(sums[:0], gradients, max(sizes))
+        received = [own_gradients for _, own_gradients in messages]
+        if most_entries:
+            return received
+        # The capacity grows at once, with 3% to spare, and shrinks slowly.
+        self.capacity = max(max(sizes) * 33 // 32 + 16, self.capacity * 63 // 64)
         return [RowGradients(each.rows[:size], each.values[:size]) for each, size in zip(received, sizes, strict=True)]
-
-    def _count(self, moved: int) -> None:
-        self.traffic.update(collectives=1, bytes=moved, sent=moved)
 
     def _all_gather(self, totals: Tensor, gradients: list[RowGradients], capacity: int) -> list[Message]:
         layout = MessageLayout(len(totals), capacity, like=gradients[0].values)
         buffers = self.transport.all_gather(layout.size, totals.device, partial(layout.write, totals, gradients))
-        self._count(4 * layout.size * (self.world_size - 1))
+        moved = 4 * layout.size * (self.world_size - 1)
+        self.traffic.update(collectives=1, bytes=moved, sent=moved)
         return [layout.read(buffer) for buffer in buffers]
-
-    def _gather_gradients(self, gradients: list[RowGradients], capacity: int) -> list[RowGradients]:
-        no_totals = gradients[0].values.new_empty(0, dtype=torch.float64)
-        return [message.gradients for message in self._all_gather(no_totals, gradients, capacity)]
-
-    def _all_reduce(self, own_totals: Tensor) -> tuple[Tensor, Tensor]:
-        """The sums of the totals, and each worker's count, which survives the sum by having a place of its own."""
-        is_own_rank = torch.arange(self.world_size, device=own_totals.device) == dist.get_rank()
-        sums = torch.cat([own_totals[:-1], own_totals[-1] * is_own_rank])
-        dist.all_reduce(sums)
-        self._count(2 * sums.nbytes * (self.world_size - 1) // self.world_size)
-        return sums, sums[-self.world_size :]
-
-    def _adapt_capacity(self, largest_count: int) -> None:
-        """Grow the capacity at once, with 3% to spare, or shrink it slowly."""
-        self.capacity = max(largest_count * 33 // 32 + 16, self.capacity * 63 // 64)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from t2g.numerics import from_fixed, to_fixed
+from t2g.numerics import ONE
 
 PRIOR_SQUARES = 1.0
 """Where Adagrad's sums start. A row's steps stay small until its gradients, summed over table rows, reach this."""
@@ -33,10 +33,10 @@ class RowGradients(NamedTuple):
         ordered, order = self.rows.sort(stable=True)
         bags = (ordered.diff(prepend=ordered[:1]) != 0).cumsum(0)
         # Integer atomics repeat exactly, and spread a hot id over the device. One thread would sum a whole bag.
-        terms = to_fixed(self.values[order])
+        terms = (self.values[order] * ONE).long()
         sums = torch.zeros_like(terms).index_add_(0, bags, terms)
         padding = torch.arange(len(order), device=order.device, dtype=ordered.dtype) % table_rows
-        return RowGradients(padding.index_put_((bags,), ordered), from_fixed(sums))
+        return RowGradients(padding.index_put_((bags,), ordered), sums.float() / ONE)
 
     def summed(self) -> "RowGradients":
         """The gradient with each row once, in ascending order."""

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from t2g.embeddings.on_disk import table_record, write_share
+from t2g.embeddings.on_disk import write_share
 from t2g.embeddings.row_optimizers import RowGradients
 from t2g.embeddings.store import EmbeddingStore, Ownership, ReadRows, pack, unpack
 from t2g.model.embedding import ColumnEmbedding, Located
@@ -88,8 +88,6 @@ def _request_keys(wanted: Tensor, lengths: Sequence[int], ownership: Ownership) 
 def _by_step(values: Tensor, counts: Tensor, counts_on_host: Tensor) -> Sequence[Tensor]:
     """Regroup values from worker-then-step order to step-then-worker order. counts: (workers, steps)."""
     workers, steps = counts.shape
-    if steps == 1:
-        return [values]
     step_of_count = torch.arange(steps, dtype=torch.int32, device=values.device).repeat(workers)
     step_of_value = step_of_count.repeat_interleave(counts.flatten(), output_size=len(values))
     return values[step_of_value.argsort(stable=True)].split(counts_on_host.sum(dim=0).tolist())
@@ -116,7 +114,6 @@ class ShardedStore(EmbeddingStore):
         held = self.resident_count + self.ownership.share(self.rank)
         super().__init__(torch.zeros(held, embedding.table.shape[1], device=device))
         self.drop_chances = torch.zeros(held, device=device)
-        self.window_chances = torch.zeros(len(embedding.table), device=device)
 
         is_own = self.ownership.owners(self.window.resident) == self.rank
         self.own_resident = is_own.nonzero().flatten()
@@ -153,16 +150,17 @@ class ShardedStore(EmbeddingStore):
 
     def hold_drop_chances(self, read: ReadRows) -> Tensor:
         self.fill(self.drop_chances, read)
-        self.window_chances[self.window.resident_places] = self.drop_chances[: self.resident_count]
-        return self.window_chances
+        in_window = self.drop_chances.new_zeros(len(self.embedding.table))
+        in_window[self.window.resident_places] = self.drop_chances[: self.resident_count]
+        return in_window
 
     def write(self, held: Tensor, run: Path, folder: str) -> dict[str, Any]:
-        """All workers write their shares of a tensor that is laid out as `table` is. Returns the files' record."""
+        """All workers write their shares of a tensor that is laid out as `table` is, for a `StoredTable`."""
         dist.barrier()  # rank 0 may still be removing the files that no record names
         held[self.own_resident_places] = held[self.own_resident]
         files: list[Any] = [None] * self.world_size
         dist.all_gather_object(files, write_share(run, folder, self.rank, held[self.resident_count :]))
-        return table_record((self.ownership.rows, *held.shape[1:]), files)
+        return {"shape": [self.ownership.rows, *held.shape[1:]], "files": files}
 
     def row_ranges(self, rows: int) -> list[int]:
         """Split a number of rows into ranges that fit the window. All workers get the same number of ranges."""
@@ -188,7 +186,7 @@ class ShardedStore(EmbeddingStore):
         vectors.index_copy_(0, self.window.resident_places.long(), self.table[: self.resident_count])
         arrival.wait()
         vectors.index_copy_(0, route.slots.long(), arrived[:, :-1])
-        self.window_chances[route.slots] = arrived[:, -1]
+        self.embedding.drop_chances[route.slots] = arrived[:, -1]
 
     def exchange(
         self, totals: list[Tensor], gradients: list[RowGradients], most_entries: int | None = None
@@ -197,7 +195,7 @@ class ShardedStore(EmbeddingStore):
         self.traffic["steps"] += 1
         self.is_padded = most_entries is not None
         packed = pack(totals)
-        summed_totals = self._all_reduce(packed)
+        summed_totals = self.all_reduce(packed)
 
         route = self.route
         resident = self.resident_count
@@ -205,7 +203,7 @@ class ShardedStore(EmbeddingStore):
         received = sums.new_empty(resident + len(route.asked), sums.shape[1])
         received[:resident] = sums[:resident]
         self.in_flight = [
-            self._all_reduce(received[:resident]),
+            self.all_reduce(received[:resident]),
             all_to_all(received[resident:], sums[resident:], (route.asked_counts, route.slot_counts), self.traffic),
         ]
         summed_totals.wait()
@@ -221,11 +219,6 @@ class ShardedStore(EmbeddingStore):
         for rows, values in gradients:
             sums.index_add_(0, self.sum_of_place.index_select(0, rows), on_grid(values.double()))
         return sums
-
-    def _all_reduce(self, values: Tensor) -> Any:
-        moved = 2 * values.nbytes * (self.world_size - 1) // self.world_size
-        self.traffic.update(collectives=1, bytes=moved, sent=moved)
-        return dist.all_reduce(values, async_op=True)
 
     def update(self, gradients: list[RowGradients]) -> None:
         for collective in self.in_flight:

@@ -1,11 +1,12 @@
-"""The interface of an embedding table in training, the table of one process, and who owns each row."""
+"""An embedding table in training, as one process holds it, and who owns each row of a sharded one."""
 
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from t2g.embeddings.row_optimizers import RowGradients, RowOptimizer
@@ -54,14 +55,14 @@ class Ownership:
             yield rows[rows < self.rows]
 
 
-class EmbeddingStore(ABC):
+class EmbeddingStore:
     """Holds a worker's rows of the table, exchanges their gradients with the other workers, and updates them.
 
     All workers call each method together. Steps are first planned, and each then takes a `fetch`, an exchange and an
-    `update`. What is written here is for a store that holds every row.
+    `update`. This class is the store of a lone process, which holds every row and exchanges nothing.
     """
 
-    world_size: int
+    world_size = 1
     is_sharded = False
     optimizer: RowOptimizer
     """The optimiser of `table`. The learner sets it when training starts."""
@@ -72,6 +73,11 @@ class EmbeddingStore(ABC):
         self.traffic = Counter[str]()
         """The `steps` that exchanged anything, their `collectives`, the `bytes` that this worker received and `sent`,
         and the rows' `gradients` that it applied."""
+
+    @property
+    def squares(self) -> Tensor:
+        """Adagrad's sum for each row of `table`."""
+        return self.optimizer.state[self.table]["squares"]
 
     @property
     def largest_share_bytes(self) -> int:
@@ -103,10 +109,9 @@ class EmbeddingStore(ABC):
         """The codes that the network takes, for the next steps. lengths: this worker's rows in each of them."""
         return codes
 
-    def fetch(self) -> None:  # noqa: B027
+    def fetch(self) -> None:
         """Get the rows that the next step reads."""
 
-    @abstractmethod
     def exchange(
         self, totals: list[Tensor], gradients: list[RowGradients], most_entries: int | None = None
     ) -> list[RowGradients]:
@@ -116,6 +121,13 @@ class EmbeddingStore(ABC):
         most_entries: a bound on any worker's number of gradients. With it the host never waits for the device, and the
             result is padded with zeros.
         """
+        return gradients
+
+    def all_reduce(self, values: Tensor) -> Any:
+        """Start to sum the values over the workers, in place, and return what to `wait` for."""
+        moved = 2 * values.nbytes * (self.world_size - 1) // self.world_size
+        self.traffic.update(collectives=1, bytes=moved, sent=moved)
+        return dist.all_reduce(values, async_op=True)
 
     def update(self, gradients: list[RowGradients]) -> None:
         """Apply what `exchange` returned."""
@@ -124,24 +136,10 @@ class EmbeddingStore(ABC):
         self.optimizer.step()
 
 
-class LocalStore(EmbeddingStore):
-    """One process holds the table, and exchanges nothing."""
-
-    world_size = 1
-
-    def exchange(
-        self, totals: list[Tensor], gradients: list[RowGradients], most_entries: int | None = None
-    ) -> list[RowGradients]:
-        return gradients
-
-
 def pack(totals: list[Tensor]) -> Tensor:
     return torch.cat([total.flatten() for total in totals])
 
 
 def unpack(sums: Tensor, totals: list[Tensor]) -> None:
-    start = 0
-    for total in totals:
-        stop = start + total.numel()
-        total.copy_(sums[start:stop].view_as(total))
-        start = stop
+    for total, own in zip(totals, sums.split([total.numel() for total in totals]), strict=True):
+        total.copy_(own.view_as(total))

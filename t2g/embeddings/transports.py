@@ -5,7 +5,6 @@ import select
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -43,23 +42,12 @@ def shared_copy(values: Tensor) -> Tensor | None:
     return shared
 
 
-class Transport(Protocol):
-    """Carries int32 messages, which have the same size on all workers."""
+class Transport:
+    """Carries int32 messages, which have the same size on all workers, by the all-gather of NCCL or gloo."""
 
     def all_gather(self, size: int, device: torch.device, write: Write) -> list[Tensor]:
         """Each rank's message, valid until the next call. write: fills in this worker's."""
-
-
-class ProcessGroupTransport:
-    """The all-gather of NCCL or gloo."""
-
-    buffer: Tensor | None = None
-
-    def all_gather(self, size: int, device: torch.device, write: Write) -> list[Tensor]:
-        if self.buffer is None or self.buffer.shape[1] < size:
-            spare = size // 8 * 2
-            self.buffer = torch.empty(dist.get_world_size() + 1, size + spare, dtype=torch.int32, device=device)
-        own, *received = self.buffer[:, :size]
+        own, *received = torch.empty(dist.get_world_size() + 1, size, dtype=torch.int32, device=device)
         write(own)
         dist.all_gather(received, own)
         return received
@@ -88,7 +76,7 @@ class PipeBarrier:
             absent -= len(self.own_pipe.read(absent))
 
 
-class SharedMemoryTransport:
+class SharedMemoryTransport(Transport):
     """A transport for CPU workers on one machine: each reads the others' mapped files, and copies nothing.
 
     Against gloo, this saves two workers 32% of a step's time at 8 columns and 1,024 rows, and 13% at 39 and 4,096.

@@ -4,18 +4,19 @@ The steps are those of a stand-in: the run's own shapes and options, with small 
 rows. So the verdict costs the same for any table, and is the same when the run resumes.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from time import perf_counter
+from timeit import repeat
 
 import torch
 from torch import Tensor
 
 from data_pipeline.dataset.loader import Batches, BatchPlace
+from data_pipeline.dataset.order import worker_share
 from data_pipeline.dataset.schema import MISSING, Feature, Scale, Schema, Target
-from t2g.kernels.backend import StepBackend
-from t2g.kernels.reference import TorchBackend
-from t2g.kernels.support import choose_precision, fused_fallback_reason, one_line, triton_fallback_reason
+from t2g.kernels import support
+from t2g.kernels.reference import StepBackend, TorchBackend
 from t2g.learner import TableLearner
 from t2g.model.zoo import build_network, with_task
 from t2g.options import LARGE_ROWS, ModelOptions
@@ -29,9 +30,9 @@ VOCABULARIES = (1, 30, 1000)
 FIRST_STEP = 100
 TOLERANCE = {"32": 0.02, "bf16": 0.2}
 """The error allowed in each tensor's change, in norm. Rounding flips a few ReLUs; a wrong kernel is off by about 1."""
-
-MakeBackend = Callable[[TableLearner, str], StepBackend]
 CPU_ROWS = 512
+LONGEST_CAUSE = 200
+MakeBackend = Callable[[TableLearner, str], StepBackend]
 
 
 @dataclass(frozen=True)
@@ -44,20 +45,23 @@ class KernelVerdict:
     speedup: float = 0.0
 
 
-def check_triton(
-    schema: Schema, options: ModelOptions, precision: str, device: torch.device, rows: int
-) -> KernelVerdict:
-    """Compare the Triton kernels with plain PyTorch. rows: one worker's in a step."""
-
-    def make(learner: TableLearner, precision: str) -> StepBackend:
-        from t2g.kernels.gpu.replayed_step import TritonBackend
-
-        return TritonBackend(learner, precision)
-
+def check_triton(learner: TableLearner, precision: str, batch_size: int) -> KernelVerdict:
+    """Compare the Triton kernels with plain PyTorch, at the shape of one worker's steps."""
+    _cache_on_this_node()
+    _, rows = worker_share(batch_size, 0, learner.store.world_size)
     # Both settle before their first step, while they have the same weights and so keep the same edges.
-    options = replace(options, settle_steps=min(FIRST_STEP, options.settle_steps or 0))
+    options = replace(learner.options, settle_steps=min(FIRST_STEP, learner.options.settle_steps or 0))
     with naming([options.model]):  # whose class has built the run's own network already
-        return check_backend(make, StandIn(schema, options, device, min(rows, MAX_ROWS)), precision)
+        stand_in = StandIn(learner.network.node_schema, options, learner.device, min(rows, MAX_ROWS))
+        return check_backend(support.triton_backend, stand_in, precision)
+
+
+def _cache_on_this_node() -> None:
+    """Ranks that compile into one cache on a network filesystem can lose each other's files (triton #11512)."""
+    from data_pipeline.kernel_cache import node_cache
+
+    if folder := node_cache():
+        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
 
 
 def check_backend(make: MakeBackend, stand_in: "StandIn", precision: str) -> KernelVerdict:
@@ -66,7 +70,8 @@ def check_backend(make: MakeBackend, stand_in: "StandIn", precision: str) -> Ker
         candidate = stand_in.start(make, precision)
         found = stand_in.changes(candidate)
     except Exception as error:  # a compiler or a driver can raise anything
-        return KernelVerdict(f"the kernel does not build or run ({one_line(error)})")
+        last_line = [line.strip()[:LONGEST_CAUSE] for line in str(error).strip().splitlines()[-1:]]
+        return KernelVerdict(f"the kernel does not build or run ({': '.join([type(error).__name__, *last_line])})")
 
     differences = {name: _difference(found[name], expected[name]) for name in expected}
     worst = max(differences, key=differences.__getitem__)
@@ -127,14 +132,13 @@ class StandIn:
         random = torch.Generator().manual_seed(0)
         network = build_network(self.schema, self.options)
         network.embedding.table.data.normal_(0, 0.3, generator=random)
-        for name, weights in network.named_parameters():
-            if name.startswith("links."):
-                weights.data.normal_(0, 1, generator=random)
+        for weights in network.links.parameters() if network.links else ():
+            weights.data.normal_(0, 1, generator=random)
         counts = torch.randint(1, 100, (len(network.embedding.table),), generator=random).float()
         counts[network.embedding.starts + MISSING] = torch.inf  # as in a dataset, so an unused entry stays unused
         learner = TableLearner(network)
         learner.count_codes(counts)
-        for module in (network, learner.average, learner.loss, learner.reward, learner.dropout):
+        for module in (network, learner.average, learner.loss, learner.reward):
             module.to(self.device)
         learner.asynchronous = True
         learner.step = FIRST_STEP
@@ -156,11 +160,9 @@ class StandIn:
     def changes(self, backend: StepBackend) -> dict[str, Tensor]:
         """What the steps report, and how far they move each weight."""
         learner = backend.learner
-        tensors = dict(learner.network.named_parameters(prefix="network"))
+        tensors: dict[str, Tensor] = dict(learner.network.named_parameters(prefix="network"))
         tensors |= dict(learner.average.named_parameters(prefix="average"))
-        tensors["the table's sums of squares"] = learner.table_optimizer.state[learner.network.embedding.table][
-            "squares"
-        ]
+        tensors["the table's sums of squares"] = learner.store.squares
         before = {name: values.detach().double().clone() for name, values in tensors.items()}
         results = backend.train(self.batches)
         changes = {name: values.detach().double() - before[name] for name, values in tensors.items()}
@@ -171,27 +173,12 @@ class StandIn:
 
     def seconds(self, backend: StepBackend) -> float:
         """The best of three calls, since the first may still be loading kernels."""
-        times = []
-        for _ in range(3):
-            started = perf_counter()
-            backend.train(self.batches)["loss"].cpu()
-            times.append(perf_counter() - started)
-        return min(times)
-
-
-def criteo_schema() -> Schema:
-    """A schema of 13 numbers and 26 categories: the shape that the defaults are made for."""
-    numbers = [Feature(f"I{i}", f"I{i}", "number", scale=Scale()) for i in range(1, 14)]
-    categories = [Feature(f"C{i}", f"C{i}", "text") for i in range(1, 27)]
-    return Schema((*numbers, *categories), Target("label", "binary", classes=("0", "1"), counts=(3, 1)))
+        return min(repeat(lambda: backend.train(self.batches)["loss"].cpu(), repeat=3, number=1))
 
 
 def diagnose(device: torch.device) -> tuple[bool, str]:
     """Whether the device's kernels pass their self-check at the default shape, and a sentence on how they did."""
-    schema = criteo_schema()
-    options = ModelOptions().for_table(LARGE_ROWS, len(schema.features))
-    check = _check_gpu if device.type == "cuda" else _check_cpu
-    verdict = check(schema, options, device)
+    verdict = _check_default_shape(device)
     if verdict.failure:
         remedy = "Reinstall PyTorch's CUDA build, and a C compiler" if device.type == "cuda" else "Reinstall Numba"
         return False, f"{verdict.failure}. {remedy}, or train with --kernel torch."
@@ -199,15 +186,16 @@ def diagnose(device: torch.device) -> tuple[bool, str]:
     return True, f"{agreement}, at {verdict.speedup:.1f} times its speed."
 
 
-def _check_gpu(schema: Schema, options: ModelOptions, device: torch.device) -> KernelVerdict:
-    if reason := triton_fallback_reason(build_network(schema, options), device):
+def _check_default_shape(device: torch.device) -> KernelVerdict:
+    """The defaults are made for Criteo's 13 numbers and 26 categories."""
+    numbers = [Feature(f"I{i}", f"I{i}", "number", scale=Scale()) for i in range(1, 14)]
+    categories = [Feature(f"C{i}", f"C{i}", "text") for i in range(1, 27)]
+    schema = Schema((*numbers, *categories), Target("label", "binary", classes=("0", "1"), counts=(3, 1)))
+    options = ModelOptions().for_table(LARGE_ROWS, len(schema.features))
+    fallback_reason = support.triton_fallback_reason if device.type == "cuda" else support.fused_fallback_reason
+    if reason := fallback_reason(build_network(schema, options), device):
         return KernelVerdict(reason)
-    return check_triton(schema, options, choose_precision("auto", LARGE_ROWS, device), device, MAX_ROWS)
-
-
-def _check_cpu(schema: Schema, options: ModelOptions, device: torch.device) -> KernelVerdict:
-    if reason := fused_fallback_reason(build_network(schema, options), device.type):
-        return KernelVerdict(reason)
-    from t2g.kernels.cpu.fused_step import FusedBackend
-
-    return check_backend(lambda learner, _: FusedBackend(learner), StandIn(schema, options, device, CPU_ROWS), "32")
+    if device.type != "cuda":
+        return check_backend(support.fused_backend, StandIn(schema, options, device, CPU_ROWS), "32")
+    precision = support.choose_precision("auto", LARGE_ROWS, device)
+    return check_backend(support.triton_backend, StandIn(schema, options, device, MAX_ROWS), precision)

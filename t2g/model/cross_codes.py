@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from data_pipeline.dataset.schema import MISSING, RARE, Schema
 from t2g.crosses import GRID_UNIT, NO_KEY, Cross, View, key_count
+from t2g.model.layers import constant
 
 PLACING_ROUNDS = 200
 
@@ -15,21 +16,18 @@ PLACING_ROUNDS = 200
 class CellKeys(nn.Module):
     """The key of each row's cell in each of some crosses: its views' levels, as the digits of one number."""
 
-    features: Tensor
-    number_places: Tensor
-    bins: Tensor
-    scales: Tensor
-    shifts: Tensor
-    digits: Tensor
-    radices: Tensor
-
     def __init__(self, schema: Schema, crosses: Sequence[Sequence[View]]) -> None:
         super().__init__()
         views = list(dict.fromkeys(view for cross in crosses for view in cross))
         binned = [view for view in views if view.scale]
         views = [*binned, *(view for view in views if not view.scale)]
         self.binned = len(binned)
-        number_places = {feature: place for place, feature in enumerate(schema.numeric)}
+        self.features = constant([view.feature for view in views])
+        self.number_places = constant([schema.numeric.index(view.feature) for view in binned], torch.int64)
+        self.bins = constant([[view.levels - 1] for view in binned], torch.int64)
+        # In fixed point, since `Module.float` would round a float64.
+        self.scales = constant([[round(view.scale / GRID_UNIT)] for view in binned], torch.int64)
+        self.shifts = constant([[round(view.shift / GRID_UNIT)] for view in binned], torch.int64)
 
         # A cross with fewer views than the longest is padded with digits that count for nothing.
         digits = np.zeros((max(map(len, crosses)), len(crosses)), np.int64)
@@ -38,19 +36,8 @@ class CellKeys(nn.Module):
             for place, view in enumerate(cross):
                 digits[place, i] = views.index(view)
                 radices[place, i] = key_count(cross[place + 1 :])
-
-        buffers = {
-            "features": [view.feature for view in views],
-            "number_places": [number_places[view.feature] for view in binned],
-            "bins": [[view.levels - 1] for view in binned],
-            # In fixed point, since `Module.float` would round a float64.
-            "scales": [[round(view.scale / GRID_UNIT)] for view in binned],
-            "shifts": [[round(view.shift / GRID_UNIT)] for view in binned],
-            "digits": digits,
-            "radices": radices[..., None],
-        }
-        for name, values in buffers.items():
-            self.register_buffer(name, torch.tensor(values, dtype=torch.int64), persistent=False)
+        self.digits = constant(digits)
+        self.radices = constant(radices[..., None])
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """Each row's cell keys, (crosses, rows) int64. codes, numbers: as a dataset holds them."""
@@ -72,11 +59,6 @@ class CrossCodes(nn.Module):
     That takes a fixed, small number of tensor operations, on any device and in ONNX alike.
     """
 
-    sizes: Tensor
-    starts: Tensor
-    slot_keys: Tensor
-    slot_codes: Tensor
-
     def __init__(self, schema: Schema, crosses: Sequence[Cross]) -> None:
         super().__init__()
         self.keys = CellKeys(schema, [cross.views for cross in crosses])
@@ -85,14 +67,10 @@ class CrossCodes(nn.Module):
         codes = [np.append(cross.cell_codes, RARE)[owner] for cross, owner in zip(crosses, owners, strict=True)]
         all_sizes = np.array(sizes)
         starts = np.cumsum(all_sizes).reshape(all_sizes.shape) - all_sizes
-        buffers = {
-            "sizes": all_sizes.T[..., None],
-            "starts": starts.T[..., None],
-            "slot_keys": np.concatenate(keys),
-            "slot_codes": np.concatenate(codes).astype(np.int32),
-        }
-        for name, values in buffers.items():
-            self.register_buffer(name, torch.from_numpy(np.ascontiguousarray(values)), persistent=False)
+        self.sizes = constant(all_sizes.T[..., None])
+        self.starts = constant(starts.T[..., None])
+        self.slot_keys = constant(np.concatenate(keys))
+        self.slot_codes = constant(np.concatenate(codes), torch.int32)
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """Each row's codes, (rows, crosses) int32."""

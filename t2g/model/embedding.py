@@ -7,19 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data_pipeline.dataset.schema import MISSING, RARE, Schema
+from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Schema
 from data_pipeline.errors import InputError
-from t2g.model.history import History
-from t2g.model.layers import (
-    MAX_TABLE_ROWS,
-    RAMP_HEIGHT,
-    SHORTEST_RAMP,
-    curved_features,
-    for_each_tile,
-    kept_codes,
-    tiled,
-)
+from t2g.model.layers import constant, for_each_tile, has_many_values, tiled
 
+MAX_TABLE_ROWS = 2**31 - 1
+RAMP_HEIGHT = 0.5
+SHORTEST_RAMP = 1e-6
+UNUSED_SCORE = -1e4
 LOWEST_FREQUENCY = 0.5
 HIGHEST_FREQUENCY = 16.0
 """Frequencies are in radians for each deviation of the number."""
@@ -53,15 +48,6 @@ class Window(nn.Module):
     A column's resident rows keep their order, and begin with MISSING and RARE. A wholly resident column has no slots.
     """
 
-    resident: Tensor
-    """The table's rows that the window always holds, ascending."""
-    resident_places: Tensor
-    slotted: Tensor
-    """The entries whose columns have slots."""
-    table_starts: Tensor
-    window_starts: Tensor
-    first_slots: Tensor
-
     def __init__(self, table_starts: np.ndarray, node_of: np.ndarray, resident: np.ndarray, capacity: int) -> None:
         """table_starts: of each column, and then the table's end. node_of: the column of each entry."""
         super().__init__()
@@ -81,16 +67,14 @@ class Window(nn.Module):
             first_slots.append(next_slots[node])
             next_slots[node] += capacity
         shifts = np.repeat(self.starts[:-1] - resident_starts[:-1], resident_counts)
-        buffers = {
-            "resident": resident,
-            "resident_places": np.arange(len(resident)) + shifts,
-            "slotted": slotted,
-            "table_starts": table_starts[nodes],
-            "window_starts": self.starts[nodes],
-            "first_slots": first_slots,
-        }
-        for name, values in buffers.items():
-            self.register_buffer(name, torch.from_numpy(np.array(values, np.int32)), persistent=False)
+        self.resident = constant(resident, torch.int32)
+        """The table's rows that the window always holds, ascending."""
+        self.resident_places = constant(np.arange(len(resident)) + shifts, torch.int32)
+        self.slotted = constant(slotted, torch.int32)
+        """The entries whose columns have slots."""
+        self.table_starts = constant(table_starts[nodes], torch.int32)
+        self.window_starts = constant(self.starts[nodes], torch.int32)
+        self.first_slots = constant(first_slots, torch.int32)
 
     def split(self, rows: int, ranges: int = 1) -> list[int]:
         """The lengths of the row ranges that fit, followed by empty ones if that gives fewer than `ranges`."""
@@ -121,14 +105,11 @@ class Window(nn.Module):
 class PeriodicEmbedding(nn.Module):
     """A smooth function from a column's number to a vector: a learned sum of fixed cosines for each column."""
 
-    frequencies: Tensor
-    phases: Tensor
-
     def __init__(self, columns: int, width: int, frequencies: int) -> None:
         super().__init__()
         spectrum = np.geomspace(LOWEST_FREQUENCY, HIGHEST_FREQUENCY, frequencies)
-        self.register_buffer("frequencies", torch.from_numpy(spectrum).float())
-        self.register_buffer("phases", 2 * torch.pi * torch.rand(columns, 1, frequencies))
+        self.frequencies = nn.Buffer(torch.from_numpy(spectrum).float())
+        self.phases = nn.Buffer(2 * torch.pi * torch.rand(columns, 1, frequencies))
         self.weights = nn.Parameter(torch.zeros(columns, frequencies, width, dtype=torch.float64))
 
     def forward(self, numbers: Tensor, dtype: torch.dtype) -> Tensor:
@@ -143,12 +124,10 @@ class PiecewiseLinearEmbedding(nn.Module):
     A ramp's weights move all larger numbers alike, so neighbouring intervals learn together.
     """
 
-    knots: Tensor
-    """(columns, intervals + 1), ascending. Two that are equal have no ramp between them."""
-
     def __init__(self, columns: int, width: int, intervals: int) -> None:
         super().__init__()
-        self.register_buffer("knots", torch.linspace(-3, 3, intervals + 1).repeat(columns, 1))
+        self.knots = nn.Buffer(torch.linspace(-3, 3, intervals + 1).repeat(columns, 1))
+        """(columns, intervals + 1), ascending. Two that are equal have no ramp between them."""
         self.weights = nn.Parameter(torch.zeros(columns, intervals, width, dtype=torch.float64))
 
     def forward(self, numbers: Tensor, dtype: torch.dtype) -> Tensor:
@@ -158,6 +137,46 @@ class PiecewiseLinearEmbedding(nn.Module):
         climbed = ((numbers - starts) / lengths.clamp(min=SHORTEST_RAMP)).clamp(0, 1)
         ramps = RAMP_HEIGHT * (climbed - 0.5) * (lengths >= SHORTEST_RAMP)
         return ramps.to(dtype) @ for_each_tile(self.weights, numbers.shape[0], dtype)
+
+
+class History(nn.Module):
+    """A history of items, latest first, over which the row's own item attends.
+
+    summary = sum_k softmax(item W . value_k + recency_k) value_k. The node gets it, and its product with the item.
+    No short vector tells one item from all others, so the node's own code says how lately the very same item has come.
+    """
+
+    def __init__(self, schema: Schema, node: int, width: int) -> None:
+        super().__init__()
+        feature = schema.features[node]
+        self.node = node
+        self.item = schema.item_of(feature)
+        self.entries = schema.lists[node]
+        self.first_position = feature.codes - feature.length
+        self.recency = nn.Parameter(-torch.arange(1, feature.length + 1).double().log().view(-1, 1) / 2)
+        self.query = nn.Parameter(torch.eye(width).double())
+        self.reading = nn.Parameter(torch.eye(width).repeat(2, 1).double())
+
+    def own_codes(self, codes: Tensor) -> Tensor:
+        """(rows,): the position of the item's latest coming, or RARE if it has not come, or MISSING for no history."""
+        items = codes[:, self.item]
+        is_same = (codes[:, self.entries] == items[:, None]) & (items[:, None] >= FIRST_VALUE)
+        earlier = (is_same.long().cumsum(dim=1) == 0).long().sum(dim=1)
+        found = torch.where(earlier < is_same.shape[1], self.first_position + earlier, RARE)
+        return torch.where(codes[:, self.node] == MISSING, MISSING, found).to(codes.dtype)
+
+    def forward(self, vectors: Tensor, weights: Tensor) -> Tensor:
+        """What the node gets, (tiles, 32, d). vectors: (tiles, e, 32, d). weights: (tiles, e, 32, 1), 0 if unused."""
+        recency, query, reading = (
+            for_each_tile(each, vectors.shape[0], vectors.dtype) for each in (self.recency, self.query, self.reading)
+        )
+        item = vectors[:, self.item]
+        values = vectors[:, self.entries]
+        is_used = weights[:, self.entries] > 0
+        scores = (values * (item @ query)[:, None]).sum(dim=-1, keepdim=True) + recency[..., None]
+        attention = scores.masked_fill(~is_used, UNUSED_SCORE).softmax(dim=1) * is_used
+        summary = (attention * values).sum(dim=1)
+        return torch.cat([summary, summary * item], dim=-1) @ reading
 
 
 def _added_at(nodes: Tensor, places: Tensor, terms: Tensor) -> Tensor:
@@ -175,14 +194,6 @@ class ColumnEmbedding(nn.Module):
     `hold_table` or `look_through_window`.
     """
 
-    starts: Tensor
-    """Where each entry's column starts in `table`."""
-    numeric: Tensor
-    number_places: Tensor
-    curved: Tensor
-    kept_codes: Tensor
-    list_nodes: Tensor
-    largest_codes: Tensor | None
     kernel: Any = None
     """The GPU kernels' `with_numbers`, while they take a step."""
 
@@ -205,15 +216,17 @@ class ColumnEmbedding(nn.Module):
         self.source: RowSource | None = None
         self.node_of = schema.embedded_as
         self.lists = schema.lists
-        self.register_buffer("list_nodes", torch.tensor(list(self.lists), dtype=torch.int64), persistent=False)
-        self.register_buffer("starts", torch.tensor(starts[self.node_of], dtype=torch.int32), persistent=False)
-        self.register_buffer("numeric", torch.tensor(schema.numeric, dtype=torch.int64), persistent=False)
-        number_places = torch.full((len(schema.features),), len(schema.numeric))
-        number_places[self.numeric] = torch.arange(len(schema.numeric))
-        number_places[list(direct)] = len(schema.numeric)
-        largest_codes = np.where(np.isin(schema.feature_of, direct), RARE, MAX_TABLE_ROWS).astype(np.int32)
-        self.register_buffer("largest_codes", torch.from_numpy(largest_codes) if direct else None, persistent=False)
-        self.register_buffer("number_places", number_places, persistent=False)
+        self.list_nodes = constant(list(self.lists), torch.int64)
+        self.starts = constant(starts[self.node_of], torch.int32)
+        """Where each entry's column starts in `table`."""
+        self.numeric = constant(schema.numeric, torch.int64)
+        self.number_places = constant(np.full(len(schema.features), len(schema.numeric)))
+        self.number_places[self.numeric] = torch.arange(len(schema.numeric))
+        self.number_places[list(direct)] = len(schema.numeric)
+        largest_codes = np.where(np.isin(schema.feature_of, direct), RARE, MAX_TABLE_ROWS)
+        self.largest_codes = constant(largest_codes, torch.int32) if direct else None
+        self.drop_chances = constant([])
+        """In training, the probability that each row of `table` counts as unseen in a step."""
         self.table = nn.Parameter(torch.zeros(width).expand(int(starts[-1]), -1), requires_grad=False)
         shape = (len(schema.features), 1, width)
         self.slope = nn.Parameter(0.3 * torch.randn(shape).double())
@@ -221,13 +234,15 @@ class ColumnEmbedding(nn.Module):
         sequences = [node for node in self.lists if schema.features[node].item]
         self.histories: Any = nn.ModuleDict({str(node): History(schema, node, width) for node in sequences})
 
-        curved = curved_features(schema, bool(frequencies or intervals))
+        curved = [i for i in schema.numeric if (frequencies or intervals) and has_many_values(schema.features[i])]
         self.curves: PeriodicEmbedding | PiecewiseLinearEmbedding | None = None
         if curved:
             curve = PeriodicEmbedding if frequencies else PiecewiseLinearEmbedding
             self.curves = curve(len(curved), width, frequencies or intervals)
-        self.register_buffer("curved", torch.tensor(curved, dtype=torch.int64), persistent=False)
-        self.register_buffer("kept_codes", torch.from_numpy(kept_codes(schema, curved)), persistent=False)
+        self.curved = constant(curved, torch.int64)
+        limits = [FIRST_VALUE + schema.features[i].values if i in curved else MAX_TABLE_ROWS for i in schema.feature_of]
+        self.kept_codes = constant(limits, torch.int32)
+        """The first code of each entry that counts as RARE. A curve does what a number's bins do, with less noise."""
 
     def hold_table(self) -> None:
         """A code starts as no different from its column, so one that training never met means nothing."""
@@ -278,12 +293,10 @@ class ColumnEmbedding(nn.Module):
             codes = torch.cat([codes[:, : history.node], own, codes[:, history.node + 1 :]], dim=1)
         return codes if self.largest_codes is None else codes.minimum(self.largest_codes)
 
-    def used_codes(self, codes: Tensor) -> Tensor:
-        """The codes, (rows, e), with RARE in place of the bins that a curve replaces."""
-        return codes if self.curves is None else codes.masked_fill(codes >= self.kept_codes, RARE)
-
     def table_rows(self, codes: Tensor) -> Tensor:
-        return self.starts + self.used_codes(codes)
+        """The rows of `table` for codes, (rows, e), with RARE's in place of the bins that a curve replaces."""
+        used = codes if self.curves is None else codes.masked_fill(codes >= self.kept_codes, RARE)
+        return self.starts + used
 
     def tiles(self, codes: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
         """Rows of the table, and numbers, both (tiles, e, 32)."""

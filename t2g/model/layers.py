@@ -5,6 +5,7 @@ does not depend on which worker had which tile.
 """
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,34 +13,24 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from data_pipeline.dataset.order import TILE
-from data_pipeline.dataset.schema import FIRST_VALUE, LIMIT, Feature, Schema
+from data_pipeline.dataset.schema import LIMIT, Feature, Schema
 from data_pipeline.storage.archives import Misfit
 
 FEW_VALUES = 10
 """A number with no more values than this has a code for each, and needs no curve."""
-RAMP_HEIGHT = 0.5
-SHORTEST_RAMP = 1e-6
-MAX_TABLE_ROWS = 2**31 - 1
 TABLE = "embedding.table"
 """The embedding table's name among a network's weights."""
 CHUNK_VALUES = {"cpu": 1 << 19, "cuda": 1 << 27}
 """Values in one activation of the tiles that are computed together: on a CPU, few enough to stay in its cache."""
-HIDDEN = 128
-"""The units in a baseline's hidden layer."""
+
+
+def constant(values: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """A module's tensor that follows its device, and is not saved with its weights."""
+    return nn.Buffer(torch.as_tensor(values, dtype=dtype).contiguous(), persistent=False)
 
 
 def has_many_values(feature: Feature) -> bool:
     return not feature.is_trend and (bool(feature.buckets) or feature.values > FEW_VALUES)
-
-
-def curved_features(schema: Schema, has_curves: bool) -> list[int]:
-    return [i for i in schema.numeric if has_curves and has_many_values(schema.features[i])]
-
-
-def kept_codes(schema: Schema, curved: list[int]) -> np.ndarray:
-    """The first code of each entry that counts as RARE. A curve does what a number's bins do, with less noise."""
-    limits = [FIRST_VALUE + schema.features[i].values if i in curved else MAX_TABLE_ROWS for i in schema.feature_of]
-    return np.array(limits, np.int32)
 
 
 def layer_scale(inputs: int) -> float:

@@ -1,4 +1,4 @@
-"""What every network shares: embeddings, bounds, the additive blend, and scoring. It knows nothing of workers."""
+"""What every network shares: embeddings, bounds, monotone curves, offsets, the additive blend, and scoring."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import pad, softplus
 
 from data_pipeline.dataset.loader import send
 from data_pipeline.dataset.order import TILE
@@ -19,32 +19,64 @@ from t2g.graph import ColumnGraph, log_adjacency
 from t2g.heads import Heads
 from t2g.loss_options import fitting_loss
 from t2g.model.cross_codes import CrossCodes
-from t2g.model.direct import MonotoneCurves, Offsets
-from t2g.model.embedding import ColumnEmbedding
-from t2g.model.layers import chunks, number_ranges
+from t2g.model.embedding import SHORTEST_RAMP, ColumnEmbedding
+from t2g.model.layers import chunks, constant, number_ranges
 from t2g.options import ModelOptions
 from t2g.tasks import UNBOUNDED, Binary, LogRegression, Multiclass, Regression, Shrinkage, Task, task_of
 
-SHARES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
-"""Validation chooses among these shares. The network always has a say, so that its graph means something."""
+INTERVALS = 32
+FIRST_RISE = 0.5
+"""What a monotone curve rises by over its whole range, before training."""
+PACE = 3.0
+"""A ramp's logarithmic height moves this much faster than other weights, so that a sharp step is soon learned."""
 
 
 class Bounds(nn.Module):
     """A number past its training range counts as the end of that range, and so does a regression's output."""
 
-    of_numbers: Tensor
-    of_outputs: Tensor
-
     def __init__(self, schema: Schema) -> None:
         super().__init__()
-        self.register_buffer("of_numbers", torch.from_numpy(number_ranges(schema)), persistent=False)
-        self.register_buffer("of_outputs", torch.tensor([-UNBOUNDED, UNBOUNDED], dtype=torch.float64))
+        self.of_numbers = constant(number_ranges(schema))
+        self.of_outputs = nn.Buffer(torch.tensor([-UNBOUNDED, UNBOUNDED], dtype=torch.float64))
 
     def numbers(self, numbers: Tensor) -> Tensor:
         return numbers.clamp(self.of_numbers[0], self.of_numbers[1]) if self.of_numbers.numel() else numbers
 
     def outputs(self, outputs: Tensor) -> Tensor:
         return outputs.clamp(self.of_outputs[0], self.of_outputs[1])
+
+
+class MonotoneCurves(nn.Module):
+    """For each head and monotone column, a sum of ramps of positive heights between the column's quantiles.
+
+    The graph, the crosses, the aggregates and the blend never see these columns. So a monotone column moves an output
+    only through its curve, which cannot fall, times a positive gate that the other columns set.
+    """
+
+    def __init__(self, schema: Schema, options: ModelOptions, heads: Heads) -> None:
+        super().__init__()
+        signs = options.monotone_features(schema)
+        places = [schema.numeric.index(feature) for feature in signs]
+        intervals = options.knots or INTERVALS
+        low, high = number_ranges(schema)[:, places]
+        self.places = constant(places)
+        self.signs = constant(list(signs.values()))
+        self.head_of = constant([i for i, head in enumerate(heads) for _ in range(head.task.outputs)])
+        self.knots = nn.Buffer(torch.tensor(np.linspace(low, high, intervals + 1, axis=1), dtype=torch.float32))
+        self.log_heights = nn.Parameter(torch.zeros(len(heads), len(signs), intervals, dtype=torch.float64))
+        self.gates = len(heads) * len(signs)
+
+    def forward(self, gates: Tensor, numbers: Tensor) -> Tensor:
+        """What the curves add to the outputs. gates: (..., heads * columns). numbers: (..., numeric features)."""
+        starts = self.knots[:, :-1]
+        lengths = self.knots[:, 1:] - starts
+        values = numbers.index_select(-1, self.places).unsqueeze(-1)
+        climbed = ((values - starts) / lengths.clamp(min=SHORTEST_RAMP)).clamp(0, 1)
+        at_mean = (-starts / lengths.clamp(min=SHORTEST_RAMP)).clamp(0, 1)
+        ramps = ((climbed - at_mean) * (lengths >= SHORTEST_RAMP)).unsqueeze(-3)
+        curves = (ramps * (PACE * self.log_heights).exp()).sum(dim=-1) * (FIRST_RISE / starts.shape[1])
+        terms = (self.signs * curves * softplus(1 + gates).view_as(curves)).sum(dim=-1)
+        return terms.index_select(-1, self.head_of)
 
 
 class AdditiveBlend(nn.Module):
@@ -54,23 +86,17 @@ class AdditiveBlend(nn.Module):
     different errors, and their weighted mean is better than either.
     """
 
-    starts: Tensor
-    effects: Tensor
-    slopes: Tensor
-    intercept: Tensor
-    share: Tensor
-
     def __init__(self, schema: Schema, crosses: Sequence[Cross]) -> None:
         super().__init__()
         outputs = schema.target.outputs
         starts = code_starts(schema, crosses)
         self.features = len(schema.features)
         self.cross_codes = CrossCodes(schema, crosses) if crosses else None
-        self.register_buffer("starts", torch.from_numpy(starts[:-1]), persistent=False)
-        self.register_buffer("effects", torch.zeros(starts[-1], outputs))
-        self.register_buffer("slopes", torch.zeros(len(schema.numeric), outputs))
-        self.register_buffer("intercept", torch.zeros(outputs))
-        self.register_buffer("share", torch.zeros((), dtype=torch.float64))
+        self.starts = constant(starts[:-1])
+        self.effects = nn.Buffer(torch.zeros(starts[-1], outputs))
+        self.slopes = nn.Buffer(torch.zeros(len(schema.numeric), outputs))
+        self.intercept = nn.Buffer(torch.zeros(outputs))
+        self.share = nn.Buffer(torch.zeros((), dtype=torch.float64))
 
     def forward(self, codes: Tensor, numbers: Tensor, bounded: Tensor) -> Tensor:
         """The additive outputs, (rows, outputs). codes, numbers: a dataset's. bounded: what the slopes take."""
@@ -88,13 +114,11 @@ class Network(nn.Module):
 
     most_columns: int | None = None
     """A limit for a model whose memory for each row grows with the square of the columns."""
-    kernel_outputs: Callable[["Network", Tensor, Tensor], Tensor] | None = None
-    """A faster `reference_outputs`, which gives no gradients. See `with_kernels`."""
+    kernels: Callable[["Network", torch.device], Callable[[Tensor, Tensor], Tensor] | None] | None = None
+    """Gives a faster `reference_outputs` without gradients, if the device has one. See `with_kernels`."""
     edge_list: Any = None
     """The GPU kernels' form of a settled graph, while they take a step."""
     shrinkage: Shrinkage | None = None
-    shifts: Tensor | None
-    """What validation adds to each output that is a quantile. A last pass trains with it, and so keeps it true."""
     shown: slice = slice(None)
     """The outputs that it gives. See `for_target`."""
 
@@ -107,7 +131,9 @@ class Network(nn.Module):
         self.heads = Heads(self.schema, options.quantiles)
         self.direct = options.direct_features(schema)
         self.monotone = MonotoneCurves(schema, options, self.heads) if options.monotone_features(schema) else None
-        self.offsets = Offsets(schema, self.heads) if schema.offset_factors.any() else None
+        units = np.concatenate([np.full(head.task.outputs, head.task.output_unit) for head in self.heads])
+        self.offsets = constant(schema.offset_factors[:, None] / units) if schema.offset_factors.any() else None
+        """What each number adds to each output, in that output's unit: the exposure's logarithm, and the offset."""
         self.options = options
         self.crossed = tuple(crosses)
         with_nodes = [cross for cross in crosses if cross.has_node]
@@ -135,7 +161,8 @@ class Network(nn.Module):
             )
             self.build()
         self.bias = nn.Parameter(pad(self.heads.prior(), (0, gates)))
-        self.register_buffer("shifts", torch.zeros(self.heads.outputs).double() if options.quantiles else None)
+        self.shifts = nn.Buffer(torch.zeros(self.heads.outputs).double()) if options.quantiles else None
+        """What validation adds to each output that is a quantile. A last pass trains with it, and so keeps it true."""
         self.cross_codes = CrossCodes(schema, with_nodes) if with_nodes else None
         self.bounds = None if options.extrapolate else Bounds(schema)
         self.additive = AdditiveBlend(schema, crosses) if options.blend else None
@@ -241,7 +268,7 @@ class Network(nn.Module):
     def _shifted(self, outputs: Tensor, numbers: Tensor) -> Tensor:
         if self.shifts is not None:
             outputs = outputs + self.shifts
-        return self.offsets(outputs, numbers) if self.offsets else outputs
+        return outputs if self.offsets is None else outputs + numbers.to(outputs.dtype) @ self.offsets.to(outputs.dtype)
 
     def _with_curves(self, outputs: Tensor, numbers: Tensor) -> Tensor:
         if self.monotone is None:
@@ -275,14 +302,10 @@ class Network(nn.Module):
 
     def own_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """The outputs of the trained weights alone, for `node_codes`. The arithmetic is float32."""
-        outputs = [self._held_outputs(*some) for some in self.embedding.held_rows(codes, numbers)]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-
-    def _held_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
         needs_gradients = torch.is_grad_enabled() and self.bias.requires_grad
-        if self.kernel_outputs and not needs_gradients:
-            return self.kernel_outputs(self, codes, numbers)
-        return self.reference_outputs(codes, numbers)
+        kernels = self.kernels(self, codes.device) if self.kernels and not needs_gradients else None
+        outputs = [(kernels or self.reference_outputs)(*some) for some in self.embedding.held_rows(codes, numbers)]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def reference_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """`own_outputs` in plain PyTorch, for codes that index the embedding's own `table`."""

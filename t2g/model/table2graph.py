@@ -16,8 +16,6 @@ ROWS_WITHOUT_CORRECTION = 8
 class Correction(nn.Module):
     """Two hidden layers beside the linear head, for what involves more columns than a few edges can join."""
 
-    masks: Tensor
-
     def __init__(self, inputs: int, units: int, outputs: int) -> None:
         super().__init__()
         self.hidden = nn.ModuleList([Linear(inputs, units), Linear(units, units)])
@@ -25,7 +23,7 @@ class Correction(nn.Module):
         # Rows fall on random places of a tile, so a fixed mask for each place is dropout that needs no random state.
         masks = (torch.rand(2, TILE, units) > DROPOUT) / (1 - DROPOUT)
         masks[1, :ROWS_WITHOUT_CORRECTION] = 0
-        self.register_buffer("masks", masks)
+        self.masks = nn.Buffer(masks)
 
     def forward(self, row: Tensor) -> Tensor:
         for layer, mask in zip(self.hidden, self.masks, strict=True):

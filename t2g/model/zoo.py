@@ -9,12 +9,14 @@ from data_pipeline.dataset.schema import Schema
 from data_pipeline.errors import InputError
 from t2g.crosses import Cross
 from t2g.graph import log_adjacency
-from t2g.model.layers import HIDDEN, Linear, for_each_tile, head, joined, pair_products, perceptron
+from t2g.model.layers import Linear, for_each_tile, head, joined, pair_products, perceptron
 from t2g.model.network import Network
 from t2g.model.table2graph import Table2GraphNetwork
 from t2g.options import MODELS, ModelOptions
 from t2g.own_models import import_class
 
+HIDDEN = 128
+"""The units in a hidden layer."""
 MAPS = 16
 RANK = 32
 

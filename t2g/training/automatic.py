@@ -27,9 +27,8 @@ def automatic_reason(module: LightningModule, usual: type, trainer: Trainer) -> 
     callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
     if trainer.gradient_clip_val:
         return "the Trainer clips gradients"
-    if trainer.accumulate_grad_batches != 1 or any(
-        isinstance(each, GradientAccumulationScheduler) for each in callbacks
-    ):
+    has_scheduler = any(isinstance(each, GradientAccumulationScheduler) for each in callbacks)
+    if trainer.accumulate_grad_batches != 1 or has_scheduler:
         return "the Trainer accumulates gradients"
     for own, base in ((module, usual), *((each, Callback) for each in callbacks)):
         for hook in OPTIMISATION_HOOKS:
@@ -80,7 +79,7 @@ class AutomaticSteps:
         self.touched = [RowGradients(rows, of_rows.grad * self.rows)]
 
     def _after_step(self, *_: Any) -> None:
-        self.backend.averaging.follow(averaging_weight(self.learner.step))
+        self.learner.update_average(averaging_weight(self.learner.step))
         self.learner.update_table([] if self.has_table else self.touched)
         self.touched = []
         self.rows = 0

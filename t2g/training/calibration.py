@@ -17,9 +17,11 @@ from data_pipeline.dataset.order import VALIDATION_ROWS
 from data_pipeline.dataset.records import Rows
 from data_pipeline.progress import warn
 from t2g.heads import Head
-from t2g.model.network import SHARES, Network, RowModel, score_rows
-from t2g.tasks import Quantiles, RowLoss, Shrinkage, Task
+from t2g.model.network import Network, RowModel, score_rows
+from t2g.tasks import LogRegression, Quantiles, RowLoss, Shrinkage, Task
 
+SHARES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+"""The additive blend's possible shares. The network always has a say, so that its graph means something."""
 BLENDING_ROWS = 4096
 QUANTILE_ROWS = 20_000
 POSITIVE_ROWS = 5000
@@ -33,9 +35,37 @@ BASE_RATE_SHARDS = 16
 ROWS_AT_ONCE = 4096
 
 
-def blending_rows(dataset: Dataset, seed: int) -> Rows:
-    """The validation rows that set the blend. Every worker scores all of them, so all choose alike with no exchange."""
-    return dataset.sample("valid", BLENDING_ROWS, seed)
+class Calibration:
+    """The rows that calibrate a network. Every worker scores all of them, so all choose alike with no exchange."""
+
+    def __init__(self, network: Network, dataset: Dataset, has_sampled_negatives: bool, has_aggregates: bool) -> None:
+        """The last pass has no validation rows. It sets the bias on its own, most of which its sample has left out."""
+        seed = network.options.seed
+        validates = bool(dataset.rows["valid"])
+        self.blending_rows = dataset.sample("valid", BLENDING_ROWS, seed) if network.additive and validates else None
+        heads = [head for head in network.heads if isinstance(head.task, Quantiles) and validates]
+        self.by_head = [(head, dataset.for_target(head.target).sample("valid", QUANTILE_ROWS, seed)) for head in heads]
+        # The aggregates' last states know the labels of the last pass's own rows.
+        sets_bias = has_sampled_negatives and (validates or not has_aggregates)
+        # But that hardly moves the mean of amounts, which the states' larger counts do.
+        if isinstance(network.task, LogRegression) and not validates:
+            sets_bias = dataset.split["kind"] != "time"
+        self.bias_rows = None
+        if sets_bias:
+            negatives, positives = dataset.schema.target.counts or (VALIDATION_ROWS, 0)
+            count = min(VALIDATION_ROWS, POSITIVE_ROWS * (negatives + positives) // max(1, positives))
+            self.bias_rows = dataset.sample("valid" if validates else "train", count, seed)
+
+    def apply(self, network: Network) -> None:
+        if network.additive and self.blending_rows:
+            if self.bias_rows:  # the network alone, so that its offset does not count against it
+                network.additive.share.zero_()
+                recalibrate(network, self.bias_rows)
+            choose_share(network, self.blending_rows)
+        if self.bias_rows:
+            recalibrate(network, self.bias_rows)
+        for head, rows in self.by_head:
+            shift_quantiles(network, head, rows)
 
 
 @torch.no_grad()
@@ -45,8 +75,7 @@ def choose_share(network: Network, rows: Rows) -> None:
     device = network.bias.device
     numbers = send(rows.numbers, device)
     own, additive = network.own_and_additive(send(rows.codes, device), numbers, network.own_outputs)
-    first = network.for_target()
-    row_losses = network.row_losses if first is network else first.task.losses
+    first, row_losses = _first_target(network)
     labels = send(rows.target, device)
     weights = send(rows.weight, device).prod(dim=1)
     losses = []
@@ -54,16 +83,6 @@ def choose_share(network: Network, rows: Rows) -> None:
         network.additive.share.fill_(share)
         losses.append((row_losses(first.blended(own, additive, numbers), labels) * weights).sum())
     network.additive.share.fill_(SHARES[int(torch.stack(losses).argmin())])
-
-
-def calibration_rows(dataset: Dataset, seed: int) -> Rows:
-    """The validation rows that set the bias. Every worker scores all of them, so all shift alike with no exchange.
-
-    The last pass has none, and takes its own rows, most of which its sample has left out.
-    """
-    negatives, positives = dataset.schema.target.counts or (VALIDATION_ROWS, 0)
-    count = min(VALIDATION_ROWS, POSITIVE_ROWS * (negatives + positives) // max(1, positives))
-    return dataset.sample("valid" if dataset.rows["valid"] else "train", count, seed)
 
 
 @torch.no_grad()
@@ -83,10 +102,6 @@ def recalibrate(network: Network, rows: Rows) -> None:
     own_share = 1 - float(network.additive.share) if network.additive else 1
     if slope(-LARGEST_SHIFT) < 0 < slope(LARGEST_SHIFT):
         network.bias[0] += brentq(slope, -LARGEST_SHIFT, LARGEST_SHIFT) / own_share
-
-
-def quantile_rows(dataset: Dataset, seed: int) -> Rows:
-    return dataset.sample("valid", QUANTILE_ROWS, seed)
 
 
 @torch.no_grad()
@@ -114,12 +129,15 @@ def base_outputs(dataset: Dataset, target: Task) -> Tensor:
 
 def shrinkage_of(network: Network, dataset: Dataset, best: float) -> Shrinkage | None:
     """A network's `needed_shrinkage`. The base rate knows nothing of offsets or of further targets."""
-    if network.offsets or network.schema.further:
+    if network.offsets is not None or network.schema.further:
         return None
+    first, row_losses = _first_target(network)
+    return needed_shrinkage(first, first.task, row_losses, dataset, best)
+
+
+def _first_target(network: Network) -> tuple[Network, RowLoss]:
     first = network.for_target()
-    return needed_shrinkage(
-        first, first.task, network.row_losses if first is network else first.task.losses, dataset, best
-    )
+    return first, network.row_losses if first is network else first.task.losses
 
 
 def needed_shrinkage(model: RowModel, target: Task, loss: RowLoss, dataset: Dataset, best: float) -> Shrinkage | None:

@@ -27,16 +27,11 @@ MIN_STEPS = 200
 """The loss often stands still for a while before an interaction is found, so no run stops sooner."""
 
 
-def next_multiple(step: int, interval: int) -> int:
-    """The first multiple of `interval` after `step`."""
-    return (step // interval + 1) * interval
-
-
 def split_steps(steps: range, most: int, intervals: list[int], stops: Sequence[int] = ()) -> Iterator[range]:
     """Ranges of `most` steps at most, which also end at every multiple of each interval, and at each stop."""
     start = steps.start
     while start < steps.stop:
-        boundaries = [next_multiple(start, interval) for interval in intervals]
+        boundaries = [(start // interval + 1) * interval for interval in intervals]
         boundaries += [stop for stop in stops if stop > start]
         stop = min(steps.stop, start + most, *boundaries)
         yield range(start, stop)

@@ -97,7 +97,7 @@ def _refit(
     trained: Table2GraphModule, best: Network, dataset: Dataset, schedule: Schedule, group: WorkerGroup
 ) -> Network:
     held_out = dataset.held_out()
-    squares = trained.learner.table_optimizer.state[trained.learner.store.table]["squares"].cpu()
+    squares = trained.learner.store.squares.cpu()
     start = WarmStart(best, lineages(held_out, dataset.schema), trained.findings, squares.__getitem__)
     options = refit_options(best.options, dataset.split)
     _, network, _ = _train(held_out, options, schedule.for_refit(held_out.rows["train"]), group, start)

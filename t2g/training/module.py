@@ -28,10 +28,9 @@ from t2g.discovery.findings import DISCOVERY_FILE, Findings
 from t2g.discovery.sample import options_for
 from t2g.embeddings.placement import common_rows
 from t2g.embeddings.sharded import ShardedStore
-from t2g.embeddings.store import EmbeddingStore, LocalStore
-from t2g.kernels.backend import StepBackend
-from t2g.kernels.backend_choice import choose_backend
-from t2g.kernels.reference import TorchBackend
+from t2g.embeddings.store import EmbeddingStore
+from t2g.kernels.reference import StepBackend, TorchBackend
+from t2g.kernels.support import choose_backend
 from t2g.learner import TableLearner, copy_sharing_table
 from t2g.metrics.scores import HeadScores
 from t2g.model.layers import TABLE
@@ -40,16 +39,8 @@ from t2g.model.zoo import build_network, network_class
 from t2g.model_file import save_network
 from t2g.options import ModelOptions
 from t2g.own_models import naming
-from t2g.tasks import LogRegression, Quantiles
 from t2g.training.automatic import AutomaticSteps, automatic_reason
-from t2g.training.calibration import (
-    blending_rows,
-    calibration_rows,
-    choose_share,
-    quantile_rows,
-    recalibrate,
-    shift_quantiles,
-)
+from t2g.training.calibration import Calibration
 from t2g.training.carry_over import WarmStart
 from t2g.training.stepping import SteppedModule, WorkerStrategy
 
@@ -101,8 +92,8 @@ class Table2GraphModule(SteppedModule):
         self.kernel = kernel
         self.dataset: Dataset | None = None
         self._files: dict[str, Tensor] = {}
-        self._table_state: dict[int, dict[str, Tensor]] | None = None
-        """Adagrad's state, from a warm start or a checkpoint, until there is an optimiser to take it."""
+        self._squares: Tensor | None = None
+        """Adagrad's sums, from a warm start or a checkpoint, until there is an optimiser to take them."""
         options = options or ModelOptions()
         settings.setdefault("seed", options.seed or global_seed())
         self.options = replace(options, **settings)
@@ -129,9 +120,9 @@ class Table2GraphModule(SteppedModule):
         network = network_class(options.model)(schema, options, self.findings.crosses)
         code_counts = self._read(data, network)
         store = _open_table(network, code_counts, self.rows, data.batch_size, shard_on)
-        self.findings.start(network, store.add)
+        self.findings.start(network, store)
         if start:
-            self._table_state = {0: {"squares": start.carry_over(network, store)}}
+            self._squares = start.carry_over(network, store)
         self._hold(network, store)
         self.learner.count_codes(torch.from_numpy(code_counts))
 
@@ -142,16 +133,7 @@ class Table2GraphModule(SteppedModule):
         sampled = data.dataset = with_sampled_negatives(data.dataset, options.negative_rate, options.seed)
         self.rows = sampled.rows["train"]
         self.batch_size = data.batch_size
-        chooses_share = network.additive and sampled.rows["valid"]
-        self.blending_rows = blending_rows(sampled, options.seed) if chooses_share else None
-        quantiles = [head for head in network.heads if isinstance(head.task, Quantiles) and whole.rows["valid"]]
-        self.quantile_rows = [(head, quantile_rows(whole.for_target(head.target), options.seed)) for head in quantiles]
-        # The last pass would calibrate on its own rows, whose labels the aggregates' last states know.
-        calibrates = sampled is not whole and (whole.rows["valid"] or not self.findings.past)
-        # But that hardly moves the mean of amounts, which the states' larger counts do.
-        if isinstance(network.task, LogRegression) and not whole.rows["valid"]:
-            calibrates = whole.split["kind"] != "time"
-        self.calibration_rows = calibration_rows(whole, options.seed) if calibrates else None
+        self.calibration = Calibration(network, whole, sampled is not whole, bool(self.findings.past))
         self.is_past_a_trend = not sampled.rows["valid"] and any(each.is_trend for each in sampled.schema.features)
         past = self.findings.past
         self.past_codes = PastCodes(whole, keys_of(network.crossed), past) if past else None
@@ -166,7 +148,6 @@ class Table2GraphModule(SteppedModule):
         self.average = self.learner.average
         """The model to use: it validates, tests and predicts."""
         self.loss = self.learner.loss
-        self.dropout = self.learner.dropout
         self.scores = HeadScores(network.heads, loss=self.average.row_losses)
 
     @property  # type: ignore[misc]
@@ -238,7 +219,7 @@ class Table2GraphModule(SteppedModule):
         store = self.learner.store
         if not isinstance(store, ShardedStore):
             return {}
-        held = {TABLE_VECTORS: store.table, TABLE_SQUARES: store.optimizer.state[store.table]["squares"]}
+        held = {TABLE_VECTORS: store.table, TABLE_SQUARES: store.squares}
         return {name: store.write(values, run, folder) for name, values in held.items()}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -266,9 +247,9 @@ class Table2GraphModule(SteppedModule):
         weights[NETWORKS_TABLE] = weights[AVERAGES_TABLE] = self.network.embedding.table
         if self._trainer and "optimizer_states" in checkpoint:
             saved = checkpoint["optimizer_states"][1]
-            squares = store.table.new_ones(len(store.table))
-            store.fill(squares, saved["state"][0]["squares"].__getitem__)
-            saved["state"] = self._table_state = {0: {"squares": squares}}
+            self._squares = store.table.new_ones(len(store.table))
+            store.fill(self._squares, saved["state"][0]["squares"].__getitem__)
+            saved["state"] = {0: {"squares": self._squares}}
 
     def _build_from(self, checkpoint: dict[str, Any]) -> None:
         if FILES not in checkpoint:
@@ -313,10 +294,9 @@ class Table2GraphModule(SteppedModule):
         is_last_pass = self.dataset is not None and not self.dataset.rows["valid"]
         if is_last_pass or self.learner.schedule_steps < 2 * self.learner.settle_step:
             self.learner.settle_step = 0
-        if self._table_state:
-            optimizer = self.learner.table_optimizer
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": self._table_state})
-            self._table_state = None
+        if self._squares is not None:
+            self.learner.store.squares.copy_(self._squares)
+            self._squares = None
         self.backend.start(self.batch_size)
         self.automatic: AutomaticSteps | None = None
         if self.automatic_optimization:
@@ -338,7 +318,9 @@ class Table2GraphModule(SteppedModule):
         Given `Batches`, it takes a step for each, waits for the device once, and returns a value for each step.
         """
         if isinstance(batch, Batches):
-            results = self._fetch(self.backend.train(self._planned(batch)))
+            on_device = self.backend.train(self._planned(batch))
+            results = dict(zip(on_device, torch.stack(list(on_device.values())).cpu(), strict=True))
+            self.learner.check_finite()
             self.end_steps(results["loss"][-1], steps=len(batch.places))
             return results
         planned = self._planned(Batches.of(batch))
@@ -363,25 +345,11 @@ class Table2GraphModule(SteppedModule):
             return replace(planned, numbers=self.network.bounds.numbers(batches.numbers))
         return planned
 
-    def _fetch(self, results: dict[str, Tensor]) -> dict[str, Tensor]:
-        fetched = torch.stack(list(results.values())).cpu()
-        self.learner.check_finite()
-        return dict(zip(results, fetched, strict=True))
-
     def on_validation_epoch_start(self) -> None:
         self.calibrate()
 
     def calibrate(self) -> None:
-        average = self.average.eval()
-        if average.additive and self.blending_rows:
-            if self.calibration_rows:  # the network alone, so that its offset does not count against it
-                average.additive.share.zero_()
-                recalibrate(average, self.calibration_rows)
-            choose_share(average, self.blending_rows)
-        if self.calibration_rows:
-            recalibrate(average, self.calibration_rows)
-        for head, rows in self.quantile_rows:
-            shift_quantiles(average, head, rows)
+        self.calibration.apply(self.average.eval())
 
     def validation_step(self, batch: Batch, batch_index: int) -> None:
         self.scores.update(self(batch.codes, batch.numbers), batch.target, batch.weight.prod(dim=1), batch.group)
@@ -398,7 +366,7 @@ def _open_table(
 ) -> EmbeddingStore:
     if shard_on is None:
         network.embedding.hold_table()
-        return LocalStore(network.embedding.table)
+        return EmbeddingStore(network.embedding.table)
     own_rows = TILE * -(-batch_size // (TILE * dist.get_world_size()))
     resident = common_rows(network.node_schema, code_counts, rows, own_rows)
     return ShardedStore(network.embedding, resident, own_rows, shard_on)

@@ -13,8 +13,9 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import Tensor
 
 from data_pipeline.errors import InputError
-from t2g.embeddings.placement import store_of_whole_table
-from t2g.embeddings.transports import ProcessGroupTransport, Transport
+from t2g.embeddings.replicated import ReplicatedStore
+from t2g.embeddings.store import EmbeddingStore
+from t2g.embeddings.transports import Transport
 from t2g.learner import Learner
 from t2g.metrics.scores import DETAILS
 
@@ -28,7 +29,7 @@ class WorkerGroup:
     device: torch.device
     rank: int = 0
     world_size: int = 1
-    transport: Transport = field(default_factory=ProcessGroupTransport)
+    transport: Transport = field(default_factory=Transport)
     """How they exchange their gradients."""
 
     def barrier(self) -> None:
@@ -167,9 +168,12 @@ class SteppedModule(LightningModule):
     def open_store(self) -> None:
         """Call this before the optimisers are made, by when the workers have formed their process group."""
         strategy = self.trainer.strategy
-        transport = strategy.group.transport if isinstance(strategy, WorkerStrategy) else ProcessGroupTransport()
+        transport = strategy.group.transport if isinstance(strategy, WorkerStrategy) else Transport()
+        table = self.learner.store.table
+        workers = self.trainer.world_size
         if not self.is_sharded:
-            self.learner.store = store_of_whole_table(self.learner.store.table, self.trainer.world_size, transport)
+            replicated = ReplicatedStore(table, self.global_rank, workers, transport)
+            self.learner.store = replicated if workers > 1 else EmbeddingStore(table)
 
     def on_train_start(self) -> None:
         self.learner.step = self.global_step

@@ -94,7 +94,7 @@ def test_the_workers_shares_add_up_to_the_gradient_of_the_plain_loss(mixed_datas
     expected = torch.autograd.grad(loss + SAMPLED_LOSS_WEIGHT * on_sampled.mean(), [*dense, table])
 
     batches = [next(iter(BatchLoader(mixed_dataset, "train", size, rank=i, workers=workers))) for i in range(workers)]
-    plain = TrainingLoss(mixed_dataset.schema.target)
+    plain = TrainingLoss(network)
     shares = [accumulate_gradients(network, plain, batch, graph, edges, probes, dtype) for batch in batches]
     table_gradient = torch.zeros_like(table)
     for share in shares:

@@ -16,7 +16,7 @@ from tests.kernels.problems import HAS_GPU, assert_close, problem
 
 BACKENDS = {
     "torch": TorchBackend,
-    "fused": lambda learner, precision: FusedBackend(learner),
+    "fused": FusedBackend,
     "triton": TritonBackend,
 }
 OPTIONS = {"lambda1": 0.5, "lambda2": 0.02, "lambda3": 0.3, "graphs": 2, "value_dropout": 0, "settle_steps": 0}

@@ -36,7 +36,7 @@ class Sizes(NamedTuple):
     """The columns that have a piecewise-linear embedding."""
     intervals: int
     knots: Any
-    """(curved, intervals + 1), flat."""
+    """(curved, intervals + 1), flat. Infinities pad each curve's to whole vectors."""
     edge_starts: Any
     """Where each column's `neighbours` start in a settled graph, and then their end. Empty for a dense graph."""
     neighbours: Any
@@ -107,16 +107,3 @@ class Constants(NamedTuple):
     transposed_second: Any
     masks: Any
     """(2, 32, units)."""
-
-
-class Tiles(NamedTuple):
-    """What a step computes: the worker's own tiles, and then its probes. Each array has one entry for a tile."""
-
-    source: Any
-    """The tile of the worker's batch that holds its rows."""
-    graph: Any
-    """0 for the dense graph, and from 1 for the sampled ones."""
-    weight: Any
-    """The tile's weight in the objective."""
-    graph_weight: Any
-    """The tile's weight in the gradient of the dense graph."""

@@ -1,6 +1,11 @@
-"""A network in the form that the kernels take, and its forward pass through them."""
+"""A network and its weights in the form that the kernels take, and its forward pass through them.
+
+The ramps' weights are summed up to each knot once in a step. A number then costs two vectors, however many ramps.
+"""
 
 from functools import cached_property
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,14 +13,16 @@ from torch import Tensor
 
 from data_pipeline.dataset.order import TILE
 from t2g.kernels.cpu.buffers import NODE_BLOCK, Sizes, Weights
-from t2g.kernels.cpu.correction import BLOCK_COLUMNS
-from t2g.kernels.cpu.tiles import activation_floats, predict_tiles
+from t2g.kernels.cpu.layers import BLOCK_COLUMNS
+from t2g.kernels.cpu.tiles import activation_floats, forward_tiles
 from t2g.kernels.cpu.touched_rows import Entries, KernelThreads, Workspace, aligned_zeros, lay_out
 from t2g.kernels.cpu.vectors import LANES
-from t2g.kernels.cpu.weights import KNOTS, KernelWeights, WeightLayout, padded_knots
-from t2g.model.layers import TABLE, curved_features, kept_codes
+from t2g.model.embedding import RAMP_HEIGHT, SHORTEST_RAMP
+from t2g.model.layers import TABLE, layer_scale
 from t2g.model.network import Network
 
+CURVES = "embedding.curves.weights"
+KNOTS = "embedding.curves.knots"
 TILES_AT_ONCE = 16
 """What a thread predicts in one call of the kernel."""
 STRIP_ROWS = 8
@@ -25,6 +32,95 @@ NOTHING = np.empty(0, np.float32)
 NO_DROPOUT = (NOTHING, np.uint64(0), 0)
 
 
+def values_at_knots(weights: np.ndarray, heights: np.ndarray) -> np.ndarray:
+    """The curves' vectors at their knots, (columns, intervals + 1, d)."""
+    climbed = np.cumsum(weights * heights, axis=1)
+    at_first = -climbed[:, -1:] / 2
+    return np.concatenate([at_first, at_first + climbed], axis=1)
+
+
+def ramp_gradients(at_knots: np.ndarray, heights: np.ndarray) -> np.ndarray:
+    """The gradient of the ramps' weights, given that of `values_at_knots`."""
+    up_to = np.cumsum(at_knots, axis=1)
+    return (up_to[:, -1:] / 2 - up_to[:, :-1]) * heights
+
+
+class WeightView(NamedTuple):
+    """A view of one weight, or of its gradient, in the kernels' flat arrays."""
+
+    name: str
+    values: np.ndarray
+    """The values in the weight's own shape."""
+    scale: float = 1.0
+    """A linear layer's scale, which the kernels' form includes."""
+
+
+class KernelWeights:
+    """A float32 copy of the weights, with one graph. They have to stay where they are in memory while it is used."""
+
+    def __init__(self, arrays: dict[str, np.ndarray], sizes: Sizes) -> None:
+        """arrays: a network's weights and buffers, under the names that its file gives them."""
+        self.arrays = arrays
+        self.heights = RAMP_HEIGHT * (np.diff(arrays[KNOTS]) >= SHORTEST_RAMP)[..., None] if KNOTS in arrays else None
+        """Each ramp's height, (curves, intervals, 1)."""
+        d = LANES * len(sizes.vectors)
+        self.shapes = Weights(
+            slope=(sizes.columns, 1, d),
+            offset=(sizes.columns, 1, d),
+            layers=(sizes.layers, d, d),
+            head=(sizes.outputs, sizes.columns * d),
+            graphs=(sizes.nodes, sizes.nodes),
+            bias=(sizes.outputs,),
+            curves=(len(sizes.curved), sizes.intervals + 1, d),
+            first_units=(sizes.nodes * d, sizes.units),
+            second_units=(sizes.units, sizes.units),
+            unit_biases=(2, sizes.units),
+            unit_head=(sizes.outputs, sizes.units),
+        )
+        self.starts = np.cumsum([0, *(-(-prod(shape) // LANES) * LANES for shape in self.shapes)]).tolist()
+        self.size = self.starts[-1]
+        self.flat = self.split(aligned_zeros(self.size, np.float32))._replace(bias=np.zeros(sizes.outputs))
+        self.copies = self.views(self.flat)
+
+    def refresh(self) -> None:
+        """Copy all weights but the graph from the network again."""
+        for name, copy, scale in self.copies:
+            np.multiply(self.arrays[name], scale, out=copy, casting="same_kind")
+        if self.heights is not None:
+            self.flat.curves[:] = values_at_knots(self.arrays[CURVES], self.heights).ravel()
+
+    def split(self, vector: np.ndarray) -> Weights:
+        """Views of a vector's first `size` numbers."""
+        places = zip(self.starts, self.shapes, strict=False)
+        return Weights(*(vector[start : start + prod(shape)] for start, shape in places))
+
+    def shaped(self, flat: Weights) -> Weights:
+        """Views of the same arrays."""
+        return Weights(*(values[: prod(shape)].reshape(shape) for values, shape in zip(flat, self.shapes, strict=True)))
+
+    def views(self, flat: Weights) -> list[WeightView]:
+        """Views of all weights but those of the graph and the curves, which the kernels take in another form."""
+        shaped = self.shaped(flat)
+        views = [
+            WeightView("embedding.slope", shaped.slope),
+            WeightView("embedding.offset", shaped.offset),
+            WeightView("layers", shaped.layers),
+        ]
+        if shaped.head.size:
+            views += [WeightView("bias", shaped.bias), self._of_linear_layer("head", shaped.head.T)]
+        if not shaped.unit_head.size:
+            return views
+        for layer, matrix in enumerate((shaped.first_units, shaped.second_units)):
+            name = f"correction.hidden.{layer}"
+            bias = shaped.unit_biases[layer, : len(self.arrays[f"{name}.bias"])]
+            views += [self._of_linear_layer(name, matrix), WeightView(f"{name}.bias", bias)]
+        return [*views, self._of_linear_layer("correction.head", shaped.unit_head.T)]
+
+    def _of_linear_layer(self, layer: str, padded: np.ndarray) -> WeightView:
+        inputs, outputs = self.arrays[f"{layer}.weight"].shape
+        return WeightView(f"{layer}.weight", padded[:inputs, :outputs], layer_scale(inputs))
+
+
 class FusedNetwork:
     """A Table2Graph that `support.fused_fallback_reason` allows."""
 
@@ -32,15 +128,15 @@ class FusedNetwork:
         """Share the network's memory. Under an unusual head the kernels end with the trunk, and have 0 outputs."""
         schema = network.node_schema
         options = network.options
-        starts = network.embedding.held_starts
+        embedding = network.embedding
         arrays = {name: values.numpy() for name, values in network.state_dict().items()}
         units = (options.hidden or 0) if network.has_usual_head else 0
         self.network = network
-        self.threads = KernelThreads(1)
+        self.threads = KernelThreads()
         self.table = np.ascontiguousarray(arrays[TABLE], np.float32).ravel()
         columns = len(schema.features)
         nodes = -(-columns // NODE_BLOCK) * NODE_BLOCK
-        curved = curved_features(schema, bool(options.knots))
+        knots = arrays.get(KNOTS, np.empty((0, 0))).astype(np.float32)
         self.sizes = Sizes(
             columns=columns,
             nodes=nodes,
@@ -51,22 +147,22 @@ class FusedNetwork:
             stride=(nodes + 1) * network.width,
             node_of=schema.feature_of,
             units=-(-units // BLOCK_COLUMNS) * BLOCK_COLUMNS,
-            curved=np.array(curved, np.int64),
+            curved=embedding.curved.numpy(),
             intervals=options.knots or 0,
-            knots=padded_knots(arrays[KNOTS]) if curved else NOTHING,
+            knots=np.pad(knots, ((0, 0), (0, -knots.shape[1] % LANES)), constant_values=np.inf).ravel(),
             edge_starts=np.empty(0, np.int64),
             neighbours=np.empty(0, np.int64),
         )
         self.follow_graph()
         self.entries = Entries(
-            starts=starts[schema.feature_of].astype(np.int32),
-            sizes=np.diff(starts)[schema.feature_of].astype(np.int32),
-            kept_codes=kept_codes(schema, curved),
+            starts=embedding.starts.numpy(),
+            sizes=np.diff(embedding.held_starts)[schema.feature_of].astype(np.int32),
+            kept_codes=embedding.kept_codes.numpy(),
             numeric=np.array([-1 if i in network.direct else i for i in schema.numeric], np.int64),
             node_of=schema.feature_of,
             nodes=columns,
         )
-        self.layout = WeightLayout(arrays, self.sizes)
+        self.weights = KernelWeights(arrays, self.sizes)
 
     def follow_graph(self) -> None:
         """List the graph's edges, if it has settled."""
@@ -76,9 +172,6 @@ class FusedNetwork:
             edge_starts = np.searchsorted(columns, np.arange(self.sizes.columns + 1))
             self.sizes = self.sizes._replace(edge_starts=edge_starts, neighbours=neighbours.copy())
 
-    def kernel_weights(self) -> KernelWeights:
-        return KernelWeights(self.layout, aligned_zeros(self.layout.size, np.float32))
-
     def tile_arrays(self, space: Workspace, tiles: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The two that `lay_out` fills, and the activations."""
         size = tiles * TILE * len(self.sizes.node_of)
@@ -87,10 +180,9 @@ class FusedNetwork:
 
     @cached_property
     def _weights(self) -> Weights:
-        held = self.kernel_weights()
-        held.refresh()
-        held.shaped.graphs[: self.sizes.columns, : self.sizes.columns] = self.network.graph()
-        return held.flat
+        self.weights.refresh()
+        self.weights.shaped(self.weights.flat).graphs[: self.sizes.columns, : self.sizes.columns] = self.network.graph()
+        return self.weights.flat
 
     @torch.no_grad()
     def outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
@@ -102,14 +194,15 @@ class FusedNetwork:
         outputs = np.empty((tile_count, TILE * self.sizes.outputs))
         first_tiles = iter(range(0, tile_count, TILES_AT_ONCE))
 
-        def predict(space: Workspace, thread: int, threads: int) -> None:
+        def predict(space: Workspace) -> None:
             for first in first_tiles:  # whichever thread is free takes the next
                 tiles = np.arange(first, min(tile_count, first + TILES_AT_ONCE))
-                rows, tiled_numbers, work = self.tile_arrays(space, len(tiles))
-                lay_out(*given, self.entries, tiles, NO_DROPOUT, rows, tiled_numbers)
-                predict_tiles(self.sizes, weights, self.table, rows, tiled_numbers, work, outputs[first:].ravel())
+                arrays = self.tile_arrays(space, len(tiles))
+                lay_out(*given, self.entries, tiles, NO_DROPOUT, *arrays[:2])
+                graphs = np.zeros_like(tiles)
+                forward_tiles(self.sizes, weights, NOTHING, self.table, graphs, arrays, outputs[first:].ravel())
 
-        self.threads.run("predict", tile_count // TILES_AT_ONCE, predict)
+        self.threads.run(tile_count // TILES_AT_ONCE, predict)
         return torch.from_numpy(outputs.reshape(-1, self.sizes.outputs)[: len(codes)])
 
 

@@ -1,7 +1,5 @@
 """The step on CPUs, with its parts in Numba's kernels, and a free graph's gradient in closed form."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,15 +10,14 @@ from data_pipeline.dataset.loader import Batches, BatchPlace
 from data_pipeline.randomness import stream
 from t2g.embeddings.row_optimizers import RowAdagrad
 from t2g.graph import FreeGraph
-from t2g.kernels.backend import AutogradGraph, StepBackend, StepGraph
 from t2g.kernels.cpu.buffers import kernel
 from t2g.kernels.cpu.gradients import FusedGradients, StepRows
 from t2g.kernels.cpu.optimizers import FusedAdagrad, FusedAdam
-from t2g.kernels.cpu.touched_rows import KernelThreads, uniform
+from t2g.kernels.cpu.touched_rows import uniform
+from t2g.kernels.reference import StepBackend, StepGraph
 from t2g.kernels.support import with_kernels
-from t2g.learner import TableLearner
 from t2g.objective import USUAL_LOSS
-from t2g.reward import DECAY, plan_probes
+from t2g.reward import DECAY
 
 
 @kernel
@@ -44,7 +41,7 @@ def _adjacency(scores: Any, kept: Any, self_loops: bool, adjacency: Any, matrix:
 
 @kernel
 def _sample_edges(adjacency: Any, key: Any, edges: Any) -> None:
-    """Equation 4, with the draws of `Learner.edge_draws`."""
+    """Equation 4, with the draws of `Learner.sample_graphs`."""
     graphs, nodes, edges_per_node = edges.shape
     for i in range(nodes):
         for graph in range(graphs):
@@ -102,13 +99,12 @@ def _score_gradient(adjacency: Any, edges: Any, advantages: Any, lambdas: Any, g
             gradient[i, j] = gradient[j, i] = (gradient[i, j] + gradient[j, i]) / 2
 
 
-class ClosedFormGraph:
-    """A `StepGraph` for a free graph of two or more nodes under the sampled reward."""
+class ClosedFormGraph(StepGraph):
+    """A free graph of two or more nodes under the sampled reward, through the kernels."""
 
-    def __init__(self, learner: TableLearner, batch_size: int) -> None:
-        self.learner = learner
+    def forward(self) -> None:
+        learner = self.learner
         options = learner.options
-        self.probes = plan_probes(batch_size, learner.sampled_graphs)
         (self.scores,) = learner.graph_weights
         scores = self.scores.detach().numpy()
         self.adjacency = np.empty_like(scores)
@@ -118,8 +114,8 @@ class ClosedFormGraph:
         _adjacency(scores, kept, options.self_loops, self.adjacency, matrix)
         self.edge_array = np.empty((len(self.probes.rows), len(scores), options.edges), np.int64)
         _sample_edges(self.adjacency, np.uint64(stream(options.seed, "links", learner.step)), self.edge_array)
-        self.matrix: Tensor | None = torch.from_numpy(matrix)
-        self.edges: Tensor | None = torch.from_numpy(self.edge_array)
+        self.matrix = torch.from_numpy(matrix)
+        self.edges = torch.from_numpy(self.edge_array)
 
     def backward(self, loss: Tensor, probe_losses: Tensor) -> dict[str, Any]:
         assert self.matrix is not None and self.matrix.grad is not None
@@ -147,19 +143,15 @@ class FusedBackend(StepBackend):
     most_steps_at_once = 20
     most_codes_at_once = 1 << 21
 
-    def __init__(self, learner: TableLearner) -> None:
-        super().__init__(learner, "32")
-        self.threads = KernelThreads(1)
-
     def table_optimizer(self, table: Tensor, rate: float) -> RowAdagrad:
-        self.adagrad = FusedAdagrad(table, rate, self.threads)
+        self.adagrad = FusedAdagrad(table, rate)
         return self.adagrad
 
     def start(self, batch_size: int) -> None:
         with_kernels(self.learner.average)
         self.adagrad.part = self.learner.store.share_updates()
         self.adam = FusedAdam(self.learner)
-        self.kernels = FusedGradients(self.learner, self.threads)
+        self.kernels = FusedGradients(self.learner)
         self._load_kernels()
 
     def _load_kernels(self) -> None:
@@ -169,20 +161,16 @@ class FusedBackend(StepBackend):
         self.kernels.accumulate(nothing, BatchPlace(0, 0, 0), self.step_graph(0), step=0)
 
     def train(self, batches: Batches) -> dict[str, Tensor]:
-        with self._in_place_of_torchs_threads():
-            steps = list(map(self._step, self.kernels.rows_by_step(batches), batches.places))
-            self.adam.end_call()
-        return {name: torch.tensor([float(step[name]) for step in steps], dtype=torch.float64) for name in steps[-1]}
-
-    @contextmanager
-    def _in_place_of_torchs_threads(self) -> Iterator[None]:
-        """Keeps torch to one thread. Its others would spin on the kernels' cores after each small operation."""
-        self.threads.count = torch.get_num_threads()
-        torch.set_num_threads(1)
+        threads = torch.get_num_threads()
+        self.kernels.fused.threads.count = threads
+        self.adagrad.threads.count = threads
+        torch.set_num_threads(1)  # its others would spin on the kernels' cores after each small operation
         try:
-            yield
+            steps = list(map(self._step, self.kernels.rows_by_step(batches), batches.places))
         finally:
-            torch.set_num_threads(self.threads.count)
+            torch.set_num_threads(threads)
+        self.adam.end_call()
+        return {name: torch.tensor([float(step[name]) for step in steps], dtype=torch.float64) for name in steps[-1]}
 
     def _step(self, rows: StepRows, place: BatchPlace) -> dict[str, Any]:
         learner = self.learner
@@ -206,11 +194,6 @@ class FusedBackend(StepBackend):
         return {"loss": loss, "stop": kernels.counters[1]} | rewards
 
     def step_graph(self, batch_size: int) -> StepGraph:
-        options = self.learner.options
-        if (
-            type(self.learner.network.links) is FreeGraph
-            and options.reward == "sampled"
-            and self.learner.network.nodes > 1
-        ):
-            return ClosedFormGraph(self.learner, batch_size)
-        return AutogradGraph(self.learner, batch_size)
+        network = self.learner.network
+        has_closed_form = type(network.links) is FreeGraph and network.options.reward == "sampled" and network.nodes > 1
+        return (ClosedFormGraph if has_closed_form else StepGraph)(self.learner, batch_size)

@@ -1,6 +1,7 @@
 """One worker's forward and backward pass through the kernels, in place of `reference.accumulate_gradients`."""
 
-from functools import lru_cache, partial
+from collections import defaultdict
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,16 +13,13 @@ from data_pipeline.dataset.loader import Batches, BatchPlace
 from data_pipeline.dataset.order import TILE
 from data_pipeline.randomness import stream
 from t2g.embeddings.row_optimizers import RowGradients
-from t2g.kernels.backend import StepGraph
-from t2g.kernels.cpu.buffers import NODE_BLOCK, Constants, Tiles, kernel
-from t2g.kernels.cpu.forward import NOTHING, FusedNetwork, row_arrays
-from t2g.kernels.cpu.tiles import BINARY, MULTICLASS, REGRESSION, KernelLoss, hand_over_tiles, train_tiles
-from t2g.kernels.cpu.touched_rows import KernelThreads, Workspace, aligned_zeros, lay_out
-from t2g.kernels.cpu.weights import CURVES, ramp_gradients
-from t2g.kernels.reference import graph_tile_weights
+from t2g.kernels.cpu.buffers import NODE_BLOCK, Constants, kernel
+from t2g.kernels.cpu.forward import CURVES, NOTHING, FusedNetwork, KernelWeights, ramp_gradients, row_arrays
+from t2g.kernels.cpu.tiles import BINARY, MULTICLASS, REGRESSION, KernelLoss, forward_tiles, train_tiles
+from t2g.kernels.cpu.touched_rows import Workspace, aligned_zeros, lay_out
+from t2g.kernels.reference import StepGraph, Tiles, plan_tiles
 from t2g.learner import TableLearner
 from t2g.model.layers import tiled_rows
-from t2g.reward import plan_probes
 
 NODES_FOR_A_THREAD = 64
 """Fewer nodes than this, over all of a thread's tiles, are not worth waking it."""
@@ -54,25 +52,12 @@ def _fill_graphs(dense: Any, edges: Any, self_loops: bool, graphs: Any, transpos
                 transposed[graph, j, i] += 1 / edges_per_node
 
 
-@lru_cache(maxsize=8)
-def _plan_tiles(place: BatchPlace, graphs: int, graph_interval: int) -> Tiles:
-    own_tiles = -(-place.rows // TILE)
-    probe_tiles, probe_graphs, probe_weights = plan_probes(place.size, graphs).within(place)
-    return Tiles(
-        source=np.concatenate([np.arange(own_tiles), probe_tiles]),
-        graph=np.concatenate([np.zeros(own_tiles, int), probe_graphs + 1]),
-        weight=np.concatenate([np.ones(own_tiles), probe_weights]),
-        graph_weight=np.concatenate([graph_tile_weights(place, graph_interval), np.zeros(len(probe_tiles))]),
-    )
-
-
 class _Sums:
     """One thread's float64 sums of the dense gradients, and its float32 ones within a tile."""
 
-    def __init__(self, fused: FusedNetwork, counters: int, head_size: int) -> None:
+    def __init__(self, layout: KernelWeights, counters: int, head_size: int) -> None:
         """counters, head_size: how many numbers follow the kernels' gradients in `vector`."""
-        layout = fused.layout
-        nodes = fused.sizes.nodes
+        nodes, _ = layout.shapes.graphs
         self.vector = aligned_zeros(layout.size + counters + head_size, np.float64)
         self.of_head = self.vector[layout.size + counters :]
         self.weights = layout.split(self.vector)
@@ -93,38 +78,37 @@ def _kernel_loss(learner: TableLearner) -> KernelLoss:
 class FusedGradients:
     """Shares a batch's tiles among the threads, and adds up their gradients in `totals`."""
 
-    def __init__(self, learner: TableLearner, threads: KernelThreads) -> None:
+    def __init__(self, learner: TableLearner) -> None:
         self.network: Any = learner.network
         self.options = learner.options
-        self.threads = threads
-        self.fused = fused = FusedNetwork(learner.network)
+        self.fused = FusedNetwork(learner.network)
+        self.weights = weights = self.fused.weights
         self.has_usual_loss = learner.network.has_usual_loss
         self.training_loss = learner.loss
         self.loss = _kernel_loss(learner)
-        self.drop_chances = learner.dropout.chances.numpy() if learner.options.value_dropout else NOTHING
-        self._hold_weights()
+        self.drop_chances = self.network.embedding.drop_chances.numpy() if self.options.value_dropout else NOTHING
+        self._hold_constants()
 
         self.head_weights = self._left_to_torch(learner)
-        head_size = sum(weights.numel() for weights in self.head_weights.values())
+        head_size = sum(each.numel() for each in self.head_weights.values())
         counters = 2 + 2 * self.options.graphs
-        self.sums = {0: _Sums(fused, counters, head_size)}
+        self.sums = defaultdict[int, _Sums](partial(_Sums, weights, counters, head_size))
         """Each thread's sums."""
         self.totals = torch.from_numpy(self.sums[0].vector)
         """All that is summed over the workers: the gradients, the loss, the votes to stop, and the probes' losses."""
-        self.counters = self.sums[0].vector[fused.layout.size :][:counters]
-        self.gradients = fused.layout.shaped(self.sums[0].weights)
-        self.gradient_views = fused.layout.views(self.sums[0].weights)
+        self.counters = self.sums[0].vector[weights.size :][:counters]
+        self.gradients = weights.shaped(self.sums[0].weights)
+        self.gradient_views = weights.views(self.sums[0].weights)
 
     def _left_to_torch(self, learner: TableLearner) -> dict[str, Tensor]:
         """The trained weights that the kernels do not know, those of an unusual head, and the monotone curves."""
-        known = {CURVES, *(view.name for view in self.fused.layout.views(self.weights.flat))}
+        known = {CURVES, *(view.name for view in self.weights.copies)}
         trained = set(learner.network_weights)
         return {name: each for name, each in self.network.named_parameters() if each in trained and name not in known}
 
-    def _hold_weights(self) -> None:
+    def _hold_constants(self) -> None:
         sizes = self.fused.sizes
-        self.weights = self.fused.kernel_weights()
-        shaped = self.weights.shaped
+        shaped = self.weights.shaped(self.weights.flat)
         self.graphs = np.zeros((2, 1 + self.options.graphs, sizes.nodes, sizes.nodes), np.float32)
         """The dense graph and the sampled ones, and their transposes."""
         self.flat_weights = self.weights.flat._replace(graphs=self.graphs[0].ravel())
@@ -159,11 +143,11 @@ class FusedGradients:
         edges = np.ascontiguousarray(graph.edges.numpy()[:probed_graphs])
         _fill_graphs(graph.matrix.detach().numpy(), edges, self.options.self_loops, *self.graphs)
 
-        tiles = _plan_tiles(place, probed_graphs, self.options.graph_interval)
+        tiles = plan_tiles(place, probed_graphs, self.options.graph_interval)
         losses = np.zeros(len(tiles.source))
         dropout = (self.drop_chances, np.uint64(stream(self.options.seed, "dropout", step)), place.start)
         most_threads = min(len(losses), len(losses) * self.network.nodes // NODES_FOR_A_THREAD)
-        touched = self.threads.run("train", most_threads, partial(self._train_share, rows, tiles, dropout, losses))
+        touched = self.fused.threads.run(most_threads, partial(self._train_share, rows, tiles, dropout, losses))
         for thread in range(1, len(touched)):
             self.sums[0].vector += self.sums[thread].vector
 
@@ -179,22 +163,11 @@ class FusedGradients:
         """The view of `totals` that holds `WorkerSums.probe_losses`."""
         return self.counters[2 : 2 + 2 * graphs].reshape(2, graphs)
 
-    def _train_share(
-        self,
-        rows: StepRows,
-        tiles: Tiles,
-        dropout: Any,
-        losses: np.ndarray,
-        space: Workspace,
-        thread: int,
-        threads: int,
-    ) -> RowGradients:
+    def _train_share(self, rows: StepRows, tiles: Tiles, dropout: Any, losses: Any, space: Workspace) -> RowGradients:
         fused = self.fused
         width = self.network.width
-        own = slice(len(losses) * thread // threads, len(losses) * (thread + 1) // threads)
-        if thread not in self.sums:
-            self.sums[thread] = _Sums(fused, len(self.counters), len(self.sums[0].of_head))
-        sums = self.sums[thread]
+        own = slice(len(losses) * space.thread // space.threads, len(losses) * (space.thread + 1) // space.threads)
+        sums = self.sums[space.thread]
         sums.vector.fill(0)
         laid_out = fused.tile_arrays(space, own.stop - own.start)
         groups = space.groups(len(laid_out[0]), width)
@@ -206,7 +179,7 @@ class FusedGradients:
             values_in_row = fused.sizes.outputs or fused.sizes.columns * width
             results = space.array("results", len(own_tiles.graph) * TILE * values_in_row)
             model = (fused.sizes, self.flat_weights, self.constants.masks, fused.table)
-            hand_over_tiles(*model, own_tiles.graph, laid_out, results)
+            forward_tiles(*model, own_tiles.graph, laid_out, results)
             gradients = self._backward_in_torch(results, rows, own_tiles, losses[own], sums.of_head)
         count = train_tiles(
             (fused.sizes, fused.entries, self.flat_weights, self.constants, fused.table, self.loss),
@@ -227,8 +200,7 @@ class FusedGradients:
         inputs = torch.from_numpy(results).view(len(losses), TILE, -1).requires_grad_()
         numbers, labels, weights = (tiled_rows(torch.tensor(each))[tiles.source] for each in rows[1:])
         outputs = inputs.double() if self.fused.sizes.outputs else network.read_out(inputs).double() + network.bias
-        row_losses = self.training_loss(network.finished(outputs, numbers), labels.squeeze(-1))
-        tile_losses = (row_losses * weights).masked_fill(weights == 0, 0).sum(dim=1)
+        tile_losses = self.training_loss.of_tiles(network.finished(outputs, numbers), labels.squeeze(-1), weights)
         leaves = [inputs, *self.head_weights.values()]
         by_inputs, *by_head = torch.autograd.grad(
             tile_losses, leaves, torch.from_numpy(tiles.weight), materialize_grads=True
@@ -248,8 +220,7 @@ class FusedGradients:
         of_head = torch.from_numpy(self.sums[0].of_head).split([each.numel() for each in self.head_weights.values()])
         for name, own in zip(self.head_weights, of_head, strict=False):
             gradient_of[name].flat[:] = own.numpy() / batch_size
-        heights = self.fused.layout.ramp_heights
-        if heights is not None:
-            np.divide(ramp_gradients(self.gradients.curves, heights), batch_size, out=gradient_of[CURVES])
+        if self.weights.heights is not None:
+            np.divide(ramp_gradients(self.gradients.curves, self.weights.heights), batch_size, out=gradient_of[CURVES])
         nodes = self.network.nodes
         return torch.from_numpy(self.gradients.graphs[:nodes, :nodes] / batch_size)

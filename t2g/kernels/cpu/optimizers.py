@@ -81,9 +81,9 @@ def _update_repeated(table: Any, squares: Any, groups: TouchedRows, count: int, 
 class FusedAdagrad(RowAdagrad):
     """Row-wise Adagrad in which each thread updates its own share of the rows. Any row may come more than once."""
 
-    def __init__(self, table: Tensor, lr: float, threads: KernelThreads) -> None:
+    def __init__(self, table: Tensor, lr: float) -> None:
         super().__init__(table, lr)
-        self.threads = threads
+        self.threads = KernelThreads()
         self.part = (0, 1)
         """This worker's part of the rows, as `EmbeddingStore.share_updates` gives it."""
         # An update of no rows loads the kernels.
@@ -98,14 +98,13 @@ class FusedAdagrad(RowAdagrad):
         flat_table = table.numpy().ravel()
         squares = state["squares"].numpy()
 
-        def update_own_rows(space: Workspace, thread: int, threads: int) -> None:
+        def update_own_rows(space: Workspace) -> None:
+            thread = part * space.threads + space.thread
             own_entries = space.array("own_entries", entry_count + 1, np.int32)
             own_rows = space.array("own_rows", entry_count + 1, np.int32)
             ends = [0]
             for rows, _ in arrays:
-                ends.append(
-                    _select(rows, part * threads + thread, parts_in_all * threads, own_entries, own_rows, ends[-1])
-                )
+                ends.append(_select(rows, thread, parts_in_all * space.threads, own_entries, own_rows, ends[-1]))
             groups = space.groups(ends[-1], width)
             _, repeated_count = group(own_rows[: ends[-1]], groups, width)
             for (_, values), start, end in zip(arrays, ends, ends[1:], strict=False):
@@ -114,7 +113,7 @@ class FusedAdagrad(RowAdagrad):
             _update_repeated(flat_table, squares, groups, repeated_count, space.array("gradient", width), rate)
 
         most_threads = min(MAX_THREADS, entry_count // (parts_in_all * ENTRIES_FOR_A_THREAD))
-        self.threads.run("update", most_threads, update_own_rows)
+        self.threads.run(most_threads, update_own_rows)
 
 
 @kernel
@@ -177,12 +176,10 @@ class FusedAdam:
     def step(self) -> None:
         step = self.learner.step
         for settings, vectors, gradients in self.by_group:
-            first_beta, second_beta = settings["betas"]
-            rate = settings["lr"] / (1 - first_beta ** (step + 1))
-            correction = (1 - second_beta ** (step + 1)) ** -0.5
-            _update(
-                vectors, gradients, rate, (first_beta, second_beta), correction, settings["eps"], averaging_weight(step)
-            )
+            betas = tuple(settings["betas"])
+            rate = settings["lr"] / (1 - betas[0] ** (step + 1))
+            correction = (1 - betas[1] ** (step + 1)) ** -0.5
+            _update(vectors, gradients, rate, betas, correction, settings["eps"], averaging_weight(step))
 
     def end_call(self) -> None:
         """Tell the optimiser of the steps that were taken without it."""

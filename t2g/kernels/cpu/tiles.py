@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from data_pipeline.dataset.order import TILE
-from t2g.kernels.cpu.buffers import ZERO, Sizes, Tiles, Weights, kernel, planes, subroutine, width
-from t2g.kernels.cpu.convolution import add_edge_gradients, add_graph_gradient, convolve, convolve_backward
-from t2g.kernels.cpu.correction import add_correction, correction_backward, correction_floats
+from t2g.kernels.cpu.buffers import ZERO, Sizes, Weights, kernel, planes, subroutine, width
+from t2g.kernels.cpu.layers import add_correction, add_graph_gradient, convolve, convolve_backward, correction_backward
 from t2g.kernels.cpu.touched_rows import append_exactly, group, lay_out
 from t2g.kernels.cpu.vectors import LANES, add_to, fma, load, prefetch, read, splat, store, total, where_positive
-from t2g.kernels.cpu.weights import add_curves, curves_backward
+from t2g.model.embedding import SHORTEST_RAMP
 from t2g.numerics import ONE
 from t2g.tasks import SMALLEST_LABEL
 
@@ -91,8 +90,49 @@ def row_loss(loss: KernelLoss, target: int, out: Any, first: int, label: float, 
 
 
 def activation_floats(s: Sizes) -> int:
-    """The length of `work`: the planes, the hidden layers' arrays, and then a strip's float64 outputs."""
-    return planes.py_func(s).end + correction_floats(s) + 2 * s.rows * s.outputs
+    """The length of `work`: the planes, the hidden layers' four arrays, and then a strip's float64 outputs."""
+    return planes.py_func(s).end + 4 * TILE * s.units + 2 * s.rows * s.outputs
+
+
+@subroutine
+def _interval(s: Sizes, curve: int, number: float) -> tuple[int, Any]:
+    """The knot at or before the number, among those of all curves, and how far the number is toward the next."""
+    count = (s.intervals // LANES + 1) * LANES
+    above = splat(ZERO)
+    for at in range(curve * count, (curve + 1) * count, LANES):  # a binary search would mispredict its branches
+        above = above + where_positive(load(s.knots, at) + splat(-number), splat(np.float32(1)))
+    knot: Any = min(max(count - np.intp(total(above)) - 1, 0), s.intervals - 1)
+    start = read(s.knots, curve * count + knot)
+    length = max(read(s.knots, curve * count + knot + 1) - start, np.float32(SHORTEST_RAMP))
+    return curve * (s.intervals + 1) + knot, min(max((number - start) / length, ZERO), np.float32(1))
+
+
+@subroutine
+def _add_curves(s: Sizes, w: Weights, numbers: Any, first_row: int, work: Any) -> None:
+    """Add the piecewise-linear embeddings to X_0. numbers: (rows, entries)."""
+    d = width(s)
+    for curve in range(len(s.curved)):
+        node = s.curved[curve]
+        for r in range(s.rows):
+            knot, share = _interval(s, curve, read(numbers, (first_row + r) * len(s.node_of) + node))
+            for e in range(0, d, LANES):
+                at = r * s.stride + node * d + e
+                vector = fma(splat(np.float32(1) - share), load(w.curves, knot * d + e), load(work, at))
+                store(work, at, fma(splat(share), load(w.curves, (knot + 1) * d + e), vector))
+
+
+@subroutine
+def _curves_backward(s: Sizes, numbers: Any, first_row: int, work: Any, sums: Weights) -> None:
+    gradients = planes(s).node_gradient
+    d = width(s)
+    for curve in range(len(s.curved)):
+        node = s.curved[curve]
+        for r in range(s.rows):
+            knot, share = _interval(s, curve, read(numbers, (first_row + r) * len(s.node_of) + node))
+            for e in range(0, d, LANES):
+                gradient = load(work, gradients + r * s.stride + node * d + e)
+                add_to(sums.curves, knot * d + e, fma(splat(np.float32(1) - share), gradient, splat(ZERO)))
+                add_to(sums.curves, (knot + 1) * d + e, fma(splat(share), gradient, splat(ZERO)))
 
 
 @subroutine
@@ -115,7 +155,7 @@ def _embed(s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, first_row:
                 at = r * s.stride + s.node_of[i] * d + e
                 vector = load(table, np.intp(rows[first + i]) * d + e)
                 store(work, at, fma(splat(numbers[first + i]), vector, load(work, at)))
-    add_curves(s, w, numbers, first_row, work)
+    _add_curves(s, w, numbers, first_row, work)
 
 
 @subroutine
@@ -139,12 +179,14 @@ def _head(s: Sizes, w: Weights, work: Any, out: Any) -> None:
 
 
 @subroutine
-def _forward(
-    s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, first_row: int, graph: int, work: Any, out: Any
-) -> None:
+def _forward(s: Sizes, w: Weights, masks: Any, table: Any, graph: int, space: Any, first_row: int, out: Any) -> None:
+    """One strip's outputs. space: what `lay_out` has filled, and the activations. masks: none in prediction."""
+    rows, numbers, work = space
     _embed(s, w, table, rows, numbers, first_row, work)
     convolve(s, w, graph, work)
     _head(s, w, work, out)
+    if s.units:
+        add_correction(s, w, masks, work, out)
 
 
 @subroutine
@@ -233,28 +275,16 @@ def _move_into(sums: Any, tile_sums: Any, weight: Any) -> None:
 
 
 @kernel
-def predict_tiles(s: Sizes, w: Weights, table: Any, rows: Any, numbers: Any, work: Any, out: Any) -> None:
-    """Run the forward pass. rows, numbers: (tiles, 32, entries). out: (tiles, 32, outputs)."""
-    no_masks = w.slope[:0]
-    for first_row in range(0, len(rows) // len(s.node_of), s.rows):
-        _forward(s, w, table, rows, numbers, first_row, np.intp(0), work, out[first_row * s.outputs :])
-        if s.units:
-            add_correction(s, w, no_masks, work, out[first_row * s.outputs :])
+def forward_tiles(s: Sizes, w: Weights, masks: Any, table: Any, graphs: Any, space: Any, results: Any) -> None:
+    """The forward pass, for prediction or up to where torch takes over a training step. graphs: each tile's.
 
-
-@kernel
-def hand_over_tiles(s: Sizes, w: Weights, masks: Any, table: Any, graphs: Any, space: Any, results: Any) -> None:
-    """Run training's forward pass up to where torch takes over. space: what `lay_out` has filled, and the activations.
-
-    results: gets the outputs, (tiles, 32, outputs), or with 0 outputs the last X, (tiles, 32, m d).
+    results: gets the outputs, (tiles, 32, outputs), or with 0 outputs the last X, (tiles, 32, m d) in float32.
     """
-    rows, numbers, work = space
+    _, _, work = space
     inputs = s.columns * width(s)
     out = work[len(work) - 2 * s.rows * s.outputs :].view(np.float64)
     for first_row in range(0, len(graphs) * TILE, s.rows):
-        _forward(s, w, table, rows, numbers, first_row, graphs[first_row // TILE], work, out)
-        if s.units:
-            add_correction(s, w, masks, work, out)
+        _forward(s, w, masks, table, graphs[first_row // TILE], space, first_row, out)
         for at in range(len(out)):
             results[first_row * s.outputs + at] = out[at]
         for r in range(0 if s.outputs else s.rows):
@@ -263,10 +293,10 @@ def hand_over_tiles(s: Sizes, w: Weights, masks: Any, table: Any, graphs: Any, s
 
 
 @kernel
-def train_tiles(model: Any, batch: Any, tiles: Tiles, space: Any, results: Any) -> int:
-    """One thread's whole share of a step. Returns the number of the table's gradients.
+def train_tiles(model: Any, batch: Any, tiles: Any, space: Any, results: Any) -> int:
+    """One thread's whole share of a step, which is some of its `Tiles`. Returns the number of the table's gradients.
 
-    batch: the worker's `StepRows`, the dropout that `lay_out` takes, and any gradient of what `hand_over_tiles` wrote.
+    batch: the worker's `StepRows`, the dropout that `lay_out` takes, and any gradient of what `forward_tiles` wrote.
     space: what `lay_out` fills, the activations, and float32 zeros for a tile's sums, which are left so.
     results: zeros for each tile's loss and for the dense gradients; the groups, whose `singles` end as the rows of
     the table's gradients; and those gradients' values.
@@ -282,9 +312,7 @@ def train_tiles(model: Any, batch: Any, tiles: Tiles, space: Any, results: Any) 
     for tile in range(len(tiles.graph)):
         graph = tiles.graph[tile]
         for first_row in range(tile * TILE, (tile + 1) * TILE, s.rows):
-            _forward(s, w, table, rows, numbers, first_row, graph, work, out)
-            if s.units:
-                add_correction(s, w, constants.masks, work, out)
+            _forward(s, w, constants.masks, table, graph, (rows, numbers, work), first_row, out)
 
             for r in range(0 if len(handed_back) else s.rows):
                 row = tiles.source[tile] * TILE + first_row % TILE + r
@@ -305,12 +333,10 @@ def train_tiles(model: Any, batch: Any, tiles: Tiles, space: Any, results: Any) 
             else:
                 _take_gradient(s, handed_back, first_row, work)
             convolve_backward(s, constants, graph, work, tile_sums)
-            if tiles.graph_weight[tile] and len(s.neighbours):
-                add_edge_gradients(s, work, sums.graphs, tiles.graph_weight[tile])
-            elif tiles.graph_weight[tile]:
-                add_graph_gradient(s, work, tile_sums.graphs)
+            if tiles.graph_weight[tile]:
+                add_graph_gradient(s, work, tile_sums.graphs, sums.graphs, tiles.graph_weight[tile])
             _embed_backward(s, numbers, first_row, work, tile_sums, touched)
-            curves_backward(s, numbers, first_row, work, sums)
+            _curves_backward(s, numbers, first_row, work, sums)
 
         _move_into(sums.slope, tile_sums.slope, WHOLE)
         _move_into(sums.offset, tile_sums.offset, WHOLE)

@@ -1,12 +1,12 @@
 """The embedding rows that a batch reads, the exact sums of their gradients, and the threads that hold those."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 
 from data_pipeline.dataset.order import TILE
 from data_pipeline.dataset.schema import MISSING, RARE
@@ -176,7 +176,10 @@ def aligned_zeros(size: int, dtype: Any) -> np.ndarray:
 class Workspace:
     """One thread's arrays, kept from step to step, since fresh memory costs more than the work on it."""
 
-    def __init__(self) -> None:
+    def __init__(self, thread: int) -> None:
+        self.thread = thread
+        self.threads = 1
+        """How many threads share the present work."""
         self.arrays: dict[str, np.ndarray] = {}
 
     def array(self, name: str, size: int, dtype: Any = np.float32) -> np.ndarray:
@@ -202,16 +205,18 @@ def _pool() -> ThreadPoolExecutor:
 
 
 class KernelThreads:
-    def __init__(self, count: int) -> None:
-        self.workspaces = defaultdict[str, list[Workspace]](list)
-        self.count = count
+    """Up to `count` threads, each with its workspace."""
 
-    def run(self, job: str, most_threads: int, work: Callable[[Workspace, int, int], Result]) -> list[Result]:
-        """Call `work(workspace, thread, count of threads)` on each thread. The caller is thread 0."""
+    def __init__(self) -> None:
+        self.workspaces: list[Workspace] = []
+        self.count = torch.get_num_threads()
+
+    def run(self, most_threads: int, work: Callable[[Workspace], Result]) -> list[Result]:
+        """Call `work` on each thread, with that thread's workspace. The caller is thread 0."""
         threads = max(1, min(self.count, most_threads))
-        spaces = self.workspaces[job]
-        while len(spaces) < threads:
-            spaces.append(Workspace())
-        others = [_pool().submit(work, spaces[thread], thread, threads) for thread in range(1, threads)]
-        first = work(spaces[0], 0, threads)
+        self.workspaces += map(Workspace, range(len(self.workspaces), threads))
+        for space in self.workspaces:
+            space.threads = threads
+        others = [_pool().submit(work, space) for space in self.workspaces[1:threads]]
+        first = work(self.workspaces[0])
         return [first, *(other.result() for other in others)]

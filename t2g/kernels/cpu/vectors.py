@@ -47,9 +47,8 @@ class Code:
         return self.builder.gep(pointer, [self.builder.mul(step, cgutils.intp_t(times))])
 
     def load(self, pointer: Any, lanes: int = LANES) -> Any:
-        return self.builder.load(
-            self.builder.bitcast(pointer, ir.VectorType(ir.FloatType(), lanes).as_pointer()), align=4
-        )
+        floats = ir.VectorType(ir.FloatType(), lanes)
+        return self.builder.load(self.builder.bitcast(pointer, floats.as_pointer()), align=4)
 
     def store(self, pointer: Any, vector: Any) -> None:
         self.builder.store(vector, self.builder.bitcast(pointer, vector.type.as_pointer()), align=4)
@@ -61,18 +60,17 @@ class Code:
         one = self.builder.insert_element(_FLOATS(ir.Undefined), number, _INDEX(0))
         return self.shuffle(one, one, [0] * LANES)
 
-    def fma(self, *three: Any) -> Any:
-        kind = three[0].type
-        name = f"llvm.fmuladd.v{kind.count}f32"
-        function = cgutils.get_or_insert_function(self.builder.module, ir.FunctionType(kind, [kind] * 3), name)
-        return self.builder.call(function, three)
+    def call(self, name: str, *vectors: Any) -> Any:
+        """Call one of LLVM's functions whose arguments and result are vectors of one type."""
+        kind = vectors[0].type
+        signature = ir.FunctionType(kind, [kind] * len(vectors))
+        function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}.v{kind.count}f32")
+        return self.builder.call(function, vectors)
 
     def on_grid(self, floats: Any) -> Any:
         """Emit the code of `numerics.on_grid` for a vector."""
         kind = floats.type
-        name = f"llvm.trunc.v{kind.count}f32"
-        truncate = cgutils.get_or_insert_function(self.builder.module, ir.FunctionType(kind, [kind]), name)
-        whole = self.builder.call(truncate, [self.builder.fmul(floats, kind([ONE] * kind.count))])
+        whole = self.call("trunc", self.builder.fmul(floats, kind([ONE] * kind.count)))
         return self.builder.fmul(whole, kind([1 / ONE] * kind.count))
 
     def add(self, pointer: Any, floats: Any) -> None:
@@ -108,7 +106,7 @@ class Code:
         return [cgutils.alloca_once_value(self.builder, zeros) for _ in range(count)]
 
     def accumulate(self, total: Any, left: Any, right: Any) -> None:
-        self.builder.store(self.fma(left, right, self.builder.load(total)), total)
+        self.builder.store(self.call("fmuladd", left, right, self.builder.load(total)), total)
 
 
 def instruction(result: Any, write: Callable[..., Any]) -> Any:
@@ -145,7 +143,7 @@ store = instruction(types.void, lambda code, array, at, vector: code.store(code.
 add_to = instruction(types.void, lambda code, doubles, at, vector: code.add_to(code.place(doubles, at), vector))
 on_grid = instruction(VECTOR, Code.on_grid)
 splat = instruction(VECTOR, Code.splat)
-fma = instruction(VECTOR, Code.fma)
+fma = instruction(VECTOR, lambda code, *three: code.call("fmuladd", *three))
 total = instruction(types.float32, lambda code, vector: code.builder.extract_element(code.totals([vector]), _INDEX(0)))
 where_positive = instruction(VECTOR, Code.where_positive)
 prefetch = instruction(types.void, _prefetch)

@@ -13,12 +13,11 @@ from torch import Tensor
 
 from data_pipeline.dataset import schema
 from t2g.kernels.gpu.trunk import TILE, block_sizes
-from t2g.model import layers
-from t2g.model.embedding import ColumnEmbedding
+from t2g.model import embedding as reference
 
 RARE = tl.constexpr(schema.RARE)
-RAMP_HEIGHT = tl.constexpr(layers.RAMP_HEIGHT)
-SHORTEST_RAMP = tl.constexpr(layers.SHORTEST_RAMP)
+RAMP_HEIGHT = tl.constexpr(reference.RAMP_HEIGHT)
+SHORTEST_RAMP = tl.constexpr(reference.SHORTEST_RAMP)
 RAMPS_AT_ONCE = tl.constexpr(16)
 CODES_IN_A_BLOCK = 1024
 
@@ -44,15 +43,6 @@ def drop_values(
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
     draw = ((bits ^ (bits >> 31)) >> 11).to(tl.float64) * 2.0**-53
     tl.store(kept + cell, tl.where(draw < chance, RARE, code), mask=cell < count)
-
-
-def with_dropout(codes: Tensor, starts: Tensor, chances: Tensor, key: Tensor, first_row: int) -> Tensor:
-    """The codes, (rows, entries), with RARE in place of those that this step drops."""
-    kept = torch.empty_like(codes := codes.contiguous())
-    entries = codes.shape[1]
-    grid = (triton.cdiv(codes.numel(), CODES_IN_A_BLOCK),)
-    drop_values[grid](codes, starts, chances, key, kept, first_row * entries, codes.numel(), entries, CODES_IN_A_BLOCK)
-    return kept
 
 
 @triton.jit
@@ -142,7 +132,7 @@ def embed_backward(
 class NumberEmbedding:
     """`ColumnEmbedding.with_numbers` through the kernels, for piecewise-linear curves or none."""
 
-    def __init__(self, embedding: ColumnEmbedding) -> None:
+    def __init__(self, embedding: reference.ColumnEmbedding) -> None:
         curves: Any = embedding.curves
         self.knots = curves.knots if curves else embedding.table.new_zeros(1, 2)
         heights = curves.weights if curves else embedding.slope[:1].detach()

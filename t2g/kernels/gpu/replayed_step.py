@@ -17,9 +17,9 @@ from data_pipeline.dataset.loader import Batch, Batches, upload
 from data_pipeline.randomness import stream
 from t2g.embeddings.row_optimizers import RowAdagrad
 from t2g.kernels.gpu.adagrad import KernelAdagrad
-from t2g.kernels.gpu.nodes import NumberEmbedding, with_dropout
+from t2g.kernels.gpu.nodes import CODES_IN_A_BLOCK, NumberEmbedding, drop_values
 from t2g.kernels.gpu.trunk import EdgeList
-from t2g.kernels.reference import OwnGradients, TorchBackend, tile_plan
+from t2g.kernels.reference import OwnGradients, TorchBackend, plan_tiles
 from t2g.learner import TableLearner, averaging_weight
 from t2g.model.embedding import PeriodicEmbedding
 from t2g.numerics import signed
@@ -74,7 +74,6 @@ class TritonBackend(TorchBackend):
         return KernelAdagrad(table, rate)
 
     def start(self, batch_size: int) -> None:
-        super().start(batch_size)
         learner = self.learner
         self.batch_size = batch_size
         self.fixed: Batch | None = None
@@ -150,9 +149,13 @@ class TritonBackend(TorchBackend):
         return dict(zip(results, copies, strict=True)) | {"stop": stop}
 
     def dropped(self, batch: Batch) -> Tensor:
-        learner = self.learner
-        starts = learner.network.embedding.starts
-        return with_dropout(batch.codes, starts, learner.dropout.chances, learner.keys["dropout"], batch.start)
+        embedding = self.learner.network.embedding
+        codes = batch.codes.contiguous()
+        kept = torch.empty_like(codes)
+        sizes = (batch.start * codes.shape[1], codes.numel(), codes.shape[1], CODES_IN_A_BLOCK)
+        grid = (-(-codes.numel() // CODES_IN_A_BLOCK),)
+        drop_values[grid](codes, embedding.starts, embedding.drop_chances, self.learner.keys["dropout"], kept, *sizes)
+        return kept
 
     def _fix(self, batch: Batch) -> None:
         names = ("codes", "numbers", "target", "weight")
@@ -164,11 +167,11 @@ class TritonBackend(TorchBackend):
         own = self.own_gradients(self.fixed)
         interval = self.learner.options.graph_interval
         # The graph reads these, so they must outlive their cache.
-        self.tile_plan = tile_plan(self.fixed.place, len(own.graph.probes.rows), interval, self.learner.device)
+        self.tiles = plan_tiles(self.fixed.place, len(own.graph.probes.rows), interval, self.learner.device)
         return own
 
     def _update_dense(self, summed: OwnGradients, batch_size: int) -> dict[str, Tensor]:
         results = self.finish_gradients(summed, batch_size)
         self.learner.dense_optimizer.step()
-        self.averaging.follow(self.rates[-1].double())
+        self.learner.update_average(self.rates[-1].double())
         return results

@@ -176,7 +176,7 @@ def block_sizes(width: int, nodes_at_once: int = 0) -> dict[str, int]:
 
 
 class _Convolution(torch.autograd.Function):
-    """`graph.convolve` through the kernels."""
+    """One layer of `graph.propagate` through the kernels."""
 
     @staticmethod
     def forward(context: Any, first: Tensor, nodes: Tensor, weights: Tensor, layer: Tensor, edges: EdgeList) -> Tensor:

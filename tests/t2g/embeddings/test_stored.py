@@ -6,7 +6,7 @@ import torch
 
 from data_pipeline.errors import InputError
 from t2g.embeddings import on_disk as stored
-from t2g.embeddings.on_disk import StoredTable, table_record, write_share
+from t2g.embeddings.on_disk import StoredTable, write_share
 from t2g.embeddings.store import Ownership
 from t2g.model.embedding import Window
 from t2g.numerics import on_grid
@@ -20,7 +20,7 @@ def written(table, workers, run):
         for rows in ownership.owned_by(rank):
             share[ownership.places(rows)] = table[rows]
         files.append(write_share(run, "table", rank, share))
-    return StoredTable(run, table_record(table.shape, files))
+    return StoredTable(run, {"shape": table.shape, "files": files})
 
 
 @pytest.mark.parametrize(("rows", "workers"), [(5, 2), (1024, 3), (1025, 7), (600_001, 2), (70_000, 48)])

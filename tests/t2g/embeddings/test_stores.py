@@ -8,7 +8,7 @@ import torch
 
 from t2g.embeddings.replicated import ReplicatedStore
 from t2g.embeddings.row_optimizers import RowAdagrad, RowGradients
-from t2g.embeddings.store import LocalStore
+from t2g.embeddings.store import EmbeddingStore
 
 WORLD_SIZE = 3
 
@@ -39,9 +39,9 @@ def test_every_replica_ends_with_the_table_of_one_process(most_entries, collecti
     """Without a bound, the first step and the third outgrow the messages and are sent again."""
     messages = [None] * WORLD_SIZE
     barrier = Barrier(WORLD_SIZE, timeout=60)
-    local = LocalStore(torch.zeros(50, 4))
+    local = EmbeddingStore(torch.zeros(50, 4))
     replicas = [
-        ReplicatedStore(torch.zeros(50, 4), WORLD_SIZE, ThreadTransport(rank, messages, barrier))
+        ReplicatedStore(torch.zeros(50, 4), rank, WORLD_SIZE, ThreadTransport(rank, messages, barrier))
         for rank in range(WORLD_SIZE)
     ]
     for store in (local, *replicas):

@@ -12,13 +12,12 @@ from data_pipeline import TableDataModule
 from data_pipeline.dataset.loader import Batch, Batches, BatchLoader
 from t2g import ModelOptions, Table2GraphModule
 from t2g.embeddings.row_optimizers import RowAdagrad, RowGradients
-from t2g.kernels.backend import AutogradGraph
 from t2g.kernels.cpu.forward import FusedNetwork
 from t2g.kernels.cpu.fused_step import FusedBackend
 from t2g.kernels.cpu.gradients import FusedGradients
 from t2g.kernels.cpu.optimizers import FusedAdagrad
-from t2g.kernels.cpu.touched_rows import KernelThreads, append_exactly
-from t2g.kernels.reference import TorchBackend
+from t2g.kernels.cpu.touched_rows import append_exactly
+from t2g.kernels.reference import StepGraph, TorchBackend
 from t2g.kernels.self_check import FIRST_STEP
 from tests.kernels.problems import DEVICE, assert_close, problem
 from tests.runs import training_state
@@ -37,14 +36,14 @@ def threads(request):
     torch.set_num_threads(before)
 
 
-def plain_gradients(learner, batch, graph):
-    sums = TorchBackend(learner, "32").accumulate_gradients(batch, graph)
-    dense = [each.grad.clone() for each in (graph.matrix, *learner.network_weights)]
-    return sums.touched, sums.loss, sums.probe_losses, *dense
+def plain_gradients(learner, batch):
+    _, sums, (*of_weights, of_graph) = TorchBackend(learner, "32").own_gradients(batch)
+    return sums.touched, sums.loss, sums.probe_losses, *(each.clone() for each in (of_graph, *of_weights))
 
 
-def fused_gradients(learner, batch, graph):
-    kernels = FusedGradients(learner, KernelThreads(torch.get_num_threads()))
+def fused_gradients(learner, batch):
+    graph = StepGraph(learner, batch.size)
+    kernels = FusedGradients(learner)
     (rows,) = kernels.rows_by_step(Batches.of(batch))
     touched = kernels.accumulate(rows, batch.place, graph, learner.step)
     dense = {
@@ -88,7 +87,7 @@ def test_outputs_losses_and_gradients_are_those_of_plain_pytorch(tmp_path, threa
         (plain_gradients, network.reference_outputs),
         (fused_gradients, FusedNetwork(network).outputs),
     ):
-        touched, *sums = gradients(learner, batch, AutogradGraph(learner, batch.size))
+        touched, *sums = gradients(learner, batch)
         rows = RowGradients.joined(touched)
         table = torch.zeros_like(network.embedding.table, dtype=torch.float64)
         table.index_add_(0, rows.rows.long(), rows.values.double())
@@ -102,7 +101,7 @@ def test_outputs_losses_and_gradients_are_those_of_plain_pytorch(tmp_path, threa
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="the problem is on a GPU")
 def test_lists_are_pooled_and_trained_as_in_plain_pytorch():
     stand_in = problem(lists=(5, 1, 3), width=32)
-    plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(lambda learner, _: FusedBackend(learner), "32")
+    plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(FusedBackend, "32")
     network, rows = plain.learner.network, (stand_in.batches.codes, stand_in.batches.numbers)
     assert torch.allclose(FusedNetwork(network).outputs(*rows), network.reference_outputs(*rows), atol=1e-5)
     assert_close(stand_in.changes(fused), stand_in.changes(plain), 1e-4)
@@ -113,7 +112,7 @@ def test_lists_are_pooled_and_trained_as_in_plain_pytorch():
 def test_any_number_of_columns_trains_as_in_plain_pytorch(columns):
     """The products' blocks change with every column, and the strips and the graph's form at the larger sizes."""
     stand_in = problem(numbers=columns // 2, categories=columns - columns // 2, width=16, graph_interval=2)
-    plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(lambda learner, _: FusedBackend(learner), "32")
+    plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(FusedBackend, "32")
     assert_close(stand_in.changes(fused), stand_in.changes(plain), 2e-3)
 
 
@@ -131,7 +130,7 @@ def test_any_number_of_columns_trains_as_in_plain_pytorch(columns):
 )
 def test_a_graph_settles_and_then_trains_and_predicts_as_in_plain_pytorch(columns, options):
     stand_in = problem(numbers=columns // 2, categories=columns - columns // 2, settle_steps=FIRST_STEP + 1, **options)
-    plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(lambda learner, _: FusedBackend(learner), "32")
+    plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(FusedBackend, "32")
     assert_close(stand_in.changes(fused), stand_in.changes(plain), 2e-3)
     network, rows = fused.learner.average.eval(), (stand_in.batches.codes, stand_in.batches.numbers)
     assert torch.allclose(FusedNetwork(network).outputs(*rows), network.reference_outputs(*rows), atol=1e-5)
@@ -144,7 +143,7 @@ def test_a_graph_settles_and_then_trains_and_predicts_as_in_plain_pytorch(column
 @pytest.mark.parametrize("loss", ["poisson", "tweedie", "gamma"])
 def test_the_losses_of_counts_and_amounts_train_as_in_plain_pytorch(loss):
     stand_in = problem("regression", regression_loss=loss)
-    plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(lambda learner, _: FusedBackend(learner), "32")
+    plain, fused = stand_in.start(TorchBackend, "32"), stand_in.start(FusedBackend, "32")
     assert_close(stand_in.changes(fused), stand_in.changes(plain), 1e-4)
     assert fused.train(stand_in.batches)["loss"] == pytest.approx(plain.train(stand_in.batches)["loss"], rel=1e-4)
 
@@ -155,7 +154,7 @@ def test_every_third_tile_of_the_global_batch_stands_for_three_in_the_graphs_gra
         options = ModelOptions(**PLAIN, graphs=0, value_dropout=0, graph_interval=interval)
         learner = Table2GraphModule(TableDataModule(mixed_dataset), options).learner
         own = Batch(*(values[32 * first : 32 * stop] for values in batch[:5]), start=32 * first, size=batch.size)
-        return gradients(learner, own, AutogradGraph(learner, batch.size))[3]
+        return gradients(learner, own)[3]
 
     batch = next(iter(BatchLoader(mixed_dataset, "train", 8 * 32)))
     expected = 3 * (of_graph(1, 3, 4) + of_graph(1, 6, 7))
@@ -188,7 +187,7 @@ def test_a_sum_sent_as_float32_entries_is_exact():
 
 def test_the_update_is_row_wise_adagrad_on_the_summed_rows(threads):
     random, tables = torch.Generator().manual_seed(0), torch.zeros(2, 30_000, 32)
-    optimizers = RowAdagrad(tables[0], 0.1), FusedAdagrad(tables[1], 0.1, KernelThreads(torch.get_num_threads()))
+    optimizers = RowAdagrad(tables[0], 0.1), FusedAdagrad(tables[1], 0.1)
     for sizes in ([20_000, 0, 9000], [1, 1], [0, 0]):
         parts = [
             RowGradients(torch.randint(30_000, [n], generator=random).int(), torch.randn(n, 32, generator=random))

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from t2g import Table2GraphClassifier, Table2GraphRegressor
-from t2g.model.embedding import PiecewiseLinearEmbedding
-from t2g.model.layers import RAMP_HEIGHT
+from t2g.model.embedding import RAMP_HEIGHT, PiecewiseLinearEmbedding
 
 
 def test_the_embedding_is_linear_between_knots_and_flat_outside_them():

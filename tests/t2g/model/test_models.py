@@ -28,7 +28,7 @@ def test_a_models_gradients_do_not_depend_on_the_workers(mixed_dataset, model):
         graph = None if network.graph() is None else network.graph().detach().double().requires_grad_()
         for rank in range(workers):
             batch = next(iter(BatchLoader(mixed_dataset, "train", 200, rank=rank, workers=workers)))
-            loss = TrainingLoss(mixed_dataset.schema.target)
+            loss = TrainingLoss(network)
             accumulate_gradients(
                 network,
                 loss,

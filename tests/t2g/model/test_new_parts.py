@@ -18,7 +18,7 @@ from tests.kernels.problems import HAS_GPU, assert_close, problem
 from tests.processes import record
 
 MODELS = ["tests.t2g.model.gated_head:GatedHead", "tests.t2g.model.root_task:RootNetwork"]
-BACKENDS = {"fused": lambda learner, _: FusedBackend(learner), "triton": TritonBackend}
+BACKENDS = {"fused": FusedBackend, "triton": TritonBackend}
 
 
 @pytest.mark.parametrize("model", MODELS)
