@@ -47,7 +47,8 @@ class Transport:
 
     def all_gather(self, size: int, device: torch.device, write: Write) -> list[Tensor]:
         """Each rank's message, valid until the next call. write: fills in this worker's."""
-        own, *received = torch.empty(dist.get_world_size() + 1, size, dtype=torch.int32, device=device)
+        own = torch.empty(size, dtype=torch.int32, device=device)
+        received = [torch.empty_like(own) for _ in range(dist.get_world_size())]
         write(own)
         dist.all_gather(received, own)
         return received

@@ -5,10 +5,12 @@ from threading import Barrier
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from t2g.embeddings.replicated import ReplicatedStore
 from t2g.embeddings.row_optimizers import RowAdagrad, RowGradients
 from t2g.embeddings.store import EmbeddingStore
+from t2g.embeddings.transports import Transport
 
 WORLD_SIZE = 3
 
@@ -65,3 +67,14 @@ def test_every_replica_ends_with_the_table_of_one_process(most_entries, collecti
     for store in replicas:
         assert torch.equal(store.table, local.table)
         assert (store.traffic["steps"], store.traffic["collectives"]) == (4, collectives)
+
+
+def test_bf16_gradients_of_an_odd_width_pass_through_the_process_group(monkeypatch):
+    """Their messages have an odd length, and each one's totals must still be aligned for float64."""
+    monkeypatch.setattr(dist, "get_world_size", lambda: 2)
+    monkeypatch.setattr(dist, "all_gather", lambda received, own: [each.copy_(own) for each in received])
+    store = ReplicatedStore(torch.zeros(50, 5), 0, 2, Transport())
+    total = torch.tensor(1.5, dtype=torch.float64)
+    gradients = RowGradients(torch.arange(32).int(), torch.ones(32, 5, dtype=torch.bfloat16))
+    received = store.exchange([total], [gradients], most_entries=32)
+    assert total == 3 and [float(each.values.sum()) for each in received] == [160, 160]
