@@ -49,7 +49,9 @@ def of_network(table: Table, seed: int) -> Findings:
         random.permutation, np.split(held_out, [np.searchsorted(keys, keys[len(keys) // 3], "right")])
     )
     groups = None if table.groups is None else EvidenceGroups("user", table.groups[confirming], are_unseen=True)
-    ranking = rank_pairs(Probe(model.network_), rows.take(measuring), rows.take(confirming), ERROR_RATE, groups)
+    training = rows.take(random.permutation(table.fitted))
+    probe = Probe(model.network_)
+    ranking = rank_pairs(probe, rows.take(measuring), rows.take(confirming), ERROR_RATE, groups, training)
     return [*ranking.pairs, *ranking.triples]
 
 

@@ -67,7 +67,9 @@ def remarks(explanation: Mapping[str, Any]) -> list[str]:
     if explanation.get("group_by"):
         sentences.append(f"The evidence is counted by {explanation['group_by']!r}.")
     if withheld := sum(bool(pair.get("withheld")) for pair in pairs):
-        sentences.append(f"{withheld} pair(s) are withheld, since their columns may only identify a user or the like.")
+        sentences.append(
+            f"{withheld} pair(s) are withheld, since a near copy or an entity, such as a user, may explain them."
+        )
     if "runs" in explanation:
         stable = sum(pair["stable"] for pair in pairs)
         sentences.append(f"{stable} pair(s) are stable: all {explanation['runs']} runs confirm them.")

@@ -9,8 +9,13 @@ from itertools import combinations, islice
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtr
 
+from data_pipeline.randomness import bits
+from t2g.explain.additive_fit import RIDGE, AdditiveFit, Features, Projection
 from t2g.explain.column_views import Facet, levels_of
+from t2g.explain.probe import Columns
+from t2g.explain.shapley import columns_of_inputs
 
 SEARCHED_ROWS = 6000
 MAX_LOOKED_AT = 300
@@ -33,6 +38,7 @@ MAX_OCCUPIED = 0.85
 MIN_REPEATED = 12
 MIN_SEEN = 0.1
 """An entity counts if training has probably seen that of this share of the rows."""
+MARGIN_SWEEPS = 2
 
 
 class EvidenceGroups(NamedTuple):
@@ -190,3 +196,39 @@ def _is_seen(identity: np.ndarray, training_rows: int) -> bool:
 def _is_group(identity: np.ndarray, groups: EvidenceGroups) -> bool:
     """Whether most of the rows that repeat it are of one group, which is allowed for already."""
     return _Agreement.of(levels_of(identity, groups.keys)).chance >= _Agreement.of(identity).chance / 2
+
+
+class EntityHalves:
+    """The rows of an additive fit, in two halves that share no entity."""
+
+    def __init__(self, fit: AdditiveFit, attributes: frozenset[int]) -> None:
+        self.fit = fit
+        of_codes, of_numbers = (np.isin(owners, list(attributes)) for owners in columns_of_inputs(fit.schema))
+        inputs = np.hstack([fit.rows.codes[:, of_codes], fit.rows.numbers[:, of_numbers].view(np.int32)])
+        self.entities = levels_of(inputs.astype(np.uint64) @ bits(np.arange(inputs.shape[1])))
+        weights = fit.weights / (1 + np.bincount(self.entities, fit.weights) / RIDGE)[self.entities]  # rows add less
+        self.halves = [Projection.of(fit.functions, weights * (self.entities % 2 == half)) for half in (0, 1)]
+
+    def p_value(self, columns: Columns, clearer: Sequence[Columns]) -> float:
+        """Test whether a product that one half gives holds in the other, beside the products of the clearer pairs."""
+        fit = self.fit
+        products = (fit.product(pair, fit.response, fit.weights) for each in clearer for pair in fit.pairs_of(each))
+        others = [term.values[fit.cells(term.features)] for term in products if term.gain > 0]
+        halves = [half.beside(others) for half in self.halves]
+        p_values = [self._of_features(pair, halves) for pair in fit.pairs_of(columns)]
+        return len(p_values) * min(p_values) if p_values else 1.0
+
+    def _of_features(self, pair: Features, halves: list[Projection]) -> float:
+        responses = [half.residuals(self.fit.response) for half in halves]
+        products = [self.fit.product(pair, own, half.weights) for own, half in zip(responses, halves, strict=True)]
+        scores = np.zeros(self.entities.max() + 1)
+        for half, response, term in zip(halves, responses, reversed(products), strict=True):
+            witness = term.values[self.fit.cells(pair)]
+            for _ in range(MARGIN_SWEEPS):
+                for levels in (self.fit.levels[feature] for feature in pair):
+                    totals = np.bincount(levels, half.weights).clip(1e-9)
+                    witness -= (np.bincount(levels, half.weights * witness) / totals)[levels]
+                witness = half.residuals(witness)
+            scores += np.bincount(self.entities, half.weights * witness * response)
+        # Each half is fitted for the other, which doubles the variance.
+        return float(ndtr(-scores.sum() / np.sqrt(2 * scores @ scores + 1e-300)))

@@ -15,11 +15,13 @@ from t2g.crosses import View
 from t2g.discovery.sample import cell_keys
 from t2g.explain.column_views import Facet, levels_of
 from t2g.explain.entities import EvidenceGroups
+from t2g.explain.pair_scan import PairScan
 from t2g.explain.probe import Columns, Pair, Probe, Terms, first_rows
 from t2g.explain.significance import (
     MAX_TESTED,
     MIN_ROWS,
     PURE_MARGIN,
+    SEEMING,
     TOTAL_MARGIN,
     Claim,
     Examination,
@@ -48,30 +50,44 @@ Flat = Callable[[np.ndarray], np.ndarray]
 
 
 def corrected_verdicts(
-    probe: Probe, rows: Rows, groups: EvidenceGroups | None, anchors: Rows, ranked: list[Pair], triples: Triples
+    probe: Probe,
+    rows: Rows,
+    groups: EvidenceGroups | None,
+    anchors: Rows,
+    ranked: list[Pair],
+    triples: Triples,
+    scan: PairScan | None,
 ) -> dict[Columns, Verdict]:
-    """Test the first ranked pairs, and the triples. The rows, in random order, had no part in choosing those."""
+    """Test the scan's pairs, the first ranked ones, and the triples. The rows had no part in choosing those."""
     row_count = int(np.clip(5 * probe.affordable_rows // (PASSES_FOR_A_PAIR * MIN_TESTED), MIN_SAMPLE, MAX_ROWS))
     affordable = probe.affordable_rows // (PASSES_FOR_A_PAIR * min(row_count, len(rows.row)))
-    pairs = ranked[: min(int(np.clip(affordable, MIN_TESTED, MAX_TESTED)), len(rows.row) // 20)]
+    rivals = {scan.columns_of(term): rival for term, rival in reversed(scan.picks)} if scan else {}
+    pairs = list(dict.fromkeys([*rivals, *ranked]))
+    pairs = pairs[: min(int(np.clip(affordable, MIN_TESTED, MAX_TESTED)), len(rows.row) // 20)]
     if not pairs or len(rows.row) < MIN_ROWS:
         return {}
     chosen = most_informative(probe.schema, rows, row_count)
     rows = rows.take(chosen)
     claimed: list[Columns] = [*pairs, *triples]
-    verdicts: dict[Columns, Verdict] = {}
+    tested: list[tuple[Columns, Verdict]] = []
     with progress_bar("confirm", 1 + len(claimed)) as bar:
         terms = Terms.of(probe, rows, first_rows(anchors, ANCHORS), pairs, list(triples))
         bar.update()
         for kept, labels, flat, own in _responses(probe, rows, terms, claimed):
             own_groups = groups.take(chosen[kept]) if groups else None
             own_rows = rows.take(kept)._replace(target=labels)
-            verdicts |= _test(
-                probe, own_rows, own_groups, terms, flat, pairs, {each: triples.get(each) for each in own}
-            )
+            views = {each: triples.get(each) for each in own}
+            tested += _test(probe, own_rows, own_groups, terms, flat, pairs, views, scan)
             bar.update(len(own))
-    corrected = holm({columns: verdict.p_value for columns, verdict in verdicts.items()})
-    return {columns: verdict._replace(p_value=corrected[columns]) for columns, verdict in verdicts.items()}
+
+    by_columns = defaultdict(list)
+    for (columns, verdict), p_value in zip(tested, holm([verdict.p_value for _, verdict in tested]), strict=True):
+        verdict = verdict._replace(p_value=p_value)
+        rival = rivals.get(columns)
+        if rival and p_value <= SEEMING and rival.p_value > verdict.doubt:
+            verdict = verdict._replace(doubt=rival.p_value, rival=rival.columns)
+        by_columns[columns].append(verdict)
+    return {columns: min(own, key=lambda each: max(each.p_value, each.doubt)) for columns, own in by_columns.items()}
 
 
 def _responses(
@@ -117,17 +133,34 @@ def _test(
     flat: Flat,
     pairs: list[Pair],
     own: dict[Columns, tuple[View, ...] | None],
-) -> dict[Columns, Verdict]:
+    scan: PairScan | None,
+) -> list[tuple[Columns, Verdict]]:
     """Test the claims in `own`, which has some of the `pairs`, and triples with their views."""
     size = affordable_functions(rows.target, bool(probe.schema.target.classes))
     if not size:
-        return {}
+        return []
     effects = {group[0]: flat(term) for group, term in terms.only.items() if len(group) == 1}
-    outputs = Outputs(flat(terms.whole), effects, [(pair, flat(terms.pure(pair))) for pair in pairs])
+    scanned = scan.terms(rows) if scan else {}
+    pure = [(pair, flat(terms.pure(pair))) for pair in pairs]
+    outputs = Outputs(flat(terms.whole), effects, [*pure, *scanned.items()])
+    examination = Examination(probe.schema, rows, groups, outputs, size)
 
-    def of_pair(pair: Columns) -> Claim:
+    def of_scan(pair: Columns, apart: list[np.ndarray]) -> Claim:
+        return Claim(pair, [(scanned[pair], PURE_MARGIN)], apart)
+
+    def rest(pair: Columns) -> list[np.ndarray]:
+        return list(map(flat, terms.apart(pair)))
+
+    # The network's other terms may explain a scanned pair away.
+    found = [pair for pair in own if pair in scanned and examination.seems_real(of_scan(pair, rest(pair)))]
+
+    def of_pair(pair: Columns) -> Iterator[Claim]:
+        """The claims of the scan and of the network. Each is tested beside the scan's other pairs."""
+        others = [scanned[other] for other in found if other != pair]
+        if pair in found:
+            yield of_scan(pair, others)
         tested = [(flat(terms.pure(pair)), PURE_MARGIN), (flat(terms.total(pair)), TOTAL_MARGIN)]
-        return Claim(pair, tested, list(map(flat, terms.apart(pair))))
+        yield Claim(pair, tested, [*others, *rest(pair)])
 
     def of_triple(triple: Columns, views: tuple[View, ...]) -> Claim:
         """A triple's claim. Its term is averaged in the cross's cells, so its pairs' cells hold all they explain."""
@@ -138,8 +171,11 @@ def _test(
         lower_order = [Facet("level", levels_of(*two)) for two in combinations(keys, 2)]
         return Claim(triple, [(term, PURE_MARGIN)], apart, lower_order)
 
-    claims = [of_triple(columns, views) if views else of_pair(columns) for columns, views in own.items()]
-    return dict(zip(own, Examination(probe.schema, rows, groups, outputs, size).verdicts(claims), strict=True))
+    claims: list[Claim] = []
+    for columns, views in own.items():
+        claims += [of_triple(columns, views)] if views else of_pair(columns)
+    verdicts = examination.verdicts(claims, scan)
+    return [(claim.columns, verdict) for claim, verdict in zip(claims, verdicts, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -187,11 +223,17 @@ def _crossed_triples(probe: Probe) -> Triples:
 
 
 def rank_pairs(
-    probe: Probe, measuring: Rows, confirming: Rows, error_rate: float, groups: EvidenceGroups | None = None
+    probe: Probe,
+    measuring: Rows,
+    confirming: Rows,
+    error_rate: float,
+    groups: EvidenceGroups | None = None,
+    training: Rows | None = None,
 ) -> Ranking:
     """Rank the pairs of columns on the measuring rows, and test the strongest on the confirming rows.
 
     Both sets of rows are held out, apart from each other, and in random order. groups: of the confirming rows.
+    training: the rows to scan, in random order. Without them the measuring rows are scanned.
     """
     graph = column_graph(probe)
     proposed = _crossed_pairs(probe)
@@ -199,24 +241,31 @@ def rank_pairs(
         left, right, _ = heaviest_pairs(graph, MAX_PAIRS)
         proposed += zip(left.tolist(), right.tolist(), strict=True)
     importance, strengths = measure(probe, measuring, pairs_to_measure(probe, measuring, proposed))
+    by_importance = sorted(importance, key=lambda column: -importance[column])
+    scan = None
+    if probe.task.outputs == 1 and len(confirming.row) >= MIN_ROWS:
+        scan = PairScan(probe.schema, training or measuring, by_importance)
+        scan.search()
     ranked = sorted(strengths, key=lambda pair: -strengths[pair])
     crossed = _crossed_triples(probe)
-    verdicts = corrected_verdicts(probe, confirming, groups, measuring, ranked, crossed)
+    verdicts = corrected_verdicts(probe, confirming, groups, measuring, ranked, crossed, scan)
 
     names = probe.columns
     warn_of_entities(verdicts.values(), names)
     pairs = []
-    for i, j in ranked:
-        pair = {"left": names[i], "right": names[j], "strength": strengths[i, j]}
+    for i, j in dict.fromkeys([*ranked, *(columns for columns in verdicts if len(columns) == 2)]):
+        pair = {"left": names[i], "right": names[j], "strength": strengths.get((i, j), 0.0)}
         pair |= evidence_facts(verdicts.get((i, j)), error_rate, names)
+        if pair["confirmed"] or pair["withheld"]:  # the network may have given much of the term to near copies
+            pair["strength"] = max(pair["strength"], pair["strength_low"] or 0.0)
         if graph is not None:
             pair["graph_weight"] = float(graph[i, j])
         pairs.append(pair)
+    pairs.sort(key=lambda pair: -pair["strength"])
     triples: list[dict[str, Any]] = [
         {"columns": [names[i] for i in triple], "strength": triple_strength(probe, measuring, triple)}
         | evidence_facts(verdicts.get(triple), error_rate, names)
         for triple in crossed
     ]
     triples.sort(key=lambda triple: -triple["strength"])
-    by_importance = sorted(importance, key=lambda column: -importance[column])
     return Ranking(pairs, triples, {names[column]: importance[column] for column in by_importance}, graph)

@@ -6,6 +6,8 @@ where the model has it right, 1.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
 from itertools import chain, islice
 from math import comb
 from typing import Any, NamedTuple
@@ -13,24 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from data_pipeline.dataset.records import Rows
-from data_pipeline.dataset.schema import Schema
+from data_pipeline.dataset.schema import Schema, Target
 from data_pipeline.errors import listing
 from data_pipeline.progress import warn
+from t2g.explain.additive_fit import AdditiveFit
 from t2g.explain.column_views import Facet, additive_basis, facets_by_column, levels_of, steps
-from t2g.explain.entities import Entity, EvidenceGroups, find_entities
+from t2g.explain.entities import Entity, EntityHalves, EvidenceGroups, find_entities
 from t2g.explain.probe import Columns
-from t2g.explain.statistics import (
-    CLEAR,
-    FINE,
-    LeastSquares,
-    between_entities,
-    cells_of,
-    finely_fitted,
-    linearised,
-    slope_by_groups,
-    slope_by_rows,
-    telling,
-)
+from t2g.explain.statistics import LeastSquares, finely_fitted, linearised, slope_by_groups, slope_by_rows, telling
 
 MAX_TESTED = 40
 MAX_FUNCTIONS = 800
@@ -53,7 +45,11 @@ PROMISING = 0.05
 CONCLUSIVE = 1e-15
 SEEMING = 0.01
 """A slope with this p-value seems real: its term gives the interval, and if an entity owns it, it may be withheld."""
+CLEAR = 1e-3
+"""A pair with a smaller p-value is allowed for in the tests of the less clear, which may be standing in for it."""
 MAX_CLEARER = 6
+BINS = 12
+"""A number's bins in the cells of such a pair."""
 MAX_WARNINGS = 3
 
 
@@ -89,6 +85,10 @@ class Verdict(NamedTuple):
     """That of the deviation which the labels give the claim's term."""
     is_ruled_out: bool = False
     """Whether the labels leave room for less than half of the model's term."""
+    doubt: float = 0.0
+    """The p-value of the claim's further tests, which needs no correction."""
+    rival: Columns | None = None
+    """Another pair that may explain the rows as well, if that is the greatest doubt."""
 
 
 class _Slope(NamedTuple):
@@ -129,10 +129,11 @@ class Examination:
 
     def __init__(self, schema: Schema, rows: Rows, groups: EvidenceGroups | None, outputs: Outputs, size: int) -> None:
         """rows: in random order. Their target is a number, or 0 and 1. size: the functions of the additive basis."""
+        self.schema = schema
+        self.rows = rows
         self.labels = rows.target
         self.classes = bool(schema.target.classes)
         self.outputs = outputs
-        self.size = size
         self.facets = facets_by_column(schema, rows)
         self.tested = list(dict.fromkeys(chain.from_iterable(columns for columns, _ in outputs.terms)))
         self.entities = find_entities(self.facets, self.tested, groups, schema.rows or len(self.labels))
@@ -141,16 +142,15 @@ class Examination:
         self.units = levels_of(groups.keys) if groups and groups.are_unseen else each_row
         """Rows of one unit may be alike in any way, and the model cannot have learned how."""
 
-        in_order = (self.facets[column] for column in dict.fromkeys([*self.tested, *range(len(self.facets))]))
+        self.columns = list(dict.fromkeys([*self.tested, *range(len(self.facets))]))
+        in_order = (self.facets[column] for column in self.columns)
         self.searched = list(islice((f for f in chain.from_iterable(in_order) if f.kind != "list"), MAX_SEARCHED))
-        self.numbers = [facet for facet in self.searched if facet.kind == "number"]
+        numbers = [facet for facet in self.searched if facet.kind == "number"]
 
         self._fit_additive([*outputs.effects.values(), *additive_basis(self.facets, self.tested, size)])
-        self.smooth_residuals = self._residuals(), self.response.weights
-        """The residuals and their weights, before there are any stumps."""
         # As in boosting, stumps join the basis where the residuals jump.
         for _ in range(STEP_ROUNDS):
-            stumps = steps(self.numbers, self._residuals(), self.response.weights, size // STEP_ROUNDS)
+            stumps = steps(numbers, self._residuals(), self.response.weights, size // STEP_ROUNDS)
             if not stumps:
                 break
             self._fit_additive([self.basis[:, 1:], *stumps])
@@ -169,28 +169,43 @@ class Examination:
             values, weights = linearised(np.column_stack([self.basis, *terms]), model, self.labels)
         return _Response(values, weights, LeastSquares(self.basis, weights))
 
-    def verdicts(self, claims: Sequence[Claim]) -> list[Verdict]:
-        """A verdict on each claim. The p-values are not yet corrected for one another."""
-        owners = list(map(self._owner, claims))
-        plain = [self._by_slope(claim, []) for claim in claims]
-        promising = [i for i in sorted(range(len(claims)), key=plain.__getitem__) if plain[i].p_value <= PROMISING]
-        slopes = plain.copy()
-        clearer: list[Claim] = []
-        for i in promising:
-            if not owners[i]:
-                slopes[i] = self._by_slope(claims[i], clearer, refined=True)
-            if slopes[i].p_value <= CLEAR:
-                clearer.append(claims[i])
-        between = {i: 1.0 for i, owner in enumerate(owners) if owner}
-        for entity in self.entities:
-            if own := [i for i in promising if owners[i] is entity and len(claims[i].columns) == 2]:
-                between |= zip(own, self._between(entity, [claims[i] for i in own], clearer), strict=True)
-        verdicts = []
-        for i, (p_value, best_term) in enumerate(slopes):
-            extent = self._extent(claims[i], best_term if p_value <= SEEMING else 0)
-            owner = owners[i] if p_value <= SEEMING else None
-            verdicts.append(Verdict(max(p_value, between.get(i, 0)), owner, *extent))
-        return verdicts
+    def verdicts(self, claims: Sequence[Claim], fit: AdditiveFit | None = None) -> list[Verdict]:
+        """A verdict on each claim. The p-values are not yet corrected for one another.
+
+        fit: of the rows whose entities are compared. By default these rows are.
+        """
+        halves = cache(lambda attributes: EntityHalves(fit or self._own_fit, attributes))
+        slopes = [self._by_slope(claim, []) for claim in claims]
+        verdicts = {}
+        clear: dict[Columns, Claim] = {}
+        for i in sorted(range(len(claims)), key=slopes.__getitem__):
+            claim = claims[i]
+            slope = slopes[i]
+            owner = self._owner(claim)
+            clearer = [each for columns, each in clear.items() if columns != claim.columns]
+            if slope.p_value <= PROMISING:
+                slope = self._by_slope(claim, clearer, owner.facet.values if owner else self.units)
+            doubt = 1.0 if owner else 0.0
+            if owner and slope.p_value <= PROMISING and len(claim.columns) == 2:
+                # The pair was chosen among all of the entity's, by the same entities' labels.
+                choices = max(len(claims), comb(len(owner.columns.union(claim.columns)), 2))
+                doubt = min(1.0, choices * halves(owner.columns).p_value(claim.columns, _pairs(clearer)))
+            if slope.p_value <= CLEAR:
+                clear.setdefault(claim.columns, claim)
+            is_seeming = slope.p_value <= SEEMING
+            extent = self._extent(claim, slope.best_term if is_seeming else 0)
+            verdicts[i] = Verdict(slope.p_value, owner if is_seeming else None, *extent, doubt)
+        return [verdicts[i] for i in range(len(claims))]
+
+    @cached_property
+    def _own_fit(self) -> AdditiveFit:
+        target = Target("", "regression", mean=self.labels.mean(), deviation=self.labels.std() or 1.0)
+        if self.classes:
+            target = Target("", "binary", ("0", "1"), tuple(np.bincount(self.labels.astype(int), minlength=2)))
+        return AdditiveFit(replace(self.schema, target=target), self.rows, self.columns)
+
+    def seems_real(self, claim: Claim) -> bool:
+        return self._by_slope(claim, []).p_value <= SEEMING
 
     def _owner(self, claim: Claim) -> Entity | None:
         """The coarsest entity that has the claim's columns as attributes, or else that all but fixes its term."""
@@ -220,14 +235,14 @@ class Examination:
         low, high = (slopes.clip(min=0) * np.sqrt(squares.sum() / weights.sum())).tolist()
         return (low, high), bool(slopes[1] < 0.5)
 
-    def _by_slope(self, claim: Claim, clearer: list[Claim], refined: bool = False) -> _Slope:
-        """Test a claim's slope. refined: a promising term must also hold at the finest resolution.
+    def _by_slope(self, claim: Claim, clearer: list[Claim], units: np.ndarray | None = None) -> _Slope:
+        """Test a claim's slope.
 
         clearer: the claims that hold already. This one may only stand in for them, so their cells are allowed for.
+        units: equal for rows that are alike anyway. With them, a term must also hold at the finest resolution.
         """
         others = [*(each.terms[0][0] for each in clearer), *claim.apart]
-        pairs = [each.columns for each in clearer if len(each.columns) == 2][:MAX_CLEARER]
-        cells = [Facet("level", cells_of((self.facets[i], self.facets[j]), FINE)) for i, j in pairs]
+        cells = [Facet("level", levels_of(*(self.facets[i][0].bins(BINS) for i in pair))) for pair in _pairs(clearer)]
         terms = np.column_stack([term - term.mean() for term, _ in claim.terms])
         response = self.response
         if self.classes and terms.std(axis=0).max() > STEEP:
@@ -240,27 +255,31 @@ class Examination:
         p_values = []
         for term, witness, (_, margin) in zip(terms.T, witnesses, claim.terms, strict=True):
             p_value = self._p_value(response.regression, slice(None), residuals, witness, margin)
-            if refined and p_value <= PROMISING:
-                facets = self._fine_facets(claim, cells, witness, residuals)
+            if units is not None and p_value <= PROMISING:
+                facets = self._fine_facets(claim, cells, witness, residuals, units)
                 own_columns = np.column_stack([response.values, term, *others])
-                p_value = max(p_value, self._at_finest(facets, response.weights, own_columns, margin))
+                p_value = max(p_value, self._at_finest(facets, response.weights, own_columns, margin, units))
             p_values.append(p_value)
             if p_value < CONCLUSIVE:
                 break
         return _Slope(min(1.0, len(claim.terms) * min(p_values)), int(np.argmin(p_values)))  # Bonferroni's correction
 
-    def _fine_facets(self, claim: Claim, cells: list[Facet], witness: np.ndarray, residuals: np.ndarray) -> list[Facet]:
+    def _fine_facets(
+        self, claim: Claim, cells: list[Facet], witness: np.ndarray, residuals: np.ndarray, units: np.ndarray
+    ) -> list[Facet]:
         """The facets of the claim's own columns, and any other column's, entity's or pair's tied to its term."""
         own = [facet for column in claim.columns for facet in self.facets[column]]
         if len(own) > MAX_OWN_FACETS:
             own = []
-        columns = telling([facet for facet in self.searched if facet not in own], witness, residuals, self.units)
-        entities = telling([entity.facet for entity in self.entities], witness, residuals, self.units)
-        return [*own, *claim.lower_order, *columns, *entities[:1], *telling(cells, witness, residuals, self.units)]
+        columns = telling([facet for facet in self.searched if facet not in own], witness, residuals, units)
+        entities = telling([entity.facet for entity in self.entities], witness, residuals, units)
+        return [*own, *claim.lower_order, *columns, *entities[:1], *telling(cells, witness, residuals, units)]
 
-    def _at_finest(self, facets: list[Facet], weights: np.ndarray, columns: np.ndarray, margin: float) -> float:
+    def _at_finest(
+        self, facets: list[Facet], weights: np.ndarray, columns: np.ndarray, margin: float, units: np.ndarray
+    ) -> float:
         """The p-value at the finest resolution. columns: the response, the term, and the other terms."""
-        fitted = finely_fitted(np.column_stack([self.basis, columns[:, 2:]]), weights, facets, self.units)
+        fitted = finely_fitted(np.column_stack([self.basis, columns[:, 2:]]), weights, facets, units)
         if fitted is None:
             return 1.0
         regression, kept = fitted
@@ -284,23 +303,9 @@ class Examination:
             return p_value
         return max(p_value, slope_by_groups(regression, witness, excess, self.groups[rows]))
 
-    def _between(self, entity: Entity, claims: list[Claim], clearer: list[Claim]) -> list[float]:
-        """Test between entities. What the model learned of their attributes may only recall each, so it is not used."""
-        outputs = self.outputs
-        size = min(self.size, entity.distinct // ROWS_PER_FUNCTION)
-        one_of_each = np.unique(entity.facet.values, return_index=True)[1]
-        functions = [
-            *steps(self.numbers, *self.smooth_residuals, size, one_of_each),
-            *additive_basis(self.facets, self.tested, size),
-            *(effect for column, effect in outputs.effects.items() if column not in entity.columns),
-            *(claim.terms[0][0] for claim in clearer if not entity.fixes(claim.terms[0][0])),
-        ]
-        pairs = [(self.facets[claim.columns[0]], self.facets[claim.columns[1]]) for claim in claims]
-        p_values = between_entities(entity.facet.values, self.labels, self.classes, functions, pairs)
-        # The model chose these pairs among all of the entity's, by the same entities' labels.
-        attributes = entity.columns.union(*(claim.columns for claim in claims))
-        tested = sum(attributes >= set(columns) for columns, _ in outputs.terms)
-        return [min(1.0, p_value * max(1, comb(len(attributes), 2) / tested)) for p_value in p_values]
+
+def _pairs(clearer: list[Claim]) -> list[Columns]:
+    return [claim.columns for claim in clearer if len(claim.columns) == 2][:MAX_CLEARER]
 
 
 def _beyond(regression: LeastSquares, columns: np.ndarray, others: int) -> np.ndarray:
@@ -319,12 +324,15 @@ def evidence_facts(verdict: Verdict | None, error_rate: float, names: Sequence[s
     facts = {"strength_low": low, "strength_high": high, "confirmed": False, "p_value": None}
     if verdict is None:
         return facts | {"ruled_out": None, "withheld": None}
-    confirmed = verdict.p_value <= error_rate
+    p_value = max(verdict.p_value, verdict.doubt)
+    confirmed = p_value <= error_rate
     withheld = None
-    if verdict.entity and not confirmed:
+    if verdict.rival and not confirmed:
+        withheld = f"the rows do not tell it from {' x '.join(names[column] for column in verdict.rival)}"
+    elif verdict.entity and not confirmed:
         withheld = f"{_repetition(verdict.entity, names)}, and the effects of those could pass for an interaction"
     ruled_out = verdict.is_ruled_out and not confirmed
-    return facts | {"confirmed": confirmed, "p_value": verdict.p_value, "ruled_out": ruled_out, "withheld": withheld}
+    return facts | {"confirmed": confirmed, "p_value": p_value, "ruled_out": ruled_out, "withheld": withheld}
 
 
 def _repetition(entity: Entity, names: Sequence[str]) -> str:

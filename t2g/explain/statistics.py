@@ -1,13 +1,12 @@
 """The least-squares fits and the test statistics behind a pair's evidence."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 from scipy.linalg import cho_factor, cho_solve
-from scipy.special import chdtrc, ndtr, stdtr
-from scipy.stats import rankdata
+from scipy.special import ndtr, stdtr
 
 from t2g.explain.column_views import Facet, levels_of
 
@@ -17,9 +16,6 @@ JITTER = 1e-9
 """The jitter lets functions repeat one another."""
 PROBES = 48
 MIN_FREEDOM = 0.05
-MIN_IN_CELL = 3
-INFLATION = 1.2
-"""A factor on the variance between entities. It allows for an entity that is taken for two, as an attribute changed."""
 ROWS_PER_KNOT = 8
 MAX_FINE_KNOTS = 400
 MAX_FINE_LEVELS = 800
@@ -27,12 +23,6 @@ MIN_ROWS = 20
 MIN_TELLING = 3.5
 """The threshold of `telling`, in standard errors."""
 MAX_TELLING = 3
-COARSE = 4
-FINE = 12
-"""The bins of a number."""
-CLEAR = 1e-3
-"""A pair with a smaller p-value is allowed for in the tests of the less clear, which may be standing in for it."""
-FacetPair = tuple[Sequence[Facet], Sequence[Facet]]
 
 
 def sums_by(levels: np.ndarray, factors: np.ndarray) -> sparse.csr_array:
@@ -141,37 +131,11 @@ def slope_by_groups(regression: LeastSquares, witness: np.ndarray, excess: np.nd
     return float(stdtr(degrees, -scores.sum() / np.sqrt(max(variance, 1e-300))))
 
 
-def cells_by_entities(
-    regression: LeastSquares,
-    residuals: np.ndarray,
-    noise: np.ndarray,
-    cells: np.ndarray,
-    factor: np.ndarray,
-    entities: np.ndarray,
-) -> float:
-    """Test that the entities in a cell have no residual in common, once each row's is multiplied by the factor.
-
-    Each cell adds a term to a chi-square, which is no larger than the number of its entities.
-    noise: each residual's usual variance. A few skewed labels, such as three zeros, would understate their own.
-    """
-    factor = factor * regression.root
-    members = levels_of(cells, entities)
-    by_member = sums_by(members, factor)
-    cell_of = cells[np.unique(members, return_index=True)[1]]
-    scores = by_member @ residuals
-    variances = np.bincount(cell_of, np.square(scores) / regression.freedom(by_member).clip(MIN_FREEDOM))
-    variances = np.maximum(variances, np.bincount(cells, np.square(factor) * noise))
-    is_counted = np.bincount(cell_of) >= MIN_IN_CELL
-    statistic = (np.square(np.bincount(cell_of, scores)) / (variances + 1e-12))[is_counted].sum()
-    degrees = regression.freedom(sums_by(cells, factor))[is_counted].sum()
-    return float(chdtrc(max(1.0, degrees), statistic / INFLATION))
-
-
-def holm(p_values: dict[tuple[int, ...], float]) -> dict[tuple[int, ...], float]:
+def holm(p_values: Sequence[float]) -> list[float]:
     """Holm's corrected p-values: the probability of any false one below a level is at most that level."""
-    ordered = sorted(p_values, key=p_values.__getitem__)
-    raised = [min(1.0, (len(ordered) - rank) * p_values[key]) for rank, key in enumerate(ordered)]
-    return dict(zip(ordered, np.maximum.accumulate(raised).tolist(), strict=True))
+    order = np.argsort(p_values, kind="stable")
+    raised = np.take(p_values, order) * np.arange(len(order), 0, -1)
+    return np.maximum.accumulate(raised).clip(max=1)[np.argsort(order)].tolist()
 
 
 def finely_fitted(
@@ -218,63 +182,3 @@ def telling(facets: Sequence[Facet], witness: np.ndarray, residuals: np.ndarray,
         scores[facet] = max(each.sum() / np.sqrt(each @ each + 1e-300) for each in (alike, crossed))
     strongest = sorted(scores, key=lambda facet: -scores[facet])[:MAX_TELLING]
     return [facet for facet in strongest if scores[facet] >= MIN_TELLING]
-
-
-def between_entities(
-    identity: np.ndarray, labels: np.ndarray, classes: bool, functions: list[np.ndarray], pairs: Sequence[FacetPair]
-) -> list[float]:
-    """For each pair, test whether entities that are alike in both columns stray from the additive fit in the same way.
-
-    identity: each row's entity. functions: the additive basis. pairs: the clearest first.
-    """
-    basis = np.column_stack([np.ones(len(labels)), *functions])
-    response, weights = labels, np.ones(len(labels))
-    if classes:
-        response, weights = linearised(basis, np.zeros(len(labels)), labels)
-    shares = 1 / (1 + np.bincount(identity, weights)[identity])  # an entity's further rows add little
-
-    def p_value(pair: FacetPair, clearer: list[FacetPair]) -> float:
-        margins = [Facet("level", own[0].bins(FINE)) for own in pair if own[0].kind == "number"]
-        cells = [Facet("level", cells_of(other, FINE // 2)) for other in clearer]
-        products = [_trend(other[0][0])[1] * _trend(other[1][0])[1] for other in clearer]
-        facets = [*pair[0], *pair[1], *margins, *cells]
-        fitted = finely_fitted(np.column_stack([basis, *products]), shares * weights, facets, identity)
-        if fitted is None:
-            return 1.0
-        regression, kept = fitted
-        residuals = regression.residuals((response[kept] * regression.root)[:, None])[:, 0]
-        noise = shares[kept] * (residuals @ residuals) / shares[kept].sum()
-        p_values = [
-            cells_by_entities(regression, residuals, noise, levels_of(cells[kept]), factor[kept], identity[kept])
-            for cells, factor in _patterns(pair)
-        ]
-        return min(1.0, len(p_values) * min(p_values))
-
-    p_values = []
-    clearer: list[FacetPair] = []
-    for pair in pairs:
-        p_values.append(p_value(pair, clearer))
-        if p_values[-1] <= CLEAR:
-            clearer.append(pair)
-    return p_values
-
-
-def cells_of(pair: FacetPair, bins: int) -> np.ndarray:
-    return levels_of(*(own[0].bins(bins) for own in pair))
-
-
-def _trend(facet: Facet) -> tuple[np.ndarray, np.ndarray]:
-    """Levels and a factor: one level and a number's centred rank, or a category's levels and 1."""
-    count = len(facet.values)
-    if facet.kind == "number":
-        return np.zeros(count, dtype=int), rankdata(facet.values) / count - 0.5
-    return facet.bins(0), np.ones(count)
-
-
-def _patterns(pair: FacetPair) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The forms of interaction that are looked for, each as cells and a factor."""
-    (left_levels, left_factor), (right_levels, right_factor) = (_trend(own[0]) for own in pair)
-    yield levels_of(left_levels, right_levels), left_factor * right_factor
-    if any(own[0].kind == "number" for own in pair):
-        for bins in (COARSE, FINE):
-            yield cells_of(pair, bins), np.ones(len(left_factor))

@@ -109,7 +109,7 @@ def _fit_and_test(
     else:
         verdicts = test(refitted, held_out, tested)
     corrected = {
-        pair: verdict._replace(p_value=min(1.0, len(candidates) * verdict.p_value))
+        pair: verdict._replace(p_value=min(1.0, max(len(candidates) * verdict.p_value, verdict.doubt)), doubt=0.0)
         for pair, verdict in verdicts.items()
     }
     return chosen_by_name(refitted), corrected

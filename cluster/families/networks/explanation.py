@@ -35,6 +35,7 @@ MAX_EFFECT_PLOTS = 6
 MAX_GRAPH_COLUMNS = 25
 MAX_BARS = 20
 SAMPLE_CELLS = 8_000_000
+SCANNED_CELLS = 25_000_000
 MAX_ROWS = 200_000
 
 
@@ -96,7 +97,8 @@ def explain(run: Path, network: Network, request: ExplainRequest) -> ModelExplan
     dataset = request.find_dataset().for_target(target)
     probe = Probe(network.for_target(target))
     measuring, confirming, groups = _sample_rows(dataset, options)
-    ranking = rank_pairs(probe, measuring, confirming, options.error_rate, groups)
+    training = dataset.sample("train", min(MAX_ROWS, SCANNED_CELLS // len(dataset.schema.features)), options.seed)
+    ranking = rank_pairs(probe, measuring, confirming, options.error_rate, groups, training)
     vocabulary = dataset.vocabulary()["value"]
     curves = effect_curves(probe, measuring, ranking.importance, vocabulary)
     result: dict[str, Any] = {

@@ -7,10 +7,11 @@ from scipy import sparse
 from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import FIRST_VALUE, Feature, Scale, Schema
 from t2g.crosses import Cross, View
+from t2g.explain.additive_fit import AdditiveFit
 from t2g.explain.column_views import DAY, Facet, steps
-from t2g.explain.entities import EvidenceGroups, find_entities
+from t2g.explain.entities import EntityHalves, EvidenceGroups, find_entities
 from t2g.explain.significance import PURE_MARGIN, Claim, Examination, Outputs, most_informative
-from t2g.explain.statistics import LeastSquares, between_entities, slope_by_groups, slope_by_rows, sums_by
+from t2g.explain.statistics import LeastSquares, slope_by_groups, slope_by_rows, sums_by
 from tests.t2g.explain.formulas import TARGETS, labels_of, ranking_of, those
 
 ROWS = 4000
@@ -105,7 +106,8 @@ def test_a_pair_with_a_number_that_hardly_moves_within_a_user_is_tested_between_
         return by_age_and_level([x[0], x[3], 0, 0, 0])
 
     ranking = ranking_of(model, x, labels_of(signal, "regression", 0.5, random))
-    assert those(ranking, "confirmed" if interacts else "withheld") == {"ad"} >= those(ranking)
+    assert those(ranking) == ({"ad"} if interacts else set())
+    assert ("ad" in those(ranking, "withheld")) != interacts
 
 
 def test_an_attribute_is_not_confirmed_in_place_of_the_one_that_the_model_uses():
@@ -208,6 +210,8 @@ def test_p_values_by_group_are_even_where_those_by_row_are_not():
 def test_a_rare_class_in_many_small_cells_is_no_evidence_between_entities(seed):
     random = np.random.default_rng(seed)
     count = 12_000
-    pair = [Facet("level", random.integers(250, size=count))], [Facet("number", random.normal(size=count))]
+    codes = FIRST_VALUE + np.column_stack([random.integers(levels, size=count) for levels in (250, 30, count)])
     labels = (random.random(count) < 0.15).astype(float)
-    assert between_entities(np.arange(count), labels, True, [], [pair])[0] > 0.01
+    schema = Schema(tuple(Feature(name, name, "text", values=count) for name in "abc"), TARGETS["binary"])
+    fit = AdditiveFit(schema, Rows(codes, np.empty((count, 0), np.float32), labels, np.arange(count), labels), [0, 1])
+    assert EntityHalves(fit, {0, 1, 2}).p_value((0, 1), []) > 0.01

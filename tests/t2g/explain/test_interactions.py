@@ -87,9 +87,7 @@ def test_a_pair_that_acts_only_with_a_third_column_has_the_interval_of_that_term
 
 
 def test_holms_correction():
-    assert holm({"a": 0.01, "b": 0.04, "c": 0.03, "d": 0.9}) == pytest.approx(
-        {"a": 0.04, "b": 0.09, "c": 0.09, "d": 0.9}
-    )
+    assert holm([0.01, 0.04, 0.03, 0.9]) == pytest.approx([0.04, 0.09, 0.09, 0.9])
 
 
 def test_a_model_trained_on_an_additive_table_has_no_confirmed_pair():

@@ -1,0 +1,106 @@
+"""Find the few pairs that explain the labels of many rows.
+
+A network spreads an interaction over the near copies of its columns, so its terms do not tell which of them interact.
+This scan adds one product at a time to an additive model, which leaves nothing for the copies.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from data_pipeline.dataset.records import Rows
+from data_pipeline.dataset.schema import Schema
+from t2g.explain.additive_fit import AdditiveFit, Features, Product, gram
+from t2g.explain.probe import Columns
+from t2g.graph import heaviest_pairs
+
+SCREENED_ROWS = 100_000
+CANDIDATES = 30
+RIVALS = 12
+"""The other partners that are tried for each feature of the best candidate."""
+FINALISTS = 8
+MAX_PICKS = 8
+MIN_GAIN = 10.0
+MIN_UNEXPLAINED = 0.4
+"""Where single columns all but separate two classes, an additive fit that is too flat passes for a pair."""
+
+
+class Rival(NamedTuple):
+    """The pair that comes closest to explaining what a picked one does."""
+
+    columns: Columns
+    p_value: float
+    """Its likelihood ratio, which bounds the probability of falling so far behind if it were the real one."""
+
+
+class PairScan(AdditiveFit):
+    """An additive fit, and the products that have been added to it."""
+
+    def __init__(self, schema: Schema, rows: Rows, columns: Iterable[int]) -> None:
+        super().__init__(schema, rows, columns)
+        self.picks: list[tuple[Product, Rival | None]] = []
+
+    def search(self) -> None:
+        """Pick the best product, for as long as one gains enough."""
+        labels = self.rows.target
+        if self.task.classes and np.square(labels - expit(self.outputs)).mean() < MIN_UNEXPLAINED * labels.var():
+            return
+        noise = gram(np.square(self.functions[:SCREENED_ROWS]), self.weights[:SCREENED_ROWS]) + 1e-2
+        while len(self.picks) < MAX_PICKS and (pick := self._best(noise)):
+            self.picks.append(pick)
+        # An early pick may have stood in for later ones, so each is chosen again beside all the others.
+        for _ in range(len(self.picks) if len(self.picks) > 1 else 0):
+            del self.picks[0]
+            if pick := self._best(noise):
+                self.picks.append(pick)
+
+    def _screen(self, response: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """How far the response correlates with the products of two features' functions, (features, features)."""
+        sums = gram(self.functions[:SCREENED_ROWS], (self.weights * response)[:SCREENED_ROWS])
+        excess = np.add.reduceat(np.add.reduceat(sums**2 / noise - 1, self.starts), self.starts, axis=1)[:-1, :-1]
+        counts = np.diff(self.starts)
+        columns = self.column_of[self.features]
+        return excess / np.sqrt(np.outer(counts, counts)) * (columns[:, None] != columns)
+
+    def _likeliest(self, screen: np.ndarray, count: int) -> list[Features]:
+        pairs = zip(*heaviest_pairs(screen, count), strict=True)
+        return [(self.features[i], self.features[j]) for i, j, score in pairs if score > 0]
+
+    def _best(self, noise: np.ndarray) -> tuple[Product, Rival | None] | None:
+        """The product that adds most to the picked ones, and its rival. None if it gains too little."""
+        projection = self.projection.beside(self._on_rows(term) for term, _ in self.picks)
+        response = projection.residuals(self.response)
+        screen = self._screen(response, noise)
+        candidates = self._likeliest(screen, CANDIDATES)
+        taken = {term.features for term, _ in self.picks}
+        tried: dict[Features, Product] = {}
+        while new := [pair for pair in dict.fromkeys(candidates) if pair not in tried and pair not in taken]:
+            tried |= {pair: self.product(pair, response, self.weights) for pair in new}
+            for feature in max(tried.values()).features:
+                is_own = np.equal(self.features, feature)
+                candidates += self._likeliest(screen * (is_own[:, None] | is_own), RIVALS)
+        ranked = sorted(tried.values(), reverse=True)[:FINALISTS]
+        finalists = [each.features for each in ranked if each.gain > max(0, ranked[0].gain / 4)]
+        exact = sorted((self.product(pair, response, self.weights, projection) for pair in finalists), reverse=True)
+        if not exact or exact[0].gain < MIN_GAIN:
+            return None
+        best = exact[0]
+        rivals = (Rival(self.columns_of(each), math.exp(each.gain - best.gain)) for each in exact)
+        return best, next((rival for rival in rivals if rival.columns != self.columns_of(best)), None)
+
+    def _on_rows(self, term: Product) -> np.ndarray:
+        return term.values[self.cells(term.features)]
+
+    def columns_of(self, term: Product) -> Columns:
+        return tuple(sorted(self.column_of[list(term.features)].tolist()))
+
+    def terms(self, rows: Rows) -> dict[Columns, np.ndarray]:
+        """Each picked pair of columns, with its term on other rows."""
+        terms: dict[Columns, np.ndarray] = {}
+        for term, _ in self.picks:
+            columns = self.columns_of(term)
+            terms[columns] = terms.get(columns, 0) + term.values[self.cells(term.features, rows)]
+        return terms

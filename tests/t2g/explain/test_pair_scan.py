@@ -1,0 +1,101 @@
+"""The scan of many rows for the pairs that explain their labels."""
+
+import numpy as np
+import pytest
+
+from data_pipeline.dataset.records import Rows
+from data_pipeline.dataset.schema import FIRST_VALUE, Feature, Schema
+from t2g.explain.additive_fit import AdditiveFit, Projection, gram
+from t2g.explain.entities import EntityHalves
+from t2g.explain.pair_scan import PairScan
+from tests.t2g.explain.formulas import TARGETS, labels_of, ranking_of, those
+
+
+def categories(columns, labels, task):
+    features = (Feature(name, name, "text", values=own.max() + 1) for name, own in zip("abcde", columns, strict=False))
+    codes = FIRST_VALUE + np.column_stack(columns)
+    nothing = np.empty((len(labels), 0), np.float32)
+    return Schema(tuple(features), TARGETS[task]), Rows(codes, nothing, labels, np.arange(len(labels)), nothing)
+
+
+def picked(columns, labels, task="binary"):
+    scan = PairScan(*categories(columns, labels, task), range(len(columns)))
+    scan.search()
+    return {scan.columns_of(term): rival for term, rival in scan.picks}
+
+
+def with_near_copy(random, rows=12_000):
+    a, c, d, e = random.normal(size=(4, rows))
+    return np.array([a, a + 0.25 * random.normal(size=rows), c, d, e])
+
+
+@pytest.mark.parametrize("task", TARGETS)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_pair_that_the_model_spreads_over_a_near_copy_is_confirmed_alone(task, seed):
+    random = np.random.default_rng(seed)
+    x = with_near_copy(random, 30_000)
+    y = labels_of(np.sin(2 * x[0]) * x[2] + x[3] / 2, task, 1, random)
+    ranking = ranking_of(lambda x: (np.sin(x[0]) + np.sin(x[1])) * x[2] / 4 + x[3] / 2, x, y, task)
+    assert those(ranking) == {"ac"}
+
+
+def test_a_pair_that_the_model_lacks_is_confirmed_with_the_strength_that_the_rows_show():
+    random = np.random.default_rng(0)
+    x = with_near_copy(random)
+    first, *others = ranking_of(lambda x: x[0], x, labels_of(x[0] + x[3] * x[4] / 2, "regression", 1, random)).pairs
+    assert (first["left"], first["right"], first["confirmed"]) == ("d", "e", True)
+    assert 0.4 < first["strength"] < 0.5 and not any(pair["confirmed"] for pair in others)
+
+
+def test_a_pair_that_an_exact_copy_explains_as_well_is_withheld_by_name():
+    random = np.random.default_rng(0)
+    x = with_near_copy(random)
+    x[1] = x[0]
+    ranking = ranking_of(lambda x: x[3], x, labels_of(x[3] + x[0] * x[2], "regression", 1, random))
+    (withheld,) = (pair for pair in ranking.pairs if pair["withheld"])
+    assert those(ranking) == set() and withheld["withheld"].endswith("b x c" if withheld["left"] == "a" else "a x c")
+
+
+@pytest.mark.parametrize("is_fine", [False, True])
+def test_of_two_nested_columns_the_one_that_interacts_is_picked(is_fine):
+    random = np.random.default_rng(0)
+    city, device, other = random.integers([[24], [6], [10]], size=(3, 40_000))
+    place = city if is_fine else city // 6
+    term = random.choice([-0.7, 0.7], 24)[place] * (place % 2 + 1) * (device % 2 - 0.5) + (place % 2) * (device % 2)
+    picks = picked([city, city // 6, device, other], labels_of(term, "binary", 1, random))
+    (rival,) = picks.values()
+    assert list(picks) == [(0, 2) if is_fine else (1, 2)] and rival.p_value < 0.01
+
+
+@pytest.mark.parametrize("steepness", [0.5, 100])
+def test_effects_of_single_columns_give_no_pick_however_steep(steepness):
+    random = np.random.default_rng(0)
+    columns = np.digitize(random.normal(size=(4, 60_000)) + random.normal(size=60_000), np.linspace(-3, 3, 20))
+    signal = sum(random.normal(size=21)[own] for own in columns)
+    assert picked(list(columns), labels_of(steepness * signal, "binary", 1, random)) == {}
+
+
+def test_p_values_between_entities_are_not_too_small_when_each_has_an_effect_of_its_own():
+    random = np.random.default_rng(0)
+    p_values = []
+    for _ in range(200):
+        activity = random.lognormal(size=300)
+        user = random.choice(300, 3000, p=activity / activity.sum())
+        columns = [random.integers(levels, size=300)[user] for levels in (3, 6, 100)]
+        labels = random.normal(size=300)[user] + columns[1] + random.normal(size=3000)
+        fit = AdditiveFit(*categories(columns, labels, "regression"), range(2))
+        p_values.append(EntityHalves(fit, {0, 1, 2}).p_value((0, 1), []))
+    assert np.mean(np.array(p_values) < 0.05) < 0.08 and min(p_values) > 1e-3
+
+
+def test_the_projection_agrees_with_plain_least_squares():
+    random = np.random.default_rng(0)
+    functions = random.normal(size=(20_000, 6)).astype(np.float32)
+    term, noise, signed = random.normal(size=(3, 20_000))
+    weights = random.uniform(0, 1, 20_000)
+    values = functions[:, 0] + term + noise
+    design = np.column_stack([functions, term])
+    slopes = np.linalg.lstsq(design * weights[:, None] ** 0.5, values * weights**0.5)[0]
+    residuals = Projection.of(functions, weights).beside([term]).residuals(values)
+    assert residuals == pytest.approx(values - design @ slopes, abs=0.005)
+    assert gram(functions, signed) == pytest.approx(functions.T @ (functions * signed[:, None]), abs=0.05)
