@@ -84,8 +84,8 @@ def corrected_verdicts(
     for (columns, verdict), p_value in zip(tested, holm([verdict.p_value for _, verdict in tested]), strict=True):
         verdict = verdict._replace(p_value=p_value)
         rival = rivals.get(columns)
-        if rival and p_value <= SEEMING and rival.p_value > verdict.doubt:
-            verdict = verdict._replace(doubt=rival.p_value, rival=rival.columns)
+        if rival and rival.p_value > max(p_value, verdict.doubt):
+            verdict = verdict._replace(doubt=rival.p_value, rival=rival.columns if p_value <= SEEMING else None)
         by_columns[columns].append(verdict)
     return {columns: min(own, key=lambda each: max(each.p_value, each.doubt)) for columns, own in by_columns.items()}
 
