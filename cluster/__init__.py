@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 from data_pipeline.errors import exports
 
 if TYPE_CHECKING:
-    from cluster.api.jobs import resume, sweep, train
-    from cluster.api.scoring import compare, evaluate, explain, export, load, predict, save
+    from cluster.api.functions import compare, evaluate, explain, export, load, predict, resume, save, sweep, train
     from cluster.outcomes import JobFailed, JobStopped
 
 __all__ = [
@@ -23,9 +22,4 @@ __all__ = [
     "sweep",
     "train",
 ]
-__getattr__ = exports(
-    __name__,
-    **dict.fromkeys(("JobFailed", "JobStopped"), "outcomes"),
-    **dict.fromkeys(("resume", "sweep", "train"), "api.jobs"),
-    **dict.fromkeys(("compare", "evaluate", "explain", "export", "load", "predict", "save"), "api.scoring"),
-)
+__getattr__ = exports(__name__, **{name: "outcomes" if name.startswith("Job") else "api.functions" for name in __all__})

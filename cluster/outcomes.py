@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from math import inf
 from tempfile import gettempdir
-from threading import current_thread, main_thread
+from threading import Event, Thread, current_thread, main_thread
 from typing import Any
 
 from data_pipeline.errors import InputError
@@ -87,24 +87,18 @@ def outcome_of(error: BaseException, who: str = "the job") -> Outcome:
         return Outcome(BAD_INPUT, f"S3 refused access: {error} Check the AWS_* keys.", permanent=True)
     if _is_from_s3(error) or _is_from_s3(error.__cause__):
         return Outcome(FAILED, f"S3 failed, also when tried again: {' '.join(str(error).split())}")
-    if isinstance(error, OSError):
-        return _outcome_of_system_error(error)
-    return Outcome(FAILED, f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}", secondary=True)
-
-
-def _is_from_s3(error: BaseException | None) -> bool:
-    return type(error).__module__.startswith("botocore")
-
-
-def _outcome_of_system_error(error: OSError) -> Outcome:
-    text = f"{error.filename}: {error.strerror}." if error.filename else f"{error}."
+    if not isinstance(error, OSError):
+        return Outcome(FAILED, f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}", secondary=True)
     if error.errno in DISK_FULL:
         # All that is written elsewhere than in the temporary folder names its place. A failed copy names it second.
         cause = f"there is no room to write in {error.filename2 or error.filename or gettempdir()}: {error.strerror}."
         return Outcome(FAILED, f"{cause} What was saved before is whole.", permanent=True)
-    if error.errno in USER_ERRORS:
-        return Outcome(BAD_INPUT, text, permanent=True)
-    return Outcome(FAILED, text)
+    text = f"{error.filename}: {error.strerror}." if error.filename else f"{error}."
+    return Outcome(BAD_INPUT, text, permanent=True) if error.errno in USER_ERRORS else Outcome(FAILED, text)
+
+
+def _is_from_s3(error: BaseException | None) -> bool:
+    return type(error).__module__.startswith("botocore")
 
 
 def first_cause(outcomes: Iterable[Outcome]) -> Outcome:
@@ -123,17 +117,39 @@ def first_cause(outcomes: Iterable[Outcome]) -> Outcome:
 
 
 @contextmanager
-def on_signals(handler: Callable[[int], object]) -> Iterator[None]:
-    """Call `handler` with the number of each stop signal within the block. Only the main thread is sent any."""
-    if current_thread() is not main_thread():
-        yield
-        return
-    previous = {number: signal.signal(number, lambda number, _: handler(number)) for number in STOP_SIGNALS}
+def on_signals(handler: Callable[[int], object] = lambda number: None) -> Iterator[list[int]]:
+    """Catch the stop signals within the block, and yield the growing list of their numbers. `handler` gets each too."""
+    signals: list[int] = []
+
+    def catch(number: int, frame: object) -> None:
+        signals.append(number)
+        handler(number)
+
+    numbers = STOP_SIGNALS if current_thread() is main_thread() else ()  # no other thread is sent any
+    previous = {number: signal.signal(number, catch) for number in numbers}
     try:
-        yield
+        yield signals
     finally:
         for number, earlier in previous.items():
             signal.signal(number, earlier)
+
+
+@contextmanager
+def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
+    """Call `action` at this interval, on another thread, until the block ends."""
+    ended = Event()
+
+    def repeat() -> None:
+        while not ended.wait(seconds):
+            action()
+
+    thread = Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 def wait_until(condition: Callable[[], object], seconds: float = inf, pause: float = 0.05) -> bool:
@@ -146,9 +162,9 @@ def wait_until(condition: Callable[[], object], seconds: float = inf, pause: flo
     return True
 
 
-def ignoring_signals() -> AbstractContextManager[None]:
+def ignoring_signals() -> AbstractContextManager[object]:
     """Ignore the stop signals within the block. Unlike SIG_IGN, this is not inherited by child processes."""
-    return on_signals(lambda number: None)
+    return on_signals()
 
 
 def interrupted_twice(signals: list[int]) -> bool:

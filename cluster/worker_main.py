@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from cluster.doctor.worker import examine
 from cluster.families.train_worker import load_trainer, train_worker
 from cluster.launch.machine import threads
 from cluster.launch.plan import DoctorPlan, JobPlan, Plan, ScoringPlan, WorkerInfo
@@ -37,6 +36,8 @@ def work(
                 on_loaded()
                 score_parts(plan, worker, signals)
             else:
+                from cluster.doctor.worker import examine
+
                 assert isinstance(plan, DoctorPlan)
                 examine(plan, worker, scratch, signals)  # which keeps a deadline of its own
             return Outcome(warnings=warnings[:MAX_WARNINGS])

@@ -1,26 +1,28 @@
-"""One call of the Python interface: its arguments and data frames as options, and its result."""
+"""One call of the Python interface: its arguments, data frames and fitted models as options, and its result."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any, TypeVar
 
-from cluster.api.fitted import is_fitted_model, save_fitted
 from cluster.api.results import CommandResult, Run
 from cluster.api.signatures import SIGNATURES, configured, option_names
 from cluster.config import build, split_commas
-from cluster.run_folder import RUN_FILE
+from cluster.options import TrainOptions
+from cluster.run_folder import METRICS_FILE, NO_DATASET, RUN_FILE, RunRecord
 from cluster.runs.configuration import Configuration
 from cluster.runs.sweep_record import SWEEP_FILE
 from data_pipeline.errors import InputError, suggestion
-from data_pipeline.options import PrepareOptions, field_name
+from data_pipeline.options import PrepareOptions, as_tuple, field_name
 from data_pipeline.progress import InputWarning, collected_warnings, notes_unless_logged, warn
-from data_pipeline.storage.atomic import FRAMES, copy_file, make_folder, refuse_used
+from data_pipeline.storage.archives import MODEL_FILE
+from data_pipeline.storage.atomic import FRAMES, copy_file, make_folder, new_folder, refuse_used
 from data_pipeline.storage.cache import checksum
-from data_pipeline.storage.locations import location, names_in, remove
+from data_pipeline.storage.locations import absolute, location, names_in, remove
 from t2g.own_models import model_name, naming
 
 Values = dict[str, Any]
@@ -40,10 +42,6 @@ def is_frame(value: Any) -> bool:
     return hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns")
 
 
-def _library(frame: Any) -> str:
-    return "pandas" if hasattr(frame, "iloc") else type(frame).__module__.partition(".")[0]
-
-
 def save_frame(frame: Any, scratch: Path) -> tuple[Path, list[str]]:
     """A file that is named after its content, and the columns of a categorical type, which Parquet may forget."""
     import pyarrow as pa
@@ -58,24 +56,43 @@ def save_frame(frame: Any, scratch: Path) -> tuple[Path, list[str]]:
     return unnamed.replace(scratch / f"{checksum(unnamed)[:16]}.parquet"), categorical
 
 
-def keep_frame(file: Path, folder: Path) -> bool:
-    """Copy a saved frame into a folder. Returns whether it is new there."""
-    if (folder / file.name).exists():
-        return False
-    make_folder(folder)
-    copy_file(file, folder / file.name)
-    return True
-
-
 def read_frame(path: Path, like: Any) -> Any:
     """A Parquet file as a frame of the same library as `like`. That is Polars, if `like` is no frame."""
     import polars as pl
     import pyarrow.parquet as pq
 
     table = pq.read_table(path)
-    if _library(like) == "pandas":
+    if hasattr(like, "iloc"):
         return table.to_pandas()
-    return table if _library(like) == "pyarrow" else pl.DataFrame(table)
+    return table if type(like).__module__.startswith("pyarrow") else pl.DataFrame(table)
+
+
+def save_fitted(model: Any, out: Path, target: str | None = None) -> RunRecord:
+    """Write a fitted model as a run. target: its column in labelled files, whose name an estimator was not told."""
+    from t2g.explain.reference import write_reference
+    from t2g.model_file import save_network
+
+    if not hasattr(model, "network_") and not hasattr(model, "write_description"):
+        raise InputError(f"this {type(model).__name__} is not a fitted estimator or module of Table2Graph.")
+    with new_folder(out):
+        if hasattr(model, "network_"):
+            network = model.network_
+            model.named_encoder(target).save(out)
+            record = RunRecord(dataset=NO_DATASET, valid=getattr(model, "validation_scores_", None))
+        else:
+            network = model.average
+            model.write_description(out)
+            record = RunRecord(dataset=NO_DATASET, step=model.step)
+        if dataset := getattr(model, "dataset", None):
+            write_reference(out, dataset)
+            (out / METRICS_FILE).write_text("step\n")  # its own Trainer has logged those
+            found = {"fingerprint": dataset.fingerprint, "split": dataset.split}
+            record = replace(record, dataset=absolute(dataset.folder), **found)
+        save_network(out / MODEL_FILE, network)
+        Configuration([], PrepareOptions(), network.options, TrainOptions()).save(out)
+        record.state = "finished"
+        record.save(out)
+    return record
 
 
 def out_of(values: Values) -> Path:
@@ -85,10 +102,9 @@ def out_of(values: Values) -> Path:
 
 
 def sources_of(values: Values) -> list[str]:
-    sources = values.get("source")
-    if not sources:
+    if not values.get("source"):
         raise InputError("name a source: a file, a folder or a glob.")
-    return [sources] if isinstance(sources, str) else sources
+    return list(as_tuple(values["source"]))
 
 
 class Call:
@@ -131,7 +147,8 @@ class Call:
     def _item_as_text(self, name: str, value: Any) -> str:
         if isinstance(value, Run):
             return value.run
-        if name in ("run", "runs") and is_fitted_model(value):
+        is_fitted_model = hasattr(value, "get_params") or hasattr(value, "training_step")
+        if name in ("run", "runs") and is_fitted_model:
             # The report of `explain` has to outlast the call.
             folder = Path(mkdtemp(prefix="t2g-", dir=None if self.command == "explain" else self.scratch))
             save_fitted(value, folder)
@@ -150,8 +167,7 @@ class Call:
 
     def listed(self, name: str) -> list[str]:
         """An argument that takes one value or several."""
-        value = self.values.get(name, [])
-        return [value] if isinstance(value, str) else value
+        return list(as_tuple(self.values.get(name)))
 
     def result(self, kind: type[Kind], facts: Mapping[str, Any] | None) -> Kind:
         return kind() if facts is None else kind({**facts, "warnings": self.warnings})
@@ -168,7 +184,11 @@ class Call:
         self._state_categorical()
         self._drop_ignored()
         new_folders = [folder for folder in (out / FRAMES, out) if not folder.exists()]
-        new_files = [out / FRAMES / file.name for file in self.frames if keep_frame(file, out / FRAMES)]
+        kept = {out / FRAMES / file.name: file for file in self.frames}
+        new_files = [file for file in kept if not file.exists()]
+        make_folder(out / FRAMES)
+        for file in new_files:
+            copy_file(kept[file], file)
         self._replace_frames([out / FRAMES / file.name for file in self.frames])
         try:
             yield
@@ -232,19 +252,21 @@ def _joined(value: Any, separator: str) -> str:
 @contextmanager
 def calling(command: str, keywords: Mapping[str, Any], **arguments: Any) -> Iterator[Call]:
     """Yield the `Call` of a command. Within the block, the classes that the caller names as models may be imported."""
-    with ExitStack() as stack:
-        stack.enter_context(notes_unless_logged())
-        warnings = stack.enter_context(collected_warnings())
-        call = Call(command, Path(stack.enter_context(TemporaryDirectory(prefix="t2g-"))), warnings)
+    with notes_unless_logged(), collected_warnings() as warnings, TemporaryDirectory(prefix="t2g-") as scratch:
+        call = Call(command, Path(scratch), warnings)
         call.take(arguments, keywords)
-        stack.enter_context(naming(_named_models(call)))
+        models = _named_models(call)
         try:
-            _warn_of_other_models(call)
-            yield call
+            with naming(models):
+                _warn_of_other_models(models, [*call.listed("run"), *call.listed("runs")])
+                yield call
         except InputError as error:
-            if not any(file.name in str(error) for file in call.frames):
+            message = str(error)
+            for file in call.frames:
+                message = message.replace(str(file.absolute()), "the data frame").replace(str(file), "the data frame")
+            if message == str(error):
                 raise
-            raise InputError(_without_files(str(error), call.frames)) from None
+            raise InputError(message) from None
 
 
 def _named_models(call: Call) -> list[str]:
@@ -256,18 +278,9 @@ def _named_models(call: Call) -> list[str]:
     return names
 
 
-def _warn_of_other_models(call: Call) -> None:
+def _warn_of_other_models(named: list[str], runs: list[str]) -> None:
     """Warn of a `--model` that is not a run's own. For a command that opens a run, the flag only allows an import."""
-    runs = [*call.listed("run"), *call.listed("runs")]
-    named = _named_models(call)
-    if not runs or not named:
-        return
-    stored = {Configuration.load(location(run)).model.model for run in runs}
-    for name in sorted(set(named) - stored):
-        warn(f"--model {name} has no effect, since a run keeps its own model: {', '.join(sorted(stored))}.")
-
-
-def _without_files(message: str, frames: list[Path]) -> str:
-    for file in frames:
-        message = message.replace(str(file.absolute()), "the data frame").replace(str(file), "the data frame")
-    return message
+    if runs and named:
+        stored = {Configuration.load(location(run)).model.model for run in runs}
+        for name in sorted(set(named) - stored):
+            warn(f"--model {name} has no effect, since a run keeps its own model: {', '.join(sorted(stored))}.")

@@ -5,17 +5,35 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain, count
+from pathlib import Path
 from typing import Any, NoReturn
 
 import cluster
-from cluster.api.calls import Values
+from cluster.api.calls import Values, out_of, sources_of
 from cluster.api.signatures import COMMANDS, option_names
-from cluster.cli import commands
 from cluster.cli.arguments import parse_arguments
-from cluster.config import parse_value
+from cluster.config import build, parse_value
+from cluster.doctor import examination
+from cluster.launch.machine import count_gpus
+from cluster.launch.plan import LaunchOptions
+from cluster.options import DemoOptions, GenerateOptions
 from cluster.outcomes import SIGNALLED, JobFailed, JobStopped, on_signals, outcome_of
-from data_pipeline.progress import collected_warnings, log, show_notes
+from cluster.runs import job
+from cluster.runs.opening import with_inherited
+from cluster.runs.status import status
+from data_pipeline import synthetic
+from data_pipeline.errors import InputError, suggestion
+from data_pipeline.options import DatasetOptions
+from data_pipeline.progress import collected_warnings, log, show_notes, warn
+from data_pipeline.storage.atomic import new_folder
+from data_pipeline.storage.locations import location
+from t2g.devices import idle_gpus_fault
+
+DEMO_WORKERS = 2
+DEMO_EPOCHS = 4
+DEMO_NEW_ROWS = 1000
 
 
 def _stop(number: int) -> NoReturn:
@@ -39,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(arguments: Sequence[str] | None) -> int:
     as_json = False
-    status = 0
+    exit_status = 0
     try:
         with on_signals(_stop), collected_warnings() as warnings:
             name, values = parse_arguments(arguments)
@@ -47,24 +65,24 @@ def _run(arguments: Sequence[str] | None) -> int:
             result = _call(name, values)
     except JobStopped as stop:
         log.info(f"stopped by {signal.Signals(stop.number).name}.{_how_to_resume(stop.result or {})}")
-        status = outcome_of(stop).status
+        exit_status = outcome_of(stop).status
         result = stop.result
     except Exception as error:
         outcome = outcome_of(error)
         log.error(outcome.message)
-        status = outcome.status
+        exit_status = outcome.status
         result = error.result if isinstance(error, JobFailed) else None
     if result is not None and as_json:
         print(json.dumps(result | {"warnings": warnings}, allow_nan=False))
-    elif result is not None and not status:
+    elif result is not None and (not exit_status or name == "doctor"):
         print(result["script"].rstrip() if "script" in result else COMMANDS[name].describe(result))
-    return status
+    return exit_status
 
 
 def _call(name: str, values: Values) -> dict[str, Any] | None:
     """Call the function of the command's name. A process that only follows another has no result."""
-    if name not in cluster.__all__:
-        return getattr(commands, name)(values)
+    if name in OWN_COMMANDS:
+        return OWN_COMMANDS[name](values)
     command = COMMANDS[name]
     arguments = [values.get(key) for key in command.positionals if key != "runs"]
     own = option_names(name)  # a configuration file may also hold the options of other commands
@@ -80,3 +98,69 @@ def _how_to_resume(result: dict[str, Any]) -> str:
     if result.get("checkpoint_step"):
         return f" 't2g resume' resumes from step {result['checkpoint_step']:,}."
     return ""
+
+
+def _generate(values: Values) -> dict[str, Any]:
+    name = values["kind"]
+    options = build(GenerateOptions, values)
+    out = out_of(values)
+    if name not in synthetic.KINDS:
+        raise InputError(f"there is no kind of table {name!r}. {suggestion(name, synthetic.KINDS)}")
+    kind = synthetic.KINDS[name]
+    synthetic.generate(name, options.rows, out, options.seed)
+    return {"out": str(out), "rows": options.rows, "target": kind.target, "pairs": kind.pairs}
+
+
+def _prepare(values: Values) -> dict[str, Any] | None:
+    sources = sources_of(values)
+    out = out_of(values)
+    preparing = build(DatasetOptions, with_inherited(values))
+    launching = LaunchOptions.of(values)
+    if launching.gpu_count:
+        warn("--gpus has no effect on prepare.")
+    return job.start_preparation(sources, out, preparing, launching)
+
+
+def _doctor(values: Values) -> dict[str, Any] | None:
+    launching = examination.DoctorLaunchOptions.of(values)
+    folder = out_of(values) if "out" in values else Path()
+    as_json = parse_value("json", bool, values.get("json", False))
+    return examination.doctor(folder, build(examination.DoctorOptions, values), launching, as_json)
+
+
+def _demo(values: Values) -> dict[str, Any]:
+    """Do the whole job, from training to the report, on generated click logs."""
+    out = out_of(values) if "out" in values else _unused_folder()
+    options = build(DemoOptions, values)
+    if fault := idle_gpus_fault():
+        log.warning(fault)
+    kind = synthetic.KINDS["clicks"]
+    seed = options.seed
+    clicks = out / "clicks.csv"
+    new = out / "new.csv"
+    run = out / "run"
+    predictions = out / "predictions.csv"
+    with new_folder(out):
+        synthetic.generate("clicks", options.rows, clicks, seed)
+        synthetic.generate("clicks", DEMO_NEW_ROWS, new, seed + 1)
+        device = "gpu" if count_gpus() >= DEMO_WORKERS else "cpu"
+        training: Values = {"workers": DEMO_WORKERS, "epochs": DEMO_EPOCHS, "device": device, "seed": seed}
+        result = cluster.train(clicks, target=kind.target, out=run, **training)
+        cluster.predict(run, new, keep=kind.target, out=predictions)
+        explanation = cluster.explain(run, seed=seed)
+    return {**result, **explanation, "split": result.split, "predictions": str(predictions), "planted": kind.pairs}
+
+
+def _unused_folder() -> Path:
+    names = chain(["t2g-demo"], (f"t2g-demo-{number}" for number in count(2)))
+    return next(path for path in map(Path, names) if not path.exists())
+
+
+OWN_COMMANDS: dict[str, Callable[[Values], dict[str, Any] | None]] = {
+    "demo": _demo,
+    "generate": _generate,
+    "prepare": _prepare,
+    "status": lambda values: status(location(values["run"])),
+    "doctor": _doctor,
+}
+"""The commands that only the command line has. The others are the functions of `cluster`."""

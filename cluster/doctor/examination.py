@@ -5,30 +5,31 @@ import os
 import shlex
 import textwrap
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from math import ceil
 from pathlib import Path
 from secrets import token_hex
 from typing import Any, NoReturn
 
-from cluster.doctor.worker import Check, WorkerChecks, combined_checks, describe_workers, read_findings
 from cluster.launch import slurm
-from cluster.launch.launcher import Launcher, launched
-from cluster.launch.machine import network_advice
-from cluster.launch.membership import membership
+from cluster.launch.launcher import Launcher, launched, membership
+from cluster.launch.machine import NETWORK_ADVICE
 from cluster.launch.plan import SECONDS_TO_APPEAR, SHARING_ADVICE, DoctorPlan, LaunchOptions, job_folder
 from cluster.options import DeviceOptions, JobOptions
 from cluster.outcomes import FAILED, JobFailed, Outcome, outcome_of, wait_until
 from data_pipeline.errors import InputError
 from data_pipeline.options import option
 from data_pipeline.progress import log
-from data_pipeline.storage.atomic import make_folder, write_record
+from data_pipeline.storage.atomic import make_folder, read_record, write_record
 from data_pipeline.storage.locations import absolute, is_url, names_in, remove
 from data_pipeline.storage.locks import holding
 from t2g.devices import require_gpu_build
 
+VERSION = 1
+MUST_AGREE = ("table2graph", "torch")
 NODE_ADVICE = "Check that node's installation and driver."
 KERNEL_ADVICE = "A job with --kernel torch does without the kernel."
 ANSWER_FILE = "answer.json"
@@ -55,6 +56,34 @@ class DoctorLaunchOptions(LaunchOptions):
     max_restarts: int = option(0, "Ray: restarts after a worker or a node is lost", least=0, on="ray")
 
 
+@dataclass(frozen=True)
+class Check:
+    """The result of one check. The message of a failure names its remedy."""
+
+    name: str
+    ok: bool
+    message: str
+
+
+@dataclass
+class WorkerChecks:
+    """One worker's findings. They are saved before every check, so that a crash or a hang loses nothing."""
+
+    rank: int
+    host: str
+    checks: list[Check] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    unfinished: str | None = None
+    """The check that has begun and not ended. It is None once the worker has made them all."""
+
+    def save(self, folder: Path, unfinished: str | None) -> None:
+        self.unfinished = unfinished
+        try:
+            write_record(folder / f"rank-{self.rank}.json", "findings", VERSION, asdict(self))
+        except OSError as error:
+            raise InputError(f"node {self.host} cannot write to the folder: {error}. {SHARING_ADVICE}") from None
+
+
 class ChecksFailed(JobFailed):
     """Some check has failed. That is an error, so that every process of the job ends with status 1."""
 
@@ -77,15 +106,6 @@ def doctor(out: Path, options: DoctorOptions, launching: LaunchOptions, as_json:
     """Run the doctor's job. Return the checks if all pass, or None in a process that only follows another."""
     if launching.dry_run:
         return {"script": _batch_script(out, options, launching)}
-    try:
-        return _examine(out, options, launching, as_json)
-    except ChecksFailed as failure:
-        if not as_json:
-            print(describe_checks(failure.result))
-        raise
-
-
-def _examine(out: Path, options: DoctorOptions, launching: LaunchOptions, as_json: bool) -> dict[str, Any] | None:
     deadline = time.time() + launching.wait_seconds
     with _failing_as("folder"):
         place = _nearest_existing(out)
@@ -181,13 +201,61 @@ def _run_job(launcher: Launcher, place: Path, options: DoctorOptions, deadline: 
         if not outcome.failed:
             outcome.raise_for_status()  # a signal stops the command
             # A network filesystem may show the workers' last findings late.
-            wait_until(lambda: _complete(plan, read_findings(folder)), SECONDS_TO_APPEAR, SECONDS_BETWEEN_POLLS)
-        by_worker = read_findings(folder)
+            wait_until(lambda: _complete(plan, _read_findings(folder)), SECONDS_TO_APPEAR, SECONDS_BETWEEN_POLLS)
+        by_worker = _read_findings(folder)
     checks = {check.name: check for check in [Check("resources", True, shape), *combined_checks(by_worker)]}
     unrecorded = _unrecorded_failure(plan, outcome, by_worker)
     if unrecorded and (unrecorded.name not in checks or checks[unrecorded.name].ok):
         checks[unrecorded.name] = unrecorded
     return list(checks.values())
+
+
+def _read_findings(folder: Path) -> list[WorkerChecks]:
+    by_worker = []
+    for name in names_in(folder):
+        if name.startswith("rank-"):
+            record = read_record(folder / name, "findings", VERSION)
+            record["checks"] = [Check(**check) for check in record["checks"]]
+            by_worker.append(WorkerChecks(**record))
+    return sorted(by_worker, key=lambda findings: findings.rank)
+
+
+def combined_checks(by_worker: Sequence[WorkerChecks]) -> list[Check]:
+    """Merge the workers' checks by name. A check passes if it passed on every worker that reached it."""
+    makers = defaultdict[Check, list[WorkerChecks]](list)
+    for findings in by_worker:
+        for check in findings.checks:
+            makers[check].append(findings)
+    failed = {check.name for check in makers if not check.ok}
+    lines: dict[str, list[str]] = {check.name: [] for check in makers}
+    for check, workers in makers.items():
+        if not check.ok or check.name not in failed:
+            who = "" if len(workers) == len(by_worker) else f"{_describe_workers(workers)}: "
+            lines[check.name].append(who + check.message)
+    combined = {name: Check(name, name not in failed, "\n".join(own)) for name, own in lines.items()}
+    disagreement = _disagreement(by_worker)
+    if disagreement and "versions" not in failed:
+        combined["versions"] = Check("versions", False, disagreement)
+    return list(combined.values())
+
+
+def _disagreement(by_worker: Sequence[WorkerChecks]) -> str | None:
+    for package in MUST_AGREE:
+        by_version = defaultdict[str, list[WorkerChecks]](list)
+        for findings in by_worker:
+            if package in findings.versions:
+                by_version[findings.versions[package]].append(findings)
+        if len(by_version) > 1:
+            places = "; ".join(f"{version} for {_describe_workers(workers)}" for version, workers in by_version.items())
+            return f"{package} differs between nodes: {places}. Install one version on every node."
+    return None
+
+
+def _describe_workers(workers: Sequence[WorkerChecks]) -> str:
+    ranks_by_host = defaultdict[str, list[str]](list)
+    for findings in workers:
+        ranks_by_host[findings.host].append(str(findings.rank))
+    return ", ".join(f"rank {','.join(ranks)} on {host}" for host, ranks in ranks_by_host.items())
 
 
 def _complete(plan: DoctorPlan, by_worker: Sequence[WorkerChecks]) -> bool:
@@ -207,8 +275,8 @@ def _unrecorded_failure(plan: DoctorPlan, outcome: Outcome, by_worker: Sequence[
     # The others may only have been waiting for the worker that is furthest behind.
     name = min(interrupted, key=lambda findings: len(findings.checks)).unfinished
     assert name
-    workers = describe_workers([findings for findings in interrupted if findings.unfinished == name])
-    advice = {"collective": network_advice(plan.device), "kernel": KERNEL_ADVICE}.get(name, NODE_ADVICE)
+    workers = _describe_workers([findings for findings in interrupted if findings.unfinished == name])
+    advice = {"collective": NETWORK_ADVICE[plan.device], "kernel": KERNEL_ADVICE}.get(name, NODE_ADVICE)
     if time.time() < plan.deadline:
         return Check(name, False, f"{workers} did not finish: {outcome.message}\n{advice}")
     return Check(name, False, f"{workers} ran out of time. If it is only slow, raise --wait-minutes. {advice}")
@@ -218,7 +286,7 @@ def _batch_script(out: Path, options: DoctorOptions, launching: LaunchOptions, *
     arguments = ["doctor", f"--out={absolute(out)}", f"--device={options.device}", f"--workers={options.workers}"]
     arguments += [f"--wait-minutes={launching.wait_minutes:g}", "--json"]
     gpus = slurm.gpu_request(launching, options.workers, options.device)
-    return slurm.sbatch_script(arguments, launching, launching.nodes or 1, options.workers, gpus, *preamble)
+    return slurm.sbatch_script(arguments, launching, options.workers, gpus, *preamble)
 
 
 def _run_batch_job(place: Path, options: DoctorOptions, launching: LaunchOptions) -> list[Check]:

@@ -241,8 +241,7 @@ def _work(index: int, plan: JobPlan, workers: list[WorkerInfo], scratch: str, re
     worker = workers[index]
     Thread(target=_exit_with_agent, daemon=True).start()
     show_notes(logging.ERROR if worker.rank else logging.INFO)
-    signals: list[int] = []
-    with on_signals(signals.append), _verdict_file(worker, scratch).open("w") as verdict:
+    with on_signals() as signals, _verdict_file(worker, scratch).open("w") as verdict:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         reports.put(run_watched(plan, worker, scratch, signals, verdict.fileno()))
         sys.stdout.flush()

@@ -1,25 +1,75 @@
-"""The launcher for this machine, and the choice of one. The others override `layout`, `spread` and `run`."""
+"""The launcher for this machine, and the choice of one: by the flags, or by the variables of torchrun and srun."""
 
+import os
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Any
 
 from cluster.launch.agent import load_ahead, run_workers
 from cluster.launch.machine import device_for_workers
-from cluster.launch.membership import is_restart, membership
 from cluster.launch.node import can_run_here, run_alone
 from cluster.launch.plan import JobPlan, LaunchOptions, Layout, WorkerInfo
 from cluster.launch.ray.connection import GiveUp, connected, exit_at_once
+from cluster.launch.slurm import inherits_step, node_addresses
 from cluster.options import JobOptions
 from cluster.outcomes import Outcome, on_signals
 from data_pipeline.errors import InputError
 from data_pipeline.preparation.journal import Share, Spread, in_threads
 
 
+@dataclass(frozen=True, kw_only=True)
+class Membership:
+    """The rank of one process that the scheduler started, and the address of the job's rendezvous."""
+
+    rank: int
+    local_rank: int
+    processes: int
+    """The number of processes in the whole job. It is the world size, unless each starts several workers."""
+    nodes: int
+    host: str
+    port: int
+    hosted: bool = False
+    """Whether torchrun's agent already serves a store at `host` and `port`."""
+
+
+def is_restart() -> bool:
+    """Whether the scheduler counts a restart on this node. Each of torchrun's agents keeps a count of its own."""
+    return any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+
+
+def membership() -> Membership | None:
+    """This process's membership of a job, or None if it is on its own, as in an interactive shell under srun."""
+    env = os.environ
+    if "TORCHELASTIC_RUN_ID" in env and int(env["WORLD_SIZE"]) > 1:
+        return Membership(
+            rank=int(env["RANK"]),
+            local_rank=int(env["LOCAL_RANK"]),
+            processes=int(env["WORLD_SIZE"]),
+            nodes=int(env["GROUP_WORLD_SIZE"]),
+            host=env["MASTER_ADDR"],
+            port=int(env["MASTER_PORT"]),
+            hosted=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+        )
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not inherits_step():
+        # Below the ports that Linux hands out by itself, and apart for the steps and jobs that share a node.
+        step_number = int(env["SLURM_JOB_ID"]) * 17 + int(env["SLURM_STEP_ID"])
+        port = 20_000 + step_number % 10_000
+        return Membership(
+            rank=int(env["SLURM_PROCID"]),
+            local_rank=int(env["SLURM_LOCALID"]),
+            processes=int(env["SLURM_STEP_NUM_TASKS"]),
+            nodes=int(env["SLURM_STEP_NUM_NODES"]),
+            host=env.get("MASTER_ADDR") or node_addresses()[0],
+            port=int(env.get("MASTER_PORT", port)),
+        )
+    return None
+
+
 class Launcher:
-    """Starts a job's workers on this machine."""
+    """Starts a job's workers on this machine. The other launchers override `layout`, `spread` and `run`."""
 
     forks_here = True
     """Whether `run` takes all of the workers from this process's own agent."""
@@ -57,8 +107,7 @@ class Launcher:
         """Run the plan's workers until they end, and pass stop signals on to them."""
         if self._works_alone(plan) and not self.is_loading_ahead:
             return run_alone(plan)
-        signals: list[int] = []
-        with on_signals(signals.append):
+        with on_signals() as signals:
             return run_workers(plan, WorkerInfo(), plan.workers, signals)
 
 

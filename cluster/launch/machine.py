@@ -24,11 +24,12 @@ LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE, "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE}
 SIOCGIFADDR = 0x8915
 """Linux's request for an interface's IPv4 address."""
-GLOO_ADVICE = "Set GLOO_SOCKET_IFNAME to an interface that joins all nodes, and open the firewall between them."
-NCCL_ADVICE = (
-    "NCCL_DEBUG=INFO shows the cause. Set NCCL_SOCKET_IFNAME to an interface that joins all nodes. Give a container "
-    "1 GB of /dev/shm or more. Under srun, ask for --gpus-per-node, so that a node's tasks see each other's GPUs."
-)
+NETWORK_ADVICE = {
+    "cpu": "Set GLOO_SOCKET_IFNAME to an interface that joins all nodes, and open the firewall between them.",
+    "gpu": "NCCL_DEBUG=INFO shows the cause. Set NCCL_SOCKET_IFNAME to an interface that joins all nodes. "
+    "Give a container 1 GB of /dev/shm or more. "
+    "Under srun, ask for --gpus-per-node, so that a node's tasks see each other's GPUs.",
+}
 NOT_INSTALLED = "not installed"
 
 
@@ -85,10 +86,6 @@ def device_for_workers(asked: str, workers: int, seconds: float = SECONDS_TO_PRO
     return device
 
 
-def network_advice(device: str) -> str:
-    return NCCL_ADVICE if device == "gpu" else GLOO_ADVICE
-
-
 def is_loopback(host: str) -> bool:
     """Whether this machine resolves the host to loopback. Debian and Ubuntu resolve its own name to 127.0.1.1."""
     try:
@@ -118,11 +115,6 @@ def _interface_with(address: str | None) -> str | None:
     return None
 
 
-def _name_is_routable() -> bool:
-    name = socket.gethostname()
-    return not is_loopback(name) and address_towards(name) is not None
-
-
 def default_interfaces(addresses: Sequence[str]) -> dict[str, str]:
     """The interface variables for a job whose ranks reach the rendezvous from these addresses.
 
@@ -132,7 +124,8 @@ def default_interfaces(addresses: Sequence[str]) -> dict[str, str]:
     routable = [address for address in addresses if not is_loopback(address)]
     if not routable:
         return ON_LOOPBACK
-    if _name_is_routable():
+    name = socket.gethostname()
+    if not is_loopback(name) and address_towards(name):
         return {}
     interface = _interface_with(address_towards(routable[0]))
     return {"GLOO_SOCKET_IFNAME": interface} if interface else {}

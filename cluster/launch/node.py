@@ -55,15 +55,13 @@ def worker_variables(workers: int, worker: WorkerInfo) -> dict[str, str]:
 
 def run_alone(plan: JobPlan) -> Outcome:
     """Be a job's only worker, on the caller's own thread."""
-    signals: list[int] = []
 
     def hear(number: int) -> None:
-        signals.append(number)
         if interrupted_twice(signals):
             raise JobStopped(signal.SIGINT)
 
     tune_malloc()
-    with on_signals(hear), TemporaryDirectory(prefix="t2g-") as scratch:
+    with on_signals(hear) as signals, TemporaryDirectory(prefix="t2g-") as scratch:
         return import_module(PROGRAM).work(plan, WorkerInfo(), Path(scratch), signals)
 
 

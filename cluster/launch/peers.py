@@ -5,35 +5,29 @@ restarts because another node has failed, or has joined, stays at its old number
 """
 
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
-from dataclasses import dataclass
 from secrets import token_hex
-from threading import Event, Thread
+from threading import Thread
 from typing import Any
 
 import torch.distributed as dist
 
-from cluster.launch.membership import Membership, is_restart
+from cluster.launch.launcher import Membership, is_restart
 from cluster.launch.node import SECONDS_BETWEEN_BEATS
 from cluster.launch.watchdog import ADVICE, Silence
 from cluster.outcomes import JobFailed, wait_until
 
+LEADER_GONE = "the job's first process has gone."
 TOO_LATE = "did not reach the rendezvous in time. Check the nodes, or raise --wait-minutes."
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """One start of the command on all nodes."""
+def join_attempt(shared: dist.Store, member: Membership, folder: str, seconds: float) -> dist.Store:
+    """Agree on this start of the command on all nodes, and return a store that holds no key of an earlier one.
 
-    store: dist.Store
-    """The attempt's own store, which holds no key of an earlier attempt."""
-    restarted: bool
-
-
-def join_attempt(shared: dist.Store, member: Membership, folder: str, seconds: float) -> Attempt:
-    """Agree on the attempt: each other rank sets a fresh token, and rank 0 answers it with the attempt's name."""
+    Each other rank sets a fresh token, and rank 0 answers it with the attempt's name. After a restart, rank 0 finds
+    the key `restarted` in the store.
+    """
     rendezvous = dist.PrefixStore("t2g", shared)
     try:
         if member.rank:
@@ -43,7 +37,7 @@ def join_attempt(shared: dist.Store, member: Membership, folder: str, seconds: f
         raise JobFailed("the job's first node has gone. Its own log says why.") from None
 
 
-def _lead(rendezvous: dist.Store, processes: int, folder: str, seconds: float) -> Attempt:
+def _lead(rendezvous: dist.Store, processes: int, folder: str, seconds: float) -> dist.Store:
     name = token_hex(8)
     store = dist.PrefixStore(name, rendezvous)
     absent = list(range(1, processes))
@@ -59,12 +53,12 @@ def _lead(rendezvous: dist.Store, processes: int, folder: str, seconds: float) -
 
     if not wait_until(all_have_joined, seconds):
         raise JobFailed(f"process(es) {', '.join(map(str, absent))} of the job {TOO_LATE}")
-    attempts = rendezvous.add(f"attempts/{folder}", 1)
-    restarted = attempts > 1 or is_restart() or store.check(["restarted"])
-    return Attempt(store, restarted)
+    if rendezvous.add(f"attempts/{folder}", 1) > 1 or is_restart():
+        store.set("restarted", "")
+    return store
 
 
-def _follow(rendezvous: dist.Store, rank: int, seconds: float) -> Attempt:
+def _follow(rendezvous: dist.Store, rank: int, seconds: float) -> dist.Store:
     token = token_hex(8)
     rendezvous.set(f"token/{rank}", token)
     if not wait_until(lambda: rendezvous.check([f"answer/{token}"]), seconds):
@@ -73,28 +67,35 @@ def _follow(rendezvous: dist.Store, rank: int, seconds: float) -> Attempt:
     if is_restart():
         store.set("restarted", "")
     store.set(f"joined/{rank}", "")
-    return Attempt(store, restarted=is_restart())
+    return store
 
 
-class TimedStore:
-    """A store whose calls fail once it has not answered for `timeout` seconds. torch's own would wait for TCP."""
+class Peers:
+    """A job's processes, as one of them hears the others through the store.
 
-    def __init__(self, store: dist.Store, timeout: float) -> None:
+    They form a ring of heartbeats: each counts its own into the store, and watches those of the next rank.
+    A call fails once the store has not answered for `timeout` seconds, where torch's own would wait for TCP.
+    """
+
+    def __init__(self, store: dist.Store, member: Membership, timeout: float) -> None:
         self.store = store
+        self.member = member
         self.timeout = timeout
-        self.is_silent = False
+        self.store_is_silent = False
+        self.fault: str | None = None
+        """Names the process that has fallen silent, once any process has noticed one."""
+        self.beats = 0
+        self.silence = Silence(timeout)
+        store.set(f"host/{member.rank}", socket.gethostname())
 
-    def set(self, key: str, value: str) -> None:
+    def set(self, key: str, value: str | bytes = "") -> None:
         self._call(self.store.set, key, value)
 
-    def get(self, key: str) -> str:
-        return self._call(self.store.get, key).decode()
+    def get(self, key: str) -> bytes:
+        return self._call(self.store.get, key)
 
-    def add(self, key: str, amount: int) -> int:
-        return self._call(self.store.add, key, amount)
-
-    def check(self, keys: list[str]) -> bool:
-        return self._call(self.store.check, keys)
+    def has(self, *keys: str) -> bool:
+        return self._call(self.store.check, list(keys))
 
     def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         answer: Future[Any] = Future()
@@ -105,66 +106,36 @@ class TimedStore:
             except Exception as error:
                 answer.set_exception(error)
 
-        if not self.is_silent:
+        if not self.store_is_silent:
             Thread(target=ask, daemon=True).start()  # a pool's thread would hold up the exit
         silence = Silence(self.timeout)
-        while not self.is_silent:
+        while not self.store_is_silent:
             if wait([answer], SECONDS_BETWEEN_BEATS).done:
                 return answer.result()
             if silence.is_too_long():
-                self.is_silent = True
+                self.store_is_silent = True
+                cause = f"has not answered {socket.gethostname()} for {self.timeout:.0f} s"
+                self.fault = f"the job's first node, {self.member.host}, {cause}. One of the two is cut off or frozen."
         raise dist.DistError("the store does not answer")
-
-
-class Peers:
-    """A ring of heartbeats: each process counts its own into the store, and watches those of the next rank."""
-
-    def __init__(self, store: TimedStore, member: Membership) -> None:
-        self.store = store
-        self.member = member
-        self.fault: str | None = None
-        """Names the process that has fallen silent, once any process has noticed one."""
 
     def name(self, rank: int) -> str:
         key = f"host/{rank}"
-        return f"process {rank} on {self.store.get(key)}" if self.store.check([key]) else f"process {rank}"
+        return f"process {rank} on {self.get(key).decode()}" if self.has(key) else f"process {rank}"
 
-    @property
-    def lost_store(self) -> str:
-        """The fault to report after the store has failed."""
-        if not self.store.is_silent:
-            return "the job's first process has gone."
-        silence = f"has not answered {socket.gethostname()} for {self.store.timeout:.0f} s"
-        return f"the job's first node, {self.member.host}, {silence}. One of the two is cut off or frozen."
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        ended = Event()
-        thread = Thread(target=self._watch, args=[ended], daemon=True)
-        thread.start()
+    def beat(self) -> None:
+        """Send one heartbeat, and listen for those of the next rank."""
+        if self.fault:
+            return
+        watched = (self.member.rank + 1) % self.member.processes
         try:
-            yield
-        finally:
-            ended.set()
-            thread.join()
-
-    def _watch(self, ended: Event) -> None:
-        store = self.store
-        rank = self.member.rank
-        watched = (rank + 1) % self.member.processes
-        silence = Silence(store.timeout)
-        beats = 0
-        try:
-            store.set(f"host/{rank}", socket.gethostname())
-            while not ended.wait(SECONDS_BETWEEN_BEATS):
-                store.add(f"beats/{rank}", 1)
-                beats_before, beats = beats, store.add(f"beats/{watched}", 0)
-                if beats > beats_before:
-                    silence.end()
-                if store.check(["fault"]):
-                    self.fault = store.get("fault")
-                elif silence.is_too_long():
-                    cause = f"it has sent no heartbeat for {store.timeout:.0f} s"
-                    store.set("fault", f"{self.name(watched)} is cut off or frozen: {cause}. {ADVICE}")
+            self._call(self.store.add, f"beats/{self.member.rank}", 1)
+            beats_before, self.beats = self.beats, self._call(self.store.add, f"beats/{watched}", 0)
+            if self.beats > beats_before:
+                self.silence.end()
+            if self.has("fault"):
+                self.fault = self.get("fault").decode()
+            elif self.silence.is_too_long():
+                cause = f"it has sent no heartbeat for {self.timeout:.0f} s"
+                self.set("fault", f"{self.name(watched)} is cut off or frozen: {cause}. {ADVICE}")
         except dist.DistError:
-            self.fault = self.fault or self.lost_store
+            self.fault = self.fault or LEADER_GONE

@@ -1,15 +1,15 @@
-"""Where a job runs, and what a launcher tells each node and each worker. All of it travels as JSON."""
+"""Where a job runs, and what a launcher tells each node and each worker."""
 
-import json
 import os
 import re
 import socket
 import time
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
+from cluster.config import build
 from cluster.run_folder import RUN_FILE, RunRecord
 from data_pipeline.dataset.folder import is_dataset
 from data_pipeline.errors import InputError
@@ -77,7 +77,22 @@ class LaunchOptions(Options):
         address = self.address or os.environ.get("RAY_ADDRESS")
         return None if address == "local" else address
 
-    def warn_of_unused(self, besides: Collection[str] = ()) -> None:
+    @classmethod
+    def of(cls, values: dict[str, Any], for_sweep: bool = False) -> Self:
+        """The launcher's options among a command's values. --gpus sets `workers` and `device` there, if open."""
+        options = build(cls, values)
+        options._warn_of_unused(besides=("cpus_per_worker", "max_restarts") if for_sweep else ())
+        if options.gpu_count:
+            if not for_sweep:
+                values.setdefault("workers", options.gpu_count)
+            device = str(values.get("device", "auto")).lower()
+            if device == "auto":
+                values["device"] = "gpu"
+            elif device == "cpu":
+                log.warning("with --device cpu, the GPUs of --gpus stay idle.")
+        return options
+
+    def _warn_of_unused(self, besides: Collection[str]) -> None:
         for spec in fields(self):
             is_given = getattr(self, spec.name) != spec.default
             applies = self.launcher in spec.metadata.get("on", self.launcher)
@@ -85,18 +100,6 @@ class LaunchOptions(Options):
                 log.warning(f"{flag(spec.name)} has no effect with --launcher {self.launcher}.")
         if self.gpus and ":" in self.gpus and self.launcher != "slurm":
             log.warning(f"the type in --gpus has no effect with --launcher {self.launcher}.")
-
-    def apply_gpus(self, values: dict[str, Any], sets_workers: bool = True) -> None:
-        """Let --gpus decide those of a job's options that are not given."""
-        if not self.gpu_count:
-            return
-        if sets_workers:
-            values.setdefault("workers", self.gpu_count)
-        device = str(values.get("device", "auto")).lower()
-        if device == "auto":
-            values["device"] = "gpu"
-        elif device == "cpu":
-            log.warning("with --device cpu, the GPUs of --gpus stay idle.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,9 +152,6 @@ class JobPlan(Layout):
                 raise not_shared(unseen)
             time.sleep(0.5)
 
-    def to_json(self) -> str:
-        return json.dumps({"kind": type(self).__name__, **asdict(self)})
-
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(JobPlan):
@@ -196,12 +196,6 @@ class ScoringPlan(JobPlan):
     checksum: str
     """The checksum of the file that describes the work."""
     ends_with_rank_0 = False
-
-
-def read_plan(text: str | bytes) -> JobPlan:
-    values = json.loads(text)
-    kinds = {kind.__name__: kind for kind in (Plan, DoctorPlan, ScoringPlan)}
-    return kinds[values.pop("kind")](**values)
 
 
 def not_shared(path: object) -> InputError:

@@ -1,4 +1,4 @@
-"""An sbatch script that runs a command on each node and requeues itself, and the calls that submit and watch it."""
+"""An sbatch script that runs a command on each node and requeues itself, and every call to SLURM's programs."""
 
 import os
 import re
@@ -6,7 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -20,23 +20,12 @@ SECONDS_TO_ANSWER = 60
 CORES_FOR_A_GPU = 4
 """They serve a GPU's loader threads, its checksums and NCCL."""
 GIGABYTES_FOR_A_GPU = 8
-OF_A_STEP = re.compile(r"SLURM_(PTY_|STEP_|CPU_BIND|MEM_PER_|CPUS_PER_|TRES_PER_|GPUS|NTASKS|NPROCS)")
-"""The variables that an interactive job would pass on to one that it submits, whose srun would take them as options."""
+WITHHELD = re.compile(r"SQUEUE_|SLURM_(PTY_|STEP_|CPU_BIND|MEM_PER_|CPUS_PER_|TRES_PER_|GPUS|NTASKS|NPROCS)")
+"""The variables that squeue takes as filters, and those of an interactive job, which srun would take as options."""
 TIME_UNITS = {
     r"(\d+)(?::(\d+))?": (60, 1),
     r"(\d+):(\d+):(\d+)": (3600, 60, 1),
     r"(\d+)-(\d+)(?::(\d+))?(?::(\d+))?": (86400, 3600, 60, 1),
-}
-FINAL_STATES = {
-    "BOOT_FAIL",
-    "CANCELLED",
-    "COMPLETED",
-    "DEADLINE",
-    "FAILED",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "PREEMPTED",
-    "TIMEOUT",
 }
 BODY = """
 # The tasks get the signals themselves, and save before they end. This shell must wait for them.
@@ -82,9 +71,7 @@ def gpu_request(options: LaunchOptions, workers: int, device: str) -> str | None
     return str(workers) if device == "gpu" else None
 
 
-def sbatch_script(
-    arguments: Sequence[str], options: LaunchOptions, nodes: int, workers: int, gpus: str | None, *preamble: str
-) -> str:
+def sbatch_script(arguments: list[str], options: LaunchOptions, workers: int, gpus: str | None, *preamble: str) -> str:
     """The batch script, which runs the shell lines of `preamble`, then `t2g` with `arguments` once on each node."""
     limit = limit_seconds(options.time) if options.time is not None else 0
     warning_seconds = min(WARNING_SECONDS, limit // 4 or WARNING_SECONDS)
@@ -94,7 +81,7 @@ def sbatch_script(
     has_memory = any(name in ("mem", "mem-per-cpu", "mem-per-gpu") for name, *_ in directives)
     settings = {
         "job-name": "t2g",
-        "nodes": nodes,
+        "nodes": options.nodes or 1,
         "ntasks-per-node": 1,
         "cpus-per-task": cores if options.cpus_per_worker else max(cores, CORES_FOR_A_GPU * gpu_count),
         "mem": f"{GIGABYTES_FOR_A_GPU * gpu_count}G" if gpu_count and not has_memory else None,
@@ -116,7 +103,7 @@ def sbatch_script(
 def _call(*command: str, script: str | None = None) -> subprocess.CompletedProcess[str]:
     if not shutil.which(command[0]):
         raise InputError(f"{command[0]} is not on this machine's PATH. Submit from a login node, or use --dry-run.")
-    environment = {name: value for name, value in os.environ.items() if not OF_A_STEP.match(name)}
+    environment = {name: value for name, value in os.environ.items() if not WITHHELD.match(name)}
     run = partial(subprocess.run, capture_output=True, errors="surrogateescape", check=False)
     try:
         return run(command, input=script, env=environment, timeout=SECONDS_TO_ANSWER)
@@ -124,7 +111,7 @@ def _call(*command: str, script: str | None = None) -> subprocess.CompletedProce
         raise JobFailed(f"SLURM did not answer {command[0]} within {SECONDS_TO_ANSWER} s.") from None
 
 
-def sbatch(script: str, *flags: str) -> str:
+def _sbatch(script: str, *flags: str) -> str:
     done = _call("sbatch", *flags, script=script)
     if done.returncode:
         cause = " ".join(done.stderr.split()).rstrip(".")
@@ -134,11 +121,11 @@ def sbatch(script: str, *flags: str) -> str:
 
 def check(script: str) -> None:
     """Ask SLURM whether it can ever run the job, which it might otherwise queue for ever."""
-    sbatch(script, "--test-only")
+    _sbatch(script, "--test-only")
 
 
 def submit(script: str, *flags: str) -> dict[str, str]:
-    job = sbatch(script, "--parsable", *flags).strip().split(";")[0]
+    job = _sbatch(script, "--parsable", *flags).strip().split(";")[0]
     log_pattern = re.findall(r'^#SBATCH --output="?(.*?)"?$', script, re.MULTILINE)[-1]
     return {"slurm_job": job, "log": str(Path(log_pattern.replace("%j", job)).absolute())}
 
@@ -156,5 +143,35 @@ def queue_state(job: str) -> str | None:
         return "UNKNOWN"
     if done.returncode:
         return None if "Invalid job id" in done.stderr else "UNKNOWN"
-    state = done.stdout.strip()
-    return state if state and state not in FINAL_STATES else None
+    return done.stdout.strip() or None
+
+
+def inherits_step() -> bool:
+    """Whether the step's variables are those of an interactive shell, which passes them on to all that it starts.
+
+    The tasks of a step have no terminal, and a batch script is in no step.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    with suppress(OSError), Path(os.ctermid()).open("rb"):
+        return True
+    step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+    with suppress(OSError):
+        listed = subprocess.run(["squeue", "--noheader", f"--steps={step}"], capture_output=True, check=False)
+        return listed.returncode == 0 and not listed.stdout.strip()
+    return False
+
+
+def node_addresses() -> list[str]:
+    """The addresses of this SLURM step's nodes, in order.
+
+    SLURM's name for a node need not be one that DNS knows.
+    """
+    nodes = os.environ["SLURM_STEP_NODELIST"]
+    try:
+        names = subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()
+        records = subprocess.check_output(["scontrol", "--oneliner", "show", "node", nodes], text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise InputError(f"scontrol cannot name the job's nodes ({error}). Set MASTER_ADDR.") from None
+    addresses = dict(re.findall(r"^NodeName=(\S+).*? NodeAddr=(\S+)", records, re.MULTILINE))
+    return [addresses.get(name, name) for name in names]

@@ -16,7 +16,7 @@ from cluster.families.registry import (
     unused_by,
 )
 from cluster.migrations import run_options
-from cluster.options import ResumeOptions, TrainOptions
+from cluster.options import TrainOptions
 from cluster.run_folder import CONFIG_FILE, RunRecord
 from data_pipeline.dataset.folder import Dataset, is_dataset
 from data_pipeline.dataset.order import default_interleave
@@ -41,21 +41,8 @@ def _without(values: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name not in names}
 
 
-@dataclass(frozen=True)
-class Changes:
-    """What a job changes of the run that it resumes."""
-
-    options: ResumeOptions
-    given: frozenset[str]
-    """The names of the options that were given. The others keep the run's values."""
-
-    @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "Changes":
-        options = build(ResumeOptions, values)
-        return cls(options, frozenset(values).intersection(asdict(options)))
-
-    def by_name(self) -> dict[str, Any]:
-        return {name: getattr(self.options, name) for name in self.given}
+def names_a_dataset(sources: Sequence[str]) -> bool:
+    return len(sources) == 1 and is_dataset(location(sources[0]))
 
 
 @dataclass(frozen=True)
@@ -86,9 +73,6 @@ class Configuration:
     def family(self) -> ModelFamily:
         return family_of(self.model.model)
 
-    def names_a_dataset(self) -> bool:
-        return len(self.sources) == 1 and is_dataset(location(self.sources[0]))
-
     def named_columns(self) -> tuple[Any, ...]:
         """The values of the model's options that name columns."""
         return tuple(getattr(self.model, name) for name in self.family.column_options)
@@ -102,12 +86,12 @@ class Configuration:
         interleave = training.interleave or default_interleave(len(dataset.shards["train"]), is_url(dataset.folder))
         return replace(self, model=model, training=replace(training, interleave=interleave))
 
-    def changed(self, changes: Changes) -> "Configuration":
-        """This configuration, with the changes that apply to its model."""
+    def changed(self, changes: Mapping[str, Any]) -> "Configuration":
+        """This configuration, with those of a job's `ResumeOptions` that are given and apply to its model."""
         fixed = unused_by(self.model.model) | {"dataset"}
         if not self.family.uses_gpus:
             fixed.add("device")
-        values = _without(changes.by_name(), fixed)
+        values = _without(changes, fixed)
         for pair in ALTERNATIVES:
             if values.keys() & set(pair):
                 values = dict.fromkeys(pair) | values

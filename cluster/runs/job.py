@@ -1,6 +1,6 @@
 """A training job from outside: prepare if need be, then start the workers or submit them to SLURM."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from cluster.launch.plan import LaunchOptions, Layout, Plan
 from cluster.outcomes import JobFailed, JobStopped, Outcome, outcome_of
 from cluster.report.summaries import dataset_facts, describe_dataset
 from cluster.run_folder import DATASET_FOLDER, RUN_FILE, SCRIPT_FILE, SUBMISSION_FILE, RunRecord
-from cluster.runs.configuration import Changes, Configuration, with_absolute_paths
+from cluster.runs.configuration import Configuration, names_a_dataset, with_absolute_paths
 from cluster.runs.opening import HeldRun, new_run, old_run
 from cluster.runs.status import SUBMISSION_VERSION, status
 from cluster.runs.tracking import TrackingOptions, tracked
@@ -38,7 +38,7 @@ def train(out: Path, config: Configuration, launcher: Launcher) -> dict[str, Any
         return _run_job(run, layout, launcher)
 
 
-def resume(folder: Path, changes: Changes, launcher: Launcher) -> dict[str, Any]:
+def resume(folder: Path, changes: Mapping[str, Any], launcher: Launcher) -> dict[str, Any]:
     with old_run(folder, changes) as run:
         if run.record.state == "finished":
             return run.finished_already()
@@ -50,13 +50,8 @@ def _run_job(run: HeldRun, layout: Layout, launcher: Launcher) -> dict[str, Any]
     started = perf_counter()
     job = token_hex(8)
     run.record.stages = {}
-    run.record.state = "running"
-    run.record.error = None
-    run.record.job = job
-    run.record.nodes = layout.nodes
-    run.record.workers = layout.workers
     run.record.device = layout.device
-    run.save()
+    run.begin(job, layout.nodes, layout.workers)
 
     def plan(dataset: Path) -> Plan:
         return Plan(
@@ -110,14 +105,12 @@ def _record_end(run: HeldRun, outcome: Outcome) -> RunRecord:
 
 def prepare_once(
     sources: Sequence[str], folder: Path, options: PrepareOptions, spread: Spread, share: Share | None = None
-) -> bool:
-    """Prepare a dataset, unless an earlier job has done so. Returns whether it is new."""
+) -> None:
+    """Prepare a dataset, unless an earlier job has done so."""
     from data_pipeline.preparation.pipeline import prepare
 
-    if is_dataset(folder):
-        return False
-    prepare(sources, folder, options, spread, share)
-    return True
+    if not is_dataset(folder):
+        prepare(sources, folder, options, spread, share)
 
 
 def _prepare(run: HeldRun, layout: Layout, launcher: Launcher) -> Dataset:
@@ -146,14 +139,14 @@ def start_training(
     def work(launcher: Launcher) -> dict[str, Any]:
         again = launcher.restarted and (out / RUN_FILE).exists()
         with tracked(out, tracking):
-            return resume(out, Changes.of({}), launcher) if again else train(out, config, launcher)
+            return resume(out, {}, launcher) if again else train(out, config, launcher)
 
     if options.launcher != "slurm":
         return launched(options, out, config.training.workers, work)
     script = _script(out, config, options, tracking)
     if options.dry_run:
         return {"script": script}
-    if not config.names_a_dataset():
+    if not names_a_dataset(config.sources):
         from data_pipeline.preparation.pipeline import check_sources
 
         check_sources(config.sources, out, config.preparing)
@@ -162,8 +155,8 @@ def start_training(
     on_gpus = training.device != "cpu" and slurm.gpu_request(options, training.workers, training.device)
     gpus = (options.nodes or 1) * training.workers if on_gpus else 0
     with new_run(out, config, gpus) as run:
-        _queue(run, script, options)
-    waits_for = _submit_preparation(out, config, options) if gpus and not config.names_a_dataset() else []
+        run.begin(None, options.nodes or 1, training.workers)
+    waits_for = _submit_preparation(out, config, options) if gpus and not names_a_dataset(config.sources) else []
     return submit(out, script, *waits_for)
 
 
@@ -182,7 +175,7 @@ def _submit_preparation(run: Path, config: Configuration, options: LaunchOptions
 
 
 def start_resumption(
-    folder: Path, changes: Changes, options: LaunchOptions, tracking: TrackingOptions
+    folder: Path, changes: Mapping[str, Any], options: LaunchOptions, tracking: TrackingOptions
 ) -> dict[str, Any] | None:
     def work(launcher: Launcher) -> dict[str, Any]:
         with tracked(folder, tracking):
@@ -191,7 +184,7 @@ def start_resumption(
     if options.launcher == "local":  # under torchrun or srun, only the first process may see the folder
         return launched(options, folder, 1, work)
     config = Configuration.load(folder).changed(changes)
-    check_job(config, changes.options.device, options)
+    check_job(config, changes.get("device", "auto"), options)
     if options.launcher == "ray":
         return launched(options, folder, config.training.workers, work)
     script = _script(folder, config, options, tracking)
@@ -201,7 +194,7 @@ def start_resumption(
     with old_run(folder, changes) as run:
         if run.record.state == "finished":
             return run.finished_already()
-        _queue(run, script, options)
+        run.begin(None, options.nodes or 1, config.training.workers)
     return submit(folder, script)
 
 
@@ -219,13 +212,8 @@ def start_preparation(
         return launched(options, out, 1, work)
     if (options.nodes or 1) > 1:
         raise InputError("under SLURM, prepare takes one node. To spread it over several, use --launcher ray.")
-    arguments = [
-        "prepare",
-        *map(absolute, sources),
-        f"--out={absolute(out)}",
-        *as_flags(with_absolute_paths(preparing)),
-    ]
-    script = slurm.sbatch_script(arguments, options, nodes=1, workers=1, gpus=None)
+    flags = [f"--out={absolute(out)}", *as_flags(with_absolute_paths(preparing))]
+    script = slurm.sbatch_script(["prepare", *map(absolute, sources), *flags], options, workers=1, gpus=None)
     if options.dry_run:
         return {"script": script}
     check_sources(sources, out, preparing)
@@ -241,26 +229,13 @@ def _script(run: Path, config: Configuration, options: LaunchOptions, tracking: 
     if is_own_model(config.model.model):
         arguments.append(f"--model={config.model.model}")
     arguments += as_flags(tracking)
-    return slurm.sbatch_script(arguments, options, options.nodes or 1, training.workers, gpus)
-
-
-def _queue(run: HeldRun, script: str, options: LaunchOptions) -> None:
-    run.record.state = "running"
-    run.record.error = None
-    run.record.job = None
-    run.record.nodes = options.nodes or 1
-    run.record.workers = run.config.training.workers
-    run.save()
-    write_script(run.folder, script)
-
-
-def write_script(folder: Path, script: str) -> None:
-    with replacing(folder / SCRIPT_FILE) as partial:
-        partial.write_text(script, errors="surrogateescape")
+    return slurm.sbatch_script(arguments, options, training.workers, gpus)
 
 
 def submit(run: Path, script: str, *flags: str) -> dict[str, Any]:
     """Submit the script. Call this once the folder's lock is released, since the job may start at once."""
+    with replacing(run / SCRIPT_FILE) as partial:
+        partial.write_text(script, errors="surrogateescape")
     submission = slurm.submit(script, *flags) | {"run": absolute(run)}
     write_record(run / SUBMISSION_FILE, "submission", SUBMISSION_VERSION, submission)
     return status(run)

@@ -1,28 +1,35 @@
-"""Open a run folder for a job: begin a new run, or resume an old one with its dataset."""
+"""Open a run folder for a job: begin a new run, perhaps with the options of `--init RUN`, or resume an old one."""
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from cluster.checkpoints import newest_state
-from cluster.families.registry import check_data_kind, warn_of_ignored
+from cluster.families.family import FamilyOptions
+from cluster.families.registry import check_data_kind, ignored_by, warn_of_ignored
 from cluster.outcomes import BAD_INPUT, outcome_of
 from cluster.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, NO_DATASET, RUN_FILE, RunRecord
-from cluster.runs.configuration import Changes, Configuration
+from cluster.runs.configuration import Configuration, names_a_dataset
 from cluster.runs.status import submitted_job
 from data_pipeline.dataset.folder import SEEN_ROWS_FILE, WARNINGS_FILE, Dataset, is_dataset
 from data_pipeline.dataset.lineage import continued_folder
 from data_pipeline.dataset.schema import ENCODER_FILE, SCHEMA_FILE
 from data_pipeline.errors import InputError
-from data_pipeline.options import CacheOptions, PrepareOptions, flag
-from data_pipeline.progress import log
+from data_pipeline.options import CacheOptions, PrepareOptions, as_tuple, flag
+from data_pipeline.progress import log, warn
+from data_pipeline.storage.archives import MODEL_FILE
 from data_pipeline.storage.atomic import copy_file, new_folder, refuse_used
 from data_pipeline.storage.locations import absolute, is_url, location, names_in
 from data_pipeline.storage.locks import holding, is_held
+
+NOT_INHERITED = ("init", "seed", "valid", "test", "fold", "target")
+"""The options that belong to one run's own files and draws. The target is the encoder's."""
+SPLIT_OPTIONS = ("split", "time_column")
+"""The options of the split. Giving either one replaces both inherited values."""
 
 
 @dataclass
@@ -46,20 +53,20 @@ class HeldRun:
                 copy_file(dataset.folder / name, self.folder / name)
             for name in {WARNINGS_FILE, SEEN_ROWS_FILE}.intersection(names_in(dataset.folder)):
                 copy_file(dataset.folder / name, self.folder / name)
-        self._record_location(dataset)
+        dataset_path = absolute(dataset.folder)
+        if dataset_path != absolute(self.folder / DATASET_FOLDER):
+            is_remote = is_url(dataset_path) or is_url(self.folder)
+            self.record.dataset = dataset_path
+            self.record.dataset_nearby = None if is_remote else os.path.relpath(dataset_path, absolute(self.folder))
         self.record.fingerprint = dataset.fingerprint
         self.record.split = dataset.split
         if family.has_schedule:
             self.record.steps = self.config.training.steps(family.training_rows(self.config.model, dataset))
 
-    def _record_location(self, dataset: Dataset) -> None:
-        dataset_path = absolute(dataset.folder)
-        run_path = absolute(self.folder)
-        if dataset_path == absolute(self.folder / DATASET_FOLDER):
-            return
-        is_remote = is_url(dataset_path) or is_url(run_path)
-        self.record.dataset = dataset_path
-        self.record.dataset_nearby = None if is_remote else os.path.relpath(dataset_path, run_path)
+    def begin(self, job: str | None, nodes: int, workers: int) -> None:
+        """Record that the run is under way. job: its id, or None while it waits in a queue."""
+        self.record = replace(self.record, state="running", error=None, job=job, nodes=nodes, workers=workers)
+        self.save()
 
     def finished_already(self) -> dict[str, Any]:
         advice = " To train it further, raise --epochs or --max-steps." if self.record.steps else ""
@@ -89,7 +96,7 @@ def refuse_if_queued(folder: Path) -> None:
 @contextmanager
 def new_run(folder: Path, config: Configuration, gpus: int) -> Iterator[HeldRun]:
     """Hold the folder of a new run. Input that is refused before there is a dataset leaves nothing behind."""
-    dataset = Dataset(config.sources[0], config.training) if config.names_a_dataset() else None
+    dataset = Dataset(config.sources[0], config.training) if names_a_dataset(config.sources) else None
     is_log = dataset.schema.is_log if dataset else bool(config.preparing.user)
     check_data_kind(config.model.model, is_log)
     if dataset:
@@ -114,18 +121,18 @@ def new_run(folder: Path, config: Configuration, gpus: int) -> Iterator[HeldRun]
 
 
 @contextmanager
-def old_run(folder: Path, changes: Changes) -> Iterator[HeldRun]:
+def old_run(folder: Path, changes: Mapping[str, Any]) -> Iterator[HeldRun]:
     """Hold a run to resume. It is 'finished' if nothing is left to do, or else not written until the caller saves."""
     RunRecord.load(folder)  # which refuses a folder that holds no run
     refuse_if_queued(folder)
     with holding(folder):
         before = Configuration.load(folder)
-        warn_of_ignored([before.model.model], changes.by_name())
+        warn_of_ignored([before.model.model], changes)
         run = HeldRun(folder, RunRecord.load(folder), before.changed(changes))
         is_prepared = run.record.fingerprint is not None
-        is_changed = _length(before) != _length(run.config) or changes.options.dataset
+        is_changed = _length(before) != _length(run.config) or changes.get("dataset")
         if is_prepared and (run.record.state != "finished" or is_changed):
-            _prepare_to_resume(run, before, changes.options.dataset)
+            _prepare_to_resume(run, before, changes.get("dataset"))
         yield run
 
 
@@ -166,7 +173,11 @@ def find_dataset(run: Path, record: RunRecord, given: str | None, cache: CacheOp
     """
     if record.dataset == NO_DATASET:
         raise InputError("this model was saved without rows of its own. An estimator has `interactions(X, y)`.")
-    candidates = [location(given)] if given else _recorded_locations(run, record)
+    candidates = [run / DATASET_FOLDER if record.dataset == DATASET_FOLDER else location(record.dataset)]
+    if given:
+        candidates = [location(given)]
+    elif record.dataset_nearby and not is_url(run):
+        candidates.append(Path(os.path.normpath(run.absolute() / record.dataset_nearby)))
     datasets = []
     for folder in filter(is_dataset, candidates):
         dataset = Dataset(folder, cache)
@@ -183,13 +194,6 @@ def find_dataset_for_reasons(run: Path, given: str | None) -> Dataset:
     return find_dataset(run, RunRecord.load(run), given, CacheOptions(), "with --dataset")
 
 
-def _recorded_locations(run: Path, record: RunRecord) -> list[Path]:
-    folders = [run / DATASET_FOLDER if record.dataset == DATASET_FOLDER else location(record.dataset)]
-    if record.dataset_nearby and not is_url(run):
-        folders.append(Path(os.path.normpath(run.absolute() / record.dataset_nearby)))
-    return folders
-
-
 def refuse_other_preparation(dataset: Dataset, options: PrepareOptions) -> None:
     """Refuse options of `prepare` that were given with a dataset folder and differ from those that made it."""
     if options.init:
@@ -202,3 +206,67 @@ def refuse_other_preparation(dataset: Dataset, options: PrepareOptions) -> None:
                 f"{dataset.folder} is already prepared, and not with this {flag(spec.name)}. "
                 "Leave that option out, or train from the source files."
             )
+
+
+def with_inherited(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The given options, and where they leave one open, that of the run that `init` names."""
+    if not values.get("init"):
+        return dict(values)
+    if not isinstance(values["init"], str):
+        raise InputError("--init takes one run.")
+    run = location(values["init"])
+    former = _former_configuration(run, values.get("out"))
+    model = former.model if former.training.init else former.family.for_retraining(former.model)
+    inherited = _chosen(model) | {"best_by": former.training.best_by}
+    if not names_a_dataset(as_tuple(values.get("source"))):
+        inherited |= _preparation_of(run, former)
+
+    given = {name: value for name, value in values.items() if value != "auto" or name not in asdict(former.model)}
+    left_out = NOT_INHERITED + (SPLIT_OPTIONS if given.keys() & set(SPLIT_OPTIONS) else ())
+    as_text = {name: _as_text(value) for name, value in inherited.items() if value is not None and name not in left_out}
+    merged = as_text | given | {"init": absolute(run)}
+    _refuse_another_network(run, former, Configuration.of([], merged))
+    return merged
+
+
+def _former_configuration(run: Path, out: Any) -> Configuration:
+    record = RunRecord.load(run)
+    former = Configuration.load(run)
+    if not former.family.retunable_options:
+        raise InputError(f"--model {former.model.model} cannot start from a run, so {run} is of no use to --init.")
+    if record.state != "finished" or not (run / MODEL_FILE).exists():
+        raise InputError(f"{run} has no finished model (state {record.state!r}). Finish it with 't2g resume' first.")
+    if isinstance(out, str) and f"{absolute(location(out))}/".startswith(f"{absolute(run)}/"):
+        raise InputError(f"--init leaves {run} as it is, so choose an --out that lies outside it.")
+    return former
+
+
+def _chosen(options: FamilyOptions) -> dict[str, Any]:
+    """The options that have an effect on their model and are not at their default."""
+    ignored = ignored_by(options.model)
+    defaults = asdict(type(options)())
+    return {name: value for name, value in asdict(options).items() if name not in ignored and value != defaults[name]}
+
+
+def _preparation_of(run: Path, former: Configuration) -> dict[str, Any]:
+    """A run's preparation options. A run that was given a dataset folder leaves them to that folder's manifest."""
+    record = RunRecord.load(run)
+    options = asdict(former.preparing)
+    if record.dataset_nearby or location(record.dataset).is_absolute():
+        try:
+            options = find_dataset(run, record, None, CacheOptions(), "").options
+        except InputError:
+            warn(f"the dataset of {run} is gone, so give its options for reading and splitting files again.")
+    return {spec.name: options[spec.name] for spec in fields(PrepareOptions) if spec.name in options}
+
+
+def _as_text(value: Any) -> str | list[str]:
+    """A value as a configuration file gives it."""
+    return list(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def _refuse_another_network(run: Path, former: Configuration, new: Configuration) -> None:
+    free = {*former.family.retunable_options, *ignored_by(former.model.model)}
+    for name, value in ({"model": former.model.model} | asdict(former.model)).items():
+        if name not in free and getattr(new.model, name, None) != value:
+            raise InputError(f"{run} has {flag(name)} {value}, and --init keeps its network. Leave {flag(name)} out.")

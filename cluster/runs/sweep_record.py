@@ -7,7 +7,7 @@ from statistics import mean, stdev
 from typing import Any, Literal
 
 from cluster.migrations import sweep_record
-from cluster.run_folder import DATASET_FOLDER, RunRecord
+from cluster.run_folder import RunRecord
 from data_pipeline.errors import InputError
 from data_pipeline.storage.atomic import read_record, write_record
 from t2g.metrics.definitions import merit
@@ -48,13 +48,14 @@ class TrialRecord:
         return mean(merit(value, metric) for value in values) if values else None
 
 
-def fold_dataset(sweep: Path, fold: int | None) -> Path:
-    return sweep / DATASET_FOLDER if fold is None else sweep / "folds" / str(fold)
+def fold_dataset(sweep: Path, fold: int) -> Path:
+    return sweep / "folds" / str(fold)
 
 
-def trial_run(sweep: Path, trial: TrialRecord, fold: int = 0) -> Path:
+def trial_runs(sweep: Path, trial: TrialRecord) -> list[Path]:
+    """The folder of each fold's run."""
     folder = sweep / "trials" / f"{trial.number:04}"
-    return folder / f"fold-{fold}" if len(trial.scores) > 1 else folder
+    return [folder / f"fold-{fold}" for fold in range(len(trial.scores))] if len(trial.scores) > 1 else [folder]
 
 
 @dataclass(kw_only=True)
@@ -117,7 +118,7 @@ class SweepRecord:
         metric = str(self.metric)
         values = trial.values(metric)
         steps = list(trial.steps)
-        runs = [trial_run(folder, trial, fold) for fold in range(len(trial.scores))]
+        runs = trial_runs(folder, trial)
         for fold, run in enumerate(runs):
             if trial.state != "running" or trial.scores[fold]:
                 continue

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from threading import Event, Thread
 from typing import Any
 
 import yaml
 
+from cluster.outcomes import repeating
 from cluster.run_folder import CONFIG_FILE, METRICS_FILE, RunRecord, read_metrics
-from cluster.runs.sweep_record import TrialRecord, trial_run
+from cluster.runs.sweep_record import TrialRecord, trial_runs
 from data_pipeline.errors import InputError
 from data_pipeline.options import Options, option
 from data_pipeline.progress import log
@@ -89,10 +89,9 @@ class Tracker:
 
     def send(self) -> None:
         """Send the new rows of metrics.csv. After a failure, which may take minutes, they wait for `finish`."""
-        if self.has_failed:
-            return
-        with self._failing_softly():
-            self._send_new_rows()
+        if not self.has_failed:
+            with self._failing_softly():
+                self._send_new_rows()
 
     def finish(self, status: str = "success") -> None:
         """Send the scores and close the loggers. A run that failed before its first metrics is not logged."""
@@ -142,22 +141,17 @@ def tracked(run: Path, options: TrackingOptions) -> Iterator[None]:
         return
     tracker = Tracker(run, options)
     earlier_job = _job_of(run)
-    ended = Event()
 
     def follow() -> None:
-        while not ended.wait(SECONDS_BETWEEN_SENDS):
-            if _job_of(run) != earlier_job:  # until then the folder may yet be refused
-                tracker.send()
+        if _job_of(run) != earlier_job:  # until then the folder may yet be refused
+            tracker.send()
 
-    follower = Thread(target=follow, daemon=True)
-    follower.start()
     status = "failed"
     try:
-        yield
+        with repeating(follow, SECONDS_BETWEEN_SENDS):
+            yield
         status = "success"
     finally:
-        ended.set()
-        follower.join()
         tracker.finish(status)
 
 
@@ -181,37 +175,26 @@ class SweepTracker:
     def __init__(self, sweep: Path, options: TrackingOptions) -> None:
         self.sweep = sweep
         self.options = options
-        self.following: dict[int, list[Tracker]] = {}
-        """The trackers of each trial's folds, by the trial's number."""
+        self.following: dict[Path, Tracker] = {}
+        """MLflow's tracker for each run that has begun."""
 
     def send(self, trials: list[TrialRecord]) -> None:
         if not self.options.wanted:
             return
         for trial in trials:
-            if trial.state == "running":
-                for tracker in self._followers(trial):
-                    tracker.send()
-            elif trial.state in ("finished", "pruned") and not trial.logged:
-                self._finish(trial)
+            if trial.logged or trial.state in ("waiting", "failed"):
+                continue
+            for run in trial_runs(self.sweep, trial):
+                self.following.setdefault(run, Tracker(run, TrackingOptions(mlflow=self.options.mlflow), self.sweep))
+                if trial.state != "running":
+                    self.following.pop(run).finish()
+                    Tracker(run, replace(self.options, mlflow=None), self.sweep).finish()
+                else:
+                    self.following[run].send()
+            trial.logged = trial.state != "running"
 
     def close(self, trials: list[TrialRecord]) -> None:
         """End the logging. A trial that is still followed has failed, or was stopped."""
         self.send(trials)
-        for trackers in self.following.values():
-            for tracker in trackers:
-                tracker.finish("failed")
-        self.following.clear()
-
-    def _finish(self, trial: TrialRecord) -> None:
-        for tracker in (*self._followers(trial), *self._trackers(trial, replace(self.options, mlflow=None))):
-            tracker.finish()
-        del self.following[trial.number]
-        trial.logged = True
-
-    def _followers(self, trial: TrialRecord) -> list[Tracker]:
-        if trial.number not in self.following:
-            self.following[trial.number] = self._trackers(trial, TrackingOptions(mlflow=self.options.mlflow))
-        return self.following[trial.number]
-
-    def _trackers(self, trial: TrialRecord, options: TrackingOptions) -> list[Tracker]:
-        return [Tracker(trial_run(self.sweep, trial, fold), options, self.sweep) for fold in range(len(trial.scores))]
+        for tracker in self.following.values():
+            tracker.finish("failed")

@@ -12,9 +12,9 @@ from cluster.launch.plan import LaunchOptions
 from cluster.migrations import unstored_options
 from cluster.options import JobOptions
 from cluster.run_folder import CONFIG_FILE
-from cluster.runs.configuration import Configuration, stored_values, with_absolute_paths
+from cluster.runs.configuration import Configuration, names_a_dataset, stored_values, with_absolute_paths
 from cluster.runs.opening import refuse_other_preparation
-from cluster.runs.sweep_record import SWEEP_FILE, SweepRecord, trial_run
+from cluster.runs.sweep_record import SWEEP_FILE, SweepRecord, trial_runs
 from cluster.runs.tracking import TrackingOptions
 from cluster.sweeps.space import GROUPS, Params, Space, SweepOptions, typed
 from data_pipeline.dataset.folder import Dataset
@@ -32,9 +32,7 @@ class Definition:
 
     def __init__(self, sources: Sequence[str], values: Mapping[str, Any]) -> None:
         values = dict(values)
-        self.launching = build(LaunchOptions, values)
-        self.launching.warn_of_unused(besides=("cpus_per_worker", "max_restarts"))
-        self.launching.apply_gpus(values, sets_workers=False)
+        self.launching = LaunchOptions.of(values, for_sweep=True)
         self.tracking = build(TrackingOptions, values)
         self.sources = [absolute(source) for source in sources]
         self.options = build(SweepOptions, values)
@@ -46,7 +44,9 @@ class Definition:
         warn_of_ignored(self.space.models, self.base)
         self.corners = [self.configuration(params, self.sources[0]) for params in self.space.corners()]
         """The configuration at each point of the grid, with each range at either end."""
-        self.given = self._given_dataset()
+        self.most_workers = max(config.training.workers for config in self.corners)
+        """The most workers that a trial has on each of its nodes."""
+        self.given = Dataset(self.sources[0], self.corners[0].training) if names_a_dataset(self.sources) else None
         """The dataset, if the source is one."""
 
         is_log = self.given.schema.is_log if self.given else bool(self.preparing.user)
@@ -59,16 +59,6 @@ class Definition:
             refuse_other_preparation(self.given, self.preparing)
         if self.options.folds:
             self.fold_source(0)  # which raises for a split that cannot have folds
-
-    def _given_dataset(self) -> Dataset | None:
-        first = self.corners[0]
-        whole = Configuration(self.sources, self.preparing, first.model, first.training)
-        return Dataset(self.sources[0], first.training) if whole.names_a_dataset() else None
-
-    @property
-    def most_workers(self) -> int:
-        """The most workers that a trial has on each of its nodes."""
-        return max(config.training.workers for config in self.corners)
 
     def configuration(self, params: Params, dataset: str | Path) -> Configuration:
         return Configuration.of([absolute(dataset)], self.earlier_defaults | self.base | params)
@@ -126,15 +116,15 @@ class Definition:
         return json.loads(json.dumps(fixed))
 
     def record(self, folder: Path) -> SweepRecord:
-        """A new record, or the folder's own if this is the same sweep. Only its grid may have grown."""
+        """The record to run on: a new one, or the folder's own if this is the same sweep, whose grid may have grown."""
         if SWEEP_FILE not in names_in(folder):
             refuse_used(folder)
             return SweepRecord(fixed=self._fixed(), grid=self.space.grid)
         record = SweepRecord.load(folder)
         self._refuse_other_sweep(folder, record)
-        record.grid = self.space.grid
+        record = replace(record, grid=self.space.grid, state="running", error=None)
         # Trials that start now have to compare with those that an earlier release trained.
-        first_run = record.trials and trial_run(folder, record.trials[0])
+        first_run = record.trials and trial_runs(folder, record.trials[0])[0]
         if first_run and (first_run / CONFIG_FILE).exists():
             self.earlier_defaults = unstored_options(stored_values(first_run))
         return record

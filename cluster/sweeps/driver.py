@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,18 @@ import pyarrow as pa
 
 from cluster.config import write_config
 from cluster.launch import slurm
+from cluster.launch.launcher import membership
 from cluster.launch.machine import cores, device_for_workers, is_loopback
-from cluster.launch.membership import membership, node_addresses
-from cluster.launch.ray.connection import Allocated, connected, joined
+from cluster.launch.ray.connection import allocation_environment, connected, joined
 from cluster.outcomes import BAD_INPUT, JobFailed, JobStopped, Outcome, ignoring_signals, outcome_of, wait_until
 from cluster.report.summaries import dataset_facts, describe_dataset
 from cluster.run_folder import CONFIG_FILE, DATASET_FOLDER, REPORT_FILE
-from cluster.runs.job import prepare_once, submit, write_script
+from cluster.runs.job import prepare_once, submit
 from cluster.runs.opening import refuse_if_queued
 from cluster.runs.sweep_record import STOP_FILE, SWEEP_FILE, TRIALS_FILE, SweepRecord, TrialRecord, fold_dataset
 from cluster.runs.tracking import SweepTracker
 from cluster.sweeps.definition import Definition
-from cluster.sweeps.judgement import judged
-from cluster.sweeps.leaderboard import LiveTable, describe_trial
+from cluster.sweeps.leaderboard import LiveTable, describe_trial, judged
 from cluster.sweeps.planner import Planner
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Target
@@ -45,12 +44,16 @@ PREAMBLE = f"export {TOKEN}=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')"
 FORWARDED_OPTIONS = ("nodes", "cpus_per_worker", "wait_minutes", "heartbeat_timeout", "max_restarts")
 
 
-def sweep(folder: Path, definition: Definition) -> dict[str, Any]:
-    """Run the sweep on the user's Ray cluster, or on a private one."""
+def start_sweep(folder: Path, definition: Definition) -> dict[str, Any] | None:
+    """Submit the sweep to SLURM, take part in its batch job, or run it on the user's Ray cluster or a private one."""
     launching = definition.launching
+    if launching.launcher == "slurm":
+        return _submit(folder, definition)
+    if TOKEN in os.environ and "SLURM_JOB_ID" in os.environ:
+        return _take_part(folder, definition)
     address = launching.ray_address() if launching.launcher == "ray" else None
     cpus = launching.cpus
-    check(folder, definition)
+    _check(folder, definition)
     workers = definition.most_workers
     if not address:
         device_for_workers("cpu", workers)
@@ -63,7 +66,7 @@ def sweep(folder: Path, definition: Definition) -> dict[str, Any]:
         return Driver(folder, definition, private=not address).run()
 
 
-def check(folder: Path, definition: Definition) -> None:
+def _check(folder: Path, definition: Definition) -> None:
     """Raise what can be known before anything starts."""
     if definition.record(folder).fingerprint is None:
         definition.check_sources(folder)
@@ -76,20 +79,24 @@ class Driver:
     def __init__(self, folder: Path, definition: Definition, private: bool) -> None:
         # Ray reads its variables on import, so nothing that imports it is loaded before the connection.
         from cluster.launch.ray.ray_launcher import RayLauncher
-        from cluster.sweeps.tuning import Resources
+        from cluster.sweeps.tuning import count_slots
 
-        launcher = RayLauncher(definition.launching, private)
+        self.launcher = RayLauncher(definition.launching, private)
         self.folder = folder
         self.definition = definition
-        self.resources = Resources(launcher, definition)
-        self.spread: Spread = in_threads if private else launcher.spread
+        self.slots = count_slots(self.launcher, definition)
+        self.spread: Spread = in_threads if private else self.launcher.spread
         self.tracker = SweepTracker(folder, definition.tracking)
         self.table = LiveTable()
         self.next_save = 0.0
 
     def run(self) -> dict[str, Any]:
         with new_folder(self.folder, self.definition.record):
-            self._begin()
+            self.record = self.definition.record(self.folder)
+            self.started = time.monotonic() - self.record.seconds
+            remove_partials(self.folder)
+            remove(self.folder / STOP_FILE)
+            self.record.save(self.folder)
             try:
                 self._prepare()
                 self._tune()
@@ -100,15 +107,6 @@ class Driver:
                 raise
             self.record.state = "finished"
             return self._write_results()
-
-    def _begin(self) -> None:
-        self.record = self.definition.record(self.folder)
-        self.record.state = "running"
-        self.record.error = None
-        self.started = time.monotonic() - self.record.seconds
-        remove_partials(self.folder)
-        remove(self.folder / STOP_FILE)
-        self.record.save(self.folder)
 
     def _end_early(self, outcome: Outcome) -> dict[str, Any] | None:
         """Record a stop or a failure. Bad input before the first trial leaves nothing behind."""
@@ -123,7 +121,11 @@ class Driver:
         return None
 
     def _prepare(self) -> None:
-        dataset = self.definition.given or self._prepare_dataset()
+        dataset = self.definition.given
+        if not dataset:
+            prepare_once(self.definition.sources, self.folder / DATASET_FOLDER, self.definition.preparing, self.spread)
+            dataset = Dataset(self.folder / DATASET_FOLDER)
+            log.info(describe_dataset(dataset_facts(dataset)))
         if self.record.fingerprint not in (None, dataset.fingerprint):
             raise InputError(f"{dataset.folder} is not the dataset that {self.folder} was begun on: it has changed.")
         for config in self.definition.corners:
@@ -134,12 +136,6 @@ class Driver:
                 self._prepare_fold(fold, dataset)
         self.record.fingerprint = dataset.fingerprint
         self.record.metric = metric
-
-    def _prepare_dataset(self) -> Dataset:
-        folder = fold_dataset(self.folder, None)
-        if prepare_once(self.definition.sources, folder, self.definition.preparing, self.spread):
-            log.info(describe_dataset(dataset_facts(Dataset(folder))))
-        return Dataset(folder)
 
     def _prepare_fold(self, fold: int, whole: Dataset) -> None:
         folder = fold_dataset(self.folder, fold)
@@ -154,7 +150,7 @@ class Driver:
         from cluster.sweeps.tuning import run_trials
 
         planner = Planner(self.folder, self.definition, self.record, self._announce)
-        run_trials(planner, self.resources, self._tick)
+        run_trials(planner, self.launcher, self.slots, self._tick)
         if not self.record.best_done:
             raise JobFailed(_why_no_winner(self.record))
 
@@ -226,15 +222,6 @@ def _as_table(result: dict[str, Any], names: list[str]) -> pa.Table:
     return pa.Table.from_pylist(rows)
 
 
-def start_sweep(folder: Path, definition: Definition) -> dict[str, Any] | None:
-    """Submit the sweep to SLURM, take part in its batch job, or run it from this process."""
-    if definition.launching.launcher == "slurm":
-        return _submit(folder, definition)
-    if TOKEN in os.environ and "SLURM_JOB_ID" in os.environ:
-        return _take_part(folder, definition)
-    return sweep(folder, definition)
-
-
 def _batch_script(folder: Path, definition: Definition) -> str:
     launching = definition.launching
     options = definition.options
@@ -252,27 +239,23 @@ def _batch_script(folder: Path, definition: Definition) -> str:
         concurrent = max(1, nodes // trial_nodes)
     workers_per_node = definition.most_workers * ceil(concurrent * trial_nodes / nodes)
     arguments = ["sweep", f"--config={absolute(folder / CONFIG_FILE)}", f"--out={absolute(folder)}"]
-    return slurm.sbatch_script(arguments, launching, nodes, workers_per_node, launching.gpus, PREAMBLE)
+    return slurm.sbatch_script(arguments, replace(launching, nodes=nodes), workers_per_node, launching.gpus, PREAMBLE)
 
 
 def _submit(folder: Path, definition: Definition) -> dict[str, Any]:
     script = _batch_script(folder, definition)
     if definition.launching.dry_run:
         return {"script": script}
-    check(folder, definition)
+    _check(folder, definition)
     if any(config.training.device == "gpu" for config in definition.corners):
         require_gpu_build()
     slurm.check(script)
     with new_folder(folder, definition.record):
-        record = definition.record(folder)
-        record.state = "running"
-        record.error = None
-        record.save(folder)
+        definition.record(folder).save(folder)
         values = asdict(definition.preparing) | definition.base | asdict(definition.options)
         values |= asdict(definition.tracking)
         values |= {name: getattr(definition.launching, name) for name in FORWARDED_OPTIONS}
         write_config(folder / CONFIG_FILE, {"source": definition.sources} | values)
-        write_script(folder, script)
     return submit(folder, script)
 
 
@@ -281,16 +264,17 @@ def _take_part(folder: Path, definition: Definition) -> dict[str, Any] | None:
     member = membership()
     env = os.environ
     # Every node's address counts, since the first node may resolve its own name to loopback.
-    one_machine = not member or all(map(is_loopback, node_addresses()))
-    node = Allocated(env[TOKEN], int(env["SLURM_CPUS_PER_TASK"]), loopback=one_machine)
+    one_machine = not member or all(map(is_loopback, slurm.node_addresses()))
+    allocation = allocation_environment(env[TOKEN], one_machine)
+    cpus = int(env["SLURM_CPUS_PER_TASK"])
     address_file = folder / f".t2g-address_file-{env['SLURM_JOB_ID']}-{env.get('SLURM_RESTART_COUNT', 0)}"
     seconds = definition.launching.wait_seconds
     if member and member.rank:
         _await("the first node's Ray", address_file.exists, seconds)
-        with ignoring_signals(), joined(address_file.read_text(), node) as is_alive:
+        with ignoring_signals(), joined(address_file.read_text(), cpus, allocation) as is_alive:
             wait_until(lambda: not (address_file.exists() and is_alive()), pause=1)
         return None
-    with connected(None, 1, node):
+    with connected(None, cpus, allocation):
         import ray
 
         try:

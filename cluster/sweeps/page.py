@@ -15,7 +15,7 @@ from cluster.report.figures import BLUE, GREY, ORANGE, canvas, heatmap, label, s
 from cluster.report.run_page import fill
 from cluster.report.summaries import describe_scores
 from cluster.run_folder import read_metrics
-from cluster.runs.sweep_record import SweepRecord, trial_run
+from cluster.runs.sweep_record import SweepRecord, trial_runs
 from cluster.sweeps.leaderboard import cautions, in_order, score_text, setting, shown
 from data_pipeline.errors import listing
 from t2g.metrics.definitions import higher_is_better, merit
@@ -76,9 +76,10 @@ def _learning_figure(folder: Path, record: SweepRecord, metric: str) -> dict[str
     trials = record.ranked() + [trial for trial in record.trials if trial.state == "pruned"]
     curves = {}
     for trial in trials[:MAX_CURVES]:
-        points = _curve(trial_run(folder, trial), metric)
-        if len(points):
-            curves[f"trial {trial.number}: {setting(trial.params)}"] = points
+        rows = read_metrics(trial_runs(folder, trial)[0])
+        points = [(row["step"], row[f"valid_{metric}"]) for row in rows if "step" in row and row[f"valid_{metric}"]]
+        if points:
+            curves[f"trial {trial.number}: {setting(trial.params)}"] = np.array(points, dtype=float)
     return {"curves": learning(curves, metric)} if curves else {}
 
 
@@ -87,7 +88,7 @@ def _stability_figure(folder: Path, record: SweepRecord) -> dict[str, Any]:
     count = max(2, min(MAX_COMPARED, len(ranked) // 2))
     pairs_by_trial = {}
     for trial in ranked[:count]:
-        run = trial_run(folder, trial)
+        run = trial_runs(folder, trial)[0]
         pairs = family_of_run(run).top_pairs(run, TOP_PAIRS)
         if pairs:
             pairs_by_trial[trial.number] = pairs
@@ -147,16 +148,8 @@ def surface(trials: Trials, pair: Pair, metric: str, error: float) -> Axes:
     reach = max(np.nanmax(means) - middle, LEAST_REACH * error)
     axes = canvas()
     colours = "viridis" if higher_is_better(metric) else "viridis_r"
-    heatmap(
-        axes,
-        means,
-        row_labels,
-        column_labels,
-        f"validation {metric}",
-        cmap=colours,
-        vmin=middle - reach,
-        vmax=middle + reach,
-    )
+    scale: dict[str, Any] = {"vmin": middle - reach, "vmax": middle + reach}
+    heatmap(axes, means, row_labels, column_labels, f"validation {metric}", cmap=colours, **scale)
     for row, column in np.argwhere(counts):
         style: Any = {"ha": "center", "va": "center", "size": 7, "bbox": {"color": "white", "alpha": 0.7, "pad": 1}}
         axes.text(column + 0.5, row + 0.5, f"{means[row, column]:#.4g}", **style)
@@ -164,16 +157,9 @@ def surface(trials: Trials, pair: Pair, metric: str, error: float) -> Axes:
     return axes
 
 
-def _curve(run: Path, metric: str) -> np.ndarray:
-    """A run's learning curve, (validations, 2): the step and the score."""
-    column = f"valid_{metric}"
-    points = [(row["step"], row[column]) for row in read_metrics(run) if "step" in row and row[column]]
-    return np.array(points, dtype=float)
-
-
 @svg
 def learning(curves: dict[str, np.ndarray], metric: str) -> Axes:
-    """The learning curves under their names, with the first drawn thicker and on top."""
+    """The learning curves, each (validations, 2) of step and score. The first is drawn thicker and on top."""
     axes = canvas(10.4, 4.2)
     for rank, (name, points) in enumerate(curves.items()):
         line = ".-" if rank < MAX_CURVES // 2 else ".--"

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from cluster.families.family import PathPosition
-from cluster.run_folder import RUN_FILE, RunRecord
+from cluster.run_folder import DATASET_FOLDER, RUN_FILE, RunRecord
 from cluster.runs.configuration import Configuration
-from cluster.runs.sweep_record import BEST_FOLDER, SweepRecord, TrialRecord, fold_dataset, trial_run
+from cluster.runs.sweep_record import BEST_FOLDER, SweepRecord, TrialRecord, fold_dataset, trial_runs
 from cluster.sweeps.definition import Definition
 from cluster.sweeps.space import Params
 from data_pipeline.progress import log
@@ -49,6 +49,8 @@ class Assignment:
     """Each run's folder and configuration."""
     pauses: tuple[int, ...] = ()
     """The rungs that the runs have yet to reach."""
+    deadline: float = inf
+    """The time after which no run is begun."""
 
     @property
     def is_final(self) -> bool:
@@ -68,7 +70,7 @@ class Planner:
         self.on_trial_end = on_trial_end
         self.options = definition.options
         self.space = definition.space
-        self.dataset = definition.given.folder if definition.given else fold_dataset(folder, None)
+        self.dataset = definition.given.folder if definition.given else folder / DATASET_FOLDER
         minutes = self.options.minutes
         self.deadline = inf if minutes is None else time.time() + 60 * minutes - record.seconds
         self.open_jobs = 0
@@ -101,7 +103,7 @@ class Planner:
         configs = {trial.number: self.definition.configuration(trial.params, self.dataset) for trial in trials}
         starts = {number: self._warm_start(config) for number, config in configs.items()}
         positions = {number: start.position for number, start in starts.items() if start}
-        jobs: dict[Hashable, Assignment] = defaultdict(lambda: Assignment([], []))
+        jobs: dict[Hashable, Assignment] = defaultdict(lambda: Assignment([], [], deadline=self.deadline))
         for trial in sorted(trials, key=lambda trial: positions.get(trial.number, 0)):
             config = self._on_its_path(configs[trial.number])
             start = starts[trial.number]
@@ -112,13 +114,11 @@ class Planner:
                     continue
                 job = jobs[trial.number if may_be_pruned else (path, fold)]
                 job.folds.append((trial, fold))
-                job.runs.append(self._run_of(trial, fold, config))
+                dataset = fold_dataset(self.folder, fold) if self.options.folds else self.dataset
+                run = trial_runs(self.folder, trial)[fold]
+                job.runs.append((absolute(run), replace(config, sources=[absolute(dataset)])))
                 job.pauses = RUNGS[len(trial.rungs) :] if may_be_pruned else ()
         return list(jobs.values())
-
-    def _run_of(self, trial: TrialRecord, fold: int, config: Configuration) -> tuple[str, Configuration]:
-        dataset = fold_dataset(self.folder, fold) if self.options.folds else self.dataset
-        return absolute(trial_run(self.folder, trial, fold)), replace(config, sources=[absolute(dataset)])
 
     def _warm_start(self, config: Configuration) -> PathPosition | None:
         grid = self.space.grid if self.options.method == "grid" else {}
@@ -177,15 +177,10 @@ class Planner:
         record.save(self.folder)
         remove(best)
         if not self.options.folds:
-            copy_folder(trial_run(self.folder, winner), best)
+            copy_folder(trial_runs(self.folder, winner)[0], best)
             replace(RunRecord.load(best), state="stopped").save(best)
         record.best_trial = winner.number
         record.save(self.folder)
-
-    def begin(self, job: Assignment) -> None:
-        for trial, _ in job.folds:
-            if trial.state == "waiting":
-                trial.state = "running"
 
     def prunes(self, job: Assignment, progress: int, results: list[RunResult]) -> bool:
         """Record the score of a job that has paused at a rung, and end the job if ASHA prunes it there."""

@@ -3,13 +3,11 @@
 import os
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import ceil
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from threading import Event, Thread
 from typing import Any
 
 from ray import tune
@@ -19,15 +17,14 @@ from cluster.families.train_worker import load_trainer, train_worker
 from cluster.launch.launcher import Launcher
 from cluster.launch.node import tune_malloc
 from cluster.launch.plan import JobPlan, LaunchOptions, Layout, Plan, WorkerInfo, not_shared
-from cluster.launch.ray.ray_launcher import placement_of
 from cluster.launch.ray.remote import RayJob
 from cluster.options import JobOptions
-from cluster.outcomes import JobFailed, JobStopped, Outcome, outcome_of
+from cluster.outcomes import JobFailed, JobStopped, Outcome, outcome_of, repeating
 from cluster.run_folder import RUN_FILE, RunRecord
-from cluster.runs.configuration import Changes, Configuration
+from cluster.runs.configuration import Configuration
 from cluster.runs.job import resume, train
 from cluster.runs.sweep_record import SHARED_FOLDER, STOP_FILE, SWEEP_FILE
-from cluster.sweeps.planner import RunResult
+from cluster.sweeps.planner import Assignment, RunResult
 from data_pipeline.errors import InputError
 from data_pipeline.progress import no_bars
 from data_pipeline.storage.locations import location, remove
@@ -38,79 +35,71 @@ SECONDS_BETWEEN_POLLS = 1
 
 @dataclass(frozen=True)
 class TrialJob:
-    """An `Assignment` as it travels to the cluster."""
+    """An `Assignment`, with what it needs on the cluster."""
 
     sweep: str
-    runs: list[tuple[str, Configuration]]
+    assignment: Assignment
     layout: Layout
     resources: dict[str, float]
     """What Tune sets aside for the trial's own process."""
     launching: LaunchOptions
-    pauses: tuple[int, ...] = ()
-    """The percentages of their steps at which the runs stop and report."""
-    scores_test: bool = False
-    deadline: float = float("inf")
-    """The time after which no run is begun."""
 
 
 def failed_run(error: str) -> RunResult:
     return {"state": "failed", "step": 0, "valid": None, "error": error}
 
 
-@contextmanager
-def _stop_signals(sweep: str) -> Iterator[list[int]]:
-    """Yield a list that receives SIGTERM when the sweep's stop file appears."""
-    stop_file = location(sweep) / STOP_FILE
-    signals: list[int] = []
-    ended = Event()
-
-    def poll() -> None:
-        if stop_file.exists():
-            signals.append(signal.SIGTERM)
-
-    def watch() -> None:
-        while not signals and not ended.wait(SECONDS_BETWEEN_POLLS):
-            with suppress(OSError):
-                poll()
-
-    poll()
-    Thread(target=watch, daemon=True).start()
-    try:
-        yield signals
-    finally:
-        ended.set()
-
-
 class TrialLauncher(Launcher):
-    """Trains a run of one worker in the trial's own process, and a run of several under `TorchTrainer`."""
+    """Trains a job's runs: those of one worker in this process, and those of several under `TorchTrainer`."""
 
     forks_here = False
 
-    def __init__(
-        self,
-        job: TrialJob,
-        signals: list[int],
-        pause_percent: int | None,
-        environment: dict[str, str],
-        warm_starts: dict[Any, Any],
-    ) -> None:
+    def __init__(self, job: TrialJob, environment: dict[str, str]) -> None:
         super().__init__(job.launching)
         self.job = job
-        self.signals = signals
-        self.pause_percent = pause_percent
         self.environment = environment
-        self.warm_starts = warm_starts
+        self.pause_percent: int | None = None
+        """The percentage of their steps at which the runs next stop."""
+        self.signals: list[int] = []
+        self.warm_starts: dict[Any, Any] = {}
+
+    def look_for_stop_file(self) -> None:
+        """Take the sweep's stop file for a SIGTERM."""
+        with suppress(OSError):
+            if not self.signals and (location(self.job.sweep) / STOP_FILE).exists():
+                self.signals.append(signal.SIGTERM)
+
+    def advance(self, run: Path, config: Configuration) -> RunResult:
+        """Take one run to its next pause, or to its end."""
+        if not (location(self.job.sweep) / SWEEP_FILE).exists():
+            return failed_run(str(not_shared(self.job.sweep)))
+        begun = (run / RUN_FILE).exists()
+        too_late = not begun and time.time() > self.job.assignment.deadline
+        if self.signals or too_late:
+            return {"state": "waiting", "step": 0, "valid": None, "error": None}
+        try:
+            if begun:
+                with naming([config.model.model]):
+                    result = resume(run, {"workers": config.training.workers, "dataset": config.sources[0]}, self)
+            else:
+                remove(run)
+                result = train(run, config, self)
+        except (JobStopped, JobFailed) as error:
+            result = error.result or {}
+        except (InputError, OSError) as error:
+            return failed_run(outcome_of(error).message)
+        return {name: result.get(name) for name in ("state", "step", "valid", "error")}
 
     def layout(self, training: JobOptions) -> Layout:
         return self.job.layout
 
     def run(self, plan: JobPlan) -> Outcome:
         assert isinstance(plan, Plan)
-        plan = replace(plan, scores_test=self.job.scores_test, pause_at=self._pause_step(plan))
+        plan = replace(plan, scores_test=self.job.assignment.is_final, pause_at=self._pause_step(plan))
         plan = replace(plan, shared_folder=str(location(self.job.sweep) / SHARED_FOLDER))
         if plan.world_size == 1:
             return self._run_in_this_process(plan, WorkerInfo(threads=self.options.cpus))
-        return RayJob(plan, self.options, placement_of(plan), self.options.cpus, self.environment).run(self.signals)
+        return RayJob(plan, self.options, self.options.cpus, self.environment).run(self.signals)
 
     def _pause_step(self, plan: Plan) -> int | None:
         """The first validation at or after the percentage of the planned steps."""
@@ -146,45 +135,22 @@ class JobTrainable(tune.Trainable):
 
     def setup(self, config: dict[str, Any], environment: dict[str, str] | None = None) -> None:
         """Set the process up. The environment may hold keys, so it stays out of the config, which Tune writes down."""
-        self.reset_config(config)
         self.environment = environment or {}
         os.environ.update(self.environment)
         tune_malloc()
+        self.reset_config(config)
 
     def reset_config(self, config: dict[str, Any]) -> bool:
-        self.job: TrialJob = config["job"]
-        self.pauses = list(self.job.pauses)
-        self.warm_starts: dict[Any, Any] = {}
+        self.launcher = TrialLauncher(config["job"], self.environment)
+        self.pauses = iter(self.launcher.job.assignment.pauses)
         return True
 
     def step(self) -> dict[str, Any]:
-        job = self.job
-        pause_percent = self.pauses.pop(0) if self.pauses else None
-        if not (location(job.sweep) / SWEEP_FILE).exists():
-            failure = failed_run(str(not_shared(job.sweep)))
-            return {"outcomes": [failure] * len(job.runs), "progress": 100, "done": True}
-        with _stop_signals(job.sweep) as signals:
-            launcher = TrialLauncher(job, signals, pause_percent, self.environment, self.warm_starts)
-            results = [self._advance(location(run), config, launcher) for run, config in job.runs]
+        launcher = self.launcher
+        launcher.pause_percent = next(self.pauses, None)
+        launcher.look_for_stop_file()
+        with repeating(launcher.look_for_stop_file, SECONDS_BETWEEN_POLLS):
+            results = [launcher.advance(location(run), config) for run, config in launcher.job.assignment.runs]
         unfinished_states = {result["state"] for result in results} - {"finished"}
-        paused = bool(pause_percent) and not signals and unfinished_states == {"stopped"}
-        return {"outcomes": results, "progress": pause_percent if paused else 100, "done": not paused}
-
-    def _advance(self, run: Path, config: Configuration, launcher: TrialLauncher) -> RunResult:
-        begun = (run / RUN_FILE).exists()
-        too_late = not begun and time.time() > self.job.deadline
-        if launcher.signals or too_late:
-            return {"state": "waiting", "step": 0, "valid": None, "error": None}
-        try:
-            if begun:
-                changes = Changes.of({"workers": config.training.workers, "dataset": config.sources[0]})
-                with naming([config.model.model]):
-                    result = resume(run, changes, launcher)
-            else:
-                remove(run)
-                result = train(run, config, launcher)
-        except (JobStopped, JobFailed) as error:
-            result = error.result or {}
-        except (InputError, OSError) as error:
-            return failed_run(outcome_of(error).message)
-        return {name: result.get(name) for name in ("state", "step", "valid", "error")}
+        paused = launcher.pause_percent and not launcher.signals and unfinished_states == {"stopped"}
+        return {"outcomes": results, "progress": launcher.pause_percent if paused else 100, "done": not paused}

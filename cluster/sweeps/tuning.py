@@ -4,7 +4,6 @@ import logging
 import time
 import warnings
 from collections.abc import Callable
-from math import inf
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -12,87 +11,47 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from cluster.launch.plan import Layout
 from cluster.launch.ray.connection import environment
-from cluster.launch.ray.ray_launcher import RayLauncher, live_nodes, node_types
+from cluster.launch.ray.ray_launcher import Bundle, RayLauncher
 from cluster.outcomes import JobFailed, JobStopped, interrupted_twice, on_signals
 from cluster.runs.configuration import Configuration
 from cluster.runs.sweep_record import STOP_FILE
 from cluster.sweeps.definition import Definition
 from cluster.sweeps.planner import Assignment, Planner
 from cluster.sweeps.trainable import JobTrainable, TrialJob, failed_run
-from data_pipeline.errors import InputError
 from data_pipeline.progress import log
 from data_pipeline.storage.locations import absolute
 
 DISABLED_FEATURES = ("AUTO_CALLBACK_LOGGERS", "SIGINT_HANDLER", "STRICT_METRIC_CHECKING")
 SECONDS_TO_STOP = 100
 MAX_SLOTS = 1000
-
-Bundle = dict[str, float]
-"""Resources that Ray sets aside on one node."""
 ONLY_WAITS: Bundle = {"memory": 1 << 20}
 """The bundle of a trial that waits for Ray Train, which reserves the workers' own. Tune takes no empty bundle."""
 
 
-class Resources:
-    """What each trial asks of Ray, and how many fit at once."""
+def room_for(launcher: RayLauncher, config: Configuration, gpu_share: float) -> float:
+    """How many such trials the cluster can hold. Without --nodes, a trial's workers may be anywhere."""
+    layout = launcher.asked_layout(config.training)
+    return launcher.room_for(layout, layout.nodes if layout.nodes > 1 else layout.workers, gpu_share)
 
-    def __init__(self, launcher: RayLauncher, definition: Definition) -> None:
-        self.launcher = launcher
-        self.options = definition.options
-        self.nodes = launcher.options.nodes or 1
-        self.node_types = node_types()
-        distinct = {config.training: config for config in definition.corners}
-        self.slots = int(min(max(map(self.room_for, distinct.values())), self.options.concurrent or MAX_SLOTS))
-        """The most trials that can run at once."""
-        log.info(f"Ray has {len(live_nodes())} node(s), with room for {self.slots} trial(s).")
 
-    def layout(self, config: Configuration) -> Layout:
-        workers = config.training.workers
-        device = self.launcher.device(config.training.device)
-        return Layout(nodes=self.nodes, workers=workers, world_size=workers * self.nodes, device=device)
-
-    def bundle(self, layout: Layout, workers: int = 1) -> Bundle:
-        """The resources of this many of a trial's workers."""
-        bundle: Bundle = {"CPU": self.launcher.options.cpus * workers}
-        if layout.device == "gpu":
-            bundle["GPU"] = self.options.gpu_share if layout.world_size == 1 else workers
-        return bundle
-
-    def room_for(self, config: Configuration) -> float:
-        """How many such trials the cluster can hold. Refuses one that will never fit."""
-        layout = self.layout(config)
-        bundles = self.nodes if self.nodes > 1 else layout.workers  # without --nodes, the workers may be anywhere
-        bundle = self.bundle(layout, layout.world_size // bundles)
-        capacity = self._capacity(bundle)
-        if capacity < bundles:
-            wanted = " and ".join(f"{count:g} {name}(s)" for name, count in bundle.items())
-            raise InputError(
-                f"a trial needs {bundles} x {wanted}, and the Ray cluster can supply {capacity:.0f}. "
-                "Lower --workers, --nodes or --cpus-per-worker, or add nodes."
-            )
-        return capacity / bundles
-
-    def _capacity(self, bundle: Bundle) -> float:
-        """How many such bundles the cluster can hold."""
-        capacity = 0.0
-        for kind in self.node_types:
-            on_each_node = int(min(kind.resources.get(name, 0) / amount for name, amount in bundle.items()))
-            if self.nodes > 1:
-                on_each_node = min(on_each_node, 1)
-            if on_each_node:
-                capacity += on_each_node * kind.most
-        return capacity
+def count_slots(launcher: RayLauncher, definition: Definition) -> int:
+    """The most trials that can run at once. Refuses a trial that will never fit."""
+    options = definition.options
+    most = max(room_for(launcher, config, options.gpu_share) for config in definition.corners)
+    slots = int(min(most, options.concurrent or MAX_SLOTS))
+    log.info(f"Ray has {len(launcher.live_nodes)} node(s), with room for {slots} trial(s).")
+    return slots
 
 
 class PlannedSearcher(Searcher):
     """A searcher that gives Tune the planner's jobs as its trials, and the planner their results."""
 
-    def __init__(self, planner: Planner, resources: Resources, signals: list[int]) -> None:
+    def __init__(self, planner: Planner, launcher: RayLauncher, signals: list[int]) -> None:
         super().__init__()
         self.planner = planner
-        self.resources = resources
+        self.launcher = launcher
+        self.gpu_share = planner.options.gpu_share
         self.signals = signals
         self.jobs: dict[str, Assignment] = {}
         """The jobs that have not ended, by Tune's id."""
@@ -101,9 +60,9 @@ class PlannedSearcher(Searcher):
     def _has_room(self, assignment: Assignment) -> bool:
         """Whether a job fits beside the others. Tune cannot tell where Ray Train reserves the workers."""
         configs = [job.runs[0][1] for job in (*self.jobs.values(), assignment)]
-        if all(self.resources.layout(config).world_size == 1 for config in configs):
+        if all(self.launcher.asked_layout(config.training).world_size == 1 for config in configs):
             return True
-        return round(sum(1 / self.resources.room_for(config) for config in configs), 6) <= 1
+        return round(sum(1 / room_for(self.launcher, config, self.gpu_share) for config in configs), 6) <= 1
 
     def suggest(self, trial_id: str) -> Any:
         if self.signals:
@@ -115,18 +74,9 @@ class PlannedSearcher(Searcher):
             return None
         self.upcoming = None
         self.jobs[trial_id] = assignment
-        layout = self.resources.layout(assignment.runs[0][1])
-        job = TrialJob(
-            sweep=absolute(self.planner.folder),
-            runs=assignment.runs,
-            layout=layout,
-            resources=self.resources.bundle(layout) if layout.world_size == 1 else ONLY_WAITS,
-            launching=self.planner.definition.launching,
-            pauses=assignment.pauses,
-            scores_test=assignment.is_final,
-            deadline=inf if assignment.is_final else self.planner.deadline,
-        )
-        return {"job": job}
+        layout = self.launcher.asked_layout(assignment.runs[0][1].training)
+        resources = self.launcher.bundle(layout, 1, self.gpu_share) if layout.world_size == 1 else ONLY_WAITS
+        return {"job": TrialJob(absolute(self.planner.folder), assignment, layout, resources, self.launcher.options)}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         if not error and trial_id in self.jobs:
@@ -163,7 +113,9 @@ class Supervisor(tune.Callback):
         self.stop_deadline: float | None = None
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        self.planner.begin(self.jobs[trial.trial_id])
+        for record, _ in self.jobs[trial.trial_id].folds:
+            if record.state == "waiting":
+                record.state = "running"
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         if self.signals or trial.trial_id not in self.jobs:
@@ -193,12 +145,11 @@ class Supervisor(tune.Callback):
             raise JobStopped(self.signals[0])
 
 
-def run_trials(planner: Planner, resources: Resources, tick: Callable[[], None]) -> None:
+def run_trials(planner: Planner, launcher: RayLauncher, slots: int, tick: Callable[[], None]) -> None:
     """Run the planner's jobs under Tune, until they end or a signal comes. tick: called several times a second."""
-    signals: list[int] = []
-    with on_signals(signals.append):
+    with on_signals() as signals:
         try:
-            _run_tune(PlannedSearcher(planner, resources, signals), tick)
+            _run_tune(PlannedSearcher(planner, launcher, signals), slots, tick)
         except Exception:
             if not signals:  # a scheduler signals Ray's own processes too
                 raise
@@ -206,24 +157,23 @@ def run_trials(planner: Planner, resources: Resources, tick: Callable[[], None])
         raise JobStopped(signals[0])
 
 
-def _run_tune(searcher: PlannedSearcher, tick: Callable[[], None]) -> None:
-    launcher = searcher.resources.launcher
+def _run_tune(searcher: PlannedSearcher, slots: int, tick: Callable[[], None]) -> None:
     settings = {f"TUNE_DISABLE_{name}": "1" for name in DISABLED_FEATURES}
-    settings["TUNE_MAX_PENDING_TRIALS_PG"] = str(searcher.resources.slots)
+    settings["TUNE_MAX_PENDING_TRIALS_PG"] = str(slots)
     settings["TUNE_GLOBAL_CHECKPOINT_S"] = "1000000"
     settings["RAY_AIR_NEW_OUTPUT"] = "0"
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     with TemporaryDirectory(prefix="t2g-") as scratch, environment(settings), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tune.run(
-            tune.with_parameters(JobTrainable, environment=launcher.environment),
+            tune.with_parameters(JobTrainable, environment=searcher.launcher.environment),
             name=f"t2g-{time.time_ns()}",
             search_alg=searcher,
             scheduler=Pruner(searcher),
             callbacks=[Supervisor(searcher, tick)],
             num_samples=-1,
             max_concurrent_trials=searcher.planner.options.concurrent,
-            max_failures=launcher.options.max_restarts,
+            max_failures=searcher.launcher.options.max_restarts,
             reuse_actors=True,
             raise_on_failed_trial=False,
             storage_path=scratch,

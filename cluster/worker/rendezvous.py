@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from cluster.launch.machine import address_towards, default_interfaces, network_advice
+from cluster.launch.machine import NETWORK_ADVICE, address_towards, default_interfaces
 from cluster.launch.plan import JobPlan, WorkerInfo
 from cluster.outcomes import JobFailed
 from data_pipeline.errors import InputError
@@ -71,7 +71,7 @@ def form_process_group(plan: JobPlan, worker: WorkerInfo, device: torch.device, 
         )
     except RuntimeError as error:
         fault = f"rank {worker.rank} on {socket.gethostname()} cannot join the process group: {first_line(error)}."
-        raise JobFailed(f"{fault} {network_advice(plan.device)}") from None
+        raise JobFailed(f"{fault} {NETWORK_ADVICE[plan.device]}") from None
 
 
 def first_line(error: Exception) -> str:

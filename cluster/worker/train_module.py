@@ -92,57 +92,49 @@ class RunCheckpointIO(CheckpointIO):
         Path(path).unlink(missing_ok=True)
 
 
-class BestModel:
-    """The best model waits on its device until the next checkpoint, so that no validation makes the workers wait."""
-
-    def __init__(self, task: TrainingTask) -> None:
-        self.task = task
-        self.writer: Callable[[Path], None] | None = None
-
-    def hold(self, module: SteppedModule) -> None:
-        store = module.learner.store
-        if self.task.worker.rank and not store.is_sharded:
-            return
-        has_room = store.largest_share_bytes <= LARGEST_HELD_BYTES
-        self.writer = None  # so that two copies are never held
-        self.writer = module.model_writer(copied=has_room)
-        if not has_room:
-            self.write()
-
-    def write(self) -> None:
-        """With a sharded table, all workers call this together."""
-        if self.writer:
-            self.writer(self.task.run / MODEL_FILE)
-            self.writer = None
-            if self.task.worker.rank == 0:
-                remove_unused_table_files(self.task.run)
-
-
 class Checkpointing(Callback):
     """Saves when that is due, and stops on a signal to any one worker, after the same step on all of them.
 
     A worker's wish to stop travels with the next step's gradients. Stopping raises `JobStopped`, since Lightning's
     `should_stop` validates once more, which would change what the resumed run decides.
+    The best model waits on its device until the next checkpoint, so that no validation makes the workers wait.
     """
 
     def __init__(
-        self,
-        task: TrainingTask,
-        group: WorkerGroup,
-        best: KeepBest,
-        best_model: BestModel,
-        monitor: Monitor | None,
-        resumed: Checkpoint | None,
+        self, task: TrainingTask, group: WorkerGroup, steps: int, monitor: Monitor | None, resumed: Checkpoint | None
     ) -> None:
         """Set up the callback. monitor: rank 0's. The other ranks have none."""
         self.task = task
         self.group = group
-        self.best = best
-        self.best_model = best_model
+        self.best = KeepBest(steps, task.options, self._hold_best_model)
+        self.model_writer: Callable[[Path], None] | None = None
         self.monitor = monitor
         self.resumed = resumed
         self.saved_step = resumed.state["step"] if resumed else 0
         self.all_have_heard = False
+
+    def _hold_best_model(self, module: SteppedModule) -> None:
+        store = module.learner.store
+        if self.group.rank == 0 or store.is_sharded:
+            has_room = store.largest_share_bytes <= LARGEST_HELD_BYTES
+            self.model_writer = None  # so that two copies are never held
+            self.model_writer = module.model_writer(copied=has_room)
+            if not has_room:
+                self._write_best_model()
+        self.task.record.best_step = self.best.step
+        self.task.record.valid = self.best.scores
+
+    def _write_best_model(self) -> None:
+        """With a sharded table, all workers call this together."""
+        if self.model_writer:
+            self.model_writer(self.task.run / MODEL_FILE)
+            self.model_writer = None
+            if self.group.rank == 0:
+                remove_unused_table_files(self.task.run)
+
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        if isinstance(exception, FloatingPointError):  # which all workers raise in the same step
+            self._write_best_model()
 
     def _fixed_options(self, module: SteppedModule) -> dict[str, Any]:
         """The options that cannot change within a run."""
@@ -158,7 +150,7 @@ class Checkpointing(Callback):
         self.task.record.valid = self.best.scores
         if self.best.step == module.step:
             self.best.keep(module)
-            self.best_model.write()
+            self._write_best_model()
         elif self.resumed and self.best.step and self.monitor:
             self.resumed.extract_model(self.task.run / MODEL_FILE)
         if not self.best.ended and module.step < self.best.steps:
@@ -192,7 +184,7 @@ class Checkpointing(Callback):
         if module.step == self.saved_step:
             return
         with self.cadence.saving(self.task.run, self.task.record) if self.monitor else nullcontext():
-            self.best_model.write()
+            self._write_best_model()
             trainer.save_checkpoint(str(checkpoint_path(self.task.run, module.step)), weights_only=False)
         self.saved_step = module.step
 
@@ -231,27 +223,17 @@ def train_module(
     if data.interleave == 1:
         task.dataset.share_verification(group.rank, group.world_size, data.batch_size)
     module = build_module(data)
-
-    best_model = BestModel(task)
-
-    def keep(module: SteppedModule) -> None:
-        best_model.hold(module)
-        task.record.best_step = best.step
-        task.record.valid = best.scores
-
-    best = KeepBest(options.steps(module.rows), options, keep)
     monitor = Monitor(task) if group.rank == 0 else None
     step = group.broadcast(resume_step(task.run, task.record) if group.rank == 0 else 0)
     try:
         with opened(task.run, step) if step else nullcontext() as resumed:
             strategy = WorkerStrategy(group, RunCheckpointIO(task.run, options.keep_checkpoints, resumed))
-            callbacks = [*filter(None, [monitor]), Checkpointing(task, group, best, best_model, monitor, resumed)]
-            fit(module, data, strategy, best, callbacks, resumed.file if resumed else None)
+            checkpointing = Checkpointing(task, group, options.steps(module.rows), monitor, resumed)
+            callbacks = [monitor, checkpointing] if monitor else [checkpointing]
+            fit(module, data, strategy, checkpointing.best, callbacks, resumed.file if resumed else None)
     except BaseException as error:
         if isinstance(error, JobStopped):
             task.record.state = "stopped"
-        if isinstance(error, FloatingPointError):  # which all workers raise in the same step
-            best_model.write()
         if monitor:
             with suppress(OSError):
                 monitor.close()

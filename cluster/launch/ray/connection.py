@@ -11,11 +11,11 @@ from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from secrets import token_hex
 from threading import Timer
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from cluster.launch.machine import cores, is_loopback
 from cluster.launch.ray.internals import running_node, stays_on_loopback
-from cluster.launch.ray.reaper import MARK, marks, reaped_home
+from cluster.launch.ray.reaper import MARK, reaped_home
 from cluster.outcomes import BAD_INPUT, JobFailed, JobStopped
 from data_pipeline.errors import InputError
 from data_pipeline.progress import log
@@ -40,7 +40,8 @@ def private_environment(home: Path) -> dict[str, str]:
     # Python looks under the home for what `pip install --user` has installed, which may be Ray itself.
     folders = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
     password = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": OWN_TOKEN}
-    return NO_REPORTS | LOOPBACK | folders | password
+    marks = {MARK: str(home), "SPT_NOENV": "1"}  # without the second, an agent writes its title over its environment
+    return NO_REPORTS | LOOPBACK | folders | password | marks
 
 
 def _client_environment(address: str) -> dict[str, str]:
@@ -79,24 +80,10 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(earlier)
 
 
-class Allocated(NamedTuple):
-    """A node that a scheduler has given to a cluster of our own."""
-
-    token: str
-    cpus: int
-    loopback: bool
-    """Whether the job's nodes are all on this machine."""
-
-
-def _daemon_environment(home: Path, node: Allocated | None) -> dict[str, str]:
-    """The variables for a cluster of our own: a private one, or one on the nodes of an allocation."""
-    variables = private_environment(home) | marks(home)
-    if node is None:
-        return variables
-    variables["RAY_AUTH_TOKEN"] = node.token
-    if node.loopback:
-        return variables
-    return {name: value for name, value in variables.items() if name not in LOOPBACK}
+def allocation_environment(token: str, on_one_machine: bool) -> dict[str, str]:
+    """The variables in which a cluster of our own on a scheduler's nodes differs from a private one."""
+    on_the_network = {name: os.environ.get(name, "1") for name in LOOPBACK}
+    return {"RAY_AUTH_TOKEN": token} | (LOOPBACK if on_one_machine else on_the_network)
 
 
 @contextmanager
@@ -110,29 +97,29 @@ def _ignoring_time_limit_warning() -> Iterator[None]:
 
 
 @contextmanager
-def joined(address: str, node: Allocated) -> Iterator[Callable[[], bool]]:
+def joined(address: str, cpus: int, allocation: dict[str, str]) -> Iterator[Callable[[], bool]]:
     """Add this node to a cluster of our own. Yields a test of whether it is still a part of it."""
-    with ExitStack() as stack:
-        home = stack.enter_context(reaped_home())
-        stack.enter_context(environment(_daemon_environment(home, node)))
+    with reaped_home() as home, environment(private_environment(home) | allocation), ExitStack() as stack:
         with _ignoring_time_limit_warning():
-            is_alive = stack.enter_context(running_node(address, node.cpus, OBJECT_STORE_BYTES))
+            is_alive = stack.enter_context(running_node(address, cpus, OBJECT_STORE_BYTES))
         yield is_alive
 
 
 @contextmanager
 def connected(
-    address: str | None, least_cpus: int, node: Allocated | None = None, give_up: GiveUp = exit_at_once
+    address: str | None, cpus: int, allocation: dict[str, str] | None = None, give_up: GiveUp = exit_at_once
 ) -> Iterator[None]:
-    """Connect to the cluster at this address. Without one, start a cluster for the length of the block."""
-    _refuse_the_programs_own_ray(is_private=not address and node is None)
-    with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(sys.stderr))
+    """Connect to the cluster at this address. Without one, start a cluster for the length of the block.
+
+    cpus: what that cluster offers. A private one offers all cores, if that is more.
+    allocation: the `allocation_environment`, on a scheduler's first node.
+    """
+    _refuse_the_programs_own_ray(is_private=not address and not allocation)
+    with redirect_stdout(sys.stderr), ExitStack() as stack:
         if address:
             variables = _client_environment(address)
         else:
-            home = stack.enter_context(reaped_home())
-            variables = _daemon_environment(home, node)
+            variables = private_environment(stack.enter_context(reaped_home())) | (allocation or {})
         daemons_only = {name: variables.pop(name) for name in ("HOME", MARK) if name in variables}
         stack.enter_context(environment(variables))
         try:
@@ -140,9 +127,9 @@ def connected(
         except ModuleNotFoundError as error:
             raise InputError(f"this needs {error.name}: pip install 'ray[train,tune]'.") from None
 
-        cpus = node.cpus if node else max(cores(), least_cpus)
+        cpus = cpus if allocation else max(cores(), cpus)
         try:
-            with environment(daemons_only), _ignoring_time_limit_warning() if node else nullcontext():
+            with environment(daemons_only), _ignoring_time_limit_warning() if allocation else nullcontext():
                 _init(address, cpus, give_up)
             yield
         except ray.exceptions.RayError as error:

@@ -3,9 +3,11 @@
 import os
 import socket
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import islice
+from math import inf
 from typing import Any
 
 import ray
@@ -38,24 +40,8 @@ S3_SETTINGS = ("REGION", "DEFAULT_REGION", "ENDPOINT_URL", "ENDPOINT_URL_S3", "E
 COLLECTIVE_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_")
 TASKS_AHEAD = 1000
 SECONDS_TO_CANCEL = 30
-
-
-def live_nodes() -> list[NodeType]:
-    return [NodeType(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
-
-
-def node_types() -> list[NodeType]:
-    """The nodes that the autoscaler may start, or without one the live nodes."""
-    return autoscaler_node_types() or live_nodes()
-
-
-def nodes_with(wanted: Mapping[str, int]) -> float:
-    """The most nodes that the cluster can ever have with these resources each."""
-
-    def count(types: list[NodeType]) -> float:
-        return sum(kind.most for kind in types if all(kind.resources.get(name, 0) >= wanted[name] for name in wanted))
-
-    return max(count(autoscaler_node_types()), count(live_nodes()))
+Bundle = dict[str, float]
+"""Resources that Ray sets aside on one node."""
 
 
 def _ask_nodes(resource: str, question: Callable[[], Any]) -> dict[str, Any]:
@@ -122,44 +108,61 @@ class RayLauncher(Launcher):
         self.spread = self._spread
         self.private = private
         self.environment = forwarded_environment(private)
-        self._devices: dict[str, str] = {}
+        self.live_nodes = [NodeType(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+        self.possible_nodes = autoscaler_node_types()
+        self.device = cache(lambda asked: choose_device(asked, self._gpu_supply))
+        """Chooses 'cpu' or 'gpu'. A cluster that has GPUs trains on them, or says why it cannot."""
         if not private:
             require_same_version()
 
-    def device(self, asked: str) -> str:
-        """Choose 'cpu' or 'gpu'. A cluster that has GPUs trains on them, or says why it cannot."""
-        if asked not in self._devices:
-            self._devices[asked] = choose_device(asked, self._gpu_supply)
-        return self._devices[asked]
+    def capacity(self, bundle: Bundle, most_on_a_node: float = inf) -> float:
+        """How many such bundles the cluster can ever hold, on its live nodes or on those of its autoscaler."""
+
+        def held_by(kind: NodeType) -> float:
+            on_each_node = int(min(kind.resources.get(name, 0) / amount for name, amount in bundle.items()))
+            return min(on_each_node, most_on_a_node) * kind.most if on_each_node else 0
+
+        return max(sum(map(held_by, kinds)) for kinds in (self.live_nodes, self.possible_nodes))
 
     def _gpu_supply(self) -> GpuSupply:
-        has_gpus = nodes_with({"GPU": 1}) > 0
+        has_gpus = self.capacity({"GPU": 1}) > 0
         if not self.private:
             return GpuSupply(expected=has_gpus, fault=cpu_build_on_gpu_node())
         supply = machine_gpus(lambda: probe_in_subprocess(self.options.wait_seconds))
         return replace(supply, expected=has_gpus or allocated_gpus())
 
-    def _node_resources(self, workers: int, device: str) -> dict[str, int]:
-        resources = {"CPU": workers * self.options.cpus}
-        if device == "gpu":
-            resources["GPU"] = workers
-        return resources
+    def bundle(self, layout: Layout, workers: int, gpu_share: float = 1) -> Bundle:
+        """The resources of this many of a job's workers. Only a job of one worker shares its GPU."""
+        bundle: Bundle = {"CPU": workers * self.options.cpus}
+        if layout.device == "gpu":
+            bundle["GPU"] = gpu_share if layout.world_size == 1 else workers
+        return bundle
 
-    def layout(self, training: JobOptions) -> Layout:
-        nodes = self.options.nodes or 1
-        device = self.device(training.device)
-        wanted = self._node_resources(training.workers, device)
-        available = nodes_with(wanted)
-        if available < nodes:
-            each = " and ".join(f"{count} {name}(s)" for name, count in wanted.items())
+    def room_for(self, layout: Layout, bundles: int, gpu_share: float = 1) -> float:
+        """How many such jobs the cluster can hold, each in this many bundles. Refuses one that will never fit."""
+        bundle = self.bundle(layout, layout.world_size // bundles, gpu_share)
+        capacity = self.capacity(bundle, most_on_a_node=1 if layout.nodes > 1 else inf)
+        if capacity < bundles:
+            wanted = " and ".join(f"{count:g} {name}(s)" for name, count in bundle.items())
             raise InputError(
-                f"the job needs {nodes} node(s) with {each} each, and the Ray cluster can supply {available:.0f}. "
+                f"the job needs {bundles} x {wanted}, and the Ray cluster can supply {capacity:.0f}. "
                 "Lower --nodes, --workers or --cpus-per-worker, or add nodes."
             )
+        return capacity / bundles
+
+    def asked_layout(self, training: JobOptions) -> Layout:
+        """The layout that these options ask for, whether or not it fits."""
+        nodes = self.options.nodes or 1
+        device = self.device(training.device)
         return Layout(nodes=nodes, workers=training.workers, world_size=nodes * training.workers, device=device)
 
+    def layout(self, training: JobOptions) -> Layout:
+        layout = self.asked_layout(training)
+        self.room_for(layout, bundles=layout.nodes)
+        return layout
+
     def _spread(self, tasks: Sequence[PreparationTask], advance: Advance) -> Iterator[Any]:
-        if not nodes_with({"CPU": self.options.cpus}):
+        if not self.capacity({"CPU": self.options.cpus}):
             raise InputError(f"no node of the Ray cluster can have {self.options.cpus} CPU(s).")
         as_remote: Any = ray.remote(
             num_cpus=self.options.cpus, max_retries=self.options.max_restarts, scheduling_strategy="SPREAD"
@@ -186,15 +189,8 @@ class RayLauncher(Launcher):
 
     def run(self, plan: JobPlan) -> Outcome:
         own_threads = self.options.cpus_per_worker or (threads(plan.workers) if self.private else 1)
-        placement = placement_of(plan) if plan.nodes > 1 else "STRICT_PACK"
-        signals: list[int] = []
-        with on_signals(signals.append):
-            return RayJob(plan, self.options, placement, own_threads, self.environment).run(signals)
-
-
-def placement_of(layout: Layout) -> str:
-    """Ray's strategy for workers that may span nodes. Ray has none for a given number of workers on each node."""
-    return "STRICT_SPREAD" if layout.workers == 1 else "PACK"
+        with on_signals() as signals:
+            return RayJob(plan, self.options, own_threads, self.environment, on_one_node=plan.nodes == 1).run(signals)
 
 
 def _cancel(calls: list[Any]) -> None:

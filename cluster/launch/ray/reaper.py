@@ -20,11 +20,6 @@ MARK = "T2G_RAY_HOME"
 SECONDS_TO_DIE = 10
 
 
-def marks(home: Path) -> dict[str, str]:
-    """The variables that mark Ray's daemons. Without SPT_NOENV, an agent writes its title over its environment."""
-    return {MARK: str(home), "SPT_NOENV": "1"}
-
-
 @contextmanager
 def reaped_home() -> Iterator[Path]:
     """A temporary home for Ray's daemons. It goes, with every process marked by it, when the block or we end."""

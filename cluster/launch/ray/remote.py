@@ -31,11 +31,10 @@ class RayJob:
 
     plan: JobPlan
     options: LaunchOptions
-    placement: str
-    """The strategy of the workers' placement group."""
     threads: int
     environment: dict[str, str]
     """The command's variables. They travel as an argument, which Ray does not write down as a runtime environment."""
+    on_one_node: bool = False
 
     def run(self, signals: list[int]) -> Outcome:
         """Run the job under `TorchTrainer`, and pass on its logs and the growing list of signals until it ends."""

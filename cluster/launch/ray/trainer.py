@@ -5,9 +5,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from tempfile import TemporaryDirectory, TemporaryFile
 from threading import Lock, Thread
 from typing import Any
@@ -77,11 +75,13 @@ def fit(job: RayJob, relay: Any) -> str | None:
     # The watcher is a process of its own, and its news never reaches our workers.
     os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
     os.environ.setdefault("RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S", str(plan.heartbeat_timeout))
+    # Ray has no strategy for a given number of workers on each node.
+    across_nodes = "STRICT_SPREAD" if plan.workers == 1 else "PACK"
     scaling = ray.train.ScalingConfig(
         num_workers=plan.world_size,
         use_gpu=plan.device == "gpu",
         resources_per_worker={"CPU": job.options.cpus},
-        placement_strategy=job.placement,
+        placement_strategy="STRICT_PACK" if job.on_one_node else across_nodes,
     )
     # Ray Train stores nothing of ours. A new folder keeps it from resuming an old run of its own.
     with TemporaryDirectory(prefix="t2g-") as folder:
@@ -107,7 +107,12 @@ def _work(job: RayJob, relay: Any) -> None:
     rank = ray.train.get_context().get_world_rank()
     show_notes(logging.ERROR if rank else logging.INFO)
     reporter = _Reporter(relay, rank, job.plan.heartbeat_timeout)
-    with _rendezvous(job) as (worker, scratch):
+    with TemporaryDirectory(prefix="t2g-") as own_scratch:
+        host, port, scratch = broadcast_from_rank_zero((ray.util.get_node_ip_address(), _free_port(), own_scratch))
+        worker = WorkerInfo(rank=rank, local_rank=get_device().index or 0, threads=job.threads)
+        if len(_nodes) > 1:  # on one node the workers share rank 0's scratch folder, and meet in a file there
+            worker = replace(worker, host=host, port=port, serves=True)
+            scratch = own_scratch
         try:
             job.plan.check_visible()
             outcome = run_watched(job.plan, worker, scratch, _signals)
@@ -118,24 +123,6 @@ def _work(job: RayJob, relay: Any) -> None:
             time.sleep(SECONDS_FOR_CAUSE if outcome.secondary or outcome.permanent else 0)
             raise RuntimeError(outcome.message)  # so that Ray Train restarts the job
         barrier()
-
-
-@contextmanager
-def _rendezvous(job: RayJob) -> Iterator[tuple[WorkerInfo, str]]:
-    """Yield this worker's place and scratch folder. On one node the workers share rank 0's, and meet in a file."""
-    on_one_node = len(_nodes) == 1
-    with TemporaryDirectory(prefix="t2g-") as own_scratch:
-        own = (ray.util.get_node_ip_address(), _free_port(), own_scratch)
-        host, port, first_scratch = broadcast_from_rank_zero(own)
-        worker = WorkerInfo(
-            rank=ray.train.get_context().get_world_rank(),
-            local_rank=get_device().index or 0,
-            threads=job.threads,
-            host=None if on_one_node else host,
-            port=port,
-            serves=True,
-        )
-        yield worker, first_scratch if on_one_node else own_scratch
 
 
 def _free_port() -> int:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from cluster.doctor.checks import MIN_VERSIONS, check_lock, check_versions
-from cluster.doctor.worker import Check, WorkerChecks, combined_checks
+from cluster.doctor.examination import Check, WorkerChecks, combined_checks
+from cluster.doctor.worker import MIN_VERSIONS, check_lock, check_versions
 from cluster.outcomes import JobFailed
 from data_pipeline.storage.locks import holding
 from tests.gpus import needs_cpu_build, put_on_path

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from cluster.launch.membership import Membership
+from cluster.launch.launcher import Membership
 from cluster.launch.node import worker_variables
 from cluster.launch.peers import join_attempt
 from cluster.launch.plan import Plan, WorkerInfo
@@ -30,11 +30,11 @@ def attempt_on(store):
 def test_a_restart_that_no_agent_counts_is_a_new_attempt():
     store = dist.HashStore()
     first = attempt_on(store)
-    first[0].store.set("outcome", "failed")
+    first[0].set("outcome", "failed")
     second = attempt_on(store)
-    second[0].store.set("plan", "")
-    assert not first[0].restarted and second[0].restarted
-    assert all(each.store.check(["plan"]) and not each.store.check(["outcome"]) for each in second)
+    second[0].set("plan", "")
+    assert not first[0].check(["restarted"]) and second[0].check(["restarted"])
+    assert all(each.check(["plan"]) and not each.check(["outcome"]) for each in second)
 
 
 def test_processes_that_never_come_are_named():

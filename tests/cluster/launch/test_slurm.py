@@ -113,7 +113,7 @@ def test_an_allocation_with_gpus_never_trains_on_cpus_unasked(slurm, mixed_datas
 
 
 def test_every_node_of_a_step_has_its_address(slurm):
-    code = "from cluster.launch.membership import node_addresses; print(*node_addresses())"
+    code = "from cluster.launch.slurm import node_addresses; print(*node_addresses())"
     assert ask("srun", "--nodes=2", sys.executable, "-c", code).split() == ["127.0.0.1"] * 4
 
 
@@ -163,7 +163,7 @@ def test_a_job_on_two_nodes_starts_from_an_interactive_step(slurm, mixed_dataset
 
 
 def test_only_the_tasks_of_a_step_join_it_from_an_interactive_one(slurm, tmp_path):
-    code = "from cluster.launch.membership import membership as m; print('rank', m() and m().rank)"
+    code = "from cluster.launch.launcher import membership as m; print('rank', m() and m().rank)"
     rank = [sys.executable, "-c", code]
     assert "rank None" in interactively(*rank, tasks=2)
     assert {"0", "1"} <= set(interactively("srun", "--overlap", "--nodes=2", *rank, tasks=2).split())

@@ -4,7 +4,8 @@ import subprocess
 
 import pytest
 
-from cluster.launch.slurm import limit_seconds
+from cluster.launch.slurm import limit_seconds, queue_state
+from tests.gpus import put_on_path
 from tests.servers.slurm import AWKWARD
 
 
@@ -49,3 +50,9 @@ def test_time_limits_are_read_as_sbatch_reads_them():
 def test_a_gpu_gets_cores_and_memory_unless_they_are_given(t2g, mixed_dataset, flags, wanted):
     script = t2g("train", mixed_dataset.folder, "--out", "run", "--launcher", "slurm", "--dry-run", *flags.split()).out
     assert [line[10:] for line in script.splitlines() if line.startswith(("#SBATCH --cpus", "#SBATCH --mem"))] == wanted
+
+
+def test_the_users_own_filters_for_squeue_hide_no_job(monkeypatch, tmp_path):
+    put_on_path(monkeypatch, tmp_path / "bin", "squeue", '[ -n "$SQUEUE_PARTITION" ] || echo PENDING')
+    monkeypatch.setenv("SQUEUE_PARTITION", "another")
+    assert queue_state("7") == "PENDING"

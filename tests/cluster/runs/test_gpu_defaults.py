@@ -7,7 +7,7 @@ from cluster.launch.plan import LaunchOptions, Layout
 from cluster.options import TrainOptions
 from cluster.outcomes import Outcome
 from cluster.runs import job
-from cluster.runs.configuration import Changes, Configuration
+from cluster.runs.configuration import Configuration
 from data_pipeline.dataset import order
 
 
@@ -57,7 +57,7 @@ def test_the_batch_is_stored_and_holds_on_other_gpus(mixed_csv, mixed_dataset, t
     launcher = IdleGpus(LaunchOptions())
     job.train(tmp_path / "run", Configuration.of([str(source)], values | {"workers": 3}), launcher)
     assert launcher.batch_size == Configuration.load(tmp_path / "run").training.batch_size == 96
-    job.resume(tmp_path / "run", Changes.of({"workers": 1}), launcher)
+    job.resume(tmp_path / "run", {"workers": 1}, launcher)
     assert launcher.batch_size == 96
 
 

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from cluster.runs.sweep_record import SweepRecord, TrialRecord, trial_run
+from cluster.runs.sweep_record import SweepRecord, TrialRecord, trial_runs
 from cluster.runs.tracking import SweepTracker, TrackingOptions
 from cluster.sweeps.definition import Definition
 from cluster.sweeps.planner import RUNGS, Planner, passes_rung
@@ -125,7 +125,7 @@ def test_mlflow_follows_a_running_trial_and_closes_it_as_the_trial_ends(mixed_ru
 
     monkeypatch.setattr("cluster.runs.tracking._loggers", open_loggers)
     trials = [TrialRecord(number, {}, [None], [0], "running") for number in range(2)]
-    runs = [shutil.copytree(mixed_run, trial_run(tmp_path, trial)) for trial in trials]
+    runs = [shutil.copytree(mixed_run, trial_runs(tmp_path, trial)[0]) for trial in trials]
     whole = (mixed_run / "metrics.csv").read_text()
     lines = whole.splitlines(keepends=True)
     (runs[0] / "metrics.csv").write_text("".join(lines[:3]) + lines[3][:5])
