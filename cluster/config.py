@@ -81,18 +81,6 @@ def split_commas(text: str) -> list[str]:
     return [item for item in next(csv.reader([text], skipinitialspace=True)) if item]
 
 
-def parse_flags(group: type[Options], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The given flags of a group in the form of a YAML file's values, where a list is already split."""
-    given = {}
-    for spec in fields(group):
-        value = flags.get(spec.name)
-        if isinstance(value, list) and not spec.metadata.get("whole"):
-            value = [item for text in value for item in split_commas(text)]
-        if value is not None:
-            given[spec.name] = value
-    return given
-
-
 def as_flags(options: Options) -> list[str]:
     """The arguments that give those of the options that are not at their defaults."""
     flags = []

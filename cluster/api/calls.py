@@ -169,6 +169,11 @@ class Call:
         """An argument that takes one value or several."""
         return list(as_tuple(self.values.get(name)))
 
+    def items(self, name: str) -> list[str]:
+        """An option that takes A,B or a list."""
+        value = self.values.get(name, [])
+        return split_commas(value) if isinstance(value, str) else value
+
     def result(self, kind: type[Kind], facts: Mapping[str, Any] | None) -> Kind:
         return kind() if facts is None else kind({**facts, "warnings": self.warnings})
 
@@ -182,14 +187,17 @@ class Call:
         if not was_begun:
             refuse_used(out)
         self._state_categorical()
-        self._drop_ignored()
+        files = self._without_ignored() if self.values.get("ignore") else self.frames
+        kept = [out / FRAMES / file.name for file in files]
         new_folders = [folder for folder in (out / FRAMES, out) if not folder.exists()]
-        kept = {out / FRAMES / file.name: file for file in self.frames}
-        new_files = [file for file in kept if not file.exists()]
+        new_files = {copy: file for copy, file in zip(kept, files, strict=True) if not copy.exists()}
         make_folder(out / FRAMES)
-        for file in new_files:
-            copy_file(kept[file], file)
-        self._replace_frames([out / FRAMES / file.name for file in self.frames])
+        for copy, file in new_files.items():
+            copy_file(file, copy)
+        replaced = dict(zip(map(str, self.frames), map(str, kept), strict=True))
+        for name in self.values.keys() & set(SOURCE_OPTIONS):
+            self.values[name] = [replaced.get(item, item) for item in self.listed(name)]
+        self.frames = kept
         try:
             yield
         finally:
@@ -202,33 +210,23 @@ class Call:
 
     def _state_categorical(self) -> None:
         """Add the frames' categorical columns to the options, unless an option gives them a kind."""
-        stated = {
-            kind: _items(self.values.get(kind, [])) for kind in ("categorical", "numeric", "list", "text", "date")
-        }
-        patterns = [pattern for listed in stated.values() for pattern in listed]
+        kinds = ("categorical", "numeric", "list", "text", "date")
+        patterns = [pattern for kind in kinds for pattern in self.items(kind)]
         typed = [
             name
             for name in dict.fromkeys(self.categorical)
             if not any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
         ]
         if typed:
-            self.values["categorical"] = stated["categorical"] + typed
+            self.values["categorical"] = self.items("categorical") + typed
 
-    def _drop_ignored(self) -> None:
-        if not self.values.get("ignore"):
-            return
+    def _without_ignored(self) -> list[Path]:
         import pyarrow.parquet as pq
 
         from data_pipeline.preparation.roles import without_ignored
 
         tables = without_ignored(list(map(pq.read_table, self.frames)), build(PrepareOptions, self.values))
-        self._replace_frames([save_frame(table, self.scratch)[0] for table in tables])
-
-    def _replace_frames(self, files: list[Path]) -> None:
-        replaced = dict(zip(map(str, self.frames), map(str, files), strict=True))
-        for name in self.values.keys() & set(SOURCE_OPTIONS):
-            self.values[name] = [replaced.get(item, item) for item in self.listed(name)]
-        self.frames = files
+        return [save_frame(table, self.scratch)[0] for table in tables]
 
 
 def _is_table(value: Any) -> bool:
@@ -237,10 +235,6 @@ def _is_table(value: Any) -> bool:
 
 def _is_begun(folder: Path) -> bool:
     return not {RUN_FILE, SWEEP_FILE}.isdisjoint(names_in(folder))
-
-
-def _items(value: str | list[str]) -> list[str]:
-    return split_commas(value) if isinstance(value, str) else value
 
 
 def _joined(value: Any, separator: str) -> str:
@@ -270,7 +264,7 @@ def calling(command: str, keywords: Mapping[str, Any], **arguments: Any) -> Iter
 
 
 def _named_models(call: Call) -> list[str]:
-    names = _items(call.values.get("model", []))
+    names = call.items("model")
     for text in call.listed("grid"):
         option, _, listed = text.partition("=")
         if field_name(option) == "model":

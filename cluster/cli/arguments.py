@@ -6,7 +6,7 @@ from dataclasses import Field, dataclass, fields
 from typing import Any, NoReturn, get_origin
 
 from cluster.api.signatures import COMMANDS, Command, configured
-from cluster.config import parse_flags, value_type
+from cluster.config import split_commas, value_type
 from cluster.launch.machine import installed_version
 from data_pipeline.errors import InputError, suggestion
 from data_pipeline.options import Options, choices_of, flag, hints_of
@@ -64,13 +64,14 @@ class Flag:
 
     def add_to(self, section: Any) -> None:
         """Add the flag to `section`, one of a parser's argument groups."""
-        settings: dict[str, Any] = {"dest": self.spec.name}
+        settings: dict[str, Any] = {"action": Once, "metavar": self.placeholder}
         if self.hint is bool:
-            settings["action"] = argparse.BooleanOptionalAction
-        else:
-            settings["action"] = "append" if get_origin(self.hint) is tuple else Once
-            settings["metavar"] = self.placeholder
-        section.add_argument(self.name, help=self.help, **settings)
+            settings = {"action": argparse.BooleanOptionalAction}
+        elif self.spec.metadata.get("whole"):
+            settings["action"] = "append"
+        elif get_origin(self.hint) is tuple:
+            settings |= {"action": "extend", "type": split_commas}
+        section.add_argument(self.name, dest=self.spec.name, help=self.help, **settings)
 
 
 def flag_sections(groups: Mapping[str, type[Options]], main: Sequence[str] = ()) -> dict[str, list[Flag]]:
@@ -135,18 +136,12 @@ def parse_arguments(arguments: Sequence[str] | None) -> tuple[str, dict[str, Any
     elif are_positional and "runs" in flags:
         flags["runs"] += unknown
     elif unknown:
-        raise _unexpected(unknown[0], [flag(key) for key in flags if key not in command.positionals])
+        argument = unknown[0].split("=")[0]
+        known_flags = [flag(key) for key in flags if key not in command.positionals]
+        advice = suggestion(argument, known_flags) if argument.startswith("-") else "Put sources together."
+        raise InputError(f"unexpected argument {argument!r}. {advice}")
 
-    values = configured(flags["config"]) if flags["config"] else {}
-    for key in (*command.positionals, "out", "json"):
-        if flags.get(key) not in (None, []):
-            values[key] = flags[key]
-    for group in command.groups.values():
-        values |= parse_flags(group, flags)
-    return name, values
-
-
-def _unexpected(argument: str, known_flags: list[str]) -> InputError:
-    name = argument.split("=")[0]
-    advice = suggestion(name, known_flags) if name.startswith("-") else "Put sources together."
-    return InputError(f"unexpected argument {name!r}. {advice}")
+    config = flags.pop("config")
+    absent = {key for key, value in flags.items() if value is None or (key in command.positionals and value == [])}
+    given = {key: value for key, value in flags.items() if key not in absent}
+    return name, (configured(config) if config else {}) | given

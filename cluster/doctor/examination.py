@@ -38,7 +38,7 @@ SPARE_MINUTES = 5
 SECONDS_TO_REPORT = 15
 SECONDS_BETWEEN_POLLS = 1
 LOG_LINES_SHOWN = 8
-TEXT_WIDTH = 120
+MESSAGE_WIDTH = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +90,13 @@ class ChecksFailed(JobFailed):
     def __init__(self, *checks: Check) -> None:
         failed = ", ".join(check.name for check in checks if not check.ok)
         super().__init__(f"these checks failed: {failed}. Fix them, and run 't2g doctor' again.")
-        self.result: dict[str, Any] = _result_of(checks)
+        self.result: dict[str, Any] = {"ok": False, "checks": list(map(asdict, checks))}
+
+
+def _verdict(checks: Sequence[Check]) -> dict[str, Any]:
+    if not all(check.ok for check in checks):
+        raise ChecksFailed(*checks)
+    return {"ok": True, "checks": list(map(asdict, checks))}
 
 
 @contextmanager
@@ -114,7 +120,7 @@ def doctor(out: Path, options: DoctorOptions, launching: LaunchOptions, as_json:
         return _verdict(_run_job(launcher, place, options, deadline))
 
     def give_up(message: str) -> NoReturn:
-        result = _result_of([Check("launcher", False, message)])
+        result = ChecksFailed(Check("launcher", False, message)).result
         os.write(1, f"{json.dumps(result) if as_json else describe_checks(result)}\n".encode())
         os._exit(FAILED)
 
@@ -131,31 +137,13 @@ def doctor(out: Path, options: DoctorOptions, launching: LaunchOptions, as_json:
         raise ChecksFailed(Check("launcher", False, str(error))) from None
 
 
-def _verdict(checks: Sequence[Check]) -> dict[str, Any]:
-    if not all(check.ok for check in checks):
-        raise ChecksFailed(*checks)
-    return _result_of(checks)
-
-
-def _result_of(checks: Sequence[Check]) -> dict[str, Any]:
-    return {"ok": all(check.ok for check in checks), "checks": [asdict(check) for check in checks]}
-
-
 def describe_checks(result: dict[str, Any]) -> str:
+    wrapper = textwrap.TextWrapper(MESSAGE_WIDTH, break_long_words=False, break_on_hyphens=False)
     lines = []
     for check in result["checks"]:
         label = f"{'ok' if check['ok'] else 'FAILED':8}{check['name']:12}"
-        margin = " " * len(label)
-        for paragraph in check["message"].splitlines():
-            lines += textwrap.wrap(
-                paragraph,
-                TEXT_WIDTH,
-                initial_indent=label,
-                subsequent_indent=margin,
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
-            label = margin
+        message = "\n".join(map(wrapper.fill, check["message"].splitlines()))
+        lines.append(label + textwrap.indent(message, " " * len(label)).lstrip())
     if result["ok"]:
         lines.append("A job with these flags would run.")
     return "\n".join(lines)

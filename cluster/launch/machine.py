@@ -1,15 +1,11 @@
 """What this machine has: its cores, GPUs, network interfaces and packages. Nothing here loads torch."""
 
-import fcntl
 import ipaddress
 import json
 import os
 import socket
-import struct
 import subprocess
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
@@ -22,8 +18,6 @@ MAX_CPU_WORKERS = 16
 SECONDS_TO_PROBE = 600
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE, "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE}
-SIOCGIFADDR = 0x8915
-"""Linux's request for an interface's IPv4 address."""
 NETWORK_ADVICE = {
     "cpu": "Set GLOO_SOCKET_IFNAME to an interface that joins all nodes, and open the firewall between them.",
     "gpu": "NCCL_DEBUG=INFO shows the cause. Set NCCL_SOCKET_IFNAME to an interface that joins all nodes. "
@@ -93,42 +87,6 @@ def is_loopback(host: str) -> bool:
     except OSError:
         return False
     return ipaddress.ip_address(socket_address[0]).is_loopback
-
-
-def address_towards(host: str) -> str | None:
-    """The address from which this machine reaches that one. Connecting a UDP socket sends nothing."""
-    with suppress(OSError):
-        for family, kind, _, _, target in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
-            with suppress(OSError), socket.socket(family, kind) as probe:
-                probe.connect(target)
-                return probe.getsockname()[0]
-    return None
-
-
-def _interface_with(address: str | None) -> str | None:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):
-                answer = fcntl.ioctl(probe, SIOCGIFADDR, struct.pack("40s", name.encode()))
-                if socket.inet_ntoa(answer[20:24]) == address:
-                    return name
-    return None
-
-
-def default_interfaces(addresses: Sequence[str]) -> dict[str, str]:
-    """The interface variables for a job whose ranks reach the rendezvous from these addresses.
-
-    NCCL skips loopback by itself. gloo listens on whatever the host name resolves to, which other machines
-    may not be able to reach.
-    """
-    routable = [address for address in addresses if not is_loopback(address)]
-    if not routable:
-        return ON_LOOPBACK
-    name = socket.gethostname()
-    if not is_loopback(name) and address_towards(name):
-        return {}
-    interface = _interface_with(address_towards(routable[0]))
-    return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
 
 
 def installed_version(package: str = "table2graph") -> str:

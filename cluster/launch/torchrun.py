@@ -95,16 +95,13 @@ class JoinedLauncher(Launcher):
         member = self.member
         if self.options.nodes not in (None, member.nodes):
             raise InputError(f"--nodes is {self.options.nodes}, but the job was started on {member.nodes}.")
-        if member.processes == member.nodes:
-            # A node's only process starts all of that node's workers.
-            workers = training.workers
-            device = device_for_workers(training.device, workers, self.options.wait_seconds)
-            return Layout(nodes=member.nodes, workers=workers, world_size=workers * member.nodes, device=device)
-        workers = ceil(member.processes / member.nodes)
-        device = device_for_workers(training.device, 1, self.options.wait_seconds)
+        # A node's only process starts all of that node's workers.
+        of_a_process = training.workers if member.processes == member.nodes else 1
+        device = device_for_workers(training.device, of_a_process, self.options.wait_seconds)
+        workers = of_a_process * ceil(member.processes / member.nodes)
         if training.workers not in (1, workers):
             log.info(f"each of the job's {member.processes} processes is one worker, so --workers is left aside.")
-        return Layout(nodes=member.nodes, workers=workers, world_size=member.processes, device=device)
+        return Layout(nodes=member.nodes, workers=workers, world_size=of_a_process * member.processes, device=device)
 
     def run(self, plan: JobPlan) -> Outcome:
         self.peers.set("plan", pickle.dumps(plan))

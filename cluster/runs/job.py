@@ -23,7 +23,7 @@ from data_pipeline.dataset.folder import Dataset, is_dataset
 from data_pipeline.dataset.order import GPU_BATCH
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
-from data_pipeline.preparation.journal import Share, Spread
+from data_pipeline.preparation.journal import Share, Spread, refuse_unless_unfinished
 from data_pipeline.progress import log, warn
 from data_pipeline.storage.atomic import replacing, write_record
 from data_pipeline.storage.locations import absolute
@@ -201,7 +201,6 @@ def start_resumption(
 def start_preparation(
     sources: Sequence[str], out: Path, preparing: PrepareOptions, options: LaunchOptions
 ) -> dict[str, Any] | None:
-    from data_pipeline.preparation.journal import refuse_unless_unfinished
     from data_pipeline.preparation.pipeline import check_sources, prepare
 
     def work(launcher: Launcher) -> dict[str, Any]:

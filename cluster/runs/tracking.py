@@ -184,14 +184,16 @@ class SweepTracker:
         for trial in trials:
             if trial.logged or trial.state in ("waiting", "failed"):
                 continue
+            has_ended = trial.state != "running"
             for run in trial_runs(self.sweep, trial):
-                self.following.setdefault(run, Tracker(run, TrackingOptions(mlflow=self.options.mlflow), self.sweep))
-                if trial.state != "running":
+                if run not in self.following:
+                    self.following[run] = Tracker(run, TrackingOptions(mlflow=self.options.mlflow), self.sweep)
+                if has_ended:
                     self.following.pop(run).finish()
                     Tracker(run, replace(self.options, mlflow=None), self.sweep).finish()
                 else:
                     self.following[run].send()
-            trial.logged = trial.state != "running"
+            trial.logged = has_ended
 
     def close(self, trials: list[TrialRecord]) -> None:
         """End the logging. A trial that is still followed has failed, or was stopped."""

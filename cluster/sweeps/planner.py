@@ -100,13 +100,11 @@ class Planner:
 
     def _assignments(self, trials: list[TrialRecord]) -> list[Assignment]:
         """A path of warm starts is one job, as are the folds of a trial that may be pruned."""
-        configs = {trial.number: self.definition.configuration(trial.params, self.dataset) for trial in trials}
-        starts = {number: self._warm_start(config) for number, config in configs.items()}
-        positions = {number: start.position for number, start in starts.items() if start}
+        configs = {trial.number: self._configuration(trial) for trial in trials}
+        positions = {number: start.position for number, (_, start) in configs.items() if start}
         jobs: dict[Hashable, Assignment] = defaultdict(lambda: Assignment([], [], deadline=self.deadline))
         for trial in sorted(trials, key=lambda trial: positions.get(trial.number, 0)):
-            config = self._on_its_path(configs[trial.number])
-            start = starts[trial.number]
+            config, start = configs[trial.number]
             path = (start.path, config.training) if start else trial.number
             may_be_pruned = self.options.asha and config.family.has_schedule
             for fold, scores in enumerate(trial.scores):
@@ -120,14 +118,11 @@ class Planner:
                 job.pauses = RUNGS[len(trial.rungs) :] if may_be_pruned else ()
         return list(jobs.values())
 
-    def _warm_start(self, config: Configuration) -> PathPosition | None:
-        grid = self.space.grid if self.options.method == "grid" else {}
-        return config.family.warm_start(config.model, grid)
-
-    def _on_its_path(self, config: Configuration) -> Configuration:
-        """The way to a warm start becomes part of the trial's options, so that `train` can repeat it."""
-        start = self._warm_start(config)
-        return replace(config, model=start.options) if start else config
+    def _configuration(self, trial: TrialRecord) -> tuple[Configuration, PathPosition | None]:
+        """A trial's options and warm start. The way to that becomes part of those, so that `train` can repeat it."""
+        config = self.definition.configuration(trial.params, self.dataset)
+        start = config.family.warm_start(config.model, self.space.grid if self.options.method == "grid" else {})
+        return (replace(config, model=start.options) if start else config), start
 
     def next(self) -> Assignment | None:
         """The next job, or None if there is nothing to start now. `closing` then says whether there ever will be."""
@@ -162,7 +157,7 @@ class Planner:
             return None
         if not same_winner or not (best / RUN_FILE).exists():
             self._set_up_best(winner, best)
-        config = self._on_its_path(self.definition.configuration(winner.params, self.dataset))
+        config, _ = self._configuration(winner)
         return Assignment([], [(absolute(best), config)])
 
     def _set_up_best(self, winner: TrialRecord, best: Path) -> None:

@@ -163,9 +163,13 @@ class Space:
             )
             study = optuna.create_study(direction="maximize", sampler=sampler)
             if attempt == 0 and self.options.method == "optuna":
-                scored = [(params, score) for params, score in tried if score is not None]
-                study.add_trials(self._optuna_trial(params, score, distributions) for params, score in scored)
-            params = self._from_optuna(study.ask(distributions).params)
+                for earlier, score in tried:
+                    if score is not None:
+                        coded = {name: self._coded(name, value) for name, value in earlier.items()}
+                        own = {name: distributions[name] for name in coded}
+                        study.add_trial(optuna.trial.create_trial(params=coded, distributions=own, value=score))
+            drawn = study.ask(distributions).params
+            params = self._without_idle({name: self._decoded(name, value) for name, value in drawn.items()})
             if all(params != earlier for earlier, _ in tried):
                 return params
         return None
@@ -182,21 +186,13 @@ class Space:
             distributions[name] = kind(low, high, log=0 < 10 * low <= high)
         return distributions
 
-    def _optuna_trial(self, params: Params, score: float, distributions: dict[str, Any]) -> Any:
-        from optuna.trial import create_trial
+    def _coded(self, name: str, value: Any) -> Any:
+        return self.grid[name].index(value) if name in self.grid else value
 
-        coded = {name: self.grid[name].index(value) if name in self.grid else value for name, value in params.items()}
-        return create_trial(params=coded, distributions={name: distributions[name] for name in coded}, value=score)
-
-    def _from_optuna(self, drawn: Params) -> Params:
-        params = {
-            name: self.grid[name][value] if name in self.grid else self._rounded(name, value)
-            for name, value in drawn.items()
-        }
-        return self._without_idle(params)
-
-    def _rounded(self, name: str, value: Any) -> Any:
-        """Round a drawn value to four digits, and keep it within its range."""
+    def _decoded(self, name: str, value: Any) -> Any:
+        """A drawn value as the option takes it. A number is rounded to four digits, and kept within its range."""
+        if name in self.grid:
+            return self.grid[name][value]
         low, high = self.ranges[name]
         return value if isinstance(low, int) else min(high, max(low, float(f"{value:.4g}")))
 

@@ -1,18 +1,24 @@
 """The rendezvous: workers find each other, and form one process group."""
 
+import fcntl
 import os
 import socket
+import struct
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from cluster.launch.machine import NETWORK_ADVICE, address_towards, default_interfaces
+from cluster.launch.machine import NETWORK_ADVICE, ON_LOOPBACK, is_loopback
 from cluster.launch.plan import JobPlan, WorkerInfo
 from cluster.outcomes import JobFailed
 from data_pipeline.errors import InputError
 from t2g.torch_devices import open_device
+
+SIOCGIFADDR = 0x8915
+"""Linux's request for an interface's IPv4 address."""
 
 
 def join_process_group(plan: JobPlan, worker: WorkerInfo, scratch: Path) -> torch.device:
@@ -79,10 +85,41 @@ def first_line(error: Exception) -> str:
 
 
 def _choose_interfaces(store: dist.Store, host: str, rank: int, world_size: int) -> None:
-    """Set the network interfaces, unless the user has. No rank can tell alone whether the job spans machines."""
-    addresses = all_gather_text(store, "address", address_towards(host) or host, rank, world_size)
-    for name, interface in default_interfaces(addresses).items():
-        os.environ.setdefault(name, interface)
+    """Set the network interfaces, unless the user has. No rank can tell alone whether the job spans machines.
+
+    NCCL skips loopback by itself. gloo listens on whatever the host name resolves to, which other machines
+    may not be able to reach.
+    """
+    addresses = all_gather_text(store, "address", _address_towards(host) or host, rank, world_size)
+    routable = [address for address in addresses if not is_loopback(address)]
+    own_name = socket.gethostname()
+    if not routable:
+        for name, loopback in ON_LOOPBACK.items():
+            os.environ.setdefault(name, loopback)
+    elif is_loopback(own_name) or not _address_towards(own_name):
+        interface = _interface_with(_address_towards(routable[0]))
+        if interface:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+def _address_towards(host: str) -> str | None:
+    """The address from which this machine reaches that one. Connecting a UDP socket sends nothing."""
+    with suppress(OSError):
+        for family, kind, _, _, target in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(target)
+                return probe.getsockname()[0]
+    return None
+
+
+def _interface_with(address: str | None) -> str | None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                answer = fcntl.ioctl(probe, SIOCGIFADDR, struct.pack("40s", name.encode()))
+                if socket.inet_ntoa(answer[20:24]) == address:
+                    return name
+    return None
 
 
 def _refuse_shared_gpus(store: dist.Store, device: torch.device, rank: int, world_size: int) -> None:

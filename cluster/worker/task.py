@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import isfinite
 from pathlib import Path
 from time import perf_counter
@@ -23,6 +23,7 @@ TRAINING_PER_SAVE = 100
 """By default, training continues for at least this many times as long as the last save took."""
 
 
+@dataclass
 class TrainingTask:
     """One worker's part in a training job.
 
@@ -32,28 +33,21 @@ class TrainingTask:
     To stop early, on a signal or at `plan.pause_at`, the family saves a checkpoint and raises `JobStopped`.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        worker: WorkerInfo,
-        scratch: Path,
-        signals: list[int],
-        model_options: Any,
-        warm_starts: dict[Any, Any],
-    ) -> None:
-        self.plan = plan
-        self.worker = worker
-        self.scratch = scratch
-        """A temporary folder that the workers of this node share."""
-        self.signals = signals
-        """The numbers of the signals that have asked this worker to stop. The list grows while it trains."""
-        self.model_options = model_options
-        self.warm_starts = warm_starts
-        """What the family has left here in an earlier run of the same job of a sweep. Otherwise it is empty."""
-        self.options = TrainOptions(**plan.training)
-        self.run = location(plan.run)
+    plan: Plan
+    worker: WorkerInfo
+    scratch: Path
+    """A temporary folder that the workers of this node share."""
+    signals: list[int]
+    """The numbers of the signals that have asked this worker to stop. The list grows while it trains."""
+    model_options: Any
+    warm_starts: dict[Any, Any]
+    """What the family has left here in an earlier run of the same job of a sweep. Otherwise it is empty."""
+
+    def __post_init__(self) -> None:
+        self.options = TrainOptions(**self.plan.training)
+        self.run = location(self.plan.run)
         self.record = RunRecord.load(self.run)
-        self.dataset = Dataset(plan.dataset, self.options)
+        self.dataset = Dataset(self.plan.dataset, self.options)
         self.is_refit = False
 
     @property

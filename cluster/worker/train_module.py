@@ -7,7 +7,7 @@ workers can resume.
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,15 +44,14 @@ LARGEST_HELD_BYTES = 1 << 29
 FIXED_TRAINING_OPTIONS = ("batch_size", "validate_every", "first_validation", "best_by", "interleave")
 
 
+@dataclass
 class RunCheckpointIO(CheckpointIO):
     """Turns Lightning's checkpoint into the flat arrays and the JSON of `write_checkpoint`, and back."""
 
-    def __init__(self, run: Path, keep: int, resumed: Checkpoint | None) -> None:
-        """Save into `run`. resumed: the checkpoint that is to be loaded, which is open and on this machine."""
-        super().__init__()
-        self.run = run
-        self.keep = keep
-        self.resumed = resumed
+    run: Path
+    keep: int
+    resumed: Checkpoint | None
+    """The checkpoint that is to be loaded, which is open and on this machine."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         tensors = {f"module/{name}": each for name, each in checkpoint["state_dict"].items() if name != AVERAGES_TABLE}

@@ -174,7 +174,10 @@ class RayLauncher(Launcher):
         while pending:
             result, error = self._wait_for_task(pending.popleft())
             if error:
-                _cancel(list(pending))
+                for call in pending:
+                    ray.cancel(call, force=True)
+                if pending:  # none may still write once the folder is cleared
+                    ray.wait(list(pending), num_returns=len(pending), timeout=SECONDS_TO_CANCEL)
                 raise error
             pending.extend(islice(calls, 1))
             yield result
@@ -191,11 +194,3 @@ class RayLauncher(Launcher):
         own_threads = self.options.cpus_per_worker or (threads(plan.workers) if self.private else 1)
         with on_signals() as signals:
             return RayJob(plan, self.options, own_threads, self.environment, on_one_node=plan.nodes == 1).run(signals)
-
-
-def _cancel(calls: list[Any]) -> None:
-    """Cancel the tasks and wait for them, since none may still write once the folder is cleared."""
-    for call in calls:
-        ray.cancel(call, force=True)
-    if calls:
-        ray.wait(calls, num_returns=len(calls), timeout=SECONDS_TO_CANCEL)
