@@ -58,12 +58,13 @@ def plain_loop(dataset: Path, values: dict, folder: Path) -> float:
     from cluster.sweeps.trainable import TrialJob, TrialLauncher
 
     planner = Planner(folder, Definition([dataset], values), SweepRecord(fixed={}, grid={}), bool)
-    own = TrialJob(str(folder), [], Layout(workers=1, world_size=1, device="cpu"), {}, LaunchOptions())
-    warm_starts: dict = {}
+    layout = Layout(workers=1, world_size=1, device="cpu")
     start = time.perf_counter()
     with threadpool_limits(1), no_bars():
-        for run, config in (each for assignment in planner.queue for each in assignment.runs):
-            job.train(Path(run), config, TrialLauncher(own, [], None, {}, warm_starts))
+        for assignment in planner.queue:
+            launcher = TrialLauncher(TrialJob(str(folder), assignment, layout, {}, LaunchOptions()), {})
+            for run, config in assignment.runs:
+                job.train(Path(run), config, launcher)
     return time.perf_counter() - start
 
 

@@ -15,9 +15,9 @@ import yaml
 
 from cluster.api.signatures import COMMANDS
 from cluster.cli.arguments import parse_arguments
-from cluster.cli.reference import option_reference
 from cluster.config import build
 from cluster.families.registry import OPTION_GROUPS, model_options
+from tests.option_reference import option_reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,11 +1,11 @@
-"""The option reference, made from the option dataclasses: `python -m cluster.cli.reference > docs/options.md`."""
+"""The option reference, made from the option dataclasses: `python -m tests.option_reference > docs/options.md`."""
 
 from cluster.api.signatures import COMMANDS
 from cluster.cli.arguments import Flag, flag_sections
 
 INTRODUCTION = """# Options
 
-`python -m cluster.cli.reference > docs/options.md` writes this page from the option dataclasses.
+`python -m tests.option_reference > docs/options.md` writes this page from the option dataclasses.
 
 Every command takes `--json` and `--config FILE.yaml`. A flag's name is also its key in that file, and flags win
 over it. A switch has an opposite, such as `--no-self-loops`.
