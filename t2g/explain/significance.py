@@ -177,12 +177,12 @@ class Examination:
         halves = cache(lambda attributes: EntityHalves(fit or self._own_fit, attributes))
         slopes = [self._by_slope(claim, []) for claim in claims]
         verdicts = {}
-        clear: dict[Columns, Claim] = {}
+        clear: list[Claim] = []
         for i in sorted(range(len(claims)), key=slopes.__getitem__):
             claim = claims[i]
             slope = slopes[i]
             owner = self._owner(claim)
-            clearer = [each for columns, each in clear.items() if columns != claim.columns]
+            clearer = [each for each in clear if each.columns != claim.columns]
             if slope.p_value <= PROMISING:
                 slope = self._by_slope(claim, clearer, owner.facet.values if owner else self.units)
             doubt = 1.0 if owner else 0.0
@@ -191,7 +191,7 @@ class Examination:
                 choices = max(len(claims), comb(len(owner.columns.union(claim.columns)), 2))
                 doubt = min(1.0, choices * halves(owner.columns).p_value(claim.columns, _pairs(clearer)))
             if slope.p_value <= CLEAR:
-                clear.setdefault(claim.columns, claim)
+                clear.append(claim)
             is_seeming = slope.p_value <= SEEMING
             extent = self._extent(claim, slope.best_term if is_seeming else 0)
             verdicts[i] = Verdict(slope.p_value, owner if is_seeming else None, *extent, doubt)
@@ -305,7 +305,7 @@ class Examination:
 
 
 def _pairs(clearer: list[Claim]) -> list[Columns]:
-    return [claim.columns for claim in clearer if len(claim.columns) == 2][:MAX_CLEARER]
+    return list(dict.fromkeys(claim.columns for claim in clearer if len(claim.columns) == 2))[:MAX_CLEARER]
 
 
 def _beyond(regression: LeastSquares, columns: np.ndarray, others: int) -> np.ndarray:
