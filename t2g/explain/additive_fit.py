@@ -23,6 +23,7 @@ ROWS_AT_ONCE = 8192
 RIDGE = 4.0
 """An effect's prior deviation is 0.5, in log-odds or in deviations of the target."""
 SMOOTHNESS = 20.0
+"""The prior precision of the step in a number's factor from one level to the next."""
 SWEEPS = 4
 ROUNDS = 4
 EXACT_ROUNDS = 40
@@ -119,14 +120,13 @@ class AdditiveFit:
     def _levels_by_code(self, feature: int, codes: np.ndarray) -> np.ndarray:
         """A number's quantile, or a category's rank by count. Its rarest codes share the last level."""
         counts = np.bincount(codes, minlength=self.schema.features[feature].codes)
+        present = int(np.count_nonzero(counts))
         if not self.schema.features[feature].has_number:
-            return np.argsort(np.argsort(-counts, kind="stable")).clip(
-                max=min(MAX_LEVELS - 1, np.count_nonzero(counts))
-            )
+            return np.argsort(np.argsort(-counts, kind="stable")).clip(max=min(MAX_LEVELS - 1, present))
         sums = np.bincount(codes, self.rows.numbers[:, self.schema.numeric.index(feature)], len(counts))
         order = np.argsort(sums / counts.clip(1), kind="stable")
         # A very common value leaves levels for the others, and each of a few values has its own.
-        shares = counts[order].clip(max=2 * len(codes) // QUANTILES if np.count_nonzero(counts) > QUANTILES else 1)
+        shares = counts[order].clip(max=2 * len(codes) // QUANTILES if present > QUANTILES else 1)
         quantiles = ((np.cumsum(shares) - shares / 2) * QUANTILES // shares.sum())[np.argsort(order)]
         quantiles[MISSING] = -1
         return np.unique(quantiles, return_inverse=True)[1]

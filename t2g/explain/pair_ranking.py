@@ -15,7 +15,7 @@ from t2g.crosses import View
 from t2g.discovery.sample import cell_keys
 from t2g.explain.column_views import Facet, levels_of
 from t2g.explain.entities import EvidenceGroups
-from t2g.explain.pair_scan import PairScan
+from t2g.explain.pair_scan import PairScan, Rival
 from t2g.explain.probe import Columns, Pair, Probe, Terms, first_rows
 from t2g.explain.significance import (
     MAX_TESTED,
@@ -61,9 +61,11 @@ def corrected_verdicts(
     """Test the scan's pairs, the first ranked ones, and the triples. The rows had no part in choosing those."""
     row_count = int(np.clip(5 * probe.affordable_rows // (PASSES_FOR_A_PAIR * MIN_TESTED), MIN_SAMPLE, MAX_ROWS))
     affordable = probe.affordable_rows // (PASSES_FOR_A_PAIR * min(row_count, len(rows.row)))
-    rivals = {scan.columns_of(term): rival for term, rival in reversed(scan.picks)} if scan else {}
-    pairs = list(dict.fromkeys([*rivals, *ranked]))
-    pairs = pairs[: min(int(np.clip(affordable, MIN_TESTED, MAX_TESTED)), len(rows.row) // 20)]
+    rivals: dict[Any, Rival | None] = (
+        {scan.columns_of(term): rival for term, rival in reversed(scan.picks)} if scan else {}
+    )
+    count = int(np.clip(affordable, MIN_TESTED + len(rivals) // 2, MAX_TESTED))
+    pairs = list(dict.fromkeys([*rivals, *ranked]))[: min(count, len(rows.row) // 20)]
     if not pairs or len(rows.row) < MIN_ROWS:
         return {}
     chosen = most_informative(probe.schema, rows, row_count)
@@ -140,7 +142,7 @@ def _test(
     if not size:
         return []
     effects = {group[0]: flat(term) for group, term in terms.only.items() if len(group) == 1}
-    scanned = scan.terms(rows) if scan else {}
+    scanned: dict[Any, np.ndarray] = scan.terms(rows) if scan else {}
     pure = [(pair, flat(terms.pure(pair))) for pair in pairs]
     outputs = Outputs(flat(terms.whole), effects, [*pure, *scanned.items()])
     examination = Examination(probe.schema, rows, groups, outputs, size)
@@ -254,7 +256,7 @@ def rank_pairs(
     warn_of_entities(verdicts.values(), names)
     pairs = []
     for i, j in dict.fromkeys([*ranked, *(columns for columns in verdicts if len(columns) == 2)]):
-        pair = {"left": names[i], "right": names[j], "strength": strengths.get((i, j), 0.0)}
+        pair: dict[str, Any] = {"left": names[i], "right": names[j], "strength": strengths.get((i, j), 0.0)}
         pair |= evidence_facts(verdicts.get((i, j)), error_rate, names)
         if pair["confirmed"] or pair["withheld"]:  # the network may have given much of the term to near copies
             pair["strength"] = max(pair["strength"], pair["strength_low"] or 0.0)

@@ -14,7 +14,8 @@ from scipy.special import expit
 from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import Schema
 from t2g.explain.additive_fit import AdditiveFit, Features, Product, gram
-from t2g.explain.probe import Columns
+from t2g.explain.column_views import levels_of
+from t2g.explain.probe import Pair
 from t2g.graph import heaviest_pairs
 
 SCREENED_ROWS = 100_000
@@ -31,7 +32,7 @@ MIN_UNEXPLAINED = 0.4
 class Rival(NamedTuple):
     """The pair that comes closest to explaining what a picked one does."""
 
-    columns: Columns
+    columns: Pair
     p_value: float
     """Its likelihood ratio, which bounds the probability of falling so far behind if it were the real one."""
 
@@ -87,19 +88,27 @@ class PairScan(AdditiveFit):
         exact = sorted((self.product(pair, response, self.weights, projection) for pair in finalists), reverse=True)
         if not exact or exact[0].gain < MIN_GAIN:
             return None
-        best = exact[0]
-        rivals = (Rival(self.columns_of(each), math.exp(each.gain - best.gain)) for each in exact)
-        return best, next((rival for rival in rivals if rival.columns != self.columns_of(best)), None)
+        return exact[0], self._rival(exact[0], exact[1:])
+
+    def _rival(self, best: Product, others: list[Product]) -> Rival | None:
+        """A pair that only recodes the best one's cells, or joins some, is no rival: if it interacts, then both do."""
+        cells = levels_of(self.cells(best.features))
+        for other in others:
+            is_implied = levels_of(cells, self.cells(other.features)).max() == cells.max()
+            if not is_implied and self.columns_of(other) != self.columns_of(best):
+                return Rival(self.columns_of(other), math.exp(other.gain - best.gain))
+        return None
 
     def _on_rows(self, term: Product) -> np.ndarray:
         return term.values[self.cells(term.features)]
 
-    def columns_of(self, term: Product) -> Columns:
-        return tuple(sorted(self.column_of[list(term.features)].tolist()))
+    def columns_of(self, term: Product) -> Pair:
+        left, right = sorted(self.column_of[list(term.features)].tolist())
+        return left, right
 
-    def terms(self, rows: Rows) -> dict[Columns, np.ndarray]:
+    def terms(self, rows: Rows) -> dict[Pair, np.ndarray]:
         """Each picked pair of columns, with its term on other rows."""
-        terms: dict[Columns, np.ndarray] = {}
+        terms: dict[Pair, np.ndarray] = {}
         for term, _ in self.picks:
             columns = self.columns_of(term)
             terms[columns] = terms.get(columns, 0) + term.values[self.cells(term.features, rows)]

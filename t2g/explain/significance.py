@@ -304,7 +304,7 @@ class Examination:
         return max(p_value, slope_by_groups(regression, witness, excess, self.groups[rows]))
 
 
-def _pairs(clearer: list[Claim]) -> list[Columns]:
+def _pairs(clearer: list[Claim]) -> Sequence[Columns]:
     return list(dict.fromkeys(claim.columns for claim in clearer if len(claim.columns) == 2))[:MAX_CLEARER]
 
 

@@ -47,13 +47,19 @@ def test_a_pair_that_the_model_lacks_is_confirmed_with_the_strength_that_the_row
     assert 0.4 < first["strength"] < 0.5 and not any(pair["confirmed"] for pair in others)
 
 
-def test_a_pair_that_an_exact_copy_explains_as_well_is_withheld_by_name():
+@pytest.mark.parametrize("differing", [0, 3])
+def test_a_pair_is_withheld_if_another_fits_as_well_unless_that_is_an_exact_copy(differing):
     random = np.random.default_rng(0)
     x = with_near_copy(random)
+    x[0] = np.sign(x[0]) * random.integers(1, 4, x.shape[1])
     x[1] = x[0]
-    ranking = ranking_of(lambda x: x[3], x, labels_of(x[3] + x[0] * x[2], "regression", 1, random))
-    (withheld,) = (pair for pair in ranking.pairs if pair["withheld"])
-    assert those(ranking) == set() and withheld["withheld"].endswith("b x c" if withheld["left"] == "a" else "a x c")
+    x[1, :differing] = np.sign(x[0, :differing]) * (np.abs(x[0, :differing]) % 3 + 1)
+    y = labels_of(x[3] + np.sign(x[0]) * x[2], "regression", 1, random)
+    first, *others = ranking_of(lambda x: x[3], x, y).pairs
+    copy = {"a": "b", "b": "a"}[first["left"]]
+    assert (first["right"], first["confirmed"]) == ("c", not differing)
+    assert first["withheld"] == (f"the rows do not tell it from {copy} x c" if differing else None)
+    assert not any(pair["confirmed"] for pair in others)
 
 
 @pytest.mark.parametrize("is_fine", [False, True])
