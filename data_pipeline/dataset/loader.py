@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from heapq import nlargest
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from data_pipeline.dataset.catalogue import Lists
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.order import Lanes, RowOrder, worker_share
-from data_pipeline.dataset.records import GROUP, as_bytes, unpacked
+from data_pipeline.dataset.records import GROUP, gathered, unpacked
 from data_pipeline.errors import InputError
 
 ROWS_BETWEEN_UNMAPPINGS = 1 << 16
@@ -137,7 +138,8 @@ class BatchLoader:
         self.read_ahead = ReadAhead(self, steps or len(self))
         self.epoch = 0
         self._served = {"epoch": 0, "batches": 0}
-        self._resume_at: dict[str, int] | None = None
+        self._resume_at: dict[int, int] = {}
+        """The batches to skip, by the epoch in which a checkpoint was saved."""
 
     @property
     def sampler(self) -> "BatchLoader":
@@ -152,9 +154,7 @@ class BatchLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         """The epoch is read with the first batch, since a Trainer that resumes announces it only after `iter`."""
-        resume_at = self._resume_at
-        self._resume_at = None
-        skipped = resume_at["batches"] if resume_at and resume_at["epoch"] == self.epoch else 0
+        skipped = self._resume_at.pop(self.epoch, 0)
         for served, batch in enumerate(self.batches(self.epoch, skipped), skipped + 1):
             self._served = {"epoch": self.epoch, "batches": served}
             yield batch
@@ -165,13 +165,13 @@ class BatchLoader:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._served = state
-        self._resume_at = state
+        self._resume_at = {state["epoch"]: state["batches"]}
 
     def batches(self, epoch: int, skipped: int) -> Iterator[Batch]:
         """An epoch's batches after the first `skipped`, which are not read."""
         order = self.order(epoch)
         # Mapped pages count as the process's memory, so only the shard in use in each lane stays mapped.
-        mapped = lru_cache(maxsize=2 * self.interleave - 1)(self._map)
+        mapped = lru_cache(maxsize=2 * self.interleave - 1)(self.map_shard)
         steps_between_unmappings = 1 + ROWS_BETWEEN_UNMAPPINGS * self.workers // self.batch_size
         for index in range(skipped, len(self)):
             if self.interleave > 1 and index % steps_between_unmappings == 0:
@@ -189,20 +189,17 @@ class BatchLoader:
         start, stop = worker_share(size, self.rank, self.workers)
         own_rows = [each for rows in self.lanes.row_ranges(index, start, stop) for each in order.locate(*rows)]
         if not own_rows:  # an empty batch takes its shapes and types from a shard near this worker's own
-            nearby = self.lanes.position(self.rank * self.interleave // self.workers, index)
-            nearby = min(nearby, self.rows - 1)
-            shard, rows = next(order.locate(nearby, nearby + 1))
-            own_rows = [(shard, rows[:0])]
+            nearby = min(self.rows - 1, self.lanes.position(self.rank * self.interleave // self.workers, index))
+            own_rows = [(shard, np.arange(0)) for shard in order.shards_within(nearby, nearby + 1)]
         own_rows = [(shard, self.dataset.stored_rows(self.split, shard, rows)) for shard, rows in own_rows]
         return BatchPlace(start, stop - start, size), own_rows
 
-    def _map(self, shard: int) -> Any:
+    def map_shard(self, shard: int) -> Any:
         return self.dataset.stored.records(self.split, shard)
 
     def _batch(self, by_shard: list[Any], start: int, size: int) -> Any:
-        """by_shard: what `_map` gives for each shard, and the rows to take of it."""
-        parts = [as_bytes(records).take(rows) for records, rows in by_shard]
-        records = np.concatenate(parts).view(by_shard[0][0].dtype)
+        """by_shard: what `map_shard` gives for each shard, and the rows to take of it."""
+        records = gathered(by_shard)
         codes, numbers, target, row, weight = map(torch.from_numpy, unpacked(records))
         has_groups = self.split != "train" and self.dataset.schema.target.group is not None
         groups = torch.from_numpy(records[GROUP].copy()) if has_groups else None
@@ -216,8 +213,17 @@ class ReadAhead:
         self.loader = loader
         self.steps = steps
         lanes = len(loader.lanes.overlapping(0, loader.batch_size))
-        self.is_on = _has_room(loader.dataset, loader.split, lanes)
-        longest_shard = max((shard.rows for shard in loader.dataset.shards[loader.split]), default=0)
+        shards = loader.dataset.shards[loader.split]
+        needed = sum(nlargest(SHARDS_FOR_EACH_LANE * lanes, (shard.bytes for shard in shards)))
+        cache = loader.dataset.cache
+        self.is_on = cache is not None and needed <= cache.limit
+        # One lane can do without room to read ahead. Several would evict each other's shards at every step.
+        if cache and not self.is_on and lanes > 1:
+            raise InputError(
+                f"with --interleave {lanes}, --cache-gigabytes must be at least {needed / 1e9 * 1.05:.2g}. "
+                "Raise it, or begin a run with a lower --interleave."
+            )
+        longest_shard = max((shard.rows for shard in shards), default=0)
         self.steps_ahead = 1 + longest_shard * lanes // loader.batch_size
         self.covered = range(0)
         """The steps before which no new look is due."""
@@ -237,20 +243,6 @@ class ReadAhead:
             end = min(len(loader), end_step - epoch * len(loader))
             for lane in loader.lanes.overlapping(*worker_share(loader.batch_size, loader.rank, loader.workers)):
                 yield from order.shards_within(loader.lanes.position(lane, first), loader.lanes.position(lane, end))
-
-
-def _has_room(dataset: Dataset, split: str, lanes: int) -> bool:
-    """One lane can do without room to read ahead. Several would evict each other's shards at every step."""
-    if not dataset.cache:
-        return False
-    largest_first = sorted((shard.bytes for shard in dataset.shards[split]), reverse=True)
-    needed = sum(largest_first[: SHARDS_FOR_EACH_LANE * lanes])
-    if needed > dataset.cache.limit and lanes > 1:
-        raise InputError(
-            f"with --interleave {lanes}, --cache-gigabytes must be at least {needed / 1e9 * 1.05:.2g}. "
-            "Raise it, or begin a run with a lower --interleave."
-        )
-    return needed <= dataset.cache.limit
 
 
 class StepLoader:
@@ -284,7 +276,7 @@ class Users(NamedTuple):
 class UserLoader(BatchLoader):
     """Gives `Users` from a log's shards."""
 
-    def _map(self, shard: int) -> Any:
+    def map_shard(self, shard: int) -> Any:
         return self.dataset.read(self.split, shard)
 
     def _batch(self, by_shard: list[Any], start: int, size: int) -> Any:

@@ -1,7 +1,7 @@
 """Encoded rows, and the packed records in which shards hold them: each field of a record is as narrow as it can be."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -90,6 +90,11 @@ def as_bytes(records: np.ndarray) -> np.ndarray:
 
 def taken(records: np.ndarray, index: np.ndarray) -> np.ndarray:
     return as_bytes(records).take(index).view(records.dtype)
+
+
+def gathered(by_shard: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """The records of some shards' rows, one after the other. by_shard: each shard's records, and the rows to take."""
+    return np.concatenate([as_bytes(records).take(rows) for records, rows in by_shard]).view(by_shard[0][0].dtype)
 
 
 def as_column(records: np.ndarray) -> pa.Array:
