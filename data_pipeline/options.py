@@ -53,22 +53,18 @@ class Options:
     def __post_init__(self) -> None:
         hints = hints_of(type(self))
         for spec in fields(self):
-            _validate_field(spec, hints[spec.name], getattr(self, spec.name))
-
-
-def _validate_field(spec: Field, hint: Any, value: Any) -> None:
-    name = flag(spec.name)
-    choices = choices_of(spec, hint)
-    least = spec.metadata["least"]
-    most = spec.metadata["most"]
-    if choices and value not in choices and not is_also_allowed(spec, value):
-        raise InputError(f"{name} takes one of {', '.join(choices)}, not {value!r}.")
-    if isinstance(value, float) and not isfinite(value):
-        raise InputError(f"{name} must be a finite number, not {value}.")
-    if value is not None and least is not None and value < least:
-        raise InputError(f"{name} must be at least {least}, not {value}.")
-    if value is not None and most is not None and value > most:
-        raise InputError(f"{name} must be at most {most}, not {value}.")
+            value = getattr(self, spec.name)
+            choices = choices_of(spec, hints[spec.name])
+            least = spec.metadata["least"]
+            most = spec.metadata["most"]
+            if choices and value not in choices and not is_also_allowed(spec, value):
+                raise InputError(f"{flag(spec.name)} takes one of {', '.join(choices)}, not {value!r}.")
+            if isinstance(value, float) and not isfinite(value):
+                raise InputError(f"{flag(spec.name)} must be a finite number, not {value}.")
+            if value is not None and least is not None and value < least:
+                raise InputError(f"{flag(spec.name)} must be at least {least}, not {value}.")
+            if value is not None and most is not None and value > most:
+                raise InputError(f"{flag(spec.name)} must be at most {most}, not {value}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,24 +173,11 @@ class PrepareOptions(ReadOptions, SeedOptions):
         super().__post_init__()
         for name in ("target", "sequence"):
             object.__setattr__(self, name, as_tuple(getattr(self, name)))
-        self._validate_log()
-        self._validate_split()
-        if self.forget_after and not self.init:
-            raise InputError("--forget-after goes with --init.")
-
-    def patterns(self, option: str) -> tuple[str, ...]:
-        """The columns that an option forces to its kind."""
-        given = as_tuple(getattr(self, option))
-        return tuple(text.rpartition(":")[0] for text in given) if option == "sequence" else given
-
-    def _validate_log(self) -> None:
         if (self.user is None) != (self.item is None) or (self.negatives and self.user is None):
             raise InputError("a log needs both --user and --item.")
         for name in (*TABLE_ONLY, "init"):
             if self.user and getattr(self, name) != getattr(PrepareOptions, name):
                 raise InputError(f"{flag(name)} is for a table, and does not go with --user and --item.")
-
-    def _validate_split(self) -> None:
         shares = self.fractions
         if len(shares) != 3 or not all(map(isfinite, shares)) or min(shares[:2]) <= 0 or shares[2] < 0:
             raise InputError("--fractions takes three shares such as 8,1,1. Only the last, for test rows, may be 0.")
@@ -212,6 +195,13 @@ class PrepareOptions(ReadOptions, SeedOptions):
             raise InputError("--sequence takes two columns, as in HISTORY:ITEM.")
         if self.fold and self.valid:
             raise InputError("each fold has its own validation rows, so folds do not go with --valid.")
+        if self.forget_after and not self.init:
+            raise InputError("--forget-after goes with --init.")
+
+    def patterns(self, option: str) -> tuple[str, ...]:
+        """The columns that an option forces to its kind."""
+        given = as_tuple(getattr(self, option))
+        return tuple(text.rpartition(":")[0] for text in given) if option == "sequence" else given
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -146,13 +146,11 @@ class Dataset:
 
     def verify(self, changed_since: float) -> None:
         """Check now the local shards whose files have changed since that time. Any shard is checked when first read."""
-        if self.cache:
-            return
         shards = [
             (split, index)
             for split in SPLITS
             for index, shard in enumerate(self.shards[split])
-            if (self.folder / shard.file).stat().st_ctime >= changed_since
+            if not self.cache and (self.folder / shard.file).stat().st_ctime >= changed_since
         ]
         with ThreadPoolExecutor(VERIFYING_THREADS) as pool:
             list(pool.map(lambda shard: self.read(*shard).num_rows, shards))

@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from math import isclose
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 import numpy as np
 
@@ -50,34 +50,22 @@ HIVE_MISSING = r"\N"
 
 MIN_IDS = 60
 """A category with more values than this may be an id."""
-Form = Literal[
-    "text",
-    "number",
-    "bars",
-    "time",
-    "month",
-    "day",
-    "weekday",
-    "hour",
-    "list",
-    "words",
-    "whole",
-    "element",
-    "sequence",
-    "exposure",
-    "offset",
-]
-"""What a feature takes from its column. Each form belongs to one kind in `data_pipeline.encoding.kinds`."""
-TEXT_FORMS = ("text", "list", "words", "whole", "sequence")
+TextForm = Literal["text", "list", "words", "whole", "sequence"]
 """The forms whose values are text. Those of the others are floats."""
-OFFSET_FORMS = ("exposure", "offset")
-NUMBER_FORMS = ("number", "time", "element", *OFFSET_FORMS)
+OffsetForm = Literal["exposure", "offset"]
+NumberForm = Literal["number", "time", "element", OffsetForm]
 """The forms that give the model a number besides a code."""
+CalendarForm = Literal["month", "day", "weekday", "hour"]
+"""The fields of a time. Each is also the name of the Polars method that gives it."""
+Form = Literal[TextForm, NumberForm, CalendarForm, "bars"]
+"""What a feature takes from its column. Each form belongs to one kind in `data_pipeline.encoding.kinds`."""
+TEXT_FORMS = get_args(TextForm)
+OFFSET_FORMS = get_args(OffsetForm)
+NUMBER_FORMS = get_args(NumberForm)
+CALENDAR_FORMS = get_args(CalendarForm)
 LIST_FORMS = {"list": "list", "words": "text", "sequence": "list"}
 """The forms that have several values in a row, each with the name of its kind."""
 
-CALENDAR_FORMS: tuple[Form, ...] = ("month", "day", "weekday", "hour")
-"""The fields of a time. Each is also the name of the Polars method that gives it."""
 DAY = 86_400
 LONGEST_VECTOR = 1024
 """A vector's length is limited because each element is a node."""
@@ -206,9 +194,8 @@ class Feature:
         if self.form in OFFSET_FORMS:
             return f"{np.exp(value) if self.form == 'exposure' else value:,.3g}"
         if self.form == "time":
-            return datetime.fromtimestamp(value, UTC).strftime(
-                "%H:%M" if self.notation == "clock" else "%Y-%m-%d %H:%M"
-            )
+            pattern = "%H:%M" if self.notation == "clock" else "%Y-%m-%d %H:%M"
+            return datetime.fromtimestamp(value, UTC).strftime(pattern)
         # Standardised numbers are float32, so digits far below the column's own spread are noise.
         value = round(value, 3 - int(np.floor(np.log10(self.scale.width))))
         return f"{value + 0.0:,.10g}"
@@ -312,12 +299,10 @@ def larger_number(labels: Collection[str]) -> str | None:
         return None
 
 
-def _with_tuples(record: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
-
-
-def _feature_from_record(record: dict[str, Any]) -> Feature:
-    return replace(Feature(**_with_tuples(record)), scale=record["scale"] and Scale(**record["scale"]))
+def _fields_of(record: dict[str, Any]) -> dict[str, Any]:
+    """A dataclass's fields from their JSON."""
+    fields: dict[str, Any] = {name: tuple(each) if isinstance(each, list) else each for name, each in record.items()}
+    return fields | {"scale": Scale(**record["scale"])} if record.get("scale") else fields
 
 
 def _checksum(content: dict[str, Any]) -> str:
@@ -434,12 +419,8 @@ class Schema:
     @property
     def lists(self) -> dict[int, slice]:
         """The entries that hold each list's values, by its position. Those that a row does not use are MISSING."""
-        ends = len(self.features) + np.cumsum([feature.length for feature in self.features])
-        return {
-            i: slice(end - feature.length, end)
-            for i, (feature, end) in enumerate(zip(self.features, ends.tolist(), strict=True))
-            if feature.length
-        }
+        starts = accumulate((feature.length for feature in self.features), initial=len(self.features))
+        return {i: slice(start, stop) for i, (start, stop) in enumerate(pairwise(starts)) if start < stop}
 
     def by_feature(self, vocabulary: Any) -> list[Any]:
         """Each feature's own rows of the encoder's table."""
@@ -456,10 +437,10 @@ class Schema:
         if record.pop("sha256", None) not in (None, _checksum(record)):
             raise InputError(f"{folder / SCHEMA_FILE} has changed since it was prepared. Restore it from a copy.")
         try:
-            features = tuple(map(_feature_from_record, record.pop("features")))
-            target = Target(**_with_tuples(record.pop("target")))
-            further = tuple(Target(**_with_tuples(each)) for each in record.pop("further", ()))
-            return cls(features, target, further=further, **_with_tuples(record))
+            features = tuple(Feature(**_fields_of(each)) for each in record.pop("features"))
+            target = Target(**_fields_of(record.pop("target")))
+            further = tuple(Target(**_fields_of(each)) for each in record.pop("further", ()))
+            return cls(features, target, further=further, **_fields_of(record))
         except (KeyError, TypeError) as error:
             raise InputError(f"{folder / SCHEMA_FILE} is damaged: {error!r}") from None
 
