@@ -7,16 +7,16 @@ import shutil
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import copy_context
 from pathlib import Path
 from threading import Thread, current_thread
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, import_extra
 
-_lost: set[str] = set()
+lost_folders: set[Path] = set()
+"""The folders whose leases this process has lost. It may not write there."""
 _abandoned: set[Thread] = set()
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -31,14 +31,6 @@ class LeaseLost(OSError):
         return cls(errno.EBUSY, "another job has taken over this folder, so this one ends", str(folder))
 
 
-def put_up_fence(folder: Path) -> None:
-    _lost.add(str(folder).rstrip("/"))
-
-
-def take_down_fence(folder: Path) -> None:
-    _lost.discard(str(folder).rstrip("/"))
-
-
 def fence_off(thread: Thread) -> None:
     """Stop a thread from writing anything more, since its job has ended without it."""
     _abandoned.add(thread)
@@ -47,8 +39,8 @@ def fence_off(thread: Thread) -> None:
 def refuse_if_fenced(path: Path) -> None:
     if current_thread() in _abandoned:
         raise LeaseLost.of(path)
-    for folder in tuple(_lost):  # a copy, since another thread may add to it
-        if f"{path}/".startswith(f"{folder}/"):
+    for folder in tuple(lost_folders):  # a copy, since another thread may add to it
+        if f"{path}/".startswith(f"{str(folder).rstrip('/')}/"):
             raise LeaseLost.of(folder)
 
 
@@ -62,11 +54,7 @@ def location(place: str | Path) -> Path:
     scheme, rest = str(place).split("://", 1)
     if scheme.lower() != "s3":
         raise InputError(f"{scheme}:// URLs are not supported. Name a local path or an s3:// URL.")
-    try:
-        from data_pipeline.storage.s3 import s3_path
-    except ModuleNotFoundError as error:
-        raise InputError(f"s3:// URLs need {error.name}. Install table2graph with its [s3] extra.") from None
-    return s3_path(rest)
+    return import_extra("data_pipeline.storage.s3", "s3", "this is an s3:// URL").s3_path(rest)
 
 
 def absolute(place: str | Path) -> str:
@@ -159,9 +147,5 @@ def ask_each(question: Callable[[Item], Answer], items: Iterable[Item], place: o
     """The answers in order, or the first error in that order. place: where the files are. A disk needs no threads."""
     if not is_url(place):
         return list(map(question, items))
-    pool = ThreadPoolExecutor(PARALLEL_REQUESTS, "t2g-request")
-    try:
-        answers = [pool.submit(copy_context().run, question, item) for item in items]
-        return [answer.result() for answer in answers]
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with ThreadPoolExecutor(PARALLEL_REQUESTS, "t2g-request") as pool:
+        return list(pool.map(question, items))

@@ -8,17 +8,18 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from data_pipeline.errors import InputError
 from data_pipeline.progress import log
-from data_pipeline.storage.locations import LeaseLost, is_url, names_in, put_up_fence, refuse_if_fenced, take_down_fence
+from data_pipeline.storage.locations import LeaseLost, is_url, lost_folders, names_in, refuse_if_fenced
 
 LOCK = ".t2g-lock"
 RENEWAL_SECONDS = 3
 LEASE_SECONDS = 30
+NO_LEASE = (0, 0.0)
 INTERRUPT = signal.SIGUSR2
 """The signal that wakes the holder of a lost lease. Those that stop a job would make it save a checkpoint first."""
 
@@ -31,8 +32,8 @@ def holding(folder: Path) -> AbstractContextManager[None]:
 def is_held(folder: Path) -> bool:
     """Writes nothing, so it also works on another user's folder."""
     if is_url(folder):
-        newest = _newest_lease(folder)
-        return newest is not None and time.time() - newest.renewed < LEASE_SECONDS
+        _, renewed = _newest_lease(folder)
+        return time.time() - renewed < LEASE_SECONDS
     try:
         with (folder / LOCK).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -61,13 +62,6 @@ def _lock(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-class _StoredLease(NamedTuple):
-    """A lease's number, and the store's time of its last renewal."""
-
-    number: int
-    renewed: float
-
-
 def _lease_path(folder: Path, number: int) -> Any:
     return folder / f"{LOCK}-{number}"
 
@@ -76,63 +70,59 @@ def _lease_numbers(folder: Path) -> list[int]:
     return sorted(int(name.removeprefix(f"{LOCK}-")) for name in names_in(folder) if name.startswith(f"{LOCK}-"))
 
 
-def _newest_lease(folder: Path) -> _StoredLease | None:
+def _newest_lease(folder: Path) -> tuple[int, float]:
+    """Its number, and the store's time of its last renewal."""
     numbers = _lease_numbers(folder)
     if numbers:
         with suppress(FileNotFoundError):
-            return _StoredLease(numbers[-1], _lease_path(folder, numbers[-1]).stat().st_mtime)
-    return None
+            return numbers[-1], _lease_path(folder, numbers[-1]).stat().st_mtime
+    return NO_LEASE
 
 
 @contextmanager
 def _lease(folder: Path) -> Iterator[None]:
-    """Hold a lease on the folder. If another job takes it over, the block ends with `LeaseLost`."""
-    number = _acquire_lease(folder)
-    lost = threading.Event()
+    """Hold a lease on the folder. If another job takes it over, the block ends with `LeaseLost`.
+
+    Leases are numbered, and the store lets one job alone create the next, even if several find the last expired.
+    """
+    refuse_if_fenced(folder)
+    number = _expired_lease(folder) + 1
+    path = _lease_path(folder, number)
     try:
-        with _renewing(folder, number, lost):
+        path.fs.pipe_file(path.path, b"held", mode="create")
+    except FileExistsError:
+        raise _in_use(folder) from None
+    try:
+        with _renewing(folder, number):
             yield
         refuse_if_fenced(folder)
     finally:
-        if lost.is_set():
-            take_down_fence(folder)  # the leases there are now the other job's to remove
+        if folder in lost_folders:
+            lost_folders.remove(folder)  # the leases there are now the other job's to remove
         else:
             for held in _lease_numbers(folder):
                 if held <= number:
                     _lease_path(folder, held).unlink(missing_ok=True)
 
 
-def _acquire_lease(folder: Path) -> int:
-    """Leases are numbered, and the store lets one job alone create the next, even if several find the last expired."""
-    refuse_if_fenced(folder)
-    found = _newest_lease(folder)
-    if found:
-        _wait_until_expired(folder, found)
-    number = found.number + 1 if found else 1
-    path = _lease_path(folder, number)
-    try:
-        path.fs.pipe_file(path.path, b"held", mode="create")
-    except FileExistsError:
-        raise _in_use(folder) from None
+def _expired_lease(folder: Path) -> int:
+    """Wait until the newest lease has expired or is given up, and return its number."""
+    number, renewed = newest = _newest_lease(folder)
+    if number:
+        log.info(f"waiting up to {LEASE_SECONDS} s to see whether the job that held {folder} is alive.")
+    remaining = min(LEASE_SECONDS, renewed + LEASE_SECONDS - time.time())
+    # Whatever the clocks say, a live holder gets the time to renew.
+    deadline = time.monotonic() + max(remaining, 2 * RENEWAL_SECONDS)
+    while newest != NO_LEASE and time.monotonic() < deadline:
+        time.sleep(1)
+        newest = _newest_lease(folder)
+        if newest not in ((number, renewed), NO_LEASE):
+            raise _in_use(folder)
     return number
 
 
-def _wait_until_expired(folder: Path, found: _StoredLease) -> None:
-    log.info(f"waiting up to {LEASE_SECONDS} s to see whether the job that held {folder} is alive.")
-    remaining = min(LEASE_SECONDS, found.renewed + LEASE_SECONDS - time.time())
-    # Whatever the clocks say, a live holder gets the time to renew.
-    deadline = time.monotonic() + max(remaining, 2 * RENEWAL_SECONDS)
-    while time.monotonic() < deadline:
-        newest = _newest_lease(folder)
-        if newest is None:
-            return
-        if newest != found:
-            raise _in_use(folder)
-        time.sleep(1)
-
-
 @contextmanager
-def _renewing(folder: Path, number: int, lost: threading.Event) -> Iterator[None]:
+def _renewing(folder: Path, number: int) -> Iterator[None]:
     """Renew a lease on a thread, and stop the holder if the lease is lost.
 
     It stops it in two ways. A fence makes every later write of this process to the folder fail. And a holder on the
@@ -143,19 +133,18 @@ def _renewing(folder: Path, number: int, lost: threading.Event) -> Iterator[None
     earlier_handler = signal.getsignal(INTERRUPT)
 
     def renew(holder: int) -> None:
-        while not (lost.is_set() or ended.wait(RENEWAL_SECONDS)):
+        while not (folder in lost_folders or ended.wait(RENEWAL_SECONDS)):
             with suppress(Exception):  # a fault of the store may pass, and a lasting one also stops the job's writes
                 if max(_lease_numbers(folder), default=0) == number:
                     _lease_path(folder, number).write_bytes(b"held")
                 else:
-                    put_up_fence(folder)
-                    lost.set()
+                    lost_folders.add(folder)
         while can_interrupt and not ended.is_set():
             signal.pthread_kill(holder, INTERRUPT)
             ended.wait(LEASE_SECONDS)  # and again, in case the error was caught and dropped
 
     def on_interrupt(signal_number: int, frame: FrameType | None) -> None:
-        if lost.is_set() and not ended.is_set():
+        if folder in lost_folders and not ended.is_set():
             raise LeaseLost.of(folder)
         if callable(earlier_handler):  # such as that of a lease on an enclosing folder
             earlier_handler(signal_number, frame)
