@@ -1,6 +1,6 @@
 """A table cut into file splits that are read apart, and the copies of its columns that go beside predictions."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
@@ -38,7 +38,16 @@ def cut_files(
         for start, stop in pairwise(own)
     ]
     line_counts = iter(list(run(tasks)))
-    return [_cut_file(file, own, line_counts) for file, own in zip(files, boundaries, strict=True)]
+    cuts = []
+    for file, own in zip(files, boundaries, strict=True):
+        splits = []
+        first_line = 1
+        for start, stop in pairwise(own):
+            size = file.source.size * stop // own[-1] - file.source.size * start // own[-1]
+            splits.append(FileSplit(file, FileRange(start, stop, first_line, is_last=stop == own[-1]), size))
+            first_line += next(line_counts)
+        cuts.append(splits or [FileSplit.whole(file)])
+    return cuts
 
 
 def _boundaries(reader: FileReader, split_bytes: int) -> list[int]:
@@ -77,21 +86,6 @@ def _count_lines(file: SourceFile, start: int, stop: int, advance: object) -> in
         if b"\r" in data:
             lines += data.count(b"\r", 0, step) - data.count(b"\r\n")
     return lines
-
-
-def _cut_file(file: FileReader, boundaries: Sequence[int], line_counts: Iterator[int]) -> list[FileSplit]:
-    """Cut a file at its `_boundaries`. It takes one of the line counts for each split."""
-    if not boundaries:
-        return [FileSplit.whole(file)]
-    size = file.source.size
-    end = boundaries[-1]
-    splits = []
-    first_line = 1
-    for start, stop in pairwise(boundaries):
-        split_bytes = size * stop // end - size * start // end
-        splits.append(FileSplit(file, FileRange(start, stop, first_line, is_last=stop == end), split_bytes))
-        first_line += next(line_counts)
-    return splits
 
 
 def group_splits(splits: Iterable[FileSplit], split_bytes: int) -> list[list[FileSplit]]:

@@ -61,7 +61,7 @@ class _Record:
 
 def find_layout(path: Path, text: str, options: ReadOptions, expected: Expected) -> FileLayout:
     """Find a file's layout from the text of its first lines."""
-    separator, records = _find_separator(path, text, options)
+    separator, records = _find_separator(path, text, options.separator)
     if not records:
         raise InputError(f"{path} is empty.")
     width = _usual_width(records)
@@ -77,16 +77,17 @@ def find_layout(path: Path, text: str, options: ReadOptions, expected: Expected)
     return FileLayout(separator, names, True, top.last_line + 1)
 
 
-def _find_separator(path: Path, text: str, options: ReadOptions) -> tuple[str, list[_Record]]:
+def _find_separator(path: Path, text: str, given: str | None) -> tuple[str, list[_Record]]:
     """The separator that gives the most rows of one width, and the sample as it reads with that."""
-    candidates = _separators(options)
-    if ".dat" in map(str.lower, path.suffixes):
-        candidates = tuple(sorted(candidates, key=lambda candidate: candidate != MOVIELENS_SEPARATOR))
-    possible = [candidate for candidate in candidates if candidate in text or candidate == "," or len(candidates) == 1]
-    samples = {candidate: _sample(text, candidate) for candidate in possible}
-    separator = max(samples, key=lambda candidate: _regularity(samples[candidate]))
-    if not _regularity(samples[separator]) and "," in samples:
-        separator = ","
+    if given is not None:
+        separator = "\t" if given.lower() in ("tab", r"\t") else given
+        if separator != MOVIELENS_SEPARATOR and (len(separator.encode()) != 1 or separator in '"\r\n'):
+            raise InputError(f"--separator takes one ASCII character, '::' or 'tab', not {given!r}.")
+        return separator, _sample(text, separator)
+    candidates = (MOVIELENS_SEPARATOR, *SEPARATORS) if ".dat" in map(str.lower, path.suffixes) else SEPARATORS
+    samples = {candidate: _sample(text, candidate) for candidate in candidates if candidate in text + ","}
+    best = max(samples, key=lambda candidate: _regularity(samples[candidate]))
+    separator = best if _regularity(samples[best]) else ","
     return separator, samples[separator]
 
 
@@ -123,21 +124,8 @@ def as_csv(text: str, separator: str) -> tuple[str, str]:
         return text, separator
     text = text.replace(separator, STAND_IN)
     if '"' in text:
-        text = re.sub(f'[^{STAND_IN}\n"]*"[^{STAND_IN}\n]*', _quoted, text)
+        text = re.sub(f'[^{STAND_IN}\n"]*"[^{STAND_IN}\n]*', r'"\g<0>"', text.replace('"', '""'))
     return text, STAND_IN
-
-
-def _quoted(field: re.Match[str]) -> str:
-    return '"' + field[0].replace('"', '""') + '"'
-
-
-def _separators(options: ReadOptions) -> tuple[str, ...]:
-    if options.separator is None:
-        return SEPARATORS
-    separator = "\t" if options.separator.lower() in ("tab", r"\t") else options.separator
-    if separator != MOVIELENS_SEPARATOR and (len(separator.encode()) != 1 or separator in '"\r\n'):
-        raise InputError(f"--separator takes one ASCII character, '::' or 'tab', not {options.separator!r}.")
-    return (separator,)
 
 
 def _sample(text: str, separator: str) -> list[_Record]:
@@ -155,12 +143,12 @@ def _sample(text: str, separator: str) -> list[_Record]:
 
 def _usual_width(records: list[_Record]) -> int:
     counts = Counter(len(record.cells) for record in records)
-    return max(counts, key=lambda width: (counts[width], width))
+    return max(counts, key=lambda width: (counts[width], width), default=1)
 
 
 def _regularity(records: list[_Record]) -> int:
     """How many records have the usual number of fields, if that is more than one."""
-    width = _usual_width(records) if records else 1
+    width = _usual_width(records)
     return sum(len(record.cells) == width for record in records) if width > 1 else 0
 
 
@@ -173,13 +161,10 @@ def _named_header(records: list[_Record], width: int, expected: Expected) -> int
     ]
     best = max(range(len(records)), key=scores.__getitem__)
     # Full rows of data above it mean that the name merely occurs as a value, and must not be cut off as a title.
-    data_above = any(len(record.cells) == width > 2 and _is_data(record.cells) for record in records[:best])
+    full_above = [record.cells for record in records[:best] if len(record.cells) == width]
+    data_above = any(sum(map(bool, cells)) > 2 and any(map(_is_number, cells)) for cells in full_above)
     names_found, _ = scores[best]
     return best if names_found and not data_above else None
-
-
-def _is_data(cells: list[str]) -> bool:
-    return sum(map(bool, cells)) > 2 and any(map(_is_number, cells))
 
 
 def _looks_like_header(records: list[_Record], unsure: bool, bare: bool) -> bool:

@@ -50,12 +50,11 @@ class Block(NamedTuple):
     file_of_row: np.ndarray | None = None
     """Each row's file, in a block of several files."""
 
-    @classmethod
-    def of_files(cls, columns: dict[str, pl.Series], first_lines: Sequence[int], rows: Sequence[int]) -> "Block":
-        """Whole files, one after the other, in which no row spans lines."""
+    def of_files(self, first_lines: Sequence[int], rows: Sequence[int]) -> "Block":
+        """The block with the lines of whole files, one after the other, in which no row spans lines."""
         file_of_row = np.arange(len(rows)).repeat(rows)
         shifts = np.array(first_lines) - (np.cumsum(rows) - rows)
-        return cls(columns, {}, np.arange(len(file_of_row)) + shifts[file_of_row], file_of_row=file_of_row)
+        return self._replace(lines=np.arange(len(file_of_row)) + shifts[file_of_row], file_of_row=file_of_row)
 
 
 @dataclass(frozen=True)

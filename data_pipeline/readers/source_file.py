@@ -72,20 +72,18 @@ class FileRange(NamedTuple):
     is_last: bool
 
 
-def read_first_bytes(path: Path) -> bytes:
-    """The first bytes of a file after decompression. A file that has none is empty."""
+def kind_of_file(path: Path) -> str | None:
+    """The format that a file has after decompression, or None if it is empty."""
     start = read_range(path, 0, START_BYTES)
     compression = COMPRESSIONS.get(path.suffix.lower())
-    if not compression or start.startswith(tuple(SIGNATURES)):
-        return start
-    try:
-        with open_bytes(path) as raw:
-            return pa.input_stream(raw, compression=compression).read(START_BYTES)
-    except OSError as error:
-        raise damage(path, error) from None
-
-
-def kind_of_file(path: Path, start: bytes) -> str:
+    if compression and not start.startswith(tuple(SIGNATURES)):
+        try:
+            with open_bytes(path) as raw:
+                start = pa.input_stream(raw, compression=compression).read(START_BYTES)
+        except OSError as error:
+            raise damage(path, error) from None
+    if not start:
+        return None
     for signature, kind in SIGNATURES.items():
         if start.startswith(signature):
             return kind

@@ -21,7 +21,7 @@ from data_pipeline.readers.formats.lake_tables import (
     iceberg_files,
     latest_metadata,
 )
-from data_pipeline.readers.source_file import COMPRESSIONS, SIGNATURES, SourceFile, kind_of_file, read_first_bytes
+from data_pipeline.readers.source_file import COMPRESSIONS, SIGNATURES, SourceFile, kind_of_file
 from data_pipeline.storage.atomic import SCRATCH
 from data_pipeline.storage.locations import (
     all_below,
@@ -101,25 +101,22 @@ def _expand(source: str, is_alone: bool) -> list[SourceFile]:
         return files
 
     root = literal_folder(root)
-    visible = []
-    folders: set[Path] = set()
-    for match, is_folder in zip(matches, ask_each(lambda match: match.is_dir(), matches, root), strict=True):
-        names = match.parts[len(root.parts) :]
-        is_hidden = any(map(_is_hidden, names[:-1] if _has_suffix(match, TABLE_SUFFIXES) else names))
-        if is_hidden or MARKERS.fullmatch(match.name) or not folders.isdisjoint(match.parents):
-            continue
-        if is_folder:
-            folders.add(match)
-        visible.append(match)
+    visible = {match for match in matches if not _is_passed_over(match, root, is_matched=True)}
+    outermost = [match for match in matches if match in visible and visible.isdisjoint(match.parents)]
 
     def files_of(match: Path) -> list[SourceFile]:
-        return _walk(match, root, may_be_empty=True) if match in folders else _describe(match, root)
+        return _walk(match, root, may_be_empty=True) if match.is_dir() else _describe(match, root)
 
-    return _gathered(files_of, visible, root)
+    return _gathered(files_of, outermost, root)
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+def _is_passed_over(path: Path, root: Path, is_matched: bool = False) -> bool:
+    """Whether it is a marker, or is hidden below the root. A table that a glob has matched may have any name."""
+    names = path.parts[len(root.parts) :]
+    if is_matched and _has_suffix(path, TABLE_SUFFIXES):
+        names = names[:-1]
+    is_hidden = any(name.startswith(".") or (name.startswith("_") and "=" not in name) for name in names)
+    return is_hidden or bool(MARKERS.fullmatch(path.name))
 
 
 def _has_suffix(path: Path, suffixes: set[str]) -> bool:
@@ -131,11 +128,6 @@ def _is_table(path: Path) -> bool:
     if _has_suffix(path, TABLE_SUFFIXES):
         return True
     return path.is_file() and path.stat().st_size >= 4 and SIGNATURES.get(read_range(path, 0, 4)) == "parquet"
-
-
-def _partition(folders: Sequence[str]) -> dict[str, str | None]:
-    pairs = (name.split("=", 1) for name in folders if "=" in name[1:])
-    return {unquote(key): None if value in NO_PARTITION else unquote(value) for key, value in pairs}
 
 
 def _lake_table(folder: Path) -> list[SourceFile] | None:
@@ -202,12 +194,7 @@ def _walk(folder: Path, root: Path, may_be_empty: bool = False) -> list[SourceFi
     metadata = {path.parent for path in paths if ICEBERG_METADATA_FILE.fullmatch(path.name)}
     lakes |= {each.parent for each in metadata - {folder} if each.name == ICEBERG_METADATA_FOLDER}
     apart = outputs | lakes
-    visible = [
-        path
-        for path in paths
-        if not any(map(_is_hidden, path.relative_to(folder).parts))
-        and not (MARKERS.fullmatch(path.name) or apart.intersection(path.parents))
-    ]
+    visible = [path for path in paths if not _is_passed_over(path, folder) and apart.isdisjoint(path.parents)]
     visible = list(compress(visible, ask_each(lambda path: not path.is_dir(), visible, folder)))
     tables = list(compress(visible, ask_each(_is_table, visible, folder)))
     tables = tables or [path for path in visible if _has_suffix(path, OTHER_SUFFIXES) or PARTS.fullmatch(path.name)]
@@ -227,9 +214,12 @@ def _describe(path: Path, root: Path) -> list[SourceFile]:
     if path.name.endswith(".metadata.json"):
         return iceberg_files(path)
     facts = path.stat()
-    start = read_first_bytes(path) if facts.st_size else b""
-    if not start:
-        return []
+    kind = kind_of_file(path) if facts.st_size else None
     partition = _partition(path.absolute().parent.parts)
     outer_keys = frozenset(partition.keys() - _partition(path.parent.parts[len(root.parts) :]).keys())
-    return [SourceFile(path, kind_of_file(path, start), facts.st_size, facts.st_mtime, partition, outer_keys)]
+    return [SourceFile(path, kind, facts.st_size, facts.st_mtime, partition, outer_keys)] if kind else []
+
+
+def _partition(folders: Sequence[str]) -> dict[str, str | None]:
+    pairs = (name.split("=", 1) for name in folders if "=" in name[1:])
+    return {unquote(key): None if value in NO_PARTITION else unquote(value) for key, value in pairs}

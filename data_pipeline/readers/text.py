@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -33,8 +33,6 @@ START_CHARACTERS = 1 << 20
 CHUNK_BYTES = 1 << 19
 MIN_SCANNED_BYTES = 1 << 23
 """A smaller block would not repay the loading of Numba."""
-MAX_PYTHON_CELLS = 1 << 19
-"""Python strings take ten times the memory of a frame, so only this many are held at a time."""
 NEWLINE = ord("\n")
 
 
@@ -67,34 +65,35 @@ class DelimitedReader(FileReader):
         return self.layout.names
 
     def blocks(self, wanted: list[int], within: FileRange | None, warnings: CellWarnings) -> Iterator[Block]:
-        path = self.path
-        layout = self.layout
         line = within.first_line if within else 1
-        unfinished = ""  # the lines of a row that the next block continues
-        for data, bytes_read in _raw_blocks(path, self.options.encoding, within):
-            *header_lines, data = data.split(b"\n", max(0, layout.first_line - line))
+        names = self.layout.names
+        separator = self.layout.separator
+        unfinished = b""  # the lines of a row that the next block continues
+        for data, bytes_read in chain(_raw_blocks(self.path, self.options.encoding, within), [(b"", 0)]):
+            is_last = not data
+            if is_last and not unfinished:
+                return
+            if is_last and within and not within.is_last:
+                raise CutInQuotes(str(self.path))
+            *header_lines, data = data.split(b"\n", max(0, self.layout.first_line - line))
             line += len(header_lines)
             if len(self.layout.separator) > 1:
                 text, separator = as_csv(data.decode(), self.layout.separator)
-                layout = replace(layout, separator=separator)
                 data = text.encode()
-            data = unfinished.encode() + data
+            data = unfinished + data
             line_count = count_byte(data, NEWLINE)
-            block = _parse_regular(data, np.arange(line, line + line_count), layout)
-            unfinished = ""
+            block = _parse_regular(data, np.arange(line, line + line_count), separator, len(names))
+            unfinished = b""
             if block is None:
-                rows = IrregularRows(path, data.decode(), line, layout, warnings, is_last=False)
-                block = _parse_irregular(rows, layout)
-                unfinished = rows.unfinished
-            line += line_count - unfinished.count("\n")
-            yield block._replace(columns=_stripped(block.columns, data, layout), bytes_read=bytes_read)
+                *lines, _ = data.decode().split("\n")
+                rows = IrregularRows(self.path, lines, line, separator, names, warnings, is_last)
+                block = _parse_irregular(rows)
+                line_count = rows.taken
+                unfinished = "\n".join([*lines[rows.taken :], ""]).encode()
+            line += line_count
+            yield block._replace(bytes_read=bytes_read)
             if len(unfinished) > LONGEST_ROW:
-                raise InputError(f"{path}, line {line}: a quote is not closed within {LONGEST_ROW:,} characters.")
-        if unfinished and within and not within.is_last:
-            raise CutInQuotes(str(path))
-        if unfinished:
-            block = _parse_irregular(IrregularRows(path, unfinished, line, layout, warnings, is_last=True), layout)
-            yield block._replace(columns=_stripped(block.columns, data, layout), bytes_read=bytes_read)
+                raise InputError(f"{self.path}, line {line}: a quote is not closed within {LONGEST_ROW:,} bytes.")
 
     def joined(self, files: Sequence[Self], wanted: list[int]) -> Block | None:
         """Small files that differ only above their rows. None unless every line is a row."""
@@ -103,10 +102,9 @@ class DelimitedReader(FileReader):
             blocks = decoded_blocks(file.path, self.options.encoding, None, START_CHARACTERS)
             *_, body = b"".join(block for block, _ in blocks).split(b"\n", file.layout.first_line - 1)
             bodies.append(body)
-        data = b"".join(bodies)
-        block = Block.of_files({}, [file.layout.first_line for file in files], [body.count(b"\n") for body in bodies])
-        parsed = _parse_regular(data, block.lines, self.layout)
-        return parsed and block._replace(columns=_stripped(parsed.columns, data, self.layout), indices=parsed.indices)
+        rows = [body.count(b"\n") for body in bodies]
+        block = _parse_regular(b"".join(bodies), np.arange(sum(rows)), self.layout.separator, len(self.own_names))
+        return block and block.of_files([file.layout.first_line for file in files], rows)
 
 
 def _raw_blocks(path: Path, encoding: str, within: FileRange | None) -> Iterator[tuple[bytes, int]]:
@@ -121,62 +119,42 @@ def _raw_blocks(path: Path, encoding: str, within: FileRange | None) -> Iterator
 def decoded_blocks(
     path: Path, encoding: str, within: FileRange | None, characters: int
 ) -> Generator[tuple[bytes, int], None, None]:
-    """Blocks of whole lines in UTF-8, of about so many characters, with how many of the file's bytes have been read."""
+    """Blocks of whole lines of about so many characters, as UTF-8 with accents composed, and the bytes read so far."""
     with pa.BufferReader(read_range(path, within.start, within.stop)) if within else open_bytes(path) as raw:
         stream = pa.input_stream(raw, compression=COMPRESSIONS.get(path.suffix.lower()))
+        line = within.first_line if within else 1
         try:
             text = io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
-        except LookupError:
-            raise InputError(f"--encoding {encoding!r} is not a known encoding.") from None
-        try:
-            block = text.read(characters)
-            if within is None or within.start == 0:
-                block = block.removeprefix("\ufeff")
-            line = within.first_line if within else 1
+            block = text.read(characters).removeprefix("" if within and within.start else "\ufeff")
             while block:
                 rest_of_line = text.readline(LONGEST_ROW)
                 if len(rest_of_line) == LONGEST_ROW and not rest_of_line.endswith("\n"):
                     line += block.count("\n")
-                    raise InputError(
-                        f"{path}, line {line}: this line is longer than the limit of {LONGEST_ROW:,} characters. "
-                        "Is the file a table with a row on each line?"
-                    )
-                block += rest_of_line
-                data = _as_utf8(path, block if block.endswith("\n") else block + "\n", line, encoding)
+                    limit = f"the limit of {LONGEST_ROW:,} characters"
+                    raise InputError(f"{path}, line {line}: this line is longer than {limit}. Is the file a table?")
+                block = unicodedata.normalize("NFC", block + rest_of_line)
+                data = (block if block.endswith("\n") else block + "\n").encode()
                 line += count_byte(data, NEWLINE)
                 yield data, raw.tell()
                 block = text.read(characters)
+        except LookupError:
+            raise InputError(f"--encoding {encoding!r} is not a known encoding.") from None
+        except UnicodeEncodeError as error:  # at the bytes that did not decode
+            line += block.count("\n", 0, error.start)
+            advice = "Name its encoding, as in --encoding cp1252 or utf-16."
+            raise InputError(f"{path}, line {line}: this is not {encoding} text. {advice}") from None
         except (OSError, UnicodeError) as error:
             raise damage(path, error) from None
 
 
-def _as_utf8(path: Path, text: str, first_line: int, encoding: str) -> bytes:
-    """The text as UTF-8, with accents composed. Bytes that did not decode are reported here, with their lines."""
-    text = unicodedata.normalize("NFC", text)
-    try:
-        return text.encode()
-    except UnicodeEncodeError as error:
-        line = first_line + text.count("\n", 0, error.start)
-        raise InputError(
-            f"{path}, line {line}: this is not {encoding} text. Name its encoding, as in --encoding cp1252 or utf-16."
-        ) from None
-
-
-def _schema(layout: FileLayout) -> dict[str, pl.DataType]:
-    return {str(i): pl.String() for i in range(len(layout.names))}
-
-
-def _stripped(columns: dict[str, pl.Series], data: bytes, layout: FileLayout) -> dict[str, pl.Series]:
-    """Strip the columns that were parsed from `data`, all in one call, which takes longer than a short column does."""
-    if data.isascii() and b" " not in data and b'"' not in data and (layout.separator == "\t" or b"\t" not in data):
-        return columns
-    text = pl.concat(columns.values()).str.strip_chars().replace("", None)
-    stripped = {}
+def _stripped(block: Block) -> Block:
+    """Strip all columns in one call, since a call takes longer than a short column does."""
+    text = pl.concat(block.columns.values()).str.strip_chars().replace("", None)
     start = 0
-    for name, column in columns.items():
-        stripped[name] = text.slice(start, len(column))
+    for name, column in block.columns.items():
+        block.columns[name] = text.slice(start, len(column))
         start += len(column)
-    return stripped
+    return block
 
 
 def _is_well_quoted(data: bytes, separator: str) -> bool:
@@ -190,39 +168,41 @@ def _is_well_quoted(data: bytes, separator: str) -> bool:
     return pc.match_substring_regex(block, f"^(?:{field}[{separator}\n])*$")[0].as_py()
 
 
-def _parse_regular(data: bytes, lines: np.ndarray, layout: FileLayout) -> Block | None:
+def _parse_regular(data: bytes, lines: np.ndarray, separator: str, width: int) -> Block | None:
     """A block in which every line is one full row, or None for any other block."""
-    separator = layout.separator
+    block = None
     if len(data) >= MIN_SCANNED_BYTES:
         from data_pipeline.readers.plain_fields import parse_plain
 
-        if block := parse_plain(data, separator, lines, len(layout.names)):
-            return block
+        block = parse_plain(data, separator, lines, width)
+    block = block or _parse_with_polars(data, lines, separator, width)
+    if data.isascii() and b" " not in data and b'"' not in data and (separator == "\t" or b"\t" not in data):
+        return block
+    return block and _stripped(block)
+
+
+def _parse_with_polars(data: bytes, lines: np.ndarray, separator: str, width: int) -> Block | None:
     has_quotes = b'"' in data
     if not data or (has_quotes and not _is_well_quoted(data, separator)):
         return None
     try:
-        frame = pl.read_csv(data, has_header=False, separator=separator, schema=_schema(layout))
+        frame = pl.read_csv(data, has_header=False, separator=separator, schema=_schema(width))
     except pl.exceptions.PolarsError:
         return None
     # Polars refuses long rows but pads short ones, which only the number of separators gives away.
     between_fields = count_byte(data, ord(separator))
     if has_quotes:
         between_fields -= sum(frame.select(pl.all().str.count_matches(separator, literal=True).sum()).row(0))
-    if frame.height != len(lines) or between_fields != len(lines) * (frame.width - 1):
+    if frame.height != len(lines) or between_fields != len(lines) * (width - 1):
         return None
     return Block(frame.to_dict(), {}, lines)
 
 
-def _parse_irregular(rows: IrregularRows, layout: FileLayout) -> Block:
-    frames = []
-    held = []
-    lines = []
-    for cells, line in rows:
-        held.append([cell or None for cell in cells])
-        lines.append(line)
-        if len(held) * len(cells) > MAX_PYTHON_CELLS:
-            frames.append(pl.DataFrame(held, schema=_schema(layout), orient="row"))
-            held = []
-    frames.append(pl.DataFrame(held, schema=_schema(layout), orient="row"))
-    return Block(pl.concat(frames).to_dict(), {}, np.array(lines, dtype=np.int64))
+def _parse_irregular(rows: IrregularRows) -> Block:
+    """Polars takes the rows of an iterator a few at a time, so they are never all held as Python's strings."""
+    frame = pl.DataFrame(iter(rows), _schema(len(rows.names)) | {"line": pl.Int64()}, orient="row")
+    return _stripped(Block(frame.drop("line").to_dict(), {}, frame["line"].to_numpy()))
+
+
+def _schema(width: int) -> dict[str, pl.DataType]:
+    return {str(i): pl.String() for i in range(width)}

@@ -41,7 +41,8 @@ def write_tables(
         sink = stack.enter_context(pa.output_stream(file, compression=COMPRESSIONS.get(path.suffix.lower())))
         for table in tables:
             if suffix and quote:
-                table = _without_formulas(table)
+                names = guarded(pa.array(table.column_names)).to_pylist()
+                table = pa.table(list(map(guarded, table.columns)), names)
             if writer is None:
                 writer = stack.enter_context(_open_writer(path, sink, table.schema, header, quote))
             writer.write_table(table)
@@ -63,8 +64,3 @@ def _open_writer(path: Path, sink: pa.NativeFile, schema: pa.Schema, header: boo
         quoting_header="none" if has_plain_names else style,
     )
     return pcsv.CSVWriter(sink, schema, write_options=options)
-
-
-def _without_formulas(table: pa.Table) -> pa.Table:
-    names = guarded(pa.array(table.column_names)).to_pylist()
-    return pa.table([guarded(column) for column in table.columns], names=names)

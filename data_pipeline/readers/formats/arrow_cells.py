@@ -1,6 +1,6 @@
 """From Arrow's types to the cells of a record batch, which are the strings and floats that a text file would give."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from data_pipeline.dataset.schema import LONGEST_VECTOR
+from data_pipeline.dataset.schema import DAY, LONGEST_VECTOR
 from data_pipeline.errors import UnreadableColumn
 
 SPARK_VECTOR = {"type", "size", "indices", "values"}
@@ -18,7 +18,6 @@ UUID_GROUPS = r"^(.{8})(.{4})(.{4})(.{4})"
 FIRST_SECOND = -62_135_596_800
 LAST_SECOND = 253_402_300_799
 """The first and the last second of the years 1 to 9999."""
-DAY = 86_400
 TICKS_IN_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6}
 
 
@@ -48,21 +47,19 @@ class Leaf(NamedTuple):
         kind = _storage_type(self.type)
         if types.is_map(kind):
             return _is_scalar(kind.key_type) and _is_scalar(kind.item_type)
-        return _is_scalar(kind.value_type if _is_list(kind) else kind) or _is_spark_vector(kind)
+        is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+        return _is_scalar(kind.value_type if is_list else kind) or _is_spark_vector(kind)
 
 
-def leaves(schema: pa.Schema) -> list[Leaf]:
-    """The columns, with each struct replaced by its fields."""
-    return [leaf for i, field in enumerate(schema) for leaf in _leaves(Leaf(field.name.strip(), (i,), field.type))]
-
-
-def _leaves(column: Leaf) -> Iterator[Leaf]:
-    kind = _storage_type(column.type)
-    if not types.is_struct(kind) or not kind.num_fields or _is_spark_vector(kind):
-        yield column
-        return
-    for i, field in enumerate(kind):
-        yield from _leaves(Leaf(f"{column.name}.{field.name.strip()}", (*column.path, i), field.type))
+def leaves(fields: Iterable[pa.Field], prefix: str = "", path: tuple[int, ...] = ()) -> list[Leaf]:
+    """The columns of a schema, with each struct replaced by its fields."""
+    found = []
+    for i, field in enumerate(fields):
+        leaf = Leaf(prefix + field.name.strip(), (*path, i), field.type)
+        kind = _storage_type(field.type)
+        is_struct = types.is_struct(kind) and kind.num_fields and not _is_spark_vector(kind)
+        found += leaves(kind, f"{leaf.name}.", leaf.path) if is_struct else [leaf]
+    return found
 
 
 def _storage_type(kind: pa.DataType) -> pa.DataType:
@@ -82,14 +79,6 @@ def _is_scalar(kind: pa.DataType) -> bool:
     return not (types.is_nested(kind) or types.is_interval(kind) or types.is_run_end_encoded(kind))
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
-def _is_binary(kind: pa.DataType) -> bool:
-    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or types.is_fixed_size_binary(kind)
-
-
 def _is_spark_vector(kind: pa.DataType) -> bool:
     return types.is_struct(kind) and {field.name for field in kind} == SPARK_VECTOR
 
@@ -107,7 +96,7 @@ def as_cells(column: pa.ChunkedArray) -> pl.Series:
         return pl.Series(column).bin.encode("hex").str.replace(UUID_GROUPS, "${1}-${2}-${3}-${4}-")
     if types.is_nested(kind):
         return pl.concat([_nested_cells(chunk) for chunk in column.chunks])
-    if _is_binary(kind):
+    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or types.is_fixed_size_binary(kind):
         return _binary_cells(pl.Series(column.cast(pa.large_binary())))
     if types.is_decimal(kind):
         return _decimal_cells(column.cast(kind))
@@ -204,11 +193,10 @@ def _dense_vectors(vectors: pa.StructArray) -> pa.Array:
     owners = np.arange(len(vectors)).repeat(stored)
     places = np.arange(len(owners)) - (stored.cumsum() - stored)[owners]
     given_places = indices.filter(pa.array(is_sparse)).flatten().to_numpy()
-    if len(given_places) != is_sparse[owners].sum():
-        raise UnreadableColumn("sparse vectors whose indices do not match their values")
+    limits = lengths[is_sparse].repeat(stored[is_sparse])
+    if len(given_places) != len(limits) or ((given_places < 0) | (given_places >= limits)).any():
+        raise UnreadableColumn("sparse vectors whose indices do not fit their values or their size")
     places[is_sparse[owners]] = given_places
-    if ((places < 0) | (places >= lengths[owners])).any():
-        raise UnreadableColumn("sparse vectors whose indices lie outside their size")
     offsets = np.r_[0, lengths.cumsum()]
     dense = np.zeros(offsets[-1])
     dense[offsets[owners] + places] = values.flatten().to_numpy(zero_copy_only=False)

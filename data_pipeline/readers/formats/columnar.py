@@ -1,6 +1,6 @@
 """Read the sources that have Arrow's types in batches: Parquet and Arrow files, lake tables, and tables in memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -21,8 +21,6 @@ from data_pipeline.readers.record_batch import Block, CellWarnings, RecordBatch,
 from data_pipeline.readers.source_file import FileRange, SourceFile
 from data_pipeline.storage.locations import open_bytes
 
-Cells = tuple[dict[str, pl.Series], dict[str, np.ndarray]]
-"""The `columns` and the `indices` of a record batch."""
 BATCH_CELLS = 1 << 23
 VALUES_OF_A_LIST = 64
 """What a list counts as in a batch's cells, where the source does not say."""
@@ -51,7 +49,12 @@ def row_groups(file: SourceFile) -> Iterator[RowGroups]:
     if file.kind == "delta":
         assert file.table is not None
         with opened_delta(file.path, file.table.version) as table:
-            yield _of_delta(table)
+            from deltalake import QueryBuilder
+
+            # The library applies deletion vectors and renamed columns. Several partitions would reorder the rows.
+            query = QueryBuilder({"datafusion.execution.target_partitions": "1"}).register("source", table)
+            reader = pa.RecordBatchReader.from_stream(query.execute("select * from source"))
+            yield RowGroups(reader.schema, lambda *_: iter(reader))
     elif file.kind == "iceberg":
         with opened_iceberg(file.path) as (scan, tasks):
             yield _of_iceberg(scan, tasks)
@@ -95,16 +98,6 @@ def _of_arrow(file: SourceFile, raw: pa.NativeFile) -> RowGroups:
     )
 
 
-def _of_delta(table: Any) -> RowGroups:
-    """The library's own scan, which applies deletion vectors and renamed columns."""
-    from deltalake import QueryBuilder
-
-    # With several partitions, the order of the rows would differ from one reading to the next.
-    query = QueryBuilder({"datafusion.execution.target_partitions": "1"}).register("source", table)
-    reader = pa.RecordBatchReader.from_stream(query.execute("select * from source"))
-    return RowGroups(reader.schema, lambda *_: iter(reader))
-
-
 def _of_iceberg(scan: Any, tasks: list[Any]) -> RowGroups:
     from pyiceberg.io.pyarrow import ArrowScan, schema_to_pyarrow
 
@@ -139,9 +132,7 @@ class ColumnarReader(FileReader):
             first_line = within.first_line if within else 1
             chosen = range(within.start, within.stop) if within else range(groups.count)
             for table in _regroup(groups.read(chosen, batch_rows, self._needed(wanted)), batch_rows):
-                cells, indices = self._wanted_cells(table, wanted)
-                lines = np.arange(first_line, first_line + table.num_rows)
-                yield Block(cells, indices, lines, bytes_read=0 if within else groups.bytes_read())
+                yield self._block(table, wanted, first_line)._replace(bytes_read=0 if within else groups.bytes_read())
                 first_line += table.num_rows
 
     def joined(self, files: Sequence[Self], wanted: list[int]) -> Block | None:
@@ -151,18 +142,18 @@ class ColumnarReader(FileReader):
                 batches = groups.read(range(groups.count), BATCH_CELLS, self._needed(wanted))
                 tables.append(pa.Table.from_batches(batches))
         try:
-            cells, indices = self._wanted_cells(pa.concat_tables(tables).combine_chunks(), wanted)
+            block = self._block(pa.concat_tables(tables).combine_chunks(), wanted, 1)
         except (UnreadableColumn, pa.ArrowException):  # read alone, a file at fault is named
             return None
-        return Block.of_files(cells, [1] * len(tables), [table.num_rows for table in tables])._replace(indices=indices)
+        return block.of_files([1] * len(tables), [table.num_rows for table in tables])
 
     def _needed(self, wanted: list[int]) -> list[str]:
         """The file's columns that hold the wanted leaves. Without any, one is read to count the rows."""
         return list(dict.fromkeys(self.holders[i] for i in wanted)) or self.holders[:1]
 
-    def _wanted_cells(self, table: pa.Table, wanted: list[int]) -> Cells:
+    def _block(self, table: pa.Table, wanted: list[int], first_line: int) -> Block:
         by_name = {leaf.name: leaf for leaf in leaves(table.schema)}
-        return _cells(self.source, {str(i): by_name[self.own_names[i]] for i in wanted}, table)
+        return _as_block(self.path, {str(i): by_name[self.own_names[i]] for i in wanted}, table, first_line)
 
 
 @lru_cache(maxsize=16)
@@ -179,21 +170,19 @@ def _columns_of(serialized_schema: bytes) -> tuple[list[str], list[str], dict[st
 def batches_in_memory(arrays: Sequence[pa.Array | pa.ChunkedArray], names: Sequence[str]) -> Iterator[RecordBatch]:
     """Arrow columns as the record batches that a file of them would give."""
     table = pa.table(list(arrays), names=list(names))
-    columns = [Leaf(field.name, (i,), field.type) for i, field in enumerate(table.schema)]
-    batch_rows = _batch_rows(columns)
+    columns = {field.name: Leaf(field.name, (i,), field.type) for i, field in enumerate(table.schema)}
+    batch_rows = _batch_rows(columns.values())
     for start in range(0, table.num_rows, batch_rows):
-        some = table.slice(start, batch_rows)
-        rows = np.arange(start, start + some.num_rows)
-        cells, indices = _cells(IN_MEMORY, {leaf.name: leaf for leaf in columns}, some)
-        yield RecordBatch([IN_MEMORY], cells, rows + 1, rows, indices)
+        block = _as_block(IN_MEMORY.path, columns, table.slice(start, batch_rows), start + 1)
+        yield RecordBatch([IN_MEMORY], block.columns, block.lines, block.lines - 1, block.indices)
 
 
-def _batch_rows(columns: list[Leaf], values_in_row: int = 0) -> int:
+def _batch_rows(columns: Iterable[Leaf], values_in_row: int = 0) -> int:
     sizes = (getattr(leaf.type, "list_size", VALUES_OF_A_LIST if leaf.type.num_fields else 1) for leaf in columns)
     return max(1, BATCH_CELLS // max(1, values_in_row or sum(sizes)))
 
 
-def _cells(file: SourceFile, columns: dict[str, Leaf], table: pa.Table) -> Cells:
+def _as_block(path: Path, columns: dict[str, Leaf], table: pa.Table, first_line: int) -> Block:
     """A column whose values repeat is dictionary-encoded first, so that each becomes text only once."""
     cells = {}
     indices = {}
@@ -207,10 +196,10 @@ def _cells(file: SourceFile, columns: dict[str, Leaf], table: pa.Table) -> Cells
                 values = pa.chunked_array([entries])
             cells[key] = as_cells(values).rechunk()
         except UnreadableColumn as error:
-            raise unreadable(file.path, column.name, str(error)) from None
+            raise unreadable(path, column.name, str(error)) from None
         except pl.exceptions.PolarsError as error:
-            raise unreadable(file.path, column.name, f"{column.type} ({str(error).splitlines()[0]})") from None
-    return cells, indices
+            raise unreadable(path, column.name, f"{column.type} ({str(error).splitlines()[0]})") from None
+    return Block(cells, indices, np.arange(first_line, first_line + table.num_rows))
 
 
 def _regroup(batches: Iterator[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:

@@ -33,7 +33,9 @@ class JsonLinesReader(FileReader):
     def find_columns(self, expected: Expected) -> list[str]:
         has_value: dict[str, bool] = {}
         for rows, lines, _ in self._rows(None):
-            for name, kind in _fields(rows):
+            # Each key with the types of its values, found without a line of Python for each cell.
+            kinds = map(type, chain.from_iterable(map(dict.values, rows)))
+            for name, kind in dict.fromkeys(zip(chain.from_iterable(rows), kinds, strict=True)):
                 has_value[name] = has_value.get(name, False) or kind is not NoneType
                 if kind is list and any(_is_nested(row.get(name)) for row in rows):
                     self.unreadable[name] = "lists of lists or of objects"
@@ -75,12 +77,6 @@ class JsonLinesReader(FileReader):
             raise InputError(
                 f"{self.path}, line {line}: this is not a whole JSON object ({cause}). JSON Lines has one on each line."
             ) from None
-
-
-def _fields(rows: list[dict[str, Any]]) -> dict[tuple[str, type], None]:
-    """The keys in order, each with the types of its values. No line of Python runs for a cell."""
-    values = chain.from_iterable(map(dict.values, rows))
-    return dict.fromkeys(zip(chain.from_iterable(rows), map(type, values), strict=True))
 
 
 def _is_nested(value: Any) -> bool:

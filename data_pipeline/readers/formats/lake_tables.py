@@ -23,7 +23,6 @@ PLAIN_FEATURES = {"timestampNtz", "vacuumProtocolCheck", "v2Checkpoint"}
 """With no features but these, a table's rows are those of its live files."""
 ICEBERG_METADATA_FOLDER = "metadata"
 ICEBERG_METADATA_FILE = re.compile(r"v?([0-9]+)(-[^.]*)?(\.gz)?\.metadata\.json")
-HINT_FILE = "version-hint.text"
 
 
 @contextmanager
@@ -68,18 +67,14 @@ def delta_files(folder: Path) -> list[SourceFile]:
 
 
 def latest_metadata(folder: Path) -> Path | None:
-    """The latest metadata file of the folder's Iceberg table, if it has one. It is sought forward from any hint."""
+    """The latest metadata file of the folder's Iceberg table, if it has one. version-hint.text may be stale."""
     metadata = folder / ICEBERG_METADATA_FOLDER
-    names = names_in(metadata)
     versions = defaultdict(list)
-    for match in filter(None, map(ICEBERG_METADATA_FILE.fullmatch, names)):
+    for match in filter(None, map(ICEBERG_METADATA_FILE.fullmatch, names_in(metadata))):
         versions[int(match[1])].append(metadata / match[0])
     if not versions:
         return None
-    hint = (metadata / HINT_FILE).read_text().strip() if HINT_FILE in names else ""
-    number = int(hint) if hint.isdigit() and int(hint) in versions else max(versions)
-    while number + 1 in versions:
-        number += 1
+    number = max(versions)
     latest, *others = versions[number]
     # A table that was dropped leaves its files, and one made in its place numbers its own from the start.
     firsts = [file for each, files in versions.items() if len(files) > 1 or each - 1 not in versions for file in files]
