@@ -37,18 +37,6 @@ EMPTY_SHARES |= {"C12": 0.03, "C19": 0.45, "C20": 0.45, "C22": 0.75, "C25": 0.45
 PLANTED = (("C6", "C14"), ("C9", "C17"), ("C2", "C23"), ("C5", "C8"), ("I2", "C1"), ("I5", "I8"))
 
 
-def _normal(index: np.ndarray, *key: int | str) -> np.ndarray:
-    return np.sqrt(-2 * np.log1p(-uniform(index, *key, "radius"))) * np.cos(2 * np.pi * uniform(index, *key, "angle"))
-
-
-def _hexadecimal(values: np.ndarray, empty: np.ndarray) -> pa.Array:
-    """Eight hexadecimal digits for each value, as in Criteo's logs."""
-    digits = values.astype(">u4").tobytes().hex().encode()
-    offsets = np.arange(0, len(digits) + 1, 8, dtype=np.int32)
-    valid = np.packbits(~empty, bitorder="little")
-    return pa.StringArray.from_buffers(len(values), pa.py_buffer(offsets), pa.py_buffer(digits), pa.py_buffer(valid))
-
-
 class Drawn(NamedTuple):
     """A column before it is spelled out."""
 
@@ -83,7 +71,9 @@ def _draw_counts(name: str, rows: np.ndarray, seed: int) -> tuple[np.ndarray, np
     position = int(name[1:])
     location = 1.0 + position % 4
     spread = 1.0 + position % 3 / 3
-    counts = np.floor(np.exp(location + spread * _normal(rows, seed, name))).astype(np.int64)
+    radius = np.sqrt(-2 * np.log1p(-uniform(rows, seed, name, "radius")))
+    normal = radius * np.cos(2 * np.pi * uniform(rows, seed, name, "angle"))
+    counts = np.floor(np.exp(location + spread * normal)).astype(np.int64)
     factor = (np.log(counts + 0.5) - location) / spread
     return counts, factor * 0.15 * (-1) ** position, factor
 
@@ -106,10 +96,15 @@ def _draw_categories(
 
 
 def _spelled(name: str, column: Drawn) -> pa.Array:
+    """A count as it is, and a category as eight hexadecimal digits, as in Criteo's logs."""
     if name[0] == "I":
         return pa.array(column.values - (name == "I2"), mask=column.empty)
     # An odd multiplier keeps the ranks distinct in 32 bits.
-    return _hexadecimal(column.values * 0x9E3779B1 + int(bits(np.zeros(1), name)[0] >> 32), column.empty)
+    ids = column.values * 0x9E3779B1 + int(bits(np.zeros(1), name)[0] >> 32)
+    digits = ids.astype(">u4").tobytes().hex().encode()
+    offsets = np.arange(0, len(digits) + 1, 8, dtype=np.int32)
+    valid = np.packbits(~column.empty, bitorder="little")
+    return pa.StringArray.from_buffers(len(ids), pa.py_buffer(offsets), pa.py_buffer(digits), pa.py_buffer(valid))
 
 
 def click_odds(rows: np.ndarray, seed: int, long_tail: bool = False) -> tuple[dict[str, pa.Array], np.ndarray]:
