@@ -9,7 +9,7 @@ from itertools import combinations, islice
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import stdtr
 
 from data_pipeline.randomness import bits
 from t2g.explain.additive_fit import RIDGE, AdditiveFit, Features, Projection
@@ -38,6 +38,9 @@ MAX_OCCUPIED = 0.85
 MIN_REPEATED = 12
 MIN_SEEN = 0.1
 """An entity counts if training has probably seen that of this share of the rows."""
+ENOUGH_CLUSTERS = 120
+MAX_CONSTANCY = 0.25
+"""An attribute that is more constant than this within clusters of entities would cut entities, and not the clusters."""
 MARGIN_SWEEPS = 2
 
 
@@ -167,7 +170,7 @@ def _grown(start: tuple[int, int], agreements: dict[int, _Agreement]) -> frozens
 
 
 def _kappa(agreement: float, chance: float) -> float:
-    return (agreement - chance) / (1 - chance)
+    return (agreement - chance) / max(1 - chance, 1e-12)
 
 
 def _is_sparse(left: _Agreement, right: _Agreement, joint: _Agreement) -> bool:
@@ -198,37 +201,57 @@ def _is_group(identity: np.ndarray, groups: EvidenceGroups) -> bool:
     return _Agreement.of(levels_of(identity, groups.keys)).chance >= _Agreement.of(identity).chance / 2
 
 
-class EntityHalves:
-    """The rows of an additive fit, in two halves that share no entity."""
+def _clusters(fit: AdditiveFit, attributes: frozenset[int], pair: Columns) -> np.ndarray:
+    """Levels of the fitted rows that keep each entity whole. An attribute that sometimes changes would cut it up.
 
-    def __init__(self, fit: AdditiveFit, attributes: frozenset[int]) -> None:
-        self.fit = fit
-        of_codes, of_numbers = (np.isin(owners, list(attributes)) for owners in columns_of_inputs(fit.schema))
-        inputs = np.hstack([fit.rows.codes[:, of_codes], fit.rows.numbers[:, of_numbers].view(np.int32)])
-        self.entities = levels_of(inputs.astype(np.uint64) @ bits(np.arange(inputs.shape[1])))
-        weights = fit.weights / (1 + np.bincount(self.entities, fit.weights) / RIDGE)[self.entities]  # rows add less
-        self.halves = [Projection.of(fit.functions, weights * (self.entities % 2 == half)) for half in (0, 1)]
+    So the rows are told apart by no more attributes than it takes: the pair's own, and then the most constant.
+    """
+    column_of_code, column_of_number = columns_of_inputs(fit.schema)
+    keys = {}
+    for column in attributes:
+        numbers = fit.rows.numbers[:, column_of_number == column].view(np.int32)
+        inputs = np.hstack([fit.rows.codes[:, column_of_code == column], numbers])
+        keys[column] = inputs.astype(np.uint64) @ bits(np.arange(inputs.shape[1]), column)
+    all_keys = sum(keys.values(), np.zeros(len(fit.weights), np.uint64))
 
-    def p_value(self, columns: Columns, clearer: Sequence[Columns]) -> float:
-        """Test whether a product that one half gives holds in the other, beside the products of the clearer pairs."""
-        fit = self.fit
-        products = (fit.product(pair, fit.response, fit.weights) for each in clearer for pair in fit.pairs_of(each))
-        others = [term.values[fit.cells(term.features)] for term in products if term.gain > 0]
-        halves = [half.beside(others) for half in self.halves]
-        p_values = [self._of_features(pair, halves) for pair in fit.pairs_of(columns)]
-        return len(p_values) * min(p_values) if p_values else 1.0
+    def constancy(column: int, given: np.ndarray) -> float:
+        alike = Facet("level", given[:SEARCHED_ROWS]).neighbours()
+        return _constancy(levels_of(keys[column][:SEARCHED_ROWS]), *alike) if len(alike[0]) else 1.0
 
-    def _of_features(self, pair: Features, halves: list[Projection]) -> float:
-        responses = [half.residuals(self.fit.response) for half in halves]
-        products = [self.fit.product(pair, own, half.weights) for own, half in zip(responses, halves, strict=True)]
-        scores = np.zeros(self.entities.max() + 1)
-        for half, response, term in zip(halves, responses, reversed(products), strict=True):
-            witness = term.values[self.fit.cells(pair)]
+    clusters = levels_of(np.zeros(len(fit.weights)), *(keys[column] for column in attributes.intersection(pair)))
+    for column in sorted(attributes.difference(pair), key=lambda column: -constancy(column, all_keys - keys[column])):
+        totals = np.bincount(clusters, fit.weights)
+        if (totals / (totals + RIDGE)).sum() < ENOUGH_CLUSTERS and constancy(column, clusters) < MAX_CONSTANCY:
+            clusters = levels_of(clusters, keys[column])
+    return clusters
+
+
+def between_entities(fit: AdditiveFit, attributes: frozenset[int], pair: Columns, clearer: Sequence[Columns]) -> float:
+    """Test whether a product that half of the entities give holds for the others, beside the clearer pairs'."""
+    clusters = _clusters(fit, attributes, pair)
+    weights = fit.weights / (1 + np.bincount(clusters, fit.weights) / RIDGE)[clusters]  # further rows add little
+    products = (fit.product(own, fit.response, fit.weights) for each in clearer for own in fit.pairs_of(each))
+    others = [term.values[fit.cells(term.features)] for term in products if term.gain > 0]
+    halves = [Projection.of(fit.functions, weights * (clusters % 2 == half)).beside(others) for half in (0, 1)]
+    responses = [half.residuals(fit.response) for half in halves]
+
+    def p_value(features: Features) -> float:
+        terms = [fit.product(features, own, half.weights) for own, half in zip(responses, halves, strict=True)]
+        scores, sizes = np.zeros((2, clusters.max() + 1))
+        for half, response, term in zip(halves, responses, reversed(terms), strict=True):
+            witness = term.values[fit.cells(features)]
             for _ in range(MARGIN_SWEEPS):
-                for levels in (self.fit.levels[feature] for feature in pair):
+                for levels in (fit.levels[feature] for feature in features):
                     totals = np.bincount(levels, half.weights).clip(1e-9)
                     witness -= (np.bincount(levels, half.weights * witness) / totals)[levels]
                 witness = half.residuals(witness)
-            scores += np.bincount(self.entities, half.weights * witness * response)
+            scores += np.bincount(clusters, half.weights * witness * response)
+            sizes += np.bincount(clusters, half.weights * witness**2)
+        shares = sizes / (sizes.sum() + 1e-300)
+        degrees = 1 / (shares @ shares + 1e-300) - 1
         # Each half is fitted for the other, which doubles the variance.
-        return float(ndtr(-scores.sum() / np.sqrt(2 * scores @ scores + 1e-300)))
+        variance = 2 * np.square(scores - shares * scores.sum()).sum()
+        return float(stdtr(degrees, -scores.sum() / np.sqrt(variance + 1e-300))) if degrees >= 1 else 1.0
+
+    p_values = list(map(p_value, fit.pairs_of(pair)))
+    return len(p_values) * min(p_values) if p_values else 1.0

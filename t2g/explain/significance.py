@@ -7,7 +7,7 @@ where the model has it right, 1.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import chain, islice
 from math import comb
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from data_pipeline.errors import listing
 from data_pipeline.progress import warn
 from t2g.explain.additive_fit import AdditiveFit
 from t2g.explain.column_views import Facet, additive_basis, facets_by_column, levels_of, steps
-from t2g.explain.entities import Entity, EntityHalves, EvidenceGroups, find_entities
+from t2g.explain.entities import Entity, EvidenceGroups, between_entities, find_entities
 from t2g.explain.probe import Columns
 from t2g.explain.statistics import LeastSquares, finely_fitted, linearised, slope_by_groups, slope_by_rows, telling
 
@@ -174,7 +174,6 @@ class Examination:
 
         fit: of the rows whose entities are compared. By default these rows are.
         """
-        halves = cache(lambda attributes: EntityHalves(fit or self._own_fit, attributes))
         slopes = [self._by_slope(claim, []) for claim in claims]
         verdicts = {}
         clear: list[Claim] = []
@@ -189,7 +188,8 @@ class Examination:
             if owner and slope.p_value <= PROMISING and len(claim.columns) == 2:
                 # The pair was chosen among all of the entity's, by the same entities' labels.
                 choices = max(len(claims), comb(len(owner.columns.union(claim.columns)), 2))
-                doubt = min(1.0, choices * halves(owner.columns).p_value(claim.columns, _pairs(clearer)))
+                between = between_entities(fit or self._own_fit, owner.columns, claim.columns, _pairs(clearer))
+                doubt = min(1.0, choices * between)
             if slope.p_value <= CLEAR:
                 clear.append(claim)
             is_seeming = slope.p_value <= SEEMING
@@ -272,7 +272,8 @@ class Examination:
         if len(own) > MAX_OWN_FACETS:
             own = []
         columns = telling([facet for facet in self.searched if facet not in own], witness, residuals, units)
-        entities = telling([entity.facet for entity in self.entities], witness, residuals, units)
+        identities = [] if self._owner(claim) else [entity.facet for entity in self.entities]
+        entities = telling(identities, witness, residuals, units)
         return [*own, *claim.lower_order, *columns, *entities[:1], *telling(cells, witness, residuals, units)]
 
     def _at_finest(

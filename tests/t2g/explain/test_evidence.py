@@ -9,7 +9,7 @@ from data_pipeline.dataset.schema import FIRST_VALUE, Feature, Scale, Schema
 from t2g.crosses import Cross, View
 from t2g.explain.additive_fit import AdditiveFit
 from t2g.explain.column_views import DAY, Facet, steps
-from t2g.explain.entities import EntityHalves, EvidenceGroups, find_entities
+from t2g.explain.entities import EvidenceGroups, between_entities, find_entities
 from t2g.explain.significance import PURE_MARGIN, Claim, Examination, Outputs, most_informative
 from t2g.explain.statistics import LeastSquares, slope_by_groups, slope_by_rows, sums_by
 from tests.t2g.explain.formulas import TARGETS, labels_of, ranking_of, those
@@ -214,4 +214,4 @@ def test_a_rare_class_in_many_small_cells_is_no_evidence_between_entities(seed):
     labels = (random.random(count) < 0.15).astype(float)
     schema = Schema(tuple(Feature(name, name, "text", values=count) for name in "abc"), TARGETS["binary"])
     fit = AdditiveFit(schema, Rows(codes, np.empty((count, 0), np.float32), labels, np.arange(count), labels), [0, 1])
-    assert EntityHalves(fit, {0, 1, 2}).p_value((0, 1), []) > 0.01
+    assert between_entities(fit, frozenset({0, 1, 2}), (0, 1), []) > 0.01

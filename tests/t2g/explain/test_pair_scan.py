@@ -6,7 +6,7 @@ import pytest
 from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import FIRST_VALUE, Feature, Schema
 from t2g.explain.additive_fit import AdditiveFit, Projection, gram
-from t2g.explain.entities import EntityHalves
+from t2g.explain.entities import between_entities
 from t2g.explain.pair_scan import PairScan
 from tests.t2g.explain.formulas import TARGETS, labels_of, ranking_of, those
 
@@ -90,7 +90,7 @@ def test_p_values_between_entities_are_not_too_small_when_each_has_an_effect_of_
         columns = [random.integers(levels, size=300)[user] for levels in (3, 6, 100)]
         labels = random.normal(size=300)[user] + columns[1] + random.normal(size=3000)
         fit = AdditiveFit(*categories(columns, labels, "regression"), range(2))
-        p_values.append(EntityHalves(fit, {0, 1, 2}).p_value((0, 1), []))
+        p_values.append(between_entities(fit, frozenset({0, 1, 2}), (0, 1), []))
     assert np.mean(np.array(p_values) < 0.05) < 0.08 and min(p_values) > 1e-3
 
 
