@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,44 +31,39 @@ def split_shares(options: PrepareOptions) -> np.ndarray:
     return fractions / fractions.sum()
 
 
-class RandomSplitter:
-    """Cuts a seeded permutation of each stratum at the shares, so sizes are exact. A plain split is one stratum."""
+def rows_by_key(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each small whole number that occurs, with the ascending positions at which it does."""
+    order = np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")  # small types sort by radix
+    groups = np.split(order, np.bincount(keys).cumsum()[:-1])
+    return ((key, rows) for key, rows in enumerate(groups) if len(rows))
 
-    def __init__(self, stratum_rows: Sequence[int], rows_before: Sequence[int], options: PrepareOptions) -> None:
-        """`rows_before` are each stratum's rows that precede this splitter's."""
-        self.stratum_rows = stratum_rows
-        self.rows_before = list(rows_before)
-        self.seed = options.seed
-        self.fold = options.fold
-        shares = split_shares(options)
-        held_out = np.floor(np.outer(stratum_rows, shares[VALID:]) + 0.5)
-        # A split that rounding has left empty gets one row of the largest stratum.
-        held_out[np.argmax(stratum_rows)] += (held_out.sum(axis=0) == 0) & (shares[VALID:] > 0)
-        valid_rows, test_rows = held_out.T
-        test_starts = np.array(stratum_rows) - test_rows
-        self.cuts = np.stack([test_starts - valid_rows, test_starts], axis=1)
-        """(strata, 2): where the validation rows and the test rows start in each permutation."""
 
-    def __call__(self, strata: np.ndarray) -> np.ndarray:
-        """The split of the next rows, given the stratum of each."""
-        splits = np.empty(len(strata), dtype=np.int64)
-        for stratum in np.flatnonzero(np.bincount(strata.astype(int))).tolist():
-            rows = np.flatnonzero(strata == stratum)
-            ordinals = self.rows_before[stratum] + np.arange(len(rows))
-            self.rows_before[stratum] += len(rows)
-            positions = permute(ordinals, self.stratum_rows[stratum], self.seed, "split", stratum)
-            splits[rows] = np.searchsorted(self.cuts[stratum], positions, side="right")
-            if self.fold:
-                is_folded = splits[rows] != TEST
-                splits[rows[is_folded]] = self._by_fold(stratum, positions[is_folded])
-        return splits
+def random_splits(
+    strata: np.ndarray, stratum_rows: Sequence[int], rows_before: Sequence[int], options: PrepareOptions
+) -> np.ndarray:
+    """Each row's split. A seeded permutation of each stratum is cut at the shares, so sizes are exact.
 
-    def _by_fold(self, stratum: int, positions: np.ndarray) -> np.ndarray:
-        """All but the test rows are dealt out to the folds in turn, one stratum after the other."""
-        own_fold, folds, draw = self.fold
-        dealt_before = int(self.cuts[:stratum, 1].sum())
-        turns = permute(positions, int(self.cuts[stratum, 1]), self.seed, "fold", draw, stratum)
-        return np.where((dealt_before + turns) % folds == own_fold, VALID, TRAIN)
+    stratum_rows: all rows of each stratum. rows_before: those that precede these.
+    """
+    shares = split_shares(options)
+    held_out = np.floor(np.outer(stratum_rows, shares[VALID:]) + 0.5).astype(np.int64)
+    # A split that rounding has left empty gets one row of the largest stratum.
+    held_out[np.argmax(stratum_rows)] += (held_out.sum(axis=0) == 0) & (shares[VALID:] > 0)
+    test_starts = np.array(stratum_rows) - held_out[:, 1]
+    cuts = np.stack([test_starts - held_out[:, 0], test_starts], axis=1)
+    splits = np.empty(len(strata), dtype=np.int64)
+    for stratum, rows in rows_by_key(strata):
+        ordinals = rows_before[stratum] + np.arange(len(rows))
+        positions = permute(ordinals, stratum_rows[stratum], options.seed, "split", stratum)
+        splits[rows] = np.searchsorted(cuts[stratum], positions, side="right")
+        if options.fold:  # all but the test rows are dealt out to the folds in turn, one stratum after the other
+            own_fold, folds, draw = options.fold
+            is_folded = splits[rows] != TEST
+            turns = permute(positions[is_folded], int(test_starts[stratum]), options.seed, "fold", draw, stratum)
+            splits[rows[is_folded]] = np.where(
+                (int(test_starts[:stratum].sum()) + turns) % folds == own_fold, VALID, TRAIN
+            )
+    return splits
 
 
 def cut_moments(sample: np.ndarray, shares: np.ndarray) -> list[float]:
@@ -109,11 +104,13 @@ class Scatterer:
         self.held_bytes = 0
 
     def add(self, splits: np.ndarray, records: np.ndarray) -> None:
-        keys, positions = self._destinations(splits)
-        order = np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")  # small types sort by radix
-        for key, rows in enumerate(np.split(order, np.bincount(keys).cumsum()[:-1])):
-            if len(rows):
-                self.held[key].append(pa.table({RECORDS: as_column(taken(records, rows)), "position": positions[rows]}))
+        for split, rows in rows_by_key(splits):
+            shards, positions = self._destinations(split, len(rows))
+            for shard, own in rows_by_key(shards):
+                part = pa.table(
+                    {RECORDS: as_column(taken(records, rows[own])), "position": positions[own].astype(np.int32)}
+                )
+                self.held[shard * len(SPLITS) + split].append(part)
         self.held_bytes += records.nbytes
         if self.held_bytes > SHARD_BYTES // 2:
             self.spill()
@@ -124,21 +121,15 @@ class Scatterer:
         self.held.clear()
         self.held_bytes = 0
 
-    def _destinations(self, splits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The key of each row's shard, and its position there. Test rows keep the order of the source."""
-        keys = np.empty(len(splits), np.int64)
-        positions = np.empty(len(splits), np.int32)
-        for split in np.flatnonzero(np.bincount(splits)).tolist():
-            rows = np.flatnonzero(splits == split)
-            in_split = self.rows_before[split] + np.arange(len(rows))
-            self.rows_before[split] += len(rows)
-            if split != TEST:
-                in_split = permute(in_split, self.totals[split], self.seed, "shuffle", SPLITS[split])
-            shard_count = -(-self.totals[split] * self.row_bytes // SHARD_BYTES)
-            shard_rows = -(-self.totals[split] // shard_count)
-            shards, positions[rows] = np.divmod(in_split, shard_rows)
-            keys[rows] = shards * len(SPLITS) + split
-        return keys, positions
+    def _destinations(self, split: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """The shard of each of a split's next rows, and its position there. Test rows keep the order of the source."""
+        in_split = self.rows_before[split] + np.arange(rows)
+        self.rows_before[split] += rows
+        if split != TEST:
+            in_split = permute(in_split, self.totals[split], self.seed, "shuffle", SPLITS[split])
+        shard_count = -(-self.totals[split] * self.row_bytes // SHARD_BYTES)
+        shard_rows = -(-self.totals[split] // shard_count)
+        return np.divmod(in_split, shard_rows)
 
 
 def write_shard(out: Path, split: str, number: int, table: pa.Table) -> Shard:

@@ -118,7 +118,7 @@ class ItemModule(SteppedModule):
         leaves = [weights for weights in learner.network_weights if weights is not self.network.table]
         if step.graph is not None and step.graph.requires_grad:
             leaves.append(step.graph)
-        gradients = [_float64_gradient(leaf) for leaf in leaves]
+        gradients = [(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).double() for leaf in leaves]
         stop = loss_sum.new_tensor(learner.wants_stop)
         touched = learner.store.exchange([loss_sum, probe_losses, stop, *gradients], [self._touched()])
 
@@ -203,7 +203,3 @@ class ItemModule(SteppedModule):
 
     def validation_step(self, batch: Users, batch_index: int) -> None:
         self.scores.update(self.ranker.ranks(batch))
-
-
-def _float64_gradient(leaf: Tensor) -> Tensor:
-    return torch.zeros_like(leaf, dtype=torch.float64) if leaf.grad is None else leaf.grad.double()

@@ -43,6 +43,9 @@ class Targets(NamedTuple):
     bias: Tensor
     neighbours: Tensor
     weights: Tensor | None
+    """A_ij, if there is a graph."""
+    bonuses: Tensor | None
+    """g A_ij, which an edge adds to a score directly."""
 
 
 class ItemNetwork(nn.Module):
@@ -53,6 +56,7 @@ class ItemNetwork(nn.Module):
 
     bias: Tensor
     neighbours: Tensor
+    """Each item's candidate neighbours, (items, K), padded with UNKNOWN."""
 
     def __init__(self, catalogue: Catalogue, options: ItemOptions) -> None:
         super().__init__()
@@ -60,7 +64,10 @@ class ItemNetwork(nn.Module):
         self.options = options
         self.items = len(catalogue.items)
         has_graph = options.item_graph != "none"
-        neighbours = _neighbour_table(catalogue) if has_graph else np.empty((self.items, 0), dtype=np.int32)
+        neighbours = np.full((self.items, EDGES_PER_ITEM if has_graph else 0), UNKNOWN, dtype=np.int32)
+        if has_graph:
+            edges = catalogue.edges()
+            neighbours[np.arange(EDGES_PER_ITEM) < edges.sizes[:, None]] = edges.values
         self.register_buffer("neighbours", torch.from_numpy(neighbours), persistent=False)
         counts = catalogue.counts + 1
         prior = np.log(counts / counts.mean() / options.negative_weight)
@@ -102,17 +109,15 @@ class ItemNetwork(nn.Module):
     def targets(self, nodes: Nodes, weights: Tensor | None, edges: Tensor | None = None) -> Targets:
         """Pass the nodes through the graph. weights: A, (t, K); or (t, s), of the sampled `edges` (t, s)."""
         own = take_rows(nodes.rows, nodes.own)
-        neighbours = nodes.neighbours
-        others = nodes.others
-        if edges is not None:
-            neighbours = neighbours.gather(1, edges)
-            others = others.gather(1, edges)
-        vectors = own
-        if weights is not None:
-            weights = weights * (neighbours != UNKNOWN)
-            pooled = embedding_bag(others, nodes.rows, per_sample_weights=weights, mode="sum")
-            vectors = self.update(own, pooled)
-        return Targets(nodes.items, vectors, own[:, -1] + self.bias[nodes.items], neighbours, weights)
+        bias = own[:, -1] + self.bias[nodes.items]
+        if weights is None:
+            return Targets(nodes.items, own, bias, nodes.neighbours, None, None)
+        neighbours = nodes.neighbours if edges is None else nodes.neighbours.gather(1, edges)
+        others = nodes.others if edges is None else nodes.others.gather(1, edges)
+        weights = weights * (neighbours != UNKNOWN)
+        pooled = embedding_bag(others, nodes.rows, per_sample_weights=weights, mode="sum")
+        bonuses = DIRECT_GAIN * self.direct * weights
+        return Targets(nodes.items, self.update(own, pooled), bias, neighbours, weights, bonuses)
 
     def final_targets(self, items: Tensor) -> Targets:
         """The items after the dense graph, as prediction takes them."""
@@ -136,16 +141,19 @@ class ItemNetwork(nn.Module):
         choices = chosen.new_zeros(len(items) + 1, len(sizes)).index_put_((places, owners), chosen.new_ones(()))
         target_places = place_of[targets.items]
         seen = choices.index_select(0, target_places % len(choices)).T
-        scale = self._history_scale(sizes, seen)
+
+        # 1 / n^power, (users, t), where n leaves out a target that is in the history.
+        power = self.options.history_power
+        if_unseen = sizes[:, None].clamp(min=1).to(seen.dtype).pow(-power)
+        if_seen = (sizes[:, None] - 1).clamp(min=1).to(seen.dtype).pow(-power)
+        scale = (seen * (if_seen - if_unseen)).add_(if_unseen)
 
         direct = None
-        if targets.weights is not None:
+        if targets.bonuses is not None:
             neighbour_places = place_of[targets.neighbours] % len(choices)
-            weights = DIRECT_GAIN * self.direct * targets.weights
-            direct = embedding_bag(neighbour_places, choices, per_sample_weights=weights, mode="sum").T
+            direct = embedding_bag(neighbour_places, choices, per_sample_weights=targets.bonuses, mode="sum").T
 
         if attends and self.attention is not None:
-            power = self.options.history_power
             scores = self.attention(chosen, targets.vectors, target_places, (places, starts), power) + targets.bias
             if direct is not None:
                 scores = torch.addcmul(scores, direct, scale)
@@ -159,13 +167,6 @@ class ItemNetwork(nn.Module):
             sums = sums + direct
         return (sums * scale).add_(targets.bias), seen
 
-    def _history_scale(self, sizes: Tensor, seen: Tensor) -> Tensor:
-        """1 / n^power, (users, t), where n leaves out a target that is in the history."""
-        power = self.options.history_power
-        if_unseen = sizes[:, None].clamp(min=1).to(seen.dtype).pow(-power)
-        if_seen = (sizes[:, None] - 1).clamp(min=1).to(seen.dtype).pow(-power)
-        return (seen * (if_seen - if_unseen)).add_(if_unseen)
-
     def save(self, path: Path) -> None:
         arrays = {name: weights.float().cpu().numpy() for name, weights in self.state_dict().items()}
         write_archive(path, VERSION, asdict(self.options), arrays)
@@ -176,14 +177,6 @@ class ItemNetwork(nn.Module):
             network = cls(catalogue, ItemOptions(**item_options(options)))
             assign_weights(network, {name: torch.from_numpy(values) for name, values in arrays.items()})
         return network.requires_grad_(False).eval()
-
-
-def _neighbour_table(catalogue: Catalogue) -> np.ndarray:
-    """Each item's candidate neighbours, (items, K), padded with UNKNOWN."""
-    edges = catalogue.edges()
-    neighbours = np.full((len(catalogue.items), EDGES_PER_ITEM), UNKNOWN, dtype=np.int32)
-    neighbours[np.arange(EDGES_PER_ITEM) < edges.sizes[:, None]] = edges.values
-    return neighbours
 
 
 def _distinct(codes: Tensor, items: int) -> tuple[Tensor, Tensor]:

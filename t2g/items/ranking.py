@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,14 @@ from torchmetrics import Metric
 
 from data_pipeline.dataset.catalogue import UNKNOWN, Lists
 from data_pipeline.dataset.loader import Users
-from t2g.items.item_network import DIRECT_GAIN, ItemNetwork, Targets
+from t2g.items.item_network import ItemNetwork, Targets
 from t2g.metrics.definitions import LOSS, compute_metrics
+from t2g.metrics.group_auc import BLOCKS
+from t2g.metrics.scores import plain_scores
 
 CUTOFF = 10
 TARGETS_AT_ONCE = 4096
 CELLS_AT_ONCE = 1 << 24
-EDGES_AT_ONCE = 1 << 15
 GPU_GROUPS = 16
 """A GPU pays for launches before arithmetic, so it takes this many times the users that a CPU takes at once."""
 
@@ -35,7 +37,8 @@ class Ranker:
 
     @cached_property
     @torch.no_grad()
-    def _all_targets(self) -> Targets:
+    def targets(self) -> Targets:
+        """All items, after the graph."""
         codes = torch.arange(self.network.items, device=self.network.bias.device)
         parts = [self.network.final_targets(some) for some in codes.split(TARGETS_AT_ONCE)]
         fields = zip(*parts, strict=True)
@@ -44,34 +47,12 @@ class Ranker:
     @torch.no_grad()
     def block(self, histories: Lists, items: np.ndarray) -> tuple[Tensor, Tensor]:
         """Scores (users, items), and whether each item is in the history."""
-        all_scores = []
-        all_seen = []
+        blocks = []
         for codes in self.network.tensor(items).split(TARGETS_AT_ONCE):
-            targets = Targets._make(None if field is None else field[codes] for field in self._all_targets)
-            scores, seen = self.network(histories, targets, self.attends)
-            all_scores.append(scores)
-            all_seen.append(seen > 0)
-        return torch.cat(all_scores, dim=1).cpu(), torch.cat(all_seen, dim=1).cpu()
-
-    def lowest_bias(self) -> float:
-        return float(self._all_targets.bias.min())
-
-    @torch.no_grad()
-    def edge_effects(self, edges: Lists) -> tuple[np.ndarray, np.ndarray | None]:
-        """What each edge's neighbour alone adds to the item's score; and the edge's A_ij, if there is a graph."""
-        network = self.network
-        targets = self._all_targets
-        items = network.tensor(edges.owners).split(EDGES_AT_ONCE)
-        neighbours = network.tensor(edges.values).split(EDGES_AT_ONCE)
-        products = []
-        for own, other in zip(items, neighbours, strict=True):
-            products.append((targets.vectors[own] * network.table[other]).sum(dim=1))
-        effects = torch.cat(products)
-        if targets.weights is None:
-            return effects.cpu().numpy(), None
-        weights = targets.weights[targets.neighbours != UNKNOWN]
-        effects = effects + DIRECT_GAIN * network.direct * weights
-        return effects.cpu().numpy(), weights.cpu().numpy()
+            targets = Targets._make(None if field is None else field[codes] for field in self.targets)
+            blocks.append(self.network(histories, targets, self.attends))
+        scores, seen = (torch.cat(parts, dim=1) for parts in zip(*blocks, strict=True))
+        return scores.cpu(), seen.bool().cpu()
 
     def groups(self, histories: Lists, size: int | None = None) -> Iterator[tuple[np.ndarray, Lists]]:
         """The places of a few users at a time, and their histories."""
@@ -131,34 +112,42 @@ class Ranker:
 
 
 class RankScores(Metric):
-    """The totals from which `t2g.metrics.definitions` computes HR@10 and NDCG@10.
-
-    `loss` is the mean logarithm of the rank, which picks the best model with less noise.
-    """
+    """HR@10 and NDCG@10, and as `loss` the mean logarithm of the rank, which picks the best model with less noise."""
 
     full_state_update = False
-    rows: Tensor
-    hits: Tensor
-    discounted_gain: Tensor
-    ranked_rows: Tensor
-    """The rows whose item the model knows."""
-    log_ranks: Tensor
+    totals: Tensor
+    """For each random block of users: its rows, hits, discounted gain, rows of known items, and their log ranks."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        for name in ("rows", "hits", "discounted_gain", "ranked_rows", "log_ranks"):
-            self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state("totals", torch.zeros(BLOCKS, 5, dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, ranks: np.ndarray) -> None:
-        """Count some ranks, which start at 1 and are infinite for an unknown item."""
-        hits = ranks[ranks <= CUTOFF]
-        known = ranks[np.isfinite(ranks)]
-        self.rows += len(ranks)
-        self.hits += len(hits)
-        self.discounted_gain += float((1 / np.log2(hits + 1)).sum())
-        self.ranked_rows += len(known)
-        self.log_ranks += float(np.log(known).sum())
+    def update(self, ranks: np.ndarray, blocks: np.ndarray | int = 0) -> None:
+        """Count some ranks, which start at 1 and are infinite for an unknown item. blocks: each one's."""
+        is_hit = ranks <= CUTOFF
+        is_known = np.isfinite(ranks)
+        terms = [
+            np.ones(len(ranks)),
+            is_hit,
+            is_hit / np.log2(ranks + 1),
+            is_known,
+            np.where(is_known, np.log(ranks), 0),
+        ]
+        is_in_block = np.arange(BLOCKS)[:, None] == blocks
+        self.totals += self.totals.new_tensor((is_in_block[:, None] * np.stack(terms)).sum(axis=2))
 
     def compute(self) -> dict[str, Tensor]:
-        loss = self.log_ranks / self.ranked_rows.clamp(min=1)
-        return {"rows": self.rows.clone(), LOSS: loss} | compute_metrics("ranking", self)
+        totals = self.totals.sum(dim=0)
+        rows, _, _, known_rows, log_ranks = totals
+        return {"rows": rows, LOSS: log_ranks / known_rows.clamp(min=1)} | _metrics(totals)
+
+    def jackknife(self) -> list[dict[str, Any]]:
+        """The metrics of all users, and then those without each block."""
+        whole = self.totals.sum(dim=0)
+        without_block = whole - self.totals[self.totals[:, 0] > 0]
+        return [plain_scores(_metrics(totals)) for totals in (whole, *without_block)]
+
+
+def _metrics(totals: Tensor) -> dict[str, Tensor]:
+    rows, hits, discounted_gain, *_ = totals
+    return compute_metrics("ranking", SimpleNamespace(rows=rows, hits=hits, discounted_gain=discounted_gain))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+import torch
 from matplotlib.axes import Axes
 
 from cluster.families.items.family import VERDICT, item_name
@@ -12,12 +13,11 @@ from cluster.report.figures import BLUE, ORANGE, canvas, label, svg
 from cluster.report.run_page import describe_test_scores, fill, learning
 from cluster.run_folder import NEIGHBOURS_FILE
 from cluster.scoring.trained import ExplainRequest, ModelExplanation
-from data_pipeline.dataset.catalogue import Catalogue
+from data_pipeline.dataset.catalogue import UNKNOWN, Catalogue
 from data_pipeline.dataset.folder import read_warnings
 from data_pipeline.preparation.user_item.events import read_titles
 from data_pipeline.readers.writing import write_tables
 from t2g.items.item_network import ItemNetwork
-from t2g.items.item_options import ItemOptions
 from t2g.items.ranking import Ranker
 
 LISTED_ITEMS = 200
@@ -27,23 +27,8 @@ MAX_ITEMS = 10_000
 MAX_PAIRS = 1000
 """MAX_ITEMS and MAX_PAIRS limit the JSON output. The file of neighbours has every item."""
 EDGES_AT_ONCE = 500_000
+PRODUCTS_AT_ONCE = 1 << 15
 PAIR_COLUMNS = {"item": "left", "neighbour": "right", "title": "left_title", "neighbour_title": "right_title"}
-
-
-def render(run: Path, options: ItemOptions, result: dict[str, Any]) -> str:
-    """The report as HTML. result: what `explain --json` prints."""
-    items = result["items"]
-    facts = {
-        "options": options,
-        "scores": describe_test_scores(run),
-        "verdict": VERDICT,
-        "warnings": read_warnings(run),
-        "items": items[:LISTED_ITEMS],
-        "name": item_name,
-        "stars": [(item, star(item)) for item in items[:DRAWN_ITEMS]],
-    }
-    facts |= learning(run, {"valid_ndcg@10": "NDCG@10", "valid_hr@10": "HR@10"}, "validation")
-    return fill(__package__, "items.html", facts)
 
 
 @svg
@@ -85,25 +70,40 @@ def explain(run: Path, catalogue: Catalogue, network: ItemNetwork, request: Expl
 
     pairs = named(_strongest_pairs(edges)).drop("rank").rename(PAIR_COLUMNS, strict=False)
     most_chosen = named(edges.filter(pl.col("item") < MAX_ITEMS))  # these have the lowest codes
-    result = {"pairs": pairs.with_columns(confirmed=False).to_dicts(), "items": _by_item(most_chosen)}
-    return ModelExplanation(result, render(run, network.options, result))
+    items = _by_item(most_chosen)
+    facts = {
+        "options": network.options,
+        "scores": describe_test_scores(run),
+        "verdict": VERDICT,
+        "warnings": read_warnings(run),
+        "items": items[:LISTED_ITEMS],
+        "name": item_name,
+        "stars": [(item, star(item)) for item in items[:DRAWN_ITEMS]],
+    }
+    facts |= learning(run, {"valid_ndcg@10": "NDCG@10", "valid_hr@10": "HR@10"}, "validation")
+    result = {"pairs": pairs.with_columns(confirmed=False).to_dicts(), "items": items}
+    return ModelExplanation(result, fill(__package__, "items.html", facts))
 
 
 def _ranked_edges(catalogue: Catalogue, network: ItemNetwork) -> pl.DataFrame:
-    """A row for each edge, with the codes of its items, ordered by item and then by falling strength."""
+    """A row for each edge, with the codes of its items, ordered by item and then by falling strength.
+
+    An edge's strength is what its neighbour alone adds to the item's score.
+    """
     edges = catalogue.edges()
-    strengths, graph_weights = Ranker(network).edge_effects(edges)
-    order = np.lexsort((-strengths, edges.owners))
-    columns = {
-        "item": edges.owners,
-        "rank": np.arange(len(order)) - edges.offsets[edges.owners] + 1,
-        "neighbour": edges.values[order],
-        "strength": strengths[order],
-        "shared_users": catalogue.shared_users().values[order],
-    }
-    if graph_weights is not None:
-        columns["graph_weight"] = graph_weights[order]
-    return pl.DataFrame(columns)
+    targets = Ranker(network).targets
+    has_edge = targets.neighbours != UNKNOWN
+    items, neighbours = (network.tensor(codes).split(PRODUCTS_AT_ONCE) for codes in (edges.owners, edges.values))
+    blocks = zip(items, neighbours, strict=True)
+    strengths = torch.cat([(targets.vectors[own] * network.table[other]).sum(dim=1) for own, other in blocks])
+    measures = {"strength": strengths.cpu().numpy(), "shared_users": catalogue.shared_users().values}
+    if targets.weights is not None and targets.bonuses is not None:
+        measures["strength"] += targets.bonuses[has_edge].cpu().numpy()
+        measures["graph_weight"] = targets.weights[has_edge].cpu().numpy()
+    ranks = np.arange(len(strengths)) - edges.offsets[edges.owners] + 1
+    order = np.lexsort((-measures["strength"], edges.owners))
+    ordered = pl.DataFrame({"neighbour": edges.values, **measures})[order]
+    return pl.DataFrame({"item": edges.owners, "rank": ranks}).hstack(ordered)
 
 
 def _strongest_pairs(edges: pl.DataFrame) -> pl.DataFrame:

@@ -11,7 +11,7 @@ from cluster.scoring.trained import TrainedModel
 from cluster.worker.task import TrainingTask
 from data_pipeline.dataset.catalogue import copy_histories
 from data_pipeline.dataset.folder import Dataset
-from data_pipeline.options import flag
+from data_pipeline.options import ReadOptions, flag
 from data_pipeline.progress import warn
 from t2g.items.item_options import ITEM_MODELS, ItemOptions
 
@@ -71,9 +71,9 @@ class ItemFamily(ModelFamily[ItemOptions]):
         return TrainedItemModel(run, device)
 
     def load_estimator(self, run: Path) -> Any:
-        from cluster.families.items.prediction import Recommender
+        from cluster.families.items.trained import TrainedItemModel
 
-        return Recommender(run)
+        return TrainedItemModel(run, "cpu").recommender(ReadOptions())
 
     def default_grid(self, model: str) -> dict[str, list[Any]]:
         return {"weight_decay": [0.1, 0.3, 1.0], "embedding_learning_rate": [0.003, 0.01]}

@@ -16,7 +16,13 @@ from data_pipeline.encoding.onnx_graph import INT64, STRING, OnnxGraph, Value
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
 from data_pipeline.encoding.values.lists import without_missing
 from data_pipeline.encoding.values.notations import ReadContext
-from data_pipeline.encoding.values.vocabulary import SHORT_INTEGER, Vocabulary, note_lost_digits, without_zero_fraction
+from data_pipeline.encoding.values.vocabulary import (
+    SHORT_INTEGER,
+    ZERO_FRACTION,
+    Vocabulary,
+    note_lost_digits,
+    without_zero_fraction,
+)
 from data_pipeline.options import PrepareOptions
 from data_pipeline.progress import warn
 from data_pipeline.readers.record_batch import CellWarning, CellWarnings, RecordBatch
@@ -84,9 +90,13 @@ class CategoryCoder(Coder):
             message = f"{cell}, which counts as another category than {usual!r}. If they are one, spell them alike."
             warnings.note(CellWarning(self.column, LOOKALIKE, message, 0))
 
+    @cached_property
+    def _knows_zero_fractions(self) -> bool:
+        return self.known.str.contains(ZERO_FRACTION).any()
+
     def buckets(self, values: pl.Series) -> np.ndarray:
         distinct = values.unique()
-        spelled = distinct if len(self.vocabulary.with_zero_fraction) else without_zero_fraction(distinct)
+        spelled = distinct if self._knows_zero_fractions else without_zero_fraction(distinct)
         # CRC-32, because Polars's own hash changes between versions.
         hashed = [zlib.crc32(value) % self.feature.buckets for value in spelled.cast(pl.Binary).to_list()]
         return values.replace_strict(distinct, pl.Series(hashed)).to_numpy()
@@ -95,13 +105,6 @@ class CategoryCoder(Coder):
         positions, _ = self.vocabulary.match(values)
         matched = np.flatnonzero(positions >= 0)
         return values.clone().scatter(matched, self.known.gather(positions[matched]))
-
-    def review(self) -> None:
-        self.vocabulary.warn_of_double_spellings(self.column)
-
-    def differs(self, values: pl.Series, pinned: pl.Series) -> np.ndarray:
-        positions, _ = self.vocabulary.match(values)
-        return super().differs(values, pinned) & (positions < 0)
 
 
 def _normalised(values: pl.Series) -> pl.Series:

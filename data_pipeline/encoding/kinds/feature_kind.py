@@ -110,7 +110,8 @@ class Coder(ABC):
         pinned = pl.repeat(self.profile.constant, len(values), dtype=values.dtype, eager=True)
         if self.feature.missing_share:
             pinned = values.zip_with(values.is_null(), pinned)
-        warnings.add(batch, self.column, self.differs(values, pinned), NEVER_VARIED, MIN_DIFFERENCE)
+        differs = self.in_known_spelling(values).ne_missing(pinned).to_numpy()
+        warnings.add(batch, self.column, differs, NEVER_VARIED, MIN_DIFFERENCE)
         return pinned
 
     @abstractmethod
@@ -124,13 +125,6 @@ class Coder(ABC):
     def in_known_spelling(self, values: pl.Series) -> pl.Series:
         """The values, with each that stands for a known one written as that is."""
         return values
-
-    def review(self) -> None:  # noqa: B027
-        """Warn of anything doubtful in what was fitted. It is called once, when a dataset is finished."""
-
-    def differs(self, values: pl.Series, pinned: pl.Series) -> np.ndarray:
-        """Whether each value is another than the one that `as_in_training` has put in its place."""
-        return values.ne_missing(pinned).to_numpy()
 
     def codes_at(self, values: pl.Series, positions: np.ndarray) -> np.ndarray:
         """The values' codes, from their positions among the known values. An unknown value's is negative."""

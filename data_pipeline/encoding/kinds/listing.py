@@ -47,10 +47,7 @@ class ListCoder(CategoryCoder):
     def in_known_spelling(self, values: pl.Series) -> pl.Series:
         respelled = super().in_known_spelling(flattened(values))
         offsets = np.r_[0, values.list.len().fill_null(0).to_numpy().cumsum()].astype(np.int64)
-        return pl.Series(pa.LargeListArray.from_arrays(offsets, respelled.to_arrow()))
-
-    def differs(self, values: pl.Series, pinned: pl.Series) -> np.ndarray:
-        return values.is_not_null().to_numpy()  # only a list that was always missing is pinned
+        return pl.Series(pa.LargeListArray.from_arrays(offsets, respelled.to_arrow(), mask=values.is_null().to_arrow()))
 
 
 class ListKind(CategoryKind):

@@ -1,13 +1,16 @@
 """A column's vocabulary, and the other spellings under which its values are recognised."""
 
 import re
+from collections import defaultdict
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import polars as pl
 
 from data_pipeline.dataset.schema import FLAGS
 from data_pipeline.encoding.values.lists import JOINT
+from data_pipeline.encoding.values.observations import Observations
 from data_pipeline.progress import warn
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
@@ -28,6 +31,11 @@ UNKNOWN = -1
 SEVERAL = -2
 MAX_VALUES_OF_A_FLAG = 3
 """True, false and one more, such as 'unknown'."""
+Difference = Literal["fraction", "flag"] | None
+WHOLE = "(117)"
+FRACTION = "(117.0)"
+OTHER = "(not a flag)"
+"""These three mark kinds of value among a file's styles. Its other styles are spellings of true and false."""
 
 
 def mask(condition: pl.Series) -> np.ndarray:
@@ -202,20 +210,64 @@ class Vocabulary:
         positions = np.flatnonzero(mask(self.known.str.contains(INTEGER)))
         return _index(self.known.gather(positions).cast(pl.Float64), positions)
 
-    @cached_property
-    def with_zero_fraction(self) -> pl.Series:
-        """The known values that are written like 117.0."""
-        return self.known.filter(self.known.str.contains(ZERO_FRACTION))
 
-    def warn_of_double_spellings(self, column: str) -> None:
-        """Warn of values that are spelt in two ways, such as '117' beside '117.0'."""
-        whole = without_zero_fraction(self.with_zero_fraction)
-        doubles = np.flatnonzero(self.exact(whole) >= 0)
-        if len(doubles):
-            first = int(doubles[0])
-            warn(
-                f"column {column!r} holds both {whole[first]!r} and {self.with_zero_fraction[first]!r} within a file, "
-                f"so they count as two values, as do {len(doubles) - 1:,} more such pair(s). "
-                "If they are one, spell them alike.",
-                column,
-            )
+def warn_of_double_spellings(column: str, known: pl.Series) -> None:
+    """Warn of values that are spelt in two ways, such as '117' beside '117.0'."""
+    fractions = known.filter(known.str.contains(ZERO_FRACTION))
+    doubles = fractions.filter(without_zero_fraction(fractions).is_in(known.implode())) if len(fractions) else fractions
+    if len(doubles):
+        warn(
+            f"column {column!r} holds both {without_zero_fraction(doubles)[0]!r} and {doubles[0]!r} within a file, "
+            f"so they count as two values, as do {len(doubles) - 1:,} more such pair(s). "
+            "If they are one, spell them alike.",
+            column,
+        )
+
+
+class FileStyles(Observations):
+    """The kinds of value, and the spellings of true and false, that each file holds in one column.
+
+    Two spellings within one file are two values. Across files they are one value, saved by two programs.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.files: defaultdict[str, set[str]] = defaultdict(set)
+
+    def add(self, batch: RecordBatch) -> None:
+        of_files = [self.files[str(file.path)] for file in batch.files]
+        text = batch.text(self.name)
+
+        def note(style: str, where: pl.Series) -> None:
+            for file in np.flatnonzero(np.bincount(batch.file_indices()[batch.by_row(self.name, mask(where))])):
+                of_files[file].add(style)
+
+        for style, pattern in ((WHOLE, INTEGER), (FRACTION, ZERO_FRACTION)):
+            if not all(style in styles for styles in of_files):
+                note(style, text.str.contains(pattern))
+        if OTHER in of_files[0]:
+            return
+        if as_flags(text).null_count() > text.null_count():
+            of_files[0].add(OTHER)  # in any one file, it rules out a column of flags
+            return
+        for spelling in text.drop_nulls().unique():
+            note(spelling, text == spelling)
+
+    def difference(self) -> Difference:
+        """What differs between the files, and within none."""
+        everywhere = set().union(*self.files.values())
+        if OTHER not in everywhere and len(everywhere - {WHOLE, FRACTION}) > 2:
+            meanings = [[FLAGS[x.lower()] for x in styles - {WHOLE, FRACTION}] for styles in self.files.values()]
+            each_file_is_consistent = all(len(own) == len(set(own)) for own in meanings)
+            if each_file_is_consistent and any(len(own) == 2 for own in meanings):
+                return "flag"
+        if {WHOLE, FRACTION} <= everywhere and not any({WHOLE, FRACTION} <= own for own in self.files.values()):
+            return "fraction"
+        return None
+
+
+def unified(text: pl.Series, difference: Difference) -> pl.Series:
+    """The text in one spelling, from which a `Vocabulary` matches the others."""
+    if difference == "flag":
+        return as_flags(text).replace({"1": "true", "0": "false"})
+    return without_zero_fraction(text) if difference else text

@@ -14,6 +14,7 @@ from data_pipeline.encoding.labels import encode_groups
 from data_pipeline.encoding.seen_rows import SeenRows, row_hashes, sample_size
 from data_pipeline.encoding.target_survey import Extremes
 from data_pipeline.encoding.values.observations import Observations
+from data_pipeline.encoding.values.vocabulary import warn_of_double_spellings
 from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.leakage import SAMPLE_ROWS, warn_of_leaks
@@ -104,8 +105,8 @@ def _shard_task(job: Job, key: int, ranges: Sequence[ByteRange], advance: Advanc
 
 def review_dataset(job: Job, encoded: Encoded) -> None:
     encoded.warnings.report()
-    for coder in job.encoder.coders:
-        coder.review()
+    for feature, own in zip(job.encoder.schema.features, job.encoder.vocabularies(), strict=True):
+        warn_of_double_spellings(feature.column, own["value"])
     for dataset in map(Dataset(job.out).for_target, range(len(job.roles.targets))):
         training = dataset.map("train", 0, slice(SAMPLE_ROWS))
         if len(job.roles.targets) == 1:

@@ -17,10 +17,10 @@ from data_pipeline.encoding.kinds.feature_kind import FeatureStatistics
 from data_pipeline.encoding.kinds.kind_registry import kind_of, read_features
 from data_pipeline.encoding.values.notations import ReadContext
 from data_pipeline.encoding.values.observations import Observations
+from data_pipeline.encoding.values.vocabulary import Difference, unified
 from data_pipeline.errors import InputError, listing
 from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.counting import ValueCounter, as_spilled, commonest, read_counts, total_partition
-from data_pipeline.preparation.file_styles import Difference, unified
 from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal, in_threads
 from data_pipeline.preparation.leakage import row_number_columns, warn_of_rounded_ids

@@ -16,7 +16,7 @@ from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.event_time import BEFORE_ALL, TimeColumn, event_time, named_time, time_candidates
 from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal
-from data_pipeline.preparation.splitters import TEST, TRAIN, UNUSED, VALID, RandomSplitter, cut_moments, split_shares
+from data_pipeline.preparation.splitters import TEST, TRAIN, UNUSED, VALID, cut_moments, random_splits, split_shares
 from data_pipeline.preparation.steps.row_sample import RowSample, has_strata, sample_rows, strata_of
 from data_pipeline.preparation.steps.survey import KeptInput, Survey
 from data_pipeline.progress import log
@@ -131,7 +131,6 @@ def _split_task(
     job: Job, kept: KeptInput, draft: Schema, rule: SplitRule, rows_before: Sequence[int], advance: Advance
 ) -> tuple[list[ByteRange], list[int]]:
     """Spill each row's split, and count the rows of each split."""
-    at_random = RandomSplitter(rule.stratum_rows, rows_before, job.options)
     splits = []
     for batch, targets, _ in kept.read(draft, job.options, advance):
         if kept.table != TRAIN:
@@ -139,7 +138,9 @@ def _split_task(
         elif rule.keys:
             splits.append(rule.cut(batch, rule.keys(batch), targets, job.options))
         else:
-            splits.append(at_random(rule.strata(targets)))
+            strata = rule.strata(targets)
+            splits.append(random_splits(strata, rule.stratum_rows, rows_before, job.options))
+            rows_before = (rows_before + np.bincount(strata, minlength=len(rows_before))).tolist()
     split_rows = [sum(int(np.count_nonzero(own == split)) for own in splits) for split in range(len(SPLITS))]
     tables = (pa.table({"split": own.astype(np.uint8)}) for own in splits)
     return spill(job.scratch, f"splits-{kept.number}", tables), split_rows

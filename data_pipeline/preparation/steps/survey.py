@@ -23,9 +23,9 @@ from data_pipeline.encoding.labels import encode_labels, labelled, report_left_o
 from data_pipeline.encoding.target_survey import TargetSurvey
 from data_pipeline.encoding.values.column_survey import ColumnSurvey, share_conventions
 from data_pipeline.encoding.values.observations import Observations
+from data_pipeline.encoding.values.vocabulary import Difference, FileStyles
 from data_pipeline.errors import InputError, UnreadableColumn
 from data_pipeline.options import ReadOptions
-from data_pipeline.preparation.file_styles import Difference, FileStyles
 from data_pipeline.preparation.inputs import Job, Tables, positional_names
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.roles import MAX_COLUMNS

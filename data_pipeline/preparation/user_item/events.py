@@ -1,24 +1,23 @@
-"""Read the users, items and times of a log, and give the users and items their codes."""
+"""Read the files of a recommender: the events of a log, held-out items with their negatives, and the items' titles."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from data_pipeline.dataset.catalogue import UNKNOWN, Lists, draw_negatives
+from data_pipeline.dataset.schema import Schema
 from data_pipeline.encoding.labels import report_left_out, without_incomplete_rows
-from data_pipeline.encoding.values.column_survey import ColumnSurvey, ParseTally
 from data_pipeline.encoding.values.vocabulary import Vocabulary, note_lost_digits
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions, ReadOptions
-from data_pipeline.preparation.file_styles import FileStyles, unified
 from data_pipeline.progress import log
-from data_pipeline.randomness import permutation
 from data_pipeline.readers.formats.file_reader import FileReader
 from data_pipeline.readers.layout import MOVIELENS_SEPARATOR, Expected
 from data_pipeline.readers.record_batch import RecordBatch
@@ -32,7 +31,6 @@ TITLES = ("title", "name")
 CASE = r"^\(\s*([^,]+?)\s*,\s*(.+?)\s*\)$"
 """The first field of a line of listed negatives, as He et al. (2017) write them: (user,item)."""
 STARTS_WITH_CASE = re.compile(r"\s*\([^,()\n]+,[^()\n]+\)\s")
-MAX_IDS = {"users": 20_000_000, "items": 1_000_000}
 
 
 class Ids(Vocabulary):
@@ -103,28 +101,25 @@ class Log:
                 note_lost_digits(batch, name, self.table.warnings)
             yield batch.dictionary_decoded()
 
-    def events(
-        self, activity: str, missing: Sequence[str], left_out: Counter[str], required: int = 2
-    ) -> Iterator[RecordBatch]:
+    def events(self, activity: str, left_out: Counter[str], required: int = 2) -> Iterator[RecordBatch]:
         """Read the rows that are not empty. One that lacks a user or an item is an error, unless the user drops those.
 
         required: 1 if only the user has to be there.
         """
-        spellings_of_missing = [*missing, *self.options.missing]
         for batch in self.record_batches(activity):
             lacks = {
-                f"column {name!r} is empty": batch.text(name).is_in(spellings_of_missing).fill_null(True).to_numpy()
+                f"column {name!r} is empty": batch.text(name).is_in(self.options.missing).fill_null(True).to_numpy()
                 for name in self.names[:required]
             }
             batch = without_incomplete_rows(batch, lacks, "user or item", self.options, left_out)
             if len(batch):
                 yield batch
 
-    def read_whole(self, missing: Sequence[str], required: int = 2) -> pl.DataFrame:
+    def read_whole(self, required: int = 2) -> pl.DataFrame:
         """The `user` of all `events`, and their `item` if that is among the names."""
         left_out = Counter[str]()
         columns = list(zip(("user", "item"), self.names, strict=False))
-        batches = self.events("read", missing, left_out, required)
+        batches = self.events("read", left_out, required)
         frames = [pl.DataFrame({role: batch.text(name) for role, name in columns}) for batch in batches]
         report_left_out(left_out)
         if not frames:
@@ -151,18 +146,34 @@ def open_log(sources: Sequence[str | Path], options: PrepareOptions) -> Log:
     return events
 
 
-def read_cases(
-    sources: Sequence[str | Path],
-    options: ReadOptions,
-    names: Sequence[str],
-    known: Sequence[str],
-    missing: Sequence[str],
-) -> pl.DataFrame:
-    """Rows of `user` and `item`, in memory. Lines of the form '(user,item) negative ...' also give `negatives`."""
+def read_cases(sources: Sequence[str], options: ReadOptions, schema: Schema, users: Ids, items: Ids) -> pl.DataFrame:
+    """The codes of each row's `user` and `item`, less repeats and the rows of unknown users.
+
+    Lines of the form '(user,item) negative ...' also give `negatives`.
+    """
     first = find_files(sources)[0]
     if first.kind == "text" and STARTS_WITH_CASE.match(read_start(first.path, options.encoding)):
-        return _read_listed(Table(sources, replace(options, columns=(), header="no", separator="tab"), Expected()))
-    return Log(sources, options, names, known).read_whole(missing)
+        cases = _read_listed(Table(sources, replace(options, columns=(), header="no", separator="tab"), Expected()))
+    else:
+        cases = Log(sources, options, schema.columns, schema.positional).read_whole()
+    cases = cases.unique(["user", "item"], keep="first", maintain_order=True)
+    frame = pl.DataFrame({"user": users.codes(cases["user"]), "item": items.codes(cases["item"])})
+    if "negatives" in cases:
+        flat = items.codes(pl.Series(cases["negatives"].to_arrow().flatten()))
+        lists = Lists.of_sizes(cases["negatives"].list.len().to_numpy(), flat)
+        frame = frame.with_columns(negatives=pl.Series(lists.arrow()))
+
+    shown = " ".join(sources)
+    known = frame.filter(pl.col("user") != UNKNOWN)
+    if not known.height:
+        raise InputError(f"no user of {shown} is in the log. Its first is {cases['user'][0]!r}.")
+    if known.height < frame.height:
+        log.warning(f"{shown}: left out {frame.height - known.height:,} row(s) of users who are not in the log.")
+    unknown = (known["item"] == UNKNOWN).sum()
+    if unknown:
+        log.warning(f"{shown}: {unknown:,} item(s) are not in the log, so they rank last.")
+    two_spellings = (pl.col("item") != UNKNOWN) & ~pl.struct("user", "item").is_first_distinct()
+    return known.filter(~two_spellings)
 
 
 def _read_listed(table: Table) -> pl.DataFrame:
@@ -177,6 +188,32 @@ def _read_listed(table: Table) -> pl.DataFrame:
         negatives = pl.concat_list(pl.lit(None, pl.String), *names[1:]).list.drop_nulls()
         frames.append(pl.DataFrame(batch.columns).select(user=ids.field("1"), item=ids.field("2"), negatives=negatives))
     return pl.concat(frames)
+
+
+def with_listed(held: pl.DataFrame, listed: pl.DataFrame, users: Ids) -> pl.DataFrame:
+    """Give each held-out `user` and `item` its negatives, from cases that have them or rows of a user and one each."""
+    keys = ["user", "item"]
+    if "negatives" not in listed:
+        keys = ["user"]
+        listed = listed.group_by("user").agg(negatives=pl.col("item").cast(pl.Int32))
+    joined = held.select("user", "item").join(listed, keys, "left", maintain_order="left")
+    lacking = joined.filter(pl.col("negatives").is_null())
+    if lacking.height:
+        raise InputError(
+            f"--negatives lists none for the test item of user {users.known[lacking['user'][0]]!r}. "
+            "If that file names the test items too, give it as the test file."
+        )
+    return joined
+
+
+def negatives_of(held: pl.DataFrame, known: Lists, items: int, seed: int, split: str) -> Lists:
+    """The listed ones, or a draw. known: for each row, the items that cannot be negatives."""
+    if "negatives" in held:
+        return Lists.of(held["negatives"].to_arrow())
+    user = held["user"].to_numpy().astype(np.int64)
+    item = held["item"].to_numpy()
+    seen = known.union(Lists.of_sizes(np.ones(len(item), int), item))
+    return draw_negatives(seen, items, (user << 32) + item, seed, "negatives", split)
 
 
 def read_titles(source: str, options: ReadOptions, item: str, ids: pl.Series) -> pl.Series:
@@ -199,66 +236,3 @@ def read_titles(source: str, options: ReadOptions, item: str, ids: pl.Series) ->
     if titles.null_count():
         log.warning(f"{source} has no title for {titles.null_count():,} item(s).")
     return titles
-
-
-@dataclass(frozen=True)
-class LogSurvey:
-    """A log's ids in the order of their codes: the users at random, and the items commonest first."""
-
-    users: Ids
-    items: Ids
-    user_events: np.ndarray
-    """How many events each user has."""
-    times: ParseTally
-    """How the time column reads, if there is one."""
-
-
-def survey_log(events: Log, options: PrepareOptions) -> LogSurvey:
-    user_column, item_column = events.names[:2]
-    user_counter = _IdCounter(user_column, "users", events.table.name)
-    item_counter = _IdCounter(item_column, "items", events.table.name)
-    times = ColumnSurvey(events.time_column or "", options.missing)
-    left_out = Counter[str]()
-    for batch in events.events("survey", options.missing, left_out):
-        user_counter.add(batch)
-        item_counter.add(batch)
-        if events.time_column:
-            times.add(batch)
-    report_left_out(left_out)
-
-    item_counts = item_counter.totals().sort("count", "value", descending=[True, False])
-    if item_counts.height < 2:
-        raise InputError(f"{events.table.name} has fewer than two items, so there is nothing to rank.")
-    user_counts = user_counter.totals().sort("value")
-    user_counts = user_counts[permutation(user_counts.height, options.seed, "users")]
-
-    users = Ids(user_counts["value"])
-    items = Ids(item_counts["value"])
-    users.warn_of_double_spellings(user_column)
-    items.warn_of_double_spellings(item_column)
-    return LogSurvey(users, items, user_counts["count"].to_numpy(), times.as_times)
-
-
-class _IdCounter:
-    """The events of each user, or of each item."""
-
-    def __init__(self, column: str, what: str, source: str) -> None:
-        self.column = column
-        self.what = what
-        self.source = source
-        self.styles = FileStyles(column)
-        self.counts = pl.Schema({"value": pl.String, "count": pl.Int64}).to_frame()
-
-    def add(self, batch: RecordBatch) -> None:
-        self.styles.add(batch)
-        counts = batch.text(self.column).alias("value").value_counts().cast({"count": pl.Int64})
-        self.counts = pl.concat([self.counts, counts]).group_by("value").sum()
-        most = MAX_IDS[self.what]
-        if self.counts.height > most:
-            raise InputError(f"{self.source} has more than {most:,} {self.what}, which is the limit.")
-
-    def totals(self) -> pl.DataFrame:
-        """`value` and `count`. An id that one file writes as 117 and another as 117.0 is one."""
-        if self.styles.difference() != "fraction":
-            return self.counts
-        return self.counts.with_columns(unified(self.counts["value"], "fraction")).group_by("value").sum()
