@@ -24,8 +24,6 @@ from data_pipeline.storage.cache import checksum
 BLOCK_BYTES = 1 << 20
 MIN_BLOCK_ROWS = 2048
 """Columns are turned into rows in blocks of about that size, which the processor's cache holds."""
-Column = tuple[np.ndarray, np.ndarray | None]
-"""An encoded column's entries, and each row's index into them if it is dictionary-encoded."""
 
 
 class Encoder:
@@ -73,18 +71,18 @@ class Encoder:
         """Codes (rows, entries) as int32, and numbers (rows, numeric features) as float32."""
         codes = np.empty((len(batch), len(self.schema.feature_of)), np.int32)
         numbers = np.empty((len(batch), len(self.schema.numeric)), np.float32)
-        _fill([*codes.T, *numbers.T], self._columns(batch, options, warnings))
+        self._fill([*codes.T, *numbers.T], batch, options, warnings)
         return codes, numbers
 
     def records(self, batch: RecordBatch, options: ReadOptions, warnings: CellWarnings) -> np.ndarray:
         """The codes and numbers, in records whose other fields are left to the caller."""
         records = np.empty(len(batch), record_type(self.schema))
         codes = [records[str(i)] for i in range(len(self.schema.feature_of))]
-        _fill([*codes, *records["numbers"].T], self._columns(batch, options, warnings))
+        self._fill([*codes, *records["numbers"].T], batch, options, warnings)
         return records
 
-    def _columns(self, batch: RecordBatch, options: ReadOptions, warnings: CellWarnings) -> list[Column]:
-        """The features' codes, then those of the lists' values, and then the numbers."""
+    def _fill(self, fields: list[np.ndarray], batch: RecordBatch, options: ReadOptions, warnings: CellWarnings) -> None:
+        """Write the features' codes, those of the lists' values, and the numbers into views of the same rows."""
         context = ReadContext((*self.schema.missing, *options.missing), options, warnings)
         codes = []
         list_values = []
@@ -98,14 +96,11 @@ class Encoder:
             if coder.feature.scale:
                 numbers.append((coder.feature.scale.apply(values.to_numpy()), indices))
         warnings.encoded_rows += len(batch)
-        return codes + list_values + numbers
 
-
-def _fill(fields: list[np.ndarray], columns: list[Column]) -> None:
-    """Write each column into its field. The fields are views of the same rows."""
-    typed = [(field, entries.astype(field.dtype), at) for field, (entries, at) in zip(fields, columns, strict=True)]
-    block_rows = max(MIN_BLOCK_ROWS, BLOCK_BYTES // max(1, fields[0].strides[0]))
-    for start in range(0, len(fields[0]), block_rows):
-        rows = slice(start, start + block_rows)
-        for field, entries, indices in typed:
-            field[rows] = entries[rows] if indices is None else entries.take(indices[rows], mode="wrap")
+        columns = codes + list_values + numbers
+        typed = [(field, entries.astype(field.dtype), at) for field, (entries, at) in zip(fields, columns, strict=True)]
+        block_rows = max(MIN_BLOCK_ROWS, BLOCK_BYTES // max(1, fields[0].strides[0]))
+        for start in range(0, len(batch), block_rows):
+            rows = slice(start, start + block_rows)
+            for field, entries, indices in typed:
+                field[rows] = entries[rows] if indices is None else entries.take(indices[rows], mode="wrap")

@@ -148,10 +148,8 @@ def encode_target(batch: RecordBatch, target: Target, missing: tuple[str, ...], 
     labels = text.unique().to_list()
     indices = text.replace_strict(labels, class_indices(labels, target), return_dtype=pl.Float64)
     if indices.null_count():
-        may_be_counts = target.task == "multiclass" and isinstance(target.labels[0], int)
-        hint = " If these are counts, train a regression model on them." if may_be_counts else ""
         cell = batch.describe_cell(target.name, indices.is_null())
-        raise InputError(f"{cell}, but the classes are {listing(target.classes)}.{hint}")
+        raise InputError(f"{cell}, but the classes are {listing(target.classes)}.")
     return batch.by_row(target.name, indices.to_numpy())
 
 

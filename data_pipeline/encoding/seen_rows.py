@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -15,6 +14,7 @@ from data_pipeline.progress import warn
 from data_pipeline.randomness import bits
 from data_pipeline.readers.record_batch import RecordBatch
 from data_pipeline.storage.archives import read_archive, write_archive
+from data_pipeline.storage.locations import location
 
 VERSION = 1
 MAX_ROWS = 200_000
@@ -26,6 +26,8 @@ HASHED_BYTES = 256
 """A longer text is hashed by its start and its length."""
 BYTE_WEIGHTS = bits(np.arange(HASHED_BYTES), "text")
 TRAIN = SPLITS.index("train")
+COLUMNS = pl.Schema({"hashes": pl.UInt64, "splits": pl.UInt8, "weights": pl.Float32})
+"""A seen row has a hash, its split's position in SPLITS, and the number of rows that it stands for."""
 
 
 def sample_size(columns: int) -> int:
@@ -67,41 +69,32 @@ def row_hashes(batch: RecordBatch, names: Sequence[str], targets: np.ndarray | N
     return sum((cell_hashes(batch, name) for name in names), start)
 
 
-class SeenRows(NamedTuple):
-    """A sample of a dataset's rows, and of those that the runs before it have trained on."""
-
-    hashes: np.ndarray
-    splits: np.ndarray
-    """Each row's position in SPLITS."""
-    weights: np.ndarray
-    """How many rows each one stands for."""
-
-    def save(self, folder: Path, refit_splits: Sequence[str]) -> None:
-        write_archive(folder / SEEN_ROWS_FILE, VERSION, {"refit_splits": list(refit_splits)}, self._asdict())
-
-    def take(self, index: np.ndarray) -> "SeenRows":
-        return SeenRows(*(values[index] for values in self))
-
-    def after(self, run: Path) -> "SeenRows":
-        """Add the rows that an earlier run has trained on, thinned so that a long chain does not grow."""
-        earlier, _ = trained_rows(run)
-        if len(earlier.hashes) > MAX_ROWS:
-            earlier = earlier.take(np.arange(0, len(earlier.hashes), 2))
-            earlier = earlier._replace(weights=2 * earlier.weights)
-        earlier = earlier._replace(splits=np.full_like(earlier.splits, TRAIN))
-        return SeenRows(*map(np.concatenate, zip(earlier, self, strict=True)))
+def save_seen_rows(
+    folder: Path, sample: list[tuple[int, int]], rows: int, init: str | None, refit_splits: list[str]
+) -> None:
+    """Store the hash and the split of a sample of a dataset's rows, beside those that the run `init` has trained on."""
+    weight = rows / max(1, len(sample))
+    seen = pl.DataFrame([(*row, weight) for row in sample], COLUMNS, orient="row")
+    if init:
+        earlier, _ = _trained_rows(location(init))
+        step = 2 if earlier.height > MAX_ROWS else 1  # so that a long chain does not grow
+        thinned = earlier.gather_every(step).with_columns(splits=TRAIN, weights=step * pl.col("weights"))
+        seen = pl.concat([thinned.cast(COLUMNS), seen])
+    arrays = {column.name: column.to_numpy() for column in seen}
+    write_archive(folder / SEEN_ROWS_FILE, VERSION, {"refit_splits": refit_splits}, arrays)
 
 
-def trained_rows(run: Path) -> tuple[SeenRows, np.ndarray]:
+def _trained_rows(run: Path) -> tuple[pl.DataFrame, np.ndarray]:
     """The seen rows of the model that a run ships, and for each held-out row whether a training row equals it."""
-    seen = SeenRows(np.empty(0, np.uint64), np.empty(0, np.uint8), np.empty(0, np.float32))
+    seen = COLUMNS.to_frame()
     splits = [TRAIN]
     if (run / SEEN_ROWS_FILE).exists():
         with read_archive(run / SEEN_ROWS_FILE, VERSION) as (header, arrays):
-            seen = SeenRows(**arrays)
+            seen = pl.DataFrame(dict(arrays))
             splits += map(SPLITS.index, header["refit_splits"] if shipped(run) != run else [])
-    is_training = seen.splits == TRAIN
-    return seen.take(np.isin(seen.splits, splits)), np.isin(seen.hashes[~is_training], seen.hashes[is_training])
+    hashes = seen["hashes"].to_numpy()
+    is_training = seen["splits"].to_numpy() == TRAIN
+    return seen.filter(pl.col("splits").is_in(splits)), np.isin(hashes[~is_training], hashes[is_training])
 
 
 class Overlap:
@@ -109,9 +102,9 @@ class Overlap:
 
     def __init__(self, run: Path, columns: Sequence[str]) -> None:
         self.columns = columns
-        self.trained, self.by_chance = trained_rows(run)
-        self.hashes, first = np.unique(self.trained.hashes, return_index=True)
-        self.weights = self.trained.weights[first]
+        trained, self.by_chance = _trained_rows(run)
+        self.hashes, first = np.unique(trained["hashes"].to_numpy(), return_index=True)
+        self.weights = trained["weights"].to_numpy()[first]
         self.totals = np.zeros(4)
         """The rows that were looked up and those that were found. Then all rows, and the trained ones among them."""
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from data_pipeline.dataset.folder import REFIT_FOLDER, is_dataset, write_manifest, write_warnings
 from data_pipeline.dataset.schema import Schema, refit_splits
+from data_pipeline.encoding.seen_rows import save_seen_rows
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.inputs import Job, load_encoder, open_inputs
@@ -66,7 +67,7 @@ def prepare_table(
             _prepare_refit(job, spread, survey, planned)
         shards, encoded = write_shards(job, journal, planned)
         stored_options = {"source": list(map(absolute, sources)), **asdict(options)}
-        encoded.seen_rows(job).save(job.out, refit_splits(stored_options))
+        save_seen_rows(job.out, encoded.seen, encoded.warnings.encoded_rows, options.init, refit_splits(stored_options))
         versions = [version._asdict() for table in tables.values() for version in table.versions]
         write_manifest(job.out, shards, stored_options, tables=versions, split=split)
         review_dataset(job, encoded)

@@ -23,6 +23,8 @@ TEST = 2
 UNUSED = 3
 """The rows after the validation period of a backtest's fold, up to the test rows."""
 SHARD_BYTES = 1 << 26
+SplitRecords = Iterator[tuple[np.ndarray, np.ndarray]]
+"""Batches of each row's split and its record."""
 
 
 def split_shares(options: PrepareOptions) -> np.ndarray:
@@ -85,51 +87,35 @@ def cut_moments(sample: np.ndarray, shares: np.ndarray) -> list[float]:
     return cuts
 
 
-class Scatterer:
-    """Spills rows under the keys of their shards. A row's position in its shard is known at once, and goes with it.
+def scatter(
+    writer: SpillWriter, batches: SplitRecords, totals: list[int], rows_before: list[int], schema: Schema, seed: int
+) -> None:
+    """Spill records with their positions in their shards. A shard's key is its number times 3, plus its split.
 
-    A key is the shard's number times the number of splits, plus its split.
+    totals: the rows of each split. rows_before: those of them that precede these.
     """
-
-    def __init__(
-        self, writer: SpillWriter, totals: Sequence[int], rows_before: Sequence[int], schema: Schema, seed: int
-    ) -> None:
-        """`totals` are the rows of each split, and `rows_before` those of them that precede this scatterer's."""
-        self.writer = writer
-        self.totals = totals
-        self.rows_before = list(rows_before)
-        self.row_bytes = 24 + 8 * bool(schema.target.group) + 4 * (len(schema.feature_of) + len(schema.numeric))
-        self.seed = seed
-        self.held: defaultdict[int, list[pa.Table]] = defaultdict(list)
-        self.held_bytes = 0
-
-    def add(self, splits: np.ndarray, records: np.ndarray) -> None:
+    row_bytes = 24 + 8 * bool(schema.target.group) + 4 * (len(schema.feature_of) + len(schema.numeric))
+    rows_before = list(rows_before)
+    held = defaultdict[int, list[pa.Table]](list)
+    held_bytes = 0
+    for splits, records in batches:
         for split, rows in rows_by_key(splits):
-            shards, positions = self._destinations(split, len(rows))
+            in_split = rows_before[split] + np.arange(len(rows))
+            rows_before[split] += len(rows)
+            if split != TEST:  # test rows keep the order of the source
+                in_split = permute(in_split, totals[split], seed, "shuffle", SPLITS[split])
+            shard_count = -(-totals[split] * row_bytes // SHARD_BYTES)
+            shard_rows = -(-totals[split] // shard_count)
+            shards, positions = np.divmod(in_split, shard_rows)
             for shard, own in rows_by_key(shards):
-                part = pa.table(
-                    {RECORDS: as_column(taken(records, rows[own])), "position": positions[own].astype(np.int32)}
-                )
-                self.held[shard * len(SPLITS) + split].append(part)
-        self.held_bytes += records.nbytes
-        if self.held_bytes > SHARD_BYTES // 2:
-            self.spill()
-
-    def spill(self) -> None:
-        if self.held:
-            self.writer.write((key, pa.concat_tables(parts)) for key, parts in self.held.items())
-        self.held.clear()
-        self.held_bytes = 0
-
-    def _destinations(self, split: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
-        """The shard of each of a split's next rows, and its position there. Test rows keep the order of the source."""
-        in_split = self.rows_before[split] + np.arange(rows)
-        self.rows_before[split] += rows
-        if split != TEST:
-            in_split = permute(in_split, self.totals[split], self.seed, "shuffle", SPLITS[split])
-        shard_count = -(-self.totals[split] * self.row_bytes // SHARD_BYTES)
-        shard_rows = -(-self.totals[split] // shard_count)
-        return np.divmod(in_split, shard_rows)
+                part = {RECORDS: as_column(taken(records, rows[own])), "position": positions[own].astype(np.int32)}
+                held[shard * len(SPLITS) + split].append(pa.table(part))
+        held_bytes += records.nbytes
+        if held_bytes > SHARD_BYTES // 2:
+            writer.write((key, pa.concat_tables(parts)) for key, parts in held.items())
+            held.clear()
+            held_bytes = 0
+    writer.write((key, pa.concat_tables(parts)) for key, parts in held.items())
 
 
 def write_shard(out: Path, split: str, number: int, table: pa.Table) -> Shard:

@@ -21,7 +21,7 @@ from data_pipeline.encoding.values.times import CLOCK
 from data_pipeline.errors import InputError, listing
 from data_pipeline.options import PrepareOptions, flag
 from data_pipeline.preparation.roles import Roles, assign_roles, matching_columns
-from data_pipeline.progress import log, warn
+from data_pipeline.progress import warn
 from data_pipeline.readers.table import Table, match_name
 from data_pipeline.storage.locations import location
 
@@ -124,22 +124,16 @@ def continued_encoder(former: Encoder, fitted: Encoder, forget_after: int | None
     new_share = new_rows / (former_rows + new_rows)
     features = list(fitted.schema.features)
     vocabularies = fitted.vocabularies()
-    forgotten = 0
     for i, (coder, known) in enumerate(zip(former.coders, former.vocabularies(), strict=True)):
         feature = _continued_feature(coder, features[i], new_share, is_refit)
         counted = vocabularies[i].clear() if feature.is_trend else vocabularies[i]
         vocabulary = _continued_vocabulary(coder, known, counted)
         if forget_after and feature.form not in CALENDAR_FORMS:  # whose values return, however long they are away
-            forgotten += int((vocabulary[ABSENCES] >= forget_after).sum())
             vocabulary = vocabulary.filter(pl.col(ABSENCES) < forget_after)
         features[i] = replace(feature, values=vocabulary.height)
         vocabularies[i] = vocabulary
     vocabulary = pl.concat(vocabularies, how="diagonal")
     vocabulary = vocabulary.with_columns(pl.col(ABSENCES).fill_null(0), pl.col(FORMER_CODE).fill_null(RARE))
-    if not is_refit:
-        new_values = int((fitted.vocabulary["count"] < HEAD_START).sum())
-        kept = vocabulary.height - new_values
-        log.info(f"{kept:,} values are kept, {new_values:,} are new, {forgotten:,} are forgotten.")
     targets = map(_continued_target, former.schema.targets, fitted.schema.targets)
     rows = former_rows + new_rows
     schema = replace(fitted.schema, features=tuple(features), rows=rows, former=former.schema.digest)
@@ -188,8 +182,12 @@ def _continued_feature(coder: Coder, fitted: Feature, new_share: float, is_refit
     restarted = replace(fitted, **described, is_restarted=True, pinned_code=pinned_code)  # type: ignore[arg-type]
     if has_moved and (fitted.is_trend or (fitted.form == "time" and fitted.notation != CLOCK)):
         return _longer_trend(former, restarted)
-    if has_moved and pinned_code is None:
-        _warn_of_shift(former, fitted)
+    if has_moved and pinned_code is None and former.scale and fitted.scale:
+        (typical,) = former.scale.apply(np.array([fitted.scale.centre]))
+        if abs(typical) >= FAR_DEVIATIONS:
+            shift = f"now lies around {fitted.scale.centre:g}, far from its former {former.scale.centre:g}"
+            outcome = "so its effect is learned anew. If its unit has changed, convert it."
+            warn(f"column {former.name!r} {shift}, {outcome}", former.column)
     return restarted
 
 
@@ -218,17 +216,6 @@ def _longer_trend(former: Feature, feature: Feature) -> Feature:
     scale = fit_scale(np.linspace(feature.low, feature.high, 101))
     edges = np.unique(np.linspace(former.low, np.nextafter(former.high, np.inf), PAST_BINS + 1)[1:]).tolist()
     return replace(feature, is_trend=True, recurrence=0.0, scale=scale, edges=tuple(edges), buckets=len(edges) + 1)
-
-
-def _warn_of_shift(former: Feature, fitted: Feature) -> None:
-    assert former.scale is not None and fitted.scale is not None
-    (typical,) = former.scale.apply(np.array([fitted.scale.centre]))
-    if abs(typical) >= FAR_DEVIATIONS:
-        warn(
-            f"column {former.name!r} now lies around {fitted.scale.centre:g}, far from its former "
-            f"{former.scale.centre:g}, so its effect is learned anew. If its unit has changed, convert it.",
-            former.column,
-        )
 
 
 def _continued_target(former: Target, fitted: Target) -> Target:

@@ -67,21 +67,17 @@ class Tester:
         return scores | {"all_items": among_all, "intervals": intervals}
 
 
-def _batches(count: int) -> Iterator[np.ndarray]:
-    return (np.arange(start, min(count, start + ROWS_AT_ONCE)) for start in range(0, count, ROWS_AT_ONCE))
-
-
 def _vector_column(vectors: Tensor) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(vectors.float().numpy().ravel(), vectors.shape[1])
 
 
-def _item_table(network: ItemNetwork, ids: pa.Array, codes: np.ndarray) -> pa.Table:
-    targets = network.final_targets(torch.from_numpy(codes))
+def _item_table(network: ItemNetwork, ids: pa.Array, codes: Tensor) -> pa.Table:
+    targets = network.final_targets(codes)
     has_edge = (targets.neighbours != UNKNOWN).numpy()
     offsets = np.r_[0, has_edge.sum(axis=1).cumsum()].astype(np.int32)
     bonuses = np.empty(0, np.float32) if targets.bonuses is None else targets.bonuses.numpy()[has_edge]
     columns = {
-        "item": ids.take(codes),
+        "item": ids.take(codes.numpy()),
         "bias": targets.bias.numpy(),
         "vector": _vector_column(targets.vectors),
         "history_vector": _vector_column(network.table[codes]),
@@ -91,8 +87,8 @@ def _item_table(network: ItemNetwork, ids: pa.Array, codes: np.ndarray) -> pa.Ta
     return pa.table(columns)
 
 
-def _user_table(network: ItemNetwork, catalogue: Catalogue, item_ids: pa.Array, codes: np.ndarray) -> pa.Table:
-    histories = catalogue.histories(codes)
+def _user_table(network: ItemNetwork, catalogue: Catalogue, item_ids: pa.Array, codes: Tensor) -> pa.Table:
+    histories = catalogue.histories(codes.numpy())
     starts = network.tensor(histories.offsets[:-1])
     sums = embedding_bag(network.tensor(histories.values), network.table, starts, mode="sum")
     scales = network.tensor(histories.sizes).clamp(min=1) ** -float(network.options.history_power)
@@ -196,10 +192,9 @@ class TrainedItemModel(TrainedModel):
     def export(self, folder: Path) -> None:
         network = self.network
         ids = self.catalogue.items.combine_chunks().cast(pa.string())
-        items = (_item_table(network, ids, codes) for codes in _batches(len(ids)))
-        users = (_user_table(network, self.catalogue, ids, codes) for codes in _batches(len(self.catalogue.users)))
-        write_tables(folder / "items.parquet", items)
-        write_tables(folder / "users.parquet", users)
+        item_codes, user_codes = (torch.arange(len(each)).split(ROWS_AT_ONCE) for each in (ids, self.catalogue.users))
+        write_tables(folder / "items.parquet", (_item_table(network, ids, some) for some in item_codes))
+        write_tables(folder / "users.parquet", (_user_table(network, self.catalogue, ids, some) for some in user_codes))
         description = {
             "format": "table2graph item vectors",
             "version": VERSION,

@@ -116,7 +116,6 @@ class CategoryKind(FeatureKind):
 
     forms: ClassVar[tuple[str, ...]] = ("text",)
     forced_by: ClassVar[tuple[str, ...]] = ("categorical",)
-    needs_survey: ClassVar[bool] = False
     coder: ClassVar[type[Coder]] = CategoryCoder
 
     def infer(self, column: ColumnSurvey, options: PrepareOptions) -> list[Feature] | None:

@@ -69,7 +69,9 @@ class DateKind(NumberKind):
         feature = coder.feature
         seconds = _seconds_input(graph, feature)
         if feature.is_local and feature.zone not in UTC_NAMES:
-            seconds = _onnx_local_seconds(seconds, str(feature.zone))
+            changes, offsets = offsets_of(str(feature.zone))
+            passed = seconds.count_reached(changes) if len(changes) else 0
+            seconds = seconds + graph.constant(offsets).apply("Gather", passed)
         return _onnx_date_part(seconds, feature.form)
 
 
@@ -167,15 +169,6 @@ def _onnx_date_part(seconds: Value, form: str) -> Value:
     if form == "month":
         return (months_since_march + 2.0) % 12 + 1.0
     return day_of_year - (months_since_march * 153.0 + 2.0) // 5 + 1.0
-
-
-def _onnx_local_seconds(seconds: Value, zone: str) -> Value:
-    """The ONNX form of `to_local`."""
-    changes, offsets = offsets_of(zone)
-    if not len(changes):
-        return seconds + float(offsets[0])
-    passed = seconds.count_reached(changes)
-    return seconds + seconds.graph.constant(offsets).apply("Gather", passed)
 
 
 def _onnx_epoch_seconds(count: Value) -> Value:

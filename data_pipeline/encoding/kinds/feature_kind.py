@@ -43,8 +43,6 @@ class FeatureKind(ABC):
     """The `Feature.form` of each feature that it makes. A stored feature finds its kind by this."""
     forced_by: ClassVar[tuple[str, ...]]
     """The options with which a user may ask for it."""
-    needs_survey: ClassVar[bool] = True
-    """Whether `infer` needs the survey of a column that the user has forced to this kind. If not, it is empty."""
     coder: ClassVar[type["Coder"]]
     """The class that encodes a fitted feature."""
 

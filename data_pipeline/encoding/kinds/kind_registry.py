@@ -9,7 +9,7 @@ from data_pipeline.dataset.schema import Feature
 from data_pipeline.encoding.kinds.category import CategoryKind
 from data_pipeline.encoding.kinds.date import DateKind
 from data_pipeline.encoding.kinds.feature_kind import FeatureKind
-from data_pipeline.encoding.kinds.listing import ListKind, SequenceKind, TextKind, WholeListKind
+from data_pipeline.encoding.kinds.listing import ListKind, WholeListKind
 from data_pipeline.encoding.kinds.number import NumberKind, OffsetKind, VectorKind
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
 from data_pipeline.encoding.values.notations import ReadContext
@@ -18,36 +18,27 @@ from data_pipeline.readers.record_batch import RecordBatch
 
 KINDS: list[FeatureKind] = [
     OffsetKind(),
-    SequenceKind(),
     DateKind(),
     VectorKind(),
     NumberKind(),
     ListKind(),
-    TextKind(),
     CategoryKind(),
     WholeListKind(),
 ]
 """A column is of the first kind that takes it."""
 FORCING_OPTIONS = tuple(dict.fromkeys(option for kind in KINDS for option in kind.forced_by))
 """The fields of `PrepareOptions` that force columns to a kind."""
+UNSURVEYED_OPTIONS = ("categorical", "text")
+"""Those that leave nothing to infer, so that a column's survey may stay empty."""
 
 
 def kind_of(feature: Feature) -> FeatureKind:
     return next(kind for kind in KINDS if feature.form in kind.forms)
 
 
-def _candidates(forced_by: str | None) -> list[FeatureKind]:
-    return [kind for kind in KINDS if forced_by in (None, *kind.forced_by)]
-
-
-def needs_survey(forced_by: str | None) -> bool:
-    """Whether a column needs a survey, given the option that names it, if one does."""
-    return any(kind.needs_survey for kind in _candidates(forced_by))
-
-
 def infer_features(column: ColumnSurvey, options: PrepareOptions) -> list[Feature]:
     """The features of one column, without statistics."""
-    offers = (kind.infer(column, options) for kind in _candidates(column.forced_by))
+    offers = (kind.infer(column, options) for kind in KINDS if column.forced_by in (None, *kind.forced_by))
     return next(features for features in offers if features is not None)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from hashlib import blake2b
-from typing import ClassVar
 
 import numpy as np
 import polars as pl
@@ -14,7 +13,7 @@ from data_pipeline.encoding.kinds.category import CategoryCoder, CategoryKind, p
 from data_pipeline.encoding.kinds.feature_kind import Coder, FeatureStatistics
 from data_pipeline.encoding.onnx_graph import INT64, OnnxGraph, Value
 from data_pipeline.encoding.values.column_survey import ColumnSurvey
-from data_pipeline.encoding.values.lists import JOINT, flattened, split_values, split_words, without_missing
+from data_pipeline.encoding.values.lists import JOINT, flattened, split_values, split_words
 from data_pipeline.encoding.values.notations import ReadContext
 from data_pipeline.encoding.values.vocabulary import SHORT_INTEGER, ZERO_FRACTION
 from data_pipeline.errors import InputError
@@ -24,6 +23,11 @@ from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
 
 HEADROOM = 1.25
 """A new row may be this many times as long as the longest of training, within `--max-list-length`."""
+MEANINGS = {
+    "list": "the values of a list",
+    "sequence": "the values of a history, oldest first",
+    "words": "the distinct words of a text in lower case, in the order in which they first come",
+}
 
 
 class ListCoder(CategoryCoder):
@@ -51,31 +55,39 @@ class ListCoder(CategoryCoder):
 
 
 class ListKind(CategoryKind):
-    """Takes lists in brackets, which is how the readers give typed ones, and values that are clearly joined."""
+    """Takes lists in brackets, as the readers give typed ones, clearly joined values, and sentences that hardly repeat.
 
-    forms: ClassVar[tuple[str, ...]] = ("list",)
-    forced_by: ClassVar[tuple[str, ...]] = ("list",)
-    needs_survey = True
+    A sequence is a history of another column's values. It is read latest first, so a long one keeps its latest values.
+    """
+
+    forms = tuple(MEANINGS)
+    forced_by = ("sequence", "list", "text")
     coder = ListCoder
 
     def infer(self, column: ColumnSurvey, options: PrepareOptions) -> list[Feature] | None:
+        name = column.name
         lists = column.lists
-        if not column.forced_by and (column.is_nearly_plain or not lists.holds_lists):
-            return None
-        if lists.has_fractions and not column.forced_by:
-            message = "holds lists of numbers that differ in length, so each number is read as a category."
-            warn(f"column {column.name!r} {message} Lists of one length would be read as numbers.", column.name)
-        pooled = Feature(column.name, column.name, "list", lists.separator())
-        whole = replace(pooled, name=f"{column.name}:whole", form="whole")
-        return [pooled, whole] if lists.repeats_whole else [pooled]
-
-    def split(self, text: pl.Series, feature: Feature) -> pl.Series:
-        return split_values(text, str(feature.spelling))
+        pooled = Feature(name, name, "list", lists.separator())
+        if column.forced_by == "sequence":
+            if lists.sample.is_empty() or column.holds_dates or column.holds_numbers:
+                raise InputError(f"--sequence takes a list, such as a|b|c, but no cell of column {name!r} is one.")
+            return [replace(pooled, form="sequence")]
+        is_inferred = not column.forced_by and not column.is_nearly_plain
+        if column.forced_by == "list" or (is_inferred and lists.holds_lists):
+            if is_inferred and lists.has_fractions:
+                message = "holds lists of numbers that differ in length, so each number is read as a category."
+                warn(f"column {name!r} {message} Lists of one length would be read as numbers.", name)
+            return [pooled, replace(pooled, name=f"{name}:whole", form="whole")] if lists.repeats_whole else [pooled]
+        if column.forced_by == "text" or (is_inferred and lists.holds_sentences):
+            return [Feature(name, name, "words")]
+        return None
 
     def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
         """A list without values is missing."""
-        for feature in features:
-            lists = self.split(without_missing(batch.text(feature.column), context.missing), feature)
+        for feature, text in zip(features, super().read(batch, features, context), strict=True):
+            lists = split_words(text) if feature.form == "words" else split_values(text, str(feature.spelling))
+            if feature.form == "sequence":
+                lists = lists.list.reverse()
             yield pl.select(pl.when(lists.list.len() > 0).then(lists)).to_series()
 
     def countable(self, values: pl.Series, counts: np.ndarray) -> tuple[pl.Series, np.ndarray]:
@@ -88,69 +100,25 @@ class ListKind(CategoryKind):
         return super().fit(replace(feature, length=length, mean_length=statistics.counted), statistics, options)
 
     def to_onnx(self, graph: OnnxGraph, coder: Coder) -> Value:
-        return _list_input(graph, coder, coder.column, "the values of a list")
-
-
-def _list_input(graph: OnnxGraph, coder: Coder, name: str, meaning: str) -> Value:
-    """Add an input of padded lists to the graph. Give the code of each one's length, and those of its first values."""
-    padding = ["", *coder.printed_missing]
-    meaning += ", then empty strings up to one width"
-    codes = text_input(graph, coder, padding, name, meaning, f"width of {name}")
-    if coder.never_varied:
-        codes = codes * MISSING
-    most = coder.feature.length
-    padded = codes.apply("Pad", [0, 0, 0, most], MISSING)
-    kept = padded.apply("Slice", [0], [most], [1])
-    if coder.feature.item:  # a negative index lies in the padding
-        given = (codes > MISSING).cast(INT64).apply("ReduceSum", [1])
-        kept = padded.apply("GatherElements", given - np.arange(1, most + 1), axis=1)
-    length = (kept > MISSING).cast(INT64).apply("ReduceSum", [1])
-    before_lengths = coder.feature.codes - most - 1
-    return (length > 0).choose(length + before_lengths, MISSING).apply("Concat", kept, axis=1)
-
-
-class SequenceKind(ListKind):
-    """A history of another column's values. It is read latest first, so a long one keeps its latest values."""
-
-    forms = ("sequence",)
-    forced_by = ("sequence",)
-
-    def infer(self, column: ColumnSurvey, options: PrepareOptions) -> list[Feature] | None:
-        if not column.forced_by:
-            return None
-        lists = column.lists
-        if lists.sample.is_empty() or column.holds_dates or column.holds_numbers:
-            raise InputError(f"--sequence takes a list, such as a|b|c, but no cell of column {column.name!r} is one.")
-        return [Feature(column.name, column.name, "sequence", lists.separator())]
-
-    def split(self, text: pl.Series, feature: Feature) -> pl.Series:
-        return super().split(text, feature).list.reverse()
-
-    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> Value:
-        return _list_input(graph, coder, coder.column, "the values of a history, oldest first")
-
-
-class TextKind(ListKind):
-    """Takes a column of sentences that hardly repeat. Those that do repeat, as titles do, are better as categories."""
-
-    forms = ("words",)
-    forced_by = ("text",)
-    needs_survey = False
-
-    def infer(self, column: ColumnSurvey, options: PrepareOptions) -> list[Feature] | None:
-        if column.forced_by or (column.lists.holds_sentences and not column.is_nearly_plain):
-            return [Feature(column.name, column.name, "words")]
-        return None
-
-    def split(self, text: pl.Series, feature: Feature) -> pl.Series:
-        return split_words(text)
-
-    def to_onnx(self, graph: OnnxGraph, coder: Coder) -> Value:
-        name = graph.unused_name(f"{coder.column}:words")
-        cause = f"column {coder.column!r} is text, and ONNX cannot split it into words."
-        warn(f"{cause} So pipeline.onnx takes {name!r}.", coder.column)
-        meaning = "the distinct words of a text in lower case, in the order in which they first come"
-        return _list_input(graph, coder, name, meaning)
+        """The input holds padded lists. They give the code of each one's length, and those of its first values."""
+        name = coder.column
+        if coder.feature.form == "words":
+            name = graph.unused_name(f"{name}:words")
+            cause = f"column {coder.column!r} is text, and ONNX cannot split it into words."
+            warn(f"{cause} So pipeline.onnx takes {name!r}.", coder.column)
+        meaning = f"{MEANINGS[coder.feature.form]}, then empty strings up to one width"
+        codes = text_input(graph, coder, ["", *coder.printed_missing], name, meaning, f"width of {name}")
+        if coder.never_varied:
+            codes = codes * MISSING
+        most = coder.feature.length
+        padded = codes.apply("Pad", [0, 0, 0, most], MISSING)
+        kept = padded.apply("Slice", [0], [most], [1])
+        if coder.feature.item:  # a negative index lies in the padding
+            given = (codes > MISSING).cast(INT64).apply("ReduceSum", [1])
+            kept = padded.apply("GatherElements", given - np.arange(1, most + 1), axis=1)
+        length = (kept > MISSING).cast(INT64).apply("ReduceSum", [1])
+        before_lengths = coder.feature.codes - most - 1
+        return (length > 0).choose(length + before_lengths, MISSING).apply("Concat", kept, axis=1)
 
 
 class WholeListKind(CategoryKind):
@@ -164,8 +132,8 @@ class WholeListKind(CategoryKind):
 
     def read(self, batch: RecordBatch, features: Sequence[Feature], context: ReadContext) -> Iterator[pl.Series]:
         """The values in sorted order, so that neither their order nor the list's spelling counts."""
-        for feature in features:
-            lists = split_values(without_missing(batch.text(feature.column), context.missing), str(feature.spelling))
+        for feature, text in zip(features, super().read(batch, features, context), strict=True):
+            lists = split_values(text, str(feature.spelling))
             plain = pl.element().str.replace(ZERO_FRACTION, "${1}")
             yield lists.list.eval(plain).list.sort().list.join(JOINT).replace("", None)
 

@@ -11,18 +11,17 @@ import pyarrow as pa
 from data_pipeline.dataset.folder import SPLITS, Dataset, Shard
 from data_pipeline.dataset.records import GROUP, RECORDS, as_bytes, as_table, of_column, record_type
 from data_pipeline.encoding.labels import encode_groups
-from data_pipeline.encoding.seen_rows import SeenRows, row_hashes, sample_size
+from data_pipeline.encoding.seen_rows import row_hashes, sample_size
 from data_pipeline.encoding.target_survey import Extremes
 from data_pipeline.encoding.values.observations import Observations
 from data_pipeline.encoding.values.vocabulary import warn_of_double_spellings
 from data_pipeline.preparation.inputs import Job
 from data_pipeline.preparation.journal import Advance, Journal
 from data_pipeline.preparation.leakage import SAMPLE_ROWS, warn_of_leaks
-from data_pipeline.preparation.splitters import Scatterer, write_shard
+from data_pipeline.preparation.splitters import SplitRecords, scatter, write_shard
 from data_pipeline.preparation.steps.split_plan import PlannedInput
 from data_pipeline.randomness import uniform
 from data_pipeline.readers.record_batch import CellWarnings
-from data_pipeline.storage.locations import location
 from data_pipeline.storage.spills import ByteRange, SpillWriter, by_key, read_spilled
 
 
@@ -36,12 +35,6 @@ class Encoded(Observations):
         """The hash and the split of each of a sample of the rows."""
         self.warnings = CellWarnings()
         self.extremes = Extremes(job.roles.targets[0])
-
-    def seen_rows(self, job: Job) -> SeenRows:
-        hashes, splits = np.array(self.seen, np.uint64).reshape(-1, 2).T
-        weights = np.full(len(hashes), self.warnings.encoded_rows / max(1, len(hashes)), np.float32)
-        seen = SeenRows(hashes, splits.astype(np.uint8), weights)
-        return seen.after(location(job.options.init)) if job.options.init else seen
 
 
 def write_shards(job: Job, journal: Journal, planned: list[PlannedInput]) -> tuple[dict[str, list[Shard]], Encoded]:
@@ -63,37 +56,37 @@ def write_shards(job: Job, journal: Journal, planned: list[PlannedInput]) -> tup
     return {split: [shard for shard in written if shard.file.startswith(split)] for split in SPLITS}, encoded
 
 
-def _encode_task(
-    planned: PlannedInput, totals: Sequence[int], rows_before: Sequence[int], advance: Advance
-) -> dict[str, Any]:
+def _encode_task(planned: PlannedInput, totals: list[int], rows_before: list[int], advance: Advance) -> dict[str, Any]:
     """Encode one task's rows. `totals` are the rows of each split, and `rows_before` those that precede this task's."""
     job = planned.job
     schema = job.encoder.schema
-    writer = SpillWriter(job.scratch, f"rows-{planned.kept.number}")
-    scatterer = Scatterer(writer, totals, rows_before, schema, job.options.seed)
     encoded = Encoded(job)
     seen_share = 0 if job.is_refit else sample_size(len(schema.columns)) / sum(totals)
-    for batch, targets, splits, positions in planned.batches(advance):
-        is_seen = uniform(positions, job.options.seed, "seen") < seen_share
-        if is_seen.any():
-            hashes = row_hashes(batch.filter(is_seen), schema.columns, targets[is_seen])
-            encoded.seen += zip(hashes.tolist(), splits[is_seen].tolist(), strict=True)
-        records = job.encoder.records(batch, job.options, encoded.warnings)
-        records["target"] = targets
-        records["row"] = batch.rows
-        records["weight"] = planned.weights(batch)
-        if job.roles.group is not None:
-            records[GROUP] = encode_groups(batch, job.roles.group, schema.missing, encoded.warnings)
-        scatterer.add(splits, records)
-        if targets.ndim == 1 and not schema.target.classes:
-            encoded.extremes.add(batch, targets)
-    scatterer.spill()
+
+    def encode() -> SplitRecords:
+        for batch, targets, splits, positions in planned.batches(advance):
+            is_seen = uniform(positions, job.options.seed, "seen") < seen_share
+            if is_seen.any():
+                hashes = row_hashes(batch.filter(is_seen), schema.columns, targets[is_seen])
+                encoded.seen += zip(hashes.tolist(), splits[is_seen].tolist(), strict=True)
+            records = job.encoder.records(batch, job.options, encoded.warnings)
+            records["target"] = targets
+            records["row"] = batch.rows
+            records["weight"] = planned.weights(batch)
+            if job.roles.group is not None:
+                records[GROUP] = encode_groups(batch, job.roles.group, schema.missing, encoded.warnings)
+            if targets.ndim == 1 and not schema.target.classes:
+                encoded.extremes.add(batch, targets)
+            yield splits, records
+
+    writer = SpillWriter(job.scratch, f"rows-{planned.kept.number}")
+    scatter(writer, encode(), totals, rows_before, schema, job.options.seed)
     encoded.spilled = writer.written
     return encoded.findings()
 
 
 def _shard_task(job: Job, key: int, ranges: Sequence[ByteRange], advance: Advance) -> dict[str, Any]:
-    """Write the records that were spilled under one key of a `Scatterer`, each at its position."""
+    """Write the records that were spilled under one key of `scatter`, each at its position."""
     table = pa.concat_tables(read_spilled(job.scratch, ranges))
     records = np.empty(table.num_rows, record_type(job.encoder.schema))
     whole = as_bytes(records)

@@ -145,10 +145,7 @@ def _review_target(job: Job, target: Target, planned: PlannedInput) -> None:
         )
     absent = [label for label, rows in zip(target.classes, target.counts, strict=True) if not rows]
     if absent:
-        if job.former:
-            outcome = "The model keeps what it knew of them, and its scores here may not cover them."
-        else:
-            outcome = "The scored model cannot predict them, and only the last pass can learn them."
+        outcome = "The scored model learns nothing of them here, and its scores may not cover them."
         warn(f"the class(es) {listing(absent)} of {target.name!r} have no training rows. {outcome}", target.name)
 
 

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from data_pipeline.dataset.prefetch import prefetched
 from data_pipeline.dataset.schema import CALENDAR_FORMS, HIVE_MISSING, Feature, Schema
-from data_pipeline.encoding.kinds.kind_registry import infer_features, needs_survey
+from data_pipeline.encoding.kinds.kind_registry import UNSURVEYED_OPTIONS, infer_features
 from data_pipeline.encoding.labels import encode_labels, labelled, report_left_out
 from data_pipeline.encoding.target_survey import TargetSurvey
 from data_pipeline.encoding.values.column_survey import ColumnSurvey, share_conventions
@@ -229,7 +229,7 @@ class _TableSurvey(Observations):
     def __init__(self, job: Job, several_files: bool) -> None:
         roles = job.roles
         missing = job.options.missing
-        inferred = [name for name in roles.features if needs_survey(roles.forced.get(name))]
+        inferred = [name for name in roles.features if roles.forced.get(name) not in UNSURVEYED_OPTIONS]
         self.columns = {
             name: ColumnSurvey(name, missing) for name in [*inferred, *roles.clocks, roles.time, roles.weight] if name
         }

@@ -49,8 +49,9 @@ SHARD_EVENTS = 1 << 21
 
 def prepare_log(sources: Sequence[str | Path], out: Path, options: PrepareOptions) -> None:
     events = open_log(sources, options)
-    if not events.time_column and (found := next(filter(events.has, ("timestamp", "time", "date")), None)):
-        log.warning(f"the held-out items are chosen by seed. For each user's last, pass --time-column {found}.")
+    times = [] if events.time_column else list(filter(events.has, ("timestamp", "time", "date")))
+    if times:
+        log.warning(f"the held-out items are chosen by seed. For each user's last, pass --time-column {times[0]}.")
     with preparing_in(out):
         scratch = begin(out, token_hex(8))  # a log's preparation is never resumed
         prepared = _PreparedLog(events, options)
@@ -85,9 +86,8 @@ def _survey(events: Log, options: PrepareOptions) -> tuple[pl.DataFrame, pl.Data
     report_left_out(left_out)
     for what, column in styles.items():
         if column.difference() == "fraction":  # an id that one file writes as 117 and another as 117.0 is one
-            counts[what] = (
-                counts[what].with_columns(without_zero_fraction(counts[what]["value"])).group_by("value").sum()
-            )
+            whole = without_zero_fraction(counts[what]["value"])
+            counts[what] = counts[what].with_columns(whole).group_by("value").sum()
         warn_of_double_spellings(column.name, counts[what]["value"])
     if counts["items"].height < 2:
         raise InputError(f"{events.table.name} has fewer than two items, so there is nothing to rank.")

@@ -103,6 +103,13 @@ def test_a_tie_counts_against_the_model_and_an_unknown_item_ranks_last(dataset):
     assert Ranker(network).ranks_among_all(users.history, users.item).tolist() == [network.items - 1, np.inf]
 
 
+def test_the_jackknife_leaves_out_each_block_of_users_in_turn():
+    ranks, blocks, metric = np.array([1, 3, 11, np.inf, 1]), np.array([0, 0, 4, 4, 7]), RankScores()
+    metric.update(ranks, blocks)
+    assert [each["hr@10"] for each in metric.jackknife()] == pytest.approx([3 / 5, 1 / 3, 1, 2 / 4])
+    assert float(metric.compute()["loss"]) == pytest.approx(np.log(33) / 4)
+
+
 def test_weighted_sampled_targets_stand_for_all_items():
     sampler, totals = TargetSampler(np.random.default_rng(0).zipf(1.5, 200), 40, seed=1), np.zeros(200)
     for step in range(4000):

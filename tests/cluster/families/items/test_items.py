@@ -99,7 +99,8 @@ def test_top_gives_unseen_items_of_the_users_taste_with_their_scores(predict):
 def test_a_new_user_with_a_known_users_history_gets_the_same_items(predict):
     known = predict([("u7",)], "--top", 5, names=["who"])[0]["what"]
     assert predict([("new", item) for item in [*CHOSEN["u7"], "junk"]], "--top", 5)[0]["what"] == known
-    assert predict([], "--top", 5, "--history", ",".join(CHOSEN["u7"]))[0]["what"] == known
+    best, notes = predict([], "--top", 5, "--history", ",".join([*CHOSEN["u7"], "junk"]))
+    assert best["what"] == known and "1 unknown item(s) in the histories" in notes
 
 
 def test_ids_that_another_program_wrote_as_floats_keep_their_scores(predict):
