@@ -116,36 +116,35 @@ class RankScores(Metric):
 
     full_state_update = False
     totals: Tensor
-    """For each random block of users: its rows, hits, discounted gain, rows of known items, and their log ranks."""
+    by_block: Tensor
+    """The `_totals` of all users, and those of each random block of them."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        self.add_state("totals", torch.zeros(BLOCKS, 5, dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state("totals", torch.zeros(5, dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state("by_block", torch.zeros(BLOCKS, 5, dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, ranks: np.ndarray, blocks: np.ndarray | int = 0) -> None:
+    def update(self, ranks: np.ndarray, blocks: np.ndarray | None = None) -> None:
         """Count some ranks, which start at 1 and are infinite for an unknown item. blocks: each one's."""
-        is_hit = ranks <= CUTOFF
-        is_known = np.isfinite(ranks)
-        terms = [
-            np.ones(len(ranks)),
-            is_hit,
-            is_hit / np.log2(ranks + 1),
-            is_known,
-            np.where(is_known, np.log(ranks), 0),
-        ]
-        is_in_block = np.arange(BLOCKS)[:, None] == blocks
-        self.totals += self.totals.new_tensor((is_in_block[:, None] * np.stack(terms)).sum(axis=2))
+        self.totals += self.totals.new_tensor(_totals(ranks))
+        if blocks is not None:
+            self.by_block += self.totals.new_tensor([_totals(ranks[blocks == block]) for block in range(BLOCKS)])
 
     def compute(self) -> dict[str, Tensor]:
-        totals = self.totals.sum(dim=0)
-        rows, _, _, known_rows, log_ranks = totals
-        return {"rows": rows, LOSS: log_ranks / known_rows.clamp(min=1)} | _metrics(totals)
+        rows, _, _, known_rows, log_ranks = self.totals.clone()
+        return {"rows": rows, LOSS: log_ranks / known_rows.clamp(min=1)} | _metrics(self.totals)
 
     def jackknife(self) -> list[dict[str, Any]]:
         """The metrics of all users, and then those without each block."""
-        whole = self.totals.sum(dim=0)
-        without_block = whole - self.totals[self.totals[:, 0] > 0]
-        return [plain_scores(_metrics(totals)) for totals in (whole, *without_block)]
+        without_block = self.totals - self.by_block[self.by_block[:, 0] > 0]
+        return [plain_scores(_metrics(totals)) for totals in (self.totals, *without_block)]
+
+
+def _totals(ranks: np.ndarray) -> list[float]:
+    """The rows, the hits, their discounted gain, the rows of known items, and the sum of their ranks' logarithms."""
+    hits = ranks[ranks <= CUTOFF]
+    known = ranks[np.isfinite(ranks)]
+    return [len(ranks), len(hits), (1 / np.log2(hits + 1)).sum(), len(known), np.log(known).sum()]
 
 
 def _metrics(totals: Tensor) -> dict[str, Tensor]:
