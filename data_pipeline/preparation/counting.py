@@ -1,13 +1,13 @@
 """Exact counts of values, in memory that does not grow with the rows."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from data_pipeline.preparation.splitters import rows_by_key
 from data_pipeline.readers.record_batch import narrow_arrow
 from data_pipeline.storage.spills import ByteRange, SpillWriter, read_spilled
 
@@ -42,8 +42,10 @@ class ValueCounter:
 
     def _spill(self) -> None:
         held = pl.concat(self.held, rechunk=True)
-        keys = (held["value"].hash().to_numpy() % self.partitions).astype(np.uint8)
-        self.writer.write((key, as_spilled(held[rows])) for key, rows in rows_by_key(keys))
+        keys = (held["value"].hash().to_numpy() % self.partitions).astype(np.uint8)  # which sorts by radix
+        table = as_spilled(held[np.argsort(keys, kind="stable")])
+        sizes = np.bincount(keys, minlength=self.partitions).tolist()
+        self.writer.write(enumerate(map(table.slice, accumulate(sizes, initial=0), sizes)))
         self.held = [COLUMNS.to_frame()]
         self.entries = 0
 
