@@ -62,13 +62,10 @@ class _Model(BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
-    def _encode_target(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return y.astype(float)
-
     def _splits(self, X: Any, y: np.ndarray) -> list[Any]:
         return []
 
-    def _held_targets(self, y: np.ndarray) -> np.ndarray:
+    def _targets(self, y: np.ndarray) -> np.ndarray:
         return y.astype(float)
 
     def _choose(self, problem: Problem, options: SolverOptions, folds: list[Fold]) -> tuple[Penalties, Fit]:
@@ -96,7 +93,13 @@ class _Model(BaseEstimator):
             y_numeric=not has_classes,
         )
         weights = _row_weights(sample_weight, len(y))
-        targets = self._encode_target(y, weights)
+        if has_classes:
+            check_classification_targets(y)
+            self.classes_ = np.unique(y[weights > 0])
+            if len(self.classes_) < 2:
+                raise InputError("y holds one class only, so there is nothing to learn.")
+            y = np.where(weights > 0, y, self.classes_[0])
+        targets = self._targets(y)
         splits = self._splits(X, y) if eval_set is None else []
         X = _quickest_form(X)
 
@@ -109,15 +112,11 @@ class _Model(BaseEstimator):
         options.check_classes(classes)
         loss = loss_of(options.loss, classes)
 
-        def weights_of(rows: np.ndarray) -> np.ndarray:
-            positions = np.arange(len(weights))[rows]
-            return np.bincount(positions, weights[rows], len(weights))
-
         with own_threads() as threads:
             self._coding = Coding.of(X, weights)
             X, coding = self._centred(X)
             problem = pose(Labelled(X, (targets - shift) / scale, weights), loss, groups, coding, threads)
-            folds = [fold_of(problem, weights_of(training), weights_of(held)) for training, held in splits]
+            folds = [fold_of(problem, weights, *split) for split in splits]
             if eval_set is not None:
                 folds = [Fold(problem, self._held_rows(eval_set, sparse.issparse(X), shift, scale))]
             penalties, fit = self._choose(problem, options, folds)
@@ -136,7 +135,7 @@ class _Model(BaseEstimator):
             X = sparse.csr_array(X)
         else:
             X, _ = self._centred(X.toarray() if sparse.issparse(X) else X)
-        return Labelled(X, (self._held_targets(y) - shift) / scale, _row_weights(sample_weight, len(y)))
+        return Labelled(X, (self._targets(y) - shift) / scale, _row_weights(sample_weight, len(y)))
 
     def _centred(self, X: Any) -> tuple[Any, Coding]:
         """A dense matrix is centred outright, which is more exact, and laid out by columns."""
@@ -152,10 +151,6 @@ class _Model(BaseEstimator):
         self._set_coefficients(self._coding.form(*self._standard), fit, problem.groups)
         self.main_effects_ = weights[:, : fit.outputs].T.reshape(self.coef_.shape) * self._coding.unit
         """The slopes at the columns' means. These are sparse; `coef_` holds the slopes at zero."""
-        slopes, factors = np.split(np.square(weights), [fit.outputs], axis=1)
-        squares = slopes.sum(axis=1) + (factors * (factors.sum(axis=0) - factors)).sum(axis=1)
-        self.feature_importances_ = squares / (squares.sum() or 1.0)
-        """Each standardised column's share of the squared slopes and of each factor's squared pair weights."""
         names = list(self.groups_)
         self.pairs_ = [
             {"left": names[i], "right": names[j], "strength": strength}
@@ -242,14 +237,7 @@ class _Searching(_Model):
 class GroupFHIMClassifier(ClassifierMixin, _Model):
     __doc__ = _Model.__doc__
 
-    def _encode_target(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        check_classification_targets(y)
-        self.classes_ = np.unique(y[weights > 0])
-        if len(self.classes_) < 2:
-            raise InputError("y holds one class only, so there is nothing to learn.")
-        return self._held_targets(np.where(weights > 0, y, self.classes_[0]))
-
-    def _held_targets(self, y: np.ndarray) -> np.ndarray:
+    def _targets(self, y: np.ndarray) -> np.ndarray:
         if not np.isin(y, self.classes_).all():
             raise InputError(f"eval_set holds a class that y lacks. The classes are {self.classes_.tolist()}.")
         codes = np.searchsorted(self.classes_, y).astype(float)

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,8 @@ from scipy.optimize import minimize
 from data_pipeline.dataset.folder import Dataset
 from fhim.dataset.stored_model import Columns, Model, loss_for
 from fhim.model.coding import Coding, Form, Sums
-from fhim.model.fit import Fit, Loss, logistic, multinomial
-from fhim.model.problem import Objective, Problem, RowBlock, pose
+from fhim.model.fit import Fit, logistic, multinomial
+from fhim.model.problem import Problem, RowBlock, pose
 from fhim.options import FhimOptions
 from fhim.solvers.greedy import NoiseLevel, Penalties, gated_thresholds, reweighted_thresholds
 from fhim.solvers.proximal import descend
@@ -29,57 +28,27 @@ MIN_TO_VALIDATE = 1000
 FOLDS = 5
 
 
-@dataclass(frozen=True)
-class Share:
-    """One worker's share of the training rows: a run of neighbouring row ranges."""
+def streamed_sums(dataset: Dataset, options: FhimOptions, form: Form, rank: int, workers: int, threads: int) -> Sums:
+    """One worker's terms of the sums over the training rows, from a run of neighbouring row ranges."""
+    columns = Columns(dataset.schema, options.levels)
+    loss = loss_for(options, dataset.schema)
+    length = max(1, BLOCK_CELLS // columns.entries)
+    ranges = [
+        (number, slice(start, start + length))
+        for number, shard in enumerate(dataset.shards["train"])
+        for start in range(0, shard.rows, length)
+    ]
+    own = ranges[len(ranges) * rank // workers : len(ranges) * (rank + 1) // workers]
 
-    dataset: Dataset
-    columns: Columns
-    loss: Loss
-    rank: int
-    workers: int
-    threads: int
+    def sums_of(row_range: tuple[int, slice]) -> Sums:
+        return RowBlock(columns.labelled(dataset.map("train", *row_range)), loss).sums(form)
 
-    def sums(self, form: Form) -> np.ndarray:
-        """This worker's terms of `Sums`, as one array."""
-        total = np.zeros(sum(map(prod, Sums.shapes(form))))
-        with ThreadPoolExecutor(self.threads) as pool:
-            for sums in pool.map(partial(self._sums_of_range, form), self._row_ranges()):
-                total += sums
-        return total
-
-    def _row_ranges(self) -> list[tuple[int, slice]]:
-        """This worker's row ranges, each as a shard's number and a slice of its rows."""
-        length = max(1, BLOCK_CELLS // self.columns.entries)
-        ranges = [
-            (number, slice(start, start + length))
-            for number, shard in enumerate(self.dataset.shards["train"])
-            for start in range(0, shard.rows, length)
-        ]
-        first = len(ranges) * self.rank // self.workers
-        end = len(ranges) * (self.rank + 1) // self.workers
-        return ranges[first:end]
-
-    def _sums_of_range(self, form: Form, row_range: tuple[int, slice]) -> np.ndarray:
-        shard, positions = row_range
-        rows = self.dataset.map("train", shard, positions)
-        sums = RowBlock(self.columns.labelled(rows)).sums(form, self.loss)
-        flat = np.concatenate([np.ravel(part) for part in sums])
-        return np.rint(flat / (self.dataset.rows["train"] * GRID)) * GRID
-
-
-@dataclass(frozen=True)
-class Stream(Objective):
-    """An objective whose rows are read from the shards for each gradient."""
-
-    total: Callable[[Form], np.ndarray]
-    """A function that gives the sum of every worker's `Share.sums`."""
-
-    def sums(self, form: Form) -> Sums:
-        shapes = Sums.shapes(form)
-        parts = np.split(self.total(form), np.cumsum(list(map(prod, shapes[:-1]))))
-        loss, *arrays = (part.reshape(shape) for part, shape in zip(parts, shapes, strict=True))
-        return Sums(float(loss), *arrays)
+    totals = Sums.zeros(form)
+    with ThreadPoolExecutor(threads) as pool:
+        for sums in pool.map(sums_of, own):
+            for total, part in zip(totals, sums, strict=True):
+                total += np.rint(part / (dataset.rows["train"] * GRID)) * GRID
+    return totals
 
 
 def search_rows(options: FhimOptions, columns: Columns) -> int:
@@ -119,16 +88,15 @@ class Fitting:
             validation = self.columns.labelled(dataset.sample("valid", sample_size // 2, options.seed))
             folds = [Fold(self.problem, validation)]
         else:
-            folds = _stratified_folds(self.problem, sample.weights)
-        self.search = Search(self.problem, folds, self._options_for_sample(), step)
-
-    def _options_for_sample(self) -> FhimOptions:
-        options = self.options
-        if not self.streams:
-            return options
-        raised = above_noise(self.problem, Penalties(options.lambda_linear or 0, options.lambda_factors))
-        linear = None if options.lambda_linear is None else raised.linear
-        return replace(options, lambda_linear=linear, lambda_factors=raised.factors)
+            # The rows are in random order, so dealing them out by target gives stratified folds.
+            fold_of_row = np.argsort(np.argsort(sample.targets, kind="stable")) % FOLDS
+            masks = [fold_of_row == fold for fold in np.unique(fold_of_row)]
+            folds = [fold_of(self.problem, sample.weights, ~is_held, is_held) for is_held in masks]
+        if self.streams:
+            raised = above_noise(self.problem, Penalties(options.lambda_linear or 0, options.lambda_factors))
+            linear = None if options.lambda_linear is None else raised.linear
+            options = replace(options, lambda_linear=linear, lambda_factors=raised.factors)
+        self.search = Search(self.problem, folds, options, step)
 
     def on_sample(self) -> Model:
         self.best = self.search.run(self.options.through)
@@ -137,14 +105,14 @@ class Fitting:
             return replace(model, calibration=calibration(self.best.scores, self.search.targets, self.search.weights))
         return model
 
-    def on_all_rows(self, model: Model, total: Callable[[Form], np.ndarray], rows: int, stage: str = "") -> Model:
+    def on_all_rows(self, model: Model, sums: Callable[[Form], Sums], rows: int, stage: str = "") -> Model:
         """Minimise equation 4.5 on all rows, from `model`. Any group may come or go, but no factor is added.
 
-        total: gives the sum of every worker's `Share.sums`, over so many rows.
+        sums: gives the total of every worker's `streamed_sums`, over so many rows.
         stage: it tells the steps of one such fit from those of another.
         """
         problem = self.problem
-        stream = Stream(problem.loss, problem.coding, problem.groups, total)
+        stream = replace(problem, count=rows, sums=sums)
         penalties = self._penalties_for(rows, self.best.penalties)
         limits = penalties.limits(self.options)
         noise = NoiseLevel.of(problem, model.fit, rows)
@@ -157,12 +125,12 @@ class Fitting:
         converged = True
         for reweighting in range(1 + reweights if self.best.reweighted else 1):
             if reweighting:
-                thresholds = reweighted_thresholds(stream, fit, penalties, noise)
+                thresholds = reweighted_thresholds(problem, fit, penalties, noise)
             else:
-                thresholds = penalties.thresholds(stream, fit.rank)
+                thresholds = penalties.thresholds(problem, fit.rank)
             for taken in range(0, limits.iterations, ITERATIONS_IN_A_STEP):
                 if reweights and not reweighting:
-                    thresholds = gated_thresholds(stream, fit, penalties, noise, problem.whitening)
+                    thresholds = gated_thresholds(problem, penalties, noise, fit)
                 iterations = min(ITERATIONS_IN_A_STEP, limits.iterations - taken)
                 (fit,) = self.step(f"{stage}stream{reweighting}.{taken}", partial(work, fit, thresholds, iterations))
                 if fit.converged:
@@ -180,13 +148,6 @@ class Fitting:
             return Penalties(linear, chosen.factors)
         factors = decay * chosen.factors if options.lambda_factors is None else options.lambda_factors
         return Penalties(linear, factors)
-
-
-def _stratified_folds(problem: Problem, counts: np.ndarray) -> list[Fold]:
-    """The rows are in random order, so dealing them out by target gives stratified folds."""
-    ranks = np.argsort(np.argsort(problem.rows.targets, kind="stable"))
-    folds = ranks % FOLDS
-    return [fold_of(problem, counts * (folds != fold), counts * (folds == fold)) for fold in np.unique(folds)]
 
 
 def calibration(scores: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[float, Any]:

@@ -40,11 +40,6 @@ def interaction_matrix(factors: np.ndarray, signs: np.ndarray, sides: np.ndarray
     return matrix
 
 
-def _by_factor(values: np.ndarray, signs: np.ndarray) -> np.ndarray:
-    """Multiply a value for each output, (n, outputs), by each factor's sign, to give (n, rank)."""
-    return values * signs if signs.ndim == 1 else values @ signs.T
-
-
 class Form(NamedTuple):
     """The model on the raw columns X: constant + X linear + sum_k s_k [(X t_k)^2 - X^2 t_k^2]."""
 
@@ -74,7 +69,7 @@ class Form(NamedTuple):
 class Sums(NamedTuple):
     """The sums over rows that give the loss and its gradient. r is the derivative of a row's loss by its scores."""
 
-    loss: float
+    loss: Any
     slope: np.ndarray
     """The sum of r, (outputs,)."""
     linear: np.ndarray
@@ -86,11 +81,12 @@ class Sums(NamedTuple):
     projections: np.ndarray
     """The products ((X t_k)^2)'r, (rank, outputs)."""
 
-    @staticmethod
-    def shapes(form: Form) -> list[tuple[int, ...]]:
+    @classmethod
+    def zeros(cls, form: Form) -> "Sums":
         columns, rank = form.factors.shape
         outputs = np.size(form.constant)
-        return [(), (outputs,), (columns, outputs), (columns, outputs), (columns, rank), (rank, outputs)]
+        shapes = [(), (outputs,), (columns, outputs), (columns, outputs), (columns, rank), (rank, outputs)]
+        return cls(*map(np.zeros, shapes))
 
 
 def _variance(X: Matrix, shares: np.ndarray, mean: np.ndarray) -> np.ndarray:
@@ -169,13 +165,14 @@ class Coding:
 
         For a factor it is right wherever `sums` has that column's products.
         """
+        signs = form.signs.reshape(-1, len(sums.slope)).T
         by_linear = sums.linear
-        by_factors = sums.products - form.factors * _by_factor(sums.squares, form.signs)
+        by_factors = sums.products - form.factors * (sums.squares @ signs)
         if not self.centred:
             mean = self.mean[:, None]
-            by_factors -= mean * self._other_fields(form.factors * _by_factor(by_linear, form.signs))
+            by_factors -= mean * self._other_fields(form.factors * (by_linear @ signs))
             by_linear = by_linear - sums.slope * mean
-            by_factors -= _by_factor(by_linear, form.signs) * self._other_fields(form.factors * mean)
+            by_factors -= (by_linear @ signs) * self._other_fields(form.factors * mean)
         return np.concatenate([by_linear, 2 * by_factors], axis=1) * self.unit[:, None]
 
     def sign_gradient(self, form: Form, sums: Sums) -> np.ndarray:

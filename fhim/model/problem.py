@@ -5,6 +5,7 @@ other. The group also has fewer dimensions than columns, so chance explains less
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,8 +22,6 @@ ABOVE_CHANCE = 1.25
 """A group is whitened if its largest variance is this many times that of independent columns."""
 MAX_COLUMNS = 512
 ALL_COLUMNS = slice(None)
-UNCOPIED_WORK = 800_000
-"""OpenBLAS reads both matrices in place for a product of under a million multiplications."""
 
 
 class Whitening(NamedTuple):
@@ -34,13 +33,8 @@ class Whitening(NamedTuple):
     """The number of independent columns whose noise each whitened group's resembles, (groups,)."""
     spreads: np.ndarray
     """The deviation along each group's strongest direction before the change, (groups,)."""
-    covariance: sparse.csr_array | None = None
+    covariance: sparse.csr_array
     """The covariance within the groups before the change, (copies, copies)."""
-
-    def deviations(self, factors: np.ndarray) -> np.ndarray:
-        """The deviation of each factor's sum of columns, (rank,), as if the groups were independent of each other."""
-        times_covariance = factors if self.covariance is None else self.covariance @ factors
-        return np.sqrt(np.abs((factors * times_covariance).sum(axis=0)))
 
     def of_block(self, block: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         """Products between two sets of copies, in the new basis."""
@@ -50,10 +44,8 @@ class Whitening(NamedTuple):
 
     def weights(self, direction: np.ndarray, copies: np.ndarray) -> np.ndarray:
         """A direction in the new basis, as weights of the copies with a length of 1."""
-        if self.matrix is None:
-            return direction
-        weights = self.matrix[copies][:, copies] @ direction
-        return weights / np.linalg.norm(weights)
+        weights = direction if self.matrix is None else self.matrix[copies][:, copies] @ direction
+        return weights / (np.linalg.norm(weights) + 1e-300)
 
 
 def _whitening(problem: "Problem") -> Whitening:
@@ -65,11 +57,12 @@ def _whitening(problem: "Problem") -> Whitening:
     if len(candidates) and sparse.issparse(X):
         X = X.tocsc()
     spreads = np.ones(len(groups))
-    blocks = {}
-    covariances = {}
+    matrix = sparse.eye_array(len(groups.members), format="lil")
+    covariances = matrix.copy()
     for group in candidates.tolist():
-        columns = groups.members[groups.starts[group] :][: groups.sizes[group]]
-        covariance = _covariance(X[:, columns], shares, problem.coding.take(columns))
+        own = slice(groups.starts[group], groups.starts[group] + groups.sizes[group])
+        columns = groups.members[own]
+        covariance = _covariance(X[:, columns], shares, problem.coding.unit[columns])
         variances, directions = np.linalg.eigh(covariance)
         by_chance = (1 + (len(columns) / problem.count) ** 0.5) ** 2
         if variances[-1] < ABOVE_CHANCE * by_chance:
@@ -78,29 +71,16 @@ def _whitening(problem: "Problem") -> Whitening:
         evened = variances / (variances + RIDGE)
         scale = evened.sum() / np.square(evened).sum()
         dimensions[group] = scale * evened.sum()
-        blocks[group] = (directions * np.sqrt(scale / (variances + RIDGE))) @ directions.T
         spreads[group] = variances[-1] ** 0.5
-        covariances[group] = covariance
-    if not blocks:
-        return Whitening(None, dimensions, spreads)
-    return Whitening(_block_diagonal(blocks, groups), dimensions, spreads, _block_diagonal(covariances, groups))
+        matrix[own, own] = (directions * np.sqrt(scale / (variances + RIDGE))) @ directions.T
+        covariances[own, own] = covariance
+    return Whitening(matrix.tocsr() if spreads.max() > 1 else None, dimensions, spreads, covariances.tocsr())
 
 
-def _block_diagonal(blocks: dict[int, np.ndarray], groups: Groups) -> sparse.csr_array:
-    """The block-diagonal matrix of `blocks`, with the identity for the groups that have none."""
-    has_block = np.isin(np.arange(len(groups)), list(blocks))
-    copies = np.flatnonzero(groups.each_copy(has_block))
-    given = sparse.block_diag(list(blocks.values()), format="coo")
-    identity = sparse.diags_array(1.0 - groups.each_copy(has_block))
-    return sparse.csr_array((given.data, (copies[given.row], copies[given.col])), identity.shape) + identity
-
-
-def _covariance(X: Matrix, shares: np.ndarray, coding: Coding) -> np.ndarray:
+def _covariance(X: Matrix, shares: np.ndarray, unit: np.ndarray) -> np.ndarray:
     """The covariance of the standardised columns."""
-    moments = (X.T * shares) @ X
     mean = shares @ X
-    covariance = (moments.toarray() if sparse.issparse(moments) else moments) - np.outer(mean, mean)
-    return covariance * np.outer(coding.unit, coding.unit)
+    return ((X.T * shares) @ X - np.outer(mean, mean)) * np.outer(unit, unit)
 
 
 class Labelled(NamedTuple):
@@ -112,72 +92,61 @@ class Labelled(NamedTuple):
 class RowBlock:
     """Rows in memory, with the columns where factors may lie cut out and squared once for many gradients."""
 
-    def __init__(self, rows: Labelled, crossed: np.ndarray | slice = ALL_COLUMNS, everywhere: bool = False) -> None:
-        """Cut out the `crossed` columns. everywhere: take the factors' gradient on the other columns too."""
-        if isinstance(crossed, np.ndarray) and len(crossed) == rows.X.shape[1]:
-            crossed = ALL_COLUMNS
+    def __init__(self, rows: Labelled, loss: Loss, crossed: np.ndarray | None = None) -> None:
+        """Cut out the `crossed` columns, which by default are all."""
         self.rows = rows
-        self.crossed = crossed
-        self.everywhere = everywhere
-        narrow = rows.X if crossed is ALL_COLUMNS else rows.X[:, crossed]
+        self.loss = loss
+        self.crossed = ALL_COLUMNS if crossed is None or len(crossed) == rows.X.shape[1] else crossed
+        narrow = rows.X if self.crossed is ALL_COLUMNS else rows.X[:, crossed]
         self.narrow = narrow
         if sparse.issparse(narrow):
             self.squares = sparse.csr_array((narrow.data**2, narrow.indices, narrow.indptr), narrow.shape)
         else:
             self.squares = narrow * narrow
 
-    def sums(self, form: Form, loss: Loss) -> Sums:
+    def sums(self, form: Form) -> Sums:
         """The block's `Sums`. Per-row values are held as (few, rows), in which NumPy is several times as quick."""
         X, targets, weights = self.rows
-        rank = len(form.signs)
-        outputs = loss.outputs
+        outputs = self.loss.outputs
+        factors = form.factors[self.crossed]
+        signs = form.signs.reshape(-1, outputs)
 
         scores = form.linear_scores(X).T
-        if rank:
-            factors = form.factors[self.crossed]
-            projections = factors.T @ self.narrow.T
-            squared = np.square(projections)
+        projections = factors.T @ self.narrow.T
+        squared = np.square(projections)
+        if len(signs):
             scores = scores + form.signs.T @ squared - (np.square(factors) @ form.signs).T @ self.squares.T
+        losses, slopes = self.loss.terms(scores.T, targets)
+        slopes = np.atleast_2d(slopes.T * weights)
 
-        losses, slopes = loss.terms(scores.T, targets)
-        vectors = np.empty((outputs + rank, len(weights)))
-        slopes = np.multiply(slopes.T, weights, out=vectors[:outputs])
-
-        squares, products, by_signs = (np.zeros(shape) for shape in Sums.shapes(form)[3:])
-        if rank:
+        products = (np.vstack([slopes, projections * np.dot(signs, slopes)]) @ X).T
+        squares = np.zeros((X.shape[1], outputs))
+        if len(signs):
             squares[self.crossed] = (slopes @ self.squares).T
-            np.multiply(projections, form.signs @ slopes if loss.shape else slopes, out=vectors[outputs:])
-        if self.everywhere or self.crossed is ALL_COLUMNS:
-            both = _inner_products(X, vectors)
-            linear, products = both[:, :outputs], both[:, outputs:]
-        else:
-            linear = _inner_products(X, slopes)
-            products[self.crossed] = _inner_products(self.narrow, vectors[outputs:])
-        if not loss.shape:
-            products *= form.signs
-        elif rank:
-            by_signs = squared @ slopes.T
-        return Sums(losses @ weights, slopes.sum(axis=1), linear, squares, products, by_signs)
-
-
-def _inner_products(X: Matrix, vectors: np.ndarray) -> np.ndarray:
-    """The inner products (columns, vectors) of X's columns with each of (vectors, rows).
-
-    BLAS copies a large matrix before it multiplies it, which for so few vectors takes most of the time.
-    """
-    width = UNCOPIED_WORK // max(vectors.size, 1)
-    if sparse.issparse(X) or not X.flags.f_contiguous or not 4 <= width < X.shape[1]:
-        return (vectors @ X).T
-    return np.hstack([vectors @ X[:, start : start + width] for start in range(0, X.shape[1], width)]).T
+        by_linear, by_factors = products[:, :outputs], products[:, outputs:]
+        return Sums(losses @ weights, slopes.sum(axis=1), by_linear, squares, by_factors, squared @ slopes.T)
 
 
 @dataclass(frozen=True)
-class Objective:
-    """The mean loss in equation 4.5, as a function of a `Fit`. A subclass says where the rows are."""
+class Problem:
+    """The mean loss in equation 4.5, as a function of a `Fit`."""
 
     loss: Loss
     coding: Coding
     groups: Groups
+    rows: Labelled
+    """The rows in memory, whose weights sum to 1."""
+    count: float
+    """How many rows those weights stand for."""
+    threads: int = 1
+    tally: Counter[str] = field(default_factory=Counter)
+    """Counts the rows that have been processed. Problems made from this one share it."""
+    sums: Callable[[Form], Sums] | None = None
+    """Gives the sums over a block that is already cut out, or over streamed rows. By default they are over `rows`."""
+    cache: dict[Any, Any] = field(default_factory=dict)
+    """Results that depend on the columns alone, and not on the rows' weights."""
+
+    whitening = cached_property(_whitening)
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -195,13 +164,12 @@ class Objective:
         fit = fit.symmetric()
         return self.coding.form(fit.intercept, self.groups.by_column(fit.weights), fit.signs)
 
-    def sums(self, form: Form) -> Sums:
-        raise NotImplementedError
-
     def evaluate(self, fit: Fit) -> tuple[float, np.ndarray, np.ndarray]:
         """The loss, and its gradients by `fit.unpenalised` and by the weights."""
         form = self.form(fit)
-        sums = self.sums(form)
+        sums_of = self.sums or RowBlock(self.rows, self.loss, np.flatnonzero(form.factors.any(axis=1))).sums
+        sums = sums_of(form)
+        self.tally["rows"] += int(self.count)
         by_weights = self.groups.by_copy(self.coding.gradient(form, sums))
         if fit.sides.any():
             by_weights[:, fit.outputs :] = mixed(by_weights[:, fit.outputs :], fit.sides)
@@ -213,29 +181,6 @@ class Objective:
         by_signs -= fit.signs * (by_signs * fit.signs).sum(axis=1, keepdims=True)  # and it keeps its length
         return sums.loss, np.concatenate([sums.slope, by_signs.ravel()]), by_weights
 
-
-@dataclass(frozen=True)
-class Problem(Objective):
-    """An objective whose rows are in memory."""
-
-    rows: Labelled
-    """The rows, whose weights sum to 1."""
-    count: float
-    """How many rows those weights stand for."""
-    threads: int = 1
-    tally: Counter[str] = field(default_factory=Counter)
-    """Counts the rows that have been processed. Problems made from this one share it."""
-    block: RowBlock | None = None
-    cache: dict[Any, Any] = field(default_factory=dict)
-    """Results that depend on the columns alone, and not on the rows' weights."""
-
-    whitening = cached_property(_whitening)
-
-    def sums(self, form: Form) -> Sums:
-        self.tally["rows"] += len(self.rows.targets)
-        block = self.block or RowBlock(self.rows, np.flatnonzero(form.factors.any(axis=1)), everywhere=True)
-        return block.sums(form, self.loss)
-
     def slopes(self, fit: Fit) -> np.ndarray:
         """The derivative of each row's loss by its scores, before the row's weight: (rows, outputs)."""
         scores = self.form(fit).scores(self.rows.X)
@@ -245,8 +190,8 @@ class Problem(Objective):
         """The problem on the chosen groups alone. crossed: a mask of those among them on which factors may lie."""
         groups, columns = self.groups.take(chosen)
         rows = self.rows._replace(X=self.rows.X[:, columns])
-        block = RowBlock(rows, np.unique(groups.members[groups.each_copy(crossed)]))
-        return replace(self, coding=self.coding.take(columns), groups=groups, rows=rows, block=block, cache={})
+        block = RowBlock(rows, self.loss, np.unique(groups.members[groups.each_copy(crossed)]))
+        return replace(self, coding=self.coding.take(columns), groups=groups, rows=rows, sums=block.sums, cache={})
 
     def narrowed(self, fit: Fit, active: np.ndarray) -> tuple["Problem", Fit, np.ndarray]:
         """The problem and the fit on the groups that have an `active` part, (groups, parts), and their copies."""
@@ -254,10 +199,6 @@ class Problem(Objective):
         copies = self.groups.copies(chosen)
         smaller = self.within(chosen, crossed=active[chosen, fit.outputs :].sum(axis=1) > 0)
         return smaller, replace(fit, weights=fit.weights[copies]), copies
-
-    def reweighed(self, counts: np.ndarray) -> "Problem":
-        """This problem with other row weights, such as a fold's. The matrix is not copied."""
-        return replace(self, rows=self.rows._replace(weights=counts / counts.sum()), count=float(counts.sum()))
 
     def empty(self) -> Fit:
         """The fit with no factor, and every weight at zero."""

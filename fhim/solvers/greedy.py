@@ -8,7 +8,7 @@ import numpy as np
 
 from fhim.model.coding import EXCLUDED
 from fhim.model.fit import Fit
-from fhim.model.problem import Objective, Problem, Whitening
+from fhim.model.problem import Problem
 from fhim.options import SolverOptions
 from fhim.solvers.proximal import Limits, descend, solve, step_scales
 from fhim.solvers.starts import best_start
@@ -26,10 +26,10 @@ class Penalties(NamedTuple):
     factors: float | None = None
     """The penalty on the factors, or None for a model without any."""
 
-    def thresholds(self, objective: Objective, rank: int) -> np.ndarray:
+    def thresholds(self, problem: Problem, rank: int) -> np.ndarray:
         """The multiplier of each norm in equation 4.6, (groups, parts). A larger group has a larger one."""
-        by_part = [self.linear] * objective.loss.outputs + [self.factors or 0] * rank
-        return np.outer(objective.sizes, by_part)
+        by_part = [self.linear] * problem.loss.outputs + [self.factors or 0] * rank
+        return np.outer(problem.sizes, by_part)
 
     def limits(self, options: SolverOptions) -> Limits:
         least = self.linear if self.factors is None else min(self.linear, self.factors)
@@ -64,28 +64,28 @@ class NoiseLevel(NamedTuple):
         return np.sqrt(np.abs(variances)), np.square(directions) @ self.curvature
 
 
-def gated_thresholds(
-    objective: Objective, fit: Fit, penalties: Penalties, noise: NoiseLevel, whitening: Whitening
-) -> np.ndarray:
+def gated_thresholds(problem: Problem, penalties: Penalties, noise: NoiseLevel, fit: Fit) -> np.ndarray:
     """Thresholds under which a group joins a factor only if its gradient stands out from chance.
 
     A large factor would otherwise draw in groups of noise, which make it larger still.
     """
-    norms = objective.groups.norms(fit.weights)
-    thresholds = penalties.thresholds(objective, fit.rank)
+    norms = problem.groups.norms(fit.weights)
+    thresholds = penalties.thresholds(problem, fit.rank)
     # The largest of as many chi variables as there are groups.
-    largest = objective.sizes + whitening.spreads * (np.log(len(norms)) ** 0.5 + 0.5)
-    factor_norms = whitening.deviations(fit.factors)[fit.partners]
+    largest = problem.sizes + problem.whitening.spreads * (np.log(len(norms)) ** 0.5 + 0.5)
+    # The deviation of each factor's sum of columns, as if the groups were independent of each other.
+    variances = (fit.factors * (problem.whitening.covariance @ fit.factors)).sum(axis=0)
+    factor_norms = np.sqrt(np.abs(variances))[fit.partners]
     deviations, _ = noise.by_part(fit)
     chance = 2 * deviations * np.outer(largest, np.r_[np.zeros(fit.outputs), factor_norms])
     return np.where(norms > 0, thresholds, np.maximum(thresholds, chance))
 
 
-def reweighted_thresholds(objective: Objective, fit: Fit, penalties: Penalties, noise: NoiseLevel) -> np.ndarray:
+def reweighted_thresholds(problem: Problem, fit: Fit, penalties: Penalties, noise: NoiseLevel) -> np.ndarray:
     """Thresholds that fall with each group's strength, as in the adaptive lasso. A group at zero stays there."""
-    norms = objective.groups.norms(fit.weights)
-    sizes = objective.sizes[:, None]
-    thresholds = penalties.thresholds(objective, fit.rank)
+    norms = problem.groups.norms(fit.weights)
+    sizes = problem.sizes[:, None]
+    thresholds = penalties.thresholds(problem, fit.rank)
 
     # A factor can trade its scale between a large group and a small one. So a group counts as weak only if it is so
     # both for each of its columns and in its share of the penalty.
@@ -93,8 +93,8 @@ def reweighted_thresholds(objective: Objective, fit: Fit, penalties: Penalties, 
     adaptive = thresholds * STRONGEST / np.maximum(strengths, 1e-12)
 
     # No group is relieved of more shrinkage than the James-Stein rule allows for its noise.
-    variances = sizes**2 / objective.groups.sizes[:, None]
-    scales = step_scales(objective, fit)
+    variances = sizes**2 / problem.groups.sizes[:, None]
+    scales = step_scales(problem, fit)
     deviations, curvatures = noise.by_part(fit)
     gradients = thresholds + curvatures * variances * norms / scales + 1e-300
     least = np.minimum(thresholds, np.square(deviations * sizes) / scales / gradients)
@@ -114,8 +114,7 @@ def grow(problem: Problem, fit: Fit, penalties: Penalties, options: SolverOption
     def refit(start: Fit, before: Fit) -> tuple[Fit, float]:
         if not (start.rank and options.reweights):
             return solve(problem, start, penalties.thresholds(problem, start.rank), limits)
-        noise = NoiseLevel.of(problem, before)
-        gated = partial(gated_thresholds, problem, penalties=penalties, noise=noise, whitening=problem.whitening)
+        gated = partial(gated_thresholds, problem, penalties, NoiseLevel.of(problem, before))
         return solve(problem, start, gated, limits)
 
     fit, value = refit(fit, fit)

@@ -10,7 +10,7 @@ from threadpoolctl import ThreadpoolController
 
 from fhim.model.coding import EXCLUDED, group_penalty
 from fhim.model.fit import Fit
-from fhim.model.problem import Objective, Problem
+from fhim.model.problem import Problem
 
 MEMORY = 10
 """A step may raise the objective, though not above the highest of this many before it."""
@@ -47,14 +47,14 @@ class _Point(NamedTuple):
     gradient: np.ndarray
 
 
-def step_scales(objective: Objective, fit: Fit) -> np.ndarray:
+def step_scales(problem: Problem, fit: Fit) -> np.ndarray:
     """The step sizes (groups, parts), for a step size of 1 in the linear part.
 
     The loss's curvature along a factor's weight is as large as the rest of that factor, or of its other half.
     """
-    squares = np.square(objective.groups.norms(fit.factors))[:, fit.partners]
+    squares = np.square(problem.groups.norms(fit.factors))[:, fit.partners]
     whole = squares.sum(axis=0)
-    rest = np.maximum(whole - squares / objective.field_counts[:, None], 0.01 * whole)
+    rest = np.maximum(whole - squares / problem.field_counts[:, None], 0.01 * whole)
     return np.hstack([np.ones((len(rest), fit.outputs)), 1 / (4 * rest + 0.01)])
 
 
@@ -69,19 +69,19 @@ def _unpenalised_scales(point: _Point, group_scales: np.ndarray) -> np.ndarray:
 
 
 def descend(
-    objective: Objective, fit: Fit, thresholds: np.ndarray, limits: Limits, moving: np.ndarray | None = None
+    problem: Problem, fit: Fit, thresholds: np.ndarray, limits: Limits, moving: np.ndarray | None = None
 ) -> tuple[Fit, int]:
     """Nonmonotone proximal gradient with Barzilai-Borwein steps. Returns the fit, and the iterations that it took.
 
     thresholds: (groups, parts), the lambdas of equation 4.6. moving: (parts,), 1 for the parts that may change.
     """
-    groups = objective.groups
-    allowed_violations = limits.slack * objective.sizes[:, None]
+    groups = problem.groups
+    allowed_violations = limits.slack * problem.sizes[:, None]
     if moving is not None:
         thresholds = thresholds * moving
 
     def evaluate(fit: Fit, norms: np.ndarray) -> _Point:
-        loss, slope, gradient = objective.evaluate(fit)
+        loss, slope, gradient = problem.evaluate(fit)
         if moving is not None:
             gradient = gradient * moving
         value = loss + group_penalty(thresholds, norms)  # equation 4.5
@@ -106,7 +106,7 @@ def descend(
         if converged or iteration == limits.iterations:
             break
         if iteration % RESCALE_EVERY == 0:
-            group_scales = step_scales(objective, point.fit)
+            group_scales = step_scales(problem, point.fit)
             slope_scales = _unpenalised_scales(point, group_scales)
             scales = groups.each_copy(group_scales)
             scaled_thresholds = thresholds * group_scales

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
-from fhim.model.coding import EXCLUDED
+from fhim.model.coding import EXCLUDED, Groups
 from fhim.model.fit import LOSSES, Fit
 from fhim.model.problem import Labelled, Problem
 from fhim.options import SolverOptions
@@ -46,10 +46,12 @@ class Fold(NamedTuple):
     held: Labelled
 
 
-def fold_of(problem: Problem, training: np.ndarray, held: np.ndarray) -> Fold:
-    """Make a fold. `training` and `held` give each row's weight on that side of it, as a count."""
-    rows = np.flatnonzero(held)
-    return Fold(problem.reweighed(training), Labelled(problem.rows.X[rows], problem.rows.targets[rows], held[rows]))
+def fold_of(problem: Problem, counts: np.ndarray, training: np.ndarray, held: np.ndarray) -> Fold:
+    """Make a fold without copying its training rows. counts: all rows' weights. training, held: positions or masks."""
+    weights = np.bincount(np.arange(len(counts))[training], counts[training], len(counts))
+    X, targets, _ = problem.rows
+    own = replace(problem, rows=Labelled(X, targets, weights / weights.sum()), count=float(weights.sum()))
+    return Fold(own, Labelled(X[held], targets[held], counts[held]))
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,17 @@ class Candidate:
     @property
     def fit(self) -> Fit:
         return self.fits[0]
+
+
+def outline(groups: Groups, penalties: Penalties, fit: Fit) -> dict[str, Any]:
+    """What run.json and metrics.csv tell of a fit."""
+    return {
+        "lambda_linear": penalties.linear,
+        "lambda_factors": penalties.factors,
+        "rank": fit.rank,
+        "groups": int(groups.norms(fit.weights).any(axis=1).sum()),
+        "converged": fit.converged,
+    }
 
 
 def _intercept_alone(problem: Problem) -> Fit:
@@ -150,9 +163,9 @@ class Search:
 
     def _add_factors(self, unweighted: Candidate, best_linear: Candidate) -> Candidate:
         """Walk the factors' path, and take the sparsest model that is about as good as the best."""
-        problem = self.problems[0]
-        (scanned,) = self.step("scan", lambda: [Residuals(problem, unweighted.fit).scanned()])
-        start = Residuals(problem, scanned).among(scanned.promising, self.options)
+        residuals = Residuals(self.problems[0], unweighted.fit)
+        (scanned,) = self.step("scan", lambda: [residuals.scanned()])
+        start = residuals.among(scanned.promising, self.options)
         if start is None:
             return best_linear
         path = self._factor_path(start, unweighted.penalties.linear, best_linear.loss)
@@ -265,30 +278,20 @@ class Search:
             self.step(f"{name}.{i}", partial(work, problem, start))
             for i, (problem, start) in enumerate(zip(self.problems, starts, strict=True))
         ]
-        plain, *reweighted = zip(*by_problem, strict=True)
-        return [self._validate(penalties, fits, plain[0], i > 0) for i, fits in enumerate([plain, *reweighted])]
+        tried = []
+        for kind, fits in enumerate(zip(*by_problem, strict=True)):
+            scores, loss = self._held_out(fits[-len(self.folds) :])
+            point = outline(self.problem.groups, penalties, fits[0])
+            point |= {"reweighted": kind > 0, "valid_loss": loss, "fixed_groups_loss": None}
+            self.path.append(point)
+            tried.append(Candidate(penalties, kind > 0, fits, by_problem[0][0], loss, scores, point))
+        return tried
 
     def _held_out(self, fits: Sequence[Fit]) -> tuple[np.ndarray, float]:
         """The held-out rows' scores and their mean loss, from a fit for each fold."""
         by_fold = zip(self.folds, fits, strict=True)
         scores = np.concatenate([self.problem.form(fit).scores(fold.held.X) for fold, fit in by_fold])
         return scores, float(self._losses(scores) @ self.weights)
-
-    def _validate(self, penalties: Penalties, fits: Sequence[Fit], plain: Fit, reweighted: bool) -> Candidate:
-        scores, loss = self._held_out(fits[-len(self.folds) :])
-        fit = fits[0]
-        point = {
-            "lambda_linear": penalties.linear,
-            "lambda_factors": penalties.factors,
-            "reweighted": reweighted,
-            "rank": fit.rank,
-            "groups": int(self.problem.groups.norms(fit.weights).any(axis=1).sum()),
-            "converged": fit.converged,
-            "valid_loss": loss,
-            "fixed_groups_loss": None,
-        }
-        self.path.append(point)
-        return Candidate(penalties, reweighted, fits, plain, loss, scores, point)
 
     def _losses(self, scores: np.ndarray) -> np.ndarray:
         return self.problem.loss.terms(scores, self.targets)[0]

@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse.linalg import eigsh, svds
+from scipy.sparse.linalg import eigsh
 
-from fhim.model.coding import Form, Sums
-from fhim.model.fit import Fit
+from fhim.model.fit import Fit, Loss
 from fhim.model.problem import Problem
 from fhim.options import SolverOptions
 from fhim.solvers.scan import Strip, products, promising_pairs, scan_cost
@@ -49,8 +48,7 @@ class Residuals:
 
         The penalty is linear in t.
         """
-        alone = Fit(0.0, np.zeros((len(direction), 1)), np.zeros(0)).with_factor(direction, 1.0)
-        effect = problem.form(alone).scores(problem.rows.X)
+        effect = problem.form(_alone(direction)).scores(problem.rows.X)
         squares = np.square(effect)
         outputs = np.atleast_1d(sign)
         slopes = np.dot(self.slopes, outputs)
@@ -73,13 +71,10 @@ class Residuals:
         return replace(self.fit, promising=pairs, scanned=self.fit.rank)
 
     def among(self, pairs: np.ndarray, options: SolverOptions) -> Start | None:
-        """The best start from these pairs, if one stands out from chance."""
+        """The best start along the directions that these pairs' blocks of S suggest, if one stands out from chance."""
+        if not len(pairs):
+            return None
         asymmetric = options.asymmetric and self.fit.rank + 2 <= options.max_rank
-        start = self.from_pairs(pairs, asymmetric) if len(pairs) else None
-        return self.widened(start) if start and start.survival > 0 else None
-
-    def from_pairs(self, pairs: np.ndarray, asymmetric: bool) -> Start:
-        """The best of the directions that each pair's block of S suggests."""
         chosen = np.unique(pairs)
         small = self.problem.within(chosen, np.zeros(len(chosen), dtype=bool))
         copies = self.problem.groups.copies(chosen)
@@ -89,17 +84,20 @@ class Residuals:
             for pair, places in zip(pairs, np.searchsorted(chosen, pairs), strict=True)
             for direction, sign in self._directions(pair, places, small, asymmetric)
         ]
-        # Two lone columns give equal starts of either sign. Rounding must not choose between them.
         highest = max(start.survival for start in starts)
+        if not highest > 0:
+            return None
+        # Two lone columns give equal starts of either sign. Rounding must not choose between them.
         best = next(start for start in starts if start.survival >= highest * (1 - 1e-9))
         factor = np.zeros((len(self.problem.groups.members), best.factor.shape[1]))
         factor[copies] = best.factor
-        return best._replace(factor=factor)
+        best = best._replace(factor=factor)
+        return self._widened(best) if factor.shape[1] == 1 else best
 
     def _directions(
         self, pair: np.ndarray, places: np.ndarray, small: Problem, asymmetric: bool
     ) -> Iterator[tuple[np.ndarray, Any]]:
-        """The block's extreme eigenvectors, then the singular vectors of its part between the two groups.
+        """The block's extreme eigenvectors, then the halves of the highest one of its part between the two groups.
 
         small: a problem with few columns, in which the pair's groups have these places.
         """
@@ -120,9 +118,9 @@ class Residuals:
         # Between two lone fields, a symmetric factor has no other products.
         if asymmetric and is_left.any() and not is_left.all() and self.problem.field_counts[pair].max() > 1.5:
             halves = np.zeros((len(groups.members), 2))
-            singular = _singular_vectors(block[is_left][:, ~is_left])
-            for half, own, vector in zip(halves.T, (copies[is_left], copies[~is_left]), singular, strict=True):
-                half[own] = whitening.weights(vector, own) * 0.5**0.5
+            _, vectors = _extreme_eigenvectors(block * (is_left[:, None] != is_left))
+            for half, own in zip(halves.T, (is_left, ~is_left), strict=True):
+                half[copies[own]] = whitening.weights(vectors[own, 1], copies[own]) * 0.5**0.5
             yield halves, sign
 
     def _block(self, strip: Strip, copies: np.ndarray) -> tuple[np.ndarray, Any]:
@@ -136,10 +134,8 @@ class Residuals:
         sign *= np.sign(sign[np.abs(sign).argmax()])
         return np.tensordot(sign, blocks, 1), sign
 
-    def widened(self, best: Start) -> Start:
+    def _widened(self, best: Start) -> Start:
         """Take truncated power steps, on more and more groups for as long as that helps."""
-        if best.factor.shape[1] > 1:
-            return best
         product = self._power_step(best)
         for width in WIDTHS:
             direction = self._truncated(product, width)
@@ -155,44 +151,29 @@ class Residuals:
         return best
 
     def _power_step(self, start: Start) -> np.ndarray:
-        """S times the factor, with a shift that keeps the steps from swinging."""
-        factor = self.problem.groups.by_column(start.factor)[:, 0]
-        product = -self._times(factor, np.dot(self.slopes, np.atleast_1d(start.sign)))
-        return product + factor * (product @ factor) / np.square(factor).sum() / 2
+        """S times the factor, (copies,), with a shift that keeps the steps from swinging."""
+        # That product is half the factor's gradient under a loss whose derivatives are -r.
+        slopes = -np.dot(self.unweighted, np.atleast_1d(start.sign))
+        loss = Loss(lambda scores, _: (slopes * scores, slopes), np.zeros_like)
+        _, _, gradient = replace(self.problem, loss=loss).evaluate(_alone(start.factor))
+        product = gradient[:, 1] / 2
+        factor = self.problem.groups.by_column(start.factor[:, 0])
+        return product + self.problem.groups.by_copy(factor) * (product @ start.factor) / (factor @ factor) / 2
 
     def _truncated(self, product: np.ndarray, width: int) -> np.ndarray:
-        """A weight for each column, cut down to the copies of its `width` strongest groups."""
+        """A weight for each copy, cut down to the `width` strongest groups."""
         groups = self.problem.groups
-        strengths = groups.norms(groups.by_copy(product)) / self.problem.sizes
+        strengths = groups.norms(product) / self.problem.sizes
         kept_groups = np.zeros(len(groups))
         kept_groups[np.argsort(-strengths, kind="stable")[:width]] = 1
         kept_copies = groups.each_copy(kept_groups)
         # A column in several kept groups is shared equally among its copies.
-        return kept_copies * groups.by_copy(product / np.maximum(groups.by_column(kept_copies), 1))
-
-    def _times(self, factor: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        """The product -S a, as half the gradient of sum(r * effect of the factor a). factor: a, (columns,)."""
-        X = self.problem.rows.X
-        coding = self.problem.coding
-        scaled = factor * coding.unit
-        used = np.flatnonzero(factor)
-        narrow = X[:, used]
-        linear, squares, products = np.zeros((3, len(factor), 1))
-        if not coding.centred:
-            linear[:, 0] = X.T @ slopes
-        squares[used, 0] = (narrow * narrow).T @ slopes
-        products[:, 0] = X.T @ (slopes * (narrow @ scaled[used]))
-        sums = Sums(0, slopes.sum(keepdims=True), linear, squares, products, np.zeros((1, 1)))
-        return coding.gradient(Form(0, factor, scaled[:, None], np.ones(1)), sums)[:, 1] / 2
+        return kept_copies * product / groups.by_copy(np.maximum(groups.by_column(kept_copies), 1))
 
 
-def _singular_vectors(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The left and the right vector of the largest singular value."""
-    if min(block.shape) <= 100 or not block.any():
-        left, _, right = np.linalg.svd(block, full_matrices=False)
-    else:
-        left, _, right = svds(block, 1, v0=np.random.default_rng(0).normal(size=min(block.shape)), tol=1e-3)
-    return left[:, 0], right[0]
+def _alone(factor: np.ndarray) -> Fit:
+    """The fit of one output that has nothing but this factor."""
+    return Fit(0.0, np.zeros((len(factor), 1)), np.zeros(0)).with_factor(factor, 1.0)
 
 
 def _extreme_eigenvectors(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

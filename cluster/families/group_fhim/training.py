@@ -5,6 +5,7 @@ Rank 0 decides everything, and the other workers add their rows to each gradient
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from math import prod
 from time import perf_counter
 from typing import Any
@@ -25,12 +26,13 @@ from data_pipeline.dataset.schema import refit_splits
 from data_pipeline.progress import log, progress_bar
 from data_pipeline.readers.writing import write_tables
 from data_pipeline.storage.archives import MODEL_FILE
-from fhim.dataset.fitting import Fitting, Share
-from fhim.dataset.stored_model import Columns, Model, loss_for
-from fhim.model.coding import Form
+from fhim.dataset.fitting import Fitting, streamed_sums
+from fhim.dataset.stored_model import Model
+from fhim.model.coding import Form, Sums
 from fhim.model.fit import Fit
 from fhim.options import FhimOptions
 from fhim.solvers.proximal import own_threads
+from fhim.solvers.search import outline
 from t2g.explain.reference import write_reference
 from t2g.metrics.definitions import LOSS
 from t2g.tasks import Shrinkage, task_of
@@ -104,15 +106,15 @@ class Steps:
 class StreamingWorkers:
     """One worker's end of the process group. Rank 0 makes the requests, and every other rank calls `follow`."""
 
-    def __init__(self, share: Share, signals: list[int]) -> None:
-        self.share = share
-        self.signals = signals
+    def __init__(self, task: TrainingTask, threads: int) -> None:
+        self.task = task
+        self.threads = threads
 
-    def request(self, form: Form | None = None, splits: tuple[str, ...] = ()) -> np.ndarray:
-        """Raise `JobStopped` if any worker has been told to stop, or else return all workers' sums over the splits."""
+    def request(self, splits: tuple[str, ...] = (), form: Form | None = None) -> Any:
+        """Raise `JobStopped` if any worker has been told to stop, or else return the `Sums` over these splits."""
         # The layout of an array decides how its products round, so every worker gets the same.
         contiguous = form and Form(*(np.array(part, order="C") for part in form))
-        signal, sums = self._answer(*self.broadcast((contiguous, splits)))
+        signal, sums = self._answer(*self.broadcast((splits, contiguous)))
         if signal:
             raise JobStopped(signal)
         return sums
@@ -129,32 +131,30 @@ class StreamingWorkers:
     def broadcast(self, message: Any) -> Any:
         """Rank 0's message, on every rank."""
         messages = [message]
-        if self.share.workers > 1:
+        if self.task.plan.world_size > 1:
             dist.broadcast_object_list(messages)
         return messages[0]
 
-    def _answer(self, form: Form | None, splits: tuple[str, ...]) -> tuple[int, np.ndarray]:
-        signal = self._reduced(np.array([self.signals[0] if self.signals else 0]), dist.ReduceOp.MAX).item()
+    def _answer(self, splits: tuple[str, ...], form: Form | None) -> tuple[int, Sums | None]:
+        task = self.task
+        signal = self._reduced(np.array(task.signals[:1] or [0]), dist.ReduceOp.MAX).item()
         if signal or not form:
-            return signal, np.empty(0)
-        share = replace(self.share, dataset=self.share.dataset.training_on(*splits))
-        return 0, self._reduced(share.sums(form), dist.ReduceOp.SUM)
+            return signal, None
+        dataset = task.dataset.training_on(*splits)
+        own = streamed_sums(dataset, task.model_options, form, task.worker.rank, task.plan.world_size, self.threads)
+        return 0, Sums(*(self._reduced(part, dist.ReduceOp.SUM) for part in own))
 
     def _reduced(self, values: np.ndarray, operation: Any) -> np.ndarray:
-        if self.share.workers > 1:
+        if self.task.plan.world_size > 1 and values.size:
             dist.all_reduce(torch.from_numpy(values), operation)
         return values
 
 
 def train(task: TrainingTask) -> None:
-    schema = task.dataset.schema
     if task.plan.world_size > 1:
         join_process_group(task.plan, task.worker, task.scratch)
     with own_threads() as threads:
-        columns = Columns(schema, task.model_options.levels)
-        loss = loss_for(task.model_options, schema)
-        share = Share(task.dataset, columns, loss, task.worker.rank, task.plan.world_size, threads)
-        workers = StreamingWorkers(share, task.signals)
+        workers = StreamingWorkers(task, threads)
         if task.worker.rank == 0:
             _Leader(task, workers).fit()
         else:
@@ -183,7 +183,7 @@ class _Leader:
         fit = task.warm_starts.get(self._warm_start_key(through))
         if fit:  # the run before this one ended exactly there, so the path of --through is skipped
             self.steps.done.setdefault(f"through{len(through)}", [fit])
-        self.fitting = Fitting(task.dataset, self.options, self.groups, self.steps, workers.share.threads)
+        self.fitting = Fitting(task.dataset, self.options, self.groups, self.steps, workers.threads)
         self.started_at = perf_counter()
         self.bar = progress_bar("fit", 0, initial=self.record.step, bar_format=BAR)
 
@@ -205,7 +205,9 @@ class _Leader:
             raise
         self.steps.save()
         self.workers.broadcast(0)
-        self._leave_warm_start()
+        self.task.warm_starts.clear()
+        if fits := self.steps.done.get("fit.0"):
+            self.task.warm_starts[self._warm_start_key((*self.options.through, self.options.lambda_factors))] = fits[0]
         if not model.fit.converged:
             log.warning("the fit did not converge. Raise --max-iterations, or the penalties.")
 
@@ -214,31 +216,14 @@ class _Leader:
         other_options = replace(self.options, lambda_factors=None, through=())
         return repr((self.task.dataset.fingerprint, self.groups, other_options, penalties))
 
-    def _leave_warm_start(self) -> None:
-        self.task.warm_starts.clear()
-        fits = self.steps.done.get("fit.0")
-        if fits:
-            key = self._warm_start_key((*self.options.through, self.options.lambda_factors))
-            self.task.warm_starts[key] = fits[0]
-
     def _stream(self, model: Model, splits: tuple[str, ...], stage: str = "") -> Model:
         """Continue a fit on all rows of these splits."""
         rows = sum(self.task.dataset.rows[split] for split in splits)
-
-        def total(form: Form) -> np.ndarray:
-            sums = self.workers.request(form, splits)
-            self.fitting.problem.tally["rows"] += rows
-            self.bar.set_postfix_str(f"streaming, training loss {sums[0]:.6f}", refresh=False)
-            self.bar.update(0)
-            return sums
-
-        return self.fitting.on_all_rows(model, total, rows, stage)
+        self.bar.set_postfix_str("streaming")
+        return self.fitting.on_all_rows(model, partial(self.workers.request, splits), rows, stage)
 
     def _after_step(self) -> None:
         self.record.rows_per_second = self.fitting.problem.tally["rows"] / (perf_counter() - self.started_at)
-        losses = [point["valid_loss"] for point in self.fitting.search.path]
-        if losses:
-            self.bar.set_postfix_str(f"best held-out loss {min(losses):.4f}", refresh=False)
         self.bar.update()
         self.workers.request()
 
@@ -266,12 +251,6 @@ class _Leader:
         write_tables(run / METRICS_FILE, [pa.Table.from_pylist(path)], replace=True)
         self.record.best_step = self.record.step
         self.record.valid = self._validate(_shrunk(model, shrinkage)) if shrinkage else scores
-        self.record.fit = {
-            "lambda_linear": model.penalties.linear,
-            "lambda_factors": model.penalties.factors,
-            "rank": model.fit.rank,
-            "groups": int(model.groups.norms(model.fit.weights).any(axis=1).sum()),
-            "converged": model.fit.converged,
-        }
+        self.record.fit = outline(model.groups, model.penalties, model.fit)
         self.record.save(run)
         return shrinkage

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from benchmarks.simulations import simulate
 from cluster.cli.entry import main
 from cluster.scoring.score import Scorer
-from fhim.dataset.fitting import Fitting, Share
+from fhim.dataset.fitting import Fitting, streamed_sums
 from fhim.options import FhimOptions
 from fhim.solvers.search import at_once
 from tests.browser import opened_page
@@ -110,8 +111,8 @@ def test_streaming_reaches_the_optimum_that_memory_does(mixed_dataset):
     dataset = mixed_dataset
     options = FhimOptions(lambda_linear=0.003, lambda_factors=0.02, reweights=0, tolerance=1e-5, search_rows=1000)
     fitting = Fitting(dataset, options, {str(i): [i] for i in range(4)}, at_once, 1)
-    share = Share(dataset, fitting.columns, fitting.problem.loss, 0, 1, 1)
-    model = fitting.on_all_rows(fitting.on_sample(), share.sums, dataset.rows["train"])
+    sums = partial(streamed_sums, dataset, options, rank=0, workers=1, threads=1)
+    model = fitting.on_all_rows(fitting.on_sample(), sums, dataset.rows["train"])
     problem, fit = model.problem(dataset.sample("train", 10**6, 0)), model.fit
     gradient = problem.evaluate(fit)[2]
     violations = problem.groups.violations(fit.weights, gradient, model.penalties.thresholds(problem, fit.rank))
