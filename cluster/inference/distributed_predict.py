@@ -3,7 +3,7 @@
 import hashlib
 import json
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain, groupby
 from pathlib import Path
@@ -15,8 +15,7 @@ import torch
 
 from cluster.families.registry import family_of
 from cluster.inference.scoring_runs import Workers
-from cluster.launch.launcher import Launcher
-from cluster.launch.plan import ScoringPlan, WorkerInfo, job_folder
+from cluster.launch.plan import ScoringPlan, WorkerInfo
 from cluster.options import EvaluateOptions, JobOptions, PredictOptions
 from cluster.outcomes import JobFailed, JobStopped
 from cluster.runs.opening import find_dataset_for_reasons
@@ -66,6 +65,13 @@ def _as_table(tensors: dict[str, torch.Tensor]) -> pa.Table:
     return pa.table(columns)
 
 
+def as_outputs(tables: Iterable[pa.Table]) -> Iterator[Scored]:
+    """The scored rows of `evaluate`, from their tables."""
+    for table in tables:
+        columns = {name: torch.tensor(as_array(table[name].combine_chunks())) for name in table.column_names}
+        yield columns["outputs"], columns
+
+
 def score_parts(plan: ScoringPlan, worker: WorkerInfo, signals: list[int]) -> None:
     """Workers take the parts in turn. After a restart they pass over those that are done."""
     work = (plan.folder / WORK_FILE).read_bytes()
@@ -84,17 +90,16 @@ def score_parts(plan: ScoringPlan, worker: WorkerInfo, signals: list[int]) -> No
         for number in own:
             if f"{number}.json" not in done:
                 with no_bars():
-                    _score_part(scoring, model, parts[number], plan.folder, number, signals)
+                    _score_part(scoring, model, parts[number], plan.folder / str(number), signals)
             bar.update()
 
 
-def _score_part(
-    scoring: Scoring, model: TableModel, splits: Sequence[FileSplit], folder: Path, number: int, signals: list[int]
-) -> None:
+def _score_part(scoring: Scoring, model: TableModel, splits: list[FileSplit], path: Path, signals: list[int]) -> None:
+    """Write a part's rows, if it has any, to `path`.arrow, and then its findings or its error to `path`.json."""
     part = SourcePart(scoring.table, splits)
     result: dict[str, Any]
     try:
-        has_rows = _write_rows(folder / f"{number}.arrow", scoring.tables(model, part), signals)
+        has_rows = _write_rows(path.with_suffix(".arrow"), scoring.tables(model, part), signals)
         result = {"has_rows": has_rows, "findings": [tally.findings() for tally in part.tallies]}
     except CutInQuotes:
         result = {"cut_in_quotes": True}
@@ -103,7 +108,7 @@ def _score_part(
         if not within or not within.start:
             raise
         result = {"error": str(error)}  # which is none, if the split before has ended inside a value
-    with replacing(folder / f"{number}.json") as partial:
+    with replacing(path.with_suffix(".json")) as partial:
         partial.write_text(json.dumps(result))
 
 
@@ -119,92 +124,72 @@ def _write_rows(path: Path, tables: Iterator[pa.Table], signals: list[int]) -> b
     return True
 
 
-class SpreadScoring:
-    """One pass over a source by a launcher's workers. This process only joins what they write."""
+def spread_tables(
+    model: TableModel,
+    sources: Sequence[str],
+    reading: ReadOptions,
+    options: PredictOptions | EvaluateOptions,
+    workers: Workers,
+) -> Iterator[pa.Table]:
+    """The scored rows in order, from one pass by a launcher's workers. This process only joins what they write."""
+    table = Table(list(map(absolute, sources)), reading, Encoder.load(model.run).expected)
+    name = stored_model_name(model.run / MODEL_FILE)
+    scoring = Scoring(location(absolute(model.home)), name, reading, options, table)
+    whole = SourcePart(table)  # it has no rows, and its tallies add up those of all parts
+    list(scoring.tables(model, whole))  # which refuses the faults that the files' first lines show
 
-    def __init__(
-        self, model: TableModel, sources: Sequence[str], reading: ReadOptions, options: PredictOptions | EvaluateOptions
-    ) -> None:
-        """Refuse the faults that the files' first lines show, before any worker starts."""
-        self.model = model
-        table = Table(list(map(absolute, sources)), reading, Encoder.load(model.run).expected)
-        name = stored_model_name(model.run / MODEL_FILE)
-        self.scoring = Scoring(location(absolute(model.home)), name, reading, options, table)
-        self.whole = SourcePart(table)
-        """A part without rows, whose tallies add up those of all parts."""
-        list(self.scoring.tables(model, self.whole))
+    launcher, count, place = workers
+    layout = launcher.layout(JobOptions(device=options.device, workers=count))
+    even_bytes = sum(file.source.size for file in table.files) // (PARTS_FOR_EACH_WORKER * layout.world_size)
+    parts = cut_into_parts(table, min(LARGEST_SPLIT_BYTES, max(SMALLEST_SPLIT_BYTES, even_bytes)), launcher.spread)
+    work = pickle.dumps((scoring, parts))
+    plan = ScoringPlan(
+        **asdict(layout),
+        run=absolute(place),
+        job=token_hex(8),
+        wait_seconds=launcher.options.wait_seconds,
+        heartbeat_timeout=launcher.options.heartbeat_timeout,
+        checksum=hashlib.sha256(work).hexdigest(),
+    )
+    make_folder(plan.folder)
+    try:
+        with replacing(plan.folder / WORK_FILE) as partial:
+            partial.write_bytes(work)
+        log.info(f"scoring {len(parts):,} part(s) with {layout.world_size} {layout.device.upper()} worker(s).")
+        launcher.run(plan).raise_for_status()
+        tables = _joined(scoring, model, plan.folder, parts, whole)
+        first = next(tables, None)
+        if first is None:
+            raise InputError(f"{table.name} has no rows{' with a label' * isinstance(options, EvaluateOptions)}.")
+        yield from chain([first], tables)
+    finally:
+        remove(plan.folder)
 
-    def outputs(self, workers: Workers) -> Iterator[Scored]:
-        """The scored rows of `evaluate`, in order."""
-        for table in self.tables(workers):
-            for batch in table.to_batches():
-                columns = {name: torch.tensor(as_array(batch[name])) for name in batch.schema.names}
-                yield columns["outputs"], columns
 
-    def tables(self, workers: Workers) -> Iterator[pa.Table]:
-        """The scored rows, in order."""
-        launcher, count, place = workers
-        layout = launcher.layout(JobOptions(device=self.scoring.options.device, workers=count))
-        parts = self._cut(launcher, layout.world_size)
-        job = token_hex(8)
-        folder = job_folder(place, job)
-        make_folder(folder)
-        try:
-            work = pickle.dumps((self.scoring, parts))
-            with replacing(folder / WORK_FILE) as partial:
-                partial.write_bytes(work)
-            plan = ScoringPlan(
-                **asdict(layout),
-                run=absolute(place),
-                job=job,
-                wait_seconds=launcher.options.wait_seconds,
-                heartbeat_timeout=launcher.options.heartbeat_timeout,
-                checksum=hashlib.sha256(work).hexdigest(),
-            )
-            log.info(f"scoring {len(parts):,} part(s) with {layout.world_size} {layout.device.upper()} worker(s).")
-            launcher.run(plan).raise_for_status()
-            has_rows = False
-            for table in self._joined(folder, parts):
-                has_rows = True
-                yield table
-        finally:
-            remove(folder)
-        if not has_rows:
-            lacking = "rows" if isinstance(self.scoring.options, PredictOptions) else "rows with a label"
-            raise InputError(f"{self.scoring.table.name} has no {lacking}.")
-        for tally in self.whole.tallies:
-            tally.report()
-
-    def _cut(self, launcher: Launcher, world_size: int) -> list[list[FileSplit]]:
-        table = self.scoring.table
-        even_bytes = sum(file.source.size for file in table.files) // (PARTS_FOR_EACH_WORKER * world_size)
-        split_bytes = min(LARGEST_SPLIT_BYTES, max(SMALLEST_SPLIT_BYTES, even_bytes))
-        parts = cut_into_parts(table, split_bytes, launcher.spread)
-        if len(parts) < world_size and even_bytes > SMALLEST_SPLIT_BYTES:
-            cause = "A compressed file and a row group are each read whole."
-            warn(f"{table.name} has {len(parts)} part(s), so some of the {world_size} workers are idle. {cause}")
-        return parts
-
-    def _joined(self, folder: Path, parts: list[list[FileSplit]]) -> Iterator[pa.Table]:
-        names_in(folder)  # a listing makes NFS look again
-        results = ask_each(lambda i: json.loads((folder / f"{i}.json").read_bytes()), range(len(parts)), folder)
-        for file, group in groupby(range(len(parts)), key=lambda number: parts[number][0].file):
-            numbers = list(group)
-            faults = [results[number] for number in numbers if "findings" not in results[number]]
-            if faults and "error" in faults[0]:
-                raise InputError(faults[0]["error"])
-            if faults:
-                warn(f"{file.path} has line breaks within quotes, so one process has to score it.")
-                part = SourcePart(self.scoring.table, [FileSplit.whole(file)])
-                yield from self.scoring.tables(self.model, part)
-                self._merge([tally.findings() for tally in part.tallies])
-                continue
-            for number in numbers:
-                self._merge(results[number]["findings"])
-                if results[number]["has_rows"]:
-                    with open_bytes(folder / f"{number}.arrow") as stream:
-                        yield from (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(stream))
-
-    def _merge(self, findings: list[Any]) -> None:
-        for tally, found in zip(self.whole.tallies, findings, strict=True):
+def _joined(
+    scoring: Scoring, model: TableModel, folder: Path, parts: list[list[FileSplit]], whole: SourcePart
+) -> Iterator[pa.Table]:
+    """Yield the parts' rows in order, and then report their findings through the tallies of `whole`."""
+    names_in(folder)  # a listing makes NFS look again
+    results = ask_each(lambda i: json.loads((folder / f"{i}.json").read_bytes()), range(len(parts)), folder)
+    findings = []
+    for file, group in groupby(range(len(parts)), key=lambda number: parts[number][0].file):
+        numbers = list(group)
+        faults = [results[number] for number in numbers if "findings" not in results[number]]
+        if faults and "error" in faults[0]:
+            raise InputError(faults[0]["error"])
+        if faults:
+            warn(f"{file.path} has line breaks within quotes, so one process has to score it.")
+            part = SourcePart(scoring.table, [FileSplit.whole(file)])
+            yield from scoring.tables(model, part)
+            findings.append([tally.findings() for tally in part.tallies])
+            continue
+        for number in numbers:
+            findings.append(results[number]["findings"])
+            if results[number]["has_rows"]:
+                with open_bytes(folder / f"{number}.arrow") as stream:
+                    yield from (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(stream))
+    for tally, *of_parts in zip(whole.tallies, *findings, strict=True):
+        for found in of_parts:
             tally.merge(found)
+        tally.report()

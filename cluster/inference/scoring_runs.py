@@ -85,9 +85,9 @@ def evaluate(
         return model.evaluate(dataset, reading, options) | {"split": dataset.split}
     model = _load_for(run, options.device, workers)
     if workers and isinstance(model, TableModel):
-        from cluster.inference.distributed_predict import SpreadScoring
+        from cluster.inference.distributed_predict import as_outputs, spread_tables
 
-        scores = model.evaluate_outputs(SpreadScoring(model, sources, reading, options).outputs(workers), options)
+        scores = model.evaluate_outputs(as_outputs(spread_tables(model, sources, reading, options, workers)))
     else:
         scores = model.evaluate(sources, reading, options)
     target = model.schema.target
@@ -113,9 +113,9 @@ def predict(
     if options.reasons:
         model.load_reference(partial(find_dataset_for_reasons, run, options.dataset))
     if workers and isinstance(model, TableModel):
-        from cluster.inference.distributed_predict import SpreadScoring
+        from cluster.inference.distributed_predict import spread_tables
 
-        return write_tables(out, SpreadScoring(model, sources, reading, options).tables(workers))
+        return write_tables(out, spread_tables(model, sources, reading, options, workers))
     return model.predict(sources, out, reading, options)
 
 

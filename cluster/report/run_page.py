@@ -68,47 +68,28 @@ def roc(classes: dict[str, tuple[np.ndarray, np.ndarray]]) -> Axes:
     return axes
 
 
-def calibration_points(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """The calibration curve, (bins, 3): the mean probability, the share of positives, and its standard error.
+@svg
+def calibration(predicted: np.ndarray, truth: np.ndarray, what: str) -> Axes:
+    """The mean truth in bins of the predictions. truth: values, or whether each row has a class.
 
-    Bins are even in the mean of their shares of the rows and of the expected positives, so that neither class is all
-    in one. scikit-learn's `calibration_curve` has only bins of equal width or of equal rows.
+    For a class, bins are even in the mean of their shares of the rows and of the expected positives, so that neither
+    class is all in one. scikit-learn's `calibration_curve` has only bins of equal width or of equal rows.
     """
-    order = np.argsort(probabilities, kind="stable")
-    expected_positives = probabilities[order].cumsum()
-    progress = expected_positives + np.linspace(0, expected_positives[-1], len(order))
-    thresholds = progress[-1] * np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS
+    is_class = truth.dtype == bool
+    order = np.argsort(predicted, kind="stable")
+    masses = predicted[order] + predicted.mean() if is_class else np.ones(len(order))
+    ends = np.searchsorted(masses.cumsum(), masses.sum() * np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS)
     points = []
-    for rows in np.split(order, np.unique(np.searchsorted(progress, thresholds))):
-        if len(rows):
-            predicted = probabilities[rows].mean()
-            standard_error = (predicted * (1 - predicted) / len(rows)) ** 0.5
-            points.append((predicted, truth[rows].mean(), standard_error))
-    return np.array(points)
-
-
-@svg
-def calibration(probabilities: np.ndarray, truth: np.ndarray, what: str) -> Axes:
-    predicted, observed, standard_error = calibration_points(probabilities, truth).T
-    axes = canvas()
-    axes.plot([0, predicted.max()], [0, predicted.max()], color=GREY, linestyle=":")
-    bars = np.minimum(2 * standard_error, [observed, 1 - observed])
-    axes.errorbar(predicted, observed, bars, fmt="o-", color=BLUE, markersize=4)
-    axes.set(xlabel=f"predicted probability of {label(what)}", ylabel="observed share")
-    return axes
-
-
-@svg
-def calibration_of_values(predicted: np.ndarray, truth: np.ndarray, name: str) -> Axes:
-    """The mean target in each tenth of the predictions."""
-    bins = np.array_split(np.argsort(predicted), min(CALIBRATION_BINS, len(predicted)))
-    means = [predicted[rows].mean() for rows in bins]
-    observed = [truth[rows].mean() for rows in bins]
-    errors = [2 * (truth[rows] - predicted[rows]).std() / len(rows) ** 0.5 for rows in bins]
+    for rows in filter(len, np.split(order, ends)):
+        mean = predicted[rows].mean()
+        variance = mean * (1 - mean) if is_class else (truth[rows] - predicted[rows]).var()
+        points.append((mean, truth[rows].mean(), (variance / len(rows)) ** 0.5))
+    means, observed, errors = np.array(points).T
+    bars = np.minimum(2 * errors, [observed, 1 - observed]) if is_class else 2 * errors
     axes = canvas()
     axes.plot(means, means, color=GREY, linestyle=":")
-    axes.errorbar(means, observed, errors, fmt="o-", color=BLUE, markersize=4)
-    axes.set(xlabel=f"mean predicted {label(name)}", ylabel="observed mean")
+    axes.errorbar(means, observed, bars, fmt="o-", color=BLUE, markersize=4)
+    axes.set(xlabel=f"predicted {'probability of ' * is_class}{label(what)}", ylabel="observed mean")
     return axes
 
 
@@ -161,7 +142,7 @@ def _prediction_figures(outputs: np.ndarray, truth: np.ndarray, target: Target) 
         predicted = task.predictions(torch.from_numpy(outputs)).numpy()
         return {
             "residuals": residuals(predicted, truth, target.name),
-            "calibration": calibration_of_values(predicted, truth, target.name),
+            "calibration": calibration(predicted, truth, target.name),
         }
     probabilities = task.probabilities(outputs)
     names = [f"{target.name} = {each}" for each in target.classes]

@@ -1,7 +1,10 @@
-"""The encoder of an export: as nodes in front of the model in pipeline.onnx, and as a description in encoder.json."""
+"""The files of an export: the model as ONNX with and without its encoder, that as JSON, and a script for raw rows."""
 
 import json
+import logging
 import re
+import shutil
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from math import inf, nan
@@ -10,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import torch
 from onnx import compose, helper, numpy_helper
 
 from data_pipeline.dataset.schema import DAY, FIRST_VALUE, LIMIT, MISSING, MISSING_NUMBERS, MISSING_TEXT, RARE, Scale
@@ -18,6 +22,7 @@ from data_pipeline.encoding.kinds.feature_kind import Coder
 from data_pipeline.encoding.kinds.kind_registry import kind_of
 from data_pipeline.encoding.onnx_graph import DOUBLE, FLOAT, INT32, INT64, ML_DOMAIN, UNLISTED, OnnxGraph, Value
 from data_pipeline.encoding.values.notations import AFTER_DATE, DATE_REWRITES, DATE_SHAPES
+from data_pipeline.errors import InputError
 
 VERSION = 7
 """The format of encoder.json. Version 2 adds `constant`, `empty_is_value` and `flags` to each feature.
@@ -27,6 +32,45 @@ Version 6 adds `inputs`: for each column, the names of its inputs in pipeline.on
 Version 7 adds `outputs` and `thresholds`, exposures, offsets and sequences.
 """
 ML_OPSET = 2
+LARGEST_INLINE_BYTES = 1.5e9
+"""An ONNX file ends at 2 GB. Larger weights go into a file beside it, which a vocabulary cannot."""
+BYTES_OF_A_KEY = 24
+"""A key's size in an ONNX table, besides its text: its code, their tags, and the spelling 117.0 of a whole number."""
+
+
+def write_export(run: Path, module: torch.nn.Module, folder: Path, facts: dict[str, Any]) -> None:
+    """facts: what the description and the metadata hold besides the encoder."""
+    encoder = Encoder.load(run)
+    values = encoder.vocabulary["value"]
+    vocabulary_bytes = int(values.str.len_bytes().cast(int).sum()) + BYTES_OF_A_KEY * len(values)
+    if vocabulary_bytes > LARGEST_INLINE_BYTES:
+        raise InputError(
+            f"the vocabularies of {run} take {vocabulary_bytes / 1e9:.1f} GB, and an ONNX file has room for "
+            f"{LARGEST_INLINE_BYTES / 1e9:g}. Train with a lower --max-vocabulary."
+        )
+
+    entries = len(encoder.schema.feature_of)
+    example = (torch.zeros((3, entries), dtype=torch.int32), torch.zeros((3, entries)))
+    rows = torch.export.Dim("rows")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        program = torch.onnx.export(
+            module.eval(),
+            example,
+            input_names=["codes", "numbers"],
+            output_names=["prediction"],
+            dynamic_shapes=[{0: rows}, {0: rows}],
+            opset_version=18,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # they hold stack traces, with this machine's paths
+    weight_bytes = sum(weights.nbytes for weights in module.state_dict().values())
+    program.save(folder / "model.onnx", external_data=weight_bytes + vocabulary_bytes > LARGEST_INLINE_BYTES)
+    shutil.copyfile(Path(__file__).with_name("score.py"), folder / "score.py")
+    write_encoder(encoder, folder, facts)
 
 
 def write_encoder(encoder: Encoder, folder: Path, facts: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from data_pipeline.dataset.order import VALIDATION_ROWS
 from data_pipeline.dataset.schema import Schema, Target
 from data_pipeline.errors import InputError
 from data_pipeline.options import ReadOptions
-from data_pipeline.progress import log, progress_bar, warn
+from data_pipeline.progress import progress_bar, warn
 from t2g.explain.reference import MAX_COLUMNS
 from t2g.explain.shapley import RowInputs, Shapley
 from t2g.heads import Heads
@@ -53,38 +53,13 @@ def batch_rows(schema: Schema) -> int:
     return max(1, VALUES_AT_ONCE // max(len(schema.feature_of), schema.target.outputs, 32))
 
 
-class EmptyRows:
-    """Counts the rows that have no value at all."""
-
-    def __init__(self) -> None:
-        self.count = 0
-
-    def findings(self) -> int:
-        return self.count
-
-    def merge(self, findings: int) -> None:
-        self.count += findings
-
-    def report(self) -> None:
-        if self.count:
-            log.warning(f"{self.count:,} row(s) are empty. Each has a prediction too, so that rows stay in step.")
-
-
 def new_rows(run: Path, sources: Files, reading: ReadOptions, keep: Sequence[str]) -> Iterator[EncodedRows]:
     """Every row of the files, with the columns in `keep`. A missing file or column is refused at once."""
     from data_pipeline.encoding.encoder import Encoder
-    from data_pipeline.encoding.stream import conclude, encode_source
+    from data_pipeline.encoding.stream import encode_source
 
     batches = encode_source(Encoder.load(run), sources, reading, "predict", copy=keep)
-
-    def rows() -> Iterator[EncodedRows]:
-        empty_rows = EmptyRows()
-        for batch in batches:
-            empty_rows.count += int(batch.cells.blank().sum())
-            yield EncodedRows(batch.codes, batch.numbers, batch.copies, batch.cells)
-        conclude(sources, empty_rows)
-
-    return rows()
+    return (EncodedRows(batch.codes, batch.numbers, batch.copies, batch.cells) for batch in batches)
 
 
 def _stored_rows(batch: Batch, schema: Schema) -> EncodedRows:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from cluster.options import EvaluateOptions, PredictOptions
 from cluster.run_folder import TEST_PREDICTIONS_FILE, RunRecord
 from cluster.scoring import rows
-from cluster.scoring.onnx_export import OnnxInputs, write_export
 from cluster.scoring.trained import Resampled, TrainedModel, refuse_log_options
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.loader import send
@@ -55,6 +54,19 @@ def resample(batches: Iterable[Scored], target: Target, extras: Collection[str])
     return Resampled(scores, without_block, count, "".join(each.hexdigest() for each in digests.values()))
 
 
+class OnnxInputs(nn.Module):
+    """Adapts a model to model.onnx, whose inputs are both (rows, entries) and whose output is the prediction."""
+
+    def __init__(self, scorer: nn.Module, heads: Heads, schema: Schema) -> None:
+        super().__init__()
+        self.scorer = scorer
+        self.heads = heads
+        self.numeric = torch.tensor(schema.numeric, dtype=torch.int64)
+
+    def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
+        return self.heads.predictions(self.scorer(codes, numbers.index_select(1, self.numeric)))
+
+
 class TableModel(TrainedModel):
     """Scores rows with `module(codes, numbers)`.
 
@@ -92,7 +104,7 @@ class TableModel(TrainedModel):
     def evaluate(
         self, source: Dataset | Sequence[str], reading: ReadOptions, options: EvaluateOptions
     ) -> dict[str, Any]:
-        return self.evaluate_outputs(self.labelled_outputs(source, reading, options), options)
+        return self.evaluate_outputs(self.labelled_outputs(source, reading, options))
 
     def labelled_outputs(
         self, source: "Dataset | rows.Files", reading: ReadOptions, options: EvaluateOptions
@@ -111,11 +123,13 @@ class TableModel(TrainedModel):
             stream = regrouped(stream, source, options.group_by)
         return self._score(stream)
 
-    def evaluate_outputs(self, batches: Iterator[Scored], options: EvaluateOptions) -> dict[str, Any]:
+    def evaluate_outputs(self, batches: Iterator[Scored]) -> dict[str, Any]:
         """The second half of `evaluate`, which scores the outputs."""
         batches, extras = _with_extras(batches)
         scores = self._measure(batches, self._new_metrics(extras=extras, validation=self._validation()))
-        _warn_of_undefined(scores, self.schema.target, options.group_by)
+        if undefined := [name for name in METRICS if name in scores and scores[name] is None]:
+            cause = "each group's rows" if undefined == ["group_auc"] else "the rows that count"
+            warn(f"{cause} all have the same target, so these are not defined: {', '.join(undefined)}.")
         return scores
 
     def resample(
@@ -164,6 +178,8 @@ class TableModel(TrainedModel):
         self.reference = read_reference(self.run) or reference_of(find_dataset())
 
     def export(self, folder: Path) -> None:
+        from cluster.scoring.onnx_pipeline import write_export
+
         validation = self._validation()
         by_target = validation.get("targets") or {self.schema.target.name: validation}
         thresholds = {name: own["thresholds"] for name, own in by_target.items() if own.get("thresholds")}
@@ -172,7 +188,7 @@ class TableModel(TrainedModel):
 
     def onnx_module(self) -> nn.Module:
         """The module that becomes model.onnx. It has the inputs and the output that `OnnxInputs` describes."""
-        return OnnxInputs(self.module, self.schema)
+        return OnnxInputs(self.module, self.heads, self.schema)
 
     def _score(self, stream: Iterable[rows.EncodedRows]) -> Iterator[Scored]:
         """The model's outputs for all rows, in order and in batches."""
@@ -208,13 +224,3 @@ def _with_extras(batches: Iterator[Scored]) -> tuple[Iterator[Scored], set[str]]
     """The batches, of which there is at least one, and the extras that their rows have."""
     outputs, columns = next(batches)
     return chain([(outputs, columns)], batches), {extra for extra, name in EXTRA_COLUMNS.items() if name in columns}
-
-
-def _warn_of_undefined(scores: dict[str, Any], target: Target, group_by: str | None) -> None:
-    undefined = [name for name in METRICS if name in scores and scores[name] is None]
-    if undefined == ["group_auc"]:
-        column = group_by or target.group
-        warn(f"no value of {column!r} has both classes among these rows, so group_auc is not defined.", column)
-    elif undefined:
-        which = "these rows" if not METRICS[undefined[0]].is_weighted else "those of these rows that have a weight"
-        warn(f"{which} all have the same target, so some scores are not defined: {', '.join(undefined)}.", target.name)

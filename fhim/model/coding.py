@@ -19,7 +19,6 @@ Matrix = Any
 """A NumPy array or a SciPy CSR array, (rows, columns)."""
 PRIOR_ROWS = 20
 """A level is scaled as if it had this many more rows, which holds a rare one back."""
-VARIANCE_CHUNK_ROWS = 256
 WIDE = 128
 EXCLUDED = 1e30
 """A threshold that keeps a group at zero."""
@@ -95,10 +94,8 @@ def _variance(X: Matrix, shares: np.ndarray, mean: np.ndarray) -> np.ndarray:
         mean_square = (X * X).T @ shares
         variance = mean_square - mean**2
         return np.where(variance > 1e-12 * mean_square, variance, 0)
-    variance = np.zeros_like(mean)
-    for start in range(0, len(X), VARIANCE_CHUNK_ROWS):
-        rows = slice(start, start + VARIANCE_CHUNK_ROWS)
-        variance += shares[rows] @ np.square(X[rows] - mean)
+    centred = X - mean
+    variance = shares @ np.square(centred, out=centred)
     return np.where(variance > np.square(1e-13 * mean), variance, 0)
 
 

@@ -107,24 +107,27 @@ class RowBlock:
     def sums(self, form: Form) -> Sums:
         """The block's `Sums`. Per-row values are held as (few, rows), in which NumPy is several times as quick."""
         X, targets, weights = self.rows
+        rank = len(form.signs)
         outputs = self.loss.outputs
-        factors = form.factors[self.crossed]
-        signs = form.signs.reshape(-1, outputs)
 
         scores = form.linear_scores(X).T
-        projections = factors.T @ self.narrow.T
-        squared = np.square(projections)
-        if len(signs):
+        if rank:
+            factors = form.factors[self.crossed]
+            projections = factors.T @ self.narrow.T
+            squared = np.square(projections)
             scores = scores + form.signs.T @ squared - (np.square(factors) @ form.signs).T @ self.squares.T
-        losses, slopes = self.loss.terms(scores.T, targets)
-        slopes = np.atleast_2d(slopes.T * weights)
 
-        products = (np.vstack([slopes, projections * np.dot(signs, slopes)]) @ X).T
+        losses, slopes = self.loss.terms(scores.T, targets)
+        vectors = np.empty((outputs + rank, len(weights)))
+        slopes = np.multiply(slopes.T, weights, out=vectors[:outputs])
         squares = np.zeros((X.shape[1], outputs))
-        if len(signs):
+        by_signs = np.zeros((rank, outputs))
+        if rank:
             squares[self.crossed] = (slopes @ self.squares).T
-        by_linear, by_factors = products[:, :outputs], products[:, outputs:]
-        return Sums(losses @ weights, slopes.sum(axis=1), by_linear, squares, by_factors, squared @ slopes.T)
+            np.multiply(projections, form.signs.reshape(rank, outputs).dot(slopes), out=vectors[outputs:])
+            by_signs = squared @ slopes.T
+        both = (vectors @ X).T
+        return Sums(losses @ weights, slopes.sum(axis=1), both[:, :outputs], squares, both[:, outputs:], by_signs)
 
 
 @dataclass(frozen=True)

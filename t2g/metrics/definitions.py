@@ -4,8 +4,7 @@ This module imports no torch, since `t2g --help` lists the names.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
-from math import nan
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from data_pipeline.dataset.schema import Target
@@ -20,7 +19,7 @@ AMOUNTS = "--regression-loss poisson, tweedie or gamma"
 """The extra of a task that predicts a count or an amount."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Metric:
     """A score of a model on held-out rows."""
 
@@ -29,11 +28,12 @@ class Metric:
     label: str
     """What summaries and reports call it."""
     tasks: tuple[str, ...]
+    compute: Callable[[Any], Any]
+    """Maps the task's totals, a `Totals` or a `RankScores`, to a tensor of one number. NaN stands for undefined."""
+    _: KW_ONLY
     higher_is_better: bool = False
     ideal: float | None = None
     """The best possible value, for a metric that is better the nearer it is to one value."""
-    compute: Callable[[Any], Any]
-    """Maps the task's totals, a `Totals` or a `RankScores`, to a tensor of one number. NaN stands for undefined."""
     is_default: bool = False
     """Each task has one default, which the progress bar shows and by which a sweep picks its winner."""
     is_weighted: bool = False
@@ -42,118 +42,54 @@ class Metric:
     """The extra without which it is left out."""
 
 
-METRICS: dict[str, Metric] = {}
+def _mean(term: str) -> Callable[[Any], Any]:
+    """The formula of a metric that is the mean of one of its task's `terms`."""
+    return lambda totals: totals.mean(term)
+
+
+def _ratio(term: str, other: str) -> Callable[[Any], Any]:
+    return lambda totals: totals.mean(term) / totals.mean(other)
+
+
+def _ndcg(ranks: Any) -> Any:
+    return ranks.discounted_gain / ranks.rows
+
+
+BINARY = ("binary",)
+NUMBER = ("regression",)
+_COUNTED_ONCE = (
+    Metric("auc", "AUC", BINARY, lambda totals: totals.auc(), higher_is_better=True, is_default=True),
+    Metric("accuracy", "accuracy", ("multiclass",), _mean("correct"), higher_is_better=True, is_default=True),
+    Metric("logloss", "log loss", ("binary", "multiclass"), _mean("logloss")),
+    Metric("rmse", "RMSE", NUMBER, lambda totals: totals.mean("squared_error").sqrt() * totals.target.deviation),
+    Metric("r2", "R2", NUMBER, lambda totals: totals.r2(), higher_is_better=True, is_default=True),
+)
+_WEIGHTED = (
+    Metric("pr_auc", "PR AUC", BINARY, lambda totals: totals.average_precision(), higher_is_better=True),
+    Metric("normalized_entropy", "normalised entropy", BINARY, lambda totals: totals.normalized_entropy()),
+    Metric("calibration", "calibration", BINARY, _ratio("prediction", "label"), ideal=1.0),
+    Metric("group_auc", "group AUC", BINARY, lambda totals: totals.group_auc(), higher_is_better=True, needs=GROUPS),
+    Metric("mae", "MAE", NUMBER, lambda totals: totals.mean("absolute_error") * totals.target.deviation),
+    Metric("deviance", "deviance", NUMBER, _mean("deviance"), needs=AMOUNTS),
+    Metric("gini", "Gini", NUMBER, lambda totals: 2 * totals.auc() - 1, higher_is_better=True, needs=AMOUNTS),
+    Metric(
+        "actual_over_expected", "actual over expected", NUMBER, _ratio("actual", "expected"), ideal=1.0, needs=AMOUNTS
+    ),
+    *(
+        replace(plain, name=f"weighted_{plain.name}", label=f"weighted {plain.label}", is_default=False, needs=WEIGHTS)
+        for plain in _COUNTED_ONCE
+    ),
+)
+_ALL = (
+    *_COUNTED_ONCE,
+    *(replace(metric, is_weighted=True) for metric in _WEIGHTED),
+    Metric("coverage", "coverage", ("quantiles",), _mean("covered"), higher_is_better=True),
+    Metric("interval_width", "width", ("quantiles",), _mean("width")),
+    Metric("hr@10", "HR@10", ("ranking",), lambda ranks: ranks.hits / ranks.rows, higher_is_better=True),
+    Metric("ndcg@10", "NDCG@10", ("ranking",), _ndcg, higher_is_better=True, is_default=True),
+)
+METRICS = {metric.name: metric for metric in _ALL}
 """The metrics by name, in the order in which a summary lists them."""
-
-
-def _metric(name: str, label: str, *tasks: str, **traits: Any) -> Callable[[Callable[[Any], Any]], Metric]:
-    """A decorator that enters a formula into `METRICS`."""
-
-    def enter(compute: Callable[[Any], Any]) -> Metric:
-        METRICS[name] = Metric(name=name, label=label, tasks=tasks, compute=compute, **traits)
-        return METRICS[name]
-
-    return enter
-
-
-@_metric("auc", "AUC", "binary", higher_is_better=True, is_default=True)
-def auc(totals: Any) -> Any:
-    return totals.ordered_pairs / totals.pairs
-
-
-@_metric("accuracy", "accuracy", "multiclass", higher_is_better=True, is_default=True)
-def accuracy(totals: Any) -> Any:
-    return totals.mean("correct")
-
-
-@_metric("logloss", "log loss", "binary", "multiclass")
-def logloss(totals: Any) -> Any:
-    return totals.mean("logloss")
-
-
-@_metric("rmse", "RMSE", "regression")
-def rmse(totals: Any) -> Any:
-    return totals.mean("squared_error").sqrt() * totals.target.deviation
-
-
-@_metric("r2", "R2", "regression", higher_is_better=True, is_default=True)
-def r2(totals: Any) -> Any:
-    """The share of the labels' variance that is explained, or NaN if they are all alike."""
-    mean_square = totals.mean("squared_label")
-    variance = mean_square - totals.mean("label") ** 2
-    return 1 - totals.mean("squared_error") / variance.where(variance > 1e-12 * mean_square, nan)
-
-
-@_metric("pr_auc", "PR AUC", "binary", higher_is_better=True, is_weighted=True)
-def average_precision(totals: Any) -> Any:
-    """The mean, over the positive rows, of the precision of flagging that row and all above it."""
-    bins, (false, found) = totals.flagged_from_top()
-    positives = totals.histogram[1, bins]
-    return (found / (found + false) * positives).sum() / positives.sum()
-
-
-@_metric("normalized_entropy", "normalised entropy", "binary", is_weighted=True)
-def normalized_entropy(totals: Any) -> Any:
-    """The log loss over that of predicting these rows' own share of positives, or NaN if they are of one class."""
-    by_class = totals.histogram.sum(dim=1)
-    shares = by_class / by_class.sum()
-    return totals.mean("logloss") / -(shares * shares.log()).sum()
-
-
-@_metric("calibration", "calibration", "binary", ideal=1.0, is_weighted=True)
-def calibration(totals: Any) -> Any:
-    return totals.mean("prediction") / totals.mean("label")
-
-
-@_metric("group_auc", "group AUC", "binary", higher_is_better=True, is_weighted=True, needs=GROUPS)
-def group_auc(totals: Any) -> Any:
-    _, weight, weighted_auc = totals.of_groups
-    return weighted_auc / weight
-
-
-@_metric("mae", "MAE", "regression", is_weighted=True)
-def mae(totals: Any) -> Any:
-    return totals.mean("absolute_error") * totals.target.deviation
-
-
-@_metric("deviance", "deviance", "regression", is_weighted=True, needs=AMOUNTS)
-def deviance(totals: Any) -> Any:
-    return totals.mean("deviance")
-
-
-@_metric("gini", "Gini", "regression", higher_is_better=True, is_weighted=True, needs=AMOUNTS)
-def gini(totals: Any) -> Any:
-    return 2 * totals.ordered_pairs / totals.pairs - 1
-
-
-@_metric("actual_over_expected", "actual over expected", "regression", ideal=1.0, is_weighted=True, needs=AMOUNTS)
-def actual_over_expected(totals: Any) -> Any:
-    return totals.mean("actual") / totals.mean("expected")
-
-
-@_metric("coverage", "coverage", "quantiles", higher_is_better=True)
-def coverage(totals: Any) -> Any:
-    return totals.mean("covered")
-
-
-@_metric("interval_width", "width", "quantiles")
-def interval_width(totals: Any) -> Any:
-    return totals.mean("width")
-
-
-for plain in (auc, accuracy, logloss, rmse, r2):
-    twin = replace(plain, name=f"weighted_{plain.name}", label=f"weighted {plain.label}", is_default=False)
-    METRICS[twin.name] = replace(twin, is_weighted=True, needs=WEIGHTS)
-
-
-@_metric("hr@10", "HR@10", "ranking", higher_is_better=True)
-def hit_rate(totals: Any) -> Any:
-    return totals.hits / totals.rows
-
-
-@_metric("ndcg@10", "NDCG@10", "ranking", higher_is_better=True, is_default=True)
-def ndcg(totals: Any) -> Any:
-    return totals.discounted_gain / totals.rows
 
 
 def extras_of(target: Target) -> set[str]:

@@ -107,26 +107,21 @@ def _merged(several: list[np.ndarray]) -> np.ndarray:
     """One cell for each group and score, sorted by both."""
     cells = np.concatenate(several)
     cells = cells[np.lexsort((cells["score"], cells["group"]))]
-    starts = np.flatnonzero(_changes(cells["group"]) | _changes(cells["score"]))
+    keys = cells[["group", "score"]]
+    is_start = np.ones(len(cells), bool)
+    is_start[1:] = keys[1:] != keys[:-1]
+    starts = np.flatnonzero(is_start)
     merged = cells[starts]
     for name in ("negatives", "positives"):
         merged[name] = np.add.reduceat(cells[name], starts)
     return merged
 
 
-def _changes(values: np.ndarray) -> np.ndarray:
-    """Whether each value differs from the one before. The first does."""
-    changes = np.ones(len(values), bool)
-    changes[1:] = values[1:] != values[:-1]
-    return changes
-
-
 def _totals(cells: np.ndarray) -> np.ndarray:
     """The totals of each block. cells: merged, with all those of each of their groups."""
-    is_start = _changes(cells["group"])
-    starts = np.flatnonzero(is_start)
+    groups, starts, sizes = np.unique(cells["group"], return_index=True, return_counts=True)
     negatives_before = cells["negatives"].cumsum() - cells["negatives"]
-    negatives_below = negatives_before - negatives_before[starts][is_start.cumsum() - 1]
+    negatives_below = negatives_before - negatives_before[starts].repeat(sizes)
     ordered_pairs = np.add.reduceat(cells["positives"] * (negatives_below + cells["negatives"] / 2), starts)
     negatives = np.add.reduceat(cells["negatives"], starts)
     positives = np.add.reduceat(cells["positives"], starts)
@@ -134,6 +129,6 @@ def _totals(cells: np.ndarray) -> np.ndarray:
     has_both = (negatives > 0) & (positives > 0)
     auc = ordered_pairs[has_both] / (negatives * positives)[has_both]
     weights = (negatives + positives)[has_both]
-    blocks = block_of(cells["group"][starts][has_both])
+    blocks = block_of(groups[has_both])
     terms = (np.ones(len(auc)), weights, weights * auc)
     return np.column_stack([np.bincount(blocks, term, BLOCKS) for term in terms]).astype(float)

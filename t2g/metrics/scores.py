@@ -22,7 +22,7 @@ from t2g.heads import Heads
 from t2g.metrics.definitions import AMOUNTS, GROUPS, LOSS, WEIGHTS, compute_metrics, extras_of
 from t2g.metrics.group_auc import BLOCKS, GroupAuc, block_of
 from t2g.metrics.intervals import score_intervals
-from t2g.metrics.totals import BINS, Threshold, Totals, choose_thresholds, logit_bins, score_threshold
+from t2g.metrics.totals import BINS, Totals, logit_bins
 from t2g.tasks import Binary, LogRegression, RowLoss, task_of
 
 COUNTS = ("rows", "groups")
@@ -69,15 +69,13 @@ class Scores(Metric):
     sums: Tensor
     histograms: Tensor
     """The sums and histograms of `Totals`, stacked: with each row counted once, and then by any weights."""
-    flagged: Tensor
-    """The negative and the positive rows at or above each threshold, (2, thresholds)."""
 
     def __init__(
         self,
         target: Target,
         *,
         extras: Collection[str] | None = None,
-        thresholds: Sequence[Threshold] | None = None,
+        thresholds: Sequence[Mapping[str, Any]] | None = None,
         loss: RowLoss | None = None,
         bins: int = BINS,
         **settings: Any,
@@ -97,7 +95,6 @@ class Scores(Metric):
         self._add_total("losses", 3)
         self._add_total("sums", weightings, 1 + len(self.target.terms))
         self._add_total("histograms", weightings, 2, bins if self.ranks_rows or self.is_of_amounts else 1)
-        self._add_total("flagged", 2, len(thresholds) if thresholds else 1)
 
     def _add_total(self, name: str, *shape: int) -> None:
         self.add_state(name, torch.zeros(shape, dtype=torch.float64), dist_reduce_fx="sum")
@@ -124,10 +121,6 @@ class Scores(Metric):
             self.histograms.view(len(weightings), -1).index_add_(1, cells, weightings)
         if self.is_of_amounts:
             self.histograms.index_add_(2, bins, torch.stack([weightings, weightings * labels], 1))
-        if self.thresholds:
-            limits = outputs.new_tensor([each["threshold"] for each in self.thresholds])
-            is_flagged = self.target.predictions(outputs)[:, None] >= limits
-            self.flagged.index_add_(0, labels.long(), is_flagged * weightings[-1][:, None])
         if self.has_groups:
             assert groups is not None
             self._add_groups(groups, torch.stack([outputs[:, 0], labels, weightings[-1]], dim=1))
@@ -163,7 +156,7 @@ class Scores(Metric):
         scores |= compute_metrics(self.target.task, once, weighted, self.extras)
         if self.ranks_rows:
             # This is the most that binning can have changed the AUC.
-            scores["auc_error_bound"] = once.tied_pairs / 2 / once.pairs
+            scores["auc_error_bound"] = once.auc(tie=1) - once.auc()
         if self.has_groups:
             scores["groups"] = of_groups[0]
         return scores | self._thresholds(weighted)
@@ -174,14 +167,14 @@ class Scores(Metric):
         return torch.where(is_weighted, weighted_loss / weight, loss / self.rows)
 
     def _thresholds(self, totals: Totals) -> dict[str, Any]:
-        if self.thresholds:
-            by_class = totals.histogram.sum(dim=1)
-            tried = zip(self.thresholds, self.flagged.T, strict=True)
-            return {THRESHOLDS: [score_threshold(own["rule"], own["threshold"], rows, by_class) for own, rows in tried]}
         counts = self.target.counts
-        if self.thresholds is None and self.ranks_rows and counts and counts[1] < RARE_SHARE * sum(counts):
-            return {THRESHOLDS: choose_thresholds(totals)}
-        return {}
+        if self.thresholds:
+            by_rule = {each["rule"]: each["threshold"] for each in self.thresholds}
+        elif self.thresholds is None and self.ranks_rows and counts and counts[1] < RARE_SHARE * sum(counts):
+            by_rule = totals.choose_thresholds()
+        else:
+            return {}
+        return {THRESHOLDS: [{"rule": rule} | totals.flagging(threshold) for rule, threshold in by_rule.items()]}
 
 
 class BlockScores(Scores):

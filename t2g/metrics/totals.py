@@ -1,6 +1,6 @@
-"""Sums over scored rows, which add up over workers, and the thresholds for a rare class that follow from them."""
+"""Sums over scored rows, which add up over workers, and the metrics and thresholds that follow from them."""
 
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +19,9 @@ def logit_bins(logits: Tensor) -> Tensor:
     return places.clamp(0, BINS - 1).long()
 
 
-def lowest_logits(bins: Tensor) -> Tensor:
-    return torch.sinh((bins.double() / (BINS / 2) - 1) * BIN_LIMIT)
+def _probability_at(places: Tensor) -> Tensor:
+    """The probability at these places among the bins. A whole number is a bin's lower edge."""
+    return torch.sinh((places.double() / (BINS / 2) - 1) * BIN_LIMIT).sigmoid()
 
 
 class Totals(NamedTuple):
@@ -37,75 +38,61 @@ class Totals(NamedTuple):
     def mean(self, term: str) -> Tensor:
         return self.sums[1 + self.target.terms.index(term)] / self.sums[0]
 
-    @property
-    def pairs(self) -> Tensor:
-        """The pairs of a negative row and a positive one."""
+    def auc(self, tie: float = 0.5) -> Tensor:
+        """The share of the pairs of a negative and a positive row that are in order. tie: a pair's worth in one bin."""
         negatives, positives = self.histogram
-        return negatives.sum() * positives.sum()
+        below = negatives.cumsum(0) - (1 - tie) * negatives
+        return (positives * below).sum() / (negatives.sum() * positives.sum())
 
-    @property
-    def tied_pairs(self) -> Tensor:
-        """The pairs whose rows fall in one bin."""
-        negatives, positives = self.histogram
-        return (negatives * positives).sum()
+    def group_auc(self) -> Tensor:
+        _, weight, weighted_auc = self.of_groups
+        return weighted_auc / weight
 
-    @property
-    def ordered_pairs(self) -> Tensor:
-        """The pairs whose positive row has the higher logit. A tie counts as half."""
-        negatives, positives = self.histogram
-        return (positives * negatives.cumsum(0)).sum() - self.tied_pairs / 2
+    def r2(self) -> Tensor:
+        """The share of the labels' variance that is explained, or NaN if they are all alike."""
+        mean_square = self.mean("squared_label")
+        variance = mean_square - self.mean("label") ** 2
+        return 1 - self.mean("squared_error") / variance.where(variance > 1e-12 * mean_square, torch.nan)
 
-    def flagged_from_top(self) -> tuple[Tensor, Tensor]:
-        """The occupied bins from the highest down, and the negative and positive rows at or above each, (2, bins)."""
+    def normalized_entropy(self) -> Tensor:
+        """The log loss over that of predicting these rows' own share of positives, or NaN if they are of one class."""
+        by_class = self.histogram.sum(dim=1)
+        shares = by_class / by_class.sum()
+        return self.mean("logloss") / -(shares * shares.log()).sum()
+
+    def _precision_and_recall(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The occupied bins from the highest down, and the precision and the recall of flagging down to each."""
         bins = self.histogram.sum(dim=0).nonzero()[:, 0].flip(0)
-        return bins, self.histogram[:, bins].cumsum(1)
+        false, found = self.histogram[:, bins].cumsum(1)
+        return bins, found / (found + false), found / found[-1:]
 
+    def average_precision(self) -> Tensor:
+        """The mean, over the positive rows, of the precision of flagging that row and all above it."""
+        bins, precision, _ = self._precision_and_recall()
+        positives = self.histogram[1, bins]
+        return (precision * positives).sum() / positives.sum()
 
-class Threshold(TypedDict):
-    """What comes of flagging the rows whose prediction is at least `threshold`. None stands for undefined."""
+    def choose_thresholds(self) -> dict[str, float]:
+        """Decision thresholds by their rules, from the highest down. Rows that lack the positive class give none."""
+        if not self.histogram[1].any():
+            return {}
+        bins, precision, recall = self._precision_and_recall()
+        f1 = (2 * precision * recall / (precision + recall)).nan_to_num()
+        places = {"best F1": int(f1.argmax())}
+        precise_recall = recall * (precision >= PRECISION)
+        if precise_recall.any():
+            places[f"precision {PRECISION:.0%}"] = int(precise_recall.argmax())
+        for least in RECALLS:
+            places[f"recall {least:.0%}"] = int((recall < least).sum())
+        return {rule: float(_probability_at(bins[places[rule]])) for rule in sorted(places, key=places.__getitem__)}
 
-    rule: str
-    """How it was chosen on the validation rows."""
-    threshold: float
-    precision: float | None
-    recall: float | None
-    flagged: float | None
-    """The share of all rows."""
-
-
-def choose_thresholds(totals: Totals) -> list[Threshold]:
-    """Choose decision thresholds, from the highest down. Rows that lack the positive class give none."""
-    bins, flagged = totals.flagged_from_top()
-    false, found = flagged
-    if not found.any():
-        return []
-    precision = found / (found + false)
-    recall = found / found[-1]
-    f1 = (2 * precision * recall / (precision + recall)).nan_to_num()
-    places = {"best F1": int(f1.argmax())}
-    precise_recall = recall * (precision >= PRECISION)
-    if precise_recall.any():
-        places[f"precision {PRECISION:.0%}"] = int(precise_recall.argmax())
-    for least in RECALLS:
-        places[f"recall {least:.0%}"] = int((recall < least).sum())
-    return [
-        score_threshold(rule, float(lowest_logits(bins[place]).sigmoid()), flagged[:, place], flagged[:, -1])
-        for rule, place in sorted(places.items(), key=lambda item: item[1])
-    ]
-
-
-def score_threshold(rule: str, threshold: float, flagged: Tensor, by_class: Tensor) -> Threshold:
-    """Score a threshold. flagged: the negative and the positive rows at or above it, (2,). by_class: all rows, (2,)."""
-    false, found = flagged.tolist()
-    negatives, positives = by_class.tolist()
-    return Threshold(
-        rule=rule,
-        threshold=threshold,
-        precision=_share(found, found + false),
-        recall=_share(found, positives),
-        flagged=_share(found + false, positives + negatives),
-    )
-
-
-def _share(part: float, whole: float) -> float | None:
-    return part / whole if whole else None
+    def flagging(self, threshold: float) -> dict[str, Any]:
+        """What comes of flagging the rows at or above a threshold, which is a bin's lower edge. None is undefined."""
+        middles = _probability_at(torch.arange(BINS, device=self.histogram.device) + 0.5)
+        flagged = self.histogram[:, middles >= threshold].sum(dim=1)
+        shares = {
+            "precision": flagged[1] / flagged.sum(),
+            "recall": flagged[1] / self.histogram[1].sum(),
+            "flagged": flagged.sum() / self.histogram.sum(),
+        }
+        return {"threshold": threshold} | {name: None if x.isnan() else float(x) for name, x in shares.items()}

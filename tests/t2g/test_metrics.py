@@ -57,7 +57,7 @@ def test_an_entry_in_the_table_is_all_that_a_new_metric_needs(monkeypatch):
         label="Gini",
         tasks=("binary",),
         higher_is_better=True,
-        compute=lambda totals: 2 * totals.ordered_pairs / totals.pairs - 1,
+        compute=lambda totals: 2 * totals.auc() - 1,
     )
     monkeypatch.setitem(METRICS, "gini", gini)
     assert score(BINARY, np.arange(8.0), np.array([0, 0, 0, 1, 0, 1, 1, 1]))["gini"] == 0.875

@@ -14,7 +14,7 @@ from fhim.dataset.stored_model import Model
 
 
 class Scorer(nn.Module):
-    """`Form.scores` in torch, from a table with a row of weights for each column of the design matrix."""
+    """`Form.scores` in torch, from a table of each column's linear weights and factors."""
 
     bias: Tensor
     latest_numbers: Tensor
@@ -23,6 +23,7 @@ class Scorer(nn.Module):
     levels: Tensor
     starts: Tensor
     table: Tensor
+    squares: Tensor
     signs: Tensor
 
     def __init__(self, model: Model) -> None:
@@ -33,11 +34,13 @@ class Scorer(nn.Module):
         self.plain = columns.plain
         self.lists = [(entries, columns.list_levels[i]) for i, entries in columns.schema.lists.items()]
         self.outputs = model.fit.outputs
-        # A column's row holds its linear weights, the weights of its square, and its factors.
-        # The square's weights take the diagonal out, as in equation 4.7.
-        table = np.column_stack([form.linear, -np.square(form.factors) @ form.signs, form.factors])
-        signs = np.vstack([np.zeros((2 * self.outputs, self.outputs)), form.signs.reshape(-1, self.outputs)])
-        for name, values in {"bias": np.atleast_1d(form.constant), "table": table, "signs": signs}.items():
+        # The weights of the columns' squares take the diagonal out, as in equation 4.7. A level is its own square.
+        table = np.column_stack([form.linear, form.factors])
+        squares = np.column_stack([-np.square(form.factors) @ form.signs, 0 * form.factors])
+        table[self.plain :] += squares[self.plain :]
+        bias = np.append(form.constant, np.zeros(model.fit.rank))
+        signs = np.vstack([np.zeros((self.outputs, self.outputs)), form.signs.reshape(-1, self.outputs)])
+        for name, values in {"bias": bias, "table": table, "squares": squares[: self.plain], "signs": signs}.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float64))
         self.register_buffer("latest_numbers", torch.from_numpy(columns.latest_numbers))
         for name in ("gaps", "categories", "levels", "starts"):
@@ -46,17 +49,16 @@ class Scorer(nn.Module):
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
         """Logits, or standardised values, (rows, outputs) in float64."""
         codes = codes.long()
-        terms = []
+        sums = self.bias
         if self.plain:
-            terms.append(self._sums_of_numbers(codes, numbers))
+            values = self._plain_columns(codes, numbers)
+            sums = sums + values @ self.table[: self.plain] + (values * values) @ self.squares
         if len(self.categories):
-            terms.append(self._sums_of_levels(codes))
-        sums = sum(terms[1:], terms[0])
-        linear = sums[:, : self.outputs]
-        diagonal = sums[:, self.outputs : 2 * self.outputs]
-        return self.bias + linear + diagonal + (sums * sums) @ self.signs
+            levels = codes[:, self.categories]
+            sums = sums + self.table[self.starts + levels.masked_fill(levels >= self.levels, RARE)].sum(dim=1)
+        return sums[:, : self.outputs] + (sums * sums) @ self.signs
 
-    def _sums_of_numbers(self, codes: Tensor, numbers: Tensor) -> Tensor:
+    def _plain_columns(self, codes: Tensor, numbers: Tensor) -> Tensor:
         values = numbers.minimum(self.latest_numbers).double()
         if len(self.gaps):
             values = torch.cat([values, (codes[:, self.gaps] == MISSING).double()], dim=1)
@@ -64,16 +66,7 @@ class Scorer(nn.Module):
             levels = codes[:, entries].masked_fill(codes[:, entries] >= count, RARE)
             holds = values.new_zeros(codes.shape[0], count).scatter(1, levels, torch.ones_like(levels).double())
             values = torch.cat([values, holds[:, RARE:]], dim=1)
-        table = self.table[: self.plain]
-        places = torch.arange(len(self.signs), device=codes.device)
-        takes_squares = (places >= self.outputs) & (places < 2 * self.outputs)
-        squares = (values * values) @ table[:, self.outputs : 2 * self.outputs]
-        return torch.where(takes_squares, squares[:, places % self.outputs], values @ table)
-
-    def _sums_of_levels(self, codes: Tensor) -> Tensor:
-        levels = codes[:, self.categories]
-        levels = levels.masked_fill(levels >= self.levels, RARE)
-        return self.table[self.starts + levels].sum(dim=1)
+        return values
 
 
 class TrainedGroupFhim(TableModel):

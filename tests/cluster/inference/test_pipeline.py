@@ -119,9 +119,9 @@ def test_a_column_may_be_named_as_another_ones_input_would_be(t2g, tmp_path):
 
 def test_the_vocabularies_count_toward_the_size_of_a_file(t2g, mixed_dataset, tmp_path, monkeypatch):
     run = untrained_run(mixed_dataset, tmp_path / "run")
-    monkeypatch.setattr("cluster.scoring.onnx_export.BYTES_OF_A_KEY", 10**6)
+    monkeypatch.setattr("cluster.scoring.onnx_pipeline.BYTES_OF_A_KEY", 10**6)
     room = 10**6 * len(mixed_dataset.vocabulary()) + 5000  # for the values' text, and not for the weights too
-    monkeypatch.setattr("cluster.scoring.onnx_export.LARGEST_INLINE_BYTES", room)
+    monkeypatch.setattr("cluster.scoring.onnx_pipeline.LARGEST_INLINE_BYTES", room)
     assert "model.onnx.data" in t2g("export", run, "--out", tmp_path / "export", "--json").json["files"]
-    monkeypatch.setattr("cluster.scoring.onnx_export.LARGEST_INLINE_BYTES", 100)
+    monkeypatch.setattr("cluster.scoring.onnx_pipeline.LARGEST_INLINE_BYTES", 100)
     assert "--max-vocabulary" in t2g("export", run, "--out", tmp_path / "none").err and not (tmp_path / "none").exists()
