@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import wraps
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, ParamSpec
 
 import matplotlib as mpl
 import networkx as nx
@@ -72,15 +72,12 @@ def heatmap(
     axes.set_xticks(np.arange(len(columns)) + 0.5, [label(text, LONGEST_TICK) for text in columns], **slant)
     axes.set_yticks(np.arange(len(rows)) + 0.5, [label(text, LONGEST_TICK) for text in rows])
     axes.figure.colorbar(mesh, label=label(unit), fraction=0.05, aspect=30)
-    _grow_to(axes, LABEL_INCHES * len(columns) / np.sin(np.radians(angle)), LABEL_INCHES * len(rows))
 
-
-def _grow_to(axes: Axes, width: float, height: float) -> None:
-    """Enlarge the figure by what the axes lack of these inches."""
+    needed = LABEL_INCHES * np.array([len(columns) / np.sin(np.radians(angle)), len(rows)])
     figure: Any = axes.figure
     figure.draw_without_rendering()
     inches = figure.get_size_inches()
-    lacking = np.array([width, height]) - axes.get_position().size * inches
+    lacking = needed - axes.get_position().size * inches
     figure.set_size_inches(inches + lacking.clip(min=0))
 
 
@@ -154,23 +151,16 @@ def joint_effect(effect: Effect) -> Axes:
 
 
 @svg
-def importance(columns: dict[str, float], unit: str) -> Axes:
-    axes = canvas(5.2, 0.8 + 0.19 * len(columns))
-    axes.barh(range(len(columns)), list(columns.values()), color=BLUE, tick_label=list(map(label, columns)))
-    axes.set(xlabel=f"importance, in {unit}", ylim=(len(columns) - 0.4, -0.6))
+def bars(names: list[str], lengths: list[float], colours: str | list[str], **settings: Any) -> Axes:
+    """Horizontal bars, from the top down. settings: those of the axes."""
+    axes = canvas(5.2, 0.8 + 0.19 * len(names))
+    axes.barh(range(len(names)), lengths, color=colours, tick_label=names)
+    axes.set(ylim=(len(names) - 0.4, -0.6), **settings)
     return axes
 
 
-class Point(NamedTuple):
-    """One value of a feature. Both coordinates run from 0 to 1."""
-
-    label: str
-    short_label: str
-    effect: float
-    along: float
-    height: float
-    is_apart: bool
-    """Whether it stands outside the order of the others, as the missing value does."""
+def importance(columns: dict[str, float], unit: str) -> Markup:
+    return bars(list(map(label, columns)), list(columns.values()), BLUE, xlabel=f"importance, in {unit}")
 
 
 def column_facts(importance: dict[str, float], curves: dict[str, list[Curve]]) -> list[dict[str, Any]]:
@@ -189,21 +179,22 @@ def column_cards(columns: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _card(column: dict[str, Any], curve: dict[str, Any], least_span: float) -> dict[str, Any]:
+    """One feature's card, with a point for each value. Both coordinates of a point run from 0 to 1."""
     low = min(*curve["effects"], -least_span / 2)
     high = max(*curve["effects"], least_span / 2)
     count = len(curve["labels"])
     points = [
-        Point(
-            label=text,
-            short_label=label(text, LONGEST_TICK_LABEL),
-            effect=effect,
-            along=(index + 0.5) / count,
-            height=(effect - low) / (high - low),
-            is_apart=text in (MISSING_LABEL, OTHER_LABEL),
-        )
+        {
+            "label": text,
+            "short_label": label(text, LONGEST_TICK_LABEL),
+            "effect": effect,
+            "along": (index + 0.5) / count,
+            "height": (effect - low) / (high - low),
+            "is_apart": text in (MISSING_LABEL, OTHER_LABEL),  # outside the order of the others
+        }
         for index, (text, effect) in enumerate(zip(curve["labels"], curve["effects"], strict=True))
     ]
-    line = [point for point in points if curve["is_ordered"] and not point.is_apart]
+    line = [point for point in points if curve["is_ordered"] and not point["is_apart"]]
     return {
         "name": curve["feature"],
         "importance": column["importance"],
@@ -217,16 +208,16 @@ def _card(column: dict[str, Any], curve: dict[str, Any], least_span: float) -> d
     }
 
 
-def _ticks(line: list[Point]) -> dict[str, tuple[float, str]]:
+def _ticks(line: list[dict[str, Any]]) -> dict[str, tuple[float, str]]:
     """The lowest value, the highest, and a middle one if there is room, each under its alignment."""
     if not line:
         return {}
     first, middle, last = line[0], line[len(line) // 2], line[-1]
-    ticks = {"start": (first.along, first.label.split(" to ")[0])}
+    ticks = {"start": (first["along"], first["label"].split(" to ")[0])}
     if len(line) > 1:
-        ticks["end"] = (last.along, last.label.split(" to ")[-1])
+        ticks["end"] = (last["along"], last["label"].split(" to ")[-1])
     if len(line) > 4 and all(len(text) <= 9 for _, text in ticks.values()):
-        ticks["middle"] = (middle.along, middle.label.split(" to ")[0])
+        ticks["middle"] = (middle["along"], middle["label"].split(" to ")[0])
     return {anchor: (along, label(text, LONGEST_TICK_LABEL)) for anchor, (along, text) in ticks.items()}
 
 

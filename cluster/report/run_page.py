@@ -125,25 +125,20 @@ def describe_test_scores(run: Path) -> str | None:
 
 def run_facts(run: Path, target: Target, held_out: HeldOut) -> dict[str, Any]:
     """What run.html needs, except for `model` and `verdict`."""
+    split, outputs, truth = held_out
+    task = task_of(target)
     facts = {
         "target": target.name,
-        "unit": task_of(target).unit,
+        "unit": task.unit,
         "scores": describe_test_scores(run),
         "warnings": read_warnings(run),
-        "rows": len(held_out.truth),
-        "split": "test" if held_out.split == "test" else "validation",
+        "rows": len(truth),
+        "split": "test" if split == "test" else "validation",
     }
-    return facts | _prediction_figures(held_out.outputs, held_out.truth, target)
-
-
-def _prediction_figures(outputs: np.ndarray, truth: np.ndarray, target: Target) -> dict[str, Any]:
-    task = task_of(target)
     if not isinstance(task, Classification):
         predicted = task.predictions(torch.from_numpy(outputs)).numpy()
-        return {
-            "residuals": residuals(predicted, truth, target.name),
-            "calibration": calibration(predicted, truth, target.name),
-        }
+        facts["residuals"] = residuals(predicted, truth, target.name)
+        return facts | {"calibration": calibration(predicted, truth, target.name)}
     probabilities = task.probabilities(outputs)
     names = [f"{target.name} = {each}" for each in target.classes]
     if task.outputs == 1:
@@ -154,4 +149,4 @@ def _prediction_figures(outputs: np.ndarray, truth: np.ndarray, target: Target) 
         is_right = truth == probabilities.argmax(axis=1)
         reliability = calibration(probabilities.max(axis=1), is_right, "the likeliest class")
     curves = {names[index]: (probabilities[:, index], truth == index) for index in shown_classes}
-    return {"roc": roc(curves), "calibration": reliability}
+    return facts | {"roc": roc(curves), "calibration": reliability}

@@ -17,14 +17,14 @@ from data_pipeline.readers.layout import Expected
 from data_pipeline.readers.table import Table
 
 SOURCE_ROW = np.dtype([("row", "<i8"), ("label", "<f8"), ("group", "<i8")])
-ADVICE = "Name a labelled file, or prepare the data with --group-by."
+ADVICE = "Prepare the data with --group-by, or name a labelled file to evaluate."
 
 
 def regrouped(batches: Iterable[EncodedRows], dataset: Dataset, column: str) -> Iterator[EncodedRows]:
     """Add groups to batches of the test split. That keeps the order of its source, so one pass over both is enough."""
     if dataset.schema.further:
         raise InputError(f"the test rows of several targets cannot be grouped anew. {ADVICE}")
-    source = _source_rows(dataset, "test", column, ADVICE)
+    source = _source_rows(dataset, "test", column)
     ahead = np.empty(0, SOURCE_ROW)
     for batch in batches:
         rows = batch.columns["row"].numpy()
@@ -34,7 +34,7 @@ def regrouped(batches: Iterable[EncodedRows], dataset: Dataset, column: str) -> 
             if not len(ahead):
                 break
             found.append(ahead[np.isin(ahead["row"], rows)])
-        groups = _groups(found, rows, batch.columns["label"].numpy(), dataset, ADVICE)
+        groups = _groups(found, rows, batch.columns["label"].numpy(), dataset)
         yield batch._replace(columns={**batch.columns, "group": torch.from_numpy(groups)})
     for _ in source:  # the warnings follow the last record batch
         pass
@@ -42,21 +42,20 @@ def regrouped(batches: Iterable[EncodedRows], dataset: Dataset, column: str) -> 
 
 def groups_from_source(dataset: Dataset, split: str, rows: Rows, column: str) -> np.ndarray:
     """The groups of some rows of a split, in any order."""
-    advice = "Prepare the data with --group-by."
-    found = [own[np.isin(own["row"], rows.row)] for own in _source_rows(dataset, split, column, advice)]
-    return _groups(found, rows.row, rows.target, dataset, advice)
+    found = [own[np.isin(own["row"], rows.row)] for own in _source_rows(dataset, split, column)]
+    return _groups(found, rows.row, rows.target, dataset)
 
 
-def _groups(found: list[np.ndarray], rows: np.ndarray, labels: np.ndarray, dataset: Dataset, advice: str) -> np.ndarray:
+def _groups(found: list[np.ndarray], rows: np.ndarray, labels: np.ndarray, dataset: Dataset) -> np.ndarray:
     """The groups of some stored rows. found: the same rows of the source, in its order."""
     read = np.concatenate(found)
     order = np.argsort(rows)
     if len(read) != len(rows) or not (np.isnan(read["label"]) | (read["label"] == labels[order])).all():
-        raise InputError(f"the source of {dataset.folder} has changed, so it cannot give the groups. {advice}")
+        raise InputError(f"the source of {dataset.folder} has changed, so it cannot give the groups. {ADVICE}")
     return read["group"][np.argsort(order)]
 
 
-def _source_rows(dataset: Dataset, split: str, column: str, advice: str) -> Iterator[np.ndarray]:
+def _source_rows(dataset: Dataset, split: str, column: str) -> Iterator[np.ndarray]:
     schema = dataset.schema
     target = schema.target
     stored = dataset.options
@@ -64,7 +63,7 @@ def _source_rows(dataset: Dataset, split: str, column: str, advice: str) -> Iter
     try:
         table = Table(stored.get(split) or stored["source"], reading, Expected((target.name,), schema.positional))
     except InputError as error:
-        raise InputError(f"--group-by {column} needs the files that the dataset came from: {error} {advice}") from None
+        raise InputError(f"--group-by {column} needs the files that the dataset came from: {error} {ADVICE}") from None
     names = list(dict.fromkeys(filter(None, [column, target.name, target.weight])))
     table.require(names)
     # Rows without a label are not in the dataset, and here a row that is empty in two columns may be any of those.

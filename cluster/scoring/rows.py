@@ -12,7 +12,7 @@ from torch import Tensor
 
 from data_pipeline.dataset.drift import Drift, profiles_of
 from data_pipeline.dataset.folder import Dataset
-from data_pipeline.dataset.loader import Batch, BatchLoader
+from data_pipeline.dataset.loader import BatchLoader
 from data_pipeline.dataset.order import VALIDATION_ROWS
 from data_pipeline.dataset.schema import Schema, Target
 from data_pipeline.errors import InputError
@@ -62,29 +62,21 @@ def new_rows(run: Path, sources: Files, reading: ReadOptions, keep: Sequence[str
     return (EncodedRows(batch.codes, batch.numbers, batch.copies, batch.cells) for batch in batches)
 
 
-def _stored_rows(batch: Batch, schema: Schema) -> EncodedRows:
-    columns = {"row": batch.row, "label": batch.target}
-    if WEIGHTS in extras_of(schema.target):
-        columns["weight"] = batch.weight.prod(dim=1)
-    if batch.group is not None:
-        columns["group"] = batch.group
-    return EncodedRows(batch.codes, batch.numbers, columns)
-
-
-def validation_rows(dataset: Dataset) -> Iterator[EncodedRows]:
-    """The rows that training validates on."""
-    for batch in BatchLoader(dataset, "valid", batch_rows(dataset.schema), most_rows=VALIDATION_ROWS):
-        yield _stored_rows(batch, dataset.schema)
-
-
-def test_rows(dataset: Dataset, *, warn_of_drift: bool = False) -> Iterator[EncodedRows]:
+def stored_rows(dataset: Dataset, split: str, *, warn_of_drift: bool = False) -> Iterator[EncodedRows]:
+    """The test rows, or for "valid" the rows that training validates on."""
     schema = dataset.schema
+    is_test = split == "test"
     drift = Drift(schema, profiles_of(schema, dataset.vocabulary())) if warn_of_drift else None
-    with progress_bar("test", dataset.rows["test"], unit=" rows", unit_scale=True) as bar:
-        for batch in BatchLoader(dataset, "test", batch_rows(schema)):
+    with progress_bar(split, dataset.rows[split], unit=" rows", unit_scale=True, disable=not is_test) as bar:
+        for batch in BatchLoader(dataset, split, batch_rows(schema), most_rows=None if is_test else VALIDATION_ROWS):
             if drift:
                 drift.add(batch.codes.numpy(), batch.numbers.numpy())
-            yield _stored_rows(batch, schema)
+            columns = {"row": batch.row, "label": batch.target}
+            if WEIGHTS in extras_of(schema.target):
+                columns["weight"] = batch.weight.prod(dim=1)
+            if batch.group is not None:
+                columns["group"] = batch.group
+            yield EncodedRows(batch.codes, batch.numbers, columns)
             bar.update(batch.size)
     if drift:
         drift.report()

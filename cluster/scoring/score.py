@@ -224,11 +224,11 @@ class Vocabulary:
             return self.values[self.flags[text.lower()]]
         key = plain_spelling(text)
         if has_lost_digits(text):
-            meanings = self._by_float.get(float(text), [])
+            meanings = self._meanings.get(float(text), [])
         elif key in self.known and ZERO_FRACTION.sub(r"\1", text) == key:
             meanings = [key]
         else:
-            meanings = self._by_spelling.get(self._folded(key), [])
+            meanings = self._meanings.get(self._folded(key), [])
         return meanings[0] if len(meanings) == 1 else None
 
     def checksum(self, text: str) -> int:
@@ -239,17 +239,13 @@ class Vocabulary:
         return " | ".join(sorted(text.lower().split(" | "))) if self.is_of_lists else text.lower()
 
     @cached_property
-    def _by_spelling(self) -> dict[str, list[str]]:
-        values = defaultdict(list)
+    def _meanings(self) -> dict[str | float, list[str]]:
+        """The known values under their folded spellings, and whole numbers also under the floats that they round to."""
+        values: dict[str | float, list[str]] = defaultdict(list)
         for value in self.known:
             values[self._folded(plain_spelling(value))].append(value)
-        return values
-
-    @cached_property
-    def _by_float(self) -> dict[float, list[str]]:
-        values = defaultdict(list)
-        for value in filter(re.compile(r"-?[0-9]+").fullmatch, self.known):
-            values[float(value)].append(value)
+            if re.fullmatch(r"-?[0-9]+", value):
+                values[float(value)].append(value)
         return values
 
     @cached_property

@@ -83,13 +83,13 @@ class TableModel(TrainedModel):
         """The loss that the model was trained on, if it is not the task's own."""
 
     def validation_scores(self, dataset: Dataset) -> dict[str, Any]:
-        return self._measure(self._score(rows.validation_rows(dataset)), self._new_metrics())
+        return self._measure(self._score(rows.stored_rows(dataset, "valid")), self._new_metrics())
 
     def write_test_predictions(self, dataset: Dataset) -> dict[str, Any]:
         metrics = self._new_metrics(validation=self._validation())
 
         def tables() -> Iterator[pa.Table]:
-            for outputs, columns in self._score(rows.test_rows(dataset)):
+            for outputs, columns in self._score(rows.stored_rows(dataset, "test")):
                 self._update(metrics, outputs, columns)
                 table = {"row": columns["row"].numpy()}
                 by_target = columns["label"].view(len(outputs), -1).numpy().T
@@ -116,7 +116,7 @@ class TableModel(TrainedModel):
             raise InputError(f"--group-by gives an AUC, which needs two classes. {target.name!r} is {target.task}.")
         if not isinstance(source, Dataset):
             return self._score(rows.labelled_rows(self.run, self.home, source, reading, options.group_by))
-        stream = rows.test_rows(source, warn_of_drift=True)
+        stream = rows.stored_rows(source, "test", warn_of_drift=True)
         if options.group_by and options.group_by != target.group:
             from cluster.scoring.regrouping import regrouped
 

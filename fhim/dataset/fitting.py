@@ -113,7 +113,8 @@ class Fitting:
         """
         problem = self.problem
         stream = replace(problem, count=rows, sums=sums)
-        penalties = self._penalties_for(rows, self.best.penalties)
+        # A chosen penalty falls with the noise, as the root of the number of rows. A given one stays.
+        penalties = self.best.penalties.times((len(problem.rows.targets) / rows) ** 0.5).unless_given(self.options)
         limits = penalties.limits(self.options)
         noise = NoiseLevel.of(problem, model.fit, rows)
         reweights = self.options.reweightings
@@ -138,16 +139,6 @@ class Fitting:
             converged = converged and fit.converged
             fit = fit.pruned()
         return replace(model, penalties=penalties, fit=replace(fit, converged=converged))
-
-    def _penalties_for(self, rows: int, chosen: Penalties) -> Penalties:
-        """A chosen penalty falls with the noise, as the root of the number of rows. A given one stays."""
-        options = self.options
-        decay = (len(self.problem.rows.targets) / rows) ** 0.5
-        linear = decay * chosen.linear if options.lambda_linear is None else options.lambda_linear
-        if not chosen.factors:
-            return Penalties(linear, chosen.factors)
-        factors = decay * chosen.factors if options.lambda_factors is None else options.lambda_factors
-        return Penalties(linear, factors)
 
 
 def calibration(scores: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[float, Any]:

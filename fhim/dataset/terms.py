@@ -6,6 +6,7 @@ Among the rows of two classes, a multinomial model is a logistic one, whose scor
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from math import ceil
 from typing import Any
 
@@ -73,7 +74,8 @@ class GroupTerms:
         self.fit = fit.symmetric()
         X = problem.rows.X[rows]
         self.X = X.tocsc() if sparse.issparse(X) else X
-        self._within: dict[int, np.ndarray] = {}
+        self.within = cache(lambda group: self._scores([group], linear=False))
+        """Gives the products of a group's own columns with each other."""
 
     def _scores(self, chosen: list[int], linear: bool) -> np.ndarray:
         """The score from these groups alone: from their linear weights, or else from their factors."""
@@ -86,12 +88,6 @@ class GroupTerms:
     def main(self, group: int) -> np.ndarray:
         """A group's main effect."""
         return self._scores([group], linear=True)
-
-    def within(self, group: int) -> np.ndarray:
-        """The products of a group's own columns with each other."""
-        if group not in self._within:
-            self._within[group] = self._scores([group], linear=False)
-        return self._within[group]
 
     def between(self, pair: Pair) -> np.ndarray:
         """The products of one group's columns with another's."""

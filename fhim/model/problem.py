@@ -22,6 +22,8 @@ ABOVE_CHANCE = 1.25
 """A group is whitened if its largest variance is this many times that of independent columns."""
 MAX_COLUMNS = 512
 ALL_COLUMNS = slice(None)
+UNCOPIED_WORK = 800_000
+"""OpenBLAS reads both matrices in place for a product of under a million multiplications."""
 
 
 class Whitening(NamedTuple):
@@ -62,7 +64,10 @@ def _whitening(problem: "Problem") -> Whitening:
     for group in candidates.tolist():
         own = slice(groups.starts[group], groups.starts[group] + groups.sizes[group])
         columns = groups.members[own]
-        covariance = _covariance(X[:, columns], shares, problem.coding.unit[columns])
+        values = X[:, columns]
+        mean = shares @ values
+        unit = problem.coding.unit[columns]
+        covariance = ((values.T * shares) @ values - np.outer(mean, mean)) * np.outer(unit, unit)
         variances, directions = np.linalg.eigh(covariance)
         by_chance = (1 + (len(columns) / problem.count) ** 0.5) ** 2
         if variances[-1] < ABOVE_CHANCE * by_chance:
@@ -75,12 +80,6 @@ def _whitening(problem: "Problem") -> Whitening:
         matrix[own, own] = (directions * np.sqrt(scale / (variances + RIDGE))) @ directions.T
         covariances[own, own] = covariance
     return Whitening(matrix.tocsr() if spreads.max() > 1 else None, dimensions, spreads, covariances.tocsr())
-
-
-def _covariance(X: Matrix, shares: np.ndarray, unit: np.ndarray) -> np.ndarray:
-    """The covariance of the standardised columns."""
-    mean = shares @ X
-    return ((X.T * shares) @ X - np.outer(mean, mean)) * np.outer(unit, unit)
 
 
 class Labelled(NamedTuple):
@@ -126,8 +125,19 @@ class RowBlock:
             squares[self.crossed] = (slopes @ self.squares).T
             np.multiply(projections, form.signs.reshape(rank, outputs).dot(slopes), out=vectors[outputs:])
             by_signs = squared @ slopes.T
-        both = (vectors @ X).T
+        both = _inner_products(X, vectors)
         return Sums(losses @ weights, slopes.sum(axis=1), both[:, :outputs], squares, both[:, outputs:], by_signs)
+
+
+def _inner_products(X: Matrix, vectors: np.ndarray) -> np.ndarray:
+    """The inner products (columns, vectors) of X's columns with each of (vectors, rows).
+
+    BLAS copies a large matrix before it multiplies it, which for so few vectors takes most of the time.
+    """
+    width = UNCOPIED_WORK // max(vectors.size, 1)
+    if sparse.issparse(X) or not X.flags.f_contiguous or not 4 <= width < X.shape[1]:
+        return (vectors @ X).T
+    return np.hstack([vectors @ X[:, start : start + width] for start in range(0, X.shape[1], width)]).T
 
 
 @dataclass(frozen=True)

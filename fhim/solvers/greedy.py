@@ -26,6 +26,15 @@ class Penalties(NamedTuple):
     factors: float | None = None
     """The penalty on the factors, or None for a model without any."""
 
+    def unless_given(self, options: SolverOptions) -> "Penalties":
+        """These penalties, with any that the options give in their place. A model without factors stays so."""
+        linear = self.linear if options.lambda_linear is None else options.lambda_linear
+        keeps_factors = options.lambda_factors is None or self.factors is None
+        return Penalties(linear, self.factors if keeps_factors else options.lambda_factors)
+
+    def times(self, scale: float) -> "Penalties":
+        return Penalties(scale * self.linear, self.factors and scale * self.factors)
+
     def thresholds(self, problem: Problem, rank: int) -> np.ndarray:
         """The multiplier of each norm in equation 4.6, (groups, parts). A larger group has a larger one."""
         by_part = [self.linear] * problem.loss.outputs + [self.factors or 0] * rank
@@ -51,11 +60,6 @@ class NoiseLevel(NamedTuple):
         slopes = problem.slopes(fit)
         covariance = (slopes.T * weights) @ slopes / (rows or problem.count)
         return cls(covariance, weights @ problem.loss.curvature(slopes))
-
-    @property
-    def deviation(self) -> float:
-        """The standard deviation of the column's gradient, for an average output."""
-        return float(self.covariance.diagonal().mean() ** 0.5)
 
     def by_part(self, fit: Fit) -> tuple[np.ndarray, np.ndarray]:
         """The deviation and the curvature, (parts,) each, along the outputs that each part moves."""

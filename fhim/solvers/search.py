@@ -93,19 +93,16 @@ def _intercept_alone(problem: Problem) -> Fit:
 
 def usual_penalties(problem: Problem, options: SolverOptions) -> Penalties:
     """The penalties that are given, and for the others a multiple of the gradient's noise."""
-    noise = NoiseLevel.of(problem, _intercept_alone(problem)).deviation
-    linear = USUAL_LINEAR * noise if options.lambda_linear is None else options.lambda_linear
-    factors = USUAL_FACTORS * noise if options.lambda_factors is None else options.lambda_factors
-    return Penalties(linear, factors if options.max_rank else None)
+    noise = float(NoiseLevel.of(problem, _intercept_alone(problem)).covariance.diagonal().mean() ** 0.5)
+    return Penalties(USUAL_LINEAR, USUAL_FACTORS if options.max_rank else None).times(noise).unless_given(options)
 
 
 def fit_at(problem: Problem, penalties: Penalties, options: SolverOptions, start: Fit | None = None) -> Fit:
     """The fit before any reweighting. A cold start begins at larger penalties, which find the clearest factors."""
     multiples = (4, 2, 1) if options.solver == "joint" and penalties.factors and not start else (1,)
     fit = start or problem.empty()
-    for times in multiples:
-        larger = Penalties(times * penalties.linear, penalties.factors and times * penalties.factors)
-        fit = grow(problem, fit, larger, options)
+    for multiple in multiples:
+        fit = grow(problem, fit, penalties.times(multiple), options)
     return fit
 
 
@@ -150,7 +147,7 @@ class Search:
             start = self._warm_start(penalties, through if options.max_rank else ())
             return self._candidates("fit", penalties, [start, *cold_starts[1:]])[-1]
 
-        tried = self._walk("linear", [Penalties(linear) for linear in self._linear_penalties()], cold_starts)
+        tried = self._walk("linear", self._linear_path(), cold_starts)
         best_linear = _lowest(tried)
         if not options.max_rank or self._separates(best_linear.loss):
             return best_linear
@@ -202,14 +199,13 @@ class Search:
                 best = candidate
         return best
 
-    def _linear_penalties(self) -> list[float]:
+    def _linear_path(self) -> list[Penalties]:
+        """The path down from the least penalty that keeps every group out, unless one is given."""
         if self.options.lambda_linear is not None:
-            return [self.options.lambda_linear]
-        problem = self.problem
-        empty = _intercept_alone(problem)
-        _, _, gradient = problem.evaluate(empty)
-        largest = (problem.groups.norms(gradient).max(axis=1) / problem.sizes).max()
-        return (largest * RATIO ** np.arange(POINTS)).tolist()
+            return [Penalties(self.options.lambda_linear)]
+        _, _, gradient = self.problem.evaluate(_intercept_alone(self.problem))
+        largest = float((self.problem.groups.norms(gradient).max(axis=1) / self.problem.sizes).max())
+        return [Penalties(largest * RATIO**i) for i in range(POINTS)]
 
     def _factor_path(self, start: Start, linear: float, linear_loss: float) -> Iterator[Penalties]:
         """Yield the penalties of the factors' path lazily, since each depends on the held-out losses before it."""

@@ -73,7 +73,8 @@ class GroupAuc:
 
     def _partition_totals(self, file: IO[bytes]) -> np.ndarray:
         """A partition that is still too large is partitioned again, until it is small or holds one group."""
-        if _is_one_group(file):
+        extremes = {int(end) for cells in _read(file) for end in (cells["group"].min(), cells["group"].max())}
+        if len(extremes) <= 1:
             return _totals(_one_group(file))
         with closing(GroupAuc(self.depth + 1)) as inner:
             for cells in _read(file):
@@ -85,11 +86,6 @@ def _read(file: IO[bytes]) -> Iterator[np.ndarray]:
     file.seek(0)
     while content := file.read(MAX_CELLS * CELL.itemsize):
         yield np.frombuffer(content, CELL).copy()
-
-
-def _is_one_group(file: IO[bytes]) -> bool:
-    ends = {int(end) for cells in _read(file) for end in (cells["group"].min(), cells["group"].max())}
-    return len(ends) <= 1
 
 
 def _one_group(file: IO[bytes]) -> np.ndarray:

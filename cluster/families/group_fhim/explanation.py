@@ -39,7 +39,6 @@ from t2g.tasks import task_of
 
 LISTED = 20
 MAX_GROUPS = 40
-NamedPair = tuple[str, str]
 COLUMN_PAIRS = 100
 MEASURED_CELLS = 2_000_000
 """Strengths and figures are computed from about this many cells of the table."""
@@ -69,8 +68,12 @@ def render(run: Path, target: Target, result: dict[str, Any], held_out: HeldOut)
     if any(group["factors"] for group in groups):
         facts["heatmap"] = group_heatmap(groups, pairs, task_of(target).unit)
     if frequencies := _frequencies(result["selection"], "pairs"):
-        confirmed = {(pair["left"], pair["right"]): pair["confirmed"] for pair in pairs}
-        facts["frequencies"] = frequency_bars(frequencies, confirmed)
+        shown = list(frequencies)[:LISTED]
+        names = [f"{label(left)} x {label(right)}" for left, right in shown]
+        in_model = {(pair["left"], pair["right"]): ORANGE if pair["confirmed"] else BLUE for pair in pairs}
+        colours = [in_model.get(pair, GREY) for pair in shown]
+        lengths = [frequencies[pair] for pair in shown]
+        facts["frequencies"] = figures.bars(names, lengths, colours, xlabel="share of resamples", xlim=(0, 1))
 
     points = read_metrics(run)
     linear = [point for point in points if not point["lambda_factors"]]
@@ -97,21 +100,6 @@ def group_heatmap(groups: list[dict[str, Any]], pairs: list[dict[str, Any]], uni
     names.sort(key=lambda name: factors[name])
     values = np.array([[strengths.get((row, column), 0) for column in names] for row in names])
     return figures.square_heatmap(values, names, unit)
-
-
-@svg
-def frequency_bars(frequencies: dict[NamedPair, float], confirmed: dict[NamedPair, bool]) -> Axes:
-    """Bars of the most often chosen pairs. confirmed: has a key for each pair that is in the model."""
-
-    shown = sorted(frequencies, key=lambda pair: -frequencies[pair])[:LISTED]
-    names = [f"{label(left)} x {label(right)}" for left, right in shown]
-    lengths = [frequencies[pair] for pair in shown]
-    in_model = {pair: ORANGE if is_confirmed else BLUE for pair, is_confirmed in confirmed.items()}
-    colours = [in_model.get(pair, GREY) for pair in shown]
-    axes = canvas(5.6, 1 + 0.19 * len(shown))
-    axes.barh(range(len(shown)), lengths, color=colours, tick_label=names)
-    axes.set(xlabel="share of resamples", xlim=(0, 1), ylim=(len(shown) - 0.4, -0.6))
-    return axes
 
 
 @svg
@@ -191,6 +179,7 @@ def explain(run: Path, model: Model, request: ExplainRequest) -> ModelExplanatio
 
 
 def _frequencies(selection: dict[str, Any] | None, kind: str) -> dict[Any, float]:
+    """The share of the resamples that chose each of the groups or the pairs, highest first."""
     return {each["name"]: each["frequency"] for each in selection[kind]["frequencies"]} if selection else {}
 
 

@@ -52,7 +52,10 @@ def findings_of(task: TrainingTask, group: WorkerGroup, start: WarmStart | None)
         for path in [path for path in paths if not path.exists()]:
             make_folder(path.parent)
             findings.save(path)
-        _tell(findings, task.is_refit)
+        crosses = [cross for cross in findings.crosses if not cross.memory]
+        for title, found in {"crosses": crosses, "past aggregates": keys_of(findings.crosses)}.items():
+            if found and not task.is_refit:
+                log.info(f"{title}: {'; '.join(cross.name for cross in found)}")
     return findings
 
 
@@ -63,15 +66,6 @@ def _stored_or_found(task: TrainingTask, start: WarmStart | None, paths: list[Pa
         if path.exists():
             return Findings.load(path)
     return (start.findings if start else discover)(task.dataset, task.model_options)
-
-
-def _tell(findings: Findings, is_refit: bool) -> None:
-    if findings.factors:
-        log.info(f"pairs that the scan found: {len(findings.factors.pairs)}")
-    crosses = [cross for cross in findings.crosses if not cross.memory]
-    for title, found in {"crosses": crosses, "past aggregates": keys_of(findings.crosses)}.items():
-        if found and not is_refit:
-            log.info(f"{title}: {'; '.join(cross.name for cross in found)}")
 
 
 def train(task: TrainingTask) -> None:
