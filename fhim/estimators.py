@@ -180,11 +180,6 @@ class _Model(BaseEstimator):
         return coding.form(*self._standard).scores(X)
 
 
-def probabilities(logits: np.ndarray) -> np.ndarray:
-    """The probabilities (rows, classes), from the log-odds of the second of two classes, or from a logit for each."""
-    return softmax(logits, axis=1) if logits.ndim > 1 else expit(np.outer(logits, [-1, 1]))
-
-
 def _as_numbers(X: Any) -> Any:
     """Turn masked values into NaN, so that they are refused. scikit-learn would take the values under the mask."""
     return X.astype(float).filled(np.nan) if np.ma.is_masked(X) else X
@@ -236,6 +231,7 @@ class _Searching(_Model):
 
 class GroupFHIMClassifier(ClassifierMixin, _Model):
     __doc__ = _Model.__doc__
+    _is_calibrated = False
 
     def _targets(self, y: np.ndarray) -> np.ndarray:
         if not np.isin(y, self.classes_).all():
@@ -250,9 +246,10 @@ class GroupFHIMClassifier(ClassifierMixin, _Model):
         scores = self._scores(X)
         return self.classes_[scores.argmax(axis=1) if scores.ndim > 1 else (scores > 0).astype(int)]
 
-    @available_if(lambda self: self.loss in ("auto", "logistic"))
+    @available_if(lambda self: self._is_calibrated or self.loss in ("auto", "logistic"))
     def predict_proba(self, X: Any) -> np.ndarray:
-        return probabilities(self._scores(X))
+        logits = self._scores(X)
+        return softmax(logits, axis=1) if logits.ndim > 1 else expit(np.outer(logits, [-1, 1]))
 
 
 class GroupFHIMRegressor(RegressorMixin, _Model):

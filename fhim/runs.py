@@ -16,7 +16,7 @@ from data_pipeline.errors import InputError
 from data_pipeline.storage.archives import MODEL_FILE, stored_model_name
 from data_pipeline.storage.locations import location
 from fhim.dataset.stored_model import Columns, Model
-from fhim.estimators import GroupFHIMClassifier, GroupFHIMRegressor, probabilities
+from fhim.estimators import GroupFHIMClassifier, GroupFHIMRegressor
 from fhim.model.coding import Form
 from fhim.options import MODEL, SolverOptions
 
@@ -58,8 +58,7 @@ class _Loaded:
 class LoadedClassifier(_Loaded, GroupFHIMClassifier):
     """A run's classifier. Its scores, calibrated if need be, are the log-odds of `classes_[1]`, or a logit a class."""
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        return probabilities(self._scores(X))
+    _is_calibrated = True
 
 
 class LoadedRegressor(_Loaded, GroupFHIMRegressor):

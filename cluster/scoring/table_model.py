@@ -54,14 +54,14 @@ def resample(batches: Iterable[Scored], target: Target, extras: Collection[str])
     return Resampled(scores, without_block, count, "".join(each.hexdigest() for each in digests.values()))
 
 
-class OnnxInputs(nn.Module):
+class _Exported(nn.Module):
     """Adapts a model to model.onnx, whose inputs are both (rows, entries) and whose output is the prediction."""
 
-    def __init__(self, scorer: nn.Module, heads: Heads, schema: Schema) -> None:
+    def __init__(self, model: "TableModel") -> None:
         super().__init__()
-        self.scorer = scorer
-        self.heads = heads
-        self.numeric = torch.tensor(schema.numeric, dtype=torch.int64)
+        self.scorer = model.exportable()
+        self.heads = model.heads
+        self.numeric = torch.tensor(model.schema.numeric, dtype=torch.int64)
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
         return self.heads.predictions(self.scorer(codes, numbers.index_select(1, self.numeric)))
@@ -184,11 +184,11 @@ class TableModel(TrainedModel):
         by_target = validation.get("targets") or {self.schema.target.name: validation}
         thresholds = {name: own["thresholds"] for name, own in by_target.items() if own.get("thresholds")}
         outputs = [name for head in self.heads for name in self.heads.names(head)]
-        write_export(self.run, self.onnx_module(), folder, {"outputs": outputs, "thresholds": thresholds})
+        write_export(self.run, _Exported(self), folder, {"outputs": outputs, "thresholds": thresholds})
 
-    def onnx_module(self) -> nn.Module:
-        """The module that becomes model.onnx. It has the inputs and the output that `OnnxInputs` describes."""
-        return OnnxInputs(self.module, self.heads, self.schema)
+    def exportable(self) -> nn.Module:
+        """The module, in a form that ONNX can hold."""
+        return self.module
 
     def _score(self, stream: Iterable[rows.EncodedRows]) -> Iterator[Scored]:
         """The model's outputs for all rows, in order and in batches."""

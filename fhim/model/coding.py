@@ -223,12 +223,7 @@ class Groups:
 
     def take(self, chosen: np.ndarray) -> tuple["Groups", np.ndarray]:
         """The chosen groups over their own columns alone, and which columns those are."""
-        members = self.members[self.copies(chosen)]
-        columns, positions = np.unique(members, return_inverse=True)
-        if len(columns) == len(members):
-            # Without overlap the columns can keep the order of the copies, which saves a product in each gradient.
-            columns = members
-            positions = np.arange(len(members))
+        columns, positions = np.unique(self.members[self.copies(chosen)], return_inverse=True)
         return Groups(positions, self.sizes[chosen], len(columns)), columns
 
     def each_copy(self, values: np.ndarray) -> np.ndarray:

@@ -152,7 +152,9 @@ class Scores(Metric):
         if self.has_groups and self._is_shared:
             dist.all_reduce(of_groups)
         once, weighted = self._totals(self.sums, self.histograms, of_groups)
-        scores = {"rows": self.rows.clone(), LOSS: self._loss()}
+        loss, weighted_loss, weight = self.losses
+        is_weighted = self.thresholds is None and weight > 0
+        scores = {"rows": self.rows.clone(), LOSS: weighted_loss / weight if is_weighted else loss / self.rows}
         scores |= compute_metrics(self.target.task, once, weighted, self.extras)
         if self.ranks_rows:
             # This is the most that binning can have changed the AUC.
@@ -160,11 +162,6 @@ class Scores(Metric):
         if self.has_groups:
             scores["groups"] = of_groups[0]
         return scores | self._thresholds(weighted)
-
-    def _loss(self) -> Tensor:
-        loss, weighted_loss, weight = self.losses
-        is_weighted = (weight > 0) & (self.thresholds is None)
-        return torch.where(is_weighted, weighted_loss / weight, loss / self.rows)
 
     def _thresholds(self, totals: Totals) -> dict[str, Any]:
         counts = self.target.counts

@@ -1,5 +1,6 @@
 """Sums over scored rows, which add up over workers, and the metrics and thresholds that follow from them."""
 
+from bisect import bisect_left
 from typing import Any, NamedTuple
 
 import torch
@@ -88,8 +89,8 @@ class Totals(NamedTuple):
 
     def flagging(self, threshold: float) -> dict[str, Any]:
         """What comes of flagging the rows at or above a threshold, which is a bin's lower edge. None is undefined."""
-        middles = _probability_at(torch.arange(BINS, device=self.histogram.device) + 0.5)
-        flagged = self.histogram[:, middles >= threshold].sum(dim=1)
+        first = bisect_left(range(BINS), threshold, key=lambda index: float(_probability_at(torch.tensor(index + 0.5))))
+        flagged = self.histogram[:, first:].sum(dim=1)
         shares = {
             "precision": flagged[1] / flagged.sum(),
             "recall": flagged[1] / self.histogram[1].sum(),

@@ -56,7 +56,7 @@ class TrainedNetwork(TableModel):
         request.warn_of_all_but("error_rate", "group_by", "dataset", "of_target")
         return explain(self.run, self.module, request)
 
-    def onnx_module(self) -> nn.Module:
+    def exportable(self) -> nn.Module:
         if self.module.embedding.window is None:
             return _OneTile(self.module)
         return _OneTile(load_network(self.run / MODEL_FILE, Schema.load(self.run), whole=True))
@@ -71,11 +71,7 @@ class _OneTile(nn.Module):
         self.network = network.float()
 
     def forward(self, codes: Tensor, numbers: Tensor) -> Tensor:
-        """The task's predictions. numbers: (rows, features), with 0 for a category."""
-        network = self.network
-        numbers = numbers.index_select(1, network.embedding.numeric)
-        outputs = network.blended(*network.own_and_additive(codes, numbers, self._own_outputs), numbers)
-        return network.heads.predictions(outputs)
+        return self.network.blended(*self.network.own_and_additive(codes, numbers, self._own_outputs), numbers)
 
     def _own_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:
         embedding = self.network.embedding
