@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse.linalg import eigsh
 
-from fhim.model.fit import Fit, Loss
+from fhim.model.coding import Form, Sums
+from fhim.model.fit import Fit
 from fhim.model.problem import Problem
 from fhim.options import SolverOptions
 from fhim.solvers.scan import Strip, products, promising_pairs, scan_cost
@@ -48,7 +49,8 @@ class Residuals:
 
         The penalty is linear in t.
         """
-        effect = problem.form(_alone(direction)).scores(problem.rows.X)
+        alone = Fit(0.0, np.zeros((len(direction), 1)), np.zeros(0)).with_factor(direction, 1.0)
+        effect = problem.form(alone).scores(problem.rows.X)
         squares = np.square(effect)
         outputs = np.atleast_1d(sign)
         slopes = np.dot(self.slopes, outputs)
@@ -151,29 +153,35 @@ class Residuals:
         return best
 
     def _power_step(self, start: Start) -> np.ndarray:
-        """S times the factor, (copies,), with a shift that keeps the steps from swinging."""
-        # That product is half the factor's gradient under a loss whose derivatives are -r.
-        slopes = -np.dot(self.unweighted, np.atleast_1d(start.sign))
-        loss = Loss(lambda scores, _: (slopes * scores, slopes), np.zeros_like)
-        _, _, gradient = replace(self.problem, loss=loss).evaluate(_alone(start.factor))
-        product = gradient[:, 1] / 2
-        factor = self.problem.groups.by_column(start.factor[:, 0])
-        return product + self.problem.groups.by_copy(factor) * (product @ start.factor) / (factor @ factor) / 2
+        """S times the factor, with a shift that keeps the steps from swinging."""
+        factor = self.problem.groups.by_column(start.factor)[:, 0]
+        product = -self._times(factor, np.dot(self.slopes, np.atleast_1d(start.sign)))
+        return product + factor * (product @ factor) / np.square(factor).sum() / 2
 
     def _truncated(self, product: np.ndarray, width: int) -> np.ndarray:
-        """A weight for each copy, cut down to the `width` strongest groups."""
+        """A weight for each column, cut down to the copies of its `width` strongest groups."""
         groups = self.problem.groups
-        strengths = groups.norms(product) / self.problem.sizes
+        strengths = groups.norms(groups.by_copy(product)) / self.problem.sizes
         kept_groups = np.zeros(len(groups))
         kept_groups[np.argsort(-strengths, kind="stable")[:width]] = 1
         kept_copies = groups.each_copy(kept_groups)
         # A column in several kept groups is shared equally among its copies.
-        return kept_copies * product / groups.by_copy(np.maximum(groups.by_column(kept_copies), 1))
+        return kept_copies * groups.by_copy(product / np.maximum(groups.by_column(kept_copies), 1))
 
-
-def _alone(factor: np.ndarray) -> Fit:
-    """The fit of one output that has nothing but this factor."""
-    return Fit(0.0, np.zeros((len(factor), 1)), np.zeros(0)).with_factor(factor, 1.0)
+    def _times(self, factor: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        """The product -S a, as half the gradient of sum(r * effect of the factor a). factor: a, (columns,)."""
+        X = self.problem.rows.X
+        coding = self.problem.coding
+        scaled = factor * coding.unit
+        used = np.flatnonzero(factor)
+        narrow = X[:, used]
+        linear, squares, products = np.zeros((3, len(factor), 1))
+        if not coding.centred:
+            linear[:, 0] = X.T @ slopes
+        squares[used, 0] = (narrow * narrow).T @ slopes
+        products[:, 0] = X.T @ (slopes * (narrow @ scaled[used]))
+        sums = Sums(0, slopes.sum(keepdims=True), linear, squares, products, np.zeros((1, 1)))
+        return coding.gradient(Form(0, factor, scaled[:, None], np.ones(1)), sums)[:, 1] / 2
 
 
 def _extreme_eigenvectors(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
