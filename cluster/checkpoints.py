@@ -118,7 +118,10 @@ def read_state(file: Path, verify: bool = False, copy_of: Path | None = None) ->
             state = json.loads(archive.read(STATE_MEMBER))
             is_newer = state["version"] > VERSION
             if verify and not is_newer:
-                _verify(archive, state["members"])
+                if archive.namelist() != [*state["members"], STATE_MEMBER]:
+                    raise BadZipFile("a part of it is missing")
+                if wrong_member := archive.testzip():
+                    raise BadZipFile(f"the checksum of {wrong_member} is wrong")
         except MemoryError:
             raise
         except Exception as error:  # a wrong byte in an archive can raise almost anything
@@ -126,14 +129,6 @@ def read_state(file: Path, verify: bool = False, copy_of: Path | None = None) ->
     if is_newer:
         raise newer_format(shown_as, state["version"], VERSION)
     return state
-
-
-def _verify(archive: ZipFile, members: list[str]) -> None:
-    if archive.namelist() != [*members, STATE_MEMBER]:
-        raise BadZipFile("a part of it is missing")
-    wrong_member = archive.testzip()
-    if wrong_member:
-        raise BadZipFile(f"the checksum of {wrong_member} is wrong")
 
 
 def newest_state(run: Path) -> dict[str, Any] | None:

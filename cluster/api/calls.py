@@ -249,7 +249,11 @@ def calling(command: str, keywords: Mapping[str, Any], **arguments: Any) -> Iter
     with notes_unless_logged(), collected_warnings() as warnings, TemporaryDirectory(prefix="t2g-") as scratch:
         call = Call(command, Path(scratch), warnings)
         call.take(arguments, keywords)
-        models = _named_models(call)
+        models = call.items("model")
+        for text in call.listed("grid"):
+            option, _, listed = text.partition("=")
+            if field_name(option) == "model":
+                models = models + [name.strip() for name in split_commas(listed)]
         try:
             with naming(models):
                 _warn_of_other_models(models, [*call.listed("run"), *call.listed("runs")])
@@ -261,15 +265,6 @@ def calling(command: str, keywords: Mapping[str, Any], **arguments: Any) -> Iter
             if message == str(error):
                 raise
             raise InputError(message) from None
-
-
-def _named_models(call: Call) -> list[str]:
-    names = call.items("model")
-    for text in call.listed("grid"):
-        option, _, listed = text.partition("=")
-        if field_name(option) == "model":
-            names = names + [name.strip() for name in split_commas(listed)]
-    return names
 
 
 def _warn_of_other_models(named: list[str], runs: list[str]) -> None:

@@ -64,7 +64,7 @@ def _run(arguments: Sequence[str] | None) -> int:
             as_json = parse_value("json", bool, values.get("json", False))
             result = _call(name, values)
     except JobStopped as stop:
-        log.info(f"stopped by {signal.Signals(stop.number).name}.{_how_to_resume(stop.result or {})}")
+        log.info(f"stopped by {signal.Signals(stop.number).name}.")
         exit_status = outcome_of(stop).status
         result = stop.result
     except Exception as error:
@@ -90,14 +90,6 @@ def _call(name: str, values: Values) -> dict[str, Any] | None:
     if command.out:
         keywords["out"] = values.get("out", "")
     return getattr(cluster, name)(*arguments, *values.get("runs", []), **keywords) or None
-
-
-def _how_to_resume(result: dict[str, Any]) -> str:
-    if "trials" in result:
-        return " The same command resumes the sweep."
-    if result.get("checkpoint_step"):
-        return f" 't2g resume' resumes from step {result['checkpoint_step']:,}."
-    return ""
 
 
 def _generate(values: Values) -> dict[str, Any]:
@@ -130,7 +122,8 @@ def _doctor(values: Values) -> dict[str, Any] | None:
 
 def _demo(values: Values) -> dict[str, Any]:
     """Do the whole job, from training to the report, on generated click logs."""
-    out = out_of(values) if "out" in values else _unused_folder()
+    names = chain(["t2g-demo"], (f"t2g-demo-{number}" for number in count(2)))
+    out = out_of(values) if "out" in values else next(path for path in map(Path, names) if not path.exists())
     options = build(DemoOptions, values)
     if fault := idle_gpus_fault():
         log.warning(fault)
@@ -149,11 +142,6 @@ def _demo(values: Values) -> dict[str, Any]:
         cluster.predict(run, new, keep=kind.target, out=predictions)
         explanation = cluster.explain(run, seed=seed)
     return {**result, **explanation, "split": result.split, "predictions": str(predictions), "planted": kind.pairs}
-
-
-def _unused_folder() -> Path:
-    names = chain(["t2g-demo"], (f"t2g-demo-{number}" for number in count(2)))
-    return next(path for path in map(Path, names) if not path.exists())
 
 
 OWN_COMMANDS: dict[str, Callable[[Values], dict[str, Any] | None]] = {

@@ -34,6 +34,7 @@ NODE_ADVICE = "Check that node's installation and driver."
 KERNEL_ADVICE = "A job with --kernel torch does without the kernel."
 ANSWER_FILE = "answer.json"
 LOG_FILE = "job.log"
+QUEUED = ("PENDING", "CONFIGURING")
 SPARE_MINUTES = 5
 SECONDS_TO_REPORT = 15
 SECONDS_BETWEEN_POLLS = 1
@@ -113,11 +114,11 @@ def doctor(out: Path, options: DoctorOptions, launching: LaunchOptions, as_json:
     if launching.dry_run:
         return {"script": _batch_script(out, options, launching)}
     deadline = time.time() + launching.wait_seconds
-    with _failing_as("folder"):
-        place = _nearest_existing(out)
+    with _failing_as("folder"):  # a job would make the rest of the path in the nearest folder that exists
+        out = out if is_url(out) else next(filter(Path.exists, (out.absolute(), *out.absolute().parents)))
 
     def work(launcher: Launcher) -> dict[str, Any]:
-        return _verdict(_run_job(launcher, place, options, deadline))
+        return _verdict(_run_job(launcher, out, options, deadline))
 
     def give_up(message: str) -> NoReturn:
         result = ChecksFailed(Check("launcher", False, message)).result
@@ -126,8 +127,8 @@ def doctor(out: Path, options: DoctorOptions, launching: LaunchOptions, as_json:
 
     try:
         if launching.launcher == "slurm":
-            return _verdict(_run_batch_job(place, options, launching))
-        return launched(launching, place, options.workers, work, give_up)
+            return _verdict(_run_batch_job(out, options, launching))
+        return launched(launching, out, options.workers, work, give_up)
     except ChecksFailed:
         raise
     except (InputError, JobFailed) as error:
@@ -147,14 +148,6 @@ def describe_checks(result: dict[str, Any]) -> str:
     if result["ok"]:
         lines.append("A job with these flags would run.")
     return "\n".join(lines)
-
-
-def _nearest_existing(folder: Path) -> Path:
-    """The nearest folder on the path that exists. A job would make the rest of the path there."""
-    if is_url(folder):
-        return folder
-    folder = folder.absolute()
-    return next(place for place in (folder, *folder.parents) if place.exists())
 
 
 @contextmanager
@@ -215,28 +208,16 @@ def combined_checks(by_worker: Sequence[WorkerChecks]) -> list[Check]:
         for check in findings.checks:
             makers[check].append(findings)
     failed = {check.name for check in makers if not check.ok}
-    lines: dict[str, list[str]] = {check.name: [] for check in makers}
+    lines = defaultdict[str, list[str]](list)
     for check, workers in makers.items():
         if not check.ok or check.name not in failed:
             who = "" if len(workers) == len(by_worker) else f"{_describe_workers(workers)}: "
             lines[check.name].append(who + check.message)
-    combined = {name: Check(name, name not in failed, "\n".join(own)) for name, own in lines.items()}
-    disagreement = _disagreement(by_worker)
-    if disagreement and "versions" not in failed:
-        combined["versions"] = Check("versions", False, disagreement)
-    return list(combined.values())
-
-
-def _disagreement(by_worker: Sequence[WorkerChecks]) -> str | None:
     for package in MUST_AGREE:
-        by_version = defaultdict[str, list[WorkerChecks]](list)
-        for findings in by_worker:
-            if package in findings.versions:
-                by_version[findings.versions[package]].append(findings)
-        if len(by_version) > 1:
-            places = "; ".join(f"{version} for {_describe_workers(workers)}" for version, workers in by_version.items())
-            return f"{package} differs between nodes: {places}. Install one version on every node."
-    return None
+        if len({findings.versions.get(package) for findings in by_worker}) > 1:
+            failed.add("versions")
+            lines["versions"].append(f"{package} differs between nodes. Install one version on every node.")
+    return [Check(name, name not in failed, "\n".join(own)) for name, own in lines.items()]
 
 
 def _describe_workers(workers: Sequence[WorkerChecks]) -> str:
@@ -294,18 +275,15 @@ def _run_batch_job(place: Path, options: DoctorOptions, launching: LaunchOptions
         short = replace(launching, time=str(minutes), directive=(*launching.directive, "output=/dev/null"))
         job = slurm.submit(_batch_script(place, options, short, f"exec >{answer} 2>{log_file}"))["slurm_job"]
         log.info(f"waiting for SLURM job {job}.")
+        seconds = launching.wait_seconds
         try:
-            _await_job(job, launching.wait_seconds)
+            if not wait_until(lambda: slurm.queue_state(job) not in QUEUED, seconds, SECONDS_BETWEEN_POLLS):
+                fault = f"SLURM accepts the job, but it was still queued after {seconds:.0f} s, so no node was checked."
+                raise JobFailed(f"{fault} Raise --wait-minutes, or run 't2g doctor' under srun.")
+            wait_until(lambda: not slurm.queue_state(job), seconds + SECONDS_TO_REPORT, SECONDS_BETWEEN_POLLS)
         finally:
             slurm.cancel(job)
         return [Check("launcher", True, f"SLURM ran job {job}"), *_read_answer(job, folder)]
-
-
-def _await_job(job: str, seconds: float) -> None:
-    if not wait_until(lambda: slurm.queue_state(job) not in ("PENDING", "CONFIGURING"), seconds, SECONDS_BETWEEN_POLLS):
-        fault = f"SLURM accepts the job, but it was still queued after {seconds:.0f} s, so no node was checked."
-        raise ChecksFailed(Check("launcher", False, f"{fault} Raise --wait-minutes, or run 't2g doctor' under srun."))
-    wait_until(lambda: not slurm.queue_state(job), seconds + SECONDS_TO_REPORT, SECONDS_BETWEEN_POLLS)
 
 
 def _read_answer(job: str, folder: Path) -> list[Check]:
@@ -317,5 +295,5 @@ def _read_answer(job: str, folder: Path) -> list[Check]:
     except ValueError:
         last_lines = (folder / LOG_FILE).read_text(errors="replace").splitlines()[-LOG_LINES_SHOWN:]
         fault = f"SLURM job {job} gave no answer. Install table2graph where the nodes see it, or raise --wait-minutes."
-        raise ChecksFailed(Check("launcher", False, "\n".join([fault, *last_lines]))) from None
+        raise JobFailed("\n".join([fault, *last_lines])) from None
     return [Check(**check) for check in checks]

@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from math import ceil
 from pathlib import Path
@@ -38,7 +39,10 @@ MIN_SECONDS = 5
 
 def examine(plan: DoctorPlan, worker: WorkerInfo, scratch: Path, signals: list[int]) -> None:
     """Make the checks in the order in which a job would meet their faults."""
-    _end_in_time(plan, signals)
+    # The alarm's default action ends the process, even one that hangs in a driver with the interpreter locked.
+    seconds_left = min(plan.deadline - time.time(), plan.wait_seconds)
+    signal.alarm(ceil(max(MIN_SECONDS, seconds_left)))
+    Thread(target=_exit_on_signal, args=[signals], daemon=True).start()
     versions = {"Python": platform.python_version()} | {name: installed_version(name) for name in PACKAGES}
     findings = WorkerChecks(worker.rank, socket.gethostname(), versions=versions)
 
@@ -62,13 +66,6 @@ def examine(plan: DoctorPlan, worker: WorkerInfo, scratch: Path, signals: list[i
     if has_libraries and has_device:
         make("kernel", check_kernel, plan, worker)
     findings.save(plan.folder, unfinished=None)
-
-
-def _end_in_time(plan: DoctorPlan, signals: list[int]) -> None:
-    # The alarm's default action ends the process, even one that hangs in a driver with the interpreter locked.
-    seconds_left = min(plan.deadline - time.time(), plan.wait_seconds)
-    signal.alarm(ceil(max(MIN_SECONDS, seconds_left)))
-    Thread(target=_exit_on_signal, args=[signals], daemon=True).start()
 
 
 def _exit_on_signal(signals: list[int]) -> None:
@@ -108,16 +105,13 @@ def check_device(plan: DoctorPlan, worker: WorkerInfo) -> str:
 
 def check_lock(folder: Path) -> str:
     """Check that the lock which the command holds on the folder shows on this node."""
-    try:
-        held = is_held(folder)
-    except OSError:
-        held = False
-    if not held:
-        raise JobFailed(
-            f"the command's lock in {folder.parent} does not show here, so two jobs could write one run. Mount the "
-            "filesystem with flock across nodes (NFS: no nolock or local_lock; Lustre: flock), or use an s3:// URL."
-        )
-    return "the command's lock shows on every worker"
+    with suppress(OSError):
+        if is_held(folder):
+            return "the command's lock shows on every worker"
+    raise JobFailed(
+        f"the command's lock in {folder.parent} does not show here, so two jobs could write one run. Mount the "
+        "filesystem with flock across nodes (NFS: no nolock or local_lock; Lustre: flock), or use an s3:// URL."
+    )
 
 
 def check_collective(plan: DoctorPlan, worker: WorkerInfo, scratch: Path, is_fit: bool) -> str | None:
@@ -128,12 +122,7 @@ def check_collective(plan: DoctorPlan, worker: WorkerInfo, scratch: Path, is_fit
         return None
     device = open_device(plan.device, worker.local_rank)
     rendezvous.form_process_group(plan, worker, device, store)
-    message = _check_all_gather(plan, device)
-    dist.destroy_process_group()
-    return message
 
-
-def _check_all_gather(plan: DoctorPlan, device: torch.device) -> str:
     size = GATHERED_BYTES[plan.device] // 4 // plan.world_size
     own = torch.full((size,), dist.get_rank(), dtype=torch.int32, device=device)
     gathered = own.new_full((plan.world_size, size), -1)
@@ -148,6 +137,7 @@ def _check_all_gather(plan: DoctorPlan, device: torch.device) -> str:
     if not intact:
         raise JobFailed(f"an all-gather delivered wrong values. {advice}")
     backend = dist.get_backend()
+    dist.destroy_process_group()
     if plan.world_size == 1:
         return f"{backend} works with one worker; pass --workers or --nodes to measure its bandwidth"
     interface = os.environ.get(f"{backend.upper()}_SOCKET_IFNAME", "its default interface")

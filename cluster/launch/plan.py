@@ -4,7 +4,6 @@ import os
 import re
 import socket
 import time
-from collections.abc import Collection
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -81,7 +80,13 @@ class LaunchOptions(Options):
     def of(cls, values: dict[str, Any], for_sweep: bool = False) -> Self:
         """The launcher's options among a command's values. --gpus sets `workers` and `device` there, if open."""
         options = build(cls, values)
-        options._warn_of_unused(besides=("cpus_per_worker", "max_restarts") if for_sweep else ())
+        always_apply = ("cpus_per_worker", "max_restarts") if for_sweep else ()
+        for spec in fields(options):
+            applies = spec.name in always_apply or options.launcher in spec.metadata.get("on", options.launcher)
+            if not applies and getattr(options, spec.name) != spec.default:
+                log.warning(f"{flag(spec.name)} has no effect with --launcher {options.launcher}.")
+        if options.gpus and ":" in options.gpus and options.launcher != "slurm":
+            log.warning(f"the type in --gpus has no effect with --launcher {options.launcher}.")
         if options.gpu_count:
             if not for_sweep:
                 values.setdefault("workers", options.gpu_count)
@@ -91,15 +96,6 @@ class LaunchOptions(Options):
             elif device == "cpu":
                 log.warning("with --device cpu, the GPUs of --gpus stay idle.")
         return options
-
-    def _warn_of_unused(self, besides: Collection[str]) -> None:
-        for spec in fields(self):
-            is_given = getattr(self, spec.name) != spec.default
-            applies = self.launcher in spec.metadata.get("on", self.launcher)
-            if is_given and not applies and spec.name not in besides:
-                log.warning(f"{flag(spec.name)} has no effect with --launcher {self.launcher}.")
-        if self.gpus and ":" in self.gpus and self.launcher != "slurm":
-            log.warning(f"the type in --gpus has no effect with --launcher {self.launcher}.")
 
 
 @dataclass(frozen=True, kw_only=True)

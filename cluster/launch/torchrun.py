@@ -187,10 +187,12 @@ class JoinedLauncher(Launcher):
     def _run_own_workers(self, plan: JobPlan) -> Outcome:
         member = self.member
         count = plan.world_size // member.processes
+        # srun gives a task its own cores, which that task's workers share.
+        cpus = None if "TORCHELASTIC_RUN_ID" in os.environ else os.environ.get("SLURM_CPUS_PER_TASK")
         first = WorkerInfo(
             rank=member.rank * count,
             local_rank=member.local_rank,
-            threads=_threads_under_srun(count),
+            threads=max(1, int(cpus) // count) if cpus else None,
             host=member.host,
             port=member.port,
         )
@@ -265,11 +267,3 @@ def _wait_until_reachable(member: Membership, seconds: float) -> None:
                     "Set MASTER_ADDR and MASTER_PORT."
                 ) from None
         time.sleep(0.2)
-
-
-def _threads_under_srun(workers: int) -> int | None:
-    """Each worker's threads under srun, which gives a task its own cores for that task's workers to share."""
-    cpus = os.environ.get("SLURM_CPUS_PER_TASK")
-    if not cpus or "TORCHELASTIC_RUN_ID" in os.environ:
-        return None
-    return max(1, int(cpus) // workers)

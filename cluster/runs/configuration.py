@@ -24,17 +24,14 @@ from data_pipeline.options import PrepareOptions
 from data_pipeline.storage.locations import absolute, is_url, location
 from t2g.metrics.definitions import require_metric
 
+FILE_OPTIONS = ("valid", "test", "negatives")
 ALTERNATIVES = (("epochs", "max_steps"), ("checkpoint_every", "checkpoint_minutes"))
 """Pairs of options. When a run is resumed, a new value for one of a pair replaces the old values of both."""
 
 
 def with_absolute_paths(options: PrepareOptions) -> PrepareOptions:
-    return replace(
-        options,
-        valid=tuple(map(absolute, options.valid)),
-        test=tuple(map(absolute, options.test)),
-        negatives=tuple(map(absolute, options.negatives)),
-    )
+    paths: dict[str, Any] = {name: tuple(map(absolute, getattr(options, name))) for name in FILE_OPTIONS}
+    return replace(options, **paths)
 
 
 def _without(values: Mapping[str, Any], names: set[str]) -> dict[str, Any]:

@@ -66,9 +66,16 @@ def _run_job(run: HeldRun, layout: Layout, launcher: Launcher) -> dict[str, Any]
         )
 
     try:
-        if not run.dataset:
-            launcher.get_ready(plan(run.folder / DATASET_FOLDER))
-        dataset = run.dataset or _prepare(run, layout, launcher)
+        dataset = run.dataset
+        if not dataset:
+            folder = run.folder / DATASET_FOLDER
+            launcher.get_ready(plan(folder))
+            with run.record.timing("prepare"):
+                prepare_once(run.config.sources, folder, run.config.preparing, launcher.spread, launcher.share)
+            dataset = Dataset(folder, run.config.training)
+            run.use(dataset, layout.gpus)
+            run.save()
+            log.info(describe_dataset(dataset_facts(dataset)))
         _warn_of_idle_gpus(run.config, layout.gpus)
         launcher.run(plan(dataset.folder)).raise_for_status()
     except (Exception, JobStopped) as error:
@@ -111,17 +118,6 @@ def prepare_once(
 
     if not is_dataset(folder):
         prepare(sources, folder, options, spread, share)
-
-
-def _prepare(run: HeldRun, layout: Layout, launcher: Launcher) -> Dataset:
-    folder = run.folder / DATASET_FOLDER
-    with run.record.timing("prepare"):
-        prepare_once(run.config.sources, folder, run.config.preparing, launcher.spread, launcher.share)
-    dataset = Dataset(folder, run.config.training)
-    run.use(dataset, layout.gpus)
-    run.save()
-    log.info(describe_dataset(dataset_facts(dataset)))
-    return dataset
 
 
 def check_job(config: Configuration, asked_device: str, options: LaunchOptions) -> None:

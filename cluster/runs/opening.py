@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from cluster.checkpoints import newest_state
-from cluster.families.family import FamilyOptions
 from cluster.families.registry import check_data_kind, ignored_by, warn_of_ignored
 from cluster.outcomes import BAD_INPUT, outcome_of
 from cluster.run_folder import CHECKPOINT_FOLDER, CONFIG_FILE, DATASET_FOLDER, NO_DATASET, RUN_FILE, RunRecord
@@ -49,9 +49,8 @@ class HeldRun:
         family = self.config.family
         if self.record.fingerprint is None:
             family.set_up_run(self.folder, self.config.model, dataset)
-            for name in (SCHEMA_FILE, ENCODER_FILE):
-                copy_file(dataset.folder / name, self.folder / name)
-            for name in {WARNINGS_FILE, SEEN_ROWS_FILE}.intersection(names_in(dataset.folder)):
+            optional = {WARNINGS_FILE, SEEN_ROWS_FILE}.intersection(names_in(dataset.folder))
+            for name in (SCHEMA_FILE, ENCODER_FILE, *optional):
                 copy_file(dataset.folder / name, self.folder / name)
         dataset_path = absolute(dataset.folder)
         if dataset_path != absolute(self.folder / DATASET_FOLDER):
@@ -87,9 +86,8 @@ def _refuse_a_run(folder: Path) -> None:
 def refuse_if_queued(folder: Path) -> None:
     """Refuse a folder whose SLURM job is still to run or running, unless this process is part of that job."""
     job = submitted_job(folder)
-    if not job or job["slurm_state"] in (None, "UNKNOWN", "COMPLETING"):
-        return
-    if job["slurm_job"] != os.environ.get("SLURM_JOB_ID"):
+    is_listed = job.get("slurm_state") not in (None, "UNKNOWN", "COMPLETING")
+    if is_listed and job["slurm_job"] != os.environ.get("SLURM_JOB_ID"):
         raise InputError(f"{folder} is in use by SLURM job {job['slurm_job']}. Wait for it, or scancel it.")
 
 
@@ -130,14 +128,11 @@ def old_run(folder: Path, changes: Mapping[str, Any]) -> Iterator[HeldRun]:
         warn_of_ignored([before.model.model], changes)
         run = HeldRun(folder, RunRecord.load(folder), before.changed(changes))
         is_prepared = run.record.fingerprint is not None
-        is_changed = _length(before) != _length(run.config) or changes.get("dataset")
+        length = attrgetter("epochs", "max_steps", "patience")
+        is_changed = length(before.training) != length(run.config.training) or changes.get("dataset")
         if is_prepared and (run.record.state != "finished" or is_changed):
             _prepare_to_resume(run, before, changes.get("dataset"))
         yield run
-
-
-def _length(config: Configuration) -> tuple[int | None, int | None, int]:
-    return config.training.epochs, config.training.max_steps, config.training.patience
 
 
 def _prepare_to_resume(run: HeldRun, before: Configuration, given_dataset: str | None) -> None:
@@ -178,14 +173,13 @@ def find_dataset(run: Path, record: RunRecord, given: str | None, cache: CacheOp
         candidates = [location(given)]
     elif record.dataset_nearby and not is_url(run):
         candidates.append(Path(os.path.normpath(run.absolute() / record.dataset_nearby)))
-    datasets = []
-    for folder in filter(is_dataset, candidates):
+    present = list(filter(is_dataset, candidates))
+    for folder in present:
         dataset = Dataset(folder, cache)
         if dataset.fingerprint == record.fingerprint:
             return dataset
-        datasets.append(folder)
-    if datasets:
-        raise InputError(f"{datasets[-1]} is not the dataset that {run} was trained on: it has changed, or is another.")
+    if present:
+        raise InputError(f"{present[-1]} is not the dataset that {run} was trained on: it has changed, or is another.")
     absent = "not" if given else "no longer"
     raise InputError(f"the run's dataset is {absent} in {candidates[0]}. Name its place {how}.")
 
@@ -217,7 +211,10 @@ def with_inherited(values: Mapping[str, Any]) -> dict[str, Any]:
     run = location(values["init"])
     former = _former_configuration(run, values.get("out"))
     model = former.model if former.training.init else former.family.for_retraining(former.model)
-    inherited = _chosen(model) | {"best_by": former.training.best_by}
+    ignored = ignored_by(model.model)
+    defaults = asdict(type(model)())
+    chosen = {name: value for name, value in asdict(model).items() if name not in ignored and value != defaults[name]}
+    inherited = chosen | {"best_by": former.training.best_by}
     if not names_a_dataset(as_tuple(values.get("source"))):
         inherited |= _preparation_of(run, former)
 
@@ -225,7 +222,12 @@ def with_inherited(values: Mapping[str, Any]) -> dict[str, Any]:
     left_out = NOT_INHERITED + (SPLIT_OPTIONS if given.keys() & set(SPLIT_OPTIONS) else ())
     as_text = {name: _as_text(value) for name, value in inherited.items() if value is not None and name not in left_out}
     merged = as_text | given | {"init": absolute(run)}
-    _refuse_another_network(run, former, Configuration.of([], merged))
+
+    new_model = Configuration.of([], merged).model
+    free = {*former.family.retunable_options, *ignored}
+    for name, value in ({"model": former.model.model} | asdict(former.model)).items():
+        if name not in free and getattr(new_model, name, None) != value:
+            raise InputError(f"{run} has {flag(name)} {value}, and --init keeps its network. Leave {flag(name)} out.")
     return merged
 
 
@@ -239,13 +241,6 @@ def _former_configuration(run: Path, out: Any) -> Configuration:
     if isinstance(out, str) and f"{absolute(location(out))}/".startswith(f"{absolute(run)}/"):
         raise InputError(f"--init leaves {run} as it is, so choose an --out that lies outside it.")
     return former
-
-
-def _chosen(options: FamilyOptions) -> dict[str, Any]:
-    """The options that have an effect on their model and are not at their default."""
-    ignored = ignored_by(options.model)
-    defaults = asdict(type(options)())
-    return {name: value for name, value in asdict(options).items() if name not in ignored and value != defaults[name]}
 
 
 def _preparation_of(run: Path, former: Configuration) -> dict[str, Any]:
@@ -263,10 +258,3 @@ def _preparation_of(run: Path, former: Configuration) -> dict[str, Any]:
 def _as_text(value: Any) -> str | list[str]:
     """A value as a configuration file gives it."""
     return list(map(str, value)) if isinstance(value, list | tuple) else str(value)
-
-
-def _refuse_another_network(run: Path, former: Configuration, new: Configuration) -> None:
-    free = {*former.family.retunable_options, *ignored_by(former.model.model)}
-    for name, value in ({"model": former.model.model} | asdict(former.model)).items():
-        if name not in free and getattr(new.model, name, None) != value:
-            raise InputError(f"{run} has {flag(name)} {value}, and --init keeps its network. Leave {flag(name)} out.")

@@ -16,13 +16,13 @@ from data_pipeline.storage.locks import is_held
 SUBMISSION_VERSION = 1
 
 
-def submitted_job(run: Path) -> dict[str, Any] | None:
-    """The SLURM job last submitted for this folder, and not for one that it was copied from."""
+def submitted_job(run: Path) -> dict[str, Any]:
+    """The SLURM job last submitted for this folder, if any, and not for one that it was copied from."""
     if not (run / SUBMISSION_FILE).exists():
-        return None
+        return {}
     job = read_record(run / SUBMISSION_FILE, "submission", SUBMISSION_VERSION)
     if job.pop("run") != absolute(run):
-        return None
+        return {}
     return job | {"slurm_state": queue_state(job["slurm_job"])}
 
 
@@ -35,38 +35,23 @@ def status(folder: Path) -> dict[str, Any]:
     was_held = is_held(folder)
     record = record_type.load(folder)
     alive = (was_held or is_held(folder)) and record.state != "finished"
-    queued = not alive and _is_queued(record, job)
+    has_begun = record.job if isinstance(record, RunRecord) else record.fingerprint
+    is_listed = bool(job.get("slurm_state")) and not (job["slurm_state"] == "UNKNOWN" and has_begun)
+    queued = is_listed and not alive and record.state in ("running", "stopped")
     if queued:
         record.state = "running"
     elif record.state == "running" and not alive:
         record.state = "failed"
-        record.error = _cause_of_death(record, job)
+        record.error = "the job was killed, or its machine was lost."
+        if job and not has_begun:
+            record.error = f"SLURM job {job['slurm_job']} ended before it began to train. Can its nodes see the folder?"
     if isinstance(record, RunRecord):
         record.checkpoint_step = max(checkpoint_steps(folder), default=None)
     result = record.result(folder)
     for trial in result.get("trials", []):
         if trial["state"] == "running" and not alive:
             trial["state"] = "waiting"
-    return result | {"alive": alive, "queued": queued} | (job or {})
-
-
-def _was_opened(record: RunRecord | SweepRecord) -> bool:
-    """Whether a job has got as far as writing to the folder."""
-    return bool(record.job if isinstance(record, RunRecord) else record.fingerprint)
-
-
-def _is_queued(record: RunRecord | SweepRecord, job: dict[str, Any] | None) -> bool:
-    if not job or not job["slurm_state"] or record.state not in ("running", "stopped"):
-        return False
-    return job["slurm_state"] != "UNKNOWN" or not _was_opened(record)
-
-
-def _cause_of_death(record: RunRecord | SweepRecord, job: dict[str, Any] | None) -> str:
-    if isinstance(record, SweepRecord):
-        return "the sweep was killed, or its machine was lost."
-    if job and not _was_opened(record):
-        return f"SLURM job {job['slurm_job']} ended before it opened the run. Can its nodes see the folder?"
-    return "the job was killed, or its machine was lost."
+    return result | {"alive": alive, "queued": queued} | job
 
 
 def describe_run(run: dict[str, Any]) -> str:
@@ -79,16 +64,13 @@ def describe_run(run: dict[str, Any]) -> str:
         lines.append(f"test:       {describe_scores(run['test'], run['split'])}")
     if run["refit_rows"]:
         lines.append(f"the model that predicts has since trained on the {run['refit_rows']:,} held-out rows too")
-    if "steps" in run["stages"]:
-        lines.append(_describe_stages(run["stages"]))
+    stages = run["stages"]
+    if "steps" in stages:
+        busy = sum(stages.get(name, 0) for name in ("steps", "validation", "last pass")) / sum(stages.values())
+        seconds = ", ".join(f"{name} {value:,.1f}" for name, value in stages.items())
+        lines.append(f"seconds:    {seconds}; the devices had work for at most {busy:.0%} of that")
     lines.append(f"model and metrics in {run['run']}")
     return "\n".join(lines)
-
-
-def _describe_stages(stages: dict[str, float]) -> str:
-    busy = sum(stages.get(name, 0) for name in ("steps", "validation", "last pass")) / sum(stages.values())
-    seconds = ", ".join(f"{name} {value:,.1f}" for name, value in stages.items())
-    return f"seconds:    {seconds}; the devices had work for at most {busy:.0%} of that"
 
 
 def _describe_ending(run: dict[str, Any]) -> str:
@@ -104,7 +86,11 @@ def _describe_ending(run: dict[str, Any]) -> str:
 
 
 def _describe_unfinished(run: dict[str, Any]) -> str:
-    lines = [_describe_progress(run)]
+    state = "queued" if run.get("queued") else run["state"]
+    planned = f" of {run['steps']:,}" if run["steps"] else ""
+    saved = f"newest checkpoint at step {run['checkpoint_step']:,}" if run["checkpoint_step"] else "no checkpoint"
+    progress = f"{state} at step {run['step']:,}{planned}; {saved}"
+    lines = [progress if run["fingerprint"] else f"{state}; the dataset is not prepared yet"]
     if run["loss"] is not None:
         workers = f"{run['workers']} {run['device'].upper()} worker(s) on each of {run['nodes']} node(s)"
         lines.append(f"{run['rows_per_second']:,.0f} rows/s with {workers}; training loss {run['loss']:.4f}")
@@ -115,15 +101,6 @@ def _describe_unfinished(run: dict[str, Any]) -> str:
     if run["state"] != "running":
         lines.append("resume it with 't2g resume'")
     return "\n".join(lines)
-
-
-def _describe_progress(run: dict[str, Any]) -> str:
-    state = "queued" if run.get("queued") else run["state"]
-    if run["fingerprint"] is None:
-        return f"{state}; the dataset is not prepared yet"
-    planned = f" of {run['steps']:,}" if run["steps"] else ""
-    saved = f"newest checkpoint at step {run['checkpoint_step']:,}" if run["checkpoint_step"] else "no checkpoint"
-    return f"{state} at step {run['step']:,}{planned}; {saved}"
 
 
 def describe_job(result: dict[str, Any]) -> list[str]:

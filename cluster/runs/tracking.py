@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -82,10 +83,16 @@ class Tracker:
         self.options = options
         self.name = "-".join(run.parts[len(sweep.parts) :]) if sweep else run.name
         self.experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME") or (sweep.name if sweep else "table2graph")
-        self.loggers: list[Any] | None = None
-        """The loggers are made with the first metrics, by when every option is decided."""
         self.sent_rows = 0
         self.has_failed = False
+
+    @cached_property
+    def loggers(self) -> list[Any]:
+        """The loggers are made with the first metrics, by when every option is decided."""
+        loggers = _loggers(self.options, self.name, self.experiment)
+        for logger in loggers:
+            logger.log_hyperparams(yaml.safe_load((self.run / CONFIG_FILE).read_bytes()))
+        return loggers
 
     def send(self) -> None:
         """Send the new rows of metrics.csv. After a failure, which may take minutes, they wait for `finish`."""
@@ -95,12 +102,12 @@ class Tracker:
 
     def finish(self, status: str = "success") -> None:
         """Send the scores and close the loggers. A run that failed before its first metrics is not logged."""
-        if self.loggers is None and status != "success":
+        if not self.sent_rows and status != "success":
             return
         with self._failing_softly():
             self._send_new_rows()
             record = RunRecord.load(self.run)
-            for logger in self.loggers or []:
+            for logger in self.loggers if self.sent_rows else []:
                 logger.log_metrics(_prefixed("best_valid", record.valid) | _prefixed("test", record.test), record.step)
                 logger.finalize(status)
 
@@ -120,17 +127,9 @@ class Tracker:
         for row in read_metrics(self.run)[self.sent_rows :]:
             step = int(row.pop("step", self.sent_rows))
             values = {name: float(yaml.safe_load(text)) for name, text in row.items() if text}
-            for logger in self._opened():
+            for logger in self.loggers:
                 logger.log_metrics(values, step)
             self.sent_rows += 1
-
-    def _opened(self) -> list[Any]:
-        if self.loggers is None:
-            loggers = _loggers(self.options, self.name, self.experiment)
-            for logger in loggers:
-                logger.log_hyperparams(yaml.safe_load((self.run / CONFIG_FILE).read_bytes()))
-            self.loggers = loggers
-        return self.loggers
 
 
 @contextmanager

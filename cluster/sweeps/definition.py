@@ -88,9 +88,7 @@ class Definition:
             try:
                 check_sources(sources, folder, options)
             except InputError as error:
-                raise InputError(
-                    f"--folds needs the files that the dataset came from: {error} Name them as the source."
-                ) from None
+                raise InputError(f"--folds needs the dataset's source files: {error} Name them instead.") from None
         columns = self.given.schema.columns if self.given else check_sources(self.sources, folder, self.preparing)
         distinct = {(config.model.model, config.named_columns()): config for config in self.corners}
         for config in distinct.values():

@@ -24,12 +24,12 @@ from cluster.runs.opening import refuse_if_queued
 from cluster.runs.sweep_record import STOP_FILE, SWEEP_FILE, TRIALS_FILE, SweepRecord, TrialRecord, fold_dataset
 from cluster.runs.tracking import SweepTracker
 from cluster.sweeps.definition import Definition
-from cluster.sweeps.leaderboard import LiveTable, describe_trial, judged
+from cluster.sweeps.leaderboard import LiveTable, describe_trial, joined_if_list, judged
 from cluster.sweeps.planner import Planner
 from data_pipeline.dataset.folder import Dataset
 from data_pipeline.dataset.schema import Target
 from data_pipeline.errors import InputError
-from data_pipeline.preparation.journal import Spread, in_threads
+from data_pipeline.preparation.journal import in_threads
 from data_pipeline.progress import log
 from data_pipeline.readers.writing import write_tables
 from data_pipeline.storage.atomic import new_folder, remove_partials, replacing
@@ -85,12 +85,14 @@ class Driver:
         self.folder = folder
         self.definition = definition
         self.slots = count_slots(self.launcher, definition)
-        self.spread: Spread = in_threads if private else self.launcher.spread
+        self.spread = in_threads if private else self.launcher.spread
         self.tracker = SweepTracker(folder, definition.tracking)
         self.table = LiveTable()
         self.next_save = 0.0
 
     def run(self) -> dict[str, Any]:
+        from cluster.sweeps.tuning import run_trials
+
         with new_folder(self.folder, self.definition.record):
             self.record = self.definition.record(self.folder)
             self.started = time.monotonic() - self.record.seconds
@@ -99,7 +101,10 @@ class Driver:
             self.record.save(self.folder)
             try:
                 self._prepare()
-                self._tune()
+                planner = Planner(self.folder, self.definition, self.record, self._announce)
+                run_trials(planner, self.launcher, self.slots, self._tick)
+                if not self.record.best_done:
+                    raise JobFailed(_why_no_winner(self.record))
             except (Exception, JobStopped) as error:
                 result = self._end_early(outcome_of(error))
                 if isinstance(error, JobFailed | JobStopped):
@@ -145,14 +150,6 @@ class Driver:
         has_all_rows = whole.split["kind"] != "time" or fold + 1 == self.definition.options.folds
         if rows["test"] != whole.rows["test"] or (has_all_rows and sum(rows.values()) != sum(whole.rows.values())):
             raise InputError(f"the source files have changed since {whole.folder} was prepared from them.")
-
-    def _tune(self) -> None:
-        from cluster.sweeps.tuning import run_trials
-
-        planner = Planner(self.folder, self.definition, self.record, self._announce)
-        run_trials(planner, self.launcher, self.slots, self._tick)
-        if not self.record.best_done:
-            raise JobFailed(_why_no_winner(self.record))
 
     def _announce(self, trial: TrialRecord) -> None:
         self.table.clear()
@@ -209,12 +206,9 @@ def _why_no_winner(record: SweepRecord) -> str:
 
 
 def _as_table(result: dict[str, Any], names: list[str]) -> pa.Table:
-    def cell(value: Any) -> Any:
-        return ",".join(map(str, value)) if isinstance(value, list) else value
-
     rows = [
         {"trial": trial["number"]}
-        | {name: cell(trial["params"].get(name)) for name in names}
+        | {name: joined_if_list(trial["params"].get(name)) for name in names}
         | {f"valid_{result['metric']}": trial["metric"]}
         | {name: trial[name] for name in ("spread", "state", "steps", "error")}
         for trial in result["trials"]
@@ -231,12 +225,8 @@ def _batch_script(folder: Path, definition: Definition) -> str:
     gpus = launching.gpu_count * nodes
     if nodes < trial_nodes or 0 < gpus < trial_world_size:
         raise InputError("a trial would not fit the allocation. Raise --allocation or --gpus.")
-    if options.concurrent:
-        concurrent = options.concurrent
-    elif gpus:
-        concurrent = int(gpus / options.gpu_share) // trial_world_size
-    else:
-        concurrent = max(1, nodes // trial_nodes)
+    fitting = int(gpus / options.gpu_share) // trial_world_size if gpus else nodes // trial_nodes
+    concurrent = options.concurrent or fitting
     workers_per_node = definition.most_workers * ceil(concurrent * trial_nodes / nodes)
     arguments = ["sweep", f"--config={absolute(folder / CONFIG_FILE)}", f"--out={absolute(folder)}"]
     return slurm.sbatch_script(arguments, replace(launching, nodes=nodes), workers_per_node, launching.gpus, PREAMBLE)

@@ -64,13 +64,13 @@ def _at_edge(params: dict[str, Any], grid: dict[str, list[Any]]) -> list[str]:
     return [name for name, values in varied.items() if params.get(name) in {min(values), max(values)} - {0}]
 
 
+def joined_if_list(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list) else value
+
+
 def shown(value: Any) -> str:
     """An option's value, as text for people."""
-    if isinstance(value, float):
-        return f"{value:g}"
-    if isinstance(value, list):
-        return printable(",".join(map(str, value)))
-    return printable(str(value))
+    return f"{value:g}" if isinstance(value, float) else printable(str(joined_if_list(value)))
 
 
 def setting(params: dict[str, Any]) -> str:

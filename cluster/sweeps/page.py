@@ -37,7 +37,13 @@ Pair = tuple[str, str]
 
 def render(folder: Path, record: SweepRecord, result: dict[str, Any], names: list[str]) -> str:
     """The report as HTML. names: the options that the sweep varies."""
+    metric = result["metric"]
+    error = result["standard_error"] or 0
     trials = in_order(result)
+    scored = [trial for trial in trials if trial["metric"] is not None]
+    finished = [trial for trial in scored if trial["state"] == "finished"]
+    varied = [name for name in names if len({shown(trial["params"][name]) for trial in _having(scored, name)}) > 1]
+    pairs = [pair for pair in combinations(varied, 2) if _having(finished, *pair)]
     facts = {
         "name": folder.name,
         "result": result,
@@ -49,27 +55,16 @@ def render(folder: Path, record: SweepRecord, result: dict[str, Any], names: lis
         "shown": shown,
         "score_text": score_text,
         "describe_scores": describe_scores,
+        "sensitivities": [(name, sensitivity(_having(scored, name), name, metric)) for name in varied],
+        "heatmaps": [(pair, surface(_having(finished, *pair), pair, metric, error)) for pair in pairs[:MAX_HEATMAPS]],
     }
-    facts |= _option_figures(trials, names, result["metric"], result["standard_error"] or 0)
-    facts |= _learning_figure(folder, record, result["metric"])
-    facts |= _stability_figure(folder, record)
+    facts |= _learning_figure(folder, record, metric) | _stability_figure(folder, record)
     return fill(__package__, "sweep.html", facts)
 
 
 def _having(trials: Trials, *names: str) -> Trials:
     """The trials whose model takes all of these options."""
     return [trial for trial in trials if set(names) <= trial["params"].keys()]
-
-
-def _option_figures(trials: Trials, names: list[str], metric: str, error: float) -> dict[str, Any]:
-    scored = [trial for trial in trials if trial["metric"] is not None]
-    finished = [trial for trial in scored if trial["state"] == "finished"]
-    varied = [name for name in names if len({shown(trial["params"][name]) for trial in _having(scored, name)}) > 1]
-    pairs = [pair for pair in combinations(varied, 2) if _having(finished, *pair)]
-    return {
-        "sensitivities": [(name, sensitivity(_having(scored, name), name, metric)) for name in varied],
-        "heatmaps": [(pair, surface(_having(finished, *pair), pair, metric, error)) for pair in pairs[:MAX_HEATMAPS]],
-    }
 
 
 def _learning_figure(folder: Path, record: SweepRecord, metric: str) -> dict[str, Any]:

@@ -78,19 +78,15 @@ class Planner:
         """Whether all trials have ended."""
         self.can_draw = self.options.method != "grid"
 
-        if self.options.method == "grid":
-            self._add_grid_trials()
+        known = {repr(sorted(trial.params.items())) for trial in record.trials}
+        for params in [] if self.can_draw else self.space.corners():
+            if len(record.trials) < self.space.size and repr(sorted(params.items())) not in known:
+                self._new_trial(params)
         for trial in record.trials:
             if trial.state in ("running", "failed"):
                 trial.state = "waiting"
                 trial.error = None
         self.queue = deque(self._assignments([trial for trial in record.trials if trial.state == "waiting"]))
-
-    def _add_grid_trials(self) -> None:
-        known = {repr(sorted(trial.params.items())) for trial in self.record.trials}
-        for params in self.space.corners():
-            if len(self.record.trials) < self.space.size and repr(sorted(params.items())) not in known:
-                self._new_trial(params)
 
     def _new_trial(self, params: Params) -> TrialRecord:
         runs = self.options.runs
@@ -128,7 +124,11 @@ class Planner:
         """The next job, or None if there is nothing to start now. `closing` then says whether there ever will be."""
         within_budget = time.time() <= self.deadline and len(self.record.trials) < self.space.size
         if not self.queue and self.can_draw and within_budget:
-            self._draw_trial()
+            tried = [(trial.params, trial.merit(str(self.record.metric))) for trial in self.record.trials]
+            params = self.space.draw(tried, self.definition.preparing.seed)
+            self.can_draw = params is not None
+            if params is not None:
+                self.queue += self._assignments([self._new_trial(params)])
         if self.queue:
             self.open_jobs += 1
             return self.queue.popleft()
@@ -136,14 +136,6 @@ class Planner:
             return None
         self.closing = True
         return self._final_assignment()
-
-    def _draw_trial(self) -> None:
-        tried = [(trial.params, trial.merit(str(self.record.metric))) for trial in self.record.trials]
-        params = self.space.draw(tried, self.definition.preparing.seed)
-        if params is None:
-            self.can_draw = False
-        else:
-            self.queue += self._assignments([self._new_trial(params)])
 
     def _final_assignment(self) -> Assignment | None:
         """The winner's run resumes in the folder `best`, to be scored on the test rows. With folds it starts anew."""
@@ -179,27 +171,23 @@ class Planner:
 
     def prunes(self, job: Assignment, progress: int, results: list[RunResult]) -> bool:
         """Record the score of a job that has paused at a rung, and end the job if ASHA prunes it there."""
-        if job.is_final:
+        if progress not in job.pauses:  # the job has ended
             return False
         trial, _ = job.folds[0]
         rung = len(trial.rungs)
-        if progress not in RUNGS[rung:]:  # the job has ended, or was restarted after it passed this rung
+        if progress not in RUNGS[rung:]:  # the job was restarted after it passed this rung
             return False
         earlier_scores = [other.rungs[rung] for other in self.record.trials if len(other.rungs) > rung]
-        score = self._rung_score(results)
+        metric = str(self.record.metric)
+        if any(result["valid"][metric] is None for result in results):
+            metric = "loss"
+        score = mean(merit(result["valid"][metric], metric) for result in results)
         trial.rungs.append(score)
         pruned = not passes_rung(score, earlier_scores)
         if pruned:
             self.end(job, results, pruned=True)
         self.record.save(self.folder)
         return pruned
-
-    def _rung_score(self, results: list[RunResult]) -> float:
-        """A trial's mean score over its folds, the higher the better. The loss stands in for an undefined metric."""
-        metric = str(self.record.metric)
-        if any(result["valid"][metric] is None for result in results):
-            metric = "loss"
-        return mean(merit(result["valid"][metric], metric) for result in results)
 
     def end(self, job: Assignment, results: list[RunResult], pruned: bool = False) -> None:
         """Record a job's results, one for each of its runs."""

@@ -97,7 +97,11 @@ class Space:
     def __init__(self, options: SweepOptions, base: Mapping[str, Any]) -> None:
         """Parse and check the grid and the ranges. base: the options that all trials share."""
         self.options = options
-        self.grid = _grid(options.grid)
+        self.grid: dict[str, list[Any]] = {}
+        for name, listed in _named("--grid", options.grid, "NAME=V1,V2"):
+            for value in (typed(name, text.strip()) for text in split_commas(listed)):
+                if value not in self.grid.setdefault(name, []):
+                    self.grid[name].append(value)
         self.ranges = {name: _range(name, text) for name, text in _named("--range", options.range, "NAME=LOW..HIGH")}
         in_both = self.grid.keys() & self.ranges.keys()
         if in_both:
@@ -152,42 +156,29 @@ class Space:
     def draw(self, tried: Sequence[tuple[Params, float | None]], seed: int) -> Params | None:
         """New settings, or None if none are found. tried: each with its score if it has one, the higher the better."""
         import optuna
+        from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+
+        # Optuna knows a grid's values by their indices.
+        space: dict[str, Any] = {name: CategoricalDistribution(range(len(each))) for name, each in self.grid.items()}
+        for name, (low, high) in self.ranges.items():
+            kind = IntDistribution if isinstance(low, int) else FloatDistribution
+            space[name] = kind(low, high, log=0 < 10 * low <= high)
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        distributions = self._distributions()
-        for attempt in range(MAX_DRAWS):
-            draw_seed = (seed + 1000 * len(tried) + attempt) % 2**32
-            # TPE draws first. If it repeats a trial, random draws follow.
-            sampler = (
-                optuna.samplers.RandomSampler(draw_seed) if attempt else optuna.samplers.TPESampler(seed=draw_seed)
-            )
-            study = optuna.create_study(direction="maximize", sampler=sampler)
-            if attempt == 0 and self.options.method == "optuna":
-                for earlier, score in tried:
-                    if score is not None:
-                        coded = {name: self._coded(name, value) for name, value in earlier.items()}
-                        own = {name: distributions[name] for name in coded}
-                        study.add_trial(optuna.trial.create_trial(params=coded, distributions=own, value=score))
-            drawn = study.ask(distributions).params
+        seed += 1000 * len(tried)
+        study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed % 2**32))
+        for earlier, score in tried:
+            if score is not None and self.options.method == "optuna":
+                indices = {name: self.grid[name].index(earlier[name]) for name in self.grid if name in earlier}
+                own = {name: space[name] for name in earlier}
+                study.add_trial(optuna.trial.create_trial(params=earlier | indices, distributions=own, value=score))
+        for draws in range(1, MAX_DRAWS + 1):
+            drawn = study.ask(space).params
             params = self._without_idle({name: self._decoded(name, value) for name, value in drawn.items()})
             if all(params != earlier for earlier, _ in tried):
                 return params
+            study.sampler = optuna.samplers.RandomSampler((seed + draws) % 2**32)  # TPE would repeat itself
         return None
-
-    def _distributions(self) -> dict[str, Any]:
-        """The space as Optuna's distributions, in which a grid's values are their indices."""
-        from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
-
-        distributions: dict[str, Any] = {
-            name: CategoricalDistribution(range(len(values))) for name, values in self.grid.items()
-        }
-        for name, (low, high) in self.ranges.items():
-            kind = IntDistribution if isinstance(low, int) else FloatDistribution
-            distributions[name] = kind(low, high, log=0 < 10 * low <= high)
-        return distributions
-
-    def _coded(self, name: str, value: Any) -> Any:
-        return self.grid[name].index(value) if name in self.grid else value
 
     def _decoded(self, name: str, value: Any) -> Any:
         """A drawn value as the option takes it. A number is rounded to four digits, and kept within its range."""
@@ -195,16 +186,6 @@ class Space:
             return self.grid[name][value]
         low, high = self.ranges[name]
         return value if isinstance(low, int) else min(high, max(low, float(f"{value:.4g}")))
-
-
-def _grid(texts: Sequence[str]) -> dict[str, list[Any]]:
-    grid: dict[str, list[Any]] = {}
-    for name, listed in _named("--grid", texts, "NAME=V1,V2"):
-        for text in split_commas(listed):
-            value = typed(name, text.strip())
-            if value not in grid.setdefault(name, []):
-                grid[name].append(value)
-    return grid
 
 
 def _range(name: str, text: str) -> list[Any]:

@@ -95,19 +95,15 @@ class TrialLauncher(Launcher):
 
     def run(self, plan: JobPlan) -> Outcome:
         assert isinstance(plan, Plan)
-        plan = replace(plan, scores_test=self.job.assignment.is_final, pause_at=self._pause_step(plan))
-        plan = replace(plan, shared_folder=str(location(self.job.sweep) / SHARED_FOLDER))
+        shared = location(self.job.sweep) / SHARED_FOLDER
+        plan = replace(plan, scores_test=self.job.assignment.is_final, shared_folder=str(shared))
+        if self.pause_percent:  # at the first validation from there on
+            step = (RunRecord.load(location(plan.run)).steps or 0) * self.pause_percent / 100
+            validate_every = plan.training["validate_every"]
+            plan = replace(plan, pause_at=validate_every * ceil(step / validate_every))
         if plan.world_size == 1:
             return self._run_in_this_process(plan, WorkerInfo(threads=self.options.cpus))
         return RayJob(plan, self.options, self.options.cpus, self.environment).run(self.signals)
-
-    def _pause_step(self, plan: Plan) -> int | None:
-        """The first validation at or after the percentage of the planned steps."""
-        if not self.pause_percent:
-            return None
-        steps = RunRecord.load(location(plan.run)).steps or 0
-        validate_every = plan.training["validate_every"]
-        return validate_every * ceil(steps * self.pause_percent / 100 / validate_every)
 
     def _run_in_this_process(self, plan: Plan, worker: WorkerInfo) -> Outcome:
         """Train without a new process, which would take longer to load its libraries than many trials take."""

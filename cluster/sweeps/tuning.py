@@ -4,6 +4,7 @@ import logging
 import time
 import warnings
 from collections.abc import Callable
+from math import inf
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -110,7 +111,7 @@ class Supervisor(tune.Callback):
         self.signals = searcher.signals
         self.tick = tick
         self.last_busy = time.monotonic()
-        self.stop_deadline: float | None = None
+        self.stop_deadline = inf
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         for record, _ in self.jobs[trial.trial_id].folds:
@@ -130,19 +131,14 @@ class Supervisor(tune.Callback):
         running = any(trial.status == "RUNNING" for trial in trials)
         if running:
             self.last_busy = now
-        if self.signals:
-            self._stop(running, now)
-        elif now > self.last_busy + self.planner.definition.launching.wait_seconds:
+        if self.signals and self.stop_deadline == inf:
+            (self.planner.folder / STOP_FILE).write_text("")  # which tells the trials to save
+            self.stop_deadline = now + SECONDS_TO_STOP
+        if self.signals and (not running or interrupted_twice(self.signals) or now > self.stop_deadline):
+            raise JobStopped(self.signals[0])
+        if not self.signals and now > self.last_busy + self.planner.definition.launching.wait_seconds:
             raise JobFailed("Ray had no room for the next trial within --wait-minutes.")
         self.tick()
-
-    def _stop(self, running: bool, now: float) -> None:
-        """Tell the trials to save, and raise once they have."""
-        if self.stop_deadline is None:
-            (self.planner.folder / STOP_FILE).write_text("")
-            self.stop_deadline = now + SECONDS_TO_STOP
-        if not running or interrupted_twice(self.signals) or now > self.stop_deadline:
-            raise JobStopped(self.signals[0])
 
 
 def run_trials(planner: Planner, launcher: RayLauncher, slots: int, tick: Callable[[], None]) -> None:

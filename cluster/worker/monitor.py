@@ -47,7 +47,13 @@ class MetricsLog:
             writer.writerows(rows)
         self.file = path.open("a", newline="", buffering=1)
         self.writer = csv.DictWriter(self.file, names)
-        self.board = _open_tensorboard(self.folder, step)
+        self.board: TensorBoardLogger | None = None
+        try:  # the purge hides what an earlier job logged after `step`
+            board = TensorBoardLogger(self.folder, TENSORBOARD_FOLDER, "", default_hp_metric=False, purge_step=step + 1)
+            board.experiment.flush()  # which imports the writer
+            self.board = board
+        except ModuleNotFoundError:
+            log.warning(f"tensorboardX is not installed, so metrics go to {METRICS_FILE} alone.")
 
     def write(self, row: dict[str, Any]) -> None:
         self.rows.append(row)
@@ -74,19 +80,6 @@ class MetricsLog:
         self.publish()
 
 
-def _open_tensorboard(folder: Path, step: int) -> TensorBoardLogger | None:
-    """Open TensorBoard's writer, which hides what an earlier job logged after `step`."""
-    try:
-        board = TensorBoardLogger(
-            folder, name=TENSORBOARD_FOLDER, version="", default_hp_metric=False, purge_step=step + 1
-        )
-        board.experiment.flush()  # which imports the writer
-    except ModuleNotFoundError:
-        log.warning(f"tensorboardX is not installed, so metrics go to {METRICS_FILE} alone.")
-        return None
-    return board
-
-
 class Monitor(Callback):
     """Turns the results of the steps into rows of metrics.csv, and keeps the run's record up to date."""
 
@@ -100,8 +93,6 @@ class Monitor(Callback):
         """The rows of metrics.csv so far."""
         self.window: list[dict[str, float]] = []
         """The results of the steps since the last of those rows."""
-        self.pending_row: dict[str, Any] | None = None
-        """A step's row waits here until it is known whether a validation adds to it."""
         self.earlier_rows = 0
         """The training rows that earlier jobs have taken."""
         # The speed is that of this job alone, which may have other workers than the one before.
@@ -165,7 +156,7 @@ class Monitor(Callback):
             self.started_at = self.timed_until - self.record.seconds
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
-        self._write_pending_row()
+        self._write_row_if_due()
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
         """Record a step, or several if one call took them. Each of `outputs` then has a value for each step."""
@@ -182,7 +173,10 @@ class Monitor(Callback):
         results = {name: values.reshape(-1).tolist() for name, values in outputs.items()}
         first_step = module.step - len(batch_sizes) + 1
         for offset, batch_size in enumerate(batch_sizes):
-            self._add_step(first_step + offset, batch_size, {name: values[offset] for name, values in results.items()})
+            self._write_row_if_due()
+            self.rows += batch_size
+            self.record.step = first_step + offset
+            self.window.append({name: values[offset] for name, values in results.items()})
 
         if now > self.next_record_at:
             self.record.save(self.task.run)
@@ -190,23 +184,15 @@ class Monitor(Callback):
         self.bar.set_postfix_str(self._postfix(), refresh=False)
         self.bar.update(len(batch_sizes))
 
-    def _add_step(self, step: int, batch_size: int, results: dict[str, float]) -> None:
-        self._write_pending_row()
-        self.rows += batch_size
-        self.record.step = step
-        self.window.append(results)
-        if step == 1 or step % STEPS_PER_ROW == 0:
-            self.pending_row = self._summarise_window()
-
-    def _write_pending_row(self) -> None:
-        if self.pending_row:
-            self.metrics.write(self.pending_row)
-            self.pending_row = None
+    def _write_row_if_due(self) -> None:
+        """Write the last step's row. That waits for the next step, since a validation would have added to it."""
+        step = self.record.step
+        if self.window and (step == 1 or step % STEPS_PER_ROW == 0):
+            self.metrics.write(self._summarise_window())
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         scores = validation_scores(trainer.callback_metrics)
-        row = self.pending_row or self._summarise_window()
-        self.pending_row = None
+        row = self._summarise_window()
         self.metrics.write(row | {f"valid_{name}": scores[name] for name in ("loss", *self.score_names)})
         self.record.add_time("validation", perf_counter() - self.timed_until)
         self.timed_until = perf_counter()  # validation does not count as training time

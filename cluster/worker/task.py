@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
-from math import isfinite
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -82,6 +81,8 @@ class Cadence:
 
     def __init__(self, options: JobOptions) -> None:
         self.options = options
+        self.follows_the_clock = options.checkpoint_minutes is not None or not options.checkpoint_every
+        """Whether checkpoints are timed, so that workers would not agree by themselves on when one is due."""
         self.saved_at = perf_counter()
         self.save_seconds = 0.0
 
@@ -89,19 +90,9 @@ class Cadence:
         every = self.options.checkpoint_every
         if every and step % every == 0:
             return True
-        return perf_counter() - self.saved_at >= self._seconds_between_saves()
-
-    @property
-    def follows_the_clock(self) -> bool:
-        """Whether checkpoints are timed, so that workers would not agree by themselves on when one is due."""
-        return isfinite(self._seconds_between_saves())
-
-    def _seconds_between_saves(self) -> float:
-        if self.options.checkpoint_minutes is not None:
-            return 60 * self.options.checkpoint_minutes
-        if self.options.checkpoint_every:
-            return float("inf")
-        return max(DEFAULT_SECONDS, TRAINING_PER_SAVE * self.save_seconds)
+        minutes = self.options.checkpoint_minutes
+        interval = max(DEFAULT_SECONDS, TRAINING_PER_SAVE * self.save_seconds) if minutes is None else 60 * minutes
+        return self.follows_the_clock and perf_counter() - self.saved_at >= interval
 
     @contextmanager
     def saving(self, run: Path, record: RunRecord) -> Iterator[None]:

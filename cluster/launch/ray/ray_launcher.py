@@ -172,7 +172,12 @@ class RayLauncher(Launcher):
         calls = (remote_task.remote(environment, ray.cloudpickle.dumps(task)) for task in tasks)
         pending = deque(islice(calls, TASKS_AHEAD))
         while pending:
-            result, error = self._wait_for_task(pending.popleft())
+            while not is_ready(pending[0], self.options.wait_seconds):
+                is_idle = ray.available_resources().get("CPU", 0) >= ray.cluster_resources().get("CPU", 0)
+                if is_idle:
+                    raise JobFailed("Ray found no node to prepare on within --wait-minutes.")
+                log.info("still waiting for Ray, whose CPUs are busy.")
+            result, error = ray.get(pending.popleft())
             if error:
                 for call in pending:
                     ray.cancel(call, force=True)
@@ -181,14 +186,6 @@ class RayLauncher(Launcher):
                 raise error
             pending.extend(islice(calls, 1))
             yield result
-
-    def _wait_for_task(self, call: Any) -> Any:
-        while not is_ready(call, self.options.wait_seconds):
-            is_idle = ray.available_resources().get("CPU", 0) >= ray.cluster_resources().get("CPU", 0)
-            if is_idle:
-                raise JobFailed("Ray found no node to prepare on within --wait-minutes.")
-            log.info("still waiting for Ray, whose CPUs are busy.")
-        return ray.get(call)
 
     def run(self, plan: JobPlan) -> Outcome:
         own_threads = self.options.cpus_per_worker or (threads(plan.workers) if self.private else 1)

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from math import inf
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -53,40 +53,35 @@ class RayJob:
         log.info(f"asking Ray for {wanted}.")
         started = time.monotonic()
         outcomes: list[Outcome] = []
-        was_running = False
         while True:
             has_ended = is_ready(training, seconds=0.2)
-            news = ray.get(relay.collect.remote(signals))
-            sys.stderr.write(news.log.decode(errors="replace"))
+            printed, new_outcomes, quiet_seconds = ray.get(relay.collect.remote(signals))
+            sys.stderr.write(printed.decode(errors="replace"))
             sys.stderr.flush()
-            add_to_collected(warning for outcome in news.outcomes for warning in outcome.warnings)
-            outcomes += news.outcomes
+            add_to_collected(warning for outcome in new_outcomes for warning in outcome.warnings)
+            outcomes += new_outcomes
             if any(outcome.permanent for outcome in outcomes):
                 return first_cause(outcome for outcome in outcomes if outcome.permanent)
 
-            running = news.quiet_seconds < QUIET_SECONDS
-            failures = [outcome for outcome in outcomes if outcome.failed]
+            running = quiet_seconds < QUIET_SECONDS
             if interrupted_twice(signals) or (signals and not has_ended and not running):
                 return Outcome(SIGNALLED + signals[0])
             if has_ended:
                 reason = ray.get(training)
-                if reason and signals:
-                    return Outcome(SIGNALLED + signals[0])
-                return self._failure(reason, failures) if reason else first_cause(outcomes[-self.plan.world_size :])
-            if self.options.max_restarts:
-                for outcome in news.outcomes:
-                    if outcome.failed:
-                        cause = "a worker lost the others." if outcome.secondary else outcome.message
-                        log.warning(f"{cause} The job restarts from its last checkpoint.")
-            if was_running and not running:
-                log.info(f"waiting for Ray to supply {wanted}.")
-            was_running = running
-            if min(news.quiet_seconds, time.monotonic() - started) > self.plan.wait_seconds:
+                if not reason:
+                    return first_cause(outcomes[-self.plan.world_size :])
+                return Outcome(SIGNALLED + signals[0]) if signals else self._failure(reason, outcomes)
+            for outcome in new_outcomes:
+                if outcome.failed and self.options.max_restarts:
+                    cause = "a worker lost the others." if outcome.secondary else outcome.message
+                    log.warning(f"{cause} The job restarts from its last checkpoint.")
+            if min(quiet_seconds, time.monotonic() - started) > self.plan.wait_seconds:
                 advice = "See what holds its nodes with 'ray status', or raise --wait-minutes."
                 return Outcome(FAILED, f"Ray did not supply {wanted} in time. {advice}")
 
-    def _failure(self, reason: str, failures: list[Outcome]) -> Outcome:
-        """The outcome of a job that Ray Train gave up for this reason, after the workers had reported `failures`."""
+    def _failure(self, reason: str, outcomes: list[Outcome]) -> Outcome:
+        """The outcome of a job that Ray Train gave up for this reason, after the workers had reported `outcomes`."""
+        failures = [outcome for outcome in outcomes if outcome.failed]
         cause = first_cause([*failures[-self.plan.world_size :], Outcome(FAILED, reason, secondary=True)])
         restarts = self.options.max_restarts
         preface = f"Ray gave up after {restarts} restart(s): " if restarts else ""
@@ -96,15 +91,6 @@ class RayJob:
 def is_ready(call: Any, seconds: float) -> bool:
     ready, _ = ray.wait([call], timeout=seconds)
     return bool(ready)
-
-
-class News(NamedTuple):
-    """What the workers have reported since the command last asked."""
-
-    log: bytes
-    outcomes: list[Outcome]
-    quiet_seconds: float
-    """The time since any worker last reported."""
 
 
 class Relay:
@@ -143,10 +129,10 @@ class Relay:
         with self.lock:
             self.outcomes.append(Outcome(FAILED, fault))
 
-    def collect(self, signals: list[int]) -> News:
-        """Give the command the workers' news, and take the signals that it has had."""
+    def collect(self, signals: list[int]) -> tuple[bytes, list[Outcome], float]:
+        """Take the command's signals. Returns the new log and outcomes, and the seconds since the last report."""
         with self.lock:
-            news = News(b"".join(self.log), self.outcomes, time.monotonic() - self.last_report)
+            news = b"".join(self.log), self.outcomes, time.monotonic() - self.last_report
             self.log = []
             self.outcomes = []
             self.signals = signals

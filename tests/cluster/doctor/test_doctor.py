@@ -115,7 +115,7 @@ def test_nodes_must_agree_on_torch_and_a_failure_names_its_workers():
 
     everyone = [findings(0, "a", "2.11", True), findings(1, "b", "2.13", False), findings(2, "b", "2.13", False)]
     versions, lock = combined_checks(everyone)
-    assert not versions.ok and "2.11 for rank 0 on a; 2.13 for rank 1,2 on b" in versions.message
+    assert not versions.ok and "rank 0 on a: torch 2.11\nrank 1,2 on b: torch 2.13\ntorch differs" in versions.message
     assert lock == Check("lock", False, "rank 1,2 on b: unseen")
 
 
