@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,7 +17,7 @@ from cluster.api.signatures import COMMANDS, option_names
 from cluster.cli.arguments import parse_arguments
 from cluster.config import build, parse_value
 from cluster.doctor import examination
-from cluster.launch.machine import count_gpus
+from cluster.launch.machine import device_for_workers
 from cluster.launch.plan import LaunchOptions
 from cluster.options import DemoOptions, GenerateOptions
 from cluster.outcomes import SIGNALLED, JobFailed, JobStopped, on_signals, outcome_of
@@ -29,7 +30,6 @@ from data_pipeline.options import DatasetOptions
 from data_pipeline.progress import collected_warnings, log, show_notes, warn
 from data_pipeline.storage.atomic import new_folder
 from data_pipeline.storage.locations import location
-from t2g.devices import idle_gpus_fault
 
 DEMO_WORKERS = 2
 DEMO_EPOCHS = 4
@@ -125,8 +125,9 @@ def _demo(values: Values) -> dict[str, Any]:
     names = chain(["t2g-demo"], (f"t2g-demo-{number}" for number in count(2)))
     out = out_of(values) if "out" in values else next(path for path in map(Path, names) if not path.exists())
     options = build(DemoOptions, values)
-    if fault := idle_gpus_fault():
-        log.warning(fault)
+    device = "cpu"
+    with suppress(InputError):  # there are too few GPUs that torch can use
+        device = device_for_workers("auto", DEMO_WORKERS)
     kind = synthetic.KINDS["clicks"]
     seed = options.seed
     clicks = out / "clicks.csv"
@@ -136,7 +137,6 @@ def _demo(values: Values) -> dict[str, Any]:
     with new_folder(out):
         synthetic.generate("clicks", options.rows, clicks, seed)
         synthetic.generate("clicks", DEMO_NEW_ROWS, new, seed + 1)
-        device = "gpu" if count_gpus() >= DEMO_WORKERS else "cpu"
         training: Values = {"workers": DEMO_WORKERS, "epochs": DEMO_EPOCHS, "device": device, "seed": seed}
         result = cluster.train(clicks, target=kind.target, out=run, **training)
         cluster.predict(run, new, keep=kind.target, out=predictions)

@@ -11,7 +11,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from cluster.outcomes import JobFailed
 from data_pipeline.errors import InputError
-from t2g.devices import DeviceKind, GpuProbe, choose_device, machine_gpus, torch_build
+from t2g.devices import DeviceKind, GpuProbe, choose_device, machine_gpus
 
 MAX_CPU_WORKERS = 16
 """The most CPU workers on a machine, or one for each core if that is more. Each holds the whole model."""
@@ -54,14 +54,6 @@ def probe_in_subprocess(seconds: float = SECONDS_TO_PROBE) -> GpuProbe:
     if answer.returncode:
         raise JobFailed(f"torch does not load. Install it again. It printed:\n{answer.stderr.strip()}")
     return GpuProbe(**json.loads(answer.stdout.splitlines()[-1]))
-
-
-def count_gpus() -> int:
-    """The number of GPUs that torch can use."""
-    if not torch_build().has_gpu_support:
-        return 0
-    probe = probe_in_subprocess()
-    return 0 if probe.fault else probe.count
 
 
 def device_for_workers(asked: str, workers: int, seconds: float = SECONDS_TO_PROBE) -> DeviceKind:

@@ -244,26 +244,18 @@ def _run_until(ends: Callable[[], bool], results: Iterator[Any]) -> None:
 
 def _open_store(member: Membership, seconds: float) -> dist.Store:
     serves_store = member.rank == 0 and not member.hosted
-    if not serves_store:
-        _wait_until_reachable(member, seconds)
+    deadline = time.monotonic() + seconds
+    while not serves_store:  # torch would wait for the store too, but its wait cannot be interrupted
+        try:
+            socket.create_connection((member.host, member.port), timeout=5).close()
+            break
+        except OSError as error:
+            if time.monotonic() > deadline or isinstance(error, socket.gaierror):
+                fault = f"the job's first node, {member.host}:{member.port}, cannot be reached: {error}."
+                raise InputError(f"{fault} Set MASTER_ADDR and MASTER_PORT.") from None
+        time.sleep(0.2)
     try:
         return dist.TCPStore(member.host, member.port, is_master=serves_store, timeout=timedelta(seconds=seconds))
     except dist.DistError as error:
         cause = str(error).splitlines()[0]
         raise JobFailed(f"the rendezvous at {member.host}:{member.port} failed: {cause} Set MASTER_PORT.") from None
-
-
-def _wait_until_reachable(member: Membership, seconds: float) -> None:
-    """Wait until the rendezvous takes connections. torch would wait too, but its wait cannot be interrupted."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            socket.create_connection((member.host, member.port), timeout=5).close()
-            return
-        except OSError as error:
-            if time.monotonic() > deadline or isinstance(error, socket.gaierror):
-                raise InputError(
-                    f"the job's first node, {member.host}:{member.port}, cannot be reached: {error}. "
-                    "Set MASTER_ADDR and MASTER_PORT."
-                ) from None
-        time.sleep(0.2)

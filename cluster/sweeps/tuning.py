@@ -143,37 +143,33 @@ class Supervisor(tune.Callback):
 
 def run_trials(planner: Planner, launcher: RayLauncher, slots: int, tick: Callable[[], None]) -> None:
     """Run the planner's jobs under Tune, until they end or a signal comes. tick: called several times a second."""
-    with on_signals() as signals:
-        try:
-            _run_tune(PlannedSearcher(planner, launcher, signals), slots, tick)
-        except Exception:
-            if not signals:  # a scheduler signals Ray's own processes too
-                raise
-    if signals:
-        raise JobStopped(signals[0])
-
-
-def _run_tune(searcher: PlannedSearcher, slots: int, tick: Callable[[], None]) -> None:
     settings = {f"TUNE_DISABLE_{name}": "1" for name in DISABLED_FEATURES}
     settings["TUNE_MAX_PENDING_TRIALS_PG"] = str(slots)
     settings["TUNE_GLOBAL_CHECKPOINT_S"] = "1000000"
     settings["RAY_AIR_NEW_OUTPUT"] = "0"
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    with TemporaryDirectory(prefix="t2g-") as scratch, environment(settings), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        tune.run(
-            tune.with_parameters(JobTrainable, environment=searcher.launcher.environment),
-            name=f"t2g-{time.time_ns()}",
-            search_alg=searcher,
-            scheduler=Pruner(searcher),
-            callbacks=[Supervisor(searcher, tick)],
-            num_samples=-1,
-            max_concurrent_trials=searcher.planner.options.concurrent,
-            max_failures=searcher.launcher.options.max_restarts,
-            reuse_actors=True,
-            raise_on_failed_trial=False,
-            storage_path=scratch,
-            trial_dirname_creator=lambda trial: trial.trial_id,
-            trial_name_creator=lambda trial: trial.trial_id,
-            verbose=0,
-        )
+    with TemporaryDirectory(prefix="t2g-") as scratch, environment(settings), on_signals() as signals:
+        searcher = PlannedSearcher(planner, launcher, signals)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                tune.run(
+                    tune.with_parameters(JobTrainable, environment=launcher.environment),
+                    name=f"t2g-{time.time_ns()}",
+                    search_alg=searcher,
+                    scheduler=Pruner(searcher),
+                    callbacks=[Supervisor(searcher, tick)],
+                    num_samples=-1,
+                    max_concurrent_trials=planner.options.concurrent,
+                    max_failures=launcher.options.max_restarts,
+                    reuse_actors=True,
+                    raise_on_failed_trial=False,
+                    storage_path=scratch,
+                    trial_dirname_creator=lambda trial: trial.trial_id,
+                    trial_name_creator=lambda trial: trial.trial_id,
+                    verbose=0,
+                )
+        except Exception:
+            if not signals:  # a scheduler signals Ray's own processes too
+                raise
+    if signals:
+        raise JobStopped(signals[0])
