@@ -110,7 +110,8 @@ class _Estimator(BaseEstimator):
             return tuple(name if isinstance(name, str) else self.columns_[name] for name in chosen)
 
         typed = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
-        seed = self._seed()
+        is_seed = isinstance(self.random_state, int | np.integer)
+        seed = int(self.random_state if is_seed else check_random_state(self.random_state).randint(2**31))
         preparing = PrepareOptions(
             target=_target_names(y),
             weight=WEIGHT,
@@ -152,11 +153,6 @@ class _Estimator(BaseEstimator):
     def _labels(self, y: Any) -> np.ndarray:
         """The first target's labels, as the network has them."""
         return self._targets(y)[:, 0]
-
-    def _seed(self) -> int:
-        if isinstance(self.random_state, int | np.integer):
-            return int(self.random_state)
-        return int(check_random_state(self.random_state).randint(2**31))
 
     def _set_fitted(self, encoder: Encoder, network: Network) -> Self:
         self.encoder_ = encoder
@@ -324,12 +320,10 @@ class Table2GraphClassifier(ClassifierMixin, _Estimator):
         given = tuple(f"{i}={weight}" for i, weight in enumerate(weights))
         task = "binary" if max(map(len, self._classes)) == 2 else "multiclass"
         with no_warnings_of(*_target_names(codes)):  # they would speak of the codes, and not of the caller's labels
-            return self._fit(X, codes, sample_weight, eval_set, task, given)
-
-    def _set_fitted(self, encoder: Encoder, network: Network) -> Self:
-        self._places = [np.array(target.classes, float).astype(int) for target in encoder.schema.targets]
+            self._fit(X, codes, sample_weight, eval_set, task, given)
+        self._places = [np.array(target.classes, float).astype(int) for target in self.encoder_.schema.targets]
         """For each target, the place in `classes_` of each of the network's classes."""
-        return super()._set_fitted(encoder, network)
+        return self
 
     def _network_classes(self, target: int) -> np.ndarray:
         return self._classes[target][self._places[target]]
@@ -386,4 +380,4 @@ def load(
         estimator.classes_, places = np.unique(shown.labels, return_inverse=True)
         estimator._classes = [estimator.classes_]
         estimator._places = [places]
-    return _Estimator._set_fitted(estimator, encoder, network)
+    return estimator._set_fitted(encoder, network)

@@ -163,26 +163,22 @@ class TrainingLoss(nn.Module):
     def __init__(self, network: Network) -> None:
         super().__init__()
         options = network.options
-        self.target = target = replace(network.task, absent=()) if network.schema.further else network.task
+        target = replace(network.task, absent=()) if network.schema.further else network.task
         self.row_losses = network.row_losses
-        self.sampling_shift = -log(options.negative_rate or 1)
-        self.by_class = bool(options.class_weight or self.sampling_shift or target.absent)
+        sampling_shift = -log(options.negative_rate or 1)
+        self.by_class = bool(options.class_weight or sampling_shift or target.absent)
         self.weights = constant(class_weights(options.class_weight, target))
-        self.absences = constant(torch.zeros_like(self.weights))
-        self.absences[list(target.absent)] = ABSENT
-
-    def shifts(self) -> Tensor:
-        """What the weights and the sampling add to each output."""
         shifts = self.weights.log()
-        if self.target.outputs == 1:
-            return shifts.diff() + self.sampling_shift
-        return shifts + self.absences
+        if target.outputs > 1:
+            shifts[list(target.absent)] += ABSENT
+        self.shifts = constant(shifts if target.outputs > 1 else shifts.diff() + sampling_shift)
+        """What the weights and the sampling add to each output."""
 
     def forward(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Each row's loss. outputs: (..., outputs). labels: (...)."""
         if not self.by_class:
             return self.row_losses(outputs, labels)
-        return self.row_losses(outputs + self.shifts(), labels) * self.weights[labels.long()]
+        return self.row_losses(outputs + self.shifts, labels) * self.weights[labels.long()]
 
     def of_tiles(self, outputs: Tensor, labels: Tensor, row_weights: Tensor) -> Tensor:
         """Each tile's weighted sum of losses. row_weights: (tiles, 32), with 0 for the padding."""

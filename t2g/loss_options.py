@@ -30,21 +30,15 @@ def with_regression_loss(options: ModelOptions, schema: Schema) -> ModelOptions:
         raise InputError("--exposure multiplies a mean, so it takes --regression-loss poisson, tweedie or gamma.")
     for target in (regressions or [schema.target]) if name not in ("auto", "squared") else ():
         _refuse_unless_allowed(name, target)
-    decided = replace(options, regression_loss=name) if regressions else options
-    _refuse_other_heads(decided, schema)
-    return decided
-
-
-def _refuse_other_heads(options: ModelOptions, schema: Schema) -> None:
-    tasks = {target.task for target in schema.targets}
     if schema.further and (options.class_weight or options.negative_rate):
         raise InputError("--class-weight and --negative-rate take one target.")
-    if options.monotone_features(schema) and "multiclass" in tasks:
+    if options.monotone_features(schema) and any(target.task == "multiclass" for target in schema.targets):
         raise InputError("a prediction of more than two classes has no direction, so it cannot be monotone.")
-    if options.quantiles and "regression" not in tasks:
+    if options.quantiles and not regressions:
         raise InputError("--quantiles is for a regression. If the target is a number, pass --task regression.")
-    if options.quantiles and schema.offset_factors.any() and options.regression_loss != "squared":
+    if options.quantiles and schema.offset_factors.any() and name != "squared":
         raise InputError("with --exposure or --offset, --quantiles takes --regression-loss squared.")
+    return replace(options, regression_loss=name) if regressions else options
 
 
 def fitting_loss(target: Target) -> str:
@@ -80,24 +74,17 @@ def class_weights(given: tuple[str, ...], target: Target) -> np.ndarray:
         if item.lower() == "balanced":
             weights /= counts
             continue
-        place, weight = _parse_weight(item, target.classes)
-        weights[place] *= weight
+        label, _, text = (part.strip() for part in item.rpartition("="))
+        exact = [i for i, name in enumerate(target.classes) if name == label]
+        places = exact or [i for i, name in enumerate(target.classes) if name.casefold() == label.casefold()]
+        try:
+            weight = float(text)
+        except ValueError:
+            weight = 0.0
+        if len(places) != 1 or not (isfinite(weight) and weight > 0):
+            raise InputError(
+                f"--class-weight takes balanced, or LABEL=WEIGHT with a weight above 0, not {item!r}. "
+                f"The labels are {listing(target.classes)}."
+            )
+        weights[places] *= weight
     return weights / np.average(weights, weights=counts) if given else weights
-
-
-def _parse_weight(item: str, classes: tuple[str, ...]) -> tuple[int, float]:
-    """The class's place and its weight. A label may differ in letter case, if no class has its exact spelling."""
-    label, _, text = item.rpartition("=")
-    label = label.strip()
-    exact = [i for i, name in enumerate(classes) if name == label]
-    places = exact or [i for i, name in enumerate(classes) if name.casefold() == label.casefold()]
-    try:
-        weight = float(text)
-    except ValueError:
-        weight = 0.0
-    if len(places) != 1 or not (isfinite(weight) and weight > 0):
-        raise InputError(
-            f"--class-weight takes balanced, or LABEL=WEIGHT with a weight above 0, not {item!r}. "
-            f"The labels are {listing(classes)}."
-        )
-    return places[0], weight

@@ -77,18 +77,14 @@ def load_network(path: Path, schema: Schema, whole: bool = False) -> Network:
         network = network_class(model.options.model)(schema, model.options, model.crosses)
         weights = {name: torch.from_numpy(values) for name, values in model.arrays.items()}
         if model.stored_table:
-            weights[TABLE] = _open_table(network, StoredTable(path.parent, model.stored_table), whole)
+            stored = StoredTable(path.parent, model.stored_table)
+            if stored.shape != network.embedding.table.shape:
+                raise Misfit(f"its table has the shape {stored.shape}")
+            stored.open_and_verify()
+            if whole or stored.shape[0] * stored.row_bytes <= LARGEST_LOADED_BYTES:
+                weights[TABLE] = stored.whole()
+            else:
+                weights[TABLE] = MappedTable(network.embedding, stored).embedding.table.data
         assign_weights(network, weights)
         network.shrinkage = model.shrinkage
     return network.requires_grad_(False).eval()
-
-
-def _open_table(network: Network, stored: StoredTable, whole: bool) -> torch.Tensor:
-    """What the network itself is to hold of it."""
-    if stored.shape != network.embedding.table.shape:
-        raise Misfit(f"its table has the shape {stored.shape}")
-    stored.open_and_verify()
-    if whole or stored.shape[0] * stored.row_bytes <= LARGEST_LOADED_BYTES:
-        return stored.whole()
-    MappedTable(network.embedding, stored)
-    return network.embedding.table.data

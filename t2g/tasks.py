@@ -247,12 +247,9 @@ class LogRegression(Regression):
 
     terms = (*Regression.terms, "deviance", "actual", "expected")
     unit = "logarithms of the target"
+    output_unit = 1.0
     power: float
     """The variance grows as this power of the mean: 1 is Poisson's loss, 2 the gamma loss, and between is Tweedie's."""
-
-    @property
-    def output_unit(self) -> float:
-        return 1.0
 
     def row_terms(self, outputs: Tensor, labels: Tensor) -> list[Tensor]:
         deviances = LogRegression.losses(self, outputs, labels) * self.mean ** (2 - self.power)

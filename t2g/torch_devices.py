@@ -16,26 +16,23 @@ def local_device(asked: str) -> torch.device:
     return open_device(choose_device("gpu" if asked == "cuda" else asked, lambda: machine_gpus(probe_gpus)))
 
 
-def open_device(kind: str, local_rank: int = 0) -> torch.device:
-    """Open a device of a kind that `choose_device` has returned."""
-    return open_gpu(local_rank) if kind == "gpu" else torch.device("cpu")
-
-
 def probe_gpus() -> GpuProbe:
     """Count the GPUs, and try the first."""
     count = torch.cuda.device_count()
     try:
-        open_gpu(0)
+        open_device("gpu")
     except InputError as error:
         return GpuProbe(count, fault=str(error))
     return GpuProbe(count)
 
 
-def open_gpu(local_rank: int) -> torch.device:
-    """Make this worker's GPU the current device.
+def open_device(kind: str, local_rank: int = 0) -> torch.device:
+    """Open a device of a kind that `choose_device` has returned. A worker's GPU becomes the current device.
 
     torch also counts GPUs for which it has no kernels, or whose driver is too old. Only an operation shows that.
     """
+    if kind != "gpu":
+        return torch.device("cpu")
     require_gpu_build()
     node = socket.gethostname()
     count = torch.cuda.device_count()
@@ -51,7 +48,10 @@ def open_gpu(local_rank: int) -> torch.device:
     except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
         cause = str(error).strip().splitlines()[0].rstrip(".")
         fault = f"torch {torch.__version__} cannot compute on GPU {device.index} of {node}: {cause}."
-        raise unusable(f"{fault} {_remedy(cause)}") from None
+        remedy = advice_for(installed_gpus())
+        if any(sign in cause for sign in ("out of memory", "busy", "ALLOC_FAILED")):
+            remedy = "Another process holds it: see nvidia-smi, and choose a free GPU with CUDA_VISIBLE_DEVICES."
+        raise unusable(f"{fault} {remedy}") from None
     return device
 
 
@@ -61,12 +61,6 @@ def _compute_on(device: torch.device) -> None:
         torch.cuda.set_device(device)
         ones = torch.ones(8, 8, device=device)
         (ones @ ones).sum().item()
-
-
-def _remedy(cause: str) -> str:
-    if any(sign in cause for sign in ("out of memory", "busy", "ALLOC_FAILED")):
-        return "Another process holds it: see nvidia-smi, and choose a free GPU with CUDA_VISIBLE_DEVICES."
-    return advice_for(installed_gpus())
 
 
 if __name__ == "__main__":

@@ -18,8 +18,7 @@ from scipy.special import logit
 from torch import Tensor, nn
 
 from data_pipeline.dataset.folder import Dataset
-from data_pipeline.dataset.records import Rows
-from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Feature, Schema, Target
+from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Schema, Target
 from t2g.crosses import COUNT_LEVELS, DECAYS, RATE_LEVELS, Cross
 from t2g.discovery.sample import NO_TIME, possible_ids
 from t2g.model.cross_codes import CrossCodes
@@ -118,7 +117,13 @@ def unfollowed(
 ) -> tuple[list[Cross], Past]:
     """The keys' aggregates, and their past before the first block. former: with its sums renumbered for these keys."""
     if feature == NO_TIME:
-        return [replace(key, memory=LONG_MEMORY) for key in keys], _before_folds(dataset, keys, former)
+        rows = float(dataset.rows["train"])
+        sums = np.zeros((2, cell_starts(keys)[-1], 1), np.float32)
+        if former and rows < former.block_rows / 2:  # more rows may well include the former ones, and so start anew
+            sums = former.sums
+            rows += float(former.block_rows)
+        past = Past(np.empty(0, np.float32), np.empty(0, np.uint8), sums, NO_TIME, -np.inf, rows)
+        return [replace(key, memory=LONG_MEMORY) for key in keys], past
     time = dataset.schema.features[feature]
     assert time.scale
     times = dataset.sample("train", TIMED_ROWS, seed=0).numbers[:, dataset.schema.numeric.index(feature)]
@@ -126,20 +131,14 @@ def unfollowed(
     if np.mean(times < start) > MAX_OVERLAP:
         return unfollowed(dataset, keys, feature)
     block_rows = float(former.block_rows) if former else dataset.rows["train"] / BLOCKS
-    edges = _block_edges(time, times, start, round(dataset.rows["train"] / block_rows))
+    blocks = int(np.clip(round(dataset.rows["train"] / block_rows), MAX_STALENESS, BLOCKS))
+    # Rows of one moment share a block, and so do all past the horizon, where their order is lost.
+    edges = np.unique(np.quantile(times, np.arange(1, blocks) / blocks, method="higher"))
+    horizon = time.scale.apply(np.array(time.horizon))
+    edges = np.r_[start, edges[(edges > start) & (edges <= horizon)]].astype(np.float32)
     sums = former.sums if former else np.zeros((2, cell_starts(keys)[-1], len(DECAYS)), np.float32)
     past = Past(edges, np.empty(0, np.uint8), sums, feature, former.until if former else -np.inf, block_rows)
     return [replace(key, memory=memory) for key in keys for memory in DECAYS], past
-
-
-def _before_folds(dataset: Dataset, keys: Sequence[Cross], former: Past | None) -> Past:
-    """Rows that are at least half as many as the former ones may well include them, so their sums start anew."""
-    rows = float(dataset.rows["train"])
-    sums = np.zeros((2, cell_starts(keys)[-1], 1), np.float32)
-    if former and rows < former.block_rows / 2:
-        sums = former.sums
-        rows += float(former.block_rows)
-    return Past(np.empty(0, np.float32), np.empty(0, np.uint8), sums, NO_TIME, -np.inf, rows)
 
 
 def follow(dataset: Dataset, crosses: Sequence[Cross], past: Past, spread: Spread) -> tuple[list[Cross], Past]:
@@ -183,15 +182,6 @@ def _seen_sums(first: np.ndarray, by_block: np.ndarray, lengths: np.ndarray, fea
         yield sums
 
 
-def _block_edges(time: Feature, times: np.ndarray, start: float, blocks: int) -> np.ndarray:
-    """Rows of one moment share a block, and so do all past the horizon, where their order is lost."""
-    assert time.scale
-    blocks = int(np.clip(blocks, MAX_STALENESS, BLOCKS))
-    edges = np.unique(np.quantile(times, np.arange(1, blocks) / blocks, method="higher"))
-    horizon = time.scale.apply(np.array(time.horizon))
-    return np.r_[start, edges[(edges > start) & (edges <= horizon)]].astype(np.float32)
-
-
 def _sum_by_block(dataset: Dataset, keys: Sequence[Cross], past: Past) -> tuple[np.ndarray, np.ndarray, float]:
     """The counts and sums of labels, (blocks, 2, cells); each block's rows; and the latest time, in its own units."""
     schema = dataset.schema
@@ -210,18 +200,15 @@ def _sum_by_block(dataset: Dataset, keys: Sequence[Cross], past: Past) -> tuple[
             latest = max(latest, scale.restore(float(rows.numbers[has_time, finder.time].max(initial=-np.inf))))
         cells = starts[:-1] + finder.cells(codes, numbers).numpy()
         weights = rows.weight.prod(axis=1) / np.float32(schema.target.mean_weight)
-        for part, values in enumerate((weights, weights * _labels(schema.target, rows))):
+        if schema.target.classes:  # of more than two, the first is told from the others
+            labels = rows.target != 0
+        else:
+            labels = schema.target.standardise(rows.target).clip(-LARGEST_LABEL, LARGEST_LABEL)
+        for part, values in enumerate((weights, weights * labels.astype(np.float32))):
             indices = (2 * blocks[:, None] + part) * starts[-1] + cells
             np.add.at(by_block.ravel(), indices.ravel(), values.repeat(len(keys)))
         rows_in_block += np.bincount(blocks, minlength=len(by_block))
     return by_block, rows_in_block, latest
-
-
-def _labels(target: Target, rows: Rows) -> np.ndarray:
-    """The number that is averaged. Of more than two classes, it tells the first from the others."""
-    if target.classes:
-        return (rows.target != 0).astype(np.float32)
-    return target.standardise(rows.target).clip(-LARGEST_LABEL, LARGEST_LABEL).astype(np.float32)
 
 
 def _state_codes(target: Target, counts: np.ndarray, labels: np.ndarray) -> np.ndarray:

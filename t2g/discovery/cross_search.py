@@ -67,7 +67,8 @@ class CrossSearch:
         """Let a cross join the fit, until it has little left to gain. Its near copies then have nothing either."""
         cells, size = self._cells(candidate)
         for _ in range(MAX_STEPS):
-            score = self._score(candidate)
+            score = self._best_step(candidate)
+            self.budget -= 1
             if score.gain < MIN_GAIN / 2:
                 break
             residuals, curvatures = self.fit.sums(cells, size, self.sample.fitted)
@@ -91,7 +92,8 @@ class CrossSearch:
             if gains[best] < MIN_GAIN:
                 break
             if best not in fresh:
-                gains[best] = self._score(best).gain
+                gains[best] = self._best_step(best).gain
+                self.budget -= 1
                 fresh.add(best)
                 continue
             gain = gains.pop(best)
@@ -99,8 +101,10 @@ class CrossSearch:
                 continue
             picked[best] = gain
             self.add(best)
-            longer = (each for each in _extended(best, views_by_worth) if each not in tried)
-            new_gains = self._gains(longer, self.budget // 4)
+            taken = {view.feature for view in best}
+            further = [view for view in views_by_worth if view.feature not in taken and len(best) < MAX_VIEWS]
+            longer = (tuple(sorted((*best, view), key=view_order)) for view in further)
+            new_gains = self._gains((each for each in longer if each not in tried), self.budget // 4)
             gains |= new_gains
             tried |= set(new_gains)
             fresh = set(new_gains)
@@ -167,10 +171,6 @@ class CrossSearch:
         hashes >>= np.uint64(64 - bits)
         return cells, 1 << bits
 
-    def _score(self, candidate: Candidate) -> Score:
-        self.budget -= 1
-        return self._best_step(candidate)
-
     def _best_step(self, candidate: Candidate) -> Score:
         cells, size = self._cells(candidate)
         sums = self.fit.sums(cells, size, self.sample.fitted)
@@ -205,13 +205,11 @@ class KeySearch(CrossSearch):
     def __init__(self, model: AdditiveModel) -> None:
         super().__init__(model)
         self.budget //= 2
-        gains = {place: self._own_gain(place) for place in possible_ids(self.sample.schema) if self._is_id(place)}
+        schema = self.sample.schema
+        ids = [i for i in possible_ids(schema) if schema.features[i].is_text or self.effects[i].acts_as_category()]
+        gains = {place: self._own_gain(place) for place in ids if place not in self.sample.direct}
         self.ids = dict(sorted(gains.items(), key=lambda each: -each[1]))
         """The features that are ids, each with the gain of its own effect, the largest first."""
-
-    def _is_id(self, place: int) -> bool:
-        is_category = self.sample.schema.features[place].is_text or self.effects[place].acts_as_category()
-        return is_category and place not in self.sample.direct
 
     def _own_gain(self, place: int) -> float:
         """What the held-out rows gain by the best multiple of the effects that the earlier rows gave its values."""
@@ -233,12 +231,3 @@ class KeySearch(CrossSearch):
         for place in (place for place in self.ids if place in views):
             for other in (view for feature, own in views.items() if feature != place for view in own):
                 yield tuple(sorted((views[place][0], other), key=view_order))
-
-
-def _extended(candidate: Candidate, views: Sequence[View]) -> Iterator[Candidate]:
-    """Yield the candidate with each further view that is of another feature."""
-    if len(candidate) < MAX_VIEWS:
-        features = {view.feature for view in candidate}
-        for view in views:
-            if view.feature not in features:
-                yield tuple(sorted((*candidate, view), key=view_order))

@@ -58,7 +58,7 @@ def discover(dataset: Dataset, options: ModelOptions) -> Findings:
             code_counts(aggregates, [counts for _, counts in counted]),
             factors=_factors(sample, products) if products else None,
             additive=additive_effects(sample, [*aggregates, *crosses]) if options.blend else None,
-            knots=knots(sample, options.knots) if options.knots else None,
+            knots=knots(sample, options.knots),
             output_range=None if options.extrapolate else output_range(sample),
             past=past,
         )
@@ -86,17 +86,13 @@ def find_crosses(sample: Sample, options: ModelOptions, given: list[Cross]) -> t
         return products, given
     pairs = scanned.features[np.argsort(-scanned.excess, kind="stable")].tolist()
     gains = CrossSearch(model).pick(pairs, [cross.views for cross in given], options.crosses)
+    # A network learns the smooth pattern of a quantity better by itself, and would only memorise such cells.
+    quantities = {i for i, each in enumerate(sample.schema.features) if each.form == "number" and has_many_values(each)}
     found = [
-        Cross(views, NO_CELLS, gain, has_node=not options.blend or _needs_node(sample.schema, views))
+        Cross(views, NO_CELLS, gain, has_node=not (options.blend and any(view.feature in quantities for view in views)))
         for views, gain in gains.items()
     ]
     return products, sorted([*given, *found], key=lambda cross: not cross.has_node)
-
-
-def _needs_node(schema: Schema, views: Candidate) -> bool:
-    """A network learns the smooth pattern of a quantity better by itself, and would only memorise such cells."""
-    features = [schema.features[view.feature] for view in views]
-    return not any(feature.form == "number" and has_many_values(feature) for feature in features)
 
 
 def _factors(sample: Sample, products: Sequence[Product]) -> Factors:
@@ -151,7 +147,9 @@ def additive_effects(sample: Sample, crosses: Sequence[Cross], former: Effects |
     return Effects(effects, slopes, intercept.astype(np.float32))
 
 
-def knots(sample: Sample, intervals: int) -> np.ndarray:
+def knots(sample: Sample, intervals: int | None) -> np.ndarray | None:
+    if not intervals:
+        return None
     if not sample.numbers:
         return np.empty((0, intervals + 1), np.float32)
     return np.quantile(sample.rows.numbers, np.linspace(0, 1, intervals + 1), axis=0).T.astype(np.float32)

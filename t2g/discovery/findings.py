@@ -75,8 +75,11 @@ class Findings:
         if self.factors:
             _start_products(network, self.factors, store)
         for node, cross in enumerate(self.crosses, len(network.schema.features)):
-            if cross.memory:
-                _start_states(network, node, store)
+            if cross.memory:  # its codes start on a plane, by their rate and count, so that rare ones are in order too
+                draws = uniform(np.arange(2 * network.width), network.options.seed, "states", node).reshape(2, -1)
+                vectors = state_values() @ np.sign(draws - 0.5) * STATE_SIZE
+                rows = network.embedding.table_starts[node] + FIRST_VALUE + np.arange(len(vectors))
+                store.add(torch.from_numpy(rows), torch.from_numpy(vectors).float())
         if self.additive and network.additive:
             for name, values in self.additive._asdict().items():
                 getattr(network.additive, name).copy_(torch.from_numpy(values))
@@ -129,11 +132,3 @@ def _start_products(network: Network, factors: Factors, store: EmbeddingStore) -
         embedding.slope[feature] += float(factors.slopes[factor]) * direction
     if network.links:
         network.links.favour(factors.pairs.tolist())
-
-
-def _start_states(network: Network, node: int, store: EmbeddingStore) -> None:
-    """An aggregate's codes start on a plane, by their rate and their count, so that rare codes are in order too."""
-    draws = uniform(np.arange(2 * network.width), network.options.seed, "states", node).reshape(2, -1)
-    vectors = state_values() @ np.sign(draws - 0.5) * STATE_SIZE
-    rows = network.embedding.table_starts[node] + FIRST_VALUE + np.arange(len(vectors))
-    store.add(torch.from_numpy(rows), torch.from_numpy(vectors).float())

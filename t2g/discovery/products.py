@@ -103,7 +103,15 @@ class PairScan:
         """Each feature's coarse levels, (rows,) uint16 below LEVELS."""
 
     def rank(self) -> ScannedPairs:
-        pairs = self._pairs_to_scan()
+        features = len(self.coarse)
+        most = SCANNED_CELLS // max(self.fit.residuals.size, 100_000)
+        if features * (features - 1) // 2 <= most:
+            pairs = np.transpose(np.triu_indices(features, 1))
+        else:
+            pairs = screen_pairs(self.sample, self.fit, self.coarse, most)
+        left, right = self.sample.schema.column_of[pairs.T]
+        pairs = pairs[left != right]  # the features of one date do not count as a pair
+
         variances = np.square(self.fit.residuals)
         margins = np.array([[np.bincount(levels, each, LEVELS) for each in variances] for levels in self.coarse])
         scores = np.zeros(len(pairs))
@@ -123,17 +131,6 @@ class PairScan:
             excess[place] = _excess(tables).max()
         order = np.argsort(-scores, kind="stable")
         return ScannedPairs(pairs[order], scores[order], excess[order])
-
-    def _pairs_to_scan(self) -> np.ndarray:
-        """The features of one date do not count as a pair."""
-        features = len(self.coarse)
-        most = SCANNED_CELLS // max(self.fit.residuals.size, 100_000)
-        if features * (features - 1) // 2 <= most:
-            pairs = np.array(list(combinations(range(features), 2)), np.intp).reshape(-1, 2)
-        else:
-            pairs = screen_pairs(self.sample, self.fit, self.coarse, most)
-        left, right = self.sample.schema.column_of[pairs.T]
-        return pairs[left != right]
 
     def _cell_sums(self, pair: Sequence[int], values: np.ndarray) -> np.ndarray:
         """Sum the values, (k, n), in each cell of a pair. Returns (k, LEVELS, LEVELS)."""
@@ -232,14 +229,10 @@ def _used_levels(tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _score(tables: np.ndarray) -> np.ndarray:
     """How far the largest singular value of each table, (..., LEVELS, LEVELS), lies above that of noise."""
     rows, columns = _used_levels(tables)
-    used = tables[..., : _last_used(tables, -1), : _last_used(tables, -2)]
+    # Most features have far fewer levels than LEVELS, and a singular value costs their cube.
+    used_rows, used_columns = np.nonzero(tables.reshape(-1, LEVELS, LEVELS).any(axis=0))
+    used = tables[..., : used_rows.max(initial=0) + 1, : used_columns.max(initial=0) + 1]
     return np.linalg.svd(used, compute_uv=False)[..., 0] - np.sqrt(rows) - np.sqrt(columns)
-
-
-def _last_used(tables: np.ndarray, other_axis: int) -> int:
-    """Most features have far fewer levels than LEVELS, and a singular value costs their cube."""
-    is_used = (tables != 0).any(axis=other_axis).reshape(-1, LEVELS).any(axis=0)
-    return int(np.flatnonzero(is_used).max(initial=0)) + 1
 
 
 def _excess(tables: np.ndarray) -> np.ndarray:

@@ -250,17 +250,13 @@ def _split(words: Sequence[str], known: dict[str, View]) -> list[View] | None:
     if not words:
         return []
     for count in range(len(words), 0, -1):
-        view = _find(":".join(words[:count]), known)
+        name = ":".join(words[:count])
+        alike = {view for other, view in known.items() if other.casefold() == name.strip().casefold()}
+        view = known.get(name) or (alike.pop() if len(alike) == 1 else None)
         rest = _split(words[count:], known) if view else None
         if view and rest is not None:
             return [view, *rest]
     return None
-
-
-def _find(name: str, known: dict[str, View]) -> View | None:
-    """The view with this name, or the only one that has it in another letter case."""
-    alike = {view for other, view in known.items() if other.casefold() == name.strip().casefold()}
-    return known.get(name) or (alike.pop() if len(alike) == 1 else None)
 
 
 def cell_keys(schema: Schema, views: Sequence[View], rows: Rows | np.ndarray) -> np.ndarray:

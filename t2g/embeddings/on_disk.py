@@ -3,7 +3,7 @@
 import mmap
 import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from math import prod
 from pathlib import Path
@@ -64,8 +64,11 @@ class StoredTable:
     def __getitem__(self, rows: Tensor) -> Tensor:
         values = np.empty((len(rows), *self.shape[1:]), np.float32)
         places = self.ownership.places(rows).numpy()
-        for rank, wanted in self._stretches(rows, places):
-            mapped = self._map(rank)
+        owners = self.ownership.owners(rows).numpy()
+        stretches = places // (MAPPED_BYTES // self.row_bytes) * len(self.files) + owners
+        order = np.argsort(stretches.astype(np.min_scalar_type(stretches.max(initial=0))), kind="stable")
+        for wanted in filter(len, np.split(order, np.flatnonzero(np.diff(stretches[order])) + 1)):
+            mapped = self._map(int(owners[wanted[0]]))
             values[wanted] = np.frombuffer(mapped, "<f4").reshape(-1, *self.shape[1:]).take(places[wanted], axis=0)
             mapped.madvise(mmap.MADV_DONTNEED)
         return torch.from_numpy(values)
@@ -76,15 +79,6 @@ class StoredTable:
             for rows in self.ownership.owned_by(rank):
                 table[rows] = self[rows]
         return table
-
-    def _stretches(self, rows: Tensor, places: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield the rank of each stretch of a file that holds any of the rows, and their positions among `rows`."""
-        workers = len(self.files)
-        keys = places // (MAPPED_BYTES // self.row_bytes) * workers + self.ownership.owners(rows).numpy()
-        order = np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
-        for wanted in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
-            if len(wanted):
-                yield int(keys[wanted[0]]) % workers, wanted
 
     def _map(self, rank: int) -> mmap.mmap:
         if rank not in self._maps:
@@ -124,9 +118,9 @@ class MappedTable:
         return self.window.split(rows)
 
     def plan(self, codes: Tensor, lengths: Sequence[int]) -> Tensor:
-        located = self.window.locate(codes, lengths)
-        self.planned = deque(zip(located.wanted.split(lengths), located.places.split(lengths), strict=True))
-        return self.window.own_codes(codes, located.places)
+        wanted, places = self.window.locate(codes, lengths)
+        self.planned = deque(zip(wanted.split(lengths), places.split(lengths), strict=True))
+        return self.window.own_codes(codes, places)
 
     @torch.no_grad()
     def fetch(self) -> None:

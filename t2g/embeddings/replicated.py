@@ -1,6 +1,5 @@
 """An embedding table that every worker holds whole, and the messages that keep the copies alike."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,36 +13,6 @@ MAX_GATHERED = 1 << 18
 """The totals travel with the rows while all workers' together are no more than this. Larger ones are all-reduced."""
 Message = tuple[Tensor, RowGradients]
 """The totals and the gradients, as views of one int32 buffer."""
-
-
-class MessageLayout:
-    """Float64 totals, then a fixed number of table rows, then a gradient for each of those rows."""
-
-    def __init__(self, totals: int, entries: int, like: Tensor) -> None:
-        """entries: the least number of gradients that must fit. like: gradients of the right type and width."""
-        # An even capacity keeps each section aligned for float64.
-        self.capacity = entries + 2 - entries % 2
-        self.dtype = like.dtype
-        self.width = like.shape[1]
-        self.sections = [2 * totals, self.capacity, self.capacity * self.width * like.element_size() // 4]
-        self.size = sum(self.sections)
-        """The message's length in int32 words."""
-
-    def read(self, buffer: Tensor) -> Message:
-        totals, rows, values = buffer.split(self.sections)
-        return totals.view(torch.float64), RowGradients(rows, values.view(self.dtype).view(self.capacity, self.width))
-
-    def write(self, totals: Tensor, gradients: list[RowGradients], buffer: Tensor) -> None:
-        """The gradients are padded with zeros, or left out if they do not fit."""
-        sent_totals, (rows, values) = self.read(buffer)
-        sent_totals.copy_(totals)
-        count = sum(len(each.rows) for each in gradients)
-        if count > self.capacity:
-            return
-        torch.cat([each.rows for each in gradients], out=rows[:count])
-        torch.cat([each.values for each in gradients], out=values[:count])
-        rows[count:].zero_()
-        values[count:].zero_()
 
 
 class ReplicatedStore(EmbeddingStore):
@@ -107,9 +76,27 @@ class ReplicatedStore(EmbeddingStore):
         self.capacity = max(max(sizes) * 33 // 32 + 16, self.capacity * 63 // 64)
         return [RowGradients(each.rows[:size], each.values[:size]) for each, size in zip(received, sizes, strict=True)]
 
-    def _all_gather(self, totals: Tensor, gradients: list[RowGradients], capacity: int) -> list[Message]:
-        layout = MessageLayout(len(totals), capacity, like=gradients[0].values)
-        buffers = self.transport.all_gather(layout.size, totals.device, partial(layout.write, totals, gradients))
-        moved = 4 * layout.size * (self.world_size - 1)
+    def _all_gather(self, totals: Tensor, gradients: list[RowGradients], entries: int) -> list[Message]:
+        """Each worker's message: float64 totals, room for `entries` rows or more, and a gradient for each row."""
+        like = gradients[0].values
+        capacity = entries + 2 - entries % 2  # an even one keeps each section aligned for float64
+        sections = [2 * len(totals), capacity, capacity * like.shape[1] * like.element_size() // 4]
+
+        def read(buffer: Tensor) -> Message:
+            sums, rows, values = buffer.split(sections)
+            return sums.view(torch.float64), RowGradients(rows, values.view(like.dtype).view(capacity, -1))
+
+        def write(buffer: Tensor) -> None:
+            """The gradients are padded with zeros, or left out if they do not fit."""
+            sums, (rows, values) = read(buffer)
+            sums.copy_(totals)
+            count = sum(len(each.rows) for each in gradients)
+            if count <= capacity:
+                torch.cat([each.rows for each in gradients], out=rows[:count])
+                torch.cat([each.values for each in gradients], out=values[:count])
+                rows[count:].zero_()
+                values[count:].zero_()
+
+        moved = 4 * sum(sections) * (self.world_size - 1)
         self.traffic.update(collectives=1, bytes=moved, sent=moved)
-        return [layout.read(buffer) for buffer in buffers]
+        return [read(buffer) for buffer in self.transport.all_gather(sum(sections), totals.device, write)]

@@ -1,6 +1,5 @@
 """Gradients and updates of only the embedding rows that a batch touches."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -60,16 +59,13 @@ def _total(parts: list[RowGradients]) -> RowGradients:
 class RowOptimizer(torch.optim.Optimizer):
     """Changes only some rows of one table. Set `gradients` before a step: parts, each with any row once."""
 
-    gradients: list[RowGradients] | None = None
+    gradients: list[RowGradients]
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        result = closure() if closure else None
-        if self.gradients is not None:
-            group = self.param_groups[0]
-            (table,) = group["params"]
-            self.update(table.detach(), self.state[table], self.gradients, group["lr"])
-            self.gradients = None
-        return result
+    def step(self, closure: Any = None) -> Any:
+        group = self.param_groups[0]
+        (table,) = group["params"]
+        self.update(table.detach(), self.state[table], self.gradients, group["lr"])
+        del self.gradients
 
     def update(self, table: Tensor, state: dict[str, Tensor], parts: list[RowGradients], rate: float) -> None:
         raise NotImplementedError
@@ -93,7 +89,7 @@ class RowAdagrad(RowOptimizer):
 
 
 class RowAdamW(RowOptimizer):
-    """AdamW in which a row's time passes only in the steps that touch it."""
+    """AdamW in which a row's time passes only in the steps that touch it. Its betas are 0.9 and 0.999."""
 
     def __init__(self, table: Tensor, lr: float, decay: float) -> None:
         super().__init__([table], {"lr": lr})
@@ -104,19 +100,15 @@ class RowAdamW(RowOptimizer):
     def update(self, table: Tensor, state: dict[str, Tensor], parts: list[RowGradients], rate: float) -> None:
         gradients = _total(parts)
         at_once = CPU_ROWS_AT_ONCE if table.is_cpu else len(table)
-        for rows, values in zip(gradients.rows.long().split(at_once), gradients.values.split(at_once), strict=True):
-            tensors = [table, state["means"], state["squares"], state["touches"]]
-            selected = [tensor.index_select(0, rows) for tensor in tensors]
-            self._update_rows(selected, values.to(table.dtype), rate)
-            for tensor, updated in zip(tensors, selected, strict=True):
+        tensors = [table, state["means"], state["squares"], state["touches"]]
+        all_values = gradients.values.to(table.dtype)
+        for rows, values in zip(gradients.rows.long().split(at_once), all_values.split(at_once), strict=True):
+            weights, means, squares, touches = (tensor.index_select(0, rows) for tensor in tensors)
+            touches += 1
+            means.lerp_(values, 0.1)
+            squares.lerp_(values.square(), 0.001)
+            deviations = (squares / (1 - 0.999**touches)).sqrt_().add_(1e-8)
+            divisors = deviations.mul_(1 - 0.9**touches)
+            weights.mul_(1 - rate * self.decay).addcdiv_(means, divisors, value=-rate)
+            for tensor, updated in zip(tensors, (weights, means, squares, touches), strict=True):
                 tensor.index_copy_(0, rows, updated)
-
-    def _update_rows(self, selected: list[Tensor], gradients: Tensor, rate: float) -> None:
-        """Take an AdamW step on the selected rows in place, with betas of 0.9 and 0.999."""
-        weights, means, squares, touches = selected
-        touches += 1
-        means.lerp_(gradients, 0.1)
-        squares.lerp_(gradients.square(), 0.001)
-        deviations = (squares / (1 - 0.999**touches)).sqrt_().add_(1e-8)
-        divisors = deviations.mul_(1 - 0.9**touches)
-        weights.mul_(1 - rate * self.decay).addcdiv_(means, divisors, value=-rate)

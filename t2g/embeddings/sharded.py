@@ -1,6 +1,6 @@
 """An embedding table of which each worker holds a share, and who asks whom for which rows."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from t2g.embeddings.on_disk import write_share
 from t2g.embeddings.row_optimizers import RowGradients
 from t2g.embeddings.store import EmbeddingStore, Ownership, ReadRows, pack, unpack
-from t2g.model.embedding import ColumnEmbedding, Located
+from t2g.model.embedding import ColumnEmbedding
 from t2g.numerics import on_grid
 
 
@@ -27,62 +27,6 @@ class Route(NamedTuple):
     asked: Tensor
     """The places in its own share that it is asked for, worker after worker."""
     asked_counts: list[int]
-
-
-def all_to_all(received: Tensor, sent: Tensor, counts: tuple[list[int], list[int]], traffic: Counter[str]) -> Any:
-    """Start an all-to-all, and return what to `wait` for. counts: of the rows from each worker, and to each."""
-    rank = dist.get_rank()
-    row_bytes = sent.element_size() * sent.shape[1:].numel()
-    arriving, leaving = (row_bytes * (sum(each) - each[rank]) for each in counts)
-    traffic.update(collectives=1, bytes=arriving, sent=leaving)
-    return dist.all_to_all_single(received, sent, *counts, async_op=True)
-
-
-def plan_routes(
-    located: Located, lengths: Sequence[int], ownership: Ownership, traffic: Counter[str]
-) -> tuple[list[Route], Tensor]:
-    """Each step's route, and `located.places` with one slot for all entries of a step that want the same row.
-
-    All workers call this together, with the same number of steps. The host waits here, once, for the counts.
-    """
-    workers = ownership.workers
-    steps = len(lengths)
-    keys, order = _request_keys(located.wanted, lengths, ownership).sort(stable=True)
-    is_first = keys.diff(prepend=keys[:1] - 1) != 0
-    first_entries = torch.searchsorted(keys, keys)
-    sorted_places = located.places.flatten()[order]
-    shared_places = torch.empty_like(sorted_places).index_copy_(0, order, sorted_places[first_entries])
-    places = torch.where(located.wanted < 0, located.places, shared_places.view_as(located.places))
-
-    bounds = torch.searchsorted(keys, torch.arange(workers * steps + 1, device=keys.device) * ownership.rows)
-    slot_counts = pad(is_first.cumsum(0), (1, 0))[bounds].diff().view(workers, steps)
-    asked_counts = torch.empty_like(slot_counts)
-    all_to_all(asked_counts, slot_counts, ([1] * workers, [1] * workers), traffic).wait()
-    on_host = torch.stack([slot_counts, asked_counts]).cpu()
-
-    slot_totals, asked_totals = on_host.sum(dim=2).tolist()
-    firsts = is_first.nonzero_static(size=sum(slot_totals)).flatten()
-    requests = ownership.places(keys[firsts] % ownership.rows).int()
-    asked = requests.new_empty(sum(asked_totals))
-    all_to_all(asked, requests, (asked_totals, slot_totals), traffic).wait()
-
-    slots_by_step = _by_step(sorted_places[firsts], slot_counts, on_host[0])
-    asked_by_step = _by_step(asked, asked_counts, on_host[1])
-    routes = [
-        Route(slots_by_step[step], on_host[0, :, step].tolist(), asked_by_step[step], on_host[1, :, step].tolist())
-        for step in range(steps)
-    ]
-    return routes, places
-
-
-def _request_keys(wanted: Tensor, lengths: Sequence[int], ownership: Ownership) -> Tensor:
-    """Sort keys that order the entries by owner, step and row. Resident entries come last."""
-    steps = len(lengths)
-    step_of_row = torch.cat(
-        [torch.full((length, 1), step, device=wanted.device) for step, length in enumerate(lengths)]
-    )
-    keys = (ownership.owners(wanted) * steps + step_of_row) * ownership.rows + wanted
-    return keys.masked_fill(wanted < 0, ownership.workers * steps * ownership.rows).flatten()
 
 
 def _by_step(values: Tensor, counts: Tensor, counts_on_host: Tensor) -> Sequence[Tensor]:
@@ -169,10 +113,45 @@ class ShardedStore(EmbeddingStore):
         return self.window.split(rows, int(ranges))
 
     def plan(self, codes: Tensor, lengths: Sequence[int]) -> Tensor:
-        located = self.window.locate(codes, lengths)
-        routes, places = plan_routes(located, lengths, self.ownership, self.traffic)
-        self.routes = deque(routes)
-        return self.window.own_codes(codes, places)
+        """All entries of a step that want the same row share one slot."""
+        wanted, places = self.window.locate(codes, lengths)
+        steps = len(lengths)
+        step_of_row = torch.cat([wanted.new_full((length, 1), step) for step, length in enumerate(lengths)]).long()
+        # The keys order the entries by owner, step and row. Resident entries come last.
+        keys = (self.ownership.owners(wanted) * steps + step_of_row) * self.ownership.rows + wanted
+        keys = keys.masked_fill(wanted < 0, self.world_size * steps * self.ownership.rows)
+        keys, order = keys.flatten().sort(stable=True)
+        sorted_places = places.flatten()[order]
+        self.routes = self._routes(keys, sorted_places, steps)
+        shared = torch.empty_like(sorted_places).index_copy_(0, order, sorted_places[torch.searchsorted(keys, keys)])
+        return self.window.own_codes(codes, torch.where(wanted < 0, places, shared.view_as(places)))
+
+    def _routes(self, keys: Tensor, slots: Tensor, steps: int) -> deque[Route]:
+        """Ask the owners for the row of each distinct key. The host waits here, once, for the counts."""
+        workers = self.world_size
+        is_first = keys.diff(prepend=keys[:1] - 1) != 0
+        bounds = torch.searchsorted(keys, torch.arange(workers * steps + 1, device=keys.device) * self.ownership.rows)
+        slot_counts = pad(is_first.cumsum(0), (1, 0))[bounds].diff().view(workers, steps)
+        asked_counts = torch.empty_like(slot_counts)
+        self._all_to_all(asked_counts, slot_counts, [1] * workers, [1] * workers).wait()
+        on_host = torch.stack([slot_counts, asked_counts]).cpu()
+
+        slot_totals, asked_totals = on_host.sum(dim=2).tolist()
+        firsts = is_first.nonzero_static(size=sum(slot_totals)).flatten()
+        requests = self.ownership.places(keys[firsts] % self.ownership.rows).int()
+        asked = requests.new_empty(sum(asked_totals))
+        self._all_to_all(asked, requests, asked_totals, slot_totals).wait()
+
+        slots_by_step = _by_step(slots[firsts], slot_counts, on_host[0])
+        asked_by_step = _by_step(asked, asked_counts, on_host[1])
+        return deque(map(Route, slots_by_step, on_host[0].T.tolist(), asked_by_step, on_host[1].T.tolist()))
+
+    def _all_to_all(self, received: Tensor, sent: Tensor, from_each: list[int], to_each: list[int]) -> Any:
+        """Start to receive and to send so many rows of each worker, and return what to `wait` for."""
+        row_bytes = sent.element_size() * sent.shape[1:].numel()
+        arriving, leaving = (row_bytes * (sum(counts) - counts[self.rank]) for counts in (from_each, to_each))
+        self.traffic.update(collectives=1, bytes=arriving, sent=leaving)
+        return dist.all_to_all_single(received, sent, from_each, to_each, async_op=True)
 
     @torch.no_grad()
     def fetch(self) -> None:
@@ -181,7 +160,7 @@ class ShardedStore(EmbeddingStore):
         asked = self.resident_count + route.asked
         answers = torch.cat([self.table.index_select(0, asked), self.drop_chances[asked, None]], dim=1)
         arrived = answers.new_empty(len(route.slots), answers.shape[1])
-        arrival = all_to_all(arrived, answers, (route.slot_counts, route.asked_counts), self.traffic)
+        arrival = self._all_to_all(arrived, answers, route.slot_counts, route.asked_counts)
         vectors = self.embedding.table
         vectors.index_copy_(0, self.window.resident_places.long(), self.table[: self.resident_count])
         arrival.wait()
@@ -204,7 +183,7 @@ class ShardedStore(EmbeddingStore):
         received[:resident] = sums[:resident]
         self.in_flight = [
             self.all_reduce(received[:resident]),
-            all_to_all(received[resident:], sums[resident:], (route.asked_counts, route.slot_counts), self.traffic),
+            self._all_to_all(received[resident:], sums[resident:], route.asked_counts, route.slot_counts),
         ]
         summed_totals.wait()
         unpack(packed, totals)

@@ -99,17 +99,14 @@ class SharedMemoryTransport(Transport):
 
     def all_gather(self, size: int, device: torch.device, write: Write) -> list[Tensor]:
         if size > self.capacity or not self.capacity:
-            self._grow(size)
+            self.capacity = 1 << (size + 1).bit_length()
+            self.mapped = {}
+            # The zeros are written out, so that a full disk is an error now and not a fault on some later write.
+            self._path(self.rank).write_bytes(bytes(2 * 4 * self.capacity))
         self.turn = 1 - self.turn
         write(self._buffer(self.rank)[:size])
         self.gather_barriers[self.turn].wait()
         return [self._buffer(rank)[:size] for rank in range(self.world_size)]
-
-    def _grow(self, size: int) -> None:
-        self.capacity = 1 << (size + 1).bit_length()
-        self.mapped = {}
-        # The zeros are written out, so that a full disk is an error now and not a fault on some later write.
-        self._path(self.rank).write_bytes(bytes(2 * 4 * self.capacity))
 
     def _path(self, rank: int) -> Path:
         return self.folder / f"messages-{self.capacity}-{rank}"

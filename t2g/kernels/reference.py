@@ -212,15 +212,14 @@ class TorchBackend(StepBackend):
         self.most_steps_at_once = ASYNCHRONOUS_STEPS_AT_ONCE if learner.asynchronous else 1
 
     def train(self, batches: Batches) -> dict[str, Tensor]:
-        steps = [self._step(batch) for batch in batches]
+        steps = []
+        for batch in batches:
+            results, touched = self.backward(batch)
+            weight = averaging_weight(self.learner.step)
+            self.learner.update(touched)
+            self.learner.update_average(weight)
+            steps.append(results)
         return {name: torch.stack([step[name] for step in steps]) for name in steps[-1]}
-
-    def _step(self, batch: Batch) -> dict[str, Tensor]:
-        results, touched = self.backward(batch)
-        weight = averaging_weight(self.learner.step)
-        self.learner.update(touched)
-        self.learner.update_average(weight)
-        return results
 
     def backward(self, batch: Batch) -> tuple[dict[str, Tensor], list[RowGradients]]:
         """Set the dense weights' `grad` to the global batch's mean. Returns the results and the rows' gradients."""
@@ -255,7 +254,10 @@ class TorchBackend(StepBackend):
         """Sum `own` over the workers, in place. Returns the votes to stop, and all workers' gradients of the rows."""
         stop = own.sums.loss.new_full((), self.learner.wants_stop)
         totals = [own.sums.loss, own.sums.probe_losses, stop, *own.dense]
-        return stop, self.learner.store.exchange(totals, own.sums.touched, self._most_entries(batch, own.graph))
+        # Where counting the touched rows would make the host wait, a bound on them serves.
+        _, rows = worker_share(batch.size, 0, self.learner.store.world_size)
+        bound = (rows + TILE * (1 + len(own.graph.probes.tile))) * self.learner.network.entries
+        return stop, self.learner.store.exchange(totals, own.sums.touched, bound if self.learner.asynchronous else None)
 
     def finish_gradients(self, summed: OwnGradients, batch_size: int) -> dict[str, Tensor]:
         """Finish the gradients, by the same arithmetic on every worker. `total` is finite if all numbers are."""
@@ -266,13 +268,6 @@ class TorchBackend(StepBackend):
         for weights in self.learner.graph_weights:
             weights.grad = None
         return {"loss": loss, "total": total} | summed.graph.backward(loss, summed.sums.probe_losses)
-
-    def _most_entries(self, batch: Batch, graph: StepGraph) -> int | None:
-        """A bound on any worker's touched rows, where counting them would make the host wait."""
-        if not self.learner.asynchronous:
-            return None
-        _, rows = worker_share(batch.size, 0, self.learner.store.world_size)
-        return (rows + TILE * (1 + len(graph.probes.tile))) * self.learner.network.entries
 
     def dropped(self, batch: Batch) -> Tensor:
         """The batch's codes, with RARE in place of those that this step drops."""

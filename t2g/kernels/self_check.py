@@ -47,21 +47,17 @@ class KernelVerdict:
 
 def check_triton(learner: TableLearner, precision: str, batch_size: int) -> KernelVerdict:
     """Compare the Triton kernels with plain PyTorch, at the shape of one worker's steps."""
-    _cache_on_this_node()
+    from data_pipeline.kernel_cache import node_cache
+
+    # Ranks that compile into one cache on a network filesystem can lose each other's files (triton #11512).
+    if folder := node_cache():
+        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
     _, rows = worker_share(batch_size, 0, learner.store.world_size)
     # Both settle before their first step, while they have the same weights and so keep the same edges.
     options = replace(learner.options, settle_steps=min(FIRST_STEP, learner.options.settle_steps or 0))
     with naming([options.model]):  # whose class has built the run's own network already
         stand_in = StandIn(learner.network.node_schema, options, learner.device, min(rows, MAX_ROWS))
         return check_backend(support.triton_backend, stand_in, precision)
-
-
-def _cache_on_this_node() -> None:
-    """Ranks that compile into one cache on a network filesystem can lose each other's files (triton #11512)."""
-    from data_pipeline.kernel_cache import node_cache
-
-    if folder := node_cache():
-        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
 
 
 def check_backend(make: MakeBackend, stand_in: "StandIn", precision: str) -> KernelVerdict:
@@ -73,7 +69,8 @@ def check_backend(make: MakeBackend, stand_in: "StandIn", precision: str) -> Ker
         last_line = [line.strip()[:LONGEST_CAUSE] for line in str(error).strip().splitlines()[-1:]]
         return KernelVerdict(f"the kernel does not build or run ({': '.join([type(error).__name__, *last_line])})")
 
-    differences = {name: _difference(found[name], expected[name]) for name in expected}
+    shares = {name: (found[name] - change).norm() / (change.norm() + 1e-9) for name, change in expected.items()}
+    differences = {name: float(share.nan_to_num(nan=torch.inf, posinf=torch.inf)) for name, share in shares.items()}
     worst = max(differences, key=differences.__getitem__)
     if differences[worst] > TOLERANCE[precision]:
         return KernelVerdict(f"the kernel differs from plain PyTorch by {differences[worst]:.0%} in {worst}")
@@ -81,11 +78,6 @@ def check_backend(make: MakeBackend, stand_in: "StandIn", precision: str) -> Ker
     speedup = stand_in.seconds(stand_in.start(TorchBackend, precision)) / stand_in.seconds(candidate)
     failure = f"the kernel takes {1 / speedup:.1f} times as long as plain PyTorch" if speedup < 1 else None
     return KernelVerdict(failure, differences[worst], speedup)
-
-
-def _difference(found: Tensor, expected: Tensor) -> float:
-    share = (found - expected).norm() / (expected.norm() + 1e-9)
-    return float(share.nan_to_num(nan=torch.inf, posinf=torch.inf))
 
 
 def _random_labels(target: Target, rows: int, random: torch.Generator) -> Tensor:

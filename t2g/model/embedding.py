@@ -1,7 +1,7 @@
 """From a row's codes and numbers to the nodes of its graph, through the whole embedding table or a window on it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -31,15 +31,6 @@ class RowSource(Protocol):
 
     def fetch(self) -> None:
         """Put into the window what the next of those ranges reads."""
-
-
-class Located(NamedTuple):
-    """Rows of data, as a window holds them."""
-
-    wanted: Tensor
-    """(rows, entries with slots): rows of the table. -1 stands for a resident one."""
-    places: Tensor
-    """The place of each wanted row in the window, or that of the slot for it."""
 
 
 class Window(nn.Module):
@@ -86,8 +77,11 @@ class Window(nn.Module):
         positions = torch.searchsorted(self.resident, rows.contiguous()).clamp(max=len(self.resident) - 1)
         return self.resident[positions] == rows, positions
 
-    def locate(self, codes: Tensor, lengths: Sequence[int]) -> Located:
-        """Locate codes, (rows, entries), in consecutive ranges of these lengths. Each has the slots to itself."""
+    def locate(self, codes: Tensor, lengths: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Locate codes, (rows, entries), in consecutive ranges of these lengths. Each has the slots to itself.
+
+        For the entries that have slots, it returns the table's row (-1 if resident) and the place in the window.
+        """
         if max(lengths) > self.capacity:
             raise ValueError(f"{max(lengths):,} rows do not fit a window of {self.capacity:,}.")
         within = torch.cat([torch.arange(length, dtype=torch.int32, device=codes.device) for length in lengths])
@@ -95,10 +89,10 @@ class Window(nn.Module):
         is_resident, positions = self.find(rows)
         slots = self.first_slots + within[:, None]
         places = torch.where(is_resident, self.resident_places[positions], slots)
-        return Located(rows.masked_fill(is_resident, -1), places)
+        return rows.masked_fill(is_resident, -1), places
 
     def own_codes(self, codes: Tensor, places: Tensor) -> Tensor:
-        """The codes that index the window. places: as `Located` has them."""
+        """The codes that index the window. places: as `locate` gives them."""
         return codes.int().index_copy(1, self.slotted.long(), places - self.window_starts)
 
 
@@ -316,7 +310,14 @@ class ColumnEmbedding(nn.Module):
     def forward(self, vectors: Tensor, numbers: Tensor) -> Tensor:
         """The nodes, (tiles, m, 32, d). vectors: (tiles, e, 32, d), from `look_up`. numbers: (tiles, e, 32)."""
         if self.lists:
-            vectors = self._pooled(vectors, numbers)
+            weights = numbers.unsqueeze(-1).to(vectors.dtype)
+            sums = []
+            for node, entries in self.lists.items():
+                if str(node) in self.histories:
+                    sums.append(self.histories[str(node)](vectors, weights))
+                else:
+                    sums.append((vectors[:, entries] * weights[:, entries]).sum(dim=1))
+            vectors = _added_at(vectors[:, : len(self.slope)], self.list_nodes, torch.stack(sums, dim=1))
             numbers = numbers[:, : len(self.slope)]
         return (self.kernel or self.with_numbers)(vectors, numbers)
 
@@ -331,17 +332,6 @@ class ColumnEmbedding(nn.Module):
         if self.curves is None:
             return nodes
         return _added_at(nodes, self.curved, self.curves(numbers.index_select(1, self.curved), dtype))
-
-    def _pooled(self, vectors: Tensor, weights: Tensor) -> Tensor:
-        """One vector for each node: that of its own entry, plus the weighted ones of its values."""
-        weights = weights.unsqueeze(-1).to(vectors.dtype)
-        sums = []
-        for node, entries in self.lists.items():
-            if str(node) in self.histories:
-                sums.append(self.histories[str(node)](vectors, weights))
-            else:
-                sums.append((vectors[:, entries] * weights[:, entries]).sum(dim=1))
-        return _added_at(vectors[:, : len(self.slope)], self.list_nodes, torch.stack(sums, dim=1))
 
 
 def drop_chances(counts: Tensor, strength: float) -> Tensor:

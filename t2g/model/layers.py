@@ -39,17 +39,13 @@ def layer_scale(inputs: int) -> float:
 
 
 def number_ranges(schema: Schema) -> np.ndarray:
-    """The lowest and the highest standardised numbers of the training rows, (2, numeric features)."""
-    ranges = np.array([_standardised_range(schema.features[i]) for i in schema.numeric], np.float32)
-    return ranges.reshape(-1, 2).T.copy()
-
-
-def _standardised_range(feature: Feature) -> tuple[float, float]:
-    """A number's standardised range, widened to hold 0, which stands for missing. Schema version 1 has no ranges."""
-    if feature.scale is None or feature.low is None or feature.high is None:
-        return -LIMIT, LIMIT
-    low, high = feature.scale.apply(np.array([feature.low, feature.high]))
-    return min(low, 0.0), max(high, 0.0)
+    """The training rows' standardised ranges, (2, numeric features), widened to hold 0, which stands for missing."""
+    ranges = np.full((2, len(schema.numeric)), [[-LIMIT], [LIMIT]], np.float32)
+    for place, feature in enumerate(schema.features[i] for i in schema.numeric):
+        if feature.scale and feature.low is not None and feature.high is not None:  # schema version 1 has no ranges
+            low, high = feature.scale.apply(np.array([feature.low, feature.high]))
+            ranges[:, place] = min(low, 0.0), max(high, 0.0)
+    return ranges
 
 
 def tiled_rows(values: Tensor) -> Tensor:

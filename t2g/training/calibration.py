@@ -118,15 +118,6 @@ def shift_quantiles(network: Network, head: Head, rows: Rows) -> None:
         network.shifts[head.columns] = network.shifts.new_tensor(shifts)
 
 
-def base_outputs(dataset: Dataset, target: Task) -> Tensor:
-    """The constant outputs that fit the training rows best, by their weights."""
-    # Mapped pages count as the process's memory, so one shard is open at a time.
-    shards = (dataset.records("train", i) for i in range(min(BASE_RATE_SHARDS, len(dataset.shards["train"]))))
-    copies = [(records["target"].astype(np.float64), records["weight"].prod(axis=1)) for records in shards]
-    labels, weights = map(np.concatenate, zip(*copies, strict=True))
-    return target.best_constant(labels, weights / target.mean_weight)
-
-
 def shrinkage_of(network: Network, dataset: Dataset, best: float) -> Shrinkage | None:
     """A network's `needed_shrinkage`. The base rate knows nothing of offsets or of further targets."""
     if network.offsets is not None or network.schema.further:
@@ -142,7 +133,11 @@ def _first_target(network: Network) -> tuple[Network, RowLoss]:
 
 def needed_shrinkage(model: RowModel, target: Task, loss: RowLoss, dataset: Dataset, best: float) -> Shrinkage | None:
     """The shrinkage toward the base rate, or None if the model's validation loss, `best`, is no worse than that."""
-    base = base_outputs(dataset, target)
+    # Mapped pages count as the process's memory, so one shard is open at a time.
+    shards = (dataset.records("train", i) for i in range(min(BASE_RATE_SHARDS, len(dataset.shards["train"]))))
+    copies = [(records["target"].astype(np.float64), records["weight"].prod(axis=1)) for records in shards]
+    train_labels, train_weights = map(np.concatenate, zip(*copies, strict=True))
+    base = target.best_constant(train_labels, train_weights / target.mean_weight)
 
     def batches() -> Iterator[Batch]:
         return iter(BatchLoader(dataset, "valid", ROWS_AT_ONCE, most_rows=VALIDATION_ROWS))

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import islice
 from math import isfinite
@@ -81,20 +81,14 @@ class StepDataModule(TableDataModule):
         steps = range(module.step, min(self.schedule.next_validation(module.step), self.trainer.max_steps))
         if module.steps_at_once == 1 or not steps:
             return StepLoader(super().train_dataloader(), steps)
-        if self._stream is None:
-            self._stream = self._open_stream(module)
+        if self._stream is None:  # one serves the whole job, so that it keeps prefetching during a validation
+            loader = super().train_dataloader()
+            remaining = range(module.step, self.trainer.max_steps)
+            resident = stays_resident(loader, module.device, len(remaining))
+            ranges = split_steps(remaining, module.steps_at_once, self.intervals, self.schedule.early_validations)
+            self._stream = DeviceLoader(loader, module.device, resident).batches(ranges)
         calls = list(split_steps(steps, module.steps_at_once, self.intervals))
         return NextBatches(self._stream, len(calls))
-
-    def _open_stream(self, module: Any) -> Generator[Batches]:
-        """One stream serves the whole job, so that it keeps prefetching during a validation."""
-        loader = super().train_dataloader()
-        remaining = range(module.step, module.trainer.max_steps)
-        resident = stays_resident(loader, module.device, len(remaining))
-        on_device = DeviceLoader(loader, module.device, resident)
-        return on_device.batches(
-            split_steps(remaining, module.steps_at_once, self.intervals, self.schedule.early_validations)
-        )
 
     def val_dataloader(self) -> Any:
         """A table's validation rows are always the same few, so a GPU keeps them."""
@@ -153,31 +147,25 @@ class KeepBest(Callback):
             self.keep(module)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if self.improves(trainer.callback_metrics, module.step):
-            self.step = module.step
-            self.scores = validation_scores(trainer.callback_metrics) | module.details
-            self.keep(module)
-        if module.provisional:
-            self.loss = None  # so that the next model replaces this one, better or not
-        trainer.should_stop = self.ended
-
-    def improves(self, logged: Mapping[str, Any], step: int) -> bool:
-        """Take in a validation's scores, as the module has logged them. `ended` then says whether training is over."""
+        logged = trainer.callback_metrics
         if not isfinite(logged[f"valid_{LOSS}"]):
-            raise FloatingPointError(f"the validation loss is no longer finite at step {step:,}.")
+            raise FloatingPointError(f"the validation loss is no longer finite at step {module.step:,}.")
         if not isfinite(logged[f"valid_{self.best_by}"]):  # the labels decide that, so it holds for every validation
             warn(f"{self.best_by} is not defined on the validation rows, so the loss picks the best model.")
             self.best_by = LOSS
         loss = -merit(float(logged[f"valid_{self.best_by}"]), self.best_by)
-        is_better = self.loss is None or loss < self.loss
-        if is_better:
+        if self.loss is None or loss < self.loss:
+            self.step = module.step
             self.loss = loss
+            self.scores = validation_scores(logged) | module.details
             self.waited = 0
-        elif step not in self.schedule.early_validations:
+            self.keep(module)
+        elif module.step not in self.schedule.early_validations:
             self.waited += 1
-        is_out_of_patience = 0 < self.schedule.patience <= self.waited and step >= MIN_STEPS
-        self.ended = step == self.steps or is_out_of_patience
-        return is_better
+        if module.provisional:
+            self.loss = None  # so that the next model replaces this one, better or not
+        is_out_of_patience = 0 < self.schedule.patience <= self.waited and module.step >= MIN_STEPS
+        trainer.should_stop = self.ended = module.step == self.steps or is_out_of_patience
 
 
 def fit(

@@ -4,7 +4,7 @@ from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -36,16 +36,6 @@ from t2g.training.stepping import WorkerGroup, WorkerStrategy
 MIN_TO_SPLIT = 100
 
 
-class Fitted(NamedTuple):
-    """A table's encoder and its network on the CPU, with the scores from before any last pass."""
-
-    encoder: Encoder
-    network: Network
-    scores: dict[str, Any]
-    split: Split
-    reference: RowInputs
-
-
 def fit_table(
     table: pa.Table,
     valid: pa.Table | None,
@@ -54,8 +44,11 @@ def fit_table(
     schedule: Schedule,
     device: str,
     refit: bool,
-) -> Fitted:
-    """The scores are on `valid`, or on a part of the table. refit: whether a last pass takes that part."""
+) -> tuple[Encoder, Network, dict[str, Any], Split, RowInputs]:
+    """The table's encoder, its network on the CPU, the validation scores, the split, and the reference rows.
+
+    The scores are on `valid`, or on a part of the table. refit: whether a last pass then takes that part.
+    """
     with TemporaryDirectory(prefix="t2g-") as scratch, no_bars():
         dataset = _prepare_table(table, valid, preparing, Path(scratch))
         require_metric("best_by", schedule.best_by, dataset.schema.target)
@@ -65,9 +58,13 @@ def fit_table(
         scores = _hold_to_base_rate(network, dataset, scores)
         coded = dataset
         if refit and not dataset.split["given"]:
-            network = _refit(module, network, dataset, schedule, group)
             coded = dataset.held_out()
-        return Fitted(Encoder.load(coded.folder), network, scores, dataset.split, reference_of(coded))
+            squares = module.learner.store.squares.cpu()
+            start = WarmStart(network, lineages(coded, dataset.schema), module.findings, squares.__getitem__)
+            options = refit_options(network.options, dataset.split)
+            _, network, _ = _train(coded, options, schedule.for_refit(coded.rows["train"]), group, start)
+            network.shrinkage = start.network.shrinkage
+        return Encoder.load(coded.folder), network, scores, dataset.split, reference_of(coded)
 
 
 def _train(
@@ -91,18 +88,6 @@ def _hold_to_base_rate(network: Network, dataset: Dataset, scores: dict[str, Any
     for batch in TableDataModule(dataset).val_dataloader():
         totals.update(score_rows(network, batch.codes, batch.numbers), batch.target, batch.weight.prod(dim=1))
     return plain_scores(totals.compute())
-
-
-def _refit(
-    trained: Table2GraphModule, best: Network, dataset: Dataset, schedule: Schedule, group: WorkerGroup
-) -> Network:
-    held_out = dataset.held_out()
-    squares = trained.learner.store.squares.cpu()
-    start = WarmStart(best, lineages(held_out, dataset.schema), trained.findings, squares.__getitem__)
-    options = refit_options(best.options, dataset.split)
-    _, network, _ = _train(held_out, options, schedule.for_refit(held_out.rows["train"]), group, start)
-    network.shrinkage = best.shrinkage
-    return network
 
 
 def _prepare_table(table: pa.Table, valid: pa.Table | None, options: PrepareOptions, scratch: Path) -> Dataset:

@@ -119,7 +119,13 @@ class Table2GraphModule(SteppedModule):
         schema = with_sampled_negatives(dataset, options.negative_rate, options.seed).schema
         network = network_class(options.model)(schema, options, self.findings.crosses)
         code_counts = self._read(data, network)
-        store = _open_table(network, code_counts, self.rows, data.batch_size, shard_on)
+        if shard_on is None:
+            network.embedding.hold_table()
+            store = EmbeddingStore(network.embedding.table)
+        else:
+            own_rows = TILE * -(-data.batch_size // (TILE * dist.get_world_size()))
+            resident = common_rows(network.node_schema, code_counts, self.rows, own_rows)
+            store = ShardedStore(network.embedding, resident, own_rows, shard_on)
         self.findings.start(network, store)
         if start:
             self._squares = start.carry_over(network, store)
@@ -359,14 +365,3 @@ class Table2GraphModule(SteppedModule):
 
     def predict_step(self, batch: Batch, batch_index: int) -> Tensor:
         return self.network.heads.predictions(self(batch.codes, batch.numbers))
-
-
-def _open_table(
-    network: Network, code_counts: np.ndarray, rows: int, batch_size: int, shard_on: torch.device | None
-) -> EmbeddingStore:
-    if shard_on is None:
-        network.embedding.hold_table()
-        return EmbeddingStore(network.embedding.table)
-    own_rows = TILE * -(-batch_size // (TILE * dist.get_world_size()))
-    resident = common_rows(network.node_schema, code_counts, rows, own_rows)
-    return ShardedStore(network.embedding, resident, own_rows, shard_on)

@@ -55,7 +55,9 @@ class Schedule(Length):
         """These options, with the batch size, the epochs and the validation interval decided."""
         batch_size = self.batch_size or default_batch_size(rows["train"], gpus)
         steps_per_epoch = -(-rows["train"] // batch_size)
-        epochs = self.epochs or self._default_epochs(rows["train"], steps_per_epoch, is_large_log)
+        most_epochs = LARGE_LOG_EPOCHS if is_large_log else MAX_EPOCHS
+        by_size = min(most_epochs, max(1, round((1e7 / rows["train"]) ** 0.5)))
+        epochs = self.epochs or (-(-self.max_steps // steps_per_epoch) if self.max_steps else by_size)
         decided = replace(self, batch_size=batch_size, epochs=epochs)
         # Scoring a row costs about a third of training on it, so validation takes at most about a tenth of the time.
         affordable = 3 * min(rows["valid"], VALIDATION_ROWS) // batch_size
@@ -91,11 +93,6 @@ class Schedule(Length):
         # A default batch leaves 400 steps to an epoch, so this one leaves 100.
         batch_size = self.batch_size or default_batch_size(min(all_rows, 4 * rows), gpus)
         return replace(self, batch_size=batch_size, epochs=self.epochs if self.max_steps else whole.epochs)
-
-    def _default_epochs(self, rows: int, steps_per_epoch: int, is_large_log: bool) -> int:
-        if self.max_steps:
-            return -(-self.max_steps // steps_per_epoch)
-        return min(LARGE_LOG_EPOCHS if is_large_log else MAX_EPOCHS, max(1, round((1e7 / rows) ** 0.5)))
 
     def for_log(self, rows: dict[str, int]) -> Self:
         """These options, with the defaults decided for a log, where a row is a user."""

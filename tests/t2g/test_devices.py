@@ -81,7 +81,7 @@ def test_a_gpu_that_is_counted_and_cannot_compute_is_an_error(v100, monkeypatch,
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "set_device", fail)
     with pytest.raises(InputError, match=f"cannot compute on GPU 0 .*{failure}.*{remedy}"):
-        opening.open_gpu(0)
+        opening.open_device("gpu")
 
 
 @pytest.mark.parametrize(("visible", "index"), [(1, 0), (4, 3)])
@@ -89,4 +89,4 @@ def test_a_rank_takes_its_own_gpu_whether_it_sees_one_or_all(monkeypatch, visibl
     monkeypatch.setattr(opening, "require_gpu_build", lambda: None)
     monkeypatch.setattr(opening, "_compute_on", lambda device: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
-    assert opening.open_gpu(3) == torch.device("cuda", index)
+    assert opening.open_device("gpu", 3) == torch.device("cuda", index)

@@ -152,10 +152,7 @@ class FusedBackend(StepBackend):
         self.adagrad.part = self.learner.store.share_updates()
         self.adam = FusedAdam(self.learner)
         self.kernels = FusedGradients(self.learner)
-        self._load_kernels()
-
-    def _load_kernels(self) -> None:
-        """Run the kernels on no rows, so that compiling them is part of the start and not of the first step."""
+        # The kernels run on no rows, so that compiling them is part of the start and not of the first step.
         codes = np.empty((0, self.learner.network.entries), np.int32)
         nothing = StepRows(codes, codes.astype(np.float32), np.empty((0, 1)), np.empty(0))
         self.kernels.accumulate(nothing, BatchPlace(0, 0, 0), self.step_graph(0), step=0)
@@ -169,7 +166,8 @@ class FusedBackend(StepBackend):
             steps = list(map(self._step, self.kernels.rows_by_step(batches), batches.places))
         finally:
             torch.set_num_threads(threads)
-        self.adam.end_call()
+        for state in self.learner.dense_optimizer.state.values():  # which has not seen these steps
+            state["step"] = torch.tensor(float(self.learner.step))
         return {name: torch.tensor([float(step[name]) for step in steps], dtype=torch.float64) for name in steps[-1]}
 
     def _step(self, rows: StepRows, place: BatchPlace) -> dict[str, Any]:

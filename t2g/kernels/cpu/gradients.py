@@ -72,7 +72,7 @@ def _kernel_loss(learner: TableLearner) -> KernelLoss:
     powers = np.array([getattr(task, "power", 0.0) for task in tasks], float)
     if len(tasks) > 1:
         return KernelLoss(np.array(kinds), starts, powers, np.zeros(starts[-1]), np.ones(starts[-1]))
-    return KernelLoss(np.array(kinds), starts, powers, learner.loss.shifts().numpy(), learner.loss.weights.numpy())
+    return KernelLoss(np.array(kinds), starts, powers, learner.loss.shifts.numpy(), learner.loss.weights.numpy())
 
 
 class FusedGradients:
@@ -89,7 +89,11 @@ class FusedGradients:
         self.drop_chances = self.network.embedding.drop_chances.numpy() if self.options.value_dropout else NOTHING
         self._hold_constants()
 
-        self.head_weights = self._left_to_torch(learner)
+        known = {CURVES, *(view.name for view in weights.copies)}
+        trained = set(learner.network_weights)
+        named = self.network.named_parameters()
+        self.head_weights = {name: each for name, each in named if each in trained and name not in known}
+        """The trained weights that are left to torch: those of an unusual head, and the monotone curves."""
         head_size = sum(each.numel() for each in self.head_weights.values())
         counters = 2 + 2 * self.options.graphs
         self.sums = defaultdict[int, _Sums](partial(_Sums, weights, counters, head_size))
@@ -99,12 +103,6 @@ class FusedGradients:
         self.counters = self.sums[0].vector[weights.size :][:counters]
         self.gradients = weights.shaped(self.sums[0].weights)
         self.gradient_views = weights.views(self.sums[0].weights)
-
-    def _left_to_torch(self, learner: TableLearner) -> dict[str, Tensor]:
-        """The trained weights that the kernels do not know, those of an unusual head, and the monotone curves."""
-        known = {CURVES, *(view.name for view in self.weights.copies)}
-        trained = set(learner.network_weights)
-        return {name: each for name, each in self.network.named_parameters() if each in trained and name not in known}
 
     def _hold_constants(self) -> None:
         sizes = self.fused.sizes

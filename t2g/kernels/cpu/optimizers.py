@@ -180,8 +180,3 @@ class FusedAdam:
             rate = settings["lr"] / (1 - betas[0] ** (step + 1))
             correction = (1 - betas[1] ** (step + 1)) ** -0.5
             _update(vectors, gradients, rate, betas, correction, settings["eps"], averaging_weight(step))
-
-    def end_call(self) -> None:
-        """Tell the optimiser of the steps that were taken without it."""
-        for state in self.learner.dense_optimizer.state.values():
-            state["step"] = torch.tensor(float(self.learner.step))

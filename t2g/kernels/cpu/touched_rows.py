@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,6 +16,7 @@ SINGLE = -1
 """The slot of an entry whose row has come once so far."""
 CACHE_LINE = 64
 Result = TypeVar("Result")
+_POOL = ThreadPoolExecutor(256, "t2g-kernel")
 
 
 class Entries(NamedTuple):
@@ -199,11 +199,6 @@ class Workspace:
         )
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(256, "t2g-kernel")
-
-
 class KernelThreads:
     """Up to `count` threads, each with its workspace."""
 
@@ -217,6 +212,6 @@ class KernelThreads:
         self.workspaces += map(Workspace, range(len(self.workspaces), threads))
         for space in self.workspaces:
             space.threads = threads
-        others = [_pool().submit(work, space) for space in self.workspaces[1:threads]]
+        others = [_POOL.submit(work, space) for space in self.workspaces[1:threads]]
         first = work(self.workspaces[0])
         return [first, *(other.result() for other in others)]

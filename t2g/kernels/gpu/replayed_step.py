@@ -140,7 +140,9 @@ class TritonBackend(TorchBackend):
         self.learner.network.edge_list = self.edge_list
         replays = replays and batch.size == self.batch_size
         if replays:
-            self._fix(batch)
+            inputs = {name: getattr(batch, name) for name in ("codes", "numbers", "target", "weight")}
+            self.fixed = self.fixed or batch._replace(**{name: each.clone() for name, each in inputs.items()})
+            torch._foreach_copy_([getattr(self.fixed, name) for name in inputs], list(inputs.values()))
         self.summed = self.replay_gradients() if replays else self.own_gradients(batch)
         stop, touched = self.exchange(self.summed, batch)
         results = self.replay_update() if replays else self._update_dense(self.summed, batch.size)
@@ -156,11 +158,6 @@ class TritonBackend(TorchBackend):
         grid = (-(-codes.numel() // CODES_IN_A_BLOCK),)
         drop_values[grid](codes, embedding.starts, embedding.drop_chances, self.learner.keys["dropout"], kept, *sizes)
         return kept
-
-    def _fix(self, batch: Batch) -> None:
-        names = ("codes", "numbers", "target", "weight")
-        self.fixed = self.fixed or batch._replace(**{name: getattr(batch, name).clone() for name in names})
-        torch._foreach_copy_([getattr(self.fixed, name) for name in names], [getattr(batch, name) for name in names])
 
     def _fixed_gradients(self) -> OwnGradients:
         assert self.fixed

@@ -69,8 +69,8 @@ def test_a_filled_window_gives_each_code_the_row_of_the_whole_table(seed):
     assert lengths == [32, 32, 6, 0]
 
     codes = torch.from_numpy(random.integers(sizes[node_of], size=(70, len(node_of)))).int()
-    located = window.locate(codes, lengths)
-    parts = (codes, window.own_codes(codes, located.places), *located)
+    rows, places = window.locate(codes, lengths)
+    parts = (codes, window.own_codes(codes, places), rows, places)
     for own, local, wanted, slots in zip(*(each.split(lengths) for each in parts), strict=True):
         held = torch.full((window.starts[-1],), -1, dtype=torch.int32)
         held[window.resident_places] = window.resident
