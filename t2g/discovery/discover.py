@@ -16,7 +16,7 @@ from t2g.discovery.additive import AdditiveModel, NodeEffect, Term
 from t2g.discovery.aggregates import Past, unfollowed
 from t2g.discovery.cross_search import Candidate, CrossSearch, KeySearch
 from t2g.discovery.findings import Effects, Factors, Findings, code_counts
-from t2g.discovery.products import PairScan, Product, hidden_triples
+from t2g.discovery.products import PairScan, Products, hidden_triples
 from t2g.discovery.sample import Sample, common_cells, named_keys, named_views, searches_keys, time_feature, with_cells
 from t2g.model.layers import has_many_values
 from t2g.model.zoo import with_task
@@ -74,14 +74,14 @@ def _find_aggregates(dataset: Dataset, schema: Schema, options: ModelOptions) ->
     return unfollowed(dataset, with_cells(dataset, keys), time_feature(dataset)) if keys else ([], None)
 
 
-def find_crosses(sample: Sample, options: ModelOptions, given: list[Cross]) -> tuple[list[Product], list[Cross]]:
+def find_crosses(sample: Sample, options: ModelOptions, given: list[Cross]) -> tuple[Products, list[Cross]]:
     """The pair scan's products, and the given crosses with those that are found. Those have no cells yet."""
     if not (options.scan or options.crosses) or sample.count < MIN_SCANNED_ROWS or len(sample.codes) < 2:
-        return [], given
+        return {}, given
     model = AdditiveModel(sample).sweep(sample.fitted)
     scan = PairScan(model)
     scanned = scan.rank()
-    products = scan.fit_products(scanned) + hidden_triples(scan, scanned) if options.scan else []
+    products = scan.fit_products(scanned) | hidden_triples(scan, scanned) if options.scan else {}
     if not options.crosses:
         return products, given
     pairs = scanned.features[np.argsort(-scanned.excess, kind="stable")].tolist()
@@ -95,13 +95,13 @@ def find_crosses(sample: Sample, options: ModelOptions, given: list[Cross]) -> t
     return products, sorted([*given, *found], key=lambda cross: not cross.has_node)
 
 
-def _factors(sample: Sample, products: Sequence[Product]) -> Factors:
+def _factors(sample: Sample, products: Products) -> Factors:
     """What is linear in a number goes into its slope, which also serves the values that have no code of their own."""
     slopes = []
     codes = []
     values = []
-    for product in products:
-        for feature, factor in zip(product.features, product.factors, strict=True):
+    for pair, factors in products.items():
+        for feature, factor in zip(pair, factors, strict=True):
             levels = sample.codes[feature]
             numbers = sample.numbers.get(feature, np.zeros(sample.count))
             slope = float(factor[levels.of_row] @ numbers / (numbers @ numbers + 1e-9))
@@ -109,7 +109,7 @@ def _factors(sample: Sample, products: Sequence[Product]) -> Factors:
             codes.append(levels.values)
             values.append(factor - slope * levels.means(numbers))
     return Factors(
-        pairs=np.array([product.features for product in products]),
+        pairs=np.array(list(products)),
         slopes=np.array(slopes, np.float32),
         owners=np.repeat(np.arange(len(codes), dtype=np.int16), list(map(len, codes))),
         codes=np.concatenate(codes).astype(np.int32),

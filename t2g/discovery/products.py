@@ -38,6 +38,8 @@ MIN_DEVIATIONS = 8.0
 MIN_CORRELATION = 0.1
 """A product that correlates less with the residuals is not worth three heavy edges."""
 MAX_TRIPLES = 3
+Products = dict[tuple[int, int], list[np.ndarray]]
+"""Each pair's two factors, by the levels of its features' codes. Both have deviation 1 over the rows."""
 
 
 def screen_pairs(sample: Sample, fit: NewtonFit, coarse: Sequence[np.ndarray], most: int) -> np.ndarray:
@@ -83,14 +85,6 @@ class ScannedPairs(NamedTuple):
     """Each pair's score, in standard deviations."""
     excess: np.ndarray
     """A like score for the table's sum of squares, which also sees patterns of high rank."""
-
-
-class Product(NamedTuple):
-    """An interaction of rank one: a multiple of left factor * right factor. Both have deviation 1 over the rows."""
-
-    features: tuple[int, int]
-    factors: tuple[np.ndarray, np.ndarray]
-    """Each factor's value for each level of its feature's codes."""
 
 
 class PairScan:
@@ -144,20 +138,20 @@ class PairScan:
         sums = _without_margins(self._cell_sums(pair, self.fit.residuals), noise)
         return _in_deviations(sums, at_least_independent), noise
 
-    def fit_products(self, scanned: ScannedPairs) -> list[Product]:
+    def fit_products(self, scanned: ScannedPairs) -> Products:
         """Add the best pairs' products to the fit, in turn. A pair that only repeats an earlier one is passed over."""
-        products = []
+        products = {}
         for left, right in scanned.features[scanned.scores > MIN_SCORE][: 2 * MAX_PRODUCTS].tolist():
             tables, noise = self._exact_tables((left, right), np.square(self.fit.residuals))
             scores = _score(tables)
             output = int(scores.argmax())
             if scores[output] > MIN_SCORE:
-                products.append(self._fit_product((left, right), tables[output], noise[output], output))
+                products[left, right] = self._factors((left, right), tables[output], noise[output], output)
             if len(products) == MAX_PRODUCTS:
                 break
         return products
 
-    def _fit_product(self, pair: tuple[int, int], table: np.ndarray, noise: np.ndarray, output: int) -> Product:
+    def _factors(self, pair: tuple[int, int], table: np.ndarray, noise: np.ndarray, output: int) -> list[np.ndarray]:
         """The singular vectors give each coarse level a factor. Each code's own rows then refine it."""
         fit = self.fit
         residuals = fit.residuals[output]
@@ -185,7 +179,7 @@ class PairScan:
         product = on_rows[0] * on_rows[1]
         Term(self.sample.one_level, product, penalty=1.0).step(fit, self.sample.fitted, 1.0)
         fit.refresh()
-        return Product(pair, (factors[0], factors[1]))
+        return factors
 
 
 def _coarse_levels(sample: Sample, feature: int, effect: NodeEffect) -> np.ndarray:
@@ -240,12 +234,12 @@ def _excess(tables: np.ndarray) -> np.ndarray:
     return (np.square(tables).sum(axis=(-1, -2)) - freedom) / np.sqrt(2 * freedom)
 
 
-def hidden_triples(scan: PairScan, scanned: ScannedPairs) -> list[Product]:
+def hidden_triples(scan: PairScan, scanned: ScannedPairs) -> Products:
     """Scan for products of three features, and return the three pairs of each."""
     sample = scan.sample
     features = len(scan.coarse)
     if not 3 <= features <= MAX_FEATURES:
-        return []
+        return {}
     rows = slice(int(MULTIPLICATIONS_FOR_TRIPLES / features**3 / len(scan.fit.residuals)))
     functions = np.stack([_function(sample, feature, levels) for feature, levels in enumerate(scan.coarse)])
     is_free = np.triu(sample.schema.column_of[:, None] != sample.schema.column_of)
@@ -256,9 +250,8 @@ def hidden_triples(scan: PairScan, scanned: ScannedPairs) -> list[Product]:
     least = max(MIN_DEVIATIONS, MIN_CORRELATION * functions[:, rows].shape[1] ** 0.5)
     best = np.argsort(-deviations, axis=None, kind="stable")[:MAX_TRIPLES]
     triples = np.transpose(np.unravel_index(best[deviations.ravel()[best] > least], deviations.shape)).tolist()
-    pairs = dict.fromkeys(pair for triple in triples for pair in combinations(triple, 2))
-    by_code = {feature: sample.codes[feature].means(functions[feature]) for pair in pairs for feature in pair}
-    return [Product((left, right), (by_code[left], by_code[right])) for left, right in pairs]
+    pairs = [(left, right) for triple in triples for left, right in combinations(triple, 2)]
+    return {pair: [sample.codes[feature].means(functions[feature]) for feature in pair] for pair in pairs}
 
 
 def _function(sample: Sample, feature: int, levels: np.ndarray) -> np.ndarray:

@@ -2,8 +2,7 @@
 
 import mmap
 import zlib
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from math import prod
 from pathlib import Path
@@ -112,18 +111,11 @@ class MappedTable:
         capacity = TILE * max(1, SLOTS // (TILE * len(embedding.node_of)))
         self.window = embedding.look_through_window(self, resident, capacity)
         embedding.table[self.window.resident_places] = stored[self.window.resident]
-        self.planned = deque[tuple[Tensor, Tensor]]()
 
-    def row_ranges(self, rows: int) -> list[int]:
-        return self.window.split(rows)
-
-    def plan(self, codes: Tensor, lengths: Sequence[int]) -> Tensor:
-        wanted, places = self.window.locate(codes, lengths)
-        self.planned = deque(zip(wanted.split(lengths), places.split(lengths), strict=True))
-        return self.window.own_codes(codes, places)
-
-    @torch.no_grad()
-    def fetch(self) -> None:
-        wanted, slots = self.planned.popleft()
-        is_wanted = wanted >= 0
-        self.embedding.table[slots[is_wanted]] = self.stored[wanted[is_wanted].cpu()].to(slots.device)
+    def held_rows(self, codes: Tensor, numbers: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        lengths = self.window.split(len(codes))
+        for own_codes, own_numbers in zip(codes.split(lengths), numbers.split(lengths), strict=True):
+            wanted, slots = self.window.locate(own_codes, [len(own_codes)])
+            is_wanted = wanted >= 0
+            self.embedding.table.data[slots[is_wanted]] = self.stored[wanted[is_wanted].cpu()].to(slots.device)
+            yield self.window.own_codes(own_codes, slots), own_numbers

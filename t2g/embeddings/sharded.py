@@ -1,7 +1,7 @@
 """An embedding table of which each worker holds a share, and who asks whom for which rows."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -106,11 +106,14 @@ class ShardedStore(EmbeddingStore):
         dist.all_gather_object(files, write_share(run, folder, self.rank, held[self.resident_count :]))
         return {"shape": [self.ownership.rows, *held.shape[1:]], "files": files}
 
-    def row_ranges(self, rows: int) -> list[int]:
-        """Split a number of rows into ranges that fit the window. All workers get the same number of ranges."""
-        ranges = torch.tensor(len(self.window.split(rows)), device=self.table.device)
+    def held_rows(self, codes: Tensor, numbers: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the rows in ranges that fit the window. All workers get the same number of ranges."""
+        ranges = torch.tensor(len(self.window.split(len(codes))), device=self.table.device)
         dist.all_reduce(ranges, dist.ReduceOp.MAX)
-        return self.window.split(rows, int(ranges))
+        lengths = self.window.split(len(codes), int(ranges))
+        for some in zip(self.plan(codes, lengths).split(lengths), numbers.split(lengths), strict=True):
+            self.fetch()
+            yield some
 
     def plan(self, codes: Tensor, lengths: Sequence[int]) -> Tensor:
         """All entries of a step that want the same row share one slot."""

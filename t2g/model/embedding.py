@@ -23,14 +23,7 @@ HIGHEST_FREQUENCY = 16.0
 class RowSource(Protocol):
     """Fills the slots of a `Window` with the table's rows."""
 
-    def row_ranges(self, rows: int) -> list[int]:
-        """The lengths of consecutive ranges of so many rows of data, each of which fits the window."""
-
-    def plan(self, codes: Tensor, lengths: Sequence[int]) -> Tensor:
-        """The window's codes for consecutive row ranges of these lengths."""
-
-    def fetch(self) -> None:
-        """Put into the window what the next of those ranges reads."""
+    def held_rows(self, codes: Tensor, numbers: Tensor) -> Iterator[tuple[Tensor, Tensor]]: ...
 
 
 class Window(nn.Module):
@@ -254,13 +247,7 @@ class ColumnEmbedding(nn.Module):
 
     def held_rows(self, codes: Tensor, numbers: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Consecutive ranges of these rows, with codes that index `table` until the next range is asked for."""
-        if self.source is None:
-            yield codes, numbers
-            return
-        lengths = self.source.row_ranges(len(codes))
-        for some in zip(self.source.plan(codes, lengths).split(lengths), numbers.split(lengths), strict=True):
-            self.source.fetch()
-            yield some
+        return self.source.held_rows(codes, numbers) if self.source else iter([(codes, numbers)])
 
     def tiled_vectors(self, codes: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
         """What `forward` takes for these rows, in float32."""

@@ -42,9 +42,6 @@ class Bounds(nn.Module):
     def numbers(self, numbers: Tensor) -> Tensor:
         return numbers.clamp(self.of_numbers[0], self.of_numbers[1]) if self.of_numbers.numel() else numbers
 
-    def outputs(self, outputs: Tensor) -> Tensor:
-        return outputs.clamp(self.of_outputs[0], self.of_outputs[1])
-
 
 class MonotoneCurves(nn.Module):
     """For each head and monotone column, a sum of ramps of positive heights between the column's quantiles.
@@ -297,7 +294,7 @@ class Network(nn.Module):
         if self.shrinkage:
             own = _with_first(own, self.shrinkage.trust * own[:, :count] + own.new_tensor(self.shrinkage.offsets))
         if self.bounds and isinstance(self.heads.all[0].task, Regression):
-            own = _with_first(own, self.bounds.outputs(own[:, :count]))
+            own = _with_first(own, own[:, :count].clamp(self.bounds.of_outputs[0], self.bounds.of_outputs[1]))
         return self._shifted(own, numbers)[:, self.shown]
 
     def own_outputs(self, codes: Tensor, numbers: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ The ramps' weights are summed up to each knot once in a step. A number then cost
 
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -45,16 +44,6 @@ def ramp_gradients(at_knots: np.ndarray, heights: np.ndarray) -> np.ndarray:
     return (up_to[:, -1:] / 2 - up_to[:, :-1]) * heights
 
 
-class WeightView(NamedTuple):
-    """A view of one weight, or of its gradient, in the kernels' flat arrays."""
-
-    name: str
-    values: np.ndarray
-    """The values in the weight's own shape."""
-    scale: float = 1.0
-    """A linear layer's scale, which the kernels' form includes."""
-
-
 class KernelWeights:
     """A float32 copy of the weights, with one graph. They have to stay where they are in memory while it is used."""
 
@@ -81,11 +70,13 @@ class KernelWeights:
         self.size = self.starts[-1]
         self.flat = self.split(aligned_zeros(self.size, np.float32))._replace(bias=np.zeros(sizes.outputs))
         self.copies = self.views(self.flat)
+        self.scales = {name: layer_scale(len(arrays[name])) if name.endswith(".weight") else 1 for name in self.copies}
+        """The copy of a linear layer's weight includes that layer's scale."""
 
     def refresh(self) -> None:
         """Copy all weights but the graph from the network again."""
-        for name, copy, scale in self.copies:
-            np.multiply(self.arrays[name], scale, out=copy, casting="same_kind")
+        for name, copy in self.copies.items():
+            np.multiply(self.arrays[name], self.scales[name], out=copy, casting="same_kind")
         if self.heights is not None:
             self.flat.curves[:] = values_at_knots(self.arrays[CURVES], self.heights).ravel()
 
@@ -98,27 +89,18 @@ class KernelWeights:
         """Views of the same arrays."""
         return Weights(*(values[: prod(shape)].reshape(shape) for values, shape in zip(flat, self.shapes, strict=True)))
 
-    def views(self, flat: Weights) -> list[WeightView]:
-        """Views of all weights but those of the graph and the curves, which the kernels take in another form."""
+    def views(self, flat: Weights) -> dict[str, np.ndarray]:
+        """Each weight in its own shape, but for the graph and the curves, which the kernels take in another form."""
         shaped = self.shaped(flat)
-        views = [
-            WeightView("embedding.slope", shaped.slope),
-            WeightView("embedding.offset", shaped.offset),
-            WeightView("layers", shaped.layers),
-        ]
+        padded = {"embedding.slope": shaped.slope, "embedding.offset": shaped.offset, "layers": shaped.layers}
         if shaped.head.size:
-            views += [WeightView("bias", shaped.bias), self._of_linear_layer("head", shaped.head.T)]
-        if not shaped.unit_head.size:
-            return views
-        for layer, matrix in enumerate((shaped.first_units, shaped.second_units)):
-            name = f"correction.hidden.{layer}"
-            bias = shaped.unit_biases[layer, : len(self.arrays[f"{name}.bias"])]
-            views += [self._of_linear_layer(name, matrix), WeightView(f"{name}.bias", bias)]
-        return [*views, self._of_linear_layer("correction.head", shaped.unit_head.T)]
-
-    def _of_linear_layer(self, layer: str, padded: np.ndarray) -> WeightView:
-        inputs, outputs = self.arrays[f"{layer}.weight"].shape
-        return WeightView(f"{layer}.weight", padded[:inputs, :outputs], layer_scale(inputs))
+            padded |= {"bias": shaped.bias, "head.weight": shaped.head.T}
+        if shaped.unit_head.size:
+            padded["correction.head.weight"] = shaped.unit_head.T
+            for layer, matrix in enumerate((shaped.first_units, shaped.second_units)):
+                padded[f"correction.hidden.{layer}.weight"] = matrix
+                padded[f"correction.hidden.{layer}.bias"] = shaped.unit_biases[layer]
+        return {name: values[*map(slice, self.arrays[name].shape)] for name, values in padded.items()}
 
 
 class FusedNetwork:

@@ -89,7 +89,7 @@ class FusedGradients:
         self.drop_chances = self.network.embedding.drop_chances.numpy() if self.options.value_dropout else NOTHING
         self._hold_constants()
 
-        known = {CURVES, *(view.name for view in weights.copies)}
+        known = {CURVES, *weights.copies}
         trained = set(learner.network_weights)
         named = self.network.named_parameters()
         self.head_weights = {name: each for name, each in named if each in trained and name not in known}
@@ -213,8 +213,8 @@ class FusedGradients:
 
         A linear layer's scale rounds, and so is applied only here, after the sum over the workers.
         """
-        for name, sums, scale in self.gradient_views:
-            np.multiply(sums, scale / batch_size, out=gradient_of[name])
+        for name, sums in self.gradient_views.items():
+            np.multiply(sums, self.weights.scales[name] / batch_size, out=gradient_of[name])
         of_head = torch.from_numpy(self.sums[0].of_head).split([each.numel() for each in self.head_weights.values()])
         for name, own in zip(self.head_weights, of_head, strict=False):
             gradient_of[name].flat[:] = own.numpy() / batch_size
