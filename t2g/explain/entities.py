@@ -38,9 +38,9 @@ MAX_OCCUPIED = 0.85
 MIN_REPEATED = 12
 MIN_SEEN = 0.1
 """An entity counts if training has probably seen that of this share of the rows."""
-ENOUGH_CLUSTERS = 120
-MAX_CONSTANCY = 0.25
-"""An attribute that is more constant than this within clusters of entities would cut entities, and not the clusters."""
+ENOUGH_CLUSTERS = 400
+MAX_PURITY = 0.25
+"""A cluster is cut no further once two of its rows are of one entity as often as this."""
 MARGIN_SWEEPS = 2
 
 
@@ -219,9 +219,11 @@ def _clusters(fit: AdditiveFit, attributes: frozenset[int], pair: Columns) -> np
         return _constancy(levels_of(keys[column][:SEARCHED_ROWS]), *alike) if len(alike[0]) else 1.0
 
     clusters = levels_of(np.zeros(len(fit.weights)), *(keys[column] for column in attributes.intersection(pair)))
-    for column in sorted(attributes.difference(pair), key=lambda column: -constancy(column, all_keys - keys[column])):
+    in_entities = {column: constancy(column, all_keys - keys[column]) for column in attributes.difference(pair)}
+    for column in sorted(in_entities, key=in_entities.__getitem__, reverse=True):
         totals = np.bincount(clusters, fit.weights)
-        if (totals / (totals + RIDGE)).sum() < ENOUGH_CLUSTERS and constancy(column, clusters) < MAX_CONSTANCY:
+        is_mixed = constancy(column, clusters) < MAX_PURITY * in_entities[column]
+        if is_mixed and (totals / (totals + RIDGE)).sum() < ENOUGH_CLUSTERS:
             clusters = levels_of(clusters, keys[column])
     return clusters
 

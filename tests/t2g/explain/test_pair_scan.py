@@ -105,3 +105,17 @@ def test_the_projection_agrees_with_plain_least_squares():
     residuals = Projection.of(functions, weights).beside([term]).residuals(values)
     assert residuals == pytest.approx(values - design @ slopes, abs=0.005)
     assert gram(functions, signed) == pytest.approx(functions.T @ (functions * signed[:, None]), abs=0.05)
+
+
+@pytest.mark.parametrize("users", [300, 1000])
+def test_attributes_that_sometimes_change_do_not_make_many_entities_of_one_user(users):
+    random = np.random.default_rng(0)
+    user = random.integers(users, size=60_000)
+    columns = [random.integers(levels, size=users)[user] for levels in (50, 12, 4, 5, 30)]
+    for column in columns[3:]:
+        changed = random.random(len(user)) < 0.15
+        column[changed] = random.integers(column.max() + 1, size=changed.sum())
+    fit = AdditiveFit(
+        *categories(columns, labels_of(random.normal(size=users)[user], "binary", 1, random), "binary"), range(5)
+    )
+    assert min(between_entities(fit, frozenset(range(5)), pair, []) for pair in [(0, 1), (0, 2), (1, 2)]) > 0.01
