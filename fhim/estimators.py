@@ -151,6 +151,10 @@ class _Model(BaseEstimator):
         self._set_coefficients(self._coding.form(*self._standard), fit, problem.groups)
         self.main_effects_ = weights[:, : fit.outputs].T.reshape(self.coef_.shape) * self._coding.unit
         """The slopes at the columns' means. These are sparse; `coef_` holds the slopes at zero."""
+        slopes, factors = np.split(np.square(weights), [fit.outputs], axis=1)
+        squares = slopes.sum(axis=1) + (factors * (factors.sum(axis=0) - factors)).sum(axis=1)
+        self.feature_importances_ = squares / (squares.sum() or 1.0)
+        """Each standardised column's share of the squared slopes and of each factor's squared pair weights."""
         names = list(self.groups_)
         self.pairs_ = [
             {"left": names[i], "right": names[j], "strength": strength}

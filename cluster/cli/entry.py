@@ -64,7 +64,7 @@ def _run(arguments: Sequence[str] | None) -> int:
             as_json = parse_value("json", bool, values.get("json", False))
             result = _call(name, values)
     except JobStopped as stop:
-        log.info(f"stopped by {signal.Signals(stop.number).name}.")
+        log.info(f"stopped by {signal.Signals(stop.number).name}.{_how_to_resume(stop.result or {})}")
         exit_status = outcome_of(stop).status
         result = stop.result
     except Exception as error:
@@ -77,6 +77,14 @@ def _run(arguments: Sequence[str] | None) -> int:
     elif result is not None and (not exit_status or name == "doctor"):
         print(result["script"].rstrip() if "script" in result else COMMANDS[name].describe(result))
     return exit_status
+
+
+def _how_to_resume(result: dict[str, Any]) -> str:
+    if "trials" in result:
+        return " The same command resumes the sweep."
+    if result.get("checkpoint_step"):
+        return f" 't2g resume' resumes from step {result['checkpoint_step']:,}."
+    return ""
 
 
 def _call(name: str, values: Values) -> dict[str, Any] | None:

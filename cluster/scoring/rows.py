@@ -56,10 +56,18 @@ def batch_rows(schema: Schema) -> int:
 def new_rows(run: Path, sources: Files, reading: ReadOptions, keep: Sequence[str]) -> Iterator[EncodedRows]:
     """Every row of the files, with the columns in `keep`. A missing file or column is refused at once."""
     from data_pipeline.encoding.encoder import Encoder
-    from data_pipeline.encoding.stream import encode_source
+    from data_pipeline.encoding.stream import EmptyRows, conclude, encode_source
 
     batches = encode_source(Encoder.load(run), sources, reading, "predict", copy=keep)
-    return (EncodedRows(batch.codes, batch.numbers, batch.copies, batch.cells) for batch in batches)
+
+    def rows() -> Iterator[EncodedRows]:
+        empty_rows = EmptyRows()
+        for batch in batches:
+            empty_rows.count += int(batch.cells.blank().sum())
+            yield EncodedRows(batch.codes, batch.numbers, batch.copies, batch.cells)
+        conclude(sources, empty_rows)
+
+    return rows()
 
 
 def stored_rows(dataset: Dataset, split: str, *, warn_of_drift: bool = False) -> Iterator[EncodedRows]:

@@ -21,6 +21,7 @@ from data_pipeline.encoding.labels import encode_labels, labelled, report_left_o
 from data_pipeline.encoding.target_survey import Extremes
 from data_pipeline.encoding.values.observations import Observations
 from data_pipeline.options import ReadOptions
+from data_pipeline.progress import log
 from data_pipeline.readers.file_splits import copied, cut_files, find_types, group_splits
 from data_pipeline.readers.formats.columnar import batches_in_memory
 from data_pipeline.readers.record_batch import CellWarnings, RecordBatch
@@ -38,6 +39,17 @@ class Tally(Protocol):
     def merge(self, findings: Any) -> None: ...
 
     def report(self) -> None: ...
+
+
+class EmptyRows(Observations):
+    """Counts the rows to predict that have no value at all."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def report(self) -> None:
+        if self.count:
+            log.warning(f"{self.count:,} row(s) are empty. Each has a prediction too, so that rows stay in step.")
 
 
 @dataclass

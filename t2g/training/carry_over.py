@@ -177,7 +177,9 @@ class WarmStart:
 
         kept = [i for i in network.embedding.curved.tolist() if not network.schema.features[i].is_restarted]
         shared = np.intersect1d(kept, self.network.embedding.curved)
-        rows, former_rows = (np.searchsorted(each.embedding.curved, shared) for each in (network, self.network))
+        rows, former_rows = (
+            np.searchsorted(each.embedding.curved.tolist(), shared) for each in (network, self.network)
+        )
         for name in former.keys() & network.state_dict().keys() & set(CURVES):
             network.state_dict()[name][rows] = former[name][former_rows]
 

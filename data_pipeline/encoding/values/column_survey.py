@@ -17,6 +17,7 @@ from data_pipeline.readers.record_batch import RecordBatch
 
 IDENTIFIER = r"^[+-]?(0\d+|\d{16,})$"
 """Digits that a float would change: a leading zero, or more than it holds."""
+WITH_UNIT = r"^[-+]?[\d.,]+( ?°| ?[a-zµ]{1,3}| [A-Za-z]{1,5})$"
 
 
 class ParseTally(Observations):
@@ -94,6 +95,9 @@ class ColumnSurvey(Observations):
         self.lists = ListSurvey()
         self.first_identifier = ""
         """A description of the first cell with digits that a float would change."""
+        self.first_with_unit = ""
+        """A description of the first number with a unit, if the column is full of those."""
+        self._has_looked_for_units = False
         self.forced_by: str | None = None
         """The option with which the user has said what the column holds."""
         self.table_conventions: set[str] = set()
@@ -127,6 +131,8 @@ class ColumnSurvey(Observations):
         self.lists.add(batch, self.name, self.missing)
         if self.numbers.unread:
             self.clocks.add(batch, self.name, self.missing)
+            if not self._has_looked_for_units:
+                self._look_for_units(batch)
         elif not self.first_identifier:
             is_identifier = column.str.contains(IDENTIFIER)
             if is_identifier.any():
@@ -143,6 +149,12 @@ class ColumnSurvey(Observations):
             if self.dates.read:
                 self.offsets += count_offsets(others, self.name)
 
+    def _look_for_units(self, batch: RecordBatch) -> None:
+        self._has_looked_for_units = True
+        sample = batch.row_text(self.name).drop_nulls().head(1000)
+        if sample.n_unique() > 20 and sample.str.contains(WITH_UNIT).sum() > 0.9 * len(sample):
+            self.first_with_unit = batch.describe_cell(self.name, batch.columns[self.name].str.contains(WITH_UNIT))
+
     def explain_text(self) -> None:
         """Say why a column that nearly holds numbers or dates is read as categories."""
         for tally in (self.numbers, self.dates):
@@ -155,6 +167,9 @@ class ColumnSurvey(Observations):
                 return
         if self.dates.fits:
             warn(f"{self.numbers.first_unread}, among numbers, so the column is read as categories.", self.name)
+        elif self.first_with_unit:
+            advice = "To use it as a number, remove the unit."
+            warn(f"{self.first_with_unit}, which is read as a category. {advice}", self.name)
         elif self.first_identifier and not self.numbers.unread:
             log.info(f"{self.first_identifier}, so it is read as ids. --numeric reads it as numbers.")
 

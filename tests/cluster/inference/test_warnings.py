@@ -288,3 +288,16 @@ def test_a_command_that_fails_on_a_late_row_leaves_no_file_or_folder(t2g, run, t
     outcome = t2g(command, *arguments, "--out", tmp_path / "new/out.csv")
     assert outcome.status == 2 and "line 1002" in outcome.err
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_numbers_with_a_unit_are_named(prepare):
+    table = clean_table() | {"weight": [f"{50 + row % 60} kg" for row in range(ROWS)]}
+    assert "remove the unit" in warned(prepare(table, "bought"))["weight"]
+
+
+def test_predict_counts_the_empty_rows_that_it_scores(t2g, run, tmp_path):
+    source = write_csv(tmp_path / "new.csv", clean_table(1))
+    header, *lines = source.read_text().splitlines()
+    source.write_text("\n".join([header, *lines[:5], "," * header.count(","), *lines[5:]]))
+    assert "1 row(s) are empty" in t2g("predict", run, source, "--out", tmp_path / "out.csv").err
+    assert len(pd.read_csv(tmp_path / "out.csv")) == ROWS + 1
