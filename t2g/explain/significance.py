@@ -176,6 +176,7 @@ class Examination:
         """
         slopes = [self._by_slope(claim, []) for claim in claims]
         verdicts = {}
+        doubts: dict[Columns, float] = {}
         clear: list[Claim] = []
         for i in sorted(range(len(claims)), key=slopes.__getitem__):
             claim = claims[i]
@@ -184,12 +185,12 @@ class Examination:
             clearer = [each for each in clear if each.columns != claim.columns]
             if slope.p_value <= PROMISING:
                 slope = self._by_slope(claim, clearer, owner.facet.values if owner else self.units)
-            doubt = 1.0 if owner else 0.0
-            if owner and slope.p_value <= PROMISING and len(claim.columns) == 2:
+            if owner and slope.p_value <= PROMISING and len(claim.columns) == 2 and claim.columns not in doubts:
                 # The pair was chosen among all of the entity's, by the same entities' labels.
                 choices = max(len(claims), comb(len(owner.columns.union(claim.columns)), 2))
                 between = between_entities(fit or self._own_fit, owner.columns, claim.columns, _pairs(clearer))
-                doubt = min(1.0, choices * between)
+                doubts[claim.columns] = min(1.0, choices * between)
+            doubt = doubts.get(claim.columns, 1.0 if owner else 0.0)
             if slope.p_value <= CLEAR:
                 clear.append(claim)
             is_seeming = slope.p_value <= SEEMING
