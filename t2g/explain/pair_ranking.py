@@ -258,7 +258,8 @@ def rank_pairs(
     for i, j in dict.fromkeys([*ranked, *(columns for columns in verdicts if len(columns) == 2)]):
         pair: dict[str, Any] = {"left": names[i], "right": names[j], "strength": strengths.get((i, j), 0.0)}
         pair |= evidence_facts(verdicts.get((i, j)), error_rate, names)
-        if pair["confirmed"] or pair["withheld"]:  # the network may have given much of the term to near copies
+        # The network may have given much of the term to near copies.
+        if pair["confirmed"] or (pair["withheld"] and verdicts[i, j].rival):
             pair["strength"] = max(pair["strength"], pair["strength_low"] or 0.0)
         if graph is not None:
             pair["graph_weight"] = float(graph[i, j])

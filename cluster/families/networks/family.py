@@ -52,11 +52,11 @@ def _of_pairs(explanation: Mapping[str, Any]) -> str:
     triples = sum(triple["confirmed"] for triple in explanation["triples"])
     if not confirmed and not triples:
         return (
-            f"No interaction is confirmed. On the {split} rows, none of the {tested} strongest pairs is shown to do "
+            f"No interaction is confirmed. On the {split} rows, none of the {tested} likeliest pairs is shown to do "
             "more than its columns do apart. A weak interaction may need more rows to show."
         )
     found = f"{confirmed}, and {triples} triple(s)" if triples else confirmed
-    counted = f"Of the {tested} strongest pairs, the {split} rows confirm {found}."
+    counted = f"Of the {tested} likeliest pairs, the {split} rows confirm {found}."
     if explanation["on_later_rows"]:
         counted += " Those rows are later than all that the model trained on, so these hold on later rows."
     return describe_confirmed(explanation, counted)
