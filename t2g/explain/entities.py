@@ -250,10 +250,13 @@ def between_entities(fit: AdditiveFit, attributes: frozenset[int], pair: Columns
             scores += np.bincount(clusters, half.weights * witness * response)
             sizes += np.bincount(clusters, half.weights * witness**2)
         shares = sizes / (sizes.sum() + 1e-300)
-        degrees = 1 / (shares @ shares + 1e-300) - 1
+        free = len(scores) - 2 * sum(len(np.unique(fit.levels[feature])) for feature in features)  # of the margins
+        degrees = min(free, 1 / (shares @ shares + 1e-300) - 1)
+        if degrees < 1:
+            return 1.0
         # Each half is fitted for the other, which doubles the variance.
-        variance = 2 * np.square(scores - shares * scores.sum()).sum()
-        return float(stdtr(degrees, -scores.sum() / np.sqrt(variance + 1e-300))) if degrees >= 1 else 1.0
+        variance = 2 * np.square(scores - shares * scores.sum()).sum() * len(scores) / free
+        return float(stdtr(degrees, -scores.sum() / np.sqrt(variance + 1e-300)))
 
     p_values = list(map(p_value, fit.pairs_of(pair)))
     return len(p_values) * min(p_values) if p_values else 1.0

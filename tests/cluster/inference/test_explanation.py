@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import cluster
@@ -58,9 +59,16 @@ def test_several_runs_tell_which_pairs_are_stable(t2g, runs, source):
     assert not (source.parent / "run1/report.html").exists()
 
 
-def test_a_pair_that_one_run_has_not_learned_is_unstable(runs, source, tmp_path):
+def test_the_scan_confirms_a_pair_that_the_model_has_not_learned(source, tmp_path):
     linear = cluster.train(source, out=tmp_path / "run", model="lr", max_steps=2, **QUICK)
-    (pair,) = [pair for pair in cluster.explain(runs[0], linear).pairs if pair.confirmed]
+    assert named(cluster.explain(linear).pairs, "confirmed") == [("x", "z")]
+
+
+def test_a_pair_that_the_rows_of_one_run_lack_is_unstable(runs, source, tmp_path):
+    table = pd.read_csv(source)
+    table["z"] = table["z"].sample(frac=1, random_state=0).to_numpy()
+    other = cluster.train(table, out=tmp_path / "run", model="lr", max_steps=2, **QUICK)
+    (pair,) = [pair for pair in cluster.explain(runs[0], other).pairs if pair.confirmed]
     assert (pair.stable, pair.confirmed_in) == (False, 1)
 
 

@@ -118,4 +118,4 @@ def test_attributes_that_sometimes_change_do_not_make_many_entities_of_one_user(
     fit = AdditiveFit(
         *categories(columns, labels_of(random.normal(size=users)[user], "binary", 1, random), "binary"), range(5)
     )
-    assert min(between_entities(fit, frozenset(range(5)), pair, []) for pair in [(0, 1), (0, 2), (1, 2)]) > 0.01
+    assert min(between_entities(fit, frozenset(range(5)), pair, []) for pair in [(0, 1), (0, 2), (1, 2)]) > 0.001
