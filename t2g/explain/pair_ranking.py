@@ -154,7 +154,7 @@ def _test(
         return list(map(flat, terms.apart(pair)))
 
     # The network's other terms may explain a scanned pair away.
-    found = [pair for pair in own if pair in scanned and examination.seems_real(of_scan(pair, rest(pair)))]
+    found = [pair for pair in own if pair in scanned and not examination.rules_out(of_scan(pair, rest(pair)))]
 
     def of_pair(pair: Columns) -> Iterator[Claim]:
         """The claims of the scan and of the network. Each is tested beside the scan's other pairs."""

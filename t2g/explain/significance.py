@@ -205,8 +205,9 @@ class Examination:
             target = Target("", "binary", ("0", "1"), tuple(np.bincount(self.labels.astype(int), minlength=2)))
         return AdditiveFit(replace(self.schema, target=target), self.rows, self.columns)
 
-    def seems_real(self, claim: Claim) -> bool:
-        return self._by_slope(claim, []).p_value <= SEEMING
+    def rules_out(self, claim: Claim) -> bool:
+        interval, is_ruled_out = self._extent(claim, 0)
+        return is_ruled_out or interval is None
 
     def _owner(self, claim: Claim) -> Entity | None:
         """The coarsest entity that has the claim's columns as attributes, or else that all but fixes its term."""
