@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ def of_network(table: Table, seed: int) -> Findings:
         random.permutation, np.split(held_out, [np.searchsorted(keys, keys[len(keys) // 3], "right")])
     )
     groups = None if table.groups is None else EvidenceGroups("user", table.groups[confirming], are_unseen=True)
-    training = rows.take(random.permutation(table.fitted))
+    training = partial(rows.take, random.permutation(table.fitted))
     probe = Probe(model.network_)
     ranking = rank_pairs(probe, rows.take(measuring), rows.take(confirming), ERROR_RATE, groups, training)
     return [*ranking.pairs, *ranking.triples]

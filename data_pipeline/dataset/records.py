@@ -1,7 +1,7 @@
 """Encoded rows, and the packed records in which shards hold them: each field of a record is as narrow as it can be."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -35,6 +35,13 @@ class Rows(NamedTuple):
     @classmethod
     def joined(cls, several: Iterable["Rows"]) -> "Rows":
         return cls(*map(np.concatenate, zip(*several, strict=True)))
+
+
+def rows_by_key(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each small whole number that occurs, with the ascending positions at which it does."""
+    order = np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")  # small types sort by radix
+    groups = np.split(order, np.bincount(keys).cumsum()[:-1])
+    return ((key, rows) for key, rows in enumerate(groups) if len(rows))
 
 
 def record_type(schema: Schema) -> np.dtype:

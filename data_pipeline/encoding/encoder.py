@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -57,8 +56,7 @@ class Encoder:
         return [kind_of(feature).coder(feature, profile, own["value"]) for feature, profile, own in each]
 
     def vocabularies(self) -> list[pl.DataFrame]:
-        sizes = [feature.values for feature in self.schema.features]
-        return list(map(self.vocabulary.slice, accumulate(sizes, initial=0), sizes))
+        return self.schema.by_feature(self.vocabulary)
 
     @property
     def expected(self) -> Expected:

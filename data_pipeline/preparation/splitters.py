@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_pipeline.dataset.folder import SPLITS, Shard
-from data_pipeline.dataset.records import RECORDS, as_column, taken
+from data_pipeline.dataset.records import RECORDS, as_column, rows_by_key, taken
 from data_pipeline.dataset.schema import Schema
 from data_pipeline.options import PrepareOptions
 from data_pipeline.randomness import permute
@@ -31,13 +31,6 @@ def split_shares(options: PrepareOptions) -> np.ndarray:
     """The share of the main source that each split takes: none where it has files of its own."""
     fractions = np.array(options.fractions) * [1, not options.valid, not options.test]
     return fractions / fractions.sum()
-
-
-def rows_by_key(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each small whole number that occurs, with the ascending positions at which it does."""
-    order = np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")  # small types sort by radix
-    groups = np.split(order, np.bincount(keys).cumsum()[:-1])
-    return ((key, rows) for key, rows in enumerate(groups) if len(rows))
 
 
 def random_splits(

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from data_pipeline.dataset.order import TILE
+from data_pipeline.dataset.records import rows_by_key
 from data_pipeline.errors import InputError
 from data_pipeline.storage.archives import SUFFIX, TableFile, verify_file
 from data_pipeline.storage.atomic import make_folder, replacing
@@ -65,8 +66,7 @@ class StoredTable:
         places = self.ownership.places(rows).numpy()
         owners = self.ownership.owners(rows).numpy()
         stretches = places // (MAPPED_BYTES // self.row_bytes) * len(self.files) + owners
-        order = np.argsort(stretches.astype(np.min_scalar_type(stretches.max(initial=0))), kind="stable")
-        for wanted in filter(len, np.split(order, np.flatnonzero(np.diff(stretches[order])) + 1)):
+        for _, wanted in rows_by_key(stretches):
             mapped = self._map(int(owners[wanted[0]]))
             values[wanted] = np.frombuffer(mapped, "<f4").reshape(-1, *self.shape[1:]).take(places[wanted], axis=0)
             mapped.madvise(mmap.MADV_DONTNEED)

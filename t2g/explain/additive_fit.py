@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from math import prod
 from typing import NamedTuple
 
@@ -100,7 +100,7 @@ class AdditiveFit:
         self.column_of = schema.column_of
         self.rows = rows
         of_columns = (np.flatnonzero(self.column_of == column).tolist() for column in columns)
-        self.features = sorted(islice((feature for own in of_columns for feature in own), MAX_FEATURES))
+        self.features = sorted(islice(chain.from_iterable(of_columns), MAX_FEATURES))
         self.entries = {i: i for i in self.features} | {i: entries.start for i, entries in schema.lists.items()}
         """Where each feature's code stands in a row. A list has that of its first value."""
         codes = dict(zip(self.entries, rows.codes.T[list(self.entries.values())], strict=True))
@@ -177,6 +177,10 @@ class AdditiveFit:
         """Each row's cell in the table of two features' levels. rows: by default those that are fitted."""
         left, right = (self.levels_by_code[i][rows.codes[:, self.entries[i]]] if rows else self.levels[i] for i in pair)
         return left.astype(np.intp) * self.sizes[pair[1]] + right
+
+    def on_rows(self, term: Product, rows: Rows | None = None) -> np.ndarray:
+        """A product's value on each row. rows: by default those that are fitted."""
+        return term.values[self.cells(term.features, rows)]
 
     def product(
         self, pair: Features, response: np.ndarray, weights: np.ndarray, beside: Projection | None = None

@@ -154,19 +154,9 @@ def _need(facet: Facet) -> int:
     return MAX_KNOTS if facet.kind == "number" else min(MAX_LEVELS, len(facet.common))
 
 
-def steps(
-    numbers: Sequence[Facet],
-    residuals: np.ndarray,
-    weights: np.ndarray,
-    most: int,
-    rows: np.ndarray | slice = slice(None),
-) -> list[np.ndarray]:
-    """Stumps, each (rows,), at the clearest jumps that the residuals of these rows make along any of the numbers."""
-    jumps = [
-        (size, facet, value)
-        for facet in numbers
-        for size, value in _jumps(facet.values[rows], residuals[rows], weights[rows])
-    ]
+def steps(numbers: Sequence[Facet], residuals: np.ndarray, weights: np.ndarray, most: int) -> list[np.ndarray]:
+    """Stumps, each (rows,), at the clearest jumps that the residuals make along any of the numbers."""
+    jumps = [(size, facet, value) for facet in numbers for size, value in _jumps(facet.values, residuals, weights)]
     clearest = sorted(jumps, key=lambda jump: -jump[0])[:most]
     return [(facet.values >= value).astype(float) for _, facet, value in clearest]
 

@@ -222,8 +222,9 @@ def _clusters(fit: AdditiveFit, attributes: frozenset[int], pair: Columns) -> np
     in_entities = {column: constancy(column, all_keys - keys[column]) for column in attributes.difference(pair)}
     for column in sorted(in_entities, key=in_entities.__getitem__, reverse=True):
         totals = np.bincount(clusters, fit.weights)
-        is_mixed = constancy(column, clusters) < MAX_PURITY * in_entities[column]
-        if is_mixed and (totals / (totals + RIDGE)).sum() < ENOUGH_CLUSTERS:
+        if (totals / (totals + RIDGE)).sum() >= ENOUGH_CLUSTERS:
+            break
+        if constancy(column, clusters) < MAX_PURITY * in_entities[column]:
             clusters = levels_of(clusters, keys[column])
     return clusters
 
@@ -233,7 +234,7 @@ def between_entities(fit: AdditiveFit, attributes: frozenset[int], pair: Columns
     clusters = _clusters(fit, attributes, pair)
     weights = fit.weights / (1 + np.bincount(clusters, fit.weights) / RIDGE)[clusters]  # further rows add little
     products = (fit.product(own, fit.response, fit.weights) for each in clearer for own in fit.pairs_of(each))
-    others = [term.values[fit.cells(term.features)] for term in products if term.gain > 0]
+    others = [fit.on_rows(term) for term in products if term.gain > 0]
     halves = [Projection.of(fit.functions, weights * (clusters % 2 == half)).beside(others) for half in (0, 1)]
     responses = [half.residuals(fit.response) for half in halves]
 
@@ -241,7 +242,7 @@ def between_entities(fit: AdditiveFit, attributes: frozenset[int], pair: Columns
         terms = [fit.product(features, own, half.weights) for own, half in zip(responses, halves, strict=True)]
         scores, sizes = np.zeros((2, clusters.max() + 1))
         for half, response, term in zip(halves, responses, reversed(terms), strict=True):
-            witness = term.values[fit.cells(features)]
+            witness = fit.on_rows(term)
             for _ in range(MARGIN_SWEEPS):
                 for levels in (fit.levels[feature] for feature in features):
                     totals = np.bincount(levels, half.weights).clip(1e-9)

@@ -15,7 +15,7 @@ from t2g.crosses import View
 from t2g.discovery.sample import cell_keys
 from t2g.explain.column_views import Facet, levels_of
 from t2g.explain.entities import EvidenceGroups
-from t2g.explain.pair_scan import PairScan, Rival
+from t2g.explain.pair_scan import ProductScan, Rival
 from t2g.explain.probe import Columns, Pair, Probe, Terms, first_rows
 from t2g.explain.significance import (
     MAX_TESTED,
@@ -56,14 +56,12 @@ def corrected_verdicts(
     anchors: Rows,
     ranked: list[Pair],
     triples: Triples,
-    scan: PairScan | None,
+    scan: ProductScan | None,
 ) -> dict[Columns, Verdict]:
     """Test the scan's pairs, the first ranked ones, and the triples. The rows had no part in choosing those."""
     row_count = int(np.clip(5 * probe.affordable_rows // (PASSES_FOR_A_PAIR * MIN_TESTED), MIN_SAMPLE, MAX_ROWS))
     affordable = probe.affordable_rows // (PASSES_FOR_A_PAIR * min(row_count, len(rows.row)))
-    rivals: dict[Any, Rival | None] = (
-        {scan.columns_of(term): rival for term, rival in reversed(scan.picks)} if scan else {}
-    )
+    rivals: dict[Any, Rival | None] = scan.rivals() if scan else {}
     count = int(np.clip(affordable, MIN_TESTED + len(rivals) // 2, MAX_TESTED))
     pairs = list(dict.fromkeys([*rivals, *ranked]))[: min(count, len(rows.row) // 20)]
     if not pairs or len(rows.row) < MIN_ROWS:
@@ -86,10 +84,10 @@ def corrected_verdicts(
     for (columns, verdict), p_value in zip(tested, holm([verdict.p_value for _, verdict in tested]), strict=True):
         verdict = verdict._replace(p_value=p_value)
         rival = rivals.get(columns)
-        if rival and rival.p_value > max(p_value, verdict.doubt):
+        if rival and rival.p_value > verdict.final_p_value:
             verdict = verdict._replace(doubt=rival.p_value, rival=rival.columns if p_value <= SEEMING else None)
         by_columns[columns].append(verdict)
-    return {columns: min(own, key=lambda each: max(each.p_value, each.doubt)) for columns, own in by_columns.items()}
+    return {columns: min(own, key=lambda each: each.final_p_value) for columns, own in by_columns.items()}
 
 
 def _responses(
@@ -135,7 +133,7 @@ def _test(
     flat: Flat,
     pairs: list[Pair],
     own: dict[Columns, tuple[View, ...] | None],
-    scan: PairScan | None,
+    scan: ProductScan | None,
 ) -> list[tuple[Columns, Verdict]]:
     """Test the claims in `own`, which has some of the `pairs`, and triples with their views."""
     size = affordable_functions(rows.target, bool(probe.schema.target.classes))
@@ -230,12 +228,12 @@ def rank_pairs(
     confirming: Rows,
     error_rate: float,
     groups: EvidenceGroups | None = None,
-    training: Rows | None = None,
+    training: Callable[[], Rows] | None = None,
 ) -> Ranking:
     """Rank the pairs of columns on the measuring rows, and test the strongest on the confirming rows.
 
     Both sets of rows are held out, apart from each other, and in random order. groups: of the confirming rows.
-    training: the rows to scan, in random order. Without them the measuring rows are scanned.
+    training: reads the rows to scan, in random order, if there is a scan. Without it the measuring rows are scanned.
     """
     graph = column_graph(probe)
     proposed = _crossed_pairs(probe)
@@ -246,7 +244,7 @@ def rank_pairs(
     by_importance = sorted(importance, key=lambda column: -importance[column])
     scan = None
     if probe.task.outputs == 1 and len(confirming.row) >= MIN_ROWS:
-        scan = PairScan(probe.schema, training or measuring, by_importance)
+        scan = ProductScan(probe.schema, training() if training else measuring, by_importance)
         scan.search()
     ranked = sorted(strengths, key=lambda pair: -strengths[pair])
     crossed = _crossed_triples(probe)

@@ -37,7 +37,7 @@ class Rival(NamedTuple):
     """Its likelihood ratio, which bounds the probability of falling so far behind if it were the real one."""
 
 
-class PairScan(AdditiveFit):
+class ProductScan(AdditiveFit):
     """An additive fit, and the products that have been added to it."""
 
     def __init__(self, schema: Schema, rows: Rows, columns: Iterable[int]) -> None:
@@ -72,7 +72,7 @@ class PairScan(AdditiveFit):
 
     def _best(self, noise: np.ndarray) -> tuple[Product, Rival | None] | None:
         """The product that adds most to the picked ones, and its rival. None if it gains too little."""
-        projection = self.projection.beside(self._on_rows(term) for term, _ in self.picks)
+        projection = self.projection.beside(self.on_rows(term) for term, _ in self.picks)
         response = projection.residuals(self.response)
         screen = self._screen(response, noise)
         candidates = self._likeliest(screen, CANDIDATES)
@@ -99,17 +99,18 @@ class PairScan(AdditiveFit):
                 return Rival(self.columns_of(other), math.exp(other.gain - best.gain))
         return None
 
-    def _on_rows(self, term: Product) -> np.ndarray:
-        return term.values[self.cells(term.features)]
-
     def columns_of(self, term: Product) -> Pair:
         left, right = sorted(self.column_of[list(term.features)].tolist())
         return left, right
+
+    def rivals(self) -> dict[Pair, Rival | None]:
+        """Each picked pair of columns, the last pick first, with the rival of its first product."""
+        return {self.columns_of(term): rival for term, rival in reversed(self.picks)}
 
     def terms(self, rows: Rows) -> dict[Pair, np.ndarray]:
         """Each picked pair of columns, with its term on other rows."""
         terms: dict[Pair, np.ndarray] = {}
         for term, _ in self.picks:
             columns = self.columns_of(term)
-            terms[columns] = terms.get(columns, 0) + term.values[self.cells(term.features, rows)]
+            terms[columns] = terms.get(columns, 0) + self.on_rows(term, rows)
         return terms

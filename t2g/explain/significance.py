@@ -90,6 +90,11 @@ class Verdict(NamedTuple):
     rival: Columns | None = None
     """Another pair that may explain the rows as well, if that is the greatest doubt."""
 
+    @property
+    def final_p_value(self) -> float:
+        """That of all the claim's tests, once `p_value` has been corrected."""
+        return max(self.p_value, self.doubt)
+
 
 class _Slope(NamedTuple):
     """The p-value of a claim's slope, and the index of the term that gave it."""
@@ -135,19 +140,19 @@ class Examination:
         self.classes = bool(schema.target.classes)
         self.outputs = outputs
         self.facets = facets_by_column(schema, rows)
-        self.tested = list(dict.fromkeys(chain.from_iterable(columns for columns, _ in outputs.terms)))
-        self.entities = find_entities(self.facets, self.tested, groups, schema.rows or len(self.labels))
+        tested = list(dict.fromkeys(chain.from_iterable(columns for columns, _ in outputs.terms)))
+        self.entities = find_entities(self.facets, tested, groups, schema.rows or len(self.labels))
         self.groups = levels_of(groups.keys) if groups else None
         each_row = np.arange(len(self.labels))
         self.units = levels_of(groups.keys) if groups and groups.are_unseen else each_row
         """Rows of one unit may be alike in any way, and the model cannot have learned how."""
 
-        self.columns = list(dict.fromkeys([*self.tested, *range(len(self.facets))]))
+        self.columns = list(dict.fromkeys([*tested, *range(len(self.facets))]))
         in_order = (self.facets[column] for column in self.columns)
         self.searched = list(islice((f for f in chain.from_iterable(in_order) if f.kind != "list"), MAX_SEARCHED))
         numbers = [facet for facet in self.searched if facet.kind == "number"]
 
-        self._fit_additive([*outputs.effects.values(), *additive_basis(self.facets, self.tested, size)])
+        self._fit_additive([*outputs.effects.values(), *additive_basis(self.facets, tested, size)])
         # As in boosting, stumps join the basis where the residuals jump.
         for _ in range(STEP_ROUNDS):
             stumps = steps(numbers, self._residuals(), self.response.weights, size // STEP_ROUNDS)
@@ -327,15 +332,19 @@ def evidence_facts(verdict: Verdict | None, error_rate: float, names: Sequence[s
     facts = {"strength_low": low, "strength_high": high, "confirmed": False, "p_value": None}
     if verdict is None:
         return facts | {"ruled_out": None, "withheld": None}
-    p_value = max(verdict.p_value, verdict.doubt)
-    confirmed = p_value <= error_rate
+    confirmed = verdict.final_p_value <= error_rate
     withheld = None
     if verdict.rival and not confirmed:
         withheld = f"the rows do not tell it from {' x '.join(names[column] for column in verdict.rival)}"
     elif verdict.entity and not confirmed:
         withheld = f"{_repetition(verdict.entity, names)}, and the effects of those could pass for an interaction"
     ruled_out = verdict.is_ruled_out and not confirmed
-    return facts | {"confirmed": confirmed, "p_value": p_value, "ruled_out": ruled_out, "withheld": withheld}
+    return facts | {
+        "confirmed": confirmed,
+        "p_value": verdict.final_p_value,
+        "ruled_out": ruled_out,
+        "withheld": withheld,
+    }
 
 
 def _repetition(entity: Entity, names: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """`t2g explain` for a network, and its report."""
 
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -97,7 +98,8 @@ def explain(run: Path, network: Network, request: ExplainRequest) -> ModelExplan
     dataset = request.find_dataset().for_target(target)
     probe = Probe(network.for_target(target))
     measuring, confirming, groups = _sample_rows(dataset, options)
-    training = dataset.sample("train", min(MAX_ROWS, SCANNED_CELLS // len(dataset.schema.features)), options.seed)
+    scanned_rows = min(MAX_ROWS, SCANNED_CELLS // len(dataset.schema.features))
+    training = partial(dataset.sample, "train", scanned_rows, options.seed)
     ranking = rank_pairs(probe, measuring, confirming, options.error_rate, groups, training)
     vocabulary = dataset.vocabulary()["value"]
     curves = effect_curves(probe, measuring, ranking.importance, vocabulary)

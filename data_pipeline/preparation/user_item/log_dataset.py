@@ -16,6 +16,7 @@ from scipy.sparse import csr_array, vstack
 
 from data_pipeline.dataset.catalogue import EDGES_PER_ITEM, NEGATIVES, Lists
 from data_pipeline.dataset.folder import LOG_VERSION, SPLITS, Shard, read_mapped, write_manifest
+from data_pipeline.dataset.records import rows_by_key
 from data_pipeline.dataset.schema import ENCODER_FILE, Feature, Schema, Target
 from data_pipeline.encoding.labels import report_left_out
 from data_pipeline.encoding.values.column_survey import ColumnSurvey, ParseTally
@@ -24,7 +25,7 @@ from data_pipeline.encoding.values.vocabulary import FileStyles, warn_of_double_
 from data_pipeline.errors import InputError
 from data_pipeline.options import PrepareOptions
 from data_pipeline.preparation.journal import begin, preparing_in
-from data_pipeline.preparation.splitters import rows_by_key, write_shard
+from data_pipeline.preparation.splitters import write_shard
 from data_pipeline.preparation.user_item.events import Ids, Log, negatives_of, open_log, read_cases, with_listed
 from data_pipeline.progress import log, progress_bar
 from data_pipeline.randomness import permutation, uniform

@@ -7,7 +7,7 @@ from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import FIRST_VALUE, Feature, Schema
 from t2g.explain.additive_fit import AdditiveFit, Projection, gram
 from t2g.explain.entities import between_entities
-from t2g.explain.pair_scan import PairScan
+from t2g.explain.pair_scan import ProductScan
 from tests.t2g.explain.formulas import TARGETS, labels_of, ranking_of, those
 
 
@@ -19,9 +19,9 @@ def categories(columns, labels, task):
 
 
 def picked(columns, labels, task="binary"):
-    scan = PairScan(*categories(columns, labels, task), range(len(columns)))
+    scan = ProductScan(*categories(columns, labels, task), range(len(columns)))
     scan.search()
-    return {scan.columns_of(term): rival for term, rival in scan.picks}
+    return scan.rivals()
 
 
 def with_near_copy(random, rows=12_000):
