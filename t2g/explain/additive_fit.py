@@ -1,13 +1,14 @@
 """An additive model of many rows, and what a product of two features adds to it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.special import logit
 
 from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import MISSING, Schema
@@ -17,9 +18,9 @@ MAX_FEATURES = 600
 MAX_LEVELS = 64
 QUANTILES = 24
 MAX_WAVES = 6
-MULTIPLICATIONS = 3e10
-"""Rows times the square of the basis's functions."""
-ROWS_AT_ONCE = 8192
+FUNCTIONS = 400
+"""Those of the basis, unless that leaves a feature fewer than two."""
+ROWS_AT_ONCE = 4096
 RIDGE = 4.0
 """An effect's prior deviation is 0.5, in log-odds or in deviations of the target."""
 SMOOTHNESS = 20.0
@@ -64,6 +65,8 @@ class Projection:
     """The matrix that makes the functions orthonormal."""
     terms: tuple[np.ndarray, ...] = ()
     """Further functions, which are orthonormal already."""
+    coordinates: dict[Features, np.ndarray] = field(default_factory=dict)
+    """What `of_cells` has found for the functions."""
 
     @classmethod
     def of(cls, functions: np.ndarray, weights: np.ndarray) -> "Projection":
@@ -72,23 +75,28 @@ class Projection:
         return cls(functions, weights, np.linalg.inv(factor).astype(np.float32))
 
     def beside(self, terms: Iterable[np.ndarray]) -> "Projection":
-        """The projection on these terms as well."""
+        """The projection on these terms as well. They are `residuals` already."""
         for term in terms:
-            term = self.residuals(term)
+            term = self.beyond_terms(term)
             self = replace(self, terms=(*self.terms, term / np.sqrt(self.weights @ term**2 + 1e-30)))
         return self
 
     def residuals(self, values: np.ndarray) -> np.ndarray:
-        weighted = self.weights * values
-        slopes = self.whitening.T @ (self.whitening @ (weighted.astype(np.float32) @ self.functions))
-        return values - self.functions @ slopes - sum((weighted @ term) * term for term in self.terms)
+        sums = (self.weights * values).astype(np.float32) @ self.functions
+        return self.beyond_terms(values - self.functions @ (self.whitening.T @ (self.whitening @ sums)))
 
-    def of_cells(self, cells: np.ndarray, size: int) -> np.ndarray:
-        """The coordinates of each cell's indicator, (functions and terms, size)."""
+    def beyond_terms(self, residuals: np.ndarray) -> np.ndarray:
+        """`residuals`, for values in which the functions have no part."""
+        weighted = self.weights * residuals
+        return residuals - sum((weighted @ term) * term for term in self.terms)
+
+    def of_cells(self, pair: Features, cells: np.ndarray, size: int) -> np.ndarray:
+        """The coordinates of the indicator of each of a pair's cells, (functions and terms, size)."""
         entries = self.weights.astype(np.float32), cells, np.arange(len(cells) + 1)
         by_cell = sparse.csc_array(entries, (size, len(cells)))
-        of_functions = self.whitening @ (by_cell @ self.functions).T
-        return np.vstack([of_functions, *(by_cell @ term for term in self.terms)], dtype=np.float32)
+        if pair not in self.coordinates:
+            self.coordinates[pair] = self.whitening @ (by_cell @ self.functions).T
+        return np.vstack([self.coordinates[pair], *(by_cell @ term for term in self.terms)], dtype=np.float32)
 
 
 class AdditiveFit:
@@ -110,6 +118,8 @@ class AdditiveFit:
 
         self.task = task_of(schema.target)
         self.outputs = self.task.prior().numpy() + rows.numbers @ schema.offset_factors / self.task.output_unit
+        if self.task.classes:  # the rows may favour the rarer one
+            self.outputs += logit(rows.target.mean().clip(1e-6, 1 - 1e-6)) - self.task.prior().item()
         self._backfit([codes[i] for i in self.features])
         residuals, self.weights = self._derivatives()
         self.functions, self.starts = self._basis()
@@ -152,7 +162,7 @@ class AdditiveFit:
     def _basis(self) -> tuple[np.ndarray, np.ndarray]:
         """A few centred functions of each feature and then a constant, (rows, any); and where each feature's start."""
         count = len(self.weights)
-        budget = min(int((MULTIPLICATIONS / count) ** 0.5), count // 20)
+        budget = min(max(FUNCTIONS, 2 * len(self.features)), count // 20)
         tables: dict[int, np.ndarray] = {}
         for feature in sorted(self.features, key=self.sizes.__getitem__):
             shares = np.bincount(self.levels[feature], minlength=self.sizes[feature]) / count
@@ -164,9 +174,13 @@ class AdditiveFit:
             table = table[: max(1, most)]
             tables[feature] = (table.T - table @ shares).astype(np.float32)
             budget -= len(table)
-        blocks = [tables[feature].take(self.levels[feature], axis=0) for feature in self.features]
-        starts = np.cumsum([0, *(block.shape[1] for block in blocks)])
-        return np.concatenate([*blocks, np.ones((count, 1), np.float32)], axis=1), starts
+        starts = np.cumsum([0, *(tables[feature].shape[1] for feature in self.features)])
+        functions = np.ones((count, starts[-1] + 1), np.float32)
+        for first in range(0, count, ROWS_AT_ONCE):
+            some = slice(first, first + ROWS_AT_ONCE)
+            blocks = [tables[feature].take(self.levels[feature][some], axis=0) for feature in self.features]
+            np.concatenate(blocks, axis=1, out=functions[some, :-1])
+        return functions, starts
 
     def pairs_of(self, columns: Sequence[int]) -> list[Features]:
         """The pairs of features of two columns."""
@@ -192,7 +206,7 @@ class AdditiveFit:
         cells = self.cells(pair)
         shape = self.sizes[pair[0]], self.sizes[pair[1]]
         sums, totals = (np.bincount(cells, each, prod(shape)).reshape(shape) for each in (weights * response, weights))
-        shared = beside.of_cells(cells, sums.size) if beside else np.empty((0, sums.size), np.float32)
+        shared = beside.of_cells(pair, cells, sums.size) if beside else np.empty((0, sums.size), np.float32)
 
         right = np.linalg.svd(sums / np.sqrt(totals + RIDGE))[2][0] / np.sqrt(totals.sum(axis=0) + RIDGE)
         left_penalty, right_penalty = map(self._penalty, pair)

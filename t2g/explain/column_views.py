@@ -1,13 +1,13 @@
 """The views of a column that the test of a pair takes, and the additive basis that they span."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 from scipy import sparse
-from scipy.signal import find_peaks
+from scipy.ndimage import maximum_filter1d
 
 from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import FIRST_VALUE, MISSING, RARE, Schema
@@ -32,6 +32,13 @@ def levels_of(*keys: np.ndarray) -> np.ndarray:
         values, own = np.unique(key, return_inverse=True)
         levels = np.unique(levels * len(values) + own, return_inverse=True)[1]
     return levels
+
+
+def beyond_margins(term: np.ndarray, margins: Iterable[np.ndarray], weights: np.ndarray) -> np.ndarray:
+    """A term less its mean in each level of each margin in turn. All arrays are (rows,)."""
+    for levels in margins:
+        term = term - (np.bincount(levels, weights * term) / np.bincount(levels, weights).clip(1e-9))[levels]
+    return term
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,7 +186,7 @@ def _jumps(values: np.ndarray, residuals: np.ndarray, weights: np.ndarray) -> It
         difference = (sums[cuts + width] - sums[cuts]) / right - (sums[cuts] - sums[cuts - width]) / left
         sizes = np.abs(difference) / np.sqrt(dispersion * (1 / left + 1 / right))
         sizes *= (values[cuts] > values[cuts - 1]) & (np.minimum(left, right) >= MIN_WINDOW_WEIGHT)
-        for peak in find_peaks(sizes, height=least, distance=width)[0]:
+        for peak in np.flatnonzero(sizes == maximum_filter1d(sizes, 2 * width - 1).clip(least)):
             cut = cuts[peak]
             if not is_taken[cut - width : cut + width].any():
                 is_taken[cut] = True

@@ -13,7 +13,7 @@ from scipy.special import stdtr
 
 from data_pipeline.randomness import bits
 from t2g.explain.additive_fit import RIDGE, AdditiveFit, Features, Projection
-from t2g.explain.column_views import Facet, levels_of
+from t2g.explain.column_views import Facet, beyond_margins, levels_of
 from t2g.explain.probe import Columns
 from t2g.explain.shapley import columns_of_inputs
 
@@ -41,6 +41,8 @@ MIN_SEEN = 0.1
 ENOUGH_CLUSTERS = 400
 MAX_PURITY = 0.25
 """A cluster is cut no further once two of its rows are of one entity as often as this."""
+COMPARED_ROWS = 20_000
+PAIRS_PER_CLUSTER = 20
 MARGIN_SWEEPS = 2
 
 
@@ -215,8 +217,11 @@ def _clusters(fit: AdditiveFit, attributes: frozenset[int], pair: Columns) -> np
     all_keys = sum(keys.values(), np.zeros(len(fit.weights), np.uint64))
 
     def constancy(column: int, given: np.ndarray) -> float:
-        alike = Facet("level", given[:SEARCHED_ROWS]).neighbours()
-        return _constancy(levels_of(keys[column][:SEARCHED_ROWS]), *alike) if len(alike[0]) else 1.0
+        """No cluster counts for much, as in the test."""
+        first, second = Facet("level", given[:COMPARED_ROWS]).neighbours()
+        is_early = np.arange(len(first)) < np.searchsorted(given[first], given[first]) + PAIRS_PER_CLUSTER
+        levels = levels_of(keys[column][:COMPARED_ROWS])
+        return _constancy(levels, first[is_early], second[is_early]) if len(first) else 1.0
 
     clusters = levels_of(np.zeros(len(fit.weights)), *(keys[column] for column in attributes.intersection(pair)))
     in_entities = {column: constancy(column, all_keys - keys[column]) for column in attributes.difference(pair)}
@@ -235,7 +240,8 @@ def between_entities(fit: AdditiveFit, attributes: frozenset[int], pair: Columns
     weights = fit.weights / (1 + np.bincount(clusters, fit.weights) / RIDGE)[clusters]  # further rows add little
     products = (fit.product(own, fit.response, fit.weights) for each in clearer for own in fit.pairs_of(each))
     others = [fit.on_rows(term) for term in products if term.gain > 0]
-    halves = [Projection.of(fit.functions, weights * (clusters % 2 == half)).beside(others) for half in (0, 1)]
+    halves = [Projection.of(fit.functions, weights * (clusters % 2 == half)) for half in (0, 1)]
+    halves = [half.beside(map(half.residuals, others)) for half in halves]
     responses = [half.residuals(fit.response) for half in halves]
 
     def p_value(features: Features) -> float:
@@ -244,10 +250,7 @@ def between_entities(fit: AdditiveFit, attributes: frozenset[int], pair: Columns
         for half, response, term in zip(halves, responses, reversed(terms), strict=True):
             witness = fit.on_rows(term)
             for _ in range(MARGIN_SWEEPS):
-                for levels in (fit.levels[feature] for feature in features):
-                    totals = np.bincount(levels, half.weights).clip(1e-9)
-                    witness -= (np.bincount(levels, half.weights * witness) / totals)[levels]
-                witness = half.residuals(witness)
+                witness = half.residuals(beyond_margins(witness, map(fit.levels.__getitem__, features), half.weights))
             scores += np.bincount(clusters, half.weights * witness * response)
             sizes += np.bincount(clusters, half.weights * witness**2)
         shares = sizes / (sizes.sum() + 1e-300)

@@ -87,7 +87,9 @@ def corrected_verdicts(
         if rival and rival.p_value > verdict.final_p_value:
             verdict = verdict._replace(doubt=rival.p_value, rival=rival.columns if p_value <= SEEMING else None)
         by_columns[columns].append(verdict)
-    return {columns: min(own, key=lambda each: each.final_p_value) for columns, own in by_columns.items()}
+    return {
+        columns: min(own, key=lambda each: (each.final_p_value, each.p_value)) for columns, own in by_columns.items()
+    }
 
 
 def _responses(
@@ -244,7 +246,8 @@ def rank_pairs(
     by_importance = sorted(importance, key=lambda column: -importance[column])
     scan = None
     if probe.task.outputs == 1 and len(confirming.row) >= MIN_ROWS:
-        scan = ProductScan(probe.schema, training() if training else measuring, by_importance)
+        rows = training() if training else measuring
+        scan = ProductScan(probe.schema, rows.take(most_informative(probe.schema, rows, len(rows.row))), by_importance)
         scan.search()
     ranked = sorted(strengths, key=lambda pair: -strengths[pair])
     crossed = _crossed_triples(probe)

@@ -25,6 +25,8 @@ RIVALS = 12
 FINALISTS = 8
 MAX_PICKS = 8
 MIN_GAIN = 10.0
+RELATED = 0.02
+"""A correlation of two terms."""
 MIN_UNEXPLAINED = 0.4
 """Where single columns all but separate two classes, an additive fit that is too flat passes for a pair."""
 
@@ -37,12 +39,21 @@ class Rival(NamedTuple):
     """Its likelihood ratio, which bounds the probability of falling so far behind if it were the real one."""
 
 
+class Pick(NamedTuple):
+    """A product that has been added to the fit."""
+
+    term: Product
+    residuals: np.ndarray
+    """What it adds to the additive fit, on each row."""
+    rival: Rival | None
+
+
 class ProductScan(AdditiveFit):
     """An additive fit, and the products that have been added to it."""
 
     def __init__(self, schema: Schema, rows: Rows, columns: Iterable[int]) -> None:
         super().__init__(schema, rows, columns)
-        self.picks: list[tuple[Product, Rival | None]] = []
+        self.picks: list[Pick] = []
 
     def search(self) -> None:
         """Pick the best product, for as long as one gains enough."""
@@ -52,11 +63,25 @@ class ProductScan(AdditiveFit):
         noise = gram(np.square(self.functions[:SCREENED_ROWS]), self.weights[:SCREENED_ROWS]) + 1e-2
         while len(self.picks) < MAX_PICKS and (pick := self._best(noise)):
             self.picks.append(pick)
+            self._refit(pick)
         # An early pick may have stood in for later ones, so each is chosen again beside all the others.
         for _ in range(len(self.picks) if len(self.picks) > 1 else 0):
             del self.picks[0]
             if pick := self._best(noise):
                 self.picks.append(pick)
+
+    def _refit(self, new: Pick) -> None:
+        """Fit again the picks that had taken over some of a new one. Else further picks would make up for that."""
+        for i, pick in enumerate(self.picks[:-1]):
+            if abs(np.corrcoef(pick.residuals, new.residuals)[0, 1]) > RELATED:
+                projection = self.projection.beside(other.residuals for other in self.picks if other is not pick)
+                term = self.product(
+                    pick.term.features, projection.beyond_terms(self.response), self.weights, projection
+                )
+                self.picks[i] = self._pick(term, pick.rival)
+
+    def _pick(self, term: Product, rival: Rival | None) -> Pick:
+        return Pick(term, self.projection.residuals(self.on_rows(term)), rival)
 
     def _screen(self, response: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """How far the response correlates with the products of two features' functions, (features, features)."""
@@ -70,13 +95,13 @@ class ProductScan(AdditiveFit):
         pairs = zip(*heaviest_pairs(screen, count), strict=True)
         return [(self.features[i], self.features[j]) for i, j, score in pairs if score > 0]
 
-    def _best(self, noise: np.ndarray) -> tuple[Product, Rival | None] | None:
-        """The product that adds most to the picked ones, and its rival. None if it gains too little."""
-        projection = self.projection.beside(self.on_rows(term) for term, _ in self.picks)
-        response = projection.residuals(self.response)
+    def _best(self, noise: np.ndarray) -> Pick | None:
+        """The product that adds most to the picked ones. None if it gains too little."""
+        projection = self.projection.beside(pick.residuals for pick in self.picks)
+        response = projection.beyond_terms(self.response)
         screen = self._screen(response, noise)
         candidates = self._likeliest(screen, CANDIDATES)
-        taken = {term.features for term, _ in self.picks}
+        taken = {pick.term.features for pick in self.picks}
         tried: dict[Features, Product] = {}
         while new := [pair for pair in dict.fromkeys(candidates) if pair not in tried and pair not in taken]:
             tried |= {pair: self.product(pair, response, self.weights) for pair in new}
@@ -88,14 +113,15 @@ class ProductScan(AdditiveFit):
         exact = sorted((self.product(pair, response, self.weights, projection) for pair in finalists), reverse=True)
         if not exact or exact[0].gain < MIN_GAIN:
             return None
-        return exact[0], self._rival(exact[0], exact[1:])
+        return self._pick(exact[0], self._rival(exact[0], exact[1:]))
 
     def _rival(self, best: Product, others: list[Product]) -> Rival | None:
-        """A pair that only recodes the best one's cells, or joins some, is no rival: if it interacts, then both do."""
+        """A pair that only joins or splits the best one's cells is no rival: with such a fit, both interact."""
         cells = levels_of(self.cells(best.features))
         for other in others:
-            is_implied = levels_of(cells, self.cells(other.features)).max() == cells.max()
-            if not is_implied and self.columns_of(other) != self.columns_of(best):
+            own = levels_of(self.cells(other.features))
+            is_nested = levels_of(cells, own).max() == max(cells.max(), own.max())
+            if not is_nested and self.columns_of(other) != self.columns_of(best):
                 return Rival(self.columns_of(other), math.exp(other.gain - best.gain))
         return None
 
@@ -105,12 +131,12 @@ class ProductScan(AdditiveFit):
 
     def rivals(self) -> dict[Pair, Rival | None]:
         """Each picked pair of columns, the last pick first, with the rival of its first product."""
-        return {self.columns_of(term): rival for term, rival in reversed(self.picks)}
+        return {self.columns_of(term): rival for term, _, rival in reversed(self.picks)}
 
     def terms(self, rows: Rows) -> dict[Pair, np.ndarray]:
         """Each picked pair of columns, with its term on other rows."""
         terms: dict[Pair, np.ndarray] = {}
-        for term, _ in self.picks:
+        for term, *_ in self.picks:
             columns = self.columns_of(term)
             terms[columns] = terms.get(columns, 0) + self.on_rows(term, rows)
         return terms

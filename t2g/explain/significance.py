@@ -19,7 +19,7 @@ from data_pipeline.dataset.schema import Schema, Target
 from data_pipeline.errors import listing
 from data_pipeline.progress import warn
 from t2g.explain.additive_fit import AdditiveFit
-from t2g.explain.column_views import Facet, additive_basis, facets_by_column, levels_of, steps
+from t2g.explain.column_views import Facet, additive_basis, beyond_margins, facets_by_column, levels_of, steps
 from t2g.explain.entities import Entity, EvidenceGroups, between_entities, find_entities
 from t2g.explain.probe import Columns
 from t2g.explain.statistics import LeastSquares, finely_fitted, linearised, slope_by_groups, slope_by_rows, telling
@@ -30,6 +30,8 @@ MAX_FUNCTIONS_FOR_CLASSES = 400
 ROWS_PER_FUNCTION = 6
 MIN_ROWS = 40
 """The fewest effective rows. Two classes count for at most four times the rarer one's rows."""
+AMPLE_ROWS = 8000
+MAX_IMBALANCE = 5
 STEP_ROUNDS = 2
 MAX_SEARCHED = 300
 """Facets that are searched for steps, and for ties to a term."""
@@ -42,7 +44,8 @@ STEEP = 1.0
 """A deviation in log-odds."""
 PROMISING = 0.05
 """Only a term with a smaller p-value is worth a regression of its own, which cannot lower it."""
-CONCLUSIVE = 1e-15
+CONCLUSIVE = 1e-8
+"""With this p-value, a pair's other terms are not tested."""
 SEEMING = 0.01
 """A slope with this p-value seems real: its term gives the interval, and if an entity owns it, it may be withheld."""
 CLEAR = 1e-3
@@ -120,12 +123,17 @@ def affordable_functions(labels: np.ndarray, classes: bool) -> int:
 
 
 def most_informative(schema: Schema, rows: Rows, count: int) -> np.ndarray:
-    """The indices of up to `count` rows, shuffled. A rare class is preferred, which only shifts the log-odds."""
+    """The indices of up to `count` rows, shuffled. A rare class is preferred, which only shifts the log-odds.
+
+    Rows of the commonest class tell little once they far outnumber the others, and are then left out.
+    """
     place_in_class = np.arange(len(rows.row))
     if schema.target.classes:
         for label in np.unique(rows.target):
             in_class = rows.target == label
             place_in_class[in_class] = np.arange(in_class.sum())
+        others = len(rows.row) - 1 - place_in_class.max(initial=-1)
+        count = min(count, max(AMPLE_ROWS, (1 + MAX_IMBALANCE) * others))
     return np.random.default_rng(0).permutation(np.argsort(place_in_class, kind="stable")[:count])
 
 
@@ -180,28 +188,32 @@ class Examination:
         fit: of the rows whose entities are compared. By default these rows are.
         """
         slopes = [self._by_slope(claim, []) for claim in claims]
-        verdicts = {}
-        doubts: dict[Columns, float] = {}
+        verdicts = [Verdict(1.0)] * len(claims)
+        concluded = set()
         clear: list[Claim] = []
         for i in sorted(range(len(claims)), key=slopes.__getitem__):
             claim = claims[i]
             slope = slopes[i]
+            if claim.columns in concluded:
+                continue
             owner = self._owner(claim)
+            doubt = 1.0 if owner else 0.0
             clearer = [each for each in clear if each.columns != claim.columns]
             if slope.p_value <= PROMISING:
                 slope = self._by_slope(claim, clearer, owner.facet.values if owner else self.units)
-            if owner and slope.p_value <= PROMISING and len(claim.columns) == 2 and claim.columns not in doubts:
+            if owner and slope.p_value <= PROMISING and len(claim.columns) == 2:
                 # The pair was chosen among all of the entity's, by the same entities' labels.
                 choices = max(len(claims), comb(len(owner.columns.union(claim.columns)), 2))
                 between = between_entities(fit or self._own_fit, owner.columns, claim.columns, _pairs(clearer))
-                doubts[claim.columns] = min(1.0, choices * between)
-            doubt = doubts.get(claim.columns, 1.0 if owner else 0.0)
+                doubt = min(1.0, choices * between)
+            if slope.p_value <= CONCLUSIVE:
+                concluded.add(claim.columns)
             if slope.p_value <= CLEAR:
                 clear.append(claim)
             is_seeming = slope.p_value <= SEEMING
             extent = self._extent(claim, slope.best_term if is_seeming else 0)
             verdicts[i] = Verdict(slope.p_value, owner if is_seeming else None, *extent, doubt)
-        return [verdicts[i] for i in range(len(claims))]
+        return verdicts
 
     @cached_property
     def _own_fit(self) -> AdditiveFit:
@@ -217,7 +229,9 @@ class Examination:
     def _owner(self, claim: Claim) -> Entity | None:
         """The coarsest entity that has the claim's columns as attributes, or else that all but fixes its term."""
         by_columns = (entity for entity in self.entities if entity.columns >= set(claim.columns))
-        by_term = (entity for entity in self.entities if entity.fixes(claim.terms[0][0]))
+        margins = [self.facets[column][0].bins(BINS) for column in claim.columns if self.facets[column]]
+        term = beyond_margins(claim.terms[0][0], 2 * margins, np.ones(len(self.labels)))
+        by_term = (entity for entity in self.entities if entity.fixes(term))
         return next(chain(by_columns, by_term), None)
 
     def _extent(self, claim: Claim, index: int) -> tuple[tuple[float, float] | None, bool]:
