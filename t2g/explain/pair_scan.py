@@ -116,12 +116,11 @@ class ProductScan(AdditiveFit):
         return self._pick(exact[0], self._rival(exact[0], exact[1:]))
 
     def _rival(self, best: Product, others: list[Product]) -> Rival | None:
-        """A pair that only joins or splits the best one's cells is no rival: with such a fit, both interact."""
+        """A pair that only recodes the best one's cells, or joins some, is no rival: if it interacts, then both do."""
         cells = levels_of(self.cells(best.features))
         for other in others:
-            own = levels_of(self.cells(other.features))
-            is_nested = levels_of(cells, own).max() == max(cells.max(), own.max())
-            if not is_nested and self.columns_of(other) != self.columns_of(best):
+            is_implied = levels_of(cells, self.cells(other.features)).max() == cells.max()
+            if not is_implied and self.columns_of(other) != self.columns_of(best):
                 return Rival(self.columns_of(other), math.exp(other.gain - best.gain))
         return None
 
