@@ -11,6 +11,8 @@ def run() -> int:
     gc.set_threshold(50_000)
     # After each small operation, torch's threads would spin for milliseconds on the cores that the kernels need.
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    # So would those of NumPy's and SciPy's own OpenBLAS, for 2 ** 26 cycles.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     status = None
     # This runs after all later handlers, and spares the exit from looking through those objects.
     atexit.register(lambda: status is None or os._exit(status))

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_pipeline.dataset.order import TILE
-from data_pipeline.dataset.records import GROUP, RECORDS, Rows, of_batch, packed, taken, unpacked
+from data_pipeline.dataset.records import GROUP, RECORDS, Rows, as_bytes, of_batch, packed, taken, unpacked
 from data_pipeline.dataset.schema import (
     ENCODER_FILE,
     FIRST_VALUE,
@@ -197,7 +197,10 @@ class Dataset:
 
     def map(self, split: str, index: int, rows: slice | np.ndarray = slice(None)) -> Rows:
         """A table's shard, or some of its rows, as arrays. Of several targets they have one, and no row lacks it."""
-        found = unpacked(self._labelled(split, index, rows))
+        return self._unpacked(self._labelled(split, index, rows))
+
+    def _unpacked(self, records: np.ndarray) -> Rows:
+        found = unpacked(records)
         return found._replace(target=found.target[:, self.label]) if found.target.ndim > 1 else found
 
     def _labelled(self, split: str, index: int, rows: slice | np.ndarray) -> np.ndarray:
@@ -217,13 +220,16 @@ class Dataset:
 
     def sample(self, split: str, count: int, seed: int) -> Rows:
         """About `count` rows at most, in random order, from shards that span the split: 16, or as many as it takes."""
-        whole = Rows.joined(self.map(split, i, rows) for i, rows in self._sampled(split, count, seed))
-        return whole.take(permutation(len(whole.row), seed, "sample"))
+        return self._unpacked(self._sample(split, count, seed))
 
     def sample_groups(self, split: str, count: int, seed: int) -> np.ndarray:
         """The hash of the group of each row of that `sample`, as int64, if the target has a `group`."""
-        whole = np.concatenate([self._labelled(split, i, rows)[GROUP] for i, rows in self._sampled(split, count, seed)])
-        return whole[permutation(len(whole), seed, "sample")]
+        return self._sample(split, count, seed)[GROUP].copy()
+
+    def _sample(self, split: str, count: int, seed: int) -> np.ndarray:
+        parts = [self._labelled(split, i, rows) for i, rows in self._sampled(split, count, seed)]
+        whole = np.concatenate(list(map(as_bytes, parts))).view(parts[0].dtype)
+        return taken(whole, permutation(len(whole), seed, "sample"))
 
     def _sampled(self, split: str, count: int, seed: int) -> Iterator[tuple[int, np.ndarray]]:
         """Shards, each with some of its rows."""

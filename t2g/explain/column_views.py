@@ -50,19 +50,17 @@ class Facet:
     """(rows,), or a list's codes, (rows, entries). Levels are whole numbers from 0."""
 
     @cached_property
-    def order(self) -> np.ndarray:
-        return np.argsort(self.values, kind="stable")
-
-    @cached_property
     def common(self) -> np.ndarray:
         """The levels or the list's values that several rows hold, commonest first."""
         values, counts = np.unique(self.values, return_counts=True)
         is_kept = (counts > 1) & ((values != MISSING) | (self.kind != "list"))
         return values[is_kept][np.argsort(-counts[is_kept], kind="stable")]
 
+    @cached_property
     def neighbours(self) -> tuple[np.ndarray, np.ndarray]:
         """Pairs of rows that this facet holds to be alike: those of one level, or with adjacent numbers."""
-        first, second = self.order[:-1], self.order[1:]
+        order = np.argsort(self.values, kind="stable")
+        first, second = order[:-1], order[1:]
         is_alike = (self.values[first] == self.values[second]) | (self.kind == "number")
         return first[is_alike], second[is_alike]
 

@@ -43,6 +43,7 @@ MAX_PURITY = 0.25
 """A cluster is cut no further once two of its rows are of one entity as often as this."""
 COMPARED_ROWS = 20_000
 PAIRS_PER_CLUSTER = 20
+"""As in the test, a huge cluster counts for no more than others. It is often the rows in which all is missing."""
 MARGIN_SWEEPS = 2
 
 
@@ -74,29 +75,31 @@ class Entity(NamedTuple):
 
     def fixes(self, term: np.ndarray) -> bool:
         """Whether a term, (rows,), is as constant in an entity's rows as an attribute must be."""
-        first, second = self.facet.neighbours()
-        return np.square(term[first] - term[second]).mean() / 2 < (1 - MIN_CONSTANCY) * term.var()
+        first, second = self.facet.neighbours
+        return np.square(term[first] - term[second]).mean() / 2 < (1 - MIN_CONSTANCY) * term[first].var()
 
 
 class _Agreement(NamedTuple):
-    """How often two rows have one level."""
+    """How often two rows have one key."""
 
-    levels: np.ndarray
+    keys: np.ndarray
+    distinct: int
     chance: float
     spread: float
-    """The variance over the rows of their level's share."""
+    """The variance over the rows of their key's share."""
 
     @classmethod
-    def of(cls, levels: np.ndarray) -> "_Agreement":
-        counts = np.bincount(levels)
-        rows = len(levels)
+    def of(cls, keys: np.ndarray) -> "_Agreement":
+        rows = len(keys)
+        counts = np.unique_counts(keys).counts
         chance = float(counts @ (counts - 1)) / (rows * (rows - 1))
-        return cls(levels, chance, float(np.var(counts[levels] / rows)))
+        shares = counts / rows
+        return cls(keys, len(shares), chance, shares @ np.square(shares - shares @ shares))
 
     def joined(self, other: "_Agreement") -> tuple["_Agreement", float]:
-        """Agreement in both, and the standard deviations by which it exceeds that of independent columns."""
-        both = _Agreement.of(levels_of(self.levels * len(other.levels) + other.levels))
-        rows = len(self.levels)
+        """Agreement in both, and the deviations by which it exceeds that of independent columns. Keys are hashes."""
+        both = _Agreement.of(self.keys + other.keys)
+        rows = len(self.keys)
         expected = self.chance * other.chance
         variance = 2 * expected / rows**2 + 4 * self.spread * other.spread / rows + 4 / rows**4
         return both, (both.chance - expected) / variance**0.5
@@ -116,7 +119,7 @@ def find_entities(
             entities.append(Entity(attributes, Facet("level", identity)))
     if groups and not groups.are_unseen:
         named = Facet("level", levels_of(groups.keys))
-        first, second = named.neighbours()
+        first, second = named.neighbours
         if len(first):
             constant = (column for column, own in levels.items() if _constancy(own, first, second) >= MIN_CONSTANCY)
             entities.append(Entity(frozenset(constant), named, groups.name))
@@ -132,7 +135,7 @@ def _constancy(levels: np.ndarray, first: np.ndarray, second: np.ndarray) -> flo
 
 
 def _attribute_sets(levels: dict[int, np.ndarray]) -> list[frozenset[int]]:
-    agreements = {column: _Agreement.of(levels_of(own)) for column, own in levels.items()}
+    agreements = {column: _Agreement.of(bits(own, column)) for column, own in levels.items()}
     agreements = {column: each for column, each in agreements.items() if each.chance < 1}
     deviations = {(i, j): agreements[i].joined(agreements[j])[1] for i, j in combinations(agreements, 2)}
     starts = sorted((pair for pair in deviations if deviations[pair] >= MIN_DEVIATIONS), key=deviations.__getitem__)
@@ -177,8 +180,8 @@ def _kappa(agreement: float, chance: float) -> float:
 
 def _is_sparse(left: _Agreement, right: _Agreement, joint: _Agreement) -> bool:
     ratio = joint.chance / (left.chance * right.chance + 1e-300)
-    unrelated = levels_of(left.levels, np.roll(right.levels, 1))
-    leaves_cells_empty = joint.levels.max() <= MAX_OCCUPIED * unrelated.max()
+    unrelated = _Agreement.of(left.keys + np.roll(right.keys, 1))
+    leaves_cells_empty = joint.distinct <= MAX_OCCUPIED * unrelated.distinct
     return ratio >= CLEAR_RATIO or (ratio >= MIN_RATIO_OF_TWO and leaves_cells_empty)
 
 
@@ -216,20 +219,22 @@ def _clusters(fit: AdditiveFit, attributes: frozenset[int], pair: Columns) -> np
         keys[column] = inputs.astype(np.uint64) @ bits(np.arange(inputs.shape[1]), column)
     all_keys = sum(keys.values(), np.zeros(len(fit.weights), np.uint64))
 
-    def constancy(column: int, given: np.ndarray) -> float:
-        """No cluster counts for much, as in the test."""
-        first, second = Facet("level", given[:COMPARED_ROWS]).neighbours()
-        is_early = np.arange(len(first)) < np.searchsorted(given[first], given[first]) + PAIRS_PER_CLUSTER
+    def constancy(column: int, given: np.ndarray, most: int = COMPARED_ROWS) -> float:
+        """Between rows that agree in `given`. most: the pairs of rows that count for one value of that."""
+        first, second = Facet("level", given[:COMPARED_ROWS]).neighbours
+        is_early = np.arange(len(first)) < np.searchsorted(given[first], given[first]) + most
         levels = levels_of(keys[column][:COMPARED_ROWS])
         return _constancy(levels, first[is_early], second[is_early]) if len(first) else 1.0
 
     clusters = levels_of(np.zeros(len(fit.weights)), *(keys[column] for column in attributes.intersection(pair)))
-    in_entities = {column: constancy(column, all_keys - keys[column]) for column in attributes.difference(pair)}
+    in_entities = {column: max(1e-9, constancy(column, all_keys - keys[column])) for column in attributes - set(pair)}
     for column in sorted(in_entities, key=in_entities.__getitem__, reverse=True):
         totals = np.bincount(clusters, fit.weights)
         if (totals / (totals + RIDGE)).sum() >= ENOUGH_CLUSTERS:
             break
-        if constancy(column, clusters) < MAX_PURITY * in_entities[column]:
+        # The more often a column changes, the more entities a cluster must hold for a cut to do no harm.
+        steadiness = in_entities[column] / max(in_entities.values())
+        if constancy(column, clusters, PAIRS_PER_CLUSTER) < MAX_PURITY * steadiness * in_entities[column]:
             clusters = levels_of(clusters, keys[column])
     return clusters
 

@@ -157,12 +157,12 @@ def _test(
     found = [pair for pair in own if pair in scanned and not examination.rules_out(of_scan(pair, rest(pair)))]
 
     def of_pair(pair: Columns) -> Iterator[Claim]:
-        """The claims of the scan and of the network. Each is tested beside the scan's other pairs."""
+        """The claims of the network and of the scan. Each is tested beside the scan's other pairs."""
         others = [scanned[other] for other in found if other != pair]
-        if pair in found:
-            yield of_scan(pair, others)
         tested = [(flat(terms.pure(pair)), PURE_MARGIN), (flat(terms.total(pair)), TOTAL_MARGIN)]
         yield Claim(pair, tested, [*others, *rest(pair)])
+        if pair in found:
+            yield of_scan(pair, others)
 
     def of_triple(triple: Columns, views: tuple[View, ...]) -> Claim:
         """A triple's claim. Its term is averaged in the cross's cells, so its pairs' cells hold all they explain."""

@@ -7,12 +7,13 @@ where the model has it right, 1.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, islice
 from math import comb
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from data_pipeline.dataset.records import Rows
 from data_pipeline.dataset.schema import Schema, Target
@@ -162,8 +163,10 @@ class Examination:
 
         self._fit_additive([*outputs.effects.values(), *additive_basis(self.facets, tested, size)])
         # As in boosting, stumps join the basis where the residuals jump.
+        distinct_rows = len(np.unique(sum(facet.values for facet in self.searched)))  # copies make noise jump too
+        most = min(size, distinct_rows // ROWS_PER_FUNCTION) // STEP_ROUNDS
         for _ in range(STEP_ROUNDS):
-            stumps = steps(numbers, self._residuals(), self.response.weights, size // STEP_ROUNDS)
+            stumps = steps(numbers, self._residuals(), self.response.weights, most)
             if not stumps:
                 break
             self._fit_additive([self.basis[:, 1:], *stumps])
@@ -211,7 +214,7 @@ class Examination:
             if slope.p_value <= CLEAR:
                 clear.append(claim)
             is_seeming = slope.p_value <= SEEMING
-            extent = self._extent(claim, slope.best_term if is_seeming else 0)
+            extent = self._extent(claim, slope.best_term if is_seeming else 0, slope.p_value)
             verdicts[i] = Verdict(slope.p_value, owner if is_seeming else None, *extent, doubt)
         return verdicts
 
@@ -223,7 +226,7 @@ class Examination:
         return AdditiveFit(replace(self.schema, target=target), self.rows, self.columns)
 
     def rules_out(self, claim: Claim) -> bool:
-        interval, is_ruled_out = self._extent(claim, 0)
+        interval, is_ruled_out = self._extent(claim, 0, 0.0)
         return is_ruled_out or interval is None
 
     def _owner(self, claim: Claim) -> Entity | None:
@@ -234,13 +237,14 @@ class Examination:
         by_term = (entity for entity in self.entities if entity.fixes(term))
         return next(chain(by_columns, by_term), None)
 
-    def _extent(self, claim: Claim, index: int) -> tuple[tuple[float, float] | None, bool]:
+    def _extent(self, claim: Claim, index: int, p_value: float) -> tuple[tuple[float, float] | None, bool]:
         """The `interval` and `is_ruled_out` of a verdict, from one of the claim's terms.
 
         The term's slope is taken beside the rest of the model: under the weights of classes, any two terms correlate.
+        p_value: that of the slope's finest test. The interval shows the term no more clearly than that does.
         """
         values, weights, regression = self.response
-        term, _ = claim.terms[index]
+        term, margin = claim.terms[index]
         residuals, witness = _beyond(regression, np.column_stack([values, term, *claim.apart]), len(claim.apart))
         information = witness @ witness
         if information < 1e-10 * len(witness):
@@ -253,6 +257,7 @@ class Examination:
         sways += slope * (squares / squares.sum() - weights / weights.sum()) / 2
         scores = np.bincount(self.units if self.groups is None else self.groups, sways)
         slopes = slope + NORMAL_ENDS * np.linalg.norm(scores)
+        slopes[0] = min(slopes[0], slope + NORMAL_ENDS[0] * (slope - margin) / max(-ndtri(p_value), 1e-9))
         low, high = (slopes.clip(min=0) * np.sqrt(squares.sum() / weights.sum())).tolist()
         return (low, high), bool(slopes[1] < 0.5)
 
@@ -273,13 +278,22 @@ class Examination:
         columns = np.column_stack([response.values, terms, *others])
         residuals, *witnesses = _beyond(response.regression, columns, len(others))
 
+        @cache
+        def at_finest(*facets: Facet) -> tuple[LeastSquares, np.ndarray] | None:
+            assert units is not None
+            return finely_fitted(np.column_stack([self.basis, *others]), response.weights, facets, units)
+
         p_values = []
         for term, witness, (_, margin) in zip(terms.T, witnesses, claim.terms, strict=True):
             p_value = self._p_value(response.regression, slice(None), residuals, witness, margin)
             if units is not None and p_value <= PROMISING:
-                facets = self._fine_facets(claim, cells, witness, residuals, units)
-                own_columns = np.column_stack([response.values, term, *others])
-                p_value = max(p_value, self._at_finest(facets, response.weights, own_columns, margin, units))
+                fitted = at_finest(*self._fine_facets(claim, cells, witness, residuals, units))
+                if fitted is None:
+                    p_value = 1.0
+                else:
+                    regression, kept = fitted
+                    fine_residuals, fine_witness = _beyond(regression, np.c_[response.values, term][kept], 0)
+                    p_value = max(p_value, self._p_value(regression, kept, fine_residuals, fine_witness, margin))
             p_values.append(p_value)
             if p_value < CONCLUSIVE:
                 break
@@ -296,17 +310,6 @@ class Examination:
         identities = [] if self._owner(claim) else [entity.facet for entity in self.entities]
         entities = telling(identities, witness, residuals, units)
         return [*own, *claim.lower_order, *columns, *entities[:1], *telling(cells, witness, residuals, units)]
-
-    def _at_finest(
-        self, facets: list[Facet], weights: np.ndarray, columns: np.ndarray, margin: float, units: np.ndarray
-    ) -> float:
-        """The p-value at the finest resolution. columns: the response, the term, and the other terms."""
-        fitted = finely_fitted(np.column_stack([self.basis, columns[:, 2:]]), weights, facets, units)
-        if fitted is None:
-            return 1.0
-        regression, kept = fitted
-        residuals, witness = _beyond(regression, columns[kept, :2], 0)
-        return self._p_value(regression, kept, residuals, witness, margin)
 
     def _p_value(
         self,

@@ -174,7 +174,7 @@ def telling(facets: Sequence[Facet], witness: np.ndarray, residuals: np.ndarray,
     """
     scores = {}
     for facet in facets:
-        first, second = facet.neighbours()
+        first, second = facet.neighbours
         differ = units[first] != units[second]
         first, second = first[differ], second[differ]
         alike = witness[first] * witness[second]

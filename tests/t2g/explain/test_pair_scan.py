@@ -102,7 +102,8 @@ def test_the_projection_agrees_with_plain_least_squares():
     values = functions[:, 0] + term + noise
     design = np.column_stack([functions, term])
     slopes = np.linalg.lstsq(design * weights[:, None] ** 0.5, values * weights**0.5)[0]
-    residuals = Projection.of(functions, weights).beside([term]).residuals(values)
+    projection = Projection.of(functions, weights)
+    residuals = projection.beside([projection.residuals(term)]).residuals(values)
     assert residuals == pytest.approx(values - design @ slopes, abs=0.005)
     assert gram(functions, signed) == pytest.approx(functions.T @ (functions * signed[:, None]), abs=0.05)
 
