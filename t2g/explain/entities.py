@@ -6,6 +6,7 @@ own frequencies explain, and the pairs of rows that do so also agree in any furt
 
 from collections.abc import Iterable, Sequence
 from itertools import combinations, islice
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -94,7 +95,7 @@ class _Agreement(NamedTuple):
         counts = np.unique_counts(keys).counts
         chance = float(counts @ (counts - 1)) / (rows * (rows - 1))
         shares = counts / rows
-        return cls(keys, len(shares), chance, shares @ np.square(shares - shares @ shares))
+        return cls(keys, len(shares), chance, float(shares @ np.square(shares - shares @ shares)))
 
     def joined(self, other: "_Agreement") -> tuple["_Agreement", float]:
         """Agreement in both, and the deviations by which it exceeds that of independent columns. Keys are hashes."""
@@ -226,15 +227,22 @@ def _clusters(fit: AdditiveFit, attributes: frozenset[int], pair: Columns) -> np
         levels = levels_of(keys[column][:COMPARED_ROWS])
         return _constancy(levels, first[is_early], second[is_early]) if len(first) else 1.0
 
+    def in_entity(column: int) -> float:
+        """Its constancy between rows that agree in the other attributes, unless they do so by chance."""
+        others = all_keys - keys[column]
+        by_chance = prod(chances[other] for other in attributes - {column})
+        of_entities = 1 - by_chance / max(_Agreement.of(others[:COMPARED_ROWS]).chance, 1e-300)
+        return float(np.clip(constancy(column, others) / max(of_entities, 1e-9), 0, 1))
+
+    chances = {column: _Agreement.of(own[:COMPARED_ROWS]).chance for column, own in keys.items()}
     clusters = levels_of(np.zeros(len(fit.weights)), *(keys[column] for column in attributes.intersection(pair)))
-    in_entities = {column: max(1e-9, constancy(column, all_keys - keys[column])) for column in attributes - set(pair)}
+    in_entities = {column: in_entity(column) for column in attributes - set(pair)}
     for column in sorted(in_entities, key=in_entities.__getitem__, reverse=True):
         totals = np.bincount(clusters, fit.weights)
         if (totals / (totals + RIDGE)).sum() >= ENOUGH_CLUSTERS:
             break
         # The more often a column changes, the more entities a cluster must hold for a cut to do no harm.
-        steadiness = in_entities[column] / max(in_entities.values())
-        if constancy(column, clusters, PAIRS_PER_CLUSTER) < MAX_PURITY * steadiness * in_entities[column]:
+        if constancy(column, clusters, PAIRS_PER_CLUSTER) < MAX_PURITY * in_entities[column] ** 4:
             clusters = levels_of(clusters, keys[column])
     return clusters
 

@@ -7,7 +7,7 @@ where the model has it right, 1.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import chain, islice
 from math import comb
 from typing import Any, NamedTuple
@@ -105,6 +105,8 @@ class _Slope(NamedTuple):
 
     p_value: float
     best_term: int
+    within: Entity | None = None
+    """The entity within whose members it was taken."""
 
 
 class _Response(NamedTuple):
@@ -200,10 +202,13 @@ class Examination:
             if claim.columns in concluded:
                 continue
             owner = self._owner(claim)
-            doubt = 1.0 if owner else 0.0
             clearer = [each for each in clear if each.columns != claim.columns]
             if slope.p_value <= PROMISING:
-                slope = self._by_slope(claim, clearer, owner.facet.values if owner else self.units)
+                slope = self._by_slope(claim, clearer, owner, finely=True)
+            if slope.within and slope.p_value > CLEAR and slopes[i].p_value <= CONCLUSIVE:
+                owner = slope.within  # too little of the term varies within one
+                slope = self._by_slope(claim, clearer, owner, finely=True)
+            doubt = 1.0 if owner else 0.0
             if owner and slope.p_value <= PROMISING and len(claim.columns) == 2:
                 # The pair was chosen among all of the entity's, by the same entities' labels.
                 choices = max(len(claims), comb(len(owner.columns.union(claim.columns)), 2))
@@ -261,12 +266,16 @@ class Examination:
         low, high = (slopes.clip(min=0) * np.sqrt(squares.sum() / weights.sum())).tolist()
         return (low, high), bool(slopes[1] < 0.5)
 
-    def _by_slope(self, claim: Claim, clearer: list[Claim], units: np.ndarray | None = None) -> _Slope:
+    def _by_slope(
+        self, claim: Claim, clearer: list[Claim], owner: Entity | None = None, finely: bool = False
+    ) -> _Slope:
         """Test a claim's slope.
 
         clearer: the claims that hold already. This one may only stand in for them, so their cells are allowed for.
-        units: equal for rows that are alike anyway. With them, a term must also hold at the finest resolution.
+        finely: whether a term must also hold at the finest resolution. Without an owner, that is within entities.
         """
+        units = owner.facet.values if owner else self.units
+        identities = {} if owner else {entity.facet: entity for entity in self.entities}
         others = [*(each.terms[0][0] for each in clearer), *claim.apart]
         cells = [Facet("level", levels_of(*(self.facets[i][0].bins(BINS) for i in pair))) for pair in _pairs(clearer)]
         terms = np.column_stack([term - term.mean() for term, _ in claim.terms])
@@ -278,16 +287,23 @@ class Examination:
         columns = np.column_stack([response.values, terms, *others])
         residuals, *witnesses = _beyond(response.regression, columns, len(others))
 
+        own = [facet for column in claim.columns for facet in self.facets[column]]
+        if len(own) > MAX_OWN_FACETS:
+            own = []
+        foreign = [facet for facet in self.searched if facet not in own]
+
         @cache
         def at_finest(*facets: Facet) -> tuple[LeastSquares, np.ndarray] | None:
-            assert units is not None
             return finely_fitted(np.column_stack([self.basis, *others]), response.weights, facets, units)
 
         p_values = []
+        within: list[Facet] = []
         for term, witness, (_, margin) in zip(terms.T, witnesses, claim.terms, strict=True):
             p_value = self._p_value(response.regression, slice(None), residuals, witness, margin)
-            if units is not None and p_value <= PROMISING:
-                fitted = at_finest(*self._fine_facets(claim, cells, witness, residuals, units))
+            if finely and p_value <= PROMISING:
+                tied = partial(telling, witness=witness, residuals=residuals, units=units)
+                within = tied(list(identities))[:1]
+                fitted = at_finest(*own, *claim.lower_order, *tied(foreign), *within, *tied(cells))
                 if fitted is None:
                     p_value = 1.0
                 else:
@@ -297,19 +313,8 @@ class Examination:
             p_values.append(p_value)
             if p_value < CONCLUSIVE:
                 break
-        return _Slope(min(1.0, len(claim.terms) * min(p_values)), int(np.argmin(p_values)))  # Bonferroni's correction
-
-    def _fine_facets(
-        self, claim: Claim, cells: list[Facet], witness: np.ndarray, residuals: np.ndarray, units: np.ndarray
-    ) -> list[Facet]:
-        """The facets of the claim's own columns, and any other column's, entity's or pair's tied to its term."""
-        own = [facet for column in claim.columns for facet in self.facets[column]]
-        if len(own) > MAX_OWN_FACETS:
-            own = []
-        columns = telling([facet for facet in self.searched if facet not in own], witness, residuals, units)
-        identities = [] if self._owner(claim) else [entity.facet for entity in self.entities]
-        entities = telling(identities, witness, residuals, units)
-        return [*own, *claim.lower_order, *columns, *entities[:1], *telling(cells, witness, residuals, units)]
+        corrected = min(1.0, len(claim.terms) * min(p_values))  # by Bonferroni's method
+        return _Slope(corrected, int(np.argmin(p_values)), *map(identities.get, within))
 
     def _p_value(
         self,

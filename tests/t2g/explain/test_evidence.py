@@ -9,7 +9,7 @@ from data_pipeline.dataset.schema import FIRST_VALUE, Feature, Scale, Schema
 from t2g.crosses import Cross, View
 from t2g.explain.additive_fit import AdditiveFit
 from t2g.explain.column_views import DAY, Facet, steps
-from t2g.explain.entities import EvidenceGroups, between_entities, find_entities
+from t2g.explain.entities import Entity, EvidenceGroups, between_entities, find_entities
 from t2g.explain.significance import PURE_MARGIN, Claim, Examination, Outputs, most_informative
 from t2g.explain.statistics import LeastSquares, slope_by_groups, slope_by_rows, sums_by
 from tests.t2g.explain.formulas import TARGETS, labels_of, ranking_of, those
@@ -35,7 +35,8 @@ def test_a_fine_effect_of_a_sum_is_not_credited_to_its_parts():
     def model(x):
         return 0.5 * np.sin(25 * (x[0] + x[1]))
 
-    assert those(ranking_of(model, np.array([a, b, a + b]), y)) == set()
+    beside_the_sum = ranking_of(model, np.array([a, b, a + b]), y)
+    assert those(beside_the_sum) == set() and all((pair["strength_low"] or 0) < 0.1 for pair in beside_the_sum.pairs)
     assert those(ranking_of(model, np.array([a, b]), y)) == {"ab"}
 
 
@@ -128,6 +129,23 @@ def test_a_sample_that_prefers_a_rare_class_has_it_evenly_throughout():
     rows = Rows(labels, labels, labels, np.arange(len(labels)), labels)
     chosen = labels[most_informative(Schema((), TARGETS["binary"]), rows, 8000)]
     assert chosen.sum() == labels.sum() and chosen.reshape(4, -1).mean(axis=1) == pytest.approx([0.25] * 4, abs=0.04)
+
+
+@pytest.mark.parametrize(("counts", "kept"), [((50_000, 2000), 12_000), ((50_000, 100), 8000), ((9000, 6000), 15_000)])
+def test_a_class_that_far_outnumbers_the_other_is_thinned(counts, kept):
+    labels = np.repeat([0.0, 1.0], counts)
+    rows = Rows(labels, labels, labels, np.arange(len(labels)), labels)
+    chosen = labels[most_informative(Schema((), TARGETS["binary"]), rows, 20_000)]
+    assert (len(chosen), chosen.sum()) == (kept, counts[1])
+
+
+def test_an_entity_does_not_fix_a_term_that_is_merely_small_in_its_commonest_rows():
+    random = np.random.default_rng(0)
+    is_rare = random.random(ROWS) < 0.2
+    identity = np.where(is_rare, np.arange(ROWS), 0)
+    entity = Entity(frozenset(), Facet("level", identity))
+    assert not entity.fixes(random.normal(size=ROWS) * np.where(is_rare, 1, 0.1))
+    assert Entity(frozenset(), Facet("level", identity % 50)).fixes(random.normal(size=50)[identity % 50])
 
 
 def test_copies_of_a_row_are_not_further_evidence():

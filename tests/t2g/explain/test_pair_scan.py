@@ -120,3 +120,37 @@ def test_attributes_that_sometimes_change_do_not_make_many_entities_of_one_user(
         *categories(columns, labels_of(random.normal(size=users)[user], "binary", 1, random), "binary"), range(5)
     )
     assert min(between_entities(fit, frozenset(range(5)), pair, []) for pair in [(0, 1), (0, 2), (1, 2)]) > 0.001
+
+
+def test_few_users_in_a_cell_are_not_cut_by_an_attribute_that_changes():
+    p_values = []
+    for seed in range(12):
+        random = np.random.default_rng(seed)
+        activity = random.lognormal(0, 0.7, 300)
+        user = random.choice(300, 40_000, p=activity / activity.sum())
+        columns = [random.integers(levels, size=300)[user] for levels in (12, 4, 50, 5)]
+        changed = random.random(len(user)) < 0.15
+        columns[3][changed] = random.integers(5, size=changed.sum())
+        fit = AdditiveFit(
+            *categories(columns, labels_of(random.normal(size=300)[user], "binary", 1, random), "binary"), range(4)
+        )
+        p_values.append(between_entities(fit, frozenset(range(4)), (0, 1), []))
+    assert min(p_values) > 0.005
+
+
+def test_two_related_pairs_need_no_third_to_make_up_for_the_first():
+    random = np.random.default_rng(0)
+    shared = random.normal(size=(2, 1, 60_000))
+    (a, c), (b, d) = np.digitize(shared + random.normal(size=(2, 2, 60_000)), np.linspace(-2, 2, 7))
+    e = np.where(random.random(len(a)) < 0.002, 0, a)
+    signal = (a - 3.5) * (b - 3.5) / 8 + (c % 4 - 1.5) * (d - 3.5) / 4 + (c - 3.5) * (d - 3.5) / 8
+    scan = ProductScan(*categories([a, b, c, d, e], labels_of(signal, "regression", 1, random), "regression"), range(5))
+    scan.search()
+    assert sorted(pick.term.features for pick in scan.picks) == [(0, 1), (2, 3)]
+
+
+def test_a_pair_is_confirmed_under_a_rare_class():
+    random = np.random.default_rng(0)
+    x = with_near_copy(random, 200_000)
+    y = labels_of(x[3] + np.tanh(x[0]) * x[2] - 4.5, "binary", 1, random)
+    assert those(ranking_of(lambda x: x[3] - 4.5, x, y, "binary")) == {"ac"}
