@@ -36,7 +36,7 @@ class Rival(NamedTuple):
 
     columns: Pair
     p_value: float
-    """Its likelihood ratio, which bounds the probability of falling so far behind if it were the real one."""
+    """Its likelihood ratio times the number of rivals. A real pair falls so far behind any of them no more often."""
 
 
 class Pick(NamedTuple):
@@ -121,7 +121,7 @@ class ProductScan(AdditiveFit):
         for other in others:
             is_implied = levels_of(cells, self.cells(other.features)).max() == cells.max()
             if not is_implied and self.columns_of(other) != self.columns_of(best):
-                return Rival(self.columns_of(other), math.exp(other.gain - best.gain))
+                return Rival(self.columns_of(other), min(1.0, len(others) * math.exp(other.gain - best.gain)))
         return None
 
     def columns_of(self, term: Product) -> Pair:
