@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from cluster.families.registry import family_of_run
 from cluster.inference.scoring_runs import load_scored
+from cluster.launch.node import tune_malloc
 from cluster.options import ExplainOptions
 from cluster.run_folder import COMMUNITIES_FILE, INTERACTIONS_FILE, NEIGHBOURS_FILE, REPORT_FILE, RunRecord
 from cluster.runs.opening import find_dataset
@@ -36,6 +37,7 @@ def explain(
         finder = partial(find_dataset, model.run, RunRecord.load(model.run), options.dataset, options, "with --dataset")
         return model.explain(ExplainRequest(options, reading or ReadOptions(), staging, finder, results))
 
+    tune_malloc()
     model = load_scored(run, options.device)
     _require_alike(run, others)
     with TemporaryDirectory(prefix="t2g-") as temporary, TemporaryDirectory(prefix="t2g-") as discarded:

@@ -52,16 +52,18 @@ def learning(run: Path, names: dict[str, str], unit: str) -> dict[str, Any]:
 
 @svg
 def roc(classes: dict[str, tuple[np.ndarray, np.ndarray]]) -> Axes:
-    """Plot ROC curves. classes: for each, its probabilities and whether each row has it."""
-    from sklearn.metrics import roc_curve
+    """Plot ROC curves. classes: for each, its probabilities and whether each row has it.
 
+    Importing scikit-learn for its `roc_curve` would take a fifth of a small table's `explain`.
+    """
     axes = canvas()
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":")
     lines = {}
     for name, (probabilities, truth) in classes.items():
         if truth.any() and not truth.all():  # or else the curve is not defined
-            false_rates, true_rates, _ = roc_curve(truth, probabilities, drop_intermediate=False)
-            (lines[name],) = axes.plot(*_thinned(np.column_stack([false_rates, true_rates])).T)
+            ranks = 1 + np.unique(-probabilities, return_inverse=True)[1]
+            rates = [np.bincount(ranks, own).cumsum() / own.sum() for own in (~truth, truth)]
+            (lines[name],) = axes.plot(*_thinned(np.column_stack(rates)).T)
     # Matplotlib would leave out a label that starts with an underscore.
     axes.legend(lines.values(), [f" {label(name)}" for name in lines], loc="lower right")
     axes.set(xlabel="false positive rate", ylabel="true positive rate")

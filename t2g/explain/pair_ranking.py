@@ -247,7 +247,8 @@ def rank_pairs(
     scan = None
     if probe.task.outputs == 1 and len(confirming.row) >= MIN_ROWS:
         rows = training() if training else measuring
-        scan = ProductScan(probe.schema, rows.take(most_informative(probe.schema, rows, len(rows.row))), by_importance)
+        rows = rows.take(most_informative(probe.schema, rows, len(rows.row)))
+        scan = ProductScan(probe.schema, rows, by_importance)
         scan.search()
     ranked = sorted(strengths, key=lambda pair: -strengths[pair])
     crossed = _crossed_triples(probe)

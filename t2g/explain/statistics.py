@@ -43,18 +43,25 @@ class LeastSquares:
         """functions, blocks: (rows, any), dense and sparse. absorbed: levels, however many, with an effect for each."""
         self.root = np.sqrt(weights)
         self.dense = functions * self.root[:, None]
+        self.dense /= np.sqrt(np.einsum("ij,ij->j", self.dense, self.dense).clip(1e-18))
         stacked = sparse.hstack([sparse.csr_array((len(weights), 0)), *blocks], format="csr")
-        self.sparse = sparse.diags_array(self.root) @ stacked
+        norms = np.sqrt((weights @ stacked**2).clip(1e-18))
+        self.sparse = sparse.diags_array(self.root) @ stacked @ sparse.diags_array(1 / norms)
         levels = np.zeros(len(weights), dtype=int) if absorbed is None else absorbed
         self.absorbed = sums_by(levels, self.root / np.sqrt(np.bincount(levels, weights)[levels]))
         """The absorbed levels as orthonormal rows. Without levels this is the intercept."""
+        self.factor = cho_factor(self._gram().T, overwrite_a=True, check_finite=False)
 
-        gram = _gram(self.dense, self.sparse)
-        self.norms = np.sqrt(np.maximum(np.diag(gram), 1e-18))[:, None]
-        gram -= _gram(self.absorbed @ self.dense, self.absorbed @ self.sparse)
-        gram /= self.norms * self.norms.T
+    def _gram(self) -> np.ndarray:
+        """The lower triangle of the functions' products within levels. It is large, so it is filled in place."""
+        dense, block = self.absorbed @ self.dense, self.absorbed @ self.sparse
+        count = dense.shape[1]
+        of_sparse = self.sparse.T @ self.sparse - block.T @ block
+        gram = sparse.block_diag([sparse.coo_array((count, count)), of_sparse]).toarray()
+        gram[:count, :count] = self.dense.T @ self.dense - dense.T @ dense
+        gram[count:, :count] = self.sparse.T @ self.dense - block.T @ dense
         gram[np.diag_indices_from(gram)] += JITTER
-        self.factor = cho_factor(gram.T, overwrite_a=True, check_finite=False)
+        return gram
 
     def _within_levels(self, columns: np.ndarray) -> np.ndarray:
         return columns - self.absorbed.T @ (self.absorbed @ columns)
@@ -63,7 +70,7 @@ class LeastSquares:
         """The residuals of some columns, (rows, any)."""
         columns = self._within_levels(columns)
         products = np.vstack([self.dense.T @ columns, self.sparse.T @ columns])
-        slopes = cho_solve(self.factor, products / self.norms, check_finite=False) / self.norms
+        slopes = cho_solve(self.factor, products, check_finite=False)
         of_dense, of_sparse = np.split(slopes, [self.dense.shape[1]])
         return columns - self._within_levels(self.dense @ of_dense + self.sparse @ of_sparse)
 
@@ -80,11 +87,6 @@ class LeastSquares:
         """
         left, fitted = (np.square(directions @ each).sum(axis=1) for each in self._probes)
         return left / np.maximum(left + fitted, 1e-300)
-
-
-def _gram(dense: np.ndarray, block: sparse.csr_array) -> np.ndarray:
-    between = block.T @ dense
-    return np.block([[dense.T @ dense, between.T], [between, (block.T @ block).toarray("C")]])
 
 
 def linearised(columns: np.ndarray, model: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
