@@ -16,7 +16,6 @@ from data_pipeline.readers.table import Table
 from data_pipeline.storage import locks
 from data_pipeline.storage.atomic import copy_file, copy_folder
 from data_pipeline.storage.locations import download, location
-from data_pipeline.storage.s3 import object_store_options
 from tests.lakes import events, iceberg_table, write_partitioned
 from tests.processes import alive, wait_until
 from tests.resumption import ENDLESS, FLAGS, assert_same_run, saved_step, started
@@ -200,20 +199,24 @@ def test_bad_access_is_a_short_error(s3, tmp_path, url, variables, cause):
 
 
 @pytest.mark.parametrize("kind", ["delta", "partitions", "iceberg"])
-def test_a_lakes_table_trains_from_s3(t2g, s3, tmp_path, kind):
+def test_a_lakes_table_trains_from_s3(s3, tmp_path, kind):
     table, source = events(1000), location(f"s3://bucket/{kind}/shop/events")
     source = source.with_name("events [eu]") if kind == "partitions" else source
     if kind == "delta":
-        options = object_store_options(source)
-        write_deltalake(str(source), table, partition_by=["region"], storage_options=options)
-        DeltaTable(str(source), storage_options=options).delete("id < 100")
+        write_deltalake(tmp_path / "events", table, partition_by=["region"])
+        DeltaTable(tmp_path / "events").delete("id < 100")
     elif kind == "iceberg":
         iceberg_table(tmp_path, table, f"s3://bucket/{kind}").delete("id < 100")
     else:
         write_partitioned(table[100:], tmp_path / "events")
+    if kind != "iceberg":
         source.fs.put(str(tmp_path / "events"), source.path, recursive=True)
     flags = ["--target", "y", "--ignore", "id", "--device", "cpu", "--epochs", 4, "--json"]
-    run = t2g("train", source, *flags, "--out", tmp_path / "run").json
+    # In this process, an earlier test may have started deltalake's threads outside the closed network.
+    with started("train", source, *flags, "--out", tmp_path / "run") as job:
+        status, out, err = job.finish()
+    assert status == 0, err
+    run = json.loads(out)
     assert run["test"]["rows"] == 90 and run["test"]["auc"] > 0.85
 
 
