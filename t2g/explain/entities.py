@@ -40,8 +40,9 @@ MIN_REPEATED = 12
 MIN_SEEN = 0.1
 """An entity counts if training has probably seen that of this share of the rows."""
 ENOUGH_CLUSTERS = 400
-MAX_PURITY = 0.25
-"""A cluster is cut no further once two of its rows are of one entity as often as this."""
+"""A cluster is cut only while it holds more of the rows than one in so many."""
+MAX_PURITY = 0.5
+"""Clusters are not cut by an attribute that has this kappa between two rows of one."""
 COMPARED_ROWS = 20_000
 PAIRS_PER_CLUSTER = 20
 """As in the test, a huge cluster counts for no more than others. It is often the rows in which all is missing."""
@@ -220,12 +221,12 @@ def _clusters(fit: AdditiveFit, attributes: frozenset[int], pair: Columns) -> np
         keys[column] = inputs.astype(np.uint64) @ bits(np.arange(inputs.shape[1]), column)
     all_keys = sum(keys.values(), np.zeros(len(fit.weights), np.uint64))
 
-    def constancy(column: int, given: np.ndarray, most: int = COMPARED_ROWS) -> float:
-        """Between rows that agree in `given`. most: the pairs of rows that count for one value of that."""
+    def constancy(column: int, given: np.ndarray) -> float:
+        """Between rows that agree in `given`. Chance is that of the same rows, which no huge cluster inflates."""
         first, second = Facet("level", given[:COMPARED_ROWS]).neighbours
-        is_early = np.arange(len(first)) < np.searchsorted(given[first], given[first]) + most
-        levels = levels_of(keys[column][:COMPARED_ROWS])
-        return _constancy(levels, first[is_early], second[is_early]) if len(first) else 1.0
+        is_early = np.arange(len(first)) < np.searchsorted(given[first], given[first]) + PAIRS_PER_CLUSTER
+        left, right = keys[column][first[is_early]], keys[column][second[is_early]]
+        return _kappa((left == right).mean(), _Agreement.of(left).chance) if len(left) > 1 else 1.0
 
     def in_entity(column: int) -> float:
         """Its constancy between rows that agree in the other attributes, unless they do so by chance."""
@@ -239,11 +240,11 @@ def _clusters(fit: AdditiveFit, attributes: frozenset[int], pair: Columns) -> np
     in_entities = {column: in_entity(column) for column in attributes - set(pair)}
     for column in sorted(in_entities, key=in_entities.__getitem__, reverse=True):
         totals = np.bincount(clusters, fit.weights)
-        if (totals / (totals + RIDGE)).sum() >= ENOUGH_CLUSTERS:
-            break
+        is_large = (totals > totals.sum() / ENOUGH_CLUSTERS)[clusters]
+        large = np.where(is_large, clusters, -1 - np.arange(len(clusters)))
         # The more often a column changes, the more entities a cluster must hold for a cut to do no harm.
-        if constancy(column, clusters, PAIRS_PER_CLUSTER) < MAX_PURITY * in_entities[column] ** 4:
-            clusters = levels_of(clusters, keys[column])
+        if constancy(column, large) < MAX_PURITY * in_entities[column] ** 4:
+            clusters = levels_of(clusters, keys[column] * is_large)
     return clusters
 
 

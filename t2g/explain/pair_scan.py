@@ -6,6 +6,7 @@ This scan adds one product at a time to an additive model, which leaves nothing 
 
 import math
 from collections.abc import Iterable
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -61,14 +62,34 @@ class ProductScan(AdditiveFit):
         if self.task.classes and np.square(labels - expit(self.outputs)).mean() < MIN_UNEXPLAINED * labels.var():
             return
         noise = gram(np.square(self.functions[:SCREENED_ROWS]), self.weights[:SCREENED_ROWS]) + 1e-2
-        while len(self.picks) < MAX_PICKS and (pick := self._best(noise)):
-            self.picks.append(pick)
-            self._refit(pick)
+        while len(self.picks) < MAX_PICKS and (finalists := self._finalists(noise)):
+            self._add(self._leader(finalists), finalists)
+            self._refit(self.picks[-1])
         # An early pick may have stood in for later ones, so each is chosen again beside all the others.
         for _ in range(len(self.picks) if len(self.picks) > 1 else 0):
             del self.picks[0]
-            if pick := self._best(noise):
-                self.picks.append(pick)
+            if finalists := self._finalists(noise):
+                self._add(finalists[0], finalists)
+
+    def _add(self, term: Product, finalists: list[Product]) -> None:
+        self.picks.append(self._pick(term, self._rival(term, [each for each in finalists if each is not term])))
+
+    def _leader(self, finalists: list[Product]) -> Product:
+        """The better of the two products that gain most together. The best one alone may be a blend of those."""
+        projection = self.projection.beside(pick.residuals for pick in self.picks)
+        terms = np.array([self.on_rows(term) for term in finalists])
+        shared = np.array(
+            [projection.of_cells(pair, self.cells(pair), len(values)) @ values for _, pair, values in finalists]
+        )
+        products = (terms * self.weights) @ terms.T - shared @ shared.T
+        scores = terms @ (self.weights * projection.beyond_terms(self.response))
+        penalties = scores**2 / products.diagonal().clip(1e-9) / 2 - [term.gain for term in finalists]
+
+        def gain(some: list[int]) -> float:
+            slopes = np.linalg.lstsq(products[np.ix_(some, some)], scores[some], rcond=1e-4)[0]
+            return float(slopes @ scores[some] / 2 - penalties[some].sum() - MIN_GAIN * len(some))
+
+        return finalists[max([[0], *map(list, combinations(range(len(finalists)), 2))], key=gain)[0]]
 
     def _refit(self, new: Pick) -> None:
         """Fit again the picks that had taken over some of a new one. Else further picks would make up for that."""
@@ -95,8 +116,8 @@ class ProductScan(AdditiveFit):
         pairs = zip(*heaviest_pairs(screen, count), strict=True)
         return [(self.features[i], self.features[j]) for i, j, score in pairs if score > 0]
 
-    def _best(self, noise: np.ndarray) -> Pick | None:
-        """The product that adds most to the picked ones. None if it gains too little."""
+    def _finalists(self, noise: np.ndarray) -> list[Product]:
+        """The products that add most to the picked ones, the best first. None if that gains too little."""
         projection = self.projection.beside(pick.residuals for pick in self.picks)
         response = projection.beyond_terms(self.response)
         screen = self._screen(response, noise)
@@ -111,9 +132,7 @@ class ProductScan(AdditiveFit):
         ranked = sorted(tried.values(), reverse=True)[:FINALISTS]
         finalists = [each.features for each in ranked if each.gain > max(0, ranked[0].gain / 4)]
         exact = sorted((self.product(pair, response, self.weights, projection) for pair in finalists), reverse=True)
-        if not exact or exact[0].gain < MIN_GAIN:
-            return None
-        return self._pick(exact[0], self._rival(exact[0], exact[1:]))
+        return exact if exact and exact[0].gain >= MIN_GAIN else []
 
     def _rival(self, best: Product, others: list[Product]) -> Rival | None:
         """A pair that only recodes the best one's cells, or joins some, is no rival: if it interacts, then both do."""
@@ -121,7 +140,7 @@ class ProductScan(AdditiveFit):
         for other in others:
             is_implied = levels_of(cells, self.cells(other.features)).max() == cells.max()
             if not is_implied and self.columns_of(other) != self.columns_of(best):
-                return Rival(self.columns_of(other), min(1.0, len(others) * math.exp(other.gain - best.gain)))
+                return Rival(self.columns_of(other), min(1.0, len(others) * math.exp(min(0, other.gain - best.gain))))
         return None
 
     def columns_of(self, term: Product) -> Pair:

@@ -138,6 +138,47 @@ def test_few_users_in_a_cell_are_not_cut_by_an_attribute_that_changes():
     assert min(p_values) > 0.005
 
 
+def skewed(levels, size, random):
+    shares = np.arange(1, levels + 1) ** -1.3
+    return random.choice(levels, size, p=shares / shares.sum())
+
+
+def test_guests_without_attributes_do_not_hide_that_those_of_users_change():
+    p_values = []
+    for seed in range(8):
+        random = np.random.default_rng(seed)
+        user = random.integers(300, size=60_000)
+        is_guest = random.random(len(user)) < 0.5
+        columns = [skewed(levels, 300, random)[user] for levels in (50, 12, 4, 5, 30)]
+        for column in columns[3:]:
+            changed = random.random(len(user)) < 0.25
+            column[changed] = skewed(column.max() + 1, changed.sum(), random)
+        labels = labels_of(random.normal(size=300)[user] * ~is_guest, "binary", 1, random)
+        fit = AdditiveFit(*categories([column * ~is_guest for column in columns], labels, "binary"), range(5))
+        p_values.append(between_entities(fit, frozenset(range(5)), (0, 1), []))
+    assert min(p_values) > 0.001
+
+
+def test_many_small_clusters_do_not_spare_the_few_that_hold_most_entities():
+    random = np.random.default_rng(0)
+    job, town, age = random.integers([[12], [200], [60]], size=(3, 20_000))
+    savings = random.integers(1, 200, 20_000) * (random.random(20_000) < 0.1)
+    user = random.integers(20_000, size=60_000)
+    labels = labels_of(((job % 2 - 0.5) * (savings > 0) * 2)[user], "regression", 1, random)
+    columns = [column[user] for column in (job, savings, town, age)]
+    fit = AdditiveFit(*categories(columns, labels, "regression"), range(4))
+    assert between_entities(fit, frozenset(range(4)), (0, 1), []) < 1e-10
+
+
+def test_a_blend_of_two_real_pairs_is_not_picked_in_their_place():
+    random = np.random.default_rng(0)
+    (a, b), (c, d) = random.normal(size=(2, 1, 60_000)) + 0.7 * random.normal(size=(2, 2, 60_000))
+    columns = np.digitize([a, b, (a + b) / 2, c, (c + d) / 2], np.linspace(-2, 2, 9))
+    a, b, _, c, e = columns - 4.5
+    labels = labels_of((a * c + b * e) / 8, "regression", 1, random)
+    assert set(picked(list(columns), labels, "regression")) == {(0, 3), (1, 4)}
+
+
 def test_two_related_pairs_need_no_third_to_make_up_for_the_first():
     random = np.random.default_rng(0)
     shared = random.normal(size=(2, 1, 60_000))
