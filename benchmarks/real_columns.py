@@ -159,7 +159,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=methods, default=list(methods))
     parser.add_argument("--rows", type=int, default=250_000)
     parser.add_argument("--draws", type=int, default=3, help="draws of labels for each table")
-    parser.add_argument("--first-seed", type=int, default=400)
+    parser.add_argument("--first-seed", type=int, default=500)
     parser.add_argument("--null", action="store_true", help="plant no pair")
     options = parser.parse_args()
     counts = {name: Counter[str]() for name in options.methods}

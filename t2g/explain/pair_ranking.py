@@ -61,9 +61,9 @@ def corrected_verdicts(
     """Test the scan's pairs, the first ranked ones, and the triples. The rows had no part in choosing those."""
     row_count = int(np.clip(5 * probe.affordable_rows // (PASSES_FOR_A_PAIR * MIN_TESTED), MIN_SAMPLE, MAX_ROWS))
     affordable = probe.affordable_rows // (PASSES_FOR_A_PAIR * min(row_count, len(rows.row)))
-    rivals: dict[Any, Rival | None] = scan.rivals() if scan else {}
-    count = int(np.clip(affordable, MIN_TESTED + len(rivals) // 2, MAX_TESTED))
-    pairs = list(dict.fromkeys([*rivals, *ranked]))[: min(count, len(rows.row) // 20)]
+    picked = list(scan.rivals()) if scan else []
+    count = int(np.clip(affordable, MIN_TESTED + len(picked) // 2, MAX_TESTED))
+    pairs = list(dict.fromkeys([*picked, *ranked]))[: min(count, len(rows.row) // 20)]
     if not pairs or len(rows.row) < MIN_ROWS:
         return {}
     chosen = most_informative(probe.schema, rows, row_count)
@@ -82,11 +82,8 @@ def corrected_verdicts(
 
     by_columns = defaultdict(list)
     for (columns, verdict), p_value in zip(tested, holm([verdict.p_value for _, verdict in tested]), strict=True):
-        verdict = verdict._replace(p_value=p_value)
-        rival = rivals.get(columns)
-        if rival and rival.p_value > verdict.final_p_value:
-            verdict = verdict._replace(doubt=rival.p_value, rival=rival.columns if p_value <= SEEMING else None)
-        by_columns[columns].append(verdict)
+        is_tied = p_value <= SEEMING and p_value < verdict.doubt
+        by_columns[columns].append(verdict._replace(p_value=p_value, rival=verdict.rival if is_tied else None))
     return {
         columns: min(own, key=lambda each: (each.final_p_value, each.p_value)) for columns, own in by_columns.items()
     }
@@ -176,8 +173,15 @@ def _test(
     claims: list[Claim] = []
     for columns, views in own.items():
         claims += [of_triple(columns, views)] if views else of_pair(columns)
-    verdicts = examination.verdicts(claims, scan)
-    return [(claim.columns, verdict) for claim, verdict in zip(claims, verdicts, strict=True)]
+    rivals: dict[Any, Rival | None] = scan.rivals() if scan else {}
+    tested = []
+    for claim, verdict in zip(claims, examination.verdicts(claims, scan), strict=True):
+        # A pick that the rows rule out casts no doubt on what the network has found.
+        rival = rivals[claim.columns] if claim.columns in found else None
+        if rival and rival.p_value > verdict.doubt:
+            verdict = verdict._replace(doubt=rival.p_value, rival=rival.columns)
+        tested.append((claim.columns, verdict))
+    return tested
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ This scan adds one product at a time to an additive model, which leaves nothing 
 
 import math
 from collections.abc import Iterable
-from itertools import combinations
+from functools import cached_property
+from itertools import combinations, permutations
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from t2g.graph import heaviest_pairs
 SCREENED_ROWS = 100_000
 CANDIDATES = 30
 RIVALS = 12
-"""The other partners that are tried for each feature of the best candidate."""
+"""The other partners that are tried for each feature of the best candidate, and the near copies in its place."""
 FINALISTS = 8
 MAX_PICKS = 8
 MIN_GAIN = 10.0
@@ -61,14 +62,13 @@ class ProductScan(AdditiveFit):
         labels = self.rows.target
         if self.task.classes and np.square(labels - expit(self.outputs)).mean() < MIN_UNEXPLAINED * labels.var():
             return
-        noise = gram(np.square(self.functions[:SCREENED_ROWS]), self.weights[:SCREENED_ROWS]) + 1e-2
-        while len(self.picks) < MAX_PICKS and (finalists := self._finalists(noise)):
+        while len(self.picks) < MAX_PICKS and (finalists := self._finalists()):
             self._add(self._leader(finalists), finalists)
             self._refit(self.picks[-1])
         # An early pick may have stood in for later ones, so each is chosen again beside all the others.
         for _ in range(len(self.picks) if len(self.picks) > 1 else 0):
             del self.picks[0]
-            if finalists := self._finalists(noise):
+            if finalists := self._finalists():
                 self._add(finalists[0], finalists)
 
     def _add(self, term: Product, finalists: list[Product]) -> None:
@@ -104,10 +104,20 @@ class ProductScan(AdditiveFit):
     def _pick(self, term: Product, rival: Rival | None) -> Pick:
         return Pick(term, self.projection.residuals(self.on_rows(term)), rival)
 
-    def _screen(self, response: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    @cached_property
+    def _noise(self) -> np.ndarray:
+        return gram(np.square(self.functions[:SCREENED_ROWS]), self.weights[:SCREENED_ROWS]) + 1e-2
+
+    @cached_property
+    def _near_copies(self) -> dict[int, list[int]]:
+        """For each feature, the others whose functions correlate most with its own."""
+        closest = np.argsort(-self._screen(np.ones(len(self.weights))), kind="stable")[:, :RIVALS]
+        return dict(zip(self.features, np.take(self.features, closest).tolist(), strict=True))
+
+    def _screen(self, response: np.ndarray) -> np.ndarray:
         """How far the response correlates with the products of two features' functions, (features, features)."""
         sums = gram(self.functions[:SCREENED_ROWS], (self.weights * response)[:SCREENED_ROWS])
-        excess = np.add.reduceat(np.add.reduceat(sums**2 / noise - 1, self.starts), self.starts, axis=1)[:-1, :-1]
+        excess = np.add.reduceat(np.add.reduceat(sums**2 / self._noise - 1, self.starts), self.starts, axis=1)[:-1, :-1]
         counts = np.diff(self.starts)
         columns = self.column_of[self.features]
         return excess / np.sqrt(np.outer(counts, counts)) * (columns[:, None] != columns)
@@ -116,19 +126,21 @@ class ProductScan(AdditiveFit):
         pairs = zip(*heaviest_pairs(screen, count), strict=True)
         return [(self.features[i], self.features[j]) for i, j, score in pairs if score > 0]
 
-    def _finalists(self, noise: np.ndarray) -> list[Product]:
+    def _finalists(self) -> list[Product]:
         """The products that add most to the picked ones, the best first. None if that gains too little."""
         projection = self.projection.beside(pick.residuals for pick in self.picks)
         response = projection.beyond_terms(self.response)
-        screen = self._screen(response, noise)
+        screen = self._screen(response)
         candidates = self._likeliest(screen, CANDIDATES)
         taken = {pick.term.features for pick in self.picks}
         tried: dict[Features, Product] = {}
         while new := [pair for pair in dict.fromkeys(candidates) if pair not in tried and pair not in taken]:
             tried |= {pair: self.product(pair, response, self.weights) for pair in new}
-            for feature in max(tried.values()).features:
-                is_own = np.equal(self.features, feature)
+            for kept, replaced in permutations(max(tried.values()).features):
+                is_own = np.equal(self.features, kept)
                 candidates += self._likeliest(screen * (is_own[:, None] | is_own), RIVALS)
+                copies = (i for i in self._near_copies[replaced] if self.column_of[i] != self.column_of[kept])
+                candidates += [(min(i, kept), max(i, kept)) for i in copies]
         ranked = sorted(tried.values(), reverse=True)[:FINALISTS]
         finalists = [each.features for each in ranked if each.gain > max(0, ranked[0].gain / 4)]
         exact = sorted((self.product(pair, response, self.weights, projection) for pair in finalists), reverse=True)

@@ -12,7 +12,7 @@ from tests.t2g.explain.formulas import TARGETS, labels_of, ranking_of, those
 
 
 def categories(columns, labels, task):
-    features = (Feature(name, name, "text", values=own.max() + 1) for name, own in zip("abcde", columns, strict=False))
+    features = (Feature(f"x{i}", f"x{i}", "text", values=own.max() + 1) for i, own in enumerate(columns))
     codes = FIRST_VALUE + np.column_stack(columns)
     nothing = np.empty((len(labels), 0), np.float32)
     return Schema(tuple(features), TARGETS[task]), Rows(codes, nothing, labels, np.arange(len(labels)), nothing)
@@ -177,6 +177,17 @@ def test_a_blend_of_two_real_pairs_is_not_picked_in_their_place():
     a, b, _, c, e = columns - 4.5
     labels = labels_of((a * c + b * e) / 8, "regression", 1, random)
     assert set(picked(list(columns), labels, "regression")) == {(0, 3), (1, 4)}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_pair_that_the_screen_cannot_see_is_found_from_its_near_copy(seed):
+    random = np.random.default_rng(seed)
+    town = random.integers(60, size=20_000) * (random.random(20_000) < 0.7) + random.integers(4, size=20_000)
+    device = random.integers(2, size=20_000)
+    effects = np.r_[np.zeros(4), np.repeat([1, -1], 30) + random.normal(size=60)]
+    columns = [town, (town + 26) // 30, device, *random.integers(8, size=(120, 20_000))]
+    labels = labels_of(effects[town] * (device - 0.5), "regression", 1, random)
+    assert list(picked(columns, labels, "regression")) == [(0, 2)]
 
 
 def test_two_related_pairs_need_no_third_to_make_up_for_the_first():
